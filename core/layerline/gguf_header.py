@@ -1,0 +1,190 @@
+"""Reads a GGUF's metadata and tensor table from a stream, trusting none of it.
+
+`gguf.GGUFReader` needs a local file and takes seconds on a large vocabulary.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+
+from layerline.errors import LayerlineError
+from layerline.quantity import format_bytes
+
+MAX_HEADER_BYTES = 128 << 20
+MAX_ENTRIES = 1 << 16
+MAX_ARRAY_ITEMS = 1 << 21
+_MAX_DIMENSIONS = 4
+_READ_BYTES = 256 << 10
+_LENGTH = struct.Struct("<Q")
+_SCALAR_CODES: dict[int, str] = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]  # outermost first, as numpy has it
+    type: GGMLQuantizationType
+    offset: int  # from the start of the file
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def row_bytes(self) -> int:
+        block_values, block_bytes = GGML_QUANT_SIZES[self.type]
+        return self.columns // block_values * block_bytes
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: dict[str, TensorInfo]
+
+
+def read_header(stream: Readable, file_size: int, *, vocabulary: bool = True) -> Header:
+    """Without `vocabulary`, the tokenizer's lists of strings are passed over and left empty."""
+    cursor = _Cursor(stream, file_size)
+    if file_size < 4 or cursor.take(4) != b"GGUF":
+        raise LayerlineError("InvalidModel", "not a GGUF file: it does not start with 'GGUF'")
+    version = cursor.scalar("I")
+    if version not in (2, 3):
+        raise LayerlineError(
+            "UnsupportedModel", f"GGUF version {version} is not supported, only little-endian 2 and 3"
+        )
+    tensor_count = cursor.count(MAX_ENTRIES, "tensors")
+    metadata = {}
+    for _ in range(cursor.count(MAX_ENTRIES, "metadata keys")):
+        key = cursor.string()
+        metadata[key] = cursor.value(keep_strings=vocabulary or not key.startswith("tokenizer."))
+    entries = [_read_tensor_entry(cursor) for _ in range(tensor_count)]
+
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment <= 0 or alignment & (alignment - 1):
+        raise _damaged("general.alignment is not a power of two")
+    data_start = -(-cursor.position // alignment) * alignment
+    tensors = {e.name: TensorInfo(e.name, e.shape, e.type, data_start + e.offset) for e in entries}
+    if len(tensors) != len(entries):
+        raise _damaged("two tensors have the same name")
+    needed = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
+    if needed > file_size:
+        raise LayerlineError(
+            "InvalidModel",
+            f"the GGUF file is truncated: it has {file_size:,} bytes and its tensors need {needed:,}",
+        )
+    return Header(metadata, tensors)
+
+
+def _damaged(detail: str) -> LayerlineError:
+    return LayerlineError("InvalidModel", f"the GGUF header is damaged: {detail}")
+
+
+def _read_tensor_entry(cursor: "_Cursor") -> TensorInfo:
+    name = cursor.string()
+    dimensions = cursor.scalar("I")
+    if not 1 <= dimensions <= _MAX_DIMENSIONS:
+        raise _damaged(f"tensor {name!r:.80} has {dimensions} dimensions")
+    shape = tuple(reversed([cursor.scalar("Q") for _ in range(dimensions)]))
+    type_id = cursor.scalar("I")
+    if type_id not in GGML_QUANT_SIZES:
+        raise LayerlineError("UnsupportedModel", f"tensor {name!r:.80} has unknown type {type_id}")
+    tensor_type = GGMLQuantizationType(type_id)
+    if 0 in shape or shape[-1] % GGML_QUANT_SIZES[tensor_type][0]:
+        raise _damaged(f"tensor {name!r:.80} of shape {shape} is not whole {tensor_type.name} blocks")
+    return TensorInfo(name, shape, tensor_type, cursor.scalar("Q"))
+
+
+class _Cursor:
+    def __init__(self, stream: Readable, file_size: int) -> None:
+        self._stream = stream
+        self._file_size = file_size
+        self._data = bytearray()
+        self.position = 0
+
+    def _buffer_to(self, end: int) -> None:
+        if end > MAX_HEADER_BYTES:
+            raise _damaged(f"it claims to be longer than {format_bytes(MAX_HEADER_BYTES)}")
+        while len(self._data) < end:
+            more = self._stream.read(_READ_BYTES) if end <= self._file_size else b""
+            if not more:
+                raise LayerlineError("InvalidModel", "the GGUF file is truncated inside its header")
+            self._data += more
+
+    def take(self, size: int) -> bytearray:
+        start, self.position = self.position, self.position + size
+        self._buffer_to(self.position)
+        return self._data[start : self.position]
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
+
+    def count(self, limit: int, what: str) -> int:
+        count: int = self.scalar("Q")
+        if count > limit:
+            raise _damaged(f"it claims {count:,} {what}, and the limit is {limit:,}")
+        return count
+
+    def string(self) -> str:
+        return self.take(self.scalar("Q")).decode(errors="replace")
+
+    def value(self, *, keep_strings: bool) -> Any:
+        kind = self.scalar("I")
+        if kind == GGUFValueType.STRING:
+            return self.string()
+        if kind != GGUFValueType.ARRAY:
+            return self.scalar(_scalar_code(kind))
+        kind = self.scalar("I")
+        count = self.count(MAX_ARRAY_ITEMS, "items in one array")
+        if kind == GGUFValueType.STRING:
+            return self._strings(count, keep_strings)
+        layout = struct.Struct(f"<{count}{_scalar_code(kind)}")
+        return list(layout.unpack(self.take(layout.size)))
+
+    def _strings(self, count: int, keep: bool) -> list[str]:
+        # Inlined: this loop runs for every token and merge.
+        strings = []
+        data, end, length_at = self._data, self.position, _LENGTH.unpack_from
+        for _ in range(count):
+            start = end + _LENGTH.size
+            if start > len(data):
+                self._buffer_to(start)
+            end = start + length_at(data, end)[0]
+            if end > len(data):
+                self._buffer_to(end)
+            if keep:
+                strings.append(data[start:end].decode(errors="replace"))
+        self.position = end
+        return strings
+
+
+def _scalar_code(kind: int) -> str:
+    if kind not in _SCALAR_CODES:
+        raise _damaged(f"a value has type {kind}, which is unknown or a nested array")
+    return _SCALAR_CODES[kind]

@@ -1,0 +1,49 @@
+"""Real weights, and the GGUF files made from them. Made once and kept between runs."""
+
+import functools
+import hashlib
+import subprocess
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+import layerline.convert
+from support.requirements import CACHE, llama_cpp
+
+
+def repository(size):
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+@functools.cache
+def original(size):
+    return Path(snapshot_download(repository(size), allow_patterns=["*.json", "model.safetensors"]))
+
+
+@functools.cache
+def _folder():
+    """Keyed by the converter's source, so that a change to it is never judged by its older output."""
+    sources = sorted(Path(layerline.convert.__file__).parent.glob("*.py"))
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    folder = CACHE / "test-models" / digest[:12]
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def converted(size, quantization):
+    """Written by our converter."""
+    path = _folder() / f"SmolLM2-{size}-Instruct-{quantization}.gguf"
+    if not path.exists():
+        layerline.convert.convert(original(size), path, quantization, name=f"SmolLM2-{size}-Instruct")
+    return path
+
+
+def quantized(size, quantization):
+    """Written by llama-quantize."""
+    path = _folder() / f"SmolLM2-{size}-Instruct-llama-{quantization}.gguf"
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        command = [llama_cpp("llama-quantize"), converted(size, "F16"), partial, quantization]
+        subprocess.run(command, check=True, capture_output=True)
+        partial.rename(path)
+    return path

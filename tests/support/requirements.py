@@ -1,0 +1,29 @@
+"""What tests need from outside the repository, and what happens when it is not there."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+CACHE = Path(os.environ.get("LAYERLINE_TEST_CACHE", Path.home() / ".cache/layerline"))
+
+
+def missing(what):
+    """Skips on a contributor's machine. CI installs everything, so there it is a failure."""
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must provide {what}")
+    pytest.skip(f"needs {what}")
+
+
+def llama_cpp(program):
+    path = shutil.which(program, path=f"{CACHE / 'judge/bin'}{os.pathsep}{os.environ['PATH']}")
+    return path or missing(f"llama.cpp's {program}")
+
+
+def public_data(folder):
+    """llama.cpp's tokenizer cases and publishers' chat templates, which are not kept in this repository."""
+    root = os.environ.get("LAYERLINE_TESTDATA")
+    if not root:
+        pytest.skip("LAYERLINE_TESTDATA does not name a folder with vocab/ and templates/")
+    return Path(root) / folder
