@@ -1,0 +1,98 @@
+"""Puts a GGUF file together."""
+
+import math
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from gguf import (
+    GGML_QUANT_VERSION,
+    GGMLQuantizationType,
+    GGUFWriter,
+    LlamaFileType,
+    quant_shape_to_byte_shape,
+)
+
+from layerline.convert import llama
+from layerline.convert.checkpoint import read_checkpoint
+from layerline.convert.config import Config, read_config
+from layerline.convert.files import unsupported
+from layerline.convert.vocabulary import add_vocabulary
+
+QUANTIZATIONS = ("Q8_0", "Q4_0", "F16")
+# Part of cache keys and revisions: raise it whenever the same input would give other bytes.
+CONVERTER_VERSION = 1
+
+
+def check_convertible(folder: Path) -> None:
+    """Refuses what can be refused before the weights are downloaded."""
+    _describe(folder, read_config(folder))
+
+
+def convert(
+    folder: Path,
+    target: Path,
+    quantization: str,
+    *,
+    name: str,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> None:
+    """`progress` is told the bytes of input that are done, and their total."""
+    if quantization not in QUANTIZATIONS:
+        raise unsupported(f"the quantization must be one of {', '.join(QUANTIZATIONS)}, not {quantization}")
+    config = read_config(folder)
+    writer = _describe(folder, config)
+    writer.add_name(name)
+    writer.add_file_type(LlamaFileType[f"MOSTLY_{quantization}"])
+    writer.add_quantization_version(GGML_QUANT_VERSION)
+
+    computed = llama.computed_tensors(config)
+    for tensor_name, values in computed.items():
+        writer.add_tensor_info(tensor_name, values.shape, values.dtype, values.nbytes)
+    weights = llama.map_weights(config, read_checkpoint(folder))
+    types = [weight.choose_type(GGMLQuantizationType[quantization]) for weight in weights]
+    for weight, tensor_type in zip(weights, types, strict=True):
+        shape = quant_shape_to_byte_shape(weight.source.shape, tensor_type)
+        writer.add_tensor_info(weight.name, shape, np.dtype(np.uint8), math.prod(shape), tensor_type)
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
+    try:
+        _write_header(writer, partial)
+        # The writer takes only whole tensors, so their data is appended here.
+        with partial.open("ab") as file:
+            writer.write_padding(file, file.tell())
+            for values in computed.values():
+                file.write(values.tobytes())
+                writer.write_padding(file, file.tell())
+            done, total = 0, sum(weight.source.size for weight in weights)
+            progress(done, total)
+            for weight, tensor_type in zip(weights, types, strict=True):
+                file.writelines(encoded.tobytes() for encoded in weight.encode(tensor_type))
+                writer.write_padding(file, file.tell())
+                # After each tensor, because unwritten pages count against a container's memory limit.
+                file.flush()
+                os.fsync(file.fileno())
+                done += weight.source.size
+                progress(done, total)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _describe(folder: Path, config: Config) -> GGUFWriter:
+    writer = GGUFWriter(None, llama.ARCHITECTURE)
+    llama.add_settings(writer, config)
+    add_vocabulary(writer, folder, config)
+    return writer
+
+
+def _write_header(writer: GGUFWriter, path: Path) -> None:
+    try:
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()

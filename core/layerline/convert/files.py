@@ -1,0 +1,33 @@
+"""Reads a model's small files, and words the two ways in which a model is refused."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from layerline.errors import LayerlineError
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def invalid(detail: str) -> LayerlineError:
+    return LayerlineError("InvalidModel", f"the model is damaged: {detail}")
+
+
+def unsupported(detail: str) -> LayerlineError:
+    return LayerlineError("UnsupportedModel", f"cannot convert the model to GGUF: {detail}")
+
+
+def read_json(path: Path, schema: type[Schema]) -> Schema:
+    if not path.is_file():
+        raise LayerlineError("InvalidModel", f"the model has no {path.name}")
+    try:
+        return schema.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise invalid(": ".join(filter(None, [path.name, place, first["msg"]]))) from None
+
+
+def read_optional_json(path: Path, schema: type[Schema]) -> Schema:
+    return read_json(path, schema) if path.exists() else schema()

@@ -1,0 +1,123 @@
+"""Turns a model's tokenizer files into GGUF metadata."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from layerline.convert.config import Config
+from layerline.convert.files import invalid, read_json, read_optional_json
+from layerline.convert.tokenizer_file import TokenizerFile
+from layerline.record import Record
+
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+
+
+class _Token(Record):
+    content: str
+
+
+class _NamedTemplate(Record):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(Record):
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+class _GenerationConfig(Record):
+    eos_token_id: int | list[int] | None = None
+
+
+def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config) -> None:
+    tokenizer = read_json(folder / "tokenizer.json", TokenizerFile)
+    settings = read_optional_json(folder / "tokenizer_config.json", _TokenizerConfig)
+    generation = read_optional_json(folder / "generation_config.json", _GenerationConfig)
+    ids = tokenizer.token_ids()
+    tokens, types = _token_table(tokenizer, ids, config.vocab_size)
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    if tokenizer.model.byte_fallback:
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_add_space_prefix(tokenizer.adds_space_prefix())
+        writer.add_token_scores(_scores(tokens, tokenizer.merges()))
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(tokenizer.pre_tokenizer_name())
+        writer.add_token_merges(tokenizer.merges())
+    if not tokenizer.model.merges:
+        raise invalid("tokenizer.json has no merges")
+
+    def known(*candidates: Any) -> list[int]:
+        """Ids from the files' several ways to name tokens. Some configs use -1 for none."""
+        named = [item.content if isinstance(item, _Token) else item for item in candidates]
+        found = [ids.get(item) if isinstance(item, str) else item for item in named]
+        flat = [token for item in found for token in (item if isinstance(item, list) else [item])]
+        return [token for token in flat if token is not None and 0 <= token < len(tokens)]
+
+    if unknown := known(tokenizer.model.unk_token):
+        writer.add_unk_token_id(unknown[0])
+    if starts := known(settings.bos_token, config.bos_token_id):
+        writer.add_bos_token_id(starts[0])
+    if ends := known(settings.eos_token, config.eos_token_id, generation.eos_token_id):
+        writer.add_eos_token_id(ends[0])
+    if len(set(ends)) > 1:
+        # Publishers list the end of a turn last. The list is for the ends that have no key of their own.
+        writer.add_eot_token_id(ends[-1])
+        writer.add_array("tokenizer.ggml.eos_token_ids", sorted(set(ends)))
+    add_bos = tokenizer.adds_token_at(0) if settings.add_bos_token is None else settings.add_bos_token
+    add_eos = tokenizer.adds_token_at(-1) if settings.add_eos_token is None else settings.add_eos_token
+    writer.add_add_bos_token(add_bos and bool(starts))
+    writer.add_add_eos_token(add_eos and bool(ends))
+    if template := _chat_template(folder, settings):
+        writer.add_chat_template(template)
+
+
+def _token_table(tokenizer: TokenizerFile, ids: dict[str, int], size: int) -> tuple[list[str], list[int]]:
+    """The embedding often has more rows than there are tokens, and a GGUF needs a token for each."""
+    added = {token.id: token for token in tokenizer.added_tokens}
+    tokens = [f"[PAD{token_id}]" for token_id in range(size)]
+    types: list[int] = [TokenType.UNUSED] * size
+    for text, token_id in ids.items():
+        if token_id >= size:
+            # Often a padding token that was added for training and never given a row.
+            if token_id in added:
+                continue
+            raise invalid(f"tokenizer.json has token {token_id}, and config.json a vocab_size of {size}")
+        tokens[token_id] = text
+        if tokenizer.model.byte_fallback and text == tokenizer.model.unk_token:
+            types[token_id] = TokenType.UNKNOWN
+        elif tokenizer.model.byte_fallback and _BYTE_TOKEN.fullmatch(text):
+            types[token_id] = TokenType.BYTE
+        elif token_id in added:
+            types[token_id] = TokenType.CONTROL if added[token_id].special else TokenType.USER_DEFINED
+        else:
+            types[token_id] = TokenType.NORMAL
+    return tokens, types
+
+
+def _scores(tokens: list[str], merges: list[str]) -> list[float]:
+    """SentencePiece makes the best-scored token first, so a token's first merge gives its score."""
+    ranks: dict[str, int] = {}
+    for merge in merges:
+        ranks.setdefault(merge.replace(" ", "", 1), len(ranks))
+    return [float(-ranks.get(token, len(ranks))) for token in tokens]
+
+
+def _chat_template(folder: Path, settings: _TokenizerConfig) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.exists():
+        try:
+            return path.read_text(encoding="utf-8")
+        except UnicodeDecodeError:
+            raise invalid(f"{path.name} is not UTF-8") from None
+    if isinstance(settings.chat_template, list):
+        return next((named.template for named in settings.chat_template if named.name == "default"), None)
+    return settings.chat_template
