@@ -1,0 +1,1 @@
+"""Between text and token ids, from nothing but a GGUF's metadata."""

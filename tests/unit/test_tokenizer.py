@@ -1,0 +1,198 @@
+import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from gguf import TokenType
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers.pre_tokenizers import ByteLevel
+
+from layerline.convert.pretokenizers import PRE_TOKENIZERS
+from layerline.errors import LayerlineError
+from layerline.gguf_header import read_header
+from layerline_coordinator.text.tokenizer import Tokenizer
+from support.requirements import public_data
+
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+ADDED = {
+    "<unk>": TokenType.UNKNOWN,
+    "<s>": TokenType.CONTROL,
+    "</s>": TokenType.CONTROL,
+    "<|eot_id|>": TokenType.CONTROL,
+    "<|a_long_control_token|>": TokenType.CONTROL,
+    "<tool é>": TokenType.USER_DEFINED,
+    "[PAD6]": TokenType.UNUSED,
+}
+BOS, EOS, EOT, CONTROL, TOOL, PADDING = range(1, 7)
+
+
+def metadata(types, **keys):
+    keys = {"tokens": list(types), "token_type": [int(kind) for kind in types.values()]} | keys
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}
+
+
+def byte_level(**keys):
+    types = ADDED | dict.fromkeys([*sorted(ByteLevel.alphabet()), "ab", "abc"], TokenType.NORMAL)
+    usual = {"model": "gpt2", "pre": "gpt-2", "merges": ["a b"], "bos_token_id": BOS, "eos_token_id": EOS}
+    return metadata(types, **usual | keys)
+
+
+def sentencepiece(**keys):
+    types = ADDED | {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    types |= dict.fromkeys(["▁", "a", "b", "c", "bc", "ab"], TokenType.NORMAL)
+    return metadata(types, **{"model": "llama", "scores": [-float(i) for i in range(len(types))]} | keys)
+
+
+def plain(tokenizer, text):
+    return tokenizer.encode(text, add_special=False, parse_special=False)
+
+
+def pieces(tokenizer, text):
+    return [tokenizer.token_bytes(token) for token in plain(tokenizer, text)]
+
+
+@functools.cache
+def published(name):
+    path = public_data("vocab") / f"ggml-vocab-{name}.gguf"
+    with path.open("rb") as file:
+        return Tokenizer(read_header(file, path.stat().st_size).metadata)
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "starcoder", "deepseek-coder"])
+def test_llama_cpps_cases(name):
+    path = public_data("vocab") / f"ggml-vocab-{name}.gguf"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        assert plain(published(name), text) == [int(token) for token in line.split()], repr(text)
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+@settings(seeded, max_examples=30)
+@given(text=st.text())
+def test_byte_level_tokens_spell_the_text(pre, text):
+    assert b"".join(pieces(Tokenizer(byte_level(pre=pre)), text)) == text.encode()
+
+
+@seeded
+@given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁"), min_size=1))
+def test_sentencepiece_tokens_spell_the_text_after_a_space(text):
+    assert b"".join(pieces(Tokenizer(sentencepiece()), text)) == b" " + text.encode()
+
+
+def test_sentencepiece_merges_by_score():
+    assert pieces(Tokenizer(sentencepiece(add_space_prefix=False)), "abc ab") == [b"a", b"bc", b" ", b"ab"]
+
+
+def test_llama3_takes_a_known_word_whole():
+    assert pieces(Tokenizer(byte_level(pre="llama-bpe")), "abc") == [b"abc"]
+    assert pieces(Tokenizer(byte_level(pre="smollm")), "abc") == [b"ab", b"c"]
+
+
+@pytest.mark.parametrize("build", [byte_level, sentencepiece])
+def test_control_tokens_are_read_only_on_request_and_user_tokens_always(build):
+    tokenizer = Tokenizer(build(add_space_prefix=False))
+    assert tokenizer.encode("<s><tool é>", add_special=False, parse_special=True) == [BOS, TOOL]
+    assert pieces(tokenizer, "<s><tool é>") == [b"<", b"s", b">", "<tool é>".encode()]
+    assert [tokenizer.token_bytes(token) for token in (0, BOS, CONTROL, PADDING)] == [b""] * 4
+    assert (tokenizer.bos_text, tokenizer.eos_text) == ("<s>", "</s>")
+    assert tokenizer.max_token_bytes == len("<|a_long_control_token|>")
+
+
+@pytest.mark.parametrize(
+    ("keys", "text", "expected"),
+    [
+        (byte_level(), "<tool é>", [TOOL]),
+        (byte_level(pre="llama-bpe"), "<tool é>", [BOS, TOOL]),
+        (byte_level(pre="llama-bpe", add_bos_token=False), "<tool é>", [TOOL]),
+        (byte_level(add_bos_token=True), "<s><tool é>", [BOS, TOOL]),
+        (byte_level(add_bos_token=True, bos_token_id=None), "<tool é>", [TOOL]),
+        (byte_level(add_eos_token=True), "<tool é>", [TOOL, EOS]),
+        (sentencepiece(), "", [BOS]),
+    ],
+)
+def test_special_tokens_are_added_once_and_as_the_model_says(keys, text, expected):
+    assert Tokenizer(keys).encode(text, add_special=True, parse_special=True) == expected
+
+
+def test_declared_and_well_known_ends_stop():
+    assert Tokenizer(byte_level()).stop_ids == {EOS, EOT}
+    declared = byte_level(eot_token_id=20, eom_token_id=21, eos_token_ids=[22])
+    assert Tokenizer(declared).stop_ids == {EOS, EOT, 20, 21, 22}
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason", "named"),
+    [
+        (byte_level(pre="chatglm"), "UnsupportedModel", "chatglm"),
+        (byte_level(model="bert"), "UnsupportedModel", "bert"),
+        ({}, "InvalidModel", "tokenizer.ggml.model"),
+        (byte_level(tokens=[]), "InvalidModel", "tokens"),
+        (byte_level(tokens=[1, 2]), "InvalidModel", "tokens"),
+        (byte_level(token_type=[1]), "InvalidModel", "token_type"),
+        (byte_level(merges=None), "InvalidModel", "merges"),
+        (byte_level(merges=["b a"]), "InvalidModel", "'b a'"),
+        (byte_level(eos_token_id=9999), "InvalidModel", "eos_token_id"),
+        (sentencepiece(scores=None), "InvalidModel", "scores"),
+        (
+            metadata({"a": 1, "b": 1, "c": TokenType.BYTE}, model="llama", scores=[0] * 3),
+            "InvalidModel",
+            "'c'",
+        ),
+        (metadata({"a": 1, "b": 1, "c" * 999: 1}, model="llama", scores=[0] * 3), "InvalidModel", "999"),
+    ],
+)
+def test_refusals_name_their_cause(keys, reason, named):
+    with pytest.raises(LayerlineError, match=named) as raised:
+        Tokenizer(keys)
+    assert raised.value.reason == reason
+
+
+scalars = st.integers(-1, 300) | st.floats() | st.booleans() | st.text("ab <>", max_size=4)
+
+
+@settings(seeded, max_examples=200)
+@given(build=st.sampled_from([byte_level, sentencepiece]), data=st.data())
+def test_damaged_metadata_is_refused_or_works(build, data):
+    keys = build()
+    key = data.draw(st.sampled_from(sorted(keys)))
+    if isinstance(keys[key], list) and data.draw(st.booleans()):
+        keys[key][data.draw(st.integers(0, len(keys[key]) - 1))] = data.draw(scalars)
+    else:
+        keys[key] = data.draw(scalars | st.lists(scalars, max_size=3))
+    try:
+        tokenizer = Tokenizer(keys)
+    except LayerlineError:
+        return
+    ids = tokenizer.encode("<s>abc é\0", add_special=True, parse_special=True)
+    assert all(0 <= token < tokenizer.vocabulary_size for token in [*ids, *tokenizer.stop_ids])
+
+
+def test_a_lone_surrogate_is_the_requests_fault():
+    with pytest.raises(LayerlineError, match="surrogate") as raised:
+        plain(Tokenizer(byte_level()), "a\ud800")
+    assert raised.value.reason == "InvalidRequest"
+
+
+@pytest.mark.parametrize("keys", [sentencepiece(), byte_level(pre="llama-bpe"), byte_level(pre="tekken")])
+def test_long_runs_take_no_quadratic_time(keys):
+    text = "".join(unit * 50_000 for unit in (" ", "A", "ab", "<", "\n "))
+    started = time.process_time()
+    plain(Tokenizer(keys), text)
+    assert time.process_time() - started < 3
+
+
+def test_other_threads_run_and_encode_during_a_long_text():
+    tokenizer = Tokenizer(sentencepiece())
+    rounds = 0
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(plain, tokenizer, "<s>abc " * 100_000)
+        while not long.done():
+            assert tokenizer.encode("<s>", add_special=False, parse_special=True) == [BOS]
+            rounds += 1
+            time.sleep(0.001)
+    assert BOS not in long.result()
+    assert rounds > 10
