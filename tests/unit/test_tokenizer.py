@@ -120,6 +120,8 @@ def test_special_tokens_are_added_once_and_as_the_model_says(keys, text, expecte
 
 def test_declared_and_well_known_ends_stop():
     assert Tokenizer(byte_level()).stop_ids == {EOS, EOT}
+    all_text = byte_level(token_type=None, eos_token_id=None)
+    assert Tokenizer(all_text).stop_ids == {EOT}
     declared = byte_level(eot_token_id=20, eom_token_id=21, eos_token_ids=[22])
     assert Tokenizer(declared).stop_ids == {EOS, EOT, 20, 21, 22}
 

@@ -11,22 +11,6 @@ from layerline.errors import LayerlineError
 from layerline_coordinator.text.scheme import Scheme, byte_level, sentencepiece
 from layerline_coordinator.text.vocabulary import damaged, read_vocabulary
 
-# Many files declare only one of the tokens with which their model ends a turn.
-_STOP_TEXTS = frozenset(
-    {
-        "</s>",
-        "<end_of_turn>",
-        "<|EOT|>",
-        "<|end_of_text|>",
-        "<|end_of_turn|>",
-        "<|endoftext|>",
-        "<|end|>",
-        "<|eom_id|>",
-        "<|eot_id|>",
-        "<|im_end|>",
-        "<\uff5cend\u2581of\u2581sentence\uff5c>",
-    }
-)
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ADDED = (*_CONTROL, TokenType.USER_DEFINED)
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -51,7 +35,7 @@ class Tokenizer:
         self.bos_text = "" if bos is None else tokens[bos]
         self.eos_text = "" if eos is None else tokens[eos]
         self.vocabulary_size = len(tokens)
-        self.stop_ids = frozenset(vocabulary.declared_stops | {i for i in added if tokens[i] in _STOP_TEXTS})
+        self.stop_ids = vocabulary.stop_ids
         self.adds_space_prefix = vocabulary.is_sentencepiece and vocabulary.add_space_prefix
         # The most UTF-8 input that one token takes up. A space mark typed as such is longer than a space.
         typed = tokens if vocabulary.is_sentencepiece else [tokens[i] for i in added]

@@ -10,6 +10,22 @@ from layerline.errors import LayerlineError
 
 _PREFIX = "tokenizer.ggml."
 _KINDS = ("llama", "gpt2")
+# Many files declare only one of the tokens with which their model ends a turn, and some mark the others
+# as text. `</s>` is not here, because in some vocabularies it is text.
+_STOP_TEXTS = frozenset(
+    {
+        "<end_of_turn>",
+        "<|EOT|>",
+        "<|end_of_text|>",
+        "<|end_of_turn|>",
+        "<|endoftext|>",
+        "<|end|>",
+        "<|eom_id|>",
+        "<|eot_id|>",
+        "<|im_end|>",
+        "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    }
+)
 
 
 class Vocabulary(BaseModel):
@@ -37,12 +53,21 @@ class Vocabulary(BaseModel):
 
     @property
     def types(self) -> list[int]:
-        return self.token_type or [TokenType.NORMAL] * len(self.tokens)
+        declared = self.token_type or [TokenType.NORMAL] * len(self.tokens)
+        return [
+            TokenType.CONTROL if token in _STOP_TEXTS else kind
+            for token, kind in zip(self.tokens, declared, strict=True)
+        ]
 
     @property
-    def declared_stops(self) -> set[int]:
-        ends = (self.eos_token_id, self.eot_token_id, self.eom_token_id, *self.eos_token_ids)
-        return {token for token in ends if token is not None}
+    def stop_ids(self) -> frozenset[int]:
+        declared = (self.eos_token_id, self.eot_token_id, self.eom_token_id, *self.eos_token_ids)
+        known = (
+            token_id
+            for token_id, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True))
+            if kind == TokenType.CONTROL and (token in _STOP_TEXTS or token == "</s>")
+        )
+        return frozenset(token_id for token_id in (*declared, *known) if token_id is not None)
 
 
 def damaged(key: str, detail: str) -> LayerlineError:

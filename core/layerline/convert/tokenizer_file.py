@@ -74,9 +74,10 @@ class TokenizerFile(Record):
             raise unsupported("its tokenizer is neither byte-level nor SentencePiece with byte fallback")
         patterns = tuple(pattern for step in steps for pattern in _patterns(step))
         for name, known in PRE_TOKENIZERS.items():
-            if known.patterns == patterns:
+            if known.patterns == patterns and (known.keeps_known_words or not self.model.ignore_merges):
                 return name
-        raise unsupported(f"its pre-tokenizer is unknown: it splits text at {patterns!r:.300}")
+        ignoring = " and sets ignore_merges" if self.model.ignore_merges else ""
+        raise unsupported(f"its pre-tokenizer is unknown: it splits text at {patterns!r:.300}{ignoring}")
 
     def adds_space_prefix(self) -> bool:
         """For a SentencePiece vocabulary."""
