@@ -2,6 +2,15 @@
 
 from layerline.record import Record
 
+# The reason given when a peer does not answer, which waiting may cure.
+UNREACHABLE = "Unreachable"
+SHARD_LOST = "ShardLost"
+LINK_FAILED = "LinkFailed"
+STALE_ORDER = "StaleOrder"
+SHARD_BUSY = "ShardBusy"
+# Reasons that a recovery deals with by itself.
+TRANSIENT = (UNREACHABLE, SHARD_LOST, LINK_FAILED, STALE_ORDER, SHARD_BUSY)
+
 
 class Problem(Record):
     """A `LayerlineError` as data, so that it can cross a process boundary."""

@@ -1,0 +1,1 @@
+"""From a model's URI to immutable bytes that shards can read by range."""

@@ -1,0 +1,98 @@
+"""What the owner of the shards tells the loop, and what it hears back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from layerline.errors import Problem
+from layerline.plan import Directive, LayerRange, ModelLocation, Patience, Plan
+from layerline.planner import Limits
+from layerline.profile import ModelProfile
+from layerline.record import Record
+from layerline.states import CoordinatorState, Progress, ShardState
+
+Phase = Literal["Pending", "Loading", "Ready", "Recovering", "Failed"]
+Health = Literal["Healthy", "Degraded", "Failed", "Recovering"]
+
+
+class Member(Record):
+    """One shard process or pod. A replacement has a new name; a restart keeps it."""
+
+    name: str
+    address: str | None  # None until it has one
+    group: str = ""
+    node: str | None = None
+    pin: LayerRange | None = None
+    leaving: bool = False  # it has been told to stop, and its layers should move first
+    oom_kills: int = 0
+
+
+class Rebalancing(Record):
+    enabled: bool = True
+    threshold: float = 0.25  # by how much the slowest stage must be slower than it could be
+    min_samples: int = 200
+    cooldown_seconds: float = 120.0
+
+
+class Goal(Record):
+    model: ModelLocation
+    members: tuple[Member, ...]  # in the order of the first ring
+    spares: dict[str, int] = {}  # how many members of a group stand by
+    limits: Limits = Limits()
+    patience: Patience = Patience()
+    rebalancing: Rebalancing = Rebalancing()
+    # Changes when the user changes the model, the shards or the limits, and only then.
+    intent: str = ""
+    # False while members are still to be created or replaced to match the intent.
+    complete: bool = True
+
+
+class Decision(Record):
+    """All that the loop needs in order to carry on after a restart. It is saved before it is applied."""
+
+    version: Literal[1] = 1
+    intent: str  # under which the context was chosen
+    basis: str  # the shards, and what was known against them, when `target` was chosen
+    standby_basis: str  # likewise for the standbys
+    target: Plan  # where the directive's plan is a step towards
+    directive: Directive
+    shortage: Problem | None = None  # why the layers of a lost or leaving shard have nowhere to go
+    slowdowns: dict[str, float] = {}  # measured while serving, against each shard's probe
+    unsurvivable: tuple[str, ...] = ()  # nodes, or shards on no known node, whose loss has no standby
+
+
+class Ports(Protocol):
+    """Each call raises `LayerlineError`, with the reason `UNREACHABLE` when the peer does not answer."""
+
+    async def describe_shard(self, address: str) -> ShardState: ...
+    async def describe_coordinator(self) -> CoordinatorState: ...
+    async def open_model(self, model: ModelLocation) -> ModelProfile: ...
+    async def apply(self, directive: Directive) -> None: ...
+    async def save(self, decision: Decision) -> None: ...
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that happened in this tick, worth an Event or a log line."""
+
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    phase: Phase
+    problem: Problem | None = None  # why it is not Ready
+    serving: bool = False  # requests are answered, perhaps under an older plan
+    busy: bool = False  # layers are loading or moving, so this is no time to take a shard away
+    plan: Plan | None = None  # the one that serves, or else the one that is loading
+    shards: Mapping[str, ShardState] = field(default_factory=dict)  # those that answered
+    health: Mapping[str, Health] = field(default_factory=dict)  # those that ever did, or are in the plan
+    unsurvivable: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
+
+    @property
+    def progress(self) -> Progress:
+        loads = [state.progress for state in self.shards.values()]
+        return Progress(done=sum(load.done for load in loads), total=sum(load.total for load in loads))

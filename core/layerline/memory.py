@@ -1,0 +1,69 @@
+"""The most memory that a shard takes for a range of layers."""
+
+from itertools import accumulate
+
+from layerline.plan import MAX_STEP_SPANS, PAGE_TOKENS, MemoryEstimate, Sizing
+from layerline.profile import ModelProfile
+from layerline.states import BackendName
+
+_FLOAT = 4
+# gRPC, protobuf and Python each copy a step's activations in and out, and a step or two wait their turn.
+_ACTIVATION_COPIES = 12
+# The load buffer, the header, gRPC's threads and the sampler's rows.
+_FIXED_BYTES = 24 << 20
+_SCORE_ROWS_PER_THREAD = 6
+_REFERENCE_CHUNK_BYTES = 160 << 20
+
+
+def headroom(limit: int) -> int:
+    """Left unplanned, for the kernel's page tables and socket buffers and for the program's own code."""
+    return (32 << 20) + limit // 100
+
+
+class MemoryModel:
+    def __init__(self, profile: ModelProfile, sizing: Sizing) -> None:
+        self._profile = profile
+        self._sizing = sizing
+        self._weights = [0, *accumulate(layer.weight_bytes for layer in profile.layers)]
+        self._kv = [0, *accumulate(layer.kv_bytes_per_token for layer in profile.layers)]
+
+    def weights(self, start: int, end: int) -> int:
+        first, last = start == 0, end == len(self._profile.layers)
+        embedding = first and not (last and self._profile.tied)
+        return (
+            self._weights[end]
+            - self._weights[start]
+            + embedding * self._profile.embedding_bytes
+            + last * self._profile.head.weight_bytes
+        )
+
+    def kv(self, start: int, end: int) -> int:
+        return (self._kv[end] - self._kv[start]) * self._sizing.pages * PAGE_TOKENS
+
+    def workspace(self, end: int, backend: BackendName, threads: int) -> int:
+        model, sizing = self._profile, self._sizing
+        row = _ACTIVATION_COPIES * model.hidden + 2 * model.attention_width + 2 * model.feed_forward
+        floats = sizing.step_tokens * row + threads * _SCORE_ROWS_PER_THREAD * sizing.context
+        if end == len(model.layers):
+            floats += MAX_STEP_SPANS * model.vocabulary
+        if backend == "reference":
+            # It keeps more intermediate results, and widens one sequence's keys and values to float32.
+            floats = 2 * floats + sizing.context * model.layers[0].kv_bytes_per_token
+            return floats * _FLOAT + _FIXED_BYTES + _REFERENCE_CHUNK_BYTES
+        return floats * _FLOAT + _FIXED_BYTES
+
+    def overlap(self, old: range, new: range) -> int:
+        """The weights and KV of a shard that holds both ranges at once."""
+        if old and new and max(old.start, new.start) <= min(old.stop, new.stop):
+            old, new = range(0), range(min(old.start, new.start), max(old.stop, new.stop))
+        return sum(self.weights(r.start, r.stop) + self.kv(r.start, r.stop) for r in (old, new) if r)
+
+    def estimate(
+        self, start: int, end: int, process: int, backend: BackendName, threads: int
+    ) -> MemoryEstimate:
+        return MemoryEstimate(
+            process=process,
+            weights=self.weights(start, end),
+            kv=self.kv(start, end),
+            workspace=self.workspace(end, backend, threads),
+        )

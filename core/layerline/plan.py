@@ -1,0 +1,99 @@
+"""A plan says which shard runs which layers of which bytes. It is stored, so it has a version."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from layerline.record import Record
+
+PAGE_TOKENS = 16
+MAX_STEP_SPANS = 64
+DEFAULT_STEP_TOKENS = 256
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class LayerRange(Record):
+    """Half-open: `end` is the first layer left out."""
+
+    start: int = Field(ge=0)
+    end: int = Field(ge=0)
+
+    @property
+    def indices(self) -> range:
+        return range(self.start, self.end)
+
+    def __str__(self) -> str:
+        return f"{self.start}-{self.end - 1}" if len(self.indices) != 1 else str(self.start)
+
+
+class ModelLocation(Record):
+    """Immutable bytes, and a URL that serves ranges of them without credentials."""
+
+    name: str
+    revision: str
+    url: str
+    size: int
+
+
+class Sizing(Record):
+    context: int  # the most tokens in one request, prompt and answer together
+    pages: int  # in the KV pool, which all requests share
+    step_tokens: int
+
+
+class MemoryEstimate(Record):
+    process: int
+    weights: int
+    kv: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        return self.process + self.weights + self.kv + self.workspace
+
+
+class Assignment(Record):
+    shard: str
+    address: str
+    threads: int
+    layers: LayerRange | None  # None: the shard stands by
+    memory: MemoryEstimate | None
+
+
+class Plan(Record):
+    version: Literal[1] = 1
+    model: ModelLocation
+    sizing: Sizing
+    assignments: tuple[Assignment, ...]  # in the ring's order
+
+    @property
+    def stages(self) -> list[Assignment]:
+        return [assignment for assignment in self.assignments if assignment.layers]
+
+    def layers_of(self, shard: str) -> LayerRange | None:
+        return next((a.layers for a in self.assignments if a.shard == shard), None)
+
+    @property
+    def split(self) -> str:
+        """The number of layers on each stage, as in `22+5+5`."""
+        return "+".join(str(len(a.layers.indices)) for a in self.assignments if a.layers)
+
+
+class Patience(Record):
+    detection_seconds: float = 5.0  # of silence, after which a shard counts as lost
+    hold_seconds: float = 300.0  # for which requests wait for a ring before they get a 503
+
+
+class Directive(Record):
+    """What a coordinator needs in order to serve, and to go on serving with nobody to ask."""
+
+    version: Literal[1] = 1
+    plan: Plan
+    # Whether each shard has room for its old and new layers at once, so that the old plan can serve meanwhile.
+    overlap: bool = False
+    standbys: tuple[Plan, ...] = ()  # for the loss of a shard or a node, best first
+    vacate: tuple[str, ...] = ()  # shards that must go although their layers have nowhere to
+    patience: Patience = Patience()

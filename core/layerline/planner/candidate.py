@@ -1,0 +1,31 @@
+"""The planner's inputs."""
+
+from dataclasses import dataclass
+
+from layerline.plan import DEFAULT_STEP_TOKENS, LayerRange
+from layerline.record import Record
+from layerline.states import BackendName
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A shard that may be given layers."""
+
+    name: str
+    capacity: int  # the most bytes that it may take, `process` included
+    process: int
+    bytes_per_second: float
+    macs_per_second: float
+    backend: BackendName = "native"
+    threads: int = 1
+    pin: LayerRange | None = None  # shards with equal pins divide that range between them
+    holds: frozenset[int] = frozenset()
+
+
+class Limits(Record):
+    """What the user asked for. The planner chooses whatever is None."""
+
+    context: int | None = None
+    cache_tokens: int | None = None
+    step_tokens: int = DEFAULT_STEP_TOKENS
+    threads: int | None = None

@@ -1,0 +1,116 @@
+"""Chooses the context, the split and the KV pool, in that order, or says why nothing fits."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from layerline.errors import LayerlineError
+from layerline.plan import PAGE_TOKENS, LayerRange, MemoryEstimate, Sizing, pages_for
+from layerline.planner.candidate import Candidate, Limits
+from layerline.planner.pins import arrange
+from layerline.planner.split import Ranges, Splitter
+from layerline.profile import ModelProfile
+from layerline.quantity import format_bytes
+
+MIN_DEFAULT_CONTEXT = 4096
+_CONTEXT_GRAIN = 256
+_DEFAULT_POOL_CONTEXTS = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    shard: Candidate
+    layers: LayerRange | None
+    memory: MemoryEstimate | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    sizing: Sizing
+    placements: tuple[Placement, ...]  # in the ring's order
+    bottleneck: int  # the slowest stage's nanoseconds for one token
+    moved_bytes: int
+
+
+def plan_layout(
+    profile: ModelProfile,
+    candidates: Sequence[Candidate],
+    limits: Limits,
+    choose: Callable[[Splitter], Ranges] = Splitter.fastest,
+    most_pages: int | None = None,
+) -> Layout:
+    """`most_pages` caps a pool whose size the limits leave open."""
+    arranged = arrange(candidates, len(profile.layers))
+
+    def splitter(context: int, pages: int | None = None) -> Splitter:
+        pages = pages or pages_for(limits.cache_tokens or context)
+        return Splitter(
+            profile, Sizing(context=context, pages=pages, step_tokens=limits.step_tokens), arranged
+        )
+
+    contexts = _contexts(profile, limits)
+    context = _largest(contexts, lambda tokens: splitter(tokens).fits())
+    if context is None:
+        smaller = range(PAGE_TOKENS, limits.cache_tokens or contexts[0], PAGE_TOKENS)
+        possible = _largest(smaller, lambda size: splitter(min(size, contexts[0]), pages_for(size)).fits())
+        raise _refusal(splitter(contexts[0]), candidates, possible)
+
+    tightest = splitter(context)
+    ranges = choose(tightest)
+    least = tightest.sizing.pages
+    most = least if limits.cache_tokens else max(least, most_pages or _DEFAULT_POOL_CONTEXTS * least)
+    pages = _largest(range(least, most + 1), lambda count: splitter(context, count).holds(ranges))
+    return layout_of(splitter(context, pages), ranges)
+
+
+def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
+    placements = tuple(
+        Placement(shard, LayerRange(start=r.start, end=r.stop), splitter.estimate(shard, r.start, r.stop))
+        if r
+        else Placement(shard, None, None)
+        for shard, r in zip(splitter.shards, ranges, strict=True)
+    )
+    return Layout(splitter.sizing, placements, splitter.bottleneck(ranges), splitter.moved_bytes(ranges))
+
+
+def _contexts(profile: ModelProfile, limits: Limits) -> Sequence[int]:
+    """The contexts that would be acceptable, smallest first."""
+    if limits.context is None:
+        most = min(profile.context, limits.cache_tokens or profile.context)
+        # Coarser for huge contexts, so that the list stays short whatever the file claims.
+        grain = _CONTEXT_GRAIN * max(1, most >> 20)
+        return [*range(min(most, MIN_DEFAULT_CONTEXT), most, grain), most]
+    if limits.context > profile.context:
+        raise LayerlineError(
+            "InvalidSpec",
+            f"a context of {limits.context:,} tokens is more than the model's own {profile.context:,}",
+        )
+    if limits.cache_tokens and limits.cache_tokens < limits.context:
+        raise LayerlineError(
+            "InvalidSpec",
+            f"a KV pool of {limits.cache_tokens:,} tokens cannot hold a context of {limits.context:,}",
+        )
+    return [limits.context]
+
+
+def _largest(values: Sequence[int], fits: Callable[[int], bool]) -> int | None:
+    fitting = bisect_left(values, True, key=lambda value: not fits(value))
+    return values[fitting - 1] if fitting else None
+
+
+def _refusal(splitter: Splitter, shards: Sequence[Candidate], possible: int | None) -> LayerlineError:
+    missing, ranges = splitter.closest()
+    used, tokens = splitter.stages(ranges), splitter.sizing.pages * PAGE_TOKENS
+    needed = sum(splitter.estimate(*stage).total for stage in used)
+    additions = " and ".join(
+        f"{format_bytes(excess)} more on {stage[0].name}"
+        for stage in used
+        if (excess := splitter.excess(*stage))
+    )
+    return LayerlineError(
+        "ModelDoesNotFit",
+        f"the model does not fit: with {tokens:,} tokens of KV cache it needs {format_bytes(needed)}, "
+        f"the shards have {format_bytes(sum(max(0, shard.capacity) for shard in shards))} available, "
+        f"and in whole layers {format_bytes(missing)} are missing. It would fit with {additions}"
+        + (f", or with a context and KV cache of {possible:,} tokens" if possible else ""),
+    )

@@ -1,0 +1,50 @@
+"""Turns what shards report into candidates, dividing memory and cores that several of them share."""
+
+from collections.abc import Mapping
+from statistics import fmean
+
+from layerline.memory import headroom
+from layerline.plan import LayerRange
+from layerline.planner.candidate import Candidate
+from layerline.states import Capabilities, ShardState
+
+
+def candidates_from(
+    states: Mapping[str, ShardState],
+    pins: Mapping[str, LayerRange | None],
+    threads: int | None,
+) -> list[Candidate]:
+    candidates = []
+    for name, state in states.items():
+        own = state.capabilities
+        pool = [other.memory for other in states.values() if other.memory.pool == state.memory.pool]
+        room = min(memory.free for memory in pool) + sum(memory.held for memory in pool)
+        neighbours = [s.capabilities for s in states.values() if s.capabilities.core_pool == own.core_pool]
+        cores = own.cores / len(neighbours)
+        shard_threads = threads or max(1, int(cores))
+        if own.device == "cpu":
+            # Shards on the same cores are equally fast; their probes differ only by disturbing each other.
+            alike = [n for n in neighbours if (n.device, n.backend) == (own.device, own.backend)]
+            bandwidth, compute = (min(shard_threads, cores) * speed for speed in _speeds_per_thread(alike))
+        else:
+            bandwidth, compute = own.bytes_per_second, own.macs_per_second
+        candidates.append(
+            Candidate(
+                name=name,
+                capacity=state.memory.process + (room - headroom(state.memory.limit)) // len(pool),
+                process=state.memory.process,
+                bytes_per_second=bandwidth,
+                macs_per_second=compute,
+                backend=own.backend,
+                threads=shard_threads,
+                pin=pins[name],
+            )
+        )
+    return candidates
+
+
+def _speeds_per_thread(probes: list[Capabilities]) -> tuple[float, float]:
+    return (
+        fmean(probe.bytes_per_second / probe.threads for probe in probes),
+        fmean(probe.macs_per_second / probe.threads for probe in probes),
+    )

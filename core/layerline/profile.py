@@ -1,0 +1,55 @@
+"""All that the planner knows of a model: bytes and multiplications, layer by layer."""
+
+from collections.abc import Sequence
+
+from layerline.architecture import OUTPUT_NORM, Architecture
+from layerline.gguf_header import TensorInfo
+from layerline.record import Record
+
+_KV_VALUE_BYTES = 2  # float16
+
+
+class PartProfile(Record):
+    weight_bytes: int
+    macs: int  # multiply-accumulates for one token
+    kv_bytes_per_token: int = 0
+
+
+class ModelProfile(Record):
+    architecture: str
+    context: int
+    hidden: int
+    feed_forward: int
+    attention_width: int  # queries, keys and values of one token
+    vocabulary: int
+    embedding_bytes: int
+    layers: tuple[PartProfile, ...]
+    head: PartProfile
+    tied: bool  # the head is the embedding, so a shard with both holds it once
+
+
+def profile_of(model: Architecture) -> ModelProfile:
+    kv_width = 2 * model.kv_heads * model.head_size
+    return ModelProfile(
+        architecture=model.name,
+        context=model.context,
+        hidden=model.hidden,
+        feed_forward=model.feed_forward,
+        attention_width=model.heads * model.head_size + kv_width,
+        vocabulary=model.vocabulary,
+        embedding_bytes=model.embedding.size,
+        layers=tuple(
+            _part(list(model.layer_tensors(layer).values()), kv_width * _KV_VALUE_BYTES)
+            for layer in range(model.layers)
+        ),
+        head=_part([model.output, model.tensors[OUTPUT_NORM]], 0),
+        tied=model.tied,
+    )
+
+
+def _part(tensors: Sequence[TensorInfo], kv_bytes_per_token: int) -> PartProfile:
+    return PartProfile(
+        weight_bytes=sum(tensor.size for tensor in tensors),
+        macs=sum(tensor.rows * tensor.columns for tensor in tensors),
+        kv_bytes_per_token=kv_bytes_per_token,
+    )

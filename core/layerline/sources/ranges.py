@@ -1,0 +1,62 @@
+"""Reads byte ranges of a model over HTTP."""
+
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.client import HTTPException, HTTPResponse
+
+from pydantic import ValidationError
+
+from layerline.errors import LayerlineError, Problem
+from layerline.gguf_header import MAX_HEADER_BYTES, Header, read_header
+from layerline.plan import ModelLocation
+
+_STALL_SECONDS = 120.0
+
+
+@contextmanager
+def open_range(url: str, start: int, size: int, token: str | None = None) -> Iterator[HTTPResponse]:
+    """urllib rather than httpx, for `readinto`: weights arrive in a reused buffer with no copy."""
+    if not url.startswith(("http://", "https://")):
+        raise LayerlineError("SourceUnavailable", "a model's URL must be http or https")
+    request = urllib.request.Request(url, headers={"Range": f"bytes={start}-{start + size - 1}"})
+    if token:
+        request.add_unredirected_header("Authorization", f"Bearer {token}")
+    # Plain HTTP is to our own source, which an outside proxy could not reach.
+    proxies = {scheme: proxy for scheme, proxy in urllib.request.getproxies().items() if scheme == "https"}
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+    try:
+        with opener.open(request, timeout=_STALL_SECONDS) as response:
+            if response.status != HTTPStatus.PARTIAL_CONTENT:
+                raise LayerlineError("SourceUnavailable", "the model's server does not serve byte ranges")
+            yield response
+    except urllib.error.HTTPError as error:
+        raise _refusal(error) from None
+    except (OSError, HTTPException) as error:
+        raise LayerlineError("SourceUnavailable", f"cannot read the model from its source: {error}") from None
+
+
+def read_pieces(model: ModelLocation, start: int, size: int, buffer: memoryview) -> Iterator[memoryview]:
+    """Fills `buffer` again and again; only the last piece may be shorter."""
+    with open_range(model.url, start, size) as response:
+        for offset in range(0, size, len(buffer)):
+            piece = buffer[: size - offset]
+            if response.readinto(piece) != len(piece):
+                raise LayerlineError("SourceUnavailable", "the model's source stopped in mid-transfer")
+            yield piece
+
+
+def read_remote_header(url: str, size: int, *, vocabulary: bool, token: str | None = None) -> Header:
+    with open_range(url, 0, max(1, min(size, MAX_HEADER_BYTES)), token) as response:
+        return read_header(response, size, vocabulary=vocabulary)
+
+
+def _refusal(error: urllib.error.HTTPError) -> LayerlineError:
+    with error:
+        try:
+            problem = Problem.model_validate_json(error.read(4096))
+        except ValidationError:
+            return LayerlineError("SourceUnavailable", f"the model's source answered {error.code}")
+    return LayerlineError(problem.reason, problem.message)

@@ -1,0 +1,65 @@
+// The primitives in the compiler's generic vectors, for any little-endian processor.
+#include "kernels.h"
+
+namespace {
+
+#include "vectors.inl"
+
+using Halves = uint16_t __attribute__((vector_size(16)));
+using Shorts = int16_t __attribute__((vector_size(32)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(32)));
+using EightBytes = int8_t __attribute__((vector_size(8)));
+using SixteenBytes = int8_t __attribute__((vector_size(16)));
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Quads load_widened(const uint16_t* from) { return __builtin_convertvector(load<Halves>(from), Quads); }
+INLINE Floats load_bfloats(const uint16_t* from) { return Floats(load_widened(from) << 16); }
+
+INLINE Floats load_halves(const uint16_t* from) {
+  const Quads bits = load_widened(from);
+  // Multiplying by 2^112 moves the exponent's bias from 15 to 127, for subnormals too.
+  const Quads magnitude = Quads(Floats((bits & 0x7FFF) << 13) * 0x1p112f);
+  const Quads not_finite = Quads(Ints((bits & 0x7C00) + 0x400) << 16 >> 31) & 0x7F800000;
+  return Floats(magnitude | not_finite | (bits & 0x8000) << 16);
+}
+
+INLINE void store_halves(uint16_t* to, Floats x) {
+  const Quads magnitude = Quads(x) & 0x7FFFFFFF;
+  const Quads normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  const Quads subnormal = Quads(rounded(Floats(magnitude) * 0x1p24f));
+  Quads bits = magnitude < (113 << 23) ? subnormal : normal;
+  bits = magnitude >= (143 << 23) ? Quads{} + 0x7C00 : bits;
+  bits = magnitude > 0x7F800000 ? Quads{} + 0x7E00 : bits;
+  store(to, __builtin_convertvector(bits | (Quads(x) >> 16 & 0x8000), Halves));
+}
+
+INLINE void store_bytes(int8_t* to, Ints x) { store(to, __builtin_convertvector(x, EightBytes)); }
+
+// Two 16-bit numbers for each row.
+using Pairs = Shorts;
+// Sums of products, still in 16 bits.
+using Partial = Shorts;
+
+INLINE Shorts spread(const void* four_bytes) { return Shorts(Quads{} + load<uint32_t>(four_bytes)); }
+INLINE Shorts even_bytes(Shorts x) { return Shorts(UnsignedShorts(x) << 8) >> 8; }
+INLINE Ints even_shorts(Shorts x) { return Ints(Quads(x) << 16) >> 16; }
+
+INLINE Partial signed_dot(Quads codes, const int8_t* x) {
+  return even_bytes(Shorts(codes)) * even_bytes(spread(x)) + (Shorts(codes) >> 8) * (spread(x) >> 8);
+}
+
+INLINE Partial dot(Quads codes, const int8_t* x) { return signed_dot(codes, x); }
+INLINE Partial add(Partial a, Partial b) { return a + b; }
+INLINE Ints widen(Partial sums, Pairs factor) {
+  return even_shorts(sums) * even_shorts(factor) + (Ints(sums) >> 16) * (Ints(factor) >> 16);
+}
+INLINE Pairs unit_pairs() { return Pairs{} + 1; }
+INLINE Pairs load_pairs(const int8_t* from) { return __builtin_convertvector(load<SixteenBytes>(from), Pairs); }
+INLINE Ints pair_dot(Pairs pairs, const int16_t* two) { return widen(pairs, spread(two)); }
+INLINE Pairs twice(Pairs pairs, int which) { return Pairs((Quads(pairs) >> 16 * which & 0xFFFF) * 0x10001); }
+
+#include "all_kernels.inl"
+
+}  // namespace
+
+const Kernels kPortableKernels = {"portable", layout, repack, read_row, project, gate, rotate_and_store, attend};
