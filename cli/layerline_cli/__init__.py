@@ -1,0 +1,1 @@
+"""The `layerline` command. Each command imports what it needs, so that no part pays for another."""

@@ -62,6 +62,10 @@ class Assignment(Record):
     layers: LayerRange | None  # None: the shard stands by
     memory: MemoryEstimate | None
 
+    @property
+    def span(self) -> LayerRange:
+        return self.layers or LayerRange(start=0, end=0)
+
 
 class Plan(Record):
     version: Literal[1] = 1
@@ -92,7 +96,7 @@ class Directive(Record):
 
     version: Literal[1] = 1
     plan: Plan
-    # Whether each shard has room for its old and new layers at once, so that the old plan can serve meanwhile.
+    # Whether each shard has room for its old and new layers at once, so that the old plan can serve on.
     overlap: bool = False
     standbys: tuple[Plan, ...] = ()  # for the loss of a shard or a node, best first
     vacate: tuple[str, ...] = ()  # shards that must go although their layers have nowhere to

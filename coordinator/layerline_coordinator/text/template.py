@@ -60,7 +60,7 @@ class ChatTemplate:
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and renders as its body."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)

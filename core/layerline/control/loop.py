@@ -24,6 +24,7 @@ class ControlLoop:
         self._health: Mapping[str, Health] = {}
         self._notices: list[Notice] = []
         self._calm_since: float | None = None
+        self._skewed_since: int | None = None  # in steps timed under this plan
 
     async def tick(self, goal: Goal) -> Report:
         shards = await self._observe(goal.members)
@@ -91,16 +92,20 @@ class ControlLoop:
         if self._calm_since is None:
             self._calm_since = time
         timings = coordinator.timings
-        sampled = all(
-            s.shard in timings and timings[s.shard].samples >= policy.min_samples for s in plan.stages
-        )
-        if not (policy.enabled and sampled and time - self._calm_since >= policy.cooldown_seconds):
+        timed = all(stage.shard in timings for stage in plan.stages)
+        if not (policy.enabled and timed and time - self._calm_since >= policy.cooldown_seconds):
+            self._skewed_since = None
             return None
         measured = replace(now, slowdowns={**now.slowdowns, **measured_slowdowns(now, plan, timings)})
-        excess = imbalance(measured, plan)
+        excess, samples = imbalance(measured, plan), min(timing.samples for timing in timings.values())
         if excess <= policy.threshold:
+            self._skewed_since = None
             return None
-        self._calm_since = None
+        if self._skewed_since is None or self._skewed_since > samples:
+            self._skewed_since = samples
+        if samples - self._skewed_since < policy.min_samples:
+            return None
+        self._calm_since = self._skewed_since = None
         self._notices.append(
             Notice("Imbalanced", f"the slowest stage takes {excess:.0%} longer than it need")
         )
@@ -172,7 +177,7 @@ class ControlLoop:
             return "Failed", problem
         if coordinator.phase == "Interrupted":
             return "Recovering", problem or Problem(reason="Recovering", message="the ring is being rebuilt")
-        return "Loading", Problem(reason="Loading", message="the shards are loading their layers")
+        return "Loading", problem or Problem(reason="Loading", message="the shards are loading their layers")
 
     def _judge(
         self,

@@ -65,7 +65,7 @@ class Splitter:
         return sum(self._moved(*stage) for stage in self.stages(ranges))
 
     def fastest(self, slack: float = 0.0) -> Ranges:
-        """The fastest slowest stage, give or take `slack`; then fewest bytes moved; then the shortest trip."""
+        """The fastest slowest stage, within `slack`; then fewest bytes moved; then the shortest trip."""
         bottleneck, _ = self._cheapest(self._within_memory(self.nanoseconds), max)
 
         def disturbance(shard: Candidate, start: int, end: int) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 import huggingface_hub as hf
 from filelock import FileLock
 from huggingface_hub import errors as hf_errors
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from layerline.convert import CONVERTER_VERSION, QUANTIZATIONS, check_convertible, convert

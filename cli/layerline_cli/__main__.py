@@ -1,0 +1,3 @@
+from layerline_cli.main import main
+
+main()

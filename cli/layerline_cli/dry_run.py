@@ -1,0 +1,146 @@
+"""`layerline plan`: the planner's answer, with nothing loaded."""
+
+import asyncio
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rich.console import Console
+from rich.table import Table
+
+from layerline.architecture import read_architecture
+from layerline.control import Member
+from layerline.errors import LayerlineError
+from layerline.memory import headroom
+from layerline.plan import PAGE_TOKENS
+from layerline.planner import Candidate, Layout, Limits, plan_layout
+from layerline.planner.sharing import candidates_from
+from layerline.profile import profile_of
+from layerline.quantity import format_bytes, parse_bytes
+from layerline.rpc import describe_shard
+from layerline.spec import KIND, MAX_SHARD_PODS, ShardGroup, parse_spec
+from layerline_cli.models import header_of
+from layerline_cli.setup import read_setup, read_text
+
+# What stands in for a probe: a blank shard's memory, and one AVX2 core's speed.
+_PROCESS_BYTES = 180 << 20
+_BYTES_PER_SECOND = 12e9
+_MACS_PER_SECOND = 80e9
+
+
+@dataclass(frozen=True)
+class _Question:
+    model: str
+    shards: Sequence[Candidate]
+    limits: Limits
+    endpoint: str | None = None
+
+
+def show_plans(
+    model: str | None, sizes: Sequence[str], file: Path | None, flags: Limits, *, as_json: bool
+) -> None:
+    for question in _questions(model, sizes, file):
+        header = header_of(question.model, vocabulary=False, endpoint=question.endpoint)
+        limits = question.limits.model_copy(update=flags.model_dump(exclude_unset=True))
+        layout = plan_layout(profile_of(read_architecture(header)), question.shards, limits)
+        if as_json:
+            print(json.dumps(_as_document(question.model, layout)))
+        else:
+            _print_table(question.model, layout)
+
+
+def _questions(model: str | None, sizes: Sequence[str], file: Path | None) -> list[_Question]:
+    if file and sizes:
+        raise LayerlineError("InvalidSpec", "give either --shard or --file, not both")
+    if file and file.suffix.lower() == ".toml":
+        setup = read_setup(model, file)
+        serving = setup.remote[: len(setup.remote) - setup.spares]
+        return [_Question(setup.model, asyncio.run(_probe(serving)), Limits())]
+    if file:
+        return list(_from_manifests(model, file))
+    if not model or not 0 < len(sizes) <= MAX_SHARD_PODS:
+        raise LayerlineError(
+            "InvalidSpec", f"give a model and 1 to {MAX_SHARD_PODS} of --shard SIZE, or --file"
+        )
+    return [
+        _Question(
+            model, [_imagined(f"shard-{i}", parse_bytes(size)) for i, size in enumerate(sizes)], Limits()
+        )
+    ]
+
+
+def _imagined(name: str, limit: int, cores: float = 1.0) -> Candidate:
+    speeds = cores * _BYTES_PER_SECOND, cores * _MACS_PER_SECOND
+    return Candidate(name, limit - headroom(limit), _PROCESS_BYTES, *speeds, threads=max(1, int(cores)))
+
+
+async def _probe(members: Sequence[Member]) -> list[Candidate]:
+    states = {member.name: await describe_shard(member.address or "") for member in members}
+    return candidates_from(states, {member.name: member.pin for member in members}, None)
+
+
+def _from_manifests(model: str | None, file: Path) -> Iterator[_Question]:
+    try:
+        documents = list(yaml.safe_load_all(read_text(file)))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise LayerlineError("InvalidSpec", f"{file} is not valid YAML: {error}") from None
+    resources = [
+        document for document in documents if isinstance(document, dict) and document.get("kind") == KIND
+    ]
+    if not resources:
+        raise LayerlineError("InvalidSpec", f"{file} has no {KIND}")
+    for resource in resources:
+        spec = parse_spec(resource.get("spec"))
+        shards = [shard for group in spec.shards for shard in _pods_of(group)]
+        yield _Question(model or spec.model.uri, shards, spec.planner_limits(), spec.model.endpoint)
+
+
+def _pods_of(group: ShardGroup) -> list[Candidate]:
+    limits = group.resources.limits if group.resources else {}
+    if group.wants_gpu or "memory" not in limits:
+        raise LayerlineError(
+            "InvalidSpec",
+            f"a manifest does not say how much memory the group {group.name} will find "
+            f"({'on its GPU' if group.wants_gpu else 'it has no memory limit'}); use --shard SIZE",
+        )
+    cpu = str(limits.get("cpu", 1))
+    try:
+        cores = float(cpu.removesuffix("m")) / (1000 if cpu.endswith("m") else 1)
+    except ValueError:
+        cores = 0.0
+    if not 0 < cores < 1e6:
+        raise LayerlineError("InvalidSpec", f"the group {group.name} has the CPU limit {cpu!r}")
+    memory = parse_bytes(limits["memory"])
+    return [replace(_imagined(f"{group.name}-{i}", memory, cores), pin=group.pin) for i in range(group.count)]
+
+
+def _as_document(model: str, layout: Layout) -> dict[str, Any]:
+    return {
+        "model": model,
+        "context": layout.sizing.context,
+        "cache_tokens": layout.sizing.pages * PAGE_TOKENS,
+        "shards": [
+            {
+                "name": placed.shard.name,
+                "layers": placed.layers and placed.layers.model_dump(),
+                "memory": placed.memory and placed.memory.model_dump() | {"total": placed.memory.total},
+                "available": placed.shard.capacity,
+            }
+            for placed in layout.placements
+        ],
+    }
+
+
+def _print_table(model: str, layout: Layout) -> None:
+    pool = layout.sizing.pages * PAGE_TOKENS
+    print(f"{model} fits, with a context of {layout.sizing.context:,} tokens and a KV pool of {pool:,}.")
+    table = Table("SHARD", "LAYERS", "WEIGHTS", "KV", "TOTAL", "AVAILABLE", box=None, pad_edge=False)
+    for placed in layout.placements:
+        memory = placed.memory
+        sizes = (memory.weights, memory.kv, memory.total) if memory else (0, 0, placed.shard.process)
+        cells = map(format_bytes, (*sizes, max(0, placed.shard.capacity)))
+        table.add_row(placed.shard.name, str(placed.layers or "none"), *cells)
+    Console(markup=False, emoji=False).print(table)

@@ -1,0 +1,156 @@
+"""Local mode: the operator's control loop and a coordinator in one process."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import secrets
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from layerline.control import ControlLoop, Decision, Goal, Member, Report
+from layerline.errors import TRANSIENT, LayerlineError
+from layerline.plan import Directive, ModelLocation
+from layerline.planner import Limits
+from layerline.profile import ModelProfile
+from layerline.rpc import describe_shard, join_address
+from layerline.sources.server import SourceServer
+from layerline.states import CoordinatorState, ShardState
+from layerline_cli.children import Children
+from layerline_cli.meter import Meter, say
+from layerline_cli.models import resolved
+from layerline_cli.setup import Setup
+from layerline_coordinator.api.http_server import serving_http
+from layerline_coordinator.coordinator import Coordinator
+
+_BUSY_TICK_SECONDS = 0.1
+_CALM_TICK_SECONDS = 1.0
+
+
+class _Ports:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+
+    async def describe_shard(self, address: str) -> ShardState:
+        return await describe_shard(address)
+
+    async def describe_coordinator(self) -> CoordinatorState:
+        return self._coordinator.describe()
+
+    async def open_model(self, model: ModelLocation) -> ModelProfile:
+        return await self._coordinator.open_model(model)
+
+    async def apply(self, directive: Directive) -> None:
+        await self._coordinator.apply(directive)
+
+    async def save(self, decision: Decision) -> None:
+        """The loop and the coordinator end together here, so there is nobody to save it for."""
+
+
+class LocalCluster:
+    def __init__(self, setup: Setup, limits: Limits, model: ModelLocation, children: Children) -> None:
+        self.coordinator = Coordinator()
+        self._setup = setup
+        self._children = children
+        self._loop = ControlLoop(_Ports(self.coordinator))
+        self._goal = Goal(
+            model=model, members=(), spares={"": setup.spares}, limits=limits, patience=setup.patience
+        )
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters once the model is served, and keeps it served."""
+        await self._start()
+        tending = asyncio.create_task(self._tend())
+        try:
+            yield
+        finally:
+            tending.cancel()
+
+    async def _start(self) -> None:
+        deadline = asyncio.get_running_loop().time() + self._setup.connect_seconds
+        with Meter() as meter:
+            while (report := await self._tick()).phase != "Ready":
+                meter.show("Loading", report.progress.done, report.progress.total)
+                problem = report.problem
+                stuck = problem and (report.phase == "Pending" or problem.reason in TRANSIENT)
+                if problem and (
+                    report.phase == "Failed" or (stuck and asyncio.get_running_loop().time() > deadline)
+                ):
+                    silent = [
+                        f"{m.name} at {m.address}" for m in self._members() if m.name not in report.shards
+                    ]
+                    message = f"no answer from {', '.join(silent)}" if stuck and silent else problem.message
+                    raise LayerlineError(problem.reason, message)
+                await asyncio.sleep(_BUSY_TICK_SECONDS)
+
+    async def _tend(self) -> None:
+        problem = None
+        while True:
+            report = await self._tick()
+            if report.problem and report.problem != problem:
+                say(report.problem.message)
+            problem = report.problem
+            await asyncio.sleep(_CALM_TICK_SECONDS if report.phase == "Ready" else _BUSY_TICK_SECONDS)
+
+    def _members(self) -> tuple[Member, ...]:
+        return self._setup.remote + self._children.members()
+
+    async def _tick(self) -> Report:
+        report = await self._loop.tick(self._goal.model_copy(update={"members": self._members()}))
+        for notice in report.notices:
+            say(notice.message)
+        return report
+
+
+def run_locally(
+    setup: Setup, limits: Limits, job: Callable[[LocalCluster], Coroutine[Any, Any, None]]
+) -> None:
+    async def run(model: ModelLocation, children: Children) -> None:
+        cluster, task = LocalCluster(setup, limits, model, children), asyncio.current_task()
+        assert task
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        try:
+            await job(cluster)
+        finally:
+            await cluster.coordinator.close()
+
+    # The loop reports what a user needs to know; the coordinator's own warnings would say it twice.
+    logging.basicConfig(level=logging.ERROR, format="%(message)s")
+    # The children come first, so that they import torch while the model is being found.
+    with Children(setup.children, limits.threads) as children:
+        model, host = resolved(setup.model), _address_seen_by(setup.remote)
+        with contextlib.closing(SourceServer(host, 0, secrets.token_urlsafe())) as source:
+            source.model = model
+            with contextlib.suppress(asyncio.CancelledError):
+                uvloop.run(run(source.location_of(model, host), children))
+
+
+async def serve_http(cluster: LocalCluster, listener: socket.socket) -> None:
+    async with serving_http(cluster.coordinator, listener), cluster.running():
+        say(f"serving on http://{join_address(*listener.getsockname()[:2])}")
+        await asyncio.Event().wait()
+
+
+def _address_seen_by(shards: tuple[Member, ...]) -> str:
+    """This machine's address on the way to the shards, where they will fetch their tensors."""
+    for shard in shards:
+        host, _, port = (shard.address or "").rpartition(":")
+        try:
+            family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[
+                0
+            ]
+            with socket.socket(family, kind) as route:
+                route.connect(address)  # sends nothing
+                own: str = route.getsockname()[0]
+        except (OSError, UnicodeError) as error:
+            raise LayerlineError(
+                "Unreachable", f"no route to {shard.name} at {shard.address}: {error}"
+            ) from None
+        if not ipaddress.ip_address(own).is_loopback:
+            return own
+    return "127.0.0.1"

@@ -1,0 +1,244 @@
+"""Commands and flags."""
+
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from layerline.errors import LayerlineError
+from layerline_cli.extras import require_extra
+
+app = typer.Typer(
+    help="Serve a GGUF model that is too big for one machine on several unequal ones.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_LOOPBACK = "127.0.0.1"
+
+
+def _flag(name: str, help: str, **checks: Any) -> Any:
+    return typer.Option(
+        f"--{name}", help=help, envvar=f"LAYERLINE_{name.upper().replace('-', '_')}", **checks
+    )
+
+
+def _port(name: str, help: str) -> Any:
+    return _flag(name, help, min=0, max=65535)
+
+
+_MODEL_HELP = "A GGUF file, or hf://ORG/REPO[/FILE.gguf|:QUANTIZATION][@REVISION]."
+Model = Annotated[str | None, typer.Argument(help=_MODEL_HELP, envvar="LAYERLINE_MODEL", show_default=False)]
+Host = Annotated[str, _flag("host", "The address to listen on.")]
+HealthPort = Annotated[int | None, _port("health-port", "A port for plaintext gRPC health checks.")]
+Shards = Annotated[
+    int | None, _flag("shards", "How many local shards share the model. [default: 1]", min=1, max=48)
+]
+Spares = Annotated[int | None, _flag("spares", "How many more stand by to replace one.", min=0, max=48)]
+Threads = Annotated[
+    int | None, _flag("threads", "For each shard. [default: its share of the cores]", min=1, max=1024)
+]
+Context = Annotated[int | None, _flag("max-total-tokens", "For a prompt and its answer together.", min=2)]
+CacheTokens = Annotated[int | None, _flag("cache-tokens", "The KV pool that all requests share.", min=2)]
+StepTokens = Annotated[int | None, _flag("max-step-tokens", "The most tokens in one step.", min=16, max=4096)]
+Distributed = Annotated[
+    Path | None, _flag("distributed", "A cluster.toml that lists shards started by hand.")
+]
+
+
+@app.command()
+def run(
+    model: Model = None,
+    prompt: Annotated[
+        str | None, typer.Option("--prompt", "-p", help="Without it, chats line by line.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option("--max-tokens", "-n", min=1, help="For each answer.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    temperature: Annotated[float, typer.Option(min=0, max=100, help="0 picks the likeliest token.")] = 0.7,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same answer.")] = None,
+    shards: Shards = None,
+    spares: Spares = None,
+    threads: Threads = None,
+    max_total_tokens: Context = None,
+    cache_tokens: CacheTokens = None,
+    max_step_tokens: StepTokens = None,
+    distributed: Distributed = None,
+) -> None:
+    """Answer on standard output."""
+    from layerline_cli.conversation import converse
+    from layerline_cli.local import run_locally
+    from layerline_cli.setup import limits_from, read_setup
+    from layerline_coordinator.completion import Options
+
+    setup = read_setup(model, distributed, shards, spares)
+    options = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    limits = limits_from(max_total_tokens, cache_tokens, max_step_tokens, threads)
+    run_locally(setup, limits, lambda cluster: converse(cluster, prompt, options, raw=raw))
+
+
+@app.command()
+def serve(
+    model: Model = None,
+    host: Host = _LOOPBACK,
+    port: Annotated[int, _port("port", "For the HTTP API.")] = 8080,
+    shards: Shards = None,
+    spares: Spares = None,
+    threads: Threads = None,
+    max_total_tokens: Context = None,
+    cache_tokens: CacheTokens = None,
+    max_step_tokens: StepTokens = None,
+    distributed: Distributed = None,
+) -> None:
+    """Serve the HTTP API without Kubernetes."""
+    from layerline_cli.local import run_locally, serve_http
+    from layerline_cli.setup import limits_from, read_setup
+    from layerline_coordinator.api.http_server import bind
+
+    setup = read_setup(model, distributed, shards, spares)
+    limits = limits_from(max_total_tokens, cache_tokens, max_step_tokens, threads)
+    listener = bind(host, port)
+    run_locally(setup, limits, lambda cluster: serve_http(cluster, listener))
+
+
+@app.command()
+def plan(
+    model: Model = None,
+    shard: Annotated[
+        list[str] | None, typer.Option(help="One shard's memory, such as 8Gi. Repeat it.")
+    ] = None,
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="A manifest or a cluster.toml.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    max_total_tokens: Context = None,
+    cache_tokens: CacheTokens = None,
+    max_step_tokens: StepTokens = None,
+) -> None:
+    """Say whether a model fits, and how it would be split."""
+    from layerline_cli.dry_run import show_plans
+    from layerline_cli.setup import limits_from
+
+    show_plans(
+        model,
+        shard or [],
+        file,
+        limits_from(max_total_tokens, cache_tokens, max_step_tokens),
+        as_json=as_json,
+    )
+
+
+@app.command()
+def tokenize(
+    model: Annotated[str, typer.Argument(help=_MODEL_HELP)],
+    no_special: Annotated[
+        bool, typer.Option("--no-special", help="Neither add nor parse special tokens.")
+    ] = False,
+) -> None:
+    """Print the token ids of standard input as a JSON array."""
+    from layerline_cli.models import header_of
+    from layerline_coordinator.text.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(header_of(model, vocabulary=True).metadata)
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise LayerlineError(
+            "InvalidRequest", f"standard input is not UTF-8 (at byte {error.start})"
+        ) from None
+    print(json.dumps(tokenizer.encode(text, add_special=not no_special, parse_special=not no_special)))
+
+
+@app.command()
+def shard(
+    host: Host = _LOOPBACK,
+    port: Annotated[int, _port("port", "For the coordinator and the other shards.")] = 7000,
+    health_port: HealthPort = None,
+    gpu: Annotated[bool, _flag("gpu", "Hold the layers on the first NVIDIA GPU.")] = False,
+    backend: Annotated[Literal["native", "reference"], _flag("backend", "The kernels for a CPU.")] = "native",
+) -> None:
+    """Start a blank shard."""
+    require_extra("shard", "torch")
+    from layerline_shard.server import run_shard
+
+    _log_with_times()
+    run_shard(host, port, health_port=health_port, gpu=gpu, backend=backend)
+
+
+@app.command()
+def coordinator(
+    host: Host = _LOOPBACK,
+    port: Annotated[int, _port("port", "For the HTTP API.")] = 8080,
+    control_port: Annotated[int, _port("control-port", "For the operator.")] = 7001,
+    health_port: HealthPort = None,
+    state_file: Annotated[Path | None, _flag("state-file", "Keeps the last plan across restarts.")] = None,
+) -> None:
+    """Start a coordinator that waits for the operator's plan."""
+    import uvloop
+
+    from layerline_coordinator.pod import run_coordinator
+
+    _log_with_times()
+    uvloop.run(run_coordinator(host, port, control_port, health_port, state_file))
+
+
+@app.command(hidden=True)
+def source(
+    uri: str,
+    host: Host = _LOOPBACK,
+    port: Annotated[int, _port("port", "For status and byte ranges.")] = 7003,
+    pinned: Annotated[str | None, _flag("pinned", "The revision that the URI resolved to before.")] = None,
+    endpoint: Annotated[str | None, _flag("endpoint", "A hub mirror.")] = None,
+    claim_root: Annotated[Path | None, _flag("claim-root", "Where claims are mounted, by name.")] = None,
+) -> None:
+    """Resolve a model and serve its bytes. The operator starts this."""
+    from layerline.sources.pod import run_source
+
+    _log_with_times()
+    run_source(uri, host, port, pinned=pinned, endpoint=endpoint, claim_root=claim_root)
+
+
+@app.command()
+def operator(
+    operator_image: Annotated[str, _flag("operator-image", "For coordinator and source pods.")],
+    shard_image: Annotated[str, _flag("shard-image", "For shard pods.")],
+    namespace: Annotated[str | None, _flag("namespace", "Watch only this one. [default: all]")] = None,
+    image_pull_policy: Annotated[str | None, _flag("image-pull-policy", "For the pods it creates.")] = None,
+    image_pull_secret: Annotated[list[str] | None, _flag("image-pull-secret", "Likewise. Repeat it.")] = None,
+    health_port: Annotated[int, _port("health-port", "For the kubelet's HTTP probe.")] = 8081,
+) -> None:
+    """Start the Kubernetes operator."""
+    require_extra("operator", "kopf")
+    from layerline_operator.main import run_operator
+
+    _log_with_times()
+    run_operator(
+        namespace=namespace,
+        operator_image=operator_image,
+        shard_image=shard_image,
+        image_pull_policy=image_pull_policy,
+        image_pull_secrets=image_pull_secret or [],
+        health_port=health_port,
+    )
+
+
+def _log_with_times() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    for chatty in ("httpx", "httpx2"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+
+
+def main() -> None:
+    # These are read at import. The parts do their own threading, and gRPC's log is not for users.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="layerline")
+    except LayerlineError as error:
+        sys.exit(f"layerline: {error}")

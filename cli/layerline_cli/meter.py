@@ -1,0 +1,42 @@
+"""Progress on standard error: a bar on a terminal, and a line now and then in a log."""
+
+import sys
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn
+
+_QUIET_BYTES = 8 << 20  # smaller jobs are over before anyone could read of them
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class Meter:
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(binary_units=True)
+        self._bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self._interactive = console.is_terminal
+        self._task: TaskID | None = None
+        self._last_line = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._task is not None:
+            self._bar.stop()
+
+    def show(self, activity: str, done: int, total: int) -> None:
+        if total < _QUIET_BYTES:
+            return
+        if self._interactive:
+            if self._task is None:
+                self._bar.start()
+                self._task = self._bar.add_task(activity)
+            self._bar.update(self._task, description=activity, completed=done, total=total)
+        elif (line := f"{activity}: {25 * (4 * done // total)}%") != self._last_line:
+            self._last_line = line
+            say(line)

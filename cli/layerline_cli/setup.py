@@ -1,0 +1,145 @@
+"""What local mode is to run, from its flags and from cluster.toml."""
+
+import re
+import tomllib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from layerline.control import Member
+from layerline.errors import LayerlineError
+from layerline.plan import LayerRange, Patience
+from layerline.planner import Limits
+from layerline.spec import MAX_SHARD_PODS
+
+_MAX_FILE_BYTES = 1 << 20
+_ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+):(\d{1,5})")
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, allow_inf_nan=False)
+
+
+class _Shard(_Table):
+    name: str = Field(min_length=1, max_length=63)
+    address: str
+    layer_start: int | None = Field(None, ge=0)
+    layer_end: int | None = Field(None, ge=0)
+
+    @field_validator("address")
+    @classmethod
+    def _is_host_and_port(cls, address: str) -> str:
+        match = _ADDRESS.fullmatch(address)
+        if not match or not 0 < int(match[2]) < 65536:
+            raise ValueError(f"{address!r} is not HOST:PORT")
+        return address
+
+    @model_validator(mode="after")
+    def _has_both_ends(self) -> Self:
+        if (self.layer_start is None) != (self.layer_end is None):
+            raise ValueError(f"{self.name} needs both layer_start and layer_end, or neither")
+        return self
+
+    def member(self) -> Member:
+        pinned = self.layer_start is not None and self.layer_end is not None
+        pin = LayerRange(start=self.layer_start or 0, end=self.layer_end or 0) if pinned else None
+        return Member(name=self.name, address=self.address, node=self.address.rpartition(":")[0], pin=pin)
+
+
+class _Timeouts(_Table):
+    connect_seconds: float = Field(30.0, gt=0)
+    detection_seconds: float = Field(Patience().detection_seconds, ge=1)
+    hold_seconds: float = Field(Patience().hold_seconds, gt=0)
+
+
+class _ClusterFile(_Table):
+    model_path: str | None = None
+    spares: int = Field(0, ge=0)
+    shards: list[_Shard] = Field(min_length=1, max_length=MAX_SHARD_PODS)
+    timeouts: _Timeouts = _Timeouts()
+
+    @model_validator(mode="after")
+    def _lists_each_shard_once(self) -> Self:
+        for key in ("name", "address"):
+            ((value, count),) = Counter(getattr(shard, key) for shard in self.shards).most_common(1)
+            if count > 1:
+                raise ValueError(f"{count} shards have the {key} {value}")
+        return self
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    children: int = 0  # to start, spares included
+    remote: tuple[Member, ...] = ()
+    spares: int = 0
+    patience: Patience = Patience()  # noqa: RUF009  (it is frozen)
+    connect_seconds: float = 120.0
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise LayerlineError("InvalidSpec", f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise LayerlineError("InvalidSpec", f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > _MAX_FILE_BYTES:
+        raise LayerlineError("InvalidSpec", f"{path} is longer than the limit of 1 MiB")
+    return text
+
+
+def read_setup(
+    model: str | None, file: Path | None, shards: int | None = None, spares: int | None = None
+) -> Setup:
+    if file is None:
+        if not model:
+            raise LayerlineError("InvalidSpec", "name a model: a GGUF file or an hf:// URI")
+        return Setup(model, children=(shards or 1) + (spares or 0), spares=spares or 0)
+    if shards is not None:
+        raise LayerlineError("InvalidSpec", "give either --shards or --distributed, not both")
+    cluster = _parse(file)
+    if not model:
+        if not cluster.model_path:
+            raise LayerlineError("InvalidSpec", f"name a model, or set model_path in {file}")
+        is_uri = "://" in cluster.model_path
+        model = cluster.model_path if is_uri else str(file.parent / Path(cluster.model_path).expanduser())
+    spares = cluster.spares if spares is None else spares
+    if spares >= len(cluster.shards):
+        raise LayerlineError("InvalidSpec", f"{spares} spares leave none of the shards in {file} to serve")
+    return Setup(
+        model,
+        remote=tuple(shard.member() for shard in cluster.shards),
+        spares=spares,
+        patience=Patience(**cluster.timeouts.model_dump(exclude={"connect_seconds"})),
+        connect_seconds=cluster.timeouts.connect_seconds,
+    )
+
+
+def limits_from(
+    context: int | None, cache_tokens: int | None, step_tokens: int | None, threads: int | None = None
+) -> Limits:
+    """Only the flags that were given count as set."""
+    given = {"context": context, "cache_tokens": cache_tokens, "step_tokens": step_tokens, "threads": threads}
+    return Limits(**{name: value for name, value in given.items() if value is not None})
+
+
+def _parse(file: Path) -> _ClusterFile:
+    try:
+        return _ClusterFile.model_validate(tomllib.loads(read_text(file)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise LayerlineError("InvalidSpec", f"{file} is not valid TOML: {error}") from None
+    except ValidationError as error:
+        # A misspelt key says more than the missing one that it causes.
+        first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+        place = " ".join(f"#{part + 1}" if isinstance(part, int) else part for part in first["loc"])
+        message = (
+            "unknown key"
+            if first["type"] == "extra_forbidden"
+            else first["msg"].removeprefix("Value error, ")
+        )
+        raise LayerlineError("InvalidSpec", ": ".join(filter(None, [str(file), place, message]))) from None

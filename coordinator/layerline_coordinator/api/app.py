@@ -1,0 +1,114 @@
+"""The routes."""
+
+import codecs
+import time
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from layerline.errors import LayerlineError
+from layerline.plan import PAGE_TOKENS
+from layerline.quantity import format_bytes
+from layerline_coordinator.api.errors import error_response, invalid_request
+from layerline_coordinator.api.replies import Reply
+from layerline_coordinator.api.schemas import ChatRequest, CompletionRequest
+from layerline_coordinator.completion import start_completion
+from layerline_coordinator.coordinator import Coordinator
+
+MAX_BODY_BYTES = 4 << 20
+BodyT = TypeVar("BodyT", bound=BaseModel)
+
+
+def create_app(coordinator: Coordinator) -> FastAPI:
+    app = FastAPI(title="layerline", openapi_url=None)
+    started = int(time.time())
+
+    @app.exception_handler(LayerlineError)
+    async def refuse(_: Request, error: LayerlineError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(_: Request, error: HTTPException) -> Response:
+        return error_response(
+            LayerlineError("MethodNotAllowed" if error.status_code == 405 else "NotFound", error.detail)
+        )
+
+    async def complete(body: ChatRequest | CompletionRequest) -> Response:
+        return Reply(
+            await start_completion(coordinator, *body.job()),
+            chat=isinstance(body, ChatRequest),
+            stream=bool(body.stream),
+            usage_event=bool(body.stream_options and body.stream_options.include_usage),
+        )
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await complete(await _read(ChatRequest, request))
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await complete(await _read(CompletionRequest, request))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        served = coordinator.require_served()
+        card = {"id": served.model.name, "object": "model", "created": started, "owned_by": "layerline"}
+        return JSONResponse({"object": "list", "data": [card | {"max_model_len": served.context}]})
+
+    @app.get("/v1/cluster")
+    async def cluster() -> Response:
+        return JSONResponse(_describe_cluster(coordinator))
+
+    @app.get("/health")
+    async def health() -> Response:
+        supervisor = coordinator.require_served().supervisor
+        if coordinator.describe().phase not in ("Serving", "HandedOver"):
+            outage = supervisor.engine.outage
+            raise LayerlineError("Unavailable", outage.message if outage else "the ring is not serving")
+        return JSONResponse({"status": "ok"})
+
+    return app
+
+
+async def _read(kind: type[BodyT], request: Request) -> BodyT:
+    """Whatever the Content-Type says: `curl -d` calls JSON a form."""
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise LayerlineError("BodyTooLarge", f"the body is over {format_bytes(MAX_BODY_BYTES)}")
+        return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+    except ClientDisconnect:
+        raise LayerlineError("InvalidRequest", "the body was cut short") from None
+    except ValidationError as error:
+        raise invalid_request(error) from None
+
+
+def _describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
+    state, served = coordinator.describe(), coordinator.served
+    summary = state.model_dump(include={"phase", "epoch", "problem", "counters"})
+    if served is None:
+        return summary | {"model": None, "shards": []}
+    supervisor = served.supervisor
+    plan, pages = state.plan or supervisor.directive.plan, supervisor.engine.scheduler.pages
+    shards = []
+    for shard in plan.assignments:
+        seen, timing = supervisor.roster.state_of(shard), state.timings.get(shard.shard)
+        shards.append(
+            {"name": shard.shard}
+            | shard.model_dump(include={"address", "layers", "threads", "memory"})
+            | {"seconds_per_layer": timing and timing.seconds_per_layer, "state": seen and seen.model_dump()}
+        )
+    return summary | {
+        "model": {"name": served.model.name, "revision": served.model.revision},
+        "context": served.context,
+        "cache_tokens": pages.size * PAGE_TOKENS,
+        "free_cache_tokens": pages.free * PAGE_TOKENS,
+        "requests": len(coordinator.tickets),
+        "shards": shards,
+    }

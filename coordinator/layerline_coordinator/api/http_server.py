@@ -1,0 +1,51 @@
+"""uvicorn, inside a loop that has other work and handles its own signals."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+
+from layerline.errors import LayerlineError
+from layerline.rpc import join_address
+from layerline_coordinator.api.app import create_app
+from layerline_coordinator.coordinator import Coordinator
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise LayerlineError(
+            "CannotListen", f"cannot listen on {join_address(host, port)}: {error.strerror}"
+        ) from None
+
+
+@contextlib.asynccontextmanager
+async def serving_http(coordinator: Coordinator, listener: socket.socket) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        create_app(coordinator),
+        lifespan="off",
+        access_log=False,
+        log_config=None,
+        log_level="warning",
+        # Longer than clients and proxies keep an idle connection, or a request could race its closing.
+        timeout_keep_alive=120,
+        timeout_graceful_shutdown=2,
+    )
+    server = _Server(config)
+    running = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        await coordinator.close()  # so that open streams end with an error that says why
+        server.should_exit = True
+        await running

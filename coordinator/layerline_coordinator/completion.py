@@ -1,0 +1,111 @@
+"""From a prompt to pieces of text. The HTTP API and `layerline run` share it."""
+
+import asyncio
+import secrets
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from layerline.errors import LayerlineError
+from layerline.proto.layerline_pb2 import Generation, Sampling
+from layerline_coordinator.coordinator import Coordinator, Served
+from layerline_coordinator.model import Model
+from layerline_coordinator.text.decoder import TextStream
+from layerline_coordinator.ticket import Ticket
+
+Prompt = str | Sequence[Mapping[str, Any]]  # raw text, or the messages of a chat
+_SHORT_CHARACTERS = 2000
+# One long prompt at a time: tokenizing takes hundreds of bytes for each character.
+_long_prompts = ThreadPoolExecutor(1, "tokenizer")
+
+
+@dataclass(frozen=True)
+class Options:
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+
+
+class Completion:
+    def __init__(self, model: Model, ticket: Ticket, text: TextStream, prompt_tokens: int) -> None:
+        self.model = model
+        self.prompt_tokens = prompt_tokens
+        self.completion_tokens = 0
+        self.finish_reason = ""
+        self._ticket = ticket
+        self._text = text
+
+    async def next(self) -> str | None:
+        """The next token's text, which may be empty, or None after a wait. Call it until `finish_reason`."""
+        token = await self._ticket.next()
+        if token is None:
+            return None
+        self.completion_tokens += 1
+        piece = "" if token.finish_reason == "stop" else self._text.push(token.id)
+        if token.finish_reason:
+            piece += self._text.flush()
+        self.finish_reason = "stop" if self._text.stopped else token.finish_reason
+        if self.finish_reason:
+            self.close()
+        return piece
+
+    def close(self) -> None:
+        self._ticket.close()
+
+
+async def start_completion(coordinator: Coordinator, prompt: Prompt, options: Options) -> Completion:
+    served = coordinator.require_served()
+    if isinstance(prompt, str) and len(prompt) < _SHORT_CHARACTERS:
+        tokens = _encode(served, prompt)
+    else:
+        text = (
+            prompt
+            if isinstance(prompt, str)
+            else await asyncio.to_thread(served.model.template.render, prompt)
+        )
+        pool = _long_prompts if len(text) >= _SHORT_CHARACTERS else None
+        tokens = await asyncio.get_running_loop().run_in_executor(pool, _encode, served, text)
+    # The seed is fixed here, so that the answer is the same however often its tokens are computed.
+    seed = secrets.randbits(64) if options.seed is None else options.seed % (1 << 64)
+    request = Generation(
+        revision=served.model.revision,
+        tokens=tokens,
+        max_tokens=min(options.max_tokens or served.context, served.context),
+        ignore_eos=options.ignore_eos,
+        sampling=Sampling(
+            temperature=options.temperature,
+            top_k=max(0, min(options.top_k, served.model.profile.vocabulary)),
+            top_p=options.top_p,
+            min_p=options.min_p,
+            seed=seed,
+        ),
+    )
+    text_stream = TextStream(
+        served.model.tokenizer, options.stop, strip_leading_space=not isinstance(prompt, str)
+    )
+    return Completion(served.model, coordinator.submit(request), text_stream, len(tokens))
+
+
+def _encode(served: Served, text: str) -> list[int]:
+    tokenizer, limit = served.model.tokenizer, served.context - 1
+    if len(text) > limit * tokenizer.max_token_bytes:
+        raise _too_long(f"{len(text):,} characters", served.context)
+    tokens = tokenizer.encode(text, add_special=True, parse_special=True)
+    if not tokens:
+        raise LayerlineError("InvalidRequest", "the prompt is empty")
+    if len(tokens) > limit:
+        raise _too_long(f"{len(tokens)} tokens", served.context)
+    return tokens
+
+
+def _too_long(size: str, context: int) -> LayerlineError:
+    return LayerlineError(
+        "PromptTooLong",
+        f"the prompt has {size}, but the limit for prompt and answer together is {context} tokens",
+    )

@@ -1,0 +1,56 @@
+"""The coordinator's gRPC face, for the operator and for a predecessor."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from typing import Any
+
+from layerline.errors import LayerlineError
+from layerline.plan import Directive, ModelLocation
+from layerline.proto import layerline_pb2_grpc as services
+from layerline.proto.layerline_pb2 import Document, Generated, Generation
+from layerline.record import Record
+from layerline.rpc import REFUSAL, pack, unpack
+from layerline.states import Successor
+from layerline_coordinator.coordinator import Coordinator
+
+
+@asynccontextmanager
+async def _refusing(context: Any) -> AsyncIterator[None]:
+    try:
+        yield
+    except LayerlineError as error:
+        await context.abort(REFUSAL, error.problem.model_dump_json())
+
+
+class ControlService(services.CoordinatorServicer):
+    """Changes are shielded, so that a caller's deadline cannot leave one half made."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+
+    async def Describe(self, request: Document, context: Any) -> Document:
+        return pack(self._coordinator.describe())
+
+    async def OpenModel(self, request: Document, context: Any) -> Document:
+        async with _refusing(context):
+            return pack(await self._coordinator.open_model(unpack(ModelLocation, request)))
+
+    async def Apply(self, request: Document, context: Any) -> Document:
+        async with _refusing(context):
+            await asyncio.shield(self._coordinator.apply(unpack(Directive, request)))
+        return pack(Record())
+
+    async def HandOver(self, request: Document, context: Any) -> Document:
+        async with _refusing(context):
+            await asyncio.shield(self._coordinator.hand_over(unpack(Successor, request)))
+        return pack(Record())
+
+    async def Continue(self, request: Generation, context: Any) -> AsyncIterator[Generated]:
+        async with _refusing(context):
+            with closing(self._coordinator.submit(request)) as ticket:
+                while True:
+                    if token := await ticket.next():
+                        yield Generated(token=token.id, finish_reason=token.finish_reason)
+                        if token.finish_reason:
+                            return

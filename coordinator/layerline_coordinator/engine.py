@@ -1,0 +1,145 @@
+"""Drives the scheduler of one model over whichever ring there is, and holds requests while there is none."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from statistics import fmean
+
+from layerline.errors import SHARD_LOST, LayerlineError, Problem
+from layerline.plan import Sizing
+from layerline.proto.layerline_pb2 import Generation, Step, StepResult
+from layerline.states import StageTiming
+from layerline_coordinator.scheduler import Outcome, Scheduler
+from layerline_coordinator.sequence import Sequence
+from layerline_coordinator.ticket import Ticket
+
+MAX_REQUESTS = 1024
+_TIMED_STEPS = 100
+
+
+class Engine:
+    def __init__(self, stop_ids: Collection[int], hold_seconds: float) -> None:
+        self.scheduler = Scheduler(stop_ids)
+        self.hold_seconds = hold_seconds
+        self.tickets: dict[Sequence, Ticket] = {}
+        self.outage: Problem | None = None  # why there is no ring
+        self._send: Callable[[Step], None] | None = None
+        self._epoch = 0
+        self._paused = False
+        self._progressed = asyncio.Event()
+        self._expiry: asyncio.TimerHandle | None = None
+        self.expired = False
+        self._timings: deque[list[float]] = deque(maxlen=_TIMED_STEPS)
+        self._timed_steps = 0
+        self.disconnect(Problem(reason="Loading", message="the shards are loading their layers"))
+
+    @property
+    def serving(self) -> bool:
+        return self._send is not None
+
+    def submit(self, request: Generation) -> Ticket:
+        if self.expired:
+            raise self._unavailable()
+        if len(self.tickets) >= MAX_REQUESTS:
+            raise LayerlineError("Overloaded", f"{MAX_REQUESTS:,} requests are already running or waiting")
+        sequence, ticket = Sequence.of(request), Ticket()
+        ticket.on_close = lambda: self._cancel(sequence)
+        self.tickets[sequence] = ticket
+        self.scheduler.add(sequence)
+        # Soon, not now, so that requests which arrive together share a step.
+        asyncio.get_running_loop().call_soon(self._pump)
+        return ticket
+
+    def configure(self, sizing: Sizing, stages: int) -> None:
+        self._deliver(self.scheduler.configure(sizing, stages))
+        self._pump()
+
+    def connect(self, send: Callable[[Step], None], epoch: int) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        self._send, self._epoch, self._paused = send, epoch, False
+        self._expiry, self.expired, self.outage = None, False, None
+        self._timings.clear()
+        self._timed_steps = 0
+        self._pump()
+
+    def disconnect(self, why: Problem) -> None:
+        self._send, self.outage = None, why
+        self.scheduler.forget_flights()
+        self._progressed.set()
+        if self._expiry is None:
+            self._expiry = asyncio.get_running_loop().call_later(self.hold_seconds, self._expire)
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        self._pump()
+
+    def admit(self, admitting: bool) -> None:
+        self.scheduler.admitting = admitting
+        self._pump()
+
+    async def land(self) -> None:
+        """Waits for the steps that are in flight now."""
+        steps = set(self.scheduler.in_flight)
+        await self.until(lambda: steps.isdisjoint(self.scheduler.in_flight))
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while self.serving and not condition():
+            self._progressed.clear()
+            await self._progressed.wait()
+        if self.outage:
+            raise LayerlineError(SHARD_LOST, self.outage.message)
+
+    def complete(self, result: StepResult) -> None:
+        outcomes = self.scheduler.complete(result)
+        # The shards first: they are idle until they get the next step.
+        self._pump()
+        self._deliver(outcomes)
+        if any(sample.token for sample in result.samples):
+            self._timings.append(list(result.layer_seconds))
+            self._timed_steps += 1
+        self._progressed.set()
+
+    def blame(self, result: StepResult) -> None:
+        self._deliver(self.scheduler.blame(result))
+
+    def timings(self) -> list[StageTiming]:
+        return [
+            StageTiming(samples=self._timed_steps, seconds_per_layer=fmean(seconds))
+            for seconds in zip(*self._timings, strict=True)
+        ]
+
+    def take_all(self) -> list[tuple[Sequence, Ticket]]:
+        taken, self.tickets = list(self.tickets.items()), {}
+        for sequence, _ in taken:
+            self.scheduler.remove(sequence)
+        return taken
+
+    def fail_all(self, error: LayerlineError) -> None:
+        for _, ticket in self.take_all():
+            ticket.put(error)
+
+    def _cancel(self, sequence: Sequence) -> None:
+        if self.tickets.pop(sequence, None):
+            self.scheduler.remove(sequence)
+            self._pump()
+            self._progressed.set()
+
+    def _pump(self) -> None:
+        while self._send and not self._paused and (step := self.scheduler.next_step()):
+            step.epoch = self._epoch
+            self._send(step)
+
+    def _deliver(self, outcomes: Iterable[Outcome]) -> None:
+        for sequence, item in outcomes:
+            (self.tickets.pop(sequence) if sequence.done else self.tickets[sequence]).put(item)
+
+    def _expire(self) -> None:
+        self.expired = True
+        self.fail_all(self._unavailable())
+
+    def _unavailable(self) -> LayerlineError:
+        why = self.outage.message if self.outage else ""
+        return LayerlineError(
+            "Unavailable", f"the model has not been served for {self.hold_seconds:g} s: {why}"
+        )

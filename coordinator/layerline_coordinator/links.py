@@ -1,0 +1,88 @@
+"""How the coordinator reaches a shard. The simulation puts fakes behind the same two protocols."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Protocol
+
+import grpc
+
+from layerline.errors import UNREACHABLE, LayerlineError
+from layerline.proto.layerline_pb2 import Step, StepResult
+from layerline.rpc import EPOCH_KEY, ShardClient, as_error
+from layerline.states import ActivateOrder, Caller, LoadOrder, PullOrder, ReleaseOrder, ShardState
+
+
+class Attachment(Protocol):
+    def send(self, step: Step) -> None: ...
+
+    def close(self) -> None:
+        """No callback comes after this."""
+
+
+class ShardLink(Protocol):
+    async def describe(self, caller: Caller, timeout: float) -> ShardState: ...
+    async def load(self, order: LoadOrder) -> None: ...
+    async def release(self, order: ReleaseOrder) -> None: ...
+    async def pull(self, order: PullOrder) -> None: ...
+    async def activate(self, order: ActivateOrder) -> None: ...
+    async def attach(
+        self, epoch: int, on_result: Callable[[StepResult], None], on_break: Callable[[], None]
+    ) -> Attachment: ...
+    async def close(self) -> None: ...
+
+
+class GrpcShardLink(ShardClient):
+    async def attach(
+        self, epoch: int, on_result: Callable[[StepResult], None], on_break: Callable[[], None]
+    ) -> Attachment:
+        call = self.stub.Attach(metadata=((EPOCH_KEY, str(epoch)),))
+        try:
+            greeting = await call.read()
+        except grpc.RpcError as error:
+            raise as_error(error, self._peer) from None
+        except asyncio.CancelledError:
+            call.cancel()
+            raise
+        if not isinstance(greeting, StepResult):
+            raise LayerlineError(UNREACHABLE, f"{self._peer} hung up")
+        return _Stream(call, on_result, on_break)
+
+
+class _Stream:
+    def __init__(
+        self,
+        call: "grpc.aio.StreamStreamCall[Step, StepResult]",
+        on_result: Callable[[StepResult], None],
+        on_break: Callable[[], None],
+    ) -> None:
+        self._call = call
+        self._steps: asyncio.Queue[Step] = asyncio.Queue()
+        self._closed = False
+        self._tasks = [
+            asyncio.create_task(self._write()),
+            asyncio.create_task(self._read(on_result, on_break)),
+        ]
+
+    def send(self, step: Step) -> None:
+        self._steps.put_nowait(step)
+
+    def close(self) -> None:
+        self._closed = True
+        self._call.cancel()
+        for task in self._tasks:
+            task.cancel()
+
+    async def _write(self) -> None:
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader reports it
+            while True:
+                await self._call.write(await self._steps.get())
+
+    async def _read(self, on_result: Callable[[StepResult], None], on_break: Callable[[], None]) -> None:
+        try:
+            with contextlib.suppress(grpc.RpcError):
+                while not self._closed and isinstance(result := await self._call.read(), StepResult):
+                    on_result(result)
+        finally:
+            if not self._closed:
+                on_break()

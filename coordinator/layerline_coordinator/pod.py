@@ -1,0 +1,79 @@
+"""The coordinator as a process of its own, driven by the operator."""
+
+import asyncio
+import logging
+import signal
+from pathlib import Path
+
+import grpc
+
+from layerline.errors import LayerlineError
+from layerline.health import HealthPort
+from layerline.plan import Directive
+from layerline.proto import layerline_pb2_grpc as services
+from layerline.rpc import OPTIONS, listen
+from layerline_coordinator.api.http_server import bind, serving_http
+from layerline_coordinator.control_service import ControlService
+from layerline_coordinator.coordinator import Coordinator
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 0.1
+_REJOIN_SECONDS = 2.0
+# Once told to stop: how long it must have had no request, before and after a successor has taken over.
+_IDLE_SECONDS = 20.0
+_IDLE_SECONDS_AFTER_HAND_OVER = 3.0
+
+
+async def run_coordinator(
+    host: str, port: int, control_port: int, health_port: int | None, state_file: Path | None
+) -> None:
+    def remember(directive: Directive) -> None:
+        if state_file:
+            partial = state_file.with_suffix(".partial")
+            partial.write_text(directive.model_dump_json())
+            partial.replace(state_file)
+
+    loop, signals = asyncio.get_running_loop(), list[int]()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, signals.append, number)
+    health = HealthPort(host, health_port) if health_port is not None else None
+    coordinator = Coordinator(remember)
+    control = grpc.aio.server(options=OPTIONS)
+    services.add_CoordinatorServicer_to_server(ControlService(coordinator), control)
+    listen(control, host, control_port)
+
+    async with serving_http(coordinator, bind(host, port)):
+        await control.start()
+        rejoining = asyncio.create_task(_rejoin(coordinator, state_file))
+        log.info("listening on %s:%d", host, port)
+        busy_at = loop.time()
+        while not signals or (signals == [signal.SIGTERM] and loop.time() - busy_at < _patience(coordinator)):
+            if health:
+                health.set_ready(coordinator.accepting)
+            await asyncio.sleep(_POLL_SECONDS)
+            if coordinator.tickets or not signals:
+                busy_at = loop.time()
+        rejoining.cancel()
+    await control.stop(grace=1)
+    if health:
+        health.close()
+
+
+def _patience(coordinator: Coordinator) -> float:
+    if coordinator.served is None:
+        return 0.0
+    supervisor = coordinator.served.supervisor
+    states = [supervisor.roster.state_of(shard) for shard in supervisor.directive.plan.assignments]
+    # With every shard going too, the resource is being deleted and no successor will come.
+    deleted = all(state is None or state.stopping for state in states)
+    return _IDLE_SECONDS_AFTER_HAND_OVER if coordinator.handed_over or deleted else _IDLE_SECONDS
+
+
+async def _rejoin(coordinator: Coordinator, state_file: Path | None) -> None:
+    """After a restart, serves the last directive without waiting for the operator."""
+    while state_file and state_file.exists() and coordinator.served is None:
+        try:
+            await coordinator.apply(Directive.model_validate_json(state_file.read_bytes()))
+        except LayerlineError as error:
+            log.warning("cannot rejoin yet: %s", error)
+            await asyncio.sleep(_REJOIN_SECONDS)

@@ -1,0 +1,37 @@
+"""Continues requests on a successor, and passes its tokens on to the clients still connected here."""
+
+import asyncio
+
+import grpc
+
+from layerline.proto.layerline_pb2 import Generation
+from layerline.rpc import CoordinatorClient, as_error
+from layerline_coordinator.sequence import Token
+from layerline_coordinator.ticket import Ticket
+
+
+class Relay:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.tickets: dict[asyncio.Task[None], Ticket] = {}
+        self._client = CoordinatorClient(address)
+
+    def submit(self, request: Generation, ticket: Ticket) -> Ticket:
+        task = asyncio.create_task(self._relay(request, ticket))
+        self.tickets[task] = ticket
+        task.add_done_callback(self.tickets.pop)
+        ticket.on_close = task.cancel
+        return ticket
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _relay(self, request: Generation, ticket: Ticket) -> None:
+        call = self._client.stub.Continue(request)
+        try:
+            async for generated in call:
+                ticket.put(Token(generated.token, generated.finish_reason))
+        except grpc.RpcError as error:
+            ticket.put(as_error(error, "the coordinator that took this request over"))
+        finally:
+            call.cancel()

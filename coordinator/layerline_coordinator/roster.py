@@ -1,0 +1,81 @@
+"""Keeps a link to every shard that a plan names, and notices when one falls silent or restarts."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from layerline.errors import LayerlineError
+from layerline.plan import Assignment
+from layerline.states import Caller, ShardState
+from layerline_coordinator.links import ShardLink
+
+_ABSENT_SECONDS = 0.2
+
+
+@dataclass
+class Peer:
+    name: str
+    link: ShardLink
+    state: ShardState | None = None  # None while it does not answer
+    asked: bool = False
+    heartbeat: "asyncio.Task[None]" = field(init=False)
+
+
+class Roster:
+    """`on_change` is told of a peer that was lost or restarted (True), or that has come (False)."""
+
+    def __init__(
+        self, caller: Caller, connect: Callable[[str], ShardLink], on_change: Callable[[Peer, bool], None]
+    ) -> None:
+        self.detection_seconds = 5.0
+        self._caller = caller
+        self._connect = connect
+        self._on_change = on_change
+        self._peers: dict[tuple[str, str], Peer] = {}
+
+    def __getitem__(self, assignment: Assignment) -> Peer:
+        return self._peers[assignment.shard, assignment.address]
+
+    def state_of(self, assignment: Assignment) -> ShardState | None:
+        peer = self._peers.get((assignment.shard, assignment.address))
+        return peer.state if peer else None
+
+    async def follow(self, assignments: Iterable[Assignment]) -> None:
+        wanted = dict.fromkeys((assignment.shard, assignment.address) for assignment in assignments)
+        for name, address in [key for key in wanted if key not in self._peers]:
+            peer = self._peers[name, address] = Peer(name, self._connect(address))
+            peer.heartbeat = asyncio.create_task(self._beat(peer))
+        for key in [key for key in self._peers if key not in wanted]:
+            peer = self._peers.pop(key)
+            peer.heartbeat.cancel()
+            await peer.link.close()
+
+    async def refresh(self, assignments: Iterable[Assignment], timeout: float | None = None) -> None:
+        """Asks again now. Those known to be silent are left to their heartbeat."""
+        peers = {
+            id(peer): peer for peer in map(self.__getitem__, assignments) if peer.state or not peer.asked
+        }
+        await asyncio.gather(*(self._ask(peer, timeout or self._timeout) for peer in peers.values()))
+
+    @property
+    def _interval(self) -> float:
+        return min(1.0, self.detection_seconds / 5)
+
+    @property
+    def _timeout(self) -> float:
+        return self.detection_seconds - self._interval
+
+    async def _beat(self, peer: Peer) -> None:
+        # A shard answers from a thread that is not computing, so a long step is no silence.
+        while True:
+            await self._ask(peer, self._timeout)
+            await asyncio.sleep(self._interval if peer.state else _ABSENT_SECONDS)
+
+    async def _ask(self, peer: Peer, timeout: float) -> None:
+        try:
+            state = await peer.link.describe(self._caller, timeout)
+        except LayerlineError:
+            state = None
+        before, peer.state, peer.asked = peer.state, state, True
+        if (before and before.incarnation) != (state and state.incarnation):
+            self._on_change(peer, before is not None)

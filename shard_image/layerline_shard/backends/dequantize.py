@@ -1,0 +1,61 @@
+"""GGUF's block types in plain torch, on whatever device holds the bytes."""
+
+from collections.abc import Callable
+
+import torch
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from torch import Tensor
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def dequantize(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
+    """From a matrix of bytes, a row for each of the tensor's, to float32."""
+    if kind.name in _FLOATS:
+        return rows.view(_FLOATS[kind.name]).float()
+    blocks = rows.reshape(-1, GGML_QUANT_SIZES[kind][1])
+    return _DECODERS[kind.name](blocks).reshape(len(rows), -1)
+
+
+def _half(blocks: Tensor, offset: int) -> Tensor:
+    return blocks[:, offset : offset + 2].contiguous().view(torch.float16).float()
+
+
+def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
+    """Each run of bytes yields its lowest `bits` first, then the next, and so on."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
+    runs = packed.reshape(len(packed), -1, 1, run)
+    return ((runs >> shifts[:, None]) & ((1 << bits) - 1)).flatten(1)
+
+
+def _five_bits(blocks: Tensor) -> Tensor:
+    return (_fields(blocks[:, -16:], 4, 16) | _fields(blocks[:, -20:-16], 1, 1) << 4).float()
+
+
+def _parted(blocks: Tensor, codes: Tensor) -> Tensor:
+    early, late = blocks[:, 4:12], _fields(blocks[:, 12:16], 4, 4)
+    # Six bits each: four scales and four mins stand whole, and lend their top bits to the other four.
+    factors = torch.cat([(early & 63).view(-1, 2, 4), (late | (early >> 6) << 4).view(-1, 2, 4)], dim=2)
+    scales, mins = _half(blocks, 0) * factors[:, 0], _half(blocks, 2) * factors[:, 1]
+    return codes.view(-1, 8, 32) * scales[..., None] - mins[..., None]
+
+
+def _six_bits(blocks: Tensor) -> Tensor:
+    codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
+    scales = _half(blocks, 208) * blocks[:, 192:208].view(torch.int8)
+    return (codes.view(-1, 16, 16).float() - 32) * scales[..., None]
+
+
+def _nibbles(blocks: Tensor) -> Tensor:
+    return _fields(blocks[:, -128:], 4, 32)
+
+
+_DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Q8_0": lambda blocks: _half(blocks, 0) * blocks[:, 2:].view(torch.int8),
+    "Q4_0": lambda blocks: _half(blocks, 0) * (_fields(blocks[:, 2:], 4, 16).float() - 8),
+    "Q5_0": lambda blocks: _half(blocks, 0) * (_five_bits(blocks) - 16),
+    "Q5_1": lambda blocks: _half(blocks, 0) * _five_bits(blocks) + _half(blocks, 2),
+    "Q4_K": lambda blocks: _parted(blocks, _nibbles(blocks)),
+    "Q5_K": lambda blocks: _parted(blocks, _nibbles(blocks) | _fields(blocks[:, 16:48], 1, 32) << 4),
+    "Q6_K": _six_bits,
+}

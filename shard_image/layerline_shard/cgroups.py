@@ -1,0 +1,63 @@
+"""The limits that a container puts on this process, under cgroup v1 or v2."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class MemoryLimit:
+    folder: Path
+    limit: int
+    used: int  # without page cache, which the kernel gives up on demand
+
+
+@dataclass(frozen=True)
+class CpuQuota:
+    folder: Path
+    cores: float
+
+
+class Cgroups:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+
+    def memory(self) -> MemoryLimit | None:
+        """The limit with the least room, of this process's cgroup and those above it."""
+        limits = []
+        for folder in self._folders("memory"):
+            limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+            if limit and limit[0] != "max":
+                words = _words(folder / "memory.stat")
+                stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+                used = sum(stat.get(key, 0) for key in ("anon", "shmem", "total_rss", "total_shmem"))
+                limits.append(MemoryLimit(folder, int(limit[0]), used))
+        return min(limits, key=lambda memory: memory.limit - memory.used, default=None)
+
+    def cpu(self) -> CpuQuota | None:
+        quotas = []
+        for folder in self._folders("cpu"):
+            words = _words(folder / "cpu.max") or [
+                *_words(folder / "cpu.cfs_quota_us"),
+                *_words(folder / "cpu.cfs_period_us"),
+            ]
+            if words and words[0] not in ("max", "-1"):
+                quotas.append(CpuQuota(folder, int(words[0]) / int(words[1])))
+        return min(quotas, key=lambda quota: quota.cores, default=None)
+
+    def _folders(self, controller: str) -> Iterator[Path]:
+        """A container may see its own cgroup as the mount's root; folders that don't exist read as empty."""
+        entries = [line.split(":", 2) for line in _text(self._root / "proc/self/cgroup").splitlines()]
+        own = [(controller, path) for _, names, path in entries if controller in names.split(",")]
+        for mount, path in own or [("", path) for _, names, path in entries if not names]:
+            relative = Path(path.lstrip("/"))
+            for folder in (relative, *relative.parents):
+                yield self._root / "sys/fs/cgroup" / mount / folder
+
+
+def _text(path: Path) -> str:
+    return path.read_text() if path.exists() else ""
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()

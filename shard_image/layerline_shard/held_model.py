@@ -1,0 +1,104 @@
+"""The parts of one revision of a model that this shard holds, and running a batch through them."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerline.architecture import OUTPUT_NORM, Architecture
+from layerline.gguf_header import TensorInfo
+from layerline_shard import llama
+from layerline_shard.backends import Backend
+from layerline_shard.batch import Batch
+from layerline_shard.kv_pool import KvPool
+from layerline_shard.weights import Weights
+
+
+class HeldModel:
+    """`stepping` is held during each step. Changes take it only briefly, so that steps go on meanwhile."""
+
+    def __init__(
+        self,
+        model: Architecture,
+        backend: Backend[Any],
+        weights: Weights,
+        stepping: AbstractContextManager[Any],
+    ) -> None:
+        self.architecture = model
+        self.kv = KvPool(model, backend.device)
+        self.layers: dict[int, llama.Layer] = {}
+        self._backend = backend
+        self._stepping = stepping
+        self._frequencies = llama.rope_frequencies(model, weights)
+        self._embedding: Any = None
+        self._head: llama.Head | None = None
+
+    def missing(self, layers: range) -> list[TensorInfo]:
+        model = self.architecture
+        tensors = [t for i in layers if i not in self.layers for t in model.layer_tensors(i).values()]
+        shared = model.tied and (self._embedding is not None or self._head is not None)
+        if layers.start == 0 and self._embedding is None and not shared:
+            tensors.append(model.embedding)
+        if layers.stop == model.layers and self._head is None:
+            tensors += [model.tensors[OUTPUT_NORM], *([] if shared else [model.output])]
+        return list(dict.fromkeys(tensors))
+
+    def holds(self, layers: range) -> bool:
+        return (
+            all(index in self.layers for index in layers)
+            and (layers.start > 0 or self._embedding is not None)
+            and (layers.stop < self.architecture.layers or self._head is not None)
+        )
+
+    def load(self, layers: range, weights: Weights) -> None:
+        model = self.architecture
+        if layers.start == 0 and self._embedding is None:
+            self._embedding = (
+                self._head.output if self._head and model.tied else weights.matrix(model.embedding)
+            )
+        for index in layers:
+            if index not in self.layers:
+                layer = llama.Layer(model, index, weights, self._backend)
+                with self._stepping:
+                    self.kv.add(index)
+                    self.layers[index] = layer
+        if layers.stop == model.layers and self._head is None:
+            shared = model.tied and self._embedding is not None
+            output = self._embedding if shared else weights.matrix(model.output)
+            self._head = llama.Head(model, output, weights, self._backend)
+
+    def keep_only(self, ranges: Sequence[range]) -> None:
+        """The caller sees to it that no step needs the rest."""
+        for index in [i for i in self.layers if not any(i in layers for layers in ranges)]:
+            with self._stepping:
+                self.kv.drop(index)
+            del self.layers[index]
+        if not any(layers.start == 0 for layers in ranges):
+            self._embedding = None
+        if not any(layers.stop == self.architecture.layers for layers in ranges):
+            self._head = None
+
+    def resize_pool(self, pages: int) -> None:
+        if pages != self.kv.pages:
+            with self._stepping:
+                self.kv.renumber(pages)
+            for index in self.layers:
+                with self._stepping:
+                    self.kv.fit(index)
+
+    def embed(self, tokens: NDArray[np.int64]) -> Tensor:
+        return self._backend.embed(self._embedding, tokens)
+
+    def run(self, layers: range, x: Tensor, batch: Batch) -> None:
+        self.kv.begin(layers, batch)
+        turns = self._backend.turns(batch, self._frequencies)
+        for index in layers:
+            self.layers[index](x, turns, self.kv[index], batch)
+
+    def logits(self, x: Tensor) -> Tensor:
+        assert self._head is not None
+        logits: Tensor = self._head(x)
+        return logits

@@ -1,0 +1,113 @@
+"""The paged KV cache of one model's layers on this shard. The coordinator decides what each page holds."""
+
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerline.architecture import Architecture
+from layerline.plan import PAGE_TOKENS
+from layerline.proto.layerline_pb2 import Pages
+from layerline_shard.batch import Batch
+
+
+class _LayerCache:
+    """float16 [page, head, keys or values, ...]: keys as [dimension, slot], values as [slot, dimension]."""
+
+    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+        self._memory = None
+        if device.type == "cpu":
+            # Mapped, so that a page takes memory only between its first use and being freed.
+            self._memory = mmap.mmap(-1, 2 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+            self.tensor = torch.frombuffer(self._memory, dtype=torch.float16).view(shape)
+        else:
+            self.tensor = torch.empty(shape, dtype=torch.float16, device=device)
+
+    def give_back(self, pages: range) -> None:
+        if self._memory is not None:
+            page_bytes = 2 * self.tensor.stride(0)
+            start = -(-pages.start * page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            end = pages.stop * page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            if start < end:
+                self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+class KvPool:
+    """Each layer has memory of its own, so that it can come and go alone."""
+
+    def __init__(self, model: Architecture, device: torch.device) -> None:
+        self._page_shape = (model.kv_heads, 2, PAGE_TOKENS * model.head_size)
+        self._device = device
+        self._layers: dict[int, _LayerCache] = {}
+        self._filled = np.zeros((model.layers, 0), np.uint8)  # written slots, by layer and page
+
+    @property
+    def pages(self) -> int:
+        return int(self._filled.shape[1])
+
+    def __getitem__(self, layer: int) -> Tensor:
+        return self._layers[layer].tensor
+
+    def add(self, layer: int) -> None:
+        if layer not in self._layers:
+            self._layers[layer] = _LayerCache((self.pages, *self._page_shape), self._device)
+
+    def drop(self, layer: int) -> None:
+        self._layers.pop(layer, None)
+        self._filled[layer] = 0
+
+    def renumber(self, pages: int) -> None:
+        """Call `fit` for each layer afterwards; until then, use only pages that exist in both sizes."""
+        self._filled = np.pad(self._filled[:, :pages], ((0, 0), (0, max(0, pages - self.pages))))
+
+    def fit(self, layer: int) -> None:
+        old = self._layers[layer]
+        if len(old.tensor) == self.pages:
+            return
+        if len(old.tensor) > self.pages and self._device.type == "cpu":
+            old.give_back(range(self.pages, len(old.tensor)))
+            return
+        new = _LayerCache((self.pages, *self._page_shape), self._device)
+        for run in _runs(np.flatnonzero(self._filled[layer]).tolist()):
+            new.tensor[run.start : run.stop] = old.tensor[run.start : run.stop]
+        self._layers[layer] = new
+
+    def begin(self, layers: range, batch: Batch) -> None:
+        """Refuses a step that would read a position which was never written here."""
+        if batch.pages.min() < 0 or batch.pages.max() >= self.pages:
+            raise ValueError("a page is outside the pool")
+        filled = self._filled[layers.start : layers.stop]
+        if (filled[:, batch.pages] < batch.filled_before).any():
+            raise ValueError("a span starts past the positions that this shard has seen")
+        filled[:, batch.pages] = batch.filled_after
+
+    def free(self, pages: Sequence[int]) -> None:
+        known = sorted(page for page in pages if page < self.pages)
+        self._filled[:, known] = 0
+        for run in _runs(known):
+            for cache in self._layers.values():
+                cache.give_back(run)
+
+    def read(self, layer: int, pages: Sequence[int]) -> Pages:
+        indices = list(pages)
+        data = self[layer][indices].cpu().numpy().tobytes()
+        return Pages(layer=layer, pages=indices, filled=self._filled[layer, indices].tobytes(), data=data)
+
+    def write(self, copy: Pages) -> None:
+        indices = list(copy.pages)
+        data = torch.frombuffer(bytearray(copy.data), dtype=torch.float16).view(-1, *self._page_shape)
+        self._filled[copy.layer, indices] = np.frombuffer(copy.filled, np.uint8)
+        self[copy.layer][indices] = data.to(self._device)
+
+
+def _runs(ascending: Sequence[int]) -> list[range]:
+    runs: list[range] = []
+    for page in ascending:
+        if runs and runs[-1].stop == page:
+            runs[-1] = range(runs[-1].start, page + 1)
+        else:
+            runs.append(range(page, page + 1))
+    return runs

@@ -1,0 +1,49 @@
+"""The two ways out of a shard: on to the next stage, and back to the coordinator."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+import grpc
+
+from layerline.errors import LINK_FAILED, LayerlineError
+from layerline.proto.layerline_pb2 import Step, StepResult
+from layerline.proto.layerline_pb2_grpc import ShardStub
+from layerline.rpc import impatient_options
+
+Outbox = SimpleQueue[StepResult | None]  # None ends the stream
+
+
+class NextStage:
+    """`on_break` is called, from another thread, if the link fails before it is closed."""
+
+    def __init__(self, address: str, detection_seconds: float, on_break: Callable[[str], None]) -> None:
+        self._steps: SimpleQueue[Step | None] = SimpleQueue()
+        self._closed = False
+        self._channel = grpc.insecure_channel(address, options=impatient_options(detection_seconds))
+        self._replies = ShardStub(self._channel).Forward(iter(self._steps.get, None))
+        give_up = threading.Timer(detection_seconds, self._replies.cancel)
+        give_up.start()
+        try:
+            next(self._replies)
+        except grpc.RpcError:
+            self.close()
+            raise LayerlineError(LINK_FAILED, f"cannot reach the next shard, at {address}") from None
+        finally:
+            give_up.cancel()
+        threading.Thread(target=self._watch, args=(address, on_break), daemon=True).start()
+
+    def send(self, step: Step) -> None:
+        self._steps.put(step)
+
+    def close(self) -> None:
+        self._closed = True
+        self._steps.put(None)
+        self._channel.close()
+
+    def _watch(self, address: str, on_break: Callable[[str], None]) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            next(self._replies, None)
+        if not self._closed:
+            on_break(f"the link to the next shard, at {address}, broke")

@@ -1,0 +1,149 @@
+"""The shard's gRPC service and its life as a process."""
+
+import contextlib
+import gc
+import logging
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import grpc
+
+from layerline.errors import STALE_ORDER, LayerlineError
+from layerline.health import HealthPort
+from layerline.proto import layerline_pb2_grpc as services
+from layerline.proto.layerline_pb2 import Document, Pages, Step, StepResult
+from layerline.record import Record
+from layerline.rpc import EPOCH_KEY, OPTIONS, REFUSAL, listen, pack, unpack
+from layerline.states import ActivateOrder, BackendName, Caller, LoadOrder, PullOrder, ReleaseOrder
+from layerline_shard.links import Outbox
+from layerline_shard.probe import Probe
+from layerline_shard.worker import Worker
+
+log = logging.getLogger(__name__)
+RecordT = TypeVar("RecordT", bound=Record)
+_HANDLER_THREADS = 32
+# A step takes the GIL back after every op. At Python's 5 ms, a load beside it would stall it for seconds.
+_SWITCH_SECONDS = 0.0002
+
+
+@contextmanager
+def _refusing(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except LayerlineError as error:
+        context.abort(REFUSAL, error.problem.model_dump_json())
+
+
+def _handle(
+    kind: type[RecordT],
+    action: Callable[[RecordT], Record | None],
+    request: Document,
+    context: grpc.ServicerContext,
+) -> Document:
+    with _refusing(context):
+        return pack(action(unpack(kind, request)) or Record())
+
+
+class ShardService(services.ShardServicer):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def Describe(self, request: Document, context: grpc.ServicerContext) -> Document:
+        return _handle(Caller, self._worker.describe, request, context)
+
+    def Load(self, request: Document, context: grpc.ServicerContext) -> Document:
+        return _handle(LoadOrder, lambda order: self._worker.load(order, context.is_active), request, context)
+
+    def Release(self, request: Document, context: grpc.ServicerContext) -> Document:
+        return _handle(ReleaseOrder, self._worker.release, request, context)
+
+    def Activate(self, request: Document, context: grpc.ServicerContext) -> Document:
+        return _handle(ActivateOrder, self._worker.activate, request, context)
+
+    def Pull(self, request: Document, context: grpc.ServicerContext) -> Document:
+        return _handle(PullOrder, self._worker.pull, request, context)
+
+    def ReadPages(self, request: Document, context: grpc.ServicerContext) -> Iterator[Pages]:
+        with _refusing(context):
+            yield from self._worker.read_pages(unpack(PullOrder, request))
+
+    def Attach(self, request_iterator: Iterator[Step], context: grpc.ServicerContext) -> Iterator[StepResult]:
+        outbox = Outbox()
+
+        def take_steps() -> None:
+            self._run(request_iterator)
+            self._worker.detach(outbox)
+
+        epoch = str(dict(context.invocation_metadata()).get(EPOCH_KEY, ""))
+        with _refusing(context), self._worker.attached(int(epoch) if epoch.isdecimal() else 0, outbox):
+            # At once, not when the running step ends: the next coordinator is waiting for this one to go.
+            context.add_callback(lambda: self._worker.detach(outbox))
+            threading.Thread(target=take_steps, daemon=True).start()
+            yield StepResult()
+            yield from iter(outbox.get, None)
+
+    def Forward(
+        self, request_iterator: Iterator[Step], context: grpc.ServicerContext
+    ) -> Iterator[StepResult]:
+        yield StepResult()
+        with _refusing(context):
+            if not self._run(request_iterator):
+                raise LayerlineError(STALE_ORDER, "the step belongs to another epoch")
+
+    def _run(self, steps: Iterator[Step]) -> bool:
+        with contextlib.suppress(grpc.RpcError):  # the sender has gone
+            return all(map(self._worker.step, steps))
+        return True
+
+
+class ShardServer:
+    def __init__(self, probe: Probe, host: str, port: int, health: HealthPort | None = None) -> None:
+        self.worker = Worker(probe, health.set_ready) if health else Worker(probe)
+        self._server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), options=OPTIONS)
+        services.add_ShardServicer_to_server(ShardService(self.worker), self._server)
+        self.port = listen(self._server, host, port)
+        self._server.start()
+
+    def close(self) -> None:
+        self.worker.close()
+        self._server.stop(grace=0.2).wait()
+
+
+def run_shard(
+    host: str,
+    port: int,
+    *,
+    health_port: int | None = None,
+    gpu: bool = False,
+    backend: BackendName | None = None,
+    probe_threads: int | None = None,
+    on_listening: Callable[[int], None] = lambda _: None,
+) -> None:
+    """After SIGTERM it serves on while it is needed. SIGINT, or a second SIGTERM, ends it at once."""
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: signals.append(number))
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    health = HealthPort(host, health_port) if health_port is not None else None
+    probe = Probe(gpu=gpu, backend=backend, threads=probe_threads)
+    own = probe.capabilities
+    if gpu and not own.gpus:
+        log.warning("no GPU was found, so this shard runs on the CPU")
+    server = ShardServer(probe, host, port, health)
+    gc.freeze()  # a full collection over torch's objects would pause a step for 100 ms
+    log.info(
+        "listening on %s:%d: %s (%s), %g cores", host, server.port, own.device, own.instruction_set, own.cores
+    )
+    on_listening(server.port)
+    while not signals or (signals == [signal.SIGTERM] and server.worker.needed):
+        server.worker.stopping = bool(signals)
+        time.sleep(0.1)
+    server.close()
+    if health:
+        health.close()
