@@ -30,7 +30,8 @@ class Cgroups:
             if limit and limit[0] != "max":
                 words = _words(folder / "memory.stat")
                 stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-                used = sum(stat.get(key, 0) for key in ("anon", "shmem", "total_rss", "total_shmem"))
+                keys = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
+                used = sum(stat.get(key, 0) for key in keys)
                 limits.append(MemoryLimit(folder, int(limit[0]), used))
         return min(limits, key=lambda memory: memory.limit - memory.used, default=None)
 

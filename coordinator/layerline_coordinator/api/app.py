@@ -102,7 +102,7 @@ def _describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
         shards.append(
             {"name": shard.shard}
             | shard.model_dump(include={"address", "layers", "threads", "memory"})
-            | {"seconds_per_layer": timing and timing.seconds_per_layer, "state": seen and seen.model_dump()}
+            | {"timing": timing and timing.model_dump(), "state": seen and seen.model_dump()}
         )
     return summary | {
         "model": {"name": served.model.name, "revision": served.model.revision},

@@ -29,6 +29,11 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 StopString = Annotated[str, Field(max_length=1024)]
 
 
+def _is_off(name: str, value: object) -> bool:
+    # False == 0 in Python, but `logprobs: 0` asks for the chosen token's.
+    return value is False if name == "logprobs" else value in _UNSUPPORTED[name]
+
+
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
@@ -56,7 +61,7 @@ class _Request(BaseModel):
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
+            if name in _UNSUPPORTED and value is not None and not _is_off(name, value):
                 raise ValueError(f"{name} is not supported")
         return self
 

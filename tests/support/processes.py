@@ -1,0 +1,90 @@
+"""The `layerline` command, as users start it."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+import httpx
+
+LAYERLINE = [sys.executable, "-m", "layerline_cli"]
+
+
+def layerline(*arguments, input=None, env=None):
+    command = [*LAYERLINE, *map(str, arguments)]
+    return subprocess.run(
+        command,
+        input=input,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=300,
+        env=os.environ | (env or {}),
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(check, seconds=90):
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError, httpx.TransportError):
+            if result := check():
+                return result
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def started(*arguments, prefix=(), **options):
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([*prefix, *LAYERLINE, *map(str, arguments)], stderr=log, **options)
+        process.log = lambda: os.pread(log.fileno(), 1 << 20, 0).decode()
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+            print(process.log())
+
+
+@contextlib.contextmanager
+def shard_processes(count, prefix=()):
+    """Yields (process, address) pairs."""
+    with contextlib.ExitStack() as stack:
+        ports = [free_port() for _ in range(count)]
+        processes = [stack.enter_context(started("shard", "--port", port, prefix=prefix)) for port in ports]
+        for process in processes:
+            eventually(lambda process=process: "listening on" in process.log())
+        yield [(process, f"127.0.0.1:{port}") for process, port in zip(processes, ports, strict=True)]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+
+    def get(self, path):
+        return httpx.get(self.url + path, trust_env=False)
+
+    def post(self, path, **options):
+        return httpx.post(self.url + path, timeout=120, trust_env=False, **options)
+
+    def cluster(self):
+        return self.get("/v1/cluster").json()
+
+
+@contextlib.contextmanager
+def serving(*arguments, **options):
+    port = free_port()
+    with started("serve", *arguments, "--port", port, **options) as process:
+        eventually(lambda: process.poll() is not None or "serving on" in process.log())
+        assert process.poll() is None, process.log()
+        yield Server(process, f"http://127.0.0.1:{port}")

@@ -1,0 +1,55 @@
+"""A real coordinator in this process, over real shards, under a plan that the test chooses."""
+
+import asyncio
+import contextlib
+from itertools import pairwise
+
+from layerline.plan import Assignment, Directive, LayerRange, Plan, Sizing
+from layerline.proto.layerline_pb2 import Generation, Sampling
+from layerline_coordinator.coordinator import Coordinator
+
+
+def plan_for(location, addresses, cuts, *, threads=1, step_tokens=256, pages=256, context=1024):
+    stages = [
+        Assignment(
+            shard=address, address=address, threads=threads, layers=LayerRange(start=a, end=b), memory=None
+        )
+        for address, (a, b) in zip(addresses, pairwise(cuts), strict=False)
+    ]
+    sizing = Sizing(context=context, pages=pages, step_tokens=step_tokens)
+    return Plan(model=location, sizing=sizing, assignments=stages)
+
+
+async def switch(coordinator, plan, **options):
+    await coordinator.apply(Directive(plan=plan, **options))
+    async with asyncio.timeout(120):
+        while True:
+            await asyncio.sleep(0.01)
+            state = coordinator.describe()
+            if state.plan == plan and state.phase == "Serving" and not state.changing_to:
+                return
+
+
+@contextlib.asynccontextmanager
+async def coordinating(plan, **options):
+    coordinator = Coordinator()
+    try:
+        await switch(coordinator, plan, **options)
+        yield coordinator
+    finally:
+        await coordinator.close()
+
+
+async def generate(coordinator, tokens, count, seed=0, into=None):
+    """Each new token, with the logits that it was drawn from."""
+    sampling = Sampling(temperature=0.9, top_p=0.95, seed=seed, return_logits=True)
+    revision = coordinator.served.model.revision
+    request = Generation(
+        revision=revision, tokens=tokens, max_tokens=count, ignore_eos=True, sampling=sampling
+    )
+    results = [] if into is None else into
+    with contextlib.closing(coordinator.submit(request)) as ticket:
+        while len(results) < count:
+            if token := await ticket.next():
+                results.append((token.id, token.logits))
+    return results

@@ -1,0 +1,40 @@
+"""A whole model in this process, for tests that want the logits of every position."""
+
+import contextlib
+
+import numpy as np
+
+from layerline.architecture import read_architecture
+from layerline.plan import pages_for
+from layerline.proto.layerline_pb2 import Span
+from layerline.sources.ranges import read_remote_header
+from layerline.sources.resolve import resolve
+from layerline.sources.server import SourceServer
+from layerline.sources.uri import LocalFile
+from layerline_shard.batch import batch_of
+from layerline_shard.held_model import HeldModel
+from layerline_shard.weights import Weights
+
+
+@contextlib.contextmanager
+def served_file(path):
+    with contextlib.closing(SourceServer("127.0.0.1", 0)) as source:
+        source.model = resolve(LocalFile(path), lambda *_: None)
+        yield source.location_of(source.model, "127.0.0.1")
+
+
+def load_whole(path, backend, tokens=1024):
+    with served_file(path) as location:
+        architecture = read_architecture(read_remote_header(location.url, location.size, vocabulary=False))
+        weights = Weights(location, backend, lambda *_: None)
+        model = HeldModel(architecture, backend, weights, contextlib.nullcontext())
+        model.resize_pool(pages_for(tokens))
+        model.load(range(architecture.layers), weights)
+    return model
+
+
+def all_logits(model, tokens):
+    x = model.embed(np.array(tokens))
+    batch = batch_of([Span(position=0, length=len(tokens), pages=range(pages_for(len(tokens))))])
+    model.run(range(model.architecture.layers), x, batch)
+    return model.logits(x).cpu().numpy().copy()

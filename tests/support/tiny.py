@@ -1,0 +1,84 @@
+"""Small seeded GGUF files, written with the `gguf` package alone."""
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from tokenizers.pre_tokenizers import ByteLevel
+
+TOKENS = [*sorted(ByteLevel.alphabet()), "ab", "<end>"]
+END = len(TOKENS) - 1
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+# Where each type's blocks keep their float16 factors.
+_HALVES = {
+    Type.Q8_0: [0],
+    Type.Q4_0: [0],
+    Type.Q5_0: [0],
+    Type.Q5_1: [0, 2],
+    Type.Q4_K: [0, 2],
+    Type.Q5_K: [0, 2],
+    Type.Q6_K: [208],
+}
+
+
+def random_rows(kind, rows, columns, rng):
+    """Bytes as a file has them. Blocks are random bits, so that every code and scale turns up."""
+    if kind not in _HALVES:
+        return gguf.quantize(rng.standard_normal((rows, columns), np.float32), kind).view(np.uint8)
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (rows * columns // values, size), np.uint8)
+    for offset in _HALVES[kind]:
+        factors = rng.uniform(-0.02, 0.02, (len(blocks), 1)).astype(np.float16)
+        blocks[:, offset : offset + 2] = factors.view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
+def write_tiny_model(
+    path, *, layers=4, hidden=64, context=512, tied=True, seed=0, edit=None, architecture="llama"
+):
+    """`edit(writer, tensors)` may change the metadata or the float32 tensors before they are written."""
+    rng = np.random.default_rng(seed)
+    heads, kv_heads = hidden // 16, 2
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_block_count(layers)
+    writer.add_context_length(context)
+    writer.add_embedding_length(hidden)
+    writer.add_feed_forward_length(96)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(TOKENS)
+    writer.add_token_merges(["a b"])
+    writer.add_token_types([gguf.TokenType.NORMAL] * END + [gguf.TokenType.CONTROL])
+    writer.add_eos_token_id(END)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(TEMPLATE)
+
+    shapes = {"token_embd": (len(TOKENS), hidden), "output_norm": (hidden,)}
+    if not tied:
+        shapes["output"] = (len(TOKENS), hidden)
+    for layer in range(layers):
+        roles = {"attn_norm": (hidden,), "ffn_norm": (hidden,), "ffn_down": (hidden, 96)}
+        roles |= dict.fromkeys(["attn_q", "attn_output"], (hidden, hidden))
+        roles |= dict.fromkeys(["attn_k", "attn_v"], (16 * kv_heads, hidden))
+        roles |= dict.fromkeys(["ffn_gate", "ffn_up"], (96, hidden))
+        shapes |= {f"blk.{layer}.{role}": shape for role, shape in roles.items()}
+    tensors = {
+        f"{name}.weight": (
+            1.5 * rng.standard_normal(shape) / shape[-1] ** 0.5
+            if len(shape) == 2
+            else rng.uniform(0.5, 1.5, shape)
+        ).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+    if edit:
+        edit(writer, tensors)
+    for name, values in tensors.items():
+        kind = Type.Q8_0 if values.ndim == 2 and np.isfinite(values).all() else Type.F32
+        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

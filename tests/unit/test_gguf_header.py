@@ -1,0 +1,127 @@
+import contextlib
+import io
+import struct
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from layerline.architecture import read_architecture
+from layerline.errors import LayerlineError
+from layerline.gguf_header import read_header
+from layerline.profile import profile_of
+from layerline.quantity import parse_bytes
+from support.tiny import write_tiny_model
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("header") / "tiny.gguf", layers=2)
+
+
+def read(data, **options):
+    return read_header(io.BytesIO(data), len(data), **options)
+
+
+def test_it_reads_what_the_gguf_package_reads(path):
+    header, judge = read(path.read_bytes()), gguf.GGUFReader(path)
+    assert header.metadata == {k: f.contents() for k, f in judge.fields.items() if not k.startswith("GGUF.")}
+    assert [(t.name, t.type, t.offset, t.size) for t in header.tensors.values()] == [
+        (t.name, t.tensor_type, t.data_offset, t.n_bytes) for t in judge.tensors
+    ]
+    without = read(path.read_bytes(), vocabulary=False)
+    assert (without.tensors, without.metadata["tokenizer.ggml.tokens"]) == (header.tensors, [])
+
+
+def test_the_profile_counts_every_byte_once(path):
+    profile = profile_of(read_architecture(read(path.read_bytes())))
+    total = sum(part.weight_bytes for part in (*profile.layers, profile.head))
+    assert profile.tied and total == sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
+    assert profile.layers[0].kv_bytes_per_token == 2 * 2 * 16 * 2
+
+
+def test_a_file_cut_anywhere_is_called_truncated(path):
+    data = path.read_bytes()
+    for size in [*range(4, 400, 7), *range(400, len(data) - 32, 997)]:
+        with pytest.raises(LayerlineError, match="truncated"):
+            read(data[:size])
+
+
+@pytest.mark.parametrize(
+    "data,message",
+    [
+        (b"", "not a GGUF"),
+        (b"version https://git-lfs.github.com/spec/v1", "not a GGUF"),
+        (b"GGUF" + struct.pack(">I", 3), "little-endian"),
+        (b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0), "tensors, and the limit"),
+        (b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1 << 60), "longer than"),
+        (b"GGUF" + struct.pack("<IQQQcIIQ", 3, 0, 1, 1, b"k", 9, 9, 1), "nested array"),
+        (b"GGUF" + struct.pack("<IQQQcIQIQ", 3, 1, 0, 1, b"t", 1, 32, 999, 0), "unknown type 999"),
+    ],
+)
+def test_other_files_are_refused_by_name(data, message):
+    with pytest.raises(LayerlineError, match=message):
+        read(data)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 5600), st.integers(0, 255)), min_size=1, max_size=3))
+def test_damage_gives_a_model_or_a_refusal_and_never_a_crash(path, damage):
+    data = bytearray(path.read_bytes())
+    for offset, value in damage:
+        data[offset] = value
+    with contextlib.suppress(LayerlineError):
+        model = read_architecture(read(bytes(data)))
+        assert all(tensor.offset + tensor.size <= len(data) for tensor in model.tensors.values())
+
+
+@pytest.mark.parametrize(
+    "options,message",
+    [
+        ({"architecture": "mamba"}, "'mamba' is not supported"),
+        ({"edit": lambda _, t: t.update({"blk.0.attn_q.bias": np.ones(64, "f")})}, "blk.0.attn_q.bias"),
+        ({"edit": lambda _, t: t.pop("blk.1.ffn_up.weight")}, "blk.1.ffn_up.weight is missing"),
+        (
+            {"edit": lambda _, t: t.update({"output_norm.weight": np.ones(32, "f")})},
+            "output_norm.weight has shape",
+        ),
+        ({"edit": lambda w, _: w.add_rope_scaling_type(gguf.RopeScalingType.YARN)}, "yarn"),
+        ({"edit": lambda w, _: w.add_rope_dimension_count(8)}, "rope.dimension_count"),
+        ({"edit": lambda w, _: w.add_sliding_window(64)}, "sliding_window"),
+        ({"edit": lambda w, _: w.add_expert_count(8)}, "expert_count"),
+        ({"edit": lambda w, _: w.add_uint16("split.count", 3)}, "split GGUF"),
+        (
+            {
+                "edit": lambda w, t: w.add_tensor(
+                    "output.weight",
+                    gguf.quantize(t["token_embd.weight"], gguf.GGMLQuantizationType.Q4_1),
+                    raw_dtype=gguf.GGMLQuantizationType.Q4_1,
+                )
+            },
+            "output.weight has type Q4_1",
+        ),
+    ],
+)
+def test_what_would_change_the_answer_unnoticed_is_refused(tmp_path, options, message):
+    data = write_tiny_model(tmp_path / "odd.gguf", layers=2, **options).read_bytes()
+    with pytest.raises(LayerlineError, match=message):
+        read_architecture(read(data))
+
+
+def test_amounts_of_memory():
+    typed = ["4Gi", "4GiB", "4G", "4 GB", "1.5Mi", "512k", "129e6", 1024]
+    assert list(map(parse_bytes, typed)) == [
+        4 << 30,
+        4 << 30,
+        4 * 10**9,
+        4 * 10**9,
+        3 << 19,
+        512_000,
+        129 * 10**6,
+        1024,
+    ]
+    for wrong in ("", "4gb", "-1Gi", "Gi", "1,5Gi", "512m"):
+        with pytest.raises(LayerlineError, match="not an amount of memory"):
+            parse_bytes(wrong)
