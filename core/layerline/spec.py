@@ -25,6 +25,9 @@ MAX_SHARD_PODS = 48
 
 _GPU_RESOURCE = re.compile(r".+/(gpu|mig-).*")
 _QUANTITY = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$"
+_HUB_NAME = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
+_HUB_URI = f"hf://{_HUB_NAME}/{_HUB_NAME}(/[^@:]+[.]gguf|:[A-Za-z0-9_-]+)?(@[A-Za-z0-9_][A-Za-z0-9_./-]*)?"
+_CLAIM_URI = "pvc://[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?/.+"
 _URI_FORMS = "must be hf://ORG/REPO[/FILE.gguf|:QUANTIZATION][@REVISION] or pvc://CLAIM/PATH.gguf"
 _HUB_ONLY = "tokenSecretRef and endpoint apply only to an hf:// model"
 _EMPTY_RANGE = "end must be greater than start: a range includes its start and excludes its end"
@@ -107,7 +110,10 @@ class Model(Section):
 
     uri: str = Field(
         max_length=1024,
-        json_schema_extra=cel(("self.matches('^(hf|pvc)://[^/ ]+/.+$')", _URI_FORMS)),
+        json_schema_extra=cel(
+            (f"self.matches('^({_HUB_URI}|{_CLAIM_URI})$')", _URI_FORMS),
+            ("!self.matches('[/@][.][.]([/@]|$)')", "must not contain '..'"),
+        ),
     )
     """hf://ORG/REPO, then optionally /FILE.gguf or :QUANTIZATION, then optionally @REVISION; or
     pvc://CLAIM/PATH.gguf. A repository with only safetensors is converted to Q8_0, or to :Q4_0 or :F16.

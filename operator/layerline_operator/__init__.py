@@ -1,0 +1,1 @@
+"""Owns the pods of each InferenceCluster, and feeds them to the core's control loop."""

@@ -1,0 +1,22 @@
+images:
+  # Whole references, both required. The coordinator and the source run from the operator's image.
+  operator: ""
+  shard: ""
+  # For the operator and every pod that it creates. Empty leaves it to Kubernetes.
+  pullPolicy: ""
+  # Names of Secrets, which must exist in each namespace that has an InferenceCluster.
+  pullSecrets: []
+
+# The one namespace to serve, with a Role there. Empty serves all, with a ClusterRole.
+watchNamespace: ""
+
+# One leads. The other takes over if its node is lost, and replaces the shards that were lost with it.
+replicas: 2
+
+resources:
+  requests: {cpu: 50m, memory: 160Mi}
+  limits: {memory: 512Mi}
+nodeSelector: {}
+tolerations: []
+podAnnotations: {}
+priorityClassName: ""

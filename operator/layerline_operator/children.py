@@ -1,0 +1,159 @@
+"""Writes one resource's children and Events, and only when something has changed."""
+
+import contextlib
+import logging
+import random
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from layerline.control import Notice
+from layerline.errors import LayerlineError, Problem
+from layerline.spec import GROUP
+from layerline_operator.cluster import Cluster, fingerprint
+from layerline_operator.kube import MANAGER, ApiDown, ApiRefusal, Document, Kube
+from layerline_operator.manifests import Template
+from layerline_operator.overlay import overlay
+from layerline_operator.pods import WRITE_OFF_SECONDS, Pod, read_pod
+
+log = logging.getLogger(__name__)
+_APPLIED_ANNOTATION = f"{GROUP}/applied"
+_SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
+_RECHECK_SECONDS = 30.0
+_LONGEST_PAUSE_SECONDS = 30.0
+_FORGIVEN_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class _Setback:
+    problem: Problem
+    version: str
+    failures: int
+    time: float
+
+    @property
+    def retry_at(self) -> float:
+        return self.time + min(2.0 ** min(self.failures - 1, 10) - 1, _LONGEST_PAUSE_SECONDS)
+
+
+class Children:
+    def __init__(self, kube: Kube, cluster: Cluster) -> None:
+        self._kube = kube
+        self._cluster = cluster
+        self._checked: dict[str, tuple[str, float]] = {}
+        self._setbacks: dict[tuple[str, str], _Setback] = {}
+        self._pods: list[Pod] = []
+        self._listed_at: float | None = None
+        self.refusals: defaultdict[str, dict[str, Problem]] = defaultdict(dict)  # by role and group
+
+    def expire(self) -> None:
+        self._listed_at = None
+
+    async def pods(self) -> list[Pod]:
+        """From the API server after any change, since a watch's cache may lack a pod just created."""
+        if self._listed_at is None or time.monotonic() - self._listed_at > _RECHECK_SECONDS:
+            self._listed_at = time.monotonic()
+            try:
+                bodies = await self._kube.select("Pod", self._cluster.namespace, self._cluster.selector)
+            except BaseException:
+                self.expire()
+                raise
+            pods = [read_pod(body) for body in bodies if self._cluster.owns(body)]
+            self._pods = sorted(pods, key=lambda pod: (pod.created, pod.name))
+        return [pod for pod in self._pods if not pod.written_off]
+
+    async def create(self, template: Template, avoid_nodes: Collection[str]) -> None:
+        """A refusal goes to `refusals`, and pauses further attempts."""
+        setback = self._setbacks.get((template.role, template.group))
+        if setback and setback.version == template.version and time.monotonic() < setback.retry_at:
+            self.refusals[template.role][template.group] = setback.problem
+            return
+        pod = template.pod("".join(random.choices(_SUFFIX_LETTERS, k=5)), avoid_nodes)
+        try:
+            await self._kube.create(pod)
+        except ApiRefusal as refusal:
+            why = str(refusal).replace(pod["metadata"]["name"], f"{template.prefix}-*")
+            problem = Problem(reason="PodRefused", message=f"the API server refused a pod: {why}")
+            self.refusals[template.role][template.group] = problem
+            self._set_back(template.role, template.group, template.version, problem)
+        finally:
+            self.expire()
+
+    async def retire(self, pod: Pod) -> None:
+        """It serves on until its work has moved."""
+        await self._delete(pod, None)
+
+    async def write_off(self, pod: Pod) -> None:
+        if pod.ended and pod.problem and not pod.leaving:
+            # A kubelet that refuses one pod refuses its replacement as fast as it can be made.
+            self._set_back(pod.role, pod.group, pod.version, pod.problem)
+        await self._delete(pod, WRITE_OFF_SECONDS)
+
+    async def ensure(self, body: Document) -> None:
+        """For the children of which there is one of a kind. Raises if it cannot be had."""
+        kind, name, version = body["kind"], body["metadata"]["name"], fingerprint(body)
+        known, checked_at = self._checked.get(kind, ("", 0.0))
+        if known == version and time.monotonic() - checked_at < _RECHECK_SECONDS:
+            return
+        # The annotation shows when a field is to be removed, which comparing what is wanted would not.
+        body = overlay(body, {"metadata": {"annotations": {_APPLIED_ANNOTATION: version}}})
+        self._checked.pop(kind, None)
+        try:
+            if not _contains(await self.read(kind, name), body):
+                await self._kube.apply(body)
+        except ApiRefusal as refusal:
+            raise LayerlineError("ApiRefused", f"the API server refused a {kind}: {refusal}") from None
+        self._checked[kind] = (version, time.monotonic())
+
+    async def read(self, kind: str, name: str) -> Document | None:
+        body = await self._kube.get(kind, self._cluster.namespace, name)
+        if body and not self._cluster.owns(body):
+            raise LayerlineError(
+                "NameTaken",
+                f"a {kind} named {name} exists and is not this resource's; remove it or rename this",
+            )
+        return body
+
+    async def announce(self, notice: Notice) -> None:
+        cluster, now = self._cluster, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        log.info("%s/%s: %s: %s", cluster.namespace, cluster.name, notice.reason, notice.message)
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"namespace": cluster.namespace, "name": f"{cluster.name}.{time.time_ns():x}"},
+            "involvedObject": cluster.reference | {"namespace": cluster.namespace},
+            "type": "Warning" if notice.warning else "Normal",
+            "reason": notice.reason,
+            "message": notice.message,
+            "source": {"component": MANAGER},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with contextlib.suppress(ApiDown, ApiRefusal):  # it has been logged
+            await self._kube.create(event)
+
+    async def _delete(self, pod: Pod, grace_seconds: int | None) -> None:
+        try:
+            await self._kube.delete_pod(self._cluster.namespace, pod.name, grace_seconds)
+        finally:
+            self.expire()
+
+    def _set_back(self, role: str, group: str, version: str, problem: Problem) -> None:
+        last, now = self._setbacks.get((role, group)), time.monotonic()
+        earlier = (
+            last.failures if last and last.version == version and now - last.time < _FORGIVEN_SECONDS else 0
+        )
+        self._setbacks[role, group] = _Setback(problem, version, earlier + 1, now)
+
+
+def _contains(found: Any, wanted: Any) -> bool:
+    """The API server adds defaults, and others may add labels."""
+    if isinstance(wanted, dict):
+        return isinstance(found, dict) and all(_contains(found.get(key), wanted[key]) for key in wanted)
+    if isinstance(wanted, list):
+        return isinstance(found, list) and len(found) == len(wanted) and all(map(_contains, found, wanted))
+    return bool(found == wanted)

@@ -1,0 +1,59 @@
+"""One InferenceCluster, and the names and labels by which its children are known."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+from layerline.spec import GROUP, KIND, VERSION, Model
+from layerline_operator.kube import MANAGER, Document
+
+Role = Literal["shard", "coordinator", "source"]
+
+CLUSTER_LABEL = f"{GROUP}/cluster"
+ROLE_LABEL = f"{GROUP}/role"
+GROUP_LABEL = f"{GROUP}/group"
+TEMPLATE_ANNOTATION = f"{GROUP}/template"
+AVOIDS_ANNOTATION = f"{GROUP}/avoids-nodes"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    namespace: str
+    name: str
+    uid: str
+
+    @property
+    def reference(self) -> Document:
+        return {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "name": self.name, "uid": self.uid}
+
+    @property
+    def selector(self) -> dict[str, str]:
+        return {CLUSTER_LABEL: self.name}
+
+    def child_metadata(self) -> Document:
+        labels = {
+            "app.kubernetes.io/name": "layerline",
+            "app.kubernetes.io/instance": self.name,
+            "app.kubernetes.io/managed-by": MANAGER,
+        }
+        return {
+            "namespace": self.namespace,
+            "labels": labels | self.selector,
+            "ownerReferences": [self.reference | {"controller": True}],
+        }
+
+    def child(self, api_version: str, kind: str, name: str) -> Document:
+        return {"apiVersion": api_version, "kind": kind, "metadata": self.child_metadata() | {"name": name}}
+
+    def owns(self, child: Document) -> bool:
+        return any(owner["uid"] == self.uid for owner in child["metadata"].get("ownerReferences", ()))
+
+
+def fingerprint(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def model_identity(model: Model) -> str:
+    """What decides the bytes. A new token or a new place for the source pod does not."""
+    return fingerprint([model.uri, model.endpoint])

@@ -1,0 +1,63 @@
+"""Runs a task for each resource, for as long as this process holds the lease."""
+
+import asyncio
+import logging
+
+from layerline_operator.cluster import Cluster
+from layerline_operator.kube import Kube
+from layerline_operator.lease import Lease
+from layerline_operator.manifests import Images
+from layerline_operator.reconciler import Reconciler
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(self, kube: Kube, lease: Lease, images: Images) -> None:
+        self._kube = kube
+        self._lease = lease
+        self._images = images
+        self._leading = False
+        self._known: dict[str, Cluster] = {}  # by uid
+        self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
+
+    def add(self, cluster: Cluster) -> None:
+        self._known[cluster.uid] = cluster
+        self.wake(cluster.uid)
+
+    def remove(self, uid: str) -> None:
+        self._known.pop(uid, None)
+        if uid in self._running:
+            self._running[uid][1].cancel()
+
+    def wake(self, uid: str) -> None:
+        if uid in self._running:
+            self._running[uid][0].wake()
+        elif self._leading and uid in self._known:
+            reconciler = Reconciler(self._kube, self._known[uid], self._images)
+            task = asyncio.create_task(reconciler.run())
+            self._running[uid] = reconciler, task
+            task.add_done_callback(lambda _: self._running.pop(uid))
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._lease.acquire()
+                log.info("leading")
+                self._leading = True
+                for uid in self._known:
+                    self.wake(uid)
+                await self._lease.keep()
+                log.warning("the lease could not be renewed; standing by")
+                await self.stand_down()
+        finally:
+            await self.stand_down()
+            await self._lease.release()
+
+    async def stand_down(self) -> None:
+        """What the tasks knew goes with them, since another leader may act meanwhile."""
+        self._leading = False
+        tasks = [task for _, task in self._running.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

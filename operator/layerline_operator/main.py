@@ -1,0 +1,100 @@
+"""The operator's process. kopf only watches: its other handlers would add finalizers and annotations."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import kopf
+from kubernetes.aio.config import ConfigException
+
+from layerline.errors import LayerlineError
+from layerline.spec import GROUP, PLURAL, VERSION
+from layerline_operator.cluster import CLUSTER_LABEL, Cluster
+from layerline_operator.fleet import Fleet
+from layerline_operator.kube import Kube
+from layerline_operator.lease import Lease
+from layerline_operator.manifests import Images
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+def run_operator(
+    *,
+    namespace: str | None,
+    operator_image: str,
+    shard_image: str,
+    image_pull_policy: str | None,
+    image_pull_secrets: Sequence[str],
+    health_port: int,
+) -> None:
+    """Serves `namespace`, or with None all of them, until SIGTERM."""
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # a line for every event
+    images = Images(operator_image, shard_image, image_pull_policy, tuple(image_pull_secrets))
+    asyncio.run(_serve(namespace, images, health_port))
+
+
+async def _serve(namespace: str | None, images: Images, health_port: int) -> None:
+    try:
+        kube = await Kube.connect()
+    except ConfigException as error:
+        raise LayerlineError("NoCluster", f"not in a pod, and no usable kubeconfig: {error}") from None
+    home = namespace or (_OWN_NAMESPACE.read_text().strip() if _OWN_NAMESPACE.exists() else "default")
+    # A restarted container has the same name and id, and so takes its lease back at once.
+    fleet = Fleet(kube, Lease(kube, home, f"{socket.gethostname()}-{os.getpid()}"), images)
+    stop = asyncio.Event()
+    leading = asyncio.create_task(fleet.run())
+    leading.add_done_callback(lambda _: stop.set())
+    try:
+        await kopf.operator(
+            registry=_handlers(fleet),
+            settings=_settings(),
+            standalone=True,
+            clusterwide=namespace is None,
+            namespaces=[namespace] if namespace else [],
+            liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz",
+            stop_flag=stop,
+        )
+    finally:
+        leading.cancel()
+        await asyncio.wait([leading])
+        await kube.close()
+    if not leading.cancelled():
+        leading.result()
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # it would need to watch CRDs and namespaces
+    settings.watching.label_selectors["pods"] = CLUSTER_LABEL
+    settings.watching.server_timeout = 600
+    settings.networking.connect_timeout = 10
+    return settings
+
+
+def _handlers(fleet: Fleet) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+
+    @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+    async def on_resource(*, event: kopf.RawEvent, **_: Any) -> None:
+        metadata = event["object"]["metadata"]
+        if event["type"] == "DELETED":
+            fleet.remove(metadata["uid"])
+        else:
+            fleet.add(Cluster(metadata["namespace"], metadata["name"], metadata["uid"]))
+
+    @kopf.on.event("v1", "pods", registry=registry)
+    async def on_pod(*, meta: kopf.Meta, **_: Any) -> None:
+        for owner in meta.get("ownerReferences", ()):
+            fleet.wake(owner["uid"])
+
+    @kopf.on.cleanup(registry=registry)
+    async def on_exit(**_: Any) -> None:
+        await fleet.stand_down()
+
+    return registry

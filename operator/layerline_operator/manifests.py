@@ -1,0 +1,246 @@
+"""The pods, the Service and the disruption budget of an InferenceCluster. No I/O."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from layerline.health import READY_SERVICE
+from layerline.rpc import CONTROL_PORT, HEALTH_PORT, HTTP_PORT, SHARD_PORT, SOURCE_PORT
+from layerline.sources.uri import ClaimFile, parse_uri
+from layerline.spec import Model, Placement, Service, ShardGroup
+from layerline_operator.cluster import (
+    AVOIDS_ANNOTATION,
+    GROUP_LABEL,
+    ROLE_LABEL,
+    TEMPLATE_ANNOTATION,
+    Cluster,
+    Role,
+    fingerprint,
+    model_identity,
+)
+from layerline_operator.kube import Document
+from layerline_operator.overlay import overlay
+
+_CACHE = "/cache"
+_CLAIMS = "/claims"
+_STATE = "/state"
+# Only a bound: a pod exits as soon as its layers have moved or its streams have ended.
+_SERVING_GRACE_SECONDS = 300
+_SOURCE_GRACE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Images:
+    operator: str
+    shard: str
+    pull_policy: str | None = None
+    pull_secrets: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Template:
+    """What like pods have in common. A pod whose `version` differs is outdated."""
+
+    role: Role
+    group: str  # a group of shards, a source's model identity, or nothing
+    prefix: str
+    version: str
+    body: Document
+
+    def pod(self, suffix: str, avoid_nodes: Collection[str] = ()) -> Document:
+        annotations = {TEMPLATE_ANNOTATION: self.version}
+        body = self.body
+        if avoid_nodes:
+            annotations[AVOIDS_ANNOTATION] = ",".join(sorted(avoid_nodes))
+            body = _kept_off(body, sorted(avoid_nodes))
+        metadata = {"name": f"{self.prefix}-{suffix}", "annotations": annotations}
+        return dict(overlay(body, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}))
+
+
+def shard_template(cluster: Cluster, group: ShardGroup, images: Images) -> Template:
+    arguments = [f"--port={SHARD_PORT}", f"--health-port={HEALTH_PORT}", *["--gpu"] * group.wants_gpu]
+    container = {
+        "ports": _ports(shard=SHARD_PORT, health=HEALTH_PORT),
+        **_probes(SHARD_PORT, ready_seconds=2),
+    }
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": cluster.selector | {ROLE_LABEL: "shard"}},
+    }
+    spec = overlay(
+        _pod_spec("shard", arguments, images),
+        {"containers": [{"name": "shard", **container}], "topologySpreadConstraints": [spread]},
+    )
+    return _template(cluster, "shard", group.name, _placed(spec, "shard", group))
+
+
+def coordinator_template(cluster: Cluster, placement: Placement, images: Images) -> Template:
+    arguments = [
+        f"--port={HTTP_PORT}",
+        f"--control-port={CONTROL_PORT}",
+        f"--health-port={HEALTH_PORT}",
+        f"--state-file={_STATE}/directive.json",
+    ]
+    container = {
+        "name": "coordinator",
+        "ports": _ports(http=HTTP_PORT, control=CONTROL_PORT, health=HEALTH_PORT),
+        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
+        "volumeMounts": [{"name": "state", "mountPath": _STATE}],
+        **_probes(CONTROL_PORT, ready_seconds=1),
+    }
+    spec = overlay(
+        _pod_spec("coordinator", arguments, images),
+        {"containers": [container], "volumes": [{"name": "state", "emptyDir": {}}]},
+    )
+    return _template(cluster, "coordinator", "", _placed(spec, "coordinator", placement))
+
+
+def source_template(cluster: Cluster, model: Model, pinned: str | None, images: Images) -> Template:
+    # The pod that found the revision is as good as one that is told it.
+    unpinned = fingerprint(_source_body(model, None, images))
+    return _template(cluster, "source", model_identity(model), _source_body(model, pinned, images), unpinned)
+
+
+def service(cluster: Cluster, wanted: Service) -> Document:
+    spec = {
+        "type": wanted.type,
+        "selector": cluster.selector | {ROLE_LABEL: "coordinator"},
+        "ports": [{"name": "http", "port": HTTP_PORT, "targetPort": "http", "appProtocol": "http"}],
+    }
+    patch = {"metadata": {"annotations": wanted.annotations}, "spec": spec}
+    return dict(overlay(cluster.child("v1", "Service", cluster.name), patch))
+
+
+def endpoint(cluster: Cluster) -> str:
+    return f"http://{cluster.name}.{cluster.namespace}.svc:{HTTP_PORT}"
+
+
+def disruption_budget(cluster: Cluster, min_available: int) -> Document:
+    serving = {"key": ROLE_LABEL, "operator": "In", "values": ["shard", "coordinator"]}
+    spec = {
+        "minAvailable": min_available,
+        "selector": {"matchLabels": cluster.selector, "matchExpressions": [serving]},
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return cluster.child("policy/v1", "PodDisruptionBudget", cluster.name) | {"spec": spec}
+
+
+def _source_body(model: Model, pinned: str | None, images: Images) -> Document:
+    uri = parse_uri(model.uri)
+    options = {"port": SOURCE_PORT, "pinned": pinned, "endpoint": model.endpoint}
+    listening = {"tcpSocket": {"port": SOURCE_PORT}, "timeoutSeconds": 5}
+    container: Document = {
+        "name": "source",
+        "ports": _ports(source=SOURCE_PORT),
+        "resources": {"requests": {"cpu": "50m", "memory": "256Mi"}},
+        "startupProbe": listening | {"periodSeconds": 1, "failureThreshold": 300},
+    }
+    patch: Document = {"containers": [container], "terminationGracePeriodSeconds": _SOURCE_GRACE_SECONDS}
+    if isinstance(uri, ClaimFile):
+        options["claim-root"] = _CLAIMS
+        container["volumeMounts"] = [
+            {"name": "claim", "mountPath": f"{_CLAIMS}/{uri.claim}", "readOnly": True}
+        ]
+        claim = {"claimName": uri.claim, "readOnly": True}
+        patch["volumes"] = [{"name": "claim", "persistentVolumeClaim": claim}]
+    if secret := model.token_secret_ref:
+        container["env"] = [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret.document()}}]
+    arguments = [*(f"--{name}={value}" for name, value in options.items() if value), "--", model.uri]
+    return _placed(overlay(_pod_spec("source", arguments, images), patch), "source", model.source)
+
+
+def _pod_spec(role: Role, arguments: Sequence[str], images: Images) -> Document:
+    environment = {
+        "HOME": _CACHE,
+        "TMPDIR": _CACHE,
+        "LAYERLINE_CACHE_DIR": f"{_CACHE}/layerline",
+        "HF_HOME": f"{_CACHE}/huggingface",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    container = {
+        "name": role,
+        "image": images.shard if role == "shard" else images.operator,
+        "imagePullPolicy": images.pull_policy,
+        # The kubelet would expand $(NAME) in a URI, and with it the token.
+        "args": [argument.replace("$", "$$") for argument in (role, "--host=0.0.0.0", *arguments)],
+        "env": [{"name": name, "value": value} for name, value in environment.items()],
+        "volumeMounts": [{"name": "cache", "mountPath": _CACHE}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+    }
+    return {
+        "containers": [container],
+        "volumes": [{"name": "cache", "emptyDir": {}}],
+        "imagePullSecrets": [{"name": name} for name in images.pull_secrets],
+        "automountServiceAccountToken": False,
+        # A Service named layerline would otherwise set LAYERLINE_PORT, which is a flag.
+        "enableServiceLinks": False,
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "terminationGracePeriodSeconds": _SERVING_GRACE_SECONDS,
+    }
+
+
+def _ports(**numbers: int) -> list[Document]:
+    return [{"name": name, "containerPort": number} for name, number in numbers.items()]
+
+
+def _probes(port: int, ready_seconds: int) -> Document:
+    """A container has `started` once `port` listens, so from then on its silence means something."""
+    return {
+        "startupProbe": {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": 300},
+        "readinessProbe": {
+            "grpc": {"port": HEALTH_PORT, "service": READY_SERVICE},
+            "periodSeconds": ready_seconds,
+            "timeoutSeconds": 5,
+        },
+        "livenessProbe": {
+            "grpc": {"port": HEALTH_PORT},
+            "timeoutSeconds": 10,
+            "failureThreshold": 6,
+            "terminationGracePeriodSeconds": 1,
+        },
+    }
+
+
+def _placed(spec: Document, role: Role, placement: Placement) -> Document:
+    if placement.resources:
+        # Whole, since a default request could exceed the user's limit.
+        spec = spec | {"containers": [spec["containers"][0] | {"resources": placement.resources.document()}]}
+    spec = spec | {
+        "nodeSelector": placement.node_selector,
+        "tolerations": [toleration.document() for toleration in placement.tolerations],
+    }
+    metadata = {"annotations": {"kubectl.kubernetes.io/default-container": role}}
+    return dict(overlay({"metadata": metadata, "spec": spec}, placement.pod_template))
+
+
+def _template(cluster: Cluster, role: Role, group: str, body: Document, version: str = "") -> Template:
+    labels = {ROLE_LABEL: role, GROUP_LABEL: group, "app.kubernetes.io/component": role}
+    # Last, so that no pod template can move a pod to another namespace or owner.
+    owned = overlay(body, {"metadata": overlay(cluster.child_metadata(), {"labels": labels})})
+    prefix = f"{cluster.name}-{group if role == 'shard' else role}"
+    return Template(role, group, prefix, version or fingerprint(body), owned)
+
+
+def _kept_off(body: Document, nodes: Sequence[str]) -> Document:
+    path = ("spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
+    required: Any = body
+    for key in path:
+        required = required.get(key, {})
+    # Terms are alternatives, so each of the user's gets the exclusions, which take one name each.
+    exclusions = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    terms = required.get("nodeSelectorTerms") or [{}]
+    patch: Document = {
+        "nodeSelectorTerms": [
+            term | {"matchFields": term.get("matchFields", []) + exclusions} for term in terms
+        ]
+    }
+    for key in reversed(path):
+        patch = {key: patch}
+    return dict(overlay(body, patch))

@@ -1,0 +1,105 @@
+"""One resource's task: wakes on an event or a timer, converges, and writes the status if it changed."""
+
+import asyncio
+import contextlib
+import logging
+from datetime import UTC, datetime
+
+from layerline.errors import LayerlineError, Problem
+from layerline.spec import KIND, parse_spec
+from layerline_operator.children import Children
+from layerline_operator.cluster import Cluster
+from layerline_operator.kube import ApiDown, ApiRefusal, Document, Kube
+from layerline_operator.manifests import Images, endpoint
+from layerline_operator.replica import Replica
+from layerline_operator.status import build_status, changes, halted_status
+from layerline_operator.stored import Stored, config_map_name, from_config_map
+
+log = logging.getLogger(__name__)
+_PAUSE_SECONDS = {"Loading": 0.5, "Recovering": 0.5, "Pending": 1.0}
+_RESTING_SECONDS = 2.0
+_LEAST_PAUSE_SECONDS = 0.1
+
+
+class Reconciler:
+    def __init__(self, kube: Kube, cluster: Cluster, images: Images) -> None:
+        self._kube = kube
+        self._cluster = cluster
+        self._images = images
+        self._children = Children(kube, cluster)
+        self._replica: Replica | None = None
+        self._resource: Document = {}
+        self._woken = asyncio.Event()
+        self._stale = True
+
+    def wake(self) -> None:
+        """The resource or one of its pods has changed."""
+        self._stale = True
+        self._children.expire()
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Until the resource is deleted. Its children are left to the garbage collector."""
+        name = f"{self._cluster.namespace}/{self._cluster.name}"
+        try:
+            while True:
+                self._woken.clear()
+                try:
+                    if not await self._refresh():
+                        return
+                    await self._publish(await self._converge())
+                except (ApiDown, ApiRefusal) as error:
+                    log.warning("%s: %s", name, error)
+                    self._stale = True
+                await self._pause()
+        finally:
+            if self._replica:
+                await self._replica.close()
+
+    async def _refresh(self) -> bool:
+        cluster = self._cluster
+        if self._stale:
+            self._stale = False
+            self._resource = await self._kube.get(KIND, cluster.namespace, cluster.name) or {}
+        metadata = self._resource.get("metadata", {})
+        return metadata.get("uid") == cluster.uid and "deletionTimestamp" not in metadata
+
+    async def _converge(self) -> Document:
+        address = endpoint(self._cluster)
+        try:
+            spec = parse_spec(self._resource.get("spec"))
+            if self._replica is None:
+                body = await self._children.read("ConfigMap", config_map_name(self._cluster))
+                stored = from_config_map(body) if body else Stored()
+                self._replica = Replica(self._cluster, self._children, self._images, stored)
+            return build_status(await self._replica.converge(spec), address, self._resource, _now())
+        except LayerlineError as error:
+            problem = error.problem
+        except ApiRefusal as refusal:
+            problem = Problem(reason="ApiRefused", message=f"the API server refused the operator: {refusal}")
+        except ApiDown:
+            raise
+        except Exception as error:  # a fault of ours with one resource must not end its task
+            log.exception("%s/%s", self._cluster.namespace, self._cluster.name)
+            problem = Problem(reason="OperatorError", message=f"{error!r}; the operator's log has more")
+        return halted_status(problem, address, self._resource, _now())
+
+    async def _publish(self, status: Document) -> None:
+        before = self._resource.get("status", {})
+        if status == before:
+            return
+        metadata = {key: self._resource["metadata"][key] for key in ("namespace", "name", "uid")}
+        body = {"apiVersion": self._resource["apiVersion"], "kind": KIND, "metadata": metadata}
+        self._resource = await self._kube.apply(body | {"status": status}, "status")
+        for notice in changes(before, status):
+            await self._children.announce(notice)
+
+    async def _pause(self) -> None:
+        await asyncio.sleep(_LEAST_PAUSE_SECONDS)
+        phase = self._resource.get("status", {}).get("phase")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._woken.wait(), _PAUSE_SECONDS.get(phase, _RESTING_SECONDS))
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,40 @@
+"""Finds pods that are lost although the API server says that they run. No I/O and no clock."""
+
+from collections.abc import Collection, Sequence
+
+from layerline_operator.pods import Pod
+
+_LEAST_PATIENCE_SECONDS = 10.0
+_DETECTIONS_OF_PATIENCE = 3
+# By then Kubernetes has tainted a node that is really lost.
+_SUSPICION_SECONDS = 90.0
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._silent_since: dict[tuple[str, int], float] = {}
+        self._suspected_until: dict[str, float] = {}
+
+    def lost(self, pods: Sequence[Pod], heard: Collection[str], detection: float, now: float) -> list[Pod]:
+        """A container that is restarting is not silent, and its time starts again once it listens."""
+        # With no answer from any of several nodes, it is more likely the operator that is cut off.
+        cut_off = not heard and len({pod.node for pod in pods if pod.started}) > 1
+        silent = {
+            (pod.name, pod.restarts): pod
+            for pod in pods
+            if pod.name not in heard
+            and (pod.started or (pod.node and not pod.acknowledged))
+            and not (cut_off and pod.ready)
+        }
+        self._silent_since = {key: self._silent_since.get(key, now) for key in silent}
+        patience = max(_LEAST_PATIENCE_SECONDS, _DETECTIONS_OF_PATIENCE * detection)
+        lost = [pod for key, pod in silent.items() if now - self._silent_since[key] >= patience]
+        self._suspected_until |= {pod.node: now + _SUSPICION_SECONDS for pod in lost if pod.node}
+        return lost
+
+    def suspect_nodes(self, now: float) -> list[str]:
+        self._suspected_until = {node: until for node, until in self._suspected_until.items() if until > now}
+        return list(self._suspected_until)
+
+    def drop_suspicions(self) -> None:
+        self._suspected_until = {}
