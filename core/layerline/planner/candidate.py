@@ -20,6 +20,7 @@ class Candidate:
     threads: int = 1
     pin: LayerRange | None = None  # shards with equal pins divide that range between them
     holds: frozenset[int] = frozenset()
+    memory_pool: str | None = None  # equal for shards whose capacities are shares of the same memory
 
 
 class Limits(Record):

@@ -1,13 +1,16 @@
 """Plans that start from a running one: after a loss, for a better balance, and the steps in between."""
 
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from layerline.errors import LayerlineError
 from layerline.memory import MemoryModel
-from layerline.plan import Plan, pages_for
+from layerline.plan import PAGE_TOKENS, Plan, Sizing
 from layerline.planner.candidate import Candidate, Limits
 from layerline.planner.layout import Layout, layout_of, plan_layout
 from layerline.planner.split import Ranges, Splitter
@@ -28,7 +31,7 @@ def splitter_for(profile: ModelProfile, plan: Plan, shards: Sequence[Candidate])
 def replace_lost(profile: ModelProfile, plan: Plan, remaining: Sequence[Candidate]) -> Layout:
     """Gives the layers of stages that are not in `remaining` to idle shards, else to the survivors.
 
-    The context stays, and the pool shrinks as far as it must.
+    The context stays, and the pool shrinks only if no split holds all of it.
     """
     by_name = {shard.name: shard for shard in _holding(plan, remaining)}
     idle = [shard for shard in by_name.values() if not plan.layers_of(shard.name)]
@@ -41,19 +44,30 @@ def replace_lost(profile: ModelProfile, plan: Plan, remaining: Sequence[Candidat
             order += idle[lost.index(stage.shard) :: len(lost)]
     limits = Limits(context=plan.sizing.context, step_tokens=plan.sizing.step_tokens)
     choose = partial(Splitter.gentlest, busy={stage.shard for stage in plan.stages})
-    return plan_layout(profile, order if lost else order + idle, limits, choose, plan.sizing.pages)
+    order = order if lost else order + idle
+    with suppress(LayerlineError):
+        whole_pool = limits.model_copy(update={"cache_tokens": plan.sizing.pages * PAGE_TOKENS})
+        return plan_layout(profile, order, whole_pool, choose)
+    return plan_layout(profile, order, limits, choose, plan.sizing.pages)
 
 
-def spread(profile: ModelProfile, plan: Plan, shards: Sequence[Candidate], limits: Limits) -> Layout:
+def spread(
+    profile: ModelProfile,
+    plan: Plan,
+    shards: Sequence[Candidate],
+    limits: Limits,
+    most_pages: int | None = None,
+) -> Layout:
     """The best split that keeps the ring's order, with the newcomers wherever they disturb least."""
     by_name = {shard.name: shard for shard in _holding(plan, shards)}
     ring = [by_name.pop(stage.shard) for stage in plan.stages if stage.shard in by_name]
     newcomers = list(by_name.values())
+    choose = partial(Splitter.fastest, slack=_SLACK)
     layouts, refusals = [], []
     for position in reversed(range(len(ring) + 1)) if newcomers else [0]:
         order = [*ring[:position], *newcomers, *ring[position:]]
         try:
-            layouts.append(plan_layout(profile, order, limits, partial(Splitter.fastest, slack=_SLACK)))
+            layouts.append(plan_layout(profile, order, limits, choose, most_pages))
         except LayerlineError as refusal:
             refusals.append(refusal)
     if not layouts:
@@ -74,40 +88,47 @@ def step_towards(
     by_name = {shard.name: shard for shard in shards}
     order = [by_name[name] for name in _merged_order(plan, target)]
     old, goal = ranges_in(plan, order), ranges_in(target, order)
-    sizing = target.sizing.model_copy(update={"pages": min(plan.sizing.pages, target.sizing.pages)})
-    memory, layer_count = MemoryModel(profile, sizing), len(profile.layers)
-
-    def has_room(ranges: Ranges) -> bool:
-        return all(
-            all(layer in before for layer in after)
-            or shard.process
-            + memory.overlap(before, after)
-            + memory.workspace(max(before.stop, after.stop), shard.backend, shard.threads)
-            <= shard.capacity
-            for shard, before, after in zip(order, old, ranges, strict=True)
-        )
-
-    if has_room(goal):
+    pages = min(plan.sizing.pages, target.sizing.pages)
+    memory = MemoryModel(profile, target.sizing.model_copy(update={"pages": pages}))
+    if _has_room(memory, order, old, goal):
         return layout_of(splitter_for(profile, target, order), goal)
-    cuts, wanted = ([0, *accumulate(map(len, ranges))] for ranges in (old, goal))
-    if _between(wanted) != goal:
+
+    owners, wanted = ([i for i, layers in enumerate(ranges) for _ in layers] for ranges in (old, goal))
+    if any(a.stop > b.start for a, b in pairwise(filter(None, goal))):
         return None  # the stages change places
-    progress = True
-    while progress:
-        progress = False
-        for i in range(1, len(order)):
-            moved = [*cuts[:i], cuts[i] + (wanted[i] > cuts[i]) - (wanted[i] < cuts[i]), *cuts[i + 1 :]]
-            if moved != cuts and moved == sorted(moved) and has_room(_between(moved)):
-                cuts, progress = moved, True
-    if _between(cuts) == old or sizing.pages < pages_for(sizing.context):
+    before = None
+    while owners != before:
+        before = owners
+        for layer in [layer for layer, owner in enumerate(owners) if owner != wanted[layer]]:
+            moved = [*owners[:layer], wanted[layer], *owners[layer + 1 :]]
+            if moved == sorted(moved) and _has_room(memory, order, old, _ranges_of(moved, len(order))):
+                owners = moved
+    ranges = _ranges_of(owners, len(order))
+    if ranges == old:
         return None
-    return layout_of(
-        Splitter(profile, sizing, [(shard, range(layer_count)) for shard in order]), _between(cuts)
+    sizing = Sizing(
+        context=min(plan.sizing.context, target.sizing.context),
+        pages=pages,
+        step_tokens=min(plan.sizing.step_tokens, target.sizing.step_tokens),
     )
+    return layout_of(splitter_for(profile, plan.model_copy(update={"sizing": sizing}), order), ranges)
 
 
-def _between(cuts: Sequence[int]) -> Ranges:
-    return tuple(range(start, end) if start < end else range(0) for start, end in pairwise(cuts))
+def _has_room(memory: MemoryModel, shards: Sequence[Candidate], old: Ranges, new: Ranges) -> bool:
+    """A shard that only sheds layers needs no room, but what it holds may fill memory that it shares."""
+    spare: Counter[str] = Counter()
+    growing = set()
+    for shard, before, after in zip(shards, old, new, strict=True):
+        pool = shard.memory_pool or shard.name
+        workspace = memory.workspace(max(before.stop, after.stop), shard.backend, shard.threads)
+        spare[pool] += shard.capacity - shard.process - memory.overlap(before, after) - workspace
+        if after and (after.start < before.start or after.stop > before.stop):
+            growing.add(pool)
+    return all(spare[pool] >= 0 for pool in growing)
+
+
+def _ranges_of(owners: Sequence[int], shards: int) -> Ranges:
+    return tuple(range(bisect_left(owners, i), bisect_right(owners, i)) or range(0) for i in range(shards))
 
 
 def _merged_order(plan: Plan, target: Plan) -> list[str]:

@@ -1,10 +1,12 @@
 """Chooses the context, the split and the KV pool, in that order, or says why nothing fits."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from layerline.errors import LayerlineError
+from layerline.memory import headroom
 from layerline.plan import PAGE_TOKENS, LayerRange, MemoryEstimate, Sizing, pages_for
 from layerline.planner.candidate import Candidate, Limits
 from layerline.planner.pins import arrange
@@ -40,6 +42,8 @@ def plan_layout(
     most_pages: int | None = None,
 ) -> Layout:
     """`most_pages` caps a pool whose size the limits leave open."""
+    if not candidates:
+        raise LayerlineError("ModelDoesNotFit", "there is no shard to run the model")
     arranged = arrange(candidates, len(profile.layers))
 
     def splitter(context: int, pages: int | None = None) -> Splitter:
@@ -103,14 +107,22 @@ def _refusal(splitter: Splitter, shards: Sequence[Candidate], possible: int | No
     used, tokens = splitter.stages(ranges), splitter.sizing.pages * PAGE_TOKENS
     needed = sum(splitter.estimate(*stage).total for stage in used)
     additions = " and ".join(
-        f"{format_bytes(excess)} more on {stage[0].name}"
+        f"{_addition(excess)} more on {stage[0].name}"
         for stage in used
         if (excess := splitter.excess(*stage))
     )
+    smaller = "a KV cache" if possible and possible > splitter.sizing.context else "a context and KV cache"
     return LayerlineError(
         "ModelDoesNotFit",
         f"the model does not fit: with {tokens:,} tokens of KV cache it needs {format_bytes(needed)}, "
         f"the shards have {format_bytes(sum(max(0, shard.capacity) for shard in shards))} available, "
         f"and in whole layers {format_bytes(missing)} are missing. It would fit with {additions}"
-        + (f", or with a context and KV cache of {possible:,} tokens" if possible else ""),
+        + (f", or with {smaller} of {possible:,} tokens" if possible else ""),
     )
+
+
+def _addition(excess: int) -> str:
+    """What to add to a memory limit: a share of it goes to headroom, and it must not be rounded down."""
+    count = excess + headroom(2 * excess) - headroom(0) + 1
+    tenth = 1024 ** ((count.bit_length() - 1) // 10) / 10
+    return format_bytes(math.ceil(math.ceil(count / tenth) * tenth))

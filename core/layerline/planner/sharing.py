@@ -13,7 +13,9 @@ def candidates_from(
     states: Mapping[str, ShardState],
     pins: Mapping[str, LayerRange | None],
     threads: int | None,
+    leeway: int = 0,
 ) -> list[Candidate]:
+    """`leeway` is how many bytes of each memory's headroom may be planned with."""
     candidates = []
     for name, state in states.items():
         own = state.capabilities
@@ -31,13 +33,14 @@ def candidates_from(
         candidates.append(
             Candidate(
                 name=name,
-                capacity=state.memory.process + (room - headroom(state.memory.limit)) // len(pool),
+                capacity=state.memory.process + (room + leeway - headroom(state.memory.limit)) // len(pool),
                 process=state.memory.process,
                 bytes_per_second=bandwidth,
                 macs_per_second=compute,
                 backend=own.backend,
                 threads=shard_threads,
                 pin=pins[name],
+                memory_pool=state.memory.pool,
             )
         )
     return candidates
