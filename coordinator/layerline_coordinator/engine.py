@@ -10,7 +10,7 @@ from layerline.plan import Sizing
 from layerline.proto.layerline_pb2 import Generation, Step, StepResult
 from layerline.states import StageTiming
 from layerline_coordinator.scheduler import Outcome, Scheduler
-from layerline_coordinator.sequence import Sequence
+from layerline_coordinator.sequence import Sequence, Token
 from layerline_coordinator.ticket import Ticket
 
 MAX_REQUESTS = 1024
@@ -95,7 +95,7 @@ class Engine:
         # The shards first: they are idle until they get the next step.
         self._pump()
         self._deliver(outcomes)
-        if any(sample.token for sample in result.samples):
+        if any(isinstance(item, Token) for _, item in outcomes):  # so it went through every stage
             self._timings.append(list(result.layer_seconds))
             self._timed_steps += 1
         self._progressed.set()

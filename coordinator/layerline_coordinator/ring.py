@@ -19,7 +19,7 @@ _SWITCHING = Problem(reason="Switching", message="the ring is switching to a new
 
 
 class LinkError(LayerlineError):
-    def __init__(self, message: str, shards: tuple[str, ...]) -> None:
+    def __init__(self, message: str, shards: tuple[str, str]) -> None:
         super().__init__(LINK_FAILED, message)
         self.shards = shards
 
@@ -57,6 +57,11 @@ class Ring:
 
         return self.engine.serving and self.plan is not None and essence(self.plan) == essence(plan)
 
+    @property
+    def switching(self) -> bool:
+        """Between two rings by choice, not by a loss."""
+        return self.engine.outage == _SWITCHING
+
     def close(self, why: Problem) -> None:
         self.engine.disconnect(why)
         while self._attachments:
@@ -75,6 +80,11 @@ class Ring:
             await self._make_room(plan, old, pages)
             if not self.runs(plan):
                 await together(self._load(plan, stage, pages) for stage in plan.stages)
+                # One that restarted unnoticed has taken these orders too, but has no KV. One that restarts
+                # from now on has no layers and refuses the next order, so the pause need not ask again.
+                await self._roster.refresh(plan.stages)
+                if any(self._incarnation(stage) != incarnations[stage.shard] for stage in plan.stages):
+                    raise LayerlineError(SHARD_LOST, "a shard restarted while the layers were loading")
                 if old:
                     await self._move_kv(old, plan, incarnations)
                 await self._switch(plan, incarnations, pages)
@@ -162,7 +172,7 @@ class Ring:
                 await link.activate(self._activation(plan, stage, following))
             except LayerlineError as error:
                 if error.reason == LINK_FAILED and following:
-                    raise LinkError(f"{stage.shard} {error}", (following.shard, stage.shard)) from None
+                    raise LinkError(f"{stage.shard} {error}", (stage.shard, following.shard)) from None
                 raise
             on_result = partial(self._on_result, following or stage)
             on_break = partial(self._break, stage, f"the stream to shard {stage.shard} broke")
@@ -173,11 +183,7 @@ class Ring:
             await together(
                 join(stage, following) for stage, following in zip_longest(plan.stages, plan.stages[1:])
             )
-            # A shard that restarted since it was last asked has taken every order, but has no KV.
-            await self._roster.refresh(plan.stages)
-            if len(self._attachments) < len(plan.stages) or any(
-                self._incarnation(stage) != incarnations[stage.shard] for stage in plan.stages
-            ):
+            if len(self._attachments) < len(plan.stages):
                 raise LayerlineError(SHARD_LOST, "a shard was lost while the ring was being joined")
         except BaseException:
             self.close(self.engine.outage or _SWITCHING)

@@ -17,7 +17,8 @@ class Peer:
     name: str
     link: ShardLink
     state: ShardState | None = None  # None while it does not answer
-    asked: bool = False
+    questions: int = 0
+    settled: int = 0  # the latest question to be answered or given up on
     heartbeat: "asyncio.Task[None]" = field(init=False)
 
 
@@ -40,20 +41,25 @@ class Roster:
         peer = self._peers.get((assignment.shard, assignment.address))
         return peer.state if peer else None
 
+    @property
+    def unreachable(self) -> tuple[str, ...]:
+        return tuple(address for (_, address), peer in self._peers.items() if peer.settled and not peer.state)
+
     async def follow(self, assignments: Iterable[Assignment]) -> None:
         wanted = dict.fromkeys((assignment.shard, assignment.address) for assignment in assignments)
         for name, address in [key for key in wanted if key not in self._peers]:
             peer = self._peers[name, address] = Peer(name, self._connect(address))
             peer.heartbeat = asyncio.create_task(self._beat(peer))
-        for key in [key for key in self._peers if key not in wanted]:
-            peer = self._peers.pop(key)
+        dropped = [self._peers.pop(key) for key in list(self._peers) if key not in wanted]
+        for peer in dropped:
             peer.heartbeat.cancel()
-            await peer.link.close()
+        if dropped:
+            await asyncio.shield(asyncio.gather(*(peer.link.close() for peer in dropped)))
 
     async def refresh(self, assignments: Iterable[Assignment], timeout: float | None = None) -> None:
         """Asks again now. Those known to be silent are left to their heartbeat."""
         peers = {
-            id(peer): peer for peer in map(self.__getitem__, assignments) if peer.state or not peer.asked
+            id(peer): peer for peer in map(self.__getitem__, assignments) if peer.state or not peer.settled
         }
         await asyncio.gather(*(self._ask(peer, timeout or self._timeout) for peer in peers.values()))
 
@@ -72,10 +78,13 @@ class Roster:
             await asyncio.sleep(self._interval if peer.state else _ABSENT_SECONDS)
 
     async def _ask(self, peer: Peer, timeout: float) -> None:
+        question = peer.questions = peer.questions + 1
         try:
             state = await peer.link.describe(self._caller, timeout)
         except LayerlineError:
             state = None
-        before, peer.state, peer.asked = peer.state, state, True
+        if question < peer.settled:
+            return  # a later question has had its answer
+        before, peer.state, peer.settled = peer.state, state, question
         if (before and before.incarnation) != (state and state.incarnation):
             self._on_change(peer, before is not None)

@@ -117,6 +117,7 @@ class Scheduler:
         """The ring is gone. Running a span again writes the same bits, so unconfirmed ones are resent."""
         rebuilding = any(flight.step.stop_layer for flight in self._flights.values())
         self._flights.clear()
+        self.pages.touch_all()
         for sequence in [*self.running, *self.waiting]:
             sequence.sent, sequence.sampling_in_flight = sequence.confirmed, False
         if rebuilding:

@@ -5,8 +5,9 @@ import contextlib
 import logging
 import uuid
 from collections.abc import Callable, Collection
+from itertools import pairwise
 
-from layerline.errors import SHARD_BUSY, SHARD_LOST, TRANSIENT, LayerlineError, Problem
+from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, TRANSIENT, LayerlineError, Problem
 from layerline.plan import Assignment, Directive, Plan
 from layerline.states import Caller, CoordinatorState, Counters
 from layerline_coordinator.engine import Engine
@@ -20,7 +21,7 @@ _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 15.0
 # Its stream has broken already, so a shard that is alive gets only a moment to say so.
 _SUSPECT_SECONDS = 0.5
-_DISTRUST_SECONDS = 30.0
+_AVOID_LINK_SECONDS = 30.0
 
 
 class Supervisor:
@@ -38,7 +39,7 @@ class Supervisor:
         self._changing_to: Plan | None = None
         self._finished: Plan | None = None  # switched to, and with nothing left over from the plan before
         self._suspects: list[Assignment] = []
-        self._distrusted: dict[str, float] = {}
+        self._broken_links: dict[tuple[str, str], float] = {}  # from shard, to shard: avoided until when
         self._problem: Problem | None = None
         self._recoveries = self._moves = 0
         self.directive = directive
@@ -46,7 +47,7 @@ class Supervisor:
         self._task = asyncio.create_task(self._run())
 
     def apply(self, directive: Directive) -> None:
-        self.directive, self._wanted, self._problem = directive, directive.plan, None
+        self.directive, self._problem = directive, None
         self._led = False  # so a new directive may take the shards back from a rival
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.engine.hold_seconds = directive.patience.hold_seconds
@@ -59,8 +60,7 @@ class Supervisor:
         plan = self._ring.plan
         timings = self.engine.timings() if self.engine.serving else []
         # The moment between two rings is no outage.
-        switching = self.engine.outage is not None and self.engine.outage.reason == "Switching"
-        up = self.engine.serving or (switching and self._changing_to is not None and self.directive.overlap)
+        up = self.engine.serving or (self._ring.switching and self.directive.overlap)
         return CoordinatorState(
             phase="Serving" if up else "Interrupted" if plan else "Idle",
             epoch=self._ring.epoch,
@@ -68,6 +68,7 @@ class Supervisor:
             plan=plan,
             changing_to=self._changing_to,
             problem=self._problem,
+            unreachable=self.roster.unreachable,
             timings={
                 stage.shard: timing
                 for stage, timing in zip(plan.stages if plan else (), timings, strict=False)
@@ -112,80 +113,93 @@ class Supervisor:
         if not self.engine.serving:
             self.engine.outage = error.problem
         if isinstance(error, LinkError):
-            # Either end may be at fault: the far one is left out first, and the near one next.
-            now = asyncio.get_running_loop().time()
-            shard = next(
-                (name for name in error.shards if self._distrusted.get(name, 0) <= now), error.shards[0]
-            )
-            self._distrusted[shard] = now + _DISTRUST_SECONDS
+            self._broken_links[error.shards] = asyncio.get_running_loop().time() + _AVOID_LINK_SECONDS
         if error.reason in TRANSIENT:
             return _FIRST_RETRY_SECONDS if not self.engine.serving else _ROUND_SECONDS
         self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
         return self._retry_seconds
 
     async def _round(self) -> None:
-        directive, ring = self.directive, self._ring
-        plans = [self._wanted, *filter(None, [ring.plan]), *directive.standbys, directive.plan]
-        await self.roster.follow(shard for plan in plans for shard in plan.assignments)
+        directive = self.directive
+        known = [directive.plan, *directive.standbys, *filter(None, [self._ring.plan])]
+        await self.roster.follow(shard for plan in known for shard in plan.assignments)
         leaving = [shard for shard in directive.plan.stages if shard.shard in directive.vacate]
         self.engine.admit(not leaving)
         if leaving:
             await self._vacate(leaving)
-        elif self.engine.serving and self._finished == self._wanted:
-            await self._dismiss_idle()
-        else:
-            await self._carry_out(await self._choose([self._wanted] if self.engine.serving else plans))
-            await self._dismiss_idle()
+        plans = self._preferences()
+        if not (self.engine.serving and self._finished == plans[0]):
+            await self._carry_out(await self._choose(plans), overlap=directive.overlap)
+        await self._dismiss_idle(directive.plan.assignments)
+
+    def _preferences(self) -> list[Plan]:
+        """The plans that may be switched to now, best first."""
+        directive, last = self.directive, self._ring.plan
+        if last is None:
+            return [directive.plan, *directive.standbys]
+        # Whether there is room for the overlap was worked out for one running plan, and for no other.
+        applies = directive.replaces in (None, tuple(last.stages))
+        if self.engine.serving:
+            return [directive.plan if applies or self._ring.runs(directive.plan) else last]
+        # Going back to where the KV is spares recomputing it, and a move can then be made live.
+        resume = directive.replaces and (directive.overlap or not applies)
+        return [*((last, directive.plan) if resume else (directive.plan, last)), *directive.standbys]
 
     async def _choose(self, plans: list[Plan]) -> Plan:
         suspects, self._suspects = self._suspects, []
         stages = [stage for plan in plans for stage in plan.stages]
         await self.roster.refresh([shard for shard in suspects if shard in stages], _SUSPECT_SECONDS)
         await self.roster.refresh(stages)
-        states = [state for stage in stages if (state := self.roster[stage].state)]
-        if self._led and any(s.coordinator != self._identity and s.epoch > self._ring.epoch for s in states):
+        if self._is_deposed():
             raise LayerlineError(SHARD_BUSY, "another coordinator has taken the shards")
         possible = [plan for plan in plans if all(self.roster[stage].state for stage in plan.stages)]
         if not possible:
             silent = [stage.shard for stage in plans[0].stages if not self.roster[stage].state]
             raise LayerlineError(SHARD_LOST, f"no answer from shard {', '.join(silent)}")
-        now = asyncio.get_running_loop().time()
-        return min(
-            possible, key=lambda plan: any(self._distrusted.get(s.shard, 0) > now for s in plan.stages)
-        )
+        plan = min(possible, key=lambda plan: (bool(self._broken_link(plan)), self._enlists_stopping(plan)))
+        if self.engine.serving and not self._ring.runs(plan) and (link := self._broken_link(plan)):
+            raise LayerlineError(LINK_FAILED, f"shard {link[0]} cannot reach shard {link[1]}")
+        return plan
 
-    async def _carry_out(self, plan: Plan) -> None:
-        directive, ring = self.directive, self._ring
+    def _is_deposed(self) -> bool:
+        ours = self._ring.plan.stages if self._led and self._ring.plan else []
+        states = filter(None, map(self.roster.state_of, ours))
+        return any(state.coordinator != self._identity and state.epoch > self._ring.epoch for state in states)
+
+    def _broken_link(self, plan: Plan) -> tuple[str, str] | None:
+        now, links = asyncio.get_running_loop().time(), pairwise(stage.shard for stage in plan.stages)
+        return next((link for link in links if self._broken_links.get(link, now) > now), None)
+
+    def _enlists_stopping(self, plan: Plan) -> bool:
+        last = self._ring.plan
+        newcomers = [stage for stage in plan.stages if not (last and last.layers_of(stage.shard))]
+        return any(state and state.stopping for state in map(self.roster.state_of, newcomers))
+
+    async def _carry_out(self, plan: Plan, *, overlap: bool) -> None:
+        ring = self._ring
         before, serving, unchanged = ring.plan, self.engine.serving, ring.runs(plan)
         seen = [state.epoch for shard in plan.assignments if (state := self.roster[shard].state)]
         self._changing_to, self._finished = plan, None
         try:
-            await ring.change_to(
-                plan, max([ring.epoch, *seen]) + 1, overlap=directive.overlap and plan == directive.plan
-            )
+            await ring.change_to(plan, max([ring.epoch, *seen]) + 1, overlap=overlap)
         finally:
             if ring.plan is plan and self.engine.serving and not unchanged:
                 self._led = True
                 self._moves += serving
                 self._recoveries += before is not None and not serving
                 log.info("epoch %d serves layers %s", ring.epoch, plan.split)
-                if directive is self.directive:
-                    self._wanted = plan
         self._changing_to, self._finished, self._problem = None, plan, None
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        if self._wanted != plan:
+        if self._preferences() != [plan]:
             self._wake.set()
 
-    async def _dismiss_idle(self) -> None:
-        plan = self._wanted
-        if plan != self._finished:
-            return
-        known = {
-            (shard.shard, shard.address): shard
-            for shard in (*self.directive.plan.assignments, *plan.assignments)
-        }
-        for shard in known.values():
-            state = self.roster[shard].state
+    async def _dismiss_idle(self, shards: Collection[Assignment]) -> None:
+        plan = self._finished
+        if plan is None or self._preferences() != [plan]:
+            return  # the next plan may want what they hold
+        self._problem = None
+        for shard in (*shards, *plan.assignments):
+            state = self.roster.state_of(shard)
             if state and not plan.layers_of(shard.shard) and state.phase != "Standby":
                 self._ring.epoch = max(self._ring.epoch, state.epoch + (state.coordinator != self._identity))
                 with contextlib.suppress(LayerlineError):  # the next round tries again
@@ -212,6 +226,10 @@ class Supervisor:
 
     def _on_peer_change(self, peer: Peer, lost: bool) -> None:
         running, changing = self._ring.plan, self._changing_to
+        # It was the shard, then, and not its links.
+        self._broken_links = {
+            link: until for link, until in self._broken_links.items() if peer.name not in link
+        }
         if lost and self.engine.serving and running and running.layers_of(peer.name):
             self._ring.close(Problem(reason=SHARD_LOST, message=f"shard {peer.name} stopped answering"))
             self._interrupt()

@@ -98,6 +98,8 @@ class Directive(Record):
     plan: Plan
     # Whether each shard has room for its old and new layers at once, so that the old plan can serve on.
     overlap: bool = False
+    # The stages that served when it was made. While others serve, it waits to be made anew. None: any.
+    replaces: tuple[Assignment, ...] | None = None
     standbys: tuple[Plan, ...] = ()  # for the loss of a shard or a node, best first
     vacate: tuple[str, ...] = ()  # shards that must go although their layers have nowhere to
     patience: Patience = Patience()

@@ -129,5 +129,6 @@ class CoordinatorState(Record):
     plan: Plan | None  # the last that it switched to, which may be a standby
     changing_to: Plan | None  # while a transition is under way
     problem: Problem | None  # why it is not serving the directive's plan
+    unreachable: tuple[str, ...] = ()  # addresses of the shards that do not answer it
     timings: dict[str, StageTiming] = {}
     counters: Counters = Counters()

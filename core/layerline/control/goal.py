@@ -56,6 +56,9 @@ class Decision(Record):
     standby_basis: str  # likewise for the standbys
     target: Plan  # where the directive's plan is a step towards
     directive: Directive
+    limits: Limits = Limits()  # those of `intent`, with the context that was chosen
+    makeshift: bool = False  # `target` only makes up for a loss, and is chosen anew once all shards are there
+    refusal: Problem | None = None  # why the user's latest change cannot be carried out
     shortage: Problem | None = None  # why the layers of a lost or leaving shard have nowhere to go
     slowdowns: dict[str, float] = {}  # measured while serving, against each shard's probe
     unsurvivable: tuple[str, ...] = ()  # nodes, or shards on no known node, whose loss has no standby

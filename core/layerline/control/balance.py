@@ -1,0 +1,69 @@
+"""Judges from the stages' step times whether another split would be faster by enough, and for long enough."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import fmean
+
+from layerline.control.decide import respread
+from layerline.control.situation import Situation
+from layerline.errors import LayerlineError
+from layerline.plan import Plan
+from layerline.planner import Limits
+from layerline.planner.changes import ranges_in, splitter_for
+from layerline.states import StageTiming
+
+
+class BalanceWatch:
+    def __init__(self) -> None:
+        self._calm_since: float | None = None
+        self._skewed_since: int | None = None  # in steps timed under this plan
+
+    def restart(self) -> None:
+        self._calm_since = self._skewed_since = None
+
+    def judge(
+        self, now: Situation, plan: Plan, limits: Limits, timings: Mapping[str, StageTiming], time: float
+    ) -> tuple[Situation, float] | None:
+        """If layers should move: the situation with speeds as measured, and by what share `plan` lags."""
+        policy, skewed_since = now.goal.rebalancing, self._skewed_since
+        self._skewed_since = None
+        if self._calm_since is None:
+            self._calm_since = time
+        timed = all(stage.shard in timings for stage in plan.stages)
+        if not (policy.enabled and timed and time - self._calm_since >= policy.cooldown_seconds):
+            return None
+        measured = replace(now, slowdowns={**now.slowdowns, **_slowdowns(now, plan, timings)})
+        lag, samples = _lag(measured, plan, limits), min(timing.samples for timing in timings.values())
+        if lag <= policy.threshold:
+            return None
+        self._skewed_since = samples if skewed_since is None else min(skewed_since, samples)
+        if samples - self._skewed_since < policy.min_samples:
+            return None
+        self.restart()
+        return measured, lag
+
+
+def _slowdowns(now: Situation, plan: Plan, timings: Mapping[str, StageTiming]) -> dict[str, float]:
+    """How much slower than its probe each stage runs, taking the one that keeps its promise best as 1."""
+    unadjusted = replace(now, slowdowns={}).candidates
+    layer_bytes = fmean(layer.weight_bytes for layer in now.profile.layers)
+    layer_macs = fmean(layer.macs for layer in now.profile.layers)
+    ratios = {}
+    for stage in plan.stages:
+        shard = unadjusted[stage.shard]
+        promised = layer_bytes / shard.bytes_per_second + layer_macs / shard.macs_per_second
+        ratios[stage.shard] = max(timings[stage.shard].seconds_per_layer, 1e-9) / promised
+    return {name: ratio / min(ratios.values()) for name, ratio in ratios.items()}
+
+
+def _lag(now: Situation, plan: Plan, limits: Limits) -> float:
+    """By what share the slowest stage of `plan` is slower than that of the best split."""
+
+    def bottleneck(of: Plan) -> int:
+        shards = [now.candidates[stage.shard] for stage in of.stages]
+        return splitter_for(now.profile, of, shards).bottleneck(ranges_in(of, shards))
+
+    try:
+        return bottleneck(plan) / bottleneck(respread(now, plan, now.workers(plan), limits)) - 1
+    except LayerlineError:
+        return 0.0
