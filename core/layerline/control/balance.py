@@ -12,31 +12,40 @@ from layerline.planner import Limits
 from layerline.planner.changes import ranges_in, splitter_for
 from layerline.states import StageTiming
 
+_CHECKS = 4  # in the course of `min_samples` steps; each costs a planning
+
 
 class BalanceWatch:
     def __init__(self) -> None:
-        self._calm_since: float | None = None
-        self._skewed_since: int | None = None  # in steps timed under this plan
+        self.restart()
 
     def restart(self) -> None:
-        self._calm_since = self._skewed_since = None
+        self._calm_since: float | None = None
+        # Both in steps timed under this plan.
+        self._judged_at: int | None = None
+        self._skewed_since: int | None = None
 
     def judge(
         self, now: Situation, plan: Plan, limits: Limits, timings: Mapping[str, StageTiming], time: float
     ) -> tuple[Situation, float] | None:
         """If layers should move: the situation with speeds as measured, and by what share `plan` lags."""
-        policy, skewed_since = now.goal.rebalancing, self._skewed_since
-        self._skewed_since = None
+        policy = now.goal.rebalancing
         if self._calm_since is None:
             self._calm_since = time
         timed = all(stage.shard in timings for stage in plan.stages)
         if not (policy.enabled and timed and time - self._calm_since >= policy.cooldown_seconds):
+            self._skewed_since = None
             return None
+        samples = min(timing.samples for timing in timings.values())
+        if self._judged_at is not None and 0 <= samples - self._judged_at < policy.min_samples / _CHECKS:
+            return None
+        self._judged_at = samples
         measured = replace(now, slowdowns={**now.slowdowns, **_slowdowns(now, plan, timings)})
-        lag, samples = _lag(measured, plan, limits), min(timing.samples for timing in timings.values())
+        lag = _lag(measured, plan, limits)
         if lag <= policy.threshold:
+            self._skewed_since = None
             return None
-        self._skewed_since = samples if skewed_since is None else min(skewed_since, samples)
+        self._skewed_since = samples if self._skewed_since is None else min(self._skewed_since, samples)
         if samples - self._skewed_since < policy.min_samples:
             return None
         self.restart()

@@ -1,0 +1,50 @@
+"""A model whose arithmetic is hashing, so that any wrong, missing or stale KV changes the token."""
+
+from layerline.profile import ModelProfile, PartProfile
+
+MIB = 1 << 20
+LAYER_BYTES = 100 * MIB
+VOCABULARY = 500
+STOP_TOKEN = 0
+
+
+def profile(layers, context, kv_bytes_per_token, tied=False):
+    return ModelProfile(
+        architecture="llama",
+        context=context,
+        hidden=64,
+        feed_forward=128,
+        attention_width=192,
+        vocabulary=VOCABULARY,
+        embedding_bytes=30 * MIB,
+        layers=(PartProfile(weight_bytes=LAYER_BYTES, macs=1000, kv_bytes_per_token=kv_bytes_per_token),)
+        * layers,
+        head=PartProfile(weight_bytes=30 * MIB, macs=1000),
+        tied=tied,
+    )
+
+
+def key_of(x, layer, position):
+    return hash((x, layer, position))
+
+
+def output_of(x, sum_of_keys):
+    return hash((x, sum_of_keys))
+
+
+def token_of(x, seed, position):
+    return hash((x, seed, position)) % VOCABULARY
+
+
+def answer(layers, prompt, seed, most):
+    """What one undisturbed machine would say. It knows nothing of pages, steps or shards."""
+    tokens, sums = list(prompt), [0] * layers
+    for position, x in enumerate(tokens):
+        for layer in range(layers):
+            sums[layer] += key_of(x, layer, position)
+            x = output_of(x, sums[layer])
+        if position + 1 == len(tokens):
+            tokens.append(token_of(x, seed, position + 1))
+            if tokens[-1] == STOP_TOKEN or len(tokens) == len(prompt) + most:
+                break
+    return tokens[len(prompt) :]

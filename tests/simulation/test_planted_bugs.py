@@ -1,0 +1,106 @@
+"""Each of the simulation's checks can fail: a bug is planted in the real code, and some seed must find it."""
+
+import pytest
+
+from layerline.control import decide
+from layerline.planner import changes
+from layerline_coordinator import ring
+from layerline_coordinator.page_table import PageTable
+from layerline_coordinator.ring import Ring
+from layerline_coordinator.scheduler import Scheduler
+from layerline_coordinator.supervisor import Supervisor
+from simulation.scenario import run_seed
+
+_BAD_KV = "a token is wrong|starts past the positions"
+
+
+def lost_kv_is_not_rebuilt(patch):
+    patch(Scheduler, "lose_layers", lambda self, below: None)
+
+
+def pages_written_during_a_copy_are_missed(patch):
+    real = Scheduler.take_written
+    patch(Scheduler, "take_written", lambda self, everything=False: real(self, everything=True) * everything)
+
+
+def a_page_is_given_out_twice(patch):
+    real = PageTable.take
+    patch(PageTable, "take", lambda self, count: [page or 1 for page in real(self, count)])
+
+
+def steps_lost_with_the_ring_are_not_resent(patch):
+    patch(Scheduler, "forget_flights", lambda self: self._flights.clear())
+
+
+def a_page_is_never_given_back(patch):
+    real = PageTable.give_back
+    patch(PageTable, "give_back", lambda self, pages: real(self, [page for page in pages if page != 5]))
+
+
+def shards_are_not_told_of_free_pages(patch):
+    patch(PageTable, "take_touched", lambda self: [])
+
+
+def a_move_ignores_the_overlap(patch):
+    patch(changes, "_has_room", lambda *_: True)
+
+
+def a_move_is_not_made_live(patch):
+    patch(decide, "step_towards", lambda *_: None)
+
+
+def survivors_drop_their_layers(patch):
+    real = Ring.change_to
+
+    async def change_to(self, plan, epoch, *, overlap):
+        self.epoch = epoch
+        for stage in [] if self.engine.serving else plan.stages:
+            self._forget(stage, keep=())
+            await self._roster[stage].link.release(ring.ReleaseOrder(**self._order(plan), keep=(), pages=1))
+        await real(self, plan, epoch, overlap=overlap)
+
+    patch(Ring, "change_to", change_to)
+
+
+def a_recovery_halves_the_context(patch):
+    def replace_lost(profile, plan, remaining):
+        sizing = plan.sizing.model_copy(update={"context": plan.sizing.context // 2})
+        return changes.replace_lost(profile, plan.model_copy(update={"sizing": sizing}), remaining)
+
+    patch(decide, "replace_lost", replace_lost)
+
+
+def a_standby_leaves_the_lost_layers_out(patch):
+    def standbys(now, plan):
+        return (plan.model_copy(update={"assignments": plan.assignments[1:]}),), ()
+
+    patch(decide, "_standbys", standbys)
+
+
+def the_coordinator_never_rests(patch):
+    patch(Supervisor, "_finished", property(lambda self: None, lambda self, plan: None), raising=False)
+    patch(Supervisor, "_preferences", lambda self: [self.directive.plan])
+
+
+PLANTED = {
+    lost_kv_is_not_rebuilt: _BAD_KV,
+    pages_written_during_a_copy_are_missed: _BAD_KV,
+    a_page_is_given_out_twice: _BAD_KV,
+    steps_lost_with_the_ring_are_not_resent: "never answers every request",
+    a_page_is_never_given_back: "pages leak in the page table|never answers every request",
+    shards_are_not_told_of_free_pages: "pages leak on",
+    a_move_ignores_the_overlap: "is over its memory",
+    a_move_is_not_made_live: "a planned move re",
+    survivors_drop_their_layers: "survivors reload",
+    a_recovery_halves_the_context: "the context dropped",
+    a_standby_leaves_the_lost_layers_out: "not covered once",
+    the_coordinator_never_rests: "the plan changes after Ready",
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED, ids=lambda bug: bug.__name__)
+def test_the_simulation_catches(bug, monkeypatch):
+    bug(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match=f"(?s)({PLANTED[bug]}).*LAYERLINE_SIMULATION_SEED="):
+        for seed in range(100):
+            run_seed(seed)
