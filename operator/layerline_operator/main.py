@@ -32,7 +32,8 @@ def run_operator(
     health_port: int,
 ) -> None:
     """Serves `namespace`, or with None all of them, until SIGTERM."""
-    logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # a line for every event
+    for chatty in ("kopf.objects", "aiohttp.access"):  # a line for every event and every probe
+        logging.getLogger(chatty).setLevel(logging.WARNING)
     images = Images(operator_image, shard_image, image_pull_policy, tuple(image_pull_secrets))
     asyncio.run(_serve(namespace, images, health_port))
 

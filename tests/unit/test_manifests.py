@@ -1,0 +1,137 @@
+import pytest
+
+from layerline.spec import parse_spec
+from layerline_operator import manifests
+from layerline_operator.cluster import Cluster
+from layerline_operator.manifests import Images
+from layerline_operator.overlay import overlay
+from layerline_operator.pods import read_pod
+
+CLUSTER = Cluster("team", "smol", "uid-1")
+IMAGES = Images("operator:1", "shard:1", "Never", ("registry",))
+
+
+def spec_with(model=None, **group):
+    return parse_spec({"model": model or {"uri": "hf://org/repo"}, "shards": [{"name": "a", **group}]})
+
+
+def shard(images=IMAGES, **group):
+    return manifests.shard_template(CLUSTER, spec_with(**group).shards[0], images)
+
+
+def source(pinned=None, **model):
+    return manifests.source_template(CLUSTER, spec_with(model).model, pinned, IMAGES)
+
+
+def container(template):
+    return template.pod("x")["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize(
+    ("template", "name", "image"),
+    [
+        (shard(), "smol-a-x", "shard:1"),
+        (
+            manifests.coordinator_template(CLUSTER, spec_with().coordinator, IMAGES),
+            "smol-coordinator-x",
+            "operator:1",
+        ),
+        (source(uri="pvc://claim/a.gguf"), "smol-source-x", "operator:1"),
+    ],
+    ids=["shard", "coordinator", "source"],
+)
+def test_every_pod_is_owned_and_has_no_token(template, name, image):
+    pod = template.pod("x")
+    assert CLUSTER.owns(pod)
+    seen = read_pod(pod)
+    assert (seen.name, seen.role, seen.group, seen.version) == (
+        name,
+        template.role,
+        template.group,
+        template.version,
+    )
+    assert pod["spec"]["automountServiceAccountToken"] is pod["spec"]["enableServiceLinks"] is False
+    assert pod["spec"]["imagePullSecrets"] == [{"name": "registry"}]
+    assert (container(template)["image"], container(template)["imagePullPolicy"]) == (image, "Never")
+    assert container(template)["securityContext"]["readOnlyRootFilesystem"]
+
+
+def test_placement_reaches_the_pod():
+    limits, toleration = {"nvidia.com/gpu": 1}, {"key": "gpu", "operator": "Exists", "tolerationSeconds": 0}
+    template = shard(resources={"limits": limits}, nodeSelector={"disk": "ssd"}, tolerations=[toleration])
+    pod = template.pod("x")["spec"]
+    assert (pod["nodeSelector"], pod["tolerations"]) == ({"disk": "ssd"}, [toleration])
+    assert container(template)["resources"]["limits"] == limits
+    assert "--gpu" in container(template)["args"]
+    assert "--gpu" not in container(shard())["args"]
+
+
+def test_a_small_limit_does_not_meet_a_larger_default_request():
+    template = source(uri="hf://org/repo", source={"resources": {"limits": {"memory": "200Mi"}}})
+    assert not container(template)["resources"]["requests"]
+
+
+def test_only_what_is_in_the_pod_outdates_it():
+    version = shard().version
+    assert shard(count=5, spares=2, layers={"start": 0, "end": 4}).version == version
+    assert shard(resources={"limits": {"memory": "1Gi"}}).version != version
+    assert shard(Images("operator:1", "shard:2", "Never", ("registry",))).version != version
+    assert source("sha256:1", uri="pvc://c/a.gguf").version == source(uri="pvc://c/a.gguf").version
+
+
+def test_a_users_text_is_neither_expanded_nor_taken_for_a_flag():
+    template = source("abc/Q8_0.v1", uri="hf://org/repo/$(HF_TOKEN).gguf", endpoint="https://m/$(HF_TOKEN)")
+    assert container(template)["args"][-4:] == [
+        "--pinned=abc/Q8_0.v1",
+        "--endpoint=https://m/$$(HF_TOKEN)",
+        "--",
+        "hf://org/repo/$$(HF_TOKEN).gguf",
+    ]
+    assert read_pod(template.pod("x")).pinned
+
+
+def test_a_pod_template_adds_to_the_pod_but_cannot_disown_it():
+    template = shard(
+        podTemplate={
+            "metadata": {
+                "name": "mine",
+                "namespace": "theirs",
+                "ownerReferences": [],
+                "labels": {"tier": "gold", "layerline.dev/cluster": "other"},
+            },
+            "spec": {
+                "containers": [{"name": "sidecar"}, {"name": "shard", "env": [{"name": "A", "value": "1"}]}],
+                "volumes": [{"name": "cache", "persistentVolumeClaim": {"claimName": "big"}}],
+            },
+        }
+    )
+    pod = template.pod("x")
+    labels = pod["metadata"]["labels"]
+    assert (pod["metadata"]["name"], pod["metadata"]["namespace"], CLUSTER.owns(pod)) == (
+        "smol-a-x",
+        "team",
+        True,
+    )
+    assert (labels["tier"], labels["layerline.dev/cluster"]) == ("gold", "smol")
+    assert [one["name"] for one in pod["spec"]["containers"]] == ["shard", "sidecar"]
+    assert {"A", "HOME"} <= {variable["name"] for variable in container(template)["env"]}
+    assert pod["spec"]["volumes"] == [{"name": "cache", "persistentVolumeClaim": {"claimName": "big"}}]
+
+
+def test_a_malformed_template_is_left_for_the_api_server_to_refuse():
+    assert overlay({"containers": [{"name": "a"}]}, {"containers": [3]}) == {"containers": [3]}
+    assert shard(podTemplate={"spec": {"containers": "x"}}).pod("x")["spec"]["containers"] == "x"
+
+
+def test_avoiding_nodes_narrows_each_of_the_users_alternatives():
+    terms = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "ab"]
+    key = "requiredDuringSchedulingIgnoredDuringExecution"
+    template = shard(
+        podTemplate={"spec": {"affinity": {"nodeAffinity": {key: {"nodeSelectorTerms": terms}}}}}
+    )
+    pod = template.pod("x", ["n2", "n1"])
+    exclusions = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in ("n1", "n2")]
+    narrowed = pod["spec"]["affinity"]["nodeAffinity"][key]["nodeSelectorTerms"]
+    assert narrowed == [term | {"matchFields": exclusions} for term in terms]
+    assert (read_pod(pod).avoids_nodes, read_pod(pod).version) == (True, template.version)
+    assert not read_pod(template.pod("y")).avoids_nodes

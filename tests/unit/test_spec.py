@@ -1,0 +1,111 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from layerline.control import Rebalancing
+from layerline.errors import LayerlineError
+from layerline.plan import LayerRange, Patience
+from layerline.planner import Limits
+from layerline.spec import Model, parse_spec
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.yaml"))
+MINIMAL = {"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a"}]}
+
+
+def test_defaults_are_those_of_local_mode():
+    spec = parse_spec(MINIMAL)
+    assert (spec.planner_limits(), spec.patience(), spec.rebalancing()) == (
+        Limits(),
+        Patience(),
+        Rebalancing(),
+    )
+
+
+def test_tuning_reaches_the_loop():
+    spec = parse_spec(
+        MINIMAL
+        | {
+            "shards": [{"name": "a", "count": 2, "spares": 1, "layers": {"start": 3, "end": 9}}],
+            "limits": {"maxTotalTokens": 1024, "maxStepTokens": 64},
+            "cache": {"tokens": 4096},
+            "recovery": {"detectionSeconds": 2, "holdSeconds": 30},
+            "rebalance": {"enabled": False, "thresholdPercent": 40, "minSamples": 7, "cooldownSeconds": 0},
+        }
+    )
+    assert spec.planner_limits() == Limits(context=1024, cache_tokens=4096, step_tokens=64)
+    assert spec.patience() == Patience(detection_seconds=2, hold_seconds=30)
+    assert spec.rebalancing() == Rebalancing(enabled=False, threshold=0.4, min_samples=7, cooldown_seconds=0)
+    assert (spec.shards[0].pods, spec.shards[0].pin) == (3, LayerRange(start=3, end=9))
+
+
+@pytest.mark.parametrize(
+    ("limits", "wanted"),
+    [
+        ({"nvidia.com/gpu": 1}, True),
+        ({"amd.com/gpu": "2"}, True),
+        ({"nvidia.com/mig-1g.10gb": 1}, True),
+        ({"nvidia.com/gpu": 0}, False),
+        ({"cpu": 4, "memory": "8Gi"}, False),
+    ],
+)
+def test_limits_say_whether_a_group_wants_a_gpu(limits, wanted):
+    spec = parse_spec(MINIMAL | {"shards": [{"name": "a", "resources": {"limits": limits}}]})
+    assert spec.shards[0].wants_gpu is wanted
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"shards": []}, "spec.shards: "),
+        ({"shards": [{"name": "A"}]}, "spec.shards.0.name: "),
+        ({"shards": [{"name": "a"}, {"name": "a"}]}, "more than one group of shards is named a"),
+        ({"shards": [{"name": "a", "layers": {"start": 2, "end": 2}}]}, "end must be greater than start"),
+        ({"shards": [{"name": "a", "count": 48, "spares": 1}]}, "at most 48 pods"),
+        ({"limits": {"maxTotalToken": 5}}, "spec.limits.maxTotalToken: "),
+        ({"limits": {"maxTotalTokens": 64}, "cache": {"tokens": 32}}, "cache.tokens must be at least"),
+        ({"model": {"uri": "pvc://claim/a.gguf", "endpoint": "https://mirror"}}, "only to an hf:// model"),
+    ],
+)
+def test_a_mistake_is_named(fields, message):
+    with pytest.raises(LayerlineError, match=re.escape(message)) as refusal:
+        parse_spec(MINIMAL | fields)
+    assert refusal.value.reason == "InvalidSpec"
+
+
+@pytest.mark.parametrize(
+    ("uri", "valid"),
+    [
+        ("hf://org/repo", True),
+        ("hf://org/repo:Q4_0@refs/pr/1", True),
+        ("hf://org/repo/folder/a b.gguf@main", True),
+        ("pvc://my.claim/folder/a..b.gguf", True),
+        ("hf://org", False),
+        ("hf://org/repo/file.bin", False),
+        ("hf://org/repo@..", False),
+        ("pvc://claim", False),
+        ("pvc://Claim/a.gguf", False),
+        ("pvc://claim/../a.gguf", False),
+        ("s3://bucket/a.gguf", False),
+        ("/a.gguf", False),
+    ],
+)
+def test_the_cel_rules_and_the_parser_agree_on_a_uri(uri, valid):
+    """What the API server lets through and the operator cannot read would halt a resource that serves."""
+    form, dots = (
+        re.search(r"matches\('(.*)'\)", rule["rule"])[1]
+        for rule in Model.model_fields["uri"].json_schema_extra["x-kubernetes-validations"]
+    )
+    assert bool(re.search(form, uri) and not re.search(dots, uri)) is valid
+    if valid:
+        parse_spec(MINIMAL | {"model": {"uri": uri}})
+    else:
+        with pytest.raises(LayerlineError):
+            parse_spec(MINIMAL | {"model": {"uri": uri}})
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_survives_the_round_trip(path):
+    spec = parse_spec(yaml.safe_load(path.read_text())["spec"])
+    assert parse_spec(spec.document()) == spec
