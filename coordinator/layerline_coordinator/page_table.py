@@ -9,7 +9,6 @@ class PageTable:
         self.size = 0
         self._free: list[int] = []  # lowest first, so that a pool can shrink without disturbing anyone
         self._touched: set[int] = set()  # free, but still taking memory on the shards
-        self._high_water = 0
 
     @property
     def free(self) -> int:
@@ -18,7 +17,6 @@ class PageTable:
     def take(self, count: int) -> list[int]:
         pages = [heapq.heappop(self._free) for _ in range(count)]
         self._touched.difference_update(pages)
-        self._high_water = max(self._high_water, pages[-1] + 1 if pages else 0)
         return pages
 
     def give_back(self, pages: Iterable[int]) -> None:
@@ -29,12 +27,9 @@ class PageTable:
     def resize(self, size: int) -> None:
         """No page at or past `size` may be in use."""
         self._free = sorted([*(page for page in self._free if page < size), *range(self.size, size)])
-        self._touched = {page for page in self._touched if page < size}
+        # On a new ring any of them may take memory: by a copy, a lost step or an earlier coordinator.
+        self._touched = set(self._free)
         self.size = size
-
-    def touch_all(self) -> None:
-        """For when it is not known which free pages the shards have given up."""
-        self._touched = {page for page in self._free if page < self._high_water}
 
     def take_touched(self) -> list[int]:
         touched, self._touched = sorted(self._touched), set()

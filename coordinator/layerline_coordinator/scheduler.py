@@ -117,7 +117,6 @@ class Scheduler:
         """The ring is gone. Running a span again writes the same bits, so unconfirmed ones are resent."""
         rebuilding = any(flight.step.stop_layer for flight in self._flights.values())
         self._flights.clear()
-        self.pages.touch_all()
         for sequence in [*self.running, *self.waiting]:
             sequence.sent, sequence.sampling_in_flight = sequence.confirmed, False
         if rebuilding:
@@ -157,15 +156,22 @@ class Scheduler:
         decoding = [s for s in self.running if s.sampling_in_flight or s.sent == len(s.tokens) - 1]
         # An equal share for each step in flight. The ones that waited longest have their turn first.
         share = min(-(-len(decoding) // self._stages), MAX_STEP_SPANS, self._step_tokens)
-        ready = sorted((s for s in decoding if not s.sampling_in_flight), key=lambda s: s.last_step)[:share]
-        for sequence in [s for s in self.running if s in ready]:
-            while sequence.pages and len(sequence.pages) < pages_for(len(sequence.tokens)):
-                if self.pages.free:
-                    sequence.pages += self.pages.take(1)
-                else:
-                    self._preempt(self.running[-1])
-            if sequence.pages:
-                self._advance(flight, sequence, 1)
+        ready = sorted((s for s in decoding if not s.sampling_in_flight), key=lambda s: s.last_step)
+        chosen: list[Sequence] = []
+        for sequence in ready:
+            if len(chosen) < share:
+                self._make_room_for(sequence)
+                # Making room may preempt any of them, and then the next one takes its place.
+                chosen = [s for s in (*chosen, sequence) if s.pages]
+        for sequence in chosen:
+            self._advance(flight, sequence, 1)
+
+    def _make_room_for(self, sequence: Sequence) -> None:
+        while sequence.pages and len(sequence.pages) < pages_for(len(sequence.tokens)):
+            if self.pages.free:
+                sequence.pages += self.pages.take(1)
+            else:
+                self._preempt(self.running[-1])
 
     def _admit(self) -> None:
         while self.admitting and self.waiting and not self.waiting[0].sampling_in_flight:

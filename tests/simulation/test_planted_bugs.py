@@ -86,7 +86,7 @@ PLANTED = {
     lost_kv_is_not_rebuilt: _BAD_KV,
     pages_written_during_a_copy_are_missed: _BAD_KV,
     a_page_is_given_out_twice: _BAD_KV,
-    steps_lost_with_the_ring_are_not_resent: "never answers every request",
+    steps_lost_with_the_ring_are_not_resent: "no step is in flight|never answers every request",
     a_page_is_never_given_back: "pages leak in the page table|never answers every request",
     shards_are_not_told_of_free_pages: "pages leak on",
     a_move_ignores_the_overlap: "is over its memory",

@@ -152,6 +152,9 @@ class World:
         self.notices += report.notices
         for notice in report.notices:
             self.say(notice.message)
+        if self.state.phase == "Serving" and not self.state.changing_to:
+            scheduler = self.supervisor.engine.scheduler
+            assert scheduler.in_flight or not scheduler.running, "requests run, but no step is in flight"
         problem = report.problem
         assert not problem or problem.reason != "InternalError", problem.message
 
