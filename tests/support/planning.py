@@ -1,0 +1,75 @@
+"""Small models, shards and plans in round numbers."""
+
+from layerline.plan import Assignment, LayerRange, ModelLocation, Plan
+from layerline.planner import Candidate
+from layerline.profile import ModelProfile, PartProfile
+from layerline.states import Capabilities, Memory, ShardState
+
+MIB = 1 << 20
+LOCATION = ModelLocation(name="model", revision="r", url="", size=0)
+
+
+def model(layers=8, context=1024, kv_bytes=1024, **changes):
+    """A layer is 100 MiB, and by default its KV for 1,024 tokens is 1 MiB. Workspace is about 25 MiB."""
+    return ModelProfile(
+        architecture="llama",
+        context=context,
+        hidden=8,
+        feed_forward=8,
+        attention_width=8,
+        vocabulary=8,
+        embedding_bytes=0,
+        layers=(PartProfile(weight_bytes=100 * MIB, macs=0, kv_bytes_per_token=kv_bytes),) * layers,
+        head=PartProfile(weight_bytes=0, macs=0),
+        tied=False,
+    ).model_copy(update=changes)
+
+
+def shard(name, mib, speed=1, pin=None, **more):
+    return Candidate(name, mib * MIB, 0, speed * 1e9, 1e12, pin=pin and span(*pin), **more)
+
+
+def span(start, end):
+    return LayerRange(start=start, end=end)
+
+
+def state(name, mib, *, held=0, free=None, pool=None, cores=2, speed=1, incarnation="first"):
+    return ShardState(
+        incarnation=incarnation,
+        capabilities=Capabilities(
+            device="cpu",
+            backend="native",
+            instruction_set="none",
+            gpus=(),
+            core_pool=pool or name,
+            cores=cores,
+            threads=1,
+            bytes_per_second=speed * 1e9,
+            macs_per_second=1e12,
+        ),
+        memory=Memory(
+            pool=pool or name, limit=mib * MIB, free=(free or mib) * MIB, process=0, held=held * MIB
+        ),
+        coordinator="",
+        epoch=0,
+        phase="Empty",
+        stopping=False,
+        holdings=(),
+        progress={},
+        fetched_bytes=0,
+        refetched_bytes=0,
+    )
+
+
+def plan_of(layout):
+    stages = [
+        Assignment(shard=p.shard.name, address="", threads=1, layers=p.layers, memory=p.memory)
+        for p in layout.placements
+    ]
+    return Plan(model=LOCATION, sizing=layout.sizing, assignments=stages)
+
+
+def split_of(layout_or_plan):
+    """As in `a3 b5`: each stage's name and number of layers."""
+    plan = layout_or_plan if isinstance(layout_or_plan, Plan) else plan_of(layout_or_plan)
+    return " ".join(f"{stage.shard}{len(stage.layers.indices)}" for stage in plan.stages)

@@ -1,0 +1,239 @@
+"""The loop against a coordinator that does at once whatever it is told."""
+
+import asyncio
+from functools import wraps
+
+from layerline.control import ControlLoop, Goal, Member, Rebalancing
+from layerline.control.flapping import FlapTracker
+from layerline.errors import UNREACHABLE, LayerlineError, Problem
+from layerline.planner import Limits
+from layerline.states import CoordinatorState, StageTiming
+from simulation import clock
+from support.planning import LOCATION, model, split_of, state
+
+POLICY = Rebalancing(threshold=0.25, min_samples=100, cooldown_seconds=60)
+
+
+def in_virtual_time(test):
+    return wraps(test)(lambda: clock.run(test()))
+
+
+class Cluster:
+    def __init__(self, profile=None, **memories):
+        self.profile = profile or model()
+        self.states = {name: state(name, mib) for name, mib in memories.items()}
+        members = tuple(Member(name=name, address=name) for name in memories)
+        self.goal = Goal(model=LOCATION, members=members, rebalancing=POLICY)
+        self.coordinator = CoordinatorState(
+            phase="Idle", epoch=0, directive=None, plan=None, changing_to=None, problem=None
+        )
+        self.loop, self.saved, self.obedient = ControlLoop(self), [], True
+
+    def want(self, **changes):
+        self.goal = self.goal.model_copy(update=changes)
+
+    def member(self, name, **changes):
+        others = {member.name: member for member in self.goal.members}
+        others[name] = others.get(name, Member(name=name, address=name)).model_copy(update=changes)
+        self.want(members=tuple(others.values()))
+
+    def coordinator_is(self, **changes):
+        self.coordinator = self.coordinator.model_copy(update=changes)
+
+    def lose(self, name):
+        del self.states[name]
+        self.want(
+            members=tuple(member for member in self.goal.members if member.name != name), complete=False
+        )
+        self.coordinator_is(phase="Interrupted")
+
+    @property
+    def split(self):
+        return split_of(self.coordinator.plan)
+
+    async def settle(self):
+        return [await self.loop.tick(self.goal) for _ in range(5)][-1]
+
+    async def serve(self, seconds, steps, **slowdowns):
+        """Ticks every ten seconds, with so many steps timed in between."""
+        for _ in range(seconds // 10):
+            await asyncio.sleep(10)
+            samples = steps + max((timing.samples for timing in self.coordinator.timings.values()), default=0)
+            self.coordinator_is(
+                timings={
+                    stage.shard: StageTiming(samples=samples, seconds_per_layer=slowdowns.get(stage.shard, 1))
+                    for stage in self.coordinator.plan.stages
+                }
+            )
+            await self.loop.tick(self.goal)
+
+    async def describe_shard(self, address):
+        if address not in self.states:
+            raise LayerlineError(UNREACHABLE, "no answer")
+        return self.states[address]
+
+    async def describe_coordinator(self):
+        return self.coordinator
+
+    async def open_model(self, location):
+        return self.profile
+
+    async def save(self, decision):
+        self.saved.append(decision)
+
+    async def apply(self, directive):
+        assert self.saved[-1].directive == directive, "applied before it was saved"
+        self.coordinator_is(directive=directive)
+        if self.obedient and all(stage.shard in self.states for stage in directive.plan.stages):
+            self.coordinator_is(phase="Serving", plan=directive.plan, timings={})
+
+
+async def ready(*arguments, **memories):
+    cluster = Cluster(*arguments, **memories)
+    assert (await cluster.settle()).phase == "Ready"
+    return cluster
+
+
+async def test_the_first_plan_waits_for_every_shard():
+    cluster = Cluster(a=2000, b=2000)
+    del cluster.states["b"]
+    report = await cluster.settle()
+    assert (report.phase, report.problem.message, cluster.saved) == ("Pending", "waiting for b", [])
+
+
+async def test_nodes_whose_loss_cannot_be_survived_are_named():
+    cluster = Cluster(a=1000, b=500, c=500)
+    for name, node in zip("abc", ("one", "one", "two"), strict=True):
+        cluster.member(name, node=node)
+    assert (await cluster.settle()).unsurvivable == ("one",)
+
+
+async def test_a_shard_that_ran_out_of_memory_gets_less():
+    cluster = await ready(a=500, b=700)
+    assert cluster.split == "a4 b4"
+    cluster.member("a", oom_kills=1)
+    report = await cluster.settle()
+    assert (cluster.split, report.phase, report.health["a"]) == ("a3 b5", "Ready", "Degraded")
+
+
+async def test_a_shard_that_ran_out_of_memory_keeps_its_share_if_there_is_no_other_way():
+    cluster = await ready(a=500, b=500)
+    cluster.member("a", oom_kills=1)
+    cluster.lose("b")
+    cluster.states["c"] = state("c", 500)
+    cluster.member("c")
+    cluster.want(complete=True)
+    assert ((await cluster.settle()).phase, cluster.split) == ("Ready", "a4 c4")
+
+
+async def test_a_replacement_with_slightly_less_free_memory_still_holds_the_context():
+    cluster = await ready(model(context=1 << 20), a=600, b=600)
+    sizing = cluster.coordinator.plan.sizing
+    cluster.lose("b")
+    cluster.states["c"] = state("c", 600, free=597)
+    cluster.member("c")
+    cluster.want(complete=True)
+    assert (await cluster.settle()).phase == "Ready"
+    assert (cluster.split, cluster.coordinator.plan.sizing) == ("a4 c4", sizing)
+
+
+async def test_a_shortage_is_not_busy_and_is_not_saved_again_as_free_memory_drifts():
+    cluster = await ready(a=500, b=500)
+    cluster.lose("b")
+    await cluster.settle()
+    saves, cluster.states["a"] = len(cluster.saved), state("a", 500, free=499)
+    report = await cluster.settle()
+    assert (report.problem.reason, report.busy, len(cluster.saved)) == ("WaitingForCapacity", False, saves)
+
+
+async def test_a_change_is_busy_only_until_it_fails():
+    cluster = await ready(a=2000, b=2000)
+    cluster.obedient = False
+    cluster.member("a", leaving=True)
+    assert (await cluster.settle()).busy
+    cluster.coordinator_is(problem=Problem(reason=UNREACHABLE, message="no answer"))
+    assert not (await cluster.settle()).busy
+
+
+async def test_a_change_cut_short_by_a_loss_is_made_later():
+    cluster = await ready(a=2000, b=2000)
+    cluster.obedient = False
+    cluster.want(intent="smaller", limits=Limits(context=512, threads=1))
+    await cluster.settle()
+    cluster.obedient = True
+    cluster.lose("b")
+    await cluster.settle()
+    cluster.want(complete=True)
+    assert (await cluster.settle()).phase == "Ready"
+    assert cluster.coordinator.plan.sizing.context == 512
+
+
+async def test_a_spare_that_stands_in_stays_until_its_replacement_exists():
+    cluster = Cluster(a=2000, b=2000, s=2000)
+    cluster.want(spares={"": 1})
+    await cluster.settle()
+    cluster.lose("a")
+    await cluster.settle()
+    assert cluster.split == "s4 b4"
+
+
+@in_virtual_time
+async def test_an_imbalance_must_pass_the_threshold():
+    cluster = await ready(model(40), a=9000, b=9000)
+    await cluster.serve(300, steps=100, a=1.4)
+    assert cluster.split == "a20 b20"
+    await cluster.serve(300, steps=100, a=2)
+    assert cluster.split == "a14 b26"
+
+
+@in_virtual_time
+async def test_an_imbalance_waits_for_the_cool_down():
+    cluster = await ready(a=2000, b=2000)
+    await cluster.serve(50, steps=1000, a=3)
+    assert cluster.split == "a4 b4"
+    await cluster.serve(30, steps=1000, a=3)
+    assert cluster.split == "a2 b6"
+
+
+@in_virtual_time
+async def test_an_imbalance_must_last_for_enough_steps():
+    cluster = await ready(a=2000, b=2000)
+    for _ in range(5):
+        await cluster.serve(80, steps=10, a=3)
+        await cluster.serve(40, steps=10)
+    assert cluster.split == "a4 b4"
+    await cluster.serve(160, steps=10, a=3)
+    assert cluster.split == "a2 b6"
+
+
+@in_virtual_time
+async def test_rebalancing_can_be_turned_off():
+    cluster = await ready(a=2000, b=2000)
+    cluster.want(rebalancing=POLICY.model_copy(update={"enabled": False}))
+    await cluster.serve(300, steps=1000, a=3)
+    assert cluster.split == "a4 b4"
+
+
+@in_virtual_time
+async def test_noisy_timings_do_not_move_layers_back_and_forth():
+    cluster = await ready(a=2000, b=2000, c=2000)
+    for slowdown in (3, 2.6, 3.4) * 3:
+        await cluster.serve(200, steps=100, a=slowdown)
+    assert len({split_of(decision.target) for decision in cluster.saved}) == 2
+
+
+def test_a_shard_that_flaps_is_set_aside_for_longer_each_time_and_then_forgiven():
+    flaps, penalties = FlapTracker(), []
+    for time in (*range(10), 2000):
+        flaps.observe(["a"], {"a": state("a", 1, incarnation=str(time))}, time)
+        penalties.append(sum(flaps.is_set_aside("a", time + seconds) for seconds in range(1000)))
+    assert penalties == [0, 0, 0, 30, 60, 120, 240, 480, 600, 600, 0]
+
+
+def test_one_long_silence_is_one_failure():
+    flaps = FlapTracker()
+    for time, states in enumerate(
+        [{"a": state("a", 1)}, *[{}] * 9, {"a": state("a", 1, incarnation="next")}]
+    ):
+        flaps.observe(["a"], states, time)
+    assert not flaps.is_set_aside("a", 10)
