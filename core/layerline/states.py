@@ -64,6 +64,7 @@ class ShardState(Record):
     # Of tensors, since the process started: all, and those that it had fetched before.
     fetched_bytes: int
     refetched_bytes: int
+    load_seconds: float = 0.0  # of the last load that fetched anything
 
 
 class Caller(Record):

@@ -64,6 +64,7 @@ class Worker:
 
         self._progress = Progress()
         self._fetched_bytes = self._refetched_bytes = 0
+        self._load_seconds = 0.0
         self._fetched_of: dict[tuple[str, str], int] = {}
 
     def describe(self, caller: Caller) -> ShardState:
@@ -85,6 +86,7 @@ class Worker:
             progress=self._progress,
             fetched_bytes=self._fetched_bytes,
             refetched_bytes=self._refetched_bytes,
+            load_seconds=self._load_seconds,
         )
 
     @property
@@ -104,6 +106,7 @@ class Worker:
             self._progress = Progress(done=self._progress.done + count, total=self._progress.total)
 
         with self._obeying(order):
+            started = time.monotonic()
             weights = Weights(order.model, self._probe.backend, on_bytes)
             if order.revision not in self._models:
                 header = read_remote_header(order.model.url, order.model.size, vocabulary=False)
@@ -123,6 +126,8 @@ class Worker:
                 raise LayerlineError("OutOfMemory", f"no memory is left for layers {order.layers}") from None
             finally:
                 self._loading = False
+            if missing:
+                self._load_seconds = time.monotonic() - started
 
     def release(self, order: ReleaseOrder) -> None:
         with self._obeying(order):

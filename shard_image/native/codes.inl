@@ -39,18 +39,21 @@ struct Codes {
     for (size_t plane = 0; plane < sizeof words / sizeof words[0]; ++plane) planes[plane][row] = words[plane];
   }
 
-  // sums[token] += factor * (groups [first, first + count) . that token's codes from `column` on)
+  // sums[token] += factor * (groups [first, first + count) . that token's codes of `part`)
   template <int Tokens, class Row>
-  INLINE void accumulate(int first, int count, const Row* x, int column, Pairs factor, Ints* sums) const {
+  INLINE void accumulate(int first, int count, const Row* x, int part, Pairs factor, Ints* sums) const {
     Partial partial[Tokens];
 #pragma GCC unroll 8
     for (int i = 0; i < count; ++i) {
       const Quads weights = group(first + i);
 #pragma GCC unroll 8
       for (int token = 0; token < Tokens; ++token) {
-        const Partial products = dot(weights, x[token].codes + column + 4 * (first + i));
+        const Partial products = dot(weights, x[token].codes + part * kPartColumns + 4 * (first + i));
         partial[token] = i % kGroupsPerPartial ? add(partial[token], products) : products;
-        if ((i + 1) % kGroupsPerPartial == 0) sums[token] += widen(partial[token], factor);
+        if ((i + 1) % kGroupsPerPartial == 0) {
+          // Unsigned: Q6_K's sums may wrap round until their centre is taken off.
+          sums[token] = Ints(Quads(sums[token]) + Quads(widen(partial[token], x[token].weigh(factor, part))));
+        }
       }
     }
   }

@@ -166,8 +166,8 @@ struct PartedBlock {
 #pragma GCC unroll 1
     for (int pair = 0; pair < 4; ++pair) {
       const Pairs both = load_pairs(bytes.of[0][pair][0]);
-      parts[2 * pair].template accumulate<Tokens>(0, 8, x, 64 * pair, twice(both, 0), sums);
-      parts[2 * pair + 1].template accumulate<Tokens>(0, 8, x, 64 * pair + 32, twice(both, 1), sums);
+      parts[2 * pair].template accumulate<Tokens>(0, 8, x, 2 * pair, twice(both, 0), sums);
+      parts[2 * pair + 1].template accumulate<Tokens>(0, 8, x, 2 * pair + 1, twice(both, 1), sums);
     }
     const Floats scale = load_halves(scales), min_scale = -load_halves(min_scales);
     for (int token = 0; token < Tokens; ++token) {
@@ -208,14 +208,14 @@ struct SixBitBlock {  // Q6_K: sixteen parts of 16 weights, each scale * part's 
 #pragma GCC unroll 1
     for (int pair = 0; pair < 8; ++pair) {
       const Pairs both = load_pairs(part_scales[pair][0]);
-      pairs[pair].accumulate<Tokens>(0, 4, x, 32 * pair, twice(both, 0), sums);
-      pairs[pair].accumulate<Tokens>(4, 4, x, 32 * pair, twice(both, 1), sums);
+      pairs[pair].accumulate<Tokens>(0, 4, x, pair, twice(both, 0), sums);
+      pairs[pair].accumulate<Tokens>(4, 4, x, pair, twice(both, 1), sums);
     }
     const Floats scale = load_halves(scales);
     for (int token = 0; token < Tokens; ++token) {
       Ints centre = {};
       for (int pair = 0; pair < 8; ++pair) centre += pair_dot(load_pairs(part_scales[pair][0]), x[token].sums_of_16 + 2 * pair);
-      totals[token] = multiply_add(to_floats(sums[token] - centre * 32), scale * x[token].scale, totals[token]);
+      totals[token] = multiply_add(to_floats(Ints(Quads(sums[token]) - Quads(centre) * 32)), scale * x[token].scale, totals[token]);
     }
   }
 };

@@ -39,6 +39,7 @@ INLINE Partial add(Partial a, Partial b) {
 INLINE Ints widen(Partial sums, Pairs factor) { return Ints(_mm256_madd_epi16(sums, factor)); }
 INLINE Pairs unit_pairs() { return _mm256_set1_epi16(1); }
 INLINE Pairs load_pairs(const int8_t* from) { return _mm256_cvtepi8_epi16(load<__m128i>(from)); }
+INLINE Pairs times(Pairs pairs, const int16_t* two) { return _mm256_mullo_epi16(pairs, spread(two)); }
 INLINE Ints pair_dot(Pairs pairs, const int16_t* two) { return Ints(_mm256_madd_epi16(pairs, spread(two))); }
 
 INLINE Pairs twice(Pairs pairs, int which) {

@@ -76,13 +76,14 @@ def test_products_are_exact_for_activations_that_8_bits_can_hold(ops, kind, rows
     loaded, weights = matrix(ops, kind, rows, width_for(kind), rng)
     x = rng.integers(-127, 128, (tokens, width_for(kind))).astype(np.float64)
     x[:, ::32] = 127
+    x[:, 32:64] *= 4  # a K type's parts then have different steps
     x[0] = 127  # the largest sums that the 16-bit lanes can meet
     start = rng.standard_normal((tokens, rows))
     residual = on(ops, start)
     ops.project_onto(residual, on(ops, x / 64), loaded)
     assert (
         np.abs(residual.cpu().numpy() - (start + x / 64 @ weights.T)).max()
-        < 2e-6 * np.abs(weights).sum(1).max()
+        < 8e-6 * np.abs(weights).sum(1).max()
     )
 
 

@@ -1,0 +1,118 @@
+"""Our arithmetic, judged by transformers on the original weights and by llama.cpp on the same file."""
+
+import re
+import subprocess
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from layerline.convert import convert
+from layerline_shard.backends.native import NativeBackend
+from layerline_shard.backends.reference import ReferenceBackend
+from support import models
+from support.requirements import llama_cpp
+from support.runtime import all_logits, load_whole
+
+# Python's own reference manual.
+TEXT = " ".join(" ".join(text for _, text in sorted(topics.items())).split())[:25_000]
+BACKENDS = {"native": NativeBackend, "reference": lambda: ReferenceBackend(torch.device("cpu"))}
+
+
+def two_threads(name="native"):
+    backend = BACKENDS[name]()
+    backend.use_threads(2)
+    return backend
+
+
+@pytest.fixture(scope="module")
+def tokens():
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(models.original("135M"))
+    return tokenizer.encode(TEXT, add_special_tokens=False)
+
+
+def judged(folder, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def test_f16_logits_agree_with_transformers(tokens):
+    expected = judged(models.original("135M"), tokens[:600])
+    for name in BACKENDS:
+        logits = all_logits(load_whole(models.converted("135M", "F16"), two_threads(name)), tokens[:600])
+        agreement = (logits.argmax(1) == expected.argmax(1)).mean()
+        print(f"{name}: the same top token at {agreement:.2%}")
+        assert agreement >= 0.99
+        assert np.abs(logits - expected).mean() < 0.01
+
+
+@pytest.mark.parametrize("quantization", ["Q8_0", "Q4_K_M"])
+def test_perplexity_is_within_one_percent_of_llama_cpps(tokens, quantization, tmp_path):
+    path, context, chunks = models.quantized("135M", quantization), 256, 16
+    (tmp_path / "text").write_text(TEXT)
+    command = [
+        llama_cpp("llama-perplexity"),
+        "-m",
+        path,
+        "-f",
+        tmp_path / "text",
+        "-c",
+        context,
+        "--chunks",
+        chunks,
+    ]
+    judge = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    expected = float(re.search(r"PPL = ([\d.]+)", judge.stdout + judge.stderr)[1])
+
+    model, losses = load_whole(path, two_threads()), []
+    for chunk in np.reshape(tokens[: context * chunks], (chunks, context)):
+        # llama-perplexity scores the second half of each chunk.
+        logits = torch.tensor(all_logits(model, chunk)[context // 2 : -1])
+        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(chunk[context // 2 + 1 :])))
+    perplexity = float(torch.stack(losses).mean().exp())
+    print(f"{quantization}: {perplexity:.4f} against {expected:.4f}")
+    assert perplexity == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 4.0},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 32,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_a_separate_head_and_scaled_rope_agree_with_transformers(rope, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=64,
+        intermediate_size=100,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        initializer_range=0.2,
+        tie_word_embeddings=False,
+        rope_parameters=rope | {"rope_theta": 500.0},
+    )
+    transformers.LlamaForCausalLM(config).half().save_pretrained(tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).write_bytes((models.original("135M") / name).read_bytes())
+    convert(tmp_path, tmp_path / "model.gguf", "F16", name="tiny")
+
+    tokens = list(range(100, 200))
+    expected = judged(tmp_path, tokens)
+    for name in BACKENDS:
+        logits = all_logits(load_whole(tmp_path / "model.gguf", two_threads(name)), tokens)
+        assert np.abs(logits - expected).max() < 0.01 * np.abs(expected).max()
