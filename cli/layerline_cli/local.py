@@ -66,6 +66,7 @@ class LocalCluster:
         """Enters once the model is served, and keeps it served."""
         await self._start()
         tending = asyncio.create_task(self._tend())
+        tending.add_done_callback(lambda task: task.cancelled() or task.result())  # so that a crash is logged
         try:
             yield
         finally:

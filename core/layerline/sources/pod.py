@@ -1,6 +1,8 @@
 """The source pod: resolves one model, serves it, and reports failure instead of crashing."""
 
 import logging
+import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -20,6 +22,8 @@ _LAST_RETRY_SECONDS = 120.0
 def run_source(
     uri: str, host: str, port: int, *, pinned: str | None, endpoint: str | None, claim_root: Path | None
 ) -> None:
+    # As a container's first process it would otherwise ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     server = SourceServer(host, port)
 
     def report(activity: Activity, done: int, total: int) -> None:
