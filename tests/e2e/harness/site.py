@@ -1,0 +1,174 @@
+"""The cluster under test: its nodes, the installed chart, and a claim with models on it."""
+
+import json
+import os
+import re
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from e2e.harness.kubectl import NAMESPACE, apply, create_namespace, get, kubectl, manifest, run, until
+
+ROOT = Path(__file__).parents[3]
+ON_TESTBED = bool(os.environ.get("LAYERLINE_E2E_TESTBED"))
+OPERATOR_IMAGE = os.environ.get("LAYERLINE_E2E_OPERATOR_IMAGE", "localhost/layerline-operator:e2e")
+SHARD_IMAGE = os.environ.get("LAYERLINE_E2E_SHARD_IMAGE", "localhost/layerline-shard:e2e")
+OPERATOR = "deployment/e2e-operator"
+HUB = f"http://hub.{NAMESPACE}.svc:8000"
+HUB_TOKEN = "hf_made_up_for_tests"
+
+testbed_only = pytest.mark.skipif(not ON_TESTBED, reason="only the testbed can cut a node's power or cable")
+
+
+def script(name):
+    return (ROOT / "tests/e2e/in_pods" / name).read_text()
+
+
+class Site:
+    def __init__(self):
+        nodes = [node for node in get("nodes")["items"] if not node["spec"].get("taints")]
+        self.nodes = [node["metadata"]["name"] for node in nodes]
+        assert len(self.nodes) >= 2, "the tests need two nodes without taints"
+        # No test harms this node. It has the operator, the claim and usually the coordinator.
+        self.home = self.nodes[0]
+        self._home_address = nodes[0]["status"]["addresses"][0]["address"]
+        self._uploaded = set()
+        self._proxy = None
+        self.selectors = {
+            node["metadata"]["name"]: {
+                "kubernetes.io/hostname": node["metadata"]["labels"]["kubernetes.io/hostname"]
+            }
+            for node in nodes
+        }
+        self.at_home = {"nodeSelector": self.selectors[self.home]}
+
+    def set_up(self):
+        create_namespace(NAMESPACE)
+        self._start_hub()
+        # Helm installs a CRD but never updates one.
+        kubectl("apply", "--server-side", "--force-conflicts", "-f", ROOT / "crds")
+        self.install()
+        kubectl("wait", "pod/hub", "--for=condition=Ready", "--timeout=300s")
+        if not ON_TESTBED:
+            self._proxy = subprocess.Popen(
+                ["kubectl", "proxy", "--port=0"], stdout=subprocess.PIPE, text=True
+            )
+            self._proxy_address = re.search(r"\S+:\d+", self._proxy.stdout.readline())[0]
+
+    def tear_down(self):
+        if self._proxy:
+            self._proxy.terminate()
+            self._proxy.wait()
+        if not ON_TESTBED:
+            run("helm", "uninstall", "e2e", "--namespace", NAMESPACE)
+            kubectl("delete", "namespace", NAMESPACE)
+
+    def install(self, **values):
+        images = {"operator": OPERATOR_IMAGE, "shard": SHARD_IMAGE, "pullPolicy": "IfNotPresent"}
+        values = {"images": images, **self.at_home, **values}
+        command = ["helm", "upgrade", "--install", "e2e", ROOT / "charts/layerline", "--namespace", NAMESPACE]
+        run(*command, "--values", "-", stdin=json.dumps(values))
+        self._await_operators(values.get("replicas", 2))
+
+    def operators(self):
+        return get("pods", "-l", "app.kubernetes.io/component=operator")["items"]
+
+    def leader(self):
+        return get("lease/layerline-operator")["spec"]["holderIdentity"].rpartition("-")[0]
+
+    @contextmanager
+    def operator_down(self):
+        kubectl("scale", OPERATOR, "--replicas=0")
+        try:
+            self._await_operators(0)
+            yield
+        finally:
+            kubectl("scale", OPERATOR, "--replicas=2")
+
+    def url(self, service):
+        """Through kube-proxy on the testbed, and elsewhere through the API server's proxy."""
+        if ON_TESTBED:
+            return f"http://{self._home_address}:{get('service', service)['spec']['ports'][0]['nodePort']}"
+        return f"http://{self._proxy_address}/api/v1/namespaces/{NAMESPACE}/services/{service}:8080/proxy"
+
+    def on_claim(self, command, stdin=None):
+        kubectl("exec", "-i", "hub", "--", "sh", "-ec", f"cd /models; {command}", stdin=stdin)
+
+    def upload(self, path, name=None):
+        name = name or path.name
+        if name not in self._uploaded:
+            with path.open("rb") as file:
+                self.on_claim(f"mkdir -p $(dirname {name}); cat >{name}", stdin=file)
+            self._uploaded.add(name)
+        return f"pvc://models/{name}"
+
+    @contextmanager
+    def drained(self, node, cluster):
+        """Of one resource's pods only, since the cluster may not be ours alone."""
+        try:
+            selector = f"--pod-selector=layerline.dev/cluster={cluster}"
+            kubectl("drain", node, selector, "--delete-emptydir-data", "--timeout=240s")
+            yield
+        finally:
+            kubectl("uncordon", node)
+
+    @contextmanager
+    def powered_off(self, node):
+        run(ROOT / "tests/e2e/testbed/down.sh", "node", node.removeprefix("node"))
+        try:
+            yield
+        finally:
+            run(ROOT / "tests/e2e/testbed/up.sh", "node", node.removeprefix("node"))
+            until(f"{node} to lose its taints", lambda: not get("node", node)["spec"].get("taints"))
+
+    @contextmanager
+    def partitioned(self, node):
+        """The tests run in the network namespace that holds the other end of each node's cable."""
+        run("ip", "link", "set", node, "down")
+        try:
+            yield
+        finally:
+            run("ip", "link", "set", node, "up")
+
+    def _await_operators(self, count):
+        kubectl("rollout", "status", OPERATOR, "--timeout=180s")
+        until(f"{count} operator pods", lambda: len(self.operators()) == count)
+
+    def _start_hub(self):
+        """One pod both serves the claim as a hub and lets the tests write to it."""
+        claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "4Gi"}}}
+        if ON_TESTBED:
+            folder = Path(os.environ["TESTBED"]) / "state/shared/models"
+            folder.mkdir(exist_ok=True)
+            folder.chmod(0o777)
+            volume = {"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "4Gi"}}
+            apply(
+                manifest(
+                    "v1", "PersistentVolume", "models", spec=volume | {"hostPath": {"path": str(folder)}}
+                )
+            )
+        apply(manifest("v1", "PersistentVolumeClaim", "models", spec=claim))
+        container = {
+            "name": "hub",
+            "image": OPERATOR_IMAGE,
+            "imagePullPolicy": "IfNotPresent",
+            "command": ["python", "-c", script("hub.py"), "/models/hub", HUB_TOKEN],
+            "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        }
+        spec = {
+            "containers": [container],
+            "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+            "securityContext": {
+                "runAsNonRoot": True,
+                "fsGroup": 65532,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "terminationGracePeriodSeconds": 1,
+        }
+        pod = manifest("v1", "Pod", "hub", spec=spec | self.at_home)
+        pod["metadata"]["labels"] = {"app": "hub"}
+        apply(pod)
+        apply(manifest("v1", "Service", "hub", spec={"selector": {"app": "hub"}, "ports": [{"port": 8000}]}))

@@ -1,0 +1,34 @@
+"""The real shard, with a made-up GPU of GPU_GIB that holds no weights and is as fast as any other."""
+
+import os
+import time
+
+import torch
+
+from layerline.states import Gpu
+from layerline_cli.main import main
+from layerline_shard import probe
+
+GIB = int(os.environ["GPU_GIB"])
+
+
+class HollowBackend:
+    name = "reference"
+    instruction_set = "sm_89"
+    device = torch.device("meta")
+
+    def use_threads(self, threads):
+        pass
+
+    def load_matrix(self, info, rows):
+        return info
+
+    def norm_project(self, x, norm, epsilon, matrices):
+        """Only the probe calls it, to measure speed."""
+        time.sleep(0.05)
+        return torch.zeros(1, 1)
+
+
+probe.query_gpus = lambda: (Gpu(name=f"Made-up {GIB} GB", total_bytes=GIB << 30, free_bytes=GIB << 30),)
+probe.open_backend = lambda gpu, name: HollowBackend()
+main()

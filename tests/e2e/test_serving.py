@@ -1,0 +1,127 @@
+"""From `kubectl apply` to real tokens. The tests share one resource and run in order."""
+
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from e2e.harness import models
+from e2e.harness.kubectl import NAMESPACE, get, kubectl, until
+from e2e.harness.resource import group, split
+
+CONTEXT = 8192
+
+
+@pytest.fixture(scope="module")
+def smol(site, create):
+    resource = create(
+        "smol",
+        model={"uri": site.upload(models.medium())},
+        shards=[group("big", "768Mi"), group("small", "600Mi")],
+        cache={"tokens": CONTEXT},
+    )
+    kubectl("wait", "ic/smol", "--for=condition=Ready", "--timeout=240s")
+    return resource
+
+
+def test_unequal_pods_on_two_nodes_get_an_uneven_split(smol):
+    status = smol.status
+    big, small = status["shards"]
+    assert (big["group"], small["group"]) == ("big", "small")
+    assert big["node"] != small["node"]
+    assert (big["layers"]["start"], big["layers"]["end"], small["layers"]["end"]) == (
+        0,
+        small["layers"]["start"],
+        32,
+    )
+    assert split(status)[0] > split(status)[1]
+    assert (big["totalMemory"], small["totalMemory"]) == ("768.0 MiB", "600.0 MiB")
+    assert all(shard["health"] == "Healthy" and shard["device"].startswith("cpu") for shard in (big, small))
+    assert (status["context"], status["cacheTokens"]) == (CONTEXT, CONTEXT)
+    assert status["revision"].startswith("sha256:")
+    assert smol.condition("Available")["status"] == "True"
+    assert smol.condition("SurvivesNodeLoss")["status"] == "False"
+    assert {"Planned", "Ready"} <= {reason for reason, _ in smol.events()}
+
+
+def test_kubectl_shows_and_explains_it(smol):
+    header, row = (line.split() for line in kubectl("get", "inferenceclusters", "smol").splitlines())
+    assert header == ["NAME", "MODEL", "PHASE", "SHARDS", "LAYERS", "ENDPOINT", "AGE"]
+    endpoint = f"http://smol.{NAMESPACE}.svc:8080"
+    assert row[:-1] == ["smol", models.medium().stem, "Ready", "2/2", smol.status["layers"], endpoint]
+    assert "stand by" in kubectl("explain", "ic.spec.shards.spares")
+
+
+def test_the_openai_client_is_answered_through_the_service(smol):
+    whole = smol.ask()
+    assert "Paris" in whole
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with smol.client() as client:
+        chunks = client.chat.completions.create(
+            model="any", messages=messages, temperature=0, max_tokens=16, stream=True
+        )
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+
+
+def test_nothing_is_written_at_rest(smol):
+    def versions():
+        objects = get("ic/smol", "configmap/smol-plan", "service/smol", "pdb/smol")["items"]
+        return [body["metadata"]["resourceVersion"] for body in objects], smol.events()
+
+    before = versions()
+    smol.ask("Tell me about bees.")
+    time.sleep(6)  # three passes
+    assert versions() == before
+    assert get("ic/smol")["metadata"].keys().isdisjoint({"finalizers"})
+
+
+def test_no_pod_is_oom_killed_with_the_kv_pool_full(smol):
+    with smol.client() as client, ExitStack() as open_streams:
+        streams = [
+            open_streams.enter_context(
+                client.completions.create(
+                    model="any",
+                    prompt=f"{index}" + " sea" * 234,
+                    max_tokens=1000,
+                    stream=True,
+                    extra_body={"ignore_eos": True},
+                )
+            )
+            for index in range(32)
+        ]
+
+        def overflowed():
+            """A request is preempted only when no page is left."""
+            ring = smol.ring()
+            assert ring["counters"]["recoveries"] == 0
+            return ring["free_cache_tokens"] == 0 or ring["counters"]["recomputed_tokens"]
+
+        until("the pool to fill", overflowed, seconds=400, pause=0.2)
+        # Pages are taken when a step is planned, and written when it has run.
+        for _, _chunk in zip(range(40), streams[0], strict=False):
+            pass
+    until("the pool to empty", lambda: smol.ring()["free_cache_tokens"] == CONTEXT)
+    assert smol.restarts() == 0
+
+
+def test_a_changed_spec_with_weights_that_no_pod_could_hold(smol):
+    before = smol.ask()
+    smol.apply(shards=[group("tiny", "500Mi", count=3)], cache={"tokens": 2048})
+    status = smol.await_ready(lambda status: len(status["shards"]) == 3)
+    assert len(split(status)) == 3
+    assert status["context"] == 2048
+    for shard in smol.ring()["shards"]:
+        memory = shard["state"]["memory"]
+        assert memory["limit"] - memory["process"] < models.medium().stat().st_size
+    assert smol.ask() == before
+    assert smol.restarts() == 0
+
+
+def test_deleting_it_removes_everything_with_the_operator_down(site, smol):
+    def children():
+        return get("pods,services,configmaps,pdb", "-l", "layerline.dev/cluster=smol")["items"]
+
+    assert {child["kind"] for child in children()} == {"Pod", "Service", "ConfigMap", "PodDisruptionBudget"}
+    with site.operator_down():
+        smol.delete()
+        until("the children to go", lambda: not children(), seconds=90)
