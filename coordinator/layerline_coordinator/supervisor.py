@@ -198,9 +198,11 @@ class Supervisor:
         if plan is None or self._preferences() != [plan]:
             return  # the next plan may want what they hold
         self._problem = None
+        # Not by name: a new pod may have the address of a lost one, and be serving in its place.
+        working = {stage.address for stage in plan.stages}
         for shard in (*shards, *plan.assignments):
             state = self.roster.state_of(shard)
-            if state and not plan.layers_of(shard.shard) and state.phase != "Standby":
+            if state and shard.address not in working and state.phase != "Standby":
                 self._ring.epoch = max(self._ring.epoch, state.epoch + (state.coordinator != self._identity))
                 with contextlib.suppress(LayerlineError):  # the next round tries again
                     await self._ring.dismiss(plan, shard)

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from layerline.control import ControlLoop, Decision, Goal, Member, Report
+from layerline.plan import LayerRange
 from simulation.clock import later, now
 from simulation.shard import Ram, Shard
 
@@ -19,6 +20,7 @@ class Group:
     memory: int
     spares: int = 0
     speed: float = 1.0
+    pin: LayerRange | None = None
 
 
 @dataclass(eq=False)
@@ -86,7 +88,7 @@ class Owner:
 
     @property
     def intent(self):
-        return repr(([group.count for group in self._setup.groups], self.limits))
+        return repr(([(group.count, group.pin) for group in self._setup.groups], self.limits))
 
     async def _run(self, after):
         await asyncio.sleep(after)
@@ -108,6 +110,7 @@ class Owner:
                 address=pod.shard and pod.name,
                 group=pod.group.name,
                 node=pod.node,
+                pin=pod.group.pin,
                 leaving=pod.leaving,
                 oom_kills=pod.oom_kills,
             )

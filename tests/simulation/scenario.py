@@ -4,6 +4,7 @@ import asyncio
 import random
 from dataclasses import dataclass
 
+from layerline.control import Rebalancing
 from layerline.plan import PAGE_TOKENS
 from layerline.planner import Limits
 from simulation import clock, faults, model
@@ -85,6 +86,8 @@ def run_seed(seed):
 
 async def _settle(world):
     owner = world.owner
+    # Or the last request's steps could rightly tip a slow shard over the threshold.
+    world.setup.rebalancing = Rebalancing(enabled=False)
 
     def is_over():
         flaps = owner.loop._flaps

@@ -231,3 +231,31 @@ async def test_shards_on_one_host_spread_out_again_within_its_memory(world):
     assert split(world) == [("a-1", 8)]
     await world.until_ready()
     assert [layers for _, layers in split(world)] == [4, 4]
+
+
+@story(2, FOUR)
+async def test_a_new_pod_at_a_lost_one_s_address_is_not_emptied_for_being_idle(world):
+    world.owner.restart(after=100)
+    directive, epoch = world.state.directive, world.state.epoch
+    idle = directive.plan.stages[0].model_copy(update={"shard": "new", "layers": None})
+    plan = directive.plan.model_copy(update={"assignments": (*directive.plan.assignments, idle)})
+    await world.apply(directive.model_copy(update={"plan": plan}))
+    await asyncio.sleep(10)
+    assert (world.state.epoch, world.rebuilding_steps) == (epoch + 1, 0)
+
+
+def test_pins_hold_through_a_loss_and_move_live_when_they_change():
+    front = Group("a", 1, ALL, pin=LayerRange(start=0, end=2))
+    back = Group("b", 1, ALL, pin=LayerRange(start=2, end=8))
+
+    async def tell(world):
+        world.start_clients(3, longest=20)
+        front.pin, back.pin = LayerRange(start=0, end=5), LayerRange(start=5, end=8)
+        await world.until_ready()
+        assert (split(world), world.state.counters.recomputed_tokens) == ([("a-1", 5), ("b-2", 3)], 0)
+        world.owner.delete(world.stages[0])
+        await world.until_ready()
+        assert split(world) == [("a-3", 5), ("b-2", 3)]
+        await world.stop_clients()
+
+    simulate(Setup([front, back]), tell)

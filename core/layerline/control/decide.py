@@ -39,7 +39,7 @@ def decide(
         if not now.whole:
             raise LayerlineError(WAITING, f"waiting for {', '.join(now.absent) or 'the shards'}")
         aim = _as_intended(now, plan_layout(now.profile, now.without_spares(now.staying, None), goal.limits))
-        return _decision(now, None, aim, Directive(plan=aim.target))
+        return _decision(now, None, aim, Directive(plan=aim.target, replaces=()))
     if running is None or running.model.revision != goal.model.revision:
         running, serving = last.directive.plan, False
 
@@ -131,6 +131,7 @@ def _with_nowhere_to_go(now: Situation, last: Decision, aim: _Aim, running: Plan
     plan = now.refreshed(running)
     directive = Directive(
         plan=plan,
+        replaces=(),
         # They may yet help, if some of what is lost comes back while this loop is away.
         standbys=tuple(map(now.refreshed, last.directive.standbys)),
         vacate=tuple(stage.shard for stage in plan.stages if stage.shard in leaving),
