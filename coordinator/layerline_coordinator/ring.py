@@ -30,8 +30,10 @@ async def together(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
         async with asyncio.TaskGroup() as group:
             for call in calls:
                 group.create_task(call)
-    except* LayerlineError as refusals:
-        raise refusals.exceptions[0] from None
+    except ExceptionGroup as errors:  # not `except*`: Debian 12's Python 3.11.2 wraps what that raises
+        if all(isinstance(error, LayerlineError) for error in errors.exceptions):
+            raise errors.exceptions[0] from None
+        raise
 
 
 class Ring:
