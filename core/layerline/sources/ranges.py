@@ -1,11 +1,12 @@
 """Reads byte ranges of a model over HTTP."""
 
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
-from http.client import HTTPException, HTTPResponse
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 
 from pydantic import ValidationError
 
@@ -13,7 +14,23 @@ from layerline.errors import LayerlineError, Problem
 from layerline.gguf_header import MAX_HEADER_BYTES, Header, read_header
 from layerline.plan import ModelLocation
 
-_STALL_SECONDS = 120.0
+_STALL_SECONDS = 60.0
+_RETRY_SECONDS = (0.2, 1.0, 4.0)
+_CONNECT_SECONDS = 5.0
+
+
+class _SourceConnection(HTTPConnection):
+    """Gives up early on a source whose node is lost, since its replacement will have another address."""
+
+    def connect(self) -> None:
+        self.timeout = _CONNECT_SECONDS
+        super().connect()
+        self.sock.settimeout(_STALL_SECONDS)
+
+
+class _SourceHandler(urllib.request.HTTPHandler):
+    def http_open(self, req: urllib.request.Request) -> HTTPResponse:
+        return self.do_open(_SourceConnection, req)
 
 
 @contextmanager
@@ -26,7 +43,7 @@ def open_range(url: str, start: int, size: int, token: str | None = None) -> Ite
         request.add_unredirected_header("Authorization", f"Bearer {token}")
     # Plain HTTP is to our own source, which an outside proxy could not reach.
     proxies = {scheme: proxy for scheme, proxy in urllib.request.getproxies().items() if scheme == "https"}
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies), _SourceHandler)
     try:
         with opener.open(request, timeout=_STALL_SECONDS) as response:
             if response.status != HTTPStatus.PARTIAL_CONTENT:
@@ -39,13 +56,23 @@ def open_range(url: str, start: int, size: int, token: str | None = None) -> Ite
 
 
 def read_pieces(model: ModelLocation, start: int, size: int, buffer: memoryview) -> Iterator[memoryview]:
-    """Fills `buffer` again and again; only the last piece may be shorter."""
-    with open_range(model.url, start, size) as response:
-        for offset in range(0, size, len(buffer)):
-            piece = buffer[: size - offset]
-            if response.readinto(piece) != len(piece):
-                raise LayerlineError("SourceUnavailable", "the model's source stopped in mid-transfer")
-            yield piece
+    """Fills `buffer` again and again; only the last piece may be shorter. A cut transfer is resumed."""
+    end, pauses = start + size, iter(_RETRY_SECONDS)
+    while start < end:
+        try:
+            with open_range(model.url, start, end - start) as response:
+                while start < end:
+                    piece = buffer[: end - start]
+                    if response.readinto(piece) != len(piece):
+                        raise LayerlineError(
+                            "SourceUnavailable", "the model's source stopped in mid-transfer"
+                        )
+                    start, pauses = start + len(piece), iter(_RETRY_SECONDS)
+                    yield piece
+        except LayerlineError as error:
+            if error.reason != "SourceUnavailable" or (pause := next(pauses, None)) is None:
+                raise
+            time.sleep(pause)
 
 
 def read_remote_header(url: str, size: int, *, vocabulary: bool, token: str | None = None) -> Header:
