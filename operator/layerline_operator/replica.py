@@ -22,7 +22,7 @@ from layerline_operator.roster import Roster, Wanted
 from layerline_operator.sources import ask_sources, has_strayed, source_problem, updated_pins
 from layerline_operator.status import Findings
 from layerline_operator.stored import Pin, Stored, as_config_map
-from layerline_operator.watchdog import Watchdog
+from layerline_operator.watchdog import Watchdog, heard_from
 
 _REMEMBERED_OOM_KILLS = 8
 
@@ -205,9 +205,7 @@ class Replica:
     async def _replace_lost(
         self, spec: InferenceClusterSpec, pods: Sequence[Pod], report: Report, answered: Sequence[Pod]
     ) -> None:
-        heard = {pod.name for pod in answered} | report.shards.keys()
-        if report.serving and report.plan:
-            heard |= {stage.shard for stage in report.plan.stages}  # by the coordinator, which is enough
+        heard = heard_from(answered, report)
         asked = [pod for pod in pods if pod.role != "shard" or self._stored.pins]
         for pod in self._watchdog.lost(asked, heard, spec.recovery.detection_seconds, time.monotonic()):
             await self._children.write_off(pod)

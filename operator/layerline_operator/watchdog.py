@@ -2,12 +2,24 @@
 
 from collections.abc import Collection, Sequence
 
+from layerline.control import Report
 from layerline_operator.pods import Pod
 
 _LEAST_PATIENCE_SECONDS = 10.0
 _DETECTIONS_OF_PATIENCE = 3
 # By then Kubernetes has tainted a node that is really lost.
 _SUSPICION_SECONDS = 90.0
+
+
+def heard_from(answered: Sequence[Pod], report: Report) -> set[str]:
+    """The pods that are in touch. `answered` are the coordinators and sources that the operator reached."""
+    working = {name for name in report.shards if report.health.get(name) != "Failed"}
+    if len(report.shards) > 1 and not working:
+        # Every shard answers the operator and none the coordinator, so that is the one that is cut off.
+        return {*report.shards, *(pod.name for pod in answered if pod.role != "coordinator")}
+    # A stage that serves is in touch with the coordinator, which is enough.
+    stages = report.plan.stages if report.serving and report.plan else ()
+    return {*working, *(stage.shard for stage in stages), *(pod.name for pod in answered)}
 
 
 class Watchdog:

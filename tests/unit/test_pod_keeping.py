@@ -10,7 +10,7 @@ from layerline.plan import Assignment, LayerRange, ModelLocation, Plan, Sizing
 from layerline_operator.budget import Budget
 from layerline_operator.pods import Pod, read_pod
 from layerline_operator.roster import Roster, Wanted
-from layerline_operator.watchdog import Watchdog
+from layerline_operator.watchdog import Watchdog, heard_from
 
 NO_ROOM = Problem(reason="Unschedulable", message="0/2 nodes are available: 2 Insufficient memory.")
 NO_IMAGE = Problem(reason="ImagePullFailed", message="cannot pull")
@@ -113,6 +113,15 @@ def test_an_operator_that_reaches_nobody_believes_the_kubelets():
     watchdog, pods = Watchdog(), [pod("a1"), pod("a2", node="n2"), pod("a3", node="n3", ready=False)]
     lost(watchdog, pods, [], 0)
     assert lost(watchdog, pods, [], 1000) == ["a3"]
+
+
+def test_a_shard_that_the_coordinator_cannot_reach_is_silent_unless_it_reaches_none():
+    def heard(**health):
+        report = Report("Recovering", shards=dict.fromkeys(health), health=health)
+        return heard_from([pod("c1", role="coordinator")], report)
+
+    assert heard(a1="Healthy", a2="Failed") == {"a1", "c1"}
+    assert heard(a1="Failed", a2="Failed") == {"a1", "a2"}
 
 
 def test_the_budget_lets_one_pod_go_at_a_time():
