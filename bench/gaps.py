@@ -81,9 +81,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    print(
-        "| Fault | Usual gap, ms | Longest gap, ms | Load, ms | Prefill, ms | Allowed, ms |\n|---|---|---|---|---|---|"
-    )
+    print("| Fault | Usual gap, ms | Longest gap, ms | Load, ms | Prefill, ms | Allowed, ms |")
+    print("|---|---|---|---|---|---|")
     for _ in range(options.rounds):
         with http_server(*LAYERLINE, "serve", options.model, "--shards", 2, "--spares", 1) as url:
             usual, longest, _ = disturb(url, options.clients, signal.SIGTERM)

@@ -103,6 +103,10 @@ class LocalCluster:
 
     async def _tick(self) -> Report:
         report = await self._loop.tick(self._goal.model_copy(update={"members": self._members()}))
+        names: dict[str, str] = {}
+        for name, state in report.shards.items():
+            if (twin := names.setdefault(state.incarnation, name)) != name:
+                raise LayerlineError("InvalidSpec", f"{twin} and {name} are two addresses of one shard")
         for notice in report.notices:
             say(notice.message)
         return report

@@ -134,7 +134,7 @@ def plan(
 
 @app.command()
 def tokenize(
-    model: Annotated[str, typer.Argument(help=_MODEL_HELP)],
+    model: Annotated[str, typer.Argument(help=_MODEL_HELP, envvar="LAYERLINE_MODEL")],
     no_special: Annotated[
         bool, typer.Option("--no-special", help="Neither add nor parse special tokens.")
     ] = False,

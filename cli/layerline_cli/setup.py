@@ -13,10 +13,12 @@ from layerline.control import Member
 from layerline.errors import LayerlineError
 from layerline.plan import LayerRange, Patience
 from layerline.planner import Limits
+from layerline.sources.uri import LocalFile, parse_uri
 from layerline.spec import MAX_SHARD_PODS
 
 _MAX_FILE_BYTES = 1 << 20
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+):(\d{1,5})")
+_LOOPBACK = re.compile(r"localhost:|127\.[\d.]+:|\[::1\]", re.IGNORECASE)
 
 
 class _Table(BaseModel):
@@ -67,6 +69,11 @@ class _ClusterFile(_Table):
             ((value, count),) = Counter(getattr(shard, key) for shard in self.shards).most_common(1)
             if count > 1:
                 raise ValueError(f"{count} shards have the {key} {value}")
+        local = [shard for shard in self.shards if _LOOPBACK.match(shard.address)]
+        if 0 < len(local) < len(self.shards):
+            raise ValueError(
+                f"shards dial each other, and the others cannot reach {local[0].name} at {local[0].address}"
+            )
         return self
 
 
@@ -106,8 +113,8 @@ def read_setup(
     if not model:
         if not cluster.model_path:
             raise LayerlineError("InvalidSpec", f"name a model, or set model_path in {file}")
-        is_uri = "://" in cluster.model_path
-        model = cluster.model_path if is_uri else str(file.parent / Path(cluster.model_path).expanduser())
+        uri = parse_uri(cluster.model_path)
+        model = str(file.parent / uri.path) if isinstance(uri, LocalFile) else cluster.model_path
     spares = cluster.spares if spares is None else spares
     if spares >= len(cluster.shards):
         raise LayerlineError("InvalidSpec", f"{spares} spares leave none of the shards in {file} to serve")

@@ -45,11 +45,6 @@ class Coordinator:
         return self._relay is not None
 
     @property
-    def accepting(self) -> bool:
-        """Whether a request would be served, or held until it can be."""
-        return self.served is not None and (self.handed_over or not self.served.supervisor.engine.expired)
-
-    @property
     def tickets(self) -> list[Ticket]:
         if self._relay:
             return list(self._relay.tickets.values())
@@ -66,8 +61,10 @@ class Coordinator:
     async def open_model(self, location: ModelLocation) -> ModelProfile:
         return (await self._open(location)).profile
 
-    async def apply(self, directive: Directive) -> None:
+    async def apply(self, directive: Directive, *, unless_served: bool = False) -> None:
         async with self._applying:
+            if unless_served and self.served:
+                return
             if self._relay:
                 raise LayerlineError("HandedOver", "this coordinator has handed over to a successor")
             model = await self._open(directive.plan.model)
@@ -113,9 +110,10 @@ class Coordinator:
 
     async def close(self) -> None:
         self._nudging.cancel()
-        await self._stop_serving(LayerlineError("Unavailable", "the server is stopping"))
+        why = LayerlineError("Unavailable", "the server is stopping")
+        await self._stop_serving(why)
         if self._relay:
-            await self._relay.close()
+            await self._relay.close(why)
 
     async def _stop_serving(self, why: LayerlineError) -> None:
         served, self.served = self.served, None

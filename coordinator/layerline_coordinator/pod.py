@@ -49,7 +49,8 @@ async def run_coordinator(
         busy_at = loop.time()
         while not signals or (signals == [signal.SIGTERM] and loop.time() - busy_at < _patience(coordinator)):
             if health:
-                health.set_ready(coordinator.accepting)
+                # Even in an outage: a request is then held or told why, which a refused connection is not.
+                health.set_ready(coordinator.served is not None)
             await asyncio.sleep(_POLL_SECONDS)
             if coordinator.tickets or not signals:
                 busy_at = loop.time()
@@ -73,7 +74,9 @@ async def _rejoin(coordinator: Coordinator, state_file: Path | None) -> None:
     """After a restart, serves the last directive without waiting for the operator."""
     while state_file and state_file.exists() and coordinator.served is None:
         try:
-            await coordinator.apply(Directive.model_validate_json(state_file.read_bytes()))
+            await coordinator.apply(
+                Directive.model_validate_json(state_file.read_bytes()), unless_served=True
+            )
         except LayerlineError as error:
             log.warning("cannot rejoin yet: %s", error)
             await asyncio.sleep(_REJOIN_SECONDS)

@@ -4,6 +4,7 @@ import asyncio
 
 import grpc
 
+from layerline.errors import LayerlineError
 from layerline.proto.layerline_pb2 import Generation
 from layerline.rpc import CoordinatorClient, as_error
 from layerline_coordinator.sequence import Token
@@ -23,7 +24,9 @@ class Relay:
         ticket.on_close = task.cancel
         return ticket
 
-    async def close(self) -> None:
+    async def close(self, why: LayerlineError) -> None:
+        for ticket in self.tickets.values():
+            ticket.put(why)
         await self._client.close()
 
     async def _relay(self, request: Generation, ticket: Ticket) -> None:

@@ -21,7 +21,10 @@ class _LayerCache:
         self._memory = None
         if device.type == "cpu":
             # Mapped, so that a page takes memory only between its first use and being freed.
-            self._memory = mmap.mmap(-1, 2 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+            try:
+                self._memory = mmap.mmap(-1, 2 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+            except OSError as error:
+                raise MemoryError from error
             self.tensor = torch.frombuffer(self._memory, dtype=torch.float16).view(shape)
         else:
             self.tensor = torch.empty(shape, dtype=torch.float16, device=device)

@@ -21,6 +21,7 @@ class NextStage:
     def __init__(self, address: str, detection_seconds: float, on_break: Callable[[str], None]) -> None:
         self._steps: SimpleQueue[Step | None] = SimpleQueue()
         self._closed = False
+        self.failure = ""
         self._channel = grpc.insecure_channel(address, options=impatient_options(detection_seconds))
         self._replies = ShardStub(self._channel).Forward(iter(self._steps.get, None))
         give_up = threading.Timer(detection_seconds, self._replies.cancel)
@@ -46,4 +47,5 @@ class NextStage:
         with contextlib.suppress(grpc.RpcError):
             next(self._replies, None)
         if not self._closed:
-            on_break(f"the link to the next shard, at {address}, broke")
+            self.failure = f"the link to the next shard, at {address}, broke"
+            on_break(self.failure)

@@ -55,9 +55,9 @@ class Probe:
 
         core_pool, cores = self._cores()
         threads = min(threads or int(cores), int(cores)) or 1
-        self.backend.use_threads(threads)
-        bandwidth, compute = _measure_speeds(self.backend, min(_BANDWIDTH_BYTES, self.memory().free // 2))
-        self.backend.use_threads(1)
+        size = min(_BANDWIDTH_BYTES, self.memory().free // 2)
+        # On a back end of its own, whose buffers go with it.
+        bandwidth, compute = _measure_speeds(open_backend(self._on_gpu, backend), threads, size)
         self._blank = self._taken()
         self.capabilities = Capabilities(
             device=str(self.backend.device),
@@ -108,8 +108,9 @@ class Probe:
         return f"{self._host}/{socket.gethostname()}"
 
 
-def _measure_speeds(backend: Backend[Any], size: int) -> tuple[float, float]:
+def _measure_speeds(backend: Backend[Any], threads: int, size: int) -> tuple[float, float]:
     """With the kernels that will serve: one token through a large matrix, and many through a small one."""
+    backend.use_threads(threads)
 
     def best_seconds(info: TensorInfo, tokens: int) -> float:
         matrix = backend.load_matrix(info, _arbitrary_rows(info))

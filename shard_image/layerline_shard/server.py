@@ -67,7 +67,7 @@ class ShardService(services.ShardServicer):
         return _handle(ActivateOrder, self._worker.activate, request, context)
 
     def Pull(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(PullOrder, self._worker.pull, request, context)
+        return _handle(PullOrder, lambda order: self._worker.pull(order, context.is_active), request, context)
 
     def ReadPages(self, request: Document, context: grpc.ServicerContext) -> Iterator[Pages]:
         with _refusing(context):

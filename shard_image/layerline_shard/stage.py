@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from layerline.plan import MAX_STEP_SPANS
 from layerline.proto.layerline_pb2 import Sample, Step, StepResult
+from layerline_shard.backends import Backend
 from layerline_shard.batch import Batch, batch_of
 from layerline_shard.held_model import HeldModel
 from layerline_shard.sampler import sample
@@ -20,18 +22,25 @@ class Stage:
     epoch: int
     model: HeldModel
     layers: range
-    device: torch.device
+    backend: Backend[Any]
+    threads: int
 
     def run(self, step: Step) -> Step | StepResult:
         """Returns the step for the next stage, or its result if it ends here."""
         if len(step.spans) > MAX_STEP_SPANS:
             raise ValueError(f"a step has {len(step.spans)} spans")
+        if step.next_layer != self.layers.start:
+            raise ValueError(
+                f"it starts at layer {self.layers.start} and was sent {step.next_layer}; check the addresses"
+            )
+        step.next_layer = self.layers.stop
         final = step.stop_layer or self.model.architecture.layers
         if step.free_pages:
             self.model.kv.free(step.free_pages)
         if not step.spans:
             return step if self.layers.stop < final else StepResult(id=step.id)
 
+        self.backend.use_threads(self.threads)  # here, because torch keeps a count for each thread
         batch = batch_of(step.spans)
         x = self._input(step, len(batch.positions))
         layers = range(self.layers.start, min(self.layers.stop, final))
@@ -55,7 +64,7 @@ class Stage:
         if self.layers.start == 0:
             x = self.model.embed(np.array(step.tokens, np.int64))
         else:
-            x = torch.frombuffer(bytearray(step.activations), dtype=torch.float32).to(self.device)
+            x = torch.frombuffer(bytearray(step.activations), dtype=torch.float32).to(self.backend.device)
         return x.view(rows, self.model.architecture.hidden)
 
     def _samples(self, step: Step, x: Tensor, batch: Batch) -> list[Sample]:

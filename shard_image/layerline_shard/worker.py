@@ -7,17 +7,16 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Literal
 
 import grpc
+import torch
 
-from layerline.architecture import read_architecture
 from layerline.errors import SHARD_BUSY, STALE_ORDER, LayerlineError
-from layerline.gguf_header import TensorInfo
 from layerline.proto.layerline_pb2 import Pages, Step, StepResult
 from layerline.proto.layerline_pb2_grpc import ShardStub
 from layerline.rpc import OPTIONS, as_error, pack
-from layerline.sources.ranges import read_remote_header
 from layerline.states import (
     ActivateOrder,
     Caller,
@@ -30,7 +29,9 @@ from layerline.states import (
     ShardState,
 )
 from layerline_shard.fair_lock import FairLock
+from layerline_shard.fetch_log import FetchLog
 from layerline_shard.held_model import HeldModel
+from layerline_shard.interruptible import interruptible
 from layerline_shard.links import NextStage, Outbox
 from layerline_shard.probe import Probe
 from layerline_shard.stage import Stage
@@ -62,10 +63,7 @@ class Worker:
         self._attached_by = ""
         self._standing_by = self._loading = False
 
-        self._progress = Progress()
-        self._fetched_bytes = self._refetched_bytes = 0
-        self._load_seconds = 0.0
-        self._fetched_of: dict[tuple[str, str], int] = {}
+        self._fetches = FetchLog()
 
     def describe(self, caller: Caller) -> ShardState:
         if caller.coordinator:
@@ -83,10 +81,10 @@ class Worker:
                 for revision, model in list(self._models.items())
                 if model.layers
             ),
-            progress=self._progress,
-            fetched_bytes=self._fetched_bytes,
-            refetched_bytes=self._refetched_bytes,
-            load_seconds=self._load_seconds,
+            progress=self._fetches.progress,
+            fetched_bytes=self._fetches.fetched_bytes,
+            refetched_bytes=self._fetches.refetched_bytes,
+            load_seconds=self._fetches.load_seconds,
         )
 
     @property
@@ -96,38 +94,27 @@ class Worker:
         return has_layers and time.monotonic() - self._heard_at < _ABANDONED_SECONDS
 
     def load(self, order: LoadOrder, still_wanted: Callable[[], bool] = lambda: True) -> None:
-        def on_bytes(tensor: TensorInfo, count: int) -> None:
-            if order.epoch != self._epoch or not still_wanted():
-                raise LayerlineError(STALE_ORDER, "the load was called off")
-            key = (order.revision, tensor.name)
-            self._fetched_of[key] = self._fetched_of.get(key, 0) + count
-            self._fetched_bytes += count
-            self._refetched_bytes += max(0, min(count, self._fetched_of[key] - tensor.size))
-            self._progress = Progress(done=self._progress.done + count, total=self._progress.total)
-
         with self._obeying(order):
-            started = time.monotonic()
-            weights = Weights(order.model, self._probe.backend, on_bytes)
+            started, backend = time.monotonic(), self._probe.backend
+            check = partial(self._check_wanted, order, still_wanted)
+            weights = Weights(order.model, backend, check, partial(self._fetches.note, order.revision))
             if order.revision not in self._models:
-                header = read_remote_header(order.model.url, order.model.size, vocabulary=False)
                 self._models[order.revision] = HeldModel(
-                    read_architecture(header), self._probe.backend, weights, self._stepping
+                    weights.architecture(), backend, weights, self._stepping
                 )
             model, layers = self._models[order.revision], order.layers.indices
             if not layers or layers.stop > model.architecture.layers:
                 raise LayerlineError("InvalidLayers", f"the model has no layers {order.layers}")
             model.resize_pool(order.pages)
             if missing := model.missing(layers):
-                self._progress = Progress(total=sum(tensor.size for tensor in missing))
+                self._fetches.progress = Progress(total=sum(tensor.size for tensor in missing))
             self._loading = bool(missing)
             try:
                 model.load(layers, weights)
-            except MemoryError:
-                raise LayerlineError("OutOfMemory", f"no memory is left for layers {order.layers}") from None
             finally:
                 self._loading = False
             if missing:
-                self._load_seconds = time.monotonic() - started
+                self._fetches.load_seconds = time.monotonic() - started
 
     def release(self, order: ReleaseOrder) -> None:
         with self._obeying(order):
@@ -140,7 +127,7 @@ class Worker:
                 model.keep_only(kept)
                 model.resize_pool(order.pages)
             if not kept:
-                self._progress = Progress()
+                self._fetches.progress = Progress()
 
     def activate(self, order: ActivateOrder) -> None:
         with self._obeying(order):
@@ -150,7 +137,7 @@ class Worker:
             model, layers = self._holding(order, order.layers.indices), order.layers.indices
             if bool(order.next_address) == (layers.stop == model.architecture.layers):
                 raise LayerlineError("InvalidLayers", "every stage but the last needs a next one")
-            stage = Stage(order.name, order.epoch, model, layers, self._probe.backend.device)
+            stage = Stage(order.name, order.epoch, model, layers, self._probe.backend, order.threads)
             link = None
             if order.next_address:
                 link = NextStage(
@@ -159,16 +146,13 @@ class Worker:
                     lambda message: self._answer(stage, StepResult(error=message)),
                 )
             self._switch(stage, link)
-            with self._stepping:
-                self._probe.backend.use_threads(order.threads)
 
-    def pull(self, order: PullOrder) -> None:
+    def pull(self, order: PullOrder, still_wanted: Callable[[], bool]) -> None:
         with self._obeying(order), grpc.insecure_channel(order.source_address, options=OPTIONS) as channel:
             model = self._holding(order, order.layers)
             try:
-                for pages in ShardStub(channel).ReadPages(pack(order)):
-                    if order.epoch != self._epoch or pages.layer not in order.layers:
-                        raise LayerlineError(STALE_ORDER, "the copy was called off")
+                copies = ShardStub(channel).ReadPages(pack(order))
+                for pages in interruptible(copies, partial(self._check_wanted, order, still_wanted)):
                     model.kv.write(pages)
             except grpc.RpcError as error:
                 raise as_error(error, f"the shard at {order.source_address}") from None
@@ -211,6 +195,8 @@ class Worker:
                 outcome = StepResult(id=step.id, error=f"shard {stage.name} could not run a step: {error}")
             if isinstance(outcome, StepResult):
                 self._answer(stage, outcome)
+            elif link and link.failure:  # it broke before there was a coordinator attached to tell
+                self._answer(stage, StepResult(error=link.failure))
             elif link:
                 link.send(outcome)
             return True
@@ -253,7 +239,15 @@ class Worker:
         with self._ordering:
             if order.epoch != self._epoch:
                 raise LayerlineError(STALE_ORDER, f"epoch {order.epoch} ended while this order waited")
-            yield
+            try:
+                yield
+            except (MemoryError, torch.OutOfMemoryError):
+                raise LayerlineError("OutOfMemory", "a shard has no memory left for its layers") from None
+
+    def _check_wanted(self, order: Order, still_wanted: Callable[[], bool]) -> None:
+        """Later orders wait behind this one, and a recovery with them."""
+        if order.epoch != self._epoch or not still_wanted():
+            raise LayerlineError(STALE_ORDER, "the order was called off")
 
     def _phase(self) -> Literal["Empty", "Loading", "Loaded", "Serving", "Standby"]:
         if self._stage:

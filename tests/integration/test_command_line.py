@@ -133,6 +133,7 @@ def test_bad_models_get_one_clear_line(smol, tmp_path):
     (tmp_path / "cut.gguf").write_bytes(smol.read_bytes()[: 8 << 20])
     for model, phrase in [
         (tmp_path / "absent.gguf", "No such file"),
+        ("~nobody-by-this-name/a.gguf", "No such file"),
         (tmp_path, "is not a file"),
         (tmp_path / "notes.gguf", "not a GGUF"),
         (tmp_path / "cut.gguf", "truncated"),
@@ -150,6 +151,8 @@ def test_bad_cluster_files_name_the_cause(tiny_model, shards, tmp_path):
         (cluster_toml(two, [(0, 4), (3, 6)]), ["s0 and s1 overlap on layer 3"]),
         (cluster_toml(two).replace("address", "adress"), ["adress", "unknown key"]),
         (cluster_toml([two[0], two[0]]), ["2 shards have the address"]),
+        (cluster_toml([two[0], two[0].replace("127.0.0.1", "localhost")]), ["two addresses of one shard"]),
+        (cluster_toml(["elsewhere.invalid:1", two[0]]), ["cannot reach s1"]),
         (cluster_toml(["no-port"]), ["HOST:PORT"]),
         ("[[shards]\n", ["line 1"]),
         (

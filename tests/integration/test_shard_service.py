@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import threading
 
 import gguf
@@ -15,7 +16,7 @@ from layerline.health import READY_SERVICE, HealthPort
 from layerline.plan import LayerRange
 from layerline.proto.layerline_pb2 import Sampling, Span, Step
 from layerline.sources.held_file import HeldFile
-from layerline.states import ActivateOrder, Caller, LoadOrder, ReleaseOrder
+from layerline.states import ActivateOrder, Caller, LoadOrder, PullOrder, ReleaseOrder
 from layerline_coordinator.links import GrpcShardLink
 from layerline_shard.probe import Probe
 from layerline_shard.server import ShardServer
@@ -137,6 +138,21 @@ async def test_it_answers_while_it_loads(shard, monkeypatch):
     assert (await shard.state()).progress.percent == 100
 
 
+@pytest.mark.parametrize("stalled", ["header", "tensor", "pages"])
+async def test_a_silent_peer_does_not_hold_up_the_next_order(shard, stalled):
+    if stalled != "header":
+        await shard.load(LayerRange(start=1, end=2))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        shard.model = shard.model.model_copy(update={"url": f"http://{address}/model"})
+        pull = PullOrder(**shard.order(), source_address=address, layers=[1], pages=[0])
+        stuck = asyncio.create_task(shard.link.pull(pull) if stalled == "pages" else shard.load())
+        with (await asyncio.to_thread(silent.accept))[0]:
+            await shard.link.release(ReleaseOrder(**shard.order(epoch=2), keep=[], pages=8))
+            with pytest.raises(LayerlineError, match="called off"):
+                await stuck
+
+
 async def test_it_answers_while_it_computes(shard):
     await shard.serve(pages=256)
     stepping = asyncio.create_task(shard.step(0, [7] * 4096, range(256)))
@@ -168,6 +184,8 @@ async def test_positions_and_pages_are_checked(shard):
     assert "outside the pool" in (await shard.step(0, [1], [8])).error
     assert "vocabulary" in (await shard.step(0, [9999], [0])).error
     assert not (await shard.step(20, [1], [3, 1])).error
+    shard.stream.send(Step(epoch=1, id=2, next_layer=3))
+    assert "check the addresses" in (await shard.results.get()).error
     shard.stream.send(Step(epoch=1, id=2, free_pages=[3]))
     await shard.results.get()
     assert "has seen" in (await shard.step(21, [1], [3, 1])).error

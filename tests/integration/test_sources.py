@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import random
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -41,7 +42,8 @@ class Hub(BaseHTTPRequestHandler):
         if blob := re.fullmatch("/cdn/(.{40})/(.+)", self.path):
             data = hub.commits[blob[1]][blob[2]]
             if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                return self.answer(206, data[int(wanted[1]) : int(wanted[2]) + 1])
+                part = data[int(wanted[1]) : int(wanted[2]) + 1]
+                return self.answer(206, part[: hub.cut_after], Content_Length=len(part))
             return self.answer(200, data)
         route = re.fullmatch(
             r"(?:/api/models)?/org/repo(?:/(?:revision|resolve)/([^/?]+))?(?:/([^?]+))?(\?.*)?", self.path
@@ -71,7 +73,7 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.delenv("HF_TOKEN", raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.token, server.main = [], None, NEW
+        server.requests, server.token, server.main, server.cut_after = [], None, NEW, None
         server.commits = {
             OLD: {"m-Q8_0.gguf": b"old"},
             NEW: {"m-Q8_0.gguf": b"new 8", "m.q4_k_m.gguf": b"new 4"},
@@ -100,6 +102,12 @@ def offered(hub, uri, progress=lambda *_: None, **options):
 def test_a_public_gguf_is_read_from_the_hub_itself(hub, suffix, content):
     with offered(hub, f"hf://org/repo{suffix}") as location:
         assert read(location) == content and location.url.startswith(hub.url)
+
+
+def test_a_cut_transfer_is_resumed(hub):
+    hub.commits[NEW], hub.cut_after = {"big.gguf": random.Random(0).randbytes(200_000)}, 100_000
+    with offered(hub, "hf://org/repo") as location:
+        assert read(location) == hub.commits[NEW]["big.gguf"]
 
 
 def test_a_pin_outlives_the_branch(hub):

@@ -4,10 +4,8 @@ import contextlib
 
 import numpy as np
 
-from layerline.architecture import read_architecture
 from layerline.plan import pages_for
 from layerline.proto.layerline_pb2 import Span
-from layerline.sources.ranges import read_remote_header
 from layerline.sources.resolve import resolve
 from layerline.sources.server import SourceServer
 from layerline.sources.uri import LocalFile
@@ -25,8 +23,8 @@ def served_file(path):
 
 def load_whole(path, backend, tokens=1024):
     with served_file(path) as location:
-        architecture = read_architecture(read_remote_header(location.url, location.size, vocabulary=False))
-        weights = Weights(location, backend, lambda *_: None)
+        weights = Weights(location, backend)
+        architecture = weights.architecture()
         model = HeldModel(architecture, backend, weights, contextlib.nullcontext())
         model.resize_pool(pages_for(tokens))
         model.load(range(architecture.layers), weights)

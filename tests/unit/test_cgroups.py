@@ -39,7 +39,7 @@ def test_v2_takes_the_tightest_ancestor(tmp_path):
 def test_v1_where_the_container_sees_its_own_cgroup_as_the_root(tmp_path):
     files = {
         "memory/memory.limit_in_bytes": 600 * MIB,
-        "memory/memory.stat": f"rss 5\nshmem 7\ntotal_cache {400 * MIB}\ntotal_rss {150 * MIB}\ntotal_shmem 7",
+        "memory/memory.stat": f"rss 5\nshmem 7\ntotal_cache 999\ntotal_rss {150 * MIB}\ntotal_shmem 7",
         "cpu/cpu.cfs_quota_us": 200000,
         "cpu/cpu.cfs_period_us": 100000,
     }

@@ -66,9 +66,12 @@ def create_app(coordinator: Coordinator) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         supervisor = coordinator.require_served().supervisor
-        if coordinator.describe().phase not in ("Serving", "HandedOver"):
+        admitting = coordinator.describe().phase == "Serving" and supervisor.engine.scheduler.admitting
+        if not (admitting or coordinator.handed_over):
             outage = supervisor.engine.outage
-            raise LayerlineError("Unavailable", outage.message if outage else "the ring is not serving")
+            raise LayerlineError(
+                "Unavailable", outage.message if outage else "new requests are held while a shard is replaced"
+            )
         return JSONResponse({"status": "ok"})
 
     return app

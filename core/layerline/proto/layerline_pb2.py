@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1flayerline/proto/layerline.proto\x12\x0clayerline.v1\"\x18\n\x08\x44ocument\x12\x0c\n\x04json\x18\x01 \x01(\t\"q\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x15\n\rreturn_logits\x18\x06 \x01(\x08\"\x82\x01\n\x04Span\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x03(\r\x12-\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.layerline.v1.SamplingH\x00\x88\x01\x01\x12\r\n\x05\x65rror\x18\x05 \x01(\tB\x0b\n\t_sampling\"\xa8\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\x12!\n\x05spans\x18\x03 \x03(\x0b\x32\x12.layerline.v1.Span\x12\x0e\n\x06tokens\x18\x04 \x03(\r\x12\x13\n\x0b\x61\x63tivations\x18\x05 \x01(\x0c\x12\x12\n\nfree_pages\x18\x06 \x03(\r\x12\x12\n\nstop_layer\x18\x07 \x01(\r\x12\x15\n\rlayer_seconds\x18\x08 \x03(\x02\"6\n\x06Sample\x12\r\n\x05token\x18\x01 \x01(\r\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\"e\n\nStepResult\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07samples\x18\x02 \x03(\x0b\x32\x14.layerline.v1.Sample\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x15\n\rlayer_seconds\x18\x04 \x03(\x02\"C\n\x05Pages\x12\r\n\x05layer\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x03(\r\x12\x0e\n\x06\x66illed\x18\x03 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x80\x01\n\nGeneration\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.layerline.v1.Sampling\"1\n\tGenerated\x12\r\n\x05token\x18\x01 \x01(\r\x12\x15\n\rfinish_reason\x18\x02 \x01(\t2\xdf\x03\n\x05Shard\x12:\n\x08\x44\x65scribe\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12\x36\n\x04Load\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12\x39\n\x07Release\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12:\n\x08\x41\x63tivate\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12\x36\n\x04Pull\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12:\n\tReadPages\x12\x16.layerline.v1.Document\x1a\x13.layerline.v1.Pages0\x01\x12:\n\x06\x41ttach\x12\x12.layerline.v1.Step\x1a\x18.layerline.v1.StepResult(\x01\x30\x01\x12;\n\x07\x46orward\x12\x12.layerline.v1.Step\x1a\x18.layerline.v1.StepResult(\x01\x30\x01\x32\xbc\x02\n\x0b\x43oordinator\x12:\n\x08\x44\x65scribe\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12;\n\tOpenModel\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12\x37\n\x05\x41pply\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12:\n\x08HandOver\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12?\n\x08\x43ontinue\x12\x18.layerline.v1.Generation\x1a\x17.layerline.v1.Generated0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1flayerline/proto/layerline.proto\x12\x0clayerline.v1\"\x18\n\x08\x44ocument\x12\x0c\n\x04json\x18\x01 \x01(\t\"q\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x15\n\rreturn_logits\x18\x06 \x01(\x08\"\x82\x01\n\x04Span\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x03(\r\x12-\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.layerline.v1.SamplingH\x00\x88\x01\x01\x12\r\n\x05\x65rror\x18\x05 \x01(\tB\x0b\n\t_sampling\"\xbc\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\x12!\n\x05spans\x18\x03 \x03(\x0b\x32\x12.layerline.v1.Span\x12\x0e\n\x06tokens\x18\x04 \x03(\r\x12\x13\n\x0b\x61\x63tivations\x18\x05 \x01(\x0c\x12\x12\n\nfree_pages\x18\x06 \x03(\r\x12\x12\n\nstop_layer\x18\x07 \x01(\r\x12\x15\n\rlayer_seconds\x18\x08 \x03(\x02\x12\x12\n\nnext_layer\x18\t \x01(\r\"6\n\x06Sample\x12\r\n\x05token\x18\x01 \x01(\r\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\"e\n\nStepResult\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07samples\x18\x02 \x03(\x0b\x32\x14.layerline.v1.Sample\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x15\n\rlayer_seconds\x18\x04 \x03(\x02\"C\n\x05Pages\x12\r\n\x05layer\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x03(\r\x12\x0e\n\x06\x66illed\x18\x03 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x80\x01\n\nGeneration\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.layerline.v1.Sampling\"1\n\tGenerated\x12\r\n\x05token\x18\x01 \x01(\r\x12\x15\n\rfinish_reason\x18\x02 \x01(\t2\xdf\x03\n\x05Shard\x12:\n\x08\x44\x65scribe\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12\x36\n\x04Load\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12\x39\n\x07Release\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12:\n\x08\x41\x63tivate\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12\x36\n\x04Pull\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12:\n\tReadPages\x12\x16.layerline.v1.Document\x1a\x13.layerline.v1.Pages0\x01\x12:\n\x06\x41ttach\x12\x12.layerline.v1.Step\x1a\x18.layerline.v1.StepResult(\x01\x30\x01\x12;\n\x07\x46orward\x12\x12.layerline.v1.Step\x1a\x18.layerline.v1.StepResult(\x01\x30\x01\x32\xbc\x02\n\x0b\x43oordinator\x12:\n\x08\x44\x65scribe\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12;\n\tOpenModel\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12\x37\n\x05\x41pply\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12:\n\x08HandOver\x12\x16.layerline.v1.Document\x1a\x16.layerline.v1.Document\x12?\n\x08\x43ontinue\x12\x18.layerline.v1.Generation\x1a\x17.layerline.v1.Generated0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,19 +38,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SPAN']._serialized_start=191
   _globals['_SPAN']._serialized_end=321
   _globals['_STEP']._serialized_start=324
-  _globals['_STEP']._serialized_end=492
-  _globals['_SAMPLE']._serialized_start=494
-  _globals['_SAMPLE']._serialized_end=548
-  _globals['_STEPRESULT']._serialized_start=550
-  _globals['_STEPRESULT']._serialized_end=651
-  _globals['_PAGES']._serialized_start=653
-  _globals['_PAGES']._serialized_end=720
-  _globals['_GENERATION']._serialized_start=723
-  _globals['_GENERATION']._serialized_end=851
-  _globals['_GENERATED']._serialized_start=853
-  _globals['_GENERATED']._serialized_end=902
-  _globals['_SHARD']._serialized_start=905
-  _globals['_SHARD']._serialized_end=1384
-  _globals['_COORDINATOR']._serialized_start=1387
-  _globals['_COORDINATOR']._serialized_end=1703
+  _globals['_STEP']._serialized_end=512
+  _globals['_SAMPLE']._serialized_start=514
+  _globals['_SAMPLE']._serialized_end=568
+  _globals['_STEPRESULT']._serialized_start=570
+  _globals['_STEPRESULT']._serialized_end=671
+  _globals['_PAGES']._serialized_start=673
+  _globals['_PAGES']._serialized_end=740
+  _globals['_GENERATION']._serialized_start=743
+  _globals['_GENERATION']._serialized_end=871
+  _globals['_GENERATED']._serialized_start=873
+  _globals['_GENERATED']._serialized_end=922
+  _globals['_SHARD']._serialized_start=925
+  _globals['_SHARD']._serialized_end=1404
+  _globals['_COORDINATOR']._serialized_start=1407
+  _globals['_COORDINATOR']._serialized_end=1723
 # @@protoc_insertion_point(module_scope)

@@ -132,12 +132,15 @@ class Step(_message.Message):
     FREE_PAGES_FIELD_NUMBER: _builtins.int
     STOP_LAYER_FIELD_NUMBER: _builtins.int
     LAYER_SECONDS_FIELD_NUMBER: _builtins.int
+    NEXT_LAYER_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     id: _builtins.int
     activations: _builtins.bytes
     """between stages: a row of little-endian float32 for each token"""
     stop_layer: _builtins.int
     """if set, only layers below it run: the step rebuilds their KV"""
+    next_layer: _builtins.int
+    """so that a step sent to the wrong address cannot pass for right"""
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
     @_builtins.property
@@ -163,10 +166,11 @@ class Step(_message.Message):
         free_pages: _abc.Iterable[_builtins.int] | None = ...,
         stop_layer: _builtins.int = ...,
         layer_seconds: _abc.Iterable[_builtins.float] | None = ...,
+        next_layer: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "epoch", b"epoch", "free_pages", b"free_pages", "id", b"id", "layer_seconds", b"layer_seconds", "spans", b"spans", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "epoch", b"epoch", "free_pages", b"free_pages", "id", b"id", "layer_seconds", b"layer_seconds", "next_layer", b"next_layer", "spans", b"spans", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,7 +45,11 @@ class HeldFile:
     def check(self) -> None:
         with self._lock:
             stamp = self._read_stamp()
-            if stamp == self._stamp:
+            # Losing its name changes only a file's ctime, and then nobody can open it to write.
+            unnamed = os.fstat(self.file.fileno()).st_nlink == 0
+            if stamp == self._stamp or (
+                unnamed and stamp.rpartition("-")[0] == self._stamp.rpartition("-")[0]
+            ):
                 return
             if stamp == self._refused_stamp or self._digest(lambda *_: None) != self.digest:
                 self._refused_stamp = stamp

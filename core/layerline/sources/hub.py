@@ -56,7 +56,8 @@ def find_on_hub(
         file = _choose_gguf(model, files)
         if file is None:
             return _converted(model, commit, files, progress, endpoint)
-        url = hf.hf_hub_url(model.repository, file, revision=commit, endpoint=endpoint)
+        # Under the hub's own name for it: a token does not follow the redirect from a former one.
+        url = hf.hf_hub_url(info.id, file, revision=commit, endpoint=endpoint)
         try:
             token, size = None, _size_of(url, None, endpoint)
         except hf_errors.HfHubHTTPError:

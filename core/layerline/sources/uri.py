@@ -1,5 +1,6 @@
 """The ways to name a model."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -40,7 +41,7 @@ ModelUri = LocalFile | ClaimFile | HubModel
 def parse_uri(text: str) -> ModelUri:
     scheme, separator, rest = text.partition("://")
     if not separator:
-        return LocalFile(Path(text).expanduser())
+        return LocalFile(Path(os.path.expanduser(text)))  # noqa: PTH111  (Path's raises for an unknown user)
     if ".." in re.split("[/@]", rest):
         raise LayerlineError("InvalidSpec", f"the model URI {text!r} must not contain '..'")
     if scheme == "hf":

@@ -31,7 +31,6 @@ class NativeBackend:
     def use_threads(self, threads: int) -> None:
         if threads != self._threads:
             self._engine, self._threads = _native.Engine(self.instruction_set, threads), threads
-        self._outputs.clear()
 
     def load_matrix(self, info: TensorInfo, rows: FileRows) -> Matrix:
         matrix, loaded = Matrix(info.type, info.rows, info.columns), 0
