@@ -4,14 +4,14 @@ The tests share their resources and run in order. Each leaves its resource Ready
 """
 
 import json
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
 from e2e.harness import models
-from e2e.harness.kubectl import get, kubectl, until
+from e2e.harness.kubectl import CommandFailed, get, kubectl, until
 from e2e.harness.resource import group
-from e2e.harness.site import testbed_only
+from e2e.harness.site import needs_testbed, script
 from e2e.harness.streams import Streams, undisturbed
 
 COMMON = {"cache": {"tokens": 2048}, "recovery": {"detectionSeconds": 3}, "rebalance": {"enabled": False}}
@@ -118,7 +118,8 @@ def await_restart(resource, pod, restarts):
     until(f"{pod} to restart", restarted)
 
 
-@pytest.mark.parametrize("position", [0, 1, 2], ids=["first", "middle", "last"])
+# In this order, because a shard tends to rejoin at the end, and the kubelet delays a second restart.
+@pytest.mark.parametrize("position", [2, 1, 0], ids=["last", "middle", "first"])
 def test_a_killed_shard(ring, expected, position):
     pods, victim = ring.pods().keys(), ring.stages()[position]
     restarts = ring.pods()[victim]["status"]["containerStatuses"][0]["restartCount"]
@@ -169,7 +170,7 @@ def test_a_second_death_during_the_recovery(ring, expected):
     settle(ring, 3)
 
 
-@testbed_only
+@needs_testbed
 def test_a_partition_that_heals(site, ring, expected):
     victim, node = away_from_home(site, ring)
     before = ring.ring()
@@ -182,7 +183,7 @@ def test_a_partition_that_heals(site, ring, expected):
     assert victim in ring.stages(), "it comes back with its stale KV, and must be given layers again"
 
 
-@testbed_only
+@needs_testbed
 def test_a_node_powered_off(site, ring, expected):
     victim, node = away_from_home(site, ring)
     assert ring.condition("SurvivesNodeLoss")["status"] == "True"
@@ -205,25 +206,46 @@ def test_three_to_two_to_three_to_two_shards(ring, expected):
         assert status["readyShards"] == f"{count}/{count}"
 
 
-def test_a_drain_of_the_coordinators_node(site, ring, expected):
-    node = site.nodes[-1]
+def preferring(node):
     preference = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     affinity = {
         "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": preference}]
     }
-    template = {"spec": {"affinity": {"nodeAffinity": affinity}, "shareProcessNamespace": True}}
+    return {"podTemplate": {"spec": {"affinity": {"nodeAffinity": affinity}, "shareProcessNamespace": True}}}
 
-    def sole_coordinator():
-        until("one coordinator", lambda: len(ring.pods("coordinator")) == 1)
-        settle(ring, 2)
-        return node_of(ring, *ring.pods("coordinator"))
 
+def node_of_the(resource, role):
+    """Once the one that it replaces has gone."""
+    (pod,) = until(f"one {role}", lambda: len(pods := resource.pods(role)) == 1 and pods)
+    return node_of(resource, pod)
+
+
+def test_a_drain_of_the_coordinators_node(site, ring, expected):
+    node = site.nodes[-1]
     with Streams(ring, expected) as streams:
-        ring.apply(coordinator={"podTemplate": template}).await_ready()
-        assert sole_coordinator() == node
+        ring.apply(coordinator=preferring(node)).await_ready()
+        assert node_of_the(ring, "coordinator") == node
         with site.drained(node, "ring"):
-            assert sole_coordinator() != node
+            settle(ring, 2)
+        assert node_of_the(ring, "coordinator") != node
         streams.await_tokens()
+
+
+@needs_testbed
+def test_a_lost_node_with_the_coordinator_and_the_source(site, ring, expected):
+    """Open connections end with their coordinator, so this one has no streams."""
+    node = site.nodes[1]
+    ring.apply(coordinator=preferring(node), model=ring.spec["model"] | {"source": preferring(node)})
+    ring.await_ready()
+    assert node_of_the(ring, "coordinator") == node_of_the(ring, "source") == node
+    lost = {name for name, pod in ring.pods().items() if pod["spec"]["nodeName"] == node}
+    with site.powered_off(node):
+        given_up = {("Replacing", f"{name} on {node} does not answer and is given up") for name in lost}
+        until("the operator to give them up", lambda: given_up <= set(ring.events()))
+        until("the Service to have a coordinator again", ring.is_healthy, pause=0.1)
+        settle(ring, 2, without=lost)
+        assert undisturbed(ring) == expected
+    until("the lost pods to go", lambda: lost.isdisjoint(ring.pods()))
 
 
 def test_an_operator_restart_in_mid_move(site, ring, expected):
@@ -240,7 +262,7 @@ def test_an_operator_restart_in_mid_move(site, ring, expected):
         until("the move to be decided", move_is_decided, pause=0.1)
         with site.operator_down():
             assert victim in ring.stages()
-        # The new operator finishes it, for which it must first replace the source.
+        ring.signal(source, "SIGCONT")
         settle(ring, 2, without=[victim])
 
 
@@ -262,6 +284,15 @@ def test_a_shard_killed_while_the_operator_is_down_goes_to_the_spare(site, ring,
         assert undisturbed(ring) == expected
 
 
+def test_a_shard_that_runs_out_of_memory_is_marked_and_its_streams_go_on(ring, expected):
+    settle(ring, 2)
+    victim = ring.stages()[0]
+    with recovering(ring, expected), suppress(CommandFailed):
+        kubectl("exec", victim, "--", "python", "-S", "-c", script("exhaust_memory.py"))
+    degraded = ("ShardDegraded", f"{victim} ran out of memory and is given less")
+    until("the operator to notice", lambda: degraded in ring.events())
+
+
 @pytest.fixture(scope="module")
 def tight(ring, create):
     """Neither shard could hold the model alone. One answer holds across splits and pool sizes."""
@@ -269,7 +300,7 @@ def tight(ring, create):
     resource = create(
         "tight",
         model=ring.spec["model"],
-        shards=[group("cpu", "540Mi", count=2)],
+        shards=[group("cpu", "500Mi", count=2)],
         **COMMON | {"cache": {"tokens": 8192}, "limits": {"maxTotalTokens": 8192}},
     )
     settle(resource, 2)

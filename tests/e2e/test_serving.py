@@ -79,9 +79,9 @@ def test_no_pod_is_oom_killed_with_the_kv_pool_full(smol):
     with smol.client() as client, ExitStack() as open_streams:
         streams = [
             open_streams.enter_context(
-                client.completions.create(
+                client.chat.completions.create(
                     model="any",
-                    prompt=f"{index}" + " sea" * 234,
+                    messages=[{"role": "user", "content": f"{index}" + " sea" * 204}],
                     max_tokens=1000,
                     stream=True,
                     extra_body={"ignore_eos": True},

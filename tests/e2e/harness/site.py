@@ -19,7 +19,7 @@ OPERATOR = "deployment/e2e-operator"
 HUB = f"http://hub.{NAMESPACE}.svc:8000"
 HUB_TOKEN = "hf_made_up_for_tests"
 
-testbed_only = pytest.mark.skipif(not ON_TESTBED, reason="only the testbed can cut a node's power or cable")
+needs_testbed = pytest.mark.skipif(not ON_TESTBED, reason="only the testbed can cut a node's power or cable")
 
 
 def script(name):
