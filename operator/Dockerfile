@@ -1,6 +1,6 @@
 # The operator, the coordinator and the source. Build from the repository's root:
 #   docker build -f operator/Dockerfile -t REGISTRY/layerline-operator:TAG .
-ARG BASE_IMAGE=docker.io/library/python:3.12-slim
+ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS base
 ENV PATH=/opt/layerline/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
