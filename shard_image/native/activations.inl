@@ -107,7 +107,8 @@ void convert_tile(const Input& input, int tile, Row* converted) {
       Floats values[Row::kColumns / 8];
       for (int i = 0, column = block * Row::kColumns; i < Row::kColumns / 8; ++i, column += 8) {
         values[i] = load_some(x + column, input.columns - column);
-        if (input.norm) values[i] = values[i] * factor * load_some(input.norm + column, input.columns - column);
+        if (input.norm)
+          values[i] = values[i] * factor * load_some(input.norm + column, input.columns - column);
       }
       converted[(size_t(tile) * blocks + block) * kTileTokens + token % kTileTokens].set(values);
     }

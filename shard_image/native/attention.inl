@@ -5,7 +5,8 @@ INLINE size_t qkv_width(const Attention& a) { return size_t(a.heads + 2 * a.kv_h
 
 // One head's keys in one page; its values follow them.
 INLINE uint16_t* keys_of(const Attention& a, const Span& span, int page, int kv_head) {
-  return a.cache + (size_t(a.pages[span.first_page + page]) * a.kv_heads + kv_head) * 2 * kPageTokens * a.head_size;
+  return a.cache +
+         (size_t(a.pages[span.first_page + page]) * a.kv_heads + kv_head) * 2 * kPageTokens * a.head_size;
 }
 
 // `turns` has a cosine and a sine for each pair of neighbouring dimensions.
@@ -24,7 +25,8 @@ void rotate_and_store(Workers& workers, const Attention& a, const float* turns) 
       for (int i = 0; i < span->length; ++i) {
         float* row = a.qkv + (span->row + i) * qkv_width(a);
         const float* turn = turns + size_t(span->row + i) * size;
-        for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) rotate(row + head * size, turn, size);
+        for (int head = kv_head * group; head < (kv_head + 1) * group; ++head)
+          rotate(row + head * size, turn, size);
         float* key = row + (a.heads + kv_head) * size;
         const float* value = key + a.kv_heads * size;
         rotate(key, turn, size);
@@ -80,7 +82,8 @@ class QueryTile {
       Floats early[Rows] = {}, late[Rows] = {};
       for (int d = 0; d < a_.head_size; ++d) {
         __builtin_prefetch(next + d * kPageTokens);
-        const Floats first = load_halves(keys + d * kPageTokens), second = load_halves(keys + d * kPageTokens + 8);
+        const Floats first = load_halves(keys + d * kPageTokens),
+                     second = load_halves(keys + d * kPageTokens + 8);
 #pragma GCC unroll 8
         for (int row = 0; row < Rows; ++row) {
           early[row] = multiply_add(first, splat(queries[row].values[d]), early[row]);
@@ -118,7 +121,8 @@ class QueryTile {
       const int page = from / kPageTokens;
       stop = at_most((page + 1) * kPageTokens, to);
       const uint16_t* values = keys_of(a_, span_, page, kv_head_) + kPageTokens * size;
-      const uint16_t* next = keys_of(a_, span_, at_most(page + 1, (to - 1) / kPageTokens), kv_head_) + kPageTokens * size;
+      const uint16_t* next =
+          keys_of(a_, span_, at_most(page + 1, (to - 1) / kPageTokens), kv_head_) + kPageTokens * size;
       for (int d = 0; d < size; d += 16) {
         Floats low[Rows], high[Rows];
 #pragma GCC unroll 8
@@ -128,7 +132,8 @@ class QueryTile {
         }
         for (int position = from, slot = from % kPageTokens; position < stop; ++position, ++slot) {
           __builtin_prefetch(next + (d + slot) * kPageTokens);
-          const Floats first = load_halves(values + slot * size + d), second = load_halves(values + slot * size + d + 8);
+          const Floats first = load_halves(values + slot * size + d),
+                       second = load_halves(values + slot * size + d + 8);
 #pragma GCC unroll 8
           for (int row = 0; row < Rows; ++row) {
             low[row] = multiply_add(first, splat(queries[row].scores[position]), low[row]);
@@ -158,7 +163,8 @@ void attend(Workers& workers, const Attention& a, float scale, float* out) {
     longest = at_least(longest, span->position + span->length);
   }
   const size_t stride = size_t(blocks_for(longest, kPageTokens)) * kPageTokens;
-  auto* scores = reinterpret_cast<float*>(workers.per_thread.reserve(workers.pool.size() * kAttentionRows * stride * sizeof(float)));
+  auto* scores = reinterpret_cast<float*>(
+      workers.per_thread.reserve(workers.pool.size() * kAttentionRows * stride * sizeof(float)));
 
   workers.pool.for_each(a.kv_heads * tiles, [&](int task, int thread) {
     const int kv_head = task / tiles;
@@ -176,6 +182,7 @@ void attend(Workers& workers, const Attention& a, float scale, float* out) {
                       out + (size_t(span->row + token) * a.heads + head) * size, span->position + token + 1};
     }
     const QueryTile pages(a, *span, kv_head);
-    with_constant<kAttentionRows>(rows, [&](auto count) { pages.template attend<count.value>(queries, scale); });
+    with_constant<kAttentionRows>(rows,
+                                  [&](auto count) { pages.template attend<count.value>(queries, scale); });
   });
 }

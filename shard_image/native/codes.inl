@@ -33,7 +33,8 @@ struct Codes {
     for (int i = 0; i < Groups; ++i) {
       words[i / 2] |= (quads[i] & 0x0F * kEachByte) << i % 2 * 4;
       if constexpr (kHighBits > 0) {
-        words[kLowPlanes + i / kGroupsPerHighPlane] |= (quads[i] >> 4 & kHighMask) << i % kGroupsPerHighPlane * kHighBits;
+        words[kLowPlanes + i / kGroupsPerHighPlane] |= (quads[i] >> 4 & kHighMask)
+                                                       << i % kGroupsPerHighPlane * kHighBits;
       }
     }
     for (size_t plane = 0; plane < sizeof words / sizeof words[0]; ++plane) planes[plane][row] = words[plane];

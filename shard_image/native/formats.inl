@@ -11,9 +11,12 @@ struct FloatBlock {
   Stored values[Row::kColumns][kPanelRows];
 
   INLINE Floats column(int index) const {
-    if constexpr (Kind == Type::F16) return load_halves(values[index]);
-    else if constexpr (Kind == Type::BF16) return load_bfloats(values[index]);
-    else return load<Floats>(values[index]);
+    if constexpr (Kind == Type::F16)
+      return load_halves(values[index]);
+    else if constexpr (Kind == Type::BF16)
+      return load_bfloats(values[index]);
+    else
+      return load<Floats>(values[index]);
   }
 
   void set_row(int row, const uint8_t* file) {
@@ -30,7 +33,8 @@ struct FloatBlock {
     for (int i = 0; i < Row::kColumns; ++i) {
       const Floats weights = column(i);
 #pragma GCC unroll 8
-      for (int token = 0; token < Tokens; ++token) sums[token] = multiply_add(weights, splat(x[token].values[i]), sums[token]);
+      for (int token = 0; token < Tokens; ++token)
+        sums[token] = multiply_add(weights, splat(x[token].values[i]), sums[token]);
     }
     for (int token = 0; token < Tokens; ++token) totals[token] += sums[token];
   }
@@ -58,7 +62,8 @@ struct ByteBlock {  // Q8_0
     for (int i = 0; i < 8; ++i) {
       const Quads weights = load<Quads>(groups[i]);
 #pragma GCC unroll 8
-      for (int token = 0; token < Tokens; ++token) sums[token] += widen(signed_dot(weights, x[token].codes + 4 * i), unit_pairs());
+      for (int token = 0; token < Tokens; ++token)
+        sums[token] += widen(signed_dot(weights, x[token].codes + 4 * i), unit_pairs());
     }
     const Floats scale = load_halves(scales);
     for (int token = 0; token < Tokens; ++token) {
@@ -76,7 +81,9 @@ struct SmallBlock {
   uint16_t halves[kHalves][kPanelRows];
   Codes<Bits> codes;
 
-  INLINE Floats base() const { return load_halves(halves[kHalves - 1]) * (StoredBase ? 1.0f : -float(1 << (Bits - 1))); }
+  INLINE Floats base() const {
+    return load_halves(halves[kHalves - 1]) * (StoredBase ? 1.0f : -float(1 << (Bits - 1)));
+  }
 
   void set_row(int row, const uint8_t* file) {
     for (int i = 0; i < kHalves; ++i) halves[i][row] = load<uint16_t>(file + 2 * i);
@@ -85,12 +92,15 @@ struct SmallBlock {
     for (int i = 0; i < 8; ++i) {
       // The multiplication deals four bits out to four bytes.
       const uint32_t high = (fifth_bits >> 4 * i & 0xF) * 0x00204081 & kEachByte;
-      quads[i] = (load<uint32_t>(file + kFileBytes - 16 + i % 4 * 4) >> i / 4 * 4 & 0x0F * kEachByte) | high << 4;
+      quads[i] =
+          (load<uint32_t>(file + kFileBytes - 16 + i % 4 * 4) >> i / 4 * 4 & 0x0F * kEachByte) | high << 4;
     }
     codes.set_row(row, quads);
   }
 
-  float value(int row, int index) const { return half_to_float(halves[0][row]) * float(codes.code(row, index)) + base()[row]; }
+  float value(int row, int index) const {
+    return half_to_float(halves[0][row]) * float(codes.code(row, index)) + base()[row];
+  }
 
   template <int Tokens>
   INLINE void accumulate(const Row* x, Floats* totals) const {
@@ -145,8 +155,10 @@ struct PartedBlock {
       for (int i = 0; i < 4; ++i) {
         const int mins = i / 2, part = i % 2 * 4 + 2 * half;
         const uint32_t early = load<uint16_t>(packed + 4 * mins + part % 4);
-        const uint32_t late = (load<uint16_t>(packed + 8 + part % 4) >> 4 * mins & 0x0F0F) | (early >> 2 & 0x3030);
-        quads[i] = (factors.group(i)[lane] & ~(0xFFFFu << shift)) | (part < 4 ? early & 0x3F3F : late) << shift;
+        const uint32_t late =
+            (load<uint16_t>(packed + 8 + part % 4) >> 4 * mins & 0x0F0F) | (early >> 2 & 0x3030);
+        quads[i] = (factors.group(i)[lane] & ~(0xFFFFu << shift)) | (part < 4 ? early & 0x3F3F : late)
+                                                                        << shift;
       }
       factors.set_row(lane, quads);
     }
@@ -155,7 +167,8 @@ struct PartedBlock {
   float value(int row, int index) const {
     const Factors bytes = unpack();
     const int part = index / 32;
-    return half_to_float(scales[row]) * float(bytes.of[0][part / 2][row][part % 2]) * float(parts[part].code(row, index % 32)) -
+    return half_to_float(scales[row]) * float(bytes.of[0][part / 2][row][part % 2]) *
+               float(parts[part].code(row, index % 32)) -
            half_to_float(min_scales[row]) * float(bytes.of[1][part / 2][row][part % 2]);
   }
 
@@ -172,7 +185,8 @@ struct PartedBlock {
     const Floats scale = load_halves(scales), min_scale = -load_halves(min_scales);
     for (int token = 0; token < Tokens; ++token) {
       Ints mins = {};
-      for (int pair = 0; pair < 4; ++pair) mins += pair_dot(load_pairs(bytes.of[1][pair][0]), x[token].sums_of_32 + 2 * pair);
+      for (int pair = 0; pair < 4; ++pair)
+        mins += pair_dot(load_pairs(bytes.of[1][pair][0]), x[token].sums_of_32 + 2 * pair);
       const Floats block = multiply_add(to_floats(sums[token]), scale, to_floats(mins) * min_scale);
       totals[token] = multiply_add(block, splat(x[token].scale), totals[token]);
     }
@@ -191,7 +205,8 @@ struct SixBitBlock {  // Q6_K: sixteen parts of 16 weights, each scale * part's 
     for (int pair = 0; pair < 8; ++pair) {
       store(part_scales[pair][row], load<uint16_t>(file + 192 + 2 * pair));
       const int half = pair / 4, quarter = pair % 4;
-      const Quads low = load<Quads>(file + 64 * half + quarter % 2 * 32) >> quarter / 2 * 4 & 0x0F * kEachByte;
+      const Quads low =
+          load<Quads>(file + 64 * half + quarter % 2 * 32) >> quarter / 2 * 4 & 0x0F * kEachByte;
       const Quads quads = low | (load<Quads>(file + 128 + 32 * half) >> 2 * quarter & 0x03 * kEachByte) << 4;
       pairs[pair].set_row(row, reinterpret_cast<const uint32_t*>(&quads));
     }
@@ -214,8 +229,10 @@ struct SixBitBlock {  // Q6_K: sixteen parts of 16 weights, each scale * part's 
     const Floats scale = load_halves(scales);
     for (int token = 0; token < Tokens; ++token) {
       Ints centre = {};
-      for (int pair = 0; pair < 8; ++pair) centre += pair_dot(load_pairs(part_scales[pair][0]), x[token].sums_of_16 + 2 * pair);
-      totals[token] = multiply_add(to_floats(Ints(Quads(sums[token]) - Quads(centre) * 32)), scale * x[token].scale, totals[token]);
+      for (int pair = 0; pair < 8; ++pair)
+        centre += pair_dot(load_pairs(part_scales[pair][0]), x[token].sums_of_16 + 2 * pair);
+      totals[token] = multiply_add(to_floats(Ints(Quads(sums[token]) - Quads(centre) * 32)),
+                                   scale * x[token].scale, totals[token]);
     }
   }
 };
@@ -224,15 +241,25 @@ struct SixBitBlock {  // Q6_K: sixteen parts of 16 weights, each scale * part's 
 template <class Visit>
 INLINE void with_block(Type type, Visit visit) {
   switch (type) {
-    case Type::F32: return visit(static_cast<FloatBlock<Type::F32, float>*>(nullptr));
-    case Type::F16: return visit(static_cast<FloatBlock<Type::F16, uint16_t>*>(nullptr));
-    case Type::BF16: return visit(static_cast<FloatBlock<Type::BF16, uint16_t>*>(nullptr));
-    case Type::Q8_0: return visit(static_cast<ByteBlock*>(nullptr));
-    case Type::Q4_0: return visit(static_cast<SmallBlock<4, false>*>(nullptr));
-    case Type::Q5_0: return visit(static_cast<SmallBlock<5, false>*>(nullptr));
-    case Type::Q5_1: return visit(static_cast<SmallBlock<5, true>*>(nullptr));
-    case Type::Q4_K: return visit(static_cast<PartedBlock<4>*>(nullptr));
-    case Type::Q5_K: return visit(static_cast<PartedBlock<5>*>(nullptr));
-    case Type::Q6_K: return visit(static_cast<SixBitBlock*>(nullptr));
+    case Type::F32:
+      return visit(static_cast<FloatBlock<Type::F32, float>*>(nullptr));
+    case Type::F16:
+      return visit(static_cast<FloatBlock<Type::F16, uint16_t>*>(nullptr));
+    case Type::BF16:
+      return visit(static_cast<FloatBlock<Type::BF16, uint16_t>*>(nullptr));
+    case Type::Q8_0:
+      return visit(static_cast<ByteBlock*>(nullptr));
+    case Type::Q4_0:
+      return visit(static_cast<SmallBlock<4, false>*>(nullptr));
+    case Type::Q5_0:
+      return visit(static_cast<SmallBlock<5, false>*>(nullptr));
+    case Type::Q5_1:
+      return visit(static_cast<SmallBlock<5, true>*>(nullptr));
+    case Type::Q4_K:
+      return visit(static_cast<PartedBlock<4>*>(nullptr));
+    case Type::Q5_K:
+      return visit(static_cast<PartedBlock<5>*>(nullptr));
+    case Type::Q6_K:
+      return visit(static_cast<SixBitBlock*>(nullptr));
   }
 }

@@ -9,10 +9,13 @@ namespace {
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE void store_halves(uint16_t* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-INLINE Floats load_bfloats(const uint16_t* from) { return Floats(Ints(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16); }
+INLINE Floats load_bfloats(const uint16_t* from) {
+  return Floats(Ints(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
+}
 
 INLINE void store_bytes(int8_t* to, Ints x) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
 }
 
@@ -22,7 +25,9 @@ using Pairs = __m256i;
 using Partial = __m256i;
 
 // As a float, because that broadcast needs only a load port.
-INLINE __m256i spread(const void* four_bytes) { return __m256i(_mm256_broadcast_ss(static_cast<const float*>(four_bytes))); }
+INLINE __m256i spread(const void* four_bytes) {
+  return __m256i(_mm256_broadcast_ss(static_cast<const float*>(four_bytes)));
+}
 
 INLINE Partial dot(Quads codes, const int8_t* x) { return _mm256_maddubs_epi16(__m256i(codes), spread(x)); }
 
@@ -43,7 +48,8 @@ INLINE Pairs times(Pairs pairs, const int16_t* two) { return _mm256_mullo_epi16(
 INLINE Ints pair_dot(Pairs pairs, const int16_t* two) { return Ints(_mm256_madd_epi16(pairs, spread(two))); }
 
 INLINE Pairs twice(Pairs pairs, int which) {
-  const Quads first = {0x01000100, 0x05040504, 0x09080908, 0x0D0C0D0C, 0x01000100, 0x05040504, 0x09080908, 0x0D0C0D0C};
+  const Quads first = {0x01000100, 0x05040504, 0x09080908, 0x0D0C0D0C,
+                       0x01000100, 0x05040504, 0x09080908, 0x0D0C0D0C};
   return _mm256_shuffle_epi8(pairs, __m256i(first + 0x02020202u * which));
 }
 

@@ -54,7 +54,9 @@ INLINE Ints widen(Partial sums, Pairs factor) {
   return even_shorts(sums) * even_shorts(factor) + (Ints(sums) >> 16) * (Ints(factor) >> 16);
 }
 INLINE Pairs unit_pairs() { return Pairs{} + 1; }
-INLINE Pairs load_pairs(const int8_t* from) { return __builtin_convertvector(load<SixteenBytes>(from), Pairs); }
+INLINE Pairs load_pairs(const int8_t* from) {
+  return __builtin_convertvector(load<SixteenBytes>(from), Pairs);
+}
 INLINE Pairs times(Pairs pairs, const int16_t* two) { return pairs * spread(two); }
 INLINE Ints pair_dot(Pairs pairs, const int16_t* two) { return widen(pairs, spread(two)); }
 INLINE Pairs twice(Pairs pairs, int which) { return Pairs((Quads(pairs) >> 16 * which & 0xFFFF) * 0x10001); }
@@ -63,4 +65,5 @@ INLINE Pairs twice(Pairs pairs, int which) { return Pairs((Quads(pairs) >> 16 * 
 
 }  // namespace
 
-const Kernels kPortableKernels = {"portable", layout, repack, read_row, project, gate, rotate_and_store, attend};
+const Kernels kPortableKernels = {"portable", layout, repack,           read_row,
+                                  project,    gate,   rotate_and_store, attend};

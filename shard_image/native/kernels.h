@@ -17,7 +17,16 @@ constexpr int kAttentionRows = 6;
 
 // The numbers are GGUF's.
 enum class Type : int {
-  F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30
+  F32 = 0,
+  F16 = 1,
+  Q4_0 = 2,
+  Q5_0 = 6,
+  Q5_1 = 7,
+  Q8_0 = 8,
+  Q4_K = 12,
+  Q5_K = 13,
+  Q6_K = 14,
+  BF16 = 30
 };
 
 struct Matrix {
@@ -42,7 +51,7 @@ struct Input {
 };
 
 struct Span {
-  int32_t row;         // of its first token in the batch
+  int32_t row;  // of its first token in the batch
   int32_t length;
   int32_t position;    // of its first token in its sequence
   int32_t first_page;  // where its pages start in the batch's list

@@ -17,7 +17,8 @@ Layout layout(Type type, int columns) {
 
 template <class Block>
 INLINE Block* panel_of(const Matrix& matrix, int panel) {
-  return reinterpret_cast<Block*>(matrix.panels) + size_t(panel) * blocks_for(matrix.columns, Block::Row::kColumns);
+  return reinterpret_cast<Block*>(matrix.panels) +
+         size_t(panel) * blocks_for(matrix.columns, Block::Row::kColumns);
 }
 
 void repack(const Matrix& matrix, int first_row, int rows, const uint8_t* file_rows) {
@@ -42,7 +43,8 @@ void read_row(const Matrix& matrix, int row, float* out) {
   with_block(matrix.type, [&]<class Block>(Block*) {
     const Block* blocks = panel_of<Block>(matrix, row / kPanelRows);
     for (int column = 0; column < matrix.columns; ++column) {
-      out[column] = blocks[column / Block::Row::kColumns].value(row % kPanelRows, column % Block::Row::kColumns);
+      out[column] =
+          blocks[column / Block::Row::kColumns].value(row % kPanelRows, column % Block::Row::kColumns);
     }
   });
 }

@@ -39,7 +39,8 @@ uint8_t* map_zeros(size_t bytes) {
 
 std::vector<const Kernels*> usable_kernels() {
 #ifdef LAYERLINE_AVX2
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {&kAvx2Kernels, &kPortableKernels};
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    return {&kAvx2Kernels, &kPortableKernels};
 #endif
   return {&kPortableKernels};
 }
@@ -67,7 +68,8 @@ class OwnedMatrix {
   }
 
   void read_rows(const Array<const int64_t, 1>& indices, const Array<float, 2>& out) const {
-    require(out.shape(0) == indices.size() && out.shape(1) == size_t(matrix.columns), "the output has the wrong shape");
+    require(out.shape(0) == indices.size() && out.shape(1) == size_t(matrix.columns),
+            "the output has the wrong shape");
     for (size_t i = 0; i < indices.size(); ++i) {
       require(indices(i) >= 0 && indices(i) < matrix.rows, "a token is outside the vocabulary");
       kernels_.read_row(matrix, int(indices(i)), &out(i, 0));
@@ -88,24 +90,32 @@ Input input_of(const Array<const float, 2>& x, const Norm& norm, float epsilon) 
   return {x.data(), int(x.shape(0)), int(x.shape(1)), norm ? norm->data() : nullptr, epsilon};
 }
 
-Attention attention_of(const Array<float, 2>& qkv, const Array<uint16_t, 4>& cache, const Array<const int32_t, 2>& spans,
-                       const Array<const int32_t, 1>& pages) {
+Attention attention_of(const Array<float, 2>& qkv, const Array<uint16_t, 4>& cache,
+                       const Array<const int32_t, 2>& spans, const Array<const int32_t, 1>& pages) {
   const size_t kv_heads = cache.shape(1), head_size = cache.shape(3) / kPageTokens;
-  require(kv_heads && cache.shape(2) == 2 && head_size && cache.shape(3) % (16 * kPageTokens) == 0, "the cache has the wrong shape");
-  require(qkv.shape(1) % (kv_heads * head_size) == 0 && qkv.shape(1) > 2 * kv_heads * head_size, "the rows do not match the cache");
-  require(spans.shape(0) && spans.shape(1) * sizeof(int32_t) == sizeof(Span), "the spans have the wrong shape");
+  require(kv_heads && cache.shape(2) == 2 && head_size && cache.shape(3) % (16 * kPageTokens) == 0,
+          "the cache has the wrong shape");
+  require(qkv.shape(1) % (kv_heads * head_size) == 0 && qkv.shape(1) > 2 * kv_heads * head_size,
+          "the rows do not match the cache");
+  require(spans.shape(0) && spans.shape(1) * sizeof(int32_t) == sizeof(Span),
+          "the spans have the wrong shape");
   const auto* first = reinterpret_cast<const Span*>(spans.data());
   size_t rows = 0;
   for (const Span* span = first; span < first + spans.shape(0); ++span) {
-    require(size_t(span->row) == rows && span->length > 0 && span->position >= 0 && span->first_page >= 0, "a span is out of order");
+    require(size_t(span->row) == rows && span->length > 0 && span->position >= 0 && span->first_page >= 0,
+            "a span is out of order");
     const size_t end = size_t(span->position) + span->length;
-    require(end <= kMaxSide && span->first_page + (end - 1) / kPageTokens < pages.size(), "a span has too few pages");
+    require(end <= kMaxSide && span->first_page + (end - 1) / kPageTokens < pages.size(),
+            "a span has too few pages");
     rows += span->length;
   }
   require(rows == qkv.shape(0), "the spans do not cover the rows");
-  for (size_t i = 0; i < pages.size(); ++i) require(size_t(pages(i)) < cache.shape(0), "a page is outside the pool");
-  return {qkv.data(), int(qkv.shape(1) / head_size - 2 * kv_heads), int(kv_heads), int(head_size),
-          cache.data(), first, int(spans.shape(0)), pages.data()};
+  for (size_t i = 0; i < pages.size(); ++i)
+    require(size_t(pages(i)) < cache.shape(0), "a page is outside the pool");
+  return {qkv.data(),          int(qkv.shape(1) / head_size - 2 * kv_heads),
+          int(kv_heads),       int(head_size),
+          cache.data(),        first,
+          int(spans.shape(0)), pages.data()};
 }
 
 // Used by one caller at a time.
@@ -118,8 +128,8 @@ class Engine {
     require(kernels_, "this processor lacks that instruction set");
   }
 
-  void project(const Array<const float, 2>& x, const Norm& norm, float epsilon, const std::vector<const OwnedMatrix*>& owned,
-               const Array<float, 2>& out, bool add) {
+  void project(const Array<const float, 2>& x, const Norm& norm, float epsilon,
+               const std::vector<const OwnedMatrix*>& owned, const Array<float, 2>& out, bool add) {
     std::vector<Matrix> matrices;
     size_t width = 0;
     for (const OwnedMatrix* one : owned) {
@@ -128,29 +138,35 @@ class Engine {
       width += one->matrix.rows;
     }
     require(width && out.shape(0) == x.shape(0) && out.shape(1) == width, "the output has the wrong shape");
-    kernels_->project(workers_, input_of(x, norm, epsilon), matrices.data(), int(matrices.size()), out.data(), add);
+    kernels_->project(workers_, input_of(x, norm, epsilon), matrices.data(), int(matrices.size()), out.data(),
+                      add);
   }
 
-  void gate(const Array<const float, 2>& x, const Norm& norm, float epsilon, const OwnedMatrix& gates, const OwnedMatrix& ups,
-            const Array<float, 2>& out) {
+  void gate(const Array<const float, 2>& x, const Norm& norm, float epsilon, const OwnedMatrix& gates,
+            const OwnedMatrix& ups, const Array<float, 2>& out) {
     for (const Matrix& matrix : {gates.matrix, ups.matrix}) {
-      require(size_t(matrix.columns) == x.shape(1) && size_t(matrix.rows) == out.shape(1), "a matrix has the wrong shape");
+      require(size_t(matrix.columns) == x.shape(1) && size_t(matrix.rows) == out.shape(1),
+              "a matrix has the wrong shape");
     }
     require(out.shape(0) == x.shape(0), "the output has the wrong shape");
     kernels_->gate(workers_, input_of(x, norm, epsilon), gates.matrix, ups.matrix, out.data());
   }
 
-  void rotate_and_store(const Array<float, 2>& qkv, const Array<uint16_t, 4>& cache, const Array<const int32_t, 2>& spans,
-                        const Array<const int32_t, 1>& pages, const Array<const float, 2>& turns) {
+  void rotate_and_store(const Array<float, 2>& qkv, const Array<uint16_t, 4>& cache,
+                        const Array<const int32_t, 2>& spans, const Array<const int32_t, 1>& pages,
+                        const Array<const float, 2>& turns) {
     const Attention attention = attention_of(qkv, cache, spans, pages);
-    require(turns.shape(0) == qkv.shape(0) && turns.shape(1) == size_t(attention.head_size), "the turns have the wrong shape");
+    require(turns.shape(0) == qkv.shape(0) && turns.shape(1) == size_t(attention.head_size),
+            "the turns have the wrong shape");
     kernels_->rotate_and_store(workers_, attention, turns.data());
   }
 
-  void attend(const Array<float, 2>& qkv, const Array<uint16_t, 4>& cache, const Array<const int32_t, 2>& spans,
-              const Array<const int32_t, 1>& pages, float scale, const Array<float, 2>& out) {
+  void attend(const Array<float, 2>& qkv, const Array<uint16_t, 4>& cache,
+              const Array<const int32_t, 2>& spans, const Array<const int32_t, 1>& pages, float scale,
+              const Array<float, 2>& out) {
     const Attention attention = attention_of(qkv, cache, spans, pages);
-    require(out.shape(0) == qkv.shape(0) && out.shape(1) == size_t(attention.heads) * attention.head_size, "the output has the wrong shape");
+    require(out.shape(0) == qkv.shape(0) && out.shape(1) == size_t(attention.heads) * attention.head_size,
+            "the output has the wrong shape");
     kernels_->attend(workers_, attention, scale, out.data());
   }
 
@@ -165,8 +181,10 @@ class Engine {
 };
 
 // Here, not in torch, whose vector and scalar paths round differently depending on where a row falls.
-void fill_turns(const Array<const int64_t, 1>& positions, const Array<const double, 1>& frequencies, const Array<float, 2>& out) {
-  require(out.shape(0) == positions.size() && out.shape(1) == 2 * frequencies.size(), "the output has the wrong shape");
+void fill_turns(const Array<const int64_t, 1>& positions, const Array<const double, 1>& frequencies,
+                const Array<float, 2>& out) {
+  require(out.shape(0) == positions.size() && out.shape(1) == 2 * frequencies.size(),
+          "the output has the wrong shape");
   for (size_t row = 0; row < positions.size(); ++row) {
     for (size_t i = 0; i < frequencies.size(); ++i) {
       const double angle = double(positions(row)) * frequencies(i);
@@ -221,9 +239,12 @@ NB_MODULE(_native, module) {
       .def("read_rows", &OwnedMatrix::read_rows, "indices"_a, "out"_a.noconvert(), unlocked);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const std::string&, int>())
-      .def("project", &Engine::project, "x"_a, "norm"_a.none(), "epsilon"_a, "matrices"_a, "out"_a.noconvert(), "add"_a, unlocked)
-      .def("gate", &Engine::gate, "x"_a, "norm"_a, "epsilon"_a, "gate"_a, "up"_a, "out"_a.noconvert(), unlocked)
-      .def("rotate_and_store", &Engine::rotate_and_store, "qkv"_a.noconvert(), "cache"_a.noconvert(), "spans"_a, "pages"_a,
-           "turns"_a, unlocked)
-      .def("attend", &Engine::attend, "qkv"_a, "cache"_a, "spans"_a, "pages"_a, "scale"_a, "out"_a.noconvert(), unlocked);
+      .def("project", &Engine::project, "x"_a, "norm"_a.none(), "epsilon"_a, "matrices"_a,
+           "out"_a.noconvert(), "add"_a, unlocked)
+      .def("gate", &Engine::gate, "x"_a, "norm"_a, "epsilon"_a, "gate"_a, "up"_a, "out"_a.noconvert(),
+           unlocked)
+      .def("rotate_and_store", &Engine::rotate_and_store, "qkv"_a.noconvert(), "cache"_a.noconvert(),
+           "spans"_a, "pages"_a, "turns"_a, unlocked)
+      .def("attend", &Engine::attend, "qkv"_a, "cache"_a, "spans"_a, "pages"_a, "scale"_a,
+           "out"_a.noconvert(), unlocked);
 }
