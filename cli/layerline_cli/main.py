@@ -1,5 +1,6 @@
 """Commands and flags."""
 
+import io
 import json
 import logging
 import os
@@ -238,6 +239,8 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:
         app(prog_name="layerline")
     except LayerlineError as error:
