@@ -206,6 +206,25 @@ def test_three_to_two_to_three_to_two_shards(ring, expected):
         assert status["readyShards"] == f"{count}/{count}"
 
 
+# Before the tests that choose a node: a new operator avoids none for the faults above.
+def test_an_operator_restart_in_mid_move(site, ring, expected):
+    (source,), victim = ring.pods("source"), ring.stages()[0]
+
+    def move_is_decided():
+        decision = json.loads(get("configmap/ring-plan")["data"]["state.json"])["decision"]
+        return not any(a["shard"] == victim and a["layers"] for a in decision["target"]["assignments"])
+
+    with moving(ring, expected):
+        # With its source frozen, the move cannot end before the operator does.
+        ring.signal(source, "SIGSTOP")
+        kubectl("delete", "pod", victim, "--wait=false")
+        until("the move to be decided", move_is_decided, pause=0.1)
+        with site.operator_down():
+            assert victim in ring.stages()
+        ring.signal(source, "SIGCONT")
+        settle(ring, 2, without=[victim])
+
+
 def preferring(node):
     preference = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     affinity = {
@@ -246,24 +265,6 @@ def test_a_lost_node_with_the_coordinator_and_the_source(site, ring, expected):
         settle(ring, 2, without=lost)
         assert undisturbed(ring) == expected
     until("the lost pods to go", lambda: lost.isdisjoint(ring.pods()))
-
-
-def test_an_operator_restart_in_mid_move(site, ring, expected):
-    (source,), victim = ring.pods("source"), ring.stages()[0]
-
-    def move_is_decided():
-        decision = json.loads(get("configmap/ring-plan")["data"]["state.json"])["decision"]
-        return not any(a["shard"] == victim and a["layers"] for a in decision["target"]["assignments"])
-
-    with moving(ring, expected):
-        # With its source frozen, the move cannot end before the operator does.
-        ring.signal(source, "SIGSTOP")
-        kubectl("delete", "pod", victim, "--wait=false")
-        until("the move to be decided", move_is_decided, pause=0.1)
-        with site.operator_down():
-            assert victim in ring.stages()
-        ring.signal(source, "SIGCONT")
-        settle(ring, 2, without=[victim])
 
 
 def test_a_shard_killed_while_the_operator_is_down_goes_to_the_spare(site, ring, expected):
