@@ -1,17 +1,17 @@
 """The longest gap between a stream's tokens when a shard is moved or killed, beside what each may cost."""
 
 import argparse
+import contextlib
 import json
 import signal
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-import psutil
-
-from harness import LAYERLINE, get, http_server, post_completion, prompt_of, usage_of
+from harness import LAYERLINE, cluster_file, get, http_server, post_completion, prompt_of, usage_of, workers
 
 PROMPT_TOKENS = 64
 FAULT_AT_TOKEN = 32
@@ -31,28 +31,21 @@ def stages(url):
     return [shard for shard in get(f"{url}/v1/cluster")["shards"] if shard["layers"]]
 
 
-def wait_until_whole(url):
-    while sorted(s["state"]["phase"] for s in get(f"{url}/v1/cluster")["shards"] if s["state"]) != [
-        "Serving",
-        "Serving",
-        "Standby",
-    ]:
-        time.sleep(0.2)
+@contextlib.contextmanager
+def two_shards_and_a_spare(model):
+    """Started by hand, so that no replacement starts up on the same cores while a gap is being measured."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        workers([*LAYERLINE, "shard", "--port"], 3, pinned=False) as shards,
+    ):
+        cluster = cluster_file(folder, [address for _, address in shards])
+        with http_server(*LAYERLINE, "serve", model, "--distributed", cluster, "--spares", 1) as url:
+            yield url, {address: process for process, address in shards}
 
 
-def process_of(shard):
-    port = int(shard["address"].rpartition(":")[2])
-    for child in psutil.Process().children(recursive=True):
-        if any(c.laddr.port == port and c.status == psutil.CONN_LISTEN for c in child.net_connections()):
-            return child
-    raise SystemExit(f"no process of ours listens on port {port}")
-
-
-def disturb(url, clients, number):
+def disturb(url, processes, clients, number):
     """Signals the last stage in mid-stream. Returns the usual gap, the longest, and the tokens then live."""
-    wait_until_whole(url)
     victim, streams, end = stages(url)[-1], [[] for _ in range(clients)], [float("inf")]
-    process = process_of(victim)
     with ThreadPoolExecutor(clients) as pool:
         futures = [
             pool.submit(arrivals, url, i, times, lambda: time.perf_counter() > end[0])
@@ -61,7 +54,7 @@ def disturb(url, clients, number):
         while min(map(len, streams)) < FAULT_AT_TOKEN:
             time.sleep(0.005)
         fault, live = time.perf_counter(), sum(PROMPT_TOKENS + len(times) for times in streams)
-        process.send_signal(number)
+        processes[victim["address"]].send_signal(number)
         while victim["name"] in [stage["name"] for stage in stages(url)]:
             time.sleep(0.2)
         switched = time.perf_counter()
@@ -84,13 +77,13 @@ def main():
     print("| Fault | Usual gap, ms | Longest gap, ms | Load, ms | Prefill, ms | Allowed, ms |")
     print("|---|---|---|---|---|---|")
     for _ in range(options.rounds):
-        with http_server(*LAYERLINE, "serve", options.model, "--shards", 2, "--spares", 1) as url:
-            usual, longest, _ = disturb(url, options.clients, signal.SIGTERM)
+        with two_shards_and_a_spare(options.model) as (url, processes):
+            usual, longest, _ = disturb(url, processes, options.clients, signal.SIGTERM)
             print(f"| planned move | {1e3 * usual:.0f} | {1e3 * longest:.0f} | | | {1e3 * usual + 100:.0f} |")
 
-            usual, longest, live = disturb(url, options.clients, signal.SIGKILL)
+        with two_shards_and_a_spare(options.model) as (url, processes):
+            usual, longest, live = disturb(url, processes, options.clients, signal.SIGKILL)
             load = stages(url)[-1]["state"]["load_seconds"]
-            wait_until_whole(url)
             started = time.perf_counter()
             with ThreadPoolExecutor(options.clients) as pool:
                 prompts = [prompt_of(live // options.clients, i) for i in range(options.clients)]

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import os
 import signal
 import sys
 import threading
@@ -10,12 +11,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
+from functools import partial
+from typing import NoReturn, TypeVar
 
 import grpc
 
 from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.health import HealthPort
+from layerline.priority import make_thread_modest
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Document, Pages, Step, StepResult
 from layerline.record import Record
@@ -58,7 +61,7 @@ class ShardService(services.ShardServicer):
         return _handle(Caller, self._worker.describe, request, context)
 
     def Load(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(LoadOrder, lambda order: self._worker.load(order, context.is_active), request, context)
+        return _handle(LoadOrder, partial(self._in_background, self._worker.load, context), request, context)
 
     def Release(self, request: Document, context: grpc.ServicerContext) -> Document:
         return _handle(ReleaseOrder, self._worker.release, request, context)
@@ -67,7 +70,7 @@ class ShardService(services.ShardServicer):
         return _handle(ActivateOrder, self._worker.activate, request, context)
 
     def Pull(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(PullOrder, lambda order: self._worker.pull(order, context.is_active), request, context)
+        return _handle(PullOrder, partial(self._in_background, self._worker.pull, context), request, context)
 
     def ReadPages(self, request: Document, context: grpc.ServicerContext) -> Iterator[Pages]:
         with _refusing(context):
@@ -95,6 +98,15 @@ class ShardService(services.ShardServicer):
         with _refusing(context):
             if not self._run(request_iterator):
                 raise LayerlineError(STALE_ORDER, "the step belongs to another epoch")
+
+    def _in_background(
+        self,
+        action: Callable[[RecordT, Callable[[], bool]], None],
+        context: grpc.ServicerContext,
+        order: RecordT,
+    ) -> None:
+        with ThreadPoolExecutor(1, initializer=make_thread_modest) as background:
+            background.submit(action, order, context.is_active).result()
 
     def _run(self, steps: Iterator[Step]) -> bool:
         with contextlib.suppress(grpc.RpcError):  # the sender has gone
@@ -124,7 +136,7 @@ def run_shard(
     backend: BackendName | None = None,
     probe_threads: int | None = None,
     on_listening: Callable[[int], None] = lambda _: None,
-) -> None:
+) -> NoReturn:
     """After SIGTERM it serves on while it is needed. SIGINT, or a second SIGTERM, ends it at once."""
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -145,5 +157,5 @@ def run_shard(
         server.worker.stopping = bool(signals)
         time.sleep(0.1)
     server.close()
-    if health:
-        health.close()
+    # Tearing torch down would take half a second of CPU from the shards that go on serving beside this one.
+    os._exit(0)

@@ -38,7 +38,7 @@ from layerline_shard.stage import Stage
 from layerline_shard.weights import Weights
 
 log = logging.getLogger(__name__)
-_COPY_BYTES = 1 << 20
+_COPY_BYTES = 256 << 10  # small enough that its several copies reuse the heap, with no page faults
 # A coordinator asks how we are at least once a second.
 _ABANDONED_SECONDS = 4.0
 

@@ -237,3 +237,22 @@ def test_one_long_silence_is_one_failure():
     ):
         flaps.observe(["a"], states, time)
     assert not flaps.is_set_aside("a", 10)
+
+
+@in_virtual_time
+async def test_a_shard_that_the_coordinator_is_late_to_hear_is_not_failed_at_once():
+    cluster = await ready(a=2000, b=2000)
+    cluster.states["c"] = state("c", 2000)
+    cluster.member("c")
+    cluster.coordinator_is(unreachable=("c",))
+    assert (await cluster.settle()).health["c"] == "Healthy"
+    await asyncio.sleep(cluster.goal.patience.detection_seconds + 1)
+    assert (await cluster.settle()).health["c"] == "Failed"
+
+
+async def test_it_stays_ready_when_a_retired_shard_disappears():
+    cluster = await ready(a=2000, b=2000, c=2000)
+    cluster.member("c", leaving=True)
+    assert (await cluster.settle()).phase == "Ready"
+    cluster.want(members=cluster.goal.members[:2])
+    assert (await cluster.loop.tick(cluster.goal)).phase == "Ready"

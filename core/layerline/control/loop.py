@@ -1,7 +1,7 @@
 """Whoever owns the shards calls `tick` with what should exist. All I/O goes through `Ports`."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from layerline.control.balance import BalanceWatch
@@ -24,7 +24,7 @@ class ControlLoop:
         self._flaps = FlapTracker()
         self._balance = BalanceWatch()
         self._health: Mapping[str, Health] = {}
-        self._cut_off: Collection[str] = ()
+        self._cut_off_since: dict[str, float] = {}
         self._notices: list[Notice] = []
 
     async def tick(self, goal: Goal) -> Report:
@@ -51,8 +51,12 @@ class ControlLoop:
             report = replace(report, plan=self._decision.directive.plan)
         report = replace(report, shards=shards)
         # The coordinator may be a moment late in hearing of a shard that has just come.
-        self._judge(goal, report, set_aside, [name for name in cut_off if name in self._cut_off])
-        notices, self._notices, self._cut_off = tuple(self._notices), [], cut_off
+        self._cut_off_since = {name: self._cut_off_since.get(name, time) for name in cut_off}
+        overdue = time - goal.patience.detection_seconds
+        self._judge(
+            goal, report, set_aside, [name for name in cut_off if self._cut_off_since[name] <= overdue]
+        )
+        notices, self._notices = tuple(self._notices), []
         unsurvivable = self._decision.unsurvivable if self._decision else ()
         return replace(report, health=self._health, unsurvivable=unsurvivable, notices=notices)
 

@@ -6,6 +6,7 @@ from layerline.control.decide import WAITING
 from layerline.control.goal import Decision, Health, Member, Phase
 from layerline.control.situation import Situation
 from layerline.errors import TRANSIENT, Problem
+from layerline.plan import Plan
 from layerline.states import CoordinatorState, ShardState
 
 _DEGRADED_SLOWDOWN = 2.0
@@ -14,9 +15,18 @@ _DEGRADED_SLOWDOWN = 2.0
 def is_settled(decision: Decision, coordinator: CoordinatorState) -> bool:
     return (
         coordinator.phase == "Serving"
-        and coordinator.changing_to is None
-        and coordinator.plan == decision.target
+        and _covers(coordinator.plan, decision.target)
+        and (coordinator.changing_to is None or _covers(coordinator.plan, coordinator.changing_to))
         and not decision.shortage
+    )
+
+
+def _covers(plan: Plan | None, wanted: Plan) -> bool:
+    """Equal but for idle shards that have gone, whose going is no change worth reporting."""
+    return (
+        plan is not None
+        and (plan.model, plan.sizing, plan.stages) == (wanted.model, wanted.sizing, wanted.stages)
+        and set(wanted.assignments) <= set(plan.assignments)
     )
 
 

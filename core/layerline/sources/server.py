@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from layerline.errors import LayerlineError
 from layerline.plan import ModelLocation
+from layerline.priority import make_thread_modest
 from layerline.record import Record
 from layerline.rpc import join_address
 from layerline.sources.held_file import HeldFile
@@ -90,6 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
             return
         start, size = int(wanted[1]), int(wanted[2]) - int(wanted[1]) + 1
+        make_thread_modest()
         started = False
         try:
             if isinstance(content, HubFile):
