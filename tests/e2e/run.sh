@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the Kubernetes tests on the cluster in KUBECONFIG, or else on a testbed that it starts and stops.
 #   run.sh [PYTEST ARGUMENTS]
+#   run.sh --prepare             only fetch the testbed's programs and build the images
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 PYTHON=${PYTHON:-.venv/bin/python}
@@ -42,7 +43,7 @@ build() {
   $TOOLS/image.sh build "$1" . -f "$2" >"$log" 2>&1 || { tail -n 40 "$log" >&2; exit 1; }
 }
 
-testbed() {
+prepare_testbed() {
   [[ $(uname) == Linux && $EUID == 0 && -d /sys/fs/cgroup/memory ]] ||
     skip "KUBECONFIG is not set, and the testbed needs root on Linux with cgroup v1"
   WHY="KUBECONFIG is not set" need containerd runc iptables conntrack ip openssl catatonit buildah mmdebstrap
@@ -54,6 +55,10 @@ testbed() {
   [[ ! -e $TESTBED/state ]] || { echo "A testbed is running; stop it with $TOOLS/down.sh" >&2; exit 1; }
   build layerline-operator:e2e operator/Dockerfile
   build layerline-shard:e2e shard_image/Dockerfile
+}
+
+testbed() {
+  prepare_testbed
   fetch_models
   trap '$TOOLS/down.sh' EXIT
   $TOOLS/up.sh 3
@@ -64,4 +69,10 @@ testbed() {
   LAYERLINE_E2E_TESTBED=1 HF_HUB_OFFLINE=1 in-cluster "$PYTHON" -m pytest "${arguments[@]}"
 }
 
-if [[ -n ${KUBECONFIG:-} ]]; then given_cluster; else testbed; fi
+if [[ ${1:-} == --prepare ]]; then
+  prepare_testbed
+elif [[ -n ${KUBECONFIG:-} ]]; then
+  given_cluster
+else
+  testbed
+fi
