@@ -76,6 +76,8 @@ def test_streams_survive_a_kill_a_stop_and_a_freeze(tiny_model):
             eventually(lambda: is_whole(server))
             victim, before = process_of(server, stage), server.cluster()["counters"]
             streams = four_streams(server, lambda victim=victim, number=number: victim.send_signal(number))
+            if number == signal.SIGSTOP:
+                victim.kill()  # frozen, it would not notice its parent end
             assert list(map(text_of, streams)) == quiet
             after = server.cluster()
             assert after["counters"][counter] == before[counter] + 1
