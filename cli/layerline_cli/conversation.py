@@ -15,10 +15,11 @@ from layerline_cli.dumps import Dumps
 from layerline_cli.local import LocalCluster
 from layerline_cli.meter import say
 from layerline_cli.script import Script, check_writable, replacing, require_utf8
+from layerline_coordinator.chat import Chat
 from layerline_coordinator.completion import Completion
 from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.dialects import Part
-from layerline_coordinator.job import Chat, Job, Options, Prompt
+from layerline_coordinator.job import Job, Options, Prompt
 from layerline_coordinator.prompting import tokenizing
 from layerline_coordinator.states.transfer import export_state, import_state
 

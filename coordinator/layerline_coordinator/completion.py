@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 
 from layerline.errors import MODEL_REPLACED, LayerlineError
 from layerline.proto.layerline_pb2 import Generation, Sampling, Score
+from layerline_coordinator.chat import Chat
 from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.dialects import Part, Reader
-from layerline_coordinator.job import Chat, Job, Options
+from layerline_coordinator.job import Job, Options
 from layerline_coordinator.metrics.events import FIRST_TOKEN_SECONDS, PREPARATION_SECONDS
 from layerline_coordinator.prompting import Prepared, prepare
 from layerline_coordinator.sequence import Token

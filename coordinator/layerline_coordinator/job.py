@@ -2,21 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from layerline_coordinator.dialects import Shape, ToolUse
+from layerline_coordinator.chat import Chat
+from layerline_coordinator.dialects import Shape
 
 MAX_ALTERNATIVES = 20
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] | None = None  # as the template shows them
-    use: ToolUse | None = None
-    reasoning_effort: str | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)
-
 
 Prompt = str | list[int] | Chat
 

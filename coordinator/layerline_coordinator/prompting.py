@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from layerline.errors import LayerlineError
+from layerline_coordinator.chat import Chat
 from layerline_coordinator.dialects import grammar_of
 from layerline_coordinator.guidance import check_grammar
-from layerline_coordinator.job import Chat, Job, Options, Prompt
+from layerline_coordinator.job import Job, Options, Prompt
 from layerline_coordinator.model import Model
 from layerline_coordinator.served import Served
 from layerline_coordinator.text.lexicon import SLICE_CHARACTERS

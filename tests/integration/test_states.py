@@ -10,7 +10,8 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.plan import Shortcuts
-from layerline_coordinator.job import Chat, Job, Options
+from layerline_coordinator.chat import Chat
+from layerline_coordinator.job import Job, Options
 from layerline_coordinator.prompting import prepare
 from layerline_coordinator.states import file as state_file
 from layerline_coordinator.states.transfer import export_state, import_state

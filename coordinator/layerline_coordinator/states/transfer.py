@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from layerline.errors import LayerlineError
+from layerline_coordinator.chat import Chat
 from layerline_coordinator.coordinator import Coordinator
-from layerline_coordinator.job import Chat, Prompt
+from layerline_coordinator.job import Prompt
 from layerline_coordinator.prefixes import common_length
 from layerline_coordinator.prompting import render, tokens_of
 from layerline_coordinator.served import Served

@@ -16,8 +16,8 @@ from pydantic import (
 from pydantic_core import from_json, to_json
 
 from layerline_coordinator.api.fields import FAIL_FAST, MAX_SHAPE_BYTES, Body
+from layerline_coordinator.chat import Chat
 from layerline_coordinator.dialects import Tool, ToolUse
-from layerline_coordinator.job import Chat
 
 _FEW = Field(max_length=512, fail_fast=True)
 _MODES = ("none", "auto", "required")

@@ -1,0 +1,18 @@
+"""A conversation that a client wants answered, whichever API or command it came by."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from layerline_coordinator.dialects import ToolUse
+
+
+@dataclass(frozen=True)
+class Chat:
+    """The messages, tools and template variables from which a chat template writes a prompt."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None  # as the template shows them
+    use: ToolUse | None = None
+    reasoning_effort: str | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
