@@ -34,6 +34,9 @@ class Sequence:
     journey: Journey | None = None  # if its request is traced
     # It only holds pages, for all of its tokens but the last, while a saved state is written or read.
     parked: Literal["", "exporting", "importing"] = ""
+    client: str = ""  # an opaque id of its API key
+    cache_salt: str = ""
+    request_id: int = 0  # shared by the choices of one HTTP request, unless 0
 
     pages: list[int] = field(default_factory=list)
     # Always confirmed <= sent <= len(tokens): positions whose KV is known to be written, and on their way.
@@ -86,6 +89,9 @@ class Sequence:
             not request.no_reuse,
             prompt_length,
             journey=journey,
+            client=request.client,
+            cache_salt=request.cache_salt,
+            request_id=request.request_id,
         )
         if sampling.repetition_penalty or sampling.frequency_penalty or sampling.presence_penalty:
             sequence.tally = Tally(tokens[:prompt_length] if sampling.repetition_penalty else ())
@@ -113,4 +119,7 @@ class Sequence:
             alternatives=card.alternatives if card else None,
             score_from=card.wanted.start if card and not answered else 0,
             trace=self.journey.headers if self.journey else None,
+            client=self.client,
+            cache_salt=self.cache_salt,
+            request_id=self.request_id,
         )

@@ -592,6 +592,9 @@ class Generation(_message.Message):
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     SCORE_FROM_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    CLIENT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     revision: _builtins.str
     max_tokens: _builtins.int
     ignore_eos: _builtins.bool
@@ -607,6 +610,12 @@ class Generation(_message.Message):
     """if present, each token comes with a score that has so many"""
     score_from: _builtins.int
     """and the first with those of the prompt from this index on, unless 0"""
+    client: _builtins.str
+    """an opaque id of the caller's API key; empty where there are no keys"""
+    cache_salt: _builtins.str
+    """cached pages are shared only under the same client and salt"""
+    request_id: _builtins.int
+    """the same for all choices of one HTTP request; 0 if it stands alone"""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -630,10 +639,13 @@ class Generation(_message.Message):
         alternatives: _builtins.int | None = ...,
         score_from: _builtins.int = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        client: _builtins.str = ...,
+        cache_salt: _builtins.str = ...,
+        request_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "answered", b"answered", "begun", b"begun", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "no_reuse", b"no_reuse", "revision", b"revision", "sampling", b"sampling", "score_from", b"score_from", "tokens", b"tokens", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "answered", b"answered", "begun", b"begun", "cache_salt", b"cache_salt", "client", b"client", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "no_reuse", b"no_reuse", "request_id", b"request_id", "revision", b"revision", "sampling", b"sampling", "score_from", b"score_from", "tokens", b"tokens", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alternatives: _TypeAlias = _typing.Literal["alternatives"]  # noqa: Y015
     _WhichOneofArgType__alternatives: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives"]  # noqa: Y015
