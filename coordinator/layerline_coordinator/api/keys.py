@@ -1,74 +1,104 @@
 """Who may call. Keys are read from files, so that a Secret can change with no restart."""
 
-import hashlib
 import time
-from collections.abc import Collection
 from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from layerline.errors import LayerlineError
+from layerline.errors import LayerlineError, Problem
+from layerline.keys import KEY_NAMES, NO_KEY, KeyKind, KeyOverrides, digest_of, digests_in, is_key_file
 from layerline_coordinator.api.errors import error_response
 
 STATE_PREFIX = "/v1/state/"
 _OPEN_PATHS = ("/health", "/ping", "/metrics")
 _FRESH_SECONDS = 1.0
+_CLIENT = "layerline.client"  # in the scope, where no client can put it
 
 
-class KeyRing:
-    """The keys of a file, one to a line, or those of every file in a folder."""
+class KeyFiles:
+    """The keys of a file, or those of every file in a folder."""
 
-    def __init__(self, path: Path, what: str) -> None:
-        self._path, self._what = path, what
-        self._known: tuple[float, Collection[bytes]] | None = None
+    def __init__(self, path: Path, kind: KeyKind) -> None:
+        self._path, self._what = path, KEY_NAMES[kind]
+        self._known: tuple[float, frozenset[str]] | None = None
 
-    def read(self) -> Collection[bytes]:
-        """Their digests, whose comparison tells nothing of a key by its time."""
-        path = self._path
-        try:
-            # The kubelet keeps its own files beside a Secret's, under names that start with a dot.
-            files = [f for f in path.iterdir() if not f.name.startswith(".")] if path.is_dir() else [path]
-            lines = [line for file in files for line in file.read_text(encoding="utf-8-sig").splitlines()]
-        except OSError as error:
-            raise LayerlineError("NoKey", f"cannot read {self._what} from {path}: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise LayerlineError("NoKey", f"{path} is not UTF-8 text; save it as UTF-8") from None
-        keys = [key for line in lines if (key := line.strip())]
-        if not keys or not all(key.isprintable() for key in keys):
-            raise LayerlineError("NoKey", f"{path} must hold {self._what}, as a line of UTF-8 text")
-        return {hashlib.sha256(key.encode()).digest() for key in keys}
-
-    def check(self, authorization: str) -> None:
+    def digests(self) -> frozenset[str]:
+        """Raises `NoKey` if there is none, so that a mistake lets nobody in."""
         if self._known is None or time.monotonic() - self._known[0] > _FRESH_SECONDS:
-            self._known = time.monotonic(), self.read()
-        scheme, _, given = authorization.partition(" ")
-        digest = hashlib.sha256(given.strip().encode("latin-1")).digest()
-        if scheme.lower() != "bearer" or digest not in self._known[1]:
-            raise LayerlineError("Unauthorized", f"this route needs {self._what} as a bearer token")
+            self._known = time.monotonic(), self._read()
+        return self._known[1]
+
+    def _read(self) -> frozenset[str]:
+        path, digests = self._path, frozenset[str]()
+        try:
+            files = (
+                [f for f in path.iterdir() if is_key_file(f.name) and f.is_file()]
+                if path.is_dir()
+                else [path]
+            )
+            for file in files:
+                digests |= digests_in(file.read_bytes(), str(file))
+        except OSError as error:
+            raise LayerlineError(NO_KEY, f"cannot read {self._what} from {path}: {error.strerror}") from None
+        if not digests:
+            raise LayerlineError(NO_KEY, f"{path} must hold {self._what}, as a line of UTF-8 text")
+        return digests
 
 
 class Keys:
+    """The keys in force: those of the files, unless the operator has overridden them."""
+
     def __init__(self, api_keys: Path | None = None, state_key: Path | None = None) -> None:
-        self._api = KeyRing(api_keys, "an API key") if api_keys else None
-        self._states = KeyRing(state_key, "the key for saved states") if state_key else None
+        paths: dict[KeyKind, Path | None] = {"api": api_keys, "state": state_key}
+        self._files = {kind: KeyFiles(path, kind) for kind, path in paths.items() if path}
+        self.overrides = KeyOverrides()
+
+    @property
+    def required(self) -> bool:
+        """Whether the API asks for a key."""
+        return "api" in self._files or "api" in self.overrides.digests
+
+    @property
+    def problem(self) -> Problem | None:
+        try:
+            self.read()
+        except LayerlineError as error:
+            return error.problem
+        return None
 
     def read(self) -> None:
-        """Raises what is wrong with their files."""
-        for ring in filter(None, (self._api, self._states)):
-            ring.read()
+        """Raises what is wrong with them."""
+        for kind in KEY_NAMES:
+            self._digests(kind)
 
-    def check(self, scope: Scope) -> None:
+    def check(self, scope: Scope) -> str:
+        """Returns the digest of the caller's API key, or "" if the route needs none."""
         # The page holds no data, and is where a key is typed. A POST to the same path generates.
-        is_page = (scope.get("method"), scope["path"]) == ("GET", "/")
-        ring = None if is_page or scope["path"] in _OPEN_PATHS else self._api
-        if scope["path"].startswith(STATE_PREFIX) and not (ring := self._states):
+        if scope["path"] in _OPEN_PATHS or (scope.get("method"), scope["path"]) == ("GET", "/"):
+            return ""
+        kind: KeyKind = "state" if scope["path"].startswith(STATE_PREFIX) else "api"
+        if (known := self._digests(kind)) is None:
+            if kind == "api":
+                return ""
             raise LayerlineError("NotFound", "the routes for saved states are off until they are given a key")
-        if ring:
-            ring.check(Headers(scope=scope).get("authorization", ""))
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        digest = digest_of(given.encode("latin-1").strip())
+        if scheme.lower() != "bearer" or digest not in known:
+            raise LayerlineError("Unauthorized", f"this route needs {KEY_NAMES[kind]} as a bearer token")
+        return digest if kind == "api" else ""
+
+    def _digests(self, kind: KeyKind) -> frozenset[str] | None:
+        if kind not in self.overrides.digests:
+            return self._files[kind].digests() if kind in self._files else None
+        if (digests := self.overrides.digests[kind]) == frozenset():
+            raise LayerlineError(NO_KEY, f"the Secret must hold {KEY_NAMES[kind]}, as a line of UTF-8 text")
+        return digests
 
 
 class Guard:
+    """Refuses a request that lacks its route's key, and notes whose it is."""
+
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self._app = app
         self._keys = keys
@@ -76,7 +106,12 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         try:
-            self._keys.check(scope)
+            scope[_CLIENT] = self._keys.check(scope)
         except LayerlineError as error:
             app = error_response(error, scope["path"])
         await app(scope, receive, send)
+
+
+def client_of(scope: Scope) -> str:
+    """Stands for the caller's API key, and is the same on every replica. Empty where no key is needed."""
+    return str(scope.get(_CLIENT, ""))
