@@ -57,6 +57,8 @@ def read_file_header(path: Path, *, vocabulary: bool) -> Header:
 
 
 class HeldFile(OpenFile):
+    validator = ""  # The ETag that it is served under, if its revision does not name its very bytes.
+
     def __init__(self, path: Path, progress: OnProgress) -> None:
         super().__init__(path)
         self._lock = threading.Lock()
