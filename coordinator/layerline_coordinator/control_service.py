@@ -9,6 +9,7 @@ from layerline import tls
 from layerline.channels import may_give_orders
 from layerline.echo import survey_as_coordinator
 from layerline.errors import LayerlineError
+from layerline.keys import KeyOverrides
 from layerline.links import SurveyOrder
 from layerline.location import ModelLocation
 from layerline.plan import Check, Directive
@@ -19,6 +20,7 @@ from layerline.rpc import NO_ORDERS, REFUSAL, pack, unpack
 from layerline.states import Routing, Successor
 from layerline_coordinator.api.app import create_app
 from layerline_coordinator.api.forwarding import answer
+from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.check import run_check
 from layerline_coordinator.coordinator import Coordinator
 
@@ -36,13 +38,16 @@ async def _refusing(context: Any) -> AsyncIterator[None]:
 class ControlService(services.CoordinatorServicer):
     """Changes are shielded, so that a caller's deadline cannot leave one half made."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, coordinator: Coordinator, keys: Keys | None = None) -> None:
         self._coordinator = coordinator
-        self._app = create_app(coordinator)
+        self._keys = keys or Keys()
+        # A request that is passed on shows its key again, since its first replica may have had older keys.
+        self._app = create_app(coordinator, self._keys)
 
     async def Describe(self, request: Document, context: Any) -> Document:
         async with _refusing(context):
-            return pack(self._coordinator.describe().model_copy(update={"certificates": tls.fingerprint()}))
+            own = {"certificates": tls.fingerprint(), "key_problem": self._keys.problem}
+            return pack(self._coordinator.describe().model_copy(update=own))
 
     async def OpenModel(self, request: Document, context: Any) -> Document:
         async with _refusing(context):
@@ -61,6 +66,11 @@ class ControlService(services.CoordinatorServicer):
     async def Route(self, request: Document, context: Any) -> Document:
         async with _refusing(context):
             self._coordinator.traffic.route(unpack(Routing, request))
+        return pack(Record())
+
+    async def OverrideKeys(self, request: Document, context: Any) -> Document:
+        async with _refusing(context):
+            self._keys.override(unpack(KeyOverrides, request))
         return pack(Record())
 
     async def Check(self, request: Document, context: Any) -> Document:

@@ -12,6 +12,7 @@ from layerline.errors import LayerlineError
 from layerline.health import HealthPort
 from layerline.plan import Directive
 from layerline.proto import layerline_pb2_grpc as services
+from layerline.record import save_record
 from layerline_coordinator.api.http_server import bind, serving_http
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.control_service import ControlService
@@ -35,17 +36,17 @@ async def run_coordinator(
 ) -> None:
     def remember(directive: Directive) -> None:
         if state_file:
-            partial = state_file.with_suffix(".partial")
-            partial.write_text(directive.model_dump_json())
-            partial.replace(state_file)
+            save_record(state_file, directive)
 
+    if state_file:
+        keys.keep_overrides_in(state_file.with_suffix(".keys.json"))
     loop, signals = asyncio.get_running_loop(), list[int]()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.append, number)
     health = HealthPort(host, health_port) if health_port is not None else None
     coordinator = Coordinator(remember)
     control = grpc.aio.server(options=OPTIONS)
-    services.add_CoordinatorServicer_to_server(ControlService(coordinator), control)
+    services.add_CoordinatorServicer_to_server(ControlService(coordinator, keys), control)
     listen(control, host, control_port)
 
     async with serving_http(coordinator, bind(host, port), keys):

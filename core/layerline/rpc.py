@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from layerline.channels import Line
 from layerline.errors import UNREACHABLE, LayerlineError, Problem
+from layerline.keys import KeyOverrides
 from layerline.links import Survey, SurveyOrder
 from layerline.location import ModelLocation
 from layerline.plan import Check, Directive
@@ -170,6 +171,9 @@ class CoordinatorClient(_Client):
 
     async def route(self, routing: Routing) -> None:
         await self._call(self.stub.Route, routing, _DESCRIBE_SECONDS)
+
+    async def override_keys(self, overrides: KeyOverrides) -> None:
+        await self._call(self.stub.OverrideKeys, overrides, _DESCRIBE_SECONDS)
 
     async def check(self, check: Check) -> None:
         """Raises `CheckFailed`."""

@@ -210,4 +210,5 @@ class CoordinatorState(Record):
     routing: Routing = Routing()
     requests: int = 0  # running, waiting or passed on
     idle_seconds: float = 0.0  # since it last had one
+    key_problem: Problem | None = None  # why it refuses every request that needs a key
     certificates: str = ""  # the fingerprint of those that it has now

@@ -10,15 +10,16 @@ from layerline.spec.runtime import Speculation
 from layerline.spec.security import Security
 from layerline_operator import manifests
 from layerline_operator.cluster import Cluster, fingerprint
+from layerline_operator.key_mounts import wanted_secrets, with_keys
 from layerline_operator.kube import Document
 from layerline_operator.manifests import Template
 from layerline_operator.pod_parts import Images
 from layerline_operator.source_pods import model_identity
 
 # An edit of these applies to every replica at once, with no rollout.
-_NOT_ROLLED = ("replicas", "rollout", "service", "recovery", "rebalance")
-_NOT_PLANNED = ("model", "coordinator", "security", "observability")
-_COORDINATOR = ""  # no group of shards can have this name
+_NOT_ROLLED = ("replicas", "rollout", "service", "recovery", "rebalance", "security")
+_NOT_PLANNED = ("model", "coordinator", "observability")
+COORDINATOR = ""  # no group of shards can have this name
 
 
 class Blueprint(Record):
@@ -41,22 +42,29 @@ class Blueprint(Record):
         return fingerprint([self.intent, self.bodies])
 
     @cached_property
-    def versions(self) -> set[str]:
+    def _shard_versions(self) -> set[str]:
+        return {fingerprint(body) for group, body in self.bodies.items() if group != COORDINATOR}
+
+    def versions(self, security: Security) -> set[str]:
         """Those of its pods."""
-        return set(map(fingerprint, self.bodies.values()))
+        return self._shard_versions | {fingerprint(self._coordinator_body(security))}
 
     def served(self, pinned: ModelLocation) -> ModelLocation:
         return pinned.model_copy(update={"options": self.spec.model_options()})
 
-    def coordinator(self, cluster: Cluster, replica: int) -> Template:
-        return manifests.coordinator_template(cluster, self.bodies[_COORDINATOR], replica)
+    def coordinator(self, cluster: Cluster, replica: int, security: Security) -> Template:
+        """`security` is that of today's spec, however old the blueprint is."""
+        return manifests.coordinator_template(cluster, self._coordinator_body(security), replica)
 
     def shards(self, cluster: Cluster, replica: int) -> dict[str, Template]:
         return {
             group: manifests.template(cluster, "shard", group, body, replica=replica)
             for group, body in self.bodies.items()
-            if group != _COORDINATOR
+            if group != COORDINATOR
         }
+
+    def _coordinator_body(self, security: Security) -> Document:
+        return with_keys(self.bodies[COORDINATOR], wanted_secrets(security))
 
 
 def draft(
@@ -77,10 +85,6 @@ def _rolled(spec: InferenceClusterSpec) -> Document:
         "cache": spec.cache.model_copy(update={"prefixes": None}),
         "runtime": spec.runtime.model_copy(update={"speculation": Speculation(), "structured_output": None}),
         "limits": spec.limits.of_the_plan(),
-        "security": Security(
-            api_keys_secret_ref=spec.security.api_keys_secret_ref,
-            state_key_secret_ref=spec.security.state_key_secret_ref,
-        ),
     }
     return {
         key: value for key, value in spec.model_copy(update=plain).choices().items() if key not in _NOT_ROLLED
@@ -89,4 +93,4 @@ def _rolled(spec: InferenceClusterSpec) -> Document:
 
 def _bodies(cluster: Cluster, spec: InferenceClusterSpec, images: Images) -> dict[str, Document]:
     shards = {group.name: manifests.shard_body(cluster, spec, group, images) for group in spec.shards}
-    return shards | {_COORDINATOR: manifests.coordinator_body(cluster, spec, images)}
+    return shards | {COORDINATOR: manifests.coordinator_body(cluster, spec, images)}

@@ -72,6 +72,10 @@ def _verdicts(found: Findings) -> Iterator[Verdict]:
         yield Verdict("Ready", "True", "Ready", "serving this generation's spec")
     else:
         yield Verdict("Ready", "True", *_why(stopped))
+    if found.keys:
+        yield Verdict("KeysInForce", "False", *_why(found.keys))
+    elif found.spec.security.api_keys_secret_ref:
+        yield Verdict("KeysInForce", "True", "KeysRequired", "every coordinator asks for a key of the Secret")
     if not found.spec.replicas:
         return
     if found.source:

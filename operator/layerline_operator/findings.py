@@ -8,6 +8,7 @@ from typing import Literal
 from layerline.control import Report
 from layerline.control.goal import Phase as LoopPhase
 from layerline.errors import Problem
+from layerline.keys import NO_KEY
 from layerline.spec import InferenceClusterSpec, ShardGroup
 from layerline_operator.pods import UNSCHEDULABLE, Pod
 from layerline_operator.sequencing import Course
@@ -90,6 +91,7 @@ class Findings:
     replicas: Sequence[ReplicaFindings]
     source: Problem | None = None  # why the model that is aimed at cannot be fetched
     refusal: Problem | None = None  # of any other child, by the API server
+    keys: Problem | None = None  # why the keys in force are not those of the spec
     update_available: bool = False
 
     @cached_property
@@ -136,6 +138,8 @@ class Findings:
         """Why this generation's spec is not served. Of several reasons, the one that most needs the user."""
         planned = any(found.report.plan for found in self.staying)
         rollout, source = self.stored.rollout, None if self.resolved and planned else self.source
+        if self.keys:
+            return "Failed" if self.keys.reason == NO_KEY else "Pending", self.keys
         if self.refusal:
             return "Failed", self.refusal
         if failure := rollout.failure:

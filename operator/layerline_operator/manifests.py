@@ -113,28 +113,15 @@ def coordinator_body(cluster: Cluster, spec: InferenceClusterSpec, images: Image
         f"--state-file={_STATE}/directive.json",
         f"--tls-dir={_TLS}",
     ]
-    volumes: list[Document] = [{"name": "state", "emptyDir": {}}]
-    mounts: list[Document] = [{"name": "state", "mountPath": _STATE}]
-
-    def mount(name: str, secret: str, **options: Any) -> str:
-        # Optional, so that the pod starts, and refuses the requests that need it with the reason.
-        volumes.append({"name": name, "secret": {"secretName": secret, "optional": True, **options}})
-        mounts.append({"name": name, "mountPath": f"/{name}", "readOnly": True})
-        return f"/{name}"
-
-    if keys := spec.security.api_keys_secret_ref:
-        arguments.append(f"--api-keys={mount('api-keys', keys.name)}")
-    if key := spec.security.state_key_secret_ref:
-        folder = mount("state-key", key.name, items=[{"key": key.key, "path": "key"}])
-        arguments.append(f"--state-key-file={folder}/key")
     container = {
         "name": "coordinator",
         "ports": ports(http=HTTP_PORT, control=CONTROL_PORT, health=HEALTH_PORT),
         "resources": {"requests": {"cpu": "100m", "memory": "512Mi"}},
         "env": _tracing(spec.observability),
-        "volumeMounts": mounts,
+        "volumeMounts": [{"name": "state", "mountPath": _STATE}],
         **_probes(CONTROL_PORT, ready_seconds=1),
     }
+    volumes = [{"name": "state", "emptyDir": {}}]
     pod = overlay(pod_spec("coordinator", arguments, images), {"containers": [container], "volumes": volumes})
     return placed(overlay(pod, _with_certificates(cluster, "coordinator")), "coordinator", spec.coordinator)
 

@@ -11,6 +11,7 @@ from layerline_operator.cluster import (
     ROLE_LABEL,
     TEMPLATE_ANNOTATION,
 )
+from layerline_operator.key_mounts import KeySecret, mounted_secrets
 from layerline_operator.kube import Document
 
 UNSCHEDULABLE = "Unschedulable"
@@ -43,6 +44,7 @@ class Pod:
     ended: bool = False  # for good: evicted by the kubelet, or refused by it
     avoids_nodes: bool = False
     pinned: bool = False  # a source that was told its revision
+    key_secrets: tuple[KeySecret, ...] = ()  # those that a coordinator has mounted
     problem: Problem | None = None
 
     def address(self, port: int) -> str | None:
@@ -88,6 +90,7 @@ def read_pod(body: Document) -> Pod:
         ended=status.get("phase") in ("Failed", "Succeeded"),
         avoids_nodes=AVOIDS_ANNOTATION in annotations,
         pinned=any(word.startswith("--pinned") for word in body["spec"]["containers"][0].get("args", ())),
+        key_secrets=mounted_secrets(body),
         problem=_problem(f"pod {metadata['name']}", status, conditions.get("PodScheduled", {})),
     )
 

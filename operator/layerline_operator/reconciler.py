@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from layerline.errors import LayerlineError, Problem
-from layerline.spec import KIND, parse_spec
+from layerline.spec import KIND, parse_security, parse_spec
 from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster
 from layerline_operator.conditions import changes
@@ -15,6 +16,7 @@ from layerline_operator.kube import ApiDown, ApiRefusal, Document, Kube
 from layerline_operator.memo import remembering_last
 from layerline_operator.metrics import RECONCILE_SECONDS, RECONCILES
 from layerline_operator.pod_parts import Images
+from layerline_operator.protections import Protections
 from layerline_operator.replica_set import ReplicaSet
 from layerline_operator.status import build_status, halted_status
 from layerline_operator.store import Store
@@ -36,6 +38,8 @@ class Reconciler:
         self._replicas: ReplicaSet | None = None
         self.resource: Document = {}
         self._parse = remembering_last(parse_spec)
+        self._parse_security = remembering_last(parse_security)
+        self._protections = Protections(kube, cluster, self._children, images.home)
         self._woken = asyncio.Event()
         self._stale = True
 
@@ -77,11 +81,13 @@ class Reconciler:
 
     async def _converge(self) -> Document:
         try:
+            await self._protections.apply(self._parse_security(self.resource.get("spec", {})))
             spec = self._parse(self.resource.get("spec"))
             if self._replicas is None:
                 stored = await Store(self._cluster, self._children).load()
                 self._replicas = ReplicaSet(self._cluster, self._children, self._images, stored)
             found = await self._replicas.converge(spec, _now())
+            found = replace(found, keys=self._protections.keys_pending or found.keys)
             status = build_status(found, self._cluster, self.resource, _now())
             RECONCILES.labels("Done").inc()
             return status
@@ -99,6 +105,9 @@ class Reconciler:
 
     async def _publish(self, status: Document) -> None:
         before = self.resource.get("status", {})
+        if self._protections.keys_pending:
+            # Whoever has waited for an edit to be observed may rely on its keys.
+            status["observedGeneration"] = before.get("observedGeneration", 0)
         if status == before:
             return
         metadata = {key: self.resource["metadata"][key] for key in ("namespace", "name", "uid")}

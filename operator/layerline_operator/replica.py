@@ -11,6 +11,7 @@ from layerline.location import ModelLocation
 from layerline.plan import UpgradePolicy
 from layerline.rpc import SHARD_PORT
 from layerline.spec import InferenceClusterSpec
+from layerline.spec.security import Security
 from layerline.states import Routing
 from layerline_operator.blueprint import Blueprint
 from layerline_operator.children import Children
@@ -98,11 +99,11 @@ class Replica:
         self._end_trial()
         await self.coordinators.close()
 
-    async def observe(self, blueprint: Blueprint, pods: Sequence[Pod]) -> None:
+    async def observe(self, blueprint: Blueprint, security: Security, pods: Sequence[Pod]) -> None:
         self._pods, decision = pods, self._stored.decision
         await self.coordinators.observe(
             self._of("coordinator"),
-            blueprint.coordinator(self._cluster, self._index).version,
+            blueprint.coordinator(self._cluster, self._index, security).version,
             upgrading=bool(self.report.upgrading or (decision and decision.incoming)),
         )
 
@@ -111,7 +112,7 @@ class Replica:
         blueprint, shards = orders.blueprint, self._of("shard")
         groups = blueprint.spec.shards
         templates = blueprint.shards(self._cluster, self._index)
-        coordinator = blueprint.coordinator(self._cluster, self._index)
+        coordinator = blueprint.coordinator(self._cluster, self._index, orders.spec.security)
         roster = Roster({g.name: Wanted(g.pods, templates[g.name].version) for g in groups}, shards)
         refusals = await self._staff(orders, roster, templates, coordinator)
         await self._note_oom_kills(shards)
@@ -127,7 +128,7 @@ class Replica:
         else:
             await self._replace_outdated(orders, roster, templates, refusals)
 
-        versions = blueprint.versions
+        versions = blueprint.versions(orders.spec.security)
         coordinators = [pod.version for pod in self._of("coordinator") if not pod.leaving]
         found = ReplicaFindings(
             index=self._index,
@@ -283,7 +284,7 @@ class Replica:
         key, stable = (stored.rollout.number, slot.blueprint), stored.blueprints[stored.stable]
         if self._trial is None or self._trial[0] != key:
             self._end_trial()
-            self._trial = key, Trial(proven=stable.versions, served=slot.interrupted)
+            self._trial = key, Trial(proven=stable.versions(orders.spec.security), served=slot.interrupted)
         trial = self._trial[1]
         address = self.coordinators.serving_address
         if address and report.phase == "Ready" and not (found.behind or slot.arrived):

@@ -11,13 +11,11 @@ from layerline.spec import InferenceClusterSpec
 from layerline_operator import manifests, rollout
 from layerline_operator.blueprint import draft
 from layerline_operator.budget import Budget
-from layerline_operator.certificates import Issuer
 from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster
 from layerline_operator.findings import Findings, ReplicaFindings
 from layerline_operator.idle import Idleness
 from layerline_operator.memo import remembering_last
-from layerline_operator.network_policy import network_policy
 from layerline_operator.pod_parts import Images
 from layerline_operator.pods import Pod
 from layerline_operator.replica import Orders, Replica
@@ -40,7 +38,6 @@ class ReplicaSet:
         self._stored = stored
         self._watchdog = Watchdog()
         self._sources = Sources(cluster, children, images, self._watchdog)
-        self._issuer = Issuer(cluster, children)
         self._draft, self._draft_afresh = remembering_last(draft), remembering_last(draft)
         self._budget = Budget()
         self._idleness = Idleness()
@@ -51,9 +48,7 @@ class ReplicaSet:
             await replica.close()
 
     async def converge(self, spec: InferenceClusterSpec, now: str) -> Findings:
-        await self._issuer.keep(spec.security)
         self._images.restrictions.check(spec)
-        await self._keep_network_policy(spec)
         before = self._stored.replicas
         found = await self._pass(spec, now)
         slots = found.stored.replicas.items()
@@ -70,7 +65,7 @@ class ReplicaSet:
         pullers = [pod for pod in listed if pod.role == "puller"]
         pods = await self._children.clear_away([pod for pod in listed if pod not in pullers], self._watchdog)
         await self._save(_adopting(rollout.begin(self._stored, spec, blueprint, now), pods + pullers))
-        await self._observe(pods + pullers)
+        await self._observe(spec, pods + pullers)
 
         refusal = await self._keep_sources(spec, update=update)
         source, problem = await self._judge_source(spec)
@@ -87,17 +82,21 @@ class ReplicaSet:
             course=rollout.course_of(self._stored, spec, source),
             replicas=replicas,
             source=problem,
+            keys=self._key_problem(),
             refusal=await self._keep_others(spec, replicas) or refusal,
             update_available=aim.bodies != self._draft_afresh(self._cluster, aim.spec, self._images).bodies,
         )
 
-    async def _keep_network_policy(self, spec: InferenceClusterSpec) -> None:
-        if (wanted := spec.security.network_policy).enabled:
-            await self._children.ensure(network_policy(self._cluster, wanted, self._images.home))
-        else:
-            await self._children.ensure_absent("NetworkPolicy", self._cluster.network_policy)
+    def _key_problem(self) -> Problem | None:
+        states = (
+            state for replica in self._replicas.values() for state in replica.coordinators.states.values()
+        )
+        if problem := next(filter(None, (state.key_problem for state in states)), None):
+            message = f"a Secret in spec.security is missing or unusable: {problem.message}"
+            return Problem(reason=problem.reason, message=message)
+        return None
 
-    async def _observe(self, pods: Sequence[Pod]) -> None:
+    async def _observe(self, spec: InferenceClusterSpec, pods: Sequence[Pod]) -> None:
         stored = self._stored
         for index in self._replicas.keys() - stored.replicas.keys():
             await self._replicas.pop(index).close()
@@ -109,6 +108,7 @@ class ReplicaSet:
         looks = [
             replica.observe(
                 stored.blueprints[stored.replicas[index].blueprint],
+                spec.security,
                 [pod for pod in pods if pod.role != "source" and pod.replica == index],
             )
             for index, replica in self._replicas.items()

@@ -13,7 +13,8 @@ from layerline_operator.stored import Outcome
 
 class Condition(Section):
     type: str
-    """Available, Ready, SourceReady, CacheReady, GPUsFound, GPUKernels, SurvivesNodeLoss or PodsUpToDate."""
+    """Available, Ready, KeysInForce, SourceReady, CacheReady, GPUsFound, GPUKernels,
+    SurvivesNodeLoss or PodsUpToDate."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str

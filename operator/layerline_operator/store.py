@@ -13,6 +13,7 @@ from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster
 from layerline_operator.kube import Document
 from layerline_operator.memo import remembering_last
+from layerline_operator.migrations import from_version_2
 from layerline_operator.stored import Stored, StoredReplica, from_version_1
 
 _KEY = "state.json"
@@ -36,6 +37,8 @@ class Store:
             match json.loads(text):
                 case {"version": 1} as document:
                     stored, replica = from_version_1(document)
+                case {"version": 2} as document:
+                    return from_version_2(document)
                 case document:
                     return Stored.model_validate(document)
         await self.save_replica(0, replica)
@@ -80,7 +83,7 @@ class Store:
     def _understanding(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (ValueError, EOFError, gzip.BadGzipFile, zlib.error):
+        except (ValueError, KeyError, EOFError, gzip.BadGzipFile, zlib.error):
             raise LayerlineError(
                 "StateUnreadable",
                 f"this release cannot read the ConfigMap {name}; go back to the release that wrote it, or "

@@ -39,7 +39,7 @@ class RolloutRecord(Record):
 
 
 class Stored(Record):
-    version: Literal[2] = 2
+    version: Literal[3] = 3
     pins: dict[str, Pin] = {}  # by model identity
     blueprints: dict[str, Blueprint] = {}  # by id
     stable: str | None = None  # the blueprint to go back to

@@ -57,9 +57,9 @@ def test_overrides_replace_only_the_kinds_that_they_list(tmp_path):
     (tmp_path / "api").write_text("old")
     (tmp_path / "state").write_text("states")
     keys = Keys(tmp_path / "api", tmp_path / "state")
-    keys.overrides = KeyOverrides(digests={"api": {hashlib.sha256(b"new").hexdigest()}})
+    keys.override(KeyOverrides(digests={"api": {hashlib.sha256(b"new").hexdigest()}}))
     assert [outcome(keys, key) for key in ("new", "old", None)] == ["LetIn", "Unauthorized", "Unauthorized"]
     assert outcome(keys, "states", "/v1/state/export") == "LetIn"
-    keys.overrides = KeyOverrides(digests={"api": set(), "state": None})
+    keys.override(KeyOverrides(digests={"api": set(), "state": None}))
     assert [outcome(keys, key) for key in ("old", None)] == ["NoKey", "NoKey"]
     assert outcome(keys, "states", "/v1/state/export") == "NotFound"

@@ -34,7 +34,7 @@ def container(template):
     [
         (shard(), "smol-a-x", "shard:1"),
         (
-            draft(CLUSTER, spec_with(), IMAGES).coordinator(CLUSTER, 2),
+            draft(CLUSTER, spec_with(), IMAGES).coordinator(CLUSTER, 2, spec_with().security),
             "smol-coordinator-x",
             "operator:1",
         ),

@@ -37,7 +37,8 @@ def draft(images, *earlier, **fields):
 
 
 def images_of(drafted):
-    return [pod.image for pod in (drafted.coordinator(CLUSTER, 0), *drafted.shards(CLUSTER, 0).values())]
+    coordinator = drafted.coordinator(CLUSTER, 0, drafted.spec.security)
+    return [pod.image for pod in (coordinator, *drafted.shards(CLUSTER, 0).values())]
 
 
 def test_a_release_with_other_images_and_other_pods_changes_nothing_unasked(monkeypatch):
@@ -66,7 +67,7 @@ def test_what_needs_no_rollout():
     api = {"limits": {"maxBatchSize": 2, "maxInputTokens": 9}, "runtime": {"structuredOutput": False}}
     assert draft(FIRST, **api) == draft(FIRST)
     keyed = draft(FIRST, security={"stateKeySecretRef": {"name": "a", "key": "b"}})
-    assert keyed.intent == draft(FIRST).intent and len(keyed.versions - draft(FIRST).versions) == 1
+    assert keyed == draft(FIRST)
     assert draft(FIRST, parallelism={"objective": "latency"}).intent != draft(FIRST).intent
 
 

@@ -32,7 +32,7 @@ async def test_the_state_of_version_1_becomes_replica_0():
     replica = await store.load_replica(0)
     assert (replica.decision.target.split, replica.oom_kills) == ("4+4", {"a": ("containerd://1",)})
     assert [plan.model for plan in replica.decision.directive.standbys] == [pin.location] * 2
-    assert json.loads(kube.objects["ConfigMap", "smol-plan"]["data"]["state.json"])["version"] == 2
+    assert json.loads(kube.objects["ConfigMap", "smol-plan"]["data"]["state.json"])["version"] == 3
     assert await store.load() == stored
 
 
@@ -59,9 +59,28 @@ async def test_plans_too_large_for_a_config_map_are_packed():
     assert await store.load_replica(1) == StoredReplica()
 
 
-@pytest.mark.parametrize("text", ['{"version": 3}', '{"version": 1, "pins": 5}', "[]", "{", ""])
+@pytest.mark.parametrize(
+    "text", ['{"version": 4}', '{"version": 2, "stable": "gone"}', '{"version": 1, "pins": 5}', "[]", "{", ""]
+)
 async def test_a_later_or_a_damaged_state_is_refused_and_left_alone(text):
     kube, store = await store_with(text)
     with pytest.raises(LayerlineError, match="cannot read the ConfigMap smol-plan"):
         await store.load()
     assert [body["data"]["state.json"] for body in kube.objects.values()] == [text]
+
+
+async def test_version_2_loses_its_keys_to_the_spec_and_keeps_its_pods():
+    """The sample is 6327d47's: a rollout that changed only the Secret has failed, and the old one is back."""
+    sample = json.loads((Path(__file__).parent / "samples/state-2.json").read_text())
+    _, store = await store_with(json.dumps(sample["state"]))
+    stored, specs = await store.load(), [parse_spec(spec) for spec in sample["specs"]]
+    assert [stored.aim.coordinator(CLUSTER, 0, s.security).version for s in specs] == sample["coordinators"]
+    assert "api-keys" not in stored.model_dump_json()
+
+    drafted = draft(CLUSTER, specs[1], Images("operator:2", "shard:2"), rollout.precedents(stored))
+    stored = rollout.begin(stored, specs[1], drafted, "t")
+    assert (stored.rollout.number, stored.rollout.failure) == (2, None)
+    assert (
+        stored.blueprints.keys() == {stored.stable} == {slot.blueprint for slot in stored.replicas.values()}
+    )
+    assert rollout.undo_patch(stored, specs[1]) == []

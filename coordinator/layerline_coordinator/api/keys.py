@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from layerline.errors import LayerlineError, Problem
 from layerline.keys import KEY_NAMES, NO_KEY, KeyKind, KeyOverrides, digest_of, digests_in, is_key_file
+from layerline.record import save_record
 from layerline_coordinator.api.errors import error_response
 
 STATE_PREFIX = "/v1/state/"
@@ -52,12 +53,24 @@ class Keys:
     def __init__(self, api_keys: Path | None = None, state_key: Path | None = None) -> None:
         paths: dict[KeyKind, Path | None] = {"api": api_keys, "state": state_key}
         self._files = {kind: KeyFiles(path, kind) for kind, path in paths.items() if path}
-        self.overrides = KeyOverrides()
+        self._overrides = KeyOverrides()
+        self._overrides_file: Path | None = None
+
+    def keep_overrides_in(self, file: Path) -> None:
+        """Takes up those of an earlier process, so that a restart does not bring outdated keys back."""
+        self._overrides_file = file
+        if file.exists():
+            self._overrides = KeyOverrides.model_validate_json(file.read_bytes())
+
+    def override(self, overrides: KeyOverrides) -> None:
+        self._overrides = overrides
+        if self._overrides_file:
+            save_record(self._overrides_file, overrides)
 
     @property
     def required(self) -> bool:
         """Whether the API asks for a key."""
-        return "api" in self._files or "api" in self.overrides.digests
+        return self._overrides.digests.get("api", self._files.get("api")) is not None
 
     @property
     def problem(self) -> Problem | None:
@@ -89,9 +102,9 @@ class Keys:
         return digest if kind == "api" else ""
 
     def _digests(self, kind: KeyKind) -> frozenset[str] | None:
-        if kind not in self.overrides.digests:
+        if kind not in self._overrides.digests:
             return self._files[kind].digests() if kind in self._files else None
-        if (digests := self.overrides.digests[kind]) == frozenset():
+        if (digests := self._overrides.digests[kind]) == frozenset():
             raise LayerlineError(NO_KEY, f"the Secret must hold {KEY_NAMES[kind]}, as a line of UTF-8 text")
         return digests
 

@@ -736,6 +736,11 @@ class CoordinatorStub:
                 request_serializer=layerline_dot_proto_dot_layerline__pb2.Document.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_layerline__pb2.Document.FromString,
                 _registered_method=True)
+        self.OverrideKeys = channel.unary_unary(
+                '/layerline.v1.Coordinator/OverrideKeys',
+                request_serializer=layerline_dot_proto_dot_layerline__pb2.Document.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_layerline__pb2.Document.FromString,
+                _registered_method=True)
         self.Check = channel.unary_unary(
                 '/layerline.v1.Coordinator/Check',
                 request_serializer=layerline_dot_proto_dot_layerline__pb2.Document.SerializeToString,
@@ -796,6 +801,13 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OverrideKeys(self, request, context):
+        """KeyOverrides
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Check(self, request, context):
         """Check; refuses if the model that serves fails it
         """
@@ -849,6 +861,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
             ),
             'Route': grpc.unary_unary_rpc_method_handler(
                     servicer.Route,
+                    request_deserializer=layerline_dot_proto_dot_layerline__pb2.Document.FromString,
+                    response_serializer=layerline_dot_proto_dot_layerline__pb2.Document.SerializeToString,
+            ),
+            'OverrideKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.OverrideKeys,
                     request_deserializer=layerline_dot_proto_dot_layerline__pb2.Document.FromString,
                     response_serializer=layerline_dot_proto_dot_layerline__pb2.Document.SerializeToString,
             ),
@@ -1006,6 +1023,33 @@ class Coordinator:
             request,
             target,
             '/layerline.v1.Coordinator/Route',
+            layerline_dot_proto_dot_layerline__pb2.Document.SerializeToString,
+            layerline_dot_proto_dot_layerline__pb2.Document.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OverrideKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Coordinator/OverrideKeys',
             layerline_dot_proto_dot_layerline__pb2.Document.SerializeToString,
             layerline_dot_proto_dot_layerline__pb2.Document.FromString,
             options,

@@ -244,6 +244,8 @@ class CoordinatorStub:
     """Successor"""
     Route: _grpc.UnaryUnaryMultiCallable[_layerline_pb2.Document, _layerline_pb2.Document]
     """Routing"""
+    OverrideKeys: _grpc.UnaryUnaryMultiCallable[_layerline_pb2.Document, _layerline_pb2.Document]
+    """KeyOverrides"""
     Check: _grpc.UnaryUnaryMultiCallable[_layerline_pb2.Document, _layerline_pb2.Document]
     """Check; refuses if the model that serves fails it"""
     Survey: _grpc.UnaryUnaryMultiCallable[_layerline_pb2.Document, _layerline_pb2.Document]
@@ -266,6 +268,8 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """Successor"""
     Route: _aio.UnaryUnaryMultiCallable[_layerline_pb2.Document, _layerline_pb2.Document]  # type: ignore[assignment]
     """Routing"""
+    OverrideKeys: _aio.UnaryUnaryMultiCallable[_layerline_pb2.Document, _layerline_pb2.Document]  # type: ignore[assignment]
+    """KeyOverrides"""
     Check: _aio.UnaryUnaryMultiCallable[_layerline_pb2.Document, _layerline_pb2.Document]  # type: ignore[assignment]
     """Check; refuses if the model that serves fails it"""
     Survey: _aio.UnaryUnaryMultiCallable[_layerline_pb2.Document, _layerline_pb2.Document]  # type: ignore[assignment]
@@ -315,6 +319,14 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_layerline_pb2.Document, _abc.Awaitable[_layerline_pb2.Document]]:
         """Routing"""
+
+    @_abc_1.abstractmethod
+    def OverrideKeys(
+        self,
+        request: _layerline_pb2.Document,
+        context: _ServicerContext,
+    ) -> _typing.Union[_layerline_pb2.Document, _abc.Awaitable[_layerline_pb2.Document]]:
+        """KeyOverrides"""
 
     @_abc_1.abstractmethod
     def Check(

@@ -12,6 +12,7 @@ from layerline.spec.cluster import (
     InferenceClusterSpec,
     Service,
     ShardGroup,
+    parse_security,
     parse_spec,
 )
 from layerline.spec.common import Placement, Section, cel, keyed_by
@@ -32,5 +33,6 @@ __all__ = [
     "ShardGroup",
     "cel",
     "keyed_by",
+    "parse_security",
     "parse_spec",
 ]

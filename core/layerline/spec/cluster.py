@@ -1,7 +1,7 @@
 """The spec as a whole, and its sections on pods and requests."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
@@ -19,6 +19,7 @@ from layerline.spec.rollout import MAX_REPLICAS, Rollout
 from layerline.spec.runtime import Cache, Runtime, model_options, shortcuts
 from layerline.spec.security import Security
 
+SectionT = TypeVar("SectionT", bound=Section)
 GROUP = "layerline.dev"
 VERSION = "v1alpha1"
 KIND = "InferenceCluster"
@@ -244,11 +245,20 @@ class InferenceClusterSpec(Section):
 
 def parse_spec(document: object) -> InferenceClusterSpec:
     """Reads the `spec` of a manifest, or raises `InvalidSpec` naming each field that is wrong."""
+    return _parsed(InferenceClusterSpec, document, "spec")
+
+
+def parse_security(spec: dict[str, object]) -> Security:
+    """Reads that one section, whatever is wrong with the others."""
+    return _parsed(Security, spec.get("security", {}), "spec.security")
+
+
+def _parsed(kind: type[SectionT], document: object, place: str) -> SectionT:
     try:
-        return InferenceClusterSpec.model_validate(document, by_name=False)
+        return kind.model_validate(document, by_name=False)
     except ValidationError as error:
         faults = [
-            ".".join(map(str, ("spec", *fault["loc"]))) + ": " + fault["msg"].removeprefix("Value error, ")
+            ".".join(map(str, (place, *fault["loc"]))) + ": " + fault["msg"].removeprefix("Value error, ")
             for fault in error.errors()
         ]
         raise LayerlineError("InvalidSpec", "; ".join(faults)) from None
