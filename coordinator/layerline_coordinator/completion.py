@@ -79,8 +79,11 @@ class Completion:
         # The seed is fixed here, so that an answer is the same however often its tokens are computed.
         # A small one, since JavaScript could not send a larger one back.
         seed = secrets.randbits(52) if options.seed is None else options.seed
+        # It is random, so that it stays unique when the answers are handed to another coordinator.
+        request_id = secrets.randbits(64) or 1
         for prompt in prompts:
             request = _generation(served, prompt, options)
+            request.client, request.request_id = self.job.client, request_id
             for number in range(options.choices):
                 own = Generation()
                 own.CopyFrom(request)
@@ -159,6 +162,7 @@ def _generation(served: Served, prompt: Prepared, options: Options) -> Generatio
         max_tokens=max(0, min(options.max_tokens or room, room)),
         ignore_eos=options.ignore_eos,
         no_reuse=not options.cache_prompt,
+        cache_salt=options.cache_salt,
         grammar=prompt.grammar,
         alternatives=options.alternatives,
         score_from=options.score_from,

@@ -28,6 +28,7 @@ class Options:
     keep_stop: bool = False  # a stop string is part of the text
     ignore_eos: bool = False
     cache_prompt: bool = True
+    cache_salt: str = ""  # only requests with the same one share cached pages
     choices: int = 1  # for each prompt
     shape: Shape | None = None
     alternatives: int | None = None  # unless None, each token has a score with so many
@@ -41,6 +42,7 @@ class Options:
 class Job:
     prompts: Sequence[Prompt]
     options: Options
+    client: str = ""  # an opaque id of the caller's API key; empty where there are no keys
 
     @property
     def answers(self) -> int:

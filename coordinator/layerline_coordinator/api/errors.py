@@ -14,6 +14,7 @@ _STATUS = {
     "GrammarFailed": 400,
     "InvalidState": 400,
     "Unauthorized": 401,
+    "Forbidden": 403,
     "NotFound": 404,
     "MethodNotAllowed": 405,
     "BodyTimeout": 408,
@@ -29,7 +30,7 @@ _TGI_PATHS = ("/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize
 _PROBES = ("/health", "/ping")
 _TGI_STATUS = {400: 422, 500: 424}
 _TGI_TYPES = {424: "generation", 429: "overloaded", _UNAVAILABLE: "incomplete_generation"}
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},

@@ -21,6 +21,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Answers = Annotated[int, Field(ge=1, le=MAX_ANSWERS)]
+CacheSalt = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=1024)]],
     FAIL_FAST,

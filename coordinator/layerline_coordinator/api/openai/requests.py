@@ -12,7 +12,7 @@ _COMPLETION_TOKENS = 16
 _MOST_BIASES = 1024
 _PASSED_ON = {
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop", "ignore_eos", "cache_prompt"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "cache_salt"),
 }
 TokenId = Annotated[int, Field(ge=0, lt=1 << 32)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -61,7 +61,7 @@ class Request(fields.Body):
         "modalities": (["text"],),
         "verbosity": ("medium",),
         "tool_prompt": ("",),
-        **dict.fromkeys(["audio", "web_search_options", "reasoning"], ()),
+        **dict.fromkeys(["audio", "web_search_options"], ()),
         # vLLM's and llama.cpp's
         **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
         **dict.fromkeys(
@@ -72,14 +72,11 @@ class Request(fields.Body):
         **dict.fromkeys(
             ["min_tokens", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)
         ),
-        **dict.fromkeys(
-            ["use_beam_search", "continue_final_message", "include_stop_str_in_output"], (False,)
-        ),
-        **dict.fromkeys(["add_generation_prompt", "skip_special_tokens"], (True,)),
+        **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], (False,)),
+        "skip_special_tokens": (True,),
         **dict.fromkeys(["repeat_penalty", "length_penalty", "tfs_z"], (1,)),
         **dict.fromkeys(["top_a", "top_n_sigma"], (0, -1)),
         "n_predict": (-1,),
-        "enable_thinking": (),
     }
 
     model: str | None = Field(None, description="Any name is accepted.")
@@ -97,6 +94,7 @@ class Request(fields.Body):
     stop: fields.Stops | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
+    cache_salt: fields.CacheSalt | None = None
     response_format: fields.ResponseFormat | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None

@@ -1,6 +1,7 @@
 """OpenAI's routes."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -9,6 +10,7 @@ from fastapi.responses import JSONResponse, Response
 from layerline_coordinator.api.bodies import read_json
 from layerline_coordinator.api.description import taking
 from layerline_coordinator.api.gate import claim_answers
+from layerline_coordinator.api.keys import client_of
 from layerline_coordinator.api.openai.chat_format import ChatFormat
 from layerline_coordinator.api.openai.requests import ChatRequest, CompletionRequest
 from layerline_coordinator.api.openai.text_format import TextFormat
@@ -21,7 +23,7 @@ def openai_routes(coordinator: Coordinator) -> APIRouter:
     routes, started = APIRouter(tags=["OpenAI"]), int(time.time())
 
     def completion(request: Request, body: ChatRequest | CompletionRequest) -> Completion:
-        job = body.job()
+        job = replace(body.job(), client=client_of(request.scope))
         claim_answers(coordinator, request.scope, job.answers)
         return Completion(coordinator, job)
 

@@ -34,6 +34,7 @@ class Parameters(fields.Body):
     details: bool | None = None
     decoder_input_details: bool | None = None
     top_n_tokens: fields.Alternatives | None = None
+    cache_salt: fields.CacheSalt | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -53,6 +54,7 @@ class Parameters(fields.Body):
 class GenerateRequest(fields.Body):
     inputs: str
     parameters: Parameters | None = None
+    cache_salt: fields.CacheSalt | None = None
 
     def job(self, *, stream: bool) -> Job:
         given = self.parameters or Parameters()
@@ -65,6 +67,7 @@ class GenerateRequest(fields.Body):
             max_tokens=given.max_new_tokens or _NEW_TOKENS,
             must_fit=given.max_new_tokens is not None,
             keep_stop=True,
+            cache_salt=given.cache_salt or self.cache_salt or "",
             choices=given.best_of or 1,
             shape=given.grammar.shape() if given.grammar else None,
             alternatives=(given.top_n_tokens or 0) if scored else None,

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from importlib.metadata import version
 
 from fastapi import APIRouter, Request
@@ -14,6 +15,7 @@ from layerline_coordinator.api.description import taking
 from layerline_coordinator.api.errors import BadParameter
 from layerline_coordinator.api.fields import MAX_STOPS
 from layerline_coordinator.api.gate import claim_answers, most_answers
+from layerline_coordinator.api.keys import client_of
 from layerline_coordinator.api.openai.chats import ChatFields
 from layerline_coordinator.api.replies import Reply
 from layerline_coordinator.api.tgi.format import TgiFormat
@@ -32,7 +34,7 @@ def tgi_routes(coordinator: Coordinator) -> APIRouter:
     routes, release = APIRouter(tags=["TGI"]), version("layerline")
 
     def reply(request: Request, body: GenerateRequest, *, stream: bool, in_array: bool = False) -> Reply:
-        job = body.job(stream=stream)
+        job = replace(body.job(stream=stream), client=client_of(request.scope))
         if stream and job.answers > 1:
             raise BadParameter("best_of", "the best answer cannot be streamed")
         if stream and job.options.score_from:
