@@ -13,6 +13,10 @@ CACHE := $(or $(LAYERLINE_TEST_CACHE),$(HOME)/.cache/layerline)
 JUDGE := $(CACHE)/judge
 TGI_CLIENT := $(CACHE)/clients/text-generation/.installed
 GUIDELLM := $(CACHE)/clients/guidellm/.installed
+LLAMA_CPP := $(CACHE)/llama.cpp-11434
+export LAYERLINE_LLAMA_CPP ?= $(LLAMA_CPP)
+# The release that users upgrade from.
+RELEASE ?= 6327d47
 HELM := $(CACHE)/helm
 SIMDE ?= $(CACHE)/simde/include
 NATIVE := $(shell find shard_image/native -type f)
@@ -29,7 +33,7 @@ COMPILER_CACHE := CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR="$(CACHE)/ccache
   CXX="$(CXX)" CCACHE_SLOPPINESS=locale SKBUILD_BUILD_DIR=build/native
 endif
 
-.PHONY: run check test lint unit local-tests images e2e simulate fuzz soak soak-cluster sanitize cross-check \
+.PHONY: run check test lint unit local-tests images e2e e2e-upgrade simulate fuzz soak soak-cluster sanitize cross-check \
   gpu-check gpu-compile installs generate lock judge helm
 
 run: $(VENV)/.installed
@@ -53,7 +57,7 @@ unit: $(VENV)/.installed-dev
 	$(TIMED) "unit tests" $(PYTEST) -k 'not triton' tests/unit
 
 # The longest files first, so that the workers end together.
-local-tests: $(VENV)/.installed-dev judge $(TGI_CLIENT)
+local-tests: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/.fetched
 	@$(MAKE) --no-print-directory helm
 	$(TIMED) "integration, simulation and unit tests" \
 	  $(PYTEST) --durations=15 tests/integration tests/simulation tests/unit
@@ -63,6 +67,10 @@ images:
 
 e2e: $(VENV)/.installed-dev
 	$(E2E) $(ARGS)
+
+# Installs the last release, and upgrades it to the working tree under load.
+e2e-upgrade: $(VENV)/.installed-dev
+	LAYERLINE_E2E_RELEASE=$(RELEASE) $(E2E) tests/e2e/upgrade_from_release.py $(ARGS)
 
 simulate: $(VENV)/.installed-dev
 	LAYERLINE_SIMULATIONS=10000 $(BIN)/pytest -n auto tests/simulation
@@ -124,6 +132,10 @@ helm:
 	@if (PATH="$$PATH:$(HELM)/bin"; command -v helm) >/dev/null; then :; \
 	elif command -v micromamba >/dev/null; then micromamba create -q -y -p "$(HELM)" -c conda-forge kubernetes-helm; \
 	else echo "Neither helm nor micromamba is installed, so the chart's tests will be skipped." >&2; fi
+
+$(LLAMA_CPP)/.fetched: | $(VENV)/.installed-dev
+	$(TIMED) "llama.cpp's templates" $(BIN)/python scripts/fetch_llama_cpp.py $(@D)
+	@touch $@
 
 # Each needs an older huggingface_hub than ours.
 $(TGI_CLIENT):
