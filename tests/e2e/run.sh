@@ -3,12 +3,14 @@
 #   run.sh [PYTEST ARGUMENTS]          with none: all files, shared between two of the testbed's clusters
 #   run.sh --keep [PYTEST ARGUMENTS]   leave the testbed up, to look around in and for a quicker next run
 #   run.sh --prepare                   only fetch the testbed's programs and build the images
+# With LAYERLINE_E2E_RELEASE=COMMIT, the testbed also gets that commit's images, tagged with it.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 PYTHON=${PYTHON:-.venv/bin/python}
 TOOLS=tests/e2e/testbed
 CACHE=${LAYERLINE_TEST_CACHE:-$HOME/.cache/layerline}
 export TESTBED=${TESTBED:-$CACHE/testbed}
+RELEASE=${LAYERLINE_E2E_RELEASE:-}
 mode=
 if [[ ${1:-} == --keep || ${1:-} == --prepare ]]; then mode=$1; shift; fi
 arguments=("$@")
@@ -47,9 +49,9 @@ await_all() {
   return $status
 }
 
-build() {  # NAME DOCKERFILE [OPTIONS FOR BUILDAH]
-  local log=$TESTBED/build-$1.log
-  CCACHE_DIR=$CACHE/ccache $TOOLS/image.sh build "layerline-$1:e2e" . -f "${@:2}" >"$log" 2>&1 ||
+build() {  # NAME:TAG FOLDER DOCKERFILE [OPTIONS FOR BUILDAH]
+  local log=$TESTBED/build-${1%:*}.log
+  CCACHE_DIR=$CACHE/ccache $TOOLS/image.sh build "layerline-$1" "$2" -f "$2/$3" "${@:4}" >"$log" 2>&1 ||
     { tail -n 40 "$log" >&2; exit 1; }
 }
 
@@ -59,16 +61,16 @@ sources_digest() {
     sort -z | xargs -0 sha256sum | sha256sum
 }
 
-build_images() {
-  local digest operator note=$TESTBED/images/built-from
-  digest=$(sources_digest)
+build_images() {  # TAG FOLDER
+  local digest operator note=$TESTBED/images/$1-built-from
+  digest=$(cd "$2" && sources_digest)
   [[ ! -f $note || $(<"$note") != "$digest" ]] || return 0
   echo "Building the images (logs: $TESTBED/build-*.log)"
   rm -f "$note"
-  build common operator/Dockerfile --target common   # first, or each image would make its own
-  { build operator operator/Dockerfile; $TOOLS/image.sh save layerline-operator:e2e; } &
+  build "common:$1" "$2" operator/Dockerfile --target common   # first, or each image would make its own
+  { build "operator:$1" "$2" operator/Dockerfile; $TOOLS/image.sh save "layerline-operator:$1"; } &
   operator=$!
-  { build shard shard_image/Dockerfile; $TOOLS/image.sh save layerline-shard:e2e; } &
+  { build "shard:$1" "$2" shard_image/Dockerfile; $TOOLS/image.sh save "layerline-shard:$1"; } &
   await_all $operator $!
   echo "$digest" >"$note"
 }
@@ -81,7 +83,12 @@ check_testbed() {
 }
 
 prepare_testbed() {
-  build_images
+  build_images e2e .
+  if [[ -n $RELEASE ]]; then
+    mkdir -p "$TESTBED/releases/$RELEASE"
+    git archive "$RELEASE" | tar -x -C "$TESTBED/releases/$RELEASE"
+    build_images "$RELEASE" "$TESTBED/releases/$RELEASE"
+  fi
   [[ -x $TESTBED/env/bin/kubelet ]] ||
     micromamba create -q -y -p "$TESTBED/env" -c conda-forge kubernetes-server=1.34 kubernetes-node=1.34 \
       kubernetes-client=1.34 kubernetes-helm etcd coredns
@@ -91,7 +98,7 @@ prepare_testbed() {
 start_clusters() {
   local cluster starting=()
   for cluster in 1 2; do TESTBED_CLUSTER=$cluster $TOOLS/down.sh cluster; done
-  $TOOLS/image.sh seed layerline-operator:e2e layerline-shard:e2e
+  $TOOLS/image.sh seed layerline-{operator,shard}:e2e ${RELEASE:+layerline-operator:$RELEASE layerline-shard:$RELEASE}
   for cluster; do
     TESTBED_CLUSTER=$cluster $TOOLS/up.sh 3 >/dev/null &
     starting+=($!)

@@ -39,6 +39,10 @@ def manifest(api_version, kind, name, **fields):
     return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **fields}
 
 
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def create_namespace(name):
     body = manifest("v1", "Namespace", name)
     body["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "restricted"}

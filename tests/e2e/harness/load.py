@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from e2e.harness.kubectl import HTTP, kubectl, until
+from e2e.harness.kubectl import HTTP, bearer, kubectl, until
 from e2e.harness.site import ON_TESTBED
 from e2e.harness.streams import REQUESTS
 
@@ -31,10 +31,10 @@ def only_gpus(site, count):
             advertise(node, None)
 
 
-def answer(http, url, index):
+def answer(http, url, index, key="none"):
     """The revision and the text. With no retry, which would hide a failed request."""
     request = REQUESTS[index] | {"model": "any", "stream": True, "ignore_eos": True}
-    reply = http.post(f"{url}/v1/chat/completions", json=request, timeout=240)
+    reply = http.post(f"{url}/v1/chat/completions", json=request, headers=bearer(key), timeout=240)
     assert reply.is_success, reply.text
     lines = reply.text.split("\n")
     chunks = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
@@ -47,7 +47,7 @@ def reference(resource):
     """Every answer of the revision that serves, undisturbed."""
     url, indices = resource.url, range(len(REQUESTS))
     with ThreadPoolExecutor(len(indices)) as pool:
-        answers = set(pool.map(lambda index: (index, *answer(HTTP, url, index)), indices))
+        answers = set(pool.map(lambda index: (index, *answer(HTTP, url, index, resource.key)), indices))
     assert len({revision for _, revision, _ in answers}) == 1
     return answers
 
@@ -56,7 +56,7 @@ class Load:
     """Leaving it raises if a request has failed. Half of the clients keep their connections open."""
 
     def __init__(self, resource, pause=0.3):
-        self._url, self._pause = resource.url, pause
+        self._url, self._key, self._pause = resource.url, resource.key, pause
         self._stopping = threading.Event()
         self._pool = ThreadPoolExecutor(len(REQUESTS))
         self.answers = []  # the request's index, the revision and the text, in order of arrival
@@ -94,4 +94,4 @@ class Load:
         limits = httpx.Limits(max_keepalive_connections=index % 2)
         with httpx.Client(trust_env=False, limits=limits) as http:
             while not self._stopping.wait(self._pause):
-                self.answers.append((index, *answer(http, self._url, index)))
+                self.answers.append((index, *answer(http, self._url, index, self._key)))

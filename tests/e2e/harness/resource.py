@@ -5,7 +5,7 @@ import json
 import httpx
 import openai
 
-from e2e.harness.kubectl import HTTP, apply, get, kubectl, manifest, until
+from e2e.harness.kubectl import HTTP, apply, bearer, get, kubectl, manifest, until
 from e2e.harness.site import script
 
 
@@ -24,6 +24,7 @@ class Resource:
     def __init__(self, site, name):
         self.site, self.name = site, name
         self.spec = {"coordinator": site.at_home, "service": {"type": "NodePort"}}
+        self.key = "none"  # that its clients send
         self._url = None
 
     def apply(self, **fields):
@@ -91,7 +92,7 @@ class Resource:
         """With no retries, which would hide a failed request."""
         http = openai.DefaultHttpxClient(trust_env=False, headers={"Connection": "close"})
         return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=240, http_client=http
+            base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=240, http_client=http
         )
 
     def ask(self, question="What is the capital of France?"):
@@ -104,7 +105,7 @@ class Resource:
 
     def ring(self):
         """The coordinator's own account."""
-        return HTTP.get(f"{self.url}/v1/cluster").raise_for_status().json()
+        return HTTP.get(f"{self.url}/v1/cluster", headers=bearer(self.key)).raise_for_status().json()
 
     def is_healthy(self):
         try:

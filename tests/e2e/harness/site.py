@@ -56,14 +56,13 @@ class Site:
         }
         self.at_home = {"nodeSelector": self.selectors[self.home]}
 
-    def set_up(self):
+    def set_up(self, root=ROOT, **values):
         create_namespace(NAMESPACE)
         self._create_server("hub", "models", "hub.py", "/models/hub", HUB_TOKEN)
-        # Helm installs a CRD but never updates one.
-        kubectl("apply", "--server-side", "--force-conflicts", "-f", ROOT / "crds")
+        self.apply_crds(root)
         self._proxy = subprocess.Popen(["kubectl", "proxy", "--port=0"], stdout=subprocess.PIPE, text=True)
         self._proxy_address = re.search(r"\S+:\d+", self._proxy.stdout.readline())[0]
-        self.install()
+        self.install(root, **values)
         kubectl("wait", "pod/hub", "--for=condition=Ready", "--timeout=300s")
 
     def tear_down(self):
@@ -74,10 +73,14 @@ class Site:
             run("helm", "uninstall", "e2e", "--namespace", NAMESPACE)
             kubectl("delete", "namespace", NAMESPACE)
 
-    def install(self, **values):
+    def apply_crds(self, root=ROOT):
+        """Helm installs a CRD but never updates one."""
+        kubectl("apply", "--server-side", "--force-conflicts", "-f", root / "crds")
+
+    def install(self, root=ROOT, **values):
         images = {"operator": OPERATOR_IMAGE, "shard": SHARD_IMAGE, "pullPolicy": "IfNotPresent"}
         values = {"images": images, **self.at_home, **values}
-        command = ["helm", "upgrade", "--install", "e2e", ROOT / "charts/layerline", "--namespace", NAMESPACE]
+        command = ["helm", "upgrade", "--install", "e2e", root / "charts/layerline", "--namespace", NAMESPACE]
         run(*command, "--values", "-", stdin=json.dumps(values))
         self._await_operators(values.get("replicas", 2))
 
