@@ -15,6 +15,7 @@ from layerline.errors import (
 )
 from layerline.plan import Check, Directive, Plan, Sharing, Upgrade
 from layerline.states import UpgradeState, UpgradeStep
+from layerline_coordinator.drain import drain, drain_limit
 from layerline_coordinator.served import Served
 
 log = logging.getLogger(__name__)
@@ -110,8 +111,7 @@ class Changeover:
         await self._watching(new, self._stage(new))
         self._enter("Draining")
         self._old.supervisor.hold(True)
-        limit = _now() + self.upgrade.policy.drain_seconds
-        await self._until(new, lambda: self._drained(limit))
+        await drain(self._old.engine, self.upgrade.policy.drain_limit, lambda: self._look(new))
         self._enter("Swapping")
         self._old.supervisor.suspend(Problem(reason="Upgrading", message="the model is being swapped"))
         new.supervisor.resume()
@@ -128,15 +128,26 @@ class Changeover:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _finish(self, new: Served) -> None:
-        old, limit = self._old, None if self._sharing else _now()
+        old, seconds = self._old, self.upgrade.policy.drain_limit
+        swapped, waiting_since = not self._sharing, None
         old.supervisor.hold(True)
-        while not self._drained(limit):
+        if swapped:  # another replica may have handed it a stream since its layers were released
+            old.engine.fail_begun(LayerlineError("Unavailable", "the model was replaced"))
+        while not (swapped or old.engine.drained):
             old.engine.turn_back_unbegun(_REPLACED)
+            old.engine.end_stalled()
             if self._sharing and not (old.supervisor.up and new.supervisor.up):
                 # No standby has room for both, so they take turns. The one with an end in sight is first.
                 new.supervisor.suspend(Problem(reason="Upgrading", message="the old model is finishing"))
                 self._stop_sharing()
-                limit = _now() + self.upgrade.policy.drain_seconds
+                waiting_since = _now()
+            if waiting_since is not None:
+                # The new model's requests must not run out of time because an old stream is long.
+                new.engine.prolong()
+                new.engine.note_progress()
+                if seconds is not None and _now() - waiting_since >= seconds:
+                    old.engine.fail_begun(drain_limit(seconds))
+                    break
             await asyncio.sleep(_LOOK_SECONDS)
         old.supervisor.suspend(_REPLACED.problem)
         old.engine.fail_all(_REPLACED)
@@ -160,15 +171,6 @@ class Changeover:
         self._sharing = False
         self._old.supervisor.share_with(None)
         self._old.supervisor.apply(self._old_directive)
-
-    def _drained(self, limit: float | None) -> bool:
-        engine = self._old.engine
-        if limit is not None and _now() >= limit:
-            seconds = self.upgrade.policy.drain_seconds
-            message = f"the model is being upgraded, and this answer did not end within {seconds:g} s"
-            engine.fail_begun(LayerlineError("DrainLimit", message))
-            return True
-        return engine.drained
 
     async def _watching(self, new: Served, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -197,7 +199,7 @@ class Changeover:
         mark = step, [state.progress.done for state in states if state.progress.done]
         if mark != self._progress[0] or step == "Draining":
             self._progress = mark, _now()
-            if swapped:
+            if swapped or step == "Draining":
                 self._old.engine.prolong()
         seconds = self.upgrade.policy.progress_deadline_seconds
         if swapped:  # the held requests must have time left for the old model to come back

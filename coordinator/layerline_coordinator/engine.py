@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from statistics import fmean
 
 from layerline.errors import SHARD_LOST, LayerlineError, Problem
@@ -20,6 +21,8 @@ from layerline_coordinator.tracing.steps import TracedStep
 _TIMED_STEPS = 100
 # For which the next step waits for masks. Without them it would leave their sequences a step behind.
 _MASK_SECONDS = 0.003
+# A short limit on waiting must not make a slow step, or an export's slow reader, look like a stall.
+_LEAST_STALL_SECONDS = 60.0
 
 
 class Engine:
@@ -40,7 +43,9 @@ class Engine:
         self._tracing = False  # until a traced request comes, steps are not looked through for one
         self._traced: dict[int, TracedStep] = {}
         self._paused = False
+        self._admitting, self._admitting_anyway = True, False
         self._progressed = asyncio.Event()
+        self._progressed_at = _now()
         self._expiry: asyncio.TimerHandle | None = None
         self.expired = False
         self._resting = False
@@ -58,6 +63,11 @@ class Engine:
         working = self.serving and self.scheduler.running
         return not (working or any(sequence.begun for sequence in self.tickets))
 
+    @property
+    def stall_seconds(self) -> float:
+        """How long running requests may make no progress while something waits for them to end."""
+        return max(self.hold_seconds, _LEAST_STALL_SECONDS)
+
     def submit(
         self, request: Generation, inbox: Inbox | None = None, journey: Journey | None = None
     ) -> Ticket:
@@ -66,6 +76,8 @@ class Engine:
     def enter(self, sequence: Sequence, ticket: Ticket) -> Ticket:
         if self.expired:
             raise self._unavailable()
+        if self.drained:
+            self.note_progress()
         ticket.on_close = lambda: self._cancel(sequence)
         ticket.on_pin = lambda: setattr(sequence, "begun", True)
         self.tickets[sequence], sequence.waiting_since = ticket, _now()
@@ -91,6 +103,7 @@ class Engine:
         self._send, self._epoch, self._paused = send, epoch, False
         self._resting, self.outage = False, None
         self.connections += 1
+        self.note_progress()
         self.stage_steps.clear()
         self.stage_seconds.clear()
         self._timings.clear()
@@ -126,8 +139,36 @@ class Engine:
         self._pump()
 
     def admit(self, admitting: bool) -> None:
-        self.scheduler.admitting = admitting
+        self._admitting = admitting
+        self.scheduler.admitting = admitting or self._admitting_anyway
         self._pump()
+
+    @contextmanager
+    def admitting_anyway(self) -> Iterator[None]:
+        """Lets new requests run for a while, whatever `admit` was told."""
+        try:
+            self._admitting_anyway = True
+            self.admit(self._admitting)
+            yield
+        finally:
+            self._admitting_anyway = False
+            self.admit(self._admitting)
+
+    def note_progress(self) -> None:
+        self._progressed_at = _now()
+
+    def end_stalled(self) -> None:
+        """Fails the running requests if none has made progress for `stall_seconds`.
+
+        Call it now and then while something waits for them to end.
+        """
+        if self.drained:
+            self.note_progress()
+        elif _now() - self._progressed_at >= self.stall_seconds:
+            message = f"this answer made no progress for {self.stall_seconds:g} s while its end was awaited"
+            stalled = [s for s in self.tickets if s.begun or (s.pages and self.serving)]
+            self._fail(stalled, LayerlineError("DrainLimit", message))
+            self.note_progress()
 
     async def place(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
         """Has the shards store imported KV in the sequence's pages, unless it loses those first."""
@@ -145,6 +186,9 @@ class Engine:
         while self.serving and not condition():
             self._progressed.clear()
             await self._progressed.wait()
+        self.raise_any_outage()
+
+    def raise_any_outage(self) -> None:
         if self.outage:
             raise LayerlineError(SHARD_LOST, self.outage.message)
 
@@ -161,6 +205,7 @@ class Engine:
         if any(isinstance(item, list) for _, item in outcomes):  # so it went through every stage
             self._timings.append(list(result.layer_seconds))
             self._timed_steps += 1
+        self.note_progress()
         self._progressed.set()
 
     def blame(self, result: StepResult) -> None:

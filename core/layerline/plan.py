@@ -17,6 +17,8 @@ TEAM_MARK = "+"
 COMPANION_MARK = "/"
 # The standby plans grow with the square of this, and are stored in one ConfigMap.
 MAX_SHARDS = 48
+# Stands for no limit on a drain wherever a number is needed: in a directive, and as a pod's grace period.
+UNLIMITED_DRAIN_SECONDS = 30 * 86400
 
 
 def pages_for(tokens: int) -> int:
@@ -139,9 +141,16 @@ class Check(Record):
 
 
 class UpgradePolicy(Record):
-    drain_seconds: float = 120.0  # for which running requests may keep new ones waiting
+    """How patient a coordinator is with the old model's streams and with the new model."""
+
+    drain_seconds: float = UNLIMITED_DRAIN_SECONDS  # for which running requests may keep new ones waiting
     progress_deadline_seconds: float = 600.0  # with no progress, after which the upgrade has failed
     check: Check = Check()
+
+    @property
+    def drain_limit(self) -> float | None:
+        """The seconds after which streams are ended, or None if they may all finish."""
+        return self.drain_seconds if self.drain_seconds < UNLIMITED_DRAIN_SECONDS else None
 
 
 class Sharing(Record):

@@ -74,6 +74,7 @@ class Export(_Parking):
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             if before == (self._mark, self._sequence.pages):
+                self._engine.note_progress()
                 if self._served.model.kv_shapes[layer].latent:  # every rank has all of it
                     return ranks[0]
                 heads = [np.frombuffer(rows, np.uint8).reshape(len(positions), -1) for rows in ranks]
