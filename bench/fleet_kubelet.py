@@ -61,7 +61,7 @@ class Kubelet:
         labels = pod["metadata"]["labels"]
         gate = partial(self._gate, labels[CLUSTER_LABEL], role := labels[ROLE_LABEL])
         if role == "source":
-            async with _source(ip, gate):
+            async with _source(ip, gate, await self._mounted_certificates(pod)):
                 yield
             return
         server = grpc.aio.server(options=OPTIONS)
@@ -89,16 +89,16 @@ class Kubelet:
 
 
 @contextlib.asynccontextmanager
-async def _source(ip, gate):
+async def _source(ip, gate, certificates):
     async def answer(request):
         await gate("Status")
-        return web.Response(text=source_status(f"http://{ip}:{SOURCE_PORT}/model").model_dump_json())
+        return web.Response(text=source_status(f"mtls://{ip}:{SOURCE_PORT}/model").model_dump_json())
 
     app = web.Application()
     app.router.add_get(STATUS_PATH, answer)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
     await runner.setup()
-    await web.TCPSite(runner, ip, SOURCE_PORT).start()
+    await web.TCPSite(runner, ip, SOURCE_PORT, ssl_context=tls.context_for(certificates, server=True)).start()
     try:
         yield
     finally:

@@ -37,7 +37,8 @@ PROFILE = ModelProfile(
 
 
 def source_status(url):
-    return SourceStatus(location=ModelLocation(name="stand-in", content="0123abcd", url=url, size=41 * GIB))
+    location = ModelLocation(name="stand-in", content="0123abcd", url=url, size=41 * GIB)
+    return SourceStatus(location=location, plaintext=False)
 
 
 class _Pod:
@@ -57,7 +58,9 @@ class Shard(_Pod, services.ShardServicer):
         super().__init__(gate)
         blank = blank_state(name, memory // MIB, cores=8, incarnation=uuid.uuid4().hex)
         speeds = {"threads": 8, "bytes_per_second": speed * 50e9, "macs_per_second": speed * 500e9}
-        self._state = blank.model_copy(update={"capabilities": blank.capabilities.model_copy(update=speeds)})
+        self._state = blank.model_copy(
+            update={"capabilities": blank.capabilities.model_copy(update=speeds), "source_tls": True}
+        )
 
     async def Describe(self, request, context):
         await self._gate("Describe")
@@ -74,7 +77,9 @@ class Coordinator(_Pod, services.CoordinatorServicer):
     def __init__(self, gate):
         super().__init__(gate)
         blank = dict.fromkeys(("directive", "plan", "changing_to", "problem"))
-        state = CoordinatorState(phase="Idle", epoch=0, incarnation=uuid.uuid4().hex, **blank)
+        state = CoordinatorState(
+            phase="Idle", epoch=0, incarnation=uuid.uuid4().hex, source_tls=True, **blank
+        )
         self._state = state.model_dump(mode="json")
         self._since = asyncio.get_running_loop().time()
 

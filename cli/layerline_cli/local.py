@@ -122,6 +122,9 @@ class LocalCluster:
         report = await self._loop.tick(self._goal.model_copy(update={"members": self._members()}))
         names: dict[str, str] = {}
         for name, state in report.shards.items():
+            if self._setup.tls_dir and not state.source_tls:
+                message = f"{name} is of an earlier release, which cannot fetch under TLS; upgrade it first"
+                raise LayerlineError("IncompatiblePeer", message)
             if (twin := names.setdefault(state.incarnation, name)) != name:
                 raise LayerlineError("InvalidSpec", f"{twin} and {name} are two addresses of one shard")
         for notice in report.notices:
@@ -152,7 +155,7 @@ def run_locally(
     logging.basicConfig(level=logging.ERROR, format="%(message)s")
     tls.use(setup.tls_dir)
     model, host = resolved(setup.model, source_options), _address_seen_by(setup.remote)
-    with contextlib.closing(SourceServer(host, 0, secrets.token_urlsafe())) as source:
+    with contextlib.closing(SourceServer(host, 0, secrets.token_urlsafe(), tls.source())) as source:
         source.model = model
         location = source.location_of(model, host).model_copy(update={"options": options})
         with contextlib.suppress(asyncio.CancelledError):

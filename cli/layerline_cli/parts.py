@@ -28,7 +28,7 @@ from layerline_cli.importing import importing
 
 HealthPort = Annotated[int | None, port_flag("health-port", "A port for plaintext gRPC health checks.")]
 TlsDir = Annotated[Path | None, flag("tls-dir", "A folder with ca.crt, tls.crt and tls.key, for mutual TLS.")]
-Plaintext = Annotated[bool, flag("plaintext", "Take orders from anyone on the network, with no TLS.")]
+Plaintext = Annotated[bool, flag("plaintext", "Answer anyone on the network, with no TLS.")]
 Logs = Annotated[LogFormat, flag("log-format", "How log lines are written.")]
 
 
@@ -111,11 +111,15 @@ def source_pod(
     claim_root: Annotated[Path | None, flag("claim-root", "Where claims are mounted, by name.")] = None,
     disk_limit: Annotated[str | None, flag("disk-limit", "The pod's quota, such as 40Gi.")] = None,
     disk_keep_free: Annotated[int, flag("disk-keep-free", "A percentage of the disk.", min=0, max=99)] = 0,
+    tls_dir: TlsDir = None,
+    plaintext: Plaintext = False,
     log_format: Logs = "text",
     *,
     source: SourceFlags,
 ) -> None:
     """Resolve a model and serve its bytes. The operator starts this."""
+    _check_exposure(host, tls_dir, plaintext)
+    tls.use(tls_dir)
     from layerline.quantity import parse_bytes
     from layerline.sources.pod import run_source
 
@@ -202,7 +206,7 @@ def _check_exposure(host: str, tls_dir: Path | None, plaintext: bool) -> None:
     if not (tls_dir or plaintext or _is_loopback(host)):
         raise LayerlineError(
             "InvalidSpec",
-            f"on {host}, anyone could give this process orders; add --tls-dir (see `layerline certificates "
+            f"on {host}, anyone could call this process; add --tls-dir (see `layerline certificates "
             "--help`), or --plaintext if the network is private",
         )
 

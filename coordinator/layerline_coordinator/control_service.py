@@ -46,7 +46,7 @@ class ControlService(services.CoordinatorServicer):
 
     async def Describe(self, request: Document, context: Any) -> Document:
         async with _refusing(context):
-            own = {"certificates": tls.fingerprint(), "key_problem": self._keys.problem}
+            own = {"certificates": tls.fingerprint(), "key_problem": self._keys.problem, "source_tls": True}
             return pack(self._coordinator.describe().model_copy(update=own))
 
     async def OpenModel(self, request: Document, context: Any) -> Document:

@@ -96,10 +96,15 @@ def listen(server: grpc.Server | grpc.aio.Server, host: str, port: int, *, plain
 
 def may_give_orders(context: Any) -> bool:
     """Whether the caller is an operator or a coordinator. Without certificates, anyone may be."""
+    return is_called_by(context, "operator", "coordinator")
+
+
+def is_called_by(context: Any, *roles: Role) -> bool:
+    """Whether the caller has one of these roles. Without certificates, anyone may have."""
     proven = context.auth_context()
     if list(proven.get("transport_security_type", ())) == [b"insecure"]:
         return True
-    return list(proven.get("x509_common_name", ())) in ([b"operator"], [b"coordinator"])
+    return list(proven.get("x509_common_name", ())) in ([role.encode()] for role in roles)
 
 
 def _expecting(role: Role, options: Options) -> list[tuple[str, int | str]]:

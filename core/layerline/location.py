@@ -9,6 +9,8 @@ KvType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 WireType = Literal["f32", "f16", "bf16", "q8_0"]
 NumaPolicy = Literal["off", "interleave", "local"]
 MAX_RANKS = 16
+# Starts the URL of our own source under mutual TLS. No user's URI and no redirect can have this scheme.
+SOURCE_SCHEME = "mtls://"
 _DRAFT_MARK = "+draft:"
 
 
@@ -47,7 +49,7 @@ class Supplied(Record):
 
 
 class ModelLocation(Record):
-    """Immutable bytes, and a URL that serves ranges of them without credentials."""
+    """Immutable bytes, and a URL that serves ranges of them without the user's credentials."""
 
     name: str
     content: str  # names all the bytes, those of supplied files and of the draft too

@@ -50,7 +50,7 @@ SOURCE_PORT = 7003
 HTTP_PORT = 8080
 
 REFUSAL = grpc.StatusCode.FAILED_PRECONDITION
-NO_ORDERS = grpc.StatusCode.PERMISSION_DENIED, "a shard may give no orders"
+NO_ORDERS = grpc.StatusCode.PERMISSION_DENIED, "the caller's certificate does not allow this call"
 EPOCH_KEY = "layerline-epoch"
 _DESCRIBE_SECONDS = 3.0
 _SURVEY_SECONDS = 4.0

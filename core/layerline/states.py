@@ -76,6 +76,8 @@ class ShardState(Record):
     load_seconds: float = 0.0  # of the last load that fetched anything
     disk_problem: Problem | None = None  # why its last load was not cached
     companions: tuple[int, ...] = ()  # the ports of the processes for its other devices
+    team_tls: bool = False  # whether it can join a team under mutual TLS
+    source_tls: bool = False  # whether it can read from a source under mutual TLS
     certificates: str = ""  # the fingerprint of those that it has now
 
 
@@ -211,4 +213,5 @@ class CoordinatorState(Record):
     requests: int = 0  # running, waiting or passed on
     idle_seconds: float = 0.0  # since it last had one
     key_problem: Problem | None = None  # why it refuses every request that needs a key
+    source_tls: bool = False  # whether it can read from a source under mutual TLS
     certificates: str = ""  # the fingerprint of those that it has now

@@ -1,12 +1,15 @@
-"""The certificates that a process shows and trusts. Its gRPC is in plain text only while it has none."""
+"""The certificates that a process shows and trusts. It talks in plain text only while it has none."""
 
+import functools
 import hashlib
 import logging
+import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -14,7 +17,7 @@ from layerline.errors import LayerlineError
 from layerline.record import Record
 
 log = logging.getLogger(__name__)
-Role = Literal["operator", "coordinator", "shard"]
+Role = Literal["operator", "coordinator", "shard", "source"]
 _AUTHORITIES, _CERTIFICATE, _KEY = "ca.crt", "tls.crt", "tls.key"
 
 
@@ -94,3 +97,34 @@ def source() -> Source:
 def fingerprint() -> str:
     certificates = source()()
     return certificates.fingerprint if certificates else ""
+
+
+@functools.lru_cache(maxsize=1024)  # the operator needs one for each resource
+def context_for(own: Certificates, *, server: bool) -> ssl.SSLContext:
+    """For mutual TLS outside gRPC. It trusts only the authorities in `own`, and admits every role."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False  # a certificate names a role, and no address
+    context.verify_mode = ssl.CERT_REQUIRED
+    if server:
+        context.num_tickets = 0  # no client resumes a session
+    context.load_verify_locations(cadata=own.authorities)
+    with _as_file(own.certificate) as certificate, _as_file(own.key) as key:
+        context.load_cert_chain(certificate, key, password="")
+    return context
+
+
+def peer_role(connection: ssl.SSLSocket) -> str:
+    """The common name that the other end has proved."""
+    subject: Any = (connection.getpeercert() or {}).get("subject", ())
+    return next((value for part in subject for name, value in part if name == "commonName"), "")
+
+
+@contextmanager
+def _as_file(text: str) -> Iterator[str]:
+    """Python loads a key only from a path. That of a pipe keeps it off the disk."""
+    reader, writer = os.pipe()
+    with os.fdopen(reader):
+        with os.fdopen(writer, "w") as pipe:
+            pipe.write(text)
+        yield f"/dev/fd/{reader}"

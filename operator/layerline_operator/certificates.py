@@ -21,17 +21,26 @@ from layerline.tls import Certificates, Role
 from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster
 from layerline_operator.pods import Pod
+from layerline_operator.sources import ask_source
 
 _KEY = "certificates.json"
-_POD_ROLES: tuple[Role, ...] = ("shard", "coordinator")
+_POD_ROLES: tuple[Role, ...] = ("shard", "coordinator", "source")
 # A kubelet updates a mounted Secret within two minutes. A pod that takes this long is not waited for.
 _PATIENCE = timedelta(minutes=15)
 
 
 class Generation(Record):
+    """The certificates that one authority has signed."""
+
     issued: datetime
     request: int  # the value of `security.rotation` that it answers
     roles: dict[Role, Certificates]
+    # Kept apart, since an operator that is rolled back would refuse a role that it does not know.
+    source: Certificates | None = None
+
+    def of(self, role: Role) -> Certificates:
+        """An authority that signed for no source cannot now, so until the next one it shows a shard's."""
+        return (self.source or self.roles["shard"]) if role == "source" else self.roles[role]
 
 
 class Keyring(Record):
@@ -42,8 +51,8 @@ class Keyring(Record):
 
     def of(self, role: Role) -> Certificates:
         trusted = filter(None, (self.shown, self.also_trusted))
-        authorities = "".join(generation.roles[role].authorities for generation in trusted)
-        return self.shown.roles[role].model_copy(update={"authorities": authorities})
+        authorities = "".join(generation.of(role).authorities for generation in trusted)
+        return self.shown.of(role).model_copy(update={"authorities": authorities})
 
     def following(self) -> "Keyring":
         if self.step == "Trusting" and self.also_trusted:
@@ -90,7 +99,8 @@ class Issuer:
 
     def _afresh(self, wanted: Security, now: datetime) -> Keyring:
         roles = issue(f"{self._cluster.namespace}/{self._cluster.name}", now)
-        return Keyring(shown=Generation(issued=now, request=wanted.rotation, roles=roles))
+        source = roles.pop("source")
+        return Keyring(shown=Generation(issued=now, request=wanted.rotation, roles=roles, source=source))
 
     async def _load(self) -> Keyring | None:
         body = await self._children.read("Secret", self._name)
@@ -121,7 +131,8 @@ class Issuer:
 
 async def _all_have(keyring: Keyring, pods: Sequence[Pod]) -> bool:
     """A pod that is on a node and does not answer yet may have been given the files of the step before."""
-    asked = [(role, pod) for role in _POD_ROLES for pod in pods if pod.role == role and pod.node]
+    mounting = [pod for pod in pods if pod.node and (pod.role != "source" or pod.source_tls)]
+    asked = [(role, pod) for role in _POD_ROLES for pod in mounting if pod.role == role]
     held = await asyncio.gather(*(_held_by(pod) for _, pod in asked))
     return held == [keyring.of(role).fingerprint for role, _ in asked]
 
@@ -129,6 +140,9 @@ async def _all_have(keyring: Keyring, pods: Sequence[Pod]) -> bool:
 async def _held_by(pod: Pod) -> str | None:
     if not (address := pod.address(SHARD_PORT if pod.role == "shard" else CONTROL_PORT)):
         return None
+    if pod.role == "source":
+        status = await ask_source(pod)
+        return status.certificates if status else None
     try:
         if pod.role == "shard":
             return (await describe_shard(address)).certificates

@@ -16,6 +16,7 @@ GROUP_LABEL = f"{GROUP}/group"
 REPLICA_LABEL = f"{GROUP}/replica"
 TEMPLATE_ANNOTATION = f"{GROUP}/template"
 AVOIDS_ANNOTATION = f"{GROUP}/avoids-nodes"
+SOURCE_TLS_ANNOTATION = f"{GROUP}/source-tls"  # on a pod that can serve or read a model under mutual TLS
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from layerline.control import Notice
+from layerline.control.teaming import plaintext_teams
 from layerline.errors import SHARD_BUSY, UNREACHABLE, Problem
 from layerline_operator.findings import Findings
 from layerline_operator.kube import Document
@@ -15,7 +16,7 @@ from layerline_operator.status_schema import Condition
 _WAVERING = ("ModelDoesNotFit", "WaitingForCapacity", "DiskFull")
 _CHANGING = ("Loading", "Updating", "Upgrading", "Draining")
 _ROUTINE = (*AT_WORK, *_CHANGING, "WaitingForShards", UNREACHABLE, SHARD_BUSY)
-_WARNED_OF = ("SourceReady", "CacheReady", "GPUsFound", "GPUKernels")
+_WARNED_OF = ("SourceReady", "CacheReady", "GPUsFound", "GPUKernels", "TrafficEncrypted")
 _ASKED_FOR = ("RolloutPaused", "AwaitingPromotion")
 
 
@@ -87,11 +88,24 @@ def _verdicts(found: Findings) -> Iterator[Verdict]:
         yield Verdict("PodsUpToDate", "False", "UpdateAvailable", message)
     else:
         yield Verdict("PodsUpToDate", "True", "UpToDate", "new pods get the operator's images and settings")
+    yield _encryption(found)
     if not found.stored.asleep:
         yield from _caches(found)
         yield from _gpus(found)
         yield from _gpu_kernels(found)
         yield from _node_loss(found)
+
+
+def _encryption(found: Findings) -> Verdict:
+    if found.plaintext_source:
+        message = (
+            "the source may give the model to anyone who reaches it, as it must while pods of an earlier "
+            "release remain; set rollout.autoUpdate to replace them"
+        )
+        return Verdict("TrafficEncrypted", "False", "PlaintextSource", message)
+    if teams := [why for replica in found.replicas for why in plaintext_teams(replica.report)]:
+        return Verdict("TrafficEncrypted", "False", "PlaintextRanks", "; ".join(teams))
+    return Verdict("TrafficEncrypted", "True", "MutualTLS", "the pods talk to each other under mutual TLS")
 
 
 def _caches(found: Findings) -> Iterator[Verdict]:

@@ -93,6 +93,7 @@ class Findings:
     refusal: Problem | None = None  # of any other child, by the API server
     keys: Problem | None = None  # why the keys in force are not those of the spec
     update_available: bool = False
+    plaintext_source: bool = False  # a source may answer callers that show no certificate
 
     @cached_property
     def staying(self) -> list[ReplicaFindings]:

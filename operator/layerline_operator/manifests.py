@@ -20,12 +20,11 @@ from layerline_operator.cluster import (
 )
 from layerline_operator.kube import Document
 from layerline_operator.overlay import overlay
-from layerline_operator.pod_parts import Images, placed, pod_spec, ports
+from layerline_operator.pod_parts import TLS_MOUNT, Images, placed, pod_spec, ports, with_certificates
 from layerline_operator.shard_storage import shard_storage
 from layerline_operator.source_pods import model_identity, source_body
 
 _STATE = "/state"
-_TLS = "/layerline-tls"  # not a name that a pod template would choose
 _NEEDED_TO_PULL = ("imagePullSecrets", "serviceAccountName", "tolerations")
 
 
@@ -60,7 +59,7 @@ class Template:
 def shard_body(cluster: Cluster, spec: InferenceClusterSpec, group: ShardGroup, images: Images) -> Document:
     storage = shard_storage(spec, group)
     devices = ["--gpu", *["--device=cpu"] * group.cpu_offload] if group.wants_gpu else []
-    arguments = [f"--port={SHARD_PORT}", f"--health-port={HEALTH_PORT}", f"--tls-dir={_TLS}", *devices]
+    arguments = [f"--port={SHARD_PORT}", f"--health-port={HEALTH_PORT}", f"--tls-dir={TLS_MOUNT}", *devices]
     container = {
         "ports": ports(shard=SHARD_PORT, health=HEALTH_PORT),
         **_probes(SHARD_PORT, ready_seconds=2),
@@ -70,16 +69,10 @@ def shard_body(cluster: Cluster, spec: InferenceClusterSpec, group: ShardGroup, 
         pod_spec("shard", [*arguments, *storage.arguments], images),
         {"containers": [{"name": "shard", **container}], "topologySpreadConstraints": [spread]},
     )
-    base = overlay(base, _with_certificates(cluster, "shard"))
+    base = overlay(base, with_certificates(cluster, "shard"))
     if group.wants_gpu:
         base = overlay(base, _for_gpus(images))
     return placed(overlay(base, storage.pod_spec), "shard", storage.placement)
-
-
-def _with_certificates(cluster: Cluster, role: Role) -> Document:
-    mount = {"name": "layerline-tls", "mountPath": _TLS, "readOnly": True}
-    volume = {"name": "layerline-tls", "secret": {"secretName": cluster.tls_secret(role)}}
-    return {"containers": [{"name": role, "volumeMounts": [mount]}], "volumes": [volume]}
 
 
 def _tracing(wanted: Observability) -> list[Document]:
@@ -111,7 +104,7 @@ def coordinator_body(cluster: Cluster, spec: InferenceClusterSpec, images: Image
         f"--control-port={CONTROL_PORT}",
         f"--health-port={HEALTH_PORT}",
         f"--state-file={_STATE}/directive.json",
-        f"--tls-dir={_TLS}",
+        f"--tls-dir={TLS_MOUNT}",
     ]
     container = {
         "name": "coordinator",
@@ -123,7 +116,7 @@ def coordinator_body(cluster: Cluster, spec: InferenceClusterSpec, images: Image
     }
     volumes = [{"name": "state", "emptyDir": {}}]
     pod = overlay(pod_spec("coordinator", arguments, images), {"containers": [container], "volumes": volumes})
-    return placed(overlay(pod, _with_certificates(cluster, "coordinator")), "coordinator", spec.coordinator)
+    return placed(overlay(pod, with_certificates(cluster, "coordinator")), "coordinator", spec.coordinator)
 
 
 def coordinator_template(cluster: Cluster, body: Document, replica: int) -> Template:
@@ -137,8 +130,10 @@ def coordinator_template(cluster: Cluster, body: Document, replica: int) -> Temp
 def source_template(cluster: Cluster, model: Model, pinned: str | None, images: Images) -> Template:
     """Its version is that of the user's settings, a dash, and that of the whole pod."""
     # The pod that found the revision is as good as one that is told it.
-    version = f"{fingerprint(model.choices())}-{fingerprint(source_body(model, None, images))}"
-    return template(cluster, "source", model_identity(model), source_body(model, pinned, images), version)
+    version = f"{fingerprint(model.choices())}-{fingerprint(source_body(cluster, model, None, images))}"
+    return template(
+        cluster, "source", model_identity(model), source_body(cluster, model, pinned, images), version
+    )
 
 
 def puller_template(cluster: Cluster, shard: Template, node: str, images: Images) -> Template:

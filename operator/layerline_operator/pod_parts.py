@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from layerline.logs import LogFormat
 from layerline.spec import Placement
-from layerline_operator.cluster import Role
+from layerline_operator.cluster import SOURCE_TLS_ANNOTATION, Cluster, Role
 from layerline_operator.kube import Document
 from layerline_operator.overlay import overlay
 from layerline_operator.restrictions import Restrictions
 
 CACHE_MOUNT = "/cache"  # of the volume named cache, the only place that every container can write to
+TLS_MOUNT = "/layerline-tls"  # not a name that a pod template would choose
 # Only a bound: a pod exits as soon as its layers have moved or its streams have ended.
 _SERVING_GRACE_SECONDS = 300
 
@@ -66,6 +67,12 @@ def pod_spec(role: Role, arguments: Sequence[str], images: Images) -> Document:
     }
 
 
+def with_certificates(cluster: Cluster, role: Role) -> Document:
+    mount = {"name": "layerline-tls", "mountPath": TLS_MOUNT, "readOnly": True}
+    volume = {"name": "layerline-tls", "secret": {"secretName": cluster.tls_secret(role)}}
+    return {"containers": [{"name": role, "volumeMounts": [mount]}], "volumes": [volume]}
+
+
 def ports(**numbers: int) -> list[Document]:
     return [{"name": name, "containerPort": number} for name, number in numbers.items()]
 
@@ -79,4 +86,6 @@ def placed(spec: Document, role: Role, placement: Placement) -> Document:
         "tolerations": [toleration.document() for toleration in placement.tolerations],
     }
     metadata = {"annotations": {"kubectl.kubernetes.io/default-container": role}}
-    return dict(overlay({"metadata": metadata, "spec": spec}, placement.pod_template))
+    body = overlay({"metadata": metadata, "spec": spec}, placement.pod_template)
+    # Last, since a pod without it would have the source answer in plain text.
+    return dict(overlay(body, {"metadata": {"annotations": {SOURCE_TLS_ANNOTATION: "true"}}}))

@@ -9,6 +9,7 @@ from layerline_operator.cluster import (
     GROUP_LABEL,
     REPLICA_LABEL,
     ROLE_LABEL,
+    SOURCE_TLS_ANNOTATION,
     TEMPLATE_ANNOTATION,
 )
 from layerline_operator.key_mounts import KeySecret, mounted_secrets
@@ -45,6 +46,7 @@ class Pod:
     avoids_nodes: bool = False
     pinned: bool = False  # a source that was told its revision
     key_secrets: tuple[KeySecret, ...] = ()  # those that a coordinator has mounted
+    source_tls: bool = False  # it was made to serve or read a model under mutual TLS
     problem: Problem | None = None
 
     def address(self, port: int) -> str | None:
@@ -91,6 +93,7 @@ def read_pod(body: Document) -> Pod:
         avoids_nodes=AVOIDS_ANNOTATION in annotations,
         pinned=any(word.startswith("--pinned") for word in body["spec"]["containers"][0].get("args", ())),
         key_secrets=mounted_secrets(body),
+        source_tls=SOURCE_TLS_ANNOTATION in annotations,
         problem=_problem(f"pod {metadata['name']}", status, conditions.get("PodScheduled", {})),
     )
 

@@ -16,6 +16,7 @@ from layerline_operator.cluster import Cluster
 from layerline_operator.findings import Findings, ReplicaFindings
 from layerline_operator.idle import Idleness
 from layerline_operator.memo import remembering_last
+from layerline_operator.plaintext import PlaintextReaders
 from layerline_operator.pod_parts import Images
 from layerline_operator.pods import Pod
 from layerline_operator.replica import Orders, Replica
@@ -39,6 +40,7 @@ class ReplicaSet:
         self._watchdog = Watchdog()
         self._sources = Sources(cluster, children, images, self._watchdog)
         self._draft, self._draft_afresh = remembering_last(draft), remembering_last(draft)
+        self._readers = PlaintextReaders()
         self._budget = Budget()
         self._idleness = Idleness()
         self._replicas: dict[int, Replica] = {}
@@ -83,6 +85,7 @@ class ReplicaSet:
             replicas=replicas,
             source=problem,
             keys=self._key_problem(),
+            plaintext_source=self._sources.in_plaintext,
             refusal=await self._keep_others(spec, replicas) or refusal,
             update_available=aim.bodies != self._draft_afresh(self._cluster, aim.spec, self._images).bodies,
         )
@@ -113,7 +116,12 @@ class ReplicaSet:
             )
             for index, replica in self._replicas.items()
         ]
-        await _together([self._sources.observe([pod for pod in pods if pod.role == "source"]), *looks])
+        for replica in self._replicas.values():
+            self._readers.learn(pods, replica.report.shards)
+            self._readers.learn(pods, {pod.name: state for pod, state in replica.coordinators.states.items()})
+        sources = [pod for pod in pods if pod.role == "source"]
+        plaintext = self._readers.remain(stored.blueprints.values(), pods)
+        await _together([self._sources.observe(sources, plaintext=plaintext), *looks])
 
     async def _keep_sources(self, spec: InferenceClusterSpec, *, update: bool) -> Problem | None:
         stored = self._stored

@@ -3,10 +3,10 @@
 from layerline.rpc import SOURCE_PORT
 from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri
 from layerline.spec import Model
-from layerline_operator.cluster import fingerprint
+from layerline_operator.cluster import Cluster, fingerprint
 from layerline_operator.kube import Document
 from layerline_operator.overlay import overlay
-from layerline_operator.pod_parts import Images, placed, pod_spec, ports
+from layerline_operator.pod_parts import TLS_MOUNT, Images, placed, pod_spec, ports, with_certificates
 from layerline_operator.shard_storage import NODE_KEEP_FREE_PERCENT
 
 _CLAIMS = "/claims"
@@ -18,12 +18,13 @@ def model_identity(model: Model) -> str:
     return fingerprint(model.identity())
 
 
-def source_body(model: Model, pinned: str | None, images: Images) -> Document:
+def source_body(cluster: Cluster, model: Model, pinned: str | None, images: Images) -> Document:
     uris = [*map(parse_uri, model.model_uris), *map(parse_file_uri, model.supplied_uris.values())]
     claims = dict.fromkeys(uri.claim for uri in uris if isinstance(uri, ClaimFile))
     limits = model.source.resources.limits if model.source.resources else {}
     options = {
         "port": SOURCE_PORT,
+        "tls-dir": TLS_MOUNT,
         "disk-keep-free": _writes_to_node(model, images) and NODE_KEEP_FREE_PERCENT,
         "pinned": pinned,
         "endpoint": model.endpoint,
@@ -61,7 +62,8 @@ def source_body(model: Model, pinned: str | None, images: Images) -> Document:
     if secret := model.token_secret_ref:
         container["env"] = [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret.document()}}]
     arguments = [*(f"--{name}={value}" for name, value in options.items() if value), "--", model.uri]
-    return placed(overlay(pod_spec("source", arguments, images), patch), "source", model.source)
+    pod = overlay(pod_spec("source", arguments, images), patch)
+    return placed(overlay(pod, with_certificates(cluster, "source")), "source", model.source)
 
 
 def _writes_to_node(model: Model, images: Images) -> bool:

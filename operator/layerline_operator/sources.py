@@ -8,9 +8,10 @@ from typing import get_args
 import aiohttp
 from pydantic import ValidationError
 
+from layerline import tls
 from layerline.errors import Problem
 from layerline.rpc import SOURCE_PORT
-from layerline.sources.status import STATUS_PATH, Activity, SourceStatus
+from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, Activity, SourceStatus
 from layerline.spec import Model
 from layerline_operator import manifests
 from layerline_operator.children import Children
@@ -38,13 +39,23 @@ class Sources:
         self._template = remembering_last(manifests.source_template)
         self._pods: Sequence[Pod] = ()
         self._deadline = (0, Deadline())
+        self._plaintext = False
+        self._tls_only: set[str] = set()  # the names of those that last said so
+        self.in_plaintext = False  # whether any may answer a caller that shows no certificate
         self.statuses: dict[Pod, SourceStatus] = {}  # of those that answered
 
-    async def observe(self, pods: Sequence[Pod]) -> None:
+    async def observe(self, pods: Sequence[Pod], *, plaintext: bool = False) -> None:
+        """Asks each how it is, and thereby tells it whether some pod needs it to answer plain HTTP."""
         addressed = [pod for pod in pods if pod.ip and not pod.leaving]
-        statuses = await asyncio.gather(*map(_ask, addressed))
-        self._pods = pods
+        order = {PLAINTEXT_HEADER: "yes" if plaintext else "no"}
+        statuses = await asyncio.gather(*(ask_source(pod, order) for pod in addressed))
+        self._pods, self._plaintext = pods, plaintext
         self.statuses = {pod: status for pod, status in zip(addressed, statuses, strict=True) if status}
+        # One that is silent may have taken the order all the same.
+        known = set() if plaintext else self._tls_only & {pod.name for pod in pods}
+        self._tls_only = known | {pod.name for pod, status in self.statuses.items() if not status.plaintext}
+        listening = {pod.name for pod in pods if pod.started or pod in self.statuses or not pod.source_tls}
+        self.in_plaintext = plaintext or not listening <= self._tls_only
 
     async def staff(
         self, models: Mapping[str, Model], pins: Mapping[str, Pin], *, update: bool
@@ -87,14 +98,21 @@ class Sources:
             pod in self.statuses and has_strayed(pod, self.statuses[pod], pins) and not pod.pinned
         ):
             return False
+        if not (pod.source_tls or self._plaintext):
+            return False
         same_settings = pod.version.partition("-")[0] == version.partition("-")[0]
         return pod.version == version or (same_settings and not update and not pod.problem)
 
 
-async def _ask(pod: Pod) -> SourceStatus | None:
-    url = f"http://{pod.address(SOURCE_PORT)}{STATUS_PATH}"
+async def ask_source(pod: Pod, headers: Mapping[str, str] | None = None) -> SourceStatus | None:
+    """None if it does not answer. Only a pod that was made without certificates is asked in plain text."""
+    own = tls.source()()
+    url = f"{'https' if pod.source_tls else 'http'}://{pod.address(SOURCE_PORT)}{STATUS_PATH}"
+    context = tls.context_for(own, server=False) if own else True
     try:
-        async with aiohttp.request("GET", url, timeout=_TIMEOUT) as response:
+        async with aiohttp.request(
+            "GET", url, headers=headers, ssl=context, allow_redirects=False, timeout=_TIMEOUT
+        ) as response:
             return SourceStatus.model_validate_json(await response.read())
     except (aiohttp.ClientError, TimeoutError, ValidationError):
         return None

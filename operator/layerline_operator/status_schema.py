@@ -13,7 +13,7 @@ from layerline_operator.stored import Outcome
 
 class Condition(Section):
     type: str
-    """Available, Ready, KeysInForce, SourceReady, CacheReady, GPUsFound, GPUKernels,
+    """Available, Ready, KeysInForce, TrafficEncrypted, SourceReady, CacheReady, GPUsFound, GPUKernels,
     SurvivesNodeLoss or PodsUpToDate."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""

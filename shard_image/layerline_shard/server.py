@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import grpc
 
-from layerline.channels import OPTIONS, listen, may_give_orders
+from layerline.channels import OPTIONS, is_called_by, listen, may_give_orders
 from layerline.echo import survey
 from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.health import HealthPort
@@ -41,7 +41,7 @@ _HANDLER_THREADS = 32
 
 @contextmanager
 def _refusing(context: grpc.ServicerContext, *, for_shards: bool = False) -> Iterator[None]:
-    if not (for_shards or may_give_orders(context)):
+    if not (may_give_orders(context) or (for_shards and is_called_by(context, "shard"))):
         context.abort(*NO_ORDERS)
     try:
         yield

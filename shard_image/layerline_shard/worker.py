@@ -97,6 +97,7 @@ class Worker:
             load_seconds=fetches.load_seconds,
             disk_problem=store.disk_problem,
             companions=self._companions,
+            source_tls=True,
         )
 
     @property

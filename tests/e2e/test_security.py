@@ -1,6 +1,7 @@
 """Certificates and the NetworkPolicy. API keys are in test_serving.py, restrictions in test_operator.py."""
 
 import base64
+import json
 import time
 
 import pytest
@@ -10,7 +11,7 @@ from e2e.harness.kubectl import NAMESPACE, get, kubectl, until
 from e2e.harness.resource import group
 from e2e.harness.site import ON_TESTBED
 from e2e.harness.streams import TOPICS, Streams, undisturbed
-from support.tls import assert_admits_only, outcome
+from support.tls import assert_admits_only, assert_serves_only, outcome
 
 reaches_pods = pytest.mark.skipif(not ON_TESTBED, reason="only on the testbed can the tests dial a pod")
 PORTS = {"shard": 7000, "coordinator": 7001}
@@ -34,6 +35,14 @@ def address_of(resource, role):
     return f"{next(iter(resource.pods(role).values()))['status']['podIP']}:{PORTS[role]}"
 
 
+def source_urls(resource):
+    """Of its status, and of the model's bytes."""
+    (text,) = get("configmap", f"{resource.name}-plan")["data"].values()
+    (pin,) = json.loads(text)["pins"].values()
+    url = pin["location"]["url"]
+    return url.partition("/models/")[0] + "/status", url
+
+
 @reaches_pods
 def test_strangers_and_shards_are_refused(safe, create):
     other = create(
@@ -44,6 +53,10 @@ def test_strangers_and_shards_are_refused(safe, create):
         address = address_of(safe, role)
         assert_admits_only(address, role, files("safe", "coordinator"), files("stranger", "coordinator"))
         assert outcome(address, role, files("safe", "shard")) == "PERMISSION_DENIED"
+        assert outcome(address, role, files("safe", "source")) == "PERMISSION_DENIED"
+    for url in source_urls(safe):
+        assert_serves_only(url, files("safe", "shard"), files("stranger", "shard"))
+    safe.await_reason("MutualTLS", "TrafficEncrypted")
 
 
 def test_pods_have_no_token_and_only_their_own_certificates(safe):
@@ -51,7 +64,7 @@ def test_pods_have_no_token_and_only_their_own_certificates(safe):
         volumes, role = pod["spec"]["volumes"], pod["metadata"]["labels"]["layerline.dev/role"]
         assert not any("projected" in volume for volume in volumes)
         secrets = [volume["secret"]["secretName"] for volume in volumes if "secret" in volume]
-        assert secrets == ([f"safe-{role}-tls"] if role in PORTS else [])
+        assert secrets == [f"safe-{role}-tls"]
 
 
 def test_a_rotation_under_load_loses_nothing(safe):
@@ -77,6 +90,8 @@ def test_a_rotation_under_load_loses_nothing(safe):
     assert set(safe.pods()) == pods and not safe.restarts()
     for role in PORTS if ON_TESTBED else ():
         assert_admits_only(address_of(safe, role), role, files("safe", "coordinator"), old)
+    for url in source_urls(safe) if ON_TESTBED else ():
+        assert_serves_only(url, files("safe", "shard"), old)
 
 
 def test_no_prompt_is_logged(safe):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +20,7 @@ from support.processes import (
     started,
 )
 from support.streams import four_streams, text_of
-from support.tls import assert_admits_only, files_in, methods, outcome
+from support.tls import assert_admits_only, client_context, files_in, methods, outcome
 
 FOREIGN = issue("other")["coordinator"].files()
 
@@ -116,6 +117,12 @@ def test_a_rotation_in_mid_stream_redials_and_changes_no_token(tiny_model, issue
             assert (counters["recoveries"], counters["moves"], counters["recomputed_tokens"]) == (0, 0, 0)
             assert first_links and eventually(lambda: not first_links & between_shards())
             assert_admits_only(shards[0][1], "shard", new["coordinator"], old["coordinator"])
+            listening = {
+                c.laddr.port for c in psutil.Process(server.process.pid).net_connections() if not c.raddr
+            }
+            (source,) = listening - {int(server.url.rpartition(":")[2])}
+            with socket.create_connection(("127.0.0.1", source)) as line:
+                client_context(new["shard"]).wrap_socket(line).close()
             (live["shard"] / "tls.key").write_text(old["shard"]["tls.key"])  # as in the middle of a copy
             assert outcome(shards[0][1], "shard", new["coordinator"]) == "OK"
     finally:
@@ -135,11 +142,11 @@ def streams_across(server, change):
     return answers
 
 
-@pytest.mark.parametrize("part", ["shard", "coordinator"])
+@pytest.mark.parametrize("part", [["shard"], ["coordinator"], ["source", "model.gguf"]])
 def test_a_part_does_not_face_the_network_unprotected_unless_told(part, tmp_path):
-    assert_refused(layerline(part, "--host", "0.0.0.0"), "--tls-dir", "--plaintext")
-    assert_refused(layerline(part, "--plaintext", "--tls-dir", tmp_path), "not both")
-    assert_refused(layerline(part, "--tls-dir", tmp_path), "ca.crt")
+    assert_refused(layerline(*part, "--host", "0.0.0.0"), "--tls-dir", "--plaintext")
+    assert_refused(layerline(*part, "--plaintext", "--tls-dir", tmp_path), "not both")
+    assert_refused(layerline(*part, "--tls-dir", tmp_path), "ca.crt")
 
 
 def test_plaintext_lets_it_try_any_address():

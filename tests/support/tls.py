@@ -1,6 +1,11 @@
-"""Calls a gRPC port with nothing of layerline's own TLS code."""
+"""Calls a gRPC port or a source with nothing of layerline's own TLS code."""
+
+import ssl
+import tempfile
+from pathlib import Path
 
 import grpc
+import httpx
 
 from layerline.proto import layerline_pb2
 from layerline.proto.layerline_pb2 import Document
@@ -36,6 +41,41 @@ def outcome(address, role, files, method=None, request=None):
         except grpc.RpcError as error:
             return error.code().name
         return "OK"
+
+
+def write_files(folder, files):
+    folder.mkdir(exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+def client_context(files):
+    """`files` may hold only ca.crt."""
+    context = ssl.create_default_context(cadata=files["ca.crt"])
+    context.check_hostname, context.verify_flags = False, ssl.VERIFY_DEFAULT
+    if "tls.crt" in files:
+        with tempfile.TemporaryDirectory() as name:
+            folder = write_files(Path(name), files)
+            context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+    return context
+
+
+def fetched(url, files, headers=None):
+    """What a source gives for the URL, whatever its scheme, or None. `files` may be None for plain text."""
+    url = ("https://" if files else "http://") + url.partition("://")[2]
+    verify, headers = bool(files) and client_context(files), {"Range": "bytes=0-3"} | (headers or {})
+    try:
+        answer = httpx.get(url, headers=headers, verify=verify, trust_env=False, timeout=60)
+    except (httpx.TransportError, ssl.SSLError):
+        return None
+    return answer.content if answer.is_success else None
+
+
+def assert_serves_only(url, own, foreign):
+    trusting = {"ca.crt": own["ca.crt"]}
+    assert [fetched(url, files) for files in (None, trusting, foreign | trusting)] == [None] * 3
+    assert fetched(url, own)
 
 
 def assert_admits_only(address, role, own, foreign):

@@ -1,6 +1,7 @@
 """The operator's side of a rotation, with the pods' answers played by hand."""
 
 import base64
+import json
 import random
 from datetime import UTC, datetime, timedelta
 
@@ -16,7 +17,12 @@ from layerline_operator.pods import Pod
 from support.fake_kube import CLUSTER, FakeKube
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
-PODS = [Pod("a", node="n"), Pod("b", node="n"), Pod("c", role="coordinator", node="n")]
+PODS = [
+    Pod("a", node="n"),
+    Pod("b", node="n"),
+    Pod("c", role="coordinator", node="n"),
+    Pod("d", role="source", node="n", source_tls=True),
+]
 
 
 class World:
@@ -25,7 +31,7 @@ class World:
         self.restart()
 
         async def pods():
-            return [*PODS, Pod("unscheduled"), Pod("source", role="source", node="n")]
+            return [*PODS, Pod("unscheduled"), Pod("source without certificates", role="source", node="n")]
 
         async def held_by(pod):
             return self.mounted[pod.name].fingerprint
@@ -109,6 +115,24 @@ async def test_expired_certificates_are_replaced_at_once(world):
     old = world.secret("shard")
     await world.keep(days=366)
     assert not trusts(world.secret("shard"), old)
+
+
+async def test_a_record_with_no_source_certificate_serves_on_and_gains_one_at_the_next_rotation(world):
+    data = world.kube.objects["Secret", "smol-certificates"]["data"]
+    record, shard = json.loads(base64.b64decode(data["certificates.json"])), world.secret("shard")
+    # Which is also all that the release before can read.
+    assert record["shown"]["roles"].keys() == {"operator", "coordinator", "shard"}
+    del record["shown"]["source"]
+    data["certificates.json"] = base64.b64encode(json.dumps(record).encode()).decode()
+    world.kube.children._checked.clear()
+    world.restart()
+    await world.keep()
+    assert world.secret("source") == world.secret("shard") == shard and not world.events()
+    for _ in range(4):
+        await world.keep(rotation=1)
+        world.sync()
+    subject = x509.load_pem_x509_certificate(world.secret("source").certificate.encode()).subject
+    assert [attribute.value for attribute in subject] == ["team", "smol", "source"]
 
 
 async def test_a_record_of_a_later_release_is_left_alone(world):

@@ -15,6 +15,7 @@ from layerline_cli.app import app
 from layerline_operator.cluster import fingerprint
 from layerline_operator.pod_parts import Images
 from layerline_operator.source_pods import model_identity, source_body
+from support.fake_kube import CLUSTER
 
 DIGEST = "sha256:" + "a" * 64
 SECRET = {"name": "keys"}
@@ -135,7 +136,7 @@ def test_the_source_command_takes_all_that_its_pod_is_given():
         draft={"uri": "pvc://three/draft.gguf", "digest": DIGEST},
         source={"resources": {"limits": {"ephemeral-storage": "9Gi"}}},
     )
-    spec = source_body(wanted, "pin", Images("operator", "shard"))["spec"]
+    spec = source_body(CLUSTER, wanted, "pin", Images("operator", "shard"))["spec"]
     (container,) = spec["containers"]
     role, *arguments = container["args"]
     flags = get_command(app).commands[role].make_context(role, arguments).params
@@ -144,6 +145,7 @@ def test_the_source_command_takes_all_that_its_pod_is_given():
         "host": "0.0.0.0",
         "log_format": "text",
         "port": "7003",
+        "tls_dir": "/layerline-tls",
         "pinned": "pin",
         "digest": DIGEST,
         "endpoint": "http://minio:9000",
@@ -168,4 +170,4 @@ def test_the_source_command_takes_all_that_its_pod_is_given():
 def test_a_source_on_a_claim_leaves_no_margin_for_the_kubelet():
     volumes = [{"name": "cache", "persistentVolumeClaim": {"claimName": "big"}}]
     on_claim = model(uri="hf://a/b", source={"podTemplate": {"spec": {"volumes": volumes}}})
-    assert "keep-free" not in str(source_body(on_claim, None, Images("operator", "shard")))
+    assert "keep-free" not in str(source_body(CLUSTER, on_claim, None, Images("operator", "shard")))

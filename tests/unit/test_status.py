@@ -24,6 +24,7 @@ def problem(reason, message="why"):
 
 def status_of(report, pods=UP, before=None, now="t1", generation=1, fleet=None, **found):
     fleet, source = fleet or Fleet(), found.pop("source", None)
+    plaintext = found.pop("plaintext_source", False)
     pin = Pin(model=fleet.spec.model, location=LOCATION)
     pins = {fleet.stored.aim.model: pin} if found.pop("resolved", True) else {}
     stored = fleet.stored.model_copy(update={"pins": pins, "asleep": found.get("asleep", False)})
@@ -31,7 +32,8 @@ def status_of(report, pods=UP, before=None, now="t1", generation=1, fleet=None, 
         ReplicaFindings(index, (), pods, report, coordinator="c", **found) for index in stored.replicas
     ]
     resource = {"metadata": {"generation": generation}, "status": before or {}}
-    return build_status(Findings(fleet.spec, stored, fleet.course, replicas, source), CLUSTER, resource, now)
+    findings = Findings(fleet.spec, stored, fleet.course, replicas, source, plaintext_source=plaintext)
+    return build_status(findings, CLUSTER, resource, now)
 
 
 def condition(status, kind):
@@ -146,3 +148,11 @@ def test_no_replicas_and_sleep_are_both_what_the_spec_asks_for():
     stopped = status_of(SERVING, fleet=Fleet().edit(replicas=0).settle())
     assert summary(stopped) == ("Stopped", "True", "False", 0, "0/0")
     assert summary(status_of(SERVING, pods=[], asleep=True)) == ("Asleep", "True", "True", 1, "0/0")
+
+
+def test_traffic_is_not_called_encrypted_while_the_source_answers_plain_text():
+    shut, opened = status_of(SERVING), status_of(SERVING, plaintext_source=True)
+    assert [condition(one, "TrafficEncrypted")["status"] for one in (shut, opened)] == ["True", "False"]
+    assert [(notice.reason, notice.warning) for notice in changes(shut, opened)] == [
+        ("PlaintextSource", True)
+    ]

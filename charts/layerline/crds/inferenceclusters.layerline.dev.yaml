@@ -1008,8 +1008,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Available, Ready, KeysInForce, SourceReady, CacheReady, GPUsFound, GPUKernels,
-                        SurvivesNodeLoss or PodsUpToDate.
+                      description: Available, Ready, KeysInForce, TrafficEncrypted, SourceReady, CacheReady, GPUsFound,
+                        GPUKernels, SurvivesNodeLoss or PodsUpToDate.
                       type: string
                     status:
                       description: Whether it holds.

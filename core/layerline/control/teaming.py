@@ -5,8 +5,9 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+from layerline.control.goal import Report
 from layerline.control.situation import Situation
-from layerline.plan import Plan, ranks_of
+from layerline.plan import Plan, pod_of, ranks_of
 from layerline.planner import Candidate
 from layerline.planner.teams import Team, as_candidates, can_join, closest, form_teams, no_team
 
@@ -16,6 +17,24 @@ def situation_for(alone: Situation, plans: Sequence[Plan], serving: Plan | None)
     if alone.profile.ranks == 1:
         return alone
     return _Teamed(**_facts(alone), plans=plans, serving=serving)
+
+
+def plaintext_teams(report: Report) -> list[str]:
+    """A sentence for each team of the plan whose activations go from pod to pod unencrypted."""
+    found = []
+    for stage in report.plan.stages if report.plan else ():
+        names = ranks_of(stage.shard)
+        states = [report.shards[name] for name in names if name in report.shards]
+        if len(set(map(pod_of, names))) == 1:
+            continue
+        if any(state.capabilities.device.startswith("cuda") for state in states):
+            found.append(
+                f"the GPUs of {stage.shard} are in different pods, and NCCL has no encryption; "
+                f"give each pod a multiple of {len(names)} GPUs"
+            )
+        elif not all(state.team_tls for state in states):
+            found.append(f"{stage.shard} has a rank of an earlier release, which has no TLS")
+    return found
 
 
 def _facts(now: Situation) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+from layerline import tls
 from layerline.errors import LayerlineError, Problem
 from layerline.sources.options import SourceOptions
 from layerline.sources.remote_file import RemoteFile
@@ -24,7 +25,7 @@ _WATCH_SECONDS = 60.0
 def run_source(uri: str, host: str, port: int, options: SourceOptions) -> None:
     # As a container's first process it would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    server = SourceServer(host, port)
+    server = SourceServer(host, port, certificates=tls.source())
     model = _resolve_in_the_end(uri, options, server)
     server.model, server.pending = model, SourceStatus()
     log.info("serving %s at revision %s", model.name, model.content)

@@ -2,10 +2,22 @@
 
 from collections.abc import Iterator
 
+from layerline import tls
+from layerline.errors import LayerlineError
 from layerline.gguf_header import Header
-from layerline.location import ModelLocation, Part
+from layerline.location import SOURCE_SCHEME, ModelLocation, Part
 from layerline.sources.parts import numbered, read_headers, read_run
 from layerline.sources.remote_file import RemoteFile
+from layerline.sources.transport import ANONYMOUS, Access
+
+
+class _SourceAccess(Access):
+    """Shows our own source the certificates that this process has at the time."""
+
+    def certificates(self) -> tls.Certificates:
+        if own := tls.source()():
+            return own
+        raise LayerlineError("BadCertificates", "the model's source asks for a certificate; add --tls-dir")
 
 
 def read_pieces(model: ModelLocation, start: int, size: int, buffer: memoryview) -> Iterator[memoryview]:
@@ -34,7 +46,7 @@ def read_supplied(model: ModelLocation) -> dict[str, bytes]:
     if not model.supplied:
         return {}
     total = sum(size for _, size in model.supplied.sizes)
-    run, files, start = RemoteFile("supplied", model.supplied.url, total, immutable=True), {}, 0
+    run, files, start = _file_at(model.supplied.url, Part(size=total)), {}, 0
     for kind, size in model.supplied.sizes:
         files[kind] = b"".join(run.read(start, size))
         start += size
@@ -43,7 +55,12 @@ def read_supplied(model: ModelLocation) -> dict[str, bytes]:
 
 def _files_of(model: ModelLocation) -> list[RemoteFile]:
     parts = model.parts or (Part(size=model.size),)
-    return [
-        RemoteFile(url.rpartition("/")[2], url, part.size, part.validator, immutable=not part.validator)
-        for url, part in zip(numbered(model.url, len(parts)), parts, strict=True)
-    ]
+    return [_file_at(url, part) for url, part in zip(numbered(model.url, len(parts)), parts, strict=True)]
+
+
+def _file_at(url: str, part: Part) -> RemoteFile:
+    access = ANONYMOUS
+    if url.startswith(SOURCE_SCHEME):
+        url, access = "https://" + url.removeprefix(SOURCE_SCHEME), _SourceAccess()
+    name = url.rpartition("/")[2]
+    return RemoteFile(name, url, part.size, part.validator, immutable=not part.validator, access=access)

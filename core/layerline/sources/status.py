@@ -11,6 +11,8 @@ from layerline.states import Progress
 Activity = Literal["Resolving", "Downloading", "Converting", "Hashing"]
 OnProgress = Callable[[Activity, int, int], None]
 STATUS_PATH = "/status"
+# With "yes" or "no", an operator that asks for the status tells the source whether to answer plain HTTP too.
+PLAINTEXT_HEADER = "Layerline-Admit-Plaintext"
 
 
 class SourceStatus(Record):
@@ -20,3 +22,5 @@ class SourceStatus(Record):
     progress: Progress = Progress()
     location: ModelLocation | None = None
     problem: Problem | None = None
+    plaintext: bool = True  # whether it answers a caller that shows no certificate
+    certificates: str = ""  # the fingerprint of those that it has now

@@ -16,12 +16,14 @@ from pydantic import ValidationError
 from urllib3 import BaseHTTPResponse as Response
 from urllib3.util import parse_url
 
+from layerline import tls
 from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError, Problem
 
 STALL_SECONDS = 60.0
 PROBLEM_HEADER = "Layerline-Problem"  # marks an answer in which our own source passes a problem on
-# Short for plain HTTP: that is mostly a source pod, whose replacement will have another address.
-_CONNECT_SECONDS = {"http": 5.0, "https": 15.0}
+_CONNECT_SECONDS = 15.0
+# Short for a source pod, whose replacement will have another address.
+_NEARBY_CONNECT_SECONDS = 5.0
 _MAX_REDIRECTS = 10
 _MAX_PAUSE_SECONDS = 60
 _MAX_WINDOW_SECONDS = 300  # the hub counts requests over five minutes
@@ -53,6 +55,10 @@ class Access:
 
     def headers(self, url: str) -> Mapping[str, str]:
         return {}
+
+    def certificates(self) -> tls.Certificates | None:
+        """To show to the server, which must then have one of the same authority."""
+        return None
 
     def renew(self, refusal: Response) -> bool:
         """After an error from the server itself: whether a second try would differ. It may raise."""
@@ -127,7 +133,8 @@ def _follow(url: str, headers: Mapping[str, str], access: Access, *, may_renew: 
     target = access.signed(url)
     for _ in range(_MAX_REDIRECTS):
         at_home = origin_of(target) == origin_of(url)
-        response = _send(target, {**headers, **(access.headers(target) if at_home else {})})
+        showing = access if at_home else ANONYMOUS
+        response = _send(target, {**headers, **showing.headers(target)}, showing.certificates())
         if not (location := response.get_redirect_location()):
             try:
                 again = response.status >= 300 and at_home and may_renew and access.renew(response)
@@ -149,16 +156,19 @@ def _follow(url: str, headers: Mapping[str, str], access: Access, *, may_renew: 
     raise Unavailable(f"{shown(url)} redirects more than {_MAX_REDIRECTS} times")
 
 
-def _send(url: str, headers: Mapping[str, str]) -> Response:
+def _send(url: str, headers: Mapping[str, str], certificates: tls.Certificates | None) -> Response:
     scheme, host, _ = origin_of(url)
-    # Plain HTTP is to our own source or to a neighbour of it, which an outside proxy could not reach.
-    proxied = scheme == "https" and not urllib.request.proxy_bypass(host or "")
-    pool = _pool(scheme == "https", urllib.request.getproxies().get("https") if proxied else None)
+    # These are to our own source or to a neighbour of it, which an outside proxy could not reach.
+    nearby = scheme == "http" or certificates is not None
+    proxied = not (nearby or urllib.request.proxy_bypass(host or ""))
+    proxy = urllib.request.getproxies().get("https") if proxied else None
+    pool = _mutual_pool(certificates) if certificates else _pool(scheme == "https", proxy)
+    connect_seconds = _NEARBY_CONNECT_SECONDS if nearby else _CONNECT_SECONDS
     return pool.request(
         "GET",
         url,
         headers={"User-Agent": "layerline", **headers},
-        timeout=urllib3.Timeout(connect=_CONNECT_SECONDS[str(scheme)], read=STALL_SECONDS),
+        timeout=urllib3.Timeout(connect=connect_seconds, read=STALL_SECONDS),
         retries=False,
         redirect=False,
         preload_content=False,
@@ -176,6 +186,12 @@ def _pool(secure: bool, proxy: str | None) -> urllib3.PoolManager:
     login = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
     url = address._replace(auth=None).url
     return urllib3.ProxyManager(url, proxy_headers=login, maxsize=8, ssl_context=context)
+
+
+@functools.lru_cache(maxsize=1)
+def _mutual_pool(own: tls.Certificates) -> urllib3.PoolManager:
+    context = tls.context_for(own, server=False)
+    return urllib3.PoolManager(maxsize=8, ssl_context=context, assert_hostname=False)
 
 
 def _release(response: Response) -> None:

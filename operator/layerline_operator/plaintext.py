@@ -1,0 +1,44 @@
+"""Whether the sources must still answer plain HTTP, for the sake of an earlier release's pods. No I/O."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from layerline.states import CoordinatorState, ShardState
+from layerline_operator.blueprint import Blueprint
+from layerline_operator.cluster import SOURCE_TLS_ANNOTATION
+from layerline_operator.kube import Document
+from layerline_operator.pods import Pod
+
+
+class PlaintextReaders:
+    """Knows which shards and coordinators cannot read from a source under mutual TLS.
+
+    Those that an earlier release made lack an annotation. One that this release made may still run an
+    earlier image, which its pod template names, and that shows only in what the pod says of itself.
+    """
+
+    def __init__(self) -> None:
+        self._versions: set[str] = set()  # by template, so that a replacement is known before it answers
+
+    def learn(self, pods: Sequence[Pod], states: Mapping[str, ShardState | CoordinatorState]) -> None:
+        """Takes in what the pods have said, by name."""
+        heard = [(pod.version, states[pod.name].source_tls) for pod in pods if pod.name in states]
+        self._versions -= {version for version, _ in heard}
+        self._versions |= {version for version, able in heard if not able}
+
+    def remain(self, blueprints: Iterable[Blueprint], pods: Sequence[Pod]) -> bool:
+        """Whether such a pod runs, or could be made again by a recovery, a waking or a rollback."""
+        return any(map(self._makes_one, blueprints)) or any(
+            pod.role in ("shard", "coordinator") and (not pod.source_tls or pod.version in self._versions)
+            for pod in pods
+        )
+
+    def _makes_one(self, blueprint: Blueprint) -> bool:
+        annotated = all(map(_is_annotated, blueprint.bodies.values()))
+        return not annotated or bool(blueprint.versions & self._versions)
+
+
+def _is_annotated(body: Document) -> bool:
+    match body:  # a pod template may have put anything there
+        case {"metadata": {"annotations": dict(annotations)}}:
+            return SOURCE_TLS_ANNOTATION in annotations
+    return False
