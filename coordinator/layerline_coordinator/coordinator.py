@@ -170,6 +170,8 @@ class Coordinator:
                 self._opening = None  # it was refused, or else the lineup has it
             for ticket in self.tickets:
                 ticket.nudge()
+            for served in self._lineup.all if self.traffic.draining else ():
+                served.engine.end_stalled()
 
 
 def _stages(served: Served) -> list[Assignment]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import time
 from pathlib import Path
 
 import grpc
@@ -59,6 +60,8 @@ async def run_coordinator(
                 # Even in an outage: a request is then held or told why, which a refused connection is not.
                 health.set_ready(coordinator.served is not None and coordinator.traffic.routing.open)
             await asyncio.sleep(_POLL_SECONDS)
+            if signals and coordinator.traffic.stopping_since is None:
+                coordinator.traffic.stopping_since = time.monotonic()
             if coordinator.traffic.requests or not signals:
                 busy_at = loop.time()
         rejoining.cancel()

@@ -7,12 +7,15 @@ from contextlib import contextmanager
 
 from layerline.states import Routing
 
+_ADMITTING_SECONDS = 300.0
+
 
 class Traffic:
     def __init__(self) -> None:
         self.routing = Routing()
         self.requests = 0
         self.answers = 0  # that clients have been promised, which `concurrent_requests` limits
+        self.stopping_since: float | None = None  # when the process was told to stop
         self._busy_at = time.monotonic()
         self._credit: Counter[str] = Counter()
         self._turn = 0
@@ -20,6 +23,17 @@ class Traffic:
     @property
     def idle_seconds(self) -> float:
         return 0.0 if self.requests else time.monotonic() - self._busy_at
+
+    @property
+    def draining(self) -> bool:
+        """Whether something waits for the requests to end."""
+        return self.stopping_since is not None or not self.routing.open
+
+    @property
+    def overstayed(self) -> bool:
+        """Whether new requests have kept a stopping process for so long that it should take no more."""
+        since = self.stopping_since
+        return since is not None and time.monotonic() - since > _ADMITTING_SECONDS
 
     @contextmanager
     def request(self) -> Iterator[None]:

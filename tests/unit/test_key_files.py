@@ -63,3 +63,19 @@ def test_overrides_replace_only_the_kinds_that_they_list(tmp_path):
     keys.override(KeyOverrides(digests={"api": set(), "state": None}))
     assert [outcome(keys, key) for key in ("old", None)] == ["NoKey", "NoKey"]
     assert outcome(keys, "states", "/v1/state/export") == "NotFound"
+
+
+def test_a_state_route_acts_for_the_caller_whose_key_it_is_given(tmp_path):
+    def client(path, **headers):
+        named = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
+        return keys.check({"type": "http", "method": "POST", "path": path, "headers": named})
+
+    (tmp_path / "api").write_text("one\ntwo")
+    (tmp_path / "state").write_text("states")
+    keys = Keys(tmp_path / "api", tmp_path / "state")
+    one, two = (client("/generate", authorization=f"Bearer {key}") for key in ("one", "two"))
+    assert len({one, two, client("/v1/state/import", authorization="Bearer states")}) == 3
+    assert client("/v1/state/import", authorization="Bearer states", x_api_key="two") == two
+    for wrong in ({"authorization": "Bearer states", "x_api_key": "three"}, {"x_api_key": "two"}):
+        with pytest.raises(LayerlineError, match="this route needs"):
+            client("/v1/state/import", **wrong)

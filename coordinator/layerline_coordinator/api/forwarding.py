@@ -36,6 +36,10 @@ class Forwarding:
         if scope.get("method") != "POST":
             await self._app(scope, receive, send)
             return
+        if coordinator.traffic.overstayed and not coordinator.successor:
+            refusal = error_response(LayerlineError("Unavailable", "the server is stopping"), scope["path"])
+            await refusal(scope, receive, _closing_the_connection(send))
+            return
         with coordinator.traffic.request():
             addresses: list[str]
             if scope["path"].startswith(STATE_PREFIX):  # too large, and for this replica's own cache

@@ -90,16 +90,23 @@ class Keys:
         # The page holds no data, and is where a key is typed. A POST to the same path generates.
         if scope["path"] in _OPEN_PATHS or (scope.get("method"), scope["path"]) == ("GET", "/"):
             return ""
-        kind: KeyKind = "state" if scope["path"].startswith(STATE_PREFIX) else "api"
-        if (known := self._digests(kind)) is None:
-            if kind == "api":
-                return ""
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token if scheme.lower() == "bearer" else ""
+        if not scope["path"].startswith(STATE_PREFIX):
+            return self._verified("api", bearer, "as a bearer token")
+        if not self._verified("state", bearer, "as a bearer token"):
             raise LayerlineError("NotFound", "the routes for saved states are off until they are given a key")
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        digest = digest_of(given.encode("latin-1").strip())
-        if scheme.lower() != "bearer" or digest not in known:
-            raise LayerlineError("Unauthorized", f"this route needs {KEY_NAMES[kind]} as a bearer token")
-        return digest if kind == "api" else ""
+        # Whoever saves or loads a conversation for one caller names that caller's key too.
+        return self._verified("api", headers["x-api-key"], "in X-Api-Key") if "x-api-key" in headers else ""
+
+    def _verified(self, kind: KeyKind, key: str, where: str) -> str:
+        """Returns the key's digest, or "" if there are no keys of that kind."""
+        if (known := self._digests(kind)) is None:
+            return ""
+        if (digest := digest_of(key.encode("latin-1").strip())) not in known:
+            raise LayerlineError("Unauthorized", f"this route needs {KEY_NAMES[kind]} {where}")
+        return digest
 
     def _digests(self, kind: KeyKind) -> frozenset[str] | None:
         if kind not in self._overrides.digests:

@@ -1,0 +1,22 @@
+"""A coordinator that was told to stop, and that no successor relieves."""
+
+import time
+
+import httpx
+
+from layerline_coordinator.api.app import create_app
+from layerline_coordinator.coordinator import Coordinator
+
+
+async def test_it_takes_new_requests_for_five_minutes_only():
+    coordinator = Coordinator()
+    transport = httpx.ASGITransport(create_app(coordinator))
+    async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+        replies = []
+        for seconds in (290, 310):
+            coordinator.traffic.stopping_since = time.monotonic() - seconds
+            replies.append(await http.post("/v1/completions", json={"prompt": "a"}))
+    await coordinator.close()
+    messages = [reply.json()["error"]["message"] for reply in replies]
+    assert messages == ["no model is being served yet", "the server is stopping"]
+    assert replies[1].headers["connection"] == "close"
