@@ -16,3 +16,4 @@ class Chat:
     use: ToolUse | None = None
     reasoning_effort: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = True  # whether a final message of the assistant is continued, or answered in a new turn

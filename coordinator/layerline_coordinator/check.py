@@ -8,8 +8,11 @@ import numpy as np
 from layerline.errors import LayerlineError
 from layerline.plan import Check
 from layerline.proto.layerline_pb2 import Generation, Sampling
+from layerline_coordinator.chat import Chat
+from layerline_coordinator.chat_prompt import write_prompt
 from layerline_coordinator.served import Served
 from layerline_coordinator.text.decoder import TextStream
+from layerline_coordinator.text.lexicon import PromptText
 
 # In a swap, requests wait for these tokens.
 _TOKENS = 2
@@ -24,10 +27,12 @@ async def run_check(served: Served, check: Check) -> None:
 
 
 async def _generate(served: Served, check: Check) -> None:
-    model, text = served.model, check.prompt
+    model, prompt = served.model, PromptText(check.prompt)
     if model.template.available:
-        text = await asyncio.to_thread(model.template.render, [{"role": "user", "content": text}])
-    tokens = (await asyncio.to_thread(model.tokenizer.encode_prompt, text))[-(served.context // 2) :]
+        chat = Chat([{"role": "user", "content": check.prompt}])
+        prompt = await asyncio.to_thread(write_prompt, model.template, model.dialect, chat)
+    tokens = await asyncio.to_thread(model.tokenizer.encode_prompt, prompt.text, prompt.literal)
+    tokens = tokens[-(served.context // 2) :]
     if not tokens:
         raise LayerlineError("InvalidRequest", "the prompt has no tokens")
     request = Generation(

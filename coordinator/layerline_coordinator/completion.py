@@ -138,12 +138,14 @@ class Completion:
     def _choice(self, prompt: Prepared, seed: int) -> Choice:
         model, options, chat = self.served.model, self.job.options, prompt.prompt
         reader = (
-            model.dialect.reader(prompt.text, chat.use, options.shape) if isinstance(chat, Chat) else None
+            model.dialect.reader(prompt.text, chat.use, options.shape, prompt.continued)
+            if isinstance(chat, Chat)
+            else None
         )
         stream = TextStream(
             model.tokenizer,
             options.stop,
-            strip_leading_space=isinstance(chat, Chat) and not options.shape,
+            strip_leading_space=isinstance(chat, Chat) and not options.shape and not prompt.continued,
             keep_stop=options.keep_stop,
             markers=model.dialect.markers if reader else (),
         )

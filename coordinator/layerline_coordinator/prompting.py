@@ -4,23 +4,28 @@ import asyncio
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.chat import Chat
-from layerline_coordinator.dialects import grammar_of
+from layerline_coordinator.chat_prompt import ChatPrompt, write_prompt
+from layerline_coordinator.dialects import Continued, grammar_of
 from layerline_coordinator.guidance import check_grammar
 from layerline_coordinator.job import Job, Options, Prompt
 from layerline_coordinator.model import Model
 from layerline_coordinator.served import Served
-from layerline_coordinator.text.lexicon import SLICE_CHARACTERS
+from layerline_coordinator.text.lexicon import SLICE_CHARACTERS, PromptText
 
 ResultT = TypeVar("ResultT")
 _SHORT_CHARACTERS = 2000
 _MOST_SCORES = 300_000  # each takes about 300 bytes on its way into a reply
+_TEMPLATE_THREADS = 4
 # Their own threads, since a slow template would otherwise keep short prompts waiting.
-_templates = ThreadPoolExecutor(4, "template")
+_templates = ThreadPoolExecutor(_TEMPLATE_THREADS, "template")
+_turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -29,20 +34,25 @@ class Prepared:
     text: str  # as it was tokenized; empty if it came as tokens
     tokens: list[int]
     grammar: str
+    continued: Continued = None
 
 
 async def prepare(served: Served, job: Job) -> list[Prepared]:
     options, prepared, scores = job.options, list[Prepared](), 0
+    source: str | list[int] | PromptText
     for prompt in job.prompts:
-        text = await render(served.model, prompt) if isinstance(prompt, Chat) else prompt
-        tokens = await tokens_of(served, text, options.truncate)
-        text = text if isinstance(text, str) else ""
+        if isinstance(prompt, Chat):
+            async with _turn_of(job.client, "templates", _TEMPLATE_THREADS):
+                written = await render(served.model, prompt)
+            source, text, continued = written, written.text, written.continued
+        else:
+            source, text, continued = prompt, prompt if isinstance(prompt, str) else "", None
+        turn = _turn_of(job.client, "long texts", served.settings.tokenizer_workers)
+        async with turn if len(text) >= _SHORT_CHARACTERS else nullcontext():
+            tokens = await tokens_of(served, source, options.truncate)
         if options.must_fit and len(tokens) + (options.max_tokens or 0) > served.context:
-            raise LayerlineError(
-                "PromptTooLong",
-                f"the prompt's {len(tokens)} tokens and {options.max_tokens} new ones "
-                f"pass the limit of {served.context} tokens for both together",
-            )
+            both = f"its {len(tokens)} tokens and {options.max_tokens} new ones"
+            raise _overflow(f"{both} pass the limit of {served.context}", served)
         if options.score_from:
             scores += len(tokens[options.score_from :]) * options.choices * (1 + (options.alternatives or 0))
         if scores > _MOST_SCORES:
@@ -51,30 +61,42 @@ async def prepare(served: Served, job: Job) -> list[Prepared]:
                 f"it asks for more than {_MOST_SCORES:,} log probabilities of prompts' tokens",
             )
         alike = prepared and not isinstance(prompt, Chat)
-        grammar = prepared[0].grammar if alike else await _grammar(served, prompt, text, options)
-        prepared.append(Prepared(prompt, text, tokens, grammar))
+        grammar = prepared[0].grammar if alike else await _grammar(served, prompt, text, continued, options)
+        prepared.append(Prepared(prompt, text, tokens, grammar, continued))
     return prepared
 
 
-async def render(model: Model, chat: Chat) -> str:
-    return await asyncio.get_running_loop().run_in_executor(_templates, _render, model, chat)
+def _turn_of(client: str, queue: str, threads: int) -> asyncio.Semaphore:
+    """Keeps one key from filling a pool's queue, where other keys would wait for all of its prompts."""
+    return _turns.setdefault((client, queue), asyncio.Semaphore(threads))
 
 
-async def tokens_of(served: Served, prompt: str | list[int], truncate: int | None = None) -> list[int]:
+async def render(model: Model, chat: Chat) -> ChatPrompt:
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_templates, write_prompt, model.template, model.dialect, chat)
+
+
+async def tokens_of(
+    served: Served, prompt: str | list[int] | PromptText, truncate: int | None = None
+) -> list[int]:
     tokenizer, vocabulary = served.model.tokenizer, served.model.profile.vocabulary
+    encode = tokenizer.encode_prompt
+    if isinstance(prompt, PromptText):
+        assert not truncate
+        encode, prompt = functools.partial(encode, literal=prompt.literal), prompt.text
     if isinstance(prompt, str):
         if not truncate and len(prompt) > served.input_tokens * tokenizer.max_token_bytes:
-            raise _too_long(f"{len(prompt):,} characters", served)
+            raise _too_long(None, served)
         if characters := await surely_over(served, prompt, min(truncate or served.context, served.context)):
             if not truncate:
-                raise _too_long(f"{len(prompt):,} characters", served)
+                raise _too_long(None, served)
             prompt = prompt[-characters:]
-        prompt = await tokenizing(served, tokenizer.encode_prompt, prompt)
+        prompt = await tokenizing(served, encode, prompt)
     tokens = prompt[-truncate:] if truncate else prompt
     if not tokens:
         raise LayerlineError("InvalidRequest", "the prompt is empty")
     if len(tokens) > served.input_tokens:
-        raise _too_long(f"{len(tokens)} tokens", served)
+        raise _too_long(len(tokens), served)
     if (highest := max(tokens)) >= vocabulary:
         raise LayerlineError(
             "InvalidRequest", f"there is no token {highest} among the model's {vocabulary:,}"
@@ -100,26 +122,14 @@ def _long_texts(workers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, "tokenizer")
 
 
-def _render(model: Model, chat: Chat) -> str:
-    dialect, effort = model.dialect, chat.reasoning_effort
-    if chat.use and not dialect.calls_tools:
-        raise LayerlineError(
-            "InvalidRequest", "the model's chat template has no tool calls in a format that is supported"
-        )
-    messages = dialect.history([dict(message) for message in chat.messages])
-    variables = {**dialect.variables(effort), **chat.variables}
-    text = model.template.render(messages, tools=chat.tools, variables=variables)
-    return text + dialect.opening(text, effort) if variables.get("add_generation_prompt", True) else text
-
-
-async def _grammar(served: Served, prompt: Prompt, text: str, options: Options) -> str:
+async def _grammar(served: Served, prompt: Prompt, text: str, continued: Continued, options: Options) -> str:
     shape, grammar = options.shape, None
     use = prompt.use if isinstance(prompt, Chat) else None
     if not served.settings.structured_output:
         if shape or (use and (use.required or any(tool.strict for tool in use.tools))):
             raise LayerlineError("InvalidRequest", "structured output is turned off on this server")
     elif isinstance(prompt, Chat) and (shape or use):
-        grammar = await asyncio.to_thread(served.model.dialect.grammar, text, use, shape)
+        grammar = await asyncio.to_thread(served.model.dialect.grammar, text, use, shape, continued)
     elif shape:
         grammar = await asyncio.to_thread(grammar_of, shape)
     if grammar:
@@ -129,10 +139,18 @@ async def _grammar(served: Served, prompt: Prompt, text: str, options: Options) 
     return grammar or ""
 
 
-def _too_long(size: str, served: Served) -> LayerlineError:
-    limit = (
-        f"for a prompt is {served.input_tokens}"
-        if served.input_tokens < served.context - 1
-        else f"for prompt and answer together is {served.context}"
+def _too_long(tokens: int | None, served: Served) -> LayerlineError:
+    """`tokens` is None for a prompt that was refused before all of them were counted."""
+    size = f"it has {tokens or f'more than {served.input_tokens}'} tokens"
+    if served.input_tokens < served.context - 1:
+        size += f", but the limit for a prompt is {served.input_tokens}"
+    return _overflow(size, served)
+
+
+def _overflow(detail: str, served: Served) -> LayerlineError:
+    """LangChain knows an overflow by the words that begin the first sentence, and litellm by the second's."""
+    return LayerlineError(
+        "PromptTooLong",
+        f"the prompt is too long: {detail}. "
+        f"This model's maximum context length is {served.context} tokens, for prompt and answer together",
     )
-    return LayerlineError("PromptTooLong", f"the prompt has {size}, but the limit {limit} tokens")

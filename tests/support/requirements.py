@@ -37,6 +37,14 @@ def public_data(folder):
     return Path(root) / folder
 
 
+def llama_cpp_models():
+    """The folder of llama.cpp's source with its vocabularies and `templates/`."""
+    root = os.environ.get("LAYERLINE_LLAMA_CPP")
+    if not root:
+        pytest.skip("LAYERLINE_LLAMA_CPP does not name llama.cpp's source tree")
+    return Path(root) / "models"
+
+
 def client_program(client, program):
     """From the environment that `make` builds for a client whose dependencies clash with ours."""
     folder = CACHE / "clients" / client

@@ -7,13 +7,17 @@ from typing import Any
 from layerline_coordinator.dialects.grammar import Grammar
 from layerline_coordinator.dialects.history import Message, random_id, tidied
 from layerline_coordinator.dialects.reader import Reader
-from layerline_coordinator.dialects.terms import Shape, ToolUse, invalid
+from layerline_coordinator.dialects.terms import Continued, Shape, ToolUse, invalid
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+_SWITCHES = ("enable_thinking", "thinking")
 
 
 class Dialect(ABC):
     """Never changes once built. A `prompt` is the whole of one, with the opening if there is any."""
+
+    thinks = True  # whether the model can reason before it answers
+    thinks_inline = False  # whether it does so between `<think>` and `</think>`
 
     def __init__(self, markers: Collection[str], controls: Mapping[str, int], *, calls_tools: bool) -> None:
         self._controls = {marker: controls[marker] for marker in markers if marker in controls}
@@ -29,21 +33,34 @@ class Dialect(ABC):
             raise invalid(f"reasoning_effort must be one of {', '.join(EFFORTS)}")
         return self._variables(reasoning_effort)
 
+    def effort_meant_by(self, variables: Mapping[str, Any]) -> str | None:
+        """Clients turn thinking off by another template's variable, which this one may not read."""
+        unread = (name for name in _SWITCHES if name not in self._variables("none"))
+        return "none" if any(variables.get(name) is False for name in unread) else None
+
+    @abstractmethod
+    def thought_opening(self, prompt: str) -> tuple[int, str]:
+        """How much of the rendered prompt to keep, and what to append, so that it ends in an open thought."""
+
     def opening(self, prompt: str, reasoning_effort: str | None) -> str:
         """To append to the rendered prompt."""
         return self._past_reasoning(prompt) if reasoning_effort == "none" else ""
 
-    def reader(self, prompt: str, use: ToolUse | None, shape: Shape | None) -> Reader | None:
+    def reader(
+        self, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued = None
+    ) -> Reader | None:
         """None if all text is content as it stands."""
-        return self._reader(prompt, self._checked(use), shaped=shape is not None)
+        return self._reader(prompt, self._checked(use), continued, shaped=shape is not None)
 
-    def grammar(self, prompt: str, use: ToolUse | None, shape: Shape | None) -> str | None:
+    def grammar(
+        self, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued = None
+    ) -> str | None:
         """For llguidance. None if nothing is to be enforced."""
         use = self._checked(use)
         if shape is None and not (use and use.enforced):
             return None
         grammar = Grammar(self._controls)
-        return grammar.finish(self._start(grammar, prompt, use, shape))
+        return grammar.finish(self._start(grammar, prompt, use, shape, continued))
 
     def call_id(self) -> str:
         return f"call_{random_id(24)}"
@@ -68,7 +85,11 @@ class Dialect(ABC):
     def _past_reasoning(self, prompt: str) -> str: ...
 
     @abstractmethod
-    def _reader(self, prompt: str, use: ToolUse | None, *, shaped: bool) -> Reader | None: ...
+    def _reader(
+        self, prompt: str, use: ToolUse | None, continued: Continued, *, shaped: bool
+    ) -> Reader | None: ...
 
     @abstractmethod
-    def _start(self, grammar: Grammar, prompt: str, use: ToolUse | None, shape: Shape | None) -> str: ...
+    def _start(
+        self, grammar: Grammar, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued
+    ) -> str: ...

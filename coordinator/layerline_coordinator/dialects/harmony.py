@@ -10,13 +10,14 @@ from layerline_coordinator.dialects.dialect import Dialect
 from layerline_coordinator.dialects.grammar import TEXT, Grammar, either, literal
 from layerline_coordinator.dialects.history import Message, one_call_each, with_one_preface
 from layerline_coordinator.dialects.reader import Reader, Turn
-from layerline_coordinator.dialects.terms import Shape, Tool, ToolUse, invalid
+from layerline_coordinator.dialects.terms import Continued, Shape, Tool, ToolUse, invalid
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN = "<|constrain|>"
 _ASSISTANT = f"{START}assistant"
 _FINAL = f"{CHANNEL}final{MESSAGE}"
-_EMPTY_ANALYSIS = f"{CHANNEL}analysis{MESSAGE}{END}{_ASSISTANT}"
+_ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
+_EMPTY_ANALYSIS = f"{_ANALYSIS}{END}{_ASSISTANT}"
 _USUAL_HEADERS = [
     f"{role}{CHANNEL}{channel}{MESSAGE}"
     for role in ("", _ASSISTANT)
@@ -37,6 +38,9 @@ class Harmony(Dialect):
     def history(self, messages: list[Message]) -> list[Message]:
         return [with_one_preface(message) for message in one_call_each(super().history(messages))]
 
+    def thought_opening(self, prompt: str) -> tuple[int, str]:
+        return len(prompt), _ANALYSIS
+
     def _variables(self, effort: str) -> dict[str, Any]:
         return {"reasoning_effort": _LEVELS.get(effort, effort)}
 
@@ -46,10 +50,12 @@ class Harmony(Dialect):
         # No call can be made from the final channel.
         return _EMPTY_ANALYSIS if "namespace functions" in prompt else _FINAL
 
-    def _reader(self, prompt: str, use: ToolUse | None, *, shaped: bool) -> Reader:
-        return Reader(Turn(use, shaped), partial(_read, _FINAL if prompt.endswith(_FINAL) else ""))
+    def _reader(self, prompt: str, use: ToolUse | None, continued: Continued, *, shaped: bool) -> Reader:
+        return Reader(Turn(use, shaped, continued), partial(_read, _open_header(prompt, continued)))
 
-    def _start(self, grammar: Grammar, prompt: str, use: ToolUse | None, shape: Shape | None) -> str:
+    def _start(
+        self, grammar: Grammar, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued
+    ) -> str:
         channel, message = grammar.marker(CHANNEL), grammar.marker(MESSAGE)
         as_json = f'(" "? {grammar.marker(_CONSTRAIN)} "json" | " json")?'
         required = use is not None and use.required
@@ -58,26 +64,37 @@ class Harmony(Dialect):
             # Nothing may follow an end, since a reader would find calls in it.
             return grammar.shape(shape) if shape else either([TEXT, grammar.through(END)])
 
+        def rest_of_aside() -> str:
+            return f'{grammar.through(END)} {grammar.marker(START)} "assistant"'
+
         def aside(name: str) -> str:
-            return (
-                f'({channel} "{name}" {message} {grammar.through(END)} {grammar.marker(START)} "assistant")?'
-            )
+            return f'({channel} "{name}" {message} {rest_of_aside()})?'
 
         def call(tool: Tool) -> str:
             to = literal(f" to={_FUNCTIONS}{tool.name}")
             header = either([f'{to} {channel} "commentary"', f'{channel} "commentary" {to}'])
             return f"{header} {as_json} {message} {grammar.arguments(tool)}"
 
-        if prompt.endswith(_FINAL):
+        if _open_header(prompt, continued) == _FINAL:
             if required:
                 raise invalid("a tool call is required, but the prompt has already begun the answer")
             return content()
         answers = [grammar.any_call(use, call)] if use else []
         if not required:
             answers.append(f'{channel} "final" {as_json} {message} {content()}')
-        analysis = "" if prompt.endswith(_EMPTY_ANALYSIS) else aside("analysis")
+        if continued:
+            analysis = rest_of_aside()
+        else:
+            analysis = "" if prompt.endswith(_EMPTY_ANALYSIS) else aside("analysis")
         preamble = "" if required or shape else aside("commentary")
         return f"{analysis} {preamble} {either(answers)}"
+
+
+def _open_header(prompt: str, continued: Continued) -> str:
+    """The header of the message in which the prompt ends, or ""."""
+    if continued == "reasoning":
+        return _ANALYSIS
+    return _FINAL if continued or prompt.endswith(_FINAL) else ""
 
 
 def _read(header: str, turn: Turn) -> Wait[None]:

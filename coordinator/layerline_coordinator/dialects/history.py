@@ -74,9 +74,22 @@ def _short(call_id: str | None) -> str:
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:9])
 
 
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+
+
+def with_thought_apart(message: Message, opener: str, closer: str) -> Message:
+    """A thought that begins an assistant's content becomes its reasoning."""
+    thought, closed, answer = message["content"].lstrip().partition(closer)
+    if message["role"] != "assistant" or reasoning_of(message) or not (closed and thought.startswith(opener)):
+        return message
+    reasoning = thought.removeprefix(opener).strip("\n")
+    return {**message, "content": answer.lstrip("\n"), "reasoning_content": reasoning}
+
+
 def with_one_preface(message: Message) -> Message:
     """Before a call, gpt-oss's template has one place for both reasoning and content."""
-    reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
+    reasoning = reasoning_of(message)
     if not (reasoning and message["content"] and "tool_calls" in message):
         return message
     rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}

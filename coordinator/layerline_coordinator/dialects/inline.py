@@ -10,7 +10,7 @@ from layerline_coordinator.dialects.dialect import Dialect
 from layerline_coordinator.dialects.grammar import TEXT, Grammar, either, literal
 from layerline_coordinator.dialects.history import Message
 from layerline_coordinator.dialects.reader import Reader, Turn
-from layerline_coordinator.dialects.terms import Shape, ToolUse
+from layerline_coordinator.dialects.terms import Continued, Shape, ToolUse
 
 THINK, END_THINK = "<think>", "</think>"
 # Fixed in a grammar, so that a reader knows where a shape's own white space begins.
@@ -27,7 +27,7 @@ class Inline(Dialect):
         markers = [*(calls.markers if calls else ()), *((THINK, END_THINK) if thinks else ())]
         super().__init__(markers, controls, calls_tools=calls is not None)
         self._calls = calls
-        self._thinks = thinks
+        self.thinks = self.thinks_inline = thinks
         self._switches = switches
 
     def call_id(self) -> str:
@@ -37,9 +37,19 @@ class Inline(Dialect):
         messages = super().history(messages)
         return self._calls.history(messages) if self._calls else messages
 
-    def _thought(self, prompt: str) -> Thought:
-        if not self._thinks:
+    def thought_opening(self, prompt: str) -> tuple[int, str]:
+        kept = prompt
+        if self._thought(prompt) != "possible":
+            kept = prompt.rstrip().removesuffix(END_THINK)
+            if kept.rstrip().endswith(THINK):
+                kept = kept.rstrip().removesuffix(THINK)
+        return len(kept), THINK
+
+    def _thought(self, prompt: str, continued: Continued = None) -> Thought:
+        if not self.thinks or continued == "content":
             return "never"
+        if continued == "reasoning":
+            return "open"
         end = prompt.rstrip()
         return "open" if end.endswith(THINK) else "closed" if end.endswith(END_THINK) else "possible"
 
@@ -50,15 +60,19 @@ class Inline(Dialect):
         closing = f"\n{END_THINK}{_AFTER_THOUGHT}"
         return {"open": closing, "possible": f"{THINK}\n{closing}"}.get(self._thought(prompt), "")
 
-    def _reader(self, prompt: str, use: ToolUse | None, *, shaped: bool) -> Reader | None:
-        thought = self._thought(prompt)
+    def _reader(
+        self, prompt: str, use: ToolUse | None, continued: Continued, *, shaped: bool
+    ) -> Reader | None:
+        thought = self._thought(prompt, continued)
         if thought == "closed" and (shaped or not prompt.endswith(END_THINK)):
             thought = "never"  # no white space is left to trim
         if thought == "never" and use is None:
             return None
-        return Reader(Turn(use, shaped), partial(_read, thought, self._calls if use else None))
+        return Reader(Turn(use, shaped, continued), partial(_read, thought, self._calls if use else None))
 
-    def _start(self, grammar: Grammar, prompt: str, use: ToolUse | None, shape: Shape | None) -> str:
+    def _start(
+        self, grammar: Grammar, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued
+    ) -> str:
         required = use is not None and use.required
         free = shape is None and not required
         answers = [] if required else [grammar.shape(shape) if shape else TEXT]
@@ -67,7 +81,7 @@ class Inline(Dialect):
             answers += [f"{opener} {calls.rule(grammar, use)}", *calls.unmarked_rules(grammar, use, shape)]
         answer = either(answers)
 
-        thought = self._thought(prompt)
+        thought = self._thought(prompt, continued)
         if thought in ("never", "closed"):
             return answer
         rest = f"{grammar.through(END_THINK)} {'' if free else literal(_AFTER_THOUGHT)}"
@@ -99,7 +113,8 @@ def _read_thought(thought: Thought, turn: Turn) -> Wait[None]:
             return
     if thought in ("possible", "open"):
         turn.reasoning.awaits_marker = True
-        turn.reasoning.frame()
+        if not turn.continued:
+            turn.reasoning.frame()
         if (yield from cursor.until([END_THINK], turn.reasoning.write)):
             turn.reasoning.frame()
             yield from cursor.take(END_THINK)

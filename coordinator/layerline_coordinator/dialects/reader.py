@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 
 from layerline_coordinator.dialects.cursor import SPACES, Cursor, Sink, Wait
-from layerline_coordinator.dialects.terms import Kind, Part, ToolUse
+from layerline_coordinator.dialects.terms import Continued, Kind, Part, ToolUse
 
 
 class Prose:
@@ -47,11 +47,12 @@ class Prose:
 class Turn:
     """What a parser reads from and writes to. If `shaped`, a grammar makes the content."""
 
-    def __init__(self, use: ToolUse | None, shaped: bool) -> None:
+    def __init__(self, use: ToolUse | None, shaped: bool, continued: Continued) -> None:
         self.cursor = Cursor()
         self.shaped = shaped
         self.content = Prose(partial(self._emit, "content"))
         self.reasoning = Prose(partial(self._emit, "reasoning"))
+        self.continued = continued
         self.callable = frozenset(tool.name for tool in use.tools) if use else frozenset()
         self.called = False
         self._parallel = use is not None and use.parallel

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 from layerline.errors import LayerlineError
 
 Kind = Literal["content", "reasoning", "call", "arguments"]
+# The part of the assistant's message in which a prompt breaks off. None if the answer starts a turn.
+Continued = Literal["content", "reasoning"] | None
 
 
 @dataclass(frozen=True)

@@ -68,14 +68,14 @@ class HostedTokenizer(Lexicon):
             raise _died() from None
         super().__init__(**self._host.lexicon)
 
-    def encode_prompt(self, text: str) -> list[int]:
-        return list(self._call("encode_prompt", text))
+    def encode_prompt(self, text: str, literal: Sequence[int] = ()) -> list[int]:
+        return list(self._call("encode_prompt", text, literal))
 
     def encode_sequel(self, text: str) -> list[int]:
         return list(self._call("encode_sequel", text))
 
-    def locate(self, text: str) -> Located:
-        return Located(*self._call("locate", text))
+    def locate(self, text: str, literal: Sequence[int] = ()) -> Located:
+        return Located(*self._call("locate", text, literal))
 
     def reach(self, text: str, tokens: int) -> int:
         return int(self._call("reach", text, tokens))

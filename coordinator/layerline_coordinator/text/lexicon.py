@@ -1,5 +1,7 @@
 """All of a tokenizer but its encoding: small, and quick to pass between processes."""
 
+from array import array
+from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +18,22 @@ class Located(NamedTuple):
     stops: Sequence[int]
 
 
+@dataclass(frozen=True)
+class PromptText:
+    """A prompt before it is tokenized. No added token may take in a character at a `literal` position."""
+
+    text: str
+    literal: Sequence[int] = ()  # ascending
+
+    def __add__(self, other: "PromptText") -> "PromptText":
+        literal = array("I", self.literal)
+        literal.extend(len(self.text) + position for position in other.literal)
+        return PromptText(self.text + other.text, literal)
+
+    def before(self, end: int) -> "PromptText":
+        return PromptText(self.text[:end], self.literal[: bisect_left(self.literal, end)])
+
+
 @dataclass(eq=False, repr=False)
 class Lexicon:
     spellings: Sequence[bytes]
@@ -24,6 +42,8 @@ class Lexicon:
     stop_ids: Collection[int]
     adds_space_prefix: bool
     max_token_bytes: int  # the most UTF-8 input that one token takes up
+    user_defined: Collection[str]  # the tokens that are never split, but spell as text
+    warning: str  # what the model's owner should know about the tokenizer, or ""
 
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for a control token, and for an embedding that has no token."""

@@ -34,6 +34,10 @@ _LATE_IMPORTS = (
 )
 
 
+class _TooLong(Exception):
+    """The template's output has passed its limit."""
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and renders as its body."""
 
@@ -76,7 +80,7 @@ def _render(source: str, variables: dict[str, Any] | None) -> str:
     template, text = _compile(source), io.StringIO()
     for piece in () if variables is None else template.generate(variables):
         if text.tell() + len(piece) > MAX_OUTPUT_CHARACTERS:
-            raise TemplateError(f"its output is longer than {MAX_OUTPUT_CHARACTERS:,} characters")
+            raise _TooLong
         text.write(piece)
     return text.getvalue()
 
@@ -88,7 +92,10 @@ def _answer(line: bytes) -> str:
         signal.setitimer(signal.ITIMER_PROF, request["seconds"])
         return json.dumps({"text": _render(request["source"], request["variables"])})
     except MemoryError:
-        problem = f"it needs more than {MAX_MEMORY_MIB} MiB of memory"
+        return json.dumps({"problem": f"it needs more than {MAX_MEMORY_MIB} MiB of memory", "limit": True})
+    except _TooLong:
+        problem = f"its output is longer than {MAX_OUTPUT_CHARACTERS:,} characters"
+        return json.dumps({"problem": problem, "limit": True})
     except TemplateSyntaxError as error:
         problem = f"line {error.lineno}: {error.message!s:.500}"
     except Exception as error:  # a template can raise whatever an expression can

@@ -18,6 +18,10 @@ class TemplateFailed(Exception):
     """The message says why, to follow a colon."""
 
 
+class TemplateRaised(TemplateFailed):
+    """The template itself raised an error, and passed no limit."""
+
+
 class _Renderer:
     def __init__(self) -> None:
         # In a session of its own, so that Ctrl-C reaches only the parent. It ends when the parent does.
@@ -55,7 +59,7 @@ def run_template(source: str, variables: Mapping[str, Any] | None) -> str:
     with _room:
         answer = json.loads(_ask(request.encode()))
     if "problem" in answer:
-        raise TemplateFailed(answer["problem"])
+        raise (TemplateFailed if "limit" in answer else TemplateRaised)(answer["problem"])
     return str(answer["text"])
 
 

@@ -22,6 +22,16 @@ _INSTEAD = "supply the model's tokenizer.json"
 # A byte-level token shows a byte that Latin-1 cannot print as the next unused character from U+0100.
 _UNPRINTABLE = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
 _SHOWN_TO_BYTE = dict(enumerate(_UNPRINTABLE, start=0x100))
+# Tokens whose places tell a family's vocabulary, and which fine-tunes leave alone.
+_LANDMARKS = {
+    "llama-bpe": {128000: "<|begin_of_text|>"},
+    "qwen2": {151643: "<|endoftext|>"},
+    "deepseek-llm": {100000: "<\uff5cbegin\u2581of\u2581sentence\uff5c>"},
+    "deepseek-coder": {32013: "<\uff5cbegin\u2581of\u2581sentence\uff5c>"},
+    "gpt-2": {50256: "<|endoftext|>"},
+    "starcoder": {0: "<|endoftext|>", 1: "<fim_prefix>"},
+    "smollm": {0: "<|endoftext|>", 3: "<repo_name>"},
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class Scheme:
     pre_tokenizer: pre_tokenizers.PreTokenizer | None
     spell: Callable[[str], bytes]  # the bytes that an ordinary token stands for
     adds_bos: bool  # where no file says
+    warning: str = ""
 
 
 def scheme_of(vocabulary: Vocabulary) -> Scheme:
@@ -57,9 +68,10 @@ def spell_pieces(token: str) -> bytes:
 
 
 def _byte_level(vocabulary: Vocabulary) -> Scheme:
-    if not vocabulary.pre:
-        _log.warning("the model names no pre-tokenizer, so its answers may be worse: %s", _INSTEAD)
-    words = PRE_TOKENIZERS.get(vocabulary.pre or "default")
+    name, warning = (vocabulary.pre, "") if vocabulary.pre else _guessed_pre_tokenizer(vocabulary.tokens)
+    if warning:
+        _log.warning("%s", warning)
+    words = PRE_TOKENIZERS.get(name)
     if words is None:
         known = ", ".join(sorted(PRE_TOKENIZERS))
         raise LayerlineError(
@@ -84,7 +96,19 @@ def _byte_level(vocabulary: Vocabulary) -> Scheme:
         pre_tokenizers.Sequence([*splits, to_bytes]),
         spell_bytes,
         words.adds_bos,
+        warning,
     )
+
+
+def _guessed_pre_tokenizer(tokens: list[str]) -> tuple[str, str]:
+    """For a file from before GGUF had the key. Returns a name, and a warning that says so."""
+    for name, landmarks in _LANDMARKS.items():
+        if all(tokens[token_id : token_id + 1] == [token] for token_id, token in landmarks.items()):
+            outcome = f"it is read as {name}, whose vocabulary it has. To be sure, {_INSTEAD}"
+            break
+    else:
+        name, outcome = "default", f"its answers may be worse: {_INSTEAD}"
+    return name, f"the model names no pre-tokenizer, so {outcome}"
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Scheme:

@@ -1,12 +1,17 @@
 """Chooses a model's chat template, and gives it what transformers would give it."""
 
+import json
 import logging
+import re
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.text.lexicon import Lexicon
-from layerline_coordinator.text.sandbox import TemplateFailed, run_template
+from layerline_coordinator.text.escaping import ControlGuard
+from layerline_coordinator.text.lexicon import Lexicon, PromptText
+from layerline_coordinator.text.sandbox import TemplateFailed, TemplateRaised, run_template
 from layerline_coordinator.text.supplied import Supplied, supplied_templates, unusable
 
 _log = logging.getLogger(__name__)
@@ -15,6 +20,13 @@ MAX_SOURCE_CHARACTERS = 1 << 20
 _KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _INSTEAD = "supply one, send a plain prompt to /v1/completions, or use --raw"
+_TAG = re.compile(r"<.+>|\[.+\]")
+_BARRED_TAG = re.compile("<[|\uff5c].+[|\uff5c]>")
+_PLAIN_CHAT = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+
+
+class TemplateRefused(LayerlineError):
+    """The template raised an error over a conversation, and may take the same in another form."""
 
 
 class ChatTemplate:
@@ -33,6 +45,20 @@ class ChatTemplate:
                 raise unusable("chat_template", "it is not a Jinja template that uses `messages`")
         if not self._sources:
             self._take_own(metadata)
+        self.guard = self._guard(tokenizer)
+
+    def _guard(self, tokenizer: Lexicon) -> ControlGuard:
+        """Some vocabularies call the tokens that frame a turn user-defined. They are control tokens here."""
+        source, plain = self.source, ""
+        tags = [token for token in tokenizer.user_defined if _TAG.fullmatch(token)]
+        if tags and self.available:
+            for messages in (_PLAIN_CHAT, _PLAIN_CHAT[1:]):
+                with suppress(LayerlineError):
+                    plain += self.render(messages)
+        frames = [
+            tag for tag in tags if _BARRED_TAG.fullmatch(tag) or (tag in plain and "think" not in tag.lower())
+        ]
+        return ControlGuard([*tokenizer.controls, *frames], [tag for tag in tags if tag in source], source)
 
     def _take_own(self, metadata: Mapping[str, Any]) -> None:
         for name, key in _KEYS.items():
@@ -61,27 +87,45 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt for the assistant's next turn. Call it in a thread: it waits for another process.
+        """The text for the assistant's next turn. Call it in a thread: it waits for another process.
 
         All values are JSON's. `variables`, such as `enable_thinking`, are for the template to read.
+        The text does not tell the template's control tokens from the client's, so tokenize only a `prompt`.
         """
+        return self._run(_given(messages, tools, variables))
+
+    def prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> PromptText:
+        """As `render`, and with the places where the arguments spell a control token, which stay text."""
+        return self.guard.render(self._run, _given(messages, tools, variables))
+
+    def _run(self, given: Mapping[str, Any]) -> str:
         if not self.available:
             raise LayerlineError("InvalidRequest", self._refusal)
-        name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
-        given = {
-            **self._special_texts,
-            "documents": None,
-            "add_generation_prompt": True,
-            **(variables or {}),
-            "messages": [_as_templates_expect(message) for message in messages],
-            "tools": tools,
-        }
+        name = "tool_use" if given["tools"] is not None and "tool_use" in self._sources else "default"
+        usual = {**self._special_texts, "documents": None, "add_generation_prompt": True}
+        if all(variable in self._sources[name] for variable in ("+ functions", "+ datetime")):
+            # FireFunction's template renders nothing without these, which transformers leaves to the caller.
+            usual |= {"functions": json.dumps(given["tools"] or []), "datetime": time.strftime("%b %d %Y")}
         try:
-            return run_template(self._sources[name], given)
+            return run_template(self._sources[name], {**usual, **given})
         except TemplateFailed as error:
-            raise LayerlineError(
+            raise (TemplateRefused if isinstance(error, TemplateRaised) else LayerlineError)(
                 "InvalidRequest", f"the model's chat template cannot render these messages: {error}"
             ) from None
+
+
+def _given(
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]] | None,
+    variables: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    return {**(variables or {}), "messages": [_as_templates_expect(m) for m in messages], "tools": tools}
 
 
 def _fault_in(source: str) -> str | None:

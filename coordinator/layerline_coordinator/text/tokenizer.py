@@ -1,7 +1,9 @@
 """Turns text into token ids: llama.cpp's for a GGUF, and transformers' for a supplied tokenizer.json."""
 
+import secrets
 from array import array
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -22,6 +24,7 @@ from layerline_coordinator.text.vocabulary import (
 )
 
 _TOKENS_OF_A_CUT = 32  # more than it can add
+_Token = tuple[int, int, int]  # an id, and where in the text the token starts and stops
 
 
 class Tokenizer(Lexicon):
@@ -35,6 +38,11 @@ class Tokenizer(Lexicon):
         tokens, types, roles = vocabulary.tokens, vocabulary.types, vocabulary.roles
         self._with_control = _assemble(scheme, vocabulary, reads_control=True)
         self._without_control = _assemble(scheme, vocabulary, reads_control=False)
+        self._added = {i for i, kind in enumerate(types) if kind in ADDED_TYPES}
+        # Some tokenizers treat the start of a text unlike what follows a token. The anchor is such a token.
+        self._anchor = secrets.token_hex(16)
+        self._text_only = _without_added_tokens(scheme)
+        self._text_only.add_tokens([tokenizers.AddedToken(self._anchor, normalized=False)])
         spellings = [_spell(scheme, token, kind) for token, kind in zip(tokens, types, strict=True)]
 
         adds_bos = scheme.adds_bos if vocabulary.adds_bos is None else vocabulary.adds_bos
@@ -44,6 +52,8 @@ class Tokenizer(Lexicon):
             spellings=spellings,
             special_texts={role: tokens[token_id] for role, token_id in roles.items()},
             controls={tokens[i]: i for i, kind in enumerate(types) if kind in CONTROL_TYPES},
+            user_defined=[tokens[i] for i, kind in enumerate(types) if kind == TokenType.USER_DEFINED],
+            warning=scheme.warning,
             stop_ids=vocabulary.stop_ids,
             adds_space_prefix=vocabulary.adds_space_prefix,
             # A space mark typed as such is longer than a space.
@@ -62,20 +72,25 @@ class Tokenizer(Lexicon):
             ids.append(self._last)
         return self._begun(ids) if add_special else ids
 
-    def encode_prompt(self, text: str) -> list[int]:
-        """For the model to continue, so with one BOS where it wants that, but never an added EOS."""
+    def encode_prompt(self, text: str, literal: Sequence[int] = ()) -> list[int]:
+        """For the model to continue, so with one BOS where it wants that, but never an added EOS.
+
+        The characters at the `literal` positions are ordinary text, even where they spell a control token.
+        """
+        if literal:
+            return self._begun([token_id for token_id, _, _ in self._tokens(text, literal)])
         return self._begun(self.encode_sequel(text))
 
     def encode_sequel(self, text: str) -> list[int]:
         """To follow other tokens."""
         return self.encode(text, add_special=False, parse_special=True)
 
-    def locate(self, text: str) -> Located:
+    def locate(self, text: str, literal: Sequence[int] = ()) -> Located:
         """The tokens of `encode_prompt`. As arrays, which another process reads in no time."""
-        encoding = self._with_control.encode_batch([_valid(text)])[0]
-        ids, offsets = self._begun(encoding.ids), encoding.offsets
-        offsets[:0] = [(0, 0)] * (len(ids) - len(offsets))
-        starts, stops = (array("I", [offset[side] for offset in offsets]) for side in (0, 1))
+        tokens = list(self._tokens(text, literal))
+        ids = self._begun([token_id for token_id, _, _ in tokens])
+        tokens[:0] = [(0, 0, 0)] * (len(ids) - len(tokens))
+        starts, stops = (array("I", [token[side] for token in tokens]) for side in (1, 2))
         return Located(array("I", ids), starts, stops)
 
     def reach(self, text: str, tokens: int) -> int:
@@ -90,8 +105,44 @@ class Tokenizer(Lexicon):
                 return len(text) - start
         return 0
 
+    def _tokens(self, text: str, literal: Sequence[int]) -> Iterator[_Token]:
+        """Finds the added tokens with the literal characters hidden, and reads again what lies between."""
+        hidden = list(_valid(text))
+        for position in literal:
+            hidden[position] = "\ufffd"
+        encoding = self._with_control.encode_batch(["".join(hidden)])[0]
+        stretch: list[_Token] = []
+        begin = 0
+        for token_id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id not in self._added or _any_within(literal, start, stop):
+                stretch.append((token_id, start, stop))
+                continue
+            yield from self._as_text(text, begin, start) if _any_within(literal, begin, start) else stretch
+            yield token_id, start, stop
+            stretch, begin = [], stop
+        yield from (
+            self._as_text(text, begin, len(text)) if _any_within(literal, begin, len(text)) else stretch
+        )
+
+    def _as_text(self, text: str, begin: int, end: int) -> Iterator[_Token]:
+        anchor = self._anchor if begin else ""
+        encoding = self._text_only.encode_batch([anchor + text[begin:end]])[0]
+        shift, model = begin - len(anchor), self._text_only.model
+        for token_id, (start, stop) in list(zip(encoding.ids, encoding.offsets, strict=True))[bool(anchor) :]:
+            start, stop = start + shift, stop + shift
+            if token_id in self._added and model.id_to_token(token_id) == text[start:stop]:
+                # In some vocabularies the merges lead from a control token's letters to the token.
+                for at in range(start, stop):
+                    yield from ((piece.id, at, at + 1) for piece in model.tokenize(text[at]))
+            else:
+                yield token_id, start, stop
+
     def _begun(self, ids: list[int]) -> list[int]:
         return ids if self._first is None or ids[:1] == [self._first] else [self._first, *ids]
+
+
+def _any_within(positions: Sequence[int], start: int, stop: int) -> bool:
+    return bisect_left(positions, start) < bisect_left(positions, stop)
 
 
 def _valid(text: str) -> str:
@@ -121,11 +172,16 @@ def _read(
     return vocabulary, scheme
 
 
-def _assemble(scheme: Scheme, vocabulary: Vocabulary, *, reads_control: bool) -> tokenizers.Tokenizer:
+def _without_added_tokens(scheme: Scheme) -> tokenizers.Tokenizer:
     """The model, which is what takes memory, is shared and not copied."""
     encoder = tokenizers.Tokenizer(scheme.model)
     encoder.normalizer = scheme.normalizer
     encoder.pre_tokenizer = scheme.pre_tokenizer
+    return encoder
+
+
+def _assemble(scheme: Scheme, vocabulary: Vocabulary, *, reads_control: bool) -> tokenizers.Tokenizer:
+    encoder = _without_added_tokens(scheme)
     encoder.encode_special_tokens = not reads_control
     # In order, because a token that the model lacks gets the next free id.
     encoder.add_tokens(

@@ -15,12 +15,22 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
-from layerline_coordinator.api.fields import FAIL_FAST, MAX_SHAPE_BYTES, Body
+from layerline_coordinator.api.fields import FAIL_FAST, MAX_SHAPE_BYTES
+from layerline_coordinator.api.openai.thinking import ThinkingFields
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.dialects import Tool, ToolUse
 
 _FEW = Field(max_length=512, fail_fast=True)
 _MODES = ("none", "auto", "required")
+# What other servers put into a chat's prompt, and what does the same here.
+_OTHER_PROMPTS = {
+    "system": "use a message with the role system",
+    "instructions": "use a message with the role system",
+    "documents": "put them in a message, or in chat_template_kwargs",
+    "functions": "use tools",
+    "tool_prompt": "use a message with the role system",
+    "chat_template": "supply the template when the server starts",
+}
 
 
 def _as_parts(content: object) -> object:
@@ -31,8 +41,14 @@ def _only_text(part: object) -> object:
     match part:
         case {"type": "refusal", "refusal": text}:
             return {"type": "text", "text": text}
+        case {"type": "input_text" | "output_text", **rest}:
+            return {"type": "text", **rest}
+        case {"type": "thinking" | "reasoning" | "reasoning_text" | "redacted_thinking"}:
+            raise ValueError("give a thought as the message's reasoning_content")
+        case {"type": "tool_use" | "tool_result"}:
+            raise ValueError("give a call in tool_calls, and its result as a message with the role tool")
         case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"the model takes only text, and no {kind:.40}")
+            raise ValueError(f"the model takes only text, in parts of the type text, and no {kind:.40}")
     return part
 
 
@@ -67,15 +83,23 @@ class Message(BaseModel):
     content: Annotated[Parts, BeforeValidator(_as_parts, str | list[TextPart])] | None = None
     name: str | None = None
     reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
     )
     tool_calls: Annotated[list[ToolCall], _FEW] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_old_calls(cls, message: Any) -> Any:
+        if isinstance(message, dict) and message.get("function_call"):
+            raise ValueError("function_call is not supported: use tool_calls")
+        return message
 
     def for_template(self) -> dict[str, Any]:
         message: dict[str, Any] = {
             "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content or ()),
+            "content": "\n".join(part.text for part in self.content or ()) or self.refusal or "",
         }
         if self.tool_calls:
             message["tool_calls"] = [
@@ -142,15 +166,34 @@ ToolChoice = Annotated[
 ]
 
 
-class ChatFields(Body):
+class ChatFields(ThinkingFields):
     messages: Messages
     tools: Annotated[list[FunctionTool], _FEW] | None = None
     tool_choice: ToolChoice | None = Field(
         None, description="none, auto, required, a function's name, or an object that names some."
     )
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = Field(
+        None, description="By default an assistant's final message is continued, unless it calls a tool."
+    )
+    add_generation_prompt: bool | None = Field(None, description="True answers in a new turn in any case.")
+
+    @model_validator(mode="after")
+    def _check_prompt(self) -> Self:
+        for name, instead in _OTHER_PROMPTS.items():
+            if (self.model_extra or {}).get(name):
+                raise ValueError(f"{name} is not supported: {instead}")
+        if self.continue_final_message:
+            if self._variables().get("add_generation_prompt"):
+                raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
+            if not self.messages or self.messages[-1].role != "assistant" or self.messages[-1].tool_calls:
+                raise ValueError("continue_final_message needs a final assistant message without tool_calls")
+        return self
+
+    def _variables(self) -> dict[str, Any]:
+        own = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+        return (self.chat_template_kwargs or {}) | own
 
     @model_validator(mode="after")
     def _check_tools(self) -> Self:
@@ -174,12 +217,14 @@ class ChatFields(Body):
         use = ToolUse([Tool(f.name, f.parameters, bool(f.strict)) for f in functions], required, parallel)
         # A model that is to choose for itself is shown only what it may choose.
         shown = [tool for tool in tools if required or tool.function.name in names]
+        variables = self._variables()
         return Chat(
             [message.for_template() for message in self.messages],
             [tool.for_template() for tool in shown] or None,
             use if functions else None,
-            "xhigh" if self.reasoning_effort == "max" else self.reasoning_effort,
-            self.chat_template_kwargs or {},
+            self.effort(),
+            variables,
+            bool(variables.get("continue_final_message", "add_generation_prompt" not in variables)),
         )
 
     def _choice(self) -> tuple[list[str], bool, bool]:

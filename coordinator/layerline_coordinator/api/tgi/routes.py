@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import APIRouter, Request
@@ -24,7 +25,7 @@ from layerline_coordinator.completion import Completion
 from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.prompting import render, surely_over, tokenizing
 from layerline_coordinator.served import Served
-from layerline_coordinator.text.lexicon import Located
+from layerline_coordinator.text.lexicon import Located, PromptText
 
 _TOKENS_AT_ONCE = 512
 _LEAST_LISTED = 100_000  # so that a client can learn by how much its prompt is too long
@@ -58,14 +59,14 @@ def tgi_routes(coordinator: Coordinator) -> APIRouter:
     @routes.post("/tokenize", openapi_extra=taking(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
         body = await read_json(TokenizeRequest, request, coordinator)
-        return await _tokens_of(coordinator.require_served(), body.inputs, "", "")
+        return await _tokens_of(coordinator.require_served(), PromptText(body.inputs), "", "")
 
     @routes.post("/chat_tokenize", openapi_extra=taking(ChatFields))
     async def chat_tokenize(request: Request) -> Response:
         body, served = await read_json(ChatFields, request, coordinator), coordinator.require_served()
-        text = await render(served.model, body.chat)
+        prompt = await render(served.model, body.chat)
         return await _tokens_of(
-            served, text, f'{{"templated_text":{json.dumps(text)},"tokenize_response":', "}"
+            served, prompt, f'{{"templated_text":{json.dumps(prompt.text)},"tokenize_response":', "}"
         )
 
     @routes.get("/info")
@@ -93,10 +94,11 @@ def tgi_routes(coordinator: Coordinator) -> APIRouter:
     return routes
 
 
-async def _tokens_of(served: Served, text: str, before: str, after: str) -> Response:
+async def _tokens_of(served: Served, prompt: PromptText, before: str, after: str) -> Response:
+    text, locate = prompt.text, partial(served.model.tokenizer.locate, literal=prompt.literal)
     if await surely_over(served, text, most := max(served.context, _LEAST_LISTED)):
         raise LayerlineError("PromptTooLong", f"the text has more than the limit of {most:,} tokens")
-    located = await tokenizing(served, served.model.tokenizer.locate, text)
+    located = await tokenizing(served, locate, text)
     return StreamingResponse(_listing(text, located, before, after), media_type="application/json")
 
 

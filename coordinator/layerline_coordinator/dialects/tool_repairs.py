@@ -1,0 +1,100 @@
+"""Other ways to put a tool's parameters, for templates that cannot render some JSON Schemas.
+
+They change only what the model is shown. Its calls are still held to the schema that the client sent.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+Schema: TypeAlias = dict[str, Any]
+Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
+
+_BASIC_TYPES = ("string", "number", "integer", "boolean", "array", "object")
+_BY_NAME = ("properties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+
+def _for_parameters(change: Callable[[Schema], Schema]) -> Callable[[Tools], Tools]:
+    def changed(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+        function = tool["function"]
+        return {**tool, "function": function | {"parameters": change(function["parameters"])}}
+
+    return lambda tools: tools and [changed(tool) for tool in tools]
+
+
+def _throughout(change: Callable[[Schema], Schema]) -> Callable[[Tools], Tools]:
+    def walk(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return [walk(item) for item in schema]
+        if not isinstance(schema, dict):
+            return schema
+        inner = {key: walk(schema[key]) for key in _NESTED if key in schema}
+        for key in _BY_NAME:
+            if isinstance(schema.get(key), dict):
+                inner[key] = {name: walk(item) for name, item in schema[key].items()}
+        return change(schema | inner)
+
+    return _for_parameters(walk)
+
+
+def _one_type(schema: Schema) -> Schema:
+    """Several types become alternatives, and "null" becomes OpenAPI's `nullable`."""
+    kinds = schema.get("type")
+    if not isinstance(kinds, list) and kinds != "null":
+        return schema
+    listed = kinds if isinstance(kinds, list) else [kinds]
+    others = [kind for kind in listed if kind != "null"]
+    changed = {key: value for key, value in schema.items() if key != "type"}
+    if len(others) == 1:
+        changed = {"type": others[0], **changed}
+    elif others:
+        changed.setdefault("anyOf", [{"type": kind} for kind in others])
+    return changed | {"nullable": True} if "null" in listed else changed
+
+
+def _default_as_text(schema: Schema) -> Schema:
+    """Templates take the default of a choice for a string."""
+    if ("enum" in schema or "oneOf" in schema) and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": _json(schema["default"])}
+    return schema
+
+
+def _filled(schema: Schema) -> Schema:
+    """With the keywords that templates take for granted."""
+    if isinstance(properties := schema.get("properties"), dict):
+        described = {
+            name: item | {"description": item.get("description") or ""} if isinstance(item, dict) else item
+            for name, item in properties.items()
+        }
+        return schema | {"properties": described, "required": schema.get("required") or []}
+    return schema | {"properties": {}} if schema.get("type") == "object" else schema
+
+
+def _described(parameters: Schema) -> Schema:
+    """Each parameter has only a type, and its description quotes its schema."""
+
+    def plain(schema: Any) -> Schema:
+        kind = schema.get("type") if isinstance(schema, dict) else None
+        return {"type": kind if kind in _BASIC_TYPES else "string", "description": _json(schema)}
+
+    properties, required = parameters.get("properties"), parameters.get("required")
+    return parameters | {
+        "type": "object",
+        "properties": {k: plain(v) for k, v in properties.items()} if isinstance(properties, dict) else {},
+        "required": required if isinstance(required, list) else [],
+    }
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+# As `MESSAGE_REPAIRS` of messages. A template that is only meant for tools may insist on a list of them.
+TOOL_REPAIRS: list[tuple[int, Callable[[Tools], Tools]]] = [
+    (9, _for_parameters(_described)),
+    (0, lambda tools: tools or []),
+    (0, _throughout(_one_type)),
+    (0, _throughout(_default_as_text)),
+    (0, _throughout(_filled)),
+]
