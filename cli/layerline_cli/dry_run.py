@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ from layerline.errors import LayerlineError
 from layerline.memory import headroom
 from layerline.plan import MAX_SHARDS, PAGE_TOKENS, ranks_of
 from layerline.planner import Candidate, Layout, Limits, plan_layout
+from layerline.planner.foresight import PodOutline
 from layerline.planner.layout import Placement
+from layerline.planner.memory_requests import choose_requests
 from layerline.planner.sharing import candidates_from, likeness
 from layerline.planner.teams import as_candidates, form_teams, no_team
 from layerline.profile import ModelProfile, profile_of
@@ -29,6 +31,7 @@ from layerline.rpc import describe_shard
 from layerline.sources.options import SourceOptions
 from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri, without_secrets
 from layerline.spec import InferenceClusterSpec, Model, ShardGroup
+from layerline.spec.pod_resources import number
 from layerline_cli.flags import OptionFlags, SourceFlags
 from layerline_cli.manifest_file import read_specs
 from layerline_cli.meter import say
@@ -69,11 +72,16 @@ def show_plans(
         if glance.supplied:
             _check_supplied(glance, profile.vocabulary)
         limits = question.limits.model_copy(update=flags.model_dump(exclude_unset=True))
-        layout = _planned(profile, question.shards, limits)
+        requests = _chosen_requests(spec, profile, limits) if spec else {}
+        shards = _pods_of(spec, requests) if spec else question.shards
+        layout = _planned(profile, shards, limits)
         if as_json:
-            print(json.dumps(_as_document(name, layout, question.probed) | {"notes": profile.notes}))
+            extras = {"notes": profile.notes, "memory_requests": requests}
+            print(json.dumps(_as_document(name, layout, question.probed) | extras))
         else:
             _print_table(name, layout)
+            for group, request in requests.items():
+                print(f"The group {group} sets no memory, so its pods will request {format_bytes(request)}.")
             print(*(f"Note: {note}\n" for note in profile.notes), sep="", end="")
 
 
@@ -162,28 +170,46 @@ async def _probe(members: Sequence[Member]) -> list[Candidate]:
 
 
 def _from_manifests(model: str | None, file: Path) -> Iterator[_Question]:
+    """The shards are left for later, since their memory may depend on the model."""
     for spec in read_specs(file):
-        shards = [shard for group in spec.shards for shard in _pods_of(group)]
-        yield _Question(model or spec.model.uri, shards, spec.planner_limits(), spec)
+        for group in spec.shards:
+            _check_foreseeable(group)
+        yield _Question(model or spec.model.uri, (), spec.planner_limits(), spec)
 
 
-def _pods_of(group: ShardGroup) -> list[Candidate]:
-    limits = group.resources.limits if group.resources else {}
-    if group.wants_gpu or "memory" not in limits:
+def _check_foreseeable(group: ShardGroup) -> None:
+    if group.wants_gpu:
         raise LayerlineError(
             "InvalidSpec",
-            f"a manifest does not say how much memory the group {group.name} will find "
-            f"({'on its GPU' if group.wants_gpu else 'it has no memory limit'}); use --shard SIZE",
+            f"a manifest does not say how much memory the group {group.name} will find (on its GPU); "
+            "use --shard SIZE",
         )
-    cpu = str(limits.get("cpu", 1))
-    try:
-        cores = float(cpu.removesuffix("m")) / (1000 if cpu.endswith("m") else 1)
-    except ValueError:
-        cores = 0.0
-    if not 0 < cores < 1e6:
-        raise LayerlineError("InvalidSpec", f"the group {group.name} has the CPU limit {cpu!r}")
-    memory = parse_bytes(limits["memory"])
-    return [replace(_imagined(f"{group.name}-{i}", memory, cores), pin=group.pin) for i in range(group.count)]
+    cpu = group.resources.limits.get("cpu") if group.resources else None
+    if cpu is not None and not 0 < number(cpu) < 1e6:
+        raise LayerlineError("InvalidSpec", f"the group {group.name} has the CPU limit {str(cpu)!r}")
+
+
+def _chosen_requests(spec: InferenceClusterSpec, profile: ModelProfile, limits: Limits) -> dict[str, int]:
+    """What the operator would choose for the groups that set no memory."""
+    own = {group.name: group.shard_resources for group in spec.shards}
+    pods = [
+        PodOutline(f"{g.name}-{i}", g.name, own[g.name].request, g.pin, cores=own[g.name].cores)
+        for g in spec.shards
+        for i in range(g.count)
+    ]
+    needs = choose_requests(profile, pods, limits, spec.limits.max_input_tokens)
+    return {name: min(needed, own[name].limit or needed) for name, needed in needs.items()}
+
+
+def _pods_of(spec: InferenceClusterSpec, requests: Mapping[str, int]) -> list[Candidate]:
+    shards = []
+    for group in spec.shards:
+        own = group.shard_resources
+        memory, cores = own.request or requests[group.name], own.cores or 1.0
+        shards += [
+            replace(_imagined(f"{group.name}-{i}", memory, cores), pin=group.pin) for i in range(group.count)
+        ]
+    return shards
 
 
 def _as_document(model: str, layout: Layout, probed: bool) -> dict[str, Any]:

@@ -6,6 +6,9 @@ from layerline.plan import MAX_STEP_SPANS, PAGE_TOKENS, MemoryEstimate, Sizing
 from layerline.profile import ModelProfile
 from layerline.states import BackendName
 
+# In a pod, the kubelet sets it to the bytes that the scheduler has set aside for the shard.
+REQUEST_VARIABLE = "LAYERLINE_MEMORY_REQUEST"
+
 _FLOAT = 4
 # gRPC, protobuf and Python each copy a step's activations in and out, and a step or two wait their turn.
 _ACTIVATION_COPIES = 12

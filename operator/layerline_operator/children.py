@@ -90,6 +90,13 @@ class Children:
             self.expire()
         return None
 
+    async def rehearse(self, template: Template) -> Document | None:
+        """Returns the pod as the API server would admit it, or None if it would be refused."""
+        try:
+            return await self._kube.rehearse(template.pod("rehearsal"))
+        except ApiRefusal:
+            return None
+
     async def retire(self, pod: Pod) -> None:
         """It serves on until its work has moved."""
         # One that is still starting has no work, and as a container's first process would ignore the signal.

@@ -9,6 +9,7 @@ from layerline.control.teaming import plaintext_teams
 from layerline.errors import SHARD_BUSY, UNREACHABLE, Problem
 from layerline_operator.findings import Findings
 from layerline_operator.kube import Document
+from layerline_operator.shard_memory import unreserved_memory
 from layerline_operator.sources import AT_WORK
 from layerline_operator.status_schema import Condition
 
@@ -16,7 +17,7 @@ from layerline_operator.status_schema import Condition
 _WAVERING = ("ModelDoesNotFit", "WaitingForCapacity", "DiskFull")
 _CHANGING = ("Loading", "Updating", "Upgrading", "Draining")
 _ROUTINE = (*AT_WORK, *_CHANGING, "WaitingForShards", UNREACHABLE, SHARD_BUSY)
-_WARNED_OF = ("SourceReady", "CacheReady", "GPUsFound", "GPUKernels", "TrafficEncrypted")
+_WARNED_OF = ("SourceReady", "CacheReady", "MemoryReserved", "GPUsFound", "GPUKernels", "TrafficEncrypted")
 _ASKED_FOR = ("RolloutPaused", "AwaitingPromotion")
 
 
@@ -91,6 +92,7 @@ def _verdicts(found: Findings) -> Iterator[Verdict]:
     yield _encryption(found)
     if not found.stored.asleep:
         yield from _caches(found)
+        yield from _memory(found)
         yield from _gpus(found)
         yield from _gpu_kernels(found)
         yield from _node_loss(found)
@@ -116,6 +118,15 @@ def _caches(found: Findings) -> Iterator[Verdict]:
             return
     if states and found.spec.cache.storage.type != "None":
         yield Verdict("CacheReady", "True", "Cached", "the shards keep their weights on disk")
+
+
+def _memory(found: Findings) -> Iterator[Verdict]:
+    planned = [replica for replica in found.staying if replica.report.plan]
+    problems = (unreserved_memory(replica.pods, replica.report) for replica in planned)
+    if problem := next(filter(None, problems), None):
+        yield Verdict("MemoryReserved", "False", *_why(problem))
+    elif planned:
+        yield Verdict("MemoryReserved", "True", "WithinRequests", "every shard keeps to its memory request")
 
 
 def _node_loss(found: Findings) -> Iterator[Verdict]:

@@ -83,6 +83,11 @@ class Kube:
         query = {"fieldManager": MANAGER, "fieldValidation": "Strict"}
         return await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), query, body)
 
+    async def rehearse(self, body: Document) -> Document:
+        """Returns the object as the API server would admit it, and creates nothing."""
+        path = _path(body["kind"], body["metadata"]["namespace"])
+        return await self._call("POST", path, {"fieldManager": MANAGER, "dryRun": "All"}, body)
+
     async def replace(self, body: Document) -> Document:
         """Refused if the object has changed since `body` was read."""
         return await self._call("PUT", _path_of(body), {"fieldManager": MANAGER}, body)

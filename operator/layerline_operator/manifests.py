@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerline.health import READY_SERVICE
+from layerline.memory import REQUEST_VARIABLE
 from layerline.rpc import CONTROL_PORT, HEALTH_PORT, HTTP_PORT, SHARD_PORT
 from layerline.spec import InferenceClusterSpec, Model, Service, ShardGroup
 from layerline.spec.cluster import Observability
@@ -62,6 +63,10 @@ def shard_body(cluster: Cluster, spec: InferenceClusterSpec, group: ShardGroup, 
     arguments = [f"--port={SHARD_PORT}", f"--health-port={HEALTH_PORT}", f"--tls-dir={TLS_MOUNT}", *devices]
     container = {
         "ports": ports(shard=SHARD_PORT, health=HEALTH_PORT),
+        # The kubelet fills it in from the pod as it was admitted, with a LimitRange's defaults.
+        "env": [
+            {"name": REQUEST_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "requests.memory"}}}
+        ],
         **_probes(SHARD_PORT, ready_seconds=2),
     }
     spread = _spread(cluster.selector | {ROLE_LABEL: "shard"}) | {"matchLabelKeys": [REPLICA_LABEL]}

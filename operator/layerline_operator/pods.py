@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from layerline.channels import join_address
 from layerline.errors import DEVICE_FULL_EXIT, Problem
+from layerline.spec.pod_resources import ShardResources, shard_resources
 from layerline_operator.cluster import (
     AVOIDS_ANNOTATION,
     GROUP_LABEL,
@@ -47,6 +48,7 @@ class Pod:
     pinned: bool = False  # a source that was told its revision
     key_secrets: tuple[KeySecret, ...] = ()  # those that a coordinator has mounted
     source_tls: bool = False  # it was made to serve or read a model under mutual TLS
+    resources: ShardResources = ShardResources()  # noqa: RUF009  (it is frozen)
     problem: Problem | None = None
 
     def address(self, port: int) -> str | None:
@@ -94,6 +96,7 @@ def read_pod(body: Document) -> Pod:
         pinned=any(word.startswith("--pinned") for word in body["spec"]["containers"][0].get("args", ())),
         key_secrets=mounted_secrets(body),
         source_tls=SOURCE_TLS_ANNOTATION in annotations,
+        resources=shard_resources(body["spec"]),
         problem=_problem(f"pod {metadata['name']}", status, conditions.get("PodScheduled", {})),
     )
 

@@ -21,6 +21,7 @@ from layerline_operator.findings import ReplicaFindings
 from layerline_operator.manifests import Template
 from layerline_operator.pod_parts import Images
 from layerline_operator.pods import Pod
+from layerline_operator.preflight import Clearance, Preflight
 from layerline_operator.pullers import Pullers
 from layerline_operator.rollout import Sighting
 from layerline_operator.roster import Roster, Wanted
@@ -86,6 +87,7 @@ class Replica:
         self._retries, self._unrejected_at = 0, time.monotonic()
         self.coordinators = Coordinators(self._save_decision)
         self._loop = ControlLoop(self.coordinators, stored.decision, in_thread)
+        self._preflight = Preflight(index, cluster, children, self._loop.profile)
         self.report = Report("Pending")
         self.asked_shards = False  # in the last pass; otherwise their silence means nothing
 
@@ -111,13 +113,18 @@ class Replica:
         """After `observe`."""
         blueprint, shards = orders.blueprint, self._of("shard")
         groups = blueprint.spec.shards
-        templates = blueprint.shards(self._cluster, self._index)
+        clearance = await self._review(orders)
+        templates = clearance.templates
         coordinator = blueprint.coordinator(self._cluster, self._index, orders.spec.security)
         roster = Roster({g.name: Wanted(g.pods, templates[g.name].version) for g in groups}, shards)
-        refusals = await self._staff(orders, roster, templates, coordinator)
+        reversible = orders.on_trial and orders.stored.stable is not None
+        refused = reversible and clearance.refusal is not None
+        refusals = {} if refused else await self._staff(orders, roster, clearance, coordinator)
         await self._note_oom_kills(shards)
         await self.coordinators.route(orders.routing)
-        report, reached = await self._tick(orders, complete=roster.complete)
+        report, reached = await self._tick(orders, clearance, complete=roster.complete)
+        if clearance.cleared:
+            clearance = await self._review(orders)  # the shards may just have answered for the first time
 
         for pod in await self.coordinators.hand_over(self._of("coordinator")):
             await self._children.retire(pod)
@@ -125,10 +132,10 @@ class Replica:
             await self._drain(orders)
         elif orders.stored.asleep:
             await self._retire(shards if report.asleep else ())
-        else:
-            await self._replace_outdated(orders, roster, templates, refusals)
+        elif not (reversible and clearance.refusal):
+            await self._replace_outdated(orders, roster, clearance, refusals)
 
-        versions = blueprint.versions(orders.spec.security)
+        versions = self._versions(blueprint, orders.spec.security)
         coordinators = [pod.version for pod in self._of("coordinator") if not pod.leaving]
         found = ReplicaFindings(
             index=self._index,
@@ -137,23 +144,44 @@ class Replica:
             report=report,
             outdated=[pod for pod in self._pods if pod.role != "puller" and pod.version not in versions],
             coordinator=driven.name if (driven := self.coordinators.driven) else None,
-            refusal=next(iter(refusals.values()), None),
+            refusal=clearance.refusal or next(iter(refusals.values()), None),
             behind=not reached or coordinators != [coordinator.version],
             asleep=orders.stored.asleep,
         )
-        return found, self._judge(orders, found)
+        seen = self._judge(orders, found)
+        return found, replace(seen, failure=clearance.refusal) if reversible and clearance.refusal else seen
+
+    async def _review(self, orders: Orders) -> Clearance:
+        """Stores the memory requests that it chooses, so that no restart or release can change them."""
+        blueprint, stored = orders.blueprint, orders.stored
+        if orders.slot.retiring:
+            return self._preflight.as_it_stands(blueprint, self._stored)
+        clearance = await self._preflight.review(
+            blueprint, stored, self._stored, self._of("shard"), self.report
+        )
+        chosen = self._stored.memory_requests | {blueprint.intent: dict(clearance.requests)}
+        intents = {known.intent for known in stored.blueprints.values()}
+        kept = {intent: requests for intent, requests in chosen.items() if requests and intent in intents}
+        if kept != self._stored.memory_requests:
+            await self._save(self._stored.model_copy(update={"memory_requests": kept}))
+        return clearance
+
+    def _versions(self, blueprint: Blueprint, security: Security) -> set[str]:
+        templates = self._preflight.as_it_stands(blueprint, self._stored).templates
+        return blueprint.versions(security) | {template.version for template in templates.values()}
 
     def _of(self, role: str) -> list[Pod]:
         return [pod for pod in self._pods if pod.role == role]
 
     async def _staff(
-        self, orders: Orders, roster: Roster, templates: Mapping[str, Template], coordinator: Template
+        self, orders: Orders, roster: Roster, clearance: Clearance, coordinator: Template
     ) -> dict[str, Problem]:
         """Returns the API server's refusals, by group."""
         if orders.slot.retiring:
             return {}
         missing = {} if orders.stored.asleep else roster.missing
-        needed = [templates[group] for group, count in missing.items() for _ in range(count)]
+        sized = [group for group in missing if group not in clearance.unsized]
+        needed = [clearance.templates[group] for group in sized for _ in range(missing[group])]
         if not any(pod.version == coordinator.version and not pod.leaving for pod in self._of("coordinator")):
             needed.append(coordinator)
         refusals = {}
@@ -163,7 +191,7 @@ class Replica:
                 refusals[template.group] = refusal
         return refusals
 
-    async def _tick(self, orders: Orders, *, complete: bool) -> tuple[Report, bool]:
+    async def _tick(self, orders: Orders, clearance: Clearance, *, complete: bool) -> tuple[Report, bool]:
         """The loop's report, and whether the blueprint's model is the only one left."""
         blueprint, pins, decision = orders.blueprint, orders.stored.pins, self._stored.decision
         self.asked_shards = False
@@ -171,7 +199,9 @@ class Replica:
             return self.report, False
         # A pin's URL is stale until its source answers, as after a time with no replicas.
         if (pin := pins.get(blueprint.model)) and (decision or blueprint.model in orders.fetchable):
-            goal = self._goal(orders, blueprint.served(pin.location), blueprint.intent, complete=complete)
+            goal = self._goal(orders, blueprint.served(pin.location), clearance.intent, complete=complete)
+            if clearance.opening or clearance.refusal:
+                goal = goal.model_copy(update={"paused": True})
         elif decision:
             # An edit came before anything had settled. What serves is looked after until it is resolved.
             goal = self._goal(orders, decision.target.model, decision.intent, complete=False)
@@ -231,10 +261,10 @@ class Replica:
         self,
         orders: Orders,
         roster: Roster,
-        templates: Mapping[str, Template],
+        clearance: Clearance,
         refusals: Mapping[str, Problem],
     ) -> None:
-        report = self.report
+        report, templates = self.report, clearance.templates
         at_stake = self._of("shard") if report.serving else []
         pulled = await self._pullers.pull(at_stake, templates, self._of("puller"))
         pins, model = orders.stored.pins, orders.blueprint.model
@@ -243,7 +273,13 @@ class Replica:
         fetchable = any(
             pins[key].location.content == served if served else key == model for key in orders.fetchable
         )
-        safe = pulled and model in pins and fetchable and not (report.rejection or orders.frozen)
+        safe = (
+            pulled
+            and clearance.cleared
+            and model in pins
+            and fetchable
+            and not (report.rejection or orders.frozen)
+        )
         # The coordinator goes first, so that a bad operator image stops short of every shard.
         hold = self.coordinators.in_succession or (report.plan is not None and not safe)
         for pod in roster.to_retire(replace(report, busy=report.busy or hold), refusals):
@@ -284,7 +320,10 @@ class Replica:
         key, stable = (stored.rollout.number, slot.blueprint), stored.blueprints[stored.stable]
         if self._trial is None or self._trial[0] != key:
             self._end_trial()
-            self._trial = key, Trial(proven=stable.versions(orders.spec.security), served=slot.interrupted)
+            self._trial = (
+                key,
+                Trial(proven=self._versions(stable, orders.spec.security), served=slot.interrupted),
+            )
         trial = self._trial[1]
         address = self.coordinators.serving_address
         if address and report.phase == "Ready" and not (found.behind or slot.arrived):

@@ -14,7 +14,7 @@ from layerline_operator.stored import Outcome
 class Condition(Section):
     type: str
     """Available, Ready, KeysInForce, TrafficEncrypted, SourceReady, CacheReady, GPUsFound, GPUKernels,
-    SurvivesNodeLoss or PodsUpToDate."""
+    MemoryReserved, SurvivesNodeLoss or PodsUpToDate."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str

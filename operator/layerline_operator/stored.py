@@ -66,6 +66,8 @@ class StoredReplica(Record):
     version: Literal[1] = 1
     decision: Decision | None = None
     oom_kills: dict[str, tuple[str, ...]] = {}  # ids of each pod's containers that ran out of memory
+    # The bytes that were chosen for the groups that set none, by a blueprint's intent and then by group.
+    memory_requests: dict[str, dict[str, int]] = {}
 
 
 def from_version_1(document: dict[str, Any]) -> tuple[Stored, StoredReplica]:

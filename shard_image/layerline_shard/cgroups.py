@@ -22,17 +22,17 @@ class Cgroups:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
 
-    def memory(self) -> MemoryLimit | None:
-        """The limit with the least room, of this process's cgroup and those above it."""
-        limits = []
-        for folder in self._folders("memory"):
+    def memory(self, request: int = 0) -> MemoryLimit | None:
+        """The limit with the least room, of this process's cgroup and those above it.
+
+        A `request` counts as one more limit on its own cgroup, since what lies beyond may go to another pod.
+        """
+        folders = [folder for folder in self._folders("memory") if (folder / "memory.stat").exists()]
+        limits = [MemoryLimit(own, request, _used(own)) for own in folders[:1] if request]
+        for folder in folders:
             limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
             if limit and limit[0] != "max":
-                words = _words(folder / "memory.stat")
-                stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-                keys = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
-                used = sum(stat.get(key, 0) for key in keys)
-                limits.append(MemoryLimit(folder, int(limit[0]), used))
+                limits.append(MemoryLimit(folder, int(limit[0]), _used(folder)))
         return min(limits, key=lambda memory: memory.limit - memory.used, default=None)
 
     def cpu(self) -> CpuQuota | None:
@@ -54,6 +54,13 @@ class Cgroups:
             relative = Path(path.lstrip("/"))
             for folder in (relative, *relative.parents):
                 yield self._root / "sys/fs/cgroup" / mount / folder
+
+
+def _used(folder: Path) -> int:
+    words = _words(folder / "memory.stat")
+    stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+    keys = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
+    return sum(stat.get(key, 0) for key in keys)
 
 
 def _text(path: Path) -> str:

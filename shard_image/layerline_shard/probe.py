@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from layerline.memory import REQUEST_VARIABLE
+from layerline.quantity import parse_bytes
 from layerline.states import BackendName, Capabilities, Gpu, Memory
 from layerline_shard.backends.choice import open_backend, why_no_kernels
 from layerline_shard.cgroups import Cgroups
@@ -39,6 +41,7 @@ class Probe:
         self, device: str = "cpu", *, backend: BackendName | None = None, threads: int | None = None
     ) -> None:
         self._cgroups = Cgroups()
+        self._request = parse_bytes(os.environ.get(REQUEST_VARIABLE, 0))
         self._host = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else socket.gethostname()
         self._device, self._on_gpu = torch.device(device), device != "cpu"
         self.backend = open_backend(self._device, backend)
@@ -70,11 +73,14 @@ class Probe:
             gpu = query_gpu(self._device)
             pool, limit, free = self._gpu_identity(), gpu.total_bytes, gpu.free_bytes
         else:
-            machine, container = psutil.virtual_memory(), self._cgroups.memory()
+            machine, container = psutil.virtual_memory(), self._cgroups.memory(self._request)
             pool, limit, free = self._host, machine.total, machine.available
             if container and container.limit < machine.total:
                 pool, limit = self._identity(container.folder), container.limit
                 free = min(free, container.limit - container.used)
+            elif 0 < self._request < machine.total:  # a sandbox that shows no cgroups
+                pool, limit = f"{self._host}/{socket.gethostname()}", self._request
+                free = min(free, self._request - self._taken())
         return Memory(
             pool=pool, limit=limit, free=free, process=self._blank, held=self._taken() - self._blank
         )

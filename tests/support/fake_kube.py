@@ -24,6 +24,9 @@ class FakeKube:
 
     create = apply
 
+    async def rehearse(self, body):
+        return body
+
     async def delete(self, kind, namespace, name, grace_seconds=None):
         self.graces[name] = grace_seconds
         self.objects.pop((kind, name), None)

@@ -333,7 +333,8 @@ spec:
                 default: 1
               shards:
                 description: Groups of like pods, which share the model's layers by their memory and speed. A group
-                  whose limits name a GPU runs on it.
+                  whose limits name a GPU runs on it. A shard plans within its memory request, which the operator
+                  chooses if the group sets none.
                 items:
                   properties:
                     resources:
@@ -430,7 +431,7 @@ spec:
                       description: Pins a range of layers to this group, whose pods divide it. Unset, the planner
                         chooses.
                     cpuOffload:
-                      description: Whether a pod with GPUs may also keep layers on its CPU, within its memory limit.
+                      description: Whether a pod with GPUs may also keep layers on its CPU, within its memory request.
                         Defaults to false.
                       type: boolean
                   required:
@@ -1009,7 +1010,7 @@ spec:
                   properties:
                     type:
                       description: Available, Ready, KeysInForce, TrafficEncrypted, SourceReady, CacheReady, GPUsFound,
-                        GPUKernels, SurvivesNodeLoss or PodsUpToDate.
+                        GPUKernels, MemoryReserved, SurvivesNodeLoss or PodsUpToDate.
                       type: string
                     status:
                       description: Whether it holds.

@@ -105,6 +105,12 @@ class ControlLoop:
         unsurvivable = self._decision.unsurvivable if self._decision else ()
         return replace(report, health=self._health, unsurvivable=unsurvivable, notices=notices)
 
+    async def profile(self, model: ModelLocation) -> ModelProfile:
+        """Has the coordinator read a model, once. Raises `TimeoutError` while it is still at that."""
+        # The coordinator reads on after a timeout, and the old model must not go untended meanwhile.
+        async with asyncio.timeout(_OPENING_SECONDS):
+            return await self._profile(model)
+
     async def _observe(self, members: tuple[Member, ...]) -> dict[str, ShardState]:
         async def describe(member: Member) -> ShardState | None:
             try:
@@ -217,9 +223,7 @@ class ControlLoop:
         if refusal and refusal.goal == goal and time - refusal.time < _RECONSIDER_SECONDS:
             return decision
         try:
-            # The coordinator reads on after a timeout, and the old model must not go untended meanwhile.
-            async with asyncio.timeout(_OPENING_SECONDS):
-                new = replace(old.alone, goal=goal, profile=await self._profile(goal.model))
+            new = replace(old.alone, goal=goal, profile=await self.profile(goal.model))
             new = _in_teams(new, decision, coordinator)
             if upgrades.may_start(decision, goal, old, coordinator):
                 decision = await self._aside(partial(upgrades.started, decision, old, new, coordinator))

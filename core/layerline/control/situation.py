@@ -18,6 +18,11 @@ _MOST_OOM_KILLS = 4
 _LEEWAY_BYTES = 8 << 20
 
 
+def share_after(oom_kills: int, share: float = _SHARE_AFTER_OOM) -> float:
+    """How much of its capacity a shard is planned with after it has run out of memory so often."""
+    return share ** min(oom_kills, _MOST_OOM_KILLS)
+
+
 def runs_on(plan: Plan, shards: Sequence[Candidate]) -> bool:
     return {stage.shard for stage in plan.stages} <= {shard.name for shard in shards}
 
@@ -56,7 +61,7 @@ class Situation:
         candidates = {}
         for shard in candidates_from(self.states, pins, self.goal.limits.threads, self.leeway):
             slowdown = self.slowdowns.get(shard.name, 1.0)
-            share = self.share_after_oom ** min(members[shard.name].oom_kills, _MOST_OOM_KILLS)
+            share = share_after(members[shard.name].oom_kills, self.share_after_oom)
             candidates[shard.name] = replace(
                 shard,
                 capacity=int(shard.capacity * share),

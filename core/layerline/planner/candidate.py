@@ -10,6 +10,8 @@ from layerline.record import Record
 from layerline.states import BackendName
 
 Objective = Literal["throughput", "latency"]
+# Of a device that has yet to be seen, and so might hold anything.
+UNKNOWN_CAPACITY = 1 << 50
 
 
 @dataclass(frozen=True)

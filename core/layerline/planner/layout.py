@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from layerline.errors import LayerlineError
 from layerline.memory import headroom
 from layerline.plan import PAGE_TOKENS, LayerRange, MemoryEstimate, Sizing, pages_for
-from layerline.planner.candidate import Candidate, Limits
+from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.pins import arrange
 from layerline.planner.search import Ranges
 from layerline.planner.split import Splitter
@@ -68,6 +68,15 @@ def plan_layout(
     return layout_of(splitter(context, pages), ranges)
 
 
+def fits(profile: ModelProfile, candidates: Sequence[Candidate], limits: Limits) -> bool:
+    """Whether `plan_layout` would find room, at a fraction of its cost. Raises for any other refusal."""
+    arranged, context = arrange(candidates, len(profile.layers)), _contexts(profile, limits)[0]
+    pages = pages_for(limits.cache_tokens or context)
+    return Splitter(
+        profile, Sizing(context=context, pages=pages, step_tokens=limits.step_tokens), arranged
+    ).fits()
+
+
 def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
     placements = tuple(
         Placement(
@@ -114,11 +123,14 @@ def _refusal(splitter: Splitter, shards: Sequence[Candidate], possible: int | No
         for stage in used
         if (excess := splitter.excess(*stage))
     )
+    # A shard whose size is not known counts with what it is given.
+    available = sum(max(0, shard.capacity) for shard in shards if shard.capacity < UNKNOWN_CAPACITY)
+    available += sum(splitter.estimate(*s).total for s in used if s[0].capacity >= UNKNOWN_CAPACITY)
     smaller = "a KV cache" if possible and possible > splitter.sizing.context else "a context and KV cache"
     return LayerlineError(
         "ModelDoesNotFit",
         f"the model does not fit: with {tokens:,} tokens of KV cache it needs {format_bytes(needed)}, "
-        f"the shards have {format_bytes(sum(max(0, shard.capacity) for shard in shards))} available, "
+        f"the shards have {format_bytes(available)} available, "
         f"and in whole layers {format_bytes(missing)} are missing. It would fit with {additions}"
         + (f", or with {smaller} of {possible:,} tokens" if possible else ""),
     )

@@ -1,7 +1,8 @@
 """The spec as a whole, and its sections on pods and requests."""
 
+import math
 import re
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
@@ -15,6 +16,7 @@ from layerline.sources.uri import ENDPOINT_PATTERN
 from layerline.spec.common import Placement, Section, cel, keyed_by
 from layerline.spec.limits import RequestLimits
 from layerline.spec.model import Model
+from layerline.spec.pod_resources import ShardResources, number, shard_container, shard_resources
 from layerline.spec.rollout import MAX_REPLICAS, Rollout
 from layerline.spec.runtime import Cache, Runtime, model_options, shortcuts
 from layerline.spec.security import Security
@@ -26,6 +28,7 @@ KIND = "InferenceCluster"
 PLURAL = "inferenceclusters"
 
 _GPU_RESOURCE = re.compile(r".+/(gpu|mig-).*")
+_GPU_SHARE = re.compile(r"/gpu.*(mem|core)")  # such as nvidia.com/gpumem, which counts no devices
 _EMPTY_RANGE = "end must be greater than start: a range includes its start and excludes its end"
 _TOO_MANY_PODS = f"all groups together may have at most {MAX_SHARDS} pods, spares included"
 _WITHIN_CACHE = {
@@ -63,7 +66,8 @@ class ShardGroup(Placement):
     layers: Layers | None = None
     """Pins a range of layers to this group, whose pods divide it. Unset, the planner chooses."""
     cpu_offload: bool = False
-    """Whether a pod with GPUs may also keep layers on its CPU, within its memory limit. Defaults to false."""
+    """Whether a pod with GPUs may also keep layers on its CPU, within its memory request. Defaults to
+    false."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -81,8 +85,27 @@ class ShardGroup(Placement):
 
     @property
     def wants_gpu(self) -> bool:
+        return bool(self.gpus)
+
+    @property
+    def gpus(self) -> dict[str, int]:
+        """How many devices each pod asks for, by the name of their resource."""
         limits = self.resources.limits if self.resources else {}
-        return any(_GPU_RESOURCE.fullmatch(name) and str(amount) != "0" for name, amount in limits.items())
+        asked = [
+            name for name, amount in limits.items() if _GPU_RESOURCE.fullmatch(name) and str(amount) != "0"
+        ]
+        counts = {name: math.ceil(number(limits[name])) for name in asked if not _GPU_SHARE.search(name)}
+        return {name: min(count, MAX_SHARDS) for name, count in counts.items()} or dict.fromkeys(asked[:1], 1)
+
+    @property
+    def shard_container(self) -> dict[str, Any]:
+        """What the pod template says of the shard's own container."""
+        return shard_container(self.pod_template.get("spec"))
+
+    @property
+    def shard_resources(self) -> ShardResources:
+        """Those of `resources`, with the pod template's over them."""
+        return shard_resources(self.pod_template.get("spec"), self.resources)
 
 
 class Service(Section):
@@ -167,7 +190,8 @@ class InferenceClusterSpec(Section):
         ),
     )
     """Groups of like pods, which share the model's layers by their memory and speed. A group whose limits
-    name a GPU runs on it."""
+    name a GPU runs on it. A shard plans within its memory request, which the operator chooses if the
+    group sets none."""
     coordinator: Placement = Placement()
     """The pod that serves the HTTP API and schedules requests."""
     service: Service = Service()

@@ -1,0 +1,74 @@
+"""Chooses the memory request of each group of shard pods whose spec sets none."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+
+from layerline.plan import LayerRange
+from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
+from layerline.planner.foresight import PodOutline, roomiest_stages
+from layerline.planner.layout import fits
+from layerline.profile import ModelProfile
+
+# A process that drives a GPU keeps CUDA's libraries, a compiler and the tensor that it loads on the host.
+HOST_BYTES_PER_GPU = 4 << 30
+
+_CONTEXT = 8192
+_ANSWER_TOKENS = 1024  # beside the longest prompt that the spec allows
+_POOL_CONTEXTS = 4
+# Neither the image's blank process nor the node's cores are known beforehand, so both are taken high.
+_PROCESS_BYTES = 256 << 20
+_THREADS = 64
+_SPARE_PERCENT = 5
+_GRAIN = 64 << 20
+_GRAINS = range(1, 1 << 20)
+
+
+def choose_requests(
+    profile: ModelProfile, pods: Sequence[PodOutline], limits: Limits, longest_prompt: int | None = None
+) -> dict[str, int]:
+    """Returns bytes for each group whose pods have no `memory` yet.
+
+    Each such pod gets an even share of the layers that it may be given, or more where the other pods
+    cannot hold theirs. Raises if no amount of memory would mend the spec.
+    """
+    limits = _provided_for(profile, limits, longest_prompt)
+    unsized = [pod for pod in pods if pod.memory is None]
+    shares = {pin: _share(profile, pods, limits, pin) for pin in {pod.pin for pod in unsized}}
+    return {pod.group: pod.cpus * shares[pod.pin] + len(pod.gpus) * HOST_BYTES_PER_GPU for pod in unsized}
+
+
+def _provided_for(profile: ModelProfile, limits: Limits, longest_prompt: int | None) -> Limits:
+    """A model's own context can take more memory than its weights, so only the spec can ask for all of it."""
+    wanted = max(_CONTEXT, (longest_prompt or 0) + _ANSWER_TOKENS)
+    context = limits.context or min(profile.context, limits.cache_tokens or wanted)
+    pool = limits.cache_tokens or max(context, min(_POOL_CONTEXTS * context, _CONTEXT))
+    return limits.model_copy(update={"context": context, "cache_tokens": pool})
+
+
+def _share(profile: ModelProfile, pods: Sequence[PodOutline], limits: Limits, pin: LayerRange | None) -> int:
+    """The bytes for one CPU device of those with this pin."""
+
+    def suffices(grains: int, even: bool) -> bool:
+        shards = [shard for pod in pods for shard in _assumed(pod, pin, grains * _GRAIN, even)]
+        return fits(profile, roomiest_stages(shards, profile.ranks), limits)
+
+    least = [bisect_left(_GRAINS, True, key=lambda size: suffices(size, even)) for even in (True, False)]
+    # Where no size suffices, the fault is another pod's, and the planner will name it.
+    return _GRAIN * _GRAINS[max((index for index in least if index < len(_GRAINS)), default=0)]
+
+
+def _assumed(pod: PodOutline, pin: LayerRange | None, size: int, even: bool) -> list[Candidate]:
+    """The pod's devices if those without memory had `size`, or with `even` if all of them had."""
+    pod = replace(pod, process=_PROCESS_BYTES, threads=max(1, int(pod.cores or _THREADS)))
+    (share,) = replace(pod, gpus=(), cpus=1, memory=size * 100 // (100 + _SPARE_PERCENT)).devices
+    devices = []
+    for device in pod.devices:
+        if pod.pin != pin:
+            devices.append(replace(device, capacity=UNKNOWN_CAPACITY // 2))  # its layers are judged apart
+        elif even or (pod.memory is None and device.device == "cpu"):
+            devices.append(replace(share, name=device.name, device=device.device))
+        else:
+            unknown = device.capacity >= UNKNOWN_CAPACITY
+            devices.append(replace(device, capacity=0) if unknown else device)
+    return devices

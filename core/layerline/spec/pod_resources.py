@@ -1,0 +1,68 @@
+"""Reads what a pod's spec gives its shard container, in a manifest or as the API server admitted it."""
+
+import math
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from layerline.spec.common import Resources
+
+_UNITS = {f"{letter}i": Decimal(1024) ** power for power, letter in enumerate("KMGTPE", 1)} | {
+    letter.strip(): Decimal(1000) ** power for power, letter in enumerate("num kMGTPE", -3)
+}
+_QUANTITY = re.compile(
+    rf"\+?((?:\d{{1,20}}\.?\d{{0,20}}|\.\d{{1,20}})(?:[eE][+-]?\d\d?)?)({'|'.join(_UNITS)})"
+)
+
+
+@dataclass(frozen=True)
+class ShardResources:
+    """The memory and the cores of one shard container. None means that the pod does not say."""
+
+    request: int | None = None  # the bytes that the scheduler sets aside
+    limit: int | None = None
+    cores: float | None = None  # the CPU limit
+
+
+def shard_resources(pod_spec: object, base: Resources | None = None) -> ShardResources:
+    """Reads `pod_spec`, merged over `base`. What is malformed counts as unset."""
+    shard = shard_container(pod_spec)
+    requests = (base.requests if base else {}) | _amounts(shard, "requests")
+    limits = (base.limits if base else {}) | _amounts(shard, "limits")
+    request, limit = _bytes(limits | requests), _bytes(limits)
+    if request is None and limit is None and (whole := _requested(_fields(pod_spec))):
+        # The pod has resources of its own, and its containers together may not request more.
+        limit = whole - sum(_requested(other) or 0 for other in _containers(pod_spec))
+    return ShardResources(request, limit, float(number(limits.get("cpu"))) or None)
+
+
+def shard_container(pod_spec: object) -> dict[str, Any]:
+    return next((container for container in _containers(pod_spec) if container.get("name") == "shard"), {})
+
+
+def number(quantity: object) -> Decimal:
+    """The value of a Kubernetes quantity, or 0 for anything else."""
+    match = _QUANTITY.fullmatch(str(quantity))
+    return Decimal(match[1]) * _UNITS[match[2]] if match else Decimal(0)
+
+
+def _containers(pod_spec: object) -> list[dict[str, Any]]:
+    listed = _fields(pod_spec).get("containers")
+    return [_fields(container) for container in listed] if isinstance(listed, list) else []
+
+
+def _requested(owner: dict[str, Any]) -> int | None:
+    return _bytes(_amounts(owner, "limits") | _amounts(owner, "requests"))
+
+
+def _amounts(owner: dict[str, Any], kind: str) -> dict[str, Any]:
+    return _fields(_fields(owner.get("resources")).get(kind))
+
+
+def _fields(node: object) -> dict[str, Any]:
+    return node if isinstance(node, dict) else {}
+
+
+def _bytes(amounts: dict[str, Any]) -> int | None:
+    return math.ceil(number(amounts.get("memory"))) or None
