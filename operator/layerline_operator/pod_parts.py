@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layerline.logs import LogFormat
+from layerline.plan import UNLIMITED_DRAIN_SECONDS
 from layerline.spec import Placement
 from layerline_operator.cluster import SOURCE_TLS_ANNOTATION, Cluster, Role
 from layerline_operator.kube import Document
@@ -12,8 +13,6 @@ from layerline_operator.restrictions import Restrictions
 
 CACHE_MOUNT = "/cache"  # of the volume named cache, the only place that every container can write to
 TLS_MOUNT = "/layerline-tls"  # not a name that a pod template would choose
-# Only a bound: a pod exits as soon as its layers have moved or its streams have ended.
-_SERVING_GRACE_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,8 @@ def pod_spec(role: Role, arguments: Sequence[str], images: Images) -> Document:
         # A Service named layerline would otherwise set LAYERLINE_PORT, which is a flag.
         "enableServiceLinks": False,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        "terminationGracePeriodSeconds": _SERVING_GRACE_SECONDS,
+        # Only a bound: a pod exits as soon as its layers have moved or its streams have ended.
+        "terminationGracePeriodSeconds": UNLIMITED_DRAIN_SECONDS,
     }
 
 

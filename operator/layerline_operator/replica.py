@@ -32,6 +32,7 @@ from layerline_operator.watchdog import Watchdog
 
 _REMEMBERED_OOM_KILLS = 8
 _RETRY_SECONDS = 300.0
+_HAND_OVER_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -296,10 +297,15 @@ class Replica:
             await self._write_off()  # a shard on a lost node would otherwise be waited for without end
         elif not busy and not any(pod.ready for pod in running):
             await self._retire(self._pods)
-        elif now - self._closed_at >= orders.spec.rollout.drain_seconds:
-            if peer := orders.peers.get(self.report.plan.model.revision if self.report.plan else ""):
+        else:
+            waited, limit = now - self._closed_at, orders.upgrades.drain_seconds
+            peer = orders.peers.get(self.report.plan.model.revision if self.report.plan else "")
+            # A hand-over ends no stream, so it need not wait for a limit that may never come.
+            if peer and waited >= (_HAND_OVER_SECONDS if orders.upgrades.drain_limit is None else limit):
                 await self.coordinators.hand_over_to(peer)
-            await (self._write_off() if busy and not peer else self._retire(self._pods))
+                await self._retire(self._pods)
+            elif waited >= limit:
+                await (self._write_off() if busy else self._retire(self._pods))
 
     async def _retire(self, pods: Sequence[Pod]) -> None:
         for pod in pods:

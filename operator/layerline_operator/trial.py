@@ -42,11 +42,11 @@ class Trial:
         if self._served and alone and not report.serving:
             # The old blueprint must be back before the requests that wait are failed.
             seconds = min(seconds, spec.recovery.hold_seconds / 2)
-        # The coordinator has its own deadline for an upgrade, and a pod that leaves has its grace period.
+        # The coordinator has its own deadline for an upgrade, and a pod that leaves waits for its streams.
         timed = (
             due
             and not (report.upgrading and found.coordinator)
-            and not any(pod.leaving for pod in found.pods)
+            and not any(pod.leaving and (pod.role != "coordinator" or report.serving) for pod in found.pods)
         )
         current = [pod for pod in found.pods if pod not in found.outdated]
         mark = (len(current), sum(pod.started + pod.ready for pod in current), report.progress.done)

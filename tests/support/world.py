@@ -1,0 +1,151 @@
+"""A real operator over an API server, pods and coordinators that are all in memory."""
+
+import asyncio
+import threading
+from collections import Counter
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+from layerline.errors import UNREACHABLE, LayerlineError
+from layerline.links import Survey
+from layerline.rpc import CoordinatorClient, ShardClient
+from layerline.sources.status import SourceStatus
+from layerline.spec import GROUP, KIND, VERSION
+from layerline.states import CoordinatorState
+from layerline_operator import connections, coordinators, reconciler, sources
+from layerline_operator.cluster import CLUSTER_LABEL, ROLE_LABEL, Cluster
+from layerline_operator.fleet import Fleet
+from layerline_operator.pod_parts import Images
+from support.fake_kube import FakeKube
+from support.planning import LOCATION, model, state
+
+PATIENCE = 60  # only a failing test waits this long
+
+
+class World(FakeKube):
+    """A pod runs as soon as it is made, and its address is its name."""
+
+    def __init__(self):
+        super().__init__()
+        self.writes, self.dialled, self.asked, self.open = [], Counter(), Counter(), set()
+        self.coordinators = {}
+        self.hangs, self.hanging, self.failing = None, threading.Event(), set()
+        lease = SimpleNamespace(acquire=_nothing, keep=asyncio.Event().wait, release=_nothing)
+        self.fleet = Fleet(self, lease, Images(operator="operator", shard="shard"))
+
+    def add(self, name):
+        self.objects[KIND, name] = {
+            "apiVersion": f"{GROUP}/{VERSION}",
+            "metadata": {"namespace": "team", "name": name, "uid": name, "generation": 1},
+            "spec": {"model": {"uri": "hf://some/model"}, "shards": [{"name": "all", "count": 2}]},
+        }
+        self.fleet.add(Cluster("team", name, name))
+
+    def is_ready(self, name):
+        return self.objects[KIND, name].get("status", {}).get("phase") == "Ready"
+
+    def shards(self):
+        return [address for address in self.dialled if "-all-" in address]
+
+    async def passes(self, count):
+        shard = self.shards()[0]
+        wanted = self.asked[shard] + count
+        await until(lambda: self.asked[shard] >= wanted)
+
+    async def reach(self, what, name):
+        if what == self.hangs and name.startswith("stuck"):
+            self.hanging.set()
+            await asyncio.Event().wait()
+
+    async def select(self, kind, namespace, labels):
+        found = await super().select(kind, namespace, labels)
+        return [body for body in found if body["metadata"]["labels"][CLUSTER_LABEL] == labels[CLUSTER_LABEL]]
+
+    async def apply(self, body, subresource=""):
+        name = body["metadata"]["name"]
+        self.writes.append((body["kind"], name))
+        await self.reach("the API server", name)
+        if subresource:
+            self.objects[KIND, name] = self.objects[KIND, name] | {"status": body["status"]}
+            return self.objects[KIND, name]
+        if body["kind"] == "Pod":
+            container = {"name": body["metadata"]["labels"][ROLE_LABEL], "started": True}
+            body["status"] = {
+                "podIP": name,
+                "conditions": [{"type": "Ready", "status": "True"}],
+                "containerStatuses": [container | {"state": {"running": {}}}],
+            }
+        return await super().apply(body)
+
+    create = apply
+
+    async def ask_source(self, pod):
+        await self.reach("a source", pod.name)
+        return SourceStatus(location=LOCATION)
+
+
+class Peer:
+    """In the place of a connection to a shard or a coordinator."""
+
+    def __init__(self, world, address):
+        self._world, self._address = world, address
+        world.dialled[address] += 1
+        world.open.add(self)
+
+    async def close(self):
+        self._world.open.discard(self)
+
+    async def describe(self, *caller):
+        world, address = self._world, self._address
+        assert self in world.open
+        world.asked[address] += 1
+        await world.reach("a shard" if caller else "a coordinator", address)
+        if address in world.failing:
+            world.failing.remove(address)
+            raise LayerlineError(UNREACHABLE, "no answer")
+        if caller:
+            return state(address, 600)
+        blank = dict.fromkeys(("directive", "plan", "changing_to", "problem"))
+        return world.coordinators.setdefault(address, CoordinatorState(phase="Idle", epoch=0, **blank))
+
+    async def open_model(self, location):
+        return model()
+
+    async def survey_from(self, origin, addresses):
+        return Survey(links={})
+
+    async def route(self, routing):
+        self._change(routing=routing)
+
+    async def apply(self, directive):
+        self._change(phase="Serving", directive=directive, plan=directive.plan)
+
+    def _change(self, **fields):
+        states = self._world.coordinators
+        states[self._address] = states[self._address].model_copy(update=fields)
+
+
+async def _nothing():
+    pass
+
+
+async def until(check):
+    async with asyncio.timeout(PATIENCE):
+        while not check():
+            await asyncio.sleep(0.005)
+
+
+@asynccontextmanager
+async def operated(world, monkeypatch):
+    """Runs the world's operator, with no pause between its passes."""
+    for module, client in ((connections, ShardClient), (coordinators, CoordinatorClient)):
+        monkeypatch.setattr(module, client.__name__, lambda address: Peer(world, address))
+    monkeypatch.setattr(sources, "ask_source", world.ask_source)
+    for name, value in (("_PAUSE_SECONDS", {}), ("_RESTING_SECONDS", 0.005), ("_LEAST_PAUSE_SECONDS", 0)):
+        monkeypatch.setattr(reconciler, name, value)
+    running = asyncio.create_task(world.fleet.run())
+    try:
+        yield world
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
