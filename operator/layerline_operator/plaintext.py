@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from layerline.spec.security import Security
 from layerline.states import CoordinatorState, ShardState
 from layerline_operator.blueprint import Blueprint
 from layerline_operator.cluster import SOURCE_TLS_ANNOTATION
 from layerline_operator.kube import Document
 from layerline_operator.pods import Pod
+from layerline_operator.shard_memory import body_version
 
 
 class PlaintextReaders:
@@ -25,16 +27,16 @@ class PlaintextReaders:
         self._versions -= {version for version, _ in heard}
         self._versions |= {version for version, able in heard if not able}
 
-    def remain(self, blueprints: Iterable[Blueprint], pods: Sequence[Pod]) -> bool:
+    def remain(self, blueprints: Iterable[Blueprint], pods: Sequence[Pod], security: Security) -> bool:
         """Whether such a pod runs, or could be made again by a recovery, a waking or a rollback."""
-        return any(map(self._makes_one, blueprints)) or any(
+        return any(self._makes_one(blueprint, security) for blueprint in blueprints) or any(
             pod.role in ("shard", "coordinator") and (not pod.source_tls or pod.version in self._versions)
             for pod in pods
         )
 
-    def _makes_one(self, blueprint: Blueprint) -> bool:
+    def _makes_one(self, blueprint: Blueprint, security: Security) -> bool:
         annotated = all(map(_is_annotated, blueprint.bodies.values()))
-        return not annotated or bool(blueprint.versions & self._versions)
+        return not annotated or bool(blueprint.versions(security) & set(map(body_version, self._versions)))
 
 
 def _is_annotated(body: Document) -> bool:

@@ -120,7 +120,7 @@ class ReplicaSet:
             self._readers.learn(pods, replica.report.shards)
             self._readers.learn(pods, {pod.name: state for pod, state in replica.coordinators.states.items()})
         sources = [pod for pod in pods if pod.role == "source"]
-        plaintext = self._readers.remain(stored.blueprints.values(), pods)
+        plaintext = self._readers.remain(stored.blueprints.values(), pods, spec.security)
         await _together([self._sources.observe(sources, plaintext=plaintext), *looks])
 
     async def _keep_sources(self, spec: InferenceClusterSpec, *, update: bool) -> Problem | None:

@@ -79,9 +79,18 @@ class World(FakeKube):
 
     create = apply
 
-    async def ask_source(self, pod):
+    async def ask_source(self, pod, headers=None):
         await self.reach("a source", pod.name)
-        return SourceStatus(location=LOCATION)
+        return SourceStatus(location=self.location_of(pod))
+
+    def location_of(self, source):
+        return LOCATION
+
+    def profile_of(self, location):
+        return model()
+
+    def state_of(self, shard):
+        return state(shard, 600)
 
 
 class Peer:
@@ -104,12 +113,12 @@ class Peer:
             world.failing.remove(address)
             raise LayerlineError(UNREACHABLE, "no answer")
         if caller:
-            return state(address, 600)
+            return world.state_of(address)
         blank = dict.fromkeys(("directive", "plan", "changing_to", "problem"))
         return world.coordinators.setdefault(address, CoordinatorState(phase="Idle", epoch=0, **blank))
 
     async def open_model(self, location):
-        return model()
+        return self._world.profile_of(location)
 
     async def survey_from(self, origin, addresses):
         return Survey(links={})

@@ -1,11 +1,13 @@
 """For how long a source answers plain HTTP: for as long as a pod that needs it runs or could be made."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from layerline.spec import parse_spec
+from layerline.spec.security import Security
 from layerline_operator.blueprint import draft
 from layerline_operator.plaintext import PlaintextReaders
 from layerline_operator.pod_parts import Images
@@ -15,6 +17,7 @@ from layerline_operator.watchdog import Watchdog
 from support.fake_kube import CLUSTER, FakeKube
 
 IMAGES = Images("operator", "shard")
+NO_KEYS = Security()
 MARK = "layerline.dev/source-tls"
 
 
@@ -24,7 +27,7 @@ def spec_of(group=None, **sections):
 
 
 def pods_of(blueprint):
-    templates = [blueprint.coordinator(CLUSTER, 0), *blueprint.shards(CLUSTER, 0).values()]
+    templates = [blueprint.coordinator(CLUSTER, 0, NO_KEYS), *blueprint.shards(CLUSTER, 0).values()]
     return [read_pod(template.pod("x")) for template in templates]
 
 
@@ -38,7 +41,7 @@ OLD = as_made_earlier(NEW)
 
 
 def test_an_earlier_pod_or_blueprint_needs_it_until_the_last_has_gone():
-    remain, edited = PlaintextReaders().remain, {"nodeSelector": {"a": "b"}}
+    remain, edited = partial(PlaintextReaders().remain, security=NO_KEYS), {"nodeSelector": {"a": "b"}}
     half = draft(CLUSTER, spec_of(edited), IMAGES, [OLD])
     whole = draft(CLUSTER, spec_of(edited, coordinator=edited), IMAGES, [half])
     assert remain([OLD], []) and remain([OLD, NEW], pods_of(NEW)) and remain([half], [])
@@ -49,16 +52,16 @@ def test_an_earlier_pod_or_blueprint_needs_it_until_the_last_has_gone():
 @pytest.mark.parametrize("metadata", [None, {"annotations": None}, {"annotations": {MARK: None}}])
 def test_no_pod_template_opens_the_source(metadata):
     blueprint = draft(CLUSTER, spec_of({"podTemplate": {"metadata": metadata}}), IMAGES)
-    assert not PlaintextReaders().remain([blueprint], pods_of(blueprint))
+    assert not PlaintextReaders().remain([blueprint], pods_of(blueprint), NO_KEYS)
 
 
 def test_a_new_pod_that_runs_an_earlier_image_needs_it_and_so_does_its_replacement():
     readers, pods = PlaintextReaders(), pods_of(NEW)
     readers.learn(pods, {pods[1].name: SimpleNamespace(source_tls=False)})
     readers.learn([], {})
-    assert readers.remain([NEW], []) and readers.remain([], pods)
+    assert readers.remain([NEW], [], NO_KEYS) and readers.remain([], pods, NO_KEYS)
     readers.learn(pods, {pods[1].name: SimpleNamespace(source_tls=True)})
-    assert not readers.remain([NEW], pods)
+    assert not readers.remain([NEW], pods, NO_KEYS)
 
 
 async def test_a_source_without_certificates_is_replaced_unasked_once_nothing_needs_it():

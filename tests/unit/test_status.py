@@ -3,6 +3,7 @@ import pytest
 from layerline.control import Report
 from layerline.errors import Problem
 from layerline.plan import Plan, Sizing
+from layerline.spec.pod_resources import ShardResources
 from layerline_operator.conditions import changes
 from layerline_operator.findings import Findings, ReplicaFindings
 from layerline_operator.pods import Pod
@@ -15,7 +16,7 @@ from support.rollouts import Fleet
 PLAN = Plan(model=LOCATION, sizing=Sizing(context=16, pages=1, step_tokens=16), assignments=())
 SERVING = Report("Ready", serving=True, plan=PLAN)
 WAITING = Report("Pending", Problem(reason="WaitingForShards", message="waiting"))
-UP = [Pod("a1", group="a", ready=True)]
+UP = [Pod("a1", group="a", ready=True, resources=ShardResources(request=1 << 30))]
 
 
 def problem(reason, message="why"):
