@@ -13,6 +13,7 @@ from e2e.harness import models
 from e2e.harness.kubectl import NAMESPACE, CommandFailed, apply, kubectl, manifest, until
 from e2e.harness.resource import group, inference_cluster, split
 from e2e.harness.site import HUB, HUB_TOKEN, ROOT
+from layerline.quantity import parse_bytes
 from support.models import original
 
 VALID = {"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a"}]}
@@ -190,3 +191,33 @@ def test_an_edit_that_does_not_fit_leaves_the_old_plan_serving(bad):
     bad.apply(cache={"tokens": 100_000}).await_reason("ModelDoesNotFit")
     assert (bad.condition("Available")["status"], bad.status["cacheTokens"]) == ("True", 2048)
     assert "Paris" in bad.ask()
+
+
+def memory_of(resource, shard):
+    """What is planned for a shard, and what its pod requests and may use as it was admitted."""
+    pod = resource.pods("shard")[shard["pod"]]
+    resources = pod["spec"]["containers"][0]["resources"]
+    amounts = (resources.get(kind, {}).get("memory", 0) for kind in ("requests", "limits"))
+    assert pod["status"]["qosClass"] != "BestEffort"
+    return parse_bytes(shard["plannedMemory"]), *map(parse_bytes, amounts)
+
+
+def test_shards_with_no_limit_plan_within_a_request_even_if_they_set_none(bad):
+    shards = [{"name": "asks", "resources": {"requests": {"memory": "400Mi"}}}, {"name": "bare"}]
+    status = bad.apply(shards=shards, cache={}).await_ready(lambda status: len(status["shards"]) == 2)
+    memory = {shard["group"]: memory_of(bad, shard) for shard in status["shards"]}
+    assert memory["asks"][0] <= memory["asks"][1] == 400 << 20
+    assert memory["bare"][0] <= memory["bare"][1] < 1 << 30
+    assert bad.condition("MemoryReserved")["status"] == "True"
+    assert "Paris" in bad.ask()
+
+
+def test_a_request_that_the_operator_chooses_keeps_to_a_limit_range(bad):
+    defaults = {"type": "Container", "default": {"memory": "600Mi"}, "defaultRequest": {"memory": "64Mi"}}
+    apply(manifest("v1", "LimitRange", "defaults", spec={"limits": [defaults]}))
+    try:
+        status = bad.apply(shards=[{"name": "alone"}]).await_ready(lambda status: len(status["shards"]) == 1)
+    finally:
+        kubectl("delete", "limitrange", "defaults")
+    planned, request, limit = memory_of(bad, status["shards"][0])
+    assert planned <= request == limit == 600 << 20

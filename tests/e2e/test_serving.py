@@ -146,6 +146,16 @@ def test_no_pod_is_oom_killed_with_the_kv_pool_full(smol):
     assert smol.restarts() == 0
 
 
+def test_pods_too_small_for_the_model_are_refused_before_one_is_touched(smol):
+    pods, shards = smol.pods().keys(), smol.spec["shards"]
+    for too_small in ([group("big", "400Mi"), group("small", "400Mi")], shards[:1]):
+        assert "It would fit with" in smol.apply(shards=too_small).await_reason("ModelDoesNotFit")
+        assert smol.condition("Available")["status"] == "True"
+        assert "Paris" in smol.ask()
+    assert smol.pods().keys() == pods
+    assert "Retiring" not in {reason for reason, _ in smol.events()}
+
+
 def test_a_changed_spec_with_weights_that_no_pod_could_hold(smol):
     before = smol.ask()
     smol.apply(shards=[group("tiny", "500Mi", count=3)], cache={"tokens": 2048})

@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.links import Survey
+from layerline.plan import shards_in
 from layerline.rpc import CoordinatorClient, ShardClient
 from layerline.sources.status import SourceStatus
 from layerline.spec import GROUP, KIND, VERSION
 from layerline.states import CoordinatorState
-from layerline_operator import connections, coordinators, reconciler, sources
+from layerline_operator import connections, coordinators, reconciler, sources, trial
 from layerline_operator.cluster import CLUSTER_LABEL, ROLE_LABEL, Cluster
 from layerline_operator.fleet import Fleet
 from layerline_operator.pod_parts import Images
@@ -127,7 +128,21 @@ class Peer:
         self._change(routing=routing)
 
     async def apply(self, directive):
-        self._change(phase="Serving", directive=directive, plan=directive.plan)
+        directive = directive.upgrade.directive if directive.upgrade else directive
+        whole = all(("Pod", stage.shard) in self._world.objects for stage in shards_in(directive.plan.stages))
+        self._change(phase="Serving" if whole else "Interrupted", directive=directive, plan=directive.plan)
+
+    async def hand_over(self, successor):
+        self._change(phase="HandedOver")
+
+    async def check(self, check):
+        pass
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self.close()
 
     def _change(self, **fields):
         states = self._world.coordinators
@@ -147,7 +162,11 @@ async def until(check):
 @asynccontextmanager
 async def operated(world, monkeypatch):
     """Runs the world's operator, with no pause between its passes."""
-    for module, client in ((connections, ShardClient), (coordinators, CoordinatorClient)):
+    for module, client in (
+        (connections, ShardClient),
+        (coordinators, CoordinatorClient),
+        (trial, CoordinatorClient),
+    ):
         monkeypatch.setattr(module, client.__name__, lambda address: Peer(world, address))
     monkeypatch.setattr(sources, "ask_source", world.ask_source)
     for name, value in (("_PAUSE_SECONDS", {}), ("_RESTING_SECONDS", 0.005), ("_LEAST_PAUSE_SECONDS", 0)):

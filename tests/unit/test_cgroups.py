@@ -47,6 +47,19 @@ def test_v1_where_the_container_sees_its_own_cgroup_as_the_root(tmp_path):
     assert (found.memory().limit, found.memory().used, found.cpu().cores) == (600 * MIB, 150 * MIB + 7, 2)
 
 
+def test_a_request_counts_as_a_limit_on_the_containers_own_cgroup(tmp_path):
+    files = {
+        "pod/memory.max": 900 * MIB,
+        "pod/memory.stat": f"anon {300 * MIB}",
+        "pod/own/memory.max": "max",
+        "pod/own/memory.stat": f"anon {100 * MIB}",
+    }
+    found = cgroups(tmp_path, "0::/pod/own", files)
+    own, outer = found.memory(request=400 * MIB), found.memory(request=800 * MIB)
+    assert (own.folder.name, own.limit, own.used) == ("own", 400 * MIB, 100 * MIB)
+    assert (outer.folder.name, outer.limit) == ("pod", 900 * MIB)
+
+
 def test_no_limits(tmp_path):
     files = {"memory.max": "max", "cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}
     found = cgroups(tmp_path, "1:cpu:/\n0::/", files)
