@@ -21,7 +21,7 @@ from layerline_cli.flags import LimitFlags
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+):(\d{1,5})")
 _LOOPBACK = re.compile(r"localhost:|127\.[\d.]+:|\[::1\]", re.IGNORECASE)
-_PLAIN_WORDS = {"extra_forbidden": "unknown key", "missing": "missing key"}
+_PLAIN_WORDS = {"extra_forbidden": "unknown key", "missing": "missing key", "string_too_short": "it is empty"}
 
 
 class _Table(BaseModel):
@@ -71,7 +71,7 @@ class _Timeouts(_Table):
 
 class _ClusterFile(_Table):
     model_path: str | None = None
-    tls_dir: Path | None = None
+    tls_dir: str | None = Field(None, min_length=1)
     spares: int = Field(0, ge=0)
     shards: list[_Shard] = Field(min_length=1, max_length=MAX_SHARDS)
     timeouts: _Timeouts = _Timeouts()
@@ -152,7 +152,7 @@ def read_setup(
         spares=spares,
         patience=Patience(**cluster.timeouts.model_dump(exclude={"connect_seconds"})),
         connect_seconds=cluster.timeouts.connect_seconds,
-        tls_dir=cluster.tls_dir and file.parent / os.path.expanduser(cluster.tls_dir),  # noqa: PTH111
+        tls_dir=file.parent / os.path.expanduser(cluster.tls_dir) if cluster.tls_dir else None,  # noqa: PTH111
     )
 
 
