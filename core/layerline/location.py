@@ -11,6 +11,8 @@ NumaPolicy = Literal["off", "interleave", "local"]
 MAX_RANKS = 16
 # Starts the URL of our own source under mutual TLS. No user's URI and no redirect can have this scheme.
 SOURCE_SCHEME = "mtls://"
+# How a conversion's ETag starts. Its digest follows, since its revision names only what it was made from.
+CONVERSION_VALIDATOR = '"converted-'
 _DRAFT_MARK = "+draft:"
 
 

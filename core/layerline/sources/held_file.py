@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import threading
 import weakref
@@ -47,6 +48,25 @@ class OpenFile:
                     SOURCE_UNAVAILABLE, f"cannot read {self.path}: {error.strerror}"
                 ) from None
 
+    def read_stamp(self) -> str:
+        """Changes whenever the file is written to."""
+        info = os.fstat(self.file.fileno())
+        # ctime too, because `cp -p` and rsync put mtime back.
+        return f"{info.st_dev}-{info.st_ino}-{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}"
+
+
+def noted_digests(file: OpenFile) -> set[str]:
+    """Every digest that was ever noted for a file of this inode and size."""
+    notes = cache_folder("digests").glob(f"{file.read_stamp().rsplit('-', 2)[0]}-*")
+    return set(filter(None, map(_read_note, notes)))
+
+
+def _read_note(note: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        if re.fullmatch(rb"sha256:[0-9a-f]{64}\n", text := note.read_bytes()):
+            return text.decode().strip()
+    return None
+
 
 def open_parts(path: Path) -> list[OpenFile]:
     return [OpenFile(path.parent / name) for name in part_names(path.name)]
@@ -62,7 +82,7 @@ class HeldFile(OpenFile):
     def __init__(self, path: Path, progress: OnProgress) -> None:
         super().__init__(path)
         self._lock = threading.Lock()
-        self._stamp = self._read_stamp()
+        self._stamp = self.read_stamp()
         self._refused_stamp: str | None = None
         self.digest = self._digest(progress)
 
@@ -73,7 +93,7 @@ class HeldFile(OpenFile):
 
     def check(self) -> None:
         with self._lock:
-            stamp = self._read_stamp()
+            stamp = self.read_stamp()
             # Losing its name changes only a file's ctime, and then nobody can open it to write.
             unnamed = os.fstat(self.file.fileno()).st_nlink == 0
             if stamp == self._stamp or (
@@ -85,23 +105,17 @@ class HeldFile(OpenFile):
                 raise _overwritten(self.path, self.digest)
             self._stamp = stamp
 
-    def _read_stamp(self) -> str:
-        info = os.fstat(self.file.fileno())
-        # ctime too, because `cp -p` and rsync put mtime back.
-        return f"{info.st_dev}-{info.st_ino}-{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}"
-
     def _digest(self, progress: OnProgress) -> str:
-        stamp = self._read_stamp()
+        stamp = self.read_stamp()
         note = cache_folder("digests") / stamp
-        with contextlib.suppress(OSError):
-            if (known := note.read_text()).endswith("\n"):
-                return known.strip()
+        if known := _read_note(note):
+            return known
         sha, done = hashlib.sha256(), 0
         for chunk in super().read(0, os.fstat(self.file.fileno()).st_size):
             sha.update(chunk)
             done += len(chunk)
             progress("Hashing", done, self.size)
-        if self._read_stamp() != stamp:
+        if self.read_stamp() != stamp:
             raise LayerlineError("ModelChanged", f"{self.path} is still being written")
         digest = f"sha256:{sha.hexdigest()}"
         with contextlib.suppress(OSError):  # the note only saves time

@@ -53,7 +53,7 @@ def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -
             raise LayerlineError(SOURCE_UNAVAILABLE, f"the hub named no commit for {model.repository}")
         file = _choose_file(model, list(files))
         if file is None:
-            return converted(model, commit, list(files), progress, api, options)
+            return converted(model, commit, list(files), progress, api, options, lambda: _explained(model))
     names = choose_parts(file, files, model.repository)
 
     def opened(access: Access) -> list[RemoteFile]:

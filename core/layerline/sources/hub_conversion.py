@@ -1,9 +1,12 @@
 """Makes a GGUF of a hub repository that has only safetensors."""
 
+import contextlib
+import hashlib
 import io
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,9 @@ from tqdm import tqdm
 
 from layerline.convert.conversion import CONVERTER_VERSION, QUANTIZATIONS, check_convertible, convert
 from layerline.errors import LayerlineError
+from layerline.location import CONVERSION_VALIDATOR
 from layerline.sources.cache import cache_folder, require_space
+from layerline.sources.cached_file import CachedFile, forget, keep, open_cached
 from layerline.sources.found import Found
 from layerline.sources.held_file import OpenFile
 from layerline.sources.options import SourceOptions
@@ -40,7 +45,9 @@ def converted(
     progress: OnProgress,
     api: hf.HfApi,
     options: SourceOptions,
+    explained: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> Found:
+    """`explained` turns the hub library's errors into ours, for a repair that comes after this call."""
     quantization = (model.quantization or _DEFAULT_QUANTIZATION).upper()
     if quantization not in QUANTIZATIONS:
         raise LayerlineError(
@@ -51,15 +58,53 @@ def converted(
     content = f"{commit}/{quantization}.v{CONVERTER_VERSION}"
     target = cache_folder("models") / model.repository / f"{content}.gguf"
 
-    def result() -> Found:
-        made = OpenFile(target)
-        kept = (hf.try_to_load_from_cache(model.repository, file, revision=commit) for file in files)
-        inputs = sum(Path(path).stat().st_size for path in kept if isinstance(path, str))
-        return Found([made], content, disk_bytes=made.size + inputs)
+    def inputs() -> dict[str, Path]:
+        kept = {file: hf.try_to_load_from_cache(model.repository, file, revision=commit) for file in files}
+        return {file: Path(path) for file, path in kept.items() if isinstance(path, str)}
 
-    if target.exists():
-        return result()
+    def reopen() -> CachedFile:
+        with explained():
+            return opened(lambda *_: None)
 
+    def opened(progress: OnProgress) -> CachedFile:
+        needed = {"config.json", *filter(_WEIGHT_FILES.fullmatch, files)}
+        is_cheap = needed <= inputs().keys() and os.access(target.parent, os.W_OK)
+        # First with no lock, which a read-only cache would not give.
+        if file := open_cached(target, progress, reopen, can_remake_cheaply=is_cheap):
+            return file
+        before = _identity(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_suffix(".lock")):
+            if _identity(target) != before and (file := open_cached(target, progress, reopen)):
+                return file  # Another process has made it meanwhile.
+            for abandoned in target.parent.glob(f"{target.name}.*.partial"):
+                abandoned.unlink()
+            forget(target)
+            _make(target, quantization, model, commit, files, progress, api, options)
+            return keep(target, progress, reopen)
+
+    made = opened(progress)
+    made.validator = f'{CONVERSION_VALIDATOR}{made.digest}"'
+    return Found([made], content, disk_bytes=made.size + sum(p.stat().st_size for p in inputs().values()))
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(FileNotFoundError):
+        info = path.stat()
+        return info.st_ino, info.st_ctime_ns
+    return None
+
+
+def _make(
+    target: Path,
+    quantization: str,
+    model: HubModel,
+    commit: str,
+    files: Sequence[str],
+    progress: OnProgress,
+    api: hf.HfApi,
+    options: SourceOptions,
+) -> None:
     class Meter(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(
@@ -75,6 +120,10 @@ def converted(
         )
         return [fetch(model.repository, file, **extra) for file in filter(pattern.fullmatch, files)]
 
+    for file in files:
+        kept = hf.try_to_load_from_cache(model.repository, file, revision=commit)
+        if isinstance(kept, str) and (_SMALL_FILES.fullmatch(file) or _WEIGHT_FILES.fullmatch(file)):
+            _drop_if_damaged(Path(kept), progress)
     if "config.json" not in files:
         raise LayerlineError("InvalidModel", f"{model.repository} has safetensors but no config.json")
     folder = Path(download(_SMALL_FILES)[0]).parent
@@ -84,16 +133,24 @@ def converted(
         folder: sum(file.file_size for file in weights if file.will_download),
         target.parent: _converted_size(folder, sum(file.file_size for file in weights), quantization),
     }
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_suffix(".lock")):
-        for abandoned in target.parent.glob(f"{target.name}.*.partial"):
-            abandoned.unlink()
-        if not target.exists():
-            require_space(needs, options, "downloading and converting the model")
-            download(_WEIGHT_FILES)
-            report = partial(progress, "Converting")
-            convert(folder, target, quantization, name=model_name(model), progress=report)
-    return result()
+    require_space(needs, options, "downloading and converting the model")
+    download(_WEIGHT_FILES)
+    convert(folder, target, quantization, name=model_name(model), progress=partial(progress, "Converting"))
+
+
+def _drop_if_damaged(link: Path, progress: OnProgress) -> None:
+    """The hub's library never checks its cache, but names each file there by its SHA-256 or by Git's hash."""
+    name = link.readlink().name if link.is_symlink() else ""
+    if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", name):
+        return
+    file, done = OpenFile(link), 0
+    hashed = hashlib.sha256() if len(name) == 64 else hashlib.sha1(b"blob %d\0" % file.size)
+    for chunk in file.read(0, file.size):
+        hashed.update(chunk)
+        progress("Hashing", done := done + len(chunk), file.size)
+    if hashed.hexdigest() != name:
+        link.resolve().unlink()
+        link.unlink()
 
 
 def _converted_size(folder: Path, stored_bytes: int, quantization: str) -> int:

@@ -90,8 +90,8 @@ def hold(found: Found, progress: OnProgress, options: SourceOptions) -> tuple[li
     """The files on our own disk, and their digest, which is checked."""
     remote = [file for file in found.files if isinstance(file, RemoteFile)]
     copies = download(remote, progress, options) if remote else []
-    paths = copies or [file.path for file in found.files if isinstance(file, OpenFile)]
-    files = [HeldFile(path, progress) for path in paths]
+    local = [file for file in found.files if isinstance(file, OpenFile)]
+    files = [*copies, *(f if isinstance(f, HeldFile) else HeldFile(f.path, progress) for f in local)]
     digest = joint_digest([file.digest for file in files])
     try:
         check_digest(digest, options.digest or found.stated_digest)

@@ -9,7 +9,7 @@ from functools import cached_property
 import xxhash
 
 from layerline.gguf_header import TensorInfo
-from layerline.location import ModelLocation
+from layerline.location import CONVERSION_VALIDATOR, ModelLocation
 
 BLOCK_BYTES = 256 << 10
 CHECKSUM_BYTES = 8
@@ -23,7 +23,9 @@ class DamagedError(Exception):
 
 
 def folder_of(location: ModelLocation) -> str:
-    return xxhash.xxh3_128_hexdigest(f"{location.size} {location.weights}".encode())
+    """A conversion's depends on its digest, so that a damaged copy's tensors never pass for sound ones."""
+    digests = [part.validator for part in location.parts if part.validator.startswith(CONVERSION_VALIDATOR)]
+    return xxhash.xxh3_128_hexdigest(" ".join([str(location.size), location.weights, *digests]).encode())
 
 
 def checksum(data: bytes | memoryview, place: str) -> bytes:

@@ -315,7 +315,7 @@ def test_a_download_that_saw_a_change_is_not_continued(web, whole):
     with pytest.raises(LayerlineError, match="has changed"):
         download([file], lambda *_: None, SourceOptions())
     web.intercept = lambda h: h.answer(200, whole, ETag='"old"')
-    assert download([file], lambda *_: None, SourceOptions())[0].read_bytes() == whole
+    assert download([file], lambda *_: None, SourceOptions())[0].path.read_bytes() == whole
 
 
 @pytest.mark.parametrize("encoding", ["", "Identity", "aws-chunked"])
