@@ -1,14 +1,25 @@
 """What every request passes first: the origins that browsers may call from, and the limit on load."""
 
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from itertools import islice
+
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.api.errors import error_response
+from layerline_coordinator.api.keys import client_of
 from layerline_coordinator.api.traced import answer_traced
 from layerline_coordinator.coordinator import Coordinator
 
+IS_CROWDED = "layerline.is_crowded"  # a function in the scope's state, which the HTTP server puts there
 _SHARE = "layerline.share"
+# A body that falls this far behind this pace keeps its place only while no other request needs it.
+_UPLOAD_GRACE_SECONDS = 10.0
+_SLOWEST_UPLOAD_BYTES_PER_SECOND = 16 << 10
 
 
 class Origins(CORSMiddleware):
@@ -30,19 +41,87 @@ class Origins(CORSMiddleware):
         return not {origin, "*"}.isdisjoint(self._coordinator.settings.cors_origins)
 
 
+class _Load:
+    """What the requests that are past the gate hold between them."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.uploads: set[_Upload] = set()
+        self._coordinator = coordinator
+        self._answers_by_client = Counter[str]()
+
+    def add(self, client: str, more: int) -> None:
+        """Takes the places of stalled uploads if it must. Raises `Overloaded` if there are too few."""
+        traffic, limit = self._coordinator.traffic, self._coordinator.settings.concurrent_requests
+        by_client = self._answers_by_client
+        fair_share = max(1, limit // (len(by_client) + (client not in by_client)))
+        # Other keys cannot shut out one that is within its share. Twice the limit bounds the memory.
+        most = 2 * limit if by_client[client] + more <= fair_share else limit
+        if more > 0 and (lacking := traffic.answers + more - most) > 0:
+            stalled = list(islice((upload for upload in self.uploads if upload.is_stalled), lacking))
+            if len(stalled) < lacking:
+                raise LayerlineError(
+                    "Overloaded", f"the limit of {limit:,} requests at once has been reached"
+                )
+            for upload in stalled:
+                upload.give_way()
+        traffic.answers += more
+        by_client[client] += more
+        if not by_client[client]:
+            del by_client[client]
+
+
 class _Share:
     """One request's part of the load."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    def __init__(self, load: _Load, client: str) -> None:
+        self._load = load
+        self._client = client
         self._answers = 0
 
     def resize(self, answers: int) -> None:
-        traffic, limit = self._coordinator.traffic, self._coordinator.settings.concurrent_requests
-        more = answers - self._answers
-        if more > 0 and traffic.answers + more > limit:
-            raise LayerlineError("Overloaded", f"the limit of {limit:,} requests at once has been reached")
-        traffic.answers, self._answers = traffic.answers + more, answers
+        self._load.add(self._client, answers - self._answers)
+        self._answers = answers
+
+
+class _Upload:
+    """A request's body on its way in. It is in `uploads` for as long as we wait for the client."""
+
+    def __init__(self, receive: Receive, share: _Share, uploads: "set[_Upload]") -> None:
+        self._receive = receive
+        self._share = share
+        self._uploads = uploads
+        self._due = time.monotonic() + _UPLOAD_GRACE_SECONDS
+        self._is_whole = False
+        self._timeout = asyncio.timeout(None)
+
+    @property
+    def is_stalled(self) -> bool:
+        return time.monotonic() > self._due
+
+    def give_way(self) -> None:
+        """Frees its place at once, and ends the request with a 408."""
+        self._uploads.remove(self)
+        self._share.resize(0)
+        self._timeout.reschedule(0)
+
+    async def receive(self) -> Message:
+        if self._is_whole:
+            return await self._receive()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as self._timeout:
+                self._uploads.add(self)
+                try:
+                    message = await self._receive()
+                finally:
+                    has_given_way = self not in self._uploads
+                    self._uploads.discard(self)
+        if has_given_way:
+            raise LayerlineError(
+                "BodyTimeout", "the body came too slowly, and another request took its place"
+            )
+        self._is_whole = not message.get("more_body")
+        self._due += len(message.get("body", b"")) / _SLOWEST_UPLOAD_BYTES_PER_SECOND
+        return message
 
 
 class Gate:
@@ -51,23 +130,30 @@ class Gate:
     def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
         self._app = app
         self._coordinator = coordinator
+        self._load = _Load(coordinator)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Here, past the keys, so that a stranger cannot fill the collector, and yet a refusal for load shows.
-        if (tracing := self._coordinator.tracing) and scope.get("method") == "POST":
+        if scope.get("method") != "POST":
+            await self._app(scope, receive, send)
+        elif tracing := self._coordinator.tracing:
             await answer_traced(tracing, self._admit, scope, receive, send)
         else:
             await self._admit(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        share = scope[_SHARE] = _Share(self._coordinator)
+        share = scope[_SHARE] = _Share(self._load, client_of(scope))
         try:
-            share.resize(int(scope.get("method") == "POST"))
+            if (is_crowded := scope.get("state", {}).get(IS_CROWDED)) and is_crowded():
+                raise LayerlineError(
+                    "Overloaded", "the server has as many requests as its limit on open files allows"
+                )
+            share.resize(1)
         except LayerlineError as error:
             await error_response(error, scope["path"])(scope, receive, send)
             return
         try:
-            await self._app(scope, receive, send)
+            await self._app(scope, _Upload(receive, share, self._load.uploads).receive, send)
         finally:
             share.resize(0)
 

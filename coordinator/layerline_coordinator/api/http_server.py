@@ -11,6 +11,8 @@ from layerline.channels import join_address
 from layerline.errors import LayerlineError
 from layerline_coordinator.api.app import create_app
 from layerline_coordinator.api.bodies import PATIENCE_SECONDS
+from layerline_coordinator.api.connections import Acceptor, Connection, raise_descriptor_limit
+from layerline_coordinator.api.gate import IS_CROWDED
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.tracing.setup import tracing_from_environment
@@ -32,6 +34,7 @@ def bind(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit it. A client that stops reading would otherwise keep its place at the gate for good.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * PATIENCE_SECONDS))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
@@ -43,6 +46,7 @@ async def serving_http(
     config = uvicorn.Config(
         create_app(coordinator, keys),
         lifespan="off",
+        ws="none",
         access_log=False,
         log_config=None,
         log_level="warning",
@@ -51,11 +55,19 @@ async def serving_http(
         timeout_graceful_shutdown=2,
     )
     server = _Server(config)
-    running = asyncio.create_task(server.serve([listener]))
+
+    def connect(acceptor: Acceptor) -> Connection:
+        state = {IS_CROWDED: lambda: acceptor.is_crowded}
+        return Connection(acceptor, config=config, server_state=server.server_state, app_state=state)
+
+    # uvicorn gets no socket, since it would accept connections until the process had no descriptor left.
+    running = asyncio.create_task(server.serve([]))
+    acceptor = Acceptor(listener, raise_descriptor_limit(), connect)
     try:
         yield
     finally:
         await coordinator.close()  # so that open streams end with an error that says why
+        acceptor.close()
         server.should_exit = True
         await running
         if tracing:
