@@ -12,6 +12,7 @@ import typer
 from pydantic.alias_generators import to_camel, to_snake
 
 from layerline.api_settings import (
+    HOST_PATTERN,
     MAX_PAYLOAD_BYTES,
     MAX_TOKENIZER_WORKERS,
     ORIGIN_PATTERN,
@@ -247,6 +248,10 @@ class ApiFlags:
     cors_origins: Annotated[
         list[str] | None, flag("cors-origin", "A site whose pages may call the API, or *. Repeatable.")
     ] = None
+    allowed_hosts: Annotated[
+        list[str] | None,
+        flag("allowed-host", "A name under which a reverse proxy offers a keyless API. Repeatable."),
+    ] = None
     structured_output: Annotated[
         bool, flag("structured-output", "Accept schemas, grammars and forced tool calls.", negatable=True)
     ] = True
@@ -258,6 +263,13 @@ class ApiFlags:
                 raise LayerlineError(
                     "InvalidSpec",
                     f"--cors-origin {origin!r} is not like https://example.com, in lower case with no path",
+                )
+        for host in self.allowed_hosts or ():
+            if not re.fullmatch(HOST_PATTERN, host):
+                raise LayerlineError(
+                    "InvalidSpec",
+                    f"--allowed-host {host!r} is not like llm.example.com or *.example.com, "
+                    "in lower case with no scheme or port",
                 )
         numbers = given | {"total_tokens": limits.context, "step_tokens": limits.step_tokens}
         if broken := broken_ordering({to_camel(f"max_{name}"): value for name, value in numbers.items()}):

@@ -62,7 +62,7 @@ class _Ports:
 
 class LocalCluster:
     def __init__(self, setup: Setup, model: ModelLocation, children: Children) -> None:
-        self.coordinator = Coordinator()
+        self.coordinator = Coordinator(settings=setup.api)
         self._setup = setup
         self._children = children
         self._loop = ControlLoop(_Ports(self.coordinator))
@@ -119,7 +119,13 @@ class LocalCluster:
         return self._setup.remote + self._children.members()
 
     async def _tick(self) -> Report:
-        report = await self._loop.tick(self._goal.model_copy(update={"members": self._members()}))
+        members = self._members()
+        report = await self._loop.tick(self._goal.model_copy(update={"members": members}))
+        # A child that is being started again has no address yet, and a device's process is no member.
+        addresses = {member.name: member.address or "" for member in members}
+        self.coordinator.failed_shards = {
+            name: addresses.get(name, "") for name, health in report.health.items() if health == "Failed"
+        }
         names: dict[str, str] = {}
         for name, state in report.shards.items():
             if self._setup.tls_dir and not state.source_tls:

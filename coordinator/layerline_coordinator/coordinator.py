@@ -33,7 +33,13 @@ _KEEP_OPENED_SECONDS = 60.0
 
 
 class Coordinator:
-    def __init__(self, on_directive: Callable[[Directive], None] = lambda _: None) -> None:
+    def __init__(
+        self, on_directive: Callable[[Directive], None] = lambda _: None, settings: ApiSettings | None = None
+    ) -> None:
+        """`settings` hold until a directive brings its own."""
+        self._first_settings = settings or ApiSettings()
+        # Addresses by name. Local mode sets them, since no plan names a shard that has failed.
+        self.failed_shards: dict[str, str] = {}
         self.traffic = Traffic()
         self.tracing: Tracing | None = None
         self._lineup = Lineup(self._open, GrpcShardLink, run_check, on_directive)
@@ -55,7 +61,7 @@ class Coordinator:
 
     @property
     def settings(self) -> ApiSettings:
-        return self.served.settings if self.served else ApiSettings()
+        return self.served.settings if self.served else self._first_settings
 
     @property
     def successor(self) -> str | None:

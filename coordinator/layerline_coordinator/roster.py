@@ -15,8 +15,10 @@ _ABSENT_SECONDS = 0.2
 @dataclass
 class Peer:
     name: str
+    address: str
     link: ShardLink
     state: ShardState | None = None  # None while it does not answer
+    has_answered: bool = False
     questions: int = 0
     settled: int = 0  # the latest question to be answered or given up on
     heartbeat: "asyncio.Task[None]" = field(init=False)
@@ -29,6 +31,9 @@ class Roster:
         self, caller: Caller, connect: Callable[[str], ShardLink], on_change: Callable[[Peer, bool], None]
     ) -> None:
         self.detection_seconds = 5.0
+        # Addresses by name, of shards that fell silent with layers and unannounced, oldest first. One stays
+        # here, whatever the plans say, until it answers again or a new shard comes in its place.
+        self.lost: dict[str, str] = {}
         self._caller = caller
         self._connect = connect
         self._on_change = on_change
@@ -64,8 +69,10 @@ class Roster:
     async def follow(self, assignments: Iterable[Assignment]) -> None:
         wanted = dict.fromkeys((shard.shard, shard.address) for shard in shards_in(assignments))
         for name, address in [key for key in wanted if key not in self._peers]:
-            peer = self._peers[name, address] = Peer(name, self._connect(address))
+            peer = self._peers[name, address] = Peer(name, address, self._connect(address))
             peer.heartbeat = asyncio.create_task(self._beat(peer))
+        if not wanted:
+            self.lost.clear()
         dropped = [self._peers.pop(key) for key in list(self._peers) if key not in wanted]
         for peer in dropped:
             peer.heartbeat.cancel()
@@ -102,4 +109,15 @@ class Roster:
             return  # a later question has had its answer
         before, peer.state, peer.settled = peer.state, state, question
         if (before and before.incarnation) != (state and state.incarnation):
+            self._keep_track_of_losses(peer, before)
             self._on_change(peer, before is not None)
+
+    def _keep_track_of_losses(self, peer: Peer, before: ShardState | None) -> None:
+        if peer.state:
+            if peer.name in self.lost:
+                del self.lost[peer.name]
+            elif self.lost and not peer.has_answered:  # A replacement pod has another name.
+                del self.lost[next(iter(self.lost))]
+            peer.has_answered = True
+        elif before and before.holdings and not before.stopping:
+            self.lost[peer.name] = peer.address

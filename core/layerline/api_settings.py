@@ -9,6 +9,8 @@ MAX_PAYLOAD_BYTES = 64 << 20
 MAX_TOKENIZER_WORKERS = 64
 # As a browser sends it: in lower case, and with no path.
 ORIGIN_PATTERN = r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9:._\[\]-]+)$"
+# A name with no scheme or port, `*.` and a domain for all the names below that, or `*` for any.
+HOST_PATTERN = r"^(\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*)$"
 
 
 class ApiSettings(Record):
@@ -20,6 +22,7 @@ class ApiSettings(Record):
     payload_bytes: int = 4 << 20
     tokenizer_workers: int = 1
     cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
     structured_output: bool = True
 
 

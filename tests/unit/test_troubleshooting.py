@@ -17,8 +17,8 @@ PLACES = {"LayerlineError": 0, "Notice": 0, "__init__": 0, "_trouble": 1, "_fail
 COMPUTED = {*get_args(Activity), *(f"Shard{health}" for health in get_args(Health))}
 NOT_IN_A_STATUS = {
     "clients get": "BodyTimeout BodyTooLarge ContextShrank DrainLimit GrammarFailed InvalidRequest "
-    "InvalidState MethodNotAllowed ModelReplaced NoSpace NotFinite NotFound Overloaded PromptTooLong "
-    "StepFailed Unauthorized Unavailable WrongModel",
+    "Forbidden InvalidState MethodNotAllowed ModelReplaced NoSpace NotFinite NotFound Overloaded "
+    "PromptTooLong StepFailed Unauthorized Unavailable WrongModel",
     "end a command": "CannotListen InvalidTracing NoCluster",
     "pass on only their message": "CoordinatorLost Stopping Switching Withdrawn",
 }

@@ -1,7 +1,6 @@
 """The application: both APIs, and the routes that describe the server."""
 
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
@@ -9,7 +8,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
 from layerline.errors import LayerlineError
-from layerline.plan import PAGE_TOKENS
+from layerline_coordinator.api.cluster_view import describe_cluster
+from layerline_coordinator.api.cross_site import CrossSiteGuard
 from layerline_coordinator.api.description import described
 from layerline_coordinator.api.errors import error_response
 from layerline_coordinator.api.forwarding import Forwarding
@@ -24,11 +24,13 @@ from layerline_coordinator.metrics.exposition import Exposition
 
 
 def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
+    keys = keys or Keys()
     app = FastAPI(title="layerline", version=version("layerline"), openapi_url=None)
     # From the inside out.
     app.add_middleware(Forwarding, coordinator)
     app.add_middleware(Gate, coordinator)
-    app.add_middleware(Guard, keys or Keys())
+    app.add_middleware(Guard, keys)
+    app.add_middleware(CrossSiteGuard, coordinator, keys)
     app.add_middleware(Origins, coordinator)
     app.include_router(openai_routes(coordinator))
     app.include_router(tgi_routes(coordinator))
@@ -56,7 +58,7 @@ def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
 
     @app.get("/v1/cluster")
     async def cluster() -> Response:
-        return JSONResponse(_describe_cluster(coordinator))
+        return JSONResponse(describe_cluster(coordinator))
 
     @app.get("/health")
     @app.get("/ping")
@@ -69,36 +71,3 @@ def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
         return JSONResponse({"status": "ok"})
 
     return app
-
-
-def _describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
-    served = coordinator.served
-    state = served.supervisor.describe() if served and not coordinator.successor else coordinator.describe()
-    upgrade = coordinator.describe().upgrade
-    summary = state.model_dump(include={"phase", "epoch", "problem", "counters"})
-    summary["upgrade"] = upgrade and upgrade.model_dump(include={"step", "problem"})
-    if served is None:
-        return summary | {"model": None, "shards": []}
-    supervisor, engine = served.supervisor, served.engine
-    plan, pages = state.plan or supervisor.directive.plan, engine.scheduler.pages
-    shards = []
-    for index, assignment in enumerate(plan.assignments):
-        timing = None
-        if timed := state.timings.get(assignment.shard):
-            work = {"steps": engine.stage_steps[index], "busy_seconds": engine.stage_seconds[index]}
-            timing = timed.model_dump() | work
-        for rank, shard in enumerate(assignment.ranks):
-            seen = supervisor.roster.state_of(shard)
-            shards.append(
-                {"name": shard.shard, "rank": rank}
-                | shard.model_dump(include={"address", "layers", "threads", "memory"})
-                | {"timing": timing, "state": seen and seen.model_dump()}
-            )
-    return summary | {
-        "model": {"name": served.model.name, "revision": served.model.revision},
-        "context": served.context,
-        "cache_tokens": pages.size * PAGE_TOKENS,
-        "free_cache_tokens": pages.free * PAGE_TOKENS,
-        "requests": len(coordinator.tickets),
-        "shards": shards,
-    }

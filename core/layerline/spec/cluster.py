@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from layerline.api_settings import ORIGIN_PATTERN, ApiSettings
+from layerline.api_settings import HOST_PATTERN, ORIGIN_PATTERN, ApiSettings
 from layerline.control.goal import Rebalancing
 from layerline.errors import LayerlineError
 from layerline.location import MAX_RANKS, ModelOptions
@@ -121,6 +121,12 @@ class Service(Section):
     )
     """The web pages that may call the API from a browser, such as https://app.example.com, or * for all.
     Defaults to none."""
+    allowed_hosts: list[Annotated[str, Field(max_length=253, pattern=HOST_PATTERN)]] = Field(
+        [], max_length=64
+    )
+    """The public names of an API that has no keys, such as llm.example.com or *.example.com. They are needed
+    only behind a proxy that rewrites Host, or a sidecar that delivers on the pod's loopback. Defaults to
+    none."""
 
 
 class Observability(Section):
@@ -246,6 +252,7 @@ class InferenceClusterSpec(Section):
         given = {name.removeprefix("max_"): value for name, value in self.limits}
         given |= {
             "cors_origins": self.service.cors_origins,
+            "allowed_hosts": self.service.allowed_hosts,
             "structured_output": self.runtime.structured_output,
         }
         return ApiSettings(
