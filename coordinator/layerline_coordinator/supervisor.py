@@ -10,6 +10,7 @@ from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, TRANSIENT, Lay
 from layerline.plan import Assignment, Directive, Plan, ranks_of, shards_in, team_of
 from layerline.states import Caller, CoordinatorState, Counters, RowsOrder, StageOrder
 from layerline_coordinator.authority import Authority
+from layerline_coordinator.drain import drain_while_serving
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.links import ShardLink
 from layerline_coordinator.metrics.events import MOVES, RECOVERIES
@@ -288,7 +289,7 @@ class Supervisor:
     async def _vacate(self, leaving: Collection[Assignment], why: Problem) -> None:
         """Lets the running requests finish, and then lets the shards go."""
         if self.engine.serving:
-            await self.engine.until(lambda: self.engine.drained)
+            await drain_while_serving(self.engine)
         self._ring.close(why)
         for shard in shards_in(leaving):
             if (state := self.roster.state_of(shard)) and state.phase != "Standby":
