@@ -538,6 +538,16 @@ spec:
                       type: string
                     maxItems: 64
                     type: array
+                  allowedHosts:
+                    description: The public names of an API that has no keys, such as llm.example.com or *.example.com.
+                      They are needed only behind a proxy that rewrites Host, or a sidecar that delivers on the
+                      pod's loopback. Defaults to none.
+                    items:
+                      maxLength: 253
+                      pattern: ^(\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*)$
+                      type: string
+                    maxItems: 64
+                    type: array
                 type: object
                 description: The Service, which is named after the resource and listens on port 8080.
               limits:
