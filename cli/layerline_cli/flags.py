@@ -248,13 +248,13 @@ class ApiFlags:
     cors_origins: Annotated[
         list[str] | None, flag("cors-origin", "A site whose pages may call the API, or *. Repeatable.")
     ] = None
+    structured_output: Annotated[
+        bool, flag("structured-output", "Accept schemas, grammars and forced tool calls.", negatable=True)
+    ] = True
     allowed_hosts: Annotated[
         list[str] | None,
         flag("allowed-host", "A name under which a reverse proxy offers a keyless API. Repeatable."),
     ] = None
-    structured_output: Annotated[
-        bool, flag("structured-output", "Accept schemas, grammars and forced tool calls.", negatable=True)
-    ] = True
 
     def chosen(self, limits: LimitFlags) -> ApiSettings:
         given = {name: value for name, value in asdict(self).items() if value is not None}
