@@ -29,6 +29,9 @@ class PageTable:
     def cached(self) -> Collection[int]:
         return self._cached.keys()
 
+    def users_of(self, page: int) -> int:
+        return self._users[page]
+
     def take(self, count: int) -> list[int]:
         while len(self._blank) < count:
             self._unname(next(iter(self._cached)))
@@ -54,7 +57,8 @@ class PageTable:
                     self._make_blank(page)
 
     def name(self, page: int, name: bytes) -> None:
-        if self._named.setdefault(name, page) == page:
+        """A page keeps its first name, and a name its first page."""
+        if page not in self._names and self._named.setdefault(name, page) == page:
             self._names[page] = name
 
     def find(self, name: bytes) -> int | None:
@@ -64,14 +68,8 @@ class PageTable:
         self._tails.setdefault(before, {})[name], self._before[name] = tokens, before
 
     def tails_after(self, before: bytes) -> list[tuple[int, list[int]]]:
-        """The pages that nobody uses, and their tokens."""
-        tails = ((self._named[name], tokens) for name, tokens in self._tails.get(before, {}).items())
-        return [(page, tokens) for page, tokens in tails if page in self._cached]
-
-    def claim(self, page: int) -> None:
-        """A cached page, to write to."""
-        self.share([page])
-        self._unname(page)
+        """Returns the last pages of imported states that follow the page of that name, and their tokens."""
+        return [(self._named[name], tokens) for name, tokens in self._tails.get(before, {}).items()]
 
     def forget_names(self) -> None:
         for page in list(self._names):

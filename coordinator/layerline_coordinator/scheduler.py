@@ -5,11 +5,13 @@ Every stage runs steps in the order sent, so a page may be given away while an e
 
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping
+from itertools import groupby
 
 from layerline.errors import LayerlineError
 from layerline.plan import MAX_STEP_SPANS, Shortcuts, Sizing, pages_for
 from layerline.proto.layerline_pb2 import Sample, Span, Step, StepResult
 from layerline_coordinator import prefixes
+from layerline_coordinator.fair_share import PromptTurns, interleave
 from layerline_coordinator.flight import Flight
 from layerline_coordinator.guesser import Guess
 from layerline_coordinator.pace import Pace
@@ -40,6 +42,7 @@ class Scheduler:
         self._pace = Pace(1)
         self._speculation = Speculation(has_draft=has_draft)
         self._rebuilding = Rebuilding()
+        self._prompt_turns = PromptTurns()
         self._flights: dict[int, Flight] = {}
         self._moves: dict[int, int] = {}  # of pages, for the next step
         self.placing: deque[tuple[Sequence, int, int, range, bytes]] = deque()
@@ -61,7 +64,7 @@ class Scheduler:
         self._residency.on_admission = to
 
     def limit_batch(self, sequences: int | None, tokens: int | None) -> None:
-        self._residency.most_sequences, self._residency.most_tokens = sequences, tokens
+        self._residency.limit_batch(sequences, tokens)
 
     def foresee(self, sequence: Sequence) -> tuple[Guess, int]:
         return self._speculation.foresee(sequence)
@@ -72,7 +75,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.reuse &= self._reuse
-        self.waiting.append(sequence)
+        self._residency.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if not sequence.done:
@@ -183,9 +186,11 @@ class Scheduler:
             self.recomputed_tokens += len(flight.step.tokens)
             if flight.sequences or any(sequence.stale for sequence in stale):
                 return
-        self._residency.admit(only_begun=not self.admitting)
+        if copies := self._residency.admit(only_begun=not self.admitting):
+            flight.move(copies)
         unread = [s for s in self.running if len(s.tokens) - s.confirmed > 1 and s.parked != "importing"]
-        prompts = [s for s in prefixes.unclaimed(self.pages, unread) if len(s.tokens) - s.sent > 1]
+        unclaimed = prefixes.unclaimed(self.pages, self._prompt_turns.order(unread)) if unread else []
+        prompts = [s for s in unclaimed if len(s.tokens) - s.sent > 1]
         decoding = [
             s for s in self.running if s.sampling_in_flight or (s.sent == len(s.tokens) - 1 and not s.parked)
         ]
@@ -197,7 +202,8 @@ class Scheduler:
             self._add_decoding(flight, decoding, share, may_guess=not (prompts or self.gentle))
         if prompts := [s for s in prompts if s.pages]:  # decoding may have preempted some
             room = self._room(flight, sum(len(s.tokens) - s.cached for s in prompts), share)
-            _add_chunks(flight, prompts, min(room, self._step_tokens - len(flight.step.tokens)))
+            room = min(room, self._step_tokens - len(flight.step.tokens))
+            self._prompt_turns.charge(_add_chunks(flight, prompts, room))
 
     def _room(self, flight: Flight, prompt: int, beside: int = 0) -> int:
         """For a chunk of a prompt in this step, or 0 if the ring has enough to do."""
@@ -213,13 +219,15 @@ class Scheduler:
         chosen = sorted(
             (s for s in decoding if not s.sampling_in_flight and s.may_sample), key=lambda s: s.last_step
         )
+        if len(chosen) > share:
+            chosen = interleave(chosen)
         taken = 0
         while taken < min(share, len(chosen)):
             length = len(chosen[taken].tokens)
             if self._residency.extend(chosen[taken], length) == length:
                 taken += 1
             else:
-                self._residency.preempt_youngest()
+                self._residency.preempt_one()
                 # That may have been any of them, and then the next one takes its place.
                 chosen, taken = [s for s in chosen if s.pages], 0
         del chosen[taken:]
@@ -238,7 +246,7 @@ class Scheduler:
         count = self._residency.extend(sequence, length + len(wager.guesses)) - length
         span = flight.advance(sequence, 1, wager.guesses[:count])
         if wager.draft:
-            span.draft.count = wager.draft
+            span.draft.count, span.draft.scope = wager.draft, prefixes.scope_of(sequence)
             span.draft.history.extend(sequence.tokens)
 
     def _settle(
@@ -264,6 +272,8 @@ class Scheduler:
             self.recomputed_tokens += max(0, min(end, sequence.farthest) - span.position)
             sequence.farthest = max(sequence.farthest, end)
             prefixes.offer(self.pages, sequence)
+            if new and span.position < sequence.prompt_length:
+                self._residency.reconsider()  # one that waits may fit now, by sharing this prompt's pages
         if new and new[-1].finish_reason:
             self.remove(sequence)
         return new
@@ -294,18 +304,25 @@ class Scheduler:
         return sequence, LayerlineError(reason, message)
 
 
-def _add_chunks(flight: Flight, prompts: list[Sequence], room: int) -> None:
-    """In order of arrival, but half goes first to the nearest to its end, or a long one would hold up all."""
-    nearest = min(prompts, key=lambda sequence: len(sequence.tokens) - sequence.sent)
+def _add_chunks(flight: Flight, prompts: list[Sequence], room: int) -> Counter[Sequence]:
+    """Fills the room from the prompts in their order, and returns the length of each chunk.
+
+    Half of what a key gets goes first to its prompt that is nearest to its end, or a long one would hold up
+    all of them.
+    """
     lengths: Counter[Sequence] = Counter()
-    for sequence, most in [(nearest, room // 2), *((sequence, room) for sequence in prompts)]:
-        length = min(most, room, sequence.sendable - lengths[sequence])
-        if length and (sequence in lengths or len(lengths) < flight.places):
-            lengths[sequence] += length
-            room -= length
+    for _, group in groupby(prompts, key=lambda sequence: sequence.client):
+        own = list(group)
+        nearest = min(own, key=lambda sequence: len(sequence.tokens) - sequence.sent)
+        for sequence, most in [(nearest, room // 2), *((sequence, room) for sequence in own)]:
+            length = min(most, room, sequence.sendable - lengths[sequence])
+            if length and (sequence in lengths or len(lengths) < flight.places):
+                lengths[sequence] += length
+                room -= length
     for index, (sequence, length) in enumerate(lengths.items(), 1):
         if sequence.scorecard and (missing := sequence.scorecard.missing):
             rows = flight.places - (len(lengths) - index)
             length = min(length, max(0, missing.start - 1 - sequence.sent) + rows)
         flight.advance(sequence, length)
     flight.prefills = bool(lengths)
+    return lengths

@@ -1,7 +1,10 @@
 """One request as the scheduler sees it: tokens, parameters and a seed."""
 
+import os
+from collections.abc import Hashable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from layerline.proto.layerline_pb2 import Generation, Sampling, Score
@@ -37,6 +40,7 @@ class Sequence:
     client: str = ""  # an opaque id of its API key
     cache_salt: str = ""
     request_id: int = 0  # shared by the choices of one HTTP request, unless 0
+    for_all_clients: bool = False  # an import whose pages every key may use
 
     pages: list[int] = field(default_factory=list)
     # Always confirmed <= sent <= len(tokens): positions whose KV is known to be written, and on their way.
@@ -50,12 +54,25 @@ class Sequence:
     failed_steps: int = 0
     done: bool = False
     waiting_since: float = 0.0  # for admission, and then for each token
+    prompt_turn: int = 0  # its place among its key's prompts, once it is its request's next
+    overtaken_pages: int = 0  # those that later sequences were admitted with while it was next
 
-    page_names: list[bytes] = field(default_factory=list)
+    # By whose cache they are for: a client's, or with None that of all. See `prefixes`.
+    page_names: dict[str | None, list[bytes]] = field(default_factory=dict)
     offered: int = 0  # how many of its pages the prefix cache knows of
     cached: int = 0  # tokens that came from there
     guesser: Guesser = field(default_factory=Guesser)
     cautious: bool = False  # a step with its guesses went wrong
+
+    @property
+    def request(self) -> Hashable:
+        """Equal for the choices of one request."""
+        return (self.client, self.request_id) if self.request_id else self
+
+    @cached_property
+    def private_scope(self) -> bytes:
+        """Stands for a cache that no other sequence shares."""
+        return os.urandom(16)
 
     @property
     def may_guess(self) -> bool:

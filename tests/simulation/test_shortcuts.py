@@ -47,7 +47,7 @@ class Ring:
     def land(self):
         step = Step.FromString(self.flying.popleft().SerializeToString())
         self.steps, self.tokens = self.steps + bool(step.spans), self.tokens + len(step.tokens)
-        result = run_step(step, range(LAYERS), RELEASE, self.kv, 1000, 0.01)
+        result = run_step(step, range(LAYERS), RELEASE, self.kv, 10_000, 0.01)
         for sequence, _ in self.scheduler.complete(result):
             expected = self._asked[sequence]
             assert sequence.tokens == (expected if sequence.done else expected[: len(sequence.tokens)])

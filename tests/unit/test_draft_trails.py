@@ -75,3 +75,13 @@ def test_a_long_sequence_is_cut_to_the_window_and_seldom_cut_anew():
     assert all(len(view) <= 128 and view[0] == 0 for view in views)
     assert all(view[-48:] == list(range(length))[-48:] for length, view in enumerate(views, 1))
     assert sum(new[:-1] != old for old, new in pairwise(views)) == (640 - 128) // 64
+
+
+def test_a_trail_is_neither_continued_nor_shared_under_another_scope():
+    trails, left = Trails(24), []
+    for scope in (b"a", b"b", b"a"):
+        trails.next_round()
+        trail = trails.follow(list(range(40)), 0, scope)
+        left.append(len(trail.backlog))
+        compute({}, trail, trail.backlog)
+    assert left == [40, 40, 1]

@@ -12,7 +12,8 @@ from layerline.errors import LayerlineError
 from layerline_coordinator.api.bodies import PATIENCE_SECONDS, body_chunks, read_json, unless_hung_up
 from layerline_coordinator.api.description import taking
 from layerline_coordinator.api.errors import error_response
-from layerline_coordinator.api.keys import STATE_PREFIX
+from layerline_coordinator.api.fields import CacheSalt
+from layerline_coordinator.api.keys import STATE_PREFIX, client_of
 from layerline_coordinator.api.openai.chats import ChatFields, Messages
 from layerline_coordinator.api.openai.requests import OnePrompt
 from layerline_coordinator.coordinator import Coordinator
@@ -27,6 +28,7 @@ class ExportRequest(ChatFields):
 
     prompt: OnePrompt | None = None
     messages: Messages = []
+    cache_salt: CacheSalt | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -36,9 +38,9 @@ class ExportRequest(ChatFields):
 
 
 class _Download(Response):
-    def __init__(self, coordinator: Coordinator, prompt: Prompt) -> None:
+    def __init__(self, coordinator: Coordinator, prompt: Prompt, cache_salt: str) -> None:
         super().__init__()
-        self._coordinator, self._prompt = coordinator, prompt
+        self._coordinator, self._prompt, self._cache_salt = coordinator, prompt, cache_salt
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await unless_hung_up(receive, self._answer(scope, receive, send))
@@ -59,12 +61,22 @@ class _Download(Response):
                 await send({"type": "http.response.body", "body": data, "more_body": left > 0})
 
         try:
-            await export_state(self._coordinator, self._prompt, announce, write)
+            await export_state(
+                self._coordinator, self._prompt, announce, write, client_of(scope), self._cache_salt
+            )
         except TimeoutError:
             pass
         except LayerlineError as error:
             if not left:  # or else the connection closes short of the length that was announced
                 await error_response(error, scope["path"])(scope, receive, send)
+
+
+def _salt_of(request: Request) -> str:
+    """An import's comes in a header, since its body is the file and a query would end up in logs."""
+    try:
+        return request.headers.get("x-cache-salt", "").encode("latin-1").decode()
+    except UnicodeDecodeError:
+        raise LayerlineError("InvalidRequest", "the header X-Cache-Salt is not UTF-8 text") from None
 
 
 def state_routes(coordinator: Coordinator) -> APIRouter:
@@ -74,7 +86,9 @@ def state_routes(coordinator: Coordinator) -> APIRouter:
     @routes.post(f"{STATE_PREFIX}export", openapi_extra=taking(ExportRequest))
     async def export(request: Request) -> Response:
         body = await read_json(ExportRequest, request, coordinator)
-        return _Download(coordinator, body.chat if body.prompt is None else body.prompt)
+        return _Download(
+            coordinator, body.chat if body.prompt is None else body.prompt, body.cache_salt or ""
+        )
 
     upload: dict[str, Any] = {_FILE_TYPE: {"schema": {"type": "string", "format": "binary"}}}
 
@@ -82,8 +96,9 @@ def state_routes(coordinator: Coordinator) -> APIRouter:
         f"{STATE_PREFIX}import", openapi_extra={"requestBody": {"required": True, "content": upload}}
     )
     async def import_(request: Request) -> Response:
+        client, salt = client_of(request.scope), _salt_of(request)
         async with importing:
-            imported = await import_state(coordinator, body_chunks(request))
+            imported = await import_state(coordinator, body_chunks(request), client, salt)
         return JSONResponse({"tokens": imported.tokens, "messages": imported.messages})
 
     return routes

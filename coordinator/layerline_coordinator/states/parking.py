@@ -47,10 +47,10 @@ class _Parking:
 
 
 class Export(_Parking):
-    """Computes whatever part of the tokens the prefix cache lacks."""
+    """Computes whatever part of the tokens the client's prefix cache lacks, as its request would."""
 
-    def __init__(self, served: Served, tokens: list[int]) -> None:
-        super().__init__(served, _parked(tokens))
+    def __init__(self, served: Served, tokens: list[int], client: str, cache_salt: str) -> None:
+        super().__init__(served, _parked(tokens, client, cache_salt))
         self._settled: object = None
 
     async def computed(self) -> None:
@@ -82,11 +82,11 @@ class Export(_Parking):
 
 
 class Import(_Parking):
-    """No request sees its pages before `publish`."""
+    """Fills pages for the client, or for all if none is named. No request sees them before `publish`."""
 
-    def __init__(self, served: Served, tokens: list[int]) -> None:
-        sequence = _parked(tokens)
-        sequence.parked, sequence.reuse = "importing", False
+    def __init__(self, served: Served, tokens: list[int], client: str, cache_salt: str) -> None:
+        sequence = _parked(tokens, client, cache_salt)
+        sequence.parked, sequence.reuse, sequence.for_all_clients = "importing", False, not client
         super().__init__(served, sequence)
         self._began = self._mark
 
@@ -112,6 +112,14 @@ class Import(_Parking):
         prefixes.offer_tail(self._engine.scheduler.pages, self._sequence)
 
 
-def _parked(tokens: list[int]) -> Sequence:
+def _parked(tokens: list[int], client: str, cache_salt: str) -> Sequence:
     """The last token of a sequence has no KV yet, so one is added that is never run."""
-    return Sequence([*tokens, 0], len(tokens) + 2, Sampling(), ignore_eos=False, parked="exporting")
+    return Sequence(
+        [*tokens, 0],
+        len(tokens) + 2,
+        Sampling(),
+        ignore_eos=False,
+        parked="exporting",
+        client=client,
+        cache_salt=cache_salt,
+    )

@@ -38,8 +38,10 @@ async def export_state(
     prompt: Prompt,
     announce: Callable[[int], Awaitable[object]],
     write: Callable[[bytes], Awaitable[object]],
+    client: str = "",
+    cache_salt: str = "",
 ) -> None:
-    """`announce` is given the file's size once its KV has been computed."""
+    """Uses the prefix cache of that client and salt. `announce` gets the file's size once its KV is there."""
     served = _serving(coordinator)
     if isinstance(prompt, Chat):
         tokens, messages = await _lasting_tokens(served, prompt), [dict(m) for m in prompt.messages]
@@ -48,7 +50,7 @@ async def export_state(
     _check_room(served, len(tokens))
     header = header_for(served, len(tokens), messages)
     writer = Writer(header, tokens)
-    with closing(Export(_still(coordinator, served, header), tokens)) as export:
+    with closing(Export(_still(coordinator, served, header), tokens, client, cache_salt)) as export:
         await export.computed()
         await announce(writer.size)
         await write(writer.opening)
@@ -58,8 +60,13 @@ async def export_state(
             await write(await asyncio.to_thread(writer.sealed, rows))
 
 
-async def import_state(coordinator: Coordinator, chunks: AsyncIterator[bytes]) -> Imported:
-    """The whole file is checked, and waits on disk, before a page is taken for it."""
+async def import_state(
+    coordinator: Coordinator, chunks: AsyncIterator[bytes], client: str = "", cache_salt: str = ""
+) -> Imported:
+    """Puts the state into the cache of that client and salt, or of every client with that salt.
+
+    The whole file is checked, and waits on disk, before a page is taken for it.
+    """
     served, reader = _serving(coordinator), Reader(chunks)
     header = await reader.header()
     _check_identity(served, header)
@@ -72,7 +79,7 @@ async def import_state(coordinator: Coordinator, chunks: AsyncIterator[bytes]) -
         with tempfile.TemporaryFile() as spool:
             async for block in reader.blocks(header):
                 await asyncio.to_thread(spool.write, block)
-            with closing(Import(_still(coordinator, served, header), tokens)) as target:
+            with closing(Import(_still(coordinator, served, header), tokens, client, cache_salt)) as target:
                 await _copy(header, spool, target)
                 _check_identity(served, header)
                 _check_cache(served)

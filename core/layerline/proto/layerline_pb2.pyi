@@ -323,8 +323,11 @@ class DraftOrder(_message.Message):
 
     HISTORY_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """the most to propose"""
+    scope: _builtins.bytes
+    """the draft's KV is shared only between sequences with the same one"""
     @_builtins.property
     def history(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """the whole sequence, up to the span's guesses"""
@@ -334,10 +337,11 @@ class DraftOrder(_message.Message):
         *,
         history: _abc.Iterable[_builtins.int] | None = ...,
         count: _builtins.int = ...,
+        scope: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "history", b"history"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "history", b"history", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -410,7 +414,7 @@ class Step(_message.Message):
 
     @_builtins.property
     def moved_pages(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
-        """each is copied to its new number, before the pool shrinks"""
+        """each is copied to its new number, before any span is run"""
 
     @_builtins.property
     def rows(self) -> Global___KvRows:

@@ -68,7 +68,7 @@ class Drafter:
         seen = excerpt(tokens, self._window)
         # The last token of a proposal is never run.
         count = min(span.draft.count, self._window - len(seen) + 1)
-        trail = self._trails.follow(seen, count - 1)
+        trail = self._trails.follow(seen, count - 1, span.draft.scope)
         return _Proposal(trail, span.sampling, len(tokens), count, result) if trail else None
 
     def _catch_up(self, trails: list[Trail]) -> None:

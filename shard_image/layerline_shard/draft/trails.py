@@ -18,6 +18,7 @@ class Trail:
     computed: list[int] = field(default_factory=list)  # what has KV: a part of that, or all and some guesses
     pages: list[int] = field(default_factory=list)
     round: int = 0
+    scope: bytes = b""  # that of the prefix cache, since the time saved would tell one key of another's text
 
     @property
     def backlog(self) -> list[int]:
@@ -33,24 +34,25 @@ class Trails:
     def next_round(self) -> None:
         self._round += 1
 
-    def follow(self, tokens: list[int], room: int) -> Trail | None:
+    def follow(self, tokens: list[int], room: int, scope: bytes = b"") -> Trail | None:
         """A trail with pages for `room` more tokens, and at least the last token left to compute."""
-        continued = (t for t in self._trails if t.round != self._round and tokens[: len(t.given)] == t.given)
-        trail = max(continued, key=lambda trail: len(trail.given), default=None) or self._branch(tokens)
+        own = [trail for trail in self._trails if trail.scope == scope]
+        continued = (t for t in own if t.round != self._round and tokens[: len(t.given)] == t.given)
+        trail = max(continued, key=lambda trail: len(trail.given), default=None) or self._branch(own, tokens)
         if not self._make_room(trail, pages_for(len(tokens) + room)):
             return None
         # Only guesses can differ.
         sure = min(len(trail.given), len(trail.computed))
         kept = sure + _common_length(trail.computed[sure:], tokens[sure:])
         del trail.computed[min(kept, len(tokens) - 1) :]
-        trail.given, trail.round = tokens, self._round
+        trail.given, trail.round, trail.scope = tokens, self._round, scope
         self._trails = [*(other for other in self._trails if other is not trail), trail]
         return trail
 
-    def _branch(self, tokens: list[int]) -> Trail:
+    def _branch(self, trails: list[Trail], tokens: list[int]) -> Trail:
         """It shares the whole pages that begin alike, which neither trail will change again."""
         best = Trail()
-        for trail in self._trails:
+        for trail in trails:
             pages = min(_common_length(trail.given, tokens[:-1]), len(trail.computed)) // PAGE_TOKENS
             if pages > len(best.pages):
                 best = Trail(computed=tokens[: pages * PAGE_TOKENS], pages=trail.pages[:pages])
