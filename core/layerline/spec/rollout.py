@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from layerline.plan import Check, UpgradePolicy
+from layerline.plan import UNLIMITED_DRAIN_SECONDS, Check, UpgradePolicy
 from layerline.spec.common import Section, cel
 
 MAX_REPLICAS = 64
@@ -44,8 +44,9 @@ class Rollout(Section):
     """While true, an edit goes no further than it has. Recovery and scaling go on."""
     canary: Canary | None = None
     """Stops each rollout after one replica, until it is promoted. It needs two replicas or a surge."""
-    drain_seconds: int = Field(int(UpgradePolicy().drain_seconds), ge=0, le=86400)
-    """How long running requests may delay a swap of models or the removal of a replica. Defaults to 120."""
+    drain_seconds: int | None = Field(None, ge=0, le=86400)
+    """How long running requests may delay a swap of models or the removal of a replica before they are
+    ended. Unset, every request that makes progress may finish."""
     progress_deadline_seconds: int = Field(int(UpgradePolicy().progress_deadline_seconds), ge=1, le=86400)
     """How long a rollout may make no progress before it is rolled back. Defaults to 600."""
     check: RolloutCheck = RolloutCheck()
@@ -68,7 +69,7 @@ class Rollout(Section):
 
     def upgrades(self) -> UpgradePolicy:
         return UpgradePolicy(
-            drain_seconds=self.drain_seconds,
+            drain_seconds=UNLIMITED_DRAIN_SECONDS if self.drain_seconds is None else self.drain_seconds,
             progress_deadline_seconds=self.progress_deadline_seconds,
             check=Check(prompt=self.check.prompt, expect=self.check.expect),
         )
