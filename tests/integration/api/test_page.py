@@ -7,7 +7,8 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.processes import serving, shard_processes
+from support.processes import eventually, serving, shard_processes
+from support.range_server import range_server
 from support.reciters import write_reciter
 from support.requirements import missing
 from support.tiny import TEMPLATE
@@ -116,6 +117,13 @@ def test_it_follows_the_ring_through_the_loss_of_a_shard(page, tiny_model, tmp_p
             say(page, "still there?")
             expect(page.locator(".note")).to_contain_text(" in ")
             expect(row(survivor)).to_contain_text(" ms")
+            eventually(lambda: f"{victim} does not answer" in server.process.log())
+            eventually(lambda: f"layers 0-5 on {survivor}" in server.process.log())
+            cluster = server.cluster()
+            assert (cluster["phase"], cluster["problem"]["reason"]) == ("Serving", "ShardLost")
+            assert [shard["name"] for shard in cluster["shards"] if shard["lost"]] == [victim]
+            expect(row(victim)).to_contain_text("Lost")
+            expect(page.get_by_role("alert")).to_contain_text(victim)
 
             last.kill()
             expect(page.get_by_role("status")).to_have_text("Interrupted")
@@ -125,3 +133,116 @@ def test_it_follows_the_ring_through_the_loss_of_a_shard(page, tiny_model, tmp_p
             say(page, "and now?")
             page.get_by_role("button", name="Stop").click()
             expect(page.locator(".note").last).to_have_text("Stopped")
+
+
+@pytest.fixture(scope="module")
+def reciting(tmp_path_factory):
+    """It answers every question with the same 12 tokens, in a context that holds about two turns."""
+    pieces = [f" w{number}" for number in range(12)]
+    path = tmp_path_factory.mktemp("reciter") / f"{'a-long-name-' * 6}.gguf"
+    model = write_reciter(path, TEMPLATE, [*pieces, "<eos>"], controls=["<eos>"])
+    with serving(model, "--max-total-tokens", 256) as server:
+        yield server
+
+
+def answer_in_its_place(page, server, path, status=200, **changes):
+    """Has the browser get an altered reply, for a state that a real server passes through too quickly."""
+    body = server.get(path).json() | changes
+    page.route(f"**{path}", lambda route: route.fulfill(status=status, json=body))
+
+
+def test_a_double_click_on_send_cancels_nothing(page, reciting):
+    held = []
+    page.goto(reciting.url)
+    page.route("**/v1/chat/completions", lambda route: held.append(route))
+    page.get_by_label("Message").fill("hello")
+    page.get_by_role("button", name="Send").dblclick(delay=50)
+    assert page.get_by_role("button", name="Stop").is_visible() and len(held) == 1
+    held[0].continue_()
+    expect(page.locator(".note")).to_contain_text("tokens in")
+
+
+def test_a_cut_off_answer_says_so_and_a_full_chat_goes_on(page, reciting):
+    def note_after(text):
+        say(page, text)
+        expect(page.get_by_role("button", name="Stop")).to_be_hidden()
+        return page.locator(".note, .error").last.text_content()
+
+    page.goto(reciting.url)
+    probe = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 1}
+    room = 256 - reciting.post("/v1/chat/completions", json=probe).json()["usage"]["prompt_tokens"]
+    assert "Cut off" in note_after("x" * (room - 3))
+    note = note_after("second")
+    assert "oldest 2 messages were left out" in note and "Cut off" not in note
+    assert [message["content"] for message in say(page, "third")][::2] == ["second", "third"]
+
+
+def test_an_error_is_explained_and_gives_the_question_back(page, reciting):
+    page.goto(reciting.url)
+    box, started = page.get_by_label("Message"), 'data: {"choices": [{"delta": {"content": "Half"}}]}\n\n'
+    for count, (reply, told) in enumerate(
+        [
+            (lambda route: route.abort(), "connection to the server was lost"),
+            (lambda route: route.fulfill(status=502, body="<html>"), "could not answer. Its status was 502"),
+            (lambda route: route.fulfill(status=429, json={}), "The server is busy"),
+            (lambda route: route.fulfill(body=started), "Cut off. The connection"),
+        ]
+    ):
+        page.route("**/v1/chat/completions", reply, times=1)
+        assert len(say(page, f"question {count}")) == 1
+        expect(page.locator(".error")).to_have_count(count + 1)
+        assert told in page.locator(".error").last.text_content() and box.input_value() == f"question {count}"
+    say(page, "long" * 999)
+    expect(page.locator(".error").nth(4)).to_contain_text("Shorten this message")
+    assert box.input_value() == "long" * 999 and "character" not in page.locator(".error").last.text_content()
+
+
+def test_a_locked_page_looks_again_and_leaves_the_focus_alone(page, reciting):
+    page.goto(reciting.url)
+    expect(page.get_by_role("status")).to_have_text("Serving")
+    page.get_by_label("Message").focus()
+    answer_in_its_place(page, reciting, "/v1/cluster", 401)
+    expect(page.get_by_label("API key")).to_be_visible()
+    page.keyboard.type("typed on")
+    assert page.get_by_label("Message").input_value() == "typed on"
+    page.unroute("**/v1/cluster")
+    expect(page.get_by_role("status")).to_have_text("Serving")
+    expect(page.get_by_label("API key")).to_be_hidden()
+
+
+def test_it_says_that_a_server_is_starting(page, reciting):
+    answer_in_its_place(page, reciting, "/v1/cluster", phase="Idle", model=None, shards=[])
+    page.goto(reciting.url)
+    expect(page.get_by_role("status")).not_to_have_text("Connecting")
+    assert page.get_by_role("status").text_content() == "Starting"
+
+
+@pytest.mark.parametrize("width", [320, 390, 840])
+def test_the_state_and_the_status_are_on_a_small_screen(page, reciting, width):
+    def is_on_screen(locator):
+        box = locator.bounding_box()
+        return box["x"] >= 0 and box["x"] + box["width"] <= width and 0 <= box["y"] <= 640 - box["height"]
+
+    (shard,) = reciting.cluster()["shards"]
+    answer_in_its_place(
+        page, reciting, "/v1/cluster", shards=[shard | {"name": "llama-70b-large-gpus-qgmzd/1"}]
+    )
+    page.set_viewport_size({"width": width, "height": 640})
+    page.goto(reciting.url)
+    state = page.locator("#shards td:last-child")
+    expect(state).to_have_text("Serving")
+    page.locator("#cluster").evaluate("node => node.scrollTo(0, 9999)")
+    page.evaluate("scrollTo(0, 200)")
+    assert is_on_screen(state) and page.locator("#cluster").evaluate("n => n.scrollWidth <= n.clientWidth")
+    page.evaluate("scrollTo(0, 9999)")
+    assert is_on_screen(page.get_by_role("status")) and is_on_screen(page.get_by_label("Message"))
+
+
+def test_another_sites_page_gets_nothing_done(browser, reciting, tmp_path):
+    with range_server(tmp_path) as site, browser.new_page() as page:
+        site.intercept = lambda handler: handler.answer(200, b"<html>", Content_Type="text/html")
+        page.goto(site.url)
+        post = "url => fetch(url, {method: 'POST', mode: 'no-cors', body: '{\"prompt\": \"a\"}'})"
+        with page.expect_response("**/v1/completions") as reply:
+            page.evaluate(post, f"{reciting.url}/v1/completions")
+        assert reply.value.status == 403

@@ -1,6 +1,8 @@
 // The chat box.
 
-let conversation = [];
+const TEMPERATURE = 0.7; // unless the model's file has its own
+
+let turns = []; // each a question and its answer, oldest first
 let answering = null; // the AbortController of the answer under way
 
 async function* eventsOf(reply) {
@@ -13,7 +15,7 @@ async function* eventsOf(reply) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw new Refusal(reply.status, event.error);
       yield event;
     }
   }
@@ -27,46 +29,89 @@ function following(change) {
   if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
+const isTooLong = (error) => error.code === "context_length_exceeded" || error.status === 413;
+
+function explained(error) {
+  if (!(error instanceof Refusal)) return "The connection to the server was lost.";
+  if (error.status === 401) return "The server needs an API key. Enter it at the top, and send again.";
+  if (error.status === 429) return "The server is busy. Send again in a moment.";
+  const what = isTooLong(error) ? "Shorten this message and send it again." : "The server could not answer.";
+  return `${what} ${error.message ? sentence(error.message) : `Its status was ${error.status}.`}`;
+}
+
+// Yields the answer's events. While the chat is too long, it asks again without the older half of `kept`.
+async function* answerTo(question, kept, signal) {
+  for (;;) {
+    const request = {messages: [...kept.flat(), question], stream: true, stream_options: {include_usage: true}};
+    request.temperature = lastSeen?.default_sampling?.temperature ?? TEMPERATURE;
+    try {
+      return yield* eventsOf(await call("v1/chat/completions", {method: "POST", body: JSON.stringify(request), signal}));
+    } catch (error) {
+      if (!isTooLong(error) || !kept.length) throw error;
+      kept.splice(0, Math.ceil(kept.length / 2));
+    }
+  }
+}
+
+// Returns whether the question has become part of the conversation.
 async function ask(text, signal) {
-  const [log, earlier, question] = [byId("messages"), conversation, {role: "user", content: text}];
+  const [log, earlier, kept, question] = [byId("messages"), turns, [...turns], {role: "user", content: text}];
   const [reasoning, answer, note] = ["reasoning", "assistant", "note"].map((name) => element("div", name));
   log.append(element("div", "user", text), reasoning, answer, note);
   log.scrollTop = log.scrollHeight;
-  const request = {messages: [...earlier, question], temperature: 0.7, stream: true, stream_options: {include_usage: true}};
-  const started = performance.now();
+  const [started, remarks] = [performance.now(), []];
+  let hasFailed = false;
   try {
-    const reply = await call("v1/chat/completions", {method: "POST", body: JSON.stringify(request), signal});
-    for await (const {choices, usage} of eventsOf(reply)) {
+    for await (const {choices, usage} of answerTo(question, kept, signal)) {
       const delta = choices[0]?.delta ?? {};
       following(() => {
         if (delta.reasoning_content) reasoning.append(delta.reasoning_content);
         if (delta.content) answer.append(delta.content);
-        const seconds = (performance.now() - started) / 1000;
-        if (usage) note.append(`${counted(usage.completion_tokens, "token")} in ${seconds.toFixed(1)} s`);
       });
+      if (choices[0]?.finish_reason === "length") {
+        note.classList.add("warning");
+        remarks.push("Cut off: the context is full");
+      }
+      const seconds = (performance.now() - started) / 1000;
+      if (usage) remarks.push(`${counted(usage.completion_tokens, "token")} in ${seconds.toFixed(1)} s`);
     }
   } catch (error) {
-    if (!signal.aborted) note.className = "error";
-    following(() => note.append(signal.aborted ? "Stopped" : error.message));
+    hasFailed = !signal.aborted;
+    if (hasFailed) note.className = "error";
+    remarks.push(hasFailed ? `${answer.textContent ? "Cut off. " : ""}${explained(error)}` : "Stopped");
   }
-  // A question that got no answer is left out, or one that is too long would fail every later one.
-  if (answer.textContent) earlier.push(question, {role: "assistant", content: answer.textContent});
-  else answer.remove();
+  // A question that failed costs the conversation nothing, not even the turns that made room for it.
+  const isAnswered = !hasFailed && Boolean(answer.textContent);
+  if (isAnswered) {
+    const numLeftOut = earlier.length - kept.length;
+    if (numLeftOut) remarks.push(`To make room, the oldest ${counted(2 * numLeftOut, "message")} were left out`);
+    earlier.splice(0, numLeftOut);
+    earlier.push([question, {role: "assistant", content: answer.textContent}]);
+  }
+  following(() => {
+    if (!answer.textContent) answer.remove();
+    note.append(remarks.join(" · "));
+  });
+  return isAnswered;
 }
 
+// Send keeps its place, so that the second click of a double click cannot land on Stop.
 function showAnswering(controller) {
   answering = controller;
-  byId("send").hidden = Boolean(answering);
+  byId("send").setAttribute("aria-disabled", Boolean(answering));
   byId("stop").hidden = !answering;
 }
 
 byId("chat-form").onsubmit = async (event) => {
   event.preventDefault();
-  const text = byId("prompt").value.trim();
+  const [box, chat] = [byId("prompt"), turns];
+  const text = box.value.trim();
   if (!text || answering) return;
-  byId("prompt").value = "";
+  box.value = "";
   showAnswering(new AbortController());
-  await ask(text, answering.signal);
+  const isAnswered = await ask(text, answering.signal);
+  // The question goes back, before whatever was typed meanwhile, unless the chat was cleared.
+  if (!isAnswered && chat === turns) box.value = box.value ? `${text}\n${box.value}` : text;
   showAnswering(null);
 };
 byId("prompt").onkeydown = (event) => {
@@ -74,9 +119,13 @@ byId("prompt").onkeydown = (event) => {
   event.preventDefault();
   byId("chat-form").requestSubmit();
 };
+// A failure can come between the two clicks, and put the question back for the second to send again.
+byId("send").onclick = (event) => {
+  if (event.detail > 1) event.preventDefault();
+};
 byId("stop").onclick = () => answering?.abort();
 byId("clear").onclick = () => {
   answering?.abort();
-  conversation = [];
+  turns = [];
   byId("messages").replaceChildren();
 };

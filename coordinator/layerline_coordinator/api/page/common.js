@@ -11,11 +11,15 @@ function element(tag, className, ...children) {
 }
 
 class Refusal extends Error {
-  constructor(status, message) {
-    super(message);
-    this.status = status;
+  // `error` is the API's, if the reply had one. A proxy's own replies do not.
+  constructor(status, error) {
+    super(typeof error?.message === "string" ? error.message : "");
+    [this.status, this.code] = [status, error?.code];
   }
 }
+
+// The server's messages are phrases. They may begin with a name, whose case must stay.
+const sentence = (phrase) => phrase.replace(/^[a-z]+(?= )/, (word) => word[0].toUpperCase() + word.slice(1)).replace(/[^.]$/, "$&.");
 
 // Paths are relative, so the page also works under a gateway's prefix.
 async function call(path, options) {
@@ -25,5 +29,5 @@ async function call(path, options) {
   const reply = await fetch(path, {...options, headers, cache: "no-store"});
   if (reply.ok) return reply;
   const body = await reply.json().catch(() => null);
-  throw new Refusal(reply.status, body?.error?.message ?? `the server answered ${reply.status}`);
+  throw new Refusal(reply.status, body?.error);
 }

@@ -51,14 +51,15 @@ function update(parent, children) {
 }
 
 function conditionOf(shard, cluster) {
-  if (!shard.state) return {Asleep: "Asleep", Idle: "Starting", HandedOver: "Unknown"}[cluster.phase] ?? "Lost";
+  if (shard.lost) return "Lost";
+  if (!shard.state) return {Asleep: "Asleep", HandedOver: "Unknown"}[cluster.phase] ?? "Starting";
   const {phase, stopping, progress} = shard.state;
   if (phase === "Loading" && progress.total) return `Loading ${Math.floor(100 * progress.done / progress.total)}%`;
   return stopping ? "Stopping" : phase;
 }
 
-function toneOf(shards, stageIndex, cluster) {
-  if (shards.some((shard) => conditionOf(shard, cluster) === "Lost")) return "lost";
+function toneOf(shards, stageIndex) {
+  if (shards.some((shard) => shard.lost)) return "lost";
   return stageIndex < 0 || !shards[0].state ? "idle" : `tone-${stageIndex % TONES}`;
 }
 
@@ -70,7 +71,7 @@ function drawRing(cluster, stages) {
     const arc = (turn) => `A ${RADIUS} ${RADIUS} 0 0 1 ${pointAt(turn, RADIUS)}`;
     const d = `M ${pointAt(start + gap, RADIUS)} ${arc((start + end) / 2)} ${arc(end - gap)}`;
     const title = shape("title", {}, `${stage.ranks.map((shard) => shard.name).join(" + ")}: ${layerRange(stage)}`);
-    const path = shape("path", {d, class: toneOf(stage.ranks, index, cluster)}, title);
+    const path = shape("path", {d, class: toneOf(stage.ranks, index)}, title);
     const [x, y] = pointAt((start + end) / 2, RADIUS + 33);
     const label = shape("text", {x: 1.11 * x, y, class: "range"}, layerRange(stage));
     return end - start < LEAST_LABELLED_TURN ? [path] : [path, label];
@@ -99,7 +100,7 @@ function drawShards(cluster, stages, slowest) {
     const seconds = stages[index]?.seconds;
     return element(
       "tr",
-      toneOf([shard], index, cluster),
+      toneOf([shard], index),
       element("td", "", shard.name),
       element("td", "", shard.layers ? layerRange(shard) : "none"),
       memoryCell(shard),

@@ -1,7 +1,11 @@
 // Keeps the drawing current, and asks for a key when the server does.
 
 const LOOK_MILLISECONDS = 500;
+const LOCKED_LOOK_MILLISECONDS = 3000; // each of these counts among the server's errors
 const PATIENCE_MILLISECONDS = 5000;
+
+let lastSeen = null; // the latest reply of /v1/cluster
+let lookNow = () => {};
 
 function announce(phase, problem, {stale}) {
   // Screen readers speak these at each write.
@@ -13,33 +17,42 @@ function announce(phase, problem, {stale}) {
   byId("cluster").classList.toggle("stale", stale);
 }
 
-function askForKey() {
-  const [form, field] = [byId("key-form"), byId("key")];
-  announce("Locked", apiKey ? "That key was refused." : "This server needs an API key.", {stale: true});
-  form.hidden = false;
-  field.focus();
-  return new Promise((resolve) => {
-    form.onsubmit = (event) => {
-      event.preventDefault();
-      [apiKey, field.value, form.hidden] = [field.value.trim(), "", true];
-      resolve();
-    };
-  });
+function phaseOf({phase}) {
+  // The API calls a coordinator idle until its first plan serves.
+  return phase === "Idle" ? "Starting" : phase === "HandedOver" ? "Handed over" : phase;
 }
 
+// Returns how long to wait before the next look.
 async function look() {
+  const key = apiKey;
   try {
-    const cluster = await (await call("v1/cluster", {signal: AbortSignal.timeout(PATIENCE_MILLISECONDS)})).json();
-    draw(cluster);
-    announce(cluster.phase, (cluster.problem ?? cluster.upgrade?.problem)?.message, {stale: false});
+    lastSeen = await (await call("v1/cluster", {signal: AbortSignal.timeout(PATIENCE_MILLISECONDS)})).json();
+    const problem = lastSeen.problem ?? lastSeen.upgrade?.problem;
+    draw(lastSeen);
+    announce(phaseOf(lastSeen), problem && sentence(problem.message), {stale: false});
+    byId("key-form").hidden = true;
   } catch (error) {
-    // Asking on with a refused key would only fill the server's count of errors.
-    if (error.status === 401) return askForKey();
-    announce("Unreachable", error instanceof Refusal ? error.message : "The coordinator does not answer.", {stale: true});
+    if (key !== apiKey) return 0; // It was asked with a key that has since been replaced.
+    if (error.status === 401) {
+      announce("Locked", key ? "That key was refused." : "This server needs an API key.", {stale: true});
+      byId("key-form").hidden = false;
+      return LOCKED_LOOK_MILLISECONDS;
+    }
+    const why = error instanceof Refusal && error.message;
+    announce("Unreachable", why ? sentence(why) : "The coordinator does not answer.", {stale: true});
   }
-  return new Promise((resolve) => setTimeout(resolve, LOOK_MILLISECONDS));
+  return LOOK_MILLISECONDS;
 }
+
+byId("key-form").onsubmit = (event) => {
+  event.preventDefault();
+  [apiKey, byId("key").value] = [byId("key").value.trim(), ""];
+  lookNow();
+};
 
 (async () => {
-  for (;;) await look();
+  for (;;) {
+    const milliseconds = await look();
+    await new Promise((resolve) => setTimeout((lookNow = resolve), milliseconds));
+  }
 })();
