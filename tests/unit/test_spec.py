@@ -114,11 +114,11 @@ def test_the_api_s_settings_are_the_same_from_fields_and_flags():
         "tokenizerWorkers": 4,
     }
     origins = ["*", "http://[::1]:3000"]
+    service = {"corsOrigins": origins, "allowedHosts": ["*.example.com"]}
     spec = parse_spec(
-        MINIMAL
-        | {"limits": limits, "service": {"corsOrigins": origins}, "runtime": {"structuredOutput": False}}
+        MINIMAL | {"limits": limits, "service": service, "runtime": {"structuredOutput": False}}
     )
-    flags = ApiFlags(63, 3, 64, 3, 2, 5000, 4, origins, False)
+    flags = ApiFlags(63, 3, 64, 3, 2, 5000, 4, origins, False, ["*.example.com"])
     assert spec.api_settings() == flags.chosen(LimitFlags(context=64))
     assert all(value != getattr(ApiSettings(), name) for name, value in spec.api_settings())
     assert parse_spec(MINIMAL).api_settings() == ApiFlags().chosen(LimitFlags()) == ApiSettings()
