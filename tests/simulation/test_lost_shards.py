@@ -11,7 +11,7 @@ async def test_a_killed_shard_is_remembered_until_its_replacement_answers(world)
     world.owner.creating = False
     world.owner.delete(victim)
     await asyncio.sleep(60)
-    assert world.state.phase == "Serving" and list(roster.lost) == [victim]
+    assert world.state.phase == "Serving" and list(roster.lost) == [victim.name]
     world.owner.creating = True
     await world.until_ready()
     assert not roster.lost
