@@ -1,4 +1,4 @@
-"""Local shard processes, started again whenever one ends."""
+"""Local shard processes, started again whenever one ends. They answer only their parent and each other."""
 
 import contextlib
 import os
@@ -8,14 +8,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from datetime import timedelta
+from functools import cached_property
 from subprocess import DEVNULL
 from typing import Self
 
 from layerline.control import Member
 from layerline.errors import LayerlineError
+from layerline.tls import Certificates, Role
 from layerline_cli.extras import require_extra
 
 _RESTART_SECONDS = 2.0
+_VALIDITY = timedelta(days=36_500)  # the keys end with the command, however long that runs
 
 
 class _Child:
@@ -34,6 +38,8 @@ class _Child:
                 self._said += more
         except BlockingIOError:
             return list(map(int, self._said.split(b"\n")[:-1]))
+        except ConnectionError:  # it ended before it had read its certificates
+            pass
         return None
 
     def stop(self) -> None:
@@ -66,6 +72,13 @@ class Children:
             process.kill()
             process.wait()
 
+    @cached_property
+    def certificates(self) -> dict[Role, Certificates]:
+        """Of an authority that exists for this one command, and only in memory."""
+        from layerline.issuing import issue  # only now, so that the children need not wait for the import
+
+        return issue("local", validity=_VALIDITY)
+
     def members(self) -> tuple[Member, ...]:
         self._processes = [process for process in self._processes if process.poll() is None]
         return tuple(map(self._member, range(len(self._children))))
@@ -94,3 +107,5 @@ class Children:
         )
         for child in children:
             child.far_end.close()
+            with contextlib.suppress(ConnectionError):  # it has ended, which its next look shows
+                child.line.sendall(self.certificates["shard"].model_dump_json().encode() + b"\n")

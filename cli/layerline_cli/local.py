@@ -159,9 +159,12 @@ def run_locally(
 
     # The loop reports what a user needs to know; the coordinator's own warnings would say it twice.
     logging.basicConfig(level=logging.ERROR, format="%(message)s")
-    tls.use(setup.tls_dir)
+    if setup.remote:
+        tls.use(setup.tls_dir)
+    else:
+        tls.use_on_loopback(children.certificates["coordinator"])
     model, host = resolved(setup.model, source_options), _address_seen_by(setup.remote)
-    with contextlib.closing(SourceServer(host, 0, secrets.token_urlsafe(), tls.source())) as source:
+    with contextlib.closing(SourceServer(host, 0, secrets.token_urlsafe(), tls.between_machines)) as source:
         source.model = model
         location = source.location_of(model, host).model_copy(update={"options": options})
         with contextlib.suppress(asyncio.CancelledError):

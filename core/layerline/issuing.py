@@ -15,7 +15,9 @@ VALIDITY = timedelta(days=365)
 _CLOCK_SKEW = timedelta(days=1)
 
 
-def issue(cluster: str, now: datetime | None = None) -> dict[Role, Certificates]:
+def issue(
+    cluster: str, now: datetime | None = None, validity: timedelta = VALIDITY
+) -> dict[Role, Certificates]:
     start = now or datetime.now(UTC)
     signer, serial = ec.generate_private_key(ec.SECP256R1()), x509.random_serial_number()
     # No two authorities share a name, so that a verifier that trusts both cannot pick the wrong one.
@@ -25,7 +27,7 @@ def issue(cluster: str, now: datetime | None = None) -> dict[Role, Certificates]
         basis = x509.CertificateBuilder(
             issuer, subject, key.public_key(), x509.random_serial_number()
         ).add_extension(x509.BasicConstraints(ca=key is signer, path_length=None), critical=True)
-        return basis.not_valid_before(start - _CLOCK_SKEW).not_valid_after(start + VALIDITY)
+        return basis.not_valid_before(start - _CLOCK_SKEW).not_valid_after(start + validity)
 
     def signed(certificate: x509.CertificateBuilder) -> str:
         return certificate.sign(signer, hashes.SHA256()).public_bytes(Encoding.PEM).decode()

@@ -76,13 +76,25 @@ class Folder:
 
 
 _of_process: Source = lambda: None  # noqa: E731
+_on_loopback = False
 _of_task: ContextVar[Source] = ContextVar("certificates")
 
 
 def use(folder: Path | None) -> None:
     """For the whole process."""
-    global _of_process
-    _of_process = Folder(folder) if folder else lambda: None
+    global _of_process, _on_loopback
+    _of_process, _on_loopback = Folder(folder) if folder else lambda: None, False
+
+
+def use_on_loopback(certificates: Certificates) -> None:
+    """For a whole process whose peers are all on its own machine, and only other users are to be kept out."""
+    global _of_process, _on_loopback
+    _of_process, _on_loopback = lambda: certificates, True
+
+
+def between_machines() -> Certificates | None:
+    """For bulk traffic that a secret admits. No user can overhear loopback, so there it is spared TLS."""
+    return None if _on_loopback else source()()
 
 
 def use_in_task(source: Source) -> None:

@@ -34,7 +34,8 @@ def run_shard(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
     sys.setswitchinterval(_SWITCH_SECONDS)
-    tls.use(launch.tls_dir)
+    if launch.tls_dir:
+        tls.use(launch.tls_dir)
     cache = open_cache(launch.cache_dir, launch.cache_size, launch.cache_keep_free, enabled=launch.cache)
     health = HealthPort(launch.host, health_port) if health_port is not None else None
     companions = Companions(launch, other_devices)
