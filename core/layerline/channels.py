@@ -1,5 +1,6 @@
 """Opens every gRPC channel and port but the health port: under mutual TLS, if there are certificates."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -100,11 +101,40 @@ def may_give_orders(context: Any) -> bool:
 
 
 def is_called_by(context: Any, *roles: Role) -> bool:
-    """Whether the caller has one of these roles. Without certificates, anyone may have."""
+    """Whether the caller has one of these roles. Without certificates, anyone may have.
+
+    A connection outlasts a rotation, so each call is judged by the authorities that are trusted now.
+    """
     proven = context.auth_context()
     if list(proven.get("transport_security_type", ())) == [b"insecure"]:
         return True
-    return list(proven.get("x509_common_name", ())) in ([role.encode()] for role in roles)
+    if list(proven.get("x509_common_name", ())) not in ([role.encode()] for role in roles):
+        return False
+    own = tls.between_machines()  # any others are never replaced
+    chain = b"".join([*proven["x509_pem_cert"], *proven.get("x509_pem_cert_chain", ())])
+    return own is None or _still_trusted(chain, own.authorities)
+
+
+@functools.lru_cache(maxsize=64)
+def _still_trusted(chain: bytes, authorities: str) -> bool:
+    """Whether signatures lead from the first of `chain` to an authority. The handshake judged the rest."""
+    from cryptography import x509  # only a process that listens under TLS pays for the import
+    from cryptography.exceptions import InvalidSignature
+
+    def signed(issuer: x509.Certificate, subject: x509.Certificate) -> bool:
+        try:
+            subject.verify_directly_issued_by(issuer)
+        except (ValueError, TypeError, InvalidSignature):
+            return False
+        return True
+
+    trusted = x509.load_pem_x509_certificates(authorities.encode())
+    link, *others = x509.load_pem_x509_certificates(chain)
+    while not any(signed(authority, link) for authority in trusted):
+        if not (issuers := [other for other in others if signed(other, link)]):
+            return False
+        link = others.pop(others.index(issuers[0]))
+    return True
 
 
 def _expecting(role: Role, options: Options) -> list[tuple[str, int | str]]:

@@ -6,10 +6,15 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import psutil
 import pytest
+import trustme
 
 from layerline.issuing import issue
+from layerline.proto.layerline_pb2_grpc import ShardStub
+from layerline.record import Record
+from layerline.rpc import pack
 from support.processes import (
     assert_refused,
     eventually,
@@ -20,7 +25,15 @@ from support.processes import (
     started,
 )
 from support.streams import four_streams, text_of
-from support.tls import assert_admits_only, client_context, files_in, methods, outcome
+from support.tls import (
+    assert_admits_only,
+    channel_to,
+    client_context,
+    files_in,
+    methods,
+    outcome,
+    write_files,
+)
 
 FOREIGN = issue("other")["coordinator"].files()
 
@@ -67,6 +80,22 @@ def test_a_shard_admits_its_own_cluster_and_takes_no_order_from_a_shard(issued, 
     assert allowed == {"Forward", "Echo", "ReadPages", "Read"}
     # Nor can it pass for a coordinator.
     assert outcome(address, "coordinator", files_in(issued / "coordinator")) == "UNAVAILABLE"
+
+
+def test_an_open_connection_is_worth_nothing_once_its_authority_is_withdrawn(issued, shards):
+    root, own = trustme.CA(), files_in(issued / "shard")
+    # By way of an intermediate, as a company's own certificates often are.
+    leaf = root.create_child_ca().issue_cert("coordinator", common_name="coordinator")
+    chain = "".join(pem.bytes().decode() for pem in leaf.cert_chain_pems)
+    thief = own | {"tls.crt": chain, "tls.key": leaf.private_key_pem.bytes().decode()}
+    with channel_to(shards[0][1], "shard", thief) as channel:
+        try:
+            write_files(issued / "shard", {"ca.crt": own["ca.crt"] + root.cert_pem.bytes().decode()})
+            assert ShardStub(channel).Describe(pack(Record())).json
+        finally:
+            write_files(issued / "shard", own)
+        with pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
+            ShardStub(channel).Describe(pack(Record()))
 
 
 def test_a_coordinator_admits_its_own_cluster_and_no_shard(issued):

@@ -23,17 +23,20 @@ def files_in(folder):
     return {name: (folder / name).read_text() for name in NAMES}
 
 
-def outcome(address, role, files, method=None, request=None):
-    """The name of the status. `files` may be None for plain text, and may hold only ca.crt."""
+def channel_to(address, role, files):
+    """`files` may be None for plain text, and may hold only ca.crt."""
     if files is None:
-        channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
-    else:
-        credentials = grpc.ssl_channel_credentials(*(files[name].encode() for name in NAMES if name in files))
-        options = [("grpc.ssl_target_name_override", role), ("grpc.enable_http_proxy", 0)]
-        channel = grpc.secure_channel(address, credentials, options)
+        return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+    credentials = grpc.ssl_channel_credentials(*(files[name].encode() for name in NAMES if name in files))
+    options = [("grpc.ssl_target_name_override", role), ("grpc.enable_http_proxy", 0)]
+    return grpc.secure_channel(address, credentials, options)
+
+
+def outcome(address, role, files, method=None, request=None):
+    """The name of the status."""
     if request is None:
         request = Document(json="{}", protocol=PROTOCOL).SerializeToString()
-    with channel:
+    with channel_to(address, role, files) as channel:
         method = method or f"/layerline.v1.{role.title()}/Describe"
         call = channel.stream_stream(method)(iter([request]), timeout=60)
         try:
