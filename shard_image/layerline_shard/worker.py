@@ -41,7 +41,8 @@ from layerline_shard.model_store import ModelStore
 from layerline_shard.probe import Probe
 from layerline_shard.seat import Seat
 from layerline_shard.stage import Stage
-from layerline_shard.team.mesh import Doorway, Mesh
+from layerline_shard.team.doorway import Doorway
+from layerline_shard.team.mesh import Mesh
 
 _COPY_BYTES = 256 << 10  # small enough that its several copies reuse the heap, with no page faults
 # A coordinator asks how we are at least once a second.
@@ -97,6 +98,7 @@ class Worker:
             load_seconds=fetches.load_seconds,
             disk_problem=store.disk_problem,
             companions=self._companions,
+            team_tls=True,
             source_tls=True,
         )
 

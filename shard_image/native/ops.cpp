@@ -284,6 +284,16 @@ Op gather(const Kernels*, std::shared_ptr<Exchange> team, Rows own, Rows out) {
           input.tokens};
 }
 
+// A pass runs without the interpreter's lock, and takes it only for as long as `move` runs.
+void connect_through(Exchange& team, std::vector<int> sockets, nb::callable move) {
+  team.connect(std::move(sockets), [move](size_t index, bool sending, char* at, size_t bytes) {
+    const nb::gil_scoped_acquire locked;
+    const nb::object view = nb::steal(PyMemoryView_FromMemory(at, Py_ssize_t(bytes), PyBUF_WRITE));
+    if (!view) throw nb::python_error();
+    return nb::cast<size_t>(move(index, sending, view));
+  });
+}
+
 struct Ops {
   explicit Ops(const std::string& instruction_set) : kernels(&kernels_for(instruction_set)) {}
   const Kernels* kernels;
@@ -304,7 +314,10 @@ auto method(Op (*make)(const Kernels*, Arguments...)) {
 void bind_ops(nb::module_& module) {
   // An op would go on reading, or write to, a converted copy.
   const auto shared = [](const char* name) { return nb::arg(name).noconvert(); };
-  nb::class_<Exchange>(module, "Exchange").def(nb::init<int, int>()).def("connect", &Exchange::connect);
+  nb::class_<Exchange>(module, "Exchange")
+      .def(nb::init<int, int>())
+      .def("connect", [](Exchange& self, std::vector<int> sockets) { self.connect(std::move(sockets)); })
+      .def("connect_through", connect_through);
   nb::class_<Op>(module, "Op");
   nb::class_<Ops>(module, "Ops")
       .def(nb::init<const std::string&>())

@@ -87,7 +87,7 @@ async def test_a_move_copies_each_ranks_pages_to_the_same_rank(four, tiny_model)
             assert counters.copied_pages and not counters.recomputed_tokens
 
 
-async def test_the_reference_back_end_sums_through_gloo(tiny_model):
+async def test_the_reference_back_end_sums_too(tiny_model):
     with shard_processes(2, "--backend", "reference") as started, served_file(tiny_model) as location:
         addresses = [address for _, address in started]
         async with coordinating(plan_for(location, addresses, [0, 6])) as coordinator:
@@ -95,7 +95,7 @@ async def test_the_reference_back_end_sums_through_gloo(tiny_model):
         location, teams = teamed(location, addresses)
         async with coordinating(plan_for(location, teams, [0, 6])) as coordinator:
             first = await generate(coordinator, PROMPTS[0], 4)
-            await switch(coordinator, plan_for(location, teams, [0, 6], pages=128, threads=2))  # a new group
+            await switch(coordinator, plan_for(location, teams, [0, 6], pages=128, threads=2))  # a new mesh
             second = await generate(coordinator, PROMPTS[0], 4)
     for answer in (first, second):
         ours, theirs = (np.frombuffer(b"".join(row for _, row in a), np.float32) for a in (answer, unsplit))

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,6 +40,9 @@ class Matrix:
 class Exchange:
     def __init__(self, rank: int, ranks: int, /) -> None: ...
     def connect(self, sockets: Sequence[int], /) -> None: ...
+    def connect_through(
+        self, sockets: Sequence[int], move: Callable[[int, bool, memoryview], int], /
+    ) -> None: ...
 
 class Op: ...
 

@@ -1,9 +1,13 @@
-"""A team on a torch device, through torch.distributed: NCCL for CUDA, and gloo for any other."""
+"""A team on a torch device: through NCCL for CUDA, and over the mesh for any other.
+
+Gloo, which has no TLS here, is left for a team that has a rank of the release before.
+"""
 
 import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,7 +17,8 @@ from torch.nn import functional
 from layerline.errors import SHARD_LOST, LayerlineError
 from layerline_shard.backends import Norm
 from layerline_shard.interruptible import interruptible
-from layerline_shard.team.mesh import Mesh, listener_on
+from layerline_shard.team.doorway import listener_on
+from layerline_shard.team.mesh import Mesh
 
 c10d: Any = distributed  # its stubs lack what a group of our own making needs
 _MEETING = timedelta(seconds=30)
@@ -32,9 +37,12 @@ class CollectiveTeam:
         # Ending a group waits for a collective that a frozen rank has left hanging.
         ended, self._group, self._mesh = [self._group], None, mesh
         threading.Thread(target=ended.clear, daemon=True).start()
+        if self._carrier.type == "cpu" and not mesh.needs_gloo:
+            return
         try:
             self._group = self._open_group(mesh)
         except (ConnectionError, RuntimeError) as error:
+            mesh.cut()
             raise LayerlineError(SHARD_LOST, f"the ranks of a team cannot form a group: {error}") from None
 
     def zeros(self, name: str, like: Tensor) -> Tensor:
@@ -42,7 +50,10 @@ class CollectiveTeam:
 
     def add_up(self, residual: Tensor, share: Tensor, post_norm: Norm | None = None) -> None:
         total = share.to(self._carrier)
-        self._run(lambda: self._group.allreduce([total]))
+        if self._group is None:
+            total = reduce(torch.add, self._over_mesh(total))  # in the order of the ranks, so that all agree
+        else:
+            self._run(lambda: self._group.allreduce([total]))
         total = total.to(self._device)
         if post_norm:
             total = functional.rms_norm(total, post_norm.weight.shape, post_norm.weight, post_norm.epsilon)
@@ -50,18 +61,32 @@ class CollectiveTeam:
 
     def gather(self, own: Tensor, width: int) -> Tensor:
         given = own[:, :width].to(self._carrier).contiguous()
-        parts = [torch.empty_like(given) for _ in range(self._ranks)]
-        self._run(lambda: self._group.allgather([parts], [given]))
+        if self._group is None:
+            parts = self._over_mesh(given)
+        else:
+            parts = [torch.empty_like(given) for _ in range(self._ranks)]
+            self._run(lambda: self._group.allgather([parts], [given]))
         return torch.cat(parts, dim=1).to(self._device)
 
-    def _run(self, start: Callable[[], Any]) -> None:
+    def _connected(self) -> Mesh:
         if not self._mesh or self._mesh.is_cut:
             raise ConnectionError("the team is not connected")
+        return self._mesh
+
+    def _over_mesh(self, own: Tensor) -> list[Tensor]:
+        """Every rank's `own`, in their order."""
+        mesh, parts = self._connected(), own.new_empty(self._ranks, *own.shape)
+        parts[mesh.rank] = own
+        mesh.gather([part.data for part in parts.flatten(1).view(torch.uint8).numpy()])
+        return list(parts)
+
+    def _run(self, start: Callable[[], Any]) -> None:
+        mesh = self._connected()
         try:
             work = start()
             # NCCL's wait only orders the streams, and gloo's could not be called off.
             while self._carrier.type == "cpu" and not work.is_completed():
-                if self._mesh.is_cut:
+                if mesh.is_cut:
                     raise ConnectionError("the team was cut")
                 time.sleep(_LOOK_SECONDS)
             work.wait()

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from layerline_shard.backends import Norm, _native
 from layerline_shard.backends.native import NativeBackend, norm_argument
+from layerline_shard.team.lines import move
 from layerline_shard.team.mesh import Mesh
 
 
@@ -16,7 +17,11 @@ class DirectTeam:
         self._mesh: Mesh | None = None
 
     def connect(self, mesh: Mesh) -> None:
-        self._exchange.connect([line.fileno() for line in mesh.others])
+        lines, sockets = mesh.others, [line.fileno() for line in mesh.others]
+        if mesh.encrypted:
+            self._exchange.connect_through(sockets, lambda i, sending, data: move(lines[i], sending, data))
+        else:
+            self._exchange.connect(sockets)
         self._mesh = mesh  # which keeps the descriptors open
 
     def zeros(self, name: str, like: Tensor) -> Tensor:
