@@ -9,7 +9,7 @@ from layerline.control.goal import Report
 from layerline.control.situation import Situation
 from layerline.plan import Plan, pod_of, ranks_of
 from layerline.planner import Candidate
-from layerline.planner.teams import Team, as_candidates, can_join, closest, form_teams, no_team
+from layerline.planner.teams import Team, as_candidates, can_join, closest, form_teams, no_team, within_pods
 
 
 def situation_for(alone: Situation, plans: Sequence[Plan], serving: Plan | None) -> Situation:
@@ -105,8 +105,12 @@ class _Teamed(Situation):
         for usable in (trusted, staying):
             for team in form_teams([s for s in workers if s.name in free and s.name in usable], size):
                 enlist(team)
+        # A team that was mended across pods, or formed so by an earlier release, is not to stay so for good.
+        settled = [team for team in teams if trusted >= {rank.name for rank in team}]
+        regrouped = within_pods(settled, [shard for name, shard in free.items() if name in trusted])
+        regrouped += [team for team in teams if team not in settled]
         order = [shard.name for shard in alone.present]
-        return sorted(teams, key=lambda team: min(order.index(rank.name) for rank in team))
+        return sorted(regrouped, key=lambda team: min(order.index(rank.name) for rank in team))
 
 
 def _mended(names: Sequence[str], free: dict[str, Candidate]) -> Team | None:

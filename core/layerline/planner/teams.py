@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from layerline.errors import LayerlineError
 from layerline.links import COORDINATOR, Link
-from layerline.plan import team_of
+from layerline.plan import pod_of, team_of
 from layerline.planner.candidate import Candidate
 
 Team = Sequence[Candidate]  # by rank
@@ -18,6 +18,11 @@ def can_join(one: Candidate, other: Candidate) -> bool:
     return (one.backend, one.device, one.pin) == (other.backend, other.device, other.pin)
 
 
+def is_exposed(team: Team) -> bool:
+    """Whether its activations would leave a pod through NCCL, which has no encryption."""
+    return team[0].device == "cuda" and len({pod_of(rank.name) for rank in team}) > 1
+
+
 def closest(to: Team, free: Sequence[Candidate]) -> list[Candidate]:
     """Those that could join, best first."""
     able = [shard for shard in free if shard not in to and can_join(to[0], shard)]
@@ -25,13 +30,38 @@ def closest(to: Team, free: Sequence[Candidate]) -> list[Candidate]:
 
 
 def form_teams(free: Sequence[Candidate], ranks: int) -> list[Team]:
-    """A team is as slow as its slowest rank and link, so like shards come together, the nearest first."""
+    """A team is as slow as its slowest rank and link, so like shards come together, the nearest first.
+
+    Before all else, the GPUs of one pod come together.
+    """
     left, teams = list(free), []
     while options := [team for one in left if len(team := [one, *closest([one], left)][:ranks]) == ranks]:
         best = min(options, key=lambda team: max(_distance(team[0], rank) for rank in team))
         teams.append(sorted(best, key=left.index))
         left = [shard for shard in left if shard not in best]
     return sorted(teams, key=lambda team: free.index(team[0]))
+
+
+def within_pods(teams: Sequence[Team], idle: Sequence[Candidate]) -> list[Team]:
+    """As many teams, with the exposed ones formed anew from their GPUs and `idle` if fewer are exposed then.
+
+    Only GPUs of one make and size take each other's places, so that the model goes on fitting.
+    """
+
+    def kind(shard: Candidate) -> object:
+        return shard.backend, shard.device, shard.pin, shard.likeness
+
+    exposed: dict[object, list[Team]] = {}
+    for team in teams:
+        if is_exposed(team) and len(set(map(kind, team))) == 1:
+            exposed.setdefault(kind(team[0]), []).append(team)
+    result = list(teams)
+    for wanted, before in exposed.items():
+        free = [rank for team in before for rank in team] + [shard for shard in idle if kind(shard) == wanted]
+        after = sorted(form_teams(free, len(before[0])), key=is_exposed)[: len(before)]
+        if not is_exposed(after[0]):
+            result = [team for team in result if team not in before] + after
+    return result
 
 
 def as_candidates(teams: Sequence[Team]) -> list[Candidate]:
@@ -64,6 +94,7 @@ def no_team(ranks: int, shards: int) -> LayerlineError:
     )
 
 
-def _distance(one: Candidate, other: Candidate) -> tuple[bool, int, bool]:
+def _distance(one: Candidate, other: Candidate) -> tuple[bool, bool, int, bool]:
     seconds = one.links.get(other.name, Link()).typical_seconds
-    return one.likeness != other.likeness, int(seconds / _GRAIN_SECONDS), one.machine != other.machine
+    unlike, far = one.likeness != other.likeness, int(seconds / _GRAIN_SECONDS)
+    return is_exposed([one, other]), unlike, far, one.machine != other.machine
