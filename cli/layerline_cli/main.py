@@ -2,21 +2,26 @@
 
 import io
 import os
+import signal
 import sys
 from pathlib import Path
 
-from layerline.errors import LayerlineError
 from layerline_cli.plugin.terminal import plain
 
 _KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
 
 def main() -> None:
+    # The kernel drops a signal that a container's first process does not handle. A pod that is deleted
+    # during the slow imports would then run for all of its long grace period.
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     # These are read at import. The parts do their own threading, and gRPC's log is not for users.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from layerline.errors import LayerlineError
     from layerline_cli.app import app  # only now, since it imports numpy
 
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -52,6 +52,10 @@ def a_page_is_named_without_its_tokens(patch):
     patch(prefixes, "_name", lambda sequence, index: bytes([index + 1]))
 
 
+def keys_share_one_cache(patch):
+    patch(prefixes, "_name", lambda sequence, index: prefixes._name_for("", sequence, index))
+
+
 def pages_are_renumbered_but_not_copied(patch):
     patch(Flight, "move", lambda self, pages: None)
 
@@ -119,7 +123,8 @@ PLANTED = {
     pages_written_during_a_copy_are_missed: _BAD_KV,
     a_page_is_given_out_twice: _BAD_KV,
     cached_pages_outlive_a_loss: _BAD_KV,
-    a_page_is_named_without_its_tokens: _BAD_KV,
+    a_page_is_named_without_its_tokens: f"{_BAD_KV}|another key or salt",
+    keys_share_one_cache: "another key or salt",
     pages_are_renumbered_but_not_copied: _BAD_KV,
     steps_lost_with_the_ring_are_not_resent: "no step is in flight|never answers every request",
     a_page_is_never_given_back: "pages leak in the page table|never answers every request",

@@ -2,16 +2,18 @@
 
 import asyncio
 import random
+from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle
 from types import SimpleNamespace
 
 from layerline.control import Rebalancing
 from layerline.errors import MODEL_REPLACED, LayerlineError
 from layerline.links import Link as Reading
 from layerline.links import Survey
-from layerline.plan import Patience, UpgradePolicy, shards_in
+from layerline.plan import PAGE_TOKENS, Patience, UpgradePolicy, shards_in
 from layerline.planner import Limits
 from layerline.profile import ModelProfile
 from layerline.proto.layerline_pb2 import Generation, Sampling
@@ -24,6 +26,8 @@ from simulation.owner import Group, Owner
 
 _RESTARTED = "CoordinatorRestarted"
 _SETTLING_SECONDS = 600
+# The first two pass for the choices of one request.
+_CALLERS = [{"request_id": 1}, {"request_id": 1}, {"client": "b"}, {"client": "b", "cache_salt": "x"}, {}]
 
 
 @dataclass
@@ -87,6 +91,7 @@ class World:
         self.saves = self.rebuilding_steps = self.tokens = 0
         self.longest_gap = 0.0
         self._tasks, self._clients, self._asking = set(), [], False
+        self._sent = {}  # by key and salt: how often each first page was asked for
         self._promises = {}  # by revision: an intent, and the context that was promised under it
         self.owner = Owner(self)
 
@@ -246,7 +251,7 @@ class World:
             await self.until(lambda seen=self.owner.report: self.owner.report is not seen, "ticks")
         await self.until(lambda: condition(self.owner.report), what)
 
-    async def ask(self, prompt, most, seed=0, hang_up_after=None):
+    async def ask(self, prompt, most, seed=0, hang_up_after=None, **caller):
         """Starts again on the terms of `Completion`, or after a restart as a client would."""
         heard, finished, heard_at, revision, asked_at = [], False, None, None, clock.now()
         while not finished:
@@ -254,14 +259,19 @@ class World:
                 revision, heard = self.served.model.revision, []
                 expected = model.answer(self.releases[revision], prompt, seed, most)
             request = Generation(
-                tokens=prompt + heard, max_tokens=most - len(heard), sampling=Sampling(seed=seed)
+                tokens=prompt + heard, max_tokens=most - len(heard), sampling=Sampling(seed=seed), **caller
             )
+            scope = request.client, request.cache_salt
+            self._sent.setdefault(scope, Counter())[tuple((prompt + expected)[:PAGE_TOKENS])] += 1
             ticket, begun = self.served.engine.submit(request), False
             try:
                 while not finished and len(heard) != hang_up_after:
                     token, begun = await ticket.next(), True
                     heard.append(token.id)
                     assert heard == expected[: len(heard)], "a token is wrong, lost or repeated"
+                    assert not token.cached or self._sent[scope][tuple(request.tokens[:PAGE_TOKENS])] > 1, (
+                        "a page of another key or salt is used"
+                    )
                     finished = bool(token.finish_reason)
                     if heard_at is None:
                         self.answers.append((asked_at, clock.now(), revision))
@@ -278,18 +288,20 @@ class World:
         return None
 
     def start_clients(self, count, longest=45):
-        async def client(choices):
+        async def client(choices, caller):
             while self._asking:
                 prompt = choices.choices(range(model.VOCABULARY), k=choices.randint(1, longest))
                 shared = choices.choice([0, len(prompt), choices.randint(0, len(prompt))])
                 prompt[:shared] = choices.choice(openings)[:shared]
                 hang_up_after = choices.randrange(10) if choices.random() < 0.2 else None
-                await self.ask(prompt, choices.randint(1, longest), choices.getrandbits(60), hang_up_after)
+                most, seed = choices.randint(1, longest), choices.getrandbits(60)
+                await self.ask(prompt, most, seed, hang_up_after, **caller)
                 await asyncio.sleep(choices.expovariate(2))
 
         openings = [range(first, first + longest) for first in (1, 2)]
         self._asking = True
-        self._clients += [self.spawn(client(random.Random(self.random.random()))) for _ in range(count)]
+        for _, caller in zip(range(count), cycle(_CALLERS)):
+            self._clients.append(self.spawn(client(random.Random(self.random.random()), caller)))
 
     async def stop_clients(self):
         self._asking = False
