@@ -25,6 +25,8 @@ _TRITON_SCRATCH_BYTES = 160 << 20
 # What the driver takes after the probe: kernels' code, graphs and, in a team, NCCL's buffers.
 DRIVER_BYTES = 256 << 20
 _NCCL_BYTES = 512 << 20
+# What a GPU's process adds on the host after the probe: a compiler, kernels' libraries and pinned buffers.
+GPU_HOST_GROWTH_BYTES = 1 << 30
 
 
 def headroom(limit: int) -> int:

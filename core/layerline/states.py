@@ -24,6 +24,9 @@ class Memory(Record):
     free: int  # page cache counts as free
     process: int  # what this shard takes with nothing loaded
     held: int  # what it takes beyond that, and would give back for a new plan
+    # Only for a GPU: what its process takes of the host's memory, and how much more it may yet take.
+    host_used: int = 0
+    host_reserved: int = 0
 
 
 class Capabilities(Record):

@@ -164,7 +164,7 @@ class Preflight:
                 await in_thread(partial(check_fit, profile, devices_of(pods), limits, ring))
                 self._verdict = key, None
             except LayerlineError as error:
-                self._verdict = key, error.problem
+                self._verdict = key, _explained(error.problem, groups)
         if problem := self._verdict[1]:
             raise LayerlineError(problem.reason, problem.message)
         return True
@@ -213,15 +213,25 @@ def _prepare(blueprint: Blueprint, cluster: Cluster, replica: int, requests: Map
 
 
 def _intent(blueprint: Blueprint, templates: Mapping[str, Template]) -> str:
-    """Pods that come to plan within a request below their limit have less room than those before them.
+    """Tells the loop of pods that have less room than an earlier release's pods of the same spec had.
 
-    The loop chooses the context only for a new intent, and would otherwise wait for the old one to fit.
+    It chooses the context only for a new intent, and would otherwise wait for the old one to fit.
     """
-    stated = {
-        name: shard_resources(t.body["spec"]) for name, t in templates.items() if plans_within_request(t)
-    }
-    below = {name: own.request for name, own in stated.items() if own.request and own.request != own.limit}
-    return fingerprint([blueprint.intent, below]) if below else blueprint.intent
+    tighter = {}
+    for group in blueprint.spec.shards:
+        if plans_within_request(template := templates[group.name]):
+            own = shard_resources(template.body["spec"])
+            if own.request != own.limit or group.cpu_offload:
+                tighter[group.name] = own.request
+    return fingerprint([blueprint.intent, tighter]) if tighter else blueprint.intent
+
+
+def _explained(problem: Problem, groups: Sequence[WantedGroup]) -> Problem:
+    below = [g.spec.name for g in groups if g.resources.request != g.resources.limit and not g.spec.gpus]
+    if problem.reason != "ModelDoesNotFit" or not below:
+        return problem
+    hint = f"The pods of {', '.join(below)} plan within their memory request, whatever their limit"
+    return Problem(reason=problem.reason, message=f"{problem.message}. {hint}")
 
 
 def _renamed(shard: str, successors: Mapping[str, str]) -> str:

@@ -69,6 +69,12 @@ def unreserved_memory(pods: Sequence[Pod], report: Report) -> Problem | None:
                 f"raise the memory request of the group {pod.group}, or {update}"
             )
             return Problem(reason="PlannedAboveRequest", message=message)
+        if sum(state.memory.host_used for state in states.values()) > request:
+            message = (
+                f"{pod.name} takes more host memory for its GPUs than the {format_bytes(request)} that it "
+                f"requests; raise the memory request of the group {pod.group}"
+            )
+            return Problem(reason="HostMemoryAboveRequest", message=message)
     return None
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from layerline.memory import REQUEST_VARIABLE
+from layerline.memory import GPU_HOST_GROWTH_BYTES, REQUEST_VARIABLE
 from layerline.quantity import parse_bytes
 from layerline.states import BackendName, Capabilities, Gpu, Memory
 from layerline_shard.backends.choice import open_backend, why_no_kernels
@@ -36,6 +36,11 @@ def _allocated(device: torch.device) -> int:
     return int(torch.get_device_module(device).memory_allocated(device))
 
 
+def _host_bytes() -> int:
+    own = psutil.Process().memory_info()
+    return int(own.rss - getattr(own, "shared", 0))
+
+
 class Probe:
     def __init__(
         self, device: str = "cpu", *, backend: BackendName | None = None, threads: int | None = None
@@ -47,14 +52,14 @@ class Probe:
         self.backend = open_backend(self._device, backend)
         if fallback := why_no_kernels(self._device):
             log.warning("%s runs plain torch, which is slow: %s", device, fallback.message)
-        self._blank = self._taken()
+        self._blank, self._blank_on_host = self._taken(), _host_bytes()
 
         core_pool, cores = self._cores()
         threads = min(threads or int(cores), int(cores)) or 1
         # On a back end of its own, whose buffers go with it.
         bandwidth, compute = measure_speeds(open_backend(self._device, backend), threads, self.memory().free)
         self.backend.drop_buffers()
-        self._blank = self._taken()
+        self._blank, self._blank_on_host = self._taken(), _host_bytes()
         self.capabilities = Capabilities(
             device=str(self.backend.device),
             backend=self.backend.name,
@@ -69,7 +74,10 @@ class Probe:
         )
 
     def memory(self) -> Memory:
+        host_used = host_reserved = 0
         if self._on_gpu:
+            host_used = _host_bytes()
+            host_reserved = max(0, self._blank_on_host + GPU_HOST_GROWTH_BYTES - host_used)
             gpu = query_gpu(self._device)
             pool, limit, free = self._gpu_identity(), gpu.total_bytes, gpu.free_bytes
         else:
@@ -82,14 +90,17 @@ class Probe:
                 pool, limit = f"{self._host}/{socket.gethostname()}", self._request
                 free = min(free, self._request - self._taken())
         return Memory(
-            pool=pool, limit=limit, free=free, process=self._blank, held=self._taken() - self._blank
+            pool=pool,
+            limit=limit,
+            free=free,
+            process=self._blank,
+            held=self._taken() - self._blank,
+            host_used=host_used,
+            host_reserved=host_reserved,
         )
 
     def _taken(self) -> int:
-        if self._on_gpu:
-            return _allocated(self._device)
-        own = psutil.Process().memory_info()
-        return int(own.rss - getattr(own, "shared", 0))
+        return _allocated(self._device) if self._on_gpu else _host_bytes()
 
     def _cores(self) -> tuple[str, float]:
         usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)

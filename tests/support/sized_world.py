@@ -12,6 +12,7 @@ from support.world import World, until
 NAME = "smol"
 NODE_MIB = 16384
 PROCESS_MIB = 150
+HOST_MIB = 900  # that the process for a card takes
 CARDS_MIB = {"tiny": 300, "small": 1024, "large": 4096}  # by the label of their nodes
 
 
@@ -117,7 +118,9 @@ class SizedWorld(World):
         gpus = {"device": "cuda:0", "gpus": (Gpu(name="card", total_bytes=mib * MIB, free_bytes=mib * MIB),)}
         return blank.model_copy(
             update={
-                "memory": blank.memory.model_copy(update={"process": process * MIB}),
+                "memory": blank.memory.model_copy(
+                    update={"process": process * MIB, "host_used": bool(card) * HOST_MIB * MIB}
+                ),
                 "capabilities": blank.capabilities.model_copy(update=gpus if card else {}),
             }
         )

@@ -128,6 +128,8 @@ WORKABLE = {
         {},
         {"shards": [group("a", 620), group("b", 620)], "limits": {"maxTotalTokens": 256}},
     ),
+    "fewer pods with no memory": ({"shards": [group("a", count=4)]}, {"shards": [group("a", count=2)]}),
+    "a surge with no memory": ({"shards": [group("a")], "rollout": {"maxSurge": 1}}, {"model": layers(20)}),
     "a first card": ({}, {"shards": [group("a", 300, card="large")]}),
     "another card": ({"shards": CARDS}, {"shards": [group("a", 2048, card="large")], "model": layers(30)}),
     "less host memory for a card": ({"shards": CARDS}, {"shards": [group("a", 300, card="small")]}),
@@ -192,6 +194,13 @@ async def test_a_group_with_no_memory_gets_a_request_that_suffices_and_is_not_la
 async def test_a_cpu_beside_a_large_card_is_not_sized_for_the_whole_model(world):
     await world.start(shards=[group("a", card="large"), group("b")], model=layers(40))
     assert world.requests()["a"] == 4096 and world.requests()["b"] < 3000
+
+
+async def test_a_card_whose_process_outgrows_the_hosts_request_is_named(world):
+    await world.start(shards=[group("a", 600, card="large")])
+    assert world.condition("MemoryReserved")["reason"] == "HostMemoryAboveRequest"
+    await world.edit(shards=[group("a", card="large")])
+    assert world.condition("MemoryReserved")["status"] == "True"
 
 
 async def test_a_chosen_request_follows_the_model(world):
@@ -262,6 +271,7 @@ async def test_an_earlier_pod_above_its_request_serves_on_until_the_request_is_r
     assert warning["reason"] == "PlannedAboveRequest" and "raise the memory request" in warning["message"]
     await world.edit(rollout={"autoUpdate": True})
     assert (world.condition("Ready")["reason"], shards_among(world.deleted)) == ("ModelDoesNotFit", [])
+    assert "plan within their memory request" in world.condition("Ready")["message"]
     assert (await world.edit(shards=[requesting("a", 1100)]))["phase"] == "Ready"
     assert world.condition("MemoryReserved")["status"] == "True"
 

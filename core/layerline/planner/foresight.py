@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from layerline.memory import headroom
+from layerline.memory import GPU_HOST_GROWTH_BYTES, headroom
 from layerline.plan import LayerRange, companion_name, ranks_of
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.layout import fits, plan_layout
@@ -29,7 +29,7 @@ class PodOutline:
     def devices(self) -> list[Candidate]:
         """Its GPUs and then its CPUs, named as the control loop names them."""
         memory = self.memory or 0
-        room = memory - headroom(memory) - len(self.gpus) * self.process
+        room = memory - headroom(memory) - len(self.gpus) * (self.process + GPU_HOST_GROWTH_BYTES)
         capacity = UNKNOWN_CAPACITY if memory >= UNKNOWN_CAPACITY else room // max(1, self.cpus)
         cpu = Candidate("", capacity, self.process, 1.0, 1.0, threads=self.threads)
         return [

@@ -10,7 +10,7 @@ from layerline.planner.foresight import PodOutline, roomiest_stages
 from layerline.planner.layout import fits
 from layerline.profile import ModelProfile
 
-# A process that drives a GPU keeps CUDA's libraries, a compiler and the tensor that it loads on the host.
+# A process that drives a GPU keeps CUDA's libraries, a compiler and pinned buffers on the host.
 HOST_BYTES_PER_GPU = 4 << 30
 
 _CONTEXT = 8192

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from layerline.memory import headroom
-from layerline.plan import LayerRange
+from layerline.plan import LayerRange, pod_of
 from layerline.planner.candidate import Candidate
 from layerline.states import Capabilities, ShardState
 
@@ -25,6 +25,10 @@ def candidates_from(
         own = state.capabilities
         pool = [other.memory for other in states.values() if other.memory.pool == state.memory.pool]
         room = min(memory.free for memory in pool) + sum(memory.held for memory in pool)
+        if own.device == "cpu":
+            room -= sum(
+                s.memory.host_reserved for other, s in states.items() if pod_of(other) == pod_of(name)
+            )
         neighbours = [s.capabilities for s in states.values() if s.capabilities.core_pool == own.core_pool]
         on_cpus = sum(neighbour.device == "cpu" for neighbour in neighbours)
         # A process that drives a GPU keeps one core busy.
