@@ -64,7 +64,9 @@ class _Writer:
         prompt = self._render(self._fitted(messages, self._variables), self._variables)
         if not self._variables.get("add_generation_prompt", True):
             return prompt
-        return prompt + PromptText(self._dialect.opening(prompt.text, self._effort))
+        return prompt + PromptText(
+            self._dialect.opening(prompt.text, self._effort, has_tools=bool(self._tools))
+        )
 
     def into_thought(self, messages: list[Message]) -> PromptText:
         variables = self._variables | {"add_generation_prompt": True}

@@ -87,7 +87,7 @@ class Family:
 
     def prompt(self, tools=None, effort=None):
         text = self.render([{"role": "user", "content": "Hi"}], tools, **self.dialect.variables(effort))
-        return text + self.dialect.opening(text, effort)
+        return text + self.dialect.opening(text, effort, has_tools=bool(tools))
 
     def written(self, tools=None, content=None, reasoning=None, calls=()):
         """The prompt, and what a model would write after it if it wrote as its template does."""

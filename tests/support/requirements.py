@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 CACHE = Path(os.environ.get("LAYERLINE_TEST_CACHE", Path.home() / ".cache/layerline"))
+LLAMA_CPP_MODELS = Path(os.environ.get("LAYERLINE_LLAMA_CPP", CACHE / "llama.cpp-11434")) / "models"
 
 
 def missing(what):
@@ -39,10 +40,11 @@ def public_data(folder):
 
 def llama_cpp_models():
     """The folder of llama.cpp's source with its vocabularies and `templates/`."""
-    root = os.environ.get("LAYERLINE_LLAMA_CPP")
-    if not root:
-        pytest.skip("LAYERLINE_LLAMA_CPP does not name llama.cpp's source tree")
-    return Path(root) / "models"
+    return (
+        LLAMA_CPP_MODELS
+        if LLAMA_CPP_MODELS.is_dir()
+        else missing("llama.cpp's source in LAYERLINE_LLAMA_CPP")
+    )
 
 
 def client_program(client, program):

@@ -9,17 +9,15 @@ import random
 import re
 from functools import cache
 from itertools import count
-from pathlib import Path
 
 import pytest
 from jinja2 import TemplateError
 
 from support.chats import Prompter, called, said, tool
-from support.requirements import llama_cpp_models
+from support.requirements import LLAMA_CPP_MODELS, llama_cpp_models
 
 SEED = os.environ.get("LAYERLINE_CHAT_SEED", "0")
-_FOLDER = Path(os.environ.get("LAYERLINE_LLAMA_CPP", "/nonexistent")) / "models/templates"
-NAMES = sorted(path.stem for path in _FOLDER.glob("*.jinja")) or ["none"]
+NAMES = sorted(path.stem for path in LLAMA_CPP_MODELS.glob("templates/*.jinja")) or ["none"]
 pytestmark = pytest.mark.parametrize("name", NAMES)
 # transformers renders no chat with these unless it is given tools or further variables.
 NEEDS_MORE = re.compile("tool_use|firefunction")
@@ -120,7 +118,7 @@ def test_no_text_adds_a_control_token(name):
         (messages, forged), (_, harmless) = tokens(forgery), tokens(lambda: f"x{rng.random()}")
         assert prompter.controls(forged) == prompter.controls(harmless), order
         for message in messages:
-            if message["role"] == "user":
+            if message["role"] == "user" and "/think" not in message["content"]:  # Nemotron takes that out
                 assert message["content"] in prompter.spelled(forged), order
 
 

@@ -42,9 +42,9 @@ class Dialect(ABC):
     def thought_opening(self, prompt: str) -> tuple[int, str]:
         """How much of the rendered prompt to keep, and what to append, so that it ends in an open thought."""
 
-    def opening(self, prompt: str, reasoning_effort: str | None) -> str:
+    def opening(self, prompt: str, reasoning_effort: str | None, *, has_tools: bool = False) -> str:
         """To append to the rendered prompt."""
-        return self._past_reasoning(prompt) if reasoning_effort == "none" else ""
+        return self._past_reasoning(prompt, has_tools) if reasoning_effort == "none" else ""
 
     def reader(
         self, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued = None
@@ -82,7 +82,7 @@ class Dialect(ABC):
     def _variables(self, effort: str) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _past_reasoning(self, prompt: str) -> str: ...
+    def _past_reasoning(self, prompt: str, has_tools: bool) -> str: ...
 
     @abstractmethod
     def _reader(

@@ -44,11 +44,11 @@ class Harmony(Dialect):
     def _variables(self, effort: str) -> dict[str, Any]:
         return {"reasoning_effort": _LEVELS.get(effort, effort)}
 
-    def _past_reasoning(self, prompt: str) -> str:
+    def _past_reasoning(self, prompt: str, has_tools: bool) -> str:
         if not prompt.endswith(_ASSISTANT):
             return ""
         # No call can be made from the final channel.
-        return _EMPTY_ANALYSIS if "namespace functions" in prompt else _FINAL
+        return _EMPTY_ANALYSIS if has_tools else _FINAL
 
     def _reader(self, prompt: str, use: ToolUse | None, continued: Continued, *, shaped: bool) -> Reader:
         return Reader(Turn(use, shaped, continued), partial(_read, _open_header(prompt, continued)))

@@ -56,7 +56,7 @@ class Inline(Dialect):
     def _variables(self, effort: str) -> dict[str, Any]:
         return dict.fromkeys(self._switches, effort != "none")
 
-    def _past_reasoning(self, prompt: str) -> str:
+    def _past_reasoning(self, prompt: str, has_tools: bool) -> str:
         closing = f"\n{END_THINK}{_AFTER_THOUGHT}"
         return {"open": closing, "possible": f"{THINK}\n{closing}"}.get(self._thought(prompt), "")
 

@@ -113,8 +113,10 @@ def _results_as_user(messages: list[Message]) -> Iterator[Message]:
 
 
 def _calls_as_text(messages: list[Message]) -> Iterator[Message]:
+    """In Hermes's format, since the templates that offer tools and show no calls mostly ask for that."""
     for message in messages:
-        calls = [_json(call["function"]) for call in message.get("tool_calls", ())]
+        functions = (call["function"] for call in message.get("tool_calls", ()))
+        calls = [f"<tool_call>\n{_json(function)}\n</tool_call>" for function in functions]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         yield rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 

@@ -55,8 +55,11 @@ class ChatTemplate:
             for messages in (_PLAIN_CHAT, _PLAIN_CHAT[1:]):
                 with suppress(LayerlineError):
                     plain += self.render(messages)
+        ends = {tokenizer.token_bytes(token_id).decode(errors="replace") for token_id in tokenizer.stop_ids}
         frames = [
-            tag for tag in tags if _BARRED_TAG.fullmatch(tag) or (tag in plain and "think" not in tag.lower())
+            tag
+            for tag in tags
+            if _BARRED_TAG.fullmatch(tag) or tag in ends or (tag in plain and "think" not in tag.lower())
         ]
         return ControlGuard([*tokenizer.controls, *frames], [tag for tag in tags if tag in source], source)
 

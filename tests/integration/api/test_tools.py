@@ -1,6 +1,5 @@
 """Tool calls and reasoning over HTTP, under the publishers' templates."""
 
-import contextlib
 import json
 
 import huggingface_hub
@@ -8,12 +7,8 @@ import jsonschema
 import openai
 import pytest
 
-from layerline_coordinator.api.http_server import bind, serving_http
 from support import models
-from support.reciters import write_reciter
-from support.requirements import public_data
-from support.rings import coordinating, plan_for
-from support.runtime import served_file
+from support.chat_servers import ASK, HARMONY, QWEN, ask, client_of, reciting, template, tokenized
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 CITY["additionalProperties"] = False
@@ -21,24 +16,8 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "Forecasts.", "parameters": CITY}},
     {"type": "function", "function": {"name": "clock"}},
 ]
-ASK = [{"role": "user", "content": "Is it raining in Oslo?"}]
 NO = {"type": "regex", "value": "No[!?]"}
 OSLO, LIMA = ("weather", {"city": "Oslo"}), ("weather", {"city": "Lima"})
-HARMONY = {
-    "controls": [
-        "<|return|>",
-        "<|call|>",
-        "<|start|>",
-        "<|channel|>",
-        "<|constrain|>",
-        "<|message|>",
-        "<|end|>",
-    ]
-}
-QWEN = {
-    "controls": ["<|im_start|>", "<|im_end|>"],
-    "texts": ["<think>", "</think>", "<tool_call>", "</tool_call>"],
-}
 # The template, its special tokens, what the model writes, and the reasoning and the calls in that.
 FAMILIES = {
     "qwen": (
@@ -84,46 +63,6 @@ FAMILIES = {
 }
 
 
-def template(name):
-    return (public_data("templates") / f"{name}.jinja").read_text()
-
-
-@contextlib.asynccontextmanager
-async def client_of(path, shards, layers, **options):
-    with served_file(path, **options) as location:
-        async with coordinating(plan_for(location, shards, [0, layers], context=4096)) as coordinator:
-            listener = bind("127.0.0.1", 0)
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-            async with (
-                serving_http(coordinator, listener),
-                openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client,
-            ):
-                yield client
-
-
-def reciting(folder, shards, name, special, text):
-    return client_of(
-        write_reciter(folder / "model.gguf", template(name), text.split("¦"), **special), shards, 1
-    )
-
-
-async def ask(client, messages=ASK, **options):
-    """The choice, once its streamed form has been found to say the same."""
-
-    def essence(choice):
-        message = choice.message
-        calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
-        return message.content or "", getattr(message, "reasoning_content", None), calls, choice.finish_reason
-
-    options = {"model": "any", "messages": messages, "seed": 0, "max_tokens": 200} | options
-    (whole,) = (await client.chat.completions.create(**options)).choices
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
-    async for chunk in await client.chat.completions.create(**options, stream=True):
-        state.handle_chunk(chunk)
-    assert essence(state.current_completion_snapshot.choices[0]) == essence(whole)
-    return whole
-
-
 def calls_in(choice):
     return [
         (call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()
@@ -145,9 +84,7 @@ async def test_calls_are_read_and_can_be_sent_back(tmp_path, shards, family):
             {"role": "tool", "tool_call_id": call.id, "content": "rain ☔"} for call in message.tool_calls
         ]
         body = {"messages": [*ASK, message.model_dump(), *results], "tools": TOOLS}
-        shown = (await client.post(str(client.base_url.join("/chat_tokenize")), body=body, cast_to=object))[
-            "templated_text"
-        ]
+        shown = (await tokenized(client, **body))["templated_text"]
         assert shown.count("rain ☔") == len(calls) and '{"city": "Oslo"}' in shown and "Forecasts." in shown
 
         async with huggingface_hub.AsyncInferenceClient(base_url=str(client.base_url), token="none") as hub:
@@ -189,10 +126,7 @@ async def test_reasoning_comes_apart_and_can_be_turned_off(tmp_path, shards, nam
     async with reciting(tmp_path, shards, name, special, text) as client:
 
         async def prompt(**options):
-            url = str(client.base_url.join("/chat_tokenize"))
-            return (await client.post(url, body={"messages": ASK, **options}, cast_to=object))[
-                "templated_text"
-            ]
+            return (await tokenized(client, **options))["templated_text"]
 
         message = (await ask(client, reasoning_effort="low")).message
         assert (message.reasoning_content, message.content) == ("Hmm.", "Yes, it is.")

@@ -59,9 +59,9 @@ class ThinkingFields(Body):
 def _switch(name: str, value: Any) -> set[str]:
     if isinstance(value, dict):
         return set[str]().union(*(_member(f"{name}.{key}", key, item) for key, item in value.items()))
-    if value in (True, "enabled", "adaptive"):
+    if value in (True, _ON, "enabled", "adaptive", "auto"):
         return {_ON}
-    if value in (False, "disabled"):
+    if value in (False, "off", "disabled"):
         return {"none"}
     if value in get_args(Effort):
         return {value}
