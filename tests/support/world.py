@@ -126,6 +126,9 @@ class Peer:
 
     async def route(self, routing):
         self._change(routing=routing)
+        pod = self._world.objects["Pod", self._address.partition(":")[0]]
+        pod["status"]["conditions"] = [{"type": "Ready", "status": str(routing.open)}]
+        self._world.fleet.wake(pod["metadata"]["labels"][CLUSTER_LABEL])
 
     async def apply(self, directive):
         directive = directive.upgrade.directive if directive.upgrade else directive
