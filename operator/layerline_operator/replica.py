@@ -161,7 +161,8 @@ class Replica:
             blueprint, stored, self._stored, self._of("shard"), self.report
         )
         chosen = self._stored.memory_requests | {blueprint.intent: dict(clearance.requests)}
-        intents = {known.intent for known in stored.blueprints.values()}
+        # Those of a rollout that failed are dropped, so that another try sees a LimitRange that was raised.
+        intents = {stored.blueprints[key].intent for key in (orders.slot.blueprint, stored.stable) if key}
         kept = {intent: requests for intent, requests in chosen.items() if requests and intent in intents}
         if kept != self._stored.memory_requests:
             await self._save(self._stored.model_copy(update={"memory_requests": kept}))

@@ -235,12 +235,14 @@ async def test_a_chosen_request_keeps_to_a_limit_range(world, default, limit, ex
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["with room", "under a full quota"])
-async def test_a_model_too_large_for_a_limit_ranges_default_is_refused(world, full):
+async def test_a_model_too_large_for_a_limit_ranges_default_is_refused_until_that_is_raised(world, full):
     world.defaults = {"requests": {"memory": "1500Mi"}, "limits": {"memory": "1500Mi"}}
     await world.start(shards=[group("a")])
     world.full = full
     await world.edit(model=layers(20))
     assert (world.condition("Ready")["reason"], shards_among(world.deleted)) == ("ModelDoesNotFit", [])
+    world.full, world.defaults["limits"] = False, {"memory": "8Gi"}
+    assert (await world.edit(rollout={"retry": 1}))["phase"] == "Ready"
 
 
 async def test_a_group_with_no_memory_and_impossible_layers_says_so(world):
