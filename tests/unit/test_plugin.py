@@ -197,3 +197,12 @@ def test_an_answer_cannot_steer_a_terminal_and_one_that_is_cut_fails(monkeypatch
     with pytest.raises(LayerlineError, match=complaint):
         chat.answer("http://127.0.0.1", [], chat.Asking("", None, {}))
     assert capsys.readouterr() == (f"{DEFUSED}\u2028\n", f"{DEFUSED}\n")
+
+
+@pytest.mark.parametrize("reason", ["length", "stop"])
+def test_an_answer_that_is_cut_off_says_so(monkeypatch, capsys, reason):
+    event = json.dumps({"choices": [{"delta": {"content": "a"}, "finish_reason": reason}]})
+    server = httpx.MockTransport(lambda _: httpx.Response(200, text=f"data: {event}\n\ndata: [DONE]\n\n"))
+    monkeypatch.setattr(httpx, "stream", lambda *to, **_: httpx.Client(transport=server).stream(*to))
+    assert chat.answer("http://127.0.0.1", [], chat.Asking("", None, {})) == "a"
+    assert ("cut off" in capsys.readouterr().err) == (reason == "length")

@@ -41,9 +41,10 @@ def converse(resource: Resource, prompt: str | None, asking: Asking) -> None:
 def answer(url: str, messages: list[dict[str, str]], asking: Asking) -> str:
     """Prints it as it comes, with any reasoning on standard error."""
     texts: list[str] = []
-    reasoning = False
+    reasoning = is_cut_off = False
     try:
-        for delta in _deltas(url, messages, asking):
+        for choice in _choices(url, messages, asking):
+            delta, is_cut_off = choice["delta"], choice.get("finish_reason") == "length"
             if thought := delta.get("reasoning_content"):
                 reasoning = True
                 print(plain(thought), end="", file=sys.stderr, flush=True)
@@ -59,10 +60,12 @@ def answer(url: str, messages: list[dict[str, str]], asking: Asking) -> str:
     finally:
         if texts or reasoning:
             print(flush=True)
+    if is_cut_off:
+        print("the answer was cut off, by --max-tokens or the context", file=sys.stderr)
     return "".join(texts)
 
 
-def _deltas(url: str, messages: list[dict[str, str]], asking: Asking) -> Iterator[Document]:
+def _choices(url: str, messages: list[dict[str, str]], asking: Asking) -> Iterator[Document]:
     with httpx.stream(
         "POST",
         f"{url}/v1/chat/completions",
@@ -81,7 +84,7 @@ def _deltas(url: str, messages: list[dict[str, str]], asking: Asking) -> Iterato
                 return
             if "error" in (event := json.loads(data)):
                 raise _refusal(data, "the answer failed")
-            yield from (choice["delta"] for choice in event["choices"])
+            yield from event["choices"]
     raise LayerlineError(UNREACHABLE, "the connection ended before the answer did")
 
 
