@@ -1,8 +1,6 @@
 """Accepts HTTP connections within the process's descriptors, and keeps idle ones from crowding others out."""
 
 import asyncio
-import contextlib
-import resource
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -16,18 +14,7 @@ _GRACE_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
 _ACCEPT_BATCH = 32
 _MIN_RESERVED_DESCRIPTORS = 192
-_MAX_DESCRIPTORS = 1 << 20
 _MAX_WAITING_CONNECTIONS = 8192  # which bounds their memory where descriptors are plenty
-
-
-def raise_descriptor_limit() -> int:
-    """Raises the soft limit as far as it may go, and returns it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
-    with contextlib.suppress(ValueError, OSError):  # A sandbox may forbid it.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-        soft = wanted
-    return soft
 
 
 class Acceptor:

@@ -8,10 +8,11 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 
 from layerline.channels import join_address
+from layerline.descriptors import raise_descriptor_limit
 from layerline.errors import LayerlineError
 from layerline_coordinator.api.app import create_app
 from layerline_coordinator.api.bodies import PATIENCE_SECONDS
-from layerline_coordinator.api.connections import Acceptor, Connection, raise_descriptor_limit
+from layerline_coordinator.api.connections import Acceptor, Connection
 from layerline_coordinator.api.gate import IS_CROWDED
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.coordinator import Coordinator
