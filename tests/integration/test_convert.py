@@ -233,7 +233,7 @@ def test_the_older_spelling_of_sentencepieces_spaces_is_recognised(tiny):
 def test_the_bytes_change_only_with_the_converters_version():
     with models.converted("135M", "Q8_0").open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    assert (CONVERTER_VERSION, digest[:16]) == (1, "6197199f9377560c")
+    assert (CONVERTER_VERSION, digest[:16]) == (2, "6197199f9377560c")
 
 
 def test_two_conversions_at_once_leave_one_whole_file(tiny):

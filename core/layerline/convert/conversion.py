@@ -19,11 +19,18 @@ from layerline.convert.checkpoint import read_checkpoint
 from layerline.convert.config import Config
 from layerline.convert.families import read_config
 from layerline.convert.files import unsupported
+from layerline.convert.sampling import add_sampling, read_sampling
 from layerline.convert.vocabulary import add_vocabulary
 
 QUANTIZATIONS = ("Q8_0", "Q4_0", "F16")
 # Part of cache keys and revisions: raise it whenever the same input would give other bytes.
-CONVERTER_VERSION = 1
+# Version 2 adds the sampling defaults. Resources that are pinned to version 1 still need its very bytes.
+CONVERTER_VERSION = 2
+
+
+def lowest_version(folder: Path) -> int:
+    """Returns the first version that writes today's bytes for this model, which then keeps its revision."""
+    return CONVERTER_VERSION if read_sampling(folder) else 1
 
 
 def check_convertible(folder: Path) -> None:
@@ -37,6 +44,7 @@ def convert(
     quantization: str,
     *,
     name: str,
+    version: int = CONVERTER_VERSION,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> None:
     """`progress` is told the bytes of input that are done, and their total."""
@@ -44,6 +52,8 @@ def convert(
         raise unsupported(f"the quantization must be one of {', '.join(QUANTIZATIONS)}, not {quantization}")
     config = read_config(folder)
     writer = _describe(folder, config)
+    if version > 1:
+        add_sampling(writer, folder)
     writer.add_name(name)
     writer.add_file_type(LlamaFileType[f"MOSTLY_{quantization}"])
     writer.add_quantization_version(GGML_QUANT_VERSION)

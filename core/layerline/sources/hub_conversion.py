@@ -15,7 +15,13 @@ import huggingface_hub as hf
 from filelock import FileLock
 from tqdm import tqdm
 
-from layerline.convert.conversion import CONVERTER_VERSION, QUANTIZATIONS, check_convertible, convert
+from layerline.convert.conversion import (
+    CONVERTER_VERSION,
+    QUANTIZATIONS,
+    check_convertible,
+    convert,
+    lowest_version,
+)
 from layerline.errors import LayerlineError
 from layerline.location import CONVERSION_VALIDATOR
 from layerline.sources.cache import cache_folder, require_space
@@ -27,6 +33,7 @@ from layerline.sources.status import OnProgress
 from layerline.sources.uri import HubModel, model_name
 
 _DEFAULT_QUANTIZATION = "Q8_0"
+_GENERATION_CONFIG = "generation_config.json"
 _SMALL_FILES = re.compile(
     r"(generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.(jinja|json)"
 )
@@ -55,7 +62,55 @@ def converted(
             f"{model.repository} has no {quantization} file, "
             f"and its safetensors convert only to {', '.join(QUANTIZATIONS)}",
         )
-    content = f"{commit}/{quantization}.v{CONVERTER_VERSION}"
+    convert_as = partial(_converted, model, commit, files, progress, api, options, explained, quantization)
+    version = _chosen_version(model, commit, files, api, options, quantization)
+    found = convert_as(version)
+    (made,) = found.files
+    if version > 1 and options.digest and isinstance(made, CachedFile) and made.digest != options.digest:
+        return convert_as(1)  # The digest may have been taken of that one.
+    return found
+
+
+def _chosen_version(
+    model: HubModel,
+    commit: str,
+    files: Sequence[str],
+    api: hf.HfApi,
+    options: SourceOptions,
+    quantization: str,
+) -> int:
+    """A pin keeps its version. So does a conversion in the cache, unless it is known to lack something."""
+    versions = range(CONVERTER_VERSION, 0, -1)
+    for version in versions:
+        if (options.pinned or "").partition("~")[0] == f"{commit}/{quantization}.v{version}":
+            return version
+    folder = cache_folder("models") / model.repository / commit
+    kept = [version for version in versions if (folder / f"{quantization}.v{version}.gguf").exists()]
+    if _GENERATION_CONFIG not in files:
+        return max(kept, default=1)
+    config = hf.try_to_load_from_cache(model.repository, _GENERATION_CONFIG, revision=commit)
+    if kept and not (isinstance(config, str) and os.access(folder, os.W_OK)):
+        return max(kept)
+    if isinstance(config, str):
+        _drop_if_damaged(Path(config), lambda *_: None)
+    config = hf.hf_hub_download(
+        model.repository, _GENERATION_CONFIG, revision=commit, endpoint=api.endpoint, token=api.token
+    )
+    return max([*kept, lowest_version(Path(config).parent)])
+
+
+def _converted(
+    model: HubModel,
+    commit: str,
+    files: Sequence[str],
+    progress: OnProgress,
+    api: hf.HfApi,
+    options: SourceOptions,
+    explained: Callable[[], contextlib.AbstractContextManager[None]],
+    quantization: str,
+    version: int,
+) -> Found:
+    content = f"{commit}/{quantization}.v{version}"
     target = cache_folder("models") / model.repository / f"{content}.gguf"
 
     def inputs() -> dict[str, Path]:
@@ -80,7 +135,7 @@ def converted(
             for abandoned in target.parent.glob(f"{target.name}.*.partial"):
                 abandoned.unlink()
             forget(target)
-            _make(target, quantization, model, commit, files, progress, api, options)
+            _make(target, quantization, version, model, commit, files, progress, api, options)
             return keep(target, progress, reopen)
 
     made = opened(progress)
@@ -98,6 +153,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
 def _make(
     target: Path,
     quantization: str,
+    version: int,
     model: HubModel,
     commit: str,
     files: Sequence[str],
@@ -135,7 +191,14 @@ def _make(
     }
     require_space(needs, options, "downloading and converting the model")
     download(_WEIGHT_FILES)
-    convert(folder, target, quantization, name=model_name(model), progress=partial(progress, "Converting"))
+    convert(
+        folder,
+        target,
+        quantization,
+        name=model_name(model),
+        version=version,
+        progress=partial(progress, "Converting"),
+    )
 
 
 def _drop_if_damaged(link: Path, progress: OnProgress) -> None:
