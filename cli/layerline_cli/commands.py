@@ -47,7 +47,10 @@ def run(
         int | None, typer.Option("--max-tokens", "-n", min=1, help="For each answer.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
-    temperature: Annotated[float, typer.Option(min=0, max=100, help="0 picks the likeliest token.")] = 0.7,
+    temperature: Annotated[
+        float | None,
+        typer.Option(min=0, max=100, help="0 picks the likeliest token. [default: the file's, or 0.7]"),
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same answer.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     think: Annotated[
@@ -77,6 +80,7 @@ def run(
         options = Options(
             max_tokens=max_tokens,
             temperature=temperature,
+            fallback_temperature=0.7,
             seed=seed,
             alternatives=top_k if dump_logprobs else None,
             logits=bool(dump_logits),

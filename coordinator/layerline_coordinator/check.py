@@ -41,7 +41,7 @@ async def _generate(served: Served, check: Check) -> None:
         sampling=Sampling(temperature=0, return_logits=True),
         no_reuse=True,
     )
-    stream, answer, finished = TextStream(model.tokenizer, (), strip_leading_space=True), "", False
+    stream, answer, finished = TextStream(model.tokenizer, strip_leading_space=True), "", False
     with closing(served.engine.submit(request)) as ticket:
         while not (finished or (check.expect and check.expect in answer)):
             if token := await ticket.next():

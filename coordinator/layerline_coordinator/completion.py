@@ -9,15 +9,16 @@ from typing import Literal, NamedTuple
 
 from layerline.errors import MODEL_REPLACED, LayerlineError
 from layerline.proto.layerline_pb2 import Generation, Sampling, Score
+from layerline_coordinator.answer_text import AnswerText, SetSchemas
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.coordinator import Coordinator
-from layerline_coordinator.dialects import Part, Reader
+from layerline_coordinator.dialects import Part
 from layerline_coordinator.job import Job, Options
 from layerline_coordinator.metrics.events import FIRST_TOKEN_SECONDS, PREPARATION_SECONDS
 from layerline_coordinator.prompting import Prepared, prepare
 from layerline_coordinator.sequence import Token
 from layerline_coordinator.served import Served
-from layerline_coordinator.text.decoder import TextStream
+from layerline_coordinator.text.stops import Stops
 from layerline_coordinator.ticket import Inbox, Ticket
 from layerline_coordinator.tracing.journey import Journey
 
@@ -32,8 +33,7 @@ class Choice:
     index: int
     prompt: Prepared
     seed: int
-    stream: TextStream
-    reader: Reader | None  # of a chat whose text may hold reasoning or calls
+    text: AnswerText
     length: int = 0
     cached_tokens: int = 0
     prompt_scores: Sequence[Score] = field(default_factory=tuple)
@@ -78,9 +78,17 @@ class Completion:
         self.served, self.choices, self._inbox = served, [], Inbox()
         # The seed is fixed here, so that an answer is the same however often its tokens are computed.
         # A small one, since JavaScript could not send a larger one back.
-        seed = secrets.randbits(52) if options.seed is None else options.seed
+        seed = secrets.randbits(52) if options.seed is None or options.seed == -1 else options.seed
         # It is random, so that it stays unique when the answers are handed to another coordinator.
         request_id = secrets.randbits(64) or 1
+        stops = Stops.of(
+            options.stop,
+            options.stop_token_ids,
+            served.model.tokenizer.controls,
+            served.model.dialect.frames,
+            kept=options.keep_stop,
+        )
+        sets = SetSchemas.of(self.job)
         for prompt in prompts:
             request = _generation(served, prompt, options)
             request.client, request.request_id = self.job.client, request_id
@@ -88,7 +96,7 @@ class Completion:
                 own = Generation()
                 own.CopyFrom(request)
                 own.sampling.seed = (seed + number) % _SEEDS
-                self.choices.append(choice := self._choice(prompt, own.sampling.seed))
+                self.choices.append(choice := self._choice(prompt, own.sampling.seed, stops, sets))
                 self.open[self._coordinator.submit(own, self._inbox, self.journey)] = choice
 
     async def next(self) -> Piece | None:
@@ -99,14 +107,10 @@ class Completion:
         if not choice.length:
             choice.cached_tokens, choice.prompt_scores = token.cached, token.prompt_scores
         choice.length += 1
-        stream, reader, ended = choice.stream, choice.reader, token.finish_reason == "stop"
-        text = "" if ended else stream.push(token.id)
-        if token.finish_reason:
-            text += stream.flush()
-        parts = reader.push(text) if reader else None
-        if token.finish_reason or stream.stopped:
-            choice.ending = "stop_string" if stream.stopped else "end_token" if ended else "length"
-            parts = [*(parts or ()), *reader.finish()] if reader else None
+        text, parts = choice.text.push(token)
+        if token.finish_reason or choice.text.stopped:
+            ended = token.finish_reason == "stop"
+            choice.ending = "stop_string" if choice.text.stopped else "end_token" if ended else "length"
             del self.open[ticket]
             ticket.close()
         return Piece(choice, token, text, parts, choice.ending)
@@ -135,29 +139,31 @@ class Completion:
                 each.pin()
         return ticket, token
 
-    def _choice(self, prompt: Prepared, seed: int) -> Choice:
+    def _choice(self, prompt: Prepared, seed: int, stops: Stops, sets: SetSchemas) -> Choice:
         model, options, chat = self.served.model, self.job.options, prompt.prompt
         reader = (
             model.dialect.reader(prompt.text, chat.use, options.shape, prompt.continued)
             if isinstance(chat, Chat)
             else None
         )
-        stream = TextStream(
-            model.tokenizer,
-            options.stop,
-            strip_leading_space=isinstance(chat, Chat) and not options.shape and not prompt.continued,
-            keep_stop=options.keep_stop,
-            markers=model.dialect.markers if reader else (),
-        )
-        return Choice(len(self.choices), prompt, seed, stream, reader)
+        strips = isinstance(chat, Chat) and not options.shape and not prompt.continued
+        text = AnswerText(model, reader, stops, sets, strip_leading_space=strips)
+        return Choice(len(self.choices), prompt, seed, text)
 
 
 def _generation(served: Served, prompt: Prepared, options: Options) -> Generation:
     vocabulary, room = served.model.profile.vocabulary, served.context - len(prompt.tokens)
-    if (highest := max(options.logit_bias, default=0)) >= vocabulary:
-        raise LayerlineError(
-            "InvalidRequest", f"logit_bias: there is no token {highest} among {vocabulary:,}"
-        )
+    for name, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
+        if (highest := max(tokens, default=0)) >= vocabulary:
+            raise LayerlineError(
+                "InvalidRequest", f"{name}: there is no token {highest} among {vocabulary:,}"
+            )
+
+    def chosen(name: str, off: float) -> float:
+        given: float | None = getattr(options, name)
+        return served.model.sampling_defaults.get(name, off) if given is None else given
+
+    repetition_penalty = chosen("repetition_penalty", 1)
     return Generation(
         revision=served.model.revision,
         tokens=prompt.tokens,
@@ -169,12 +175,12 @@ def _generation(served: Served, prompt: Prepared, options: Options) -> Generatio
         alternatives=options.alternatives,
         score_from=options.score_from,
         sampling=Sampling(
-            temperature=options.temperature,
-            top_k=max(0, min(options.top_k, vocabulary)),
-            top_p=options.top_p,
-            min_p=options.min_p,
+            temperature=chosen("temperature", options.fallback_temperature),
+            top_k=max(0, min(int(chosen("top_k", 0)), vocabulary)),
+            top_p=chosen("top_p", 1),
+            min_p=chosen("min_p", 0),
             typical_p=0 if options.typical_p == 1 else options.typical_p,
-            repetition_penalty=0 if options.repetition_penalty == 1 else options.repetition_penalty,
+            repetition_penalty=0 if repetition_penalty == 1 else repetition_penalty,
             frequency_penalty=options.frequency_penalty,
             presence_penalty=options.presence_penalty,
             logit_bias=options.logit_bias,

@@ -4,17 +4,19 @@ import asyncio
 from collections.abc import Iterable
 from collections.abc import Sequence as Items
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import NamedTuple
 
 from layerline.errors import LayerlineError, Problem
+from layerline_coordinator.grammar_queue import check_grammar
 from layerline_coordinator.guesser import Guess
 from layerline_coordinator.riders import Guide
 from layerline_coordinator.sequence import Sequence
+from layerline_coordinator.text.compiled import Advice, Question, ScopedGrammar
 from layerline_coordinator.text.hosted import HostedTokenizer
-from layerline_coordinator.text.matchers import Advice, Question
 
-# Apart, so that no running answer waits for a new grammar.
-_compiling = ThreadPoolExecutor(8, "grammar")
+# Apart, so that no running answer waits while a new one's matcher is copied.
+_starting = ThreadPoolExecutor(8, "grammar")
 _masking = ThreadPoolExecutor(2, "mask")
 
 
@@ -24,16 +26,15 @@ class Need(NamedTuple):
     guess: Guess  # the masks along it are wanted too
     most_guesses: int
 
+    @property
+    def grammar(self) -> ScopedGrammar:
+        return ScopedGrammar(self.guide.grammar, self.sequence.client, self.sequence.cache_salt)
+
     def question(self) -> Question:
         sequence, guide = self.sequence, self.guide
         news = sequence.tokens[sequence.prompt_length + (guide.told or 0) :]
-        grammar = guide.grammar if guide.told is None else None
+        grammar = self.grammar if guide.told is None else None
         return Question(guide.key, grammar, news, list(self.guess.tokens), self.most_guesses)
-
-
-async def check_grammar(tokenizer: HostedTokenizer, grammar: str) -> None:
-    """Raises what is wrong with it. The compiled grammar is kept for the answers that follow."""
-    await asyncio.get_running_loop().run_in_executor(_compiling, tokenizer.check_grammar, grammar)
 
 
 class Guidance:
@@ -42,7 +43,7 @@ class Guidance:
 
     async def advise(self, needs: Items[Need]) -> list[tuple[Sequence, LayerlineError]]:
         """Gives each guide its masks. Returns the sequences that cannot go on."""
-        pool = _compiling if any(need.guide.told is None for need in needs) else _masking
+        pool = _starting if any(need.guide.told is None for need in needs) else _masking
         questions, loop = [need.question() for need in needs], asyncio.get_running_loop()
         try:
             answers = await loop.run_in_executor(pool, self._tokenizer.advise, questions)
@@ -52,13 +53,22 @@ class Guidance:
         for need, answer in zip(needs, answers, strict=True):
             if isinstance(answer, Problem):
                 failed.append((need.sequence, LayerlineError(answer.reason, answer.message)))
-            elif answer is None:  # the process is a new one
+            elif answer is None:  # the process is a new one, or the answer was handed over
                 need.guide.told = None
                 forgotten.append(need)
             else:
                 _take(need, answer)
         self.forget(need.sequence for need in needs if need.sequence.done)
-        return failed + (await self.advise(forgotten) if forgotten else [])
+        if forgotten:
+            failed += chain.from_iterable(await asyncio.gather(*map(self._advise_anew, forgotten)))
+        return failed
+
+    async def _advise_anew(self, need: Need) -> list[tuple[Sequence, LayerlineError]]:
+        try:
+            await check_grammar(self._tokenizer, need.grammar, lambda: not need.sequence.done)
+        except LayerlineError as error:
+            return [(need.sequence, error)]
+        return [] if need.sequence.done else await self.advise([need])
 
     def forget(self, sequences: Iterable[Sequence]) -> None:
         if keys := [sequence.guide.key for sequence in sequences if sequence.guide]:

@@ -13,18 +13,22 @@ Prompt = str | list[int] | Chat
 
 @dataclass(frozen=True)
 class Options:
+    """Says how to answer. A sampling parameter that is None comes from the model's file, or else is off."""
+
     max_tokens: int | None = None
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    temperature: float | None = None
+    fallback_temperature: float = 1.0  # where the file has none either
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
     typical_p: float = 1.0
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
+    seed: int | None = None  # None and -1 ask for a random one
     stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     keep_stop: bool = False  # a stop string is part of the text
     ignore_eos: bool = False
     cache_prompt: bool = True

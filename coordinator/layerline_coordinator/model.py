@@ -1,6 +1,6 @@
 """What the coordinator takes from a model's header, and from the files supplied with it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from layerline.architecture import KvShape, read_architecture
@@ -9,6 +9,7 @@ from layerline.location import ModelLocation
 from layerline.profile import ModelProfile, profile_of
 from layerline.sources.ranges import read_model_header, read_supplied
 from layerline_coordinator.dialects import Dialect, dialect_of
+from layerline_coordinator.sampling_defaults import read_sampling_defaults
 from layerline_coordinator.text.hosted import HostedTokenizer, hosted_tokenizer
 from layerline_coordinator.text.template import ChatTemplate
 
@@ -22,6 +23,7 @@ class Model:
     template: ChatTemplate
     dialect: Dialect
     kv_shapes: Sequence[KvShape]
+    sampling_defaults: Mapping[str, float]
 
 
 def open_model(location: ModelLocation) -> Model:
@@ -34,7 +36,9 @@ def open_model(location: ModelLocation) -> Model:
     profile = profile_of(architecture, location.options, draft)
     supplied = read_supplied(location)
     tokenizer = hosted_tokenizer(header.metadata, supplied, profile.vocabulary)
+    if tokenizer.warning:
+        profile = profile.model_copy(update={"notes": (*profile.notes, tokenizer.warning)})
     template = ChatTemplate(header.metadata, tokenizer, supplied)
     dialect = dialect_of(template.source, tokenizer.controls)
-    shapes = architecture.kv_shapes
-    return Model(location.name, location.revision, profile, tokenizer, template, dialect, shapes)
+    shapes, defaults = architecture.kv_shapes, read_sampling_defaults(header.metadata)
+    return Model(location.name, location.revision, profile, tokenizer, template, dialect, shapes, defaults)

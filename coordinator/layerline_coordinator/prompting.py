@@ -13,10 +13,11 @@ from layerline.errors import LayerlineError
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.chat_prompt import ChatPrompt, write_prompt
 from layerline_coordinator.dialects import Continued, grammar_of
-from layerline_coordinator.guidance import check_grammar
+from layerline_coordinator.grammar_queue import check_grammar
 from layerline_coordinator.job import Job, Options, Prompt
 from layerline_coordinator.model import Model
 from layerline_coordinator.served import Served
+from layerline_coordinator.text.compiled import ScopedGrammar
 from layerline_coordinator.text.lexicon import SLICE_CHARACTERS, PromptText
 
 ResultT = TypeVar("ResultT")
@@ -62,6 +63,10 @@ async def prepare(served: Served, job: Job) -> list[Prepared]:
             )
         alike = prepared and not isinstance(prompt, Chat)
         grammar = prepared[0].grammar if alike else await _grammar(served, prompt, text, continued, options)
+        if grammar and not alike:
+            await check_grammar(
+                served.model.tokenizer, ScopedGrammar(grammar, job.client, options.cache_salt)
+            )
         prepared.append(Prepared(prompt, text, tokens, grammar, continued))
     return prepared
 
@@ -132,10 +137,8 @@ async def _grammar(served: Served, prompt: Prompt, text: str, continued: Continu
         grammar = await asyncio.to_thread(served.model.dialect.grammar, text, use, shape, continued)
     elif shape:
         grammar = await asyncio.to_thread(grammar_of, shape)
-    if grammar:
-        if options.ignore_eos:
-            raise LayerlineError("InvalidRequest", "ignore_eos would go on past the end of structured output")
-        await check_grammar(served.model.tokenizer, grammar)
+    if grammar and options.ignore_eos:
+        raise LayerlineError("InvalidRequest", "ignore_eos would go on past the end of structured output")
     return grammar or ""
 
 

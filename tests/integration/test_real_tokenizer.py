@@ -51,7 +51,7 @@ def test_smollm_encodes_as_in_transformers(ours, supplied, original, text):
 @seeded
 @given(ids=st.lists(st.integers(0, 300) | st.integers(0, 49151)))
 def test_smollm_decodes_as_in_transformers(ours, original, ids):
-    stream = TextStream(ours, [], strip_leading_space=True)
+    stream = TextStream(ours, strip_leading_space=True)
     assert "".join(map(stream.push, ids)) + stream.flush() == original.decode(ids, skip_special_tokens=True)
 
 

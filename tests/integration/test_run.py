@@ -11,6 +11,7 @@ from support import judging, models
 from support.processes import assert_refused, layerline
 from support.reciters import write_reciter
 from support.requirements import llama_cpp, public_data
+from support.tiny import write_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +73,17 @@ def test_reasoning_goes_to_standard_error_and_can_be_switched(tmp_path, on):
         re.search(r"(\d+) tokens in", thinking.stderr),
     )
     assert lengths[0] - int(lengths[1][1]) == len("<think>\n\n</think>\n\n")
+
+
+def test_the_file_s_temperature_goes_before_the_command_s_default(tmp_path, on):
+    model = write_tiny_model(
+        tmp_path / "m.gguf", layers=1, edit=lambda writer, _: writer.add_sampling_temp(0)
+    )
+
+    def answer(*flags):
+        return layerline("run", model, "-p", "Hi", "-n", 20, "--seed", 1, *on(1), *flags).stdout
+
+    assert answer() == answer("--temperature", 0) != answer("--temperature", 0.7)
 
 
 def test_a_chat_saved_on_two_shards_goes_on_on_three(tmp_path, on):

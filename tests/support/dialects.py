@@ -151,13 +151,13 @@ class _Bytes:
 
 
 @cache
-def _tokenizer(special):
+def byte_vocabulary(special=False):
     return LLTokenizer(TokenizerWrapper(_Bytes(special)))
 
 
 def matcher(grammar, special=False):
     """With `special`, markers are control tokens. Without, they are tokens that spell text."""
-    made = LLMatcher(_tokenizer(special), grammar, log_level=0)
+    made = LLMatcher(byte_vocabulary(special), grammar, log_level=0)
     assert not made.is_error(), made.get_error()
     return made
 

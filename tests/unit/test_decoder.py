@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerline_coordinator.text.decoder import TextStream
+from layerline_coordinator.text.stops import Stops
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
@@ -12,7 +13,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=2
 def stream(pieces, stop=(), *, strip=False, prefix=False):
     """What each token releases, then what the flush does; and whether it stopped."""
     tokenizer = SimpleNamespace(token_bytes=pieces.__getitem__, adds_space_prefix=prefix)
-    text = TextStream(tokenizer, stop, strip_leading_space=strip)
+    text = TextStream(tokenizer, Stops(stop), strip_leading_space=strip)
     return [*map(text.push, range(len(pieces))), text.flush()], text.stopped
 
 
@@ -26,6 +27,24 @@ def test_a_possible_stop_is_held_only_as_long_as_it_is_possible():
 
 def test_nothing_follows_a_stop():
     assert stream([b"xE", b"NDy\xc3", b"z"], ["END"]) == (["x", "", "", ""], True)
+
+
+CONTROLS = {"<c>": 0, "<d>": 1}
+
+
+@pytest.mark.parametrize(
+    ("stop", "tokens", "expected"),
+    [
+        ("<c>", [b"a", 1, b"b", 0, b"c"], ("ab", True)),
+        ("<c>", [b"a<", b"c>b"], ("a", True)),
+        ("\n<c>x", [b"a\n", 0, b"xy"], ("a", True)),
+        ("\n<c>x", [b"a\n", 0, b"y", 0, b"\n", 0], ("a\ny\n", False)),
+    ],
+)
+def test_a_stop_may_spell_control_tokens_which_still_have_no_text(stop, tokens, expected):
+    tokenizer = SimpleNamespace(token_bytes=lambda token: b"" if token in (0, 1) else token)
+    text = TextStream(tokenizer, Stops.of([stop], (), CONTROLS, (), kept=False), strip_leading_space=False)
+    assert ("".join([*map(text.push, tokens), text.flush()]), text.stopped) == expected
 
 
 def test_an_empty_stop_string_stops_nothing():

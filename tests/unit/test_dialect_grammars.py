@@ -187,7 +187,9 @@ def test_a_bad_shape_is_refused(kind, value, named):
     assert raised.value.reason == "InvalidRequest"
 
 
-@pytest.mark.parametrize(("tools", "named"), [([], "no tools"), ([Tool("f", {"type": "string"})], "object")])
+@pytest.mark.parametrize(
+    ("tools", "named"), [([], "no tools"), ([Tool("f", {"type": "string"}, strict=True)], "object")]
+)
 def test_calls_that_cannot_be_made_are_refused(tools, named):
     with pytest.raises(LayerlineError, match=named):
         dialect_of(SIGNS["hermes"], {}).grammar("", ToolUse(tools, required=True), None)

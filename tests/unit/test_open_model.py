@@ -39,7 +39,7 @@ def with_embeddings(rows):
 def test_an_embedding_with_no_token_is_silent_and_a_token_with_no_embedding_is_refused(opened):
     model = opened("padded.gguf", edit=with_embeddings(320))
     assert model.profile.vocabulary == 320
-    stream = TextStream(model.tokenizer, [], strip_leading_space=False)
+    stream = TextStream(model.tokenizer, strip_leading_space=False)
     assert [stream.push(319), stream.push(TOKENS.index("ab"))] == ["", "ab"]
     with pytest.raises(LayerlineError, match="only 256 embeddings"):
         opened("short.gguf", edit=with_embeddings(256))
@@ -77,3 +77,21 @@ def test_a_tokenizer_s_process_is_replaced_if_it_dies_and_ends_with_its_model(op
     del model
     gc.collect()
     assert hosts() <= others
+
+
+def test_sampling_defaults_that_cannot_be_used_are_passed_over_with_a_warning(opened, caplog):
+    def edit(writer, _):
+        writer.add_sampling_temp(0.6)
+        writer.add_sampling_top_p(95)
+        writer.add_string("general.sampling.top_k", "many")
+        writer.add_sampling_mirostat(2)
+        writer.add_sampling_penalty_repeat(1.1)
+        writer.add_sampling_penalty_last_n(0)
+
+    assert opened("odd.gguf", edit=edit).sampling_defaults == {"temperature": 0.6}
+    assert all(f"general.sampling.{key} is ignored" in caplog.text for key in ("top_p", "top_k", "mirostat"))
+
+
+def test_a_doubt_about_the_tokenizer_is_noted_for_the_status(opened):
+    model = opened("old.gguf", edit=lambda writer, _: writer.kv_data[0].pop("tokenizer.ggml.pre"))
+    assert any("names no pre-tokenizer" in note for note in model.profile.notes)

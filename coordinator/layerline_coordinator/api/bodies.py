@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import gc
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from starlette.types import Receive
 from layerline.errors import LayerlineError
 from layerline.quantity import format_bytes
 from layerline_coordinator.api.errors import invalid_request
+from layerline_coordinator.api.json_text import without_lone_surrogates
 from layerline_coordinator.coordinator import Coordinator
 
 PATIENCE_SECONDS = 60.0
@@ -57,10 +59,15 @@ async def read_json(kind: type[BodyT], request: Request, coordinator: Coordinato
 
 
 def _parsed(kind: type[BodyT], body: bytes) -> BodyT:
+    body = without_lone_surrogates(body)
+    # The parser keeps the GIL. For a body of many small lists, the collector would take most of that time.
+    gc.disable()
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:
         raise invalid_request(error) from None
+    finally:
+        gc.enable()
 
 
 async def unless_hung_up(receive: Receive, work: Coroutine[Any, Any, ResultT]) -> ResultT | None:

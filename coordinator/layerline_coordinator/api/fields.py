@@ -3,8 +3,10 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
+from layerline_coordinator.api.json_text import parse_json
+from layerline_coordinator.api.spellings import refusal, respelled
 from layerline_coordinator.dialects import Shape
 from layerline_coordinator.job import MAX_ALTERNATIVES
 
@@ -12,6 +14,7 @@ MAX_SHAPE_BYTES = 256 << 10
 MAX_ANSWERS = 1024
 MAX_STOPS = 32
 FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items would make as many errors
+_SCHEMA_KEYWORDS = ("type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref")
 
 Temperature = Annotated[float, Field(ge=0, le=100)]
 TopK = Annotated[int, Field(ge=-1)]
@@ -21,6 +24,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Answers = Annotated[int, Field(ge=1, le=MAX_ANSWERS)]
+TokenLimit = Annotated[int, Field(ge=-2, description="A negative one is the rest of the context.")]
 CacheSalt = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=1024)]],
@@ -42,21 +46,35 @@ class Body(BaseModel):
         given = self.model_extra or {}
         for name, harmless in self.unsupported.items():
             if given.get(name) is not None and given[name] not in harmless:
-                raise ValueError(f"{name} is not supported")
+                raise refusal(name)
         return self
 
 
-class NamedSchema(BaseModel):
-    value: dict[str, Any] | bool = Field(True, alias="schema")
+class GenerationBody(Body):
+    """Holds the parameters of a generation, which may come under other servers' names."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, body: object) -> object:
+        return respelled(body, cls.model_fields) if isinstance(body, dict) else body
 
 
 class ResponseFormat(BaseModel):
     """OpenAI's `response_format`, TGI's `grammar`, and the mixtures that their clients send."""
 
     type: Literal["text", "json_object", "json", "json_schema", "regex", "grammar"]
-    json_schema: NamedSchema | None = None
+    json_schema: dict[str, Any] | None = Field(None, description="An object with the `schema`.")
     value: Any = Field(None, description="A JSON Schema, a regex, or a grammar in Lark or GBNF.")
     beside: Any = Field(None, alias="schema")  # where llama.cpp's clients put it
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap_a_bare_schema(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("type", "object") in ("object", "array"):
+            return {"type": "json_schema", "json_schema": given}
+        if isinstance(given, dict) and "properties" in given and given["type"] == "json_object":
+            return {"type": "json_schema", "json_schema": given | {"type": "object"}}
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -66,6 +84,8 @@ class ResponseFormat(BaseModel):
 
     def shape(self) -> Shape | None:
         if self.type == "text":
+            if self.json_schema or self.beside:
+                raise ValueError("with a schema, the type must be json_schema")
             return None
         if self.type == "regex" or self.type == "grammar":
             if not (isinstance(self.value, str) and self.value):
@@ -74,18 +94,27 @@ class ResponseFormat(BaseModel):
         return Shape("json_schema", self._schema())
 
     def _schema(self) -> dict[str, Any] | bool:
-        if self.json_schema:
-            return _of_an_object(self.json_schema.value)
+        """Clients leave OpenAI's wrapper out where it belongs, and put it in where it does not."""
         schema = self.beside if self.value is None else self.value
-        if schema is None and self.type == "json_schema":
+        if self.json_schema and (_is_schema(self.json_schema) or "schema" in self.json_schema):
+            schema = self.json_schema
+        elif schema is None and self.json_schema is not None:
+            raise ValueError("json_schema.schema is missing")
+        elif schema is None and self.type == "json_schema":
             raise ValueError("json_schema is missing")
         if isinstance(schema, str):
-            schema = from_json(schema)
-        if self.type == "json_schema" and isinstance(schema, dict) and "schema" in schema:
+            schema = parse_json(schema)
+        if isinstance(schema, dict) and "schema" in schema and "properties" not in schema:
             schema = schema["schema"]
         if not isinstance(schema, dict | bool | None):
             raise ValueError("a JSON Schema is an object")
-        return {"type": "object"} if schema is None else _of_an_object(schema)
+        if schema is None or (schema == {} and self.type == "json_object"):
+            return {"type": "object"}
+        return _of_an_object(schema)
+
+
+def _is_schema(given: dict[str, Any]) -> bool:
+    return any(keyword in given for keyword in _SCHEMA_KEYWORDS)
 
 
 def _of_an_object(schema: dict[str, Any] | bool) -> dict[str, Any] | bool:

@@ -23,6 +23,7 @@ class Dialect(ABC):
         self._controls = {marker: controls[marker] for marker in markers if marker in controls}
         # The control tokens whose text a reader must be given.
         self.markers: Collection[str] = frozenset(self._controls)
+        self.frames: Collection[str] = frozenset(markers)  # whether or not they are control tokens
         self.calls_tools = calls_tools
 
     def variables(self, reasoning_effort: str | None) -> dict[str, Any]:

@@ -120,9 +120,11 @@ def _json(schema: Any, *, strict: bool = True) -> dict[str, Any]:
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
     schema = tool.parameters or _NO_ARGUMENTS
     kinds = schema.get("type", "object")
-    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+    if "object" in (kinds if isinstance(kinds, list) else [kinds]):
+        return {**schema, "type": "object"}
+    if tool.strict:
         raise invalid(f"the parameters of the tool {tool.name!r:.80} must be of the type object")
-    return {**schema, "type": "object"}
+    return {"type": "object"}
 
 
 def _regex(pattern: str) -> str:

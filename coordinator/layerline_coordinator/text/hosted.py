@@ -18,8 +18,9 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from layerline.errors import LayerlineError, Problem
+from layerline_coordinator.text.compiled import Advice, Question, ScopedGrammar
 from layerline_coordinator.text.lexicon import Lexicon, Located
-from layerline_coordinator.text.matchers import Advice, Question
+from layerline_coordinator.text.matchers import Effort
 from layerline_coordinator.text.supplied import Supplied
 from layerline_coordinator.text.vocabulary import KEY_PREFIX, is_phi3
 
@@ -80,12 +81,8 @@ class HostedTokenizer(Lexicon):
     def reach(self, text: str, tokens: int) -> int:
         return int(self._call("reach", text, tokens))
 
-    def check_grammar(self, grammar: str) -> None:
-        self.forget_matchers([])  # so that a death is this grammar's doing
-        try:
-            self._host.call("check", grammar)
-        except (EOFError, OSError):
-            raise LayerlineError("InvalidRequest", "the schema or grammar is too much to compile") from None
+    def check_grammar(self, grammar: ScopedGrammar, effort: Effort) -> bool:
+        return bool(self._call("check", grammar, effort))
 
     def advise(self, questions: Sequence[Question]) -> list[Advice | Problem | None]:
         return list(self._call("advise", questions))

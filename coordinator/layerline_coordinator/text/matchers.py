@@ -1,35 +1,28 @@
-"""llguidance's matchers, one for each answer under a grammar. They live in the tokenizer's process."""
+"""Keeps the compiled grammars, and finds each answer's matcher. It lives in the tokenizer's process."""
 
-import functools
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
 
 from layerline.errors import LayerlineError, Problem
+from layerline_coordinator.text.compiled import Advice, CompiledGrammar, Question, ScopedGrammar
+from layerline_coordinator.text.forked import ForkedGrammar
 
 if TYPE_CHECKING:
     from layerline_coordinator.text.tokenizer import Tokenizer
 
 _SPECIAL_MARK = b"\xff"  # llguidance's
 _KEPT_GRAMMARS = 16
+_TRIAL_CPU_SECONDS = 0.5
+_TRIAL_SECONDS = 10.0
+_POLL_SECONDS = 0.05
 # What a text in the middle of another is encoded after, where a tokenizer would put a space before it.
 _LEAD = "\x02"
 
-
-class Question(NamedTuple):
-    key: int
-    grammar: str | None  # to start a matcher with
-    news: list[int]  # the tokens that it has not had
-    guesses: list[int]
-    most_guesses: int
-
-
-class Advice(NamedTuple):
-    masks: list[bytes]  # for the next token, and after each guess
-    guesses: list[int]  # as far as they are allowed
-    forced: bool  # they are the grammar's own, and certain
+Effort = Literal["look up", "try briefly", "go on", "give up"]
 
 
 class _Vocabulary:
@@ -57,62 +50,85 @@ class _Vocabulary:
 
 
 class Matchers:
+    """Compiles grammars as far as it is told to, and gives the masks of the answers under them."""
+
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
         self._building = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
-        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
-        self._copying = threading.Lock()
-        self._live: dict[int, tuple[LLMatcher, bool]] = {}
+        self._keeping = threading.Lock()
+        self._kept: OrderedDict[ScopedGrammar, CompiledGrammar | ForkedGrammar] = OrderedDict()
+        self._compiling: dict[ScopedGrammar, ForkedGrammar] = {}
+        self._live: dict[int, CompiledGrammar | ForkedGrammar] = {}
 
-    def check(self, grammar: str) -> None:
-        self._compiled(grammar)
+    def check(self, grammar: ScopedGrammar, effort: Effort) -> bool:
+        """Returns soon, with whether the grammar is compiled, or raises what is wrong with it.
+
+        After "go on" the work continues in the background, until it is done or told to "give up". Those two
+        must come from one thread at a time.
+        """
+        if effort == "give up":
+            self._compiling.pop(grammar, None)
+        elif effort == "try briefly" and not self._find(grammar):
+            self._try_briefly(grammar)
+        elif effort == "go on" and not self._find(grammar):
+            self._go_on(grammar)
+        return self._find(grammar) is not None
 
     def advise(self, questions: Sequence[Question]) -> list[Advice | Problem | None]:
-        """None for a matcher that is not known."""
+        """None for a matcher that is not known, or a grammar that is not compiled."""
         answers: list[Advice | Problem | None] = []
         for question in questions:
+            if question.grammar and (found := self._find(question.grammar)):
+                self._live[question.key] = found
             try:
-                answers.append(self._advise(question))
+                compiled = self._live.get(question.key)
+                answers.append(compiled.advise(question) if compiled else None)
             except LayerlineError as error:
                 answers.append(error.problem)
         return answers
 
     def forget(self, keys: Sequence[int]) -> None:
         for key in keys:
-            self._live.pop(key, None)
+            if compiled := self._live.pop(key, None):
+                compiled.forget(key)
 
-    def _advise(self, question: Question) -> Advice | None:
-        if question.grammar is not None:
-            fresh, reversible = self._compiled(question.grammar)
-            with self._copying:
-                self._live[question.key] = fresh.deep_copy(), reversible
-        if not (live := self._live.get(question.key)):
-            return None
-        matcher, reversible = live
-        matcher.consume_tokens(question.news)
-        masks, guesses, forced = [matcher.compute_bitmask()], list[int](), list[int]()
-        if reversible and question.most_guesses:
-            forced = matcher.compute_ff_tokens()
-            for token in (forced or question.guesses)[: question.most_guesses]:
-                if token in self._tokenizer.stop_ids or not _allows(masks[-1], token):
-                    break
-                matcher.consume_token(token)
-                guesses.append(token)
-                masks.append(matcher.compute_bitmask())
-            matcher.rollback(len(guesses))
-        if matcher.is_error():
-            raise LayerlineError("GrammarFailed", f"the grammar cannot be followed further: {_why(matcher)}")
-        return Advice(masks, guesses, bool(forced))
+    def _try_briefly(self, grammar: ScopedGrammar) -> None:
+        """What the fork compiled quickly is compiled again here, which saves keeping a process for it."""
+        vocabulary = self._built_vocabulary()
+        trial = ForkedGrammar(vocabulary, grammar.text, _TRIAL_CPU_SECONDS)
+        try:
+            text = trial.wait(_TRIAL_SECONDS)
+        except (EOFError, OSError):
+            return
+        finally:
+            trial.close()
+        if text:
+            self._keep(grammar, CompiledGrammar(vocabulary, text))
 
-    def _compile(self, grammar: str) -> tuple[LLMatcher, bool]:
-        """And whether tokens can be taken back, which some of Lark's options rule out."""
-        matcher = LLMatcher(self._built_vocabulary(), grammar, log_level=0)
-        trial = matcher.deep_copy()
-        mask = int.from_bytes(trial.compute_bitmask(), "little")
-        if trial.is_error():
-            raise LayerlineError("InvalidRequest", f"the schema or grammar cannot be used: {_why(trial)}")
-        return matcher, trial.consume_token(mask.bit_length() - 1) and trial.rollback(1)
+    def _go_on(self, grammar: ScopedGrammar) -> None:
+        forked = self._compiling.pop(grammar, None) or ForkedGrammar(self._built_vocabulary(), grammar.text)
+        try:
+            if forked.wait(_POLL_SECONDS):
+                self._keep(grammar, forked)
+            else:
+                self._compiling[grammar] = forked
+        except (EOFError, OSError):
+            raise LayerlineError("InvalidRequest", "the schema or grammar is too much to compile") from None
+
+    def _find(self, grammar: ScopedGrammar) -> CompiledGrammar | ForkedGrammar | None:
+        with self._keeping:
+            found = self._kept.pop(grammar, None)
+            if found is None or (isinstance(found, ForkedGrammar) and not found.close.alive):
+                return None
+            self._kept[grammar] = found
+            return found
+
+    def _keep(self, grammar: ScopedGrammar, compiled: CompiledGrammar | ForkedGrammar) -> None:
+        with self._keeping:
+            self._kept[grammar] = compiled
+            if len(self._kept) > _KEPT_GRAMMARS:
+                self._kept.popitem(last=False)
 
     def _built_vocabulary(self) -> LLTokenizer:
         """Only once it is needed: it takes time and memory."""
@@ -123,11 +139,3 @@ class Matchers:
                 wrapper = TokenizerWrapper(_Vocabulary(self._tokenizer))
                 self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.stop_ids))
             return self._vocabulary
-
-
-def _allows(mask: bytes, token: int) -> bool:
-    return token >> 3 < len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)
-
-
-def _why(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().partition("<state>")[0].split())[:500]

@@ -32,6 +32,13 @@ _ENDS = frozenset(
 )
 # These are text in some vocabularies.
 _ENDS_IF_CONTROL = frozenset({"</s>", "<eos>", "<EOT>", "\u2581<EOT>"})
+# A model that fills in the middle goes on to the next file with one of these.
+_INFILL_ENDS = frozenset(
+    {"<|fim_pad|>", "<|fim_repo|>", "<|repo_name|>", "<|file_sep|>", "<|file_separator|>"}
+)
+_INFILL_ENDS_IF_ADDED = frozenset(
+    {"<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<fim-repo>", "<REPO>", "<reponame>"}
+)
 # A turn of gpt-oss is several messages. Its reader needs their frames, to tell reasoning from the answer.
 _HARMONY_ENDS = frozenset({"<|return|>", "<|call|>"})
 _HARMONY_FRAMES = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
@@ -74,6 +81,11 @@ class Vocabulary:
         found = {
             i for i, token in enumerate(self.tokens) if token in ends and self.types[i] == TokenType.CONTROL
         }
+        found |= {
+            i
+            for i, token in enumerate(self.tokens)
+            if token in _INFILL_ENDS or (token in _INFILL_ENDS_IF_ADDED and self.types[i] in ADDED_TYPES)
+        }
         return frozenset(
             i for i in found | self.declared_ends if not (harmony and self.tokens[i] in _HARMONY_FRAMES)
         )
@@ -92,6 +104,9 @@ class _Keys(BaseModel):
     eos_token_id: int | None = None
     eot_token_id: int | None = None
     eom_token_id: int | None = None
+    fim_pad_token_id: int | None = None
+    fim_rep_token_id: int | None = None
+    fim_sep_token_id: int | None = None
     eos_token_ids: Annotated[list[int], FailFast()] = []
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
@@ -120,6 +135,8 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         "pad_token": keys.padding_token_id,
     }
     ends = (keys.eos_token_id, keys.eot_token_id, keys.eom_token_id, *keys.eos_token_ids)
+    infill = (keys.fim_pad_token_id, keys.fim_rep_token_id, keys.fim_sep_token_id)
+    ends += tuple(token for token in infill if token is not None and 0 <= token < len(tokens))
     types = keys.token_type or [TokenType.NORMAL] * len(tokens)
     matching = {}
     if is_phi3(metadata):
@@ -181,7 +198,11 @@ def _read_keys(metadata: Mapping[str, Any]) -> _Keys:
         if values and len(values) != size:
             raise damaged(key, f"it has {len(values):,} entries for {size:,} tokens")
     # Published files name padding tokens that have no embedding, and nothing here pads.
-    named = [(key, value) for key, value in keys if key.endswith("_token_id") and key != "padding_token_id"]
+    named = [
+        (key, value)
+        for key, value in keys
+        if key.endswith("_token_id") and not key.startswith(("pad", "fim"))
+    ]
     for key, token in named + [("eos_token_ids", token) for token in keys.eos_token_ids]:
         if token is not None and not 0 <= token < size:
             raise damaged(key, f"there is no token {token} among {size:,}")

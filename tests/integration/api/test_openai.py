@@ -137,7 +137,6 @@ def test_a_prompt_that_is_too_long_is_told_the_limit(client, words):
     [
         (b"{", 400, "JSON"),
         (b"[" * 100_000, 400, "JSON"),
-        (b'{"prompt": "\\ud800"}', 400, "JSON"),
         (b'{"prompt": "\xff"}', 400, "JSON"),
         (b"{}", 400, "prompt"),
         (b'{"prompt": ""}', 400, "empty"),
@@ -145,7 +144,7 @@ def test_a_prompt_that_is_too_long_is_told_the_limit(client, words):
         (b'{"prompt": "a", "max_tokens": 0}', 400, "max_tokens"),
         (b'{"prompt": "a", "cache_prompt": "never"}', 400, "cache_prompt"),
         (b'{"prompt": "a", "suffix": "b"}', 400, "suffix is not supported"),
-        (b'{"prompt": "a", "guided_regex": "b"}', 400, "guided_regex is not supported"),
+        (b'{"prompt": "a", "min_tokens": 1}', 400, "min_tokens is not supported; use ignore_eos"),
         (b'{"prompt": "a", "n": 129}', 400, "129 answers, and the limit is 128"),
         (b'{"prompt": "a", "n": 3, "best_of": 2}', 400, "best_of must be at least n"),
         (b'{"prompt": "a", "best_of": 2, "stream": true}', 400, "cannot be streamed"),

@@ -121,7 +121,7 @@ def test_regexes_and_grammars_are_followed(client, shape, pattern):
     [
         ({"type": "json_schema"}, "json_schema is missing"),
         ({"type": "json", "value": {"type": "thing"}}, "thing"),
-        ({"type": "json", "value": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"type": "json", "value": {"type": "array", "contains": {"const": 1}}}, "contains"),
         ({"type": "json", "value": {"$ref": "https://example.invalid/schema"}}, "cannot be used"),
         ({"type": "json", "value": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be used"),
         ({"type": "json", "value": "{"}, "response_format"),

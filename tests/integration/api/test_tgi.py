@@ -188,7 +188,7 @@ def test_the_routes_have_their_own_shapes(server, hub):
         (PROMPT, {"watermark": True}, "watermark is not supported"),
         (PROMPT, {"best_of": 2}, "needs sampling"),
         (PROMPT, {"best_of": 2, "do_sample": True, "stream": True}, "cannot be streamed"),
-        (PROMPT, {"top_k": 0}, "parameters.top_k"),
+        (PROMPT, {"top_k": -2}, "parameters.top_k"),
         (PROMPT, {"grammar": {"type": "regex", "value": "("}}, "cannot be used"),
     ],
 )

@@ -151,14 +151,14 @@ async def test_a_model_that_knows_no_tools_can_be_made_to_call_them(shards, tiny
         ((name, arguments),) = calls_in(await ask(client, tool_choice=TOOLS[0], **options))
         assert name == "weather"
         jsonschema.validate(arguments, CITY)
-        unique = {"properties": {"ids": {"type": "array", "uniqueItems": True, "maxItems": 0}}}
+        odd = {"properties": {"ids": {"type": "array", "contains": {"const": 1}, "maxItems": 0}}}
         tool = {
             "type": "function",
-            "function": {"name": "pick", "parameters": unique | {"additionalProperties": False}},
+            "function": {"name": "pick", "parameters": odd | {"additionalProperties": False}},
         }
         assert calls_in(await ask(client, **options | {"tools": [tool], "tool_choice": tool}))[0][0] == "pick"
         tool["function"]["strict"] = True
-        with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        with pytest.raises(openai.BadRequestError, match="contains"):
             await ask(client, tools=[tool])
         subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
         choice = await ask(client, tool_choice=subset, parallel_tool_calls=False, **options)

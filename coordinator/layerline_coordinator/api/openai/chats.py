@@ -13,9 +13,10 @@ from pydantic import (
     Tag,
     model_validator,
 )
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from layerline_coordinator.api.fields import FAIL_FAST, MAX_SHAPE_BYTES
+from layerline_coordinator.api.json_text import parse_json
 from layerline_coordinator.api.openai.thinking import ThinkingFields
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.dialects import Tool, ToolUse
@@ -63,7 +64,7 @@ Parts = Annotated[list[Annotated[TextPart, BeforeValidator(_only_text)]], _FEW]
 def _decoded(arguments: object) -> object:
     """Templates encode them again."""
     try:
-        return from_json(arguments or "{}") if isinstance(arguments, str | None) else arguments
+        return parse_json(arguments or "{}") if isinstance(arguments, str | None) else arguments
     except ValueError:  # as a model may have written them
         return arguments
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, fiel
 
 from layerline_coordinator.api import fields
 from layerline_coordinator.api.openai.chats import ChatFields
+from layerline_coordinator.api.spellings import UNSUPPORTED
 from layerline_coordinator.job import Job, Options, Prompt
 
 _COMPLETION_TOKENS = 16
@@ -13,6 +14,7 @@ _MOST_BIASES = 1024
 _PASSED_ON = {
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop", "ignore_eos", "cache_prompt"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "cache_salt"),
+    "stop_token_ids",
 }
 TokenId = Annotated[int, Field(ge=0, lt=1 << 32)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -41,43 +43,28 @@ Prompts = Annotated[
 ]
 
 
-def _few_biases(biases: object) -> object:
-    """First, or each wrong one would make an error."""
-    if isinstance(biases, dict) and len(biases) > _MOST_BIASES:
+def _as_biases(biases: object) -> object:
+    """They are counted first, or each wrong one would make an error. llama.cpp bans a token with false."""
+    if not isinstance(biases, dict | list):
+        return biases
+    if len(biases) > _MOST_BIASES:
         raise ValueError(f"it has more than {_MOST_BIASES:,} tokens")
-    return biases
+    by_token = {}
+    for pair in biases.items() if isinstance(biases, dict) else biases:
+        match pair:
+            case [int() | str() as token, bias]:
+                by_token[token] = -100 if bias is False else bias
+            case _:
+                raise ValueError("it must map token ids to biases")
+    return by_token
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Request(fields.Body):
-    unsupported = {
-        # OpenAI's, and TGI's
-        "suffix": ("",),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "verbosity": ("medium",),
-        "tool_prompt": ("",),
-        **dict.fromkeys(["audio", "web_search_options"], ()),
-        # vLLM's and llama.cpp's
-        **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
-        **dict.fromkeys(
-            ["structured_outputs", "json_schema", "prompt_logprobs", "truncate_prompt_tokens"], ()
-        ),
-        **dict.fromkeys(["grammar", "chat_template"], ("",)),
-        **dict.fromkeys(["stop_token_ids", "allowed_token_ids", "bad_words", "documents", "lora"], ([],)),
-        **dict.fromkeys(
-            ["min_tokens", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)
-        ),
-        **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], (False,)),
-        "skip_special_tokens": (True,),
-        **dict.fromkeys(["repeat_penalty", "length_penalty", "tfs_z"], (1,)),
-        **dict.fromkeys(["top_a", "top_n_sigma"], (0, -1)),
-        "n_predict": (-1,),
-    }
+class Request(fields.GenerationBody):
+    unsupported = UNSUPPORTED
 
     model: str | None = Field(None, description="Any name is accepted.")
     n: fields.Answers | None = None
@@ -89,9 +76,11 @@ class Request(fields.Body):
     repetition_penalty: fields.RepetitionPenalty | None = None
     frequency_penalty: fields.Penalty | None = None
     presence_penalty: fields.Penalty | None = None
-    logit_bias: Annotated[dict[TokenId, Bias], BeforeValidator(_few_biases)] | None = None
-    seed: int | None = None
+    logit_bias: Annotated[dict[TokenId, Bias], BeforeValidator(_as_biases)] | None = None
+    seed: int | None = Field(None, description="-1 is a random one.")
     stop: fields.Stops | None = None
+    stop_token_ids: Annotated[Tokens, Field(max_length=_MOST_BIASES)] | None = None
+    include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
     cache_salt: fields.CacheSalt | None = None
@@ -101,14 +90,23 @@ class Request(fields.Body):
 
     def _options(self, **own: Any) -> Options:
         shape = self.response_format.shape() if self.response_format else None
-        return Options(shape=shape, **self.model_dump(include=_PASSED_ON, exclude_none=True), **own)
+        passed_on = self.model_dump(include=_PASSED_ON, exclude_none=True)
+        return Options(shape=shape, keep_stop=bool(self.include_stop_str_in_output), **passed_on, **own)
 
 
 class CompletionRequest(Request):
-    unsupported = Request.unsupported | {"tools": ([],), "top_logprobs": (0,), "max_completion_tokens": ()}
+    unsupported = Request.unsupported | {
+        "tools": ([],),
+        "top_logprobs": (0,),
+        "add_special_tokens": (True,),
+        "continue_final_message": (False,),
+        "add_generation_prompt": (True,),
+        "enable_thinking": (),
+        "reasoning": (),
+    }
 
     prompt: Prompts
-    max_tokens: int | None = Field(None, ge=0, description="0 only with echo.")
+    max_tokens: fields.TokenLimit | None = None
     best_of: fields.Answers | None = None
     echo: bool | None = None
     logprobs: fields.Alternatives | None = None
@@ -136,8 +134,9 @@ class CompletionRequest(Request):
     def job(self) -> Job:
         given: Any = self.prompt
         prompts: list[Prompt] = given if _form_of(given) in ("TEXTS", "LISTS") else [given]
+        limit = _COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
         options = self._options(
-            max_tokens=_COMPLETION_TOKENS if self.max_tokens is None else max(1, self.max_tokens),
+            max_tokens=None if limit < 0 else max(1, limit),
             choices=self.best_of or self.n or 1,
             alternatives=0 if self.logprobs is None and self.selects else self.logprobs,
             score_from=int(bool(self.echo) and self.logprobs is not None),
@@ -148,20 +147,23 @@ class CompletionRequest(Request):
 class ChatRequest(ChatFields, Request):
     unsupported = Request.unsupported | {"echo": (False,), "best_of": (1,)}
 
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: fields.TokenLimit | None = None
+    max_completion_tokens: fields.TokenLimit | None = None
     logprobs: bool | None = None
     top_logprobs: fields.Alternatives | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if 0 in (self.max_tokens, self.max_completion_tokens):
+            raise ValueError("max_tokens must be at least 1, or -1 for the rest of the context")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
 
     def job(self) -> Job:
+        limits = (self.max_completion_tokens, self.max_tokens)
         options = self._options(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=next((limit for limit in limits if limit and limit > 0), None),
             choices=self.n or 1,
             alternatives=(self.top_logprobs or 0) if self.logprobs else None,
         )

@@ -30,6 +30,7 @@ def openai_routes(coordinator: Coordinator) -> APIRouter:
     def card() -> dict[str, Any]:
         served = coordinator.require_served()
         own = {"id": served.model.name, "max_model_len": served.context}
+        own["default_sampling"] = served.model.sampling_defaults
         return own | {"object": "model", "created": started, "owned_by": "layerline"}
 
     @routes.post("/v1/chat/completions", openapi_extra=taking(ChatRequest))

@@ -5,27 +5,35 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from layerline_coordinator.api import fields
+from layerline_coordinator.api.spellings import GENERATION_NAMES, UNSUPPORTED
 from layerline_coordinator.job import Job, Options
 
 _NEW_TOKENS = 1024
 _PASSED_ON = {
     *("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"),
-    *("seed", "stop", "truncate"),
+    *("seed", "stop", "truncate", "min_p", "presence_penalty"),
 }
 
 
-class Parameters(fields.Body):
-    unsupported = {"watermark": (False,), "adapter_id": ("",)}
+class Parameters(fields.GenerationBody):
+    unsupported = UNSUPPORTED | {
+        "logit_bias": ({}, []),
+        "stop_token_ids": ([],),
+        "ignore_eos": (False,),
+        "n": (1,),
+    }
 
-    max_new_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: fields.TokenLimit | None = None
     do_sample: bool | None = None
     temperature: fields.Temperature | None = None
-    top_k: int | None = Field(None, ge=1)
+    top_k: fields.TopK | None = None
     top_p: fields.Share | None = None
+    min_p: fields.Share | None = None
     typical_p: fields.TypicalP | None = None
     repetition_penalty: fields.RepetitionPenalty | None = None
     frequency_penalty: fields.Penalty | None = None
-    seed: int | None = Field(None, ge=0, lt=1 << 64)
+    presence_penalty: fields.Penalty | None = None
+    seed: int | None = Field(None, ge=-1, lt=1 << 64)
     stop: fields.Stops | None = None
     truncate: int | None = Field(None, ge=1, le=1 << 24)
     best_of: fields.Answers | None = None
@@ -38,6 +46,8 @@ class Parameters(fields.Body):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.max_new_tokens == 0:
+            raise ValueError("max_new_tokens must be at least 1, or -1 for the rest of the context")
         if (self.best_of or 1) > 1 and not self.samples:
             raise ValueError("best_of above 1 needs sampling")
         return self
@@ -45,8 +55,10 @@ class Parameters(fields.Body):
     @property
     def samples(self) -> bool:
         """As in TGI, any parameter of the draw turns it on."""
-        cuts = self.top_k or any(
-            value not in (None, 1) for value in (self.temperature, self.top_p, self.typical_p)
+        cuts = (
+            (self.top_k or 0) > 0
+            or self.min_p
+            or any(value not in (None, 1) for value in (self.temperature, self.top_p, self.typical_p))
         )
         return bool(self.do_sample or cuts) and self.temperature != 0
 
@@ -56,15 +68,23 @@ class GenerateRequest(fields.Body):
     parameters: Parameters | None = None
     cache_salt: fields.CacheSalt | None = None
 
+    @model_validator(mode="after")
+    def _refuse_misplaced(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value is not None and (name in Parameters.model_fields or name in GENERATION_NAMES):
+                raise ValueError(f"{name} belongs in parameters")
+        return self
+
     def job(self, *, stream: bool) -> Job:
         given = self.parameters or Parameters()
         scored = stream or given.details or given.decoder_input_details or (given.best_of or 1) > 1
         passed_on = given.model_dump(include=_PASSED_ON, exclude_none=True)
         if not given.samples:
             passed_on["temperature"] = 0
+        limit = given.max_new_tokens or _NEW_TOKENS
         options = Options(
             **passed_on,
-            max_tokens=given.max_new_tokens or _NEW_TOKENS,
+            max_tokens=limit if limit > 0 else None,
             must_fit=given.max_new_tokens is not None,
             keep_stop=True,
             cache_salt=given.cache_salt or self.cache_salt or "",

@@ -1,0 +1,53 @@
+"""Follows a JSON Schema's references to other places in itself."""
+
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+COMBINERS = ("anyOf", "oneOf", "allOf")
+
+
+def referent(root: object, reference: object) -> Any:
+    """Returns None unless the reference is a JSON Pointer to something in the document."""
+    if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        try:
+            found = found[
+                int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")
+            ]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return found
+
+
+def listed(value: object) -> list[Any]:
+    """For a keyword that takes one value or several."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def applying(root: object, schemas: Iterable[object]) -> list[Schema]:
+    """Returns these, and all that they refer to or combine: whatever may describe the same value."""
+    found: dict[int, Schema] = {}
+    pending = list(schemas)
+    for schema in pending:
+        if isinstance(schema, dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            pending.append(referent(root, schema.get("$ref")))
+            pending += [branch for keyword in COMBINERS for branch in listed(schema.get(keyword))]
+    return list(found.values())
+
+
+def item_schemas(schema: Schema) -> list[Any]:
+    return [
+        item
+        for keyword in ("prefixItems", "items", "additionalItems")
+        for item in listed(schema.get(keyword))
+    ]
+
+
+def mapping_at(schema: Schema, keyword: str) -> Schema:
+    """A keyword of the wrong type is left for llguidance to refuse."""
+    return value if isinstance(value := schema.get(keyword), dict) else {}

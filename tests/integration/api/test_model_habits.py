@@ -1,0 +1,100 @@
+"""Stops, sampling defaults and loose tools, with tiny models that were written to show them."""
+
+import json
+
+import pytest
+
+from support.chat_servers import ASK, ask, client_of
+from support.reciters import write_reciter
+from support.tiny import TEMPLATE, write_tiny_model
+
+# It has only what tells the dialect.
+THINKER = TEMPLATE + '{# tools <think> <tool_call>{"name" #}'
+SPECIAL = {"controls": ["<|im_end|>"], "texts": ["<think>", "</think>", "<tool_call>", "</tool_call>"]}
+
+
+def reciting(folder, shards, text, template=THINKER, **special):
+    return client_of(
+        write_reciter(folder / "m.gguf", template, text.split("¦"), **SPECIAL | special), shards, 1
+    )
+
+
+async def chat(client, **options):
+    """The reasoning, the content, the calls' arguments and the finish reason."""
+    choice = await ask(client, **options)
+    message = choice.message
+    calls = [json.loads(call.function.arguments) for call in message.tool_calls or ()]
+    return getattr(message, "reasoning_content", ""), message.content or "", calls, choice.finish_reason
+
+
+def tool(properties, **more):
+    parameters = {"type": "object", "properties": properties}
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters, **more}}]
+
+
+async def test_a_stop_string_ends_only_content(tmp_path, shards):
+    text = "<think>¦No. ¦Stop.\n¦</think>¦\n\nYes. S¦top. Go.¦<|im_end|>"
+    async with reciting(tmp_path, shards, text) as client:
+        assert await chat(client, stop="Stop") == ("No. Stop.", "Yes. ", [], "stop")
+        assert await chat(client, stop=["\n", "Go.!"]) == ("No. Stop.", "Yes. Stop. Go.", [], "stop")
+        assert await chat(client, stop="</think>") == ("No. Stop.\n", "", [], "stop")
+
+
+CALL = '<tool_call>¦\n{"name": "f", "arguments": ¦{"ids": [1, ¦2, 1]}¦}\n¦</tool_call>¦<|im_end|>'
+
+
+async def test_a_call_outlasts_stop_strings_and_keywords_that_cannot_be_enforced(tmp_path, shards):
+    async with reciting(tmp_path, shards, CALL) as client:
+        called = ("", "", [{"ids": [1, 2, 1]}], "tool_calls")
+        assert await chat(client, tools=tool({}), stop=["\n", "2"]) == called
+        for odd in ({"pattern": r"^(?!0)\d{2}$"}, {"pattern": r"(a)\1"}, {"type": "int"}, {"$ref": "#/none"}):
+            assert await chat(client, tools=tool({"ids": odd}), parallel_tool_calls=False) == called
+        strict = tool({"ids": {"type": "array", "uniqueItems": True}}, strict=True)
+        assert (await chat(client, tools=strict))[2] == [{"ids": [1, 2]}]
+
+
+@pytest.mark.parametrize(
+    "end,kind", [("<|fim_pad|>", "controls"), ("<|file_sep|>", "texts"), ("<reponame>", "controls")]
+)
+async def test_filling_in_the_middle_ends_before_the_next_file(tmp_path, shards, end, kind):
+    special = {"controls": ["<|im_end|>"], "texts": []}
+    special[kind].append(end)
+    async with reciting(tmp_path, shards, f"return 1¦{end}¦import os¦<|im_end|>", **special) as client:
+        (choice,) = (await client.completions.create(model="any", prompt="def f():", seed=0)).choices
+        assert (choice.text, choice.finish_reason) == ("return 1", "stop")
+
+
+DEFAULTS = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.3, "repetition_penalty": 1.5}
+OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+
+
+def recommend(writer, _):
+    writer.add_sampling_temp(0.6)
+    writer.add_sampling_top_k(20)
+    writer.add_sampling_top_p(0.9)
+    writer.add_sampling_min_p(0.3)
+    writer.add_sampling_penalty_repeat(1.5)
+
+
+async def test_the_file_s_sampling_defaults_fill_what_a_request_leaves_out(tmp_path, shards):
+    async def answers(client, given):
+        body = {"seed": 1, "max_tokens": 30} | given
+        text = await client.post("/completions", body=body | {"prompt": "Hi"}, cast_to=object)
+        said = await client.post("/chat/completions", body=body | {"messages": ASK}, cast_to=object)
+        tgi = {"inputs": "Hi", "parameters": {"seed": 1, "max_new_tokens": 30, "do_sample": True} | given}
+        generated = await client.post(str(client.base_url.join("/generate")), body=tgi, cast_to=object)
+        return text["choices"], said["choices"], generated
+
+    # Each default alone, so that none can hide behind another.
+    requests = [{name: OFF[name] for name in OFF if name != left_out} for left_out in OFF]
+    async with client_of(
+        write_tiny_model(tmp_path / "own.gguf", layers=1, edit=recommend, context=4096), shards, 1
+    ) as client:
+        got = [await answers(client, given) for given in [{}, *requests]]
+        (card,) = (await client.models.list()).data
+    async with client_of(
+        write_tiny_model(tmp_path / "plain.gguf", layers=1, context=4096), shards, 1
+    ) as client:
+        assert got == [await answers(client, DEFAULTS | given) for given in [{}, *requests]]
+        assert await answers(client, {}) not in got
+    assert card.default_sampling == DEFAULTS
