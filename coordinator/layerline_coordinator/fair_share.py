@@ -1,6 +1,6 @@
 """Who goes first and who gives way: API keys are equals, and so are the requests of one key."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from itertools import count
 
@@ -41,9 +41,9 @@ class PromptTurns:
         """Takes them oldest first, and returns each key's together."""
         ordered: list[Sequence] = []
         for _, requests in sorted(_grouped(prompts).items(), key=lambda item: self._tokens.get(item[0], 0)):
-            for first, *_ in requests.values():
-                first.prompt_turn = first.prompt_turn or next(self._turns)
-            ordered += _in_turn(sorted(requests.values(), key=lambda own: own[0].prompt_turn))
+            for line in requests.values():
+                line[0].prompt_turn = line[0].prompt_turn or next(self._turns)
+            ordered += _in_turn(sorted(requests.values(), key=lambda line: line[0].prompt_turn))
         return ordered
 
     def charge(self, lengths: Mapping[Sequence, int]) -> None:
@@ -89,9 +89,9 @@ def _from_the_largest(lines: dict[Hashable, list[Sequence]], weigh: Weigh, floor
 
 
 def _grouped(sequences: Iterable[Sequence]) -> dict[str, dict[Hashable, list[Sequence]]]:
-    clients: dict[str, dict[Hashable, list[Sequence]]] = {}
+    clients: dict[str, dict[Hashable, list[Sequence]]] = defaultdict(lambda: defaultdict(list))
     for sequence in sequences:
-        clients.setdefault(sequence.client, {}).setdefault(sequence.request, []).append(sequence)
+        clients[sequence.client][sequence.request].append(sequence)
     return clients
 
 

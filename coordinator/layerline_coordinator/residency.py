@@ -138,13 +138,13 @@ class Residency:
 
         Others may take only as many pages ahead of it as it needs itself, so its turn does come.
         """
-        paused = first.lease and not shares.of_request[first.request]
+        paused = first.lease and first.request not in shares.of_request
         if paused or first.overtaken_pages >= pages_for(len(first.tokens)):
             return None
         new = (
             s
             for s in self.waiting.firsts(eligible)
-            if not (s is first or s.lease or shares.of_request[s.request])
+            if not (s is first or s.lease or s.request in shares.of_request)
         )
         shortest = min(new, key=lambda sequence: len(sequence.tokens), default=None)
         if shortest is None or not self._make_room(shortest):

@@ -64,10 +64,10 @@ class Sequence:
     guesser: Guesser = field(default_factory=Guesser)
     cautious: bool = False  # a step with its guesses went wrong
 
-    @property
+    @cached_property
     def request(self) -> Hashable:
         """Equal for the choices of one request."""
-        return (self.client, self.request_id) if self.request_id else self
+        return f"{self.request_id} {self.client}" if self.request_id else object()
 
     @cached_property
     def private_scope(self) -> bytes:

@@ -50,7 +50,7 @@ class WaitingQueue:
         for client in sorted(self._clients, key=shares.of_client.__getitem__):
             firsts = []
             for first in self._firsts(client, eligible):
-                if not shares.of_request[first.request]:
+                if first.request not in shares.of_request:
                     return first
                 firsts.append(first)
             if firsts:
@@ -63,8 +63,10 @@ class WaitingQueue:
 
     def _firsts(self, client: str, eligible: Eligible) -> Iterator[Sequence]:
         for line in self._clients[client].values():
-            if first := next(filter(eligible, line), None):
-                yield first
+            for sequence in line:
+                if eligible(sequence):
+                    yield sequence
+                    break
 
     def _line_for(self, sequence: Sequence) -> deque[Sequence]:
         return self._clients.setdefault(sequence.client, OrderedDict()).setdefault(sequence.request, deque())

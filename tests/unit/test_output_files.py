@@ -32,7 +32,7 @@ def write(path):
 @pytest.mark.parametrize("mode", [None, 0o600, 0o400, 0o640, 0o644])
 @pytest.mark.parametrize("linked", [False, True])
 def test_a_file_keeps_its_mode_and_a_new_one_is_private(tmp_path, mode, linked):
-    path = target = tmp_path / ("long" * 63)
+    path = target = tmp_path / "state"
     if mode:
         target.touch(mode)
     if linked:
@@ -76,6 +76,10 @@ def test_a_link_where_the_partial_file_is_expected_is_not_followed(tmp_path):
     (tmp_path / f".state.{os.getpid()}.partial").symlink_to(elsewhere := tmp_path / "elsewhere")
     write(tmp_path / "state")
     assert not elsewhere.exists()
+
+
+def test_the_name_may_be_as_long_as_any(tmp_path):
+    write(tmp_path / ("a" * 255))
 
 
 def test_a_loop_of_links_is_refused(tmp_path):
