@@ -835,11 +835,11 @@ spec:
                     description: Stops each rollout after one replica, until it is promoted. It needs two replicas
                       or a surge.
                   drainSeconds:
-                    description: How long running requests may delay a swap of models or the removal of a replica.
-                      Defaults to 120.
                     maximum: 86400
                     minimum: 0
                     type: integer
+                    description: How long running requests may delay a swap of models or the removal of a replica
+                      before they are ended. Unset, every request that makes progress may finish.
                   progressDeadlineSeconds:
                     description: How long a rollout may make no progress before it is rolled back. Defaults to 600.
                     maximum: 86400
