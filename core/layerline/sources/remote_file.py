@@ -69,7 +69,9 @@ class RemoteFile:
                 position, asked = self._check(response), start
                 if position > start:
                     raise Unavailable(f"{shown(self.url)} answered with another range than was asked for")
-                while position < end and (chunk := response.read1(min(_CHUNK_BYTES, end - position))):
+                # Under TLS each `read1` brings only 16 KiB, which would hold back a source on a fast link.
+                read = response.read if self.access.certificates() else response.read1
+                while position < end and (chunk := read(min(_CHUNK_BYTES, end - position))):
                     position += len(chunk)
                     if position > start:
                         chunk, start = chunk[start - position :], position
