@@ -85,18 +85,18 @@ async def tokens_of(
     served: Served, prompt: str | list[int] | PromptText, truncate: int | None = None
 ) -> list[int]:
     tokenizer, vocabulary = served.model.tokenizer, served.model.profile.vocabulary
-    encode = tokenizer.encode_prompt
-    if isinstance(prompt, PromptText):
-        assert not truncate
-        encode, prompt = functools.partial(encode, literal=prompt.literal), prompt.text
     if isinstance(prompt, str):
-        if not truncate and len(prompt) > served.input_tokens * tokenizer.max_token_bytes:
+        prompt = PromptText(prompt)
+    if isinstance(prompt, PromptText):
+        text = prompt.text
+        if not truncate and len(text) > served.input_tokens * tokenizer.max_token_bytes:
             raise _too_long(None, served)
-        if characters := await surely_over(served, prompt, min(truncate or served.context, served.context)):
+        if characters := await surely_over(served, text, min(truncate or served.context, served.context)):
             if not truncate:
                 raise _too_long(None, served)
-            prompt = prompt[-characters:]
-        prompt = await tokenizing(served, encode, prompt)
+            prompt = prompt.after(len(text) - characters)
+        encode = functools.partial(tokenizer.encode_prompt, literal=prompt.literal)
+        prompt = await tokenizing(served, encode, prompt.text)
     tokens = prompt[-truncate:] if truncate else prompt
     if not tokens:
         raise LayerlineError("InvalidRequest", "the prompt is empty")

@@ -11,7 +11,7 @@ from support import judging, models
 from support.processes import assert_refused, layerline
 from support.reciters import write_reciter
 from support.requirements import llama_cpp, public_data
-from support.tiny import write_tiny_model
+from support.tiny import END, write_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +60,16 @@ def test_dumps_hold_what_transformers_computes(tmp_path, on):
         assert [each["logprob"] for each in listed] == pytest.approx(
             [row[step["id"]], *-np.sort(-row)[:3]], abs=0.05
         )
+
+
+def test_a_typed_control_token_is_text_in_a_chat_and_in_its_saved_state(tmp_path, on):
+    model, dump = write_tiny_model(tmp_path / "m.gguf", layers=1), tmp_path / "dump"
+    for flags in (["--save-state", tmp_path / "state"], ["--load-state", tmp_path / "state"]):
+        run = layerline(
+            "run", model, "-p", "<end>" * 9, "--max-tokens", 1, "--dump-logprobs", dump, *flags, *on(1)
+        )
+        assert END not in json.loads(dump.read_text())["prompt"]
+    assert int(re.search(r"(\d+) cached", run.stderr)[1]) >= 45
 
 
 def test_reasoning_goes_to_standard_error_and_can_be_switched(tmp_path, on):

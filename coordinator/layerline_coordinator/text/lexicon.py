@@ -33,6 +33,10 @@ class PromptText:
     def before(self, end: int) -> "PromptText":
         return PromptText(self.text[:end], self.literal[: bisect_left(self.literal, end)])
 
+    def after(self, start: int) -> "PromptText":
+        kept = self.literal[bisect_left(self.literal, start) :]
+        return PromptText(self.text[start:], array("I", (position - start for position in kept)))
+
 
 @dataclass(eq=False, repr=False)
 class Lexicon:

@@ -156,7 +156,7 @@ def test_a_chat_that_was_saved_on_one_server_is_cached_on_another(limited, tiny_
 
 @pytest.mark.parametrize("workers", [1, 2])
 async def test_long_prompts_take_turns_and_short_ones_pass_them(tiny_model, shards, monkeypatch, workers):
-    def encode(text):
+    def encode(text, literal):
         if len(text) > 1:
             entered.append(text)
             gate.wait()
