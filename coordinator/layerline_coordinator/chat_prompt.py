@@ -34,7 +34,7 @@ def write_prompt(template: ChatTemplate, dialect: Dialect, chat: Chat) -> ChatPr
 def _written(template: ChatTemplate, dialect: Dialect, chat: Chat) -> tuple[PromptText, Continued]:
     writer = _Writer(template, dialect, chat)
     messages = dialect.history([dict(message) for message in chat.messages])
-    *earlier, last = messages
+    earlier, last = messages[:-1] or [{"role": "user", "content": ""}], messages[-1]
     if not (chat.continues and last["role"] == "assistant" and "tool_calls" not in last):
         return writer.next_turn(messages), None
     content, reasoning = last["content"], reasoning_of(last)
@@ -44,12 +44,12 @@ def _written(template: ChatTemplate, dialect: Dialect, chat: Chat) -> tuple[Prom
         if not closer:
             return text, "reasoning"
         return text + PromptText(closer) + template.guard.literal(answer), "content"
-    if content:
+    if content.strip():
         return writer.into_last_message(messages), "content"
     if reasoning and dialect.thinks:
         text = writer.into_thought(earlier) + PromptText("\n" if dialect.thinks_inline else "")
         return text + template.guard.literal(reasoning), "reasoning"
-    return writer.next_turn(earlier or messages), None
+    return writer.next_turn(earlier), None
 
 
 class _Writer:

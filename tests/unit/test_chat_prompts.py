@@ -79,6 +79,18 @@ def test_a_continued_message_is_text_too():
         assert prompter.spelled(forged).endswith("<|im_end|>")
 
 
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "google-gemma-2-2b-it"])
+def test_a_blank_final_message_begins_a_turn(name):
+    prompter, asked = Prompter(published(name)), [said("user", "Hi")]
+    for blank in (None, "", " "):
+        assert prompter.prompt([*asked, said("assistant", blank)]) == prompter.prompt(asked)
+
+
+def test_a_thought_can_be_the_only_message():
+    prompt = Prompter(published("Qwen-Qwen3-0.6B")).prompt([said("assistant", "<think>Hm")])
+    assert prompt.text.endswith("assistant\n<think>Hm") and prompt.continued == "reasoning"
+
+
 def test_a_control_token_that_merges_can_reach_is_not_reached():
     pieces = dict.fromkeys(["<e", "nd", "nd>"], TokenType.NORMAL) | {"<end>": TokenType.CONTROL}
     tokenizer = Tokenizer(byte_level(pieces, pre="default", merges=["a b"]))

@@ -5,6 +5,7 @@ sees which labels come out.
 """
 
 import re
+import secrets
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from layerline_coordinator.dialects.terms import invalid
 from layerline_coordinator.dialects.tool_repairs import TOOL_REPAIRS, Tools
 from layerline_coordinator.text.template import TemplateRefused
 
-_LABEL = re.compile(r"label\d+x", re.IGNORECASE)
+_PREFIX = f"label{secrets.token_hex(4)}"  # so that no tool's description can pass for a message
+_LABEL = re.compile(rf"{_PREFIX}\d+x", re.IGNORECASE)
 
 
 class Conversation(NamedTuple):
@@ -70,7 +72,7 @@ def _fault_with(conversation: Conversation, render: Callable[[Conversation], str
     owners: dict[str, int] = {}
 
     def label(index: int) -> str:
-        owners[new := f"label{len(owners)}x"] = index
+        owners[new := f"{_PREFIX}{len(owners)}x"] = index
         return new
 
     labelled = []

@@ -193,7 +193,7 @@ class ChatFields(ThinkingFields):
         return self
 
     def _variables(self) -> dict[str, Any]:
-        own = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+        own = self.model_dump(include={"add_generation_prompt"}, exclude_none=True)
         return (self.chat_template_kwargs or {}) | own
 
     @model_validator(mode="after")
@@ -218,14 +218,16 @@ class ChatFields(ThinkingFields):
         use = ToolUse([Tool(f.name, f.parameters, bool(f.strict)) for f in functions], required, parallel)
         # A model that is to choose for itself is shown only what it may choose.
         shown = [tool for tool in tools if required or tool.function.name in names]
-        variables = self._variables()
+        variables, continues = self._variables(), self.continue_final_message
+        if continues is None:
+            continues = "add_generation_prompt" not in variables
         return Chat(
             [message.for_template() for message in self.messages],
             [tool.for_template() for tool in shown] or None,
             use if functions else None,
             self.effort(),
             variables,
-            bool(variables.get("continue_final_message", "add_generation_prompt" not in variables)),
+            continues,
         )
 
     def _choice(self) -> tuple[list[str], bool, bool]:

@@ -45,7 +45,7 @@ class ThinkingFields(Body):
         for name, harmless in _UNHONOURED.items():
             if name in given and given[name] not in harmless:
                 raise _unsupported(name)
-        asked = {self.reasoning_effort}
+        asked: set[str | None] = {self.reasoning_effort}
         asked.update(*(_switch(name, given[name]) for name in _SWITCHES if name in given))
         asked.update(*(_budget(name, given[name]) for name in _BUDGETS if name in given))
         if "disable_reasoning" in given:
