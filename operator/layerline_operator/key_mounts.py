@@ -26,8 +26,8 @@ class KeySecret(NamedTuple):
 
 def wanted_secrets(security: Security) -> tuple[KeySecret, ...]:
     api, state = security.api_keys_secret_ref, security.state_key_secret_ref
-    secrets = api and KeySecret("api", api.name), state and KeySecret("state", state.name, state.key)
-    return tuple(filter(None, secrets))
+    secrets = [KeySecret("api", api.name)] if api else []
+    return (*secrets, KeySecret("state", state.name, state.key)) if state else tuple(secrets)
 
 
 def mounted_secrets(pod: Document) -> tuple[KeySecret, ...]:
