@@ -206,3 +206,17 @@ def test_an_answer_that_is_cut_off_says_so(monkeypatch, capsys, reason):
     monkeypatch.setattr(httpx, "stream", lambda *to, **_: httpx.Client(transport=server).stream(*to))
     assert chat.answer("http://127.0.0.1", [], chat.Asking("", None, {})) == "a"
     assert ("cut off" in capsys.readouterr().err) == (reason == "length")
+
+
+@pytest.mark.parametrize(
+    "given,card,sent",
+    [
+        ({}, {"default_sampling": {"temperature": 0.6}}, {}),
+        ({}, {"default_sampling": {"top_k": 20}}, {"temperature": 0.7}),
+        ({}, {}, {"temperature": 0.7}),  # from a coordinator of the release before
+        ({"temperature": 0}, {}, {"temperature": 0}),
+    ],
+)
+def test_a_chat_keeps_the_models_own_temperature(monkeypatch, given, card, sent):
+    monkeypatch.setattr(httpx, "get", lambda *_, **__: httpx.Response(200, json={"data": [card]}))
+    assert chat.tempered("http://127.0.0.1", chat.Asking("", None, given)).parameters == sent

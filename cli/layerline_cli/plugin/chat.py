@@ -1,9 +1,10 @@
 """`chat`: talks to the model through its Service."""
 
+import contextlib
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import httpx
 
@@ -14,14 +15,21 @@ from layerline_cli.plugin.terminal import plain
 
 # A stream that waits gets a comment every few seconds, so a long silence is a dead connection.
 _SILENCE_SECONDS = 120.0
+_TEMPERATURE = 0.7
 _EVENT = b"data: "
 
 
 @dataclass(frozen=True)
 class Asking:
+    """What goes with every question of a chat."""
+
     api_key: str
     system: str | None
     parameters: Document
+
+    @property
+    def headers(self) -> dict[bytes, bytes]:
+        return {b"Authorization": f"Bearer {self.api_key}".encode()} if self.api_key else {}
 
 
 def converse(resource: Resource, prompt: str | None, asking: Asking) -> None:
@@ -35,7 +43,21 @@ def converse(resource: Resource, prompt: str | None, asking: Asking) -> None:
         messages.append({"role": "user", "content": text})
         # For each turn, since a forwarded port ends with its pod and a chat may outlast that.
         with resource.kubectl.forwarded(f"service/{resource.name}", HTTP_PORT) as url:
-            messages.append({"role": "assistant", "content": answer(url, messages, asking)})
+            messages.append({"role": "assistant", "content": answer(url, messages, tempered(url, asking))})
+
+
+def tempered(url: str, asking: Asking) -> Asking:
+    """Adds a temperature that suits a chat, unless the user or the model's file has chosen one."""
+    if "temperature" in asking.parameters:
+        return asking
+    # Whatever makes this fail makes the question fail too, which then says why.
+    with contextlib.suppress(httpx.HTTPError, ValueError, LookupError):
+        models = httpx.get(
+            f"{url}/v1/models", headers=asking.headers, timeout=_SILENCE_SECONDS, trust_env=False
+        )
+        if "temperature" in models.json()["data"][0]["default_sampling"]:
+            return asking
+    return replace(asking, parameters=asking.parameters | {"temperature": _TEMPERATURE})
 
 
 def answer(url: str, messages: list[dict[str, str]], asking: Asking) -> str:
@@ -70,7 +92,7 @@ def _choices(url: str, messages: list[dict[str, str]], asking: Asking) -> Iterat
         "POST",
         f"{url}/v1/chat/completions",
         content=json.dumps(asking.parameters | {"messages": messages, "stream": True}),
-        headers={b"Authorization": f"Bearer {asking.api_key}".encode()} if asking.api_key else {},
+        headers=asking.headers,
         timeout=_SILENCE_SECONDS,
         trust_env=False,
     ) as reply:

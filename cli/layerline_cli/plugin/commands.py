@@ -62,7 +62,9 @@ def chat(
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="For each answer.")] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 picks the likeliest token.")] = 0.7,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 picks the likeliest token. [default: the file's, or 0.7]")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same answer.")] = None,
     api_key: Annotated[str | None, flag("api-key", "Where one is needed.")] = None,
 ) -> None:

@@ -23,6 +23,7 @@ def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
     return summary | {
         "problem": problem and problem.model_dump(),
         "model": {"name": served.model.name, "revision": served.model.revision},
+        "default_sampling": dict(served.model.sampling_defaults),
         "context": served.context,
         "cache_tokens": pages.size * PAGE_TOKENS,
         "free_cache_tokens": pages.free * PAGE_TOKENS,

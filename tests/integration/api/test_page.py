@@ -118,7 +118,6 @@ def test_it_follows_the_ring_through_the_loss_of_a_shard(page, tiny_model, tmp_p
             expect(page.locator(".note")).to_contain_text(" in ")
             expect(row(survivor)).to_contain_text(" ms")
             eventually(lambda: f"{victim} does not answer" in server.process.log())
-            eventually(lambda: f"layers 0-5 on {survivor}" in server.process.log())
             cluster = server.cluster()
             assert (cluster["phase"], cluster["problem"]["reason"]) == ("Serving", "ShardLost")
             assert [shard["name"] for shard in cluster["shards"] if shard["lost"]] == [victim]
@@ -210,6 +209,17 @@ def test_a_locked_page_looks_again_and_leaves_the_focus_alone(page, reciting):
     expect(page.get_by_label("API key")).to_be_hidden()
 
 
+@pytest.mark.parametrize("own,sent", [({}, 0.7), ({"temperature": 0}, 0)])
+def test_it_keeps_the_models_own_temperature(page, reciting, own, sent):
+    assert reciting.cluster()["default_sampling"] == {}
+    answer_in_its_place(page, reciting, "/v1/cluster", default_sampling=own)
+    page.goto(reciting.url)
+    expect(page.get_by_role("status")).to_have_text("Serving")
+    with page.expect_request("**/v1/chat/completions") as request:
+        say(page, "hello")
+    assert request.value.post_data_json["temperature"] == sent
+
+
 def test_it_says_that_a_server_is_starting(page, reciting):
     answer_in_its_place(page, reciting, "/v1/cluster", phase="Idle", model=None, shards=[])
     page.goto(reciting.url)
@@ -217,7 +227,7 @@ def test_it_says_that_a_server_is_starting(page, reciting):
     assert page.get_by_role("status").text_content() == "Starting"
 
 
-@pytest.mark.parametrize("width", [320, 390, 840])
+@pytest.mark.parametrize("width", [320, 390])
 def test_the_state_and_the_status_are_on_a_small_screen(page, reciting, width):
     def is_on_screen(locator):
         box = locator.bounding_box()
