@@ -8,12 +8,14 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
+from layerline_coordinator.dialects import Shape
 from layerline_coordinator.text.compiled import ScopedGrammar
 from layerline_coordinator.text.hosted import HostedTokenizer
 from layerline_coordinator.text.matchers import Effort
 
 # A grammar lets shorter ones pass for a second for each so many characters, and so cannot starve.
 _CHARACTERS_PER_SECOND = 4096
+_SHORT_GRAMMAR_CHARACTERS = 4096
 
 
 class _Lane:
@@ -60,6 +62,13 @@ _quick_lane, _slow_lane = _Lane(2, 2), _Lane(2, 1)
 _lookups, _trials = ThreadPoolExecutor(2, "grammar-lookup"), ThreadPoolExecutor(2, "grammar-trial")
 # There is only one, so that no "give up" overtakes the "go on" that it is to end.
 _polls = ThreadPoolExecutor(1, "grammar-poll")
+_long_grammars = ThreadPoolExecutor(1, "grammar-text")
+
+
+async def write_grammar(shape: Shape | None, write: Callable[[], str | None]) -> str | None:
+    """Calls `write` in a thread. GBNF is converted in Python, so long grammars wait only for each other."""
+    is_long = shape and shape.kind == "grammar" and len(shape.value) > _SHORT_GRAMMAR_CHARACTERS
+    return await asyncio.get_running_loop().run_in_executor(_long_grammars if is_long else None, write)
 
 
 async def check_grammar(

@@ -13,7 +13,7 @@ from layerline.errors import LayerlineError
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.chat_prompt import ChatPrompt, write_prompt
 from layerline_coordinator.dialects import Continued, grammar_of
-from layerline_coordinator.grammar_queue import check_grammar
+from layerline_coordinator.grammar_queue import check_grammar, write_grammar
 from layerline_coordinator.job import Job, Options, Prompt
 from layerline_coordinator.model import Model
 from layerline_coordinator.served import Served
@@ -134,9 +134,11 @@ async def _grammar(served: Served, prompt: Prompt, text: str, continued: Continu
         if shape or (use and (use.required or any(tool.strict for tool in use.tools))):
             raise LayerlineError("InvalidRequest", "structured output is turned off on this server")
     elif isinstance(prompt, Chat) and (shape or use):
-        grammar = await asyncio.to_thread(served.model.dialect.grammar, text, use, shape, continued)
+        grammar = await write_grammar(
+            shape, lambda: served.model.dialect.grammar(text, use, shape, continued)
+        )
     elif shape:
-        grammar = await asyncio.to_thread(grammar_of, shape)
+        grammar = await write_grammar(shape, lambda: grammar_of(shape))
     if grammar and options.ignore_eos:
         raise LayerlineError("InvalidRequest", "ignore_eos would go on past the end of structured output")
     return grammar or ""

@@ -24,6 +24,7 @@ SEEDS = 4
 def other_template(writer, _):
     del writer.kv_data[0]["tokenizer.chat_template"]
     writer.add_chat_template("{{ messages[-1].content }}?")
+    writer.add_sampling_top_k(1)
 
 
 def not_finite(_, tensors):
@@ -103,6 +104,8 @@ async def test_every_answer_is_wholly_that_of_the_revision_it_names(shards, mode
         assert (report.phase, report.plan.model) == ("Ready", models["new"])
         new = await answers_at_rest(replica)
         assert answers == old | new
+        # Only the new file's sampling defaults make the seed count for nothing.
+        assert [len({text for seed, _, text, _ in each if seed in (0, 2)}) for each in (old, new)] == [2, 1]
         assert {answer[1::2] for answer in new} == {(models["new"].revision, len("hello?"))}
         assert {r.upgrading.side_by_side for r in replica.reports if r.upgrading} == {side_by_side}
         report = await replica.converge(

@@ -1,6 +1,7 @@
 """Schemas as pydantic and zod write them, judged by jsonschema, pydantic and `re`."""
 
 import copy
+import datetime
 import decimal
 import enum
 import fractions
@@ -71,6 +72,8 @@ ORDINARY = {
     "float32": ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, -1.5, 1e39),
     "the least float": ({"type": "number", "minimum": 5e-324}, 0.5, 0),
     "UUID4": (of(pydantic.UUID4), ID, ID.replace("-4", "-1")),
+    "date": (of(datetime.date), "2000-02-29", "2023-02-29"),
+    "datetime": (of(datetime.datetime), "2024-02-29T01:02:03Z", "1900-02-29T01:02:03Z"),
     "Path": (of(pathlib.Path), "a/b", 1),
     "SecretStr": (of(pydantic.SecretStr), "x", 1),
     "Base64Bytes": (of(pydantic.Base64Bytes), "YQ==", "Y"),

@@ -17,7 +17,9 @@ _GROUP = f"{_HEX}{{1,4}}"
 _IPV6 = f"(({_GROUP}:){{7}}{_GROUP}|({_GROUP}(:{_GROUP}){{0,3}})?::({_GROUP}(:{_GROUP}){{0,2}})?)"
 _IPV4_PREFIX, _IPV6_PREFIX = f"{_IPV4}/(3[0-2]|[12]?[0-9])", f"{_IPV6}/(12[0-8]|1[01][0-9]|[1-9]?[0-9])"
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-_DATE = f"[1-9][0-9]{{3}}-({_DAY})"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURFOLD = "(0[48]|[2468][048]|[13579][26])"
+DATE = f"({_YEAR}-({_DAY})|([0-9]{{2}}{_FOURFOLD}|{_FOURFOLD}00)-02-29)"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])"
 _POINTER = "(/([^~/]|~[01])*)*"
 _SEGMENT = f"([A-Za-z0-9._~!$&'()*+,;=@-]|%{_HEX}{{2}})"
@@ -39,8 +41,8 @@ def _uuid(version: str) -> str:
 PATTERNS = {
     "uuid": _uuid("[1-8]"),
     **{f"uuid{version}": _uuid(str(version)) for version in range(1, 9)},
-    "date": _DATE,
-    "date-time": f"{_DATE}T{_TIME}",
+    "date": DATE,
+    "date-time": f"{DATE}T{_TIME}",
     "email": r"[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)+[A-Za-z]{2,}",
     "ipv4": _IPV4,
     "ipv6": _IPV6,

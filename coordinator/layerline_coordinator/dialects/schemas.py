@@ -94,6 +94,8 @@ def _narrow_bounds(schema: Schema) -> None:
 
 def _rewrite_format(schema: Schema) -> None:
     name = schema.get("format")
+    if name in ("date", "date-time"):  # llguidance gives every year a 29th of February
+        _also(schema, {"pattern": f"^{formats.DATE}"})
     if not isinstance(name, str) or name in formats.BUILT_IN:
         return
     del schema["format"]

@@ -30,9 +30,9 @@ class SetFilter:
         self._cursor.ended = is_last
         try:
             next(self._parser, None)
-        except RecursionError:
+        except (RecursionError, ValueError):
             raise LayerlineError(
-                "GrammarFailed", "the answer is nested too deeply to check uniqueItems"
+                "GrammarFailed", "uniqueItems cannot be checked: the answer is too deep, or is no JSON"
             ) from None
         passed = "".join(self._passed)
         self._passed.clear()
@@ -60,7 +60,7 @@ class SetFilter:
     def _members(self, schemas: list[Schema], write: Sink) -> Wait[None]:
         cursor = self._cursor
         while (key := (yield from cursor.value(()))) and (yield from cursor.expect(":")):
-            name = json.loads(key)
+            name = str(json.loads(key))
             yield from self._value(
                 [each for schema in schemas for each in _member_schemas(schema, name)], write
             )

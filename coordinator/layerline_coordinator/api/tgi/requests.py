@@ -11,7 +11,7 @@ from layerline_coordinator.job import Job, Options
 _NEW_TOKENS = 1024
 _PASSED_ON = {
     *("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"),
-    *("seed", "stop", "truncate", "min_p", "presence_penalty"),
+    *("seed", "stop", "truncate", "min_p", "presence_penalty", "cache_prompt"),
 }
 
 
@@ -42,6 +42,7 @@ class Parameters(fields.GenerationBody):
     details: bool | None = None
     decoder_input_details: bool | None = None
     top_n_tokens: fields.Alternatives | None = None
+    cache_prompt: bool | None = None
     cache_salt: fields.CacheSalt | None = None
 
     @model_validator(mode="after")
