@@ -64,8 +64,9 @@ class CachedFile(HeldFile):
             yield block[max(0, start - offset) : end - offset]
 
     def check(self) -> None:
-        if self._trouble:
-            raise self._repair()
+        if trouble := self._trouble:
+            self._start_replacing()  # in case the last try has failed
+            raise LayerlineError(trouble.reason, str(trouble))
         try:
             super().check()
         except LayerlineError:
@@ -76,18 +77,20 @@ class CachedFile(HeldFile):
         return self._checksums.digest if is_untouched else super()._digest(progress)
 
     def _repair(self) -> LayerlineError:
-        """Starts on it, unless that is under way, and returns what to tell the reader meanwhile."""
-        trouble = self._trouble or LayerlineError(
+        """Starts on it, and returns what to tell readers meanwhile."""
+        trouble = self._trouble = LayerlineError(
             SOURCE_UNAVAILABLE, f"{self.path} was damaged and is being made again; try again in a while"
         )
-        if self._repairing.acquire(blocking=False):
-            self._trouble = trouble
-            # Emptying it frees the room that our descriptor holds, and shows the next run the damage.
-            with contextlib.suppress(OSError):
-                if os.path.samestat(self.path.stat(), os.fstat(self.file.fileno())):
-                    os.truncate(self.path, 0)
-            threading.Thread(target=self._replace, daemon=True).start()
+        # Emptying it frees the room that our descriptor holds, and shows the next run the damage.
+        with contextlib.suppress(OSError):
+            if os.path.samestat(self.path.stat(), os.fstat(self.file.fileno())):
+                os.truncate(self.path, 0)
+        self._start_replacing()
         return trouble
+
+    def _start_replacing(self) -> None:
+        if self._repairing.acquire(blocking=False):
+            threading.Thread(target=self._replace, daemon=True).start()
 
     def _replace(self) -> None:
         try:

@@ -16,7 +16,7 @@ from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError
 from layerline.sources.cache import is_full
 from layerline.sources.credentials import Authorization, bearer, forbidden
 from layerline.sources.found import Found, joint_digest, listing
-from layerline.sources.hub_conversion import converted, has_safetensors
+from layerline.sources.hub_conversion import Checkpoint, has_safetensors
 from layerline.sources.options import SourceOptions, check_endpoint
 from layerline.sources.parts import choose_parts, models_among, whole_name
 from layerline.sources.remote_file import RemoteFile, open_remote, with_retries
@@ -53,7 +53,8 @@ def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -
             raise LayerlineError(SOURCE_UNAVAILABLE, f"the hub named no commit for {model.repository}")
         file = _choose_file(model, list(files))
         if file is None:
-            return converted(model, commit, list(files), progress, api, options, lambda: _explained(model))
+            checkpoint = Checkpoint(model, commit, list(files), api, options, lambda: _explained(model))
+            return checkpoint.converted(progress)
     names = choose_parts(file, files, model.repository)
 
     def opened(access: Access) -> list[RemoteFile]:

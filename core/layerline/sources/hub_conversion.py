@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,89 +46,81 @@ def has_safetensors(files: Sequence[str]) -> bool:
     return any(map(_WEIGHT_FILES.fullmatch, files))
 
 
-def converted(
-    model: HubModel,
-    commit: str,
-    files: Sequence[str],
-    progress: OnProgress,
-    api: hf.HfApi,
-    options: SourceOptions,
-    explained: Callable[[], contextlib.AbstractContextManager[None]],
-) -> Found:
-    """`explained` turns the hub library's errors into ours, for a repair that comes after this call."""
-    quantization = (model.quantization or _DEFAULT_QUANTIZATION).upper()
-    if quantization not in QUANTIZATIONS:
-        raise LayerlineError(
-            "UnsupportedModel",
-            f"{model.repository} has no {quantization} file, "
-            f"and its safetensors convert only to {', '.join(QUANTIZATIONS)}",
+@dataclass(frozen=True)
+class Checkpoint:
+    """One commit of a hub repository of safetensors, and its conversions in the cache."""
+
+    model: HubModel
+    commit: str
+    files: Sequence[str]
+    api: hf.HfApi
+    options: SourceOptions
+    # Turns the hub library's errors into ours, for a repair that comes after the caller has returned.
+    explained: Callable[[], contextlib.AbstractContextManager[None]]
+
+    def converted(self, progress: OnProgress) -> Found:
+        if self._quantization not in QUANTIZATIONS:
+            raise LayerlineError(
+                "UnsupportedModel",
+                f"{self.model.repository} has no {self._quantization} file, "
+                f"and its safetensors convert only to {', '.join(QUANTIZATIONS)}",
+            )
+        made = self._open(version := self._chosen_version(), progress)
+        if version > 1 and self.options.digest and made.digest != self.options.digest:
+            made = self._open(version := 1, progress)  # The digest may have been taken of that one.
+        made.validator = f'{CONVERSION_VALIDATOR}{made.digest}"'
+        input_bytes = sum(path.stat().st_size for path in self._inputs_on_disk().values())
+        return Found([made], self._content(version), disk_bytes=made.size + input_bytes)
+
+    @property
+    def _quantization(self) -> str:
+        return (self.model.quantization or _DEFAULT_QUANTIZATION).upper()
+
+    def _content(self, version: int) -> str:
+        return f"{self.commit}/{self._quantization}.v{version}"
+
+    def _target(self, version: int) -> Path:
+        return cache_folder("models") / self.model.repository / f"{self._content(version)}.gguf"
+
+    def _inputs_on_disk(self) -> dict[str, Path]:
+        look_up = partial(hf.try_to_load_from_cache, self.model.repository, revision=self.commit)
+        return {file: Path(path) for file in self.files if isinstance(path := look_up(file), str)}
+
+    def _fetch(self, file: str, **extra: Any) -> Any:
+        repository, api = self.model.repository, self.api
+        return hf.hf_hub_download(
+            repository, file, revision=self.commit, endpoint=api.endpoint, token=api.token, **extra
         )
-    convert_as = partial(_converted, model, commit, files, progress, api, options, explained, quantization)
-    version = _chosen_version(model, commit, files, api, options, quantization)
-    found = convert_as(version)
-    (made,) = found.files
-    if version > 1 and options.digest and isinstance(made, CachedFile) and made.digest != options.digest:
-        return convert_as(1)  # The digest may have been taken of that one.
-    return found
 
+    def _chosen_version(self) -> int:
+        """A pin keeps its version. So does a conversion in the cache, unless it is known to lack a part."""
+        versions = range(CONVERTER_VERSION, 0, -1)
+        for version in versions:
+            if (self.options.pinned or "").partition("~")[0] == self._content(version):
+                return version
+        kept = [version for version in versions if self._target(version).exists()]
+        if _GENERATION_CONFIG not in self.files:
+            return max(kept, default=1)
+        config = self._inputs_on_disk().get(_GENERATION_CONFIG)
+        if kept and not (config and os.access(self._target(1).parent, os.W_OK)):
+            return max(kept)
+        if config:
+            _drop_if_damaged(config, lambda *_: None)
+        return max([*kept, lowest_version(Path(self._fetch(_GENERATION_CONFIG)).parent)])
 
-def _chosen_version(
-    model: HubModel,
-    commit: str,
-    files: Sequence[str],
-    api: hf.HfApi,
-    options: SourceOptions,
-    quantization: str,
-) -> int:
-    """A pin keeps its version. So does a conversion in the cache, unless it is known to lack something."""
-    versions = range(CONVERTER_VERSION, 0, -1)
-    for version in versions:
-        if (options.pinned or "").partition("~")[0] == f"{commit}/{quantization}.v{version}":
-            return version
-    folder = cache_folder("models") / model.repository / commit
-    kept = [version for version in versions if (folder / f"{quantization}.v{version}.gguf").exists()]
-    if _GENERATION_CONFIG not in files:
-        return max(kept, default=1)
-    config = hf.try_to_load_from_cache(model.repository, _GENERATION_CONFIG, revision=commit)
-    if kept and not (isinstance(config, str) and os.access(folder, os.W_OK)):
-        return max(kept)
-    if isinstance(config, str):
-        _drop_if_damaged(Path(config), lambda *_: None)
-    config = hf.hf_hub_download(
-        model.repository, _GENERATION_CONFIG, revision=commit, endpoint=api.endpoint, token=api.token
-    )
-    return max([*kept, lowest_version(Path(config).parent)])
+    def _open(self, version: int, progress: OnProgress) -> CachedFile:
+        """Makes the conversion first, if it is absent or damaged."""
 
+        def reopen() -> CachedFile:
+            with self.explained():
+                return self._open(version, lambda *_: None)
 
-def _converted(
-    model: HubModel,
-    commit: str,
-    files: Sequence[str],
-    progress: OnProgress,
-    api: hf.HfApi,
-    options: SourceOptions,
-    explained: Callable[[], contextlib.AbstractContextManager[None]],
-    quantization: str,
-    version: int,
-) -> Found:
-    content = f"{commit}/{quantization}.v{version}"
-    target = cache_folder("models") / model.repository / f"{content}.gguf"
-
-    def inputs() -> dict[str, Path]:
-        kept = {file: hf.try_to_load_from_cache(model.repository, file, revision=commit) for file in files}
-        return {file: Path(path) for file, path in kept.items() if isinstance(path, str)}
-
-    def reopen() -> CachedFile:
-        with explained():
-            return opened(lambda *_: None)
-
-    def opened(progress: OnProgress) -> CachedFile:
-        needed = {"config.json", *filter(_WEIGHT_FILES.fullmatch, files)}
-        is_cheap = needed <= inputs().keys() and os.access(target.parent, os.W_OK)
+        target, needed = self._target(version), {"config.json", *filter(_WEIGHT_FILES.fullmatch, self.files)}
+        is_cheap = needed <= self._inputs_on_disk().keys() and os.access(target.parent, os.W_OK)
+        before = _identity(target)
         # First with no lock, which a read-only cache would not give.
         if file := open_cached(target, progress, reopen, can_remake_cheaply=is_cheap):
             return file
-        before = _identity(target)
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_suffix(".lock")):
             if _identity(target) != before and (file := open_cached(target, progress, reopen)):
@@ -135,12 +128,41 @@ def _converted(
             for abandoned in target.parent.glob(f"{target.name}.*.partial"):
                 abandoned.unlink()
             forget(target)
-            _make(target, quantization, version, model, commit, files, progress, api, options)
+            self._make(version, progress)
             return keep(target, progress, reopen)
 
-    made = opened(progress)
-    made.validator = f'{CONVERSION_VALIDATOR}{made.digest}"'
-    return Found([made], content, disk_bytes=made.size + sum(p.stat().st_size for p in inputs().values()))
+    def _make(self, version: int, progress: OnProgress) -> None:
+        class Meter(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(
+                    total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO()
+                )
+
+            def display(self, msg: str | None = None, pos: int | None = None) -> None:
+                progress("Downloading", int(self.n), int(self.total or 0))
+
+        def download(pattern: re.Pattern[str], **extra: Any) -> list[Any]:
+            return [self._fetch(f, tqdm_class=Meter, **extra) for f in filter(pattern.fullmatch, self.files)]
+
+        if "config.json" not in self.files:
+            raise LayerlineError(
+                "InvalidModel", f"{self.model.repository} has safetensors but no config.json"
+            )
+        for file, path in self._inputs_on_disk().items():
+            if _SMALL_FILES.fullmatch(file) or _WEIGHT_FILES.fullmatch(file):
+                _drop_if_damaged(path, progress)
+        folder = Path(download(_SMALL_FILES)[0]).parent
+        check_convertible(folder)
+        target, quantization = self._target(version), self._quantization
+        weights = download(_WEIGHT_FILES, dry_run=True)
+        needs = {
+            folder: sum(file.file_size for file in weights if file.will_download),
+            target.parent: _converted_size(folder, sum(file.file_size for file in weights), quantization),
+        }
+        require_space(needs, self.options, "downloading and converting the model")
+        download(_WEIGHT_FILES)
+        report = partial(progress, "Converting")
+        convert(folder, target, quantization, name=model_name(self.model), version=version, progress=report)
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -148,57 +170,6 @@ def _identity(path: Path) -> tuple[int, int] | None:
         info = path.stat()
         return info.st_ino, info.st_ctime_ns
     return None
-
-
-def _make(
-    target: Path,
-    quantization: str,
-    version: int,
-    model: HubModel,
-    commit: str,
-    files: Sequence[str],
-    progress: OnProgress,
-    api: hf.HfApi,
-    options: SourceOptions,
-) -> None:
-    class Meter(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(
-                total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO()
-            )
-
-        def display(self, msg: str | None = None, pos: int | None = None) -> None:
-            progress("Downloading", int(self.n), int(self.total or 0))
-
-    def download(pattern: re.Pattern[str], **extra: Any) -> list[Any]:
-        fetch = partial(
-            hf.hf_hub_download, revision=commit, endpoint=api.endpoint, token=api.token, tqdm_class=Meter
-        )
-        return [fetch(model.repository, file, **extra) for file in filter(pattern.fullmatch, files)]
-
-    for file in files:
-        kept = hf.try_to_load_from_cache(model.repository, file, revision=commit)
-        if isinstance(kept, str) and (_SMALL_FILES.fullmatch(file) or _WEIGHT_FILES.fullmatch(file)):
-            _drop_if_damaged(Path(kept), progress)
-    if "config.json" not in files:
-        raise LayerlineError("InvalidModel", f"{model.repository} has safetensors but no config.json")
-    folder = Path(download(_SMALL_FILES)[0]).parent
-    check_convertible(folder)
-    weights = download(_WEIGHT_FILES, dry_run=True)
-    needs = {
-        folder: sum(file.file_size for file in weights if file.will_download),
-        target.parent: _converted_size(folder, sum(file.file_size for file in weights), quantization),
-    }
-    require_space(needs, options, "downloading and converting the model")
-    download(_WEIGHT_FILES)
-    convert(
-        folder,
-        target,
-        quantization,
-        name=model_name(model),
-        version=version,
-        progress=partial(progress, "Converting"),
-    )
 
 
 def _drop_if_damaged(link: Path, progress: OnProgress) -> None:
