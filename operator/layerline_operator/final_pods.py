@@ -24,6 +24,7 @@ from layerline_operator.shard_memory import plans_within_request
 _LEAST_PROCESS_BYTES = 96 << 20  # torch alone takes more
 _MOST_PROCESS_BYTES_OF_NEW_IMAGE = 180 << 20  # today's may be the CUDA build, and the new one not
 _DRIFT_BYTES = 4 << 20  # between two blank processes, or two readings of a card's free memory
+_DEVICE_VARIABLES = ("LAYERLINE_DEVICE", "LAYERLINE_GPU")
 _UNKNOWN_GPU = Candidate("", UNKNOWN_CAPACITY, 0, 1.0, 1.0, device="cuda")
 
 
@@ -149,8 +150,11 @@ def _placement(group: ShardGroup) -> object:
 
 
 def _command(group: ShardGroup) -> list[object]:
-    """What the pod template starts in place of the operator's command, and with it perhaps other devices."""
-    return [words for key in ("command", "args") if (words := group.shard_container.get(key))]
+    """What the pod template changes in how the shard starts, and with that perhaps in its devices."""
+    container = group.shard_container
+    variables = container["env"] if isinstance(container.get("env"), list) else []
+    flags = [one for one in variables if isinstance(one, dict) and one.get("name") in _DEVICE_VARIABLES]
+    return [*flags, *(words for key in ("command", "args", "envFrom") if (words := container.get(key)))]
 
 
 def _as_it_is(today: KnownPod, group: WantedGroup) -> PodOutline:
@@ -179,6 +183,9 @@ def _foreseen(
         gpus = [*sorted(today.gpus, key=lambda gpu: -gpu.capacity), *[_UNKNOWN_GPU] * count][:count]
     else:
         gpus = list(today.gpus)
+    cpus = int(spec.cpu_offload or not gpus)
+    if _command(spec):
+        cpus = len(today.cpus) if today else cpus * ranks
     threads = min((cpu.threads for cpu in today.cpus), default=1) if today else 1
     return PodOutline(
         name=name,
@@ -186,7 +193,7 @@ def _foreseen(
         memory=group.memory,
         pin=spec.pin,
         gpus=gpus,
-        cpus=len(today.cpus) if today and _command(spec) else int(spec.cpu_offload or not gpus),
+        cpus=cpus,
         process=_blank_process(group, known),
         threads=max(1, min(threads, int(cores or threads))),
         cores=cores,

@@ -3,14 +3,19 @@
 import pytest
 from kubernetes.utils import parse_quantity
 
+from layerline.errors import LayerlineError
 from layerline.planner import Limits
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate
-from layerline.planner.foresight import PodOutline
+from layerline.planner.foresight import PodOutline, check_fit, devices_of
 from layerline.planner.memory_requests import HOST_BYTES_PER_GPU, choose_requests
 from layerline.planner.sharing import candidates_from
-from layerline.spec import ShardGroup
+from layerline.spec import ShardGroup, parse_spec
 from layerline.spec.pod_resources import ShardResources, number
+from layerline_operator.blueprint import draft
+from layerline_operator.final_pods import WantedGroup, final_pods
+from support.fake_kube import CLUSTER
 from support.planning import MIB, model, state
+from support.rollouts import IMAGES
 
 GIB = 1 << 30
 
@@ -89,3 +94,20 @@ def test_a_chosen_request_holds_the_tokens_that_the_spec_asks_for(limits, longes
     profile = model(context=1 << 20, kv_bytes=MIB // 8)  # a token takes 1 MiB
     (request,) = choose_requests(profile, [PodOutline("a", "a", None)], limits, longest_prompt).values()
     assert 800 + tokens < request / MIB < 1.1 * (1300 + tokens)
+
+
+@pytest.mark.parametrize(
+    "container", [{"env": [{"name": "LAYERLINE_DEVICE", "value": "cpu cpu"}]}, {"command": ["my-shard"]}]
+)
+def test_a_pod_whose_template_may_give_it_more_devices_is_not_refused_for_too_few(container):
+    def check(**fields):
+        own = {"spec": {"containers": [{"name": "shard", **fields}]}}
+        shards = [{"name": "a", "resources": {"limits": memory("4Gi")}, "podTemplate": own}]
+        spec = parse_spec({"model": {"uri": "hf://org/repo"}, "shards": shards})
+        (group,), template = spec.shards, draft(CLUSTER, spec, IMAGES).shards(CLUSTER, 0)["a"]
+        pods, _ = final_pods([WantedGroup(group, template, group.shard_resources)], [], ranks=2)
+        check_fit(model(ranks=2), devices_of(pods), Limits())
+
+    check(**container)
+    with pytest.raises(LayerlineError, match="needs 2 shards"):
+        check(env=[{"name": "OTHER", "value": "1"}])
