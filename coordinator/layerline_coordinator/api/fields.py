@@ -96,12 +96,10 @@ class ResponseFormat(BaseModel):
     def _schema(self) -> dict[str, Any] | bool:
         """Clients leave OpenAI's wrapper out where it belongs, and put it in where it does not."""
         schema = self.beside if self.value is None else self.value
-        if self.json_schema and (_is_schema(self.json_schema) or "schema" in self.json_schema):
+        if self.json_schema and (_is_schema(self.json_schema) or self.json_schema.get("schema") is not None):
             schema = self.json_schema
-        elif schema is None and self.json_schema is not None:
-            raise ValueError("json_schema.schema is missing")
-        elif schema is None and self.type == "json_schema":
-            raise ValueError("json_schema is missing")
+        if schema is None and self.type == "json_schema":
+            raise ValueError(f"json_schema{'' if self.json_schema is None else '.schema'} is missing")
         if isinstance(schema, str):
             schema = parse_json(schema)
         if isinstance(schema, dict) and "schema" in schema and "properties" not in schema:

@@ -43,12 +43,18 @@ async def test_a_stop_string_ends_only_content(tmp_path, shards):
 CALL = '<tool_call>¦\n{"name": "f", "arguments": ¦{"ids": [1, ¦2, 1]}¦}\n¦</tool_call>¦<|im_end|>'
 
 
-async def test_a_call_outlasts_stop_strings_and_keywords_that_cannot_be_enforced(tmp_path, shards):
+CALLED = ("", "", [{"ids": [1, 2, 1]}], "tool_calls")
+
+
+async def test_a_stop_string_cuts_no_call(tmp_path, shards):
     async with reciting(tmp_path, shards, CALL) as client:
-        called = ("", "", [{"ids": [1, 2, 1]}], "tool_calls")
-        assert await chat(client, tools=tool({}), stop=["\n", "2"]) == called
+        assert await chat(client, tools=tool({}), stop=["\n", "2"]) == CALLED
+
+
+async def test_a_loose_tool_is_never_refused_and_a_strict_one_gets_no_repeats(tmp_path, shards):
+    async with reciting(tmp_path, shards, CALL) as client:
         for odd in ({"pattern": r"^(?!0)\d{2}$"}, {"pattern": r"(a)\1"}, {"type": "int"}, {"$ref": "#/none"}):
-            assert await chat(client, tools=tool({"ids": odd}), parallel_tool_calls=False) == called
+            assert await chat(client, tools=tool({"ids": odd}), parallel_tool_calls=False) == CALLED
         strict = tool({"ids": {"type": "array", "uniqueItems": True}}, strict=True)
         assert (await chat(client, tools=strict))[2] == [{"ids": [1, 2]}]
 
@@ -65,7 +71,7 @@ async def test_filling_in_the_middle_ends_before_the_next_file(tmp_path, shards,
 
 
 DEFAULTS = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.3, "repetition_penalty": 1.5}
-OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+OFF = {"temperature": 1, "top_k": 1000, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 def recommend(writer, _):
