@@ -30,6 +30,8 @@ OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 500),
     # So that a channel with outdated certificates hangs up once its last call has ended.
     ("grpc.client_idle_timeout_ms", 30_000),
+    # Otherwise a caller that never sends a byte holds a descriptor for two minutes.
+    ("grpc.server_handshake_timeout_ms", 10_000),
     # Otherwise two shards can listen on one port, each getting half of the calls.
     ("grpc.so_reuseport", 0),
 )
