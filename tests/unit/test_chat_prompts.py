@@ -209,3 +209,25 @@ def test_a_vocabulary_that_names_no_pre_tokenizer_is_recognised(name):
     if name == "llama-bpe":
         assert tokenizer.encode_prompt("It's") == [128000, 2181, 596]
     assert f"read as {name}" in tokenizer.warning
+
+
+def test_calls_are_kept_for_a_template_that_shows_one_message():
+    messages = [
+        said("user", "When is high tide?"),
+        said("assistant", None, tool_calls=[called("tide", '{"port": "Brest"}')]),
+        said("tool", "At noon.", tool_call_id="call00001"),
+    ]
+    text = Prompter("{{ messages[-1].content }}").prompt(messages).text
+    assert all(word in text for word in ("high tide", "Brest", "noon"))
+
+
+def test_gpt_oss_keeps_the_text_beside_a_call_that_has_reasoning():
+    prompter = Prompter(published("openai-gpt-oss-120b"))
+    turn = [
+        said("user", "When is high tide?"),
+        said("assistant", "I will look.", reasoning_content="Hm.", tool_calls=[called("tide", "{}")]),
+        said("tool", "12:00", tool_call_id="call00001"),
+    ]
+    assert "analysis<|message|>Hm.\n\nI will look.<|end|>" in prompter.prompt(turn).text
+    later = prompter.prompt([*turn, said("assistant", "At noon."), said("user", "Thanks.")]).text
+    assert "I will look." in later and "Hm." not in later

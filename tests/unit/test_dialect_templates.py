@@ -181,9 +181,7 @@ def test_gpt_oss_is_told_one_of_its_three_efforts():
         family("gpt-oss").dialect.variables("some")
 
 
-@pytest.mark.parametrize(
-    "said", [{}, {"content": None}, {"content": ""}, {"content": "So", "reasoning": "Hm"}]
-)
+@pytest.mark.parametrize("said", [{}, {"content": None}, {"content": ""}, {"content": "So"}])
 @pytest.mark.parametrize("name", [*CALLERS, "r1"])
 def test_any_clients_history_is_rendered_whole(name, said):
     made = [call("get_weather", {"city": "Oslo"}, "call_1"), call("get", {"leaf": "Rome"}, "call_2")]
@@ -200,8 +198,6 @@ def test_any_clients_history_is_rendered_whole(name, said):
     assert messages == before
     order = ["Oslo", "snowy", "Rome", "sunny"] if name in SINGLE else ["Oslo", "Rome", "sunny", "snowy"]
     assert re.findall("Hello|Oslo|Rome|sunny|snowy", text) == ["Hello", *order]
-    if name == "gpt-oss" and "reasoning" in said:
-        assert "Hm\n\nSo" in text
     if name == "nemo":
         oslo, rome, sunny, snowy = re.findall(r'id": "([A-Za-z0-9]{9})"', text)
         assert oslo == snowy != rome == sunny

@@ -87,6 +87,8 @@ def test_every_text_reaches_the_prompt_in_any_order_of_roles(name):
     for order in [*ORDERS, *(random_order(rng) for _ in range(4))]:
         words = (f"word{n}." for n in count())
         messages = conversation(order, words.__next__)
+        if order in ORDERS or rng.random() < 0.5:
+            messages = [m | {"reasoning_content": "Hm."} if "tool_calls" in m else m for m in messages]
         text = prompter.prompt(messages, tools=rng.choice([None, tools_for(prompter)])).text
         assert set(re.findall(r"word\d+\.", json.dumps(messages))) <= set(re.findall(r"word\d+\.", text)), (
             order

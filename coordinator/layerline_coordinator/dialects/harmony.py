@@ -8,7 +8,7 @@ from typing import Any
 from layerline_coordinator.dialects.cursor import Wait
 from layerline_coordinator.dialects.dialect import Dialect
 from layerline_coordinator.dialects.grammar import TEXT, Grammar, either, literal
-from layerline_coordinator.dialects.history import Message, one_call_each, with_one_preface
+from layerline_coordinator.dialects.history import Message, one_call_each
 from layerline_coordinator.dialects.reader import Reader, Turn
 from layerline_coordinator.dialects.terms import Continued, Shape, Tool, ToolUse, invalid
 
@@ -36,7 +36,7 @@ class Harmony(Dialect):
         super().__init__((START, CHANNEL, _CONSTRAIN, MESSAGE, END), controls, calls_tools=True)
 
     def history(self, messages: list[Message]) -> list[Message]:
-        return [with_one_preface(message) for message in one_call_each(super().history(messages))]
+        return list(one_call_each(super().history(messages)))
 
     def thought_opening(self, prompt: str) -> tuple[int, str]:
         return len(prompt), _ANALYSIS

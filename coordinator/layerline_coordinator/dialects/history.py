@@ -85,12 +85,3 @@ def with_thought_apart(message: Message, opener: str, closer: str) -> Message:
         return message
     reasoning = thought.removeprefix(opener).strip("\n")
     return {**message, "content": answer.lstrip("\n"), "reasoning_content": reasoning}
-
-
-def with_one_preface(message: Message) -> Message:
-    """Before a call, gpt-oss's template has one place for both reasoning and content."""
-    reasoning = reasoning_of(message)
-    if not (reasoning and message["content"] and "tool_calls" in message):
-        return message
-    rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-    return {**rest, "content": "", "reasoning_content": f"{reasoning}\n\n{message['content']}"}

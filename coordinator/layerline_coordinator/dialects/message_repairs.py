@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from layerline_coordinator.dialects.history import Message, one_call_each
+from layerline_coordinator.dialects.history import Message, one_call_each, reasoning_of
+from layerline_coordinator.text.template import REASONING_KEYS
 
 Repair: TypeAlias = Callable[[list[Message]], Iterable[Message]]
 
@@ -98,6 +99,16 @@ def _text_before_calls(messages: list[Message]) -> Iterator[Message]:
             yield message
 
 
+def _one_preface(messages: list[Message]) -> Iterator[Message]:
+    """Before a call, gpt-oss's template has one place for both reasoning and content."""
+    for message in messages:
+        if (reasoning := reasoning_of(message)) and message["content"] and "tool_calls" in message:
+            rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+            yield rest | {"content": f"{reasoning}\n\n{message['content']}"}
+        else:
+            yield message
+
+
 def _one_text_a_turn(messages: list[Message]) -> Iterator[Message]:
     """The assistant's texts between two turns of the user become one: its answer, or else a preface."""
     for _, group in groupby(messages, lambda message: message["role"] in ("assistant", "tool")):
@@ -123,6 +134,7 @@ def _calls_as_text(messages: list[Message]) -> Iterator[Message]:
 
 def _as_one_message(messages: list[Message]) -> Iterator[Message]:
     """But for a final message of the assistant, which may be continued."""
+    messages = list(_calls_as_text(messages))
     end = len(messages) - (messages[-1]["role"] == "assistant")
     yield {"role": "user", "content": "\n\n".join(f"{m['role']}: {m['content']}" for m in messages[:end])}
     yield from messages[end:]
@@ -153,6 +165,7 @@ MESSAGE_REPAIRS: list[tuple[int, Repair]] = [
     (4, one_call_each),
     (12, _calls_as_text),
     (4, _text_before_calls),
+    (0, _one_preface),
     (2, _later_systems_as_user),
     (3, _ending_with_a_user),
     (8, _systems_as_user),
