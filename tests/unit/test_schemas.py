@@ -19,7 +19,7 @@ import pydantic
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.dialects import Shape, Tool, ToolUse, dialect_of, grammar_of
+from layerline_coordinator.dialects import Shape, Tool, ToolUse, automata, dialect_of, grammar_of
 from layerline_coordinator.dialects.automata import without_assertions
 from layerline_coordinator.dialects.regex_syntax import parse_pattern
 from layerline_coordinator.dialects.sets import SetFilter
@@ -115,6 +115,7 @@ def test_an_ordinary_schema_is_enforced(name):
 UNENFORCEABLE = [
     text(r"^(a+)b\1$"),
     text("("),
+    text(r"(?=a)\U99999999"),
     {"type": "array", "contains": {"const": 1}},
     {"oneOf": [{"type": "number"}, {"type": "integer"}]},
     {"oneOf": [{"type": "object", "properties": {"k": {"enum": tags}}} for tags in (["a", "b"], ["b"])]},
@@ -187,6 +188,24 @@ def test_a_pattern_without_its_look_arounds_matches_the_same_strings():
         assert [string for string in strings if ours.search(string)] == expected, pattern
         telling += 0 < len(expected) < len(strings)
     assert telling > 30
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"\ba.{20}b", r"^\b[a-z]{1,5000}$", r"\b" + "".join(chr(0x4E00 + 2 * n) for n in range(6000))],
+    ids=["states", "length", "letters"],
+)
+def test_the_work_on_a_pattern_is_bounded(pattern, monkeypatch):
+    monkeypatch.setattr(automata, "_MOST_STEPS", 200_000)
+    with pytest.raises(LayerlineError, match="too complex"):
+        compiled(text(pattern))
+
+
+def test_a_time_with_no_zone_is_held_to_its_pattern_alone():
+    local = compiled(text(r"^(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?$", format="time"))
+    assert accepts(local, '"12:30"') and not accepts(local, '"24:30"')
+    zoned = compiled(text("^12", format="time"))
+    assert accepts(zoned, '"12:30:00Z"') and not accepts(zoned, '"12:30"')
 
 
 class Sets(pydantic.BaseModel):

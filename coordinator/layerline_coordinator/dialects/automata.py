@@ -10,6 +10,7 @@ from layerline_coordinator.dialects.regex_syntax import Anchor, Atom, Group, Nod
 
 _MOST_PLACES = 20_000
 _MOST_STATES = 30_000
+_MOST_STEPS = 2_000_000  # a few seconds' work
 _MOST_CHARACTERS = 1 << 17
 _TOO_COMPLEX = "it is too complex"
 _ANY = Atom(r"[\s\S]")
@@ -33,22 +34,36 @@ class _Thread(NamedTuple):
 _State: TypeAlias = frozenset[_Thread]
 
 
+class _Budget:
+    """Bounds the work on one pattern. It counts steps and not time, so that every replica judges alike."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MOST_STEPS:
+            raise Unenforceable(_TOO_COMPLEX)
+
+
 def without_assertions(pattern: Group) -> str:
     """Returns an anchored pattern for the strings in which this one is found. Raises `Unenforceable`."""
-    automaton = _Automaton(pattern)
+    budget = _Budget()
+    automaton = _Automaton(pattern, budget)
     moves, accepting = automaton.determinized()
-    return f"^{_pattern_of(*_minimized(moves, accepting), automaton.letters)}$"
+    return f"^{_pattern_of(*_minimized(moves, accepting, budget), automaton.letters, budget)}$"
 
 
 class _Automaton:
     """Follows all ways to match a pattern at once. A letter is all the characters that it treats alike."""
 
-    def __init__(self, pattern: Group) -> None:
+    def __init__(self, pattern: Group, budget: _Budget) -> None:
+        self._budget = budget
         self._places: list[tuple[Atom | Anchor | Group | None, list[int]]] = [(_ANY, [_MATCHED])]
         self._atoms = {_ANY, _WORD}
         self._looks_back = False
         self._start = self._add(Repeat(_ANY, 0, None), self._add(pattern, _MATCHED))
-        letters = _letters(self._atoms)
+        letters = _letters(self._atoms, budget)
         self._matching, self.letters = list(letters), list(letters.values())
 
     def determinized(self) -> tuple[list[list[int]], list[bool]]:
@@ -112,6 +127,7 @@ class _Automaton:
             if (thread := pending.pop()) in seen:
                 continue
             seen.add(thread)
+            self._budget.spend(1 + len(thread.conditions))
             node, following = self._places[thread.place]
             if isinstance(node, Atom):
                 if thread.place == _MATCHED if letter is None else node in letter:
@@ -121,8 +137,6 @@ class _Automaton:
                 pending.append(_Thread(following[0], thread.conditions | {condition}))
             elif node is None or _holds(node, before, letter):
                 pending += [_Thread(place, thread.conditions) for place in following]
-            if len(seen) > _MOST_PLACES:
-                raise Unenforceable(_TOO_COMPLEX)
         return frozenset({_Thread(_MATCHED)} if _Thread(_MATCHED) in moved else moved)
 
     def _with_conditions(
@@ -154,11 +168,12 @@ def _atoms_behind(look: Group) -> list[Atom]:
     return atoms
 
 
-def _letters(atoms: set[Atom]) -> dict[frozenset[Atom], _Ranges]:
+def _letters(atoms: set[Atom], budget: _Budget) -> dict[frozenset[Atom], _Ranges]:
     """Sorts all characters by the atoms that match them. Past ASCII, that changes only where one is named."""
     named = _DISPUTED + _SURROGATES + "".join(atom.source for atom in atoms)
     codes = {ord(m[4]) if m[4] else int(m[1] or m[2] or m[3], 16) for m in _CODE_POINT.finditer(named)}
     starts = sorted(code for code in {*range(0x81), *codes, *(code + 1 for code in codes)} if code < 0x110000)
+    budget.spend(len(atoms) * len(starts))
     tests, left_out = {atom: _compiled(atom) for atom in atoms}, re.compile(f"[{_DISPUTED}{_SURROGATES}]")
     letters = defaultdict(list)
     for start, end in zip(starts, [*starts[1:], 0x110000], strict=True):
@@ -175,7 +190,7 @@ def _compiled(atom: Atom) -> re.Pattern[str]:
         source = "[" + re.sub(r"(\\[dswDSW])-|(\\.)|([\[&~|])", _literal_in_class, source[1:])
     try:
         return re.compile(source, re.ASCII)
-    except re.error:
+    except (re.error, OverflowError):
         raise Unenforceable(f"its {atom.source:.40} is not supported here") from None
 
 
@@ -183,10 +198,13 @@ def _literal_in_class(found: re.Match[str]) -> str:
     return rf"{found[1]}\-" if found[1] else found[2] or f"\\{found[3]}"
 
 
-def _minimized(moves: list[list[int]], accepting: list[bool]) -> tuple[dict[int, list[int]], set[int]]:
+def _minimized(
+    moves: list[list[int]], accepting: list[bool], budget: _Budget
+) -> tuple[dict[int, list[int]], set[int]]:
     """Joins the states that accept the same strings. The first is still 0."""
     classes, count = list(map(int, accepting)), 0
     while True:
+        budget.spend(len(moves) * len(moves[0]) // 4)
         numbers: dict[tuple[int, ...], int] = {}
         signatures = [(own, *map(classes.__getitem__, row)) for own, row in zip(classes, moves, strict=True)]
         classes = [numbers.setdefault(signature, len(numbers)) for signature in signatures]
@@ -196,7 +214,9 @@ def _minimized(moves: list[list[int]], accepting: list[bool]) -> tuple[dict[int,
     return joined, {own for own, accepts in zip(classes, accepting, strict=True) if accepts}
 
 
-def _pattern_of(moves: dict[int, list[int]], accepting: set[int], letters: list[_Ranges]) -> str:
+def _pattern_of(
+    moves: dict[int, list[int]], accepting: set[int], letters: list[_Ranges], budget: _Budget
+) -> str:
     """Takes the states out one by one, and writes the ways through each on the edges around it."""
     start, end = -1, -2
     edges: dict[int, dict[int, str]] = {start: {0: ""}}
@@ -210,6 +230,7 @@ def _pattern_of(moves: dict[int, list[int]], accepting: set[int], letters: list[
     def cost(state: int) -> tuple[int, int]:
         ins = [len(edges[source][state]) for source in sources[state] - {state}]
         outs = [len(text) for target, text in edges[state].items() if target != state]
+        budget.spend(1 + len(ins) + len(outs))
         return sum(ins) * (len(outs) - 1) + sum(outs) * (len(ins) - 1), sum(ins) + sum(outs)
 
     while len(edges) > 1:
@@ -220,6 +241,7 @@ def _pattern_of(moves: dict[int, list[int]], accepting: set[int], letters: list[
             sources[target].discard(state)
         for source in sources.pop(state, set()) - {state}:
             lead = edges[source].pop(state) + loop
+            budget.spend(len(outs))
             for target, text in outs.items():
                 other = edges[source].get(target)
                 edges[source][target] = lead + text if other is None else f"(?:{other}|{lead}{text})"

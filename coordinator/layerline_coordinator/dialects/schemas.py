@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from layerline_coordinator.dialects import formats
-from layerline_coordinator.dialects.patterns import plain_pattern, plain_patterns
+from layerline_coordinator.dialects.patterns import is_taken, plain_pattern, plain_patterns
 from layerline_coordinator.dialects.references import (
     COMBINERS,
     Schema,
@@ -94,6 +94,9 @@ def _narrow_bounds(schema: Schema) -> None:
 
 def _rewrite_format(schema: Schema) -> None:
     name = schema.get("format")
+    if name in ("time", "date-time") and _rules_out_its_format(schema):
+        del schema["format"]
+        return
     if name in ("date", "date-time"):  # llguidance gives every year a 29th of February
         _also(schema, {"pattern": f"^{formats.DATE}"})
     if not isinstance(name, str) or name in formats.BUILT_IN:
@@ -103,6 +106,12 @@ def _rewrite_format(schema: Schema) -> None:
         schema["format"] = formats.NARROWER[name]
     elif name in formats.PATTERNS:
         _also(schema, {"pattern": f"^(?:{formats.PATTERNS[name]})$"})
+
+
+def _rules_out_its_format(schema: Schema) -> bool:
+    """zod gives a time with no zone the format that demands one. Its pattern then says what it means."""
+    pattern = schema.get("pattern")
+    return isinstance(pattern, str) and is_taken(pattern) and not is_taken(pattern, format=schema["format"])
 
 
 def _rewrite_pattern(root: Schema, schema: Schema) -> None:
