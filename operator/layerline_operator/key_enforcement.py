@@ -6,6 +6,7 @@ operator reads the Secret and hands the pod the digests of its keys.
 
 import asyncio
 import base64
+from http import HTTPStatus
 
 from layerline.errors import UNREACHABLE, LayerlineError, Problem
 from layerline.keys import KEY_NAMES, KeyKind, KeyOverrides, digests_in, is_key_file
@@ -27,7 +28,8 @@ class KeyEnforcer:
         self._kube = kube
         self._cluster = cluster
         self._children = children
-        self._confirmed: dict[str, KeyOverrides] = {}  # by pod, which keeps them through a restart
+        # By pod, which keeps them through a restart. None stands for an order that it may have taken.
+        self._confirmed: dict[str, KeyOverrides | None] = {}
 
     async def enforce(self, security: Security) -> Problem | None:
         """Returns which pods may still go by other keys."""
@@ -53,24 +55,25 @@ class KeyEnforcer:
 
     async def _override(self, pod: Pod, overrides: KeyOverrides) -> bool:
         """Returns whether the pod goes by the spec's keys."""
-        known = self._confirmed.get(pod.name)
-        if known == overrides:
+        if self._confirmed.get(pod.name) == overrides:
             return True
-        never_needed = not overrides.digests and known is None
+        never_needed = not overrides.digests and pod.name not in self._confirmed
         if not (address := pod.address(CONTROL_PORT)) or (never_needed and not pod.started):
             return never_needed
+        if not never_needed:
+            self._confirmed[pod.name] = None
         try:
             async with CoordinatorClient(address) as client:
                 await client.override_keys(overrides)
         except LayerlineError as error:
             # A pod that answers with a failure is of a release that takes no overrides, and so has none.
-            if not never_needed or error.reason == UNREACHABLE:
+            if overrides.digests or error.reason == UNREACHABLE:
                 return never_needed
         self._confirmed[pod.name] = overrides
         return True
 
     async def _read(self, secret: KeySecret) -> frozenset[str]:
-        """A Secret that cannot be read has no keys, and so lets nobody in."""
+        """A Secret that is missing, forbidden or not text has no keys, and so lets nobody in."""
         try:
             body = await self._kube.get("Secret", self._cluster.namespace, secret.name) or {}
             entries = [
@@ -78,6 +81,10 @@ class KeyEnforcer:
                 for name, value in body.get("data", {}).items()
                 if (name == secret.entry if secret.entry else is_key_file(name))
             ]
-        except (ApiRefusal, LayerlineError):
+        except ApiRefusal as refusal:
+            if refusal.status != HTTPStatus.FORBIDDEN:
+                raise  # a passing fault of the API server must not shut every client out
+            return frozenset()
+        except LayerlineError:
             return frozenset()
         return frozenset[str]().union(*entries)

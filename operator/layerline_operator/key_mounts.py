@@ -31,11 +31,13 @@ def wanted_secrets(security: Security) -> tuple[KeySecret, ...]:
 
 
 def mounted_secrets(pod: Document) -> tuple[KeySecret, ...]:
-    """Returns those that `with_keys` put there."""
+    """Returns those that `with_keys` put there. A pod template's own keys are not ours to take off."""
     arguments = _coordinator(pod).get("args", ())
     sources = {volume["name"]: volume.get("secret", {}) for volume in pod["spec"].get("volumes", ())}
     mounted = {
-        kind: sources.get(name, {}) for kind, name in _VOLUMES.items() if _ARGUMENTS[kind] in arguments
+        kind: sources[name]
+        for kind, name in _VOLUMES.items()
+        if _ARGUMENTS[kind] in arguments and sources.get(name, {}).get("optional")
     }
     return tuple(
         KeySecret(kind, source.get("secretName", ""), next((i["key"] for i in source.get("items", ())), None))

@@ -5,9 +5,12 @@ from layerline.spec.security import Security
 from layerline_operator.certificates import Issuer
 from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster
-from layerline_operator.key_enforcement import KeyEnforcer
+from layerline_operator.key_enforcement import KEYS_PENDING, KeyEnforcer
+from layerline_operator.key_mounts import wanted_secrets
 from layerline_operator.kube import Kube
 from layerline_operator.network_policy import network_policy
+
+_UNCONFIRMED = Problem(reason=KEYS_PENDING, message="the coordinators have not been asked yet")
 
 
 class Protections:
@@ -23,6 +26,8 @@ class Protections:
 
     async def apply(self, security: Security) -> None:
         """The calling task then calls pods as this resource's operator."""
+        # This stands if the API server refuses something before every coordinator has the keys.
+        self.keys_pending = _UNCONFIRMED if wanted_secrets(security) else None
         try:
             await self._issuer.keep(security)
         finally:
