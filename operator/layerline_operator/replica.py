@@ -32,7 +32,8 @@ from layerline_operator.watchdog import Watchdog
 
 _REMEMBERED_OOM_KILLS = 8
 _RETRY_SECONDS = 300.0
-_HAND_OVER_SECONDS = 120.0
+# How long a replica that is scaled away waits before a step that ends no stream, if no limit is set.
+_PATIENCE_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -294,19 +295,18 @@ class Replica:
         # A pod that is still ready is still being sent requests, and one that is silent may have some.
         running = [pod for pod in self._of("coordinator") if pod.started]
         busy = [pod for pod in running if pod not in states or states[pod].requests]
+        limit = orders.upgrades.drain_limit
         if not self._of("coordinator"):
             await self._write_off()  # a shard on a lost node would otherwise be waited for without end
         elif not busy and not any(pod.ready for pod in running):
             await self._retire(self._pods)
-        else:
-            waited, limit = now - self._closed_at, orders.upgrades.drain_seconds
-            peer = orders.peers.get(self.report.plan.model.revision if self.report.plan else "")
-            # A hand-over ends no stream, so it need not wait for a limit that may never come.
-            if peer and waited >= (_HAND_OVER_SECONDS if orders.upgrades.drain_limit is None else limit):
+        elif now - self._closed_at >= (_PATIENCE_SECONDS if limit is None else limit):
+            if peer := orders.peers.get(self.report.plan.model.revision if self.report.plan else ""):
                 await self.coordinators.hand_over_to(peer)
+            if peer or not busy:  # a pod template's own probe may keep an idle pod ready for good
                 await self._retire(self._pods)
-            elif waited >= limit:
-                await (self._write_off() if busy else self._retire(self._pods))
+            elif limit is not None:
+                await self._write_off()
 
     async def _retire(self, pods: Sequence[Pod]) -> None:
         for pod in pods:

@@ -8,7 +8,7 @@ import pytest
 from layerline.spec import KIND
 from layerline_operator import replica
 from support.sized_world import NAME, SizedWorld, group
-from support.world import operated, until
+from support.world import Peer, operated, until
 
 
 async def some_passes(world):
@@ -31,3 +31,21 @@ async def test_only_an_explicit_limit_ends_the_wait(monkeypatch, rollout, pods_l
         monkeypatch.setattr(replica, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1000))
         await some_passes(world)
         assert len(world.pods()) == pods_left
+
+
+async def test_an_idle_replica_goes_though_its_coordinator_stays_ready(monkeypatch):
+    async def route(peer, routing):
+        peer._change(routing=routing)
+
+    async with operated(SizedWorld(), monkeypatch) as world:
+        await world.start(shards=[group("a", 2000)])
+        monkeypatch.setattr(Peer, "route", route)
+        world.objects[KIND, NAME]["spec"] = world.objects[KIND, NAME]["spec"] | {"replicas": 0}
+        world.fleet.wake(NAME)
+        await until(lambda: not any(seen.routing.open for seen in world.coordinators.values()))
+
+        await some_passes(world)
+        assert world.pods()
+        monkeypatch.setattr(replica, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1000))
+        await some_passes(world)
+        assert not world.pods()
