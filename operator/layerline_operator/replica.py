@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from layerline.api_settings import ApiSettings
 from layerline.control import ControlLoop, Decision, Goal, Member, Notice, Report
 from layerline.control.aside import in_thread
 from layerline.errors import Problem
@@ -247,7 +248,7 @@ class Replica:
             limits=rolled.planner_limits(),
             patience=spec.patience(),
             shortcuts=spec.shortcuts(),
-            api=spec.api_settings(),
+            api=self._api_settings(spec),
             rebalancing=spec.rebalancing(),
             intent=intent,
             complete=complete,
@@ -259,6 +260,13 @@ class Replica:
             attempt=f"{stored.rollout.number}.{spec.rollout.retry}.{self._retries}",
             asleep=stored.asleep,
         )
+
+    def _api_settings(self, spec: InferenceClusterSpec) -> ApiSettings:
+        """Leaves out what an earlier release's coordinator would drop, or it would never seem to obey."""
+        settings, driven = spec.api_settings(), self.coordinators.driven
+        if driven and not self.coordinators.states[driven].source_tls:  # both came with one release
+            return settings.model_copy(update={"allowed_hosts": ()})
+        return settings
 
     async def _replace_outdated(
         self,
