@@ -87,6 +87,7 @@ class Replica:
         self._pods: Sequence[Pod] = ()
         self._trial: tuple[tuple[int, str], Trial] | None = None
         self._closed_at: float | None = None
+        self._last_retry: int | None = None  # the spec's `rollout.retry`
         self._retries, self._unrejected_at = 0, time.monotonic()
         self.coordinators = Coordinators(self._save_decision)
         self._loop = ControlLoop(self.coordinators, stored.decision, in_thread)
@@ -159,6 +160,10 @@ class Replica:
         blueprint, stored = orders.blueprint, orders.stored
         if orders.slot.retiring:
             return self._preflight.as_it_stands(blueprint, self._stored)
+        retry, self._last_retry = self._last_retry, orders.spec.rollout.retry
+        if retry not in (None, self._last_retry) and not self._stored.decision:
+            # A first rollout cannot fail, so only this has it see a LimitRange that was raised.
+            await self._save(self._stored.model_copy(update={"memory_requests": {}}))
         clearance = await self._preflight.review(
             blueprint, stored, self._stored, self._of("shard"), self.report
         )

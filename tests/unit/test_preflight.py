@@ -245,6 +245,14 @@ async def test_a_model_too_large_for_a_limit_ranges_default_is_refused_until_tha
     assert (await world.edit(rollout={"retry": 1}))["phase"] == "Ready"
 
 
+async def test_so_is_the_first_model_of_a_resource(world):
+    world.defaults = {"requests": {"memory": "1500Mi"}, "limits": {"memory": "1500Mi"}}
+    await world.start(shards=[group("a")], model=layers(20))
+    assert world.condition("Ready")["reason"] == "ModelDoesNotFit"
+    world.defaults["limits"] = {"memory": "8Gi"}
+    assert (await world.edit(rollout={"retry": 1}))["phase"] == "Ready"
+
+
 async def test_a_group_with_no_memory_and_impossible_layers_says_so(world):
     await world.start(shards=[group("a", layers={"start": 0, "end": 99})])
     assert (world.condition("Ready")["reason"], world.pods()) == ("InvalidLayers", [])
