@@ -36,7 +36,7 @@ class Forwarding:
         if scope.get("method") != "POST":
             await self._app(scope, receive, send)
             return
-        if coordinator.traffic.overstayed and not coordinator.successor:
+        if coordinator.traffic.overstayed:
             refusal = error_response(LayerlineError("Unavailable", "the server is stopping"), scope["path"])
             await refusal(scope, receive, _closing_the_connection(send))
             return

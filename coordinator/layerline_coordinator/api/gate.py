@@ -49,6 +49,10 @@ class _Load:
         self._coordinator = coordinator
         self._answers_by_client = Counter[str]()
 
+    @property
+    def is_draining(self) -> bool:
+        return self._coordinator.traffic.draining
+
     def add(self, client: str, more: int) -> None:
         """Takes the places of stalled uploads if it must. Raises `Overloaded` if there are too few."""
         traffic, limit = self._coordinator.traffic, self._coordinator.settings.concurrent_requests
@@ -86,10 +90,11 @@ class _Share:
 class _Upload:
     """A request's body on its way in. It is in `uploads` for as long as we wait for the client."""
 
-    def __init__(self, receive: Receive, share: _Share, uploads: "set[_Upload]") -> None:
+    def __init__(self, receive: Receive, share: _Share, load: _Load) -> None:
         self._receive = receive
         self._share = share
-        self._uploads = uploads
+        self._load = load
+        self._uploads = load.uploads
         self._due = time.monotonic() + _UPLOAD_GRACE_SECONDS
         self._is_whole = False
         self._timeout = asyncio.timeout(None)
@@ -121,6 +126,8 @@ class _Upload:
             )
         self._is_whole = not message.get("more_body")
         self._due += len(message.get("body", b"")) / _SLOWEST_UPLOAD_BYTES_PER_SECOND
+        if self.is_stalled and self._load.is_draining and not self._is_whole:
+            raise LayerlineError("BodyTimeout", "the body came too slowly, and the server is stopping")
         return message
 
 
@@ -153,7 +160,7 @@ class Gate:
             await error_response(error, scope["path"])(scope, receive, send)
             return
         try:
-            await self._app(scope, _Upload(receive, share, self._load.uploads).receive, send)
+            await self._app(scope, _Upload(receive, share, self._load).receive, send)
         finally:
             share.resize(0)
 
