@@ -60,7 +60,8 @@ def test_smollm_chats_as_in_transformers(metadata, ours, original):
     prompt = ChatTemplate(metadata, ours).render(messages)
     expected = original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert ours.encode_prompt(prompt) == expected
-    assert ours.stop_ids == set(original.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
+    # llama.cpp takes the last for one of the tokens that end a gap in code.
+    assert ours.stop_ids == set(original.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>", "<reponame>"]))
 
 
 @pytest.mark.parametrize("parse_special", [True, False])

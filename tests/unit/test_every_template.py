@@ -13,6 +13,7 @@ from itertools import count
 import pytest
 from jinja2 import TemplateError
 
+from layerline.errors import LayerlineError
 from support.chats import Prompter, called, said, tool
 from support.requirements import LLAMA_CPP_MODELS, llama_cpp_models
 
@@ -171,7 +172,9 @@ def test_a_final_message_is_continued_as_in_transformers(name):
 def test_ordinary_schemas_are_shown(name):
     prompter, rng = prompter_of(name), random.Random(name + SEED)
     if not prompter.dialect.calls_tools:
-        pytest.skip("requests with tools are refused for this template")
+        with pytest.raises(LayerlineError, match="no tool calls in a format that is supported"):
+            prompter.prompt([said("user", "Tides?")], tools=[tool({"type": "object"}, None)])
+        return
     for chosen in [[], list(PROPERTIES), *(rng.sample(list(PROPERTIES), 2) for _ in range(4))]:
         properties = {f"the_{key}": PROPERTIES[key] for key in chosen}
         parameters = {"type": "object", "$defs": DEFINITIONS} | ({"properties": properties} if chosen else {})

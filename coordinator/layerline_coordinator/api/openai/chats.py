@@ -49,7 +49,7 @@ def _only_text(part: object) -> object:
         case {"type": "tool_use" | "tool_result"}:
             raise ValueError("give a call in tool_calls, and its result as a message with the role tool")
         case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"the model takes only text, in parts of the type text, and no {kind:.40}")
+            raise ValueError(f"the model takes only text, and no {kind:.40}; a text part has the type text")
     return part
 
 
