@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from layerline.keys import KeyKind
+from layerline.spec.pod_resources import container_named
 from layerline.spec.security import Security
 from layerline_operator.kube import Document
 
@@ -81,11 +82,7 @@ def _volume(secret: KeySecret) -> Document:
 
 
 def _coordinator(body: Document) -> Document:
-    """Empty if a pod template has made the pod malformed, which the API server will explain."""
-    match body:
-        case {"spec": {"containers": list(containers)}}:
-            return next((container for container in containers if _name(container) == "coordinator"), {})
-    return {}
+    return container_named("coordinator", body.get("spec"))
 
 
 def _replaced(body: Document, arguments: list[Any], mounts: list[Any], volumes: list[Any]) -> Document:

@@ -31,14 +31,15 @@ class Forwarding:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         coordinator, passed_on = self._coordinator, scope.get(_PASSED_ON)
-        if not passed_on and (coordinator.successor or not coordinator.traffic.routing.open):
+        is_refused = scope.get("method") == "POST" and coordinator.traffic.overstayed
+        if not passed_on and (is_refused or coordinator.successor or not coordinator.traffic.routing.open):
             send = _closing_the_connection(send)
         if scope.get("method") != "POST":
             await self._app(scope, receive, send)
             return
-        if coordinator.traffic.overstayed:
+        if is_refused:
             refusal = error_response(LayerlineError("Unavailable", "the server is stopping"), scope["path"])
-            await refusal(scope, receive, _closing_the_connection(send))
+            await refusal(scope, receive, send)
             return
         with coordinator.traffic.request():
             addresses: list[str]

@@ -5,7 +5,6 @@ import hashlib
 import os
 import threading
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError
-from layerline.record import Record
+from layerline.record import Record, save_record
 from layerline.sources.cache import cache_folder
 from layerline.sources.held_file import HeldFile, OpenFile, noted_digests
 from layerline.sources.parts import read_headers
@@ -185,11 +184,9 @@ def _measure(file: OpenFile, progress: OnProgress) -> tuple[Checksums, bool]:
 
 def _store(path: Path, checksums: Checksums) -> None:
     target = _checksums_path(path)
-    partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
     with contextlib.suppress(OSError):  # In a read-only cache, the next start judges the file afresh.
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(checksums.model_dump_json())
-        partial.replace(target)
+        save_record(target, checksums)
 
 
 def _checksums_path(path: Path) -> Path:

@@ -16,7 +16,7 @@ from layerline.sources.uri import ENDPOINT_PATTERN
 from layerline.spec.common import Placement, Section, cel, keyed_by
 from layerline.spec.limits import RequestLimits
 from layerline.spec.model import Model
-from layerline.spec.pod_resources import ShardResources, number, shard_container, shard_resources
+from layerline.spec.pod_resources import ShardResources, container_named, number, shard_resources
 from layerline.spec.rollout import MAX_REPLICAS, Rollout
 from layerline.spec.runtime import Cache, Runtime, model_options, shortcuts
 from layerline.spec.security import Security
@@ -100,7 +100,7 @@ class ShardGroup(Placement):
     @property
     def shard_container(self) -> dict[str, Any]:
         """What the pod template says of the shard's own container."""
-        return shard_container(self.pod_template.get("spec"))
+        return container_named("shard", self.pod_template.get("spec"))
 
     @property
     def shard_resources(self) -> ShardResources:

@@ -27,7 +27,7 @@ class ShardResources:
 
 def shard_resources(pod_spec: object, base: Resources | None = None) -> ShardResources:
     """Reads `pod_spec`, merged over `base`. What is malformed counts as unset."""
-    shard = shard_container(pod_spec)
+    shard = container_named("shard", pod_spec)
     requests = (base.requests if base else {}) | _amounts(shard, "requests")
     limits = (base.limits if base else {}) | _amounts(shard, "limits")
     request, limit = _bytes(limits | requests), _bytes(limits)
@@ -37,8 +37,9 @@ def shard_resources(pod_spec: object, base: Resources | None = None) -> ShardRes
     return ShardResources(request, limit, float(number(limits.get("cpu"))) or None)
 
 
-def shard_container(pod_spec: object) -> dict[str, Any]:
-    return next((container for container in _containers(pod_spec) if container.get("name") == "shard"), {})
+def container_named(name: str, pod_spec: object) -> dict[str, Any]:
+    """Empty if a pod template has made the pod malformed, which the API server will explain."""
+    return next((container for container in _containers(pod_spec) if container.get("name") == name), {})
 
 
 def number(quantity: object) -> Decimal:
