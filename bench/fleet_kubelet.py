@@ -12,11 +12,11 @@ import grpc
 from aiohttp import web
 
 from fleet_stand_ins import Coordinator, Shard, source_status
-from layerline import tls
-from layerline.channels import OPTIONS, listen
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.quantity import parse_bytes
-from layerline.rpc import CONTROL_PORT, SHARD_PORT, SOURCE_PORT
+from layerline.rpc import tls
+from layerline.rpc.channels import OPTIONS, listen
+from layerline.rpc.clients import CONTROL_PORT, SHARD_PORT, SOURCE_PORT
 from layerline.sources.status import STATUS_PATH
 from layerline_operator.cluster import CLUSTER_LABEL, ROLE_LABEL
 

@@ -9,8 +9,8 @@ from statistics import median
 import torch
 
 from layerline.memory import MemoryModel
+from layerline.models.profile import profile_of
 from layerline.plan import Sizing, pages_for
-from layerline.profile import profile_of
 from layerline.proto.layerline_pb2 import Sampling, Span, Step
 from layerline_shard.backends.transfers import wait_for
 from layerline_shard.probe import Probe

@@ -15,9 +15,9 @@ from unittest import mock
 from harness import LAYERLINE, accepts, free_port, post_completion, prompt_of, running, wait_for, workers
 from layerline.control import ControlLoop, Goal, Member, upgrades
 from layerline.planner import Limits
-from layerline.rpc import CoordinatorClient, describe_shard
+from layerline.rpc.clients import CoordinatorClient, describe_shard
 from layerline.sources.resolve import resolve
-from layerline.sources.server import SourceServer
+from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
 
 REST_SECONDS = 4

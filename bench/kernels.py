@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from ceilings import measure_ceilings
-from layerline.architecture import KvShape
-from layerline.gguf_header import TensorInfo
 from layerline.location import KvType, ModelOptions
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.registry import KvShape
+from layerline.models.tensor_types import FAST_TYPES, loaded_bytes
 from layerline.plan import pages_for
 from layerline.proto.layerline_pb2 import Span
-from layerline.tensor_types import FAST_TYPES, loaded_bytes
 from layerline_shard.backends import Attention, Linear, Norm, _native
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.backends.native import NativeBackend

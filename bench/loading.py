@@ -12,10 +12,10 @@ import gguf
 import numpy as np
 
 from harness import LAYERLINE, cluster_file, free_port, free_ports, running, usage_of, wait_for
-from layerline.gguf_header import read_header
-from layerline.sources.ranges import read_model_header
+from layerline.models.gguf_header import read_header
+from layerline.sources.model_reader import read_model_header
 from layerline.sources.resolve import resolve
-from layerline.sources.server import SourceServer
+from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
 from layerline_shard.backends.keeping import IN_MEMORY
 from layerline_shard.disk_cache import DiskCache

@@ -12,9 +12,9 @@ import torch
 from layerline.location import ModelOptions
 from layerline.plan import pages_for
 from layerline.proto.layerline_pb2 import Span
-from layerline.sources.held_file import read_file_header
+from layerline.sources.disk.local_file import read_file_header
 from layerline.sources.resolve import resolve
-from layerline.sources.server import SourceServer
+from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
 from layerline_coordinator.text.tokenizer import Tokenizer
 from layerline_shard.backends.native import NativeBackend

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from layerline.gguf_header import read_header
+from layerline.models.gguf_header import read_header
 
 LAYERS, HIDDEN, CONTEXT = 16, 1024, 8192
 HEADS, KV_HEADS, HEAD_SIZE = 16, 4, 64

@@ -28,7 +28,7 @@ from harness import (
     workers,
 )
 from instant_shard import token_at
-from layerline.gguf_header import read_header
+from layerline.models.gguf_header import read_header
 
 CLIENTS, TOKENS = 256, 400
 TARGET = 10_000

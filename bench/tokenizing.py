@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import gguf
 import tokenizers
 
-from layerline.convert.vocabulary import add_vocabulary
-from layerline.gguf_header import read_header
+from layerline.convert.tokenizer.vocabulary import add_vocabulary
+from layerline.models.gguf_header import read_header
 from layerline_coordinator.text.hosted import hosted_tokenizer
 from layerline_coordinator.text.tokenizer import Tokenizer
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from layerline.gguf_header import read_header
+from layerline.models.gguf_header import read_header
 
 _KV_VALUE_BYTES = 2
 

@@ -41,7 +41,7 @@ def main() -> None:
     logging.basicConfig(format="shard: %(message)s")
     devices = {int(line): device for line, device in (pair.split("=") for pair in sys.argv[2:])}
     with importing():
-        from layerline import tls
+        from layerline.rpc import tls
         from layerline_shard.companions import Launch
         from layerline_shard.process import run_shard
     line = _own_line(list(devices))

@@ -15,7 +15,7 @@ from typing import Self
 
 from layerline.control import Member
 from layerline.errors import LayerlineError
-from layerline.tls import Certificates, Role
+from layerline.rpc.tls import Certificates, Role
 from layerline_cli.extras import require_extra
 
 _RESTART_SECONDS = 2.0
@@ -75,7 +75,9 @@ class Children:
     @cached_property
     def certificates(self) -> dict[Role, Certificates]:
         """Of an authority that exists for this one command, and only in memory."""
-        from layerline.issuing import issue  # only now, so that the children need not wait for the import
+        from layerline.rpc.certificate_authority import (
+            issue,  # only now, so that the children need not wait for the import
+        )
 
         return issue("local", validity=_VALIDITY)
 

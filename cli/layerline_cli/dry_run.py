@@ -10,14 +10,13 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from layerline import tls
-from layerline.architecture import read_architecture
 from layerline.control import Member
 from layerline.control.devices import Companions
 from layerline.control.surveys import Surveyor
-from layerline.echo import survey_as_coordinator
 from layerline.errors import LayerlineError
 from layerline.memory import headroom
+from layerline.models.profile import ModelProfile, profile_of
+from layerline.models.registry import read_architecture
 from layerline.plan import MAX_SHARDS, PAGE_TOKENS, ranks_of
 from layerline.planner import Candidate, Layout, Limits, plan_layout
 from layerline.planner.foresight import PodOutline
@@ -25,9 +24,10 @@ from layerline.planner.layout import Placement
 from layerline.planner.memory_requests import choose_requests
 from layerline.planner.sharing import candidates_from, likeness
 from layerline.planner.teams import as_candidates, form_teams, no_team
-from layerline.profile import ModelProfile, profile_of
 from layerline.quantity import format_bytes, parse_bytes
-from layerline.rpc import describe_shard
+from layerline.rpc import tls
+from layerline.rpc.clients import describe_shard
+from layerline.rpc.link_probe import survey_as_coordinator
 from layerline.sources.options import SourceOptions
 from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri, without_secrets
 from layerline.spec import InferenceClusterSpec, Model, ShardGroup

@@ -12,18 +12,18 @@ from typing import Any
 
 import uvloop
 
-from layerline import tls
-from layerline.channels import join_address
 from layerline.control import ControlLoop, Decision, Goal, Member, Report
-from layerline.echo import survey_as_coordinator
 from layerline.errors import TRANSIENT, LayerlineError
 from layerline.links import Survey
 from layerline.location import ModelLocation, ModelOptions
+from layerline.models.profile import ModelProfile
 from layerline.plan import Directive
-from layerline.profile import ModelProfile
-from layerline.rpc import describe_shard
+from layerline.rpc import tls
+from layerline.rpc.channels import join_address
+from layerline.rpc.clients import describe_shard
+from layerline.rpc.link_probe import survey_as_coordinator
 from layerline.sources.options import SourceOptions
-from layerline.sources.server import SourceServer
+from layerline.sources.server.range_server import SourceServer
 from layerline.states import CoordinatorState, ShardState
 from layerline_cli.children import Children
 from layerline_cli.meter import Meter, say

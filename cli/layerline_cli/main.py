@@ -21,8 +21,8 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from layerline.descriptors import raise_descriptor_limit
     from layerline.errors import LayerlineError
+    from layerline.open_file_limit import raise_descriptor_limit
     from layerline_cli.app import app  # only now, since it imports numpy
 
     raise_descriptor_limit()  # Shards and sources listen too, and child shards inherit it.

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from layerline.architecture import Architecture
-from layerline.drafting import about_the_draft, checked_draft
 from layerline.errors import LayerlineError
-from layerline.gguf_header import Header
-from layerline.sources.find import find
-from layerline.sources.held_file import OpenFile
+from layerline.models.draft_model import about_the_draft, checked_draft
+from layerline.models.gguf_header import Header
+from layerline.models.registry import Architecture
+from layerline.sources.disk.local_file import OpenFile
 from layerline.sources.options import SourceOptions
-from layerline.sources.parts import read_headers
+from layerline.sources.origins.dispatch import find
 from layerline.sources.resolve import ResolvedModel, check_digest, hold, resolve
-from layerline.sources.supplied import fetch_supplied
+from layerline.sources.split_gguf import read_headers
+from layerline.sources.supplied_files import fetch_supplied
 from layerline.sources.uri import parse_uri, without_secrets
 from layerline_cli.meter import Meter, say
 

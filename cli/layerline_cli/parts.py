@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from layerline import tls
 from layerline.errors import LayerlineError
 from layerline.logs import LogFormat, start_logging
+from layerline.rpc import tls
 from layerline.states import BackendName
 from layerline_cli.extras import require_extra
 from layerline_cli.flags import (
@@ -121,7 +121,7 @@ def source_pod(
     _check_exposure(host, tls_dir, plaintext)
     tls.use(tls_dir)
     from layerline.quantity import parse_bytes
-    from layerline.sources.pod import run_source
+    from layerline.sources.server.pod import run_source
 
     start_logging(log_format)
     limit = parse_bytes(disk_limit) if disk_limit else None
@@ -181,7 +181,7 @@ def operator(
 
 def certificates(folder: Path) -> None:
     """Write certificates: FOLDER/shard for shards started by hand, and FOLDER/coordinator for `serve`."""
-    from layerline.issuing import issue
+    from layerline.rpc.certificate_authority import issue
 
     roles = issue("layerline")
     if any((folder / role).exists() for role in roles):

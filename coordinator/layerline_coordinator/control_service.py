@@ -5,18 +5,18 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
 from typing import Any
 
-from layerline import tls
-from layerline.channels import may_give_orders
-from layerline.echo import survey_as_coordinator
 from layerline.errors import LayerlineError
-from layerline.keys import KeyOverrides
+from layerline.key_files import KeyOverrides
 from layerline.links import SurveyOrder
 from layerline.location import ModelLocation
 from layerline.plan import Check, Directive
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Document, Generated, Generation, HttpReply, HttpRequest
 from layerline.record import Record
-from layerline.rpc import NO_ORDERS, REFUSAL, pack, unpack
+from layerline.rpc import tls
+from layerline.rpc.channels import may_give_orders
+from layerline.rpc.clients import NO_ORDERS, REFUSAL, pack, unpack
+from layerline.rpc.link_probe import survey_as_coordinator
 from layerline.states import Routing, Successor
 from layerline_coordinator.api.app import create_app
 from layerline_coordinator.api.forwarding import answer

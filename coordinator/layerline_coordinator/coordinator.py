@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from layerline.api_settings import ApiSettings
 from layerline.errors import HANDED_OVER, MODEL_REPLACED, LayerlineError
 from layerline.location import ModelLocation
+from layerline.models.profile import ModelProfile
 from layerline.plan import Assignment, Directive
-from layerline.profile import ModelProfile
 from layerline.proto.layerline_pb2 import Generation
 from layerline.states import CoordinatorState, Successor
 from layerline_coordinator.check import run_check

@@ -9,7 +9,7 @@ import grpc
 
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.proto.layerline_pb2 import Step, StepResult
-from layerline.rpc import EPOCH_KEY, ShardClient, as_error
+from layerline.rpc.clients import EPOCH_KEY, ShardClient, as_error
 from layerline.states import (
     ActivateOrder,
     Caller,

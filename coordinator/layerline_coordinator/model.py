@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from layerline.architecture import KvShape, read_architecture
-from layerline.drafting import about_the_draft, checked_draft
 from layerline.location import ModelLocation
-from layerline.profile import ModelProfile, profile_of
-from layerline.sources.ranges import read_model_header, read_supplied
+from layerline.models.draft_model import about_the_draft, checked_draft
+from layerline.models.profile import ModelProfile, profile_of
+from layerline.models.registry import KvShape, read_architecture
+from layerline.sources.model_reader import read_model_header, read_supplied
 from layerline_coordinator.dialects import Dialect, dialect_of
 from layerline_coordinator.sampling_defaults import read_sampling_defaults
 from layerline_coordinator.text.hosted import HostedTokenizer, hosted_tokenizer

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import grpc
 
-from layerline.channels import OPTIONS, listen
 from layerline.errors import LayerlineError
-from layerline.health import HealthPort
 from layerline.plan import Directive
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.record import save_record
+from layerline.rpc.channels import OPTIONS, listen
+from layerline.rpc.health import HealthPort
 from layerline_coordinator.api.http_server import bind, serving_http
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.control_service import ControlService

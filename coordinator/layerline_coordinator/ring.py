@@ -6,10 +6,10 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from layerline import tls
 from layerline.errors import LINK_FAILED, SHARD_LOST, LayerlineError, Problem
 from layerline.plan import Assignment, LayerRange, Plan, ranks_of, shards_in, team_of
 from layerline.proto.layerline_pb2 import StepResult
+from layerline.rpc import tls
 from layerline.states import ActivateOrder, LoadOrder, Order, PullOrder, ReleaseOrder, Seating
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.links import Attachment

@@ -2,8 +2,8 @@
 
 from itertools import accumulate
 
+from layerline.models.profile import ModelProfile
 from layerline.plan import MAX_STEP_SPANS, PAGE_TOKENS, MemoryEstimate, Sizing
-from layerline.profile import ModelProfile
 from layerline.states import BackendName
 
 # In a pod, the kubelet sets it to the bytes that the scheduler has set aside for the shard.

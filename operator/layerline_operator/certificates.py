@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from layerline import tls
 from layerline.control import Notice
 from layerline.errors import LayerlineError
-from layerline.issuing import VALIDITY, issue
 from layerline.record import Record
-from layerline.rpc import CONTROL_PORT, SHARD_PORT, CoordinatorClient, describe_shard
+from layerline.rpc import tls
+from layerline.rpc.certificate_authority import VALIDITY, issue
+from layerline.rpc.clients import CONTROL_PORT, SHARD_PORT, CoordinatorClient, describe_shard
+from layerline.rpc.tls import Certificates, Role
 from layerline.spec.security import Security
-from layerline.tls import Certificates, Role
 from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster
 from layerline_operator.pods import Pod

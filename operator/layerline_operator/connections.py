@@ -1,6 +1,6 @@
 """Keeps connections to shards from one pass to the next, since a TLS handshake costs many calls."""
 
-from layerline.rpc import ShardClient
+from layerline.rpc.clients import ShardClient
 from layerline.states import Caller, ShardState
 
 

@@ -8,9 +8,9 @@ from layerline.control import Decision
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.links import Survey
 from layerline.location import ModelLocation
+from layerline.models.profile import ModelProfile
 from layerline.plan import Directive
-from layerline.profile import ModelProfile
-from layerline.rpc import CONTROL_PORT, CoordinatorClient
+from layerline.rpc.clients import CONTROL_PORT, CoordinatorClient
 from layerline.states import CoordinatorState, Routing, ShardState, Successor
 from layerline_operator.connections import ShardConnections
 from layerline_operator.pods import Pod

@@ -8,7 +8,7 @@ from typing import Literal
 from layerline.control import Report
 from layerline.control.goal import Phase as LoopPhase
 from layerline.errors import Problem
-from layerline.keys import NO_KEY
+from layerline.key_files import NO_KEY
 from layerline.spec import InferenceClusterSpec, ShardGroup
 from layerline_operator.pods import UNSCHEDULABLE, Pod
 from layerline_operator.sequencing import Course

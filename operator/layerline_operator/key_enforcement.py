@@ -9,8 +9,8 @@ import base64
 from http import HTTPStatus
 
 from layerline.errors import UNREACHABLE, LayerlineError, Problem
-from layerline.keys import KEY_NAMES, KeyKind, KeyOverrides, digests_in, is_key_file
-from layerline.rpc import CONTROL_PORT, CoordinatorClient
+from layerline.key_files import KEY_NAMES, KeyKind, KeyOverrides, digests_in, is_key_file
+from layerline.rpc.clients import CONTROL_PORT, CoordinatorClient
 from layerline.spec.security import Security
 from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster

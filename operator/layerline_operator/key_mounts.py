@@ -6,7 +6,7 @@ They are added to a blueprint's pod and are no part of it, so no rollout or roll
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from layerline.keys import KeyKind
+from layerline.key_files import KeyKind
 from layerline.spec.pod_resources import container_named
 from layerline.spec.security import Security
 from layerline_operator.kube import Document

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from layerline.health import READY_SERVICE
 from layerline.memory import REQUEST_VARIABLE
-from layerline.rpc import CONTROL_PORT, HEALTH_PORT, HTTP_PORT, SHARD_PORT
+from layerline.rpc.clients import CONTROL_PORT, HEALTH_PORT, HTTP_PORT, SHARD_PORT
+from layerline.rpc.health import READY_SERVICE
 from layerline.spec import InferenceClusterSpec, Model, Service, ShardGroup
 from layerline.spec.cluster import Observability
 from layerline_operator.cluster import (

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from layerline.channels import join_address
 from layerline.errors import DEVICE_FULL_EXIT, Problem
+from layerline.rpc.channels import join_address
 from layerline.spec.pod_resources import ShardResources, shard_resources
 from layerline_operator.cluster import (
     AVOIDS_ANNOTATION,

@@ -8,11 +8,11 @@ from layerline.control import Report
 from layerline.control.aside import in_thread
 from layerline.errors import LayerlineError, Problem
 from layerline.location import ModelLocation
+from layerline.models.profile import ModelProfile
 from layerline.plan import pod_of, shards_in
 from layerline.planner.candidate import UNKNOWN_CAPACITY
 from layerline.planner.foresight import check_fit, devices_of
 from layerline.planner.memory_requests import HOST_BYTES_PER_GPU, choose_requests
-from layerline.profile import ModelProfile
 from layerline.spec.pod_resources import ShardResources, shard_resources
 from layerline_operator.blueprint import Blueprint
 from layerline_operator.children import Children

@@ -10,7 +10,7 @@ from layerline.control.aside import in_thread
 from layerline.errors import Problem
 from layerline.location import ModelLocation
 from layerline.plan import UpgradePolicy
-from layerline.rpc import SHARD_PORT
+from layerline.rpc.clients import SHARD_PORT
 from layerline.spec import InferenceClusterSpec
 from layerline.spec.security import Security
 from layerline.states import Routing

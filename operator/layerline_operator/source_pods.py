@@ -1,6 +1,6 @@
 """The pod that resolves one model and serves its bytes. No I/O."""
 
-from layerline.rpc import SOURCE_PORT
+from layerline.rpc.clients import SOURCE_PORT
 from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri
 from layerline.spec import Model
 from layerline_operator.cluster import Cluster, fingerprint

@@ -8,9 +8,9 @@ from typing import get_args
 import aiohttp
 from pydantic import ValidationError
 
-from layerline import tls
 from layerline.errors import Problem
-from layerline.rpc import SOURCE_PORT
+from layerline.rpc import tls
+from layerline.rpc.clients import SOURCE_PORT
 from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, Activity, SourceStatus
 from layerline.spec import Model
 from layerline_operator import manifests

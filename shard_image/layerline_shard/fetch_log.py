@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from typing import Literal
 
-from layerline.gguf_header import TensorInfo
+from layerline.models.gguf_header import TensorInfo
 from layerline.states import Progress
 
 Origin = Literal["disk", "neighbour", "source"]

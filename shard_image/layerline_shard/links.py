@@ -7,10 +7,10 @@ from queue import SimpleQueue
 
 import grpc
 
-from layerline.channels import dial_shard, impatient_options
 from layerline.errors import LINK_FAILED, LayerlineError
 from layerline.proto.layerline_pb2 import Step, StepResult
 from layerline.proto.layerline_pb2_grpc import ShardStub
+from layerline.rpc.channels import dial_shard, impatient_options
 
 
 class Outbox:

@@ -7,11 +7,11 @@ from functools import partial
 from itertools import chain, filterfalse
 from typing import Any
 
-from layerline.architecture import part_of
-from layerline.drafting import about_the_draft
 from layerline.errors import LayerlineError, Problem
-from layerline.gguf_header import TensorInfo
 from layerline.location import ModelLocation
+from layerline.models.draft_model import about_the_draft
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.registry import part_of
 from layerline.states import Holding, LoadOrder, Progress, ReleaseOrder, StageOrder
 from layerline_shard.backends import Backend
 from layerline_shard.disk_cache import DiskCache

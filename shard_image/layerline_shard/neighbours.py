@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import grpc
 from pydantic import Field
 
-from layerline.channels import dial_shard, is_called_by
 from layerline.errors import LayerlineError
 from layerline.priority import make_thread_modest
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Chunk, Document
 from layerline.record import Record
-from layerline.rpc import NO_ORDERS, REFUSAL, pack, unpack
+from layerline.rpc.channels import dial_shard, is_called_by
+from layerline.rpc.clients import NO_ORDERS, REFUSAL, pack, unpack
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.disk_cache.blocks import Entry
 from layerline_shard.interruptible import interruptible

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.architecture import Architecture
-from layerline.architecture.rope import Rope
 from layerline.location import WireType
+from layerline.models.registry import Architecture
+from layerline.models.rope import Rope
 from layerline.wire import wire_row_bytes
 from layerline_shard.backends import Backend, Rows
 from layerline_shard.backends.layer_cache import LayerCache

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.gguf_header import TensorInfo
+from layerline.models.gguf_header import TensorInfo
 
 
 def regrouped(pieces: Iterable[memoryview], size: int) -> Iterator[memoryview]:

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from layerline import tls
-from layerline.health import HealthPort
+from layerline.rpc import tls
+from layerline.rpc.health import HealthPort
 from layerline_shard.companions import Companions, Launch
 from layerline_shard.disk_cache import open_cache
 from layerline_shard.probe import Probe

@@ -9,16 +9,16 @@ from typing import TypeVar
 
 import grpc
 
-from layerline.channels import OPTIONS, is_called_by, listen, may_give_orders
-from layerline.echo import survey
 from layerline.errors import STALE_ORDER, LayerlineError
-from layerline.health import HealthPort
 from layerline.links import SurveyOrder
 from layerline.priority import make_thread_modest
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Chunk, Document, Pages, Step, StepResult
 from layerline.record import Record
-from layerline.rpc import EPOCH_KEY, NO_ORDERS, REFUSAL, pack, unpack
+from layerline.rpc.channels import OPTIONS, is_called_by, listen, may_give_orders
+from layerline.rpc.clients import EPOCH_KEY, NO_ORDERS, REFUSAL, pack, unpack
+from layerline.rpc.health import HealthPort
+from layerline.rpc.link_probe import survey
 from layerline.states import (
     ActivateOrder,
     Caller,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gguf.constants import GGMLQuantizationType
 
-from layerline.gguf_header import TensorInfo
+from layerline.models.gguf_header import TensorInfo
 from layerline_shard.backends import Backend, Linear, Norm
 
 _COLUMNS = 2048

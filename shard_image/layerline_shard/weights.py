@@ -13,13 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.architecture import Architecture, read_architecture
 from layerline.errors import LayerlineError, Problem
-from layerline.gguf_header import Header, TensorInfo
 from layerline.location import ModelLocation
-from layerline.sources.cache import cache_folder
-from layerline.sources.ranges import read_model_header, read_pieces
-from layerline.tensor_types import loaded_bytes
+from layerline.models.gguf_header import Header, TensorInfo
+from layerline.models.registry import Architecture, read_architecture
+from layerline.models.tensor_types import loaded_bytes
+from layerline.sources.disk.cache_folder import cache_folder
+from layerline.sources.model_reader import read_model_header, read_pieces
 from layerline_shard.backends import Backend
 from layerline_shard.backends.dequantize import dequantize
 from layerline_shard.backends.keeping import Arena, Keeping

@@ -12,12 +12,12 @@ from typing import Literal
 import grpc
 import torch
 
-from layerline import tls
-from layerline.channels import dial_shard
 from layerline.errors import SHARD_BUSY, STALE_ORDER, LayerlineError
 from layerline.proto.layerline_pb2 import Chunk, Pages, Step, StepResult
 from layerline.proto.layerline_pb2_grpc import ShardStub
-from layerline.rpc import as_error, pack
+from layerline.rpc import tls
+from layerline.rpc.channels import dial_shard
+from layerline.rpc.clients import as_error, pack
 from layerline.states import (
     ActivateOrder,
     Caller,

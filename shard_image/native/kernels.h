@@ -32,7 +32,7 @@ enum class Type : int {
   MXFP4 = 39
 };
 
-// The numbers are those of layerline.architecture.Activation.
+// The numbers are those of layerline.models.registry.Activation.
 enum class Activation : int { kSilu, kGelu, kClamped };
 
 struct Matrix {

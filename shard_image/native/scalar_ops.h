@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-// As layerline.architecture.Routing.
+// As layerline.models.registry.Routing.
 struct Routing {
   int experts;
   int used;

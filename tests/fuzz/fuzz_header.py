@@ -15,9 +15,9 @@ from pathlib import Path
 import atheris
 import gguf
 
-from layerline import gguf_header
 from layerline.errors import LayerlineError
-from layerline.gguf_header import read_header
+from layerline.models import gguf_header
+from layerline.models.gguf_header import read_header
 
 LIMITS = ["-timeout=10", "-rss_limit_mb=1024", "-max_len=20000", "-print_final_stats=1"]
 # An input starts with the length that its file claims, as a power of two, and the most that one read gives.

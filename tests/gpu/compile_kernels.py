@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from layerline.architecture import KvShape, Routing
-from layerline.gguf_header import TensorInfo
 from layerline.location import ModelOptions
-from layerline.tensor_types import FAST_TYPES
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.registry import KvShape, Routing
+from layerline.models.tensor_types import FAST_TYPES
 from layerline_shard.backends import Attention, Needs
 from layerline_shard.backends.layer_cache import LayerCache
 from support.dry_gpu import DryGpu

@@ -13,12 +13,12 @@ import pytest
 import torch
 import transformers
 
-from layerline.architecture import ARCHITECTURES, Activation, Architecture, Routing
-from layerline.architecture.layout import Experts, LatentAttention, Layer, Network, Projection, SelfAttention
-from layerline.architecture.rope import Rope, Yarn
 from layerline.convert.conversion import convert
 from layerline.location import ModelOptions
-from layerline.profile import profile_of
+from layerline.models.layout import Experts, LatentAttention, Layer, Network, Projection, SelfAttention
+from layerline.models.profile import profile_of
+from layerline.models.registry import ARCHITECTURES, Activation, Architecture, Routing
+from layerline.models.rope import Rope, Yarn
 from layerline_shard.weights import Weights
 from support import ops
 from support.checkpoints import CASES, ORIGINAL_CONTEXT, TEXT, WINDOW, save_case

@@ -2,7 +2,7 @@
 
 import psutil
 
-from layerline.issuing import issue
+from layerline.rpc.certificate_authority import issue
 from support.processes import serving
 from support.streams import four_streams, text_of
 from support.tls import fetched, outcome

@@ -8,7 +8,7 @@ import pytest
 from layerline.control import upgrades
 from layerline.plan import Shortcuts
 from layerline.proto.layerline_pb2 import Generation, Sampling
-from layerline.rpc import describe_shard
+from layerline.rpc.clients import describe_shard
 from layerline_coordinator.pace import Cost, Pace
 from support.processes import layerline, shard_processes
 from support.replicas import replica_over

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerline.rpc import describe_shard
+from layerline.rpc.clients import describe_shard
 from support.processes import eventually, free_port, layerline, started
 from support.rings import coordinating, generate, plan_for, switch
 from support.runtime import served_file

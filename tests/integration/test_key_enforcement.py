@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from layerline.proto.layerline_pb2 import HttpRequest
-from layerline.rpc import CoordinatorClient
+from layerline.rpc.clients import CoordinatorClient
 from layerline.spec import parse_security, parse_spec
 from layerline_operator import key_enforcement
 from layerline_operator.blueprint import draft

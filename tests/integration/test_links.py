@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from layerline.rpc import survey_from_shard
+from layerline.rpc.clients import survey_from_shard
 from support.delay_proxy import DelayProxy
 from support.processes import layerline
 from support.replicas import replica_over

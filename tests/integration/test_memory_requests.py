@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from layerline.rpc import describe_shard
+from layerline.rpc.clients import describe_shard
 from support.processes import layerline, shard_processes
 
 MIB = 1 << 20

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from layerline.location import ModelOptions
-from layerline.profile import profile_of
+from layerline.models.profile import profile_of
 from layerline_shard.backends.native import NativeBackend
 from support.requirements import llama_cpp
 from support.rings import coordinating, generate, plan_for, switch

@@ -9,9 +9,9 @@ import grpc
 import psutil
 import pytest
 
-from layerline.channels import listen
 from layerline.plan import Shortcuts
 from layerline.proto import layerline_pb2_grpc as services
+from layerline.rpc.channels import listen
 from layerline.states import Successor
 from layerline_coordinator.completion import Completion
 from layerline_coordinator.control_service import ControlService

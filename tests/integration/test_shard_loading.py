@@ -15,7 +15,7 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.location import ModelOptions
 from layerline.plan import LayerRange
-from layerline.rpc import ShardClient
+from layerline.rpc.clients import ShardClient
 from layerline.states import Caller, LoadOrder
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.probe import Probe

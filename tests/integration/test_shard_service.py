@@ -12,10 +12,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from layerline.errors import LayerlineError
-from layerline.health import READY_SERVICE, HealthPort
 from layerline.plan import LayerRange
 from layerline.proto.layerline_pb2 import Sampling, Span, Step
-from layerline.sources.held_file import HeldFile
+from layerline.rpc.health import READY_SERVICE, HealthPort
+from layerline.sources.disk.local_file import HeldFile
 from layerline.states import ActivateOrder, Caller, LoadOrder, PullOrder, ReleaseOrder
 from layerline_coordinator.links import GrpcShardLink
 from layerline_shard.probe import Probe

@@ -9,12 +9,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import trustme
 
-from layerline import tls
 from layerline.errors import LayerlineError
-from layerline.issuing import issue
 from layerline.location import ModelLocation
-from layerline.sources import listener, remote_file, transport
-from layerline.sources.ranges import read_supplied
+from layerline.rpc import tls
+from layerline.rpc.certificate_authority import issue
+from layerline.sources.http_client import remote_file, transport
+from layerline.sources.model_reader import read_supplied
+from layerline.sources.server import listener
 from layerline.sources.status import SourceStatus
 from layerline_operator import sources
 from layerline_operator.pod_parts import Images

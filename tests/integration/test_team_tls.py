@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import torch
 
-from layerline import tls
 from layerline.errors import LayerlineError
-from layerline.issuing import issue
-from layerline.rpc import ShardClient
+from layerline.rpc import tls
+from layerline.rpc.certificate_authority import issue
+from layerline.rpc.clients import ShardClient
 from layerline.states import Seating
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.team.collective import CollectiveTeam

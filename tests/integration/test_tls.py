@@ -11,10 +11,10 @@ import psutil
 import pytest
 import trustme
 
-from layerline.issuing import issue
 from layerline.proto.layerline_pb2_grpc import ShardStub
 from layerline.record import Record
-from layerline.rpc import pack
+from layerline.rpc.certificate_authority import issue
+from layerline.rpc.clients import pack
 from support.processes import (
     assert_refused,
     eventually,

@@ -13,8 +13,8 @@ from gguf import TokenType
 from tokenizers import pre_tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from layerline.convert.pretokenizers import DIGITS, PRE_TOKENIZERS
-from layerline.convert.vocabulary import add_vocabulary
+from layerline.convert.tokenizer.pretokenizers import DIGITS, PRE_TOKENIZERS
+from layerline.convert.tokenizer.vocabulary import add_vocabulary
 from layerline.errors import LayerlineError
 from layerline_coordinator.text.tokenizer import Tokenizer
 from support import vocabularies

@@ -10,10 +10,10 @@ import grpc
 import httpx
 import pytest
 
-from layerline.channels import listen
 from layerline.errors import LayerlineError
 from layerline.plan import Shortcuts
 from layerline.proto import layerline_pb2_grpc as services
+from layerline.rpc.channels import listen
 from layerline.states import Routing, Successor
 from layerline_coordinator.api.http_server import bind, serving_http
 from layerline_coordinator.control_service import ControlService

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from layerline.location import ModelLocation
-from layerline.profile import ModelProfile, PartProfile
+from layerline.models.profile import ModelProfile, PartProfile
 
 MIB = 1 << 20
 LAYER_BYTES = 100 * MIB

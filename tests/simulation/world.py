@@ -13,9 +13,9 @@ from layerline.control import Rebalancing
 from layerline.errors import MODEL_REPLACED, LayerlineError
 from layerline.links import Link as Reading
 from layerline.links import Survey
+from layerline.models.profile import ModelProfile
 from layerline.plan import PAGE_TOKENS, Patience, UpgradePolicy, shards_in
 from layerline.planner import Limits
-from layerline.profile import ModelProfile
 from layerline.proto.layerline_pb2 import Generation, Sampling
 from layerline.states import Caller
 from layerline_coordinator.lineup import Lineup

@@ -5,7 +5,7 @@ from collections import Counter
 import gguf
 import numpy as np
 
-from layerline.sources.ranges import read_model_header
+from layerline.sources.model_reader import read_model_header
 from layerline_shard.weights import Weights
 
 # On both sides of a cache block and of the load buffer, with rows that divide neither.

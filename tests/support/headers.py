@@ -2,7 +2,7 @@
 
 from gguf import GGMLQuantizationType as Type
 
-from layerline.gguf_header import Header, TensorInfo
+from layerline.models.gguf_header import Header, TensorInfo
 
 
 def header(name, sizes, keys, layer, rest=("output",)):

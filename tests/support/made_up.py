@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from layerline.architecture import read_architecture
+from layerline.models.registry import read_architecture
 from layerline_shard.held_model import HeldModel
 from support import headers
 from support.blocks import random_rows

@@ -16,10 +16,10 @@ import httpx
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from layerline.sources.model_reader import read_pieces
 from layerline.sources.options import SourceOptions
-from layerline.sources.ranges import read_pieces
 from layerline.sources.resolve import resolve
-from layerline.sources.server import SourceServer
+from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import parse_uri
 from support.processes import eventually, free_port
 from support.range_server import RangeHandler

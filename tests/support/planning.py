@@ -1,9 +1,9 @@
 """Small models, shards and plans in round numbers."""
 
 from layerline.location import ModelLocation
+from layerline.models.profile import ModelProfile, PartProfile
 from layerline.plan import Assignment, LayerRange, Plan
 from layerline.planner import Candidate
-from layerline.profile import ModelProfile, PartProfile
 from layerline.states import Capabilities, Memory, ShardState
 
 MIB = 1 << 20

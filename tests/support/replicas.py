@@ -8,7 +8,7 @@ import httpx
 
 from layerline.control import ControlLoop, Goal, Member
 from layerline.planner import Limits
-from layerline.rpc import CoordinatorClient, describe_shard
+from layerline.rpc.clients import CoordinatorClient, describe_shard
 from support.processes import eventually, free_port, started
 
 

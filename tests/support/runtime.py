@@ -4,14 +4,14 @@ import contextlib
 
 import numpy as np
 
-from layerline.architecture import read_architecture
-from layerline.gguf_header import read_header
 from layerline.location import ModelOptions
+from layerline.models.gguf_header import read_header
+from layerline.models.registry import read_architecture
 from layerline.plan import pages_for
 from layerline.proto.layerline_pb2 import Span
 from layerline.sources.options import SourceOptions
 from layerline.sources.resolve import resolve
-from layerline.sources.server import SourceServer
+from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
 from layerline_shard.batch import batch_of
 from layerline_shard.held_model import HeldModel

@@ -10,7 +10,7 @@ from gguf import TokenType
 from hypothesis import strategies as st
 from tokenizers.pre_tokenizers import ByteLevel
 
-from layerline.gguf_header import read_header
+from layerline.models.gguf_header import read_header
 from support.requirements import llama_cpp
 
 ADDED = {

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.links import Survey
 from layerline.plan import shards_in
-from layerline.rpc import CoordinatorClient, ShardClient
+from layerline.rpc.clients import CoordinatorClient, ShardClient
 from layerline.sources.status import SourceStatus
 from layerline.spec import GROUP, KIND, VERSION
 from layerline.states import CoordinatorState

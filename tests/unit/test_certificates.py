@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from cryptography import x509
 
-from layerline import tls
 from layerline.errors import LayerlineError
+from layerline.rpc import tls
 from layerline.spec.security import Security
 from layerline_operator import certificates
 from layerline_operator.certificates import Issuer

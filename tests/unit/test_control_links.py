@@ -9,10 +9,10 @@ import pytest
 
 from layerline.control import ControlLoop, Decision, Rebalancing, balance
 from layerline.control.surveys import Surveyor
-from layerline.echo import delay_from
 from layerline.errors import LayerlineError
 from layerline.links import Link, Survey
 from layerline.planner import Limits
+from layerline.rpc.link_probe import delay_from
 from support.control import Cluster, in_virtual_time, ready
 from support.planning import split_of, state
 

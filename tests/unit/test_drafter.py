@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from layerline.drafting import PASS_TOKENS
+from layerline.models.draft_model import PASS_TOKENS
 from layerline.proto.layerline_pb2 import DraftOrder, Sample, Sampling, Span
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.draft.drafter import Drafter

@@ -14,10 +14,10 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from layerline.architecture import KvShape
 from layerline.errors import LayerlineError
-from layerline.gguf_header import TensorInfo
 from layerline.location import ModelOptions
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.registry import KvShape
 from layerline_shard.backends import Linear
 from layerline_shard.backends.keeping import Arena, Keeping
 from layerline_shard.backends.layer_cache import LayerCache

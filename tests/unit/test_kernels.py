@@ -9,9 +9,9 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from layerline.architecture import Activation
-from layerline.gguf_header import TensorInfo
-from layerline.tensor_types import FAST_TYPES, WIDENED_TO, WIDENED_TYPES, loaded_bytes
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.registry import Activation
+from layerline.models.tensor_types import FAST_TYPES, WIDENED_TO, WIDENED_TYPES, loaded_bytes
 from layerline_shard.backends import FeedForward, Linear, Norm, _native
 from layerline_shard.backends.dequantize import dequantize
 from support.blocks import random_rows

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from layerline.architecture import KvShape
 from layerline.location import KvType, ModelOptions
+from layerline.models.registry import KvShape
+from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.plan import PAGE_TOKENS, pages_for
 from layerline.proto.layerline_pb2 import Span
-from layerline.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline_shard.backends import Attention, Norm, _native
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.batch import batch_of

@@ -5,7 +5,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from layerline.architecture import Activation, Routing
+from layerline.models.registry import Activation, Routing
 from layerline_shard.backends import FeedForward, Linear, Norm
 from support.ops import (
     NATIVE,

@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from layerline.errors import UNREACHABLE, LayerlineError
-from layerline.keys import KeyOverrides, digest_of
+from layerline.key_files import KeyOverrides, digest_of
 from layerline.spec import KIND
 from layerline_operator import key_enforcement
 from layerline_operator.kube import ApiRefusal

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from layerline.architecture import KvShape
 from layerline.errors import LayerlineError
 from layerline.location import ModelOptions
+from layerline.models.registry import KvShape
 from layerline.proto.layerline_pb2 import Span, Step
 from layerline_shard.backends import numa
 from layerline_shard.backends.keeping import Keeping

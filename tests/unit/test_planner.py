@@ -7,10 +7,10 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.memory import MemoryModel, headroom
+from layerline.models.profile import PartProfile
 from layerline.plan import Sizing, pages_for
 from layerline.planner import Candidate, Limits, plan_layout
 from layerline.planner.sharing import candidates_from
-from layerline.profile import PartProfile
 from layerline.quantity import format_bytes, parse_bytes
 from support.planning import MIB, model, shard, split_of, state
 

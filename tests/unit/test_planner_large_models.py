@@ -7,13 +7,13 @@ from itertools import accumulate, pairwise
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from layerline.architecture import read_architecture
 from layerline.errors import LayerlineError
+from layerline.models.profile import profile_of
+from layerline.models.registry import read_architecture
 from layerline.planner import Limits, plan_layout
 from layerline.planner.pins import arrange
 from layerline.planner.sharing import candidates_from
 from layerline.planner.split import Splitter
-from layerline.profile import profile_of
 from support.headers import attention, experts, head_sizes, header, network, norms
 from support.planning import state
 

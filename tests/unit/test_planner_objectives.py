@@ -7,9 +7,9 @@ from itertools import combinations, combinations_with_replacement, pairwise
 import pytest
 
 from layerline.links import COORDINATOR, Link
+from layerline.models.profile import PartProfile
 from layerline.planner import Limits, plan_layout
 from layerline.planner.changes import replace_lost, spread
-from layerline.profile import PartProfile
 from support.planning import MIB, model, plan_of, shard, split_of
 
 LATENCY = Limits(objective="latency")

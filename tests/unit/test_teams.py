@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from layerline.architecture import part_of
 from layerline.control import Member
 from layerline.errors import LayerlineError
 from layerline.links import Link
 from layerline.location import ModelOptions
+from layerline.models.profile import profile_of
+from layerline.models.registry import part_of
 from layerline.plan import ranks_of
 from layerline.planner.teams import as_candidates, form_teams
-from layerline.profile import profile_of
 from support.control import Cluster, in_virtual_time, ready
 from support.planning import model, shard, split_of
 from support.runtime import architecture_of

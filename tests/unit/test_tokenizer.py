@@ -6,7 +6,7 @@ from gguf import TokenType
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerline.convert.pretokenizers import PRE_TOKENIZERS
+from layerline.convert.tokenizer.pretokenizers import PRE_TOKENIZERS
 from layerline.errors import LayerlineError
 from layerline_coordinator.text.tokenizer import Tokenizer
 from support.requirements import public_data

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
-from layerline.channels import join_address
-from layerline.descriptors import raise_descriptor_limit
 from layerline.errors import LayerlineError
+from layerline.open_file_limit import raise_descriptor_limit
+from layerline.rpc.channels import join_address
 from layerline_coordinator.api.app import create_app
 from layerline_coordinator.api.bodies import PATIENCE_SECONDS
 from layerline_coordinator.api.connections import Acceptor, Connection

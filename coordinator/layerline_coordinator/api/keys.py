@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from layerline.errors import LayerlineError, Problem
-from layerline.keys import KEY_NAMES, NO_KEY, KeyKind, KeyOverrides, digest_of, digests_in, is_key_file
+from layerline.key_files import KEY_NAMES, NO_KEY, KeyKind, KeyOverrides, digest_of, digests_in, is_key_file
 from layerline.record import save_record
 from layerline_coordinator.api.errors import error_response
 

@@ -12,8 +12,8 @@ from pydantic import Field, ValidationError
 
 from layerline.errors import LayerlineError
 from layerline.location import KvType, WireType
+from layerline.models.profile import kv_token_bytes
 from layerline.plan import PAGE_TOKENS
-from layerline.profile import kv_token_bytes
 from layerline.record import Record
 from layerline_coordinator.served import Served
 

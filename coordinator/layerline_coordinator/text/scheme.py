@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from gguf.constants import TokenType
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
-from layerline.convert.pretokenizers import PRE_TOKENIZERS
-from layerline.convert.tokenizer_file import SPACE_MARK
+from layerline.convert.tokenizer.pretokenizers import PRE_TOKENIZERS
+from layerline.convert.tokenizer.tokenizer_json import SPACE_MARK
 from layerline.errors import LayerlineError
 from layerline_coordinator.text.vocabulary import Vocabulary, damaged
 

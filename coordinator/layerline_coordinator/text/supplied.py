@@ -7,7 +7,7 @@ from dataclasses import replace
 from gguf.constants import TokenType
 from pydantic import ValidationError
 
-from layerline.convert.tokenizer_config import TokenizerConfig
+from layerline.convert.tokenizer.tokenizer_config import TokenizerConfig
 from layerline.errors import LayerlineError
 from layerline_coordinator.text.scheme import spell_pieces
 from layerline_coordinator.text.vocabulary import Vocabulary

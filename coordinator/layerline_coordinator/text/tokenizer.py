@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 from gguf.constants import TokenType
 
-from layerline.convert.tokenizer_file import BYTE_TOKEN
+from layerline.convert.tokenizer.tokenizer_json import BYTE_TOKEN
 from layerline.errors import LayerlineError
 from layerline_coordinator.text.lexicon import SLICE_CHARACTERS, Lexicon, Located
 from layerline_coordinator.text.scheme import Scheme, scheme_of, spell_pieces

@@ -7,9 +7,9 @@ from typing import Any
 import tokenizers
 from gguf.constants import TokenType
 
-from layerline.convert.tokenizer_file import BYTE_TOKEN
+from layerline.convert.tokenizer.tokenizer_json import BYTE_TOKEN
 from layerline.errors import LayerlineError
-from layerline.gguf_header import MAX_VOCABULARY_ITEMS
+from layerline.models.gguf_header import MAX_VOCABULARY_ITEMS
 from layerline_coordinator.text.scheme import Scheme, spell_bytes, spell_pieces
 from layerline_coordinator.text.supplied import unusable
 from layerline_coordinator.text.vocabulary import ADDED_TYPES, Vocabulary, has_vocabulary, read_vocabulary

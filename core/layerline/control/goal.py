@@ -8,9 +8,9 @@ from layerline.api_settings import ApiSettings
 from layerline.errors import Problem
 from layerline.links import Survey
 from layerline.location import ModelLocation
+from layerline.models.profile import ModelProfile
 from layerline.plan import Directive, LayerRange, Patience, Plan, Shortcuts, UpgradePolicy
 from layerline.planner import Limits
-from layerline.profile import ModelProfile
 from layerline.record import Record
 from layerline.states import CoordinatorState, Progress, ShardState, UpgradeStep
 

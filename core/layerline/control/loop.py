@@ -25,8 +25,8 @@ from layerline.errors import (
     Problem,
 )
 from layerline.location import ModelLocation
+from layerline.models.profile import ModelProfile
 from layerline.plan import Plan, shards_in
-from layerline.profile import ModelProfile
 from layerline.states import CoordinatorState, ShardState
 
 _OPENING_SECONDS = 2.0

@@ -7,10 +7,10 @@ from functools import cached_property
 
 from layerline.control.goal import Goal
 from layerline.control.surveys import Links
+from layerline.models.profile import ModelProfile
 from layerline.plan import Assignment, Plan, ranks_of, team_of
 from layerline.planner import Candidate, Layout
 from layerline.planner.sharing import candidates_from
-from layerline.profile import ModelProfile
 from layerline.states import ShardState
 
 _SHARE_AFTER_OOM = 0.85

@@ -15,12 +15,12 @@ from gguf import (
     quant_shape_to_byte_shape,
 )
 
-from layerline.convert.checkpoint import read_checkpoint
-from layerline.convert.config import Config
-from layerline.convert.families import read_config
-from layerline.convert.files import unsupported
-from layerline.convert.sampling import add_sampling, read_sampling
-from layerline.convert.vocabulary import add_vocabulary
+from layerline.convert.families.base import Config
+from layerline.convert.families.registry import read_config
+from layerline.convert.json_files import unsupported
+from layerline.convert.safetensors_reader import read_checkpoint
+from layerline.convert.sampling_defaults import add_sampling, read_sampling
+from layerline.convert.tokenizer.vocabulary import add_vocabulary
 
 QUANTIZATIONS = ("Q8_0", "Q4_0", "F16")
 # Part of cache keys and revisions: raise it whenever the same input would give other bytes.

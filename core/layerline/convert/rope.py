@@ -7,9 +7,9 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from layerline.architecture.rope import yarn_magnitude
-from layerline.convert.checkpoint import Floats
-from layerline.convert.files import invalid, unsupported
+from layerline.convert.json_files import invalid, unsupported
+from layerline.convert.safetensors_reader import Floats
+from layerline.models.rope import yarn_magnitude
 
 Count = Annotated[int, Field(gt=0, lt=1 << 31)]
 Positive = Annotated[float, Field(gt=1e-15, lt=1e15)]

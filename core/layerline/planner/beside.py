@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from layerline.memory import MemoryModel
+from layerline.models.profile import ModelProfile
 from layerline.plan import Plan, pages_for
 from layerline.planner.candidate import Candidate, Objective
 from layerline.planner.changes import ranges_in
 from layerline.planner.layout import MIN_DEFAULT_CONTEXT, Layout, layout_of
 from layerline.planner.pins import arrange
 from layerline.planner.split import Splitter
-from layerline.profile import ModelProfile
 
 _GRADES = 16
 

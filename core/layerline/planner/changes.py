@@ -10,12 +10,12 @@ from itertools import pairwise
 
 from layerline.errors import LayerlineError
 from layerline.memory import MemoryModel
+from layerline.models.profile import ModelProfile
 from layerline.plan import PAGE_TOKENS, Plan, Sizing
 from layerline.planner.candidate import Candidate, Limits, Objective
 from layerline.planner.layout import Layout, layout_of, plan_layout
 from layerline.planner.search import Ranges
 from layerline.planner.split import Splitter
-from layerline.profile import ModelProfile
 
 # A split this close to the best is not worth moving layers for: speeds are not measured more exactly.
 _SLACK = 0.08

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from layerline.memory import GPU_HOST_GROWTH_BYTES, headroom
+from layerline.models.profile import ModelProfile
 from layerline.plan import LayerRange, companion_name, ranks_of
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.layout import fits, plan_layout
 from layerline.planner.teams import as_candidates, no_team
-from layerline.profile import ModelProfile
 
 
 @dataclass(frozen=True)

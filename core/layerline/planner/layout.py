@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from layerline.errors import LayerlineError
 from layerline.memory import headroom
+from layerline.models.profile import ModelProfile
 from layerline.plan import PAGE_TOKENS, LayerRange, MemoryEstimate, Sizing, pages_for
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.pins import arrange
 from layerline.planner.search import Ranges
 from layerline.planner.split import Splitter
-from layerline.profile import ModelProfile
 from layerline.quantity import format_bytes
 
 MIN_DEFAULT_CONTEXT = 4096

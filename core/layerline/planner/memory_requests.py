@@ -4,11 +4,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
+from layerline.models.profile import ModelProfile
 from layerline.plan import LayerRange
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.foresight import PodOutline, roomiest_stages
 from layerline.planner.layout import fits
-from layerline.profile import ModelProfile
 
 # A process that drives a GPU keeps CUDA's libraries, a compiler and pinned buffers on the host.
 HOST_BYTES_PER_GPU = 4 << 30

@@ -12,10 +12,10 @@ import numpy as np
 
 from layerline.links import COORDINATOR
 from layerline.memory import MemoryModel
+from layerline.models.profile import ModelProfile
 from layerline.plan import MemoryEstimate, Sizing
 from layerline.planner.candidate import Candidate, Objective
 from layerline.planner.search import Ranges, Table, cheapest
-from layerline.profile import ModelProfile
 
 _HOP_NANOSECONDS = 300_000
 # Loopback and a rack's network measure less, and differently each time.

@@ -5,19 +5,19 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from layerline.architecture import read_architecture
-from layerline.drafting import about_the_draft
 from layerline.errors import LayerlineError
 from layerline.location import split_content
-from layerline.sources.download import discard, download
-from layerline.sources.find import find
-from layerline.sources.found import Found, joint_digest
-from layerline.sources.held_file import HeldFile, OpenFile
+from layerline.models.draft_model import about_the_draft
+from layerline.models.registry import read_architecture
+from layerline.sources.disk.download import discard, download
+from layerline.sources.disk.local_file import HeldFile, OpenFile
+from layerline.sources.http_client.remote_file import RemoteFile
 from layerline.sources.options import SourceOptions
-from layerline.sources.parts import read_headers
-from layerline.sources.remote_file import RemoteFile
+from layerline.sources.origins.dispatch import find
+from layerline.sources.origins.found_files import Found, joint_digest
+from layerline.sources.split_gguf import read_headers
 from layerline.sources.status import OnProgress
-from layerline.sources.supplied import fetch_supplied, supplied_digest
+from layerline.sources.supplied_files import fetch_supplied, supplied_digest
 from layerline.sources.uri import ModelUri, WebFile, model_name, parse_uri
 
 _NO_OPTIONS = SourceOptions()

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from layerline.errors import LayerlineError
-from layerline.sources.parts import whole_name
+from layerline.sources.split_gguf import whole_name
 
 # These are also the CRD's rules, so they keep to what RE2 knows.
 _NAME = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"

@@ -8,9 +8,9 @@ from gguf.constants import GGMLQuantizationType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.architecture import Routing
-from layerline.gguf_header import TensorInfo
 from layerline.location import WireType
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.registry import Routing
 from layerline.states import BackendName
 from layerline.wire import wire_row_bytes
 from layerline_shard.backends import (

@@ -9,8 +9,8 @@ from gguf.constants import GGMLQuantizationType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.gguf_header import TensorInfo
-from layerline.tensor_types import WIDENED_TO, WIDENED_TYPES
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.tensor_types import WIDENED_TO, WIDENED_TYPES
 from layerline_shard.backends.dequantize import FLOATS, dequantize
 
 # Few enough that their float32 copies fit in what layerline.memory allows a load.

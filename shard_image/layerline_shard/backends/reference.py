@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from layerline.architecture import Activation, Routing
-from layerline.gguf_header import TensorInfo
 from layerline.location import WireType
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.registry import Activation, Routing
 from layerline.plan import pages_for
 from layerline.states import BackendName
 from layerline.wire import Q8_VALUES

@@ -16,10 +16,10 @@ from pathlib import Path
 from gguf.constants import GGMLQuantizationType
 
 from layerline.errors import SOURCE_UNAVAILABLE, STALE_ORDER, LayerlineError
-from layerline.gguf_header import Header, TensorInfo
 from layerline.location import ModelLocation
+from layerline.models.gguf_header import Header, TensorInfo
 from layerline.quantity import parse_bytes
-from layerline.sources.cache import cache_root
+from layerline.sources.disk.cache_folder import cache_root
 from layerline_shard.disk_cache.blocks import (
     BLOCK_BYTES,
     CHECKSUM_BYTES,

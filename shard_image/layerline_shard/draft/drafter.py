@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.drafting import PASS_TOKENS, pool_pages, window_of
+from layerline.models.draft_model import PASS_TOKENS, pool_pages, window_of
 from layerline.plan import pages_for
 from layerline.proto.layerline_pb2 import Sample, Sampling, Span
 from layerline_shard.backends.transfers import to_host

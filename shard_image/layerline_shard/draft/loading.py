@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from layerline.drafting import pool_pages
 from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.location import ModelLocation
+from layerline.models.draft_model import pool_pages
 from layerline_shard.backends import Backend
 from layerline_shard.draft.drafter import Drafter
 from layerline_shard.held_model import HeldModel

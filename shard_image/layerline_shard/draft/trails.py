@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 
-from layerline.drafting import MAX_SEQUENCES
+from layerline.models.draft_model import MAX_SEQUENCES
 from layerline.plan import PAGE_TOKENS, pages_for
 
 # Rounds for which a trail is safe from eviction. Otherwise too many sequences would evict each other in turn.

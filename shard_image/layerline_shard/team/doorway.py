@@ -6,8 +6,8 @@ import socket
 import struct
 import time
 
-from layerline import tls
 from layerline.errors import SHARD_LOST, LayerlineError
+from layerline.rpc import tls
 from layerline.states import Door, Seating
 from layerline_shard.team.mesh import Mesh
 

@@ -2,8 +2,8 @@
 
 import gguf
 
-from layerline.architecture import OUTPUT_NORM, read_architecture
-from layerline.sources.held_file import read_file_header
+from layerline.models.registry import OUTPUT_NORM, read_architecture
+from layerline.sources.disk.local_file import read_file_header
 from support.models import converted
 
 LAYERS_70B = 80

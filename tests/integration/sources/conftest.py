@@ -43,7 +43,7 @@ def on_loopback(monkeypatch):
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     taken = []
-    monkeypatch.setattr("layerline.sources.remote_file.sleep", taken.append)
+    monkeypatch.setattr("layerline.sources.http_client.remote_file.sleep", taken.append)
     return taken
 
 

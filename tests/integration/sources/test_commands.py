@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from layerline.errors import LayerlineError
-from layerline.sources.ranges import read_model_header
+from layerline.sources.model_reader import read_model_header
 from layerline.sources.status import SourceStatus
 from layerline_cli.app import app
 from support.origins import digest_of, read

@@ -8,7 +8,7 @@ import gguf
 import pytest
 
 from layerline.convert.conversion import convert
-from layerline.sources.ranges import read_model_header
+from layerline.sources.model_reader import read_model_header
 from support.checkpoints import CASES, save_case, save_sentencepiece
 from support.origins import Hub, digest_of, offered, read
 from support.range_server import range_server

@@ -9,8 +9,8 @@ import shutil
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.sources.held_file import OpenFile
-from layerline.sources.ranges import read_model_header
+from layerline.sources.disk.local_file import OpenFile
+from layerline.sources.model_reader import read_model_header
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.weights import Weights
 from support.caching import Collecting

@@ -9,7 +9,7 @@ import gguf
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.sources.ranges import read_model_header
+from layerline.sources.model_reader import read_model_header
 from support.origins import digest_of, offered, read, split
 
 

@@ -7,7 +7,7 @@ from huggingface_hub.utils._runtime import is_xet_available
 
 from layerline.convert.conversion import CONVERTER_VERSION
 from layerline.errors import LayerlineError
-from layerline.sources.ranges import read_supplied
+from layerline.sources.model_reader import read_supplied
 from support import models
 from support.origins import Hub, digest_of, offered, read
 from support.range_server import range_server

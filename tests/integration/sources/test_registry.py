@@ -6,7 +6,7 @@ import json
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.sources.ranges import read_supplied
+from layerline.sources.model_reader import read_supplied
 from support import origins
 from support.origins import digest_of, offered, oras_push, pull_secret, read
 from support.range_server import range_server

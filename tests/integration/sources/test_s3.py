@@ -3,9 +3,9 @@
 import pytest
 
 from layerline.errors import LayerlineError
+from layerline.sources.model_reader import read_supplied
 from layerline.sources.options import SourceOptions
-from layerline.sources.ranges import read_supplied
-from layerline.sources.s3 import find_in_bucket
+from layerline.sources.origins.s3 import find_in_bucket
 from layerline.sources.uri import parse_uri
 from support.origins import S3_KEY, S3_SECRET, offered, read, secret
 
@@ -83,6 +83,8 @@ def test_a_redirect_gets_no_key_and_a_wrong_region_is_named(web, keys, whole):
 
 
 def test_amazon_is_addressed_in_the_buckets_region(monkeypatch):
-    monkeypatch.setattr("layerline.sources.s3.open_remote", lambda name, url, access: url)  # nothing is sent
+    monkeypatch.setattr(
+        "layerline.sources.origins.s3.open_remote", lambda name, url, access: url
+    )  # nothing is sent
     found = find_in_bucket(parse_uri("s3://models/m.gguf"), SourceOptions(region="eu-west-1"))
     assert found.files == ["https://models.s3.eu-west-1.amazonaws.com/m.gguf"]

@@ -13,13 +13,13 @@ import pytest
 import trustme
 
 from layerline.errors import LayerlineError
-from layerline.sources import transport
-from layerline.sources.download import download
+from layerline.sources.disk.download import download
+from layerline.sources.http_client import transport
+from layerline.sources.http_client.remote_file import RemoteFile
+from layerline.sources.model_reader import read_model_header, read_pieces, read_supplied
 from layerline.sources.options import SourceOptions
-from layerline.sources.pod import origin_problem
-from layerline.sources.ranges import read_model_header, read_pieces, read_supplied
-from layerline.sources.remote_file import RemoteFile
 from layerline.sources.resolve import resolve
+from layerline.sources.server.pod import origin_problem
 from layerline.sources.uri import parse_uri
 from support.origins import digest_of, offered, read, secret
 from support.range_server import RangeHandler, range_server

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from layerline.gguf_header import TensorInfo
-from layerline.tensor_types import loaded_bytes
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.tensor_types import loaded_bytes
 from layerline_shard.backends import FileRows
 from layerline_shard.backends.cuda.launching import ceiling
 from layerline_shard.backends.cuda.layouts import ELEMENTS, LAYOUTS, PANEL_ROWS, Matrix

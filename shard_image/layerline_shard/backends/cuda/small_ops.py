@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from layerline.architecture import Routing
 from layerline.location import WireType
+from layerline.models.registry import Routing
 from layerline.wire import wire_row_bytes
 from layerline_shard.backends import Norm
 from layerline_shard.backends.cuda.kernels import experts, rows, wire

@@ -1,0 +1,193 @@
+"""What most families share: the part of config.json that decides the arithmetic, and its GGUF form.
+
+A family is a subclass. Its defaults are those of transformers, and what a GGUF would lose is refused.
+"""
+
+from dataclasses import replace
+from typing import Annotated, ClassVar
+
+import numpy as np
+from gguf import GGUFWriter
+from pydantic import Field
+
+from layerline.convert.json_files import invalid, unsupported
+from layerline.convert.quantization import Weight
+from layerline.convert.rope import Count, Positive, Rope
+from layerline.convert.safetensors_reader import Floats, StoredTensor
+from layerline.convert.weight_mapping import Change, Mapping, unchanged
+from layerline.models.layer_builder import HEAD_SIZE_MULTIPLE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS
+from layerline.record import Record
+
+Vocabulary = Annotated[int, Field(gt=0, le=1 << 21)]
+Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+Experts = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
+
+
+class Config(Record):
+    architecture: ClassVar[str]
+    rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
+    # Settings that have no field, because they may only be null or have one of these values.
+    only_values: ClassVar[dict[str, tuple[object, ...]]] = {"hidden_act": ("silu", "swish")}
+    # Whether the publisher's checkpoints name code of their own, which transformers has since taken in.
+    names_own_code: ClassVar[bool] = False
+
+    vocab_size: Vocabulary
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Layers
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count
+    original_max_position_embeddings: Annotated[Count, Field(gt=1)] | None = None
+    rms_norm_eps: Positive = 1e-6
+    attention_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: Positive = 10_000
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotated_size(self) -> int:
+        if self.rope.partial_rotary_factor != 1:
+            raise unsupported(f"partial_rotary_factor is not converted for {self.architecture}")
+        return self.head_size
+
+    @property
+    def rope(self) -> Rope:
+        rope = self.rope_scaling or self.rope_parameters or Rope()
+        elsewhere = {
+            "rope_theta": self.rope_theta,
+            "partial_rotary_factor": self.partial_rotary_factor or 1,
+            "original_max_position_embeddings": max(2, self.max_position_embeddings),
+        }
+        filled = {key: value for key, value in elsewhere.items() if key not in rope.model_fields_set}
+        if self.original_max_position_embeddings:
+            filled["original_max_position_embeddings"] = self.original_max_position_embeddings
+        return rope.model_copy(update=filled)
+
+    def check(self) -> None:
+        if self.num_attention_heads % self.kv_heads:
+            raise invalid("config.json: num_attention_heads is not a multiple of num_key_value_heads")
+        check_head_size("the head size", self.head_size)
+        self.rope.check(self.rope_kinds, self.rotated_size)
+
+    def add_settings(self, writer: GGUFWriter) -> None:
+        writer.add_vocab_size(self.vocab_size)
+        writer.add_context_length(self.max_position_embeddings)
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_block_count(self.num_hidden_layers)
+        writer.add_head_count(self.num_attention_heads)
+        self.add_kv_settings(writer)
+        writer.add_layer_norm_rms_eps(self.rms_norm_eps)
+        self.add_rope_settings(writer)
+
+    def add_kv_settings(self, writer: GGUFWriter) -> None:
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+
+    def add_rope_settings(self, writer: GGUFWriter) -> None:
+        self.rope.add_settings(writer, self.rotated_size, self.max_position_embeddings)
+
+    def computed_tensors(self) -> dict[str, Floats]:
+        return self.rope.tensors(self.rotated_size)
+
+    def map_weights(self, checkpoint: dict[str, StoredTensor]) -> list[Weight]:
+        # Old checkpoints store the rotary frequencies, which transformers also computes afresh.
+        mapping = Mapping(
+            {name: t for name, t in checkpoint.items() if not name.endswith("rotary_emb.inv_freq")}
+        )
+        mapping.linear("token_embd", "model.embed_tokens", self.vocab_size, self.hidden_size)
+        for layer in range(self.num_hidden_layers):
+            mapping.enter(layer)
+            self.map_norm(mapping, "attn_norm", "input_layernorm")
+            self.map_attention(mapping)
+            self.map_feed_forward(mapping, layer)
+        mapping.enter(None)
+        self.map_norm(mapping, "output_norm", "model.norm")
+
+        weights, head = mapping.weights, 0
+        if not self.tie_word_embeddings or mapping.holds("lm_head.weight"):
+            mapping.linear("output", "lm_head", self.vocab_size, self.hidden_size)
+            # Like transformers, believe a stored head that differs over a config that calls it tied.
+            if self.tie_word_embeddings and all(
+                map(np.array_equal, weights[0].slices(), weights[-1].slices())
+            ):
+                weights.pop()
+            else:
+                head = -1
+        weights[head] = replace(weights[head], is_output=True)
+        if mapping.unused:
+            raise unsupported(f"{self.architecture} has no place for tensor {min(mapping.unused):.100}")
+        return weights
+
+    def map_norm(self, mapping: Mapping, role: str, module: str, width: int | None = None) -> None:
+        mapping.copy(f"{role}.weight", f"{module}.weight", width or self.hidden_size)
+
+    def map_attention(self, mapping: Mapping) -> None:
+        self.map_projections(mapping, self.attention_bias, self.attention_bias)
+
+    def map_projections(
+        self,
+        mapping: Mapping,
+        qkv_bias: bool,
+        output_bias: bool,
+        queries: Change = unchanged,
+        keys: Change = unchanged,
+    ) -> None:
+        """The changes are given whole heads."""
+        hidden, size, heads = self.hidden_size, self.head_size, self.num_attention_heads
+        for letter, count, change in (
+            ("q", heads, queries),
+            ("k", self.kv_heads, keys),
+            ("v", self.kv_heads, unchanged),
+        ):
+            role, module = f"attn_{letter}", f"self_attn.{letter}_proj"
+            mapping.linear(role, module, count * size, hidden, bias=qkv_bias, change=change, multiple=size)
+        mapping.linear("attn_output", "self_attn.o_proj", hidden, heads * size, bias=output_bias)
+
+    def map_feed_forward(self, mapping: Mapping, layer: int) -> None:
+        self.map_norm(mapping, "ffn_norm", "post_attention_layernorm")
+        self.map_network(mapping, layer)
+
+    def map_network(self, mapping: Mapping, layer: int) -> None:
+        mapping.network("mlp", self.hidden_size, self.intermediate_size)
+
+
+def check_head_size(what: str, size: int) -> None:
+    if not 0 < size <= MAX_HEAD_SIZE or size % HEAD_SIZE_MULTIPLE:
+        raise unsupported(f"{what} is {size}, not a multiple of {HEAD_SIZE_MULTIPLE} up to {MAX_HEAD_SIZE}")
+
+
+def add_experts(writer: GGUFWriter, count: int, used: int) -> None:
+    if used > count:
+        raise invalid(f"config.json: num_experts_per_tok is {used}, and there are {count} experts")
+    writer.add_expert_count(count)
+    writer.add_expert_used_count(used)
+
+
+def add_window(
+    writer: GGUFWriter, window: int, layer_types: list[str] | None, layers: int, period: int
+) -> None:
+    """A GGUF says that the last of every so many layers sees the whole context."""
+    if layer_types is not None:
+        period = layer_types.index("full_attention") + 1 if "full_attention" in layer_types else layers + 1
+        if layer_types != [
+            "sliding_attention" if (i + 1) % period else "full_attention" for i in range(layers)
+        ]:
+            raise unsupported("its layer_types do not repeat as some sliding layers and then a full one")
+    writer.add_sliding_window(window)
+    writer.add_sliding_window_pattern(period)

@@ -1,0 +1,63 @@
+"""Which model classes are converted, and reading config.json as the one that it names."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from layerline.convert.families import deepseek2, gemma, gpt_oss, llama, phi3, qwen
+from layerline.convert.families.base import Config
+from layerline.convert.json_files import read_json, unsupported
+from layerline.convert.safetensors_reader import FP8_BLOCK
+
+FAMILIES: dict[str, type[Config]] = {
+    "LlamaForCausalLM": llama.Llama,
+    "MistralForCausalLM": llama.Mistral,
+    "MixtralForCausalLM": llama.Mixtral,
+    "Qwen2ForCausalLM": qwen.Qwen2,
+    "Qwen3ForCausalLM": qwen.Qwen3,
+    "Qwen3MoeForCausalLM": qwen.Qwen3Moe,
+    "Gemma2ForCausalLM": gemma.Gemma2,
+    "Gemma3ForCausalLM": gemma.Gemma3,
+    "Gemma3ForConditionalGeneration": gemma.Gemma3,
+    "Phi3ForCausalLM": phi3.Phi3,
+    "GptOssForCausalLM": gpt_oss.GptOss,
+    "DeepseekV2ForCausalLM": deepseek2.DeepseekV2,
+    "DeepseekV3ForCausalLM": deepseek2.DeepseekV3,
+}
+_ONLY_VALUES = {"is_causal": (True,), "rope_interleaved": (False,), "use_bidirectional_attention": (False,)}
+
+
+class _Kind(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    architectures: list[str] = []
+    auto_map: dict[str, Any] | None = None
+    quantization_config: dict[str, Any] | None = None
+    text_config: dict[str, Any] | None = None
+
+
+def read_config(folder: Path) -> Config:
+    path = folder / "config.json"
+    kind = read_json(path, _Kind)
+    name = ", ".join(kind.architectures) or "not named"
+    if name not in FAMILIES:
+        raise unsupported(f"its architecture is {name:.100}; converted are {', '.join(FAMILIES)}")
+    family = FAMILIES[name]
+    code = (kind.auto_map or {}).get("AutoModelForCausalLM")
+    if code is not None and not (family.names_own_code and str(code).endswith(f".{name}")):
+        raise unsupported("it brings its own model code (auto_map in config.json)")
+    if kind.quantization_config is not None and not _is_readable(kind.quantization_config):
+        raise unsupported(f"config.json sets quantization_config to {kind.quantization_config!r:.100}")
+    settings = (kind.model_extra or {}) | (kind.text_config or {})
+    for key, allowed in (_ONLY_VALUES | family.only_values).items():
+        if settings.get(key) is not None and settings[key] not in allowed:
+            raise unsupported(f"config.json sets {key} to {settings[key]!r:.100}")
+    config = read_json(path, family)
+    config.check()
+    return config
+
+
+def _is_readable(quantization: dict[str, Any]) -> bool:
+    method = quantization.get("quant_method")
+    return method == "mxfp4" or (method == "fp8" and quantization.get("weight_block_size") == [FP8_BLOCK] * 2)

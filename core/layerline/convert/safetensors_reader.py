@@ -1,0 +1,106 @@
+"""Reads rows of safetensors files as float32.
+
+The library checks each file. The rows are read here, since it has no bfloat16 for numpy, and since the
+pages that it maps would count as the process's memory.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from layerline.convert.json_files import invalid
+from layerline.errors import LayerlineError
+
+Floats = NDArray[np.float32]
+
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1"}
+_SLICE_VALUES = 1 << 18
+FP8_BLOCK = 128
+
+
+def _fp8_values() -> Floats:
+    """Of each byte: a sign, four bits of exponent and three of fraction, with no infinity."""
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    sizes = (fraction / 8 + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 7)
+    sizes[-1] = np.nan
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+_FP8_VALUES = _fp8_values()
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+    scales: "StoredTensor | None" = None  # of FP8 values, one for each square block
+
+    def read_stored(self, start: int, stop: int) -> NDArray[Any]:
+        """A range of the outermost dimension."""
+        storage, inner = np.dtype(_STORAGE[self.dtype]), math.prod(self.shape[1:])
+        offset = self.offset + start * inner * storage.itemsize
+        return np.fromfile(self.path, storage, (stop - start) * inner, offset=offset).reshape(
+            -1, *self.shape[1:]
+        )
+
+    def read(self, start: int, stop: int) -> Floats:
+        stored = self.read_stored(start, stop)
+        if self.scales:
+            first = start // FP8_BLOCK
+            scales = self.scales.read(first, (stop - 1) // FP8_BLOCK + 1)
+            by_row = scales[np.arange(start, stop) // FP8_BLOCK - first]
+            values: Floats = _FP8_VALUES[stored] * by_row.repeat(FP8_BLOCK, axis=1)[:, : self.shape[1]]
+            return values
+        if self.dtype == "BF16":
+            return (stored.astype(np.uint32) << 16).view(np.float32)
+        return stored.astype(np.float32, copy=False)
+
+    def slices(self, multiple: int = 1) -> Iterator[Floats]:
+        """Each is a whole multiple of rows."""
+        step = max(1, _SLICE_VALUES // (math.prod(self.shape[1:]) * multiple)) * multiple
+        for start in range(0, self.shape[0], step):
+            yield self.read(start, min(start + step, self.shape[0]))
+
+
+def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
+    # Not *.safetensors: Mistral publishes the same weights again as consolidated.safetensors.
+    paths = sorted(folder.glob("model*.safetensors"))
+    if not paths:
+        raise LayerlineError("InvalidModel", "the model has no model*.safetensors file")
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
+        for tensor in _list_tensors(path):
+            if tensor.name in tensors:
+                other = tensors[tensor.name].path
+                raise invalid(f"tensor {tensor.name:.100} is in both {other.name} and {path.name}")
+            tensors[tensor.name] = tensor
+    return tensors
+
+
+def _list_tensors(path: Path) -> list[StoredTensor]:
+    try:
+        with safe_open(path, "numpy") as checked:
+            names = checked.keys()
+    except SafetensorError as error:
+        raise invalid(f"{path.name}: {error}") from None
+    with path.open("rb") as file:
+        table = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    tensors = []
+    for name in names:
+        entry = table[name]
+        start, end = entry["data_offsets"]
+        shape = tuple(entry["shape"])
+        tensors.append(StoredTensor(name, path, entry["dtype"], shape, data_start + start, end - start))
+    return tensors

@@ -1,0 +1,65 @@
+"""What a draft model must be, and how much it may hold."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import zip_longest
+
+from gguf.constants import Keys, TokenType
+
+from layerline.errors import LayerlineError
+from layerline.models.gguf_header import Header
+from layerline.models.registry import Architecture, read_architecture
+from layerline.plan import pages_for
+
+MAX_SEQUENCES = 16  # that it proposes for at once
+PASS_TOKENS = 128  # the most that go through the draft at once
+_WINDOW_TOKENS = 1024
+_POOL_WINDOWS = 4
+_NOT_TEXT = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED, TokenType.UNKNOWN)
+
+
+def window_of(draft: Architecture) -> int:
+    """The most tokens of one sequence that the draft holds."""
+    return min(draft.context, _WINDOW_TOKENS)
+
+
+def pool_pages(draft: Architecture) -> int:
+    return _POOL_WINDOWS * pages_for(window_of(draft))
+
+
+@contextmanager
+def about_the_draft() -> Iterator[None]:
+    try:
+        yield
+    except LayerlineError as error:
+        raise LayerlineError(error.reason, f"the draft model: {error}") from None
+
+
+def checked_draft(model: Header, draft: Header) -> Architecture:
+    """Both headers have their vocabularies. The sizes of a family differ in padding and special tokens."""
+    architecture = read_architecture(draft)
+    ours, theirs = _tokens(draft, "it"), _tokens(model, "the model")
+    for token_id, (own, other) in enumerate(zip_longest(ours, theirs, fillvalue=(None, False))):
+        if own[0] != other[0] and (own[1] or other[1]):
+            raise _mismatch(f"its token {token_id} is {_shown(own[0])} and the model's is {_shown(other[0])}")
+    return architecture
+
+
+def _tokens(header: Header, owner: str) -> list[tuple[object, bool]]:
+    """Each with whether it is ordinary text."""
+    tokens, types = (header.metadata.get(key) for key in (Keys.Tokenizer.LIST, Keys.Tokenizer.TOKEN_TYPE))
+    if not tokens or not isinstance(tokens, list):
+        raise _mismatch(f"{owner} has no vocabulary in its GGUF to compare")
+    if not isinstance(types, list) or len(types) != len(tokens):
+        types = [TokenType.NORMAL] * len(tokens)
+    return [(token, kind not in _NOT_TEXT) for token, kind in zip(tokens, types, strict=True)]
+
+
+def _shown(token: object) -> str:
+    return "missing" if token is None else f"{token!r:.60}"
+
+
+def _mismatch(detail: str) -> LayerlineError:
+    return LayerlineError(
+        "DraftMismatch", f"{detail}; a draft needs the model's token ids, so take one of the same family"
+    )

@@ -1,0 +1,193 @@
+"""A model as plain data: the blocks of each layer, their settings and where their tensors are."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from layerline.models.features import Activation, KvShape, Routing
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.rope import Rope
+
+EMBEDDING = "token_embd.weight"
+OUTPUT = "output.weight"
+OUTPUT_NORM = "output_norm.weight"
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A matrix, or a stack of them with one for each expert or head, as a shard holds it."""
+
+    matrix: TensorInfo
+    bias: TensorInfo | None = None
+    parts: tuple[TensorInfo, ...] = ()  # the stack's matrices, if the file does not keep them together
+    stride: int = 0  # if set, `parts` has only the first, and the next starts so many bytes after each
+    transposed: bool = False  # each part must be turned over, and is then float16
+    cut: "Cut | None" = None  # if set, `matrix` is only a rank's part, and is read through the whole
+
+    def all_parts(self) -> tuple[TensorInfo, ...]:
+        if not self.stride:
+            return self.parts
+        (first,) = self.parts
+        return tuple(
+            replace(first, offset=first.offset + i * self.stride) for i in range(self.matrix.shape[0])
+        )
+
+
+@dataclass(frozen=True)
+class Cut:
+    whole: Projection
+    rows: tuple[range, ...]  # ascending, and counted through the whole stack
+    columns: range  # whole blocks
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    norm: TensorInfo
+    qkv: tuple[Projection, ...]  # side by side, their results are the queries, keys and values
+    output: Projection
+    heads: int
+    kv: KvShape
+    rope: Rope
+    scale: float
+    window: int = 0
+    cap: float = 0.0
+    query_norm: TensorInfo | None = None
+    key_norm: TensorInfo | None = None
+    sinks: TensorInfo | None = None
+    first_head: int = 0  # of the model's, which `sinks` has all of
+    post_norm: TensorInfo | None = None
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return *self.qkv, self.output
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """All heads' keys and values derive from one short vector, and only that and a rotated key are cached."""
+
+    norm: TensorInfo
+    query: Projection  # gives the queries, or what `query_norm` and `query_up` make them from
+    query_norm: TensorInfo | None
+    query_up: Projection | None
+    latent: Projection  # gives what is cached
+    latent_norm: TensorInfo
+    keys: Projection  # for each head, from the unrotated part of its query to the latent space
+    values: Projection  # for each head, from the latent space to its value
+    output: Projection
+    heads: int
+    kv: KvShape
+    rope: Rope
+    scale: float
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return tuple(
+            filter(None, (self.query, self.query_up, self.latent, self.keys, self.values, self.output))
+        )
+
+
+@dataclass(frozen=True)
+class Network:
+    gate: Projection
+    up: Projection
+    down: Projection
+    activation: Activation = Activation.SILU
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return self.gate, self.up, self.down
+
+
+@dataclass(frozen=True)
+class Experts:
+    router: Projection
+    routing: Routing
+    networks: Network
+    choice_bias: TensorInfo | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """After attention, the dense network and the experts both read `ffn_norm` and add to the residual."""
+
+    attention: SelfAttention | LatentAttention
+    ffn_norm: TensorInfo
+    dense: Network | None = None
+    experts: Experts | None = None
+    dense_post_norm: TensorInfo | None = None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    hidden: int
+    context: int
+    norm_epsilon: float
+    blocks: tuple[Layer, ...]
+    tensors: Mapping[str, TensorInfo]
+    stored: tuple[Mapping[str, TensorInfo], ...]  # each layer's tensors, as the file has them
+    embedding_scale: float = 1.0
+    logit_cap: float = 0.0
+    rank: int = 0  # of `ranks`, if it is a part of the model
+    ranks: int = 1
+
+    @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.embedding.rows
+
+    @property
+    def tied(self) -> bool:
+        return OUTPUT not in self.tensors
+
+    @property
+    def embedding(self) -> TensorInfo:
+        return self.tensors[EMBEDDING]
+
+    @property
+    def output(self) -> TensorInfo:
+        return self.tensors[EMBEDDING if self.tied else OUTPUT]
+
+    @property
+    def tokens_per_rank(self) -> int:
+        return -(-self.vocabulary // self.ranks)
+
+    def held(self, table: TensorInfo) -> TensorInfo:
+        """The embedding or the output. A rank has its tokens' rows, and then zeros for all other tokens."""
+        return replace(table, shape=(self.tokens_per_rank + 1, table.columns)) if self.ranks > 1 else table
+
+    @property
+    def kv_shapes(self) -> list[KvShape]:
+        return [layer.attention.kv for layer in self.blocks]
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(layer.attention.rope for layer in self.blocks))
+
+    def layer_tensors(self, layer: int) -> Mapping[str, TensorInfo]:
+        return self.stored[layer]
+
+    def tensors_for(self, layers: range) -> list[TensorInfo]:
+        """Every tensor that a stage with these layers reads."""
+        return list(dict.fromkeys(self._read_for(layers))) if layers else []
+
+    def _read_for(self, layers: range) -> Iterator[TensorInfo]:
+        for rope in self.ropes:
+            yield from filter(None, (rope.divisors, rope.short_divisors))
+        if layers.start == 0:
+            yield self.embedding
+        for layer in layers:
+            yield from self.stored[layer].values()
+        if layers.stop == self.layers:
+            yield from (self.tensors[OUTPUT_NORM], self.output)
+
+
+def rows_of(matrix: TensorInfo, start: int, count: int) -> TensorInfo:
+    return replace(matrix, shape=(count, matrix.columns), offset=matrix.offset + start * matrix.row_bytes)
+
+
+def flattened(tensor: TensorInfo) -> TensorInfo:
+    return replace(tensor, shape=(tensor.rows * tensor.columns,))

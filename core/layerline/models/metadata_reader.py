@@ -1,0 +1,141 @@
+"""Hands out a GGUF's settings and tensors, checked, and refuses the file if any is left over.
+
+So a key or a tensor is supported exactly when an architecture asks for it, and none is ignored by oversight.
+"""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from gguf.constants import GGMLQuantizationType
+
+from layerline.errors import LayerlineError
+from layerline.models.gguf_header import Header, TensorInfo
+from layerline.models.tensor_types import check_type
+
+Choice = TypeVar("Choice")
+
+# These describe the file, its vocabulary or who made it.
+_DESCRIPTIVE_PREFIXES = (
+    "general.",
+    "tokenizer.",
+    "split.",
+    "quantize.",
+    "imatrix.",
+    "mradermacher.",
+    "unsloth.",
+)
+_DESCRIPTIVE_KEYS = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
+# Converters write some features that a model lacks as keys with these values.
+_SWITCHED_OFF: dict[str, object] = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attention.scale": 0,
+    "attention.sliding_window": 0,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "expert_shared_feed_forward_length": 0,
+    "nextn_predict_layers": 0,
+    "pooling_type": 0,
+    "rope.scaling.yarn_ext_factor": 1,
+    "tensor_data_layout": "Meta AI original pth",
+}
+_MAX_COUNT = (1 << 31) - 1
+_LEAST_AMOUNT, _MAX_AMOUNT = 1e-30, 1e30
+
+
+def invalid(message: str) -> LayerlineError:
+    return LayerlineError("InvalidModel", message)
+
+
+def ollamas_own(name: str) -> LayerlineError:
+    return unsupported(
+        f"this {name} file is in Ollama's own form, whose settings are partly in Ollama's code; "
+        "use one from llama.cpp's converter, such as ggml-org's on Hugging Face"
+    )
+
+
+def unsupported(message: str) -> LayerlineError:
+    return LayerlineError("UnsupportedModel", message)
+
+
+class Reader:
+    """Keys are given without the architecture's prefix. One with no default is required."""
+
+    def __init__(self, header: Header, name: str) -> None:
+        self.name = name
+        self.tensors = header.tensors
+        self._metadata = header.metadata
+        self._unread_keys = {
+            key: None for key in header.metadata if not key.startswith(_DESCRIPTIVE_PREFIXES)
+        }
+        self._unread_tensors = dict.fromkeys(header.tensors)
+        self._damage: str | None = None
+        for key in _DESCRIPTIVE_KEYS:
+            self.value(key)
+
+    def has(self, key: str) -> bool:
+        return f"{self.name}.{key}" in self._metadata
+
+    def value(self, key: str, default: object = None) -> Any:
+        self._unread_keys.pop(f"{self.name}.{key}", None)
+        value = self._metadata.get(f"{self.name}.{key}", default)
+        return value.tolist() if isinstance(value, np.ndarray) else value
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
+        value = self.value(key, default)
+        if type(value) is not int or not least <= value <= most:
+            raise invalid(
+                f"{self.name}.{key} must be a whole number from {least} to {most:,}, not {value!r:.60}"
+            )
+        return value
+
+    def amount(self, key: str, default: float | None = None) -> float:
+        """A positive number. A 0 means "not set" to converters, and is taken so where `default` is 0 or 1."""
+        value = self.value(key, default)
+        if value == 0 and default in (0, 1):
+            return default
+        if type(value) not in (int, float) or not _LEAST_AMOUNT < value < _MAX_AMOUNT:
+            raise invalid(f"{self.name}.{key} must be a positive number, not {value!r:.60}")
+        return float(value)
+
+    def one_of(self, key: str, default: Choice, *others: Choice) -> Choice:
+        value: Choice = self.value(key, default)
+        if value not in (default, *others):
+            raise unsupported(f"{self.name}.{key} = {value!r:.60} is not supported")
+        return value
+
+    def tensor(self, name: str, *shape: int) -> TensorInfo:
+        """A fault is reported at the end, since an unknown key or tensor may be its cause."""
+        self._unread_tensors.pop(name, None)
+        tensor = self.tensors.get(name)
+        if tensor is not None and tensor.shape == shape:
+            check_type(tensor)
+            return tensor
+        fault = "is missing" if tensor is None else f"has shape {tensor.shape}, not {shape}"
+        self._damage = self._damage or f"tensor {name} {fault}"
+        return TensorInfo(name, shape, GGMLQuantizationType.F32, 0)
+
+    def optional(self, name: str, *shape: int) -> TensorInfo | None:
+        return self.tensor(name, *shape) if name in self.tensors else None
+
+    def pass_over(self, prefixes: tuple[str, ...]) -> None:
+        """For tensors that have no part in the logits."""
+        self._unread_tensors = {name: None for name in self._unread_tensors if not name.startswith(prefixes)}
+
+    def pass_over_keys(self, *prefixes: str) -> None:
+        whole = tuple(f"{self.name}.{prefix}" for prefix in prefixes)
+        self._unread_keys = {key: None for key in self._unread_keys if not key.startswith(whole)}
+
+    def refuse_the_rest(self) -> None:
+        for key, value in _SWITCHED_OFF.items():
+            if f"{self.name}.{key}" in self._unread_keys:
+                self.one_of(key, value)
+        for key in self._unread_keys:
+            raise unsupported(
+                f"the key {key!r:.100} is not supported for {self.name}, and may change its answers"
+            )
+        for name in self._unread_tensors:
+            raise unsupported(f"tensor {name!r:.100} is not part of the supported {self.name} architecture")
+        if self._damage:
+            raise invalid(self._damage)

@@ -1,0 +1,153 @@
+"""All that the planner knows of a model: bytes and multiplications, layer by layer."""
+
+from collections.abc import Iterator
+
+from layerline.location import ModelOptions
+from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages
+from layerline.models.layout import LatentAttention, Layer, Projection, flattened
+from layerline.models.registry import OUTPUT_NORM, Architecture, KvShape, part_of
+from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
+from layerline.plan import PAGE_TOKENS
+from layerline.record import Record
+from layerline.wire import wire_row_bytes
+
+
+class PartProfile(Record):
+    weight_bytes: int
+    macs: int  # multiply-accumulates for one token
+    kv_bytes_per_token: int = 0
+    idle_bytes: int = 0  # of the weights, those of the experts that one token does not use
+
+    @property
+    def read_bytes(self) -> int:
+        """What one token reads."""
+        return self.weight_bytes - self.idle_bytes
+
+
+class DraftProfile(Record):
+    """What a draft model adds to the last stage, whatever the context and the pool."""
+
+    weight_bytes: int = 0
+    kv_bytes: int = 0
+    workspace_floats: int = 0
+
+
+class ModelProfile(Record):
+    architecture: str
+    context: int
+    hidden: int
+    feed_forward: int  # what the feed-forward ops make of one token, in floats
+    attention_width: int  # likewise for attention
+    kv_width: int = 0  # a token's keys and values in one layer
+    wire_bytes: int = 0  # of one token's activations between two stages
+    vocabulary: int
+    embedding_bytes: int
+    layers: tuple[PartProfile, ...]
+    head: PartProfile
+    tied: bool  # the head is the embedding, so a shard with both holds it once
+    short_context: int | None = None  # a larger context takes LongRoPE's other factors, so KV differs
+    notes: tuple[str, ...] = ()  # for the status, such as tensors that take a slow route
+    draft: DraftProfile = DraftProfile()
+    ranks: int = 1
+
+
+def profile_of(
+    model: Architecture,
+    options: ModelOptions = ModelOptions(),  # noqa: B008
+    draft: Architecture | None = None,
+) -> ModelProfile:
+    """Under tensor parallelism, of the largest rank's part."""
+    model = part_of(model, 0, options.tensor_parallel)
+    output = model.held(model.output)
+    return ModelProfile(
+        architecture=model.name,
+        context=model.context,
+        hidden=model.hidden,
+        # A back end keeps a buffer for each width that it meets.
+        feed_forward=sum({width for layer in model.blocks for width in _feed_forward_widths(layer)}),
+        attention_width=max(map(_attention_width, model.blocks)),
+        kv_width=max(
+            kv.heads * (kv.key_size + (0 if kv.latent else kv.value_size)) for kv in model.kv_shapes
+        ),
+        wire_bytes=wire_row_bytes(options.wire_type, model.hidden),
+        vocabulary=model.vocabulary,
+        embedding_bytes=loaded_bytes(model.held(model.embedding)),
+        layers=tuple(_layer(model, index, options) for index in range(model.layers)),
+        head=PartProfile(
+            weight_bytes=loaded_bytes(output) + loaded_bytes(model.tensors[OUTPUT_NORM]),
+            macs=output.rows * model.hidden,
+        ),
+        tied=model.tied,
+        short_context=max(rope.short_context for rope in model.ropes) or None,
+        notes=type_notes(model.tensors_for(range(model.layers))) + _kv_notes(model, options),
+        draft=_draft_profile(draft, options.for_draft()) if draft else DraftProfile(),
+        ranks=model.ranks,
+    )
+
+
+def _draft_profile(draft: Architecture, options: ModelOptions) -> DraftProfile:
+    own = profile_of(draft, options)
+    parts = (*own.layers, own.head)
+    row = 4 * own.hidden + 2 * own.attention_width + 2 * own.feed_forward
+    return DraftProfile(
+        weight_bytes=sum(part.weight_bytes for part in parts) + (not own.tied) * own.embedding_bytes,
+        kv_bytes=sum(part.kv_bytes_per_token for part in parts) * pool_pages(draft) * PAGE_TOKENS,
+        workspace_floats=PASS_TOKENS * row + MAX_SEQUENCES * own.vocabulary,
+    )
+
+
+def _kv_notes(model: Architecture, options: ModelOptions) -> tuple[str, ...]:
+    if options.key_type == options.value_type or not any(kv.latent for kv in model.kv_shapes):
+        return ()
+    return (
+        f"latent attention caches no values, so all of this model's KV has the key type, {options.key_type}",
+    )
+
+
+def _layer(model: Architecture, index: int, options: ModelOptions) -> PartProfile:
+    layer = model.blocks[index]
+    always = [*layer.attention.projections, *(layer.dense.projections if layer.dense else ())]
+    routed, share = [], 1.0
+    if experts := layer.experts:
+        always.append(experts.router)
+        routed, share = list(experts.networks.projections), experts.routing.used / experts.routing.experts
+
+    in_matrices = {part.name for p in always + routed for part in (p.matrix, *p.parts)}
+    vectors = [flattened(t) for t in model.layer_tensors(index).values() if t.name not in in_matrices]
+    return PartProfile(
+        weight_bytes=_bytes(always + routed) + sum(map(loaded_bytes, vectors)),
+        idle_bytes=round((1 - share) * _bytes(routed)),
+        macs=_macs(always) + round(share * _macs(routed)),
+        kv_bytes_per_token=kv_token_bytes(layer.attention.kv, options),
+    )
+
+
+def _bytes(projections: list[Projection]) -> int:
+    return sum(loaded_bytes(projection.matrix) for projection in projections)
+
+
+def _macs(projections: list[Projection]) -> int:
+    return sum(projection.matrix.rows * projection.matrix.columns for projection in projections)
+
+
+def kv_token_bytes(kv: KvShape, options: ModelOptions) -> int:
+    """In one layer."""
+    value_bytes = 0 if kv.latent else kv_row_bytes(options.value_type, kv.value_size)
+    return kv.heads * (kv_row_bytes(options.key_type, kv.key_size) + value_bytes)
+
+
+def _attention_width(layer: Layer) -> int:
+    attention = layer.attention
+    if isinstance(attention, LatentAttention):
+        # Each head's query, then that in the latent space, and the latent mix that it attends to.
+        queries = (attention.query_up or attention.query).matrix.rows
+        return queries + (attention.heads + 1) * attention.kv.key_size + attention.keys.matrix.rows
+    return sum(projection.matrix.rows for projection in attention.qkv)
+
+
+def _feed_forward_widths(layer: Layer) -> Iterator[int]:
+    if layer.dense:
+        yield layer.dense.gate.matrix.rows
+    if experts := layer.experts:
+        _, width, hidden = experts.networks.gate.matrix.shape
+        yield experts.routing.used * (width + hidden)

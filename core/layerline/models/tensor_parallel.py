@@ -1,0 +1,153 @@
+"""Tensor parallelism: the part of a model that one rank of a team holds.
+
+A rank has some heads of each attention, some columns of each network and some rows of the vocabulary. It
+takes the rows of a matrix that makes those and the columns of one that reads them, so the results add up.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from gguf.constants import GGML_QUANT_SIZES
+
+from layerline.errors import LayerlineError
+from layerline.location import MAX_RANKS
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.layout import (
+    Architecture,
+    Cut,
+    LatentAttention,
+    Layer,
+    Network,
+    Projection,
+    SelfAttention,
+)
+
+_LEAST_COLUMNS = 32
+
+
+def part_of(model: Architecture, rank: int, ranks: int) -> Architecture:
+    """No part is larger than rank 0's."""
+    if ranks == 1:
+        return model
+    if why := _obstacle(model, ranks):
+        degrees = [str(degree) for degree in range(2, MAX_RANKS + 1) if not _obstacle(model, degree)]
+        others = f"these would: {', '.join(degrees)}" if degrees else "no degree above 1 would"
+        raise LayerlineError(
+            "InvalidSpec", f"a tensor degree of {ranks} does not divide this model, since {why}; {others}"
+        )
+    return replace(model, blocks=tuple(map(_Rank(rank, ranks).layer, model.blocks)), rank=rank, ranks=ranks)
+
+
+def _obstacle(model: Architecture, ranks: int) -> str | None:
+    for layer in model.blocks:
+        attention, output = layer.attention, layer.attention.output.matrix
+        if not attention.kv.latent and attention.kv.heads % ranks:
+            return f"it has {attention.kv.heads} key heads"
+        if attention.heads % ranks:
+            return f"it has {attention.heads} heads"
+        if output.columns // ranks % _block(output):
+            return f"{output.name} would be cut inside a {output.type.name} block"
+        for network in filter(None, (layer.dense, layer.experts.networks if layer.experts else None)):
+            if (blocks := _blocks(network.down.matrix)) < ranks:
+                return f"{network.down.matrix.name} is only {blocks} block{'s' * (blocks > 1)} wide"
+    return None
+
+
+def _block(matrix: TensorInfo) -> int:
+    return int(GGML_QUANT_SIZES[matrix.type][0])
+
+
+def _grain(matrix: TensorInfo) -> int:
+    return math.lcm(_block(matrix), _LEAST_COLUMNS)
+
+
+def _blocks(matrix: TensorInfo) -> int:
+    return -(-matrix.columns // _grain(matrix))
+
+
+@dataclass(frozen=True)
+class _Rank:
+    rank: int
+    ranks: int
+
+    def layer(self, layer: Layer) -> Layer:
+        attention, experts = layer.attention, layer.experts
+        return replace(
+            layer,
+            attention=self._latent(attention)
+            if isinstance(attention, LatentAttention)
+            else self._attention(attention),
+            dense=layer.dense and self._network(layer.dense),
+            experts=experts and replace(experts, networks=self._network(experts.networks)),
+        )
+
+    def _attention(self, whole: SelfAttention) -> SelfAttention:
+        kv = whole.kv
+        if len(whole.qkv) == 1:
+            widths = (whole.heads * kv.key_size, kv.heads * kv.key_size, kv.heads * kv.value_size)
+            runs = map(self._share, widths, accumulate(widths, initial=0))
+            qkv: tuple[Projection, ...] = (_rows(whole.qkv[0], *runs),)
+        else:
+            qkv = tuple(map(self._some_rows, whole.qkv))
+        return replace(
+            whole,
+            qkv=qkv,
+            output=self._columns(whole.output, self._share(whole.output.matrix.columns)),
+            heads=whole.heads // self.ranks,
+            first_head=self._share(whole.heads).start,
+            kv=replace(kv, heads=kv.heads // self.ranks),
+        )
+
+    def _latent(self, whole: LatentAttention) -> LatentAttention:
+        """All heads read the one latent vector, so every rank makes and caches it."""
+        return replace(
+            whole,
+            query=whole.query if whole.query_up else self._some_rows(whole.query),
+            query_up=whole.query_up and self._some_rows(whole.query_up),
+            keys=self._some_matrices(whole.keys),
+            values=self._some_matrices(whole.values),
+            output=self._columns(whole.output, self._share(whole.output.matrix.columns)),
+            heads=whole.heads // self.ranks,
+        )
+
+    def _network(self, whole: Network) -> Network:
+        down = whole.down.matrix
+        start, stop = (
+            min(down.columns, _grain(down) * -(-edge * _blocks(down) // self.ranks))
+            for edge in (self.rank, self.rank + 1)
+        )
+        own = range(start, stop)
+        gate, up = _rows(whole.gate, own), _rows(whole.up, own)
+        return replace(whole, gate=gate, up=up, down=self._columns(whole.down, own))
+
+    def _share(self, count: int, offset: int = 0) -> range:
+        size = count // self.ranks
+        return range(offset + self.rank * size, offset + (self.rank + 1) * size)
+
+    def _some_rows(self, whole: Projection) -> Projection:
+        return _rows(whole, self._share(whole.matrix.rows))
+
+    def _some_matrices(self, whole: Projection) -> Projection:
+        stack = whole.matrix
+        held = replace(stack, shape=(stack.shape[0] // self.ranks, *stack.shape[1:]))
+        return replace(whole, matrix=held, cut=Cut(whole, (self._share(stack.rows),), range(stack.columns)))
+
+    def _columns(self, whole: Projection, own: range) -> Projection:
+        """The products are added up, so only one may have the bias."""
+        matrix = whole.matrix
+        return replace(
+            whole,
+            matrix=replace(matrix, shape=(*matrix.shape[:-1], len(own))),
+            bias=None if self.rank else whole.bias,
+            cut=Cut(whole, (range(matrix.rows),), own),
+        )
+
+
+def _rows(whole: Projection, *runs: range) -> Projection:
+    """Of each matrix, if it is a stack."""
+    matrix = whole.matrix
+    firsts = range(0, matrix.rows, matrix.shape[-2])
+    rows = tuple(range(first + run.start, first + run.stop) for first in firsts for run in runs)
+    held = replace(matrix, shape=(*matrix.shape[:-2], sum(map(len, runs)), matrix.columns))
+    return replace(whole, matrix=held, cut=Cut(whole, rows, range(matrix.columns)))

@@ -1,0 +1,63 @@
+"""Secrets as files. They are read at each use, so that one that is renewed needs no restart."""
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+
+from layerline.errors import LayerlineError
+from layerline.sources.http_client.transport import Access
+
+_MAX_BYTES = 1 << 20  # as for a Secret
+
+
+class Authorization(Access):
+    def __init__(self, value: str) -> None:
+        self._value = value
+
+    @property
+    def public(self) -> bool:
+        return False
+
+    def headers(self, url: str) -> Mapping[str, str]:
+        return {"Authorization": self._value}
+
+
+def basic(login: str) -> str:
+    return f"Basic {base64.b64encode(login.encode()).decode()}"
+
+
+def bearer(token: str) -> str:
+    if not (token.isascii() and token.isprintable()):
+        raise forbidden("the token is not one line of ASCII text")
+    return f"Bearer {token}"
+
+
+def read_secret(path: Path) -> str:
+    """Empty if there is none."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_BYTES + 1)
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        raise forbidden(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise forbidden(f"{path} is not UTF-8 text") from None
+    if len(text) > _MAX_BYTES:
+        raise forbidden(f"{path} is longer than the limit of 1 MiB")
+    return text.strip()
+
+
+def read_line(folder: Path | None, key: str) -> str:
+    text = read_secret(folder / key) if folder else ""
+    if not text.isprintable():
+        raise forbidden(f"the credentials' {key} is not one line of text")
+    return text
+
+
+def lacking(keys: str) -> LayerlineError:
+    return forbidden(f"the Secret or folder of credentials is missing, or lacks {keys}")
+
+
+def forbidden(message: str) -> LayerlineError:
+    return LayerlineError("ModelForbidden", message)

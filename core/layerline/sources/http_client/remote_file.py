@@ -1,0 +1,159 @@
+"""A file on an HTTP server, read by range. A cut transfer is resumed, and another version is refused."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from time import sleep
+from typing import TypeVar
+
+from urllib3 import BaseHTTPResponse as Response
+
+from layerline.errors import LayerlineError
+from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailable, get, shown
+
+ResultT = TypeVar("ResultT")
+UNKNOWN_SIZE = 1 << 62  # of a file that is sent without a length
+RETRY_SECONDS = (0.2, 1.0, 4.0)  # between tries that bring no new byte
+_CHUNK_BYTES = 256 << 10  # small enough that each reuses the heap, with no page faults
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,18})-\d+|\*)/(?:(\d{1,18})|\*)")
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    name: str
+    url: str = field(repr=False)
+    size: int
+    validator: str = ""
+    immutable: bool = False  # a commit or a digest names the bytes
+    serves_ranges: bool = True
+    access: Access = field(default=ANONYMOUS, repr=False)
+
+    @property
+    def pinned(self) -> bool:
+        """Whether two answers are known to be of the same file."""
+        return self.immutable or bool(self.validator)
+
+    def read(self, start: int, size: int, retry_seconds: Sequence[float] = RETRY_SECONDS) -> Iterator[bytes]:
+        """Yields bytes as they come."""
+        position, end = start, start + size
+        pauses, sent = iter(retry_seconds), hashlib.sha256()
+        while position < end:
+            try:
+                if self.pinned:
+                    chunks = self._transfer(position, end)
+                else:
+                    chunks = self._past(self._transfer(start, end), position - start, sent.digest())
+                for chunk in chunks:
+                    # A file that is overwritten in mid-transfer still comes under its former validator.
+                    if self.validator and position + len(chunk) == end:
+                        self.check()
+                    if not self.pinned:
+                        sent.update(chunk)
+                    position, pauses = position + len(chunk), iter(retry_seconds)
+                    yield chunk
+                return
+            except Unavailable as error:
+                _wait(error, pauses)
+
+    def check(self) -> None:
+        with get(self.url, {"Range": "bytes=0-0"}, self.access) as response:
+            self._check(response)
+
+    def _transfer(self, start: int, end: int) -> Iterator[bytes]:
+        """May take several answers, from a server that limits their length."""
+        while start < end:
+            wanted = {"Range": f"bytes={start}-{end - 1}"} if self.size != UNKNOWN_SIZE else {}
+            with get(self.url, wanted, self.access) as response:
+                position, asked = self._check(response), start
+                if position > start:
+                    raise Unavailable(f"{shown(self.url)} answered with another range than was asked for")
+                # Under TLS each `read1` brings only 16 KiB, which would hold back a source on a fast link.
+                read = response.read if self.access.certificates() else response.read1
+                while position < end and (chunk := read(min(_CHUNK_BYTES, end - position))):
+                    position += len(chunk)
+                    if position > start:
+                        chunk, start = chunk[start - position :], position
+                        yield chunk
+            if self.size == UNKNOWN_SIZE:
+                return
+            if start == asked or (start < end and not self.pinned):
+                raise Unavailable(f"{shown(self.url)} stopped in mid-transfer")
+
+    def _past(self, chunks: Iterator[bytes], count: int, digest: bytes) -> Iterator[bytes]:
+        """Without a validator, only the same first bytes show that a second answer continues the first."""
+        again = hashlib.sha256()
+        for chunk in chunks:
+            known, fresh = chunk[:count], chunk[count:]
+            again.update(known)
+            count -= len(known)
+            if not count and again.digest() != digest:
+                break
+            if fresh:
+                yield fresh
+        if again.digest() != digest:
+            raise self._changed()
+
+    def _check(self, response: Response) -> int:
+        """Returns where in the file the answer starts."""
+        start, size = _extent(self.url, response)
+        if (
+            response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+            or (size != self.size and UNKNOWN_SIZE not in (size, self.size))
+            or (self.validator and self.validator not in _validators(response))
+        ):
+            raise self._changed()
+        return start
+
+    def _changed(self) -> LayerlineError:
+        return LayerlineError(
+            "ModelChanged",
+            f"{shown(self.url)} has changed since it was first read; "
+            "put the old file back, or name the new one by a URI or a digest of its own",
+        )
+
+
+def open_remote(name: str, url: str, access: Access = ANONYMOUS, *, immutable: bool = False) -> RemoteFile:
+    """Asks for one byte, since a signed URL is good only for GET, and Accept-Ranges is often left out."""
+
+    def probe() -> RemoteFile:
+        with get(url, {"Range": "bytes=0-0"}, access) as response:
+            validator = "" if immutable else next(iter(_validators(response)), "")
+            size = _extent(url, response)[1]
+            ranges = response.status != HTTPStatus.OK and size != UNKNOWN_SIZE
+            return RemoteFile(name, url, size, validator, immutable, ranges, access)
+
+    return with_retries(probe)
+
+
+def with_retries(attempt: Callable[[], ResultT]) -> ResultT:
+    pauses = iter(RETRY_SECONDS)
+    while True:
+        try:
+            return attempt()
+        except Unavailable as error:
+            _wait(error, pauses)
+
+
+def _wait(error: Unavailable, pauses: Iterator[float]) -> None:
+    if (pause := next(pauses, None)) is None:
+        raise error
+    sleep(max(pause, error.pause))
+
+
+def _validators(response: Response) -> list[str]:
+    """The best first. A weak ETag does not vouch for bytes."""
+    found = (response.headers.get(name, "") for name in ("ETag", "Last-Modified"))
+    return [value for value in found if 0 < len(value) <= 128 and not value.startswith("W/")]
+
+
+def _extent(url: str, response: Response) -> tuple[int, int]:
+    """Where the answer starts, and the size of the whole file."""
+    if response.status == HTTPStatus.OK:
+        return 0, UNKNOWN_SIZE if response.length_remaining is None else response.length_remaining
+    if found := _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "")):
+        return int(found[1] or 0), int(found[2] or UNKNOWN_SIZE)
+    if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+        return 0, 0
+    raise Unavailable(f"{shown(url)} answered with a range but did not say which")

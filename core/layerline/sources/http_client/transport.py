@@ -1,0 +1,221 @@
+"""One HTTP GET. Credentials stay with the host that they are for, and out of messages."""
+
+import functools
+import logging
+import re
+import ssl
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.client import HTTPException
+from urllib.parse import unquote, urljoin
+
+import urllib3
+from pydantic import ValidationError
+from urllib3 import BaseHTTPResponse as Response
+from urllib3.util import parse_url
+
+from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError, Problem
+from layerline.rpc import tls
+
+STALL_SECONDS = 60.0
+PROBLEM_HEADER = "Layerline-Problem"  # marks an answer in which our own source passes a problem on
+_CONNECT_SECONDS = 15.0
+# Short for a source pod, whose replacement will have another address.
+_NEARBY_CONNECT_SECONDS = 5.0
+_MAX_REDIRECTS = 10
+_MAX_PAUSE_SECONDS = 60
+_MAX_WINDOW_SECONDS = 300  # the hub counts requests over five minutes
+_WINDOW_LEFT = re.compile(r";\s*t=(\d{1,9})")
+_PLAIN_ENCODINGS = {"", "identity", "aws-chunked"}  # the last only tells how the object was uploaded
+_SHORT_BODY_BYTES = 16 << 10
+
+logging.getLogger("urllib3").setLevel(logging.ERROR)  # it quotes URLs, signatures and all
+
+
+class Unavailable(LayerlineError):
+    """A failure that trying again may cure."""
+
+    def __init__(self, message: str, pause: float = 0.0) -> None:
+        super().__init__(SOURCE_UNAVAILABLE, message)
+        self.pause = pause  # that the server asked for
+
+
+class Access:
+    """How to be let in by a server. This one shows nothing."""
+
+    @property
+    def public(self) -> bool:
+        """Whether the bare URL will do, so that a shard can be given it."""
+        return True
+
+    def signed(self, url: str) -> str:
+        return url
+
+    def headers(self, url: str) -> Mapping[str, str]:
+        return {}
+
+    def certificates(self) -> tls.Certificates | None:
+        """To show to the server, which must then have one of the same authority."""
+        return None
+
+    def renew(self, refusal: Response) -> bool:
+        """After an error from the server itself: whether a second try would differ. It may raise."""
+        return False
+
+
+ANONYMOUS = Access()
+
+
+def origin_of(url: str) -> tuple[str | None, str | None, int]:
+    parsed = parse_url(url)
+    return parsed.scheme, parsed.host, parsed.port or (443 if parsed.scheme == "https" else 80)
+
+
+def is_loopback(url: str) -> bool:
+    return bool(re.match(r"https?://(localhost|127\.[\d.]+|\[::1\])(:|/|$)", url, re.IGNORECASE))
+
+
+def shown(url: str) -> str:
+    """Only the file and its host, since any other piece of a URL may be a secret."""
+    host, _, path = url.partition("://")[2].partition("?")[0].partition("/")
+    return f"{unquote(path.rpartition('/')[2]) or 'the file'} at {host.rpartition('@')[2]}"
+
+
+@contextmanager
+def get(url: str, headers: Mapping[str, str], access: Access = ANONYMOUS) -> Iterator[Response]:
+    """Yields a successful answer, or one that says that the range is not in the file."""
+    try:
+        response = _follow(url, headers, access, may_renew=True)
+        try:
+            if response.status not in (200, 206, 416):
+                raise _refusal(url, response, access)
+            encodings = response.headers.get("Content-Encoding", "").lower().split(",")
+            if not _PLAIN_ENCODINGS.issuperset(map(str.strip, encodings)):
+                raise Unavailable(f"{shown(url)} is sent compressed, though it was asked for as it is")
+            yield response
+        finally:
+            _release(response)
+    except (urllib3.exceptions.HTTPError, HTTPException, OSError) as error:
+        raise Unavailable(f"cannot read {shown(url)}: {cause_of(error)}") from None
+
+
+def get_document(url: str, headers: Mapping[str, str], access: Access, limit: int) -> bytes:
+    with get(url, headers, access) as response:
+        body = response.read(limit + 1)
+    if len(body) > limit:
+        raise LayerlineError("InvalidModel", f"{shown(url)} is longer than the limit of {limit:,} bytes")
+    return body
+
+
+def pause_asked(status: int, headers: Mapping[str, str]) -> int:
+    if status == HTTPStatus.TOO_MANY_REQUESTS and (left := _WINDOW_LEFT.search(headers.get("RateLimit", ""))):
+        return min(int(left[1]), _MAX_WINDOW_SECONDS)
+    asked = headers.get("Retry-After", "")
+    longest = _MAX_WINDOW_SECONDS if PROBLEM_HEADER in headers else _MAX_PAUSE_SECONDS
+    return min(int(asked[:9]), longest) if asked.isdecimal() else 0
+
+
+def cause_of(error: BaseException) -> str:
+    """Only the system's own words, since a library's may quote a URL or a header."""
+    link: BaseException | None = error
+    while link:
+        if isinstance(link, TimeoutError):
+            return "it made no progress"
+        if isinstance(link, OSError) and link.strerror:
+            return link.strerror
+        link = link.__cause__ or link.__context__
+    return f"the transfer broke off ({type(error).__name__})"
+
+
+def _follow(url: str, headers: Mapping[str, str], access: Access, *, may_renew: bool) -> Response:
+    target = access.signed(url)
+    for _ in range(_MAX_REDIRECTS):
+        at_home = origin_of(target) == origin_of(url)
+        showing = access if at_home else ANONYMOUS
+        response = _send(target, {**headers, **showing.headers(target)}, showing.certificates())
+        if not (location := response.get_redirect_location()):
+            try:
+                again = response.status >= 300 and at_home and may_renew and access.renew(response)
+            except LayerlineError:
+                _release(response)
+                raise
+            if not again:
+                return response
+            _release(response)
+            return _follow(url, headers, access, may_renew=False)
+        _release(response)
+        allowed = ("https",) if origin_of(target)[0] == "https" else ("http", "https")
+        try:
+            target = urljoin(target, location)
+        except ValueError:
+            target = ""
+        if origin_of(target)[0] not in allowed:
+            raise Unavailable(f"{shown(url)} redirects to something other than {' or '.join(allowed)}")
+    raise Unavailable(f"{shown(url)} redirects more than {_MAX_REDIRECTS} times")
+
+
+def _send(url: str, headers: Mapping[str, str], certificates: tls.Certificates | None) -> Response:
+    scheme, host, _ = origin_of(url)
+    # These are to our own source or to a neighbour of it, which an outside proxy could not reach.
+    nearby = scheme == "http" or certificates is not None
+    proxied = not (nearby or urllib.request.proxy_bypass(host or ""))
+    proxy = urllib.request.getproxies().get("https") if proxied else None
+    pool = _mutual_pool(certificates) if certificates else _pool(scheme == "https", proxy)
+    connect_seconds = _NEARBY_CONNECT_SECONDS if nearby else _CONNECT_SECONDS
+    return pool.request(
+        "GET",
+        url,
+        headers={"User-Agent": "layerline", **headers},
+        timeout=urllib3.Timeout(connect=connect_seconds, read=STALL_SECONDS),
+        retries=False,
+        redirect=False,
+        preload_content=False,
+        decode_content=False,
+    )
+
+
+@functools.cache
+def _pool(secure: bool, proxy: str | None) -> urllib3.PoolManager:
+    """Kept, so that a tensor does not cost a TLS handshake."""
+    context = ssl.create_default_context() if secure else None
+    if not proxy:
+        return urllib3.PoolManager(maxsize=8, ssl_context=context)
+    address = parse_url(proxy if "://" in proxy else f"http://{proxy}")
+    login = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
+    url = address._replace(auth=None).url
+    return urllib3.ProxyManager(url, proxy_headers=login, maxsize=8, ssl_context=context)
+
+
+@functools.lru_cache(maxsize=1)
+def _mutual_pool(own: tls.Certificates) -> urllib3.PoolManager:
+    context = tls.context_for(own, server=False)
+    return urllib3.PoolManager(maxsize=8, ssl_context=context, assert_hostname=False)
+
+
+def _release(response: Response) -> None:
+    if response.length_remaining is not None and response.length_remaining <= _SHORT_BODY_BYTES:
+        response.drain_conn()
+    else:
+        response.close()
+    response.release_conn()
+
+
+def _refusal(url: str, response: Response, access: Access) -> LayerlineError:
+    answered = f"{shown(url)} answered {response.status}"
+    pause = pause_asked(response.status, response.headers)
+    if response.status == HTTPStatus.CONFLICT and PROBLEM_HEADER in response.headers:
+        try:
+            problem = Problem.model_validate_json(response.read(_SHORT_BODY_BYTES))
+        except ValidationError:
+            return Unavailable(answered)
+        if problem.reason == SOURCE_UNAVAILABLE:
+            return Unavailable(problem.message, pause)
+        return LayerlineError(problem.reason, problem.message)
+    if response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        advice = "it needs credentials" if access.public else "check the name and the credentials"
+        return LayerlineError("ModelForbidden", f"{answered}: {advice}")
+    if response.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
+        return LayerlineError("ModelNotFound", f"{answered}: there is no such file")
+    return Unavailable(answered, pause)

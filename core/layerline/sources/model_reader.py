@@ -1,0 +1,66 @@
+"""How shards and the coordinator read a model: as one run of bytes, whatever its source and its parts."""
+
+from collections.abc import Iterator
+
+from layerline.errors import LayerlineError
+from layerline.location import SOURCE_SCHEME, ModelLocation, Part
+from layerline.models.gguf_header import Header
+from layerline.rpc import tls
+from layerline.sources.http_client.remote_file import RemoteFile
+from layerline.sources.http_client.transport import ANONYMOUS, Access
+from layerline.sources.split_gguf import numbered, read_headers, read_run
+
+
+class _SourceAccess(Access):
+    """Shows our own source the certificates that this process has at the time."""
+
+    def certificates(self) -> tls.Certificates:
+        if own := tls.source()():
+            return own
+        raise LayerlineError("BadCertificates", "the model's source asks for a certificate; add --tls-dir")
+
+
+def read_pieces(model: ModelLocation, start: int, size: int, buffer: memoryview) -> Iterator[memoryview]:
+    """Fills `buffer` again and again; only the last piece may be shorter."""
+    filled = 0
+    for chunk in read_run(_files_of(model), start, size):
+        rest = memoryview(chunk)
+        while rest:
+            count = min(len(rest), len(buffer) - filled)
+            buffer[filled : filled + count], rest = rest[:count], rest[count:]
+            filled += count
+            if filled == len(buffer):
+                yield buffer
+                filled = 0
+    if filled:
+        yield buffer[:filled]
+
+
+def read_model_header(model: ModelLocation, *, vocabulary: bool) -> Header:
+    sizes = [part.header_size for part in model.parts]
+    return read_headers(_files_of(model), vocabulary=vocabulary, header_sizes=sizes)[0]
+
+
+def read_supplied(model: ModelLocation) -> dict[str, bytes]:
+    """Those of "tokenizer", "tokenizer_config" and "chat_template" that the user gave."""
+    if not model.supplied:
+        return {}
+    total = sum(size for _, size in model.supplied.sizes)
+    run, files, start = _file_at(model.supplied.url, Part(size=total)), {}, 0
+    for kind, size in model.supplied.sizes:
+        files[kind] = b"".join(run.read(start, size))
+        start += size
+    return files
+
+
+def _files_of(model: ModelLocation) -> list[RemoteFile]:
+    parts = model.parts or (Part(size=model.size),)
+    return [_file_at(url, part) for url, part in zip(numbered(model.url, len(parts)), parts, strict=True)]
+
+
+def _file_at(url: str, part: Part) -> RemoteFile:
+    access = ANONYMOUS
+    if url.startswith(SOURCE_SCHEME):
+        url, access = "https://" + url.removeprefix(SOURCE_SCHEME), _SourceAccess()
+    name = url.rpartition("/")[2]
+    return RemoteFile(name, url, part.size, part.validator, immutable=not part.validator, access=access)

@@ -1,0 +1,36 @@
+"""From a URI of any kind to its files. Each kind's library is imported only for it."""
+
+from layerline.errors import LayerlineError
+from layerline.sources.disk.local_file import open_parts
+from layerline.sources.options import SourceOptions
+from layerline.sources.origins.found_files import Found
+from layerline.sources.origins.oci_registry import find_in_registry
+from layerline.sources.origins.web import find_on_web
+from layerline.sources.status import OnProgress
+from layerline.sources.uri import Artifact, ClaimFile, HubModel, LocalFile, ModelUri, S3Object, WebFile
+
+
+def find(uri: ModelUri, progress: OnProgress, options: SourceOptions) -> Found:
+    """Reads no weights, unless they have first to be converted."""
+    options.check(uri)
+    match uri:
+        case LocalFile():
+            return Found(open_parts(uri.path))
+        case ClaimFile():
+            if options.claim_root is None:
+                raise LayerlineError(
+                    "InvalidSpec", "a pvc:// file can be read only inside Kubernetes; give its path"
+                )
+            return Found(open_parts(options.claim_root / uri.claim / uri.path))
+        case WebFile():
+            return find_on_web(uri, options.credentials)
+        case Artifact():
+            return find_in_registry(uri, options)
+        case S3Object():
+            from layerline.sources.origins.s3 import find_in_bucket
+
+            return find_in_bucket(uri, options)
+        case HubModel():
+            from layerline.sources.origins.hugging_face import find_on_hub
+
+            return find_on_hub(uri, progress, options)

@@ -1,0 +1,194 @@
+"""Makes a GGUF of a hub repository that has only safetensors."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hf
+from filelock import FileLock
+from tqdm import tqdm
+
+from layerline.convert.conversion import (
+    CONVERTER_VERSION,
+    QUANTIZATIONS,
+    check_convertible,
+    convert,
+    lowest_version,
+)
+from layerline.errors import LayerlineError
+from layerline.location import CONVERSION_VALIDATOR
+from layerline.sources.disk.cache_folder import cache_folder, require_space
+from layerline.sources.disk.cached_file import CachedFile, forget, keep, open_cached
+from layerline.sources.disk.local_file import OpenFile
+from layerline.sources.options import SourceOptions
+from layerline.sources.origins.found_files import Found
+from layerline.sources.status import OnProgress
+from layerline.sources.uri import HubModel, model_name
+
+_DEFAULT_QUANTIZATION = "Q8_0"
+_GENERATION_CONFIG = "generation_config.json"
+_SMALL_FILES = re.compile(
+    r"(generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.(jinja|json)"
+)
+_WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_BYTES_PER_WEIGHT = {"Q4_0": 0.7, "Q8_0": 1.1}  # with an allowance for the tensors that stay wider
+
+
+def has_safetensors(files: Sequence[str]) -> bool:
+    return any(map(_WEIGHT_FILES.fullmatch, files))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One commit of a hub repository of safetensors, and its conversions in the cache."""
+
+    model: HubModel
+    commit: str
+    files: Sequence[str]
+    api: hf.HfApi
+    options: SourceOptions
+    # Turns the hub library's errors into ours, for a repair that comes after the caller has returned.
+    explained: Callable[[], contextlib.AbstractContextManager[None]]
+
+    def converted(self, progress: OnProgress) -> Found:
+        if self._quantization not in QUANTIZATIONS:
+            raise LayerlineError(
+                "UnsupportedModel",
+                f"{self.model.repository} has no {self._quantization} file, "
+                f"and its safetensors convert only to {', '.join(QUANTIZATIONS)}",
+            )
+        made = self._open(version := self._chosen_version(), progress)
+        if version > 1 and self.options.digest and made.digest != self.options.digest:
+            made = self._open(version := 1, progress)  # The digest may have been taken of that one.
+        made.validator = f'{CONVERSION_VALIDATOR}{made.digest}"'
+        input_bytes = sum(path.stat().st_size for path in self._inputs_on_disk().values())
+        return Found([made], self._content(version), disk_bytes=made.size + input_bytes)
+
+    @property
+    def _quantization(self) -> str:
+        return (self.model.quantization or _DEFAULT_QUANTIZATION).upper()
+
+    def _content(self, version: int) -> str:
+        return f"{self.commit}/{self._quantization}.v{version}"
+
+    def _target(self, version: int) -> Path:
+        return cache_folder("models") / self.model.repository / f"{self._content(version)}.gguf"
+
+    def _inputs_on_disk(self) -> dict[str, Path]:
+        look_up = partial(hf.try_to_load_from_cache, self.model.repository, revision=self.commit)
+        return {file: Path(path) for file in self.files if isinstance(path := look_up(file), str)}
+
+    def _fetch(self, file: str, **extra: Any) -> Any:
+        repository, api = self.model.repository, self.api
+        return hf.hf_hub_download(
+            repository, file, revision=self.commit, endpoint=api.endpoint, token=api.token, **extra
+        )
+
+    def _chosen_version(self) -> int:
+        """A pin keeps its version. So does a conversion in the cache, unless it is known to lack a part."""
+        versions = range(CONVERTER_VERSION, 0, -1)
+        for version in versions:
+            if (self.options.pinned or "").partition("~")[0] == self._content(version):
+                return version
+        kept = [version for version in versions if self._target(version).exists()]
+        if _GENERATION_CONFIG not in self.files:
+            return max(kept, default=1)
+        config = self._inputs_on_disk().get(_GENERATION_CONFIG)
+        if kept and not (config and os.access(self._target(1).parent, os.W_OK)):
+            return max(kept)
+        if config:
+            _drop_if_damaged(config, lambda *_: None)
+        return max([*kept, lowest_version(Path(self._fetch(_GENERATION_CONFIG)).parent)])
+
+    def _open(self, version: int, progress: OnProgress) -> CachedFile:
+        """Makes the conversion first, if it is absent or damaged."""
+
+        def reopen() -> CachedFile:
+            with self.explained():
+                return self._open(version, lambda *_: None)
+
+        target, needed = self._target(version), {"config.json", *filter(_WEIGHT_FILES.fullmatch, self.files)}
+        is_cheap = needed <= self._inputs_on_disk().keys() and os.access(target.parent, os.W_OK)
+        before = _identity(target)
+        # First with no lock, which a read-only cache would not give.
+        if file := open_cached(target, progress, reopen, can_remake_cheaply=is_cheap):
+            return file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_suffix(".lock")):
+            if _identity(target) != before and (file := open_cached(target, progress, reopen)):
+                return file  # Another process has made it meanwhile.
+            for abandoned in target.parent.glob(f"{target.name}.*.partial"):
+                abandoned.unlink()
+            forget(target)
+            self._make(version, progress)
+            return keep(target, progress, reopen)
+
+    def _make(self, version: int, progress: OnProgress) -> None:
+        class Meter(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(
+                    total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO()
+                )
+
+            def display(self, msg: str | None = None, pos: int | None = None) -> None:
+                progress("Downloading", int(self.n), int(self.total or 0))
+
+        def download(pattern: re.Pattern[str], **extra: Any) -> list[Any]:
+            return [self._fetch(f, tqdm_class=Meter, **extra) for f in filter(pattern.fullmatch, self.files)]
+
+        if "config.json" not in self.files:
+            raise LayerlineError(
+                "InvalidModel", f"{self.model.repository} has safetensors but no config.json"
+            )
+        for file, path in self._inputs_on_disk().items():
+            if _SMALL_FILES.fullmatch(file) or _WEIGHT_FILES.fullmatch(file):
+                _drop_if_damaged(path, progress)
+        folder = Path(download(_SMALL_FILES)[0]).parent
+        check_convertible(folder)
+        target, quantization = self._target(version), self._quantization
+        weights = download(_WEIGHT_FILES, dry_run=True)
+        needs = {
+            folder: sum(file.file_size for file in weights if file.will_download),
+            target.parent: _converted_size(folder, sum(file.file_size for file in weights), quantization),
+        }
+        require_space(needs, self.options, "downloading and converting the model")
+        download(_WEIGHT_FILES)
+        report = partial(progress, "Converting")
+        convert(folder, target, quantization, name=model_name(self.model), version=version, progress=report)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(FileNotFoundError):
+        info = path.stat()
+        return info.st_ino, info.st_ctime_ns
+    return None
+
+
+def _drop_if_damaged(link: Path, progress: OnProgress) -> None:
+    """The hub's library never checks its cache, but names each file there by its SHA-256 or by Git's hash."""
+    name = link.readlink().name if link.is_symlink() else ""
+    if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", name):
+        return
+    file, done = OpenFile(link), 0
+    hashed = hashlib.sha256() if len(name) == 64 else hashlib.sha1(b"blob %d\0" % file.size)
+    for chunk in file.read(0, file.size):
+        hashed.update(chunk)
+        progress("Hashing", done := done + len(chunk), file.size)
+    if hashed.hexdigest() != name:
+        link.resolve().unlink()
+        link.unlink()
+
+
+def _converted_size(folder: Path, stored_bytes: int, quantization: str) -> int:
+    """An estimate, since the tensors' shapes are in the files that are yet to be downloaded."""
+    config = json.loads((folder / "config.json").read_bytes())
+    width = 4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2
+    return int(stored_bytes / width * _BYTES_PER_WEIGHT.get(quantization, 2))

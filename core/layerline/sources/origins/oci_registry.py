@@ -1,0 +1,131 @@
+"""Finds a model, or a file that goes with one, among the layers of an OCI artifact."""
+
+import hashlib
+import re
+
+from pydantic import BaseModel, Field, ValidationError
+
+from layerline.errors import LayerlineError
+from layerline.sources.http_client.remote_file import open_remote, with_retries
+from layerline.sources.http_client.transport import get_document, is_loopback
+from layerline.sources.options import SourceOptions
+from layerline.sources.origins.found_files import Found, joint_digest, listing
+from layerline.sources.origins.registry_login import DOCKER_HUB, RegistryAccess, registry_host
+from layerline.sources.split_gguf import choose_parts, models_among, numbered
+from layerline.sources.uri import DIGEST_PATTERN, Artifact
+
+_MAX_MANIFEST_BYTES = 4 << 20
+_ACCEPT = ", ".join(
+    f"application/vnd.{kind}+json"
+    for kind in (
+        "oci.image.manifest.v1",
+        "oci.image.index.v1",
+        "docker.distribution.manifest.v2",
+        "docker.distribution.manifest.list.v2",
+    )
+)
+_GGUF_TYPES = ("application/vnd.docker.ai.gguf.v3", "application/vnd.ollama.image.model")
+_ADAPTER_TYPES = ("application/vnd.docker.ai.gguf.v3.lora", "application/vnd.ollama.image.adapter")
+_PROJECTOR_TYPE = re.compile(r"\.(mmproj|projector)$")
+_PACKED_TYPE = re.compile(r"\+(gzip|zstd)$|\.tar\.gzip$|cncf\.model\..*\.tar$")
+_NAME_ANNOTATIONS = ("org.opencontainers.image.title", "org.cncf.model.filepath")
+
+
+class _Descriptor(BaseModel):
+    media_type: str = Field("", alias="mediaType", max_length=255)
+    digest: str = Field(pattern=f"^{DIGEST_PATTERN}$")
+    annotations: dict[str, str] | None = None
+
+    @property
+    def name(self) -> str:
+        return next(filter(None, map((self.annotations or {}).get, _NAME_ANNOTATIONS)), "")
+
+
+class _Manifest(BaseModel):
+    layers: list[_Descriptor] | None = None
+    manifests: list[_Descriptor] | None = None
+
+
+def find_in_registry(uri: Artifact, options: SourceOptions) -> Found:
+    host, repository = registry_host(uri.registry), uri.repository
+    if host == DOCKER_HUB and "/" not in repository:
+        repository = f"library/{repository}"
+    base = options.endpoint or f"{'http' if is_loopback(f'http://{host}') else 'https'}://{host}"
+    access, root = (
+        RegistryAccess(base, repository, options.credentials),
+        f"{base.rstrip('/')}/v2/{repository}",
+    )
+
+    digest, manifest = _read_manifest(root, options.anchor or uri.digest or uri.tag or "latest", access)
+    if manifest.manifests:
+        digest, manifest = _read_manifest(root, _only_entry(manifest.manifests), access)
+    layers = _choose_layers(uri, manifest.layers or [])
+    files = [
+        open_remote(name, f"{root}/blobs/{layer.digest}", access, immutable=True)
+        for name, layer in layers.items()
+    ]
+    stated = joint_digest([layer.digest for layer in layers.values()])
+    return Found(files, f"{digest}/{stated.removeprefix('sha256:')[:12]}", stated)
+
+
+def _read_manifest(root: str, reference: str, access: RegistryAccess) -> tuple[str, _Manifest]:
+    url = f"{root}/manifests/{reference}"
+    try:
+        body = with_retries(lambda: get_document(url, {"Accept": _ACCEPT}, access, _MAX_MANIFEST_BYTES))
+    except LayerlineError as error:
+        if error.reason != "ModelNotFound":
+            raise
+        repository = root.partition("/v2/")[2]
+        raise LayerlineError(error.reason, f"the registry has no {reference} of {repository}") from None
+    digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+    if reference.startswith("sha256:") and digest != reference:
+        raise LayerlineError("DigestMismatch", f"the registry sent the manifest {digest} for {reference}")
+    try:
+        return digest, _Manifest.model_validate_json(body)
+    except ValidationError:
+        raise LayerlineError(
+            "InvalidModel", f"{reference} is not an OCI manifest of SHA-256 layers"
+        ) from None
+
+
+def _only_entry(index: list[_Descriptor]) -> str:
+    # Docker's builder lists its attestations beside the artifact.
+    digests = [
+        entry.digest for entry in index if "vnd.docker.reference.type" not in (entry.annotations or {})
+    ]
+    if len(set(digests)) != 1:
+        raise LayerlineError(
+            "AmbiguousModel", f"the artifact is an index; add @DIGEST to choose from {listing(digests)}"
+        )
+    return digests[0]
+
+
+def _choose_layers(uri: Artifact, layers: list[_Descriptor]) -> dict[str, _Descriptor]:
+    named = {layer.name: layer for layer in layers if layer.name}
+    typed = [layer for layer in layers if layer.media_type in _GGUF_TYPES]
+    if not uri.file and any(layer.media_type in _ADAPTER_TYPES for layer in layers):
+        raise LayerlineError(
+            "UnsupportedModel", f"{uri.repository} has a LoRA adapter, which would be left out; merge it in"
+        )
+    if typed and not uri.file:
+        chosen = dict(zip(numbered("model.gguf", len(typed)), typed, strict=True))
+    else:
+        weights = [name for name, layer in named.items() if not _PROJECTOR_TYPE.search(layer.media_type)]
+        candidates = [uri.file] if uri.file else models_among(weights)
+        if len(candidates) > 1:
+            raise LayerlineError(
+                "AmbiguousModel",
+                f"{uri.repository} has several GGUF files; add #FILE to choose from {listing(candidates)}",
+            )
+        if not candidates or candidates[0] not in named:
+            has = listing(list(named) or sorted({layer.media_type for layer in layers})) or "no layers"
+            raise LayerlineError(
+                "ModelNotFound", f"{uri.repository} has no {uri.file or 'GGUF'}; it has {has}"
+            )
+        chosen = {name: named[name] for name in choose_parts(candidates[0], named, uri.repository)}
+    for name, layer in chosen.items():
+        if _PACKED_TYPE.search(layer.media_type):
+            raise LayerlineError(
+                "UnsupportedModel", f"{name} is in an archive ({layer.media_type}); push the file as it is"
+            )
+    return chosen

@@ -1,0 +1,103 @@
+"""Being let into an OCI registry: by password or by token, with Docker's file of logins."""
+
+import base64
+import os
+import re
+from collections.abc import Mapping
+from http import HTTPStatus
+from pathlib import Path
+from urllib.parse import urlencode
+
+from pydantic import BaseModel, ValidationError
+from urllib3 import BaseHTTPResponse as Response
+
+from layerline.sources.http_client.credentials import (
+    Authorization,
+    basic,
+    bearer,
+    forbidden,
+    lacking,
+    read_secret,
+)
+from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailable, get_document
+
+DOCKER_HUB = "registry-1.docker.io"
+_PULL_SECRET_KEY = ".dockerconfigjson"
+_MAX_TOKEN_BYTES = 1 << 20
+
+
+class _Login(BaseModel):
+    auth: str = ""
+    username: str = ""
+    password: str = ""
+
+
+class _DockerConfig(BaseModel):
+    auths: dict[str, _Login] = {}
+
+
+class _Grant(BaseModel):
+    token: str = ""
+    access_token: str = ""
+
+
+def registry_host(name: str) -> str:
+    """`name` is a host or a URL, as in Docker's file."""
+    host = name.rpartition("://")[2].partition("/")[0].lower()
+    return DOCKER_HUB if host in ("docker.io", "index.docker.io") else host
+
+
+class RegistryAccess(Access):
+    """Shows nothing until it is asked to, and gets a new token whenever one runs out."""
+
+    def __init__(self, base_url: str, repository: str, credentials: Path | None) -> None:
+        self._base_url = base_url
+        self._repository = repository
+        self._folder = credentials
+        self._authorization = ""
+
+    @property
+    def public(self) -> bool:
+        return not self._authorization
+
+    def headers(self, url: str) -> Mapping[str, str]:
+        return {"Authorization": self._authorization} if self._authorization else {}
+
+    def renew(self, refusal: Response) -> bool:
+        if refusal.status != HTTPStatus.UNAUTHORIZED:
+            return False
+        scheme, _, rest = refusal.headers.get("WWW-Authenticate", "").partition(" ")
+        login = self._login()
+        if scheme.lower() == "bearer":
+            self._authorization = self._token(dict(re.findall(r'(realm|service)="([^"]*)"', rest)), login)
+        elif login:
+            self._authorization = basic(login)
+        return not self.public
+
+    def _token(self, challenge: dict[str, str], login: str) -> str:
+        realm = challenge.pop("realm", "")
+        if not realm.startswith(("https://", self._base_url.partition(":")[0] + "://")):
+            raise Unavailable("the registry names no token service, or one without TLS")
+        query = urlencode(challenge | {"scope": f"repository:{self._repository}:pull"})
+        access = Authorization(basic(login)) if login else ANONYMOUS
+        answer = get_document(realm + ("&" if "?" in realm else "?") + query, {}, access, _MAX_TOKEN_BYTES)
+        try:
+            grant = _Grant.model_validate_json(answer)
+        except ValidationError:
+            raise Unavailable("the registry's token service did not answer with a token") from None
+        return bearer(grant.token or grant.access_token)
+
+    def _login(self) -> str:
+        """USER:PASSWORD, or nothing."""
+        own = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker") / "config.json"
+        path = self._folder / _PULL_SECRET_KEY if self._folder else own
+        host = registry_host(self._base_url)
+        try:
+            for name, entry in _DockerConfig.model_validate_json(read_secret(path) or "{}").auths.items():
+                if registry_host(name) == host and (entry.auth or entry.username):
+                    return base64.b64decode(entry.auth).decode() or f"{entry.username}:{entry.password}"
+        except ValueError:
+            raise forbidden(f"{path} is not a Docker configuration") from None
+        if self._folder:
+            raise lacking(f"a {_PULL_SECRET_KEY} with a login for {host}")
+        return ""

@@ -1,0 +1,111 @@
+"""Finds a model in an S3 bucket. botocore finds endpoint and keys, and signs; reading is as for any URL."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import botocore.session
+from botocore import UNSIGNED
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.credentials import Credentials
+from botocore.exceptions import BotoCoreError, ClientError
+from urllib3 import BaseHTTPResponse as Response
+
+from layerline.errors import LayerlineError
+from layerline.sources.http_client.credentials import forbidden, lacking, read_line
+from layerline.sources.http_client.remote_file import open_remote
+from layerline.sources.http_client.transport import Access
+from layerline.sources.options import SourceOptions, check_endpoint
+from layerline.sources.origins.found_files import Found
+from layerline.sources.split_gguf import part_names
+from layerline.sources.uri import REGION_PATTERN, S3Object
+
+_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_ERROR_CODE = re.compile(rb"<Code>([A-Za-z]{1,40})</Code>")
+
+logging.getLogger("botocore").setLevel(logging.ERROR)  # it quotes what it signs
+
+
+class _S3Access(Access):
+    def __init__(self, region: str, folder: Path | None, ambient: Credentials | None) -> None:
+        self._region = region
+        self._folder = folder
+        self._ambient = ambient
+
+    @property
+    def public(self) -> bool:
+        return not (self._folder or self._ambient)
+
+    def headers(self, url: str) -> Mapping[str, str]:
+        if self.public:
+            return {}
+        request = AWSRequest("GET", url)
+        with _explained():
+            S3SigV4Auth(self._keys(), "s3", self._region).add_auth(request)
+        headers = dict(request.headers.items())
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            raise forbidden("the S3 access key or session token is not one line of ASCII text")
+        return headers
+
+    def _keys(self) -> Credentials:
+        if self._ambient:
+            now = self._ambient.get_frozen_credentials()  # a role's may be renewed between two looks
+            return Credentials(now.access_key or "", now.secret_key or "", now.token)
+        key, secret, token = (read_line(self._folder, name) for name in _KEYS)
+        if not (key and secret):
+            raise lacking(" and ".join(_KEYS[:2]))
+        return Credentials(key, secret, token or None)
+
+    def renew(self, refusal: Response) -> bool:
+        region = refusal.headers.get("x-amz-bucket-region", "")
+        if refusal.status in (301, 400) and region != self._region and re.fullmatch(REGION_PATTERN, region):
+            raise LayerlineError("InvalidSpec", f"the bucket is in {region}; give that as the region")
+        # Only the code: the rest of the answer may quote the keys.
+        if refusal.status in (400, 403) and (code := _ERROR_CODE.search(refusal.read(4096))):
+            advice = "it needs credentials" if self.public else "check the name, region and credentials"
+            raise forbidden(f"the S3 server answered {code[1].decode()}: {advice}")
+        return False
+
+
+def find_in_bucket(uri: S3Object, options: SourceOptions) -> Found:
+    with _explained():
+        session = botocore.session.Session()
+        # A node's own role is not for whoever may name a model, and elsewhere nothing answers.
+        if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
+            session.get_component("credential_provider").remove("iam-role")
+        region = options.region or os.environ.get("AWS_REGION") or session.get_config_variable("region")
+
+        def client_with(config: Config) -> Any:
+            return session.create_client(
+                "s3", region or "us-east-1", endpoint_url=options.endpoint, config=config
+            )
+
+        client = client_with(Config(signature_version=UNSIGNED))
+        # Otherwise its URLs name Amazon's global host. The AWS settings may name an endpoint too.
+        if not options.endpoint and client.meta.endpoint_url.endswith(".amazonaws.com"):
+            client = client_with(Config(signature_version=UNSIGNED, s3={"addressing_style": "virtual"}))
+        check_endpoint(client.meta.endpoint_url)
+        urls = {
+            key: client.generate_presigned_url("get_object", {"Bucket": uri.bucket, "Key": key})
+            for key in part_names(uri.key)
+        }
+        ambient = (
+            session.get_credentials() if options.ambient_credentials and not options.credentials else None
+        )
+    access = _S3Access(region or "us-east-1", options.credentials, ambient)
+    return Found([open_remote(key.rpartition("/")[2], url, access) for key, url in urls.items()])
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (BotoCoreError, ClientError, ValueError, OSError) as error:
+        # Its message may quote a file of keys, or what a credential process printed.
+        raise forbidden(f"the AWS settings or credentials cannot be used ({type(error).__name__})") from None

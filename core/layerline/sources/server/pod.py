@@ -1,0 +1,66 @@
+"""The source pod: resolves one model, serves it, and reports failure instead of crashing."""
+
+import logging
+import signal
+import sys
+import time
+
+from layerline.errors import LayerlineError, Problem
+from layerline.rpc import tls
+from layerline.sources.http_client.remote_file import RemoteFile
+from layerline.sources.http_client.transport import Unavailable
+from layerline.sources.options import SourceOptions
+from layerline.sources.resolve import ResolvedModel, resolve
+from layerline.sources.server.range_server import SourceServer
+from layerline.sources.status import Activity, SourceStatus
+from layerline.sources.uri import parse_uri
+from layerline.states import Progress
+
+log = logging.getLogger(__name__)
+_FIRST_RETRY_SECONDS = 5.0
+_LAST_RETRY_SECONDS = 120.0
+_WATCH_SECONDS = 60.0
+
+
+def run_source(uri: str, host: str, port: int, options: SourceOptions) -> None:
+    # As a container's first process it would otherwise ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    server = SourceServer(host, port, certificates=tls.source())
+    model = _resolve_in_the_end(uri, options, server)
+    server.model, server.pending = model, SourceStatus()
+    log.info("serving %s at revision %s", model.name, model.content)
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        server.pending = SourceStatus(problem=origin_problem(model))
+
+
+def origin_problem(model: ResolvedModel) -> Problem | None:
+    """So that the status tells of a changed file or a lapsed key before a shard needs a tensor."""
+    try:
+        for file in model.all_files:
+            if isinstance(file, RemoteFile):
+                file.check()
+    except Unavailable:
+        return None
+    except LayerlineError as error:
+        return error.problem
+    return None
+
+
+def _resolve_in_the_end(uri: str, options: SourceOptions, server: SourceServer) -> ResolvedModel:
+    def report(activity: Activity, done: int, total: int) -> None:
+        server.pending = SourceStatus(activity=activity, progress=Progress(done=done, total=total))
+
+    delay = _FIRST_RETRY_SECONDS
+    while True:
+        began = time.monotonic()
+        try:
+            return resolve(parse_uri(uri), report, options)
+        except LayerlineError as error:
+            # The file may yet be copied in, or the origin come back.
+            log.error("%s", error)
+            server.pending = SourceStatus(problem=error.problem)
+            # A wrong file is downloaded afresh each time, which is not to keep the origin busy.
+            wasted = time.monotonic() - began if error.reason == "DigestMismatch" else 0
+            time.sleep(max(delay, 10 * wasted))
+            delay = min(2 * delay, _LAST_RETRY_SECONDS)

@@ -1,0 +1,195 @@
+"""Serves a resolved model and its draft by range, so that shards need neither volume nor credentials."""
+
+import contextlib
+import hashlib
+import re
+import secrets
+import ssl
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from itertools import chain
+from typing import Any
+
+from layerline.errors import LayerlineError
+from layerline.location import SOURCE_SCHEME, ModelLocation, Part, Supplied
+from layerline.priority import make_thread_modest
+from layerline.record import Record
+from layerline.rpc import tls
+from layerline.rpc.channels import join_address
+from layerline.sources.disk.local_file import HeldFile
+from layerline.sources.http_client.remote_file import RemoteFile
+from layerline.sources.http_client.transport import PROBLEM_HEADER, Unavailable, is_loopback
+from layerline.sources.resolve import ResolvedModel
+from layerline.sources.server.listener import Listener
+from layerline.sources.split_gguf import numbered
+from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, SourceStatus
+
+_RANGE = re.compile(r"bytes=(\d{1,19})-(\d{1,19})")
+
+
+class SourceServer(Listener):
+    """Answers for one model. With `certificates`, it does so only under mutual TLS.
+
+    An operator may have it admit plain HTTP as well, for pods that can speak nothing else. Every path starts
+    with `secret`, which keeps a user's file from others where there are no certificates.
+    """
+
+    def __init__(
+        self, host: str, port: int, secret: str = "", certificates: tls.Source = lambda: None
+    ) -> None:
+        super().__init__(host, port, _Handler, certificates)
+        self.prefix = f"/{secret}" if secret else ""
+        self.admits_plaintext = certificates() is None
+        self.model: ResolvedModel | None = None
+        self.pending = SourceStatus()
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+    def location_of(self, model: ResolvedModel, host: str) -> ModelLocation:
+        """For shards that reach this server at `host`. They read the origin itself if they can."""
+        address = join_address(host, self.server_port)
+        own = ("http://" if self.admits_plaintext else SOURCE_SCHEME) + address
+        public = [file for file in model.files if isinstance(file, RemoteFile) and file.access.public]
+        direct = (
+            bool(public)
+            and [file.url for file in public] == numbered(public[0].url, len(model.files))
+            and is_loopback(public[0].url) <= is_loopback(f"http://{address}")
+        )
+        validators = [file.validator if direct else _own_validator(file) for file in model.files]
+        supplied = Supplied(
+            url=own + self.supplied_path(model),
+            digest=model.content.rpartition("~")[2],
+            sizes=tuple((kind, len(data)) for kind, data in model.supplied.items()),
+        )
+        location = ModelLocation(
+            name=model.name,
+            content=model.content,
+            url=public[0].url if direct else own + self.part_paths(model)[0],
+            size=sum(file.size for file in model.files),
+            parts=tuple(
+                Part(size=file.size, header_size=header_size, validator=validator)
+                for file, header_size, validator in zip(
+                    model.files, model.header_sizes, validators, strict=True
+                )
+            ),
+            supplied=supplied if model.supplied else None,
+        )
+        return location.with_draft(self.location_of(model.draft, host)) if model.draft else location
+
+    def files_by_path(self, model: ResolvedModel) -> dict[str, HeldFile | RemoteFile]:
+        own = dict(zip(self.part_paths(model), model.files, strict=True))
+        return self.files_by_path(model.draft) | own if model.draft else own
+
+    def part_paths(self, model: ResolvedModel) -> list[str]:
+        return numbered(f"{self._folder(model)}/model.gguf", len(model.files))
+
+    def supplied_path(self, model: ResolvedModel) -> str:
+        return f"{self._folder(model)}/supplied"
+
+    def _folder(self, model: ResolvedModel) -> str:
+        return f"{self.prefix}/models/{hashlib.sha256(model.content.encode()).hexdigest()[:24]}"
+
+
+def _own_validator(file: HeldFile | RemoteFile) -> str:
+    """A file that is only passed on has none, since each read of it checks the origin's."""
+    return file.validator if isinstance(file, HeldFile) else ""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """Keeps no connection open: only a fresh one soon shows that this pod's node is lost."""
+
+    server: SourceServer
+    timeout = 300
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A line for each tensor would bury everything else."""
+
+    def do_GET(self) -> None:
+        self.server.heard()
+        model = self.server.model
+        if not self._is_admitted():
+            # Not 403, which would end a load whose URL is only a moment out of date.
+            self.send_error(HTTPStatus.SERVICE_UNAVAILABLE)
+        elif self.path == self.server.prefix + STATUS_PATH:
+            self._take_order()
+            own = self.server.certificates()
+            facts = {
+                "plaintext": self.server.admits_plaintext,
+                "certificates": own.fingerprint if own else "",
+            }
+            self._send_record(HTTPStatus.OK, self._status(model).model_copy(update=facts))
+        elif model and (file := self.server.files_by_path(model).get(self.path)):
+            # The shard tries again by itself.
+            read = partial(file.read, retry_seconds=()) if isinstance(file, RemoteFile) else file.read
+            self._send_range(file.size, read, _own_validator(file))
+        elif model and self.path == self.server.supplied_path(model):
+            run = b"".join(model.supplied.values())
+            self._send_range(len(run), lambda start, size: iter([run[start : start + size]]))
+        else:
+            self.send_error(HTTPStatus.SERVICE_UNAVAILABLE)  # it may be a model that is yet to come
+
+    def _is_admitted(self) -> bool:
+        prefix = self.server.prefix.encode()
+        knows_secret = secrets.compare_digest(self.path.encode()[: len(prefix)], prefix)
+        return knows_secret and (self.server.admits_plaintext or isinstance(self.connection, ssl.SSLSocket))
+
+    def _take_order(self) -> None:
+        role = tls.peer_role(self.connection) if isinstance(self.connection, ssl.SSLSocket) else ""
+        if role == "operator" and PLAINTEXT_HEADER in self.headers:
+            self.server.admits_plaintext = self.headers[PLAINTEXT_HEADER] == "yes"
+
+    def _status(self, model: ResolvedModel | None) -> SourceStatus:
+        if model is None or self.server.pending.problem:
+            return self.server.pending
+        try:
+            for file in model.all_files:
+                if isinstance(file, HeldFile):
+                    file.check()
+        except LayerlineError as error:
+            return SourceStatus(problem=error.problem)
+        return SourceStatus(location=self.server.location_of(model, self.connection.getsockname()[0]))
+
+    def _send_range(
+        self, total: int, read: Callable[[int, int], Iterator[bytes]], validator: str = ""
+    ) -> None:
+        wanted = _RANGE.fullmatch(self.headers.get("Range", ""))
+        if not wanted or not int(wanted[1]) <= int(wanted[2]) < total:
+            self.send_error(HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
+            return
+        start, size = int(wanted[1]), int(wanted[2]) - int(wanted[1]) + 1
+        make_thread_modest()
+        chunks = read(start, size)
+        try:
+            first = next(chunks)
+        except LayerlineError as error:
+            pause = {"Retry-After": str(int(error.pause))} if isinstance(error, Unavailable) else {}
+            self._send_record(HTTPStatus.CONFLICT, error.problem, {PROBLEM_HEADER: "1", **pause})
+            return
+        self._start_range(start, size, total, validator)
+        # An answer that stops short is resumed, and the next one tells why.
+        with contextlib.suppress(LayerlineError):
+            for chunk in chain([first], chunks):
+                self.wfile.write(chunk)
+
+    def _start_range(self, start: int, size: int, total: int, validator: str) -> None:
+        self.send_response(HTTPStatus.PARTIAL_CONTENT)
+        if validator:
+            self.send_header("ETag", validator)
+        self.send_header("Content-Range", f"bytes {start}-{start + size - 1}/{total}")
+        self.send_header("Content-Length", str(size))
+        self.end_headers()
+
+    def _send_record(self, status: HTTPStatus, record: Record, headers: dict[str, str] | None = None) -> None:
+        body = record.model_dump_json().encode()
+        self.send_response(status)
+        own = {"Content-Type": "application/json", "Content-Length": str(len(body))}
+        for name, value in (own | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
