@@ -22,10 +22,10 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from layerline.errors import LayerlineError
-    from layerline.open_file_limit import raise_descriptor_limit
+    from layerline.open_file_limit import raise_open_file_limit
     from layerline_cli.app import app  # only now, since it imports numpy
 
-    raise_descriptor_limit()  # Shards and sources listen too, and child shards inherit it.
+    raise_open_file_limit()  # Shards and sources listen too, and child shards inherit it.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     as_plugin = Path(sys.argv[0]).stem == "kubectl-layerline"

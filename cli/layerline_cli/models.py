@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from layerline.errors import LayerlineError
-from layerline.models.draft_model import about_the_draft, checked_draft
+from layerline.models.draft_model import checked_draft, draft_errors
 from layerline.models.gguf_header import Header
 from layerline.models.registry import Architecture
 from layerline.sources.disk.local_file import OpenFile
 from layerline.sources.options import SourceOptions
 from layerline.sources.origins.dispatch import find
-from layerline.sources.resolve import ResolvedModel, check_digest, hold, resolve
+from layerline.sources.resolve import ResolvedModel, check_digest, fetch_and_verify, resolve
 from layerline.sources.split_gguf import read_headers
 from layerline.sources.supplied_files import fetch_supplied
 from layerline.sources.uri import parse_uri, without_secrets
@@ -35,7 +35,7 @@ def glance_at(model: str, options: SourceOptions, *, vocabulary: bool) -> Glance
     if options.draft is None:
         return _glance_alone(model, options, vocabulary=vocabulary)
     glance = _glance_alone(model, options, vocabulary=True)
-    with about_the_draft():
+    with draft_errors():
         own = options.for_draft(parse_uri(options.draft), parse_uri(model))
         draft = _glance_alone(options.draft, own, vocabulary=True)
         return replace(glance, draft=checked_draft(glance.header, draft.header))
@@ -48,7 +48,7 @@ def _glance_alone(model: str, options: SourceOptions, *, vocabulary: bool) -> Gl
         header, _ = read_headers(found.files, vocabulary=vocabulary)
         check_digest(found.stated_digest, options.digest)
         if options.digest and isinstance(found.files[0], OpenFile):
-            hold(found, meter.show, options)
+            fetch_and_verify(found, meter.show, options)
         elif options.digest and not found.stated_digest:
             say("the digest is not checked, since only the header is read")
         return Glance(header, supplied)

@@ -14,8 +14,8 @@ from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Document, Generated, Generation, HttpReply, HttpRequest
 from layerline.record import Record
 from layerline.rpc import tls
-from layerline.rpc.channels import may_give_orders
-from layerline.rpc.clients import NO_ORDERS, REFUSAL, pack, unpack
+from layerline.rpc.channels import is_called_by_control_plane
+from layerline.rpc.clients import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
 from layerline.rpc.link_probe import survey_as_coordinator
 from layerline.states import Routing, Successor
 from layerline_coordinator.api.app import create_app
@@ -27,8 +27,8 @@ from layerline_coordinator.coordinator import Coordinator
 
 @asynccontextmanager
 async def _refusing(context: Any) -> AsyncIterator[None]:
-    if not may_give_orders(context):
-        await context.abort(*NO_ORDERS)
+    if not is_called_by_control_plane(context):
+        await context.abort(*CALL_NOT_ALLOWED)
     try:
         yield
     except LayerlineError as error:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from layerline.location import ModelLocation
-from layerline.models.draft_model import about_the_draft, checked_draft
+from layerline.models.draft_model import checked_draft, draft_errors
 from layerline.models.profile import ModelProfile, profile_of
 from layerline.models.registry import KvShape, read_architecture
 from layerline.sources.model_reader import read_model_header, read_supplied
@@ -31,7 +31,7 @@ def open_model(location: ModelLocation) -> Model:
     architecture = read_architecture(header)
     draft = None
     if location.draft:
-        with about_the_draft():
+        with draft_errors():
             draft = checked_draft(header, read_model_header(location.draft, vocabulary=True))
     profile = profile_of(architecture, location.options, draft)
     supplied = read_supplied(location)

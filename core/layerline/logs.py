@@ -8,7 +8,7 @@ from typing import Literal
 LogFormat = Literal["text", "json"]
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, constants: dict[str, str]) -> None:
         super().__init__()
         self._constants = constants
@@ -30,6 +30,6 @@ def start_logging(style: LogFormat, **constants: str) -> None:
     marks = "".join(f"{value} " for value in constants.values())
     text = logging.Formatter(f"%(asctime)s %(levelname)s {marks}%(name)s: %(message)s")
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json(constants) if style == "json" else text)
+    handler.setFormatter(_JsonFormatter(constants) if style == "json" else text)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.captureWarnings(True)

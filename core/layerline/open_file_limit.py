@@ -6,7 +6,7 @@ import resource
 _MAX_DESCRIPTORS = 1 << 20
 
 
-def raise_descriptor_limit() -> int:
+def raise_open_file_limit() -> int:
     """Raises the soft limit as far as it may go, and returns it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard

@@ -7,7 +7,7 @@ import sys
 _NICENESS = 5
 
 
-def make_thread_modest() -> None:
+def lower_thread_priority() -> None:
     """For good, and for the threads that it starts. Only Linux keeps a niceness for each thread."""
     if sys.platform == "linux":
         os.nice(_NICENESS)

@@ -84,7 +84,7 @@ def _rolled(spec: InferenceClusterSpec) -> Document:
     plain = {
         "cache": spec.cache.model_copy(update={"prefixes": None}),
         "runtime": spec.runtime.model_copy(update={"speculation": Speculation(), "structured_output": None}),
-        "limits": spec.limits.of_the_plan(),
+        "limits": spec.limits.affecting_the_plan(),
     }
     return {
         key: value for key, value in spec.model_copy(update=plain).choices().items() if key not in _NOT_ROLLED

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from layerline.errors import LayerlineError
 from layerline.sources.options import SourceOptions
-from layerline.sources.uri import Artifact, HubModel, S3Object, WebFile, parse_file_uri, parse_uri
+from layerline.sources.uri import HubModel, OciArtifact, S3Object, WebFile, parse_file_uri, parse_uri
 from layerline.spec import InferenceClusterSpec, Model
 
 _CONTAINERS = ("spec.containers", "spec.initContainers", "spec.ephemeralContainers")
@@ -77,13 +77,13 @@ class Restrictions:
 def _hosts(model: Model) -> Iterator[str]:
     main, options = parse_uri(model.uri), SourceOptions(endpoint=model.endpoint)
     for uri in (*map(parse_uri, model.model_uris), *map(parse_file_uri, model.supplied_uris.values())):
-        if endpoint := options.for_companion(uri, main).endpoint:
+        if endpoint := options.for_extra_file(uri, main).endpoint:
             url = endpoint
         elif isinstance(uri, HubModel):
             url = "//huggingface.co"
         elif isinstance(uri, S3Object):
             url = f"//{uri.bucket}.s3.amazonaws.com"
-        elif isinstance(uri, Artifact):
+        elif isinstance(uri, OciArtifact):
             url = f"//{uri.registry}"
         elif isinstance(uri, WebFile):
             url = uri.url

@@ -75,7 +75,7 @@ def course_of(stored: Stored, spec: InferenceClusterSpec, source: SourceState) -
     """`source` is that of the latest rollout's model."""
     target, policy = stored.rollout.blueprint, spec.rollout
     stable = stored.stable or target
-    course = Course(stable, stable, spec.replicas, policy.most_unavailable, policy.max_surge)
+    course = Course(stable, stable, spec.replicas, policy.effective_max_unavailable, policy.max_surge)
     if stable == target or stored.rollout.failure or source == "Broken":
         return course
     frozen = policy.paused or source == "Working"

@@ -182,7 +182,7 @@ class _Experts:
         self.routing = block.routing
         self._router = [load.linear(block.router)]
         self._choice_bias = load.vector(block.choice_bias)
-        self._networks = load.network(block.networks)
+        self._networks = load.network(block.mlps)
 
     def run(self, residual: Tensor, x: Tensor, norm: Norm) -> None:
         ops = self._ops

@@ -10,7 +10,7 @@ import grpc
 from layerline.errors import LINK_FAILED, LayerlineError
 from layerline.proto.layerline_pb2 import Step, StepResult
 from layerline.proto.layerline_pb2_grpc import ShardStub
-from layerline.rpc.channels import dial_shard, impatient_options
+from layerline.rpc.channels import dial_shard, fast_keepalive_options
 
 
 class Outbox:
@@ -43,7 +43,7 @@ class NextStage:
     def __init__(self, address: str, detection_seconds: float, on_break: Callable[[str], None]) -> None:
         self._steps: SimpleQueue[Step | None] = SimpleQueue()
         self.failure = ""
-        self._channel = dial_shard(address, impatient_options(detection_seconds))
+        self._channel = dial_shard(address, fast_keepalive_options(detection_seconds))
         self._replies = ShardStub(self._channel).Forward(iter(self._steps.get, None))
         give_up = threading.Timer(detection_seconds, self._replies.cancel)
         give_up.start()

@@ -51,7 +51,7 @@ class Loader:
             rows = chain(cut_out(rows, whole, [own], range(whole.columns)), [zeros])
         return self._weights.computed(model.held(whole), rows)
 
-    def network(self, network: layout.Network) -> FeedForward[Any]:
+    def network(self, network: layout.MLP) -> FeedForward[Any]:
         gate, up, down = map(self.linear, network.projections)
         return FeedForward(gate, up, down, network.activation)
 

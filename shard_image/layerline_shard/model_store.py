@@ -9,9 +9,9 @@ from typing import Any
 
 from layerline.errors import LayerlineError, Problem
 from layerline.location import ModelLocation
-from layerline.models.draft_model import about_the_draft
+from layerline.models.draft_model import draft_errors
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import part_of
+from layerline.models.registry import partition_for_rank
 from layerline.states import Holding, LoadOrder, Progress, ReleaseOrder, StageOrder
 from layerline_shard.backends import Backend
 from layerline_shard.disk_cache import DiskCache
@@ -60,7 +60,7 @@ class ModelStore:
         on_bytes = partial(self.fetches.note, order.revision)
         weights = Weights(location, self._backend, check, on_bytes, self._cache, order.neighbours)
         if (model := self.get(order.revision)) is None:
-            part = part_of(weights.architecture(), order.rank, location.options.tensor_parallel)
+            part = partition_for_rank(weights.architecture(), order.rank, location.options.tensor_parallel)
             model = HeldModel(part, self._backend, weights, self._stepping, location.options)
             self._models = self._models | {order.revision: (location, model)}
         if not layers or layers.stop > model.architecture.layers:
@@ -106,13 +106,13 @@ class ModelStore:
         tensors = architecture.tensors_for(layers)
         draft: Draft | None = None
         if not order.rank and layers.stop == architecture.layers and (location := draft_of(order.model)):
-            with about_the_draft():
+            with draft_errors():
                 draft = Draft(location, weights_of(location))
         self.fetches.staging = _progress_of(chain(tensors, draft.tensors if draft else ()))
         self._staging_is_latest = True
         weights.stage(tensors)
         if draft:
-            with about_the_draft():
+            with draft_errors():
                 draft.weights.stage(draft.tensors, order.model)
 
     def release(self, order: ReleaseOrder) -> None:

@@ -11,12 +11,12 @@ import grpc
 from pydantic import Field
 
 from layerline.errors import LayerlineError
-from layerline.priority import make_thread_modest
+from layerline.priority import lower_thread_priority
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Chunk, Document
 from layerline.record import Record
 from layerline.rpc.channels import dial_shard, is_called_by
-from layerline.rpc.clients import NO_ORDERS, REFUSAL, pack, unpack
+from layerline.rpc.clients import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.disk_cache.blocks import Entry
 from layerline_shard.interruptible import interruptible
@@ -44,11 +44,11 @@ class TensorService(services.TensorsServicer):
     def __init__(self, cache: DiskCache | None) -> None:
         self._cache = cache
         self._places = threading.Semaphore(_MOST_READERS)
-        self._threads = ThreadPoolExecutor(_MOST_READERS, initializer=make_thread_modest)
+        self._threads = ThreadPoolExecutor(_MOST_READERS, initializer=lower_thread_priority)
 
     def Read(self, request: Document, context: grpc.ServicerContext) -> Iterator[Chunk]:
         if not is_called_by(context, "shard"):
-            context.abort(*NO_ORDERS)
+            context.abort(*CALL_NOT_ALLOWED)
         try:
             wanted = unpack(TensorRequest, request)
         except LayerlineError as error:

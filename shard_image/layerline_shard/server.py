@@ -11,12 +11,12 @@ import grpc
 
 from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.links import SurveyOrder
-from layerline.priority import make_thread_modest
+from layerline.priority import lower_thread_priority
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Chunk, Document, Pages, Step, StepResult
 from layerline.record import Record
-from layerline.rpc.channels import OPTIONS, is_called_by, listen, may_give_orders
-from layerline.rpc.clients import EPOCH_KEY, NO_ORDERS, REFUSAL, pack, unpack
+from layerline.rpc.channels import OPTIONS, is_called_by, is_called_by_control_plane, listen
+from layerline.rpc.clients import CALL_NOT_ALLOWED, EPOCH_KEY, REFUSAL, pack, unpack
 from layerline.rpc.health import HealthPort
 from layerline.rpc.link_probe import survey
 from layerline.states import (
@@ -41,8 +41,8 @@ _HANDLER_THREADS = 32
 
 @contextmanager
 def _refusing(context: grpc.ServicerContext, *, for_shards: bool = False) -> Iterator[None]:
-    if not (may_give_orders(context) or (for_shards and is_called_by(context, "shard"))):
-        context.abort(*NO_ORDERS)
+    if not (is_called_by_control_plane(context) or (for_shards and is_called_by(context, "shard"))):
+        context.abort(*CALL_NOT_ALLOWED)
     try:
         yield
     except LayerlineError as error:
@@ -133,7 +133,7 @@ class ShardService(services.ShardServicer):
         context: grpc.ServicerContext,
         order: RecordT,
     ) -> None:
-        with ThreadPoolExecutor(1, initializer=make_thread_modest) as background:
+        with ThreadPoolExecutor(1, initializer=lower_thread_priority) as background:
             background.submit(action, order, context.is_active).result()
 
     def _run(self, steps: Iterator[Step]) -> bool:

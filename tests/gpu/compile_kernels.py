@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from layerline.location import ModelOptions
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import KvShape, Routing
+from layerline.models.registry import ExpertRouting, KvShape
 from layerline.models.tensor_types import FAST_TYPES
 from layerline_shard.backends import Attention, Needs
 from layerline_shard.backends.layer_cache import LayerCache
@@ -31,7 +31,7 @@ def variants():
     for kind, wire_type in zip(KV_TYPES, ["f16", "q8_0", "bf16", "f16", "f16"], strict=True):
         for kv in HEADS:
             cache = LayerCache(kv, ModelOptions(key_type=kind, value_type=kind), 1, gpu.device)
-            gpu.prepare(Needs(cache, Attention(32, kv, 1.0), Routing(128, 8), wire_type))
+            gpu.prepare(Needs(cache, Attention(32, kv, 1.0), ExpertRouting(128, 8), wire_type))
     by_kernel = defaultdict(list)
     for (name, *_), launch in gpu.variants.items():
         by_kernel[name].append(launch)

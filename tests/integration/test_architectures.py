@@ -15,9 +15,9 @@ import transformers
 
 from layerline.convert.conversion import convert
 from layerline.location import ModelOptions
-from layerline.models.layout import Experts, LatentAttention, Layer, Network, Projection, SelfAttention
+from layerline.models.layout import MLP, Experts, LatentAttention, Layer, Projection, SelfAttention
 from layerline.models.profile import profile_of
-from layerline.models.registry import ARCHITECTURES, Activation, Architecture, Routing
+from layerline.models.registry import ARCHITECTURES, Activation, Architecture, ExpertRouting
 from layerline.models.rope import Rope, Yarn
 from layerline_shard.weights import Weights
 from support import ops
@@ -191,17 +191,17 @@ FEATURES = {
     "sinks": (SelfAttention, {"sinks": None}),
     "attention's post-norm": (SelfAttention, {"post_norm": None}),
     "network's post-norm": (Layer, {"dense_post_norm": None}),
-    "activation": (Network, {"activation": Activation.SILU}),
+    "activation": (MLP, {"activation": Activation.SILU}),
     "embedding scale": (Architecture, {"embedding_scale": 1.0}),
     "logit cap": (Architecture, {"logit_cap": 0.0}),
     "score gain": (LatentAttention, {"scale": 64**-0.5}),
     "shared experts": (Layer, lambda layer: {"dense": None} if layer.experts else {}),
-    "experts used": (Routing, lambda routing: {"used": routing.used - 1}),
-    "normalisation": (Routing, lambda routing: {"normalize": not routing.normalize}),
-    "routed scale": (Routing, {"scale": 1.0}),
-    "sigmoid": (Routing, {"sigmoid": False}),
-    "groups": (Routing, {"groups": 1, "groups_used": 1}),
-    "groups' ranking": (Routing, lambda routing: {"group_best": 3 - routing.group_best}),
+    "experts used": (ExpertRouting, lambda routing: {"used": routing.used - 1}),
+    "normalisation": (ExpertRouting, lambda routing: {"normalize": not routing.normalize}),
+    "routed scale": (ExpertRouting, {"scale": 1.0}),
+    "sigmoid": (ExpertRouting, {"sigmoid": False}),
+    "groups": (ExpertRouting, {"groups": 1, "groups_used": 1}),
+    "groups' ranking": (ExpertRouting, lambda routing: {"group_best": 3 - routing.group_best}),
     "choice bias": (Experts, {"choice_bias": None}),
 }
 NEEDED = {

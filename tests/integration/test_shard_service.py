@@ -15,7 +15,7 @@ from layerline.errors import LayerlineError
 from layerline.plan import LayerRange
 from layerline.proto.layerline_pb2 import Sampling, Span, Step
 from layerline.rpc.health import READY_SERVICE, HealthPort
-from layerline.sources.disk.local_file import HeldFile
+from layerline.sources.disk.local_file import HashedFile
 from layerline.states import ActivateOrder, Caller, LoadOrder, PullOrder, ReleaseOrder
 from layerline_coordinator.links import GrpcShardLink
 from layerline_shard.probe import Probe
@@ -126,9 +126,9 @@ async def test_it_fetches_its_own_tensors_once(shard, tiny_model):
 
 
 async def test_it_answers_while_it_loads(shard, monkeypatch):
-    gate, check = threading.Event(), HeldFile.check
+    gate, check = threading.Event(), HashedFile.check
     await shard.load(LayerRange(start=1, end=2))
-    monkeypatch.setattr(HeldFile, "check", lambda self: gate.wait() and check(self))
+    monkeypatch.setattr(HashedFile, "check", lambda self: gate.wait() and check(self))
     loading = asyncio.create_task(shard.load())
     while (await shard.state()).phase != "Loading":
         await asyncio.sleep(0.01)

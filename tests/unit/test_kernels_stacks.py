@@ -5,7 +5,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from layerline.models.registry import Activation, Routing
+from layerline.models.registry import Activation, ExpertRouting
 from layerline_shard.backends import FeedForward, Linear, Norm
 from support.ops import (
     NATIVE,
@@ -27,11 +27,11 @@ NETWORKS = {
     "blocks": ((Type.Q4_K, Type.MXFP4, Type.Q8_0), 256, 96, 0.04),
 }
 ROUTINGS = [
-    Routing(8, 2),
-    Routing(60, 4, normalize=False, scale=16.0),
-    Routing(5, 5, sigmoid=True),
-    Routing(40, 6, groups=8, groups_used=3),
-    Routing(64, 8, sigmoid=True, scale=2.5, groups=8, groups_used=4, group_best=2),
+    ExpertRouting(8, 2),
+    ExpertRouting(60, 4, normalize=False, scale=16.0),
+    ExpertRouting(5, 5, sigmoid=True),
+    ExpertRouting(40, 6, groups=8, groups_used=3),
+    ExpertRouting(64, 8, sigmoid=True, scale=2.5, groups=8, groups_used=4, group_best=2),
 ]
 
 
@@ -116,7 +116,7 @@ def test_routing_agrees_with_the_reference(name, routing, biased):
 
 @every_backend
 def test_ties_go_to_the_lower_index_and_nan_is_not_hidden(name):
-    ops, routing = backend(name), Routing(8, 3, sigmoid=True, groups=4, groups_used=2)
+    ops, routing = backend(name), ExpertRouting(8, 3, sigmoid=True, groups=4, groups_used=2)
     logits = [[0] * 8, [0, 0, 0, 1, 0, 1, 0, 1], [np.nan] * 8, [1, 1, 1, 1, 1, 1, np.nan, 0]]
     chosen, weights = ops.route(on(ops, logits), routing, None)
     assert chosen[:2].tolist() == [[0, 1, 2], [3, 5, 2]]
@@ -133,10 +133,10 @@ def test_bad_indices_and_shapes_never_reach_the_kernels(name):
         (lambda: experts.run([0]), "no such expert"),
         (lambda: experts.run([1]), "no such expert"),
         (lambda: ops.project_heads(torch.zeros(1, 5, 32), stack), "of one size"),
-        (lambda: ops.route(torch.zeros(1, 4), Routing(4, 5), None), "too few experts"),
-        (lambda: ops.route(torch.zeros(1, 4), Routing(4, 3, groups=2), None), "too few experts"),
-        (lambda: ops.route(torch.zeros(1, 4), Routing(4, 1, groups=3), None), "do not divide"),
-        (lambda: ops.route(torch.zeros(1, 4), Routing(4, 1), torch.zeros(3)), "bias does not match"),
+        (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 5), None), "too few experts"),
+        (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 3, groups=2), None), "too few experts"),
+        (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 1, groups=3), None), "do not divide"),
+        (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 1), torch.zeros(3)), "bias does not match"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -154,7 +154,7 @@ def test_random_edits_keep_to_the_limits_and_end_on_the_spec(seed):
             random_edit(fleet, dice)
         before, available, policy = fleet.stored.replicas, fleet.available, fleet.spec.rollout
         after = fleet.step(slow=[index for index in before if dice.random() < 0.5]).stored.replicas
-        assert fleet.available >= min(available, fleet.replicas - policy.most_unavailable)
+        assert fleet.available >= min(available, fleet.replicas - policy.effective_max_unavailable)
         assert fleet.replicas <= len(fleet.models) <= fleet.replicas + policy.max_surge
         sent = [slot for i, slot in after.items() if i not in before or slot.blueprint != before[i].blueprint]
         if any(slot.blueprint != fleet.stored.stable for slot in sent):

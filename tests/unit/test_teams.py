@@ -10,7 +10,7 @@ from layerline.errors import LayerlineError
 from layerline.links import Link
 from layerline.location import ModelOptions
 from layerline.models.profile import profile_of
-from layerline.models.registry import part_of
+from layerline.models.registry import partition_for_rank
 from layerline.plan import ranks_of
 from layerline.planner.teams import as_candidates, form_teams
 from support.control import Cluster, in_virtual_time, ready
@@ -33,7 +33,7 @@ def test_the_ranks_cuts_cover_each_matrix_once(tiny):
         return [*model.blocks[0].attention.projections, *model.blocks[0].dense.projections]
 
     for whole, *parts in zip(
-        projections(tiny), *(projections(part_of(tiny, r, 2)) for r in (0, 1)), strict=True
+        projections(tiny), *(projections(partition_for_rank(tiny, r, 2)) for r in (0, 1)), strict=True
     ):
         cells = [(r, c) for part in parts for run in part.cut.rows for r in run for c in part.cut.columns]
         assert sorted(cells) == [
@@ -51,10 +51,10 @@ def test_a_rank_is_planned_with_its_own_part_of_the_kv_and_the_weights(tiny):
 
 def test_a_refusal_says_which_degrees_would_do(tiny, tmp_path):
     with pytest.raises(LayerlineError, match=r"degree of 4 .* 2 key heads; these would: 2$"):
-        part_of(tiny, 0, 4)
+        partition_for_rank(tiny, 0, 4)
     narrow = architecture_of(write_tiny_model(tmp_path / "narrow.gguf", hidden=96))
     with pytest.raises(LayerlineError, match=r"cut inside a Q8_0 block; no degree above 1 would"):
-        part_of(narrow, 0, 2)
+        partition_for_rank(narrow, 0, 2)
 
 
 def test_like_shards_come_together_before_near_ones():

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 
 from layerline.errors import LayerlineError
-from layerline.open_file_limit import raise_descriptor_limit
+from layerline.open_file_limit import raise_open_file_limit
 from layerline.rpc.channels import join_address
 from layerline_coordinator.api.app import create_app
 from layerline_coordinator.api.bodies import PATIENCE_SECONDS
@@ -63,7 +63,7 @@ async def serving_http(
 
     # uvicorn gets no socket, since it would accept connections until the process had no descriptor left.
     running = asyncio.create_task(server.serve([]))
-    acceptor = Acceptor(listener, raise_descriptor_limit(), connect)
+    acceptor = Acceptor(listener, raise_open_file_limit(), connect)
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from llguidance import LLTokenizer
 
 from layerline.errors import LayerlineError, Problem
-from layerline.priority import make_thread_modest
+from layerline.priority import lower_thread_priority
 from layerline_coordinator.text.compiled import Advice, Question, compile_grammar
 
 
@@ -68,7 +68,7 @@ def _serve(line: Connection, vocabulary: LLTokenizer, text: str, cpu_seconds: fl
         if cpu_seconds:
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         else:
-            make_thread_modest()
+            lower_thread_priority()
             threading.Thread(target=_exit_on_hang_up, args=(line,), daemon=True).start()
         try:
             compiled = compile_grammar(vocabulary, text)

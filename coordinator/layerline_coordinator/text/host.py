@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
 from layerline.errors import LayerlineError
-from layerline.priority import make_thread_modest
+from layerline.priority import lower_thread_priority
 from layerline_coordinator.text.lexicon import Lexicon
 from layerline_coordinator.text.matchers import Matchers
 from layerline_coordinator.text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ def _answer(methods: Mapping[str, Callable[..., object]], line: Connection) -> N
 def main() -> None:
     first = Connection(int(sys.argv[1]))
     try:
-        with ThreadPoolExecutor(1, initializer=make_thread_modest) as background:
+        with ThreadPoolExecutor(1, initializer=lower_thread_priority) as background:
             tokenizer = background.submit(_build, first).result()
     except LayerlineError as error:
         first.send(error.problem)

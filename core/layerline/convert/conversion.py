@@ -15,7 +15,7 @@ from gguf import (
     quant_shape_to_byte_shape,
 )
 
-from layerline.convert.families.base import Config
+from layerline.convert.families.base import FamilyConfig
 from layerline.convert.families.registry import read_config
 from layerline.convert.json_files import unsupported
 from layerline.convert.safetensors_reader import read_checkpoint
@@ -92,7 +92,7 @@ def convert(
         partial.unlink(missing_ok=True)
 
 
-def _describe(folder: Path, config: Config) -> GGUFWriter:
+def _describe(folder: Path, config: FamilyConfig) -> GGUFWriter:
     writer = GGUFWriter(None, config.architecture)
     config.add_settings(writer)
     add_vocabulary(writer, folder, config)

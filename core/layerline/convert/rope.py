@@ -23,7 +23,7 @@ _NEEDS = {
 }
 
 
-class Rope(BaseModel):
+class RopeConfig(BaseModel):
     """`Config.rope` fills in the base and the original context where they stand elsewhere in the file."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
@@ -100,6 +100,6 @@ class Rope(BaseModel):
         if self.attention_factor:
             return self.attention_factor / yarn_magnitude(self.factor)
         if self.mscale and self.mscale_all_dim:
-            turned, whole = (yarn_magnitude(self.factor, m / 10) for m in (self.mscale, self.mscale_all_dim))
-            return turned / whole / yarn_magnitude(self.factor)
+            rotated, whole = (yarn_magnitude(self.factor, m / 10) for m in (self.mscale, self.mscale_all_dim))
+            return rotated / whole / yarn_magnitude(self.factor)
         return 1

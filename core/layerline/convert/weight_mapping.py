@@ -9,7 +9,7 @@ from layerline.convert.json_files import invalid, unsupported
 from layerline.convert.quantization import Weight
 from layerline.convert.safetensors_reader import FP8_BLOCK, Floats, StoredTensor
 
-Change = Callable[[Floats], Floats]
+Transform = Callable[[Floats], Floats]
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
@@ -17,7 +17,7 @@ def unchanged(values: Floats) -> Floats:
     return values
 
 
-class Mapping:
+class WeightMapper:
     """Names are relative to the layer that was last entered."""
 
     def __init__(self, checkpoint: dict[str, StoredTensor]) -> None:
@@ -50,14 +50,14 @@ class Mapping:
         self.weights.append(replace(weight, name=self._target + weight.name))
 
     def derive(
-        self, name: str, shape: tuple[int, ...], source: StoredTensor, change: Change, multiple: int = 1
+        self, name: str, shape: tuple[int, ...], source: StoredTensor, change: Transform, multiple: int = 1
     ) -> None:
         """`change` is given a whole `multiple` of the source's rows at a time."""
         share = source.size * math.prod(shape) // math.prod(source.shape)
         self.add(Weight(name, shape, lambda: map(change, source.slices(multiple)), source.name, share))
 
     def copy(
-        self, name: str, source: str, *shape: int, change: Change = unchanged, multiple: int = 1
+        self, name: str, source: str, *shape: int, change: Transform = unchanged, multiple: int = 1
     ) -> None:
         self.derive(name, shape, self.take(source, *shape), change, multiple)
 
@@ -69,14 +69,14 @@ class Mapping:
         columns: int,
         *,
         bias: bool = False,
-        change: Change = unchanged,
+        change: Transform = unchanged,
         multiple: int = 1,
     ) -> None:
         self.copy(f"{role}.weight", f"{module}.weight", rows, columns, change=change, multiple=multiple)
         if bias:
             self.copy(f"{role}.bias", f"{module}.bias", rows, change=change, multiple=multiple)
 
-    def network(self, module: str, hidden: int, width: int, *, bias: bool = False, suffix: str = "") -> None:
+    def mlp(self, module: str, hidden: int, width: int, *, bias: bool = False, suffix: str = "") -> None:
         self.linear(f"ffn_gate{suffix}", f"{module}.gate_proj", width, hidden, bias=bias)
         self.linear(f"ffn_up{suffix}", f"{module}.up_proj", width, hidden, bias=bias)
         self.linear(f"ffn_down{suffix}", f"{module}.down_proj", hidden, width, bias=bias)

@@ -28,7 +28,7 @@ def pool_pages(draft: Architecture) -> int:
 
 
 @contextmanager
-def about_the_draft() -> Iterator[None]:
+def draft_errors() -> Iterator[None]:
     try:
         yield
     except LayerlineError as error:

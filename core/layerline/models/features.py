@@ -21,7 +21,7 @@ class KvShape:
 
 
 @dataclass(frozen=True)
-class Routing:
+class ExpertRouting:
     experts: int
     used: int
     sigmoid: bool = False  # scores are each logit's sigmoid, not the softmax of all

@@ -4,21 +4,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
-from layerline.models.features import Activation, KvShape, Routing
+from layerline.models.features import Activation, ExpertRouting, KvShape
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.layout import (
     EMBEDDING,
+    MLP,
     OUTPUT,
     OUTPUT_NORM,
     Architecture,
     Experts,
     Layer,
-    Network,
     Projection,
     SelfAttention,
     flattened,
 )
-from layerline.models.metadata_reader import Reader, invalid, unsupported
+from layerline.models.metadata_reader import MetadataReader, invalid, unsupported
 from layerline.models.rope import Rope, read_base, read_rope
 
 MAX_LAYERS = 1024
@@ -29,7 +29,7 @@ HEAD_SIZE_MULTIPLE = 16
 _STACKED_ROWS_MULTIPLE = 8
 
 
-class Builder(Reader):
+class LayerBuilder(MetadataReader):
     def __init__(self, header: Header, name: str) -> None:
         super().__init__(header, name)
         if EMBEDDING not in header.tensors:
@@ -80,9 +80,9 @@ class Builder(Reader):
         period = self.count(key, period, least=0)
         return [period == 0 or (layer + 1) % period > 0 for layer in range(self.layers)]
 
-    def routing(self) -> Routing:
+    def routing(self) -> ExpertRouting:
         experts = self.count("expert_count", most=MAX_EXPERTS)
-        return Routing(experts, self.count("expert_used_count", most=experts))
+        return ExpertRouting(experts, self.count("expert_used_count", most=experts))
 
     def holds(self, layer: int, name: str) -> bool:
         return f"blk.{layer}.{name}" in self.tensors
@@ -121,11 +121,11 @@ class Builder(Reader):
             key_norm=self.norm(layer, "attn_k_norm", kv.key_size) if qk_norm else None,
         )
 
-    def network(
+    def mlp(
         self, layer: int, activation: Activation = Activation.SILU, width: int | None = None, suffix: str = ""
-    ) -> Network:
+    ) -> MLP:
         width = width or self.feed_forward
-        return Network(
+        return MLP(
             self.projection(layer, f"ffn_gate{suffix}", width, self.hidden),
             self.projection(layer, f"ffn_up{suffix}", width, self.hidden),
             self.projection(layer, f"ffn_down{suffix}", self.hidden, width),
@@ -133,13 +133,13 @@ class Builder(Reader):
         )
 
     def experts(
-        self, layer: int, routing: Routing, width: int, activation: Activation = Activation.SILU
+        self, layer: int, routing: ExpertRouting, width: int, activation: Activation = Activation.SILU
     ) -> Experts:
         if width % _STACKED_ROWS_MULTIPLE or self.hidden % _STACKED_ROWS_MULTIPLE:
             raise unsupported(
                 f"experts of {width} by {self.hidden} are not a multiple of {_STACKED_ROWS_MULTIPLE}"
             )
-        networks = Network(
+        networks = MLP(
             self._stack(layer, "ffn_gate", routing.experts, width, self.hidden),
             self._stack(layer, "ffn_up", routing.experts, width, self.hidden),
             self._stack(layer, "ffn_down", routing.experts, self.hidden, width),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from layerline.models.features import Activation, KvShape, Routing
+from layerline.models.features import Activation, ExpertRouting, KvShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.rope import Rope
 
@@ -21,7 +21,9 @@ class Projection:
     parts: tuple[TensorInfo, ...] = ()  # the stack's matrices, if the file does not keep them together
     stride: int = 0  # if set, `parts` has only the first, and the next starts so many bytes after each
     transposed: bool = False  # each part must be turned over, and is then float16
-    cut: "Cut | None" = None  # if set, `matrix` is only a rank's part, and is read through the whole
+    cut: "ProjectionSlice | None" = (
+        None  # if set, `matrix` is only a rank's part, and is read through the whole
+    )
 
     def all_parts(self) -> tuple[TensorInfo, ...]:
         if not self.stride:
@@ -33,7 +35,7 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class Cut:
+class ProjectionSlice:
     whole: Projection
     rows: tuple[range, ...]  # ascending, and counted through the whole stack
     columns: range  # whole blocks
@@ -87,7 +89,7 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
-class Network:
+class MLP:
     gate: Projection
     up: Projection
     down: Projection
@@ -101,8 +103,8 @@ class Network:
 @dataclass(frozen=True)
 class Experts:
     router: Projection
-    routing: Routing
-    networks: Network
+    routing: ExpertRouting
+    mlps: MLP
     choice_bias: TensorInfo | None = None
 
 
@@ -112,7 +114,7 @@ class Layer:
 
     attention: SelfAttention | LatentAttention
     ffn_norm: TensorInfo
-    dense: Network | None = None
+    dense: MLP | None = None
     experts: Experts | None = None
     dense_post_norm: TensorInfo | None = None
 

@@ -48,7 +48,7 @@ def invalid(message: str) -> LayerlineError:
     return LayerlineError("InvalidModel", message)
 
 
-def ollamas_own(name: str) -> LayerlineError:
+def ollama_format_error(name: str) -> LayerlineError:
     return unsupported(
         f"this {name} file is in Ollama's own form, whose settings are partly in Ollama's code; "
         "use one from llama.cpp's converter, such as ggml-org's on Hugging Face"
@@ -59,7 +59,7 @@ def unsupported(message: str) -> LayerlineError:
     return LayerlineError("UnsupportedModel", message)
 
 
-class Reader:
+class MetadataReader:
     """Keys are given without the architecture's prefix. One with no default is required."""
 
     def __init__(self, header: Header, name: str) -> None:
@@ -119,15 +119,15 @@ class Reader:
     def optional(self, name: str, *shape: int) -> TensorInfo | None:
         return self.tensor(name, *shape) if name in self.tensors else None
 
-    def pass_over(self, prefixes: tuple[str, ...]) -> None:
+    def ignore_tensors(self, prefixes: tuple[str, ...]) -> None:
         """For tensors that have no part in the logits."""
         self._unread_tensors = {name: None for name in self._unread_tensors if not name.startswith(prefixes)}
 
-    def pass_over_keys(self, *prefixes: str) -> None:
+    def ignore_keys(self, *prefixes: str) -> None:
         whole = tuple(f"{self.name}.{prefix}" for prefix in prefixes)
         self._unread_keys = {key: None for key in self._unread_keys if not key.startswith(whole)}
 
-    def refuse_the_rest(self) -> None:
+    def refuse_unread(self) -> None:
         for key, value in _SWITCHED_OFF.items():
             if f"{self.name}.{key}" in self._unread_keys:
                 self.one_of(key, value)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from layerline.location import ModelOptions
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages
 from layerline.models.layout import LatentAttention, Layer, Projection, flattened
-from layerline.models.registry import OUTPUT_NORM, Architecture, KvShape, part_of
+from layerline.models.registry import OUTPUT_NORM, Architecture, KvShape, partition_for_rank
 from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
 from layerline.plan import PAGE_TOKENS
 from layerline.record import Record
@@ -57,7 +57,7 @@ def profile_of(
     draft: Architecture | None = None,
 ) -> ModelProfile:
     """Under tensor parallelism, of the largest rank's part."""
-    model = part_of(model, 0, options.tensor_parallel)
+    model = partition_for_rank(model, 0, options.tensor_parallel)
     output = model.held(model.output)
     return ModelProfile(
         architecture=model.name,
@@ -110,7 +110,7 @@ def _layer(model: Architecture, index: int, options: ModelOptions) -> PartProfil
     routed, share = [], 1.0
     if experts := layer.experts:
         always.append(experts.router)
-        routed, share = list(experts.networks.projections), experts.routing.used / experts.routing.experts
+        routed, share = list(experts.mlps.projections), experts.routing.used / experts.routing.experts
 
     in_matrices = {part.name for p in always + routed for part in (p.matrix, *p.parts)}
     vectors = [flattened(t) for t in model.layer_tensors(index).values() if t.name not in in_matrices]
@@ -149,5 +149,5 @@ def _feed_forward_widths(layer: Layer) -> Iterator[int]:
     if layer.dense:
         yield layer.dense.gate.matrix.rows
     if experts := layer.experts:
-        _, width, hidden = experts.networks.gate.matrix.shape
+        _, width, hidden = experts.mlps.gate.matrix.shape
         yield experts.routing.used * (width + hidden)

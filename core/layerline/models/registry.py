@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from layerline.models.architectures import deepseek2, gemma, gpt_oss, llama, phi3, qwen
-from layerline.models.features import Activation, KvShape, Routing
+from layerline.models.features import Activation, ExpertRouting, KvShape
 from layerline.models.gguf_header import Header
-from layerline.models.layer_builder import Builder
+from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import EMBEDDING, OUTPUT_NORM, Architecture
-from layerline.models.metadata_reader import ollamas_own, unsupported
-from layerline.models.tensor_parallel import part_of
+from layerline.models.metadata_reader import ollama_format_error, unsupported
+from layerline.models.tensor_parallel import partition_for_rank
 
 __all__ = [
     "ARCHITECTURES",
@@ -16,13 +16,13 @@ __all__ = [
     "OUTPUT_NORM",
     "Activation",
     "Architecture",
+    "ExpertRouting",
     "KvShape",
-    "Routing",
-    "part_of",
+    "partition_for_rank",
     "read_architecture",
 ]
 
-ARCHITECTURES: dict[str, Callable[[Builder], Architecture]] = {
+ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
     "llama": llama.llama,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
@@ -38,12 +38,12 @@ ARCHITECTURES: dict[str, Callable[[Builder], Architecture]] = {
 def read_architecture(header: Header) -> Architecture:
     name = header.metadata.get("general.architecture")
     if isinstance(name, str) and name == "gptoss":
-        raise ollamas_own("gpt-oss")
+        raise ollama_format_error("gpt-oss")
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise unsupported(
             f"the architecture {name!r:.60} is not supported; supported are {', '.join(ARCHITECTURES)}"
         )
-    model = Builder(header, name)
+    model = LayerBuilder(header, name)
     architecture = ARCHITECTURES[name](model)
-    model.refuse_the_rest()
+    model.refuse_unread()
     return architecture

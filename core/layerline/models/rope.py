@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.metadata_reader import Reader, invalid
+from layerline.models.metadata_reader import MetadataReader, invalid
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,16 @@ def yarn_magnitude(scale: float, slope: float = 0.1) -> float:
     return 1 + slope * math.log(max(scale, 1))
 
 
-def read_base(file: Reader, key: str, default: float) -> float:
+def read_base(file: MetadataReader, key: str, default: float) -> float:
     base = file.amount(key, default)
     if base <= 1:
         raise invalid(f"{file.name}.{key} must be above 1, not {base:g}")
     return base
 
 
-def read_rope(file: Reader, head_size: int, context: int, *, halves: bool, truncate: bool = True) -> Rope:
+def read_rope(
+    file: MetadataReader, head_size: int, context: int, *, halves: bool, truncate: bool = True
+) -> Rope:
     width = file.count("rope.dimension_count", head_size, most=head_size)
     if width % 2:
         raise invalid(f"{file.name}.rope.dimension_count must be even, not {width}")

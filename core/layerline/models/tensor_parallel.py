@@ -14,19 +14,19 @@ from layerline.errors import LayerlineError
 from layerline.location import MAX_RANKS
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import (
+    MLP,
     Architecture,
-    Cut,
     LatentAttention,
     Layer,
-    Network,
     Projection,
+    ProjectionSlice,
     SelfAttention,
 )
 
 _LEAST_COLUMNS = 32
 
 
-def part_of(model: Architecture, rank: int, ranks: int) -> Architecture:
+def partition_for_rank(model: Architecture, rank: int, ranks: int) -> Architecture:
     """No part is larger than rank 0's."""
     if ranks == 1:
         return model
@@ -36,7 +36,9 @@ def part_of(model: Architecture, rank: int, ranks: int) -> Architecture:
         raise LayerlineError(
             "InvalidSpec", f"a tensor degree of {ranks} does not divide this model, since {why}; {others}"
         )
-    return replace(model, blocks=tuple(map(_Rank(rank, ranks).layer, model.blocks)), rank=rank, ranks=ranks)
+    return replace(
+        model, blocks=tuple(map(_RankPartitioner(rank, ranks).layer, model.blocks)), rank=rank, ranks=ranks
+    )
 
 
 def _obstacle(model: Architecture, ranks: int) -> str | None:
@@ -48,7 +50,7 @@ def _obstacle(model: Architecture, ranks: int) -> str | None:
             return f"it has {attention.heads} heads"
         if output.columns // ranks % _block(output):
             return f"{output.name} would be cut inside a {output.type.name} block"
-        for network in filter(None, (layer.dense, layer.experts.networks if layer.experts else None)):
+        for network in filter(None, (layer.dense, layer.experts.mlps if layer.experts else None)):
             if (blocks := _blocks(network.down.matrix)) < ranks:
                 return f"{network.down.matrix.name} is only {blocks} block{'s' * (blocks > 1)} wide"
     return None
@@ -67,7 +69,7 @@ def _blocks(matrix: TensorInfo) -> int:
 
 
 @dataclass(frozen=True)
-class _Rank:
+class _RankPartitioner:
     rank: int
     ranks: int
 
@@ -79,7 +81,7 @@ class _Rank:
             if isinstance(attention, LatentAttention)
             else self._attention(attention),
             dense=layer.dense and self._network(layer.dense),
-            experts=experts and replace(experts, networks=self._network(experts.networks)),
+            experts=experts and replace(experts, networks=self._network(experts.mlps)),
         )
 
     def _attention(self, whole: SelfAttention) -> SelfAttention:
@@ -111,7 +113,7 @@ class _Rank:
             heads=whole.heads // self.ranks,
         )
 
-    def _network(self, whole: Network) -> Network:
+    def _network(self, whole: MLP) -> MLP:
         down = whole.down.matrix
         start, stop = (
             min(down.columns, _grain(down) * -(-edge * _blocks(down) // self.ranks))
@@ -131,7 +133,9 @@ class _Rank:
     def _some_matrices(self, whole: Projection) -> Projection:
         stack = whole.matrix
         held = replace(stack, shape=(stack.shape[0] // self.ranks, *stack.shape[1:]))
-        return replace(whole, matrix=held, cut=Cut(whole, (self._share(stack.rows),), range(stack.columns)))
+        return replace(
+            whole, matrix=held, cut=ProjectionSlice(whole, (self._share(stack.rows),), range(stack.columns))
+        )
 
     def _columns(self, whole: Projection, own: range) -> Projection:
         """The products are added up, so only one may have the bias."""
@@ -140,7 +144,7 @@ class _Rank:
             whole,
             matrix=replace(matrix, shape=(*matrix.shape[:-1], len(own))),
             bias=None if self.rank else whole.bias,
-            cut=Cut(whole, (range(matrix.rows),), own),
+            cut=ProjectionSlice(whole, (range(matrix.rows),), own),
         )
 
 
@@ -150,4 +154,4 @@ def _rows(whole: Projection, *runs: range) -> Projection:
     firsts = range(0, matrix.rows, matrix.shape[-2])
     rows = tuple(range(first + run.start, first + run.stop) for first in firsts for run in runs)
     held = replace(matrix, shape=(*matrix.shape[:-2], sum(map(len, runs)), matrix.columns))
-    return replace(whole, matrix=held, cut=Cut(whole, rows, range(matrix.columns)))
+    return replace(whole, matrix=held, cut=ProjectionSlice(whole, rows, range(matrix.columns)))

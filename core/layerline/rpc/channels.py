@@ -37,7 +37,7 @@ OPTIONS = (
 )
 
 
-def impatient_options(detection_seconds: float) -> Options:
+def fast_keepalive_options(detection_seconds: float) -> Options:
     """For a link whose silence must be noticed within `detection_seconds`."""
     quarter = max(100, round(250 * detection_seconds))
     timeouts = {
@@ -58,7 +58,7 @@ def dial_shard(address: str, options: Options = OPTIONS) -> grpc.Channel:
     return grpc.insecure_channel(address, options)
 
 
-class Line:
+class ReloadingChannel:
     """An asyncio channel that is dialled anew when the certificates change. Calls under way go on."""
 
     def __init__(self, address: str, role: Role) -> None:
@@ -97,7 +97,7 @@ def listen(server: grpc.Server | grpc.aio.Server, host: str, port: int, *, plain
         raise LayerlineError("CannotListen", f"cannot listen on {address}: is the port in use?") from None
 
 
-def may_give_orders(context: Any) -> bool:
+def is_called_by_control_plane(context: Any) -> bool:
     """Whether the caller is an operator or a coordinator. Without certificates, anyone may be."""
     return is_called_by(context, "operator", "coordinator")
 
@@ -148,7 +148,7 @@ def _as_client(own: Certificates) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(own.authorities.encode(), own.key.encode(), own.certificate.encode())
 
 
-def _as_server(first: Certificates, source: tls.Source) -> grpc.ServerCredentials:
+def _as_server(first: Certificates, source: tls.CertificateSource) -> grpc.ServerCredentials:
     in_use = first
 
     def configured(own: Certificates) -> grpc.ServerCertificateConfiguration:

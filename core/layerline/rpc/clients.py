@@ -16,7 +16,7 @@ from layerline.plan import Check, Directive
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Document
 from layerline.record import Record
-from layerline.rpc.channels import Line
+from layerline.rpc.channels import ReloadingChannel
 from layerline.rpc.tls import Role
 from layerline.states import (
     ActivateOrder,
@@ -50,11 +50,11 @@ SOURCE_PORT = 7003
 HTTP_PORT = 8080
 
 REFUSAL = grpc.StatusCode.FAILED_PRECONDITION
-NO_ORDERS = grpc.StatusCode.PERMISSION_DENIED, "the caller's certificate does not allow this call"
+CALL_NOT_ALLOWED = grpc.StatusCode.PERMISSION_DENIED, "the caller's certificate does not allow this call"
 EPOCH_KEY = "layerline-epoch"
 _DESCRIBE_SECONDS = 3.0
 _SURVEY_SECONDS = 4.0
-_ORDER_SECONDS = 120.0
+_REQUEST_SECONDS = 120.0
 
 
 def pack(record: Record) -> Document:
@@ -80,7 +80,7 @@ def as_error(error: grpc.RpcError, peer: str) -> LayerlineError:
     if error.code() == REFUSAL:
         problem = unpack(Problem, Document(json=error.details() or "", protocol=PROTOCOL))
         return LayerlineError(problem.reason, problem.message)
-    if error.code() in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.UNIMPLEMENTED, NO_ORDERS[0]):
+    if error.code() in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.UNIMPLEMENTED, CALL_NOT_ALLOWED[0]):
         return LayerlineError("PeerFailed", f"{peer} failed: {error.details()}")
     if re.search("ssl|tls|handshak|certificate", error.details() or "", re.IGNORECASE):
         return LayerlineError(UNREACHABLE, f"the TLS handshake with {peer} failed")
@@ -90,7 +90,7 @@ def as_error(error: grpc.RpcError, peer: str) -> LayerlineError:
 class _Client:
     def __init__(self, address: str, role: Role) -> None:
         self._peer = f"the {role} at {address}"
-        self._line = Line(address, role)
+        self._line = ReloadingChannel(address, role)
 
     async def __aenter__(self) -> Self:
         return self
@@ -125,7 +125,7 @@ class ShardClient(_Client):
         await self._call(self.stub.Pull, order, None)
 
     async def read_rows(self, order: RowsOrder) -> bytes:
-        chunk = await self._call(self.stub.ReadRows, order, _ORDER_SECONDS)
+        chunk = await self._call(self.stub.ReadRows, order, _REQUEST_SECONDS)
         return chunk.data
 
     async def load(self, order: LoadOrder) -> None:
@@ -136,13 +136,13 @@ class ShardClient(_Client):
         await self._call(self.stub.Stage, order, None)
 
     async def release(self, order: ReleaseOrder) -> None:
-        await self._call(self.stub.Release, order, _ORDER_SECONDS)
+        await self._call(self.stub.Release, order, _REQUEST_SECONDS)
 
     async def listen(self, order: Order) -> Door:
-        return unpack(Door, await self._call(self.stub.Listen, order, _ORDER_SECONDS))
+        return unpack(Door, await self._call(self.stub.Listen, order, _REQUEST_SECONDS))
 
     async def activate(self, order: ActivateOrder) -> None:
-        await self._call(self.stub.Activate, order, _ORDER_SECONDS)
+        await self._call(self.stub.Activate, order, _REQUEST_SECONDS)
 
     async def survey(self, addresses: Sequence[str]) -> Survey:
         order = SurveyOrder(addresses=tuple(addresses))
@@ -161,7 +161,7 @@ class CoordinatorClient(_Client):
         return unpack(CoordinatorState, await self._call(self.stub.Describe, Record(), _DESCRIBE_SECONDS))
 
     async def open_model(self, model: ModelLocation) -> ModelProfile:
-        return unpack(ModelProfile, await self._call(self.stub.OpenModel, model, _ORDER_SECONDS))
+        return unpack(ModelProfile, await self._call(self.stub.OpenModel, model, _REQUEST_SECONDS))
 
     async def apply(self, directive: Directive) -> None:
         await self._call(self.stub.Apply, directive, _DESCRIBE_SECONDS)
@@ -177,7 +177,7 @@ class CoordinatorClient(_Client):
 
     async def check(self, check: Check) -> None:
         """Raises `CheckFailed`."""
-        await self._call(self.stub.Check, check, _ORDER_SECONDS)
+        await self._call(self.stub.Check, check, _REQUEST_SECONDS)
 
     async def survey(self, addresses: Sequence[str]) -> Survey:
         order = SurveyOrder(addresses=tuple(addresses))

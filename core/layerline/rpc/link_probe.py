@@ -18,26 +18,26 @@ from layerline.rpc.channels import dial_shard
 from layerline.rpc.clients import survey_from_shard
 
 _BUDGET_SECONDS = 2.5  # for a whole survey, whoever stays silent
-_MOST_AT_ONCE = 48
+_MAX_CONCURRENT_LINKS = 48
 _PINGS = range(3, 25)
 _PINGING_SECONDS = 0.5
 _NEAR_SECONDS = 0.001  # a round trip that is too short to bear on a plan
 _BURST_BYTES = (16 << 10, 128 << 10, 1 << 20)
-_TELLING_SECONDS = 0.05  # a burst that takes this much longer than a ping needs no larger one
+_CONCLUSIVE_SECONDS = 0.05  # a burst that takes this much longer than a ping needs no larger one
 
 
 def survey(addresses: Sequence[str], *, bandwidth: bool) -> Survey:
     deadline, bursting = time.monotonic() + _BUDGET_SECONDS, threading.Lock()
 
     def measure(address: str) -> Link | None:
-        with contextlib.closing(_Echo(address, deadline)) as echo:
+        with contextlib.closing(_EchoStream(address, deadline)) as echo:
             if not (trips := echo.ping()):
                 return None
             with bursting:  # or they would share this end's network
-                pace = echo.pace(median(trips)) if bandwidth else 0.0
+                pace = echo.seconds_per_byte(median(trips)) if bandwidth else 0.0
             return Link(delay_seconds=delay_from(trips), seconds_per_byte=pace)
 
-    with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_MAX_CONCURRENT_LINKS) as pool:
         links = zip(addresses, pool.map(measure, addresses), strict=True)
         return Survey(links={address: link for address, link in links if link})
 
@@ -55,7 +55,7 @@ def delay_from(trips: Sequence[float]) -> float:
     return max(0.0, min(trips) - scatter) / 2
 
 
-class _Echo:
+class _EchoStream:
     def __init__(self, address: str, deadline: float) -> None:
         self._chunks: SimpleQueue[Chunk | None] = SimpleQueue()
         self._ended = False
@@ -77,13 +77,13 @@ class _Echo:
             trips.append(seconds)
         return trips
 
-    def pace(self, ping: float) -> float:
+    def seconds_per_byte(self, ping: float) -> float:
         """Seconds for a byte. A burst that the deadline cuts short shows that it takes at least so long."""
         for size in _BURST_BYTES:
             # The first of a size also pays for growing the windows of TCP and HTTP/2.
             first, second = self._trip(size), self._trip(size)
             seconds = first if self._ended else min(first, second)
-            if self._ended or seconds > ping + _TELLING_SECONDS:
+            if self._ended or seconds > ping + _CONCLUSIVE_SECONDS:
                 break
         return max(0.0, seconds - ping) / size
 

@@ -36,10 +36,10 @@ class Certificates(Record):
         return {_AUTHORITIES: self.authorities, _CERTIFICATE: self.certificate, _KEY: self.key}
 
 
-Source = Callable[[], Certificates | None]
+CertificateSource = Callable[[], Certificates | None]
 
 
-class Folder:
+class CertificateFolder:
     """Read at every use, so that a change needs no restart. While it is unusable, its last files count."""
 
     def __init__(self, path: Path) -> None:
@@ -75,15 +75,15 @@ class Folder:
         return found
 
 
-_of_process: Source = lambda: None  # noqa: E731
+_of_process: CertificateSource = lambda: None  # noqa: E731
 _on_loopback = False
-_of_task: ContextVar[Source] = ContextVar("certificates")
+_of_task: ContextVar[CertificateSource] = ContextVar("certificates")
 
 
 def use(folder: Path | None) -> None:
     """For the whole process."""
     global _of_process, _on_loopback
-    _of_process, _on_loopback = Folder(folder) if folder else lambda: None, False
+    _of_process, _on_loopback = CertificateFolder(folder) if folder else lambda: None, False
 
 
 def use_on_loopback(certificates: Certificates) -> None:
@@ -97,12 +97,12 @@ def between_machines() -> Certificates | None:
     return None if _on_loopback else source()()
 
 
-def use_in_task(source: Source) -> None:
+def use_in_task(source: CertificateSource) -> None:
     """For this task and those that it starts. The operator has other certificates for each resource."""
     _of_task.set(source)
 
 
-def source() -> Source:
+def source() -> CertificateSource:
     return _of_task.get(_of_process)
 
 

@@ -8,7 +8,7 @@ from layerline.models.gguf_header import Header
 from layerline.rpc import tls
 from layerline.sources.http_client.remote_file import RemoteFile
 from layerline.sources.http_client.transport import ANONYMOUS, Access
-from layerline.sources.split_gguf import numbered, read_headers, read_run
+from layerline.sources.split_gguf import numbered, read_across, read_headers
 
 
 class _SourceAccess(Access):
@@ -23,7 +23,7 @@ class _SourceAccess(Access):
 def read_pieces(model: ModelLocation, start: int, size: int, buffer: memoryview) -> Iterator[memoryview]:
     """Fills `buffer` again and again; only the last piece may be shorter."""
     filled = 0
-    for chunk in read_run(_files_of(model), start, size):
+    for chunk in read_across(_files_of(model), start, size):
         rest = memoryview(chunk)
         while rest:
             count = min(len(rest), len(buffer) - filled)

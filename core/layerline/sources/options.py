@@ -10,9 +10,9 @@ from layerline.sources.uri import (
     DIGEST_PATTERN,
     ENDPOINT_PATTERN,
     REGION_PATTERN,
-    Artifact,
     HubModel,
     ModelUri,
+    OciArtifact,
     S3Object,
     WebFile,
 )
@@ -39,7 +39,7 @@ class SourceOptions:
         """The commit or the manifest that `pinned` is of."""
         return self.pinned and self.pinned.partition("/")[0]
 
-    def for_companion(self, uri: ModelUri, model: ModelUri) -> "SourceOptions":
+    def for_extra_file(self, uri: ModelUri, model: ModelUri) -> "SourceOptions":
         """For a supplied file or a draft. Only in the model's place do its endpoint and credentials apply."""
         own = SourceOptions(
             claim_root=self.claim_root, disk_limit=self.disk_limit, disk_keep_free=self.disk_keep_free
@@ -55,12 +55,12 @@ class SourceOptions:
         )
 
     def for_draft(self, uri: ModelUri, model: ModelUri) -> "SourceOptions":
-        return replace(self.for_companion(uri, model), digest=self.draft_digest)
+        return replace(self.for_extra_file(uri, model), digest=self.draft_digest)
 
     def check(self, uri: ModelUri) -> None:
         if self.digest and not re.fullmatch(DIGEST_PATTERN, self.digest):
             raise _invalid("a digest is sha256: and 64 lower-case hexadecimal digits")
-        if self.endpoint and not isinstance(uri, HubModel | S3Object | Artifact):
+        if self.endpoint and not isinstance(uri, HubModel | S3Object | OciArtifact):
             raise _invalid("an endpoint applies only to an hf://, s3:// or oci:// model")
         if self.endpoint:
             check_endpoint(self.endpoint)
@@ -68,7 +68,7 @@ class SourceOptions:
             raise _invalid("a region applies only to an s3:// model")
         if self.region and not re.fullmatch(REGION_PATTERN, self.region):
             raise _invalid("a region is a name such as eu-west-1")
-        if self.credentials and not isinstance(uri, WebFile | S3Object | Artifact):
+        if self.credentials and not isinstance(uri, WebFile | S3Object | OciArtifact):
             raise _invalid("credentials apply only to an https://, s3:// or oci:// model")
         if self.template_text is not None and "chat_template" in self.supplied:
             raise _invalid("give the chat template either as a file or as text, not both")
@@ -79,7 +79,7 @@ class SourceOptions:
 def _in_one_place(uri: ModelUri, model: ModelUri) -> bool:
     if isinstance(uri, WebFile) and isinstance(model, WebFile):
         return uri.url.split("/")[:3] == model.url.split("/")[:3]
-    if isinstance(uri, Artifact) and isinstance(model, Artifact):
+    if isinstance(uri, OciArtifact) and isinstance(model, OciArtifact):
         return uri.registry == model.registry
     return type(uri) is type(model)
 

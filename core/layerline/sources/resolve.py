@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from layerline.errors import LayerlineError
 from layerline.location import split_content
-from layerline.models.draft_model import about_the_draft
+from layerline.models.draft_model import draft_errors
 from layerline.models.registry import read_architecture
 from layerline.sources.disk.download import discard, download
-from layerline.sources.disk.local_file import HeldFile, OpenFile
+from layerline.sources.disk.local_file import HashedFile, OpenFile
 from layerline.sources.http_client.remote_file import RemoteFile
 from layerline.sources.options import SourceOptions
 from layerline.sources.origins.dispatch import find
-from layerline.sources.origins.found_files import Found, joint_digest
+from layerline.sources.origins.found_files import FoundFiles, joint_digest
 from layerline.sources.split_gguf import read_headers
 from layerline.sources.status import OnProgress
 from layerline.sources.supplied_files import fetch_supplied, supplied_digest
@@ -28,14 +28,14 @@ _CONVERSION = re.compile(r"([0-9a-f]{40})/\w+\.v(\d+)(~|$)")
 class ResolvedModel:
     name: str
     content: str  # without the draft's
-    files: Sequence[HeldFile | RemoteFile]
+    files: Sequence[HashedFile | RemoteFile]
     header_sizes: Sequence[int]
     supplied: Mapping[str, bytes]
     disk_bytes: int = 0  # that it takes in the source's own cache, without the draft's
     draft: "ResolvedModel | None" = None
 
     @property
-    def all_files(self) -> list[HeldFile | RemoteFile]:
+    def all_files(self) -> list[HashedFile | RemoteFile]:
         return [*self.files, *(self.draft.files if self.draft else ())]
 
 
@@ -46,7 +46,7 @@ def resolve(uri: ModelUri, progress: OnProgress, options: SourceOptions = _NO_OP
     options.check(uri)
     pinned, draft_pinned = split_content(options.pinned or "")
     # First, so that a wrong one is refused before the larger model is downloaded.
-    with about_the_draft():
+    with draft_errors():
         draft_uri = parse_uri(options.draft)
         draft_options = replace(options.for_draft(draft_uri, uri), pinned=draft_pinned or None)
         draft = _resolve_alone(draft_uri, progress, draft_options)
@@ -66,14 +66,14 @@ def _resolve_alone(uri: ModelUri, progress: OnProgress, options: SourceOptions) 
     read_architecture(header)
 
     disk_bytes = found.disk_bytes
-    files: Sequence[HeldFile] | Sequence[RemoteFile]
+    files: Sequence[HashedFile] | Sequence[RemoteFile]
     files = [
         file for file in found.files if isinstance(file, RemoteFile) and file.serves_ranges and file.pinned
     ]
     if len(files) == len(found.files) and not options.digest:
         content = found.content or _version_of(uri, files)
     else:
-        files, digest = hold(found, progress, options)
+        files, digest = fetch_and_verify(found, progress, options)
         if isinstance(found.files[0], RemoteFile):
             disk_bytes = sum(file.size for file in files)
         # Bytes that were checked are not to be taken for the unchecked ones in a shard's cache.
@@ -86,12 +86,14 @@ def _resolve_alone(uri: ModelUri, progress: OnProgress, options: SourceOptions) 
     return ResolvedModel(model_name(uri), content, files, header_sizes, supplied, disk_bytes)
 
 
-def hold(found: Found, progress: OnProgress, options: SourceOptions) -> tuple[list[HeldFile], str]:
+def fetch_and_verify(
+    found: FoundFiles, progress: OnProgress, options: SourceOptions
+) -> tuple[list[HashedFile], str]:
     """The files on our own disk, and their digest, which is checked."""
     remote = [file for file in found.files if isinstance(file, RemoteFile)]
     copies = download(remote, progress, options) if remote else []
     local = [file for file in found.files if isinstance(file, OpenFile)]
-    files = [*copies, *(f if isinstance(f, HeldFile) else HeldFile(f.path, progress) for f in local)]
+    files = [*copies, *(f if isinstance(f, HashedFile) else HashedFile(f.path, progress) for f in local)]
     digest = joint_digest([file.digest for file in files])
     try:
         check_digest(digest, options.digest or found.stated_digest)

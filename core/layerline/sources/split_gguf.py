@@ -10,7 +10,7 @@ from layerline.models.gguf_header import MAX_ENTRIES, MAX_HEADER_BYTES, Header, 
 
 MAX_PARTS = 128
 _NUMBERED = re.compile(r"-(\d{5})-of-(\d{5})\.gguf\Z")
-_COMPANION = re.compile(r"(^|[-_.])mmproj[-_.]|(^|\.)imatrix(_\w+)?\.gguf$")  # GGUF files, but no models
+_AUXILIARY_FILE = re.compile(r"(^|[-_.])mmproj[-_.]|(^|\.)imatrix(_\w+)?\.gguf$")  # GGUF files, but no models
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
@@ -51,7 +51,7 @@ def models_among(names: Iterable[str]) -> list[str]:
     """One name for each model in a listing: the whole file's if it is there, or else its first part's."""
     models: dict[str, str] = {}
     for name in sorted(names, key=lambda name: (name != whole_name(name), name)):
-        if name.endswith(".gguf") and not _COMPANION.search(name.rpartition("/")[2]):
+        if name.endswith(".gguf") and not _AUXILIARY_FILE.search(name.rpartition("/")[2]):
             models.setdefault(whole_name(name), name)
     return sorted(models.values())
 
@@ -63,7 +63,7 @@ def choose_parts(name: str, names: Collection[str], owner: str) -> list[str]:
     return parts
 
 
-def read_run(files: Sequence[File], start: int, size: int) -> Iterator[bytes]:
+def read_across(files: Sequence[File], start: int, size: int) -> Iterator[bytes]:
     for file in files:
         if size and start < file.size:
             count = min(size, file.size - start)

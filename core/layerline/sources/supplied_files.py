@@ -39,7 +39,7 @@ def supplied_digest(files: Mapping[str, bytes]) -> str:
 
 
 def _fetch(uri: ModelUri, model: ModelUri, options: SourceOptions, limit: int) -> bytes:
-    own = options.for_companion(uri, model)
+    own = options.for_extra_file(uri, model)
     file, data = find(uri, lambda *_: None, own).files[0], bytearray()
     if isinstance(file, RemoteFile):
         file = replace(file, validator="")  # it comes in one answer, and may be made afresh for each

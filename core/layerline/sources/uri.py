@@ -84,7 +84,7 @@ class S3Object:
 
 
 @dataclass(frozen=True)
-class Artifact:
+class OciArtifact:
     registry: str
     repository: str
     tag: str | None
@@ -92,7 +92,7 @@ class Artifact:
     file: str | None
 
 
-ModelUri = LocalFile | ClaimFile | HubModel | WebFile | S3Object | Artifact
+ModelUri = LocalFile | ClaimFile | HubModel | WebFile | S3Object | OciArtifact
 
 
 def parse_uri(text: str) -> ModelUri:
@@ -126,7 +126,7 @@ def _parse(text: str, patterns: dict[str, str], forms: dict[str, str]) -> ModelU
         case "s3":
             return S3Object(**found.groupdict())
         case "oci":
-            return Artifact(**found.groupdict())
+            return OciArtifact(**found.groupdict())
     return WebFile(text, login, query)
 
 
@@ -137,7 +137,7 @@ def without_secrets(text: str) -> str:
 
 def model_name(uri: ModelUri) -> str:
     match uri:
-        case HubModel() | Artifact():
+        case HubModel() | OciArtifact():
             return uri.repository.rpartition("/")[2]
         case WebFile():
             file = unquote(uri.url.rstrip("/").rpartition("/")[2])

@@ -18,7 +18,7 @@ from layerline.spec.limits import RequestLimits
 from layerline.spec.model import Model
 from layerline.spec.pod_resources import ShardResources, container_named, number, shard_resources
 from layerline.spec.rollout import MAX_REPLICAS, Rollout
-from layerline.spec.runtime import Cache, Runtime, model_options, shortcuts
+from layerline.spec.runtime import Cache, Runtime, engine_options, model_options
 from layerline.spec.security import Security
 
 SectionT = TypeVar("SectionT", bound=Section)
@@ -246,7 +246,7 @@ class InferenceClusterSpec(Section):
         return options.model_copy(update={"tensor_parallel": self.parallelism.tensor or 1})
 
     def shortcuts(self) -> Shortcuts:
-        return shortcuts(self.cache, self.runtime)
+        return engine_options(self.cache, self.runtime)
 
     def api_settings(self) -> ApiSettings:
         given = {name.removeprefix("max_"): value for name, value in self.limits}

@@ -53,6 +53,6 @@ class RequestLimits(Section):
             raise ValueError(_rule(ordering)[1])
         return self
 
-    def of_the_plan(self) -> "RequestLimits":
+    def affecting_the_plan(self) -> "RequestLimits":
         steps = None if self.max_step_tokens == DEFAULT_STEP_TOKENS else self.max_step_tokens
         return RequestLimits(max_total_tokens=self.max_total_tokens, max_step_tokens=steps)

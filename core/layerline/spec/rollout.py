@@ -64,7 +64,7 @@ class Rollout(Section):
         return self
 
     @property
-    def most_unavailable(self) -> int:
+    def effective_max_unavailable(self) -> int:
         return int(not self.max_surge) if self.max_unavailable is None else self.max_unavailable
 
     def upgrades(self) -> UpgradePolicy:

@@ -128,7 +128,7 @@ def model_options(cache: Cache, runtime: Runtime) -> ModelOptions:
     return ModelOptions(**chosen)
 
 
-def shortcuts(cache: Cache, runtime: Runtime) -> Shortcuts:
+def engine_options(cache: Cache, runtime: Runtime) -> Shortcuts:
     guessing = runtime.speculation
     chosen = {"prefixes": cache.prefixes, "lookup": guessing.lookup, "guesses": guessing.max_guesses}
     return Shortcuts(**{name: value for name, value in chosen.items() if value is not None})

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerline.location import WireType
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import Activation, KvShape, Routing
+from layerline.models.registry import Activation, ExpertRouting, KvShape
 from layerline.proto.layerline_pb2 import Sampling
 from layerline.states import BackendName
 from layerline_shard.backends.keeping import IN_MEMORY, Keeping
@@ -96,7 +96,7 @@ class Needs(NamedTuple):
 
     cache: LayerCache
     attention: Attention
-    routing: Routing | None
+    routing: ExpertRouting | None
     wire_type: WireType
 
 
@@ -156,7 +156,7 @@ class Backend(Protocol[MatrixT]):
     def gate(self, x: Tensor, norm: Norm, network: FeedForward[MatrixT]) -> Tensor:
         """The norm, then the network up to the input of its `down`."""
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each token's experts, as int32 and best first, and their weights. `bias` sways only the choice."""
 
     def add_experts(

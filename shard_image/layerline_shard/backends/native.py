@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layerline.location import WireType
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import Routing
+from layerline.models.registry import ExpertRouting
 from layerline.states import BackendName
 from layerline.wire import wire_row_bytes
 from layerline_shard.backends import (
@@ -130,7 +130,7 @@ class NativeBackend:
         self.runner.do(self.ops.gate(x.numpy(), norm_argument(norm), gate, up, network.activation, out))
         return torch.from_numpy(out)
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         chosen = self._output("chosen", logits.shape[0], routing.used).view(np.int32)
         weights = self._output("weights", logits.shape[0], routing.used)
         op = self.ops.route(

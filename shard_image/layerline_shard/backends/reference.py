@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from layerline.location import WireType
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import Activation, Routing
+from layerline.models.registry import Activation, ExpertRouting
 from layerline.plan import pages_for
 from layerline.states import BackendName
 from layerline.wire import Q8_VALUES
@@ -149,7 +149,7 @@ class ReferenceBackend:
     def gate(self, x: Tensor, norm: Norm, network: FeedForward[QuantizedMatrix]) -> Tensor:
         return _gate(network, _normalize(x, norm))
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
         merits = scores if bias is None else scores + bias
         if routing.groups > 1:

@@ -12,9 +12,9 @@ from pydantic import Field
 
 from layerline.convert.json_files import invalid, unsupported
 from layerline.convert.quantization import Weight
-from layerline.convert.rope import Count, Positive, Rope
+from layerline.convert.rope import Count, Positive, RopeConfig
 from layerline.convert.safetensors_reader import Floats, StoredTensor
-from layerline.convert.weight_mapping import Change, Mapping, unchanged
+from layerline.convert.weight_mapping import Transform, WeightMapper, unchanged
 from layerline.models.layer_builder import HEAD_SIZE_MULTIPLE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS
 from layerline.record import Record
 
@@ -23,7 +23,7 @@ Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
 Experts = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
 
 
-class Config(Record):
+class FamilyConfig(Record):
     architecture: ClassVar[str]
     rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
     # Settings that have no field, because they may only be null or have one of these values.
@@ -44,8 +44,8 @@ class Config(Record):
     attention_bias: bool = False
     tie_word_embeddings: bool = False
     rope_theta: Positive = 10_000
-    rope_scaling: Rope | None = None
-    rope_parameters: Rope | None = None
+    rope_scaling: RopeConfig | None = None
+    rope_parameters: RopeConfig | None = None
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -65,8 +65,8 @@ class Config(Record):
         return self.head_size
 
     @property
-    def rope(self) -> Rope:
-        rope = self.rope_scaling or self.rope_parameters or Rope()
+    def rope(self) -> RopeConfig:
+        rope = self.rope_scaling or self.rope_parameters or RopeConfig()
         elsewhere = {
             "rope_theta": self.rope_theta,
             "partial_rotary_factor": self.partial_rotary_factor or 1,
@@ -107,7 +107,7 @@ class Config(Record):
 
     def map_weights(self, checkpoint: dict[str, StoredTensor]) -> list[Weight]:
         # Old checkpoints store the rotary frequencies, which transformers also computes afresh.
-        mapping = Mapping(
+        mapping = WeightMapper(
             {name: t for name, t in checkpoint.items() if not name.endswith("rotary_emb.inv_freq")}
         )
         mapping.linear("token_embd", "model.embed_tokens", self.vocab_size, self.hidden_size)
@@ -134,19 +134,19 @@ class Config(Record):
             raise unsupported(f"{self.architecture} has no place for tensor {min(mapping.unused):.100}")
         return weights
 
-    def map_norm(self, mapping: Mapping, role: str, module: str, width: int | None = None) -> None:
+    def map_norm(self, mapping: WeightMapper, role: str, module: str, width: int | None = None) -> None:
         mapping.copy(f"{role}.weight", f"{module}.weight", width or self.hidden_size)
 
-    def map_attention(self, mapping: Mapping) -> None:
+    def map_attention(self, mapping: WeightMapper) -> None:
         self.map_projections(mapping, self.attention_bias, self.attention_bias)
 
     def map_projections(
         self,
-        mapping: Mapping,
+        mapping: WeightMapper,
         qkv_bias: bool,
         output_bias: bool,
-        queries: Change = unchanged,
-        keys: Change = unchanged,
+        queries: Transform = unchanged,
+        keys: Transform = unchanged,
     ) -> None:
         """The changes are given whole heads."""
         hidden, size, heads = self.hidden_size, self.head_size, self.num_attention_heads
@@ -159,12 +159,12 @@ class Config(Record):
             mapping.linear(role, module, count * size, hidden, bias=qkv_bias, change=change, multiple=size)
         mapping.linear("attn_output", "self_attn.o_proj", hidden, heads * size, bias=output_bias)
 
-    def map_feed_forward(self, mapping: Mapping, layer: int) -> None:
+    def map_feed_forward(self, mapping: WeightMapper, layer: int) -> None:
         self.map_norm(mapping, "ffn_norm", "post_attention_layernorm")
-        self.map_network(mapping, layer)
+        self.map_mlp(mapping, layer)
 
-    def map_network(self, mapping: Mapping, layer: int) -> None:
-        mapping.network("mlp", self.hidden_size, self.intermediate_size)
+    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
+        mapping.mlp("mlp", self.hidden_size, self.intermediate_size)
 
 
 def check_head_size(what: str, size: int) -> None:

@@ -5,15 +5,15 @@ from typing import Annotated
 from gguf import ExpertGatingFuncType, GGUFWriter
 from pydantic import Field
 
-from layerline.convert.families.base import Config, Experts, add_experts, check_head_size
+from layerline.convert.families.base import Experts, FamilyConfig, add_experts, check_head_size
 from layerline.convert.json_files import unsupported
 from layerline.convert.quantization import Weight
 from layerline.convert.rope import Count, Positive
 from layerline.convert.safetensors_reader import Floats, StoredTensor
-from layerline.convert.weight_mapping import Mapping
+from layerline.convert.weight_mapping import WeightMapper
 
 _CountOrZero = Annotated[int, Field(ge=0, lt=1 << 16)]
-_SHARED_VALUES = Config.only_values | {
+_SHARED_VALUES = FamilyConfig.only_values | {
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "moe_layer_freq": (1,),
@@ -21,7 +21,7 @@ _SHARED_VALUES = Config.only_values | {
 }
 
 
-class _Deepseek(Config):
+class _Deepseek(FamilyConfig):
     architecture = "deepseek2"
     rope_kinds = ("default", "yarn")
     names_own_code = True
@@ -96,10 +96,10 @@ class _Deepseek(Config):
             {name: t for name, t in checkpoint.items() if not name.startswith(drafting)}
         )
 
-    def map_attention(self, mapping: Mapping) -> None:
+    def map_attention(self, mapping: WeightMapper) -> None:
         hidden, heads, rank = self.hidden_size, self.num_attention_heads, self.kv_lora_rank
-        unturned, value_size = self.qk_nope_head_dim, self.v_head_dim
-        queries = heads * (unturned + self.qk_rope_head_dim)
+        nope_size, value_size = self.qk_nope_head_dim, self.v_head_dim
+        queries = heads * (nope_size + self.qk_rope_head_dim)
         if self.q_lora_rank:
             mapping.linear("attn_q_a", "self_attn.q_a_proj", self.q_lora_rank, hidden)
             self.map_norm(mapping, "attn_q_a_norm", "self_attn.q_a_layernorm", self.q_lora_rank)
@@ -109,27 +109,27 @@ class _Deepseek(Config):
         mapping.linear("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", rank + self.qk_rope_head_dim, hidden)
         self.map_norm(mapping, "attn_kv_a_norm", "self_attn.kv_a_layernorm", rank)
 
-        head_rows = unturned + value_size
+        head_rows = nope_size + value_size
         both = mapping.take("self_attn.kv_b_proj.weight", heads * head_rows, rank)
 
         def keys(rows: Floats) -> Floats:
-            return rows.reshape(-1, head_rows, rank)[:, :unturned].swapaxes(1, 2)
+            return rows.reshape(-1, head_rows, rank)[:, :nope_size].swapaxes(1, 2)
 
         def values(rows: Floats) -> Floats:
-            return rows.reshape(-1, head_rows, rank)[:, unturned:]
+            return rows.reshape(-1, head_rows, rank)[:, nope_size:]
 
-        mapping.derive("attn_k_b.weight", (heads, rank, unturned), both, keys, head_rows)
+        mapping.derive("attn_k_b.weight", (heads, rank, nope_size), both, keys, head_rows)
         mapping.derive("attn_v_b.weight", (heads, value_size, rank), both, values, head_rows)
         mapping.linear("attn_output", "self_attn.o_proj", hidden, heads * value_size)
 
-    def map_network(self, mapping: Mapping, layer: int) -> None:
+    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
         hidden, width = self.hidden_size, self.moe_intermediate_size
         if layer < self.first_k_dense_replace:
-            super().map_network(mapping, layer)
+            super().map_mlp(mapping, layer)
             return
         mapping.experts("mlp", self.n_routed_experts, hidden, width)
         if self.n_shared_experts:
-            mapping.network("mlp.shared_experts", hidden, self.n_shared_experts * width, suffix="_shexp")
+            mapping.mlp("mlp.shared_experts", hidden, self.n_shared_experts * width, suffix="_shexp")
 
 
 class DeepseekV2(_Deepseek):
@@ -160,7 +160,7 @@ class DeepseekV3(_Deepseek):
         writer.add_expert_weights_norm(self.norm_topk_prob)
         self.add_groups(writer, limited=True)
 
-    def map_network(self, mapping: Mapping, layer: int) -> None:
-        super().map_network(mapping, layer)
+    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
+        super().map_mlp(mapping, layer)
         if layer >= self.first_k_dense_replace:
             mapping.copy("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", self.n_routed_experts)

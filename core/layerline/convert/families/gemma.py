@@ -5,16 +5,16 @@ from typing import Any
 from gguf import GGUFWriter
 from pydantic import model_validator
 
-from layerline.convert.families.base import Config, Layers, Vocabulary, add_window
+from layerline.convert.families.base import FamilyConfig, Layers, Vocabulary, add_window
 from layerline.convert.json_files import unsupported
 from layerline.convert.quantization import Weight
-from layerline.convert.rope import Count, Positive, Rope
+from layerline.convert.rope import Count, Positive, RopeConfig
 from layerline.convert.safetensors_reader import StoredTensor
-from layerline.convert.weight_mapping import Mapping
+from layerline.convert.weight_mapping import WeightMapper
 from layerline.models.architectures.gemma import query_divisor
 
 
-class _Gemma(Config):
+class _Gemma(FamilyConfig):
     only_values = {"hidden_activation": ("gelu_pytorch_tanh",)}
 
     num_key_value_heads: Count | None = 4
@@ -31,15 +31,15 @@ class _Gemma(Config):
         return float((query_divisor(self.architecture, *sizes) / self.query_pre_attn_scalar) ** 0.5)
 
     def map_norm(
-        self, mapping: Mapping, role: str, module: str, width: int | None = None, gain: float = 1
+        self, mapping: WeightMapper, role: str, module: str, width: int | None = None, gain: float = 1
     ) -> None:
         size = width or self.hidden_size
         mapping.copy(f"{role}.weight", f"{module}.weight", size, change=lambda weight: (1 + weight) * gain)
 
-    def map_feed_forward(self, mapping: Mapping, layer: int) -> None:
+    def map_feed_forward(self, mapping: WeightMapper, layer: int) -> None:
         self.map_norm(mapping, "post_attention_norm", "post_attention_layernorm")
         self.map_norm(mapping, "ffn_norm", "pre_feedforward_layernorm")
-        self.map_network(mapping, layer)
+        self.map_mlp(mapping, layer)
         self.map_norm(mapping, "post_ffw_norm", "post_feedforward_layernorm")
 
 
@@ -57,7 +57,7 @@ class Gemma2(_Gemma):
         writer.add_attn_logit_softcapping(self.attn_logit_softcapping)
         writer.add_final_logit_softcapping(self.final_logit_softcapping)
 
-    def map_attention(self, mapping: Mapping) -> None:
+    def map_attention(self, mapping: WeightMapper) -> None:
         bias = self.attention_bias
         self.map_projections(mapping, bias, bias, queries=lambda rows: rows * self.query_gain)
 
@@ -75,7 +75,7 @@ class Gemma3(_Gemma):
     max_position_embeddings: Count = 131_072
     rope_theta: Positive = 1e6
     rope_local_base_freq: Positive = 10_000
-    local_rope: Rope | None = None
+    local_rope: RopeConfig | None = None
     sliding_window_pattern: Count = 6
     final_logit_softcapping: Positive | None = None
 
@@ -99,7 +99,7 @@ class Gemma3(_Gemma):
         add_window(
             writer, self.sliding_window, self.layer_types, self.num_hidden_layers, self.sliding_window_pattern
         )
-        local = self.local_rope or Rope()
+        local = self.local_rope or RopeConfig()
         local.check(("default",), self.head_size)
         named = "rope_theta" in local.model_fields_set
         writer.add_rope_freq_base_swa(local.rope_theta if named else self.rope_local_base_freq)
@@ -115,7 +115,7 @@ class Gemma3(_Gemma):
             }
         )
 
-    def map_attention(self, mapping: Mapping) -> None:
+    def map_attention(self, mapping: WeightMapper) -> None:
         super().map_attention(mapping)
         self.map_norm(mapping, "attn_q_norm", "self_attn.q_norm", self.head_size, self.query_gain)
         self.map_norm(mapping, "attn_k_norm", "self_attn.k_norm", self.head_size)

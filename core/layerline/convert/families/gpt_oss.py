@@ -6,16 +6,16 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
 
-from layerline.convert.families.base import Config, Experts, add_experts, add_window
+from layerline.convert.families.base import Experts, FamilyConfig, add_experts, add_window
 from layerline.convert.quantization import Weight
-from layerline.convert.rope import Count, Positive, Rope
+from layerline.convert.rope import Count, Positive, RopeConfig
 from layerline.convert.safetensors_reader import StoredTensor
-from layerline.convert.weight_mapping import Mapping
+from layerline.convert.weight_mapping import WeightMapper
 
 _BLOCK = 32
 
 
-class GptOss(Config):
+class GptOss(FamilyConfig):
     architecture = "gpt-oss"
     only_values = {"swiglu_limit": (7,), "swiglu_alpha": (1.702,), "attention_bias": (True,)}
 
@@ -23,7 +23,7 @@ class GptOss(Config):
     head_dim: Count | None = 64
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 150_000
-    rope_parameters: Rope | None = Rope.model_validate(
+    rope_parameters: RopeConfig | None = RopeConfig.model_validate(
         {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
     )
     sliding_window: Count = 128
@@ -37,11 +37,11 @@ class GptOss(Config):
         add_experts(writer, self.num_local_experts, self.num_experts_per_tok)
         writer.add_expert_feed_forward_length(self.intermediate_size)
 
-    def map_attention(self, mapping: Mapping) -> None:
+    def map_attention(self, mapping: WeightMapper) -> None:
         self.map_projections(mapping, qkv_bias=True, output_bias=True)
         mapping.copy("attn_sinks.weight", "self_attn.sinks", self.num_attention_heads)
 
-    def map_feed_forward(self, mapping: Mapping, layer: int) -> None:
+    def map_feed_forward(self, mapping: WeightMapper, layer: int) -> None:
         hidden, width = self.hidden_size, self.intermediate_size
         self.map_norm(mapping, "post_attention_norm", "post_attention_layernorm")
         mapping.linear("ffn_gate_inp", "mlp.router", self.num_local_experts, hidden, bias=True)
@@ -49,7 +49,7 @@ class GptOss(Config):
         self._map_experts(mapping, "mlp.experts.down_proj", ("down",), hidden, width)
 
     def _map_experts(
-        self, mapping: Mapping, module: str, roles: tuple[str, ...], rows: int, columns: int
+        self, mapping: WeightMapper, module: str, roles: tuple[str, ...], rows: int, columns: int
     ) -> None:
         """The roles take turns, row by row."""
         count, all_rows = self.num_local_experts, rows * len(roles)

@@ -2,19 +2,19 @@
 
 from gguf import GGUFWriter
 
-from layerline.convert.families.base import Config, Experts, add_experts
+from layerline.convert.families.base import Experts, FamilyConfig, add_experts
 from layerline.convert.rope import Count, Positive
 from layerline.convert.safetensors_reader import Floats
-from layerline.convert.weight_mapping import Mapping
+from layerline.convert.weight_mapping import WeightMapper
 
 
-class Llama(Config):
+class Llama(FamilyConfig):
     architecture = "llama"
-    rope_kinds = (*Config.rope_kinds, "llama3")
+    rope_kinds = (*FamilyConfig.rope_kinds, "llama3")
 
     mlp_bias: bool = False
 
-    def map_attention(self, mapping: Mapping) -> None:
+    def map_attention(self, mapping: WeightMapper) -> None:
         def paired(rows: Floats) -> Floats:
             """transformers turns row i with row i + size / 2 of a head; a llama GGUF turns neighbours."""
             return (
@@ -23,12 +23,12 @@ class Llama(Config):
 
         self.map_projections(mapping, self.attention_bias, self.attention_bias, paired, paired)
 
-    def map_network(self, mapping: Mapping, layer: int) -> None:
-        mapping.network("mlp", self.hidden_size, self.intermediate_size, bias=self.mlp_bias)
+    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
+        mapping.mlp("mlp", self.hidden_size, self.intermediate_size, bias=self.mlp_bias)
 
 
 class Mistral(Llama):
-    only_values = Config.only_values | {"layer_types": ()}
+    only_values = FamilyConfig.only_values | {"layer_types": ()}
 
     num_key_value_heads: Count | None = 8
     sliding_window: Count | None = 4096
@@ -50,6 +50,6 @@ class Mixtral(Mistral):
         super().add_settings(writer)
         add_experts(writer, self.num_local_experts, self.num_experts_per_tok)
 
-    def map_network(self, mapping: Mapping, layer: int) -> None:
+    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
         sizes = self.num_local_experts, self.hidden_size, self.intermediate_size
         mapping.experts("block_sparse_moe", *sizes, names=("w1", "w3", "w2"))

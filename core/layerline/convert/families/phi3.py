@@ -5,12 +5,12 @@ from typing import Annotated
 from gguf import GGUFWriter
 from pydantic import Field
 
-from layerline.convert.families.base import Config
-from layerline.convert.rope import Count, Positive, Rope
-from layerline.convert.weight_mapping import Mapping
+from layerline.convert.families.base import FamilyConfig
+from layerline.convert.rope import Count, Positive, RopeConfig
+from layerline.convert.weight_mapping import WeightMapper
 
 
-class Phi3(Config):
+class Phi3(FamilyConfig):
     architecture = "phi3"
     rope_kinds = ("default", "longrope")
     names_own_code = True
@@ -20,7 +20,7 @@ class Phi3(Config):
     sliding_window: Count | None = None
 
     @property
-    def rope(self) -> Rope:
+    def rope(self) -> RopeConfig:
         rope = super().rope
         # What the first of these models called LongRoPE.
         return rope.model_copy(update={"rope_type": "longrope"}) if rope.rope_type in ("su", "yarn") else rope
@@ -33,11 +33,11 @@ class Phi3(Config):
         super().add_settings(writer)
         writer.add_sliding_window(self.sliding_window or 0)
 
-    def map_attention(self, mapping: Mapping) -> None:
+    def map_attention(self, mapping: WeightMapper) -> None:
         queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
         mapping.linear("attn_qkv", "self_attn.qkv_proj", queries + 2 * keys, self.hidden_size)
         mapping.linear("attn_output", "self_attn.o_proj", self.hidden_size, queries)
 
-    def map_network(self, mapping: Mapping, layer: int) -> None:
+    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
         mapping.linear("ffn_up", "mlp.gate_up_proj", 2 * self.intermediate_size, self.hidden_size)
         mapping.linear("ffn_down", "mlp.down_proj", self.hidden_size, self.intermediate_size)

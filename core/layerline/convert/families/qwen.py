@@ -3,13 +3,13 @@
 from gguf import GGUFWriter
 from pydantic import AliasChoices, Field
 
-from layerline.convert.families.base import Config, Experts, add_experts
+from layerline.convert.families.base import Experts, FamilyConfig, add_experts
 from layerline.convert.json_files import unsupported
 from layerline.convert.rope import Count
-from layerline.convert.weight_mapping import Mapping
+from layerline.convert.weight_mapping import WeightMapper
 
 
-class Qwen2(Config):
+class Qwen2(FamilyConfig):
     architecture = "qwen2"
 
     num_key_value_heads: Count | None = 32
@@ -32,7 +32,7 @@ class Qwen2(Config):
                 f"{self.architecture} has no sliding window, and config.json sets use_sliding_window"
             )
 
-    def map_attention(self, mapping: Mapping) -> None:
+    def map_attention(self, mapping: WeightMapper) -> None:
         self.map_projections(mapping, qkv_bias=True, output_bias=False)
 
 
@@ -41,7 +41,7 @@ class Qwen3(Qwen2):
 
     head_dim: Count | None = 128
 
-    def map_attention(self, mapping: Mapping) -> None:
+    def map_attention(self, mapping: WeightMapper) -> None:
         self.map_projections(mapping, self.attention_bias, self.attention_bias)
         self.map_norm(mapping, "attn_q_norm", "self_attn.q_norm", self.head_size)
         self.map_norm(mapping, "attn_k_norm", "self_attn.k_norm", self.head_size)
@@ -49,7 +49,7 @@ class Qwen3(Qwen2):
 
 class Qwen3Moe(Qwen3):
     architecture = "qwen3moe"
-    only_values = Config.only_values | {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
+    only_values = FamilyConfig.only_values | {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
 
     head_dim: Count | None = None
     num_key_value_heads: Count | None = 4
@@ -69,5 +69,5 @@ class Qwen3Moe(Qwen3):
         add_experts(writer, self.num_experts, self.num_experts_per_tok)
         writer.add_expert_feed_forward_length(self.moe_intermediate_size)
 
-    def map_network(self, mapping: Mapping, layer: int) -> None:
+    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
         mapping.experts("mlp", self.num_experts, self.hidden_size, self.moe_intermediate_size)

@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from layerline.convert.families import deepseek2, gemma, gpt_oss, llama, phi3, qwen
-from layerline.convert.families.base import Config
+from layerline.convert.families.base import FamilyConfig
 from layerline.convert.json_files import read_json, unsupported
 from layerline.convert.safetensors_reader import FP8_BLOCK
 
-FAMILIES: dict[str, type[Config]] = {
+FAMILIES: dict[str, type[FamilyConfig]] = {
     "LlamaForCausalLM": llama.Llama,
     "MistralForCausalLM": llama.Mistral,
     "MixtralForCausalLM": llama.Mixtral,
@@ -28,7 +28,7 @@ FAMILIES: dict[str, type[Config]] = {
 _ONLY_VALUES = {"is_causal": (True,), "rope_interleaved": (False,), "use_bidirectional_attention": (False,)}
 
 
-class _Kind(BaseModel):
+class _ConfigHeader(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     architectures: list[str] = []
@@ -37,9 +37,9 @@ class _Kind(BaseModel):
     text_config: dict[str, Any] | None = None
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path) -> FamilyConfig:
     path = folder / "config.json"
-    kind = read_json(path, _Kind)
+    kind = read_json(path, _ConfigHeader)
     name = ", ".join(kind.architectures) or "not named"
     if name not in FAMILIES:
         raise unsupported(f"its architecture is {name:.100}; converted are {', '.join(FAMILIES)}")

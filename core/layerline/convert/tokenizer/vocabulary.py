@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gguf import GGUFWriter, TokenType
 
-from layerline.convert.families.base import Config
+from layerline.convert.families.base import FamilyConfig
 from layerline.convert.json_files import invalid, read_json, read_optional_json
 from layerline.convert.tokenizer.tokenizer_config import TokenizerConfig
 from layerline.convert.tokenizer.tokenizer_json import BYTE_TOKEN, SPACE_MARK, TokenizerFile
@@ -15,7 +15,7 @@ class _GenerationConfig(Record):
     eos_token_id: int | list[int] | None = None
 
 
-def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config) -> None:
+def add_vocabulary(writer: GGUFWriter, folder: Path, config: FamilyConfig) -> None:
     tokenizer = read_json(folder / "tokenizer.json", TokenizerFile)
     settings = read_optional_json(folder / "tokenizer_config.json", TokenizerConfig)
     generation = read_optional_json(folder / "generation_config.json", _GenerationConfig)

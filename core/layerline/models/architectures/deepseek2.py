@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from gguf.constants import ExpertGatingFuncType, GGMLQuantizationType
 
-from layerline.models.features import KvShape, Routing
-from layerline.models.layer_builder import MAX_HEAD_SIZE, Builder
+from layerline.models.features import ExpertRouting, KvShape
+from layerline.models.layer_builder import MAX_HEAD_SIZE, LayerBuilder
 from layerline.models.layout import Architecture, LatentAttention, Layer, Projection, rows_of
 from layerline.models.metadata_reader import invalid
 from layerline.models.rope import Rope, read_rope, yarn_magnitude
@@ -14,11 +14,11 @@ from layerline.models.rope import Rope, read_rope, yarn_magnitude
 _PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 
 
-def deepseek2(model: Builder) -> Architecture:
+def deepseek2(model: LayerBuilder) -> Architecture:
     # Layers that draft further tokens come last.
     stored = model.layers
     model.layers -= model.count("nextn_predict_layers", 0, least=0, most=stored - 1)
-    model.pass_over(tuple(f"blk.{i}." for i in range(model.layers, stored)))
+    model.ignore_tensors(tuple(f"blk.{i}." for i in range(model.layers, stored)))
 
     attention = _Attention(model)
     routing, width = _routing(model), model.count("expert_feed_forward_length")
@@ -27,17 +27,17 @@ def deepseek2(model: Builder) -> Architecture:
 
     def layer(i: int) -> Layer:
         if i < dense_layers:
-            return Layer(attention.of(i), model.norm(i, "ffn_norm"), model.network(i))
+            return Layer(attention.of(i), model.norm(i, "ffn_norm"), model.mlp(i))
         experts = model.experts(i, routing, width)
         if model.holds(i, "exp_probs_b.bias"):
             experts = replace(experts, choice_bias=model.part(i, "exp_probs_b.bias", routing.experts))
-        dense = model.network(i, width=shared * width, suffix="_shexp") if shared else None
+        dense = model.mlp(i, width=shared * width, suffix="_shexp") if shared else None
         return Layer(attention.of(i), model.norm(i, "ffn_norm"), dense, experts)
 
     return model.build(layer)
 
 
-def _routing(model: Builder) -> Routing:
+def _routing(model: LayerBuilder) -> ExpertRouting:
     routing = model.routing()
     softmax, sigmoid = ExpertGatingFuncType.SOFTMAX, ExpertGatingFuncType.SIGMOID
     # Some files with a sigmoid do not say so, but only that kind of router has a bias.
@@ -63,7 +63,7 @@ def _routing(model: Builder) -> Routing:
 
 
 class _Attention:
-    def __init__(self, model: Builder) -> None:
+    def __init__(self, model: LayerBuilder) -> None:
         self._model = model
         # Newer files keep keys and values in two tensors, and their usual sizes are the cache's.
         self._apart = model.has("attention.key_length_mla")
@@ -72,12 +72,12 @@ class _Attention:
         self._value_size = model.head_size(f"attention.value_length{suffix}")
         self._query_rank = model.count("attention.q_lora_rank", 0, least=0)
         rank = model.head_size("attention.kv_lora_rank")
-        turned = model.head_size("rope.dimension_count")
-        if turned >= self._key_size:
+        rotated = model.head_size("rope.dimension_count")
+        if rotated >= self._key_size:
             raise invalid(
-                f"a key of {self._key_size} dimensions cannot have {turned} rotated ones and others"
+                f"a key of {self._key_size} dimensions cannot have {rotated} rotated ones and others"
             )
-        self._kv = KvShape(1, rank + turned, rank, latent=True)
+        self._kv = KvShape(1, rank + rotated, rank, latent=True)
         model.one_of("attention.head_count_kv", model.heads, 1)
         if self._apart:
             model.one_of("attention.key_length", self._kv.key_size)
@@ -118,16 +118,16 @@ class _Attention:
         return replace(rope, magnitude=1.0), gain**2 * self._key_size**-0.5
 
     def _keys_and_values(self, i: int) -> tuple[Projection, Projection]:
-        model, rank, unturned = self._model, self._kv.value_size, self._key_size - self._rope.width
-        key_shape, value_shape = (model.heads, rank, unturned), (model.heads, self._value_size, rank)
+        model, rank, nope_size = self._model, self._kv.value_size, self._key_size - self._rope.width
+        key_shape, value_shape = (model.heads, rank, nope_size), (model.heads, self._value_size, rank)
         if self._apart:
             return (
                 Projection(model.part(i, "attn_k_b.weight", *key_shape)),
                 Projection(model.part(i, "attn_v_b.weight", *value_shape)),
             )
-        head_rows = unturned + self._value_size
+        head_rows = nope_size + self._value_size
         both = model.part(i, "attn_kv_b.weight", model.heads * head_rows, rank)
-        keys, values = rows_of(both, 0, unturned), rows_of(both, unturned, self._value_size)
+        keys, values = rows_of(both, 0, nope_size), rows_of(both, nope_size, self._value_size)
         held_keys, stride = (
             replace(both, shape=key_shape, type=GGMLQuantizationType.F16),
             head_rows * both.row_bytes,

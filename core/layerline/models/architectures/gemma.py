@@ -6,15 +6,15 @@ Their norms multiply by 1 + weight, and a GGUF holds that sum.
 from dataclasses import replace
 
 from layerline.models.features import Activation
-from layerline.models.layer_builder import Builder
+from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture, Layer, SelfAttention
-from layerline.models.metadata_reader import ollamas_own
+from layerline.models.metadata_reader import ollama_format_error
 from layerline.models.rope import Rope
 
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 
 
-def gemma2(model: Builder) -> Architecture:
+def gemma2(model: LayerBuilder) -> Architecture:
     rope = model.rope(halves=True)
     local = model.local_rope(rope)
     window, sliding = model.window(4096), model.sliding_layers(2)
@@ -28,10 +28,10 @@ def gemma2(model: Builder) -> Architecture:
     return model.build(layer, embedding_scale=model.hidden**0.5, logit_cap=logit_cap)
 
 
-def gemma3(model: Builder) -> Architecture:
+def gemma3(model: LayerBuilder) -> Architecture:
     if not model.has("rope.freq_base"):
-        raise ollamas_own(model.name)
-    model.pass_over_keys("vision.", "mm.")  # Google's own files describe an image encoder that they lack
+        raise ollama_format_error(model.name)
+    model.ignore_keys("vision.", "mm.")  # Google's own files describe an image encoder that they lack
     rope = model.rope(halves=True)
     local = model.local_rope(Rope(rope.width, 10_000.0, halves=True))
     window, sliding = model.window(), model.sliding_layers(6)
@@ -51,11 +51,11 @@ def query_divisor(name: str, layers: int, hidden: int, heads: int, head_size: in
     return max(1, hidden // heads) if layers == _LAYERS_OF_27B[name] else head_size
 
 
-def _layer(model: Builder, i: int, attention: SelfAttention) -> Layer:
+def _layer(model: LayerBuilder, i: int, attention: SelfAttention) -> Layer:
     scale = query_divisor(model.name, model.layers, model.hidden, model.heads, model.kv.key_size) ** -0.5
     return Layer(
         replace(attention, scale=scale, post_norm=model.norm(i, "post_attention_norm")),
         model.norm(i, "ffn_norm"),
-        model.network(i, Activation.GELU),
+        model.mlp(i, Activation.GELU),
         dense_post_norm=model.norm(i, "post_ffw_norm"),
     )

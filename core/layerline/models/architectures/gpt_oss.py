@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from layerline.models.features import Activation
-from layerline.models.layer_builder import Builder
+from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture, Layer
 
 
-def gpt_oss(model: Builder) -> Architecture:
+def gpt_oss(model: LayerBuilder) -> Architecture:
     rope = model.rope(halves=True, truncate=False)
     local = model.local_rope(rope)
     window, sliding = model.window(None), model.sliding_layers(2)

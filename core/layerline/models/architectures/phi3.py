@@ -1,10 +1,10 @@
 """Phi-3, 3.5 and 4, which keep the gate and the up projection in one tensor."""
 
-from layerline.models.layer_builder import Builder
-from layerline.models.layout import Architecture, Layer, Network, Projection, rows_of
+from layerline.models.layer_builder import LayerBuilder
+from layerline.models.layout import MLP, Architecture, Layer, Projection, rows_of
 
 
-def phi3(model: Builder) -> Architecture:
+def phi3(model: LayerBuilder) -> Architecture:
     rope, width = model.rope(halves=True), model.feed_forward
     # The first files of the 4k models, mini and medium, leave their window out.
     window = model.window(2047 if model.context == 4096 and model.layers in (32, 40) else 0)
@@ -12,7 +12,7 @@ def phi3(model: Builder) -> Architecture:
     def layer(i: int) -> Layer:
         both = model.part(i, "ffn_up.weight", 2 * width, model.hidden)
         gate, up = (Projection(rows_of(both, start, width)) for start in (0, width))
-        network = Network(gate, up, model.projection(i, "ffn_down", model.hidden, width))
+        network = MLP(gate, up, model.projection(i, "ffn_down", model.hidden, width))
         return Layer(model.attention(i, rope, window=window), model.norm(i, "ffn_norm"), network)
 
     return model.build(layer)

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError
 from layerline.record import Record, save_record
 from layerline.sources.disk.cache_folder import cache_folder
-from layerline.sources.disk.local_file import HeldFile, OpenFile, noted_digests
+from layerline.sources.disk.local_file import HashedFile, OpenFile, noted_digests
 from layerline.sources.split_gguf import read_headers
 from layerline.sources.status import OnProgress
 
@@ -34,7 +34,7 @@ class Checksums(Record):
     blocks: tuple[int, ...]  # the CRC-32 of each
 
 
-class CachedFile(HeldFile):
+class CachedFile(HashedFile):
     """Gives no byte that differs from what was made, so none can reach a shard or a shard's own cache.
 
     `reopen` returns the same file, after making it again if it is damaged or gone.
@@ -128,14 +128,14 @@ def open_cached(
     return None
 
 
-def keep(path: Path, progress: OnProgress, reopen: Callable[[], CachedFile]) -> CachedFile:
+def add_to_cache(path: Path, progress: OnProgress, reopen: Callable[[], CachedFile]) -> CachedFile:
     """Records the checksums of a file that has just been made."""
     checksums, _ = _measure(OpenFile(path), progress)
     _store(path, checksums)
     return CachedFile(path, checksums, progress, reopen)
 
 
-def forget(path: Path) -> None:
+def remove_from_cache(path: Path) -> None:
     """Removes the file and its checksums, if they are there."""
     path.unlink(missing_ok=True)
     _checksums_path(path).unlink(missing_ok=True)

@@ -15,8 +15,8 @@ from pydantic import ValidationError
 from layerline.errors import LayerlineError
 from layerline.record import Record
 from layerline.sources.disk.cache_folder import cache_folder, require_space, writing
-from layerline.sources.disk.cached_file import CachedFile, forget, keep, open_cached
-from layerline.sources.disk.local_file import HeldFile, OpenFile
+from layerline.sources.disk.cached_file import CachedFile, add_to_cache, open_cached, remove_from_cache
+from layerline.sources.disk.local_file import HashedFile, OpenFile
 from layerline.sources.http_client.remote_file import UNKNOWN_SIZE, RemoteFile
 from layerline.sources.options import SourceOptions
 from layerline.sources.status import OnProgress
@@ -24,7 +24,7 @@ from layerline.sources.status import OnProgress
 _NOTE_EVERY_BYTES = 16 << 20
 
 
-class _Unfinished(Record):
+class _DownloadProgress(Record):
     """How far a download had come, so that the next run can tell whether those bytes are still sound."""
 
     version: Literal[1] = 1
@@ -50,11 +50,11 @@ def download(files: Sequence[RemoteFile], progress: OnProgress, options: SourceO
             reusable = {target.name for target, file in zip(targets, files, strict=True) if file.pinned}
             for other in folder.iterdir():
                 if other.stem not in reusable:
-                    forget(other)
+                    remove_from_cache(other)
             copies = [open_cached(path, progress, partial(reopen, i)) for i, path in enumerate(targets)]
             for target, copy in zip(targets, copies, strict=True):
                 if copy is None:
-                    forget(target)
+                    remove_from_cache(target)
             total = sum(file.size for file in files if file.size != UNKNOWN_SIZE)
             starts = [_resumed(target) for target in targets]
             done = sum((copy or start).size for copy, start in zip(copies, starts, strict=True))
@@ -69,40 +69,42 @@ def download(files: Sequence[RemoteFile], progress: OnProgress, options: SourceO
 
             def made(index: int) -> CachedFile:
                 _copy(files[index], targets[index], starts[index], note)
-                return keep(targets[index], progress, partial(reopen, index))
+                return add_to_cache(targets[index], progress, partial(reopen, index))
 
             return [copy or made(index) for index, copy in enumerate(copies)]
 
 
-def discard(copies: Sequence[HeldFile]) -> None:
+def discard(copies: Sequence[HashedFile]) -> None:
     for copy in copies:
         with contextlib.suppress(OSError):
-            forget(copy.path)
+            remove_from_cache(copy.path)
 
 
-def _resumed(target: Path) -> _Unfinished:
+def _resumed(target: Path) -> _DownloadProgress:
     """Cuts an unfinished copy back to the bytes that its note vouches for."""
     unfinished = target.with_suffix(".partial")
     with contextlib.suppress(FileNotFoundError, ValidationError):
-        noted = _Unfinished.model_validate_json(target.with_suffix(".progress").read_bytes())
+        noted = _DownloadProgress.model_validate_json(target.with_suffix(".progress").read_bytes())
         os.truncate(unfinished, min(noted.size, unfinished.stat().st_size))
         file, crc = OpenFile(unfinished), 0
         for chunk in file.read(0, file.size):
             crc = zlib.crc32(chunk, crc)
-        if _Unfinished(size=file.size, crc=crc) == noted:
+        if _DownloadProgress(size=file.size, crc=crc) == noted:
             return noted
     unfinished.unlink(missing_ok=True)
-    return _Unfinished()
+    return _DownloadProgress()
 
 
-def _copy(file: RemoteFile, target: Path, start: _Unfinished, on_bytes: Callable[[int], None]) -> None:
+def _copy(file: RemoteFile, target: Path, start: _DownloadProgress, on_bytes: Callable[[int], None]) -> None:
     unfinished, note = target.with_suffix(".partial"), target.with_suffix(".progress")
     reached = noted = start
     try:
         with unfinished.open("ab") as copy:
             for chunk in file.read(start.size, file.size - start.size):
                 copy.write(chunk)
-                reached = _Unfinished(size=reached.size + len(chunk), crc=zlib.crc32(chunk, reached.crc))
+                reached = _DownloadProgress(
+                    size=reached.size + len(chunk), crc=zlib.crc32(chunk, reached.crc)
+                )
                 if reached.size - noted.size >= _NOTE_EVERY_BYTES:  # A kill leaves no time to write it.
                     copy.flush()
                     note.write_text((noted := reached).model_dump_json())

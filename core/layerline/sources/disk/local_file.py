@@ -76,7 +76,7 @@ def read_file_header(path: Path, *, vocabulary: bool) -> Header:
     return read_headers(open_parts(path), vocabulary=vocabulary)[0]
 
 
-class HeldFile(OpenFile):
+class HashedFile(OpenFile):
     validator = ""  # The ETag that it is served under, if its revision does not name its very bytes.
 
     def __init__(self, path: Path, progress: OnProgress) -> None:

@@ -55,7 +55,7 @@ def read_line(folder: Path | None, key: str) -> str:
     return text
 
 
-def lacking(keys: str) -> LayerlineError:
+def missing_credentials(keys: str) -> LayerlineError:
     return forbidden(f"the Secret or folder of credentials is missing, or lacks {keys}")
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 from urllib3 import BaseHTTPResponse as Response
 
 from layerline.errors import LayerlineError
-from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailable, get, shown
+from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailable, get, redacted
 
 ResultT = TypeVar("ResultT")
 UNKNOWN_SIZE = 1 << 62  # of a file that is sent without a length
@@ -68,7 +68,7 @@ class RemoteFile:
             with get(self.url, wanted, self.access) as response:
                 position, asked = self._check(response), start
                 if position > start:
-                    raise Unavailable(f"{shown(self.url)} answered with another range than was asked for")
+                    raise Unavailable(f"{redacted(self.url)} answered with another range than was asked for")
                 # Under TLS each `read1` brings only 16 KiB, which would hold back a source on a fast link.
                 read = response.read if self.access.certificates() else response.read1
                 while position < end and (chunk := read(min(_CHUNK_BYTES, end - position))):
@@ -79,7 +79,7 @@ class RemoteFile:
             if self.size == UNKNOWN_SIZE:
                 return
             if start == asked or (start < end and not self.pinned):
-                raise Unavailable(f"{shown(self.url)} stopped in mid-transfer")
+                raise Unavailable(f"{redacted(self.url)} stopped in mid-transfer")
 
     def _past(self, chunks: Iterator[bytes], count: int, digest: bytes) -> Iterator[bytes]:
         """Without a validator, only the same first bytes show that a second answer continues the first."""
@@ -109,7 +109,7 @@ class RemoteFile:
     def _changed(self) -> LayerlineError:
         return LayerlineError(
             "ModelChanged",
-            f"{shown(self.url)} has changed since it was first read; "
+            f"{redacted(self.url)} has changed since it was first read; "
             "put the old file back, or name the new one by a URI or a digest of its own",
         )
 
@@ -156,4 +156,4 @@ def _extent(url: str, response: Response) -> tuple[int, int]:
         return int(found[1] or 0), int(found[2] or UNKNOWN_SIZE)
     if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         return 0, 0
-    raise Unavailable(f"{shown(url)} answered with a range but did not say which")
+    raise Unavailable(f"{redacted(url)} answered with a range but did not say which")

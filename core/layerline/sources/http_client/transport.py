@@ -77,7 +77,7 @@ def is_loopback(url: str) -> bool:
     return bool(re.match(r"https?://(localhost|127\.[\d.]+|\[::1\])(:|/|$)", url, re.IGNORECASE))
 
 
-def shown(url: str) -> str:
+def redacted(url: str) -> str:
     """Only the file and its host, since any other piece of a URL may be a secret."""
     host, _, path = url.partition("://")[2].partition("?")[0].partition("/")
     return f"{unquote(path.rpartition('/')[2]) or 'the file'} at {host.rpartition('@')[2]}"
@@ -93,23 +93,23 @@ def get(url: str, headers: Mapping[str, str], access: Access = ANONYMOUS) -> Ite
                 raise _refusal(url, response, access)
             encodings = response.headers.get("Content-Encoding", "").lower().split(",")
             if not _PLAIN_ENCODINGS.issuperset(map(str.strip, encodings)):
-                raise Unavailable(f"{shown(url)} is sent compressed, though it was asked for as it is")
+                raise Unavailable(f"{redacted(url)} is sent compressed, though it was asked for as it is")
             yield response
         finally:
             _release(response)
     except (urllib3.exceptions.HTTPError, HTTPException, OSError) as error:
-        raise Unavailable(f"cannot read {shown(url)}: {cause_of(error)}") from None
+        raise Unavailable(f"cannot read {redacted(url)}: {cause_of(error)}") from None
 
 
 def get_document(url: str, headers: Mapping[str, str], access: Access, limit: int) -> bytes:
     with get(url, headers, access) as response:
         body = response.read(limit + 1)
     if len(body) > limit:
-        raise LayerlineError("InvalidModel", f"{shown(url)} is longer than the limit of {limit:,} bytes")
+        raise LayerlineError("InvalidModel", f"{redacted(url)} is longer than the limit of {limit:,} bytes")
     return body
 
 
-def pause_asked(status: int, headers: Mapping[str, str]) -> int:
+def retry_after_seconds(status: int, headers: Mapping[str, str]) -> int:
     if status == HTTPStatus.TOO_MANY_REQUESTS and (left := _WINDOW_LEFT.search(headers.get("RateLimit", ""))):
         return min(int(left[1]), _MAX_WINDOW_SECONDS)
     asked = headers.get("Retry-After", "")
@@ -152,8 +152,8 @@ def _follow(url: str, headers: Mapping[str, str], access: Access, *, may_renew: 
         except ValueError:
             target = ""
         if origin_of(target)[0] not in allowed:
-            raise Unavailable(f"{shown(url)} redirects to something other than {' or '.join(allowed)}")
-    raise Unavailable(f"{shown(url)} redirects more than {_MAX_REDIRECTS} times")
+            raise Unavailable(f"{redacted(url)} redirects to something other than {' or '.join(allowed)}")
+    raise Unavailable(f"{redacted(url)} redirects more than {_MAX_REDIRECTS} times")
 
 
 def _send(url: str, headers: Mapping[str, str], certificates: tls.Certificates | None) -> Response:
@@ -203,8 +203,8 @@ def _release(response: Response) -> None:
 
 
 def _refusal(url: str, response: Response, access: Access) -> LayerlineError:
-    answered = f"{shown(url)} answered {response.status}"
-    pause = pause_asked(response.status, response.headers)
+    answered = f"{redacted(url)} answered {response.status}"
+    pause = retry_after_seconds(response.status, response.headers)
     if response.status == HTTPStatus.CONFLICT and PROBLEM_HEADER in response.headers:
         try:
             problem = Problem.model_validate_json(response.read(_SHORT_BODY_BYTES))

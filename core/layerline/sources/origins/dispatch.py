@@ -3,28 +3,28 @@
 from layerline.errors import LayerlineError
 from layerline.sources.disk.local_file import open_parts
 from layerline.sources.options import SourceOptions
-from layerline.sources.origins.found_files import Found
+from layerline.sources.origins.found_files import FoundFiles
 from layerline.sources.origins.oci_registry import find_in_registry
 from layerline.sources.origins.web import find_on_web
 from layerline.sources.status import OnProgress
-from layerline.sources.uri import Artifact, ClaimFile, HubModel, LocalFile, ModelUri, S3Object, WebFile
+from layerline.sources.uri import ClaimFile, HubModel, LocalFile, ModelUri, OciArtifact, S3Object, WebFile
 
 
-def find(uri: ModelUri, progress: OnProgress, options: SourceOptions) -> Found:
+def find(uri: ModelUri, progress: OnProgress, options: SourceOptions) -> FoundFiles:
     """Reads no weights, unless they have first to be converted."""
     options.check(uri)
     match uri:
         case LocalFile():
-            return Found(open_parts(uri.path))
+            return FoundFiles(open_parts(uri.path))
         case ClaimFile():
             if options.claim_root is None:
                 raise LayerlineError(
                     "InvalidSpec", "a pvc:// file can be read only inside Kubernetes; give its path"
                 )
-            return Found(open_parts(options.claim_root / uri.claim / uri.path))
+            return FoundFiles(open_parts(options.claim_root / uri.claim / uri.path))
         case WebFile():
             return find_on_web(uri, options.credentials)
-        case Artifact():
+        case OciArtifact():
             return find_in_registry(uri, options)
         case S3Object():
             from layerline.sources.origins.s3 import find_in_bucket

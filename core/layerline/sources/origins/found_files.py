@@ -9,7 +9,7 @@ from layerline.sources.http_client.remote_file import RemoteFile
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundFiles:
     files: Sequence[OpenFile | RemoteFile]
     content: str = ""  # `ANCHOR/WHICH`, where the origin has a name for the bytes
     stated_digest: str | None = None  # the origin's word

@@ -22,11 +22,11 @@ from layerline.sources.http_client.transport import (
     Access,
     Unavailable,
     cause_of,
-    pause_asked,
+    retry_after_seconds,
 )
 from layerline.sources.options import SourceOptions, check_endpoint
-from layerline.sources.origins.found_files import Found, joint_digest, listing
-from layerline.sources.origins.hugging_face_conversion import Checkpoint, has_safetensors
+from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
+from layerline.sources.origins.hugging_face_conversion import HubCheckpoint, has_safetensors
 from layerline.sources.split_gguf import choose_parts, models_among, whole_name
 from layerline.sources.status import OnProgress
 from layerline.sources.uri import HubModel
@@ -38,7 +38,7 @@ hf.constants.HF_HUB_DISABLE_XET = True
 hf.constants.HF_HUB_DISABLE_TELEMETRY = True  # it calls the public hub even when a mirror is named
 
 
-class _UntilLimited(Access):
+class _AnonymousUntilRateLimited(Access):
     """Gives way to the token at once, which has an allowance of its own."""
 
     def renew(self, refusal: Response) -> bool:
@@ -47,20 +47,20 @@ class _UntilLimited(Access):
         return False
 
 
-def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -> Found:
+def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -> FoundFiles:
     """The content is `COMMIT/FILE`, or `COMMIT/QUANTIZATION.vCONVERTER` for a conversion."""
     token = hf.get_token() if options.ambient_credentials else None
     api = hf.HfApi(options.endpoint and options.endpoint.rstrip("/"), token=token or False)
     check_endpoint(api.endpoint)
     private = Authorization(bearer(token)) if token else None
     info = with_retries(lambda: _describe(model, options.anchor or model.revision, api))
-    with _explained(model):
+    with _hub_errors(model):
         commit, files = str(info.sha), {sibling.rfilename: sibling for sibling in info.siblings or ()}
         if not re.fullmatch("[0-9a-f]{40}", commit):
             raise LayerlineError(SOURCE_UNAVAILABLE, f"the hub named no commit for {model.repository}")
         file = _choose_file(model, list(files))
         if file is None:
-            checkpoint = Checkpoint(model, commit, list(files), api, options, lambda: _explained(model))
+            checkpoint = HubCheckpoint(model, commit, list(files), api, options, lambda: _hub_errors(model))
             return checkpoint.converted(progress)
     names = choose_parts(file, files, model.repository)
 
@@ -71,7 +71,8 @@ def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -
 
     try:
         parts = [
-            replace(part, access=ANONYMOUS) for part in opened(_UntilLimited() if private else ANONYMOUS)
+            replace(part, access=ANONYMOUS)
+            for part in opened(_AnonymousUntilRateLimited() if private else ANONYMOUS)
         ]
     except LayerlineError as error:
         if error.reason == SOURCE_UNAVAILABLE:
@@ -80,12 +81,14 @@ def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -
             raise _gated(model) if error.reason == "ModelForbidden" else error from None
         parts = opened(private)
     digests = [f"sha256:{lfs.sha256}" for name in names if (lfs := files[name].lfs)]
-    return Found(parts, f"{commit}/{names[0]}", joint_digest(digests) if len(digests) == len(names) else None)
+    return FoundFiles(
+        parts, f"{commit}/{names[0]}", joint_digest(digests) if len(digests) == len(names) else None
+    )
 
 
 def _describe(model: HubModel, revision: str | None, api: hf.HfApi) -> hf.ModelInfo:
     try:
-        with _explained(model):
+        with _hub_errors(model):
             return api.model_info(
                 model.repository, revision=revision, timeout=STALL_SECONDS, files_metadata=True
             )
@@ -130,7 +133,7 @@ def _gated(model: HubModel) -> LayerlineError:
 
 
 @contextmanager
-def _explained(model: HubModel) -> Iterator[None]:
+def _hub_errors(model: HubModel) -> Iterator[None]:
     name = model.repository
     try:
         yield
@@ -145,7 +148,7 @@ def _explained(model: HubModel) -> Iterator[None]:
     except hf_errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-            pause = pause_asked(status, error.response.headers)
+            pause = retry_after_seconds(status, error.response.headers)
             raise Unavailable(f"the hub answered {status} for {name}", pause) from None
         reason = {401: "ModelForbidden", 403: "ModelForbidden", 404: "ModelNotFound"}.get(status)
         raise LayerlineError(reason or SOURCE_UNAVAILABLE, f"the hub answered {status} for {name}") from None

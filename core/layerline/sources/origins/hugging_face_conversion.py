@@ -26,10 +26,10 @@ from layerline.convert.conversion import (
 from layerline.errors import LayerlineError
 from layerline.location import CONVERSION_VALIDATOR
 from layerline.sources.disk.cache_folder import cache_folder, require_space
-from layerline.sources.disk.cached_file import CachedFile, forget, keep, open_cached
+from layerline.sources.disk.cached_file import CachedFile, add_to_cache, open_cached, remove_from_cache
 from layerline.sources.disk.local_file import OpenFile
 from layerline.sources.options import SourceOptions
-from layerline.sources.origins.found_files import Found
+from layerline.sources.origins.found_files import FoundFiles
 from layerline.sources.status import OnProgress
 from layerline.sources.uri import HubModel, model_name
 
@@ -47,7 +47,7 @@ def has_safetensors(files: Sequence[str]) -> bool:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class HubCheckpoint:
     """One commit of a hub repository of safetensors, and its conversions in the cache."""
 
     model: HubModel
@@ -58,7 +58,7 @@ class Checkpoint:
     # Turns the hub library's errors into ours, for a repair that comes after the caller has returned.
     explained: Callable[[], contextlib.AbstractContextManager[None]]
 
-    def converted(self, progress: OnProgress) -> Found:
+    def converted(self, progress: OnProgress) -> FoundFiles:
         if self._quantization not in QUANTIZATIONS:
             raise LayerlineError(
                 "UnsupportedModel",
@@ -70,7 +70,7 @@ class Checkpoint:
             made = self._open(version := 1, progress)  # The digest may have been taken of that one.
         made.validator = f'{CONVERSION_VALIDATOR}{made.digest}"'
         input_bytes = sum(path.stat().st_size for path in self._inputs_on_disk().values())
-        return Found([made], self._content(version), disk_bytes=made.size + input_bytes)
+        return FoundFiles([made], self._content(version), disk_bytes=made.size + input_bytes)
 
     @property
     def _quantization(self) -> str:
@@ -127,9 +127,9 @@ class Checkpoint:
                 return file  # Another process has made it meanwhile.
             for abandoned in target.parent.glob(f"{target.name}.*.partial"):
                 abandoned.unlink()
-            forget(target)
+            remove_from_cache(target)
             self._make(version, progress)
-            return keep(target, progress, reopen)
+            return add_to_cache(target, progress, reopen)
 
     def _make(self, version: int, progress: OnProgress) -> None:
         class Meter(tqdm):  # type: ignore[type-arg]

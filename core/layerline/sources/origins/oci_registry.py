@@ -9,10 +9,10 @@ from layerline.errors import LayerlineError
 from layerline.sources.http_client.remote_file import open_remote, with_retries
 from layerline.sources.http_client.transport import get_document, is_loopback
 from layerline.sources.options import SourceOptions
-from layerline.sources.origins.found_files import Found, joint_digest, listing
+from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
 from layerline.sources.origins.registry_login import DOCKER_HUB, RegistryAccess, registry_host
 from layerline.sources.split_gguf import choose_parts, models_among, numbered
-from layerline.sources.uri import DIGEST_PATTERN, Artifact
+from layerline.sources.uri import DIGEST_PATTERN, OciArtifact
 
 _MAX_MANIFEST_BYTES = 4 << 20
 _ACCEPT = ", ".join(
@@ -46,7 +46,7 @@ class _Manifest(BaseModel):
     manifests: list[_Descriptor] | None = None
 
 
-def find_in_registry(uri: Artifact, options: SourceOptions) -> Found:
+def find_in_registry(uri: OciArtifact, options: SourceOptions) -> FoundFiles:
     host, repository = registry_host(uri.registry), uri.repository
     if host == DOCKER_HUB and "/" not in repository:
         repository = f"library/{repository}"
@@ -65,7 +65,7 @@ def find_in_registry(uri: Artifact, options: SourceOptions) -> Found:
         for name, layer in layers.items()
     ]
     stated = joint_digest([layer.digest for layer in layers.values()])
-    return Found(files, f"{digest}/{stated.removeprefix('sha256:')[:12]}", stated)
+    return FoundFiles(files, f"{digest}/{stated.removeprefix('sha256:')[:12]}", stated)
 
 
 def _read_manifest(root: str, reference: str, access: RegistryAccess) -> tuple[str, _Manifest]:
@@ -100,7 +100,7 @@ def _only_entry(index: list[_Descriptor]) -> str:
     return digests[0]
 
 
-def _choose_layers(uri: Artifact, layers: list[_Descriptor]) -> dict[str, _Descriptor]:
+def _choose_layers(uri: OciArtifact, layers: list[_Descriptor]) -> dict[str, _Descriptor]:
     named = {layer.name: layer for layer in layers if layer.name}
     typed = [layer for layer in layers if layer.media_type in _GGUF_TYPES]
     if not uri.file and any(layer.media_type in _ADAPTER_TYPES for layer in layers):

@@ -16,7 +16,7 @@ from layerline.sources.http_client.credentials import (
     basic,
     bearer,
     forbidden,
-    lacking,
+    missing_credentials,
     read_secret,
 )
 from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailable, get_document
@@ -99,5 +99,5 @@ class RegistryAccess(Access):
         except ValueError:
             raise forbidden(f"{path} is not a Docker configuration") from None
         if self._folder:
-            raise lacking(f"a {_PULL_SECRET_KEY} with a login for {host}")
+            raise missing_credentials(f"a {_PULL_SECRET_KEY} with a login for {host}")
         return ""

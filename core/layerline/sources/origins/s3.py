@@ -18,11 +18,11 @@ from botocore.exceptions import BotoCoreError, ClientError
 from urllib3 import BaseHTTPResponse as Response
 
 from layerline.errors import LayerlineError
-from layerline.sources.http_client.credentials import forbidden, lacking, read_line
+from layerline.sources.http_client.credentials import forbidden, missing_credentials, read_line
 from layerline.sources.http_client.remote_file import open_remote
 from layerline.sources.http_client.transport import Access
 from layerline.sources.options import SourceOptions, check_endpoint
-from layerline.sources.origins.found_files import Found
+from layerline.sources.origins.found_files import FoundFiles
 from layerline.sources.split_gguf import part_names
 from layerline.sources.uri import REGION_PATTERN, S3Object
 
@@ -46,7 +46,7 @@ class _S3Access(Access):
         if self.public:
             return {}
         request = AWSRequest("GET", url)
-        with _explained():
+        with _aws_errors():
             S3SigV4Auth(self._keys(), "s3", self._region).add_auth(request)
         headers = dict(request.headers.items())
         if not all(value.isascii() and value.isprintable() for value in headers.values()):
@@ -59,7 +59,7 @@ class _S3Access(Access):
             return Credentials(now.access_key or "", now.secret_key or "", now.token)
         key, secret, token = (read_line(self._folder, name) for name in _KEYS)
         if not (key and secret):
-            raise lacking(" and ".join(_KEYS[:2]))
+            raise missing_credentials(" and ".join(_KEYS[:2]))
         return Credentials(key, secret, token or None)
 
     def renew(self, refusal: Response) -> bool:
@@ -73,8 +73,8 @@ class _S3Access(Access):
         return False
 
 
-def find_in_bucket(uri: S3Object, options: SourceOptions) -> Found:
-    with _explained():
+def find_in_bucket(uri: S3Object, options: SourceOptions) -> FoundFiles:
+    with _aws_errors():
         session = botocore.session.Session()
         # A node's own role is not for whoever may name a model, and elsewhere nothing answers.
         if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
@@ -99,11 +99,11 @@ def find_in_bucket(uri: S3Object, options: SourceOptions) -> Found:
             session.get_credentials() if options.ambient_credentials and not options.credentials else None
         )
     access = _S3Access(region or "us-east-1", options.credentials, ambient)
-    return Found([open_remote(key.rpartition("/")[2], url, access) for key, url in urls.items()])
+    return FoundFiles([open_remote(key.rpartition("/")[2], url, access) for key, url in urls.items()])
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _aws_errors() -> Iterator[None]:
     try:
         yield
     except (BotoCoreError, ClientError, ValueError, OSError) as error:

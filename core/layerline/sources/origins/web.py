@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
-from layerline.sources.http_client.credentials import basic, bearer, lacking, read_line
+from layerline.sources.http_client.credentials import basic, bearer, missing_credentials, read_line
 from layerline.sources.http_client.remote_file import open_remote
 from layerline.sources.http_client.transport import Access
-from layerline.sources.origins.found_files import Found
+from layerline.sources.origins.found_files import FoundFiles
 from layerline.sources.split_gguf import part_names
 from layerline.sources.uri import WebFile
 
@@ -17,7 +17,7 @@ class _WebAccess(Access):
         self._uri = uri
         self._folder = credentials
         if credentials and not any(read_line(credentials, key) for key in ("token", "username", "query")):
-            raise lacking("token, query, or username and password")
+            raise missing_credentials("token, query, or username and password")
 
     @property
     def public(self) -> bool:
@@ -37,6 +37,8 @@ class _WebAccess(Access):
         return {}
 
 
-def find_on_web(uri: WebFile, credentials: Path | None) -> Found:
+def find_on_web(uri: WebFile, credentials: Path | None) -> FoundFiles:
     access = _WebAccess(uri, credentials)
-    return Found([open_remote(unquote(url.rpartition("/")[2]), url, access) for url in part_names(uri.url)])
+    return FoundFiles(
+        [open_remote(unquote(url.rpartition("/")[2]), url, access) for url in part_names(uri.url)]
+    )

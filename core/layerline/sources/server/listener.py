@@ -25,7 +25,7 @@ class Listener(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(
-        self, host: str, port: int, handler: type[BaseHTTPRequestHandler], certificates: tls.Source
+        self, host: str, port: int, handler: type[BaseHTTPRequestHandler], certificates: tls.CertificateSource
     ) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:

@@ -26,7 +26,7 @@ def run_source(uri: str, host: str, port: int, options: SourceOptions) -> None:
     # As a container's first process it would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     server = SourceServer(host, port, certificates=tls.source())
-    model = _resolve_in_the_end(uri, options, server)
+    model = _resolve_with_retries(uri, options, server)
     server.model, server.pending = model, SourceStatus()
     log.info("serving %s at revision %s", model.name, model.content)
     while True:
@@ -47,7 +47,7 @@ def origin_problem(model: ResolvedModel) -> Problem | None:
     return None
 
 
-def _resolve_in_the_end(uri: str, options: SourceOptions, server: SourceServer) -> ResolvedModel:
+def _resolve_with_retries(uri: str, options: SourceOptions, server: SourceServer) -> ResolvedModel:
     def report(activity: Activity, done: int, total: int) -> None:
         server.pending = SourceStatus(activity=activity, progress=Progress(done=done, total=total))
 

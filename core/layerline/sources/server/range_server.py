@@ -15,11 +15,11 @@ from typing import Any
 
 from layerline.errors import LayerlineError
 from layerline.location import SOURCE_SCHEME, ModelLocation, Part, Supplied
-from layerline.priority import make_thread_modest
+from layerline.priority import lower_thread_priority
 from layerline.record import Record
 from layerline.rpc import tls
 from layerline.rpc.channels import join_address
-from layerline.sources.disk.local_file import HeldFile
+from layerline.sources.disk.local_file import HashedFile
 from layerline.sources.http_client.remote_file import RemoteFile
 from layerline.sources.http_client.transport import PROBLEM_HEADER, Unavailable, is_loopback
 from layerline.sources.resolve import ResolvedModel
@@ -38,7 +38,7 @@ class SourceServer(Listener):
     """
 
     def __init__(
-        self, host: str, port: int, secret: str = "", certificates: tls.Source = lambda: None
+        self, host: str, port: int, secret: str = "", certificates: tls.CertificateSource = lambda: None
     ) -> None:
         super().__init__(host, port, _Handler, certificates)
         self.prefix = f"/{secret}" if secret else ""
@@ -82,7 +82,7 @@ class SourceServer(Listener):
         )
         return location.with_draft(self.location_of(model.draft, host)) if model.draft else location
 
-    def files_by_path(self, model: ResolvedModel) -> dict[str, HeldFile | RemoteFile]:
+    def files_by_path(self, model: ResolvedModel) -> dict[str, HashedFile | RemoteFile]:
         own = dict(zip(self.part_paths(model), model.files, strict=True))
         return self.files_by_path(model.draft) | own if model.draft else own
 
@@ -96,9 +96,9 @@ class SourceServer(Listener):
         return f"{self.prefix}/models/{hashlib.sha256(model.content.encode()).hexdigest()[:24]}"
 
 
-def _own_validator(file: HeldFile | RemoteFile) -> str:
+def _own_validator(file: HashedFile | RemoteFile) -> str:
     """A file that is only passed on has none, since each read of it checks the origin's."""
-    return file.validator if isinstance(file, HeldFile) else ""
+    return file.validator if isinstance(file, HashedFile) else ""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -149,7 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.server.pending
         try:
             for file in model.all_files:
-                if isinstance(file, HeldFile):
+                if isinstance(file, HashedFile):
                     file.check()
         except LayerlineError as error:
             return SourceStatus(problem=error.problem)
@@ -163,7 +163,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
             return
         start, size = int(wanted[1]), int(wanted[2]) - int(wanted[1]) + 1
-        make_thread_modest()
+        lower_thread_priority()
         chunks = read(start, size)
         try:
             first = next(chunks)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerline.location import WireType
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import Routing
+from layerline.models.registry import ExpertRouting
 from layerline.states import BackendName
 from layerline_shard.backends import (
     Attention,
@@ -125,7 +125,7 @@ class TritonBackend:
     def gate(self, x: Tensor, norm: Norm, network: FeedForward[Matrix]) -> Tensor:
         return self._gated(x, norm, network, None)
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return small_ops.route(self.launch, logits, routing, bias)
 
     def add_experts(

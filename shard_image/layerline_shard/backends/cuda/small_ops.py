@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from layerline.location import WireType
-from layerline.models.registry import Routing
+from layerline.models.registry import ExpertRouting
 from layerline.wire import wire_row_bytes
 from layerline_shard.backends import Norm
 from layerline_shard.backends.cuda.kernels import experts, rows, wire
@@ -46,7 +46,9 @@ def copy(launch: Launcher, source: Tensor, target: Tensor) -> None:
     launch(rows.copy, (tokens, ceiling(heads * size, _VALUES)), *arguments, VALUES=_VALUES)
 
 
-def route(launch: Launcher, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(
+    launch: Launcher, logits: Tensor, routing: ExpertRouting, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
     chosen = launch.empty(len(logits), routing.used, dtype=torch.int32)
     weights = launch.empty(len(logits), routing.used)
     launch(
@@ -97,7 +99,7 @@ def compile_embedding(launch: Launcher, table: Matrix) -> None:
     embed(launch.compiling(), table, launch.empty(1, dtype=torch.int64), 1)
 
 
-def compile_small_ops(launch: Launcher, routing: Routing | None, wire_type: WireType) -> None:
+def compile_small_ops(launch: Launcher, routing: ExpertRouting | None, wire_type: WireType) -> None:
     launch, x = launch.compiling(), launch.empty(1, 1)
     turns(launch, launch.empty(1, dtype=torch.int32), launch.empty(1, dtype=torch.float64), 1)
     add_normalised(launch, x, x, Norm(x, 1))

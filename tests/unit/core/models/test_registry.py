@@ -12,7 +12,7 @@ from layerline.errors import LayerlineError
 from layerline.location import ModelOptions
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.profile import profile_of
-from layerline.models.registry import Routing, read_architecture
+from layerline.models.registry import ExpertRouting, read_architecture
 from support.headers import attention, experts, head_sizes, header, network, norms
 
 
@@ -165,7 +165,7 @@ def test_what_the_files_leave_unsaid_is_as_in_the_publishers_configs():
         (0, False),
     ] * 12
     routing = read_architecture(deepseek_r1()).blocks[-1].experts.routing
-    assert routing == Routing(256, 8, sigmoid=True, scale=2.5, groups=8, groups_used=4, group_best=2)
+    assert routing == ExpertRouting(256, 8, sigmoid=True, scale=2.5, groups=8, groups_used=4, group_best=2)
 
 
 def test_layers_that_only_draft_tokens_are_not_loaded():
