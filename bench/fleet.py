@@ -24,7 +24,7 @@ from fleet_api import api_server
 from fleet_kubelet import Kubelet
 from harness import LAYERLINE, cpu_seconds, free_ports, running
 from layerline.plan import MAX_SHARDS
-from layerline.spec import GROUP, KIND, PLURAL, VERSION
+from layerline.spec.cluster import GROUP, KIND, PLURAL, VERSION
 
 TESTBED = Path(os.environ.get("TESTBED", Path.home() / ".cache/layerline/testbed"))
 MOST_MIB = 300

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from harness import accepts, free_ports, running, wait_for
-from layerline.spec import GROUP, PLURAL, VERSION
+from layerline.spec.cluster import GROUP, PLURAL, VERSION
 
 CRD = Path(__file__).parents[1] / "charts/layerline/crds/inferenceclusters.layerline.dev.yaml"
 # As a service account it is queued by the API server's fairness rules, from which an administrator is exempt.

@@ -16,7 +16,7 @@ from layerline.proto import layerline_pb2_grpc as services
 from layerline.quantity import parse_bytes
 from layerline.rpc import tls
 from layerline.rpc.channels import OPTIONS, listen
-from layerline.rpc.clients import CONTROL_PORT, SHARD_PORT, SOURCE_PORT
+from layerline.rpc.ports import CONTROL_PORT, SHARD_PORT, SOURCE_PORT
 from layerline.sources.status import STATUS_PATH
 from layerline_operator.cluster import CLUSTER_LABEL, ROLE_LABEL
 

@@ -12,7 +12,7 @@ from layerline.models.profile import ModelProfile, PartProfile
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Document
 from layerline.record import Record
-from layerline.rpc.clients import PROTOCOL, pack, unpack
+from layerline.rpc.documents import PROTOCOL, pack, unpack
 from layerline.sources.status import SourceStatus
 from layerline.states import CoordinatorState
 

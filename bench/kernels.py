@@ -10,8 +10,8 @@ import torch
 
 from ceilings import measure_ceilings
 from layerline.location import KvType, ModelOptions
+from layerline.models.features import KvShape
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import KvShape
 from layerline.models.tensor_types import FAST_TYPES, loaded_bytes
 from layerline.plan import pages_for
 from layerline.proto.layerline_pb2 import Span

@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from layerline.spec import GROUP, KIND, PLURAL, VERSION, InferenceClusterSpec, cel
+from layerline.spec.cluster import GROUP, KIND, PLURAL, VERSION, InferenceClusterSpec
+from layerline.spec.common import cel
 from layerline_operator.status_schema import InferenceClusterStatus
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -30,8 +30,10 @@ from layerline.rpc.clients import describe_shard
 from layerline.rpc.link_probe import survey_as_coordinator
 from layerline.sources.options import SourceOptions
 from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri, without_secrets
-from layerline.spec import InferenceClusterSpec, Model, ShardGroup
+from layerline.spec.cluster import InferenceClusterSpec
+from layerline.spec.model import Model
 from layerline.spec.pod_resources import number
+from layerline.spec.shards import ShardGroup
 from layerline_cli.flags import OptionFlags, SourceFlags
 from layerline_cli.manifest_file import read_specs
 from layerline_cli.meter import say

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from layerline.errors import LayerlineError
-from layerline.spec import GROUP, KIND, VERSION, InferenceClusterSpec, parse_spec
+from layerline.spec.cluster import GROUP, KIND, VERSION, InferenceClusterSpec, parse_spec
 from layerline_cli.setup import read_text, syntax_error
 
 _API_VERSION = f"{GROUP}/{VERSION}"

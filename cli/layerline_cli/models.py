@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from layerline.errors import LayerlineError
 from layerline.models.draft_model import checked_draft, draft_errors
 from layerline.models.gguf_header import Header
-from layerline.models.registry import Architecture
+from layerline.models.layout import Architecture
 from layerline.sources.disk.local_file import OpenFile
 from layerline.sources.options import SourceOptions
 from layerline.sources.origins.dispatch import find

@@ -15,7 +15,7 @@ from layerline.proto.layerline_pb2 import Document, Generated, Generation, HttpR
 from layerline.record import Record
 from layerline.rpc import tls
 from layerline.rpc.channels import is_called_by_control_plane
-from layerline.rpc.clients import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
+from layerline.rpc.documents import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
 from layerline.rpc.link_probe import survey_as_coordinator
 from layerline.states import Routing, Successor
 from layerline_coordinator.api.app import create_app

@@ -9,7 +9,8 @@ import grpc
 
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.proto.layerline_pb2 import Step, StepResult
-from layerline.rpc.clients import EPOCH_KEY, ShardClient, as_error
+from layerline.rpc.clients import ShardClient
+from layerline.rpc.documents import EPOCH_KEY, as_error
 from layerline.states import (
     ActivateOrder,
     Caller,

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from layerline.location import ModelLocation
 from layerline.models.draft_model import checked_draft, draft_errors
+from layerline.models.features import KvShape
 from layerline.models.profile import ModelProfile, profile_of
-from layerline.models.registry import KvShape, read_architecture
+from layerline.models.registry import read_architecture
 from layerline.sources.model_reader import read_model_header, read_supplied
 from layerline_coordinator.dialects import Dialect, dialect_of
 from layerline_coordinator.sampling_defaults import read_sampling_defaults

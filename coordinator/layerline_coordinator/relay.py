@@ -6,7 +6,8 @@ import grpc
 
 from layerline.errors import LayerlineError
 from layerline.proto.layerline_pb2 import Generation
-from layerline.rpc.clients import CoordinatorClient, as_error
+from layerline.rpc.clients import CoordinatorClient
+from layerline.rpc.documents import as_error
 from layerline_coordinator.sequence import Token
 from layerline_coordinator.ticket import Ticket
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from layerline.location import ModelLocation
 from layerline.record import Record
-from layerline.spec import InferenceClusterSpec, parse_spec
+from layerline.spec.cluster import InferenceClusterSpec, parse_spec
 from layerline.spec.runtime import Speculation
 from layerline.spec.security import Security
 from layerline_operator import manifests

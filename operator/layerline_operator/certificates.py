@@ -15,7 +15,8 @@ from layerline.errors import LayerlineError
 from layerline.record import Record
 from layerline.rpc import tls
 from layerline.rpc.certificate_authority import VALIDITY, issue
-from layerline.rpc.clients import CONTROL_PORT, SHARD_PORT, CoordinatorClient, describe_shard
+from layerline.rpc.clients import CoordinatorClient, describe_shard
+from layerline.rpc.ports import CONTROL_PORT, SHARD_PORT
 from layerline.rpc.tls import Certificates, Role
 from layerline.spec.security import Security
 from layerline_operator.children import Children

@@ -12,7 +12,7 @@ from typing import Any
 
 from layerline.control import Notice
 from layerline.errors import LayerlineError, Problem
-from layerline.spec import GROUP
+from layerline.spec.cluster import GROUP
 from layerline_operator.cluster import Cluster, fingerprint
 from layerline_operator.freshness import Freshness
 from layerline_operator.kube import MANAGER, ApiDown, ApiRefusal, Document, Kube

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from layerline.spec import GROUP, KIND, VERSION
+from layerline.spec.cluster import GROUP, KIND, VERSION
 from layerline_operator.kube import MANAGER, Document
 
 Role = Literal["shard", "coordinator", "source", "puller"]

@@ -10,7 +10,8 @@ from layerline.links import Survey
 from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile
 from layerline.plan import Directive
-from layerline.rpc.clients import CONTROL_PORT, CoordinatorClient
+from layerline.rpc.clients import CoordinatorClient
+from layerline.rpc.ports import CONTROL_PORT
 from layerline.states import CoordinatorState, Routing, ShardState, Successor
 from layerline_operator.connections import ShardConnections
 from layerline_operator.pods import Pod

@@ -14,8 +14,8 @@ from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate
 from layerline.planner.foresight import PodOutline
 from layerline.planner.sharing import candidates_from
 from layerline.quantity import format_bytes
-from layerline.spec import ShardGroup
 from layerline.spec.pod_resources import ShardResources
+from layerline.spec.shards import ShardGroup
 from layerline.states import ShardState
 from layerline_operator.manifests import Template
 from layerline_operator.pods import Pod

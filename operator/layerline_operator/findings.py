@@ -9,7 +9,8 @@ from layerline.control import Report
 from layerline.control.goal import Phase as LoopPhase
 from layerline.errors import Problem
 from layerline.key_files import NO_KEY
-from layerline.spec import InferenceClusterSpec, ShardGroup
+from layerline.spec.cluster import InferenceClusterSpec
+from layerline.spec.shards import ShardGroup
 from layerline_operator.pods import UNSCHEDULABLE, Pod
 from layerline_operator.sequencing import Course
 from layerline_operator.sources import AT_WORK, SOURCE_STARTING

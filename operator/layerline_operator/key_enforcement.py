@@ -10,7 +10,8 @@ from http import HTTPStatus
 
 from layerline.errors import UNREACHABLE, LayerlineError, Problem
 from layerline.key_files import KEY_NAMES, KeyKind, KeyOverrides, digests_in, is_key_file
-from layerline.rpc.clients import CONTROL_PORT, CoordinatorClient
+from layerline.rpc.clients import CoordinatorClient
+from layerline.rpc.ports import CONTROL_PORT
 from layerline.spec.security import Security
 from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster

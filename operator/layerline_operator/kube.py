@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 from kubernetes.aio import client, config
 
-from layerline.spec import GROUP, KIND, PLURAL, VERSION
+from layerline.spec.cluster import GROUP, KIND, PLURAL, VERSION
 
 Document = dict[str, Any]
 

@@ -13,7 +13,7 @@ import uvloop
 from kubernetes.aio.config import ConfigException
 
 from layerline.errors import LayerlineError
-from layerline.spec import GROUP, PLURAL, VERSION
+from layerline.spec.cluster import GROUP, PLURAL, VERSION
 from layerline_operator.cluster import CLUSTER_LABEL, Cluster
 from layerline_operator.fleet import Fleet
 from layerline_operator.kube import Kube

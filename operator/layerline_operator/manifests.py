@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerline.memory import REQUEST_VARIABLE
-from layerline.rpc.clients import CONTROL_PORT, HEALTH_PORT, HTTP_PORT, SHARD_PORT
 from layerline.rpc.health import READY_SERVICE
-from layerline.spec import InferenceClusterSpec, Model, Service, ShardGroup
-from layerline.spec.cluster import Observability
+from layerline.rpc.ports import CONTROL_PORT, HEALTH_PORT, HTTP_PORT, SHARD_PORT
+from layerline.spec.cluster import InferenceClusterSpec, Observability
+from layerline.spec.model import Model
+from layerline.spec.service import Service
+from layerline.spec.shards import ShardGroup
 from layerline_operator.cluster import (
     AVOIDS_ANNOTATION,
     GROUP_LABEL,

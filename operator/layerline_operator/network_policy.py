@@ -1,6 +1,6 @@
 """The NetworkPolicy of an InferenceCluster. No I/O."""
 
-from layerline.rpc.clients import HTTP_PORT
+from layerline.rpc.ports import HTTP_PORT
 from layerline.spec.security import NetworkPolicy
 from layerline_operator.cluster import Cluster
 from layerline_operator.kube import Document

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from layerline.logs import LogFormat
 from layerline.plan import UNLIMITED_DRAIN_SECONDS
-from layerline.spec import Placement
+from layerline.spec.common import Placement
 from layerline_operator.cluster import SOURCE_TLS_ANNOTATION, Cluster, Role
 from layerline_operator.kube import Document
 from layerline_operator.overlay import overlay

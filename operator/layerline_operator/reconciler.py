@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from layerline.errors import LayerlineError, Problem
-from layerline.spec import KIND, parse_security, parse_spec
+from layerline.spec.cluster import KIND, parse_security, parse_spec
 from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster
 from layerline_operator.conditions import changes

@@ -10,8 +10,8 @@ from layerline.control.aside import in_thread
 from layerline.errors import Problem
 from layerline.location import ModelLocation
 from layerline.plan import UpgradePolicy
-from layerline.rpc.clients import SHARD_PORT
-from layerline.spec import InferenceClusterSpec
+from layerline.rpc.ports import SHARD_PORT
+from layerline.spec.cluster import InferenceClusterSpec
 from layerline.spec.security import Security
 from layerline.states import Routing
 from layerline_operator.blueprint import Blueprint
@@ -251,8 +251,8 @@ class Replica:
             members=members,
             spares={group.name: group.spares for group in rolled.shards},
             limits=rolled.planner_limits(),
-            patience=spec.patience(),
-            shortcuts=spec.shortcuts(),
+            patience=spec.timeouts(),
+            shortcuts=spec.engine_options(),
             api=self._api_settings(spec),
             rebalancing=spec.rebalancing(),
             intent=intent,

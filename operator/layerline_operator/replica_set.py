@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from layerline.control import Notice
 from layerline.errors import LayerlineError, Problem
-from layerline.spec import InferenceClusterSpec
+from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator import manifests, rollout
 from layerline_operator.blueprint import draft
 from layerline_operator.budget import Budget

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 from layerline.errors import LayerlineError
 from layerline.sources.options import SourceOptions
 from layerline.sources.uri import HubModel, OciArtifact, S3Object, WebFile, parse_file_uri, parse_uri
-from layerline.spec import InferenceClusterSpec, Model
+from layerline.spec.cluster import InferenceClusterSpec
+from layerline.spec.model import Model
 
 _CONTAINERS = ("spec.containers", "spec.initContainers", "spec.ephemeralContainers")
 _IMAGES = (*(f"{kind}.image" for kind in _CONTAINERS), "spec.volumes.image.reference")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from layerline.control import Notice
 from layerline.errors import Problem
-from layerline.spec import InferenceClusterSpec
+from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.blueprint import Blueprint
 from layerline_operator.cluster import fingerprint
 from layerline_operator.sequencing import Course, next_slots

@@ -6,7 +6,7 @@ its own requests in the same way.
 
 from collections.abc import Mapping, Sequence
 
-from layerline.spec import InferenceClusterSpec
+from layerline.spec.cluster import InferenceClusterSpec
 from layerline.states import Routing, Share
 from layerline_operator.rollout import awaits_promotion
 from layerline_operator.stored import Stored

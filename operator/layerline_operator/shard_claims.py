@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection
 from datetime import datetime
 
-from layerline.spec import GROUP, InferenceClusterSpec
+from layerline.spec.cluster import GROUP, InferenceClusterSpec
 from layerline_operator.cluster import Cluster
 from layerline_operator.kube import Document, Kube
 from layerline_operator.overlay import overlay

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from layerline.errors import LayerlineError
 from layerline.quantity import parse_bytes
-from layerline.spec import GROUP, InferenceClusterSpec, ShardGroup
+from layerline.spec.cluster import GROUP, InferenceClusterSpec
 from layerline.spec.common import Resources
 from layerline.spec.runtime import Storage as StorageSpec
+from layerline.spec.shards import ShardGroup
 from layerline_operator.cluster import fingerprint
 from layerline_operator.kube import Document
 

@@ -1,8 +1,8 @@
 """The pod that resolves one model and serves its bytes. No I/O."""
 
-from layerline.rpc.clients import SOURCE_PORT
+from layerline.rpc.ports import SOURCE_PORT
 from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri
-from layerline.spec import Model
+from layerline.spec.model import Model
 from layerline_operator.cluster import Cluster, fingerprint
 from layerline_operator.kube import Document
 from layerline_operator.overlay import overlay

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from layerline.errors import Problem
 from layerline.rpc import tls
-from layerline.rpc.clients import SOURCE_PORT
+from layerline.rpc.ports import SOURCE_PORT
 from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, Activity, SourceStatus
-from layerline.spec import Model
+from layerline.spec.model import Model
 from layerline_operator import manifests
 from layerline_operator.children import Children
 from layerline_operator.cluster import Cluster

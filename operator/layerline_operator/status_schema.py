@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from layerline.control.goal import Health, RebalanceOutcome
-from layerline.spec import Section, keyed_by
+from layerline.spec.common import Section, keyed_by
 from layerline.states import UpgradeStep
 from layerline_operator.findings import Phase, RolloutPhase
 from layerline_operator.stored import Outcome

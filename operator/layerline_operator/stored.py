@@ -6,7 +6,7 @@ from layerline.control import Decision
 from layerline.errors import Problem
 from layerline.location import ModelLocation
 from layerline.record import Record
-from layerline.spec import Model
+from layerline.spec.model import Model
 from layerline_operator.blueprint import Blueprint
 
 Outcome = Literal["Complete", "RolledBack", "Superseded"]

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from layerline.errors import LayerlineError, Problem
 from layerline.plan import Check
 from layerline.rpc.clients import CoordinatorClient
-from layerline.spec import InferenceClusterSpec
+from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.deadline import Deadline
 from layerline_operator.findings import ReplicaFindings
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layerline.location import ModelOptions
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import OUTPUT_NORM, Architecture
+from layerline.models.layout import OUTPUT_NORM, Architecture
 from layerline.models.rope import Rope
 from layerline_shard.backends import Backend, Outcome, Pass
 from layerline_shard.backends.native import NativeBackend

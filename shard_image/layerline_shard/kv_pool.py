@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from layerline.location import ModelOptions
-from layerline.models.registry import KvShape
+from layerline.models.features import KvShape
 from layerline.plan import PAGE_TOKENS
 from layerline.proto.layerline_pb2 import KvRows, Pages
 from layerline_shard.backends._native import fill_pages

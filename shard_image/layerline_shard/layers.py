@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layerline.location import WireType
 from layerline.models import layout
-from layerline.models.registry import Architecture
+from layerline.models.layout import Architecture
 from layerline.models.rope import Rope
 from layerline_shard.backends import Attention, Linear, Needs, Norm
 from layerline_shard.backends.layer_cache import LayerCache

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerline.models import layout
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import Architecture
+from layerline.models.layout import Architecture
 from layerline_shard.backends import Backend, FeedForward, Linear, Norm
 from layerline_shard.pieces import cut_out
 from layerline_shard.team import Team

@@ -11,7 +11,7 @@ from layerline.errors import LayerlineError, Problem
 from layerline.location import ModelLocation
 from layerline.models.draft_model import draft_errors
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import partition_for_rank
+from layerline.models.tensor_parallel import partition_for_rank
 from layerline.states import Holding, LoadOrder, Progress, ReleaseOrder, StageOrder
 from layerline_shard.backends import Backend
 from layerline_shard.disk_cache import DiskCache

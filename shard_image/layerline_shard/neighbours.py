@@ -16,7 +16,7 @@ from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Chunk, Document
 from layerline.record import Record
 from layerline.rpc.channels import dial_shard, is_called_by
-from layerline.rpc.clients import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
+from layerline.rpc.documents import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.disk_cache.blocks import Entry
 from layerline_shard.interruptible import interruptible

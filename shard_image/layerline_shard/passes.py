@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerline.location import WireType
-from layerline.models.registry import Architecture
+from layerline.models.layout import Architecture
 from layerline.models.rope import Rope
 from layerline.wire import wire_row_bytes
 from layerline_shard.backends import Backend, Rows

@@ -16,7 +16,7 @@ from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Chunk, Document, Pages, Step, StepResult
 from layerline.record import Record
 from layerline.rpc.channels import OPTIONS, is_called_by, is_called_by_control_plane, listen
-from layerline.rpc.clients import CALL_NOT_ALLOWED, EPOCH_KEY, REFUSAL, pack, unpack
+from layerline.rpc.documents import CALL_NOT_ALLOWED, EPOCH_KEY, REFUSAL, pack, unpack
 from layerline.rpc.health import HealthPort
 from layerline.rpc.link_probe import survey
 from layerline.states import (

@@ -16,7 +16,8 @@ from torch import Tensor
 from layerline.errors import LayerlineError, Problem
 from layerline.location import ModelLocation
 from layerline.models.gguf_header import Header, TensorInfo
-from layerline.models.registry import Architecture, read_architecture
+from layerline.models.layout import Architecture
+from layerline.models.registry import read_architecture
 from layerline.models.tensor_types import loaded_bytes
 from layerline.sources.disk.cache_folder import cache_folder
 from layerline.sources.model_reader import read_model_header, read_pieces

@@ -17,7 +17,7 @@ from layerline.proto.layerline_pb2 import Chunk, Pages, Step, StepResult
 from layerline.proto.layerline_pb2_grpc import ShardStub
 from layerline.rpc import tls
 from layerline.rpc.channels import dial_shard
-from layerline.rpc.clients import as_error, pack
+from layerline.rpc.documents import as_error, pack
 from layerline.states import (
     ActivateOrder,
     Caller,

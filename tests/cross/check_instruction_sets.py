@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from layerline.location import ModelOptions
-from layerline.models.registry import Activation, KvShape
+from layerline.models.features import Activation, KvShape
 from layerline.models.tensor_types import FAST_TYPES
 from layerline.plan import pages_for
 from layerline.proto.layerline_pb2 import Span

@@ -9,8 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from layerline.location import ModelOptions
+from layerline.models.features import ExpertRouting, KvShape
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import ExpertRouting, KvShape
 from layerline.models.tensor_types import FAST_TYPES
 from layerline_shard.backends import Attention, Needs
 from layerline_shard.backends.layer_cache import LayerCache

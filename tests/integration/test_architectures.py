@@ -15,9 +15,18 @@ import transformers
 
 from layerline.convert.conversion import convert
 from layerline.location import ModelOptions
-from layerline.models.layout import MLP, Experts, LatentAttention, Layer, Projection, SelfAttention
+from layerline.models.features import Activation, ExpertRouting
+from layerline.models.layout import (
+    MLP,
+    Architecture,
+    Experts,
+    LatentAttention,
+    Layer,
+    Projection,
+    SelfAttention,
+)
 from layerline.models.profile import profile_of
-from layerline.models.registry import ARCHITECTURES, Activation, Architecture, ExpertRouting
+from layerline.models.registry import ARCHITECTURES
 from layerline.models.rope import Rope, Yarn
 from layerline_shard.weights import Weights
 from support import ops

@@ -8,7 +8,7 @@ import pytest
 
 from layerline.proto.layerline_pb2 import HttpRequest
 from layerline.rpc.clients import CoordinatorClient
-from layerline.spec import parse_security, parse_spec
+from layerline.spec.cluster import parse_security, parse_spec
 from layerline_operator import key_enforcement
 from layerline_operator.blueprint import draft
 from layerline_operator.key_enforcement import KeyEnforcer

@@ -12,7 +12,7 @@ import pytest
 from layerline.proto import layerline_pb2_grpc as services
 from layerline.proto.layerline_pb2 import Document
 from layerline.rpc.channels import OPTIONS, listen
-from layerline.rpc.clients import PROTOCOL, REFUSAL
+from layerline.rpc.documents import PROTOCOL, REFUSAL
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.neighbours import TensorService
 from support.caching import Model

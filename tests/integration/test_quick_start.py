@@ -10,7 +10,7 @@ import pytest
 import typer
 import yaml
 
-from layerline.spec import KIND
+from layerline.spec.cluster import KIND
 from layerline_cli.app import app
 from layerline_cli.manifest_file import read_specs
 from support.charts import helm

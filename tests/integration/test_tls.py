@@ -14,7 +14,7 @@ import trustme
 from layerline.proto.layerline_pb2_grpc import ShardStub
 from layerline.record import Record
 from layerline.rpc.certificate_authority import issue
-from layerline.rpc.clients import pack
+from layerline.rpc.documents import pack
 from support.processes import (
     assert_refused,
     eventually,

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from layerline.models.features import Activation
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import Activation
 from layerline_shard.backends import _native
 from layerline_shard.backends.choice import open_backend
 from layerline_shard.backends.native import NativeBackend

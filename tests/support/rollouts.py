@@ -1,7 +1,7 @@
 """The rollout's real decisions over replicas that only pretend to load."""
 
 from layerline.errors import Problem
-from layerline.spec import parse_spec
+from layerline.spec.cluster import parse_spec
 from layerline_operator import rollout
 from layerline_operator.blueprint import draft
 from layerline_operator.pod_parts import Images

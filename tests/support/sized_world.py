@@ -2,7 +2,7 @@
 
 from layerline.plan import shards_in
 from layerline.quantity import parse_bytes
-from layerline.spec import KIND
+from layerline.spec.cluster import KIND
 from layerline.states import Gpu
 from layerline_operator.cluster import GROUP_LABEL, ROLE_LABEL
 from layerline_operator.kube import ApiRefusal

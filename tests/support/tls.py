@@ -9,7 +9,7 @@ import httpx
 
 from layerline.proto import layerline_pb2
 from layerline.proto.layerline_pb2 import Document
-from layerline.rpc.clients import PROTOCOL
+from layerline.rpc.documents import PROTOCOL
 
 NAMES = ("ca.crt", "tls.key", "tls.crt")
 

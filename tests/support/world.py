@@ -11,7 +11,7 @@ from layerline.links import Survey
 from layerline.plan import shards_in
 from layerline.rpc.clients import CoordinatorClient, ShardClient
 from layerline.sources.status import SourceStatus
-from layerline.spec import GROUP, KIND, VERSION
+from layerline.spec.cluster import GROUP, KIND, VERSION
 from layerline.states import CoordinatorState
 from layerline_operator import connections, coordinators, reconciler, sources, trial
 from layerline_operator.cluster import CLUSTER_LABEL, ROLE_LABEL, Cluster

@@ -9,8 +9,8 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from layerline.models.features import Activation
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import Activation
 from layerline.models.tensor_types import FAST_TYPES, WIDENED_TO, WIDENED_TYPES, loaded_bytes
 from layerline_shard.backends import FeedForward, Linear, Norm, _native
 from layerline_shard.backends.dequantize import dequantize

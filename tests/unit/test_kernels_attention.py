@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from layerline.location import KvType, ModelOptions
-from layerline.models.registry import KvShape
+from layerline.models.features import KvShape
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.plan import PAGE_TOKENS, pages_for
 from layerline.proto.layerline_pb2 import Span

@@ -5,7 +5,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from layerline.models.registry import Activation, ExpertRouting
+from layerline.models.features import Activation, ExpertRouting
 from layerline_shard.backends import FeedForward, Linear, Norm
 from support.ops import (
     NATIVE,

@@ -6,7 +6,7 @@ import pytest
 
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.key_files import KeyOverrides, digest_of
-from layerline.spec import KIND
+from layerline.spec.cluster import KIND
 from layerline_operator import key_enforcement
 from layerline_operator.kube import ApiRefusal
 from support.sized_world import NAME, SizedWorld, group

@@ -1,7 +1,7 @@
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.spec import parse_spec
+from layerline.spec.cluster import parse_spec
 from layerline_operator import manifests
 from layerline_operator.blueprint import draft
 from layerline_operator.cluster import Cluster

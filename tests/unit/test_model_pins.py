@@ -2,7 +2,7 @@
 
 from layerline.location import ModelLocation
 from layerline.sources.status import SourceStatus
-from layerline.spec import Model
+from layerline.spec.model import Model
 from layerline_operator.pods import Pod
 from layerline_operator.source_pods import model_identity
 from layerline_operator.sources import source_problem, updated_pins

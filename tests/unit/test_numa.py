@@ -13,7 +13,7 @@ import torch
 
 from layerline.errors import LayerlineError
 from layerline.location import ModelOptions
-from layerline.models.registry import KvShape
+from layerline.models.features import KvShape
 from layerline.proto.layerline_pb2 import Span, Step
 from layerline_shard.backends import numa
 from layerline_shard.backends.keeping import Keeping

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from layerline.spec import parse_spec
+from layerline.spec.cluster import parse_spec
 from layerline.spec.security import Security
 from layerline_operator.blueprint import draft
 from layerline_operator.plaintext import PlaintextReaders

@@ -9,8 +9,9 @@ from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate
 from layerline.planner.foresight import PodOutline, check_fit, devices_of
 from layerline.planner.memory_requests import HOST_BYTES_PER_GPU, choose_requests
 from layerline.planner.sharing import candidates_from
-from layerline.spec import ShardGroup, parse_spec
+from layerline.spec.cluster import parse_spec
 from layerline.spec.pod_resources import ShardResources, number
+from layerline.spec.shards import ShardGroup
 from layerline_operator.blueprint import draft
 from layerline_operator.final_pods import WantedGroup, final_pods
 from support.fake_kube import CLUSTER

@@ -8,7 +8,7 @@ from layerline.control import Report
 from layerline.control.goal import Upgrading
 from layerline.errors import Problem
 from layerline.plan import UpgradePolicy
-from layerline.spec import parse_spec
+from layerline.spec.cluster import parse_spec
 from layerline.states import CoordinatorState
 from layerline_operator import blueprint, manifests
 from layerline_operator.findings import ReplicaFindings

@@ -9,7 +9,7 @@ import random
 import pytest
 
 from layerline.quantity import parse_bytes
-from layerline.spec import KIND
+from layerline.spec.cluster import KIND
 from layerline_operator import manifests, preflight
 from layerline_operator.cluster import Cluster
 from support.planning import MIB

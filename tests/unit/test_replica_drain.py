@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from layerline.spec import KIND
+from layerline.spec.cluster import KIND
 from layerline_operator import replica
 from support.sized_world import NAME, SizedWorld, group
 from support.world import Peer, operated, until

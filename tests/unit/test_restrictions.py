@@ -1,7 +1,7 @@
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.spec import parse_spec
+from layerline.spec.cluster import parse_spec
 from layerline.spec.security import NetworkPolicy
 from layerline_operator import manifests
 from layerline_operator.network_policy import network_policy

@@ -6,7 +6,7 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.location import ModelOptions
-from layerline.spec import parse_spec
+from layerline.spec.cluster import parse_spec
 from layerline_operator.cluster import Cluster
 from layerline_operator.manifests import shard_body, template
 from layerline_operator.pod_parts import Images

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.spec import Model, parse_spec
+from layerline.spec.cluster import parse_spec
+from layerline.spec.model import Model
 from layerline_operator import rollout
 from layerline_operator.blueprint import draft
 from layerline_operator.pod_parts import Images

@@ -10,7 +10,7 @@ from layerline.errors import LayerlineError
 from layerline.links import Link
 from layerline.location import ModelOptions
 from layerline.models.profile import profile_of
-from layerline.models.registry import partition_for_rank
+from layerline.models.tensor_parallel import partition_for_rank
 from layerline.plan import ranks_of
 from layerline.planner.teams import as_candidates, form_teams
 from support.control import Cluster, in_virtual_time, ready

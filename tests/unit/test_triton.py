@@ -13,8 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from layerline.errors import LayerlineError
 from layerline.location import ModelOptions
 from layerline.memory import DRIVER_BYTES, MemoryModel
+from layerline.models.features import KvShape
 from layerline.models.profile import profile_of
-from layerline.models.registry import KvShape
 from layerline.plan import Sizing, pages_for
 from layerline.proto.layerline_pb2 import Pages, Sampling, Span
 from layerline_shard.backends import Draw, Linear, choice

@@ -1,6 +1,6 @@
 """What `status.rollout.undoPatch` leads back to."""
 
-from layerline.spec import parse_spec
+from layerline.spec.cluster import parse_spec
 from layerline_operator import rollout
 from layerline_operator.blueprint import draft
 from support.fake_kube import CLUSTER

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import httpx
 
 from layerline.errors import UNREACHABLE, LayerlineError
-from layerline.rpc.clients import HTTP_PORT
+from layerline.rpc.ports import HTTP_PORT
 from layerline_cli.plugin.resource import Document, Resource
 from layerline_cli.plugin.terminal import plain
 

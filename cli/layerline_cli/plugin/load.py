@@ -9,7 +9,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from layerline.errors import LayerlineError
-from layerline.rpc.clients import HTTP_PORT
+from layerline.rpc.ports import HTTP_PORT
 from layerline_cli.plugin.kubectl import Kubectl
 
 _AT_ONCE = 8

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from layerline.errors import LayerlineError
-from layerline.spec import GROUP, KIND, PLURAL
+from layerline.spec.cluster import GROUP, KIND, PLURAL
 from layerline_cli.plugin.kubectl import Kubectl
 
 Document = dict[str, Any]

@@ -10,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from layerline.errors import LayerlineError
 from layerline.proto.layerline_pb2 import HttpHeader, HttpReply, HttpRequest
-from layerline.rpc.clients import CoordinatorClient, as_error
+from layerline.rpc.clients import CoordinatorClient
+from layerline.rpc.documents import as_error
 from layerline_coordinator.api.bodies import read_body, unless_hung_up
 from layerline_coordinator.api.errors import error_body, error_response
 from layerline_coordinator.api.keys import STATE_PREFIX

@@ -8,7 +8,8 @@ from gguf.constants import Keys, TokenType
 
 from layerline.errors import LayerlineError
 from layerline.models.gguf_header import Header
-from layerline.models.registry import Architecture, read_architecture
+from layerline.models.layout import Architecture
+from layerline.models.registry import read_architecture
 from layerline.plan import pages_for
 
 MAX_SEQUENCES = 16  # that it proposes for at once

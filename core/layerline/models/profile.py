@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from layerline.location import ModelOptions
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages
-from layerline.models.layout import LatentAttention, Layer, Projection, flattened
-from layerline.models.registry import OUTPUT_NORM, Architecture, KvShape, partition_for_rank
+from layerline.models.features import KvShape
+from layerline.models.layout import OUTPUT_NORM, Architecture, LatentAttention, Layer, Projection, flattened
+from layerline.models.tensor_parallel import partition_for_rank
 from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
 from layerline.plan import PAGE_TOKENS
 from layerline.record import Record

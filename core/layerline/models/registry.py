@@ -3,24 +3,10 @@
 from collections.abc import Callable
 
 from layerline.models.architectures import deepseek2, gemma, gpt_oss, llama, phi3, qwen
-from layerline.models.features import Activation, ExpertRouting, KvShape
 from layerline.models.gguf_header import Header
 from layerline.models.layer_builder import LayerBuilder
-from layerline.models.layout import EMBEDDING, OUTPUT_NORM, Architecture
+from layerline.models.layout import Architecture
 from layerline.models.metadata_reader import ollama_format_error, unsupported
-from layerline.models.tensor_parallel import partition_for_rank
-
-__all__ = [
-    "ARCHITECTURES",
-    "EMBEDDING",
-    "OUTPUT_NORM",
-    "Activation",
-    "Architecture",
-    "ExpertRouting",
-    "KvShape",
-    "partition_for_rank",
-    "read_architecture",
-]
 
 ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
     "llama": llama.llama,

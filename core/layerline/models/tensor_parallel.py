@@ -81,7 +81,7 @@ class _RankPartitioner:
             if isinstance(attention, LatentAttention)
             else self._attention(attention),
             dense=layer.dense and self._network(layer.dense),
-            experts=experts and replace(experts, networks=self._network(experts.mlps)),
+            experts=experts and replace(experts, mlps=self._network(experts.mlps)),
         )
 
     def _attention(self, whole: SelfAttention) -> SelfAttention:

@@ -1,22 +1,19 @@
 """How the parts call each other: ports, records as documents, and refusals as statuses."""
 
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Self, TypeVar
 
 import grpc
-from pydantic import ValidationError
 
-from layerline.errors import UNREACHABLE, LayerlineError, Problem
 from layerline.key_files import KeyOverrides
 from layerline.links import Survey, SurveyOrder
 from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile
 from layerline.plan import Check, Directive
 from layerline.proto import layerline_pb2_grpc as services
-from layerline.proto.layerline_pb2 import Document
 from layerline.record import Record
 from layerline.rpc.channels import ReloadingChannel
+from layerline.rpc.documents import as_error, pack, unpack
 from layerline.rpc.tls import Role
 from layerline.states import (
     ActivateOrder,
@@ -37,54 +34,11 @@ from layerline.states import (
 if TYPE_CHECKING:
     from layerline.proto.layerline_pb2_grpc import CoordinatorAsyncStub, ShardAsyncStub
 
-RecordT = TypeVar("RecordT", bound=Record)
 ReplyT = TypeVar("ReplyT")
 
-# Rises with each release that changes the protocol, which must go on working with the one before it.
-PROTOCOL = 1
-
-SHARD_PORT = 7000
-CONTROL_PORT = 7001
-HEALTH_PORT = 7002
-SOURCE_PORT = 7003
-HTTP_PORT = 8080
-
-REFUSAL = grpc.StatusCode.FAILED_PRECONDITION
-CALL_NOT_ALLOWED = grpc.StatusCode.PERMISSION_DENIED, "the caller's certificate does not allow this call"
-EPOCH_KEY = "layerline-epoch"
 _DESCRIBE_SECONDS = 3.0
 _SURVEY_SECONDS = 4.0
 _REQUEST_SECONDS = 120.0
-
-
-def pack(record: Record) -> Document:
-    return Document(json=record.model_dump_json(), protocol=PROTOCOL)
-
-
-def unpack(kind: type[RecordT], document: Document) -> RecordT:
-    if abs(document.protocol - PROTOCOL) > 1:
-        raise LayerlineError(
-            "IncompatiblePeer",
-            f"one pod speaks protocol {document.protocol} and another {PROTOCOL}; "
-            "only neighbouring releases work together, so upgrade one release at a time",
-        )
-    try:
-        return kind.model_validate_json(document.json)
-    except ValidationError as error:
-        raise LayerlineError(
-            "IncompatiblePeer", f"a peer sent a {kind.__name__} that this release cannot read"
-        ) from error
-
-
-def as_error(error: grpc.RpcError, peer: str) -> LayerlineError:
-    if error.code() == REFUSAL:
-        problem = unpack(Problem, Document(json=error.details() or "", protocol=PROTOCOL))
-        return LayerlineError(problem.reason, problem.message)
-    if error.code() in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.UNIMPLEMENTED, CALL_NOT_ALLOWED[0]):
-        return LayerlineError("PeerFailed", f"{peer} failed: {error.details()}")
-    if re.search("ssl|tls|handshak|certificate", error.details() or "", re.IGNORECASE):
-        return LayerlineError(UNREACHABLE, f"the TLS handshake with {peer} failed")
-    return LayerlineError(UNREACHABLE, f"{peer} does not answer")
 
 
 class _Client:

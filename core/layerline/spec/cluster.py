@@ -1,25 +1,24 @@
 """The spec as a whole, and its sections on pods and requests."""
 
-import math
-import re
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Self, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from layerline.api_settings import HOST_PATTERN, ORIGIN_PATTERN, ApiSettings
+from layerline.api_settings import ApiSettings
 from layerline.control.goal import Rebalancing
 from layerline.errors import LayerlineError
 from layerline.location import MAX_RANKS, ModelOptions
-from layerline.plan import DEFAULT_STEP_TOKENS, MAX_SHARDS, LayerRange, Patience, Shortcuts
+from layerline.plan import DEFAULT_STEP_TOKENS, MAX_SHARDS, Patience, Shortcuts
 from layerline.planner import Limits, Objective
 from layerline.sources.uri import ENDPOINT_PATTERN
 from layerline.spec.common import Placement, Section, cel, keyed_by
 from layerline.spec.limits import RequestLimits
 from layerline.spec.model import Model
-from layerline.spec.pod_resources import ShardResources, container_named, number, shard_resources
 from layerline.spec.rollout import MAX_REPLICAS, Rollout
 from layerline.spec.runtime import Cache, Runtime, engine_options, model_options
 from layerline.spec.security import Security
+from layerline.spec.service import Service
+from layerline.spec.shards import ShardGroup
 
 SectionT = TypeVar("SectionT", bound=Section)
 GROUP = "layerline.dev"
@@ -27,9 +26,6 @@ VERSION = "v1alpha1"
 KIND = "InferenceCluster"
 PLURAL = "inferenceclusters"
 
-_GPU_RESOURCE = re.compile(r".+/(gpu|mig-).*")
-_GPU_SHARE = re.compile(r"/gpu.*(mem|core)")  # such as nvidia.com/gpumem, which counts no devices
-_EMPTY_RANGE = "end must be greater than start: a range includes its start and excludes its end"
 _TOO_MANY_PODS = f"all groups together may have at most {MAX_SHARDS} pods, spares included"
 _WITHIN_CACHE = {
     name: f"cache.tokens must be at least limits.{name}, or {why}"
@@ -39,94 +35,6 @@ _WITHIN_CACHE = {
         ("maxBatchTokens", "no batch could be full"),
     ]
 }
-
-
-class Layers(Section):
-    model_config = ConfigDict(json_schema_extra=cel(("self.start < self.end", _EMPTY_RANGE)))
-
-    start: int = Field(ge=0)
-    """The first layer, counted from 0."""
-    end: int = Field(ge=0)
-    """The first layer left out."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.start >= self.end:
-            raise ValueError(_EMPTY_RANGE)
-        return self
-
-
-class ShardGroup(Placement):
-    name: str = Field(max_length=16, pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$")
-    """Part of its pods' names."""
-    count: int = Field(1, ge=1, le=MAX_SHARDS)
-    """How many pods may be given layers. Defaults to 1."""
-    spares: int = Field(0, ge=0, le=MAX_SHARDS)
-    """How many more pods stand by, empty, to take the layers of one that is lost. Defaults to 0."""
-    layers: Layers | None = None
-    """Pins a range of layers to this group, whose pods divide it. Unset, the planner chooses."""
-    cpu_offload: bool = False
-    """Whether a pod with GPUs may also keep layers on its CPU, within its memory request. Defaults to
-    false."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.cpu_offload and not self.wants_gpu:
-            raise ValueError("cpuOffload needs a GPU among the group's resources.limits")
-        return self
-
-    @property
-    def pods(self) -> int:
-        return self.count + self.spares
-
-    @property
-    def pin(self) -> LayerRange | None:
-        return LayerRange(start=self.layers.start, end=self.layers.end) if self.layers else None
-
-    @property
-    def wants_gpu(self) -> bool:
-        return bool(self.gpus)
-
-    @property
-    def gpus(self) -> dict[str, int]:
-        """How many devices each pod asks for, by the name of their resource."""
-        limits = self.resources.limits if self.resources else {}
-        asked = [
-            name for name, amount in limits.items() if _GPU_RESOURCE.fullmatch(name) and str(amount) != "0"
-        ]
-        counts = {name: math.ceil(number(limits[name])) for name in asked if not _GPU_SHARE.search(name)}
-        return {name: min(count, MAX_SHARDS) for name, count in counts.items()} or dict.fromkeys(asked[:1], 1)
-
-    @property
-    def shard_container(self) -> dict[str, Any]:
-        """What the pod template says of the shard's own container."""
-        return container_named("shard", self.pod_template.get("spec"))
-
-    @property
-    def shard_resources(self) -> ShardResources:
-        """Those of `resources`, with the pod template's over them."""
-        return shard_resources(self.pod_template.get("spec"), self.resources)
-
-
-class Service(Section):
-    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
-    """How the Service is exposed. Defaults to ClusterIP."""
-    annotations: dict[str, str] = Field({}, max_length=64)
-    """Put on the Service, for instance to configure a load balancer."""
-    idle_timeout_seconds: int | None = Field(None, ge=1, le=30 * 86400)
-    """After this long without a request the shard pods are deleted. The next request waits while they come
-    back. Unset, they stay."""
-    cors_origins: list[Annotated[str, Field(max_length=256, pattern=ORIGIN_PATTERN)]] = Field(
-        [], max_length=64
-    )
-    """The web pages that may call the API from a browser, such as https://app.example.com, or * for all.
-    Defaults to none."""
-    allowed_hosts: list[Annotated[str, Field(max_length=253, pattern=HOST_PATTERN)]] = Field(
-        [], max_length=64
-    )
-    """The public names of an API that has no keys, such as llm.example.com or *.example.com. They are needed
-    only behind a proxy that rewrites Host, or a sidecar that delivers on the pod's loopback. Defaults to
-    none."""
 
 
 class Observability(Section):
@@ -245,7 +153,7 @@ class InferenceClusterSpec(Section):
         options = model_options(self.cache, self.runtime)
         return options.model_copy(update={"tensor_parallel": self.parallelism.tensor or 1})
 
-    def shortcuts(self) -> Shortcuts:
+    def engine_options(self) -> Shortcuts:
         return engine_options(self.cache, self.runtime)
 
     def api_settings(self) -> ApiSettings:
@@ -259,7 +167,7 @@ class InferenceClusterSpec(Section):
             **{name: given[name] for name in ApiSettings.model_fields if given[name] is not None}
         )
 
-    def patience(self) -> Patience:
+    def timeouts(self) -> Patience:
         return Patience(
             detection_seconds=self.recovery.detection_seconds, hold_seconds=self.recovery.hold_seconds
         )

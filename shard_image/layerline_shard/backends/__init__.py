@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerline.location import WireType
+from layerline.models.features import Activation, ExpertRouting, KvShape
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import Activation, ExpertRouting, KvShape
 from layerline.proto.layerline_pb2 import Sampling
 from layerline.states import BackendName
 from layerline_shard.backends.keeping import IN_MEMORY, Keeping

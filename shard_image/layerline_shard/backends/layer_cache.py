@@ -7,7 +7,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from layerline.location import ModelOptions
-from layerline.models.registry import KvShape
+from layerline.models.features import KvShape
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.plan import PAGE_TOKENS
 from layerline_shard.backends._native import Mapping

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerline.location import WireType
+from layerline.models.features import ExpertRouting
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import ExpertRouting
 from layerline.states import BackendName
 from layerline.wire import wire_row_bytes
 from layerline_shard.backends import (

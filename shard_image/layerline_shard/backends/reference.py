@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerline.location import WireType
+from layerline.models.features import Activation, ExpertRouting
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.registry import Activation, ExpertRouting
 from layerline.plan import pages_for
 from layerline.states import BackendName
 from layerline.wire import Q8_VALUES

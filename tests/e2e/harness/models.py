@@ -2,7 +2,8 @@
 
 import gguf
 
-from layerline.models.registry import OUTPUT_NORM, read_architecture
+from layerline.models.layout import OUTPUT_NORM
+from layerline.models.registry import read_architecture
 from layerline.sources.disk.local_file import read_file_header
 from support.models import converted
 

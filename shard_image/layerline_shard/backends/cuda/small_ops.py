@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from layerline.location import WireType
-from layerline.models.registry import ExpertRouting
+from layerline.models.features import ExpertRouting
 from layerline.wire import wire_row_bytes
 from layerline_shard.backends import Norm
 from layerline_shard.backends.cuda.kernels import experts, rows, wire

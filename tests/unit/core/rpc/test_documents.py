@@ -6,7 +6,7 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.proto.layerline_pb2 import Document
-from layerline.rpc.clients import PROTOCOL, unpack
+from layerline.rpc.documents import PROTOCOL, unpack
 from layerline.states import Successor
 
 ROOT = Path(__file__).parents[4]

@@ -10,7 +10,7 @@ from layerline.errors import LayerlineError
 from layerline.location import ModelOptions
 from layerline.plan import Check, LayerRange, Patience, UpgradePolicy
 from layerline.planner import Limits
-from layerline.spec import parse_spec
+from layerline.spec.cluster import parse_spec
 from layerline_cli.flags import ApiFlags, LimitFlags, OptionFlags
 
 EXAMPLES = sorted((Path(__file__).parents[4] / "examples").glob("*.yaml"))
@@ -19,7 +19,7 @@ MINIMAL = {"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a"}]}
 
 def test_defaults_are_those_of_local_mode():
     spec = parse_spec(MINIMAL)
-    assert (spec.planner_limits(), spec.patience(), spec.rebalancing()) == (
+    assert (spec.planner_limits(), spec.timeouts(), spec.rebalancing()) == (
         Limits(),
         Patience(),
         Rebalancing(),
@@ -44,7 +44,7 @@ def test_tuning_reaches_the_loop():
         }
     )
     assert spec.planner_limits() == Limits(context=1024, cache_tokens=4096, step_tokens=64)
-    assert spec.patience() == Patience(detection_seconds=2, hold_seconds=30)
+    assert spec.timeouts() == Patience(detection_seconds=2, hold_seconds=30)
     assert spec.rebalancing() == Rebalancing(enabled=False, threshold=0.4, min_samples=7, cooldown_seconds=0)
     check = Check(prompt="2+2", expect="4")
     assert spec.rollout.upgrades() == UpgradePolicy(drain_seconds=3, progress_deadline_seconds=4, check=check)

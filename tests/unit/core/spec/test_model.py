@@ -9,8 +9,8 @@ from typer.main import get_command
 
 from layerline.errors import LayerlineError
 from layerline.sources.uri import parse_file_uri, parse_uri
-from layerline.spec import Model, parse_spec
-from layerline.spec.model import SuppliedFile
+from layerline.spec.cluster import parse_spec
+from layerline.spec.model import Model, SuppliedFile
 from layerline_cli.app import app
 from layerline_operator.cluster import fingerprint
 from layerline_operator.pod_parts import Images

@@ -7,7 +7,7 @@ matrix of its own. Tiles start at whole panels, so they may begin in the matrix 
 import triton
 import triton.language as tl
 
-from layerline.models.registry import Activation
+from layerline.models.features import Activation
 from layerline_shard.backends.cuda.kernels.weights import GROUP, PANEL, load_weights, multiply_groups
 from layerline_shard.backends.cuda.launching import kernel
 

@@ -1,0 +1,50 @@
+"""Records as gRPC documents, and errors as statuses."""
+
+import re
+from typing import TypeVar
+
+import grpc
+from pydantic import ValidationError
+
+from layerline.errors import UNREACHABLE, LayerlineError, Problem
+from layerline.proto.layerline_pb2 import Document
+from layerline.record import Record
+
+RecordT = TypeVar("RecordT", bound=Record)
+
+# Rises with each release that changes the protocol, which must go on working with the one before it.
+PROTOCOL = 1
+
+REFUSAL = grpc.StatusCode.FAILED_PRECONDITION
+CALL_NOT_ALLOWED = grpc.StatusCode.PERMISSION_DENIED, "the caller's certificate does not allow this call"
+EPOCH_KEY = "layerline-epoch"
+
+
+def pack(record: Record) -> Document:
+    return Document(json=record.model_dump_json(), protocol=PROTOCOL)
+
+
+def unpack(kind: type[RecordT], document: Document) -> RecordT:
+    if abs(document.protocol - PROTOCOL) > 1:
+        raise LayerlineError(
+            "IncompatiblePeer",
+            f"one pod speaks protocol {document.protocol} and another {PROTOCOL}; "
+            "only neighbouring releases work together, so upgrade one release at a time",
+        )
+    try:
+        return kind.model_validate_json(document.json)
+    except ValidationError as error:
+        raise LayerlineError(
+            "IncompatiblePeer", f"a peer sent a {kind.__name__} that this release cannot read"
+        ) from error
+
+
+def as_error(error: grpc.RpcError, peer: str) -> LayerlineError:
+    if error.code() == REFUSAL:
+        problem = unpack(Problem, Document(json=error.details() or "", protocol=PROTOCOL))
+        return LayerlineError(problem.reason, problem.message)
+    if error.code() in (grpc.StatusCode.UNKNOWN, grpc.StatusCode.UNIMPLEMENTED, CALL_NOT_ALLOWED[0]):
+        return LayerlineError("PeerFailed", f"{peer} failed: {error.details()}")
+    if re.search("ssl|tls|handshak|certificate", error.details() or "", re.IGNORECASE):
+        return LayerlineError(UNREACHABLE, f"the TLS handshake with {peer} failed")
+    return LayerlineError(UNREACHABLE, f"{peer} does not answer")

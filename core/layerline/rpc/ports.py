@@ -1,0 +1,7 @@
+"""The ports that the pods listen on."""
+
+SHARD_PORT = 7000
+CONTROL_PORT = 7001
+HEALTH_PORT = 7002
+SOURCE_PORT = 7003
+HTTP_PORT = 8080

@@ -1,0 +1,82 @@
+"""`spec.shards`: the groups of shard pods."""
+
+import math
+import re
+from typing import Any, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from layerline.plan import MAX_SHARDS, LayerRange
+from layerline.spec.common import Placement, Section, cel
+from layerline.spec.pod_resources import ShardResources, container_named, number, shard_resources
+
+_GPU_RESOURCE = re.compile(r".+/(gpu|mig-).*")
+_GPU_SHARE = re.compile(r"/gpu.*(mem|core)")  # such as nvidia.com/gpumem, which counts no devices
+_EMPTY_RANGE = "end must be greater than start: a range includes its start and excludes its end"
+
+
+class Layers(Section):
+    model_config = ConfigDict(json_schema_extra=cel(("self.start < self.end", _EMPTY_RANGE)))
+
+    start: int = Field(ge=0)
+    """The first layer, counted from 0."""
+    end: int = Field(ge=0)
+    """The first layer left out."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.start >= self.end:
+            raise ValueError(_EMPTY_RANGE)
+        return self
+
+
+class ShardGroup(Placement):
+    name: str = Field(max_length=16, pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$")
+    """Part of its pods' names."""
+    count: int = Field(1, ge=1, le=MAX_SHARDS)
+    """How many pods may be given layers. Defaults to 1."""
+    spares: int = Field(0, ge=0, le=MAX_SHARDS)
+    """How many more pods stand by, empty, to take the layers of one that is lost. Defaults to 0."""
+    layers: Layers | None = None
+    """Pins a range of layers to this group, whose pods divide it. Unset, the planner chooses."""
+    cpu_offload: bool = False
+    """Whether a pod with GPUs may also keep layers on its CPU, within its memory request. Defaults to
+    false."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.cpu_offload and not self.wants_gpu:
+            raise ValueError("cpuOffload needs a GPU among the group's resources.limits")
+        return self
+
+    @property
+    def pods(self) -> int:
+        return self.count + self.spares
+
+    @property
+    def pin(self) -> LayerRange | None:
+        return LayerRange(start=self.layers.start, end=self.layers.end) if self.layers else None
+
+    @property
+    def wants_gpu(self) -> bool:
+        return bool(self.gpus)
+
+    @property
+    def gpus(self) -> dict[str, int]:
+        """How many devices each pod asks for, by the name of their resource."""
+        limits = self.resources.limits if self.resources else {}
+        asked = [
+            name for name, amount in limits.items() if _GPU_RESOURCE.fullmatch(name) and str(amount) != "0"
+        ]
+        counts = {name: math.ceil(number(limits[name])) for name in asked if not _GPU_SHARE.search(name)}
+        return {name: min(count, MAX_SHARDS) for name, count in counts.items()} or dict.fromkeys(asked[:1], 1)
+
+    @property
+    def shard_container(self) -> dict[str, Any]:
+        """What the pod template says of the shard's own container."""
+        return container_named("shard", self.pod_template.get("spec"))
+
+    @property
+    def shard_resources(self) -> ShardResources:
+        """Those of `resources`, with the pod template's over them."""
+        return shard_resources(self.pod_template.get("spec"), self.resources)
