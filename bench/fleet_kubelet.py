@@ -18,7 +18,7 @@ from layerline.rpc import tls
 from layerline.rpc.channels import OPTIONS, listen
 from layerline.rpc.ports import CONTROL_PORT, SHARD_PORT, SOURCE_PORT
 from layerline.sources.status import STATUS_PATH
-from layerline_operator.cluster import CLUSTER_LABEL, ROLE_LABEL
+from layerline_operator.kube.cluster_ref import CLUSTER_LABEL, ROLE_LABEL
 
 _NODES = 100
 _numbers = itertools.count()

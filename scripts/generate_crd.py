@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from layerline.spec.cluster import GROUP, KIND, PLURAL, VERSION, InferenceClusterSpec
 from layerline.spec.common import cel
-from layerline_operator.status_schema import InferenceClusterStatus
+from layerline_operator.status.schema import InferenceClusterStatus
 
 ROOT = Path(__file__).resolve().parent.parent
 TARGETS = [ROOT / folder / f"{PLURAL}.{GROUP}.yaml" for folder in ("crds", "charts/layerline/crds")]

@@ -158,9 +158,9 @@ def operator(
 ) -> None:
     """Start the Kubernetes operator. Its three lists of what is allowed are separated by commas."""
     require_extra("operator", "kopf")
-    from layerline_operator.main import run_operator
-    from layerline_operator.pod_parts import Images
-    from layerline_operator.restrictions import Restrictions
+    from layerline_operator.controller.main import run_operator
+    from layerline_operator.manifests.base_pod import Images
+    from layerline_operator.manifests.restrictions import Restrictions
 
     start_logging(log_format)
     installation = Images(

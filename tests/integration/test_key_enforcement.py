@@ -9,10 +9,10 @@ import pytest
 from layerline.proto.layerline_pb2 import HttpRequest
 from layerline.rpc.clients import CoordinatorClient
 from layerline.spec.cluster import parse_security, parse_spec
-from layerline_operator import key_enforcement
-from layerline_operator.blueprint import draft
-from layerline_operator.key_enforcement import KeyEnforcer
-from layerline_operator.pod_parts import Images
+from layerline_operator.children import key_enforcement
+from layerline_operator.children.key_enforcement import KeyEnforcer
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.state.replica_template import draft
 from support.fake_kube import CLUSTER, FakeKube
 from support.processes import eventually, free_port, started
 

@@ -17,10 +17,10 @@ from layerline.sources.http_client import remote_file, transport
 from layerline.sources.model_reader import read_supplied
 from layerline.sources.server import listener
 from layerline.sources.status import SourceStatus
-from layerline_operator import sources
-from layerline_operator.pod_parts import Images
-from layerline_operator.pods import Pod
-from layerline_operator.watchdog import Watchdog
+from layerline_operator.children import source_pods
+from layerline_operator.kube.pods import Pod
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.policy.lost_pods import Watchdog
 from support.fake_kube import CLUSTER, FakeKube
 from support.origins import offered, read
 from support.processes import eventually, free_port, started
@@ -90,11 +90,11 @@ def test_new_files_count_at_once(source):
 async def test_only_the_operator_opens_it_to_plain_text_and_knows_when_it_is_shut(
     source, become, monkeypatch
 ):
-    monkeypatch.setattr(sources, "SOURCE_PORT", source.port)
+    monkeypatch.setattr(source_pods, "SOURCE_PORT", source.port)
     become(OWN["operator"])
     pod = Pod("source", role="source", ip="127.0.0.1", started=True, source_tls=True)
     seen, url = (
-        sources.Sources(CLUSTER, FakeKube().children, Images("a", "b"), Watchdog()),
+        source_pods.Sources(CLUSTER, FakeKube().children, Images("a", "b"), Watchdog()),
         source.location().url,
     )
     for files in (None, SHARD, OWN["coordinator"].files(), FOREIGN["operator"].files()):
@@ -105,9 +105,9 @@ async def test_only_the_operator_opens_it_to_plain_text_and_knows_when_it_is_shu
     assert seen.in_plaintext and seen.statuses[pod].location.url.startswith("http://")
     assert fetched(url, None) == fetched(url, SHARD) == b"GGUF"
     # A rotation's question changes nothing.
-    assert (await sources.ask_source(pod)).certificates == OWN["source"].fingerprint
+    assert (await source_pods.ask_source(pod)).certificates == OWN["source"].fingerprint
     with monkeypatch.context() as unreachable:
-        unreachable.setattr(sources, "SOURCE_PORT", free_port())
+        unreachable.setattr(source_pods, "SOURCE_PORT", free_port())
         await seen.observe([pod], plaintext=False)
     assert seen.in_plaintext and fetched(url, None)
     await seen.observe([pod], plaintext=False)

@@ -1,7 +1,7 @@
 """An API server that only stores what it is given."""
 
-from layerline_operator.children import Children
-from layerline_operator.cluster import Cluster
+from layerline_operator.children.client import Children
+from layerline_operator.kube.cluster_ref import Cluster
 
 CLUSTER = Cluster("team", "smol", "uid-1")
 

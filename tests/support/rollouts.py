@@ -2,11 +2,11 @@
 
 from layerline.errors import Problem
 from layerline.spec.cluster import parse_spec
-from layerline_operator import rollout
-from layerline_operator.blueprint import draft
-from layerline_operator.pod_parts import Images
-from layerline_operator.routing import routes
-from layerline_operator.stored import Stored
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.policy import rollout
+from layerline_operator.policy.canary_routing import routes
+from layerline_operator.state.records import Stored
+from layerline_operator.state.replica_template import draft
 from support.fake_kube import CLUSTER
 
 IMAGES = Images("operator:1", "shard:1")

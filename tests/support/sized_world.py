@@ -4,8 +4,8 @@ from layerline.plan import shards_in
 from layerline.quantity import parse_bytes
 from layerline.spec.cluster import KIND
 from layerline.states import Gpu
-from layerline_operator.cluster import GROUP_LABEL, ROLE_LABEL
-from layerline_operator.kube import ApiRefusal
+from layerline_operator.kube.client import ApiRefusal
+from layerline_operator.kube.cluster_ref import GROUP_LABEL, ROLE_LABEL
 from support.planning import LOCATION, MIB, model, state
 from support.world import World, until
 

@@ -13,10 +13,12 @@ from layerline.rpc.clients import CoordinatorClient, ShardClient
 from layerline.sources.status import SourceStatus
 from layerline.spec.cluster import GROUP, KIND, VERSION
 from layerline.states import CoordinatorState
-from layerline_operator import connections, coordinators, reconciler, sources, trial
-from layerline_operator.cluster import CLUSTER_LABEL, ROLE_LABEL, Cluster
-from layerline_operator.fleet import Fleet
-from layerline_operator.pod_parts import Images
+from layerline_operator.children import coordinator_pods, shard_connections, source_pods
+from layerline_operator.controller import reconcile_loop
+from layerline_operator.controller.manager import Fleet
+from layerline_operator.kube.cluster_ref import CLUSTER_LABEL, ROLE_LABEL, Cluster
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.policy import rollout_analysis
 from support.fake_kube import FakeKube
 from support.planning import LOCATION, model, state
 
@@ -166,14 +168,14 @@ async def until(check):
 async def operated(world, monkeypatch):
     """Runs the world's operator, with no pause between its passes."""
     for module, client in (
-        (connections, ShardClient),
-        (coordinators, CoordinatorClient),
-        (trial, CoordinatorClient),
+        (shard_connections, ShardClient),
+        (coordinator_pods, CoordinatorClient),
+        (rollout_analysis, CoordinatorClient),
     ):
         monkeypatch.setattr(module, client.__name__, lambda address: Peer(world, address))
-    monkeypatch.setattr(sources, "ask_source", world.ask_source)
+    monkeypatch.setattr(source_pods, "ask_source", world.ask_source)
     for name, value in (("_PAUSE_SECONDS", {}), ("_RESTING_SECONDS", 0.005), ("_LEAST_PAUSE_SECONDS", 0)):
-        monkeypatch.setattr(reconciler, name, value)
+        monkeypatch.setattr(reconcile_loop, name, value)
     running = asyncio.create_task(world.fleet.run())
     try:
         yield world

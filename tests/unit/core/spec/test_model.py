@@ -12,9 +12,9 @@ from layerline.sources.uri import parse_file_uri, parse_uri
 from layerline.spec.cluster import parse_spec
 from layerline.spec.model import Model, SuppliedFile
 from layerline_cli.app import app
-from layerline_operator.cluster import fingerprint
-from layerline_operator.pod_parts import Images
-from layerline_operator.source_pods import model_identity, source_body
+from layerline_operator.kube.cluster_ref import fingerprint
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.source_pod import model_identity, source_body
 from support.fake_kube import CLUSTER
 
 DIGEST = "sha256:" + "a" * 64

@@ -1,0 +1,228 @@
+"""Writes one resource's children and Events, and only when something has changed."""
+
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from layerline.control import Notice
+from layerline.errors import LayerlineError, Problem
+from layerline.spec.cluster import GROUP
+from layerline_operator.children.shard_claims import ShardClaims
+from layerline_operator.kube.client import MANAGER, ApiDown, ApiRefusal, Document, Kube
+from layerline_operator.kube.cluster_ref import Cluster, fingerprint
+from layerline_operator.kube.list_freshness import Freshness
+from layerline_operator.kube.pods import WRITE_OFF_SECONDS, Pod, read_pod
+from layerline_operator.manifests.overlay import overlay
+from layerline_operator.manifests.pod_templates import Template
+from layerline_operator.policy.lost_pods import Watchdog
+
+log = logging.getLogger(__name__)
+_APPLIED_ANNOTATION = f"{GROUP}/applied"
+_ABSENT = (None, 0.0)
+_SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
+_RECHECK_SECONDS = 30.0
+_LONGEST_PAUSE_SECONDS = 30.0
+_FORGIVEN_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class _Setback:
+    problem: Problem
+    version: str
+    failures: int
+    time: float
+
+    @property
+    def retry_at(self) -> float:
+        return self.time + min(2.0 ** min(self.failures - 1, 10) - 1, _LONGEST_PAUSE_SECONDS)
+
+
+class Children:
+    def __init__(self, kube: Kube, cluster: Cluster, stretch: Callable[[], float] = lambda: 1.0) -> None:
+        self._kube = kube
+        self._stretch = stretch
+        self._cluster = cluster
+        self._checked: dict[tuple[str, str], tuple[Document | None, float]] = {}  # by kind and name
+        self._setbacks: dict[tuple[int, str, str], _Setback] = {}  # by replica, role and group
+        self.claims = ShardClaims(kube, cluster)
+        self.freshness = Freshness()
+        self._pods: list[Pod] = []
+        self._listed_at: float | None = None
+
+    def expire(self) -> None:
+        self._listed_at = None
+
+    async def pods(self) -> list[Pod]:
+        """From the API server after any change, since a watch's cache may lack a pod just created."""
+        if self._listed_at is None or self._is_due(self._listed_at):
+            self._listed_at = time.monotonic()
+            try:
+                bodies = await self._list_pods()
+            except BaseException:
+                self.expire()
+                raise
+            pods = [read_pod(body) for body in bodies if self._cluster.owns(body)]
+            self._pods = sorted(pods, key=lambda pod: (pod.created, pod.name))
+        return [pod for pod in self._pods if not pod.written_off]
+
+    async def create(self, template: Template, avoid_nodes: Collection[str] = ()) -> Problem | None:
+        """Returns the refusal, if any, which also pauses further attempts."""
+        setback = self._setbacks.get(_kind_of(template))
+        if setback and setback.version == template.version and time.monotonic() < setback.retry_at:
+            return setback.problem
+        pod = template.pod("".join(random.choices(_SUFFIX_LETTERS, k=5)), avoid_nodes)
+        doubts, created = self.freshness.doubts, {}
+        try:
+            created = await self.claims.create_pod(pod, avoid_nodes)
+        except ApiRefusal as refusal:
+            why = str(refusal).replace(pod["metadata"]["name"], f"{template.prefix}-*")
+            problem = Problem(reason="PodRefused", message=f"the API server refused a pod: {why}")
+            self._set_back(template, problem)
+            return problem
+        finally:
+            self.freshness.created(_version(created), doubts)
+            self.expire()
+        return None
+
+    async def rehearse(self, template: Template) -> Document | None:
+        """Returns the pod as the API server would admit it, or None if it would be refused."""
+        try:
+            return await self._kube.rehearse(template.pod("rehearsal"))
+        except ApiRefusal:
+            return None
+
+    async def retire(self, pod: Pod) -> None:
+        """It serves on until its work has moved."""
+        # One that is still starting has no work, and as a container's first process would ignore the signal.
+        await self._delete(pod, None if pod.started else WRITE_OFF_SECONDS)
+
+    async def write_off(self, pod: Pod) -> None:
+        if pod.ended and pod.problem and not pod.leaving:
+            # A kubelet that refuses one pod refuses its replacement as fast as it can be made.
+            self._set_back(pod, pod.problem)
+        await self._delete(pod, WRITE_OFF_SECONDS)
+
+    async def clear_away(self, pods: Sequence[Pod], watchdog: Watchdog) -> list[Pod]:
+        """Deletes the pods that will never run, and returns the rest."""
+        rest = []
+        for pod in pods:
+            if pod.ended:
+                await self.write_off(pod)
+                if pod.problem and not pod.leaving:
+                    await self.announce(Notice("Replacing", pod.problem.message, warning=True))
+            elif pod.avoids_nodes and pod.unschedulable:
+                watchdog.drop_suspicions()  # a doubtful node is better than none
+                await self.write_off(pod)
+            else:
+                rest.append(pod)
+        return rest
+
+    async def ensure(self, body: Document) -> None:
+        """For the children that have a fixed name. Raises if it cannot be had."""
+        kind, name = body["kind"], body["metadata"]["name"]
+        known, checked_at = self._checked.get((kind, name), _ABSENT)
+        if known == body and not self._is_due(checked_at):
+            return
+        # The annotation shows when a field is to be removed, which comparing what is wanted would not.
+        marked = overlay(body, {"metadata": {"annotations": {_APPLIED_ANNOTATION: fingerprint(body)}}})
+        self._checked.pop((kind, name), None)
+        try:
+            if not _contains(await self.read(kind, name), marked):
+                await self._kube.apply(marked)
+        except ApiRefusal as refusal:
+            raise LayerlineError("ApiRefused", f"the API server refused a {kind}: {refusal}") from None
+        self._checked[kind, name] = (body, time.monotonic())
+
+    async def read(self, kind: str, name: str) -> Document | None:
+        body = await self._kube.get(kind, self._cluster.namespace, name)
+        if body and not self._cluster.owns(body):
+            raise LayerlineError(
+                "NameTaken",
+                f"a {kind} named {name} exists and is not this resource's; remove it or rename this",
+            )
+        return body
+
+    async def remove(self, kind: str, name: str) -> None:
+        self._checked.pop((kind, name), None)
+        if await self.read(kind, name):
+            await self._kube.delete(kind, self._cluster.namespace, name)
+
+    async def ensure_absent(self, kind: str, name: str) -> None:
+        """Looks only once, and leaves alone one that the user made under that name."""
+        if self._checked.get((kind, name)) != _ABSENT:
+            body = await self._kube.get(kind, self._cluster.namespace, name)
+            if body and self._cluster.owns(body):
+                await self._kube.delete(kind, self._cluster.namespace, name)
+            self._checked[kind, name] = _ABSENT
+
+    async def announce(self, notice: Notice) -> None:
+        cluster, now = self._cluster, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        log.info("%s/%s: %s: %s", cluster.namespace, cluster.name, notice.reason, notice.message)
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"namespace": cluster.namespace, "name": f"{cluster.name}.{time.time_ns():x}"},
+            "involvedObject": cluster.reference | {"namespace": cluster.namespace},
+            "type": "Warning" if notice.warning else "Normal",
+            "reason": notice.reason,
+            "message": notice.message,
+            "source": {"component": MANAGER},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with contextlib.suppress(ApiDown, ApiRefusal):  # it has been logged
+            await self._kube.create(event)
+
+    async def _delete(self, pod: Pod, grace_seconds: int | None) -> None:
+        try:
+            await self._kube.delete("Pod", self._cluster.namespace, pod.name, grace_seconds)
+        finally:
+            self.freshness.doubt()
+            self.expire()
+
+    async def _list_pods(self) -> list[Document]:
+        select = partial(self._kube.select, "Pod", self._cluster.namespace, self._cluster.selector)
+        if floor := self.freshness.floor:
+            try:
+                bodies = await select(floor)
+            except ApiRefusal:  # its cache is behind
+                self.freshness.doubt()
+            else:
+                for body in bodies:  # so that another API server's cache cannot turn time back
+                    self.freshness.saw(_version(body))
+                return bodies
+        return await select()
+
+    def _is_due(self, checked_at: float) -> bool:
+        return time.monotonic() - checked_at >= _RECHECK_SECONDS * self._stretch()
+
+    def _set_back(self, pod: Pod | Template, problem: Problem) -> None:
+        last, version, now = self._setbacks.get(_kind_of(pod)), pod.version, time.monotonic()
+        earlier = (
+            last.failures if last and last.version == version and now - last.time < _FORGIVEN_SECONDS else 0
+        )
+        self._setbacks[_kind_of(pod)] = _Setback(problem, version, earlier + 1, now)
+
+
+def _version(body: Document) -> str:
+    return str(body.get("metadata", {}).get("resourceVersion", ""))
+
+
+def _kind_of(pod: Pod | Template) -> tuple[int, str, str]:
+    return pod.replica, pod.role, pod.group
+
+
+def _contains(found: Any, wanted: Any) -> bool:
+    """The API server adds defaults, and others may add labels."""
+    if isinstance(wanted, dict):
+        return isinstance(found, dict) and all(_contains(found.get(key), wanted[key]) for key in wanted)
+    if isinstance(wanted, list):
+        return isinstance(found, list) and len(found) == len(wanted) and all(map(_contains, found, wanted))
+    return bool(found == wanted)

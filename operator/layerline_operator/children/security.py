@@ -1,0 +1,38 @@
+"""Applies `spec.security`: certificates, keys and the NetworkPolicy."""
+
+from layerline.errors import Problem
+from layerline.spec.security import Security
+from layerline_operator.children.certificate_rotation import Issuer
+from layerline_operator.children.client import Children
+from layerline_operator.children.key_enforcement import KEYS_PENDING, KeyEnforcer
+from layerline_operator.kube.client import Kube
+from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.manifests.key_mounts import wanted_secrets
+from layerline_operator.manifests.network_policy import network_policy
+
+_UNCONFIRMED = Problem(reason=KEYS_PENDING, message="the coordinators have not been asked yet")
+
+
+class Protections:
+    """Comes first in a pass and needs no other section, so that no mistake elsewhere can hold it back."""
+
+    def __init__(self, kube: Kube, cluster: Cluster, children: Children, operator_namespace: str) -> None:
+        self._cluster = cluster
+        self._children = children
+        self._operator_namespace = operator_namespace
+        self._issuer = Issuer(cluster, children)
+        self._keys = KeyEnforcer(kube, cluster, children)
+        self.keys_pending: Problem | None = None
+
+    async def apply(self, security: Security) -> None:
+        """The calling task then calls pods as this resource's operator."""
+        # This stands if the API server refuses something before every coordinator has the keys.
+        self.keys_pending = _UNCONFIRMED if wanted_secrets(security) else None
+        try:
+            await self._issuer.keep(security)
+        finally:
+            self.keys_pending = await self._keys.enforce(security)
+        if (wanted := security.network_policy).enabled:
+            await self._children.ensure(network_policy(self._cluster, wanted, self._operator_namespace))
+        else:
+            await self._children.ensure_absent("NetworkPolicy", self._cluster.network_policy)

@@ -1,0 +1,162 @@
+"""Keeps a source pod for each model in use, asks them how they are, and pins what they resolve."""
+
+import asyncio
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import get_args
+
+import aiohttp
+from pydantic import ValidationError
+
+from layerline.errors import Problem
+from layerline.rpc import tls
+from layerline.rpc.ports import SOURCE_PORT
+from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, Activity, SourceStatus
+from layerline.spec.model import Model
+from layerline_operator.children.client import Children
+from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.kube.pods import Pod
+from layerline_operator.manifests import pod_templates
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.memo import remembering_last
+from layerline_operator.policy.deadline import Deadline
+from layerline_operator.policy.lost_pods import Watchdog
+from layerline_operator.state.records import Pin
+
+_TIMEOUT = aiohttp.ClientTimeout(total=3.0)
+SOURCE_STARTING = "SourceStarting"
+AT_WORK = (SOURCE_STARTING, *get_args(Activity))
+
+
+class Sources:
+    """They are shared by all the replicas."""
+
+    def __init__(self, cluster: Cluster, children: Children, images: Images, watchdog: Watchdog) -> None:
+        self._cluster = cluster
+        self._children = children
+        self._images = images
+        self._watchdog = watchdog
+        self._template = remembering_last(pod_templates.source_template)
+        self._pods: Sequence[Pod] = ()
+        self._deadline = (0, Deadline())
+        self._plaintext = False
+        self._tls_only: set[str] = set()  # the names of those that last said so
+        self.in_plaintext = False  # whether any may answer a caller that shows no certificate
+        self.statuses: dict[Pod, SourceStatus] = {}  # of those that answered
+
+    async def observe(self, pods: Sequence[Pod], *, plaintext: bool = False) -> None:
+        """Asks each how it is, and thereby tells it whether some pod needs it to answer plain HTTP."""
+        addressed = [pod for pod in pods if pod.ip and not pod.leaving]
+        order = {PLAINTEXT_HEADER: "yes" if plaintext else "no"}
+        statuses = await asyncio.gather(*(ask_source(pod, order) for pod in addressed))
+        self._pods, self._plaintext = pods, plaintext
+        self.statuses = {pod: status for pod, status in zip(addressed, statuses, strict=True) if status}
+        # One that is silent may have taken the order all the same.
+        known = set() if plaintext else self._tls_only & {pod.name for pod in pods}
+        self._tls_only = known | {pod.name for pod, status in self.statuses.items() if not status.plaintext}
+        listening = {pod.name for pod in pods if pod.started or pod in self.statuses or not pod.source_tls}
+        self.in_plaintext = plaintext or not listening <= self._tls_only
+
+    async def staff(
+        self, models: Mapping[str, Model], pins: Mapping[str, Pin], *, update: bool
+    ) -> Problem | None:
+        """With `update`, pods of an earlier release are replaced. Returns a refusal by the API server."""
+        kept, refusal = [], None
+        for key, model in models.items():
+            pinned = pins[key].location.content if key in pins else None
+            template = self._template(self._cluster, model, pinned, self._images)
+            fit = (pod for pod in self._pods if self._will_do(pod, template.version, pins, update=update))
+            if pod := next(fit, None):
+                kept.append(pod)
+            else:
+                avoided = self._watchdog.suspect_nodes(time.monotonic())
+                refusal = await self._children.create(template, avoided) or refusal
+        for pod in self._pods:
+            if pod not in kept and not pod.leaving:
+                await self._children.retire(pod)
+        # What a pod on its way out says is not about the spec.
+        self._pods = kept
+        self.statuses = {pod: status for pod, status in self.statuses.items() if pod in kept}
+        return refusal
+
+    def problem(self, identity: str, pins: Mapping[str, Pin]) -> Problem | None:
+        return source_problem(identity, self._pods, self.statuses, pins)
+
+    def overdue(self, identity: str, rollout: int, seconds: int) -> Problem | None:
+        """For a model that is not pinned yet. A source that says what is wrong has no deadline."""
+        if self._deadline[0] != rollout:
+            self._deadline = (rollout, Deadline())
+        problem = self.problem(identity, {})
+        if problem is None or problem.reason not in AT_WORK:
+            self._deadline = (rollout, Deadline())
+            return None
+        done = [status.progress.done for pod, status in self.statuses.items() if pod.group == identity]
+        return self._deadline[1].overdue((problem.reason, *done), problem.message, seconds, time.monotonic())
+
+    def _will_do(self, pod: Pod, version: str, pins: Mapping[str, Pin], *, update: bool) -> bool:
+        if pod.leaving or (
+            pod in self.statuses and has_strayed(pod, self.statuses[pod], pins) and not pod.pinned
+        ):
+            return False
+        if not (pod.source_tls or self._plaintext):
+            return False
+        same_settings = pod.version.partition("-")[0] == version.partition("-")[0]
+        return pod.version == version or (same_settings and not update and not pod.problem)
+
+
+async def ask_source(pod: Pod, headers: Mapping[str, str] | None = None) -> SourceStatus | None:
+    """None if it does not answer. Only a pod that was made without certificates is asked in plain text."""
+    own = tls.source()()
+    url = f"{'https' if pod.source_tls else 'http'}://{pod.address(SOURCE_PORT)}{STATUS_PATH}"
+    context = tls.context_for(own, server=False) if own else True
+    try:
+        async with aiohttp.request(
+            "GET", url, headers=headers, ssl=context, allow_redirects=False, timeout=_TIMEOUT
+        ) as response:
+            return SourceStatus.model_validate_json(await response.read())
+    except (aiohttp.ClientError, TimeoutError, ValidationError):
+        return None
+
+
+def has_strayed(pod: Pod, status: SourceStatus, pins: Mapping[str, Pin]) -> bool:
+    """The pod that found a revision was not told it, so after a restart it may find another."""
+    pin = pins.get(pod.group)
+    return bool(pin and status.location and status.location.content != pin.location.content)
+
+
+def updated_pins(
+    pins: Mapping[str, Pin],
+    wanted: Mapping[str, Model],
+    statuses: Mapping[Pod, SourceStatus],
+    in_use: Collection[str],
+) -> dict[str, Pin]:
+    """A pin's URL follows its source pod and its content never changes. `in_use` are contents."""
+    models = {key: pin.model for key, pin in pins.items()} | dict(wanted)
+    locations = {key: pin.location for key, pin in pins.items()} | {
+        pod.group: status.location
+        for pod, status in statuses.items()
+        if status.location and pod.group in models and not has_strayed(pod, status, pins)
+    }
+    needed = set(in_use) - {locations[key].content for key in wanted if key in locations}
+    return {
+        key: Pin(model=models[key], location=location)
+        for key, location in locations.items()
+        if key in wanted or location.content in needed
+    }
+
+
+def source_problem(
+    identity: str, pods: Sequence[Pod], statuses: Mapping[Pod, SourceStatus], pins: Mapping[str, Pin]
+) -> Problem | None:
+    """Why the model cannot be fetched at present."""
+    pod = next((pod for pod in pods if pod.group == identity and not pod.leaving), None)
+    if pod is None or pod not in statuses:
+        return (pod and pod.problem) or Problem(reason=SOURCE_STARTING, message="waiting for the source pod")
+    status = statuses[pod]
+    if status.location and has_strayed(pod, status, pins):
+        message = f"the source has revision {status.location.content}, not {pins[identity].location.content}"
+        return Problem(reason="ModelChanged", message=message)
+    if status.location or status.problem:
+        return status.problem
+    percent = f": {status.progress.percent}%" if status.progress.total else ""
+    return Problem(reason=status.activity, message=f"{status.activity.lower()} the model{percent}")

@@ -1,0 +1,101 @@
+"""The operator's process. kopf only watches: its other handlers would add finalizers and annotations."""
+
+import asyncio
+import logging
+import os
+import socket
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import kopf
+import uvloop
+from kubernetes.aio.config import ConfigException
+
+from layerline.errors import LayerlineError
+from layerline.spec.cluster import GROUP, PLURAL, VERSION
+from layerline_operator.controller.manager import Fleet
+from layerline_operator.controller.metrics import serve_metrics
+from layerline_operator.controller.process_tuning import tune_process
+from layerline_operator.kube.client import Kube
+from layerline_operator.kube.cluster_ref import CLUSTER_LABEL, Cluster
+from layerline_operator.kube.leader_election import Lease
+from layerline_operator.manifests.base_pod import Images
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+def run_operator(*, namespace: str | None, images: Images, health_port: int, metrics_port: int) -> None:
+    """Serves `namespace`, or with None all of them, until SIGTERM."""
+    for chatty in ("kopf.objects", "aiohttp.access"):  # a line for every event and every probe
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    tune_process()
+    uvloop.run(_serve(namespace, images, health_port, metrics_port))
+
+
+async def _serve(namespace: str | None, images: Images, health_port: int, metrics_port: int) -> None:
+    try:
+        kube, for_lease = await Kube.connect(), await Kube.connect()  # a renewal must not queue
+    except ConfigException as error:
+        raise LayerlineError("NoCluster", f"not in a pod, and no usable kubeconfig: {error}") from None
+    if _OWN_NAMESPACE.exists():
+        images = replace(images, home=_OWN_NAMESPACE.read_text().strip())
+    home = namespace or images.home
+    # A restarted container has the same name and id, and so takes its lease back at once.
+    fleet = Fleet(kube, Lease(for_lease, home, f"{socket.gethostname()}-{os.getpid()}"), images)
+    serve_metrics(metrics_port, fleet.resources)
+    stop = asyncio.Event()
+    leading = asyncio.create_task(fleet.run())
+    leading.add_done_callback(lambda _: stop.set())
+    try:
+        await kopf.operator(
+            registry=_handlers(fleet, stop),
+            settings=_settings(),
+            standalone=True,
+            clusterwide=namespace is None,
+            namespaces=[namespace] if namespace else [],
+            liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz",
+            stop_flag=stop,
+        )
+    finally:
+        leading.cancel()
+        await asyncio.wait([leading])
+        await kube.close()
+        await for_lease.close()
+    if not leading.cancelled():
+        leading.result()
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # it would need to watch CRDs and namespaces
+    settings.watching.label_selectors["pods"] = CLUSTER_LABEL
+    settings.watching.server_timeout = 600
+    settings.networking.connect_timeout = 10
+    return settings
+
+
+def _handlers(fleet: Fleet, stop: asyncio.Event) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+
+    @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+    async def on_resource(*, event: kopf.RawEvent, **_: Any) -> None:
+        metadata = event["object"]["metadata"]
+        if event["type"] == "DELETED":
+            fleet.remove(metadata["uid"])
+        else:
+            fleet.add(Cluster(metadata["namespace"], metadata["name"], metadata["uid"]))
+
+    @kopf.on.event("v1", "pods", registry=registry)
+    async def on_pod(*, meta: kopf.Meta, **_: Any) -> None:
+        for owner in meta.get("ownerReferences", ()):
+            fleet.wake(owner["uid"], meta["resourceVersion"])
+
+    @kopf.on.cleanup(registry=registry)
+    async def on_exit(**_: Any) -> None:
+        stop.set()  # or kopf waits 5 s for its own task that waits for this
+        await fleet.stand_down()
+
+    return registry

@@ -1,0 +1,130 @@
+"""One resource's task: wakes on an event or a timer, converges, and writes the status if it changed."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from layerline.errors import LayerlineError, Problem
+from layerline.spec.cluster import KIND, parse_security, parse_spec
+from layerline_operator.children.client import Children
+from layerline_operator.children.security import Protections
+from layerline_operator.children.state_store import Store
+from layerline_operator.controller.cluster_reconciler import ReplicaSet
+from layerline_operator.controller.metrics import RECONCILE_SECONDS, RECONCILES
+from layerline_operator.kube.client import ApiDown, ApiRefusal, Document, Kube
+from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.memo import remembering_last
+from layerline_operator.status.builder import build_status, halted_status
+from layerline_operator.status.conditions import changes
+
+log = logging.getLogger(__name__)
+_PAUSE_SECONDS = {"Loading": 0.5, "Recovering": 0.5, "Pending": 1.0, "Asleep": 1.0}
+_RESTING_SECONDS = 2.0
+_LEAST_PAUSE_SECONDS = 0.1
+
+
+class Reconciler:
+    def __init__(self, kube: Kube, cluster: Cluster, images: Images, stretch: Callable[[], float]) -> None:
+        """`stretch` gives the factor by which the intervals at rest are lengthened."""
+        self._kube = kube
+        self._cluster = cluster
+        self._images = images
+        self._stretch = stretch
+        self._children = Children(kube, cluster, stretch)
+        self._replicas: ReplicaSet | None = None
+        self.resource: Document = {}
+        self._parse = remembering_last(parse_spec)
+        self._parse_security = remembering_last(parse_security)
+        self._protections = Protections(kube, cluster, self._children, images.home)
+        self._woken = asyncio.Event()
+        self._stale = True
+
+    def wake(self, pod_version: str | None = None) -> None:
+        """The resource has changed, or one of its pods."""
+        if pod_version is not None:
+            self._children.freshness.saw(pod_version)
+        self._stale = True
+        self._children.expire()
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Until the resource is deleted. Its children are left to the garbage collector."""
+        name = f"{self._cluster.namespace}/{self._cluster.name}"
+        try:
+            while True:
+                self._woken.clear()
+                try:
+                    if not await self._refresh():
+                        return
+                    with RECONCILE_SECONDS.time():
+                        await self._publish(await self._converge())
+                except (ApiDown, ApiRefusal) as error:
+                    log.warning("%s: %s", name, error)
+                    RECONCILES.labels("ApiError").inc()
+                    self._stale = True
+                await self._pause()
+        finally:
+            if self._replicas:
+                await self._replicas.close()
+
+    async def _refresh(self) -> bool:
+        cluster = self._cluster
+        if self._stale:
+            self._stale = False
+            self.resource = await self._kube.get(KIND, cluster.namespace, cluster.name) or {}
+        metadata = self.resource.get("metadata", {})
+        return metadata.get("uid") == cluster.uid and "deletionTimestamp" not in metadata
+
+    async def _converge(self) -> Document:
+        try:
+            await self._protections.apply(self._parse_security(self.resource.get("spec", {})))
+            spec = self._parse(self.resource.get("spec"))
+            if self._replicas is None:
+                stored = await Store(self._cluster, self._children).load()
+                self._replicas = ReplicaSet(self._cluster, self._children, self._images, stored)
+            found = await self._replicas.converge(spec, _now())
+            found = replace(found, keys=self._protections.keys_pending or found.keys)
+            status = build_status(found, self._cluster, self.resource, _now())
+            RECONCILES.labels("Done").inc()
+            return status
+        except LayerlineError as error:
+            problem = error.problem
+        except ApiRefusal as refusal:
+            problem = Problem(reason="ApiRefused", message=f"the API server refused the operator: {refusal}")
+        except ApiDown:
+            raise
+        except Exception as error:  # a fault of ours with one resource must not end its task
+            log.exception("%s/%s", self._cluster.namespace, self._cluster.name)
+            problem = Problem(reason="OperatorError", message=f"{error!r}; the operator's log has more")
+        RECONCILES.labels(problem.reason).inc()
+        return halted_status(problem, self._cluster, self.resource, _now())
+
+    async def _publish(self, status: Document) -> None:
+        before = self.resource.get("status", {})
+        if self._protections.keys_pending:
+            # Whoever has waited for an edit to be observed may rely on its keys.
+            status["observedGeneration"] = before.get("observedGeneration", 0)
+        if status == before:
+            return
+        metadata = {key: self.resource["metadata"][key] for key in ("namespace", "name", "uid")}
+        body = {"apiVersion": self.resource["apiVersion"], "kind": KIND, "metadata": metadata}
+        self.resource = await self._kube.apply(body | {"status": status}, "status")
+        for notice in changes(before, status):
+            await self._children.announce(notice)
+
+    async def _pause(self) -> None:
+        await asyncio.sleep(_LEAST_PAUSE_SECONDS)
+        phase = self.resource.get("status", {}).get("phase")
+        resting = _RESTING_SECONDS * self._stretch()
+        with contextlib.suppress(TimeoutError):
+            # Not wait_for, which before Python 3.12 loses a cancellation that comes with a waking.
+            async with asyncio.timeout(_PAUSE_SECONDS.get(phase, resting)):
+                await self._woken.wait()
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,373 @@
+"""One pass over a replica's pods: create what is missing, tick the loop, retire what is not wanted."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from layerline.api_settings import ApiSettings
+from layerline.control import ControlLoop, Decision, Goal, Member, Notice, Report
+from layerline.control.aside import in_thread
+from layerline.errors import Problem
+from layerline.location import ModelLocation
+from layerline.plan import UpgradePolicy
+from layerline.rpc.ports import SHARD_PORT
+from layerline.spec.cluster import InferenceClusterSpec
+from layerline.spec.security import Security
+from layerline.states import Routing
+from layerline_operator.children.client import Children
+from layerline_operator.children.coordinator_pods import Coordinators
+from layerline_operator.children.image_prepull import Pullers
+from layerline_operator.children.preflight import Clearance, Preflight
+from layerline_operator.children.state_store import Store
+from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.kube.pods import Pod
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.pod_templates import Template
+from layerline_operator.policy.lost_pods import Watchdog
+from layerline_operator.policy.observations import ReplicaFindings
+from layerline_operator.policy.pod_diff import Roster, Wanted
+from layerline_operator.policy.rollout import Sighting
+from layerline_operator.policy.rollout_analysis import Trial
+from layerline_operator.state.records import Slot, Stored, StoredReplica
+from layerline_operator.state.replica_template import Blueprint
+
+_REMEMBERED_OOM_KILLS = 8
+_RETRY_SECONDS = 300.0
+# How long a replica that is scaled away waits before a step that ends no stream, if no limit is set.
+_PATIENCE_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What one pass asks of a replica."""
+
+    spec: InferenceClusterSpec
+    stored: Stored
+    slot: Slot
+    routing: Routing
+    frozen: bool  # it is to go no further towards its blueprint
+    fetchable: Collection[str]  # the identities of the models whose sources answer
+    peers: Mapping[str, str]  # by revision, the control address of another replica that serves it
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.stored.blueprints[self.slot.blueprint]
+
+    @property
+    def on_trial(self) -> bool:
+        return self.slot.blueprint != self.stored.stable
+
+    @property
+    def upgrades(self) -> UpgradePolicy:
+        """The check and the deadline are meant for the new model, and must not bar the way back."""
+        policy = self.spec.rollout.upgrades()
+        if self.on_trial:
+            return policy
+        deadline = max(policy.progress_deadline_seconds, UpgradePolicy().progress_deadline_seconds)
+        return UpgradePolicy(drain_seconds=policy.drain_seconds, progress_deadline_seconds=deadline)
+
+
+class Replica:
+    def __init__(
+        self,
+        index: int,
+        cluster: Cluster,
+        children: Children,
+        images: Images,
+        watchdog: Watchdog,
+        stored: StoredReplica,
+    ) -> None:
+        self._index = index
+        self._cluster = cluster
+        self._children = children
+        self._watchdog = watchdog
+        self._store = Store(cluster, children)
+        self._stored = stored
+        self._pullers = Pullers(cluster, children, images)
+        self._pods: Sequence[Pod] = ()
+        self._trial: tuple[tuple[int, str], Trial] | None = None
+        self._closed_at: float | None = None
+        self._last_retry: int | None = None  # the spec's `rollout.retry`
+        self._retries, self._unrejected_at = 0, time.monotonic()
+        self.coordinators = Coordinators(self._save_decision)
+        self._loop = ControlLoop(self.coordinators, stored.decision, in_thread)
+        self._preflight = Preflight(index, cluster, children, self._loop.profile)
+        self.report = Report("Pending")
+        self.asked_shards = False  # in the last pass; otherwise their silence means nothing
+
+    @property
+    def models(self) -> list[ModelLocation]:
+        """Those that it serves, or may have to."""
+        decision, plan = self._stored.decision, self.report.plan
+        return [*(decision.models if decision else ()), *([plan.model] if plan else ())]
+
+    async def close(self) -> None:
+        self._end_trial()
+        await self.coordinators.close()
+
+    async def observe(self, blueprint: Blueprint, security: Security, pods: Sequence[Pod]) -> None:
+        self._pods, decision = pods, self._stored.decision
+        await self.coordinators.observe(
+            self._of("coordinator"),
+            blueprint.coordinator(self._cluster, self._index, security).version,
+            upgrading=bool(self.report.upgrading or (decision and decision.incoming)),
+        )
+
+    async def converge(self, orders: Orders) -> tuple[ReplicaFindings, Sighting]:
+        """After `observe`."""
+        blueprint, shards = orders.blueprint, self._of("shard")
+        groups = blueprint.spec.shards
+        clearance = await self._review(orders)
+        templates = clearance.templates
+        coordinator = blueprint.coordinator(self._cluster, self._index, orders.spec.security)
+        roster = Roster({g.name: Wanted(g.pods, templates[g.name].version) for g in groups}, shards)
+        reversible = orders.on_trial and orders.stored.stable is not None
+        refused = reversible and clearance.refusal is not None
+        refusals = {} if refused else await self._staff(orders, roster, clearance, coordinator)
+        await self._note_oom_kills(shards)
+        await self.coordinators.route(orders.routing)
+        report, reached = await self._tick(orders, clearance, complete=roster.complete)
+        if clearance.cleared:
+            clearance = await self._review(orders)  # the shards may just have answered for the first time
+
+        for pod in await self.coordinators.hand_over(self._of("coordinator")):
+            await self._children.retire(pod)
+        if orders.slot.retiring:
+            await self._drain(orders)
+        elif orders.stored.asleep:
+            await self._retire(shards if report.asleep else ())
+        elif not (reversible and clearance.refusal):
+            await self._replace_outdated(orders, roster, clearance, refusals)
+
+        versions = self._versions(blueprint, orders.spec.security)
+        coordinators = [pod.version for pod in self._of("coordinator") if not pod.leaving]
+        found = ReplicaFindings(
+            index=self._index,
+            groups=groups,
+            pods=self._pods,
+            report=report,
+            outdated=[pod for pod in self._pods if pod.role != "puller" and pod.version not in versions],
+            coordinator=driven.name if (driven := self.coordinators.driven) else None,
+            refusal=clearance.refusal or next(iter(refusals.values()), None),
+            behind=not reached or coordinators != [coordinator.version],
+            asleep=orders.stored.asleep,
+        )
+        seen = self._judge(orders, found)
+        return found, replace(seen, failure=clearance.refusal) if reversible and clearance.refusal else seen
+
+    async def _review(self, orders: Orders) -> Clearance:
+        """Stores the memory requests that it chooses, so that no restart or release can change them."""
+        blueprint, stored = orders.blueprint, orders.stored
+        if orders.slot.retiring:
+            return self._preflight.as_it_stands(blueprint, self._stored)
+        retry, self._last_retry = self._last_retry, orders.spec.rollout.retry
+        if retry not in (None, self._last_retry) and not self._stored.decision:
+            # A first rollout cannot fail, so only this has it see a LimitRange that was raised.
+            await self._save(self._stored.model_copy(update={"memory_requests": {}}))
+        clearance = await self._preflight.review(
+            blueprint, stored, self._stored, self._of("shard"), self.report
+        )
+        chosen = self._stored.memory_requests | {blueprint.intent: dict(clearance.requests)}
+        # Those of a rollout that failed are dropped, so that another try sees a LimitRange that was raised.
+        intents = {stored.blueprints[key].intent for key in (orders.slot.blueprint, stored.stable) if key}
+        kept = {intent: requests for intent, requests in chosen.items() if requests and intent in intents}
+        if kept != self._stored.memory_requests:
+            await self._save(self._stored.model_copy(update={"memory_requests": kept}))
+        return clearance
+
+    def _versions(self, blueprint: Blueprint, security: Security) -> set[str]:
+        templates = self._preflight.as_it_stands(blueprint, self._stored).templates
+        return blueprint.versions(security) | {template.version for template in templates.values()}
+
+    def _of(self, role: str) -> list[Pod]:
+        return [pod for pod in self._pods if pod.role == role]
+
+    async def _staff(
+        self, orders: Orders, roster: Roster, clearance: Clearance, coordinator: Template
+    ) -> dict[str, Problem]:
+        """Returns the API server's refusals, by group."""
+        if orders.slot.retiring:
+            return {}
+        missing = {} if orders.stored.asleep else roster.missing
+        sized = [group for group in missing if group not in clearance.unsized]
+        needed = [clearance.templates[group] for group in sized for _ in range(missing[group])]
+        if not any(pod.version == coordinator.version and not pod.leaving for pod in self._of("coordinator")):
+            needed.append(coordinator)
+        refusals = {}
+        for template in needed:
+            avoided = self._watchdog.suspect_nodes(time.monotonic())
+            if refusal := await self._children.create(template, avoided):
+                refusals[template.group] = refusal
+        return refusals
+
+    async def _tick(self, orders: Orders, clearance: Clearance, *, complete: bool) -> tuple[Report, bool]:
+        """The loop's report, and whether the blueprint's model is the only one left."""
+        blueprint, pins, decision = orders.blueprint, orders.stored.pins, self._stored.decision
+        self.asked_shards = False
+        if orders.slot.retiring and all(pod.leaving for pod in self._pods):
+            return self.report, False
+        # A pin's URL is stale until its source answers, as after a time with no replicas.
+        if (pin := pins.get(blueprint.model)) and (decision or blueprint.model in orders.fetchable):
+            goal = self._goal(orders, blueprint.served(pin.location), clearance.intent, complete=complete)
+            if clearance.opening or clearance.refusal:
+                goal = goal.model_copy(update={"paused": True})
+        elif decision:
+            # An edit came before anything had settled. What serves is looked after until it is resolved.
+            goal = self._goal(orders, decision.target.model, decision.intent, complete=False)
+        else:
+            return self.report, False
+        report, self.asked_shards = await self._loop.tick(goal), True
+        self.report = report = replace(report, serving=report.serving or self.coordinators.predecessor_serves)
+        # A rejection on trial ends the rollout. One that lasts bars the way back, which must be tried again.
+        overdue = time.monotonic() - self._unrejected_at >= _RETRY_SECONDS
+        if overdue or not report.rejection:
+            self._retries += bool(report.rejection)
+            self._unrejected_at = time.monotonic()
+        for notice in report.notices:
+            several = len(orders.stored.replicas) > 1
+            message = f"replica {self._index}: {notice.message}" if several else notice.message
+            await self._children.announce(replace(notice, message=message))
+        serves = report.plan is not None and report.plan.model.revision == goal.model.revision
+        return report, serves and pin is not None and not report.upgrading
+
+    def _goal(self, orders: Orders, model: ModelLocation, intent: str, *, complete: bool) -> Goal:
+        spec, rolled, stored = orders.spec, orders.blueprint.spec, orders.stored
+        groups = {group.name: group for group in rolled.shards}
+        order = {name: position for position, name in enumerate(groups)}
+        members = tuple(
+            Member(
+                name=pod.name,
+                address=pod.address(SHARD_PORT),
+                group=pod.group,
+                node=pod.node,
+                pin=groups[pod.group].pin if pod.group in groups else None,
+                leaving=pod.leaving,
+                oom_kills=len(self._stored.oom_kills.get(pod.name, ())),
+            )
+            for pod in sorted(self._of("shard"), key=lambda pod: order.get(pod.group, len(order)))
+        )
+        return Goal(
+            model=model,
+            members=members,
+            spares={group.name: group.spares for group in rolled.shards},
+            limits=rolled.planner_limits(),
+            patience=spec.timeouts(),
+            shortcuts=spec.engine_options(),
+            api=self._api_settings(spec),
+            rebalancing=spec.rebalancing(),
+            intent=intent,
+            complete=complete,
+            sources=tuple(
+                pin.location for pin in stored.pins.values() if pin.location.content != model.content
+            ),
+            upgrades=orders.upgrades,
+            paused=orders.frozen or orders.slot.retiring or self.coordinators.in_succession,
+            attempt=f"{stored.rollout.number}.{spec.rollout.retry}.{self._retries}",
+            asleep=stored.asleep,
+        )
+
+    def _api_settings(self, spec: InferenceClusterSpec) -> ApiSettings:
+        """Leaves out what an earlier release's coordinator would drop, or it would never seem to obey."""
+        settings, driven = spec.api_settings(), self.coordinators.driven
+        if driven and not self.coordinators.states[driven].source_tls:  # both came with one release
+            return settings.model_copy(update={"allowed_hosts": ()})
+        return settings
+
+    async def _replace_outdated(
+        self,
+        orders: Orders,
+        roster: Roster,
+        clearance: Clearance,
+        refusals: Mapping[str, Problem],
+    ) -> None:
+        report, templates = self.report, clearance.templates
+        at_stake = self._of("shard") if report.serving else []
+        pulled = await self._pullers.pull(at_stake, templates, self._of("puller"))
+        pins, model = orders.stored.pins, orders.blueprint.model
+        # With no source to fetch them from, the layers that a shard holds may be the last copy.
+        served = report.plan.model.content if report.plan and report.serving else None
+        fetchable = any(
+            pins[key].location.content == served if served else key == model for key in orders.fetchable
+        )
+        safe = (
+            pulled
+            and clearance.cleared
+            and model in pins
+            and fetchable
+            and not (report.rejection or orders.frozen)
+        )
+        # The coordinator goes first, so that a bad operator image stops short of every shard.
+        hold = self.coordinators.in_succession or (report.plan is not None and not safe)
+        for pod in roster.to_retire(replace(report, busy=report.busy or hold), refusals):
+            await self._children.retire(pod)
+            await self._children.announce(Notice("Retiring", f"{pod.name} no longer matches the spec"))
+
+    async def _drain(self, orders: Orders) -> None:
+        now, states = time.monotonic(), self.coordinators.states
+        self._closed_at = now if self._closed_at is None else self._closed_at
+        # A pod that is still ready is still being sent requests, and one that is silent may have some.
+        running = [pod for pod in self._of("coordinator") if pod.started]
+        busy = [pod for pod in running if pod not in states or states[pod].requests]
+        limit = orders.upgrades.drain_limit
+        if not self._of("coordinator"):
+            await self._write_off()  # a shard on a lost node would otherwise be waited for without end
+        elif not busy and not any(pod.ready for pod in running):
+            await self._retire(self._pods)
+        elif now - self._closed_at >= (_PATIENCE_SECONDS if limit is None else limit):
+            if peer := orders.peers.get(self.report.plan.model.revision if self.report.plan else ""):
+                await self.coordinators.hand_over_to(peer)
+            if peer or not busy:  # a pod template's own probe may keep an idle pod ready for good
+                await self._retire(self._pods)
+            elif limit is not None:
+                await self._write_off()
+
+    async def _retire(self, pods: Sequence[Pod]) -> None:
+        for pod in pods:
+            if not pod.leaving:
+                await self._children.retire(pod)
+
+    async def _write_off(self) -> None:
+        for pod in self._pods:
+            await self._children.write_off(pod)
+
+    def _judge(self, orders: Orders, found: ReplicaFindings) -> Sighting:
+        slot, stored, report = orders.slot, orders.stored, found.report
+        settled = found.trouble is None and not found.asleep
+        seen = Sighting(report.serving, checked=True, settled=settled, gone=slot.retiring and not self._pods)
+        if stored.stable is None or not orders.on_trial or slot.retiring:
+            self._end_trial()
+            return seen
+        key, stable = (stored.rollout.number, slot.blueprint), stored.blueprints[stored.stable]
+        if self._trial is None or self._trial[0] != key:
+            self._end_trial()
+            self._trial = (
+                key,
+                Trial(proven=self._versions(stable, orders.spec.security), served=slot.interrupted),
+            )
+        trial = self._trial[1]
+        address = self.coordinators.serving_address
+        if address and report.phase == "Ready" and not (found.behind or slot.arrived):
+            trial.check(address, orders.spec.rollout.upgrades().check)
+        due, alone = not (slot.arrived or orders.frozen), not orders.routing.fallbacks
+        failure = trial.failure(found, orders.spec, due=due, alone=alone, now=time.monotonic())
+        return replace(seen, checked=slot.arrived or trial.checked, failure=failure)
+
+    def _end_trial(self) -> None:
+        if self._trial:
+            self._trial[1].close()
+        self._trial = None
+
+    async def _note_oom_kills(self, shards: Sequence[Pod]) -> None:
+        oom_kills = {
+            pod.name: tuple(sorted(kills)[:_REMEMBERED_OOM_KILLS])
+            for pod in shards
+            if (kills := pod.oom_kills.union(self._stored.oom_kills.get(pod.name, ())))
+        }
+        await self._save(self._stored.model_copy(update={"oom_kills": oom_kills}))
+
+    async def _save_decision(self, decision: Decision) -> None:
+        await self._save(self._stored.model_copy(update={"decision": decision}))
+
+    async def _save(self, stored: StoredReplica) -> None:
+        await self._store.save_replica(self._index, stored)
+        self._stored = stored

@@ -1,0 +1,106 @@
+"""How the Secrets of `spec.security` are mounted in a coordinator's pod. No I/O.
+
+They are added to a blueprint's pod and are no part of it, so no rollout or rollback can hold them back.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from layerline.key_files import KeyKind
+from layerline.spec.pod_resources import container_named
+from layerline.spec.security import Security
+from layerline_operator.kube.client import Document
+
+_VOLUMES: dict[KeyKind, str] = {"api": "api-keys", "state": "state-key"}
+_ARGUMENTS: dict[KeyKind, str] = {"api": "--api-keys=/api-keys", "state": "--state-key-file=/state-key/key"}
+# A pod's version is a digest of its body, so the volumes keep the place that they have always had.
+_NEXT_VOLUME = "layerline-tls"
+
+
+class KeySecret(NamedTuple):
+    """A Secret that holds one kind of key."""
+
+    kind: KeyKind
+    name: str
+    entry: str | None = None  # None stands for all of them
+
+
+def wanted_secrets(security: Security) -> tuple[KeySecret, ...]:
+    api, state = security.api_keys_secret_ref, security.state_key_secret_ref
+    secrets = [KeySecret("api", api.name)] if api else []
+    return (*secrets, KeySecret("state", state.name, state.key)) if state else tuple(secrets)
+
+
+def mounted_secrets(pod: Document) -> tuple[KeySecret, ...]:
+    """Returns those that `with_keys` put there. A pod template's own keys are not ours to take off."""
+    arguments = _coordinator(pod).get("args", ())
+    sources = {volume["name"]: volume.get("secret", {}) for volume in pod["spec"].get("volumes", ())}
+    mounted = {
+        kind: sources[name]
+        for kind, name in _VOLUMES.items()
+        if _ARGUMENTS[kind] in arguments and sources.get(name, {}).get("optional")
+    }
+    return tuple(
+        KeySecret(kind, source.get("secretName", ""), next((i["key"] for i in source.get("items", ())), None))
+        for kind, source in mounted.items()
+    )
+
+
+def with_keys(body: Document, secrets: Collection[KeySecret]) -> Document:
+    """Applied after the user's pod template, which therefore cannot drop the keys by mistake."""
+    if not (secrets and _coordinator(body)):
+        return body
+    body = without_keys(body, [secret.kind for secret in secrets])
+    names, container = [_VOLUMES[secret.kind] for secret in secrets], _coordinator(body)
+    mounts = [{"name": name, "mountPath": f"/{name}", "readOnly": True} for name in names]
+    return _replaced(
+        body,
+        arguments=[*_listed(container.get("args")), *(_ARGUMENTS[secret.kind] for secret in secrets)],
+        mounts=_inserted(container.get("volumeMounts"), mounts),
+        volumes=_inserted(body["spec"].get("volumes"), [_volume(secret) for secret in secrets]),
+    )
+
+
+def without_keys(body: Document, kinds: Collection[KeyKind]) -> Document:
+    if not (kinds and (container := _coordinator(body))):
+        return body
+    names, flags = [_VOLUMES[kind] for kind in kinds], [_ARGUMENTS[kind] for kind in kinds]
+    return _replaced(
+        body,
+        arguments=[word for word in _listed(container.get("args")) if word not in flags],
+        mounts=[mount for mount in _listed(container.get("volumeMounts")) if _name(mount) not in names],
+        volumes=[volume for volume in _listed(body["spec"].get("volumes")) if _name(volume) not in names],
+    )
+
+
+def _volume(secret: KeySecret) -> Document:
+    # Optional, so that the pod starts, and refuses the requests that need it with the reason.
+    source: Document = {"secretName": secret.name, "optional": True}
+    if secret.entry:
+        source["items"] = [{"key": secret.entry, "path": "key"}]
+    return {"name": _VOLUMES[secret.kind], "secret": source}
+
+
+def _coordinator(body: Document) -> Document:
+    return container_named("coordinator", body.get("spec"))
+
+
+def _replaced(body: Document, arguments: list[Any], mounts: list[Any], volumes: list[Any]) -> Document:
+    old = _coordinator(body)
+    new = old | {"args": arguments, "volumeMounts": mounts}
+    containers = [new if container is old else container for container in body["spec"]["containers"]]
+    return body | {"spec": body["spec"] | {"containers": containers, "volumes": volumes}}
+
+
+def _inserted(items: Any, new: list[Document]) -> list[Any]:
+    items = _listed(items)
+    place = next((index for index, item in enumerate(items) if _name(item) == _NEXT_VOLUME), len(items))
+    return [*items[:place], *new, *items[place:]]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _name(item: Any) -> Any:
+    return item.get("name") if isinstance(item, dict) else None

@@ -1,0 +1,250 @@
+"""The pods, the Service and the disruption budget of an InferenceCluster. No I/O."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from layerline.memory import REQUEST_VARIABLE
+from layerline.rpc.health import READY_SERVICE
+from layerline.rpc.ports import CONTROL_PORT, HEALTH_PORT, HTTP_PORT, SHARD_PORT
+from layerline.spec.cluster import InferenceClusterSpec, Observability
+from layerline.spec.model import Model
+from layerline.spec.service import Service
+from layerline.spec.shards import ShardGroup
+from layerline_operator.kube.client import Document
+from layerline_operator.kube.cluster_ref import (
+    AVOIDS_ANNOTATION,
+    GROUP_LABEL,
+    REPLICA_LABEL,
+    ROLE_LABEL,
+    TEMPLATE_ANNOTATION,
+    Cluster,
+    Role,
+    fingerprint,
+)
+from layerline_operator.manifests.base_pod import (
+    TLS_MOUNT,
+    Images,
+    placed,
+    pod_spec,
+    ports,
+    with_certificates,
+)
+from layerline_operator.manifests.overlay import overlay
+from layerline_operator.manifests.shard_storage import shard_storage
+from layerline_operator.manifests.source_pod import model_identity, source_body
+
+_STATE = "/state"
+_NEEDED_TO_PULL = ("imagePullSecrets", "serviceAccountName", "tolerations")
+
+
+@dataclass(frozen=True)
+class Template:
+    """What like pods have in common. A pod whose `version` differs is outdated."""
+
+    role: Role
+    group: str  # a group of shards, a source's model identity, or nothing
+    replica: int
+    prefix: str
+    version: str
+    body: Document
+
+    @property
+    def image(self) -> str | None:
+        match self.body:
+            case {"spec": {"containers": [{"image": str(image)}, *_]}}:
+                return image
+        return None  # the user's template is malformed, which the API server will explain
+
+    def pod(self, suffix: str, avoid_nodes: Collection[str] = ()) -> Document:
+        annotations = {TEMPLATE_ANNOTATION: self.version}
+        body = self.body
+        if avoid_nodes:
+            annotations[AVOIDS_ANNOTATION] = ",".join(sorted(avoid_nodes))
+            body = _kept_off(body, sorted(avoid_nodes))
+        metadata = {"name": f"{self.prefix}-{suffix}", "annotations": annotations}
+        return dict(overlay(body, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}))
+
+
+def shard_body(cluster: Cluster, spec: InferenceClusterSpec, group: ShardGroup, images: Images) -> Document:
+    storage = shard_storage(spec, group)
+    devices = ["--gpu", *["--device=cpu"] * group.cpu_offload] if group.wants_gpu else []
+    arguments = [f"--port={SHARD_PORT}", f"--health-port={HEALTH_PORT}", f"--tls-dir={TLS_MOUNT}", *devices]
+    container = {
+        "ports": ports(shard=SHARD_PORT, health=HEALTH_PORT),
+        # The kubelet fills it in from the pod as it was admitted, with a LimitRange's defaults.
+        "env": [
+            {"name": REQUEST_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "requests.memory"}}}
+        ],
+        **_probes(SHARD_PORT, ready_seconds=2),
+    }
+    spread = _spread(cluster.selector | {ROLE_LABEL: "shard"}) | {"matchLabelKeys": [REPLICA_LABEL]}
+    base = overlay(
+        pod_spec("shard", [*arguments, *storage.arguments], images),
+        {"containers": [{"name": "shard", **container}], "topologySpreadConstraints": [spread]},
+    )
+    base = overlay(base, with_certificates(cluster, "shard"))
+    if group.wants_gpu:
+        base = overlay(base, _for_gpus(images))
+    return placed(overlay(base, storage.pod_spec), "shard", storage.placement)
+
+
+def _tracing(wanted: Observability) -> list[Document]:
+    if not wanted.otlp_endpoint:
+        return []
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": wanted.otlp_endpoint.replace("$", "$$"),
+        "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
+        "OTEL_TRACES_SAMPLER_ARG": str(wanted.trace_sample_percent / 100),
+    }
+    return [{"name": name, "value": value} for name, value in variables.items()]
+
+
+def _for_gpus(images: Images) -> Document:
+    """NCCL needs more shared memory than the 64 MB that a container has."""
+    container = {
+        "name": "shard",
+        "image": images.gpu_shard or images.shard,
+        "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
+    }
+    volume = {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}
+    runtime = {"runtimeClassName": images.gpu_runtime_class} if images.gpu_runtime_class else {}
+    return {"containers": [container], "volumes": [volume], **runtime}
+
+
+def coordinator_body(cluster: Cluster, spec: InferenceClusterSpec, images: Images) -> Document:
+    arguments = [
+        f"--port={HTTP_PORT}",
+        f"--control-port={CONTROL_PORT}",
+        f"--health-port={HEALTH_PORT}",
+        f"--state-file={_STATE}/directive.json",
+        f"--tls-dir={TLS_MOUNT}",
+    ]
+    container = {
+        "name": "coordinator",
+        "ports": ports(http=HTTP_PORT, control=CONTROL_PORT, health=HEALTH_PORT),
+        "resources": {"requests": {"cpu": "100m", "memory": "512Mi"}},
+        "env": _tracing(spec.observability),
+        "volumeMounts": [{"name": "state", "mountPath": _STATE}],
+        **_probes(CONTROL_PORT, ready_seconds=1),
+    }
+    volumes = [{"name": "state", "emptyDir": {}}]
+    pod = overlay(pod_spec("coordinator", arguments, images), {"containers": [container], "volumes": volumes})
+    return placed(overlay(pod, with_certificates(cluster, "coordinator")), "coordinator", spec.coordinator)
+
+
+def coordinator_template(cluster: Cluster, body: Document, replica: int) -> Template:
+    """Kept apart from the other replicas' coordinators, but not from the one that it succeeds."""
+    others = {"key": REPLICA_LABEL, "operator": "NotIn", "values": [str(replica)]}
+    spread = overlay(_spread(cluster.coordinators), {"labelSelector": {"matchExpressions": [others]}})
+    spread_out = overlay({"spec": {"topologySpreadConstraints": [spread]}}, body)
+    return template(cluster, "coordinator", "", spread_out, fingerprint(body), replica)
+
+
+def source_template(cluster: Cluster, model: Model, pinned: str | None, images: Images) -> Template:
+    """Its version is that of the user's settings, a dash, and that of the whole pod."""
+    # The pod that found the revision is as good as one that is told it.
+    version = f"{fingerprint(model.choices())}-{fingerprint(source_body(cluster, model, None, images))}"
+    return template(
+        cluster, "source", model_identity(model), source_body(cluster, model, pinned, images), version
+    )
+
+
+def puller_template(cluster: Cluster, shard: Template, node: str, images: Images) -> Template:
+    """A pod that has a node pull a shard's image, takes next to nothing, and exits."""
+    wanted = shard.body["spec"]
+    limits = {"cpu": "500m", "memory": "128Mi"}
+    container = {
+        "name": "puller",
+        "image": shard.image,
+        "imagePullPolicy": wanted["containers"][0].get("imagePullPolicy"),
+        "args": ["--help"],
+        "resources": {"requests": {"cpu": "1m", "memory": "16Mi"}, "limits": limits},
+    }
+    spec = overlay(pod_spec("puller", (), images), {"containers": [container]}) | {
+        **{key: wanted[key] for key in _NEEDED_TO_PULL if key in wanted},
+        "nodeName": node,
+        "restartPolicy": "Never",
+    }
+    return template(cluster, "puller", "", {"spec": spec}, replica=shard.replica)
+
+
+def template(
+    cluster: Cluster, role: Role, group: str, body: Document, version: str = "", replica: int = 0
+) -> Template:
+    labels = {ROLE_LABEL: role, GROUP_LABEL: group, "app.kubernetes.io/component": role}
+    if role != "source":
+        labels[REPLICA_LABEL] = str(replica)
+    # Last, so that no pod template can move a pod to another namespace or owner.
+    owned = overlay(body, {"metadata": overlay(cluster.child_metadata(), {"labels": labels})})
+    prefix = f"{cluster.name}-{group if role == 'shard' else role}"
+    return Template(role, group, replica, prefix, version or fingerprint(body), owned)
+
+
+def service(cluster: Cluster, wanted: Service) -> Document:
+    spec = {
+        "type": wanted.type,
+        "selector": cluster.coordinators,
+        "ports": [{"name": "http", "port": HTTP_PORT, "targetPort": "http", "appProtocol": "http"}],
+    }
+    patch = {"metadata": {"annotations": wanted.annotations}, "spec": spec}
+    return dict(overlay(cluster.child("v1", "Service", cluster.name), patch))
+
+
+def endpoint(cluster: Cluster) -> str:
+    return f"http://{cluster.name}.{cluster.namespace}.svc:{HTTP_PORT}"
+
+
+def disruption_budget(cluster: Cluster, min_available: int) -> Document:
+    serving = {"key": ROLE_LABEL, "operator": "In", "values": ["shard", "coordinator"]}
+    spec = {
+        "minAvailable": min_available,
+        "selector": {"matchLabels": cluster.selector, "matchExpressions": [serving]},
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return cluster.child("policy/v1", "PodDisruptionBudget", cluster.name) | {"spec": spec}
+
+
+def _spread(labels: dict[str, str]) -> Document:
+    return {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": labels},
+    }
+
+
+def _probes(port: int, ready_seconds: int) -> Document:
+    """A container has `started` once `port` listens, so from then on its silence means something."""
+    return {
+        "startupProbe": {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": 300},
+        "readinessProbe": {
+            "grpc": {"port": HEALTH_PORT, "service": READY_SERVICE},
+            "periodSeconds": ready_seconds,
+            "timeoutSeconds": 5,
+        },
+        "livenessProbe": {
+            "grpc": {"port": HEALTH_PORT},
+            "timeoutSeconds": 10,
+            "failureThreshold": 6,
+            "terminationGracePeriodSeconds": 1,
+        },
+    }
+
+
+def _kept_off(body: Document, nodes: Sequence[str]) -> Document:
+    path = ("spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
+    required: Any = body
+    for key in path:
+        required = required.get(key, {})
+    # Terms are alternatives, so each of the user's gets the exclusions, which take one name each.
+    exclusions = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    terms = required.get("nodeSelectorTerms") or [{}]
+    patch: Document = {
+        "nodeSelectorTerms": [
+            term | {"matchFields": term.get("matchFields", []) + exclusions} for term in terms
+        ]
+    }
+    for key in reversed(path):
+        patch = {key: patch}
+    return dict(overlay(body, patch))

@@ -1,0 +1,103 @@
+"""Where a shard pod keeps weights on disk. No I/O."""
+
+from dataclasses import dataclass, field
+
+from layerline.errors import LayerlineError
+from layerline.quantity import parse_bytes
+from layerline.spec.cluster import GROUP, InferenceClusterSpec
+from layerline.spec.common import Resources
+from layerline.spec.runtime import Storage as StorageSpec
+from layerline.spec.shards import ShardGroup
+from layerline_operator.kube.client import Document
+from layerline_operator.kube.cluster_ref import fingerprint
+
+VOLUME = "weights"
+# Claims with the same value are interchangeable.
+CLAIM_KIND_LABEL = f"{GROUP}/claim-kind"
+_MOUNT = "/weights"
+_EPHEMERAL = "ephemeral-storage"
+_SHARD_GROUP_ID = 65532
+# The kubelet evicts below 15% of all blocks, and the shard does not count the 5% that root keeps.
+NODE_KEEP_FREE_PERCENT = 16
+# Logs and temporary files count against the same request and limit.
+_OTHER_EPHEMERAL_BYTES = 128 << 20
+# A shard's layers fit in its memory. Its disk has those that serve, the next, and the ones before.
+_MODELS_ON_DISK = 3
+
+
+@dataclass(frozen=True)
+class Storage:
+    placement: ShardGroup  # the group, with its request for disk space
+    arguments: tuple[str, ...] = ()  # for `layerline shard`
+    pod_spec: Document = field(default_factory=dict)  # merged over the pod's spec, under the user's template
+
+
+def shard_storage(spec: InferenceClusterSpec, group: ShardGroup) -> Storage:
+    """An edit that changes the result replaces the group's pods."""
+    wanted = spec.cache.storage
+    if wanted.type == "None":
+        return Storage(group, ("--no-cache",))
+    size = None if wanted.size is None else parse_bytes(wanted.size)
+    on_claim = wanted.type in ("ClaimPerShard", "SharedClaim")
+    pod_spec: Document = {
+        "containers": [{"name": "shard", "volumeMounts": [{"name": VOLUME, "mountPath": _MOUNT}]}],
+        "volumes": [{"name": VOLUME} | _volume(wanted, group)],
+    }
+    if on_claim:
+        # A new volume belongs to root.
+        pod_spec["securityContext"] = {"fsGroup": _SHARD_GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"}
+    elif wanted.type != "HostPath":
+        group, size = _on_empty_dir(group, size)
+    keep_free = wanted.keep_free_percent
+    if keep_free is None:
+        keep_free = 0 if on_claim else NODE_KEEP_FREE_PERCENT
+    arguments = [f"--cache-dir={_MOUNT}", f"--cache-keep-free={keep_free}"]
+    if size is not None:
+        arguments.append(f"--cache-size={size}")
+    return Storage(group, tuple(arguments), pod_spec)
+
+
+def claim_kind(wanted: StorageSpec, group: ShardGroup) -> str:
+    return fingerprint([group.name, parse_bytes(wanted.size or 0), wanted.storage_class_name])
+
+
+def _volume(wanted: StorageSpec, group: ShardGroup) -> Document:
+    if wanted.type == "SharedClaim":
+        return {"persistentVolumeClaim": {"claimName": wanted.claim_name}}
+    if wanted.type == "HostPath":
+        # One that the kubelet made would belong to root.
+        return {"hostPath": {"path": wanted.path, "type": "Directory"}}
+    if wanted.type == "ClaimPerShard":
+        # What the claim is to be like. `ShardClaims` puts one that outlives the pod in its place.
+        claim: Document = {
+            "accessModes": ["ReadWriteOnce"],
+            "resources": {"requests": {"storage": wanted.size}},
+        }
+        if wanted.storage_class_name:
+            claim["storageClassName"] = wanted.storage_class_name
+        labels = {CLAIM_KIND_LABEL: claim_kind(wanted, group)}
+        return {"ephemeral": {"volumeClaimTemplate": {"metadata": {"labels": labels}, "spec": claim}}}
+    # No sizeLimit, which the kubelet enforces by evicting the pod. The shard keeps to the size by itself.
+    return {"emptyDir": {}}
+
+
+def _on_empty_dir(group: ShardGroup, size: int | None) -> tuple[ShardGroup, int | None]:
+    """The group with its request, and the cache's bound."""
+    resources = group.resources or Resources()
+    amounts = resources.requests | resources.limits
+    memory = _bytes(amounts.get("memory"))
+    if (requested := size or memory) and _EPHEMERAL not in amounts:
+        requests = resources.requests | {_EPHEMERAL: requested + _OTHER_EPHEMERAL_BYTES}
+        group = group.model_copy(update={"resources": resources.model_copy(update={"requests": requests})})
+    if size is None and not group.wants_gpu and (most := _bytes(resources.limits.get("memory"))):
+        size = _MODELS_ON_DISK * most
+    if limit := _bytes(resources.limits.get(_EPHEMERAL)):
+        size = min(size or limit, max(0, limit - _OTHER_EPHEMERAL_BYTES))
+    return group, size
+
+
+def _bytes(quantity: int | str | None) -> int | None:
+    try:
+        return None if quantity is None else parse_bytes(quantity)
+    except LayerlineError:  # such as 512m, which Kubernetes takes for half a byte
+        return None

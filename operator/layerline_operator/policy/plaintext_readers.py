@@ -1,0 +1,46 @@
+"""Whether the sources must still answer plain HTTP, for the sake of an earlier release's pods. No I/O."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from layerline.spec.security import Security
+from layerline.states import CoordinatorState, ShardState
+from layerline_operator.kube.client import Document
+from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION
+from layerline_operator.kube.pods import Pod
+from layerline_operator.manifests.memory_requests import body_version
+from layerline_operator.state.replica_template import Blueprint
+
+
+class PlaintextReaders:
+    """Knows which shards and coordinators cannot read from a source under mutual TLS.
+
+    Those that an earlier release made lack an annotation. One that this release made may still run an
+    earlier image, which its pod template names, and that shows only in what the pod says of itself.
+    """
+
+    def __init__(self) -> None:
+        self._versions: set[str] = set()  # by template, so that a replacement is known before it answers
+
+    def learn(self, pods: Sequence[Pod], states: Mapping[str, ShardState | CoordinatorState]) -> None:
+        """Takes in what the pods have said, by name."""
+        heard = [(pod.version, states[pod.name].source_tls) for pod in pods if pod.name in states]
+        self._versions -= {version for version, _ in heard}
+        self._versions |= {version for version, able in heard if not able}
+
+    def remain(self, blueprints: Iterable[Blueprint], pods: Sequence[Pod], security: Security) -> bool:
+        """Whether such a pod runs, or could be made again by a recovery, a waking or a rollback."""
+        return any(self._makes_one(blueprint, security) for blueprint in blueprints) or any(
+            pod.role in ("shard", "coordinator") and (not pod.source_tls or pod.version in self._versions)
+            for pod in pods
+        )
+
+    def _makes_one(self, blueprint: Blueprint, security: Security) -> bool:
+        annotated = all(map(_is_annotated, blueprint.bodies.values()))
+        return not annotated or bool(blueprint.versions(security) & set(map(body_version, self._versions)))
+
+
+def _is_annotated(body: Document) -> bool:
+    match body:  # a pod template may have put anything there
+        case {"metadata": {"annotations": dict(annotations)}}:
+            return SOURCE_TLS_ANNOTATION in annotations
+    return False

@@ -1,0 +1,74 @@
+"""Which shard pods to create and which to retire, so that they come to match the spec. No I/O."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from layerline.control import Report
+from layerline.plan import pod_of, shards_in
+from layerline_operator.kube.pods import Pod
+
+
+@dataclass(frozen=True)
+class Wanted:
+    pods: int
+    version: str
+
+
+class Roster:
+    def __init__(self, wanted: Mapping[str, Wanted], pods: Sequence[Pod]) -> None:
+        self._wanted = wanted
+        self._anyone_leaving = any(pod.leaving for pod in pods)
+        self._staying = [pod for pod in pods if not pod.leaving]
+
+    @property
+    def missing(self) -> dict[str, int]:
+        gaps = {name: group.pods - len(self._members(name)) for name, group in self._wanted.items()}
+        return {name: gap for name, gap in gaps.items() if gap > 0}
+
+    @property
+    def complete(self) -> bool:
+        total = sum(group.pods for group in self._wanted.values())
+        return not self.missing and len(self._staying) == total and all(map(self._is_current, self._staying))
+
+    def to_retire(self, report: Report, refused: Collection[str] = ()) -> list[Pod]:
+        """`refused` are the groups for which the API server would not create a pod."""
+
+        def layers_on(pod: Pod) -> int:
+            stages = shards_in(report.plan.stages) if report.plan and pod.started else ()
+            return sum(len(stage.span.indices) for stage in stages if pod_of(stage.shard) == pod.name)
+
+        surplus: list[Pod] = []
+        for name in dict.fromkeys(pod.group for pod in self._staying):
+            keep = self._wanted[name].pods if name in self._wanted else 0
+            best_first = sorted(
+                self._members(name),
+                key=lambda pod: (-layers_on(pod), not pod.started, not self._is_current(pod), pod.created),
+            )
+            surplus += reversed(best_first[keep:])
+        outdated = [pod for pod in self._staying if not self._is_current(pod) and pod not in surplus]
+        unwanted = [*surplus, *outdated]
+
+        # While layers move, a pod that has none in the serving plan may be the one that receives them.
+        in_motion = report.busy or self._anyone_leaving
+        idle = [pod for pod in unwanted if not layers_on(pod) and not (pod.started and in_motion)]
+        if idle or in_motion:
+            return idle
+        return [pod for pod in unwanted if self._may_go(pod, report, refused)][:1]
+
+    def _may_go(self, pod: Pod, report: Report, refused: Collection[str]) -> bool:
+        """Not before the new pods are up, so that a bad edit stops short, unless they wait for its room."""
+        late = [new for new in self._staying if self._is_current(new) and new.name not in report.shards]
+        if any(not new.lacks_room for new in late) or any(name not in refused for name in self.missing):
+            return False
+        return pod.group not in {new.group for new in late} | self.missing.keys() or self._is_surplus(
+            pod.group
+        )
+
+    def _members(self, group: str) -> list[Pod]:
+        return [pod for pod in self._staying if pod.group == group]
+
+    def _is_surplus(self, group: str) -> bool:
+        return len(self._members(group)) > self._wanted[group].pods
+
+    def _is_current(self, pod: Pod) -> bool:
+        return pod.group in self._wanted and pod.version == self._wanted[pod.group].version

@@ -1,0 +1,211 @@
+"""The pods that a replica will have once it matches a blueprint, from the spec and today's pods. No I/O.
+
+What cannot be known yet is taken at its best, so that no edit is refused which would have worked.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from layerline.control.situation import share_after
+from layerline.errors import LayerlineError
+from layerline.memory import headroom
+from layerline.plan import pod_of
+from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate
+from layerline.planner.foresight import PodOutline
+from layerline.planner.sharing import candidates_from
+from layerline.quantity import format_bytes
+from layerline.spec.pod_resources import ShardResources
+from layerline.spec.shards import ShardGroup
+from layerline.states import ShardState
+from layerline_operator.kube.pods import Pod
+from layerline_operator.manifests.memory_requests import plans_within_request
+from layerline_operator.manifests.pod_templates import Template
+
+_LEAST_PROCESS_BYTES = 96 << 20  # torch alone takes more
+_MOST_PROCESS_BYTES_OF_NEW_IMAGE = 180 << 20  # today's may be the CUDA build, and the new one not
+_DRIFT_BYTES = 4 << 20  # between two blank processes, or two readings of a card's free memory
+_DEVICE_VARIABLES = ("LAYERLINE_DEVICE", "LAYERLINE_GPU")
+_UNKNOWN_GPU = Candidate("", UNKNOWN_CAPACITY, 0, 1.0, 1.0, device="cuda")
+
+
+@dataclass(frozen=True)
+class WantedGroup:
+    """A group of the blueprint, with the resources that the API server would give its pods."""
+
+    spec: ShardGroup
+    template: Template
+    resources: ShardResources
+
+    @property
+    def memory(self) -> int | None:
+        """What a new pod would plan within."""
+        if plans_within_request(self.template):
+            return self.resources.request
+        return self.resources.limit or UNKNOWN_CAPACITY
+
+
+@dataclass(frozen=True)
+class KnownPod:
+    """One of today's shard pods that answers, and what its devices reported."""
+
+    pod: Pod
+    made_from: ShardGroup | None
+    gpus: Sequence[Candidate]
+    cpus: Sequence[Candidate]
+    memory: int  # what its CPUs plan within
+    share: float  # of its capacity, which is less after it ran out of memory
+
+    @property
+    def size(self) -> tuple[int, float]:
+        return sum(gpu.capacity for gpu in self.gpus), self.share
+
+
+def known_pods(
+    pods: Sequence[tuple[Pod, ShardGroup | None, int]], states: Mapping[str, ShardState]
+) -> list[KnownPod]:
+    """`pods` come with the group that they were made from, and how often they ran out of memory."""
+    probed = candidates_from(states, dict.fromkeys(states), None)
+    known = []
+    for pod, made_from, oom_kills in pods:
+        devices = [device for device in probed if pod_of(device.name) == pod.name]
+        gpus = [_once_free(gpu, states) for gpu in devices if states[gpu.name].capabilities.gpus]
+        cpus = [cpu for cpu in devices if not states[cpu.name].capabilities.gpus]
+        if devices:
+            memory = max((states[cpu.name].memory.limit for cpu in cpus), default=0)
+            known.append(KnownPod(pod, made_from, gpus, cpus, memory, share_after(oom_kills)))
+    return known
+
+
+def final_pods(
+    groups: Sequence[WantedGroup], known: Sequence[KnownPod], ranks: int
+) -> tuple[list[PodOutline], dict[str, str]]:
+    """Returns those that may be given layers, and for today's pods the names of those in their places."""
+    names, outlines, successors = {group.spec.name for group in groups}, [], {}
+    for group in groups:
+        staying = [one for one in known if _stays(one, group)]
+        going = [one for one in known if one.pod.group == group.spec.name or one.pod.group not in names]
+        going = [one for one in going if one not in staying and _has_like_devices(one, group)]
+        pods = [*sorted(staying, key=_largest_first), *sorted(going, key=_largest_first)][: group.spec.pods]
+        own = []
+        for number in range(group.spec.pods):
+            today = pods[number] if number < len(pods) else None
+            if today and today in staying:
+                own.append(_as_it_is(today, group))
+            else:
+                own.append(
+                    _foreseen(f"a new pod of {group.spec.name} ({number + 1})", group, today, known, ranks)
+                )
+            if today:
+                successors[today.pod.name] = own[-1].name
+        own.sort(key=lambda pod: -sum(device.capacity for device in pod.devices))
+        outlines += own[: group.spec.count]
+    return outlines, successors
+
+
+def check_startable(groups: Sequence[WantedGroup], known: Sequence[KnownPod]) -> None:
+    """Raises if a group's pods would be killed before they had loaded anything."""
+    for group in groups:
+        limit, process = group.resources.limit, _blank_process(group, known)
+        if limit and limit < process:
+            raise LayerlineError(
+                "ModelDoesNotFit",
+                f"the group {group.spec.name} has a memory limit of {format_bytes(limit)}, and a shard takes "
+                f"{format_bytes(process)} before it loads anything",
+            )
+
+
+def _once_free(gpu: Candidate, states: Mapping[str, ShardState]) -> Candidate:
+    """The card as its pod would find it if no shard of this replica held anything there."""
+    memory = states[gpu.name].memory
+    held = sum(state.memory.held for state in states.values() if state.memory.pool == memory.pool)
+    return replace(gpu, capacity=memory.process + memory.free + held + _DRIFT_BYTES - headroom(memory.limit))
+
+
+def _largest_first(one: KnownPod) -> tuple[float, ...]:
+    return tuple(-amount for amount in one.size)
+
+
+def _stays(one: KnownPod, group: WantedGroup) -> bool:
+    pod = one.pod
+    return (pod.group, pod.version) == (group.spec.name, group.template.version) and not pod.leaving
+
+
+def _has_like_devices(one: KnownPod, group: WantedGroup) -> bool:
+    """Whether a pod of `group` that replaces this one is expected to find the same kind of devices."""
+    old, new = one.made_from, group.spec
+    if old is None or _command(old) != _command(new) or old.gpus.keys() != new.gpus.keys():
+        return False
+    if new.gpus and not one.gpus:  # it found no GPU, which another image or runtime may mend
+        return one.pod.image == group.template.image and _placement(old) == _placement(new)
+    return not new.gpus or _placement(old) == _placement(new)
+
+
+def _placement(group: ShardGroup) -> object:
+    spec = group.pod_template.get("spec")
+    fields = (
+        {key: value for key, value in spec.items() if key != "containers"} if isinstance(spec, dict) else {}
+    )
+    container = group.shard_container
+    return group.node_selector, group.tolerations, fields, container.get("env")
+
+
+def _command(group: ShardGroup) -> list[object]:
+    """What the pod template changes in how the shard starts, and with that perhaps in its devices."""
+    container = group.shard_container
+    variables = container["env"] if isinstance(container.get("env"), list) else []
+    flags = [one for one in variables if isinstance(one, dict) and one.get("name") in _DEVICE_VARIABLES]
+    return [*flags, *(words for key in ("command", "args", "envFrom") if (words := container.get(key)))]
+
+
+def _as_it_is(today: KnownPod, group: WantedGroup) -> PodOutline:
+    return PodOutline(
+        name=today.pod.name,
+        group=group.spec.name,
+        memory=int(today.memory * today.share),
+        pin=group.spec.pin,
+        gpus=[replace(gpu, capacity=int(gpu.capacity * today.share)) for gpu in today.gpus],
+        cpus=len(today.cpus),
+        process=min((cpu.process for cpu in today.cpus), default=0),
+        threads=min((cpu.threads for cpu in today.cpus), default=1),
+        cores=group.resources.cores,
+    )
+
+
+def _foreseen(
+    name: str, group: WantedGroup, today: KnownPod | None, known: Sequence[KnownPod], ranks: int
+) -> PodOutline:
+    """A new pod, which takes the place of `today` and with it the GPUs that it frees."""
+    spec, cores = group.spec, group.resources.cores
+    count = sum(spec.gpus.values())
+    if today is None or today.made_from is None:
+        gpus = [_UNKNOWN_GPU] * (max(count, ranks) if _command(spec) and group.memory else count)
+    elif today.gpus and count != sum(today.made_from.gpus.values()):
+        gpus = [*sorted(today.gpus, key=lambda gpu: -gpu.capacity), *[_UNKNOWN_GPU] * count][:count]
+    else:
+        gpus = list(today.gpus)
+    cpus = int(spec.cpu_offload or not gpus)
+    if _command(spec):
+        cpus = len(today.cpus) if today else cpus * ranks
+    threads = min((cpu.threads for cpu in today.cpus), default=1) if today else 1
+    return PodOutline(
+        name=name,
+        group=spec.name,
+        memory=group.memory,
+        pin=spec.pin,
+        gpus=gpus,
+        cpus=cpus,
+        process=_blank_process(group, known),
+        threads=max(1, min(threads, int(cores or threads))),
+        cores=cores,
+    )
+
+
+def _blank_process(group: WantedGroup, known: Sequence[KnownPod]) -> int:
+    sizes = [
+        cpu.process
+        if one.pod.image == group.template.image
+        else min(cpu.process, _MOST_PROCESS_BYTES_OF_NEW_IMAGE)
+        for one in known
+        for cpu in one.cpus
+    ]
+    return max(0, min(sizes) - _DRIFT_BYTES) if sizes else _LEAST_PROCESS_BYTES

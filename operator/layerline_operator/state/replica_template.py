@@ -1,0 +1,96 @@
+"""All that a replica is built from, kept so that it can be rebuilt after an edit or an upgrade. No I/O."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from layerline.location import ModelLocation
+from layerline.record import Record
+from layerline.spec.cluster import InferenceClusterSpec, parse_spec
+from layerline.spec.runtime import Speculation
+from layerline.spec.security import Security
+from layerline_operator.kube.client import Document
+from layerline_operator.kube.cluster_ref import Cluster, fingerprint
+from layerline_operator.manifests import pod_templates
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.key_mounts import wanted_secrets, with_keys
+from layerline_operator.manifests.pod_templates import Template
+from layerline_operator.manifests.source_pod import model_identity
+
+# An edit of these applies to every replica at once, with no rollout.
+_NOT_ROLLED = ("replicas", "rollout", "service", "recovery", "rebalance", "security")
+_NOT_PLANNED = ("model", "coordinator", "observability")
+COORDINATOR = ""  # no group of shards can have this name
+
+
+class Blueprint(Record):
+    model: str  # its identity, under which it is pinned
+    choices: Document  # the sections of the spec that are rolled out
+    bodies: dict[str, Document]  # of the pods, by group, as the release that first made them did
+
+    @cached_property
+    def spec(self) -> InferenceClusterSpec:
+        return parse_spec(self.choices)
+
+    @cached_property
+    def intent(self) -> str:
+        """Changes with whatever bears on the plan."""
+        planned = {key: value for key, value in self.choices.items() if key not in _NOT_PLANNED}
+        return fingerprint([self.model, planned])
+
+    @cached_property
+    def id(self) -> str:
+        return fingerprint([self.intent, self.bodies])
+
+    @cached_property
+    def _shard_versions(self) -> set[str]:
+        return {fingerprint(body) for group, body in self.bodies.items() if group != COORDINATOR}
+
+    def versions(self, security: Security) -> set[str]:
+        """Those of its pods."""
+        return self._shard_versions | {fingerprint(self._coordinator_body(security))}
+
+    def served(self, pinned: ModelLocation) -> ModelLocation:
+        return pinned.model_copy(update={"options": self.spec.model_options()})
+
+    def coordinator(self, cluster: Cluster, replica: int, security: Security) -> Template:
+        """`security` is that of today's spec, however old the blueprint is."""
+        return pod_templates.coordinator_template(cluster, self._coordinator_body(security), replica)
+
+    def shards(self, cluster: Cluster, replica: int) -> dict[str, Template]:
+        return {
+            group: pod_templates.template(cluster, "shard", group, body, replica=replica)
+            for group, body in self.bodies.items()
+            if group != COORDINATOR
+        }
+
+    def _coordinator_body(self, security: Security) -> Document:
+        return with_keys(self.bodies[COORDINATOR], wanted_secrets(security))
+
+
+def draft(
+    cluster: Cluster, spec: InferenceClusterSpec, images: Images, earlier: Sequence[Blueprint] = ()
+) -> Blueprint:
+    """A pod that the user's edits leave alone stays as it is in the first of `earlier` that has it so."""
+    today = _bodies(cluster, spec, images)
+    kept: dict[str, Document] = {}
+    for blueprint in reversed(earlier):
+        unedited = _bodies(cluster, blueprint.spec, images)
+        kept |= {group: blueprint.bodies[group] for group in today if unedited.get(group) == today[group]}
+    return Blueprint(model=model_identity(spec.model), choices=_rolled(spec), bodies=today | kept)
+
+
+def _rolled(spec: InferenceClusterSpec) -> Document:
+    """Whatever else bears on no plan, no answer and no pod is left out too."""
+    plain = {
+        "cache": spec.cache.model_copy(update={"prefixes": None}),
+        "runtime": spec.runtime.model_copy(update={"speculation": Speculation(), "structured_output": None}),
+        "limits": spec.limits.affecting_the_plan(),
+    }
+    return {
+        key: value for key, value in spec.model_copy(update=plain).choices().items() if key not in _NOT_ROLLED
+    }
+
+
+def _bodies(cluster: Cluster, spec: InferenceClusterSpec, images: Images) -> dict[str, Document]:
+    shards = {group.name: pod_templates.shard_body(cluster, spec, group, images) for group in spec.shards}
+    return shards | {COORDINATOR: pod_templates.coordinator_body(cluster, spec, images)}

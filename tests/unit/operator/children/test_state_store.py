@@ -1,0 +1,87 @@
+"""What the operator remembers, in ConfigMaps that this release or an earlier one wrote."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from layerline.errors import LayerlineError
+from layerline.spec.cluster import parse_spec
+from layerline.spec.model import Model
+from layerline_operator.children.state_store import Store
+from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.source_pod import model_identity
+from layerline_operator.policy import rollout
+from layerline_operator.state.records import Slot, Stored, StoredReplica
+from layerline_operator.state.replica_template import draft
+from support.fake_kube import CLUSTER, FakeKube
+
+VERSION_1 = (Path(__file__).parent / "samples/state-1.json").read_text()
+
+
+async def store_with(text):
+    kube = FakeKube()
+    await kube.apply(CLUSTER.child("v1", "ConfigMap", "smol-plan") | {"data": {"state.json": text}})
+    return kube, Store(CLUSTER, kube.children)
+
+
+async def test_the_state_of_version_1_becomes_replica_0():
+    kube, store = await store_with(VERSION_1)
+    stored = await store.load()
+    pin = stored.pins[model_identity(Model(uri="pvc://models/smol.gguf"))]
+    assert pin.location.revision == "sha256:5eed"
+    replica = await store.load_replica(0)
+    assert (replica.decision.target.split, replica.oom_kills) == ("4+4", {"a": ("containerd://1",)})
+    assert [plan.model for plan in replica.decision.directive.standbys] == [pin.location] * 2
+    assert json.loads(kube.objects["ConfigMap", "smol-plan"]["data"]["state.json"])["version"] == 3
+    assert await store.load() == stored
+
+
+async def test_a_rollout_survives_the_config_map():
+    spec = parse_spec({"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a", "count": 2}]})
+    blueprint = draft(CLUSTER, spec, Images("operator:1", "shard:1"))
+    stored = rollout.begin(Stored(replicas={3: Slot(blueprint=blueprint.id)}), spec, blueprint, "t")
+    store = Store(CLUSTER, FakeKube().children)
+    await store.save(stored)
+    loaded = await store.load()
+    assert (loaded, loaded.target.id, loaded.target.spec) == (stored, blueprint.id, spec)
+
+
+async def test_plans_too_large_for_a_config_map_are_packed():
+    kube, store = await store_with(VERSION_1)
+    await store.load()
+    decision = (await store.load_replica(0)).decision
+    directive = decision.directive.model_copy(update={"standbys": decision.directive.standbys * 1500})
+    large = StoredReplica(decision=decision.model_copy(update={"directive": directive}))
+    await store.save_replica(1, large)
+    assert len(json.dumps(kube.objects["ConfigMap", "smol-plan-1"])) < 1 << 20 < len(large.model_dump_json())
+    assert await store.load_replica(1) == large
+    await store.forget_replica(1)
+    assert await store.load_replica(1) == StoredReplica()
+
+
+@pytest.mark.parametrize(
+    "text", ['{"version": 4}', '{"version": 2, "stable": "gone"}', '{"version": 1, "pins": 5}', "[]", "{", ""]
+)
+async def test_a_later_or_a_damaged_state_is_refused_and_left_alone(text):
+    kube, store = await store_with(text)
+    with pytest.raises(LayerlineError, match="cannot read the ConfigMap smol-plan"):
+        await store.load()
+    assert [body["data"]["state.json"] for body in kube.objects.values()] == [text]
+
+
+async def test_version_2_loses_its_keys_to_the_spec_and_keeps_its_pods():
+    """The sample is 6327d47's: a rollout that changed only the Secret has failed, and the old one is back."""
+    sample = json.loads((Path(__file__).parent / "samples/state-2.json").read_text())
+    _, store = await store_with(json.dumps(sample["state"]))
+    stored, specs = await store.load(), [parse_spec(spec) for spec in sample["specs"]]
+    assert [stored.aim.coordinator(CLUSTER, 0, s.security).version for s in specs] == sample["coordinators"]
+    assert "api-keys" not in stored.model_dump_json()
+
+    drafted = draft(CLUSTER, specs[1], Images("operator:2", "shard:2"), rollout.precedents(stored))
+    stored = rollout.begin(stored, specs[1], drafted, "t")
+    assert (stored.rollout.number, stored.rollout.failure) == (2, None)
+    assert (
+        stored.blueprints.keys() == {stored.stable} == {slot.blueprint for slot in stored.replicas.values()}
+    )
+    assert rollout.undo_patch(stored, specs[1]) == []

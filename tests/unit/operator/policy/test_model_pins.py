@@ -1,0 +1,45 @@
+"""What the operator remembers of a model."""
+
+from layerline.location import ModelLocation
+from layerline.sources.status import SourceStatus
+from layerline.spec.model import Model
+from layerline_operator.children.source_pods import source_problem, updated_pins
+from layerline_operator.kube.pods import Pod
+from layerline_operator.manifests.source_pod import model_identity
+from layerline_operator.state.records import Pin
+
+OLD, NEW = Model(uri="pvc://claim/old.gguf"), Model(uri="pvc://claim/new.gguf")
+
+
+def location(revision, url="http://first"):
+    return ModelLocation(name="m", content=revision, url=url, size=1)
+
+
+def wanting(model):
+    return {model_identity(model): model}
+
+
+def serving(model, found):
+    return {Pod("source", role="source", group=model_identity(model)): SourceStatus(location=found)}
+
+
+PINS = {model_identity(OLD): Pin(model=OLD, location=location("r1"))}
+
+
+def test_a_pin_follows_its_source_to_a_new_address_but_not_to_new_bytes():
+    moved = location("r1", "http://second")
+    assert updated_pins(PINS, wanting(OLD), serving(OLD, moved), [])[model_identity(OLD)].location == moved
+    assert updated_pins(PINS, wanting(OLD), {}, []) == PINS
+    strayed = serving(OLD, location("r2"))
+    assert updated_pins(PINS, wanting(OLD), strayed, []) == PINS
+    assert source_problem(model_identity(OLD), list(strayed), strayed, PINS).reason == "ModelChanged"
+
+
+def test_the_old_pin_lasts_as_long_as_its_revision_serves():
+    def pinned(statuses, in_use):
+        return {pin.model.uri for pin in updated_pins(PINS, wanting(NEW), statuses, in_use).values()}
+
+    assert pinned({}, ["r1"]) == {OLD.uri}
+    assert pinned(serving(NEW, location("r2")), ["r1", "r2"]) == {OLD.uri, NEW.uri}
+    assert pinned(serving(NEW, location("r2")), ["r2"]) == {NEW.uri}
+    assert pinned(serving(NEW, location("r1")), ["r1"]) == {NEW.uri}, "the same bytes under another name"
