@@ -159,11 +159,11 @@ def operator(
     """Start the Kubernetes operator. Its three lists of what is allowed are separated by commas."""
     require_extra("operator", "kopf")
     from layerline_operator.controller.main import run_operator
-    from layerline_operator.manifests.base_pod import Images
+    from layerline_operator.manifests.base_pod import OperatorConfig
     from layerline_operator.manifests.restrictions import Restrictions
 
     start_logging(log_format)
-    installation = Images(
+    installation = OperatorConfig(
         operator=operator_image,
         shard=shard_image,
         pull_policy=image_pull_policy,
@@ -176,7 +176,7 @@ def operator(
             _listed(source_hosts), _listed(images), _listed(pod_template_fields), host_access
         ),
     )
-    run_operator(namespace=namespace, images=installation, health_port=health_port, metrics_port=metrics_port)
+    run_operator(namespace=namespace, config=installation, health_port=health_port, metrics_port=metrics_port)
 
 
 def certificates(folder: Path) -> None:

@@ -7,7 +7,7 @@ Arguments = ParamSpec("Arguments")
 ResultT = TypeVar("ResultT")
 
 
-def remembering_last(function: Callable[Arguments, ResultT]) -> Callable[Arguments, ResultT]:
+def memoize_last(function: Callable[Arguments, ResultT]) -> Callable[Arguments, ResultT]:
     """Arguments are compared and not hashed, so they may be documents. Nobody may change them afterwards."""
     last: tuple[object, ResultT] | None = None
 

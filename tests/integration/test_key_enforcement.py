@@ -11,8 +11,8 @@ from layerline.rpc.clients import CoordinatorClient
 from layerline.spec.cluster import parse_security, parse_spec
 from layerline_operator.children import key_enforcement
 from layerline_operator.children.key_enforcement import KeyEnforcer
-from layerline_operator.manifests.base_pod import Images
-from layerline_operator.state.replica_template import draft
+from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.state.replica_template import build_replica_template
 from support.fake_kube import CLUSTER, FakeKube
 from support.processes import eventually, free_port, started
 
@@ -31,7 +31,11 @@ class Replica:
         spec = parse_spec(
             {"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a"}], "coordinator": placement}
         )
-        pod = draft(CLUSTER, spec, Images("operator:1", "shard:1")).coordinator(CLUSTER, 0, security).pod("a")
+        pod = (
+            build_replica_template(CLUSTER, spec, OperatorConfig("operator:1", "shard:1"))
+            .coordinator(CLUSTER, 0, security)
+            .pod("a")
+        )
         container = {"name": "coordinator", "started": started, "state": {"running": {}}}
         await self.kube.apply(pod | {"status": {"podIP": "127.0.0.1", "containerStatuses": [container]}})
         return pod
@@ -87,7 +91,7 @@ async def test_a_pod_that_cannot_be_told_is_reported_unless_it_has_the_keys(repl
     await replica.list_pod(OPEN)
     assert "smol-coordinator-a" in (await replica.enforcer().enforce(KEYED)).message
     await replica.list_pod(KEYED)
-    replica.kube.children.expire()
+    replica.kube.children.invalidate_pods()
     assert await replica.enforcer().enforce(KEYED) is None
 
 

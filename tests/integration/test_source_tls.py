@@ -19,8 +19,8 @@ from layerline.sources.server import listener
 from layerline.sources.status import SourceStatus
 from layerline_operator.children import source_pods
 from layerline_operator.kube.pods import Pod
-from layerline_operator.manifests.base_pod import Images
-from layerline_operator.policy.lost_pods import Watchdog
+from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.policy.lost_pods import LostPodDetector
 from support.fake_kube import CLUSTER, FakeKube
 from support.origins import offered, read
 from support.processes import eventually, free_port, started
@@ -94,7 +94,7 @@ async def test_only_the_operator_opens_it_to_plain_text_and_knows_when_it_is_shu
     become(OWN["operator"])
     pod = Pod("source", role="source", ip="127.0.0.1", started=True, source_tls=True)
     seen, url = (
-        source_pods.Sources(CLUSTER, FakeKube().children, Images("a", "b"), Watchdog()),
+        source_pods.SourcePods(CLUSTER, FakeKube().children, OperatorConfig("a", "b"), LostPodDetector()),
         source.location().url,
     )
     for files in (None, SHARD, OWN["coordinator"].files(), FOREIGN["operator"].files()):

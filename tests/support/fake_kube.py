@@ -1,16 +1,16 @@
 """An API server that only stores what it is given."""
 
-from layerline_operator.children.client import Children
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.children.client import ChildClient
+from layerline_operator.kube.cluster_ref import ClusterRef
 
-CLUSTER = Cluster("team", "smol", "uid-1")
+CLUSTER = ClusterRef("team", "smol", "uid-1")
 
 
 class FakeKube:
     def __init__(self):
         self.objects = {}
         self.graces = {}  # with which each name was deleted
-        self.children = Children(self, CLUSTER)
+        self.children = ChildClient(self, CLUSTER)
 
     async def get(self, kind, namespace, name):
         return self.objects.get((kind, name))
@@ -24,7 +24,7 @@ class FakeKube:
 
     create = apply
 
-    async def rehearse(self, body):
+    async def dry_run(self, body):
         return body
 
     async def delete(self, kind, namespace, name, grace_seconds=None):

@@ -2,14 +2,14 @@
 
 from layerline.errors import Problem
 from layerline.spec.cluster import parse_spec
-from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.policy import rollout
 from layerline_operator.policy.canary_routing import routes
-from layerline_operator.state.records import Stored
-from layerline_operator.state.replica_template import draft
+from layerline_operator.state.records import StoredCluster
+from layerline_operator.state.replica_template import build_replica_template
 from support.fake_kube import CLUSTER
 
-IMAGES = Images("operator:1", "shard:1")
+IMAGES = OperatorConfig("operator:1", "shard:1")
 CHECK_FAILED = Problem(reason="CheckFailed", message="it gave no answer")
 
 
@@ -17,7 +17,7 @@ class Fleet:
     """A model is known by its name. One that starts with `bad` fails, and one with `missing` is not found."""
 
     def __init__(self, replicas=1, **policy):
-        self.stored, self.policy, self.replicas = Stored(), policy, replicas
+        self.stored, self.policy, self.replicas = StoredCluster(), policy, replicas
         self.serves = {}  # by replica, the model that it has loaded
         self.failing = set()  # pairs of a replica and a model
         self.events = []
@@ -31,7 +31,9 @@ class Fleet:
         document = {"model": {"uri": f"hf://org/{self.model}"}, "shards": [{"name": "a"}]}
         self.spec = parse_spec(document | {"replicas": self.replicas, "rollout": self.policy})
         self.source = "Broken" if self.model.startswith("missing") else "Pinned"
-        blueprint = draft(CLUSTER, self.spec, IMAGES, rollout.precedents(self.stored))
+        blueprint = build_replica_template(
+            CLUSTER, self.spec, IMAGES, rollout.templates_to_reuse(self.stored)
+        )
         self._store(rollout.begin(self.stored, self.spec, blueprint, "t"))
         return self
 
@@ -39,8 +41,8 @@ class Fleet:
         return self.edit(canary=self.policy["canary"] | {"promoted": self.stored.rollout.number})
 
     @property
-    def course(self):
-        return rollout.course_of(self.stored, self.spec, self.source)
+    def strategy(self):
+        return rollout.current_strategy(self.stored, self.spec, self.source)
 
     @property
     def models(self):
@@ -72,17 +74,17 @@ class Fleet:
         raise AssertionError("it never comes to rest")
 
     def _sight(self, index, slot, slow):
-        model, course = self.model_of(slot), self.course
+        model, strategy = self.model_of(slot), self.strategy
         if slot.retiring and not slow:
             self.serves.pop(index, None)
-            return rollout.Sighting(gone=True)
-        moves = not (slow or slot.retiring or (course.frozen and slot.blueprint != course.baseline))
+            return rollout.RolloutObservation(gone=True)
+        moves = not (slow or slot.retiring or (strategy.frozen and slot.blueprint != strategy.baseline))
         fails = moves and (model.startswith("bad") or (index, model) in self.failing)
         if moves and not fails:
             self.serves[index] = model
         there = self.serves.get(index) == model
-        return rollout.Sighting(index in self.serves, there, there, CHECK_FAILED if fails else None)
+        return rollout.RolloutObservation(index in self.serves, there, there, CHECK_FAILED if fails else None)
 
     def _store(self, stored):
-        self.events += [notice.reason for notice in rollout.notices(self.stored, stored)]
+        self.events += [notice.reason for notice in rollout.transition_events(self.stored, stored)]
         self.stored = stored

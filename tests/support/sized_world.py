@@ -79,7 +79,7 @@ class SizedWorld(World):
         """In MiB, by group."""
         return {pod["metadata"]["labels"][GROUP_LABEL]: _mib(pod, "requests") for pod in self.pods()}
 
-    async def rehearse(self, body):
+    async def dry_run(self, body):
         if self.full:
             raise ApiRefusal(403, "exceeded quota")
         return self._admitted(body)

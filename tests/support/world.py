@@ -15,9 +15,9 @@ from layerline.spec.cluster import GROUP, KIND, VERSION
 from layerline.states import CoordinatorState
 from layerline_operator.children import coordinator_pods, shard_connections, source_pods
 from layerline_operator.controller import reconcile_loop
-from layerline_operator.controller.manager import Fleet
-from layerline_operator.kube.cluster_ref import CLUSTER_LABEL, ROLE_LABEL, Cluster
-from layerline_operator.manifests.base_pod import Images
+from layerline_operator.controller.manager import Manager
+from layerline_operator.kube.cluster_ref import CLUSTER_LABEL, ROLE_LABEL, ClusterRef
+from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.policy import rollout_analysis
 from support.fake_kube import FakeKube
 from support.planning import LOCATION, model, state
@@ -34,7 +34,7 @@ class World(FakeKube):
         self.coordinators = {}
         self.hangs, self.hanging, self.failing = None, threading.Event(), set()
         lease = SimpleNamespace(acquire=_nothing, keep=asyncio.Event().wait, release=_nothing)
-        self.fleet = Fleet(self, lease, Images(operator="operator", shard="shard"))
+        self.fleet = Manager(self, lease, OperatorConfig(operator="operator", shard="shard"))
 
     def add(self, name):
         self.objects[KIND, name] = {
@@ -42,7 +42,7 @@ class World(FakeKube):
             "metadata": {"namespace": "team", "name": name, "uid": name, "generation": 1},
             "spec": {"model": {"uri": "hf://some/model"}, "shards": [{"name": "all", "count": 2}]},
         }
-        self.fleet.add(Cluster("team", name, name))
+        self.fleet.add(ClusterRef("team", name, name))
 
     def is_ready(self, name):
         return self.objects[KIND, name].get("status", {}).get("phase") == "Ready"

@@ -13,7 +13,14 @@ from layerline.sources.status import Activity
 ROOT = Path(__file__).parents[2]
 PARTS = ("core", "operator", "coordinator", "shard_image")
 # Which argument is the reason, where it is not given by name.
-PLACES = {"LayerlineError": 0, "Notice": 0, "__init__": 0, "_trouble": 1, "_fail": 1, "Verdict": 2}
+PLACES = {
+    "LayerlineError": 0,
+    "Notice": 0,
+    "__init__": 0,
+    "_not_ready": 1,
+    "_fail": 1,
+    "_UndatedCondition": 2,
+}
 COMPUTED = {*get_args(Activity), *(f"Shard{health}" for health in get_args(Health))}
 NOT_IN_A_STATUS = {
     "clients get": "BodyTimeout BodyTooLarge ContextShrank DrainLimit GrammarFailed InvalidRequest "

@@ -19,9 +19,9 @@ from layerline.rpc.clients import CoordinatorClient, describe_shard
 from layerline.rpc.ports import CONTROL_PORT, SHARD_PORT
 from layerline.rpc.tls import Certificates, Role
 from layerline.spec.security import Security
-from layerline_operator.children.client import Children
+from layerline_operator.children.client import ChildClient
 from layerline_operator.children.source_pods import ask_source
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
 
 _KEY = "certificates.json"
@@ -30,7 +30,7 @@ _POD_ROLES: tuple[Role, ...] = ("shard", "coordinator", "source")
 _PATIENCE = timedelta(minutes=15)
 
 
-class Generation(Record):
+class CertificateSet(Record):
     """The certificates that one authority has signed."""
 
     issued: datetime
@@ -44,10 +44,10 @@ class Generation(Record):
         return (self.source or self.roles["shard"]) if role == "source" else self.roles[role]
 
 
-class Keyring(Record):
+class CertificateRecord(Record):
     version: Literal[1] = 1
-    shown: Generation
-    also_trusted: Generation | None = None
+    shown: CertificateSet
+    also_trusted: CertificateSet | None = None
     step: Literal["Trusting", "Showing", "Distrusting"] | None = None
 
     def of(self, role: Role) -> Certificates:
@@ -55,20 +55,22 @@ class Keyring(Record):
         authorities = "".join(generation.of(role).authorities for generation in trusted)
         return self.shown.of(role).model_copy(update={"authorities": authorities})
 
-    def following(self) -> "Keyring":
+    def following(self) -> "CertificateRecord":
         if self.step == "Trusting" and self.also_trusted:
-            return Keyring(shown=self.also_trusted, also_trusted=self.shown, step="Showing")
-        return Keyring(shown=self.shown, step="Distrusting" if self.step == "Showing" else None)
+            return CertificateRecord(shown=self.also_trusted, also_trusted=self.shown, step="Showing")
+        return CertificateRecord(shown=self.shown, step="Distrusting" if self.step == "Showing" else None)
 
 
-class Issuer:
-    def __init__(self, cluster: Cluster, children: Children) -> None:
+class CertificateRotator:
+    def __init__(self, cluster: ClusterRef, children: ChildClient) -> None:
         self._cluster = cluster
         self._children = children
         self._name = f"{cluster.name}-certificates"
-        self._keyring: Keyring | None = None
+        self._keyring: CertificateRecord | None = None
         self._own: Certificates | None = None
-        self._published: tuple[Keyring, datetime] | None = None  # and since when the Secrets have had it
+        self._published: tuple[CertificateRecord, datetime] | None = (
+            None  # and since when the Secrets have had it
+        )
 
     async def keep(self, wanted: Security, now: datetime | None = None) -> None:
         """Before any pod is made or called. The calling task then calls as this resource's operator."""
@@ -80,13 +82,17 @@ class Issuer:
         if keyring != before:
             await self._adopt(keyring, now)
         if not before.step and keyring.step:
-            await self._children.announce(
+            await self._children.record_event(
                 Notice("RotatingCertificates", "a new authority is being brought in")
             )
         elif before.step and not keyring.step:
-            await self._children.announce(Notice("RotatedCertificates", "the old authority is not trusted"))
+            await self._children.record_event(
+                Notice("RotatedCertificates", "the old authority is not trusted")
+            )
 
-    async def _advanced(self, keyring: Keyring, wanted: Security, now: datetime, *, overdue: bool) -> Keyring:
+    async def _advanced(
+        self, keyring: CertificateRecord, wanted: Security, now: datetime, *, overdue: bool
+    ) -> CertificateRecord:
         age = now - keyring.shown.issued
         if age >= VALIDITY:  # no pod can be reached, so there is nothing to overlap with
             return self._afresh(wanted, now)
@@ -95,18 +101,22 @@ class Issuer:
             return keyring.following() if arrived else keyring
         if age >= timedelta(days=wanted.rotation_days) or wanted.rotation != keyring.shown.request:
             new = self._afresh(wanted, now).shown
-            return Keyring(shown=keyring.shown, also_trusted=new, step="Trusting")
+            return CertificateRecord(shown=keyring.shown, also_trusted=new, step="Trusting")
         return keyring
 
-    def _afresh(self, wanted: Security, now: datetime) -> Keyring:
+    def _afresh(self, wanted: Security, now: datetime) -> CertificateRecord:
         roles = issue(f"{self._cluster.namespace}/{self._cluster.name}", now)
         source = roles.pop("source")
-        return Keyring(shown=Generation(issued=now, request=wanted.rotation, roles=roles, source=source))
+        return CertificateRecord(
+            shown=CertificateSet(issued=now, request=wanted.rotation, roles=roles, source=source)
+        )
 
-    async def _load(self) -> Keyring | None:
+    async def _load(self) -> CertificateRecord | None:
         body = await self._children.read("Secret", self._name)
         try:
-            return Keyring.model_validate_json(base64.b64decode(body["data"][_KEY])) if body else None
+            return (
+                CertificateRecord.model_validate_json(base64.b64decode(body["data"][_KEY])) if body else None
+            )
         except (KeyError, ValueError):
             raise LayerlineError(
                 "StateUnreadable",
@@ -114,7 +124,7 @@ class Issuer:
                 "delete it and the resource's pods",
             ) from None
 
-    async def _adopt(self, keyring: Keyring, now: datetime) -> datetime:
+    async def _adopt(self, keyring: CertificateRecord, now: datetime) -> datetime:
         """Returns since when the pods' Secrets have had it."""
         # The record first, so that no pod is given what a restarted operator would not know of.
         await self._write(self._name, {_KEY: keyring.model_dump_json()})
@@ -130,7 +140,7 @@ class Issuer:
         await self._children.ensure(self._cluster.child("v1", "Secret", name) | {"data": data})
 
 
-async def _all_have(keyring: Keyring, pods: Sequence[Pod]) -> bool:
+async def _all_have(keyring: CertificateRecord, pods: Sequence[Pod]) -> bool:
     """A pod that is on a node and does not answer yet may have been given the files of the step before."""
     mounting = [pod for pod in pods if pod.node and (pod.role != "source" or pod.source_tls)]
     asked = [(role, pod) for role in _POD_ROLES for pod in mounting if pod.role == role]

@@ -14,13 +14,13 @@ from layerline.control import Notice
 from layerline.errors import LayerlineError, Problem
 from layerline.spec.cluster import GROUP
 from layerline_operator.children.shard_claims import ShardClaims
-from layerline_operator.kube.client import MANAGER, ApiDown, ApiRefusal, Document, Kube
-from layerline_operator.kube.cluster_ref import Cluster, fingerprint
-from layerline_operator.kube.list_freshness import Freshness
+from layerline_operator.kube.client import FIELD_MANAGER, ApiDown, ApiRefusal, Document, KubeClient
+from layerline_operator.kube.cluster_ref import ClusterRef, fingerprint
+from layerline_operator.kube.list_freshness import ListFreshness
 from layerline_operator.kube.pods import WRITE_OFF_SECONDS, Pod, read_pod
 from layerline_operator.manifests.overlay import overlay
-from layerline_operator.manifests.pod_templates import Template
-from layerline_operator.policy.lost_pods import Watchdog
+from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.policy.lost_pods import LostPodDetector
 
 log = logging.getLogger(__name__)
 _APPLIED_ANNOTATION = f"{GROUP}/applied"
@@ -43,19 +43,21 @@ class _Setback:
         return self.time + min(2.0 ** min(self.failures - 1, 10) - 1, _LONGEST_PAUSE_SECONDS)
 
 
-class Children:
-    def __init__(self, kube: Kube, cluster: Cluster, stretch: Callable[[], float] = lambda: 1.0) -> None:
+class ChildClient:
+    def __init__(
+        self, kube: KubeClient, cluster: ClusterRef, interval_factor: Callable[[], float] = lambda: 1.0
+    ) -> None:
         self._kube = kube
-        self._stretch = stretch
+        self._stretch = interval_factor
         self._cluster = cluster
         self._checked: dict[tuple[str, str], tuple[Document | None, float]] = {}  # by kind and name
         self._setbacks: dict[tuple[int, str, str], _Setback] = {}  # by replica, role and group
         self.claims = ShardClaims(kube, cluster)
-        self.freshness = Freshness()
+        self.freshness = ListFreshness()
         self._pods: list[Pod] = []
         self._listed_at: float | None = None
 
-    def expire(self) -> None:
+    def invalidate_pods(self) -> None:
         self._listed_at = None
 
     async def pods(self) -> list[Pod]:
@@ -65,19 +67,19 @@ class Children:
             try:
                 bodies = await self._list_pods()
             except BaseException:
-                self.expire()
+                self.invalidate_pods()
                 raise
             pods = [read_pod(body) for body in bodies if self._cluster.owns(body)]
             self._pods = sorted(pods, key=lambda pod: (pod.created, pod.name))
         return [pod for pod in self._pods if not pod.written_off]
 
-    async def create(self, template: Template, avoid_nodes: Collection[str] = ()) -> Problem | None:
+    async def create(self, template: PodTemplate, avoid_nodes: Collection[str] = ()) -> Problem | None:
         """Returns the refusal, if any, which also pauses further attempts."""
         setback = self._setbacks.get(_kind_of(template))
         if setback and setback.version == template.version and time.monotonic() < setback.retry_at:
             return setback.problem
         pod = template.pod("".join(random.choices(_SUFFIX_LETTERS, k=5)), avoid_nodes)
-        doubts, created = self.freshness.doubts, {}
+        num_unknown_writes, created = self.freshness.num_unknown_writes, {}
         try:
             created = await self.claims.create_pod(pod, avoid_nodes)
         except ApiRefusal as refusal:
@@ -86,14 +88,14 @@ class Children:
             self._set_back(template, problem)
             return problem
         finally:
-            self.freshness.created(_version(created), doubts)
-            self.expire()
+            self.freshness.created(_version(created), num_unknown_writes)
+            self.invalidate_pods()
         return None
 
-    async def rehearse(self, template: Template) -> Document | None:
+    async def dry_run(self, template: PodTemplate) -> Document | None:
         """Returns the pod as the API server would admit it, or None if it would be refused."""
         try:
-            return await self._kube.rehearse(template.pod("rehearsal"))
+            return await self._kube.dry_run(template.pod("rehearsal"))
         except ApiRefusal:
             return None
 
@@ -108,16 +110,16 @@ class Children:
             self._set_back(pod, pod.problem)
         await self._delete(pod, WRITE_OFF_SECONDS)
 
-    async def clear_away(self, pods: Sequence[Pod], watchdog: Watchdog) -> list[Pod]:
+    async def delete_dead_pods(self, pods: Sequence[Pod], lost_pods: LostPodDetector) -> list[Pod]:
         """Deletes the pods that will never run, and returns the rest."""
         rest = []
         for pod in pods:
             if pod.ended:
                 await self.write_off(pod)
                 if pod.problem and not pod.leaving:
-                    await self.announce(Notice("Replacing", pod.problem.message, warning=True))
+                    await self.record_event(Notice("Replacing", pod.problem.message, warning=True))
             elif pod.avoids_nodes and pod.unschedulable:
-                watchdog.drop_suspicions()  # a doubtful node is better than none
+                lost_pods.drop_suspicions()  # a doubtful node is better than none
                 await self.write_off(pod)
             else:
                 rest.append(pod)
@@ -161,7 +163,7 @@ class Children:
                 await self._kube.delete(kind, self._cluster.namespace, name)
             self._checked[kind, name] = _ABSENT
 
-    async def announce(self, notice: Notice) -> None:
+    async def record_event(self, notice: Notice) -> None:
         cluster, now = self._cluster, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         log.info("%s/%s: %s: %s", cluster.namespace, cluster.name, notice.reason, notice.message)
         event = {
@@ -172,7 +174,7 @@ class Children:
             "type": "Warning" if notice.warning else "Normal",
             "reason": notice.reason,
             "message": notice.message,
-            "source": {"component": MANAGER},
+            "source": {"component": FIELD_MANAGER},
             "firstTimestamp": now,
             "lastTimestamp": now,
             "count": 1,
@@ -184,26 +186,26 @@ class Children:
         try:
             await self._kube.delete("Pod", self._cluster.namespace, pod.name, grace_seconds)
         finally:
-            self.freshness.doubt()
-            self.expire()
+            self.freshness.note_unknown_write()
+            self.invalidate_pods()
 
     async def _list_pods(self) -> list[Document]:
         select = partial(self._kube.select, "Pod", self._cluster.namespace, self._cluster.selector)
-        if floor := self.freshness.floor:
+        if floor := self.freshness.min_version:
             try:
                 bodies = await select(floor)
             except ApiRefusal:  # its cache is behind
-                self.freshness.doubt()
+                self.freshness.note_unknown_write()
             else:
                 for body in bodies:  # so that another API server's cache cannot turn time back
-                    self.freshness.saw(_version(body))
+                    self.freshness.note_version(_version(body))
                 return bodies
         return await select()
 
     def _is_due(self, checked_at: float) -> bool:
         return time.monotonic() - checked_at >= _RECHECK_SECONDS * self._stretch()
 
-    def _set_back(self, pod: Pod | Template, problem: Problem) -> None:
+    def _set_back(self, pod: Pod | PodTemplate, problem: Problem) -> None:
         last, version, now = self._setbacks.get(_kind_of(pod)), pod.version, time.monotonic()
         earlier = (
             last.failures if last and last.version == version and now - last.time < _FORGIVEN_SECONDS else 0
@@ -215,7 +217,7 @@ def _version(body: Document) -> str:
     return str(body.get("metadata", {}).get("resourceVersion", ""))
 
 
-def _kind_of(pod: Pod | Template) -> tuple[int, str, str]:
+def _kind_of(pod: Pod | PodTemplate) -> tuple[int, str, str]:
     return pod.replica, pod.role, pod.group
 
 

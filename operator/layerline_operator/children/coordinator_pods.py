@@ -17,7 +17,7 @@ from layerline_operator.children.shard_connections import ShardConnections
 from layerline_operator.kube.pods import Pod
 
 
-class Coordinators:
+class CoordinatorPods:
     """The control loop's `Ports`."""
 
     def __init__(self, save: Callable[[Decision], Awaitable[None]]) -> None:
@@ -43,7 +43,7 @@ class Coordinators:
         self.states = {pod: state for pod, state in zip(self._clients, states, strict=True) if state}
 
     @property
-    def driven(self) -> Pod | None:
+    def active(self) -> Pod | None:
         """The old coordinator, until its successor answers and no upgrade is under way."""
 
         def rank(pod: Pod) -> tuple[bool, bool]:
@@ -53,7 +53,7 @@ class Coordinators:
         return min(self._able(), key=rank, default=None)
 
     @property
-    def in_succession(self) -> bool:
+    def handing_over(self) -> bool:
         return any(self.states[pod].directive and not self._is_wanted(pod) for pod in self._able())
 
     @property
@@ -63,7 +63,7 @@ class Coordinators:
 
     @property
     def predecessor_serves(self) -> bool:
-        return any(state.phase == "Serving" for pod, state in self.states.items() if pod != self.driven)
+        return any(state.phase == "Serving" for pod, state in self.states.items() if pod != self.active)
 
     async def route(self, routing: Routing) -> None:
         for pod in self._able():
@@ -77,7 +77,7 @@ class Coordinators:
 
     async def hand_over(self, pods: Sequence[Pod]) -> list[Pod]:
         """Returns the pods that are no longer needed."""
-        if successor := self.driven:
+        if successor := self.active:
             state = self.states[successor]
             # Ready, so that the Service has somewhere to send clients when the old one exits.
             if state.directive and (successor.ready or not state.routing.open):
@@ -119,9 +119,9 @@ class Coordinators:
         return [pod for pod, state in self.states.items() if state.phase != "HandedOver"]
 
     def _client(self) -> CoordinatorClient:
-        if self.driven is None:
+        if self.active is None:
             raise LayerlineError(UNREACHABLE, "waiting for the coordinator")
-        return self._clients[self.driven]
+        return self._clients[self.active]
 
     def _is_wanted(self, pod: Pod) -> bool:
         return not pod.leaving and pod.version == self._version

@@ -2,22 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 
-from layerline_operator.children.client import Children
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.children.client import ChildClient
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests import pod_templates
-from layerline_operator.manifests.base_pod import Images
-from layerline_operator.manifests.pod_templates import Template
+from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.manifests.pod_templates import PodTemplate
 
 
-class Pullers:
-    def __init__(self, cluster: Cluster, children: Children, images: Images) -> None:
+class ImagePrePuller:
+    def __init__(self, cluster: ClusterRef, children: ChildClient, config: OperatorConfig) -> None:
         self._cluster = cluster
         self._children = children
-        self._images = images
+        self._config = config
         self._done: set[tuple[str | None, str | None]] = set()  # node and image
 
-    async def pull(self, shards: Sequence[Pod], wanted: Mapping[str, Template], pods: Sequence[Pod]) -> bool:
+    async def pull(
+        self, shards: Sequence[Pod], wanted: Mapping[str, PodTemplate], pods: Sequence[Pod]
+    ) -> bool:
         """Whether the nodes of `shards` have their `wanted` images. `pods` are the pullers."""
         needs = {
             (shard.node, template.image): template
@@ -27,14 +29,16 @@ class Pullers:
         # However a puller ended, there is no more to learn from it.
         self._done |= {(pod.node, pod.image) for pod in pods if pod.ended}
         self._done |= {(shard.node, shard.image) for shard in shards if shard.started}
-        images = {template.image for template in wanted.values()}
-        self._done = {(node, image) for node, image in self._done if image in images}
+        config = {template.image for template in wanted.values()}
+        self._done = {(node, image) for node, image in self._done if image in config}
         missing = needs.keys() - self._done
         for pod in pods:
             if (pod.node, pod.image) not in missing:
                 await self._children.write_off(pod)
         for node, image in missing - {(pod.node, pod.image) for pod in pods}:
-            puller = pod_templates.puller_template(self._cluster, needs[node, image], str(node), self._images)
+            puller = pod_templates.prepull_template(
+                self._cluster, needs[node, image], str(node), self._config
+            )
             if await self._children.create(puller):
                 self._done.add((node, image))  # a quota with no room for it must not stop the rollout
         return not missing

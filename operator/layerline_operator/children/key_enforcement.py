@@ -13,9 +13,9 @@ from layerline.key_files import KEY_NAMES, KeyKind, KeyOverrides, digests_in, is
 from layerline.rpc.clients import CoordinatorClient
 from layerline.rpc.ports import CONTROL_PORT
 from layerline.spec.security import Security
-from layerline_operator.children.client import Children
-from layerline_operator.kube.client import ApiRefusal, Kube
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.children.client import ChildClient
+from layerline_operator.kube.client import ApiRefusal, KubeClient
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.key_mounts import KeySecret, wanted_secrets
 
@@ -25,7 +25,7 @@ KEYS_PENDING = "KeysPending"
 class KeyEnforcer:
     """Looks after every coordinator pod of one resource, whatever its replica, blueprint or phase."""
 
-    def __init__(self, kube: Kube, cluster: Cluster, children: Children) -> None:
+    def __init__(self, kube: KubeClient, cluster: ClusterRef, children: ChildClient) -> None:
         self._kube = kube
         self._cluster = cluster
         self._children = children

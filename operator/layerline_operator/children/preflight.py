@@ -14,36 +14,36 @@ from layerline.planner.candidate import UNKNOWN_CAPACITY
 from layerline.planner.foresight import check_fit, devices_of
 from layerline.planner.memory_requests import HOST_BYTES_PER_GPU, choose_requests
 from layerline.spec.pod_resources import ShardResources, shard_resources
-from layerline_operator.children.client import Children
-from layerline_operator.kube.cluster_ref import Cluster, fingerprint
+from layerline_operator.children.client import ChildClient
+from layerline_operator.kube.cluster_ref import ClusterRef, fingerprint
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.memory_requests import (
     body_version,
     lacks_request,
     plans_within_request,
-    steadied,
+    stable_request,
     with_requests,
 )
-from layerline_operator.manifests.pod_templates import Template
-from layerline_operator.memo import remembering_last
+from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.memo import memoize_last
 from layerline_operator.policy.pod_forecast import (
-    KnownPod,
-    WantedGroup,
+    AdmittedGroup,
+    ProbedPod,
     check_startable,
-    final_pods,
-    known_pods,
+    forecast_pods,
+    probed_pods,
 )
-from layerline_operator.state.records import Stored, StoredReplica
-from layerline_operator.state.replica_template import Blueprint
+from layerline_operator.state.records import StoredCluster, StoredReplica
+from layerline_operator.state.replica_template import ReplicaTemplate
 
 OpenModel = Callable[[ModelLocation], Awaitable[ModelProfile]]
 
 
 @dataclass(frozen=True)
-class Clearance:
+class PreflightResult:
     """How far a replica may go towards its blueprint."""
 
-    templates: Mapping[str, Template]  # by group, with the requests that have been chosen
+    templates: Mapping[str, PodTemplate]  # by group, with the requests that have been chosen
     requests: Mapping[str, int]
     unsized: Sequence[str]  # the groups whose pods must wait for a request
     intent: str  # for the control loop
@@ -56,18 +56,18 @@ class Clearance:
 class _Question:
     """What one pass knows of a replica and its blueprint."""
 
-    blueprint: Blueprint
-    stored: Stored
+    blueprint: ReplicaTemplate
+    stored: StoredCluster
     record: StoredReplica
     pods: Sequence[Pod]
     report: Report
 
     @property
-    def stable(self) -> Blueprint | None:
+    def stable(self) -> ReplicaTemplate | None:
         return self.stored.blueprints.get(self.stored.stable or "")
 
     @property
-    def known(self) -> list[KnownPod]:
+    def known(self) -> list[ProbedPod]:
         groups = {
             (group.name, fingerprint(blueprint.bodies[group.name])): group
             for blueprint in self.stored.blueprints.values()
@@ -78,7 +78,7 @@ class _Question:
             (pod, groups.get((pod.group, body_version(pod.version))), len(kills.get(pod.name, ())))
             for pod in self.pods
         ]
-        return known_pods(pods, self.report.shards)
+        return probed_pods(pods, self.report.shards)
 
 
 class Preflight:
@@ -87,22 +87,27 @@ class Preflight:
     It judges again whenever another pod answers, so a GPU's size counts as soon as it is known.
     """
 
-    def __init__(self, index: int, cluster: Cluster, children: Children, open_model: OpenModel) -> None:
+    def __init__(self, index: int, cluster: ClusterRef, children: ChildClient, open_model: OpenModel) -> None:
         self._index = index
         self._cluster = cluster
         self._children = children
         self._open_model = open_model
-        self._prepare = remembering_last(_prepare)
+        self._prepare = memoize_last(_prepare)
         self._admitted: dict[str, ShardResources] = {}  # by the template's version
         self._verdict: tuple[object, Problem | None] = (None, None)
 
-    def as_it_stands(self, blueprint: Blueprint, record: StoredReplica) -> Clearance:
+    def recorded(self, blueprint: ReplicaTemplate, record: StoredReplica) -> PreflightResult:
         """With the requests on record, and nothing chosen or judged."""
         return self._prepared(blueprint, record.memory_requests.get(blueprint.intent, {}))
 
     async def review(
-        self, blueprint: Blueprint, stored: Stored, record: StoredReplica, pods: Sequence[Pod], report: Report
-    ) -> Clearance:
+        self,
+        blueprint: ReplicaTemplate,
+        stored: StoredCluster,
+        record: StoredReplica,
+        pods: Sequence[Pod],
+        report: Report,
+    ) -> PreflightResult:
         """`pods` are the shards'. The caller stores the requests before it creates a pod with one."""
         question = _Question(blueprint, stored, record, pods, report)
         requests = dict(record.memory_requests.get(blueprint.intent, {}))
@@ -118,11 +123,11 @@ class Preflight:
             refusal = error.problem
         return replace(self._prepared(blueprint, requests), cleared=cleared, opening=opening, refusal=refusal)
 
-    def _prepared(self, blueprint: Blueprint, requests: Mapping[str, int]) -> Clearance:
+    def _prepared(self, blueprint: ReplicaTemplate, requests: Mapping[str, int]) -> PreflightResult:
         return self._prepare(blueprint, self._cluster, self._index, dict(requests))
 
     async def _choose(
-        self, question: _Question, bare: Mapping[str, Template], requests: dict[str, int]
+        self, question: _Question, bare: Mapping[str, PodTemplate], requests: dict[str, int]
     ) -> None:
         """Adds to `requests` those that can be chosen by now."""
         spec = question.blueprint.spec
@@ -134,7 +139,7 @@ class Preflight:
         if all(group.name in requests for group in unsized) or not (profile := await self._profile(question)):
             return
         groups = await self._wanted(question, with_requests(bare, requests))
-        pods, _ = final_pods(groups, question.known, profile.ranks)
+        pods, _ = forecast_pods(groups, question.known, profile.ranks)
         unknown = any(pod.memory and gpu.capacity >= UNKNOWN_CAPACITY for pod in pods for gpu in pod.gpus)
         if unknown and {pod.version for pod in question.pods} <= {group.template.version for group in groups}:
             return  # no pod has to make way for those with GPUs, so they will soon say what they hold
@@ -145,10 +150,10 @@ class Preflight:
         present = question.record.memory_requests.get(stable.intent, {}) if stable else {}
         same_model = stable is not None and stable.model == question.blueprint.model
         for name, needed in needs.items():
-            request = steadied(needed, present.get(name), same_model=same_model)
+            request = stable_request(needed, present.get(name), same_model=same_model)
             requests[name] = await self._admissible(request, bare[name], question)
 
-    async def _judge(self, question: _Question, prepared: Clearance) -> bool:
+    async def _judge(self, question: _Question, prepared: PreflightResult) -> bool:
         """Returns False while the model is not known. Raises if it would not fit."""
         blueprint, decision, plan = question.blueprint, question.record.decision, question.report.plan
         intent, templates = prepared.intent, prepared.templates
@@ -162,7 +167,7 @@ class Preflight:
             if not (profile := await self._profile(question)):
                 return False
             groups, known = await self._wanted(question, templates), question.known
-            pods, successors = final_pods(groups, known, profile.ranks)
+            pods, successors = forecast_pods(groups, known, profile.ranks)
             ring = [_renamed(rank.shard, successors) for rank in shards_in(plan.stages if plan else ())]
             try:
                 check_startable(groups, known)
@@ -184,23 +189,23 @@ class Preflight:
         except LayerlineError:
             return None
 
-    async def _wanted(self, question: _Question, templates: Mapping[str, Template]) -> list[WantedGroup]:
+    async def _wanted(self, question: _Question, templates: Mapping[str, PodTemplate]) -> list[AdmittedGroup]:
         groups, versions = [], {template.version for template in templates.values()}
         self._admitted = {version: found for version, found in self._admitted.items() if version in versions}
         for group in question.blueprint.spec.shards:
             template = templates[group.name]
             if template.version not in self._admitted:
-                admitted = await self._children.rehearse(template)
+                admitted = await self._children.dry_run(template)
                 self._admitted[template.version] = shard_resources((admitted or template.body)["spec"])
             resources = self._admitted[template.version]
             unsized = replace(resources, request=None)
-            groups.append(WantedGroup(group, template, unsized if lacks_request(template) else resources))
+            groups.append(AdmittedGroup(group, template, unsized if lacks_request(template) else resources))
         return groups
 
-    async def _admissible(self, request: int, template: Template, question: _Question) -> int:
+    async def _admissible(self, request: int, template: PodTemplate, question: _Question) -> int:
         """Keeps a request between the default and the limit that a LimitRange would give the pod."""
         bounds = shard_resources(template.body["spec"])
-        if admitted := await self._children.rehearse(template):
+        if admitted := await self._children.dry_run(template):
             bounds = shard_resources(admitted["spec"])
         elif bounds.limit is None:
             # A full quota refuses the rehearsal too, but today's pods show the namespace's default limit.
@@ -212,13 +217,15 @@ class Preflight:
         return min(request, bounds.limit or request)
 
 
-def _prepare(blueprint: Blueprint, cluster: Cluster, replica: int, requests: Mapping[str, int]) -> Clearance:
+def _prepare(
+    blueprint: ReplicaTemplate, cluster: ClusterRef, replica: int, requests: Mapping[str, int]
+) -> PreflightResult:
     templates = with_requests(blueprint.shards(cluster, replica), requests)
     unsized = [group for group, template in templates.items() if lacks_request(template)]
-    return Clearance(templates, requests, unsized, _intent(blueprint, templates))
+    return PreflightResult(templates, requests, unsized, _intent(blueprint, templates))
 
 
-def _intent(blueprint: Blueprint, templates: Mapping[str, Template]) -> str:
+def _intent(blueprint: ReplicaTemplate, templates: Mapping[str, PodTemplate]) -> str:
     """Tells the loop of pods that have less room than an earlier release's pods of the same spec had.
 
     It chooses the context only for a new intent, and would otherwise wait for the old one to fit.
@@ -232,7 +239,7 @@ def _intent(blueprint: Blueprint, templates: Mapping[str, Template]) -> str:
     return fingerprint([blueprint.intent, tighter]) if tighter else blueprint.intent
 
 
-def _explained(problem: Problem, groups: Sequence[WantedGroup]) -> Problem:
+def _explained(problem: Problem, groups: Sequence[AdmittedGroup]) -> Problem:
     below = [g.spec.name for g in groups if g.resources.request != g.resources.limit and not g.spec.gpus]
     if problem.reason != "ModelDoesNotFit" or not below:
         return problem

@@ -2,25 +2,27 @@
 
 from layerline.errors import Problem
 from layerline.spec.security import Security
-from layerline_operator.children.certificate_rotation import Issuer
-from layerline_operator.children.client import Children
+from layerline_operator.children.certificate_rotation import CertificateRotator
+from layerline_operator.children.client import ChildClient
 from layerline_operator.children.key_enforcement import KEYS_PENDING, KeyEnforcer
-from layerline_operator.kube.client import Kube
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.kube.client import KubeClient
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.manifests.key_mounts import wanted_secrets
 from layerline_operator.manifests.network_policy import network_policy
 
 _UNCONFIRMED = Problem(reason=KEYS_PENDING, message="the coordinators have not been asked yet")
 
 
-class Protections:
+class SecurityReconciler:
     """Comes first in a pass and needs no other section, so that no mistake elsewhere can hold it back."""
 
-    def __init__(self, kube: Kube, cluster: Cluster, children: Children, operator_namespace: str) -> None:
+    def __init__(
+        self, kube: KubeClient, cluster: ClusterRef, children: ChildClient, operator_namespace: str
+    ) -> None:
         self._cluster = cluster
         self._children = children
         self._operator_namespace = operator_namespace
-        self._issuer = Issuer(cluster, children)
+        self._issuer = CertificateRotator(cluster, children)
         self._keys = KeyEnforcer(kube, cluster, children)
         self.keys_pending: Problem | None = None
 

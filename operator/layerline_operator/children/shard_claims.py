@@ -12,8 +12,8 @@ from collections.abc import Collection
 from datetime import datetime
 
 from layerline.spec.cluster import GROUP, InferenceClusterSpec
-from layerline_operator.kube.client import Document, Kube
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.kube.client import Document, KubeClient
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import UNSCHEDULABLE, WRITE_OFF_SECONDS
 from layerline_operator.manifests.overlay import overlay
 from layerline_operator.manifests.shard_storage import CLAIM_KIND_LABEL, VOLUME, claim_kind
@@ -26,7 +26,7 @@ _ATTACHING_SECONDS = 600.0  # long, since to an older kubelet pulling an image l
 
 
 class ShardClaims:
-    def __init__(self, kube: Kube, cluster: Cluster) -> None:
+    def __init__(self, kube: KubeClient, cluster: ClusterRef) -> None:
         self._kube = kube
         self._cluster = cluster
         self._tidied_at = -math.inf
@@ -60,7 +60,7 @@ class ShardClaims:
             patch["metadata"] = {"annotations": {_INHERITED_ANNOTATION: _name(claim)}}
         return dict(overlay(pod, patch))
 
-    async def tidy(self, spec: InferenceClusterSpec) -> None:
+    async def delete_unusable(self, spec: InferenceClusterSpec) -> None:
         """Deletes the claims that the spec has no use for, and those that hold a pod up, with that pod."""
         if not self._may_have_some or time.monotonic() - self._tidied_at < _TIDY_SECONDS:
             return

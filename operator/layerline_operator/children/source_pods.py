@@ -13,30 +13,32 @@ from layerline.rpc import tls
 from layerline.rpc.ports import SOURCE_PORT
 from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, Activity, SourceStatus
 from layerline.spec.model import Model
-from layerline_operator.children.client import Children
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.children.client import ChildClient
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests import pod_templates
-from layerline_operator.manifests.base_pod import Images
-from layerline_operator.memo import remembering_last
+from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.memo import memoize_last
 from layerline_operator.policy.deadline import Deadline
-from layerline_operator.policy.lost_pods import Watchdog
-from layerline_operator.state.records import Pin
+from layerline_operator.policy.lost_pods import LostPodDetector
+from layerline_operator.state.records import ModelPin
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3.0)
 SOURCE_STARTING = "SourceStarting"
-AT_WORK = (SOURCE_STARTING, *get_args(Activity))
+SOURCE_WORKING = (SOURCE_STARTING, *get_args(Activity))
 
 
-class Sources:
+class SourcePods:
     """They are shared by all the replicas."""
 
-    def __init__(self, cluster: Cluster, children: Children, images: Images, watchdog: Watchdog) -> None:
+    def __init__(
+        self, cluster: ClusterRef, children: ChildClient, config: OperatorConfig, lost_pods: LostPodDetector
+    ) -> None:
         self._cluster = cluster
         self._children = children
-        self._images = images
-        self._watchdog = watchdog
-        self._template = remembering_last(pod_templates.source_template)
+        self._config = config
+        self._lost_pods = lost_pods
+        self._template = memoize_last(pod_templates.source_template)
         self._pods: Sequence[Pod] = ()
         self._deadline = (0, Deadline())
         self._plaintext = False
@@ -57,19 +59,19 @@ class Sources:
         listening = {pod.name for pod in pods if pod.started or pod in self.statuses or not pod.source_tls}
         self.in_plaintext = plaintext or not listening <= self._tls_only
 
-    async def staff(
-        self, models: Mapping[str, Model], pins: Mapping[str, Pin], *, update: bool
+    async def ensure_pods(
+        self, models: Mapping[str, Model], pins: Mapping[str, ModelPin], *, update: bool
     ) -> Problem | None:
         """With `update`, pods of an earlier release are replaced. Returns a refusal by the API server."""
         kept, refusal = [], None
         for key, model in models.items():
             pinned = pins[key].location.content if key in pins else None
-            template = self._template(self._cluster, model, pinned, self._images)
+            template = self._template(self._cluster, model, pinned, self._config)
             fit = (pod for pod in self._pods if self._will_do(pod, template.version, pins, update=update))
             if pod := next(fit, None):
                 kept.append(pod)
             else:
-                avoided = self._watchdog.suspect_nodes(time.monotonic())
+                avoided = self._lost_pods.suspect_nodes(time.monotonic())
                 refusal = await self._children.create(template, avoided) or refusal
         for pod in self._pods:
             if pod not in kept and not pod.leaving:
@@ -79,7 +81,7 @@ class Sources:
         self.statuses = {pod: status for pod, status in self.statuses.items() if pod in kept}
         return refusal
 
-    def problem(self, identity: str, pins: Mapping[str, Pin]) -> Problem | None:
+    def problem(self, identity: str, pins: Mapping[str, ModelPin]) -> Problem | None:
         return source_problem(identity, self._pods, self.statuses, pins)
 
     def overdue(self, identity: str, rollout: int, seconds: int) -> Problem | None:
@@ -87,15 +89,15 @@ class Sources:
         if self._deadline[0] != rollout:
             self._deadline = (rollout, Deadline())
         problem = self.problem(identity, {})
-        if problem is None or problem.reason not in AT_WORK:
+        if problem is None or problem.reason not in SOURCE_WORKING:
             self._deadline = (rollout, Deadline())
             return None
         done = [status.progress.done for pod, status in self.statuses.items() if pod.group == identity]
         return self._deadline[1].overdue((problem.reason, *done), problem.message, seconds, time.monotonic())
 
-    def _will_do(self, pod: Pod, version: str, pins: Mapping[str, Pin], *, update: bool) -> bool:
+    def _will_do(self, pod: Pod, version: str, pins: Mapping[str, ModelPin], *, update: bool) -> bool:
         if pod.leaving or (
-            pod in self.statuses and has_strayed(pod, self.statuses[pod], pins) and not pod.pinned
+            pod in self.statuses and differs_from_pin(pod, self.statuses[pod], pins) and not pod.pinned
         ):
             return False
         if not (pod.source_tls or self._plaintext):
@@ -118,42 +120,42 @@ async def ask_source(pod: Pod, headers: Mapping[str, str] | None = None) -> Sour
         return None
 
 
-def has_strayed(pod: Pod, status: SourceStatus, pins: Mapping[str, Pin]) -> bool:
+def differs_from_pin(pod: Pod, status: SourceStatus, pins: Mapping[str, ModelPin]) -> bool:
     """The pod that found a revision was not told it, so after a restart it may find another."""
     pin = pins.get(pod.group)
     return bool(pin and status.location and status.location.content != pin.location.content)
 
 
 def updated_pins(
-    pins: Mapping[str, Pin],
+    pins: Mapping[str, ModelPin],
     wanted: Mapping[str, Model],
     statuses: Mapping[Pod, SourceStatus],
     in_use: Collection[str],
-) -> dict[str, Pin]:
+) -> dict[str, ModelPin]:
     """A pin's URL follows its source pod and its content never changes. `in_use` are contents."""
     models = {key: pin.model for key, pin in pins.items()} | dict(wanted)
     locations = {key: pin.location for key, pin in pins.items()} | {
         pod.group: status.location
         for pod, status in statuses.items()
-        if status.location and pod.group in models and not has_strayed(pod, status, pins)
+        if status.location and pod.group in models and not differs_from_pin(pod, status, pins)
     }
     needed = set(in_use) - {locations[key].content for key in wanted if key in locations}
     return {
-        key: Pin(model=models[key], location=location)
+        key: ModelPin(model=models[key], location=location)
         for key, location in locations.items()
         if key in wanted or location.content in needed
     }
 
 
 def source_problem(
-    identity: str, pods: Sequence[Pod], statuses: Mapping[Pod, SourceStatus], pins: Mapping[str, Pin]
+    identity: str, pods: Sequence[Pod], statuses: Mapping[Pod, SourceStatus], pins: Mapping[str, ModelPin]
 ) -> Problem | None:
     """Why the model cannot be fetched at present."""
     pod = next((pod for pod in pods if pod.group == identity and not pod.leaving), None)
     if pod is None or pod not in statuses:
         return (pod and pod.problem) or Problem(reason=SOURCE_STARTING, message="waiting for the source pod")
     status = statuses[pod]
-    if status.location and has_strayed(pod, status, pins):
+    if status.location and differs_from_pin(pod, status, pins):
         message = f"the source has revision {status.location.content}, not {pins[identity].location.content}"
         return Problem(reason="ModelChanged", message=message)
     if status.location or status.problem:

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 from layerline.errors import LayerlineError
 from layerline.record import Record
-from layerline_operator.children.client import Children
+from layerline_operator.children.client import ChildClient
 from layerline_operator.kube.client import Document
-from layerline_operator.kube.cluster_ref import Cluster
-from layerline_operator.memo import remembering_last
+from layerline_operator.kube.cluster_ref import ClusterRef
+from layerline_operator.memo import memoize_last
 from layerline_operator.state.migrations import from_version_2
-from layerline_operator.state.records import Stored, StoredReplica, from_version_1
+from layerline_operator.state.records import StoredCluster, StoredReplica, from_version_1
 
 _KEY = "state.json"
 _PACKED_KEY = "state.json.gz"
@@ -22,17 +22,17 @@ _PACKED_KEY = "state.json.gz"
 _PLAIN_BYTES = 256 << 10
 
 
-class Store:
-    def __init__(self, cluster: Cluster, children: Children) -> None:
+class StateStore:
+    def __init__(self, cluster: ClusterRef, children: ChildClient) -> None:
         self._cluster = cluster
         self._children = children
         self._name = f"{cluster.name}-plan"
-        self._body = remembering_last(self._render)  # a pass saves several times, and seldom anything new
+        self._body = memoize_last(self._render)  # a pass saves several times, and seldom anything new
 
-    async def load(self) -> Stored:
+    async def load(self) -> StoredCluster:
         text = await self._read(self._name)
         if text is None:
-            return Stored()
+            return StoredCluster()
         with self._understanding(self._name):
             match json.loads(text):
                 case {"version": 1} as document:
@@ -40,7 +40,7 @@ class Store:
                 case {"version": 2} as document:
                     return from_version_2(document)
                 case document:
-                    return Stored.model_validate(document)
+                    return StoredCluster.model_validate(document)
         await self.save_replica(0, replica)
         await self.save(stored)
         return stored
@@ -51,7 +51,7 @@ class Store:
         with self._understanding(name):
             return StoredReplica() if text is None else StoredReplica.model_validate_json(text)
 
-    async def save(self, stored: Stored) -> None:
+    async def save(self, stored: StoredCluster) -> None:
         await self._write(self._name, stored)
 
     async def save_replica(self, index: int, stored: StoredReplica) -> None:

@@ -8,50 +8,55 @@ from typing import TypeVar, cast
 from layerline.control import Notice
 from layerline.errors import LayerlineError, Problem
 from layerline.spec.cluster import InferenceClusterSpec
-from layerline_operator.children.client import Children
-from layerline_operator.children.source_pods import AT_WORK, Sources, updated_pins
-from layerline_operator.children.state_store import Store
-from layerline_operator.controller.replica_reconciler import Orders, Replica
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.children.client import ChildClient
+from layerline_operator.children.source_pods import SOURCE_WORKING, SourcePods, updated_pins
+from layerline_operator.children.state_store import StateStore
+from layerline_operator.controller.replica_reconciler import ReplicaGoal, ReplicaReconciler
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests import pod_templates
-from layerline_operator.manifests.base_pod import Images
-from layerline_operator.memo import remembering_last
+from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.memo import memoize_last
 from layerline_operator.policy import rollout
 from layerline_operator.policy.canary_routing import routes
-from layerline_operator.policy.disruption_budget import Budget
-from layerline_operator.policy.idle_timeout import Idleness
-from layerline_operator.policy.lost_pods import Watchdog, heard_from
-from layerline_operator.policy.observations import Findings, ReplicaFindings
+from layerline_operator.policy.disruption_budget import DisruptionBudget
+from layerline_operator.policy.idle_timeout import IdleTimer
+from layerline_operator.policy.lost_pods import LostPodDetector, responsive_pods
+from layerline_operator.policy.observations import ClusterObservation, ReplicaObservation
 from layerline_operator.policy.plaintext_readers import PlaintextReaders
-from layerline_operator.policy.rolling_update import Course
-from layerline_operator.state.records import Slot, Stored
-from layerline_operator.state.replica_template import draft
+from layerline_operator.policy.rolling_update import RolloutStrategy
+from layerline_operator.state.records import ReplicaState, StoredCluster
+from layerline_operator.state.replica_template import build_replica_template
 
 ResultT = TypeVar("ResultT")
 
 
-class ReplicaSet:
-    def __init__(self, cluster: Cluster, children: Children, images: Images, stored: Stored) -> None:
+class ClusterReconciler:
+    def __init__(
+        self, cluster: ClusterRef, children: ChildClient, config: OperatorConfig, stored: StoredCluster
+    ) -> None:
         self._cluster = cluster
         self._children = children
-        self._images = images
-        self._store = Store(cluster, children)
+        self._config = config
+        self._store = StateStore(cluster, children)
         self._stored = stored
-        self._watchdog = Watchdog()
-        self._sources = Sources(cluster, children, images, self._watchdog)
-        self._draft, self._draft_afresh = remembering_last(draft), remembering_last(draft)
+        self._lost_pods = LostPodDetector()
+        self._sources = SourcePods(cluster, children, config, self._lost_pods)
+        self._draft, self._draft_afresh = (
+            memoize_last(build_replica_template),
+            memoize_last(build_replica_template),
+        )
         self._readers = PlaintextReaders()
-        self._budget = Budget()
-        self._idleness = Idleness()
-        self._replicas: dict[int, Replica] = {}
+        self._budget = DisruptionBudget()
+        self._idleness = IdleTimer()
+        self._replicas: dict[int, ReplicaReconciler] = {}
 
     async def close(self) -> None:
         for replica in self._replicas.values():
             await replica.close()
 
-    async def converge(self, spec: InferenceClusterSpec, now: str) -> Findings:
-        self._images.restrictions.check(spec)
+    async def reconcile(self, spec: InferenceClusterSpec, now: str) -> ClusterObservation:
+        self._config.restrictions.check(spec)
         before = self._stored.replicas
         found = await self._pass(spec, now)
         slots = found.stored.replicas.items()
@@ -60,35 +65,37 @@ class ReplicaSet:
             return await self._pass(spec, now)
         return found
 
-    async def _pass(self, spec: InferenceClusterSpec, now: str) -> Findings:
-        update = self._images.auto_update if spec.rollout.auto_update is None else spec.rollout.auto_update
-        earlier = [] if update else rollout.precedents(self._stored)
-        blueprint = self._draft(self._cluster, spec, self._images, earlier)
+    async def _pass(self, spec: InferenceClusterSpec, now: str) -> ClusterObservation:
+        update = self._config.auto_update if spec.rollout.auto_update is None else spec.rollout.auto_update
+        earlier = [] if update else rollout.templates_to_reuse(self._stored)
+        blueprint = self._draft(self._cluster, spec, self._config, earlier)
         listed = await self._children.pods()
         pullers = [pod for pod in listed if pod.role == "puller"]
-        pods = await self._children.clear_away([pod for pod in listed if pod not in pullers], self._watchdog)
+        pods = await self._children.delete_dead_pods(
+            [pod for pod in listed if pod not in pullers], self._lost_pods
+        )
         await self._save(_adopting(rollout.begin(self._stored, spec, blueprint, now), pods + pullers))
         await self._observe(spec, pods + pullers)
 
         refusal = await self._keep_sources(spec, update=update)
         source, problem = await self._judge_source(spec)
-        orders = self._orders(spec, rollout.course_of(self._stored, spec, source))
-        results = await _together(replica.converge(orders[i]) for i, replica in self._replicas.items())
+        orders = self._orders(spec, rollout.current_strategy(self._stored, spec, source))
+        results = await _together(replica.reconcile(orders[i]) for i, replica in self._replicas.items())
         replicas = [found for found, _ in results]
         await self._replace_lost(spec, pods)
         await self._advance(spec, source, {found.index: seen for found, seen in results}, now)
-        await self._children.claims.tidy(spec)
-        aim = self._stored.aim
-        return Findings(
+        await self._children.claims.delete_unusable(spec)
+        aim = self._stored.desired
+        return ClusterObservation(
             spec=spec,
             stored=self._stored,
-            course=rollout.course_of(self._stored, spec, source),
+            strategy=rollout.current_strategy(self._stored, spec, source),
             replicas=replicas,
             source=problem,
             keys=self._key_problem(),
             plaintext_source=self._sources.in_plaintext,
             refusal=await self._keep_others(spec, replicas) or refusal,
-            update_available=aim.bodies != self._draft_afresh(self._cluster, aim.spec, self._images).bodies,
+            update_available=aim.bodies != self._draft_afresh(self._cluster, aim.spec, self._config).bodies,
         )
 
     def _key_problem(self) -> Problem | None:
@@ -106,8 +113,8 @@ class ReplicaSet:
             await self._replicas.pop(index).close()
         for index in sorted(stored.replicas.keys() - self._replicas.keys()):
             record = await self._store.load_replica(index)
-            self._replicas[index] = Replica(
-                index, self._cluster, self._children, self._images, self._watchdog, record
+            self._replicas[index] = ReplicaReconciler(
+                index, self._cluster, self._children, self._config, self._lost_pods, record
             )
         looks = [
             replica.observe(
@@ -128,13 +135,13 @@ class ReplicaSet:
         stored = self._stored
         keys = [stored.stable, *(slot.blueprint for slot in stored.replicas.values())]
         # The aim is last, since it has the user's latest word on a token or on the source's placement.
-        blueprints = [*(stored.blueprints[key] for key in keys if key), stored.aim]
+        blueprints = [*(stored.blueprints[key] for key in keys if key), stored.desired]
         wanted = {blueprint.model: blueprint.spec.model for blueprint in blueprints}
         in_use = [model.content for replica in self._replicas.values() for model in replica.models]
         pins = updated_pins(stored.pins, wanted, self._sources.statuses, in_use)
         await self._save(stored.model_copy(update={"pins": pins}))
         models = {key: pin.model for key, pin in pins.items()} | wanted
-        return await self._sources.staff(
+        return await self._sources.ensure_pods(
             models if spec.replicas or stored.replicas else {}, pins, update=update
         )
 
@@ -147,14 +154,14 @@ class ReplicaSet:
             seconds = spec.rollout.progress_deadline_seconds
             if overdue := self._sources.overdue(stored.target.model, stored.rollout.number, seconds):
                 await self._save(rollout.fail(stored, overdue))
-        problem = self._sources.problem(self._stored.aim.model, stored.pins)
+        problem = self._sources.problem(self._stored.desired.model, stored.pins)
         if overdue and not self._stored.rollout.failure:
             problem = overdue
         if pin:
             return "Pinned", problem
-        return "Working" if problem and problem.reason in AT_WORK else "Broken", problem
+        return "Working" if problem and problem.reason in SOURCE_WORKING else "Broken", problem
 
-    def _orders(self, spec: InferenceClusterSpec, course: Course) -> dict[int, Orders]:
+    def _orders(self, spec: InferenceClusterSpec, strategy: RolloutStrategy) -> dict[int, ReplicaGoal]:
         stored, replicas = self._stored, self._replicas
         serving = {i: address for i, r in replicas.items() if (address := r.coordinators.serving_address)}
         routing = routes(stored, spec, serving)
@@ -167,12 +174,12 @@ class ReplicaSet:
         }
         fetchable = [key for key in stored.pins if self._sources.problem(key, stored.pins) is None]
         return {
-            index: Orders(
+            index: ReplicaGoal(
                 spec=spec,
                 stored=stored,
                 slot=slot,
                 routing=routing[index],
-                frozen=course.frozen and slot.blueprint != course.baseline,
+                frozen=strategy.frozen and slot.blueprint != strategy.baseline,
                 fetchable=fetchable,
                 peers=peers,
             )
@@ -183,7 +190,7 @@ class ReplicaSet:
         self,
         spec: InferenceClusterSpec,
         source: rollout.SourceState,
-        seen: dict[int, rollout.Sighting],
+        seen: dict[int, rollout.RolloutObservation],
         now: str,
     ) -> None:
         stored = rollout.advance(self._stored, spec, source, seen, now)
@@ -199,24 +206,24 @@ class ReplicaSet:
         )
         await self._save(stored.model_copy(update={"asleep": asleep}))
 
-    async def _save(self, stored: Stored) -> None:
+    async def _save(self, stored: StoredCluster) -> None:
         await self._store.save(stored)
         before, self._stored = self._stored, stored
-        for notice in rollout.notices(before, stored):
-            await self._children.announce(notice)
+        for notice in rollout.transition_events(before, stored):
+            await self._children.record_event(notice)
 
     async def _replace_lost(self, spec: InferenceClusterSpec, pods: Sequence[Pod]) -> None:
         heard = {pod.name for pod in self._sources.statuses}
         for replica in self._replicas.values():
-            heard |= heard_from(list(replica.coordinators.states), replica.report)
+            heard |= responsive_pods(list(replica.coordinators.states), replica.report)
         asked = [pod for pod in pods if pod.role != "shard" or self._replicas[pod.replica].asked_shards]
-        for pod in self._watchdog.lost(asked, heard, spec.recovery.detection_seconds, time.monotonic()):
+        for pod in self._lost_pods.lost(asked, heard, spec.recovery.detection_seconds, time.monotonic()):
             await self._children.write_off(pod)
             message = f"{pod.name} on {pod.node} does not answer and is given up"
-            await self._children.announce(Notice("Replacing", message, warning=True))
+            await self._children.record_event(Notice("Replacing", message, warning=True))
 
     async def _keep_others(
-        self, spec: InferenceClusterSpec, replicas: Sequence[ReplicaFindings]
+        self, spec: InferenceClusterSpec, replicas: Sequence[ReplicaObservation]
     ) -> Problem | None:
         stored, wanted, counted = self._stored, 0, []
         for found in replicas:
@@ -240,9 +247,9 @@ class ReplicaSet:
         return problem
 
 
-def _adopting(stored: Stored, pods: Sequence[Pod]) -> Stored:
+def _adopting(stored: StoredCluster, pods: Sequence[Pod]) -> StoredCluster:
     """Pods of a replica that is not on record are from an earlier release, or outlived its ConfigMap."""
-    slot = Slot(blueprint=stored.stable or stored.rollout.blueprint, opened=True)
+    slot = ReplicaState(blueprint=stored.stable or stored.rollout.blueprint, opened=True)
     found = {pod.replica: slot for pod in pods if pod.role != "source"}
     return stored.model_copy(update={"replicas": dict(sorted((found | stored.replicas).items()))})
 

@@ -14,35 +14,37 @@ from kubernetes.aio.config import ConfigException
 
 from layerline.errors import LayerlineError
 from layerline.spec.cluster import GROUP, PLURAL, VERSION
-from layerline_operator.controller.manager import Fleet
+from layerline_operator.controller.manager import Manager
 from layerline_operator.controller.metrics import serve_metrics
 from layerline_operator.controller.process_tuning import tune_process
-from layerline_operator.kube.client import Kube
-from layerline_operator.kube.cluster_ref import CLUSTER_LABEL, Cluster
+from layerline_operator.kube.client import KubeClient
+from layerline_operator.kube.cluster_ref import CLUSTER_LABEL, ClusterRef
 from layerline_operator.kube.leader_election import Lease
-from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.base_pod import OperatorConfig
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-def run_operator(*, namespace: str | None, images: Images, health_port: int, metrics_port: int) -> None:
+def run_operator(
+    *, namespace: str | None, config: OperatorConfig, health_port: int, metrics_port: int
+) -> None:
     """Serves `namespace`, or with None all of them, until SIGTERM."""
     for chatty in ("kopf.objects", "aiohttp.access"):  # a line for every event and every probe
         logging.getLogger(chatty).setLevel(logging.WARNING)
     tune_process()
-    uvloop.run(_serve(namespace, images, health_port, metrics_port))
+    uvloop.run(_serve(namespace, config, health_port, metrics_port))
 
 
-async def _serve(namespace: str | None, images: Images, health_port: int, metrics_port: int) -> None:
+async def _serve(namespace: str | None, config: OperatorConfig, health_port: int, metrics_port: int) -> None:
     try:
-        kube, for_lease = await Kube.connect(), await Kube.connect()  # a renewal must not queue
+        kube, for_lease = await KubeClient.connect(), await KubeClient.connect()  # a renewal must not queue
     except ConfigException as error:
         raise LayerlineError("NoCluster", f"not in a pod, and no usable kubeconfig: {error}") from None
     if _OWN_NAMESPACE.exists():
-        images = replace(images, home=_OWN_NAMESPACE.read_text().strip())
-    home = namespace or images.home
+        config = replace(config, operator_namespace=_OWN_NAMESPACE.read_text().strip())
+    home = namespace or config.operator_namespace
     # A restarted container has the same name and id, and so takes its lease back at once.
-    fleet = Fleet(kube, Lease(for_lease, home, f"{socket.gethostname()}-{os.getpid()}"), images)
+    fleet = Manager(kube, Lease(for_lease, home, f"{socket.gethostname()}-{os.getpid()}"), config)
     serve_metrics(metrics_port, fleet.resources)
     stop = asyncio.Event()
     leading = asyncio.create_task(fleet.run())
@@ -76,7 +78,7 @@ def _settings() -> kopf.OperatorSettings:
     return settings
 
 
-def _handlers(fleet: Fleet, stop: asyncio.Event) -> kopf.OperatorRegistry:
+def _handlers(fleet: Manager, stop: asyncio.Event) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_via_client)
 
@@ -86,7 +88,7 @@ def _handlers(fleet: Fleet, stop: asyncio.Event) -> kopf.OperatorRegistry:
         if event["type"] == "DELETED":
             fleet.remove(metadata["uid"])
         else:
-            fleet.add(Cluster(metadata["namespace"], metadata["name"], metadata["uid"]))
+            fleet.add(ClusterRef(metadata["namespace"], metadata["name"], metadata["uid"]))
 
     @kopf.on.event("v1", "pods", registry=registry)
     async def on_pod(*, meta: kopf.Meta, **_: Any) -> None:
@@ -96,6 +98,6 @@ def _handlers(fleet: Fleet, stop: asyncio.Event) -> kopf.OperatorRegistry:
     @kopf.on.cleanup(registry=registry)
     async def on_exit(**_: Any) -> None:
         stop.set()  # or kopf waits 5 s for its own task that waits for this
-        await fleet.stand_down()
+        await fleet.stop_reconciling()
 
     return registry

@@ -3,34 +3,34 @@
 import asyncio
 import logging
 
-from layerline_operator.controller.reconcile_loop import Reconciler
-from layerline_operator.kube.client import Document, Kube
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.controller.reconcile_loop import ReconcileLoop
+from layerline_operator.kube.client import Document, KubeClient
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.leader_election import Lease
-from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.base_pod import OperatorConfig
 
 log = logging.getLogger(__name__)
-_MOST_AT_FULL_PACE = 80
+_MAX_RESOURCES_AT_FULL_RATE = 80
 
 
-class Fleet:
-    def __init__(self, kube: Kube, lease: Lease, images: Images) -> None:
+class Manager:
+    def __init__(self, kube: KubeClient, lease: Lease, config: OperatorConfig) -> None:
         self._kube = kube
         self._lease = lease
-        self._images = images
+        self._config = config
         self._leading = False
-        self._known: dict[str, Cluster] = {}  # by uid
-        self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
+        self._known: dict[str, ClusterRef] = {}  # by uid
+        self._running: dict[str, tuple[ReconcileLoop, asyncio.Task[None]]] = {}
 
     def resources(self) -> list[Document]:
         """As last read. Any thread may ask."""
         return [reconciler.resource for reconciler, _ in self._running.copy().values()]
 
-    def stretch(self) -> float:
+    def interval_factor(self) -> float:
         """A large fleet at rest is looked at less often, or it would leave no time for one that changes."""
-        return max(1.0, len(self._running) / _MOST_AT_FULL_PACE)
+        return max(1.0, len(self._running) / _MAX_RESOURCES_AT_FULL_RATE)
 
-    def add(self, cluster: Cluster) -> None:
+    def add(self, cluster: ClusterRef) -> None:
         self._known[cluster.uid] = cluster
         self.wake(cluster.uid)
 
@@ -43,7 +43,7 @@ class Fleet:
         if uid in self._running:
             self._running[uid][0].wake(pod_version)
         elif self._leading and uid in self._known:
-            reconciler = Reconciler(self._kube, self._known[uid], self._images, self.stretch)
+            reconciler = ReconcileLoop(self._kube, self._known[uid], self._config, self.interval_factor)
             task = asyncio.create_task(reconciler.run())
             self._running[uid] = reconciler, task
             task.add_done_callback(lambda _: self._running.pop(uid))
@@ -58,12 +58,12 @@ class Fleet:
                     self.wake(uid)
                 await self._lease.keep()
                 log.warning("the lease could not be renewed; standing by")
-                await self.stand_down()
+                await self.stop_reconciling()
         finally:
-            await self.stand_down()
+            await self.stop_reconciling()
             await self._lease.release()
 
-    async def stand_down(self) -> None:
+    async def stop_reconciling(self) -> None:
         """What the tasks knew goes with them, since another leader may act meanwhile."""
         self._leading = False
         tasks = [task for _, task in self._running.values()]

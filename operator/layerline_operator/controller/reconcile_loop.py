@@ -9,17 +9,17 @@ from datetime import UTC, datetime
 
 from layerline.errors import LayerlineError, Problem
 from layerline.spec.cluster import KIND, parse_security, parse_spec
-from layerline_operator.children.client import Children
-from layerline_operator.children.security import Protections
-from layerline_operator.children.state_store import Store
-from layerline_operator.controller.cluster_reconciler import ReplicaSet
+from layerline_operator.children.client import ChildClient
+from layerline_operator.children.security import SecurityReconciler
+from layerline_operator.children.state_store import StateStore
+from layerline_operator.controller.cluster_reconciler import ClusterReconciler
 from layerline_operator.controller.metrics import RECONCILE_SECONDS, RECONCILES
-from layerline_operator.kube.client import ApiDown, ApiRefusal, Document, Kube
-from layerline_operator.kube.cluster_ref import Cluster
-from layerline_operator.manifests.base_pod import Images
-from layerline_operator.memo import remembering_last
+from layerline_operator.kube.client import ApiDown, ApiRefusal, Document, KubeClient
+from layerline_operator.kube.cluster_ref import ClusterRef
+from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.memo import memoize_last
 from layerline_operator.status.builder import build_status, halted_status
-from layerline_operator.status.conditions import changes
+from layerline_operator.status.conditions import condition_events
 
 log = logging.getLogger(__name__)
 _PAUSE_SECONDS = {"Loading": 0.5, "Recovering": 0.5, "Pending": 1.0, "Asleep": 1.0}
@@ -27,28 +27,34 @@ _RESTING_SECONDS = 2.0
 _LEAST_PAUSE_SECONDS = 0.1
 
 
-class Reconciler:
-    def __init__(self, kube: Kube, cluster: Cluster, images: Images, stretch: Callable[[], float]) -> None:
+class ReconcileLoop:
+    def __init__(
+        self,
+        kube: KubeClient,
+        cluster: ClusterRef,
+        config: OperatorConfig,
+        interval_factor: Callable[[], float],
+    ) -> None:
         """`stretch` gives the factor by which the intervals at rest are lengthened."""
         self._kube = kube
         self._cluster = cluster
-        self._images = images
-        self._stretch = stretch
-        self._children = Children(kube, cluster, stretch)
-        self._replicas: ReplicaSet | None = None
+        self._config = config
+        self._stretch = interval_factor
+        self._children = ChildClient(kube, cluster, interval_factor)
+        self._replicas: ClusterReconciler | None = None
         self.resource: Document = {}
-        self._parse = remembering_last(parse_spec)
-        self._parse_security = remembering_last(parse_security)
-        self._protections = Protections(kube, cluster, self._children, images.home)
+        self._parse = memoize_last(parse_spec)
+        self._parse_security = memoize_last(parse_security)
+        self._protections = SecurityReconciler(kube, cluster, self._children, config.operator_namespace)
         self._woken = asyncio.Event()
         self._stale = True
 
     def wake(self, pod_version: str | None = None) -> None:
         """The resource has changed, or one of its pods."""
         if pod_version is not None:
-            self._children.freshness.saw(pod_version)
+            self._children.freshness.note_version(pod_version)
         self._stale = True
-        self._children.expire()
+        self._children.invalidate_pods()
         self._woken.set()
 
     async def run(self) -> None:
@@ -84,9 +90,9 @@ class Reconciler:
             await self._protections.apply(self._parse_security(self.resource.get("spec", {})))
             spec = self._parse(self.resource.get("spec"))
             if self._replicas is None:
-                stored = await Store(self._cluster, self._children).load()
-                self._replicas = ReplicaSet(self._cluster, self._children, self._images, stored)
-            found = await self._replicas.converge(spec, _now())
+                stored = await StateStore(self._cluster, self._children).load()
+                self._replicas = ClusterReconciler(self._cluster, self._children, self._config, stored)
+            found = await self._replicas.reconcile(spec, _now())
             found = replace(found, keys=self._protections.keys_pending or found.keys)
             status = build_status(found, self._cluster, self.resource, _now())
             RECONCILES.labels("Done").inc()
@@ -113,8 +119,8 @@ class Reconciler:
         metadata = {key: self.resource["metadata"][key] for key in ("namespace", "name", "uid")}
         body = {"apiVersion": self.resource["apiVersion"], "kind": KIND, "metadata": metadata}
         self.resource = await self._kube.apply(body | {"status": status}, "status")
-        for notice in changes(before, status):
-            await self._children.announce(notice)
+        for notice in condition_events(before, status):
+            await self._children.record_event(notice)
 
     async def _pause(self) -> None:
         await asyncio.sleep(_LEAST_PAUSE_SECONDS)

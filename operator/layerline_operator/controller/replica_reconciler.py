@@ -14,43 +14,43 @@ from layerline.rpc.ports import SHARD_PORT
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline.spec.security import Security
 from layerline.states import Routing
-from layerline_operator.children.client import Children
-from layerline_operator.children.coordinator_pods import Coordinators
-from layerline_operator.children.image_prepull import Pullers
-from layerline_operator.children.preflight import Clearance, Preflight
-from layerline_operator.children.state_store import Store
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.children.client import ChildClient
+from layerline_operator.children.coordinator_pods import CoordinatorPods
+from layerline_operator.children.image_prepull import ImagePrePuller
+from layerline_operator.children.preflight import Preflight, PreflightResult
+from layerline_operator.children.state_store import StateStore
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
-from layerline_operator.manifests.base_pod import Images
-from layerline_operator.manifests.pod_templates import Template
-from layerline_operator.policy.lost_pods import Watchdog
-from layerline_operator.policy.observations import ReplicaFindings
-from layerline_operator.policy.pod_diff import Roster, Wanted
-from layerline_operator.policy.rollout import Sighting
-from layerline_operator.policy.rollout_analysis import Trial
-from layerline_operator.state.records import Slot, Stored, StoredReplica
-from layerline_operator.state.replica_template import Blueprint
+from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.policy.lost_pods import LostPodDetector
+from layerline_operator.policy.observations import ReplicaObservation
+from layerline_operator.policy.pod_diff import DesiredGroup, PodDiff
+from layerline_operator.policy.rollout import RolloutObservation
+from layerline_operator.policy.rollout_analysis import RolloutAnalysis
+from layerline_operator.state.records import ReplicaState, StoredCluster, StoredReplica
+from layerline_operator.state.replica_template import ReplicaTemplate
 
 _REMEMBERED_OOM_KILLS = 8
 _RETRY_SECONDS = 300.0
 # How long a replica that is scaled away waits before a step that ends no stream, if no limit is set.
-_PATIENCE_SECONDS = 120.0
+_DEFAULT_WAIT_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
-class Orders:
+class ReplicaGoal:
     """What one pass asks of a replica."""
 
     spec: InferenceClusterSpec
-    stored: Stored
-    slot: Slot
+    stored: StoredCluster
+    slot: ReplicaState
     routing: Routing
     frozen: bool  # it is to go no further towards its blueprint
     fetchable: Collection[str]  # the identities of the models whose sources answer
     peers: Mapping[str, str]  # by revision, the control address of another replica that serves it
 
     @property
-    def blueprint(self) -> Blueprint:
+    def blueprint(self) -> ReplicaTemplate:
         return self.stored.blueprints[self.slot.blueprint]
 
     @property
@@ -67,29 +67,29 @@ class Orders:
         return UpgradePolicy(drain_seconds=policy.drain_seconds, progress_deadline_seconds=deadline)
 
 
-class Replica:
+class ReplicaReconciler:
     def __init__(
         self,
         index: int,
-        cluster: Cluster,
-        children: Children,
-        images: Images,
-        watchdog: Watchdog,
+        cluster: ClusterRef,
+        children: ChildClient,
+        config: OperatorConfig,
+        lost_pods: LostPodDetector,
         stored: StoredReplica,
     ) -> None:
         self._index = index
         self._cluster = cluster
         self._children = children
-        self._watchdog = watchdog
-        self._store = Store(cluster, children)
+        self._lost_pods = lost_pods
+        self._store = StateStore(cluster, children)
         self._stored = stored
-        self._pullers = Pullers(cluster, children, images)
+        self._pullers = ImagePrePuller(cluster, children, config)
         self._pods: Sequence[Pod] = ()
-        self._trial: tuple[tuple[int, str], Trial] | None = None
+        self._trial: tuple[tuple[int, str], RolloutAnalysis] | None = None
         self._closed_at: float | None = None
         self._last_retry: int | None = None  # the spec's `rollout.retry`
         self._retries, self._unrejected_at = 0, time.monotonic()
-        self.coordinators = Coordinators(self._save_decision)
+        self.coordinators = CoordinatorPods(self._save_decision)
         self._loop = ControlLoop(self.coordinators, stored.decision, in_thread)
         self._preflight = Preflight(index, cluster, children, self._loop.profile)
         self.report = Report("Pending")
@@ -105,7 +105,7 @@ class Replica:
         self._end_trial()
         await self.coordinators.close()
 
-    async def observe(self, blueprint: Blueprint, security: Security, pods: Sequence[Pod]) -> None:
+    async def observe(self, blueprint: ReplicaTemplate, security: Security, pods: Sequence[Pod]) -> None:
         self._pods, decision = pods, self._stored.decision
         await self.coordinators.observe(
             self._of("coordinator"),
@@ -113,14 +113,14 @@ class Replica:
             upgrading=bool(self.report.upgrading or (decision and decision.incoming)),
         )
 
-    async def converge(self, orders: Orders) -> tuple[ReplicaFindings, Sighting]:
+    async def reconcile(self, orders: ReplicaGoal) -> tuple[ReplicaObservation, RolloutObservation]:
         """After `observe`."""
         blueprint, shards = orders.blueprint, self._of("shard")
         groups = blueprint.spec.shards
         clearance = await self._review(orders)
         templates = clearance.templates
         coordinator = blueprint.coordinator(self._cluster, self._index, orders.spec.security)
-        roster = Roster({g.name: Wanted(g.pods, templates[g.name].version) for g in groups}, shards)
+        roster = PodDiff({g.name: DesiredGroup(g.pods, templates[g.name].version) for g in groups}, shards)
         reversible = orders.on_trial and orders.stored.stable is not None
         refused = reversible and clearance.refusal is not None
         refusals = {} if refused else await self._staff(orders, roster, clearance, coordinator)
@@ -141,13 +141,13 @@ class Replica:
 
         versions = self._versions(blueprint, orders.spec.security)
         coordinators = [pod.version for pod in self._of("coordinator") if not pod.leaving]
-        found = ReplicaFindings(
+        found = ReplicaObservation(
             index=self._index,
             groups=groups,
             pods=self._pods,
             report=report,
             outdated=[pod for pod in self._pods if pod.role != "puller" and pod.version not in versions],
-            coordinator=driven.name if (driven := self.coordinators.driven) else None,
+            coordinator=driven.name if (driven := self.coordinators.active) else None,
             refusal=clearance.refusal or next(iter(refusals.values()), None),
             behind=not reached or coordinators != [coordinator.version],
             asleep=orders.stored.asleep,
@@ -155,11 +155,11 @@ class Replica:
         seen = self._judge(orders, found)
         return found, replace(seen, failure=clearance.refusal) if reversible and clearance.refusal else seen
 
-    async def _review(self, orders: Orders) -> Clearance:
+    async def _review(self, orders: ReplicaGoal) -> PreflightResult:
         """Stores the memory requests that it chooses, so that no restart or release can change them."""
         blueprint, stored = orders.blueprint, orders.stored
         if orders.slot.retiring:
-            return self._preflight.as_it_stands(blueprint, self._stored)
+            return self._preflight.recorded(blueprint, self._stored)
         retry, self._last_retry = self._last_retry, orders.spec.rollout.retry
         if retry not in (None, self._last_retry) and not self._stored.decision:
             # A first rollout cannot fail, so only this has it see a LimitRange that was raised.
@@ -175,15 +175,15 @@ class Replica:
             await self._save(self._stored.model_copy(update={"memory_requests": kept}))
         return clearance
 
-    def _versions(self, blueprint: Blueprint, security: Security) -> set[str]:
-        templates = self._preflight.as_it_stands(blueprint, self._stored).templates
+    def _versions(self, blueprint: ReplicaTemplate, security: Security) -> set[str]:
+        templates = self._preflight.recorded(blueprint, self._stored).templates
         return blueprint.versions(security) | {template.version for template in templates.values()}
 
     def _of(self, role: str) -> list[Pod]:
         return [pod for pod in self._pods if pod.role == role]
 
     async def _staff(
-        self, orders: Orders, roster: Roster, clearance: Clearance, coordinator: Template
+        self, orders: ReplicaGoal, roster: PodDiff, clearance: PreflightResult, coordinator: PodTemplate
     ) -> dict[str, Problem]:
         """Returns the API server's refusals, by group."""
         if orders.slot.retiring:
@@ -195,12 +195,14 @@ class Replica:
             needed.append(coordinator)
         refusals = {}
         for template in needed:
-            avoided = self._watchdog.suspect_nodes(time.monotonic())
+            avoided = self._lost_pods.suspect_nodes(time.monotonic())
             if refusal := await self._children.create(template, avoided):
                 refusals[template.group] = refusal
         return refusals
 
-    async def _tick(self, orders: Orders, clearance: Clearance, *, complete: bool) -> tuple[Report, bool]:
+    async def _tick(
+        self, orders: ReplicaGoal, clearance: PreflightResult, *, complete: bool
+    ) -> tuple[Report, bool]:
         """The loop's report, and whether the blueprint's model is the only one left."""
         blueprint, pins, decision = orders.blueprint, orders.stored.pins, self._stored.decision
         self.asked_shards = False
@@ -226,11 +228,11 @@ class Replica:
         for notice in report.notices:
             several = len(orders.stored.replicas) > 1
             message = f"replica {self._index}: {notice.message}" if several else notice.message
-            await self._children.announce(replace(notice, message=message))
+            await self._children.record_event(replace(notice, message=message))
         serves = report.plan is not None and report.plan.model.revision == goal.model.revision
         return report, serves and pin is not None and not report.upgrading
 
-    def _goal(self, orders: Orders, model: ModelLocation, intent: str, *, complete: bool) -> Goal:
+    def _goal(self, orders: ReplicaGoal, model: ModelLocation, intent: str, *, complete: bool) -> Goal:
         spec, rolled, stored = orders.spec, orders.blueprint.spec, orders.stored
         groups = {group.name: group for group in rolled.shards}
         order = {name: position for position, name in enumerate(groups)}
@@ -261,23 +263,23 @@ class Replica:
                 pin.location for pin in stored.pins.values() if pin.location.content != model.content
             ),
             upgrades=orders.upgrades,
-            paused=orders.frozen or orders.slot.retiring or self.coordinators.in_succession,
+            paused=orders.frozen or orders.slot.retiring or self.coordinators.handing_over,
             attempt=f"{stored.rollout.number}.{spec.rollout.retry}.{self._retries}",
             asleep=stored.asleep,
         )
 
     def _api_settings(self, spec: InferenceClusterSpec) -> ApiSettings:
         """Leaves out what an earlier release's coordinator would drop, or it would never seem to obey."""
-        settings, driven = spec.api_settings(), self.coordinators.driven
+        settings, driven = spec.api_settings(), self.coordinators.active
         if driven and not self.coordinators.states[driven].source_tls:  # both came with one release
             return settings.model_copy(update={"allowed_hosts": ()})
         return settings
 
     async def _replace_outdated(
         self,
-        orders: Orders,
-        roster: Roster,
-        clearance: Clearance,
+        orders: ReplicaGoal,
+        roster: PodDiff,
+        clearance: PreflightResult,
         refusals: Mapping[str, Problem],
     ) -> None:
         report, templates = self.report, clearance.templates
@@ -297,12 +299,12 @@ class Replica:
             and not (report.rejection or orders.frozen)
         )
         # The coordinator goes first, so that a bad operator image stops short of every shard.
-        hold = self.coordinators.in_succession or (report.plan is not None and not safe)
+        hold = self.coordinators.handing_over or (report.plan is not None and not safe)
         for pod in roster.to_retire(replace(report, busy=report.busy or hold), refusals):
             await self._children.retire(pod)
-            await self._children.announce(Notice("Retiring", f"{pod.name} no longer matches the spec"))
+            await self._children.record_event(Notice("Retiring", f"{pod.name} no longer matches the spec"))
 
-    async def _drain(self, orders: Orders) -> None:
+    async def _drain(self, orders: ReplicaGoal) -> None:
         now, states = time.monotonic(), self.coordinators.states
         self._closed_at = now if self._closed_at is None else self._closed_at
         # A pod that is still ready is still being sent requests, and one that is silent may have some.
@@ -313,7 +315,7 @@ class Replica:
             await self._write_off()  # a shard on a lost node would otherwise be waited for without end
         elif not busy and not any(pod.ready for pod in running):
             await self._retire(self._pods)
-        elif now - self._closed_at >= (_PATIENCE_SECONDS if limit is None else limit):
+        elif now - self._closed_at >= (_DEFAULT_WAIT_SECONDS if limit is None else limit):
             if peer := orders.peers.get(self.report.plan.model.revision if self.report.plan else ""):
                 await self.coordinators.hand_over_to(peer)
             if peer or not busy:  # a pod template's own probe may keep an idle pod ready for good
@@ -330,10 +332,12 @@ class Replica:
         for pod in self._pods:
             await self._children.write_off(pod)
 
-    def _judge(self, orders: Orders, found: ReplicaFindings) -> Sighting:
+    def _judge(self, orders: ReplicaGoal, found: ReplicaObservation) -> RolloutObservation:
         slot, stored, report = orders.slot, orders.stored, found.report
-        settled = found.trouble is None and not found.asleep
-        seen = Sighting(report.serving, checked=True, settled=settled, gone=slot.retiring and not self._pods)
+        settled = found.not_ready is None and not found.asleep
+        seen = RolloutObservation(
+            report.serving, checked=True, settled=settled, gone=slot.retiring and not self._pods
+        )
         if stored.stable is None or not orders.on_trial or slot.retiring:
             self._end_trial()
             return seen
@@ -342,7 +346,7 @@ class Replica:
             self._end_trial()
             self._trial = (
                 key,
-                Trial(proven=self._versions(stable, orders.spec.security), served=slot.interrupted),
+                RolloutAnalysis(proven=self._versions(stable, orders.spec.security), served=slot.interrupted),
             )
         trial = self._trial[1]
         address = self.coordinators.serving_address

@@ -14,7 +14,7 @@ from layerline.spec.cluster import GROUP, KIND, PLURAL, VERSION
 
 Document = dict[str, Any]
 
-MANAGER = "layerline-operator"
+FIELD_MANAGER = "layerline-operator"
 _REQUEST_SECONDS = 10.0
 _MOST_IN_FLIGHT = 32  # each has a connection, which takes over 256 KiB
 _COLLECTIONS = {
@@ -41,13 +41,13 @@ class ApiRefusal(Exception):
         self.status = status
 
 
-class Kube:
+class KubeClient:
     def __init__(self, api: client.ApiClient) -> None:
         self._api = api
         self._turns = asyncio.Semaphore(_MOST_IN_FLIGHT)
 
     @classmethod
-    async def connect(cls) -> "Kube":
+    async def connect(cls) -> "KubeClient":
         """As the pod's service account, or else by the user's kubeconfig."""
         settings = client.Configuration()
         try:
@@ -80,21 +80,21 @@ class Kube:
 
     async def create(self, body: Document) -> Document:
         # Strict, so that a misspelt field of a pod template is refused and not dropped.
-        query = {"fieldManager": MANAGER, "fieldValidation": "Strict"}
+        query = {"fieldManager": FIELD_MANAGER, "fieldValidation": "Strict"}
         return await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), query, body)
 
-    async def rehearse(self, body: Document) -> Document:
+    async def dry_run(self, body: Document) -> Document:
         """Returns the object as the API server would admit it, and creates nothing."""
         path = _path(body["kind"], body["metadata"]["namespace"])
-        return await self._call("POST", path, {"fieldManager": MANAGER, "dryRun": "All"}, body)
+        return await self._call("POST", path, {"fieldManager": FIELD_MANAGER, "dryRun": "All"}, body)
 
     async def replace(self, body: Document) -> Document:
         """Refused if the object has changed since `body` was read."""
-        return await self._call("PUT", _path_of(body), {"fieldManager": MANAGER}, body)
+        return await self._call("PUT", _path_of(body), {"fieldManager": FIELD_MANAGER}, body)
 
     async def apply(self, body: Document, subresource: str = "") -> Document:
         path = _path_of(body) + (f"/{subresource}" if subresource else "")
-        query = {"fieldManager": MANAGER, "force": "true"}
+        query = {"fieldManager": FIELD_MANAGER, "force": "true"}
         return await self._call("PATCH", path, query, body, "application/apply-patch+yaml")
 
     async def delete(self, kind: str, namespace: str, name: str, grace_seconds: int | None = None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from layerline.spec.cluster import GROUP, KIND, VERSION
-from layerline_operator.kube.client import MANAGER, Document
+from layerline_operator.kube.client import FIELD_MANAGER, Document
 
 Role = Literal["shard", "coordinator", "source", "puller"]
 
@@ -20,7 +20,7 @@ SOURCE_TLS_ANNOTATION = f"{GROUP}/source-tls"  # on a pod that can serve or read
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ClusterRef:
     namespace: str
     name: str
     uid: str
@@ -48,7 +48,7 @@ class Cluster:
         labels = {
             "app.kubernetes.io/name": "layerline",
             "app.kubernetes.io/instance": self.name,
-            "app.kubernetes.io/managed-by": MANAGER,
+            "app.kubernetes.io/managed-by": FIELD_MANAGER,
         }
         return {
             "namespace": self.namespace,

@@ -6,14 +6,14 @@ import logging
 import time
 from datetime import UTC, datetime
 
-from layerline_operator.kube.client import ApiDown, ApiRefusal, Document, Kube
+from layerline_operator.kube.client import ApiDown, ApiRefusal, Document, KubeClient
 
 log = logging.getLogger(__name__)
 LEASE_NAME = "layerline-operator"
 
 
 class Lease:
-    def __init__(self, kube: Kube, namespace: str, identity: str, seconds: float = 15.0) -> None:
+    def __init__(self, kube: KubeClient, namespace: str, identity: str, seconds: float = 15.0) -> None:
         self._kube = kube
         self._namespace = namespace
         self._identity = identity

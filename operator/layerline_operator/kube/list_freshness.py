@@ -5,29 +5,29 @@ but has to show all that the operator has done or heard of, or a pod would be ma
 """
 
 
-class Freshness:
+class ListFreshness:
     def __init__(self) -> None:
         self._newest = 0
         self._known = False  # whether `_newest` is as late as the operator's every write
-        self.doubts = 0
+        self.num_unknown_writes = 0
 
     @property
-    def floor(self) -> str | None:
+    def min_version(self) -> str | None:
         """The oldest resourceVersion that will do, or None if only an exact list will."""
         return str(self._newest) if self._known else None
 
-    def saw(self, version: str) -> None:
+    def note_version(self, version: str) -> None:
         if version.isdecimal():
             self._newest = max(self._newest, int(version))
         else:
-            self.doubt()
+            self.note_unknown_write()
 
-    def created(self, version: str, doubts: int) -> None:
+    def created(self, version: str, num_unknown_writes: int) -> None:
         """A new pod is later than all that came before its request. `doubts` is the count as it was then."""
-        self.saw(version)
-        self._known = doubts == self.doubts
+        self.note_version(version)
+        self._known = num_unknown_writes == self.num_unknown_writes
 
-    def doubt(self) -> None:
+    def note_unknown_write(self) -> None:
         """After a write whose version is not known."""
         self._known = False
-        self.doubts += 1
+        self.num_unknown_writes += 1

@@ -7,7 +7,7 @@ from layerline.logs import LogFormat
 from layerline.plan import UNLIMITED_DRAIN_SECONDS
 from layerline.spec.common import Placement
 from layerline_operator.kube.client import Document
-from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION, Cluster, Role
+from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION, ClusterRef, Role
 from layerline_operator.manifests.overlay import overlay
 from layerline_operator.manifests.restrictions import Restrictions
 
@@ -16,7 +16,7 @@ TLS_MOUNT = "/layerline-tls"  # not a name that a pod template would choose
 
 
 @dataclass(frozen=True)
-class Images:
+class OperatorConfig:
     operator: str
     shard: str
     pull_policy: str | None = None
@@ -26,10 +26,10 @@ class Images:
     gpu_runtime_class: str | None = None
     log_format: LogFormat = "text"
     restrictions: Restrictions = Restrictions()  # noqa: RUF009  (it is frozen)
-    home: str = "default"  # the namespace of the operator's own pods
+    operator_namespace: str = "default"  # the namespace of the operator's own pods
 
 
-def pod_spec(role: Role, arguments: Sequence[str], images: Images) -> Document:
+def pod_spec(role: Role, arguments: Sequence[str], config: OperatorConfig) -> Document:
     environment = {
         "HOME": CACHE_MOUNT,
         "TMPDIR": CACHE_MOUNT,
@@ -37,12 +37,12 @@ def pod_spec(role: Role, arguments: Sequence[str], images: Images) -> Document:
         "HF_HOME": f"{CACHE_MOUNT}/huggingface",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
-    if images.log_format != "text":
-        environment["LAYERLINE_LOG_FORMAT"] = images.log_format
+    if config.log_format != "text":
+        environment["LAYERLINE_LOG_FORMAT"] = config.log_format
     container = {
         "name": role,
-        "image": images.shard if role == "shard" else images.operator,
-        "imagePullPolicy": images.pull_policy,
+        "image": config.shard if role == "shard" else config.operator,
+        "imagePullPolicy": config.pull_policy,
         # The kubelet would expand $(NAME) in a URI, and with it the token.
         "args": [argument.replace("$", "$$") for argument in (role, "--host=0.0.0.0", *arguments)],
         "env": [{"name": name, "value": value} for name, value in environment.items()],
@@ -57,7 +57,7 @@ def pod_spec(role: Role, arguments: Sequence[str], images: Images) -> Document:
     return {
         "containers": [container],
         "volumes": [{"name": "cache", "emptyDir": {}}],
-        "imagePullSecrets": [{"name": name} for name in images.pull_secrets],
+        "imagePullSecrets": [{"name": name} for name in config.pull_secrets],
         "automountServiceAccountToken": False,
         # A Service named layerline would otherwise set LAYERLINE_PORT, which is a flag.
         "enableServiceLinks": False,
@@ -67,7 +67,7 @@ def pod_spec(role: Role, arguments: Sequence[str], images: Images) -> Document:
     }
 
 
-def with_certificates(cluster: Cluster, role: Role) -> Document:
+def with_certificates(cluster: ClusterRef, role: Role) -> Document:
     mount = {"name": "layerline-tls", "mountPath": TLS_MOUNT, "readOnly": True}
     volume = {"name": "layerline-tls", "secret": {"secretName": cluster.tls_secret(role)}}
     return {"containers": [{"name": role, "volumeMounts": [mount]}], "volumes": [volume]}
@@ -77,7 +77,7 @@ def ports(**numbers: int) -> list[Document]:
     return [{"name": name, "containerPort": number} for name, number in numbers.items()]
 
 
-def placed(spec: Document, role: Role, placement: Placement) -> Document:
+def with_placement(spec: Document, role: Role, placement: Placement) -> Document:
     if placement.resources:
         # Whole, since a default request could exceed the user's limit.
         spec = spec | {"containers": [spec["containers"][0] | {"resources": placement.resources.document()}]}

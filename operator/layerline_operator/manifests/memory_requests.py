@@ -11,14 +11,14 @@ from layerline.quantity import format_bytes
 from layerline.spec.pod_resources import shard_resources
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.overlay import overlay
-from layerline_operator.manifests.pod_templates import Template
+from layerline_operator.manifests.pod_templates import PodTemplate
 
 # A request that an edit leaves too large is kept up to this factor, since a new one replaces the pods.
 _EXCESS_FOR_SAME_MODEL = 2.0
 _EXCESS_FOR_NEW_MODEL = 1.1
 
 
-def plans_within_request(template: Template) -> bool:
+def plans_within_request(template: PodTemplate) -> bool:
     """False for the pods of a release that planned by the limit, which stay so until they are updated."""
     match template.body:
         case {"spec": {"containers": [{"env": list(variables)}, *_]}}:
@@ -26,11 +26,13 @@ def plans_within_request(template: Template) -> bool:
     return False
 
 
-def lacks_request(template: Template) -> bool:
+def lacks_request(template: PodTemplate) -> bool:
     return plans_within_request(template) and shard_resources(template.body["spec"]).request is None
 
 
-def with_requests(templates: Mapping[str, Template], requests: Mapping[str, int]) -> dict[str, Template]:
+def with_requests(
+    templates: Mapping[str, PodTemplate], requests: Mapping[str, int]
+) -> dict[str, PodTemplate]:
     """Gives each template that lacks a request the chosen one, which becomes part of its version."""
     return {
         group: _requesting(template, requests[group])
@@ -45,7 +47,7 @@ def body_version(version: str) -> str:
     return version.partition("-")[0]
 
 
-def steadied(needed: int, present: int | None, *, same_model: bool) -> int:
+def stable_request(needed: int, present: int | None, *, same_model: bool) -> int:
     """Keeps the `present` request while it is enough and not far too much."""
     excess = _EXCESS_FOR_SAME_MODEL if same_model else _EXCESS_FOR_NEW_MODEL
     return present if present and needed <= present <= excess * needed else needed
@@ -78,7 +80,7 @@ def unreserved_memory(pods: Sequence[Pod], report: Report) -> Problem | None:
     return None
 
 
-def _requesting(template: Template, request: int) -> Template:
+def _requesting(template: PodTemplate, request: int) -> PodTemplate:
     amount = str(request) if request % (1 << 20) else f"{request >> 20}Mi"
     container = {"name": "shard", "resources": {"requests": {"memory": amount}}}
     body = overlay(template.body, {"spec": {"containers": [container]}})

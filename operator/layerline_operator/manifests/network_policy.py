@@ -3,12 +3,12 @@
 from layerline.rpc.ports import HTTP_PORT
 from layerline.spec.security import NetworkPolicy
 from layerline_operator.kube.client import Document
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.kube.cluster_ref import ClusterRef
 
 _OPERATOR_LABELS = {"app.kubernetes.io/name": "layerline", "app.kubernetes.io/component": "operator"}
 
 
-def network_policy(cluster: Cluster, wanted: NetworkPolicy, operator_namespace: str) -> Document:
+def network_policy(cluster: ClusterRef, wanted: NetworkPolicy, operator_namespace: str) -> Document:
     """Its own pods may use any port, since the ranks of a team listen on ones that the system picks."""
     own = {"matchLabels": cluster.selector}
     operator = {

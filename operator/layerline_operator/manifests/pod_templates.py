@@ -18,17 +18,17 @@ from layerline_operator.kube.cluster_ref import (
     REPLICA_LABEL,
     ROLE_LABEL,
     TEMPLATE_ANNOTATION,
-    Cluster,
+    ClusterRef,
     Role,
     fingerprint,
 )
 from layerline_operator.manifests.base_pod import (
     TLS_MOUNT,
-    Images,
-    placed,
+    OperatorConfig,
     pod_spec,
     ports,
     with_certificates,
+    with_placement,
 )
 from layerline_operator.manifests.overlay import overlay
 from layerline_operator.manifests.shard_storage import shard_storage
@@ -39,7 +39,7 @@ _NEEDED_TO_PULL = ("imagePullSecrets", "serviceAccountName", "tolerations")
 
 
 @dataclass(frozen=True)
-class Template:
+class PodTemplate:
     """What like pods have in common. A pod whose `version` differs is outdated."""
 
     role: Role
@@ -66,7 +66,9 @@ class Template:
         return dict(overlay(body, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}))
 
 
-def shard_body(cluster: Cluster, spec: InferenceClusterSpec, group: ShardGroup, images: Images) -> Document:
+def shard_body(
+    cluster: ClusterRef, spec: InferenceClusterSpec, group: ShardGroup, config: OperatorConfig
+) -> Document:
     storage = shard_storage(spec, group)
     devices = ["--gpu", *["--device=cpu"] * group.cpu_offload] if group.wants_gpu else []
     arguments = [f"--port={SHARD_PORT}", f"--health-port={HEALTH_PORT}", f"--tls-dir={TLS_MOUNT}", *devices]
@@ -80,13 +82,13 @@ def shard_body(cluster: Cluster, spec: InferenceClusterSpec, group: ShardGroup, 
     }
     spread = _spread(cluster.selector | {ROLE_LABEL: "shard"}) | {"matchLabelKeys": [REPLICA_LABEL]}
     base = overlay(
-        pod_spec("shard", [*arguments, *storage.arguments], images),
+        pod_spec("shard", [*arguments, *storage.arguments], config),
         {"containers": [{"name": "shard", **container}], "topologySpreadConstraints": [spread]},
     )
     base = overlay(base, with_certificates(cluster, "shard"))
     if group.wants_gpu:
-        base = overlay(base, _for_gpus(images))
-    return placed(overlay(base, storage.pod_spec), "shard", storage.placement)
+        base = overlay(base, _for_gpus(config))
+    return with_placement(overlay(base, storage.pod_spec), "shard", storage.placement)
 
 
 def _tracing(wanted: Observability) -> list[Document]:
@@ -100,19 +102,19 @@ def _tracing(wanted: Observability) -> list[Document]:
     return [{"name": name, "value": value} for name, value in variables.items()]
 
 
-def _for_gpus(images: Images) -> Document:
+def _for_gpus(config: OperatorConfig) -> Document:
     """NCCL needs more shared memory than the 64 MB that a container has."""
     container = {
         "name": "shard",
-        "image": images.gpu_shard or images.shard,
+        "image": config.gpu_shard or config.shard,
         "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
     }
     volume = {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}
-    runtime = {"runtimeClassName": images.gpu_runtime_class} if images.gpu_runtime_class else {}
+    runtime = {"runtimeClassName": config.gpu_runtime_class} if config.gpu_runtime_class else {}
     return {"containers": [container], "volumes": [volume], **runtime}
 
 
-def coordinator_body(cluster: Cluster, spec: InferenceClusterSpec, images: Images) -> Document:
+def coordinator_body(cluster: ClusterRef, spec: InferenceClusterSpec, config: OperatorConfig) -> Document:
     arguments = [
         f"--port={HTTP_PORT}",
         f"--control-port={CONTROL_PORT}",
@@ -129,28 +131,34 @@ def coordinator_body(cluster: Cluster, spec: InferenceClusterSpec, images: Image
         **_probes(CONTROL_PORT, ready_seconds=1),
     }
     volumes = [{"name": "state", "emptyDir": {}}]
-    pod = overlay(pod_spec("coordinator", arguments, images), {"containers": [container], "volumes": volumes})
-    return placed(overlay(pod, with_certificates(cluster, "coordinator")), "coordinator", spec.coordinator)
+    pod = overlay(pod_spec("coordinator", arguments, config), {"containers": [container], "volumes": volumes})
+    return with_placement(
+        overlay(pod, with_certificates(cluster, "coordinator")), "coordinator", spec.coordinator
+    )
 
 
-def coordinator_template(cluster: Cluster, body: Document, replica: int) -> Template:
+def coordinator_template(cluster: ClusterRef, body: Document, replica: int) -> PodTemplate:
     """Kept apart from the other replicas' coordinators, but not from the one that it succeeds."""
     others = {"key": REPLICA_LABEL, "operator": "NotIn", "values": [str(replica)]}
     spread = overlay(_spread(cluster.coordinators), {"labelSelector": {"matchExpressions": [others]}})
     spread_out = overlay({"spec": {"topologySpreadConstraints": [spread]}}, body)
-    return template(cluster, "coordinator", "", spread_out, fingerprint(body), replica)
+    return pod_template(cluster, "coordinator", "", spread_out, fingerprint(body), replica)
 
 
-def source_template(cluster: Cluster, model: Model, pinned: str | None, images: Images) -> Template:
+def source_template(
+    cluster: ClusterRef, model: Model, pinned: str | None, config: OperatorConfig
+) -> PodTemplate:
     """Its version is that of the user's settings, a dash, and that of the whole pod."""
     # The pod that found the revision is as good as one that is told it.
-    version = f"{fingerprint(model.choices())}-{fingerprint(source_body(cluster, model, None, images))}"
-    return template(
-        cluster, "source", model_identity(model), source_body(cluster, model, pinned, images), version
+    version = f"{fingerprint(model.choices())}-{fingerprint(source_body(cluster, model, None, config))}"
+    return pod_template(
+        cluster, "source", model_identity(model), source_body(cluster, model, pinned, config), version
     )
 
 
-def puller_template(cluster: Cluster, shard: Template, node: str, images: Images) -> Template:
+def prepull_template(
+    cluster: ClusterRef, shard: PodTemplate, node: str, config: OperatorConfig
+) -> PodTemplate:
     """A pod that has a node pull a shard's image, takes next to nothing, and exits."""
     wanted = shard.body["spec"]
     limits = {"cpu": "500m", "memory": "128Mi"}
@@ -161,27 +169,27 @@ def puller_template(cluster: Cluster, shard: Template, node: str, images: Images
         "args": ["--help"],
         "resources": {"requests": {"cpu": "1m", "memory": "16Mi"}, "limits": limits},
     }
-    spec = overlay(pod_spec("puller", (), images), {"containers": [container]}) | {
+    spec = overlay(pod_spec("puller", (), config), {"containers": [container]}) | {
         **{key: wanted[key] for key in _NEEDED_TO_PULL if key in wanted},
         "nodeName": node,
         "restartPolicy": "Never",
     }
-    return template(cluster, "puller", "", {"spec": spec}, replica=shard.replica)
+    return pod_template(cluster, "puller", "", {"spec": spec}, replica=shard.replica)
 
 
-def template(
-    cluster: Cluster, role: Role, group: str, body: Document, version: str = "", replica: int = 0
-) -> Template:
+def pod_template(
+    cluster: ClusterRef, role: Role, group: str, body: Document, version: str = "", replica: int = 0
+) -> PodTemplate:
     labels = {ROLE_LABEL: role, GROUP_LABEL: group, "app.kubernetes.io/component": role}
     if role != "source":
         labels[REPLICA_LABEL] = str(replica)
     # Last, so that no pod template can move a pod to another namespace or owner.
     owned = overlay(body, {"metadata": overlay(cluster.child_metadata(), {"labels": labels})})
     prefix = f"{cluster.name}-{group if role == 'shard' else role}"
-    return Template(role, group, replica, prefix, version or fingerprint(body), owned)
+    return PodTemplate(role, group, replica, prefix, version or fingerprint(body), owned)
 
 
-def service(cluster: Cluster, wanted: Service) -> Document:
+def service(cluster: ClusterRef, wanted: Service) -> Document:
     spec = {
         "type": wanted.type,
         "selector": cluster.coordinators,
@@ -191,11 +199,11 @@ def service(cluster: Cluster, wanted: Service) -> Document:
     return dict(overlay(cluster.child("v1", "Service", cluster.name), patch))
 
 
-def endpoint(cluster: Cluster) -> str:
+def endpoint(cluster: ClusterRef) -> str:
     return f"http://{cluster.name}.{cluster.namespace}.svc:{HTTP_PORT}"
 
 
-def disruption_budget(cluster: Cluster, min_available: int) -> Document:
+def disruption_budget(cluster: ClusterRef, min_available: int) -> Document:
     serving = {"key": ROLE_LABEL, "operator": "In", "values": ["shard", "coordinator"]}
     spec = {
         "minAvailable": min_available,

@@ -26,17 +26,17 @@ _MODELS_ON_DISK = 3
 
 
 @dataclass(frozen=True)
-class Storage:
+class ShardStorage:
     placement: ShardGroup  # the group, with its request for disk space
     arguments: tuple[str, ...] = ()  # for `layerline shard`
     pod_spec: Document = field(default_factory=dict)  # merged over the pod's spec, under the user's template
 
 
-def shard_storage(spec: InferenceClusterSpec, group: ShardGroup) -> Storage:
+def shard_storage(spec: InferenceClusterSpec, group: ShardGroup) -> ShardStorage:
     """An edit that changes the result replaces the group's pods."""
     wanted = spec.cache.storage
     if wanted.type == "None":
-        return Storage(group, ("--no-cache",))
+        return ShardStorage(group, ("--no-cache",))
     size = None if wanted.size is None else parse_bytes(wanted.size)
     on_claim = wanted.type in ("ClaimPerShard", "SharedClaim")
     pod_spec: Document = {
@@ -54,7 +54,7 @@ def shard_storage(spec: InferenceClusterSpec, group: ShardGroup) -> Storage:
     arguments = [f"--cache-dir={_MOUNT}", f"--cache-keep-free={keep_free}"]
     if size is not None:
         arguments.append(f"--cache-size={size}")
-    return Storage(group, tuple(arguments), pod_spec)
+    return ShardStorage(group, tuple(arguments), pod_spec)
 
 
 def claim_kind(wanted: StorageSpec, group: ShardGroup) -> str:

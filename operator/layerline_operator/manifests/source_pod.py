@@ -4,14 +4,14 @@ from layerline.rpc.ports import SOURCE_PORT
 from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri
 from layerline.spec.model import Model
 from layerline_operator.kube.client import Document
-from layerline_operator.kube.cluster_ref import Cluster, fingerprint
+from layerline_operator.kube.cluster_ref import ClusterRef, fingerprint
 from layerline_operator.manifests.base_pod import (
     TLS_MOUNT,
-    Images,
-    placed,
+    OperatorConfig,
     pod_spec,
     ports,
     with_certificates,
+    with_placement,
 )
 from layerline_operator.manifests.overlay import overlay
 from layerline_operator.manifests.shard_storage import NODE_KEEP_FREE_PERCENT
@@ -25,14 +25,14 @@ def model_identity(model: Model) -> str:
     return fingerprint(model.identity())
 
 
-def source_body(cluster: Cluster, model: Model, pinned: str | None, images: Images) -> Document:
+def source_body(cluster: ClusterRef, model: Model, pinned: str | None, config: OperatorConfig) -> Document:
     uris = [*map(parse_uri, model.model_uris), *map(parse_file_uri, model.supplied_uris.values())]
     claims = dict.fromkeys(uri.claim for uri in uris if isinstance(uri, ClaimFile))
     limits = model.source.resources.limits if model.source.resources else {}
     options = {
         "port": SOURCE_PORT,
         "tls-dir": TLS_MOUNT,
-        "disk-keep-free": _writes_to_node(model, images) and NODE_KEEP_FREE_PERCENT,
+        "disk-keep-free": _writes_to_node(model, config) and NODE_KEEP_FREE_PERCENT,
         "pinned": pinned,
         "endpoint": model.endpoint,
         "claim-root": claims and _CLAIMS,
@@ -69,13 +69,13 @@ def source_body(cluster: Cluster, model: Model, pinned: str | None, images: Imag
     if secret := model.token_secret_ref:
         container["env"] = [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret.document()}}]
     arguments = [*(f"--{name}={value}" for name, value in options.items() if value), "--", model.uri]
-    pod = overlay(pod_spec("source", arguments, images), patch)
-    return placed(overlay(pod, with_certificates(cluster, "source")), "source", model.source)
+    pod = overlay(pod_spec("source", arguments, config), patch)
+    return with_placement(overlay(pod, with_certificates(cluster, "source")), "source", model.source)
 
 
-def _writes_to_node(model: Model, images: Images) -> bool:
+def _writes_to_node(model: Model, config: OperatorConfig) -> bool:
     """Unless a pod template, which may hold anything, has put a claim in the place of the emptyDir."""
-    match placed(pod_spec("source", [], images), "source", model.source):
+    match with_placement(pod_spec("source", [], config), "source", model.source):
         case {"spec": {"volumes": list(volumes)}}:
             cache = next((v for v in volumes if isinstance(v, dict) and v.get("name") == "cache"), {})
             return not cache.keys() & {"persistentVolumeClaim", "ephemeral"}

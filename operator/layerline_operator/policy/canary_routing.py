@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline.states import Routing, Share
 from layerline_operator.policy.rollout import awaits_promotion
-from layerline_operator.state.records import Stored
+from layerline_operator.state.records import StoredCluster
 
 
-def routes(stored: Stored, spec: InferenceClusterSpec, serving: Mapping[int, str]) -> dict[int, Routing]:
+def routes(
+    stored: StoredCluster, spec: InferenceClusterSpec, serving: Mapping[int, str]
+) -> dict[int, Routing]:
     """`serving` has the control address of each replica that answers requests."""
     slots, rollout = stored.replicas, stored.rollout
     up = [index for index in sorted(serving) if slots[index].opened and not slots[index].retiring]

@@ -8,7 +8,7 @@ _PATIENCE_SECONDS = 30.0
 _LOADING_PATIENCE_SECONDS = 900.0
 
 
-class Budget:
+class DisruptionBudget:
     def __init__(self) -> None:
         self._short_since: float | None = None
 

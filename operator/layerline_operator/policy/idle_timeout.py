@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from layerline.states import CoordinatorState
-from layerline_operator.state.records import Stored
+from layerline_operator.state.records import StoredCluster
 
 
-class Idleness:
+class IdleTimer:
     def __init__(self) -> None:
         self._resting_since: float | None = None
 
     def asleep(
         self,
-        stored: Stored,
+        stored: StoredCluster,
         timeout: int | None,
         coordinators: Sequence[CoordinatorState],
         *,

@@ -12,7 +12,7 @@ _DETECTIONS_OF_PATIENCE = 3
 _SUSPICION_SECONDS = 90.0
 
 
-def heard_from(answered: Sequence[Pod], report: Report) -> set[str]:
+def responsive_pods(answered: Sequence[Pod], report: Report) -> set[str]:
     """The pods that are in touch. `answered` are the coordinators and sources that the operator reached."""
     working = {name for name in report.shards if report.health.get(name) != "Failed"}
     if len(report.shards) > 1 and not working:
@@ -23,7 +23,7 @@ def heard_from(answered: Sequence[Pod], report: Report) -> set[str]:
     return {*working, *(stage.shard for stage in stages), *(pod.name for pod in answered)}
 
 
-class Watchdog:
+class LostPodDetector:
     def __init__(self) -> None:
         self._silent_since: dict[tuple[str, int], float] = {}
         self._suspected_until: dict[str, float] = {}

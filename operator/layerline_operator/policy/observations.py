@@ -11,22 +11,22 @@ from layerline.errors import Problem
 from layerline.key_files import NO_KEY
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline.spec.shards import ShardGroup
-from layerline_operator.children.source_pods import AT_WORK, SOURCE_STARTING
+from layerline_operator.children.source_pods import SOURCE_STARTING, SOURCE_WORKING
 from layerline_operator.kube.pods import UNSCHEDULABLE, Pod
-from layerline_operator.policy.rolling_update import Course
-from layerline_operator.state.records import Stored
+from layerline_operator.policy.rolling_update import RolloutStrategy
+from layerline_operator.state.records import StoredCluster
 
 Phase = Literal[LoopPhase, "Asleep", "Stopped"]
 RolloutPhase = Literal["Waiting", "Progressing", "Paused", "Canary", "RollingBack", "RolledBack", "Complete"]
-Trouble = tuple[Phase, Problem]
+NotReady = tuple[Phase, Problem]
 
 
-def _trouble(phase: Phase, reason: str, message: str) -> Trouble:
+def _not_ready(phase: Phase, reason: str, message: str) -> NotReady:
     return phase, Problem(reason=reason, message=message)
 
 
 @dataclass(frozen=True)
-class ReplicaFindings:
+class ReplicaObservation:
     index: int
     groups: Sequence[ShardGroup]
     pods: Sequence[Pod]
@@ -46,7 +46,7 @@ class ReplicaFindings:
         return (None if self._making_room else self.refusal) or next(broken, None) or failed
 
     @property
-    def obstacle(self) -> Trouble | None:
+    def blocker(self) -> NotReady | None:
         report = self.report
         if self.refusal:
             return "Failed", self.refusal
@@ -57,22 +57,22 @@ class ReplicaFindings:
         return None
 
     @cached_property
-    def trouble(self) -> Trouble | None:
+    def not_ready(self) -> NotReady | None:
         """Why it does not serve its blueprint with all its pods."""
         report = self.report
-        if self.obstacle:
-            return self.obstacle
+        if self.blocker:
+            return self.blocker
         if self.asleep and self.coordinator:
             return None
         if report.phase != "Ready":
             return report.phase, report.problem or Problem(reason="Loading", message="not serving yet")
         if self.behind:
-            return _trouble("Pending", "Updating", "the model or the coordinator is being replaced")
+            return _not_ready("Pending", "Updating", "the model or the coordinator is being replaced")
         # So that whoever waits for Ready finds the Service and the disruption budget ready too.
         if unready := [
             pod.name for pod in self.pods if not (pod.ready or pod.leaving or pod.role == "puller")
         ]:
-            return _trouble("Loading", "Loading", f"waiting for {', '.join(unready)} to turn ready")
+            return _not_ready("Loading", "Loading", f"waiting for {', '.join(unready)} to turn ready")
         return None
 
     @property
@@ -85,11 +85,11 @@ class ReplicaFindings:
 
 
 @dataclass(frozen=True)
-class Findings:
+class ClusterObservation:
     spec: InferenceClusterSpec
-    stored: Stored
-    course: Course
-    replicas: Sequence[ReplicaFindings]
+    stored: StoredCluster
+    strategy: RolloutStrategy
+    replicas: Sequence[ReplicaObservation]
     source: Problem | None = None  # why the model that is aimed at cannot be fetched
     refusal: Problem | None = None  # of any other child, by the API server
     keys: Problem | None = None  # why the keys in force are not those of the spec
@@ -97,7 +97,7 @@ class Findings:
     plaintext_source: bool = False  # a source may answer callers that show no certificate
 
     @cached_property
-    def staying(self) -> list[ReplicaFindings]:
+    def staying(self) -> list[ReplicaObservation]:
         slots = self.stored.replicas
         return [found for found in self.replicas if found.index in slots and not slots[found.index].retiring]
 
@@ -112,7 +112,7 @@ class Findings:
 
     @property
     def resolved(self) -> bool:
-        return self.stored.aim.model in self.stored.pins
+        return self.stored.desired.model in self.stored.pins
 
     @property
     def updated(self) -> list[int]:
@@ -124,19 +124,19 @@ class Findings:
 
     @property
     def rollout_phase(self) -> RolloutPhase:
-        rollout, course = self.stored.rollout, self.course
+        rollout, strategy = self.stored.rollout, self.strategy
         if rollout.failure:
             return "RolledBack" if rollout.outcome else "RollingBack"
         if rollout.outcome:
             return "Complete"
-        if course.frozen and self.spec.rollout.paused:
+        if strategy.frozen and self.spec.rollout.paused:
             return "Paused"
-        if not (self.resolved and course.quota):
+        if not (self.resolved and strategy.quota):
             return "Waiting"
-        return "Canary" if course.canary and self.updated else "Progressing"
+        return "Canary" if strategy.canary and self.updated else "Progressing"
 
     @cached_property
-    def trouble(self) -> Trouble | None:
+    def not_ready(self) -> NotReady | None:
         """Why this generation's spec is not served. Of several reasons, the one that most needs the user."""
         planned = any(found.report.plan for found in self.staying)
         rollout, source = self.stored.rollout, None if self.resolved and planned else self.source
@@ -145,39 +145,39 @@ class Findings:
         if self.refusal:
             return "Failed", self.refusal
         if failure := rollout.failure:
-            return _trouble("Failed", failure.reason, f"rollout {rollout.number} failed: {failure.message}")
+            return _not_ready("Failed", failure.reason, f"rollout {rollout.number} failed: {failure.message}")
         if not self.spec.replicas:
             return self._scaling
-        if source and source.reason not in AT_WORK:
+        if source and source.reason not in SOURCE_WORKING:
             return "Pending" if source.reason == UNSCHEDULABLE else "Failed", source
-        if obstacle := next(filter(None, (found.obstacle for found in self.staying)), None):
+        if obstacle := next(filter(None, (found.blocker for found in self.staying)), None):
             return obstacle
         if source:
             return "Pending" if source.reason == SOURCE_STARTING else "Loading", source
-        troubles = (found.trouble for found in self.staying)
+        troubles = (found.not_ready for found in self.staying)
         return self._held or next(filter(None, troubles), None) or self._rolling or self._scaling
 
     @property
-    def _held(self) -> Trouble | None:
+    def _held(self) -> NotReady | None:
         number, phase = self.stored.rollout.number, self.rollout_phase
         promote = f"set rollout.canary.promoted to {number}"
         if phase == "Paused":
-            return _trouble(
+            return _not_ready(
                 "Pending", "RolloutPaused", f"rollout {number} waits for rollout.paused to be unset"
             )
         if phase == "Waiting":
             message = f"a canary needs a second replica: raise replicas or rollout.maxSurge, or {promote}"
-            return _trouble("Pending", "CanaryNeedsReplica", message)
+            return _not_ready("Pending", "CanaryNeedsReplica", message)
         if phase == "Canary":
-            return _trouble("Pending", "AwaitingPromotion", f"the canary serves; to go on, {promote}")
+            return _not_ready("Pending", "AwaitingPromotion", f"the canary serves; to go on, {promote}")
         return None
 
     @property
-    def _rolling(self) -> Trouble | None:
+    def _rolling(self) -> NotReady | None:
         message = f"{len(self.updated)} of {self.spec.replicas} replicas serve the spec"
-        return _trouble("Loading", "Updating", message) if len(self.updated) < self.spec.replicas else None
+        return _not_ready("Loading", "Updating", message) if len(self.updated) < self.spec.replicas else None
 
     @property
-    def _scaling(self) -> Trouble | None:
+    def _scaling(self) -> NotReady | None:
         extra = len(self.stored.replicas) > self.spec.replicas
-        return _trouble("Pending", "Draining", "waiting for replicas to finish and go") if extra else None
+        return _not_ready("Pending", "Draining", "waiting for replicas to finish and go") if extra else None

@@ -8,7 +8,7 @@ from layerline_operator.kube.client import Document
 from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.memory_requests import body_version
-from layerline_operator.state.replica_template import Blueprint
+from layerline_operator.state.replica_template import ReplicaTemplate
 
 
 class PlaintextReaders:
@@ -27,14 +27,14 @@ class PlaintextReaders:
         self._versions -= {version for version, _ in heard}
         self._versions |= {version for version, able in heard if not able}
 
-    def remain(self, blueprints: Iterable[Blueprint], pods: Sequence[Pod], security: Security) -> bool:
+    def remain(self, blueprints: Iterable[ReplicaTemplate], pods: Sequence[Pod], security: Security) -> bool:
         """Whether such a pod runs, or could be made again by a recovery, a waking or a rollback."""
         return any(self._makes_one(blueprint, security) for blueprint in blueprints) or any(
             pod.role in ("shard", "coordinator") and (not pod.source_tls or pod.version in self._versions)
             for pod in pods
         )
 
-    def _makes_one(self, blueprint: Blueprint, security: Security) -> bool:
+    def _makes_one(self, blueprint: ReplicaTemplate, security: Security) -> bool:
         annotated = all(map(_is_annotated, blueprint.bodies.values()))
         return not annotated or bool(blueprint.versions(security) & set(map(body_version, self._versions)))
 

@@ -9,13 +9,13 @@ from layerline_operator.kube.pods import Pod
 
 
 @dataclass(frozen=True)
-class Wanted:
+class DesiredGroup:
     pods: int
     version: str
 
 
-class Roster:
-    def __init__(self, wanted: Mapping[str, Wanted], pods: Sequence[Pod]) -> None:
+class PodDiff:
+    def __init__(self, wanted: Mapping[str, DesiredGroup], pods: Sequence[Pod]) -> None:
         self._wanted = wanted
         self._anyone_leaving = any(pod.leaving for pod in pods)
         self._staying = [pod for pod in pods if not pod.leaving]

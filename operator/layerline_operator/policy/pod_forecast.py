@@ -19,7 +19,7 @@ from layerline.spec.shards import ShardGroup
 from layerline.states import ShardState
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.memory_requests import plans_within_request
-from layerline_operator.manifests.pod_templates import Template
+from layerline_operator.manifests.pod_templates import PodTemplate
 
 _LEAST_PROCESS_BYTES = 96 << 20  # torch alone takes more
 _MOST_PROCESS_BYTES_OF_NEW_IMAGE = 180 << 20  # today's may be the CUDA build, and the new one not
@@ -29,11 +29,11 @@ _UNKNOWN_GPU = Candidate("", UNKNOWN_CAPACITY, 0, 1.0, 1.0, device="cuda")
 
 
 @dataclass(frozen=True)
-class WantedGroup:
+class AdmittedGroup:
     """A group of the blueprint, with the resources that the API server would give its pods."""
 
     spec: ShardGroup
-    template: Template
+    template: PodTemplate
     resources: ShardResources
 
     @property
@@ -45,7 +45,7 @@ class WantedGroup:
 
 
 @dataclass(frozen=True)
-class KnownPod:
+class ProbedPod:
     """One of today's shard pods that answers, and what its devices reported."""
 
     pod: Pod
@@ -60,9 +60,9 @@ class KnownPod:
         return sum(gpu.capacity for gpu in self.gpus), self.share
 
 
-def known_pods(
+def probed_pods(
     pods: Sequence[tuple[Pod, ShardGroup | None, int]], states: Mapping[str, ShardState]
-) -> list[KnownPod]:
+) -> list[ProbedPod]:
     """`pods` come with the group that they were made from, and how often they ran out of memory."""
     probed = candidates_from(states, dict.fromkeys(states), None)
     known = []
@@ -72,12 +72,12 @@ def known_pods(
         cpus = [cpu for cpu in devices if not states[cpu.name].capabilities.gpus]
         if devices:
             memory = max((states[cpu.name].memory.limit for cpu in cpus), default=0)
-            known.append(KnownPod(pod, made_from, gpus, cpus, memory, share_after(oom_kills)))
+            known.append(ProbedPod(pod, made_from, gpus, cpus, memory, share_after(oom_kills)))
     return known
 
 
-def final_pods(
-    groups: Sequence[WantedGroup], known: Sequence[KnownPod], ranks: int
+def forecast_pods(
+    groups: Sequence[AdmittedGroup], known: Sequence[ProbedPod], ranks: int
 ) -> tuple[list[PodOutline], dict[str, str]]:
     """Returns those that may be given layers, and for today's pods the names of those in their places."""
     names, outlines, successors = {group.spec.name for group in groups}, [], {}
@@ -102,7 +102,7 @@ def final_pods(
     return outlines, successors
 
 
-def check_startable(groups: Sequence[WantedGroup], known: Sequence[KnownPod]) -> None:
+def check_startable(groups: Sequence[AdmittedGroup], known: Sequence[ProbedPod]) -> None:
     """Raises if a group's pods would be killed before they had loaded anything."""
     for group in groups:
         limit, process = group.resources.limit, _blank_process(group, known)
@@ -121,16 +121,16 @@ def _once_free(gpu: Candidate, states: Mapping[str, ShardState]) -> Candidate:
     return replace(gpu, capacity=memory.process + memory.free + held + _DRIFT_BYTES - headroom(memory.limit))
 
 
-def _largest_first(one: KnownPod) -> tuple[float, ...]:
+def _largest_first(one: ProbedPod) -> tuple[float, ...]:
     return tuple(-amount for amount in one.size)
 
 
-def _stays(one: KnownPod, group: WantedGroup) -> bool:
+def _stays(one: ProbedPod, group: AdmittedGroup) -> bool:
     pod = one.pod
     return (pod.group, pod.version) == (group.spec.name, group.template.version) and not pod.leaving
 
 
-def _has_like_devices(one: KnownPod, group: WantedGroup) -> bool:
+def _has_like_devices(one: ProbedPod, group: AdmittedGroup) -> bool:
     """Whether a pod of `group` that replaces this one is expected to find the same kind of devices."""
     old, new = one.made_from, group.spec
     if old is None or _command(old) != _command(new) or old.gpus.keys() != new.gpus.keys():
@@ -157,7 +157,7 @@ def _command(group: ShardGroup) -> list[object]:
     return [*flags, *(words for key in ("command", "args", "envFrom") if (words := container.get(key)))]
 
 
-def _as_it_is(today: KnownPod, group: WantedGroup) -> PodOutline:
+def _as_it_is(today: ProbedPod, group: AdmittedGroup) -> PodOutline:
     return PodOutline(
         name=today.pod.name,
         group=group.spec.name,
@@ -172,7 +172,7 @@ def _as_it_is(today: KnownPod, group: WantedGroup) -> PodOutline:
 
 
 def _foreseen(
-    name: str, group: WantedGroup, today: KnownPod | None, known: Sequence[KnownPod], ranks: int
+    name: str, group: AdmittedGroup, today: ProbedPod | None, known: Sequence[ProbedPod], ranks: int
 ) -> PodOutline:
     """A new pod, which takes the place of `today` and with it the GPUs that it frees."""
     spec, cores = group.spec, group.resources.cores
@@ -200,7 +200,7 @@ def _foreseen(
     )
 
 
-def _blank_process(group: WantedGroup, known: Sequence[KnownPod]) -> int:
+def _blank_process(group: AdmittedGroup, known: Sequence[ProbedPod]) -> int:
     sizes = [
         cpu.process
         if one.pod.image == group.template.image

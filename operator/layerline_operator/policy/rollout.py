@@ -11,16 +11,16 @@ from layerline.control import Notice
 from layerline.errors import Problem
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.kube.cluster_ref import fingerprint
-from layerline_operator.policy.rolling_update import Course, next_slots
-from layerline_operator.state.records import Outcome, RolloutRecord, Slot, Stored
-from layerline_operator.state.replica_template import Blueprint
+from layerline_operator.policy.rolling_update import RolloutStrategy, next_replica_states
+from layerline_operator.state.records import Outcome, ReplicaState, RolloutRecord, StoredCluster
+from layerline_operator.state.replica_template import ReplicaTemplate
 
 REMEMBERED_ROLLOUTS = 8
 SourceState = Literal["Pinned", "Working", "Broken"]
 
 
 @dataclass(frozen=True)
-class Sighting:
+class RolloutObservation:
     """How a replica was found, with the blueprint that its slot names."""
 
     serving: bool = False
@@ -30,7 +30,7 @@ class Sighting:
     gone: bool = False  # it was retiring, and has no pod left
 
 
-def precedents(stored: Stored) -> list[Blueprint]:
+def templates_to_reuse(stored: StoredCluster) -> list[ReplicaTemplate]:
     """The blueprints whose pods an edit should leave as they are, where it can."""
     if stored.stable is None:
         return []  # nothing has served yet, and a new release may be the cure
@@ -38,7 +38,9 @@ def precedents(stored: Stored) -> list[Blueprint]:
     return [stable, stored.target] if stored.rollout.failure else [stored.target, stable]
 
 
-def begin(stored: Stored, spec: InferenceClusterSpec, blueprint: Blueprint, now: str) -> Stored:
+def begin(
+    stored: StoredCluster, spec: InferenceClusterSpec, blueprint: ReplicaTemplate, now: str
+) -> StoredCluster:
     """Starts a rollout of `blueprint`, unless that is the latest one and has not earned another try."""
     policy, key = spec.rollout, blueprint.id
     terms = fingerprint(
@@ -55,40 +57,44 @@ def begin(stored: Stored, spec: InferenceClusterSpec, blueprint: Blueprint, now:
     return stored.model_copy(update={"rollouts": (rollout, *stored.rollouts[:REMEMBERED_ROLLOUTS])})
 
 
-def resolve(stored: Stored, revision: str) -> Stored:
+def resolve(stored: StoredCluster, revision: str) -> StoredCluster:
     return stored if stored.rollout.failure else _amended(stored, revision=revision)
 
 
-def fail(stored: Stored, problem: Problem) -> Stored:
+def fail(stored: StoredCluster, problem: Problem) -> StoredCluster:
     """With nothing to go back to, a rollout cannot fail: it keeps trying."""
     reversible = stored.stable not in (None, stored.rollout.blueprint)
     return _amended(stored, failure=problem) if reversible and not stored.rollout.failure else stored
 
 
-def awaits_promotion(stored: Stored, spec: InferenceClusterSpec, blueprint: str) -> bool:
+def awaits_promotion(stored: StoredCluster, spec: InferenceClusterSpec, blueprint: str) -> bool:
     canary = spec.rollout.canary
     number = next((rollout.number for rollout in stored.rollouts if rollout.blueprint == blueprint), 0)
     return canary is not None and canary.promoted != number and stored.stable not in (None, blueprint)
 
 
-def course_of(stored: Stored, spec: InferenceClusterSpec, source: SourceState) -> Course:
+def current_strategy(
+    stored: StoredCluster, spec: InferenceClusterSpec, source: SourceState
+) -> RolloutStrategy:
     """`source` is that of the latest rollout's model."""
     target, policy = stored.rollout.blueprint, spec.rollout
     stable = stored.stable or target
-    course = Course(stable, stable, spec.replicas, policy.effective_max_unavailable, policy.max_surge)
+    strategy = RolloutStrategy(
+        stable, stable, spec.replicas, policy.effective_max_unavailable, policy.max_surge
+    )
     if stable == target or stored.rollout.failure or source == "Broken":
-        return course
+        return strategy
     frozen = policy.paused or source == "Working"
-    return replace(course, blueprint=target, canary=awaits_promotion(stored, spec, target), frozen=frozen)
+    return replace(strategy, blueprint=target, canary=awaits_promotion(stored, spec, target), frozen=frozen)
 
 
 def advance(
-    stored: Stored,
+    stored: StoredCluster,
     spec: InferenceClusterSpec,
     source: SourceState,
-    sightings: Mapping[int, Sighting],
+    sightings: Mapping[int, RolloutObservation],
     now: str,
-) -> Stored:
+) -> StoredCluster:
     slots = {}
     for index, slot in stored.replicas.items():
         seen = sightings[index]
@@ -98,13 +104,13 @@ def advance(
             slots[index] = slot if slot.retiring else _as_seen(slot, seen, stored)
     stored = _concluded(stored.model_copy(update={"replicas": slots}), now)
     serving = [index for index, seen in sightings.items() if seen.serving]
-    slots = next_slots(slots, serving, course_of(stored, spec, source))
+    slots = next_replica_states(slots, serving, current_strategy(stored, spec, source))
     needed = {stored.stable, stored.rollout.blueprint, *(slot.blueprint for slot in slots.values())}
     blueprints = {key: blueprint for key, blueprint in stored.blueprints.items() if key in needed}
     return stored.model_copy(update={"replicas": _first_opened(slots, stored), "blueprints": blueprints})
 
 
-def undo_patch(stored: Stored, spec: InferenceClusterSpec) -> list[dict[str, Any]]:
+def undo_patch(stored: StoredCluster, spec: InferenceClusterSpec) -> list[dict[str, Any]]:
     """The JSON patch that takes `spec` back to what last served before it. Empty if nothing did."""
     complete = stored.stable == stored.rollout.blueprint
     earlier = stored.blueprints[stored.stable].choices if stored.stable and not complete else stored.former
@@ -121,7 +127,7 @@ def undo_patch(stored: Stored, spec: InferenceClusterSpec) -> list[dict[str, Any
     return patch
 
 
-def notices(before: Stored, after: Stored) -> list[Notice]:
+def transition_events(before: StoredCluster, after: StoredCluster) -> list[Notice]:
     rollout, found = after.rollout, []
     last = before.rollout if before.rollouts and before.rollout.number == rollout.number else None
     name = f"rollout {rollout.number} ({rollout.uri})"
@@ -144,15 +150,17 @@ def notices(before: Stored, after: Stored) -> list[Notice]:
     return found
 
 
-def _as_seen(slot: Slot, seen: Sighting, stored: Stored) -> Slot:
+def _as_seen(slot: ReplicaState, seen: RolloutObservation, stored: StoredCluster) -> ReplicaState:
     if seen.failure and stored.stable and slot.blueprint != stored.stable:
-        return Slot(blueprint=stored.stable, opened=slot.opened)  # at once, even while others stand still
+        return ReplicaState(
+            blueprint=stored.stable, opened=slot.opened
+        )  # at once, even while others stand still
     opened = slot.opened or (seen.serving and seen.checked)
     arrived = slot.arrived or (slot.opened and seen.settled and seen.checked)
     return slot.model_copy(update={"opened": opened, "arrived": arrived})
 
 
-def _first_opened(slots: dict[int, Slot], stored: Stored) -> dict[int, Slot]:
+def _first_opened(slots: dict[int, ReplicaState], stored: StoredCluster) -> dict[int, ReplicaState]:
     """With no other replica to go to, a request is better held while one loads than refused."""
     if any(slot.opened and not slot.retiring for slot in slots.values()):
         return slots
@@ -164,7 +172,7 @@ def _first_opened(slots: dict[int, Slot], stored: Stored) -> dict[int, Slot]:
     }
 
 
-def _concluded(stored: Stored, now: str) -> Stored:
+def _concluded(stored: StoredCluster, now: str) -> StoredCluster:
     rollout = stored.rollout
     goal = stored.stable if rollout.failure else rollout.blueprint
     there = [s.blueprint == goal and s.arrived for s in stored.replicas.values() if not s.retiring]
@@ -178,10 +186,10 @@ def _concluded(stored: Stored, now: str) -> Stored:
     return stored
 
 
-def _ended(stored: Stored, outcome: Outcome, now: str) -> Stored:
+def _ended(stored: StoredCluster, outcome: Outcome, now: str) -> StoredCluster:
     return stored if stored.rollout.outcome else _amended(stored, outcome=outcome, ended=now)
 
 
-def _amended(stored: Stored, **fields: object) -> Stored:
+def _amended(stored: StoredCluster, **fields: object) -> StoredCluster:
     rollouts = (stored.rollout.model_copy(update=fields), *stored.rollouts[1:])
     return stored.model_copy(update={"rollouts": rollouts})

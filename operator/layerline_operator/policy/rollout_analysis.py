@@ -8,13 +8,13 @@ from layerline.plan import Check
 from layerline.rpc.clients import CoordinatorClient
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.policy.deadline import Deadline
-from layerline_operator.policy.observations import ReplicaFindings
+from layerline_operator.policy.observations import ReplicaObservation
 
 _CHECK_FAILED = "CheckFailed"
 _FATAL_RESTARTS = 2
 
 
-class Trial:
+class RolloutAnalysis:
     def __init__(self, *, proven: Collection[str], served: bool) -> None:
         self._proven = proven  # versions of pods whose troubles are not the new blueprint's doing
         self._served = served  # when the rollout reached it
@@ -35,7 +35,7 @@ class Trial:
             self._checking = asyncio.create_task(_run_check(address, check))
 
     def failure(
-        self, found: ReplicaFindings, spec: InferenceClusterSpec, *, due: bool, alone: bool, now: float
+        self, found: ReplicaObservation, spec: InferenceClusterSpec, *, due: bool, alone: bool, now: float
     ) -> Problem | None:
         """`due`: it should be making progress. `alone`: no other replica could take its requests."""
         report, seconds = found.report, float(spec.rollout.progress_deadline_seconds)
@@ -50,12 +50,12 @@ class Trial:
         )
         current = [pod for pod in found.pods if pod not in found.outdated]
         mark = (len(current), sum(pod.started + pod.ready for pod in current), report.progress.done)
-        waiting_for = found.trouble[1].message if found.trouble else "waiting for the check"
+        waiting_for = found.not_ready[1].message if found.not_ready else "waiting for the check"
         overdue = self._deadline.overdue(mark if timed else None, waiting_for, seconds, now)
         fault = self._deadline.lasting(found.fault(self._proven), seconds, now)
         return report.rejection or self._refusal or fault or self._crashes(found) or overdue
 
-    def _crashes(self, found: ReplicaFindings) -> Problem | None:
+    def _crashes(self, found: ReplicaObservation) -> Problem | None:
         """A model can kill a coordinator whose pod has not changed, which starts its own deadline afresh."""
         for pod in (pod for pod in found.pods if pod.role == "coordinator"):
             if pod.restarts - self._restarts.setdefault(pod.name, pod.restarts) >= _FATAL_RESTARTS:

@@ -4,13 +4,13 @@ from typing import Any
 
 from layerline.spec.security import Security
 from layerline_operator.manifests.key_mounts import wanted_secrets, without_keys
-from layerline_operator.state.records import Stored
-from layerline_operator.state.replica_template import COORDINATOR, Blueprint
+from layerline_operator.state.records import StoredCluster
+from layerline_operator.state.replica_template import COORDINATOR, ReplicaTemplate
 
 
-def from_version_2(document: dict[str, Any]) -> Stored:
+def from_version_2(document: dict[str, Any]) -> StoredCluster:
     """Its blueprints held the Secrets of `spec.security`, and so had other ids."""
-    old = Stored.model_validate({key: value for key, value in document.items() if key != "version"})
+    old = StoredCluster.model_validate({key: value for key, value in document.items() if key != "version"})
     blueprints = {key: _without_keys(blueprint) for key, blueprint in old.blueprints.items()}
     ids = {key: blueprint.id for key, blueprint in blueprints.items()}
     stable = old.stable and ids[old.stable]
@@ -31,11 +31,11 @@ def from_version_2(document: dict[str, Any]) -> Stored:
     )
 
 
-def _without_keys(blueprint: Blueprint) -> Blueprint:
+def _without_keys(blueprint: ReplicaTemplate) -> ReplicaTemplate:
     secrets = wanted_secrets(Security.model_validate(blueprint.choices.get("security", {})))
     coordinator = without_keys(blueprint.bodies[COORDINATOR], [secret.kind for secret in secrets])
     choices, bodies = _without_security(blueprint.choices), blueprint.bodies | {COORDINATOR: coordinator}
-    return Blueprint.model_validate(blueprint.model_dump() | {"choices": choices, "bodies": bodies})
+    return ReplicaTemplate.model_validate(blueprint.model_dump() | {"choices": choices, "bodies": bodies})
 
 
 def _without_security(choices: dict[str, Any]) -> dict[str, Any]:

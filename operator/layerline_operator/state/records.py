@@ -7,17 +7,17 @@ from layerline.errors import Problem
 from layerline.location import ModelLocation
 from layerline.record import Record
 from layerline.spec.model import Model
-from layerline_operator.state.replica_template import Blueprint
+from layerline_operator.state.replica_template import ReplicaTemplate
 
 Outcome = Literal["Complete", "RolledBack", "Superseded"]
 
 
-class Pin(Record):
+class ModelPin(Record):
     model: Model  # so that its source can be started again after spec.model has moved on
     location: ModelLocation
 
 
-class Slot(Record):
+class ReplicaState(Record):
     """What one replica is to be, and how far it has come."""
 
     blueprint: str
@@ -38,14 +38,14 @@ class RolloutRecord(Record):
     ended: str | None = None
 
 
-class Stored(Record):
+class StoredCluster(Record):
     version: Literal[3] = 3
-    pins: dict[str, Pin] = {}  # by model identity
-    blueprints: dict[str, Blueprint] = {}  # by id
+    pins: dict[str, ModelPin] = {}  # by model identity
+    blueprints: dict[str, ReplicaTemplate] = {}  # by id
     stable: str | None = None  # the blueprint to go back to
     former: dict[str, Any] | None = None  # the choices of the blueprint that was stable before that one
     rollouts: tuple[RolloutRecord, ...] = ()  # the latest first
-    replicas: dict[int, Slot] = {}
+    replicas: dict[int, ReplicaState] = {}
     asleep: bool = False
 
     @property
@@ -53,11 +53,11 @@ class Stored(Record):
         return self.rollouts[0]
 
     @property
-    def target(self) -> Blueprint:
+    def target(self) -> ReplicaTemplate:
         return self.blueprints[self.rollout.blueprint]
 
     @property
-    def aim(self) -> Blueprint:
+    def desired(self) -> ReplicaTemplate:
         """The target, unless that has failed."""
         return self.blueprints[self.stable] if self.stable and self.rollout.failure else self.target
 
@@ -70,7 +70,7 @@ class StoredReplica(Record):
     memory_requests: dict[str, dict[str, int]] = {}
 
 
-def from_version_1(document: dict[str, Any]) -> tuple[Stored, StoredReplica]:
+def from_version_1(document: dict[str, Any]) -> tuple[StoredCluster, StoredReplica]:
     """It knew one replica, and called a location's `content` its `revision`."""
 
     def renamed(node: Any) -> Any:
@@ -83,4 +83,6 @@ def from_version_1(document: dict[str, Any]) -> tuple[Stored, StoredReplica]:
         return {key: renamed(value) for key, value in node.items()}
 
     document = renamed(document)
-    return Stored.model_validate({"pins": document.get("pins", {})}), StoredReplica.model_validate(document)
+    return StoredCluster.model_validate({"pins": document.get("pins", {})}), StoredReplica.model_validate(
+        document
+    )

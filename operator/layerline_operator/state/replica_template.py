@@ -9,11 +9,11 @@ from layerline.spec.cluster import InferenceClusterSpec, parse_spec
 from layerline.spec.runtime import Speculation
 from layerline.spec.security import Security
 from layerline_operator.kube.client import Document
-from layerline_operator.kube.cluster_ref import Cluster, fingerprint
+from layerline_operator.kube.cluster_ref import ClusterRef, fingerprint
 from layerline_operator.manifests import pod_templates
-from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.manifests.key_mounts import wanted_secrets, with_keys
-from layerline_operator.manifests.pod_templates import Template
+from layerline_operator.manifests.pod_templates import PodTemplate
 from layerline_operator.manifests.source_pod import model_identity
 
 # An edit of these applies to every replica at once, with no rollout.
@@ -22,7 +22,7 @@ _NOT_PLANNED = ("model", "coordinator", "observability")
 COORDINATOR = ""  # no group of shards can have this name
 
 
-class Blueprint(Record):
+class ReplicaTemplate(Record):
     model: str  # its identity, under which it is pinned
     choices: Document  # the sections of the spec that are rolled out
     bodies: dict[str, Document]  # of the pods, by group, as the release that first made them did
@@ -52,13 +52,13 @@ class Blueprint(Record):
     def served(self, pinned: ModelLocation) -> ModelLocation:
         return pinned.model_copy(update={"options": self.spec.model_options()})
 
-    def coordinator(self, cluster: Cluster, replica: int, security: Security) -> Template:
+    def coordinator(self, cluster: ClusterRef, replica: int, security: Security) -> PodTemplate:
         """`security` is that of today's spec, however old the blueprint is."""
         return pod_templates.coordinator_template(cluster, self._coordinator_body(security), replica)
 
-    def shards(self, cluster: Cluster, replica: int) -> dict[str, Template]:
+    def shards(self, cluster: ClusterRef, replica: int) -> dict[str, PodTemplate]:
         return {
-            group: pod_templates.template(cluster, "shard", group, body, replica=replica)
+            group: pod_templates.pod_template(cluster, "shard", group, body, replica=replica)
             for group, body in self.bodies.items()
             if group != COORDINATOR
         }
@@ -67,16 +67,19 @@ class Blueprint(Record):
         return with_keys(self.bodies[COORDINATOR], wanted_secrets(security))
 
 
-def draft(
-    cluster: Cluster, spec: InferenceClusterSpec, images: Images, earlier: Sequence[Blueprint] = ()
-) -> Blueprint:
+def build_replica_template(
+    cluster: ClusterRef,
+    spec: InferenceClusterSpec,
+    config: OperatorConfig,
+    earlier: Sequence[ReplicaTemplate] = (),
+) -> ReplicaTemplate:
     """A pod that the user's edits leave alone stays as it is in the first of `earlier` that has it so."""
-    today = _bodies(cluster, spec, images)
+    today = _bodies(cluster, spec, config)
     kept: dict[str, Document] = {}
     for blueprint in reversed(earlier):
-        unedited = _bodies(cluster, blueprint.spec, images)
+        unedited = _bodies(cluster, blueprint.spec, config)
         kept |= {group: blueprint.bodies[group] for group in today if unedited.get(group) == today[group]}
-    return Blueprint(model=model_identity(spec.model), choices=_rolled(spec), bodies=today | kept)
+    return ReplicaTemplate(model=model_identity(spec.model), choices=_rolled(spec), bodies=today | kept)
 
 
 def _rolled(spec: InferenceClusterSpec) -> Document:
@@ -91,6 +94,6 @@ def _rolled(spec: InferenceClusterSpec) -> Document:
     }
 
 
-def _bodies(cluster: Cluster, spec: InferenceClusterSpec, images: Images) -> dict[str, Document]:
-    shards = {group.name: pod_templates.shard_body(cluster, spec, group, images) for group in spec.shards}
-    return shards | {COORDINATOR: pod_templates.coordinator_body(cluster, spec, images)}
+def _bodies(cluster: ClusterRef, spec: InferenceClusterSpec, config: OperatorConfig) -> dict[str, Document]:
+    shards = {group.name: pod_templates.shard_body(cluster, spec, group, config) for group in spec.shards}
+    return shards | {COORDINATOR: pod_templates.coordinator_body(cluster, spec, config)}

@@ -7,14 +7,14 @@ from layerline.errors import Problem
 from layerline.plan import PAGE_TOKENS, pod_of, ranks_of, shards_in
 from layerline.quantity import format_bytes
 from layerline.sources.uri import model_name, parse_uri
-from layerline_operator.children.source_pods import AT_WORK, SOURCE_STARTING
+from layerline_operator.children.source_pods import SOURCE_STARTING, SOURCE_WORKING
 from layerline_operator.kube.client import Document
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.pod_templates import endpoint
-from layerline_operator.policy.observations import Findings, Phase, ReplicaFindings
+from layerline_operator.policy.observations import ClusterObservation, Phase, ReplicaObservation
 from layerline_operator.policy.rollout import REMEMBERED_ROLLOUTS, undo_patch
-from layerline_operator.status.conditions import conditions, halted_conditions
+from layerline_operator.status.conditions import build_conditions, halted_conditions
 from layerline_operator.status.schema import (
     HeldLayers,
     InferenceClusterStatus,
@@ -26,7 +26,7 @@ from layerline_operator.status.schema import (
 )
 
 
-def build_status(found: Findings, cluster: Cluster, resource: Document, now: str) -> Document:
+def build_status(found: ClusterObservation, cluster: ClusterRef, resource: Document, now: str) -> Document:
     spec, report = found.spec, _representative(found)
     plan = report.plan
     ready = sum(
@@ -38,7 +38,7 @@ def build_status(found: Findings, cluster: Cluster, resource: Document, now: str
     return InferenceClusterStatus(
         observed_generation=resource["metadata"]["generation"],
         phase=_phase(found),
-        conditions=conditions(found, resource, now),
+        conditions=build_conditions(found, resource, now),
         endpoint=endpoint(cluster),
         selector=_selector(cluster),
         replicas=len(found.stored.replicas),
@@ -59,7 +59,7 @@ def build_status(found: Findings, cluster: Cluster, resource: Document, now: str
     ).document()
 
 
-def halted_status(problem: Problem, cluster: Cluster, resource: Document, now: str) -> Document:
+def halted_status(problem: Problem, cluster: ClusterRef, resource: Document, now: str) -> Document:
     """For a resource that the operator cannot act on. What served before may well serve on."""
     return InferenceClusterStatus(
         observed_generation=resource["metadata"]["generation"],
@@ -71,17 +71,17 @@ def halted_status(problem: Problem, cluster: Cluster, resource: Document, now: s
     ).document()
 
 
-def _selector(cluster: Cluster) -> str:
+def _selector(cluster: ClusterRef) -> str:
     return ",".join(f"{key}={value}" for key, value in cluster.coordinators.items())
 
 
-def _phase(found: Findings) -> Phase:
-    if found.trouble:
-        return found.trouble[0]
+def _phase(found: ClusterObservation) -> Phase:
+    if found.not_ready:
+        return found.not_ready[0]
     return "Stopped" if not found.spec.replicas else "Asleep" if found.stored.asleep else "Ready"
 
 
-def _representative(found: Findings) -> Report:
+def _representative(found: ClusterObservation) -> Report:
     """That of the replica which speaks for all: one that serves, and the old model while any does."""
 
     def rank(report: Report) -> tuple[bool, bool, bool]:
@@ -91,7 +91,7 @@ def _representative(found: Findings) -> Report:
     return min((replica.report for replica in found.staying), key=rank, default=Report("Pending"))
 
 
-def _rollout(found: Findings) -> RolloutStatus:
+def _rollout(found: ClusterObservation) -> RolloutStatus:
     upgrade = next(filter(None, (replica.report.upgrading for replica in found.staying)), None)
     undo = undo_patch(found.stored, found.spec)
     return RolloutStatus(
@@ -104,7 +104,7 @@ def _rollout(found: Findings) -> RolloutStatus:
     )
 
 
-def _history(found: Findings) -> list[PastRollout]:
+def _history(found: ClusterObservation) -> list[PastRollout]:
     return [
         PastRollout(
             number=rollout.number,
@@ -120,15 +120,15 @@ def _history(found: Findings) -> list[PastRollout]:
     ][:REMEMBERED_ROLLOUTS]
 
 
-def _progress(found: Findings) -> str | None:
-    if found.source and found.source.reason in AT_WORK and found.source.reason != SOURCE_STARTING:
+def _progress(found: ClusterObservation) -> str | None:
+    if found.source and found.source.reason in SOURCE_WORKING and found.source.reason != SOURCE_STARTING:
         return found.source.message
     loads = (replica.report.progress for replica in found.staying if replica.report.busy)
     return next((f"loading layers: {load.percent}%" for load in loads if load.total), None)
 
 
-def _replica(replica: ReplicaFindings, found: Findings) -> ReplicaStatus:
-    plan, trouble, rebalanced = replica.report.plan, replica.trouble, replica.report.rebalanced
+def _replica(replica: ReplicaObservation, found: ClusterObservation) -> ReplicaStatus:
+    plan, trouble, rebalanced = replica.report.plan, replica.not_ready, replica.report.rebalanced
     draining = found.stored.replicas[replica.index].retiring
     return ReplicaStatus(
         index=replica.index,
@@ -142,7 +142,7 @@ def _replica(replica: ReplicaFindings, found: Findings) -> ReplicaStatus:
     )
 
 
-def _shards(replica: ReplicaFindings) -> list[ShardStatus]:
+def _shards(replica: ReplicaObservation) -> list[ShardStatus]:
     plan = replica.report.plan
     ring = [stage.shard for stage in shards_in(plan.stages if plan else ())]
     pods = {pod.name: pod for pod in replica.pods if pod.role == "shard"}

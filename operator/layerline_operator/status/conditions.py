@@ -7,37 +7,40 @@ from typing import Literal, NamedTuple
 from layerline.control import Notice
 from layerline.control.teaming import plaintext_teams
 from layerline.errors import SHARD_BUSY, UNREACHABLE, Problem
-from layerline_operator.children.source_pods import AT_WORK
+from layerline_operator.children.source_pods import SOURCE_WORKING
 from layerline_operator.kube.client import Document
 from layerline_operator.manifests.memory_requests import unreserved_memory
-from layerline_operator.policy.observations import Findings
+from layerline_operator.policy.observations import ClusterObservation
 from layerline_operator.status.schema import Condition
 
 # Their messages quote free memory or disk space, which is a little different at every look.
 _WAVERING = ("ModelDoesNotFit", "WaitingForCapacity", "DiskFull")
 _CHANGING = ("Loading", "Updating", "Upgrading", "Draining")
-_ROUTINE = (*AT_WORK, *_CHANGING, "WaitingForShards", UNREACHABLE, SHARD_BUSY)
+_ROUTINE = (*SOURCE_WORKING, *_CHANGING, "WaitingForShards", UNREACHABLE, SHARD_BUSY)
 _WARNED_OF = ("SourceReady", "CacheReady", "MemoryReserved", "GPUsFound", "GPUKernels", "TrafficEncrypted")
 _ASKED_FOR = ("RolloutPaused", "AwaitingPromotion")
 
 
-class Verdict(NamedTuple):
+class _UndatedCondition(NamedTuple):
     type: str
     status: Literal["True", "False", "Unknown"]
     reason: str
     message: str
 
 
-def conditions(found: Findings, resource: Document, now: str) -> list[Condition]:
+def build_conditions(found: ClusterObservation, resource: Document, now: str) -> list[Condition]:
     return [_dated(verdict, resource, now) for verdict in _verdicts(found)]
 
 
 def halted_conditions(problem: Problem, resource: Document, now: str) -> list[Condition]:
-    verdicts = [Verdict("Available", "Unknown", *_why(problem)), Verdict("Ready", "False", *_why(problem))]
+    verdicts = [
+        _UndatedCondition("Available", "Unknown", *_why(problem)),
+        _UndatedCondition("Ready", "False", *_why(problem)),
+    ]
     return [_dated(verdict, resource, now) for verdict in verdicts]
 
 
-def changes(before: Document, after: Document) -> list[Notice]:
+def condition_events(before: Document, after: Document) -> list[Notice]:
     """One Event for each new trouble, and one when it turns Ready."""
     known = {(c["status"], c["reason"]) for c in before.get("conditions", ())}
     notices = {}
@@ -52,43 +55,47 @@ def changes(before: Document, after: Document) -> list[Notice]:
     return list(notices.values())
 
 
-def _verdicts(found: Findings) -> Iterator[Verdict]:
+def _verdicts(found: ClusterObservation) -> Iterator[_UndatedCondition]:
     stopped = Problem(reason="ScaledToZero", message="spec.replicas is 0")
-    problem = found.trouble[1] if found.trouble else None
+    problem = found.not_ready[1] if found.not_ready else None
     if found.stored.asleep and found.available:
-        yield Verdict("Available", "True", "Asleep", "a request will wait while the shards start")
+        yield _UndatedCondition("Available", "True", "Asleep", "a request will wait while the shards start")
     elif found.available:
-        yield Verdict("Available", "True", "Serving", "requests are answered")
+        yield _UndatedCondition("Available", "True", "Serving", "requests are answered")
     elif found.spec.replicas:
         # After a rollback, the reason for not being Ready is not the reason for an outage.
-        own = next((replica.trouble[1] for replica in found.staying if replica.trouble), None)
+        own = next((replica.not_ready[1] for replica in found.staying if replica.not_ready), None)
         why = (own if found.stored.rollout.failure else problem) or Problem(
             reason="Loading", message="not serving"
         )
-        yield Verdict("Available", "False", *_why(why))
+        yield _UndatedCondition("Available", "False", *_why(why))
     else:
-        yield Verdict("Available", "False", *_why(stopped))
+        yield _UndatedCondition("Available", "False", *_why(stopped))
     if problem:
-        yield Verdict("Ready", "False", *_why(problem))
+        yield _UndatedCondition("Ready", "False", *_why(problem))
     elif found.spec.replicas:
-        yield Verdict("Ready", "True", "Ready", "serving this generation's spec")
+        yield _UndatedCondition("Ready", "True", "Ready", "serving this generation's spec")
     else:
-        yield Verdict("Ready", "True", *_why(stopped))
+        yield _UndatedCondition("Ready", "True", *_why(stopped))
     if found.keys:
-        yield Verdict("KeysInForce", "False", *_why(found.keys))
+        yield _UndatedCondition("KeysInForce", "False", *_why(found.keys))
     elif found.spec.security.api_keys_secret_ref:
-        yield Verdict("KeysInForce", "True", "KeysRequired", "every coordinator asks for a key of the Secret")
+        yield _UndatedCondition(
+            "KeysInForce", "True", "KeysRequired", "every coordinator asks for a key of the Secret"
+        )
     if not found.spec.replicas:
         return
     if found.source:
-        yield Verdict("SourceReady", "False", *_why(found.source))
+        yield _UndatedCondition("SourceReady", "False", *_why(found.source))
     else:
-        yield Verdict("SourceReady", "True", "Pinned", "shards can fetch the pinned revision")
+        yield _UndatedCondition("SourceReady", "True", "Pinned", "shards can fetch the pinned revision")
     if found.update_available:
         message = "the pods stay as an earlier operator made them; set rollout.autoUpdate to replace them"
-        yield Verdict("PodsUpToDate", "False", "UpdateAvailable", message)
+        yield _UndatedCondition("PodsUpToDate", "False", "UpdateAvailable", message)
     else:
-        yield Verdict("PodsUpToDate", "True", "UpToDate", "new pods get the operator's images and settings")
+        yield _UndatedCondition(
+            "PodsUpToDate", "True", "UpToDate", "new pods get the operator's images and settings"
+        )
     yield _encryption(found)
     if not found.stored.asleep:
         yield from _caches(found)
@@ -98,50 +105,54 @@ def _verdicts(found: Findings) -> Iterator[Verdict]:
         yield from _node_loss(found)
 
 
-def _encryption(found: Findings) -> Verdict:
+def _encryption(found: ClusterObservation) -> _UndatedCondition:
     if found.plaintext_source:
         message = (
             "the source may give the model to anyone who reaches it, as it must while pods of an earlier "
             "release remain; set rollout.autoUpdate to replace them"
         )
-        return Verdict("TrafficEncrypted", "False", "PlaintextSource", message)
+        return _UndatedCondition("TrafficEncrypted", "False", "PlaintextSource", message)
     if teams := [why for replica in found.replicas for why in plaintext_teams(replica.report)]:
-        return Verdict("TrafficEncrypted", "False", "PlaintextRanks", "; ".join(teams))
-    return Verdict("TrafficEncrypted", "True", "MutualTLS", "the pods talk to each other under mutual TLS")
+        return _UndatedCondition("TrafficEncrypted", "False", "PlaintextRanks", "; ".join(teams))
+    return _UndatedCondition(
+        "TrafficEncrypted", "True", "MutualTLS", "the pods talk to each other under mutual TLS"
+    )
 
 
-def _caches(found: Findings) -> Iterator[Verdict]:
+def _caches(found: ClusterObservation) -> Iterator[_UndatedCondition]:
     states = [state for replica in found.staying for state in replica.report.shards.items()]
     for name, state in states:
         if problem := state.disk_problem:
-            yield Verdict("CacheReady", "False", problem.reason, f"{name}: {problem.message}")
+            yield _UndatedCondition("CacheReady", "False", problem.reason, f"{name}: {problem.message}")
             return
     if states and found.spec.cache.storage.type != "None":
-        yield Verdict("CacheReady", "True", "Cached", "the shards keep their weights on disk")
+        yield _UndatedCondition("CacheReady", "True", "Cached", "the shards keep their weights on disk")
 
 
-def _memory(found: Findings) -> Iterator[Verdict]:
+def _memory(found: ClusterObservation) -> Iterator[_UndatedCondition]:
     planned = [replica for replica in found.staying if replica.report.plan]
     problems = (unreserved_memory(replica.pods, replica.report) for replica in planned)
     if problem := next(filter(None, problems), None):
-        yield Verdict("MemoryReserved", "False", *_why(problem))
+        yield _UndatedCondition("MemoryReserved", "False", *_why(problem))
     elif planned:
-        yield Verdict("MemoryReserved", "True", "WithinRequests", "every shard keeps to its memory request")
+        yield _UndatedCondition(
+            "MemoryReserved", "True", "WithinRequests", "every shard keeps to its memory request"
+        )
 
 
-def _node_loss(found: Findings) -> Iterator[Verdict]:
+def _node_loss(found: ClusterObservation) -> Iterator[_UndatedCondition]:
     planned = [replica for replica in found.staying if replica.report.plan]
     # A node is fatal only if no replica could do without it.
     needed = [replica.report.unsurvivable for replica in planned]
     if fatal := [node for node in (needed[0] if needed else ()) if all(node in nodes for nodes in needed)]:
         message = f"the other shards cannot hold the model without {' or '.join(fatal)}"
-        yield Verdict("SurvivesNodeLoss", "False", "NoStandbyPlan", message)
+        yield _UndatedCondition("SurvivesNodeLoss", "False", "NoStandbyPlan", message)
     elif planned:
         message = "the shards on any one node can be lost; with a coordinator's, its open connections are too"
-        yield Verdict("SurvivesNodeLoss", "True", "StandbyPlansReady", message)
+        yield _UndatedCondition("SurvivesNodeLoss", "True", "StandbyPlansReady", message)
 
 
-def _gpus(found: Findings) -> Iterator[Verdict]:
+def _gpus(found: ClusterObservation) -> Iterator[_UndatedCondition]:
     groups = {group.name for group in found.spec.shards if group.wants_gpu}
     shards = [pod for replica in found.staying for pod in replica.pods if pod.role == "shard"]
     pods = [pod for pod in shards if pod.group in groups and not pod.leaving]
@@ -151,29 +162,29 @@ def _gpus(found: Findings) -> Iterator[Verdict]:
             f"{', '.join(f'{pod.name} of group {pod.group}' for pod in without)} asked for a GPU, found none "
             "and will use the CPU; check the node's driver and that the shard image is the CUDA build"
         )
-        yield Verdict("GPUsFound", "False", "NoGPUFound", message)
+        yield _UndatedCondition("GPUsFound", "False", "NoGPUFound", message)
     elif pods and all(pod.name in states for pod in pods):
-        yield Verdict("GPUsFound", "True", "Found", "every shard that asked for a GPU has one")
+        yield _UndatedCondition("GPUsFound", "True", "Found", "every shard that asked for a GPU has one")
     elif groups:
-        yield Verdict("GPUsFound", "Unknown", "WaitingForShards", "not every shard has answered")
+        yield _UndatedCondition("GPUsFound", "Unknown", "WaitingForShards", "not every shard has answered")
 
 
-def _gpu_kernels(found: Findings) -> Iterator[Verdict]:
+def _gpu_kernels(found: ClusterObservation) -> Iterator[_UndatedCondition]:
     shards = [shard for replica in found.staying for shard in replica.report.shards.items()]
     for name, state in shards:
         if why := state.capabilities.fallback:
             message = f"{name} runs plain torch, which is slow: {why.message}"
-            yield Verdict("GPUKernels", "False", why.reason, message)
+            yield _UndatedCondition("GPUKernels", "False", why.reason, message)
             return
     if any(state.capabilities.backend == "triton" for _, state in shards):
-        yield Verdict("GPUKernels", "True", "Supported", "every GPU has fast kernels")
+        yield _UndatedCondition("GPUKernels", "True", "Supported", "every GPU has fast kernels")
 
 
 def _why(problem: Problem) -> tuple[str, str]:
     return problem.reason, problem.message
 
 
-def _dated(verdict: Verdict, resource: Document, now: str) -> Condition:
+def _dated(verdict: _UndatedCondition, resource: Document, now: str) -> Condition:
     generation, message = resource["metadata"]["generation"], verdict.message
     earlier = resource.get("status", {}).get("conditions", ())
     last: Document = next((c for c in earlier if (c["type"], c["status"]) == verdict[:2]), {})

@@ -13,7 +13,7 @@ from layerline.spec.cluster import parse_spec
 from layerline.spec.model import Model, SuppliedFile
 from layerline_cli.app import app
 from layerline_operator.kube.cluster_ref import fingerprint
-from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.manifests.source_pod import model_identity, source_body
 from support.fake_kube import CLUSTER
 
@@ -136,7 +136,7 @@ def test_the_source_command_takes_all_that_its_pod_is_given():
         draft={"uri": "pvc://three/draft.gguf", "digest": DIGEST},
         source={"resources": {"limits": {"ephemeral-storage": "9Gi"}}},
     )
-    spec = source_body(CLUSTER, wanted, "pin", Images("operator", "shard"))["spec"]
+    spec = source_body(CLUSTER, wanted, "pin", OperatorConfig("operator", "shard"))["spec"]
     (container,) = spec["containers"]
     role, *arguments = container["args"]
     flags = get_command(app).commands[role].make_context(role, arguments).params
@@ -170,4 +170,4 @@ def test_the_source_command_takes_all_that_its_pod_is_given():
 def test_a_source_on_a_claim_leaves_no_margin_for_the_kubelet():
     volumes = [{"name": "cache", "persistentVolumeClaim": {"claimName": "big"}}]
     on_claim = model(uri="hf://a/b", source={"podTemplate": {"spec": {"volumes": volumes}}})
-    assert "keep-free" not in str(source_body(CLUSTER, on_claim, None, Images("operator", "shard")))
+    assert "keep-free" not in str(source_body(CLUSTER, on_claim, None, OperatorConfig("operator", "shard")))

@@ -12,7 +12,7 @@ from layerline.errors import LayerlineError
 from layerline.rpc import tls
 from layerline.spec.security import Security
 from layerline_operator.children import certificate_rotation
-from layerline_operator.children.certificate_rotation import Issuer
+from layerline_operator.children.certificate_rotation import CertificateRotator
 from layerline_operator.kube.pods import Pod
 from support.fake_kube import CLUSTER, FakeKube
 
@@ -40,7 +40,7 @@ class World:
         monkeypatch.setattr(certificate_rotation, "_held_by", held_by)
 
     def restart(self):
-        self.issuer = Issuer(CLUSTER, self.kube.children)
+        self.issuer = CertificateRotator(CLUSTER, self.kube.children)
 
     def secret(self, role):
         data = self.kube.objects["Secret", f"smol-{role}-tls"]["data"]

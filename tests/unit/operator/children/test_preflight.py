@@ -11,7 +11,7 @@ import pytest
 from layerline.quantity import parse_bytes
 from layerline.spec.cluster import KIND
 from layerline_operator.children import preflight
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.manifests import pod_templates
 from support.planning import MIB
 from support.sized_world import NAME, SizedWorld, group, layers
@@ -45,7 +45,7 @@ async def restart_operator(world):
     world.fleet.remove(NAME)
     await until(lambda: not world.fleet.resources())
     del world.objects[KIND, NAME]["status"]
-    world.fleet.add(Cluster("team", NAME, NAME))
+    world.fleet.add(ClusterRef("team", NAME, NAME))
     await world.settled()
     await asyncio.sleep(0.05)
 

@@ -8,12 +8,12 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.spec.cluster import parse_spec
 from layerline.spec.model import Model
-from layerline_operator.children.state_store import Store
-from layerline_operator.manifests.base_pod import Images
+from layerline_operator.children.state_store import StateStore
+from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.manifests.source_pod import model_identity
 from layerline_operator.policy import rollout
-from layerline_operator.state.records import Slot, Stored, StoredReplica
-from layerline_operator.state.replica_template import draft
+from layerline_operator.state.records import ReplicaState, StoredCluster, StoredReplica
+from layerline_operator.state.replica_template import build_replica_template
 from support.fake_kube import CLUSTER, FakeKube
 
 VERSION_1 = (Path(__file__).parent / "samples/state-1.json").read_text()
@@ -22,7 +22,7 @@ VERSION_1 = (Path(__file__).parent / "samples/state-1.json").read_text()
 async def store_with(text):
     kube = FakeKube()
     await kube.apply(CLUSTER.child("v1", "ConfigMap", "smol-plan") | {"data": {"state.json": text}})
-    return kube, Store(CLUSTER, kube.children)
+    return kube, StateStore(CLUSTER, kube.children)
 
 
 async def test_the_state_of_version_1_becomes_replica_0():
@@ -39,9 +39,11 @@ async def test_the_state_of_version_1_becomes_replica_0():
 
 async def test_a_rollout_survives_the_config_map():
     spec = parse_spec({"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a", "count": 2}]})
-    blueprint = draft(CLUSTER, spec, Images("operator:1", "shard:1"))
-    stored = rollout.begin(Stored(replicas={3: Slot(blueprint=blueprint.id)}), spec, blueprint, "t")
-    store = Store(CLUSTER, FakeKube().children)
+    blueprint = build_replica_template(CLUSTER, spec, OperatorConfig("operator:1", "shard:1"))
+    stored = rollout.begin(
+        StoredCluster(replicas={3: ReplicaState(blueprint=blueprint.id)}), spec, blueprint, "t"
+    )
+    store = StateStore(CLUSTER, FakeKube().children)
     await store.save(stored)
     loaded = await store.load()
     assert (loaded, loaded.target.id, loaded.target.spec) == (stored, blueprint.id, spec)
@@ -75,10 +77,14 @@ async def test_version_2_loses_its_keys_to_the_spec_and_keeps_its_pods():
     sample = json.loads((Path(__file__).parent / "samples/state-2.json").read_text())
     _, store = await store_with(json.dumps(sample["state"]))
     stored, specs = await store.load(), [parse_spec(spec) for spec in sample["specs"]]
-    assert [stored.aim.coordinator(CLUSTER, 0, s.security).version for s in specs] == sample["coordinators"]
+    assert [stored.desired.coordinator(CLUSTER, 0, s.security).version for s in specs] == sample[
+        "coordinators"
+    ]
     assert "api-keys" not in stored.model_dump_json()
 
-    drafted = draft(CLUSTER, specs[1], Images("operator:2", "shard:2"), rollout.precedents(stored))
+    drafted = build_replica_template(
+        CLUSTER, specs[1], OperatorConfig("operator:2", "shard:2"), rollout.templates_to_reuse(stored)
+    )
     stored = rollout.begin(stored, specs[1], drafted, "t")
     assert (stored.rollout.number, stored.rollout.failure) == (2, None)
     assert (

@@ -98,7 +98,7 @@ async def test_a_large_fleet_is_looked_at_less_often_but_an_event_counts_at_once
     world.add("plain")
     await until(lambda: world.is_ready("plain"))
     await world.passes(2)
-    monkeypatch.setattr("layerline_operator.controller.manager._MOST_AT_FULL_PACE", 1e-9)
+    monkeypatch.setattr("layerline_operator.controller.manager._MAX_RESOURCES_AT_FULL_RATE", 1e-9)
     await asyncio.sleep(0.02)  # a pause that began before
     shard = world.shards()[0]
     asked = world.asked[shard]

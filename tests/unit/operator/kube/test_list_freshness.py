@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from layerline_operator.kube.client import ApiDown, ApiRefusal
-from layerline_operator.manifests.pod_templates import template
+from layerline_operator.manifests.pod_templates import pod_template
 from support.fake_kube import CLUSTER, FakeKube
 
-TEMPLATE = template(CLUSTER, "shard", "all", {"spec": {"containers": [{"name": "shard"}]}})
+TEMPLATE = pod_template(CLUSTER, "shard", "all", {"spec": {"containers": [{"name": "shard"}]}})
 
 
 class Lagging(FakeKube):
@@ -46,8 +46,8 @@ async def test_new_pods_and_events_are_seen_without_an_exact_list(kube):
     await kube.children.create(TEMPLATE)
     first, second = await kube.children.pods()
     await kube.delete("Pod", "team", first.name)
-    kube.children.freshness.saw("3")
-    kube.children.expire()
+    kube.children.freshness.note_version("3")
+    kube.children.invalidate_pods()
     assert await kube.children.pods() == [second]
     assert kube.exact_lists == 0
 

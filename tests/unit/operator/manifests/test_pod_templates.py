@@ -2,15 +2,15 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.spec.cluster import parse_spec
-from layerline_operator.kube.cluster_ref import Cluster
+from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import read_pod
 from layerline_operator.manifests import pod_templates
-from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.manifests.overlay import overlay
-from layerline_operator.state.replica_template import draft
+from layerline_operator.state.replica_template import build_replica_template
 
-CLUSTER = Cluster("team", "smol", "uid-1")
-IMAGES = Images("operator:1", "shard:1", "Never", ("registry",))
+CLUSTER = ClusterRef("team", "smol", "uid-1")
+IMAGES = OperatorConfig("operator:1", "shard:1", "Never", ("registry",))
 
 
 def spec_with(model=None, **group):
@@ -18,7 +18,7 @@ def spec_with(model=None, **group):
 
 
 def shard(images=IMAGES, **group):
-    return draft(CLUSTER, spec_with(**group), images).shards(CLUSTER, 2)["a"]
+    return build_replica_template(CLUSTER, spec_with(**group), images).shards(CLUSTER, 2)["a"]
 
 
 def source(pinned=None, **model):
@@ -34,7 +34,9 @@ def container(template):
     [
         (shard(), "smol-a-x", "shard:1"),
         (
-            draft(CLUSTER, spec_with(), IMAGES).coordinator(CLUSTER, 2, spec_with().security),
+            build_replica_template(CLUSTER, spec_with(), IMAGES).coordinator(
+                CLUSTER, 2, spec_with().security
+            ),
             "smol-coordinator-x",
             "operator:1",
         ),
@@ -70,7 +72,7 @@ def test_placement_reaches_the_pod():
 
 
 def test_only_pods_with_a_gpu_get_its_image_its_runtime_and_shared_memory():
-    images = Images("operator:1", "shard:1", gpu_shard="shard:cuda", gpu_runtime_class="nvidia")
+    images = OperatorConfig("operator:1", "shard:1", gpu_shard="shard:cuda", gpu_runtime_class="nvidia")
 
     def facts(**group):
         template = shard(images, **group)
@@ -100,7 +102,7 @@ def test_only_what_is_in_the_pod_outdates_it():
     version = shard().version
     assert shard(count=5, spares=2, layers={"start": 0, "end": 4}).version == version
     assert shard(resources={"limits": {"memory": "1Gi"}}).version != version
-    assert shard(Images("operator:1", "shard:2", "Never", ("registry",))).version != version
+    assert shard(OperatorConfig("operator:1", "shard:2", "Never", ("registry",))).version != version
     assert source("sha256:1", uri="pvc://c/a.gguf").version == source(uri="pvc://c/a.gguf").version
 
 

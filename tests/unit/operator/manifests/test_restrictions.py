@@ -4,7 +4,7 @@ from layerline.errors import LayerlineError
 from layerline.spec.cluster import parse_spec
 from layerline.spec.security import NetworkPolicy
 from layerline_operator.manifests import pod_templates
-from layerline_operator.manifests.base_pod import Images
+from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.manifests.network_policy import network_policy
 from layerline_operator.manifests.restrictions import Restrictions
 from support.fake_kube import CLUSTER
@@ -139,8 +139,8 @@ def test_traces_and_json_logs_reach_the_coordinator_as_variables():
         return {entry["name"]: entry["value"] for entry in only["env"]}
 
     tracing = {"otlpEndpoint": "http://collector:4318/$(HOME)", "traceSamplePercent": 5}
-    with_both = variables(Images("o", "s", log_format="json"), observability=tracing)
-    assert dict(with_both.items() - variables(Images("o", "s")).items()) == {
+    with_both = variables(OperatorConfig("o", "s", log_format="json"), observability=tracing)
+    assert dict(with_both.items() - variables(OperatorConfig("o", "s")).items()) == {
         "OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector:4318/$$(HOME)",
         "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
         "OTEL_TRACES_SAMPLER_ARG": "0.05",

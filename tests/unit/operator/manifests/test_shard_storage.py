@@ -8,11 +8,11 @@ from layerline.errors import LayerlineError
 from layerline.location import ModelOptions
 from layerline.spec.cluster import parse_spec
 from layerline_operator.children.shard_claims import ShardClaims
-from layerline_operator.kube.cluster_ref import Cluster
-from layerline_operator.manifests.base_pod import Images
-from layerline_operator.manifests.pod_templates import shard_body, template
+from layerline_operator.kube.cluster_ref import ClusterRef
+from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.manifests.pod_templates import pod_template, shard_body
 
-CLUSTER = Cluster("team", "smol", "uid-1")
+CLUSTER = ClusterRef("team", "smol", "uid-1")
 GIB, OTHER = 1 << 30, 128 << 20
 PER_SHARD = {"type": "ClaimPerShard", "size": "10Gi"}
 
@@ -24,8 +24,8 @@ def spec_with(storage, replicas=1, **group):
 
 def pod_for(storage, suffix="x", **group):
     spec = spec_with(storage, **group)
-    body = shard_body(CLUSTER, spec, spec.shards[0], Images("operator", "shard"))
-    return template(CLUSTER, "shard", "a", body).pod(suffix)
+    body = shard_body(CLUSTER, spec, spec.shards[0], OperatorConfig("operator", "shard"))
+    return pod_template(CLUSTER, "shard", "a", body).pod(suffix)
 
 
 def flags(pod):
@@ -133,8 +133,8 @@ class Site:
     def leave(self, suffix):
         self.pods[f"smol-a-{suffix}"]["metadata"]["deletionTimestamp"] = "now"
 
-    async def tidy(self, storage=PER_SHARD, **fields):
-        await ShardClaims(self, CLUSTER).tidy(spec_with(storage, **fields))
+    async def delete_unusable(self, storage=PER_SHARD, **fields):
+        await ShardClaims(self, CLUSTER).delete_unusable(spec_with(storage, **fields))
         return set(self.claims)
 
 
@@ -174,11 +174,11 @@ async def test_claims_go_when_the_spec_has_no_use_for_them():
     site = Site()
     first, second, third = [await site.start(suffix) for suffix in "pqr"]
     del site.pods["smol-a-p"], site.pods["smol-a-q"]
-    assert await site.tidy(count=1, replicas=3) == {first, second, third}
-    assert await site.tidy(count=2) == {first, third}
-    assert await site.tidy({}) == {third}
+    assert await site.delete_unusable(count=1, replicas=3) == {first, second, third}
+    assert await site.delete_unusable(count=2) == {first, third}
+    assert await site.delete_unusable({}) == {third}
     del site.pods["smol-a-r"]
-    assert await site.tidy(replicas=0) == set()
+    assert await site.delete_unusable(replicas=0) == set()
 
 
 @pytest.mark.parametrize(
@@ -200,5 +200,5 @@ async def test_an_inherited_claim_that_holds_a_pod_up_is_given_up(condition, sec
     stuck = {"type": "PodScheduled", "status": "False", "lastTransitionTime": since} | condition
     for pod in site.pods.values():
         pod["status"] = {"phase": "Pending", "conditions": [stuck]}
-    assert await site.tidy(count=2) == ({new} if given_up else {inherited, new})
+    assert await site.delete_unusable(count=2) == ({new} if given_up else {inherited, new})
     assert ("smol-a-q" not in site.pods) == given_up

@@ -6,7 +6,7 @@ from layerline.spec.model import Model
 from layerline_operator.children.source_pods import source_problem, updated_pins
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.source_pod import model_identity
-from layerline_operator.state.records import Pin
+from layerline_operator.state.records import ModelPin
 
 OLD, NEW = Model(uri="pvc://claim/old.gguf"), Model(uri="pvc://claim/new.gguf")
 
@@ -23,7 +23,7 @@ def serving(model, found):
     return {Pod("source", role="source", group=model_identity(model)): SourceStatus(location=found)}
 
 
-PINS = {model_identity(OLD): Pin(model=OLD, location=location("r1"))}
+PINS = {model_identity(OLD): ModelPin(model=OLD, location=location("r1"))}
 
 
 def test_a_pin_follows_its_source_to_a_new_address_but_not_to_new_bytes():

@@ -9,9 +9,9 @@ from layerline.errors import Problem
 from layerline.location import ModelLocation
 from layerline.plan import Assignment, LayerRange, Plan, Sizing
 from layerline_operator.kube.pods import Pod, read_pod
-from layerline_operator.policy.disruption_budget import Budget
-from layerline_operator.policy.lost_pods import Watchdog, heard_from
-from layerline_operator.policy.pod_diff import Roster, Wanted
+from layerline_operator.policy.disruption_budget import DisruptionBudget
+from layerline_operator.policy.lost_pods import LostPodDetector, responsive_pods
+from layerline_operator.policy.pod_diff import DesiredGroup, PodDiff
 
 NO_ROOM = Problem(reason="Unschedulable", message="0/2 nodes are available: 2 Insufficient memory.")
 NO_IMAGE = Problem(reason="ImagePullFailed", message="cannot pull")
@@ -34,17 +34,17 @@ def retired(wanted, pods, layers, busy=False, refused=()):
     model = ModelLocation(name="m", content="r", url="", size=1)
     plan = Plan(model=model, sizing=Sizing(context=16, pages=1, step_tokens=16), assignments=stages)
     report = Report("Ready", busy=busy, plan=plan, shards={p.name: None for p in pods if p.started})
-    roster = Roster({group: Wanted(count, "new") for group, count in wanted.items()}, pods)
+    roster = PodDiff({group: DesiredGroup(count, "new") for group, count in wanted.items()}, pods)
     return [one.name for one in roster.to_retire(report, refused)]
 
 
 def test_a_terminating_pod_is_replaced_at_once_and_an_outdated_one_only_after_it_is_retired():
-    wanted = {"a": Wanted(2, "new")}
-    assert Roster(wanted, [pod("a1"), pod("a2", leaving=True)]).missing == {"a": 1}
-    outdated = Roster(wanted, [pod("a1"), pod("a2", "old")])
+    wanted = {"a": DesiredGroup(2, "new")}
+    assert PodDiff(wanted, [pod("a1"), pod("a2", leaving=True)]).missing == {"a": 1}
+    outdated = PodDiff(wanted, [pod("a1"), pod("a2", "old")])
     assert (outdated.missing, outdated.complete) == ({}, False)
-    assert not Roster(wanted, [pod("a1"), pod("a2"), pod("a3")]).complete
-    assert Roster(wanted, [pod("a1"), pod("a2"), pod("a3", leaving=True)]).complete
+    assert not PodDiff(wanted, [pod("a1"), pod("a2"), pod("a3")]).complete
+    assert PodDiff(wanted, [pod("a1"), pod("a2"), pod("a3", leaving=True)]).complete
 
 
 def test_scaling_down_takes_idle_pods_first_then_the_one_with_fewest_layers():
@@ -82,13 +82,13 @@ def lost(watchdog, pods, heard, now):
 
 
 def test_a_silent_pod_is_given_up_after_a_while_and_its_node_avoided_for_a_while():
-    watchdog, pods = Watchdog(), [pod("a1"), pod("a2", node="n2")]
+    watchdog, pods = LostPodDetector(), [pod("a1"), pod("a2", node="n2")]
     assert [lost(watchdog, pods, ["a1"], now) for now in (0, 14, 15)] == [[], [], ["a2"]]
     assert (watchdog.suspect_nodes(16), watchdog.suspect_nodes(200)) == (["n2"], [])
 
 
 def test_an_answer_or_a_restart_starts_the_time_again():
-    watchdog, one = Watchdog(), pod("a1")
+    watchdog, one = LostPodDetector(), pod("a1")
     lost(watchdog, [one], [], 0)
     lost(watchdog, [one], ["a1"], 10)
     assert lost(watchdog, [one], [], 20) == []
@@ -105,13 +105,13 @@ def test_an_answer_or_a_restart_starts_the_time_again():
     ids=["restarting or pulling", "unscheduled", "bound to a node that never takes it"],
 )
 def test_a_pod_that_has_not_started(silent, given_up):
-    watchdog = Watchdog()
+    watchdog = LostPodDetector()
     lost(watchdog, [silent], [], 0)
     assert bool(lost(watchdog, [silent], [], 1000)) is given_up
 
 
 def test_an_operator_that_reaches_nobody_believes_the_kubelets():
-    watchdog, pods = Watchdog(), [pod("a1"), pod("a2", node="n2"), pod("a3", node="n3", ready=False)]
+    watchdog, pods = LostPodDetector(), [pod("a1"), pod("a2", node="n2"), pod("a3", node="n3", ready=False)]
     lost(watchdog, pods, [], 0)
     assert lost(watchdog, pods, [], 1000) == ["a3"]
 
@@ -119,20 +119,20 @@ def test_an_operator_that_reaches_nobody_believes_the_kubelets():
 def test_a_shard_that_the_coordinator_cannot_reach_is_silent_unless_it_reaches_none():
     def heard(**health):
         report = Report("Recovering", shards=dict.fromkeys(health), health=health)
-        return heard_from([pod("c1", role="coordinator")], report)
+        return responsive_pods([pod("c1", role="coordinator")], report)
 
     assert heard(a1="Healthy", a2="Failed") == {"a1", "c1"}
     assert heard(a1="Failed", a2="Failed") == {"a1", "a2"}
 
 
 def test_the_budget_lets_one_pod_go_at_a_time():
-    budget, pods = Budget(), [pod("a1"), pod("a2"), pod("c1", role="coordinator")]
+    budget, pods = DisruptionBudget(), [pod("a1"), pod("a2"), pod("c1", role="coordinator")]
     assert budget.min_available(3, pods, loading=False, now=0) == 2
     assert budget.min_available(3, [*pods, pod("a0", leaving=True)], loading=True, now=1) == 3
 
 
 def test_the_budget_stops_waiting_for_a_pod_that_stays_away():
-    budget, pods = Budget(), [pod("a1"), waiting("a2", NO_ROOM), pod("c1", role="coordinator")]
+    budget, pods = DisruptionBudget(), [pod("a1"), waiting("a2", NO_ROOM), pod("c1", role="coordinator")]
     assert budget.min_available(3, pods, loading=False, now=0) == 2
     assert budget.min_available(3, pods, loading=True, now=60) == 2
     assert budget.min_available(3, pods, loading=False, now=60) == 1

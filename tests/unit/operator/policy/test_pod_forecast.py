@@ -12,8 +12,8 @@ from layerline.planner.sharing import candidates_from
 from layerline.spec.cluster import parse_spec
 from layerline.spec.pod_resources import ShardResources, number
 from layerline.spec.shards import ShardGroup
-from layerline_operator.policy.pod_forecast import WantedGroup, final_pods
-from layerline_operator.state.replica_template import draft
+from layerline_operator.policy.pod_forecast import AdmittedGroup, forecast_pods
+from layerline_operator.state.replica_template import build_replica_template
 from support.fake_kube import CLUSTER
 from support.planning import MIB, model, state
 from support.rollouts import IMAGES
@@ -105,8 +105,11 @@ def test_a_pod_whose_template_may_give_it_more_devices_is_not_refused_for_too_fe
         own = {"spec": {"containers": [{"name": "shard", **fields}]}}
         shards = [{"name": "a", "resources": {"limits": memory("4Gi")}, "podTemplate": own}]
         spec = parse_spec({"model": {"uri": "hf://org/repo"}, "shards": shards})
-        (group,), template = spec.shards, draft(CLUSTER, spec, IMAGES).shards(CLUSTER, 0)["a"]
-        pods, _ = final_pods([WantedGroup(group, template, group.shard_resources)], [], ranks=2)
+        (group,), template = (
+            spec.shards,
+            build_replica_template(CLUSTER, spec, IMAGES).shards(CLUSTER, 0)["a"],
+        )
+        pods, _ = forecast_pods([AdmittedGroup(group, template, group.shard_resources)], [], ranks=2)
         check_fit(model(ranks=2), devices_of(pods), Limits())
 
     check(**container)

@@ -2,7 +2,7 @@
 
 from layerline.spec.cluster import parse_spec
 from layerline_operator.policy import rollout
-from layerline_operator.state.replica_template import draft
+from layerline_operator.state.replica_template import build_replica_template
 from support.fake_kube import CLUSTER
 from support.rollouts import IMAGES, Fleet
 
@@ -15,7 +15,9 @@ def undone(fleet):
 
 def rewritten(fleet, **sections):
     fleet.spec = parse_spec({"model": {"uri": "hf://org/a"}, "shards": [{"name": "a"}]} | sections)
-    fleet.stored = rollout.begin(fleet.stored, fleet.spec, draft(CLUSTER, fleet.spec, IMAGES), "t")
+    fleet.stored = rollout.begin(
+        fleet.stored, fleet.spec, build_replica_template(CLUSTER, fleet.spec, IMAGES), "t"
+    )
     return fleet.settle()
 
 

@@ -10,21 +10,21 @@ from layerline.errors import Problem
 from layerline.plan import UpgradePolicy
 from layerline.spec.cluster import parse_spec
 from layerline.states import CoordinatorState
-from layerline_operator.children.image_prepull import Pullers
-from layerline_operator.children.source_pods import Sources
-from layerline_operator.controller.replica_reconciler import Orders
+from layerline_operator.children.image_prepull import ImagePrePuller
+from layerline_operator.children.source_pods import SourcePods
+from layerline_operator.controller.replica_reconciler import ReplicaGoal
 from layerline_operator.kube.pods import Pod, read_pod
 from layerline_operator.manifests import pod_templates
-from layerline_operator.manifests.base_pod import Images
-from layerline_operator.policy.idle_timeout import Idleness
-from layerline_operator.policy.lost_pods import Watchdog
-from layerline_operator.policy.observations import ReplicaFindings
-from layerline_operator.policy.rollout_analysis import Trial
+from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.policy.idle_timeout import IdleTimer
+from layerline_operator.policy.lost_pods import LostPodDetector
+from layerline_operator.policy.observations import ReplicaObservation
+from layerline_operator.policy.rollout_analysis import RolloutAnalysis
 from layerline_operator.state import replica_template
 from support.fake_kube import CLUSTER, FakeKube
 from support.rollouts import Fleet
 
-FIRST, SECOND = Images("operator:1", "shard:1"), Images("operator:2", "shard:2")
+FIRST, SECOND = OperatorConfig("operator:1", "shard:1"), OperatorConfig("operator:2", "shard:2")
 NO_IMAGE = Problem(reason="ImagePullFailed", message="cannot pull")
 NO_ROOM = Problem(reason="Unschedulable", message="0/2 nodes are available: 2 Insufficient nvidia.com/gpu.")
 
@@ -34,7 +34,7 @@ def spec_with(**fields):
 
 
 def draft(images, *earlier, **fields):
-    return replica_template.draft(CLUSTER, spec_with(**fields), images, earlier)
+    return replica_template.build_replica_template(CLUSTER, spec_with(**fields), images, earlier)
 
 
 def images_of(drafted):
@@ -76,9 +76,9 @@ async def test_a_source_is_replaced_for_an_edit_but_for_a_release_only_if_asked(
     kube = FakeKube()
 
     async def image_after(images, update=False, **model):
-        sources = Sources(CLUSTER, kube.children, images, Watchdog())
+        sources = SourcePods(CLUSTER, kube.children, images, LostPodDetector())
         await sources.observe(await kube.children.pods())
-        await sources.staff(
+        await sources.ensure_pods(
             {"key": spec_with(model={"uri": "hf://org/repo"} | model).model}, {}, update=update
         )
         (pod,) = await kube.children.pods()
@@ -92,7 +92,7 @@ async def test_a_source_is_replaced_for_an_edit_but_for_a_release_only_if_asked(
 async def test_a_new_image_is_pulled_once_on_each_node_by_a_pod_that_needs_no_gpu():
     kube, group = FakeKube(), {"name": "a", "resources": {"limits": {"nvidia.com/gpu": 1}}}
     pullers, wanted = (
-        Pullers(CLUSTER, kube.children, SECOND),
+        ImagePrePuller(CLUSTER, kube.children, SECOND),
         draft(SECOND, shards=[group]).shards(CLUSTER, 0),
     )
     shards = [Pod(f"a{i}", group="a", image="shard:1", node=f"n{i % 2}", started=True) for i in range(3)]
@@ -120,7 +120,7 @@ async def test_a_pod_that_is_still_starting_is_deleted_without_its_grace_period(
 
 
 def verdicts(times, pods, report, *, served=True, alone=True, due=True):
-    trial, found = Trial(proven={"old"}, served=served), ReplicaFindings(0, (), pods, report)
+    trial, found = RolloutAnalysis(proven={"old"}, served=served), ReplicaObservation(0, (), pods, report)
     failures = [trial.failure(found, spec_with(), due=due, alone=alone, now=now) for now in times]
     return [failure and failure.reason for failure in failures]
 
@@ -152,11 +152,11 @@ def test_how_long_a_pod_may_wait_for_room(report, options, expected):
 def test_an_upgrade_is_left_to_its_coordinator_only_while_that_lives():
     def reasons(restarts, coordinator):
         trial, report = (
-            Trial(proven=[""], served=True),
+            RolloutAnalysis(proven=[""], served=True),
             replace(LOADING, upgrading=Upgrading(None, True, "Loading")),
         )
         pods = [[Pod("c1", role="coordinator", restarts=count)] for count in restarts]
-        found = [ReplicaFindings(0, (), listed, report, coordinator=coordinator) for listed in pods]
+        found = [ReplicaObservation(0, (), listed, report, coordinator=coordinator) for listed in pods]
         failures = [
             trial.failure(one, spec_with(), due=True, alone=True, now=400 * i) for i, one in enumerate(found)
         ]
@@ -170,7 +170,7 @@ def test_an_upgrade_is_left_to_its_coordinator_only_while_that_lives():
 def test_the_new_models_check_and_deadline_do_not_bar_the_way_back():
     fleet = Fleet(2, check={"expect": "Paris"}, progressDeadlineSeconds=5).edit("b").step()
     back, forth = (
-        Orders(fleet.spec, fleet.stored, slot, None, False, (), {}).upgrades
+        ReplicaGoal(fleet.spec, fleet.stored, slot, None, False, (), {}).upgrades
         for slot in fleet.stored.replicas.values()
     )
     assert (forth.check.expect, forth.progress_deadline_seconds) == ("Paris", 5)
@@ -178,10 +178,10 @@ def test_the_new_models_check_and_deadline_do_not_bar_the_way_back():
 
 
 def test_a_pod_that_comes_and_goes_is_no_progress():
-    trial = Trial(proven=(), served=True)
+    trial = RolloutAnalysis(proven=(), served=True)
 
     def failure(now, started):
-        found = ReplicaFindings(0, (), [Pod("a1", started=started)], LOADING)
+        found = ReplicaObservation(0, (), [Pod("a1", started=started)], LOADING)
         return trial.failure(found, spec_with(), due=True, alone=True, now=now)
 
     assert [failure(now, now % 400 > 0) for now in range(0, 800, 200)] == [None] * 4
@@ -194,7 +194,7 @@ def coordinator(**fields):
 
 
 def test_sleep_comes_after_the_timeout_and_ends_with_a_request_or_an_edit():
-    fleet, idleness, idle = Fleet(2), Idleness(), coordinator(idle_seconds=1000)
+    fleet, idleness, idle = Fleet(2), IdleTimer(), coordinator(idle_seconds=1000)
 
     def asleep(now, other=idle, timeout=60):
         sleeps = idleness.asleep(fleet.stored, timeout, [idle, other], settled=True, now=now)

@@ -5,10 +5,10 @@ from layerline.errors import Problem
 from layerline.plan import Plan, Sizing
 from layerline.spec.pod_resources import ShardResources
 from layerline_operator.kube.pods import Pod
-from layerline_operator.policy.observations import Findings, ReplicaFindings
-from layerline_operator.state.records import Pin
+from layerline_operator.policy.observations import ClusterObservation, ReplicaObservation
+from layerline_operator.state.records import ModelPin
 from layerline_operator.status.builder import build_status
-from layerline_operator.status.conditions import changes
+from layerline_operator.status.conditions import condition_events
 from support.fake_kube import CLUSTER
 from support.planning import LOCATION
 from support.rollouts import Fleet
@@ -26,14 +26,16 @@ def problem(reason, message="why"):
 def status_of(report, pods=UP, before=None, now="t1", generation=1, fleet=None, **found):
     fleet, source = fleet or Fleet(), found.pop("source", None)
     plaintext = found.pop("plaintext_source", False)
-    pin = Pin(model=fleet.spec.model, location=LOCATION)
-    pins = {fleet.stored.aim.model: pin} if found.pop("resolved", True) else {}
+    pin = ModelPin(model=fleet.spec.model, location=LOCATION)
+    pins = {fleet.stored.desired.model: pin} if found.pop("resolved", True) else {}
     stored = fleet.stored.model_copy(update={"pins": pins, "asleep": found.get("asleep", False)})
     replicas = [
-        ReplicaFindings(index, (), pods, report, coordinator="c", **found) for index in stored.replicas
+        ReplicaObservation(index, (), pods, report, coordinator="c", **found) for index in stored.replicas
     ]
     resource = {"metadata": {"generation": generation}, "status": before or {}}
-    findings = Findings(fleet.spec, stored, fleet.course, replicas, source, plaintext_source=plaintext)
+    findings = ClusterObservation(
+        fleet.spec, stored, fleet.strategy, replicas, source, plaintext_source=plaintext
+    )
     return build_status(findings, CLUSTER, resource, now)
 
 
@@ -93,11 +95,11 @@ def test_free_memory_that_wavers_causes_no_write_but_an_edit_brings_new_figures(
 def test_each_new_trouble_is_one_event_and_progress_is_none():
     converting = status_of(WAITING, source=problem("Converting"), resolved=False)
     missing = status_of(WAITING, source=problem("ModelNotFound"), resolved=False)
-    assert changes({}, converting) == changes(missing, missing) == []
-    assert [(event.reason, event.warning) for event in changes(converting, missing)] == [
+    assert condition_events({}, converting) == condition_events(missing, missing) == []
+    assert [(event.reason, event.warning) for event in condition_events(converting, missing)] == [
         ("ModelNotFound", True)
     ]
-    assert [(event.reason, event.warning) for event in changes(missing, status_of(SERVING))] == [
+    assert [(event.reason, event.warning) for event in condition_events(missing, status_of(SERVING))] == [
         ("Ready", False)
     ]
 
@@ -154,6 +156,6 @@ def test_no_replicas_and_sleep_are_both_what_the_spec_asks_for():
 def test_traffic_is_not_called_encrypted_while_the_source_answers_plain_text():
     shut, opened = status_of(SERVING), status_of(SERVING, plaintext_source=True)
     assert [condition(one, "TrafficEncrypted")["status"] for one in (shut, opened)] == ["True", "False"]
-    assert [(notice.reason, notice.warning) for notice in changes(shut, opened)] == [
+    assert [(notice.reason, notice.warning) for notice in condition_events(shut, opened)] == [
         ("PlaintextSource", True)
     ]
