@@ -23,7 +23,7 @@ import uvloop
 from fleet_api import api_server
 from fleet_kubelet import Kubelet
 from harness import LAYERLINE, cpu_seconds, free_ports, running
-from layerline.plan import MAX_SHARDS
+from layerline.protocol.plan import MAX_SHARDS
 from layerline.spec.cluster import GROUP, KIND, PLURAL, VERSION
 
 TESTBED = Path(os.environ.get("TESTBED", Path.home() / ".cache/layerline/testbed"))

@@ -12,7 +12,7 @@ import grpc
 from aiohttp import web
 
 from fleet_stand_ins import Coordinator, Shard, source_status
-from layerline.proto import layerline_pb2_grpc as services
+from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.quantity import parse_bytes
 from layerline.rpc import tls
 from layerline.rpc.channels import OPTIONS, listen

@@ -6,15 +6,15 @@ import sys
 import uuid
 from pathlib import Path
 
-from layerline.links import Link, Survey, SurveyOrder
-from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile, PartProfile
-from layerline.proto import layerline_pb2_grpc as services
-from layerline.proto.layerline_pb2 import Document
+from layerline.protocol.links import Link, Survey, SurveyOrder
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.proto import layerline_pb2_grpc as services
+from layerline.protocol.proto.layerline_pb2 import Document
+from layerline.protocol.shard_state import CoordinatorState
 from layerline.record import Record
 from layerline.rpc.documents import PROTOCOL, pack, unpack
 from layerline.sources.status import SourceStatus
-from layerline.states import CoordinatorState
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.planning import MIB

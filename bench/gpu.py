@@ -8,10 +8,10 @@ from statistics import median
 
 import torch
 
-from layerline.memory import MemoryModel
 from layerline.models.profile import profile_of
-from layerline.plan import Sizing, pages_for
-from layerline.proto.layerline_pb2 import Sampling, Span, Step
+from layerline.planner.memory_model import MemoryModel
+from layerline.protocol.plan import Sizing, pages_for
+from layerline.protocol.proto.layerline_pb2 import Sampling, Span, Step
 from layerline_shard.backends.transfers import wait_for
 from layerline_shard.probe import Probe
 from layerline_shard.stage import Stage

@@ -13,7 +13,7 @@ from statistics import median
 from unittest import mock
 
 from harness import LAYERLINE, accepts, free_port, post_completion, prompt_of, running, wait_for, workers
-from layerline.control import ControlLoop, Goal, Member, upgrades
+from layerline.control import ControlLoop, Goal, Member, model_upgrades
 from layerline.planner import Limits
 from layerline.rpc.clients import CoordinatorClient, describe_shard
 from layerline.sources.resolve import resolve
@@ -107,7 +107,7 @@ async def upgrade(url, control, members, old, new, streams):
 
 
 def measure(old, new, streams, *, swap):
-    no_room = mock.patch.object(upgrades, "plan_beside", return_value=None)
+    no_room = mock.patch.object(model_upgrades, "plan_beside", return_value=None)
     with replica() as parts, no_room if swap else contextlib.nullcontext():
         probes, others, began, ended, load = asyncio.run(upgrade(*parts, old, new, streams))
     before, after = [p for p in probes if p.ended < began], [p for p in probes if p.asked > ended]

@@ -13,8 +13,8 @@ from unittest import mock
 import uvloop
 
 from harness import LAYERLINE, workers
-from layerline.plan import Shortcuts
-from layerline.proto.layerline_pb2 import Generation, Sampling
+from layerline.protocol.plan import Shortcuts
+from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.rings import coordinating, plan_for, switch

@@ -2,7 +2,7 @@
 
 import sys
 
-from layerline.proto.layerline_pb2 import Sample, StepResult
+from layerline.protocol.proto.layerline_pb2 import Sample, StepResult
 
 # Among SmolLM2's tokens these are all ASCII, so each is an event. Some need escaping in JSON.
 TOKENS = range(1000, 1128)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from ceilings import measure_ceilings
-from layerline.location import KvType, ModelOptions
 from layerline.models.features import KvShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import FAST_TYPES, loaded_bytes
-from layerline.plan import pages_for
-from layerline.proto.layerline_pb2 import Span
+from layerline.protocol.model_location import KvType, ModelOptions
+from layerline.protocol.plan import pages_for
+from layerline.protocol.proto.layerline_pb2 import Span
 from layerline_shard.backends import Attention, Linear, Norm, _native
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.backends.native import NativeBackend

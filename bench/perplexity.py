@@ -9,9 +9,9 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 
-from layerline.location import ModelOptions
-from layerline.plan import pages_for
-from layerline.proto.layerline_pb2 import Span
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import pages_for
+from layerline.protocol.proto.layerline_pb2 import Span
 from layerline.sources.disk.local_file import read_file_header
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer

@@ -1,4 +1,4 @@
-"""Writes the Python code for layerline.proto into the given folder (by default, beside it)."""
+"""Writes the Python code for layerline.protocol.proto into the given folder (by default, beside it)."""
 
 import os
 import subprocess
@@ -10,7 +10,14 @@ target = sys.argv[1] if len(sys.argv) > 1 else CORE
 outputs = [f"--{kind}_out={target}" for kind in ("python", "grpc_python", "mypy", "mypy_grpc")]
 plugins_path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 subprocess.run(
-    [sys.executable, "-m", "grpc_tools.protoc", f"-I{CORE}", *outputs, "layerline/proto/layerline.proto"],
+    [
+        sys.executable,
+        "-m",
+        "grpc_tools.protoc",
+        f"-I{CORE}",
+        *outputs,
+        "layerline/protocol/proto/layerline.proto",
+    ],
     check=True,
     env=os.environ | {"PATH": plugins_path},
 )

@@ -11,19 +11,19 @@ from rich.console import Console
 from rich.table import Table
 
 from layerline.control import Member
-from layerline.control.devices import Companions
-from layerline.control.surveys import Surveyor
+from layerline.control.device_workers import Companions
+from layerline.control.link_surveys import Surveyor
 from layerline.errors import LayerlineError
-from layerline.memory import headroom
 from layerline.models.profile import ModelProfile, profile_of
 from layerline.models.registry import read_architecture
-from layerline.plan import MAX_SHARDS, PAGE_TOKENS, ranks_of
 from layerline.planner import Candidate, Layout, Limits, plan_layout
-from layerline.planner.foresight import PodOutline
+from layerline.planner.fit_check import PodOutline
 from layerline.planner.layout import Placement
+from layerline.planner.memory_model import headroom
 from layerline.planner.memory_requests import choose_requests
-from layerline.planner.sharing import candidates_from, likeness
-from layerline.planner.teams import as_candidates, form_teams, no_team
+from layerline.planner.shard_capacity import candidates_from, likeness
+from layerline.planner.tp_groups import as_candidates, form_teams, no_team
+from layerline.protocol.plan import MAX_SHARDS, PAGE_TOKENS, ranks_of
 from layerline.quantity import format_bytes, parse_bytes
 from layerline.rpc import tls
 from layerline.rpc.clients import describe_shard

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 import typer
 from pydantic.alias_generators import to_camel, to_snake
 
-from layerline.api_settings import (
+from layerline.errors import LayerlineError
+from layerline.protocol.api_settings import (
     HOST_PATTERN,
     MAX_PAYLOAD_BYTES,
     MAX_TOKENIZER_WORKERS,
@@ -19,9 +20,8 @@ from layerline.api_settings import (
     ApiSettings,
     broken_ordering,
 )
-from layerline.errors import LayerlineError
-from layerline.location import MAX_RANKS, KvType, ModelOptions, NumaPolicy, WireType
-from layerline.plan import MAX_GUESSES, MAX_SHARDS, Shortcuts
+from layerline.protocol.model_location import MAX_RANKS, KvType, ModelOptions, NumaPolicy, WireType
+from layerline.protocol.plan import MAX_GUESSES, MAX_SHARDS, Shortcuts
 from layerline.sources.options import SourceOptions
 
 LOOPBACK = "127.0.0.1"

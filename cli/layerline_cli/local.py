@@ -14,17 +14,17 @@ import uvloop
 
 from layerline.control import ControlLoop, Decision, Goal, Member, Report
 from layerline.errors import TRANSIENT, LayerlineError
-from layerline.links import Survey
-from layerline.location import ModelLocation, ModelOptions
 from layerline.models.profile import ModelProfile
-from layerline.plan import Directive
+from layerline.protocol.links import Survey
+from layerline.protocol.model_location import ModelLocation, ModelOptions
+from layerline.protocol.plan import Directive
+from layerline.protocol.shard_state import CoordinatorState, ShardState
 from layerline.rpc import tls
 from layerline.rpc.channels import join_address
 from layerline.rpc.clients import describe_shard
 from layerline.rpc.link_probe import survey_as_coordinator
 from layerline.sources.options import SourceOptions
 from layerline.sources.server.range_server import SourceServer
-from layerline.states import CoordinatorState, ShardState
 from layerline_cli.children import Children
 from layerline_cli.meter import Meter, say
 from layerline_cli.models import resolved

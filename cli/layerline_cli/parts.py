@@ -9,8 +9,8 @@ from typing import Annotated
 
 from layerline.errors import LayerlineError
 from layerline.logs import LogFormat, start_logging
+from layerline.protocol.shard_state import BackendName
 from layerline.rpc import tls
-from layerline.states import BackendName
 from layerline_cli.extras import require_extra
 from layerline_cli.flags import (
     LOOPBACK,

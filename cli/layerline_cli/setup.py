@@ -11,11 +11,11 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from layerline.api_settings import ApiSettings
 from layerline.control import Member
 from layerline.errors import LayerlineError
-from layerline.plan import COMPANION_MARK, MAX_SHARDS, TEAM_MARK, LayerRange, Patience, Shortcuts
 from layerline.planner import Limits
+from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.plan import COMPANION_MARK, MAX_SHARDS, TEAM_MARK, LayerRange, Patience, Shortcuts
 from layerline.sources.uri import LocalFile, parse_uri
 from layerline_cli.flags import LimitFlags
 

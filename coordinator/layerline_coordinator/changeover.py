@@ -13,8 +13,8 @@ from layerline.errors import (
     LayerlineError,
     Problem,
 )
-from layerline.plan import Check, Directive, Plan, Sharing, Upgrade
-from layerline.states import UpgradeState, UpgradeStep
+from layerline.protocol.plan import Check, Directive, Plan, Sharing, Upgrade
+from layerline.protocol.shard_state import UpgradeState, UpgradeStep
 from layerline_coordinator.drain import drain, drain_limit
 from layerline_coordinator.served import Served
 

@@ -6,8 +6,8 @@ from contextlib import closing
 import numpy as np
 
 from layerline.errors import LayerlineError
-from layerline.plan import Check
-from layerline.proto.layerline_pb2 import Generation, Sampling
+from layerline.protocol.plan import Check
+from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.chat_prompt import write_prompt
 from layerline_coordinator.served import Served

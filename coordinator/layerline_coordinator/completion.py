@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from layerline.errors import MODEL_REPLACED, LayerlineError
-from layerline.proto.layerline_pb2 import Generation, Sampling, Score
+from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Score
 from layerline_coordinator.answer_text import AnswerText, SetSchemas
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.coordinator import Coordinator

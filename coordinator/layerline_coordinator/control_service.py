@@ -7,17 +7,17 @@ from typing import Any
 
 from layerline.errors import LayerlineError
 from layerline.key_files import KeyOverrides
-from layerline.links import SurveyOrder
-from layerline.location import ModelLocation
-from layerline.plan import Check, Directive
-from layerline.proto import layerline_pb2_grpc as services
-from layerline.proto.layerline_pb2 import Document, Generated, Generation, HttpReply, HttpRequest
+from layerline.protocol.links import SurveyOrder
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import Check, Directive
+from layerline.protocol.proto import layerline_pb2_grpc as services
+from layerline.protocol.proto.layerline_pb2 import Document, Generated, Generation, HttpReply, HttpRequest
+from layerline.protocol.shard_state import Routing, Successor
 from layerline.record import Record
 from layerline.rpc import tls
 from layerline.rpc.channels import is_called_by_control_plane
 from layerline.rpc.documents import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
 from layerline.rpc.link_probe import survey_as_coordinator
-from layerline.states import Routing, Successor
 from layerline_coordinator.api.app import create_app
 from layerline_coordinator.api.forwarding import answer
 from layerline_coordinator.api.keys import Keys

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from layerline.api_settings import ApiSettings
 from layerline.errors import HANDED_OVER, MODEL_REPLACED, LayerlineError
-from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile
-from layerline.plan import Assignment, Directive
-from layerline.proto.layerline_pb2 import Generation
-from layerline.states import CoordinatorState, Successor
+from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import Assignment, Directive
+from layerline.protocol.proto.layerline_pb2 import Generation
+from layerline.protocol.shard_state import CoordinatorState, Successor
 from layerline_coordinator.check import run_check
 from layerline_coordinator.lineup import Lineup
 from layerline_coordinator.links import GrpcShardLink

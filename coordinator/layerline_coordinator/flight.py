@@ -3,8 +3,8 @@
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field
 
-from layerline.plan import MAX_STEP_SPANS, PAGE_TOKENS, pages_for
-from layerline.proto.layerline_pb2 import KvRows, Span, Step
+from layerline.protocol.plan import MAX_STEP_SPANS, PAGE_TOKENS, pages_for
+from layerline.protocol.proto.layerline_pb2 import KvRows, Span, Step
 from layerline_coordinator.sequence import Sequence
 
 

@@ -8,10 +8,8 @@ from typing import Protocol
 import grpc
 
 from layerline.errors import UNREACHABLE, LayerlineError
-from layerline.proto.layerline_pb2 import Step, StepResult
-from layerline.rpc.clients import ShardClient
-from layerline.rpc.documents import EPOCH_KEY, as_error
-from layerline.states import (
+from layerline.protocol.proto.layerline_pb2 import Step, StepResult
+from layerline.protocol.shard_state import (
     ActivateOrder,
     Caller,
     Door,
@@ -23,6 +21,8 @@ from layerline.states import (
     ShardState,
     StageOrder,
 )
+from layerline.rpc.clients import ShardClient
+from layerline.rpc.documents import EPOCH_KEY, as_error
 
 
 class Attachment(Protocol):

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from layerline.location import ModelLocation
 from layerline.models.draft_model import checked_draft, draft_errors
 from layerline.models.features import KvShape
 from layerline.models.profile import ModelProfile, profile_of
 from layerline.models.registry import read_architecture
+from layerline.protocol.model_location import ModelLocation
 from layerline.sources.model_reader import read_model_header, read_supplied
 from layerline_coordinator.dialects import Dialect, dialect_of
 from layerline_coordinator.sampling_defaults import read_sampling_defaults

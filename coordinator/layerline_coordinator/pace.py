@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from layerline.plan import MAX_STEP_SPANS, PAGE_TOKENS
+from layerline.protocol.plan import MAX_STEP_SPANS, PAGE_TOKENS
 
 _FEW_TOKENS = 8
 _UNMEASURED_OVERHEAD = 6

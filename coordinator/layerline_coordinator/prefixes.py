@@ -10,7 +10,7 @@ from array import array
 from itertools import takewhile
 from operator import eq
 
-from layerline.plan import PAGE_TOKENS
+from layerline.protocol.plan import PAGE_TOKENS
 from layerline_coordinator.page_table import PageTable
 from layerline_coordinator.sequence import Sequence
 

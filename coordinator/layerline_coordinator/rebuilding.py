@@ -1,6 +1,6 @@
 """Computes lost KV again from token ids, by steps that stop after the last lost layer."""
 
-from layerline.plan import PAGE_TOKENS
+from layerline.protocol.plan import PAGE_TOKENS
 from layerline_coordinator.flight import Flight
 from layerline_coordinator.sequence import Sequence
 

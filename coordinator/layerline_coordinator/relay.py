@@ -5,7 +5,7 @@ import asyncio
 import grpc
 
 from layerline.errors import LayerlineError
-from layerline.proto.layerline_pb2 import Generation
+from layerline.protocol.proto.layerline_pb2 import Generation
 from layerline.rpc.clients import CoordinatorClient
 from layerline.rpc.documents import as_error
 from layerline_coordinator.sequence import Token

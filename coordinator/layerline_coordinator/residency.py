@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from layerline.plan import PAGE_TOKENS, pages_for
+from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline_coordinator import prefixes
 from layerline_coordinator.fair_share import Shares, victims
 from layerline_coordinator.page_table import PageTable

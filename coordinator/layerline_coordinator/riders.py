@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from layerline.proto.layerline_pb2 import Score, Seen
+from layerline.protocol.proto.layerline_pb2 import Score, Seen
 from layerline_coordinator.guesser import Guess
 
 

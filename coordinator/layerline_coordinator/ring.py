@@ -7,10 +7,10 @@ from itertools import zip_longest
 from typing import Any
 
 from layerline.errors import LINK_FAILED, SHARD_LOST, LayerlineError, Problem
-from layerline.plan import Assignment, LayerRange, Plan, ranks_of, shards_in, team_of
-from layerline.proto.layerline_pb2 import StepResult
+from layerline.protocol.plan import Assignment, LayerRange, Plan, ranks_of, shards_in, team_of
+from layerline.protocol.proto.layerline_pb2 import StepResult
+from layerline.protocol.shard_state import ActivateOrder, LoadOrder, Order, PullOrder, ReleaseOrder, Seating
 from layerline.rpc import tls
-from layerline.states import ActivateOrder, LoadOrder, Order, PullOrder, ReleaseOrder, Seating
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.links import Attachment
 from layerline_coordinator.roster import Roster

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from layerline.errors import LayerlineError
-from layerline.plan import Assignment, shards_in
-from layerline.states import Caller, ShardState
+from layerline.protocol.plan import Assignment, shards_in
+from layerline.protocol.shard_state import Caller, ShardState
 from layerline_coordinator.links import ShardLink
 
 _ABSENT_SECONDS = 0.2

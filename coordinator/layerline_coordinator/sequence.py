@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from layerline.proto.layerline_pb2 import Generation, Sampling, Score
+from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Score
 from layerline_coordinator.guesser import Guesser
 from layerline_coordinator.riders import Guide, Scorecard, Tally
 from layerline_coordinator.tracing.journey import Journey

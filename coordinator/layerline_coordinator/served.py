@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from layerline.api_settings import ApiSettings
+from layerline.protocol.api_settings import ApiSettings
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.model import Model
 from layerline_coordinator.supervisor import Supervisor

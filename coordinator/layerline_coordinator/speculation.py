@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from layerline.plan import Shortcuts
-from layerline.proto.layerline_pb2 import Sample
+from layerline.protocol.plan import Shortcuts
+from layerline.protocol.proto.layerline_pb2 import Sample
 from layerline_coordinator.guesser import Guess
 from layerline_coordinator.pace import Cost
 from layerline_coordinator.sequence import Sequence

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.plan import PAGE_TOKENS, pages_for
-from layerline.proto.layerline_pb2 import Span
+from layerline.protocol.plan import PAGE_TOKENS, pages_for
+from layerline.protocol.proto.layerline_pb2 import Span
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from layerline.errors import LayerlineError
 from layerline.logs import LogFormat, start_logging
+from layerline.protocol.shard_state import BackendName
 from layerline.record import Record
-from layerline.states import BackendName
 
 log = logging.getLogger(__name__)
 # Ports are fixed, so that one that restarts can rejoin with no operator, and far apart, for the next shard's.

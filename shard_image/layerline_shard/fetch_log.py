@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Literal
 
 from layerline.models.gguf_header import TensorInfo
-from layerline.states import Progress
+from layerline.protocol.shard_state import Progress
 
 Origin = Literal["disk", "neighbour", "source"]
 

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.location import ModelOptions
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import OUTPUT_NORM, Architecture
 from layerline.models.rope import Rope
+from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends import Backend, Outcome, Pass
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.backends.numa import confine_to_one_node

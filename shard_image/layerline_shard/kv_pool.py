@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from layerline.location import ModelOptions
 from layerline.models.features import KvShape
-from layerline.plan import PAGE_TOKENS
-from layerline.proto.layerline_pb2 import KvRows, Pages
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import PAGE_TOKENS
+from layerline.protocol.proto.layerline_pb2 import KvRows, Pages
 from layerline_shard.backends._native import fill_pages
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.backends.transfers import beside_steps, to_device, to_host

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from layerline.location import WireType
 from layerline.models import layout
 from layerline.models.layout import Architecture
 from layerline.models.rope import Rope
+from layerline.protocol.model_location import WireType
 from layerline_shard.backends import Attention, Linear, Needs, Norm
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.batch import Batch

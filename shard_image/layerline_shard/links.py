@@ -8,8 +8,8 @@ from queue import SimpleQueue
 import grpc
 
 from layerline.errors import LINK_FAILED, LayerlineError
-from layerline.proto.layerline_pb2 import Step, StepResult
-from layerline.proto.layerline_pb2_grpc import ShardStub
+from layerline.protocol.proto.layerline_pb2 import Step, StepResult
+from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
 from layerline.rpc.channels import dial_shard, fast_keepalive_options
 
 

@@ -12,8 +12,8 @@ from pydantic import Field
 
 from layerline.errors import LayerlineError
 from layerline.priority import lower_thread_priority
-from layerline.proto import layerline_pb2_grpc as services
-from layerline.proto.layerline_pb2 import Chunk, Document
+from layerline.protocol.proto import layerline_pb2_grpc as services
+from layerline.protocol.proto.layerline_pb2 import Chunk, Document
 from layerline.record import Record
 from layerline.rpc.channels import dial_shard, is_called_by
 from layerline.rpc.documents import CALL_NOT_ALLOWED, REFUSAL, pack, unpack

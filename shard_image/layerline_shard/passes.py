@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.location import WireType
 from layerline.models.layout import Architecture
 from layerline.models.rope import Rope
-from layerline.wire import wire_row_bytes
+from layerline.protocol.model_location import WireType
+from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends import Backend, Rows
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.batch import Batch

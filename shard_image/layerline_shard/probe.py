@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from layerline.memory import GPU_HOST_GROWTH_BYTES, REQUEST_VARIABLE
+from layerline.planner.memory_model import GPU_HOST_GROWTH_BYTES, REQUEST_VARIABLE
+from layerline.protocol.shard_state import BackendName, Capabilities, Gpu, Memory
 from layerline.quantity import parse_bytes
-from layerline.states import BackendName, Capabilities, Gpu, Memory
 from layerline_shard.backends.choice import open_backend, why_no_kernels
 from layerline_shard.cgroups import Cgroups
 from layerline_shard.speeds import measure_speeds

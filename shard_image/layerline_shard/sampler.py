@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.proto.layerline_pb2 import Sampling
+from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_shard.backends import Draw, Rows, _native
 from layerline_shard.backends.transfers import to_host
 

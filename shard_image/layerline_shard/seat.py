@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from layerline.proto.layerline_pb2 import Step, StepResult
+from layerline.protocol.proto.layerline_pb2 import Step, StepResult
 from layerline_shard.device_faults import end_if_device_failed
 from layerline_shard.links import NextStage, Outbox
 from layerline_shard.stage import Stage

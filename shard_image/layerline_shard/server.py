@@ -10,16 +10,11 @@ from typing import TypeVar
 import grpc
 
 from layerline.errors import STALE_ORDER, LayerlineError
-from layerline.links import SurveyOrder
 from layerline.priority import lower_thread_priority
-from layerline.proto import layerline_pb2_grpc as services
-from layerline.proto.layerline_pb2 import Chunk, Document, Pages, Step, StepResult
-from layerline.record import Record
-from layerline.rpc.channels import OPTIONS, is_called_by, is_called_by_control_plane, listen
-from layerline.rpc.documents import CALL_NOT_ALLOWED, EPOCH_KEY, REFUSAL, pack, unpack
-from layerline.rpc.health import HealthPort
-from layerline.rpc.link_probe import survey
-from layerline.states import (
+from layerline.protocol.links import SurveyOrder
+from layerline.protocol.proto import layerline_pb2_grpc as services
+from layerline.protocol.proto.layerline_pb2 import Chunk, Document, Pages, Step, StepResult
+from layerline.protocol.shard_state import (
     ActivateOrder,
     Caller,
     LoadOrder,
@@ -29,6 +24,11 @@ from layerline.states import (
     RowsOrder,
     StageOrder,
 )
+from layerline.record import Record
+from layerline.rpc.channels import OPTIONS, is_called_by, is_called_by_control_plane, listen
+from layerline.rpc.documents import CALL_NOT_ALLOWED, EPOCH_KEY, REFUSAL, pack, unpack
+from layerline.rpc.health import HealthPort
+from layerline.rpc.link_probe import survey
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.links import Outbox
 from layerline_shard.neighbours import TensorService

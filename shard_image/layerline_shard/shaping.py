@@ -6,7 +6,7 @@ It is done on the host whatever the device, since few requests ask for it.
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.proto.layerline_pb2 import Sampling, Span
+from layerline.protocol.proto.layerline_pb2 import Sampling, Span
 from layerline_shard.sampler import sample
 
 _FORBIDDEN = np.float32(-1e30)  # the sampler refuses infinities

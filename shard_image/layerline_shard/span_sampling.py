@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.proto.layerline_pb2 import Sample, Score, Span
+from layerline.protocol.proto.layerline_pb2 import Sample, Score, Span
 from layerline_shard.backends import Rows
 from layerline_shard.backends.transfers import to_host
 from layerline_shard.shaping import is_shaped, sample_shaped

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from layerline.plan import MAX_STEP_SPANS
-from layerline.proto.layerline_pb2 import Sample, Span, Step, StepResult
+from layerline.protocol.plan import MAX_STEP_SPANS
+from layerline.protocol.proto.layerline_pb2 import Sample, Span, Step, StepResult
 from layerline_shard.backends import Backend, Draw, Outcome, Rows
 from layerline_shard.backends.transfers import to_host
 from layerline_shard.batch import Batch, batch_of

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerline.errors import LayerlineError, Problem
-from layerline.location import ModelLocation
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.layout import Architecture
 from layerline.models.registry import read_architecture
 from layerline.models.tensor_types import loaded_bytes
+from layerline.protocol.model_location import ModelLocation
 from layerline.sources.disk.cache_folder import cache_folder
 from layerline.sources.model_reader import read_model_header, read_pieces
 from layerline_shard.backends import Backend

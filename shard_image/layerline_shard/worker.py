@@ -13,12 +13,9 @@ import grpc
 import torch
 
 from layerline.errors import SHARD_BUSY, STALE_ORDER, LayerlineError
-from layerline.proto.layerline_pb2 import Chunk, Pages, Step, StepResult
-from layerline.proto.layerline_pb2_grpc import ShardStub
-from layerline.rpc import tls
-from layerline.rpc.channels import dial_shard
-from layerline.rpc.documents import as_error, pack
-from layerline.states import (
+from layerline.protocol.proto.layerline_pb2 import Chunk, Pages, Step, StepResult
+from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
+from layerline.protocol.shard_state import (
     ActivateOrder,
     Caller,
     Door,
@@ -31,6 +28,9 @@ from layerline.states import (
     ShardState,
     StageOrder,
 )
+from layerline.rpc import tls
+from layerline.rpc.channels import dial_shard
+from layerline.rpc.documents import as_error, pack
 from layerline_shard.device_faults import end_if_device_failed
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.fair_lock import FairLock

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-// As in layerline.proto.
+// As in layerline.protocol.proto.
 struct Sampling {
   double temperature;
   uint32_t top_k;

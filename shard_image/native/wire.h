@@ -1,4 +1,4 @@
-// A row of activations between two layers, in fewer bytes. layerline.wire describes the bytes, which every
+// A row of activations between two layers, in fewer bytes. layerline.protocol.wire_types describes the bytes, which every
 // instruction set and back end writes alike.
 #pragma once
 

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from layerline.location import ModelOptions
 from layerline.models.features import Activation, KvShape
 from layerline.models.tensor_types import FAST_TYPES
-from layerline.plan import pages_for
-from layerline.proto.layerline_pb2 import Span
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import pages_for
+from layerline.protocol.proto.layerline_pb2 import Span
 from layerline_shard.backends import Attention
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.batch import batch_of

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from layerline.location import ModelOptions
 from layerline.models.features import ExpertRouting, KvShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import FAST_TYPES
+from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends import Attention, Needs
 from layerline_shard.backends.layer_cache import LayerCache
 from support.dry_gpu import DryGpu

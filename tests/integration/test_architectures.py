@@ -14,7 +14,6 @@ import torch
 import transformers
 
 from layerline.convert.conversion import convert
-from layerline.location import ModelOptions
 from layerline.models.features import Activation, ExpertRouting
 from layerline.models.layout import (
     MLP,
@@ -28,6 +27,7 @@ from layerline.models.layout import (
 from layerline.models.profile import profile_of
 from layerline.models.registry import ARCHITECTURES
 from layerline.models.rope import Rope, Yarn
+from layerline.protocol.model_location import ModelOptions
 from layerline_shard.weights import Weights
 from support import ops
 from support.checkpoints import CASES, ORIGINAL_CONTEXT, TEXT, WINDOW, save_case

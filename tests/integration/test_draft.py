@@ -5,9 +5,9 @@ import contextlib
 
 import pytest
 
-from layerline.control import upgrades
-from layerline.plan import Shortcuts
-from layerline.proto.layerline_pb2 import Generation, Sampling
+from layerline.control import model_upgrades
+from layerline.protocol.plan import Shortcuts
+from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline.rpc.clients import describe_shard
 from layerline_coordinator.pace import Cost, Pace
 from support.processes import layerline, shard_processes
@@ -123,7 +123,7 @@ async def test_a_draft_is_added_beside_the_model_and_taken_away_by_a_swap(
             await replica.converge(location, only(location), shortcuts=DRAFT_ALONE)
             assert await text(replica) == plain
             assert (await replica.client.describe()).counters.guessed_tokens > 0
-            monkeypatch.setattr(upgrades, "plan_beside", lambda *_: None)
+            monkeypatch.setattr(model_upgrades, "plan_beside", lambda *_: None)
             await replica.converge(alone, only(alone), shortcuts=DRAFT_ALONE)
             assert (await text(replica), await drafts_on(shards[:1])) == (plain, [False])
 

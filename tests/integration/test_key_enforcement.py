@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from layerline.proto.layerline_pb2 import HttpRequest
+from layerline.protocol.proto.layerline_pb2 import HttpRequest
 from layerline.rpc.clients import CoordinatorClient
 from layerline.spec.cluster import parse_security, parse_spec
 from layerline_operator.children import key_enforcement

@@ -9,8 +9,8 @@ import grpc
 import psutil
 import pytest
 
-from layerline.proto import layerline_pb2_grpc as services
-from layerline.proto.layerline_pb2 import Document
+from layerline.protocol.proto import layerline_pb2_grpc as services
+from layerline.protocol.proto.layerline_pb2 import Document
 from layerline.rpc.channels import OPTIONS, listen
 from layerline.rpc.documents import PROTOCOL, REFUSAL
 from layerline_shard.disk_cache import DiskCache

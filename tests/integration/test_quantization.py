@@ -6,8 +6,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from layerline.location import ModelOptions
 from layerline.models.profile import profile_of
+from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.native import NativeBackend
 from support.requirements import llama_cpp
 from support.rings import coordinating, generate, plan_for, switch

@@ -9,10 +9,10 @@ import grpc
 import psutil
 import pytest
 
-from layerline.plan import Shortcuts
-from layerline.proto import layerline_pb2_grpc as services
+from layerline.protocol.plan import Shortcuts
+from layerline.protocol.proto import layerline_pb2_grpc as services
+from layerline.protocol.shard_state import Successor
 from layerline.rpc.channels import listen
-from layerline.states import Successor
 from layerline_coordinator.completion import Completion
 from layerline_coordinator.control_service import ControlService
 from layerline_coordinator.coordinator import Coordinator

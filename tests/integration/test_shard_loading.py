@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.location import ModelOptions
-from layerline.plan import LayerRange
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import LayerRange
+from layerline.protocol.shard_state import Caller, LoadOrder
 from layerline.rpc.clients import ShardClient
-from layerline.states import Caller, LoadOrder
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.probe import Probe
 from layerline_shard.server import ShardServer

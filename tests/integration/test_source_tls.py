@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from layerline.errors import LayerlineError
-from layerline.location import ModelLocation
+from layerline.protocol.model_location import ModelLocation
 from layerline.rpc import tls
 from layerline.rpc.certificate_authority import issue
 from layerline.sources.http_client import remote_file, transport

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from layerline.errors import LayerlineError
+from layerline.protocol.shard_state import Seating
 from layerline.rpc import tls
 from layerline.rpc.certificate_authority import issue
 from layerline.rpc.clients import ShardClient
-from layerline.states import Seating
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.team.collective import CollectiveTeam
 from layerline_shard.team.direct import DirectTeam

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import trustme
 
-from layerline.proto.layerline_pb2_grpc import ShardStub
+from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
 from layerline.record import Record
 from layerline.rpc.certificate_authority import issue
 from layerline.rpc.documents import pack

@@ -11,10 +11,10 @@ import httpx
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.plan import Shortcuts
-from layerline.proto import layerline_pb2_grpc as services
+from layerline.protocol.plan import Shortcuts
+from layerline.protocol.proto import layerline_pb2_grpc as services
+from layerline.protocol.shard_state import Routing, Successor
 from layerline.rpc.channels import listen
-from layerline.states import Routing, Successor
 from layerline_coordinator.api.http_server import bind, serving_http
 from layerline_coordinator.control_service import ControlService
 from layerline_coordinator.coordinator import Coordinator

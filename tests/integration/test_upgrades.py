@@ -9,10 +9,10 @@ import numpy as np
 import psutil
 import pytest
 
-from layerline.control import upgrades
+from layerline.control import model_upgrades
 from layerline.errors import LayerlineError
-from layerline.plan import Check, UpgradePolicy
-from layerline.states import Routing, Share, Successor
+from layerline.protocol.plan import Check, UpgradePolicy
+from layerline.protocol.shard_state import Routing, Share, Successor
 from support.processes import free_port, shard_processes
 from support.replicas import replica_over
 from support.runtime import served_file
@@ -54,7 +54,7 @@ def models(tmp_path_factory):
 @pytest.fixture(params=["side by side", "swap"])
 def side_by_side(request, monkeypatch):
     if request.param == "swap":
-        monkeypatch.setattr(upgrades, "plan_beside", lambda *_: None)
+        monkeypatch.setattr(model_upgrades, "plan_beside", lambda *_: None)
     return request.param != "swap"
 
 

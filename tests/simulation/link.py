@@ -2,7 +2,7 @@
 
 from functools import partial, partialmethod
 
-from layerline.proto.layerline_pb2 import Step
+from layerline.protocol.proto.layerline_pb2 import Step
 from simulation.clock import later
 from simulation.network import KEEPALIVE_SECONDS, Wire
 from simulation.shard import Shard

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile, PartProfile
+from layerline.protocol.model_location import ModelLocation
 
 MIB = 1 << 20
 LAYER_BYTES = 100 * MIB

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from layerline.control import ControlLoop, Decision, Goal, Member, Report
-from layerline.plan import LayerRange
+from layerline.protocol.plan import LayerRange
 from simulation.clock import later, now
 from simulation.shard import Ram, Shard
 

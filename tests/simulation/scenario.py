@@ -5,8 +5,8 @@ import random
 from dataclasses import dataclass
 
 from layerline.control import Rebalancing
-from layerline.plan import PAGE_TOKENS
 from layerline.planner import Limits
+from layerline.protocol.plan import PAGE_TOKENS
 from simulation import clock, faults, model
 from simulation.model import LAYER_BYTES, MIB
 from simulation.owner import Group

@@ -2,8 +2,8 @@
 
 from array import array
 
-from layerline.plan import MAX_STEP_SPANS, PAGE_TOKENS, pages_for
-from layerline.proto.layerline_pb2 import Sample, StepResult
+from layerline.protocol.plan import MAX_STEP_SPANS, PAGE_TOKENS, pages_for
+from layerline.protocol.proto.layerline_pb2 import Sample, StepResult
 from simulation.model import key_of, output_of, refrain, token_of
 
 

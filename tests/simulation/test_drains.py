@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.plan import Patience, UpgradePolicy
-from layerline.proto.layerline_pb2 import Generation
+from layerline.protocol.plan import Patience, UpgradePolicy
+from layerline.protocol.proto.layerline_pb2 import Generation
 from layerline.spec.rollout import Rollout
 from layerline_coordinator.sequence import Sequence
 from simulation import clock

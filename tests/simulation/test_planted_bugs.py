@@ -2,9 +2,9 @@
 
 import pytest
 
-from layerline.control import decide, upgrades
+from layerline.control import decide, model_upgrades
 from layerline.errors import LayerlineError
-from layerline.planner import beside, changes
+from layerline.planner import replanning, side_by_side
 from layerline_coordinator import prefixes, ring
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.flight import Flight
@@ -61,7 +61,7 @@ def pages_are_renumbered_but_not_copied(patch):
 
 
 def a_move_ignores_the_overlap(patch):
-    patch(changes, "_has_room", lambda *_: True)
+    patch(replanning, "_has_room", lambda *_: True)
 
 
 def a_move_is_not_made_live(patch):
@@ -84,7 +84,7 @@ def survivors_drop_their_layers(patch):
 def a_recovery_halves_the_context(patch):
     def replace_lost(profile, plan, *rest):
         sizing = plan.sizing.model_copy(update={"context": plan.sizing.context // 2})
-        return changes.replace_lost(profile, plan.model_copy(update={"sizing": sizing}), *rest)
+        return replanning.replace_lost(profile, plan.model_copy(update={"sizing": sizing}), *rest)
 
     patch(decide, "replace_lost", replace_lost)
 
@@ -102,7 +102,7 @@ def the_coordinator_never_rests(patch):
 
 
 def the_old_model_s_memory_is_not_counted(patch):
-    patch(beside, "_without", lambda shard, *_: shard)
+    patch(side_by_side, "_without", lambda shard, *_: shard)
 
 
 def old_streams_are_not_waited_for(patch):
@@ -110,7 +110,7 @@ def old_streams_are_not_waited_for(patch):
 
 
 def a_failed_upgrade_is_forgotten(patch):
-    patch(upgrades, "_after_setback", lambda attempts, *_: attempts)
+    patch(model_upgrades, "_after_setback", lambda attempts, *_: attempts)
 
 
 PLANTED_IN_UPGRADES = {

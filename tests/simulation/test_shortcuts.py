@@ -5,8 +5,8 @@ from collections import deque
 
 import pytest
 
-from layerline.plan import Shortcuts, Sizing
-from layerline.proto.layerline_pb2 import Generation, Sampling, Step
+from layerline.protocol.plan import Shortcuts, Sizing
+from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Step
 from layerline_coordinator.scheduler import Scheduler
 from layerline_coordinator.sequence import Sequence
 from simulation import model

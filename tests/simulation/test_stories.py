@@ -6,9 +6,9 @@ import pytest
 
 from layerline.control import Rebalancing
 from layerline.errors import LayerlineError
-from layerline.plan import PAGE_TOKENS, LayerRange, Patience
 from layerline.planner import Limits
-from layerline.proto.layerline_pb2 import Generation
+from layerline.protocol.plan import PAGE_TOKENS, LayerRange, Patience
+from layerline.protocol.proto.layerline_pb2 import Generation
 from simulation import clock, faults
 from simulation.model import MIB
 from simulation.owner import Group

@@ -11,13 +11,13 @@ from types import SimpleNamespace
 
 from layerline.control import Rebalancing
 from layerline.errors import MODEL_REPLACED, LayerlineError
-from layerline.links import Link as Reading
-from layerline.links import Survey
 from layerline.models.profile import ModelProfile
-from layerline.plan import PAGE_TOKENS, Patience, UpgradePolicy, shards_in
 from layerline.planner import Limits
-from layerline.proto.layerline_pb2 import Generation, Sampling
-from layerline.states import Caller
+from layerline.protocol.links import Link as Reading
+from layerline.protocol.links import Survey
+from layerline.protocol.plan import PAGE_TOKENS, Patience, UpgradePolicy, shards_in
+from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
+from layerline.protocol.shard_state import Caller
 from layerline_coordinator.lineup import Lineup
 from simulation import clock, model
 from simulation.link import Link

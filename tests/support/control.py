@@ -5,9 +5,9 @@ from functools import wraps
 
 from layerline.control import ControlLoop, Goal, Member, Rebalancing
 from layerline.errors import UNREACHABLE, LayerlineError
-from layerline.links import Link, Survey
-from layerline.plan import shards_in
-from layerline.states import CoordinatorState, StageTiming
+from layerline.protocol.links import Link, Survey
+from layerline.protocol.plan import shards_in
+from layerline.protocol.shard_state import CoordinatorState, StageTiming
 from simulation import clock
 from support.planning import LOCATION, model, split_of, state
 

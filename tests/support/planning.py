@@ -1,10 +1,10 @@
 """Small models, shards and plans in round numbers."""
 
-from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile, PartProfile
-from layerline.plan import Assignment, LayerRange, Plan
 from layerline.planner import Candidate
-from layerline.states import Capabilities, Memory, ShardState
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import Assignment, LayerRange, Plan
+from layerline.protocol.shard_state import Capabilities, Memory, ShardState
 
 MIB = 1 << 20
 LOCATION = ModelLocation(name="model", content="r", url="", size=0)

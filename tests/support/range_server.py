@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from layerline.location import ModelLocation
+from layerline.protocol.model_location import ModelLocation
 
 
 @dataclass

@@ -4,11 +4,11 @@ import contextlib
 
 import numpy as np
 
-from layerline.location import ModelOptions
 from layerline.models.gguf_header import read_header
 from layerline.models.registry import read_architecture
-from layerline.plan import pages_for
-from layerline.proto.layerline_pb2 import Span
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import pages_for
+from layerline.protocol.proto.layerline_pb2 import Span
 from layerline.sources.options import SourceOptions
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer

@@ -1,9 +1,9 @@
 """A world whose shards report what their pods give them, and whose coordinators notice a lost shard."""
 
-from layerline.plan import shards_in
+from layerline.protocol.plan import shards_in
+from layerline.protocol.shard_state import Gpu
 from layerline.quantity import parse_bytes
 from layerline.spec.cluster import KIND
-from layerline.states import Gpu
 from layerline_operator.kube.client import ApiRefusal
 from layerline_operator.kube.cluster_ref import GROUP_LABEL, ROLE_LABEL
 from support.planning import LOCATION, MIB, model, state

@@ -7,8 +7,8 @@ from pathlib import Path
 import grpc
 import httpx
 
-from layerline.proto import layerline_pb2
-from layerline.proto.layerline_pb2 import Document
+from layerline.protocol.proto import layerline_pb2
+from layerline.protocol.proto.layerline_pb2 import Document
 from layerline.rpc.documents import PROTOCOL
 
 NAMES = ("ca.crt", "tls.key", "tls.crt")

@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from layerline.errors import UNREACHABLE, LayerlineError
-from layerline.links import Survey
-from layerline.plan import shards_in
+from layerline.protocol.links import Survey
+from layerline.protocol.plan import shards_in
+from layerline.protocol.shard_state import CoordinatorState
 from layerline.rpc.clients import CoordinatorClient, ShardClient
 from layerline.sources.status import SourceStatus
 from layerline.spec.cluster import GROUP, KIND, VERSION
-from layerline.states import CoordinatorState
 from layerline_operator.children import coordinator_pods, shard_connections, source_pods
 from layerline_operator.controller import reconcile_loop
 from layerline_operator.controller.manager import Manager

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.plan import LayerRange, Patience
+from layerline.protocol.plan import LayerRange, Patience
 from layerline_cli.setup import read_setup
 
 EXAMPLE = Path(__file__).parents[2] / "examples/cluster.toml"

@@ -7,8 +7,8 @@ import weakref
 import pytest
 
 from layerline.errors import STALE_ORDER, LayerlineError
-from layerline.plan import LayerRange
-from layerline.states import LoadOrder, ReleaseOrder, StageOrder
+from layerline.protocol.plan import LayerRange
+from layerline.protocol.shard_state import LoadOrder, ReleaseOrder, StageOrder
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.model_store import ModelStore

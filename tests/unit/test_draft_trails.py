@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from layerline.plan import PAGE_TOKENS
+from layerline.protocol.plan import PAGE_TOKENS
 from layerline_shard.draft.trails import Trails, excerpt
 
 

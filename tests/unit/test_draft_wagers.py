@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from layerline.plan import Shortcuts
-from layerline.proto.layerline_pb2 import Sample
+from layerline.protocol.plan import Shortcuts
+from layerline.protocol.proto.layerline_pb2 import Sample
 from layerline_coordinator.guesser import Guesser
 from layerline_coordinator.pace import Cost
 from layerline_coordinator.speculation import Speculation

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layerline.models.draft_model import PASS_TOKENS
-from layerline.proto.layerline_pb2 import DraftOrder, Sample, Sampling, Span
+from layerline.protocol.proto.layerline_pb2 import DraftOrder, Sample, Sampling, Span
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.draft.drafter import Drafter
 from layerline_shard.draft.trails import excerpt

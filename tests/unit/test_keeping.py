@@ -15,9 +15,9 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from layerline.errors import LayerlineError
-from layerline.location import ModelOptions
 from layerline.models.features import KvShape
 from layerline.models.gguf_header import TensorInfo
+from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends import Linear
 from layerline_shard.backends.keeping import Arena, Keeping
 from layerline_shard.backends.layer_cache import LayerCache

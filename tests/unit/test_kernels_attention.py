@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from layerline.location import KvType, ModelOptions
 from layerline.models.features import KvShape
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
-from layerline.plan import PAGE_TOKENS, pages_for
-from layerline.proto.layerline_pb2 import Span
+from layerline.protocol.model_location import KvType, ModelOptions
+from layerline.protocol.plan import PAGE_TOKENS, pages_for
+from layerline.protocol.proto.layerline_pb2 import Span
 from layerline_shard.backends import Attention, Norm, _native
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.batch import batch_of

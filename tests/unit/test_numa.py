@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from layerline.errors import LayerlineError
-from layerline.location import ModelOptions
 from layerline.models.features import KvShape
-from layerline.proto.layerline_pb2 import Span, Step
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.proto.layerline_pb2 import Span, Step
 from layerline_shard.backends import numa
 from layerline_shard.backends.keeping import Keeping
 from layerline_shard.backends.layer_cache import LayerCache

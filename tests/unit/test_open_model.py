@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.location import Supplied
+from layerline.protocol.model_location import Supplied
 from layerline_coordinator.model import open_model
 from layerline_coordinator.text.decoder import TextStream
 from support.range_server import range_server

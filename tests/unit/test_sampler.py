@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers.generation import logits_process as judge
 
-from layerline.proto.layerline_pb2 import Sampling
+from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_shard.sampler import sample
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)

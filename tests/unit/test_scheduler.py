@@ -3,8 +3,8 @@ from collections import deque
 
 import pytest
 
-from layerline.plan import MAX_STEP_SPANS, Shortcuts, Sizing
-from layerline.proto.layerline_pb2 import Generation, Sample, Sampling, StepResult
+from layerline.protocol.plan import MAX_STEP_SPANS, Shortcuts, Sizing
+from layerline.protocol.proto.layerline_pb2 import Generation, Sample, Sampling, StepResult
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.guidance import Guidance
 from layerline_coordinator.scheduler import Scheduler

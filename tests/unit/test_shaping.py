@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers.generation import logits_process as judge
 
-from layerline.proto.layerline_pb2 import Sampling, Scoring, Span
+from layerline.protocol.proto.layerline_pb2 import Sampling, Scoring, Span
 from layerline_coordinator.riders import Tally
 from layerline_shard.span_sampling import sample_span
 

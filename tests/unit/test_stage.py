@@ -7,10 +7,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from layerline.location import ModelOptions
-from layerline.plan import pages_for
-from layerline.proto.layerline_pb2 import Sampling, Span, Step, StepResult
-from layerline.wire import wire_row_bytes
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import pages_for
+from layerline.protocol.proto.layerline_pb2 import Sampling, Span, Step, StepResult
+from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.sampler import sample
 from layerline_shard.stage import Stage
 from support.ops import DEVICES, NATIVE, backend

@@ -11,12 +11,12 @@ from gguf import GGMLQuantizationType as Type
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from layerline.errors import LayerlineError
-from layerline.location import ModelOptions
-from layerline.memory import DRIVER_BYTES, MemoryModel
 from layerline.models.features import KvShape
 from layerline.models.profile import profile_of
-from layerline.plan import Sizing, pages_for
-from layerline.proto.layerline_pb2 import Pages, Sampling, Span
+from layerline.planner.memory_model import DRIVER_BYTES, MemoryModel
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import Sizing, pages_for
+from layerline.protocol.proto.layerline_pb2 import Pages, Sampling, Span
 from layerline_shard.backends import Draw, Linear, choice
 from layerline_shard.backends.cuda.batches import placed
 from layerline_shard.backends.layer_cache import LayerCache

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerline.wire import wire_row_bytes
+from layerline.protocol.wire_types import wire_row_bytes
 from support.ops import backend, every_backend, on
 
 every_kind = pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0"])

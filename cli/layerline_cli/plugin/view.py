@@ -6,7 +6,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from layerline.plan import LayerRange
+from layerline.protocol.plan import LayerRange
 from layerline.quantity import format_bytes
 from layerline_cli.plugin.load import Load
 from layerline_cli.plugin.resource import Document, Resource

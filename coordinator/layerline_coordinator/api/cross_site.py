@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from layerline.api_settings import ApiSettings
 from layerline.errors import LayerlineError
+from layerline.protocol.api_settings import ApiSettings
 from layerline_coordinator.api.errors import error_response
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.coordinator import Coordinator

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from layerline.errors import LayerlineError
-from layerline.proto.layerline_pb2 import HttpHeader, HttpReply, HttpRequest
+from layerline.protocol.proto.layerline_pb2 import HttpHeader, HttpReply, HttpRequest
 from layerline.rpc.clients import CoordinatorClient
 from layerline.rpc.documents import as_error
 from layerline_coordinator.api.bodies import read_body, unless_hung_up

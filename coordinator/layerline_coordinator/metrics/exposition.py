@@ -6,7 +6,7 @@ from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
-from layerline.plan import PAGE_TOKENS
+from layerline.protocol.plan import PAGE_TOKENS
 from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.metrics.events import REGISTRY
 from layerline_coordinator.metrics.readings import readings

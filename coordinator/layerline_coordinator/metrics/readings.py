@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from layerline.plan import PAGE_TOKENS, shards_in
+from layerline.protocol.plan import PAGE_TOKENS, shards_in
 from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.served import Served
 

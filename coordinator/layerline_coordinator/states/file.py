@@ -11,9 +11,9 @@ import numpy as np
 from pydantic import Field, ValidationError
 
 from layerline.errors import LayerlineError
-from layerline.location import KvType, WireType
 from layerline.models.profile import kv_token_bytes
-from layerline.plan import PAGE_TOKENS
+from layerline.protocol.model_location import KvType, WireType
+from layerline.protocol.plan import PAGE_TOKENS
 from layerline.record import Record
 from layerline_coordinator.served import Served
 

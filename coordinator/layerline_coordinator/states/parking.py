@@ -6,8 +6,8 @@ import contextlib
 import numpy as np
 
 from layerline.errors import SHARD_LOST, STALE_ORDER, UNREACHABLE, LayerlineError
-from layerline.plan import PAGE_TOKENS, pages_for
-from layerline.proto.layerline_pb2 import Sampling
+from layerline.protocol.plan import PAGE_TOKENS, pages_for
+from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_coordinator import prefixes
 from layerline_coordinator.sequence import Sequence
 from layerline_coordinator.served import Served

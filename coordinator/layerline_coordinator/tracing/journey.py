@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal
 
-from layerline.plan import Assignment
+from layerline.protocol.plan import Assignment
 
 Attributes = dict[str, str | int | float | list[str]]
 Phase = Literal["prefill", "decode", "rebuild"]

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence as Items
 
-from layerline.proto.layerline_pb2 import Span
+from layerline.protocol.proto.layerline_pb2 import Span
 from layerline_coordinator.flight import Flight
 from layerline_coordinator.sequence import Sequence
 from layerline_coordinator.tracing.journey import Journey, Phase

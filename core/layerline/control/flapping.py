@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from layerline.states import ShardState
+from layerline.protocol.shard_state import ShardState
 
 _MEMORY_SECONDS = 900.0
 _TOLERATED_FAILURES = 2

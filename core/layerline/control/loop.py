@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from layerline.control import upgrades
-from layerline.control.aside import Aside, in_place
-from layerline.control.balance import BalanceWatch, on_request
+from layerline.control import model_upgrades
 from layerline.control.decide import WAITING, decide, put_to_sleep
-from layerline.control.devices import Companions
+from layerline.control.desired_state import Decision, Goal, Health, Member, Notice, Ports, Report
+from layerline.control.device_workers import Companions
 from layerline.control.flapping import FlapTracker
-from layerline.control.goal import Decision, Goal, Health, Member, Notice, Ports, Report
-from layerline.control.situation import Situation, runs_on
+from layerline.control.link_surveys import Surveyor
+from layerline.control.observed_state import Situation, runs_on
+from layerline.control.planning_thread import Aside, in_place
+from layerline.control.rebalancing import BalanceWatch, on_request
 from layerline.control.status import health_of, is_busy, is_settled, phase_of
-from layerline.control.surveys import Surveyor
-from layerline.control.teaming import situation_for
+from layerline.control.tp_groups import situation_for
 from layerline.errors import (
     HANDED_OVER,
     SOURCE_UNAVAILABLE,
@@ -24,10 +24,10 @@ from layerline.errors import (
     LayerlineError,
     Problem,
 )
-from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile
-from layerline.plan import Plan, shards_in
-from layerline.states import CoordinatorState, ShardState
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import Plan, shards_in
+from layerline.protocol.shard_state import CoordinatorState, ShardState
 
 _OPENING_SECONDS = 2.0
 _RECONSIDER_SECONDS = 30.0
@@ -88,7 +88,7 @@ class ControlLoop:
         elif self._decision:
             report = replace(report, plan=self._decision.directive.plan)
         # Requests are held through a swap or a sleep, and then answered.
-        upgrading = upgrades.progress_of(self._decision, coordinator) if self._decision else None
+        upgrading = model_upgrades.progress_of(self._decision, coordinator) if self._decision else None
         asleep = coordinator is not None and coordinator.phase == "Asleep"
         swapping = (
             coordinator and coordinator.upgrade and coordinator.upgrade.step in ("Swapping", "Checking")
@@ -149,8 +149,8 @@ class ControlLoop:
     async def _advance(
         self, goal: Goal, situate: Callable[..., Situation], coordinator: CoordinatorState, time: float
     ) -> Report:
-        last = self._decision and upgrades.reviewed(self._decision, goal, coordinator)
-        tended = upgrades.caretaker_goal(goal, last)
+        last = self._decision and model_upgrades.reviewed(self._decision, goal, coordinator)
+        tended = model_upgrades.caretaker_goal(goal, last)
         if tended is not goal and await self._is_gone(tended.model, goal, coordinator, time):
             last, tended = None, goal
         profile = await self._profile(tended.model)
@@ -206,14 +206,14 @@ class ControlLoop:
         if now.goal is goal and goal.asleep and not last.incoming:
             return put_to_sleep(now, last)
         if requested := on_request(now, last, coordinator):
-            return upgrades.carried_over(requested, last, goal, now, coordinator)
+            return model_upgrades.carried_over(requested, last, goal, now, coordinator)
         measured = None if last.incoming else self._imbalanced(now, last, coordinator, time)
         decision, serving = last, coordinator.phase == "Serving"
         if not _should_wait(now, last, coordinator):
             decision = decide(
                 measured or now, last, coordinator.plan, serving=serving, rebalance=bool(measured)
             )
-        return upgrades.carried_over(decision, last, goal, now, coordinator)
+        return model_upgrades.carried_over(decision, last, goal, now, coordinator)
 
     async def _try_upgrade(
         self, decision: Decision, old: Situation, goal: Goal, coordinator: CoordinatorState, time: float
@@ -225,8 +225,8 @@ class ControlLoop:
         try:
             new = replace(old.alone, goal=goal, profile=await self.profile(goal.model))
             new = _in_teams(new, decision, coordinator)
-            if upgrades.may_start(decision, goal, old, coordinator):
-                decision = await self._aside(partial(upgrades.started, decision, old, new, coordinator))
+            if model_upgrades.may_start(decision, goal, old, coordinator):
+                decision = await self._aside(partial(model_upgrades.started, decision, old, new, coordinator))
                 self._refusal = None
         except TimeoutError:
             pass
@@ -238,7 +238,9 @@ class ControlLoop:
 
     def _standing_refusal(self, goal: Goal) -> Problem | None:
         refusal = self._refusal
-        same = refusal is not None and upgrades.attempt_key(refusal.goal) == upgrades.attempt_key(goal)
+        same = refusal is not None and model_upgrades.attempt_key(refusal.goal) == model_upgrades.attempt_key(
+            goal
+        )
         return refusal.problem if refusal and same else None
 
     async def _enact(self, decision: Decision, coordinator: CoordinatorState) -> None:

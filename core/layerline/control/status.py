@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 
 from layerline.control.decide import WAITING
-from layerline.control.goal import Decision, Health, Member, Phase
-from layerline.control.situation import Situation
+from layerline.control.desired_state import Decision, Health, Member, Phase
+from layerline.control.observed_state import Situation
 from layerline.errors import TRANSIENT, Problem
-from layerline.plan import Plan
-from layerline.states import CoordinatorState, ShardState
+from layerline.protocol.plan import Plan
+from layerline.protocol.shard_state import CoordinatorState, ShardState
 
 _DEGRADED_SLOWDOWN = 2.0
 

@@ -10,7 +10,7 @@ from layerline.errors import LayerlineError
 from layerline.models.gguf_header import Header
 from layerline.models.layout import Architecture
 from layerline.models.registry import read_architecture
-from layerline.plan import pages_for
+from layerline.protocol.plan import pages_for
 
 MAX_SEQUENCES = 16  # that it proposes for at once
 PASS_TOKENS = 128  # the most that go through the draft at once

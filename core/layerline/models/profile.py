@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from layerline.location import ModelOptions
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages
 from layerline.models.features import KvShape
 from layerline.models.layout import OUTPUT_NORM, Architecture, LatentAttention, Layer, Projection, flattened
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
-from layerline.plan import PAGE_TOKENS
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import PAGE_TOKENS
+from layerline.protocol.wire_types import wire_row_bytes
 from layerline.record import Record
-from layerline.wire import wire_row_bytes
 
 
 class PartProfile(Record):

@@ -11,7 +11,6 @@ from itertools import accumulate
 from gguf.constants import GGML_QUANT_SIZES
 
 from layerline.errors import LayerlineError
-from layerline.location import MAX_RANKS
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import (
     MLP,
@@ -22,6 +21,7 @@ from layerline.models.layout import (
     ProjectionSlice,
     SelfAttention,
 )
+from layerline.protocol.model_location import MAX_RANKS
 
 _LEAST_COLUMNS = 32
 

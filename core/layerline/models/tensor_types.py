@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from layerline.errors import LayerlineError
-from layerline.location import KvType
 from layerline.models.gguf_header import TensorInfo
+from layerline.protocol.model_location import KvType
 from layerline.quantity import format_bytes
 
 

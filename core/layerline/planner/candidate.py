@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from layerline.links import Link
-from layerline.plan import DEFAULT_STEP_TOKENS, LayerRange
+from layerline.protocol.links import Link
+from layerline.protocol.plan import DEFAULT_STEP_TOKENS, LayerRange
+from layerline.protocol.shard_state import BackendName
 from layerline.record import Record
-from layerline.states import BackendName
 
 Objective = Literal["throughput", "latency"]
 # Of a device that has yet to be seen, and so might hold anything.

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from layerline.errors import LayerlineError
-from layerline.memory import headroom
 from layerline.models.profile import ModelProfile
-from layerline.plan import PAGE_TOKENS, LayerRange, MemoryEstimate, Sizing, pages_for
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
-from layerline.planner.pins import arrange
-from layerline.planner.search import Ranges
-from layerline.planner.split import Splitter
+from layerline.planner.layer_split import Splitter
+from layerline.planner.memory_model import headroom
+from layerline.planner.pinned_layers import arrange
+from layerline.planner.split_search import Ranges
+from layerline.protocol.plan import PAGE_TOKENS, LayerRange, MemoryEstimate, Sizing, pages_for
 from layerline.quantity import format_bytes
 
 MIN_DEFAULT_CONTEXT = 4096

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from layerline.models.profile import ModelProfile
-from layerline.plan import LayerRange
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
-from layerline.planner.foresight import PodOutline, roomiest_stages
+from layerline.planner.fit_check import PodOutline, roomiest_stages
 from layerline.planner.layout import fits
+from layerline.protocol.plan import LayerRange
 
 # A process that drives a GPU keeps CUDA's libraries, a compiler and pinned buffers on the host.
 HOST_BYTES_PER_GPU = 4 << 30

@@ -6,16 +6,12 @@ from typing import TYPE_CHECKING, Self, TypeVar
 import grpc
 
 from layerline.key_files import KeyOverrides
-from layerline.links import Survey, SurveyOrder
-from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile
-from layerline.plan import Check, Directive
-from layerline.proto import layerline_pb2_grpc as services
-from layerline.record import Record
-from layerline.rpc.channels import ReloadingChannel
-from layerline.rpc.documents import as_error, pack, unpack
-from layerline.rpc.tls import Role
-from layerline.states import (
+from layerline.protocol.links import Survey, SurveyOrder
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import Check, Directive
+from layerline.protocol.proto import layerline_pb2_grpc as services
+from layerline.protocol.shard_state import (
     ActivateOrder,
     Caller,
     CoordinatorState,
@@ -30,9 +26,13 @@ from layerline.states import (
     StageOrder,
     Successor,
 )
+from layerline.record import Record
+from layerline.rpc.channels import ReloadingChannel
+from layerline.rpc.documents import as_error, pack, unpack
+from layerline.rpc.tls import Role
 
 if TYPE_CHECKING:
-    from layerline.proto.layerline_pb2_grpc import CoordinatorAsyncStub, ShardAsyncStub
+    from layerline.protocol.proto.layerline_pb2_grpc import CoordinatorAsyncStub, ShardAsyncStub
 
 ReplyT = TypeVar("ReplyT")
 

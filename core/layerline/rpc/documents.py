@@ -7,7 +7,7 @@ import grpc
 from pydantic import ValidationError
 
 from layerline.errors import UNREACHABLE, LayerlineError, Problem
-from layerline.proto.layerline_pb2 import Document
+from layerline.protocol.proto.layerline_pb2 import Document
 from layerline.record import Record
 
 RecordT = TypeVar("RecordT", bound=Record)

@@ -11,9 +11,9 @@ from statistics import median, median_low
 
 import grpc
 
-from layerline.links import Link, Survey
-from layerline.proto.layerline_pb2 import Chunk
-from layerline.proto.layerline_pb2_grpc import ShardStub
+from layerline.protocol.links import Link, Survey
+from layerline.protocol.proto.layerline_pb2 import Chunk
+from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
 from layerline.rpc.channels import dial_shard
 from layerline.rpc.clients import survey_from_shard
 

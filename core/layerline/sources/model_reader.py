@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from layerline.errors import LayerlineError
-from layerline.location import SOURCE_SCHEME, ModelLocation, Part
 from layerline.models.gguf_header import Header
+from layerline.protocol.model_location import SOURCE_SCHEME, ModelLocation, Part
 from layerline.rpc import tls
 from layerline.sources.http_client.remote_file import RemoteFile
 from layerline.sources.http_client.transport import ANONYMOUS, Access

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from layerline.errors import LayerlineError
-from layerline.location import split_content
 from layerline.models.draft_model import draft_errors
 from layerline.models.registry import read_architecture
+from layerline.protocol.model_location import split_content
 from layerline.sources.disk.download import discard, download
 from layerline.sources.disk.local_file import HashedFile, OpenFile
 from layerline.sources.http_client.remote_file import RemoteFile

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Literal
 
 from layerline.errors import Problem
-from layerline.location import ModelLocation
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.shard_state import Progress
 from layerline.record import Record
-from layerline.states import Progress
 
 Activity = Literal["Resolving", "Downloading", "Converting", "Hashing"]
 OnProgress = Callable[[Activity, int, int], None]

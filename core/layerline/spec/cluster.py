@@ -4,12 +4,12 @@ from typing import Self, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from layerline.api_settings import ApiSettings
-from layerline.control.goal import Rebalancing
+from layerline.control.desired_state import Rebalancing
 from layerline.errors import LayerlineError
-from layerline.location import MAX_RANKS, ModelOptions
-from layerline.plan import DEFAULT_STEP_TOKENS, MAX_SHARDS, Patience, Shortcuts
 from layerline.planner import Limits, Objective
+from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.model_location import MAX_RANKS, ModelOptions
+from layerline.protocol.plan import DEFAULT_STEP_TOKENS, MAX_SHARDS, Patience, Shortcuts
 from layerline.sources.uri import ENDPOINT_PATTERN
 from layerline.spec.common import Placement, Section, cel, keyed_by
 from layerline.spec.limits import RequestLimits

@@ -4,14 +4,14 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from layerline.api_settings import (
+from layerline.protocol.api_settings import (
     MAX_PAYLOAD_BYTES,
     MAX_TOKENIZER_WORKERS,
     ORDERINGS,
     Ordering,
     broken_ordering,
 )
-from layerline.plan import DEFAULT_STEP_TOKENS
+from layerline.protocol.plan import DEFAULT_STEP_TOKENS
 from layerline.spec.common import Section, cel
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, WithJsonSchema, model_validator
 
 from layerline.errors import LayerlineError
-from layerline.location import KvType, ModelOptions, NumaPolicy, WireType
-from layerline.plan import MAX_GUESSES, Shortcuts
+from layerline.protocol.model_location import KvType, ModelOptions, NumaPolicy, WireType
+from layerline.protocol.plan import MAX_GUESSES, Shortcuts
 from layerline.quantity import parse_bytes
 from layerline.spec.common import Section, cel
 

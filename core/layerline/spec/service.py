@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from layerline.api_settings import HOST_PATTERN, ORIGIN_PATTERN
+from layerline.protocol.api_settings import HOST_PATTERN, ORIGIN_PATTERN
 from layerline.spec.common import Section
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from layerline.plan import MAX_SHARDS, LayerRange
+from layerline.protocol.plan import MAX_SHARDS, LayerRange
 from layerline.spec.common import Placement, Section, cel
 from layerline.spec.pod_resources import ShardResources, container_named, number, shard_resources
 

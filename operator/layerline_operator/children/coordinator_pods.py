@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from layerline.control import Decision
 from layerline.errors import UNREACHABLE, LayerlineError
-from layerline.links import Survey
-from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile
-from layerline.plan import Directive
+from layerline.protocol.links import Survey
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import Directive
+from layerline.protocol.shard_state import CoordinatorState, Routing, ShardState, Successor
 from layerline.rpc.clients import CoordinatorClient
 from layerline.rpc.ports import CONTROL_PORT
-from layerline.states import CoordinatorState, Routing, ShardState, Successor
 from layerline_operator.children.shard_connections import ShardConnections
 from layerline_operator.kube.pods import Pod
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from layerline.control import Report
-from layerline.control.aside import in_thread
+from layerline.control.planning_thread import in_thread
 from layerline.errors import LayerlineError, Problem
-from layerline.location import ModelLocation
 from layerline.models.profile import ModelProfile
-from layerline.plan import pod_of, shards_in
 from layerline.planner.candidate import UNKNOWN_CAPACITY
-from layerline.planner.foresight import check_fit, devices_of
+from layerline.planner.fit_check import check_fit, devices_of
 from layerline.planner.memory_requests import HOST_BYTES_PER_GPU, choose_requests
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import pod_of, shards_in
 from layerline.spec.pod_resources import ShardResources, shard_resources
 from layerline_operator.children.client import ChildClient
 from layerline_operator.kube.cluster_ref import ClusterRef, fingerprint

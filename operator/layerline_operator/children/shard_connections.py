@@ -1,7 +1,7 @@
 """Keeps connections to shards from one pass to the next, since a TLS handshake costs many calls."""
 
+from layerline.protocol.shard_state import Caller, ShardState
 from layerline.rpc.clients import ShardClient
-from layerline.states import Caller, ShardState
 
 
 class ShardConnections:

@@ -4,16 +4,16 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from layerline.api_settings import ApiSettings
 from layerline.control import ControlLoop, Decision, Goal, Member, Notice, Report
-from layerline.control.aside import in_thread
+from layerline.control.planning_thread import in_thread
 from layerline.errors import Problem
-from layerline.location import ModelLocation
-from layerline.plan import UpgradePolicy
+from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import UpgradePolicy
+from layerline.protocol.shard_state import Routing
 from layerline.rpc.ports import SHARD_PORT
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline.spec.security import Security
-from layerline.states import Routing
 from layerline_operator.children.client import ChildClient
 from layerline_operator.children.coordinator_pods import CoordinatorPods
 from layerline_operator.children.image_prepull import ImagePrePuller

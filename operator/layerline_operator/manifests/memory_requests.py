@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from layerline.control import Report
 from layerline.errors import Problem
-from layerline.memory import REQUEST_VARIABLE
-from layerline.plan import pod_of, shards_in
+from layerline.planner.memory_model import REQUEST_VARIABLE
+from layerline.protocol.plan import pod_of, shards_in
 from layerline.quantity import format_bytes
 from layerline.spec.pod_resources import shard_resources
 from layerline_operator.kube.pods import Pod

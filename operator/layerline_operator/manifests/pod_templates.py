@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from layerline.memory import REQUEST_VARIABLE
+from layerline.planner.memory_model import REQUEST_VARIABLE
 from layerline.rpc.health import READY_SERVICE
 from layerline.rpc.ports import CONTROL_PORT, HEALTH_PORT, HTTP_PORT, SHARD_PORT
 from layerline.spec.cluster import InferenceClusterSpec, Observability

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from layerline.control import Report
-from layerline.plan import shards_in
+from layerline.protocol.plan import shards_in
 from layerline_operator.kube.pods import Pod
 
 _LEAST_PATIENCE_SECONDS = 10.0

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from layerline.control import Report
-from layerline.control.goal import Phase as LoopPhase
+from layerline.control.desired_state import Phase as LoopPhase
 from layerline.errors import Problem
 from layerline.key_files import NO_KEY
 from layerline.spec.cluster import InferenceClusterSpec

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from layerline.protocol.shard_state import CoordinatorState, ShardState
 from layerline.spec.security import Security
-from layerline.states import CoordinatorState, ShardState
 from layerline_operator.kube.client import Document
 from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION
 from layerline_operator.kube.pods import Pod

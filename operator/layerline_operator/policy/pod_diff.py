@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from layerline.control import Report
-from layerline.plan import pod_of, shards_in
+from layerline.protocol.plan import pod_of, shards_in
 from layerline_operator.kube.pods import Pod
 
 

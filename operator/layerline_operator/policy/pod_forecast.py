@@ -6,17 +6,17 @@ What cannot be known yet is taken at its best, so that no edit is refused which 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from layerline.control.situation import share_after
+from layerline.control.observed_state import share_after
 from layerline.errors import LayerlineError
-from layerline.memory import headroom
-from layerline.plan import pod_of
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate
-from layerline.planner.foresight import PodOutline
-from layerline.planner.sharing import candidates_from
+from layerline.planner.fit_check import PodOutline
+from layerline.planner.memory_model import headroom
+from layerline.planner.shard_capacity import candidates_from
+from layerline.protocol.plan import pod_of
+from layerline.protocol.shard_state import ShardState
 from layerline.quantity import format_bytes
 from layerline.spec.pod_resources import ShardResources
 from layerline.spec.shards import ShardGroup
-from layerline.states import ShardState
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.memory_requests import plans_within_request
 from layerline_operator.manifests.pod_templates import PodTemplate

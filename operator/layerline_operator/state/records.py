@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from layerline.control import Decision
 from layerline.errors import Problem
-from layerline.location import ModelLocation
+from layerline.protocol.model_location import ModelLocation
 from layerline.record import Record
 from layerline.spec.model import Model
 from layerline_operator.state.replica_template import ReplicaTemplate

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from layerline.location import ModelLocation
+from layerline.protocol.model_location import ModelLocation
 from layerline.record import Record
 from layerline.spec.cluster import InferenceClusterSpec, parse_spec
 from layerline.spec.runtime import Speculation

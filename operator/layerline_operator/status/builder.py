@@ -4,7 +4,7 @@ import json
 
 from layerline.control import Report
 from layerline.errors import Problem
-from layerline.plan import PAGE_TOKENS, pod_of, ranks_of, shards_in
+from layerline.protocol.plan import PAGE_TOKENS, pod_of, ranks_of, shards_in
 from layerline.quantity import format_bytes
 from layerline.sources.uri import model_name, parse_uri
 from layerline_operator.children.source_pods import SOURCE_STARTING, SOURCE_WORKING

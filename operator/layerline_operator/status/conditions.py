@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from layerline.control import Notice
-from layerline.control.teaming import plaintext_teams
+from layerline.control.tp_groups import plaintext_teams
 from layerline.errors import SHARD_BUSY, UNREACHABLE, Problem
 from layerline_operator.children.source_pods import SOURCE_WORKING
 from layerline_operator.kube.client import Document

@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from layerline.control.goal import Health, RebalanceOutcome
+from layerline.control.desired_state import Health, RebalanceOutcome
+from layerline.protocol.shard_state import UpgradeStep
 from layerline.spec.common import Section, keyed_by
-from layerline.states import UpgradeStep
 from layerline_operator.policy.observations import Phase, RolloutPhase
 from layerline_operator.state.records import Outcome
 

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.location import WireType
 from layerline.models.features import Activation, ExpertRouting, KvShape
 from layerline.models.gguf_header import TensorInfo
-from layerline.proto.layerline_pb2 import Sampling
-from layerline.states import BackendName
+from layerline.protocol.model_location import WireType
+from layerline.protocol.proto.layerline_pb2 import Sampling
+from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.keeping import IN_MEMORY, Keeping
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.batch import Batch
@@ -180,7 +180,7 @@ class Backend(Protocol[MatrixT]):
         """Both are views as [token, head, dimension], contiguous only along the last."""
 
     def encode(self, x: Tensor, kind: WireType) -> Tensor:
-        """A row of bytes for each row, as `layerline.wire` has them. Not for f32."""
+        """A row of bytes for each row, as `layerline.protocol.wire_types` has them. Not for f32."""
 
     def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None: ...
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from layerline.errors import LayerlineError, Problem
-from layerline.states import BackendName
+from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends import Backend
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.backends.reference import ReferenceBackend

@@ -6,10 +6,10 @@ import torch
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-from layerline.location import ModelOptions
 from layerline.models.features import KvShape
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
-from layerline.plan import PAGE_TOKENS
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import PAGE_TOKENS
 from layerline_shard.backends._native import Mapping
 from layerline_shard.backends.dequantize import FLOATS, dequantize
 from layerline_shard.backends.numa import interleave

@@ -8,11 +8,11 @@ from gguf.constants import GGMLQuantizationType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.location import WireType
 from layerline.models.features import ExpertRouting
 from layerline.models.gguf_header import TensorInfo
-from layerline.states import BackendName
-from layerline.wire import wire_row_bytes
+from layerline.protocol.model_location import WireType
+from layerline.protocol.shard_state import BackendName
+from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends import (
     Attention,
     FeedForward,

@@ -13,7 +13,7 @@ from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import WIDENED_TO, WIDENED_TYPES
 from layerline_shard.backends.dequantize import FLOATS, dequantize
 
-# Few enough that their float32 copies fit in what layerline.memory allows a load.
+# Few enough that their float32 copies fit in what layerline.planner.memory_model allows a load.
 _WIDENING_VALUES = 1 << 17
 
 

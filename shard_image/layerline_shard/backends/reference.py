@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from layerline.location import WireType
 from layerline.models.features import Activation, ExpertRouting
 from layerline.models.gguf_header import TensorInfo
-from layerline.plan import pages_for
-from layerline.states import BackendName
-from layerline.wire import Q8_VALUES
+from layerline.protocol.model_location import WireType
+from layerline.protocol.plan import pages_for
+from layerline.protocol.shard_state import BackendName
+from layerline.protocol.wire_types import Q8_VALUES
 from layerline_shard.backends import (
     Attention,
     FeedForward,
@@ -36,7 +36,7 @@ from layerline_shard.backends.quantize import quantize, widened
 from layerline_shard.batch import Batch
 from layerline_shard.sampler import sample_on_host
 
-# Weights and attention scores exist in float32 only this many at a time. layerline.memory allows for it.
+# Weights and attention scores exist in float32 only this many at a time. layerline.planner.memory_model allows for it.
 _CHUNK_VALUES = 1 << 23
 
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from gguf.constants import GGMLQuantizationType
 
 from layerline.errors import SOURCE_UNAVAILABLE, STALE_ORDER, LayerlineError
-from layerline.location import ModelLocation
 from layerline.models.gguf_header import Header, TensorInfo
+from layerline.protocol.model_location import ModelLocation
 from layerline.quantity import parse_bytes
 from layerline.sources.disk.cache_folder import cache_root
 from layerline_shard.disk_cache.blocks import (

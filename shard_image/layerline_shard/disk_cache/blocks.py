@@ -8,8 +8,8 @@ from functools import cached_property
 
 import xxhash
 
-from layerline.location import CONVERSION_VALIDATOR, ModelLocation
 from layerline.models.gguf_header import TensorInfo
+from layerline.protocol.model_location import CONVERSION_VALIDATOR, ModelLocation
 
 BLOCK_BYTES = 256 << 10
 CHECKSUM_BYTES = 8

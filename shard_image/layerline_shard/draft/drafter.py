@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerline.models.draft_model import PASS_TOKENS, pool_pages, window_of
-from layerline.plan import pages_for
-from layerline.proto.layerline_pb2 import Sample, Sampling, Span
+from layerline.protocol.plan import pages_for
+from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, Span
 from layerline_shard.backends.transfers import to_host
 from layerline_shard.batch import batch_of
 from layerline_shard.draft.trails import Trail, Trails, excerpt

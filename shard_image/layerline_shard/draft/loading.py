@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from layerline.errors import STALE_ORDER, LayerlineError
-from layerline.location import ModelLocation
 from layerline.models.draft_model import pool_pages
+from layerline.protocol.model_location import ModelLocation
 from layerline_shard.backends import Backend
 from layerline_shard.draft.drafter import Drafter
 from layerline_shard.held_model import HeldModel

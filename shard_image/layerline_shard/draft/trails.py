@@ -6,7 +6,7 @@ from itertools import takewhile
 from operator import eq
 
 from layerline.models.draft_model import MAX_SEQUENCES
-from layerline.plan import PAGE_TOKENS, pages_for
+from layerline.protocol.plan import PAGE_TOKENS, pages_for
 
 # Rounds for which a trail is safe from eviction. Otherwise too many sequences would evict each other in turn.
 _FRESH_ROUNDS = 16

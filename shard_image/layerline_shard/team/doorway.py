@@ -7,8 +7,8 @@ import struct
 import time
 
 from layerline.errors import SHARD_LOST, LayerlineError
+from layerline.protocol.shard_state import Door, Seating
 from layerline.rpc import tls
-from layerline.states import Door, Seating
 from layerline_shard.team.mesh import Mesh
 
 _KEY_BYTES = 16

@@ -5,7 +5,7 @@ import os
 import torch
 
 from layerline.errors import Problem
-from layerline.states import Gpu
+from layerline.protocol.shard_state import Gpu
 from layerline_cli.main import main
 from layerline_shard import devices, probe
 

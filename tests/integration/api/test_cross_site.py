@@ -6,8 +6,8 @@ import http.client
 import httpx
 import pytest
 
-from layerline.api_settings import ApiSettings
-from layerline.proto.layerline_pb2 import HttpHeader, HttpRequest
+from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.proto.layerline_pb2 import HttpHeader, HttpRequest
 from layerline_coordinator.api.app import create_app
 from layerline_coordinator.api.forwarding import answer
 from layerline_coordinator.api.keys import Keys

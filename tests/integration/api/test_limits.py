@@ -9,7 +9,7 @@ import huggingface_hub
 import openai
 import pytest
 
-from layerline.api_settings import ApiSettings
+from layerline.protocol.api_settings import ApiSettings
 from layerline_coordinator.prompting import tokens_of
 from support.processes import eventually, serving
 from support.rings import coordinating, plan_for

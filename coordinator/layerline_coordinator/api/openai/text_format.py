@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from layerline.proto.layerline_pb2 import Score
+from layerline.protocol.proto.layerline_pb2 import Score
 from layerline_coordinator.api.openai.envelope import Envelope, entry, finish_reason, shown
 from layerline_coordinator.api.openai.requests import CompletionRequest
 from layerline_coordinator.api.replies import best_first

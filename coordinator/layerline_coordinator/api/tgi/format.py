@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from layerline.proto.layerline_pb2 import Score
+from layerline.protocol.proto.layerline_pb2 import Score
 from layerline_coordinator.api.replies import Format, best_first, event
 from layerline_coordinator.api.tgi.requests import GenerateRequest, Parameters
 from layerline_coordinator.completion import Choice, Completion, Piece

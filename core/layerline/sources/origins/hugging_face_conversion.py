@@ -24,7 +24,7 @@ from layerline.convert.conversion import (
     lowest_version,
 )
 from layerline.errors import LayerlineError
-from layerline.location import CONVERSION_VALIDATOR
+from layerline.protocol.model_location import CONVERSION_VALIDATOR
 from layerline.sources.disk.cache_folder import cache_folder, require_space
 from layerline.sources.disk.cached_file import CachedFile, add_to_cache, open_cached, remove_from_cache
 from layerline.sources.disk.local_file import OpenFile

@@ -6,6 +6,7 @@ import sys
 import time
 
 from layerline.errors import LayerlineError, Problem
+from layerline.protocol.shard_state import Progress
 from layerline.rpc import tls
 from layerline.sources.http_client.remote_file import RemoteFile
 from layerline.sources.http_client.transport import Unavailable
@@ -14,7 +15,6 @@ from layerline.sources.resolve import ResolvedModel, resolve
 from layerline.sources.server.range_server import SourceServer
 from layerline.sources.status import Activity, SourceStatus
 from layerline.sources.uri import parse_uri
-from layerline.states import Progress
 
 log = logging.getLogger(__name__)
 _FIRST_RETRY_SECONDS = 5.0

@@ -14,8 +14,8 @@ from itertools import chain
 from typing import Any
 
 from layerline.errors import LayerlineError
-from layerline.location import SOURCE_SCHEME, ModelLocation, Part, Supplied
 from layerline.priority import lower_thread_priority
+from layerline.protocol.model_location import SOURCE_SCHEME, ModelLocation, Part, Supplied
 from layerline.record import Record
 from layerline.rpc import tls
 from layerline.rpc.channels import join_address

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from layerline.plan import pages_for
+from layerline.protocol.plan import pages_for
 from layerline_shard.backends import Attention, Norm
 from layerline_shard.backends.cuda.batches import SHORT_STEP_ROWS, PlacedBatch, placed, tile_rows
 from layerline_shard.backends.cuda.kernels import attention as kernels

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.location import WireType
 from layerline.models.features import ExpertRouting
 from layerline.models.gguf_header import TensorInfo
-from layerline.states import BackendName
+from layerline.protocol.model_location import WireType
+from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends import (
     Attention,
     Draw,

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.plan import MAX_STEP_SPANS, PAGE_TOKENS
+from layerline.protocol.plan import MAX_STEP_SPANS, PAGE_TOKENS
 from layerline_shard.backends.transfers import to_device
 from layerline_shard.batch import Batch
 

@@ -14,7 +14,7 @@ from layerline_shard.backends.cuda.layouts import ELEMENTS, LAYOUTS, PANEL_ROWS,
 from layerline_shard.backends.cuda.repacking import repacked
 from layerline_shard.backends.transfers import beside_steps, to_device, wait_for
 
-# Repacking takes several bytes for each, which layerline.memory allows for.
+# Repacking takes several bytes for each, which layerline.planner.memory_model allows for.
 _VALUES_AT_ONCE = 1 << 23
 
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.memory import GRAPH_ROWS
+from layerline.planner.memory_model import GRAPH_ROWS
 from layerline_shard.backends import Outcome, Work
 from layerline_shard.backends.cuda.batches import SHORT_STEP_ROWS, placed, table_of, viewed
 from layerline_shard.backends.cuda.graphs import Capture, Graph

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerline.proto.layerline_pb2 import Sampling
+from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_shard.backends import Draw
 from layerline_shard.backends.cuda.kernels import sampling as kernels
 from layerline_shard.backends.cuda.launching import Launcher

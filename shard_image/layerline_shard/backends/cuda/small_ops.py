@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from layerline.location import WireType
 from layerline.models.features import ExpertRouting
-from layerline.wire import wire_row_bytes
+from layerline.protocol.model_location import WireType
+from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends import Norm
 from layerline_shard.backends.cuda.kernels import experts, rows, wire
 from layerline_shard.backends.cuda.launching import Launcher, ceiling, power_of_two

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerline.errors import LayerlineError
-from layerline.location import ModelOptions
 from layerline.models.features import ExpertRouting
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.profile import profile_of
 from layerline.models.registry import read_architecture
+from layerline.protocol.model_location import ModelOptions
 from support.headers import attention, experts, head_sizes, header, network, norms
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.proto.layerline_pb2 import Document
+from layerline.protocol.proto.layerline_pb2 import Document
+from layerline.protocol.shard_state import Successor
 from layerline.rpc.documents import PROTOCOL, unpack
-from layerline.states import Successor
 
 ROOT = Path(__file__).parents[4]
 
@@ -16,10 +16,10 @@ def test_the_generated_code_is_that_of_the_proto_file(tmp_path):
     subprocess.run(
         [sys.executable, ROOT / "scripts/generate_proto.py", tmp_path], check=True, capture_output=True
     )
-    fresh = list((tmp_path / "layerline/proto").iterdir())
+    fresh = list((tmp_path / "layerline/protocol/proto").iterdir())
     assert len(fresh) == 4
     for file in fresh:
-        assert file.read_text() == (ROOT / "core/layerline/proto" / file.name).read_text(), (
+        assert file.read_text() == (ROOT / "core/layerline/protocol/proto" / file.name).read_text(), (
             "run `make generate`"
         )
 

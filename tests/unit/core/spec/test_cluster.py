@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from layerline.api_settings import ApiSettings
 from layerline.control import Rebalancing
 from layerline.errors import LayerlineError
-from layerline.location import ModelOptions
-from layerline.plan import Check, LayerRange, Patience, UpgradePolicy
 from layerline.planner import Limits
+from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import Check, LayerRange, Patience, UpgradePolicy
 from layerline.spec.cluster import parse_spec
 from layerline_cli.flags import ApiFlags, LimitFlags, OptionFlags
 

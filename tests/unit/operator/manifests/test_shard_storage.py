@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.location import ModelOptions
+from layerline.protocol.model_location import ModelOptions
 from layerline.spec.cluster import parse_spec
 from layerline_operator.children.shard_claims import ShardClaims
 from layerline_operator.kube.cluster_ref import ClusterRef

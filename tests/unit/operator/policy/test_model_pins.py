@@ -1,6 +1,6 @@
 """What the operator remembers of a model."""
 
-from layerline.location import ModelLocation
+from layerline.protocol.model_location import ModelLocation
 from layerline.sources.status import SourceStatus
 from layerline.spec.model import Model
 from layerline_operator.children.source_pods import source_problem, updated_pins

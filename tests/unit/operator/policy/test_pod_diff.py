@@ -6,8 +6,8 @@ import pytest
 
 from layerline.control import Report
 from layerline.errors import Problem
-from layerline.location import ModelLocation
-from layerline.plan import Assignment, LayerRange, Plan, Sizing
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import Assignment, LayerRange, Plan, Sizing
 from layerline_operator.kube.pods import Pod, read_pod
 from layerline_operator.policy.disruption_budget import DisruptionBudget
 from layerline_operator.policy.lost_pods import LostPodDetector, responsive_pods

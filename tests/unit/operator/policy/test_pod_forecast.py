@@ -6,9 +6,9 @@ from kubernetes.utils import parse_quantity
 from layerline.errors import LayerlineError
 from layerline.planner import Limits
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate
-from layerline.planner.foresight import PodOutline, check_fit, devices_of
+from layerline.planner.fit_check import PodOutline, check_fit, devices_of
 from layerline.planner.memory_requests import HOST_BYTES_PER_GPU, choose_requests
-from layerline.planner.sharing import candidates_from
+from layerline.planner.shard_capacity import candidates_from
 from layerline.spec.cluster import parse_spec
 from layerline.spec.pod_resources import ShardResources, number
 from layerline.spec.shards import ShardGroup

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from layerline.control import Report
-from layerline.control.goal import Upgrading
+from layerline.control.desired_state import Upgrading
 from layerline.errors import Problem
-from layerline.plan import UpgradePolicy
+from layerline.protocol.plan import UpgradePolicy
+from layerline.protocol.shard_state import CoordinatorState
 from layerline.spec.cluster import parse_spec
-from layerline.states import CoordinatorState
 from layerline_operator.children.image_prepull import ImagePrePuller
 from layerline_operator.children.source_pods import SourcePods
 from layerline_operator.controller.replica_reconciler import ReplicaGoal

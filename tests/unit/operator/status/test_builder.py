@@ -2,7 +2,7 @@ import pytest
 
 from layerline.control import Report
 from layerline.errors import Problem
-from layerline.plan import Plan, Sizing
+from layerline.protocol.plan import Plan, Sizing
 from layerline.spec.pod_resources import ShardResources
 from layerline_operator.kube.pods import Pod
 from layerline_operator.policy.observations import ClusterObservation, ReplicaObservation

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from layerline.plan import PAGE_TOKENS
+from layerline.protocol.plan import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 

@@ -1,4 +1,4 @@
-"""Between rows of activations and the bytes of layerline.wire. A program takes a row."""
+"""Between rows of activations and the bytes of layerline.protocol.wire_types. A program takes a row."""
 
 import triton.language as tl
 

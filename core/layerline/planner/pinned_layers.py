@@ -1,0 +1,59 @@
+"""Turns ranges pinned by hand into the ring's order and the layers that each shard may take."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from layerline.errors import LayerlineError
+from layerline.planner.candidate import Candidate
+from layerline.protocol.plan import LayerRange
+
+_HINT = "a range includes its start and excludes its end"
+
+
+def arrange(candidates: Sequence[Candidate], layer_count: int) -> list[tuple[Candidate, range]]:
+    """An unpinned shard gets the first unpinned range after the pinned shard that is listed before it."""
+    owners = {candidate.pin: candidate.name for candidate in reversed(candidates) if candidate.pin}
+    pins = sorted(owners, key=lambda pin: (pin.start, pin.end))
+    _check(pins, owners, layer_count)
+    edges = [0, *(edge for pin in pins for edge in (pin.start, pin.end)), layer_count]
+    gaps = [range(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+
+    arranged = []
+    position = 0
+    for candidate in candidates:
+        if candidate.pin:
+            position = candidate.pin.end
+            arranged.append((candidate, candidate.pin.indices))
+        else:
+            fallback = gaps[-1] if gaps else range(layer_count, layer_count)
+            arranged.append((candidate, next((gap for gap in gaps if gap.start >= position), fallback)))
+
+    for gap in gaps:
+        if all(window != gap for _, window in arranged):
+            neighbours = [owners[pin] for pin in pins if gap.start == pin.end or gap.stop == pin.start]
+            raise LayerlineError(
+                "InvalidLayers",
+                f"no shard is given {_layers(gap.start, gap.stop)}, "
+                f"next to {' and '.join(neighbours)} ({_HINT})",
+            )
+    return sorted(arranged, key=lambda entry: entry[1].start)
+
+
+def _check(pins: Sequence[LayerRange], owners: dict[LayerRange, str], layer_count: int) -> None:
+    for pin in pins:
+        if not pin.start < pin.end <= layer_count:
+            raise LayerlineError(
+                "InvalidLayers",
+                f"{owners[pin]} is pinned from {pin.start} to {pin.end}, "
+                f"which is not a range of the model's {layer_count} layers ({_HINT})",
+            )
+    for before, after in pairwise(pins):
+        if after.start < before.end:
+            shared = _layers(after.start, min(before.end, after.end))
+            raise LayerlineError(
+                "InvalidLayers", f"{owners[before]} and {owners[after]} overlap on {shared} ({_HINT})"
+            )
+
+
+def _layers(start: int, end: int) -> str:
+    return f"layer {start}" if end == start + 1 else f"layers {start}-{end - 1}"

@@ -1,0 +1,161 @@
+"""Plans that start from a running one: after a loss, for a better balance, and the steps in between."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+from layerline.errors import LayerlineError
+from layerline.models.profile import ModelProfile
+from layerline.planner.candidate import Candidate, Limits, Objective
+from layerline.planner.layer_split import Splitter
+from layerline.planner.layout import Layout, layout_of, plan_layout
+from layerline.planner.memory_model import MemoryModel
+from layerline.planner.split_search import Ranges
+from layerline.protocol.plan import PAGE_TOKENS, Plan, Sizing
+
+# A split this close to the best is not worth moving layers for: speeds are not measured more exactly.
+_SLACK = 0.08
+
+
+def ranges_in(plan: Plan, shards: Sequence[Candidate]) -> Ranges:
+    return tuple(layers.indices if (layers := plan.layers_of(shard.name)) else range(0) for shard in shards)
+
+
+def splitter_for(
+    profile: ModelProfile, plan: Plan, shards: Sequence[Candidate], objective: Objective = "throughput"
+) -> Splitter:
+    return Splitter(
+        profile, plan.sizing, [(shard, range(len(profile.layers))) for shard in shards], objective
+    )
+
+
+def replace_lost(
+    profile: ModelProfile, plan: Plan, remaining: Sequence[Candidate], objective: Objective = "throughput"
+) -> Layout:
+    """Gives the layers of stages that are not in `remaining` to idle shards, else to the survivors.
+
+    The context stays, and the pool shrinks only if no split holds all of it.
+    """
+    by_name = {shard.name: shard for shard in _holding(plan, remaining)}
+    idle = [shard for shard in by_name.values() if not plan.layers_of(shard.name)]
+    lost = [stage.shard for stage in plan.stages if stage.shard not in by_name]
+    order: list[Candidate] = []
+    for stage in plan.stages:
+        if stage.shard in by_name:
+            order.append(by_name[stage.shard])
+        else:
+            order += idle[lost.index(stage.shard) :: len(lost)]
+    limits = Limits(context=plan.sizing.context, step_tokens=plan.sizing.step_tokens, objective=objective)
+    choose = partial(Splitter.gentlest, busy={stage.shard for stage in plan.stages})
+    order = order if lost else order + idle
+    with suppress(LayerlineError):
+        whole_pool = limits.model_copy(update={"cache_tokens": plan.sizing.pages * PAGE_TOKENS})
+        return plan_layout(profile, order, whole_pool, choose)
+    return plan_layout(profile, order, limits, choose, plan.sizing.pages)
+
+
+def spread(
+    profile: ModelProfile,
+    plan: Plan,
+    shards: Sequence[Candidate],
+    limits: Limits,
+    most_pages: int | None = None,
+) -> Layout:
+    """The best split that keeps the ring's order, with the newcomers wherever they disturb least."""
+    by_name = {shard.name: shard for shard in _holding(plan, shards)}
+    ring = [by_name.pop(stage.shard) for stage in plan.stages if stage.shard in by_name]
+    newcomers = list(by_name.values())
+    choose = partial(Splitter.best, slack=_SLACK)
+    layouts, refusals = [], []
+    for position in reversed(range(len(ring) + 1)) if newcomers else [0]:
+        order = [*ring[:position], *newcomers, *ring[position:]]
+        try:
+            layouts.append(plan_layout(profile, order, limits, choose, most_pages))
+        except LayerlineError as refusal:
+            refusals.append(refusal)
+    if not layouts:
+        raise refusals[0]
+    context = max(layout.sizing.context for layout in layouts)
+    layouts = [layout for layout in layouts if layout.sizing.context == context]
+    for rank in range(len(layouts[0].costs)):
+        good_enough = min(layout.costs[rank] for layout in layouts) * (1 + _SLACK)
+        layouts = [layout for layout in layouts if layout.costs[rank] <= good_enough]
+    if limits.objective == "latency":
+        return min(layouts, key=lambda one: (sum(bool(p.layers) for p in one.placements), one.moved_bytes))
+    return min(layouts, key=lambda one: one.moved_bytes)
+
+
+def step_towards(
+    profile: ModelProfile, plan: Plan, target: Plan, shards: Sequence[Candidate]
+) -> Layout | None:
+    """The split nearest to `target` for which each shard has room beside its layers in `plan`.
+
+    None if not even one layer can move while `plan` serves.
+    """
+    by_name = {shard.name: shard for shard in shards}
+    order = [by_name[name] for name in _merged_order(plan, target)]
+    old, goal = ranges_in(plan, order), ranges_in(target, order)
+    pages = min(plan.sizing.pages, target.sizing.pages)
+    memory = MemoryModel(profile, target.sizing.model_copy(update={"pages": pages}))
+    if _has_room(memory, order, old, goal):
+        return layout_of(splitter_for(profile, target, order), goal)
+
+    owners, wanted = ([i for i, layers in enumerate(ranges) for _ in layers] for ranges in (old, goal))
+    if any(a.stop > b.start for a, b in pairwise(filter(None, goal))):
+        return None  # the stages change places
+    before = None
+    while owners != before:
+        before = owners
+        for layer in [layer for layer, owner in enumerate(owners) if owner != wanted[layer]]:
+            moved = [*owners[:layer], wanted[layer], *owners[layer + 1 :]]
+            if moved == sorted(moved) and _has_room(memory, order, old, _ranges_of(moved, len(order))):
+                owners = moved
+    ranges = _ranges_of(owners, len(order))
+    if ranges == old:
+        return None
+    sizing = Sizing(
+        context=min(plan.sizing.context, target.sizing.context),
+        pages=pages,
+        step_tokens=min(plan.sizing.step_tokens, target.sizing.step_tokens),
+    )
+    return layout_of(splitter_for(profile, plan.model_copy(update={"sizing": sizing}), order), ranges)
+
+
+def _has_room(memory: MemoryModel, shards: Sequence[Candidate], old: Ranges, new: Ranges) -> bool:
+    """A shard that only sheds layers needs no room, but what it holds may fill memory that it shares."""
+    spare: Counter[str] = Counter()
+    growing = set()
+    for shard, before, after in zip(shards, old, new, strict=True):
+        pool = shard.memory_pool or shard.name
+        workspace = memory.workspace(max(before.stop, after.stop), shard.backend, shard.threads)
+        spare[pool] += shard.capacity - shard.process - memory.overlap(before, after) - workspace
+        if after and (after.start < before.start or after.stop > before.stop):
+            growing.add(pool)
+    return all(spare[pool] >= 0 for pool in growing)
+
+
+def _ranges_of(owners: Sequence[int], shards: int) -> Ranges:
+    return tuple(range(bisect_left(owners, i), bisect_right(owners, i)) or range(0) for i in range(shards))
+
+
+def _merged_order(plan: Plan, target: Plan) -> list[str]:
+    """The running order, with each stage that only `target` has placed after its predecessor there."""
+    order = [stage.shard for stage in plan.stages]
+    position = 0
+    for stage in target.stages:
+        if stage.shard not in order:
+            order.insert(position, stage.shard)
+        position = order.index(stage.shard) + 1
+    return order
+
+
+def _holding(plan: Plan, shards: Sequence[Candidate]) -> list[Candidate]:
+    """As they will be once `plan` runs."""
+    return [
+        replace(shard, holds=frozenset(layers))
+        for shard, layers in zip(shards, ranges_in(plan, shards), strict=True)
+    ]

@@ -1,0 +1,57 @@
+"""Room for a new model on shards that go on serving an old one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from layerline.models.profile import ModelProfile
+from layerline.planner.candidate import Candidate, Objective
+from layerline.planner.layer_split import Splitter
+from layerline.planner.layout import MIN_DEFAULT_CONTEXT, Layout, layout_of
+from layerline.planner.memory_model import MemoryModel
+from layerline.planner.pinned_layers import arrange
+from layerline.planner.replanning import ranges_in
+from layerline.protocol.plan import Plan, pages_for
+
+_GRADES = 16
+
+
+def plan_beside(
+    old_profile: ModelProfile,
+    old: Plan,
+    new_profile: ModelProfile,
+    new: Plan,
+    shards: Sequence[Candidate],
+    objective: Objective = "throughput",
+) -> tuple[int, Layout] | None:
+    """The pages left to `old`, and a layout for the new model: that of `new` if the pools can shrink enough.
+
+    The old pool keeps a whole context, so that its streams can end. The new one need not, since it grows
+    as soon as they have.
+    """
+    old_least = min(old.sizing.pages, pages_for(old.sizing.context))
+    new_least = min(new.sizing.pages, pages_for(min(new.sizing.context, MIN_DEFAULT_CONTEXT)))
+    position = {stage.shard: index for index, stage in enumerate(new.stages)}
+    ring = sorted(shards, key=lambda shard: position.get(shard.name, len(position)))
+
+    def at(grade: int) -> tuple[int, Splitter]:
+        old_pages = old_least + (old.sizing.pages - old_least) * grade // _GRADES
+        new_pages = new_least + (new.sizing.pages - new_least) * grade // _GRADES
+        memory = MemoryModel(old_profile, old.sizing.model_copy(update={"pages": old_pages}))
+        left = [
+            _without(shard, memory, layers) for shard, layers in zip(ring, ranges_in(old, ring), strict=True)
+        ]
+        sizing = new.sizing.model_copy(update={"pages": new_pages})
+        return old_pages, Splitter(new_profile, sizing, arrange(left, len(new_profile.layers)), objective)
+
+    for grade in range(_GRADES, -1, -1):
+        pages, splitter = at(grade)
+        if splitter.holds(ranges := ranges_in(new, splitter.shards)):
+            return pages, layout_of(splitter, ranges)
+    return (pages, layout_of(splitter, splitter.best())) if splitter.fits() else None
+
+
+def _without(shard: Candidate, memory: MemoryModel, layers: range) -> Candidate:
+    if not layers:
+        return shard
+    taken = memory.estimate(layers.start, layers.stop, 0, shard.backend, shard.threads).total
+    return replace(shard, capacity=shard.capacity - taken)

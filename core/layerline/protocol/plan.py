@@ -1,0 +1,187 @@
+"""A plan says which shard runs which layers of which bytes. It is stored, so it has a version."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import Field
+
+from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.model_location import ModelLocation
+from layerline.record import Record
+
+PAGE_TOKENS = 16
+MAX_STEP_SPANS = 64  # and as many rows of logits, for guesses and scores too
+DEFAULT_STEP_TOKENS = 256
+MAX_GUESSES = 31  # in one span
+TEAM_MARK = "+"
+COMPANION_MARK = "/"
+# The standby plans grow with the square of this, and are stored in one ConfigMap.
+MAX_SHARDS = 48
+# Stands for no limit on a drain wherever a number is needed: in a directive, and as a pod's grace period.
+UNLIMITED_DRAIN_SECONDS = 30 * 86400
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def team_of(ranks: Iterable[str]) -> str:
+    """A team's name is made of its ranks' names, and its address of their addresses."""
+    return TEAM_MARK.join(ranks)
+
+
+def ranks_of(team: str) -> tuple[str, ...]:
+    return tuple(team.split(TEAM_MARK))
+
+
+def companion_name(first: str, number: int) -> str:
+    """Of the process for a further device of a pod, or of a shard that was started by hand."""
+    return f"{first}{COMPANION_MARK}{number}"
+
+
+def pod_of(shard: str) -> str:
+    return shard.partition(COMPANION_MARK)[0]
+
+
+class LayerRange(Record):
+    """Half-open: `end` is the first layer left out."""
+
+    start: int = Field(ge=0)
+    end: int = Field(ge=0)
+
+    @property
+    def indices(self) -> range:
+        return range(self.start, self.end)
+
+    def __str__(self) -> str:
+        return f"{self.start}-{self.end - 1}" if len(self.indices) != 1 else str(self.start)
+
+
+class Sizing(Record):
+    context: int  # the most tokens in one request, prompt and answer together
+    pages: int  # in the KV pool, which all requests share
+    step_tokens: int
+
+
+class MemoryEstimate(Record):
+    process: int
+    weights: int
+    kv: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        return self.process + self.weights + self.kv + self.workspace
+
+
+class Assignment(Record):
+    """To a shard, or to a team whose ranks each hold a part of these layers."""
+
+    shard: str
+    address: str
+    threads: int
+    layers: LayerRange | None  # None: the shard stands by
+    memory: MemoryEstimate | None
+
+    @property
+    def span(self) -> LayerRange:
+        return self.layers or LayerRange(start=0, end=0)
+
+    @property
+    def ranks(self) -> list["Assignment"]:
+        """One for each shard."""
+        if TEAM_MARK not in self.shard:
+            return [self]
+        pairs = zip(ranks_of(self.shard), ranks_of(self.address), strict=True)
+        return [self.model_copy(update={"shard": name, "address": address}) for name, address in pairs]
+
+
+def shards_in(assignments: Iterable[Assignment]) -> list[Assignment]:
+    return [rank for assignment in assignments for rank in assignment.ranks]
+
+
+class Plan(Record):
+    version: Literal[1] = 1
+    model: ModelLocation
+    sizing: Sizing
+    assignments: tuple[Assignment, ...]  # in the ring's order
+
+    @property
+    def stages(self) -> list[Assignment]:
+        return [assignment for assignment in self.assignments if assignment.layers]
+
+    def layers_of(self, shard: str) -> LayerRange | None:
+        """Of a shard or a team."""
+        return next((a.layers for a in self.assignments if shard in (a.shard, *ranks_of(a.shard))), None)
+
+    @property
+    def split(self) -> str:
+        """The number of layers on each stage, as in `22+5+5`."""
+        return "+".join(str(len(a.layers.indices)) for a in self.assignments if a.layers)
+
+
+class Patience(Record):
+    detection_seconds: float = 5.0  # of silence, after which a shard counts as lost
+    hold_seconds: float = 300.0  # for which requests wait for a ring before they get a 503
+
+
+class Shortcuts(Record):
+    """Ways to the same tokens with less work."""
+
+    prefixes: bool = True  # a prompt reuses the KV of an earlier one that began alike
+    lookup: bool = True  # tokens are guessed from the request's own text
+    guesses: int = 15  # the most tokens that one request guesses in a step
+
+
+class Check(Record):
+    """The short generation that a model must get through before it is given requests."""
+
+    prompt: str = "Hello"
+    expect: str = ""  # text that the answer must contain
+
+
+class UpgradePolicy(Record):
+    """How patient a coordinator is with the old model's streams and with the new model."""
+
+    drain_seconds: float = UNLIMITED_DRAIN_SECONDS  # for which running requests may keep new ones waiting
+    progress_deadline_seconds: float = 600.0  # with no progress, after which the upgrade has failed
+    check: Check = Check()
+
+    @property
+    def drain_limit(self) -> float | None:
+        """The seconds after which streams are ended, or None if they may all finish."""
+        return self.drain_seconds if self.drain_seconds < UNLIMITED_DRAIN_SECONDS else None
+
+
+class Sharing(Record):
+    """Plans for the old model and the new one that fit on the shards at the same time."""
+
+    old: Plan
+    new: Plan
+
+
+class Upgrade(Record):
+    """All that a coordinator needs in order to change the model, or to put the old one back."""
+
+    id: str  # new for each attempt
+    directive: "Directive"  # for the new model, once it has the shards to itself
+    sharing: Sharing | None  # None: the two must be swapped
+    policy: UpgradePolicy = UpgradePolicy()
+
+
+class Directive(Record):
+    """What a coordinator needs in order to serve, and to go on serving with nobody to ask."""
+
+    version: Literal[1] = 1
+    plan: Plan
+    # Whether each shard has room for its old and new layers at once, so that the old plan can serve on.
+    overlap: bool = False
+    # The stages that served when it was made. While others serve, it waits to be made anew. None: any.
+    replaces: tuple[Assignment, ...] | None = None
+    standbys: tuple[Plan, ...] = ()  # for the loss of a shard or a node, best first
+    vacate: tuple[str, ...] = ()  # shards that must go although their layers have nowhere to
+    patience: Patience = Patience()
+    shortcuts: Shortcuts = Shortcuts()
+    api: ApiSettings = ApiSettings()
+    upgrade: Upgrade | None = None
+    asleep: bool = False  # the shards may go, and requests wait for others
