@@ -7,11 +7,11 @@ import uuid
 from pathlib import Path
 
 from layerline.models.profile import ModelProfile, PartProfile
+from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.links import Link, Survey, SurveyOrder
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.protocol.proto.layerline_pb2 import Document
-from layerline.protocol.shard_state import CoordinatorState
 from layerline.record import Record
 from layerline.rpc.documents import PROTOCOL, pack, unpack
 from layerline.sources.status import SourceStatus

@@ -13,8 +13,10 @@ from statistics import median
 from unittest import mock
 
 from harness import LAYERLINE, accepts, free_port, post_completion, prompt_of, running, wait_for, workers
-from layerline.control import ControlLoop, Goal, Member, model_upgrades
-from layerline.planner import Limits
+from layerline.control import model_upgrades
+from layerline.control.desired_state import Goal, Member
+from layerline.control.loop import ControlLoop
+from layerline.planner.candidate import Limits
 from layerline.rpc.clients import CoordinatorClient, describe_shard
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer

@@ -13,7 +13,7 @@ from unittest import mock
 import uvloop
 
 from harness import LAYERLINE, workers
-from layerline.protocol.plan import Shortcuts
+from layerline.protocol.directive import Shortcuts
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -13,7 +13,7 @@ from functools import cached_property
 from subprocess import DEVNULL
 from typing import Self
 
-from layerline.control import Member
+from layerline.control.desired_state import Member
 from layerline.errors import LayerlineError
 from layerline.rpc.tls import Certificates, Role
 from layerline_cli.extras import require_extra

@@ -10,15 +10,15 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from layerline.control import Member
+from layerline.control.desired_state import Member
 from layerline.control.device_workers import Companions
 from layerline.control.link_surveys import Surveyor
 from layerline.errors import LayerlineError
 from layerline.models.profile import ModelProfile, profile_of
 from layerline.models.registry import read_architecture
-from layerline.planner import Candidate, Layout, Limits, plan_layout
+from layerline.planner.candidate import Candidate, Limits
 from layerline.planner.fit_check import PodOutline
-from layerline.planner.layout import Placement
+from layerline.planner.layout import Layout, Placement, plan_layout
 from layerline.planner.memory_model import headroom
 from layerline.planner.memory_requests import choose_requests
 from layerline.planner.shard_capacity import candidates_from, likeness

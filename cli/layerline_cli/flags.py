@@ -20,8 +20,9 @@ from layerline.protocol.api_settings import (
     ApiSettings,
     broken_ordering,
 )
+from layerline.protocol.directive import Shortcuts
 from layerline.protocol.model_location import MAX_RANKS, KvType, ModelOptions, NumaPolicy, WireType
-from layerline.protocol.plan import MAX_GUESSES, MAX_SHARDS, Shortcuts
+from layerline.protocol.plan import MAX_GUESSES, MAX_SHARDS
 from layerline.sources.options import SourceOptions
 
 LOOPBACK = "127.0.0.1"

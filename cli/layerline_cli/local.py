@@ -12,13 +12,17 @@ from typing import Any
 
 import uvloop
 
-from layerline.control import ControlLoop, Decision, Goal, Member, Report
+from layerline.control.decision import Decision
+from layerline.control.desired_state import Goal, Member
+from layerline.control.loop import ControlLoop
+from layerline.control.report import Report
 from layerline.errors import TRANSIENT, LayerlineError
 from layerline.models.profile import ModelProfile
+from layerline.protocol.coordinator_state import CoordinatorState
+from layerline.protocol.directive import Directive
 from layerline.protocol.links import Survey
 from layerline.protocol.model_location import ModelLocation, ModelOptions
-from layerline.protocol.plan import Directive
-from layerline.protocol.shard_state import CoordinatorState, ShardState
+from layerline.protocol.shard_state import ShardState
 from layerline.rpc import tls
 from layerline.rpc.channels import join_address
 from layerline.rpc.clients import describe_shard

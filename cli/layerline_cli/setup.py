@@ -11,11 +11,12 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from layerline.control import Member
+from layerline.control.desired_state import Member
 from layerline.errors import LayerlineError
-from layerline.planner import Limits
+from layerline.planner.candidate import Limits
 from layerline.protocol.api_settings import ApiSettings
-from layerline.protocol.plan import COMPANION_MARK, MAX_SHARDS, TEAM_MARK, LayerRange, Patience, Shortcuts
+from layerline.protocol.directive import Patience, Shortcuts
+from layerline.protocol.plan import COMPANION_MARK, MAX_SHARDS, TEAM_MARK, LayerRange
 from layerline.sources.uri import LocalFile, parse_uri
 from layerline_cli.flags import LimitFlags
 

@@ -13,8 +13,9 @@ from layerline.errors import (
     LayerlineError,
     Problem,
 )
-from layerline.protocol.plan import Check, Directive, Plan, Sharing, Upgrade
-from layerline.protocol.shard_state import UpgradeState, UpgradeStep
+from layerline.protocol.coordinator_state import UpgradeState, UpgradeStep
+from layerline.protocol.directive import Check, Directive, Sharing, Upgrade
+from layerline.protocol.plan import Plan
 from layerline_coordinator.drain import drain, drain_limit
 from layerline_coordinator.served import Served
 

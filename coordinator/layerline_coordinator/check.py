@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import Check
+from layerline.protocol.directive import Check
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.chat_prompt import write_prompt

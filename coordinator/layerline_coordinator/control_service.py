@@ -7,12 +7,12 @@ from typing import Any
 
 from layerline.errors import LayerlineError
 from layerline.key_files import KeyOverrides
+from layerline.protocol.coordinator_state import Routing, Successor
+from layerline.protocol.directive import Check, Directive
 from layerline.protocol.links import SurveyOrder
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.plan import Check, Directive
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.protocol.proto.layerline_pb2 import Document, Generated, Generation, HttpReply, HttpRequest
-from layerline.protocol.shard_state import Routing, Successor
 from layerline.record import Record
 from layerline.rpc import tls
 from layerline.rpc.channels import is_called_by_control_plane

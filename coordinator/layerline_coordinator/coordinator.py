@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from layerline.errors import HANDED_OVER, MODEL_REPLACED, LayerlineError
 from layerline.models.profile import ModelProfile
 from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.coordinator_state import CoordinatorState, Successor
+from layerline.protocol.directive import Directive
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.plan import Assignment, Directive
+from layerline.protocol.plan import Assignment
 from layerline.protocol.proto.layerline_pb2 import Generation
-from layerline.protocol.shard_state import CoordinatorState, Successor
 from layerline_coordinator.check import run_check
 from layerline_coordinator.lineup import Lineup
 from layerline_coordinator.links import GrpcShardLink

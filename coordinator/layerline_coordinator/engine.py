@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from statistics import fmean
 
 from layerline.errors import SHARD_LOST, LayerlineError, Problem
+from layerline.protocol.coordinator_state import StageTiming
 from layerline.protocol.plan import Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Step, StepResult
-from layerline.protocol.shard_state import StageTiming
 from layerline_coordinator.guidance import Guidance, Need
 from layerline_coordinator.metrics.events import QUEUE_SECONDS, TOKEN_SECONDS
 from layerline_coordinator.scheduler import Outcome, Scheduler

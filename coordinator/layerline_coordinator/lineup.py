@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from layerline.errors import MODEL_REPLACED, SHARD_BUSY, STALE_ORDER, LayerlineError
+from layerline.protocol.coordinator_state import CoordinatorState
+from layerline.protocol.directive import Directive
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.plan import Directive
-from layerline.protocol.shard_state import CoordinatorState
 from layerline_coordinator.authority import Authority
 from layerline_coordinator.changeover import Changeover, RunCheck
 from layerline_coordinator.engine import Engine

@@ -9,7 +9,7 @@ import grpc
 
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Step, StepResult
-from layerline.protocol.shard_state import (
+from layerline.protocol.shard_requests import (
     ActivateOrder,
     Caller,
     Door,
@@ -18,9 +18,9 @@ from layerline.protocol.shard_state import (
     PullOrder,
     ReleaseOrder,
     RowsOrder,
-    ShardState,
     StageOrder,
 )
+from layerline.protocol.shard_state import ShardState
 from layerline.rpc.clients import ShardClient
 from layerline.rpc.documents import EPOCH_KEY, as_error
 

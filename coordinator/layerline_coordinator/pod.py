@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import Directive
+from layerline.protocol.directive import Directive
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.record import save_record
 from layerline.rpc.channels import OPTIONS, listen

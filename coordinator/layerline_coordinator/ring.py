@@ -9,7 +9,14 @@ from typing import Any
 from layerline.errors import LINK_FAILED, SHARD_LOST, LayerlineError, Problem
 from layerline.protocol.plan import Assignment, LayerRange, Plan, ranks_of, shards_in, team_of
 from layerline.protocol.proto.layerline_pb2 import StepResult
-from layerline.protocol.shard_state import ActivateOrder, LoadOrder, Order, PullOrder, ReleaseOrder, Seating
+from layerline.protocol.shard_requests import (
+    ActivateOrder,
+    LoadOrder,
+    Order,
+    PullOrder,
+    ReleaseOrder,
+    Seating,
+)
 from layerline.rpc import tls
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.links import Attachment

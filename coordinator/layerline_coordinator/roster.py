@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from layerline.errors import LayerlineError
 from layerline.protocol.plan import Assignment, shards_in
-from layerline.protocol.shard_state import Caller, ShardState
+from layerline.protocol.shard_requests import Caller
+from layerline.protocol.shard_state import ShardState
 from layerline_coordinator.links import ShardLink
 
 _ABSENT_SECONDS = 0.2

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import groupby
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import MAX_STEP_SPANS, Shortcuts, Sizing, pages_for
+from layerline.protocol.directive import Shortcuts
+from layerline.protocol.plan import MAX_STEP_SPANS, Sizing, pages_for
 from layerline.protocol.proto.layerline_pb2 import Sample, Span, Step, StepResult
 from layerline_coordinator import prefixes
 from layerline_coordinator.fair_share import PromptTurns, interleave

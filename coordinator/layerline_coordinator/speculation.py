@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from layerline.protocol.plan import Shortcuts
+from layerline.protocol.directive import Shortcuts
 from layerline.protocol.proto.layerline_pb2 import Sample
 from layerline_coordinator.guesser import Guess
 from layerline_coordinator.pace import Cost

@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 
 from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, TRANSIENT, LayerlineError, Problem
-from layerline.protocol.plan import Assignment, Directive, Plan, ranks_of, shards_in, team_of
-from layerline.protocol.shard_state import Caller, CoordinatorState, Counters, RowsOrder, StageOrder
+from layerline.protocol.coordinator_state import CoordinatorState, Counters
+from layerline.protocol.directive import Directive
+from layerline.protocol.plan import Assignment, Plan, ranks_of, shards_in, team_of
+from layerline.protocol.shard_requests import Caller, RowsOrder, StageOrder
 from layerline_coordinator.authority import Authority
 from layerline_coordinator.drain import drain_while_serving
 from layerline_coordinator.engine import Engine

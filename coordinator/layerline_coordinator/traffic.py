@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from layerline.protocol.shard_state import Routing
+from layerline.protocol.coordinator_state import Routing
 
 _ADMITTING_SECONDS = 300.0
 

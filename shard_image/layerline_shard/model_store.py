@@ -12,7 +12,8 @@ from layerline.models.draft_model import draft_errors
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.shard_state import Holding, LoadOrder, Progress, ReleaseOrder, StageOrder
+from layerline.protocol.shard_requests import LoadOrder, ReleaseOrder, StageOrder
+from layerline.protocol.shard_state import Holding, Progress
 from layerline_shard.backends import Backend
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.draft.drafter import Drafter

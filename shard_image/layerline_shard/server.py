@@ -14,7 +14,7 @@ from layerline.priority import lower_thread_priority
 from layerline.protocol.links import SurveyOrder
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.protocol.proto.layerline_pb2 import Chunk, Document, Pages, Step, StepResult
-from layerline.protocol.shard_state import (
+from layerline.protocol.shard_requests import (
     ActivateOrder,
     Caller,
     LoadOrder,

@@ -15,7 +15,7 @@ import torch
 from layerline.errors import SHARD_BUSY, STALE_ORDER, LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Chunk, Pages, Step, StepResult
 from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
-from layerline.protocol.shard_state import (
+from layerline.protocol.shard_requests import (
     ActivateOrder,
     Caller,
     Door,
@@ -25,9 +25,9 @@ from layerline.protocol.shard_state import (
     ReleaseOrder,
     RowsOrder,
     Seating,
-    ShardState,
     StageOrder,
 )
+from layerline.protocol.shard_state import ShardState
 from layerline.rpc import tls
 from layerline.rpc.channels import dial_shard
 from layerline.rpc.documents import as_error, pack

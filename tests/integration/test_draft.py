@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from layerline.control import model_upgrades
-from layerline.protocol.plan import Shortcuts
+from layerline.protocol.directive import Shortcuts
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline.rpc.clients import describe_shard
 from layerline_coordinator.pace import Cost, Pace

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import Shortcuts
+from layerline.protocol.directive import Shortcuts
 from layerline_shard.backends.native import NativeBackend
 from support import models
 from support.rings import coordinating, generate, plan_for, switch, unfinished

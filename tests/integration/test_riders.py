@@ -9,9 +9,9 @@ import grpc
 import psutil
 import pytest
 
-from layerline.protocol.plan import Shortcuts
+from layerline.protocol.coordinator_state import Successor
+from layerline.protocol.directive import Shortcuts
 from layerline.protocol.proto import layerline_pb2_grpc as services
-from layerline.protocol.shard_state import Successor
 from layerline.rpc.channels import listen
 from layerline_coordinator.completion import Completion
 from layerline_coordinator.control_service import ControlService

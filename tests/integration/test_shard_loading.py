@@ -15,7 +15,7 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import LayerRange
-from layerline.protocol.shard_state import Caller, LoadOrder
+from layerline.protocol.shard_requests import Caller, LoadOrder
 from layerline.rpc.clients import ShardClient
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.probe import Probe

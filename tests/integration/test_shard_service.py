@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from layerline.errors import LayerlineError
 from layerline.protocol.plan import LayerRange
 from layerline.protocol.proto.layerline_pb2 import Sampling, Span, Step
-from layerline.protocol.shard_state import ActivateOrder, Caller, LoadOrder, PullOrder, ReleaseOrder
+from layerline.protocol.shard_requests import ActivateOrder, Caller, LoadOrder, PullOrder, ReleaseOrder
 from layerline.rpc.health import READY_SERVICE, HealthPort
 from layerline.sources.disk.local_file import HashedFile
 from layerline_coordinator.links import GrpcShardLink

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import Shortcuts
+from layerline.protocol.directive import Shortcuts
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.job import Job, Options
 from layerline_coordinator.prompting import prepare

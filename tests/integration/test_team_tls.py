@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from layerline.errors import LayerlineError
-from layerline.protocol.shard_state import Seating
+from layerline.protocol.shard_requests import Seating
 from layerline.rpc import tls
 from layerline.rpc.certificate_authority import issue
 from layerline.rpc.clients import ShardClient

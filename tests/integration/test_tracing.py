@@ -11,9 +11,9 @@ import httpx
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import Shortcuts
+from layerline.protocol.coordinator_state import Routing, Successor
+from layerline.protocol.directive import Shortcuts
 from layerline.protocol.proto import layerline_pb2_grpc as services
-from layerline.protocol.shard_state import Routing, Successor
 from layerline.rpc.channels import listen
 from layerline_coordinator.api.http_server import bind, serving_http
 from layerline_coordinator.control_service import ControlService

@@ -11,8 +11,8 @@ import pytest
 
 from layerline.control import model_upgrades
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import Check, UpgradePolicy
-from layerline.protocol.shard_state import Routing, Share, Successor
+from layerline.protocol.coordinator_state import Routing, Share, Successor
+from layerline.protocol.directive import Check, UpgradePolicy
 from support.processes import free_port, shard_processes
 from support.replicas import replica_over
 from support.runtime import served_file

@@ -3,7 +3,10 @@
 import asyncio
 from dataclasses import dataclass
 
-from layerline.control import ControlLoop, Decision, Goal, Member, Report
+from layerline.control.decision import Decision
+from layerline.control.desired_state import Goal, Member
+from layerline.control.loop import ControlLoop
+from layerline.control.report import Report
 from layerline.protocol.plan import LayerRange
 from simulation.clock import later, now
 from simulation.shard import Ram, Shard

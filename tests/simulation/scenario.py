@@ -4,8 +4,8 @@ import asyncio
 import random
 from dataclasses import dataclass
 
-from layerline.control import Rebalancing
-from layerline.planner import Limits
+from layerline.control.desired_state import Rebalancing
+from layerline.planner.candidate import Limits
 from layerline.protocol.plan import PAGE_TOKENS
 from simulation import clock, faults, model
 from simulation.model import LAYER_BYTES, MIB

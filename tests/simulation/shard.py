@@ -9,7 +9,8 @@ from functools import partial
 from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, STALE_ORDER, LayerlineError
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline.protocol.proto.layerline_pb2 import Step, StepResult
-from layerline.protocol.shard_state import Capabilities, Door, Holding, Memory, Progress, ShardState
+from layerline.protocol.shard_requests import Door
+from layerline.protocol.shard_state import Capabilities, Holding, Memory, Progress, ShardState
 from simulation.clock import later, now
 from simulation.model import LAYER_BYTES, MIB, Release
 from simulation.network import Host, Wire

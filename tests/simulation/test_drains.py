@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import Patience, UpgradePolicy
+from layerline.protocol.directive import Patience, UpgradePolicy
 from layerline.protocol.proto.layerline_pb2 import Generation
 from layerline.spec.rollout import Rollout
 from layerline_coordinator.sequence import Sequence

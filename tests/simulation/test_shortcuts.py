@@ -5,7 +5,8 @@ from collections import deque
 
 import pytest
 
-from layerline.protocol.plan import Shortcuts, Sizing
+from layerline.protocol.directive import Shortcuts
+from layerline.protocol.plan import Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Step
 from layerline_coordinator.scheduler import Scheduler
 from layerline_coordinator.sequence import Sequence

@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from layerline.control import Rebalancing
+from layerline.control.desired_state import Rebalancing
 from layerline.errors import LayerlineError
-from layerline.planner import Limits
-from layerline.protocol.plan import PAGE_TOKENS, LayerRange, Patience
+from layerline.planner.candidate import Limits
+from layerline.protocol.directive import Patience
+from layerline.protocol.plan import PAGE_TOKENS, LayerRange
 from layerline.protocol.proto.layerline_pb2 import Generation
 from simulation import clock, faults
 from simulation.model import MIB

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import Patience, UpgradePolicy
+from layerline.protocol.directive import Patience, UpgradePolicy
 from simulation import clock, model
 from simulation.stories import ALL, FOUR, split, story
 

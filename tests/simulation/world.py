@@ -9,15 +9,16 @@ from functools import partial
 from itertools import cycle
 from types import SimpleNamespace
 
-from layerline.control import Rebalancing
+from layerline.control.desired_state import Rebalancing
 from layerline.errors import MODEL_REPLACED, LayerlineError
 from layerline.models.profile import ModelProfile
-from layerline.planner import Limits
+from layerline.planner.candidate import Limits
+from layerline.protocol.directive import Patience, UpgradePolicy
 from layerline.protocol.links import Link as Reading
 from layerline.protocol.links import Survey
-from layerline.protocol.plan import PAGE_TOKENS, Patience, UpgradePolicy, shards_in
+from layerline.protocol.plan import PAGE_TOKENS, shards_in
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
-from layerline.protocol.shard_state import Caller
+from layerline.protocol.shard_requests import Caller
 from layerline_coordinator.lineup import Lineup
 from simulation import clock, model
 from simulation.link import Link

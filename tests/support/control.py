@@ -3,11 +3,12 @@
 import asyncio
 from functools import wraps
 
-from layerline.control import ControlLoop, Goal, Member, Rebalancing
+from layerline.control.desired_state import Goal, Member, Rebalancing
+from layerline.control.loop import ControlLoop
 from layerline.errors import UNREACHABLE, LayerlineError
+from layerline.protocol.coordinator_state import CoordinatorState, StageTiming
 from layerline.protocol.links import Link, Survey
 from layerline.protocol.plan import shards_in
-from layerline.protocol.shard_state import CoordinatorState, StageTiming
 from simulation import clock
 from support.planning import LOCATION, model, split_of, state
 

@@ -1,7 +1,7 @@
 """Small models, shards and plans in round numbers."""
 
 from layerline.models.profile import ModelProfile, PartProfile
-from layerline.planner import Candidate
+from layerline.planner.candidate import Candidate
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import Assignment, LayerRange, Plan
 from layerline.protocol.shard_state import Capabilities, Memory, ShardState

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from layerline.control import ControlLoop, Goal, Member
-from layerline.planner import Limits
+from layerline.control.desired_state import Goal, Member
+from layerline.control.loop import ControlLoop
+from layerline.planner.candidate import Limits
 from layerline.rpc.clients import CoordinatorClient, describe_shard
 from support.processes import eventually, free_port, started
 

@@ -5,7 +5,8 @@ import contextlib
 from itertools import pairwise
 from unittest.mock import patch
 
-from layerline.protocol.plan import Assignment, Directive, LayerRange, Plan, Sizing, team_of
+from layerline.protocol.directive import Directive
+from layerline.protocol.plan import Assignment, LayerRange, Plan, Sizing, team_of
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.sequence import Sequence

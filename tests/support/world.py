@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from layerline.errors import UNREACHABLE, LayerlineError
+from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.links import Survey
 from layerline.protocol.plan import shards_in
-from layerline.protocol.shard_state import CoordinatorState
 from layerline.rpc.clients import CoordinatorClient, ShardClient
 from layerline.sources.status import SourceStatus
 from layerline.spec.cluster import GROUP, KIND, VERSION

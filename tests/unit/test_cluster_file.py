@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import LayerRange, Patience
+from layerline.protocol.directive import Patience
+from layerline.protocol.plan import LayerRange
 from layerline_cli.setup import read_setup
 
 EXAMPLE = Path(__file__).parents[2] / "examples/cluster.toml"

@@ -7,9 +7,9 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from layerline.planner import Limits
+from layerline.planner.candidate import Limits
+from layerline.protocol.directive import Shortcuts
 from layerline.protocol.model_location import ModelOptions
-from layerline.protocol.plan import Shortcuts
 from layerline_cli.app import app
 
 FLAGS = """--max-total-tokens 64 --cache-tokens 128 --max-step-tokens 32 --objective latency --threads 3

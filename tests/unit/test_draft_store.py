@@ -8,7 +8,7 @@ import pytest
 
 from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.protocol.plan import LayerRange
-from layerline.protocol.shard_state import LoadOrder, ReleaseOrder, StageOrder
+from layerline.protocol.shard_requests import LoadOrder, ReleaseOrder, StageOrder
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.model_store import ModelStore

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from layerline.protocol.plan import Shortcuts
+from layerline.protocol.directive import Shortcuts
 from layerline.protocol.proto.layerline_pb2 import Sample
 from layerline_coordinator.guesser import Guesser
 from layerline_coordinator.pace import Cost

@@ -3,7 +3,8 @@ from collections import deque
 
 import pytest
 
-from layerline.protocol.plan import MAX_STEP_SPANS, Shortcuts, Sizing
+from layerline.protocol.directive import Shortcuts
+from layerline.protocol.plan import MAX_STEP_SPANS, Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Sample, Sampling, StepResult
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.guidance import Guidance

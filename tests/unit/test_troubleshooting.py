@@ -7,7 +7,7 @@ from typing import get_args
 
 import pytest
 
-from layerline.control import Health
+from layerline.control.report import Health
 from layerline.sources.status import Activity
 
 ROOT = Path(__file__).parents[2]

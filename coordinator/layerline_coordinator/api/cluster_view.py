@@ -3,8 +3,8 @@
 from typing import Any
 
 from layerline.errors import SHARD_LOST, Problem
+from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.plan import PAGE_TOKENS, Assignment
-from layerline.protocol.shard_state import CoordinatorState
 from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.served import Served
 

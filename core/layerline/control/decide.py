@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from layerline.control.desired_state import Decision, Rebalanced
+from layerline.control.decision import Decision, Rebalanced
 from layerline.control.observed_state import Situation, runs_on
 from layerline.errors import LayerlineError, Problem
-from layerline.planner import Candidate, Layout, Limits, Objective, plan_layout
+from layerline.planner.candidate import Candidate, Limits, Objective
+from layerline.planner.layout import Layout, plan_layout
 from layerline.planner.replanning import ranges_in, replace_lost, splitter_for, spread, step_towards
-from layerline.protocol.plan import Directive, Plan, pages_for, pod_of, shards_in
+from layerline.protocol.directive import Directive
+from layerline.protocol.plan import Plan, pages_for, pod_of, shards_in
 
 WAITING = "WaitingForShards"
 

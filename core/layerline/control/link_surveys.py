@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import product
 
 from layerline.errors import LayerlineError
+from layerline.protocol.coordinator_state import StageTiming
 from layerline.protocol.links import COORDINATOR, Link, Survey
-from layerline.protocol.shard_state import StageTiming
 
 Links = Mapping[str, Mapping[str, Link]]  # by one end and the other
 Ask = Callable[[str | None, Sequence[str]], Awaitable[Survey]]

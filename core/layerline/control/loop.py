@@ -7,13 +7,16 @@ from functools import partial
 
 from layerline.control import model_upgrades
 from layerline.control.decide import WAITING, decide, put_to_sleep
-from layerline.control.desired_state import Decision, Goal, Health, Member, Notice, Ports, Report
+from layerline.control.decision import Decision
+from layerline.control.desired_state import Goal, Member
 from layerline.control.device_workers import Companions
 from layerline.control.flapping import FlapTracker
 from layerline.control.link_surveys import Surveyor
 from layerline.control.observed_state import Situation, runs_on
 from layerline.control.planning_thread import Aside, in_place
+from layerline.control.ports import Ports
 from layerline.control.rebalancing import BalanceWatch, on_request
+from layerline.control.report import Health, Notice, Report
 from layerline.control.status import health_of, is_busy, is_settled, phase_of
 from layerline.control.tp_groups import situation_for
 from layerline.errors import (
@@ -25,9 +28,10 @@ from layerline.errors import (
     Problem,
 )
 from layerline.models.profile import ModelProfile
+from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import Plan, shards_in
-from layerline.protocol.shard_state import CoordinatorState, ShardState
+from layerline.protocol.shard_state import ShardState
 
 _OPENING_SECONDS = 2.0
 _RECONSIDER_SECONDS = 30.0

@@ -1,13 +1,16 @@
 """When an upgrade starts, stays and ends. It rides on the decisions for the model that serves. No I/O."""
 
 from layerline.control.decide import decide
-from layerline.control.desired_state import Attempts, Decision, Goal, Upgrading
+from layerline.control.decision import Attempts, Decision
+from layerline.control.desired_state import Goal
 from layerline.control.observed_state import Situation
+from layerline.control.report import Upgrading
 from layerline.control.status import is_busy
 from layerline.errors import SHARD_LOST, TRANSIENT, Problem
 from layerline.planner.side_by_side import plan_beside
-from layerline.protocol.plan import Plan, Sharing, Upgrade, shards_in
-from layerline.protocol.shard_state import CoordinatorState
+from layerline.protocol.coordinator_state import CoordinatorState
+from layerline.protocol.directive import Sharing, Upgrade
+from layerline.protocol.plan import Plan, shards_in
 
 _MOST_INTERRUPTIONS = 3
 _HOLDING_NOTHING = ("Staging", "Loading")

@@ -8,7 +8,8 @@ from functools import cached_property
 from layerline.control.desired_state import Goal
 from layerline.control.link_surveys import Links
 from layerline.models.profile import ModelProfile
-from layerline.planner import Candidate, Layout
+from layerline.planner.candidate import Candidate
+from layerline.planner.layout import Layout
 from layerline.planner.shard_capacity import candidates_from
 from layerline.protocol.plan import Assignment, Plan, ranks_of, team_of
 from layerline.protocol.shard_state import ShardState

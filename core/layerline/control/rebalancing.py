@@ -6,14 +6,14 @@ from dataclasses import replace
 from statistics import fmean
 
 from layerline.control.decide import decide, respread
-from layerline.control.desired_state import Decision, Rebalanced, RebalanceOutcome
+from layerline.control.decision import Decision, Rebalanced, RebalanceOutcome
 from layerline.control.observed_state import Situation, runs_on
 from layerline.control.status import is_settled
 from layerline.errors import LayerlineError
-from layerline.planner import Limits
+from layerline.planner.candidate import Limits
 from layerline.planner.replanning import ranges_in, splitter_for
+from layerline.protocol.coordinator_state import CoordinatorState, StageTiming
 from layerline.protocol.plan import Plan, ranks_of
-from layerline.protocol.shard_state import CoordinatorState, StageTiming
 
 # Each check costs a planning, which takes seconds where dozens of shards work and others stand by.
 _CHECKS = 4  # in the course of `min_samples` steps

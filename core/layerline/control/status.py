@@ -3,11 +3,14 @@
 from collections.abc import Collection, Mapping
 
 from layerline.control.decide import WAITING
-from layerline.control.desired_state import Decision, Health, Member, Phase
+from layerline.control.decision import Decision
+from layerline.control.desired_state import Member
 from layerline.control.observed_state import Situation
+from layerline.control.report import Health, Phase
 from layerline.errors import TRANSIENT, Problem
+from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.plan import Plan
-from layerline.protocol.shard_state import CoordinatorState, ShardState
+from layerline.protocol.shard_state import ShardState
 
 _DEGRADED_SLOWDOWN = 2.0
 

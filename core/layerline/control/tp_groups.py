@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from layerline.control.desired_state import Report
 from layerline.control.observed_state import Situation
-from layerline.planner import Candidate
+from layerline.control.report import Report
+from layerline.planner.candidate import Candidate
 from layerline.planner.tp_groups import (
     Team,
     as_candidates,

@@ -7,25 +7,23 @@ import grpc
 
 from layerline.key_files import KeyOverrides
 from layerline.models.profile import ModelProfile
+from layerline.protocol.coordinator_state import CoordinatorState, Routing, Successor
+from layerline.protocol.directive import Check, Directive
 from layerline.protocol.links import Survey, SurveyOrder
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.plan import Check, Directive
 from layerline.protocol.proto import layerline_pb2_grpc as services
-from layerline.protocol.shard_state import (
+from layerline.protocol.shard_requests import (
     ActivateOrder,
     Caller,
-    CoordinatorState,
     Door,
     LoadOrder,
     Order,
     PullOrder,
     ReleaseOrder,
-    Routing,
     RowsOrder,
-    ShardState,
     StageOrder,
-    Successor,
 )
+from layerline.protocol.shard_state import ShardState
 from layerline.record import Record
 from layerline.rpc.channels import ReloadingChannel
 from layerline.rpc.documents import as_error, pack, unpack

@@ -6,10 +6,11 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from layerline.control.desired_state import Rebalancing
 from layerline.errors import LayerlineError
-from layerline.planner import Limits, Objective
+from layerline.planner.candidate import Limits, Objective
 from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.directive import Patience, Shortcuts
 from layerline.protocol.model_location import MAX_RANKS, ModelOptions
-from layerline.protocol.plan import DEFAULT_STEP_TOKENS, MAX_SHARDS, Patience, Shortcuts
+from layerline.protocol.plan import DEFAULT_STEP_TOKENS, MAX_SHARDS
 from layerline.sources.uri import ENDPOINT_PATTERN
 from layerline.spec.common import Placement, Section, cel, keyed_by
 from layerline.spec.limits import RequestLimits

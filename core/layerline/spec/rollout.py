@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from layerline.protocol.plan import UNLIMITED_DRAIN_SECONDS, Check, UpgradePolicy
+from layerline.protocol.directive import UNLIMITED_DRAIN_SECONDS, Check, UpgradePolicy
 from layerline.spec.common import Section, cel
 
 MAX_REPLICAS = 64

@@ -5,8 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, WithJsonSchema, model_validator
 
 from layerline.errors import LayerlineError
+from layerline.protocol.directive import Shortcuts
 from layerline.protocol.model_location import KvType, ModelOptions, NumaPolicy, WireType
-from layerline.protocol.plan import MAX_GUESSES, Shortcuts
+from layerline.protocol.plan import MAX_GUESSES
 from layerline.quantity import parse_bytes
 from layerline.spec.common import Section, cel
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from layerline.control import Notice
+from layerline.control.report import Notice
 from layerline.errors import LayerlineError
 from layerline.record import Record
 from layerline.rpc import tls

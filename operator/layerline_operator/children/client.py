@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from layerline.control import Notice
+from layerline.control.report import Notice
 from layerline.errors import LayerlineError, Problem
 from layerline.spec.cluster import GROUP
 from layerline_operator.children.shard_claims import ShardClaims

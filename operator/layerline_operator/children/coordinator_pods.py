@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 
-from layerline.control import Decision
+from layerline.control.decision import Decision
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.models.profile import ModelProfile
+from layerline.protocol.coordinator_state import CoordinatorState, Routing, Successor
+from layerline.protocol.directive import Directive
 from layerline.protocol.links import Survey
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.plan import Directive
-from layerline.protocol.shard_state import CoordinatorState, Routing, ShardState, Successor
+from layerline.protocol.shard_state import ShardState
 from layerline.rpc.clients import CoordinatorClient
 from layerline.rpc.ports import CONTROL_PORT
 from layerline_operator.children.shard_connections import ShardConnections

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from layerline.control import Report
 from layerline.control.planning_thread import in_thread
+from layerline.control.report import Report
 from layerline.errors import LayerlineError, Problem
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import UNKNOWN_CAPACITY

@@ -1,6 +1,7 @@
 """Keeps connections to shards from one pass to the next, since a TLS handshake costs many calls."""
 
-from layerline.protocol.shard_state import Caller, ShardState
+from layerline.protocol.shard_requests import Caller
+from layerline.protocol.shard_state import ShardState
 from layerline.rpc.clients import ShardClient
 
 

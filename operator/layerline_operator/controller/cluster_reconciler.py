@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import TypeVar, cast
 
-from layerline.control import Notice
+from layerline.control.report import Notice
 from layerline.errors import LayerlineError, Problem
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.children.client import ChildClient

@@ -4,13 +4,16 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from layerline.control import ControlLoop, Decision, Goal, Member, Notice, Report
+from layerline.control.decision import Decision
+from layerline.control.desired_state import Goal, Member
+from layerline.control.loop import ControlLoop
 from layerline.control.planning_thread import in_thread
+from layerline.control.report import Notice, Report
 from layerline.errors import Problem
 from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.coordinator_state import Routing
+from layerline.protocol.directive import UpgradePolicy
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.plan import UpgradePolicy
-from layerline.protocol.shard_state import Routing
 from layerline.rpc.ports import SHARD_PORT
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline.spec.security import Security

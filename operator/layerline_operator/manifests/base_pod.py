@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layerline.logs import LogFormat
-from layerline.protocol.plan import UNLIMITED_DRAIN_SECONDS
+from layerline.protocol.directive import UNLIMITED_DRAIN_SECONDS
 from layerline.spec.common import Placement
 from layerline_operator.kube.client import Document
 from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION, ClusterRef, Role

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from layerline.control import Report
+from layerline.control.report import Report
 from layerline.errors import Problem
 from layerline.planner.memory_model import REQUEST_VARIABLE
 from layerline.protocol.plan import pod_of, shards_in

@@ -6,7 +6,7 @@ its own requests in the same way.
 
 from collections.abc import Mapping, Sequence
 
-from layerline.protocol.shard_state import Routing, Share
+from layerline.protocol.coordinator_state import Routing, Share
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.policy.rollout import awaits_promotion
 from layerline_operator.state.records import StoredCluster

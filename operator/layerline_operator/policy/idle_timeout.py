@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from layerline.protocol.shard_state import CoordinatorState
+from layerline.protocol.coordinator_state import CoordinatorState
 from layerline_operator.state.records import StoredCluster
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from layerline.control import Report
+from layerline.control.report import Report
 from layerline.protocol.plan import shards_in
 from layerline_operator.kube.pods import Pod
 

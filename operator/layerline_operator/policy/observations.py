@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from layerline.control import Report
-from layerline.control.desired_state import Phase as LoopPhase
+from layerline.control.report import Phase as LoopPhase
+from layerline.control.report import Report
 from layerline.errors import Problem
 from layerline.key_files import NO_KEY
 from layerline.spec.cluster import InferenceClusterSpec

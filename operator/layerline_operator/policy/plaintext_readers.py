@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from layerline.protocol.shard_state import CoordinatorState, ShardState
+from layerline.protocol.coordinator_state import CoordinatorState
+from layerline.protocol.shard_state import ShardState
 from layerline.spec.security import Security
 from layerline_operator.kube.client import Document
 from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION

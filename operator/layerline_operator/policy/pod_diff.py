@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from layerline.control import Report
+from layerline.control.report import Report
 from layerline.protocol.plan import pod_of, shards_in
 from layerline_operator.kube.pods import Pod
 

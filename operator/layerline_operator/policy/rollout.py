@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from layerline.control import Notice
+from layerline.control.report import Notice
 from layerline.errors import Problem
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.kube.cluster_ref import fingerprint

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection
 
 from layerline.errors import LayerlineError, Problem
-from layerline.protocol.plan import Check
+from layerline.protocol.directive import Check
 from layerline.rpc.clients import CoordinatorClient
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.policy.deadline import Deadline

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from layerline.control import Decision
+from layerline.control.decision import Decision
 from layerline.errors import Problem
 from layerline.protocol.model_location import ModelLocation
 from layerline.record import Record

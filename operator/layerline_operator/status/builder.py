@@ -2,7 +2,7 @@
 
 import json
 
-from layerline.control import Report
+from layerline.control.report import Report
 from layerline.errors import Problem
 from layerline.protocol.plan import PAGE_TOKENS, pod_of, ranks_of, shards_in
 from layerline.quantity import format_bytes

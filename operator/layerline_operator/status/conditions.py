@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from layerline.control import Notice
+from layerline.control.report import Notice
 from layerline.control.tp_groups import plaintext_teams
 from layerline.errors import SHARD_BUSY, UNREACHABLE, Problem
 from layerline_operator.children.source_pods import SOURCE_WORKING

@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from layerline.control.desired_state import Health, RebalanceOutcome
-from layerline.protocol.shard_state import UpgradeStep
+from layerline.control.decision import RebalanceOutcome
+from layerline.control.report import Health
+from layerline.protocol.coordinator_state import UpgradeStep
 from layerline.spec.common import Section, keyed_by
 from layerline_operator.policy.observations import Phase, RolloutPhase
 from layerline_operator.state.records import Outcome

@@ -7,7 +7,7 @@ import struct
 import time
 
 from layerline.errors import SHARD_LOST, LayerlineError
-from layerline.protocol.shard_state import Door, Seating
+from layerline.protocol.shard_requests import Door, Seating
 from layerline.rpc import tls
 from layerline_shard.team.mesh import Mesh
 

@@ -1,6 +1,6 @@
 """Pods with several devices, as the control loop and the status see them."""
 
-from layerline.control import Member
+from layerline.control.desired_state import Member
 from layerline.control.device_workers import Companions
 from layerline.planner.shard_capacity import candidates_from
 from layerline.protocol.plan import MAX_SHARDS

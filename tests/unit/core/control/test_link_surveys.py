@@ -7,10 +7,13 @@ from collections import Counter
 
 import pytest
 
-from layerline.control import ControlLoop, Decision, Rebalancing, rebalancing
+from layerline.control import rebalancing
+from layerline.control.decision import Decision
+from layerline.control.desired_state import Rebalancing
 from layerline.control.link_surveys import Surveyor
+from layerline.control.loop import ControlLoop
 from layerline.errors import LayerlineError
-from layerline.planner import Limits
+from layerline.planner.candidate import Limits
 from layerline.protocol.links import Link, Survey
 from layerline.rpc.link_probe import delay_from
 from support.control import Cluster, in_virtual_time, ready

@@ -6,7 +6,7 @@ import pytest
 
 from layerline.control.flapping import FlapTracker
 from layerline.errors import UNREACHABLE, LayerlineError, Problem
-from layerline.planner import Limits
+from layerline.planner.candidate import Limits
 from support.control import POLICY, Cluster, in_virtual_time, ready
 from support.planning import model, split_of, state
 

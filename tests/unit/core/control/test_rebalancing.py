@@ -1,6 +1,6 @@
 """`spec.rebalance.request`, in the control loop."""
 
-from layerline.control import ControlLoop
+from layerline.control.loop import ControlLoop
 from support.control import POLICY, Cluster, in_virtual_time, ready
 from support.planning import model
 

@@ -2,7 +2,8 @@
 
 import random
 
-from layerline.control import Member, Report
+from layerline.control.desired_state import Member
+from layerline.control.report import Report
 from layerline.control.tp_groups import plaintext_teams
 from layerline.planner.tp_groups import form_teams
 from layerline.protocol.links import Link

@@ -10,8 +10,9 @@ from gguf import GGMLQuantizationType as Type
 from layerline.errors import LayerlineError
 from layerline.models.profile import profile_of
 from layerline.models.registry import read_architecture
-from layerline.planner import Limits, plan_layout
+from layerline.planner.candidate import Limits
 from layerline.planner.layer_split import Splitter
+from layerline.planner.layout import plan_layout
 from layerline.planner.pinned_layers import arrange
 from layerline.planner.shard_capacity import candidates_from
 from support.headers import attention, experts, head_sizes, header, network, norms

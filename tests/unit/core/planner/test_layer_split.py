@@ -7,7 +7,8 @@ from itertools import combinations, combinations_with_replacement, pairwise
 import pytest
 
 from layerline.models.profile import PartProfile
-from layerline.planner import Limits, plan_layout
+from layerline.planner.candidate import Limits
+from layerline.planner.layout import plan_layout
 from layerline.planner.replanning import replace_lost, spread
 from layerline.protocol.links import COORDINATOR, Link
 from support.planning import MIB, model, plan_of, shard, split_of

@@ -7,7 +7,8 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.models.profile import PartProfile
-from layerline.planner import Candidate, Limits, plan_layout
+from layerline.planner.candidate import Candidate, Limits
+from layerline.planner.layout import plan_layout
 from layerline.planner.memory_model import MemoryModel, headroom
 from layerline.planner.shard_capacity import candidates_from
 from layerline.protocol.plan import Sizing, pages_for

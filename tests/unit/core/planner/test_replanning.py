@@ -3,7 +3,8 @@ import random
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.planner import Limits, plan_layout
+from layerline.planner.candidate import Limits
+from layerline.planner.layout import plan_layout
 from layerline.planner.replanning import replace_lost, spread, step_towards
 from support.planning import MIB, model, plan_of, shard, split_of
 

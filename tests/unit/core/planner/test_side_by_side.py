@@ -1,6 +1,7 @@
 import random
 
-from layerline.planner import Limits, plan_layout
+from layerline.planner.candidate import Limits
+from layerline.planner.layout import plan_layout
 from layerline.planner.memory_model import MemoryModel
 from layerline.planner.side_by_side import plan_beside
 from support.planning import model, plan_of, shard, split_of

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from layerline.control import Member
+from layerline.control.desired_state import Member
 from layerline.errors import LayerlineError
 from layerline.models.profile import profile_of
 from layerline.models.tensor_parallel import partition_for_rank

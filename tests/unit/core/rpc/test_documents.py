@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from layerline.errors import LayerlineError
+from layerline.protocol.coordinator_state import Successor
 from layerline.protocol.proto.layerline_pb2 import Document
-from layerline.protocol.shard_state import Successor
 from layerline.rpc.documents import PROTOCOL, unpack
 
 ROOT = Path(__file__).parents[4]

@@ -4,12 +4,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from layerline.control import Rebalancing
+from layerline.control.desired_state import Rebalancing
 from layerline.errors import LayerlineError
-from layerline.planner import Limits
+from layerline.planner.candidate import Limits
 from layerline.protocol.api_settings import ApiSettings
+from layerline.protocol.directive import Check, Patience, UpgradePolicy
 from layerline.protocol.model_location import ModelOptions
-from layerline.protocol.plan import Check, LayerRange, Patience, UpgradePolicy
+from layerline.protocol.plan import LayerRange
 from layerline.spec.cluster import parse_spec
 from layerline_cli.flags import ApiFlags, LimitFlags, OptionFlags
 

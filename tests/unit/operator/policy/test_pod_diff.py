@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from layerline.control import Report
+from layerline.control.report import Report
 from layerline.errors import Problem
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import Assignment, LayerRange, Plan, Sizing

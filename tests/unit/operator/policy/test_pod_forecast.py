@@ -4,8 +4,7 @@ import pytest
 from kubernetes.utils import parse_quantity
 
 from layerline.errors import LayerlineError
-from layerline.planner import Limits
-from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate
+from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.fit_check import PodOutline, check_fit, devices_of
 from layerline.planner.memory_requests import HOST_BYTES_PER_GPU, choose_requests
 from layerline.planner.shard_capacity import candidates_from

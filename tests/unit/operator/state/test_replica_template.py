@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from layerline.control import Report
-from layerline.control.desired_state import Upgrading
+from layerline.control.report import Report, Upgrading
 from layerline.errors import Problem
-from layerline.protocol.plan import UpgradePolicy
-from layerline.protocol.shard_state import CoordinatorState
+from layerline.protocol.coordinator_state import CoordinatorState
+from layerline.protocol.directive import UpgradePolicy
 from layerline.spec.cluster import parse_spec
 from layerline_operator.children.image_prepull import ImagePrePuller
 from layerline_operator.children.source_pods import SourcePods

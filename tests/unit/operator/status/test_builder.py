@@ -1,6 +1,6 @@
 import pytest
 
-from layerline.control import Report
+from layerline.control.report import Report
 from layerline.errors import Problem
 from layerline.protocol.plan import Plan, Sizing
 from layerline.spec.pod_resources import ShardResources

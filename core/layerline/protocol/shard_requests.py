@@ -1,0 +1,79 @@
+"""The requests that a coordinator sends to a shard."""
+
+from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import LayerRange
+from layerline.record import Record
+
+
+class Caller(Record):
+    coordinator: str = ""  # empty for anyone else
+
+
+class Order(Caller):
+    epoch: int
+    revision: str
+
+
+class LoadOrder(Order):
+    model: ModelLocation
+    layers: LayerRange
+    pages: int
+    neighbours: tuple[str, ...] = ()  # addresses of shards that may have some of the tensors
+    rank: int = 0
+
+
+class ReleaseOrder(Order):
+    """Drops everything but `keep` of this revision, and resizes the KV pool of what is kept."""
+
+    keep: tuple[LayerRange, ...]
+    beside: tuple[str, ...] = ()  # other revisions that are left alone
+    pages: int
+
+
+class PullOrder(Order):
+    """Copies KV pages of loaded layers from the shard that ran them so far."""
+
+    source_address: str
+    layers: tuple[int, ...]
+    pages: tuple[int, ...]
+
+
+class RowsOrder(Record):
+    """Reads the KV of the first tokens of some pages. It changes nothing, so it has no epoch."""
+
+    revision: str
+    layer: int
+    pages: tuple[int, ...]
+    tokens: int
+
+
+class Door(Record):
+    """Where a rank waits for the higher ones of its team."""
+
+    host: str = ""  # which the rank itself does not know
+    port: int
+    key: str
+
+
+class Seating(Record):
+    rank: int
+    doors: tuple[Door, ...]
+
+
+class ActivateOrder(Order):
+    """Makes loaded layers a stage of the ring, or with no `layers` makes the shard stand by."""
+
+    name: str
+    layers: LayerRange | None
+    threads: int
+    next_address: str | None
+    detection_seconds: float
+    team: Seating | None = None  # of a team, only rank 0 takes steps from the ring and passes them on
+
+
+class StageOrder(Record):
+    """Fetches the tensors of some layers to disk. It touches nothing that serves, so it has no epoch."""
+
+    model: ModelLocation
+    layers: LayerRange
+    rank: int = 0
