@@ -8,7 +8,7 @@ from pathlib import Path
 
 from layerline.models.profile import ModelProfile, PartProfile
 from layerline.protocol.coordinator_state import CoordinatorState
-from layerline.protocol.links import Link, Survey, SurveyOrder
+from layerline.protocol.links import Link, Survey, SurveyRequest
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.protocol.proto.layerline_pb2 import Document
@@ -49,7 +49,7 @@ class _Pod:
 
     async def Survey(self, request, context):
         await self._gate("Survey")
-        addresses = unpack(SurveyOrder, request).addresses
+        addresses = unpack(SurveyRequest, request).addresses
         return pack(Survey(links=dict.fromkeys(addresses, Link(delay_seconds=0.0002))))
 
 

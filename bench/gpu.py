@@ -11,7 +11,7 @@ import torch
 from layerline.models.profile import profile_of
 from layerline.planner.memory_model import MemoryModel
 from layerline.protocol.plan import Sizing, pages_for
-from layerline.protocol.proto.layerline_pb2 import Sampling, Span, Step
+from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk, Step
 from layerline_shard.backends.transfers import wait_for
 from layerline_shard.probe import Probe
 from layerline_shard.stage import Stage
@@ -58,7 +58,7 @@ def our_rates(stage, setup, pages_each):
     def step(clients, position, length):
         pages = range(pages_for(position + length))
         spans = [
-            Span(
+            SequenceChunk(
                 position=position,
                 length=length,
                 pages=[client * pages_each + page for page in pages],
@@ -67,7 +67,7 @@ def our_rates(stage, setup, pages_each):
             for client in clients
         ]
         tokens = [(position + i) % setup.sizes[-1] for i in range(length * len(spans))]
-        result = stage.run(Step(spans=spans, tokens=tokens))
+        result = stage.run(Step(chunks=spans, tokens=tokens))
         if errors := {sample.error for sample in result.samples} - {""}:
             sys.exit(", ".join(errors))
 

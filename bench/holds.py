@@ -14,7 +14,7 @@ from unittest import mock
 
 from harness import LAYERLINE, accepts, free_port, post_completion, prompt_of, running, wait_for, workers
 from layerline.control import model_upgrades
-from layerline.control.desired_state import Goal, Member
+from layerline.control.desired_state import DesiredState, Member
 from layerline.control.loop import ControlLoop
 from layerline.planner.candidate import Limits
 from layerline.rpc.clients import CoordinatorClient, describe_shard
@@ -86,7 +86,7 @@ async def upgrade(url, control, members, old, new, streams):
     loop, stop = ControlLoop(ports := Ports(control)), threading.Event()
 
     async def converge(model):
-        goal = Goal(model=model, sources=(old,), members=members, limits=Limits(context=2048))
+        goal = DesiredState(model=model, sources=(old,), members=members, limits=Limits(context=2048))
         while (report := await loop.tick(goal)).phase != "Ready":
             assert report.phase != "Failed", report.problem
             await asyncio.sleep(TICK_SECONDS)
@@ -109,7 +109,7 @@ async def upgrade(url, control, members, old, new, streams):
 
 
 def measure(old, new, streams, *, swap):
-    no_room = mock.patch.object(model_upgrades, "plan_beside", return_value=None)
+    no_room = mock.patch.object(model_upgrades, "plan_side_by_side", return_value=None)
     with replica() as parts, no_room if swap else contextlib.nullcontext():
         probes, others, began, ended, load = asyncio.run(upgrade(*parts, old, new, streams))
     before, after = [p for p in probes if p.ended < began], [p for p in probes if p.asked > ended]

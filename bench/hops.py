@@ -13,7 +13,7 @@ from unittest import mock
 import uvloop
 
 from harness import LAYERLINE, workers
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -51,7 +51,7 @@ async def measure(location, layers, addresses, arguments):
         cuts = [layers * index // stages for index in range(stages + 1)]
         return plan_for(location, addresses, cuts, threads=arguments.threads)
 
-    results, plain = {stages: [] for stages in arguments.stages}, Shortcuts(prefixes=False, guesses=0)
+    results, plain = {stages: [] for stages in arguments.stages}, EngineOptions(prefixes=False, guesses=0)
     async with coordinating(plan(1), shortcuts=plain) as coordinator:
         for _ in range(arguments.rounds):
             for stages in arguments.stages:

@@ -14,8 +14,8 @@ def token_at(position, seed):
 
 
 def sample(span):
-    position, accepted = span.position + span.length - len(span.guesses), 0
-    for guess in span.guesses:
+    position, accepted = span.position + span.length - len(span.draft_tokens), 0
+    for guess in span.draft_tokens:
         if guess != token_at(position + accepted, span.sampling.seed):
             break
         accepted += 1
@@ -28,7 +28,7 @@ def answer_at_once(stage, step):
     step.stage_seconds.append(1e-6 * len(stage.layers))
     if stage.layers.stop < stage.model.architecture.layers:
         return step
-    samples = list(map(sample, step.spans))
+    samples = list(map(sample, step.chunks))
     return StepResult(
         id=step.id, samples=samples, layer_seconds=step.layer_seconds, stage_seconds=step.stage_seconds
     )

@@ -14,7 +14,7 @@ from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import FAST_TYPES, loaded_bytes
 from layerline.protocol.model_location import KvType, ModelOptions
 from layerline.protocol.plan import pages_for
-from layerline.protocol.proto.layerline_pb2 import Span
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_shard.backends import Attention, Linear, Norm, _native
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.backends.native import NativeBackend
@@ -71,7 +71,7 @@ def attention_seconds(ops, kind):
     qkv = torch.randn(CONTEXT, (ATTENTION.heads + 2 * ATTENTION.kv.heads) * ATTENTION.kv.key_size)
 
     def last(tokens):
-        return batch_of([Span(position=CONTEXT - tokens, length=tokens, pages=pages)])
+        return batch_of([SequenceChunk(position=CONTEXT - tokens, length=tokens, pages=pages)])
 
     ops.rotate_and_store(qkv, torch.zeros(CONTEXT, 0), cache, last(CONTEXT), ATTENTION)
     return [best_seconds(ops.attend, qkv[-n:], cache, last(n), ATTENTION) for n in (1, PREFILL_TOKENS)]

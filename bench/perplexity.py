@@ -11,7 +11,7 @@ import torch
 
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
-from layerline.protocol.proto.layerline_pb2 import Span
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline.sources.disk.local_file import read_file_header
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
@@ -42,7 +42,7 @@ def predictions(location, options, chunks):
     model.load(layers, weights)
     for chunk in chunks:
         x = model.embed(chunk)
-        model.run(layers, x, batch_of([Span(position=0, length=CONTEXT, pages=pages)], CONTEXT))
+        model.run(layers, x, batch_of([SequenceChunk(position=0, length=CONTEXT, pages=pages)], CONTEXT))
         yield model.logits(x[CONTEXT // 2 : -1]).log_softmax(1)
 
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from layerline.control.desired_state import Member
-from layerline.control.device_workers import Companions
+from layerline.control.device_workers import DeviceWorkers
 from layerline.control.link_surveys import Surveyor
 from layerline.errors import LayerlineError
 from layerline.models.profile import ModelProfile, profile_of
@@ -22,7 +22,7 @@ from layerline.planner.layout import Layout, Placement, plan_layout
 from layerline.planner.memory_model import headroom
 from layerline.planner.memory_requests import choose_requests
 from layerline.planner.shard_capacity import candidates_from, likeness
-from layerline.planner.tp_groups import as_candidates, form_teams, no_team
+from layerline.planner.tp_groups import as_candidates, form_tp_groups, no_tp_group_error
 from layerline.protocol.plan import MAX_SHARDS, PAGE_TOKENS, ranks_of
 from layerline.quantity import format_bytes, parse_bytes
 from layerline.rpc import tls
@@ -91,8 +91,8 @@ def _planned(profile: ModelProfile, shards: Sequence[Candidate], limits: Limits)
     """With a placement for each shard, even under tensor parallelism."""
     if profile.ranks == 1:
         return plan_layout(profile, shards, limits)
-    if not (teams := form_teams(shards, profile.ranks)):
-        raise no_team(profile.ranks, len(shards))
+    if not (teams := form_tp_groups(shards, profile.ranks)):
+        raise no_tp_group_error(profile.ranks, len(shards))
     layout, left = plan_layout(profile, as_candidates(teams), limits), {s.name: s for s in shards}
     placed = [replace(p, shard=left.pop(name)) for p in layout.placements for name in ranks_of(p.shard.name)]
     return replace(layout, placements=(*placed, *(Placement(shard, None, None) for shard in left.values())))
@@ -160,7 +160,7 @@ def _imagined(name: str, limit: int, cores: float = 1.0) -> Candidate:
 
 
 async def _probe(members: Sequence[Member]) -> list[Candidate]:
-    companions = Companions()
+    companions = DeviceWorkers()
     companions.learn(members, {member.name: await describe_shard(member.address or "") for member in members})
     members = companions.among(members)
     addresses = {member.name: member.address or "" for member in members}

@@ -20,9 +20,9 @@ from layerline.protocol.api_settings import (
     ApiSettings,
     broken_ordering,
 )
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.model_location import MAX_RANKS, KvType, ModelOptions, NumaPolicy, WireType
-from layerline.protocol.plan import MAX_GUESSES, MAX_SHARDS
+from layerline.protocol.plan import MAX_DRAFT_TOKENS, MAX_SHARDS
 from layerline.sources.options import SourceOptions
 
 LOOPBACK = "127.0.0.1"
@@ -205,11 +205,13 @@ class ShortcutFlags:
     )
     guesses: Annotated[
         int,
-        flag("max-guesses", "For a request in one step; 0 turns speculation off.", min=0, max=MAX_GUESSES),
-    ] = Shortcuts().guesses
+        flag(
+            "max-guesses", "For a request in one step; 0 turns speculation off.", min=0, max=MAX_DRAFT_TOKENS
+        ),
+    ] = EngineOptions().guesses
 
-    def chosen(self) -> Shortcuts:
-        return Shortcuts(**asdict(self))
+    def chosen(self) -> EngineOptions:
+        return EngineOptions(**asdict(self))
 
 
 @dataclass(frozen=True)

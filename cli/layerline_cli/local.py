@@ -13,7 +13,7 @@ from typing import Any
 import uvloop
 
 from layerline.control.decision import Decision
-from layerline.control.desired_state import Goal, Member
+from layerline.control.desired_state import DesiredState, Member
 from layerline.control.loop import ControlLoop
 from layerline.control.report import Report
 from layerline.errors import TRANSIENT, LayerlineError
@@ -70,7 +70,7 @@ class LocalCluster:
         self._setup = setup
         self._children = children
         self._loop = ControlLoop(_Ports(self.coordinator))
-        self._goal = Goal(
+        self._goal = DesiredState(
             model=model,
             members=(),
             spares={"": setup.spares},
@@ -137,7 +137,7 @@ class LocalCluster:
                 raise LayerlineError("IncompatiblePeer", message)
             if (twin := names.setdefault(state.incarnation, name)) != name:
                 raise LayerlineError("InvalidSpec", f"{twin} and {name} are two addresses of one shard")
-        for notice in report.notices:
+        for notice in report.events:
             say(notice.message)
         return report
 

@@ -15,8 +15,8 @@ from layerline.control.desired_state import Member
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
 from layerline.protocol.api_settings import ApiSettings
-from layerline.protocol.directive import Patience, Shortcuts
-from layerline.protocol.plan import COMPANION_MARK, MAX_SHARDS, TEAM_MARK, LayerRange
+from layerline.protocol.directive import EngineOptions, Timeouts
+from layerline.protocol.plan import DEVICE_SEPARATOR, MAX_SHARDS, TEAM_MARK, LayerRange
 from layerline.sources.uri import LocalFile, parse_uri
 from layerline_cli.flags import LimitFlags
 
@@ -38,9 +38,9 @@ class _Shard(_Table):
     @field_validator("name")
     @classmethod
     def _has_no_mark(cls, name: str) -> str:
-        if TEAM_MARK in name or COMPANION_MARK in name:
+        if TEAM_MARK in name or DEVICE_SEPARATOR in name:
             raise ValueError(
-                f"{name!r} has a {TEAM_MARK} or a {COMPANION_MARK}, which mark teams and devices"
+                f"{name!r} has a {TEAM_MARK} or a {DEVICE_SEPARATOR}, which mark teams and devices"
             )
         return name
 
@@ -66,8 +66,8 @@ class _Shard(_Table):
 
 class _Timeouts(_Table):
     connect_seconds: float = Field(30.0, gt=0)
-    detection_seconds: float = Field(Patience().detection_seconds, ge=1)
-    hold_seconds: float = Field(Patience().hold_seconds, gt=0)
+    detection_seconds: float = Field(Timeouts().detection_seconds, ge=1)
+    hold_seconds: float = Field(Timeouts().hold_seconds, gt=0)
 
 
 class _ClusterFile(_Table):
@@ -98,9 +98,9 @@ class Setup:
     devices: Sequence[str] = ("cpu",)  # which they take in turn
     remote: tuple[Member, ...] = ()
     spares: int = 0
-    patience: Patience = Patience()  # noqa: RUF009  (it is frozen)
+    patience: Timeouts = Timeouts()  # noqa: RUF009  (it is frozen)
     limits: Limits = Limits()  # noqa: RUF009
-    shortcuts: Shortcuts = Shortcuts()  # noqa: RUF009
+    shortcuts: EngineOptions = EngineOptions()  # noqa: RUF009
     api: ApiSettings = ApiSettings()  # noqa: RUF009
     connect_seconds: float = 120.0
     tls_dir: Path | None = None
@@ -151,7 +151,7 @@ def read_setup(
         model,
         remote=tuple(shard.member() for shard in cluster.shards),
         spares=spares,
-        patience=Patience(**cluster.timeouts.model_dump(exclude={"connect_seconds"})),
+        patience=Timeouts(**cluster.timeouts.model_dump(exclude={"connect_seconds"})),
         connect_seconds=cluster.timeouts.connect_seconds,
         tls_dir=file.parent / os.path.expanduser(cluster.tls_dir) if cluster.tls_dir else None,  # noqa: PTH111
     )

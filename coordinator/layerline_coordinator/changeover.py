@@ -14,7 +14,7 @@ from layerline.errors import (
     Problem,
 )
 from layerline.protocol.coordinator_state import UpgradeState, UpgradeStep
-from layerline.protocol.directive import Check, Directive, Sharing, Upgrade
+from layerline.protocol.directive import Check, Directive, SideBySidePlans, Upgrade
 from layerline.protocol.plan import Plan
 from layerline_coordinator.drain import drain, drain_limit
 from layerline_coordinator.served import Served
@@ -95,7 +95,7 @@ class Changeover:
         new.engine.scheduler.gentle = False
         return new
 
-    async def _load_beside(self, new: Served, sharing: Sharing) -> None:
+    async def _load_beside(self, new: Served, sharing: SideBySidePlans) -> None:
         old = self._old.supervisor
         await self._until(new, lambda: old.settled)
         if not old.runs(sharing.old):

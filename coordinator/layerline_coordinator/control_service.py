@@ -9,7 +9,7 @@ from layerline.errors import LayerlineError
 from layerline.key_files import KeyOverrides
 from layerline.protocol.coordinator_state import Routing, Successor
 from layerline.protocol.directive import Check, Directive
-from layerline.protocol.links import SurveyOrder
+from layerline.protocol.links import SurveyRequest
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.protocol.proto.layerline_pb2 import Document, Generated, Generation, HttpReply, HttpRequest
@@ -80,7 +80,7 @@ class ControlService(services.CoordinatorServicer):
 
     async def Survey(self, request: Document, context: Any) -> Document:
         async with _refusing(context):
-            return pack(await survey_as_coordinator(None, unpack(SurveyOrder, request).addresses))
+            return pack(await survey_as_coordinator(None, unpack(SurveyRequest, request).addresses))
 
     async def Answer(self, request: HttpRequest, context: Any) -> AsyncIterator[HttpReply]:
         async with _refusing(context), aclosing(answer(self._app, request)) as replies:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field
 
-from layerline.protocol.plan import MAX_STEP_SPANS, PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import KvRows, Span, Step
+from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS, pages_for
+from layerline.protocol.proto.layerline_pb2 import KvRows, SequenceChunk, Step
 from layerline_coordinator.sequence import Sequence
 
 
@@ -21,7 +21,7 @@ class Flight:
     @property
     def places(self) -> int:
         """For more spans, guesses or scores. Each may need a row of logits."""
-        return MAX_STEP_SPANS - len(self.sequences) - self.extra_rows
+        return MAX_STEP_CHUNKS - len(self.sequences) - self.extra_rows
 
     def move(self, pages: dict[int, int]) -> None:
         self.step.moved_pages.update(pages)
@@ -32,21 +32,21 @@ class Flight:
         self.step.rows.CopyFrom(KvRows(layer=layer, pages=pages, tokens=len(positions), data=data))
         self.written.update(pages)
 
-    def add(self, sequence: Sequence, positions: range, guesses: Tokens[int] = ()) -> Span:
+    def add(self, sequence: Sequence, positions: range, guesses: Tokens[int] = ()) -> SequenceChunk:
         pages = sequence.pages[: pages_for(positions.stop + len(guesses))]
         self.sequences.append((sequence, sequence.lease))
         self.written.update(pages[positions.start // PAGE_TOKENS :])
         self.step.tokens.extend(sequence.tokens[positions.start : positions.stop])
-        span = self.step.spans.add(
+        span = self.step.chunks.add(
             position=positions.start, length=len(positions) + len(guesses), pages=pages
         )
         if guesses:
             self.extra_rows += len(guesses)
             self.step.tokens.extend(guesses)
-            span.guesses.extend(guesses)
+            span.draft_tokens.extend(guesses)
         return span
 
-    def advance(self, sequence: Sequence, length: int, guesses: Tokens[int] = ()) -> Span:
+    def advance(self, sequence: Sequence, length: int, guesses: Tokens[int] = ()) -> SequenceChunk:
         """Adds the sequence's next tokens, and after its last asks for a new one."""
         positions = range(sequence.sent, sequence.sent + length)
         span = self.add(sequence, positions, guesses)

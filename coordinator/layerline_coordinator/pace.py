@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from layerline.protocol.plan import MAX_STEP_SPANS, PAGE_TOKENS
+from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS
 
 _FEW_TOKENS = 8
 _UNMEASURED_OVERHEAD = 6
@@ -86,7 +86,7 @@ class Pace:
             return max(trip.seconds(size), groups * stage.seconds(size))
 
         most = min(max(1, decoding), self.most_flights)
-        return min(range(min(-(-decoding // MAX_STEP_SPANS), most) or 1, most + 1), key=turn_seconds)
+        return min(range(min(-(-decoding // MAX_STEP_CHUNKS), most) or 1, most + 1), key=turn_seconds)
 
     def flights(self, tokens: int) -> int:
         """How many steps of this size keep the slowest stage at work."""

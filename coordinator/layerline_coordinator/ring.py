@@ -10,12 +10,12 @@ from layerline.errors import LINK_FAILED, SHARD_LOST, LayerlineError, Problem
 from layerline.protocol.plan import Assignment, LayerRange, Plan, ranks_of, shards_in, team_of
 from layerline.protocol.proto.layerline_pb2 import StepResult
 from layerline.protocol.shard_requests import (
-    ActivateOrder,
-    LoadOrder,
-    Order,
-    PullOrder,
-    ReleaseOrder,
-    Seating,
+    ActivateRequest,
+    FencedRequest,
+    LoadRequest,
+    PullPagesRequest,
+    RankConfig,
+    ReleaseRequest,
 )
 from layerline.rpc import tls
 from layerline_coordinator.engine import Engine
@@ -126,7 +126,7 @@ class Ring:
         """Empties a shard and makes it stand by."""
         link, order = self._roster[shard].link, self._order(plan)
         self._forget(shard, keep=())
-        await link.release(ReleaseOrder(**order, keep=(), pages=plan.sizing.pages))
+        await link.release(ReleaseRequest(**order, keep=(), pages=plan.sizing.pages))
         await link.activate(self._activation(plan, shard.model_copy(update={"layers": None}), None))
 
     async def _make_room(self, plan: Plan, old: Plan | None, pages: int, *, grow: bool = False) -> None:
@@ -142,7 +142,7 @@ class Ring:
         async def release(stage: Assignment) -> None:
             keep = tuple(filter(None, (stage.layers, old.layers_of(stage.shard) if old else None)))
             self._forget(stage, keep)
-            order = ReleaseOrder(**self._order(plan), keep=keep, pages=pages, beside=self.beside)
+            order = ReleaseRequest(**self._order(plan), keep=keep, pages=pages, beside=self.beside)
             await together(self._roster[shard].link.release(order) for shard in stage.ranks)
 
         await together(map(release, plan.stages))
@@ -151,7 +151,7 @@ class Ring:
 
     async def _load(self, plan: Plan, shard: Assignment, rank: int, pages: int) -> None:
         holders = self._roster.holders(plan.model.revision, shard.span.indices)
-        order = LoadOrder(
+        order = LoadRequest(
             **self._order(plan),
             model=plan.model,
             layers=shard.span,
@@ -175,7 +175,7 @@ class Ring:
             if pages:
                 await together(
                     self._roster[taker].link.pull(
-                        PullOrder(
+                        PullPagesRequest(
                             **self._order(plan),
                             source_address=giver.address,
                             layers=layers,
@@ -245,9 +245,9 @@ class Ring:
         if len(shards) > 1:
             doors = []
             for shard in shards:
-                door = await self._roster[shard].link.listen(Order(**self._order(plan)))
+                door = await self._roster[shard].link.listen(FencedRequest(**self._order(plan)))
                 doors.append(door.model_copy(update={"host": shard.address.rpartition(":")[0].strip("[]")}))
-            seats = (Seating(rank=rank, doors=tuple(doors)) for rank in range(len(shards)))
+            seats = (RankConfig(rank=rank, doors=tuple(doors)) for rank in range(len(shards)))
             orders = [order.model_copy(update={"team": next(seats)}) for order in orders]
         await together(
             self._roster[shard].link.activate(order) for shard, order in zip(shards, orders, strict=True)
@@ -281,8 +281,8 @@ class Ring:
     def _order(self, plan: Plan) -> dict[str, Any]:
         return {"coordinator": self._coordinator, "epoch": self.epoch, "revision": plan.model.revision}
 
-    def _activation(self, plan: Plan, stage: Assignment, following: Assignment | None) -> ActivateOrder:
-        return ActivateOrder(
+    def _activation(self, plan: Plan, stage: Assignment, following: Assignment | None) -> ActivateRequest:
+        return ActivateRequest(
             **self._order(plan),
             name=stage.shard,
             layers=stage.layers,

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import groupby
 
 from layerline.errors import LayerlineError
-from layerline.protocol.directive import Shortcuts
-from layerline.protocol.plan import MAX_STEP_SPANS, Sizing, pages_for
-from layerline.protocol.proto.layerline_pb2 import Sample, Span, Step, StepResult
+from layerline.protocol.directive import EngineOptions
+from layerline.protocol.plan import MAX_STEP_CHUNKS, Sizing, pages_for
+from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, Step, StepResult
 from layerline_coordinator import prefixes
 from layerline_coordinator.fair_share import PromptTurns, interleave
 from layerline_coordinator.flight import Flight
@@ -54,7 +54,7 @@ class Scheduler:
     def in_flight(self) -> Mapping[int, Flight]:
         return self._flights
 
-    def allow(self, shortcuts: Shortcuts) -> None:
+    def allow(self, shortcuts: EngineOptions) -> None:
         self._speculation.shortcuts, self._reuse = shortcuts, shortcuts.prefixes
         if not shortcuts.prefixes:
             self.pages.forget_names()
@@ -133,7 +133,7 @@ class Scheduler:
         outcomes: list[Outcome] = []
         drafting = 0.0
         for (sequence, lease), span, sample in zip(
-            flight.sequences, flight.step.spans, result.samples, strict=True
+            flight.sequences, flight.step.chunks, result.samples, strict=True
         ):
             if span.HasField("draft"):
                 drafting += sample.draft_seconds
@@ -195,7 +195,7 @@ class Scheduler:
         decoding = [
             s for s in self.running if s.sampling_in_flight or (s.sent == len(s.tokens) - 1 and not s.parked)
         ]
-        groups, places = self._pace.groups(len(decoding)), min(MAX_STEP_SPANS, self._step_tokens)
+        groups, places = self._pace.groups(len(decoding)), min(MAX_STEP_CHUNKS, self._step_tokens)
         # However many decode, prompts keep a quarter of the step.
         share = min(-(-len(decoding) // groups), places - places // 4 * bool(prompts))
         if sum(other.decodes for other in self._flights.values()) < groups:
@@ -232,7 +232,7 @@ class Scheduler:
                 # That may have been any of them, and then the next one takes its place.
                 chosen, taken = [s for s in chosen if s.pages], 0
         del chosen[taken:]
-        room = min(MAX_STEP_SPANS, self._step_tokens) - taken
+        room = min(MAX_STEP_CHUNKS, self._step_tokens) - taken
         wagers = self._speculation.wagers(chosen, room, self._pace.trip, len(decoding)) if may_guess else {}
         for sequence in chosen:
             if wager := wagers.get(sequence):
@@ -251,9 +251,9 @@ class Scheduler:
             span.draft.history.extend(sequence.tokens)
 
     def _settle(
-        self, sequence: Sequence, span: Span, sample: Sample, has_pages: bool
+        self, sequence: Sequence, span: SequenceChunk, sample: Sample, has_pages: bool
     ) -> list[Token] | LayerlineError:
-        guesses = span.guesses
+        guesses = span.draft_tokens
         if sample.error and guesses:  # perhaps only for a wrong one's sake
             sequence.sent, sequence.sampling_in_flight, sequence.cautious = sequence.confirmed, False, True
             return []

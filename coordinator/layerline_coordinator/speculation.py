@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Sample
 from layerline_coordinator.guesser import Guess
 from layerline_coordinator.pace import Cost
@@ -22,7 +22,7 @@ class Wager(NamedTuple):
 
 class Speculation:
     def __init__(self, *, has_draft: bool) -> None:
-        self.shortcuts = Shortcuts()
+        self.shortcuts = EngineOptions()
         self._has_draft = has_draft
         self._draft_seconds = 0.0  # for a token
 

@@ -10,7 +10,7 @@ from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, TRANSIENT, Lay
 from layerline.protocol.coordinator_state import CoordinatorState, Counters
 from layerline.protocol.directive import Directive
 from layerline.protocol.plan import Assignment, Plan, ranks_of, shards_in, team_of
-from layerline.protocol.shard_requests import Caller, RowsOrder, StageOrder
+from layerline.protocol.shard_requests import Caller, PrefetchRequest, ReadRowsRequest
 from layerline_coordinator.authority import Authority
 from layerline_coordinator.drain import drain_while_serving
 from layerline_coordinator.engine import Engine
@@ -103,7 +103,7 @@ class Supervisor:
         await self.roster.follow(plan.assignments)
         await self.roster.refresh(plan.stages)
         await together(
-            self.roster[shard].link.stage(StageOrder(model=plan.model, layers=stage.span, rank=rank))
+            self.roster[shard].link.stage(PrefetchRequest(model=plan.model, layers=stage.span, rank=rank))
             for stage in plan.stages
             for rank, shard in enumerate(stage.ranks)
         )
@@ -112,7 +112,7 @@ class Supervisor:
         """From each rank of the stage that runs the layer now."""
         plan = self._ring.plan
         assert plan
-        order = RowsOrder(revision=plan.model.revision, layer=layer, pages=tuple(pages), tokens=tokens)
+        order = ReadRowsRequest(revision=plan.model.revision, layer=layer, pages=tuple(pages), tokens=tokens)
         stage = next(stage for stage in plan.stages if layer in stage.span.indices)
         return await asyncio.gather(*(self.roster[shard].link.read_rows(order) for shard in stage.ranks))
 

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import Span
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 
 
 @dataclass(frozen=True)
 class Batch:
-    spans: NDArray[np.int32]  # for each: its first row, length, position, and first entry in `pages`
+    chunks: NDArray[np.int32]  # for each: its first row, length, position, and first entry in `pages`
     pages: NDArray[np.int32]
     rows: int
     context: int  # as planned, which picks LongRoPE's factors
@@ -21,26 +21,26 @@ class Batch:
     @cached_property
     def positions(self) -> NDArray[np.int64]:
         """Of each row."""
-        return np.arange(self.rows) + np.repeat(self.spans[:, 2] - self.spans[:, 0], self.spans[:, 1])
+        return np.arange(self.rows) + np.repeat(self.chunks[:, 2] - self.chunks[:, 0], self.chunks[:, 1])
 
     @cached_property
     def row_pages(self) -> NDArray[np.int32]:
         """The page that takes each row's keys and values."""
-        entries = np.repeat(self.spans[:, 3], self.spans[:, 1]) + self.positions // PAGE_TOKENS
+        entries = np.repeat(self.chunks[:, 3], self.chunks[:, 1]) + self.positions // PAGE_TOKENS
         return np.asarray(self.pages[entries])
 
     def tails(self, counts: Sequence[int]) -> tuple[list[int], "Batch"]:
         """So many last rows of each span: their numbers, and a batch of them alone."""
         rows: list[int] = []
         table = []
-        for (row, length, position, first_page), count in zip(self.spans.tolist(), counts, strict=True):
+        for (row, length, position, first_page), count in zip(self.chunks.tolist(), counts, strict=True):
             if count:
                 table.append((len(rows), count, position + length - count, first_page))
                 rows += range(row + length - count, row + length)
-        return rows, replace(self, spans=np.array(table, np.int32), rows=len(rows))
+        return rows, replace(self, chunks=np.array(table, np.int32), rows=len(rows))
 
 
-def batch_of(spans: Sequence[Span], context: int = 0) -> Batch:
+def batch_of(spans: Sequence[SequenceChunk], context: int = 0) -> Batch:
     table: list[tuple[int, int, int, int]] = []
     pages: list[int] = []
     rows = 0

@@ -67,7 +67,7 @@ class KvPool:
 
     def begin(self, layers: range, batch: Batch) -> None:
         """Refuses a step that would read a position which was never written here."""
-        fill_pages(self._filled[layers.start : layers.stop], (batch.spans, batch.pages))
+        fill_pages(self._filled[layers.start : layers.stop], (batch.chunks, batch.pages))
 
     def free(self, pages: Sequence[int]) -> None:
         known = sorted(page for page in pages if page < self.pages)

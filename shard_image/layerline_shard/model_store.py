@@ -12,8 +12,8 @@ from layerline.models.draft_model import draft_errors
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.shard_requests import LoadOrder, ReleaseOrder, StageOrder
-from layerline.protocol.shard_state import Holding, Progress
+from layerline.protocol.shard_requests import LoadRequest, PrefetchRequest, ReleaseRequest
+from layerline.protocol.shard_state import LoadedLayers, Progress
 from layerline_shard.backends import Backend
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.draft.drafter import Drafter
@@ -45,9 +45,11 @@ class ModelStore:
         return self._drafts.get(revision, (None, None))[1]
 
     @property
-    def holdings(self) -> tuple[Holding, ...]:
+    def holdings(self) -> tuple[LoadedLayers, ...]:
         return tuple(
-            Holding(revision=revision, layers=tuple(sorted(model.layers)), draft=revision in self._drafts)
+            LoadedLayers(
+                revision=revision, layers=tuple(sorted(model.layers)), draft=revision in self._drafts
+            )
             for revision, (_, model) in self._models.items()
             if model.layers
         )
@@ -56,7 +58,7 @@ class ModelStore:
     def progress(self) -> Progress:
         return self.fetches.staging if self._staging_is_latest else self.fetches.progress
 
-    def load(self, order: LoadOrder, check: Callable[[], None]) -> None:
+    def load(self, order: LoadRequest, check: Callable[[], None]) -> None:
         started, location, layers = time.monotonic(), order.model, order.layers.indices
         on_bytes = partial(self.fetches.note, order.revision)
         weights = Weights(location, self._backend, check, on_bytes, self._cache, order.neighbours)
@@ -88,7 +90,7 @@ class ModelStore:
         self.disk_problem = weights.cache_problem or (draft.weights.cache_problem if draft else None)
         self.fetches.load_seconds = time.monotonic() - started
 
-    def _draft_to_load(self, order: LoadOrder, check: Callable[[], None]) -> Draft | None:
+    def _draft_to_load(self, order: LoadRequest, check: Callable[[], None]) -> Draft | None:
         if not order.rank and order.revision not in self._drafts and (location := draft_of(order.model)):
             on_bytes = partial(self.fetches.note, location.revision)
             with doing_without_draft():
@@ -97,7 +99,7 @@ class ModelStore:
                 )
         return None
 
-    def stage(self, order: StageOrder, check: Callable[[], None]) -> None:
+    def stage(self, order: PrefetchRequest, check: Callable[[], None]) -> None:
         def weights_of(location: ModelLocation) -> Weights:
             on_bytes = partial(self.fetches.note_staged, location.revision)
             return Weights(location, self._backend, check, on_bytes, self._cache)
@@ -116,7 +118,7 @@ class ModelStore:
             with draft_errors():
                 draft.weights.stage(draft.tensors, order.model)
 
-    def release(self, order: ReleaseOrder) -> None:
+    def release(self, order: ReleaseRequest) -> None:
         kept, staying = [layers.indices for layers in order.keep], (order.revision, *order.beside)
         dropped = not kept or any(revision not in staying for revision in self._models)
         with_head = list(filter(self._has_head, self._models))

@@ -11,18 +11,18 @@ import grpc
 
 from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.priority import lower_thread_priority
-from layerline.protocol.links import SurveyOrder
+from layerline.protocol.links import SurveyRequest
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.protocol.proto.layerline_pb2 import Chunk, Document, Pages, Step, StepResult
 from layerline.protocol.shard_requests import (
-    ActivateOrder,
+    ActivateRequest,
     Caller,
-    LoadOrder,
-    Order,
-    PullOrder,
-    ReleaseOrder,
-    RowsOrder,
-    StageOrder,
+    FencedRequest,
+    LoadRequest,
+    PrefetchRequest,
+    PullPagesRequest,
+    ReadRowsRequest,
+    ReleaseRequest,
 )
 from layerline.record import Record
 from layerline.rpc.channels import OPTIONS, is_called_by, is_called_by_control_plane, listen
@@ -67,35 +67,39 @@ class ShardService(services.ShardServicer):
         return _handle(Caller, self._worker.describe, request, context)
 
     def Load(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(LoadOrder, partial(self._in_background, self._worker.load, context), request, context)
+        return _handle(
+            LoadRequest, partial(self._in_background, self._worker.load, context), request, context
+        )
 
     def Stage(self, request: Document, context: grpc.ServicerContext) -> Document:
         return _handle(
-            StageOrder, partial(self._in_background, self._worker.stage, context), request, context
+            PrefetchRequest, partial(self._in_background, self._worker.stage, context), request, context
         )
 
     def Release(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(ReleaseOrder, self._worker.release, request, context)
+        return _handle(ReleaseRequest, self._worker.release, request, context)
 
     def Listen(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(Order, partial(self._worker.listen, host=self._host), request, context)
+        return _handle(FencedRequest, partial(self._worker.listen, host=self._host), request, context)
 
     def Activate(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(ActivateOrder, self._worker.activate, request, context)
+        return _handle(ActivateRequest, self._worker.activate, request, context)
 
     def Pull(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(PullOrder, partial(self._in_background, self._worker.pull, context), request, context)
+        return _handle(
+            PullPagesRequest, partial(self._in_background, self._worker.pull, context), request, context
+        )
 
     def ReadPages(self, request: Document, context: grpc.ServicerContext) -> Iterator[Pages]:
         with _refusing(context, for_shards=True):
-            yield from self._worker.read_pages(unpack(PullOrder, request))
+            yield from self._worker.read_pages(unpack(PullPagesRequest, request))
 
     def ReadRows(self, request: Document, context: grpc.ServicerContext) -> Chunk:
         with _refusing(context):
-            return self._worker.read_rows(unpack(RowsOrder, request))
+            return self._worker.read_rows(unpack(ReadRowsRequest, request))
 
     def Survey(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(SurveyOrder, lambda order: survey(order.addresses, bandwidth=True), request, context)
+        return _handle(SurveyRequest, lambda order: survey(order.addresses, bandwidth=True), request, context)
 
     def Echo(self, request_iterator: Iterator[Chunk], context: grpc.ServicerContext) -> Iterator[Chunk]:
         with contextlib.suppress(grpc.RpcError):  # the sender has gone

@@ -6,18 +6,18 @@ It is done on the host whatever the device, since few requests ask for it.
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.protocol.proto.layerline_pb2 import Sampling, Span
+from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk
 from layerline_shard.sampler import sample
 
 _FORBIDDEN = np.float32(-1e30)  # the sampler refuses infinities
 _NEGLIGIBLE = -21.0  # the logarithm of a chance, beside the likeliest token's, that the sampler rounds to 0
 
 
-def is_shaped(span: Span) -> bool:
+def is_shaped(span: SequenceChunk) -> bool:
     return bool(span.masks or span.HasField("seen") or span.sampling.logit_bias or span.sampling.typical_p)
 
 
-def sample_shaped(raw: NDArray[np.float32], span: Span, accepted: int) -> int:
+def sample_shaped(raw: NDArray[np.float32], span: SequenceChunk, accepted: int) -> int:
     """The token after so many of the span's guesses."""
     logits, sampling = raw.copy(), span.sampling
     if bias := dict(sampling.logit_bias):
@@ -32,13 +32,13 @@ def sample_shaped(raw: NDArray[np.float32], span: Span, accepted: int) -> int:
         logits = np.full_like(every, _FORBIDDEN)
         logits[kept] = every[kept]
         sampling = Sampling(temperature=sampling.temperature, top_p=1, seed=sampling.seed)
-    return sample(logits, sampling, span.position + span.length - len(span.guesses) + accepted)
+    return sample(logits, sampling, span.position + span.length - len(span.draft_tokens) + accepted)
 
 
-def _penalize(logits: NDArray[np.float32], span: Span, accepted: int) -> None:
+def _penalize(logits: NDArray[np.float32], span: SequenceChunk, accepted: int) -> None:
     sampling = span.sampling
     tokens, counts = np.frombuffer(span.seen.tokens, "<u4"), np.frombuffer(span.seen.counts, "<u4").copy()
-    for guess in span.guesses[:accepted]:
+    for guess in span.draft_tokens[:accepted]:
         if guess not in tokens:
             tokens, counts = np.append(tokens, guess), np.append(counts, 0)
         counts[tokens == guess] += 1

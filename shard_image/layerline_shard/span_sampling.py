@@ -5,24 +5,24 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.protocol.proto.layerline_pb2 import Sample, Score, Span
+from layerline.protocol.proto.layerline_pb2 import Sample, Score, SequenceChunk
 from layerline_shard.backends import Rows
 from layerline_shard.backends.transfers import to_host
 from layerline_shard.shaping import is_shaped, sample_shaped
 
 
-def rows_wanted(span: Span) -> int:
+def rows_wanted(span: SequenceChunk) -> int:
     """They are the span's last."""
-    targets, guesses = len(span.scoring.targets), len(span.guesses)
+    targets, guesses = len(span.scoring.targets), len(span.draft_tokens)
     count = targets + (1 + guesses if span.HasField("sampling") else 0)
     if count > span.length or guesses >= span.length:
         raise ValueError(f"a span of {span.length} tokens has {guesses} guesses and {targets} targets")
     return count
 
 
-def sample_span(span: Span, rows: range, token_of: Callable[[int], int], logits: Rows) -> Sample:
+def sample_span(span: SequenceChunk, rows: range, token_of: Callable[[int], int], logits: Rows) -> Sample:
     """`token_of` is the back end's plain draw. Raises FloatingPointError if a logit is not finite."""
-    targets, guesses, shaped = span.scoring.targets[:], span.guesses[:], is_shaped(span)
+    targets, guesses, shaped = span.scoring.targets[:], span.draft_tokens[:], is_shaped(span)
     result, tokens = Sample(), targets[:]
     for accepted, row in enumerate(rows[len(targets) :]):
         token = sample_shaped(_finite(logits[row]), span, accepted) if shaped else token_of(row)

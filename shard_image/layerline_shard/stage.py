@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from layerline.protocol.plan import MAX_STEP_SPANS
-from layerline.protocol.proto.layerline_pb2 import Sample, Span, Step, StepResult
+from layerline.protocol.plan import MAX_STEP_CHUNKS
+from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, Step, StepResult
 from layerline_shard.backends import Backend, Draw, Outcome, Rows
 from layerline_shard.backends.transfers import to_host
 from layerline_shard.batch import Batch, batch_of
@@ -31,8 +31,8 @@ class Stage:
 
     def run(self, step: Step) -> Step | StepResult:
         """Returns the step for the next stage, or its result if it ends here."""
-        started, cpu_started, spans = time.perf_counter(), time.process_time(), step.spans[:]
-        if len(spans) > MAX_STEP_SPANS:
+        started, cpu_started, spans = time.perf_counter(), time.process_time(), step.chunks[:]
+        if len(spans) > MAX_STEP_CHUNKS:
             raise ValueError(f"a step has {len(spans)} spans")
         if step.next_layer != self.layers.start:
             raise ValueError(
@@ -76,17 +76,17 @@ class Stage:
         step.stage_seconds.append(seconds)
         step.layer_seconds[-1] *= self.throttle.stretch(seconds, time.process_time() - cpu_started)
 
-    def _threads_for(self, spans: Sequence[Span]) -> int:
+    def _threads_for(self, spans: Sequence[SequenceChunk]) -> int:
         options, confinement = self.model.options, self.model.confinement
-        prefilling = any(span.length > 1 + len(span.guesses) for span in spans)
+        prefilling = any(span.length > 1 + len(span.draft_tokens) for span in spans)
         wanted = (options.prefill_threads if prefilling else options.decode_threads) or self.threads
         return min(self.threads, wanted, len(confinement.cpus) if confinement else wanted)
 
     def _conclude(
-        self, step: Step, spans: Sequence[Span], layers: range, given: bytes, batch: Batch
+        self, step: Step, spans: Sequence[SequenceChunk], layers: range, given: bytes, batch: Batch
     ) -> list[Sample]:
         tails = list(map(rows_wanted, spans))
-        if sum(tails) > MAX_STEP_SPANS:
+        if sum(tails) > MAX_STEP_CHUNKS:
             raise ValueError(f"a step samples {sum(tails)} positions")
         if layers.stop < self.model.architecture.layers and any(tails):
             raise ValueError("a step that stops short of the head samples nothing")
@@ -108,13 +108,17 @@ class Stage:
         if not outcome.broken:
             return
         broken, first = set(outcome.broken), 0
-        for span in step.spans:
+        for span in step.chunks:
             # A broken guess counts only if it is accepted, and its logits then tell.
-            if not (span.error or broken.isdisjoint(range(first, first + span.length - len(span.guesses)))):
+            if not (
+                span.error or broken.isdisjoint(range(first, first + span.length - len(span.draft_tokens)))
+            ):
                 span.error = self._blame("activations")
             first += span.length
 
-    def _sample(self, span: Span, rows: range, token_of: Callable[[int], int], logits: Rows) -> Sample:
+    def _sample(
+        self, span: SequenceChunk, rows: range, token_of: Callable[[int], int], logits: Rows
+    ) -> Sample:
         if span.error or not rows:
             return Sample(error=span.error)
         try:

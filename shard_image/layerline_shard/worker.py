@@ -16,16 +16,16 @@ from layerline.errors import SHARD_BUSY, STALE_ORDER, LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Chunk, Pages, Step, StepResult
 from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
 from layerline.protocol.shard_requests import (
-    ActivateOrder,
+    ActivateRequest,
     Caller,
-    Door,
-    LoadOrder,
-    Order,
-    PullOrder,
-    ReleaseOrder,
-    RowsOrder,
-    Seating,
-    StageOrder,
+    FencedRequest,
+    LoadRequest,
+    PrefetchRequest,
+    PullPagesRequest,
+    RankConfig,
+    ReadRowsRequest,
+    ReleaseRequest,
+    RendezvousAddress,
 )
 from layerline.protocol.shard_state import ShardState
 from layerline.rpc import tls
@@ -107,21 +107,21 @@ class Worker:
         """Whether a coordinator would miss this shard."""
         return bool(self._store.holdings) and time.monotonic() - self._heard_at < _ABANDONED_SECONDS
 
-    def load(self, order: LoadOrder, still_wanted: Callable[[], bool] = lambda: True) -> None:
+    def load(self, order: LoadRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
         with self._obeying(order):
             if (held := self._store.get(order.revision)) and held.architecture.rank != order.rank:
                 self._seat(order.revision, None)
                 self._store.forget(order.revision)
             self._store.load(order, partial(self._check_wanted, order, still_wanted))
 
-    def stage(self, order: StageOrder, still_wanted: Callable[[], bool] = lambda: True) -> None:
+    def stage(self, order: PrefetchRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
         def check() -> None:
             if self._epoch < 0 or not still_wanted():
                 raise LayerlineError(STALE_ORDER, "the order was called off")
 
         self._store.stage(order, check)
 
-    def release(self, order: ReleaseOrder) -> None:
+    def release(self, order: ReleaseRequest) -> None:
         with self._obeying(order):
             kept = {layer for layers in order.keep for layer in layers.indices}
             for revision, seat in self._seats.items():
@@ -134,14 +134,14 @@ class Worker:
                     self._seat(revision, None)
             self._store.release(order)
 
-    def listen(self, order: Order, host: str) -> Door:
+    def listen(self, order: FencedRequest, host: str) -> RendezvousAddress:
         with self._obeying(order):
             if unused := self._doorways.get(order.revision):
                 unused.close()
             doorway = self._doorways[order.revision] = Doorway(host)
             return doorway.door
 
-    def activate(self, order: ActivateOrder) -> None:
+    def activate(self, order: ActivateRequest) -> None:
         with self._obeying(order):
             if order.layers is None:
                 self._seat(order.revision, None, standing_by=True)
@@ -169,7 +169,7 @@ class Worker:
             if seat.follows:
                 threading.Thread(target=seat.follow, args=(self._stepping,), daemon=True).start()
 
-    def pull(self, order: PullOrder, still_wanted: Callable[[], bool]) -> None:
+    def pull(self, order: PullPagesRequest, still_wanted: Callable[[], bool]) -> None:
         with self._obeying(order), dial_shard(order.source_address) as channel:
             model = self._with_kv(order.revision, order.layers)
             try:
@@ -179,7 +179,7 @@ class Worker:
             except grpc.RpcError as error:
                 raise as_error(error, f"the shard at {order.source_address}") from None
 
-    def read_pages(self, order: PullOrder) -> Iterator[Pages]:
+    def read_pages(self, order: PullPagesRequest) -> Iterator[Pages]:
         """Steps go on meanwhile. The coordinator knows which pages they write, and has those copied again."""
         model = self._with_kv(order.revision, order.layers)
         for layer in order.layers:
@@ -187,7 +187,7 @@ class Worker:
             for start in range(0, len(order.pages), count):
                 yield model.kv.read(layer, order.pages[start : start + count])
 
-    def read_rows(self, order: RowsOrder) -> Chunk:
+    def read_rows(self, order: ReadRowsRequest) -> Chunk:
         model = self._with_kv(order.revision, [order.layer])
         return Chunk(data=model.kv.read_rows(order.layer, order.pages, order.tokens))
 
@@ -244,7 +244,7 @@ class Worker:
             old.close()
         self._on_ready(bool(self._seats) or standing_by)
 
-    def _meet(self, order: ActivateOrder, seating: Seating) -> Mesh:
+    def _meet(self, order: ActivateRequest, seating: RankConfig) -> Mesh:
         if not (doorway := self._doorways.pop(order.revision, None)):
             raise LayerlineError(STALE_ORDER, "this shard was not told to listen for its team")
         self._leave_team(order.revision)
@@ -261,7 +261,7 @@ class Worker:
         return model
 
     @contextmanager
-    def _obeying(self, order: Order) -> Iterator[None]:
+    def _obeying(self, order: FencedRequest) -> Iterator[None]:
         with self._fence:
             if any(seat.attached_by not in ("", order.coordinator) for seat in self._seats.values()):
                 raise LayerlineError(SHARD_BUSY, "this shard is serving another coordinator")
@@ -280,7 +280,7 @@ class Worker:
                 end_if_device_failed(error, self._probe.backend.device)
                 raise
 
-    def _check_wanted(self, order: Order, still_wanted: Callable[[], bool]) -> None:
+    def _check_wanted(self, order: FencedRequest, still_wanted: Callable[[], bool]) -> None:
         """Later orders wait behind this one, and a recovery with them."""
         if order.epoch != self._epoch or not still_wanted():
             raise LayerlineError(STALE_ORDER, "the order was called off")

@@ -16,7 +16,7 @@ from layerline.models.features import Activation, KvShape
 from layerline.models.tensor_types import FAST_TYPES
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
-from layerline.protocol.proto.layerline_pb2 import Span
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_shard.backends import Attention
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.batch import batch_of
@@ -84,7 +84,7 @@ def test_products(name, kind, fill):
 def test_attention(name, heads, kv, types, settings):
     tokens, turned, ops = 275, 22, backend("cpu")
     attention = Attention(heads, kv, kv.key_size**-0.5, **settings)
-    batch = batch_of([Span(length=tokens, pages=range(pages_for(tokens)))])
+    batch = batch_of([SequenceChunk(length=tokens, pages=range(pages_for(tokens)))])
     cache = LayerCache(kv, ModelOptions(key_type=types[0], value_type=types[1]), len(batch.pages), ops.device)
     cache.tensor.fill_(0xFF)
     width = (heads + kv.heads) * kv.key_size + (not kv.latent) * kv.heads * kv.value_size

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from layerline.control import model_upgrades
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline.rpc.clients import describe_shard
 from layerline_coordinator.pace import Cost, Pace
@@ -17,7 +17,7 @@ from support.runtime import served_file
 from support.tiny import other_vocabulary, write_tiny_model, write_with_draft
 
 LAYERS, TOKENS = 24, 100
-PLAIN, DRAFT_ALONE = Shortcuts(guesses=0), Shortcuts(lookup=False)
+PLAIN, DRAFT_ALONE = EngineOptions(guesses=0), EngineOptions(lookup=False)
 GREEDY, SAMPLED = Sampling(top_p=1), Sampling(temperature=1.2, top_p=0.95, seed=3)
 
 
@@ -123,7 +123,7 @@ async def test_a_draft_is_added_beside_the_model_and_taken_away_by_a_swap(
             await replica.converge(location, only(location), shortcuts=DRAFT_ALONE)
             assert await text(replica) == plain
             assert (await replica.client.describe()).counters.guessed_tokens > 0
-            monkeypatch.setattr(model_upgrades, "plan_beside", lambda *_: None)
+            monkeypatch.setattr(model_upgrades, "plan_side_by_side", lambda *_: None)
             await replica.converge(alone, only(alone), shortcuts=DRAFT_ALONE)
             assert (await text(replica), await drafts_on(shards[:1])) == (plain, [False])
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline_shard.backends.native import NativeBackend
 from support import models
 from support.rings import coordinating, generate, plan_for, switch, unfinished
@@ -94,7 +94,7 @@ async def test_speculation_changes_nothing(shards, temperature):
             guessed = await answers()
             counters = coordinator.describe().counters
             assert counters.guessed_tokens >= counters.accepted_tokens > 10
-            await switch(coordinator, plan, shortcuts=Shortcuts(guesses=0))
+            await switch(coordinator, plan, shortcuts=EngineOptions(guesses=0))
             assert await answers() == guessed
             assert coordinator.describe().counters.guessed_tokens == counters.guessed_tokens
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from layerline.protocol.coordinator_state import Successor
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.rpc.channels import listen
 from layerline_coordinator.completion import Completion
@@ -32,7 +32,7 @@ JOBS = [
     Job(["abab" * 50], replace(PLAIN, frequency_penalty=0.02, repetition_penalty=1.1, logit_bias={9: 2})),
     Job(["abab" * 40, "cd" * 45], replace(PLAIN, choices=2, max_tokens=90, score_from=40)),
 ]
-NO_SHORTCUTS = Shortcuts(prefixes=False, guesses=0)
+NO_SHORTCUTS = EngineOptions(prefixes=False, guesses=0)
 
 
 @pytest.fixture(scope="module")

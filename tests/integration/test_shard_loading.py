@@ -15,7 +15,7 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import LayerRange
-from layerline.protocol.shard_requests import Caller, LoadOrder
+from layerline.protocol.shard_requests import Caller, LoadRequest
 from layerline.rpc.clients import ShardClient
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.probe import Probe
@@ -71,7 +71,9 @@ async def load(address, model, start, end, neighbours=()):
     client = ShardClient(address)
     order = {"coordinator": "a", "epoch": 1, "revision": model.revision, "model": model, "pages": 8}
     try:
-        await client.load(LoadOrder(**order, layers=LayerRange(start=start, end=end), neighbours=neighbours))
+        await client.load(
+            LoadRequest(**order, layers=LayerRange(start=start, end=end), neighbours=neighbours)
+        )
         return await client.describe(Caller(), 30)
     finally:
         await client.close()

@@ -13,8 +13,14 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from layerline.errors import LayerlineError
 from layerline.protocol.plan import LayerRange
-from layerline.protocol.proto.layerline_pb2 import Sampling, Span, Step
-from layerline.protocol.shard_requests import ActivateOrder, Caller, LoadOrder, PullOrder, ReleaseOrder
+from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk, Step
+from layerline.protocol.shard_requests import (
+    ActivateRequest,
+    Caller,
+    LoadRequest,
+    PullPagesRequest,
+    ReleaseRequest,
+)
 from layerline.rpc.health import READY_SERVICE, HealthPort
 from layerline.sources.disk.local_file import HashedFile
 from layerline_coordinator.links import GrpcShardLink
@@ -42,11 +48,11 @@ class Shard:
         return await self.link.describe(Caller(), 30)
 
     async def load(self, layers=WHOLE, pages=8, **order):
-        await self.link.load(LoadOrder(**self.order(**order), model=self.model, layers=layers, pages=pages))
+        await self.link.load(LoadRequest(**self.order(**order), model=self.model, layers=layers, pages=pages))
 
     async def activate(self, layers=WHOLE, **order):
         await self.link.activate(
-            ActivateOrder(
+            ActivateRequest(
                 **self.order(**order),
                 name="s",
                 layers=layers,
@@ -64,8 +70,10 @@ class Shard:
         )
 
     async def step(self, position, tokens, pages, epoch=1):
-        span = Span(position=position, length=len(tokens), pages=pages, sampling=Sampling(return_logits=True))
-        self.stream.send(Step(epoch=epoch, id=1, spans=[span], tokens=tokens))
+        span = SequenceChunk(
+            position=position, length=len(tokens), pages=pages, sampling=Sampling(return_logits=True)
+        )
+        self.stream.send(Step(epoch=epoch, id=1, chunks=[span], tokens=tokens))
         return await self.results.get()
 
     def is_(self, service):
@@ -102,7 +110,7 @@ async def test_an_empty_shard_is_alive_and_never_passes_for_a_loaded_one(shard):
         await shard.activate()
     await shard.serve()
     assert shard.is_(READY_SERVICE)
-    await shard.link.release(ReleaseOrder(**shard.order(), keep=[LayerRange(start=1, end=6)], pages=8))
+    await shard.link.release(ReleaseRequest(**shard.order(), keep=[LayerRange(start=1, end=6)], pages=8))
     assert not shard.is_(READY_SERVICE)
     with pytest.raises(LayerlineError, match="has not loaded"):
         await shard.activate()
@@ -120,7 +128,7 @@ async def test_it_fetches_its_own_tensors_once(shard, tiny_model):
     state = await shard.state()
     assert (state.fetched_bytes, state.refetched_bytes) == (size(""), 0)
 
-    await shard.link.release(ReleaseOrder(**shard.order(), keep=[LayerRange(start=0, end=5)], pages=8))
+    await shard.link.release(ReleaseRequest(**shard.order(), keep=[LayerRange(start=0, end=5)], pages=8))
     await shard.load()
     assert (await shard.state()).refetched_bytes == size("blk.5.", "output_norm")
 
@@ -145,10 +153,10 @@ async def test_a_silent_peer_does_not_hold_up_the_next_order(shard, stalled):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         shard.model = shard.model.model_copy(update={"url": f"http://{address}/model"})
-        pull = PullOrder(**shard.order(), source_address=address, layers=[1], pages=[0])
+        pull = PullPagesRequest(**shard.order(), source_address=address, layers=[1], pages=[0])
         stuck = asyncio.create_task(shard.link.pull(pull) if stalled == "pages" else shard.load())
         with (await asyncio.to_thread(silent.accept))[0]:
-            await shard.link.release(ReleaseOrder(**shard.order(epoch=2), keep=[], pages=8))
+            await shard.link.release(ReleaseRequest(**shard.order(epoch=2), keep=[], pages=8))
             with pytest.raises(LayerlineError, match="called off"):
                 await stuck
 

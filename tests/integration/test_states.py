@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline_coordinator.chat import Chat
 from layerline_coordinator.job import Job, Options
 from layerline_coordinator.prompting import prepare
@@ -69,7 +69,7 @@ def watch_steps(coordinator):
     send = engine._send
 
     def watched(step):
-        positions.extend(p for span in step.spans for p in range(span.position, span.position + span.length))
+        positions.extend(p for span in step.chunks for p in range(span.position, span.position + span.length))
         send(step)
 
     engine._send = watched
@@ -195,7 +195,7 @@ async def test_a_wrong_or_damaged_file_is_refused_and_changes_nothing(location, 
         await switch(coordinator, plan_for(location, shards, [0, 6], context=102))
         with pytest.raises(LayerlineError, match="101 tokens, but the limit here is 100"):
             await imported(coordinator, data)
-        await switch(coordinator, plan_for(location, shards, [0, 6]), shortcuts=Shortcuts(prefixes=False))
+        await switch(coordinator, plan_for(location, shards, [0, 6]), shortcuts=EngineOptions(prefixes=False))
         with pytest.raises(LayerlineError, match="prefix cache, which is turned off"):
             await imported(coordinator, data)
         assert await exported(coordinator) == data

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from layerline.errors import LayerlineError
-from layerline.protocol.shard_requests import Seating
+from layerline.protocol.shard_requests import RankConfig
 from layerline.rpc import tls
 from layerline.rpc.certificate_authority import issue
 from layerline.rpc.clients import ShardClient
@@ -47,7 +47,7 @@ def doorways_for(ranks):
 
 
 def meet(doorways, doors):
-    seats = [Seating(rank=rank, doors=doors) for rank in range(len(doors))]
+    seats = [RankConfig(rank=rank, doors=doors) for rank in range(len(doors))]
     return together([lambda d=d, s=s: d.meet(s, 30) for d, s in zip(doorways, seats, strict=True)])
 
 
@@ -129,7 +129,7 @@ def test_the_key_admits_nobody_without_a_shards_certificate(as_shard):
     doorways, doors = doorways_for(2)
     trusting = {"ca.crt": OWN["shard"].authorities}
     with ThreadPoolExecutor(1) as pool:
-        leader = pool.submit(doorways[0].meet, Seating(rank=0, doors=doors), 60)
+        leader = pool.submit(doorways[0].meet, RankConfig(rank=0, doors=doors), 60)
         for files in (None, trusting, FOREIGN["shard"].files() | trusting, OWN["source"].files()):
             line = socket.create_connection(("127.0.0.1", doors[0].port), 30)
             with contextlib.suppress(ConnectionError, ssl.SSLError):
@@ -138,7 +138,7 @@ def test_the_key_admits_nobody_without_a_shards_certificate(as_shard):
                 while line.recv(64):  # until it is hung up on
                     pass
             line.close()
-        follower = doorways[1].meet(Seating(rank=1, doors=doors), 60)
+        follower = doorways[1].meet(RankConfig(rank=1, doors=doors), 60)
         leader.result().announce(b"step")
     assert follower.hear() == b"step"
 
@@ -149,7 +149,7 @@ def test_a_rank_does_not_give_the_key_to_a_door_that_has_no_tls(as_shard):
     with socket.create_server(("127.0.0.1", 0)) as impostor:
         doors[0] = doors[0].model_copy(update={"port": impostor.getsockname()[1]})
         with pytest.raises(LayerlineError, match="cannot connect"):
-            doorways[1].meet(Seating(rank=1, doors=doors), 0.2)
+            doorways[1].meet(RankConfig(rank=1, doors=doors), 0.2)
         with impostor.accept()[0] as line:
             assert doors[0].key[:32].encode() not in line.recv(1 << 16)
 
@@ -159,7 +159,7 @@ def test_with_a_rank_of_the_release_before_a_team_meets_and_sums_as_that_does(as
     doors[1] = doors[1].model_copy(update={"key": "0" * 32})
     with socket.create_connection(("127.0.0.1", doors[0].port)) as earlier:
         earlier.sendall(hello(doors[0], 1))
-        doorways[0].meet(Seating(rank=0, doors=doors), 30).announce(b"step")
+        doorways[0].meet(RankConfig(rank=0, doors=doors), 30).announce(b"step")
         assert earlier.recv(8, socket.MSG_WAITALL) == b"\4\0\0\0step"
     doorways[1].close()
 

@@ -12,7 +12,7 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.protocol.coordinator_state import Routing, Successor
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.rpc.channels import listen
 from layerline_coordinator.api.http_server import bind, serving_http
@@ -165,7 +165,7 @@ async def replica(plan=None, **options):
         ):
             if plan:
                 # With no guesses, `unfinished` cannot be leapt over.
-                await switch(coordinator, plan, shortcuts=Shortcuts(guesses=0), **options)
+                await switch(coordinator, plan, shortcuts=EngineOptions(guesses=0), **options)
             yield Replica(coordinator, http, address)
     finally:
         await control.stop(0)

@@ -11,7 +11,7 @@ import pytest
 
 from layerline.control import model_upgrades
 from layerline.errors import LayerlineError
-from layerline.protocol.coordinator_state import Routing, Share, Successor
+from layerline.protocol.coordinator_state import Routing, Successor, TrafficShare
 from layerline.protocol.directive import Check, UpgradePolicy
 from support.processes import free_port, shard_processes
 from support.replicas import replica_over
@@ -54,7 +54,7 @@ def models(tmp_path_factory):
 @pytest.fixture(params=["side by side", "swap"])
 def side_by_side(request, monkeypatch):
     if request.param == "swap":
-        monkeypatch.setattr(model_upgrades, "plan_beside", lambda *_: None)
+        monkeypatch.setattr(model_upgrades, "plan_side_by_side", lambda *_: None)
     return request.param != "swap"
 
 
@@ -167,8 +167,8 @@ async def test_requests_pass_between_replicas_of_different_models(shards, models
         direct = await chat(canary)
         assert direct[0] == new
 
-        await stable.client.route(Routing(shares=[Share(address=canary.address, percent=30)]))
-        await canary.client.route(Routing(shares=[Share(address=stable.address, percent=70)]))
+        await stable.client.route(Routing(shares=[TrafficShare(address=canary.address, percent=30)]))
+        await canary.client.route(Routing(shares=[TrafficShare(address=stable.address, percent=70)]))
         assert await revisions(stable, 10) == await revisions(canary, 10) == {new: 3, old: 7}
 
         await stable.client.route(Routing(open=False, fallbacks=[f"127.0.0.1:{free_port()}", canary.address]))

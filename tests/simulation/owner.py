@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from layerline.control.decision import Decision
-from layerline.control.desired_state import Goal, Member
+from layerline.control.desired_state import DesiredState, Member
 from layerline.control.loop import ControlLoop
 from layerline.control.report import Report
 from layerline.protocol.plan import LayerRange
@@ -124,7 +124,7 @@ class Owner:
             )
             for pod in self.pods
         )
-        return Goal(
+        return DesiredState(
             model=self.release.location,
             upgrades=self._setup.upgrades,
             paused=self.paused,

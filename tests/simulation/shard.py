@@ -9,8 +9,8 @@ from functools import partial
 from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, STALE_ORDER, LayerlineError
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline.protocol.proto.layerline_pb2 import Step, StepResult
-from layerline.protocol.shard_requests import Door
-from layerline.protocol.shard_state import Capabilities, Holding, Memory, Progress, ShardState
+from layerline.protocol.shard_requests import RendezvousAddress
+from layerline.protocol.shard_state import Capabilities, LoadedLayers, Memory, Progress, ShardState
 from simulation.clock import later, now
 from simulation.model import LAYER_BYTES, MIB, Release
 from simulation.network import Host, Wire
@@ -131,7 +131,7 @@ class Shard(Host):
             epoch=self._epoch,
             phase="Serving" if self._stages else "Loading" if self._loading else idle,
             stopping=self.stopping,
-            holdings=[Holding(revision=r, layers=sorted(m.kv)) for r, m in self.models.items() if m.kv],
+            holdings=[LoadedLayers(revision=r, layers=sorted(m.kv)) for r, m in self.models.items() if m.kv],
             progress=Progress(done=self._progress),
             fetched_bytes=0,
             refetched_bytes=0,
@@ -202,7 +202,7 @@ class Shard(Host):
         self._account()
 
     async def listen(self, order, _):
-        return Door(port=0, key=f"{self.incarnation} {order.epoch}")
+        return RendezvousAddress(port=0, key=f"{self.incarnation} {order.epoch}")
 
     async def activate(self, order, _):
         if order.layers is None:
@@ -272,7 +272,7 @@ class Shard(Host):
     def _begin_step(self):
         step = self._steps[0][0]
         model = self._model_at(step.epoch)
-        layers = len(model.stage.layers) if model and step.spans else 0
+        layers = len(model.stage.layers) if model and step.chunks else 0
         later(layers * self._layer_seconds * effort(step), self._finish_step)
 
     def _finish_step(self):

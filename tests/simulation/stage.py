@@ -2,19 +2,19 @@
 
 from array import array
 
-from layerline.protocol.plan import MAX_STEP_SPANS, PAGE_TOKENS, pages_for
+from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import Sample, StepResult
 from simulation.model import key_of, output_of, refrain, token_of
 
 
 def effort(step):
     """In steps of one token."""
-    return (31 + sum(span.length for span in step.spans)) / 32
+    return (31 + sum(span.length for span in step.chunks)) / 32
 
 
 def run_step(step, layers, release, kv, pool_pages, layer_seconds):
     """Returns the step for the next stage, or its result if it ends here."""
-    assert sum(1 + len(span.guesses) for span in step.spans) <= MAX_STEP_SPANS
+    assert sum(1 + len(span.draft_tokens) for span in step.chunks) <= MAX_STEP_CHUNKS
     final = step.stop_layer or len(release.profile.layers)
     for cache in kv.values() if step.free_pages else ():
         for page in step.free_pages:
@@ -23,19 +23,19 @@ def run_step(step, layers, release, kv, pool_pages, layer_seconds):
         assert max(source, target) < pool_pages, "a page moves after the pool has shrunk"
         for layer in layers:
             kv[layer][target] = kv[layer].get(source, [])
-    if not step.spans:
+    if not step.chunks:
         return step if layers.stop < final else StepResult(id=step.id)
 
     rows = list(step.tokens) if layers.start == 0 else array("q", step.activations).tolist()
     samples, first = [], 0
-    for span in step.spans:
+    for span in step.chunks:
         position, length, pages = span.position, span.length, list(span.pages)
         assert length and len(pages) == pages_for(position + length), "a span has the wrong number of pages"
         assert max(pages) < pool_pages, "a page is outside the pool"
         for layer in range(layers.start, min(layers.stop, final)):
             _attend(kv[layer], release.number, layer, pages, position, rows, range(first, first + length))
         first += length
-        samples.append(_sample(span, rows[first - 1 - len(span.guesses) : first]))
+        samples.append(_sample(span, rows[first - 1 - len(span.draft_tokens) : first]))
     step.layer_seconds.append(layer_seconds)
     step.stage_seconds.append(layer_seconds * len(layers) * effort(step))
     if layers.stop >= final:
@@ -51,9 +51,9 @@ def run_step(step, layers, release, kv, pool_pages, layer_seconds):
 def _sample(span, rows):
     if not span.HasField("sampling"):
         return Sample()
-    seed, first = span.sampling.seed, span.position + span.length - len(span.guesses)
+    seed, first = span.sampling.seed, span.position + span.length - len(span.draft_tokens)
     drawn = [token_of(row, seed, first + index) for index, row in enumerate(rows)]
-    accepted = next(index for index, guess in enumerate([*span.guesses, None]) if guess != drawn[index])
+    accepted = next(index for index, guess in enumerate([*span.draft_tokens, None]) if guess != drawn[index])
     assert not span.HasField("draft") or len(span.draft.history) == first, "the draft has the wrong history"
     draft = [refrain(seed, first + accepted + 1 + index) for index in range(span.draft.count)]
     return Sample(token=drawn[accepted], accepted=accepted, draft=draft, draft_seconds=1e-3 * len(draft))

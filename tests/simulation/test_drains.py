@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.directive import Patience, UpgradePolicy
+from layerline.protocol.directive import Timeouts, UpgradePolicy
 from layerline.protocol.proto.layerline_pb2 import Generation
 from layerline.spec.rollout import Rollout
 from layerline_coordinator.sequence import Sequence
@@ -44,7 +44,7 @@ async def test_by_default_a_swap_waits_for_a_stream_that_makes_progress(world):
     await serves_only(world, new)
 
 
-@story(2, SWAP, upgrades=Rollout(progressDeadlineSeconds=30).upgrades(), patience=Patience(hold_seconds=20))
+@story(2, SWAP, upgrades=Rollout(progressDeadlineSeconds=30).upgrades(), patience=Timeouts(hold_seconds=20))
 async def test_new_requests_are_served_beside_a_long_stream_and_the_upgrade_still_ends(world):
     stream, new = await long_stream(world), world.publish()
     await reach(world, "Draining")
@@ -57,7 +57,7 @@ async def test_new_requests_are_served_beside_a_long_stream_and_the_upgrade_stil
     assert not world.owner.report.rejection
 
 
-@story(2, SIDE_BY_SIDE, upgrades=BY_DEFAULT, patience=Patience(hold_seconds=60))
+@story(2, SIDE_BY_SIDE, upgrades=BY_DEFAULT, patience=Timeouts(hold_seconds=60))
 async def test_after_a_loss_neither_model_s_requests_fail_for_an_old_stream_s_length(world):
     stream, new = await long_stream(world), world.publish()
     await reach(world, "Finishing")
@@ -77,7 +77,7 @@ def test_a_stream_that_makes_no_progress_is_ended_and_no_other_request(cause, mo
 
     memory = SIDE_BY_SIDE if cause == "side-by-side" else SWAP
 
-    @story(2, memory, upgrades=BY_DEFAULT, patience=Patience(hold_seconds=60))
+    @story(2, memory, upgrades=BY_DEFAULT, patience=Timeouts(hold_seconds=60))
     async def tell(world):
         await world.stop_clients()
         monkeypatch.setattr(Sequence, "may_sample", stuck)

@@ -180,8 +180,8 @@ def test_the_draft_model_is_told_which_sequences_may_share_its_kv():
     ring, scopes = Ring(lookup=False, has_draft=True), []
     for request in [{}, {}, {"client": "b"}, {"cache_salt": "x"}, {"no_reuse": True}, {"no_reuse": True}]:
         sequence = ring.add(TEXT[:8], most=9, seed=REPEATS, **request)
-        steps_until(ring, lambda: any(span.draft.count for span in ring.flying[0].spans))
-        scopes.append(ring.flying[0].spans[0].draft.scope)
+        steps_until(ring, lambda: any(span.draft.count for span in ring.flying[0].chunks))
+        scopes.append(ring.flying[0].chunks[0].draft.scope)
         assert scopes[-1] == prefixes.scope_of(sequence)
         ring.finish()
     assert scopes[0] == scopes[1] and len(set(scopes)) == 5

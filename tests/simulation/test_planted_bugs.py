@@ -75,7 +75,7 @@ def survivors_drop_their_layers(patch):
         self.epoch = epoch
         for stage in [] if self.engine.serving else plan.stages:
             self._forget(stage, keep=())
-            await self._roster[stage].link.release(ring.ReleaseOrder(**self._order(plan), keep=(), pages=1))
+            await self._roster[stage].link.release(ring.ReleaseRequest(**self._order(plan), keep=(), pages=1))
         await real(self, plan, epoch, overlap=overlap)
 
     patch(Ring, "change_to", change_to)

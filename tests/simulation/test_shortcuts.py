@@ -5,7 +5,7 @@ from collections import deque
 
 import pytest
 
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.plan import Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Step
 from layerline_coordinator.scheduler import Scheduler
@@ -24,7 +24,7 @@ class Ring:
 
     def __init__(self, pages=100, stages=1, step_tokens=64, has_draft=False, **shortcuts):
         self.scheduler = Scheduler({model.STOP_TOKEN}, has_draft=has_draft)
-        self.scheduler.allow(Shortcuts(**shortcuts))
+        self.scheduler.allow(EngineOptions(**shortcuts))
         self.kv, self.flying = {layer: {} for layer in range(LAYERS)}, deque()
         self.steps = self.tokens = 0
         self._stages, self._step_tokens, self._asked = stages, step_tokens, {}
@@ -47,7 +47,7 @@ class Ring:
 
     def land(self):
         step = Step.FromString(self.flying.popleft().SerializeToString())
-        self.steps, self.tokens = self.steps + bool(step.spans), self.tokens + len(step.tokens)
+        self.steps, self.tokens = self.steps + bool(step.chunks), self.tokens + len(step.tokens)
         result = run_step(step, range(LAYERS), RELEASE, self.kv, 10_000, 0.01)
         for sequence, _ in self.scheduler.complete(result):
             expected = self._asked[sequence]
@@ -100,7 +100,7 @@ def test_turning_the_cache_off_frees_its_pages_on_the_shards():
     ring.add(TEXT[:40])
     ring.finish()
     assert len(ring.kv[0]) == 2
-    ring.scheduler.allow(Shortcuts(prefixes=False))
+    ring.scheduler.allow(EngineOptions(prefixes=False))
     ring.add(TEXT[:40])
     assert (ring.finish()[1], ring.kv[0]) == (40, {})
 
@@ -163,7 +163,7 @@ def test_no_step_has_more_guesses_than_are_allowed(shortcuts, most):
     ring.add(TEXT[:8], most=60, seed=REPEATS)
     ring.send()
     while ring.flying:
-        counts += [len(span.guesses) for span in ring.flying[0].spans]
+        counts += [len(span.draft_tokens) for span in ring.flying[0].chunks]
         ring.land()
     assert max(counts) == most
 

@@ -7,7 +7,7 @@ import pytest
 from layerline.control.desired_state import Rebalancing
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
-from layerline.protocol.directive import Patience
+from layerline.protocol.directive import Timeouts
 from layerline.protocol.plan import PAGE_TOKENS, LayerRange
 from layerline.protocol.proto.layerline_pb2 import Generation
 from simulation import clock, faults
@@ -84,7 +84,7 @@ async def test_two_to_three_to_two_shards_pauses_briefly_and_recomputes_nothing(
     assert world.longest_gap < 1  # a trip round the ring takes 0.32 s, and a load 0.3 s for each layer
 
 
-@story(2, FOUR, patience=Patience(hold_seconds=20))
+@story(2, FOUR, patience=Timeouts(hold_seconds=20))
 async def test_past_the_hold_limit_requests_fail_with_the_reason(world):
     await world.stop_clients()
     world.owner.creating = False

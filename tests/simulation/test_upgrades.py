@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.directive import Patience, UpgradePolicy
+from layerline.protocol.directive import Timeouts, UpgradePolicy
 from simulation import clock, model
 from simulation.stories import ALL, FOUR, split, story
 
@@ -171,7 +171,7 @@ def test_the_coordinator_finishes_an_upgrade_with_nobody_to_ask(memory):
     tell()
 
 
-@story(2, SWAP, patience=Patience(hold_seconds=40), upgrades=UpgradePolicy())
+@story(2, SWAP, patience=Timeouts(hold_seconds=40), upgrades=UpgradePolicy())
 async def test_a_swap_that_stalls_is_rolled_back_while_the_held_requests_still_have_time(world):
     world.disk_seconds = 25
     world.publish()
@@ -179,7 +179,7 @@ async def test_a_swap_that_stalls_is_rolled_back_while_the_held_requests_still_h
     assert "no progress for 20 s" in world.owner.report.rejection.message
 
 
-@story(2, SWAP, patience=Patience(hold_seconds=20))
+@story(2, SWAP, patience=Timeouts(hold_seconds=20))
 async def test_a_slow_swap_holds_requests_for_as_long_as_it_progresses(world):
     world.disk_seconds = 8
     await serves_only(world, world.publish())
@@ -258,7 +258,7 @@ async def test_a_smaller_model_gets_out_of_an_outage(world):
     assert waiting.done()
 
 
-@story(2, SWAP, patience=Patience(hold_seconds=20))
+@story(2, SWAP, patience=Timeouts(hold_seconds=20))
 async def test_asleep_it_has_no_shards_and_a_request_wakes_it_however_late(world):
     await world.stop_clients()
     for _ in range(2):

@@ -13,7 +13,7 @@ from layerline.control.desired_state import Rebalancing
 from layerline.errors import MODEL_REPLACED, LayerlineError
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import Limits
-from layerline.protocol.directive import Patience, UpgradePolicy
+from layerline.protocol.directive import Timeouts, UpgradePolicy
 from layerline.protocol.links import Link as Reading
 from layerline.protocol.links import Survey
 from layerline.protocol.plan import PAGE_TOKENS, shards_in
@@ -38,7 +38,7 @@ class Setup:
     limits: Limits = field(default_factory=lambda: Limits(step_tokens=32))
     nodes: int = 3
     shared_memory: int | None = None  # of one host that all shards run on, as in local mode
-    patience: Patience = field(default_factory=Patience)
+    patience: Timeouts = field(default_factory=Timeouts)
     upgrades: UpgradePolicy = field(default_factory=lambda: UpgradePolicy(progress_deadline_seconds=30))
     rebalancing: Rebalancing = field(default_factory=lambda: Rebalancing(min_samples=20, cooldown_seconds=5))
 
@@ -221,8 +221,8 @@ class World:
                 ticket.put(restarted)
 
     def note_report(self, report):
-        self.notices += report.notices
-        for notice in report.notices:
+        self.notices += report.events
+        for notice in report.events:
             self.say(notice.message)
         if self.state.phase == "Serving" and not self.state.changing_to:
             scheduler = self.lineup.all[0].engine.scheduler

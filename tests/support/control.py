@@ -3,7 +3,7 @@
 import asyncio
 from functools import wraps
 
-from layerline.control.desired_state import Goal, Member, Rebalancing
+from layerline.control.desired_state import DesiredState, Member, Rebalancing
 from layerline.control.loop import ControlLoop
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.protocol.coordinator_state import CoordinatorState, StageTiming
@@ -24,7 +24,7 @@ class Cluster:
         self.profile = profile or model()
         self.states = {name: state(name, mib) for name, mib in memories.items()}
         members = tuple(Member(name=name, address=name) for name in memories)
-        self.goal = Goal(model=LOCATION, members=members, rebalancing=POLICY)
+        self.goal = DesiredState(model=LOCATION, members=members, rebalancing=POLICY)
         self.coordinator = CoordinatorState(
             phase="Idle", epoch=0, directive=None, plan=None, changing_to=None, problem=None
         )

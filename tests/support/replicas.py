@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from layerline.control.desired_state import Goal, Member
+from layerline.control.desired_state import DesiredState, Member
 from layerline.control.loop import ControlLoop
 from layerline.planner.candidate import Limits
 from layerline.rpc.clients import CoordinatorClient, describe_shard
@@ -39,7 +39,7 @@ class Replica:
             "limits": Limits(context=512),
             "intent": location.revision,
         } | options
-        goal = Goal(model=location, sources=self.sources, **options)
+        goal = DesiredState(model=location, sources=self.sources, **options)
         async with asyncio.timeout(120):
             while True:
                 self.reports.append(report := await self.loop.tick(goal))

@@ -8,7 +8,7 @@ from layerline.models.gguf_header import read_header
 from layerline.models.registry import read_architecture
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
-from layerline.protocol.proto.layerline_pb2 import Span
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline.sources.options import SourceOptions
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
@@ -47,6 +47,8 @@ def load_whole(path, backend, tokens=1024, options=None):
 
 def all_logits(model, tokens, context=0):
     x = model.embed(np.array(tokens))
-    batch = batch_of([Span(position=0, length=len(tokens), pages=range(pages_for(len(tokens))))], context)
+    batch = batch_of(
+        [SequenceChunk(position=0, length=len(tokens), pages=range(pages_for(len(tokens))))], context
+    )
     model.run(range(model.architecture.layers), x, batch)
     return model.logits(x).cpu().numpy().copy()

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.directive import Patience
+from layerline.protocol.directive import Timeouts
 from layerline.protocol.plan import LayerRange
 from layerline_cli.setup import read_setup
 
@@ -13,7 +13,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/cluster.toml"
 def test_the_example_spells_out_the_defaults():
     setup = read_setup(None, EXAMPLE)
     assert (setup.model, setup.spares) == ("hf://HuggingFaceTB/SmolLM2-135M-Instruct", 0)
-    assert (setup.patience, setup.connect_seconds) == (Patience(), 30)
+    assert (setup.patience, setup.connect_seconds) == (Timeouts(), 30)
     assert [(m.name, m.pin) for m in setup.remote] == [
         ("first", LayerRange(start=0, end=12)),
         ("second", None),

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from layerline.planner.candidate import Limits
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.model_location import ModelOptions
 from layerline_cli.app import app
 
@@ -31,7 +31,7 @@ def test_each_flag_reaches_local_mode(command, tmp_path, monkeypatch):
     assert setup.limits == Limits(
         context=64, cache_tokens=128, step_tokens=32, objective="latency", threads=3
     )
-    assert setup.shortcuts == Shortcuts(prefixes=False, lookup=False, guesses=4)
+    assert setup.shortcuts == EngineOptions(prefixes=False, lookup=False, guesses=4)
     assert (source.draft, source.draft_digest) == ("d.gguf", "sha256:0")
     assert options == ModelOptions(wire_type="bf16", numa="local", prefill_threads=2, decode_threads=1)
 

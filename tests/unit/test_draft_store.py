@@ -8,7 +8,7 @@ import pytest
 
 from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.protocol.plan import LayerRange
-from layerline.protocol.shard_requests import LoadOrder, ReleaseOrder, StageOrder
+from layerline.protocol.shard_requests import LoadRequest, PrefetchRequest, ReleaseRequest
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.disk_cache import DiskCache
 from layerline_shard.model_store import ModelStore
@@ -35,11 +35,11 @@ def store_in(folder, limit=None):
 
 
 def load(store, model, layers, check=lambda: None):
-    store.load(LoadOrder(epoch=1, revision=model.revision, model=model, layers=layers, pages=8), check)
+    store.load(LoadRequest(epoch=1, revision=model.revision, model=model, layers=layers, pages=8), check)
 
 
 def keep(store, model, *ranges):
-    store.release(ReleaseOrder(epoch=1, revision=model.revision, keep=ranges, pages=8))
+    store.release(ReleaseRequest(epoch=1, revision=model.revision, keep=ranges, pages=8))
 
 
 def draft_bytes(source):
@@ -76,12 +76,12 @@ def test_neither_it_nor_its_model_is_evicted_from_the_disk(source, model, tmp_pa
         load(store, model, whole)
         keep(store, model, whole)
     else:
-        store.stage(StageOrder(model=model, layers=whole), lambda: None)
+        store.stage(PrefetchRequest(model=model, layers=whole), lambda: None)
     assert store.progress.done == store.progress.total > model.size
 
     rival = source.location(write_tiny_model(tmp_path / "rival.gguf", layers=2).name)
     with pytest.raises(LayerlineError, match="size limit"):
-        store_in(tmp_path, limit).stage(StageOrder(model=rival, layers=FRONT), lambda: None)
+        store_in(tmp_path, limit).stage(PrefetchRequest(model=rival, layers=FRONT), lambda: None)
     source.requests.clear()
     load(restarted := store_in(tmp_path, limit), model, whole)
     assert restarted.drafter(model.revision) and not source.requests
@@ -111,7 +111,7 @@ def test_its_load_can_be_called_off(source, model, tmp_path):
 
 
 def test_a_staging_says_that_it_is_the_draft_that_has_no_room(model, tmp_path):
-    order = StageOrder(model=model, layers=LayerRange(start=0, end=4))
+    order = PrefetchRequest(model=model, layers=LayerRange(start=0, end=4))
     with pytest.raises(LayerlineError, match=r"^the draft model: .*size limit"):
         store_in(tmp_path, 320 << 10).stage(order, lambda: None)
 

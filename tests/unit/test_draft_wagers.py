@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Sample
 from layerline_coordinator.guesser import Guesser
 from layerline_coordinator.pace import Cost
@@ -23,7 +23,7 @@ class Stream(SimpleNamespace):
 def speedup(sure_odds, unsure_odds, draft_seconds):
     """Of a draft that is sure of three tokens in five, and stops at any other. Token N is N."""
     rng, speculation, seconds = random.Random(0), Speculation(has_draft=True), 0.0
-    speculation.shortcuts = Shortcuts(lookup=False)
+    speculation.shortcuts = EngineOptions(lookup=False)
     sure = [rng.random() < 0.6 for _ in range(TOKENS + 32)]
     guessed = [n if rng.random() < (sure_odds if s else unsure_odds) else WRONG for n, s in enumerate(sure)]
     stream = Stream(tokens=[], end=TOKENS, may_guess=True, guesser=Guesser())
@@ -53,5 +53,5 @@ def test_a_draft_that_is_always_right_is_not_asked_for_what_lookup_finds():
     for start in range(0, 200, 10):
         stream.guesser.judge_draft(text[start : start + 10], text[start + 10 : start + 20])
     assert speculation.wagers([stream], 63, TRIP, 1)[stream].draft == 0
-    speculation.shortcuts = Shortcuts(lookup=False)
+    speculation.shortcuts = EngineOptions(lookup=False)
     assert speculation.wagers([stream], 63, TRIP, 1)[stream].draft > 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layerline.models.draft_model import PASS_TOKENS
-from layerline.protocol.proto.layerline_pb2 import DraftOrder, Sample, Sampling, Span
+from layerline.protocol.proto.layerline_pb2 import DraftRequest, Sample, Sampling, SequenceChunk
 from layerline_shard.backends.native import NativeBackend
 from layerline_shard.draft.drafter import Drafter
 from layerline_shard.draft.trails import excerpt
@@ -42,7 +42,9 @@ def drafter_of(path, vocabulary=None):
 
 def ask(drafter, *sequences, sampling=GREEDY, count=4):
     """As if the last token of each had just been sampled."""
-    spans = [Span(sampling=sampling, draft=DraftOrder(history=s[:-1], count=count)) for s in sequences]
+    spans = [
+        SequenceChunk(sampling=sampling, draft=DraftRequest(history=s[:-1], count=count)) for s in sequences
+    ]
     samples = [Sample(token=s[-1]) for s in sequences]
     drafter.extend(spans, samples)
     return samples
@@ -64,7 +66,9 @@ def test_proposals_are_the_drafts_own_continuation_whatever_came_before(path, ju
 
 def test_only_the_accepted_guesses_count_as_history(path, judge):
     history, result = list(range(20)), Sample(token=9, accepted=2)
-    span = Span(sampling=GREEDY, guesses=[5, 6, 7, 8], draft=DraftOrder(history=history, count=3))
+    span = SequenceChunk(
+        sampling=GREEDY, draft_tokens=[5, 6, 7, 8], draft=DraftRequest(history=history, count=3)
+    )
     drafter_of(path).extend([span], [result])
     assert result.draft and result.draft == judge([*history, 5, 6, 9], GREEDY, len(result.draft))
 

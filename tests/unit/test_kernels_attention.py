@@ -12,7 +12,7 @@ from layerline.models.features import KvShape
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.protocol.model_location import KvType, ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import Span
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_shard.backends import Attention, Norm, _native
 from layerline_shard.backends.layer_cache import LayerCache
 from layerline_shard.batch import batch_of
@@ -67,7 +67,7 @@ LONG_CASES = {
 
 
 def span(position, length, pages):
-    return Span(position=position, length=length, pages=pages[: pages_for(position + length)])
+    return SequenceChunk(position=position, length=length, pages=pages[: pages_for(position + length)])
 
 
 def new_cache(ops, kv, key_type="f16", value_type="f16", pages=12):

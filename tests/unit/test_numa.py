@@ -14,7 +14,7 @@ import torch
 from layerline.errors import LayerlineError
 from layerline.models.features import KvShape
 from layerline.protocol.model_location import ModelOptions
-from layerline.protocol.proto.layerline_pb2 import Span, Step
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk, Step
 from layerline_shard.backends import numa
 from layerline_shard.backends.keeping import Keeping
 from layerline_shard.backends.layer_cache import LayerCache
@@ -123,7 +123,7 @@ def test_local_keeps_old_and_new_threads_on_one_node_while_a_model_wants_it(tmp_
     old.use_threads(2)
     one, other, used = load(tmp_path, "local"), load(tmp_path, "local"), []
     monkeypatch.setattr(old, "use_threads", used.append)
-    Stage("s", 1, one, range(1), old, 2).run(Step(spans=[Span(length=1, pages=[0])], tokens=[1]))
+    Stage("s", 1, one, range(1), old, 2).run(Step(chunks=[SequenceChunk(length=1, pages=[0])], tokens=[1]))
     del one
     new.use_threads(2)
     confined = affinities()

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline.protocol.model_location import Supplied
+from layerline.protocol.model_location import SuppliedFiles
 from layerline_coordinator.model import open_model
 from layerline_coordinator.text.decoder import TextStream
 from support.range_server import range_server
@@ -20,7 +20,7 @@ def opened(tmp_path):
         if supplied:
             (tmp_path / "supplied").write_bytes(b"".join(supplied.values()))
             sizes = tuple((kind, len(data)) for kind, data in supplied.items())
-            files = Supplied(url=f"{server.url}/supplied", digest="0", sizes=sizes)
+            files = SuppliedFiles(url=f"{server.url}/supplied", digest="0", sizes=sizes)
             location = location.model_copy(update={"supplied": files})
         return open_model(location)
 

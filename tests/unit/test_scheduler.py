@@ -3,8 +3,8 @@ from collections import deque
 
 import pytest
 
-from layerline.protocol.directive import Shortcuts
-from layerline.protocol.plan import MAX_STEP_SPANS, Sizing
+from layerline.protocol.directive import EngineOptions
+from layerline.protocol.plan import MAX_STEP_CHUNKS, Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Sample, Sampling, StepResult
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.guidance import Guidance
@@ -16,7 +16,7 @@ STOP = 99
 
 def scheduler_of(pages=100, stages=1, step_tokens=64, context=1000):
     scheduler = Scheduler({STOP})
-    scheduler.allow(Shortcuts(prefixes=False, guesses=0))
+    scheduler.allow(EngineOptions(prefixes=False, guesses=0))
     scheduler.configure(Sizing(context=context, pages=pages, step_tokens=step_tokens), stages)
     return scheduler
 
@@ -28,7 +28,7 @@ def add(scheduler, prompt, most=10, ignore_eos=False):
 
 
 def result_of(step, **sample):
-    return StepResult(id=step.id, samples=[Sample(**sample) for _ in step.spans], layer_seconds=[0.5])
+    return StepResult(id=step.id, samples=[Sample(**sample) for _ in step.chunks], layer_seconds=[0.5])
 
 
 def turn(scheduler):
@@ -38,7 +38,7 @@ def turn(scheduler):
 
 
 def spans(step):
-    return [(span.position, span.length, span.HasField("sampling")) for span in step.spans]
+    return [(span.position, span.length, span.HasField("sampling")) for span in step.chunks]
 
 
 def test_a_prompt_goes_in_chunks_beside_the_decoding_ones():
@@ -101,14 +101,14 @@ def test_decoding_is_divided_evenly_between_the_steps_in_flight():
     scheduler = scheduler_of(stages=3)
     for _ in range(6):
         add(scheduler, 1)
-    assert [len(scheduler.next_step().spans) for _ in range(3)] == [2, 2, 2]
+    assert [len(scheduler.next_step().chunks) for _ in range(3)] == [2, 2, 2]
 
 
 def test_more_sequences_than_a_step_holds_take_turns():
     scheduler = scheduler_of(pages=400, step_tokens=256)
-    sequences = [add(scheduler, 1, most=50) for _ in range(3 * MAX_STEP_SPANS // 2)]
+    sequences = [add(scheduler, 1, most=50) for _ in range(3 * MAX_STEP_CHUNKS // 2)]
     for _ in range(30):
-        assert len(turn(scheduler).spans) == len(sequences) / 2
+        assert len(turn(scheduler).chunks) == len(sequences) / 2
     lengths = [len(sequence.tokens) for sequence in sequences]
     assert min(lengths) > 15
 
@@ -240,7 +240,7 @@ def test_kv_is_recomputed_only_when_the_context_passes_the_limit_of_the_short_ro
     assert turn(scheduler).context == 100
     scheduler.configure(Sizing(context=context, pages=20, step_tokens=64), 1)
     step = turn(scheduler)
-    assert (step.context, step.spans[0].position) == (context, position)
+    assert (step.context, step.chunks[0].position) == (context, position)
 
 
 def test_while_others_are_held_one_that_has_begun_is_admitted_past_them():
@@ -258,5 +258,5 @@ def test_a_batch_keeps_within_its_limits_and_all_get_their_turn(limits, most):
     scheduler.limit_batch(*limits)
     sequences, sizes = [add(scheduler, 5) for _ in range(5)], []
     while not all(sequence.done for sequence in sequences):
-        sizes.append(len(turn(scheduler).spans))
+        sizes.append(len(turn(scheduler).chunks))
     assert max(sizes) == most and sum(sizes) == 5 * 10

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers.generation import logits_process as judge
 
-from layerline.protocol.proto.layerline_pb2 import Sampling, Scoring, Span
+from layerline.protocol.proto.layerline_pb2 import Sampling, Scoring, SequenceChunk
 from layerline_coordinator.riders import Tally
 from layerline_shard.span_sampling import sample_span
 
@@ -16,7 +16,7 @@ DRAWS = 3000
 
 
 def span_of(sampling, prompt=(), answer=(), **fields):
-    span = Span(length=1 + len(fields.get("guesses", ())), sampling=sampling, **fields)
+    span = SequenceChunk(length=1 + len(fields.get("draft_tokens", ())), sampling=sampling, **fields)
     if prompt or answer:
         tally = Tally(prompt)
         tally.count(answer)
@@ -85,7 +85,7 @@ def test_accepted_guesses_count_for_the_penalties_as_if_they_had_come_one_by_one
         )
         for position, row in enumerate(rows):
             answer.append(shaped(span_of(sampling, [0], answer, position=position), [row]).token)
-        together = shaped(span_of(sampling, [0], guesses=answer[:-1]), rows)
+        together = shaped(span_of(sampling, [0], draft_tokens=answer[:-1]), rows)
         assert (together.accepted, together.token) == (8, answer[-1])
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
-from layerline.protocol.proto.layerline_pb2 import Sampling, Span, Step, StepResult
+from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk, Step, StepResult
 from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.sampler import sample
 from layerline_shard.stage import Stage
@@ -51,7 +51,7 @@ class Ring:
 
     def run(self, *parts):
         """Each part is a span and its tokens."""
-        step = Step(spans=[span for span, _ in parts], tokens=[t for _, tokens in parts for t in tokens])
+        step = Step(chunks=[span for span, _ in parts], tokens=[t for _, tokens in parts for t in tokens])
         for stage in self.stages:
             if not isinstance(step := stage.run(step), StepResult):
                 self.sent.append(len(step.activations))
@@ -61,7 +61,9 @@ class Ring:
 def part(position, tokens, guesses=(), pages=None, sampling=SAMPLING):
     length = len(tokens) + len(guesses)
     pages = pages or range(pages_for(position + length))
-    span = Span(position=position, length=length, pages=pages, guesses=guesses, sampling=sampling)
+    span = SequenceChunk(
+        position=position, length=length, pages=pages, draft_tokens=guesses, sampling=sampling
+    )
     return span, [*tokens, *guesses]
 
 
@@ -177,11 +179,11 @@ def test_input_that_does_not_match_the_spans_is_refused(path, name, length):
     first, _, last = Ring(path, [1, 3], name=name).stages
     span, tokens = part(0, [1] * length)
     for stage, step in [
-        (first, Step(spans=[span], tokens=[*tokens, 1])),
-        (first, Step(spans=[span], tokens=[1 << 31] * length)),
-        (last, Step(spans=[span], next_layer=3, activations=bytes(4 * HIDDEN * length - 4))),
-        (first, Step(spans=[span], tokens=tokens, stop_layer=1)),
-        (first, Step(spans=[span], tokens=tokens, stop_layer=LAYERS + 1)),
+        (first, Step(chunks=[span], tokens=[*tokens, 1])),
+        (first, Step(chunks=[span], tokens=[1 << 31] * length)),
+        (last, Step(chunks=[span], next_layer=3, activations=bytes(4 * HIDDEN * length - 4))),
+        (first, Step(chunks=[span], tokens=tokens, stop_layer=1)),
+        (first, Step(chunks=[span], tokens=tokens, stop_layer=LAYERS + 1)),
     ]:
         with pytest.raises(ValueError, match=r"do not match|reshape|vocabulary|samples nothing|model's end"):
             stage.run(step)

@@ -16,7 +16,7 @@ from layerline.models.profile import profile_of
 from layerline.planner.memory_model import DRIVER_BYTES, MemoryModel
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import Sizing, pages_for
-from layerline.protocol.proto.layerline_pb2 import Pages, Sampling, Span
+from layerline.protocol.proto.layerline_pb2 import Pages, Sampling, SequenceChunk
 from layerline_shard.backends import Draw, Linear, choice
 from layerline_shard.backends.cuda.batches import placed
 from layerline_shard.backends.layer_cache import LayerCache
@@ -68,7 +68,9 @@ def test_a_padded_graph_replayed_on_other_pages_agrees_with_the_reference(tmp_pa
     steps = [[(0, 16, [3]), (0, 2, [1]), (0, 1, [5])], [(16, 1, [3, 0]), (2, 1, [1]), (1, 1, [5])]]
     steps.append([(3, 3, [1]), (17, 1, [3, 0])])
     for number, step in enumerate(steps):
-        batch = batch_of([Span(position=at, length=length, pages=pages) for at, length, pages in step])
+        batch = batch_of(
+            [SequenceChunk(position=at, length=length, pages=pages) for at, length, pages in step]
+        )
         given, tails = packed(range(number, number + batch.rows)), [n if number else 1 for _, n, _ in step]
         actual, expected = (model.conclude(range(1), given, batch, tails).rows for model in (ours, reference))
         assert_close(torch.as_tensor(actual), expected, 0.005)
@@ -80,7 +82,7 @@ def steps_of_an_8b(sizing):
     model = made_up.hold(architecture, gpu, sizing.pages)
     compiled = set(gpu.variants)
     for rows in (1, 2, 5, 16, 17, 64, 65, 200, sizing.step_tokens):
-        batch = batch_of([Span(position=0, length=rows, pages=range(pages_for(rows)))])
+        batch = batch_of([SequenceChunk(position=0, length=rows, pages=range(pages_for(rows)))])
         x = model.embed(np.zeros(rows, np.int64))
         model.run(range(2), x, placed(batch, gpu.device))
         model.logits(x[:64])

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence as Items
 
-from layerline.protocol.proto.layerline_pb2 import Span
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_coordinator.flight import Flight
 from layerline_coordinator.sequence import Sequence
 from layerline_coordinator.tracing.journey import Journey, Phase
@@ -15,7 +15,7 @@ class TracedStep:
 
     def __init__(self, flight: Flight) -> None:
         self._tokens: Counter[tuple[Journey, Phase]] = Counter()
-        for (sequence, _), span in zip(flight.sequences, flight.step.spans, strict=True):
+        for (sequence, _), span in zip(flight.sequences, flight.step.chunks, strict=True):
             if sequence.journey:
                 sequence.journey.dequeue()
                 self._tokens[sequence.journey, _phase(sequence, span)] += span.length
@@ -26,7 +26,7 @@ class TracedStep:
             journey.add_step(self._epoch, phase, tokens, self._sent, stage_seconds)
 
 
-def _phase(sequence: Sequence, span: Span) -> Phase:
+def _phase(sequence: Sequence, span: SequenceChunk) -> Phase:
     if span.position < sequence.farthest:
         return "rebuild"
     newest = span.position == len(sequence.tokens) - 1

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from layerline.control.decision import Decision, Rebalanced
-from layerline.control.observed_state import Situation, runs_on
+from layerline.control.observed_state import ObservedState, runs_on
 from layerline.errors import LayerlineError, Problem
 from layerline.planner.candidate import Candidate, Limits, Objective
 from layerline.planner.layout import Layout, plan_layout
@@ -33,7 +33,7 @@ class _Aim:
 
 
 def decide(
-    now: Situation, last: Decision | None, running: Plan | None, *, serving: bool, rebalance: bool
+    now: ObservedState, last: Decision | None, running: Plan | None, *, serving: bool, rebalance: bool
 ) -> Decision:
     """`running` is the coordinator's last plan. Raises if there is nothing to be done but wait."""
     goal = now.goal
@@ -61,7 +61,7 @@ def decide(
         )
     except LayerlineError as shortage:
         if last.directive.asleep and not now.whole:
-            return put_to_sleep(now, last)  # the old addresses must not be given out again
+            return scale_to_zero(now, last)  # the old addresses must not be given out again
         return _with_nowhere_to_go(now, last, aim, running, shortage.problem)
 
     outdated = aim.basis != now.basis(now.workers(aim.target)) or (aim.makeshift and now.whole)
@@ -73,7 +73,7 @@ def decide(
     return _decision(now, last, aim, _next_step(now.lenient, running, aim.target, serving=serving))
 
 
-def put_to_sleep(now: Situation, last: Decision) -> Decision:
+def scale_to_zero(now: ObservedState, last: Decision) -> Decision:
     plan = last.target.model_copy(update={"model": now.goal.model})
     directive = Directive(plan=plan, asleep=True, **now.goal.settings)
     return last.model_copy(
@@ -81,7 +81,7 @@ def put_to_sleep(now: Situation, last: Decision) -> Decision:
     )
 
 
-def respread(now: Situation, running: Plan, shards: Sequence[Candidate], limits: Limits) -> Plan:
+def respread(now: ObservedState, running: Plan, shards: Sequence[Candidate], limits: Limits) -> Plan:
     """Keeps the context. A pool of a given size is cut down where the shards cannot hold it."""
     limits = limits.model_copy(update={"context": limits.context or running.sizing.context})
     with suppress(LayerlineError):
@@ -94,14 +94,14 @@ def respread(now: Situation, running: Plan, shards: Sequence[Candidate], limits:
     return now.as_plan(spread(now.profile, running, shards, any_pool, most_pages))
 
 
-def _as_intended(now: Situation, layout: Layout) -> _Aim:
+def _as_intended(now: ObservedState, layout: Layout) -> _Aim:
     """Only here is a context chosen, so only the user's own change can lower it."""
     target = now.as_plan(layout)
     limits = now.goal.limits.model_copy(update={"context": layout.sizing.context})
     return _Aim(now.goal.intent, limits, target, now.basis(now.workers(target)))
 
 
-def _after_losses(now: Situation, aim: _Aim, running: Plan, *, failed_over: bool) -> _Aim:
+def _after_losses(now: ObservedState, aim: _Aim, running: Plan, *, failed_over: bool) -> _Aim:
     """Stays as close to `running` as it can. Raises if the shards that are left cannot hold the model."""
     if runs_on(aim.target, now.trusted) and not failed_over:
         return aim
@@ -118,7 +118,7 @@ def _after_losses(now: Situation, aim: _Aim, running: Plan, *, failed_over: bool
     return replace(aim, target=target, basis=now.basis(stages), makeshift=aim.makeshift or not like_for_like)
 
 
-def _last_resort(now: Situation, running: Plan, objective: Objective) -> Plan:
+def _last_resort(now: ObservedState, running: Plan, objective: Objective) -> Plan:
     try:
         return _confined_to(now, running, now.staying, objective)
     except LayerlineError:
@@ -128,7 +128,9 @@ def _last_resort(now: Situation, running: Plan, objective: Objective) -> Plan:
     return _confined_to(now, running, replace(now, share_after_oom=1.0).staying, objective)
 
 
-def _confined_to(now: Situation, running: Plan, shards: Sequence[Candidate], objective: Objective) -> Plan:
+def _confined_to(
+    now: ObservedState, running: Plan, shards: Sequence[Candidate], objective: Objective
+) -> Plan:
     if runs_on(running, shards):
         return running
     with suppress(LayerlineError):
@@ -139,7 +141,9 @@ def _confined_to(now: Situation, running: Plan, shards: Sequence[Candidate], obj
     return now.as_plan(spread(now.profile, running, shards, limits, sizing.pages))
 
 
-def _with_nowhere_to_go(now: Situation, last: Decision, aim: _Aim, running: Plan, why: Problem) -> Decision:
+def _with_nowhere_to_go(
+    now: ObservedState, last: Decision, aim: _Aim, running: Plan, why: Problem
+) -> Decision:
     leaving = {shard.name for shard in now.present} - {shard.name for shard in now.staying}
     plan = now.refreshed(running)
     directive = Directive(
@@ -162,7 +166,7 @@ def _with_nowhere_to_go(now: Situation, last: Decision, aim: _Aim, running: Plan
     )
 
 
-def _next_step(now: Situation, running: Plan, target: Plan, *, serving: bool) -> Directive:
+def _next_step(now: ObservedState, running: Plan, target: Plan, *, serving: bool) -> Directive:
     target = now.refreshed(target)
     if not serving:
         return Directive(plan=target, replaces=())
@@ -177,7 +181,7 @@ def _next_step(now: Situation, running: Plan, target: Plan, *, serving: bool) ->
     return Directive(plan=step or target, overlap=step is not None, replaces=tuple(running.stages))
 
 
-def _decision(now: Situation, last: Decision | None, aim: _Aim, directive: Directive) -> Decision:
+def _decision(now: ObservedState, last: Decision | None, aim: _Aim, directive: Directive) -> Decision:
     helpers = now.basis(now.trusted)
     before = last and (last.directive.plan, last.standby_basis, last.limits.objective)
     if last and before == (directive.plan, helpers, aim.limits.objective):
@@ -199,7 +203,9 @@ def _decision(now: Situation, last: Decision | None, aim: _Aim, directive: Direc
     )
 
 
-def _standbys(now: Situation, plan: Plan, objective: Objective) -> tuple[tuple[Plan, ...], tuple[str, ...]]:
+def _standbys(
+    now: ObservedState, plan: Plan, objective: Objective
+) -> tuple[tuple[Plan, ...], tuple[str, ...]]:
     nodes = {member.name: member.node or pod_of(member.name) for member in now.goal.members}
     working = [shard.shard for shard in shards_in(plan.stages)]
     stage_nodes = dict.fromkeys(nodes[name] for name in working)
@@ -215,7 +221,7 @@ def _standbys(now: Situation, plan: Plan, objective: Objective) -> tuple[tuple[P
     return tuple(dict.fromkeys(standbys.values())), unsurvivable
 
 
-def _fits(now: Situation, plan: Plan) -> bool:
+def _fits(now: ObservedState, plan: Plan) -> bool:
     shards = [now.candidates[stage.shard] for stage in plan.stages]
     return splitter_for(now.profile, plan, shards).holds(ranges_in(plan, shards))
 

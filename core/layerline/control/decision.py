@@ -19,7 +19,7 @@ class Rebalanced(Record):
     outcome: RebalanceOutcome = "NotMeasured"
 
 
-class Attempts(Record):
+class UpgradeAttempts(Record):
     """At one upgrade."""
 
     key: str = ""
@@ -45,7 +45,7 @@ class Decision(Record):
     slowdowns: dict[str, float] = {}  # measured while serving, against each shard's probe
     unsurvivable: tuple[str, ...] = ()  # nodes, or shards on no known node, whose loss has no standby
     incoming: "Decision | None" = None  # for the model of an upgrade that may be under way
-    attempts: Attempts = Attempts()
+    attempts: UpgradeAttempts = UpgradeAttempts()
     rebalanced: Rebalanced = Rebalanced()
 
     @property

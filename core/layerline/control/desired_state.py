@@ -4,7 +4,7 @@ from typing import Any
 
 from layerline.planner.candidate import Limits
 from layerline.protocol.api_settings import ApiSettings
-from layerline.protocol.directive import Patience, Shortcuts, UpgradePolicy
+from layerline.protocol.directive import EngineOptions, Timeouts, UpgradePolicy
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import LayerRange
 from layerline.record import Record
@@ -30,13 +30,13 @@ class Rebalancing(Record):
     request: int = 0  # each new value but 0 has the split judged once, whatever the fields above say
 
 
-class Goal(Record):
+class DesiredState(Record):
     model: ModelLocation
     members: tuple[Member, ...]  # in the order of the first ring
     spares: dict[str, int] = {}  # how many members of a group stand by
     limits: Limits = Limits()
-    patience: Patience = Patience()
-    shortcuts: Shortcuts = Shortcuts()
+    patience: Timeouts = Timeouts()
+    shortcuts: EngineOptions = EngineOptions()
     api: ApiSettings = ApiSettings()
     rebalancing: Rebalancing = Rebalancing()
     # Changes when the user changes the model, the shards or the limits, and only then.

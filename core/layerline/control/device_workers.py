@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from layerline.control.desired_state import Goal, Member
-from layerline.protocol.plan import MAX_SHARDS, companion_name, pod_of
+from layerline.control.desired_state import DesiredState, Member
+from layerline.protocol.plan import MAX_SHARDS, device_worker_name, pod_of
 from layerline.protocol.shard_state import ShardState
 
 
-class Companions:
+class DeviceWorkers:
     """It remembers those of a shard that has fallen silent, since they may serve on."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Companions:
             ]
         return tuple(everyone)
 
-    def added_to(self, goal: Goal) -> Goal:
+    def added_to(self, goal: DesiredState) -> DesiredState:
         """A group's second devices are a group of their own, and so on, each with as many spares."""
         members = self.among(goal.members)
         spares = {member.group: goal.spares.get(pod_of(member.group), 0) for member in members}
@@ -42,8 +42,8 @@ class Companions:
 
 def _companion(first: Member, number: int, port: int) -> Member:
     own = {
-        "name": companion_name(first.name, number),
-        "group": companion_name(first.group, number),
+        "name": device_worker_name(first.name, number),
+        "group": device_worker_name(first.group, number),
         "address": first.address and f"{first.address.rpartition(':')[0]}:{port}",
     }
     return first.model_copy(update=own)

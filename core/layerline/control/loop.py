@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from layerline.control import model_upgrades
-from layerline.control.decide import WAITING, decide, put_to_sleep
+from layerline.control.decide import WAITING, decide, scale_to_zero
 from layerline.control.decision import Decision
-from layerline.control.desired_state import Goal, Member
-from layerline.control.device_workers import Companions
+from layerline.control.desired_state import DesiredState, Member
+from layerline.control.device_workers import DeviceWorkers
 from layerline.control.flapping import FlapTracker
 from layerline.control.link_surveys import Surveyor
-from layerline.control.observed_state import Situation, runs_on
-from layerline.control.planning_thread import Aside, in_place
+from layerline.control.observed_state import ObservedState, runs_on
+from layerline.control.planning_thread import PlanningExecutor, in_place
 from layerline.control.ports import Ports
-from layerline.control.rebalancing import BalanceWatch, on_request
-from layerline.control.report import Health, Notice, Report
+from layerline.control.rebalancing import ImbalanceDetector, on_request
+from layerline.control.report import Event, Health, Report
 from layerline.control.status import health_of, is_busy, is_settled, phase_of
-from layerline.control.tp_groups import situation_for
+from layerline.control.tp_groups import with_tp_groups
 from layerline.errors import (
     HANDED_OVER,
     SOURCE_UNAVAILABLE,
@@ -40,28 +40,30 @@ _GONE_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class _Refusal:
-    goal: Goal
+    goal: DesiredState
     time: float
     problem: Problem | None  # None if it is only waiting for the pods to be replaced
 
 
 class ControlLoop:
-    def __init__(self, ports: Ports, decision: Decision | None = None, aside: Aside = in_place) -> None:
+    def __init__(
+        self, ports: Ports, decision: Decision | None = None, aside: PlanningExecutor = in_place
+    ) -> None:
         self._ports = ports
         self._aside = aside
         self._decision = decision
         self._profiles: dict[str, ModelProfile] = {}
-        self._companions = Companions()
+        self._companions = DeviceWorkers()
         self._flaps = FlapTracker()
-        self._balance = BalanceWatch()
+        self._balance = ImbalanceDetector()
         self._surveyor = Surveyor(ports.survey)
         self._health: Mapping[str, Health] = {}
         self._cut_off_since: dict[str, float] = {}
-        self._notices: list[Notice] = []
+        self._events: list[Event] = []
         self._refusal: _Refusal | None = None
         self._unopenable_since: float | None = None
 
-    async def tick(self, owners: Goal) -> Report:
+    async def tick(self, owners: DesiredState) -> Report:
         goal = self._companions.added_to(owners)
         shards = await self._observe(goal.members)
         if self._companions.learn(owners.members, shards):
@@ -80,7 +82,7 @@ class ControlLoop:
             unreachable = coordinator.unreachable
             cut_off = [m.name for m in goal.members if m.name in shards and m.address in unreachable]
             situate = partial(
-                Situation, states=shards, set_aside=set_aside, cut_off=cut_off, links=self._surveyor.links
+                ObservedState, states=shards, set_aside=set_aside, cut_off=cut_off, links=self._surveyor.links
             )
             report = await self._advance(goal, situate, coordinator, time)
         except LayerlineError as error:
@@ -105,9 +107,9 @@ class ControlLoop:
         self._judge(
             goal, report, set_aside, [name for name in cut_off if self._cut_off_since[name] <= overdue]
         )
-        notices, self._notices = tuple(self._notices), []
+        events, self._events = tuple(self._events), []
         unsurvivable = self._decision.unsurvivable if self._decision else ()
-        return replace(report, health=self._health, unsurvivable=unsurvivable, notices=notices)
+        return replace(report, health=self._health, unsurvivable=unsurvivable, events=events)
 
     async def profile(self, model: ModelLocation) -> ModelProfile:
         """Has the coordinator read a model, once. Raises `TimeoutError` while it is still at that."""
@@ -125,7 +127,7 @@ class ControlLoop:
         states = await asyncio.gather(*map(describe, members))
         return {member.name: state for member, state in zip(members, states, strict=True) if state}
 
-    async def _survey(self, goal: Goal, shards: Mapping[str, ShardState]) -> bool:
+    async def _survey(self, goal: DesiredState, shards: Mapping[str, ShardState]) -> bool:
         """Before the first plan, or when calm: a recovery must not wait, and a load fills the links."""
         addresses = {m.name: m.address for m in goal.members if m.address and not m.leaving}
         time = asyncio.get_running_loop().time()
@@ -151,10 +153,14 @@ class ControlLoop:
         return calm
 
     async def _advance(
-        self, goal: Goal, situate: Callable[..., Situation], coordinator: CoordinatorState, time: float
+        self,
+        goal: DesiredState,
+        situate: Callable[..., ObservedState],
+        coordinator: CoordinatorState,
+        time: float,
     ) -> Report:
         last = self._decision and model_upgrades.reviewed(self._decision, goal, coordinator)
-        tended = model_upgrades.caretaker_goal(goal, last)
+        tended = model_upgrades.desired_for_serving_model(goal, last)
         if tended is not goal and await self._is_gone(tended.model, goal, coordinator, time):
             last, tended = None, goal
         profile = await self._profile(tended.model)
@@ -182,7 +188,7 @@ class ControlLoop:
         return report
 
     async def _is_gone(
-        self, old: ModelLocation, goal: Goal, coordinator: CoordinatorState, time: float
+        self, old: ModelLocation, goal: DesiredState, coordinator: CoordinatorState, time: float
     ) -> bool:
         """Whether the old model is neither served nor to be had, so that there is nothing to look after."""
         failing_since, self._unopenable_since = self._unopenable_since, None
@@ -203,12 +209,17 @@ class ControlLoop:
         return self._profiles[model.revision]
 
     def _decide(
-        self, now: Situation, last: Decision | None, goal: Goal, coordinator: CoordinatorState, time: float
+        self,
+        now: ObservedState,
+        last: Decision | None,
+        goal: DesiredState,
+        coordinator: CoordinatorState,
+        time: float,
     ) -> Decision:
         if last is None:
             return decide(now, None, coordinator.plan, serving=False, rebalance=False)
         if now.goal is goal and goal.asleep and not last.incoming:
-            return put_to_sleep(now, last)
+            return scale_to_zero(now, last)
         if requested := on_request(now, last, coordinator):
             return model_upgrades.carried_over(requested, last, goal, now, coordinator)
         measured = None if last.incoming else self._imbalanced(now, last, coordinator, time)
@@ -220,7 +231,12 @@ class ControlLoop:
         return model_upgrades.carried_over(decision, last, goal, now, coordinator)
 
     async def _try_upgrade(
-        self, decision: Decision, old: Situation, goal: Goal, coordinator: CoordinatorState, time: float
+        self,
+        decision: Decision,
+        old: ObservedState,
+        goal: DesiredState,
+        coordinator: CoordinatorState,
+        time: float,
     ) -> Decision:
         """Nothing that serves is touched here, so a refusal is worth looking at again now and then."""
         refusal = self._refusal
@@ -240,7 +256,7 @@ class ControlLoop:
                 self._refusal = _Refusal(goal, time, None if pods_may_help else error.problem)
         return decision
 
-    def _standing_refusal(self, goal: Goal) -> Problem | None:
+    def _standing_refusal(self, goal: DesiredState) -> Problem | None:
         refusal = self._refusal
         same = refusal is not None and model_upgrades.attempt_key(refusal.goal) == model_upgrades.attempt_key(
             goal
@@ -257,23 +273,23 @@ class ControlLoop:
             await self._ports.apply(decision.directive)
 
     def _imbalanced(
-        self, now: Situation, last: Decision, coordinator: CoordinatorState, time: float
-    ) -> Situation | None:
+        self, now: ObservedState, last: Decision, coordinator: CoordinatorState, time: float
+    ) -> ObservedState | None:
         """The situation with speeds as measured while serving, if they call for another split."""
         if not (is_settled(last, coordinator) and runs_on(last.target, now.staying)):
             self._balance.restart()
         elif verdict := self._balance.judge(now, last.target, last.limits, coordinator.timings, time):
             measured, lag = verdict
             what = "a token's trip" if last.limits.objective == "latency" else "the slowest stage"
-            self._notices.append(Notice("Imbalanced", f"{what} takes {lag:.0%} longer than it need"))
+            self._events.append(Event("Imbalanced", f"{what} takes {lag:.0%} longer than it need"))
             return measured
         return None
 
     def _announce(self, plan: Plan, previous: Plan | None) -> None:
         if previous is None or _summary(previous) != _summary(plan):
-            self._notices.append(Notice("Planned", _summary(plan)))
+            self._events.append(Event("Planned", _summary(plan)))
 
-    def _judge(self, goal: Goal, report: Report, set_aside: list[str], cut_off: list[str]) -> None:
+    def _judge(self, goal: DesiredState, report: Report, set_aside: list[str], cut_off: list[str]) -> None:
         health: dict[str, Health] = {}
         for member in goal.members:
             name, state = member.name, report.shards.get(member.name)
@@ -291,18 +307,18 @@ class ControlLoop:
             )
             if health[name] != before:
                 warning = health[name] in ("Failed", "Degraded")
-                self._notices.append(Notice(f"Shard{health[name]}", f"{name} {why}", warning))
+                self._events.append(Event(f"Shard{health[name]}", f"{name} {why}", warning))
         self._health = health
 
 
-def _in_teams(alone: Situation, last: Decision | None, coordinator: CoordinatorState) -> Situation:
+def _in_teams(alone: ObservedState, last: Decision | None, coordinator: CoordinatorState) -> ObservedState:
     serving = coordinator.plan if coordinator.phase == "Serving" else None
     decided = (last.directive.plan, last.target) if last else ()
     plans = filter(None, (serving, coordinator.changing_to, *decided, coordinator.plan))
-    return situation_for(alone, list(plans), serving)
+    return with_tp_groups(alone, list(plans), serving)
 
 
-def _should_wait(now: Situation, last: Decision, coordinator: CoordinatorState) -> bool:
+def _should_wait(now: ObservedState, last: Decision, coordinator: CoordinatorState) -> bool:
     if coordinator.phase == "Serving" and coordinator.upgrade and coordinator.upgrade.step == "Finishing":
         return True  # moving the old model's layers would take the room that the new one is using
     if coordinator.directive != last.directive or last.target.model != now.goal.model:

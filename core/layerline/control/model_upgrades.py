@@ -1,26 +1,26 @@
 """When an upgrade starts, stays and ends. It rides on the decisions for the model that serves. No I/O."""
 
 from layerline.control.decide import decide
-from layerline.control.decision import Attempts, Decision
-from layerline.control.desired_state import Goal
-from layerline.control.observed_state import Situation
-from layerline.control.report import Upgrading
+from layerline.control.decision import Decision, UpgradeAttempts
+from layerline.control.desired_state import DesiredState
+from layerline.control.observed_state import ObservedState
+from layerline.control.report import UpgradeProgress
 from layerline.control.status import is_busy
 from layerline.errors import SHARD_LOST, TRANSIENT, Problem
-from layerline.planner.side_by_side import plan_beside
+from layerline.planner.side_by_side import plan_side_by_side
 from layerline.protocol.coordinator_state import CoordinatorState
-from layerline.protocol.directive import Sharing, Upgrade
+from layerline.protocol.directive import SideBySidePlans, Upgrade
 from layerline.protocol.plan import Plan, shards_in
 
 _MOST_INTERRUPTIONS = 3
 _HOLDING_NOTHING = ("Staging", "Loading")
 
 
-def attempt_key(goal: Goal) -> str:
+def attempt_key(goal: DesiredState) -> str:
     return f"{goal.model.revision} {goal.intent} {goal.attempt}"
 
 
-def caretaker_goal(goal: Goal, last: Decision | None) -> Goal:
+def desired_for_serving_model(goal: DesiredState, last: Decision | None) -> DesiredState:
     """For the model that serves, on today's pods. The new limits and pins may suit only the new model."""
     if last is None or (old := last.target.model).revision == goal.model.revision:
         return goal
@@ -35,7 +35,7 @@ def caretaker_goal(goal: Goal, last: Decision | None) -> Goal:
     )
 
 
-def reviewed(last: Decision, goal: Goal, coordinator: CoordinatorState) -> Decision:
+def reviewed(last: Decision, goal: DesiredState, coordinator: CoordinatorState) -> Decision:
     """Takes in what has become of the upgrade."""
     incoming, order, state = last.incoming, last.directive.upgrade, coordinator.upgrade
     directed = coordinator.directive
@@ -43,7 +43,11 @@ def reviewed(last: Decision, goal: Goal, coordinator: CoordinatorState) -> Decis
         return incoming.model_copy(update={"directive": directed, "standby_basis": ""})
     attempts = last.attempts
     if attempts.key != attempt_key(goal):
-        attempts = Attempts(key=attempt_key(goal), started=attempts.started) if incoming else Attempts()
+        attempts = (
+            UpgradeAttempts(key=attempt_key(goal), started=attempts.started)
+            if incoming
+            else UpgradeAttempts()
+        )
         order = None
     elif order and state and state.id == order.id and state.step in ("Failed", "Interrupted"):
         attempts, order = _after_setback(attempts, state.problem, state.step == "Interrupted"), None
@@ -56,7 +60,7 @@ def reviewed(last: Decision, goal: Goal, coordinator: CoordinatorState) -> Decis
 
 
 def carried_over(
-    decision: Decision, last: Decision, goal: Goal, now: Situation, coordinator: CoordinatorState
+    decision: Decision, last: Decision, goal: DesiredState, now: ObservedState, coordinator: CoordinatorState
 ) -> Decision:
     """`decision`, with the upgrade of `last` unless what that was planned for has changed."""
     order, attempts, state = last.directive.upgrade, last.attempts, coordinator.upgrade
@@ -78,7 +82,9 @@ def carried_over(
     return _with(decision, attempts, last.incoming, order)
 
 
-def may_start(decision: Decision, goal: Goal, now: Situation, coordinator: CoordinatorState) -> bool:
+def may_start(
+    decision: Decision, goal: DesiredState, now: ObservedState, coordinator: CoordinatorState
+) -> bool:
     leaving = any(m.leaving for m in goal.members) or len(now.alone.staying) < len(now.alone.present)
     if coordinator.phase == "Serving":
         moving = is_busy(now, decision, coordinator)
@@ -91,7 +97,9 @@ def may_start(decision: Decision, goal: Goal, now: Situation, coordinator: Coord
     return settled and not (goal.paused or goal.asleep or decision.attempts.failure)
 
 
-def started(decision: Decision, old: Situation, new: Situation, coordinator: CoordinatorState) -> Decision:
+def started(
+    decision: Decision, old: ObservedState, new: ObservedState, coordinator: CoordinatorState
+) -> Decision:
     """Raises if the new model does not fit."""
     goal, running = new.goal, decision.directive.plan
     incoming = decide(new.as_if_complete, None, None, serving=False, rebalance=False)
@@ -103,9 +111,13 @@ def started(decision: Decision, old: Situation, new: Situation, coordinator: Coo
     # A shard in two different teams could have each wait for the other.
     if serves and old.profile.ranks == new.profile.ranks:
         shards = [new.lenient.candidates[shard.name] for shard in new.staying]
-        if found := plan_beside(old.profile, running, new.profile, target, shards, goal.limits.objective):
+        if found := plan_side_by_side(
+            old.profile, running, new.profile, target, shards, goal.limits.objective
+        ):
             sizing = running.sizing.model_copy(update={"pages": found[0]})
-            sharing = Sharing(old=running.model_copy(update={"sizing": sizing}), new=new.as_plan(found[1]))
+            sharing = SideBySidePlans(
+                old=running.model_copy(update={"sizing": sizing}), new=new.as_plan(found[1])
+            )
     attempts = decision.attempts
     attempts = attempts.model_copy(
         update={
@@ -125,17 +137,19 @@ def started(decision: Decision, old: Situation, new: Situation, coordinator: Coo
     return _with(decision, attempts, incoming.model_copy(update={"directive": directive}), order)
 
 
-def progress_of(decision: Decision, coordinator: CoordinatorState | None) -> Upgrading | None:
+def progress_of(decision: Decision, coordinator: CoordinatorState | None) -> UpgradeProgress | None:
     if decision.incoming is None:
         return None
     order, state = decision.directive.upgrade, coordinator and coordinator.upgrade
     side_by_side = bool(order and order.sharing)
     if state and state.step != "Failed" and state.step != "Interrupted":
-        return Upgrading(decision.incoming.target.model, side_by_side, state.step)
-    return Upgrading(decision.incoming.target.model, side_by_side, "Loading" if side_by_side else "Staging")
+        return UpgradeProgress(decision.incoming.target.model, side_by_side, state.step)
+    return UpgradeProgress(
+        decision.incoming.target.model, side_by_side, "Loading" if side_by_side else "Staging"
+    )
 
 
-def _after_setback(attempts: Attempts, problem: Problem | None, interrupted: bool) -> Attempts:
+def _after_setback(attempts: UpgradeAttempts, problem: Problem | None, interrupted: bool) -> UpgradeAttempts:
     if not interrupted:
         return attempts.model_copy(update={"failure": problem})
     count, failure = attempts.interrupted + 1, None
@@ -150,7 +164,7 @@ def _has_moved(order: Upgrade, plan: Plan) -> bool:
 
 
 def _with(
-    decision: Decision, attempts: Attempts, incoming: Decision | None, order: Upgrade | None
+    decision: Decision, attempts: UpgradeAttempts, incoming: Decision | None, order: Upgrade | None
 ) -> Decision:
     directive = decision.directive.model_copy(update={"upgrade": order})
     return decision.model_copy(update={"attempts": attempts, "incoming": incoming, "directive": directive})

@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from layerline.control.desired_state import Goal
+from layerline.control.desired_state import DesiredState
 from layerline.control.link_surveys import Links
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import Candidate
@@ -29,8 +29,8 @@ def runs_on(plan: Plan, shards: Sequence[Candidate]) -> bool:
 
 
 @dataclass(frozen=True)
-class Situation:
-    goal: Goal
+class ObservedState:
+    goal: DesiredState
     profile: ModelProfile
     states: Mapping[str, ShardState]  # of the members that answered
     set_aside: Collection[str]
@@ -41,17 +41,17 @@ class Situation:
     share_after_oom: float = _SHARE_AFTER_OOM
 
     @cached_property
-    def lenient(self) -> "Situation":
+    def lenient(self) -> "ObservedState":
         """Plans fill memory to the brim, and a little drift in what is free must not undo one that fitted."""
         return replace(self, leeway=_LEEWAY_BYTES)
 
     @cached_property
-    def alone(self) -> "Situation":
+    def alone(self) -> "ObservedState":
         """With single shards for candidates, even under tensor parallelism."""
         return self
 
     @property
-    def as_if_complete(self) -> "Situation":
+    def as_if_complete(self) -> "ObservedState":
         return replace(self, goal=self.goal.model_copy(update={"complete": True}))
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 ResultT = TypeVar("ResultT")
 
 
-class Aside(Protocol):
+class PlanningExecutor(Protocol):
     async def __call__(self, work: Callable[[], ResultT]) -> ResultT: ...
 
 

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from layerline.control.decide import decide, respread
 from layerline.control.decision import Decision, Rebalanced, RebalanceOutcome
-from layerline.control.observed_state import Situation, runs_on
+from layerline.control.observed_state import ObservedState, runs_on
 from layerline.control.status import is_settled
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
@@ -21,7 +21,7 @@ _CHECKS_PER_COOLDOWN = 8
 _FEWEST_SAMPLES = 20  # even on request: a plan's first steps run on cold caches
 
 
-class BalanceWatch:
+class ImbalanceDetector:
     def __init__(self) -> None:
         self.restart()
 
@@ -33,8 +33,8 @@ class BalanceWatch:
         self._skewed_since: int | None = None
 
     def judge(
-        self, now: Situation, plan: Plan, limits: Limits, timings: Mapping[str, StageTiming], time: float
-    ) -> tuple[Situation, float] | None:
+        self, now: ObservedState, plan: Plan, limits: Limits, timings: Mapping[str, StageTiming], time: float
+    ) -> tuple[ObservedState, float] | None:
         """If layers should move: the situation with speeds as measured, and by what share `plan` lags."""
         policy = now.goal.rebalancing
         if self._calm_since is None:
@@ -61,7 +61,7 @@ class BalanceWatch:
         return measured, lag
 
 
-def on_request(now: Situation, last: Decision, coordinator: CoordinatorState) -> Decision | None:
+def on_request(now: ObservedState, last: Decision, coordinator: CoordinatorState) -> Decision | None:
     """The answer to the user's request for a rebalance, if one is open and nothing else is changing."""
     request, plan, timings = now.goal.rebalancing.request, last.target, coordinator.timings
     if request in (0, last.rebalanced.request) or last.incoming or coordinator.upgrade:
@@ -78,11 +78,11 @@ def on_request(now: Situation, last: Decision, coordinator: CoordinatorState) ->
     return decision.model_copy(update={"rebalanced": Rebalanced(request=request, outcome=outcome)})
 
 
-def _as_measured(now: Situation, plan: Plan, timings: Mapping[str, StageTiming]) -> Situation:
+def _as_measured(now: ObservedState, plan: Plan, timings: Mapping[str, StageTiming]) -> ObservedState:
     return replace(now, slowdowns={**now.slowdowns, **_slowdowns(now, plan, timings)})
 
 
-def _slowdowns(now: Situation, plan: Plan, timings: Mapping[str, StageTiming]) -> dict[str, float]:
+def _slowdowns(now: ObservedState, plan: Plan, timings: Mapping[str, StageTiming]) -> dict[str, float]:
     """How much slower than its probe each stage runs, taking the one that keeps its promise best as 1."""
     unadjusted = replace(now, slowdowns={}).candidates
     layer_bytes = fmean(layer.read_bytes for layer in now.profile.layers)
@@ -95,7 +95,7 @@ def _slowdowns(now: Situation, plan: Plan, timings: Mapping[str, StageTiming]) -
     return {rank: ratio / min(ratios.values()) for name, ratio in ratios.items() for rank in ranks_of(name)}
 
 
-def _lag(now: Situation, plan: Plan, limits: Limits) -> float:
+def _lag(now: ObservedState, plan: Plan, limits: Limits) -> float:
     """By what share `plan` is slower than the best split, by the objective's own measure."""
 
     def costs(of: Plan) -> tuple[int, ...]:

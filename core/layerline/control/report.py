@@ -16,7 +16,7 @@ Health = Literal["Healthy", "Degraded", "Failed", "Recovering"]
 
 
 @dataclass(frozen=True)
-class Notice:
+class Event:
     """Something that happened in this tick, worth an Event or a log line."""
 
     reason: str
@@ -25,7 +25,7 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Upgrading:
+class UpgradeProgress:
     model: ModelLocation
     side_by_side: bool
     step: UpgradeStep
@@ -41,8 +41,8 @@ class Report:
     shards: Mapping[str, ShardState] = field(default_factory=dict)  # those that answered
     health: Mapping[str, Health] = field(default_factory=dict)  # those that ever did, or are in the plan
     unsurvivable: tuple[str, ...] = ()
-    notices: tuple[Notice, ...] = ()
-    upgrading: Upgrading | None = None  # from when it is decided until just one model is left
+    events: tuple[Event, ...] = ()
+    upgrading: UpgradeProgress | None = None  # from when it is decided until just one model is left
     rejection: Problem | None = None  # why the goal's model was refused or rolled back
     asleep: bool = False  # the coordinator has let the shards go
     notes: tuple[str, ...] = ()  # what a user should know of the model that serves

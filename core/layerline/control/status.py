@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from layerline.control.decide import WAITING
 from layerline.control.decision import Decision
 from layerline.control.desired_state import Member
-from layerline.control.observed_state import Situation
+from layerline.control.observed_state import ObservedState
 from layerline.control.report import Health, Phase
 from layerline.errors import TRANSIENT, Problem
 from layerline.protocol.coordinator_state import CoordinatorState
@@ -33,7 +33,7 @@ def _covers(plan: Plan | None, wanted: Plan) -> bool:
     )
 
 
-def is_busy(now: Situation, decision: Decision, coordinator: CoordinatorState) -> bool:
+def is_busy(now: ObservedState, decision: Decision, coordinator: CoordinatorState) -> bool:
     """A change that keeps failing is not busy: it may be waiting for a shard to be replaced."""
     if decision.incoming:
         return True
@@ -43,7 +43,7 @@ def is_busy(now: Situation, decision: Decision, coordinator: CoordinatorState) -
 
 
 def phase_of(
-    now: Situation, decision: Decision, coordinator: CoordinatorState
+    now: ObservedState, decision: Decision, coordinator: CoordinatorState
 ) -> tuple[Phase, Problem | None]:
     if decision.refusal:
         return "Failed", decision.refusal

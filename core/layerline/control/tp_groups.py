@@ -5,29 +5,29 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from layerline.control.observed_state import Situation
+from layerline.control.observed_state import ObservedState
 from layerline.control.report import Report
 from layerline.planner.candidate import Candidate
 from layerline.planner.tp_groups import (
-    Team,
+    GroupMembers,
     as_candidates,
     can_join,
     closest,
-    form_teams,
-    no_team,
+    form_tp_groups,
+    no_tp_group_error,
     within_pods,
 )
 from layerline.protocol.plan import Plan, pod_of, ranks_of
 
 
-def situation_for(alone: Situation, plans: Sequence[Plan], serving: Plan | None) -> Situation:
+def with_tp_groups(alone: ObservedState, plans: Sequence[Plan], serving: Plan | None) -> ObservedState:
     """The teams of `plans` stay together where they can, and the earlier plan has the first claim."""
     if alone.profile.ranks == 1:
         return alone
-    return _Teamed(**_facts(alone), plans=plans, serving=serving)
+    return _GroupedState(**_facts(alone), plans=plans, serving=serving)
 
 
-def plaintext_teams(report: Report) -> list[str]:
+def plaintext_tp_groups(report: Report) -> list[str]:
     """A sentence for each team of the plan whose activations go from pod to pod unencrypted."""
     found = []
     for stage in report.plan.stages if report.plan else ():
@@ -45,18 +45,18 @@ def plaintext_teams(report: Report) -> list[str]:
     return found
 
 
-def _facts(now: Situation) -> dict[str, Any]:
-    return {field.name: getattr(now, field.name) for field in fields(Situation)}
+def _facts(now: ObservedState) -> dict[str, Any]:
+    return {field.name: getattr(now, field.name) for field in fields(ObservedState)}
 
 
 @dataclass(frozen=True)
-class _Teamed(Situation):
+class _GroupedState(ObservedState):
     plans: Sequence[Plan] = ()
     serving: Plan | None = None
 
     @cached_property
-    def alone(self) -> Situation:
-        return Situation(**_facts(self))
+    def alone(self) -> ObservedState:
+        return ObservedState(**_facts(self))
 
     @cached_property
     def candidates(self) -> dict[str, Candidate]:
@@ -81,13 +81,17 @@ class _Teamed(Situation):
     def without_spares(self, shards: Sequence[Candidate], plan: Plan | None) -> list[Candidate]:
         """Spares are in no team."""
         if not shards:
-            raise no_team(self.profile.ranks, len(self.alone.without_spares(self.alone.staying, None)))
+            raise no_tp_group_error(
+                self.profile.ranks, len(self.alone.without_spares(self.alone.staying, None))
+            )
         return list(shards)
 
     def workers(self, plan: Plan) -> list[Candidate]:
         return [team for team in self.staying if team in self.trusted or plan.layers_of(team.name)]
 
-    def _teams(self, plans: Sequence[Plan], serving: Plan | None, lost: Collection[str] = ()) -> list[Team]:
+    def _teams(
+        self, plans: Sequence[Plan], serving: Plan | None, lost: Collection[str] = ()
+    ) -> list[GroupMembers]:
         alone, size = self.alone, self.profile.ranks
         free = {shard.name: shard for shard in alone.present if shard.name not in lost}
         staying, trusted = ({shard.name for shard in some} for some in (alone.staying, alone.trusted))
@@ -95,9 +99,9 @@ class _Teamed(Situation):
         earlier = [names for names in named if len(names) == size]
         # While it serves, a team with a rank that is on its way out can still hand its KV to another.
         busy = {ranks_of(stage.shard) for stage in serving.stages} if serving else set()
-        teams: list[Team] = []
+        teams: list[GroupMembers] = []
 
-        def enlist(team: Team) -> None:
+        def enlist(team: GroupMembers) -> None:
             if all(can_join(team[0], rank) for rank in team):
                 teams.append([free.pop(rank.name) for rank in team])
 
@@ -111,7 +115,7 @@ class _Teamed(Situation):
         taken = {rank.name for team in teams for rank in team}
         workers = alone.filling_places([s for s in alone.staying if s.name not in lost], taken)
         for usable in (trusted, staying):
-            for team in form_teams([s for s in workers if s.name in free and s.name in usable], size):
+            for team in form_tp_groups([s for s in workers if s.name in free and s.name in usable], size):
                 enlist(team)
         # A team that was mended across pods, or formed so by an earlier release, is not to stay so for good.
         settled = [team for team in teams if trusted >= {rank.name for rank in team}]
@@ -121,7 +125,7 @@ class _Teamed(Situation):
         return sorted(regrouped, key=lambda team: min(order.index(rank.name) for rank in team))
 
 
-def _mended(names: Sequence[str], free: dict[str, Candidate]) -> Team | None:
+def _mended(names: Sequence[str], free: dict[str, Candidate]) -> GroupMembers | None:
     """Those that are left keep their ranks, and so their weights."""
     left = [free[name] for name in names if name in free]
     substitutes = closest(left, list(free.values())) if left else []

@@ -33,7 +33,7 @@ class Candidate:
     device: str = "cpu"  # its kind
     likeness: str = ""  # equal for shards of about the same make and size
     machine: str = ""
-    team_link: Link = field(default_factory=Link, compare=False)  # the slowest between a team's ranks
+    group_link: Link = field(default_factory=Link, compare=False)  # the slowest between a team's ranks
 
 
 class Limits(Record):

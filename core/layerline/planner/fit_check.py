@@ -7,8 +7,8 @@ from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.layout import fits, plan_layout
 from layerline.planner.memory_model import GPU_HOST_GROWTH_BYTES, headroom
-from layerline.planner.tp_groups import as_candidates, no_team
-from layerline.protocol.plan import LayerRange, companion_name, ranks_of
+from layerline.planner.tp_groups import as_candidates, no_tp_group_error
+from layerline.protocol.plan import LayerRange, device_worker_name, ranks_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class PodOutline:
         capacity = UNKNOWN_CAPACITY if memory >= UNKNOWN_CAPACITY else room // max(1, self.cpus)
         cpu = Candidate("", capacity, self.process, 1.0, 1.0, threads=self.threads)
         return [
-            replace(device, name=companion_name(self.name, number) if number else self.name, pin=self.pin)
+            replace(device, name=device_worker_name(self.name, number) if number else self.name, pin=self.pin)
             for number, device in enumerate([*self.gpus, *[cpu] * self.cpus])
         ]
 
@@ -65,7 +65,7 @@ def roomiest_stages(shards: Sequence[Candidate], ranks: int) -> list[Candidate]:
         kinds.setdefault((shard.pin, any_kind or shard.device), []).append(shard)
     teams = [like[i : i + ranks] for like in kinds.values() for i in range(0, len(like) - ranks + 1, ranks)]
     if not teams:
-        raise no_team(ranks, len(shards))
+        raise no_tp_group_error(ranks, len(shards))
     return as_candidates(sorted(teams, key=lambda team: min(map(shards.index, team))))
 
 

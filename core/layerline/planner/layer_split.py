@@ -176,7 +176,7 @@ class Splitter:
 
     def _summing(self, team: Candidate) -> int:
         """A team's ranks exchange their shares twice in each layer."""
-        exchange = round(1e9 * team.team_link.seconds(4 * self._profile.hidden))
+        exchange = round(1e9 * team.group_link.seconds(4 * self._profile.hidden))
         return 0 if exchange < _NOISE_NANOSECONDS else 2 * exchange
 
     @cached_property

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from layerline.models.profile import ModelProfile
-from layerline.protocol.plan import MAX_STEP_SPANS, PAGE_TOKENS, MemoryEstimate, Sizing
+from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS, MemoryEstimate, Sizing
 from layerline.protocol.shard_state import BackendName
 
 # In a pod, the kubelet sets it to the bytes that the scheduler has set aside for the shard.
@@ -19,7 +19,7 @@ _FLOATS_PER_THREAD = 1 << 18
 _WIDENED_KV_COPIES = 2
 _REFERENCE_CHUNK_BYTES = 160 << 20
 # On a GPU, a short step is padded to one of these, each of which has a graph.
-GRAPH_ROWS = (1, 2, 4, 8, 16, 32, MAX_STEP_SPANS)
+GRAPH_ROWS = (1, 2, 4, 8, 16, 32, MAX_STEP_CHUNKS)
 # Rows that are being repacked, and the partial sums of products and attention cut up to fill a card.
 _TRITON_SCRATCH_BYTES = 160 << 20
 # What the driver takes after the probe: kernels' code, graphs and, in a team, NCCL's buffers.
@@ -60,11 +60,11 @@ class MemoryModel:
         row = _ACTIVATION_COPIES * model.hidden + 2 * model.attention_width + 2 * model.feed_forward
         floats = sizing.step_tokens * row + threads * _FLOATS_PER_THREAD
         if end == len(model.layers):
-            floats += MAX_STEP_SPANS * model.vocabulary + model.draft.workspace_floats
+            floats += MAX_STEP_CHUNKS * model.vocabulary + model.draft.workspace_floats
         if model.ranks > 1:
             # Every rank's share of a sum, and its own logits beside those of all.
             floats += sizing.step_tokens * (model.ranks + 2) * model.hidden
-            floats += (end == len(model.layers)) * MAX_STEP_SPANS * model.vocabulary // model.ranks
+            floats += (end == len(model.layers)) * MAX_STEP_CHUNKS * model.vocabulary // model.ranks
         if backend == "triton":
             # Graphs keep their own rows, and every product has its input once more as float16.
             floats += GRAPH_ROWS[-1] * row + sizing.step_tokens * model.feed_forward

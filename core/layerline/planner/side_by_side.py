@@ -15,7 +15,7 @@ from layerline.protocol.plan import Plan, pages_for
 _GRADES = 16
 
 
-def plan_beside(
+def plan_side_by_side(
     old_profile: ModelProfile,
     old: Plan,
     new_profile: ModelProfile,

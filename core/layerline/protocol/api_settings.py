@@ -26,7 +26,7 @@ class ApiSettings(Record):
     structured_output: bool = True
 
 
-class Ordering(NamedTuple):
+class LimitOrdering(NamedTuple):
     """Of two limits, by their fields in `spec.limits`. It holds wherever both are set."""
 
     lesser: str
@@ -39,16 +39,18 @@ class Ordering(NamedTuple):
 
 
 ORDERINGS = (
-    Ordering("maxInputTokens", "maxTotalTokens", True, "no room is left for an answer"),
-    Ordering("maxInputTokens", "maxBatchTokens", True, "no room is left for an answer"),
-    Ordering("maxTotalTokens", "maxBatchTokens", False, "the longest request could not run"),
-    Ordering("maxStepTokens", "maxBatchTokens", False, "no step could be full"),
-    Ordering("maxBatchSize", "maxConcurrentRequests", False, "no batch could be full"),
-    Ordering("maxPromptsPerRequest", "maxConcurrentRequests", False, "the largest request could not run"),
+    LimitOrdering("maxInputTokens", "maxTotalTokens", True, "no room is left for an answer"),
+    LimitOrdering("maxInputTokens", "maxBatchTokens", True, "no room is left for an answer"),
+    LimitOrdering("maxTotalTokens", "maxBatchTokens", False, "the longest request could not run"),
+    LimitOrdering("maxStepTokens", "maxBatchTokens", False, "no step could be full"),
+    LimitOrdering("maxBatchSize", "maxConcurrentRequests", False, "no batch could be full"),
+    LimitOrdering(
+        "maxPromptsPerRequest", "maxConcurrentRequests", False, "the largest request could not run"
+    ),
 )
 
 
-def broken_ordering(limits: Mapping[str, int | None]) -> Ordering | None:
+def broken_ordering(limits: Mapping[str, int | None]) -> LimitOrdering | None:
     for ordering in ORDERINGS:
         lesser, greater = limits.get(ordering.lesser), limits.get(ordering.greater)
         if lesser and greater and lesser + ordering.strictly > greater:

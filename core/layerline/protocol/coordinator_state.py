@@ -8,7 +8,7 @@ from layerline.protocol.plan import Plan
 from layerline.record import Record
 
 
-class Share(Record):
+class TrafficShare(Record):
     address: str  # of another replica's control port
     percent: int
 
@@ -17,7 +17,7 @@ class Routing(Record):
     """Which requests a coordinator passes to other replicas. One that was passed to it always stays."""
 
     open: bool = True  # False: it turns unready, closes connections, and prefers the fallbacks
-    shares: tuple[Share, ...] = ()  # of all its requests; the rest stay
+    shares: tuple[TrafficShare, ...] = ()  # of all its requests; the rest stay
     fallbacks: tuple[str, ...] = ()  # control ports, for the requests that would otherwise be held
 
 

@@ -13,12 +13,12 @@ from layerline.record import Record
 UNLIMITED_DRAIN_SECONDS = 30 * 86400
 
 
-class Patience(Record):
+class Timeouts(Record):
     detection_seconds: float = 5.0  # of silence, after which a shard counts as lost
     hold_seconds: float = 300.0  # for which requests wait for a ring before they get a 503
 
 
-class Shortcuts(Record):
+class EngineOptions(Record):
     """Ways to the same tokens with less work."""
 
     prefixes: bool = True  # a prompt reuses the KV of an earlier one that began alike
@@ -46,7 +46,7 @@ class UpgradePolicy(Record):
         return self.drain_seconds if self.drain_seconds < UNLIMITED_DRAIN_SECONDS else None
 
 
-class Sharing(Record):
+class SideBySidePlans(Record):
     """Plans for the old model and the new one that fit on the shards at the same time."""
 
     old: Plan
@@ -58,7 +58,7 @@ class Upgrade(Record):
 
     id: str  # new for each attempt
     directive: "Directive"  # for the new model, once it has the shards to itself
-    sharing: Sharing | None  # None: the two must be swapped
+    sharing: SideBySidePlans | None  # None: the two must be swapped
     policy: UpgradePolicy = UpgradePolicy()
 
 
@@ -73,8 +73,8 @@ class Directive(Record):
     replaces: tuple[Assignment, ...] | None = None
     standbys: tuple[Plan, ...] = ()  # for the loss of a shard or a node, best first
     vacate: tuple[str, ...] = ()  # shards that must go although their layers have nowhere to
-    patience: Patience = Patience()
-    shortcuts: Shortcuts = Shortcuts()
+    patience: Timeouts = Timeouts()
+    shortcuts: EngineOptions = EngineOptions()
     api: ApiSettings = ApiSettings()
     upgrade: Upgrade | None = None
     asleep: bool = False  # the shards may go, and requests wait for others

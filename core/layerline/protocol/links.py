@@ -22,7 +22,7 @@ class Link(Record):
         return self.seconds(16 << 10)
 
 
-class SurveyOrder(Record):
+class SurveyRequest(Record):
     """Measures the links to some shards. It touches nothing that serves, so it has no epoch."""
 
     addresses: tuple[str, ...]

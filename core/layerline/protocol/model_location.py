@@ -42,7 +42,7 @@ class Part(Record):
     validator: str = ""  # the ETag or Last-Modified that every answer must carry; none if the URL is for good
 
 
-class Supplied(Record):
+class SuppliedFiles(Record):
     """Files that replace the GGUF's own tokenizer or chat template, end to end at `url`."""
 
     url: str
@@ -58,7 +58,7 @@ class ModelLocation(Record):
     url: str  # of the first part; the others differ from it in their number
     size: int  # of all parts
     parts: tuple[Part, ...] = ()  # none stands for one of which only the size is known
-    supplied: Supplied | None = None
+    supplied: SuppliedFiles | None = None
     options: ModelOptions = ModelOptions()
     draft: "ModelLocation | None" = None  # a small model that guesses this one's tokens
 

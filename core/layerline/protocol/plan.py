@@ -9,11 +9,11 @@ from layerline.protocol.model_location import ModelLocation
 from layerline.record import Record
 
 PAGE_TOKENS = 16
-MAX_STEP_SPANS = 64  # and as many rows of logits, for guesses and scores too
+MAX_STEP_CHUNKS = 64  # and as many rows of logits, for guesses and scores too
 DEFAULT_STEP_TOKENS = 256
-MAX_GUESSES = 31  # in one span
+MAX_DRAFT_TOKENS = 31  # in one span
 TEAM_MARK = "+"
-COMPANION_MARK = "/"
+DEVICE_SEPARATOR = "/"
 # The standby plans grow with the square of this, and are stored in one ConfigMap.
 MAX_SHARDS = 48
 
@@ -31,13 +31,13 @@ def ranks_of(team: str) -> tuple[str, ...]:
     return tuple(team.split(TEAM_MARK))
 
 
-def companion_name(first: str, number: int) -> str:
+def device_worker_name(first: str, number: int) -> str:
     """Of the process for a further device of a pod, or of a shard that was started by hand."""
-    return f"{first}{COMPANION_MARK}{number}"
+    return f"{first}{DEVICE_SEPARATOR}{number}"
 
 
 def pod_of(shard: str) -> str:
-    return shard.partition(COMPANION_MARK)[0]
+    return shard.partition(DEVICE_SEPARATOR)[0]
 
 
 class LayerRange(Record):

@@ -9,12 +9,12 @@ class Caller(Record):
     coordinator: str = ""  # empty for anyone else
 
 
-class Order(Caller):
+class FencedRequest(Caller):
     epoch: int
     revision: str
 
 
-class LoadOrder(Order):
+class LoadRequest(FencedRequest):
     model: ModelLocation
     layers: LayerRange
     pages: int
@@ -22,7 +22,7 @@ class LoadOrder(Order):
     rank: int = 0
 
 
-class ReleaseOrder(Order):
+class ReleaseRequest(FencedRequest):
     """Drops everything but `keep` of this revision, and resizes the KV pool of what is kept."""
 
     keep: tuple[LayerRange, ...]
@@ -30,7 +30,7 @@ class ReleaseOrder(Order):
     pages: int
 
 
-class PullOrder(Order):
+class PullPagesRequest(FencedRequest):
     """Copies KV pages of loaded layers from the shard that ran them so far."""
 
     source_address: str
@@ -38,7 +38,7 @@ class PullOrder(Order):
     pages: tuple[int, ...]
 
 
-class RowsOrder(Record):
+class ReadRowsRequest(Record):
     """Reads the KV of the first tokens of some pages. It changes nothing, so it has no epoch."""
 
     revision: str
@@ -47,7 +47,7 @@ class RowsOrder(Record):
     tokens: int
 
 
-class Door(Record):
+class RendezvousAddress(Record):
     """Where a rank waits for the higher ones of its team."""
 
     host: str = ""  # which the rank itself does not know
@@ -55,12 +55,12 @@ class Door(Record):
     key: str
 
 
-class Seating(Record):
+class RankConfig(Record):
     rank: int
-    doors: tuple[Door, ...]
+    doors: tuple[RendezvousAddress, ...]
 
 
-class ActivateOrder(Order):
+class ActivateRequest(FencedRequest):
     """Makes loaded layers a stage of the ring, or with no `layers` makes the shard stand by."""
 
     name: str
@@ -68,10 +68,10 @@ class ActivateOrder(Order):
     threads: int
     next_address: str | None
     detection_seconds: float
-    team: Seating | None = None  # of a team, only rank 0 takes steps from the ring and passes them on
+    team: RankConfig | None = None  # of a team, only rank 0 takes steps from the ring and passes them on
 
 
-class StageOrder(Record):
+class PrefetchRequest(Record):
     """Fetches the tensors of some layers to disk. It touches nothing that serves, so it has no epoch."""
 
     model: ModelLocation

@@ -53,7 +53,7 @@ class Progress(Record):
         return 100 * self.done // self.total if self.total else 0
 
 
-class Holding(Record):
+class LoadedLayers(Record):
     revision: str
     layers: tuple[int, ...]
     draft: bool = False
@@ -67,7 +67,7 @@ class ShardState(Record):
     epoch: int  # of that order
     phase: Literal["Empty", "Loading", "Loaded", "Serving", "Standby"]
     stopping: bool
-    holdings: tuple[Holding, ...]
+    holdings: tuple[LoadedLayers, ...]
     progress: Progress
     # Of tensors, since the process started: from the source, from it once more, and from elsewhere.
     fetched_bytes: int

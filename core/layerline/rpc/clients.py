@@ -9,19 +9,19 @@ from layerline.key_files import KeyOverrides
 from layerline.models.profile import ModelProfile
 from layerline.protocol.coordinator_state import CoordinatorState, Routing, Successor
 from layerline.protocol.directive import Check, Directive
-from layerline.protocol.links import Survey, SurveyOrder
+from layerline.protocol.links import Survey, SurveyRequest
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.protocol.shard_requests import (
-    ActivateOrder,
+    ActivateRequest,
     Caller,
-    Door,
-    LoadOrder,
-    Order,
-    PullOrder,
-    ReleaseOrder,
-    RowsOrder,
-    StageOrder,
+    FencedRequest,
+    LoadRequest,
+    PrefetchRequest,
+    PullPagesRequest,
+    ReadRowsRequest,
+    ReleaseRequest,
+    RendezvousAddress,
 )
 from layerline.protocol.shard_state import ShardState
 from layerline.record import Record
@@ -73,31 +73,31 @@ class ShardClient(_Client):
     async def describe(self, caller: Caller, timeout: float = _DESCRIBE_SECONDS) -> ShardState:
         return unpack(ShardState, await self._call(self.stub.Describe, caller, timeout))
 
-    async def pull(self, order: PullOrder) -> None:
+    async def pull(self, order: PullPagesRequest) -> None:
         await self._call(self.stub.Pull, order, None)
 
-    async def read_rows(self, order: RowsOrder) -> bytes:
+    async def read_rows(self, order: ReadRowsRequest) -> bytes:
         chunk = await self._call(self.stub.ReadRows, order, _REQUEST_SECONDS)
         return chunk.data
 
-    async def load(self, order: LoadOrder) -> None:
+    async def load(self, order: LoadRequest) -> None:
         # No deadline: the shard gives up by itself when its source stalls.
         await self._call(self.stub.Load, order, None)
 
-    async def stage(self, order: StageOrder) -> None:
+    async def stage(self, order: PrefetchRequest) -> None:
         await self._call(self.stub.Stage, order, None)
 
-    async def release(self, order: ReleaseOrder) -> None:
+    async def release(self, order: ReleaseRequest) -> None:
         await self._call(self.stub.Release, order, _REQUEST_SECONDS)
 
-    async def listen(self, order: Order) -> Door:
-        return unpack(Door, await self._call(self.stub.Listen, order, _REQUEST_SECONDS))
+    async def listen(self, order: FencedRequest) -> RendezvousAddress:
+        return unpack(RendezvousAddress, await self._call(self.stub.Listen, order, _REQUEST_SECONDS))
 
-    async def activate(self, order: ActivateOrder) -> None:
+    async def activate(self, order: ActivateRequest) -> None:
         await self._call(self.stub.Activate, order, _REQUEST_SECONDS)
 
     async def survey(self, addresses: Sequence[str]) -> Survey:
-        order = SurveyOrder(addresses=tuple(addresses))
+        order = SurveyRequest(addresses=tuple(addresses))
         return unpack(Survey, await self._call(self.stub.Survey, order, _SURVEY_SECONDS))
 
 
@@ -132,7 +132,7 @@ class CoordinatorClient(_Client):
         await self._call(self.stub.Check, check, _REQUEST_SECONDS)
 
     async def survey(self, addresses: Sequence[str]) -> Survey:
-        order = SurveyOrder(addresses=tuple(addresses))
+        order = SurveyRequest(addresses=tuple(addresses))
         return unpack(Survey, await self._call(self.stub.Survey, order, _SURVEY_SECONDS))
 
     async def survey_from(self, origin: str | None, addresses: Sequence[str]) -> Survey:

@@ -8,7 +8,7 @@ from layerline.control.desired_state import Rebalancing
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits, Objective
 from layerline.protocol.api_settings import ApiSettings
-from layerline.protocol.directive import Patience, Shortcuts
+from layerline.protocol.directive import EngineOptions, Timeouts
 from layerline.protocol.model_location import MAX_RANKS, ModelOptions
 from layerline.protocol.plan import DEFAULT_STEP_TOKENS, MAX_SHARDS
 from layerline.sources.uri import ENDPOINT_PATTERN
@@ -55,9 +55,9 @@ class Parallelism(Section):
 
 
 class Recovery(Section):
-    detection_seconds: int = Field(int(Patience().detection_seconds), ge=1, le=600)
+    detection_seconds: int = Field(int(Timeouts().detection_seconds), ge=1, le=600)
     """How long a shard may be silent before its layers are given to others. Defaults to 5."""
-    hold_seconds: int = Field(int(Patience().hold_seconds), ge=1, le=86400)
+    hold_seconds: int = Field(int(Timeouts().hold_seconds), ge=1, le=86400)
     """How long requests wait for a working set of shards before they get a 503. Defaults to 300."""
 
 
@@ -154,7 +154,7 @@ class InferenceClusterSpec(Section):
         options = model_options(self.cache, self.runtime)
         return options.model_copy(update={"tensor_parallel": self.parallelism.tensor or 1})
 
-    def engine_options(self) -> Shortcuts:
+    def engine_options(self) -> EngineOptions:
         return engine_options(self.cache, self.runtime)
 
     def api_settings(self) -> ApiSettings:
@@ -168,8 +168,8 @@ class InferenceClusterSpec(Section):
             **{name: given[name] for name in ApiSettings.model_fields if given[name] is not None}
         )
 
-    def timeouts(self) -> Patience:
-        return Patience(
+    def timeouts(self) -> Timeouts:
+        return Timeouts(
             detection_seconds=self.recovery.detection_seconds, hold_seconds=self.recovery.hold_seconds
         )
 

@@ -8,14 +8,14 @@ from layerline.protocol.api_settings import (
     MAX_PAYLOAD_BYTES,
     MAX_TOKENIZER_WORKERS,
     ORDERINGS,
-    Ordering,
+    LimitOrdering,
     broken_ordering,
 )
 from layerline.protocol.plan import DEFAULT_STEP_TOKENS
 from layerline.spec.common import Section, cel
 
 
-def _rule(ordering: Ordering) -> tuple[str, str]:
+def _rule(ordering: LimitOrdering) -> tuple[str, str]:
     lesser, greater = ordering.lesser, ordering.greater
     comparison = f"self.{lesser} {'<' if ordering.strictly else '<='} self.{greater}"
     return f"!has(self.{lesser}) || !has(self.{greater}) || {comparison}", ordering.complaint(lesser, greater)

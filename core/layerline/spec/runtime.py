@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, WithJsonSchema, model_validator
 
 from layerline.errors import LayerlineError
-from layerline.protocol.directive import Shortcuts
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.model_location import KvType, ModelOptions, NumaPolicy, WireType
-from layerline.protocol.plan import MAX_GUESSES
+from layerline.protocol.plan import MAX_DRAFT_TOKENS
 from layerline.quantity import parse_bytes
 from layerline.spec.common import Section, cel
 
@@ -87,7 +87,7 @@ class Cache(Section):
 class Speculation(Section):
     lookup: bool | None = None
     """Whether tokens are guessed from the request's own text. Defaults to true."""
-    max_guesses: int | None = Field(None, ge=0, le=MAX_GUESSES)
+    max_guesses: int | None = Field(None, ge=0, le=MAX_DRAFT_TOKENS)
     """The most tokens that one request guesses in a step. Defaults to 15; 0 turns speculation off."""
 
 
@@ -129,7 +129,7 @@ def model_options(cache: Cache, runtime: Runtime) -> ModelOptions:
     return ModelOptions(**chosen)
 
 
-def engine_options(cache: Cache, runtime: Runtime) -> Shortcuts:
+def engine_options(cache: Cache, runtime: Runtime) -> EngineOptions:
     guessing = runtime.speculation
     chosen = {"prefixes": cache.prefixes, "lookup": guessing.lookup, "guesses": guessing.max_guesses}
-    return Shortcuts(**{name: value for name, value in chosen.items() if value is not None})
+    return EngineOptions(**{name: value for name, value in chosen.items() if value is not None})

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from layerline.control.report import Notice
+from layerline.control.report import Event
 from layerline.errors import LayerlineError
 from layerline.record import Record
 from layerline.rpc import tls
@@ -83,11 +83,11 @@ class CertificateRotator:
             await self._adopt(keyring, now)
         if not before.step and keyring.step:
             await self._children.record_event(
-                Notice("RotatingCertificates", "a new authority is being brought in")
+                Event("RotatingCertificates", "a new authority is being brought in")
             )
         elif before.step and not keyring.step:
             await self._children.record_event(
-                Notice("RotatedCertificates", "the old authority is not trusted")
+                Event("RotatedCertificates", "the old authority is not trusted")
             )
 
     async def _advanced(

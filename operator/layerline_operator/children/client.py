@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from layerline.control.report import Notice
+from layerline.control.report import Event
 from layerline.errors import LayerlineError, Problem
 from layerline.spec.cluster import GROUP
 from layerline_operator.children.shard_claims import ShardClaims
@@ -117,7 +117,7 @@ class ChildClient:
             if pod.ended:
                 await self.write_off(pod)
                 if pod.problem and not pod.leaving:
-                    await self.record_event(Notice("Replacing", pod.problem.message, warning=True))
+                    await self.record_event(Event("Replacing", pod.problem.message, warning=True))
             elif pod.avoids_nodes and pod.unschedulable:
                 lost_pods.drop_suspicions()  # a doubtful node is better than none
                 await self.write_off(pod)
@@ -163,7 +163,7 @@ class ChildClient:
                 await self._kube.delete(kind, self._cluster.namespace, name)
             self._checked[kind, name] = _ABSENT
 
-    async def record_event(self, notice: Notice) -> None:
+    async def record_event(self, notice: Event) -> None:
         cluster, now = self._cluster, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         log.info("%s/%s: %s: %s", cluster.namespace, cluster.name, notice.reason, notice.message)
         event = {

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import TypeVar, cast
 
-from layerline.control.report import Notice
+from layerline.control.report import Event
 from layerline.errors import LayerlineError, Problem
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.children.client import ChildClient
@@ -220,7 +220,7 @@ class ClusterReconciler:
         for pod in self._lost_pods.lost(asked, heard, spec.recovery.detection_seconds, time.monotonic()):
             await self._children.write_off(pod)
             message = f"{pod.name} on {pod.node} does not answer and is given up"
-            await self._children.record_event(Notice("Replacing", message, warning=True))
+            await self._children.record_event(Event("Replacing", message, warning=True))
 
     async def _keep_others(
         self, spec: InferenceClusterSpec, replicas: Sequence[ReplicaObservation]

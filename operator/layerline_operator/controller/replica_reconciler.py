@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from layerline.control.decision import Decision
-from layerline.control.desired_state import Goal, Member
+from layerline.control.desired_state import DesiredState, Member
 from layerline.control.loop import ControlLoop
 from layerline.control.planning_thread import in_thread
-from layerline.control.report import Notice, Report
+from layerline.control.report import Event, Report
 from layerline.errors import Problem
 from layerline.protocol.api_settings import ApiSettings
 from layerline.protocol.coordinator_state import Routing
@@ -228,14 +228,16 @@ class ReplicaReconciler:
         if overdue or not report.rejection:
             self._retries += bool(report.rejection)
             self._unrejected_at = time.monotonic()
-        for notice in report.notices:
+        for notice in report.events:
             several = len(orders.stored.replicas) > 1
             message = f"replica {self._index}: {notice.message}" if several else notice.message
             await self._children.record_event(replace(notice, message=message))
         serves = report.plan is not None and report.plan.model.revision == goal.model.revision
         return report, serves and pin is not None and not report.upgrading
 
-    def _goal(self, orders: ReplicaGoal, model: ModelLocation, intent: str, *, complete: bool) -> Goal:
+    def _goal(
+        self, orders: ReplicaGoal, model: ModelLocation, intent: str, *, complete: bool
+    ) -> DesiredState:
         spec, rolled, stored = orders.spec, orders.blueprint.spec, orders.stored
         groups = {group.name: group for group in rolled.shards}
         order = {name: position for position, name in enumerate(groups)}
@@ -251,7 +253,7 @@ class ReplicaReconciler:
             )
             for pod in sorted(self._of("shard"), key=lambda pod: order.get(pod.group, len(order)))
         )
-        return Goal(
+        return DesiredState(
             model=model,
             members=members,
             spares={group.name: group.spares for group in rolled.shards},
@@ -305,7 +307,7 @@ class ReplicaReconciler:
         hold = self.coordinators.handing_over or (report.plan is not None and not safe)
         for pod in roster.to_retire(replace(report, busy=report.busy or hold), refusals):
             await self._children.retire(pod)
-            await self._children.record_event(Notice("Retiring", f"{pod.name} no longer matches the spec"))
+            await self._children.record_event(Event("Retiring", f"{pod.name} no longer matches the spec"))
 
     async def _drain(self, orders: ReplicaGoal) -> None:
         now, states = time.monotonic(), self.coordinators.states

@@ -6,7 +6,7 @@ its own requests in the same way.
 
 from collections.abc import Mapping, Sequence
 
-from layerline.protocol.coordinator_state import Routing, Share
+from layerline.protocol.coordinator_state import Routing, TrafficShare
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.policy.rollout import awaits_promotion
 from layerline_operator.state.records import StoredCluster
@@ -25,15 +25,15 @@ def routes(
     canary = spec.rollout.canary
     percent = canary.percent if canary and on_trial and not rollout.failure else 0
 
-    def shares(index: int) -> tuple[Share, ...]:
+    def shares(index: int) -> tuple[TrafficShare, ...]:
         if not (canary and proven):
             return ()
         sides = [(on_trial, percent), (proven, 100 - percent)]
         return tuple(share for side, part in sides if index not in side for share in divided(part, side))
 
-    def divided(part: int, among: Sequence[int]) -> list[Share]:
+    def divided(part: int, among: Sequence[int]) -> list[TrafficShare]:
         parts = {peer: (part + position) // len(among) for position, peer in enumerate(among)}
-        return [Share(address=serving[peer], percent=share) for peer, share in parts.items() if share]
+        return [TrafficShare(address=serving[peer], percent=share) for peer, share in parts.items() if share]
 
     def fallbacks(index: int) -> tuple[str, ...]:
         choices = (tuple(serving[peer] for peer in peers if peer != index) for peers in (proven, steady, up))

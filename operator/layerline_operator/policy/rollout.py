@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from layerline.control.report import Notice
+from layerline.control.report import Event
 from layerline.errors import Problem
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.kube.cluster_ref import fingerprint
@@ -127,26 +127,26 @@ def undo_patch(stored: StoredCluster, spec: InferenceClusterSpec) -> list[dict[s
     return patch
 
 
-def transition_events(before: StoredCluster, after: StoredCluster) -> list[Notice]:
+def transition_events(before: StoredCluster, after: StoredCluster) -> list[Event]:
     rollout, found = after.rollout, []
     last = before.rollout if before.rollouts and before.rollout.number == rollout.number else None
     name = f"rollout {rollout.number} ({rollout.uri})"
     if last is None:
-        found.append(Notice("RolloutStarted", f"{name} has started"))
+        found.append(Event("RolloutStarted", f"{name} has started"))
     if rollout.failure and not (last and last.failure):
         message = f"{name} has failed and is rolled back: {rollout.failure.message}"
-        found.append(Notice("RolloutFailed", message, warning=True))
+        found.append(Event("RolloutFailed", message, warning=True))
     if rollout.outcome == "Complete" and not (last and last.outcome):
-        found.append(Notice("RolloutComplete", f"{name} is complete"))
+        found.append(Event("RolloutComplete", f"{name} is complete"))
     for index, slot in after.replicas.items():
         if index not in before.replicas:
-            found.append(Notice("ReplicaAdded", f"replica {index} is starting"))
+            found.append(Event("ReplicaAdded", f"replica {index} is starting"))
         elif slot.retiring and not before.replicas[index].retiring:
-            found.append(Notice("ReplicaDraining", f"replica {index} finishes its requests and goes"))
+            found.append(Event("ReplicaDraining", f"replica {index} finishes its requests and goes"))
     if after.asleep and not before.asleep:
-        found.append(Notice("FellAsleep", "no request came within the idle timeout, so the shards go"))
+        found.append(Event("FellAsleep", "no request came within the idle timeout, so the shards go"))
     if before.asleep and not after.asleep and not all(slot.retiring for slot in after.replicas.values()):
-        found.append(Notice("Waking", "the shards are starting"))
+        found.append(Event("Waking", "the shards are starting"))
     return found
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from layerline.control.report import Notice
-from layerline.control.tp_groups import plaintext_teams
+from layerline.control.report import Event
+from layerline.control.tp_groups import plaintext_tp_groups
 from layerline.errors import SHARD_BUSY, UNREACHABLE, Problem
 from layerline_operator.children.source_pods import SOURCE_WORKING
 from layerline_operator.kube.client import Document
@@ -40,7 +40,7 @@ def halted_conditions(problem: Problem, resource: Document, now: str) -> list[Co
     return [_dated(verdict, resource, now) for verdict in verdicts]
 
 
-def condition_events(before: Document, after: Document) -> list[Notice]:
+def condition_events(before: Document, after: Document) -> list[Event]:
     """One Event for each new trouble, and one when it turns Ready."""
     known = {(c["status"], c["reason"]) for c in before.get("conditions", ())}
     notices = {}
@@ -49,7 +49,7 @@ def condition_events(before: Document, after: Document) -> list[Notice]:
         if (condition["status"], reason) in known or reason in _ROUTINE:
             continue
         if condition["type"] == "Ready" or (condition["type"] in _WARNED_OF and not fine):
-            notices[reason] = Notice(
+            notices[reason] = Event(
                 reason, condition["message"], warning=not fine and reason not in _ASKED_FOR
             )
     return list(notices.values())
@@ -112,7 +112,7 @@ def _encryption(found: ClusterObservation) -> _UndatedCondition:
             "release remain; set rollout.autoUpdate to replace them"
         )
         return _UndatedCondition("TrafficEncrypted", "False", "PlaintextSource", message)
-    if teams := [why for replica in found.replicas for why in plaintext_teams(replica.report)]:
+    if teams := [why for replica in found.replicas for why in plaintext_tp_groups(replica.report)]:
         return _UndatedCondition("TrafficEncrypted", "False", "PlaintextRanks", "; ".join(teams))
     return _UndatedCondition(
         "TrafficEncrypted", "True", "MutualTLS", "the pods talk to each other under mutual TLS"

@@ -36,7 +36,7 @@ from layerline_shard.backends.quantize import quantize, widened
 from layerline_shard.batch import Batch
 from layerline_shard.sampler import sample_on_host
 
-# Weights and attention scores exist in float32 only this many at a time. layerline.planner.memory_model allows for it.
+# Weights and attention scores exist in float32 only this many at a time. The planner allows for it.
 _CHUNK_VALUES = 1 << 23
 
 
@@ -132,7 +132,7 @@ class ReferenceBackend:
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         queries = _split_heads(qkv, attention)[0].unflatten(1, (attention.kv.heads, -1))
         results = []
-        for row, length, position, first_page in batch.spans.tolist():
+        for row, length, position, first_page in batch.chunks.tolist():
             end = position + length
             pages = torch.from_numpy(batch.pages[first_page : first_page + pages_for(end)]).to(self.device)
             keys, values = (part[:end] for part in cache.load(pages))

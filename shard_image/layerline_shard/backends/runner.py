@@ -50,7 +50,7 @@ class Runner:
 
     def do(self, op: Op, batch: Batch | None = None) -> None:
         if self._taken is None:
-            self.engine.run(op, (batch.spans, batch.pages) if batch else None)
+            self.engine.run(op, (batch.chunks, batch.pages) if batch else None)
         else:
             self._taken.append(op)
 
@@ -87,7 +87,7 @@ class Recording:
         if not self.made or len(self.made[1]) < batch.rows:
             self.made = self._runner.record(self, batch)
         program, out = self.made
-        seconds, broken = self._runner.engine.replay(program, given, (batch.spans, batch.pages))
+        seconds, broken = self._runner.engine.replay(program, given, (batch.chunks, batch.pages))
         return Outcome(out[: batch.rows], seconds, broken)
 
 

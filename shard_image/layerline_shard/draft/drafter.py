@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from layerline.models.draft_model import PASS_TOKENS, pool_pages, window_of
 from layerline.protocol.plan import pages_for
-from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, Span
+from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, SequenceChunk
 from layerline_shard.backends.transfers import to_host
 from layerline_shard.batch import batch_of
 from layerline_shard.draft.trails import Trail, Trails, excerpt
@@ -44,7 +44,7 @@ class Drafter:
         self._trails = Trails(pool_pages(model.architecture))
         self._faults = 0
 
-    def extend(self, spans: Sequence[Span], samples: Sequence[Sample]) -> None:
+    def extend(self, spans: Sequence[SequenceChunk], samples: Sequence[Sample]) -> None:
         """Fills in the drafts that the spans ask for. It reuses the back end's buffers."""
         asked = [
             (span, result)
@@ -63,8 +63,8 @@ class Drafter:
             self._trails = Trails(pool_pages(self.model.architecture))
             log.exception("the draft model failed (%d of at most %d times)", self._faults, _MOST_FAULTS)
 
-    def _begin(self, span: Span, result: Sample) -> _Proposal | None:
-        tokens = [*span.draft.history[:], *span.guesses[: result.accepted], result.token]
+    def _begin(self, span: SequenceChunk, result: Sample) -> _Proposal | None:
+        tokens = [*span.draft.history[:], *span.draft_tokens[: result.accepted], result.token]
         seen = excerpt(tokens, self._window)
         # The last token of a proposal is never run.
         count = min(span.draft.count, self._window - len(seen) + 1)
@@ -101,7 +101,7 @@ class Drafter:
         for trail, piece in pieces.items():
             position = len(trail.computed)
             pages = trail.pages[: pages_for(position + len(piece))]
-            spans.append(Span(position=position, length=len(piece), pages=pages))
+            spans.append(SequenceChunk(position=position, length=len(piece), pages=pages))
             trail.computed += piece
         # Only the larger model has some special tokens.
         tokens = [token if token < self._vocabulary else 0 for piece in pieces.values() for token in piece]

@@ -7,7 +7,7 @@ import struct
 import time
 
 from layerline.errors import SHARD_LOST, LayerlineError
-from layerline.protocol.shard_requests import Door, Seating
+from layerline.protocol.shard_requests import RankConfig, RendezvousAddress
 from layerline.rpc import tls
 from layerline_shard.team.mesh import Mesh
 
@@ -30,12 +30,12 @@ class Doorway:
     def __init__(self, host: str) -> None:
         self._listener = listener_on(host)
         self._key = secrets.token_hex(_KEY_BYTES)
-        self.door = Door(port=self._listener.getsockname()[1], key=self._key + _CURRENT)
+        self.door = RendezvousAddress(port=self._listener.getsockname()[1], key=self._key + _CURRENT)
 
     def close(self) -> None:
         self._listener.close()
 
-    def meet(self, seating: Seating, seconds: float) -> Mesh:
+    def meet(self, seating: RankConfig, seconds: float) -> Mesh:
         """Dials the lower ranks and admits the higher. Raises `SHARD_LOST` if that takes over `seconds`."""
         deadline, rank = time.monotonic() + seconds, seating.rank
         current = all(door.key.endswith(_CURRENT) for door in seating.doors)

@@ -235,7 +235,7 @@ class KvRows(_message.Message):
 Global___KvRows: _TypeAlias = KvRows  # noqa: Y015
 
 @_typing.final
-class Span(_message.Message):
+class SequenceChunk(_message.Message):
     """Consecutive tokens of one sequence: a chunk of a prompt, or one generated token and any guesses after it."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -245,7 +245,7 @@ class Span(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
-    GUESSES_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     SEEN_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
@@ -263,13 +263,13 @@ class Span(_message.Message):
         """present if the token after this span is wanted"""
 
     @_builtins.property
-    def guesses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def draft_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The span's last tokens, which `length` includes. The position of each is sampled in turn, for as
         long as the guess equals the sample. The KV of the rest is left behind, to be overwritten.
         """
 
     @_builtins.property
-    def draft(self) -> Global___DraftOrder: ...
+    def draft(self) -> Global___DraftRequest: ...
     @_builtins.property
     def seen(self) -> Global___Seen: ...
     @_builtins.property
@@ -286,15 +286,15 @@ class Span(_message.Message):
         pages: _abc.Iterable[_builtins.int] | None = ...,
         sampling: Global___Sampling | None = ...,
         error: _builtins.str = ...,
-        guesses: _abc.Iterable[_builtins.int] | None = ...,
-        draft: Global___DraftOrder | None = ...,
+        draft_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        draft: Global___DraftRequest | None = ...,
         seen: Global___Seen | None = ...,
         masks: _abc.Iterable[_builtins.bytes] | None = ...,
         scoring: Global___Scoring | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "draft", b"draft", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "draft", b"draft", "error", b"error", "guesses", b"guesses", "length", b"length", "masks", b"masks", "pages", b"pages", "position", b"position", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "draft", b"draft", "draft_tokens", b"draft_tokens", "error", b"error", "length", b"length", "masks", b"masks", "pages", b"pages", "position", b"position", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__draft: _TypeAlias = _typing.Literal["draft"]  # noqa: Y015
     _WhichOneofArgType__draft: _TypeAlias = _typing.Literal["_draft", b"_draft"]  # noqa: Y015
@@ -313,10 +313,10 @@ class Span(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seen) -> _WhichOneofReturnType__seen | None: ...
 
-Global___Span: _TypeAlias = Span  # noqa: Y015
+Global___SequenceChunk: _TypeAlias = SequenceChunk  # noqa: Y015
 
 @_typing.final
-class DraftOrder(_message.Message):
+class DraftRequest(_message.Message):
     """Asks the draft model, on the last stage, what will follow the sampled token."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -345,7 +345,7 @@ class DraftOrder(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DraftOrder: _TypeAlias = DraftOrder  # noqa: Y015
+Global___DraftRequest: _TypeAlias = DraftRequest  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
@@ -373,7 +373,7 @@ class Step(_message.Message):
 
     EPOCH_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
-    SPANS_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     ACTIVATIONS_FIELD_NUMBER: _builtins.int
     FREE_PAGES_FIELD_NUMBER: _builtins.int
@@ -395,7 +395,7 @@ class Step(_message.Message):
     context: _builtins.int
     """as planned; it picks LongRoPE's factors"""
     @_builtins.property
-    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
+    def chunks(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceChunk]: ...
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """into the first stage"""
@@ -425,7 +425,7 @@ class Step(_message.Message):
         *,
         epoch: _builtins.int = ...,
         id: _builtins.int = ...,
-        spans: _abc.Iterable[Global___Span] | None = ...,
+        chunks: _abc.Iterable[Global___SequenceChunk] | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         activations: _builtins.bytes = ...,
         free_pages: _abc.Iterable[_builtins.int] | None = ...,
@@ -439,7 +439,7 @@ class Step(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rows", b"_rows", "rows", b"rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rows", b"_rows", "activations", b"activations", "context", b"context", "epoch", b"epoch", "free_pages", b"free_pages", "id", b"id", "layer_seconds", b"layer_seconds", "moved_pages", b"moved_pages", "next_layer", b"next_layer", "rows", b"rows", "spans", b"spans", "stage_seconds", b"stage_seconds", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rows", b"_rows", "activations", b"activations", "chunks", b"chunks", "context", b"context", "epoch", b"epoch", "free_pages", b"free_pages", "id", b"id", "layer_seconds", b"layer_seconds", "moved_pages", b"moved_pages", "next_layer", b"next_layer", "rows", b"rows", "stage_seconds", b"stage_seconds", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rows: _TypeAlias = _typing.Literal["rows"]  # noqa: Y015
     _WhichOneofArgType__rows: _TypeAlias = _typing.Literal["_rows", b"_rows"]  # noqa: Y015

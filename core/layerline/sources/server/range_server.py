@@ -15,7 +15,7 @@ from typing import Any
 
 from layerline.errors import LayerlineError
 from layerline.priority import lower_thread_priority
-from layerline.protocol.model_location import SOURCE_SCHEME, ModelLocation, Part, Supplied
+from layerline.protocol.model_location import SOURCE_SCHEME, ModelLocation, Part, SuppliedFiles
 from layerline.record import Record
 from layerline.rpc import tls
 from layerline.rpc.channels import join_address
@@ -62,7 +62,7 @@ class SourceServer(Listener):
             and is_loopback(public[0].url) <= is_loopback(f"http://{address}")
         )
         validators = [file.validator if direct else _own_validator(file) for file in model.files]
-        supplied = Supplied(
+        supplied = SuppliedFiles(
             url=own + self.supplied_path(model),
             digest=model.content.rpartition("~")[2],
             sizes=tuple((kind, len(data)) for kind, data in model.supplied.items()),

@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.protocol.plan import MAX_STEP_SPANS, PAGE_TOKENS
+from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS
 from layerline_shard.backends.transfers import to_device
 from layerline_shard.batch import Batch
 
 # A tile is some consecutive rows of one span, which attend together.
-SHORT_STEP_ROWS = MAX_STEP_SPANS
+SHORT_STEP_ROWS = MAX_STEP_CHUNKS
 SHORT_TILE_ROWS, LONG_TILE_ROWS = 4, 64
 _TILE_FIELDS = 4
 
@@ -36,7 +36,7 @@ def table_of(batch: Batch, rows: int) -> NDArray[np.int32]:
     size, positions = tile_rows(rows), batch.positions
     tiles = [
         (row + done, min(size, length - done), position + done, first_page)
-        for row, length, position, first_page in batch.spans.tolist()
+        for row, length, position, first_page in batch.chunks.tolist()
         for done in range(0, length, size)
     ]
     room = rows if rows <= SHORT_STEP_ROWS else len(tiles)
@@ -53,7 +53,7 @@ def viewed(batch: Batch, rows: int, table: Tensor) -> PlacedBatch:
     """`table` is on the device, and as long as `table_of` made it."""
     positions, slots, tiles, pages = table.tensor_split((rows, 2 * rows, len(table) - len(batch.pages)))
     tiles = tiles.view(-1, _TILE_FIELDS)
-    return PlacedBatch(batch.spans, batch.pages, rows, batch.context, positions, slots, tiles, pages)
+    return PlacedBatch(batch.chunks, batch.pages, rows, batch.context, positions, slots, tiles, pages)
 
 
 def placed(batch: Batch, device: torch.device) -> PlacedBatch:

@@ -1,7 +1,7 @@
 """Pods with several devices, as the control loop and the status see them."""
 
 from layerline.control.desired_state import Member
-from layerline.control.device_workers import Companions
+from layerline.control.device_workers import DeviceWorkers
 from layerline.planner.shard_capacity import candidates_from
 from layerline.protocol.plan import MAX_SHARDS
 from support.control import Cluster, in_virtual_time
@@ -48,7 +48,10 @@ async def test_a_spare_pod_stands_by_with_all_its_devices_for_the_loss_of_a_whol
 
 def test_companions_outlast_silence_but_not_their_pod_and_stop_at_the_limit():
     members = [Member(name=str(index), address="[::1]:7000") for index in range(10)]
-    companions, states = Companions(), {m.name: with_companions(state("s", 1), *range(1, 8)) for m in members}
+    companions, states = (
+        DeviceWorkers(),
+        {m.name: with_companions(state("s", 1), *range(1, 8)) for m in members},
+    )
     assert companions.learn(members, states) and not companions.learn(members, {})
     assert len(companions.among(members)) == MAX_SHARDS
     assert companions.among(members)[2] == Member(name="0/2", group="/2", address="[::1]:2")

@@ -4,8 +4,8 @@ import random
 
 from layerline.control.desired_state import Member
 from layerline.control.report import Report
-from layerline.control.tp_groups import plaintext_teams
-from layerline.planner.tp_groups import form_teams
+from layerline.control.tp_groups import plaintext_tp_groups
+from layerline.planner.tp_groups import form_tp_groups
 from layerline.protocol.links import Link
 from layerline.protocol.plan import pod_of, ranks_of
 from support.control import Cluster, in_virtual_time
@@ -50,7 +50,7 @@ def test_no_gpu_leaves_its_pod_while_that_could_fill_a_team():
             )
             for name in names
         ]
-        pods = [{pod_of(rank.name) for rank in team} for team in form_teams(gpus, ranks)]
+        pods = [{pod_of(rank.name) for rank in team} for team in form_tp_groups(gpus, ranks)]
         assert len(pods) == len(names) // ranks
         assert sum(len(some) == 1 for some in pods) == sum(count // ranks for count in counts), seed
 
@@ -65,7 +65,7 @@ async def test_a_spare_pod_takes_over_whole_from_one_that_has_lost_a_gpu():
     assert {stage.shard for plan in standbys for stage in plan.stages} == {"b+b/1"}
     del cluster.states["a/1"]
     cluster.coordinator_is(phase="Interrupted")
-    assert plaintext_teams(await cluster.settle()) == []
+    assert plaintext_tp_groups(await cluster.settle()) == []
     assert cluster.teams == {frozenset({"b", "b/1"})}
 
 
@@ -75,11 +75,11 @@ async def test_a_team_across_pods_is_reported_and_lasts_only_while_there_is_no_o
     await cluster.settle()
     del cluster.states["a/1"], cluster.states["b/1"]
     cluster.coordinator_is(phase="Interrupted")
-    (why,) = plaintext_teams(await cluster.settle())
+    (why,) = plaintext_tp_groups(await cluster.settle())
     assert cluster.teams == {frozenset("ab")} and "NCCL" in why and "a multiple of 2 GPUs" in why
     cluster.start("a", 2)
     cluster.start("b", 2)
-    assert plaintext_teams(await cluster.settle()) == []
+    assert plaintext_tp_groups(await cluster.settle()) == []
     assert cluster.teams == {frozenset({"a", "a/1"}), frozenset({"b", "b/1"})}
     decisions = len(cluster.saved)
     await cluster.settle()
@@ -95,7 +95,7 @@ async def test_cpu_ranks_are_reported_only_while_one_has_no_tls():
         shards = {
             name: one.model_copy(update={"team_tls": name in able}) for name, one in cluster.states.items()
         }
-        return plaintext_teams(Report("Ready", plan=plan, shards=shards))
+        return plaintext_tp_groups(Report("Ready", plan=plan, shards=shards))
 
     assert reported("a") == ["a+b has a rank of an earlier release, which has no TLS"] and not reported(
         "a", "b"

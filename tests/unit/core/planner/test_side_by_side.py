@@ -3,7 +3,7 @@ import random
 from layerline.planner.candidate import Limits
 from layerline.planner.layout import plan_layout
 from layerline.planner.memory_model import MemoryModel
-from layerline.planner.side_by_side import plan_beside
+from layerline.planner.side_by_side import plan_side_by_side
 from support.planning import model, plan_of, shard, split_of
 
 OLD = model(4, kv_bytes=10240)  # 10 MiB of KV for each layer and context
@@ -11,7 +11,7 @@ OLD = model(4, kv_bytes=10240)  # 10 MiB of KV for each layer and context
 
 def beside(shards, new=OLD):
     old_plan, new_plan = (plan_of(plan_layout(profile, shards, Limits())) for profile in (OLD, new))
-    return old_plan, plan_beside(OLD, old_plan, new, new_plan, shards)
+    return old_plan, plan_side_by_side(OLD, old_plan, new, new_plan, shards)
 
 
 def test_with_room_to_spare_nothing_shrinks():

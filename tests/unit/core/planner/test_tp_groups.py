@@ -9,7 +9,7 @@ from layerline.control.desired_state import Member
 from layerline.errors import LayerlineError
 from layerline.models.profile import profile_of
 from layerline.models.tensor_parallel import partition_for_rank
-from layerline.planner.tp_groups import as_candidates, form_teams
+from layerline.planner.tp_groups import as_candidates, form_tp_groups
 from layerline.protocol.links import Link
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import ranks_of
@@ -59,7 +59,7 @@ def test_a_refusal_says_which_degrees_would_do(tiny, tmp_path):
 
 def test_like_shards_come_together_before_near_ones():
     shards = [shard(n, 900, likeness=like, machine=m) for n, like, m in ("aL1", "bS1", "cS2", "dL2")]
-    assert names(form_teams(shards, 2)) == ["a+d", "b+c"]
+    assert names(form_tp_groups(shards, 2)) == ["a+d", "b+c"]
 
 
 def test_of_like_shards_the_nearest_come_together():
@@ -68,7 +68,10 @@ def test_of_like_shards_the_nearest_come_together():
             other: Link(delay_seconds=0 if (one in "ac") == (other in "ac") else 0.01) for other in "abcd"
         }
 
-    assert names(form_teams([shard(name, 900, links=links(name)) for name in "abcd"], 2)) == ["a+c", "b+d"]
+    assert names(form_tp_groups([shard(name, 900, links=links(name)) for name in "abcd"], 2)) == [
+        "a+c",
+        "b+d",
+    ]
 
 
 def test_no_team_mixes_devices_and_none_is_left_unformed():
@@ -79,7 +82,7 @@ def test_no_team_mixes_devices_and_none_is_left_unformed():
             shard(str(i), 900, device=choices.choice(["cpu", "cuda"]), likeness=choices.choice("xy"))
             for i in range(choices.randint(0, 10))
         ]
-        teams, gpus = form_teams(shards, ranks), sum(s.device == "cuda" for s in shards)
+        teams, gpus = form_tp_groups(shards, ranks), sum(s.device == "cuda" for s in shards)
         assert all(len(team) == ranks and len({rank.device for rank in team}) == 1 for team in teams)
         assert len({rank.name for team in teams for rank in team}) == ranks * len(teams)
         assert len(teams) == gpus // ranks + (len(shards) - gpus) // ranks

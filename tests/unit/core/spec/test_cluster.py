@@ -8,7 +8,7 @@ from layerline.control.desired_state import Rebalancing
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
 from layerline.protocol.api_settings import ApiSettings
-from layerline.protocol.directive import Check, Patience, UpgradePolicy
+from layerline.protocol.directive import Check, Timeouts, UpgradePolicy
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import LayerRange
 from layerline.spec.cluster import parse_spec
@@ -22,7 +22,7 @@ def test_defaults_are_those_of_local_mode():
     spec = parse_spec(MINIMAL)
     assert (spec.planner_limits(), spec.timeouts(), spec.rebalancing()) == (
         Limits(),
-        Patience(),
+        Timeouts(),
         Rebalancing(),
     )
     assert spec.rollout.upgrades() == UpgradePolicy()
@@ -45,7 +45,7 @@ def test_tuning_reaches_the_loop():
         }
     )
     assert spec.planner_limits() == Limits(context=1024, cache_tokens=4096, step_tokens=64)
-    assert spec.timeouts() == Patience(detection_seconds=2, hold_seconds=30)
+    assert spec.timeouts() == Timeouts(detection_seconds=2, hold_seconds=30)
     assert spec.rebalancing() == Rebalancing(enabled=False, threshold=0.4, min_samples=7, cooldown_seconds=0)
     check = Check(prompt="2+2", expect="4")
     assert spec.rollout.upgrades() == UpgradePolicy(drain_seconds=3, progress_deadline_seconds=4, check=check)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from layerline.control.report import Report, Upgrading
+from layerline.control.report import Report, UpgradeProgress
 from layerline.errors import Problem
 from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.directive import UpgradePolicy
@@ -152,7 +152,7 @@ def test_an_upgrade_is_left_to_its_coordinator_only_while_that_lives():
     def reasons(restarts, coordinator):
         trial, report = (
             RolloutAnalysis(proven=[""], served=True),
-            replace(LOADING, upgrading=Upgrading(None, True, "Loading")),
+            replace(LOADING, upgrading=UpgradeProgress(None, True, "Loading")),
         )
         pods = [[Pod("c1", role="coordinator", restarts=count)] for count in restarts]
         found = [ReplicaObservation(0, (), listed, report, coordinator=coordinator) for listed in pods]
