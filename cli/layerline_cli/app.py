@@ -2,8 +2,8 @@
 
 import typer
 
-from layerline_cli import commands, parts
 from layerline_cli.blank_values import NoBlanksCommand
+from layerline_cli.commands import component_commands, model_commands
 from layerline_cli.plugin import commands as plugin
 
 app = typer.Typer(
@@ -13,17 +13,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(cls=NoBlanksCommand)(commands.run)
-app.command(cls=NoBlanksCommand)(commands.serve)
-app.command(cls=NoBlanksCommand)(commands.perplexity)
-app.command(cls=NoBlanksCommand)(commands.plan)
-app.command(cls=NoBlanksCommand)(commands.tokenize)
+app.command(cls=NoBlanksCommand)(model_commands.run)
+app.command(cls=NoBlanksCommand)(model_commands.serve)
+app.command(cls=NoBlanksCommand)(model_commands.perplexity)
+app.command(cls=NoBlanksCommand)(model_commands.plan)
+app.command(cls=NoBlanksCommand)(model_commands.tokenize)
 app.command()(plugin.status)
 app.command()(plugin.chat)
 app.command()(plugin.rebalance)
 app.add_typer(plugin.rollout, name="rollout")
-app.command(cls=NoBlanksCommand)(parts.shard)
-app.command(cls=NoBlanksCommand)(parts.coordinator)
-app.command("source", hidden=True, cls=NoBlanksCommand)(parts.source_pod)
-app.command(cls=NoBlanksCommand)(parts.operator)
-app.command(cls=NoBlanksCommand)(parts.certificates)
+app.command(cls=NoBlanksCommand)(component_commands.shard)
+app.command(cls=NoBlanksCommand)(component_commands.coordinator)
+app.command("source", hidden=True, cls=NoBlanksCommand)(component_commands.source_pod)
+app.command(cls=NoBlanksCommand)(component_commands.operator)
+app.command(cls=NoBlanksCommand)(component_commands.certificates)

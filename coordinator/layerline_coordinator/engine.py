@@ -11,11 +11,11 @@ from layerline.protocol.coordinator_state import StageTiming
 from layerline.protocol.plan import Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Step, StepResult
 from layerline_coordinator.guidance import Guidance, Need
-from layerline_coordinator.metrics.events import QUEUE_SECONDS, TOKEN_SECONDS
 from layerline_coordinator.scheduler import Outcome, Scheduler
 from layerline_coordinator.sequence import Sequence
+from layerline_coordinator.telemetry.metrics import QUEUE_SECONDS, TOKEN_SECONDS
+from layerline_coordinator.telemetry.request_trace import Journey
 from layerline_coordinator.ticket import Inbox, Ticket
-from layerline_coordinator.tracing.journey import Journey
 from layerline_coordinator.tracing.steps import TracedStep
 
 _TIMED_STEPS = 100

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Score
 from layerline_coordinator.guesser import Guesser
 from layerline_coordinator.riders import Guide, Scorecard, Tally
-from layerline_coordinator.tracing.journey import Journey
+from layerline_coordinator.telemetry.request_trace import Journey
 
 
 class Token(NamedTuple):

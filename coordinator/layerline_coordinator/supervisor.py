@@ -15,9 +15,9 @@ from layerline_coordinator.authority import Authority
 from layerline_coordinator.drain import drain_while_serving
 from layerline_coordinator.engine import Engine
 from layerline_coordinator.links import ShardLink
-from layerline_coordinator.metrics.events import MOVES, RECOVERIES
 from layerline_coordinator.ring import LinkError, Ring, together
 from layerline_coordinator.roster import Peer, Roster
+from layerline_coordinator.telemetry.metrics import MOVES, RECOVERIES
 
 log = logging.getLogger(__name__)
 _ROUND_SECONDS = 1.0

@@ -84,7 +84,7 @@ def test_no_process_is_left_behind(tiny_model, number):
     heeding = ["env", "--default-signal=INT", "LAYERLINE_SHARDS=2"]  # tests in a background job ignore SIGINT
     with serving(tiny_model, start_new_session=True, prefix=heeding) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
-        assert sum("layerline_cli.child" in child.cmdline() for child in children) == 2
+        assert sum("layerline_cli.local.shard_main" in child.cmdline() for child in children) == 2
         os.killpg(server.process.pid, number)  # as a terminal does
         server.process.wait(60)
         eventually(lambda: not any(c.is_running() and c.status() != psutil.STATUS_ZOMBIE for c in children))
@@ -100,7 +100,7 @@ def test_shards_that_end_as_they_start_are_an_error(tiny_model, tmp_path):
 def test_kv_memory_is_taken_as_it_is_used_and_given_back(smol):
     with serving(smol, "--cache-tokens", 100_000, "--no-prefix-cache") as server:
         children = psutil.Process(server.process.pid).children()
-        (child,) = [child for child in children if "layerline_cli.child" in child.cmdline()]
+        (child,) = [child for child in children if "layerline_cli.local.shard_main" in child.cmdline()]
         assert server.cluster()["shards"][0]["memory"]["kv"] > 2 << 30
         assert child.memory_info().rss < 600 << 20
         server.post("/v1/completions", json={"prompt": " a" * 300, "max_tokens": 1})

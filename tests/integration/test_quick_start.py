@@ -12,7 +12,7 @@ import yaml
 
 from layerline.spec.cluster import KIND
 from layerline_cli.app import app
-from layerline_cli.manifest_file import read_specs
+from layerline_cli.commands.manifest_file import read_specs
 from support.charts import helm
 from support.manual import ROOT, blocks, commands
 from support.processes import layerline, serving

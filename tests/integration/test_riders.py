@@ -13,11 +13,11 @@ from layerline.protocol.coordinator_state import Successor
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.rpc.channels import listen
-from layerline_coordinator.completion import Completion
-from layerline_coordinator.control_service import ControlService
-from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.dialects import Shape
-from layerline_coordinator.job import Job, Options
+from layerline_coordinator.interface.request import Job, Options
+from layerline_coordinator.server.control_service import ControlService
+from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.serving.request_stream import Completion
 from support.processes import shard_processes
 from support.rings import coordinating, plan_for, switch
 from support.runtime import served_file

@@ -10,11 +10,11 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.protocol.directive import EngineOptions
-from layerline_coordinator.chat import Chat
-from layerline_coordinator.job import Job, Options
-from layerline_coordinator.prompting import prepare
-from layerline_coordinator.states import file as state_file
-from layerline_coordinator.states.transfer import export_state, import_state
+from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.interface.request import Job, Options
+from layerline_coordinator.serving.input_processor import prepare
+from layerline_coordinator.serving.saved_state import file_format as state_file
+from layerline_coordinator.serving.saved_state.export_import import export_state, import_state
 from support.processes import shard_processes
 from support.requirements import public_data
 from support.rings import coordinating, generate, plan_for, switch, teamed

@@ -15,9 +15,9 @@ from layerline.protocol.coordinator_state import Routing, Successor
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.rpc.channels import listen
-from layerline_coordinator.api.http_server import bind, serving_http
-from layerline_coordinator.control_service import ControlService
-from layerline_coordinator.coordinator import Coordinator
+from layerline_coordinator.server.control_service import ControlService
+from layerline_coordinator.server.http_server import bind, serving_http
+from layerline_coordinator.serving.coordinator import Coordinator
 from support.collector import collecting
 from support.processes import eventually, free_port, serving, shard_processes, started
 from support.rings import plan_for, switch, teamed, unfinished

@@ -19,7 +19,7 @@ from layerline.protocol.links import Survey
 from layerline.protocol.plan import PAGE_TOKENS, shards_in
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline.protocol.shard_requests import Caller
-from layerline_coordinator.lineup import Lineup
+from layerline_coordinator.serving.revision_manager import Lineup
 from simulation import clock, model
 from simulation.link import Link
 from simulation.network import LATENCY, Host, Network

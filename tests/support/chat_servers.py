@@ -4,7 +4,7 @@ import contextlib
 
 import openai
 
-from layerline_coordinator.api.http_server import bind, serving_http
+from layerline_coordinator.server.http_server import bind, serving_http
 from support.reciters import write_reciter
 from support.requirements import public_data
 from support.rings import coordinating, plan_for

@@ -6,9 +6,9 @@ import tokenizers
 from gguf import TokenType
 from transformers import PreTrainedTokenizerFast
 
-from layerline_coordinator.api.openai.chats import ChatFields
-from layerline_coordinator.chat_prompt import write_prompt
+from layerline_coordinator.api.openai.chat_fields import ChatFields
 from layerline_coordinator.dialects import dialect_of
+from layerline_coordinator.serving.chat_prompt import write_prompt
 from layerline_coordinator.text.template import ChatTemplate
 from layerline_coordinator.text.tokenizer import Tokenizer
 from support.vocabularies import byte_level

@@ -8,8 +8,8 @@ from unittest.mock import patch
 from layerline.protocol.directive import Directive
 from layerline.protocol.plan import Assignment, LayerRange, Plan, Sizing, team_of
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
-from layerline_coordinator.coordinator import Coordinator
 from layerline_coordinator.sequence import Sequence
+from layerline_coordinator.serving.coordinator import Coordinator
 
 
 def plan_for(location, addresses, cuts, *, threads=1, step_tokens=256, pages=256, context=1024):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from layerline_coordinator.dialects import Shape, grammar_of
 from layerline_coordinator.grammar_queue import check_grammar
-from layerline_coordinator.model import open_model
+from layerline_coordinator.serving.model import open_model
 from layerline_coordinator.text.compiled import Question, ScopedGrammar
 from support.range_server import range_server
 from support.tiny import write_tiny_model

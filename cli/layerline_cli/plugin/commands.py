@@ -79,7 +79,7 @@ def chat(
 @with_groups
 def rebalance(target: Target, timeout: Timeout = "10m") -> None:
     """Split an InferenceCluster's layers anew, by measured speed."""
-    from layerline_cli.plugin import rebalancing
+    from layerline_cli.plugin import rebalance as rebalancing
 
     seconds = _seconds(timeout)
     rebalancing.rebalance(target.find(), seconds)
@@ -93,7 +93,7 @@ def rollout_status(
     timeout: Timeout = "0",
 ) -> None:
     """Follow the rollout, and fail if it is rolled back."""
-    from layerline_cli.plugin import rollouts
+    from layerline_cli.plugin import rollout as rollouts
 
     seconds = _seconds(timeout)
     if seconds and not watch:
@@ -105,7 +105,7 @@ def rollout_status(
 @with_groups
 def pause(target: Target) -> None:
     """Let no edit go further than it has."""
-    from layerline_cli.plugin import rollouts
+    from layerline_cli.plugin import rollout as rollouts
 
     rollouts.set_paused(target.find(), True)
 
@@ -114,7 +114,7 @@ def pause(target: Target) -> None:
 @with_groups
 def resume(target: Target) -> None:
     """End a pause."""
-    from layerline_cli.plugin import rollouts
+    from layerline_cli.plugin import rollout as rollouts
 
     rollouts.set_paused(target.find(), False)
 
@@ -123,7 +123,7 @@ def resume(target: Target) -> None:
 @with_groups
 def promote(target: Target) -> None:
     """Let the rollout go on past its canary."""
-    from layerline_cli.plugin import rollouts
+    from layerline_cli.plugin import rollout as rollouts
 
     rollouts.promote(target.find())
 
@@ -132,7 +132,7 @@ def promote(target: Target) -> None:
 @with_groups
 def undo(target: Target) -> None:
     """Edit the spec back to what last served before it."""
-    from layerline_cli.plugin import rollouts
+    from layerline_cli.plugin import rollout as rollouts
 
     rollouts.undo(target.find())
 

@@ -9,10 +9,10 @@ from rich.live import Live
 from rich.text import Text
 
 from layerline.errors import LayerlineError
-from layerline_cli.plugin.load import Gauges
+from layerline_cli.plugin.live_metrics import Gauges
 from layerline_cli.plugin.resource import LOOK_SECONDS, Resource
+from layerline_cli.plugin.status_view import UNBOUNDED, view
 from layerline_cli.plugin.terminal import plain
-from layerline_cli.plugin.view import UNBOUNDED, view
 
 
 def show_status(resource: Resource, *, watch: bool) -> None:

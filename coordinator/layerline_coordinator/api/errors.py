@@ -6,7 +6,7 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.metrics.events import ERRORS
+from layerline_coordinator.telemetry.metrics import ERRORS
 
 _STATUS = {
     "InvalidRequest": 400,

@@ -7,7 +7,7 @@ from layerline_coordinator.dialects.cursor import Wait
 from layerline_coordinator.dialects.grammar import Grammar, literal
 from layerline_coordinator.dialects.history import Message
 from layerline_coordinator.dialects.reader import Turn
-from layerline_coordinator.dialects.terms import Shape, Tool, ToolUse
+from layerline_coordinator.interface.output_format import Shape, Tool, ToolUse
 
 
 class Calls(ABC):

@@ -7,7 +7,7 @@ from typing import Any
 from layerline_coordinator.dialects.grammar import Grammar
 from layerline_coordinator.dialects.history import Message, random_id, tidied
 from layerline_coordinator.dialects.reader import Reader
-from layerline_coordinator.dialects.terms import Continued, Shape, ToolUse, invalid
+from layerline_coordinator.interface.output_format import Continued, Shape, ToolUse, invalid
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _SWITCHES = ("enable_thinking", "thinking")

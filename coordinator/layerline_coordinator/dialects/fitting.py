@@ -12,8 +12,8 @@ from typing import NamedTuple
 from layerline.errors import LayerlineError
 from layerline_coordinator.dialects.history import Message
 from layerline_coordinator.dialects.message_repairs import MESSAGE_REPAIRS
-from layerline_coordinator.dialects.terms import invalid
 from layerline_coordinator.dialects.tool_repairs import TOOL_REPAIRS, Tools
+from layerline_coordinator.interface.output_format import invalid
 from layerline_coordinator.text.template import TemplateRefused
 
 _PREFIX = f"label{secrets.token_hex(4)}"  # so that no tool's description can pass for a message

@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from llguidance.gbnf_to_lark import ASTNode, GrammarParser, RuleNode, RuleRefNode, resolve
 
-from layerline_coordinator.dialects.terms import invalid
+from layerline_coordinator.interface.output_format import invalid
 
 # It is converted in Python, in the serving process.
 MAX_CHARACTERS = 1 << 16

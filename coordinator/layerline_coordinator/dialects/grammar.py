@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from layerline_coordinator.dialects.gbnf import is_gbnf, lark_of
-from layerline_coordinator.dialects.terms import Shape, Tool, ToolUse, invalid
+from layerline_coordinator.interface.output_format import Shape, Tool, ToolUse, invalid
 
 # Enough to indent, and too little for a model to get lost in.
 JSON_SPACE = r" |\n[ \t]{0,32}"

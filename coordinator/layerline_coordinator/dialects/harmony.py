@@ -10,7 +10,7 @@ from layerline_coordinator.dialects.dialect import Dialect
 from layerline_coordinator.dialects.grammar import TEXT, Grammar, either, literal
 from layerline_coordinator.dialects.history import Message, one_call_each
 from layerline_coordinator.dialects.reader import Reader, Turn
-from layerline_coordinator.dialects.terms import Continued, Shape, Tool, ToolUse, invalid
+from layerline_coordinator.interface.output_format import Continued, Shape, Tool, ToolUse, invalid
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN = "<|constrain|>"

@@ -5,7 +5,7 @@ from layerline_coordinator.dialects.calls import Calls, open_object
 from layerline_coordinator.dialects.cursor import Wait
 from layerline_coordinator.dialects.grammar import GAP, Grammar
 from layerline_coordinator.dialects.reader import Turn
-from layerline_coordinator.dialects.terms import ToolUse
+from layerline_coordinator.interface.output_format import ToolUse
 
 _CLOSER = "</tool_call>"
 

@@ -10,7 +10,7 @@ from layerline_coordinator.dialects.dialect import Dialect
 from layerline_coordinator.dialects.grammar import TEXT, Grammar, either, literal
 from layerline_coordinator.dialects.history import Message
 from layerline_coordinator.dialects.reader import Reader, Turn
-from layerline_coordinator.dialects.terms import Continued, Shape, ToolUse
+from layerline_coordinator.interface.output_format import Continued, Shape, ToolUse
 
 THINK, END_THINK = "<think>", "</think>"
 # Fixed in a grammar, so that a reader knows where a shape's own white space begins.

@@ -6,7 +6,7 @@ from layerline_coordinator.dialects.cursor import Wait
 from layerline_coordinator.dialects.grammar import GAP, JSON_SPACE, Grammar, literal
 from layerline_coordinator.dialects.history import Message, one_call_each
 from layerline_coordinator.dialects.reader import Turn
-from layerline_coordinator.dialects.terms import Shape, Tool, ToolUse
+from layerline_coordinator.interface.output_format import Shape, Tool, ToolUse
 
 # Not in the template, but the models often begin so.
 _TYPE = ('"type"', ":", '"function"', ",")

@@ -6,7 +6,7 @@ from layerline_coordinator.dialects.cursor import Wait
 from layerline_coordinator.dialects.grammar import GAP, Grammar, literal
 from layerline_coordinator.dialects.history import Message, random_id, with_short_ids
 from layerline_coordinator.dialects.reader import Turn
-from layerline_coordinator.dialects.terms import ToolUse
+from layerline_coordinator.interface.output_format import ToolUse
 
 _OPENER, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID = "/[A-Za-z0-9]{9}/"

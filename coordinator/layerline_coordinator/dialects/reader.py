@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 
 from layerline_coordinator.dialects.cursor import SPACES, Cursor, Sink, Wait
-from layerline_coordinator.dialects.terms import Continued, Kind, Part, ToolUse
+from layerline_coordinator.interface.output_format import Continued, Kind, Part, ToolUse
 
 
 class Prose:

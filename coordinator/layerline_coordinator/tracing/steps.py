@@ -7,7 +7,7 @@ from collections.abc import Sequence as Items
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_coordinator.flight import Flight
 from layerline_coordinator.sequence import Sequence
-from layerline_coordinator.tracing.journey import Journey, Phase
+from layerline_coordinator.telemetry.request_trace import Journey, Phase
 
 
 class TracedStep:

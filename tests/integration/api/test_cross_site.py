@@ -8,10 +8,10 @@ import pytest
 
 from layerline.protocol.api_settings import ApiSettings
 from layerline.protocol.proto.layerline_pb2 import HttpHeader, HttpRequest
-from layerline_coordinator.api.app import create_app
-from layerline_coordinator.api.forwarding import answer
 from layerline_coordinator.api.keys import Keys
-from layerline_coordinator.coordinator import Coordinator
+from layerline_coordinator.server.app import create_app
+from layerline_coordinator.server.replica_forwarding import answer
+from layerline_coordinator.serving.coordinator import Coordinator
 from support.processes import assert_refused, layerline, serving
 
 BODY = '{"prompt": "a", "max_tokens": 1}'

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from layerline.protocol.api_settings import ApiSettings
-from layerline_coordinator.prompting import tokens_of
+from layerline_coordinator.serving.input_processor import tokens_of
 from support.processes import eventually, serving
 from support.rings import coordinating, plan_for
 from support.runtime import served_file

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from layerline_coordinator.api import fields
-from layerline_coordinator.api.openai.chats import ChatFields
-from layerline_coordinator.api.spellings import UNSUPPORTED
-from layerline_coordinator.job import Job, Options, Prompt
+from layerline_coordinator.api import request_fields
+from layerline_coordinator.api.openai.chat_fields import ChatFields
+from layerline_coordinator.api.parameter_aliases import UNSUPPORTED
+from layerline_coordinator.interface.request import Job, Options, Prompt
 
 _COMPLETION_TOKENS = 16
 _MOST_BIASES = 1024
@@ -18,7 +18,7 @@ _PASSED_ON = {
 }
 TokenId = Annotated[int, Field(ge=0, lt=1 << 32)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-Tokens = Annotated[list[TokenId], fields.FAIL_FAST]
+Tokens = Annotated[list[TokenId], request_fields.FAIL_FAST]
 
 
 def _form_of(prompt: object) -> str:
@@ -37,8 +37,12 @@ OnePrompt = Annotated[
 Prompts = Annotated[
     Annotated[str, Tag("TEXT")]
     | Annotated[Tokens, Tag("TOKENS")]
-    | Annotated[list[str], fields.FAIL_FAST, Field(max_length=fields.MAX_ANSWERS), Tag("TEXTS")]
-    | Annotated[list[Tokens], fields.FAIL_FAST, Field(max_length=fields.MAX_ANSWERS), Tag("LISTS")],
+    | Annotated[
+        list[str], request_fields.FAIL_FAST, Field(max_length=request_fields.MAX_ANSWERS), Tag("TEXTS")
+    ]
+    | Annotated[
+        list[Tokens], request_fields.FAIL_FAST, Field(max_length=request_fields.MAX_ANSWERS), Tag("LISTS")
+    ],
     Discriminator(_form_of),
 ]
 
@@ -63,28 +67,28 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Request(fields.GenerationBody):
+class Request(request_fields.GenerationBody):
     unsupported = UNSUPPORTED
 
     model: str | None = Field(None, description="Any name is accepted.")
-    n: fields.Answers | None = None
-    temperature: fields.Temperature | None = None
-    top_k: fields.TopK | None = None
-    top_p: fields.Share | None = None
-    min_p: fields.Share | None = None
-    typical_p: fields.TypicalP | None = None
-    repetition_penalty: fields.RepetitionPenalty | None = None
-    frequency_penalty: fields.Penalty | None = None
-    presence_penalty: fields.Penalty | None = None
+    n: request_fields.Answers | None = None
+    temperature: request_fields.Temperature | None = None
+    top_k: request_fields.TopK | None = None
+    top_p: request_fields.Share | None = None
+    min_p: request_fields.Share | None = None
+    typical_p: request_fields.TypicalP | None = None
+    repetition_penalty: request_fields.RepetitionPenalty | None = None
+    frequency_penalty: request_fields.Penalty | None = None
+    presence_penalty: request_fields.Penalty | None = None
     logit_bias: Annotated[dict[TokenId, Bias], BeforeValidator(_as_biases)] | None = None
     seed: int | None = Field(None, description="-1 is a random one.")
-    stop: fields.Stops | None = None
+    stop: request_fields.Stops | None = None
     stop_token_ids: Annotated[Tokens, Field(max_length=_MOST_BIASES)] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
-    cache_salt: fields.CacheSalt | None = None
-    response_format: fields.ResponseFormat | None = None
+    cache_salt: request_fields.CacheSalt | None = None
+    response_format: request_fields.ResponseFormat | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
@@ -106,10 +110,10 @@ class CompletionRequest(Request):
     }
 
     prompt: Prompts
-    max_tokens: fields.TokenLimit | None = None
-    best_of: fields.Answers | None = None
+    max_tokens: request_fields.TokenLimit | None = None
+    best_of: request_fields.Answers | None = None
     echo: bool | None = None
-    logprobs: fields.Alternatives | None = None
+    logprobs: request_fields.Alternatives | None = None
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -147,10 +151,10 @@ class CompletionRequest(Request):
 class ChatRequest(ChatFields, Request):
     unsupported = Request.unsupported | {"echo": (False,), "best_of": (1,)}
 
-    max_tokens: fields.TokenLimit | None = None
-    max_completion_tokens: fields.TokenLimit | None = None
+    max_tokens: request_fields.TokenLimit | None = None
+    max_completion_tokens: request_fields.TokenLimit | None = None
     logprobs: bool | None = None
-    top_logprobs: fields.Alternatives | None = None
+    top_logprobs: request_fields.Alternatives | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -7,16 +7,16 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
-from layerline_coordinator.api.bodies import read_json
-from layerline_coordinator.api.description import taking
-from layerline_coordinator.api.gate import claim_answers
+from layerline_coordinator.api.generation_response import Reply
 from layerline_coordinator.api.keys import client_of
-from layerline_coordinator.api.openai.chat_format import ChatFormat
+from layerline_coordinator.api.middleware.admission import claim_answers
+from layerline_coordinator.api.openai.chat_formatter import ChatFormat
+from layerline_coordinator.api.openai.completion_formatter import TextFormat
 from layerline_coordinator.api.openai.requests import ChatRequest, CompletionRequest
-from layerline_coordinator.api.openai.text_format import TextFormat
-from layerline_coordinator.api.replies import Reply
-from layerline_coordinator.completion import Completion
-from layerline_coordinator.coordinator import Coordinator
+from layerline_coordinator.api.openapi import taking
+from layerline_coordinator.api.request_body import read_json
+from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.serving.request_stream import Completion
 
 
 def openai_routes(coordinator: Coordinator) -> APIRouter:

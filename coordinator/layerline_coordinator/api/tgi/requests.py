@@ -4,9 +4,9 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from layerline_coordinator.api import fields
-from layerline_coordinator.api.spellings import GENERATION_NAMES, UNSUPPORTED
-from layerline_coordinator.job import Job, Options
+from layerline_coordinator.api import request_fields
+from layerline_coordinator.api.parameter_aliases import GENERATION_NAMES, UNSUPPORTED
+from layerline_coordinator.interface.request import Job, Options
 
 _NEW_TOKENS = 1024
 _PASSED_ON = {
@@ -15,7 +15,7 @@ _PASSED_ON = {
 }
 
 
-class Parameters(fields.GenerationBody):
+class Parameters(request_fields.GenerationBody):
     unsupported = UNSUPPORTED | {
         "logit_bias": ({}, []),
         "stop_token_ids": ([],),
@@ -23,27 +23,27 @@ class Parameters(fields.GenerationBody):
         "n": (1,),
     }
 
-    max_new_tokens: fields.TokenLimit | None = None
+    max_new_tokens: request_fields.TokenLimit | None = None
     do_sample: bool | None = None
-    temperature: fields.Temperature | None = None
-    top_k: fields.TopK | None = None
-    top_p: fields.Share | None = None
-    min_p: fields.Share | None = None
-    typical_p: fields.TypicalP | None = None
-    repetition_penalty: fields.RepetitionPenalty | None = None
-    frequency_penalty: fields.Penalty | None = None
-    presence_penalty: fields.Penalty | None = None
+    temperature: request_fields.Temperature | None = None
+    top_k: request_fields.TopK | None = None
+    top_p: request_fields.Share | None = None
+    min_p: request_fields.Share | None = None
+    typical_p: request_fields.TypicalP | None = None
+    repetition_penalty: request_fields.RepetitionPenalty | None = None
+    frequency_penalty: request_fields.Penalty | None = None
+    presence_penalty: request_fields.Penalty | None = None
     seed: int | None = Field(None, ge=-1, lt=1 << 64)
-    stop: fields.Stops | None = None
+    stop: request_fields.Stops | None = None
     truncate: int | None = Field(None, ge=1, le=1 << 24)
-    best_of: fields.Answers | None = None
-    grammar: fields.ResponseFormat | None = None
+    best_of: request_fields.Answers | None = None
+    grammar: request_fields.ResponseFormat | None = None
     return_full_text: bool | None = None
     details: bool | None = None
     decoder_input_details: bool | None = None
-    top_n_tokens: fields.Alternatives | None = None
+    top_n_tokens: request_fields.Alternatives | None = None
     cache_prompt: bool | None = None
-    cache_salt: fields.CacheSalt | None = None
+    cache_salt: request_fields.CacheSalt | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -64,10 +64,10 @@ class Parameters(fields.GenerationBody):
         return bool(self.do_sample or cuts) and self.temperature != 0
 
 
-class GenerateRequest(fields.Body):
+class GenerateRequest(request_fields.Body):
     inputs: str
     parameters: Parameters | None = None
-    cache_salt: fields.CacheSalt | None = None
+    cache_salt: request_fields.CacheSalt | None = None
 
     @model_validator(mode="after")
     def _refuse_misplaced(self) -> Self:
@@ -101,5 +101,5 @@ class RootRequest(GenerateRequest):
     stream: bool | None = None
 
 
-class TokenizeRequest(fields.Body):
+class TokenizeRequest(request_fields.Body):
     inputs: str

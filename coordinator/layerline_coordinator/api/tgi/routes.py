@@ -11,20 +11,20 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.api.bodies import read_json
-from layerline_coordinator.api.description import taking
 from layerline_coordinator.api.errors import BadParameter
-from layerline_coordinator.api.fields import MAX_STOPS
-from layerline_coordinator.api.gate import claim_answers, most_answers
+from layerline_coordinator.api.generation_response import Reply
 from layerline_coordinator.api.keys import client_of
-from layerline_coordinator.api.openai.chats import ChatFields
-from layerline_coordinator.api.replies import Reply
-from layerline_coordinator.api.tgi.format import TgiFormat
+from layerline_coordinator.api.middleware.admission import claim_answers, most_answers
+from layerline_coordinator.api.openai.chat_fields import ChatFields
+from layerline_coordinator.api.openapi import taking
+from layerline_coordinator.api.request_body import read_json
+from layerline_coordinator.api.request_fields import MAX_STOPS
+from layerline_coordinator.api.tgi.formatter import TgiFormat
 from layerline_coordinator.api.tgi.requests import GenerateRequest, RootRequest, TokenizeRequest
-from layerline_coordinator.completion import Completion
-from layerline_coordinator.coordinator import Coordinator
-from layerline_coordinator.prompting import render, surely_over, tokenizing
-from layerline_coordinator.served import Served
+from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.serving.input_processor import render, surely_over, tokenizing
+from layerline_coordinator.serving.request_stream import Completion
+from layerline_coordinator.serving.served_model import Served
 from layerline_coordinator.text.lexicon import Located, PromptText
 
 _TOKENS_AT_ONCE = 512

@@ -15,7 +15,7 @@ from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import parse_uri
 from layerline_cli.app import app
-from layerline_coordinator.model import open_model
+from layerline_coordinator.serving.model import open_model
 from support.range_server import range_server
 from support.runtime import served_file
 from support.tiny import END, TOKENS, other_vocabulary, write_tiny_model, write_with_draft

@@ -1,0 +1,244 @@
+"""`layerline plan`: the planner's answer, with nothing loaded."""
+
+import asyncio
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from layerline.control.desired_state import Member
+from layerline.control.device_workers import DeviceWorkers
+from layerline.control.link_surveys import Surveyor
+from layerline.errors import LayerlineError
+from layerline.models.profile import ModelProfile, profile_of
+from layerline.models.registry import read_architecture
+from layerline.planner.candidate import Candidate, Limits
+from layerline.planner.fit_check import PodOutline
+from layerline.planner.layout import Layout, Placement, plan_layout
+from layerline.planner.memory_model import headroom
+from layerline.planner.memory_requests import choose_requests
+from layerline.planner.shard_capacity import candidates_from, likeness
+from layerline.planner.tp_groups import as_candidates, form_tp_groups, no_tp_group_error
+from layerline.protocol.plan import MAX_SHARDS, PAGE_TOKENS, ranks_of
+from layerline.quantity import format_bytes, parse_bytes
+from layerline.rpc import tls
+from layerline.rpc.clients import describe_shard
+from layerline.rpc.link_probe import survey_as_coordinator
+from layerline.sources.options import SourceOptions
+from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri, without_secrets
+from layerline.spec.cluster import InferenceClusterSpec
+from layerline.spec.model import Model
+from layerline.spec.pod_resources import number
+from layerline.spec.shards import ShardGroup
+from layerline_cli.commands.manifest_file import read_specs
+from layerline_cli.flags import OptionFlags, SourceFlags
+from layerline_cli.local.config import read_setup
+from layerline_cli.local.model_source import Glance, glance_at
+from layerline_cli.progress import say
+
+# What stands in for a probe: a blank shard's memory, and one AVX2 core's speed.
+_PROCESS_BYTES = 180 << 20
+_BYTES_PER_SECOND = 12e9
+_MACS_PER_SECOND = 80e9
+
+
+@dataclass(frozen=True)
+class _Question:
+    model: str
+    shards: Sequence[Candidate]
+    limits: Limits
+    spec: InferenceClusterSpec | None = None
+    probed: bool = False
+
+
+def show_plans(
+    model: str | None,
+    sizes: Sequence[str],
+    file: Path | None,
+    flags: Limits,
+    source: SourceFlags,
+    holding: OptionFlags,
+    *,
+    as_json: bool,
+) -> None:
+    for question in _questions(model, sizes, file):
+        spec, name = question.spec, without_secrets(question.model)
+        sought = _with_manifest(source.options(), question.model, spec.model) if spec else source.options()
+        glance = glance_at(question.model, sought, vocabulary=bool(sought.supplied or sought.template_text))
+        options = holding.over(spec.model_options() if spec else None)
+        profile = profile_of(read_architecture(glance.header), options, glance.draft)
+        if glance.supplied:
+            _check_supplied(glance, profile.vocabulary)
+        limits = question.limits.model_copy(update=flags.model_dump(exclude_unset=True))
+        requests = _chosen_requests(spec, profile, limits) if spec else {}
+        shards = _pods_of(spec, requests) if spec else question.shards
+        layout = _planned(profile, shards, limits)
+        if as_json:
+            extras = {"notes": profile.notes, "memory_requests": requests}
+            print(json.dumps(_as_document(name, layout, question.probed) | extras))
+        else:
+            _print_table(name, layout)
+            for group, request in requests.items():
+                print(f"The group {group} sets no memory, so its pods will request {format_bytes(request)}.")
+            print(*(f"Note: {note}\n" for note in profile.notes), sep="", end="")
+
+
+def _planned(profile: ModelProfile, shards: Sequence[Candidate], limits: Limits) -> Layout:
+    """With a placement for each shard, even under tensor parallelism."""
+    if profile.ranks == 1:
+        return plan_layout(profile, shards, limits)
+    if not (teams := form_tp_groups(shards, profile.ranks)):
+        raise no_tp_group_error(profile.ranks, len(shards))
+    layout, left = plan_layout(profile, as_candidates(teams), limits), {s.name: s for s in shards}
+    placed = [replace(p, shard=left.pop(name)) for p in layout.placements for name in ranks_of(p.shard.name)]
+    return replace(layout, placements=(*placed, *(Placement(shard, None, None) for shard in left.values())))
+
+
+def _check_supplied(glance: Glance, embeddings: int) -> None:
+    from layerline_coordinator.text.template import ChatTemplate
+    from layerline_coordinator.text.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(glance.header.metadata, glance.supplied, embeddings)
+    ChatTemplate(glance.header.metadata, tokenizer, glance.supplied)
+
+
+def _with_manifest(flags: SourceOptions, uri: str, model: Model) -> SourceOptions:
+    """Flags win. MODEL may stand in for the manifest's, and then has only what can apply to it."""
+    alike = type(parse_uri(uri)) is type(parse_uri(model.uri))
+    files, text = model.supplied_uris, model.template_text
+    if flags.template_text is not None or "chat_template" in flags.supplied:
+        files.pop("chat_template", None)
+        text = flags.template_text
+    files |= flags.supplied
+    if claimed := [file for file in files.values() if isinstance(parse_file_uri(file), ClaimFile)]:
+        # None, since each may make sense only with the others.
+        say(f"the supplied files are not checked, since {claimed[0]} can be read only inside Kubernetes")
+        files, text = {}, None
+    if flags.draft is None and (draft := model.draft):
+        flags = replace(flags, draft=draft.uri, draft_digest=flags.draft_digest or draft.digest)
+    foreign = bool(alike and model.endpoint and not flags.endpoint)  # anyone may have written the manifest
+    return replace(
+        flags,
+        ambient_credentials=not foreign,
+        digest=flags.digest or (model.digest if uri == model.uri else None),
+        endpoint=flags.endpoint or (model.endpoint if alike else None),
+        region=flags.region or (model.region if alike else None),
+        supplied=files,
+        template_text=text,
+    )
+
+
+def _questions(model: str | None, sizes: Sequence[str], file: Path | None) -> list[_Question]:
+    if file and sizes:
+        raise LayerlineError("InvalidSpec", "give either --shard or --file, not both")
+    if file and file.suffix.lower() == ".toml":
+        setup = read_setup(model, file)
+        tls.use(setup.tls_dir)
+        serving = setup.remote[: len(setup.remote) - setup.spares]
+        return [_Question(setup.model, asyncio.run(_probe(serving)), Limits(), probed=True)]
+    if file:
+        return list(_from_manifests(model, file))
+    if not model or not 0 < len(sizes) <= MAX_SHARDS:
+        raise LayerlineError("InvalidSpec", f"give a model and 1 to {MAX_SHARDS} of --shard SIZE, or --file")
+    return [
+        _Question(
+            model, [_imagined(f"shard-{i}", parse_bytes(size)) for i, size in enumerate(sizes)], Limits()
+        )
+    ]
+
+
+def _imagined(name: str, limit: int, cores: float = 1.0) -> Candidate:
+    speeds = cores * _BYTES_PER_SECOND, cores * _MACS_PER_SECOND
+    capacity, threads = limit - headroom(limit), max(1, int(cores))
+    return Candidate(
+        name, capacity, _PROCESS_BYTES, *speeds, threads=threads, likeness=likeness("", limit, threads)
+    )
+
+
+async def _probe(members: Sequence[Member]) -> list[Candidate]:
+    companions = DeviceWorkers()
+    companions.learn(members, {member.name: await describe_shard(member.address or "") for member in members})
+    members = companions.among(members)
+    addresses = {member.name: member.address or "" for member in members}
+    states = {name: await describe_shard(address) for name, address in addresses.items()}
+    surveyor = Surveyor(survey_as_coordinator)
+    await surveyor.measure(surveyor.due(list(addresses), 0), addresses, 0)
+    shards = candidates_from(states, {member.name: member.pin for member in members}, None)
+    return [replace(shard, links=surveyor.links.get(shard.name, {})) for shard in shards]
+
+
+def _from_manifests(model: str | None, file: Path) -> Iterator[_Question]:
+    """The shards are left for later, since their memory may depend on the model."""
+    for spec in read_specs(file):
+        for group in spec.shards:
+            _check_foreseeable(group)
+        yield _Question(model or spec.model.uri, (), spec.planner_limits(), spec)
+
+
+def _check_foreseeable(group: ShardGroup) -> None:
+    if group.wants_gpu:
+        raise LayerlineError(
+            "InvalidSpec",
+            f"a manifest does not say how much memory the group {group.name} will find (on its GPU); "
+            "use --shard SIZE",
+        )
+    cpu = group.resources.limits.get("cpu") if group.resources else None
+    if cpu is not None and not 0 < number(cpu) < 1e6:
+        raise LayerlineError("InvalidSpec", f"the group {group.name} has the CPU limit {str(cpu)!r}")
+
+
+def _chosen_requests(spec: InferenceClusterSpec, profile: ModelProfile, limits: Limits) -> dict[str, int]:
+    """What the operator would choose for the groups that set no memory."""
+    own = {group.name: group.shard_resources for group in spec.shards}
+    pods = [
+        PodOutline(f"{g.name}-{i}", g.name, own[g.name].request, g.pin, cores=own[g.name].cores)
+        for g in spec.shards
+        for i in range(g.count)
+    ]
+    needs = choose_requests(profile, pods, limits, spec.limits.max_input_tokens)
+    return {name: min(needed, own[name].limit or needed) for name, needed in needs.items()}
+
+
+def _pods_of(spec: InferenceClusterSpec, requests: Mapping[str, int]) -> list[Candidate]:
+    shards = []
+    for group in spec.shards:
+        own = group.shard_resources
+        memory, cores = own.request or requests[group.name], own.cores or 1.0
+        shards += [
+            replace(_imagined(f"{group.name}-{i}", memory, cores), pin=group.pin) for i in range(group.count)
+        ]
+    return shards
+
+
+def _as_document(model: str, layout: Layout, probed: bool) -> dict[str, Any]:
+    return {
+        "model": model,
+        "context": layout.sizing.context,
+        "cache_tokens": layout.sizing.pages * PAGE_TOKENS,
+        "shards": [
+            {
+                "name": placed.shard.name,
+                "layers": placed.layers and placed.layers.model_dump(),
+                "memory": placed.memory and placed.memory.model_dump() | {"total": placed.memory.total},
+                "available": placed.shard.capacity,
+                "step_seconds": placed.seconds if probed else None,
+            }
+            for placed in layout.placements
+        ],
+    }
+
+
+def _print_table(model: str, layout: Layout) -> None:
+    pool = layout.sizing.pages * PAGE_TOKENS
+    print(f"{model} fits, with a context of {layout.sizing.context:,} tokens and a KV pool of {pool:,}.")
+    table = Table("SHARD", "LAYERS", "WEIGHTS", "KV", "TOTAL", "AVAILABLE", box=None, pad_edge=False)
+    for placed in layout.placements:
+        memory = placed.memory
+        sizes = (memory.weights, memory.kv, memory.total) if memory else (0, 0, placed.shard.process)
+        cells = map(format_bytes, (*sizes, max(0, placed.shard.capacity)))
+        table.add_row(placed.shard.name, str(placed.layers or "none"), *cells)
+    Console(markup=False, emoji=False).print(table)

@@ -1,0 +1,46 @@
+"""`layerline perplexity`, by llama.cpp's method, so that the two can be compared."""
+
+import math
+from contextlib import closing
+from statistics import fmean, stdev
+
+from layerline.errors import LayerlineError
+from layerline_cli.local.cluster import LocalCluster
+from layerline_cli.progress import say
+from layerline_coordinator.interface.request import Job, Options
+from layerline_coordinator.serving.input_processor import tokenizing
+from layerline_coordinator.serving.request_stream import Completion
+
+_CHUNKS_AT_ONCE = 4
+
+
+async def report_perplexity(cluster: LocalCluster, text: str, window: int, most_chunks: int | None) -> None:
+    async with cluster.running():
+        served = cluster.coordinator.require_served()
+        if window > served.input_tokens:
+            raise LayerlineError(
+                "InvalidSpec", f"--window must be less than the context, which is {served.context}"
+            )
+        encode = served.model.tokenizer.encode_prompt
+        tokens, bos = await tokenizing(served, encode, text), await tokenizing(served, encode, "")
+        starts = range(0, len(tokens) - window + 1, window)[:most_chunks]
+        if not starts:
+            raise LayerlineError(
+                "InvalidRequest", f"the text has {len(tokens)} tokens, and one --window needs {window}"
+            )
+        options = Options(
+            max_tokens=1, temperature=0, cache_prompt=False, alternatives=0, score_from=window // 2 + 1
+        )
+        losses: list[float] = []
+        for first in range(0, len(starts), _CHUNKS_AT_ONCE):
+            some = starts[first : first + _CHUNKS_AT_ONCE]
+            chunks = [bos + tokens[start + len(bos) : start + window] for start in some]
+            with closing(Completion(cluster.coordinator, Job(chunks, options))) as completion:
+                await completion.start()
+                while completion.open:
+                    await completion.next()
+            losses += [-score.logprob for choice in completion.choices for score in choice.prompt_scores]
+            say(f"{first + len(some)} of {len(starts)} chunks: {math.exp(fmean(losses)):.4f}")
+    value = math.exp(fmean(losses))
+    error = value * stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else math.nan
+    print(f"perplexity {value:.4f} +/- {error:.4f} over {len(losses)} tokens")

@@ -1,0 +1,201 @@
+"""Local mode: the operator's control loop and a coordinator in one process."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import secrets
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any
+
+import uvloop
+
+from layerline.control.decision import Decision
+from layerline.control.desired_state import DesiredState, Member
+from layerline.control.loop import ControlLoop
+from layerline.control.report import Report
+from layerline.errors import TRANSIENT, LayerlineError
+from layerline.models.profile import ModelProfile
+from layerline.protocol.coordinator_state import CoordinatorState
+from layerline.protocol.directive import Directive
+from layerline.protocol.links import Survey
+from layerline.protocol.model_location import ModelLocation, ModelOptions
+from layerline.protocol.shard_state import ShardState
+from layerline.rpc import tls
+from layerline.rpc.channels import join_address
+from layerline.rpc.clients import describe_shard
+from layerline.rpc.link_probe import survey_as_coordinator
+from layerline.sources.options import SourceOptions
+from layerline.sources.server.range_server import SourceServer
+from layerline_cli.local.config import Setup
+from layerline_cli.local.model_source import resolved
+from layerline_cli.local.shard_processes import Children
+from layerline_cli.progress import Meter, say
+from layerline_coordinator.api.keys import Keys
+from layerline_coordinator.server.http_server import serving_http
+from layerline_coordinator.serving.coordinator import Coordinator
+
+_BUSY_TICK_SECONDS = 0.1
+_CALM_TICK_SECONDS = 1.0
+
+
+class _Ports:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+
+    async def describe_shard(self, address: str) -> ShardState:
+        return await describe_shard(address)
+
+    async def describe_coordinator(self) -> CoordinatorState:
+        return self._coordinator.describe()
+
+    async def survey(self, origin: str | None, addresses: Sequence[str]) -> Survey:
+        return await survey_as_coordinator(origin, addresses)
+
+    async def open_model(self, model: ModelLocation) -> ModelProfile:
+        return await self._coordinator.open_model(model)
+
+    async def apply(self, directive: Directive) -> None:
+        await self._coordinator.apply(directive)
+
+    async def save(self, decision: Decision) -> None:
+        """The loop and the coordinator end together here, so there is nobody to save it for."""
+
+
+class LocalCluster:
+    def __init__(self, setup: Setup, model: ModelLocation, children: Children) -> None:
+        self.coordinator = Coordinator(settings=setup.api)
+        self._setup = setup
+        self._children = children
+        self._loop = ControlLoop(_Ports(self.coordinator))
+        self._goal = DesiredState(
+            model=model,
+            members=(),
+            spares={"": setup.spares},
+            limits=setup.limits,
+            patience=setup.patience,
+            shortcuts=setup.shortcuts,
+            api=setup.api,
+        )
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters once the model is served, and keeps it served."""
+        await self._start()
+        tending = asyncio.create_task(self._tend())
+        tending.add_done_callback(lambda task: task.cancelled() or task.result())  # so that a crash is logged
+        try:
+            yield
+        finally:
+            tending.cancel()
+
+    async def _start(self) -> None:
+        deadline = asyncio.get_running_loop().time() + self._setup.connect_seconds
+        with Meter() as meter:
+            while (report := await self._tick()).phase != "Ready":
+                meter.show("Loading", report.progress.done, report.progress.total)
+                problem = report.problem
+                stuck = problem and (report.phase == "Pending" or problem.reason in TRANSIENT)
+                if problem and (
+                    report.phase == "Failed" or (stuck and asyncio.get_running_loop().time() > deadline)
+                ):
+                    silent = [
+                        f"{m.name} at {m.address}" for m in self._members() if m.name not in report.shards
+                    ]
+                    message = f"no answer from {', '.join(silent)}" if stuck and silent else problem.message
+                    if stuck and silent and self._setup.remote:
+                        message += "; a shard's --tls-dir and the file's tls_dir must be both set, or neither"
+                    raise LayerlineError(problem.reason, message)
+                await asyncio.sleep(_BUSY_TICK_SECONDS)
+
+    async def _tend(self) -> None:
+        problem = None
+        while True:
+            report = await self._tick()
+            if report.problem and report.problem != problem:
+                say(report.problem.message)
+            problem = report.problem
+            await asyncio.sleep(_CALM_TICK_SECONDS if report.phase == "Ready" else _BUSY_TICK_SECONDS)
+
+    def _members(self) -> tuple[Member, ...]:
+        return self._setup.remote + self._children.members()
+
+    async def _tick(self) -> Report:
+        members = self._members()
+        report = await self._loop.tick(self._goal.model_copy(update={"members": members}))
+        # A child that is being started again has no address yet, and a device's process is no member.
+        addresses = {member.name: member.address or "" for member in members}
+        self.coordinator.failed_shards = {
+            name: addresses.get(name, "") for name, health in report.health.items() if health == "Failed"
+        }
+        names: dict[str, str] = {}
+        for name, state in report.shards.items():
+            if self._setup.tls_dir and not state.source_tls:
+                message = f"{name} is of an earlier release, which cannot fetch under TLS; upgrade it first"
+                raise LayerlineError("IncompatiblePeer", message)
+            if (twin := names.setdefault(state.incarnation, name)) != name:
+                raise LayerlineError("InvalidSpec", f"{twin} and {name} are two addresses of one shard")
+        for notice in report.events:
+            say(notice.message)
+        return report
+
+
+LocalJob = Callable[[LocalCluster], Coroutine[Any, Any, None]]
+
+
+def run_locally(
+    setup: Setup,
+    children: Children,
+    source_options: SourceOptions,
+    options: ModelOptions,
+    job: LocalJob,
+) -> None:
+    async def run(model: ModelLocation) -> None:
+        cluster, task = LocalCluster(setup, model, children), asyncio.current_task()
+        assert task
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        try:
+            await job(cluster)
+        finally:
+            await cluster.coordinator.close()
+
+    # The loop reports what a user needs to know; the coordinator's own warnings would say it twice.
+    logging.basicConfig(level=logging.ERROR, format="%(message)s")
+    if setup.remote:
+        tls.use(setup.tls_dir)
+    else:
+        tls.use_on_loopback(children.certificates["coordinator"])
+    model, host = resolved(setup.model, source_options), _address_seen_by(setup.remote)
+    with contextlib.closing(SourceServer(host, 0, secrets.token_urlsafe(), tls.between_machines)) as source:
+        source.model = model
+        location = source.location_of(model, host).model_copy(update={"options": options})
+        with contextlib.suppress(asyncio.CancelledError):
+            uvloop.run(run(location))
+
+
+async def serve_http(cluster: LocalCluster, listener: socket.socket, keys: Keys) -> None:
+    async with serving_http(cluster.coordinator, listener, keys), cluster.running():
+        say(f"serving on http://{join_address(*listener.getsockname()[:2])}")
+        await asyncio.Event().wait()
+
+
+def _address_seen_by(shards: tuple[Member, ...]) -> str:
+    """This machine's address on the way to the shards, where they will fetch their tensors."""
+    for shard in shards:
+        host, _, port = (shard.address or "").rpartition(":")
+        try:
+            family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[
+                0
+            ]
+            with socket.socket(family, kind) as route:
+                route.connect(address)  # sends nothing
+                own: str = route.getsockname()[0]
+        except (OSError, UnicodeError) as error:
+            raise LayerlineError(
+                "Unreachable", f"no route to {shard.name} at {shard.address}: {error}"
+            ) from None
+        if not ipaddress.ip_address(own).is_loopback:
+            return own
+    return "127.0.0.1"

@@ -1,0 +1,113 @@
+"""Local shard processes, started again whenever one ends. They answer only their parent and each other."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cached_property
+from subprocess import DEVNULL
+from typing import Self
+
+from layerline.control.desired_state import Member
+from layerline.errors import LayerlineError
+from layerline.rpc.tls import Certificates, Role
+from layerline_cli.extras import require_extra
+
+_RESTART_SECONDS = 2.0
+_VALIDITY = timedelta(days=36_500)  # the keys end with the command, however long that runs
+
+
+class _Child:
+    def __init__(self, name: str, device: str) -> None:
+        self.name, self.device = name, device
+        self.address: str | None = None
+        self.started = time.monotonic()
+        self.line, self.far_end = socket.socketpair()
+        self.line.setblocking(False)
+        self._said = b""
+
+    def numbers(self) -> list[int] | None:
+        """Its process id and its port, as far as it has said them. None once it has ended."""
+        try:
+            while more := self.line.recv(64):
+                self._said += more
+        except BlockingIOError:
+            return list(map(int, self._said.split(b"\n")[:-1]))
+        except ConnectionError:  # it ended before it had read its certificates
+            pass
+        return None
+
+    def stop(self) -> None:
+        if numbers := self.numbers():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(numbers[0], signal.SIGKILL)  # a frozen one would not see its line close
+        self.line.close()
+
+
+class Children:
+    def __init__(self, count: int, threads: int | None, devices: Sequence[str]) -> None:
+        if count:
+            require_extra("shard", "torch")
+        self._probe_threads = threads or max(1, (os.cpu_count() or 1) // max(1, count))
+        self._children = [_Child(f"shard-{index}", devices[index % len(devices)]) for index in range(count)]
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._have_listened: set[str] = set()
+        # Elsewhere the system's libraries do not survive a fork.
+        together = max(1, count) if sys.platform == "linux" else 1
+        for first in range(0, count, together):
+            self._start(self._children[first : first + together])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for child in self._children:
+            child.stop()
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+    @cached_property
+    def certificates(self) -> dict[Role, Certificates]:
+        """Of an authority that exists for this one command, and only in memory."""
+        from layerline.rpc.certificate_authority import (
+            issue,  # only now, so that the children need not wait for the import
+        )
+
+        return issue("local", validity=_VALIDITY)
+
+    def members(self) -> tuple[Member, ...]:
+        self._processes = [process for process in self._processes if process.poll() is None]
+        return tuple(map(self._member, range(len(self._children))))
+
+    def _member(self, index: int) -> Member:
+        child = self._children[index]
+        match child.numbers():
+            case [_, port]:
+                self._have_listened.add(child.name)
+                child.address = f"127.0.0.1:{port}"
+            case None if child.name not in self._have_listened:
+                raise LayerlineError("ShardFailed", f"{child.name} ended as it started")
+            case None if time.monotonic() - child.started > _RESTART_SECONDS:
+                child.stop()
+                child = self._children[index] = _Child(child.name, child.device)
+                self._start([child])
+        return Member(name=child.name, address=child.address)
+
+    def _start(self, children: list[_Child]) -> None:
+        lines = [child.far_end.fileno() for child in children]
+        arguments = map(str, [self._probe_threads, *(f"{c.far_end.fileno()}={c.device}" for c in children)])
+        command = [sys.executable, "-P", "-m", "layerline_cli.local.shard_main", *arguments]
+        # In a session of its own, so that Ctrl-C reaches only the parent, which then ends it.
+        self._processes.append(
+            subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, pass_fds=lines, start_new_session=True)
+        )
+        for child in children:
+            child.far_end.close()
+            with contextlib.suppress(ConnectionError):  # it has ended, which its next look shows
+                child.line.sendall(self.certificates["shard"].model_dump_json().encode() + b"\n")

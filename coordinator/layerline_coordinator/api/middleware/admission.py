@@ -1,0 +1,176 @@
+"""What every request passes first: the origins that browsers may call from, and the limit on load."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from itertools import islice
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from layerline.errors import LayerlineError
+from layerline_coordinator.api.errors import error_response
+from layerline_coordinator.api.keys import client_of
+from layerline_coordinator.api.middleware.tracing import answer_traced
+from layerline_coordinator.serving.coordinator import Coordinator
+
+IS_CROWDED = "layerline.is_crowded"  # a function in the scope's state, which the HTTP server puts there
+_SHARE = "layerline.share"
+# A body that falls this far behind this pace keeps its place only while no other request needs it.
+_UPLOAD_GRACE_SECONDS = 10.0
+_SLOWEST_UPLOAD_BYTES_PER_SECOND = 16 << 10
+
+
+class Origins(CORSMiddleware):
+    """They come with the directive, and so may change."""
+
+    def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
+        super().__init__(
+            app, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"]
+        )
+        self._coordinator = coordinator
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """With none, it stays out of the way of every token."""
+        await (super().__call__ if self._coordinator.settings.cors_origins else self.app)(
+            scope, receive, send
+        )
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return not {origin, "*"}.isdisjoint(self._coordinator.settings.cors_origins)
+
+
+class _Load:
+    """What the requests that are past the gate hold between them."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.uploads: set[_Upload] = set()
+        self._coordinator = coordinator
+        self._answers_by_client = Counter[str]()
+
+    @property
+    def is_draining(self) -> bool:
+        return self._coordinator.traffic.draining
+
+    def add(self, client: str, more: int) -> None:
+        """Takes the places of stalled uploads if it must. Raises `Overloaded` if there are too few."""
+        traffic, limit = self._coordinator.traffic, self._coordinator.settings.concurrent_requests
+        by_client = self._answers_by_client
+        fair_share = max(1, limit // (len(by_client) + (client not in by_client)))
+        # Other keys cannot shut out one that is within its share. Twice the limit bounds the memory.
+        most = 2 * limit if by_client[client] + more <= fair_share else limit
+        if more > 0 and (lacking := traffic.answers + more - most) > 0:
+            stalled = list(islice((upload for upload in self.uploads if upload.is_stalled), lacking))
+            if len(stalled) < lacking:
+                raise LayerlineError(
+                    "Overloaded", f"the limit of {limit:,} requests at once has been reached"
+                )
+            for upload in stalled:
+                upload.give_way()
+        traffic.answers += more
+        by_client[client] += more
+        if not by_client[client]:
+            del by_client[client]
+
+
+class _Share:
+    """One request's part of the load."""
+
+    def __init__(self, load: _Load, client: str) -> None:
+        self._load = load
+        self._client = client
+        self._answers = 0
+
+    def resize(self, answers: int) -> None:
+        self._load.add(self._client, answers - self._answers)
+        self._answers = answers
+
+
+class _Upload:
+    """A request's body on its way in. It is in `uploads` for as long as we wait for the client."""
+
+    def __init__(self, receive: Receive, share: _Share, load: _Load) -> None:
+        self._receive = receive
+        self._share = share
+        self._load = load
+        self._uploads = load.uploads
+        self._due = time.monotonic() + _UPLOAD_GRACE_SECONDS
+        self._is_whole = False
+        self._timeout = asyncio.timeout(None)
+
+    @property
+    def is_stalled(self) -> bool:
+        return time.monotonic() > self._due
+
+    def give_way(self) -> None:
+        """Frees its place at once, and ends the request with a 408."""
+        self._uploads.remove(self)
+        self._share.resize(0)
+        self._timeout.reschedule(0)
+
+    async def receive(self) -> Message:
+        if self._is_whole:
+            return await self._receive()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as self._timeout:
+                self._uploads.add(self)
+                try:
+                    message = await self._receive()
+                finally:
+                    has_given_way = self not in self._uploads
+                    self._uploads.discard(self)
+        if has_given_way:
+            raise LayerlineError(
+                "BodyTimeout", "the body came too slowly, and another request took its place"
+            )
+        self._is_whole = not message.get("more_body")
+        self._due += len(message.get("body", b"")) / _SLOWEST_UPLOAD_BYTES_PER_SECOND
+        if self.is_stalled and self._load.is_draining and not self._is_whole:
+            raise LayerlineError("BodyTimeout", "the body came too slowly, and the server is stopping")
+        return message
+
+
+class Gate:
+    """It refuses before the body is read, so that overload costs no memory."""
+
+    def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
+        self._app = app
+        self._coordinator = coordinator
+        self._load = _Load(coordinator)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Here, past the keys, so that a stranger cannot fill the collector, and yet a refusal for load shows.
+        if scope.get("method") != "POST":
+            await self._app(scope, receive, send)
+        elif tracing := self._coordinator.tracing:
+            await answer_traced(tracing, self._admit, scope, receive, send)
+        else:
+            await self._admit(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        share = scope[_SHARE] = _Share(self._load, client_of(scope))
+        try:
+            if (is_crowded := scope.get("state", {}).get(IS_CROWDED)) and is_crowded():
+                raise LayerlineError(
+                    "Overloaded", "the server has as many requests as its limit on open files allows"
+                )
+            share.resize(1)
+        except LayerlineError as error:
+            await error_response(error, scope["path"])(scope, receive, send)
+            return
+        try:
+            await self._app(scope, _Upload(receive, share, self._load).receive, send)
+        finally:
+            share.resize(0)
+
+
+def most_answers(coordinator: Coordinator) -> int:
+    return min(coordinator.settings.prompts_per_request, coordinator.settings.concurrent_requests)
+
+
+def claim_answers(coordinator: Coordinator, scope: Scope, answers: int) -> None:
+    """Each answer of a request counts as a request."""
+    if answers > (most := most_answers(coordinator)):
+        raise LayerlineError("InvalidRequest", f"it asks for {answers:,} answers, and the limit is {most:,}")
+    scope[_SHARE].resize(answers)

@@ -1,0 +1,79 @@
+"""What OpenAI's two kinds of reply have in common."""
+
+import json
+import time
+import uuid
+from typing import Any
+
+from layerline_coordinator.api.generation_response import Format, event
+from layerline_coordinator.api.openai.requests import Request
+from layerline_coordinator.serving.request_stream import Completion, Ending
+
+
+class Envelope(Format):
+    def __init__(self, completion: Completion, request: Request, prefix: str, kind: str) -> None:
+        super().__init__(completion)
+        self._usage_event = bool(
+            request.stream and request.stream_options and request.stream_options.include_usage
+        )
+        self._head: dict[str, Any] = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+        }
+        self._frames: dict[int, tuple[str, str]] = {}
+
+    async def begin(self) -> None:
+        model = self.completion.served.model
+        self._head |= {"model": model.name, "system_fingerprint": model.revision}
+        if self._usage_event:
+            self._head["usage"] = None
+
+    def ending(self) -> str:
+        return (event(self._reply([])) if self._usage_event else "") + "data: [DONE]\n\n"
+
+    def _reply(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def _chunk(self, choice: dict[str, Any]) -> str:
+        return event(self._head | {"choices": [choice]})
+
+    def _text_chunk(self, index: int, text: str) -> str:
+        """All of a token's event but its text is encoded only once."""
+        if not (frame := self._frames.get(index)):
+            before, _, after = self._chunk(entry(index, self._only(""))).rpartition('""')
+            frame = self._frames[index] = before, after
+        return frame[0] + json.dumps(text) + frame[1]
+
+    def _only(self, text: str) -> dict[str, Any]:
+        return {"text": text}
+
+    def _usage(self) -> dict[str, Any]:
+        """A prompt counts once, however many answers it has."""
+        choices = self.completion.choices
+        firsts = choices[:: self.completion.job.options.choices]
+        prompt, answer = sum(len(c.prompt.tokens) for c in firsts), sum(c.length for c in choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": answer,
+            "total_tokens": prompt + answer,
+            "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in firsts)},
+        }
+
+
+def entry(
+    index: int, content: dict[str, Any], logprobs: object = None, reason: str | None = None
+) -> dict[str, Any]:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
+
+
+def finish_reason(ending: Ending) -> str:
+    return "length" if ending == "length" else "stop"
+
+
+def shown(spelling: bytes) -> str:
+    """A token that is no whole characters is shown as its bytes."""
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

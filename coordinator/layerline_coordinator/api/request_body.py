@@ -1,0 +1,83 @@
+"""What a client sends: its body, and then perhaps that it has hung up."""
+
+import asyncio
+import codecs
+import gc
+from collections.abc import AsyncIterator, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
+
+from layerline.errors import LayerlineError
+from layerline.quantity import format_bytes
+from layerline_coordinator.api.errors import invalid_request
+from layerline_coordinator.api.json_text import without_lone_surrogates
+from layerline_coordinator.serving.coordinator import Coordinator
+
+PATIENCE_SECONDS = 60.0
+_SMALL_BYTES = 32 << 10
+_large_bodies = ThreadPoolExecutor(1, "body")
+ResultT = TypeVar("ResultT")
+BodyT = TypeVar("BodyT", bound=BaseModel)
+
+
+async def body_chunks(request: Request) -> AsyncIterator[bytes]:
+    chunks = request.stream()
+    while True:
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):  # or a silent client would keep its place for good
+                chunk = await anext(chunks, None)
+        except ClientDisconnect:
+            raise LayerlineError("InvalidRequest", "the body was cut short") from None
+        except TimeoutError:
+            raise LayerlineError(
+                "BodyTimeout", f"no more of the body came for {PATIENCE_SECONDS:g} s"
+            ) from None
+        if chunk is None:
+            return
+        yield chunk
+
+
+async def read_body(request: Request, coordinator: Coordinator) -> bytes:
+    body, limit = bytearray(), coordinator.settings.payload_bytes
+    async for chunk in body_chunks(request):
+        body += chunk
+        if len(body) > limit:
+            raise LayerlineError("BodyTooLarge", f"the body is over {format_bytes(limit)}")
+    return bytes(body)
+
+
+async def read_json(kind: type[BodyT], request: Request, coordinator: Coordinator) -> BodyT:
+    """Whatever the Content-Type says: `curl -d` calls JSON a form."""
+    body = (await read_body(request, coordinator)).removeprefix(codecs.BOM_UTF8)
+    if len(body) < _SMALL_BYTES:
+        return _parsed(kind, body)
+    return await asyncio.get_running_loop().run_in_executor(_large_bodies, _parsed, kind, body)
+
+
+def _parsed(kind: type[BodyT], body: bytes) -> BodyT:
+    body = without_lone_surrogates(body)
+    # The parser keeps the GIL. For a body of many small lists, the collector would take most of that time.
+    gc.disable()
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        raise invalid_request(error) from None
+    finally:
+        gc.enable()
+
+
+async def unless_hung_up(receive: Receive, work: Coroutine[Any, Any, ResultT]) -> ResultT | None:
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        working.cancel()
+
+    async with asyncio.TaskGroup() as tasks:
+        working = tasks.create_task(work)
+        watching = tasks.create_task(hang_up())
+        working.add_done_callback(lambda _: watching.cancel())
+    return None if working.cancelled() else working.result()

@@ -1,0 +1,77 @@
+"""The replies of TGI's routes that generate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from layerline.protocol.proto.layerline_pb2 import Score
+from layerline_coordinator.api.generation_response import Format, best_first, event
+from layerline_coordinator.api.tgi.requests import GenerateRequest, Parameters
+from layerline_coordinator.serving.request_stream import Choice, Completion, Piece
+
+_REASONS = {"end_token": "eos_token", "stop_string": "stop_sequence", "length": "length"}
+
+
+class TgiFormat(Format):
+    def __init__(self, completion: Completion, request: GenerateRequest, *, in_array: bool = False) -> None:
+        super().__init__(completion)
+        self._given = request.parameters or Parameters()
+        self._prefix = request.inputs if self._given.return_full_text else ""
+        self._in_array = in_array
+        self._streamed: list[str] = []
+
+    def whole(self, answers: Sequence[Sequence[Piece]]) -> object:
+        best, *others = best_first(answers) if len(answers) > 1 else answers
+        reply = self._text(best)
+        if self._given.details or self._given.decoder_input_details:
+            reply["details"] = self._details(best)
+            if others:
+                reply["details"]["best_of_sequences"] = [self._text(o) | self._details(o) for o in others]
+        return [reply] if self._in_array else reply
+
+    def events(self, piece: Piece) -> str:
+        choice = piece.choice
+        self._streamed.append(piece.text)
+        data = {"index": choice.length, "token": self._token(piece), "generated_text": None, "details": None}
+        if self._given.top_n_tokens:
+            data["top_tokens"] = self._top(piece.token.score)
+        if piece.ending:
+            data["generated_text"] = self._prefix + "".join(self._streamed)
+            if self._given.details:
+                data["details"] = self._summary(choice) | {"input_length": len(choice.prompt.tokens)}
+        return event(data)
+
+    def _text(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+        return {"generated_text": self._prefix + "".join(piece.text for piece in pieces)}
+
+    def _summary(self, choice: Choice) -> dict[str, Any]:
+        seed = choice.seed if self._given.samples else None
+        return {"finish_reason": _REASONS[choice.ending], "generated_tokens": choice.length, "seed": seed}
+
+    def _details(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+        choice = pieces[0].choice
+        logprobs = [None, *(score.logprob for score in choice.prompt_scores)]
+        prompt = zip(choice.prompt.tokens, logprobs, strict=True) if self._given.decoder_input_details else ()
+        details = self._summary(choice) | {
+            "prefill": [{"id": token, "text": self._name(token), "logprob": own} for token, own in prompt],
+            "tokens": list(map(self._token, pieces)),
+        }
+        if self._given.top_n_tokens:
+            details["top_tokens"] = [self._top(piece.token.score) for piece in pieces]
+        return details
+
+    def _token(self, piece: Piece) -> dict[str, Any]:
+        """The texts of those that are not special add up to the answer."""
+        assert piece.token.score
+        listed = self._listed(piece.token.id, piece.token.score.logprob)
+        return listed if listed["special"] else listed | {"text": piece.text}
+
+    def _top(self, score: Score | None) -> list[dict[str, Any]]:
+        assert score
+        return list(map(self._listed, score.top_tokens, score.top_logprobs))
+
+    def _listed(self, token: int, logprob: float) -> dict[str, Any]:
+        special = token in self.completion.served.model.tokenizer.control_names
+        return {"id": token, "text": self._name(token), "logprob": logprob, "special": special}
+
+    def _name(self, token: int) -> str:
+        return self.completion.served.model.tokenizer.token_name(token).decode(errors="replace")

@@ -1,0 +1,73 @@
+"""The application: both APIs, and the routes that describe the server."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+
+from layerline.errors import LayerlineError
+from layerline_coordinator.api.errors import error_response
+from layerline_coordinator.api.keys import Guard, Keys
+from layerline_coordinator.api.middleware.admission import Gate, Origins
+from layerline_coordinator.api.middleware.cross_site import CrossSiteGuard
+from layerline_coordinator.api.openai.routes import openai_routes
+from layerline_coordinator.api.openapi import described
+from layerline_coordinator.api.tgi.routes import tgi_routes
+from layerline_coordinator.api.web_ui import page_routes
+from layerline_coordinator.server.cluster_view import describe_cluster
+from layerline_coordinator.server.metrics.exposition import Exposition
+from layerline_coordinator.server.replica_forwarding import Forwarding
+from layerline_coordinator.server.saved_state_routes import state_routes
+from layerline_coordinator.serving.coordinator import Coordinator
+
+
+def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
+    keys = keys or Keys()
+    app = FastAPI(title="layerline", version=version("layerline"), openapi_url=None)
+    # From the inside out.
+    app.add_middleware(Forwarding, coordinator)
+    app.add_middleware(Gate, coordinator)
+    app.add_middleware(Guard, keys)
+    app.add_middleware(CrossSiteGuard, coordinator, keys)
+    app.add_middleware(Origins, coordinator)
+    app.include_router(openai_routes(coordinator))
+    app.include_router(tgi_routes(coordinator))
+    app.include_router(state_routes(coordinator))
+    app.include_router(page_routes())
+
+    @app.exception_handler(LayerlineError)
+    async def refuse(request: Request, error: LayerlineError) -> Response:
+        return error_response(error, request.scope["path"])
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        reason = "MethodNotAllowed" if error.status_code == 405 else "NotFound"
+        response = await refuse(request, LayerlineError(reason, error.detail))
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def description() -> Response:
+        return JSONResponse(described(app))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(Exposition(coordinator).text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/v1/cluster")
+    async def cluster() -> Response:
+        return JSONResponse(describe_cluster(coordinator))
+
+    @app.get("/health")
+    @app.get("/ping")
+    async def health() -> Response:
+        outage = coordinator.require_served().engine.outage
+        if coordinator.would_hold and coordinator.describe().phase not in ("Asleep", "HandedOver"):
+            raise LayerlineError(
+                "Unavailable", outage.message if outage else "new requests are held until running ones end"
+            )
+        return JSONResponse({"status": "ok"})
+
+    return app

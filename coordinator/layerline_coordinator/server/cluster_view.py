@@ -1,0 +1,73 @@
+"""The body of `/v1/cluster`."""
+
+from typing import Any
+
+from layerline.errors import SHARD_LOST, Problem
+from layerline.protocol.coordinator_state import CoordinatorState
+from layerline.protocol.plan import PAGE_TOKENS, Assignment
+from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.serving.served_model import Served
+
+
+def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
+    served = coordinator.served
+    state = served.supervisor.describe() if served and not coordinator.successor else coordinator.describe()
+    upgrade = coordinator.describe().upgrade
+    summary = state.model_dump(include={"phase", "epoch", "problem", "counters"})
+    summary["upgrade"] = upgrade and upgrade.model_dump(include={"step", "problem"})
+    if served is None:
+        return summary | {"model": None, "shards": []}
+    shards = _describe_shards(served, state, coordinator.failed_shards)
+    problem = _problem(served, state, [shard["name"] for shard in shards if shard["lost"]])
+    pages = served.engine.scheduler.pages
+    return summary | {
+        "problem": problem and problem.model_dump(),
+        "model": {"name": served.model.name, "revision": served.model.revision},
+        "default_sampling": dict(served.model.sampling_defaults),
+        "context": served.context,
+        "cache_tokens": pages.size * PAGE_TOKENS,
+        "free_cache_tokens": pages.free * PAGE_TOKENS,
+        "requests": len(coordinator.tickets),
+        "shards": shards,
+    }
+
+
+def _describe_shards(served: Served, state: CoordinatorState, failed: dict[str, str]) -> list[dict[str, Any]]:
+    """Those of the plan, and then the lost ones that it has done without."""
+    roster, engine = served.supervisor.roster, served.engine
+    plan, lost = state.plan or served.supervisor.directive.plan, failed | roster.lost
+    # Before the first plan serves, a shard that is silent may only be starting.
+    unreachable = state.unreachable if state.plan else ()
+
+    def row(shard: Assignment, rank: int, timing: dict[str, Any] | None) -> dict[str, Any]:
+        seen = roster.state_of(shard)
+        return (
+            {"name": shard.shard, "rank": rank}
+            | shard.model_dump(include={"address", "layers", "threads", "memory"})
+            | {"lost": not seen and (shard.shard in lost or shard.address in unreachable)}
+            | {"timing": timing, "state": seen and seen.model_dump()}
+        )
+
+    rows = []
+    for index, assignment in enumerate(plan.assignments):
+        timing = None
+        if timed := state.timings.get(assignment.shard):
+            work = {"steps": engine.stage_steps[index], "busy_seconds": engine.stage_seconds[index]}
+            timing = timed.model_dump() | work
+        rows += [row(shard, rank, timing) for rank, shard in enumerate(assignment.ranks)]
+    for name in sorted(lost.keys() - {listed["name"] for listed in rows}):
+        rows.append(
+            row(Assignment(shard=name, address=lost[name], threads=0, layers=None, memory=None), 0, None)
+        )
+    return rows
+
+
+def _problem(served: Served, state: CoordinatorState, lost: list[str]) -> Problem | None:
+    """The state's own says only why a change of plan failed, so a loss that is survived leaves none."""
+    if state.problem:
+        return state.problem
+    if lost:
+        what = f"shard {lost[0]} does" if len(lost) == 1 else f"shards {', '.join(lost)} do"
+        outcome = "the others serve the model" if state.phase == "Serving" else "requests wait for a new plan"
+        return Problem(reason=SHARD_LOST, message=f"{what} not answer; {outcome}")
+    return served.engine.outage if state.phase == "Interrupted" else None

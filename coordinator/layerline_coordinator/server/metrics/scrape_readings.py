@@ -1,0 +1,75 @@
+"""What is read off the coordinator at each scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from layerline.protocol.plan import PAGE_TOKENS, shards_in
+from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.serving.served_model import Served
+
+
+def readings(coordinator: Coordinator) -> Iterator[Metric]:
+    schedulers = [served.engine.scheduler for served in coordinator.revisions]
+    yield _gauge("serving", "1 while a request would be served at once.", not coordinator.would_hold)
+    yield _gauge("answers_running", "Those that hold KV pages.", sum(len(s.running) for s in schedulers))
+    yield _gauge("answers_waiting", "Those that wait for them.", sum(len(s.waiting) for s in schedulers))
+    if not (served := coordinator.served):
+        return
+    scheduler, model = served.engine.scheduler, served.model
+    pages = scheduler.pages
+    info = GaugeMetricFamily(
+        "layerline_model_info", "The one that takes new requests.", labels=["model", "revision"]
+    )
+    info.add_metric([model.name, model.revision], 1)
+    yield info
+    yield _gauge("kv_capacity_tokens", "The size of the KV pool.", pages.size * PAGE_TOKENS)
+    yield _gauge(
+        "kv_used_ratio", "Of it, without cached pages.", 1 - pages.free / pages.size if pages.size else 0
+    )
+    for name, meaning, value in [
+        ("recomputed_tokens", "After a preemption or a loss.", scheduler.recomputed_tokens),
+        ("guessed_tokens", "By speculation.", scheduler.guessed_tokens),
+        ("accepted_tokens", "Guesses that were right.", scheduler.accepted_tokens),
+    ]:
+        yield CounterMetricFamily(f"layerline_{name}", meaning, value)
+    if not coordinator.successor:
+        yield from _shards(served)
+
+
+def _shards(served: Served) -> Iterator[Metric]:
+    def gauge(name: str, meaning: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"layerline_shard_{name}", meaning, labels=["shard"])
+
+    def counter(name: str, meaning: str) -> CounterMetricFamily:
+        return CounterMetricFamily(f"layerline_shard_{name}", meaning, labels=["shard"])
+
+    families = up, layers, used, limit, steps, busy = (
+        gauge("up", "1 if it answers the coordinator."),
+        gauge("layers", "That it runs."),
+        gauge("memory_bytes", "That it takes on its device."),
+        gauge("memory_limit_bytes", "That it may take."),
+        counter("steps", "That it has run since the ring last changed."),
+        counter("busy_seconds", "That those took."),
+    )
+    state, engine = served.supervisor.describe(), served.engine
+    if state.phase == "Asleep":
+        return
+    plan = state.plan or served.supervisor.directive.plan
+    for shard in shards_in(plan.assignments):
+        seen = served.supervisor.roster.state_of(shard)
+        up.add_metric([shard.shard], seen is not None)
+        layers.add_metric([shard.shard], len(shard.span.indices))
+        if seen:
+            used.add_metric([shard.shard], seen.memory.process + seen.memory.held)
+            limit.add_metric([shard.shard], seen.memory.limit)
+    for index, stage in enumerate(plan.stages):
+        for shard in stage.ranks:
+            steps.add_metric([shard.shard], engine.stage_steps[index])
+            busy.add_metric([shard.shard], engine.stage_seconds[index])
+    yield from families
+
+
+def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"layerline_{name}", meaning, value)

@@ -1,0 +1,155 @@
+"""Passes whole HTTP requests between replicas, as text, since their tokenizers may differ."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Iterable
+
+import grpc
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from layerline.errors import LayerlineError
+from layerline.protocol.proto.layerline_pb2 import HttpHeader, HttpReply, HttpRequest
+from layerline.rpc.clients import CoordinatorClient
+from layerline.rpc.documents import as_error
+from layerline_coordinator.api.errors import error_body, error_response
+from layerline_coordinator.api.generation_response import event
+from layerline_coordinator.api.keys import STATE_PREFIX
+from layerline_coordinator.api.request_body import read_body, unless_hung_up
+from layerline_coordinator.serving.coordinator import Coordinator
+
+_PASSED_ON = "layerline.passed_on"  # in the scope, where no client can put it
+_GREETING_SECONDS = 2.0
+_WAITING_REPLIES = 64
+
+
+class Forwarding:
+    """Plain ASGI: Starlette's own middleware halves the rate of events."""
+
+    def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
+        self._app = app
+        self._coordinator = coordinator
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        coordinator, passed_on = self._coordinator, scope.get(_PASSED_ON)
+        is_refused = scope.get("method") == "POST" and coordinator.traffic.overstayed
+        if not passed_on and (is_refused or coordinator.successor or not coordinator.traffic.routing.open):
+            send = _closing_the_connection(send)
+        if scope.get("method") != "POST":
+            await self._app(scope, receive, send)
+            return
+        if is_refused:
+            refusal = error_response(LayerlineError("Unavailable", "the server is stopping"), scope["path"])
+            await refusal(scope, receive, send)
+            return
+        with coordinator.traffic.request():
+            addresses: list[str]
+            if scope["path"].startswith(STATE_PREFIX):  # too large, and for this replica's own cache
+                addresses = []
+            elif coordinator.successor:
+                addresses = [coordinator.successor]
+            else:
+                addresses = (
+                    [] if passed_on else coordinator.traffic.destinations(would_hold=coordinator.would_hold)
+                )
+            if not addresses:
+                await self._app(scope, receive, send)
+                return
+            try:
+                body = await read_body(Request(scope, receive), coordinator)
+            except LayerlineError as error:
+                await error_response(error, scope["path"])(scope, receive, send)
+                return
+            request = HttpRequest(path=scope["path"], headers=_packed(scope["headers"]), body=body)
+            for address in addresses:
+                if await unless_hung_up(receive, _pass_on(address, request, send)) is not False:
+                    return
+            await self._app(scope, _with_body(body, receive), send)
+
+
+async def answer(app: ASGIApp, request: HttpRequest) -> AsyncGenerator[HttpReply]:
+    """The other end. Its first reply is an empty greeting."""
+    replies: asyncio.Queue[HttpReply | None] = asyncio.Queue(_WAITING_REPLIES)
+    scope = {
+        "type": "http",
+        "method": "POST",
+        "path": request.path,
+        "query_string": b"",
+        "headers": _unpacked(request.headers),
+        _PASSED_ON: True,
+    }
+
+    async def send(message: Message) -> None:
+        await replies.put(
+            HttpReply(
+                status=message.get("status", 0),
+                headers=_packed(message.get("headers", ())),
+                body=message.get("body", b""),
+            )
+        )
+
+    async def run() -> None:
+        with contextlib.suppress(Exception):  # the application has answered 500
+            await app(scope, _with_body(request.body, asyncio.Future), send)
+        await replies.put(None)
+
+    running = asyncio.create_task(run())
+    try:
+        yield HttpReply()
+        while reply := await replies.get():
+            yield reply
+    finally:
+        running.cancel()
+
+
+async def _pass_on(address: str, request: HttpRequest, send: Send) -> bool:
+    """False if the client has had nothing, so that someone else may answer."""
+    client, started, last_words = CoordinatorClient(address), False, b""
+    call = client.stub.Answer(request)
+    try:
+        async with asyncio.timeout(_GREETING_SECONDS):
+            await call.read()
+        while isinstance(reply := await call.read(), HttpReply):
+            if reply.status:
+                started, headers = True, _unpacked(reply.headers)
+                await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+            else:
+                await send({"type": "http.response.body", "body": reply.body, "more_body": True})
+    except TimeoutError:
+        pass
+    except grpc.RpcError as error:
+        why = as_error(error, "the replica that took this request")
+        last_words = event(error_body(why, request.path)).encode()
+    finally:
+        await client.close()
+    if started:
+        await send({"type": "http.response.body", "body": last_words})
+    return started
+
+
+def _with_body(body: bytes, afterwards: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return unread.pop() if unread else await afterwards()
+
+    return receive
+
+
+def _closing_the_connection(send: Send) -> Send:
+    """So that a client which keeps its connection comes back through the Service."""
+
+    async def closing(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
+        await send(message)
+
+    return closing
+
+
+def _packed(headers: Iterable[tuple[bytes, bytes]]) -> list[HttpHeader]:
+    return [HttpHeader(name=name, value=value) for name, value in headers]
+
+
+def _unpacked(headers: Iterable[HttpHeader]) -> list[tuple[bytes, bytes]]:
+    return [(header.name, header.value) for header in headers]

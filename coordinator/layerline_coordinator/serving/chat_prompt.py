@@ -1,0 +1,103 @@
+"""Writes a chat's prompt: up to the assistant's next turn, or into a final message that it continues."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from layerline.errors import LayerlineError
+from layerline_coordinator.dialects import Continued, Dialect
+from layerline_coordinator.dialects.fitting import Conversation, fitted
+from layerline_coordinator.dialects.history import Message, reasoning_of, with_thought_apart
+from layerline_coordinator.dialects.inline import END_THINK, THINK
+from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.text.lexicon import PromptText
+from layerline_coordinator.text.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class ChatPrompt(PromptText):
+    """A chat as the model is to read it, and the part of a message in which it breaks off, if any."""
+
+    continued: Continued = None
+
+
+def write_prompt(template: ChatTemplate, dialect: Dialect, chat: Chat) -> ChatPrompt:
+    """Call it in a thread: it waits for the template's process."""
+    if chat.use and not dialect.calls_tools:
+        raise LayerlineError(
+            "InvalidRequest", "the model's chat template has no tool calls in a format that is supported"
+        )
+    prompt, continued = _written(template, dialect, chat)
+    return ChatPrompt(prompt.text, prompt.literal, continued)
+
+
+def _written(template: ChatTemplate, dialect: Dialect, chat: Chat) -> tuple[PromptText, Continued]:
+    writer = _Writer(template, dialect, chat)
+    messages = dialect.history([dict(message) for message in chat.messages])
+    earlier, last = messages[:-1] or [{"role": "user", "content": ""}], messages[-1]
+    if not (chat.continues and last["role"] == "assistant" and "tool_calls" not in last):
+        return writer.next_turn(messages), None
+    content, reasoning = last["content"], reasoning_of(last)
+    if dialect.thinks_inline and not reasoning and content.lstrip().startswith(THINK):
+        thought, closer, answer = content.lstrip().removeprefix(THINK).partition(END_THINK)
+        text = writer.into_thought(earlier) + template.guard.literal(thought)
+        if not closer:
+            return text, "reasoning"
+        return text + PromptText(closer) + template.guard.literal(answer), "content"
+    if content.strip():
+        return writer.into_last_message(messages), "content"
+    if reasoning and dialect.thinks:
+        text = writer.into_thought(earlier) + PromptText("\n" if dialect.thinks_inline else "")
+        return text + template.guard.literal(reasoning), "reasoning"
+    return writer.next_turn(earlier), None
+
+
+class _Writer:
+    """Renders the messages of one chat, or some of them, with that chat's tools and variables."""
+
+    def __init__(self, template: ChatTemplate, dialect: Dialect, chat: Chat) -> None:
+        self._template, self._dialect, self._tools = template, dialect, chat.tools
+        self._effort = chat.reasoning_effort or dialect.effort_meant_by(chat.variables)
+        self._variables = {**dialect.variables(self._effort), **chat.variables}
+
+    def next_turn(self, messages: list[Message]) -> PromptText:
+        prompt = self._render(self._fitted(messages, self._variables), self._variables)
+        if not self._variables.get("add_generation_prompt", True):
+            return prompt
+        return prompt + PromptText(
+            self._dialect.opening(prompt.text, self._effort, has_tools=bool(self._tools))
+        )
+
+    def into_thought(self, messages: list[Message]) -> PromptText:
+        variables = self._variables | {"add_generation_prompt": True}
+        prompt = self._render(self._fitted(messages, variables), variables)
+        kept, opener = self._dialect.thought_opening(prompt.text)
+        return prompt.before(kept) + PromptText(opener)
+
+    def into_last_message(self, messages: list[Message]) -> PromptText:
+        """As in transformers, the template writes the whole message, and what closes it is cut off."""
+        variables = self._variables | {"add_generation_prompt": False}
+        (*earlier, last), tools = self._fitted(messages, variables)
+        # The space after the mark shows whether the template trims the message's end.
+        mark = secrets.token_hex(16)
+        marked = last | {"content": f"{last['content']}{mark} "}
+        prompt = self._render(Conversation([*earlier, marked], tools), variables)
+        before, found, after = prompt.text.partition(mark)
+        if not found:
+            raise LayerlineError(
+                "InvalidRequest",
+                "the model's chat template cannot continue this message: set add_generation_prompt to true",
+            )
+        return prompt.before(len(before if after.startswith(" ") else before.rstrip()))
+
+    def _fitted(self, messages: list[Message], variables: dict[str, Any]) -> Conversation:
+        if self._dialect.thinks_inline and END_THINK in self._template.guard.controls:
+            # The template would part the thought from the answer, but is not shown a client's control tokens.
+            messages = [with_thought_apart(message, THINK, END_THINK) for message in messages]
+        return fitted(
+            Conversation(messages, self._tools),
+            lambda tried: self._template.render(tried.messages, tools=tried.tools, variables=variables),
+        )
+
+    def _render(self, conversation: Conversation, variables: dict[str, Any]) -> PromptText:
+        return self._template.prompt(conversation.messages, tools=conversation.tools, variables=variables)

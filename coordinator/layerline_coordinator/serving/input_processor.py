@@ -1,0 +1,161 @@
+"""From a prompt to tokens and a grammar, in threads, so that no stream and no short prompt waits for it."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from layerline.errors import LayerlineError
+from layerline_coordinator.dialects import Continued, grammar_of
+from layerline_coordinator.grammar_queue import check_grammar, write_grammar
+from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.interface.request import Job, Options, Prompt
+from layerline_coordinator.serving.chat_prompt import ChatPrompt, write_prompt
+from layerline_coordinator.serving.model import Model
+from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.text.compiled import ScopedGrammar
+from layerline_coordinator.text.lexicon import SLICE_CHARACTERS, PromptText
+
+ResultT = TypeVar("ResultT")
+_SHORT_CHARACTERS = 2000
+_MOST_SCORES = 300_000  # each takes about 300 bytes on its way into a reply
+_TEMPLATE_THREADS = 4
+# Their own threads, since a slow template would otherwise keep short prompts waiting.
+_templates = ThreadPoolExecutor(_TEMPLATE_THREADS, "template")
+_turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    prompt: Prompt
+    text: str  # as it was tokenized; empty if it came as tokens
+    tokens: list[int]
+    grammar: str
+    continued: Continued = None
+
+
+async def prepare(served: Served, job: Job) -> list[Prepared]:
+    options, prepared, scores = job.options, list[Prepared](), 0
+    source: str | list[int] | PromptText
+    for prompt in job.prompts:
+        if isinstance(prompt, Chat):
+            async with _turn_of(job.client, "templates", _TEMPLATE_THREADS):
+                written = await render(served.model, prompt)
+            source, text, continued = written, written.text, written.continued
+        else:
+            source, text, continued = prompt, prompt if isinstance(prompt, str) else "", None
+        turn = _turn_of(job.client, "long texts", served.settings.tokenizer_workers)
+        async with turn if len(text) >= _SHORT_CHARACTERS else nullcontext():
+            tokens = await tokens_of(served, source, options.truncate)
+        if options.must_fit and len(tokens) + (options.max_tokens or 0) > served.context:
+            both = f"its {len(tokens)} tokens and {options.max_tokens} new ones"
+            raise _overflow(f"{both} pass the limit of {served.context}", served)
+        if options.score_from:
+            scores += len(tokens[options.score_from :]) * options.choices * (1 + (options.alternatives or 0))
+        if scores > _MOST_SCORES:
+            raise LayerlineError(
+                "InvalidRequest",
+                f"it asks for more than {_MOST_SCORES:,} log probabilities of prompts' tokens",
+            )
+        alike = prepared and not isinstance(prompt, Chat)
+        grammar = prepared[0].grammar if alike else await _grammar(served, prompt, text, continued, options)
+        if grammar and not alike:
+            await check_grammar(
+                served.model.tokenizer, ScopedGrammar(grammar, job.client, options.cache_salt)
+            )
+        prepared.append(Prepared(prompt, text, tokens, grammar, continued))
+    return prepared
+
+
+def _turn_of(client: str, queue: str, threads: int) -> asyncio.Semaphore:
+    """Keeps one key from filling a pool's queue, where other keys would wait for all of its prompts."""
+    return _turns.setdefault((client, queue), asyncio.Semaphore(threads))
+
+
+async def render(model: Model, chat: Chat) -> ChatPrompt:
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_templates, write_prompt, model.template, model.dialect, chat)
+
+
+async def tokens_of(
+    served: Served, prompt: str | list[int] | PromptText, truncate: int | None = None
+) -> list[int]:
+    tokenizer, vocabulary = served.model.tokenizer, served.model.profile.vocabulary
+    if isinstance(prompt, str):
+        prompt = PromptText(prompt)
+    if isinstance(prompt, PromptText):
+        text = prompt.text
+        if not truncate and len(text) > served.input_tokens * tokenizer.max_token_bytes:
+            raise _too_long(None, served)
+        if characters := await surely_over(served, text, min(truncate or served.context, served.context)):
+            if not truncate:
+                raise _too_long(None, served)
+            prompt = prompt.after(len(text) - characters)
+        encode = functools.partial(tokenizer.encode_prompt, literal=prompt.literal)
+        prompt = await tokenizing(served, encode, prompt.text)
+    tokens = prompt[-truncate:] if truncate else prompt
+    if not tokens:
+        raise LayerlineError("InvalidRequest", "the prompt is empty")
+    if len(tokens) > served.input_tokens:
+        raise _too_long(len(tokens), served)
+    if (highest := max(tokens)) >= vocabulary:
+        raise LayerlineError(
+            "InvalidRequest", f"there is no token {highest} among the model's {vocabulary:,}"
+        )
+    return tokens
+
+
+async def surely_over(served: Served, text: str, tokens: int) -> int:
+    """How many last characters have more tokens than that. 0 if the text may as well be tokenized whole."""
+    if len(text) <= max(tokens, SLICE_CHARACTERS):
+        return 0
+    return await tokenizing(served, functools.partial(served.model.tokenizer.reach, tokens=tokens), text)
+
+
+async def tokenizing(served: Served, work: Callable[[str], ResultT], text: str) -> ResultT:
+    pool = _long_texts(served.settings.tokenizer_workers) if len(text) >= _SHORT_CHARACTERS else None
+    return await asyncio.get_running_loop().run_in_executor(pool, work, text)
+
+
+@functools.cache
+def _long_texts(workers: int) -> ThreadPoolExecutor:
+    """Few at a time: tokenizing takes hundreds of bytes for each character."""
+    return ThreadPoolExecutor(workers, "tokenizer")
+
+
+async def _grammar(served: Served, prompt: Prompt, text: str, continued: Continued, options: Options) -> str:
+    shape, grammar = options.shape, None
+    use = prompt.use if isinstance(prompt, Chat) else None
+    if not served.settings.structured_output:
+        if shape or (use and (use.required or any(tool.strict for tool in use.tools))):
+            raise LayerlineError("InvalidRequest", "structured output is turned off on this server")
+    elif isinstance(prompt, Chat) and (shape or use):
+        grammar = await write_grammar(
+            shape, lambda: served.model.dialect.grammar(text, use, shape, continued)
+        )
+    elif shape:
+        grammar = await write_grammar(shape, lambda: grammar_of(shape))
+    if grammar and options.ignore_eos:
+        raise LayerlineError("InvalidRequest", "ignore_eos would go on past the end of structured output")
+    return grammar or ""
+
+
+def _too_long(tokens: int | None, served: Served) -> LayerlineError:
+    """`tokens` is None for a prompt that was refused before all of them were counted."""
+    size = f"it has {tokens or f'more than {served.input_tokens}'} tokens"
+    if served.input_tokens < served.context - 1:
+        size += f", but the limit for a prompt is {served.input_tokens}"
+    return _overflow(size, served)
+
+
+def _overflow(detail: str, served: Served) -> LayerlineError:
+    """LangChain knows an overflow by the words that begin the first sentence, and litellm by the second's."""
+    return LayerlineError(
+        "PromptTooLong",
+        f"the prompt is too long: {detail}. "
+        f"This model's maximum context length is {served.context} tokens, for prompt and answer together",
+    )

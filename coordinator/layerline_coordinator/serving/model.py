@@ -1,0 +1,45 @@
+"""What the coordinator takes from a model's header, and from the files supplied with it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from layerline.models.draft_model import checked_draft, draft_errors
+from layerline.models.features import KvShape
+from layerline.models.profile import ModelProfile, profile_of
+from layerline.models.registry import read_architecture
+from layerline.protocol.model_location import ModelLocation
+from layerline.sources.model_reader import read_model_header, read_supplied
+from layerline_coordinator.dialects import Dialect, dialect_of
+from layerline_coordinator.serving.sampling_defaults import read_sampling_defaults
+from layerline_coordinator.text.hosted import HostedTokenizer, hosted_tokenizer
+from layerline_coordinator.text.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    revision: str
+    profile: ModelProfile
+    tokenizer: HostedTokenizer
+    template: ChatTemplate
+    dialect: Dialect
+    kv_shapes: Sequence[KvShape]
+    sampling_defaults: Mapping[str, float]
+
+
+def open_model(location: ModelLocation) -> Model:
+    header = read_model_header(location, vocabulary=True)
+    architecture = read_architecture(header)
+    draft = None
+    if location.draft:
+        with draft_errors():
+            draft = checked_draft(header, read_model_header(location.draft, vocabulary=True))
+    profile = profile_of(architecture, location.options, draft)
+    supplied = read_supplied(location)
+    tokenizer = hosted_tokenizer(header.metadata, supplied, profile.vocabulary)
+    if tokenizer.warning:
+        profile = profile.model_copy(update={"notes": (*profile.notes, tokenizer.warning)})
+    template = ChatTemplate(header.metadata, tokenizer, supplied)
+    dialect = dialect_of(template.source, tokenizer.controls)
+    shapes, defaults = architecture.kv_shapes, read_sampling_defaults(header.metadata)
+    return Model(location.name, location.revision, profile, tokenizer, template, dialect, shapes, defaults)

@@ -1,0 +1,159 @@
+"""Exports and imports, a block at a time."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+from layerline.errors import LayerlineError
+from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.interface.request import Prompt
+from layerline_coordinator.prefixes import common_length
+from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.serving.input_processor import render, tokens_of
+from layerline_coordinator.serving.saved_state.file_format import (
+    Header,
+    Identity,
+    Reader,
+    Writer,
+    header_for,
+    identity_of,
+)
+from layerline_coordinator.serving.saved_state.kv_pages import Export, Import
+from layerline_coordinator.serving.served_model import Served
+
+_DIFFERENCES = {
+    "weights": "weights",
+    "key_type": "key type",
+    "value_type": "value type",
+    "wire_type": "wire type",
+    "long_rope": "use of LongRoPE's long factors",
+    "token_bytes": "size of KV",
+}
+
+
+@dataclass(frozen=True)
+class Imported:
+    tokens: list[int]
+    messages: list[dict[str, Any]] | None
+
+
+async def export_state(
+    coordinator: Coordinator,
+    prompt: Prompt,
+    announce: Callable[[int], Awaitable[object]],
+    write: Callable[[bytes], Awaitable[object]],
+    client: str = "",
+    cache_salt: str = "",
+) -> None:
+    """Uses the prefix cache of that client and salt. `announce` gets the file's size once its KV is there."""
+    served = _serving(coordinator)
+    if isinstance(prompt, Chat):
+        tokens, messages = await _lasting_tokens(served, prompt), [dict(m) for m in prompt.messages]
+    else:
+        tokens, messages = await tokens_of(served, prompt), None
+    _check_room(served, len(tokens))
+    header = header_for(served, len(tokens), messages)
+    writer = Writer(header, tokens)
+    with closing(Export(_still(coordinator, served, header), tokens, client, cache_salt)) as export:
+        await export.computed()
+        await announce(writer.size)
+        await write(writer.opening)
+        for layer, positions, _ in header.blocks():
+            rows = await export.read(layer, positions)
+            _check_identity(served, header)
+            await write(await asyncio.to_thread(writer.sealed, rows))
+
+
+async def import_state(
+    coordinator: Coordinator, chunks: AsyncIterator[bytes], client: str = "", cache_salt: str = ""
+) -> Imported:
+    """Puts the state into the cache of that client and salt, or of every client with that salt.
+
+    The whole file is checked, and waits on disk, before a page is taken for it.
+    """
+    served, reader = _serving(coordinator), Reader(chunks)
+    header = await reader.header()
+    _check_identity(served, header)
+    _check_room(served, header.tokens)
+    _check_cache(served)
+    tokens = await reader.tokens(header)
+    if max(tokens) >= served.model.profile.vocabulary:
+        raise LayerlineError("InvalidState", "the saved state has a token that the model lacks")
+    try:
+        with tempfile.TemporaryFile() as spool:
+            async for block in reader.blocks(header):
+                await asyncio.to_thread(spool.write, block)
+            with closing(Import(_still(coordinator, served, header), tokens, client, cache_salt)) as target:
+                await _copy(header, spool, target)
+                _check_identity(served, header)
+                _check_cache(served)
+                target.publish()
+    except OSError as error:
+        raise LayerlineError(
+            "NoSpace", f"cannot keep the state while it is checked: {error.strerror}"
+        ) from None
+    return Imported(tokens, header.messages)
+
+
+async def _lasting_tokens(served: Served, chat: Chat) -> list[int]:
+    """Those that the next prompt will begin with. Many templates show the last turn unlike an earlier one."""
+    last = chat.messages[-1]
+    if last["role"] in ("user", "tool"):
+        sequels = [chat, replace(chat, variables={**chat.variables, "add_generation_prompt": False})]
+    else:
+        calls = last.get("tool_calls")
+        turn = {"role": "tool", "tool_call_id": calls[0]["id"]} if calls else {"role": "user"}
+        sequels = [replace(chat, messages=[*chat.messages, turn | {"content": text}]) for text in ("A", "1")]
+    one, other = [await tokens_of(served, await render(served.model, sequel)) for sequel in sequels]
+    return await tokens_of(served, one[: common_length(one, other)])
+
+
+async def _copy(header: Header, spool: IO[bytes], target: Import) -> None:
+    while True:
+        await target.begin()
+        spool.seek(0)
+        for layer, positions, size in header.blocks():
+            await target.write(layer, positions, await asyncio.to_thread(spool.read, size))
+            if not target.intact:
+                break
+        else:
+            return
+
+
+def _serving(coordinator: Coordinator) -> Served:
+    if coordinator.successor:
+        raise LayerlineError("Unavailable", "the server is stopping")
+    return coordinator.require_served()
+
+
+def _still(coordinator: Coordinator, served: Served, header: Header) -> Served:
+    if _serving(coordinator) is not served:
+        raise LayerlineError("Unavailable", "the model was replaced")
+    _check_room(served, header.tokens)
+    return served
+
+
+def _check_identity(served: Served, header: Header) -> None:
+    saved, ours = header.identity, identity_of(served)
+    for name in Identity.model_fields:
+        if (theirs := getattr(saved, name)) != (own := getattr(ours, name)):
+            raise LayerlineError(
+                "WrongModel",
+                f"the state was saved from {header.model:.100}, which differs from this model "
+                f"in its {_DIFFERENCES[name]}: {theirs!s:.100} against {own!s:.100}",
+            )
+
+
+def _check_room(served: Served, tokens: int) -> None:
+    if tokens > (most := min(served.input_tokens, served.context - 2)):
+        raise LayerlineError("PromptTooLong", f"the state has {tokens} tokens, but the limit here is {most}")
+
+
+def _check_cache(served: Served) -> None:
+    if not served.supervisor.directive.shortcuts.prefixes:
+        raise LayerlineError(
+            "InvalidRequest", "a state is imported into the prefix cache, which is turned off"
+        )

@@ -1,0 +1,32 @@
+"""One revision of a model, with the ring that runs it."""
+
+from dataclasses import dataclass
+
+from layerline.protocol.api_settings import ApiSettings
+from layerline_coordinator.engine import Engine
+from layerline_coordinator.serving.model import Model
+from layerline_coordinator.supervisor import Supervisor
+
+
+@dataclass(frozen=True)
+class Served:
+    model: Model
+    supervisor: Supervisor
+
+    @property
+    def engine(self) -> Engine:
+        return self.supervisor.engine
+
+    @property
+    def settings(self) -> ApiSettings:
+        return self.supervisor.directive.api
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its answer."""
+        planned = self.supervisor.directive.plan.sizing.context
+        return min(planned, self.settings.batch_tokens or planned)
+
+    @property
+    def input_tokens(self) -> int:
+        return min(self.context - 1, self.settings.input_tokens or self.context)

@@ -1,0 +1,53 @@
+"""The short generation that a model must get through before it is given requests."""
+
+import asyncio
+from contextlib import closing
+
+import numpy as np
+
+from layerline.errors import LayerlineError
+from layerline.protocol.directive import Check
+from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
+from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.serving.chat_prompt import write_prompt
+from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.text.decoder import TextStream
+from layerline_coordinator.text.lexicon import PromptText
+
+# In a swap, requests wait for these tokens.
+_TOKENS = 2
+_TOKENS_FOR_AN_EXPECTATION = 64
+
+
+async def run_check(served: Served, check: Check) -> None:
+    try:
+        await _generate(served, check)
+    except LayerlineError as error:
+        raise LayerlineError("CheckFailed", f"{served.model.name} failed its check: {error}") from None
+
+
+async def _generate(served: Served, check: Check) -> None:
+    model, prompt = served.model, PromptText(check.prompt)
+    if model.template.available:
+        chat = Chat([{"role": "user", "content": check.prompt}])
+        prompt = await asyncio.to_thread(write_prompt, model.template, model.dialect, chat)
+    tokens = await asyncio.to_thread(model.tokenizer.encode_prompt, prompt.text, prompt.literal)
+    tokens = tokens[-(served.context // 2) :]
+    if not tokens:
+        raise LayerlineError("InvalidRequest", "the prompt has no tokens")
+    request = Generation(
+        tokens=tokens,
+        max_tokens=min(_TOKENS_FOR_AN_EXPECTATION if check.expect else _TOKENS, served.context - len(tokens)),
+        sampling=Sampling(temperature=0, return_logits=True),
+        no_reuse=True,
+    )
+    stream, answer, finished = TextStream(model.tokenizer, strip_leading_space=True), "", False
+    with closing(served.engine.submit(request)) as ticket:
+        while not (finished or (check.expect and check.expect in answer)):
+            if token := await ticket.next():
+                if not np.ptp(np.frombuffer(token.logits, np.float32)):
+                    raise LayerlineError("InvalidModel", "it finds every token equally likely")
+                answer += "" if token.finish_reason == "stop" else stream.push(token.id)
+                finished = bool(token.finish_reason)
+    if check.expect not in answer + stream.flush():
+        raise LayerlineError("InvalidModel", f"its answer {answer!r:.200} lacks {check.expect!r:.80}")

@@ -1,0 +1,229 @@
+"""One attempt at an upgrade: bring the new model in beside the old or in its place, or put the old back."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from layerline.errors import (
+    MODEL_REPLACED,
+    SHARD_LOST,
+    SOURCE_UNAVAILABLE,
+    TRANSIENT,
+    LayerlineError,
+    Problem,
+)
+from layerline.protocol.coordinator_state import UpgradeState, UpgradeStep
+from layerline.protocol.directive import Check, Directive, SideBySidePlans, Upgrade
+from layerline.protocol.plan import Plan
+from layerline_coordinator.drain import drain, drain_limit
+from layerline_coordinator.serving.served_model import Served
+
+log = logging.getLogger(__name__)
+Serve = Callable[[Directive], Awaitable[Served]]  # the result is suspended
+RunCheck = Callable[[Served, Check], Coroutine[Any, Any, None]]
+
+_LOOK_SECONDS = 0.05
+_RETRY_SECONDS = 2.0
+_REPLACED = LayerlineError(MODEL_REPLACED, "the model was replaced")
+
+
+class Changeover:
+    """`on_switch` is called when new requests start going to `new`, and `on_end` once `old` has none."""
+
+    def __init__(
+        self,
+        old: Served,
+        upgrade: Upgrade,
+        serve: Serve,
+        check: RunCheck,
+        on_switch: Callable[[Served], None],
+        on_end: Callable[[Served], None],
+    ) -> None:
+        self.upgrade = upgrade
+        self.state = UpgradeState(id=upgrade.id, step="Loading" if upgrade.sharing else "Staging")
+        self.new: Served | None = None
+        self._old = old
+        self._old_directive = old.supervisor.directive
+        self._serve, self._check = serve, check
+        self._on_switch, self._on_end = on_switch, on_end
+        self._sharing = False  # both are bound to plans that leave room for the other
+        self._progress: tuple[object, float] = (None, _now())
+        self._task = asyncio.create_task(self._run())
+
+    @property
+    def switched(self) -> bool:
+        return self.state.step == "Finishing"
+
+    def direct_old(self, directive: Directive) -> None:
+        self._old_directive = directive
+        if not self._sharing:
+            self._old.supervisor.apply(directive)
+
+    async def withdraw(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        await self._put_back()
+
+    async def _run(self) -> None:
+        try:
+            new = await self._bring_in()
+        except Exception as error:
+            if not isinstance(error, LayerlineError):
+                log.exception("an upgrade failed")
+                error = LayerlineError("InternalError", f"the upgrade failed: {error!r}")
+            log.warning("the old model stays: %s", error)
+            passing = error.reason in (*TRANSIENT, SOURCE_UNAVAILABLE)
+            await self._put_back()
+            self.state = UpgradeState(
+                id=self.upgrade.id, step="Interrupted" if passing else "Failed", problem=error.problem
+            )
+            return
+        self._enter("Finishing")
+        self._on_switch(new)
+        await self._finish(new)
+        self._on_end(new)
+
+    async def _bring_in(self) -> Served:
+        sharing = self.upgrade.sharing
+        plan = sharing.new if sharing else self.upgrade.directive.plan
+        new = self.new = await self._serve(self._bound_to(plan))
+        await (self._load_beside(new, sharing) if sharing else self._swap(new))
+        self._enter("Checking")
+        new.engine.scheduler.gentle = bool(sharing)
+        await self._watching(new, self._check(new, self.upgrade.policy.check))
+        new.engine.scheduler.gentle = False
+        return new
+
+    async def _load_beside(self, new: Served, sharing: SideBySidePlans) -> None:
+        old = self._old.supervisor
+        await self._until(new, lambda: old.settled)
+        if not old.runs(sharing.old):
+            raise LayerlineError(SHARD_LOST, "the old model's layers have moved")
+        self._sharing = True
+        old.apply(self._bound_to(sharing.old))
+        await self._until(new, lambda: old.settled)
+        old.share_with(new.model.revision)
+        new.supervisor.share_with(self._old.model.revision)
+        new.supervisor.resume()
+        await self._until(new, lambda: new.supervisor.settled)
+
+    async def _swap(self, new: Served) -> None:
+        await self._watching(new, self._stage(new))
+        self._enter("Draining")
+        self._old.supervisor.hold(True)
+        await drain(self._old.engine, self.upgrade.policy.drain_limit, lambda: self._look(new))
+        self._enter("Swapping")
+        self._old.supervisor.suspend(Problem(reason="Upgrading", message="the model is being swapped"))
+        new.supervisor.resume()
+        await self._until(new, lambda: new.supervisor.settled)
+
+    async def _stage(self, new: Served) -> None:
+        while True:
+            try:
+                return await new.supervisor.stage()
+            except LayerlineError as error:
+                if error.reason != SOURCE_UNAVAILABLE:
+                    raise
+                self.state = self.state.model_copy(update={"problem": error.problem})
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _finish(self, new: Served) -> None:
+        old, seconds = self._old, self.upgrade.policy.drain_limit
+        swapped, waiting_since = not self._sharing, None
+        old.supervisor.hold(True)
+        if swapped:  # another replica may have handed it a stream since its layers were released
+            old.engine.fail_begun(LayerlineError("Unavailable", "the model was replaced"))
+        while not (swapped or old.engine.drained):
+            old.engine.turn_back_unbegun(_REPLACED)
+            old.engine.end_stalled()
+            if self._sharing and not (old.supervisor.up and new.supervisor.up):
+                # No standby has room for both, so they take turns. The one with an end in sight is first.
+                new.supervisor.suspend(Problem(reason="Upgrading", message="the old model is finishing"))
+                self._stop_sharing()
+                waiting_since = _now()
+            if waiting_since is not None:
+                # The new model's requests must not run out of time because an old stream is long.
+                new.engine.prolong()
+                new.engine.note_progress()
+                if seconds is not None and _now() - waiting_since >= seconds:
+                    old.engine.fail_begun(drain_limit(seconds))
+                    break
+            await asyncio.sleep(_LOOK_SECONDS)
+        old.supervisor.suspend(_REPLACED.problem)
+        old.engine.fail_all(_REPLACED)
+        new.supervisor.share_with(None)
+        new.supervisor.apply(self.upgrade.directive)
+        new.supervisor.resume()
+
+    async def _put_back(self) -> None:
+        new, self.new = self.new, None
+        if new:
+            new.supervisor.suspend(Problem(reason="Withdrawn", message="the upgrade is over"))
+        if self._sharing:
+            self._stop_sharing()
+        self._old.supervisor.hold(False)
+        self._old.supervisor.resume()
+        if new:
+            new.engine.fail_all(LayerlineError("Unavailable", "the server is stopping"))
+            await asyncio.shield(new.supervisor.close())
+
+    def _stop_sharing(self) -> None:
+        self._sharing = False
+        self._old.supervisor.share_with(None)
+        self._old.supervisor.apply(self._old_directive)
+
+    async def _watching(self, new: Served, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        try:
+            while not (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
+                self._look(new)
+        finally:
+            task.cancel()
+        task.result()
+
+    async def _until(self, new: Served, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._look(new)
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def _look(self, new: Served) -> None:
+        """Raises if the attempt should end."""
+        supervisor, step = new.supervisor, self.state.step
+        if supervisor.losses or (self._sharing and not self._old.supervisor.up):
+            raise LayerlineError(SHARD_LOST, "a shard was lost in the course of the upgrade")
+        problem, swapped = supervisor.problem, step in ("Swapping", "Checking") and not self._sharing
+        # While the old model serves, waiting for the source costs nothing.
+        if problem and not (problem.reason == SOURCE_UNAVAILABLE and self._sharing):
+            raise LayerlineError(problem.reason, problem.message)
+        states = supervisor.roster.states_of(supervisor.directive.plan.stages)
+        mark = step, [state.progress.done for state in states if state.progress.done]
+        if mark != self._progress[0] or step == "Draining":
+            self._progress = mark, _now()
+            if swapped or step == "Draining":
+                self._old.engine.prolong()
+        seconds = self.upgrade.policy.progress_deadline_seconds
+        if swapped:  # the held requests must have time left for the old model to come back
+            seconds = min(seconds, self._old.engine.hold_seconds / 2)
+        if _now() - self._progress[1] > seconds:
+            cause = problem or self.state.problem
+            raise LayerlineError(
+                "ProgressDeadlineExceeded",
+                f"{step.lower()} {new.model.name} made no progress for {seconds:g} s"
+                + (f": {cause.message}" if cause else ""),
+            )
+
+    def _bound_to(self, plan: Plan) -> Directive:
+        """With no standby to escape to."""
+        alone = self.upgrade.directive
+        return Directive(
+            plan=plan, overlap=True, patience=alone.patience, shortcuts=alone.shortcuts, api=alone.api
+        )
+
+    def _enter(self, step: UpgradeStep) -> None:
+        log.info("upgrade: %s", step.lower())
+        self.state = UpgradeState(id=self.upgrade.id, step=step)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
