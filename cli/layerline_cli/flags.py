@@ -165,7 +165,7 @@ class SourceFlags(VocabularyFlags):
 
 
 @dataclass(frozen=True)
-class OptionFlags:
+class ModelOptionFlags:
     key_type: Annotated[KvType | None, flag("key-type", "How the KV pool stores keys. [default: f16]")] = None
     value_type: Annotated[KvType | None, flag("value-type", "And values. [default: f16]")] = None
     mmap: Annotated[bool | None, flag("mmap", "Hold weights in mapped files.", negatable=True)] = None
@@ -196,7 +196,7 @@ class OptionFlags:
 
 
 @dataclass(frozen=True)
-class ShortcutFlags:
+class EngineFlags:
     prefixes: Annotated[
         bool, flag("prefix-cache", "Reuse the KV of prompts that begin alike.", negatable=True)
     ] = True
@@ -221,8 +221,8 @@ class ClusterFlags:
     shards: ShardFlags
     limits: LimitFlags
     source: SourceFlags
-    holding: OptionFlags
-    shortcuts: ShortcutFlags
+    holding: ModelOptionFlags
+    shortcuts: EngineFlags
 
 
 @dataclass(frozen=True)

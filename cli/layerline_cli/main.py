@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from layerline_cli.plugin.terminal import plain
+from layerline_cli.plugin.terminal import escape_controls
 
 _KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
@@ -32,7 +32,7 @@ def main() -> None:
     try:
         app(_command_first(sys.argv[1:]), prog_name="kubectl layerline" if as_plugin else "layerline")
     except LayerlineError as error:
-        sys.exit(f"layerline: {plain(str(error))}")
+        sys.exit(f"layerline: {escape_controls(str(error))}")
 
 
 def _command_first(words: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-class Meter:
+class ProgressMeter:
     def __init__(self) -> None:
         console = Console(stderr=True)
         columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(binary_units=True)

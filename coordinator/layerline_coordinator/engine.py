@@ -14,7 +14,7 @@ from layerline_coordinator.guidance import Guidance, Need
 from layerline_coordinator.scheduler import Outcome, Scheduler
 from layerline_coordinator.sequence import Sequence
 from layerline_coordinator.telemetry.metrics import QUEUE_SECONDS, TOKEN_SECONDS
-from layerline_coordinator.telemetry.request_trace import Journey
+from layerline_coordinator.telemetry.request_trace import RequestTrace
 from layerline_coordinator.ticket import Inbox, Ticket
 from layerline_coordinator.tracing.steps import TracedStep
 
@@ -69,9 +69,9 @@ class Engine:
         return max(self.hold_seconds, _LEAST_STALL_SECONDS)
 
     def submit(
-        self, request: Generation, inbox: Inbox | None = None, journey: Journey | None = None
+        self, request: Generation, inbox: Inbox | None = None, trace: RequestTrace | None = None
     ) -> Ticket:
-        return self.enter(Sequence.of(request, journey), Ticket(inbox))
+        return self.enter(Sequence.of(request, trace), Ticket(inbox))
 
     def enter(self, sequence: Sequence, ticket: Ticket) -> Ticket:
         if self.expired:
@@ -82,9 +82,9 @@ class Engine:
         ticket.on_pin = lambda: setattr(sequence, "begun", True)
         self.tickets[sequence], sequence.waiting_since = ticket, _now()
         self.scheduler.add(sequence)
-        if sequence.journey:
+        if sequence.trace:
             self._tracing = True
-            sequence.journey.enqueue()
+            sequence.trace.enqueue()
             self._trace_hold([sequence])
         self._guide([sequence])
         if not self.serving:
@@ -221,9 +221,9 @@ class Engine:
         taken, self.tickets = list(self.tickets.items()), {}
         for sequence, _ in taken:
             self.scheduler.remove(sequence)
-            if sequence.journey:
-                sequence.journey.dequeue()
-                sequence.journey.resume()
+            if sequence.trace:
+                sequence.trace.dequeue()
+                sequence.trace.resume()
         self._guidance.forget(sequence for sequence, _ in taken)
         return taken
 
@@ -294,11 +294,11 @@ class Engine:
                 sequence.waiting_since = now
 
     def _trace_hold(self, sequences: Iterable[Sequence]) -> None:
-        for journey in filter(None, (sequence.journey for sequence in sequences)):
+        for trace in filter(None, (sequence.trace for sequence in sequences)):
             if self.outage or self._paused:
-                journey.hold(self.outage.reason if self.outage else "Switching")
+                trace.hold(self.outage.reason if self.outage else "Switching")
             else:
-                journey.resume()
+                trace.resume()
 
     def _start_holding(self) -> None:
         if self._expiry is None:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
-from layerline_coordinator.dialects import Shape
+from layerline_coordinator.dialects import OutputConstraint
 from layerline_coordinator.text.compiled import ScopedGrammar
 from layerline_coordinator.text.hosted import HostedTokenizer
 from layerline_coordinator.text.matchers import Effort
@@ -65,7 +65,7 @@ _polls = ThreadPoolExecutor(1, "grammar-poll")
 _long_grammars = ThreadPoolExecutor(1, "grammar-text")
 
 
-async def write_grammar(shape: Shape | None, write: Callable[[], str | None]) -> str | None:
+async def write_grammar(shape: OutputConstraint | None, write: Callable[[], str | None]) -> str | None:
     """Calls `write` in a thread. GBNF is converted in Python, so long grammars wait only for each other."""
     is_long = shape and shape.kind == "grammar" and len(shape.value) > _SHORT_GRAMMAR_CHARACTERS
     return await asyncio.get_running_loop().run_in_executor(_long_grammars if is_long else None, write)

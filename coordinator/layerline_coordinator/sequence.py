@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Score
 from layerline_coordinator.guesser import Guesser
 from layerline_coordinator.riders import Guide, Scorecard, Tally
-from layerline_coordinator.telemetry.request_trace import Journey
+from layerline_coordinator.telemetry.request_trace import RequestTrace
 
 
 class Token(NamedTuple):
@@ -34,7 +34,7 @@ class Sequence:
     tally: Tally | None = None
     guide: Guide | None = None
     scorecard: Scorecard | None = None
-    journey: Journey | None = None  # if its request is traced
+    trace: RequestTrace | None = None  # if its request is traced
     # It only holds pages, for all of its tokens but the last, while a saved state is written or read.
     parked: Literal["", "exporting", "importing"] = ""
     client: str = ""  # an opaque id of its API key
@@ -94,7 +94,7 @@ class Sequence:
         return len(self.tokens) - self.sent - (not self.may_sample)
 
     @classmethod
-    def of(cls, request: Generation, journey: Journey | None = None) -> "Sequence":
+    def of(cls, request: Generation, trace: RequestTrace | None = None) -> "Sequence":
         tokens, sampling = list(request.tokens), request.sampling
         prompt_length = len(tokens) - request.answered
         sequence = cls(
@@ -105,7 +105,7 @@ class Sequence:
             request.begun,
             not request.no_reuse,
             prompt_length,
-            journey=journey,
+            trace=trace,
             client=request.client,
             cache_salt=request.cache_salt,
             request_id=request.request_id,
@@ -135,7 +135,7 @@ class Sequence:
             grammar=self.guide.grammar if self.guide else "",
             alternatives=card.alternatives if card else None,
             score_from=card.wanted.start if card and not answered else 0,
-            trace=self.journey.headers if self.journey else None,
+            trace=self.trace.headers if self.trace else None,
             client=self.client,
             cache_salt=self.cache_salt,
             request_id=self.request_id,

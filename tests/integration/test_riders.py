@@ -13,24 +13,35 @@ from layerline.protocol.coordinator_state import Successor
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.rpc.channels import listen
-from layerline_coordinator.dialects import Shape
-from layerline_coordinator.interface.request import Job, Options
+from layerline_coordinator.dialects import OutputConstraint
+from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
 from layerline_coordinator.server.control_service import ControlService
 from layerline_coordinator.serving.coordinator import Coordinator
-from layerline_coordinator.serving.request_stream import Completion
+from layerline_coordinator.serving.request_stream import RequestStream
 from support.processes import shard_processes
 from support.rings import coordinating, plan_for, switch
 from support.runtime import served_file
 
 ROW = {"properties": {"number": {"enum": [1, 22]}, "text": {"type": "string", "maxLength": 3}}}
 ROW |= {"type": "object", "required": ["number", "text"], "additionalProperties": False}
-ROWS = Shape("json_schema", {"type": "array", "items": ROW, "minItems": 5, "maxItems": 5})
-PLAIN = Options(max_tokens=150, temperature=0.3, seed=1, alternatives=2, score_from=1, ignore_eos=True)
+ROWS = OutputConstraint("json_schema", {"type": "array", "items": ROW, "minItems": 5, "maxItems": 5})
+PLAIN = GenerationOptions(
+    max_tokens=150, temperature=0.3, seed=1, alternatives=2, score_from=1, ignore_eos=True
+)
 JOBS = [
-    Job(["rows: " * 14], replace(PLAIN, max_tokens=500, ignore_eos=False, shape=ROWS, presence_penalty=1)),
-    Job(["x"], replace(PLAIN, ignore_eos=False, shape=Shape("regex", "(a[b-d]{2} ){30}"), typical_p=0.8)),
-    Job(["abab" * 50], replace(PLAIN, frequency_penalty=0.02, repetition_penalty=1.1, logit_bias={9: 2})),
-    Job(["abab" * 40, "cd" * 45], replace(PLAIN, choices=2, max_tokens=90, score_from=40)),
+    InferenceRequest(
+        ["rows: " * 14], replace(PLAIN, max_tokens=500, ignore_eos=False, constraint=ROWS, presence_penalty=1)
+    ),
+    InferenceRequest(
+        ["x"],
+        replace(
+            PLAIN, ignore_eos=False, constraint=OutputConstraint("regex", "(a[b-d]{2} ){30}"), typical_p=0.8
+        ),
+    ),
+    InferenceRequest(
+        ["abab" * 50], replace(PLAIN, frequency_penalty=0.02, repetition_penalty=1.1, logit_bias={9: 2})
+    ),
+    InferenceRequest(["abab" * 40, "cd" * 45], replace(PLAIN, choices=2, max_tokens=90, score_from=40)),
 ]
 NO_SHORTCUTS = EngineOptions(prefixes=False, guesses=0)
 
@@ -44,7 +55,7 @@ def location(tiny_model):
 async def answer(coordinator, job, mishaps=()):
     """The mishaps come one after the other, from the fifth token on."""
     mishaps, read = list(mishaps), 0
-    with contextlib.closing(Completion(coordinator, job)) as completion:
+    with contextlib.closing(RequestStream(coordinator, job)) as completion:
         await completion.start()
         pieces = [[] for _ in completion.choices]
         while completion.open:

@@ -11,8 +11,8 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.protocol.directive import EngineOptions
 from layerline_coordinator.interface.chat import Chat
-from layerline_coordinator.interface.request import Job, Options
-from layerline_coordinator.serving.input_processor import prepare
+from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
+from layerline_coordinator.serving.input_processor import prepare_prompts
 from layerline_coordinator.serving.saved_state import file_format as state_file
 from layerline_coordinator.serving.saved_state.export_import import export_state, import_state
 from support.processes import shard_processes
@@ -171,7 +171,7 @@ async def test_a_file_of_version_1_still_opens():
         yield data
 
     data = (Path(__file__).parents[1] / "unit/samples/conversation-1.state").read_bytes()
-    reader, (described, tokens, layers) = state_file.Reader(chunks()), parsed(data)
+    reader, (described, tokens, layers) = state_file.StateReader(chunks()), parsed(data)
     header = await reader.header()
     assert (header.model_dump(mode="json"), await reader.tokens(header)) == (described, tokens)
     assert [block async for block in reader.blocks(header)] == layers
@@ -263,7 +263,9 @@ async def test_a_saved_chat_is_the_start_of_its_next_prompt_under_every_template
             async with coordinating(plan_for(location, shards, [0, 1])) as coordinator:
                 for known, more in [(chat, [{"role": "user", "content": "And?"}]), (chat[:1], [])]:
                     _, tokens, _ = parsed(await exported(coordinator, Chat(known)))
-                    (later,) = await prepare(coordinator.served, Job([Chat(known + more)], Options()))
+                    (later,) = await prepare_prompts(
+                        coordinator.served, InferenceRequest([Chat(known + more)], GenerationOptions())
+                    )
                     text = b"".join(map(coordinator.served.model.tokenizer.token_bytes, tokens)).decode()
                     assert later.tokens[: len(tokens)] == tokens and known[-1]["content"].strip() in text, (
                         template

@@ -19,7 +19,7 @@ from layerline.protocol.links import Survey
 from layerline.protocol.plan import PAGE_TOKENS, shards_in
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline.protocol.shard_requests import Caller
-from layerline_coordinator.serving.revision_manager import Lineup
+from layerline_coordinator.serving.revision_manager import RevisionManager
 from simulation import clock, model
 from simulation.link import Link
 from simulation.network import LATENCY, Host, Network
@@ -188,7 +188,7 @@ class World:
         def remember(directive):
             self._remembered = directive
 
-        return Lineup(self._open, partial(Link, self.network, Host(host)), _check, remember)
+        return RevisionManager(self._open, partial(Link, self.network, Host(host)), _check, remember)
 
     async def _open(self, location):
         release = self.releases[location.revision]

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from layerline_coordinator.dialects import Part, Tool, dialect_of
+from layerline_coordinator.dialects import OutputPart, Tool, dialect_of
 from layerline_coordinator.text.template import ChatTemplate
 from layerline_coordinator.text.tokenizer import Tokenizer
 from support.requirements import public_data
@@ -112,7 +112,7 @@ def joined(parts):
     for part in parts:
         assert part.text
         if whole and whole[-1].kind == part.kind != "call":
-            part = Part(part.kind, whole.pop().text + part.text)
+            part = OutputPart(part.kind, whole.pop().text + part.text)
         whole.append(part)
     return whole
 
@@ -123,7 +123,7 @@ def read(dialect, text, use=None, shape=None, prompt="", cuts=()):
     for places in ((), sorted(cuts), range(len(text))):
         reader = dialect.reader(prompt, use, shape)
         if reader is None:
-            return [Part("content", text)] if text else []
+            return [OutputPart("content", text)] if text else []
         parts = [part for a, b in pairwise([0, *places, len(text)]) for part in reader.push(text[a:b])]
         results.append(joined(parts + reader.finish()))
     assert results[0] == results[1] == results[2]

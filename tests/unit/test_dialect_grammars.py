@@ -10,7 +10,7 @@ import pytest
 from llguidance import LLMatcher
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.dialects import Shape, Tool, ToolUse, dialect_of, grammar_of
+from layerline_coordinator.dialects import OutputConstraint, Tool, ToolUse, dialect_of, grammar_of
 from support.dialects import (
     CONTROLS,
     MARKERS,
@@ -27,9 +27,9 @@ from support.dialects import (
 CALLERS = [name for name in SIGNS if name != "plain"]
 SCHEMAS = {tool.name: tool.parameters or {"const": {}} for tool in TOOLS}
 # It allows whatever is mistaken for a call.
-OBJECT = Shape("json_schema", {"type": "object"})
-SPACED = Shape("regex", r"[ \n]{1,3}a[^b]{0,9} |[<{][^b]{0,60}b")
-BRACES = Shape("grammar", 'root ::= "{" (root | "\\"a\\"")? "}"')
+OBJECT = OutputConstraint("json_schema", {"type": "object"})
+SPACED = OutputConstraint("regex", r"[ \n]{1,3}a[^b]{0,9} |[<{][^b]{0,60}b")
+BRACES = OutputConstraint("grammar", 'root ::= "{" (root | "\\"a\\"")? "}"')
 NEXT = "<|end|><|start|>assistant"
 LURES = {
     "hermes": [
@@ -115,7 +115,9 @@ def test_llamas_calls_take_no_other_answer_away(text):
 
 @pytest.mark.parametrize("marker", ["<think>", "<tool_call>"])
 def test_a_shape_cannot_begin_with_the_spelling_of_a_control_token(marker):
-    grammar = dialect_of(SIGNS["hermes"], CONTROLS).grammar("", ToolUse(TOOLS), Shape("regex", ".*"))
+    grammar = dialect_of(SIGNS["hermes"], CONTROLS).grammar(
+        "", ToolUse(TOOLS), OutputConstraint("regex", ".*")
+    )
     for text, is_content in [(marker, False), (marker[:-1], True)]:
         made = matcher(grammar, special=True)
         assert made.consume_tokens(list(text.encode()))
@@ -133,16 +135,20 @@ def test_a_tools_name_stays_text(name):
 @pytest.mark.parametrize(
     ("shape", "good", "bad"),
     [
-        (Shape("json_schema", True), "[1, null]", "[1,]"),
+        (OutputConstraint("json_schema", True), "[1, null]", "[1,]"),
         (OBJECT, json.dumps({"a": {"b": [1]}}, indent=4), "{" + "\n" * 3 + "}"),
         (OBJECT, '{ "a" : 1 }', "{\n" + " " * 40 + "}"),
-        (Shape("json_schema", {"type": "array", "x-guidance": {"item_separator": ";"}}), "[1,2]", "[1;2]"),
-        (Shape("regex", 'a/ | "b"\n\\d'), ' "b"\n1', ' "b"\n\u0663'),
-        (Shape("regex", ""), "", "a"),
-        (Shape("grammar", 'start: rule_0 "b"\nrule_0: "a"+\n%ignore " "'), "a a b", "b"),
-        (Shape("grammar", '# start: a comment\nroot ::= x "b"\nx ::= [a]+'), "aab", "a b"),
-        (Shape("grammar", r'root ::= "\u00e9\u0022\\u0041" [\U0001F999]'), 'é"\\u0041🦙', 'é"A🦙'),
-        (Shape("grammar", 'root ::= x y\nx ::= "(" x? ")"\ny ::= "a" root?'), "(())a()a", "(()a"),
+        (
+            OutputConstraint("json_schema", {"type": "array", "x-guidance": {"item_separator": ";"}}),
+            "[1,2]",
+            "[1;2]",
+        ),
+        (OutputConstraint("regex", 'a/ | "b"\n\\d'), ' "b"\n1', ' "b"\n\u0663'),
+        (OutputConstraint("regex", ""), "", "a"),
+        (OutputConstraint("grammar", 'start: rule_0 "b"\nrule_0: "a"+\n%ignore " "'), "a a b", "b"),
+        (OutputConstraint("grammar", '# start: a comment\nroot ::= x "b"\nx ::= [a]+'), "aab", "a b"),
+        (OutputConstraint("grammar", r'root ::= "\u00e9\u0022\\u0041" [\U0001F999]'), 'é"\\u0041🦙', 'é"A🦙'),
+        (OutputConstraint("grammar", 'root ::= x y\nx ::= "(" x? ")"\ny ::= "a" root?'), "(())a()a", "(()a"),
     ],
 )
 def test_a_shape_means_the_same_alone_and_after_reasoning(shape, good, bad):
@@ -161,7 +167,7 @@ def test_a_shape_means_the_same_alone_and_after_reasoning(shape, good, bad):
 )
 def test_a_schema_cannot_turn_its_checks_off(schema):
     assert not LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_json_schema(schema))[0]
-    assert LLMatcher.validate_grammar_with_warnings(grammar_of(Shape("json_schema", schema)))[0]
+    assert LLMatcher.validate_grammar_with_warnings(grammar_of(OutputConstraint("json_schema", schema)))[0]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +189,7 @@ def test_a_schema_cannot_turn_its_checks_off(schema):
 )
 def test_a_bad_shape_is_refused(kind, value, named):
     with pytest.raises(LayerlineError, match=named) as raised:
-        grammar_of(Shape(kind, value))
+        grammar_of(OutputConstraint(kind, value))
     assert raised.value.reason == "InvalidRequest"
 
 
@@ -199,6 +205,6 @@ def test_a_long_chain_of_gbnf_rules_is_converted_quickly():
     chain = "".join(f"r{i} ::= r{i + 1}\n" for i in range(500))
     text = f'root ::= r0\nwide ::= {"." * 5000} root\n{chain}r500 ::= "a"'
     began = time.process_time()
-    grammar = grammar_of(Shape("grammar", text))
+    grammar = grammar_of(OutputConstraint("grammar", text))
     assert time.process_time() - began < 0.5
     assert "R499: R500" in grammar

@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from layerline_coordinator.dialects import Shape, ToolUse, dialect_of
+from layerline_coordinator.dialects import OutputConstraint, ToolUse, dialect_of
 from support.dialects import MARKERS, SIGNS, TOOLS, joined, read, text_of
 
 DIALECTS = {name: dialect_of(source, {}) for name, source in SIGNS.items()}
 USE = ToolUse(TOOLS)
-ANY = Shape("regex", "(?s:.*)")
+ANY = OutputConstraint("regex", "(?s:.*)")
 NOW = [("call", "now"), ("arguments", "{}")]
 GET = [("call", "get"), ("arguments", '{"a": 1}')]
 OBJECT = '{"name": "get", "arguments": {"a": 1}}'

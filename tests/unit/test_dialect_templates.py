@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.dialects import Shape, Tool, ToolUse, dialect_of
+from layerline_coordinator.dialects import OutputConstraint, Tool, ToolUse, dialect_of
 from support.dialects import (
     CONTROLS,
     MADE_UP,
@@ -30,7 +30,9 @@ SINGLE = {"llama", "gpt-oss"}
 THINKERS = {"qwen3", "gpt-oss"}
 WITH_PREFACE = {"qwen2.5", "qwen3", *MADE_UP}
 OSLO = ("get_weather", {"city": "Oslo é", "days": 3})
-ANSWER = Shape("json_schema", {"properties": {"name": {"type": "string"}, "n": {"type": "integer"}}})
+ANSWER = OutputConstraint(
+    "json_schema", {"properties": {"name": {"type": "string"}, "n": {"type": "integer"}}}
+)
 
 strings = st.lists(st.sampled_from([*MARKERS, *'"\\{}[] \n']) | st.text(max_size=3), max_size=4).map("".join)
 values = st.recursive(
@@ -88,7 +90,7 @@ def test_grammars_allow_what_the_template_renders_and_no_wrong_turn(name, specia
         (ToolUse(TOOLS), ANSWER, good | {"two", "answer"}),
         (ToolUse(strict), None, good | free | {"two"}),
         (ToolUse(TOOLS, parallel=False), None, good | free),
-        (None, Shape("regex", r"It \w+\."), {"text"}),
+        (None, OutputConstraint("regex", r"It \w+\."), {"text"}),
     ]
     reasoning = "Let me see." if name in THINKERS else None
     written = {key: family(name).written(TOOLS, reasoning=reasoning, **turn) for key, turn in turns.items()}
@@ -149,7 +151,7 @@ def test_without_effort_the_answer_begins_at_once(name):
     dialect, prompt = family(name).dialect, family(name).prompt(effort="none")
     assert prompt.count("</think>") == (name != "gpt-oss")
     assert read(dialect, "Yes", prompt=prompt) == [("content", "Yes")]
-    grammar = dialect.grammar(prompt, None, Shape("regex", "Yes"))
+    grammar = dialect.grammar(prompt, None, OutputConstraint("regex", "Yes"))
     assert accepts(grammar, "Yes")
     assert not accepts(grammar, "<think>a</think>\n\nYes")
 

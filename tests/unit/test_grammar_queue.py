@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from layerline_coordinator.dialects import Shape, grammar_of
+from layerline_coordinator.dialects import OutputConstraint, grammar_of
 from layerline_coordinator.grammar_queue import check_grammar
 from layerline_coordinator.serving.model import open_model
 from layerline_coordinator.text.compiled import Question, ScopedGrammar
@@ -44,7 +44,7 @@ async def test_a_compiled_grammar_serves_only_its_own_key_and_salt(tmp_path):
     write_tiny_model(tmp_path / "m.gguf", layers=1)
     with range_server(tmp_path) as server:
         tokenizer = open_model(server.location("m.gguf")).tokenizer
-    own = ScopedGrammar(grammar_of(Shape("regex", "a+")), "key", "salt")
+    own = ScopedGrammar(grammar_of(OutputConstraint("regex", "a+")), "key", "salt")
     await check_grammar(tokenizer, own)
     grammars = [own, own._replace(client="other"), own._replace(cache_salt="")]
     answers = tokenizer.advise([Question(key, grammar, [], [], 0) for key, grammar in enumerate(grammars)])

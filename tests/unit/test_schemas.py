@@ -19,7 +19,7 @@ import pydantic
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.dialects import Shape, Tool, ToolUse, automata, dialect_of, grammar_of
+from layerline_coordinator.dialects import OutputConstraint, Tool, ToolUse, automata, dialect_of, grammar_of
 from layerline_coordinator.dialects.automata import without_assertions
 from layerline_coordinator.dialects.regex_syntax import parse_pattern
 from layerline_coordinator.dialects.sets import SetFilter
@@ -59,7 +59,7 @@ def record(names):
 
 
 def compiled(schema):
-    return compile_grammar(byte_vocabulary(), grammar_of(Shape("json_schema", schema))).text
+    return compile_grammar(byte_vocabulary(), grammar_of(OutputConstraint("json_schema", schema))).text
 
 
 ID = "123e4567-e89b-42d3-a456-426614174000"

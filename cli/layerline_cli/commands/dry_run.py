@@ -35,9 +35,9 @@ from layerline.spec.model import Model
 from layerline.spec.pod_resources import number
 from layerline.spec.shards import ShardGroup
 from layerline_cli.commands.manifest_file import read_specs
-from layerline_cli.flags import OptionFlags, SourceFlags
-from layerline_cli.local.config import read_setup
-from layerline_cli.local.model_source import Glance, glance_at
+from layerline_cli.flags import ModelOptionFlags, SourceFlags
+from layerline_cli.local.config import read_config
+from layerline_cli.local.model_source import ModelHeaders, read_model_headers
 from layerline_cli.progress import say
 
 # What stands in for a probe: a blank shard's memory, and one AVX2 core's speed.
@@ -47,7 +47,7 @@ _MACS_PER_SECOND = 80e9
 
 
 @dataclass(frozen=True)
-class _Question:
+class _PlanInput:
     model: str
     shards: Sequence[Candidate]
     limits: Limits
@@ -61,18 +61,20 @@ def show_plans(
     file: Path | None,
     flags: Limits,
     source: SourceFlags,
-    holding: OptionFlags,
+    holding: ModelOptionFlags,
     *,
     as_json: bool,
 ) -> None:
-    for question in _questions(model, sizes, file):
+    for question in _plan_inputs(model, sizes, file):
         spec, name = question.spec, without_secrets(question.model)
         sought = _with_manifest(source.options(), question.model, spec.model) if spec else source.options()
-        glance = glance_at(question.model, sought, vocabulary=bool(sought.supplied or sought.template_text))
+        headers = read_model_headers(
+            question.model, sought, vocabulary=bool(sought.supplied or sought.template_text)
+        )
         options = holding.over(spec.model_options() if spec else None)
-        profile = profile_of(read_architecture(glance.header), options, glance.draft)
-        if glance.supplied:
-            _check_supplied(glance, profile.vocabulary)
+        profile = profile_of(read_architecture(headers.header), options, headers.draft)
+        if headers.supplied:
+            _check_supplied(headers, profile.vocabulary)
         limits = question.limits.model_copy(update=flags.model_dump(exclude_unset=True))
         requests = _chosen_requests(spec, profile, limits) if spec else {}
         shards = _pods_of(spec, requests) if spec else question.shards
@@ -98,12 +100,12 @@ def _planned(profile: ModelProfile, shards: Sequence[Candidate], limits: Limits)
     return replace(layout, placements=(*placed, *(Placement(shard, None, None) for shard in left.values())))
 
 
-def _check_supplied(glance: Glance, embeddings: int) -> None:
+def _check_supplied(headers: ModelHeaders, embeddings: int) -> None:
     from layerline_coordinator.text.template import ChatTemplate
     from layerline_coordinator.text.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(glance.header.metadata, glance.supplied, embeddings)
-    ChatTemplate(glance.header.metadata, tokenizer, glance.supplied)
+    tokenizer = Tokenizer(headers.header.metadata, headers.supplied, embeddings)
+    ChatTemplate(headers.header.metadata, tokenizer, headers.supplied)
 
 
 def _with_manifest(flags: SourceOptions, uri: str, model: Model) -> SourceOptions:
@@ -132,26 +134,26 @@ def _with_manifest(flags: SourceOptions, uri: str, model: Model) -> SourceOption
     )
 
 
-def _questions(model: str | None, sizes: Sequence[str], file: Path | None) -> list[_Question]:
+def _plan_inputs(model: str | None, sizes: Sequence[str], file: Path | None) -> list[_PlanInput]:
     if file and sizes:
         raise LayerlineError("InvalidSpec", "give either --shard or --file, not both")
     if file and file.suffix.lower() == ".toml":
-        setup = read_setup(model, file)
-        tls.use(setup.tls_dir)
-        serving = setup.remote[: len(setup.remote) - setup.spares]
-        return [_Question(setup.model, asyncio.run(_probe(serving)), Limits(), probed=True)]
+        config = read_config(model, file)
+        tls.use(config.tls_dir)
+        serving = config.remote[: len(config.remote) - config.spares]
+        return [_PlanInput(config.model, asyncio.run(_probe(serving)), Limits(), probed=True)]
     if file:
         return list(_from_manifests(model, file))
     if not model or not 0 < len(sizes) <= MAX_SHARDS:
         raise LayerlineError("InvalidSpec", f"give a model and 1 to {MAX_SHARDS} of --shard SIZE, or --file")
     return [
-        _Question(
-            model, [_imagined(f"shard-{i}", parse_bytes(size)) for i, size in enumerate(sizes)], Limits()
+        _PlanInput(
+            model, [_assumed_shard(f"shard-{i}", parse_bytes(size)) for i, size in enumerate(sizes)], Limits()
         )
     ]
 
 
-def _imagined(name: str, limit: int, cores: float = 1.0) -> Candidate:
+def _assumed_shard(name: str, limit: int, cores: float = 1.0) -> Candidate:
     speeds = cores * _BYTES_PER_SECOND, cores * _MACS_PER_SECOND
     capacity, threads = limit - headroom(limit), max(1, int(cores))
     return Candidate(
@@ -171,12 +173,12 @@ async def _probe(members: Sequence[Member]) -> list[Candidate]:
     return [replace(shard, links=surveyor.links.get(shard.name, {})) for shard in shards]
 
 
-def _from_manifests(model: str | None, file: Path) -> Iterator[_Question]:
+def _from_manifests(model: str | None, file: Path) -> Iterator[_PlanInput]:
     """The shards are left for later, since their memory may depend on the model."""
     for spec in read_specs(file):
         for group in spec.shards:
             _check_foreseeable(group)
-        yield _Question(model or spec.model.uri, (), spec.planner_limits(), spec)
+        yield _PlanInput(model or spec.model.uri, (), spec.planner_limits(), spec)
 
 
 def _check_foreseeable(group: ShardGroup) -> None:
@@ -209,7 +211,8 @@ def _pods_of(spec: InferenceClusterSpec, requests: Mapping[str, int]) -> list[Ca
         own = group.shard_resources
         memory, cores = own.request or requests[group.name], own.cores or 1.0
         shards += [
-            replace(_imagined(f"{group.name}-{i}", memory, cores), pin=group.pin) for i in range(group.count)
+            replace(_assumed_shard(f"{group.name}-{i}", memory, cores), pin=group.pin)
+            for i in range(group.count)
         ]
     return shards
 

@@ -19,7 +19,7 @@ from layerline_cli.flags import (
     ClusterFlags,
     Host,
     LimitFlags,
-    OptionFlags,
+    ModelOptionFlags,
     ShardFlags,
     SourceFlags,
     StateKeyFile,
@@ -30,8 +30,8 @@ from layerline_cli.flags import (
 from layerline_cli.importing import importing
 
 if TYPE_CHECKING:
-    from layerline_cli.local.cluster import LocalJob
-    from layerline_cli.local.config import Setup
+    from layerline_cli.local.cluster import LocalTask
+    from layerline_cli.local.config import LocalConfig
 
 _MODEL_HELP = "A GGUF file, or an hf://, https://, s3:// or oci:// URI."
 Model = Annotated[str | None, typer.Argument(help=_MODEL_HELP, envvar="LAYERLINE_MODEL", show_default=False)]
@@ -67,17 +67,17 @@ def run(
     cluster: ClusterFlags,
 ) -> None:
     """Answer on standard output."""
-    from layerline_cli.commands.run_script import Script
+    from layerline_cli.commands.run_script import RunScript
 
-    script = Script(prompt, raw, system, think, load_state, save_state, dump_logits, dump_logprobs)
+    script = RunScript(prompt, raw, system, think, load_state, save_state, dump_logits, dump_logprobs)
     script.check(top_k_given=logprobs_top_k is not None)
 
-    def job() -> "LocalJob":
+    def job() -> "LocalTask":
         from layerline_cli.commands.run_conversation import converse
-        from layerline_coordinator.interface.request import MAX_ALTERNATIVES, Options
+        from layerline_coordinator.interface.request import MAX_ALTERNATIVES, GenerationOptions
 
         top_k = MAX_ALTERNATIVES if logprobs_top_k is None else logprobs_top_k
-        options = Options(
+        options = GenerationOptions(
             max_tokens=max_tokens,
             temperature=temperature,
             fallback_temperature=0.7,
@@ -87,7 +87,7 @@ def run(
         )
         return partial(converse, script=script, options=options)
 
-    _run(_setup(model, cluster), cluster, job)
+    _run(_local_config(model, cluster), cluster, job)
 
 
 @with_groups
@@ -103,7 +103,7 @@ def serve(
 ) -> None:
     """Serve the HTTP API without Kubernetes."""
 
-    def job() -> "LocalJob":
+    def job() -> "LocalTask":
         from layerline_cli.local.cluster import serve_http
         from layerline_coordinator.api.keys import Keys
         from layerline_coordinator.server.http_server import bind
@@ -112,7 +112,7 @@ def serve(
         keys.read()
         return partial(serve_http, listener=bind(host, port), keys=keys)
 
-    _run(replace(_setup(model, cluster), api=api.chosen(cluster.limits)), cluster, job)
+    _run(replace(_local_config(model, cluster), api=api.chosen(cluster.limits)), cluster, job)
 
 
 @with_groups
@@ -129,12 +129,12 @@ def perplexity(
 
     text = read_text(file, mebibytes=16)
 
-    def job() -> "LocalJob":
+    def job() -> "LocalTask":
         from layerline_cli.commands.perplexity import report_perplexity
 
         return partial(report_perplexity, text=text, window=window, most_chunks=chunks)
 
-    _run(_setup(model, cluster), cluster, job)
+    _run(_local_config(model, cluster), cluster, job)
 
 
 @with_groups
@@ -148,7 +148,7 @@ def plan(
     *,
     limits: LimitFlags,
     source: SourceFlags,
-    holding: OptionFlags,
+    holding: ModelOptionFlags,
 ) -> None:
     """Say whether a model fits, and how it would be split."""
     from layerline_cli.commands.dry_run import show_plans
@@ -167,11 +167,11 @@ def tokenize(
     source: VocabularyFlags,
 ) -> None:
     """Print the token ids of standard input as a JSON array."""
-    from layerline_cli.local.model_source import glance_at
+    from layerline_cli.local.model_source import read_model_headers
     from layerline_coordinator.text.tokenizer import Tokenizer
 
-    glance = glance_at(model, source.options(), vocabulary=True)
-    tokenizer = Tokenizer(glance.header.metadata, glance.supplied)
+    headers = read_model_headers(model, source.options(), vocabulary=True)
+    tokenizer = Tokenizer(headers.header.metadata, headers.supplied)
     try:
         text = sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -181,27 +181,27 @@ def tokenize(
     print(json.dumps(tokenizer.encode(text, add_special=not no_special, parse_special=not no_special)))
 
 
-def _run(setup: "Setup", flags: ClusterFlags, make_job: Callable[[], "LocalJob"]) -> None:
-    from layerline_cli.local.shard_processes import Children
+def _run(config: "LocalConfig", flags: ClusterFlags, make_job: Callable[[], "LocalTask"]) -> None:
+    from layerline_cli.local.shard_processes import ShardProcesses
 
     # The children come first, so that they import torch while this process imports its own.
-    with Children(setup.children, flags.shards.threads, setup.devices) as children:
+    with ShardProcesses(config.children, flags.shards.threads, config.devices) as children:
         with importing():
             from layerline_cli.local.cluster import run_locally
 
             job = make_job()
-        run_locally(setup, children, flags.source.options(), flags.holding.over(), job)
+        run_locally(config, children, flags.source.options(), flags.holding.over(), job)
 
 
-def _setup(model: str | None, flags: ClusterFlags) -> "Setup":
-    from layerline_cli.local.config import limits_from, read_setup
+def _local_config(model: str | None, flags: ClusterFlags) -> "LocalConfig":
+    from layerline_cli.local.config import limits_from, read_config
 
     shards, ranks = flags.shards, flags.holding.tensor_parallel or 1
     devices = _devices(shards)
     count = shards.count or (None if shards.distributed else max(len(devices), ranks))
-    setup = read_setup(model, shards.distributed, count, shards.spares)
+    config = read_config(model, shards.distributed, count, shards.spares)
     limits = limits_from(flags.limits, shards.threads)
-    return replace(setup, devices=devices, limits=limits, shortcuts=flags.shortcuts.chosen())
+    return replace(config, devices=devices, limits=limits, shortcuts=flags.shortcuts.chosen())
 
 
 def _devices(shards: ShardFlags) -> Sequence[str]:

@@ -7,9 +7,9 @@ from statistics import fmean, stdev
 from layerline.errors import LayerlineError
 from layerline_cli.local.cluster import LocalCluster
 from layerline_cli.progress import say
-from layerline_coordinator.interface.request import Job, Options
-from layerline_coordinator.serving.input_processor import tokenizing
-from layerline_coordinator.serving.request_stream import Completion
+from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
+from layerline_coordinator.serving.input_processor import run_tokenizer
+from layerline_coordinator.serving.request_stream import RequestStream
 
 _CHUNKS_AT_ONCE = 4
 
@@ -22,20 +22,20 @@ async def report_perplexity(cluster: LocalCluster, text: str, window: int, most_
                 "InvalidSpec", f"--window must be less than the context, which is {served.context}"
             )
         encode = served.model.tokenizer.encode_prompt
-        tokens, bos = await tokenizing(served, encode, text), await tokenizing(served, encode, "")
+        tokens, bos = await run_tokenizer(served, encode, text), await run_tokenizer(served, encode, "")
         starts = range(0, len(tokens) - window + 1, window)[:most_chunks]
         if not starts:
             raise LayerlineError(
                 "InvalidRequest", f"the text has {len(tokens)} tokens, and one --window needs {window}"
             )
-        options = Options(
+        options = GenerationOptions(
             max_tokens=1, temperature=0, cache_prompt=False, alternatives=0, score_from=window // 2 + 1
         )
         losses: list[float] = []
         for first in range(0, len(starts), _CHUNKS_AT_ONCE):
             some = starts[first : first + _CHUNKS_AT_ONCE]
             chunks = [bos + tokens[start + len(bos) : start + window] for start in some]
-            with closing(Completion(cluster.coordinator, Job(chunks, options))) as completion:
+            with closing(RequestStream(cluster.coordinator, InferenceRequest(chunks, options))) as completion:
                 await completion.start()
                 while completion.open:
                     await completion.next()

@@ -11,22 +11,22 @@ from typing import Any
 
 from layerline.errors import LayerlineError
 from layerline.quantity import format_bytes
-from layerline_cli.commands.logit_dumps import Dumps
-from layerline_cli.commands.run_script import Script, check_writable, replacing, require_utf8
+from layerline_cli.commands.logit_dumps import LogitDumps
+from layerline_cli.commands.run_script import RunScript, check_writable, replacing, require_utf8
 from layerline_cli.local.cluster import LocalCluster
 from layerline_cli.progress import say
-from layerline_coordinator.dialects import Part
+from layerline_coordinator.dialects import OutputPart
 from layerline_coordinator.interface.chat import Chat
-from layerline_coordinator.interface.request import Job, Options, Prompt
+from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest, Prompt
 from layerline_coordinator.serving.coordinator import Coordinator
-from layerline_coordinator.serving.input_processor import tokenizing
-from layerline_coordinator.serving.request_stream import Completion
+from layerline_coordinator.serving.input_processor import run_tokenizer
+from layerline_coordinator.serving.request_stream import RequestStream
 from layerline_coordinator.serving.saved_state.export_import import export_state, import_state
 
 _CHUNK_BYTES = 1 << 20
 
 
-async def converse(cluster: LocalCluster, script: Script, options: Options) -> None:
+async def converse(cluster: LocalCluster, script: RunScript, options: GenerationOptions) -> None:
     for path in script.outputs:
         check_writable(path)  # before the model loads
     async with cluster.running():
@@ -41,7 +41,7 @@ async def converse(cluster: LocalCluster, script: Script, options: Options) -> N
 
 
 class _Conversation:
-    def __init__(self, coordinator: Coordinator, script: Script, options: Options) -> None:
+    def __init__(self, coordinator: Coordinator, script: RunScript, options: GenerationOptions) -> None:
         self._coordinator, self._script, self._options = coordinator, script, options
         self._raw = script.raw
         self._messages: list[dict[str, Any]] = [{"role": "system", "content": script.system}] * bool(
@@ -69,8 +69,8 @@ class _Conversation:
             prompt = self._so_far()
         elif self._tokens and (self._script.load_state or self._script.save_state):
             served = self._coordinator.require_served()
-            prompt = self._tokens + await tokenizing(served, served.model.tokenizer.encode_sequel, text)
-        with Dumps(self._script.dump_logits, self._script.dump_logprobs) as dumps:
+            prompt = self._tokens + await run_tokenizer(served, served.model.tokenizer.encode_sequel, text)
+        with LogitDumps(self._script.dump_logits, self._script.dump_logprobs) as dumps:
             self._messages.append({"role": "assistant", "content": await self._answer(prompt, dumps)})
         if self._script.save_state:  # after every turn, so that Ctrl-C or a later error loses none
             await self._save(self._script.save_state)
@@ -90,16 +90,18 @@ class _Conversation:
             except LayerlineError as error:
                 raise LayerlineError(error.reason, f"cannot save this turn: {error}") from None
 
-    async def _answer(self, prompt: Prompt, dumps: Dumps) -> str:
+    async def _answer(self, prompt: Prompt, dumps: LogitDumps) -> str:
         texts, tokens, started, reasoning = [], [], time.perf_counter(), False
-        with closing(Completion(self._coordinator, Job([prompt], self._options))) as completion:
+        with closing(
+            RequestStream(self._coordinator, InferenceRequest([prompt], self._options))
+        ) as completion:
             await completion.start()
             while completion.open:
-                if not (piece := await completion.next()):
+                if not (output := await completion.next()):
                     continue
-                dumps.add(completion.served.model, piece)
-                tokens += [piece.token.id] * (piece.ending != "end_token")
-                for part in [Part("content", piece.text)] if piece.parts is None else piece.parts:
+                dumps.add(completion.served.model, output)
+                tokens += [output.token.id] * (output.ending != "end_token")
+                for part in [OutputPart("content", output.text)] if output.parts is None else output.parts:
                     if reasoning and part.kind != "reasoning":
                         print(file=sys.stderr, flush=True)
                     reasoning = part.kind == "reasoning"

@@ -15,7 +15,7 @@ _ACL = "system.posix_acl_access"
 
 
 @dataclass(frozen=True)
-class Script:
+class RunScript:
     prompt: str | None
     raw: bool
     system: str | None

@@ -29,10 +29,10 @@ from layerline.rpc.clients import describe_shard
 from layerline.rpc.link_probe import survey_as_coordinator
 from layerline.sources.options import SourceOptions
 from layerline.sources.server.range_server import SourceServer
-from layerline_cli.local.config import Setup
-from layerline_cli.local.model_source import resolved
-from layerline_cli.local.shard_processes import Children
-from layerline_cli.progress import Meter, say
+from layerline_cli.local.config import LocalConfig
+from layerline_cli.local.model_source import resolve_model
+from layerline_cli.local.shard_processes import ShardProcesses
+from layerline_cli.progress import ProgressMeter, say
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.server.http_server import serving_http
 from layerline_coordinator.serving.coordinator import Coordinator
@@ -65,19 +65,19 @@ class _Ports:
 
 
 class LocalCluster:
-    def __init__(self, setup: Setup, model: ModelLocation, children: Children) -> None:
-        self.coordinator = Coordinator(settings=setup.api)
-        self._setup = setup
+    def __init__(self, config: LocalConfig, model: ModelLocation, children: ShardProcesses) -> None:
+        self.coordinator = Coordinator(settings=config.api)
+        self._setup = config
         self._children = children
         self._loop = ControlLoop(_Ports(self.coordinator))
         self._goal = DesiredState(
             model=model,
             members=(),
-            spares={"": setup.spares},
-            limits=setup.limits,
-            patience=setup.patience,
-            shortcuts=setup.shortcuts,
-            api=setup.api,
+            spares={"": config.spares},
+            limits=config.limits,
+            patience=config.patience,
+            shortcuts=config.shortcuts,
+            api=config.api,
         )
 
     @contextlib.asynccontextmanager
@@ -93,9 +93,9 @@ class LocalCluster:
 
     async def _start(self) -> None:
         deadline = asyncio.get_running_loop().time() + self._setup.connect_seconds
-        with Meter() as meter:
+        with ProgressMeter() as progress:
             while (report := await self._tick()).phase != "Ready":
-                meter.show("Loading", report.progress.done, report.progress.total)
+                progress.show("Loading", report.progress.done, report.progress.total)
                 problem = report.problem
                 stuck = problem and (report.phase == "Pending" or problem.reason in TRANSIENT)
                 if problem and (
@@ -142,18 +142,18 @@ class LocalCluster:
         return report
 
 
-LocalJob = Callable[[LocalCluster], Coroutine[Any, Any, None]]
+LocalTask = Callable[[LocalCluster], Coroutine[Any, Any, None]]
 
 
 def run_locally(
-    setup: Setup,
-    children: Children,
+    config: LocalConfig,
+    children: ShardProcesses,
     source_options: SourceOptions,
     options: ModelOptions,
-    job: LocalJob,
+    job: LocalTask,
 ) -> None:
     async def run(model: ModelLocation) -> None:
-        cluster, task = LocalCluster(setup, model, children), asyncio.current_task()
+        cluster, task = LocalCluster(config, model, children), asyncio.current_task()
         assert task
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         try:
@@ -163,11 +163,11 @@ def run_locally(
 
     # The loop reports what a user needs to know; the coordinator's own warnings would say it twice.
     logging.basicConfig(level=logging.ERROR, format="%(message)s")
-    if setup.remote:
-        tls.use(setup.tls_dir)
+    if config.remote:
+        tls.use(config.tls_dir)
     else:
         tls.use_on_loopback(children.certificates["coordinator"])
-    model, host = resolved(setup.model, source_options), _address_seen_by(setup.remote)
+    model, host = resolve_model(config.model, source_options), _address_seen_by(config.remote)
     with contextlib.closing(SourceServer(host, 0, secrets.token_urlsafe(), tls.between_machines)) as source:
         source.model = model
         location = source.location_of(model, host).model_copy(update={"options": options})

@@ -92,7 +92,7 @@ class _ClusterFile(_Table):
 
 
 @dataclass(frozen=True)
-class Setup:
+class LocalConfig:
     model: str
     children: int = 0  # to start, spares included
     devices: Sequence[str] = ("cpu",)  # which they take in turn
@@ -129,13 +129,13 @@ def syntax_error(file: Path, language: str, problem: str, text: str, line: int |
     return LayerlineError("InvalidSpec", message)
 
 
-def read_setup(
+def read_config(
     model: str | None, file: Path | None, shards: int | None = None, spares: int | None = None
-) -> Setup:
+) -> LocalConfig:
     if file is None:
         if not model:
             raise LayerlineError("InvalidSpec", "name a model: a GGUF file or a URI")
-        return Setup(model, children=(shards or 1) + (spares or 0), spares=spares or 0)
+        return LocalConfig(model, children=(shards or 1) + (spares or 0), spares=spares or 0)
     if shards is not None:
         raise LayerlineError("InvalidSpec", "give either --shards or --distributed, not both")
     cluster = _parse(file)
@@ -147,7 +147,7 @@ def read_setup(
     spares = cluster.spares if spares is None else spares
     if spares >= len(cluster.shards):
         raise LayerlineError("InvalidSpec", f"{spares} spares leave none of the shards in {file} to serve")
-    return Setup(
+    return LocalConfig(
         model,
         remote=tuple(shard.member() for shard in cluster.shards),
         spares=spares,

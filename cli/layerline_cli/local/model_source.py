@@ -15,43 +15,43 @@ from layerline.sources.resolve import ResolvedModel, check_digest, fetch_and_ver
 from layerline.sources.split_gguf import read_headers
 from layerline.sources.supplied_files import fetch_supplied
 from layerline.sources.uri import parse_uri, without_secrets
-from layerline_cli.progress import Meter, say
+from layerline_cli.progress import ProgressMeter, say
 
 
 @dataclass(frozen=True)
-class Glance:
+class ModelHeaders:
     header: Header
     supplied: dict[str, bytes]
     draft: Architecture | None = None
 
 
-def resolved(model: str, options: SourceOptions) -> ResolvedModel:
-    with _naming(model), Meter() as meter:
-        return resolve(parse_uri(model), meter.show, options)
+def resolve_model(model: str, options: SourceOptions) -> ResolvedModel:
+    with _naming(model), ProgressMeter() as progress:
+        return resolve(parse_uri(model), progress.show, options)
 
 
-def glance_at(model: str, options: SourceOptions, *, vocabulary: bool) -> Glance:
+def read_model_headers(model: str, options: SourceOptions, *, vocabulary: bool) -> ModelHeaders:
     """Fetches no weights, unless the model has first to be converted."""
     if options.draft is None:
-        return _glance_alone(model, options, vocabulary=vocabulary)
-    glance = _glance_alone(model, options, vocabulary=True)
+        return _read_one(model, options, vocabulary=vocabulary)
+    headers = _read_one(model, options, vocabulary=True)
     with draft_errors():
         own = options.for_draft(parse_uri(options.draft), parse_uri(model))
-        draft = _glance_alone(options.draft, own, vocabulary=True)
-        return replace(glance, draft=checked_draft(glance.header, draft.header))
+        draft = _read_one(options.draft, own, vocabulary=True)
+        return replace(headers, draft=checked_draft(headers.header, draft.header))
 
 
-def _glance_alone(model: str, options: SourceOptions, *, vocabulary: bool) -> Glance:
-    with _naming(model), Meter() as meter:
+def _read_one(model: str, options: SourceOptions, *, vocabulary: bool) -> ModelHeaders:
+    with _naming(model), ProgressMeter() as progress:
         uri = parse_uri(model)
-        supplied, found = fetch_supplied(uri, options), find(uri, meter.show, options)
+        supplied, found = fetch_supplied(uri, options), find(uri, progress.show, options)
         header, _ = read_headers(found.files, vocabulary=vocabulary)
         check_digest(found.stated_digest, options.digest)
         if options.digest and isinstance(found.files[0], OpenFile):
-            fetch_and_verify(found, meter.show, options)
+            fetch_and_verify(found, progress.show, options)
         elif options.digest and not found.stated_digest:
             say("the digest is not checked, since only the header is read")
-        return Glance(header, supplied)
+        return ModelHeaders(header, supplied)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ _RESTART_SECONDS = 2.0
 _VALIDITY = timedelta(days=36_500)  # the keys end with the command, however long that runs
 
 
-class _Child:
+class _ShardProcess:
     def __init__(self, name: str, device: str) -> None:
         self.name, self.device = name, device
         self.address: str | None = None
@@ -49,12 +49,14 @@ class _Child:
         self.line.close()
 
 
-class Children:
+class ShardProcesses:
     def __init__(self, count: int, threads: int | None, devices: Sequence[str]) -> None:
         if count:
             require_extra("shard", "torch")
         self._probe_threads = threads or max(1, (os.cpu_count() or 1) // max(1, count))
-        self._children = [_Child(f"shard-{index}", devices[index % len(devices)]) for index in range(count)]
+        self._children = [
+            _ShardProcess(f"shard-{index}", devices[index % len(devices)]) for index in range(count)
+        ]
         self._processes: list[subprocess.Popen[bytes]] = []
         self._have_listened: set[str] = set()
         # Elsewhere the system's libraries do not survive a fork.
@@ -95,11 +97,11 @@ class Children:
                 raise LayerlineError("ShardFailed", f"{child.name} ended as it started")
             case None if time.monotonic() - child.started > _RESTART_SECONDS:
                 child.stop()
-                child = self._children[index] = _Child(child.name, child.device)
+                child = self._children[index] = _ShardProcess(child.name, child.device)
                 self._start([child])
         return Member(name=child.name, address=child.address)
 
-    def _start(self, children: list[_Child]) -> None:
+    def _start(self, children: list[_ShardProcess]) -> None:
         lines = [child.far_end.fileno() for child in children]
         arguments = map(str, [self._probe_threads, *(f"{c.far_end.fileno()}={c.device}" for c in children)])
         command = [sys.executable, "-P", "-m", "layerline_cli.local.shard_main", *arguments]

@@ -11,7 +11,7 @@ import httpx
 from layerline.errors import UNREACHABLE, LayerlineError
 from layerline.rpc.ports import HTTP_PORT
 from layerline_cli.plugin.resource import Document, Resource
-from layerline_cli.plugin.terminal import plain
+from layerline_cli.plugin.terminal import escape_controls
 
 # A stream that waits gets a comment every few seconds, so a long silence is a dead connection.
 _SILENCE_SECONDS = 120.0
@@ -20,7 +20,7 @@ _EVENT = b"data: "
 
 
 @dataclass(frozen=True)
-class Asking:
+class ChatOptions:
     """What goes with every question of a chat."""
 
     api_key: str
@@ -32,7 +32,7 @@ class Asking:
         return {b"Authorization": f"Bearer {self.api_key}".encode()} if self.api_key else {}
 
 
-def converse(resource: Resource, prompt: str | None, asking: Asking) -> None:
+def converse(resource: Resource, prompt: str | None, asking: ChatOptions) -> None:
     if not asking.api_key.isprintable():
         raise LayerlineError("InvalidRequest", "the API key must be one line of text")
     if resource.condition("Available").get("status", "False") == "False":
@@ -43,10 +43,15 @@ def converse(resource: Resource, prompt: str | None, asking: Asking) -> None:
         messages.append({"role": "user", "content": text})
         # For each turn, since a forwarded port ends with its pod and a chat may outlast that.
         with resource.kubectl.forwarded(f"service/{resource.name}", HTTP_PORT) as url:
-            messages.append({"role": "assistant", "content": answer(url, messages, tempered(url, asking))})
+            messages.append(
+                {
+                    "role": "assistant",
+                    "content": print_completion(url, messages, with_default_temperature(url, asking)),
+                }
+            )
 
 
-def tempered(url: str, asking: Asking) -> Asking:
+def with_default_temperature(url: str, asking: ChatOptions) -> ChatOptions:
     """Adds a temperature that suits a chat, unless the user or the model's file has chosen one."""
     if "temperature" in asking.parameters:
         return asking
@@ -60,7 +65,7 @@ def tempered(url: str, asking: Asking) -> Asking:
     return replace(asking, parameters=asking.parameters | {"temperature": _TEMPERATURE})
 
 
-def answer(url: str, messages: list[dict[str, str]], asking: Asking) -> str:
+def print_completion(url: str, messages: list[dict[str, str]], asking: ChatOptions) -> str:
     """Prints it as it comes, with any reasoning on standard error."""
     texts: list[str] = []
     reasoning = is_cut_off = False
@@ -69,14 +74,14 @@ def answer(url: str, messages: list[dict[str, str]], asking: Asking) -> str:
             delta, is_cut_off = choice["delta"], choice.get("finish_reason") == "length"
             if thought := delta.get("reasoning_content"):
                 reasoning = True
-                print(plain(thought), end="", file=sys.stderr, flush=True)
+                print(escape_controls(thought), end="", file=sys.stderr, flush=True)
             if text := delta.get("content"):
                 if reasoning:
                     reasoning = False
                     print(file=sys.stderr, flush=True)
                 texts.append(text)
                 # As it is for a pipe or a file, where it is data.
-                print(plain(text) if sys.stdout.isatty() else text, end="", flush=True)
+                print(escape_controls(text) if sys.stdout.isatty() else text, end="", flush=True)
     except httpx.HTTPError as error:
         raise LayerlineError(UNREACHABLE, f"lost the connection to the coordinator: {error}") from None
     finally:
@@ -87,7 +92,7 @@ def answer(url: str, messages: list[dict[str, str]], asking: Asking) -> str:
     return "".join(texts)
 
 
-def _choices(url: str, messages: list[dict[str, str]], asking: Asking) -> Iterator[Document]:
+def _choices(url: str, messages: list[dict[str, str]], asking: ChatOptions) -> Iterator[Document]:
     with httpx.stream(
         "POST",
         f"{url}/v1/chat/completions",

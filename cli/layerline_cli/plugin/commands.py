@@ -69,11 +69,11 @@ def chat(
     api_key: Annotated[str | None, flag("api-key", "Where one is needed.")] = None,
 ) -> None:
     """Talk to an InferenceCluster's model."""
-    from layerline_cli.plugin.chat import Asking, converse
+    from layerline_cli.plugin.chat import ChatOptions, converse
 
     given = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     parameters = {name: value for name, value in given.items() if value is not None}
-    converse(target.find(), prompt, Asking((api_key or "").strip(), system, parameters))
+    converse(target.find(), prompt, ChatOptions((api_key or "").strip(), system, parameters))
 
 
 @with_groups

@@ -28,7 +28,7 @@ class Load:
     step_seconds: dict[str, float] = field(default_factory=dict)
 
 
-class Gauges:
+class LoadScraper:
     """Keeps a forwarded port to each coordinator that it is asked about."""
 
     def __init__(self, kubectl: Kubectl) -> None:

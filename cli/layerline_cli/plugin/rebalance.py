@@ -2,7 +2,7 @@
 
 from layerline.errors import LayerlineError
 from layerline_cli.plugin.resource import Document, Resource
-from layerline_cli.plugin.terminal import tell
+from layerline_cli.plugin.terminal import print_escaped
 
 
 def rebalance(resource: Resource, seconds: float | None) -> None:
@@ -19,7 +19,7 @@ def rebalance(resource: Resource, seconds: float | None) -> None:
         for index, replica in replicas.items():
             if index not in told and _answered(replica) >= request and (words := _outcome(replica, before)):
                 told.add(index)
-                tell(f"replica {index}: {words}")
+                print_escaped(f"replica {index}: {words}")
         if replicas and told >= replicas.keys():
             return
 

@@ -15,7 +15,7 @@ from layerline_cli.plugin.kubectl import Kubectl
 
 Document = dict[str, Any]
 
-LOOK_SECONDS = 1.0
+POLL_SECONDS = 1.0
 _TYPE = f"{PLURAL}.{GROUP}"
 _NAME = re.compile(rf"(?:(?:ic|{KIND.lower()}s?)(?:\.{re.escape(GROUP)})?/)?([a-z][a-z0-9-]*)")
 _OBSERVING_SECONDS = 30.0
@@ -86,7 +86,7 @@ class Resource:
             if seconds is not None and time.monotonic() - started >= seconds:
                 why = f" ({resource.trouble})" if resource.trouble else ""
                 raise LayerlineError("Timeout", f"waited {seconds:g} s for {awaited}{why}")
-            time.sleep(LOOK_SECONDS)
+            time.sleep(POLL_SECONDS)
             resource = resource.again()
 
     def once_observed(self) -> "Resource":

@@ -4,7 +4,7 @@ import json
 
 from layerline.errors import LayerlineError
 from layerline_cli.plugin.resource import Document, Resource
-from layerline_cli.plugin.terminal import tell
+from layerline_cli.plugin.terminal import print_escaped
 
 _ENDED = ("Complete", "RollingBack", "RolledBack")
 
@@ -25,7 +25,7 @@ def follow(resource: Resource, *, watch: bool, seconds: float | None) -> None:
             raise LayerlineError("RolledBack", f"{seen.condition('Ready')['message']}; it was rolled back")
         parts = [rollout and f"rollout {progress_of(seen)}", seen.trouble, seen.status.get("progress")]
         if (line := "; ".join(map(str, filter(None, parts)))) != last:
-            tell(last := line)
+            print_escaped(last := line)
         everywhere = rollout.get("updatedReplicas", 0) >= seen.spec.get("replicas", 1)
         # With no replicas a rollout never completes, and yet there is nothing to wait for.
         if not (watch and seen.trouble) or (rollout.get("phase") == "Complete" and everywhere):
@@ -34,10 +34,10 @@ def follow(resource: Resource, *, watch: bool, seconds: float | None) -> None:
 
 def set_paused(resource: Resource, paused: bool) -> None:
     if _policy(resource).get("paused", False) == paused:
-        tell(f"{resource.name} is {'already' if paused else 'not'} paused")
+        print_escaped(f"{resource.name} is {'already' if paused else 'not'} paused")
         return
     resource.merge({"rollout": {"paused": paused or None}})
-    tell(f"{resource.name} {'paused' if paused else 'resumed'}")
+    print_escaped(f"{resource.name} {'paused' if paused else 'resumed'}")
 
 
 def promote(resource: Resource) -> None:
@@ -50,7 +50,7 @@ def promote(resource: Resource) -> None:
         raise LayerlineError("InvalidRequest", message)
     resource.merge({"rollout": {"canary": {"promoted": rollout["number"]}}})
     paused = "; it goes on after `rollout resume`" * _policy(resource).get("paused", False)
-    tell(f"rollout {rollout['number']} of {resource.name} promoted{paused}")
+    print_escaped(f"rollout {rollout['number']} of {resource.name} promoted{paused}")
 
 
 def undo(resource: Resource) -> None:
@@ -64,7 +64,7 @@ def undo(resource: Resource) -> None:
     # Only the way back from an unfinished rollout ignores a pause.
     held = rollout["phase"] == "Complete" and _policy(resource).get("paused", False)
     paused = "; it starts after `rollout resume`" * held
-    tell(f"rollout {rollout['number']} of {resource.name} undone: put back {sections}{paused}")
+    print_escaped(f"rollout {rollout['number']} of {resource.name} undone: put back {sections}{paused}")
 
 
 def _policy(resource: Resource) -> Document:

@@ -11,7 +11,7 @@ from layerline.quantity import format_bytes
 from layerline_cli.plugin.live_metrics import Load
 from layerline_cli.plugin.resource import Document, Resource
 from layerline_cli.plugin.rollout import progress_of
-from layerline_cli.plugin.terminal import plain
+from layerline_cli.plugin.terminal import escape_controls
 
 UNBOUNDED = 1000  # columns
 # The cells of the layer map, and whether nodes are shown. The first that fits the terminal is taken.
@@ -33,7 +33,7 @@ def view(resource: Resource, loads: Mapping[str, Load | str], console: Console) 
 
 
 def _text(words: object, style: str = "") -> Text:
-    return Text(plain(str(words)), style)
+    return Text(escape_controls(str(words)), style)
 
 
 def _state(name: str) -> Text:

@@ -1,4 +1,4 @@
-"""Sends a completion, whole or as server-sent events. A `Format` says what they hold."""
+"""Sends a completion, whole or as server-sent events. A `Formatter` says what they hold."""
 
 import asyncio
 import json
@@ -14,11 +14,11 @@ from starlette.types import Receive, Scope, Send
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.api.errors import error_body, error_response
-from layerline_coordinator.api.middleware.tracing import journey_of
-from layerline_coordinator.api.request_body import unless_hung_up
-from layerline_coordinator.serving.request_stream import Completion, Piece
+from layerline_coordinator.api.middleware.tracing import trace_of
+from layerline_coordinator.api.request_body import unless_disconnected
+from layerline_coordinator.serving.request_stream import RequestStream, TokenOutput
 from layerline_coordinator.telemetry import metrics
-from layerline_coordinator.telemetry.request_trace import Journey
+from layerline_coordinator.telemetry.request_trace import RequestTrace
 
 _WAITING = ": waiting\n\n"
 _STREAM_HEADERS = [
@@ -28,42 +28,42 @@ _STREAM_HEADERS = [
 ]
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 _LARGE = 256  # scores or tokens, whose encoding in one go would hold up other streams
-_MOST_UNSENT = 64  # events
+_MAX_UNSENT_EVENTS = 64  # events
 
 
-class Format(ABC):
+class Formatter(ABC):
     """Its methods are called only once the completion has had a piece, and so has settled on a revision."""
 
-    def __init__(self, completion: Completion) -> None:
+    def __init__(self, completion: RequestStream) -> None:
         self.completion = completion
 
     async def begin(self) -> None:  # noqa: B027
         """Before any of the others."""
 
     @abstractmethod
-    def whole(self, answers: Sequence[Sequence[Piece]]) -> object:
+    def whole(self, completions: Sequence[Sequence[TokenOutput]]) -> object:
         """From the pieces of each choice."""
 
     @abstractmethod
-    def events(self, piece: Piece) -> str: ...
+    def events(self, output: TokenOutput) -> str: ...
 
     def ending(self) -> str:
         return ""
 
 
-class Reply(Response):
+class GenerationResponse(Response):
     """Ends the completion as soon as the client hangs up, whether or not anything has been sent."""
 
-    def __init__(self, form: Format, *, stream: bool) -> None:
+    def __init__(self, form: Formatter, *, stream: bool) -> None:
         super().__init__()
         self._form, self._completion, self._stream = form, form.completion, stream
         self._failure = ""  # its reason
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._completion.journey = journey_of(scope)
+        self._completion.trace = trace_of(scope)
         with closing(self._completion):
             try:
-                await unless_hung_up(receive, self._answer(scope, receive, send))
+                await unless_disconnected(receive, self._answer(scope, receive, send))
             finally:
                 self._count()
 
@@ -72,8 +72,8 @@ class Reply(Response):
         finished = completion.choices and all(choice.ending for choice in completion.choices)
         outcome = "failed" if self._failure else "finished" if finished else "abandoned"
         metrics.REQUESTS.labels(outcome).inc()
-        if completion.journey:
-            self._describe(completion.journey, outcome)
+        if completion.trace:
+            self._describe(completion.trace, outcome)
         if finished:
             metrics.REQUEST_SECONDS.observe(time.monotonic() - completion.created)
         for choice in completion.choices:
@@ -82,11 +82,11 @@ class Reply(Response):
                 metrics.ANSWER_TOKENS.observe(choice.length)
                 metrics.CACHED_TOKENS.inc(choice.cached_tokens)
 
-    def _describe(self, journey: Journey, outcome: str) -> None:
-        journey.error, journey.attributes["layerline.outcome"] = self._failure, outcome
+    def _describe(self, trace: RequestTrace, outcome: str) -> None:
+        trace.error, trace.attributes["layerline.outcome"] = self._failure, outcome
         if choices := self._completion.choices:
             model, firsts = self._completion.served.model, choices[:: self._completion.job.options.choices]
-            journey.attributes |= {
+            trace.attributes |= {
                 "gen_ai.response.model": model.name,
                 "gen_ai.response.finish_reasons": [choice.ending for choice in choices if choice.ending],
                 "gen_ai.usage.input_tokens": sum(len(choice.prompt.tokens) for choice in firsts),
@@ -110,17 +110,17 @@ class Reply(Response):
 
     async def _whole(self) -> str:
         completion = self._completion
-        answers: list[list[Piece]] = [[] for _ in completion.choices]
+        completions: list[list[TokenOutput]] = [[] for _ in completion.choices]
         while completion.open:
-            if piece := await completion.next():
-                answers[piece.choice.index].append(piece)
+            if output := await completion.next():
+                completions[output.choice.index].append(output)
         await self._form.begin()
-        scored = sum(len(pieces) + len(pieces[0].choice.prompt_scores) for pieces in answers)
+        scored = sum(len(outputs) + len(outputs[0].choice.prompt_scores) for outputs in completions)
         if scored * (1 + 4 * (completion.job.options.alternatives or 0)) < _LARGE:
-            return _ENCODER.encode(self._form.whole(answers))
-        return await encoded_aside(lambda: self._form.whole(answers))
+            return _ENCODER.encode(self._form.whole(completions))
+        return await encode_in_thread(lambda: self._form.whole(completions))
 
-    async def _send_events(self, piece: Piece | None, path: str, send: Send) -> None:
+    async def _send_events(self, output: TokenOutput | None, path: str, send: Send) -> None:
         async def write(*, more: bool = True) -> None:
             body = "".join(unsent).encode()
             unsent.clear()
@@ -129,45 +129,47 @@ class Reply(Response):
         completion, form, unsent = self._completion, self._form, list[str]()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            while piece is None:
+            while output is None:
                 unsent.append(_WAITING)
                 await write()
-                piece = await completion.next()
+                output = await completion.next()
             await form.begin()
             quiet = True
             while True:
-                if piece is None:
+                if output is None:
                     unsent += [_WAITING] * quiet
                     quiet = True
                 elif events := (
-                    await asyncio.to_thread(form.events, piece)
-                    if piece.token.prompt_scores
-                    else form.events(piece)
+                    await asyncio.to_thread(form.events, output)
+                    if output.token.prompt_scores
+                    else form.events(output)
                 ):
                     unsent.append(events)
                     quiet = False
                 if not completion.open:
                     break
                 # A write costs more than all the rest, so tokens that came together share one.
-                if unsent and (not completion.ready or len(unsent) >= _MOST_UNSENT):
+                if unsent and (not completion.ready or len(unsent) >= _MAX_UNSENT_EVENTS):
                     await write()
-                piece = await completion.next()
+                output = await completion.next()
             unsent.append(form.ending())
         except LayerlineError as error:
             self._failure = error.reason
-            unsent.append(event(error_body(error, path)))
+            unsent.append(sse_event(error_body(error, path)))
         await write(more=False)
 
 
-def event(data: dict[str, Any]) -> str:
+def sse_event(data: dict[str, Any]) -> str:
     return f"data: {_ENCODER.encode(data)}\n\n"
 
 
-async def encoded_aside(build: Callable[[], object]) -> str:
+async def encode_in_thread(build: Callable[[], object]) -> str:
     """In a thread, by the encoder that is written in Python, since the other would keep the GIL."""
     return await asyncio.to_thread(lambda: "".join(_ENCODER.iterencode(build())))
 
 
-def best_first(answers: Sequence[Sequence[Piece]]) -> list[Sequence[Piece]]:
+def best_first(completions: Sequence[Sequence[TokenOutput]]) -> list[Sequence[TokenOutput]]:
     """By the mean log probability of their tokens."""
-    return sorted(answers, key=lambda pieces: -fmean(p.token.score.logprob for p in pieces if p.token.score))
+    return sorted(
+        completions, key=lambda outputs: -fmean(p.token.score.logprob for p in outputs if p.token.score)
+    )

@@ -116,7 +116,7 @@ class Keys:
         return digests
 
 
-class Guard:
+class AuthMiddleware:
     """Refuses a request that lacks its route's key, and notes whose it is."""
 
     def __init__(self, app: ASGIApp, keys: Keys) -> None:

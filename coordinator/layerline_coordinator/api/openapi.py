@@ -10,13 +10,13 @@ _REFERENCE = "#/components/schemas/{model}"
 _bodies: dict[str, type[BaseModel]] = {}
 
 
-def taking(body: type[BaseModel]) -> dict[str, Any]:
+def json_body(body: type[BaseModel]) -> dict[str, Any]:
     _bodies[body.__name__] = body
     schema = {"$ref": _REFERENCE.format(model=body.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def described(app: FastAPI) -> dict[str, Any]:
+def openapi_document(app: FastAPI) -> dict[str, Any]:
     document = app.openapi()
     _, schemas = models_json_schema(
         [(body, "validation") for body in _bodies.values()], ref_template=_REFERENCE

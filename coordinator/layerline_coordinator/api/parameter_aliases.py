@@ -28,7 +28,7 @@ _SYNONYMS: list[tuple[tuple[str, ...], tuple[object, ...]]] = [
     (("include_stop_str_in_output", "no_stop_trim"), (False,)),
 ]
 # The fields that give an answer its shape, and the `type` of ours that each stands for.
-_SHAPES = {
+_CONSTRAINTS = {
     **dict.fromkeys(["json_schema", "guided_json", "format"], "json"),
     **dict.fromkeys(["regex", "guided_regex"], "regex"),
     **dict.fromkeys(["grammar", "guided_grammar", "ebnf"], "grammar"),
@@ -82,14 +82,14 @@ _INSTEAD = {
     **dict.fromkeys(["use_beam_search", "num_beams"], "best_of"),
     **dict.fromkeys(["logit_bias", "stop_token_ids", "ignore_eos", "n"], "/v1/completions"),
 }
-GENERATION_NAMES = frozenset({*_SHAPES, *(name for names, _ in _SYNONYMS for name in names)})
+GENERATION_NAMES = frozenset({*_CONSTRAINTS, *(name for names, _ in _SYNONYMS for name in names)})
 
 
-def refusal(name: str) -> ValueError:
+def unsupported_error(name: str) -> ValueError:
     return ValueError(f"{name} is not supported" + (f"; use {_INSTEAD[name]}" if name in _INSTEAD else ""))
 
 
-def respelled(body: _Fields, ours: Collection[str]) -> _Fields:
+def resolve_aliases(body: _Fields, ours: Collection[str]) -> _Fields:
     """Returns the body under the names in `ours`. Raises `ValueError` where its fields disagree."""
     given = {name: value for name, value in body.items() if value is not None}
     for group in _GROUPS:
@@ -106,10 +106,10 @@ def respelled(body: _Fields, ours: Collection[str]) -> _Fields:
     own = "response_format" if "response_format" in ours else "grammar"
     if given.get(own) == {"type": "text"}:
         del given[own]
-    for name, shape in list(_shapes(given, own)):
-        if shape["type"] == "json" and given.get(own) == {"type": "json_object"}:  # the schema says more
+    for name, constraint in list(_constraints(given, own)):
+        if constraint["type"] == "json" and given.get(own) == {"type": "json_object"}:  # the schema says more
             del given[own]
-        _set(given, own, shape, name)
+        _set(given, own, constraint, name)
     if "do_sample" not in ours and given.pop("do_sample", None) is False:
         given["temperature"] = 0
     _apply_penalty_window(given)
@@ -121,28 +121,33 @@ def _set(given: _Fields, own: str, value: object, origin: str) -> None:
         raise ValueError(f"{origin:.80} and {own:.80} disagree; send only {own:.80}")
 
 
-def _shapes(given: _Fields, own: str) -> Iterator[tuple[str, _Fields]]:
+def _constraints(given: _Fields, own: str) -> Iterator[tuple[str, _Fields]]:
     """Takes out each other field that asks for a shape, and yields it in our form."""
-    if own != "response_format" and (shape := given.pop("response_format", None)):
-        if not (isinstance(shape, dict) and "type" in shape):
+    if own != "response_format" and (constraint := given.pop("response_format", None)):
+        if not (isinstance(constraint, dict) and "type" in constraint):
             raise ValueError(f"response_format has no type; use {own}")
-        yield "response_format", shape
-    for name, kind in _SHAPES.items():
-        if name == "grammar" and isinstance(shape := given.get(name), dict) and "type" in shape:  # TGI's
+        yield "response_format", constraint
+    for name, kind in _CONSTRAINTS.items():
+        if (
+            name == "grammar" and isinstance(constraint := given.get(name), dict) and "type" in constraint
+        ):  # TGI's
             yield name, given.pop(name)
         elif (value := given.pop(name, "")) not in ("", []):
-            yield name, _shape(name, kind, value)
+            yield name, _constraint(name, kind, value)
     structured = given.pop("structured_outputs", {})
     if not isinstance(structured, dict) or structured.get("structural_tag"):
         raise ValueError(f"this structured_outputs is not supported; use {own}")
     for kind in ("json", "regex", "grammar", "choice"):
         if structured.get(kind) is not None:
-            yield f"structured_outputs.{kind}", _shape(f"structured_outputs.{kind}", kind, structured[kind])
+            yield (
+                f"structured_outputs.{kind}",
+                _constraint(f"structured_outputs.{kind}", kind, structured[kind]),
+            )
     if structured.get("json_object"):
         yield "structured_outputs.json_object", {"type": "json_object"}
 
 
-def _shape(name: str, kind: str, value: object) -> _Fields:
+def _constraint(name: str, kind: str, value: object) -> _Fields:
     if (name, value) == ("format", "json"):
         return {"type": "json_object"}
     if kind != "choice":

@@ -17,7 +17,7 @@ from layerline_coordinator.api.errors import invalid_request
 from layerline_coordinator.api.json_text import without_lone_surrogates
 from layerline_coordinator.serving.coordinator import Coordinator
 
-PATIENCE_SECONDS = 60.0
+CLIENT_TIMEOUT_SECONDS = 60.0
 _SMALL_BYTES = 32 << 10
 _large_bodies = ThreadPoolExecutor(1, "body")
 ResultT = TypeVar("ResultT")
@@ -28,13 +28,15 @@ async def body_chunks(request: Request) -> AsyncIterator[bytes]:
     chunks = request.stream()
     while True:
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):  # or a silent client would keep its place for good
+            async with asyncio.timeout(
+                CLIENT_TIMEOUT_SECONDS
+            ):  # or a silent client would keep its place for good
                 chunk = await anext(chunks, None)
         except ClientDisconnect:
             raise LayerlineError("InvalidRequest", "the body was cut short") from None
         except TimeoutError:
             raise LayerlineError(
-                "BodyTimeout", f"no more of the body came for {PATIENCE_SECONDS:g} s"
+                "BodyTimeout", f"no more of the body came for {CLIENT_TIMEOUT_SECONDS:g} s"
             ) from None
         if chunk is None:
             return
@@ -70,7 +72,7 @@ def _parsed(kind: type[BodyT], body: bytes) -> BodyT:
         gc.enable()
 
 
-async def unless_hung_up(receive: Receive, work: Coroutine[Any, Any, ResultT]) -> ResultT | None:
+async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, ResultT]) -> ResultT | None:
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass

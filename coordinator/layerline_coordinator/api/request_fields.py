@@ -6,24 +6,24 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from pydantic_core import to_json
 
 from layerline_coordinator.api.json_text import parse_json
-from layerline_coordinator.api.parameter_aliases import refusal, respelled
-from layerline_coordinator.dialects import Shape
+from layerline_coordinator.api.parameter_aliases import resolve_aliases, unsupported_error
+from layerline_coordinator.dialects import OutputConstraint
 from layerline_coordinator.interface.request import MAX_ALTERNATIVES
 
-MAX_SHAPE_BYTES = 256 << 10
-MAX_ANSWERS = 1024
+MAX_CONSTRAINT_BYTES = 256 << 10
+MAX_COMPLETIONS = 1024
 MAX_STOPS = 32
 FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items would make as many errors
 _SCHEMA_KEYWORDS = ("type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref")
 
 Temperature = Annotated[float, Field(ge=0, le=100)]
 TopK = Annotated[int, Field(ge=-1)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 TypicalP = Annotated[float, Field(gt=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
-Answers = Annotated[int, Field(ge=1, le=MAX_ANSWERS)]
+NumCompletions = Annotated[int, Field(ge=1, le=MAX_COMPLETIONS)]
 TokenLimit = Annotated[int, Field(ge=-2, description="A negative one is the rest of the context.")]
 CacheSalt = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[
@@ -46,7 +46,7 @@ class Body(BaseModel):
         given = self.model_extra or {}
         for name, harmless in self.unsupported.items():
             if given.get(name) is not None and given[name] not in harmless:
-                raise refusal(name)
+                raise unsupported_error(name)
         return self
 
 
@@ -56,7 +56,7 @@ class GenerationBody(Body):
     @model_validator(mode="before")
     @classmethod
     def _respell(cls, body: object) -> object:
-        return respelled(body, cls.model_fields) if isinstance(body, dict) else body
+        return resolve_aliases(body, cls.model_fields) if isinstance(body, dict) else body
 
 
 class ResponseFormat(BaseModel):
@@ -78,11 +78,11 @@ class ResponseFormat(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (shape := self.shape()) and len(to_json(shape.value)) > MAX_SHAPE_BYTES:
-            raise ValueError(f"it is longer than the limit of {MAX_SHAPE_BYTES >> 10} KiB")
+        if (constraint := self.constraint()) and len(to_json(constraint.value)) > MAX_CONSTRAINT_BYTES:
+            raise ValueError(f"it is longer than the limit of {MAX_CONSTRAINT_BYTES >> 10} KiB")
         return self
 
-    def shape(self) -> Shape | None:
+    def constraint(self) -> OutputConstraint | None:
         if self.type == "text":
             if self.json_schema or self.beside:
                 raise ValueError("with a schema, the type must be json_schema")
@@ -90,8 +90,8 @@ class ResponseFormat(BaseModel):
         if self.type == "regex" or self.type == "grammar":
             if not (isinstance(self.value, str) and self.value):
                 raise ValueError(f"a {self.type} needs a value, as a string")
-            return Shape(self.type, self.value)
-        return Shape("json_schema", self._schema())
+            return OutputConstraint(self.type, self.value)
+        return OutputConstraint("json_schema", self._schema())
 
     def _schema(self) -> dict[str, Any] | bool:
         """Clients leave OpenAI's wrapper out where it belongs, and put it in where it does not."""

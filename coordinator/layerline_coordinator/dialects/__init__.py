@@ -4,6 +4,22 @@ from layerline_coordinator.dialects.detection import dialect_of
 from layerline_coordinator.dialects.dialect import Dialect
 from layerline_coordinator.dialects.grammar import grammar_of
 from layerline_coordinator.dialects.reader import Reader
-from layerline_coordinator.interface.output_format import Continued, Part, Shape, Tool, ToolUse
+from layerline_coordinator.interface.output_format import (
+    ContinuedPart,
+    OutputConstraint,
+    OutputPart,
+    Tool,
+    ToolUse,
+)
 
-__all__ = ["Continued", "Dialect", "Part", "Reader", "Shape", "Tool", "ToolUse", "dialect_of", "grammar_of"]
+__all__ = [
+    "ContinuedPart",
+    "Dialect",
+    "OutputConstraint",
+    "OutputPart",
+    "Reader",
+    "Tool",
+    "ToolUse",
+    "dialect_of",
+    "grammar_of",
+]

@@ -7,7 +7,7 @@ from layerline_coordinator.dialects.cursor import Wait
 from layerline_coordinator.dialects.grammar import Grammar, literal
 from layerline_coordinator.dialects.history import Message
 from layerline_coordinator.dialects.reader import Turn
-from layerline_coordinator.interface.output_format import Shape, Tool, ToolUse
+from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
 
 
 class Calls(ABC):
@@ -26,7 +26,7 @@ class Calls(ABC):
         """Calls without an opener, which can only begin an answer."""
         yield from ()
 
-    def unmarked_rules(self, grammar: Grammar, use: ToolUse, shape: Shape | None) -> list[str]:
+    def unmarked_rules(self, grammar: Grammar, use: ToolUse, shape: OutputConstraint | None) -> list[str]:
         return []
 
     def call_id(self) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 from layerline_coordinator.dialects.grammar import Grammar
 from layerline_coordinator.dialects.history import Message, random_id, tidied
 from layerline_coordinator.dialects.reader import Reader
-from layerline_coordinator.interface.output_format import Continued, Shape, ToolUse, invalid
+from layerline_coordinator.interface.output_format import ContinuedPart, OutputConstraint, ToolUse, invalid
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _SWITCHES = ("enable_thinking", "thinking")
@@ -48,13 +48,21 @@ class Dialect(ABC):
         return self._past_reasoning(prompt, has_tools) if reasoning_effort == "none" else ""
 
     def reader(
-        self, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued = None
+        self,
+        prompt: str,
+        use: ToolUse | None,
+        shape: OutputConstraint | None,
+        continued: ContinuedPart = None,
     ) -> Reader | None:
         """None if all text is content as it stands."""
         return self._reader(prompt, self._checked(use), continued, shaped=shape is not None)
 
     def grammar(
-        self, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued = None
+        self,
+        prompt: str,
+        use: ToolUse | None,
+        shape: OutputConstraint | None,
+        continued: ContinuedPart = None,
     ) -> str | None:
         """For llguidance. None if nothing is to be enforced."""
         use = self._checked(use)
@@ -87,10 +95,15 @@ class Dialect(ABC):
 
     @abstractmethod
     def _reader(
-        self, prompt: str, use: ToolUse | None, continued: Continued, *, shaped: bool
+        self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, shaped: bool
     ) -> Reader | None: ...
 
     @abstractmethod
     def _start(
-        self, grammar: Grammar, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued
+        self,
+        grammar: Grammar,
+        prompt: str,
+        use: ToolUse | None,
+        shape: OutputConstraint | None,
+        continued: ContinuedPart,
     ) -> str: ...

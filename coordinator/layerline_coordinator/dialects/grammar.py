@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from layerline_coordinator.dialects.gbnf import is_gbnf, lark_of
-from layerline_coordinator.interface.output_format import Shape, Tool, ToolUse, invalid
+from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse, invalid
 
 # Enough to indent, and too little for a model to get lost in.
 JSON_SPACE = r" |\n[ \t]{0,32}"
@@ -52,7 +52,7 @@ class Grammar:
     def marker(self, text: str) -> str:
         return f"<[{self._controls[text]}]>" if text in self._controls else literal(text)
 
-    def leading(self, marker: str, shape: Shape | None) -> str:
+    def leading(self, marker: str, shape: OutputConstraint | None) -> str:
         """A marker where the shape could begin too, and could even spell it, unless it is JSON."""
         options = [self.marker(marker)] if marker in self._controls else []
         if not options or (shape and shape.kind != "json_schema"):
@@ -64,7 +64,7 @@ class Grammar:
         spelled = self.decisive(f"{TEXT} {literal(marker)}")
         return either([spelled, f"{TEXT} {self.marker(marker)}"]) if marker in self._controls else spelled
 
-    def shape(self, shape: Shape) -> str:
+    def shape(self, shape: OutputConstraint) -> str:
         return self._refer(_document(shape))
 
     def arguments(self, tool: Tool) -> str:
@@ -84,7 +84,7 @@ class Grammar:
         return _serialized({"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._documents)
 
 
-def grammar_of(shape: Shape) -> str:
+def grammar_of(shape: OutputConstraint) -> str:
     return _serialized(_document(shape))
 
 
@@ -97,7 +97,7 @@ def _serialized(*documents: dict[str, Any]) -> str:
     return text
 
 
-def _document(shape: Shape) -> dict[str, Any]:
+def _document(shape: OutputConstraint) -> dict[str, Any]:
     if shape.kind == "json_schema":
         return _json(shape.value)
     if not isinstance(shape.value, str):

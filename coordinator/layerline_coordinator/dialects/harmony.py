@@ -10,7 +10,13 @@ from layerline_coordinator.dialects.dialect import Dialect
 from layerline_coordinator.dialects.grammar import TEXT, Grammar, either, literal
 from layerline_coordinator.dialects.history import Message, one_call_each
 from layerline_coordinator.dialects.reader import Reader, Turn
-from layerline_coordinator.interface.output_format import Continued, Shape, Tool, ToolUse, invalid
+from layerline_coordinator.interface.output_format import (
+    ContinuedPart,
+    OutputConstraint,
+    Tool,
+    ToolUse,
+    invalid,
+)
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN = "<|constrain|>"
@@ -50,11 +56,16 @@ class Harmony(Dialect):
         # No call can be made from the final channel.
         return _EMPTY_ANALYSIS if has_tools else _FINAL
 
-    def _reader(self, prompt: str, use: ToolUse | None, continued: Continued, *, shaped: bool) -> Reader:
+    def _reader(self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, shaped: bool) -> Reader:
         return Reader(Turn(use, shaped, continued), partial(_read, _open_header(prompt, continued)))
 
     def _start(
-        self, grammar: Grammar, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued
+        self,
+        grammar: Grammar,
+        prompt: str,
+        use: ToolUse | None,
+        shape: OutputConstraint | None,
+        continued: ContinuedPart,
     ) -> str:
         channel, message = grammar.marker(CHANNEL), grammar.marker(MESSAGE)
         as_json = f'(" "? {grammar.marker(_CONSTRAIN)} "json" | " json")?'
@@ -90,7 +101,7 @@ class Harmony(Dialect):
         return f"{analysis} {preamble} {either(answers)}"
 
 
-def _open_header(prompt: str, continued: Continued) -> str:
+def _open_header(prompt: str, continued: ContinuedPart) -> str:
     """The header of the message in which the prompt ends, or ""."""
     if continued == "reasoning":
         return _ANALYSIS

@@ -10,7 +10,7 @@ from layerline_coordinator.dialects.dialect import Dialect
 from layerline_coordinator.dialects.grammar import TEXT, Grammar, either, literal
 from layerline_coordinator.dialects.history import Message
 from layerline_coordinator.dialects.reader import Reader, Turn
-from layerline_coordinator.interface.output_format import Continued, Shape, ToolUse
+from layerline_coordinator.interface.output_format import ContinuedPart, OutputConstraint, ToolUse
 
 THINK, END_THINK = "<think>", "</think>"
 # Fixed in a grammar, so that a reader knows where a shape's own white space begins.
@@ -45,7 +45,7 @@ class Inline(Dialect):
                 kept = kept.rstrip().removesuffix(THINK)
         return len(kept), THINK
 
-    def _thought(self, prompt: str, continued: Continued = None) -> Thought:
+    def _thought(self, prompt: str, continued: ContinuedPart = None) -> Thought:
         if not self.thinks or continued == "content":
             return "never"
         if continued == "reasoning":
@@ -61,7 +61,7 @@ class Inline(Dialect):
         return {"open": closing, "possible": f"{THINK}\n{closing}"}.get(self._thought(prompt), "")
 
     def _reader(
-        self, prompt: str, use: ToolUse | None, continued: Continued, *, shaped: bool
+        self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, shaped: bool
     ) -> Reader | None:
         thought = self._thought(prompt, continued)
         if thought == "closed" and (shaped or not prompt.endswith(END_THINK)):
@@ -71,7 +71,12 @@ class Inline(Dialect):
         return Reader(Turn(use, shaped, continued), partial(_read, thought, self._calls if use else None))
 
     def _start(
-        self, grammar: Grammar, prompt: str, use: ToolUse | None, shape: Shape | None, continued: Continued
+        self,
+        grammar: Grammar,
+        prompt: str,
+        use: ToolUse | None,
+        shape: OutputConstraint | None,
+        continued: ContinuedPart,
     ) -> str:
         required = use is not None and use.required
         free = shape is None and not required

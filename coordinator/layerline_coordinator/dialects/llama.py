@@ -6,7 +6,7 @@ from layerline_coordinator.dialects.cursor import Wait
 from layerline_coordinator.dialects.grammar import GAP, JSON_SPACE, Grammar, literal
 from layerline_coordinator.dialects.history import Message, one_call_each
 from layerline_coordinator.dialects.reader import Turn
-from layerline_coordinator.interface.output_format import Shape, Tool, ToolUse
+from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
 
 # Not in the template, but the models often begin so.
 _TYPE = ('"type"', ":", '"function"', ",")
@@ -78,12 +78,12 @@ class Llama(Calls):
     def _object(self, grammar: Grammar, use: ToolUse) -> str:
         return f'{grammar.any_call(use, lambda tool: open_object(grammar, tool, "parameters"))} "}}"'
 
-    def unmarked_rules(self, grammar: Grammar, use: ToolUse, shape: Shape | None) -> list[str]:
+    def unmarked_rules(self, grammar: Grammar, use: ToolUse, shape: OutputConstraint | None) -> list[str]:
         if use.required:
             return [self._object(grammar, use)]
         return [f'{self._bare(grammar, tool, shape)} {grammar.arguments(tool)} "}}"' for tool in use.tools]
 
-    def _bare(self, grammar: Grammar, tool: Tool, shape: Shape | None) -> str:
+    def _bare(self, grammar: Grammar, tool: Tool, shape: OutputConstraint | None) -> str:
         """Up to the arguments."""
         name = [literal(piece) for piece in (*_NAME, quoted(tool.name))]
         if shape is None:

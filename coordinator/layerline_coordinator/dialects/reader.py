@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 
 from layerline_coordinator.dialects.cursor import SPACES, Cursor, Sink, Wait
-from layerline_coordinator.interface.output_format import Continued, Kind, Part, ToolUse
+from layerline_coordinator.interface.output_format import ContinuedPart, OutputPart, PartKind, ToolUse
 
 
 class Prose:
@@ -47,7 +47,7 @@ class Prose:
 class Turn:
     """What a parser reads from and writes to. If `shaped`, a grammar makes the content."""
 
-    def __init__(self, use: ToolUse | None, shaped: bool, continued: Continued) -> None:
+    def __init__(self, use: ToolUse | None, shaped: bool, continued: ContinuedPart) -> None:
         self.cursor = Cursor()
         self.shaped = shaped
         self.content = Prose(partial(self._emit, "content"))
@@ -56,17 +56,17 @@ class Turn:
         self.callable = frozenset(tool.name for tool in use.tools) if use else frozenset()
         self.called = False
         self._parallel = use is not None and use.parallel
-        self._parts: list[Part] = []
+        self._parts: list[OutputPart] = []
 
-    def _emit(self, kind: Kind, text: str) -> None:
+    def _emit(self, kind: PartKind, text: str) -> None:
         if text:
-            self._parts.append(Part(kind, text))
+            self._parts.append(OutputPart(kind, text))
 
     def call(self, name: str, arguments: str = "") -> None:
         """What the cursor holds was this call's frame."""
         self.cursor.release()
         self.content.frame()
-        self._parts.append(Part("call", name))
+        self._parts.append(OutputPart("call", name))
         self.arguments(arguments)
         self.called = True
         if not self._parallel:
@@ -79,12 +79,12 @@ class Turn:
         """What the cursor holds was no frame after all."""
         self.content.write(self.cursor.release())
 
-    def drain(self) -> list[Part]:
+    def drain(self) -> list[OutputPart]:
         parts, self._parts = self._parts, []
-        joined: list[Part] = []
+        joined: list[OutputPart] = []
         for kind, run in groupby(parts, lambda part: part.kind):
             texts = [part.text for part in run]
-            joined += [Part(kind, text) for text in (texts if kind == "call" else ["".join(texts)])]
+            joined += [OutputPart(kind, text) for text in (texts if kind == "call" else ["".join(texts)])]
         return joined
 
 
@@ -95,12 +95,12 @@ class Reader:
         self._turn = turn
         self._parser = parser(turn)
 
-    def push(self, text: str) -> list[Part]:
+    def push(self, text: str) -> list[OutputPart]:
         self._turn.cursor.feed(text)
         next(self._parser, None)
         return self._turn.drain()
 
-    def finish(self) -> list[Part]:
+    def finish(self) -> list[OutputPart]:
         """What was held back, when the model has ended its turn or been cut off."""
         self._turn.cursor.ended = True
         next(self._parser, None)

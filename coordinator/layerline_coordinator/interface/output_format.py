@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from layerline.errors import LayerlineError
 
-Kind = Literal["content", "reasoning", "call", "arguments"]
+PartKind = Literal["content", "reasoning", "call", "arguments"]
 # The part of the assistant's message in which a prompt breaks off. None if the answer starts a turn.
-Continued = Literal["content", "reasoning"] | None
+ContinuedPart = Literal["content", "reasoning"] | None
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,17 @@ class ToolUse:
 
 
 @dataclass(frozen=True)
-class Shape:
+class OutputConstraint:
     """`value` is a schema, a regular expression, or a grammar in Lark or GBNF."""
 
     kind: Literal["json_schema", "regex", "grammar"]
     value: Any
 
 
-class Part(NamedTuple):
+class OutputPart(NamedTuple):
     """A "call" has a whole name. "arguments" are the next piece of the latest call's JSON."""
 
-    kind: Kind
+    kind: PartKind
     text: str
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from layerline_coordinator.dialects import Shape
+from layerline_coordinator.dialects import OutputConstraint
 from layerline_coordinator.interface.chat import Chat
 
 MAX_ALTERNATIVES = 20
@@ -12,7 +12,7 @@ Prompt = str | list[int] | Chat
 
 
 @dataclass(frozen=True)
-class Options:
+class GenerationOptions:
     """Says how to answer. A sampling parameter that is None comes from the model's file, or else is off."""
 
     max_tokens: int | None = None
@@ -34,7 +34,7 @@ class Options:
     cache_prompt: bool = True
     cache_salt: str = ""  # only requests with the same one share cached pages
     choices: int = 1  # for each prompt
-    shape: Shape | None = None
+    constraint: OutputConstraint | None = None
     alternatives: int | None = None  # unless None, each token has a score with so many
     score_from: int = 0  # unless 0, so have the prompt's from this index on
     logits: bool = False
@@ -43,11 +43,11 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Job:
+class InferenceRequest:
     prompts: Sequence[Prompt]
-    options: Options
+    options: GenerationOptions
     client: str = ""  # an opaque id of the caller's API key; empty where there are no keys
 
     @property
-    def answers(self) -> int:
+    def num_completions(self) -> int:
         return len(self.prompts) * self.options.choices

@@ -9,16 +9,16 @@ from starlette.exceptions import HTTPException
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.api.errors import error_response
-from layerline_coordinator.api.keys import Guard, Keys
-from layerline_coordinator.api.middleware.admission import Gate, Origins
-from layerline_coordinator.api.middleware.cross_site import CrossSiteGuard
+from layerline_coordinator.api.keys import AuthMiddleware, Keys
+from layerline_coordinator.api.middleware.admission import AdmissionMiddleware, CorsMiddleware
+from layerline_coordinator.api.middleware.cross_site import CrossSiteMiddleware
 from layerline_coordinator.api.openai.routes import openai_routes
-from layerline_coordinator.api.openapi import described
+from layerline_coordinator.api.openapi import openapi_document
 from layerline_coordinator.api.tgi.routes import tgi_routes
-from layerline_coordinator.api.web_ui import page_routes
+from layerline_coordinator.api.web_ui import web_ui_routes
 from layerline_coordinator.server.cluster_view import describe_cluster
 from layerline_coordinator.server.metrics.exposition import Exposition
-from layerline_coordinator.server.replica_forwarding import Forwarding
+from layerline_coordinator.server.replica_forwarding import ForwardingMiddleware
 from layerline_coordinator.server.saved_state_routes import state_routes
 from layerline_coordinator.serving.coordinator import Coordinator
 
@@ -27,15 +27,15 @@ def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
     keys = keys or Keys()
     app = FastAPI(title="layerline", version=version("layerline"), openapi_url=None)
     # From the inside out.
-    app.add_middleware(Forwarding, coordinator)
-    app.add_middleware(Gate, coordinator)
-    app.add_middleware(Guard, keys)
-    app.add_middleware(CrossSiteGuard, coordinator, keys)
-    app.add_middleware(Origins, coordinator)
+    app.add_middleware(ForwardingMiddleware, coordinator)
+    app.add_middleware(AdmissionMiddleware, coordinator)
+    app.add_middleware(AuthMiddleware, keys)
+    app.add_middleware(CrossSiteMiddleware, coordinator, keys)
+    app.add_middleware(CorsMiddleware, coordinator)
     app.include_router(openai_routes(coordinator))
     app.include_router(tgi_routes(coordinator))
     app.include_router(state_routes(coordinator))
-    app.include_router(page_routes())
+    app.include_router(web_ui_routes())
 
     @app.exception_handler(LayerlineError)
     async def refuse(request: Request, error: LayerlineError) -> Response:
@@ -50,7 +50,7 @@ def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
 
     @app.get("/openapi.json", include_in_schema=False)
     async def description() -> Response:
-        return JSONResponse(described(app))
+        return JSONResponse(openapi_document(app))
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -6,7 +6,7 @@ from layerline.errors import SHARD_LOST, Problem
 from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.plan import PAGE_TOKENS, Assignment
 from layerline_coordinator.serving.coordinator import Coordinator
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.served_model import ServedModel
 
 
 def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
@@ -32,7 +32,9 @@ def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
     }
 
 
-def _describe_shards(served: Served, state: CoordinatorState, failed: dict[str, str]) -> list[dict[str, Any]]:
+def _describe_shards(
+    served: ServedModel, state: CoordinatorState, failed: dict[str, str]
+) -> list[dict[str, Any]]:
     """Those of the plan, and then the lost ones that it has done without."""
     roster, engine = served.supervisor.roster, served.engine
     plan, lost = state.plan or served.supervisor.directive.plan, failed | roster.lost
@@ -62,7 +64,7 @@ def _describe_shards(served: Served, state: CoordinatorState, failed: dict[str, 
     return rows
 
 
-def _problem(served: Served, state: CoordinatorState, lost: list[str]) -> Problem | None:
+def _problem(served: ServedModel, state: CoordinatorState, lost: list[str]) -> Problem | None:
     """The state's own says only why a change of plan failed, so a loss that is survived leaves none."""
     if state.problem:
         return state.problem

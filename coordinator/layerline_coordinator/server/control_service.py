@@ -20,7 +20,7 @@ from layerline.rpc.documents import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
 from layerline.rpc.link_probe import survey_as_coordinator
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.server.app import create_app
-from layerline_coordinator.server.replica_forwarding import answer
+from layerline_coordinator.server.replica_forwarding import serve_forwarded
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.upgrade.generation_check import run_check
 
@@ -83,7 +83,7 @@ class ControlService(services.CoordinatorServicer):
             return pack(await survey_as_coordinator(None, unpack(SurveyRequest, request).addresses))
 
     async def Answer(self, request: HttpRequest, context: Any) -> AsyncIterator[HttpReply]:
-        async with _refusing(context), aclosing(answer(self._app, request)) as replies:
+        async with _refusing(context), aclosing(serve_forwarded(self._app, request)) as replies:
             async for reply in replies:
                 yield reply
 

@@ -13,7 +13,7 @@ from layerline.rpc.channels import join_address
 from layerline_coordinator.api.connection_limits import Acceptor, Connection
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.api.middleware.admission import IS_CROWDED
-from layerline_coordinator.api.request_body import PATIENCE_SECONDS
+from layerline_coordinator.api.request_body import CLIENT_TIMEOUT_SECONDS
 from layerline_coordinator.server.app import create_app
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.telemetry.tracing_config import tracing_from_environment
@@ -34,7 +34,7 @@ def bind(host: str, port: int) -> socket.socket:
             "CannotListen", f"cannot listen on {join_address(host, port)}: {error.strerror}"
         ) from None
     # Connections inherit it. A client that stops reading would otherwise keep its place at the gate for good.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * PATIENCE_SECONDS))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * CLIENT_TIMEOUT_SECONDS))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -55,7 +55,9 @@ async def run_coordinator(
         rejoining = asyncio.create_task(_rejoin(coordinator, state_file))
         log.info("listening on %s:%d", host, port)
         busy_at = loop.time()
-        while not signals or (signals == [signal.SIGTERM] and loop.time() - busy_at < _patience(coordinator)):
+        while not signals or (
+            signals == [signal.SIGTERM] and loop.time() - busy_at < _idle_seconds_before_exit(coordinator)
+        ):
             if health:
                 # Even in an outage: a request is then held or told why, which a refused connection is not.
                 health.set_ready(coordinator.served is not None and coordinator.traffic.routing.open)
@@ -70,7 +72,7 @@ async def run_coordinator(
         health.close()
 
 
-def _patience(coordinator: Coordinator) -> float:
+def _idle_seconds_before_exit(coordinator: Coordinator) -> float:
     if coordinator.served is None:
         return 0.0
     supervisor = coordinator.served.supervisor

@@ -13,17 +13,17 @@ from layerline.protocol.proto.layerline_pb2 import HttpHeader, HttpReply, HttpRe
 from layerline.rpc.clients import CoordinatorClient
 from layerline.rpc.documents import as_error
 from layerline_coordinator.api.errors import error_body, error_response
-from layerline_coordinator.api.generation_response import event
+from layerline_coordinator.api.generation_response import sse_event
 from layerline_coordinator.api.keys import STATE_PREFIX
-from layerline_coordinator.api.request_body import read_body, unless_hung_up
+from layerline_coordinator.api.request_body import read_body, unless_disconnected
 from layerline_coordinator.serving.coordinator import Coordinator
 
-_PASSED_ON = "layerline.passed_on"  # in the scope, where no client can put it
+_FORWARDED = "layerline.passed_on"  # in the scope, where no client can put it
 _GREETING_SECONDS = 2.0
 _WAITING_REPLIES = 64
 
 
-class Forwarding:
+class ForwardingMiddleware:
     """Plain ASGI: Starlette's own middleware halves the rate of events."""
 
     def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
@@ -31,7 +31,7 @@ class Forwarding:
         self._coordinator = coordinator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        coordinator, passed_on = self._coordinator, scope.get(_PASSED_ON)
+        coordinator, passed_on = self._coordinator, scope.get(_FORWARDED)
         is_refused = scope.get("method") == "POST" and coordinator.traffic.overstayed
         if not passed_on and (is_refused or coordinator.successor or not coordinator.traffic.routing.open):
             send = _closing_the_connection(send)
@@ -62,12 +62,12 @@ class Forwarding:
                 return
             request = HttpRequest(path=scope["path"], headers=_packed(scope["headers"]), body=body)
             for address in addresses:
-                if await unless_hung_up(receive, _pass_on(address, request, send)) is not False:
+                if await unless_disconnected(receive, _forward(address, request, send)) is not False:
                     return
             await self._app(scope, _with_body(body, receive), send)
 
 
-async def answer(app: ASGIApp, request: HttpRequest) -> AsyncGenerator[HttpReply]:
+async def serve_forwarded(app: ASGIApp, request: HttpRequest) -> AsyncGenerator[HttpReply]:
     """The other end. Its first reply is an empty greeting."""
     replies: asyncio.Queue[HttpReply | None] = asyncio.Queue(_WAITING_REPLIES)
     scope = {
@@ -76,7 +76,7 @@ async def answer(app: ASGIApp, request: HttpRequest) -> AsyncGenerator[HttpReply
         "path": request.path,
         "query_string": b"",
         "headers": _unpacked(request.headers),
-        _PASSED_ON: True,
+        _FORWARDED: True,
     }
 
     async def send(message: Message) -> None:
@@ -102,7 +102,7 @@ async def answer(app: ASGIApp, request: HttpRequest) -> AsyncGenerator[HttpReply
         running.cancel()
 
 
-async def _pass_on(address: str, request: HttpRequest, send: Send) -> bool:
+async def _forward(address: str, request: HttpRequest, send: Send) -> bool:
     """False if the client has had nothing, so that someone else may answer."""
     client, started, last_words = CoordinatorClient(address), False, b""
     call = client.stub.Answer(request)
@@ -119,7 +119,7 @@ async def _pass_on(address: str, request: HttpRequest, send: Send) -> bool:
         pass
     except grpc.RpcError as error:
         why = as_error(error, "the replica that took this request")
-        last_words = event(error_body(why, request.path)).encode()
+        last_words = sse_event(error_body(why, request.path)).encode()
     finally:
         await client.close()
     if started:

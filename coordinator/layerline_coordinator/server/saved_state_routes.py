@@ -13,8 +13,13 @@ from layerline_coordinator.api.errors import error_response
 from layerline_coordinator.api.keys import STATE_PREFIX, client_of
 from layerline_coordinator.api.openai.chat_fields import ChatFields, Messages
 from layerline_coordinator.api.openai.requests import OnePrompt
-from layerline_coordinator.api.openapi import taking
-from layerline_coordinator.api.request_body import PATIENCE_SECONDS, body_chunks, read_json, unless_hung_up
+from layerline_coordinator.api.openapi import json_body
+from layerline_coordinator.api.request_body import (
+    CLIENT_TIMEOUT_SECONDS,
+    body_chunks,
+    read_json,
+    unless_disconnected,
+)
 from layerline_coordinator.api.request_fields import CacheSalt
 from layerline_coordinator.interface.request import Prompt
 from layerline_coordinator.serving.coordinator import Coordinator
@@ -43,7 +48,7 @@ class _Download(Response):
         self._coordinator, self._prompt, self._cache_salt = coordinator, prompt, cache_salt
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await unless_hung_up(receive, self._answer(scope, receive, send))
+        await unless_disconnected(receive, self._answer(scope, receive, send))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         left = 0
@@ -57,7 +62,9 @@ class _Download(Response):
         async def write(data: bytes) -> None:
             nonlocal left
             left -= len(data)
-            async with asyncio.timeout(PATIENCE_SECONDS):  # a reader who has stopped would keep the pages
+            async with asyncio.timeout(
+                CLIENT_TIMEOUT_SECONDS
+            ):  # a reader who has stopped would keep the pages
                 await send({"type": "http.response.body", "body": data, "more_body": left > 0})
 
         try:
@@ -83,7 +90,7 @@ def state_routes(coordinator: Coordinator) -> APIRouter:
     routes = APIRouter(tags=["Saved conversations"])
     importing = asyncio.Lock()  # one at a time, since each waits on disk
 
-    @routes.post(f"{STATE_PREFIX}export", openapi_extra=taking(ExportRequest))
+    @routes.post(f"{STATE_PREFIX}export", openapi_extra=json_body(ExportRequest))
     async def export(request: Request) -> Response:
         body = await read_json(ExportRequest, request, coordinator)
         return _Download(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.dialects import Continued, Dialect
+from layerline_coordinator.dialects import ContinuedPart, Dialect
 from layerline_coordinator.dialects.fitting import Conversation, fitted
 from layerline_coordinator.dialects.history import Message, reasoning_of, with_thought_apart
 from layerline_coordinator.dialects.inline import END_THINK, THINK
@@ -18,7 +18,7 @@ from layerline_coordinator.text.template import ChatTemplate
 class ChatPrompt(PromptText):
     """A chat as the model is to read it, and the part of a message in which it breaks off, if any."""
 
-    continued: Continued = None
+    continued: ContinuedPart = None
 
 
 def write_prompt(template: ChatTemplate, dialect: Dialect, chat: Chat) -> ChatPrompt:
@@ -31,7 +31,7 @@ def write_prompt(template: ChatTemplate, dialect: Dialect, chat: Chat) -> ChatPr
     return ChatPrompt(prompt.text, prompt.literal, continued)
 
 
-def _written(template: ChatTemplate, dialect: Dialect, chat: Chat) -> tuple[PromptText, Continued]:
+def _written(template: ChatTemplate, dialect: Dialect, chat: Chat) -> tuple[PromptText, ContinuedPart]:
     writer = _Writer(template, dialect, chat)
     messages = dialect.history([dict(message) for message in chat.messages])
     earlier, last = messages[:-1] or [{"role": "user", "content": ""}], messages[-1]

@@ -16,13 +16,13 @@ from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import Assignment
 from layerline.protocol.proto.layerline_pb2 import Generation
 from layerline_coordinator.links import GrpcShardLink
-from layerline_coordinator.serving.hand_over_relay import Relay
+from layerline_coordinator.serving.hand_over_relay import HandOverRelay
 from layerline_coordinator.serving.model import Model, open_model
-from layerline_coordinator.serving.revision_manager import Lineup
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.revision_manager import RevisionManager
+from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.serving.traffic_routing import Traffic
 from layerline_coordinator.serving.upgrade.generation_check import run_check
-from layerline_coordinator.telemetry.request_trace import Journey
+from layerline_coordinator.telemetry.request_trace import RequestTrace
 from layerline_coordinator.ticket import Inbox, Ticket
 
 if TYPE_CHECKING:
@@ -43,22 +43,22 @@ class Coordinator:
         self.failed_shards: dict[str, str] = {}
         self.traffic = Traffic()
         self.tracing: Tracing | None = None
-        self._lineup = Lineup(self._open, GrpcShardLink, run_check, on_directive)
+        self._revisions = RevisionManager(self._open, GrpcShardLink, run_check, on_directive)
         self._opening: tuple[ModelLocation, asyncio.Task[Model]] | None = None
         self._keep_opened_until = 0.0
         self._applying = asyncio.Lock()
-        self._relay: Relay | None = None
+        self._relay: HandOverRelay | None = None
         self._nudging = asyncio.create_task(self._nudge())
 
     @property
-    def served(self) -> Served | None:
+    def served(self) -> ServedModel | None:
         """The revision that takes new requests."""
-        return self._lineup.accepting
+        return self._revisions.accepting
 
     @property
-    def revisions(self) -> list[Served]:
+    def revisions(self) -> list[ServedModel]:
         """There are two in an upgrade."""
-        return self._lineup.all
+        return self._revisions.all
 
     @property
     def settings(self) -> ApiSettings:
@@ -76,10 +76,10 @@ class Coordinator:
     def tickets(self) -> list[Ticket]:
         if self._relay:
             return list(self._relay.tickets.values())
-        return [ticket for served in self._lineup.all for ticket in served.engine.tickets.values()]
+        return [ticket for served in self._revisions.all for ticket in served.engine.tickets.values()]
 
     def describe(self) -> CoordinatorState:
-        state, traffic = self._lineup.describe(), self.traffic
+        state, traffic = self._revisions.describe(), self.traffic
         return state.model_copy(
             update={
                 "phase": "HandedOver" if self._relay else state.phase,
@@ -98,43 +98,43 @@ class Coordinator:
                 return
             if self._relay:
                 raise LayerlineError(HANDED_OVER, "this coordinator has handed over to a successor")
-            await self._lineup.apply(directive)
+            await self._revisions.apply(directive)
 
     async def hand_over(self, successor: Successor) -> None:
         async with self._applying:
             if self._relay or not self.served:
                 return
-            await self._lineup.stand_down()
-            self._relay = Relay(successor.address)
+            await self._revisions.stand_down()
+            self._relay = HandOverRelay(successor.address)
             self.served.engine.fail_parked(_stopping())
             requests = self.served.engine.take_all()
             for sequence, ticket in requests:
                 self._relay.submit(sequence.remainder(self.served.model.revision), ticket)
             log.info("handed %d requests to %s", len(requests), successor.address)
 
-    def require_served(self) -> Served:
+    def require_served(self) -> ServedModel:
         if self.served is None:
             raise LayerlineError("Unavailable", "no model is being served yet")
         return self.served
 
     def submit(
-        self, request: Generation, inbox: Inbox | None = None, journey: Journey | None = None
+        self, request: Generation, inbox: Inbox | None = None, trace: RequestTrace | None = None
     ) -> Ticket:
         if not (self.tracing and request.trace):
-            return self._submit(request, inbox, journey)
-        trace = self.tracing.begin("continue", dict(request.trace))  # it comes from a predecessor
-        ticket = self._submit(request, inbox, trace.journey)
-        ticket.after_close = trace.end
+            return self._submit(request, inbox, trace)
+        span = self.tracing.begin("continue", dict(request.trace))  # it comes from a predecessor
+        ticket = self._submit(request, inbox, span.trace)
+        ticket.after_close = span.end
         return ticket
 
     async def close(self) -> None:
         self._nudging.cancel()
         why = _stopping()
-        await self._lineup.close(why)
+        await self._revisions.close(why)
         if self._relay:
             await self._relay.close(why)
 
-    def _submit(self, request: Generation, inbox: Inbox | None, journey: Journey | None) -> Ticket:
+    def _submit(self, request: Generation, inbox: Inbox | None, trace: RequestTrace | None) -> Ticket:
         served = self.require_served()
         if request.revision != served.model.revision:
             raise LayerlineError(MODEL_REPLACED, "the model was replaced")
@@ -150,15 +150,15 @@ class Coordinator:
                 "InvalidRequest", "the request does not fit the model's context or vocabulary"
             )
         if self._relay:
-            request.trace.update(journey.headers if journey else {})
+            request.trace.update(trace.headers if trace else {})
             return self._relay.submit(request, Ticket(inbox))
-        if journey:
-            journey.stages = partial(_stages, served)
-        return served.engine.submit(request, inbox, journey)
+        if trace:
+            trace.stages = partial(_stages, served)
+        return served.engine.submit(request, inbox, trace)
 
     async def _open(self, location: ModelLocation) -> Model:
         """The work outlasts a caller who gives up, so that the next call finds it done."""
-        for served in self._lineup.all:
+        for served in self._revisions.all:
             if served.model.revision == location.revision:
                 return served.model
         if self._opening is None or self._opening[0] != location:
@@ -177,11 +177,11 @@ class Coordinator:
                 self._opening = None  # it was refused, or else the lineup has it
             for ticket in self.tickets:
                 ticket.nudge()
-            for served in self._lineup.all if self.traffic.draining else ():
+            for served in self._revisions.all if self.traffic.draining else ():
                 served.engine.end_stalled()
 
 
-def _stages(served: Served) -> list[Assignment]:
+def _stages(served: ServedModel) -> list[Assignment]:
     plan = served.supervisor.describe().plan
     return plan.stages if plan else []
 

@@ -12,7 +12,7 @@ from layerline_coordinator.sequence import Token
 from layerline_coordinator.ticket import Ticket
 
 
-class Relay:
+class HandOverRelay:
     def __init__(self, address: str) -> None:
         self.address = address
         self.tickets: dict[asyncio.Task[None], Ticket] = {}

@@ -10,56 +10,56 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.dialects import Continued, grammar_of
+from layerline_coordinator.dialects import ContinuedPart, grammar_of
 from layerline_coordinator.grammar_queue import check_grammar, write_grammar
 from layerline_coordinator.interface.chat import Chat
-from layerline_coordinator.interface.request import Job, Options, Prompt
+from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest, Prompt
 from layerline_coordinator.serving.chat_prompt import ChatPrompt, write_prompt
 from layerline_coordinator.serving.model import Model
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.text.compiled import ScopedGrammar
 from layerline_coordinator.text.lexicon import SLICE_CHARACTERS, PromptText
 
 ResultT = TypeVar("ResultT")
 _SHORT_CHARACTERS = 2000
-_MOST_SCORES = 300_000  # each takes about 300 bytes on its way into a reply
+_MAX_PROMPT_SCORES = 300_000  # each takes about 300 bytes on its way into a reply
 _TEMPLATE_THREADS = 4
 # Their own threads, since a slow template would otherwise keep short prompts waiting.
 _templates = ThreadPoolExecutor(_TEMPLATE_THREADS, "template")
-_turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
+_client_semaphores: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedPrompt:
     prompt: Prompt
     text: str  # as it was tokenized; empty if it came as tokens
     tokens: list[int]
     grammar: str
-    continued: Continued = None
+    continued: ContinuedPart = None
 
 
-async def prepare(served: Served, job: Job) -> list[Prepared]:
-    options, prepared, scores = job.options, list[Prepared](), 0
+async def prepare_prompts(served: ServedModel, job: InferenceRequest) -> list[PreparedPrompt]:
+    options, prepared, scores = job.options, list[PreparedPrompt](), 0
     source: str | list[int] | PromptText
     for prompt in job.prompts:
         if isinstance(prompt, Chat):
-            async with _turn_of(job.client, "templates", _TEMPLATE_THREADS):
+            async with _client_semaphore(job.client, "templates", _TEMPLATE_THREADS):
                 written = await render(served.model, prompt)
             source, text, continued = written, written.text, written.continued
         else:
             source, text, continued = prompt, prompt if isinstance(prompt, str) else "", None
-        turn = _turn_of(job.client, "long texts", served.settings.tokenizer_workers)
+        turn = _client_semaphore(job.client, "long texts", served.settings.tokenizer_workers)
         async with turn if len(text) >= _SHORT_CHARACTERS else nullcontext():
-            tokens = await tokens_of(served, source, options.truncate)
+            tokens = await tokenize_prompt(served, source, options.truncate)
         if options.must_fit and len(tokens) + (options.max_tokens or 0) > served.context:
             both = f"its {len(tokens)} tokens and {options.max_tokens} new ones"
             raise _overflow(f"{both} pass the limit of {served.context}", served)
         if options.score_from:
             scores += len(tokens[options.score_from :]) * options.choices * (1 + (options.alternatives or 0))
-        if scores > _MOST_SCORES:
+        if scores > _MAX_PROMPT_SCORES:
             raise LayerlineError(
                 "InvalidRequest",
-                f"it asks for more than {_MOST_SCORES:,} log probabilities of prompts' tokens",
+                f"it asks for more than {_MAX_PROMPT_SCORES:,} log probabilities of prompts' tokens",
             )
         alike = prepared and not isinstance(prompt, Chat)
         grammar = prepared[0].grammar if alike else await _grammar(served, prompt, text, continued, options)
@@ -67,13 +67,13 @@ async def prepare(served: Served, job: Job) -> list[Prepared]:
             await check_grammar(
                 served.model.tokenizer, ScopedGrammar(grammar, job.client, options.cache_salt)
             )
-        prepared.append(Prepared(prompt, text, tokens, grammar, continued))
+        prepared.append(PreparedPrompt(prompt, text, tokens, grammar, continued))
     return prepared
 
 
-def _turn_of(client: str, queue: str, threads: int) -> asyncio.Semaphore:
+def _client_semaphore(client: str, queue: str, threads: int) -> asyncio.Semaphore:
     """Keeps one key from filling a pool's queue, where other keys would wait for all of its prompts."""
-    return _turns.setdefault((client, queue), asyncio.Semaphore(threads))
+    return _client_semaphores.setdefault((client, queue), asyncio.Semaphore(threads))
 
 
 async def render(model: Model, chat: Chat) -> ChatPrompt:
@@ -81,8 +81,8 @@ async def render(model: Model, chat: Chat) -> ChatPrompt:
     return await loop.run_in_executor(_templates, write_prompt, model.template, model.dialect, chat)
 
 
-async def tokens_of(
-    served: Served, prompt: str | list[int] | PromptText, truncate: int | None = None
+async def tokenize_prompt(
+    served: ServedModel, prompt: str | list[int] | PromptText, truncate: int | None = None
 ) -> list[int]:
     tokenizer, vocabulary = served.model.tokenizer, served.model.profile.vocabulary
     if isinstance(prompt, str):
@@ -91,12 +91,14 @@ async def tokens_of(
         text = prompt.text
         if not truncate and len(text) > served.input_tokens * tokenizer.max_token_bytes:
             raise _too_long(None, served)
-        if characters := await surely_over(served, text, min(truncate or served.context, served.context)):
+        if characters := await overlong_suffix_length(
+            served, text, min(truncate or served.context, served.context)
+        ):
             if not truncate:
                 raise _too_long(None, served)
             prompt = prompt.after(len(text) - characters)
         encode = functools.partial(tokenizer.encode_prompt, literal=prompt.literal)
-        prompt = await tokenizing(served, encode, prompt.text)
+        prompt = await run_tokenizer(served, encode, prompt.text)
     tokens = prompt[-truncate:] if truncate else prompt
     if not tokens:
         raise LayerlineError("InvalidRequest", "the prompt is empty")
@@ -109,14 +111,14 @@ async def tokens_of(
     return tokens
 
 
-async def surely_over(served: Served, text: str, tokens: int) -> int:
+async def overlong_suffix_length(served: ServedModel, text: str, tokens: int) -> int:
     """How many last characters have more tokens than that. 0 if the text may as well be tokenized whole."""
     if len(text) <= max(tokens, SLICE_CHARACTERS):
         return 0
-    return await tokenizing(served, functools.partial(served.model.tokenizer.reach, tokens=tokens), text)
+    return await run_tokenizer(served, functools.partial(served.model.tokenizer.reach, tokens=tokens), text)
 
 
-async def tokenizing(served: Served, work: Callable[[str], ResultT], text: str) -> ResultT:
+async def run_tokenizer(served: ServedModel, work: Callable[[str], ResultT], text: str) -> ResultT:
     pool = _long_texts(served.settings.tokenizer_workers) if len(text) >= _SHORT_CHARACTERS else None
     return await asyncio.get_running_loop().run_in_executor(pool, work, text)
 
@@ -127,24 +129,26 @@ def _long_texts(workers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, "tokenizer")
 
 
-async def _grammar(served: Served, prompt: Prompt, text: str, continued: Continued, options: Options) -> str:
-    shape, grammar = options.shape, None
+async def _grammar(
+    served: ServedModel, prompt: Prompt, text: str, continued: ContinuedPart, options: GenerationOptions
+) -> str:
+    constraint, grammar = options.constraint, None
     use = prompt.use if isinstance(prompt, Chat) else None
     if not served.settings.structured_output:
-        if shape or (use and (use.required or any(tool.strict for tool in use.tools))):
+        if constraint or (use and (use.required or any(tool.strict for tool in use.tools))):
             raise LayerlineError("InvalidRequest", "structured output is turned off on this server")
-    elif isinstance(prompt, Chat) and (shape or use):
+    elif isinstance(prompt, Chat) and (constraint or use):
         grammar = await write_grammar(
-            shape, lambda: served.model.dialect.grammar(text, use, shape, continued)
+            constraint, lambda: served.model.dialect.grammar(text, use, constraint, continued)
         )
-    elif shape:
-        grammar = await write_grammar(shape, lambda: grammar_of(shape))
+    elif constraint:
+        grammar = await write_grammar(constraint, lambda: grammar_of(constraint))
     if grammar and options.ignore_eos:
         raise LayerlineError("InvalidRequest", "ignore_eos would go on past the end of structured output")
     return grammar or ""
 
 
-def _too_long(tokens: int | None, served: Served) -> LayerlineError:
+def _too_long(tokens: int | None, served: ServedModel) -> LayerlineError:
     """`tokens` is None for a prompt that was refused before all of them were counted."""
     size = f"it has {tokens or f'more than {served.input_tokens}'} tokens"
     if served.input_tokens < served.context - 1:
@@ -152,7 +156,7 @@ def _too_long(tokens: int | None, served: Served) -> LayerlineError:
     return _overflow(size, served)
 
 
-def _overflow(detail: str, served: Served) -> LayerlineError:
+def _overflow(detail: str, served: ServedModel) -> LayerlineError:
     """LangChain knows an overflow by the words that begin the first sentence, and litellm by the second's."""
     return LayerlineError(
         "PromptTooLong",

@@ -4,35 +4,37 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from layerline_coordinator.dialects import Part, Reader
+from layerline_coordinator.dialects import OutputPart, Reader
 from layerline_coordinator.dialects.sets import SetFilter, has_sets
 from layerline_coordinator.interface.chat import Chat
-from layerline_coordinator.interface.request import Job
+from layerline_coordinator.interface.request import InferenceRequest
 from layerline_coordinator.sequence import Token
 from layerline_coordinator.serving.model import Model
 from layerline_coordinator.text.decoder import TextStream
 from layerline_coordinator.text.stops import Stops, StopScanner
 
 
-class SetSchemas(NamedTuple):
+class UniqueItemsSchemas(NamedTuple):
     """Holds those of a request's schemas that have arrays with `uniqueItems`."""
 
     content: Mapping[str, Any] | None
     arguments: Mapping[str, Mapping[str, Any]]  # by the tool's name
 
     @classmethod
-    def of(cls, job: Job) -> "SetSchemas":
+    def of(cls, job: InferenceRequest) -> "UniqueItemsSchemas":
         """A tool's are enforced only if it is strict."""
-        shape = job.options.shape
+        constraint = job.options.constraint
         uses = [prompt.use for prompt in job.prompts if isinstance(prompt, Chat) and prompt.use]
         tools = [tool for use in uses for tool in use.tools if tool.strict]
         return cls(
-            shape.value if shape and shape.kind == "json_schema" and has_sets(shape.value) else None,
+            constraint.value
+            if constraint and constraint.kind == "json_schema" and has_sets(constraint.value)
+            else None,
             {tool.name: tool.parameters for tool in tools if tool.parameters and has_sets(tool.parameters)},
         )
 
 
-class AnswerText:
+class OutputProcessor:
     """Decodes an answer, sorts it into parts if it has a reader, and ends it at the request's stops."""
 
     def __init__(
@@ -40,7 +42,7 @@ class AnswerText:
         model: Model,
         reader: Reader | None,
         stops: Stops,
-        sets: SetSchemas,
+        sets: UniqueItemsSchemas,
         *,
         strip_leading_space: bool,
     ) -> None:
@@ -60,7 +62,7 @@ class AnswerText:
         """Whether it has met one of the request's stops."""
         return self._stream.stopped or self._content_stops.stopped
 
-    def push(self, token: Token) -> tuple[str, list[Part] | None]:
+    def push(self, token: Token) -> tuple[str, list[OutputPart] | None]:
         """Returns the text that is safe to send now, and the parts that the reader made of it."""
         text = "" if token.finish_reason == "stop" else self._stream.push(token.id)
         if is_last := bool(token.finish_reason) or self._stream.stopped:
@@ -74,28 +76,28 @@ class AnswerText:
             parts = self._without_repeats(parts, is_last or self.stopped)
         return text, [part for part in parts if part.text]
 
-    def _until_stop(self, parts: Iterable[Part], is_last: bool) -> list[Part]:
+    def _until_stop(self, parts: Iterable[OutputPart], is_last: bool) -> list[OutputPart]:
         scanner, passed = self._content_stops, []
         for part in parts:
             if scanner.stopped:
                 break
             if part.kind == "content":
-                passed.append(Part("content", scanner.push(part.text)))
+                passed.append(OutputPart("content", scanner.push(part.text)))
             else:
-                passed += [Part("content", scanner.flush()), part]
-        return [*passed, Part("content", scanner.flush())] if is_last else passed
+                passed += [OutputPart("content", scanner.flush()), part]
+        return [*passed, OutputPart("content", scanner.flush())] if is_last else passed
 
-    def _without_repeats(self, parts: Iterable[Part], is_last: bool) -> list[Part]:
+    def _without_repeats(self, parts: Iterable[OutputPart], is_last: bool) -> list[OutputPart]:
         passed = []
         for kind, text in parts:
             if kind == "call":
                 schema = self._sets.arguments.get(text)
                 self._argument_sets = SetFilter(schema) if schema else None
             sets = {"content": self._content_sets, "arguments": self._argument_sets}.get(kind)
-            passed.append(Part(kind, _filtered(sets, text, False)))
+            passed.append(OutputPart(kind, _filtered(sets, text, False)))
         if is_last:
-            passed.append(Part("arguments", _filtered(self._argument_sets, "", True)))
-            passed.append(Part("content", _filtered(self._content_sets, "", True)))
+            passed.append(OutputPart("arguments", _filtered(self._argument_sets, "", True)))
+            passed.append(OutputPart("content", _filtered(self._content_sets, "", True)))
         return passed
 
 

@@ -9,20 +9,20 @@ from typing import Literal, NamedTuple
 
 from layerline.errors import MODEL_REPLACED, LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Score
-from layerline_coordinator.dialects import Part
+from layerline_coordinator.dialects import OutputPart
 from layerline_coordinator.interface.chat import Chat
-from layerline_coordinator.interface.request import Job, Options
+from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
 from layerline_coordinator.sequence import Token
 from layerline_coordinator.serving.coordinator import Coordinator
-from layerline_coordinator.serving.input_processor import Prepared, prepare
-from layerline_coordinator.serving.output_processor import AnswerText, SetSchemas
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.input_processor import PreparedPrompt, prepare_prompts
+from layerline_coordinator.serving.output_processor import OutputProcessor, UniqueItemsSchemas
+from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.telemetry.metrics import FIRST_TOKEN_SECONDS, PREPARATION_SECONDS
-from layerline_coordinator.telemetry.request_trace import Journey
+from layerline_coordinator.telemetry.request_trace import RequestTrace
 from layerline_coordinator.text.stops import Stops
 from layerline_coordinator.ticket import Inbox, Ticket
 
-Ending = Literal["", "end_token", "stop_string", "length"]
+FinishReason = Literal["", "end_token", "stop_string", "length"]
 _SEEDS = 1 << 64
 
 
@@ -31,34 +31,34 @@ class Choice:
     """One answer, as far as it has been read."""
 
     index: int
-    prompt: Prepared
+    prompt: PreparedPrompt
     seed: int
-    text: AnswerText
+    text: OutputProcessor
     length: int = 0
     cached_tokens: int = 0
     prompt_scores: Sequence[Score] = field(default_factory=tuple)
-    ending: Ending = ""
+    ending: FinishReason = ""
 
 
-class Piece(NamedTuple):
+class TokenOutput(NamedTuple):
     choice: Choice
     token: Token
     text: str  # which may be empty
-    parts: Sequence[Part] | None  # what a reader made of the text
-    ending: Ending
+    parts: Sequence[OutputPart] | None  # what a reader made of the text
+    ending: FinishReason
 
 
-class Completion:
+class RequestStream:
     """Until its first piece it may start again on another revision, so read its fields only after that."""
 
-    served: Served
+    served: ServedModel
 
-    def __init__(self, coordinator: Coordinator, job: Job) -> None:
+    def __init__(self, coordinator: Coordinator, job: InferenceRequest) -> None:
         self.job = job
         self.created = time.monotonic()
         self.choices: list[Choice] = []
         self.open: dict[Ticket, Choice] = {}  # empty once all have ended
-        self.journey: Journey | None = None
+        self.trace: RequestTrace | None = None
         self._coordinator = coordinator
         self._inbox = Inbox()
         self._begun = False
@@ -70,8 +70,8 @@ class Completion:
 
     async def start(self) -> None:
         options, served = self.job.options, self._coordinator.require_served()
-        with PREPARATION_SECONDS.time(), self.journey.during("prepare") if self.journey else nullcontext():
-            prompts = await prepare(served, self.job)
+        with PREPARATION_SECONDS.time(), self.trace.during("prepare") if self.trace else nullcontext():
+            prompts = await prepare_prompts(served, self.job)
         if self._coordinator.served is not served:
             await self.start()
             return
@@ -88,7 +88,7 @@ class Completion:
             served.model.dialect.frames,
             kept=options.keep_stop,
         )
-        sets = SetSchemas.of(self.job)
+        sets = UniqueItemsSchemas.of(self.job)
         for prompt in prompts:
             request = _generation(served, prompt, options)
             request.client, request.request_id = self.job.client, request_id
@@ -97,9 +97,9 @@ class Completion:
                 own.CopyFrom(request)
                 own.sampling.seed = (seed + number) % _SEEDS
                 self.choices.append(choice := self._choice(prompt, own.sampling.seed, stops, sets))
-                self.open[self._coordinator.submit(own, self._inbox, self.journey)] = choice
+                self.open[self._coordinator.submit(own, self._inbox, self.trace)] = choice
 
-    async def next(self) -> Piece | None:
+    async def next(self) -> TokenOutput | None:
         """None after a wait. Call it while any choice is `open`."""
         ticket, token = await (self._inbox.next() if self._begun else self._first())
         if token is None or not (choice := self.open.get(ticket)):
@@ -113,7 +113,7 @@ class Completion:
             choice.ending = "stop_string" if choice.text.stopped else "end_token" if ended else "length"
             del self.open[ticket]
             ticket.close()
-        return Piece(choice, token, text, parts, choice.ending)
+        return TokenOutput(choice, token, text, parts, choice.ending)
 
     def close(self) -> None:
         while self.open:
@@ -139,19 +139,19 @@ class Completion:
                 each.pin()
         return ticket, token
 
-    def _choice(self, prompt: Prepared, seed: int, stops: Stops, sets: SetSchemas) -> Choice:
+    def _choice(self, prompt: PreparedPrompt, seed: int, stops: Stops, sets: UniqueItemsSchemas) -> Choice:
         model, options, chat = self.served.model, self.job.options, prompt.prompt
         reader = (
-            model.dialect.reader(prompt.text, chat.use, options.shape, prompt.continued)
+            model.dialect.reader(prompt.text, chat.use, options.constraint, prompt.continued)
             if isinstance(chat, Chat)
             else None
         )
-        strips = isinstance(chat, Chat) and not options.shape and not prompt.continued
-        text = AnswerText(model, reader, stops, sets, strip_leading_space=strips)
+        strips = isinstance(chat, Chat) and not options.constraint and not prompt.continued
+        text = OutputProcessor(model, reader, stops, sets, strip_leading_space=strips)
         return Choice(len(self.choices), prompt, seed, text)
 
 
-def _generation(served: Served, prompt: Prepared, options: Options) -> Generation:
+def _generation(served: ServedModel, prompt: PreparedPrompt, options: GenerationOptions) -> Generation:
     vocabulary, room = served.model.profile.vocabulary, served.context - len(prompt.tokens)
     for name, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
         if (highest := max(tokens, default=0)) >= vocabulary:

@@ -13,15 +13,15 @@ from layerline_coordinator.guidance import Guidance
 from layerline_coordinator.links import ShardLink
 from layerline_coordinator.scheduler import Scheduler
 from layerline_coordinator.serving.model import Model
-from layerline_coordinator.serving.served_model import Served
-from layerline_coordinator.serving.upgrade.model_upgrade import Changeover, RunCheck
+from layerline_coordinator.serving.served_model import ServedModel
+from layerline_coordinator.serving.upgrade.model_upgrade import ModelUpgrade, RunCheck
 from layerline_coordinator.supervisor import Supervisor
 
 # Longer than a directive can be on its way.
 _STALE_SECONDS = 30.0
 
 
-class Lineup:
+class RevisionManager:
     """`remember` is given the directive to come back with after a restart. Calls must not overlap."""
 
     def __init__(
@@ -31,18 +31,20 @@ class Lineup:
         check: RunCheck,
         remember: Callable[[Directive], None],
     ) -> None:
-        self.accepting: Served | None = None
-        self._directed: Served | None = None
+        self.accepting: ServedModel | None = None
+        self._directed: ServedModel | None = None
         self._directive: Directive | None = None
         self._open_model, self._connect, self._check, self._remember = open_model, connect, check, remember
         self._authority = Authority()
-        self._changeover: Changeover | None = None
+        self._model_upgrade: ModelUpgrade | None = None
         self._superseded = ("", 0.0)  # the revision that was last upgraded from, and when
         self._closing: set[asyncio.Task[None]] = set()
 
     @property
-    def all(self) -> list[Served]:
-        return [served for served in (self._directed, self._changeover and self._changeover.new) if served]
+    def all(self) -> list[ServedModel]:
+        return [
+            served for served in (self._directed, self._model_upgrade and self._model_upgrade.new) if served
+        ]
 
     def describe(self) -> CoordinatorState:
         if self._directed is None:
@@ -55,7 +57,7 @@ class Lineup:
                 problem=None,
                 incarnation=self._authority.identity,
             )
-        upgrade = self._changeover.state if self._changeover else None
+        upgrade = self._model_upgrade.state if self._model_upgrade else None
         state = self._directed.supervisor.describe()
         return state.model_copy(update={"directive": self._directive, "upgrade": upgrade})
 
@@ -68,30 +70,34 @@ class Lineup:
             await self.close(LayerlineError("Unavailable", "the model was replaced"), successor=served)
             served.supervisor.resume()
         assert self._directed
-        changeover, upgrade = self._changeover, directive.upgrade
-        if changeover and not changeover.switched and changeover.upgrade.id != (upgrade and upgrade.id):
-            await changeover.withdraw()
-            changeover = self._changeover = None
+        model_upgrade, upgrade = self._model_upgrade, directive.upgrade
+        if (
+            model_upgrade
+            and not model_upgrade.switched
+            and model_upgrade.upgrade.id != (upgrade and upgrade.id)
+        ):
+            await model_upgrade.withdraw()
+            model_upgrade = self._model_upgrade = None
         self._directive = directive
-        if not (changeover and changeover.switched):
+        if not (model_upgrade and model_upgrade.switched):
             # The upgrade may be what ends this process, so only the loop, which counts, may start it again.
             self._remember(directive.model_copy(update={"upgrade": None}))
-        if changeover:
-            changeover.direct_old(directive)
+        if model_upgrade:
+            model_upgrade.direct_old(directive)
             return
         self._directed.supervisor.apply(directive)
         if upgrade:
-            self._changeover = Changeover(
+            self._model_upgrade = ModelUpgrade(
                 self._directed, upgrade, self._serve, self._check, self._on_switch, self._on_end
             )
 
     async def stand_down(self) -> None:
         """Leaves the shards to a successor, which will serve the revision that is `accepting`."""
-        if self._changeover and self._changeover.switched:
+        if self._model_upgrade and self._model_upgrade.switched:
             raise LayerlineError(SHARD_BUSY, "streams of the previous model are still finishing")
         await self._stop()
 
-    async def close(self, why: LayerlineError, successor: Served | None = None) -> None:
+    async def close(self, why: LayerlineError, successor: ServedModel | None = None) -> None:
         await self._stop()
         served, self._directed, self.accepting = self._directed, successor, successor
         if served:
@@ -99,30 +105,30 @@ class Lineup:
             served.engine.fail_all(LayerlineError(MODEL_REPLACED, str(why)) if successor else why)
 
     async def _stop(self) -> None:
-        if self._changeover:
-            await self._changeover.withdraw()
-            self._changeover = None
+        if self._model_upgrade:
+            await self._model_upgrade.withdraw()
+            self._model_upgrade = None
         if self._directed:
             await self._directed.supervisor.close()
         await asyncio.gather(*self._closing)
 
-    async def _serve(self, directive: Directive) -> Served:
+    async def _serve(self, directive: Directive) -> ServedModel:
         model = await self._open_model(directive.plan.model)
         scheduler = Scheduler(
             model.tokenizer.stop_ids, model.profile.short_context, has_draft=bool(directive.plan.model.draft)
         )
         engine = Engine(scheduler, directive.patience.hold_seconds, Guidance(model.tokenizer))
-        return Served(model, Supervisor(directive, engine, self._authority, self._connect))
+        return ServedModel(model, Supervisor(directive, engine, self._authority, self._connect))
 
-    def _on_switch(self, new: Served) -> None:
-        assert self._changeover
+    def _on_switch(self, new: ServedModel) -> None:
+        assert self._model_upgrade
         self.accepting = new
-        self._remember(self._changeover.upgrade.directive)
+        self._remember(self._model_upgrade.upgrade.directive)
 
-    def _on_end(self, new: Served) -> None:
+    def _on_end(self, new: ServedModel) -> None:
         assert self._directed
         closing = asyncio.create_task(self._directed.supervisor.close())
         self._closing.add(closing)
         closing.add_done_callback(self._closing.remove)
         self._superseded = self._directed.model.revision, asyncio.get_running_loop().time()
-        self._directed, self._directive, self._changeover = new, new.supervisor.directive, None
+        self._directed, self._directive, self._model_upgrade = new, new.supervisor.directive, None

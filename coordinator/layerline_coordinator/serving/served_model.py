@@ -9,7 +9,7 @@ from layerline_coordinator.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     model: Model
     supervisor: Supervisor
 

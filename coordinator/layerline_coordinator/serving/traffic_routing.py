@@ -14,7 +14,7 @@ class Traffic:
     def __init__(self) -> None:
         self.routing = Routing()
         self.requests = 0
-        self.answers = 0  # that clients have been promised, which `concurrent_requests` limits
+        self.num_completions = 0  # that clients have been promised, which `concurrent_requests` limits
         self.stopping_since: float | None = None  # when the process was told to stop
         self._busy_at = time.monotonic()
         self._credit: Counter[str] = Counter()

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from layerline_coordinator.telemetry.request_trace import Attributes, Journey, Stretch, Work
+from layerline_coordinator.telemetry.request_trace import Attributes, Interval, RequestTrace, StepsInterval
 
 _LAST_EXPORT_SECONDS = 1.0
 _W3C = TraceContextTextMapPropagator()
@@ -32,8 +32,8 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("layerline", release)
 
-    def begin(self, name: str, headers: Mapping[str, str]) -> "Trace":
-        return Trace(self._tracer, name, _W3C.extract(headers))
+    def begin(self, name: str, headers: Mapping[str, str]) -> "RootSpan":
+        return RootSpan(self._tracer, name, _W3C.extract(headers))
 
     async def close(self) -> None:
         # The SDK would wait 30 s for a silent collector, and an executor's thread would hold up the exit.
@@ -42,7 +42,7 @@ class Tracing:
         await asyncio.to_thread(sending.join, _LAST_EXPORT_SECONDS)
 
 
-class Trace:
+class RootSpan:
     """This coordinator's part of one."""
 
     def __init__(self, tracer: Tracer, name: str, parent: Context) -> None:
@@ -51,32 +51,32 @@ class Trace:
         self._root = tracer.start_span(name, parent, SpanKind.SERVER, start_time=self._began_ns)
         self.headers: dict[str, str] = {}
         _W3C.inject(self.headers, set_span_in_context(self._root))
-        self.journey = Journey(self.headers) if self._root.is_recording() else None
+        self.trace = RequestTrace(self.headers) if self._root.is_recording() else None
 
     def rename(self, name: str) -> None:
         self._root.update_name(name)
 
     def end(self, *, failed: bool = False) -> None:
-        if not (journey := self.journey):
+        if not (trace := self.trace):
             return
         root, now = self._root, time.perf_counter()
-        for stretch in journey.stretches:
-            if isinstance(stretch, Work):
-                self._add_work(stretch, stretch.end or now)
+        for interval in trace.intervals:
+            if isinstance(interval, StepsInterval):
+                self._add_work(interval, interval.end or now)
             else:
-                self._add(root, stretch, stretch.end or now)
-        root.set_attributes(journey.attributes)
-        if journey.left_out:
-            root.set_attribute("layerline.spans_left_out", journey.left_out)
-        if journey.error:
-            root.set_attribute("error.type", journey.error)
+                self._add(root, interval, interval.end or now)
+        root.set_attributes(trace.attributes)
+        if trace.num_dropped_intervals:
+            root.set_attribute("layerline.spans_left_out", trace.num_dropped_intervals)
+        if trace.error:
+            root.set_attribute("error.type", trace.error)
         if failed:
             root.set_status(StatusCode.ERROR)
         root.end(self._wall(now))
 
-    def _add_work(self, work: Work, end: float) -> None:
+    def _add_work(self, work: StepsInterval, end: float) -> None:
         """A shard's span is as long as its time in all the steps, so that the slowest shows at a glance."""
-        phase = self._add(self._root, Stretch(work.name, work.start, attributes=_counts(work)), end)
+        phase = self._add(self._root, Interval(work.name, work.start, attributes=_counts(work)), end)
         for index, stage in enumerate(work.stages[: len(work.busy)]):
             start = min(work.arrivals[min(index, len(work.arrivals) - 1)], end)
             for shard in stage.ranks:
@@ -85,15 +85,15 @@ class Trace:
                     "layerline.layer_start": stage.span.start,
                     "layerline.layer_end": stage.span.end,
                 }
-                stretch = Stretch(f"layers {stage.span}", start, attributes=attributes)
-                self._add(phase, stretch, min(start + work.busy[index], end))
+                interval = Interval(f"layers {stage.span}", start, attributes=attributes)
+                self._add(phase, interval, min(start + work.busy[index], end))
 
-    def _add(self, parent: Span, stretch: Stretch, end: float) -> Span:
+    def _add(self, parent: Span, interval: Interval, end: float) -> Span:
         span = self._tracer.start_span(
-            stretch.name,
+            interval.name,
             set_span_in_context(parent),
-            attributes=stretch.attributes,
-            start_time=self._wall(stretch.start),
+            attributes=interval.attributes,
+            start_time=self._wall(interval.start),
         )
         span.end(self._wall(end))
         return span
@@ -102,5 +102,5 @@ class Trace:
         return self._began_ns + round((moment - self._began) * 1e9)
 
 
-def _counts(work: Work) -> Attributes:
+def _counts(work: StepsInterval) -> Attributes:
     return {"layerline.epoch": work.epoch, "layerline.steps": work.steps, "layerline.tokens": work.tokens}

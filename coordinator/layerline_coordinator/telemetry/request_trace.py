@@ -12,11 +12,11 @@ from layerline.protocol.plan import Assignment
 
 Attributes = dict[str, str | int | float | list[str]]
 Phase = Literal["prefill", "decode", "rebuild"]
-MOST_STRETCHES = 32  # or a ring that keeps breaking would make a trace of any size
+MAX_INTERVALS = 32  # or a ring that keeps breaking would make a trace of any size
 
 
 @dataclass
-class Stretch:
+class Interval:
     """Its times are `time.perf_counter`'s."""
 
     name: str
@@ -26,7 +26,7 @@ class Stretch:
 
 
 @dataclass(kw_only=True)
-class Work(Stretch):
+class StepsInterval(Interval):
     """All the steps of one phase on one ring."""
 
     epoch: int
@@ -37,28 +37,28 @@ class Work(Stretch):
     tokens: int = 0
 
 
-class Journey:
+class RequestTrace:
     def __init__(self, headers: dict[str, str]) -> None:
         self.headers = headers  # with which another coordinator joins the trace
         self.attributes: Attributes = {}
         self.error = ""  # a reason, and never its message, which may quote the request
-        self.stretches: list[Stretch] = []
-        self.left_out = 0
+        self.intervals: list[Interval] = []
+        self.num_dropped_intervals = 0
         self.stages: Callable[[], Sequence[Assignment]] = tuple  # of the ring that serves it now
-        self._queue: Stretch | None = None
-        self._hold: Stretch | None = None
-        self._work: dict[tuple[int, Phase], Work] = {}
+        self._queue: Interval | None = None
+        self._hold: Interval | None = None
+        self._work: dict[tuple[int, Phase], StepsInterval] = {}
 
     @contextmanager
     def during(self, name: str) -> Iterator[None]:
-        stretch = self._keep(Stretch(name, time.perf_counter()))
+        interval = self._keep(Interval(name, time.perf_counter()))
         try:
             yield
         finally:
-            _finish(stretch)
+            _finish(interval)
 
     def enqueue(self) -> None:
-        self._queue = self._queue or self._keep(Stretch("queue", time.perf_counter()))
+        self._queue = self._queue or self._keep(Interval("queue", time.perf_counter()))
 
     def dequeue(self) -> None:
         _finish(self._queue)
@@ -68,7 +68,7 @@ class Journey:
         attributes: Attributes = {"layerline.reason": reason}
         if not (self._hold and self._hold.attributes == attributes):
             self.resume()
-            self._hold = self._keep(Stretch("hold", time.perf_counter(), attributes=attributes))
+            self._hold = self._keep(Interval("hold", time.perf_counter(), attributes=attributes))
 
     def resume(self) -> None:
         _finish(self._hold)
@@ -78,7 +78,7 @@ class Journey:
         """One that has just come back, with each stage's time."""
         if not (work := self._work.get((epoch, phase))):
             arrivals = list(accumulate(seconds, initial=sent))
-            work = Work(phase, sent, epoch=epoch, stages=self.stages(), arrivals=arrivals)
+            work = StepsInterval(phase, sent, epoch=epoch, stages=self.stages(), arrivals=arrivals)
             self._keep(self._work.setdefault((epoch, phase), work))
         work.steps += 1
         work.tokens += tokens
@@ -86,14 +86,14 @@ class Journey:
             work.busy[stage] += busy
         _finish(work)
 
-    def _keep(self, stretch: Stretch) -> Stretch:
-        if len(self.stretches) < MOST_STRETCHES:
-            self.stretches.append(stretch)
+    def _keep(self, interval: Interval) -> Interval:
+        if len(self.intervals) < MAX_INTERVALS:
+            self.intervals.append(interval)
         else:
-            self.left_out += 1
-        return stretch
+            self.num_dropped_intervals += 1
+        return interval
 
 
-def _finish(stretch: Stretch | None) -> None:
-    if stretch:
-        stretch.end = time.perf_counter()
+def _finish(interval: Interval | None) -> None:
+    if interval:
+        interval.end = time.perf_counter()

@@ -10,7 +10,7 @@ from layerline.protocol.api_settings import ApiSettings
 from layerline.protocol.proto.layerline_pb2 import HttpHeader, HttpRequest
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.server.app import create_app
-from layerline_coordinator.server.replica_forwarding import answer
+from layerline_coordinator.server.replica_forwarding import serve_forwarded
 from layerline_coordinator.serving.coordinator import Coordinator
 from support.processes import assert_refused, layerline, serving
 
@@ -114,6 +114,6 @@ async def test_a_request_that_a_replica_passed_on_is_not_judged_again():
     coordinator = Coordinator()
     headers = [HttpHeader(name=b"origin", value=EVIL.encode())]
     request = HttpRequest(path="/v1/completions", headers=headers, body=BODY.encode())
-    replies = [reply async for reply in answer(create_app(coordinator), request)]
+    replies = [reply async for reply in serve_forwarded(create_app(coordinator), request)]
     await coordinator.close()
     assert b"no model is being served" in b"".join(reply.body for reply in replies)

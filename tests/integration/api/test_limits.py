@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from layerline.protocol.api_settings import ApiSettings
-from layerline_coordinator.serving.input_processor import tokens_of
+from layerline_coordinator.serving.input_processor import tokenize_prompt
 from support.processes import eventually, serving
 from support.rings import coordinating, plan_for
 from support.runtime import served_file
@@ -167,10 +167,10 @@ async def test_long_prompts_take_turns_and_short_ones_pass_them(tiny_model, shar
         plan = plan_for(location, shards, [0, 6], context=4096)
         async with coordinating(plan, api=ApiSettings(tokenizer_workers=workers)) as coordinator:
             monkeypatch.setattr(coordinator.served.model.tokenizer, "encode_prompt", encode)
-            long = asyncio.gather(*(tokens_of(coordinator.served, "a" * 2000) for _ in range(3)))
+            long = asyncio.gather(*(tokenize_prompt(coordinator.served, "a" * 2000) for _ in range(3)))
             try:
                 await asyncio.to_thread(eventually, lambda: len(entered) >= workers)
-                assert await tokens_of(coordinator.served, "a") == [1]
+                assert await tokenize_prompt(coordinator.served, "a") == [1]
                 assert len(entered) == workers
             finally:
                 gate.set()

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from layerline.errors import LayerlineError
 from layerline_cli.app import app
-from layerline_cli.local.config import read_setup
+from layerline_cli.local.config import read_config
 
 OPERATOR = "operator --operator-image a --shard-image b"
 OPTIONS = {
@@ -74,4 +74,4 @@ def test_blanks_that_mean_something_or_count_for_nothing_pass():
 def test_a_blank_tls_dir_in_the_cluster_file_is_refused(tmp_path):
     (tmp_path / "c.toml").write_text('tls_dir = " "\n[[shards]]\nname = "a"\naddress = "127.0.0.1:1"')
     with pytest.raises(LayerlineError, match="tls_dir: it is empty"):
-        read_setup("m.gguf", tmp_path / "c.toml")
+        read_config("m.gguf", tmp_path / "c.toml")

@@ -16,13 +16,13 @@ from layerline_coordinator.api.middleware.tracing import answer_traced
 from layerline_coordinator.serving.coordinator import Coordinator
 
 IS_CROWDED = "layerline.is_crowded"  # a function in the scope's state, which the HTTP server puts there
-_SHARE = "layerline.share"
+_RESERVATION = "layerline.share"
 # A body that falls this far behind this pace keeps its place only while no other request needs it.
 _UPLOAD_GRACE_SECONDS = 10.0
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 16 << 10
 
 
-class Origins(CORSMiddleware):
+class CorsMiddleware(CORSMiddleware):
     """They come with the directive, and so may change."""
 
     def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
@@ -60,7 +60,7 @@ class _Load:
         fair_share = max(1, limit // (len(by_client) + (client not in by_client)))
         # Other keys cannot shut out one that is within its share. Twice the limit bounds the memory.
         most = 2 * limit if by_client[client] + more <= fair_share else limit
-        if more > 0 and (lacking := traffic.answers + more - most) > 0:
+        if more > 0 and (lacking := traffic.num_completions + more - most) > 0:
             stalled = list(islice((upload for upload in self.uploads if upload.is_stalled), lacking))
             if len(stalled) < lacking:
                 raise LayerlineError(
@@ -68,13 +68,13 @@ class _Load:
                 )
             for upload in stalled:
                 upload.give_way()
-        traffic.answers += more
+        traffic.num_completions += more
         by_client[client] += more
         if not by_client[client]:
             del by_client[client]
 
 
-class _Share:
+class _Reservation:
     """One request's part of the load."""
 
     def __init__(self, load: _Load, client: str) -> None:
@@ -82,15 +82,15 @@ class _Share:
         self._client = client
         self._answers = 0
 
-    def resize(self, answers: int) -> None:
-        self._load.add(self._client, answers - self._answers)
-        self._answers = answers
+    def resize(self, completions: int) -> None:
+        self._load.add(self._client, completions - self._answers)
+        self._answers = completions
 
 
 class _Upload:
     """A request's body on its way in. It is in `uploads` for as long as we wait for the client."""
 
-    def __init__(self, receive: Receive, share: _Share, load: _Load) -> None:
+    def __init__(self, receive: Receive, share: _Reservation, load: _Load) -> None:
         self._receive = receive
         self._share = share
         self._load = load
@@ -131,7 +131,7 @@ class _Upload:
         return message
 
 
-class Gate:
+class AdmissionMiddleware:
     """It refuses before the body is read, so that overload costs no memory."""
 
     def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
@@ -149,7 +149,7 @@ class Gate:
             await self._admit(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        share = scope[_SHARE] = _Share(self._load, client_of(scope))
+        share = scope[_RESERVATION] = _Reservation(self._load, client_of(scope))
         try:
             if (is_crowded := scope.get("state", {}).get(IS_CROWDED)) and is_crowded():
                 raise LayerlineError(
@@ -165,12 +165,14 @@ class Gate:
             share.resize(0)
 
 
-def most_answers(coordinator: Coordinator) -> int:
+def max_completions(coordinator: Coordinator) -> int:
     return min(coordinator.settings.prompts_per_request, coordinator.settings.concurrent_requests)
 
 
-def claim_answers(coordinator: Coordinator, scope: Scope, answers: int) -> None:
+def reserve_completions(coordinator: Coordinator, scope: Scope, completions: int) -> None:
     """Each answer of a request counts as a request."""
-    if answers > (most := most_answers(coordinator)):
-        raise LayerlineError("InvalidRequest", f"it asks for {answers:,} answers, and the limit is {most:,}")
-    scope[_SHARE].resize(answers)
+    if completions > (most := max_completions(coordinator)):
+        raise LayerlineError(
+            "InvalidRequest", f"it asks for {completions:,} answers, and the limit is {most:,}"
+        )
+    scope[_RESERVATION].resize(completions)

@@ -19,7 +19,7 @@ _PRIVATE_DOMAINS = (".localhost", ".internal", ".svc", ".cluster.local")
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::\d*)?")
 
 
-class CrossSiteGuard:
+class CrossSiteMiddleware:
     """Refuses a request that another site's page has caused, before its body is read.
 
     With API keys it lets all through, since such a page has no key. So it does with a request that another

@@ -4,29 +4,29 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from layerline_coordinator.telemetry.request_trace import Journey
+from layerline_coordinator.telemetry.request_trace import RequestTrace
 
 if TYPE_CHECKING:
     from layerline_coordinator.telemetry.otlp_exporter import Tracing
 
-_JOURNEY = "layerline.journey"
+_TRACE = "layerline.journey"
 _CONTEXT = (b"traceparent", b"tracestate")
 _TGI_GENERATION_ERROR = 424
 
 
-def journey_of(scope: Scope) -> Journey | None:
-    return scope.get(_JOURNEY)
+def trace_of(scope: Scope) -> RequestTrace | None:
+    return scope.get(_TRACE)
 
 
 async def answer_traced(tracing: "Tracing", app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     given = {name.decode(): value.decode("latin-1") for name, value in scope["headers"] if name in _CONTEXT}
-    trace, status = tracing.begin(scope["method"], given), 0
+    span, status = tracing.begin(scope["method"], given), 0
     # A replica that is passed the request gets these, and with them the decision whether to sample.
     scope["headers"] = [
         *(header for header in scope["headers"] if header[0] not in _CONTEXT),
-        *((name.encode(), value.encode()) for name, value in trace.headers.items()),
+        *((name.encode(), value.encode()) for name, value in span.headers.items()),
     ]
-    if not (journey := trace.journey):
+    if not (trace := span.trace):
         await app(scope, receive, send)
         return
 
@@ -35,19 +35,19 @@ async def answer_traced(tracing: "Tracing", app: ASGIApp, scope: Scope, receive:
         status = message.get("status", status)
         await send(message)
 
-    scope[_JOURNEY] = journey
+    scope[_TRACE] = trace
     try:
         await app(scope, receive, noting_the_status)
     except Exception as error:
-        journey.error, status = type(error).__name__, status or 500
+        trace.error, status = type(error).__name__, status or 500
         raise
     finally:
-        journey.attributes["http.request.method"] = scope["method"]
+        trace.attributes["http.request.method"] = scope["method"]
         if status:
-            journey.attributes["http.response.status_code"] = status
+            trace.attributes["http.response.status_code"] = status
         # A path that no route took, here or on another replica, is the client's own text.
         if "route" in scope or status == 200:
-            journey.attributes["http.route"] = scope["path"]
-            trace.rename(f"{scope['method']} {scope['path']}")
-        in_stream = status == 200 and bool(journey.error)
-        trace.end(failed=in_stream or status >= 500 or status == _TGI_GENERATION_ERROR)
+            trace.attributes["http.route"] = scope["path"]
+            span.rename(f"{scope['method']} {scope['path']}")
+        in_stream = status == 200 and bool(trace.error)
+        span.end(failed=in_stream or status >= 500 or status == _TGI_GENERATION_ERROR)

@@ -5,13 +5,13 @@ import time
 import uuid
 from typing import Any
 
-from layerline_coordinator.api.generation_response import Format, event
+from layerline_coordinator.api.generation_response import Formatter, sse_event
 from layerline_coordinator.api.openai.requests import Request
-from layerline_coordinator.serving.request_stream import Completion, Ending
+from layerline_coordinator.serving.request_stream import FinishReason, RequestStream
 
 
-class Envelope(Format):
-    def __init__(self, completion: Completion, request: Request, prefix: str, kind: str) -> None:
+class OpenAIFormatter(Formatter):
+    def __init__(self, completion: RequestStream, request: Request, prefix: str, kind: str) -> None:
         super().__init__(completion)
         self._usage_event = bool(
             request.stream and request.stream_options and request.stream_options.include_usage
@@ -30,18 +30,18 @@ class Envelope(Format):
             self._head["usage"] = None
 
     def ending(self) -> str:
-        return (event(self._reply([])) if self._usage_event else "") + "data: [DONE]\n\n"
+        return (sse_event(self._reply([])) if self._usage_event else "") + "data: [DONE]\n\n"
 
     def _reply(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def _chunk(self, choice: dict[str, Any]) -> str:
-        return event(self._head | {"choices": [choice]})
+        return sse_event(self._head | {"choices": [choice]})
 
     def _text_chunk(self, index: int, text: str) -> str:
         """All of a token's event but its text is encoded only once."""
         if not (frame := self._frames.get(index)):
-            before, _, after = self._chunk(entry(index, self._only(""))).rpartition('""')
+            before, _, after = self._chunk(choice_entry(index, self._only(""))).rpartition('""')
             frame = self._frames[index] = before, after
         return frame[0] + json.dumps(text) + frame[1]
 
@@ -61,17 +61,17 @@ class Envelope(Format):
         }
 
 
-def entry(
+def choice_entry(
     index: int, content: dict[str, Any], logprobs: object = None, reason: str | None = None
 ) -> dict[str, Any]:
     return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
 
 
-def finish_reason(ending: Ending) -> str:
+def finish_reason(ending: FinishReason) -> str:
     return "length" if ending == "length" else "stop"
 
 
-def shown(spelling: bytes) -> str:
+def token_text(spelling: bytes) -> str:
     """A token that is no whole characters is shown as its bytes."""
     try:
         return spelling.decode()

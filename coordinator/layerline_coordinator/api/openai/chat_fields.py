@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from layerline_coordinator.api.json_text import parse_json
 from layerline_coordinator.api.openai.reasoning_effort import ThinkingFields
-from layerline_coordinator.api.request_fields import FAIL_FAST, MAX_SHAPE_BYTES
+from layerline_coordinator.api.request_fields import FAIL_FAST, MAX_CONSTRAINT_BYTES
 from layerline_coordinator.dialects import Tool, ToolUse
 from layerline_coordinator.interface.chat import Chat
 
@@ -201,8 +201,8 @@ class ChatFields(ThinkingFields):
         names = [tool.function.name for tool in self.tools or ()]
         if len(set(names)) < len(names):
             raise ValueError("tools: two have the same name")
-        if len(to_json([tool.function.parameters for tool in self.tools or ()])) > MAX_SHAPE_BYTES:
-            raise ValueError(f"tools: their parameters pass the limit of {MAX_SHAPE_BYTES >> 10} KiB")
+        if len(to_json([tool.function.parameters for tool in self.tools or ()])) > MAX_CONSTRAINT_BYTES:
+            raise ValueError(f"tools: their parameters pass the limit of {MAX_CONSTRAINT_BYTES >> 10} KiB")
         chosen, required, _ = self._choice()
         if unknown := [name for name in chosen if name not in names]:
             raise ValueError(f"tool_choice: {unknown[0]!r:.80} is not among the tools")

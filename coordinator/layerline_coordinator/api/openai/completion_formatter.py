@@ -7,10 +7,15 @@ from typing import Any, NamedTuple
 
 from layerline.protocol.proto.layerline_pb2 import Score
 from layerline_coordinator.api.generation_response import best_first
-from layerline_coordinator.api.openai.base_formatter import Envelope, entry, finish_reason, shown
+from layerline_coordinator.api.openai.base_formatter import (
+    OpenAIFormatter,
+    choice_entry,
+    finish_reason,
+    token_text,
+)
 from layerline_coordinator.api.openai.requests import CompletionRequest
-from layerline_coordinator.serving.input_processor import Prepared, tokenizing
-from layerline_coordinator.serving.request_stream import Choice, Completion, Piece
+from layerline_coordinator.serving.input_processor import PreparedPrompt, run_tokenizer
+from layerline_coordinator.serving.request_stream import Choice, RequestStream, TokenOutput
 
 
 class _Listed(NamedTuple):
@@ -19,8 +24,8 @@ class _Listed(NamedTuple):
     offset: int
 
 
-class TextFormat(Envelope):
-    def __init__(self, completion: Completion, request: CompletionRequest) -> None:
+class CompletionFormatter(OpenAIFormatter):
+    def __init__(self, completion: RequestStream, request: CompletionRequest) -> None:
         super().__init__(completion, request, "cmpl", "text_completion")
         self._request = request
         self._plain = not request.echo and request.logprobs is None
@@ -33,20 +38,20 @@ class TextFormat(Envelope):
             if id(choice.prompt) not in self._prompts:
                 self._prompts[id(choice.prompt)] = await self._spelt(choice.prompt)
 
-    def whole(self, answers: Sequence[Sequence[Piece]]) -> object:
+    def whole(self, completions: Sequence[Sequence[TokenOutput]]) -> object:
         request, size = self._request, self.completion.job.options.choices
         if request.selects:
-            groups = (answers[start : start + size] for start in range(0, len(answers), size))
-            answers = [pieces for group in groups for pieces in best_first(group)[: request.n or 1]]
-        return self._reply([self._entry(index, pieces) for index, pieces in enumerate(answers)])
+            groups = (completions[start : start + size] for start in range(0, len(completions), size))
+            completions = [outputs for group in groups for outputs in best_first(group)[: request.n or 1]]
+        return self._reply([self._entry(index, outputs) for index, outputs in enumerate(completions)])
 
-    def events(self, piece: Piece) -> str:
-        if self._plain and not piece.ending:
-            return self._text_chunk(piece.choice.index, piece.text) if piece.text else ""
-        return self._chunk(self._entry(piece.choice.index, [piece]))
+    def events(self, output: TokenOutput) -> str:
+        if self._plain and not output.ending:
+            return self._text_chunk(output.choice.index, output.text) if output.text else ""
+        return self._chunk(self._entry(output.choice.index, [output]))
 
-    def _entry(self, index: int, pieces: Sequence[Piece]) -> dict[str, Any]:
-        choice, ending = pieces[0].choice, pieces[-1].ending
+    def _entry(self, index: int, outputs: Sequence[TokenOutput]) -> dict[str, Any]:
+        choice, ending = outputs[0].choice, outputs[-1].ending
         prompt, starts = self._prompts.get(id(choice.prompt), ("", ()))
         texts, listed = [], []
         if self._request.echo and choice not in self._offsets:
@@ -55,37 +60,39 @@ class TextFormat(Envelope):
                 list(map(_Listed, choice.prompt.tokens, [None, *choice.prompt_scores], starts)),
             )
         if self._request.max_tokens == 0:  # the one token that the scheduler needs was not asked for
-            pieces, ending, choice.length = (), "length", 0
+            outputs, ending, choice.length = (), "length", 0
         offset = self._offsets.get(choice, len(prompt))
-        for piece in pieces:
-            if piece.token.finish_reason != "stop":
-                listed.append(_Listed(piece.token.id, piece.token.score, offset))
-            texts.append(piece.text)
-            offset += len(piece.text)
+        for output in outputs:
+            if output.token.finish_reason != "stop":
+                listed.append(_Listed(output.token.id, output.token.score, offset))
+            texts.append(output.text)
+            offset += len(output.text)
         self._offsets[choice] = offset
         logprobs = None if self._request.logprobs is None else self._logprobs(listed)
-        return entry(index, {"text": "".join(texts)}, logprobs, finish_reason(ending) if ending else None)
+        return choice_entry(
+            index, {"text": "".join(texts)}, logprobs, finish_reason(ending) if ending else None
+        )
 
     def _logprobs(self, listed: Sequence[_Listed]) -> dict[str, Any]:
         def top(token: int, score: Score) -> dict[str, float]:
             pairs = [*zip(score.top_tokens, score.top_logprobs, strict=True), (token, score.logprob)]
-            return {shown(name(each)): logprob for each, logprob in pairs}
+            return {token_text(name(each)): logprob for each, logprob in pairs}
 
         name = self.completion.served.model.tokenizer.token_name
         return {
-            "tokens": [shown(name(each.token)) for each in listed],
+            "tokens": [token_text(name(each.token)) for each in listed],
             "token_logprobs": [each.score and each.score.logprob for each in listed],
             "top_logprobs": [each.score and top(each.token, each.score) for each in listed],
             "text_offset": [each.offset for each in listed],
         }
 
-    async def _spelt(self, prompt: Prepared) -> tuple[str, Sequence[int]]:
+    async def _spelt(self, prompt: PreparedPrompt) -> tuple[str, Sequence[int]]:
         served = self.completion.served
         if not isinstance(prompt.prompt, str):
             return _joined(map(served.model.tokenizer.token_name, prompt.tokens))
         if not self.completion.job.options.score_from:
             return prompt.text, ()
-        return prompt.text, (await tokenizing(served, served.model.tokenizer.locate, prompt.text)).starts
+        return prompt.text, (await run_tokenizer(served, served.model.tokenizer.locate, prompt.text)).starts
 
 
 def _joined(spellings: Iterable[bytes]) -> tuple[str, Sequence[int]]:

@@ -7,10 +7,10 @@ from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, fiel
 from layerline_coordinator.api import request_fields
 from layerline_coordinator.api.openai.chat_fields import ChatFields
 from layerline_coordinator.api.parameter_aliases import UNSUPPORTED
-from layerline_coordinator.interface.request import Job, Options, Prompt
+from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest, Prompt
 
-_COMPLETION_TOKENS = 16
-_MOST_BIASES = 1024
+_DEFAULT_MAX_TOKENS = 16
+_MAX_BIASES = 1024
 _PASSED_ON = {
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop", "ignore_eos", "cache_prompt"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "cache_salt"),
@@ -38,10 +38,10 @@ Prompts = Annotated[
     Annotated[str, Tag("TEXT")]
     | Annotated[Tokens, Tag("TOKENS")]
     | Annotated[
-        list[str], request_fields.FAIL_FAST, Field(max_length=request_fields.MAX_ANSWERS), Tag("TEXTS")
+        list[str], request_fields.FAIL_FAST, Field(max_length=request_fields.MAX_COMPLETIONS), Tag("TEXTS")
     ]
     | Annotated[
-        list[Tokens], request_fields.FAIL_FAST, Field(max_length=request_fields.MAX_ANSWERS), Tag("LISTS")
+        list[Tokens], request_fields.FAIL_FAST, Field(max_length=request_fields.MAX_COMPLETIONS), Tag("LISTS")
     ],
     Discriminator(_form_of),
 ]
@@ -51,8 +51,8 @@ def _as_biases(biases: object) -> object:
     """They are counted first, or each wrong one would make an error. llama.cpp bans a token with false."""
     if not isinstance(biases, dict | list):
         return biases
-    if len(biases) > _MOST_BIASES:
-        raise ValueError(f"it has more than {_MOST_BIASES:,} tokens")
+    if len(biases) > _MAX_BIASES:
+        raise ValueError(f"it has more than {_MAX_BIASES:,} tokens")
     by_token = {}
     for pair in biases.items() if isinstance(biases, dict) else biases:
         match pair:
@@ -71,11 +71,11 @@ class Request(request_fields.GenerationBody):
     unsupported = UNSUPPORTED
 
     model: str | None = Field(None, description="Any name is accepted.")
-    n: request_fields.Answers | None = None
+    n: request_fields.NumCompletions | None = None
     temperature: request_fields.Temperature | None = None
     top_k: request_fields.TopK | None = None
-    top_p: request_fields.Share | None = None
-    min_p: request_fields.Share | None = None
+    top_p: request_fields.Probability | None = None
+    min_p: request_fields.Probability | None = None
     typical_p: request_fields.TypicalP | None = None
     repetition_penalty: request_fields.RepetitionPenalty | None = None
     frequency_penalty: request_fields.Penalty | None = None
@@ -83,7 +83,7 @@ class Request(request_fields.GenerationBody):
     logit_bias: Annotated[dict[TokenId, Bias], BeforeValidator(_as_biases)] | None = None
     seed: int | None = Field(None, description="-1 is a random one.")
     stop: request_fields.Stops | None = None
-    stop_token_ids: Annotated[Tokens, Field(max_length=_MOST_BIASES)] | None = None
+    stop_token_ids: Annotated[Tokens, Field(max_length=_MAX_BIASES)] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
@@ -92,10 +92,12 @@ class Request(request_fields.GenerationBody):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
-    def _options(self, **own: Any) -> Options:
-        shape = self.response_format.shape() if self.response_format else None
+    def _options(self, **own: Any) -> GenerationOptions:
+        constraint = self.response_format.constraint() if self.response_format else None
         passed_on = self.model_dump(include=_PASSED_ON, exclude_none=True)
-        return Options(shape=shape, keep_stop=bool(self.include_stop_str_in_output), **passed_on, **own)
+        return GenerationOptions(
+            constraint=constraint, keep_stop=bool(self.include_stop_str_in_output), **passed_on, **own
+        )
 
 
 class CompletionRequest(Request):
@@ -111,7 +113,7 @@ class CompletionRequest(Request):
 
     prompt: Prompts
     max_tokens: request_fields.TokenLimit | None = None
-    best_of: request_fields.Answers | None = None
+    best_of: request_fields.NumCompletions | None = None
     echo: bool | None = None
     logprobs: request_fields.Alternatives | None = None
 
@@ -135,17 +137,17 @@ class CompletionRequest(Request):
     def selects(self) -> bool:
         return (self.best_of or 1) > (self.n or 1)
 
-    def job(self) -> Job:
+    def inference_request(self) -> InferenceRequest:
         given: Any = self.prompt
         prompts: list[Prompt] = given if _form_of(given) in ("TEXTS", "LISTS") else [given]
-        limit = _COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
+        limit = _DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
         options = self._options(
             max_tokens=None if limit < 0 else max(1, limit),
             choices=self.best_of or self.n or 1,
             alternatives=0 if self.logprobs is None and self.selects else self.logprobs,
             score_from=int(bool(self.echo) and self.logprobs is not None),
         )
-        return Job(prompts, options)
+        return InferenceRequest(prompts, options)
 
 
 class ChatRequest(ChatFields, Request):
@@ -164,11 +166,11 @@ class ChatRequest(ChatFields, Request):
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
 
-    def job(self) -> Job:
+    def inference_request(self) -> InferenceRequest:
         limits = (self.max_completion_tokens, self.max_tokens)
         options = self._options(
             max_tokens=next((limit for limit in limits if limit and limit > 0), None),
             choices=self.n or 1,
             alternatives=(self.top_logprobs or 0) if self.logprobs else None,
         )
-        return Job([self.chat], options)
+        return InferenceRequest([self.chat], options)

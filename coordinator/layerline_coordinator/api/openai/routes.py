@@ -7,25 +7,25 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
-from layerline_coordinator.api.generation_response import Reply
+from layerline_coordinator.api.generation_response import GenerationResponse
 from layerline_coordinator.api.keys import client_of
-from layerline_coordinator.api.middleware.admission import claim_answers
-from layerline_coordinator.api.openai.chat_formatter import ChatFormat
-from layerline_coordinator.api.openai.completion_formatter import TextFormat
+from layerline_coordinator.api.middleware.admission import reserve_completions
+from layerline_coordinator.api.openai.chat_formatter import ChatFormatter
+from layerline_coordinator.api.openai.completion_formatter import CompletionFormatter
 from layerline_coordinator.api.openai.requests import ChatRequest, CompletionRequest
-from layerline_coordinator.api.openapi import taking
+from layerline_coordinator.api.openapi import json_body
 from layerline_coordinator.api.request_body import read_json
 from layerline_coordinator.serving.coordinator import Coordinator
-from layerline_coordinator.serving.request_stream import Completion
+from layerline_coordinator.serving.request_stream import RequestStream
 
 
 def openai_routes(coordinator: Coordinator) -> APIRouter:
     routes, started = APIRouter(tags=["OpenAI"]), int(time.time())
 
-    def completion(request: Request, body: ChatRequest | CompletionRequest) -> Completion:
-        job = replace(body.job(), client=client_of(request.scope))
-        claim_answers(coordinator, request.scope, job.answers)
-        return Completion(coordinator, job)
+    def completion(request: Request, body: ChatRequest | CompletionRequest) -> RequestStream:
+        job = replace(body.inference_request(), client=client_of(request.scope))
+        reserve_completions(coordinator, request.scope, job.num_completions)
+        return RequestStream(coordinator, job)
 
     def card() -> dict[str, Any]:
         served = coordinator.require_served()
@@ -33,15 +33,17 @@ def openai_routes(coordinator: Coordinator) -> APIRouter:
         own["default_sampling"] = served.model.sampling_defaults
         return own | {"object": "model", "created": started, "owned_by": "layerline"}
 
-    @routes.post("/v1/chat/completions", openapi_extra=taking(ChatRequest))
+    @routes.post("/v1/chat/completions", openapi_extra=json_body(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         body = await read_json(ChatRequest, request, coordinator)
-        return Reply(ChatFormat(completion(request, body), body), stream=bool(body.stream))
+        return GenerationResponse(ChatFormatter(completion(request, body), body), stream=bool(body.stream))
 
-    @routes.post("/v1/completions", openapi_extra=taking(CompletionRequest))
+    @routes.post("/v1/completions", openapi_extra=json_body(CompletionRequest))
     async def completions(request: Request) -> Response:
         body = await read_json(CompletionRequest, request, coordinator)
-        return Reply(TextFormat(completion(request, body), body), stream=bool(body.stream))
+        return GenerationResponse(
+            CompletionFormatter(completion(request, body), body), stream=bool(body.stream)
+        )
 
     @routes.get("/v1/models")
     async def models() -> Response:

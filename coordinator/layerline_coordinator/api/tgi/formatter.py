@@ -4,23 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerline.protocol.proto.layerline_pb2 import Score
-from layerline_coordinator.api.generation_response import Format, best_first, event
+from layerline_coordinator.api.generation_response import Formatter, best_first, sse_event
 from layerline_coordinator.api.tgi.requests import GenerateRequest, Parameters
-from layerline_coordinator.serving.request_stream import Choice, Completion, Piece
+from layerline_coordinator.serving.request_stream import Choice, RequestStream, TokenOutput
 
 _REASONS = {"end_token": "eos_token", "stop_string": "stop_sequence", "length": "length"}
 
 
-class TgiFormat(Format):
-    def __init__(self, completion: Completion, request: GenerateRequest, *, in_array: bool = False) -> None:
+class TgiFormatter(Formatter):
+    def __init__(
+        self, completion: RequestStream, request: GenerateRequest, *, in_array: bool = False
+    ) -> None:
         super().__init__(completion)
         self._given = request.parameters or Parameters()
         self._prefix = request.inputs if self._given.return_full_text else ""
         self._in_array = in_array
         self._streamed: list[str] = []
 
-    def whole(self, answers: Sequence[Sequence[Piece]]) -> object:
-        best, *others = best_first(answers) if len(answers) > 1 else answers
+    def whole(self, completions: Sequence[Sequence[TokenOutput]]) -> object:
+        best, *others = best_first(completions) if len(completions) > 1 else completions
         reply = self._text(best)
         if self._given.details or self._given.decoder_input_details:
             reply["details"] = self._details(best)
@@ -28,42 +30,42 @@ class TgiFormat(Format):
                 reply["details"]["best_of_sequences"] = [self._text(o) | self._details(o) for o in others]
         return [reply] if self._in_array else reply
 
-    def events(self, piece: Piece) -> str:
-        choice = piece.choice
-        self._streamed.append(piece.text)
-        data = {"index": choice.length, "token": self._token(piece), "generated_text": None, "details": None}
+    def events(self, output: TokenOutput) -> str:
+        choice = output.choice
+        self._streamed.append(output.text)
+        data = {"index": choice.length, "token": self._token(output), "generated_text": None, "details": None}
         if self._given.top_n_tokens:
-            data["top_tokens"] = self._top(piece.token.score)
-        if piece.ending:
+            data["top_tokens"] = self._top(output.token.score)
+        if output.ending:
             data["generated_text"] = self._prefix + "".join(self._streamed)
             if self._given.details:
                 data["details"] = self._summary(choice) | {"input_length": len(choice.prompt.tokens)}
-        return event(data)
+        return sse_event(data)
 
-    def _text(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        return {"generated_text": self._prefix + "".join(piece.text for piece in pieces)}
+    def _text(self, outputs: Sequence[TokenOutput]) -> dict[str, Any]:
+        return {"generated_text": self._prefix + "".join(output.text for output in outputs)}
 
     def _summary(self, choice: Choice) -> dict[str, Any]:
         seed = choice.seed if self._given.samples else None
         return {"finish_reason": _REASONS[choice.ending], "generated_tokens": choice.length, "seed": seed}
 
-    def _details(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        choice = pieces[0].choice
+    def _details(self, outputs: Sequence[TokenOutput]) -> dict[str, Any]:
+        choice = outputs[0].choice
         logprobs = [None, *(score.logprob for score in choice.prompt_scores)]
         prompt = zip(choice.prompt.tokens, logprobs, strict=True) if self._given.decoder_input_details else ()
         details = self._summary(choice) | {
             "prefill": [{"id": token, "text": self._name(token), "logprob": own} for token, own in prompt],
-            "tokens": list(map(self._token, pieces)),
+            "tokens": list(map(self._token, outputs)),
         }
         if self._given.top_n_tokens:
-            details["top_tokens"] = [self._top(piece.token.score) for piece in pieces]
+            details["top_tokens"] = [self._top(output.token.score) for output in outputs]
         return details
 
-    def _token(self, piece: Piece) -> dict[str, Any]:
+    def _token(self, output: TokenOutput) -> dict[str, Any]:
         """The texts of those that are not special add up to the answer."""
-        assert piece.token.score
-        listed = self._listed(piece.token.id, piece.token.score.logprob)
-        return listed if listed["special"] else listed | {"text": piece.text}
+        assert output.token.score
+        listed = self._listed(output.token.id, output.token.score.logprob)
+        return listed if listed["special"] else listed | {"text": output.text}
 
     def _top(self, score: Score | None) -> list[dict[str, Any]]:
         assert score

@@ -6,9 +6,9 @@ from pydantic import Field, model_validator
 
 from layerline_coordinator.api import request_fields
 from layerline_coordinator.api.parameter_aliases import GENERATION_NAMES, UNSUPPORTED
-from layerline_coordinator.interface.request import Job, Options
+from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
 
-_NEW_TOKENS = 1024
+_DEFAULT_MAX_NEW_TOKENS = 1024
 _PASSED_ON = {
     *("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"),
     *("seed", "stop", "truncate", "min_p", "presence_penalty", "cache_prompt"),
@@ -27,8 +27,8 @@ class Parameters(request_fields.GenerationBody):
     do_sample: bool | None = None
     temperature: request_fields.Temperature | None = None
     top_k: request_fields.TopK | None = None
-    top_p: request_fields.Share | None = None
-    min_p: request_fields.Share | None = None
+    top_p: request_fields.Probability | None = None
+    min_p: request_fields.Probability | None = None
     typical_p: request_fields.TypicalP | None = None
     repetition_penalty: request_fields.RepetitionPenalty | None = None
     frequency_penalty: request_fields.Penalty | None = None
@@ -36,7 +36,7 @@ class Parameters(request_fields.GenerationBody):
     seed: int | None = Field(None, ge=-1, lt=1 << 64)
     stop: request_fields.Stops | None = None
     truncate: int | None = Field(None, ge=1, le=1 << 24)
-    best_of: request_fields.Answers | None = None
+    best_of: request_fields.NumCompletions | None = None
     grammar: request_fields.ResponseFormat | None = None
     return_full_text: bool | None = None
     details: bool | None = None
@@ -76,25 +76,25 @@ class GenerateRequest(request_fields.Body):
                 raise ValueError(f"{name} belongs in parameters")
         return self
 
-    def job(self, *, stream: bool) -> Job:
+    def inference_request(self, *, stream: bool) -> InferenceRequest:
         given = self.parameters or Parameters()
         scored = stream or given.details or given.decoder_input_details or (given.best_of or 1) > 1
         passed_on = given.model_dump(include=_PASSED_ON, exclude_none=True)
         if not given.samples:
             passed_on["temperature"] = 0
-        limit = given.max_new_tokens or _NEW_TOKENS
-        options = Options(
+        limit = given.max_new_tokens or _DEFAULT_MAX_NEW_TOKENS
+        options = GenerationOptions(
             **passed_on,
             max_tokens=limit if limit > 0 else None,
             must_fit=given.max_new_tokens is not None,
             keep_stop=True,
             cache_salt=given.cache_salt or self.cache_salt or "",
             choices=given.best_of or 1,
-            shape=given.grammar.shape() if given.grammar else None,
+            constraint=given.grammar.constraint() if given.grammar else None,
             alternatives=(given.top_n_tokens or 0) if scored else None,
             score_from=int(bool(given.decoder_input_details)),
         )
-        return Job([self.inputs], options)
+        return InferenceRequest([self.inputs], options)
 
 
 class RootRequest(GenerateRequest):

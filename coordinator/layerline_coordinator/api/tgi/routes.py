@@ -12,19 +12,19 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.api.errors import BadParameter
-from layerline_coordinator.api.generation_response import Reply
+from layerline_coordinator.api.generation_response import GenerationResponse
 from layerline_coordinator.api.keys import client_of
-from layerline_coordinator.api.middleware.admission import claim_answers, most_answers
+from layerline_coordinator.api.middleware.admission import max_completions, reserve_completions
 from layerline_coordinator.api.openai.chat_fields import ChatFields
-from layerline_coordinator.api.openapi import taking
+from layerline_coordinator.api.openapi import json_body
 from layerline_coordinator.api.request_body import read_json
 from layerline_coordinator.api.request_fields import MAX_STOPS
-from layerline_coordinator.api.tgi.formatter import TgiFormat
+from layerline_coordinator.api.tgi.formatter import TgiFormatter
 from layerline_coordinator.api.tgi.requests import GenerateRequest, RootRequest, TokenizeRequest
 from layerline_coordinator.serving.coordinator import Coordinator
-from layerline_coordinator.serving.input_processor import render, surely_over, tokenizing
-from layerline_coordinator.serving.request_stream import Completion
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.input_processor import overlong_suffix_length, render, run_tokenizer
+from layerline_coordinator.serving.request_stream import RequestStream
+from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.text.lexicon import Located, PromptText
 
 _TOKENS_AT_ONCE = 512
@@ -34,34 +34,38 @@ _LEAST_LISTED = 100_000  # so that a client can learn by how much its prompt is 
 def tgi_routes(coordinator: Coordinator) -> APIRouter:
     routes, release = APIRouter(tags=["TGI"]), version("layerline")
 
-    def reply(request: Request, body: GenerateRequest, *, stream: bool, in_array: bool = False) -> Reply:
-        job = replace(body.job(stream=stream), client=client_of(request.scope))
-        if stream and job.answers > 1:
+    def reply(
+        request: Request, body: GenerateRequest, *, stream: bool, in_array: bool = False
+    ) -> GenerationResponse:
+        job = replace(body.inference_request(stream=stream), client=client_of(request.scope))
+        if stream and job.num_completions > 1:
             raise BadParameter("best_of", "the best answer cannot be streamed")
         if stream and job.options.score_from:
             raise BadParameter("decoder_input_details", "they cannot be streamed")
-        claim_answers(coordinator, request.scope, job.answers)
-        return Reply(TgiFormat(Completion(coordinator, job), body, in_array=in_array), stream=stream)
+        reserve_completions(coordinator, request.scope, job.num_completions)
+        return GenerationResponse(
+            TgiFormatter(RequestStream(coordinator, job), body, in_array=in_array), stream=stream
+        )
 
-    @routes.post("/", openapi_extra=taking(RootRequest))
+    @routes.post("/", openapi_extra=json_body(RootRequest))
     async def generate_or_stream(request: Request) -> Response:
         body = await read_json(RootRequest, request, coordinator)
         return reply(request, body, stream=bool(body.stream), in_array=True)
 
-    @routes.post("/generate", openapi_extra=taking(GenerateRequest))
+    @routes.post("/generate", openapi_extra=json_body(GenerateRequest))
     async def generate(request: Request) -> Response:
         return reply(request, await read_json(GenerateRequest, request, coordinator), stream=False)
 
-    @routes.post("/generate_stream", openapi_extra=taking(GenerateRequest))
+    @routes.post("/generate_stream", openapi_extra=json_body(GenerateRequest))
     async def generate_stream(request: Request) -> Response:
         return reply(request, await read_json(GenerateRequest, request, coordinator), stream=True)
 
-    @routes.post("/tokenize", openapi_extra=taking(TokenizeRequest))
+    @routes.post("/tokenize", openapi_extra=json_body(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
         body = await read_json(TokenizeRequest, request, coordinator)
         return await _tokens_of(coordinator.require_served(), PromptText(body.inputs), "", "")
 
-    @routes.post("/chat_tokenize", openapi_extra=taking(ChatFields))
+    @routes.post("/chat_tokenize", openapi_extra=json_body(ChatFields))
     async def chat_tokenize(request: Request) -> Response:
         body, served = await read_json(ChatFields, request, coordinator), coordinator.require_served()
         prompt = await render(served.model, body.chat)
@@ -78,12 +82,12 @@ def tgi_routes(coordinator: Coordinator) -> APIRouter:
                 "model_sha": served.model.revision,
                 "model_pipeline_tag": "text-generation",
                 "max_concurrent_requests": served.settings.concurrent_requests,
-                "max_best_of": most_answers(coordinator),
+                "max_best_of": max_completions(coordinator),
                 "max_stop_sequences": MAX_STOPS,
                 "max_input_tokens": served.input_tokens,
                 "max_total_tokens": served.context,
                 "validation_workers": served.settings.tokenizer_workers,
-                "max_client_batch_size": most_answers(coordinator),
+                "max_client_batch_size": max_completions(coordinator),
                 "router": "layerline",
                 "version": release,
                 "sha": None,
@@ -94,11 +98,11 @@ def tgi_routes(coordinator: Coordinator) -> APIRouter:
     return routes
 
 
-async def _tokens_of(served: Served, prompt: PromptText, before: str, after: str) -> Response:
+async def _tokens_of(served: ServedModel, prompt: PromptText, before: str, after: str) -> Response:
     text, locate = prompt.text, partial(served.model.tokenizer.locate, literal=prompt.literal)
-    if await surely_over(served, text, most := max(served.context, _LEAST_LISTED)):
+    if await overlong_suffix_length(served, text, most := max(served.context, _LEAST_LISTED)):
         raise LayerlineError("PromptTooLong", f"the text has more than the limit of {most:,} tokens")
-    located = await tokenizing(served, locate, text)
+    located = await run_tokenizer(served, locate, text)
     return StreamingResponse(_listing(text, located, before, after), media_type="application/json")
 
 

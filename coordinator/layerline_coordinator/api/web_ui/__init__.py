@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse, Response
 _SCRIPTS = ("common.js", "ring.js", "watch.js", "chat.js")
 
 
-def page_routes() -> APIRouter:
+def web_ui_routes() -> APIRouter:
     style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
     html = Template(_read("page.html")).substitute(style=style, script=script)
     policy = (

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from layerline.protocol.plan import PAGE_TOKENS, shards_in
 from layerline_coordinator.serving.coordinator import Coordinator
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.served_model import ServedModel
 
 
 def readings(coordinator: Coordinator) -> Iterator[Metric]:
@@ -38,7 +38,7 @@ def readings(coordinator: Coordinator) -> Iterator[Metric]:
         yield from _shards(served)
 
 
-def _shards(served: Served) -> Iterator[Metric]:
+def _shards(served: ServedModel) -> Iterator[Metric]:
     def gauge(name: str, meaning: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"layerline_shard_{name}", meaning, labels=["shard"])
 

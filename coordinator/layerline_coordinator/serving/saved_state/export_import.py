@@ -12,17 +12,17 @@ from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.interface.request import Prompt
 from layerline_coordinator.prefixes import common_length
 from layerline_coordinator.serving.coordinator import Coordinator
-from layerline_coordinator.serving.input_processor import render, tokens_of
+from layerline_coordinator.serving.input_processor import render, tokenize_prompt
 from layerline_coordinator.serving.saved_state.file_format import (
     Header,
     Identity,
-    Reader,
-    Writer,
+    StateReader,
+    StateWriter,
     header_for,
     identity_of,
 )
-from layerline_coordinator.serving.saved_state.kv_pages import Export, Import
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.saved_state.kv_pages import PageExporter, PageImporter
+from layerline_coordinator.serving.served_model import ServedModel
 
 _DIFFERENCES = {
     "weights": "weights",
@@ -35,7 +35,7 @@ _DIFFERENCES = {
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedState:
     tokens: list[int]
     messages: list[dict[str, Any]] | None
 
@@ -53,11 +53,11 @@ async def export_state(
     if isinstance(prompt, Chat):
         tokens, messages = await _lasting_tokens(served, prompt), [dict(m) for m in prompt.messages]
     else:
-        tokens, messages = await tokens_of(served, prompt), None
+        tokens, messages = await tokenize_prompt(served, prompt), None
     _check_room(served, len(tokens))
     header = header_for(served, len(tokens), messages)
-    writer = Writer(header, tokens)
-    with closing(Export(_still(coordinator, served, header), tokens, client, cache_salt)) as export:
+    writer = StateWriter(header, tokens)
+    with closing(PageExporter(_still(coordinator, served, header), tokens, client, cache_salt)) as export:
         await export.computed()
         await announce(writer.size)
         await write(writer.opening)
@@ -69,12 +69,12 @@ async def export_state(
 
 async def import_state(
     coordinator: Coordinator, chunks: AsyncIterator[bytes], client: str = "", cache_salt: str = ""
-) -> Imported:
+) -> ImportedState:
     """Puts the state into the cache of that client and salt, or of every client with that salt.
 
     The whole file is checked, and waits on disk, before a page is taken for it.
     """
-    served, reader = _serving(coordinator), Reader(chunks)
+    served, reader = _serving(coordinator), StateReader(chunks)
     header = await reader.header()
     _check_identity(served, header)
     _check_room(served, header.tokens)
@@ -86,7 +86,9 @@ async def import_state(
         with tempfile.TemporaryFile() as spool:
             async for block in reader.blocks(header):
                 await asyncio.to_thread(spool.write, block)
-            with closing(Import(_still(coordinator, served, header), tokens, client, cache_salt)) as target:
+            with closing(
+                PageImporter(_still(coordinator, served, header), tokens, client, cache_salt)
+            ) as target:
                 await _copy(header, spool, target)
                 _check_identity(served, header)
                 _check_cache(served)
@@ -95,10 +97,10 @@ async def import_state(
         raise LayerlineError(
             "NoSpace", f"cannot keep the state while it is checked: {error.strerror}"
         ) from None
-    return Imported(tokens, header.messages)
+    return ImportedState(tokens, header.messages)
 
 
-async def _lasting_tokens(served: Served, chat: Chat) -> list[int]:
+async def _lasting_tokens(served: ServedModel, chat: Chat) -> list[int]:
     """Those that the next prompt will begin with. Many templates show the last turn unlike an earlier one."""
     last = chat.messages[-1]
     if last["role"] in ("user", "tool"):
@@ -107,11 +109,11 @@ async def _lasting_tokens(served: Served, chat: Chat) -> list[int]:
         calls = last.get("tool_calls")
         turn = {"role": "tool", "tool_call_id": calls[0]["id"]} if calls else {"role": "user"}
         sequels = [replace(chat, messages=[*chat.messages, turn | {"content": text}]) for text in ("A", "1")]
-    one, other = [await tokens_of(served, await render(served.model, sequel)) for sequel in sequels]
-    return await tokens_of(served, one[: common_length(one, other)])
+    one, other = [await tokenize_prompt(served, await render(served.model, sequel)) for sequel in sequels]
+    return await tokenize_prompt(served, one[: common_length(one, other)])
 
 
-async def _copy(header: Header, spool: IO[bytes], target: Import) -> None:
+async def _copy(header: Header, spool: IO[bytes], target: PageImporter) -> None:
     while True:
         await target.begin()
         spool.seek(0)
@@ -123,20 +125,20 @@ async def _copy(header: Header, spool: IO[bytes], target: Import) -> None:
             return
 
 
-def _serving(coordinator: Coordinator) -> Served:
+def _serving(coordinator: Coordinator) -> ServedModel:
     if coordinator.successor:
         raise LayerlineError("Unavailable", "the server is stopping")
     return coordinator.require_served()
 
 
-def _still(coordinator: Coordinator, served: Served, header: Header) -> Served:
+def _still(coordinator: Coordinator, served: ServedModel, header: Header) -> ServedModel:
     if _serving(coordinator) is not served:
         raise LayerlineError("Unavailable", "the model was replaced")
     _check_room(served, header.tokens)
     return served
 
 
-def _check_identity(served: Served, header: Header) -> None:
+def _check_identity(served: ServedModel, header: Header) -> None:
     saved, ours = header.identity, identity_of(served)
     for name in Identity.model_fields:
         if (theirs := getattr(saved, name)) != (own := getattr(ours, name)):
@@ -147,12 +149,12 @@ def _check_identity(served: Served, header: Header) -> None:
             )
 
 
-def _check_room(served: Served, tokens: int) -> None:
+def _check_room(served: ServedModel, tokens: int) -> None:
     if tokens > (most := min(served.input_tokens, served.context - 2)):
         raise LayerlineError("PromptTooLong", f"the state has {tokens} tokens, but the limit here is {most}")
 
 
-def _check_cache(served: Served) -> None:
+def _check_cache(served: ServedModel) -> None:
     if not served.supervisor.directive.shortcuts.prefixes:
         raise LayerlineError(
             "InvalidRequest", "a state is imported into the prefix cache, which is turned off"

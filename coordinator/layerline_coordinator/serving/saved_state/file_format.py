@@ -15,7 +15,7 @@ from layerline.models.profile import kv_token_bytes
 from layerline.protocol.model_location import KvType, WireType
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline.record import Record
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.served_model import ServedModel
 
 VERSION = 1
 _MAGIC = b"LAYERLKV"
@@ -53,7 +53,7 @@ class Header(Record):
                 yield layer, positions, size * len(positions)
 
 
-def identity_of(served: Served) -> Identity:
+def identity_of(served: ServedModel) -> Identity:
     plan, short = served.supervisor.directive.plan, served.model.profile.short_context
     options, digest = plan.model.options, _FILE_DIGEST.search(plan.model.weights)
     return Identity(
@@ -66,7 +66,7 @@ def identity_of(served: Served) -> Identity:
     )
 
 
-def header_for(served: Served, tokens: int, messages: list[dict[str, Any]] | None) -> Header:
+def header_for(served: ServedModel, tokens: int, messages: list[dict[str, Any]] | None) -> Header:
     identity = identity_of(served)
     pages = max(1, _BLOCK_BYTES // (PAGE_TOKENS * max(identity.token_bytes)))
     return Header(
@@ -78,7 +78,7 @@ def header_for(served: Served, tokens: int, messages: list[dict[str, Any]] | Non
     )
 
 
-class Writer:
+class StateWriter:
     """Each piece is followed by a digest of the digest before it and of itself."""
 
     def __init__(self, header: Header, tokens: list[int]) -> None:
@@ -93,7 +93,7 @@ class Writer:
         return piece + self._digest
 
 
-class Reader:
+class StateReader:
     """Call `header`, `tokens` and `blocks` in this order. Nothing is returned before it has been checked."""
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:

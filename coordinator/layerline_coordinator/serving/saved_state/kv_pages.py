@@ -10,15 +10,15 @@ from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_coordinator import prefixes
 from layerline_coordinator.sequence import Sequence
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.ticket import Ticket
 
-_LOOK_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 _RETRY_SECONDS = 0.1
 
 
-class _Parking:
-    def __init__(self, served: Served, sequence: Sequence) -> None:
+class _HeldPages:
+    def __init__(self, served: ServedModel, sequence: Sequence) -> None:
         self._served, self._engine, self._sequence = served, served.engine, sequence
         self._ticket = served.engine.enter(sequence, Ticket())
 
@@ -42,14 +42,14 @@ class _Parking:
                 and not sequence.stale
             ):
                 break
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         self._ticket.pin()
 
 
-class Export(_Parking):
+class PageExporter(_HeldPages):
     """Computes whatever part of the tokens the client's prefix cache lacks, as its request would."""
 
-    def __init__(self, served: Served, tokens: list[int], client: str, cache_salt: str) -> None:
+    def __init__(self, served: ServedModel, tokens: list[int], client: str, cache_salt: str) -> None:
         super().__init__(served, _parked(tokens, client, cache_salt))
         self._settled: object = None
 
@@ -81,10 +81,10 @@ class Export(_Parking):
                 return np.concatenate(heads, axis=1).tobytes()
 
 
-class Import(_Parking):
+class PageImporter(_HeldPages):
     """Fills pages for the client, or for all if none is named. No request sees them before `publish`."""
 
-    def __init__(self, served: Served, tokens: list[int], client: str, cache_salt: str) -> None:
+    def __init__(self, served: ServedModel, tokens: list[int], client: str, cache_salt: str) -> None:
         sequence = _parked(tokens, client, cache_salt)
         sequence.parked, sequence.reuse, sequence.for_all_clients = "importing", False, not client
         super().__init__(served, sequence)

@@ -10,7 +10,7 @@ from layerline.protocol.directive import Check
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.serving.chat_prompt import write_prompt
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.text.decoder import TextStream
 from layerline_coordinator.text.lexicon import PromptText
 
@@ -19,14 +19,14 @@ _TOKENS = 2
 _TOKENS_FOR_AN_EXPECTATION = 64
 
 
-async def run_check(served: Served, check: Check) -> None:
+async def run_check(served: ServedModel, check: Check) -> None:
     try:
         await _generate(served, check)
     except LayerlineError as error:
         raise LayerlineError("CheckFailed", f"{served.model.name} failed its check: {error}") from None
 
 
-async def _generate(served: Served, check: Check) -> None:
+async def _generate(served: ServedModel, check: Check) -> None:
     model, prompt = served.model, PromptText(check.prompt)
     if model.template.available:
         chat = Chat([{"role": "user", "content": check.prompt}])

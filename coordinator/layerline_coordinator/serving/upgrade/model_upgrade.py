@@ -17,32 +17,32 @@ from layerline.protocol.coordinator_state import UpgradeState, UpgradeStep
 from layerline.protocol.directive import Check, Directive, SideBySidePlans, Upgrade
 from layerline.protocol.plan import Plan
 from layerline_coordinator.drain import drain, drain_limit
-from layerline_coordinator.serving.served_model import Served
+from layerline_coordinator.serving.served_model import ServedModel
 
 log = logging.getLogger(__name__)
-Serve = Callable[[Directive], Awaitable[Served]]  # the result is suspended
-RunCheck = Callable[[Served, Check], Coroutine[Any, Any, None]]
+Serve = Callable[[Directive], Awaitable[ServedModel]]  # the result is suspended
+RunCheck = Callable[[ServedModel, Check], Coroutine[Any, Any, None]]
 
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _RETRY_SECONDS = 2.0
 _REPLACED = LayerlineError(MODEL_REPLACED, "the model was replaced")
 
 
-class Changeover:
+class ModelUpgrade:
     """`on_switch` is called when new requests start going to `new`, and `on_end` once `old` has none."""
 
     def __init__(
         self,
-        old: Served,
+        old: ServedModel,
         upgrade: Upgrade,
         serve: Serve,
         check: RunCheck,
-        on_switch: Callable[[Served], None],
-        on_end: Callable[[Served], None],
+        on_switch: Callable[[ServedModel], None],
+        on_end: Callable[[ServedModel], None],
     ) -> None:
         self.upgrade = upgrade
         self.state = UpgradeState(id=upgrade.id, step="Loading" if upgrade.sharing else "Staging")
-        self.new: Served | None = None
+        self.new: ServedModel | None = None
         self._old = old
         self._old_directive = old.supervisor.directive
         self._serve, self._check = serve, check
@@ -84,7 +84,7 @@ class Changeover:
         await self._finish(new)
         self._on_end(new)
 
-    async def _bring_in(self) -> Served:
+    async def _bring_in(self) -> ServedModel:
         sharing = self.upgrade.sharing
         plan = sharing.new if sharing else self.upgrade.directive.plan
         new = self.new = await self._serve(self._bound_to(plan))
@@ -95,7 +95,7 @@ class Changeover:
         new.engine.scheduler.gentle = False
         return new
 
-    async def _load_beside(self, new: Served, sharing: SideBySidePlans) -> None:
+    async def _load_beside(self, new: ServedModel, sharing: SideBySidePlans) -> None:
         old = self._old.supervisor
         await self._until(new, lambda: old.settled)
         if not old.runs(sharing.old):
@@ -108,7 +108,7 @@ class Changeover:
         new.supervisor.resume()
         await self._until(new, lambda: new.supervisor.settled)
 
-    async def _swap(self, new: Served) -> None:
+    async def _swap(self, new: ServedModel) -> None:
         await self._watching(new, self._stage(new))
         self._enter("Draining")
         self._old.supervisor.hold(True)
@@ -118,7 +118,7 @@ class Changeover:
         new.supervisor.resume()
         await self._until(new, lambda: new.supervisor.settled)
 
-    async def _stage(self, new: Served) -> None:
+    async def _stage(self, new: ServedModel) -> None:
         while True:
             try:
                 return await new.supervisor.stage()
@@ -128,7 +128,7 @@ class Changeover:
                 self.state = self.state.model_copy(update={"problem": error.problem})
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _finish(self, new: Served) -> None:
+    async def _finish(self, new: ServedModel) -> None:
         old, seconds = self._old, self.upgrade.policy.drain_limit
         swapped, waiting_since = not self._sharing, None
         old.supervisor.hold(True)
@@ -149,7 +149,7 @@ class Changeover:
                 if seconds is not None and _now() - waiting_since >= seconds:
                     old.engine.fail_begun(drain_limit(seconds))
                     break
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         old.supervisor.suspend(_REPLACED.problem)
         old.engine.fail_all(_REPLACED)
         new.supervisor.share_with(None)
@@ -173,21 +173,21 @@ class Changeover:
         self._old.supervisor.share_with(None)
         self._old.supervisor.apply(self._old_directive)
 
-    async def _watching(self, new: Served, work: Coroutine[Any, Any, None]) -> None:
+    async def _watching(self, new: ServedModel, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         try:
-            while not (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
+            while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
                 self._look(new)
         finally:
             task.cancel()
         task.result()
 
-    async def _until(self, new: Served, condition: Callable[[], bool]) -> None:
+    async def _until(self, new: ServedModel, condition: Callable[[], bool]) -> None:
         while not condition():
             self._look(new)
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    def _look(self, new: Served) -> None:
+    def _look(self, new: ServedModel) -> None:
         """Raises if the attempt should end."""
         supervisor, step = new.supervisor, self.state.step
         if supervisor.losses or (self._sharing and not self._old.supervisor.up):

@@ -10,7 +10,7 @@ import yaml
 from layerline.errors import LayerlineError
 from layerline_cli.commands.manifest_file import read_specs
 
-EXAMPLE = Path(__file__).parents[2] / "examples/smol.yaml"
+EXAMPLE = Path(__file__).parents[4] / "examples/smol.yaml"
 TEXT = EXAMPLE.read_text()
 SERVICE = "apiVersion: v1\nkind: Service\n"
 

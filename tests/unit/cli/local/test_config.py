@@ -5,13 +5,13 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.protocol.directive import Timeouts
 from layerline.protocol.plan import LayerRange
-from layerline_cli.local.config import read_setup
+from layerline_cli.local.config import read_config
 
-EXAMPLE = Path(__file__).parents[2] / "examples/cluster.toml"
+EXAMPLE = Path(__file__).parents[4] / "examples/cluster.toml"
 
 
 def test_the_example_spells_out_the_defaults():
-    setup = read_setup(None, EXAMPLE)
+    setup = read_config(None, EXAMPLE)
     assert (setup.model, setup.spares) == ("hf://HuggingFaceTB/SmolLM2-135M-Instruct", 0)
     assert (setup.patience, setup.connect_seconds) == (Timeouts(), 30)
     assert [(m.name, m.pin) for m in setup.remote] == [
@@ -23,7 +23,7 @@ def test_the_example_spells_out_the_defaults():
 @pytest.mark.parametrize("encoding,newline", [("utf-8-sig", "\r\n"), ("utf-8", "\r\n"), ("utf-8", "\r")])
 def test_it_reads_the_same_however_an_editor_saved_it(tmp_path, encoding, newline):
     (tmp_path / "c.toml").write_text(EXAMPLE.read_text(), encoding=encoding, newline=newline)
-    assert read_setup(None, tmp_path / "c.toml") == read_setup(None, EXAMPLE)
+    assert read_config(None, tmp_path / "c.toml") == read_config(None, EXAMPLE)
 
 
 @pytest.mark.parametrize(
@@ -43,4 +43,4 @@ def test_it_reads_the_same_however_an_editor_saved_it(tmp_path, encoding, newlin
 def test_a_bad_file_names_its_cause(tmp_path, content, message):
     (tmp_path / "c.toml").write_bytes(content)
     with pytest.raises(LayerlineError, match=message):
-        read_setup(None, tmp_path / "c.toml")
+        read_config(None, tmp_path / "c.toml")

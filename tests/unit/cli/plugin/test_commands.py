@@ -51,7 +51,7 @@ def layerline(monkeypatch, capsys):
         assert not unread
         return capsys.readouterr().out, ended.value.code or ""
 
-    monkeypatch.setattr("layerline_cli.plugin.resource.LOOK_SECONDS", 0)
+    monkeypatch.setattr("layerline_cli.plugin.resource.POLL_SECONDS", 0)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr("os.environ", {"PATH": ""})
     return run
@@ -195,7 +195,7 @@ def test_an_answer_cannot_steer_a_terminal_and_one_that_is_cut_fails(monkeypatch
     monkeypatch.setattr(httpx, "stream", lambda method, url, **_: client.stream(method, url))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     with pytest.raises(LayerlineError, match=complaint):
-        chat.answer("http://127.0.0.1", [], chat.Asking("", None, {}))
+        chat.print_completion("http://127.0.0.1", [], chat.ChatOptions("", None, {}))
     assert capsys.readouterr() == (f"{DEFUSED}\u2028\n", f"{DEFUSED}\n")
 
 
@@ -204,7 +204,7 @@ def test_an_answer_that_is_cut_off_says_so(monkeypatch, capsys, reason):
     event = json.dumps({"choices": [{"delta": {"content": "a"}, "finish_reason": reason}]})
     server = httpx.MockTransport(lambda _: httpx.Response(200, text=f"data: {event}\n\ndata: [DONE]\n\n"))
     monkeypatch.setattr(httpx, "stream", lambda *to, **_: httpx.Client(transport=server).stream(*to))
-    assert chat.answer("http://127.0.0.1", [], chat.Asking("", None, {})) == "a"
+    assert chat.print_completion("http://127.0.0.1", [], chat.ChatOptions("", None, {})) == "a"
     assert ("cut off" in capsys.readouterr().err) == (reason == "length")
 
 
@@ -219,4 +219,7 @@ def test_an_answer_that_is_cut_off_says_so(monkeypatch, capsys, reason):
 )
 def test_a_chat_keeps_the_models_own_temperature(monkeypatch, given, card, sent):
     monkeypatch.setattr(httpx, "get", lambda *_, **__: httpx.Response(200, json={"data": [card]}))
-    assert chat.tempered("http://127.0.0.1", chat.Asking("", None, given)).parameters == sent
+    assert (
+        chat.with_default_temperature("http://127.0.0.1", chat.ChatOptions("", None, given)).parameters
+        == sent
+    )

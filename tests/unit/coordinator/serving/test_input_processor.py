@@ -3,8 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from layerline_coordinator.interface.request import Job, Options
-from layerline_coordinator.serving.input_processor import prepare, tokens_of
+from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
+from layerline_coordinator.serving.input_processor import prepare_prompts, tokenize_prompt
 from support.chats import Prompter, said
 from support.vocabularies import EOS, byte_level
 
@@ -19,7 +19,7 @@ SERVED = SimpleNamespace(
 
 async def test_one_keys_long_prompts_do_not_hold_up_anothers():
     async def ask(client):
-        await prepare(SERVED, Job(["a" * 4000], Options(), client=client))
+        await prepare_prompts(SERVED, InferenceRequest(["a" * 4000], GenerationOptions(), client=client))
         done.append(client)
 
     done = []
@@ -29,5 +29,5 @@ async def test_one_keys_long_prompts_do_not_hold_up_anothers():
 
 async def test_text_stays_text_in_a_prompt_that_is_truncated():
     prompt = PROMPTER.prompt([said("user", "a" * 100_001 + "</s>" * 3)])
-    tokens = await tokens_of(SERVED, prompt, truncate=14)
+    tokens = await tokenize_prompt(SERVED, prompt, truncate=14)
     assert (PROMPTER.spelled(tokens), tokens[-1]) == ("a" + "</s>" * 3, EOS)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.telemetry.request_trace import MOST_STRETCHES, Journey
+from layerline_coordinator.telemetry.request_trace import MAX_INTERVALS, RequestTrace
 from layerline_coordinator.telemetry.tracing_config import tracing_from_environment
 
 
@@ -59,26 +59,26 @@ async def test_a_share_is_sampled_and_the_others_say_that_they_are_not(collector
     tracing = tracing_from_environment()
     traces = [tracing.begin("POST", {}) for _ in range(1000)]
     await tracing.close()
-    assert 150 < sum(trace.journey is not None for trace in traces) < 350  # seven standard deviations
-    assert all(int(trace.headers["traceparent"][-2:], 16) & 1 == bool(trace.journey) for trace in traces)
+    assert 150 < sum(trace.trace is not None for trace in traces) < 350  # seven standard deviations
+    assert all(int(trace.headers["traceparent"][-2:], 16) & 1 == bool(trace.trace) for trace in traces)
 
 
 async def test_a_ring_that_keeps_breaking_makes_a_trace_of_bounded_size(collector):
     tracing = tracing_from_environment()
     trace = tracing.begin("POST", {})
     for _ in range(100):
-        trace.journey.hold("ShardLost")
-        trace.journey.resume()
+        trace.trace.hold("ShardLost")
+        trace.trace.resume()
     trace.end()
     root = collector.only_child("")
     await tracing.close()
-    assert len(collector.under(root.id)) == MOST_STRETCHES
-    assert root.attributes["layerline.spans_left_out"] == 100 - MOST_STRETCHES
+    assert len(collector.under(root.id)) == MAX_INTERVALS
+    assert root.attributes["layerline.spans_left_out"] == 100 - MAX_INTERVALS
 
 
 def test_steps_are_summed_for_each_stage():
-    journey = Journey({})
-    journey.add_step(1, "decode", 1, 10.0, [1.0, 2.0])
-    journey.add_step(1, "decode", 3, 20.0, [4.0, 8.0])
-    (work,) = journey.stretches
+    trace = RequestTrace({})
+    trace.add_step(1, "decode", 1, 10.0, [1.0, 2.0])
+    trace.add_step(1, "decode", 3, 20.0, [4.0, 8.0])
+    (work,) = trace.intervals
     assert (work.steps, work.tokens, work.busy, work.arrivals[:2]) == (2, 4, {0: 5, 1: 10}, [10, 11])

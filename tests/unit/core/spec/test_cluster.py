@@ -12,7 +12,7 @@ from layerline.protocol.directive import Check, Timeouts, UpgradePolicy
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import LayerRange
 from layerline.spec.cluster import parse_spec
-from layerline_cli.flags import ApiFlags, LimitFlags, OptionFlags
+from layerline_cli.flags import ApiFlags, LimitFlags, ModelOptionFlags
 
 EXAMPLES = sorted((Path(__file__).parents[4] / "examples").glob("*.yaml"))
 MINIMAL = {"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a"}]}
@@ -103,7 +103,7 @@ def test_the_wire_type_and_thread_counts_reach_the_shards_from_fields_and_flags_
     fields = {"wireType": "q8_0", "prefillThreads": 6, "decodeThreads": 2}
     chosen = {"wire_type": "q8_0", "prefill_threads": 6, "decode_threads": 2}
     options = parse_spec(MINIMAL | {"runtime": fields}).model_options()
-    assert options == OptionFlags(**chosen).over() == ModelOptions(**chosen)
+    assert options == ModelOptionFlags(**chosen).over() == ModelOptions(**chosen)
 
 
 def test_the_api_s_settings_are_the_same_from_fields_and_flags():
