@@ -12,9 +12,9 @@ from layerline.models.profile import profile_of
 from layerline.planner.memory_model import MemoryModel
 from layerline.protocol.plan import Sizing, pages_for
 from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk, Step
-from layerline_shard.backends.transfers import wait_for
-from layerline_shard.probe import Probe
-from layerline_shard.stage import Stage
+from layerline_shard.backends.device_copies import wait_for
+from layerline_shard.device.probe import Probe
+from layerline_shard.runner.stage import Stage
 from plain_torch import PlainLlama
 from support import interpreter, made_up
 

@@ -35,9 +35,9 @@ def answer_at_once(stage, step):
 
 
 if __name__ == "__main__":
-    from layerline_shard.companions import Launch
-    from layerline_shard.process import run_shard
-    from layerline_shard.stage import Stage
+    from layerline_shard.runner.stage import Stage
+    from layerline_shard.server.device_workers import Launch
+    from layerline_shard.server.process import run_shard
 
     Stage.run = answer_at_once
     run_shard(Launch(host="127.0.0.1", port=int(sys.argv[1])))

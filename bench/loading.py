@@ -17,9 +17,9 @@ from layerline.sources.model_reader import read_model_header
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
-from layerline_shard.backends.keeping import IN_MEMORY
-from layerline_shard.disk_cache import DiskCache
-from layerline_shard.disk_cache.blocks import Entry
+from layerline_shard.backends.weight_allocator import IN_MEMORY
+from layerline_shard.weights.disk_cache.block_checksums import Entry
+from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 
 MIB = 1 << 20
 LAYERS = 80

@@ -17,10 +17,10 @@ from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
 from layerline_coordinator.text.tokenizer import Tokenizer
-from layerline_shard.backends.native import NativeBackend
-from layerline_shard.batch import batch_of
-from layerline_shard.held_model import HeldModel
-from layerline_shard.weights import Weights
+from layerline_shard.backends.batch import batch_of
+from layerline_shard.backends.cpu.backend import NativeBackend
+from layerline_shard.runner.model_runner import HeldModel
+from layerline_shard.weights.fetcher import Weights
 
 CONTEXT = 256
 KV_PAIRS = ["f16/f16", "f32/f32", "bf16/bf16", "q8_0/q8_0", "q8_0/q4_0", "q4_0/q8_0", "q4_0/q4_0"]

@@ -17,10 +17,11 @@ cmake --build "$build" --parallel "$(nproc)"
 export LD_PRELOAD="$("$compiler" -print-file-name=libasan.so) $("$compiler" -print-file-name=libstdc++.so)"
 export ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 # A report ends the process, so pytest may not hold back standard error.
-exec "$python" - "$build"/_native*.so --capture=sys tests/unit/test_kernels*.py "$@" <<'PYTHON'
+exec "$python" - "$build"/_native*.so --capture=sys tests/unit/shard/backends/test_kernels*.py \
+  tests/unit/shard/backends/cpu "$@" <<'PYTHON'
 import importlib.util, sys, pytest
 
-spec = importlib.util.spec_from_file_location("layerline_shard.backends._native", sys.argv[1])
+spec = importlib.util.spec_from_file_location("layerline_shard.backends.cpu._native", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 sys.exit(pytest.main(sys.argv[2:]))

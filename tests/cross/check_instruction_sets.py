@@ -17,9 +17,9 @@ from layerline.models.tensor_types import FAST_TYPES
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
-from layerline_shard.backends import Attention
-from layerline_shard.backends.layer_cache import LayerCache
-from layerline_shard.batch import batch_of
+from layerline_shard.backends.batch import batch_of
+from layerline_shard.backends.interface import Attention
+from layerline_shard.backends.kv_layout import LayerCache
 from support.blocks import random_rows
 from support.ops import activated, assert_close, backend, normalised
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "instruction_sets.h"
-#include "workers.h"
+#include "isa/dispatch.h"
+#include "runtime/workers.h"
 
 namespace {
 

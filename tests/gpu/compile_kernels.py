@@ -12,8 +12,8 @@ from layerline.models.features import ExpertRouting, KvShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import FAST_TYPES
 from layerline.protocol.model_location import ModelOptions
-from layerline_shard.backends import Attention, Needs
-from layerline_shard.backends.layer_cache import LayerCache
+from layerline_shard.backends.interface import Attention, Needs
+from layerline_shard.backends.kv_layout import LayerCache
 from support.dry_gpu import DryGpu
 
 # The most KiB that a block may have, from the table of compute capabilities in NVIDIA's CUDA guide.

@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from layerline_shard.backends.native import NativeBackend
-from layerline_shard.backends.reference import ReferenceBackend
+from layerline_shard.backends.cpu.backend import NativeBackend
+from layerline_shard.backends.reference.backend import ReferenceBackend
 from support import judging, models
 from support.requirements import llama_cpp
 from support.runtime import all_logits, load_whole

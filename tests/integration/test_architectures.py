@@ -28,7 +28,7 @@ from layerline.models.profile import profile_of
 from layerline.models.registry import ARCHITECTURES
 from layerline.models.rope import Rope, Yarn
 from layerline.protocol.model_location import ModelOptions
-from layerline_shard.weights import Weights
+from layerline_shard.weights.fetcher import Weights
 from support import ops
 from support.checkpoints import CASES, ORIGINAL_CONTEXT, TEXT, WINDOW, save_case
 from support.requirements import llama_cpp

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 from layerline.errors import STALE_ORDER, LayerlineError
-from layerline_shard.disk_cache import DiskCache, open_cache
-from layerline_shard.disk_cache.blocks import Entry
+from layerline_shard.weights.disk_cache.block_checksums import Entry
+from layerline_shard.weights.disk_cache.tensor_cache import DiskCache, open_cache
 from support.caching import Model
 from support.range_server import range_server
 
@@ -175,7 +175,7 @@ def test_sharers_fetch_each_tensor_once_between_them(server, model, folder):
 
 
 def test_a_frozen_sharer_loses_its_tensor_and_does_no_harm_when_it_wakes(model, folder, monkeypatch):
-    monkeypatch.setattr("layerline_shard.disk_cache.locks.STALL_SECONDS", 0.1)
+    monkeypatch.setattr("layerline_shard.weights.disk_cache.file_locks.STALL_SECONDS", 0.1)
     frozen, thaw = threading.Event(), threading.Event()
 
     def freeze(counts):

@@ -1,4 +1,4 @@
-"""Needs an NVIDIA GPU. tests/unit/test_kernels.py also uses one where it finds one."""
+"""Needs an NVIDIA GPU. tests/unit/shard/backends/test_kernels.py also uses one where it finds one."""
 
 import asyncio
 import subprocess

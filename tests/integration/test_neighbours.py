@@ -13,8 +13,8 @@ from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.protocol.proto.layerline_pb2 import Document
 from layerline.rpc.channels import OPTIONS, listen
 from layerline.rpc.documents import PROTOCOL, REFUSAL
-from layerline_shard.disk_cache import DiskCache
-from layerline_shard.neighbours import TensorService
+from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
+from layerline_shard.weights.neighbour_transfer import TensorService
 from support.caching import Model
 from support.processes import eventually, free_port
 from support.range_server import range_server
@@ -35,12 +35,12 @@ def full(model, tmp_path):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A busy machine is not to be taken for a slow neighbour."""
-    monkeypatch.setattr("layerline_shard.neighbours._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("layerline_shard.weights.neighbour_transfer._PATIENCE_SECONDS", 60)
 
 
 @pytest.fixture
 def impatient(patient, monkeypatch):
-    monkeypatch.setattr("layerline_shard.neighbours._PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("layerline_shard.weights.neighbour_transfer._PATIENCE_SECONDS", 0.5)
 
 
 @contextlib.contextmanager

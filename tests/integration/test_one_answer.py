@@ -7,7 +7,7 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.protocol.directive import EngineOptions
-from layerline_shard.backends.native import NativeBackend
+from layerline_shard.backends.cpu.backend import NativeBackend
 from support import models
 from support.rings import coordinating, generate, plan_for, switch, unfinished
 from support.runtime import all_logits, load_whole, served_file

@@ -17,9 +17,9 @@ from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import LayerRange
 from layerline.protocol.shard_requests import Caller, LoadRequest
 from layerline.rpc.clients import ShardClient
-from layerline_shard.disk_cache import DiskCache
-from layerline_shard.probe import Probe
-from layerline_shard.server import ShardServer
+from layerline_shard.device.probe import Probe
+from layerline_shard.server.grpc_service import ShardServer
+from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 from support.processes import eventually, free_port, started
 from support.range_server import range_server
 from support.tiny import write_tiny_model
@@ -136,7 +136,7 @@ def shard_with(probe, cache):
 
 
 async def test_a_restart_and_a_neighbour_both_spare_the_source(probe, source, tmp_path, monkeypatch):
-    monkeypatch.setattr("layerline_shard.neighbours._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("layerline_shard.weights.neighbour_transfer._PATIENCE_SECONDS", 60)
     model = source.location("tiny.gguf")
     with shard_with(probe, DiskCache(tmp_path / "a")) as address:
         assert (await load(address, model, 0, 6)).fetched_bytes > 0.9 * model.size

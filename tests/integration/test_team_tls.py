@@ -17,10 +17,10 @@ from layerline.protocol.shard_requests import RankConfig
 from layerline.rpc import tls
 from layerline.rpc.certificate_authority import issue
 from layerline.rpc.clients import ShardClient
-from layerline_shard.backends.native import NativeBackend
-from layerline_shard.team.collective import CollectiveTeam
-from layerline_shard.team.direct import DirectTeam
-from layerline_shard.team.doorway import Doorway
+from layerline_shard.backends.cpu.backend import NativeBackend
+from layerline_shard.distributed.native_group import DirectTeam
+from layerline_shard.distributed.rendezvous import Doorway
+from layerline_shard.distributed.torch_group import CollectiveTeam
 from support.processes import shard_processes
 from support.rings import coordinating, generate, plan_for, teamed
 from support.runtime import served_file

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from layerline_shard.backends.native import NativeBackend
+from layerline_shard.backends.cpu.backend import NativeBackend
 from support import models
 from support.processes import eventually, layerline, serving, shard_processes
 from support.rings import coordinating, generate, plan_for, switch, teamed, unfinished

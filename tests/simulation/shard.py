@@ -1,4 +1,4 @@
-"""One fake shard process. It takes and refuses orders as `layerline_shard.worker` does."""
+"""One fake shard process. It takes and refuses orders as `layerline_shard.server.worker` does."""
 
 import asyncio
 import math

@@ -1,4 +1,4 @@
-"""What joins the fake ranks of a team, as `layerline_shard.team.mesh` joins real ones."""
+"""What joins the fake ranks of a team, as `layerline_shard.distributed.socket_mesh` joins real ones."""
 
 from itertools import combinations
 

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from layerline.sources.model_reader import read_model_header
-from layerline_shard.weights import Weights
+from layerline_shard.weights.fetcher import Weights
 
 # On both sides of a cache block and of the load buffer, with rows that divide neither.
 SHAPES = {

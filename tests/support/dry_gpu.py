@@ -5,7 +5,7 @@ import weakref
 import torch
 
 from layerline_shard.backends.cuda.backend import TritonBackend
-from layerline_shard.backends.cuda.launching import Launcher
+from layerline_shard.backends.cuda.launcher import Launcher
 
 
 class DryGpu(TritonBackend):

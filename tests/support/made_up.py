@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from layerline.models.registry import read_architecture
-from layerline_shard.held_model import HeldModel
+from layerline_shard.runner.model_runner import HeldModel
 from support import headers
 from support.blocks import random_rows
 

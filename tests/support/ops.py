@@ -7,10 +7,10 @@ import torch
 
 from layerline.models.features import Activation
 from layerline.models.gguf_header import TensorInfo
-from layerline_shard.backends import _native
-from layerline_shard.backends.choice import open_backend
-from layerline_shard.backends.native import NativeBackend
-from layerline_shard.backends.reference import ReferenceBackend
+from layerline_shard.backends.cpu import _native
+from layerline_shard.backends.cpu.backend import NativeBackend
+from layerline_shard.backends.reference.backend import ReferenceBackend
+from layerline_shard.backends.selection import open_backend
 from support import interpreter
 from support.blocks import random_rows
 

@@ -13,9 +13,9 @@ from layerline.sources.options import SourceOptions
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
-from layerline_shard.batch import batch_of
-from layerline_shard.held_model import HeldModel
-from layerline_shard.weights import Weights
+from layerline_shard.backends.batch import batch_of
+from layerline_shard.runner.model_runner import HeldModel
+from layerline_shard.weights.fetcher import Weights
 
 
 @contextlib.contextmanager

@@ -54,9 +54,9 @@ def shard(
     require_extra("shard", "torch")
     _stop_at_once_if_told()
     with importing():
-        from layerline_shard.companions import Launch
-        from layerline_shard.devices import chosen_devices
-        from layerline_shard.process import run_shard
+        from layerline_shard.device.selection import chosen_devices
+        from layerline_shard.server.device_workers import Launch
+        from layerline_shard.server.process import run_shard
 
     start_logging(log_format)
     first, *others = chosen_devices(gpu, devices or ())

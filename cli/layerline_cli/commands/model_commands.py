@@ -213,6 +213,6 @@ def _devices(shards: ShardFlags) -> Sequence[str]:
         )
     require_extra("shard", "torch")
     with importing():
-        from layerline_shard.devices import chosen_devices
+        from layerline_shard.device.selection import chosen_devices
 
     return chosen_devices(shards.gpu, shards.devices or ())

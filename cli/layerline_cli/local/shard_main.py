@@ -42,8 +42,8 @@ def main() -> None:
     devices = {int(line): device for line, device in (pair.split("=") for pair in sys.argv[2:])}
     with importing():
         from layerline.rpc import tls
-        from layerline_shard.companions import Launch
-        from layerline_shard.process import run_shard
+        from layerline_shard.server.device_workers import Launch
+        from layerline_shard.server.process import run_shard
     line = _own_line(list(devices))
 
     def tell(number: int) -> None:

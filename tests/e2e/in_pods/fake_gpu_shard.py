@@ -7,7 +7,7 @@ import torch
 from layerline.errors import Problem
 from layerline.protocol.shard_state import Gpu
 from layerline_cli.main import main
-from layerline_shard import devices, probe
+from layerline_shard.device import probe, selection
 
 GIB = int(os.environ["GPU_GIB"])
 
@@ -30,7 +30,7 @@ class HollowBackend:
         return info
 
 
-devices.visible_gpus = lambda: ["cuda:0"]
+selection.visible_gpus = lambda: ["cuda:0"]
 probe.query_gpu = lambda _: Gpu(name=f"Made-up {GIB} GB", total_bytes=GIB << 30, free_bytes=GIB << 30)
 probe._allocated = lambda _: 0
 probe.measure_speeds = lambda *_: (1e11, 1e13)

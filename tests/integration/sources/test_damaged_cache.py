@@ -11,8 +11,8 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.sources.disk.local_file import OpenFile
 from layerline.sources.model_reader import read_model_header
-from layerline_shard.disk_cache import DiskCache
-from layerline_shard.weights import Weights
+from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
+from layerline_shard.weights.fetcher import Weights
 from support.caching import Collecting
 from support.checkpoints import CASES, save_case, save_sentencepiece
 from support.origins import Hub, digest_of, offered, read

@@ -6,12 +6,12 @@ import numpy as np
 from torch import Tensor
 
 from layerline.protocol.plan import pages_for
-from layerline_shard.backends import Attention, Norm
-from layerline_shard.backends.cuda.batches import SHORT_STEP_ROWS, PlacedBatch, placed, tile_rows
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, PlacedBatch, placed, tile_rows
 from layerline_shard.backends.cuda.kernels import attention as kernels
-from layerline_shard.backends.cuda.launching import Launcher, ceiling, power_of_two
-from layerline_shard.backends.layer_cache import LayerCache
-from layerline_shard.batch import Batch
+from layerline_shard.backends.cuda.launcher import Launcher, ceiling, power_of_two
+from layerline_shard.backends.interface import Attention, Norm
+from layerline_shard.backends.kv_layout import LayerCache
 
 _MOST_SHARES = 32
 _ROTATED_VALUES = 1024  # by one program

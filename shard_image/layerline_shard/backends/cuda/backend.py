@@ -13,7 +13,17 @@ from layerline.models.features import ExpertRouting
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.shard_state import BackendName
-from layerline_shard.backends import (
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.cuda import attention as paged
+from layerline_shard.backends.cuda import sampling, small_ops, weight_loading
+from layerline_shard.backends.cuda.device_batch import placed
+from layerline_shard.backends.cuda.graph_capture import CudaGraphs, Graph
+from layerline_shard.backends.cuda.graph_runner import Recording
+from layerline_shard.backends.cuda.launcher import Launch, Launcher, interpret, run
+from layerline_shard.backends.cuda.matmul import ADD, Choice, Operand, compile_products
+from layerline_shard.backends.cuda.weight_layouts import Matrix
+from layerline_shard.backends.device_copies import to_device, to_host
+from layerline_shard.backends.interface import (
     Attention,
     Draw,
     FeedForward,
@@ -26,19 +36,9 @@ from layerline_shard.backends import (
     Tokens,
     Work,
 )
-from layerline_shard.backends.cuda import attention as paged
-from layerline_shard.backends.cuda import loading, sampling, small_ops
-from layerline_shard.backends.cuda.batches import placed
-from layerline_shard.backends.cuda.graphs import CudaGraphs, Graph
-from layerline_shard.backends.cuda.launching import Launch, Launcher, interpret, run
-from layerline_shard.backends.cuda.layouts import Matrix
-from layerline_shard.backends.cuda.products import ADD, Choice, Operand, compile_products
-from layerline_shard.backends.cuda.recording import Recording
-from layerline_shard.backends.keeping import IN_MEMORY, Keeping
-from layerline_shard.backends.layer_cache import LayerCache
-from layerline_shard.backends.quantize import widened
-from layerline_shard.backends.transfers import to_device, to_host
-from layerline_shard.batch import Batch
+from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.quantization.quantize import widened
+from layerline_shard.backends.weight_allocator import IN_MEMORY, Keeping
 
 
 class TritonBackend:
@@ -74,7 +74,7 @@ class TritonBackend:
         return Recording(work, self.device, None if work.in_team else capture)
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, keeping: Keeping = IN_MEMORY) -> Matrix:
-        matrix = loading.load_matrix(*widened(info, rows), self.device)
+        matrix = weight_loading.load_matrix(*widened(info, rows), self.device)
         compile_products(self.launch, matrix)
         small_ops.compile_embedding(self.launch, matrix)
         return matrix

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from layerline.protocol.proto.layerline_pb2 import Sampling
-from layerline_shard.backends import Draw
 from layerline_shard.backends.cuda.kernels import sampling as kernels
-from layerline_shard.backends.cuda.launching import Launcher
-from layerline_shard.backends.transfers import to_device
+from layerline_shard.backends.cuda.launcher import Launcher
+from layerline_shard.backends.device_copies import to_device
+from layerline_shard.backends.interface import Draw
 
 _WORD = (1 << 64) - 1
 

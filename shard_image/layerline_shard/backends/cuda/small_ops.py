@@ -6,10 +6,10 @@ from torch import Tensor
 from layerline.models.features import ExpertRouting
 from layerline.protocol.model_location import WireType
 from layerline.protocol.wire_types import wire_row_bytes
-from layerline_shard.backends import Norm
-from layerline_shard.backends.cuda.kernels import experts, rows, wire
-from layerline_shard.backends.cuda.launching import Launcher, ceiling, power_of_two
-from layerline_shard.backends.cuda.layouts import GROUP_COLUMNS, Matrix
+from layerline_shard.backends.cuda.kernels import moe, row_ops, wire
+from layerline_shard.backends.cuda.launcher import Launcher, ceiling, power_of_two
+from layerline_shard.backends.cuda.weight_layouts import GROUP_COLUMNS, Matrix
+from layerline_shard.backends.interface import Norm
 
 _VALUES = 1024  # that one program takes
 _EMBEDDED_ROWS, _EMBEDDED_GROUPS = 8, 16
@@ -20,30 +20,30 @@ def embed(launch: Launcher, table: Matrix, tokens: Tensor, scale: float) -> Tens
     out = launch.empty(len(tokens), table.columns)
     grid = ceiling(len(tokens), _EMBEDDED_ROWS), ceiling(table.columns, _EMBEDDED_GROUPS * GROUP_COLUMNS)
     arguments = tokens, len(tokens), table.held, table.count * table.rows, table.columns, float(scale), out
-    launch(rows.embed, grid, *arguments, LAYOUT=table.layout, ROWS=_EMBEDDED_ROWS, GROUPS=_EMBEDDED_GROUPS)
+    launch(row_ops.embed, grid, *arguments, LAYOUT=table.layout, ROWS=_EMBEDDED_ROWS, GROUPS=_EMBEDDED_GROUPS)
     return out
 
 
 def turns(launch: Launcher, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
     out = launch.empty(len(positions), 2 * len(frequencies))
     arguments = positions, len(positions), frequencies, len(frequencies), float(magnitude), out
-    launch(rows.turns, (ceiling(out.numel(), 2 * _ANGLES),), *arguments, ANGLES=_ANGLES)
+    launch(row_ops.turns, (ceiling(out.numel(), 2 * _ANGLES),), *arguments, ANGLES=_ANGLES)
     return out
 
 
 def add_normalised(launch: Launcher, residual: Tensor, x: Tensor, norm: Norm) -> None:
     arguments = residual, x, norm.weight, float(norm.epsilon), x.shape[1]
-    launch(rows.add_normalised, (len(x),), *arguments, COLUMNS=4 * _VALUES, num_warps=8)
+    launch(row_ops.add_normalised, (len(x),), *arguments, COLUMNS=4 * _VALUES, num_warps=8)
 
 
 def soft_cap(launch: Launcher, x: Tensor, cap: float) -> None:
-    launch(rows.soft_cap, _over(x), x, x.shape[1], float(cap), COLUMNS=_VALUES)
+    launch(row_ops.soft_cap, _over(x), x, x.shape[1], float(cap), COLUMNS=_VALUES)
 
 
 def copy(launch: Launcher, source: Tensor, target: Tensor) -> None:
     tokens, heads, size = target.shape
     arguments = source, *source.stride()[:2], target, *target.stride()[:2], heads, size
-    launch(rows.copy, (tokens, ceiling(heads * size, _VALUES)), *arguments, VALUES=_VALUES)
+    launch(row_ops.copy, (tokens, ceiling(heads * size, _VALUES)), *arguments, VALUES=_VALUES)
 
 
 def route(
@@ -52,7 +52,7 @@ def route(
     chosen = launch.empty(len(logits), routing.used, dtype=torch.int32)
     weights = launch.empty(len(logits), routing.used)
     launch(
-        experts.route,
+        moe.route,
         (len(logits),),
         logits,
         *launch.optional(bias),
@@ -75,13 +75,13 @@ def route(
 def choose_in_turn(launch: Launcher, tokens: int, matrices: int) -> Tensor:
     """Each token takes every matrix of a stack."""
     chosen, slots = launch.empty(tokens, matrices, dtype=torch.int32), tokens * matrices
-    launch(experts.choose_in_turn, (ceiling(slots, _VALUES),), chosen, slots, matrices, SLOTS=_VALUES)
+    launch(moe.choose_in_turn, (ceiling(slots, _VALUES),), chosen, slots, matrices, SLOTS=_VALUES)
     return chosen
 
 
 def add_answers(launch: Launcher, residual: Tensor, answers: Tensor, weights: Tensor) -> None:
     arguments = residual, answers, weights, weights.shape[1], residual.shape[1]
-    launch(experts.add_answers, _over(residual), *arguments, COLUMNS=_VALUES)
+    launch(moe.add_answers, _over(residual), *arguments, COLUMNS=_VALUES)
 
 
 def encode(launch: Launcher, x: Tensor, kind: WireType) -> Tensor:

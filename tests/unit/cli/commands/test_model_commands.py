@@ -48,5 +48,5 @@ def test_the_entry_sets_its_variables_before_any_library_reads_them():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="shards are forked only there")
 def test_importing_a_shard_starts_no_thread_that_a_fork_would_lose():
-    code = "import os, layerline_shard.server; print(len(os.listdir('/proc/self/task')))"
+    code = "import os, layerline_shard.server.grpc_service; print(len(os.listdir('/proc/self/task')))"
     assert printed(code, OPENBLAS_NUM_THREADS="1") == b"1"

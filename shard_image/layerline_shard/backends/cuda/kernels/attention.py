@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from layerline_shard.backends.cuda.kernels.pages import PAGE, load_rows, store_rows
-from layerline_shard.backends.cuda.kernels.rows import capped
-from layerline_shard.backends.cuda.launching import kernel
+from layerline_shard.backends.cuda.kernels.kv_pages import PAGE, load_rows, store_rows
+from layerline_shard.backends.cuda.kernels.row_ops import capped
+from layerline_shard.backends.cuda.launcher import kernel
 
 _NOTHING = tl.constexpr(-1e30)  # as a score. Two infinite ones would differ by NaN.
 

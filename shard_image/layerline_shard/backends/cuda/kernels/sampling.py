@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from layerline_shard.backends.cuda.launching import kernel
+from layerline_shard.backends.cuda.launcher import kernel
 
 CHANCE_BITS = tl.constexpr(30)  # chances are whole numbers, and the likeliest token's is 2 to this
 _FLOAT_MAX = tl.constexpr(3.4028234663852886e38)

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from layerline_shard.backends.cuda.kernels.pages import as_bfloat16, quantized
-from layerline_shard.backends.cuda.launching import kernel
+from layerline_shard.backends.cuda.kernels.kv_pages import as_bfloat16, quantized
+from layerline_shard.backends.cuda.launcher import kernel
 
 _Q8_BYTES = tl.constexpr(34)
 

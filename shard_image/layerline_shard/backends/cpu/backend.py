@@ -1,0 +1,201 @@
+"""The C++ back end for CPUs. Its results do not depend on the batch or the thread count."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from gguf.constants import GGMLQuantizationType
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerline.models.features import ExpertRouting
+from layerline.models.gguf_header import TensorInfo
+from layerline.protocol.model_location import WireType
+from layerline.protocol.shard_state import BackendName
+from layerline.protocol.wire_types import wire_row_bytes
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.cpu import _native
+from layerline_shard.backends.cpu._native import Matrix
+from layerline_shard.backends.cpu.op_recording import Recording, Runner
+from layerline_shard.backends.host_sampler import sample_on_host
+from layerline_shard.backends.interface import (
+    Attention,
+    FeedForward,
+    FileRows,
+    Linear,
+    Needs,
+    Norm,
+    Pass,
+    Tokens,
+    Work,
+)
+from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.quantization.quantize import widened
+from layerline_shard.backends.weight_allocator import IN_MEMORY, Keeping
+
+
+class NativeBackend:
+    name: BackendName = "native"
+    device = torch.device("cpu")
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        self.instruction_set = instruction_set or _native.instruction_sets()[0]
+        self.ops = _native.Ops(self.instruction_set)
+        self.runner = Runner()
+        # What little is left to torch is not worth a second pool of spinning threads.
+        torch.set_num_threads(1)
+        _native.return_large_allocations()
+
+    def use_threads(self, threads: int) -> None:
+        self.runner.use_threads(threads)
+
+    def drop_buffers(self) -> None:
+        self.runner.drop_buffers()
+
+    def prepare(self, needs: Needs) -> None:
+        pass
+
+    sample = staticmethod(sample_on_host)
+
+    def recorded(self, work: Work) -> Pass:
+        return Recording(self.runner, work)
+
+    def load_matrix(self, info: TensorInfo, rows: FileRows, keeping: Keeping = IN_MEMORY) -> Matrix:
+        info, rows = widened(info, rows)
+        memory = keeping.allocate(_native.matrix_bytes(info.type, info.rows, info.columns))
+        matrix, loaded = Matrix(self.instruction_set, info.type, info.rows, info.columns, memory), 0
+        for some in rows:
+            matrix.fill(loaded, some)
+            loaded += len(some)
+        return matrix
+
+    def embed(self, table: Matrix, tokens: Tokens, scale: float = 1.0) -> Tensor:
+        tokens = np.asarray(tokens)
+        out = self._output("embed", len(tokens), table.columns)
+        self.runner.do(self.ops.embed(table, np.ascontiguousarray(tokens), scale, out))
+        return torch.from_numpy(out)
+
+    def turns(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
+        name = ("turns", frequencies.tobytes(), magnitude)
+        out = self._output(name, self.runner.rows_for(batch), 2 * len(frequencies))
+        self.runner.do(self.ops.turns(frequencies, magnitude, out), batch)
+        return torch.from_numpy(out)
+
+    def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[Matrix]]) -> Tensor:
+        out = self._output("project", x.shape[0], sum(linear.matrix.rows for linear in linears))
+        self.runner.do(
+            self.ops.project(x.numpy(), norm_argument(norm), list(map(_linear, linears)), out, False)
+        )
+        return torch.from_numpy(out)
+
+    def project_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        tokens, heads, size = x.shape
+        out = self._output("heads", tokens, stack.rows)
+        self.runner.do(self.ops.project_heads(x.view(-1, size).numpy(), stack, heads, out))
+        return torch.from_numpy(out)
+
+    def project_onto(
+        self, residual: Tensor, x: Tensor, linear: Linear[Matrix], post_norm: Norm | None = None
+    ) -> None:
+        if post_norm is None:
+            self.runner.do(self.ops.project(x.numpy(), None, [_linear(linear)], residual.numpy(), True))
+            return
+        product = self._output("onto", x.shape[0], linear.matrix.rows)
+        self.runner.do(self.ops.project(x.numpy(), None, [_linear(linear)], product, False))
+        self.runner.do(self.ops.add_normalised(product, norm_argument(post_norm), residual.numpy()))
+
+    def rotate_and_store(
+        self, qkv: Tensor, turns: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+    ) -> None:
+        op = self.ops.rotate_and_store(
+            qkv.numpy(),
+            _cache(cache),
+            turns.numpy(),
+            attention.rotate_from,
+            attention.rotate_halves,
+            norm_argument(attention.query_norm),
+            norm_argument(attention.key_norm),
+        )
+        self.runner.do(op, batch)
+
+    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
+        out = self._output("attend", qkv.shape[0], attention.heads * attention.kv.value_size)
+        scoring = attention.scale, attention.window, attention.cap, _vector(attention.sinks)
+        self.runner.do(self.ops.attend(qkv.numpy(), _cache(cache), *scoring, out), batch)
+        return torch.from_numpy(out)
+
+    def gate(self, x: Tensor, norm: Norm, network: FeedForward[Matrix]) -> Tensor:
+        out = self._output("gate", x.shape[0], network.gate.matrix.rows)
+        gate, up = _linear(network.gate), _linear(network.up)
+        self.runner.do(self.ops.gate(x.numpy(), norm_argument(norm), gate, up, network.activation, out))
+        return torch.from_numpy(out)
+
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        chosen = self._output("chosen", logits.shape[0], routing.used).view(np.int32)
+        weights = self._output("weights", logits.shape[0], routing.used)
+        op = self.ops.route(
+            logits.numpy(),
+            _vector(bias),
+            routing.sigmoid,
+            routing.normalize,
+            routing.scale,
+            routing.groups,
+            routing.groups_used,
+            routing.group_best,
+            chosen,
+            weights,
+        )
+        self.runner.do(op)
+        return torch.from_numpy(chosen), torch.from_numpy(weights)
+
+    def add_experts(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        norm: Norm,
+        experts: FeedForward[Matrix],
+        chosen: Tensor,
+        weights: Tensor,
+    ) -> None:
+        gate, up, down = _linear(experts.gate), _linear(experts.up), _linear(experts.down)
+        network, choices = (gate, up, down, experts.activation), (chosen.numpy(), weights.numpy())
+        self.runner.do(
+            self.ops.add_experts(x.numpy(), norm_argument(norm), *network, *choices, residual.numpy())
+        )
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self.runner.do(self.ops.soft_cap(x.numpy(), cap))
+
+    def blank(self, name: str, rows: int, columns: int) -> Tensor:
+        return torch.from_numpy(self._output(("blank", name), rows, columns))
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        self.runner.do(self.ops.copy(source.numpy(), target.numpy()))
+
+    def encode(self, x: Tensor, kind: WireType) -> Tensor:
+        out = self.runner.buffer("encode", x.shape[0], wire_row_bytes(kind, x.shape[1]))
+        self.runner.do(self.ops.encode(x.numpy(), GGMLQuantizationType[kind.upper()], out))
+        return torch.from_numpy(out)
+
+    def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None:
+        self.runner.do(self.ops.decode(data.numpy(), GGMLQuantizationType[kind.upper()], out.numpy()))
+
+    def _output(self, name: Hashable, rows: int, columns: int) -> NDArray[np.float32]:
+        return self.runner.buffer(name, rows, 4 * columns).view(np.float32)
+
+
+def _vector(vector: Tensor | None) -> NDArray[np.float32] | None:
+    return None if vector is None else vector.numpy()
+
+
+def norm_argument(norm: Norm | None) -> "_native.Norm":
+    return None if norm is None else (norm.weight.numpy(), norm.epsilon)
+
+
+def _linear(linear: Linear[Matrix]) -> "_native.Linear":
+    return linear.matrix, _vector(linear.bias)
+
+
+def _cache(cache: LayerCache) -> "_native.Cache":
+    kv, key_type, value_type = cache.shape, int(cache.key_type), int(cache.value_type)
+    return cache.tensor.numpy(), key_type, kv.key_size, value_type, kv.value_size, kv.latent

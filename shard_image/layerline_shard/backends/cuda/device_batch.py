@@ -1,0 +1,62 @@
+"""A batch as kernels read it. All that changes from step to step is in one table on the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.device_copies import to_device
+
+# A tile is some consecutive rows of one span, which attend together.
+SHORT_STEP_ROWS = MAX_STEP_CHUNKS
+SHORT_TILE_ROWS, LONG_TILE_ROWS = 4, 64
+_TILE_FIELDS = 4
+
+
+@dataclass(frozen=True)
+class PlacedBatch(Batch):
+    """`rows` counts the padding, which is in no tile and has the slot -1."""
+
+    row_positions: Tensor
+    slots: Tensor  # for each row, its page times PAGE_TOKENS plus its place there
+    tiles: Tensor  # for each: its first row, length, position, and its span's first entry in `page_table`
+    page_table: Tensor
+
+
+def tile_rows(rows: int) -> int:
+    return SHORT_TILE_ROWS if rows <= SHORT_STEP_ROWS else LONG_TILE_ROWS
+
+
+def table_of(batch: Batch, rows: int) -> NDArray[np.int32]:
+    """Padded to `rows`. A short step has a tile for each, so that nothing else shapes its table."""
+    size, positions = tile_rows(rows), batch.positions
+    tiles = [
+        (row + done, min(size, length - done), position + done, first_page)
+        for row, length, position, first_page in batch.chunks.tolist()
+        for done in range(0, length, size)
+    ]
+    room = rows if rows <= SHORT_STEP_ROWS else len(tiles)
+    table = np.zeros(2 * rows + _TILE_FIELDS * room + len(batch.pages), np.int32)
+    table[: batch.rows] = positions
+    table[rows : 2 * rows] = -1
+    table[rows : rows + batch.rows] = batch.row_pages * PAGE_TOKENS + positions % PAGE_TOKENS
+    table[2 * rows : 2 * rows + _TILE_FIELDS * len(tiles)] = np.ravel(tiles)
+    table[-len(batch.pages) :] = batch.pages
+    return table
+
+
+def viewed(batch: Batch, rows: int, table: Tensor) -> PlacedBatch:
+    """`table` is on the device, and as long as `table_of` made it."""
+    positions, slots, tiles, pages = table.tensor_split((rows, 2 * rows, len(table) - len(batch.pages)))
+    tiles = tiles.view(-1, _TILE_FIELDS)
+    return PlacedBatch(batch.chunks, batch.pages, rows, batch.context, positions, slots, tiles, pages)
+
+
+def placed(batch: Batch, device: torch.device) -> PlacedBatch:
+    if isinstance(batch, PlacedBatch):
+        return batch
+    return viewed(batch, batch.rows, to_device(table_of(batch, batch.rows), device))

@@ -1,0 +1,99 @@
+"""Choosing experts and gathering their answers, with no word to the host."""
+
+import triton
+import triton.language as tl
+
+from layerline_shard.backends.cuda.launcher import kernel
+
+
+@kernel()
+def route(
+    logits,
+    bias,
+    biased,
+    experts,
+    used,
+    sigmoid,
+    normalize,
+    scale,
+    groups,
+    groups_used,
+    group_best,
+    chosen,
+    weights,
+    EXPERTS: tl.constexpr,
+):
+    token, expert = tl.program_id(0), tl.arange(0, EXPERTS)
+    free = expert < experts
+    scores = tl.load(logits + token * experts + expert, free, other=float("-inf"))
+    if sigmoid != 0:
+        scores = 1 / (1 + tl.exp(-scores))
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    merits = scores + tl.load(bias + expert, free & (biased != 0), other=0.0)
+    # Chosen first, a NaN shows in the weights and not as an expert that does not exist.
+    merits = tl.where(merits == merits, merits, float("inf"))
+    if groups > 1:
+        free = _in_best_groups(merits, expert // (experts // groups), free, groups, groups_used, group_best)
+
+    ranks = tl.full((EXPERTS,), -1, tl.int32)
+    for rank in range(used):
+        ranks = tl.where(expert == _best(merits, free & (ranks < 0))[1], rank, ranks)
+    if normalize != 0:
+        scores /= tl.sum(tl.where(ranks >= 0, scores, 0.0)) + 1e-20
+    tl.store(chosen + token * used + ranks, expert, ranks >= 0)
+    tl.store(weights + token * used + ranks, scores * scale, ranks >= 0)
+
+
+@triton.jit
+def _best(merits, free):
+    """The highest merit, and the first expert that has it."""
+    expert = tl.arange(0, merits.shape[0])
+    top = tl.max(tl.where(free, merits, float("-inf")))
+    return top, tl.min(tl.where(free & ~(merits < top), expert, merits.shape[0]))
+
+
+@triton.jit
+def _in_best_groups(merits, group, free, groups, groups_used, group_best):
+    expert = tl.arange(0, merits.shape[0])
+    standings = tl.zeros(merits.shape, tl.float32)
+    for index in range(groups):
+        left = group == index
+        for _ in range(group_best):
+            top, best = _best(merits, left)
+            standings += tl.where(group == index, top, 0.0)
+            left &= expert != best
+    losing = free
+    for _ in range(groups_used):
+        losing &= group != tl.sum(tl.where(expert == _best(standings, losing)[1], group, 0))
+    return free & ~losing
+
+
+@kernel()
+def list_members(chosen, slots, tokens, members, counts, SLOTS: tl.constexpr):
+    """For each expert, the slots that chose it. It has room for one from each token."""
+    expert, count = tl.program_id(0), 0
+    for start in range(0, slots, SLOTS):
+        slot = start + tl.arange(0, SLOTS)
+        own = (tl.load(chosen + slot, slot < slots, other=-1) == expert).to(tl.int32)
+        place = count + tl.cumsum(own, 0) - 1
+        tl.store(members + expert * tokens + place, slot, (own != 0) & (place < tokens))
+        count += tl.sum(own)
+    tl.store(counts + expert, tl.minimum(count, tokens))
+
+
+@kernel()
+def add_answers(residual, answers, weights, used, columns, COLUMNS: tl.constexpr):
+    token, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    own = column < columns
+    total = tl.load(residual + token * columns + column, own)
+    for slot in range(token * used, (token + 1) * used):
+        total += tl.load(weights + slot) * tl.load(answers + slot * columns + column, own)
+    tl.store(residual + token * columns + column, total, own)
+
+
+@kernel()
+def choose_in_turn(chosen, slots, matrices, SLOTS: tl.constexpr):
+    slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
+    tl.store(chosen + slot, slot % matrices, slot < slots)

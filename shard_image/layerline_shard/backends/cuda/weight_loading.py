@@ -1,0 +1,48 @@
+"""Brings a matrix onto the device a few rows at a time. The host never has more of it than that."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.tensor_types import loaded_bytes
+from layerline_shard.backends.cuda.launcher import ceiling
+from layerline_shard.backends.cuda.weight_layouts import ELEMENTS, LAYOUTS, PANEL_ROWS, Matrix
+from layerline_shard.backends.cuda.weight_repacking import repacked
+from layerline_shard.backends.device_copies import beside_steps, to_device, wait_for
+from layerline_shard.backends.interface import FileRows
+
+# Repacking takes several bytes for each, which layerline.planner.memory_model allows for.
+_VALUES_AT_ONCE = 1 << 23
+
+
+def load_matrix(info: TensorInfo, rows: FileRows, device: torch.device) -> Matrix:
+    panels = ceiling(info.rows, PANEL_ROWS)
+    held = torch.empty(panels, loaded_bytes(info) // panels, dtype=torch.uint8, device=device)
+    loaded = 0
+    with beside_steps(device):
+        for some in _whole_panels(info, rows):
+            wait_for(device)  # the rows before, which were copied and repacked while these were fetched
+            count = len(some) // PANEL_ROWS
+            held[loaded : loaded + count] = repacked(to_device(some, device), info.type)
+            loaded += count
+    each = info.shape[-2]
+    words = held.view(ELEMENTS.get(info.type.name, torch.int32))
+    return Matrix(LAYOUTS[info.type.name], words, info.rows // each, each, info.columns)
+
+
+def _whole_panels(info: TensorInfo, rows: FileRows) -> Iterator[NDArray[np.uint8]]:
+    """Through one buffer. The last panel is filled up with zeros."""
+    panels = min(ceiling(info.rows, PANEL_ROWS), ceiling(_VALUES_AT_ONCE, PANEL_ROWS * info.columns))
+    buffer, filled = np.empty((panels * PANEL_ROWS, info.row_bytes), np.uint8), 0
+    for some in rows:
+        while count := min(len(some), len(buffer) - filled):
+            buffer[filled : filled + count] = some[:count]
+            some, filled = some[count:], (filled + count) % len(buffer)
+            if not filled:
+                yield buffer
+    if filled:
+        buffer[filled:] = 0
+        yield buffer[: ceiling(filled, PANEL_ROWS) * PANEL_ROWS]

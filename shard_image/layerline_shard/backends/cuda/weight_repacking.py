@@ -1,0 +1,98 @@
+"""From GGUF's blocks to the panels of layouts.py, without loss, in torch on the device that has the bytes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from torch import Tensor
+from torch.nn import functional
+
+from layerline_shard.backends.cuda.weight_layouts import FLOATS, GROUP_COLUMNS, LAYOUTS, PANEL_ROWS
+from layerline_shard.backends.quantization import block_fields as stored
+
+
+class _Fields(NamedTuple):
+    """Bytes, a row for each block."""
+
+    codes: Tensor  # one for each column
+    scales: Tensor
+    factors: Tensor | None = None  # one or two for each group
+
+
+def repacked(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
+    """From the rows of whole panels, as the file has them, to a row of bytes for each panel."""
+    panels, layout = len(rows) // PANEL_ROWS, LAYOUTS[kind.name]
+    values, size = GGML_QUANT_SIZES[kind]
+    if layout == FLOATS:
+        return functional.pad(rows, (0, -rows.shape[1] % (GROUP_COLUMNS * size))).reshape(panels, -1)
+    blocks = rows.view(panels, PANEL_ROWS, -1, size).transpose(1, 2).reshape(-1, size)
+    fields, count = _FIELDS[kind.name](blocks), len(blocks) // PANEL_ROWS
+
+    def by_group(field: Tensor) -> Tensor:
+        """As [block, group, row, byte]."""
+        return field.reshape(count, PANEL_ROWS, values // GROUP_COLUMNS, -1).transpose(1, 2)
+
+    codes = by_group(fields.codes)
+    parts = [_words(codes, layout.low_bits)]
+    if layout.high_bits:
+        parts.append(_words(codes >> layout.low_bits, layout.high_bits))
+    parts = [torch.cat(parts, dim=2)]
+    if fields.factors is not None:
+        factors = by_group(fields.factors)
+        parts.append(_twelve_bits(factors) if layout.factor_bits == 12 else factors)
+    return torch.cat([part.reshape(count, -1) for part in (*parts, fields.scales)], dim=1).view(panels, -1)
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    """Four neighbouring codes lie at the same place in the four bytes of a word, so one shift gets them."""
+    places = (codes & (1 << bits) - 1).unflatten(3, (bits, 8 // bits, 4)).unbind(4)
+    packed: Tensor = places[0]
+    for index, place in enumerate(places[1:], 1):
+        packed = packed | place << index * bits
+    return packed.transpose(2, 3).flatten(2)
+
+
+def _twelve_bits(factors: Tensor) -> Tensor:
+    """Each row's low byte, and then each row's four high bits."""
+    scale, offset = factors.unbind(3)
+    high = offset >> 2
+    return torch.cat([scale | offset << 6, high[..., 0::2] | high[..., 1::2] << 4], dim=2)
+
+
+def _with_negated_offset(halves: Tensor) -> Tensor:
+    return torch.cat([halves[:, :3], halves[:, 3:] ^ 0x80], dim=1)
+
+
+def _q2_k(blocks: Tensor) -> _Fields:
+    return _Fields(stored.q2_k_codes(blocks), _with_negated_offset(blocks[:, 80:]), blocks[:, :16])
+
+
+def _q3_k(blocks: Tensor) -> _Fields:
+    return _Fields(stored.q3_k_codes(blocks), blocks[:, 108:], stored.q3_k_factors(blocks) - 32)
+
+
+def _parted(blocks: Tensor, codes: Tensor) -> _Fields:
+    factors = stored.q4_k_factors(blocks).transpose(1, 2).flatten(1)
+    return _Fields(codes, _with_negated_offset(blocks[:, :4]), factors)
+
+
+def _iq4_xs(blocks: Tensor) -> _Fields:
+    return _Fields(stored.iq4_xs_codes(blocks), blocks[:, :2], stored.iq4_xs_factors(blocks) - 32)
+
+
+_FIELDS: dict[str, Callable[[Tensor], _Fields]] = {
+    "Q8_0": lambda blocks: _Fields(blocks[:, 2:] ^ 0x80, blocks[:, :2]),
+    "Q4_0": lambda blocks: _Fields(stored.nibbles(blocks), blocks[:, :2]),
+    "Q4_1": lambda blocks: _Fields(stored.nibbles(blocks), blocks[:, :4]),
+    "Q5_0": lambda blocks: _Fields(stored.five_bits(blocks), blocks[:, :2]),
+    "Q5_1": lambda blocks: _Fields(stored.five_bits(blocks), blocks[:, :4]),
+    "IQ4_NL": lambda blocks: _Fields(stored.nibbles(blocks), blocks[:, :2]),
+    "MXFP4": lambda blocks: _Fields(stored.nibbles(blocks), blocks[:, :1]),
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "Q4_K": lambda blocks: _parted(blocks, stored.q4_k_codes(blocks)),
+    "Q5_K": lambda blocks: _parted(blocks, stored.q5_k_codes(blocks)),
+    "Q6_K": lambda blocks: _Fields(stored.q6_k_codes(blocks), blocks[:, 208:], blocks[:, 192:208]),
+    "IQ4_XS": _iq4_xs,
+}

@@ -1,0 +1,30 @@
+"""Picks a token from one row of logits. The choice depends only on the row, the seed and the position."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerline.protocol.proto.layerline_pb2 import Sampling
+from layerline_shard.backends.cpu import _native
+from layerline_shard.backends.device_copies import to_host
+from layerline_shard.backends.interface import Draw, Rows
+
+
+def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
+    """As native/sampler.h describes. Raises FloatingPointError if a logit is not finite."""
+    if (token := _token(logits, sampling, position)) < 0:
+        raise FloatingPointError("a logit is not finite")
+    return token
+
+
+def sample_on_host(logits: Rows, draws: Sequence[Draw]) -> Callable[[int], int]:
+    """A back end's `sample`. Rows after a wrong guess are never asked for, and cost nothing."""
+    rows = to_host(logits)
+    return lambda index: _token(rows[index], *draws[index])
+
+
+def _token(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
+    return _native.sample(
+        logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.seed, position
+    )

@@ -1,0 +1,117 @@
+"""One layer's pages of keys and values. native/kv_rows.h reads and writes the same bytes."""
+
+import math
+
+import torch
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from torch import Tensor
+
+from layerline.models.features import KvShape
+from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import PAGE_TOKENS
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.cpu._native import Mapping
+from layerline_shard.backends.numa import interleave
+from layerline_shard.backends.quantization.dequantize import FLOATS, dequantize
+from layerline_shard.backends.quantization.quantize import quantize
+
+_SCALE_BYTES = 2
+
+
+class LayerCache:
+    """Bytes as [page, head, keys and then values]."""
+
+    def __init__(self, shape: KvShape, options: ModelOptions, pages: int, device: torch.device) -> None:
+        self.shape = shape
+        self.key_type, self.value_type = kv_tensor_type(options.key_type), kv_tensor_type(options.value_type)
+        self.key_bytes = PAGE_TOKENS * kv_row_bytes(options.key_type, shape.key_size)
+        value_bytes = 0 if shape.latent else PAGE_TOKENS * kv_row_bytes(options.value_type, shape.value_size)
+        size = (pages, shape.heads, self.key_bytes + value_bytes)
+        # Mapped, so that a page takes memory only between its first use and being freed.
+        self._mapping = Mapping(math.prod(size)) if device.type == "cpu" else None
+        if self._mapping:
+            if options.numa == "interleave":
+                interleave(self._mapping)
+            self.tensor = torch.from_numpy(self._mapping.array()).view(size)
+        else:
+            self.tensor = torch.empty(size, dtype=torch.uint8, device=device)
+        keys, values = self.tensor.tensor_split([self.key_bytes], dim=2)
+        self._keys = _Rows(keys, self.key_type, by_column=not shape.latent)
+        self._values = None if shape.latent else _Rows(values, self.value_type, by_column=False)
+
+    def __getitem__(self, pages: int | list[int]) -> Tensor:
+        return self.tensor[pages]
+
+    def give_back(self, pages: range) -> None:
+        if self._mapping:
+            self._mapping.discard(pages.start * self.tensor.stride(0), pages.stop * self.tensor.stride(0))
+
+    def store(self, batch: Batch, keys: Tensor, values: Tensor | None) -> None:
+        """Both are [token, head, dimension]. A latent cache takes no values."""
+        pages = torch.from_numpy(batch.row_pages).to(keys.device)
+        slots = torch.from_numpy(batch.positions % PAGE_TOKENS).to(keys.device)
+        self._keys.store(pages, slots, keys)
+        if self._values:
+            assert values is not None
+            self._values.store(pages, slots, values)
+
+    def load(self, pages: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values of every slot of these pages, as float32 [slot, head, dimension]."""
+        keys = self._keys.load(pages)
+        return keys, self._values.load(pages) if self._values else keys[..., : self.shape.value_size]
+
+    def read_rows(self, pages: Tensor) -> Tensor:
+        """Every slot of these pages as bytes [slot, head, key and then value], whatever the layout here."""
+        return torch.cat([rows.read(pages) for rows in (self._keys, self._values) if rows], dim=2)
+
+    def write_rows(self, pages: Tensor, rows: Tensor) -> None:
+        """The other way, into the first slots."""
+        index = torch.arange(len(rows), device=rows.device)
+        places = pages[index // PAGE_TOKENS], index % PAGE_TOKENS
+        keys, values = rows.tensor_split([self.key_bytes // PAGE_TOKENS], dim=2)
+        self._keys.write(*places, keys)
+        if self._values:
+            self._values.write(*places, values)
+
+
+class _Rows:
+    """Keys or values, whose rows have the bytes that GGUF gives their type.
+
+    By row, a head's share of a page is [slot, row]. By column, each float, scale or byte of codes in the row
+    is followed by the same one of the other slots.
+    """
+
+    def __init__(self, memory: Tensor, kind: GGMLQuantizationType, *, by_column: bool) -> None:
+        self._kind = kind
+        # Views as [page, slot, head, block, field], which side by side are the rows' blocks.
+        if not by_column:
+            self._fields = [memory.unflatten(2, (PAGE_TOKENS, 1, -1)).transpose(1, 2)]
+            return
+        if kind.name in FLOATS:
+            parts = [memory.view(FLOATS[kind.name]).unsqueeze(2)]
+        else:
+            blocks = memory.unflatten(2, (-1, PAGE_TOKENS * GGML_QUANT_SIZES[kind][1]))
+            scales, codes = blocks.tensor_split([PAGE_TOKENS * _SCALE_BYTES], dim=3)
+            parts = [scales.view(torch.float16), codes]
+        self._fields = [part.unflatten(3, (-1, PAGE_TOKENS)).permute(0, 4, 1, 2, 3) for part in parts]
+
+    def store(self, pages: Tensor, slots: Tensor, rows: Tensor) -> None:
+        self.write(pages, slots, quantize(rows, self._kind))
+
+    def load(self, pages: Tensor) -> Tensor:
+        rows = self.read(pages)
+        return dequantize(rows.flatten(0, 1), self._kind).view(*rows.shape[:2], -1)
+
+    def write(self, pages: Tensor, slots: Tensor, rows: Tensor) -> None:
+        blocks = rows.unflatten(2, (self._fields[0].shape[3], -1))
+        sizes = [field.shape[4] * field.itemsize for field in self._fields]
+        for field, part in zip(self._fields, blocks.split(sizes, dim=3), strict=True):
+            field[pages, slots] = part.contiguous().view(field.dtype)
+
+    def read(self, pages: Tensor) -> Tensor:
+        parts = [field[pages].flatten(0, 1).contiguous() for field in self._fields]
+        slots, heads, blocks, _ = parts[0].shape
+        as_bytes = [part.flatten().view(torch.uint8).view(slots * heads, blocks, -1) for part in parts]
+        rows = as_bytes[0] if len(parts) == 1 else torch.cat(as_bytes, dim=2)
+        return rows.view(slots, heads, -1)

@@ -1,0 +1,258 @@
+"""The ops in plain torch: what the fast kernels are judged against, and the way onto other devices."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gguf.constants import GGMLQuantizationType
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from layerline.models.features import Activation, ExpertRouting
+from layerline.models.gguf_header import TensorInfo
+from layerline.protocol.model_location import WireType
+from layerline.protocol.plan import pages_for
+from layerline.protocol.shard_state import BackendName
+from layerline.protocol.wire_types import Q8_VALUES
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.host_sampler import sample_on_host
+from layerline_shard.backends.interface import (
+    Attention,
+    FeedForward,
+    FileRows,
+    Linear,
+    Needs,
+    Norm,
+    Outcome,
+    Pass,
+    Tokens,
+    Work,
+)
+from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.quantization.dequantize import dequantize
+from layerline_shard.backends.quantization.quantize import quantize, widened
+from layerline_shard.backends.weight_allocator import IN_MEMORY, Keeping
+
+# Weights and attention scores exist in float32 only this many at a time. The planner allows for it.
+_CHUNK_VALUES = 1 << 23
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    info: TensorInfo
+    rows: Tensor  # the file's bytes
+
+
+class ReferenceBackend:
+    name: BackendName = "reference"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        if device.type == "cuda":
+            self.instruction_set = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        else:
+            self.instruction_set = torch.backends.cpu.get_cpu_capability().lower()
+
+    def use_threads(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+
+    def drop_buffers(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def prepare(self, needs: Needs) -> None:
+        pass
+
+    sample = staticmethod(sample_on_host)
+
+    def recorded(self, work: Work) -> Pass:
+        def run(given: bytes, batch: Batch) -> Outcome:
+            started = time.perf_counter()
+            x = work.body(
+                np.frombuffer(bytearray(given), np.uint8).reshape(batch.rows, work.row_bytes), batch
+            )
+            broken = (~x.isfinite().all(1)).nonzero().flatten().tolist()  # reading waits for a GPU
+            seconds = time.perf_counter() - started
+            return Outcome(work.ending(x).cpu().numpy(), seconds, broken)
+
+        return run
+
+    def load_matrix(self, info: TensorInfo, rows: FileRows, keeping: Keeping = IN_MEMORY) -> QuantizedMatrix:
+        info, rows = widened(info, rows)
+        if self.device.type == "cpu":
+            held = torch.from_numpy(keeping.allocate(info.size))
+        else:
+            held = torch.empty(info.size, dtype=torch.uint8, device=self.device)
+        held, loaded = held.view(info.rows, info.row_bytes), 0
+        for some in rows:
+            held[loaded : loaded + len(some)] = torch.from_numpy(some)
+            loaded += len(some)
+        return QuantizedMatrix(info, held)
+
+    def embed(self, table: QuantizedMatrix, tokens: Tokens, scale: float = 1.0) -> Tensor:
+        if tokens.max() >= table.info.rows:  # on a GPU, a bad index would poison the whole process
+            raise ValueError("a token is outside the vocabulary")
+        return dequantize(table.rows[torch.as_tensor(tokens, device=self.device)], table.info.type) * scale
+
+    def turns(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
+        angles = torch.from_numpy(np.outer(batch.positions, frequencies))
+        turns = magnitude * torch.stack([angles.cos(), angles.sin()], dim=-1)
+        return turns.flatten(1).float().to(self.device)
+
+    def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[QuantizedMatrix]]) -> Tensor:
+        normed = _normalize(x, norm)
+        return torch.cat([_apply(linear, normed) for linear in linears], dim=1)
+
+    def project_heads(self, x: Tensor, stack: QuantizedMatrix) -> Tensor:
+        return torch.cat([_apply(Linear(stack), x[:, head], head) for head in range(x.shape[1])], dim=1)
+
+    def project_onto(
+        self, residual: Tensor, x: Tensor, linear: Linear[QuantizedMatrix], post_norm: Norm | None = None
+    ) -> None:
+        product = _apply(linear, x)
+        residual += _normalize(product, post_norm) if post_norm else product
+
+    def rotate_and_store(
+        self, qkv: Tensor, turns: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+    ) -> None:
+        queries, keys, values = _split_heads(qkv, attention)
+        cos, sin = turns[:, None, 0::2], turns[:, None, 1::2]
+        for heads, norm in ((queries, attention.query_norm), (keys, attention.key_norm)):
+            if norm:
+                normed = heads[..., : len(norm.weight)]
+                normed.copy_(_normalize(normed, norm))
+            turned = heads.narrow(-1, attention.rotate_from, turns.shape[1])
+            x, y = turned.chunk(2, -1) if attention.rotate_halves else (turned[..., 0::2], turned[..., 1::2])
+            x[:], y[:] = x * cos - y * sin, x * sin + y * cos
+        cache.store(batch, keys, None if attention.kv.latent else values)
+
+    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
+        queries = _split_heads(qkv, attention)[0].unflatten(1, (attention.kv.heads, -1))
+        results = []
+        for row, length, position, first_page in batch.chunks.tolist():
+            end = position + length
+            pages = torch.from_numpy(batch.pages[first_page : first_page + pages_for(end)]).to(self.device)
+            keys, values = (part[:end] for part in cache.load(pages))
+            seen_at = torch.arange(end, device=self.device)
+            chunk = max(1, _CHUNK_VALUES // (end * attention.heads))
+            for some, at in zip(
+                queries[row : row + length].split(chunk), seen_at[position:].split(chunk), strict=True
+            ):
+                weights = _weigh(torch.einsum("qhgd,khd->hgqk", some, keys), at[:, None] - seen_at, attention)
+                results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
+            del keys, values  # the workspace has room for one sequence's
+        return torch.cat(results)
+
+    def gate(self, x: Tensor, norm: Norm, network: FeedForward[QuantizedMatrix]) -> Tensor:
+        return _gate(network, _normalize(x, norm))
+
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+        merits = scores if bias is None else scores + bias
+        if routing.groups > 1:
+            grouped = merits.unflatten(1, (routing.groups, -1))
+            losers = _best_first(grouped.topk(routing.group_best).values.sum(-1))[:, routing.groups_used :]
+            lost = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, losers, True)
+            merits = grouped.masked_fill(lost[..., None], -torch.inf).flatten(1)
+        chosen = _best_first(merits)[:, : routing.used]
+        weights = scores.gather(1, chosen)
+        if routing.normalize:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20
+        return chosen.int(), weights * routing.scale
+
+    def add_experts(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        norm: Norm,
+        experts: FeedForward[QuantizedMatrix],
+        chosen: Tensor,
+        weights: Tensor,
+    ) -> None:
+        normed = _normalize(x, norm)
+        for expert in chosen.unique().tolist():
+            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+            answers = _apply(experts.down, _gate(experts, normed[tokens], expert), expert)
+            residual[tokens] += weights[tokens, ranks, None] * answers
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.div_(cap).tanh_().mul_(cap)
+
+    def blank(self, name: str, rows: int, columns: int) -> Tensor:
+        return torch.empty(rows, columns, device=self.device)
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        target.copy_(source)
+
+    def encode(self, x: Tensor, kind: WireType) -> Tensor:
+        if kind == "f16":
+            exponents = x.abs().amax(1, keepdim=True).view(torch.int32) >> 23
+            scales = ((exponents - 14).clamp_(min=127) << 23).view(torch.float32)
+            return torch.cat([scales.view(torch.uint8), (x / scales).half().view(torch.uint8)], dim=1)
+        if kind == "q8_0":
+            x = functional.pad(x, (0, -x.shape[1] % Q8_VALUES))
+        return quantize(x, GGMLQuantizationType[kind.upper()])
+
+    def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None:
+        if kind == "f16":
+            scales, halves = (part.flatten().clone() for part in data.tensor_split([4], dim=1))
+            out.copy_(halves.view(torch.float16).view_as(out)).mul_(scales.view(torch.float32)[:, None])
+        else:
+            out.copy_(dequantize(data, GGMLQuantizationType[kind.upper()])[:, : out.shape[1]])
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+
+
+def _apply(linear: Linear[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor:
+    """`index` picks one matrix of a stack."""
+    info = linear.matrix.info
+    rows = slice(index * info.shape[-2], (index + 1) * info.shape[-2])
+    chunks = linear.matrix.rows[rows].split(max(1, _CHUNK_VALUES // info.columns))
+    product = torch.cat([x @ dequantize(chunk, info.type).T for chunk in chunks], dim=1)
+    return product if linear.bias is None else product.add_(linear.bias[rows])
+
+
+def _gate(network: FeedForward[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor:
+    gate, up = _apply(network.gate, x, index), _apply(network.up, x, index)
+    match network.activation:
+        case Activation.SILU:
+            return functional.silu(gate).mul_(up)
+        case Activation.GELU:
+            return functional.gelu(gate, approximate="tanh").mul_(up)
+        case Activation.CLAMPED:
+            gate.clamp_(max=7)
+            return (1.702 * gate).sigmoid_().mul_(gate).mul_(up.clamp_(-7, 7).add_(1))
+
+
+def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the queries, keys and values, each as [token, head, dimension]."""
+    kv = attention.kv
+    first_key, first_value = attention.heads * kv.key_size, (attention.heads + kv.heads) * kv.key_size
+    queries, keys, values = qkv.tensor_split((first_key, first_value), dim=1)
+    keys = keys.unflatten(1, (kv.heads, -1))
+    values = keys[..., : kv.value_size] if kv.latent else values.unflatten(1, (kv.heads, -1))
+    return queries.unflatten(1, (attention.heads, -1)), keys, values
+
+
+def _weigh(scores: Tensor, distances: Tensor, attention: Attention) -> Tensor:
+    """From [key head, query head, query, key] products to the share of each value."""
+    scores.mul_(attention.scale)
+    if attention.cap:
+        scores.div_(attention.cap).tanh_().mul_(attention.cap)
+    unseen = distances < 0
+    if attention.window:
+        unseen |= distances >= attention.window
+    scores.masked_fill_(unseen, -torch.inf)
+    if attention.sinks is None:
+        return scores.softmax(-1)
+    sinks = attention.sinks.view(len(scores), -1, 1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+
+
+def _best_first(values: Tensor) -> Tensor:
+    return values.argsort(dim=-1, descending=True, stable=True)

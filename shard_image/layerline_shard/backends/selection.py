@@ -1,0 +1,43 @@
+"""Which back end a device gets."""
+
+import os
+import shutil
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from layerline.errors import LayerlineError, Problem
+from layerline.protocol.shard_state import BackendName
+from layerline_shard.backends.cpu.backend import NativeBackend
+from layerline_shard.backends.interface import Backend
+from layerline_shard.backends.reference.backend import ReferenceBackend
+
+_LEAST_CAPABILITY = (8, 0)
+
+
+def open_backend(device: torch.device, name: BackendName | None) -> Backend[Any]:
+    if name == "native" and device.type != "cpu":
+        raise LayerlineError("InvalidSpec", f"--backend native runs only on a CPU, and not on {device}")
+    if name == "reference" or why_no_kernels(device):
+        return ReferenceBackend(device)
+    if device.type == "cpu" and name != "triton":
+        return NativeBackend()
+    if device.type == "cpu" and not (os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton")):
+        raise LayerlineError("InvalidSpec", "on a CPU, --backend triton needs Triton and TRITON_INTERPRET=1")
+    from layerline_shard.backends.cuda.backend import TritonBackend
+
+    return TritonBackend(device)
+
+
+def why_no_kernels(device: torch.device) -> Problem | None:
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return Problem(reason="NoKernels", message="only NVIDIA's GPUs have kernels")
+    if (capability := torch.cuda.get_device_capability(device)) < _LEAST_CAPABILITY:
+        message = "its compute capability is {}.{}, and the kernels need {}.{}"
+        return Problem(reason="GPUTooOld", message=message.format(*capability, *_LEAST_CAPABILITY))
+    if not (find_spec("triton") and any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))):
+        return Problem(reason="NoCompiler", message="the kernels need Triton and a C compiler")
+    return None

@@ -1,0 +1,1 @@
+"""The hardware under a shard: which devices there are, their memory, speed and limits, and their faults."""

@@ -1,0 +1,54 @@
+"""Times the kernels that will serve: one token through a large matrix, and many through a small one."""
+
+import time
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gguf.constants import GGMLQuantizationType
+
+from layerline.models.gguf_header import TensorInfo
+from layerline_shard.backends.interface import Backend, Linear, Norm
+
+_COLUMNS = 2048
+_MEASURING_SECONDS = 0.06
+
+
+class _Trial(NamedTuple):
+    large_bytes: int  # more than the device's caches
+    small_rows: int
+    tokens: int
+    calls: int  # before waiting for the result
+
+
+_ON_CPU = _Trial(128 << 20, 2048, 64, 1)
+_ON_GPU = _Trial(512 << 20, 32768, 512, 4)  # each call must outlast the queueing of the next
+_INTERPRETED = _Trial(1, 16, 2, 1)
+
+
+def measure_speeds(backend: Backend[Any], threads: int, free_bytes: int) -> tuple[float, float]:
+    """Bytes and multiplications a second."""
+    backend.use_threads(threads)
+    trial = _ON_GPU if backend.device.type != "cpu" else _INTERPRETED if backend.name == "triton" else _ON_CPU
+    small = TensorInfo("probe", (trial.small_rows, _COLUMNS), GGMLQuantizationType.Q4_K, 0)
+    times_larger = max(1, min(trial.large_bytes, free_bytes // 2) // small.size)
+    large = TensorInfo("probe", (times_larger * small.rows, _COLUMNS), small.type, 0)
+
+    def best_seconds(info: TensorInfo, tokens: int) -> float:
+        # 0x2121 is an ordinary float16, so the scales are neither subnormal nor infinite.
+        rows = repeat(np.full((small.rows, info.row_bytes), 0x21, np.uint8), info.rows // small.rows)
+        linear = Linear(backend.load_matrix(info, rows))
+        x = torch.ones(tokens, _COLUMNS, device=backend.device)
+        norm = Norm(torch.ones(_COLUMNS, device=backend.device), 1e-5)
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < _MEASURING_SECONDS:
+            started = time.perf_counter()
+            for _ in range(trial.calls):
+                product = backend.project(x, norm, [linear])
+            product[0, 0].item()  # reading waits for a GPU
+            times.append(time.perf_counter() - started)
+        return min(times) / trial.calls
+
+    bandwidth = large.size / best_seconds(large, 1)
+    return bandwidth, small.rows * _COLUMNS * trial.tokens / best_seconds(small, trial.tokens)

@@ -1,0 +1,146 @@
+"""A team on a torch device: through NCCL for CUDA, and over the mesh for any other.
+
+Gloo, which has no TLS here, is left for a team that has a rank of the release before.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.nn import functional
+
+from layerline.errors import SHARD_LOST, LayerlineError
+from layerline_shard.backends.interface import Norm
+from layerline_shard.distributed.rendezvous import listener_on
+from layerline_shard.distributed.socket_mesh import Mesh
+from layerline_shard.interruptible import interruptible
+
+c10d: Any = distributed  # its stubs lack what a group of our own making needs
+_MEETING = timedelta(seconds=30)
+_COLLECTIVE = timedelta(hours=1)  # a lost rank is noticed long before, and the mesh then cut
+_LOOK_SECONDS = 0.0001
+
+
+class CollectiveTeam:
+    def __init__(self, device: torch.device, ranks: int) -> None:
+        self._device, self._ranks = device, ranks
+        self._carrier = device if device.type == "cuda" else torch.device("cpu")
+        self._group: Any = None
+        self._mesh: Mesh | None = None
+
+    def connect(self, mesh: Mesh) -> None:
+        # Ending a group waits for a collective that a frozen rank has left hanging.
+        ended, self._group, self._mesh = [self._group], None, mesh
+        threading.Thread(target=ended.clear, daemon=True).start()
+        if self._carrier.type == "cpu" and not mesh.needs_gloo:
+            return
+        try:
+            self._group = self._open_group(mesh)
+        except (ConnectionError, RuntimeError) as error:
+            mesh.cut()
+            raise LayerlineError(SHARD_LOST, f"the ranks of a team cannot form a group: {error}") from None
+
+    def zeros(self, name: str, like: Tensor) -> Tensor:
+        return torch.zeros_like(like)
+
+    def add_up(self, residual: Tensor, share: Tensor, post_norm: Norm | None = None) -> None:
+        total = share.to(self._carrier)
+        if self._group is None:
+            total = reduce(torch.add, self._over_mesh(total))  # in the order of the ranks, so that all agree
+        else:
+            self._run(lambda: self._group.allreduce([total]))
+        total = total.to(self._device)
+        if post_norm:
+            total = functional.rms_norm(total, post_norm.weight.shape, post_norm.weight, post_norm.epsilon)
+        residual += total
+
+    def gather(self, own: Tensor, width: int) -> Tensor:
+        given = own[:, :width].to(self._carrier).contiguous()
+        if self._group is None:
+            parts = self._over_mesh(given)
+        else:
+            parts = [torch.empty_like(given) for _ in range(self._ranks)]
+            self._run(lambda: self._group.allgather([parts], [given]))
+        return torch.cat(parts, dim=1).to(self._device)
+
+    def _connected(self) -> Mesh:
+        if not self._mesh or self._mesh.is_cut:
+            raise ConnectionError("the team is not connected")
+        return self._mesh
+
+    def _over_mesh(self, own: Tensor) -> list[Tensor]:
+        """Every rank's `own`, in their order."""
+        mesh, parts = self._connected(), own.new_empty(self._ranks, *own.shape)
+        parts[mesh.rank] = own
+        mesh.gather([part.data for part in parts.flatten(1).view(torch.uint8).numpy()])
+        return list(parts)
+
+    def _run(self, start: Callable[[], Any]) -> None:
+        mesh = self._connected()
+        try:
+            work = start()
+            # NCCL's wait only orders the streams, and gloo's could not be called off.
+            while self._carrier.type == "cpu" and not work.is_completed():
+                if mesh.is_cut:
+                    raise ConnectionError("the team was cut")
+                time.sleep(_LOOK_SECONDS)
+            work.wait()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ConnectionError(str(error)) from None
+
+    def _open_group(self, mesh: Mesh) -> Any:
+        store = _store_for(mesh)
+        if self._carrier.type == "cuda":
+            options = c10d.ProcessGroupNCCL.Options()
+            options._timeout = _COLLECTIVE
+            group = c10d.ProcessGroupNCCL(store, mesh.rank, self._ranks, options)
+            within(_MEETING.total_seconds(), lambda: group.eager_connect_single_device(self._device))
+            mesh.on_cut(group.abort)  # or its kernels would wait for the lost rank for ever
+            return group
+        options = c10d.ProcessGroupGloo._Options()
+        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=_own_host(mesh))]
+        options._timeout = _MEETING
+        group = c10d.ProcessGroupGloo(store, mesh.rank, self._ranks, options)
+        group.set_timeout(_COLLECTIVE)
+        return group
+
+
+def within(seconds: float, call: Callable[[], object]) -> None:
+    """For NCCL's set-up, which waits for a dead rank for ever. The thread that is stuck is left behind."""
+    deadline = time.monotonic() + seconds
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise ConnectionError(f"a rank did not come within {seconds:g} s")
+
+    next(interruptible((call() for _ in range(1)), check))
+
+
+def _own_host(mesh: Mesh) -> str:
+    return str(mesh.others[0].getsockname()[0]).removeprefix("::ffff:")
+
+
+def _store_for(mesh: Mesh) -> Any:
+    """The leader keeps it, at the address by which the others already know it."""
+    if mesh.rank:
+        host = mesh.others[0].getpeername()[0]
+        return c10d.TCPStore(host, int(mesh.hear()), timeout=_MEETING)
+    listener = listener_on(_own_host(mesh))
+    host, port = listener.getsockname()[:2]
+    store = c10d.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=_MEETING,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    mesh.announce(b"%d" % port)
+    return store

@@ -1,0 +1,130 @@
+"""The paged KV cache of one model's layers on this shard. The coordinator decides what each page holds."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from layerline.models.features import KvShape
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import PAGE_TOKENS
+from layerline.protocol.proto.layerline_pb2 import KvRows, Pages
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.cpu._native import fill_pages
+from layerline_shard.backends.device_copies import beside_steps, to_device, to_host
+from layerline_shard.backends.kv_layout import LayerCache
+
+
+class KvPool:
+    """Each layer has memory of its own, so that it can come and go alone."""
+
+    def __init__(self, shapes: Sequence[KvShape], options: ModelOptions, device: torch.device) -> None:
+        self._shapes = shapes
+        self._options = options
+        self._device = device
+        self._layers: dict[int, LayerCache] = {}
+        self._filled = np.zeros((len(shapes), 0), np.uint8)  # written slots, by layer and page
+
+    @property
+    def pages(self) -> int:
+        return int(self._filled.shape[1])
+
+    def __getitem__(self, layer: int) -> LayerCache:
+        return self._layers[layer]
+
+    def add(self, layer: int) -> None:
+        if layer not in self._layers:
+            self._layers[layer] = self._allocate(layer)
+
+    def drop(self, layer: int) -> None:
+        self._layers.pop(layer, None)
+        self._filled[layer] = 0
+
+    def renumber(self, pages: int) -> None:
+        """Call `fit` for each layer afterwards; until then, use only pages that exist in both sizes."""
+        old, self._filled = self._filled[:, :pages], np.zeros((len(self._shapes), pages), np.uint8)
+        self._filled[:, : old.shape[1]] = old
+
+    def fit(self, layer: int) -> None:
+        old = self._layers[layer]
+        if len(old.tensor) == self.pages:
+            return
+        if len(old.tensor) > self.pages and self._device.type == "cpu":
+            old.give_back(range(self.pages, len(old.tensor)))
+            return
+        runs = _runs(np.flatnonzero(self._filled[layer]).tolist())
+        kept = [old.tensor[run.start : run.stop] for run in runs]
+        try:
+            new = self._allocate(layer)
+        except torch.OutOfMemoryError:
+            # A plan leaves a GPU no room for both, so the pages wait on the host.
+            kept = [pages.to("cpu", copy=True) for pages in kept]
+            del old, self._layers[layer]
+            new = self._allocate(layer)
+        for run, pages in zip(runs, kept, strict=True):
+            new.tensor[run.start : run.stop] = pages
+        self._layers[layer] = new
+
+    def begin(self, layers: range, batch: Batch) -> None:
+        """Refuses a step that would read a position which was never written here."""
+        fill_pages(self._filled[layers.start : layers.stop], (batch.chunks, batch.pages))
+
+    def free(self, pages: Sequence[int]) -> None:
+        known = sorted(page for page in pages if page < self.pages)
+        self._filled[:, known] = 0
+        for run in _runs(known):
+            for cache in self._layers.values():
+                cache.give_back(run)
+
+    def copy(self, layers: range, targets: Mapping[int, int]) -> None:
+        for layer in layers:
+            held, filled = self[layer].tensor, self._filled[layer]
+            # One by one, since the memory is short when this is needed.
+            for source, target in targets.items():
+                held[target], filled[target] = held[source], filled[source]
+
+    def read(self, layer: int, pages: Sequence[int]) -> Pages:
+        indices = list(pages)
+        with beside_steps(self._device):
+            data = to_host(self[layer][indices]).tobytes()
+        return Pages(layer=layer, pages=indices, filled=self._filled[layer, indices].tobytes(), data=data)
+
+    def write(self, copy: Pages) -> None:
+        indices = list(copy.pages)
+        held = self[copy.layer].tensor
+        data = np.frombuffer(bytearray(copy.data), np.uint8).reshape(len(indices), *held.shape[1:])
+        self._filled[copy.layer, indices] = np.frombuffer(copy.filled, np.uint8)
+        with beside_steps(self._device):
+            held[indices] = to_device(data, self._device)
+
+    def read_rows(self, layer: int, pages: Sequence[int], tokens: int) -> bytes:
+        """The later slots are left out: they may hold what another request wrote."""
+        with beside_steps(self._device):
+            rows = self[layer].read_rows(torch.tensor(pages, device=self._device))
+            return to_host(rows[:tokens]).tobytes()
+
+    def write_rows(self, rows: KvRows, rank: int) -> None:
+        """Takes the rank's own heads."""
+        cache, shape, pages = self[rows.layer], self._shapes[rows.layer], rows.pages[:]
+        heads = np.frombuffer(rows.data, np.uint8).reshape(
+            rows.tokens, -1, cache.tensor.shape[2] // PAGE_TOKENS
+        )
+        first = 0 if shape.latent else rank * shape.heads
+        own = to_device(heads[:, first : first + shape.heads].copy(), self._device)
+        cache.write_rows(torch.tensor(pages, device=self._device), own)
+        self._filled[rows.layer, pages] = np.minimum(
+            rows.tokens - PAGE_TOKENS * np.arange(len(pages)), PAGE_TOKENS
+        )
+
+    def _allocate(self, layer: int) -> LayerCache:
+        return LayerCache(self._shapes[layer], self._options, self.pages, self._device)
+
+
+def _runs(ascending: Sequence[int]) -> list[range]:
+    runs: list[range] = []
+    for page in ascending:
+        if runs and runs[-1].stop == page:
+            runs[-1] = range(runs[-1].start, page + 1)
+        else:
+            runs.append(range(page, page + 1))
+    return runs

@@ -1,0 +1,66 @@
+"""Turns the tensors that an architecture lays out into a back end's matrices, norms and networks."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerline.models import layout
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.layout import Architecture
+from layerline_shard.backends.interface import Backend, FeedForward, Linear, Norm
+from layerline_shard.distributed.tp_group import Team
+from layerline_shard.weights.byte_streams import cut_out
+from layerline_shard.weights.fetcher import Weights
+
+
+class Loader:
+    def __init__(self, model: Architecture, weights: Weights, ops: Backend[Any], team: Team | None) -> None:
+        self.ops, self.team = ops, team
+        self._model = model
+        self._weights = weights
+        self._epsilon = model.norm_epsilon
+
+    def vector(self, info: TensorInfo | None) -> Tensor | None:
+        return self._weights.vector(info) if info else None
+
+    def norm(self, info: TensorInfo) -> Norm:
+        return Norm(self._weights.vector(info), self._epsilon)
+
+    def optional_norm(self, info: TensorInfo | None) -> Norm | None:
+        return self.norm(info) if info else None
+
+    def linear(self, projection: layout.Projection) -> Linear[Any]:
+        cut, bias = projection.cut, self.vector(projection.bias)
+        rows = self._rows(cut.whole if cut else projection)
+        if cut:
+            rows = cut_out(rows, cut.whole.matrix, cut.rows, cut.columns)
+            bias = None if bias is None else torch.cat([bias[run.start : run.stop] for run in cut.rows])
+        return Linear(self._weights.computed(projection.matrix, rows), bias)
+
+    def table(self, whole: TensorInfo) -> Any:
+        """The embedding or the output."""
+        model, rows = self._model, self._weights.rows(whole)
+        if model.ranks > 1:
+            own = range(whole.rows)[model.rank * model.tokens_per_rank :][: model.tokens_per_rank]
+            zeros = np.zeros((model.held(whole).rows - len(own), whole.row_bytes), np.uint8)
+            rows = chain(cut_out(rows, whole, [own], range(whole.columns)), [zeros])
+        return self._weights.computed(model.held(whole), rows)
+
+    def network(self, network: layout.MLP) -> FeedForward[Any]:
+        gate, up, down = map(self.linear, network.projections)
+        return FeedForward(gate, up, down, network.activation)
+
+    def _rows(self, projection: layout.Projection) -> Iterator[NDArray[np.uint8]]:
+        parts = projection.all_parts() or [projection.matrix]
+        if projection.transposed:
+            return map(self._transposed_rows, parts)
+        return chain.from_iterable(map(self._weights.rows, parts))
+
+    def _transposed_rows(self, part: TensorInfo) -> NDArray[np.uint8]:
+        values = self._weights.vector(layout.flattened(part)).view(part.shape)
+        return values.T.half().contiguous().cpu().numpy().view(np.uint8)

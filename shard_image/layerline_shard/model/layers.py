@@ -1,0 +1,190 @@
+"""Runs the blocks that an architecture lays out, over the fused ops.
+
+Torch only makes views here, so that a back end can record a pass and replay it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from layerline.models import layout
+from layerline.models.layout import Architecture
+from layerline.models.rope import Rope
+from layerline.protocol.model_location import WireType
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.interface import Attention, Linear, Needs, Norm
+from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.model.layer_loader import Loader
+
+
+class _Residual:
+    """Adds to the residual stream. In a team, each rank fills a share, and the shares are summed."""
+
+    def __init__(self, load: Loader) -> None:
+        self._ops, self._team = load.ops, load.team
+
+    def share(self, x: Tensor) -> Tensor:
+        return self._team.zeros("share", x) if self._team else x
+
+    def add(self, x: Tensor, share: Tensor) -> None:
+        if self._team:
+            self._team.add_up(x, share)
+
+    def add_product(
+        self, x: Tensor, share: Tensor, rows: Tensor, linear: Linear[Any], post_norm: Norm | None = None
+    ) -> None:
+        self._ops.project_onto(share, rows, linear, None if self._team else post_norm)
+        if self._team:
+            self._team.add_up(x, share, post_norm)
+
+
+class Layer:
+    def __init__(self, layer: layout.Layer, load: Loader) -> None:
+        self._ops = load.ops
+        self._residual = _Residual(load)
+        self._rope = layer.attention.rope
+        self._attention: _SelfAttention | _LatentAttention
+        if isinstance(layer.attention, layout.LatentAttention):
+            self._attention = _LatentAttention(layer.attention, load)
+        else:
+            self._attention = _SelfAttention(layer.attention, load)
+        self._norm = load.norm(layer.ffn_norm)
+        self._dense = layer.dense and load.network(layer.dense)
+        self._post_norm = load.optional_norm(layer.dense_post_norm)
+        self._experts = layer.experts and _Experts(layer.experts, load)
+
+    def needs(self, cache: LayerCache, wire_type: WireType) -> Needs:
+        routing = self._experts.routing if self._experts else None
+        return Needs(cache, self._attention.settings, routing, wire_type)
+
+    def run(self, x: Tensor, turns: Mapping[Rope, Tensor], cache: LayerCache, batch: Batch) -> None:
+        """Updates the residual stream `x` in place."""
+        self.finish(x, self.store(x, turns, cache, batch), cache, batch)
+
+    def store(self, x: Tensor, turns: Mapping[Rope, Tensor], cache: LayerCache, batch: Batch) -> Tensor:
+        """The part that later tokens need. Returns the rows that `finish` takes its queries from."""
+        qkv = self._attention.project(x)
+        self._ops.rotate_and_store(qkv, turns[self._rope], cache, batch, self._attention.settings)
+        return qkv
+
+    def finish(self, x: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch) -> None:
+        attention, residual = self._attention, self._residual
+        values = attention.values(self._ops.attend(qkv, cache, batch, attention.settings))
+        residual.add_product(x, residual.share(x), values, attention.output, attention.post_norm)
+        share = residual.share(x)
+        if self._dense:
+            # Before the experts change `x`.
+            gated = self._ops.gate(x, self._norm, self._dense)
+        if self._experts:
+            self._experts.run(share, x, self._norm)
+        if self._dense:
+            residual.add_product(x, share, gated, self._dense.down, self._post_norm)
+        else:
+            residual.add(x, share)
+
+
+class Head:
+    def __init__(self, model: Architecture, output: Any, load: Loader) -> None:
+        self.output = output
+        self._ops, self._team, self._model = load.ops, load.team, model
+        self._norm = load.norm(model.tensors[layout.OUTPUT_NORM])
+        self._linears = [Linear(output)]
+        self._cap = model.logit_cap
+
+    def logits(self, x: Tensor) -> Tensor:
+        logits = self._ops.project(x, self._norm, self._linears)
+        if self._cap:
+            self._ops.soft_cap(logits, self._cap)
+        if self._team:
+            return self._team.gather(logits, self._model.tokens_per_rank)[:, : self._model.vocabulary]
+        return logits
+
+
+class _SelfAttention:
+    def __init__(self, block: layout.SelfAttention, load: Loader) -> None:
+        self._ops = load.ops
+        self._norm = load.norm(block.norm)
+        self._qkv = [load.linear(projection) for projection in block.qkv]
+        self.output = load.linear(block.output)
+        self.post_norm = load.optional_norm(block.post_norm)
+        sinks = load.vector(block.sinks)
+        self.settings = Attention(
+            block.heads,
+            block.kv,
+            block.scale,
+            rotate_halves=block.rope.halves,
+            query_norm=load.optional_norm(block.query_norm),
+            key_norm=load.optional_norm(block.key_norm),
+            window=block.window,
+            cap=block.cap,
+            sinks=None if sinks is None else sinks.narrow(0, block.first_head, block.heads).clone(),
+        )
+
+    def project(self, x: Tensor) -> Tensor:
+        return self._ops.project(x, self._norm, self._qkv)
+
+    def values(self, mixed: Tensor) -> Tensor:
+        return mixed
+
+
+class _LatentAttention:
+    """Queries are taken into the latent space, so that no head's keys or values are ever formed."""
+
+    post_norm = None
+
+    def __init__(self, block: layout.LatentAttention, load: Loader) -> None:
+        self._ops = load.ops
+        self._norm = load.norm(block.norm)
+        self._inputs = [load.linear(block.query), load.linear(block.latent)]
+        self._query_norm = load.optional_norm(block.query_norm)
+        self._query_up = [load.linear(block.query_up)] if block.query_up else []
+        self._keys = load.linear(block.keys).matrix
+        self._values = load.linear(block.values).matrix
+        self.output = load.linear(block.output)
+        self.settings = Attention(
+            block.heads,
+            block.kv,
+            block.scale,
+            rotate_halves=block.rope.halves,
+            rotate_from=block.kv.value_size,
+            key_norm=load.norm(block.latent_norm),
+        )
+
+    def project(self, x: Tensor) -> Tensor:
+        ops, heads, kv = self._ops, self.settings.heads, self.settings.kv
+        turned = kv.key_size - kv.value_size
+        projected = ops.project(x, self._norm, self._inputs)[:, None]
+        queries, latent = projected.tensor_split([-kv.key_size], dim=2)
+        qkv: Tensor = ops.blank("qkv", len(x), (heads + 1) * kv.key_size).unflatten(1, (heads + 1, -1))
+        ops.copy(latent, qkv[:, heads:])
+        if self._query_norm:
+            queries = ops.project(self._gathered(queries).flatten(1), self._query_norm, self._query_up)
+        queries = queries.view(len(x), heads, -1)
+        absorbed = ops.project_heads(self._gathered(queries[..., :-turned]), self._keys)
+        ops.copy(absorbed.unflatten(1, (heads, -1)), qkv[:, :heads, :-turned])
+        ops.copy(queries[..., -turned:], qkv[:, :heads, -turned:])
+        return qkv.flatten(1)
+
+    def values(self, mixed: Tensor) -> Tensor:
+        return self._ops.project_heads(mixed.unflatten(1, (self.settings.heads, -1)), self._values)
+
+    def _gathered(self, view: Tensor) -> Tensor:
+        tokens, heads, size = view.shape
+        contiguous = self._ops.blank("gathered", tokens, heads * size).view(view.shape)
+        self._ops.copy(view, contiguous)
+        return contiguous
+
+
+class _Experts:
+    def __init__(self, block: layout.Experts, load: Loader) -> None:
+        self._ops = load.ops
+        self.routing = block.routing
+        self._router = [load.linear(block.router)]
+        self._choice_bias = load.vector(block.choice_bias)
+        self._networks = load.network(block.mlps)
+
+    def run(self, residual: Tensor, x: Tensor, norm: Norm) -> None:
+        ops = self._ops
+        chosen, weights = ops.route(ops.project(x, norm, self._router), self.routing, self._choice_bias)
+        ops.add_experts(residual, x, norm, self._networks, chosen, weights)

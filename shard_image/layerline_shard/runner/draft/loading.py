@@ -1,0 +1,53 @@
+"""Loading the draft model. Serving matters more than guessing, so one that cannot be had fails no load."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from layerline.errors import STALE_ORDER, LayerlineError
+from layerline.models.draft_model import pool_pages
+from layerline.protocol.model_location import ModelLocation
+from layerline_shard.backends.interface import Backend
+from layerline_shard.runner.draft.proposer import Drafter
+from layerline_shard.runner.model_runner import HeldModel
+from layerline_shard.weights.fetcher import Weights
+
+log = logging.getLogger(__name__)
+
+
+def draft_of(model: ModelLocation) -> ModelLocation | None:
+    return model.draft and model.draft.model_copy(update={"options": model.options.for_draft()})
+
+
+class Draft:
+    """One whose header has been read."""
+
+    def __init__(self, location: ModelLocation, weights: Weights) -> None:
+        self.location, self.weights = location, weights
+        self._architecture = weights.architecture()
+        self._layers = range(self._architecture.layers)
+        self.tensors = self._architecture.tensors_for(self._layers)
+
+    def load(
+        self, backend: Backend[Any], stepping: AbstractContextManager[Any], vocabulary: int
+    ) -> Drafter | None:
+        with doing_without_draft():
+            self.weights.reserve(self.tensors)
+            model = HeldModel(self._architecture, backend, self.weights, stepping, self.location.options)
+            model.resize_pool(pool_pages(self._architecture))
+            model.load(self._layers, self.weights)
+            return Drafter(model, vocabulary)
+        return None
+
+
+@contextmanager
+def doing_without_draft() -> Iterator[None]:
+    try:
+        yield
+    except (LayerlineError, MemoryError, torch.OutOfMemoryError) as error:
+        if isinstance(error, LayerlineError) and error.reason == STALE_ORDER:
+            raise
+        log.warning("serving without the draft model until the next plan: %s", str(error) or "no memory")

@@ -1,0 +1,203 @@
+"""The parts of one revision of a model that this shard holds, and running a batch through them."""
+
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.layout import OUTPUT_NORM, Architecture
+from layerline.models.rope import Rope
+from layerline.protocol.model_location import ModelOptions
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.cpu.backend import NativeBackend
+from layerline_shard.backends.device_copies import as_rows, wait_for
+from layerline_shard.backends.interface import Backend, Outcome, Pass
+from layerline_shard.backends.numa import confine_to_one_node
+from layerline_shard.distributed.native_group import DirectTeam
+from layerline_shard.distributed.socket_mesh import Mesh
+from layerline_shard.distributed.torch_group import CollectiveTeam
+from layerline_shard.distributed.tp_group import Team
+from layerline_shard.kv_cache.kv_pool import KvPool
+from layerline_shard.model.forward_pass import Passage, Stack, as_own_rows
+from layerline_shard.model.layer_loader import Loader
+from layerline_shard.model.layers import Head, Layer
+from layerline_shard.weights.fetcher import Weights
+
+# Roughly how much of a layer's work comes after its keys and values are stored.
+_SKIPPED_SHARE = 0.8
+
+
+class HeldModel:
+    """`stepping` is held during each step. Changes take it only briefly, so that steps go on meanwhile."""
+
+    def __init__(
+        self,
+        model: Architecture,
+        backend: Backend[Any],
+        weights: Weights,
+        stepping: AbstractContextManager[Any],
+        options: ModelOptions = ModelOptions(),  # noqa: B008
+    ) -> None:
+        self.architecture = model
+        self.options = options
+        local = options.numa == "local" and backend.device.type == "cpu"
+        self.confinement = confine_to_one_node() if local else None
+        self.kv = KvPool(model.kv_shapes, options, backend.device)
+        self.layers: dict[int, Layer] = {}
+        self._backend = backend
+        self._team = _team_for(model, backend)
+        self._stepping = stepping
+        self._frequencies = {rope: _frequencies(rope, weights) for rope in model.ropes}
+        self._embedding: Any = None
+        self._head: Head | None = None
+        # They keep weights and caches alive, so they go when any of those does.
+        self._passes: dict[tuple[int, int, int, bool], Pass] = {}
+
+    def missing(self, layers: range) -> list[TensorInfo]:
+        model = self.architecture
+        tensors = [t for i in layers if i not in self.layers for t in model.layer_tensors(i).values()]
+        shared = model.tied and (self._embedding is not None or self._head is not None)
+        if layers.start == 0 and self._embedding is None and not shared:
+            tensors.append(model.embedding)
+        if layers.stop == model.layers and self._head is None:
+            tensors += [model.tensors[OUTPUT_NORM], *([] if shared else [model.output])]
+        return list(dict.fromkeys(tensors))
+
+    def holds(self, layers: range) -> bool:
+        return (
+            all(index in self.layers for index in layers)
+            and (layers.start > 0 or self._embedding is not None)
+            and (layers.stop < self.architecture.layers or self._head is not None)
+        )
+
+    def load(self, layers: range, weights: Weights) -> None:
+        model = self.architecture
+        loader = Loader(model, weights, self._backend, self._team)
+        if layers.start == 0 and self._embedding is None:
+            self._embedding = (
+                self._head.output if self._head and model.tied else loader.table(model.embedding)
+            )
+        for index in layers:
+            if index not in self.layers:
+                layer = Layer(model.blocks[index], loader)
+                with self._stepping:
+                    self.kv.add(index)
+                    self.layers[index] = layer
+                self._backend.prepare(layer.needs(self.kv[index], self.options.wire_type))
+        if layers.stop == model.layers and self._head is None:
+            shared = model.tied and self._embedding is not None
+            output = self._embedding if shared else loader.table(model.output)
+            self._head = Head(model, output, loader)
+
+    def keep_only(self, ranges: Sequence[range]) -> None:
+        """The caller sees to it that no step needs the rest."""
+        for index in [i for i in self.layers if not any(i in layers for layers in ranges)]:
+            with self._stepping:
+                self._passes.clear()
+                self.kv.drop(index)
+            del self.layers[index]
+        if not any(layers.start == 0 for layers in ranges):
+            self._embedding = None
+        if not any(layers.stop == self.architecture.layers for layers in ranges):
+            self._head = None
+
+    def resize_pool(self, pages: int) -> None:
+        if pages != self.kv.pages:
+            with self._stepping:
+                self.kv.renumber(pages)
+        # Whatever the size was, since an earlier call may have run out of memory half way.
+        for index in self.layers:
+            if len(self.kv[index].tensor) != pages:
+                with self._stepping:
+                    self._passes.clear()
+                    self.kv.fit(index)
+
+    def join(self, mesh: Mesh) -> None:
+        """The mesh before must have been cut, so that no further step of this model starts."""
+        assert self._team
+        with self._stepping:
+            self._passes.clear()
+            if self._backend.device.type == "cuda":
+                self._backend.drop_buffers()  # for NCCL's
+        self._team.connect(mesh)
+
+    def forward(self, layers: range, given: bytes, batch: Batch) -> Outcome:
+        """From packed tokens or from rows of the wire type, to rows of the wire type."""
+        self.kv.begin(layers, batch)
+        return self._pass(layers, batch.context, with_head=False)(self._own(layers, given), batch)
+
+    def conclude(self, layers: range, given: bytes, batch: Batch, tails: Sequence[int]) -> Outcome:
+        """To the logits of so many last rows of each span. The last layer stores only the KV of others."""
+        self.kv.begin(layers, batch)
+        given = self._own(layers, given)
+        if sum(tails) == batch.rows:
+            return self._pass(layers, batch.context, with_head=True)(given, batch)
+        started = time.perf_counter()
+        final = self._passage(layers[-1:], batch.context, with_head=False)
+        if len(layers) > 1:
+            rows, _, broken = self._pass(layers[:-1], batch.context, with_head=False)(given, batch)
+        else:
+            rows, broken = np.frombuffer(bytearray(given), np.uint8).reshape(batch.rows, final.row_bytes), []
+        x = final.beginning(torch.as_tensor(rows).view(torch.uint8))
+        wanted = final.stack.run_for(x, batch, tails)
+        wait_for(self._backend.device)
+        # As if no row had been skipped, so that stages compare.
+        done = 1 - _SKIPPED_SHARE * (1 - len(wanted) / batch.rows) / len(layers)
+        seconds = (time.perf_counter() - started) / done
+        return Outcome(as_rows(self.logits(wanted) if len(wanted) else wanted), seconds, broken)
+
+    def embed(self, tokens: NDArray[np.int64]) -> Tensor:
+        return self._backend.embed(self._embedding, tokens, self.architecture.embedding_scale)
+
+    def run(self, layers: range, x: Tensor, batch: Batch) -> None:
+        """In place and op by op, for whoever wants every row."""
+        self.kv.begin(layers, batch)
+        self._stack(layers, batch.context).run(x, batch)
+
+    def logits(self, x: Tensor) -> Tensor:
+        assert self._head is not None
+        return self._head.logits(x)
+
+    def _own(self, layers: range, given: bytes) -> bytes:
+        return as_own_rows(given, self.architecture) if self._team and not layers.start else given
+
+    def _pass(self, layers: range, context: int, *, with_head: bool) -> Pass:
+        key = layers.start, layers.stop, context, with_head
+        if key not in self._passes:
+            self._passes[key] = self._backend.recorded(self._passage(layers, context, with_head=with_head))
+        return self._passes[key]
+
+    def _passage(self, layers: range, context: int, *, with_head: bool) -> Passage:
+        assert self._head or not with_head
+        embedding, head = None if layers.start else self._embedding, self._head if with_head else None
+        return Passage(self.architecture, embedding, self._stack(layers, context), head, self._team)
+
+    def _stack(self, layers: range, context: int) -> Stack:
+        frequencies = {
+            rope: short if (context or self.architecture.context) <= rope.short_context else usual
+            for rope, (short, usual) in self._frequencies.items()
+        }
+        held = [(self.layers[index], self.kv[index]) for index in layers]
+        return Stack(self._backend, held, frequencies, self.options.wire_type)
+
+
+def _team_for(model: Architecture, backend: Backend[Any]) -> Team | None:
+    if model.ranks == 1:
+        return None
+    if isinstance(backend, NativeBackend):
+        return DirectTeam(backend, model.rank, model.ranks)
+    return CollectiveTeam(backend.device, model.ranks)
+
+
+def _frequencies(rope: Rope, weights: Weights) -> list[NDArray[np.float64]]:
+    """For a short context, and for any other."""
+    return [
+        rope.frequencies() / (weights.vector(divisors).cpu().numpy() if divisors else 1)
+        for divisors in (rope.short_divisors, rope.divisors)
+    ]

@@ -1,0 +1,1 @@
+"""Turns logits into tokens: logits processors, verification of draft tokens, and log probabilities."""

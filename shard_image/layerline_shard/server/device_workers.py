@@ -1,0 +1,100 @@
+"""A process for each of a shard's devices but the first, so that a fault or a long step stays on its own.
+
+Run as a module, this is one of them. It ends when its standard input does, however the first process ends.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from layerline.errors import LayerlineError
+from layerline.logs import LogFormat, start_logging
+from layerline.protocol.shard_state import BackendName
+from layerline.record import Record
+
+log = logging.getLogger(__name__)
+# Ports are fixed, so that one that restarts can rejoin with no operator, and far apart, for the next shard's.
+_PORT_STEP = 100
+_RESTART_SECONDS = 5.0
+
+
+class Launch(Record):
+    """What all the processes of a shard are started with."""
+
+    host: str
+    port: int
+    device: str = "cpu"
+    backend: BackendName | None = None
+    cache: bool = False
+    cache_dir: Path | None = None
+    cache_size: str | None = None
+    cache_keep_free: int = 5
+    tls_dir: Path | None = None
+    log_format: LogFormat = "text"
+
+
+class Companions:
+    def __init__(self, first: Launch, devices: Sequence[str]) -> None:
+        self.ports = tuple(first.port + _PORT_STEP * number for number in range(1, len(devices) + 1))
+        if devices and not (first.port and self.ports[-1] < 1 << 16):
+            raise LayerlineError(
+                "InvalidSpec",
+                f"{len(devices) + 1} devices need a --port from 1 to {65535 - _PORT_STEP * len(devices)}",
+            )
+        self._launches = [
+            first.model_copy(update={"device": device, "port": port})
+            for device, port in zip(devices, self.ports, strict=True)
+        ]
+        self._running = [(_start(launch), time.monotonic()) for launch in self._launches]
+        self._stopping = False
+
+    @property
+    def alive(self) -> bool:
+        return any(process.poll() is None for process, _ in self._running)
+
+    def tend(self, *, stopping: bool) -> None:
+        """Starts again any that has ended or, once `stopping`, tells each to leave when it is not needed."""
+        for index, (process, started) in enumerate(self._running):
+            if stopping and not self._stopping:
+                process.send_signal(signal.SIGTERM)
+            elif (
+                not stopping and process.poll() is not None and time.monotonic() - started > _RESTART_SECONDS
+            ):
+                log.warning(
+                    "the process for %s ended with %d", self._launches[index].device, process.returncode
+                )
+                self._running[index] = _start(self._launches[index]), time.monotonic()
+        self._stopping = stopping
+
+
+def _start(launch: Launch) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", __name__, launch.model_dump_json()]
+    # In a session of its own, so that a signal to the whole group does not reach it twice.
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def _follow_first() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def _main() -> None:
+    threading.Thread(target=_follow_first, daemon=True).start()
+    launch = Launch.model_validate_json(sys.argv[1])
+    start_logging(launch.log_format, device=launch.device)
+    from layerline_shard.server.process import run_shard
+
+    try:
+        run_shard(launch)
+    except LayerlineError as error:
+        sys.exit(f"{launch.device}: {error}")
+
+
+if __name__ == "__main__":
+    _main()

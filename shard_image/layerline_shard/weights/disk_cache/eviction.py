@@ -1,0 +1,111 @@
+"""Makes room in the cache before anything is fetched, by evicting what has gone unused for longest."""
+
+import contextlib
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from layerline.errors import LayerlineError
+from layerline.quantity import format_bytes
+from layerline_shard.weights.disk_cache.leases import Files
+
+DISK_FULL = "DiskFull"
+HEADER = "header"
+UNFINISHED = ".part"
+_PAGE = 4096
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE
+
+
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    name: str  # that it has or will have when it is finished
+    size: int
+    used_at: int
+
+
+@dataclass(frozen=True)
+class Space:
+    models: Path
+    limit: int | None
+    keep_free_percent: int
+
+    def disk_room(self) -> int:
+        disk = shutil.disk_usage(self.models)
+        return disk.free - (disk.used + disk.free) * self.keep_free_percent // 100
+
+    def make_room(self, wanted: Files, promised: Files) -> None:
+        stored, spared = self._stored(), promised | wanted
+        present = {file.name: file.size for file in sorted(stored, key=lambda file: file.size)}
+        lacking = {name: max(0, _on_disk(size) - present.get(name, 0)) for name, size in spared.items()}
+        needed = sum(lacking[name] for name in wanted)
+        disk_room = room = self.disk_room()
+        if self.limit is not None:
+            room = min(room, self.limit - sum(file.size for file in stored))
+        if (short := self._evict(sum(lacking.values()) - room, stored, spared)) and needed:
+            raise self.full(needed, max(0, needed - short), by_limit=room < disk_room)
+
+    def free_disk(self, size: int, promised: Files) -> None:
+        if short := self._evict(size - self.disk_room(), self._stored(), promised):
+            raise self.full(size, max(0, size - short))
+
+    def _evict(self, excess: int, stored: list[_Stored], spared: Files) -> int:
+        """Frees `excess` bytes, or else nothing, and then returns how many it is short."""
+        if excess <= 0:
+            return 0
+        models_in_use = {name.partition("/")[0] for name in spared}
+        idle = [
+            file
+            for file in stored
+            if file.name not in spared
+            and not (file.path.name == HEADER and file.path.parent.name in models_in_use)
+        ]
+        if (short := excess - sum(file.size for file in idle)) > 0:
+            return short
+        for file in sorted(idle, key=lambda file: (file.path.name == HEADER, file.used_at)):
+            file.path.unlink(missing_ok=True)
+            excess -= file.size
+            if excess <= 0:
+                break
+        self._remove_emptied({file.path.parent for file in idle} - {self.models / m for m in models_in_use})
+        return 0
+
+    def full(self, needed: int, free: int, *, by_limit: bool = False) -> LayerlineError:
+        if by_limit and self.limit is not None:
+            cause = (
+                f"under its size limit of {format_bytes(self.limit)}; raise cache.storage.size (--cache-size)"
+            )
+        else:
+            margin = f" beyond the {self.keep_free_percent}% that is left alone" * bool(
+                self.keep_free_percent
+            )
+            cause = (
+                f"on the disk of {self.models.parents[2]}{margin}; free some space, or use a larger volume"
+            )
+        return LayerlineError(
+            DISK_FULL,
+            f"a shard's cache needs {format_bytes(needed)} more, and {format_bytes(free)} is free {cause}",
+        )
+
+    def _stored(self) -> list[_Stored]:
+        files = []
+        for folder in os.scandir(self.models):
+            if not folder.is_dir(follow_symlinks=False):
+                continue
+            for file in os.scandir(folder):
+                with contextlib.suppress(FileNotFoundError):  # just finished, and counted by its lease
+                    info, name = file.stat(follow_symlinks=False), file.name.removesuffix(UNFINISHED)
+                    files.append(
+                        _Stored(Path(file), f"{folder.name}/{name}", _on_disk(info.st_size), info.st_mtime_ns)
+                    )
+        return files
+
+    @staticmethod
+    def _remove_emptied(folders: set[Path]) -> None:
+        for folder in folders:
+            if all(path.name == HEADER for path in folder.iterdir()):
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,234 @@
+"""Tensors and headers on a shard's disk, which several shards may share. docs/cache.md has the layout.
+
+Only the checksums are trusted. A crash, a lost write or a lock that fails can thus cost a fetch, but cannot
+change an answer.
+"""
+
+import contextlib
+import errno
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gguf.constants import GGMLQuantizationType
+
+from layerline.errors import SOURCE_UNAVAILABLE, STALE_ORDER, LayerlineError
+from layerline.models.gguf_header import Header, TensorInfo
+from layerline.protocol.model_location import ModelLocation
+from layerline.quantity import parse_bytes
+from layerline.sources.disk.cache_folder import cache_root
+from layerline_shard.weights.byte_streams import regrouped
+from layerline_shard.weights.disk_cache.block_checksums import (
+    BLOCK_BYTES,
+    CHECKSUM_BYTES,
+    DamagedError,
+    Entry,
+    Flusher,
+    checksum,
+    folder_of,
+    position_of,
+    read_blocks,
+    write_block,
+)
+from layerline_shard.weights.disk_cache.eviction import DISK_FULL, HEADER, UNFINISHED, Space
+from layerline_shard.weights.disk_cache.file_locks import is_named, locked, opened
+from layerline_shard.weights.disk_cache.leases import Files, Leases
+
+log = logging.getLogger(__name__)
+CACHE_UNAVAILABLE = "CacheUnavailable"
+CACHE_FAILURES = (DISK_FULL, CACHE_UNAVAILABLE)
+_LAYOUT_VERSION = "v1"
+Check = Callable[[], None]
+
+
+def open_cache(
+    folder: Path | None = None, size: str | None = None, keep_free_percent: int = 0, *, enabled: bool = True
+) -> "DiskCache | None":
+    """From the shard's flags. It touches no disk, so that a bad one is a condition and no crash loop."""
+    limit = None if size is None else parse_bytes(size)
+    return DiskCache(folder or cache_root(), limit, keep_free_percent) if enabled else None
+
+
+class DiskCache:
+    def __init__(self, folder: Path, limit: int | None = None, keep_free_percent: int = 0) -> None:
+        self._folder = folder
+        self._root = folder / _LAYOUT_VERSION / "tensors"
+        self._models = self._root / "models"
+        self._space = Space(self._models, limit, keep_free_percent)
+        self._leases = Leases(self._root / "leases")
+        self._flusher = Flusher()
+
+    def close(self) -> None:
+        self._leases.close()
+
+    def hold(self, entries: Iterable[Entry], check: Check) -> None:
+        """Makes room for these, and spares them from eviction until `keep_only` leaves them out."""
+        files = _files(entries)
+        if not self._leases.holds(files):
+            with self._room_for(files, check):
+                self._leases.add(files, staged=False)
+
+    def keep_only(self, loaded: Iterable[tuple[ModelLocation, Iterable[TensorInfo]]]) -> None:
+        """The rest stays on disk until its room is needed."""
+        # A slice keeps the stored tensor that it starts in.
+        starts: dict[str, list[int]] = {}
+        for location, tensors in loaded:
+            starts.setdefault(folder_of(location), []).extend(tensor.offset for tensor in tensors)
+
+        def is_loaded(name: str) -> bool:
+            entry = Entry.named(name)
+            return any(0 <= start - entry.offset < entry.size for start in starts.get(entry.folder, ()))
+
+        self._leases.hold_only(is_loaded)
+
+    @contextmanager
+    def staging(self, location: ModelLocation, entries: Iterable[Entry], check: Check) -> Iterator[None]:
+        """Makes room for these and spares them for a while, in place of any other model that was staged."""
+        files, complete = _files(entries), False
+        self._leases.stage_only(tuple(folder_of(one) for one in (location, location.draft) if one))
+        with self._room_for(files, check):
+            self._leases.add(files, staged=True)
+        try:
+            yield
+            complete = True
+        finally:
+            self._leases.end_staging(files, complete=complete)
+
+    def room_for_mapping(self, size: int, check: Check) -> Path:
+        """A folder for the file behind a mapped matrix. It shares the disk, but not the cache's bound."""
+        self._free_disk(size, check)
+        return self._root / "mapped"
+
+    def read(self, entry: Entry, start: int, stop: int) -> Iterator[memoryview]:
+        """Ends early if the entry is absent or damaged. A damaged one is removed."""
+        path = self._models / entry.name
+        try:
+            with opened(path, os.O_RDONLY) as file:
+                with contextlib.suppress(OSError):
+                    os.utime(file)
+                yield from read_blocks(file, entry, start, stop)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except (DamagedError, OSError) as error:
+            log.warning("%s will be fetched again: %s", path, error)
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def store(
+        self,
+        entry: Entry,
+        fetch: Callable[[int], Iterator[memoryview]],
+        check: Check,
+        on_found: Callable[[int], None],
+    ) -> None:
+        """`fetch` gives the tensor from some byte on. `on_found` hears how much of it others have written."""
+        path = self._models / entry.name
+        draft = path.with_name(path.name + UNFINISHED)
+
+        def wait() -> None:
+            check()
+            on_found(min(entry.size, _size_of(draft)))
+
+        with self._explaining(entry.file_size):
+            self._free_disk(entry.file_size - _size_of(draft), check)  # others may have filled it since
+            path.parent.mkdir(exist_ok=True)
+            while not path.exists():
+                with locked(draft, wait) as file:
+                    if path.exists():
+                        draft.unlink(missing_ok=True)
+                        break
+                    self._finish(file, entry, fetch, check, on_found)
+                    if is_named(file, draft):
+                        draft.replace(path)
+                        break
+
+    def header(self, location: ModelLocation) -> Header | None:
+        name = f"{folder_of(location)}/{HEADER}"
+        try:
+            sealed = (self._models / name).read_bytes()
+        except OSError:
+            return None
+        data = sealed[:-CHECKSUM_BYTES]
+        if sealed[-CHECKSUM_BYTES:] != checksum(data, name):
+            return None
+        metadata, table = json.loads(data)
+        tensors = (TensorInfo(n, tuple(shape), GGMLQuantizationType(t), at) for n, shape, t, at in table)
+        return Header(metadata, {tensor.name: tensor for tensor in tensors})
+
+    def store_header(self, location: ModelLocation, header: Header, check: Check) -> None:
+        """Once a tensor of the model is held or staged, which spares its header too."""
+        name = f"{folder_of(location)}/{HEADER}"
+        table = [(t.name, t.shape, t.type, t.offset) for t in header.tensors.values()]
+        data = json.dumps([header.metadata, table]).encode()
+        path = self._models / name
+        with self._room_for({name: len(data) + CHECKSUM_BYTES}, check):
+            path.parent.mkdir(exist_ok=True)
+            draft = path.with_name(HEADER + UNFINISHED)
+            draft.write_bytes(data + checksum(data, name))
+            draft.replace(path)
+
+    def _finish(
+        self,
+        file: int,
+        entry: Entry,
+        fetch: Callable[[int], Iterator[memoryview]],
+        check: Check,
+        on_found: Callable[[int], None],
+    ) -> None:
+        done = 0
+        with contextlib.suppress(DamagedError):  # where an earlier fetch stopped
+            for block in read_blocks(file, entry, 0, entry.size):
+                check()
+                on_found(done := done + len(block))
+        os.ftruncate(file, position_of(done))
+        try:
+            for block in regrouped(fetch(done), min(BLOCK_BYTES, entry.size)):
+                write_block(file, entry, done, block)
+                self._flusher.wrote(file, done, len(block))
+                done += len(block)
+        except LayerlineError as error:
+            if error.reason not in (STALE_ORDER, SOURCE_UNAVAILABLE):
+                os.ftruncate(file, 0)  # the file may have changed while these bytes were read
+            raise
+
+    def _free_disk(self, size: int, check: Check) -> None:
+        with self._explaining(size):
+            self._models.mkdir(parents=True, exist_ok=True)
+            if self._space.disk_room() < size:
+                with locked(self._root / "lock", check):
+                    self._space.free_disk(size, self._leases.all_files())
+
+    @contextmanager
+    def _room_for(self, files: Files, check: Check) -> Iterator[None]:
+        """Nobody else can take the room before the block ends."""
+        with self._explaining(sum(files.values())):
+            self._models.mkdir(parents=True, exist_ok=True)
+            with locked(self._root / "lock", check):
+                self._space.make_room(files, self._leases.all_files())
+                yield
+
+    @contextmanager
+    def _explaining(self, needed: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise self._space.full(needed, 0) from None
+            raise LayerlineError(
+                CACHE_UNAVAILABLE,
+                f"a shard, as user {os.getuid()}, cannot write its cache in {self._folder}: {error.strerror}",
+            ) from None
+
+
+def _size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def _files(entries: Iterable[Entry]) -> Files:
+    return {entry.name: entry.file_size for entry in entries}

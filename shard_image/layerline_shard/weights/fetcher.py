@@ -1,0 +1,207 @@
+"""Gives a load its tensors through small buffers: from the disk cache, else a neighbour, else the source."""
+
+import logging
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerline.errors import LayerlineError, Problem
+from layerline.models.gguf_header import Header, TensorInfo
+from layerline.models.layout import Architecture
+from layerline.models.registry import read_architecture
+from layerline.models.tensor_types import loaded_bytes
+from layerline.protocol.model_location import ModelLocation
+from layerline.sources.disk.cache_folder import cache_folder
+from layerline.sources.model_reader import read_model_header, read_pieces
+from layerline_shard.backends.interface import Backend
+from layerline_shard.backends.quantization.dequantize import dequantize
+from layerline_shard.backends.weight_allocator import Arena, Keeping
+from layerline_shard.interruptible import interruptible
+from layerline_shard.weights.byte_streams import whole_rows
+from layerline_shard.weights.disk_cache.block_checksums import Entry
+from layerline_shard.weights.disk_cache.tensor_cache import CACHE_FAILURES, DiskCache
+from layerline_shard.weights.fetch_stats import Origin
+from layerline_shard.weights.neighbour_transfer import Neighbours
+
+log = logging.getLogger(__name__)
+_BUFFER_BYTES = 1 << 20
+
+
+class Weights:
+    """For one load or one staging, in one thread. A tensor that is asked for may be a slice of a stored one.
+
+    `check` is called often, and may raise to abandon the work. `on_bytes` hears of each piece.
+    """
+
+    def __init__(
+        self,
+        location: ModelLocation,
+        backend: Backend[Any],
+        check: Callable[[], None] = lambda: None,
+        on_bytes: Callable[[TensorInfo, int, Origin], None] = lambda *_: None,
+        cache: DiskCache | None = None,
+        neighbours: Sequence[str] = (),
+    ) -> None:
+        self._location = location
+        self._backend = backend
+        self._check = check
+        self._on_bytes = on_bytes
+        self._cache = cache
+        self._neighbours = Neighbours(neighbours, check)
+        self._arena = Arena()
+        self._buffer = np.empty(_BUFFER_BYTES, np.uint8).data  # reused, to take no page faults
+        self._header_is_stored = False
+        self.cache_problem: Problem | None = None  # why a tensor was first left uncached
+        self._told_ahead = Counter[TensorInfo]()  # bytes that `on_bytes` heard of on their way to the disk
+
+    def architecture(self) -> Architecture:
+        return read_architecture(self._header)
+
+    def rows(self, info: TensorInfo) -> Iterator[NDArray[np.uint8]]:
+        return whole_rows(self._pieces(info), info.row_bytes)
+
+    def computed(self, info: TensorInfo, rows: Iterable[NDArray[np.uint8]]) -> Any:
+        """A matrix that is made from stored tensors, kept as they would be."""
+        return self._backend.load_matrix(info, rows, self._keeping(info))
+
+    def vector(self, info: TensorInfo) -> Tensor:
+        (row,) = map(np.copy, self.rows(info))
+        return dequantize(torch.from_numpy(row), info.type)[0].to(self._backend.device)
+
+    def reserve(self, tensors: Iterable[TensorInfo]) -> None:
+        """Makes room for a load. Without it, `cache_problem` says why, and the load caches what fits."""
+        if self._cache:
+            with self._doing_without_cache():
+                self._hold(self._cache, map(self._stored, tensors))
+
+    def stage(self, tensors: Iterable[TensorInfo], model: ModelLocation | None = None) -> None:
+        """Afterwards these and the header are on disk and sound. With no cache there is nothing to do.
+
+        If they are a draft's, `model` is the one that it guesses for.
+        """
+        if not (cache := self._cache):
+            return
+        stored = dict.fromkeys(map(self._stored, tensors))
+        with cache.staging(model or self._location, map(self._entry, stored), self._check):
+            self._store_header(cache)
+            for tensor in stored:
+                if sum(map(len, self._from_disk(cache, tensor, 0, tensor.size))) < tensor.size:
+                    self._store(cache, tensor)
+
+    @cached_property
+    def _header(self) -> Header:
+        def read() -> Iterator[Header]:
+            yield read_model_header(self._location, vocabulary=False)
+
+        if self._cache and (header := self._cache.header(self._location)):
+            self._header_is_stored = True
+            return header
+        (header,) = interruptible(read(), self._check)
+        return header
+
+    @cached_property
+    def _by_offset(self) -> list[TensorInfo]:
+        return sorted(self._header.tensors.values(), key=lambda tensor: (tensor.offset, tensor.size))
+
+    def _stored(self, info: TensorInfo) -> TensorInfo:
+        """The file's tensor that `info` is, or is a part of."""
+        before = self._by_offset[bisect_right(self._by_offset, info.offset, key=lambda t: t.offset) - 1]
+        return before if 0 <= info.offset - before.offset <= before.size - info.size else info
+
+    def _keeping(self, info: TensorInfo) -> Keeping:
+        options = self._location.options
+        if not options.mmap or self._backend.device.type != "cpu":
+            return Keeping(lock=options.mlock, interleave=options.numa == "interleave", arena=self._arena)
+        if not self._cache:
+            return Keeping(cache_folder("mapped"), options.mlock)
+        return Keeping(self._cache.room_for_mapping(loaded_bytes(info), self._check), options.mlock)
+
+    def _entry(self, stored: TensorInfo) -> Entry:
+        return Entry.of(self._location, stored)
+
+    def _pieces(self, info: TensorInfo) -> Iterator[memoryview]:
+        stored = self._stored(info)
+        start = info.offset - stored.offset
+        stop = start + info.size
+        if cache := self._cache:
+            for piece in self._from_disk(cache, stored, start, stop):
+                start += len(piece)
+                yield piece
+            with self._doing_without_cache():
+                self._hold(cache, [stored])
+                if start < stop:
+                    self._store(cache, stored)
+                    for piece in self._from_disk(cache, stored, start, stop):
+                        start += len(piece)
+                        yield piece
+        yield from self._fetch(stored, start, stop)
+
+    def _from_disk(self, cache: DiskCache, stored: TensorInfo, start: int, stop: int) -> Iterator[memoryview]:
+        for piece in cache.read(self._entry(stored), start, stop):
+            self._check()
+            told = min(len(piece), self._told_ahead[stored])
+            self._told_ahead[stored] -= told
+            if told < len(piece):
+                self._on_bytes(stored, len(piece) - told, "disk")
+            yield piece
+
+    @contextmanager
+    def _doing_without_cache(self) -> Iterator[None]:
+        """Serving matters more than caching, so a bad disk fails no load."""
+        try:
+            yield
+        except LayerlineError as error:
+            if error.reason not in CACHE_FAILURES:
+                raise
+            if not self.cache_problem:
+                log.warning("some tensors will not be cached: %s", error)
+                self.cache_problem = error.problem
+
+    def _hold(self, cache: DiskCache, stored: Iterable[TensorInfo]) -> None:
+        if entries := list(map(self._entry, stored)):
+            cache.hold(entries, self._check)
+            self._store_header(cache)
+
+    def _store(self, cache: DiskCache, stored: TensorInfo) -> None:
+        told = 0
+
+        def on_found(count: int) -> None:
+            nonlocal told
+            if count > told:
+                self._on_bytes(stored, count - told, "disk")
+                told = count
+
+        def fetch(start: int) -> Iterator[memoryview]:
+            nonlocal told
+            for piece in self._fetch(stored, start, stored.size):
+                told += len(piece)
+                yield piece
+
+        cache.store(self._entry(stored), fetch, self._check, on_found)
+        on_found(stored.size)
+        self._told_ahead[stored] = stored.size
+
+    def _store_header(self, cache: DiskCache) -> None:
+        if not self._header_is_stored:
+            cache.store_header(self._location, self._header, self._check)
+            self._header_is_stored = True
+
+    def _fetch(self, stored: TensorInfo, start: int, stop: int) -> Iterator[memoryview]:
+        if start < stop:
+            for piece in self._neighbours.read(self._entry(stored), start, stop):
+                self._on_bytes(stored, len(piece), "neighbour")
+                start += len(piece)
+                yield piece
+        if start < stop:
+            pieces = read_pieces(self._location, stored.offset + start, stop - start, self._buffer)
+            for piece in interruptible(pieces, self._check):
+                self._on_bytes(stored, len(piece), "source")
+                yield piece

@@ -1,0 +1,142 @@
+"""Tensors from shard to shard, out of the sender's disk cache."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import grpc
+from pydantic import Field
+
+from layerline.errors import LayerlineError
+from layerline.priority import lower_thread_priority
+from layerline.protocol.proto import layerline_pb2_grpc as services
+from layerline.protocol.proto.layerline_pb2 import Chunk, Document
+from layerline.record import Record
+from layerline.rpc.channels import dial_shard, is_called_by
+from layerline.rpc.documents import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
+from layerline_shard.interruptible import interruptible
+from layerline_shard.weights.disk_cache.block_checksums import Entry
+from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
+
+log = logging.getLogger(__name__)
+# A neighbour is given up once it is this far behind the slowest pace that is worth having.
+_PATIENCE_SECONDS = 1.5
+_SLOWEST_BYTES_PER_SECOND = 8 << 20
+_MOST_READERS = 4
+
+
+class TensorRequest(Record):
+    """Bytes `start` to `stop` of a stored tensor. The reply stops short where the shard has no more."""
+
+    folder: str = Field("0" * 32, pattern="^[0-9a-f]{32}$")
+    offset: int = Field(0, ge=0)
+    size: int = Field(0, ge=0, lt=1 << 48)
+    start: int = Field(0, ge=0)
+    stop: int = Field(0, ge=0)
+
+
+class TensorService(services.TensorsServicer):
+    """Runs in a few threads of low priority, so that it takes neither the handlers nor the cores of steps."""
+
+    def __init__(self, cache: DiskCache | None) -> None:
+        self._cache = cache
+        self._places = threading.Semaphore(_MOST_READERS)
+        self._threads = ThreadPoolExecutor(_MOST_READERS, initializer=lower_thread_priority)
+
+    def Read(self, request: Document, context: grpc.ServicerContext) -> Iterator[Chunk]:
+        if not is_called_by(context, "shard"):
+            context.abort(*CALL_NOT_ALLOWED)
+        try:
+            wanted = unpack(TensorRequest, request)
+        except LayerlineError as error:
+            context.abort(REFUSAL, error.problem.model_dump_json())
+        if not (self._cache and wanted.start < wanted.stop <= wanted.size):
+            return
+        if not self._places.acquire(blocking=False):
+            return
+        try:
+            blocks = self._cache.read(
+                Entry(wanted.folder, wanted.offset, wanted.size), wanted.start, wanted.stop
+            )
+            chunks = (Chunk(data=bytes(block)) for block in blocks)
+            while (chunk := self._threads.submit(lambda: next(chunks, None)).result()) is not None:
+                yield chunk
+        finally:
+            self._places.release()
+
+
+@dataclass
+class _Neighbour:
+    address: str
+    stub: services.TensorsStub
+    patience: float = _PATIENCE_SECONDS
+
+
+class _TooSlowError(Exception):
+    pass
+
+
+class Neighbours:
+    """For one load. A neighbour that fails is not asked again, and the channels close with this object."""
+
+    def __init__(self, addresses: Sequence[str], check: Callable[[], None]) -> None:
+        self._addresses = addresses
+        self._check = check
+        self._answering: list[_Neighbour] | None = None
+
+    def read(self, entry: Entry, start: int, stop: int) -> Iterator[memoryview]:
+        """As much as they can give, from `start` on."""
+        if self._answering is None:
+            self._answering = self._greet()
+        for neighbour in list(self._answering):
+            if start >= stop:
+                return
+            try:
+                for piece in self._read_from(neighbour, entry, start, stop):
+                    start += len(piece)
+                    yield piece
+            except (grpc.RpcError, _TooSlowError):
+                log.warning(
+                    "the shard at %s is slow or gone, so its tensors come from elsewhere", neighbour.address
+                )
+                self._answering.remove(neighbour)
+
+    def _greet(self) -> list[_Neighbour]:
+        """All at once, so that any number of frozen ones cost one wait."""
+        neighbours = [
+            _Neighbour(address, services.TensorsStub(dial_shard(address)))
+            for address in dict.fromkeys(self._addresses)
+        ]
+        calls = [n.stub.Read(pack(TensorRequest()), timeout=_PATIENCE_SECONDS) for n in neighbours]
+
+        def answers() -> Iterator[_Neighbour]:
+            for neighbour, call in zip(neighbours, calls, strict=True):
+                if call.code() == grpc.StatusCode.OK:
+                    yield neighbour
+
+        return list(interruptible(answers(), self._check)) if calls else []
+
+    def _read_from(self, neighbour: _Neighbour, entry: Entry, start: int, stop: int) -> Iterator[memoryview]:
+        wanted = TensorRequest(
+            folder=entry.folder, offset=entry.offset, size=entry.size, start=start, stop=stop
+        )
+        call, asked_at = neighbour.stub.Read(pack(wanted)), time.monotonic()
+
+        def check() -> None:
+            self._check()
+            if time.monotonic() - asked_at > neighbour.patience:
+                raise _TooSlowError
+
+        try:
+            for chunk in interruptible(call, check):
+                piece = memoryview(chunk.data)[: stop - start]
+                earned = len(piece) / _SLOWEST_BYTES_PER_SECOND - (time.monotonic() - asked_at)
+                neighbour.patience = min(_PATIENCE_SECONDS, neighbour.patience + earned)
+                start += len(piece)
+                yield piece
+                asked_at = time.monotonic()
+        finally:
+            call.cancel()

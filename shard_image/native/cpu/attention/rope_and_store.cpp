@@ -1,0 +1,75 @@
+// What happens to heads before attention: their norms, RoPE, and the write to the paged cache.
+#include "attention/kv_layout.h"
+#include "runtime/workers.h"
+
+namespace ISA {
+namespace {
+
+constexpr int kTaskTokens = 64;
+
+void rotate_halves(float* first, const float* turns, int size) {
+  float* second = first + size / 2;
+  for (int i = 0; i < size / 2; ++i) {
+    const float x = first[i], y = second[i], cosine = turns[2 * i], sine = turns[2 * i + 1];
+    first[i] = x * cosine - y * sine;
+    second[i] = x * sine + y * cosine;
+  }
+}
+
+// In vectors, because GCC 12 fuses the plain loop's arithmetic even when told not to.
+template <int... Lane>
+void rotate_neighbours(float* first, const float* turns, int size,
+                       std::integer_sequence<int, Lane...> lanes) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats x = load_some(first + i, size - i), t = load_some(turns + i, size - i);
+    const Floats cosines = __builtin_shufflevector(t, t, (Lane & ~1)...);
+    const Floats sines = __builtin_shufflevector(t, t, (Lane | 1)...) * Floats{(Lane % 2 ? 1.0f : -1.0f)...};
+    store_some(first + i, x * cosines + exchanged<1>(x, lanes) * sines, size - i);
+  }
+}
+
+void prepare(float* head, const Norm& norm, const Rotation& rotation, int token) {
+  if (norm.weights) {
+    const float factor = inverse_rms(norm, head);
+    for (int d = 0; d < norm.size; d += kLanes)
+      store_some(head + d, normalised(norm, head, factor, d), norm.size - d);
+  }
+  float* first = head + rotation.first;
+  const float* turns = rotation.turns + size_t(token) * rotation.size;
+  if (rotation.halves) return rotate_halves(first, turns, rotation.size);
+  rotate_neighbours(first, turns, rotation.size, EachLane());
+}
+
+}  // namespace
+
+void rotate_and_store(Workers& workers, const Heads& heads, const Cache& cache, const Batch& batch,
+                      const Rotation& rotation) {
+  const int group = heads.queries / cache.heads;
+  const size_t size = cache.keys.size;
+  workers.pool.for_each(cache.heads * blocks_for(heads.tokens, kTaskTokens), [&](int task, int) {
+    const int kv_head = task % cache.heads, first = task / cache.heads * kTaskTokens;
+    const Span* span = batch.spans;
+    for (int token = first; token < at_most(first + kTaskTokens, heads.tokens); ++token) {
+      while (token >= span->row + span->length) ++span;
+      float* row = heads.rows + token * heads.width;
+      for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+        prepare(row + head * size, rotation.query_norm, rotation, token);
+      }
+      float* key = row + (heads.queries + kv_head) * size;
+      prepare(key, rotation.key_norm, rotation, token);
+
+      const int position = span->position + token - span->row;
+      const int page = batch.pages[span->first_page + position / kPageTokens];
+      const auto put = [&](const KvPart& part, const float* values, bool by_column) {
+        put_row(part, values,
+                {page_of(cache, part, page, kv_head), part.row_bytes, position % kPageTokens, by_column});
+      };
+      put(cache.keys, key, !cache.latent);
+      if (cache.latent) continue;
+      put(cache.values, row + (heads.queries + cache.heads) * size + size_t(kv_head) * cache.values.size,
+          false);
+    }
+  });
+}
+
+}  // namespace ISA

@@ -1,0 +1,19 @@
+#include "isa/isa.h"
+
+namespace ISA {
+
+const Kernels kKernels = {layout,
+                          repack,
+                          read_row,
+                          project,
+                          project_heads,
+                          gate,
+                          add_experts,
+                          add_normalised,
+                          soft_cap,
+                          rotate_and_store,
+                          attend,
+                          read_memory,
+                          multiply_in_registers};
+
+}  // namespace ISA

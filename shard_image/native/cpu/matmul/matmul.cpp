@@ -1,0 +1,305 @@
+// The fused products. A plain matrix is a stack of one, which every token meets.
+#include "isa/elementwise.h"
+#include "matmul/activation_quantization.h"
+#include "matmul/weight_formats.h"
+#include "runtime/workers.h"
+
+namespace ISA {
+namespace {
+
+constexpr int kTaskTokens = 8;
+
+// The places [first, end), whose tokens all meet one matrix of a stack.
+struct Group {
+  int matrix;
+  int first;
+  int end;
+};
+
+// Which row of the input meets which matrix. A row may have several places.
+struct Pairing {
+  int matrices;  // in a stack
+  const Group* groups;
+  int group_count;
+  const int* sources;  // the row for each place; if null, the place itself
+
+  int places() const { return groups[group_count - 1].end; }
+  int source(int place) const { return sources ? sources[place] : place; }
+  int rows_of(const Linear& stack) const { return stack.matrix.rows / matrices; }
+
+  // Tasks are whole panels, and a stack's matrix may start inside one.
+  int tasks_for(const Linear& stack) const {
+    const int rows = rows_of(stack);
+    return blocks_for(matrices > 1 && rows % kPanelRows ? rows + kPanelRows : rows, kTaskRows);
+  }
+};
+
+// Up to kTileTokens neighbouring places of a group.
+struct Tile {
+  int first;
+  int tokens;
+};
+
+INLINE Tile tile_from(const Group& group, int first) {
+  return {first, at_most(group.end - first, kTileTokens)};
+}
+
+// The first tile asks for its own weights just ahead, and the others find them in the cache. With AVX-512 it
+// would outrun the memory, so there all share out the weights of the next task, which is usually this
+// thread's.
+INLINE Prefetcher prefetcher_for(const Group& group, Tile tile, const Format& format, int blocks) {
+  const int tiles = blocks_for(group.end - group.first, kTileTokens);
+  const int turn = (tile.first - group.first) / kTileTokens;
+  if (kLanes == 16 && tiles > 1) return {kTaskRows / kPanelRows * blocks, tiles, turn};
+  return {turn ? 0 : format.blocks_ahead, 1, 0};
+}
+
+// One task's rows for one tile.
+struct Results {
+  int first_row;  // in their matrix
+  int rows;
+  int skipped;  // lanes of the first panel that belong to the matrix before
+  const float* bias;
+  alignas(Floats) float of[kTileTokens][kTaskRows];
+
+  INLINE Floats from(int row, int token) const {
+    const Floats products = load_some(of[token] + skipped + row, rows - row);
+    return bias ? products + load_some(bias + row, rows - row) : products;
+  }
+};
+
+// An input, converted once into each form that some matrix needs.
+class Product {
+ public:
+  Product(Workers& workers, const Input& input, const Pairing& pairing, const Linear* linears, int count)
+      : input_(input), pairing_(pairing) {
+    const size_t sizes[kRowKinds] = {sizeof(FloatRow), sizeof(NarrowRow), sizeof(WideRow)};
+    for (int i = 0; i < count; ++i) {
+      const Format& format = *format_of(linears[i].matrix.type);
+      place_bytes_[format.row_kind] = blocks_for(input.columns, format.columns) * sizes[format.row_kind];
+    }
+    size_t offsets[kRowKinds + 1] = {};
+    for (int kind = 0; kind < kRowKinds; ++kind) {
+      offsets[kind + 1] = offsets[kind] + pairing.places() * place_bytes_[kind];
+    }
+    uint8_t* memory = workers.converted.reserve<uint8_t>(offsets[kRowKinds]);
+    for (int kind = 0; kind < kRowKinds; ++kind) forms_[kind] = memory + offsets[kind];
+
+    workers.pool.for_each(blocks_for(pairing.places(), kTaskTokens), [&](int task, int) {
+      const Group* group = pairing.groups;
+      for (int place = task * kTaskTokens; place < at_most((task + 1) * kTaskTokens, pairing.places());
+           ++place) {
+        while (place >= group->end) ++group;
+        const Tile tile = tile_from(*group, place - (place - group->first) % kTileTokens);
+        convert<FloatRow>(tile, place);
+        convert<NarrowRow>(tile, place);
+        convert<WideRow>(tile, place);
+      }
+    });
+  }
+
+  void multiply(const Linear& stack, const Group& group, int task, Tile tile, Results& results) const {
+    const Format& format = *format_of(stack.matrix.type);
+    const uint8_t* x = forms_[format.row_kind] + tile.first * place_bytes_[format.row_kind];
+    const int blocks = blocks_for(input_.columns, format.columns), rows = pairing_.rows_of(stack);
+    const int start = group.matrix * rows, first_panel = (start + task * kTaskRows) / kPanelRows;
+    const int first = at_least(first_panel * kPanelRows, start);
+    results.first_row = first - start;
+    results.rows = at_most(first_panel * kPanelRows + kTaskRows, start + rows) - first;
+    results.skipped = first % kPanelRows;
+    results.bias = stack.bias ? stack.bias + first : nullptr;
+    const Prefetcher prefetcher = prefetcher_for(group, tile, format, blocks);
+    for (int row = 0, panel = first_panel; row < results.skipped + results.rows; row += kPanelRows, ++panel)
+      format.multiply[tile.tokens - 1](stack.matrix, panel, x, prefetcher, results.of[0] + row);
+  }
+
+ private:
+  template <class Row>
+  void convert(Tile tile, int place) {
+    if (!place_bytes_[Row::kKind]) return;
+    const float* x = input_.values + size_t(pairing_.source(place)) * input_.columns;
+    const Norm& norm = input_.norm;
+    const float factor = norm.weights ? inverse_rms(norm, x) : 1.0f;
+    Row* rows = reinterpret_cast<Row*>(forms_[Row::kKind] + tile.first * place_bytes_[Row::kKind]);
+    for (int column = 0, index = place - tile.first; column < input_.columns; index += tile.tokens) {
+      Floats values[Row::kColumns / kLanes];
+      for (Floats& some : values) {
+        some = norm.weights ? normalised(norm, x, factor, column)
+                            : load_some(x + column, input_.columns - column);
+        column += kLanes;
+      }
+      rows[index].set(values);
+    }
+  }
+
+  const Input input_;
+  const Pairing& pairing_;
+  size_t place_bytes_[kRowKinds] = {};
+  uint8_t* forms_[kRowKinds];
+};
+
+// A result goes to the row of `out` that has its source's number.
+void project_paired(Workers& workers, const Input& input, const Pairing& pairing, const Linear* linears,
+                    int count, float* out, bool add) {
+  const Product product(workers, input, pairing, linears, count);
+  int tasks = 0;
+  size_t width = 0;
+  for (int i = 0; i < count; ++i) {
+    tasks += pairing.tasks_for(linears[i]);
+    width += pairing.rows_of(linears[i]);
+  }
+  workers.pool.for_each(pairing.group_count * tasks, [&](int index, int) {
+    const Group& group = pairing.groups[index / tasks];
+    const Linear* linear = linears;
+    float* columns = out;
+    int task = index % tasks;
+    for (; task >= pairing.tasks_for(*linear); ++linear) {
+      task -= pairing.tasks_for(*linear);
+      columns += pairing.rows_of(*linear);
+    }
+    for (int first = group.first; first < group.end; first += kTileTokens) {
+      const Tile tile = tile_from(group, first);
+      Results results;
+      product.multiply(*linear, group, task, tile, results);
+      for (int token = 0; token < tile.tokens; ++token) {
+        float* to = columns + pairing.source(first + token) * width + results.first_row;
+        for (int row = 0; row < results.rows; row += kPanelRows) {
+          const Floats some = results.from(row, token);
+          store_some(to + row, add ? load_some(to + row, results.rows - row) + some : some,
+                     results.rows - row);
+        }
+      }
+    }
+  });
+}
+
+INLINE Floats activate(Activation activation, Floats gate, Floats up) {
+  if (activation == Activation::kSilu) return times_sigmoid(gate, gate) * up;
+  if (activation == Activation::kGelu) {
+    // (1 + tanh(x)) / 2 is sigmoid(2 x), and the constant is 2 sqrt(2 / pi).
+    return times_sigmoid(gate, 1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
+  }
+  gate = smaller(splat(7.0f), gate);
+  return times_sigmoid(gate, gate * 1.702f) * (smaller(splat(7.0f), larger(splat(-7.0f), up)) + 1.0f);
+}
+
+// A result goes to the row of `out` that has its place's number.
+void gate_paired(Workers& workers, const Input& input, const Pairing& pairing, const Gating& gating,
+                 float* out) {
+  const Linear both[] = {gating.gate, gating.up};
+  const Product product(workers, input, pairing, both, 2);
+  const int tasks = pairing.tasks_for(gating.gate);
+  const size_t width = pairing.rows_of(gating.gate);
+  workers.pool.for_each(pairing.group_count * tasks, [&](int index, int) {
+    const Group& group = pairing.groups[index / tasks];
+    for (int first = group.first; first < group.end; first += kTileTokens) {
+      const Tile tile = tile_from(group, first);
+      Results gates, ups;
+      product.multiply(gating.gate, group, index % tasks, tile, gates);
+      product.multiply(gating.up, group, index % tasks, tile, ups);
+      for (int token = 0; token < tile.tokens; ++token) {
+        float* to = out + (first + token) * width + gates.first_row;
+        for (int row = 0; row < gates.rows; row += kPanelRows) {
+          store_some(to + row, activate(gating.activation, gates.from(row, token), ups.from(row, token)),
+                     gates.rows - row);
+        }
+      }
+    }
+  });
+}
+
+// A counting sort of the choices by expert. `places` receives each choice's place.
+Pairing pair_with_experts(Workers& workers, int experts, const Choices& choices, int count, int* sources,
+                          int* places) {
+  Group* groups = workers.groups.reserve<Group>(experts);
+  for (int expert = 0; expert < experts; ++expert) groups[expert] = {expert, 0, 0};
+  for (int i = 0; i < count; ++i) ++groups[choices.experts[i]].end;
+  for (int expert = 0, first = 0; expert < experts; ++expert) {
+    const int size = groups[expert].end;
+    groups[expert].first = groups[expert].end = first;
+    first += size;
+  }
+  for (int i = 0; i < count; ++i) {
+    places[i] = groups[choices.experts[i]].end++;
+    sources[places[i]] = i / choices.used;
+  }
+  int chosen = 0;
+  for (int expert = 0; expert < experts; ++expert) {
+    if (groups[expert].first < groups[expert].end) groups[chosen++] = groups[expert];
+  }
+  return {experts, groups, chosen, sources};
+}
+
+}  // namespace
+
+void project(Workers& workers, const Input& input, const Linear* linears, int count, float* out, bool add) {
+  const Group all = {0, 0, input.tokens};
+  project_paired(workers, input, {1, &all, 1, nullptr}, linears, count, out, add);
+}
+
+void gate(Workers& workers, const Input& input, const Gating& gating, float* out) {
+  const Group all = {0, 0, input.tokens};
+  gate_paired(workers, input, {1, &all, 1, nullptr}, gating, out);
+}
+
+void project_heads(Workers& workers, const Input& input, const Matrix& stack, int heads, float* out) {
+  const int tokens = input.tokens / heads;
+  Group* groups = workers.groups.reserve<Group>(heads);
+  int* sources = workers.places.reserve<int>(input.tokens);
+  for (int head = 0; head < heads; ++head) {
+    groups[head] = {head, head * tokens, (head + 1) * tokens};
+    for (int token = 0; token < tokens; ++token) sources[head * tokens + token] = token * heads + head;
+  }
+  const Linear linear = {stack, nullptr};
+  project_paired(workers, input, {heads, groups, heads, sources}, &linear, 1, out, false);
+}
+
+void add_experts(Workers& workers, const Input& input, const Experts& experts, const Choices& choices,
+                 float* out) {
+  const int count = input.tokens * choices.used, inner = experts.down.matrix.columns, width = input.columns;
+  int* sources = workers.places.reserve<int>(2 * count);
+  int* places = sources + count;
+  Pairing pairing = pair_with_experts(workers, experts.count, choices, count, sources, places);
+  float* gated = workers.intermediate.reserve<float>(size_t(count) * (inner + width));
+  float* answers = gated + size_t(count) * inner;
+  gate_paired(workers, input, pairing, experts.gating, gated);
+  pairing.sources = nullptr;
+  project_paired(workers, {gated, count, inner, {}}, pairing, &experts.down, 1, answers, false);
+
+  workers.pool.for_each(input.tokens, [&](int token, int) {
+    float* row = out + size_t(token) * width;
+    for (int column = 0; column < width; column += kLanes) {
+      Floats sum = {};
+      for (int i = token * choices.used; i < (token + 1) * choices.used; ++i) {
+        sum = multiply_add(load_some(answers + size_t(places[i]) * width + column, width - column),
+                           splat(choices.weights[i]), sum);
+      }
+      store_some(row + column, load_some(row + column, width - column) + sum, width - column);
+    }
+  });
+}
+
+void add_normalised(const Input& input, float* out) {
+  const float* x = input.values;
+  for (int token = 0; token < input.tokens; ++token, x += input.columns, out += input.columns) {
+    const float factor = inverse_rms(input.norm, x);
+    for (int column = 0; column < input.columns; column += kLanes) {
+      const int left = input.columns - column;
+      store_some(out + column, load_some(out + column, left) + normalised(input.norm, x, factor, column),
+                 left);
+    }
+  }
+}
+
+void soft_cap(Workers& workers, float* values, size_t count, float cap) {
+  constexpr size_t kTaskValues = 1 << 14;
+  workers.pool.for_each(int((count + kTaskValues - 1) / kTaskValues), [&](int task, int) {
+    float* own = values + task * kTaskValues;
+    const size_t left = count - task * kTaskValues;
+    const int size = int(left < kTaskValues ? left : kTaskValues);
+    for (int i = 0; i < size; i += kLanes)
+      store_some(own + i, soft_capped(load_some(own + i, size - i), cap), size - i);
+  });
+}
+
+}  // namespace ISA

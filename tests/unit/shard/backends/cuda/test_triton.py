@@ -1,0 +1,180 @@
+"""What only the Triton back end has. Its ops are judged with the others, in test_kernels*.py."""
+
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from layerline.errors import LayerlineError
+from layerline.models.features import KvShape
+from layerline.models.profile import profile_of
+from layerline.planner.memory_model import DRIVER_BYTES, MemoryModel
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import Sizing, pages_for
+from layerline.protocol.proto.layerline_pb2 import Pages, Sampling, SequenceChunk
+from layerline_shard.backends import selection
+from layerline_shard.backends.batch import batch_of
+from layerline_shard.backends.cuda.device_batch import placed
+from layerline_shard.backends.host_sampler import sample_on_host
+from layerline_shard.backends.interface import Draw, Linear
+from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.distributed.torch_group import within
+from layerline_shard.kv_cache.kv_pool import KvPool
+from layerline_shard.model.forward_pass import packed
+from support import made_up
+from support.dry_gpu import DryGpu
+from support.ops import assert_close, backend, matrix, on
+from support.runtime import load_whole
+from support.tiny import write_tiny_model
+
+SAMPLINGS = [
+    Sampling(),
+    Sampling(temperature=1, top_p=1),
+    Sampling(temperature=0.7, top_p=0.6),
+    Sampling(temperature=2, top_k=7, top_p=0.9, min_p=0.1),
+]
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 40, 130])
+def test_each_size_of_tile_over_columns_that_are_cut_into_parts(tokens):
+    ops, rng = backend("triton"), np.random.default_rng(tokens)
+    loaded, weights = matrix(ops, Type.Q4_K, (40, 2304), rng)
+    x, bias, start = rng.normal(size=(tokens, 2304)), rng.normal(size=40), rng.normal(size=(tokens, 40))
+    x[:, 7] *= 1e6  # past float16's range
+    residual = on(ops, start)
+    ops.project_onto(residual, on(ops, x), Linear(loaded, on(ops, bias)))
+    assert_close(residual, start + x @ weights.T + bias, 1e-5 if tokens == 1 else 3e-3)
+
+
+def test_the_device_draws_the_tokens_that_the_host_would():
+    ops, logits = backend("triton"), 2 * np.random.default_rng(0).standard_normal((25, 5000), np.float32)
+    logits[24, 4500] = np.nan
+    draws = [Draw(Sampling(seed=row), 3 * row) for row in range(25)]
+    for row, draw in enumerate(draws):
+        draw.sampling.MergeFrom(SAMPLINGS[row % 4])
+    actual, expected = ops.sample(on(ops, logits), draws), sample_on_host(logits, draws)
+    assert [actual(row) for row in range(25)] == [expected(row) for row in range(25)]
+    assert actual(24) == -1
+
+
+def test_a_padded_graph_replayed_on_other_pages_agrees_with_the_reference(tmp_path):
+    path = write_tiny_model(tmp_path / "m.gguf", layers=1)
+    ours, reference = (load_whole(path, backend(name)) for name in ("triton", "cpu"))
+    # Both decoding steps are padded to four rows.
+    steps = [[(0, 16, [3]), (0, 2, [1]), (0, 1, [5])], [(16, 1, [3, 0]), (2, 1, [1]), (1, 1, [5])]]
+    steps.append([(3, 3, [1]), (17, 1, [3, 0])])
+    for number, step in enumerate(steps):
+        batch = batch_of(
+            [SequenceChunk(position=at, length=length, pages=pages) for at, length, pages in step]
+        )
+        given, tails = packed(range(number, number + batch.rows)), [n if number else 1 for _, n, _ in step]
+        actual, expected = (model.conclude(range(1), given, batch, tails).rows for model in (ours, reference))
+        assert_close(torch.as_tensor(actual), expected, 0.005)
+
+
+def steps_of_an_8b(sizing):
+    """The back end after a load, its variants then, and the model after steps of every size."""
+    gpu, architecture = DryGpu(), made_up.llama((2, *made_up.LLAMA_3_8B[1:]))
+    model = made_up.hold(architecture, gpu, sizing.pages)
+    compiled = set(gpu.variants)
+    for rows in (1, 2, 5, 16, 17, 64, 65, 200, sizing.step_tokens):
+        batch = batch_of([SequenceChunk(position=0, length=rows, pages=range(pages_for(rows)))])
+        x = model.embed(np.zeros(rows, np.int64))
+        model.run(range(2), x, placed(batch, gpu.device))
+        model.logits(x[:64])
+    return gpu, compiled, architecture
+
+
+def test_no_step_needs_a_kernel_that_the_load_did_not_compile():
+    gpu, compiled, _ = steps_of_an_8b(Sizing(context=2048, pages=128, step_tokens=512))
+    assert set(gpu.variants) == compiled
+
+
+@pytest.mark.parametrize("step_tokens", [256, 2048])
+def test_the_planned_workspace_holds_a_step_and_the_graphs(step_tokens):
+    sizing = Sizing(context=2048, pages=128, step_tokens=step_tokens)
+    gpu, _, architecture = steps_of_an_8b(sizing)
+    planned = MemoryModel(profile_of(architecture), sizing).workspace(2, "triton", 1)
+    assert 32 << 20 < 2 * gpu.peak_scratch < planned - DRIVER_BYTES
+
+
+@pytest.mark.parametrize(
+    ("device", "hip", "capability", "compiler", "reason"),
+    [
+        ("cuda", None, (7, 5), "gcc", "GPUTooOld"),
+        ("cuda", "7.0", (9, 4), "gcc", "NoKernels"),
+        ("cuda", None, (8, 0), None, "NoCompiler"),
+        ("xpu", None, None, "gcc", "NoKernels"),
+        ("mps", None, None, "gcc", "NoKernels"),
+    ],
+)
+def test_other_gpus_get_the_reference_and_a_reason(monkeypatch, device, hip, capability, compiler, reason):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(selection.shutil, "which", lambda _: compiler)
+    assert selection.why_no_kernels(torch.device(device)).reason == reason
+    assert selection.open_backend(torch.device(device), None).name == "reference"
+
+
+def test_a_cpu_needs_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(LayerlineError, match="TRITON_INTERPRET=1"):
+        selection.open_backend(torch.device("cpu"), "triton")
+
+
+def test_a_failed_device_ends_its_process_and_a_bad_step_does_not():
+    program = """
+import os, torch
+from layerline_shard.device.gpu_faults import end_if_device_failed
+full, fault = torch.OutOfMemoryError(), torch.AcceleratorError()
+for error, device in [(full, "cuda"), (fault, "cuda"), (ValueError(), "cuda"), (fault, "cpu")]:
+    if not os.fork():
+        end_if_device_failed(error, torch.device(device))
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == [
+        "71",
+        "70",
+        "0",
+        "0",
+    ]
+
+
+@pytest.mark.parametrize("pages", [6, 20])
+def test_a_pool_is_resized_on_a_device_with_no_room_for_both_sizes(monkeypatch, pages):
+    def allocate_if_empty(*arguments):
+        if not taken.expired():
+            raise torch.OutOfMemoryError
+        return LayerCache(*arguments)
+
+    pool = KvPool([KvShape(1, 32, 32)], ModelOptions(), torch.device("cpu"))
+    pool.renumber(4)
+    pool.add(0)
+    data = np.random.default_rng(0).bytes(pool[0][[0, 2, 3]].nbytes)
+    written = Pages(layer=0, pages=[0, 2, 3], filled=bytes([16, 16, 5]), data=data)
+    pool.write(written)
+    taken = StorageWeakRef(pool[0].tensor.untyped_storage())
+    monkeypatch.setattr("layerline_shard.kv_cache.kv_pool.LayerCache", allocate_if_empty)
+    pool.renumber(pages)
+    pool.fit(0)
+    assert len(pool[0].tensor) == pages
+    assert pool.read(0, [0, 2, 3]) == written
+
+
+def test_the_meeting_of_nccl_ends_whatever_it_does():
+    def fail():
+        raise RuntimeError("refused")
+
+    came = threading.Event()
+    with pytest.raises(ConnectionError, match="did not come"):
+        within(0.01, came.wait)
+    with pytest.raises(RuntimeError, match="refused"):
+        within(60, fail)
+    within(60, came.set)
+    assert came.is_set()
