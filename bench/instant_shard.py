@@ -36,8 +36,8 @@ def answer_at_once(stage, step):
 
 if __name__ == "__main__":
     from layerline_shard.runner.stage import Stage
-    from layerline_shard.server.device_workers import Launch
+    from layerline_shard.server.device_workers import LaunchConfig
     from layerline_shard.server.process import run_shard
 
     Stage.run = answer_at_once
-    run_shard(Launch(host="127.0.0.1", port=int(sys.argv[1])))
+    run_shard(LaunchConfig(host="127.0.0.1", port=int(sys.argv[1])))

@@ -18,7 +18,7 @@ from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
 from layerline_shard.backends.weight_allocator import IN_MEMORY
-from layerline_shard.weights.disk_cache.block_checksums import Entry
+from layerline_shard.weights.disk_cache.block_checksums import CacheEntry
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 
 MIB = 1 << 20
@@ -117,14 +117,14 @@ def time_header(folder, tokens):
         location = source.location_of(source.model, "127.0.0.1")
         report("Header over HTTP, both ends", lambda: read_model_header(location, vocabulary=False))
     cache = DiskCache(folder / "header")
-    cache.hold([Entry("0" * 32, 0, 1)], lambda: None)
+    cache.hold([CacheEntry("0" * 32, 0, 1)], lambda: None)
     cache.store_header(location, from_file(False), lambda: None)
     report("Header from the disk cache", lambda: cache.header(location))
 
 
 def time_cache(folder, tensors):
     cache, piece, size = DiskCache(folder), memoryview(os.urandom(MIB)), tensors * TENSOR_BYTES
-    entries = [Entry("0" * 32, number * TENSOR_BYTES, TENSOR_BYTES) for number in range(tensors)]
+    entries = [CacheEntry("0" * 32, number * TENSOR_BYTES, TENSOR_BYTES) for number in range(tensors)]
     cache.hold(entries, lambda: None)
 
     def store():

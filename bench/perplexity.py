@@ -19,8 +19,8 @@ from layerline.sources.uri import LocalFile
 from layerline_coordinator.text.tokenizer import Tokenizer
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.cpu.backend import NativeBackend
-from layerline_shard.runner.model_runner import HeldModel
-from layerline_shard.weights.fetcher import Weights
+from layerline_shard.runner.model_runner import ModelRunner
+from layerline_shard.weights.fetcher import WeightFetcher
 
 CONTEXT = 256
 KV_PAIRS = ["f16/f16", "f32/f32", "bf16/bf16", "q8_0/q8_0", "q8_0/q4_0", "q4_0/q8_0", "q4_0/q4_0"]
@@ -35,8 +35,8 @@ def predictions(location, options, chunks):
     """Log probabilities for the second half of each chunk, as llama-perplexity has it."""
     backend = NativeBackend()
     backend.use_threads(os.cpu_count())
-    weights = Weights(location, backend)
-    model = HeldModel(weights.architecture(), backend, weights, contextlib.nullcontext(), options)
+    weights = WeightFetcher(location, backend)
+    model = ModelRunner(weights.architecture(), backend, weights, contextlib.nullcontext(), options)
     layers, pages = range(model.architecture.layers), range(pages_for(CONTEXT))
     model.resize_pool(len(pages))
     model.load(layers, weights)

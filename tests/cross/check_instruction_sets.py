@@ -89,7 +89,7 @@ def test_attention(name, heads, kv, types, settings):
     cache.tensor.fill_(0xFF)
     width = (heads + kv.heads) * kv.key_size + (not kv.latent) * kv.heads * kv.value_size
     qkv = torch.randn(tokens, width, generator=torch.Generator().manual_seed(2)) * 2
-    turns = ops.turns(batch, 100.0 ** -(np.arange(0, turned, 2) / turned), 1.0)
+    turns = ops.rope_cos_sin(batch, 100.0 ** -(np.arange(0, turned, 2) / turned), 1.0)
 
     numbers = heads, kv.heads, kv.latent, cache.key_type, kv.key_size, cache.value_type, kv.value_size
     numbers += turned, attention.rotate_halves, attention.window, attention.cap

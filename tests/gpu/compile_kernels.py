@@ -12,7 +12,7 @@ from layerline.models.features import ExpertRouting, KvShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import FAST_TYPES
 from layerline.protocol.model_location import ModelOptions
-from layerline_shard.backends.interface import Attention, Needs
+from layerline_shard.backends.interface import Attention, LayerRequirements
 from layerline_shard.backends.kv_layout import LayerCache
 from support.dry_gpu import DryGpu
 
@@ -31,7 +31,7 @@ def variants():
     for kind, wire_type in zip(KV_TYPES, ["f16", "q8_0", "bf16", "f16", "f16"], strict=True):
         for kv in HEADS:
             cache = LayerCache(kv, ModelOptions(key_type=kind, value_type=kind), 1, gpu.device)
-            gpu.prepare(Needs(cache, Attention(32, kv, 1.0), ExpertRouting(128, 8), wire_type))
+            gpu.prepare(LayerRequirements(cache, Attention(32, kv, 1.0), ExpertRouting(128, 8), wire_type))
     by_kernel = defaultdict(list)
     for (name, *_), launch in gpu.variants.items():
         by_kernel[name].append(launch)

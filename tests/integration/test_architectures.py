@@ -28,7 +28,7 @@ from layerline.models.profile import profile_of
 from layerline.models.registry import ARCHITECTURES
 from layerline.models.rope import Rope, Yarn
 from layerline.protocol.model_location import ModelOptions
-from layerline_shard.weights.fetcher import Weights
+from layerline_shard.weights.fetcher import WeightFetcher
 from support import ops
 from support.checkpoints import CASES, ORIGINAL_CONTEXT, TEXT, WINDOW, save_case
 from support.requirements import llama_cpp
@@ -59,7 +59,7 @@ def loaded(path, backend_name):
     """Weights that have read every tensor, and give it again from memory."""
     backend = ops.backend(BACKENDS.get(backend_name, backend_name))
     with served_file(path) as location:
-        weights = Weights(location, backend)
+        weights = WeightFetcher(location, backend)
         read = weights.rows
         weights.rows = functools.cache(lambda info: [group.copy() for group in read(info)])
         hold_whole(weights.architecture(), weights, backend)

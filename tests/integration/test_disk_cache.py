@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from layerline.errors import STALE_ORDER, LayerlineError
-from layerline_shard.weights.disk_cache.block_checksums import Entry
+from layerline_shard.weights.disk_cache.block_checksums import CacheEntry
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache, open_cache
 from support.caching import Model
 from support.range_server import range_server
@@ -43,7 +43,7 @@ def used(folder):
 
 
 def path_of(folder, model, name):
-    return folder / "v1/tensors/models" / Entry.of(model.location, model.by_name[name]).name
+    return folder / "v1/tensors/models" / CacheEntry.of(model.location, model.by_name[name]).name
 
 
 def refusal(action, *arguments, **options):
@@ -70,7 +70,7 @@ def test_a_warm_restart_asks_the_source_for_nothing(server, model, folder):
 def test_what_is_staged_loads_without_the_source_and_so_does_the_model_before(server, model, folder):
     cache, newer = DiskCache(folder), Model(server, "b", seed=1)
     model.load(cache)
-    assert newer.stage(cache) == {"source": newer.size}
+    assert newer.prefetch(cache) == {"source": newer.size}
     server.requests.clear()
     cache.keep_only([])
     assert newer.load(cache) == model.load(cache) == {"disk": model.size}
@@ -79,7 +79,7 @@ def test_what_is_staged_loads_without_the_source_and_so_does_the_model_before(se
 
 def test_with_no_cache_nothing_is_staged_and_all_is_fetched(model, folder):
     cache = open_cache(folder, enabled=False)
-    assert (model.stage(cache), model.load(cache), folder.exists()) == ({}, {"source": model.size}, False)
+    assert (model.prefetch(cache), model.load(cache), folder.exists()) == ({}, {"source": model.size}, False)
 
 
 @pytest.mark.parametrize("cached", [True, False])
@@ -89,7 +89,7 @@ def test_any_run_of_rows_can_be_read(model, folder, cached):
     for _ in range(20):
         start, stop = sorted(rng.sample(range(601), 2))
         part = replace(whole, shape=(stop - start, 1000), offset=whole.offset + start * whole.row_bytes)
-        right = weights.computed(part, weights.rows(part)) == rows[start:stop].tobytes()
+        right = weights.load_matrix(part, weights.rows(part)) == rows[start:stop].tobytes()
         assert right
     if cached:
         assert weights.counts["source"] == whole.size
@@ -98,11 +98,11 @@ def test_any_run_of_rows_can_be_read(model, folder, cached):
 def test_the_experts_of_a_tensor_add_up_to_it_and_can_be_stacked(model, folder):
     whole = model.by_name["experts"]
     experts = [replace(whole, shape=(150, 1000), offset=whole.offset + i * whole.size // 4) for i in range(4)]
-    model.weights(DiskCache(folder)).stage(experts[:1])
+    model.weights(DiskCache(folder)).prefetch(experts[:1])
     for place, origin in [(folder, "disk"), (folder / "empty", "source")]:
         weights = model.weights(DiskCache(place))
         rows = chain.from_iterable(map(weights.rows, experts[::-1]))
-        right = weights.computed(whole, rows) == model.values["experts"][::-1].tobytes()
+        right = weights.load_matrix(whole, rows) == model.values["experts"][::-1].tobytes()
         assert right and weights.counts == {origin: whole.size}
 
 
@@ -122,7 +122,7 @@ def zero(path, _):
 
 
 @pytest.mark.parametrize("damage", [flip, cut, zero])
-@pytest.mark.parametrize("action", [Model.load, Model.stage])
+@pytest.mark.parametrize("action", [Model.load, Model.prefetch])
 def test_damage_costs_a_fetch_of_that_tensor_alone(server, model, folder, damage, action):
     rng = random.Random(0)
     model.load(DiskCache(folder))
@@ -167,7 +167,7 @@ def test_bytes_read_while_the_file_changed_are_not_kept(model, folder):
 
 def test_sharers_fetch_each_tensor_once_between_them(server, model, folder):
     server.bytes_per_second, own = 20 << 20, DiskCache(folder)
-    jobs = [(model.load, own), (model.stage, own), (model.load, DiskCache(folder))]
+    jobs = [(model.load, own), (model.prefetch, own), (model.load, DiskCache(folder))]
     with ThreadPoolExecutor(3) as pool:
         counts = list(pool.map(lambda job: job[0](job[1]), jobs))
     assert [count.total() for count in counts] == [model.size] * 3
@@ -210,17 +210,17 @@ def test_the_longest_unused_goes_first_and_the_bound_holds_throughout(server, fo
     assert len({path.parent for path in files(folder)}) <= 3 and not path_of(folder, b, "experts").exists()
 
 
-@pytest.mark.parametrize("use", [Model.load, Model.stage])
+@pytest.mark.parametrize("use", [Model.load, Model.prefetch])
 def test_what_a_live_sharer_uses_is_spared(server, model, folder, use):
     limit, other = model.size + (100 << 10), Model(server, "b", seed=1)
     first, second = DiskCache(folder, limit), DiskCache(folder, limit)
     use(model, first)
     before = files(folder)
-    problem = refusal(other.stage, second)
+    problem = refusal(other.prefetch, second)
     assert (problem.reason, files(folder)) == ("DiskFull", before)
     assert "needs 3.4 MiB more" in problem.message and "size limit of 3.5 MiB" in problem.message
     first.close()  # as its death would
-    assert other.stage(second) == {"source": other.size}
+    assert other.prefetch(second) == {"source": other.size}
     assert len(list(folder.glob("**/*.alive"))) == 1
 
 
@@ -236,16 +236,16 @@ def test_a_slice_that_stays_loaded_spares_its_tensor(server, model, folder):
     model.load(cache)
     cache.keep_only([(model.location, [replace(whole, shape=(1, 1000), offset=whole.offset + 4000)])])
     other = Model(server, "b")
-    assert refusal(other.stage, cache).reason == "DiskFull"
-    other.weights(cache).stage([tensor for tensor in other.tensors if tensor.name != "experts"])
+    assert refusal(other.prefetch, cache).reason == "DiskFull"
+    other.weights(cache).prefetch([tensor for tensor in other.tensors if tensor.name != "experts"])
     assert path_of(folder, model, "experts").exists() and not path_of(folder, model, "last").exists()
 
 
 def test_staged_room_is_given_up_for_a_later_model_or_after_a_while(server, folder, monkeypatch):
     a, b = Model(server, "a"), Model(server, "b", seed=1)
     cache = DiskCache(folder, a.size + (100 << 10))
-    a.stage(cache)
-    b.stage(cache)
+    a.prefetch(cache)
+    b.prefetch(cache)
     cache.keep_only([])
     a.load(cache, problem="DiskFull")
     later = time.time() + 3601
@@ -256,7 +256,7 @@ def test_staged_room_is_given_up_for_a_later_model_or_after_a_while(server, fold
 def test_a_full_disk_is_told_before_any_tensor_is_fetched(model, folder):
     weights = model.weights(DiskCache(folder, keep_free_percent=100))
     weights.reserve(model.tensors)
-    for problem in (weights.cache_problem, refusal(weights.stage, model.tensors)):
+    for problem in (weights.cache_problem, refusal(weights.prefetch, model.tensors)):
         assert problem.reason == "DiskFull"
         assert f"needs 3.4 MiB more, and 0 B is free on the disk of {folder}" in problem.message
     assert weights.counts == {}
@@ -289,12 +289,12 @@ def test_a_disk_that_fills_meanwhile_fails_a_staging_but_not_a_load(model, folde
         return real(file, data[:100_000], position)
 
     monkeypatch.setattr(os, "pwrite", pwrite)
-    assert refusal(model.stage, DiskCache(folder)).reason == "DiskFull"
+    assert refusal(model.prefetch, DiskCache(folder)).reason == "DiskFull"
     model.load(DiskCache(folder), problem="DiskFull")
 
 
 def test_a_folder_that_cannot_be_written_is_named_and_a_load_can_do_without(model, folder):
     folder.touch()
-    problem = refusal(model.stage, DiskCache(folder))
+    problem = refusal(model.prefetch, DiskCache(folder))
     assert problem.reason == "CacheUnavailable" and str(folder) in problem.message
     assert model.load(DiskCache(folder), problem="CacheUnavailable") == {"source": model.size}

@@ -28,19 +28,19 @@ def model(tmp_path):
 
 @pytest.fixture
 def full(model, tmp_path):
-    model.stage(cache := DiskCache(tmp_path / "full"))
+    model.prefetch(cache := DiskCache(tmp_path / "full"))
     return cache
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A busy machine is not to be taken for a slow neighbour."""
-    monkeypatch.setattr("layerline_shard.weights.neighbour_transfer._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("layerline_shard.weights.neighbour_transfer._MAX_LAG_SECONDS", 60)
 
 
 @pytest.fixture
 def impatient(patient, monkeypatch):
-    monkeypatch.setattr("layerline_shard.weights.neighbour_transfer._PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("layerline_shard.weights.neighbour_transfer._MAX_LAG_SECONDS", 0.5)
 
 
 @contextlib.contextmanager
@@ -82,7 +82,7 @@ def test_what_a_neighbour_holds_comes_from_it(model, full, tmp_path, cached):
 def test_each_gives_what_it_has_and_the_source_the_rest(model, tmp_path):
     caches = [DiskCache(tmp_path / name) for name in "ab"]
     for cache, name in zip(caches, ["experts", "odd"], strict=True):
-        model.weights(cache).stage([model.by_name[name]])
+        model.weights(cache).prefetch([model.by_name[name]])
     held = model.by_name["experts"].size + model.by_name["odd"].size
     with contextlib.ExitStack() as stack:
         addresses = [stack.enter_context(neighbour(TensorService(cache))) for cache in [None, *caches]]

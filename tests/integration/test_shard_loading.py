@@ -136,7 +136,7 @@ def shard_with(probe, cache):
 
 
 async def test_a_restart_and_a_neighbour_both_spare_the_source(probe, source, tmp_path, monkeypatch):
-    monkeypatch.setattr("layerline_shard.weights.neighbour_transfer._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("layerline_shard.weights.neighbour_transfer._MAX_LAG_SECONDS", 60)
     model = source.location("tiny.gguf")
     with shard_with(probe, DiskCache(tmp_path / "a")) as address:
         assert (await load(address, model, 0, 6)).fetched_bytes > 0.9 * model.size

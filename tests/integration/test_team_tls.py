@@ -18,9 +18,9 @@ from layerline.rpc import tls
 from layerline.rpc.certificate_authority import issue
 from layerline.rpc.clients import ShardClient
 from layerline_shard.backends.cpu.backend import NativeBackend
-from layerline_shard.distributed.native_group import DirectTeam
-from layerline_shard.distributed.rendezvous import Doorway
-from layerline_shard.distributed.torch_group import CollectiveTeam
+from layerline_shard.distributed.native_group import NativeTPGroup
+from layerline_shard.distributed.rendezvous import Rendezvous
+from layerline_shard.distributed.torch_group import TorchTPGroup
 from support.processes import shard_processes
 from support.rings import coordinating, generate, plan_for, teamed
 from support.runtime import served_file
@@ -42,13 +42,13 @@ def together(calls):
 
 
 def doorways_for(ranks):
-    doorways = [Doorway("127.0.0.1") for _ in range(ranks)]
+    doorways = [Rendezvous("127.0.0.1") for _ in range(ranks)]
     return doorways, [doorway.door.model_copy(update={"host": "127.0.0.1"}) for doorway in doorways]
 
 
 def meet(doorways, doors):
     seats = [RankConfig(rank=rank, doors=doors) for rank in range(len(doors))]
-    return together([lambda d=d, s=s: d.meet(s, 30) for d, s in zip(doorways, seats, strict=True)])
+    return together([lambda d=d, s=s: d.connect(s, 30) for d, s in zip(doorways, seats, strict=True)])
 
 
 class Tap:
@@ -73,15 +73,15 @@ class Tap:
 
 
 def team_on(kind, mesh):
-    ranks = len(mesh.others) + 1
-    team = DirectTeam(NativeBackend(), mesh.rank, ranks) if kind == "native" else CollectiveTeam(CPU, ranks)
+    ranks = len(mesh.sockets) + 1
+    team = NativeTPGroup(NativeBackend(), mesh.rank, ranks) if kind == "native" else TorchTPGroup(CPU, ranks)
     team.connect(mesh)
     return team
 
 
 def summed(team, share):
     total = torch.zeros(share.shape)
-    team.add_up(total, torch.from_numpy(share.copy()))
+    team.all_reduce_add(total, torch.from_numpy(share.copy()))
     return total.numpy()
 
 
@@ -94,7 +94,7 @@ def test_shares_of_any_size_are_summed_in_order_and_never_seen(kind, as_shard):
     for rows, columns in [(1, 32), (1, 4096), (1, 4128), (chance.randint(2, 9), 992), (600, 4096)]:
         shares = np.random.default_rng(rows).standard_normal((3, rows, columns), np.float32)
         calls = [
-            lambda t=t, s=s: (summed(t, s), t.gather(torch.from_numpy(s), 16).numpy())
+            lambda t=t, s=s: (summed(t, s), t.all_gather(torch.from_numpy(s), 16).numpy())
             for t, s in zip(teams, shares, strict=True)
         ]
         tap.seen.clear()
@@ -113,7 +113,7 @@ def test_a_changed_byte_or_a_cut_ends_the_step(kind, fault, as_shard):
     meshes, share = meet(doorways, [tap.door, doors[1]]), np.ones((1, 32), np.float32)
     if fault == "forged":
         tap.spoiling = True
-        meshes[1].announce(share.tobytes())
+        meshes[1].broadcast(share.tobytes())
     else:
         threading.Timer(0.05, meshes[0].cut).start()
     with pytest.raises(ConnectionError):
@@ -129,7 +129,7 @@ def test_the_key_admits_nobody_without_a_shards_certificate(as_shard):
     doorways, doors = doorways_for(2)
     trusting = {"ca.crt": OWN["shard"].authorities}
     with ThreadPoolExecutor(1) as pool:
-        leader = pool.submit(doorways[0].meet, RankConfig(rank=0, doors=doors), 60)
+        leader = pool.submit(doorways[0].connect, RankConfig(rank=0, doors=doors), 60)
         for files in (None, trusting, FOREIGN["shard"].files() | trusting, OWN["source"].files()):
             line = socket.create_connection(("127.0.0.1", doors[0].port), 30)
             with contextlib.suppress(ConnectionError, ssl.SSLError):
@@ -138,9 +138,9 @@ def test_the_key_admits_nobody_without_a_shards_certificate(as_shard):
                 while line.recv(64):  # until it is hung up on
                     pass
             line.close()
-        follower = doorways[1].meet(RankConfig(rank=1, doors=doors), 60)
-        leader.result().announce(b"step")
-    assert follower.hear() == b"step"
+        follower = doorways[1].connect(RankConfig(rank=1, doors=doors), 60)
+        leader.result().broadcast(b"step")
+    assert follower.receive_broadcast() == b"step"
 
 
 def test_a_rank_does_not_give_the_key_to_a_door_that_has_no_tls(as_shard):
@@ -149,7 +149,7 @@ def test_a_rank_does_not_give_the_key_to_a_door_that_has_no_tls(as_shard):
     with socket.create_server(("127.0.0.1", 0)) as impostor:
         doors[0] = doors[0].model_copy(update={"port": impostor.getsockname()[1]})
         with pytest.raises(LayerlineError, match="cannot connect"):
-            doorways[1].meet(RankConfig(rank=1, doors=doors), 0.2)
+            doorways[1].connect(RankConfig(rank=1, doors=doors), 0.2)
         with impostor.accept()[0] as line:
             assert doors[0].key[:32].encode() not in line.recv(1 << 16)
 
@@ -159,7 +159,7 @@ def test_with_a_rank_of_the_release_before_a_team_meets_and_sums_as_that_does(as
     doors[1] = doors[1].model_copy(update={"key": "0" * 32})
     with socket.create_connection(("127.0.0.1", doors[0].port)) as earlier:
         earlier.sendall(hello(doors[0], 1))
-        doorways[0].meet(RankConfig(rank=0, doors=doors), 30).announce(b"step")
+        doorways[0].connect(RankConfig(rank=0, doors=doors), 30).broadcast(b"step")
         assert earlier.recv(8, socket.MSG_WAITALL) == b"\4\0\0\0step"
     doorways[1].close()
 

@@ -1,4 +1,4 @@
-"""Random tensors behind a range server, read through `Weights` by a back end that only keeps bytes."""
+"""Random tensors behind a range server, read through `WeightFetcher` by a back end that only keeps bytes."""
 
 from collections import Counter
 
@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from layerline.sources.model_reader import read_model_header
-from layerline_shard.weights.fetcher import Weights
+from layerline_shard.weights.fetcher import WeightFetcher
 
 # On both sides of a cache block and of the load buffer, with rows that divide neither.
 SHAPES = {
@@ -50,7 +50,7 @@ class Model:
             counts[origin] += size
             on_bytes(counts)
 
-        weights = Weights(self.location, Collecting(), check, count, cache, neighbours)
+        weights = WeightFetcher(self.location, Collecting(), check, count, cache, neighbours)
         weights.counts = counts
         return weights
 
@@ -59,12 +59,12 @@ class Model:
         weights = self.weights(*arguments, **options)
         weights.reserve(self.tensors)
         for tensor in self.tensors:
-            right = weights.computed(tensor, weights.rows(tensor)) == self.values[tensor.name].tobytes()
+            right = weights.load_matrix(tensor, weights.rows(tensor)) == self.values[tensor.name].tobytes()
             assert right, tensor.name
         assert (weights.cache_problem and weights.cache_problem.reason) == problem
         return weights.counts
 
-    def stage(self, *arguments, **options):
+    def prefetch(self, *arguments, **options):
         weights = self.weights(*arguments, **options)
-        weights.stage(self.tensors)
+        weights.prefetch(self.tensors)
         return weights.counts

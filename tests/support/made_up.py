@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from layerline.models.registry import read_architecture
-from layerline_shard.runner.model_runner import HeldModel
+from layerline_shard.runner.model_runner import ModelRunner
 from support import headers
 from support.blocks import random_rows
 
@@ -57,7 +57,7 @@ class RandomWeights:
 
 def hold(architecture, backend, pages, options=None):
     weights = RandomWeights(backend)
-    model = HeldModel(architecture, backend, weights, nullcontext(), *filter(None, [options]))
+    model = ModelRunner(architecture, backend, weights, nullcontext(), *filter(None, [options]))
     model.resize_pool(pages)
     model.load(range(architecture.layers), weights)
     return model

@@ -14,8 +14,8 @@ from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
 from layerline_shard.backends.batch import batch_of
-from layerline_shard.runner.model_runner import HeldModel
-from layerline_shard.weights.fetcher import Weights
+from layerline_shard.runner.model_runner import ModelRunner
+from layerline_shard.weights.fetcher import WeightFetcher
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def architecture_of(path):
 
 
 def hold_whole(architecture, weights, backend, tokens=1024, options=None):
-    model = HeldModel(architecture, backend, weights, contextlib.nullcontext(), options or ModelOptions())
+    model = ModelRunner(architecture, backend, weights, contextlib.nullcontext(), options or ModelOptions())
     model.resize_pool(pages_for(tokens))
     model.load(range(architecture.layers), weights)
     return model
@@ -41,7 +41,7 @@ def hold_whole(architecture, weights, backend, tokens=1024, options=None):
 
 def load_whole(path, backend, tokens=1024, options=None):
     with served_file(path) as location:
-        weights = Weights(location, backend)
+        weights = WeightFetcher(location, backend)
         return hold_whole(weights.architecture(), weights, backend, tokens, options)
 
 

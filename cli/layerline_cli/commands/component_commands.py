@@ -55,12 +55,12 @@ def shard(
     _stop_at_once_if_told()
     with importing():
         from layerline_shard.device.selection import chosen_devices
-        from layerline_shard.server.device_workers import Launch
+        from layerline_shard.server.device_workers import LaunchConfig
         from layerline_shard.server.process import run_shard
 
     start_logging(log_format)
     first, *others = chosen_devices(gpu, devices or ())
-    launch = Launch(
+    launch = LaunchConfig(
         host=host,
         port=port,
         device=first,

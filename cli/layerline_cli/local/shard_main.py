@@ -42,7 +42,7 @@ def main() -> None:
     devices = {int(line): device for line, device in (pair.split("=") for pair in sys.argv[2:])}
     with importing():
         from layerline.rpc import tls
-        from layerline_shard.server.device_workers import Launch
+        from layerline_shard.server.device_workers import LaunchConfig
         from layerline_shard.server.process import run_shard
     line = _own_line(list(devices))
 
@@ -53,7 +53,7 @@ def main() -> None:
     tell(os.getpid())
     tls.use_on_loopback(tls.Certificates.model_validate_json(_hear(line)))
     threading.Thread(target=_follow_parent, args=(line,), daemon=True).start()
-    launch = Launch(host="127.0.0.1", port=0, device=devices[line])
+    launch = LaunchConfig(host="127.0.0.1", port=0, device=devices[line])
     run_shard(launch, probe_threads=int(sys.argv[1]), on_listening=tell)
 
 

@@ -48,7 +48,7 @@ def wait_for(device: torch.device) -> None:
 
 
 @contextmanager
-def beside_steps(device: torch.device) -> Iterator[None]:
+def on_side_stream(device: torch.device) -> Iterator[None]:
     """Its work overlaps later steps, follows all earlier ones, and is done when it ends."""
     if device.type != "cuda":
         yield

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_shard.backends.cpu import _native
 from layerline_shard.backends.device_copies import to_host
-from layerline_shard.backends.interface import Draw, Rows
+from layerline_shard.backends.interface import Rows, SampleRequest
 
 
 def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
@@ -18,7 +18,7 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
     return token
 
 
-def sample_on_host(logits: Rows, draws: Sequence[Draw]) -> Callable[[int], int]:
+def sample_on_host(logits: Rows, draws: Sequence[SampleRequest]) -> Callable[[int], int]:
     """A back end's `sample`. Rows after a wrong guess are never asked for, and cost nothing."""
     rows = to_host(logits)
     return lambda index: _token(rows[index], *draws[index])

@@ -16,7 +16,7 @@ from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.backends.weight_allocator import IN_MEMORY, Keeping
+from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 MatrixT = TypeVar("MatrixT")
 FileRows = Iterable[NDArray[np.uint8]]  # a tensor's rows as the file has them, some at a time
@@ -24,7 +24,7 @@ Rows = NDArray[Any] | Tensor  # on the host, or on a back end's device
 Tokens = NDArray[np.int64] | Tensor
 
 
-class Work(Protocol):
+class RecordablePass(Protocol):
     """It must touch tensors through a back end's ops alone, and choose them regardless of the batch and of
     the number of rows: it may be called only once, with other rows.
     """
@@ -34,20 +34,20 @@ class Work(Protocol):
         """Of what it is given."""
 
     @property
-    def in_team(self) -> bool: ...
+    def in_tp_group(self) -> bool: ...
 
     def body(self, given: Rows, batch: Batch) -> Tensor: ...
 
     def ending(self, x: Tensor) -> Tensor: ...
 
 
-class Outcome(NamedTuple):
+class PassOutput(NamedTuple):
     rows: Rows  # that the ending gave; they last until the next op
     seconds: float  # that the body took
     broken: list[int]  # the rows that the body left not finite
 
 
-Pass = Callable[[bytes, Batch], Outcome]
+RecordedPass = Callable[[bytes, Batch], PassOutput]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +91,7 @@ class FeedForward(Generic[MatrixT]):
     activation: Activation
 
 
-class Needs(NamedTuple):
+class LayerRequirements(NamedTuple):
     """What a layer will ask of the ops, beyond its matrices."""
 
     cache: LayerCache
@@ -100,7 +100,7 @@ class Needs(NamedTuple):
     wire_type: WireType
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     sampling: Sampling
     position: int
 
@@ -117,18 +117,20 @@ class Backend(Protocol[MatrixT]):
     def drop_buffers(self) -> None:
         """Frees the scratch and results kept for reuse, which a released model would leave behind."""
 
-    def prepare(self, needs: Needs) -> None:
+    def prepare(self, needs: LayerRequirements) -> None:
         """Does at load what would otherwise hold up a first step."""
 
-    def recorded(self, work: Work) -> Pass:
+    def record(self, work: RecordablePass) -> RecordedPass:
         """The body and then the ending, perhaps faster when called again and again."""
 
-    def load_matrix(self, info: TensorInfo, rows: FileRows, keeping: Keeping = IN_MEMORY) -> MatrixT:
+    def load_matrix(
+        self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY
+    ) -> MatrixT:
         """A tensor of three dimensions becomes its matrices, one below another."""
 
     def embed(self, table: MatrixT, tokens: Tokens, scale: float = 1.0) -> Tensor: ...
 
-    def turns(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
+    def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
         """RoPE's cosine and sine for each token and frequency, interleaved, times `magnitude`.
 
         The result outlasts calls with other frequencies.
@@ -153,7 +155,7 @@ class Backend(Protocol[MatrixT]):
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         """Causal attention of the queries in `qkv` over the cache."""
 
-    def gate(self, x: Tensor, norm: Norm, network: FeedForward[MatrixT]) -> Tensor:
+    def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[MatrixT]) -> Tensor:
         """The norm, then the network up to the input of its `down`."""
 
     def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -173,7 +175,7 @@ class Backend(Protocol[MatrixT]):
     def soft_cap(self, x: Tensor, cap: float) -> None:
         """x becomes cap * tanh(x / cap)."""
 
-    def blank(self, name: str, rows: int, columns: int) -> Tensor:
+    def scratch_rows(self, name: str, rows: int, columns: int) -> Tensor:
         """Room to copy into, which lasts until the next call with this name."""
 
     def copy(self, source: Tensor, target: Tensor) -> None:
@@ -184,5 +186,5 @@ class Backend(Protocol[MatrixT]):
 
     def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None: ...
 
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> Callable[[int], int]:
+    def sample(self, logits: Rows, draws: Sequence[SampleRequest]) -> Callable[[int], int]:
         """From a row's number to its token, or to -1 if one of its logits is not finite."""

@@ -43,7 +43,7 @@ class LayerCache:
     def __getitem__(self, pages: int | list[int]) -> Tensor:
         return self.tensor[pages]
 
-    def give_back(self, pages: range) -> None:
+    def free_pages(self, pages: range) -> None:
         if self._mapping:
             self._mapping.discard(pages.start * self.tensor.stride(0), pages.stop * self.tensor.stride(0))
 

@@ -24,7 +24,7 @@ def interleave(mapping: Mapping) -> None:
         ) from None
 
 
-class Confinement:
+class NumaConfinement:
     """Keeps all of this process's threads on one node, for as long as it lives.
 
     Linux takes a page from the node of the thread that first writes it, and from another only when that
@@ -44,12 +44,12 @@ class Confinement:
         weakref.finalize(self, _move_threads, allowed)
 
 
-_confinements = weakref.WeakSet[Confinement]()
+_confinements = weakref.WeakSet[NumaConfinement]()
 
 
-def confine_to_one_node() -> Confinement:
+def confine_to_one_node() -> NumaConfinement:
     """Two revisions of a model share one, and the threads are free again when neither holds it."""
-    confinement = next(iter(_confinements), None) or Confinement(NODES)
+    confinement = next(iter(_confinements), None) or NumaConfinement(NODES)
     _confinements.add(confinement)
     return confinement
 

@@ -13,7 +13,7 @@ from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.interface import Backend
 from layerline_shard.backends.reference.backend import ReferenceBackend
 
-_LEAST_CAPABILITY = (8, 0)
+_MIN_CAPABILITY = (8, 0)
 
 
 def open_backend(device: torch.device, name: BackendName | None) -> Backend[Any]:
@@ -35,9 +35,9 @@ def why_no_kernels(device: torch.device) -> Problem | None:
         return None
     if device.type != "cuda" or torch.version.hip:
         return Problem(reason="NoKernels", message="only NVIDIA's GPUs have kernels")
-    if (capability := torch.cuda.get_device_capability(device)) < _LEAST_CAPABILITY:
+    if (capability := torch.cuda.get_device_capability(device)) < _MIN_CAPABILITY:
         message = "its compute capability is {}.{}, and the kernels need {}.{}"
-        return Problem(reason="GPUTooOld", message=message.format(*capability, *_LEAST_CAPABILITY))
+        return Problem(reason="GPUTooOld", message=message.format(*capability, *_MIN_CAPABILITY))
     if not (find_spec("triton") and any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))):
         return Problem(reason="NoCompiler", message="the kernels need Triton and a C compiler")
     return None

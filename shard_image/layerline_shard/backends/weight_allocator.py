@@ -34,7 +34,7 @@ class Arena:
 
 
 @dataclass(frozen=True)
-class Keeping:
+class WeightAllocator:
     folder: Path | None = None  # if set, files there back the memory, so the kernel may page it out
     lock: bool = False
     interleave: bool = False  # over the NUMA nodes, which Linux does not do for a file's pages
@@ -53,7 +53,7 @@ class Keeping:
         return mapping.array()
 
 
-IN_MEMORY = Keeping()
+IN_MEMORY = WeightAllocator()
 
 
 def _huge_mapping(size: int) -> Mapping:

@@ -6,10 +6,10 @@ import time
 from layerline_shard.device.cgroups import Cgroups, CpuQuota
 
 _REREAD_SECONDS = 1.0  # a pod can be resized in place
-_MEMORY_STEPS = 64
+_AVERAGED_STEPS = 64
 
 
-class Throttle:
+class CpuThrottle:
     def __init__(self, cgroups: Cgroups | None = None) -> None:
         self._cgroups = cgroups or Cgroups()
         self._quota: CpuQuota | None = None
@@ -24,6 +24,6 @@ class Throttle:
             return 1.0
         allowed = cpu_seconds / self._quota.cores
         # Compared over many steps, since a stall falls on one and pays for those before it.
-        self._usual_seconds += (seconds - self._usual_seconds) / _MEMORY_STEPS
-        self._usual_allowed += (allowed - self._usual_allowed) / _MEMORY_STEPS
+        self._usual_seconds += (seconds - self._usual_seconds) / _AVERAGED_STEPS
+        self._usual_allowed += (allowed - self._usual_allowed) / _AVERAGED_STEPS
         return allowed / seconds * max(1.0, self._usual_seconds / self._usual_allowed)

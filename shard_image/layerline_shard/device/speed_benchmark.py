@@ -15,16 +15,16 @@ _COLUMNS = 2048
 _MEASURING_SECONDS = 0.06
 
 
-class _Trial(NamedTuple):
+class _Workload(NamedTuple):
     large_bytes: int  # more than the device's caches
     small_rows: int
     tokens: int
     calls: int  # before waiting for the result
 
 
-_ON_CPU = _Trial(128 << 20, 2048, 64, 1)
-_ON_GPU = _Trial(512 << 20, 32768, 512, 4)  # each call must outlast the queueing of the next
-_INTERPRETED = _Trial(1, 16, 2, 1)
+_ON_CPU = _Workload(128 << 20, 2048, 64, 1)
+_ON_GPU = _Workload(512 << 20, 32768, 512, 4)  # each call must outlast the queueing of the next
+_INTERPRETED = _Workload(1, 16, 2, 1)
 
 
 def measure_speeds(backend: Backend[Any], threads: int, free_bytes: int) -> tuple[float, float]:

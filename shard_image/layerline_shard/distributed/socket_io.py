@@ -8,10 +8,10 @@ from collections.abc import Iterable
 Transfer = tuple[socket.socket, bool, memoryview]  # the line, whether to send on it, and the bytes
 
 
-def move(line: socket.socket, sending: bool, data: memoryview) -> int:
+def transfer_some(sock: socket.socket, sending: bool, data: memoryview) -> int:
     """Sends or receives what it can at once, and returns how many bytes that was."""
     try:
-        moved = line.send(data) if sending else line.recv_into(data)
+        moved = sock.send(data) if sending else sock.recv_into(data)
     except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
         return 0
     except OSError as error:  # a timeout, a lost route and a forged record are no `ConnectionError`
@@ -21,23 +21,23 @@ def move(line: socket.socket, sending: bool, data: memoryview) -> int:
     return moved
 
 
-def complete(transfers: Iterable[Transfer]) -> None:
+def transfer_all(transfers: Iterable[Transfer]) -> None:
     """Runs all at once, or two ranks that send more than their sockets hold would wait for each other."""
     left = list(transfers)
     while left := [transfer for transfer in left if transfer[2]]:
-        moved = [move(*transfer) for transfer in left]
+        moved = [transfer_some(*transfer) for transfer in left]
         if not any(moved):
             _sleep_until_ready(left)
         left = [
-            (line, sending, data[count:]) for (line, sending, data), count in zip(left, moved, strict=True)
+            (sock, sending, data[count:]) for (sock, sending, data), count in zip(left, moved, strict=True)
         ]
 
 
 def _sleep_until_ready(transfers: Iterable[Transfer]) -> None:
     events: dict[socket.socket, int] = {}
-    for line, sending, _ in transfers:
-        events[line] = events.get(line, 0) | (select.POLLOUT if sending else select.POLLIN)
+    for sock, sending, _ in transfers:
+        events[sock] = events.get(sock, 0) | (select.POLLOUT if sending else select.POLLIN)
     awaited = select.poll()
-    for line, mask in events.items():
-        awaited.register(line, mask)
+    for sock, mask in events.items():
+        awaited.register(sock, mask)
     awaited.poll()

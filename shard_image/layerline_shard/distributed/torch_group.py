@@ -17,23 +17,23 @@ from torch.nn import functional
 from layerline.errors import SHARD_LOST, LayerlineError
 from layerline_shard.backends.interface import Norm
 from layerline_shard.distributed.rendezvous import listener_on
-from layerline_shard.distributed.socket_mesh import Mesh
+from layerline_shard.distributed.socket_mesh import SocketMesh
 from layerline_shard.interruptible import interruptible
 
 c10d: Any = distributed  # its stubs lack what a group of our own making needs
-_MEETING = timedelta(seconds=30)
-_COLLECTIVE = timedelta(hours=1)  # a lost rank is noticed long before, and the mesh then cut
-_LOOK_SECONDS = 0.0001
+_RENDEZVOUS_TIMEOUT = timedelta(seconds=30)
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)  # a lost rank is noticed long before, and the mesh then cut
+_POLL_SECONDS = 0.0001
 
 
-class CollectiveTeam:
+class TorchTPGroup:
     def __init__(self, device: torch.device, ranks: int) -> None:
         self._device, self._ranks = device, ranks
         self._carrier = device if device.type == "cuda" else torch.device("cpu")
         self._group: Any = None
-        self._mesh: Mesh | None = None
+        self._mesh: SocketMesh | None = None
 
-    def connect(self, mesh: Mesh) -> None:
+    def connect(self, mesh: SocketMesh) -> None:
         # Ending a group waits for a collective that a frozen rank has left hanging.
         ended, self._group, self._mesh = [self._group], None, mesh
         threading.Thread(target=ended.clear, daemon=True).start()
@@ -48,7 +48,7 @@ class CollectiveTeam:
     def zeros(self, name: str, like: Tensor) -> Tensor:
         return torch.zeros_like(like)
 
-    def add_up(self, residual: Tensor, share: Tensor, post_norm: Norm | None = None) -> None:
+    def all_reduce_add(self, residual: Tensor, share: Tensor, post_norm: Norm | None = None) -> None:
         total = share.to(self._carrier)
         if self._group is None:
             total = reduce(torch.add, self._over_mesh(total))  # in the order of the ranks, so that all agree
@@ -59,7 +59,7 @@ class CollectiveTeam:
             total = functional.rms_norm(total, post_norm.weight.shape, post_norm.weight, post_norm.epsilon)
         residual += total
 
-    def gather(self, own: Tensor, width: int) -> Tensor:
+    def all_gather(self, own: Tensor, width: int) -> Tensor:
         given = own[:, :width].to(self._carrier).contiguous()
         if self._group is None:
             parts = self._over_mesh(given)
@@ -68,7 +68,7 @@ class CollectiveTeam:
             self._run(lambda: self._group.allgather([parts], [given]))
         return torch.cat(parts, dim=1).to(self._device)
 
-    def _connected(self) -> Mesh:
+    def _connected(self) -> SocketMesh:
         if not self._mesh or self._mesh.is_cut:
             raise ConnectionError("the team is not connected")
         return self._mesh
@@ -77,7 +77,7 @@ class CollectiveTeam:
         """Every rank's `own`, in their order."""
         mesh, parts = self._connected(), own.new_empty(self._ranks, *own.shape)
         parts[mesh.rank] = own
-        mesh.gather([part.data for part in parts.flatten(1).view(torch.uint8).numpy()])
+        mesh.all_gather([part.data for part in parts.flatten(1).view(torch.uint8).numpy()])
         return list(parts)
 
     def _run(self, start: Callable[[], Any]) -> None:
@@ -88,31 +88,33 @@ class CollectiveTeam:
             while self._carrier.type == "cpu" and not work.is_completed():
                 if mesh.is_cut:
                     raise ConnectionError("the team was cut")
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
             work.wait()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise ConnectionError(str(error)) from None
 
-    def _open_group(self, mesh: Mesh) -> Any:
+    def _open_group(self, mesh: SocketMesh) -> Any:
         store = _store_for(mesh)
         if self._carrier.type == "cuda":
             options = c10d.ProcessGroupNCCL.Options()
-            options._timeout = _COLLECTIVE
+            options._timeout = _COLLECTIVE_TIMEOUT
             group = c10d.ProcessGroupNCCL(store, mesh.rank, self._ranks, options)
-            within(_MEETING.total_seconds(), lambda: group.eager_connect_single_device(self._device))
+            call_with_timeout(
+                _RENDEZVOUS_TIMEOUT.total_seconds(), lambda: group.eager_connect_single_device(self._device)
+            )
             mesh.on_cut(group.abort)  # or its kernels would wait for the lost rank for ever
             return group
         options = c10d.ProcessGroupGloo._Options()
         options._devices = [c10d.ProcessGroupGloo.create_device(hostname=_own_host(mesh))]
-        options._timeout = _MEETING
+        options._timeout = _RENDEZVOUS_TIMEOUT
         group = c10d.ProcessGroupGloo(store, mesh.rank, self._ranks, options)
-        group.set_timeout(_COLLECTIVE)
+        group.set_timeout(_COLLECTIVE_TIMEOUT)
         return group
 
 
-def within(seconds: float, call: Callable[[], object]) -> None:
+def call_with_timeout(seconds: float, call: Callable[[], object]) -> None:
     """For NCCL's set-up, which waits for a dead rank for ever. The thread that is stuck is left behind."""
     deadline = time.monotonic() + seconds
 
@@ -123,24 +125,24 @@ def within(seconds: float, call: Callable[[], object]) -> None:
     next(interruptible((call() for _ in range(1)), check))
 
 
-def _own_host(mesh: Mesh) -> str:
-    return str(mesh.others[0].getsockname()[0]).removeprefix("::ffff:")
+def _own_host(mesh: SocketMesh) -> str:
+    return str(mesh.sockets[0].getsockname()[0]).removeprefix("::ffff:")
 
 
-def _store_for(mesh: Mesh) -> Any:
+def _store_for(mesh: SocketMesh) -> Any:
     """The leader keeps it, at the address by which the others already know it."""
     if mesh.rank:
-        host = mesh.others[0].getpeername()[0]
-        return c10d.TCPStore(host, int(mesh.hear()), timeout=_MEETING)
+        host = mesh.sockets[0].getpeername()[0]
+        return c10d.TCPStore(host, int(mesh.receive_broadcast()), timeout=_RENDEZVOUS_TIMEOUT)
     listener = listener_on(_own_host(mesh))
     host, port = listener.getsockname()[:2]
     store = c10d.TCPStore(
         host,
         port,
         is_master=True,
-        timeout=_MEETING,
+        timeout=_RENDEZVOUS_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    mesh.announce(b"%d" % port)
+    mesh.broadcast(b"%d" % port)
     return store

@@ -11,7 +11,7 @@ from layerline.protocol.plan import PAGE_TOKENS
 from layerline.protocol.proto.layerline_pb2 import KvRows, Pages
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu._native import fill_pages
-from layerline_shard.backends.device_copies import beside_steps, to_device, to_host
+from layerline_shard.backends.device_copies import on_side_stream, to_device, to_host
 from layerline_shard.backends.kv_layout import LayerCache
 
 
@@ -40,17 +40,17 @@ class KvPool:
         self._layers.pop(layer, None)
         self._filled[layer] = 0
 
-    def renumber(self, pages: int) -> None:
+    def set_num_pages(self, pages: int) -> None:
         """Call `fit` for each layer afterwards; until then, use only pages that exist in both sizes."""
         old, self._filled = self._filled[:, :pages], np.zeros((len(self._shapes), pages), np.uint8)
         self._filled[:, : old.shape[1]] = old
 
-    def fit(self, layer: int) -> None:
+    def resize_layer(self, layer: int) -> None:
         old = self._layers[layer]
         if len(old.tensor) == self.pages:
             return
         if len(old.tensor) > self.pages and self._device.type == "cpu":
-            old.give_back(range(self.pages, len(old.tensor)))
+            old.free_pages(range(self.pages, len(old.tensor)))
             return
         runs = _runs(np.flatnonzero(self._filled[layer]).tolist())
         kept = [old.tensor[run.start : run.stop] for run in runs]
@@ -65,7 +65,7 @@ class KvPool:
             new.tensor[run.start : run.stop] = pages
         self._layers[layer] = new
 
-    def begin(self, layers: range, batch: Batch) -> None:
+    def mark_written(self, layers: range, batch: Batch) -> None:
         """Refuses a step that would read a position which was never written here."""
         fill_pages(self._filled[layers.start : layers.stop], (batch.chunks, batch.pages))
 
@@ -74,7 +74,7 @@ class KvPool:
         self._filled[:, known] = 0
         for run in _runs(known):
             for cache in self._layers.values():
-                cache.give_back(run)
+                cache.free_pages(run)
 
     def copy(self, layers: range, targets: Mapping[int, int]) -> None:
         for layer in layers:
@@ -85,7 +85,7 @@ class KvPool:
 
     def read(self, layer: int, pages: Sequence[int]) -> Pages:
         indices = list(pages)
-        with beside_steps(self._device):
+        with on_side_stream(self._device):
             data = to_host(self[layer][indices]).tobytes()
         return Pages(layer=layer, pages=indices, filled=self._filled[layer, indices].tobytes(), data=data)
 
@@ -94,12 +94,12 @@ class KvPool:
         held = self[copy.layer].tensor
         data = np.frombuffer(bytearray(copy.data), np.uint8).reshape(len(indices), *held.shape[1:])
         self._filled[copy.layer, indices] = np.frombuffer(copy.filled, np.uint8)
-        with beside_steps(self._device):
+        with on_side_stream(self._device):
             held[indices] = to_device(data, self._device)
 
     def read_rows(self, layer: int, pages: Sequence[int], tokens: int) -> bytes:
         """The later slots are left out: they may hold what another request wrote."""
-        with beside_steps(self._device):
+        with on_side_stream(self._device):
             rows = self[layer].read_rows(torch.tensor(pages, device=self._device))
             return to_host(rows[:tokens]).tobytes()
 

@@ -20,16 +20,16 @@ from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Backend, Rows
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.distributed.tp_group import Team
+from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.model.layers import Head, Layer
 
 
-def packed(tokens: Sequence[int]) -> bytes:
+def pack_tokens(tokens: Sequence[int]) -> bytes:
     """As a pass from the first layer takes them."""
     return struct.pack(f"{len(tokens)}q", *tokens)
 
 
-def as_own_rows(tokens: bytes, model: Architecture) -> bytes:
+def to_rank_local_tokens(tokens: bytes, model: Architecture) -> bytes:
     """Packed tokens as rows of a rank's part of the embedding, where the others' tokens have zeros."""
     ids, count = np.frombuffer(tokens, np.int64), model.tokens_per_rank
     if (ids >= model.vocabulary).any():
@@ -38,23 +38,23 @@ def as_own_rows(tokens: bytes, model: Architecture) -> bytes:
 
 
 @dataclass(frozen=True)
-class Stack:
+class LayerStack:
     ops: Backend[Any]
     layers: Sequence[tuple[Layer, LayerCache]]
     frequencies: Mapping[Rope, NDArray[np.float64]]
     wire_type: WireType
 
     def run(self, x: Tensor, batch: Batch) -> None:
-        turns = self._turns(batch)
+        turns = self._rope_tables(batch)
         for index, (layer, cache) in enumerate(self.layers):
             if index:
                 self.round(x)
             layer.run(x, turns, cache, batch)
 
-    def run_for(self, x: Tensor, batch: Batch, tails: Sequence[int]) -> Tensor:
+    def run_tail_rows(self, x: Tensor, batch: Batch, tails: Sequence[int]) -> Tensor:
         """Of a single layer. Returns so many last rows of each span, and of the others only stores the KV."""
         ((layer, cache),) = self.layers
-        qkv = layer.store(x, self._turns(batch), cache, batch)
+        qkv = layer.store(x, self._rope_tables(batch), cache, batch)
         rows, tail = batch.tails(tails)
         wanted = x[rows]
         if rows:
@@ -66,12 +66,14 @@ class Stack:
         if self.wire_type != "f32":
             self.ops.decode(self.ops.encode(x, self.wire_type), self.wire_type, x)
 
-    def _turns(self, batch: Batch) -> dict[Rope, Tensor]:
-        return {rope: self.ops.turns(batch, own, rope.magnitude) for rope, own in self.frequencies.items()}
+    def _rope_tables(self, batch: Batch) -> dict[Rope, Tensor]:
+        return {
+            rope: self.ops.rope_cos_sin(batch, own, rope.magnitude) for rope, own in self.frequencies.items()
+        }
 
 
 @dataclass(frozen=True)
-class Passage:
+class ForwardPass:
     """A back end's `Work`. It takes tokens if it has the embedding, and gives logits if it has the head.
 
     Otherwise it takes or gives rows of the wire type.
@@ -79,38 +81,38 @@ class Passage:
 
     model: Architecture
     embedding: Any
-    stack: Stack
+    stack: LayerStack
     head: Head | None
-    team: Team | None = None
+    tp_group: TPGroup | None = None
 
     @property
     def row_bytes(self) -> int:
         if self.embedding is None:
             return wire_row_bytes(self.stack.wire_type, self.model.hidden)
-        return len(packed([0]))
+        return len(pack_tokens([0]))
 
     @property
-    def in_team(self) -> bool:
-        return self.team is not None
+    def in_tp_group(self) -> bool:
+        return self.tp_group is not None
 
     def body(self, given: Rows, batch: Batch) -> Tensor:
-        x = self.beginning(given)
+        x = self.read_input(given)
         self.stack.run(x, batch)
         return x
 
-    def beginning(self, given: Rows) -> Tensor:
+    def read_input(self, given: Rows) -> Tensor:
         ops, kind = self.stack.ops, self.stack.wire_type
         data = torch.as_tensor(given, device=ops.device)
         if self.embedding is not None:
             rows = ops.embed(self.embedding, data.view(torch.int64).ravel(), self.model.embedding_scale)
-            if not self.team:
+            if not self.tp_group:
                 return rows
-            x = self.team.zeros("embedded", rows)
-            self.team.add_up(x, rows)
+            x = self.tp_group.zeros("embedded", rows)
+            self.tp_group.all_reduce_add(x, rows)
             return x
         if kind == "f32":
             return data.view(torch.float32)
-        x = ops.blank("input", len(given), self.model.hidden)
+        x = ops.scratch_rows("input", len(given), self.model.hidden)
         ops.decode(data, kind, x)
         return x
 

@@ -13,14 +13,16 @@ from layerline.models import layout
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import Architecture
 from layerline_shard.backends.interface import Backend, FeedForward, Linear, Norm
-from layerline_shard.distributed.tp_group import Team
+from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.weights.byte_streams import cut_out
-from layerline_shard.weights.fetcher import Weights
+from layerline_shard.weights.fetcher import WeightFetcher
 
 
-class Loader:
-    def __init__(self, model: Architecture, weights: Weights, ops: Backend[Any], team: Team | None) -> None:
-        self.ops, self.team = ops, team
+class LayerLoader:
+    def __init__(
+        self, model: Architecture, weights: WeightFetcher, ops: Backend[Any], tp_group: TPGroup | None
+    ) -> None:
+        self.ops, self.tp_group = ops, tp_group
         self._model = model
         self._weights = weights
         self._epsilon = model.norm_epsilon
@@ -40,7 +42,7 @@ class Loader:
         if cut:
             rows = cut_out(rows, cut.whole.matrix, cut.rows, cut.columns)
             bias = None if bias is None else torch.cat([bias[run.start : run.stop] for run in cut.rows])
-        return Linear(self._weights.computed(projection.matrix, rows), bias)
+        return Linear(self._weights.load_matrix(projection.matrix, rows), bias)
 
     def table(self, whole: TensorInfo) -> Any:
         """The embedding or the output."""
@@ -49,9 +51,9 @@ class Loader:
             own = range(whole.rows)[model.rank * model.tokens_per_rank :][: model.tokens_per_rank]
             zeros = np.zeros((model.held(whole).rows - len(own), whole.row_bytes), np.uint8)
             rows = chain(cut_out(rows, whole, [own], range(whole.columns)), [zeros])
-        return self._weights.computed(model.held(whole), rows)
+        return self._weights.load_matrix(model.held(whole), rows)
 
-    def network(self, network: layout.MLP) -> FeedForward[Any]:
+    def mlp(self, network: layout.MLP) -> FeedForward[Any]:
         gate, up, down = map(self.linear, network.projections)
         return FeedForward(gate, up, down, network.activation)
 

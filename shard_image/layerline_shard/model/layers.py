@@ -13,34 +13,34 @@ from layerline.models.layout import Architecture
 from layerline.models.rope import Rope
 from layerline.protocol.model_location import WireType
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.interface import Attention, Linear, Needs, Norm
+from layerline_shard.backends.interface import Attention, LayerRequirements, Linear, Norm
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.model.layer_loader import Loader
+from layerline_shard.model.layer_loader import LayerLoader
 
 
 class _Residual:
     """Adds to the residual stream. In a team, each rank fills a share, and the shares are summed."""
 
-    def __init__(self, load: Loader) -> None:
-        self._ops, self._team = load.ops, load.team
+    def __init__(self, load: LayerLoader) -> None:
+        self._ops, self._tp_group = load.ops, load.tp_group
 
     def share(self, x: Tensor) -> Tensor:
-        return self._team.zeros("share", x) if self._team else x
+        return self._tp_group.zeros("share", x) if self._tp_group else x
 
     def add(self, x: Tensor, share: Tensor) -> None:
-        if self._team:
-            self._team.add_up(x, share)
+        if self._tp_group:
+            self._tp_group.all_reduce_add(x, share)
 
     def add_product(
         self, x: Tensor, share: Tensor, rows: Tensor, linear: Linear[Any], post_norm: Norm | None = None
     ) -> None:
-        self._ops.project_onto(share, rows, linear, None if self._team else post_norm)
-        if self._team:
-            self._team.add_up(x, share, post_norm)
+        self._ops.project_onto(share, rows, linear, None if self._tp_group else post_norm)
+        if self._tp_group:
+            self._tp_group.all_reduce_add(x, share, post_norm)
 
 
 class Layer:
-    def __init__(self, layer: layout.Layer, load: Loader) -> None:
+    def __init__(self, layer: layout.Layer, load: LayerLoader) -> None:
         self._ops = load.ops
         self._residual = _Residual(load)
         self._rope = layer.attention.rope
@@ -50,22 +50,22 @@ class Layer:
         else:
             self._attention = _SelfAttention(layer.attention, load)
         self._norm = load.norm(layer.ffn_norm)
-        self._dense = layer.dense and load.network(layer.dense)
+        self._dense = layer.dense and load.mlp(layer.dense)
         self._post_norm = load.optional_norm(layer.dense_post_norm)
         self._experts = layer.experts and _Experts(layer.experts, load)
 
-    def needs(self, cache: LayerCache, wire_type: WireType) -> Needs:
+    def requirements(self, cache: LayerCache, wire_type: WireType) -> LayerRequirements:
         routing = self._experts.routing if self._experts else None
-        return Needs(cache, self._attention.settings, routing, wire_type)
+        return LayerRequirements(cache, self._attention.settings, routing, wire_type)
 
-    def run(self, x: Tensor, turns: Mapping[Rope, Tensor], cache: LayerCache, batch: Batch) -> None:
+    def run(self, x: Tensor, cos_sin: Mapping[Rope, Tensor], cache: LayerCache, batch: Batch) -> None:
         """Updates the residual stream `x` in place."""
-        self.finish(x, self.store(x, turns, cache, batch), cache, batch)
+        self.finish(x, self.store(x, cos_sin, cache, batch), cache, batch)
 
-    def store(self, x: Tensor, turns: Mapping[Rope, Tensor], cache: LayerCache, batch: Batch) -> Tensor:
+    def store(self, x: Tensor, cos_sin: Mapping[Rope, Tensor], cache: LayerCache, batch: Batch) -> Tensor:
         """The part that later tokens need. Returns the rows that `finish` takes its queries from."""
         qkv = self._attention.project(x)
-        self._ops.rotate_and_store(qkv, turns[self._rope], cache, batch, self._attention.settings)
+        self._ops.rotate_and_store(qkv, cos_sin[self._rope], cache, batch, self._attention.settings)
         return qkv
 
     def finish(self, x: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch) -> None:
@@ -85,9 +85,9 @@ class Layer:
 
 
 class Head:
-    def __init__(self, model: Architecture, output: Any, load: Loader) -> None:
+    def __init__(self, model: Architecture, output: Any, load: LayerLoader) -> None:
         self.output = output
-        self._ops, self._team, self._model = load.ops, load.team, model
+        self._ops, self._tp_group, self._model = load.ops, load.tp_group, model
         self._norm = load.norm(model.tensors[layout.OUTPUT_NORM])
         self._linears = [Linear(output)]
         self._cap = model.logit_cap
@@ -96,13 +96,13 @@ class Head:
         logits = self._ops.project(x, self._norm, self._linears)
         if self._cap:
             self._ops.soft_cap(logits, self._cap)
-        if self._team:
-            return self._team.gather(logits, self._model.tokens_per_rank)[:, : self._model.vocabulary]
+        if self._tp_group:
+            return self._tp_group.all_gather(logits, self._model.tokens_per_rank)[:, : self._model.vocabulary]
         return logits
 
 
 class _SelfAttention:
-    def __init__(self, block: layout.SelfAttention, load: Loader) -> None:
+    def __init__(self, block: layout.SelfAttention, load: LayerLoader) -> None:
         self._ops = load.ops
         self._norm = load.norm(block.norm)
         self._qkv = [load.linear(projection) for projection in block.qkv]
@@ -133,7 +133,7 @@ class _LatentAttention:
 
     post_norm = None
 
-    def __init__(self, block: layout.LatentAttention, load: Loader) -> None:
+    def __init__(self, block: layout.LatentAttention, load: LayerLoader) -> None:
         self._ops = load.ops
         self._norm = load.norm(block.norm)
         self._inputs = [load.linear(block.query), load.linear(block.latent)]
@@ -153,17 +153,17 @@ class _LatentAttention:
 
     def project(self, x: Tensor) -> Tensor:
         ops, heads, kv = self._ops, self.settings.heads, self.settings.kv
-        turned = kv.key_size - kv.value_size
+        rotary_size = kv.key_size - kv.value_size
         projected = ops.project(x, self._norm, self._inputs)[:, None]
         queries, latent = projected.tensor_split([-kv.key_size], dim=2)
-        qkv: Tensor = ops.blank("qkv", len(x), (heads + 1) * kv.key_size).unflatten(1, (heads + 1, -1))
+        qkv: Tensor = ops.scratch_rows("qkv", len(x), (heads + 1) * kv.key_size).unflatten(1, (heads + 1, -1))
         ops.copy(latent, qkv[:, heads:])
         if self._query_norm:
             queries = ops.project(self._gathered(queries).flatten(1), self._query_norm, self._query_up)
         queries = queries.view(len(x), heads, -1)
-        absorbed = ops.project_heads(self._gathered(queries[..., :-turned]), self._keys)
-        ops.copy(absorbed.unflatten(1, (heads, -1)), qkv[:, :heads, :-turned])
-        ops.copy(queries[..., -turned:], qkv[:, :heads, -turned:])
+        absorbed = ops.project_heads(self._gathered(queries[..., :-rotary_size]), self._keys)
+        ops.copy(absorbed.unflatten(1, (heads, -1)), qkv[:, :heads, :-rotary_size])
+        ops.copy(queries[..., -rotary_size:], qkv[:, :heads, -rotary_size:])
         return qkv.flatten(1)
 
     def values(self, mixed: Tensor) -> Tensor:
@@ -171,18 +171,18 @@ class _LatentAttention:
 
     def _gathered(self, view: Tensor) -> Tensor:
         tokens, heads, size = view.shape
-        contiguous = self._ops.blank("gathered", tokens, heads * size).view(view.shape)
+        contiguous = self._ops.scratch_rows("gathered", tokens, heads * size).view(view.shape)
         self._ops.copy(view, contiguous)
         return contiguous
 
 
 class _Experts:
-    def __init__(self, block: layout.Experts, load: Loader) -> None:
+    def __init__(self, block: layout.Experts, load: LayerLoader) -> None:
         self._ops = load.ops
         self.routing = block.routing
         self._router = [load.linear(block.router)]
         self._choice_bias = load.vector(block.choice_bias)
-        self._networks = load.network(block.mlps)
+        self._networks = load.mlp(block.mlps)
 
     def run(self, residual: Tensor, x: Tensor, norm: Norm) -> None:
         ops = self._ops

@@ -17,31 +17,31 @@ from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.device_copies import as_rows, wait_for
-from layerline_shard.backends.interface import Backend, Outcome, Pass
+from layerline_shard.backends.interface import Backend, PassOutput, RecordedPass
 from layerline_shard.backends.numa import confine_to_one_node
-from layerline_shard.distributed.native_group import DirectTeam
-from layerline_shard.distributed.socket_mesh import Mesh
-from layerline_shard.distributed.torch_group import CollectiveTeam
-from layerline_shard.distributed.tp_group import Team
+from layerline_shard.distributed.native_group import NativeTPGroup
+from layerline_shard.distributed.socket_mesh import SocketMesh
+from layerline_shard.distributed.torch_group import TorchTPGroup
+from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.kv_cache.kv_pool import KvPool
-from layerline_shard.model.forward_pass import Passage, Stack, as_own_rows
-from layerline_shard.model.layer_loader import Loader
+from layerline_shard.model.forward_pass import ForwardPass, LayerStack, to_rank_local_tokens
+from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.layers import Head, Layer
-from layerline_shard.weights.fetcher import Weights
+from layerline_shard.weights.fetcher import WeightFetcher
 
 # Roughly how much of a layer's work comes after its keys and values are stored.
 _SKIPPED_SHARE = 0.8
 
 
-class HeldModel:
+class ModelRunner:
     """`stepping` is held during each step. Changes take it only briefly, so that steps go on meanwhile."""
 
     def __init__(
         self,
         model: Architecture,
         backend: Backend[Any],
-        weights: Weights,
-        stepping: AbstractContextManager[Any],
+        weights: WeightFetcher,
+        step_lock: AbstractContextManager[Any],
         options: ModelOptions = ModelOptions(),  # noqa: B008
     ) -> None:
         self.architecture = model
@@ -51,15 +51,15 @@ class HeldModel:
         self.kv = KvPool(model.kv_shapes, options, backend.device)
         self.layers: dict[int, Layer] = {}
         self._backend = backend
-        self._team = _team_for(model, backend)
-        self._stepping = stepping
+        self._tp_group = _tp_group_for(model, backend)
+        self._step_lock = step_lock
         self._frequencies = {rope: _frequencies(rope, weights) for rope in model.ropes}
         self._embedding: Any = None
         self._head: Head | None = None
         # They keep weights and caches alive, so they go when any of those does.
-        self._passes: dict[tuple[int, int, int, bool], Pass] = {}
+        self._passes: dict[tuple[int, int, int, bool], RecordedPass] = {}
 
-    def missing(self, layers: range) -> list[TensorInfo]:
+    def missing_tensors(self, layers: range) -> list[TensorInfo]:
         model = self.architecture
         tensors = [t for i in layers if i not in self.layers for t in model.layer_tensors(i).values()]
         shared = model.tied and (self._embedding is not None or self._head is not None)
@@ -76,9 +76,9 @@ class HeldModel:
             and (layers.stop < self.architecture.layers or self._head is not None)
         )
 
-    def load(self, layers: range, weights: Weights) -> None:
+    def load(self, layers: range, weights: WeightFetcher) -> None:
         model = self.architecture
-        loader = Loader(model, weights, self._backend, self._team)
+        loader = LayerLoader(model, weights, self._backend, self._tp_group)
         if layers.start == 0 and self._embedding is None:
             self._embedding = (
                 self._head.output if self._head and model.tied else loader.table(model.embedding)
@@ -86,10 +86,10 @@ class HeldModel:
         for index in layers:
             if index not in self.layers:
                 layer = Layer(model.blocks[index], loader)
-                with self._stepping:
+                with self._step_lock:
                     self.kv.add(index)
                     self.layers[index] = layer
-                self._backend.prepare(layer.needs(self.kv[index], self.options.wire_type))
+                self._backend.prepare(layer.requirements(self.kv[index], self.options.wire_type))
         if layers.stop == model.layers and self._head is None:
             shared = model.tied and self._embedding is not None
             output = self._embedding if shared else loader.table(model.output)
@@ -98,7 +98,7 @@ class HeldModel:
     def keep_only(self, ranges: Sequence[range]) -> None:
         """The caller sees to it that no step needs the rest."""
         for index in [i for i in self.layers if not any(i in layers for layers in ranges)]:
-            with self._stepping:
+            with self._step_lock:
                 self._passes.clear()
                 self.kv.drop(index)
             del self.layers[index]
@@ -109,55 +109,57 @@ class HeldModel:
 
     def resize_pool(self, pages: int) -> None:
         if pages != self.kv.pages:
-            with self._stepping:
-                self.kv.renumber(pages)
+            with self._step_lock:
+                self.kv.set_num_pages(pages)
         # Whatever the size was, since an earlier call may have run out of memory half way.
         for index in self.layers:
             if len(self.kv[index].tensor) != pages:
-                with self._stepping:
+                with self._step_lock:
                     self._passes.clear()
-                    self.kv.fit(index)
+                    self.kv.resize_layer(index)
 
-    def join(self, mesh: Mesh) -> None:
+    def connect_tp_group(self, mesh: SocketMesh) -> None:
         """The mesh before must have been cut, so that no further step of this model starts."""
-        assert self._team
-        with self._stepping:
+        assert self._tp_group
+        with self._step_lock:
             self._passes.clear()
             if self._backend.device.type == "cuda":
                 self._backend.drop_buffers()  # for NCCL's
-        self._team.connect(mesh)
+        self._tp_group.connect(mesh)
 
-    def forward(self, layers: range, given: bytes, batch: Batch) -> Outcome:
+    def forward(self, layers: range, given: bytes, batch: Batch) -> PassOutput:
         """From packed tokens or from rows of the wire type, to rows of the wire type."""
-        self.kv.begin(layers, batch)
-        return self._pass(layers, batch.context, with_head=False)(self._own(layers, given), batch)
+        self.kv.mark_written(layers, batch)
+        return self._recorded_pass(layers, batch.context, with_head=False)(self._own(layers, given), batch)
 
-    def conclude(self, layers: range, given: bytes, batch: Batch, tails: Sequence[int]) -> Outcome:
+    def forward_to_logits(
+        self, layers: range, given: bytes, batch: Batch, tails: Sequence[int]
+    ) -> PassOutput:
         """To the logits of so many last rows of each span. The last layer stores only the KV of others."""
-        self.kv.begin(layers, batch)
+        self.kv.mark_written(layers, batch)
         given = self._own(layers, given)
         if sum(tails) == batch.rows:
-            return self._pass(layers, batch.context, with_head=True)(given, batch)
+            return self._recorded_pass(layers, batch.context, with_head=True)(given, batch)
         started = time.perf_counter()
-        final = self._passage(layers[-1:], batch.context, with_head=False)
+        final = self._forward_pass(layers[-1:], batch.context, with_head=False)
         if len(layers) > 1:
-            rows, _, broken = self._pass(layers[:-1], batch.context, with_head=False)(given, batch)
+            rows, _, broken = self._recorded_pass(layers[:-1], batch.context, with_head=False)(given, batch)
         else:
             rows, broken = np.frombuffer(bytearray(given), np.uint8).reshape(batch.rows, final.row_bytes), []
-        x = final.beginning(torch.as_tensor(rows).view(torch.uint8))
-        wanted = final.stack.run_for(x, batch, tails)
+        x = final.read_input(torch.as_tensor(rows).view(torch.uint8))
+        wanted = final.stack.run_tail_rows(x, batch, tails)
         wait_for(self._backend.device)
         # As if no row had been skipped, so that stages compare.
         done = 1 - _SKIPPED_SHARE * (1 - len(wanted) / batch.rows) / len(layers)
         seconds = (time.perf_counter() - started) / done
-        return Outcome(as_rows(self.logits(wanted) if len(wanted) else wanted), seconds, broken)
+        return PassOutput(as_rows(self.logits(wanted) if len(wanted) else wanted), seconds, broken)
 
     def embed(self, tokens: NDArray[np.int64]) -> Tensor:
         return self._backend.embed(self._embedding, tokens, self.architecture.embedding_scale)
 
     def run(self, layers: range, x: Tensor, batch: Batch) -> None:
         """In place and op by op, for whoever wants every row."""
-        self.kv.begin(layers, batch)
+        self.kv.mark_written(layers, batch)
         self._stack(layers, batch.context).run(x, batch)
 
     def logits(self, x: Tensor) -> Tensor:
@@ -165,37 +167,39 @@ class HeldModel:
         return self._head.logits(x)
 
     def _own(self, layers: range, given: bytes) -> bytes:
-        return as_own_rows(given, self.architecture) if self._team and not layers.start else given
+        return (
+            to_rank_local_tokens(given, self.architecture) if self._tp_group and not layers.start else given
+        )
 
-    def _pass(self, layers: range, context: int, *, with_head: bool) -> Pass:
+    def _recorded_pass(self, layers: range, context: int, *, with_head: bool) -> RecordedPass:
         key = layers.start, layers.stop, context, with_head
         if key not in self._passes:
-            self._passes[key] = self._backend.recorded(self._passage(layers, context, with_head=with_head))
+            self._passes[key] = self._backend.record(self._forward_pass(layers, context, with_head=with_head))
         return self._passes[key]
 
-    def _passage(self, layers: range, context: int, *, with_head: bool) -> Passage:
+    def _forward_pass(self, layers: range, context: int, *, with_head: bool) -> ForwardPass:
         assert self._head or not with_head
         embedding, head = None if layers.start else self._embedding, self._head if with_head else None
-        return Passage(self.architecture, embedding, self._stack(layers, context), head, self._team)
+        return ForwardPass(self.architecture, embedding, self._stack(layers, context), head, self._tp_group)
 
-    def _stack(self, layers: range, context: int) -> Stack:
+    def _stack(self, layers: range, context: int) -> LayerStack:
         frequencies = {
             rope: short if (context or self.architecture.context) <= rope.short_context else usual
             for rope, (short, usual) in self._frequencies.items()
         }
         held = [(self.layers[index], self.kv[index]) for index in layers]
-        return Stack(self._backend, held, frequencies, self.options.wire_type)
+        return LayerStack(self._backend, held, frequencies, self.options.wire_type)
 
 
-def _team_for(model: Architecture, backend: Backend[Any]) -> Team | None:
+def _tp_group_for(model: Architecture, backend: Backend[Any]) -> TPGroup | None:
     if model.ranks == 1:
         return None
     if isinstance(backend, NativeBackend):
-        return DirectTeam(backend, model.rank, model.ranks)
-    return CollectiveTeam(backend.device, model.ranks)
+        return NativeTPGroup(backend, model.rank, model.ranks)
+    return TorchTPGroup(backend.device, model.ranks)
 
 
-def _frequencies(rope: Rope, weights: Weights) -> list[NDArray[np.float64]]:
+def _frequencies(rope: Rope, weights: WeightFetcher) -> list[NDArray[np.float64]]:
     """For a short context, and for any other."""
     return [
         rope.frequencies() / (weights.vector(divisors).cpu().numpy() if divisors else 1)

@@ -10,24 +10,24 @@ from layerline.protocol.plan import MAX_STEP_CHUNKS
 from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, Step, StepResult
 from layerline_shard.backends.batch import Batch, batch_of
 from layerline_shard.backends.device_copies import to_host
-from layerline_shard.backends.interface import Backend, Draw, Outcome, Rows
-from layerline_shard.device.cpu_throttle import Throttle
-from layerline_shard.model.forward_pass import packed
-from layerline_shard.runner.draft.proposer import Drafter
-from layerline_shard.runner.model_runner import HeldModel
-from layerline_shard.sampling.sample_and_verify import rows_wanted, sample_span
+from layerline_shard.backends.interface import Backend, PassOutput, Rows, SampleRequest
+from layerline_shard.device.cpu_throttle import CpuThrottle
+from layerline_shard.model.forward_pass import pack_tokens
+from layerline_shard.runner.draft.proposer import DraftModelProposer
+from layerline_shard.runner.model_runner import ModelRunner
+from layerline_shard.sampling.sample_and_verify import num_logit_rows, sample_chunk
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     epoch: int
-    model: HeldModel
+    model: ModelRunner
     layers: range
     backend: Backend[Any]
     threads: int
-    drafter: Drafter | None = None
-    throttle: Throttle = field(default_factory=Throttle)
+    proposer: DraftModelProposer | None = None
+    throttle: CpuThrottle = field(default_factory=CpuThrottle)
 
     def run(self, step: Step) -> Step | StepResult:
         """Returns the step for the next stage, or its result if it ends here."""
@@ -55,7 +55,7 @@ class Stage:
         # At every step, also because torch keeps a count for each thread.
         self.backend.use_threads(self._threads_for(spans))
         batch = batch_of(spans, step.context)
-        given = step.activations if self.layers.start else packed(step.tokens[:])
+        given = step.activations if self.layers.start else pack_tokens(step.tokens[:])
         if self.layers.stop < final:
             outcome = self.model.forward(self.layers, given, batch)
             self._note(step, outcome, self.layers)
@@ -63,10 +63,10 @@ class Stage:
             step.activations = to_host(outcome.rows).tobytes()
             self._stamp(step, started, cpu_started)
             return step
-        samples = self._conclude(step, spans, range(self.layers.start, final), given, batch)
+        samples = self._run_last_stage(step, spans, range(self.layers.start, final), given, batch)
         self._stamp(step, started, cpu_started)
-        if self.drafter:
-            self.drafter.extend(spans, samples)
+        if self.proposer:
+            self.proposer.propose(spans, samples)
         return StepResult(
             id=step.id, samples=samples, layer_seconds=step.layer_seconds, stage_seconds=step.stage_seconds
         )
@@ -82,18 +82,18 @@ class Stage:
         wanted = (options.prefill_threads if prefilling else options.decode_threads) or self.threads
         return min(self.threads, wanted, len(confinement.cpus) if confinement else wanted)
 
-    def _conclude(
+    def _run_last_stage(
         self, step: Step, spans: Sequence[SequenceChunk], layers: range, given: bytes, batch: Batch
     ) -> list[Sample]:
-        tails = list(map(rows_wanted, spans))
+        tails = list(map(num_logit_rows, spans))
         if sum(tails) > MAX_STEP_CHUNKS:
             raise ValueError(f"a step samples {sum(tails)} positions")
         if layers.stop < self.model.architecture.layers and any(tails):
             raise ValueError("a step that stops short of the head samples nothing")
-        outcome = self.model.conclude(layers, given, batch, tails)
+        outcome = self.model.forward_to_logits(layers, given, batch, tails)
         self._note(step, outcome, layers)
         draws = [
-            Draw(span.sampling, span.position + span.length - count + 1 + index)
+            SampleRequest(span.sampling, span.position + span.length - count + 1 + index)
             for span, count in zip(spans, tails, strict=True)
             for index in range(count)
         ]
@@ -103,7 +103,7 @@ class Stage:
             for span, count, end in zip(spans, tails, accumulate(tails), strict=True)
         ]
 
-    def _note(self, step: Step, outcome: Outcome, layers: range) -> None:
+    def _note(self, step: Step, outcome: PassOutput, layers: range) -> None:
         step.layer_seconds.append(outcome.seconds / len(layers))
         if not outcome.broken:
             return
@@ -113,7 +113,7 @@ class Stage:
             if not (
                 span.error or broken.isdisjoint(range(first, first + span.length - len(span.draft_tokens)))
             ):
-                span.error = self._blame("activations")
+                span.error = self._non_finite_error("activations")
             first += span.length
 
     def _sample(
@@ -122,9 +122,9 @@ class Stage:
         if span.error or not rows:
             return Sample(error=span.error)
         try:
-            return sample_span(span, rows, token_of, logits)
+            return sample_chunk(span, rows, token_of, logits)
         except FloatingPointError:
-            return Sample(error=self._blame("logits"))
+            return Sample(error=self._non_finite_error("logits"))
 
-    def _blame(self, what: str) -> str:
+    def _non_finite_error(self, what: str) -> str:
         return f"shard {self.name} produced {what} that are not finite"

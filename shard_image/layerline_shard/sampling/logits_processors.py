@@ -13,11 +13,11 @@ _FORBIDDEN = np.float32(-1e30)  # the sampler refuses infinities
 _NEGLIGIBLE = -21.0  # the logarithm of a chance, beside the likeliest token's, that the sampler rounds to 0
 
 
-def is_shaped(span: SequenceChunk) -> bool:
+def needs_logits_processors(span: SequenceChunk) -> bool:
     return bool(span.masks or span.HasField("seen") or span.sampling.logit_bias or span.sampling.typical_p)
 
 
-def sample_shaped(raw: NDArray[np.float32], span: SequenceChunk, accepted: int) -> int:
+def process_and_sample(raw: NDArray[np.float32], span: SequenceChunk, accepted: int) -> int:
     """The token after so many of the span's guesses."""
     logits, sampling = raw.copy(), span.sampling
     if bias := dict(sampling.logit_bias):

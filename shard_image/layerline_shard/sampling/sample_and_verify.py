@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from layerline.protocol.proto.layerline_pb2 import Sample, Score, SequenceChunk
 from layerline_shard.backends.device_copies import to_host
 from layerline_shard.backends.interface import Rows
-from layerline_shard.sampling.logits_processors import is_shaped, sample_shaped
+from layerline_shard.sampling.logits_processors import needs_logits_processors, process_and_sample
 
 
-def rows_wanted(span: SequenceChunk) -> int:
+def num_logit_rows(span: SequenceChunk) -> int:
     """They are the span's last."""
     targets, guesses = len(span.scoring.targets), len(span.draft_tokens)
     count = targets + (1 + guesses if span.HasField("sampling") else 0)
@@ -20,12 +20,12 @@ def rows_wanted(span: SequenceChunk) -> int:
     return count
 
 
-def sample_span(span: SequenceChunk, rows: range, token_of: Callable[[int], int], logits: Rows) -> Sample:
+def sample_chunk(span: SequenceChunk, rows: range, token_of: Callable[[int], int], logits: Rows) -> Sample:
     """`token_of` is the back end's plain draw. Raises FloatingPointError if a logit is not finite."""
-    targets, guesses, shaped = span.scoring.targets[:], span.draft_tokens[:], is_shaped(span)
+    targets, guesses, shaped = span.scoring.targets[:], span.draft_tokens[:], needs_logits_processors(span)
     result, tokens = Sample(), targets[:]
     for accepted, row in enumerate(rows[len(targets) :]):
-        token = sample_shaped(_finite(logits[row]), span, accepted) if shaped else token_of(row)
+        token = process_and_sample(_finite(logits[row]), span, accepted) if shaped else token_of(row)
         if token < 0:
             raise FloatingPointError
         tokens.append(token)

@@ -24,7 +24,7 @@ _PORT_STEP = 100
 _RESTART_SECONDS = 5.0
 
 
-class Launch(Record):
+class LaunchConfig(Record):
     """What all the processes of a shard are started with."""
 
     host: str
@@ -39,8 +39,8 @@ class Launch(Record):
     log_format: LogFormat = "text"
 
 
-class Companions:
-    def __init__(self, first: Launch, devices: Sequence[str]) -> None:
+class DeviceWorkers:
+    def __init__(self, first: LaunchConfig, devices: Sequence[str]) -> None:
         self.ports = tuple(first.port + _PORT_STEP * number for number in range(1, len(devices) + 1))
         if devices and not (first.port and self.ports[-1] < 1 << 16):
             raise LayerlineError(
@@ -58,7 +58,7 @@ class Companions:
     def alive(self) -> bool:
         return any(process.poll() is None for process, _ in self._running)
 
-    def tend(self, *, stopping: bool) -> None:
+    def supervise(self, *, stopping: bool) -> None:
         """Starts again any that has ended or, once `stopping`, tells each to leave when it is not needed."""
         for index, (process, started) in enumerate(self._running):
             if stopping and not self._stopping:
@@ -73,20 +73,20 @@ class Companions:
         self._stopping = stopping
 
 
-def _start(launch: Launch) -> subprocess.Popen[bytes]:
+def _start(launch: LaunchConfig) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", __name__, launch.model_dump_json()]
     # In a session of its own, so that a signal to the whole group does not reach it twice.
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
-def _follow_first() -> None:
+def _exit_with_parent() -> None:
     os.read(0, 1)
     os._exit(0)
 
 
 def _main() -> None:
-    threading.Thread(target=_follow_first, daemon=True).start()
-    launch = Launch.model_validate_json(sys.argv[1])
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    launch = LaunchConfig.model_validate_json(sys.argv[1])
     start_logging(launch.log_format, device=launch.device)
     from layerline_shard.server.process import run_shard
 

@@ -30,7 +30,7 @@ from layerline.rpc.documents import CALL_NOT_ALLOWED, EPOCH_KEY, REFUSAL, pack, 
 from layerline.rpc.health import HealthPort
 from layerline.rpc.link_probe import survey
 from layerline_shard.device.probe import Probe
-from layerline_shard.server.step_streams import Outbox
+from layerline_shard.server.step_streams import ResultStream
 from layerline_shard.server.worker import Worker
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 from layerline_shard.weights.neighbour_transfer import TensorService
@@ -40,7 +40,7 @@ _HANDLER_THREADS = 32
 
 
 @contextmanager
-def _refusing(context: grpc.ServicerContext, *, for_shards: bool = False) -> Iterator[None]:
+def _authorized(context: grpc.ServicerContext, *, for_shards: bool = False) -> Iterator[None]:
     if not (is_called_by_control_plane(context) or (for_shards and is_called_by(context, "shard"))):
         context.abort(*CALL_NOT_ALLOWED)
     try:
@@ -55,7 +55,7 @@ def _handle(
     request: Document,
     context: grpc.ServicerContext,
 ) -> Document:
-    with _refusing(context):
+    with _authorized(context):
         return pack(action(unpack(kind, request)) or Record())
 
 
@@ -73,7 +73,7 @@ class ShardService(services.ShardServicer):
 
     def Stage(self, request: Document, context: grpc.ServicerContext) -> Document:
         return _handle(
-            PrefetchRequest, partial(self._in_background, self._worker.stage, context), request, context
+            PrefetchRequest, partial(self._in_background, self._worker.prefetch, context), request, context
         )
 
     def Release(self, request: Document, context: grpc.ServicerContext) -> Document:
@@ -91,11 +91,11 @@ class ShardService(services.ShardServicer):
         )
 
     def ReadPages(self, request: Document, context: grpc.ServicerContext) -> Iterator[Pages]:
-        with _refusing(context, for_shards=True):
+        with _authorized(context, for_shards=True):
             yield from self._worker.read_pages(unpack(PullPagesRequest, request))
 
     def ReadRows(self, request: Document, context: grpc.ServicerContext) -> Chunk:
-        with _refusing(context):
+        with _authorized(context):
             return self._worker.read_rows(unpack(ReadRowsRequest, request))
 
     def Survey(self, request: Document, context: grpc.ServicerContext) -> Document:
@@ -112,12 +112,12 @@ class ShardService(services.ShardServicer):
         context: grpc.ServicerContext,
         send: Callable[[StepResult | None], None],
     ) -> None:
-        outbox = Outbox(send)
+        results = ResultStream(send)
         epoch = str(dict(context.invocation_metadata()).get(EPOCH_KEY, ""))
-        with _refusing(context), self._worker.attached(int(epoch) if epoch.isdecimal() else 0, outbox):
+        with _authorized(context), self._worker.attached(int(epoch) if epoch.isdecimal() else 0, results):
             # At once, not when the running step ends: the next coordinator is waiting for this one to go.
-            context.add_callback(lambda: self._worker.detach(outbox))
-            outbox.put()
+            context.add_callback(lambda: self._worker.detach(results))
+            results.put()
             self._run(request_iterator)
 
     # gRPC then passes `send`, for any thread to call, as it does to its own health service.
@@ -127,7 +127,7 @@ class ShardService(services.ShardServicer):
         self, request_iterator: Iterator[Step], context: grpc.ServicerContext
     ) -> Iterator[StepResult]:
         yield StepResult()
-        with _refusing(context, for_shards=True):
+        with _authorized(context, for_shards=True):
             if not self._run(request_iterator):
                 raise LayerlineError(STALE_ORDER, "the step belongs to another epoch")
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 from layerline.rpc import tls
 from layerline.rpc.health import HealthPort
 from layerline_shard.device.probe import Probe
-from layerline_shard.server.device_workers import Companions, Launch
+from layerline_shard.server.device_workers import DeviceWorkers, LaunchConfig
 from layerline_shard.server.grpc_service import ShardServer
 from layerline_shard.weights.disk_cache.tensor_cache import open_cache
 
@@ -22,7 +22,7 @@ _SWITCH_SECONDS = 0.0002
 
 
 def run_shard(
-    launch: Launch,
+    launch: LaunchConfig,
     other_devices: Sequence[str] = (),
     *,
     health_port: int | None = None,
@@ -38,7 +38,7 @@ def run_shard(
         tls.use(launch.tls_dir)
     cache = open_cache(launch.cache_dir, launch.cache_size, launch.cache_keep_free, enabled=launch.cache)
     health = HealthPort(launch.host, health_port) if health_port is not None else None
-    companions = Companions(launch, other_devices)
+    companions = DeviceWorkers(launch, other_devices)
     probe = Probe(launch.device, backend=launch.backend, threads=probe_threads)
     server = ShardServer(probe, launch.host, launch.port, health, cache, companions.ports)
     own = probe.capabilities
@@ -54,7 +54,7 @@ def run_shard(
     on_listening(server.port)
     while not signals or (signals == [signal.SIGTERM] and (server.worker.needed or companions.alive)):
         server.worker.stopping = bool(signals)
-        companions.tend(stopping=bool(signals))
+        companions.supervise(stopping=bool(signals))
         time.sleep(0.1)
     server.close()
     # Tearing torch down would take half a second of CPU from the shards that go on serving beside this one.

@@ -7,72 +7,72 @@ from typing import Any
 
 from layerline.protocol.proto.layerline_pb2 import Step, StepResult
 from layerline_shard.device.gpu_faults import end_if_device_failed
-from layerline_shard.distributed.socket_mesh import Mesh
+from layerline_shard.distributed.socket_mesh import SocketMesh
 from layerline_shard.runner.stage import Stage
-from layerline_shard.server.step_streams import NextStage, Outbox
+from layerline_shard.server.step_streams import NextStageLink, ResultStream
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Seat:
+class StageRuntime:
     stage: Stage
-    mesh: Mesh | None = None
-    next: NextStage | None = None
-    outbox: Outbox | None = None
+    mesh: SocketMesh | None = None
+    next: NextStageLink | None = None
+    results: ResultStream | None = None
     attached_by: str = ""
 
     @property
-    def follows(self) -> bool:
+    def is_follower(self) -> bool:
         return self.mesh is not None and self.mesh.rank > 0
 
-    def answer(self, result: StepResult) -> None:
-        if outbox := self.outbox:
-            outbox.put(result)
+    def send_result(self, result: StepResult) -> None:
+        if results := self.results:
+            results.put(result)
 
     def run(self, step: Step) -> Step | StepResult:
         """With the whole team, if there is one."""
         try:
             if not self.mesh:
                 return self.stage.run(step)
-            self.mesh.announce(step.SerializeToString())
+            self.mesh.broadcast(step.SerializeToString())
             outcome = self.stage.run(step)
             self.mesh.await_done()  # the coordinator takes a step that has landed to be in every rank's KV
         except ConnectionError:
             outcome = StepResult(error=f"shard {self.stage.name} lost another rank of its team")
-            self.leave_team()
+            self.leave_tp_group()
         except Exception as error:
             outcome = self._failure(step, error)
-            self.leave_team()
+            self.leave_tp_group()
         return outcome
 
-    def follow(self, stepping: AbstractContextManager[Any]) -> None:
+    def follow(self, step_lock: AbstractContextManager[Any]) -> None:
         """Runs the leader's steps until the mesh is cut."""
         assert self.mesh
         with suppress(ConnectionError):
             while True:
-                step = Step.FromString(self.mesh.hear())
+                step = Step.FromString(self.mesh.receive_broadcast())
                 try:
-                    with stepping:
+                    with step_lock:
                         if self.mesh.is_cut:
                             break
                         self.stage.run(step)
                 except ConnectionError:
                     break
                 except Exception as error:
-                    self.answer(self._failure(step, error))
+                    self.send_result(self._failure(step, error))
                     break
                 self.mesh.report_done()
-        self.leave_team()
+        self.leave_tp_group()
 
-    def leave_team(self) -> None:
+    def leave_tp_group(self) -> None:
         """Never waits, and ends a step that is waiting for another rank."""
         if self.mesh:
             self.mesh.cut()
 
     def close(self) -> None:
-        if self.outbox:
-            self.outbox.close()
+        if self.results:
+            self.results.close()
         if self.next:
             self.next.close()
 

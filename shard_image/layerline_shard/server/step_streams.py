@@ -13,7 +13,7 @@ from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
 from layerline.rpc.channels import dial_shard, fast_keepalive_options
 
 
-class Outbox:
+class ResultStream:
     """Sends on the caller's thread, which saves waking another. `send` ends the stream when given None."""
 
     def __init__(self, send: Callable[[StepResult | None], None]) -> None:
@@ -37,7 +37,7 @@ class Outbox:
             self._send(None)
 
 
-class NextStage:
+class NextStageLink:
     """`on_break` is called, from another thread, if the link fails before it is closed."""
 
     def __init__(self, address: str, detection_seconds: float, on_break: Callable[[str], None]) -> None:

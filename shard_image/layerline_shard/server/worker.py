@@ -33,15 +33,15 @@ from layerline.rpc.channels import dial_shard
 from layerline.rpc.documents import as_error, pack
 from layerline_shard.device.gpu_faults import end_if_device_failed
 from layerline_shard.device.probe import Probe
-from layerline_shard.distributed.rendezvous import Doorway
-from layerline_shard.distributed.socket_mesh import Mesh
+from layerline_shard.distributed.rendezvous import Rendezvous
+from layerline_shard.distributed.socket_mesh import SocketMesh
 from layerline_shard.interruptible import interruptible
-from layerline_shard.runner.model_runner import HeldModel
+from layerline_shard.runner.model_runner import ModelRunner
 from layerline_shard.runner.model_store import ModelStore
 from layerline_shard.runner.stage import Stage
 from layerline_shard.server.fair_lock import FairLock
-from layerline_shard.server.stage_runtime import Seat
-from layerline_shard.server.step_streams import NextStage, Outbox
+from layerline_shard.server.stage_runtime import StageRuntime
+from layerline_shard.server.step_streams import NextStageLink, ResultStream
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 
 _COPY_BYTES = 256 << 10  # small enough that its several copies reuse the heap, with no page faults
@@ -67,14 +67,16 @@ class Worker:
         self._fence = threading.Lock()
         self._coordinator, self._epoch = "", 0
         self._heard_at = -math.inf
-        self._ordering = threading.Lock()  # one order at a time
-        self._stepping = FairLock()
+        self._request_lock = threading.Lock()  # one order at a time
+        self._step_lock = FairLock()
 
-        self._store = ModelStore(probe.backend, cache, self._stepping)
+        self._store = ModelStore(probe.backend, cache, self._step_lock)
         # By revision: there are two late in an upgrade. Replaced, never changed, so any thread may read it.
-        self._seats: dict[str, Seat] = {}
+        self._runtimes: dict[str, StageRuntime] = {}
         self._standing_by = False
-        self._doorways: dict[str, Doorway] = {}  # by revision, between the orders to listen and to activate
+        self._rendezvous: dict[
+            str, Rendezvous
+        ] = {}  # by revision, between the orders to listen and to activate
 
     def describe(self, caller: Caller) -> ShardState:
         if caller.coordinator:
@@ -108,43 +110,43 @@ class Worker:
         return bool(self._store.holdings) and time.monotonic() - self._heard_at < _ABANDONED_SECONDS
 
     def load(self, order: LoadRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
-        with self._obeying(order):
+        with self._fenced(order):
             if (held := self._store.get(order.revision)) and held.architecture.rank != order.rank:
-                self._seat(order.revision, None)
+                self._set_runtime(order.revision, None)
                 self._store.forget(order.revision)
             self._store.load(order, partial(self._check_wanted, order, still_wanted))
 
-    def stage(self, order: PrefetchRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
+    def prefetch(self, order: PrefetchRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
         def check() -> None:
             if self._epoch < 0 or not still_wanted():
                 raise LayerlineError(STALE_ORDER, "the order was called off")
 
-        self._store.stage(order, check)
+        self._store.prefetch(order, check)
 
     def release(self, order: ReleaseRequest) -> None:
-        with self._obeying(order):
+        with self._fenced(order):
             kept = {layer for layers in order.keep for layer in layers.indices}
-            for revision, seat in self._seats.items():
+            for revision, runtime in self._runtimes.items():
                 spared = (
-                    kept.issuperset(seat.stage.layers)
+                    kept.issuperset(runtime.stage.layers)
                     if revision == order.revision
                     else revision in order.beside
                 )
                 if not spared:
-                    self._seat(revision, None)
+                    self._set_runtime(revision, None)
             self._store.release(order)
 
     def listen(self, order: FencedRequest, host: str) -> RendezvousAddress:
-        with self._obeying(order):
-            if unused := self._doorways.get(order.revision):
+        with self._fenced(order):
+            if unused := self._rendezvous.get(order.revision):
                 unused.close()
-            doorway = self._doorways[order.revision] = Doorway(host)
-            return doorway.door
+            rendezvous = self._rendezvous[order.revision] = Rendezvous(host)
+            return rendezvous.door
 
     def activate(self, order: ActivateRequest) -> None:
-        with self._obeying(order):
+        with self._fenced(order):
             if order.layers is None:
-                self._seat(order.revision, None, standing_by=True)
+                self._set_runtime(order.revision, None, standing_by=True)
                 return
             model, layers = self._store.get(order.revision), order.layers.indices
             rank, ranks = (order.team.rank, len(order.team.doors)) if order.team else (0, 1)
@@ -154,23 +156,25 @@ class Worker:
             if not rank and bool(order.next_address) == (layers.stop == model.architecture.layers):
                 raise LayerlineError("InvalidLayers", "every stage but the last needs a next one")
             backend = self._probe.backend
-            drafter = None if order.next_address else self._store.drafter(order.revision)
-            seat = Seat(Stage(order.name, order.epoch, model, layers, backend, order.threads, drafter))
+            proposer = None if order.next_address else self._store.proposer(order.revision)
+            runtime = StageRuntime(
+                Stage(order.name, order.epoch, model, layers, backend, order.threads, proposer)
+            )
             if order.team:
-                seat.mesh = self._meet(order, order.team)
-                model.join(seat.mesh)
+                runtime.mesh = self._connect_ranks(order, order.team)
+                model.connect_tp_group(runtime.mesh)
             if order.next_address:
-                seat.next = NextStage(
+                runtime.next = NextStageLink(
                     order.next_address,
                     order.detection_seconds,
-                    lambda message: seat.answer(StepResult(error=message)),
+                    lambda message: runtime.send_result(StepResult(error=message)),
                 )
-            self._seat(order.revision, seat)
-            if seat.follows:
-                threading.Thread(target=seat.follow, args=(self._stepping,), daemon=True).start()
+            self._set_runtime(order.revision, runtime)
+            if runtime.is_follower:
+                threading.Thread(target=runtime.follow, args=(self._step_lock,), daemon=True).start()
 
     def pull(self, order: PullPagesRequest, still_wanted: Callable[[], bool]) -> None:
-        with self._obeying(order), dial_shard(order.source_address) as channel:
+        with self._fenced(order), dial_shard(order.source_address) as channel:
             model = self._with_kv(order.revision, order.layers)
             try:
                 copies = ShardStub(channel).ReadPages(pack(order))
@@ -192,84 +196,87 @@ class Worker:
         return Chunk(data=model.kv.read_rows(order.layer, order.pages, order.tokens))
 
     @contextmanager
-    def attached(self, epoch: int, outbox: Outbox) -> Iterator[None]:
+    def attached(self, epoch: int, results: ResultStream) -> Iterator[None]:
         with self._fence:
-            if not (seat := self._seat_of(epoch)):
+            if not (runtime := self._runtime_of(epoch)):
                 raise LayerlineError(STALE_ORDER, f"this shard is no stage of epoch {epoch}")
-            seat.outbox, seat.attached_by = outbox, self._coordinator
+            runtime.results, runtime.attached_by = results, self._coordinator
         try:
             yield
         finally:
-            self.detach(outbox)
+            self.detach(results)
 
-    def detach(self, outbox: Outbox) -> None:
+    def detach(self, results: ResultStream) -> None:
         with self._fence:
-            for seat in self._seats.values():
-                if seat.outbox is outbox:
-                    seat.outbox, seat.attached_by = None, ""
-                    seat.leave_team()
-        outbox.close()
+            for runtime in self._runtimes.values():
+                if runtime.results is results:
+                    runtime.results, runtime.attached_by = None, ""
+                    runtime.leave_tp_group()
+        results.close()
 
     def step(self, step: Step) -> bool:
         """False if the step belongs to another epoch, in which case nothing was touched."""
-        with self._stepping:
-            if not (seat := self._seat_of(step.epoch)) or seat.follows:
+        with self._step_lock:
+            if not (runtime := self._runtime_of(step.epoch)) or runtime.is_follower:
                 return False
-            outcome, link = seat.run(step), seat.next
+            outcome, link = runtime.run(step), runtime.next
             if link and isinstance(outcome, Step):
                 if not link.failure:
                     link.send(outcome)
                     return True
                 outcome = StepResult(error=link.failure)  # it broke before there was a coordinator to tell
-            outbox = seat.outbox
-        if outbox and isinstance(outcome, StepResult):
-            outbox.put(outcome)
+            results = runtime.results
+        if results and isinstance(outcome, StepResult):
+            results.put(outcome)
         return True
 
     def close(self) -> None:
         self._epoch = -1  # calls off a load
-        for revision in self._seats:
-            self._seat(revision, None)
+        for revision in self._runtimes:
+            self._set_runtime(revision, None)
 
-    def _seat_of(self, epoch: int) -> Seat | None:
-        return next((seat for seat in self._seats.values() if seat.stage.epoch == epoch), None)
+    def _runtime_of(self, epoch: int) -> StageRuntime | None:
+        return next((runtime for runtime in self._runtimes.values() if runtime.stage.epoch == epoch), None)
 
-    def _seat(self, revision: str, seat: Seat | None, *, standing_by: bool = False) -> None:
-        self._leave_team(revision)
-        with self._stepping, self._fence:
-            seats = dict(self._seats)
-            old = seats.pop(revision, None)
-            self._seats, self._standing_by = seats | ({revision: seat} if seat else {}), standing_by
+    def _set_runtime(self, revision: str, runtime: StageRuntime | None, *, standing_by: bool = False) -> None:
+        self._leave_tp_group(revision)
+        with self._step_lock, self._fence:
+            runtimes = dict(self._runtimes)
+            old = runtimes.pop(revision, None)
+            self._runtimes, self._standing_by = (
+                runtimes | ({revision: runtime} if runtime else {}),
+                standing_by,
+            )
         if old:
             old.close()
-        self._on_ready(bool(self._seats) or standing_by)
+        self._on_ready(bool(self._runtimes) or standing_by)
 
-    def _meet(self, order: ActivateRequest, seating: RankConfig) -> Mesh:
-        if not (doorway := self._doorways.pop(order.revision, None)):
+    def _connect_ranks(self, order: ActivateRequest, seating: RankConfig) -> SocketMesh:
+        if not (rendezvous := self._rendezvous.pop(order.revision, None)):
             raise LayerlineError(STALE_ORDER, "this shard was not told to listen for its team")
-        self._leave_team(order.revision)
-        return doorway.meet(seating, order.detection_seconds)
+        self._leave_tp_group(order.revision)
+        return rendezvous.connect(seating, order.detection_seconds)
 
-    def _leave_team(self, revision: str) -> None:
-        if seat := self._seats.get(revision):
-            seat.leave_team()
+    def _leave_tp_group(self, revision: str) -> None:
+        if runtime := self._runtimes.get(revision):
+            runtime.leave_tp_group()
 
-    def _with_kv(self, revision: str, layers: Sequence[int]) -> HeldModel:
+    def _with_kv(self, revision: str, layers: Sequence[int]) -> ModelRunner:
         model = self._store.get(revision)
         if not (model and all(layer in model.layers for layer in layers)):
             raise LayerlineError(STALE_ORDER, _NOT_LOADED)
         return model
 
     @contextmanager
-    def _obeying(self, order: FencedRequest) -> Iterator[None]:
+    def _fenced(self, order: FencedRequest) -> Iterator[None]:
         with self._fence:
-            if any(seat.attached_by not in ("", order.coordinator) for seat in self._seats.values()):
+            if any(runtime.attached_by not in ("", order.coordinator) for runtime in self._runtimes.values()):
                 raise LayerlineError(SHARD_BUSY, "this shard is serving another coordinator")
             rival = order.epoch == self._epoch and order.coordinator != self._coordinator
             if order.epoch < self._epoch or rival:
                 raise LayerlineError(STALE_ORDER, f"epoch {order.epoch} is over; this is {self._epoch}")
             self._coordinator, self._epoch, self._heard_at = order.coordinator, order.epoch, time.monotonic()
-        with self._ordering:
+        with self._request_lock:
             if order.epoch != self._epoch:
                 raise LayerlineError(STALE_ORDER, f"epoch {order.epoch} ended while this order waited")
             try:
@@ -286,7 +293,7 @@ class Worker:
             raise LayerlineError(STALE_ORDER, "the order was called off")
 
     def _phase(self) -> Literal["Empty", "Loading", "Loaded", "Serving", "Standby"]:
-        if self._seats:
+        if self._runtimes:
             return "Serving"
         if self._store.loading:
             return "Loading"

@@ -10,7 +10,7 @@ from layerline.protocol.shard_state import Progress
 Origin = Literal["disk", "neighbour", "source"]
 
 
-class FetchLog:
+class FetchStats:
     def __init__(self) -> None:
         self.progress = Progress()
         self.staging = Progress()
@@ -28,7 +28,7 @@ class FetchLog:
         self._count(revision, tensor, count, origin)
         self.progress = _advanced(self.progress, count)
 
-    def note_staged(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
+    def note_prefetched(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
         self._count(revision, tensor, count, origin)
         self.staging = _advanced(self.staging, count)
 

@@ -23,19 +23,19 @@ from layerline.sources.disk.cache_folder import cache_folder
 from layerline.sources.model_reader import read_model_header, read_pieces
 from layerline_shard.backends.interface import Backend
 from layerline_shard.backends.quantization.dequantize import dequantize
-from layerline_shard.backends.weight_allocator import Arena, Keeping
+from layerline_shard.backends.weight_allocator import Arena, WeightAllocator
 from layerline_shard.interruptible import interruptible
 from layerline_shard.weights.byte_streams import whole_rows
-from layerline_shard.weights.disk_cache.block_checksums import Entry
+from layerline_shard.weights.disk_cache.block_checksums import CacheEntry
 from layerline_shard.weights.disk_cache.tensor_cache import CACHE_FAILURES, DiskCache
 from layerline_shard.weights.fetch_stats import Origin
-from layerline_shard.weights.neighbour_transfer import Neighbours
+from layerline_shard.weights.neighbour_transfer import NeighbourReader
 
 log = logging.getLogger(__name__)
 _BUFFER_BYTES = 1 << 20
 
 
-class Weights:
+class WeightFetcher:
     """For one load or one staging, in one thread. A tensor that is asked for may be a slice of a stored one.
 
     `check` is called often, and may raise to abandon the work. `on_bytes` hears of each piece.
@@ -55,7 +55,7 @@ class Weights:
         self._check = check
         self._on_bytes = on_bytes
         self._cache = cache
-        self._neighbours = Neighbours(neighbours, check)
+        self._neighbours = NeighbourReader(neighbours, check)
         self._arena = Arena()
         self._buffer = np.empty(_BUFFER_BYTES, np.uint8).data  # reused, to take no page faults
         self._header_is_stored = False
@@ -68,9 +68,9 @@ class Weights:
     def rows(self, info: TensorInfo) -> Iterator[NDArray[np.uint8]]:
         return whole_rows(self._pieces(info), info.row_bytes)
 
-    def computed(self, info: TensorInfo, rows: Iterable[NDArray[np.uint8]]) -> Any:
+    def load_matrix(self, info: TensorInfo, rows: Iterable[NDArray[np.uint8]]) -> Any:
         """A matrix that is made from stored tensors, kept as they would be."""
-        return self._backend.load_matrix(info, rows, self._keeping(info))
+        return self._backend.load_matrix(info, rows, self._allocator(info))
 
     def vector(self, info: TensorInfo) -> Tensor:
         (row,) = map(np.copy, self.rows(info))
@@ -82,7 +82,7 @@ class Weights:
             with self._doing_without_cache():
                 self._hold(self._cache, map(self._stored, tensors))
 
-    def stage(self, tensors: Iterable[TensorInfo], model: ModelLocation | None = None) -> None:
+    def prefetch(self, tensors: Iterable[TensorInfo], model: ModelLocation | None = None) -> None:
         """Afterwards these and the header are on disk and sound. With no cache there is nothing to do.
 
         If they are a draft's, `model` is the one that it guesses for.
@@ -90,7 +90,7 @@ class Weights:
         if not (cache := self._cache):
             return
         stored = dict.fromkeys(map(self._stored, tensors))
-        with cache.staging(model or self._location, map(self._entry, stored), self._check):
+        with cache.prefetching(model or self._location, map(self._entry, stored), self._check):
             self._store_header(cache)
             for tensor in stored:
                 if sum(map(len, self._from_disk(cache, tensor, 0, tensor.size))) < tensor.size:
@@ -116,16 +116,18 @@ class Weights:
         before = self._by_offset[bisect_right(self._by_offset, info.offset, key=lambda t: t.offset) - 1]
         return before if 0 <= info.offset - before.offset <= before.size - info.size else info
 
-    def _keeping(self, info: TensorInfo) -> Keeping:
+    def _allocator(self, info: TensorInfo) -> WeightAllocator:
         options = self._location.options
         if not options.mmap or self._backend.device.type != "cpu":
-            return Keeping(lock=options.mlock, interleave=options.numa == "interleave", arena=self._arena)
+            return WeightAllocator(
+                lock=options.mlock, interleave=options.numa == "interleave", arena=self._arena
+            )
         if not self._cache:
-            return Keeping(cache_folder("mapped"), options.mlock)
-        return Keeping(self._cache.room_for_mapping(loaded_bytes(info), self._check), options.mlock)
+            return WeightAllocator(cache_folder("mapped"), options.mlock)
+        return WeightAllocator(self._cache.room_for_mapping(loaded_bytes(info), self._check), options.mlock)
 
-    def _entry(self, stored: TensorInfo) -> Entry:
-        return Entry.of(self._location, stored)
+    def _entry(self, stored: TensorInfo) -> CacheEntry:
+        return CacheEntry.of(self._location, stored)
 
     def _pieces(self, info: TensorInfo) -> Iterator[memoryview]:
         stored = self._stored(info)

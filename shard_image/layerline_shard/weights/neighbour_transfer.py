@@ -18,14 +18,14 @@ from layerline.record import Record
 from layerline.rpc.channels import dial_shard, is_called_by
 from layerline.rpc.documents import CALL_NOT_ALLOWED, REFUSAL, pack, unpack
 from layerline_shard.interruptible import interruptible
-from layerline_shard.weights.disk_cache.block_checksums import Entry
+from layerline_shard.weights.disk_cache.block_checksums import CacheEntry
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 
 log = logging.getLogger(__name__)
 # A neighbour is given up once it is this far behind the slowest pace that is worth having.
-_PATIENCE_SECONDS = 1.5
+_MAX_LAG_SECONDS = 1.5
 _SLOWEST_BYTES_PER_SECOND = 8 << 20
-_MOST_READERS = 4
+_MAX_READERS = 4
 
 
 class TensorRequest(Record):
@@ -43,8 +43,8 @@ class TensorService(services.TensorsServicer):
 
     def __init__(self, cache: DiskCache | None) -> None:
         self._cache = cache
-        self._places = threading.Semaphore(_MOST_READERS)
-        self._threads = ThreadPoolExecutor(_MOST_READERS, initializer=lower_thread_priority)
+        self._places = threading.Semaphore(_MAX_READERS)
+        self._threads = ThreadPoolExecutor(_MAX_READERS, initializer=lower_thread_priority)
 
     def Read(self, request: Document, context: grpc.ServicerContext) -> Iterator[Chunk]:
         if not is_called_by(context, "shard"):
@@ -59,7 +59,7 @@ class TensorService(services.TensorsServicer):
             return
         try:
             blocks = self._cache.read(
-                Entry(wanted.folder, wanted.offset, wanted.size), wanted.start, wanted.stop
+                CacheEntry(wanted.folder, wanted.offset, wanted.size), wanted.start, wanted.stop
             )
             chunks = (Chunk(data=bytes(block)) for block in blocks)
             while (chunk := self._threads.submit(lambda: next(chunks, None)).result()) is not None:
@@ -72,14 +72,14 @@ class TensorService(services.TensorsServicer):
 class _Neighbour:
     address: str
     stub: services.TensorsStub
-    patience: float = _PATIENCE_SECONDS
+    patience: float = _MAX_LAG_SECONDS
 
 
 class _TooSlowError(Exception):
     pass
 
 
-class Neighbours:
+class NeighbourReader:
     """For one load. A neighbour that fails is not asked again, and the channels close with this object."""
 
     def __init__(self, addresses: Sequence[str], check: Callable[[], None]) -> None:
@@ -87,7 +87,7 @@ class Neighbours:
         self._check = check
         self._answering: list[_Neighbour] | None = None
 
-    def read(self, entry: Entry, start: int, stop: int) -> Iterator[memoryview]:
+    def read(self, entry: CacheEntry, start: int, stop: int) -> Iterator[memoryview]:
         """As much as they can give, from `start` on."""
         if self._answering is None:
             self._answering = self._greet()
@@ -110,7 +110,7 @@ class Neighbours:
             _Neighbour(address, services.TensorsStub(dial_shard(address)))
             for address in dict.fromkeys(self._addresses)
         ]
-        calls = [n.stub.Read(pack(TensorRequest()), timeout=_PATIENCE_SECONDS) for n in neighbours]
+        calls = [n.stub.Read(pack(TensorRequest()), timeout=_MAX_LAG_SECONDS) for n in neighbours]
 
         def answers() -> Iterator[_Neighbour]:
             for neighbour, call in zip(neighbours, calls, strict=True):
@@ -119,7 +119,9 @@ class Neighbours:
 
         return list(interruptible(answers(), self._check)) if calls else []
 
-    def _read_from(self, neighbour: _Neighbour, entry: Entry, start: int, stop: int) -> Iterator[memoryview]:
+    def _read_from(
+        self, neighbour: _Neighbour, entry: CacheEntry, start: int, stop: int
+    ) -> Iterator[memoryview]:
         wanted = TensorRequest(
             folder=entry.folder, offset=entry.offset, size=entry.size, start=start, stop=stop
         )
@@ -134,7 +136,7 @@ class Neighbours:
             for chunk in interruptible(call, check):
                 piece = memoryview(chunk.data)[: stop - start]
                 earned = len(piece) / _SLOWEST_BYTES_PER_SECOND - (time.monotonic() - asked_at)
-                neighbour.patience = min(_PATIENCE_SECONDS, neighbour.patience + earned)
+                neighbour.patience = min(_MAX_LAG_SECONDS, neighbour.patience + earned)
                 start += len(piece)
                 yield piece
                 asked_at = time.monotonic()

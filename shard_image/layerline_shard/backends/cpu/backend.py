@@ -16,22 +16,22 @@ from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu import _native
 from layerline_shard.backends.cpu._native import Matrix
-from layerline_shard.backends.cpu.op_recording import Recording, Runner
+from layerline_shard.backends.cpu.op_recording import OpRunner, RecordedProgram
 from layerline_shard.backends.host_sampler import sample_on_host
 from layerline_shard.backends.interface import (
     Attention,
     FeedForward,
     FileRows,
+    LayerRequirements,
     Linear,
-    Needs,
     Norm,
-    Pass,
+    RecordablePass,
+    RecordedPass,
     Tokens,
-    Work,
 )
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.quantization.quantize import widened
-from layerline_shard.backends.weight_allocator import IN_MEMORY, Keeping
+from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
 class NativeBackend:
@@ -41,7 +41,7 @@ class NativeBackend:
     def __init__(self, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or _native.instruction_sets()[0]
         self.ops = _native.Ops(self.instruction_set)
-        self.runner = Runner()
+        self.runner = OpRunner()
         # What little is left to torch is not worth a second pool of spinning threads.
         torch.set_num_threads(1)
         _native.return_large_allocations()
@@ -52,17 +52,17 @@ class NativeBackend:
     def drop_buffers(self) -> None:
         self.runner.drop_buffers()
 
-    def prepare(self, needs: Needs) -> None:
+    def prepare(self, needs: LayerRequirements) -> None:
         pass
 
     sample = staticmethod(sample_on_host)
 
-    def recorded(self, work: Work) -> Pass:
-        return Recording(self.runner, work)
+    def record(self, work: RecordablePass) -> RecordedPass:
+        return RecordedProgram(self.runner, work)
 
-    def load_matrix(self, info: TensorInfo, rows: FileRows, keeping: Keeping = IN_MEMORY) -> Matrix:
+    def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
         info, rows = widened(info, rows)
-        memory = keeping.allocate(_native.matrix_bytes(info.type, info.rows, info.columns))
+        memory = allocator.allocate(_native.matrix_bytes(info.type, info.rows, info.columns))
         matrix, loaded = Matrix(self.instruction_set, info.type, info.rows, info.columns, memory), 0
         for some in rows:
             matrix.fill(loaded, some)
@@ -75,7 +75,7 @@ class NativeBackend:
         self.runner.do(self.ops.embed(table, np.ascontiguousarray(tokens), scale, out))
         return torch.from_numpy(out)
 
-    def turns(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
+    def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
         name = ("turns", frequencies.tobytes(), magnitude)
         out = self._output(name, self.runner.rows_for(batch), 2 * len(frequencies))
         self.runner.do(self.ops.turns(frequencies, magnitude, out), batch)
@@ -124,10 +124,10 @@ class NativeBackend:
         self.runner.do(self.ops.attend(qkv.numpy(), _cache(cache), *scoring, out), batch)
         return torch.from_numpy(out)
 
-    def gate(self, x: Tensor, norm: Norm, network: FeedForward[Matrix]) -> Tensor:
-        out = self._output("gate", x.shape[0], network.gate.matrix.rows)
-        gate, up = _linear(network.gate), _linear(network.up)
-        self.runner.do(self.ops.gate(x.numpy(), norm_argument(norm), gate, up, network.activation, out))
+    def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[Matrix]) -> Tensor:
+        out = self._output("gate", x.shape[0], mlp.gate.matrix.rows)
+        gate, up = _linear(mlp.gate), _linear(mlp.up)
+        self.runner.do(self.ops.gate(x.numpy(), norm_argument(norm), gate, up, mlp.activation, out))
         return torch.from_numpy(out)
 
     def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -158,15 +158,13 @@ class NativeBackend:
         weights: Tensor,
     ) -> None:
         gate, up, down = _linear(experts.gate), _linear(experts.up), _linear(experts.down)
-        network, choices = (gate, up, down, experts.activation), (chosen.numpy(), weights.numpy())
-        self.runner.do(
-            self.ops.add_experts(x.numpy(), norm_argument(norm), *network, *choices, residual.numpy())
-        )
+        mlp, choices = (gate, up, down, experts.activation), (chosen.numpy(), weights.numpy())
+        self.runner.do(self.ops.add_experts(x.numpy(), norm_argument(norm), *mlp, *choices, residual.numpy()))
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         self.runner.do(self.ops.soft_cap(x.numpy(), cap))
 
-    def blank(self, name: str, rows: int, columns: int) -> Tensor:
+    def scratch_rows(self, name: str, rows: int, columns: int) -> Tensor:
         return torch.from_numpy(self._output(("blank", name), rows, columns))
 
     def copy(self, source: Tensor, target: Tensor) -> None:

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu._native import Engine, Mapping, Op, Program
-from layerline_shard.backends.interface import Outcome, Work
+from layerline_shard.backends.interface import PassOutput, RecordablePass
 
 
-class Runner:
+class OpRunner:
     def __init__(self) -> None:
         self.engine, self._most_threads, self._threads = Engine(1), 1, 1
         self._buffers: dict[tuple[Hashable, int], NDArray[np.uint8]] = {}
-        self._recordings = WeakSet["Recording"]()
+        self._recordings = WeakSet["RecordedProgram"]()
         # While recording.
         self._taken: list[Op] | None = None
         self._rows = 0
@@ -54,7 +54,7 @@ class Runner:
         else:
             self._taken.append(op)
 
-    def record(self, recording: "Recording", batch: Batch) -> tuple[Program, NDArray[Any]]:
+    def record(self, recording: "RecordedProgram", batch: Batch) -> tuple[Program, NDArray[Any]]:
         """Also returns the rows that the program ends with."""
         work, self._rows = recording.work, _room_for(batch.rows)
         given = self.buffer("given", self._rows, work.row_bytes)
@@ -75,20 +75,20 @@ class Runner:
             recording.made = None
 
 
-class Recording:
+class RecordedProgram:
     """A pass as a program over rows of its own. It serves any batch that fits them, and grows to fit."""
 
-    def __init__(self, runner: Runner, work: Work) -> None:
+    def __init__(self, runner: OpRunner, work: RecordablePass) -> None:
         self.work = work
         self.made: tuple[Program, NDArray[Any]] | None = None
         self._runner = runner
 
-    def __call__(self, given: bytes, batch: Batch) -> Outcome:
+    def __call__(self, given: bytes, batch: Batch) -> PassOutput:
         if not self.made or len(self.made[1]) < batch.rows:
             self.made = self._runner.record(self, batch)
         program, out = self.made
         seconds, broken = self._runner.engine.replay(program, given, (batch.chunks, batch.pages))
-        return Outcome(out[: batch.rows], seconds, broken)
+        return PassOutput(out[: batch.rows], seconds, broken)
 
 
 def _room_for(rows: int) -> int:

@@ -7,20 +7,25 @@ from torch import Tensor
 
 from layerline.protocol.plan import pages_for
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, PlacedBatch, placed, tile_rows
+from layerline_shard.backends.cuda.device_batch import (
+    SHORT_STEP_ROWS,
+    DeviceBatch,
+    tile_rows,
+    to_device_batch,
+)
 from layerline_shard.backends.cuda.kernels import attention as kernels
-from layerline_shard.backends.cuda.launcher import Launcher, ceiling, power_of_two
+from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
 from layerline_shard.backends.interface import Attention, Norm
 from layerline_shard.backends.kv_layout import LayerCache
 
-_MOST_SHARES = 32
+_MAX_SPLITS = 32
 _ROTATED_VALUES = 1024  # by one program
 _MERGED_RESULTS, _MERGED_WIDTH = 2, 64
-_LEAST_SIDE = 16  # of a product on tensor cores
+_MIN_TILE_SIDE = 16  # of a product on tensor cores
 _RUN_BYTES = 32 << 10  # of keys and values, two of which are in shared memory at a time
 
 
-class Form(NamedTuple):
+class KvFormat(NamedTuple):
     """Of the keys or the values in a head's share of a page."""
 
     kind: str
@@ -30,28 +35,33 @@ class Form(NamedTuple):
 
 
 def rotate_and_store(
-    launch: Launcher, qkv: Tensor, turns: Tensor, cache: LayerCache, batch: PlacedBatch, attention: Attention
+    launch: Launcher,
+    qkv: Tensor,
+    cos_sin: Tensor,
+    cache: LayerCache,
+    batch: DeviceBatch,
+    attention: Attention,
 ) -> None:
     kv = attention.kv
-    width = power_of_two(max(kv.key_size, kv.value_size))
+    width = next_power_of_two(max(kv.key_size, kv.value_size))
     heads = max(1, _ROTATED_VALUES // width)
     launch(
         kernels.rotate_and_store,
-        (ceiling(len(qkv) * attention.heads, heads), 2 if kv.latent else 3),
+        (ceil_div(len(qkv) * attention.heads, heads), 2 if kv.latent else 3),
         qkv,
         qkv.stride(0),
         len(qkv),
         attention.heads,
         kv.heads,
-        turns,
-        turns.shape[1],
+        cos_sin,
+        cos_sin.shape[1],
         attention.rotate_from,
         int(attention.rotate_halves),
         *_head_norm(launch, attention.query_norm),
         *_head_norm(launch, attention.key_norm),
         cache.tensor,
         batch.slots,
-        **_forms(cache),
+        **_kv_formats(cache),
         HEADS=heads,
         WIDTH=width,
         enable_fp_fusion=False,  # or some codes would round otherwise than a CPU's
@@ -59,20 +69,20 @@ def rotate_and_store(
 
 
 def attend(
-    launch: Launcher, qkv: Tensor, cache: LayerCache, batch: PlacedBatch, attention: Attention
+    launch: Launcher, qkv: Tensor, cache: LayerCache, batch: DeviceBatch, attention: Attention
 ) -> Tensor:
     kv, rows, short = attention.kv, len(qkv), batch.rows <= SHORT_STEP_ROWS
     tiling, group = _tiling(cache, short), attention.heads // kv.heads
-    parts = ceiling(tile_rows(batch.rows) * group, tiling["QUERIES"])
+    parts = ceil_div(tile_rows(batch.rows) * group, tiling["QUERIES"])
     # Few rows leave processors idle, so those share out the positions. The count cannot follow the
     # contexts' lengths, which a graph does not know.
-    busy = rows * kv.heads * ceiling(group, tiling["QUERIES"])
-    shares = max(1, min(_MOST_SHARES, 4 * launch.processors // busy)) if short else 1
-    partial = launch.empty(rows * attention.heads, shares, kv.value_size)
-    log_sums = launch.empty(rows * attention.heads, shares)
+    busy = rows * kv.heads * ceil_div(group, tiling["QUERIES"])
+    splits = max(1, min(_MAX_SPLITS, 4 * launch.processors // busy)) if short else 1
+    partial = launch.empty(rows * attention.heads, splits, kv.value_size)
+    log_sums = launch.empty(rows * attention.heads, splits)
     launch(
         kernels.attend,
-        (len(batch.tiles) * parts, kv.heads, shares),
+        (len(batch.tiles) * parts, kv.heads, splits),
         qkv,
         qkv.stride(0),
         attention.heads,
@@ -87,10 +97,10 @@ def attend(
         *launch.optional(attention.sinks),
         partial,
         log_sums,
-        **_forms(cache),
+        **_kv_formats(cache),
         **tiling,
     )
-    return (partial if shares == 1 else _merged(launch, partial, log_sums)).view(rows, -1)
+    return (partial if splits == 1 else _merged(launch, partial, log_sums)).view(rows, -1)
 
 
 def compile_attention(launch: Launcher, cache: LayerCache, attention: Attention) -> None:
@@ -98,17 +108,20 @@ def compile_attention(launch: Launcher, cache: LayerCache, attention: Attention)
     launch = launch.compiling()
     for rows in (1, SHORT_STEP_ROWS + 1):
         spans, pages = np.array([[0, rows, 0, 0]], np.int32), np.zeros(pages_for(rows), np.int32)
-        batch, unread = placed(Batch(spans, pages, rows, 0), launch.device), launch.empty(rows, 2)
+        batch, unread = to_device_batch(Batch(spans, pages, rows, 0), launch.device), launch.empty(rows, 2)
         rotate_and_store(launch, unread, unread, cache, batch, attention)
         attend(launch, unread, cache, batch, attention)
     _merged(launch, launch.empty(1, 2, 1), launch.empty(1, 2))
 
 
 def _merged(launch: Launcher, partial: Tensor, log_sums: Tensor) -> Tensor:
-    results, shares, size = partial.shape
-    out, grid = launch.empty(results, size), (ceiling(results, _MERGED_RESULTS), ceiling(size, _MERGED_WIDTH))
-    sizes = {"RESULTS": _MERGED_RESULTS, "SHARES": _MOST_SHARES, "WIDTH": _MERGED_WIDTH}
-    launch(kernels.merge_shares, grid, partial, log_sums, shares, results, size, out, **sizes)
+    results, splits, size = partial.shape
+    out, grid = (
+        launch.empty(results, size),
+        (ceil_div(results, _MERGED_RESULTS), ceil_div(size, _MERGED_WIDTH)),
+    )
+    sizes = {"RESULTS": _MERGED_RESULTS, "SHARES": _MAX_SPLITS, "WIDTH": _MERGED_WIDTH}
+    launch(kernels.merge_splits, grid, partial, log_sums, splits, results, size, out, **sizes)
     return out
 
 
@@ -116,29 +129,29 @@ def _head_norm(launch: Launcher, norm: Norm | None) -> tuple[Tensor, int, float]
     return (norm.weight, len(norm.weight), float(norm.epsilon)) if norm else (*launch.optional(None), 1.0)
 
 
-def _forms(cache: LayerCache) -> dict[str, Any]:
+def _kv_formats(cache: LayerCache) -> dict[str, Any]:
     kv, key_bytes = cache.shape, cache.key_bytes
-    keys = Form(cache.key_type.name, kv.key_size, 0, by_column=not kv.latent)
-    values = keys if kv.latent else Form(cache.value_type.name, kv.value_size, key_bytes, by_column=False)
+    keys = KvFormat(cache.key_type.name, kv.key_size, 0, by_column=not kv.latent)
+    values = keys if kv.latent else KvFormat(cache.value_type.name, kv.value_size, key_bytes, by_column=False)
     return {"KEYS": keys, "VALUES": values, "HEAD_BYTES": cache.tensor.shape[2]}
 
 
 def _tiling(cache: LayerCache, short: bool) -> dict[str, int]:
     """Wide heads and wide types take smaller tiles, to stay within the registers and the shared memory."""
     kv = cache.shape
-    key_width, value_width = 1 << kv.key_size.bit_length() - 1, power_of_two(kv.value_size)
-    key_rest = power_of_two(kv.key_size - key_width) if kv.key_size > key_width else 0
+    key_width, value_width = 1 << kv.key_size.bit_length() - 1, next_power_of_two(kv.value_size)
+    key_rest = next_power_of_two(kv.key_size - key_width) if kv.key_size > key_width else 0
     as_floats = {cache.key_type.name, cache.value_type.name} & {"F32", "BF16"}
     position_bytes = (key_width + key_rest + value_width) * (4 if as_floats else 2)
     fitting = 1 << (_RUN_BYTES // position_bytes or 1).bit_length() - 1
-    side = max(_LEAST_SIDE, min(64, fitting))
+    side = max(_MIN_TILE_SIDE, min(64, fitting))
     return {
         "KEY_WIDTH": key_width,
         "KEY_REST": key_rest,
         "VALUE_SIZE": kv.value_size,
         "VALUE_WIDTH": value_width,
-        "QUERIES": _LEAST_SIDE if short else side,
+        "QUERIES": _MIN_TILE_SIDE if short else side,
         "POSITIONS": side,
         "num_warps": 8 if value_width > 256 else 4,
-        "num_stages": 2 if fitting >= _LEAST_SIDE else 1,
+        "num_stages": 2 if fitting >= _MIN_TILE_SIDE else 1,
     }

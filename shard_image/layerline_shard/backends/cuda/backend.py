@@ -16,29 +16,29 @@ from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cuda import attention as paged
 from layerline_shard.backends.cuda import sampling, small_ops, weight_loading
-from layerline_shard.backends.cuda.device_batch import placed
+from layerline_shard.backends.cuda.device_batch import to_device_batch
 from layerline_shard.backends.cuda.graph_capture import CudaGraphs, Graph
-from layerline_shard.backends.cuda.graph_runner import Recording
-from layerline_shard.backends.cuda.launcher import Launch, Launcher, interpret, run
-from layerline_shard.backends.cuda.matmul import ADD, Choice, Operand, compile_products
+from layerline_shard.backends.cuda.graph_runner import GraphRunner
+from layerline_shard.backends.cuda.launcher import KernelLaunch, Launcher, interpret, run
+from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
 from layerline_shard.backends.cuda.weight_layouts import Matrix
 from layerline_shard.backends.device_copies import to_device, to_host
 from layerline_shard.backends.interface import (
     Attention,
-    Draw,
     FeedForward,
     FileRows,
+    LayerRequirements,
     Linear,
-    Needs,
     Norm,
-    Pass,
+    RecordablePass,
+    RecordedPass,
     Rows,
+    SampleRequest,
     Tokens,
-    Work,
 )
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.quantization.quantize import widened
-from layerline_shard.backends.weight_allocator import IN_MEMORY, Keeping
+from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
 class TritonBackend:
@@ -63,19 +63,19 @@ class TritonBackend:
     def drop_buffers(self) -> None:
         torch.cuda.empty_cache()
 
-    def prepare(self, needs: Needs) -> None:
+    def prepare(self, needs: LayerRequirements) -> None:
         paged.compile_attention(self.launch, needs.cache, needs.attention)
         small_ops.compile_small_ops(self.launch, needs.routing, needs.wire_type)
         sampling.compile_sampling(self.launch)
 
-    def recorded(self, work: Work) -> Pass:
+    def record(self, work: RecordablePass) -> RecordedPass:
         capture = CudaGraphs(self.device) if self.device.type == "cuda" else self._listed
         # A graph cannot notice that a rank of its team has gone.
-        return Recording(work, self.device, None if work.in_team else capture)
+        return GraphRunner(work, self.device, None if work.in_tp_group else capture)
 
-    def load_matrix(self, info: TensorInfo, rows: FileRows, keeping: Keeping = IN_MEMORY) -> Matrix:
+    def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
         matrix = weight_loading.load_matrix(*widened(info, rows), self.device)
-        compile_products(self.launch, matrix)
+        compile_matmuls(self.launch, matrix)
         small_ops.compile_embedding(self.launch, matrix)
         return matrix
 
@@ -84,11 +84,11 @@ class TritonBackend:
             tokens = to_device(np.ascontiguousarray(tokens), self.device)
         return small_ops.embed(self.launch, table, tokens, scale)
 
-    def turns(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
+    def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
         if (key := frequencies.tobytes()) not in self._frequencies:
             self._frequencies[key] = to_device(np.array(frequencies, np.float64), self.device)
-        positions = placed(batch, self.device).row_positions
-        return small_ops.turns(self.launch, positions, self._frequencies[key], magnitude)
+        positions = to_device_batch(batch, self.device).row_positions
+        return small_ops.rope_cos_sin(self.launch, positions, self._frequencies[key], magnitude)
 
     def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[Matrix]]) -> Tensor:
         widths = [linear.matrix.rows for linear in linears]
@@ -99,7 +99,7 @@ class TritonBackend:
 
     def project_heads(self, x: Tensor, stack: Matrix) -> Tensor:
         tokens, heads, _ = x.shape
-        choice = Choice(self.launch, small_ops.choose_in_turn(self.launch, tokens, heads), heads)
+        choice = MatrixChoice(self.launch, small_ops.choose_every_matrix(self.launch, tokens, heads), heads)
         out = self.launch.empty(tokens * heads, stack.rows)
         Operand(self.launch, x.flatten(0, 1)).multiply(Linear(stack), out, choice=choice)
         return out.view(tokens, -1)
@@ -117,13 +117,13 @@ class TritonBackend:
     def rotate_and_store(
         self, qkv: Tensor, turns: Tensor, cache: LayerCache, batch: Batch, attention: Attention
     ) -> None:
-        paged.rotate_and_store(self.launch, qkv, turns, cache, placed(batch, self.device), attention)
+        paged.rotate_and_store(self.launch, qkv, turns, cache, to_device_batch(batch, self.device), attention)
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
-        return paged.attend(self.launch, qkv, cache, placed(batch, self.device), attention)
+        return paged.attend(self.launch, qkv, cache, to_device_batch(batch, self.device), attention)
 
-    def gate(self, x: Tensor, norm: Norm, network: FeedForward[Matrix]) -> Tensor:
-        return self._gated(x, norm, network, None)
+    def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[Matrix]) -> Tensor:
+        return self._gated(x, norm, mlp, None)
 
     def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return small_ops.route(self.launch, logits, routing, bias)
@@ -137,16 +137,16 @@ class TritonBackend:
         chosen: Tensor,
         weights: Tensor,
     ) -> None:
-        choice = Choice(self.launch, chosen, experts.down.matrix.count)
+        choice = MatrixChoice(self.launch, chosen, experts.down.matrix.count)
         gated = self._gated(x, norm, experts, choice)
-        answers = self.launch.empty(len(gated), experts.down.matrix.rows)
-        Operand(self.launch, gated).multiply(experts.down, answers, choice=choice)
-        small_ops.add_answers(self.launch, residual, answers, weights)
+        outputs = self.launch.empty(len(gated), experts.down.matrix.rows)
+        Operand(self.launch, gated).multiply(experts.down, outputs, choice=choice)
+        small_ops.add_expert_outputs(self.launch, residual, outputs, weights)
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         small_ops.soft_cap(self.launch, x, cap)
 
-    def blank(self, name: str, rows: int, columns: int) -> Tensor:
+    def scratch_rows(self, name: str, rows: int, columns: int) -> Tensor:
         return self.launch.empty(rows, columns)
 
     def copy(self, source: Tensor, target: Tensor) -> None:
@@ -158,21 +158,21 @@ class TritonBackend:
     def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None:
         small_ops.decode(self.launch, data, kind, out)
 
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> Callable[[int], int]:
+    def sample(self, logits: Rows, draws: Sequence[SampleRequest]) -> Callable[[int], int]:
         rows = torch.as_tensor(logits, device=self.device)
         tokens: list[int] = to_host(sampling.draw(self.launch, rows, draws)).tolist() if draws else []
         return tokens.__getitem__
 
-    def _gated(self, x: Tensor, norm: Norm, network: FeedForward[Matrix], choice: Choice | None) -> Tensor:
+    def _gated(self, x: Tensor, norm: Norm, mlp: FeedForward[Matrix], choice: MatrixChoice | None) -> Tensor:
         operand = Operand(self.launch, x, norm)
-        out = self.launch.empty(choice.chosen.numel() if choice else len(x), network.gate.matrix.rows)
-        operand.multiply(network.gate, out, choice=choice)
-        operand.multiply(network.up, out, network.activation, choice)
+        out = self.launch.empty(choice.chosen.numel() if choice else len(x), mlp.gate.matrix.rows)
+        operand.multiply(mlp.gate, out, choice=choice)
+        operand.multiply(mlp.up, out, mlp.activation, choice)
         return out
 
     def _listed(self, body: Callable[[], Tensor]) -> Graph:
         """The interpreter's graph: like CUDA's, the same launches with the same arguments."""
-        launches: list[Launch] = []
+        launches: list[KernelLaunch] = []
         direct, self.launch = self.launch, replace(self.launch, start=launches.append)
         try:
             return Graph(partial(_start_all, direct, launches), body())
@@ -180,6 +180,6 @@ class TritonBackend:
             self.launch = direct
 
 
-def _start_all(launcher: Launcher, launches: list[Launch]) -> None:
+def _start_all(launcher: Launcher, launches: list[KernelLaunch]) -> None:
     for launch in launches:
         launcher.start(launch)

@@ -18,7 +18,7 @@ _TILE_FIELDS = 4
 
 
 @dataclass(frozen=True)
-class PlacedBatch(Batch):
+class DeviceBatch(Batch):
     """`rows` counts the padding, which is in no tile and has the slot -1."""
 
     row_positions: Tensor
@@ -49,14 +49,14 @@ def table_of(batch: Batch, rows: int) -> NDArray[np.int32]:
     return table
 
 
-def viewed(batch: Batch, rows: int, table: Tensor) -> PlacedBatch:
+def view_table(batch: Batch, rows: int, table: Tensor) -> DeviceBatch:
     """`table` is on the device, and as long as `table_of` made it."""
     positions, slots, tiles, pages = table.tensor_split((rows, 2 * rows, len(table) - len(batch.pages)))
     tiles = tiles.view(-1, _TILE_FIELDS)
-    return PlacedBatch(batch.chunks, batch.pages, rows, batch.context, positions, slots, tiles, pages)
+    return DeviceBatch(batch.chunks, batch.pages, rows, batch.context, positions, slots, tiles, pages)
 
 
-def placed(batch: Batch, device: torch.device) -> PlacedBatch:
-    if isinstance(batch, PlacedBatch):
+def to_device_batch(batch: Batch, device: torch.device) -> DeviceBatch:
+    if isinstance(batch, DeviceBatch):
         return batch
-    return viewed(batch, batch.rows, to_device(table_of(batch, batch.rows), device))
+    return view_table(batch, batch.rows, to_device(table_of(batch, batch.rows), device))

@@ -9,45 +9,45 @@ from torch import Tensor
 
 from layerline.planner.memory_model import GRAPH_ROWS
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, placed, table_of, viewed
+from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, table_of, to_device_batch, view_table
 from layerline_shard.backends.cuda.graph_capture import Capture, Graph
-from layerline_shard.backends.cuda.launcher import power_of_two
+from layerline_shard.backends.cuda.launcher import next_power_of_two
 from layerline_shard.backends.device_copies import as_rows, make_current, to_device, to_host
-from layerline_shard.backends.interface import Outcome, Work
+from layerline_shard.backends.interface import PassOutput, RecordablePass
 
-_LEAST_TABLE = 1 << 16
+_MIN_TABLE_ENTRIES = 1 << 16
 
 
-class Recording:
+class GraphRunner:
     """Without `capture`, every step launches its kernels one by one."""
 
-    def __init__(self, work: Work, device: torch.device, capture: Capture | None) -> None:
+    def __init__(self, work: RecordablePass, device: torch.device, capture: Capture | None) -> None:
         self._work, self._device, self._capture = work, device, capture
         self._graphs: dict[int, Graph] = {}
         # What the graphs read.
         self._given = torch.zeros(SHORT_STEP_ROWS, work.row_bytes, dtype=torch.uint8, device=device)
-        self._table = torch.empty(_LEAST_TABLE, dtype=torch.int32, device=device)
+        self._table = torch.empty(_MIN_TABLE_ENTRIES, dtype=torch.int32, device=device)
 
-    def __call__(self, given: bytes, batch: Batch) -> Outcome:
+    def __call__(self, given: bytes, batch: Batch) -> PassOutput:
         rows = np.frombuffer(bytearray(given), np.uint8).reshape(batch.rows, self._work.row_bytes)
         make_current(self._device)
         start = _now(self._device)
         if self._capture and batch.rows <= SHORT_STEP_ROWS:
             x = self._replayed(rows, batch, self._capture)[: batch.rows]
         else:
-            x = self._work.body(to_device(rows, self._device), placed(batch, self._device))
+            x = self._work.body(to_device(rows, self._device), to_device_batch(batch, self._device))
         end = _now(self._device)
         # These are queued while the body still runs.
         finite, ended = x.isfinite().all(1), self._work.ending(x)
         broken = np.flatnonzero(~to_host(finite)).tolist()
-        return Outcome(as_rows(ended), _seconds(start, end), broken)
+        return PassOutput(as_rows(ended), _seconds(start, end), broken)
 
     def _replayed(self, rows: NDArray[np.uint8], batch: Batch, capture: Capture) -> Tensor:
         size = next(size for size in GRAPH_ROWS if size >= batch.rows)
         table = table_of(batch, size)
         if len(table) > len(self._table):
             self._graphs.clear()
-            self._table = self._table.new_empty(power_of_two(len(table)))
+            self._table = self._table.new_empty(next_power_of_two(len(table)))
         held = to_device(table, self._device, into=self._table[: len(table)])
         to_device(rows, self._device, into=self._given[: batch.rows])
         if graph := self._graphs.get(size):
@@ -55,7 +55,7 @@ class Recording:
             return graph.result
 
         def body() -> Tensor:
-            return self._work.body(self._given[:size], viewed(batch, size, held))
+            return self._work.body(self._given[:size], view_table(batch, size, held))
 
         # A capture runs nothing, and may not do what a first call does, such as copying constants.
         x = body()

@@ -31,18 +31,18 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
     return declare
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
     constants: dict[str, Any]  # the parameters in capitals, and the compiler's options
 
 
-def run(launch: Launch) -> None:
+def run(launch: KernelLaunch) -> None:
     launch.kernel[launch.grid](*launch.arguments, **launch.constants)
 
 
-def interpret(launch: Launch) -> None:
+def interpret(launch: KernelLaunch) -> None:
     with _INTERPRETER, np.errstate(all="ignore"):  # a GPU does not mind what masked lanes compute
         run(launch)
 
@@ -51,11 +51,11 @@ def interpret(launch: Launch) -> None:
 class Launcher:
     device: torch.device
     processors: int  # streaming multiprocessors, which a grid should keep busy
-    start: Callable[[Launch], None]
+    start: Callable[[KernelLaunch], None]
 
     def __call__(self, kernel: Kernel, grid: tuple[int, ...], /, *arguments: Any, **constants: Any) -> None:
         make_current(self.device)
-        self.start(Launch(kernel, grid, arguments, constants))
+        self.start(KernelLaunch(kernel, grid, arguments, constants))
 
     def compiling(self) -> "Launcher":
         """Over an empty grid, a kernel is compiled and loaded onto the device, and does nothing."""
@@ -77,10 +77,10 @@ class Launcher:
         return self.empty(0, dtype=torch.int32)
 
 
-def ceiling(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     """How many of `size` cover `count`."""
     return -(-count // size)
 
 
-def power_of_two(least: int) -> int:
+def next_power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()

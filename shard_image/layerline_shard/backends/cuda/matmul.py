@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerline_shard.backends.cuda.kernels import matmul, moe
-from layerline_shard.backends.cuda.launcher import Launcher, ceiling
+from layerline_shard.backends.cuda.launcher import Launcher, ceil_div
 from layerline_shard.backends.cuda.weight_layouts import FLOATS, GROUP_COLUMNS, PANEL_ROWS, Matrix
 from layerline_shard.backends.interface import Linear, Norm
 
@@ -16,7 +16,7 @@ STORE: int = matmul.STORE.value
 ADD: int = matmul.ADD.value
 _SUMMED_ROWS = 512
 _LISTED_SLOTS = 1024
-_LEAST_PART_GROUPS = 8
+_MIN_PART_GROUPS = 8
 # With no more tokens than this, few of them share an expert, and each reads its own as a vector does.
 _UNSHARED_TOKENS = 4
 
@@ -33,7 +33,7 @@ TILES = (Tile(16, 64, 4, 4), Tile(64, 64, 2, 4), Tile(128, 128, 2, 8))
 
 
 @dataclass(frozen=True)
-class Choice:
+class MatrixChoice:
     """Which matrix of a stack each slot uses. No token uses one twice."""
 
     launch: Launcher
@@ -59,7 +59,7 @@ class Operand:
         self._norm = *launch.optional(norm.weight if norm else None), float(norm.epsilon if norm else 0)
 
     def multiply(
-        self, linear: Linear[Matrix], out: Tensor, ending: int = STORE, choice: Choice | None = None
+        self, linear: Linear[Matrix], out: Tensor, epilogue: int = STORE, choice: MatrixChoice | None = None
     ) -> None:
         """`ending` is STORE, ADD, or an Activation of which `out` has the gate and this is the `up`."""
         matrix, slots = linear.matrix, choice.chosen.numel() if choice else len(self._x)
@@ -67,11 +67,13 @@ class Operand:
         if self._x.shape[1] != matrix.columns or out.shape != (slots, matrix.rows) or out.stride(1) != 1:
             raise ValueError("the matrix does not match its input or its output")
         if len(choice.chosen) <= _UNSHARED_TOKENS if choice else slots == 1:
-            self._as_vectors(linear, out, int(ending), choice)
+            self._as_vectors(linear, out, int(epilogue), choice)
         else:
-            self._in_tiles(linear, out, int(ending), choice)
+            self._in_tiles(linear, out, int(epilogue), choice)
 
-    def _as_vectors(self, linear: Linear[Matrix], out: Tensor, ending: int, choice: Choice | None) -> None:
+    def _as_vectors(
+        self, linear: Linear[Matrix], out: Tensor, epilogue: int, choice: MatrixChoice | None
+    ) -> None:
         launch, matrix = self._launch, linear.matrix
         launch(
             matmul.multiply_vector,
@@ -85,24 +87,26 @@ class Operand:
             *launch.optional(linear.bias),
             out,
             out.stride(0),
-            ending,
+            epilogue,
             LAYOUT=matrix.layout,
             ROWS=PANEL_ROWS,
             GROUPS=16 if matrix.layout == FLOATS else 64,
             num_warps=8,
         )
 
-    def _in_tiles(self, linear: Linear[Matrix], out: Tensor, ending: int, choice: Choice | None) -> None:
+    def _in_tiles(
+        self, linear: Linear[Matrix], out: Tensor, epilogue: int, choice: MatrixChoice | None
+    ) -> None:
         launch, matrix = self._launch, linear.matrix
-        tokens, groups = len(choice.chosen if choice else out), ceiling(matrix.columns, GROUP_COLUMNS)
+        tokens, groups = len(choice.chosen if choice else out), ceil_div(matrix.columns, GROUP_COLUMNS)
         # An expert may well have twice its even share. One that has more takes its tiles in turn.
-        usual = min(tokens, ceiling(2 * len(out), matrix.count))
+        usual = min(tokens, ceil_div(2 * len(out), matrix.count))
         tile = next((tile for tile in TILES if usual <= tile.slots), TILES[-1])
-        grid = ceiling(usual, tile.slots), _row_tiles(matrix, tile.rows)
+        grid = ceil_div(usual, tile.slots), _row_tiles(matrix, tile.rows)
         # Too few tiles for the processors are cut along the columns.
         spare = 2 * launch.processors // (grid[0] * grid[1])
-        parts = 1 if choice else max(1, min(spare, groups // _LEAST_PART_GROUPS))
-        delivery = *launch.optional(linear.bias), out, out.stride(0), ending
+        parts = 1 if choice else max(1, min(spare, groups // _MIN_PART_GROUPS))
+        epilogue_arguments = *launch.optional(linear.bias), out, out.stride(0), epilogue
         partial = launch.empty(parts, tokens, matrix.rows) if parts > 1 else None
         launch(
             matmul.multiply_tiles,
@@ -115,7 +119,11 @@ class Operand:
             tokens,
             len(out) // len(self._x) if choice else 0,
             parts,
-            *(delivery if partial is None else (*launch.optional(None), partial, matrix.rows, STORE)),
+            *(
+                epilogue_arguments
+                if partial is None
+                else (*launch.optional(None), partial, matrix.rows, STORE)
+            ),
             LAYOUT=matrix.layout,
             ROWS=tile.rows,
             GROUPS=tile.groups,
@@ -124,34 +132,36 @@ class Operand:
             num_stages=2 if matrix.held.dtype == torch.float32 else 3,
         )
         if partial is not None:
-            _sum_parts(launch, partial, delivery)
+            _sum_parts(launch, partial, epilogue_arguments)
 
     @cached_property
     def _halves(self) -> tuple[Tensor, Tensor]:
         launch, (rows, columns) = self._launch, self._x.shape
-        halves = launch.empty(rows, ceiling(columns, GROUP_COLUMNS) * GROUP_COLUMNS, dtype=torch.float16)
+        halves = launch.empty(rows, ceil_div(columns, GROUP_COLUMNS) * GROUP_COLUMNS, dtype=torch.float16)
         scales = launch.empty(rows)
         arguments = self._x, *self._norm, columns, halves, scales
         launch(matmul.to_halves, (rows,), *arguments, COLUMNS=4096, num_warps=8)
         return halves, scales
 
 
-def compile_products(launch: Launcher, matrix: Matrix) -> None:
+def compile_matmuls(launch: Launcher, matrix: Matrix) -> None:
     """Every variant that any number of tokens would take with a matrix of this type."""
     launch, one = launch.compiling(), Linear(Matrix(matrix.layout, matrix.held, 1, 1, GROUP_COLUMNS))
     for tokens in (1, *(tile.slots for tile in TILES)):
         Operand(launch, launch.empty(tokens, GROUP_COLUMNS)).multiply(one, launch.empty(tokens, 1))
     _sum_parts(launch, launch.empty(2, 1, 1), (*launch.optional(None), launch.empty(1, 1), 1, STORE))
     if matrix.count > 1:
-        _ = Choice(launch, launch.empty(1, 1, dtype=torch.int32), 1).lists
+        _ = MatrixChoice(launch, launch.empty(1, 1, dtype=torch.int32), 1).lists
 
 
-def _sum_parts(launch: Launcher, partial: Tensor, delivery: tuple[Tensor, int, Tensor, int, int]) -> None:
+def _sum_parts(
+    launch: Launcher, partial: Tensor, epilogue_arguments: tuple[Tensor, int, Tensor, int, int]
+) -> None:
     parts, tokens, rows = partial.shape
-    grid = tokens, ceiling(rows, _SUMMED_ROWS)
-    launch(matmul.sum_parts, grid, partial, parts, rows, *delivery, ROWS=_SUMMED_ROWS)
+    grid = tokens, ceil_div(rows, _SUMMED_ROWS)
+    launch(matmul.sum_parts, grid, partial, parts, rows, *epilogue_arguments, ROWS=_SUMMED_ROWS)
 
 
 def _row_tiles(matrix: Matrix, size: int) -> int:
     straddles = matrix.count > 1 and matrix.rows % PANEL_ROWS
-    return ceiling(matrix.rows + (PANEL_ROWS - 1 if straddles else 0), size)
+    return ceil_div(matrix.rows + (PANEL_ROWS - 1 if straddles else 0), size)

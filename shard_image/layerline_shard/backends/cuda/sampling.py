@@ -12,12 +12,12 @@ from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_shard.backends.cuda.kernels import sampling as kernels
 from layerline_shard.backends.cuda.launcher import Launcher
 from layerline_shard.backends.device_copies import to_device
-from layerline_shard.backends.interface import Draw
+from layerline_shard.backends.interface import SampleRequest
 
 _WORD = (1 << 64) - 1
 
 
-def draw(launch: Launcher, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def draw(launch: Launcher, logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     """A token for each row, or -1 if one of its logits is not finite."""
     settings = to_device(np.frombuffer(bytearray().join(map(_settings, draws)), np.int64), launch.device)
     tokens = launch.empty(len(draws), dtype=torch.int32)
@@ -27,10 +27,10 @@ def draw(launch: Launcher, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def compile_sampling(launch: Launcher) -> None:
-    draw(launch.compiling(), launch.empty(1, 1), [Draw(Sampling(), 0)])
+    draw(launch.compiling(), launch.empty(1, 1), [SampleRequest(Sampling(), 0)])
 
 
-def _settings(draw: Draw) -> bytes:
+def _settings(draw: SampleRequest) -> bytes:
     sampling = draw.sampling
     scale = min(max(math.log2(math.e) / sampling.temperature, 1e-30), 1e30) if sampling.temperature > 0 else 0
     least_chance = max(1, int(_share(sampling.min_p) * 2**kernels.CHANCE_BITS.value))

@@ -7,7 +7,7 @@ from layerline.models.features import ExpertRouting
 from layerline.protocol.model_location import WireType
 from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends.cuda.kernels import moe, row_ops, wire
-from layerline_shard.backends.cuda.launcher import Launcher, ceiling, power_of_two
+from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
 from layerline_shard.backends.cuda.weight_layouts import GROUP_COLUMNS, Matrix
 from layerline_shard.backends.interface import Norm
 
@@ -18,16 +18,16 @@ _ANGLES = 128
 
 def embed(launch: Launcher, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
     out = launch.empty(len(tokens), table.columns)
-    grid = ceiling(len(tokens), _EMBEDDED_ROWS), ceiling(table.columns, _EMBEDDED_GROUPS * GROUP_COLUMNS)
+    grid = ceil_div(len(tokens), _EMBEDDED_ROWS), ceil_div(table.columns, _EMBEDDED_GROUPS * GROUP_COLUMNS)
     arguments = tokens, len(tokens), table.held, table.count * table.rows, table.columns, float(scale), out
     launch(row_ops.embed, grid, *arguments, LAYOUT=table.layout, ROWS=_EMBEDDED_ROWS, GROUPS=_EMBEDDED_GROUPS)
     return out
 
 
-def turns(launch: Launcher, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+def rope_cos_sin(launch: Launcher, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
     out = launch.empty(len(positions), 2 * len(frequencies))
     arguments = positions, len(positions), frequencies, len(frequencies), float(magnitude), out
-    launch(row_ops.turns, (ceiling(out.numel(), 2 * _ANGLES),), *arguments, ANGLES=_ANGLES)
+    launch(row_ops.rope_cos_sin, (ceil_div(out.numel(), 2 * _ANGLES),), *arguments, ANGLES=_ANGLES)
     return out
 
 
@@ -43,7 +43,7 @@ def soft_cap(launch: Launcher, x: Tensor, cap: float) -> None:
 def copy(launch: Launcher, source: Tensor, target: Tensor) -> None:
     tokens, heads, size = target.shape
     arguments = source, *source.stride()[:2], target, *target.stride()[:2], heads, size
-    launch(row_ops.copy, (tokens, ceiling(heads * size, _VALUES)), *arguments, VALUES=_VALUES)
+    launch(row_ops.copy, (tokens, ceil_div(heads * size, _VALUES)), *arguments, VALUES=_VALUES)
 
 
 def route(
@@ -66,22 +66,22 @@ def route(
         routing.group_best,
         chosen,
         weights,
-        EXPERTS=power_of_two(max(routing.experts, 32)),
+        EXPERTS=next_power_of_two(max(routing.experts, 32)),
         num_warps=1,
     )
     return chosen, weights
 
 
-def choose_in_turn(launch: Launcher, tokens: int, matrices: int) -> Tensor:
+def choose_every_matrix(launch: Launcher, tokens: int, matrices: int) -> Tensor:
     """Each token takes every matrix of a stack."""
     chosen, slots = launch.empty(tokens, matrices, dtype=torch.int32), tokens * matrices
-    launch(moe.choose_in_turn, (ceiling(slots, _VALUES),), chosen, slots, matrices, SLOTS=_VALUES)
+    launch(moe.choose_every_matrix, (ceil_div(slots, _VALUES),), chosen, slots, matrices, SLOTS=_VALUES)
     return chosen
 
 
-def add_answers(launch: Launcher, residual: Tensor, answers: Tensor, weights: Tensor) -> None:
-    arguments = residual, answers, weights, weights.shape[1], residual.shape[1]
-    launch(moe.add_answers, _over(residual), *arguments, COLUMNS=_VALUES)
+def add_expert_outputs(launch: Launcher, residual: Tensor, outputs: Tensor, weights: Tensor) -> None:
+    arguments = residual, outputs, weights, weights.shape[1], residual.shape[1]
+    launch(moe.add_expert_outputs, _over(residual), *arguments, COLUMNS=_VALUES)
 
 
 def encode(launch: Launcher, x: Tensor, kind: WireType) -> Tensor:
@@ -101,16 +101,16 @@ def compile_embedding(launch: Launcher, table: Matrix) -> None:
 
 def compile_small_ops(launch: Launcher, routing: ExpertRouting | None, wire_type: WireType) -> None:
     launch, x = launch.compiling(), launch.empty(1, 1)
-    turns(launch, launch.empty(1, dtype=torch.int32), launch.empty(1, dtype=torch.float64), 1)
+    rope_cos_sin(launch, launch.empty(1, dtype=torch.int32), launch.empty(1, dtype=torch.float64), 1)
     add_normalised(launch, x, x, Norm(x, 1))
     soft_cap(launch, x, 1)
     copy(launch, x[None], x[None])
-    choose_in_turn(launch, 1, 1)
+    choose_every_matrix(launch, 1, 1)
     if routing:
-        add_answers(launch, x, x, route(launch, x, routing, None)[1])
+        add_expert_outputs(launch, x, x, route(launch, x, routing, None)[1])
     if wire_type != "f32":
         decode(launch, encode(launch, x, wire_type), wire_type, x)
 
 
 def _over(x: Tensor) -> tuple[int, int]:
-    return len(x), ceiling(x.shape[1], _VALUES)
+    return len(x), ceil_div(x.shape[1], _VALUES)

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import loaded_bytes
-from layerline_shard.backends.cuda.launcher import ceiling
+from layerline_shard.backends.cuda.launcher import ceil_div
 from layerline_shard.backends.cuda.weight_layouts import ELEMENTS, LAYOUTS, PANEL_ROWS, Matrix
 from layerline_shard.backends.cuda.weight_repacking import repacked
-from layerline_shard.backends.device_copies import beside_steps, to_device, wait_for
+from layerline_shard.backends.device_copies import on_side_stream, to_device, wait_for
 from layerline_shard.backends.interface import FileRows
 
 # Repacking takes several bytes for each, which layerline.planner.memory_model allows for.
@@ -19,10 +19,10 @@ _VALUES_AT_ONCE = 1 << 23
 
 
 def load_matrix(info: TensorInfo, rows: FileRows, device: torch.device) -> Matrix:
-    panels = ceiling(info.rows, PANEL_ROWS)
+    panels = ceil_div(info.rows, PANEL_ROWS)
     held = torch.empty(panels, loaded_bytes(info) // panels, dtype=torch.uint8, device=device)
     loaded = 0
-    with beside_steps(device):
+    with on_side_stream(device):
         for some in _whole_panels(info, rows):
             wait_for(device)  # the rows before, which were copied and repacked while these were fetched
             count = len(some) // PANEL_ROWS
@@ -35,7 +35,7 @@ def load_matrix(info: TensorInfo, rows: FileRows, device: torch.device) -> Matri
 
 def _whole_panels(info: TensorInfo, rows: FileRows) -> Iterator[NDArray[np.uint8]]:
     """Through one buffer. The last panel is filled up with zeros."""
-    panels = min(ceiling(info.rows, PANEL_ROWS), ceiling(_VALUES_AT_ONCE, PANEL_ROWS * info.columns))
+    panels = min(ceil_div(info.rows, PANEL_ROWS), ceil_div(_VALUES_AT_ONCE, PANEL_ROWS * info.columns))
     buffer, filled = np.empty((panels * PANEL_ROWS, info.row_bytes), np.uint8), 0
     for some in rows:
         while count := min(len(some), len(buffer) - filled):
@@ -45,4 +45,4 @@ def _whole_panels(info: TensorInfo, rows: FileRows) -> Iterator[NDArray[np.uint8
                 yield buffer
     if filled:
         buffer[filled:] = 0
-        yield buffer[: ceiling(filled, PANEL_ROWS) * PANEL_ROWS]
+        yield buffer[: ceil_div(filled, PANEL_ROWS) * PANEL_ROWS]

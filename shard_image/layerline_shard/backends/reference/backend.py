@@ -23,18 +23,18 @@ from layerline_shard.backends.interface import (
     Attention,
     FeedForward,
     FileRows,
+    LayerRequirements,
     Linear,
-    Needs,
     Norm,
-    Outcome,
-    Pass,
+    PassOutput,
+    RecordablePass,
+    RecordedPass,
     Tokens,
-    Work,
 )
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.quantization.dequantize import dequantize
 from layerline_shard.backends.quantization.quantize import quantize, widened
-from layerline_shard.backends.weight_allocator import IN_MEMORY, Keeping
+from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 # Weights and attention scores exist in float32 only this many at a time. The planner allows for it.
 _CHUNK_VALUES = 1 << 23
@@ -63,27 +63,29 @@ class ReferenceBackend:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def prepare(self, needs: Needs) -> None:
+    def prepare(self, needs: LayerRequirements) -> None:
         pass
 
     sample = staticmethod(sample_on_host)
 
-    def recorded(self, work: Work) -> Pass:
-        def run(given: bytes, batch: Batch) -> Outcome:
+    def record(self, work: RecordablePass) -> RecordedPass:
+        def run(given: bytes, batch: Batch) -> PassOutput:
             started = time.perf_counter()
             x = work.body(
                 np.frombuffer(bytearray(given), np.uint8).reshape(batch.rows, work.row_bytes), batch
             )
             broken = (~x.isfinite().all(1)).nonzero().flatten().tolist()  # reading waits for a GPU
             seconds = time.perf_counter() - started
-            return Outcome(work.ending(x).cpu().numpy(), seconds, broken)
+            return PassOutput(work.ending(x).cpu().numpy(), seconds, broken)
 
         return run
 
-    def load_matrix(self, info: TensorInfo, rows: FileRows, keeping: Keeping = IN_MEMORY) -> QuantizedMatrix:
+    def load_matrix(
+        self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY
+    ) -> QuantizedMatrix:
         info, rows = widened(info, rows)
         if self.device.type == "cpu":
-            held = torch.from_numpy(keeping.allocate(info.size))
+            held = torch.from_numpy(allocator.allocate(info.size))
         else:
             held = torch.empty(info.size, dtype=torch.uint8, device=self.device)
         held, loaded = held.view(info.rows, info.row_bytes), 0
@@ -97,7 +99,7 @@ class ReferenceBackend:
             raise ValueError("a token is outside the vocabulary")
         return dequantize(table.rows[torch.as_tensor(tokens, device=self.device)], table.info.type) * scale
 
-    def turns(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
+    def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
         angles = torch.from_numpy(np.outer(batch.positions, frequencies))
         turns = magnitude * torch.stack([angles.cos(), angles.sin()], dim=-1)
         return turns.flatten(1).float().to(self.device)
@@ -146,8 +148,8 @@ class ReferenceBackend:
             del keys, values  # the workspace has room for one sequence's
         return torch.cat(results)
 
-    def gate(self, x: Tensor, norm: Norm, network: FeedForward[QuantizedMatrix]) -> Tensor:
-        return _gate(network, _normalize(x, norm))
+    def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[QuantizedMatrix]) -> Tensor:
+        return _gate(mlp, _normalize(x, norm))
 
     def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
@@ -175,13 +177,13 @@ class ReferenceBackend:
         normed = _normalize(x, norm)
         for expert in chosen.unique().tolist():
             tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-            answers = _apply(experts.down, _gate(experts, normed[tokens], expert), expert)
-            residual[tokens] += weights[tokens, ranks, None] * answers
+            outputs = _apply(experts.down, _gate(experts, normed[tokens], expert), expert)
+            residual[tokens] += weights[tokens, ranks, None] * outputs
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         x.div_(cap).tanh_().mul_(cap)
 
-    def blank(self, name: str, rows: int, columns: int) -> Tensor:
+    def scratch_rows(self, name: str, rows: int, columns: int) -> Tensor:
         return torch.empty(rows, columns, device=self.device)
 
     def copy(self, source: Tensor, target: Tensor) -> None:
@@ -217,9 +219,9 @@ def _apply(linear: Linear[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor
     return product if linear.bias is None else product.add_(linear.bias[rows])
 
 
-def _gate(network: FeedForward[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor:
-    gate, up = _apply(network.gate, x, index), _apply(network.up, x, index)
-    match network.activation:
+def _gate(mlp: FeedForward[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor:
+    gate, up = _apply(mlp.gate, x, index), _apply(mlp.up, x, index)
+    match mlp.activation:
         case Activation.SILU:
             return functional.silu(gate).mul_(up)
         case Activation.GELU:

@@ -11,40 +11,40 @@ from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.models.draft_model import pool_pages
 from layerline.protocol.model_location import ModelLocation
 from layerline_shard.backends.interface import Backend
-from layerline_shard.runner.draft.proposer import Drafter
-from layerline_shard.runner.model_runner import HeldModel
-from layerline_shard.weights.fetcher import Weights
+from layerline_shard.runner.draft.proposer import DraftModelProposer
+from layerline_shard.runner.model_runner import ModelRunner
+from layerline_shard.weights.fetcher import WeightFetcher
 
 log = logging.getLogger(__name__)
 
 
-def draft_of(model: ModelLocation) -> ModelLocation | None:
+def draft_location(model: ModelLocation) -> ModelLocation | None:
     return model.draft and model.draft.model_copy(update={"options": model.options.for_draft()})
 
 
-class Draft:
+class DraftLoader:
     """One whose header has been read."""
 
-    def __init__(self, location: ModelLocation, weights: Weights) -> None:
+    def __init__(self, location: ModelLocation, weights: WeightFetcher) -> None:
         self.location, self.weights = location, weights
         self._architecture = weights.architecture()
         self._layers = range(self._architecture.layers)
         self.tensors = self._architecture.tensors_for(self._layers)
 
     def load(
-        self, backend: Backend[Any], stepping: AbstractContextManager[Any], vocabulary: int
-    ) -> Drafter | None:
-        with doing_without_draft():
+        self, backend: Backend[Any], step_lock: AbstractContextManager[Any], vocabulary: int
+    ) -> DraftModelProposer | None:
+        with tolerate_draft_failure():
             self.weights.reserve(self.tensors)
-            model = HeldModel(self._architecture, backend, self.weights, stepping, self.location.options)
+            model = ModelRunner(self._architecture, backend, self.weights, step_lock, self.location.options)
             model.resize_pool(pool_pages(self._architecture))
             model.load(self._layers, self.weights)
-            return Drafter(model, vocabulary)
+            return DraftModelProposer(model, vocabulary)
         return None
 
 
 @contextmanager
-def doing_without_draft() -> Iterator[None]:
+def tolerate_draft_failure() -> Iterator[None]:
     try:
         yield
     except (LayerlineError, MemoryError, torch.OutOfMemoryError) as error:

@@ -15,7 +15,7 @@ BLOCK_BYTES = 256 << 10
 CHECKSUM_BYTES = 8
 _STRIDE = BLOCK_BYTES + CHECKSUM_BYTES
 _READ_AHEAD_BLOCKS = 32
-_MOST_DIRTY_BYTES = 16 << 20
+_MAX_DIRTY_BYTES = 16 << 20
 
 
 class DamagedError(Exception):
@@ -34,7 +34,7 @@ def checksum(data: bytes | memoryview, place: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """One tensor of one model, as the model's file has it."""
 
     folder: str
@@ -42,11 +42,11 @@ class Entry:
     size: int
 
     @classmethod
-    def of(cls, location: ModelLocation, tensor: TensorInfo) -> "Entry":
+    def of(cls, location: ModelLocation, tensor: TensorInfo) -> "CacheEntry":
         return cls(folder_of(location), tensor.offset, tensor.size)
 
     @classmethod
-    def named(cls, name: str) -> "Entry":
+    def named(cls, name: str) -> "CacheEntry":
         folder, offset, size = name.replace("/", "-").split("-")
         return cls(folder, int(offset), int(size))
 
@@ -64,7 +64,7 @@ def position_of(count: int) -> int:
     return count + -(-count // BLOCK_BYTES) * CHECKSUM_BYTES
 
 
-def read_blocks(file: int, entry: Entry, start: int, stop: int) -> Iterator[memoryview]:
+def read_blocks(file: int, entry: CacheEntry, start: int, stop: int) -> Iterator[memoryview]:
     """Bytes `start` to `stop` of the tensor, through one buffer. No byte is given out unchecked."""
     buffer = memoryview(bytearray(min(BLOCK_BYTES, entry.size) + CHECKSUM_BYTES))
     blocks = range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
@@ -82,7 +82,7 @@ def read_blocks(file: int, entry: Entry, start: int, stop: int) -> Iterator[memo
         yield block[max(0, start - first) : min(size, stop - first)]
 
 
-def write_block(file: int, entry: Entry, start: int, data: memoryview) -> None:
+def write_block(file: int, entry: CacheEntry, start: int, data: memoryview) -> None:
     index = start // BLOCK_BYTES
     position = index * _STRIDE
     for part in (data, memoryview(checksum(data, f"{entry.name}@{index}"))):
@@ -102,6 +102,6 @@ class Flusher:
             # On dirty pages this starts the writing without waiting for it.
             os.posix_fadvise(file, position_of(start), position_of(size), os.POSIX_FADV_DONTNEED)
         self._dirty += size
-        if self._dirty >= _MOST_DIRTY_BYTES:
+        if self._dirty >= _MAX_DIRTY_BYTES:
             self._dirty = 0
             os.fsync(file)

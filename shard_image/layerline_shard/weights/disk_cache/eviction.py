@@ -21,7 +21,7 @@ def _on_disk(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredFile:
     path: Path
     name: str  # that it has or will have when it is finished
     size: int
@@ -29,7 +29,7 @@ class _Stored:
 
 
 @dataclass(frozen=True)
-class Space:
+class Evictor:
     models: Path
     limit: int | None
     keep_free_percent: int
@@ -53,7 +53,7 @@ class Space:
         if short := self._evict(size - self.disk_room(), self._stored(), promised):
             raise self.full(size, max(0, size - short))
 
-    def _evict(self, excess: int, stored: list[_Stored], spared: Files) -> int:
+    def _evict(self, excess: int, stored: list[_StoredFile], spared: Files) -> int:
         """Frees `excess` bytes, or else nothing, and then returns how many it is short."""
         if excess <= 0:
             return 0
@@ -91,7 +91,7 @@ class Space:
             f"a shard's cache needs {format_bytes(needed)} more, and {format_bytes(free)} is free {cause}",
         )
 
-    def _stored(self) -> list[_Stored]:
+    def _stored(self) -> list[_StoredFile]:
         files = []
         for folder in os.scandir(self.models):
             if not folder.is_dir(follow_symlinks=False):
@@ -100,7 +100,9 @@ class Space:
                 with contextlib.suppress(FileNotFoundError):  # just finished, and counted by its lease
                     info, name = file.stat(follow_symlinks=False), file.name.removesuffix(UNFINISHED)
                     files.append(
-                        _Stored(Path(file), f"{folder.name}/{name}", _on_disk(info.st_size), info.st_mtime_ns)
+                        _StoredFile(
+                            Path(file), f"{folder.name}/{name}", _on_disk(info.st_size), info.st_mtime_ns
+                        )
                     )
         return files
 

@@ -15,7 +15,7 @@ from layerline_shard.weights.disk_cache.file_locks import is_named, opened, try_
 
 Files = dict[str, int]  # names under the cache's folder, and their full sizes
 # Long enough for the slowest shard to stage too. A rollout that was given up must not keep its room for ever.
-_STAGED_SECONDS = 3600.0
+_PREFETCH_LEASE_SECONDS = 3600.0
 
 
 class _Lease(Record):
@@ -83,17 +83,17 @@ class Leases:
                 },
             )
 
-    def stage_only(self, folders: tuple[str, ...]) -> None:
+    def keep_prefetched_only(self, folders: tuple[str, ...]) -> None:
         with self._changing:
             self._change(staged={n: size for n, size in self._own.staged.items() if n.startswith(folders)})
 
-    def end_staging(self, files: Files, *, complete: bool) -> None:
+    def end_prefetch(self, files: Files, *, complete: bool) -> None:
         with self._changing:
             staged = self._own.staged
             if files.keys() <= staged.keys():  # or else a later model has taken its place
                 self._change(
                     staged=staged if complete else {n: s for n, s in staged.items() if n not in files},
-                    staged_until=time.time() + _STAGED_SECONDS,
+                    staged_until=time.time() + _PREFETCH_LEASE_SECONDS,
                 )
 
     def close(self) -> None:

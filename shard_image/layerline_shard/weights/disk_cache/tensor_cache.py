@@ -24,8 +24,8 @@ from layerline_shard.weights.byte_streams import regrouped
 from layerline_shard.weights.disk_cache.block_checksums import (
     BLOCK_BYTES,
     CHECKSUM_BYTES,
+    CacheEntry,
     DamagedError,
-    Entry,
     Flusher,
     checksum,
     folder_of,
@@ -33,7 +33,7 @@ from layerline_shard.weights.disk_cache.block_checksums import (
     read_blocks,
     write_block,
 )
-from layerline_shard.weights.disk_cache.eviction import DISK_FULL, HEADER, UNFINISHED, Space
+from layerline_shard.weights.disk_cache.eviction import DISK_FULL, HEADER, UNFINISHED, Evictor
 from layerline_shard.weights.disk_cache.file_locks import is_named, locked, opened
 from layerline_shard.weights.disk_cache.leases import Files, Leases
 
@@ -57,14 +57,14 @@ class DiskCache:
         self._folder = folder
         self._root = folder / _LAYOUT_VERSION / "tensors"
         self._models = self._root / "models"
-        self._space = Space(self._models, limit, keep_free_percent)
+        self._space = Evictor(self._models, limit, keep_free_percent)
         self._leases = Leases(self._root / "leases")
         self._flusher = Flusher()
 
     def close(self) -> None:
         self._leases.close()
 
-    def hold(self, entries: Iterable[Entry], check: Check) -> None:
+    def hold(self, entries: Iterable[CacheEntry], check: Check) -> None:
         """Makes room for these, and spares them from eviction until `keep_only` leaves them out."""
         files = _files(entries)
         if not self._leases.holds(files):
@@ -79,30 +79,32 @@ class DiskCache:
             starts.setdefault(folder_of(location), []).extend(tensor.offset for tensor in tensors)
 
         def is_loaded(name: str) -> bool:
-            entry = Entry.named(name)
+            entry = CacheEntry.named(name)
             return any(0 <= start - entry.offset < entry.size for start in starts.get(entry.folder, ()))
 
         self._leases.hold_only(is_loaded)
 
     @contextmanager
-    def staging(self, location: ModelLocation, entries: Iterable[Entry], check: Check) -> Iterator[None]:
+    def prefetching(
+        self, location: ModelLocation, entries: Iterable[CacheEntry], check: Check
+    ) -> Iterator[None]:
         """Makes room for these and spares them for a while, in place of any other model that was staged."""
         files, complete = _files(entries), False
-        self._leases.stage_only(tuple(folder_of(one) for one in (location, location.draft) if one))
+        self._leases.keep_prefetched_only(tuple(folder_of(one) for one in (location, location.draft) if one))
         with self._room_for(files, check):
             self._leases.add(files, staged=True)
         try:
             yield
             complete = True
         finally:
-            self._leases.end_staging(files, complete=complete)
+            self._leases.end_prefetch(files, complete=complete)
 
     def room_for_mapping(self, size: int, check: Check) -> Path:
         """A folder for the file behind a mapped matrix. It shares the disk, but not the cache's bound."""
         self._free_disk(size, check)
         return self._root / "mapped"
 
-    def read(self, entry: Entry, start: int, stop: int) -> Iterator[memoryview]:
+    def read(self, entry: CacheEntry, start: int, stop: int) -> Iterator[memoryview]:
         """Ends early if the entry is absent or damaged. A damaged one is removed."""
         path = self._models / entry.name
         try:
@@ -119,7 +121,7 @@ class DiskCache:
 
     def store(
         self,
-        entry: Entry,
+        entry: CacheEntry,
         fetch: Callable[[int], Iterator[memoryview]],
         check: Check,
         on_found: Callable[[int], None],
@@ -173,7 +175,7 @@ class DiskCache:
     def _finish(
         self,
         file: int,
-        entry: Entry,
+        entry: CacheEntry,
         fetch: Callable[[int], Iterator[memoryview]],
         check: Check,
         on_found: Callable[[int], None],
@@ -230,5 +232,5 @@ def _size_of(path: Path) -> int:
         return 0
 
 
-def _files(entries: Iterable[Entry]) -> Files:
+def _files(entries: Iterable[CacheEntry]) -> Files:
     return {entry.name: entry.file_size for entry in entries}

@@ -102,7 +102,7 @@ class Layer:
         batch = batch_of(spans)
         rows, turns = (
             on(self.ops, self.qkv[batch.positions]),
-            self.ops.turns(batch, self.frequencies, MAGNITUDE),
+            self.ops.rope_cos_sin(batch, self.frequencies, MAGNITUDE),
         )
         self.ops.rotate_and_store(rows, turns, self.cache, batch, self.attention)
         return rows.cpu().numpy(), self.ops.attend(rows, self.cache, batch, self.attention).clone()
@@ -199,7 +199,7 @@ def test_a_broken_token_spoils_only_itself_and_those_after_it(name, case):
 def test_the_compiler_fuses_nothing_in_a_rotation(name):
     layer = Layer(backend(name), "grouped")
     spans = [span(0, TOKENS, PAGES)]
-    turns = layer.ops.turns(batch_of(spans), layer.frequencies, MAGNITUDE).numpy().copy()
+    turns = layer.ops.rope_cos_sin(batch_of(spans), layer.frequencies, MAGNITUDE).numpy().copy()
     rows, _ = layer.step(spans)
     (x, y), (cos, sin) = ((part[:, 0:64:2], part[:, 1:64:2]) for part in (layer.qkv, turns))
     np.testing.assert_array_equal(
@@ -258,9 +258,9 @@ def test_pages_survive_a_copy_to_another_shard_and_a_larger_pool(name, case):
     options = ModelOptions(key_type=key_type, value_type=value_type)
     source, target = (KvPool([KvShape(1, 32, 32), kv], options, layer.ops.device) for _ in range(2))
     for pool in (source, target):
-        pool.renumber(8)
+        pool.set_num_pages(8)
         pool.add(1)
-    source.begin(range(1, 2), batch_of([span(0, 40, PAGES)]))
+    source.mark_written(range(1, 2), batch_of([span(0, 40, PAGES)]))
     layer.cache = source[1]
     layer.step([span(0, 40, PAGES)])
 
@@ -268,11 +268,11 @@ def test_pages_survive_a_copy_to_another_shard_and_a_larger_pool(name, case):
     row = kv_row_bytes(key_type, kv.key_size) + (not kv.latent) * kv_row_bytes(value_type, kv.value_size)
     assert len(copy.data) == 3 * source[1][0].nbytes == 3 * PAGE_TOKENS * kv.heads * row
     target.write(copy)
-    target.renumber(20)
-    target.fit(1)
+    target.set_num_pages(20)
+    target.resize_layer(1)
     target.free([1, 3, 4, 6])
     rest = [span(40, TOKENS - 40, PAGES)]
-    target.begin(range(1, 2), batch_of(rest))
+    target.mark_written(range(1, 2), batch_of(rest))
     layer.cache = target[1]
     tolerance = 0 if layer.ops.name == "native" else rounding(layer.ops, 1e-4)
     assert_close(layer.step(rest)[1], whole[40:].cpu().numpy(), tolerance)

@@ -18,9 +18,9 @@ from layerline.protocol.proto.layerline_pb2 import SequenceChunk, Step
 from layerline_shard.backends import numa
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.backends.weight_allocator import Keeping
+from layerline_shard.backends.weight_allocator import WeightAllocator
 from layerline_shard.runner.stage import Stage
-from layerline_shard.weights.fetcher import Weights
+from layerline_shard.weights.fetcher import WeightFetcher
 from support.runtime import hold_whole, served_file
 from support.tiny import write_tiny_model
 
@@ -32,12 +32,12 @@ def load(folder, policy, backend=None):
     path = write_tiny_model(folder / "tiny.gguf", layers=1)
     backend, options = backend or NativeBackend(), ModelOptions(numa=policy)
     with served_file(path) as location:
-        source = Weights(location.model_copy(update={"options": options}), backend)
+        source = WeightFetcher(location.model_copy(update={"options": options}), backend)
         return hold_whole(source.architecture(), source, backend, 64, options)
 
 
 def weights(policy):
-    return torch.from_numpy(Keeping(interleave=policy == "interleave").allocate(1 << 20))
+    return torch.from_numpy(WeightAllocator(interleave=policy == "interleave").allocate(1 << 20))
 
 
 def kv(policy):
@@ -142,4 +142,4 @@ def test_local_finds_a_node_of_this_machine():
 def test_local_is_refused_where_the_nodes_are_hidden(tmp_path):
     for folder in (tmp_path, tmp_path / "missing"):
         with pytest.raises(LayerlineError, match="could not be kept on one NUMA node"):
-            numa.Confinement(folder)
+            numa.NumaConfinement(folder)

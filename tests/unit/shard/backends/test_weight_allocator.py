@@ -20,7 +20,7 @@ from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.interface import Linear
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.backends.weight_allocator import Arena, Keeping
+from layerline_shard.backends.weight_allocator import Arena, WeightAllocator
 from support.blocks import random_rows
 from support.ops import NATIVE, backend
 
@@ -67,7 +67,7 @@ def limited(kind, amount):
 def test_mapped_weights_can_be_paged_out_and_leave_no_file(ops, tmp_path):
     expected = product(ops, ops.load_matrix(INFO, [ROWS]))
     descriptors = len(list(Path("/proc/self/fd").iterdir()))
-    matrix = ops.load_matrix(INFO, [ROWS], Keeping(folder=tmp_path / "mapped"))
+    matrix = ops.load_matrix(INFO, [ROWS], WeightAllocator(folder=tmp_path / "mapped"))
     ((start, resident, anonymous),) = mappings_in(tmp_path)
     assert (resident, anonymous) == (INFO.size, 0)
     assert len(list(Path("/proc/self/fd").iterdir())) == descriptors
@@ -86,14 +86,14 @@ def test_mapped_weights_can_be_paged_out_and_leave_no_file(ops, tmp_path):
 def test_a_disk_without_room_is_an_error_and_not_a_signal(ops, tmp_path):
     message = f"mmap needs room for the weights in {re.escape(str(tmp_path))}.*576"
     with limited(resource.RLIMIT_FSIZE, INFO.size - 1), pytest.raises(LayerlineError, match=message):
-        ops.load_matrix(INFO, [ROWS], Keeping(folder=tmp_path))
+        ops.load_matrix(INFO, [ROWS], WeightAllocator(folder=tmp_path))
 
 
 def test_locked_weights_stay_locked_until_they_are_dropped(ops):
     before = locked_bytes()
     ordinary = ops.load_matrix(INFO, [ROWS])
     assert locked_bytes() == before
-    matrix = ops.load_matrix(INFO, [ROWS], Keeping(lock=True))
+    matrix = ops.load_matrix(INFO, [ROWS], WeightAllocator(lock=True))
     assert locked_bytes() == before + INFO.size
     assert torch.equal(product(ops, matrix), product(ops, ordinary))
     del matrix
@@ -103,11 +103,11 @@ def test_locked_weights_stay_locked_until_they_are_dropped(ops):
 def test_a_refused_lock_names_the_limit(ops):
     message = r"may lock only 64(\.0)? KiB.*RLIMIT_MEMLOCK"
     with limited(resource.RLIMIT_MEMLOCK, 64 << 10), pytest.raises(LayerlineError, match=message):
-        ops.load_matrix(INFO, [ROWS], Keeping(lock=True))
+        ops.load_matrix(INFO, [ROWS], WeightAllocator(lock=True))
 
 
 def test_matrices_of_one_arena_are_freed_one_by_one_and_leave_their_neighbours_whole():
-    keeping, resident = Keeping(arena=Arena()), lambda: psutil.Process().memory_info().rss
+    keeping, resident = WeightAllocator(arena=Arena()), lambda: psutil.Process().memory_info().rss
     sizes = [5, 40 << 20, 4097, 300 << 20, 1 << 20]  # one is more than a slab
     held = [keeping.allocate(size) for size in sizes]
     assert list(map(len, held)) == sizes
@@ -129,8 +129,8 @@ def huge_page_advice(tensor):
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
 def test_only_weights_can_get_huge_pages_whatever_the_default():
-    for keeping in (Keeping(), Keeping(arena=Arena())):
+    for keeping in (WeightAllocator(), WeightAllocator(arena=Arena())):
         assert huge_page_advice(torch.from_numpy(keeping.allocate(1 << 20))) == {"hg"}
     cache = LayerCache(KvShape(2, 64, 64), ModelOptions(), 64, torch.device("cpu"))
     assert huge_page_advice(cache.tensor) == {"nh"}
-    assert huge_page_advice(backend(NATIVE[0]).blank("rows", 64, 64)) == {"nh"}
+    assert huge_page_advice(backend(NATIVE[0]).scratch_rows("rows", 64, 64)) == {"nh"}

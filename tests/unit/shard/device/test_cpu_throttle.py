@@ -6,7 +6,7 @@ import pytest
 
 from layerline_shard.device import cpu_throttle
 from layerline_shard.device.cgroups import Cgroups
-from layerline_shard.device.cpu_throttle import Throttle
+from layerline_shard.device.cpu_throttle import CpuThrottle
 
 FREE = [(0.005, 0.005)]
 # At 0.2 cores, four such steps use up a period of 100 ms.
@@ -23,7 +23,7 @@ def limit(tmp_path):
 
 @pytest.fixture
 def mean_seconds(tmp_path):
-    watch = Throttle(Cgroups(tmp_path))
+    watch = CpuThrottle(Cgroups(tmp_path))
     return lambda steps: fmean([seconds * watch.stretch(seconds, cpu) for seconds, cpu in steps * 400][-200:])
 
 

@@ -49,13 +49,13 @@ def draft_bytes(source):
 def test_it_comes_and_goes_with_the_head_and_is_fetched_once(source, model, tmp_path):
     store = store_in(tmp_path)
     load(store, model, FRONT)
-    assert (store.drafter(model.revision), draft_bytes(source)) == (None, 0)
+    assert (store.proposer(model.revision), draft_bytes(source)) == (None, 0)
     load(store, model, BACK)
     assert store.progress.done == store.progress.total > model.draft.size
-    draft, fetched = weakref.ref(store.drafter(model.revision).model), draft_bytes(source)
+    draft, fetched = weakref.ref(store.proposer(model.revision).model), draft_bytes(source)
     load(store, model, BACK)
     keep(store, model, BACK)
-    assert store.drafter(model.revision).model is draft()
+    assert store.proposer(model.revision).model is draft()
 
     load(store, model, FRONT)
     gc.disable()  # the next plan counts on the memory at once
@@ -76,15 +76,15 @@ def test_neither_it_nor_its_model_is_evicted_from_the_disk(source, model, tmp_pa
         load(store, model, whole)
         keep(store, model, whole)
     else:
-        store.stage(PrefetchRequest(model=model, layers=whole), lambda: None)
+        store.prefetch(PrefetchRequest(model=model, layers=whole), lambda: None)
     assert store.progress.done == store.progress.total > model.size
 
     rival = source.location(write_tiny_model(tmp_path / "rival.gguf", layers=2).name)
     with pytest.raises(LayerlineError, match="size limit"):
-        store_in(tmp_path, limit).stage(PrefetchRequest(model=rival, layers=FRONT), lambda: None)
+        store_in(tmp_path, limit).prefetch(PrefetchRequest(model=rival, layers=FRONT), lambda: None)
     source.requests.clear()
     load(restarted := store_in(tmp_path, limit), model, whole)
-    assert restarted.drafter(model.revision) and not source.requests
+    assert restarted.proposer(model.revision) and not source.requests
 
 
 @pytest.mark.parametrize("answers", [0, 5])
@@ -113,7 +113,7 @@ def test_its_load_can_be_called_off(source, model, tmp_path):
 def test_a_staging_says_that_it_is_the_draft_that_has_no_room(model, tmp_path):
     order = PrefetchRequest(model=model, layers=LayerRange(start=0, end=4))
     with pytest.raises(LayerlineError, match=r"^the draft model: .*size limit"):
-        store_in(tmp_path, 320 << 10).stage(order, lambda: None)
+        store_in(tmp_path, 320 << 10).prefetch(order, lambda: None)
 
 
 @pytest.mark.parametrize("drafted", [False, True])
@@ -122,8 +122,8 @@ def test_the_buffer_for_logits_goes_with_the_head(source, model, drafted):
     store = ModelStore(backend := NativeBackend(), None, contextlib.nullcontext())
     for layers in (FRONT, BACK):
         load(store, model, layers)
-    backend.blank("logits", 1, 1).fill_(1)
+    backend.scratch_rows("logits", 1, 1).fill_(1)
     keep(store, model, FRONT, BACK)
-    assert backend.blank("logits", 1, 1).item() == 1
+    assert backend.scratch_rows("logits", 1, 1).item() == 1
     keep(store, model, FRONT)
-    assert backend.blank("logits", 1, 1).item() == 0
+    assert backend.scratch_rows("logits", 1, 1).item() == 0

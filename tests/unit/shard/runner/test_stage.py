@@ -193,7 +193,7 @@ def test_a_pool_that_ran_out_of_memory_while_growing_grows_at_the_next_try(path,
     ring, (_, (expected,)) = Ring(path), plainly(path, 1)
     pages = ring.model.kv.pages + 3
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(ring.model.kv, "fit", mock.Mock(side_effect=MemoryError))
+        patch.setattr(ring.model.kv, "resize_layer", mock.Mock(side_effect=MemoryError))
         ring.model.resize_pool(pages)
     ring.model.resize_pool(pages)
     (answer,) = ring.run(part(0, PROMPT, pages=range(pages - 3, pages))).samples

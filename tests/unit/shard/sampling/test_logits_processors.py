@@ -7,7 +7,7 @@ from transformers.generation import logits_process as judge
 
 from layerline.protocol.proto.layerline_pb2 import Sampling, Scoring, SequenceChunk
 from layerline_coordinator.riders import Tally
-from layerline_shard.sampling.sample_and_verify import sample_span
+from layerline_shard.sampling.sample_and_verify import sample_chunk
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
 PROMPT, ANSWER = [3, 6, 6, 12], [6, 19, 19, 19, 21]
@@ -25,7 +25,7 @@ def span_of(sampling, prompt=(), answer=(), **fields):
 
 
 def shaped(span, rows):
-    return sample_span(span, range(len(rows)), None, np.array(rows))
+    return sample_chunk(span, range(len(rows)), None, np.array(rows))
 
 
 def openai_penalties(_, scores):

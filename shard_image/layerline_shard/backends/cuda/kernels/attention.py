@@ -17,8 +17,8 @@ def rotate_and_store(
     tokens,
     heads,
     kv_heads,
-    turns,
-    turned,
+    cos_sin,
+    rotary_size,
     rotate_from,
     halves,
     query_norm,
@@ -56,8 +56,8 @@ def rotate_and_store(
                 norm,
                 norm_size,
                 epsilon,
-                (turns + token * turned)[:, None],
-                turned,
+                (cos_sin + token * rotary_size)[:, None],
+                rotary_size,
                 rotate_from,
                 halves,
                 KEYS.size,
@@ -79,8 +79,8 @@ def _rotated(
     norm,
     norm_size,
     epsilon,
-    turns,
-    turned,
+    cos_sin,
+    rotary_size,
     first,
     halves,
     SIZE: tl.constexpr,
@@ -89,12 +89,12 @@ def _rotated(
     """Also writes them back."""
     dimension = tl.arange(0, WIDTH)[None, :]
     within = dimension - first
-    turning = (within >= 0) & (within < turned)
-    second = tl.where(halves != 0, within >= turned // 2, (within & 1) != 0)
-    distance = tl.where(halves != 0, turned // 2, 1)
+    turning = (within >= 0) & (within < rotary_size)
+    second = tl.where(halves != 0, within >= rotary_size // 2, (within & 1) != 0)
+    distance = tl.where(halves != 0, rotary_size // 2, 1)
     other = tl.where(second, dimension - distance, dimension + distance)
     leader = tl.minimum(dimension, other) - first
-    angle = turns + tl.where(halves != 0, 2 * leader, leader)
+    angle = cos_sin + tl.where(halves != 0, 2 * leader, leader)
 
     rows = tl.load(starts + dimension, live & (dimension < SIZE), other=0.0)
     partners = tl.load(starts + other, live & turning, other=0.0)
@@ -143,7 +143,7 @@ def attend(
     with one share it is final. Widths are powers of two, and a key is taken as KEY_WIDTH and then KEY_REST.
     """
     tile, first_query = tiles + 4 * (tl.program_id(0) // tile_parts), tl.program_id(0) % tile_parts * QUERIES
-    kv_head, share, shares = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     group, count = heads // kv_heads, tl.load(tile + 1)
     if first_query < count * group:
         position, own_pages = tl.load(tile + 2), pages + tl.load(tile + 3)
@@ -172,10 +172,10 @@ def attend(
         reach = tl.where(window > 0, window, 1 << 30)
         first_run = tl.maximum(position + first_query // group - reach + 1, 0) // POSITIONS
         runs = (end + POSITIONS - 1) // POSITIONS
-        own_runs = (runs - first_run + shares - 1) // shares
-        first_run += share * own_runs
+        own_runs = (runs - first_run + splits - 1) // splits
+        first_run += split * own_runs
 
-        with_sink = live & (sunk != 0) & (share == 0)
+        with_sink = live & (sunk != 0) & (split == 0)
         top, total = tl.load(sinks + head, with_sink, other=_NOTHING), with_sink.to(tl.float32)
         mixed = tl.zeros((QUERIES, VALUE_WIDTH), tl.float32)
         for run in range(first_run, tl.minimum(first_run + own_runs, runs)):
@@ -207,28 +207,28 @@ def attend(
             mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None])
 
         total = tl.where(total == 0, 1.0, total)  # it saw no position
-        result, dimension = (row * heads + head) * shares + share, tl.arange(0, VALUE_WIDTH)
+        result, dimension = (row * heads + head) * splits + split, tl.arange(0, VALUE_WIDTH)
         wanted = live[:, None] & (dimension < VALUE_SIZE)
         tl.store(out + result[:, None] * VALUE_SIZE + dimension, mixed / total[:, None], wanted)
         tl.store(log_sums + result, top + tl.log(total), live)
 
 
 @kernel()
-def merge_shares(
+def merge_splits(
     partial,
     log_sums,
-    shares,
+    splits,
     results,
     size,
     out,
     RESULTS: tl.constexpr,
-    SHARES: tl.constexpr,
+    SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """The grid is tiles of all rows' heads, by tiles of dimensions."""
     result = tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)[:, None]
-    share, dimension = tl.arange(0, SHARES), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    place, wanted = result * shares + share, (result < results) & (share < shares)
+    split, dimension = tl.arange(0, SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    place, wanted = result * splits + split, (result < results) & (split < splits)
     logs = tl.load(log_sums + place, wanted, other=float("-inf"))
     weights = tl.exp(logs - tl.maximum(tl.max(logs, 1, keep_dims=True), _NOTHING))
     parts = tl.load(

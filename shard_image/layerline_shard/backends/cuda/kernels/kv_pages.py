@@ -12,14 +12,14 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 
 
 @triton.jit
-def load_rows(head, slot, wanted, FIRST: tl.constexpr, WIDTH: tl.constexpr, FORM: tl.constexpr):
+def load_rows(head, slot, wanted, FIRST: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr):
     """WIDTH dimensions from FIRST on, and 0 past a row's end. As float16, unless the type has more range."""
-    if FORM.kind == "Q8_0" or FORM.kind == "Q4_0":
+    if FORMAT.kind == "Q8_0" or FORMAT.kind == "Q4_0":
         block = FIRST // 32 + tl.arange(0, WIDTH // 32)
-        wanted = wanted[:, None] & (block < FORM.size // 32)
-        scales, codes, step = _block_places(head, slot, block, FORM)
+        wanted = wanted[:, None] & (block < FORMAT.size // 32)
+        scales, codes, step = _block_places(head, slot, block, FORMAT)
         within = tl.arange(0, 32)
-        if FORM.kind == "Q8_0":
+        if FORMAT.kind == "Q8_0":
             levels = tl.load(codes[:, :, None] + within * step, wanted[:, :, None], other=0)
             levels = levels.to(tl.int8, bitcast=True)
         else:
@@ -29,59 +29,61 @@ def load_rows(head, slot, wanted, FIRST: tl.constexpr, WIDTH: tl.constexpr, FORM
         rows = tl.reshape(rows, slot.shape[0], WIDTH)
     else:
         dimension = FIRST + tl.arange(0, WIDTH)
-        wanted = wanted[:, None] & (dimension < FORM.size)
-        rows = tl.load(_float_places(head, slot, dimension, FORM), wanted, other=0)
-        if FORM.kind == "BF16":
+        wanted = wanted[:, None] & (dimension < FORMAT.size)
+        rows = tl.load(_float_places(head, slot, dimension, FORMAT), wanted, other=0)
+        if FORMAT.kind == "BF16":
             rows = (rows.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     return rows
 
 
 @triton.jit
-def store_rows(head, slot, wanted, rows, FORM: tl.constexpr):
+def store_rows(head, slot, wanted, rows, FORMAT: tl.constexpr):
     """Rounds as ggml does."""
     WIDTH: tl.constexpr = rows.shape[1]
-    if FORM.kind == "Q8_0" or FORM.kind == "Q4_0":
+    if FORMAT.kind == "Q8_0" or FORMAT.kind == "Q4_0":
         block = tl.arange(0, WIDTH // 32)
-        wanted = wanted[:, None] & (block < FORM.size // 32)
-        scales, codes, step = _block_places(head, slot, block, FORM)
-        scale, packed = quantized(tl.reshape(rows, rows.shape[0], WIDTH // 32, 32), FORM.kind)
+        wanted = wanted[:, None] & (block < FORMAT.size // 32)
+        scales, codes, step = _block_places(head, slot, block, FORMAT)
+        scale, packed = quantized(tl.reshape(rows, rows.shape[0], WIDTH // 32, 32), FORMAT.kind)
         tl.store(scales, scale.to(tl.float16), wanted)
         tl.store(codes[:, :, None] + tl.arange(0, packed.shape[2]) * step, packed, wanted[:, :, None])
     else:
-        if FORM.kind == "BF16":
+        if FORMAT.kind == "BF16":
             rows = as_bfloat16(rows)
-        elif FORM.kind == "F16":
+        elif FORMAT.kind == "F16":
             rows = rows.to(tl.float16)
         dimension = tl.arange(0, WIDTH)
-        tl.store(_float_places(head, slot, dimension, FORM), rows, wanted[:, None] & (dimension < FORM.size))
+        tl.store(
+            _float_places(head, slot, dimension, FORMAT), rows, wanted[:, None] & (dimension < FORMAT.size)
+        )
 
 
 @triton.jit
-def _float_places(head, slot, dimension, FORM: tl.constexpr):
-    if FORM.kind == "F32":
-        start = (head + FORM.first_byte).to(tl.pointer_type(tl.float32))
-    elif FORM.kind == "F16":
-        start = (head + FORM.first_byte).to(tl.pointer_type(tl.float16))
+def _float_places(head, slot, dimension, FORMAT: tl.constexpr):
+    if FORMAT.kind == "F32":
+        start = (head + FORMAT.first_byte).to(tl.pointer_type(tl.float32))
+    elif FORMAT.kind == "F16":
+        start = (head + FORMAT.first_byte).to(tl.pointer_type(tl.float16))
     else:
-        start = (head + FORM.first_byte).to(tl.pointer_type(tl.int16))
-    if FORM.by_column:
+        start = (head + FORMAT.first_byte).to(tl.pointer_type(tl.int16))
+    if FORMAT.by_column:
         places = (start + slot)[:, None] + dimension * PAGE
     else:
-        places = (start + slot * FORM.size)[:, None] + dimension
+        places = (start + slot * FORMAT.size)[:, None] + dimension
     return places
 
 
 @triton.jit
-def _block_places(head, slot, block, FORM: tl.constexpr):
+def _block_places(head, slot, block, FORMAT: tl.constexpr):
     """Each block's scale, its first byte of codes, and how far apart those bytes are."""
-    BYTES: tl.constexpr = 34 if FORM.kind == "Q8_0" else 18
-    if FORM.by_column:
-        start = (head + FORM.first_byte)[:, None] + block * (PAGE * BYTES)
+    BYTES: tl.constexpr = 34 if FORMAT.kind == "Q8_0" else 18
+    if FORMAT.by_column:
+        start = (head + FORMAT.first_byte)[:, None] + block * (PAGE * BYTES)
         scales, codes = start + 2 * slot[:, None], start + 2 * PAGE + slot[:, None]
     else:
-        scales = (head + FORM.first_byte + slot * (FORM.size // 32 * BYTES))[:, None] + block * BYTES
+        scales = (head + FORMAT.first_byte + slot * (FORMAT.size // 32 * BYTES))[:, None] + block * BYTES
         codes = scales + 2
-    return scales.to(tl.pointer_type(tl.float16)), codes, PAGE if FORM.by_column else 1
+    return scales.to(tl.pointer_type(tl.float16)), codes, PAGE if FORMAT.by_column else 1
 
 
 @triton.jit

@@ -32,7 +32,7 @@ def multiply_vector(
     biased,
     out,
     out_stride,
-    ending,
+    epilogue,
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -56,7 +56,7 @@ def multiply_vector(
     product = tl.sum(sums, 0) * tl.where(normed != 0, tl.rsqrt(tl.sum(squares) / columns + epsilon), 1.0)
     own = (row >= first) & (row < first + rows)
     product += tl.load(bias + row, own & (biased != 0), other=0.0)
-    _deliver(product, out + slot.to(tl.int64) * out_stride + (row - first), own, ending)
+    _epilogue(product, out + slot.to(tl.int64) * out_stride + (row - first), own, epilogue)
 
 
 @kernel()
@@ -99,7 +99,7 @@ def multiply_tiles(
     biased,
     out,
     out_stride,
-    ending,
+    epilogue,
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -133,32 +133,32 @@ def multiply_tiles(
         product = sums * tl.load(scales + token, live, other=0.0)
         product += tl.load(bias + row, own & (biased != 0), other=0.0)[:, None]
         targets = out + (part * tokens + slot).to(tl.int64) * out_stride + (row - first)[:, None]
-        _deliver(product, targets, own[:, None] & live, ending)
+        _epilogue(product, targets, own[:, None] & live, epilogue)
 
 
 @kernel()
-def sum_parts(partial, parts, rows, bias, biased, out, out_stride, ending, ROWS: tl.constexpr):
+def sum_parts(partial, parts, rows, bias, biased, out, out_stride, epilogue, ROWS: tl.constexpr):
     """In order, so that a step gives the same bits each time. The grid is tokens by row tiles."""
     token, row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     product = tl.load(bias + row, (row < rows) & (biased != 0), other=0.0)
     for part in range(parts):
         product += tl.load(partial + (part * tl.num_programs(0) + token) * rows + row, row < rows, other=0.0)
-    _deliver(product, out + token.to(tl.int64) * out_stride + row, row < rows, ending)
+    _epilogue(product, out + token.to(tl.int64) * out_stride + row, row < rows, epilogue)
 
 
 @triton.jit
-def _deliver(product, targets, wanted, ending):
-    if ending != STORE:
+def _epilogue(product, targets, wanted, epilogue):
+    if epilogue != STORE:
         there = tl.load(targets, wanted, other=0.0)
-        if ending == ADD:
+        if epilogue == ADD:
             product += there
         else:
             # Each activation is gate * sigmoid(a * gate + b * gate^3) * up. `where` lets NaN through.
-            a = tl.where(ending == _GELU, 1.5957691216, tl.where(ending == _CLAMPED, 1.702, 1.0))
-            b = tl.where(ending == _GELU, 0.0713548163, 0.0)
-            limit = tl.where(ending == _CLAMPED, 7.0, float("inf"))
+            a = tl.where(epilogue == _GELU, 1.5957691216, tl.where(epilogue == _CLAMPED, 1.702, 1.0))
+            b = tl.where(epilogue == _GELU, 0.0713548163, 0.0)
+            limit = tl.where(epilogue == _CLAMPED, 7.0, float("inf"))
             gate = tl.where(there > limit, limit, there)
             up = tl.where(product > limit, limit, tl.where(product < -limit, -limit, product))
-            up += tl.where(ending == _CLAMPED, 1.0, 0.0)
+            up += tl.where(epilogue == _CLAMPED, 1.0, 0.0)
             product = gate / (1 + tl.exp(-gate * (a + b * gate * gate))) * up
     tl.store(targets, product, wanted)

@@ -84,16 +84,16 @@ def list_members(chosen, slots, tokens, members, counts, SLOTS: tl.constexpr):
 
 
 @kernel()
-def add_answers(residual, answers, weights, used, columns, COLUMNS: tl.constexpr):
+def add_expert_outputs(residual, outputs, weights, used, columns, COLUMNS: tl.constexpr):
     token, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     own = column < columns
     total = tl.load(residual + token * columns + column, own)
     for slot in range(token * used, (token + 1) * used):
-        total += tl.load(weights + slot) * tl.load(answers + slot * columns + column, own)
+        total += tl.load(weights + slot) * tl.load(outputs + slot * columns + column, own)
     tl.store(residual + token * columns + column, total, own)
 
 
 @kernel()
-def choose_in_turn(chosen, slots, matrices, SLOTS: tl.constexpr):
+def choose_every_matrix(chosen, slots, matrices, SLOTS: tl.constexpr):
     slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
     tl.store(chosen + slot, slot % matrices, slot < slots)

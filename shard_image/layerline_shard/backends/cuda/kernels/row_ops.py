@@ -35,7 +35,7 @@ def embed(
 
 
 @kernel()
-def turns(positions, rows, frequencies, count, magnitude, out, ANGLES: tl.constexpr):
+def rope_cos_sin(positions, rows, frequencies, count, magnitude, out, ANGLES: tl.constexpr):
     """In float64, since float32 is a hundredth of a radian off at the end of a long context."""
     index = tl.program_id(0) * ANGLES + tl.arange(0, ANGLES)
     own = index < rows * count

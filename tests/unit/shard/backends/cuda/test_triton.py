@@ -19,13 +19,13 @@ from layerline.protocol.plan import Sizing, pages_for
 from layerline.protocol.proto.layerline_pb2 import Pages, Sampling, SequenceChunk
 from layerline_shard.backends import selection
 from layerline_shard.backends.batch import batch_of
-from layerline_shard.backends.cuda.device_batch import placed
+from layerline_shard.backends.cuda.device_batch import to_device_batch
 from layerline_shard.backends.host_sampler import sample_on_host
-from layerline_shard.backends.interface import Draw, Linear
+from layerline_shard.backends.interface import Linear, SampleRequest
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.distributed.torch_group import within
+from layerline_shard.distributed.torch_group import call_with_timeout
 from layerline_shard.kv_cache.kv_pool import KvPool
-from layerline_shard.model.forward_pass import packed
+from layerline_shard.model.forward_pass import pack_tokens
 from support import made_up
 from support.dry_gpu import DryGpu
 from support.ops import assert_close, backend, matrix, on
@@ -54,7 +54,7 @@ def test_each_size_of_tile_over_columns_that_are_cut_into_parts(tokens):
 def test_the_device_draws_the_tokens_that_the_host_would():
     ops, logits = backend("triton"), 2 * np.random.default_rng(0).standard_normal((25, 5000), np.float32)
     logits[24, 4500] = np.nan
-    draws = [Draw(Sampling(seed=row), 3 * row) for row in range(25)]
+    draws = [SampleRequest(Sampling(seed=row), 3 * row) for row in range(25)]
     for row, draw in enumerate(draws):
         draw.sampling.MergeFrom(SAMPLINGS[row % 4])
     actual, expected = ops.sample(on(ops, logits), draws), sample_on_host(logits, draws)
@@ -72,8 +72,13 @@ def test_a_padded_graph_replayed_on_other_pages_agrees_with_the_reference(tmp_pa
         batch = batch_of(
             [SequenceChunk(position=at, length=length, pages=pages) for at, length, pages in step]
         )
-        given, tails = packed(range(number, number + batch.rows)), [n if number else 1 for _, n, _ in step]
-        actual, expected = (model.conclude(range(1), given, batch, tails).rows for model in (ours, reference))
+        given, tails = (
+            pack_tokens(range(number, number + batch.rows)),
+            [n if number else 1 for _, n, _ in step],
+        )
+        actual, expected = (
+            model.forward_to_logits(range(1), given, batch, tails).rows for model in (ours, reference)
+        )
         assert_close(torch.as_tensor(actual), expected, 0.005)
 
 
@@ -85,7 +90,7 @@ def steps_of_an_8b(sizing):
     for rows in (1, 2, 5, 16, 17, 64, 65, 200, sizing.step_tokens):
         batch = batch_of([SequenceChunk(position=0, length=rows, pages=range(pages_for(rows)))])
         x = model.embed(np.zeros(rows, np.int64))
-        model.run(range(2), x, placed(batch, gpu.device))
+        model.run(range(2), x, to_device_batch(batch, gpu.device))
         model.logits(x[:64])
     return gpu, compiled, architecture
 
@@ -154,15 +159,15 @@ def test_a_pool_is_resized_on_a_device_with_no_room_for_both_sizes(monkeypatch, 
         return LayerCache(*arguments)
 
     pool = KvPool([KvShape(1, 32, 32)], ModelOptions(), torch.device("cpu"))
-    pool.renumber(4)
+    pool.set_num_pages(4)
     pool.add(0)
     data = np.random.default_rng(0).bytes(pool[0][[0, 2, 3]].nbytes)
     written = Pages(layer=0, pages=[0, 2, 3], filled=bytes([16, 16, 5]), data=data)
     pool.write(written)
     taken = StorageWeakRef(pool[0].tensor.untyped_storage())
     monkeypatch.setattr("layerline_shard.kv_cache.kv_pool.LayerCache", allocate_if_empty)
-    pool.renumber(pages)
-    pool.fit(0)
+    pool.set_num_pages(pages)
+    pool.resize_layer(0)
     assert len(pool[0].tensor) == pages
     assert pool.read(0, [0, 2, 3]) == written
 
@@ -173,8 +178,8 @@ def test_the_meeting_of_nccl_ends_whatever_it_does():
 
     came = threading.Event()
     with pytest.raises(ConnectionError, match="did not come"):
-        within(0.01, came.wait)
+        call_with_timeout(0.01, came.wait)
     with pytest.raises(RuntimeError, match="refused"):
-        within(60, fail)
-    within(60, came.set)
+        call_with_timeout(60, fail)
+    call_with_timeout(60, came.set)
     assert came.is_set()

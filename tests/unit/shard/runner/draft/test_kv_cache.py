@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from layerline.protocol.plan import PAGE_TOKENS
-from layerline_shard.runner.draft.kv_cache import Trails, excerpt
+from layerline_shard.runner.draft.kv_cache import DraftKvCache, fit_to_window
 
 
 def slot(trail, position):
@@ -30,7 +30,7 @@ def followed(trails, tokens, room=0):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_what_a_trail_counts_as_computed_is_in_the_pool(seed):
-    rng, pool, trails, sequences, reused = random.Random(seed), {}, Trails(24), [[0]], 0
+    rng, pool, trails, sequences, reused = random.Random(seed), {}, DraftKvCache(24), [[0]], 0
     for _ in range(150):
         trails.next_round()
         if rng.random() < 0.2:
@@ -52,7 +52,7 @@ def test_what_a_trail_counts_as_computed_is_in_the_pool(seed):
 
 
 def test_sequences_that_begin_alike_share_pages_and_do_not_undo_each_other():
-    trails, system = Trails(8), list(range(70))
+    trails, system = DraftKvCache(8), list(range(70))
     first, second = [*system, 1], [*system, 2]
     assert (followed(trails, first), followed(trails, second)) == (71, 71 - 64)
     trails.next_round()
@@ -60,7 +60,7 @@ def test_sequences_that_begin_alike_share_pages_and_do_not_undo_each_other():
 
 
 def test_a_newcomer_waits_until_the_least_recently_used_has_gone_quiet():
-    trails, (a, b, c) = Trails(4), ([token] * 30 for token in range(3))
+    trails, (a, b, c) = DraftKvCache(4), ([token] * 30 for token in range(3))
     for _ in range(40):
         trails.next_round()
         assert followed(trails, a) and followed(trails, b) and not followed(trails, c)
@@ -71,14 +71,14 @@ def test_a_newcomer_waits_until_the_least_recently_used_has_gone_quiet():
 
 
 def test_a_long_sequence_is_cut_to_the_window_and_seldom_cut_anew():
-    views = [excerpt(list(range(length)), 128) for length in range(1, 641)]
+    views = [fit_to_window(list(range(length)), 128) for length in range(1, 641)]
     assert all(len(view) <= 128 and view[0] == 0 for view in views)
     assert all(view[-48:] == list(range(length))[-48:] for length, view in enumerate(views, 1))
     assert sum(new[:-1] != old for old, new in pairwise(views)) == (640 - 128) // 64
 
 
 def test_a_trail_is_neither_continued_nor_shared_under_another_scope():
-    trails, left = Trails(24), []
+    trails, left = DraftKvCache(24), []
     for scope in (b"a", b"b", b"a"):
         trails.next_round()
         trail = trails.follow(list(range(40)), 0, scope)

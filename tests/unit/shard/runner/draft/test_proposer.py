@@ -9,8 +9,8 @@ from layerline.models.draft_model import PASS_TOKENS
 from layerline.protocol.proto.layerline_pb2 import DraftRequest, Sample, Sampling, SequenceChunk
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.host_sampler import sample
-from layerline_shard.runner.draft.kv_cache import excerpt
-from layerline_shard.runner.draft.proposer import Drafter
+from layerline_shard.runner.draft.kv_cache import fit_to_window
+from layerline_shard.runner.draft.proposer import DraftModelProposer
 from support.runtime import all_logits, load_whole
 from support.tiny import TOKENS, write_tiny_model, write_with_draft
 
@@ -28,7 +28,7 @@ def judge(path):
     model = load_whole(path, NativeBackend())
 
     def continued(tokens, sampling, count):
-        seen = excerpt(list(tokens), CONTEXT)[:]
+        seen = fit_to_window(list(tokens), CONTEXT)[:]
         for position in range(len(tokens), len(tokens) + count):
             seen.append(sample(all_logits(model, seen)[-1], sampling, position))
         return seen[len(seen) - count :]
@@ -37,7 +37,7 @@ def judge(path):
 
 
 def drafter_of(path, vocabulary=None):
-    return Drafter(load_whole(path, NativeBackend(), 4 * CONTEXT), vocabulary or len(TOKENS))
+    return DraftModelProposer(load_whole(path, NativeBackend(), 4 * CONTEXT), vocabulary or len(TOKENS))
 
 
 def ask(drafter, *sequences, sampling=GREEDY, count=4):
@@ -46,7 +46,7 @@ def ask(drafter, *sequences, sampling=GREEDY, count=4):
         SequenceChunk(sampling=sampling, draft=DraftRequest(history=s[:-1], count=count)) for s in sequences
     ]
     samples = [Sample(token=s[-1]) for s in sequences]
-    drafter.extend(spans, samples)
+    drafter.propose(spans, samples)
     return samples
 
 
@@ -69,7 +69,7 @@ def test_only_the_accepted_guesses_count_as_history(path, judge):
     span = SequenceChunk(
         sampling=GREEDY, draft_tokens=[5, 6, 7, 8], draft=DraftRequest(history=history, count=3)
     )
-    drafter_of(path).extend([span], [result])
+    drafter_of(path).propose([span], [result])
     assert result.draft and result.draft == judge([*history, 5, 6, 9], GREEDY, len(result.draft))
 
 
