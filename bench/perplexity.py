@@ -16,7 +16,7 @@ from layerline.sources.disk.local_file import read_file_header
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import LocalFile
-from layerline_coordinator.text.tokenizer import Tokenizer
+from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.runner.model_runner import ModelRunner

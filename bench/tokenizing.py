@@ -16,8 +16,8 @@ import tokenizers
 
 from layerline.convert.tokenizer.vocabulary import add_vocabulary
 from layerline.models.gguf_header import read_header
-from layerline_coordinator.text.hosted import hosted_tokenizer
-from layerline_coordinator.text.tokenizer import Tokenizer
+from layerline_coordinator.tokenizer.process_client import hosted_tokenizer
+from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 
 FRAGMENTS = [
     *["the", "Hello", " world", "HTTPServer", "camelCase", "don't", "WE'LL", "naïve", "привет", "Привет"],

@@ -18,7 +18,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from layerline.convert.conversion import CONVERTER_VERSION, check_convertible, convert
 from layerline.errors import LayerlineError
 from layerline.models.gguf_header import read_header
-from layerline_coordinator.text.tokenizer import Tokenizer
+from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support import models
 from support.checkpoints import TEXT, save_sentencepiece
 from support.requirements import llama_cpp

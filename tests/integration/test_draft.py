@@ -9,7 +9,7 @@ from layerline.control import model_upgrades
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline.rpc.clients import describe_shard
-from layerline_coordinator.pace import Cost, Pace
+from layerline_coordinator.scheduler.step_cost_model import Cost, Pace
 from support.processes import layerline, shard_processes
 from support.replicas import replica_over
 from support.rings import coordinating, plan_for, switch

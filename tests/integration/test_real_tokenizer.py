@@ -3,9 +3,9 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerline_coordinator.text.decoder import TextStream
-from layerline_coordinator.text.template import ChatTemplate
-from layerline_coordinator.text.tokenizer import Tokenizer
+from layerline_coordinator.chat_template.template import ChatTemplate
+from layerline_coordinator.tokenizer.detokenizer import TextStream
+from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support import models
 from support.requirements import public_data
 from support.vocabularies import MIXED, llama_cpp_ids, metadata_of, texts

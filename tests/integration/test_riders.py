@@ -13,7 +13,7 @@ from layerline.protocol.coordinator_state import Successor
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.rpc.channels import listen
-from layerline_coordinator.dialects import OutputConstraint
+from layerline_coordinator.interface.output_format import OutputConstraint
 from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
 from layerline_coordinator.server.control_service import ControlService
 from layerline_coordinator.serving.coordinator import Coordinator

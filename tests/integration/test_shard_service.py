@@ -23,7 +23,7 @@ from layerline.protocol.shard_requests import (
 )
 from layerline.rpc.health import READY_SERVICE, HealthPort
 from layerline.sources.disk.local_file import HashedFile
-from layerline_coordinator.links import GrpcShardLink
+from layerline_coordinator.pipeline.shard_link import GrpcShardLink
 from layerline_shard.device.probe import Probe
 from layerline_shard.server.grpc_service import ShardServer
 from support.runtime import served_file

@@ -16,7 +16,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from layerline.convert.tokenizer.pretokenizers import DIGITS, PRE_TOKENIZERS
 from layerline.convert.tokenizer.vocabulary import add_vocabulary
 from layerline.errors import LayerlineError
-from layerline_coordinator.text.tokenizer import Tokenizer
+from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support import vocabularies
 from support.vocabularies import BYTES, FRAGMENTS, MIXED, llama_cpp_ids, metadata_of, write_vocabulary
 

@@ -8,7 +8,7 @@ from layerline.errors import LayerlineError
 from layerline.protocol.directive import Timeouts, UpgradePolicy
 from layerline.protocol.proto.layerline_pb2 import Generation
 from layerline.spec.rollout import Rollout
-from layerline_coordinator.sequence import Sequence
+from layerline_coordinator.sequence.sequence import Sequence
 from simulation import clock
 from simulation.stories import story
 from simulation.test_upgrades import SIDE_BY_SIDE, SWAP, reach, serves_only

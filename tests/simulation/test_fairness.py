@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from layerline_coordinator import prefixes
+from layerline_coordinator.kv_cache import prefix_cache
 from simulation import model
 from simulation.test_shortcuts import REPEATS, TEXT, Ring
 
@@ -182,6 +182,6 @@ def test_the_draft_model_is_told_which_sequences_may_share_its_kv():
         sequence = ring.add(TEXT[:8], most=9, seed=REPEATS, **request)
         steps_until(ring, lambda: any(span.draft.count for span in ring.flying[0].chunks))
         scopes.append(ring.flying[0].chunks[0].draft.scope)
-        assert scopes[-1] == prefixes.scope_of(sequence)
+        assert scopes[-1] == prefix_cache.scope_of(sequence)
         ring.finish()
     assert scopes[0] == scopes[1] and len(set(scopes)) == 5

@@ -5,13 +5,14 @@ import pytest
 from layerline.control import decide, model_upgrades
 from layerline.errors import LayerlineError
 from layerline.planner import replanning, side_by_side
-from layerline_coordinator import prefixes, ring
-from layerline_coordinator.engine import Engine
-from layerline_coordinator.flight import Flight
-from layerline_coordinator.page_table import PageTable
-from layerline_coordinator.ring import Ring
-from layerline_coordinator.scheduler import Scheduler
-from layerline_coordinator.supervisor import Supervisor
+from layerline_coordinator.engine.engine import Engine
+from layerline_coordinator.kv_cache import prefix_cache
+from layerline_coordinator.kv_cache.page_pool import PageTable
+from layerline_coordinator.pipeline import plan_change
+from layerline_coordinator.pipeline.plan_change import Ring
+from layerline_coordinator.pipeline.supervisor import Supervisor
+from layerline_coordinator.scheduler.scheduled_batch import Flight
+from layerline_coordinator.scheduler.scheduler import Scheduler
 from simulation.scenario import run_seed
 
 _BAD_KV = "a token is wrong|starts past the positions"
@@ -49,11 +50,11 @@ def cached_pages_outlive_a_loss(patch):
 
 
 def a_page_is_named_without_its_tokens(patch):
-    patch(prefixes, "_name", lambda sequence, index: bytes([index + 1]))
+    patch(prefix_cache, "_name", lambda sequence, index: bytes([index + 1]))
 
 
 def keys_share_one_cache(patch):
-    patch(prefixes, "_name", lambda sequence, index: prefixes._name_for("", sequence, index))
+    patch(prefix_cache, "_name", lambda sequence, index: prefix_cache._name_for("", sequence, index))
 
 
 def pages_are_renumbered_but_not_copied(patch):
@@ -75,7 +76,9 @@ def survivors_drop_their_layers(patch):
         self.epoch = epoch
         for stage in [] if self.engine.serving else plan.stages:
             self._forget(stage, keep=())
-            await self._roster[stage].link.release(ring.ReleaseRequest(**self._order(plan), keep=(), pages=1))
+            await self._roster[stage].link.release(
+                plan_change.ReleaseRequest(**self._order(plan), keep=(), pages=1)
+            )
         await real(self, plan, epoch, overlap=overlap)
 
     patch(Ring, "change_to", change_to)

@@ -8,8 +8,8 @@ import pytest
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.plan import Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Step
-from layerline_coordinator.scheduler import Scheduler
-from layerline_coordinator.sequence import Sequence
+from layerline_coordinator.scheduler.scheduler import Scheduler
+from layerline_coordinator.sequence.sequence import Sequence
 from simulation import model
 from simulation.stage import run_step
 

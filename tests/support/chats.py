@@ -7,10 +7,10 @@ from gguf import TokenType
 from transformers import PreTrainedTokenizerFast
 
 from layerline_coordinator.api.openai.chat_fields import ChatFields
-from layerline_coordinator.dialects import dialect_of
+from layerline_coordinator.chat_template.template import ChatTemplate
+from layerline_coordinator.parsers.detection import dialect_of
 from layerline_coordinator.serving.chat_prompt import write_prompt
-from layerline_coordinator.text.template import ChatTemplate
-from layerline_coordinator.text.tokenizer import Tokenizer
+from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support.vocabularies import byte_level
 
 _MARKER = re.compile(r"<[^<>\s'~+{}]{1,40}>|\[/?[A-Z_]{3,}\]")

@@ -7,9 +7,10 @@ from itertools import pairwise
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from layerline_coordinator.dialects import OutputPart, Tool, dialect_of
-from layerline_coordinator.text.template import ChatTemplate
-from layerline_coordinator.text.tokenizer import Tokenizer
+from layerline_coordinator.chat_template.template import ChatTemplate
+from layerline_coordinator.interface.output_format import OutputPart, Tool
+from layerline_coordinator.parsers.detection import dialect_of
+from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support.requirements import public_data
 from support.vocabularies import sentencepiece
 

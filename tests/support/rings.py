@@ -8,7 +8,7 @@ from unittest.mock import patch
 from layerline.protocol.directive import Directive
 from layerline.protocol.plan import Assignment, LayerRange, Plan, Sizing, team_of
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
-from layerline_coordinator.sequence import Sequence
+from layerline_coordinator.sequence.sequence import Sequence
 from layerline_coordinator.serving.coordinator import Coordinator
 
 

@@ -101,8 +101,8 @@ def _planned(profile: ModelProfile, shards: Sequence[Candidate], limits: Limits)
 
 
 def _check_supplied(headers: ModelHeaders, embeddings: int) -> None:
-    from layerline_coordinator.text.template import ChatTemplate
-    from layerline_coordinator.text.tokenizer import Tokenizer
+    from layerline_coordinator.chat_template.template import ChatTemplate
+    from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(headers.header.metadata, headers.supplied, embeddings)
     ChatTemplate(headers.header.metadata, tokenizer, headers.supplied)

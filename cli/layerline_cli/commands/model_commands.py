@@ -168,7 +168,7 @@ def tokenize(
 ) -> None:
     """Print the token ids of standard input as a JSON array."""
     from layerline_cli.local.model_source import read_model_headers
-    from layerline_coordinator.text.tokenizer import Tokenizer
+    from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 
     headers = read_model_headers(model, source.options(), vocabulary=True)
     tokenizer = Tokenizer(headers.header.metadata, headers.supplied)

@@ -15,8 +15,8 @@ from layerline_cli.commands.logit_dumps import LogitDumps
 from layerline_cli.commands.run_script import RunScript, check_writable, replacing, require_utf8
 from layerline_cli.local.cluster import LocalCluster
 from layerline_cli.progress import say
-from layerline_coordinator.dialects import OutputPart
 from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.interface.output_format import OutputPart
 from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest, Prompt
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.input_processor import run_tokenizer

@@ -7,7 +7,7 @@ from pydantic_core import to_json
 
 from layerline_coordinator.api.json_text import parse_json
 from layerline_coordinator.api.parameter_aliases import resolve_aliases, unsupported_error
-from layerline_coordinator.dialects import OutputConstraint
+from layerline_coordinator.interface.output_format import OutputConstraint
 from layerline_coordinator.interface.request import MAX_ALTERNATIVES
 
 MAX_CONSTRAINT_BYTES = 256 << 10

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from layerline_coordinator.dialects import ToolUse
+from layerline_coordinator.interface.output_format import ToolUse
 
 
 @dataclass(frozen=True)

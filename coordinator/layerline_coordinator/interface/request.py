@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from layerline_coordinator.dialects import OutputConstraint
 from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.interface.output_format import OutputConstraint
 
 MAX_ALTERNATIVES = 20
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.dialects import ContinuedPart, Dialect
-from layerline_coordinator.dialects.fitting import Conversation, fitted
-from layerline_coordinator.dialects.history import Message, reasoning_of, with_thought_apart
-from layerline_coordinator.dialects.inline import END_THINK, THINK
+from layerline_coordinator.chat_template.fitting import Conversation, fitted
+from layerline_coordinator.chat_template.messages import Message, reasoning_of, with_thought_apart
+from layerline_coordinator.chat_template.template import ChatTemplate
 from layerline_coordinator.interface.chat import Chat
-from layerline_coordinator.text.lexicon import PromptText
-from layerline_coordinator.text.template import ChatTemplate
+from layerline_coordinator.interface.output_format import ContinuedPart
+from layerline_coordinator.parsers.output_format import Dialect
+from layerline_coordinator.parsers.think_tags import END_THINK, THINK
+from layerline_coordinator.tokenizer.token_table import PromptText
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from layerline.protocol.directive import Directive
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import Assignment
 from layerline.protocol.proto.layerline_pb2 import Generation
-from layerline_coordinator.links import GrpcShardLink
+from layerline_coordinator.engine.request_handle import Inbox, Ticket
+from layerline_coordinator.pipeline.shard_link import GrpcShardLink
 from layerline_coordinator.serving.hand_over_relay import HandOverRelay
 from layerline_coordinator.serving.model import Model, open_model
 from layerline_coordinator.serving.revision_manager import RevisionManager
@@ -23,7 +24,6 @@ from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.serving.traffic_routing import Traffic
 from layerline_coordinator.serving.upgrade.generation_check import run_check
 from layerline_coordinator.telemetry.request_trace import RequestTrace
-from layerline_coordinator.ticket import Inbox, Ticket
 
 if TYPE_CHECKING:
     from layerline_coordinator.telemetry.otlp_exporter import Tracing

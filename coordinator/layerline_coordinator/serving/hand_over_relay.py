@@ -8,8 +8,8 @@ from layerline.errors import LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Generation
 from layerline.rpc.clients import CoordinatorClient
 from layerline.rpc.documents import as_error
-from layerline_coordinator.sequence import Token
-from layerline_coordinator.ticket import Ticket
+from layerline_coordinator.engine.request_handle import Ticket
+from layerline_coordinator.sequence.sequence import Token
 
 
 class HandOverRelay:

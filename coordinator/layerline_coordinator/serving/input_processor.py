@@ -10,15 +10,16 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.dialects import ContinuedPart, grammar_of
-from layerline_coordinator.grammar_queue import check_grammar, write_grammar
 from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.interface.output_format import ContinuedPart
 from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest, Prompt
 from layerline_coordinator.serving.chat_prompt import ChatPrompt, write_prompt
 from layerline_coordinator.serving.model import Model
 from layerline_coordinator.serving.served_model import ServedModel
-from layerline_coordinator.text.compiled import ScopedGrammar
-from layerline_coordinator.text.lexicon import SLICE_CHARACTERS, PromptText
+from layerline_coordinator.structured_output.compile_queue import check_grammar, write_grammar
+from layerline_coordinator.structured_output.compiled_grammar import ScopedGrammar
+from layerline_coordinator.structured_output.grammar_builder import grammar_of
+from layerline_coordinator.tokenizer.token_table import SLICE_CHARACTERS, PromptText
 
 ResultT = TypeVar("ResultT")
 _SHORT_CHARACTERS = 2000

@@ -9,10 +9,11 @@ from layerline.models.profile import ModelProfile, profile_of
 from layerline.models.registry import read_architecture
 from layerline.protocol.model_location import ModelLocation
 from layerline.sources.model_reader import read_model_header, read_supplied
-from layerline_coordinator.dialects import Dialect, dialect_of
+from layerline_coordinator.chat_template.template import ChatTemplate
+from layerline_coordinator.parsers.detection import dialect_of
+from layerline_coordinator.parsers.output_format import Dialect
 from layerline_coordinator.serving.sampling_defaults import read_sampling_defaults
-from layerline_coordinator.text.hosted import HostedTokenizer, hosted_tokenizer
-from layerline_coordinator.text.template import ChatTemplate
+from layerline_coordinator.tokenizer.process_client import HostedTokenizer, hosted_tokenizer
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from layerline_coordinator.dialects import OutputPart, Reader
-from layerline_coordinator.dialects.sets import SetFilter, has_sets
 from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.interface.output_format import OutputPart
 from layerline_coordinator.interface.request import InferenceRequest
-from layerline_coordinator.sequence import Token
+from layerline_coordinator.parsers.streaming_parser import Reader
+from layerline_coordinator.parsers.unique_items_filter import SetFilter, has_sets
+from layerline_coordinator.sequence.sequence import Token
 from layerline_coordinator.serving.model import Model
-from layerline_coordinator.text.decoder import TextStream
-from layerline_coordinator.text.stops import Stops, StopScanner
+from layerline_coordinator.tokenizer.detokenizer import TextStream
+from layerline_coordinator.tokenizer.stop_strings import Stops, StopScanner
 
 
 class UniqueItemsSchemas(NamedTuple):

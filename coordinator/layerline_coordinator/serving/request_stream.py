@@ -9,18 +9,18 @@ from typing import Literal, NamedTuple
 
 from layerline.errors import MODEL_REPLACED, LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Score
-from layerline_coordinator.dialects import OutputPart
+from layerline_coordinator.engine.request_handle import Inbox, Ticket
 from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.interface.output_format import OutputPart
 from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
-from layerline_coordinator.sequence import Token
+from layerline_coordinator.sequence.sequence import Token
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.input_processor import PreparedPrompt, prepare_prompts
 from layerline_coordinator.serving.output_processor import OutputProcessor, UniqueItemsSchemas
 from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.telemetry.metrics import FIRST_TOKEN_SECONDS, PREPARATION_SECONDS
 from layerline_coordinator.telemetry.request_trace import RequestTrace
-from layerline_coordinator.text.stops import Stops
-from layerline_coordinator.ticket import Inbox, Ticket
+from layerline_coordinator.tokenizer.stop_strings import Stops
 
 FinishReason = Literal["", "end_token", "stop_string", "length"]
 _SEEDS = 1 << 64

@@ -7,15 +7,15 @@ from layerline.errors import MODEL_REPLACED, SHARD_BUSY, STALE_ORDER, LayerlineE
 from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.directive import Directive
 from layerline.protocol.model_location import ModelLocation
-from layerline_coordinator.authority import Authority
-from layerline_coordinator.engine import Engine
-from layerline_coordinator.guidance import Guidance
-from layerline_coordinator.links import ShardLink
-from layerline_coordinator.scheduler import Scheduler
+from layerline_coordinator.engine.engine import Engine
+from layerline_coordinator.engine.grammar_masks import Guidance
+from layerline_coordinator.pipeline.epoch_issuer import Authority
+from layerline_coordinator.pipeline.shard_link import ShardLink
+from layerline_coordinator.pipeline.supervisor import Supervisor
+from layerline_coordinator.scheduler.scheduler import Scheduler
 from layerline_coordinator.serving.model import Model
 from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.serving.upgrade.model_upgrade import ModelUpgrade, RunCheck
-from layerline_coordinator.supervisor import Supervisor
 
 # Longer than a directive can be on its way.
 _STALE_SECONDS = 30.0

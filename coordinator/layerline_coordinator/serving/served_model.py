@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from layerline.protocol.api_settings import ApiSettings
-from layerline_coordinator.engine import Engine
+from layerline_coordinator.engine.engine import Engine
+from layerline_coordinator.pipeline.supervisor import Supervisor
 from layerline_coordinator.serving.model import Model
-from layerline_coordinator.supervisor import Supervisor
 
 
 @dataclass(frozen=True)

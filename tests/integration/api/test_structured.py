@@ -142,7 +142,7 @@ def test_a_long_chain_of_references_harms_nobody(client, server):
         return {
             child.pid
             for child in psutil.Process(server.process.pid).children()
-            if "text.host" in str(child.cmdline())
+            if "tokenizer.process" in str(child.cmdline())
         }
 
     links = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": {"const": 1}}

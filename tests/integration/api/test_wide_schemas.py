@@ -23,7 +23,7 @@ def grammar_processes(server):
     found = []
     for child in children:
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [child] * ("text.host" in str(child.cmdline()))
+            found += [child] * ("tokenizer.process" in str(child.cmdline()))
     return found
 
 

@@ -18,8 +18,8 @@ from pydantic_core import to_json
 from layerline_coordinator.api.json_text import parse_json
 from layerline_coordinator.api.openai.reasoning_effort import ThinkingFields
 from layerline_coordinator.api.request_fields import FAIL_FAST, MAX_CONSTRAINT_BYTES
-from layerline_coordinator.dialects import Tool, ToolUse
 from layerline_coordinator.interface.chat import Chat
+from layerline_coordinator.interface.output_format import Tool, ToolUse
 
 _FEW = Field(max_length=512, fail_fast=True)
 _MODES = ("none", "auto", "required")

@@ -12,7 +12,7 @@ from layerline_coordinator.api.openai.base_formatter import (
     token_text,
 )
 from layerline_coordinator.api.openai.requests import ChatRequest
-from layerline_coordinator.dialects import OutputPart
+from layerline_coordinator.interface.output_format import OutputPart
 from layerline_coordinator.serving.request_stream import RequestStream, TokenOutput
 
 _FIELDS = {"content": "content", "reasoning": "reasoning_content"}

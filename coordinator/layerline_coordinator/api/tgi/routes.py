@@ -25,7 +25,7 @@ from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.input_processor import overlong_suffix_length, render, run_tokenizer
 from layerline_coordinator.serving.request_stream import RequestStream
 from layerline_coordinator.serving.served_model import ServedModel
-from layerline_coordinator.text.lexicon import Located, PromptText
+from layerline_coordinator.tokenizer.token_table import Located, PromptText
 
 _TOKENS_AT_ONCE = 512
 _LEAST_LISTED = 100_000  # so that a client can learn by how much its prompt is too long

@@ -10,7 +10,7 @@ from typing import IO, Any
 from layerline.errors import LayerlineError
 from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.interface.request import Prompt
-from layerline_coordinator.prefixes import common_length
+from layerline_coordinator.kv_cache.prefix_cache import common_length
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.input_processor import render, tokenize_prompt
 from layerline_coordinator.serving.saved_state.file_format import (

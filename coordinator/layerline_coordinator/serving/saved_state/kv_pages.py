@@ -8,10 +8,10 @@ import numpy as np
 from layerline.errors import SHARD_LOST, STALE_ORDER, UNREACHABLE, LayerlineError
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import Sampling
-from layerline_coordinator import prefixes
-from layerline_coordinator.sequence import Sequence
+from layerline_coordinator.engine.request_handle import Ticket
+from layerline_coordinator.kv_cache import prefix_cache
+from layerline_coordinator.sequence.sequence import Sequence
 from layerline_coordinator.serving.served_model import ServedModel
-from layerline_coordinator.ticket import Ticket
 
 _POLL_SECONDS = 0.01
 _RETRY_SECONDS = 0.1
@@ -108,8 +108,8 @@ class PageImporter(_HeldPages):
 
     def publish(self) -> None:
         self._sequence.reuse = True
-        prefixes.offer(self._engine.scheduler.pages, self._sequence)
-        prefixes.offer_tail(self._engine.scheduler.pages, self._sequence)
+        prefix_cache.offer(self._engine.scheduler.pages, self._sequence)
+        prefix_cache.offer_tail(self._engine.scheduler.pages, self._sequence)
 
 
 def _parked(tokens: list[int], client: str, cache_salt: str) -> Sequence:

@@ -11,8 +11,8 @@ from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.serving.chat_prompt import write_prompt
 from layerline_coordinator.serving.served_model import ServedModel
-from layerline_coordinator.text.decoder import TextStream
-from layerline_coordinator.text.lexicon import PromptText
+from layerline_coordinator.tokenizer.detokenizer import TextStream
+from layerline_coordinator.tokenizer.token_table import PromptText
 
 # In a swap, requests wait for these tokens.
 _TOKENS = 2

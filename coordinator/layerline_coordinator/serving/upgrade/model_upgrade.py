@@ -16,7 +16,7 @@ from layerline.errors import (
 from layerline.protocol.coordinator_state import UpgradeState, UpgradeStep
 from layerline.protocol.directive import Check, Directive, SideBySidePlans, Upgrade
 from layerline.protocol.plan import Plan
-from layerline_coordinator.drain import drain, drain_limit
+from layerline_coordinator.engine.drain import drain, drain_limit
 from layerline_coordinator.serving.served_model import ServedModel
 
 log = logging.getLogger(__name__)

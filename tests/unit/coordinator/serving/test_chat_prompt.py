@@ -7,8 +7,8 @@ import tokenizers
 from gguf import TokenType
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.text import sandbox, template
-from layerline_coordinator.text.tokenizer import Tokenizer
+from layerline_coordinator.chat_template import renderer_pool, template
+from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support.chat_servers import template as published
 from support.chats import Prompter, called, said, tool
 from support.requirements import llama_cpp_models
@@ -190,7 +190,7 @@ def test_a_template_that_shows_no_message_is_a_refusal():
 def test_a_template_that_passes_a_limit_is_not_tried_again(monkeypatch):
     prompter, runs = Prompter("{{ messages[0].role * 10 ** 9 }}"), []
     monkeypatch.setattr(
-        template, "run_template", lambda *given: runs.append(1) or sandbox.run_template(*given)
+        template, "run_template", lambda *given: runs.append(1) or renderer_pool.run_template(*given)
     )
     with pytest.raises(LayerlineError, match="MiB of memory"):
         prompter.prompt([said("system", "a"), said("user", "b"), said("user", "c")])

@@ -7,7 +7,7 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.protocol.model_location import SuppliedFiles
 from layerline_coordinator.serving.model import open_model
-from layerline_coordinator.text.decoder import TextStream
+from layerline_coordinator.tokenizer.detokenizer import TextStream
 from support.range_server import range_server
 from support.tiny import END, TOKENS, write_tiny_model
 
@@ -60,7 +60,9 @@ def test_models_share_a_tokenizer_only_if_nothing_about_it_differs(opened):
 
 def hosts():
     children = psutil.Process().children()
-    return {c for c in children if c.status() != psutil.STATUS_ZOMBIE and "text.host" in str(c.cmdline())}
+    return {
+        c for c in children if c.status() != psutil.STATUS_ZOMBIE and "tokenizer.process" in str(c.cmdline())
+    }
 
 
 def test_a_tokenizer_s_process_is_replaced_if_it_dies_and_ends_with_its_model(opened):

@@ -6,7 +6,7 @@ import torch
 from transformers.generation import logits_process as judge
 
 from layerline.protocol.proto.layerline_pb2 import Sampling, Scoring, SequenceChunk
-from layerline_coordinator.riders import Tally
+from layerline_coordinator.sequence.sampling_state import Tally
 from layerline_shard.sampling.sample_and_verify import sample_chunk
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)

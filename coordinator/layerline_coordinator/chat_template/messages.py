@@ -1,0 +1,87 @@
+"""Adapts OpenAI's messages to what templates can render. The given ones are never changed."""
+
+import hashlib
+import re
+import secrets
+import string
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any, TypeAlias
+
+from layerline_coordinator.chat_template.template import REASONING_KEYS
+
+Message: TypeAlias = dict[str, Any]
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+def random_id(length: int) -> str:
+    return "".join(secrets.choice(_ID_CHARACTERS) for _ in range(length))
+
+
+def tidied(message: Message) -> Message:
+    """Templates add content to strings, and take the mere key `tool_calls` for a call."""
+    tidy = {key: value for key, value in message.items() if key != "tool_calls"}
+    tidy["content"] = message.get("content") or ""
+    if calls := message.get("tool_calls"):
+        tidy["tool_calls"] = [{"type": "function", **call, "function": _function(call)} for call in calls]
+    return tidy
+
+
+def _function(call: Message) -> Message:
+    """In this order, because some templates print it whole."""
+    return {"name": call["function"]["name"], "arguments": call["function"].get("arguments") or {}}
+
+
+def one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """Several calls become as many messages, each followed by its result."""
+    at = 0
+    while at < len(messages):
+        message = messages[at]
+        at += 1
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            yield message
+            continue
+        following = (messages[i] for i in range(at, len(messages)))
+        results = list(takewhile(lambda result: result["role"] == "tool", following))
+        at += len(results)
+        waiting: dict[str | None, list[int]] = {}
+        for i, result in reversed(list(enumerate(results))):
+            waiting.setdefault(result.get("tool_call_id"), []).append(i)
+        for call in calls:
+            yield {**message, "tool_calls": [call]}
+            message = {"role": message["role"], "content": ""}
+            if own := waiting.get(call.get("id")):
+                yield results[own.pop()]
+        yield from (results[i] for i in sorted(i for strays in waiting.values() for i in strays))
+
+
+def with_short_ids(message: Message) -> Message:
+    changed = dict(message)
+    if "tool_calls" in message:
+        changed["tool_calls"] = [{**call, "id": _short(call.get("id"))} for call in message["tool_calls"]]
+    if message["role"] == "tool":
+        changed["tool_call_id"] = _short(message.get("tool_call_id"))
+    return changed
+
+
+def _short(call_id: str | None) -> str:
+    """The same in every request, so that the prefix cache still matches."""
+    if call_id and re.fullmatch("[A-Za-z0-9]{9}", call_id):
+        return call_id
+    digest = hashlib.sha256(ascii(call_id).encode()).digest()
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:9])
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+
+
+def with_thought_apart(message: Message, opener: str, closer: str) -> Message:
+    """A thought that begins an assistant's content becomes its reasoning."""
+    thought, closed, answer = message["content"].lstrip().partition(closer)
+    if message["role"] != "assistant" or reasoning_of(message) or not (closed and thought.startswith(opener)):
+        return message
+    reasoning = thought.removeprefix(opener).strip("\n")
+    return {**message, "content": answer.lstrip("\n"), "reasoning_content": reasoning}

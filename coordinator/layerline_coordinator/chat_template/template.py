@@ -1,0 +1,150 @@
+"""Chooses a model's chat template, and gives it what transformers would give it."""
+
+import json
+import logging
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from layerline.errors import LayerlineError
+from layerline_coordinator.chat_template.control_token_escaping import ControlGuard
+from layerline_coordinator.chat_template.renderer_pool import TemplateFailed, TemplateRaised, run_template
+from layerline_coordinator.tokenizer.supplied_files import Supplied, supplied_templates, unusable
+from layerline_coordinator.tokenizer.token_table import Lexicon, PromptText
+
+_log = logging.getLogger(__name__)
+
+MAX_SOURCE_CHARACTERS = 1 << 20
+_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_INSTEAD = "supply one, send a plain prompt to /v1/completions, or use --raw"
+_TAG = re.compile(r"<.+>|\[.+\]")
+_BARRED_TAG = re.compile("<[|\uff5c].+[|\uff5c]>")
+_PLAIN_CHAT = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+
+
+class TemplateRefused(LayerlineError):
+    """The template raised an error over a conversation, and may take the same in another form."""
+
+
+class ChatTemplate:
+    """A model whose own template is missing or broken still serves plain prompts."""
+
+    def __init__(
+        self, metadata: Mapping[str, Any], tokenizer: Lexicon, supplied: Supplied | None = None
+    ) -> None:
+        self._special_texts = {"bos_token": "", "eos_token": "", **tokenizer.special_texts}
+        self._refusal = f"the model has no chat template: {_INSTEAD}"
+        self._sources = supplied_templates(supplied or {})
+        for source in self._sources.values():
+            if fault := _fault_in(source):
+                raise unusable("chat_template", fault)
+            if "messages" not in source:
+                raise unusable("chat_template", "it is not a Jinja template that uses `messages`")
+        if not self._sources:
+            self._take_own(metadata)
+        self.guard = self._guard(tokenizer)
+
+    def _guard(self, tokenizer: Lexicon) -> ControlGuard:
+        """Some vocabularies call the tokens that frame a turn user-defined. They are control tokens here."""
+        source, plain = self.source, ""
+        tags = [token for token in tokenizer.user_defined if _TAG.fullmatch(token)]
+        if tags and self.available:
+            for messages in (_PLAIN_CHAT, _PLAIN_CHAT[1:]):
+                with suppress(LayerlineError):
+                    plain += self.render(messages)
+        ends = {tokenizer.token_bytes(token_id).decode(errors="replace") for token_id in tokenizer.stop_ids}
+        frames = [
+            tag
+            for tag in tags
+            if _BARRED_TAG.fullmatch(tag) or tag in ends or (tag in plain and "think" not in tag.lower())
+        ]
+        return ControlGuard([*tokenizer.controls, *frames], [tag for tag in tags if tag in source], source)
+
+    def _take_own(self, metadata: Mapping[str, Any]) -> None:
+        for name, key in _KEYS.items():
+            source = metadata.get(key)
+            if source and isinstance(source, str):
+                self._sources[name] = source
+        if self.available and (fault := _fault_in(self._sources["default"])):
+            self._sources = {}
+            self._refusal = f"the model's chat template is broken ({fault:.200}): {_INSTEAD}"
+            _log.warning("%s", self._refusal)
+
+    @property
+    def available(self) -> bool:
+        """Whether the model has a template that compiles."""
+        return "default" in self._sources
+
+    @property
+    def source(self) -> str:
+        """With that for tools, if it has one of its own."""
+        return "\n".join(self._sources[name] for name in _KEYS if name in self._sources)
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text for the assistant's next turn. Call it in a thread: it waits for another process.
+
+        All values are JSON's. `variables`, such as `enable_thinking`, are for the template to read.
+        The text does not tell the template's control tokens from the client's, so tokenize only a `prompt`.
+        """
+        return self._run(_given(messages, tools, variables))
+
+    def prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> PromptText:
+        """As `render`, and with the places where the arguments spell a control token, which stay text."""
+        return self.guard.render(self._run, _given(messages, tools, variables))
+
+    def _run(self, given: Mapping[str, Any]) -> str:
+        if not self.available:
+            raise LayerlineError("InvalidRequest", self._refusal)
+        name = "tool_use" if given["tools"] is not None and "tool_use" in self._sources else "default"
+        usual = {**self._special_texts, "documents": None, "add_generation_prompt": True}
+        if all(variable in self._sources[name] for variable in ("+ functions", "+ datetime")):
+            # FireFunction's template renders nothing without these, which transformers leaves to the caller.
+            usual |= {"functions": json.dumps(given["tools"] or []), "datetime": time.strftime("%b %d %Y")}
+        try:
+            return run_template(self._sources[name], {**usual, **given})
+        except TemplateFailed as error:
+            raise (TemplateRefused if isinstance(error, TemplateRaised) else LayerlineError)(
+                "InvalidRequest", f"the model's chat template cannot render these messages: {error}"
+            ) from None
+
+
+def _given(
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]] | None,
+    variables: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    return {**(variables or {}), "messages": [_as_templates_expect(m) for m in messages], "tools": tools}
+
+
+def _fault_in(source: str) -> str | None:
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        return f"it is longer than {MAX_SOURCE_CHARACTERS:,} characters"
+    try:
+        run_template(source, None)
+    except TemplateFailed as error:
+        return str(error)
+    return None
+
+
+def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Without nulls, and with any reasoning under both of the names that templates read."""
+    given = {key: value for key, value in message.items() if value is not None}
+    for key in REASONING_KEYS:
+        if key in given:
+            return {"thinking": given[key], **given, "reasoning_content": given[key]}
+    return given

@@ -1,0 +1,326 @@
+"""Drives the scheduler of one model over whichever ring there is, and holds requests while there is none."""
+
+import asyncio
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from statistics import fmean
+
+from layerline.errors import SHARD_LOST, LayerlineError, Problem
+from layerline.protocol.coordinator_state import StageTiming
+from layerline.protocol.plan import Sizing
+from layerline.protocol.proto.layerline_pb2 import Generation, Step, StepResult
+from layerline_coordinator.engine.grammar_masks import Guidance, Need
+from layerline_coordinator.engine.request_handle import Inbox, Ticket
+from layerline_coordinator.engine.step_tracing import TracedStep
+from layerline_coordinator.scheduler.scheduler import Outcome, Scheduler
+from layerline_coordinator.sequence.sequence import Sequence
+from layerline_coordinator.telemetry.metrics import QUEUE_SECONDS, TOKEN_SECONDS
+from layerline_coordinator.telemetry.request_trace import RequestTrace
+
+_TIMED_STEPS = 100
+# For which the next step waits for masks. Without them it would leave their sequences a step behind.
+_MASK_SECONDS = 0.003
+# A short limit on waiting must not make a slow step, or an export's slow reader, look like a stall.
+_LEAST_STALL_SECONDS = 60.0
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, hold_seconds: float, guidance: Guidance) -> None:
+        self.scheduler = scheduler
+        self.hold_seconds = hold_seconds
+        self.tickets: dict[Sequence, Ticket] = {}
+        self.outage: Problem | None = None  # why there is no ring
+        self.connections = 0
+        self.stage_steps: Counter[int] = Counter()  # of this ring, by stage
+        self.stage_seconds: defaultdict[int, float] = defaultdict(float)
+        scheduler.report_admissions(lambda sequence: QUEUE_SECONDS.observe(_now() - sequence.waiting_since))
+        self._guidance = guidance
+        self._advising: set[asyncio.Task[None]] = set()
+        self._send: Callable[[Step], None] | None = None
+        self._epoch = 0
+        self._sent_at: dict[int, float] = {}
+        self._tracing = False  # until a traced request comes, steps are not looked through for one
+        self._traced: dict[int, TracedStep] = {}
+        self._paused = False
+        self._admitting, self._admitting_anyway = True, False
+        self._progressed = asyncio.Event()
+        self._progressed_at = _now()
+        self._expiry: asyncio.TimerHandle | None = None
+        self.expired = False
+        self._resting = False
+        self._timings: deque[list[float]] = deque(maxlen=_TIMED_STEPS)
+        self._timed_steps = 0
+        self.disconnect(Problem(reason="Loading", message="the shards are loading their layers"))
+
+    @property
+    def serving(self) -> bool:
+        return self._send is not None
+
+    @property
+    def drained(self) -> bool:
+        """Whether all that is left could as well start again."""
+        working = self.serving and self.scheduler.running
+        return not (working or any(sequence.begun for sequence in self.tickets))
+
+    @property
+    def stall_seconds(self) -> float:
+        """How long running requests may make no progress while something waits for them to end."""
+        return max(self.hold_seconds, _LEAST_STALL_SECONDS)
+
+    def submit(
+        self, request: Generation, inbox: Inbox | None = None, trace: RequestTrace | None = None
+    ) -> Ticket:
+        return self.enter(Sequence.of(request, trace), Ticket(inbox))
+
+    def enter(self, sequence: Sequence, ticket: Ticket) -> Ticket:
+        if self.expired:
+            raise self._unavailable()
+        if self.drained:
+            self.note_progress()
+        ticket.on_close = lambda: self._cancel(sequence)
+        ticket.on_pin = lambda: setattr(sequence, "begun", True)
+        self.tickets[sequence], sequence.waiting_since = ticket, _now()
+        self.scheduler.add(sequence)
+        if sequence.trace:
+            self._tracing = True
+            sequence.trace.enqueue()
+            self._trace_hold([sequence])
+        self._guide([sequence])
+        if not self.serving:
+            self._start_holding()
+        # Soon, not now, so that requests which arrive together share a step.
+        asyncio.get_running_loop().call_soon(self._pump)
+        return ticket
+
+    def configure(self, sizing: Sizing, stages: int) -> None:
+        outcomes = self.scheduler.configure(sizing, stages, sending=self.serving and not self._paused)
+        self._pump()
+        self._deliver(outcomes)
+
+    def connect(self, send: Callable[[Step], None], epoch: int) -> None:
+        self._stop_holding()
+        self._send, self._epoch, self._paused = send, epoch, False
+        self._resting, self.outage = False, None
+        self.connections += 1
+        self.note_progress()
+        self.stage_steps.clear()
+        self.stage_seconds.clear()
+        self._timings.clear()
+        self._timed_steps = 0
+        self._trace_hold(self.tickets)
+        self._pump()
+
+    def disconnect(self, why: Problem) -> None:
+        self._send, self.outage = None, why
+        self.scheduler.forget_flights()
+        self._sent_at.clear()
+        self._traced.clear()
+        self._trace_hold(self.tickets)
+        self._progressed.set()
+        if self.tickets or not self._resting:
+            self._start_holding()
+
+    def prolong(self) -> None:
+        """The ring is on its way, so the limit on waiting starts again."""
+        if not self.serving:
+            self._stop_holding()
+            self._start_holding()
+
+    def rest(self) -> None:
+        """Having no ring is intended, so the limit on waiting counts from the next request."""
+        self._resting = True
+        if not self.tickets:
+            self._stop_holding()
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        self._trace_hold(self.tickets)
+        self._pump()
+
+    def admit(self, admitting: bool) -> None:
+        self._admitting = admitting
+        self.scheduler.admitting = admitting or self._admitting_anyway
+        self._pump()
+
+    @contextmanager
+    def admitting_anyway(self) -> Iterator[None]:
+        """Lets new requests run for a while, whatever `admit` was told."""
+        try:
+            self._admitting_anyway = True
+            self.admit(self._admitting)
+            yield
+        finally:
+            self._admitting_anyway = False
+            self.admit(self._admitting)
+
+    def note_progress(self) -> None:
+        self._progressed_at = _now()
+
+    def end_stalled(self) -> None:
+        """Fails the running requests if none has made progress for `stall_seconds`.
+
+        Call it now and then while something waits for them to end.
+        """
+        if self.drained:
+            self.note_progress()
+        elif _now() - self._progressed_at >= self.stall_seconds:
+            message = f"this answer made no progress for {self.stall_seconds:g} s while its end was awaited"
+            stalled = [s for s in self.tickets if s.begun or (s.pages and self.serving)]
+            self._fail(stalled, LayerlineError("DrainLimit", message))
+            self.note_progress()
+
+    async def place(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
+        """Has the shards store imported KV in the sequence's pages, unless it loses those first."""
+        self.scheduler.place(sequence, layer, positions, data)
+        self._pump()
+        await self.until(lambda: not self.scheduler.placing)
+        await self.land()
+
+    async def land(self) -> None:
+        """Waits for the steps that are in flight now."""
+        steps = set(self.scheduler.in_flight)
+        await self.until(lambda: steps.isdisjoint(self.scheduler.in_flight))
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while self.serving and not condition():
+            self._progressed.clear()
+            await self._progressed.wait()
+        self.raise_any_outage()
+
+    def raise_any_outage(self) -> None:
+        if self.outage:
+            raise LayerlineError(SHARD_LOST, self.outage.message)
+
+    def complete(self, result: StepResult) -> None:
+        if traced := self._traced.pop(result.id, None):
+            traced.land(result.stage_seconds)
+        outcomes = self.scheduler.complete(result, _now() - self._sent_at.pop(result.id))
+        if self._guide([sequence for sequence, _ in outcomes if sequence.guide]):
+            asyncio.get_running_loop().call_later(_MASK_SECONDS, self._pump)
+        else:
+            self._pump()  # the shards first: they are idle until they get the next step
+        self._deliver(outcomes)
+        self._measure(result, outcomes)
+        if any(isinstance(item, list) for _, item in outcomes):  # so it went through every stage
+            self._timings.append(list(result.layer_seconds))
+            self._timed_steps += 1
+        self.note_progress()
+        self._progressed.set()
+
+    def blame(self, result: StepResult) -> None:
+        self._deliver(self.scheduler.blame(result))
+
+    def timings(self) -> list[StageTiming]:
+        return [
+            StageTiming(samples=self._timed_steps, seconds_per_layer=fmean(seconds))
+            for seconds in zip(*self._timings, strict=True)
+        ]
+
+    def take_all(self) -> list[tuple[Sequence, Ticket]]:
+        taken, self.tickets = list(self.tickets.items()), {}
+        for sequence, _ in taken:
+            self.scheduler.remove(sequence)
+            if sequence.trace:
+                sequence.trace.dequeue()
+                sequence.trace.resume()
+        self._guidance.forget(sequence for sequence, _ in taken)
+        return taken
+
+    def fail_all(self, error: LayerlineError) -> None:
+        for _, ticket in self.take_all():
+            ticket.put(error)
+
+    def fail_begun(self, error: LayerlineError) -> None:
+        self._fail([sequence for sequence in self.tickets if sequence.begun], error)
+
+    def fail_parked(self, error: LayerlineError) -> None:
+        self._fail([sequence for sequence in self.tickets if sequence.parked], error)
+
+    def turn_back_unbegun(self, error: LayerlineError) -> None:
+        self._fail([sequence for sequence in self.scheduler.waiting if not sequence.begun], error)
+
+    def _fail(self, sequences: Iterable[Sequence], error: LayerlineError) -> None:
+        for sequence in sequences:
+            self.tickets[sequence].put(error)
+            self._cancel(sequence)
+
+    def _cancel(self, sequence: Sequence) -> None:
+        if self.tickets.pop(sequence, None):
+            self.scheduler.remove(sequence)
+            self._guidance.forget([sequence])
+            self._pump()
+            self._progressed.set()
+
+    def _guide(self, sequences: list[Sequence]) -> bool:
+        """Whether any now waits for its masks."""
+        needs = [Need(s, s.guide, *self.scheduler.foresee(s)) for s in sequences if s.guide and not s.done]
+        if needs:
+            task = asyncio.create_task(self._advise(needs))
+            self._advising.add(task)
+            task.add_done_callback(self._advising.remove)
+        return bool(needs)
+
+    async def _advise(self, needs: list[Need]) -> None:
+        for sequence, error in await self._guidance.advise(needs):
+            self._fail([sequence] if sequence in self.tickets else [], error)
+        self._pump()
+
+    def _pump(self) -> None:
+        while self._send and not self._paused and (step := self.scheduler.next_step()):
+            step.epoch = self._epoch
+            self._sent_at[step.id] = _now()
+            if self._tracing:
+                self._traced[step.id] = TracedStep(self.scheduler.in_flight[step.id])
+            self._send(step)
+
+    def _deliver(self, outcomes: Iterable[Outcome]) -> None:
+        for sequence, outcome in outcomes:
+            ticket = self.tickets.pop(sequence) if sequence.done else self.tickets[sequence]
+            if sequence.done:
+                self._guidance.forget([sequence])
+            for item in outcome if isinstance(outcome, list) else (outcome,):
+                ticket.put(item)
+
+    def _measure(self, result: StepResult, outcomes: Iterable[Outcome]) -> None:
+        now = _now()
+        for stage, seconds in enumerate(result.stage_seconds):
+            self.stage_steps[stage] += 1
+            self.stage_seconds[stage] += seconds
+        for sequence, tokens in outcomes:
+            if isinstance(tokens, list):
+                if len(sequence.tokens) - len(tokens) > sequence.prompt_length:
+                    TOKEN_SECONDS.observe((now - sequence.waiting_since) / len(tokens))
+                sequence.waiting_since = now
+
+    def _trace_hold(self, sequences: Iterable[Sequence]) -> None:
+        for trace in filter(None, (sequence.trace for sequence in sequences)):
+            if self.outage or self._paused:
+                trace.hold(self.outage.reason if self.outage else "Switching")
+            else:
+                trace.resume()
+
+    def _start_holding(self) -> None:
+        if self._expiry is None:
+            self._expiry = asyncio.get_running_loop().call_later(self.hold_seconds, self._expire)
+
+    def _stop_holding(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry, self.expired = None, False
+
+    def _expire(self) -> None:
+        self.expired = True
+        self.fail_all(self._unavailable())
+        if self._resting:
+            self._stop_holding()  # or no request would be there to wake the shards for
+
+    def _unavailable(self) -> LayerlineError:
+        why = self.outage.message if self.outage else ""
+        return LayerlineError(
+            "Unavailable", f"the model has not been served for {self.hold_seconds:g} s: {why}"
+        )
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

@@ -1,0 +1,292 @@
+"""The one path from plan to plan: make room, load, copy KV, switch between two steps, release."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+from layerline.errors import LINK_FAILED, SHARD_LOST, LayerlineError, Problem
+from layerline.protocol.plan import Assignment, LayerRange, Plan, ranks_of, shards_in, team_of
+from layerline.protocol.proto.layerline_pb2 import StepResult
+from layerline.protocol.shard_requests import (
+    ActivateRequest,
+    FencedRequest,
+    LoadRequest,
+    PullPagesRequest,
+    RankConfig,
+    ReleaseRequest,
+)
+from layerline.rpc import tls
+from layerline_coordinator.engine.engine import Engine
+from layerline_coordinator.pipeline.shard_link import Attachment
+from layerline_coordinator.pipeline.shard_monitor import Roster
+
+_COPY_ROUNDS = 4
+_SWITCHING = Problem(reason="Switching", message="the ring is switching to a new plan")
+
+
+class LinkError(LayerlineError):
+    def __init__(self, message: str, shards: tuple[str, str]) -> None:
+        super().__init__(LINK_FAILED, message)
+        self.shards = shards
+
+
+async def together(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """The first refusal calls off the rest."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for call in calls:
+                group.create_task(call)
+    except ExceptionGroup as errors:  # not `except*`: Debian 12's Python 3.11.2 wraps what that raises
+        if all(isinstance(error, LayerlineError) for error in errors.exceptions):
+            raise errors.exceptions[0] from None
+        raise
+
+
+class Ring:
+    """`on_break` is given the shard that seems to be at fault."""
+
+    def __init__(
+        self, coordinator: str, engine: Engine, roster: Roster, on_break: Callable[[Assignment], None]
+    ) -> None:
+        self.engine = engine
+        self.plan: Plan | None = None  # the last one switched to
+        self.epoch = 0
+        self.copied_pages = 0
+        self.beside: tuple[str, ...] = ()  # other revisions, which keep their place on the shards
+        self._coordinator = coordinator
+        self._roster = roster
+        self._on_break = on_break
+        self._attachments: list[Attachment] = []
+        self._dialled_with = ""  # the fingerprint of the certificates
+        # For each layer, the incarnations, of shards or of whole teams, whose KV for it is whole.
+        self._holders: dict[int, set[str]] = {}
+
+    def runs(self, plan: Plan) -> bool:
+        def essence(of: Plan) -> list[object]:
+            return [(stage.shard, stage.address, stage.layers, stage.threads) for stage in of.stages]
+
+        return self.engine.serving and self.plan is not None and essence(self.plan) == essence(plan)
+
+    @property
+    def must_redial(self) -> bool:
+        """Its links are older than the certificates. Beside another revision, that can wait."""
+        return self.engine.serving and not self.beside and self._dialled_with != tls.fingerprint()
+
+    @property
+    def switching(self) -> bool:
+        """Between two rings by choice, not by a loss."""
+        return self.engine.outage == _SWITCHING
+
+    def close(self, why: Problem) -> None:
+        self.engine.disconnect(why)
+        while self._attachments:
+            self._attachments.pop().close()
+
+    def abandon(self, why: Problem) -> None:
+        """Others may now do as they like with the shards, so no KV is trusted afterwards."""
+        self.close(why)
+        self._holders.clear()
+
+    async def change_to(self, plan: Plan, epoch: int, *, overlap: bool) -> None:
+        self.epoch = epoch
+        incarnations = {stage.shard: self._incarnation(stage) for stage in plan.stages}
+        for stage in plan.stages:
+            if any(state.coordinator != self._coordinator for state in self._roster.states_of([stage])):
+                self._forget(stage, keep=())  # that one may have overwritten our pages
+        old = self.plan if self.engine.serving and (overlap or self.runs(plan)) else None
+        try:
+            if old is None and self.engine.serving:
+                self.engine.pause(True)
+                await self.engine.land()
+                self.close(_SWITCHING)
+            pages = min(self.engine.scheduler.pages.size, plan.sizing.pages) if old else plan.sizing.pages
+            await self._make_room(plan, old, pages)
+            if self.must_redial or not self.runs(plan):
+                await together(
+                    self._load(plan, shard, rank, pages)
+                    for stage in plan.stages
+                    for rank, shard in enumerate(stage.ranks)
+                )
+                # One that restarted unnoticed has taken these orders too, but has no KV. One that restarts
+                # from now on has no layers and refuses the next order, so the pause need not ask again.
+                await self._roster.refresh(plan.stages)
+                if any(self._incarnation(stage) != incarnations[stage.shard] for stage in plan.stages):
+                    raise LayerlineError(SHARD_LOST, "a shard restarted while the layers were loading")
+                if old:
+                    await self._move_kv(old, plan, incarnations)
+                await self._switch(plan, incarnations, pages)
+        finally:
+            self.engine.pause(False)
+        self.plan = plan
+        await self._make_room(plan, None, plan.sizing.pages, grow=True)
+
+    async def dismiss(self, plan: Plan, shard: Assignment) -> None:
+        """Empties a shard and makes it stand by."""
+        link, order = self._roster[shard].link, self._order(plan)
+        self._forget(shard, keep=())
+        await link.release(ReleaseRequest(**order, keep=(), pages=plan.sizing.pages))
+        await link.activate(self._activation(plan, shard.model_copy(update={"layers": None}), None))
+
+    async def _make_room(self, plan: Plan, old: Plan | None, pages: int, *, grow: bool = False) -> None:
+        """The scheduler's pool is never larger than any shard's: it shrinks before theirs and grows after."""
+        configure = partial(
+            self.engine.configure, plan.sizing.model_copy(update={"pages": pages}), len((old or plan).stages)
+        )
+        if not grow:
+            configure()
+            if self.engine.serving:
+                await self.engine.land()
+
+        async def release(stage: Assignment) -> None:
+            keep = tuple(filter(None, (stage.layers, old.layers_of(stage.shard) if old else None)))
+            self._forget(stage, keep)
+            order = ReleaseRequest(**self._order(plan), keep=keep, pages=pages, beside=self.beside)
+            await together(self._roster[shard].link.release(order) for shard in stage.ranks)
+
+        await together(map(release, plan.stages))
+        if grow:
+            configure()
+
+    async def _load(self, plan: Plan, shard: Assignment, rank: int, pages: int) -> None:
+        holders = self._roster.holders(plan.model.revision, shard.span.indices)
+        order = LoadRequest(
+            **self._order(plan),
+            model=plan.model,
+            layers=shard.span,
+            pages=pages,
+            neighbours=tuple(address for address in holders if address != shard.address),
+            rank=rank,
+        )
+        await self._roster[shard].link.load(order)
+
+    async def _move_kv(self, old: Plan, plan: Plan, incarnations: dict[str, str]) -> None:
+        """Copies while the old plan serves, then pauses for the few pages that changed meanwhile."""
+        moves = [
+            (source, target, layers)
+            for source in old.stages
+            for target in plan.stages
+            if source.shard != target.shard
+            and (layers := tuple(i for i in target.span.indices if i in source.span.indices))
+        ]
+
+        async def copy(pages: list[int]) -> None:
+            if pages:
+                await together(
+                    self._roster[taker].link.pull(
+                        PullPagesRequest(
+                            **self._order(plan),
+                            source_address=giver.address,
+                            layers=layers,
+                            pages=tuple(pages),
+                        )
+                    )
+                    for source, target, layers in moves
+                    for giver, taker in zip(source.ranks, target.ranks, strict=True)
+                )
+                self.copied_pages += len(pages) * sum(len(layers) for *_, layers in moves)
+
+        scheduler = self.engine.scheduler
+        for turn in range(_COPY_ROUNDS):
+            pages = scheduler.take_written(everything=turn == 0)
+            await copy(pages)
+            if len(pages) <= 2 * len(scheduler.running):
+                break
+        self.engine.pause(True)
+        await self.engine.land()
+        await copy(scheduler.take_written())
+        await self.engine.land()  # raises if the ring broke meanwhile
+        self.close(_SWITCHING)
+        for _, target, layers in moves:
+            for layer in layers:
+                self._holders[layer].add(incarnations[target.shard])
+
+    async def _switch(self, plan: Plan, incarnations: dict[str, str], pages: int) -> None:
+        attachments: dict[str, Attachment] = {}
+        self._dialled_with = tls.fingerprint()
+
+        async def join(stage: Assignment, following: Assignment | None) -> None:
+            try:
+                await self._activate(plan, stage, following)
+            except LayerlineError as error:
+                if error.reason == LINK_FAILED and following:
+                    raise LinkError(f"{stage.shard} {error}", (stage.shard, following.shard)) from None
+                raise
+            on_result = partial(self._on_result, following or stage)
+            for shard in stage.ranks:
+                on_break = partial(self._break, stage, f"the stream to shard {shard.shard} broke")
+                attachments[shard.shard] = await self._roster[shard].link.attach(
+                    self.epoch, on_result, on_break
+                )
+                self._attachments.append(attachments[shard.shard])
+
+        try:
+            await together(
+                join(stage, following) for stage, following in zip_longest(plan.stages, plan.stages[1:])
+            )
+            if len(self._attachments) < len(shards_in(plan.stages)):
+                raise LayerlineError(SHARD_LOST, "a shard was lost while the ring was being joined")
+        except BaseException:
+            self.close(self.engine.outage or _SWITCHING)
+            raise
+
+        owners = {layer: incarnations[stage.shard] for stage in plan.stages for layer in stage.span.indices}
+        if lost := [layer for layer, owner in owners.items() if owner not in self._holders.get(layer, ())]:
+            self.engine.scheduler.lose_layers(max(lost) + 1)
+        self._holders = {layer: {owner} for layer, owner in owners.items()}
+        self.plan = plan
+        self.engine.configure(plan.sizing.model_copy(update={"pages": pages}), len(plan.stages))
+        self.engine.connect(attachments[plan.stages[0].ranks[0].shard].send, self.epoch)
+
+    async def _activate(self, plan: Plan, stage: Assignment, following: Assignment | None) -> None:
+        shards = stage.ranks
+        orders = [self._activation(plan, s, None if rank else following) for rank, s in enumerate(shards)]
+        if len(shards) > 1:
+            doors = []
+            for shard in shards:
+                door = await self._roster[shard].link.listen(FencedRequest(**self._order(plan)))
+                doors.append(door.model_copy(update={"host": shard.address.rpartition(":")[0].strip("[]")}))
+            seats = (RankConfig(rank=rank, doors=tuple(doors)) for rank in range(len(shards)))
+            orders = [order.model_copy(update={"team": next(seats)}) for order in orders]
+        await together(
+            self._roster[shard].link.activate(order) for shard, order in zip(shards, orders, strict=True)
+        )
+
+    def _on_result(self, suspect: Assignment, result: StepResult) -> None:
+        if not result.error:
+            self.engine.complete(result)
+            return
+        if result.id:
+            self.engine.blame(result)
+            self._holders.clear()  # the step stopped half way, for a reason unknown
+        self._break(suspect, result.error)
+
+    def _break(self, suspect: Assignment, message: str) -> None:
+        self.close(Problem(reason=SHARD_LOST, message=message))
+        self._on_break(suspect)
+
+    def _forget(self, shard: Assignment, keep: tuple[LayerRange, ...]) -> None:
+        """Other teams that its ranks were in lose all."""
+        own = self._incarnation(shard)
+        for layer, holders in self._holders.items():
+            kept = {own} if any(layer in layers.indices for layers in keep) else set()
+            holders -= {other for other in holders - kept if set(ranks_of(other)) & set(ranks_of(own))}
+
+    def _incarnation(self, shard: Assignment) -> str:
+        if silent := self._roster.silent([shard]):
+            raise LayerlineError(SHARD_LOST, f"shard {silent[0]} does not answer")
+        return team_of(state.incarnation for state in self._roster.states_of([shard]))
+
+    def _order(self, plan: Plan) -> dict[str, Any]:
+        return {"coordinator": self._coordinator, "epoch": self.epoch, "revision": plan.model.revision}
+
+    def _activation(self, plan: Plan, stage: Assignment, following: Assignment | None) -> ActivateRequest:
+        return ActivateRequest(
+            **self._order(plan),
+            name=stage.shard,
+            layers=stage.layers,
+            threads=stage.threads,
+            next_address=following.ranks[0].address if following else None,
+            detection_seconds=self._roster.detection_seconds,
+        )

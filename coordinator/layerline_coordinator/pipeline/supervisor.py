@@ -1,0 +1,336 @@
+"""Keeps the ring on the directive's plan, or on the best standby that the living shards allow."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
+
+from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, TRANSIENT, LayerlineError, Problem
+from layerline.protocol.coordinator_state import CoordinatorState, Counters
+from layerline.protocol.directive import Directive
+from layerline.protocol.plan import Assignment, Plan, ranks_of, shards_in, team_of
+from layerline.protocol.shard_requests import Caller, PrefetchRequest, ReadRowsRequest
+from layerline_coordinator.engine.drain import drain_while_serving
+from layerline_coordinator.engine.engine import Engine
+from layerline_coordinator.pipeline.epoch_issuer import Authority
+from layerline_coordinator.pipeline.plan_change import LinkError, Ring, together
+from layerline_coordinator.pipeline.shard_link import ShardLink
+from layerline_coordinator.pipeline.shard_monitor import Peer, Roster
+from layerline_coordinator.telemetry.metrics import MOVES, RECOVERIES
+
+log = logging.getLogger(__name__)
+_ROUND_SECONDS = 1.0
+_FIRST_RETRY_SECONDS = 0.1
+_LAST_RETRY_SECONDS = 15.0
+# Its stream has broken already, so a shard that is alive gets only a moment to say so.
+_SUSPECT_SECONDS = 0.5
+_AVOID_LINK_SECONDS = 30.0
+
+
+class Supervisor:
+    """Of one revision of a model. It leaves the shards alone until `resume`."""
+
+    def __init__(
+        self, directive: Directive, engine: Engine, authority: Authority, connect: Callable[[str], ShardLink]
+    ) -> None:
+        self.engine = engine
+        self.roster = Roster(Caller(coordinator=authority.identity), connect, self._on_peer_change)
+        self.losses = 0  # of stages and their links
+        self._authority = authority
+        self._ring = Ring(authority.identity, self.engine, self.roster, self._on_break)
+        self._suspended, self._holding, self._asleep = True, False, False
+        self._wake = asyncio.Event()
+        self._work: asyncio.Task[None] | None = None
+        self._changing_to: Plan | None = None
+        self._in_place = False  # the last transition moved no layer
+        self._finished: Plan | None = None  # switched to, and with nothing left over from the plan before
+        self._suspects: list[Assignment] = []
+        self._broken_links: dict[tuple[str, str], float] = {}  # from shard, to shard: avoided until when
+        self.problem: Problem | None = None
+        self._recoveries = self._moves = 0
+        self.directive = directive
+        self.apply(directive)
+        self._task = asyncio.create_task(self._run())
+
+    def apply(self, directive: Directive) -> None:
+        self.directive, self.problem = directive, None
+        self._led = False  # so a new directive may take the shards back from a rival
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self.engine.hold_seconds = directive.patience.hold_seconds
+        self.engine.scheduler.allow(directive.shortcuts)
+        self.engine.scheduler.limit_batch(directive.api.batch_size, directive.api.batch_tokens)
+        self.roster.detection_seconds = directive.patience.detection_seconds
+        if self._work and not (self._changing_to and self._changing_to.stages == directive.plan.stages):
+            self._work.cancel()
+        self._wake.set()
+
+    @property
+    def up(self) -> bool:
+        # The moment between two rings is no outage.
+        return self.engine.serving or (self._ring.switching and (self.directive.overlap or self._in_place))
+
+    @property
+    def settled(self) -> bool:
+        return self.engine.serving and self._finished == self._preferences()[0]
+
+    def runs(self, plan: Plan) -> bool:
+        return self._ring.runs(plan)
+
+    def suspend(self, why: Problem) -> None:
+        self._suspended, self._finished = True, None
+        self._interrupt()
+        self._ring.abandon(why)
+
+    def resume(self) -> None:
+        self._suspended = False
+        self._wake.set()
+
+    def hold(self, holding: bool) -> None:
+        """Whether requests that have not begun must wait."""
+        self._holding = holding
+        self._admit()
+
+    def share_with(self, revision: str | None) -> None:
+        self._ring.beside = (revision,) if revision else ()
+        if revision is None:
+            self._finished = None  # so that the other's layers are released
+            self._interrupt()
+
+    async def stage(self) -> None:
+        """Has every stage fetch its layers to disk."""
+        plan = self.directive.plan
+        await self.roster.follow(plan.assignments)
+        await self.roster.refresh(plan.stages)
+        await together(
+            self.roster[shard].link.stage(PrefetchRequest(model=plan.model, layers=stage.span, rank=rank))
+            for stage in plan.stages
+            for rank, shard in enumerate(stage.ranks)
+        )
+
+    async def read_rows(self, layer: int, pages: Sequence[int], tokens: int) -> list[bytes]:
+        """From each rank of the stage that runs the layer now."""
+        plan = self._ring.plan
+        assert plan
+        order = ReadRowsRequest(revision=plan.model.revision, layer=layer, pages=tuple(pages), tokens=tokens)
+        stage = next(stage for stage in plan.stages if layer in stage.span.indices)
+        return await asyncio.gather(*(self.roster[shard].link.read_rows(order) for shard in stage.ranks))
+
+    def describe(self) -> CoordinatorState:
+        plan, scheduler = self._ring.plan, self.engine.scheduler
+        timings = self.engine.timings() if self.engine.serving else []
+        return CoordinatorState(
+            phase="Serving" if self.up else "Asleep" if self._asleep else "Interrupted" if plan else "Idle",
+            epoch=self._ring.epoch,
+            directive=self.directive,
+            plan=plan,
+            changing_to=self._changing_to,
+            problem=self.problem,
+            incarnation=self._authority.identity,
+            unreachable=self.roster.unreachable,
+            timings={
+                stage.shard: timing
+                for stage, timing in zip(plan.stages if plan else (), timings, strict=False)
+            },
+            counters=Counters(
+                recoveries=self._recoveries,
+                moves=self._moves,
+                recomputed_tokens=scheduler.recomputed_tokens,
+                copied_pages=self._ring.copied_pages,
+                cached_tokens=scheduler.cached_tokens,
+                guessed_tokens=scheduler.guessed_tokens,
+                accepted_tokens=scheduler.accepted_tokens,
+            ),
+        )
+
+    async def close(self) -> None:
+        tasks = [task for task in (self._task, self._work) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        self._ring.close(Problem(reason="Stopping", message="the coordinator is stopping"))
+        await self.roster.follow(())
+
+    async def _run(self) -> None:
+        while True:
+            self._wake.clear()
+            self._work = work = asyncio.create_task(self._round())
+            await asyncio.wait([work])
+            self._work, self._changing_to, delay = None, None, _ROUND_SECONDS
+            if work.cancelled():
+                continue
+            if error := work.exception():
+                delay = self._note_failure(error)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(delay):
+                    await self._wake.wait()
+
+    def _note_failure(self, error: BaseException) -> float:
+        if not isinstance(error, LayerlineError):
+            log.error("a transition failed", exc_info=error)
+            error = LayerlineError("InternalError", f"a transition failed: {error!r}")
+        if error.problem != self.problem:
+            log.warning("%s", error)
+        self.problem = error.problem
+        if not self.engine.serving:
+            self.engine.outage = error.problem
+        if isinstance(error, LinkError):
+            self._broken_links[error.shards] = asyncio.get_running_loop().time() + _AVOID_LINK_SECONDS
+        if error.reason in TRANSIENT:
+            return _FIRST_RETRY_SECONDS if not self.engine.serving else _ROUND_SECONDS
+        self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
+        return self._retry_seconds
+
+    async def _round(self) -> None:
+        directive = self.directive
+        self._admit()
+        if self._suspended:
+            return
+        if directive.asleep:
+            await self._fall_asleep()
+            return
+        self._asleep = False
+        known = [directive.plan, *directive.standbys, *filter(None, [self._ring.plan])]
+        await self.roster.follow(shard for plan in known for shard in plan.assignments)
+        if leaving := [shard for shard in directive.plan.stages if shard.shard in directive.vacate]:
+            names = ", ".join(shard.shard for shard in leaving)
+            why = LayerlineError(SHARD_LOST, f"waiting for a replacement of shard {names}")
+            await self._vacate(leaving, why.problem)
+            raise why
+        if not self.settled or self._ring.must_redial:
+            await self._carry_out(await self._choose(self._preferences()), overlap=directive.overlap)
+        if not self._ring.beside:
+            await self._dismiss_idle(directive.plan.assignments)
+
+    def _admit(self) -> None:
+        self.engine.admit(not (self._holding or self.directive.vacate or self.directive.asleep))
+
+    def _preferences(self) -> list[Plan]:
+        """The plans that may be switched to now, best first."""
+        directive, last = self.directive, self._ring.plan
+        if last is None:
+            return [directive.plan, *directive.standbys]
+        # Whether there is room for the overlap was worked out for one running plan, and for no other.
+        applies = directive.replaces in (None, tuple(last.stages))
+        if self.engine.serving:
+            return [directive.plan if applies or self._ring.runs(directive.plan) else last]
+        # Going back to where the KV is spares recomputing it, and a move can then be made live.
+        resume = directive.replaces and (directive.overlap or not applies)
+        return [*((last, directive.plan) if resume else (directive.plan, last)), *directive.standbys]
+
+    async def _choose(self, plans: list[Plan]) -> Plan:
+        suspects, self._suspects = self._suspects, []
+        stages = [stage for plan in plans for stage in plan.stages]
+        await self.roster.refresh([shard for shard in suspects if shard in stages], _SUSPECT_SECONDS)
+        await self.roster.refresh(stages)
+        if self._is_deposed():
+            raise LayerlineError(SHARD_BUSY, "another coordinator has taken the shards")
+        possible = [plan for plan in plans if not self.roster.silent(plan.stages)]
+        if not possible:
+            silent = self.roster.silent(plans[0].stages)
+            raise LayerlineError(SHARD_LOST, f"no answer from shard {', '.join(silent)}")
+        plan = min(possible, key=lambda plan: (bool(self._broken_link(plan)), self._enlists_stopping(plan)))
+        if self.engine.serving and not self._ring.runs(plan) and (link := self._broken_link(plan)):
+            raise LayerlineError(LINK_FAILED, f"shard {link[0]} cannot reach shard {link[1]}")
+        return plan
+
+    def _is_deposed(self) -> bool:
+        ours = self._ring.plan.stages if self._led and self._ring.plan else []
+        return any(
+            state.coordinator != self._authority.identity and state.epoch > self._ring.epoch
+            for state in self.roster.states_of(ours)
+        )
+
+    def _broken_link(self, plan: Plan) -> tuple[str, str] | None:
+        now, links = asyncio.get_running_loop().time(), pairwise(stage.shard for stage in plan.stages)
+        return next((link for link in links if self._broken_links.get(link, now) > now), None)
+
+    def _enlists_stopping(self, plan: Plan) -> bool:
+        last = self._ring.plan
+        newcomers = [s for s in shards_in(plan.stages) if not (last and last.layers_of(s.shard))]
+        return any(state.stopping for state in self.roster.states_of(newcomers))
+
+    async def _carry_out(self, plan: Plan, *, overlap: bool) -> None:
+        ring = self._ring
+        before, serving, unchanged = ring.plan, self.engine.serving, ring.runs(plan)
+        seen = [state.epoch for state in self.roster.states_of(plan.assignments)]
+        self._changing_to, self._finished, self._in_place = plan, None, unchanged
+        try:
+            await ring.change_to(plan, self._authority.next_epoch(seen), overlap=overlap)
+        finally:
+            if ring.plan is plan and self.engine.serving and not unchanged:
+                self._led = True
+                if serving:
+                    self._moves += 1
+                    MOVES.inc()
+                elif before is not None:
+                    self._recoveries += 1
+                    RECOVERIES.inc()
+                log.info("epoch %d serves layers %s", ring.epoch, plan.split)
+        self._changing_to, self._finished, self.problem = None, plan, None
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        if self._preferences() != [plan]:
+            self._wake.set()
+
+    async def _dismiss_idle(self, shards: Collection[Assignment]) -> None:
+        plan = self._finished
+        if plan is None or self._preferences() != [plan]:
+            return  # the next plan may want what they hold
+        self.problem = None
+        # Not by name: a new pod may have the address of a lost one, and be serving in its place.
+        working = {shard.address for shard in shards_in(plan.stages)}
+        for shard in shards_in((*shards, *plan.assignments)):
+            state = self.roster.state_of(shard)
+            if state and shard.address not in working and state.phase != "Standby":
+                ours = state.coordinator == self._authority.identity and state.epoch <= self._ring.epoch
+                self._ring.epoch = self._ring.epoch if ours else self._authority.next_epoch([state.epoch])
+                with contextlib.suppress(LayerlineError):  # the next round tries again
+                    await self._ring.dismiss(plan, shard)
+                    await self.roster.refresh([shard])
+
+    async def _vacate(self, leaving: Collection[Assignment], why: Problem) -> None:
+        """Lets the running requests finish, and then lets the shards go."""
+        if self.engine.serving:
+            await drain_while_serving(self.engine)
+        self._ring.close(why)
+        for shard in shards_in(leaving):
+            if (state := self.roster.state_of(shard)) and state.phase != "Standby":
+                self._ring.epoch = self._authority.next_epoch([state.epoch])
+                await self._ring.dismiss(self.directive.plan, shard)
+                await self.roster.refresh([shard])
+
+    async def _fall_asleep(self) -> None:
+        why = Problem(reason="Asleep", message="the shards are being woken")
+        await self._vacate(self._ring.plan.assignments if self._ring.plan else (), why)
+        self._ring.abandon(why)
+        self.engine.rest()
+        # Their addresses will soon be other pods'.
+        self._ring.plan, self._finished, self._asleep = None, None, True
+        await self.roster.follow(())
+
+    def _on_break(self, suspect: Assignment) -> None:
+        self.losses += 1
+        self._suspects.append(suspect)
+        self._interrupt()
+
+    def _on_peer_change(self, peer: Peer, lost: bool) -> None:
+        running, changing = self._ring.plan, self._changing_to
+        self.losses += lost and self.directive.plan.layers_of(peer.name) is not None
+        # It was the shard, then, and not its links.
+        self._broken_links = {
+            link: until
+            for link, until in self._broken_links.items()
+            if peer.name not in ranks_of(team_of(link))
+        }
+        if lost and self.engine.serving and running and running.layers_of(peer.name):
+            self._ring.close(Problem(reason=SHARD_LOST, message=f"shard {peer.name} stopped answering"))
+            self._interrupt()
+        elif lost and (changing is None or changing.layers_of(peer.name)):
+            self._interrupt()  # an order to it may hang
+        else:
+            self._wake.set()
+
+    def _interrupt(self) -> None:
+        if self._work:
+            self._work.cancel()
+        self._wake.set()

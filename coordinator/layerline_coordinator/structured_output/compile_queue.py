@@ -1,0 +1,96 @@
+"""Decides whose grammar is compiled next, so that a wide one keeps no small one waiting."""
+
+import asyncio
+import itertools
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from layerline_coordinator.interface.output_format import OutputConstraint
+from layerline_coordinator.structured_output.compiled_grammar import ScopedGrammar
+from layerline_coordinator.structured_output.grammar_cache import Effort
+from layerline_coordinator.tokenizer.process_client import HostedTokenizer
+
+# A grammar lets shorter ones pass for a second for each so many characters, and so cannot starve.
+_CHARACTERS_PER_SECOND = 4096
+_SHORT_GRAMMAR_CHARACTERS = 4096
+
+
+class _Lane:
+    """Gives out a few places in turn among the clients, and within a client to its shortest grammar."""
+
+    def __init__(self, places: int, places_per_client: int) -> None:
+        self._places, self._places_per_client = places, places_per_client
+        self._waiting: dict[asyncio.Event, tuple[str, float]] = {}
+        self._taken: Counter[str] = Counter()
+        self._last_turn: dict[str, int] = {}
+        self._turns = itertools.count(1)
+
+    @asynccontextmanager
+    async def place(self, grammar: ScopedGrammar) -> AsyncIterator[None]:
+        admitted = asyncio.Event()
+        self._waiting[admitted] = (
+            grammar.client,
+            time.monotonic() + len(grammar.text) / _CHARACTERS_PER_SECOND,
+        )
+        self._admit()
+        try:
+            await admitted.wait()
+            yield
+        finally:
+            if not self._waiting.pop(admitted, None):
+                self._taken[grammar.client] -= 1
+                self._admit()
+
+    def _admit(self) -> None:
+        ranks = {
+            admitted: (self._last_turn.get(client, 0), due)
+            for admitted, (client, due) in self._waiting.items()
+            if self._taken[client] < self._places_per_client
+        }
+        if ranks and self._taken.total() < self._places:
+            admitted = min(ranks, key=ranks.__getitem__)
+            client, _ = self._waiting.pop(admitted)
+            self._taken[client] += 1
+            self._last_turn[client] = next(self._turns)
+            admitted.set()
+
+
+_quick_lane, _slow_lane = _Lane(2, 2), _Lane(2, 1)
+_lookups, _trials = ThreadPoolExecutor(2, "grammar-lookup"), ThreadPoolExecutor(2, "grammar-trial")
+# There is only one, so that no "give up" overtakes the "go on" that it is to end.
+_polls = ThreadPoolExecutor(1, "grammar-poll")
+_long_grammars = ThreadPoolExecutor(1, "grammar-text")
+
+
+async def write_grammar(shape: OutputConstraint | None, write: Callable[[], str | None]) -> str | None:
+    """Calls `write` in a thread. GBNF is converted in Python, so long grammars wait only for each other."""
+    is_long = shape and shape.kind == "grammar" and len(shape.value) > _SHORT_GRAMMAR_CHARACTERS
+    return await asyncio.get_running_loop().run_in_executor(_long_grammars if is_long else None, write)
+
+
+async def check_grammar(
+    tokenizer: HostedTokenizer, grammar: ScopedGrammar, wanted: Callable[[], bool] = lambda: True
+) -> None:
+    """Compiles it for the answers that follow, or raises what is wrong with it.
+
+    The work stops when this is cancelled or no longer `wanted`.
+    """
+
+    async def check(pool: Executor, effort: Effort) -> bool:
+        loop = asyncio.get_running_loop()
+        return not wanted() or await loop.run_in_executor(pool, tokenizer.check_grammar, grammar, effort)
+
+    if await check(_lookups, "look up"):
+        return
+    async with _quick_lane.place(grammar):
+        if await check(_trials, "try briefly"):
+            return
+    async with _slow_lane.place(grammar):
+        try:
+            while not await check(_polls, "go on"):
+                pass
+        finally:
+            _polls.submit(tokenizer.check_grammar, grammar, "give up")

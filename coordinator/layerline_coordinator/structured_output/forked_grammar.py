@@ -1,0 +1,101 @@
+"""Compiles a grammar in a fork of the tokenizer's process, since only a process can be stopped midway.
+
+A compiled grammar cannot be sent back. So one that was slow stays in its fork, which gives its masks too.
+"""
+
+import gc
+import os
+import select
+import signal
+import threading
+import weakref
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from llguidance import LLTokenizer
+
+from layerline.errors import LayerlineError, Problem
+from layerline.priority import lower_thread_priority
+from layerline_coordinator.structured_output.compiled_grammar import Advice, Question, compile_grammar
+
+
+class ForkedGrammar:
+    """Stands for a `CompiledGrammar` in a process of its own, which is killed when this is dropped."""
+
+    def __init__(self, vocabulary: LLTokenizer, text: str, cpu_seconds: float = 0) -> None:
+        """Starts compiling. Unless `cpu_seconds` is 0, the process dies when it has used so many."""
+        self._line, theirs = Pipe()
+        self._asking = threading.Lock()
+        with theirs:
+            if not (child := os.fork()):
+                _serve(theirs, vocabulary, text, cpu_seconds)
+        self.close = weakref.finalize(self, _kill, os.getpid(), child)
+
+    def wait(self, seconds: float) -> str | None:
+        """Returns the text as it was compiled, or None if it is not yet. `EOFError` says that it has died."""
+        return str(self._reply()) if self._line.poll(seconds) else None
+
+    def advise(self, question: Question) -> Advice | None:
+        with self._asking:
+            try:
+                self._line.send(question)
+                advice: Advice | None = self._reply()
+                return advice
+            except (EOFError, OSError):
+                self.close()
+                raise LayerlineError(
+                    "GrammarFailed", "the grammar's process was ended; the coordinator may need more memory"
+                ) from None
+
+    def forget(self, key: int) -> None:
+        with self._asking, suppress(OSError):
+            self._line.send(key)
+
+    def _reply(self) -> Any:
+        if isinstance(reply := self._line.recv(), Problem):
+            raise LayerlineError(reply.reason, reply.message)
+        return reply
+
+
+def _serve(line: Connection, vocabulary: LLTokenizer, text: str, cpu_seconds: float) -> NoReturn:
+    try:
+        gc.freeze()  # or a collection would copy every page that is shared with the parent
+        # The parent's sockets must close when it dies.
+        os.closerange(3, line.fileno())
+        os.closerange(line.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        if cpu_seconds:
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        else:
+            lower_thread_priority()
+            threading.Thread(target=_exit_on_hang_up, args=(line,), daemon=True).start()
+        try:
+            compiled = compile_grammar(vocabulary, text)
+        except LayerlineError as error:
+            line.send(error.problem)
+        else:
+            line.send(compiled.text)
+            while True:
+                try:
+                    if isinstance(request := line.recv(), Question):
+                        line.send(compiled.advise(request))
+                    else:
+                        compiled.forget(request)
+                except LayerlineError as error:
+                    line.send(error.problem)
+    finally:
+        os._exit(0)
+
+
+def _exit_on_hang_up(line: Connection) -> None:
+    watch = select.poll()
+    watch.register(line, select.POLLHUP)
+    watch.poll()
+    os._exit(0)
+
+
+def _kill(parent: int, child: int) -> None:
+    if os.getpid() == parent:  # a later fork has a copy of the finalizer
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)

@@ -1,0 +1,65 @@
+"""The process that holds a `Tokenizer`. Its argument is a socket, which brings a vocabulary and then more
+sockets. It answers calls on each of those in a thread."""
+
+import marshal
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import fields
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+
+from layerline.errors import LayerlineError
+from layerline.priority import lower_thread_priority
+from layerline_coordinator.structured_output.grammar_cache import Matchers
+from layerline_coordinator.tokenizer.token_table import Lexicon
+from layerline_coordinator.tokenizer.tokenizer import Tokenizer
+
+# llguidance follows a chain of references by recursion. Only what is used takes memory.
+_STACK_BYTES = 256 << 20
+
+
+def _build(line: Connection) -> Tokenizer:
+    metadata, supplied, embeddings = (marshal.loads(line.recv_bytes()) for _ in range(3))
+    return Tokenizer({key: marshal.loads(value) for key, value in metadata}, supplied, embeddings)
+
+
+def _answer(methods: Mapping[str, Callable[..., object]], line: Connection) -> None:
+    with line, suppress(EOFError, OSError):  # the coordinator has gone
+        while True:
+            name, *arguments = line.recv()
+            try:
+                line.send(methods[name](*arguments))
+            except LayerlineError as error:
+                line.send(error.problem)
+
+
+def main() -> None:
+    first = Connection(int(sys.argv[1]))
+    try:
+        with ThreadPoolExecutor(1, initializer=lower_thread_priority) as background:
+            tokenizer = background.submit(_build, first).result()
+    except LayerlineError as error:
+        first.send(error.problem)
+        return
+    first.send({field.name: getattr(tokenizer, field.name) for field in fields(Lexicon)})
+    matchers = Matchers(tokenizer)
+    offered: list[Callable[..., object]] = [
+        tokenizer.encode_prompt,
+        tokenizer.encode_sequel,
+        tokenizer.locate,
+    ]
+    offered += [tokenizer.reach, matchers.check, matchers.advise, matchers.forget]
+    methods = {method.__name__: method for method in offered}
+    threading.stack_size(_STACK_BYTES)
+    while True:
+        threading.Thread(target=_answer, args=(methods, Connection(recv_handle(first))), daemon=True).start()
+
+
+if __name__ == "__main__":
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # or a short text would queue behind a long one
+    with suppress(EOFError, OSError):
+        main()

@@ -1,0 +1,218 @@
+"""The publishers' templates are the judges: what they render must be read back, and be allowed."""
+
+import copy
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from layerline.errors import LayerlineError
+from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
+from layerline_coordinator.parsers.detection import dialect_of
+from support.dialects import (
+    CONTROLS,
+    MADE_UP,
+    MARKERS,
+    SIGNS,
+    TOOLS,
+    WEATHER,
+    accepts,
+    call,
+    calls_of,
+    family,
+    read,
+    text_of,
+)
+
+CALLERS = ["qwen2.5", "qwen3", "llama", "nemo", "gpt-oss", *MADE_UP]
+SINGLE = {"llama", "gpt-oss"}
+THINKERS = {"qwen3", "gpt-oss"}
+WITH_PREFACE = {"qwen2.5", "qwen3", *MADE_UP}
+OSLO = ("get_weather", {"city": "Oslo é", "days": 3})
+ANSWER = OutputConstraint(
+    "json_schema", {"properties": {"name": {"type": "string"}, "n": {"type": "integer"}}}
+)
+
+strings = st.lists(st.sampled_from([*MARKERS, *'"\\{}[] \n']) | st.text(max_size=3), max_size=4).map("".join)
+values = st.recursive(
+    strings | st.integers() | st.none(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(strings, inner, max_size=2),
+    max_leaves=4,
+)
+calls = st.tuples(
+    st.sampled_from([tool.name for tool in TOOLS]), st.dictionaries(strings, values, max_size=2)
+)
+prose = st.lists(st.sampled_from(["a", "é🦙", " ", "\n\n", "<", "<tool_", "</thi", "[TOOL", "{", '"'])).map(
+    lambda pieces: "".join(pieces).strip()
+)
+
+
+@pytest.mark.parametrize("name", CALLERS)
+@settings(derandomize=True, deadline=None, database=None, max_examples=15)
+@given(content=prose, reasoning=prose, made=st.lists(calls, max_size=3), cuts=st.lists(st.integers(0, 200)))
+def test_a_rendered_turn_is_read_back(name, content, reasoning, made, cuts):
+    made = made[:1] if name in SINGLE else made
+    content = content if name in WITH_PREFACE or not made else ""
+    reasoning = reasoning if name in THINKERS else ""
+    prompt, text = family(name).written(TOOLS, content, reasoning, made)
+    parts = read(family(name).dialect, text, ToolUse(TOOLS), prompt=prompt, cuts=cuts)
+    assert (text_of(parts, "content"), text_of(parts, "reasoning")) == (content, reasoning)
+    assert calls_of(parts) == made
+
+
+@pytest.mark.parametrize("special", [False, True], ids=["text", "control tokens"])
+@pytest.mark.parametrize("name", CALLERS)
+def test_grammars_allow_what_the_template_renders_and_no_wrong_turn(name, special):
+    dialect = dialect_of(family(name).source, CONTROLS if special else {})
+    turns = {
+        "text": {"content": "It rains."},
+        "answer": {"content": '{"name": "get", "n": 1}'},
+        "call": {"calls": [OSLO]},
+        "bare": {"calls": [("now", {})]},
+        "tree": {"calls": [("get", {"leaf": "a", "next": {"leaf": "b"}})]},
+        "bad value": {"calls": [("get_weather", {"city": "Oslo", "days": "a"})]},
+        "missing": {"calls": [("get_weather", {})]},
+        "extra": {"calls": [("now", {"a": 1})]},
+    }
+    if name not in SINGLE:
+        turns["two"] = {"calls": [OSLO, OSLO]}
+    if name != "llama":  # where it is an answer in JSON
+        turns["unknown"] = {"calls": [("other", {})]}
+    good = {"call", "bare", "tree"}
+    # To Llama's reader, "answer" begins a call unless there is a shape.
+    free = {"text"} if name == "llama" else {"text", "answer"}
+    strict = [Tool(WEATHER.name, WEATHER.parameters, strict=True), *TOOLS[1:]]
+    cases = [
+        (ToolUse(TOOLS, required=True), None, good | {"two"}),
+        (ToolUse(TOOLS, required=True), ANSWER, good | {"two"}),
+        (ToolUse([WEATHER], required=True, parallel=False), None, {"call"}),
+        (ToolUse(TOOLS), ANSWER, good | {"two", "answer"}),
+        (ToolUse(strict), None, good | free | {"two"}),
+        (ToolUse(TOOLS, parallel=False), None, good | free),
+        (None, OutputConstraint("regex", r"It \w+\."), {"text"}),
+    ]
+    reasoning = "Let me see." if name in THINKERS else None
+    written = {key: family(name).written(TOOLS, reasoning=reasoning, **turn) for key, turn in turns.items()}
+    prompt = family(name).prompt(TOOLS)
+    for use, shape, expected in cases:
+        grammar = dialect.grammar(prompt, use, shape)
+        allowed = {key for key, (_, text) in written.items() if accepts(grammar, text, special)}
+        assert allowed == expected & set(turns), (use, shape)
+    assert dialect.grammar(prompt, ToolUse(TOOLS), None) is None
+
+
+@pytest.mark.parametrize("name", ["r1", "gemma", "phi"])
+def test_other_published_templates_have_no_tool_format(name):
+    dialect = family(name).dialect
+    assert not dialect.calls_tools
+    with pytest.raises(LayerlineError, match="no known format"):
+        dialect.grammar("", ToolUse(TOOLS), None)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        'tools <tool_call>\n<function={{ call.name }}>\n<parameter=a> or <tool_call>{"name": ',
+        "tools <tool_call>{{ call.name }}\n<arg_key>{{ key }}</arg_key>",
+        "tools <tool_call>{{ call.name }}\n```json\n{{ call.arguments }}```</tool_call>",
+        'tools <|start_header_id|>ipython "parameters": <function={{ call.name }}>',
+        "tools <|start_header_id|>ipython functools[",
+        '<tool_call>{"name": "{{ call.name }}"',  # it never shows the model a tool
+    ],
+)
+def test_a_format_that_only_resembles_a_known_one_is_none(source):
+    assert not dialect_of(source, {}).calls_tools
+
+
+@pytest.mark.parametrize("name", ["qwen2.5", "llama", "nemo", "gemma", "phi"])
+def test_a_plain_answer_needs_neither_reader_nor_grammar(name):
+    dialect, prompt = family(name).dialect, family(name).prompt(effort="none")
+    assert prompt == family(name).prompt(effort="high") == family(name).prompt()
+    assert dialect.reader(prompt, None, ANSWER) is None
+    assert dialect.grammar(prompt, None, None) is None
+
+
+def test_markers_are_the_dialects_own_control_tokens():
+    controls = {"<think>": 1, "[TOOL_CALLS]": 2, "</tool_call>": 3, "<|im_start|>": 4}
+    assert set(dialect_of(SIGNS["hermes"], controls).markers) == {"<think>", "</tool_call>"}
+
+
+def test_a_thought_that_the_prompt_opened_is_read_and_allowed():
+    dialect, prompt = family("r1").dialect, family("r1").prompt(effort="low")
+    text = 'Hm.\n</think>\n\n{"n": 1}'
+    assert read(dialect, text, prompt=prompt) == [("reasoning", "Hm."), ("content", '{"n": 1}')]
+    assert accepts(dialect.grammar(prompt, None, ANSWER), text)
+    assert not accepts(dialect.grammar(prompt, None, ANSWER), '{"n": 1}')
+
+
+@pytest.mark.parametrize("name", ["qwen3", "r1", "gpt-oss"])
+def test_without_effort_the_answer_begins_at_once(name):
+    dialect, prompt = family(name).dialect, family(name).prompt(effort="none")
+    assert prompt.count("</think>") == (name != "gpt-oss")
+    assert read(dialect, "Yes", prompt=prompt) == [("content", "Yes")]
+    grammar = dialect.grammar(prompt, None, OutputConstraint("regex", "Yes"))
+    assert accepts(grammar, "Yes")
+    assert not accepts(grammar, "<think>a</think>\n\nYes")
+
+
+@pytest.mark.parametrize("end", ["", "<think>\n"])
+def test_a_template_without_a_switch_has_its_thought_closed_as_qwen3_closes_it(end):
+    dialect = dialect_of("{{ content.split('</think>')[-1] }}", {})
+    prompt = family("qwen3").prompt() + end
+    assert dialect.variables("none") == {}
+    assert prompt + dialect.opening(prompt, "none") == family("qwen3").prompt(effort="none")
+    assert dialect.opening(prompt, "minimal") == ""
+
+
+def test_gpt_oss_can_call_without_effort():
+    model = family("gpt-oss")
+    prompt, use = model.prompt(TOOLS, "none"), ToolUse(TOOLS, required=True)
+    _, text = model.written(TOOLS, calls=[OSLO])
+    assert calls_of(read(model.dialect, text, use, prompt=prompt)) == [OSLO]
+    grammar = model.dialect.grammar(prompt, use, None)
+    assert accepts(grammar, text)
+    assert not accepts(grammar, model.written(TOOLS, reasoning="Hm.", calls=[OSLO])[1])
+
+
+def test_gpt_oss_is_told_one_of_its_three_efforts():
+    efforts = [None, "none", "minimal", "low", "medium", "high", "xhigh"]
+    told = [re.search(r"Reasoning: (\w+)", family("gpt-oss").prompt(effort=effort))[1] for effort in efforts]
+    assert told == ["medium", "low", "low", "low", "medium", "high", "high"]
+    with pytest.raises(LayerlineError, match="reasoning_effort"):
+        family("gpt-oss").dialect.variables("some")
+
+
+@pytest.mark.parametrize("said", [{}, {"content": None}, {"content": ""}, {"content": "So"}])
+@pytest.mark.parametrize("name", [*CALLERS, "r1"])
+def test_any_clients_history_is_rendered_whole(name, said):
+    made = [call("get_weather", {"city": "Oslo"}, "call_1"), call("get", {"leaf": "Rome"}, "call_2")]
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Hello", "tool_calls": []},
+        {"role": "user", "content": "Well?"},
+        {"role": "assistant", "tool_calls": made, **said},
+        {"role": "tool", "tool_call_id": "call_2", "content": "sunny"},
+        {"role": "tool", "tool_call_id": "call_1", "content": "snowy"},
+    ]
+    before = copy.deepcopy(messages)
+    text = family(name).render(messages, TOOLS)
+    assert messages == before
+    order = ["Oslo", "snowy", "Rome", "sunny"] if name in SINGLE else ["Oslo", "Rome", "sunny", "snowy"]
+    assert re.findall("Hello|Oslo|Rome|sunny|snowy", text) == ["Hello", *order]
+    if name == "nemo":
+        oslo, rome, sunny, snowy = re.findall(r'id": "([A-Za-z0-9]{9})"', text)
+        assert oslo == snowy != rome == sunny
+        assert text == family(name).render(messages, TOOLS)
+
+
+def test_mistral_gets_its_own_call_ids_back_unchanged():
+    model = family("nemo")
+    own = model.dialect.call_id()
+    assert own != model.dialect.call_id()
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [call("now", "", own)]},
+    ]
+    assert json.dumps({"name": "now", "arguments": {}, "id": own}) in model.render(messages, TOOLS)

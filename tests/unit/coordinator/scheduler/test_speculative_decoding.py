@@ -1,0 +1,57 @@
+"""When the draft is asked, and for how much, by the time that a long answer would take."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from layerline.protocol.directive import EngineOptions
+from layerline.protocol.proto.layerline_pb2 import Sample
+from layerline_coordinator.scheduler.speculative_decoding import Speculation
+from layerline_coordinator.scheduler.step_cost_model import Cost
+from layerline_coordinator.sequence.draft_proposer import Guesser
+
+TOKENS, WRONG = 2000, -1
+TRIP = Cost(overhead=8, token_seconds=0.004)
+
+
+class Stream(SimpleNamespace):
+    __hash__ = object.__hash__
+    guide = None
+
+
+def speedup(sure_odds, unsure_odds, draft_seconds):
+    """Of a draft that is sure of three tokens in five, and stops at any other. Token N is N."""
+    rng, speculation, seconds = random.Random(0), Speculation(has_draft=True), 0.0
+    speculation.shortcuts = EngineOptions(lookup=False)
+    sure = [rng.random() < 0.6 for _ in range(TOKENS + 32)]
+    guessed = [n if rng.random() < (sure_odds if s else unsure_odds) else WRONG for n, s in enumerate(sure)]
+    stream = Stream(tokens=[], end=TOKENS, may_guess=True, guesser=Guesser())
+    while (start := len(stream.tokens)) < TOKENS:
+        guesses, count = speculation.wagers([stream], 63, TRIP, 1)[stream]
+        end = start + [*guesses, WRONG].index(WRONG) + 1
+        draft = guessed[end : end + min(count, [*sure[end : end + count], False].index(False) + 1)]
+        seconds += TRIP.seconds(1 + len(guesses)) + draft_seconds * len(draft)
+        speculation.record(Sample(draft=[0] * len(draft), draft_seconds=draft_seconds * len(draft)))
+        stream.guesser.judge_draft(range(start, end), draft)
+        stream.tokens += range(start, end)
+    return TOKENS * TRIP.seconds(1) / seconds
+
+
+def test_a_good_draft_gains_more_than_any_draft_of_one_token_could():
+    assert speedup(0.97, 0.5, 0.002) > 2 * TRIP.seconds(1) / (TRIP.seconds(2) + 0.002)
+
+
+@pytest.mark.parametrize("draft", [(0, 0, 0.006), (0.3, 0.1, 0.006), (0.9, 0.4, 0.05)])
+def test_a_draft_that_is_wrong_or_slow_costs_under_three_percent(draft):
+    assert speedup(*draft) > 0.97
+
+
+def test_a_draft_that_is_always_right_is_not_asked_for_what_lookup_finds():
+    speculation, text = Speculation(has_draft=True), [*range(200), *range(200)]
+    stream = Stream(tokens=text[:220], end=len(text), may_guess=True, guesser=Guesser())
+    for start in range(0, 200, 10):
+        stream.guesser.judge_draft(text[start : start + 10], text[start + 10 : start + 20])
+    assert speculation.wagers([stream], 63, TRIP, 1)[stream].draft == 0
+    speculation.shortcuts = EngineOptions(lookup=False)
+    assert speculation.wagers([stream], 63, TRIP, 1)[stream].draft > 0

@@ -1,0 +1,50 @@
+import pytest
+
+from layerline_coordinator.scheduler.step_cost_model import Pace
+
+
+def measured(stages, overhead, token_seconds=0.005, transit=0.0):
+    pace = Pace(stages)
+    for tokens in [1, 128] * 30:
+        seconds = (overhead + tokens) * token_seconds
+        pace.record(tokens, [seconds] * stages, stages * seconds + transit)
+    return pace
+
+
+def test_it_learns_the_cost_of_a_stage_and_of_a_trip():
+    pace = measured(2, overhead=10, transit=0.02)
+    assert pace.stage.seconds(40) == pytest.approx(0.25)
+    assert pace.trip.seconds(40) == pytest.approx(0.52)
+
+
+def test_a_step_that_was_held_up_hardly_counts():
+    pace = measured(2, overhead=10)
+    pace.record(1, [30.0, 0.055], 90.0)
+    assert pace.trip.seconds(1) < 1.5 * 0.11
+
+
+@pytest.mark.parametrize(("stages", "transit", "groups"), [(1, 0, 1), (2, 0, 2), (4, 0, 4), (2, 0.05, 3)])
+def test_decoding_is_divided_so_that_every_stage_has_work(stages, transit, groups):
+    assert measured(stages, overhead=6, transit=transit).groups(24) == groups
+
+
+def test_a_slow_link_gets_more_chunks_in_flight():
+    assert [measured(2, 6, transit=transit).flights(32) for transit in (0, 0.15)] == [2, 3]
+
+
+@pytest.mark.parametrize(("stages", "overhead", "prompt"), [(2, 6, 512), (4, 6, 4096), (2, 200, 512)])
+def test_a_prompt_is_through_nearly_as_soon_as_with_the_best_chunk(stages, overhead, prompt):
+    def seconds(chunk):
+        ends = [0] * stages
+        for start in range(0, prompt, chunk):
+            arrival = 0
+            for stage in range(stages):
+                arrival = ends[stage] = max(arrival, ends[stage]) + overhead + min(chunk, prompt - start)
+        return ends[-1]
+
+    assert seconds(measured(stages, overhead).chunk(prompt, 256)) < 1.03 * min(map(seconds, range(1, 257)))
+
+
+def test_beside_decoding_a_chunk_is_small_unless_the_stages_are_fast():
+    slow, fast = measured(1, 6), measured(1, 6, token_seconds=1e-4)
+    assert (slow.chunk(4096, 256), slow.chunk(4096, 256, 8), fast.chunk(4096, 256, 8)) == (256, 32, 256)
