@@ -16,7 +16,7 @@ import tokenizers
 
 from layerline.convert.tokenizer.vocabulary import add_vocabulary
 from layerline.models.gguf_header import read_header
-from layerline_coordinator.tokenizer.process_client import hosted_tokenizer
+from layerline_coordinator.tokenizer.process_client import open_tokenizer
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 
 FRAGMENTS = [
@@ -49,7 +49,7 @@ def opened(*arguments):
     started = last = time.perf_counter()
     pause = 0
     with ThreadPoolExecutor(1) as pool:
-        building = pool.submit(hosted_tokenizer, *arguments, 1 << 21)
+        building = pool.submit(open_tokenizer, *arguments, 1 << 21)
         while not building.done():
             time.sleep(0.005)
             now = time.perf_counter()

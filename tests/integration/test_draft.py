@@ -9,7 +9,7 @@ from layerline.control import model_upgrades
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline.rpc.clients import describe_shard
-from layerline_coordinator.scheduler.step_cost_model import Cost, Pace
+from layerline_coordinator.scheduler.step_cost_model import StepCost, StepCostModel
 from support.processes import layerline, shard_processes
 from support.replicas import replica_over
 from support.rings import coordinating, plan_for, switch
@@ -35,7 +35,7 @@ def location(pair):
 @pytest.fixture(autouse=True)
 def slow_trips(monkeypatch):
     """So that in this process guessing always seems to pay, however busy the machine is."""
-    monkeypatch.setattr(Pace, "trip", Cost(overhead=100, token_seconds=1))
+    monkeypatch.setattr(StepCostModel, "trip", StepCost(overhead=100, token_seconds=1))
 
 
 async def answer(coordinator, sampling, halfway=None):

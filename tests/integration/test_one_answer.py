@@ -107,7 +107,7 @@ async def test_preemption_changes_nothing(shards, tiny_model):
             await switch(coordinator, plan_for(location, shards, [0, 2, 6], pages=14, context=200))
             assert await all_at_once(coordinator, 80) == roomy
             assert coordinator.describe().counters.recomputed_tokens > 0
-            assert coordinator.served.supervisor.engine.scheduler.pages.free == 14
+            assert coordinator.served.supervisor.engine.scheduler.pages.num_free == 14
 
 
 @pytest.mark.parametrize("overlap", [True, False], ids=["pages copied", "pages rebuilt"])

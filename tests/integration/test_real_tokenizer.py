@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerline_coordinator.chat_template.template import ChatTemplate
-from layerline_coordinator.tokenizer.detokenizer import TextStream
+from layerline_coordinator.tokenizer.detokenizer import IncrementalDetokenizer
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support import models
 from support.requirements import public_data
@@ -51,7 +51,7 @@ def test_smollm_encodes_as_in_transformers(ours, supplied, original, text):
 @seeded
 @given(ids=st.lists(st.integers(0, 300) | st.integers(0, 49151)))
 def test_smollm_decodes_as_in_transformers(ours, original, ids):
-    stream = TextStream(ours, strip_leading_space=True)
+    stream = IncrementalDetokenizer(ours, strip_leading_space=True)
     assert "".join(map(stream.push, ids)) + stream.flush() == original.decode(ids, skip_special_tokens=True)
 
 

@@ -78,7 +78,7 @@ def watch_steps(coordinator):
 
 def is_idle(coordinator):
     pages = coordinator.served.engine.scheduler.pages
-    return pages.free == pages.size and not coordinator.tickets
+    return pages.num_free == pages.size and not coordinator.handles
 
 
 @pytest.mark.parametrize("length", [1, 96, 101])
@@ -95,7 +95,7 @@ async def test_saved_on_two_shards_it_goes_on_bit_for_bit_on_three(location, sha
         assert await generate(loading, tokens + MORE, 20, reuse=True) == expected[0]
         assert min(computed) == length
         # With nothing new, the last token is run for its logits.
-        loading.served.engine.scheduler.pages.forget_names()
+        loading.served.engine.scheduler.pages.clear_prefix_cache()
         await imported(loading, data)
         computed.clear()
         assert await generate(loading, tokens, 20, reuse=True) == expected[1]
@@ -224,7 +224,7 @@ async def test_a_transfer_outlasts(location, shards, monkeypatch, mishap, way):
             )
             assert coordinator.served.engine.scheduler.pages.size == 12
         elif mishap == "preemption":
-            coordinator.served.engine.scheduler._residency.forget_contents()
+            coordinator.served.engine.scheduler._kv_cache.forget_contents()
         else:
             process.kill()
         await generate(coordinator, [3] * 40, 2)
@@ -246,8 +246,8 @@ async def test_a_transfer_outlasts(location, shards, monkeypatch, mishap, way):
             if way == "export":
                 assert await exported(coordinator, meanwhile=meanwhile) == data
             else:
-                real_place = coordinator.served.engine.place
-                monkeypatch.setattr(coordinator.served.engine, "place", place)
+                real_place = coordinator.served.engine.import_rows
+                monkeypatch.setattr(coordinator.served.engine, "import_rows", place)
                 await imported(coordinator, data)
                 computed = watch_steps(coordinator)
                 assert await generate(coordinator, TOKENS + MORE, 8, reuse=True) == expected

@@ -57,7 +57,7 @@ async def test_three_ranks_each_hold_a_third_of_real_weights_and_agree_with_one(
     async def run(location, stages):
         async with coordinating(plan_for(location, stages, [0, 30], pages=1024)) as coordinator:
             answer = await generate(coordinator, PROMPTS[0], 8)
-            roster, stages = coordinator.served.supervisor.roster, coordinator.describe().plan.stages
+            roster, stages = coordinator.served.supervisor.monitor, coordinator.describe().plan.stages
             await roster.refresh(stages)
             return answer, max(state.memory.held for state in roster.states_of(stages))
 

@@ -143,8 +143,8 @@ class Replica:
                     "POST", "/v1/completions", json=BODY | {"stream": True}, headers=caller.headers
                 )
                 reply, lines = await stack.enter_async_context(stream), []
-                (sequence,) = self.coordinator.served.engine.tickets
-                await until(lambda: len(sequence.tokens) == sequence.end - 1)
+                (sequence,) = self.coordinator.served.engine.handles
+                await until(lambda: len(sequence.tokens) == sequence.max_length - 1)
                 yield lines
             lines += [line async for line in reply.aiter_lines() if line]
 

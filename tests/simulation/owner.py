@@ -148,7 +148,7 @@ class Owner:
         if self.asleep:
             for pod in self.staying() if self.report.asleep else ():
                 self.drain(pod)
-            self.asleep = not self._world.served.engine.tickets
+            self.asleep = not self._world.served.engine.handles
             return
         for group in self._setup.groups:
             missing = group.count + group.spares - len(self.staying(group))

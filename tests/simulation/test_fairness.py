@@ -91,7 +91,7 @@ def test_keys_get_equal_numbers_of_prompt_tokens_however_they_divide_them():
     keys = [flood(ring, 20, 1, 300, request_id=0), flood(ring, 300, 1, 20, client="b")]
     keys.append([ring.add(prompt_of(4000, 0), client="c")])
     run(ring, 60)
-    read = [sum(sequence.farthest for sequence in own) for own in keys]
+    read = [sum(sequence.max_computed_tokens for sequence in own) for own in keys]
     assert max(read) - min(read) <= 2 * 64 < min(read)
 
 
@@ -102,8 +102,8 @@ def test_when_the_pool_runs_out_the_key_that_has_most_gives_way_although_it_came
     late = flood(ring, 10, most=60, count=2, client="b")
     steps_until(ring, lambda: all(sequence.done for sequence in late))
     # A lease rises once as its sequence ends, and once for each preemption.
-    assert [sequence.lease for sequence in late] == [1, 1]
-    assert any(sequence.lease and not sequence.done for sequence in first)
+    assert [sequence.page_generation for sequence in late] == [1, 1]
+    assert any(sequence.page_generation and not sequence.done for sequence in first)
 
 
 def test_nothing_is_preempted_in_vain_and_a_short_request_passes_one_that_must_wait():
@@ -112,7 +112,7 @@ def test_nothing_is_preempted_in_vain_and_a_short_request_passes_one_that_must_w
     run(ring, 7)
     large, short = ring.add(prompt_of(500, 0), client="b"), ring.add([1, 2], client="c")
     steps_until(ring, lambda: short.done, most=3)
-    assert not large.pages and all(sequence.lease == sequence.done for sequence in running)
+    assert not large.pages and all(sequence.page_generation == sequence.done for sequence in running)
     ring.finish()
 
 
@@ -148,7 +148,7 @@ def test_every_answer_is_right_and_little_is_computed_twice_whoever_comes_when()
                 if ring.flying:
                     ring.land()
         ring.finish()
-        assert ring.scheduler.pages.free == ring.scheduler.pages.size, seed
+        assert ring.scheduler.pages.num_free == ring.scheduler.pages.size, seed
         assert ring.scheduler.recomputed_tokens < sum(len(sequence.tokens) for sequence in asked) / 2, seed
 
 
@@ -160,7 +160,7 @@ def test_only_the_same_key_and_salt_find_a_page():
     for cached in (0, 48):
         for client, salt in SCOPES:
             sequence = ring.add(TEXT[:50], client=client, cache_salt=salt)
-            assert (ring.finish()[1], sequence.cached) == (50 - cached, cached)
+            assert (ring.finish()[1], sequence.num_cached_tokens) == (50 - cached, cached)
 
 
 def test_nor_do_others_share_a_prompt_that_is_being_read():
@@ -172,7 +172,7 @@ def test_nor_do_others_share_a_prompt_that_is_being_read():
 
 def test_a_hand_over_keeps_the_key_the_salt_and_the_request():
     sequence = Ring().add([1], client="a", cache_salt="x", request_id=7)
-    rest = sequence.remainder("")
+    rest = sequence.remaining_request("")
     assert (rest.client, rest.cache_salt, rest.request_id) == ("a", "x", 7)
 
 
@@ -182,6 +182,6 @@ def test_the_draft_model_is_told_which_sequences_may_share_its_kv():
         sequence = ring.add(TEXT[:8], most=9, seed=REPEATS, **request)
         steps_until(ring, lambda: any(span.draft.count for span in ring.flying[0].chunks))
         scopes.append(ring.flying[0].chunks[0].draft.scope)
-        assert scopes[-1] == prefix_cache.scope_of(sequence)
+        assert scopes[-1] == prefix_cache.cache_scope(sequence)
         ring.finish()
     assert scopes[0] == scopes[1] and len(set(scopes)) == 5

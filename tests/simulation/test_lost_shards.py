@@ -7,7 +7,7 @@ from simulation.stories import FIVE, FOUR, story
 
 @story(3, FOUR)
 async def test_a_killed_shard_is_remembered_until_its_replacement_answers(world):
-    roster, victim = world.served.supervisor.roster, world.stages[1]
+    roster, victim = world.served.supervisor.monitor, world.stages[1]
     world.owner.creating = False
     world.owner.delete(victim)
     await asyncio.sleep(60)
@@ -23,4 +23,4 @@ async def test_a_shard_that_leaves_in_good_order_is_not_lost(world):
     world.owner.drain(leaving)
     await world.until(lambda: leaving not in world.owner.pods, "lets the pod go")
     await asyncio.sleep(30)
-    assert not world.served.supervisor.roster.lost
+    assert not world.served.supervisor.monitor.lost

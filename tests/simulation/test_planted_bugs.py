@@ -7,11 +7,11 @@ from layerline.errors import LayerlineError
 from layerline.planner import replanning, side_by_side
 from layerline_coordinator.engine.engine import Engine
 from layerline_coordinator.kv_cache import prefix_cache
-from layerline_coordinator.kv_cache.page_pool import PageTable
+from layerline_coordinator.kv_cache.page_pool import PagePool
 from layerline_coordinator.pipeline import plan_change
-from layerline_coordinator.pipeline.plan_change import Ring
+from layerline_coordinator.pipeline.plan_change import Pipeline
 from layerline_coordinator.pipeline.supervisor import Supervisor
-from layerline_coordinator.scheduler.scheduled_batch import Flight
+from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.scheduler.scheduler import Scheduler
 from simulation.scenario import run_seed
 
@@ -23,42 +23,50 @@ def lost_kv_is_not_rebuilt(patch):
 
 
 def pages_written_during_a_copy_are_missed(patch):
-    real = Scheduler.take_written
-    patch(Scheduler, "take_written", lambda self, everything=False: real(self, everything=True) * everything)
+    real = Scheduler.take_written_pages
+    patch(
+        Scheduler,
+        "take_written_pages",
+        lambda self, everything=False: real(self, everything=True) * everything,
+    )
 
 
 def a_page_is_given_out_twice(patch):
-    real = PageTable.take
-    patch(PageTable, "take", lambda self, count: [page or 1 for page in real(self, count)])
+    real = PagePool.allocate
+    patch(PagePool, "allocate", lambda self, count: [page or 1 for page in real(self, count)])
 
 
 def steps_lost_with_the_ring_are_not_resent(patch):
-    patch(Scheduler, "forget_flights", lambda self: self._flights.clear())
+    patch(Scheduler, "abort_in_flight", lambda self: self._in_flight.clear())
 
 
 def a_page_is_never_given_back(patch):
-    real = PageTable.give_back
-    patch(PageTable, "give_back", lambda self, pages: real(self, [page for page in pages if page != 5]))
+    real = PagePool.free
+    patch(PagePool, "free", lambda self, pages: real(self, [page for page in pages if page != 5]))
 
 
 def shards_are_not_told_of_free_pages(patch):
-    patch(PageTable, "take_touched", lambda self: [])
+    patch(PagePool, "take_dirty_free_pages", lambda self: [])
 
 
 def cached_pages_outlive_a_loss(patch):
-    patch(PageTable, "forget_names", lambda self: None)
+    patch(PagePool, "clear_prefix_cache", lambda self: None)
 
 
 def a_page_is_named_without_its_tokens(patch):
-    patch(prefix_cache, "_name", lambda sequence, index: bytes([index + 1]))
+    patch(prefix_cache, "_prefix_hash", lambda sequence, index: bytes([index + 1]))
 
 
 def keys_share_one_cache(patch):
-    patch(prefix_cache, "_name", lambda sequence, index: prefix_cache._name_for("", sequence, index))
+    patch(
+        prefix_cache,
+        "_prefix_hash",
+        lambda sequence, index: prefix_cache._prefix_hash_in("", sequence, index),
+    )
 
 
 def pages_are_renumbered_but_not_copied(patch):
-    patch(Flight, "move", lambda self, pages: None)
+    patch(ScheduledBatch, "move", lambda self, pages: None)
 
 
 def a_move_ignores_the_overlap(patch):
@@ -70,18 +78,18 @@ def a_move_is_not_made_live(patch):
 
 
 def survivors_drop_their_layers(patch):
-    real = Ring.change_to
+    real = Pipeline.change_to
 
     async def change_to(self, plan, epoch, *, overlap):
         self.epoch = epoch
         for stage in [] if self.engine.serving else plan.stages:
             self._forget(stage, keep=())
-            await self._roster[stage].link.release(
+            await self._monitor[stage].link.release(
                 plan_change.ReleaseRequest(**self._order(plan), keep=(), pages=1)
             )
         await real(self, plan, epoch, overlap=overlap)
 
-    patch(Ring, "change_to", change_to)
+    patch(Pipeline, "change_to", change_to)
 
 
 def a_recovery_halves_the_context(patch):

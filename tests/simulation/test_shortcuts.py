@@ -24,7 +24,7 @@ class Ring:
 
     def __init__(self, pages=100, stages=1, step_tokens=64, has_draft=False, **shortcuts):
         self.scheduler = Scheduler({model.STOP_TOKEN}, has_draft=has_draft)
-        self.scheduler.allow(EngineOptions(**shortcuts))
+        self.scheduler.set_options(EngineOptions(**shortcuts))
         self.kv, self.flying = {layer: {} for layer in range(LAYERS)}, deque()
         self.steps = self.tokens = 0
         self._stages, self._step_tokens, self._asked = stages, step_tokens, {}
@@ -69,7 +69,7 @@ def test_the_next_turn_computes_only_its_new_tokens_and_those_of_a_page_begun():
     first = ring.add(TEXT[:100], most=20)
     ring.finish()
     second = ring.add(first.tokens + TEXT[-10:])
-    assert (ring.finish(), second.cached) == ((1, 130 - 112), 112)
+    assert (ring.finish(), second.num_cached_tokens) == ((1, 130 - 112), 112)
 
 
 def test_a_prompt_that_is_all_cached_still_computes_its_last_page():
@@ -100,7 +100,7 @@ def test_turning_the_cache_off_frees_its_pages_on_the_shards():
     ring.add(TEXT[:40])
     ring.finish()
     assert len(ring.kv[0]) == 2
-    ring.scheduler.allow(EngineOptions(prefixes=False))
+    ring.scheduler.set_options(EngineOptions(prefixes=False))
     ring.add(TEXT[:40])
     assert (ring.finish()[1], ring.kv[0]) == (40, {})
 
@@ -113,7 +113,7 @@ def test_the_end_of_the_text_that_was_used_longest_ago_makes_room_first():
     for prompt, cached in [(new, 48), (old, 16)]:
         sequence = ring.add(prompt)
         ring.finish()
-        assert sequence.cached == cached
+        assert sequence.num_cached_tokens == cached
 
 
 def test_a_shared_start_is_rebuilt_once():
@@ -125,7 +125,7 @@ def test_a_shared_start_is_rebuilt_once():
         ring.land()
     ring.flying.clear()
     ring.kv[0].clear()
-    ring.scheduler.forget_flights()
+    ring.scheduler.abort_in_flight()
     ring.scheduler.lose_layers(1)
     ring.finish()
     assert 128 < ring.scheduler.recomputed_tokens < 128 + 4 * 8
@@ -190,7 +190,7 @@ def test_every_answer_is_right_and_every_page_comes_back_whatever_happens():
                 for step in list(ring.flying)[: choices.randint(0, 3)]:  # run, but never heard of
                     run_step(step, range(LAYERS), RELEASE, ring.kv, 1000, 0.01)
                 ring.flying.clear()
-                scheduler.forget_flights()
+                scheduler.abort_in_flight()
                 if choices.random() < 0.5:
                     lost = choices.randrange(LAYERS)
                     ring.kv[lost].clear()
@@ -199,6 +199,6 @@ def test_every_answer_is_right_and_every_page_comes_back_whatever_happens():
                 ring.land()
             ring.send()
         ring.finish()
-        assert scheduler.pages.free == scheduler.pages.size, seed
+        assert scheduler.pages.num_free == scheduler.pages.size, seed
         totals[1:] = totals[1] + scheduler.cached_tokens, totals[2] + scheduler.accepted_tokens
     assert min(totals) > 50

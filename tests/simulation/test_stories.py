@@ -66,7 +66,7 @@ async def test_a_drain_with_nowhere_to_go_finishes_the_running_requests_first(wo
     world.owner.drain(leaving)
     await world.until(lambda: leaving not in world.owner.pods, "lets the pod go")
     assert clock.now() - started < 20  # well before its grace period ends
-    assert world.served.engine.tickets
+    assert world.served.engine.handles
     assert not world.served.engine.scheduler.running
     world.owner.creating = True
     await world.until_ready()

@@ -316,7 +316,7 @@ class World:
         assert (self.state.plan, self.state.epoch, self.saves) == before, "the plan changes after Ready"
         assert not self.owner.report.busy
         plan, pages = self.state.plan, self.served.engine.scheduler.pages
-        assert pages.free == pages.size == plan.sizing.pages, "pages leak in the page table"
+        assert pages.num_free == pages.size == plan.sizing.pages, "pages leak in the page table"
         for pod in self.owner.pods:
             layers = plan.layers_of(pod.name)
             wanted = [(plan.model.revision, layer) for layer in (layers.indices if layers else ())]

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from layerline_coordinator.api.openai.chat_fields import ChatFields
 from layerline_coordinator.chat_template.template import ChatTemplate
-from layerline_coordinator.parsers.detection import dialect_of
+from layerline_coordinator.parsers.detection import detect_output_format
 from layerline_coordinator.serving.chat_prompt import write_prompt
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support.vocabularies import byte_level
@@ -31,10 +31,10 @@ class Prompter:
             vocabulary = byte_level(dict.fromkeys(markers, TokenType.CONTROL))
         self.tokenizer = Tokenizer(vocabulary, supplied)
         self.template = ChatTemplate({"tokenizer.chat_template": source}, self.tokenizer)
-        self.dialect = dialect_of(source, self.tokenizer.controls)
+        self.output_format = detect_output_format(source, self.tokenizer.controls)
 
     def prompt(self, messages, **fields):
-        return write_prompt(self.template, self.dialect, ChatFields(messages=messages, **fields).chat)
+        return write_prompt(self.template, self.output_format, ChatFields(messages=messages, **fields).chat)
 
     def tokens(self, messages, **fields):
         return self.encode(self.prompt(messages, **fields))

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from layerline_coordinator.chat_template.template import ChatTemplate
 from layerline_coordinator.interface.output_format import OutputPart, Tool
-from layerline_coordinator.parsers.detection import dialect_of
+from layerline_coordinator.parsers.detection import detect_output_format
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support.requirements import public_data
 from support.vocabularies import sentencepiece
@@ -76,7 +76,7 @@ TOOLS = [WEATHER, TREE, NOW]
 class Family:
     def __init__(self, name):
         self.source = MADE_UP.get(name) or (public_data("templates") / f"{PUBLISHED[name]}.jinja").read_text()
-        self.dialect = dialect_of(self.source, {})
+        self.output_format = detect_output_format(self.source, {})
         self._chat = ChatTemplate({"tokenizer.chat_template": self.source}, _TOKENIZER)
 
     def render(self, messages, tools=None, **variables):
@@ -84,11 +84,11 @@ class Family:
             {"type": "function", "function": {"name": t.name, "description": "", "parameters": t.parameters}}
             for t in tools
         ]
-        return self._chat.render(self.dialect.history(messages), tools=listed, variables=variables)
+        return self._chat.render(self.output_format.history(messages), tools=listed, variables=variables)
 
     def prompt(self, tools=None, effort=None):
-        text = self.render([{"role": "user", "content": "Hi"}], tools, **self.dialect.variables(effort))
-        return text + self.dialect.opening(text, effort, has_tools=bool(tools))
+        text = self.render([{"role": "user", "content": "Hi"}], tools, **self.output_format.variables(effort))
+        return text + self.output_format.opening(text, effort, has_tools=bool(tools))
 
     def written(self, tools=None, content=None, reasoning=None, calls=()):
         """The prompt, and what a model would write after it if it wrote as its template does."""
@@ -122,7 +122,7 @@ def read(dialect, text, use=None, shape=None, prompt="", cuts=()):
     """Also checks that the text gives the same when whole, cut at `cuts`, and in single characters."""
     results = []
     for places in ((), sorted(cuts), range(len(text))):
-        reader = dialect.reader(prompt, use, shape)
+        reader = dialect.new_parser(prompt, use, shape)
         if reader is None:
             return [OutputPart("content", text)] if text else []
         parts = [part for a, b in pairwise([0, *places, len(text)]) for part in reader.push(text[a:b])]

@@ -55,7 +55,7 @@ def unfinished(coordinator):
     """Keeps back each answer's last token, so that a change lands in mid-stream however long it takes."""
     may_sample = Sequence.may_sample.fget
     with patch.object(
-        Sequence, "may_sample", property(lambda s: may_sample(s) and s.end - len(s.tokens) > 1)
+        Sequence, "may_sample", property(lambda s: may_sample(s) and s.max_length - len(s.tokens) > 1)
     ):
         yield
     coordinator.served.engine.admit(True)  # which sends the next step

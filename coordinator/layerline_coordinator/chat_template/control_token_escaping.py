@@ -25,7 +25,7 @@ _NAMED_IN_SOURCE = re.compile(r"""[.'"](\w+)""")
 _BRANCHING_DEPTH = 32
 
 
-class ControlGuard:
+class ControlTokenEscaper:
     """Renders one model's template so that only the template itself writes control tokens.
 
     `controls` are text wherever a client spells them, and `tags` are text in the result of a tool.

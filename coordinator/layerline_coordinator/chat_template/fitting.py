@@ -27,7 +27,7 @@ class Conversation(NamedTuple):
     tools: Tools
 
 
-def fitted(given: Conversation, render: Callable[[Conversation], str]) -> Conversation:
+def fit_to_template(given: Conversation, render: Callable[[Conversation], str]) -> Conversation:
     """Returns `given` itself if the template shows all of it, and raises if no repair helps."""
     fault = _fault_with(given, render)
     if fault is None:

@@ -19,7 +19,7 @@ def random_id(length: int) -> str:
     return "".join(secrets.choice(_ID_CHARACTERS) for _ in range(length))
 
 
-def tidied(message: Message) -> Message:
+def normalized_message(message: Message) -> Message:
     """Templates add content to strings, and take the mere key `tool_calls` for a call."""
     tidy = {key: value for key, value in message.items() if key != "tool_calls"}
     tidy["content"] = message.get("content") or ""
@@ -78,7 +78,7 @@ def reasoning_of(message: Message) -> str:
     return next((message[key] for key in REASONING_KEYS if message.get(key)), "")
 
 
-def with_thought_apart(message: Message, opener: str, closer: str) -> Message:
+def split_inline_reasoning(message: Message, opener: str, closer: str) -> Message:
     """A thought that begins an assistant's content becomes its reasoning."""
     thought, closed, answer = message["content"].lstrip().partition(closer)
     if message["role"] != "assistant" or reasoning_of(message) or not (closed and thought.startswith(opener)):

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.chat_template.control_token_escaping import ControlGuard
+from layerline_coordinator.chat_template.control_token_escaping import ControlTokenEscaper
 from layerline_coordinator.chat_template.renderer_pool import TemplateFailed, TemplateRaised, run_template
-from layerline_coordinator.tokenizer.supplied_files import Supplied, supplied_templates, unusable
-from layerline_coordinator.tokenizer.token_table import Lexicon, PromptText
+from layerline_coordinator.tokenizer.supplied_files import SuppliedFiles, supplied_templates, unusable
+from layerline_coordinator.tokenizer.token_table import PromptText, TokenTable
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class ChatTemplate:
     """A model whose own template is missing or broken still serves plain prompts."""
 
     def __init__(
-        self, metadata: Mapping[str, Any], tokenizer: Lexicon, supplied: Supplied | None = None
+        self, metadata: Mapping[str, Any], tokenizer: TokenTable, supplied: SuppliedFiles | None = None
     ) -> None:
         self._special_texts = {"bos_token": "", "eos_token": "", **tokenizer.special_texts}
         self._refusal = f"the model has no chat template: {_INSTEAD}"
@@ -45,9 +45,9 @@ class ChatTemplate:
                 raise unusable("chat_template", "it is not a Jinja template that uses `messages`")
         if not self._sources:
             self._take_own(metadata)
-        self.guard = self._guard(tokenizer)
+        self.escaper = self._guard(tokenizer)
 
-    def _guard(self, tokenizer: Lexicon) -> ControlGuard:
+    def _guard(self, tokenizer: TokenTable) -> ControlTokenEscaper:
         """Some vocabularies call the tokens that frame a turn user-defined. They are control tokens here."""
         source, plain = self.source, ""
         tags = [token for token in tokenizer.user_defined if _TAG.fullmatch(token)]
@@ -61,7 +61,9 @@ class ChatTemplate:
             for tag in tags
             if _BARRED_TAG.fullmatch(tag) or tag in ends or (tag in plain and "think" not in tag.lower())
         ]
-        return ControlGuard([*tokenizer.controls, *frames], [tag for tag in tags if tag in source], source)
+        return ControlTokenEscaper(
+            [*tokenizer.controls, *frames], [tag for tag in tags if tag in source], source
+        )
 
     def _take_own(self, metadata: Mapping[str, Any]) -> None:
         for name, key in _KEYS.items():
@@ -105,7 +107,7 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> PromptText:
         """As `render`, and with the places where the arguments spell a control token, which stay text."""
-        return self.guard.render(self._run, _given(messages, tools, variables))
+        return self.escaper.render(self._run, _given(messages, tools, variables))
 
     def _run(self, given: Mapping[str, Any]) -> str:
         if not self.available:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from layerline.errors import LayerlineError
 from layerline_coordinator.engine.engine import Engine
 
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 async def drain(
@@ -24,13 +24,13 @@ async def drain(
             if seconds is not None and _now() - started >= seconds:
                 return False
             look()
-            engine.end_stalled()
-            await asyncio.sleep(_LOOK_SECONDS)
+            engine.fail_stalled()
+            await asyncio.sleep(_POLL_SECONDS)
         return True
 
     if limit is not None:
         if not await wait(limit):
-            engine.fail_begun(drain_limit(limit))
+            engine.fail_begun(drain_limit_error(limit))
     elif not await wait(engine.hold_seconds / 2):
         # Only once, or an endless supply of long streams would keep the old model for good.
         await _serve_beside_stragglers(engine, look)
@@ -42,7 +42,7 @@ async def drain_while_serving(engine: Engine) -> None:
     await drain(engine, look=engine.raise_any_outage)
 
 
-def drain_limit(seconds: float) -> LayerlineError:
+def drain_limit_error(seconds: float) -> LayerlineError:
     return LayerlineError(
         "DrainLimit", f"the model is being upgraded, and this answer did not end within {seconds:g} s"
     )
@@ -50,18 +50,18 @@ def drain_limit(seconds: float) -> LayerlineError:
 
 async def _serve_beside_stragglers(engine: Engine, look: Callable[[], object]) -> None:
     """Lets new requests run for as long as the present streams go on, which may be hours."""
-    stragglers = [sequence for sequence in engine.tickets if sequence.begun or sequence.pages]
+    stragglers = [sequence for sequence in engine.handles if sequence.begun or sequence.pages]
     mark, moved_at = None, _now()
-    with engine.admitting_anyway():
+    with engine.force_admission():
         while stragglers := [sequence for sequence in stragglers if not sequence.done]:
             # The newcomers' steps would hide from the engine that these have stalled.
-            if mark != (latest := [(len(s.tokens), s.confirmed) for s in stragglers]):
+            if mark != (latest := [(len(s.tokens), s.num_computed_tokens) for s in stragglers]):
                 mark, moved_at = latest, _now()
             elif _now() - moved_at >= engine.stall_seconds:
                 return
             look()
-            engine.end_stalled()
-            await asyncio.sleep(_LOOK_SECONDS)
+            engine.fail_stalled()
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 def _now() -> float:

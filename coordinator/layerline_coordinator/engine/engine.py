@@ -10,8 +10,8 @@ from layerline.errors import SHARD_LOST, LayerlineError, Problem
 from layerline.protocol.coordinator_state import StageTiming
 from layerline.protocol.plan import Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Step, StepResult
-from layerline_coordinator.engine.grammar_masks import Guidance, Need
-from layerline_coordinator.engine.request_handle import Inbox, Ticket
+from layerline_coordinator.engine.grammar_masks import MaskNeed, StructuredOutputManager
+from layerline_coordinator.engine.request_handle import OutputQueue, RequestHandle
 from layerline_coordinator.engine.step_tracing import TracedStep
 from layerline_coordinator.scheduler.scheduler import Outcome, Scheduler
 from layerline_coordinator.sequence.sequence import Sequence
@@ -20,18 +20,18 @@ from layerline_coordinator.telemetry.request_trace import RequestTrace
 
 _TIMED_STEPS = 100
 # For which the next step waits for masks. Without them it would leave their sequences a step behind.
-_MASK_SECONDS = 0.003
+_MASK_WAIT_SECONDS = 0.003
 # A short limit on waiting must not make a slow step, or an export's slow reader, look like a stall.
-_LEAST_STALL_SECONDS = 60.0
+_MIN_STALL_SECONDS = 60.0
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, hold_seconds: float, guidance: Guidance) -> None:
+    def __init__(self, scheduler: Scheduler, hold_seconds: float, guidance: StructuredOutputManager) -> None:
         self.scheduler = scheduler
         self.hold_seconds = hold_seconds
-        self.tickets: dict[Sequence, Ticket] = {}
+        self.handles: dict[Sequence, RequestHandle] = {}
         self.outage: Problem | None = None  # why there is no ring
-        self.connections = 0
+        self.num_connections = 0
         self.stage_steps: Counter[int] = Counter()  # of this ring, by stage
         self.stage_seconds: defaultdict[int, float] = defaultdict(float)
         scheduler.report_admissions(lambda sequence: QUEUE_SECONDS.observe(_now() - sequence.waiting_since))
@@ -61,26 +61,26 @@ class Engine:
     def drained(self) -> bool:
         """Whether all that is left could as well start again."""
         working = self.serving and self.scheduler.running
-        return not (working or any(sequence.begun for sequence in self.tickets))
+        return not (working or any(sequence.begun for sequence in self.handles))
 
     @property
     def stall_seconds(self) -> float:
         """How long running requests may make no progress while something waits for them to end."""
-        return max(self.hold_seconds, _LEAST_STALL_SECONDS)
+        return max(self.hold_seconds, _MIN_STALL_SECONDS)
 
     def submit(
-        self, request: Generation, inbox: Inbox | None = None, trace: RequestTrace | None = None
-    ) -> Ticket:
-        return self.enter(Sequence.of(request, trace), Ticket(inbox))
+        self, request: Generation, inbox: OutputQueue | None = None, trace: RequestTrace | None = None
+    ) -> RequestHandle:
+        return self.enter(Sequence.of(request, trace), RequestHandle(inbox))
 
-    def enter(self, sequence: Sequence, ticket: Ticket) -> Ticket:
+    def enter(self, sequence: Sequence, ticket: RequestHandle) -> RequestHandle:
         if self.expired:
             raise self._unavailable()
         if self.drained:
             self.note_progress()
         ticket.on_close = lambda: self._cancel(sequence)
         ticket.on_pin = lambda: setattr(sequence, "begun", True)
-        self.tickets[sequence], sequence.waiting_since = ticket, _now()
+        self.handles[sequence], sequence.waiting_since = ticket, _now()
         self.scheduler.add(sequence)
         if sequence.trace:
             self._tracing = True
@@ -102,26 +102,26 @@ class Engine:
         self._stop_holding()
         self._send, self._epoch, self._paused = send, epoch, False
         self._resting, self.outage = False, None
-        self.connections += 1
+        self.num_connections += 1
         self.note_progress()
         self.stage_steps.clear()
         self.stage_seconds.clear()
         self._timings.clear()
         self._timed_steps = 0
-        self._trace_hold(self.tickets)
+        self._trace_hold(self.handles)
         self._pump()
 
     def disconnect(self, why: Problem) -> None:
         self._send, self.outage = None, why
-        self.scheduler.forget_flights()
+        self.scheduler.abort_in_flight()
         self._sent_at.clear()
         self._traced.clear()
-        self._trace_hold(self.tickets)
+        self._trace_hold(self.handles)
         self._progressed.set()
-        if self.tickets or not self._resting:
+        if self.handles or not self._resting:
             self._start_holding()
 
-    def prolong(self) -> None:
+    def restart_hold_timer(self) -> None:
         """The ring is on its way, so the limit on waiting starts again."""
         if not self.serving:
             self._stop_holding()
@@ -130,12 +130,12 @@ class Engine:
     def rest(self) -> None:
         """Having no ring is intended, so the limit on waiting counts from the next request."""
         self._resting = True
-        if not self.tickets:
+        if not self.handles:
             self._stop_holding()
 
     def pause(self, paused: bool) -> None:
         self._paused = paused
-        self._trace_hold(self.tickets)
+        self._trace_hold(self.handles)
         self._pump()
 
     def admit(self, admitting: bool) -> None:
@@ -144,7 +144,7 @@ class Engine:
         self._pump()
 
     @contextmanager
-    def admitting_anyway(self) -> Iterator[None]:
+    def force_admission(self) -> Iterator[None]:
         """Lets new requests run for a while, whatever `admit` was told."""
         try:
             self._admitting_anyway = True
@@ -157,7 +157,7 @@ class Engine:
     def note_progress(self) -> None:
         self._progressed_at = _now()
 
-    def end_stalled(self) -> None:
+    def fail_stalled(self) -> None:
         """Fails the running requests if none has made progress for `stall_seconds`.
 
         Call it now and then while something waits for them to end.
@@ -166,23 +166,23 @@ class Engine:
             self.note_progress()
         elif _now() - self._progressed_at >= self.stall_seconds:
             message = f"this answer made no progress for {self.stall_seconds:g} s while its end was awaited"
-            stalled = [s for s in self.tickets if s.begun or (s.pages and self.serving)]
+            stalled = [s for s in self.handles if s.begun or (s.pages and self.serving)]
             self._fail(stalled, LayerlineError("DrainLimit", message))
             self.note_progress()
 
-    async def place(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
+    async def import_rows(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
         """Has the shards store imported KV in the sequence's pages, unless it loses those first."""
-        self.scheduler.place(sequence, layer, positions, data)
+        self.scheduler.import_rows(sequence, layer, positions, data)
         self._pump()
-        await self.until(lambda: not self.scheduler.placing)
-        await self.land()
+        await self.wait_until(lambda: not self.scheduler.pending_imports)
+        await self.wait_for_steps()
 
-    async def land(self) -> None:
+    async def wait_for_steps(self) -> None:
         """Waits for the steps that are in flight now."""
         steps = set(self.scheduler.in_flight)
-        await self.until(lambda: steps.isdisjoint(self.scheduler.in_flight))
+        await self.wait_until(lambda: steps.isdisjoint(self.scheduler.in_flight))
 
-    async def until(self, condition: Callable[[], bool]) -> None:
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
         while self.serving and not condition():
             self._progressed.clear()
             await self._progressed.wait()
@@ -194,10 +194,10 @@ class Engine:
 
     def complete(self, result: StepResult) -> None:
         if traced := self._traced.pop(result.id, None):
-            traced.land(result.stage_seconds)
+            traced.complete(result.stage_seconds)
         outcomes = self.scheduler.complete(result, _now() - self._sent_at.pop(result.id))
-        if self._guide([sequence for sequence, _ in outcomes if sequence.guide]):
-            asyncio.get_running_loop().call_later(_MASK_SECONDS, self._pump)
+        if self._guide([sequence for sequence, _ in outcomes if sequence.grammar_state]):
+            asyncio.get_running_loop().call_later(_MASK_WAIT_SECONDS, self._pump)
         else:
             self._pump()  # the shards first: they are idle until they get the next step
         self._deliver(outcomes)
@@ -208,8 +208,8 @@ class Engine:
         self.note_progress()
         self._progressed.set()
 
-    def blame(self, result: StepResult) -> None:
-        self._deliver(self.scheduler.blame(result))
+    def fail_step(self, result: StepResult) -> None:
+        self._deliver(self.scheduler.fail_step(result))
 
     def timings(self) -> list[StageTiming]:
         return [
@@ -217,8 +217,8 @@ class Engine:
             for seconds in zip(*self._timings, strict=True)
         ]
 
-    def take_all(self) -> list[tuple[Sequence, Ticket]]:
-        taken, self.tickets = list(self.tickets.items()), {}
+    def take_all(self) -> list[tuple[Sequence, RequestHandle]]:
+        taken, self.handles = list(self.handles.items()), {}
         for sequence, _ in taken:
             self.scheduler.remove(sequence)
             if sequence.trace:
@@ -232,21 +232,21 @@ class Engine:
             ticket.put(error)
 
     def fail_begun(self, error: LayerlineError) -> None:
-        self._fail([sequence for sequence in self.tickets if sequence.begun], error)
+        self._fail([sequence for sequence in self.handles if sequence.begun], error)
 
     def fail_parked(self, error: LayerlineError) -> None:
-        self._fail([sequence for sequence in self.tickets if sequence.parked], error)
+        self._fail([sequence for sequence in self.handles if sequence.parked], error)
 
-    def turn_back_unbegun(self, error: LayerlineError) -> None:
+    def fail_unbegun(self, error: LayerlineError) -> None:
         self._fail([sequence for sequence in self.scheduler.waiting if not sequence.begun], error)
 
     def _fail(self, sequences: Iterable[Sequence], error: LayerlineError) -> None:
         for sequence in sequences:
-            self.tickets[sequence].put(error)
+            self.handles[sequence].put(error)
             self._cancel(sequence)
 
     def _cancel(self, sequence: Sequence) -> None:
-        if self.tickets.pop(sequence, None):
+        if self.handles.pop(sequence, None):
             self.scheduler.remove(sequence)
             self._guidance.forget([sequence])
             self._pump()
@@ -254,16 +254,20 @@ class Engine:
 
     def _guide(self, sequences: list[Sequence]) -> bool:
         """Whether any now waits for its masks."""
-        needs = [Need(s, s.guide, *self.scheduler.foresee(s)) for s in sequences if s.guide and not s.done]
+        needs = [
+            MaskNeed(s, s.grammar_state, *self.scheduler.propose_for_masks(s))
+            for s in sequences
+            if s.grammar_state and not s.done
+        ]
         if needs:
             task = asyncio.create_task(self._advise(needs))
             self._advising.add(task)
             task.add_done_callback(self._advising.remove)
         return bool(needs)
 
-    async def _advise(self, needs: list[Need]) -> None:
-        for sequence, error in await self._guidance.advise(needs):
-            self._fail([sequence] if sequence in self.tickets else [], error)
+    async def _advise(self, needs: list[MaskNeed]) -> None:
+        for sequence, error in await self._guidance.compute_masks(needs):
+            self._fail([sequence] if sequence in self.handles else [], error)
         self._pump()
 
     def _pump(self) -> None:
@@ -276,7 +280,7 @@ class Engine:
 
     def _deliver(self, outcomes: Iterable[Outcome]) -> None:
         for sequence, outcome in outcomes:
-            ticket = self.tickets.pop(sequence) if sequence.done else self.tickets[sequence]
+            ticket = self.handles.pop(sequence) if sequence.done else self.handles[sequence]
             if sequence.done:
                 self._guidance.forget([sequence])
             for item in outcome if isinstance(outcome, list) else (outcome,):
@@ -289,7 +293,7 @@ class Engine:
             self.stage_seconds[stage] += seconds
         for sequence, tokens in outcomes:
             if isinstance(tokens, list):
-                if len(sequence.tokens) - len(tokens) > sequence.prompt_length:
+                if len(sequence.tokens) - len(tokens) > sequence.num_prompt_tokens:
                     TOKEN_SECONDS.observe((now - sequence.waiting_since) / len(tokens))
                 sequence.waiting_since = now
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence as Items
 
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
-from layerline_coordinator.scheduler.scheduled_batch import Flight
+from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.sequence.sequence import Sequence
 from layerline_coordinator.telemetry.request_trace import Phase, RequestTrace
 
@@ -13,7 +13,7 @@ from layerline_coordinator.telemetry.request_trace import Phase, RequestTrace
 class TracedStep:
     """Make it as the step is sent."""
 
-    def __init__(self, flight: Flight) -> None:
+    def __init__(self, flight: ScheduledBatch) -> None:
         self._tokens: Counter[tuple[RequestTrace, Phase]] = Counter()
         for (sequence, _), span in zip(flight.sequences, flight.step.chunks, strict=True):
             if sequence.trace:
@@ -21,13 +21,13 @@ class TracedStep:
                 self._tokens[sequence.trace, _phase(sequence, span)] += span.length
         self._epoch, self._sent = flight.step.epoch, time.perf_counter()
 
-    def land(self, stage_seconds: Items[float]) -> None:
+    def complete(self, stage_seconds: Items[float]) -> None:
         for (trace, phase), tokens in self._tokens.items():
             trace.add_step(self._epoch, phase, tokens, self._sent, stage_seconds)
 
 
 def _phase(sequence: Sequence, span: SequenceChunk) -> Phase:
-    if span.position < sequence.farthest:
+    if span.position < sequence.max_computed_tokens:
         return "rebuild"
     newest = span.position == len(sequence.tokens) - 1
-    return "decode" if newest and span.position >= sequence.prompt_length else "prefill"
+    return "decode" if newest and span.position >= sequence.num_prompt_tokens else "prefill"

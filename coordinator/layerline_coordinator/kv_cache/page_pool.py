@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 
 
-class PageTable:
+class PagePool:
     """A page with a name keeps its contents after its last user has gone, until its room is needed."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class PageTable:
         self._before: dict[bytes, bytes] = {}
 
     @property
-    def free(self) -> int:
+    def num_free(self) -> int:
         """Those that are not in use, cached ones included."""
         return len(self._blank) + len(self._cached)
 
@@ -29,10 +29,10 @@ class PageTable:
     def cached(self) -> Collection[int]:
         return self._cached.keys()
 
-    def users_of(self, page: int) -> int:
+    def ref_count(self, page: int) -> int:
         return self._users[page]
 
-    def take(self, count: int) -> list[int]:
+    def allocate(self, count: int) -> list[int]:
         while len(self._blank) < count:
             self._unname(next(iter(self._cached)))
         pages = [heapq.heappop(self._blank) for _ in range(count)]
@@ -45,7 +45,7 @@ class PageTable:
         for page in pages:
             self._cached.pop(page, None)
 
-    def give_back(self, pages: Sequence[int]) -> None:
+    def free(self, pages: Sequence[int]) -> None:
         # The end of a text goes first, since it is of no use without the start.
         for page in reversed(pages):
             self._users[page] -= 1
@@ -71,7 +71,7 @@ class PageTable:
         """Returns the last pages of imported states that follow the page of that name, and their tokens."""
         return [(self._named[name], tokens) for name, tokens in self._tails.get(before, {}).items()]
 
-    def forget_names(self) -> None:
+    def clear_prefix_cache(self) -> None:
         for page in list(self._names):
             self._unname(page)
 
@@ -84,14 +84,14 @@ class PageTable:
         self._touched = set(self._blank)
         self.size = size
         outside = sorted(page for page in self._users if page >= size)
-        moves = dict(zip(outside, self.take(len(outside)), strict=True))
+        moves = dict(zip(outside, self.allocate(len(outside)), strict=True))
         for old, new in moves.items():
             self._users[new] = self._users.pop(old)
             if name := self._names.pop(old, None):
                 self._names[new], self._named[name] = name, new
         return moves
 
-    def take_touched(self) -> list[int]:
+    def take_dirty_free_pages(self) -> list[int]:
         touched, self._touched = sorted(self._touched), set()
         return touched
 

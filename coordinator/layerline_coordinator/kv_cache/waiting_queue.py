@@ -3,7 +3,7 @@
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 
-from layerline_coordinator.scheduler.fair_share import Shares
+from layerline_coordinator.scheduler.fair_share import Usage
 from layerline_coordinator.sequence.sequence import Sequence
 
 Eligible = Callable[[Sequence], bool]
@@ -45,7 +45,7 @@ class WaitingQueue:
         if not requests:
             del self._clients[sequence.client]
 
-    def next(self, shares: Shares, eligible: Eligible) -> Sequence | None:
+    def next(self, shares: Usage, eligible: Eligible) -> Sequence | None:
         """Returns one from the key that takes the least room, and from its request that takes the least."""
         for client in sorted(self._clients, key=shares.of_client.__getitem__):
             firsts = []

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 
-from layerline_coordinator.parsers.harmony import CHANNEL, END, MESSAGE, START, Harmony
-from layerline_coordinator.parsers.output_format import Dialect
-from layerline_coordinator.parsers.think_tags import END_THINK, THINK, Inline
-from layerline_coordinator.parsers.tool_calls.base import Calls
-from layerline_coordinator.parsers.tool_calls.hermes import Hermes
-from layerline_coordinator.parsers.tool_calls.llama import Llama
-from layerline_coordinator.parsers.tool_calls.mistral import MistralList, MistralNamed
+from layerline_coordinator.parsers.harmony import CHANNEL, END, MESSAGE, START, HarmonyFormat
+from layerline_coordinator.parsers.output_format import OutputFormat
+from layerline_coordinator.parsers.think_tags import END_THINK, THINK, ThinkTagFormat
+from layerline_coordinator.parsers.tool_calls.base import ToolCallFormat
+from layerline_coordinator.parsers.tool_calls.hermes import HermesToolCalls
+from layerline_coordinator.parsers.tool_calls.llama import LlamaToolCalls
+from layerline_coordinator.parsers.tool_calls.mistral import MistralListToolCalls, MistralNamedToolCalls
 
 # Of formats that put something other than JSON between the same markers.
 _FOREIGN = ("<function=", "<arg_key>", "<parameter")
@@ -22,27 +22,27 @@ _SWITCHES = {
 }
 
 
-def dialect_of(template: str, controls: Mapping[str, int]) -> Dialect:
+def detect_output_format(template: str, controls: Mapping[str, int]) -> OutputFormat:
     """`controls` are the ids of the control tokens. Other markers are text, whatever tokens spell them."""
     if all(frame in template for frame in (START, CHANNEL, MESSAGE, END)):
-        return Harmony(controls)
-    return Inline(
+        return HarmonyFormat(controls)
+    return ThinkTagFormat(
         controls,
-        _calls_of(template),
+        _detect_tool_call_format(template),
         thinks=THINK in template or END_THINK in template,
         switches=[name for name, pattern in _SWITCHES.items() if pattern.search(template)],
     )
 
 
-def _calls_of(template: str) -> Calls | None:
+def _detect_tool_call_format(template: str) -> ToolCallFormat | None:
     if not re.search(r"\btools\b", template) or any(sign in template for sign in _FOREIGN):
         return None
     if _HERMES.search(template):
-        return Hermes()
+        return HermesToolCalls()
     if "[TOOL_CALLS]" in template and "[ARGS]" in template:
-        return MistralNamed(writes_ids="[CALL_ID]" in template)
+        return MistralNamedToolCalls(writes_ids="[CALL_ID]" in template)
     if _MISTRAL_LIST.search(template):
-        return MistralList()
+        return MistralListToolCalls()
     if "<|start_header_id|>" in template and "ipython" in template and _LLAMA.search(template):
-        return Llama()
+        return LlamaToolCalls()
     return None

@@ -14,9 +14,9 @@ from layerline_coordinator.interface.output_format import (
     invalid,
 )
 from layerline_coordinator.parsers.cursor import Wait
-from layerline_coordinator.parsers.output_format import Dialect
-from layerline_coordinator.parsers.streaming_parser import Reader, Turn
-from layerline_coordinator.structured_output.grammar_builder import TEXT, Grammar, either, literal
+from layerline_coordinator.parsers.output_format import OutputFormat
+from layerline_coordinator.parsers.streaming_parser import ParserState, StreamingParser
+from layerline_coordinator.structured_output.grammar_builder import TEXT, GrammarBuilder, either, literal
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN = "<|constrain|>"
@@ -35,7 +35,7 @@ _FUNCTIONS = "functions."
 _LEVELS = {"none": "low", "minimal": "low", "xhigh": "high"}
 
 
-class Harmony(Dialect):
+class HarmonyFormat(OutputFormat):
     """A call ends the turn, so there is at most one."""
 
     def __init__(self, controls: Mapping[str, int]) -> None:
@@ -56,12 +56,16 @@ class Harmony(Dialect):
         # No call can be made from the final channel.
         return _EMPTY_ANALYSIS if has_tools else _FINAL
 
-    def _reader(self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, shaped: bool) -> Reader:
-        return Reader(Turn(use, shaped, continued), partial(_read, _open_header(prompt, continued)))
+    def _reader(
+        self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, constrained: bool
+    ) -> StreamingParser:
+        return StreamingParser(
+            ParserState(use, constrained, continued), partial(_read, _open_header(prompt, continued))
+        )
 
     def _start(
         self,
-        grammar: Grammar,
+        grammar: GrammarBuilder,
         prompt: str,
         use: ToolUse | None,
         shape: OutputConstraint | None,
@@ -108,7 +112,7 @@ def _open_header(prompt: str, continued: ContinuedPart) -> str:
     return _FINAL if continued or prompt.endswith(_FINAL) else ""
 
 
-def _read(header: str, turn: Turn) -> Wait[None]:
+def _read(header: str, turn: ParserState) -> Wait[None]:
     """`header` is the one that the prompt ends with, if any."""
     cursor = turn.cursor
     while header or (yield from cursor.peek()):
@@ -119,7 +123,7 @@ def _read(header: str, turn: Turn) -> Wait[None]:
         header = ""
 
 
-def _read_header(turn: Turn) -> Wait[str]:
+def _read_header(turn: ParserState) -> Wait[str]:
     """If there is none, the cursor holds what it took, and that is content."""
     cursor = turn.cursor
     yield from cursor.spaces()
@@ -133,7 +137,7 @@ def _read_header(turn: Turn) -> Wait[str]:
     return ""
 
 
-def _read_body(turn: Turn, header: str) -> Wait[None]:
+def _read_body(turn: ParserState, header: str) -> Wait[None]:
     cursor, prose = turn.cursor, turn.content
     channel = found[1] if (found := _CHANNEL_NAME.search(header)) else ""
     if recipient := _RECIPIENT.search(header):
@@ -148,8 +152,8 @@ def _read_body(turn: Turn, header: str) -> Wait[None]:
                 yield from cursor.nested([END], turn.arguments)
     elif channel == "analysis":
         prose = turn.reasoning
-    elif channel == "final" and turn.shaped:
+    elif channel == "final" and turn.constrained:
         yield from cursor.rest(prose.write)
     prose.paragraph()
-    turn.spill()
+    turn.flush_held_as_content()
     yield from cursor.until([END], prose.write)

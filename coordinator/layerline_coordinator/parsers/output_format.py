@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from layerline_coordinator.chat_template.messages import Message, random_id, tidied
+from layerline_coordinator.chat_template.messages import Message, normalized_message, random_id
 from layerline_coordinator.interface.output_format import ContinuedPart, OutputConstraint, ToolUse, invalid
-from layerline_coordinator.parsers.streaming_parser import Reader
-from layerline_coordinator.structured_output.grammar_builder import Grammar
+from layerline_coordinator.parsers.streaming_parser import StreamingParser
+from layerline_coordinator.structured_output.grammar_builder import GrammarBuilder
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _SWITCHES = ("enable_thinking", "thinking")
 
 
-class Dialect(ABC):
+class OutputFormat(ABC):
     """Never changes once built. A `prompt` is the whole of one, with the opening if there is any."""
 
     thinks = True  # whether the model can reason before it answers
@@ -47,15 +47,15 @@ class Dialect(ABC):
         """To append to the rendered prompt."""
         return self._past_reasoning(prompt, has_tools) if reasoning_effort == "none" else ""
 
-    def reader(
+    def new_parser(
         self,
         prompt: str,
         use: ToolUse | None,
         shape: OutputConstraint | None,
         continued: ContinuedPart = None,
-    ) -> Reader | None:
+    ) -> StreamingParser | None:
         """None if all text is content as it stands."""
-        return self._reader(prompt, self._checked(use), continued, shaped=shape is not None)
+        return self._reader(prompt, self._checked(use), continued, constrained=shape is not None)
 
     def grammar(
         self,
@@ -68,7 +68,7 @@ class Dialect(ABC):
         use = self._checked(use)
         if shape is None and not (use and use.enforced):
             return None
-        grammar = Grammar(self._controls)
+        grammar = GrammarBuilder(self._controls)
         return grammar.finish(self._start(grammar, prompt, use, shape, continued))
 
     def call_id(self) -> str:
@@ -76,7 +76,7 @@ class Dialect(ABC):
 
     def history(self, messages: list[Message]) -> list[Message]:
         """The messages in a form that the template renders."""
-        return [tidied(message) for message in messages]
+        return [normalized_message(message) for message in messages]
 
     def _checked(self, use: ToolUse | None) -> ToolUse | None:
         if use is None or not (use.tools or use.required):
@@ -95,13 +95,13 @@ class Dialect(ABC):
 
     @abstractmethod
     def _reader(
-        self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, shaped: bool
-    ) -> Reader | None: ...
+        self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, constrained: bool
+    ) -> StreamingParser | None: ...
 
     @abstractmethod
     def _start(
         self,
-        grammar: Grammar,
+        grammar: GrammarBuilder,
         prompt: str,
         use: ToolUse | None,
         shape: OutputConstraint | None,

@@ -8,7 +8,7 @@ from layerline_coordinator.interface.output_format import ContinuedPart, OutputP
 from layerline_coordinator.parsers.cursor import SPACES, Cursor, Sink, Wait
 
 
-class Prose:
+class TextChannel:
     """Content or reasoning, less the white space that only frames a marker."""
 
     def __init__(self, sink: Sink) -> None:
@@ -44,14 +44,14 @@ class Prose:
         self._pending = []
 
 
-class Turn:
+class ParserState:
     """What a parser reads from and writes to. If `shaped`, a grammar makes the content."""
 
-    def __init__(self, use: ToolUse | None, shaped: bool, continued: ContinuedPart) -> None:
+    def __init__(self, use: ToolUse | None, constrained: bool, continued: ContinuedPart) -> None:
         self.cursor = Cursor()
-        self.shaped = shaped
-        self.content = Prose(partial(self._emit, "content"))
-        self.reasoning = Prose(partial(self._emit, "reasoning"))
+        self.constrained = constrained
+        self.content = TextChannel(partial(self._emit, "content"))
+        self.reasoning = TextChannel(partial(self._emit, "reasoning"))
         self.continued = continued
         self.callable = frozenset(tool.name for tool in use.tools) if use else frozenset()
         self.called = False
@@ -75,7 +75,7 @@ class Turn:
     def arguments(self, text: str) -> None:
         self._emit("arguments", text)
 
-    def spill(self) -> None:
+    def flush_held_as_content(self) -> None:
         """What the cursor holds was no frame after all."""
         self.content.write(self.cursor.release())
 
@@ -88,10 +88,10 @@ class Turn:
         return joined
 
 
-class Reader:
+class StreamingParser:
     """For one answer. The parts add up to the same, however the text is cut."""
 
-    def __init__(self, turn: Turn, parser: Callable[[Turn], Wait[None]]) -> None:
+    def __init__(self, turn: ParserState, parser: Callable[[ParserState], Wait[None]]) -> None:
         self._turn = turn
         self._parser = parser(turn)
 

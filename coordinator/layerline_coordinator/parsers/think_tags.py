@@ -7,21 +7,26 @@ from typing import Any, Literal, TypeAlias
 from layerline_coordinator.chat_template.messages import Message
 from layerline_coordinator.interface.output_format import ContinuedPart, OutputConstraint, ToolUse
 from layerline_coordinator.parsers.cursor import Wait
-from layerline_coordinator.parsers.output_format import Dialect
-from layerline_coordinator.parsers.streaming_parser import Reader, Turn
-from layerline_coordinator.parsers.tool_calls.base import Calls
-from layerline_coordinator.structured_output.grammar_builder import TEXT, Grammar, either, literal
+from layerline_coordinator.parsers.output_format import OutputFormat
+from layerline_coordinator.parsers.streaming_parser import ParserState, StreamingParser
+from layerline_coordinator.parsers.tool_calls.base import ToolCallFormat
+from layerline_coordinator.structured_output.grammar_builder import TEXT, GrammarBuilder, either, literal
 
 THINK, END_THINK = "<think>", "</think>"
 # Fixed in a grammar, so that a reader knows where a shape's own white space begins.
 _AFTER_THOUGHT = "\n\n"
 
-Thought: TypeAlias = Literal["never", "possible", "open", "closed"]
+ReasoningState: TypeAlias = Literal["never", "possible", "open", "closed"]
 
 
-class Inline(Dialect):
+class ThinkTagFormat(OutputFormat):
     def __init__(
-        self, controls: Mapping[str, int], calls: Calls | None, *, thinks: bool, switches: Collection[str]
+        self,
+        controls: Mapping[str, int],
+        calls: ToolCallFormat | None,
+        *,
+        thinks: bool,
+        switches: Collection[str],
     ) -> None:
         """`switches` are the template's variables that turn thinking on and off."""
         markers = [*(calls.markers if calls else ()), *((THINK, END_THINK) if thinks else ())]
@@ -45,7 +50,7 @@ class Inline(Dialect):
                 kept = kept.rstrip().removesuffix(THINK)
         return len(kept), THINK
 
-    def _thought(self, prompt: str, continued: ContinuedPart = None) -> Thought:
+    def _thought(self, prompt: str, continued: ContinuedPart = None) -> ReasoningState:
         if not self.thinks or continued == "content":
             return "never"
         if continued == "reasoning":
@@ -61,18 +66,20 @@ class Inline(Dialect):
         return {"open": closing, "possible": f"{THINK}\n{closing}"}.get(self._thought(prompt), "")
 
     def _reader(
-        self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, shaped: bool
-    ) -> Reader | None:
+        self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, constrained: bool
+    ) -> StreamingParser | None:
         thought = self._thought(prompt, continued)
-        if thought == "closed" and (shaped or not prompt.endswith(END_THINK)):
+        if thought == "closed" and (constrained or not prompt.endswith(END_THINK)):
             thought = "never"  # no white space is left to trim
         if thought == "never" and use is None:
             return None
-        return Reader(Turn(use, shaped, continued), partial(_read, thought, self._calls if use else None))
+        return StreamingParser(
+            ParserState(use, constrained, continued), partial(_read, thought, self._calls if use else None)
+        )
 
     def _start(
         self,
-        grammar: Grammar,
+        grammar: GrammarBuilder,
         prompt: str,
         use: ToolUse | None,
         shape: OutputConstraint | None,
@@ -95,26 +102,26 @@ class Inline(Dialect):
         return f"{rest} {answer}"
 
 
-def _read(thought: Thought, calls: Calls | None, turn: Turn) -> Wait[None]:
+def _read(thought: ReasoningState, calls: ToolCallFormat | None, turn: ParserState) -> Wait[None]:
     cursor, content = turn.cursor, turn.content
-    content.awaits_marker = calls is not None and not turn.shaped
+    content.awaits_marker = calls is not None and not turn.constrained
     yield from _read_thought(thought, turn)
     if calls:
         yield from calls.read_unmarked(turn)
-        if not turn.shaped or (not content.begun and (yield from cursor.sees(calls.opener))):
+        if not turn.constrained or (not content.begun and (yield from cursor.sees(calls.opener))):
             while (yield from cursor.until([calls.opener], content.write)):
                 yield from cursor.take(calls.opener)
                 yield from calls.read(turn)
     yield from cursor.rest(content.write)
 
 
-def _read_thought(thought: Thought, turn: Turn) -> Wait[None]:
+def _read_thought(thought: ReasoningState, turn: ParserState) -> Wait[None]:
     cursor = turn.cursor
     if thought == "possible":
-        if not turn.shaped:
+        if not turn.constrained:
             yield from cursor.spaces()
         if not (yield from cursor.take(THINK)):
-            turn.spill()
+            turn.flush_held_as_content()
             return
     if thought in ("possible", "open"):
         turn.reasoning.awaits_marker = True
@@ -123,8 +130,8 @@ def _read_thought(thought: Thought, turn: Turn) -> Wait[None]:
         if (yield from cursor.until([END_THINK], turn.reasoning.write)):
             turn.reasoning.frame()
             yield from cursor.take(END_THINK)
-        if turn.shaped:
+        if turn.constrained:
             yield from cursor.close(_AFTER_THOUGHT)
         cursor.release()
-    if thought != "never" and not turn.shaped:
+    if thought != "never" and not turn.constrained:
         turn.content.frame()

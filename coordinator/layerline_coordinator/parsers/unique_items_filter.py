@@ -10,17 +10,17 @@ from layerline.errors import LayerlineError
 from layerline_coordinator.parsers.cursor import SPACES, Cursor, Sink, Wait
 from layerline_coordinator.structured_output.json_schema.references import (
     Schema,
-    applying,
+    applicable_schemas,
     item_schemas,
     mapping_at,
 )
 
 
-def has_sets(schema: object) -> bool:
+def has_unique_items(schema: object) -> bool:
     return b'"uniqueItems":true' in to_json(schema)
 
 
-class SetFilter:
+class UniqueItemsFilter:
     """Passes on JSON that a grammar has shaped, holding back each item of a set until it is whole."""
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
@@ -49,7 +49,7 @@ class SetFilter:
 
     def _value(self, candidates: list[Any], write: Sink) -> Wait[None]:
         """What the cursor holds is written first."""
-        cursor, schemas = self._cursor, applying(self._root, candidates)
+        cursor, schemas = self._cursor, applicable_schemas(self._root, candidates)
         yield from cursor.spaces()
         write(cursor.release())
         if schemas and (yield from cursor.take("{")):

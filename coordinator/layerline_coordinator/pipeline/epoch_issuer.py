@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterable
 
 
-class Authority:
+class EpochIssuer:
     def __init__(self) -> None:
         self.identity = uuid.uuid4().hex
         self.epoch = 0

@@ -19,10 +19,10 @@ from layerline.protocol.shard_requests import (
 )
 from layerline.rpc import tls
 from layerline_coordinator.engine.engine import Engine
-from layerline_coordinator.pipeline.shard_link import Attachment
-from layerline_coordinator.pipeline.shard_monitor import Roster
+from layerline_coordinator.pipeline.shard_link import StepStream
+from layerline_coordinator.pipeline.shard_monitor import ShardMonitor
 
-_COPY_ROUNDS = 4
+_MAX_COPY_PASSES = 4
 _SWITCHING = Problem(reason="Switching", message="the ring is switching to a new plan")
 
 
@@ -32,7 +32,7 @@ class LinkError(LayerlineError):
         self.shards = shards
 
 
-async def together(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
+async def run_concurrently(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
     """The first refusal calls off the rest."""
     try:
         async with asyncio.TaskGroup() as group:
@@ -44,11 +44,11 @@ async def together(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
         raise
 
 
-class Ring:
+class Pipeline:
     """`on_break` is given the shard that seems to be at fault."""
 
     def __init__(
-        self, coordinator: str, engine: Engine, roster: Roster, on_break: Callable[[Assignment], None]
+        self, coordinator: str, engine: Engine, roster: ShardMonitor, on_break: Callable[[Assignment], None]
     ) -> None:
         self.engine = engine
         self.plan: Plan | None = None  # the last one switched to
@@ -56,9 +56,9 @@ class Ring:
         self.copied_pages = 0
         self.beside: tuple[str, ...] = ()  # other revisions, which keep their place on the shards
         self._coordinator = coordinator
-        self._roster = roster
+        self._monitor = roster
         self._on_break = on_break
-        self._attachments: list[Attachment] = []
+        self._attachments: list[StepStream] = []
         self._dialled_with = ""  # the fingerprint of the certificates
         # For each layer, the incarnations, of shards or of whole teams, whose KV for it is whole.
         self._holders: dict[int, set[str]] = {}
@@ -93,25 +93,25 @@ class Ring:
         self.epoch = epoch
         incarnations = {stage.shard: self._incarnation(stage) for stage in plan.stages}
         for stage in plan.stages:
-            if any(state.coordinator != self._coordinator for state in self._roster.states_of([stage])):
+            if any(state.coordinator != self._coordinator for state in self._monitor.states_of([stage])):
                 self._forget(stage, keep=())  # that one may have overwritten our pages
         old = self.plan if self.engine.serving and (overlap or self.runs(plan)) else None
         try:
             if old is None and self.engine.serving:
                 self.engine.pause(True)
-                await self.engine.land()
+                await self.engine.wait_for_steps()
                 self.close(_SWITCHING)
             pages = min(self.engine.scheduler.pages.size, plan.sizing.pages) if old else plan.sizing.pages
             await self._make_room(plan, old, pages)
             if self.must_redial or not self.runs(plan):
-                await together(
+                await run_concurrently(
                     self._load(plan, shard, rank, pages)
                     for stage in plan.stages
                     for rank, shard in enumerate(stage.ranks)
                 )
                 # One that restarted unnoticed has taken these orders too, but has no KV. One that restarts
                 # from now on has no layers and refuses the next order, so the pause need not ask again.
-                await self._roster.refresh(plan.stages)
+                await self._monitor.refresh(plan.stages)
                 if any(self._incarnation(stage) != incarnations[stage.shard] for stage in plan.stages):
                     raise LayerlineError(SHARD_LOST, "a shard restarted while the layers were loading")
                 if old:
@@ -124,7 +124,7 @@ class Ring:
 
     async def dismiss(self, plan: Plan, shard: Assignment) -> None:
         """Empties a shard and makes it stand by."""
-        link, order = self._roster[shard].link, self._order(plan)
+        link, order = self._monitor[shard].link, self._order(plan)
         self._forget(shard, keep=())
         await link.release(ReleaseRequest(**order, keep=(), pages=plan.sizing.pages))
         await link.activate(self._activation(plan, shard.model_copy(update={"layers": None}), None))
@@ -137,20 +137,20 @@ class Ring:
         if not grow:
             configure()
             if self.engine.serving:
-                await self.engine.land()
+                await self.engine.wait_for_steps()
 
         async def release(stage: Assignment) -> None:
             keep = tuple(filter(None, (stage.layers, old.layers_of(stage.shard) if old else None)))
             self._forget(stage, keep)
             order = ReleaseRequest(**self._order(plan), keep=keep, pages=pages, beside=self.beside)
-            await together(self._roster[shard].link.release(order) for shard in stage.ranks)
+            await run_concurrently(self._monitor[shard].link.release(order) for shard in stage.ranks)
 
-        await together(map(release, plan.stages))
+        await run_concurrently(map(release, plan.stages))
         if grow:
             configure()
 
     async def _load(self, plan: Plan, shard: Assignment, rank: int, pages: int) -> None:
-        holders = self._roster.holders(plan.model.revision, shard.span.indices)
+        holders = self._monitor.holders(plan.model.revision, shard.span.indices)
         order = LoadRequest(
             **self._order(plan),
             model=plan.model,
@@ -159,7 +159,7 @@ class Ring:
             neighbours=tuple(address for address in holders if address != shard.address),
             rank=rank,
         )
-        await self._roster[shard].link.load(order)
+        await self._monitor[shard].link.load(order)
 
     async def _move_kv(self, old: Plan, plan: Plan, incarnations: dict[str, str]) -> None:
         """Copies while the old plan serves, then pauses for the few pages that changed meanwhile."""
@@ -173,8 +173,8 @@ class Ring:
 
         async def copy(pages: list[int]) -> None:
             if pages:
-                await together(
-                    self._roster[taker].link.pull(
+                await run_concurrently(
+                    self._monitor[taker].link.pull(
                         PullPagesRequest(
                             **self._order(plan),
                             source_address=giver.address,
@@ -188,22 +188,22 @@ class Ring:
                 self.copied_pages += len(pages) * sum(len(layers) for *_, layers in moves)
 
         scheduler = self.engine.scheduler
-        for turn in range(_COPY_ROUNDS):
-            pages = scheduler.take_written(everything=turn == 0)
+        for turn in range(_MAX_COPY_PASSES):
+            pages = scheduler.take_written_pages(everything=turn == 0)
             await copy(pages)
             if len(pages) <= 2 * len(scheduler.running):
                 break
         self.engine.pause(True)
-        await self.engine.land()
-        await copy(scheduler.take_written())
-        await self.engine.land()  # raises if the ring broke meanwhile
+        await self.engine.wait_for_steps()
+        await copy(scheduler.take_written_pages())
+        await self.engine.wait_for_steps()  # raises if the ring broke meanwhile
         self.close(_SWITCHING)
         for _, target, layers in moves:
             for layer in layers:
                 self._holders[layer].add(incarnations[target.shard])
 
     async def _switch(self, plan: Plan, incarnations: dict[str, str], pages: int) -> None:
-        attachments: dict[str, Attachment] = {}
+        attachments: dict[str, StepStream] = {}
         self._dialled_with = tls.fingerprint()
 
         async def join(stage: Assignment, following: Assignment | None) -> None:
@@ -216,13 +216,13 @@ class Ring:
             on_result = partial(self._on_result, following or stage)
             for shard in stage.ranks:
                 on_break = partial(self._break, stage, f"the stream to shard {shard.shard} broke")
-                attachments[shard.shard] = await self._roster[shard].link.attach(
+                attachments[shard.shard] = await self._monitor[shard].link.attach(
                     self.epoch, on_result, on_break
                 )
                 self._attachments.append(attachments[shard.shard])
 
         try:
-            await together(
+            await run_concurrently(
                 join(stage, following) for stage, following in zip_longest(plan.stages, plan.stages[1:])
             )
             if len(self._attachments) < len(shards_in(plan.stages)):
@@ -245,12 +245,12 @@ class Ring:
         if len(shards) > 1:
             doors = []
             for shard in shards:
-                door = await self._roster[shard].link.listen(FencedRequest(**self._order(plan)))
+                door = await self._monitor[shard].link.listen(FencedRequest(**self._order(plan)))
                 doors.append(door.model_copy(update={"host": shard.address.rpartition(":")[0].strip("[]")}))
             seats = (RankConfig(rank=rank, doors=tuple(doors)) for rank in range(len(shards)))
             orders = [order.model_copy(update={"team": next(seats)}) for order in orders]
-        await together(
-            self._roster[shard].link.activate(order) for shard, order in zip(shards, orders, strict=True)
+        await run_concurrently(
+            self._monitor[shard].link.activate(order) for shard, order in zip(shards, orders, strict=True)
         )
 
     def _on_result(self, suspect: Assignment, result: StepResult) -> None:
@@ -258,7 +258,7 @@ class Ring:
             self.engine.complete(result)
             return
         if result.id:
-            self.engine.blame(result)
+            self.engine.fail_step(result)
             self._holders.clear()  # the step stopped half way, for a reason unknown
         self._break(suspect, result.error)
 
@@ -274,9 +274,9 @@ class Ring:
             holders -= {other for other in holders - kept if set(ranks_of(other)) & set(ranks_of(own))}
 
     def _incarnation(self, shard: Assignment) -> str:
-        if silent := self._roster.silent([shard]):
+        if silent := self._monitor.silent([shard]):
             raise LayerlineError(SHARD_LOST, f"shard {silent[0]} does not answer")
-        return team_of(state.incarnation for state in self._roster.states_of([shard]))
+        return team_of(state.incarnation for state in self._monitor.states_of([shard]))
 
     def _order(self, plan: Plan) -> dict[str, Any]:
         return {"coordinator": self._coordinator, "epoch": self.epoch, "revision": plan.model.revision}
@@ -288,5 +288,5 @@ class Ring:
             layers=stage.layers,
             threads=stage.threads,
             next_address=following.ranks[0].address if following else None,
-            detection_seconds=self._roster.detection_seconds,
+            detection_seconds=self._monitor.detection_seconds,
         )

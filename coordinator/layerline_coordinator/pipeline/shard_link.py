@@ -25,7 +25,7 @@ from layerline.rpc.clients import ShardClient
 from layerline.rpc.documents import EPOCH_KEY, as_error
 
 
-class Attachment(Protocol):
+class StepStream(Protocol):
     def send(self, step: Step) -> None: ...
 
     def close(self) -> None:
@@ -43,14 +43,14 @@ class ShardLink(Protocol):
     async def activate(self, order: ActivateRequest) -> None: ...
     async def attach(
         self, epoch: int, on_result: Callable[[StepResult], None], on_break: Callable[[], None]
-    ) -> Attachment: ...
+    ) -> StepStream: ...
     async def close(self) -> None: ...
 
 
 class GrpcShardLink(ShardClient):
     async def attach(
         self, epoch: int, on_result: Callable[[StepResult], None], on_break: Callable[[], None]
-    ) -> Attachment:
+    ) -> StepStream:
         call = self.stub.Attach(metadata=((EPOCH_KEY, str(epoch)),))
         try:
             greeting = await call.read()
@@ -61,10 +61,10 @@ class GrpcShardLink(ShardClient):
             raise
         if not isinstance(greeting, StepResult):
             raise LayerlineError(UNREACHABLE, f"{self._peer} hung up")
-        return _Stream(call, on_result, on_break)
+        return _GrpcStepStream(call, on_result, on_break)
 
 
-class _Stream:
+class _GrpcStepStream:
     def __init__(
         self,
         call: "grpc.aio.StreamStreamCall[Step, StepResult]",

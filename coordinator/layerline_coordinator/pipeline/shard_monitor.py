@@ -14,7 +14,7 @@ _ABSENT_SECONDS = 0.2
 
 
 @dataclass
-class Peer:
+class MonitoredShard:
     name: str
     address: str
     link: ShardLink
@@ -25,11 +25,14 @@ class Peer:
     heartbeat: "asyncio.Task[None]" = field(init=False)
 
 
-class Roster:
+class ShardMonitor:
     """`on_change` is told of a peer that was lost or restarted (True), or that has come (False)."""
 
     def __init__(
-        self, caller: Caller, connect: Callable[[str], ShardLink], on_change: Callable[[Peer, bool], None]
+        self,
+        caller: Caller,
+        connect: Callable[[str], ShardLink],
+        on_change: Callable[[MonitoredShard, bool], None],
     ) -> None:
         self.detection_seconds = 5.0
         # Addresses by name, of shards that fell silent with layers and unannounced, oldest first. One stays
@@ -38,9 +41,9 @@ class Roster:
         self._caller = caller
         self._connect = connect
         self._on_change = on_change
-        self._peers: dict[tuple[str, str], Peer] = {}
+        self._peers: dict[tuple[str, str], MonitoredShard] = {}
 
-    def __getitem__(self, assignment: Assignment) -> Peer:
+    def __getitem__(self, assignment: Assignment) -> MonitoredShard:
         return self._peers[assignment.shard, assignment.address]
 
     def state_of(self, assignment: Assignment) -> ShardState | None:
@@ -70,7 +73,7 @@ class Roster:
     async def follow(self, assignments: Iterable[Assignment]) -> None:
         wanted = dict.fromkeys((shard.shard, shard.address) for shard in shards_in(assignments))
         for name, address in [key for key in wanted if key not in self._peers]:
-            peer = self._peers[name, address] = Peer(name, address, self._connect(address))
+            peer = self._peers[name, address] = MonitoredShard(name, address, self._connect(address))
             peer.heartbeat = asyncio.create_task(self._beat(peer))
         if not wanted:
             self.lost.clear()
@@ -94,13 +97,13 @@ class Roster:
     def _timeout(self) -> float:
         return self.detection_seconds - self._interval
 
-    async def _beat(self, peer: Peer) -> None:
+    async def _beat(self, peer: MonitoredShard) -> None:
         # A shard answers from a thread that is not computing, so a long step is no silence.
         while True:
             await self._ask(peer, self._timeout)
             await asyncio.sleep(self._interval if peer.state else _ABSENT_SECONDS)
 
-    async def _ask(self, peer: Peer, timeout: float) -> None:
+    async def _ask(self, peer: MonitoredShard, timeout: float) -> None:
         question = peer.questions = peer.questions + 1
         try:
             state = await peer.link.describe(self._caller, timeout)
@@ -113,7 +116,7 @@ class Roster:
             self._keep_track_of_losses(peer, before)
             self._on_change(peer, before is not None)
 
-    def _keep_track_of_losses(self, peer: Peer, before: ShardState | None) -> None:
+    def _keep_track_of_losses(self, peer: MonitoredShard, before: ShardState | None) -> None:
         if peer.state:
             if peer.name in self.lost:
                 del self.lost[peer.name]

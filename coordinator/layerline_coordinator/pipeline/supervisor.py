@@ -13,16 +13,16 @@ from layerline.protocol.plan import Assignment, Plan, ranks_of, shards_in, team_
 from layerline.protocol.shard_requests import Caller, PrefetchRequest, ReadRowsRequest
 from layerline_coordinator.engine.drain import drain_while_serving
 from layerline_coordinator.engine.engine import Engine
-from layerline_coordinator.pipeline.epoch_issuer import Authority
-from layerline_coordinator.pipeline.plan_change import LinkError, Ring, together
+from layerline_coordinator.pipeline.epoch_issuer import EpochIssuer
+from layerline_coordinator.pipeline.plan_change import LinkError, Pipeline, run_concurrently
 from layerline_coordinator.pipeline.shard_link import ShardLink
-from layerline_coordinator.pipeline.shard_monitor import Peer, Roster
+from layerline_coordinator.pipeline.shard_monitor import MonitoredShard, ShardMonitor
 from layerline_coordinator.telemetry.metrics import MOVES, RECOVERIES
 
 log = logging.getLogger(__name__)
-_ROUND_SECONDS = 1.0
+_RECONCILE_SECONDS = 1.0
 _FIRST_RETRY_SECONDS = 0.1
-_LAST_RETRY_SECONDS = 15.0
+_MAX_RETRY_SECONDS = 15.0
 # Its stream has broken already, so a shard that is alive gets only a moment to say so.
 _SUSPECT_SECONDS = 0.5
 _AVOID_LINK_SECONDS = 30.0
@@ -32,13 +32,17 @@ class Supervisor:
     """Of one revision of a model. It leaves the shards alone until `resume`."""
 
     def __init__(
-        self, directive: Directive, engine: Engine, authority: Authority, connect: Callable[[str], ShardLink]
+        self,
+        directive: Directive,
+        engine: Engine,
+        authority: EpochIssuer,
+        connect: Callable[[str], ShardLink],
     ) -> None:
         self.engine = engine
-        self.roster = Roster(Caller(coordinator=authority.identity), connect, self._on_peer_change)
-        self.losses = 0  # of stages and their links
-        self._authority = authority
-        self._ring = Ring(authority.identity, self.engine, self.roster, self._on_break)
+        self.monitor = ShardMonitor(Caller(coordinator=authority.identity), connect, self._on_peer_change)
+        self.num_losses = 0  # of stages and their links
+        self._epochs = authority
+        self._pipeline = Pipeline(authority.identity, self.engine, self.monitor, self._on_break)
         self._suspended, self._holding, self._asleep = True, False, False
         self._wake = asyncio.Event()
         self._work: asyncio.Task[None] | None = None
@@ -58,9 +62,9 @@ class Supervisor:
         self._led = False  # so a new directive may take the shards back from a rival
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.engine.hold_seconds = directive.patience.hold_seconds
-        self.engine.scheduler.allow(directive.shortcuts)
+        self.engine.scheduler.set_options(directive.shortcuts)
         self.engine.scheduler.limit_batch(directive.api.batch_size, directive.api.batch_tokens)
-        self.roster.detection_seconds = directive.patience.detection_seconds
+        self.monitor.detection_seconds = directive.patience.detection_seconds
         if self._work and not (self._changing_to and self._changing_to.stages == directive.plan.stages):
             self._work.cancel()
         self._wake.set()
@@ -68,19 +72,21 @@ class Supervisor:
     @property
     def up(self) -> bool:
         # The moment between two rings is no outage.
-        return self.engine.serving or (self._ring.switching and (self.directive.overlap or self._in_place))
+        return self.engine.serving or (
+            self._pipeline.switching and (self.directive.overlap or self._in_place)
+        )
 
     @property
     def settled(self) -> bool:
         return self.engine.serving and self._finished == self._preferences()[0]
 
     def runs(self, plan: Plan) -> bool:
-        return self._ring.runs(plan)
+        return self._pipeline.runs(plan)
 
     def suspend(self, why: Problem) -> None:
         self._suspended, self._finished = True, None
         self._interrupt()
-        self._ring.abandon(why)
+        self._pipeline.abandon(why)
 
     def resume(self) -> None:
         self._suspended = False
@@ -92,7 +98,7 @@ class Supervisor:
         self._admit()
 
     def share_with(self, revision: str | None) -> None:
-        self._ring.beside = (revision,) if revision else ()
+        self._pipeline.beside = (revision,) if revision else ()
         if revision is None:
             self._finished = None  # so that the other's layers are released
             self._interrupt()
@@ -100,34 +106,34 @@ class Supervisor:
     async def stage(self) -> None:
         """Has every stage fetch its layers to disk."""
         plan = self.directive.plan
-        await self.roster.follow(plan.assignments)
-        await self.roster.refresh(plan.stages)
-        await together(
-            self.roster[shard].link.stage(PrefetchRequest(model=plan.model, layers=stage.span, rank=rank))
+        await self.monitor.follow(plan.assignments)
+        await self.monitor.refresh(plan.stages)
+        await run_concurrently(
+            self.monitor[shard].link.stage(PrefetchRequest(model=plan.model, layers=stage.span, rank=rank))
             for stage in plan.stages
             for rank, shard in enumerate(stage.ranks)
         )
 
     async def read_rows(self, layer: int, pages: Sequence[int], tokens: int) -> list[bytes]:
         """From each rank of the stage that runs the layer now."""
-        plan = self._ring.plan
+        plan = self._pipeline.plan
         assert plan
         order = ReadRowsRequest(revision=plan.model.revision, layer=layer, pages=tuple(pages), tokens=tokens)
         stage = next(stage for stage in plan.stages if layer in stage.span.indices)
-        return await asyncio.gather(*(self.roster[shard].link.read_rows(order) for shard in stage.ranks))
+        return await asyncio.gather(*(self.monitor[shard].link.read_rows(order) for shard in stage.ranks))
 
     def describe(self) -> CoordinatorState:
-        plan, scheduler = self._ring.plan, self.engine.scheduler
+        plan, scheduler = self._pipeline.plan, self.engine.scheduler
         timings = self.engine.timings() if self.engine.serving else []
         return CoordinatorState(
             phase="Serving" if self.up else "Asleep" if self._asleep else "Interrupted" if plan else "Idle",
-            epoch=self._ring.epoch,
+            epoch=self._pipeline.epoch,
             directive=self.directive,
             plan=plan,
             changing_to=self._changing_to,
             problem=self.problem,
-            incarnation=self._authority.identity,
-            unreachable=self.roster.unreachable,
+            incarnation=self._epochs.identity,
+            unreachable=self.monitor.unreachable,
             timings={
                 stage.shard: timing
                 for stage, timing in zip(plan.stages if plan else (), timings, strict=False)
@@ -136,7 +142,7 @@ class Supervisor:
                 recoveries=self._recoveries,
                 moves=self._moves,
                 recomputed_tokens=scheduler.recomputed_tokens,
-                copied_pages=self._ring.copied_pages,
+                copied_pages=self._pipeline.copied_pages,
                 cached_tokens=scheduler.cached_tokens,
                 guessed_tokens=scheduler.guessed_tokens,
                 accepted_tokens=scheduler.accepted_tokens,
@@ -148,15 +154,15 @@ class Supervisor:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-        self._ring.close(Problem(reason="Stopping", message="the coordinator is stopping"))
-        await self.roster.follow(())
+        self._pipeline.close(Problem(reason="Stopping", message="the coordinator is stopping"))
+        await self.monitor.follow(())
 
     async def _run(self) -> None:
         while True:
             self._wake.clear()
             self._work = work = asyncio.create_task(self._round())
             await asyncio.wait([work])
-            self._work, self._changing_to, delay = None, None, _ROUND_SECONDS
+            self._work, self._changing_to, delay = None, None, _RECONCILE_SECONDS
             if work.cancelled():
                 continue
             if error := work.exception():
@@ -177,8 +183,8 @@ class Supervisor:
         if isinstance(error, LinkError):
             self._broken_links[error.shards] = asyncio.get_running_loop().time() + _AVOID_LINK_SECONDS
         if error.reason in TRANSIENT:
-            return _FIRST_RETRY_SECONDS if not self.engine.serving else _ROUND_SECONDS
-        self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
+            return _FIRST_RETRY_SECONDS if not self.engine.serving else _RECONCILE_SECONDS
+        self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
         return self._retry_seconds
 
     async def _round(self) -> None:
@@ -190,16 +196,16 @@ class Supervisor:
             await self._fall_asleep()
             return
         self._asleep = False
-        known = [directive.plan, *directive.standbys, *filter(None, [self._ring.plan])]
-        await self.roster.follow(shard for plan in known for shard in plan.assignments)
+        known = [directive.plan, *directive.standbys, *filter(None, [self._pipeline.plan])]
+        await self.monitor.follow(shard for plan in known for shard in plan.assignments)
         if leaving := [shard for shard in directive.plan.stages if shard.shard in directive.vacate]:
             names = ", ".join(shard.shard for shard in leaving)
             why = LayerlineError(SHARD_LOST, f"waiting for a replacement of shard {names}")
             await self._vacate(leaving, why.problem)
             raise why
-        if not self.settled or self._ring.must_redial:
+        if not self.settled or self._pipeline.must_redial:
             await self._carry_out(await self._choose(self._preferences()), overlap=directive.overlap)
-        if not self._ring.beside:
+        if not self._pipeline.beside:
             await self._dismiss_idle(directive.plan.assignments)
 
     def _admit(self) -> None:
@@ -207,13 +213,13 @@ class Supervisor:
 
     def _preferences(self) -> list[Plan]:
         """The plans that may be switched to now, best first."""
-        directive, last = self.directive, self._ring.plan
+        directive, last = self.directive, self._pipeline.plan
         if last is None:
             return [directive.plan, *directive.standbys]
         # Whether there is room for the overlap was worked out for one running plan, and for no other.
         applies = directive.replaces in (None, tuple(last.stages))
         if self.engine.serving:
-            return [directive.plan if applies or self._ring.runs(directive.plan) else last]
+            return [directive.plan if applies or self._pipeline.runs(directive.plan) else last]
         # Going back to where the KV is spares recomputing it, and a move can then be made live.
         resume = directive.replaces and (directive.overlap or not applies)
         return [*((last, directive.plan) if resume else (directive.plan, last)), *directive.standbys]
@@ -221,24 +227,24 @@ class Supervisor:
     async def _choose(self, plans: list[Plan]) -> Plan:
         suspects, self._suspects = self._suspects, []
         stages = [stage for plan in plans for stage in plan.stages]
-        await self.roster.refresh([shard for shard in suspects if shard in stages], _SUSPECT_SECONDS)
-        await self.roster.refresh(stages)
+        await self.monitor.refresh([shard for shard in suspects if shard in stages], _SUSPECT_SECONDS)
+        await self.monitor.refresh(stages)
         if self._is_deposed():
             raise LayerlineError(SHARD_BUSY, "another coordinator has taken the shards")
-        possible = [plan for plan in plans if not self.roster.silent(plan.stages)]
+        possible = [plan for plan in plans if not self.monitor.silent(plan.stages)]
         if not possible:
-            silent = self.roster.silent(plans[0].stages)
+            silent = self.monitor.silent(plans[0].stages)
             raise LayerlineError(SHARD_LOST, f"no answer from shard {', '.join(silent)}")
         plan = min(possible, key=lambda plan: (bool(self._broken_link(plan)), self._enlists_stopping(plan)))
-        if self.engine.serving and not self._ring.runs(plan) and (link := self._broken_link(plan)):
+        if self.engine.serving and not self._pipeline.runs(plan) and (link := self._broken_link(plan)):
             raise LayerlineError(LINK_FAILED, f"shard {link[0]} cannot reach shard {link[1]}")
         return plan
 
     def _is_deposed(self) -> bool:
-        ours = self._ring.plan.stages if self._led and self._ring.plan else []
+        ours = self._pipeline.plan.stages if self._led and self._pipeline.plan else []
         return any(
-            state.coordinator != self._authority.identity and state.epoch > self._ring.epoch
-            for state in self.roster.states_of(ours)
+            state.coordinator != self._epochs.identity and state.epoch > self._pipeline.epoch
+            for state in self.monitor.states_of(ours)
         )
 
     def _broken_link(self, plan: Plan) -> tuple[str, str] | None:
@@ -246,17 +252,17 @@ class Supervisor:
         return next((link for link in links if self._broken_links.get(link, now) > now), None)
 
     def _enlists_stopping(self, plan: Plan) -> bool:
-        last = self._ring.plan
+        last = self._pipeline.plan
         newcomers = [s for s in shards_in(plan.stages) if not (last and last.layers_of(s.shard))]
-        return any(state.stopping for state in self.roster.states_of(newcomers))
+        return any(state.stopping for state in self.monitor.states_of(newcomers))
 
     async def _carry_out(self, plan: Plan, *, overlap: bool) -> None:
-        ring = self._ring
+        ring = self._pipeline
         before, serving, unchanged = ring.plan, self.engine.serving, ring.runs(plan)
-        seen = [state.epoch for state in self.roster.states_of(plan.assignments)]
+        seen = [state.epoch for state in self.monitor.states_of(plan.assignments)]
         self._changing_to, self._finished, self._in_place = plan, None, unchanged
         try:
-            await ring.change_to(plan, self._authority.next_epoch(seen), overlap=overlap)
+            await ring.change_to(plan, self._epochs.next_epoch(seen), overlap=overlap)
         finally:
             if ring.plan is plan and self.engine.serving and not unchanged:
                 self._led = True
@@ -280,42 +286,44 @@ class Supervisor:
         # Not by name: a new pod may have the address of a lost one, and be serving in its place.
         working = {shard.address for shard in shards_in(plan.stages)}
         for shard in shards_in((*shards, *plan.assignments)):
-            state = self.roster.state_of(shard)
+            state = self.monitor.state_of(shard)
             if state and shard.address not in working and state.phase != "Standby":
-                ours = state.coordinator == self._authority.identity and state.epoch <= self._ring.epoch
-                self._ring.epoch = self._ring.epoch if ours else self._authority.next_epoch([state.epoch])
+                ours = state.coordinator == self._epochs.identity and state.epoch <= self._pipeline.epoch
+                self._pipeline.epoch = (
+                    self._pipeline.epoch if ours else self._epochs.next_epoch([state.epoch])
+                )
                 with contextlib.suppress(LayerlineError):  # the next round tries again
-                    await self._ring.dismiss(plan, shard)
-                    await self.roster.refresh([shard])
+                    await self._pipeline.dismiss(plan, shard)
+                    await self.monitor.refresh([shard])
 
     async def _vacate(self, leaving: Collection[Assignment], why: Problem) -> None:
         """Lets the running requests finish, and then lets the shards go."""
         if self.engine.serving:
             await drain_while_serving(self.engine)
-        self._ring.close(why)
+        self._pipeline.close(why)
         for shard in shards_in(leaving):
-            if (state := self.roster.state_of(shard)) and state.phase != "Standby":
-                self._ring.epoch = self._authority.next_epoch([state.epoch])
-                await self._ring.dismiss(self.directive.plan, shard)
-                await self.roster.refresh([shard])
+            if (state := self.monitor.state_of(shard)) and state.phase != "Standby":
+                self._pipeline.epoch = self._epochs.next_epoch([state.epoch])
+                await self._pipeline.dismiss(self.directive.plan, shard)
+                await self.monitor.refresh([shard])
 
     async def _fall_asleep(self) -> None:
         why = Problem(reason="Asleep", message="the shards are being woken")
-        await self._vacate(self._ring.plan.assignments if self._ring.plan else (), why)
-        self._ring.abandon(why)
+        await self._vacate(self._pipeline.plan.assignments if self._pipeline.plan else (), why)
+        self._pipeline.abandon(why)
         self.engine.rest()
         # Their addresses will soon be other pods'.
-        self._ring.plan, self._finished, self._asleep = None, None, True
-        await self.roster.follow(())
+        self._pipeline.plan, self._finished, self._asleep = None, None, True
+        await self.monitor.follow(())
 
     def _on_break(self, suspect: Assignment) -> None:
-        self.losses += 1
+        self.num_losses += 1
         self._suspects.append(suspect)
         self._interrupt()
 
-    def _on_peer_change(self, peer: Peer, lost: bool) -> None:
-        running, changing = self._ring.plan, self._changing_to
-        self.losses += lost and self.directive.plan.layers_of(peer.name) is not None
+    def _on_peer_change(self, peer: MonitoredShard, lost: bool) -> None:
+        running, changing = self._pipeline.plan, self._changing_to
+        self.num_losses += lost and self.directive.plan.layers_of(peer.name) is not None
         # It was the shard, then, and not its links.
         self._broken_links = {
             link: until
@@ -323,7 +331,7 @@ class Supervisor:
             if peer.name not in ranks_of(team_of(link))
         }
         if lost and self.engine.serving and running and running.layers_of(peer.name):
-            self._ring.close(Problem(reason=SHARD_LOST, message=f"shard {peer.name} stopped answering"))
+            self._pipeline.close(Problem(reason=SHARD_LOST, message=f"shard {peer.name} stopped answering"))
             self._interrupt()
         elif lost and (changing is None or changing.layers_of(peer.name)):
             self._interrupt()  # an order to it may hang

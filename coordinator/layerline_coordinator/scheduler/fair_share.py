@@ -9,7 +9,7 @@ from layerline_coordinator.sequence.sequence import Sequence
 Weigh = Callable[[Sequence], int]
 
 
-class Shares:
+class Usage:
     """Sums up how much room the running sequences of each key and of each request take."""
 
     def __init__(self, running: Iterable[Sequence], weigh: Weigh) -> None:
@@ -25,7 +25,7 @@ class Shares:
         self.of_request[sequence.request] += weight
 
 
-class PromptTurns:
+class PrefillOrder:
     """Decides in which order prompts get the room for chunks in a step.
 
     The key that has had the fewest tokens goes first. Its prompts are read one after another, which gets
@@ -40,10 +40,12 @@ class PromptTurns:
     def order(self, prompts: list[Sequence]) -> list[Sequence]:
         """Takes them oldest first, and returns each key's together."""
         ordered: list[Sequence] = []
-        for _, requests in sorted(_grouped(prompts).items(), key=lambda item: self._tokens.get(item[0], 0)):
+        for _, requests in sorted(
+            group_by_client(prompts).items(), key=lambda item: self._tokens.get(item[0], 0)
+        ):
             for line in requests.values():
-                line[0].prompt_turn = line[0].prompt_turn or next(self._turns)
-            ordered += _in_turn(sorted(requests.values(), key=lambda line: line[0].prompt_turn))
+                line[0].prefill_turn = line[0].prefill_turn or next(self._turns)
+            ordered += round_robin(sorted(requests.values(), key=lambda line: line[0].prefill_turn))
         return ordered
 
     def charge(self, lengths: Mapping[Sequence, int]) -> None:
@@ -57,21 +59,25 @@ class PromptTurns:
 
 def interleave(sequences: Iterable[Sequence]) -> list[Sequence]:
     """Takes one of each key in turn, and within a key one of each request. Otherwise the order stays."""
-    return _in_turn([_in_turn(list(requests.values())) for requests in _grouped(sequences).values()])
+    return round_robin(
+        [round_robin(list(requests.values())) for requests in group_by_client(sequences).values()]
+    )
 
 
-def victims(running: list[Sequence], weigh: Weigh, newcomer: Sequence | None = None) -> Iterator[Sequence]:
+def preemption_victims(
+    running: list[Sequence], weigh: Weigh, newcomer: Sequence | None = None
+) -> Iterator[Sequence]:
     """Yields the sequences that may be preempted, those of the key that takes the most room first.
 
     For a `newcomer` they come only from keys, and then from its own key's requests, that take more room
     than its own will. No key loses its oldest sequence, so each gets to the end of its work.
     """
-    shares, clients = Shares(running, weigh), _grouped(running)
+    shares, clients = Usage(running, weigh), group_by_client(running)
     own_requests = clients.pop(newcomer.client, {}) if newcomer else {}
     if newcomer:
         shares.add(newcomer)
     lines: dict[Hashable, list[Sequence]] = {
-        client: _in_turn(list(requests.values())) for client, requests in clients.items()
+        client: round_robin(list(requests.values())) for client, requests in clients.items()
     }
     yield from _from_the_largest(lines, weigh, shares.of_client[newcomer.client] if newcomer else 0)
     if newcomer:
@@ -88,14 +94,14 @@ def _from_the_largest(lines: dict[Hashable, list[Sequence]], weigh: Weigh, floor
             del weights[name]
 
 
-def _grouped(sequences: Iterable[Sequence]) -> dict[str, dict[Hashable, list[Sequence]]]:
+def group_by_client(sequences: Iterable[Sequence]) -> dict[str, dict[Hashable, list[Sequence]]]:
     clients: dict[str, dict[Hashable, list[Sequence]]] = defaultdict(lambda: defaultdict(list))
     for sequence in sequences:
         clients[sequence.client][sequence.request].append(sequence)
     return clients
 
 
-def _in_turn(lines: list[list[Sequence]]) -> list[Sequence]:
+def round_robin(lines: list[list[Sequence]]) -> list[Sequence]:
     if len(lines) == 1:
         return lines[0]
     rounds: list[list[Sequence]] = [[] for _ in range(max(map(len, lines), default=0))]

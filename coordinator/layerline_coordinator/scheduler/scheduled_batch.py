@@ -9,7 +9,7 @@ from layerline_coordinator.sequence.sequence import Sequence
 
 
 @dataclass
-class Flight:
+class ScheduledBatch:
     step: Step
     alone: bool  # no other was ahead of it
     sequences: list[tuple[Sequence, int]] = field(default_factory=list)  # each span's, and its lease
@@ -27,14 +27,14 @@ class Flight:
         self.step.moved_pages.update(pages)
         self.written.update(pages.values())
 
-    def place(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
+    def import_rows(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
         pages = sequence.pages[positions.start // PAGE_TOKENS : pages_for(positions.stop)]
         self.step.rows.CopyFrom(KvRows(layer=layer, pages=pages, tokens=len(positions), data=data))
         self.written.update(pages)
 
     def add(self, sequence: Sequence, positions: range, guesses: Tokens[int] = ()) -> SequenceChunk:
         pages = sequence.pages[: pages_for(positions.stop + len(guesses))]
-        self.sequences.append((sequence, sequence.lease))
+        self.sequences.append((sequence, sequence.page_generation))
         self.written.update(pages[positions.start // PAGE_TOKENS :])
         self.step.tokens.extend(sequence.tokens[positions.start : positions.stop])
         span = self.step.chunks.add(
@@ -48,18 +48,18 @@ class Flight:
 
     def advance(self, sequence: Sequence, length: int, guesses: Tokens[int] = ()) -> SequenceChunk:
         """Adds the sequence's next tokens, and after its last asks for a new one."""
-        positions = range(sequence.sent, sequence.sent + length)
+        positions = range(sequence.num_scheduled_tokens, sequence.num_scheduled_tokens + length)
         span = self.add(sequence, positions, guesses)
-        sequence.sent += length
-        sequence.last_step = self.step.id
-        if sequence.sent == len(sequence.tokens):
+        sequence.num_scheduled_tokens += length
+        sequence.last_step_id = self.step.id
+        if sequence.num_scheduled_tokens == len(sequence.tokens):
             span.sampling.CopyFrom(sequence.sampling)
             sequence.sampling_in_flight = True
-            if sequence.tally:
-                sequence.tally.write_to(span.seen)
-            if sequence.guide:
-                span.masks.extend(sequence.guide.masks[: 1 + len(guesses)])
-        if card := sequence.scorecard:
+            if sequence.penalty_state:
+                sequence.penalty_state.write_to(span.seen)
+            if sequence.grammar_state:
+                span.masks.extend(sequence.grammar_state.masks[: 1 + len(guesses)])
+        if card := sequence.logprob_state:
             span.scoring.alternatives = card.alternatives
             span.scoring.SetInParent()
             if targets := card.targets(positions):

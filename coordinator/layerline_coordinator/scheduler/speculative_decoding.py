@@ -4,23 +4,25 @@ from typing import NamedTuple
 
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Sample
-from layerline_coordinator.scheduler.step_cost_model import Cost
-from layerline_coordinator.sequence.draft_proposer import Guess
+from layerline_coordinator.scheduler.step_cost_model import StepCost
+from layerline_coordinator.sequence.draft_proposer import Proposal
 from layerline_coordinator.sequence.sequence import Sequence
 
 # The odds and the costs are both estimates, so a guess must win by this much.
 _MARGIN = 1.15
-_WORTH_A_MASK = 0.3
-_MOST_DRAFTING = 4  # sequences; the draft model keeps the KV of so few
-_COPYING = 3.0  # tokens expected of a lookup. The draft would guess the same ones, and not for nothing.
+_MIN_CHANCE_FOR_MASK = 0.3
+_MAX_DRAFTING_SEQUENCES = 4  # sequences; the draft model keeps the KV of so few
+_COPYING_TOKENS = (
+    3.0  # tokens expected of a lookup. The draft would guess the same ones, and not for nothing.
+)
 
 
-class Wager(NamedTuple):
+class SpeculationDecision(NamedTuple):
     guesses: list[int]
     draft: int  # how many tokens to ask of the draft model, for the next step
 
 
-class Speculation:
+class SpeculationPolicy:
     def __init__(self, *, has_draft: bool) -> None:
         self.shortcuts = EngineOptions()
         self._has_draft = has_draft
@@ -32,27 +34,27 @@ class Speculation:
             self._draft_seconds = mean + (min(seconds, 2 * mean) - mean) / 8
 
     def learn(self, sequence: Sequence, new: list[int], sample: Sample) -> None:
-        sequence.guesser.judge_lookup(new)
+        sequence.proposer.record_ngram_outcome(new)
         if self._has_draft:
-            sequence.guesser.judge_draft(new, sample.draft)
+            sequence.proposer.record_draft_outcome(new, sample.draft)
 
-    def foresee(self, sequence: Sequence) -> tuple[Guess, int]:
+    def propose_for_masks(self, sequence: Sequence) -> tuple[Proposal, int]:
         """Under a grammar each guess needs a mask beforehand: those worth one, and the most of any kind."""
-        if not (sequence.may_guess and sequence.begun):
-            return Guess(), 0
+        if not (sequence.may_speculate and sequence.begun):
+            return Proposal(), 0
         guess = self._best_guess(sequence, self._look_up(sequence))
-        count = sum(chance >= _WORTH_A_MASK for chance in guess.chances)
-        return Guess(guess.tokens[:count], guess.chances[:count]), self._most(sequence)
+        count = sum(chance >= _MIN_CHANCE_FOR_MASK for chance in guess.chances)
+        return Proposal(guess.tokens[:count], guess.chances[:count]), self._most(sequence)
 
-    def wagers(
-        self, sequences: list[Sequence], room: int, trip: Cost, decoding: int
-    ) -> dict[Sequence, Wager]:
+    def decide(
+        self, sequences: list[Sequence], room: int, trip: StepCost, decoding: int
+    ) -> dict[Sequence, SpeculationDecision]:
         """For a step of `sequences`, with `room` for more tokens. `decoding` counts those of all steps."""
         # In tokens, and in the time that one takes.
         expected, cost = float(len(sequences)), trip.overhead + len(sequences)
         if not self.shortcuts.guesses or room <= 0 or _MARGIN * expected >= cost:
             return {}
-        found = {sequence: self._look_up(sequence) for sequence in sequences if sequence.may_guess}
+        found = {sequence: self._look_up(sequence) for sequence in sequences if sequence.may_speculate}
         offers = {sequence: self._offer(sequence, guess) for sequence, guess in found.items()}
         counts = dict.fromkeys(offers, 0)
         ranked = [(chance, sequence) for sequence, offer in offers.items() for chance in offer.chances]
@@ -61,9 +63,9 @@ class Speculation:
                 break
             counts[sequence] += 1
             expected, cost = expected + chance, cost + 1
-        drafting = self._has_draft and decoding <= _MOST_DRAFTING
+        drafting = self._has_draft and decoding <= _MAX_DRAFTING_SEQUENCES
         return {
-            sequence: Wager(
+            sequence: SpeculationDecision(
                 list(offer.tokens[: counts[sequence]]),
                 self._draft_count(sequence, found[sequence], len(sequences), trip) if drafting else 0,
             )
@@ -71,25 +73,25 @@ class Speculation:
         }
 
     def _most(self, sequence: Sequence, after: int = 0) -> int:
-        return min(self.shortcuts.guesses, sequence.end - len(sequence.tokens) - after - 1)
+        return min(self.shortcuts.guesses, sequence.max_length - len(sequence.tokens) - after - 1)
 
-    def _look_up(self, sequence: Sequence) -> Guess:
+    def _look_up(self, sequence: Sequence) -> Proposal:
         most = self._most(sequence)
-        return sequence.guesser.look_up(sequence.tokens, most) if self.shortcuts.lookup else Guess()
+        return sequence.proposer.propose_ngram(sequence.tokens, most) if self.shortcuts.lookup else Proposal()
 
-    def _offer(self, sequence: Sequence, found: Guess) -> Guess:
-        if not sequence.guide:
+    def _offer(self, sequence: Sequence, found: Proposal) -> Proposal:
+        if not sequence.grammar_state:
             return self._best_guess(sequence, found)
-        (tokens, chances), most = sequence.guide.guess, self._most(sequence)
-        return Guess(tokens[:most], chances[:most])
+        (tokens, chances), most = sequence.grammar_state.guess, self._most(sequence)
+        return Proposal(tokens[:most], chances[:most])
 
-    def _best_guess(self, sequence: Sequence, found: Guess) -> Guess:
-        drafted = sequence.guesser.drafted(self._most(sequence))
+    def _best_guess(self, sequence: Sequence, found: Proposal) -> Proposal:
+        drafted = sequence.proposer.propose_drafted(self._most(sequence))
         return max(drafted, found, key=lambda guess: sum(guess.chances))
 
-    def _draft_count(self, sequence: Sequence, found: Guess, batch: int, trip: Cost) -> int:
-        odds, sure = sequence.guesser.draft_odds, sequence.guesser.sure_odds
-        if sum(found.chances) > min(odds / (1 - odds) + 1, _COPYING):
+    def _draft_count(self, sequence: Sequence, found: Proposal, batch: int, trip: StepCost) -> int:
+        odds, sure = sequence.proposer.draft_rate, sequence.proposer.sure_rate
+        if sum(found.chances) > min(odds / (1 - odds) + 1, _COPYING_TOKENS):
             return 0  # it is copying, and will most likely go on
         each = 1 + self._draft_seconds / trip.token_seconds
         plain = trip.overhead / batch + 1

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS
 
-_FEW_TOKENS = 8
+_SMALL_STEP_TOKENS = 8
 _UNMEASURED_OVERHEAD = 6
 # Never less, or one slow prompt could rule out the very steps that would correct the estimate.
-_LEAST_OVERHEAD = 2
-_MOST_OVERHEAD = 4096
-_SMALLEST_CHUNK = 32
+_MIN_OVERHEAD = 2
+_MAX_OVERHEAD = 4096
+_MIN_CHUNK_TOKENS = 32
 _TOLERABLE_STALL_SECONDS = 0.1
-_SPARE_FLIGHTS = 2
+_SPARE_STEPS_IN_FLIGHT = 2
 
 
-class Cost(NamedTuple):
+class StepCost(NamedTuple):
     """A step takes `token_seconds` for each of its tokens, and as long as `overhead` more would."""
 
     overhead: float
@@ -26,15 +26,15 @@ class Cost(NamedTuple):
         return (self.overhead + tokens) * self.token_seconds
 
 
-class _Line:
+class _LinearFit:
     """Through two running means: that of the small steps, and that of the others."""
 
     def __init__(self) -> None:
-        self.cost: Cost | None = None
+        self.cost: StepCost | None = None
         self._means: dict[bool, tuple[float, float]] = {}
 
     def add(self, tokens: int, seconds: float) -> None:
-        large = tokens > _FEW_TOKENS
+        large = tokens > _SMALL_STEP_TOKENS
         size, time = self._means.get(large, (tokens, seconds))
         # A step that something else held up must not count for much.
         seconds = min(seconds, 2 * time * max(1, tokens / size))
@@ -42,16 +42,16 @@ class _Line:
         overhead: float = _UNMEASURED_OVERHEAD
         if len(self._means) == 2:
             (few, quick), (many, slow) = self._means[False], self._means[True]
-            overhead = quick * (many - few) / (slow - quick) - few if slow > quick else _MOST_OVERHEAD
-            overhead = min(max(overhead, _LEAST_OVERHEAD), _MOST_OVERHEAD)
-        self.cost = Cost(overhead, time / (overhead + size))
+            overhead = quick * (many - few) / (slow - quick) - few if slow > quick else _MAX_OVERHEAD
+            overhead = min(max(overhead, _MIN_OVERHEAD), _MAX_OVERHEAD)
+        self.cost = StepCost(overhead, time / (overhead + size))
 
 
-class Pace:
+class StepCostModel:
     def __init__(self, stages: int) -> None:
         self.stages = stages
-        self.most_flights = stages + _SPARE_FLIGHTS
-        self._slowest, self._trip = _Line(), _Line()
+        self.max_in_flight = stages + _SPARE_STEPS_IN_FLIGHT
+        self._slowest, self._trip = _LinearFit(), _LinearFit()
         self._transit = 0.0  # of a trip, the time spent on no stage
 
     def record(self, tokens: int, stage_seconds: Sequence[float], trip_seconds: float | None) -> None:
@@ -67,15 +67,15 @@ class Pace:
         self._trip.add(tokens, working)
 
     @property
-    def stage(self) -> Cost:
+    def stage(self) -> StepCost:
         """The slowest."""
-        return self._slowest.cost or Cost(_UNMEASURED_OVERHEAD, 1e-9)
+        return self._slowest.cost or StepCost(_UNMEASURED_OVERHEAD, 1e-9)
 
     @property
-    def trip(self) -> Cost:
+    def trip(self) -> StepCost:
         """Round the whole ring."""
-        overhead, token_seconds = self._trip.cost or Cost(_UNMEASURED_OVERHEAD, 1e-9 * self.stages)
-        return Cost(overhead + self._transit / token_seconds, token_seconds)
+        overhead, token_seconds = self._trip.cost or StepCost(_UNMEASURED_OVERHEAD, 1e-9 * self.stages)
+        return StepCost(overhead + self._transit / token_seconds, token_seconds)
 
     def groups(self, decoding: int) -> int:
         """Into how many steps the decoding sequences are best divided, for all to have a token soonest."""
@@ -85,13 +85,13 @@ class Pace:
             size = -(-decoding // groups)
             return max(trip.seconds(size), groups * stage.seconds(size))
 
-        most = min(max(1, decoding), self.most_flights)
+        most = min(max(1, decoding), self.max_in_flight)
         return min(range(min(-(-decoding // MAX_STEP_CHUNKS), most) or 1, most + 1), key=turn_seconds)
 
-    def flights(self, tokens: int) -> int:
+    def steps_in_flight(self, tokens: int) -> int:
         """How many steps of this size keep the slowest stage at work."""
         needed = math.ceil(self.trip.seconds(tokens) / self.stage.seconds(tokens) - 0.05)
-        return min(max(needed, self.stages), self.most_flights)
+        return min(max(needed, self.stages), self.max_in_flight)
 
     def chunk(self, prompt: int, most: int, beside: int = 0) -> int:
         """How much of a prompt goes into one step. `beside` is the size of a group of decoding sequences."""
@@ -104,5 +104,7 @@ class Pace:
             # Their tokens wait for the chunk. At this size a fifth of its time is still overhead.
             size = min(size, max(4 * overhead, _TOLERABLE_STALL_SECONDS / token_seconds, beside))
         return (
-            min(most, max(_SMALLEST_CHUNK, PAGE_TOKENS * round(size / PAGE_TOKENS))) if size < most else most
+            min(most, max(_MIN_CHUNK_TOKENS, PAGE_TOKENS * round(size / PAGE_TOKENS)))
+            if size < most
+            else most
         )

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from layerline.protocol.proto.layerline_pb2 import Score, Seen
-from layerline_coordinator.sequence.draft_proposer import Guess
+from layerline_coordinator.sequence.draft_proposer import Proposal
 
 
-class Tally:
+class PenaltyState:
     """For the penalties. It is kept as the arrays that a step carries, so a step costs only their copy."""
 
     def __init__(self, prompt: Iterable[int]) -> None:
@@ -30,18 +30,18 @@ class Tally:
 
 
 @dataclass
-class Guide:
+class GrammarState:
     """What a grammar allows next."""
 
     grammar: str
     masks: Sequence[bytes] = ()  # for the next token, and after each guess. None yet: it must wait
-    guess: Guess = field(default_factory=Guess)
+    guess: Proposal = field(default_factory=Proposal)
     key: int = field(default_factory=count().__next__)  # of its matcher
-    told: int | None = None  # how much of the answer the matcher has had, if there is one
+    num_tokens_consumed: int | None = None  # how much of the answer the matcher has had, if there is one
 
 
 @dataclass
-class Scorecard:
+class LogprobState:
     alternatives: int
     wanted: range  # of the prompt's tokens
     scores: list[Score] = field(default_factory=list)

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Score
-from layerline_coordinator.sequence.draft_proposer import Guesser
-from layerline_coordinator.sequence.sampling_state import Guide, Scorecard, Tally
+from layerline_coordinator.sequence.draft_proposer import DraftProposer
+from layerline_coordinator.sequence.sampling_state import GrammarState, LogprobState, PenaltyState
 from layerline_coordinator.telemetry.request_trace import RequestTrace
 
 
@@ -25,15 +25,15 @@ class Token(NamedTuple):
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
-    end: int  # the length at which it stops
+    max_length: int  # the length at which it stops
     sampling: Sampling
     ignore_eos: bool
     begun: bool = False  # it has yielded a token, so only this revision can finish it
-    reuse: bool = True  # it takes pages from the prefix cache, and leaves its own there
-    prompt_length: int = 0
-    tally: Tally | None = None
-    guide: Guide | None = None
-    scorecard: Scorecard | None = None
+    uses_prefix_cache: bool = True  # it takes pages from the prefix cache, and leaves its own there
+    num_prompt_tokens: int = 0
+    penalty_state: PenaltyState | None = None
+    grammar_state: GrammarState | None = None
+    logprob_state: LogprobState | None = None
     trace: RequestTrace | None = None  # if its request is traced
     # It only holds pages, for all of its tokens but the last, while a saved state is written or read.
     parked: Literal["", "exporting", "importing"] = ""
@@ -44,25 +44,25 @@ class Sequence:
 
     pages: list[int] = field(default_factory=list)
     # Always confirmed <= sent <= len(tokens): positions whose KV is known to be written, and on their way.
-    confirmed: int = 0
-    sent: int = 0
-    farthest: int = 0  # the most that was ever confirmed
-    stale: range = range(0)  # positions whose lost KV is still to be sent for rebuilding
-    lease: int = 0  # rises when its pages are taken away, which outdates its steps in flight
+    num_computed_tokens: int = 0
+    num_scheduled_tokens: int = 0
+    max_computed_tokens: int = 0  # the most that was ever confirmed
+    stale_positions: range = range(0)  # positions whose lost KV is still to be sent for rebuilding
+    page_generation: int = 0  # rises when its pages are taken away, which outdates its steps in flight
     sampling_in_flight: bool = False
-    last_step: int = 0
-    failed_steps: int = 0
+    last_step_id: int = 0
+    num_failed_steps: int = 0
     done: bool = False
     waiting_since: float = 0.0  # for admission, and then for each token
-    prompt_turn: int = 0  # its place among its key's prompts, once it is its request's next
-    overtaken_pages: int = 0  # those that later sequences were admitted with while it was next
+    prefill_turn: int = 0  # its place among its key's prompts, once it is its request's next
+    num_overtaken_pages: int = 0  # those that later sequences were admitted with while it was next
 
     # By whose cache they are for: a client's, or with None that of all. See `prefixes`.
-    page_names: dict[str | None, list[bytes]] = field(default_factory=dict)
-    offered: int = 0  # how many of its pages the prefix cache knows of
-    cached: int = 0  # tokens that came from there
-    guesser: Guesser = field(default_factory=Guesser)
-    cautious: bool = False  # a step with its guesses went wrong
+    prefix_hashes: dict[str | None, list[bytes]] = field(default_factory=dict)
+    num_hashed_pages: int = 0  # how many of its pages the prefix cache knows of
+    num_cached_tokens: int = 0  # tokens that came from there
+    proposer: DraftProposer = field(default_factory=DraftProposer)
+    speculation_disabled: bool = False  # a step with its guesses went wrong
 
     @cached_property
     def request(self) -> Hashable:
@@ -75,23 +75,25 @@ class Sequence:
         return os.urandom(16)
 
     @property
-    def may_guess(self) -> bool:
+    def may_speculate(self) -> bool:
         # A step returns only the last of its logits.
-        return not (self.cautious or self.sampling.return_logits)
+        return not (self.speculation_disabled or self.sampling.return_logits)
 
     @property
     def may_sample(self) -> bool:
-        return not (self.sampling_in_flight or self.parked or (self.guide and not self.guide.masks))
+        return not (
+            self.sampling_in_flight or self.parked or (self.grammar_state and not self.grammar_state.masks)
+        )
 
     @property
-    def may_skip(self) -> bool:
+    def may_skip_cached(self) -> bool:
         """Whether the prefix cache may spare it tokens."""
-        return self.reuse and not (self.scorecard and self.scorecard.missing)
+        return self.uses_prefix_cache and not (self.logprob_state and self.logprob_state.missing)
 
     @property
-    def sendable(self) -> int:
+    def num_schedulable_tokens(self) -> int:
         """How many more tokens a step may take now."""
-        return len(self.tokens) - self.sent - (not self.may_sample)
+        return len(self.tokens) - self.num_scheduled_tokens - (not self.may_sample)
 
     @classmethod
     def of(cls, request: Generation, trace: RequestTrace | None = None) -> "Sequence":
@@ -111,28 +113,30 @@ class Sequence:
             request_id=request.request_id,
         )
         if sampling.repetition_penalty or sampling.frequency_penalty or sampling.presence_penalty:
-            sequence.tally = Tally(tokens[:prompt_length] if sampling.repetition_penalty else ())
-            sequence.tally.count(tokens[prompt_length:])
+            sequence.penalty_state = PenaltyState(
+                tokens[:prompt_length] if sampling.repetition_penalty else ()
+            )
+            sequence.penalty_state.count(tokens[prompt_length:])
         if request.grammar:
-            sequence.guide = Guide(request.grammar)
+            sequence.grammar_state = GrammarState(request.grammar)
         if request.HasField("alternatives"):
             wanted = range(request.score_from or prompt_length, prompt_length)
-            sequence.scorecard = Scorecard(request.alternatives, wanted)
+            sequence.logprob_state = LogprobState(request.alternatives, wanted)
         return sequence
 
-    def remainder(self, revision: str) -> Generation:
+    def remaining_request(self, revision: str) -> Generation:
         """The request that yields the same tokens from here on."""
-        card, answered = self.scorecard, len(self.tokens) - self.prompt_length
+        card, answered = self.logprob_state, len(self.tokens) - self.num_prompt_tokens
         return Generation(
             revision=revision,
             tokens=self.tokens,
-            max_tokens=self.end - len(self.tokens),
+            max_tokens=self.max_length - len(self.tokens),
             ignore_eos=self.ignore_eos,
             sampling=self.sampling,
             begun=self.begun,
-            no_reuse=not self.reuse,
+            no_reuse=not self.uses_prefix_cache,
             answered=answered,
-            grammar=self.guide.grammar if self.guide else "",
+            grammar=self.grammar_state.grammar if self.grammar_state else "",
             alternatives=card.alternatives if card else None,
             score_from=card.wanted.start if card and not answered else 0,
             trace=self.trace.headers if self.trace else None,

@@ -26,8 +26,8 @@ def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
         "default_sampling": dict(served.model.sampling_defaults),
         "context": served.context,
         "cache_tokens": pages.size * PAGE_TOKENS,
-        "free_cache_tokens": pages.free * PAGE_TOKENS,
-        "requests": len(coordinator.tickets),
+        "free_cache_tokens": pages.num_free * PAGE_TOKENS,
+        "requests": len(coordinator.handles),
         "shards": shards,
     }
 
@@ -36,7 +36,7 @@ def _describe_shards(
     served: ServedModel, state: CoordinatorState, failed: dict[str, str]
 ) -> list[dict[str, Any]]:
     """Those of the plan, and then the lost ones that it has done without."""
-    roster, engine = served.supervisor.roster, served.engine
+    roster, engine = served.supervisor.monitor, served.engine
     plan, lost = state.plan or served.supervisor.directive.plan, failed | roster.lost
     # Before the first plan serves, a shard that is silent may only be starting.
     unreachable = state.unreachable if state.plan else ()

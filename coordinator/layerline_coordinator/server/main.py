@@ -76,7 +76,7 @@ def _idle_seconds_before_exit(coordinator: Coordinator) -> float:
     if coordinator.served is None:
         return 0.0
     supervisor = coordinator.served.supervisor
-    states = supervisor.roster.states_of(supervisor.directive.plan.assignments)
+    states = supervisor.monitor.states_of(supervisor.directive.plan.assignments)
     # With every shard going too, the resource is being deleted and no successor will come.
     deleted = all(state.stopping for state in states)
     replaced = coordinator.successor or not coordinator.traffic.routing.open

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerline.errors import LayerlineError
-from layerline_coordinator.chat_template.fitting import Conversation, fitted
-from layerline_coordinator.chat_template.messages import Message, reasoning_of, with_thought_apart
+from layerline_coordinator.chat_template.fitting import Conversation, fit_to_template
+from layerline_coordinator.chat_template.messages import Message, reasoning_of, split_inline_reasoning
 from layerline_coordinator.chat_template.template import ChatTemplate
 from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.interface.output_format import ContinuedPart
-from layerline_coordinator.parsers.output_format import Dialect
+from layerline_coordinator.parsers.output_format import OutputFormat
 from layerline_coordinator.parsers.think_tags import END_THINK, THINK
 from layerline_coordinator.tokenizer.token_table import PromptText
 
@@ -22,7 +22,7 @@ class ChatPrompt(PromptText):
     continued: ContinuedPart = None
 
 
-def write_prompt(template: ChatTemplate, dialect: Dialect, chat: Chat) -> ChatPrompt:
+def write_prompt(template: ChatTemplate, dialect: OutputFormat, chat: Chat) -> ChatPrompt:
     """Call it in a thread: it waits for the template's process."""
     if chat.use and not dialect.calls_tools:
         raise LayerlineError(
@@ -32,7 +32,7 @@ def write_prompt(template: ChatTemplate, dialect: Dialect, chat: Chat) -> ChatPr
     return ChatPrompt(prompt.text, prompt.literal, continued)
 
 
-def _written(template: ChatTemplate, dialect: Dialect, chat: Chat) -> tuple[PromptText, ContinuedPart]:
+def _written(template: ChatTemplate, dialect: OutputFormat, chat: Chat) -> tuple[PromptText, ContinuedPart]:
     writer = _Writer(template, dialect, chat)
     messages = dialect.history([dict(message) for message in chat.messages])
     earlier, last = messages[:-1] or [{"role": "user", "content": ""}], messages[-1]
@@ -41,22 +41,22 @@ def _written(template: ChatTemplate, dialect: Dialect, chat: Chat) -> tuple[Prom
     content, reasoning = last["content"], reasoning_of(last)
     if dialect.thinks_inline and not reasoning and content.lstrip().startswith(THINK):
         thought, closer, answer = content.lstrip().removeprefix(THINK).partition(END_THINK)
-        text = writer.into_thought(earlier) + template.guard.literal(thought)
+        text = writer.into_thought(earlier) + template.escaper.literal(thought)
         if not closer:
             return text, "reasoning"
-        return text + PromptText(closer) + template.guard.literal(answer), "content"
+        return text + PromptText(closer) + template.escaper.literal(answer), "content"
     if content.strip():
         return writer.into_last_message(messages), "content"
     if reasoning and dialect.thinks:
         text = writer.into_thought(earlier) + PromptText("\n" if dialect.thinks_inline else "")
-        return text + template.guard.literal(reasoning), "reasoning"
+        return text + template.escaper.literal(reasoning), "reasoning"
     return writer.next_turn(earlier), None
 
 
 class _Writer:
     """Renders the messages of one chat, or some of them, with that chat's tools and variables."""
 
-    def __init__(self, template: ChatTemplate, dialect: Dialect, chat: Chat) -> None:
+    def __init__(self, template: ChatTemplate, dialect: OutputFormat, chat: Chat) -> None:
         self._template, self._dialect, self._tools = template, dialect, chat.tools
         self._effort = chat.reasoning_effort or dialect.effort_meant_by(chat.variables)
         self._variables = {**dialect.variables(self._effort), **chat.variables}
@@ -92,10 +92,10 @@ class _Writer:
         return prompt.before(len(before if after.startswith(" ") else before.rstrip()))
 
     def _fitted(self, messages: list[Message], variables: dict[str, Any]) -> Conversation:
-        if self._dialect.thinks_inline and END_THINK in self._template.guard.controls:
+        if self._dialect.thinks_inline and END_THINK in self._template.escaper.controls:
             # The template would part the thought from the answer, but is not shown a client's control tokens.
-            messages = [with_thought_apart(message, THINK, END_THINK) for message in messages]
-        return fitted(
+            messages = [split_inline_reasoning(message, THINK, END_THINK) for message in messages]
+        return fit_to_template(
             Conversation(messages, self._tools),
             lambda tried: self._template.render(tried.messages, tools=tried.tools, variables=variables),
         )

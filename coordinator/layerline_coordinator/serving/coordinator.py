@@ -15,7 +15,7 @@ from layerline.protocol.directive import Directive
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import Assignment
 from layerline.protocol.proto.layerline_pb2 import Generation
-from layerline_coordinator.engine.request_handle import Inbox, Ticket
+from layerline_coordinator.engine.request_handle import OutputQueue, RequestHandle
 from layerline_coordinator.pipeline.shard_link import GrpcShardLink
 from layerline_coordinator.serving.hand_over_relay import HandOverRelay
 from layerline_coordinator.serving.model import Model, open_model
@@ -73,10 +73,10 @@ class Coordinator:
         return not (self.served and self.served.supervisor.up and self.served.engine.scheduler.admitting)
 
     @property
-    def tickets(self) -> list[Ticket]:
+    def handles(self) -> list[RequestHandle]:
         if self._relay:
-            return list(self._relay.tickets.values())
-        return [ticket for served in self._revisions.all for ticket in served.engine.tickets.values()]
+            return list(self._relay.handles.values())
+        return [ticket for served in self._revisions.all for ticket in served.engine.handles.values()]
 
     def describe(self) -> CoordinatorState:
         state, traffic = self._revisions.describe(), self.traffic
@@ -109,7 +109,7 @@ class Coordinator:
             self.served.engine.fail_parked(_stopping())
             requests = self.served.engine.take_all()
             for sequence, ticket in requests:
-                self._relay.submit(sequence.remainder(self.served.model.revision), ticket)
+                self._relay.submit(sequence.remaining_request(self.served.model.revision), ticket)
             log.info("handed %d requests to %s", len(requests), successor.address)
 
     def require_served(self) -> ServedModel:
@@ -118,8 +118,8 @@ class Coordinator:
         return self.served
 
     def submit(
-        self, request: Generation, inbox: Inbox | None = None, trace: RequestTrace | None = None
-    ) -> Ticket:
+        self, request: Generation, inbox: OutputQueue | None = None, trace: RequestTrace | None = None
+    ) -> RequestHandle:
         if not (self.tracing and request.trace):
             return self._submit(request, inbox, trace)
         span = self.tracing.begin("continue", dict(request.trace))  # it comes from a predecessor
@@ -134,7 +134,9 @@ class Coordinator:
         if self._relay:
             await self._relay.close(why)
 
-    def _submit(self, request: Generation, inbox: Inbox | None, trace: RequestTrace | None) -> Ticket:
+    def _submit(
+        self, request: Generation, inbox: OutputQueue | None, trace: RequestTrace | None
+    ) -> RequestHandle:
         served = self.require_served()
         if request.revision != served.model.revision:
             raise LayerlineError(MODEL_REPLACED, "the model was replaced")
@@ -151,7 +153,7 @@ class Coordinator:
             )
         if self._relay:
             request.trace.update(trace.headers if trace else {})
-            return self._relay.submit(request, Ticket(inbox))
+            return self._relay.submit(request, RequestHandle(inbox))
         if trace:
             trace.stages = partial(_stages, served)
         return served.engine.submit(request, inbox, trace)
@@ -175,10 +177,10 @@ class Coordinator:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._opening and self._opening[1].done() and time.monotonic() > self._keep_opened_until:
                 self._opening = None  # it was refused, or else the lineup has it
-            for ticket in self.tickets:
-                ticket.nudge()
+            for ticket in self.handles:
+                ticket.keep_alive()
             for served in self._revisions.all if self.traffic.draining else ():
-                served.engine.end_stalled()
+                served.engine.fail_stalled()
 
 
 def _stages(served: ServedModel) -> list[Assignment]:

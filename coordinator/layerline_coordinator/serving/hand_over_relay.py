@@ -8,29 +8,29 @@ from layerline.errors import LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Generation
 from layerline.rpc.clients import CoordinatorClient
 from layerline.rpc.documents import as_error
-from layerline_coordinator.engine.request_handle import Ticket
+from layerline_coordinator.engine.request_handle import RequestHandle
 from layerline_coordinator.sequence.sequence import Token
 
 
 class HandOverRelay:
     def __init__(self, address: str) -> None:
         self.address = address
-        self.tickets: dict[asyncio.Task[None], Ticket] = {}
+        self.handles: dict[asyncio.Task[None], RequestHandle] = {}
         self._client = CoordinatorClient(address)
 
-    def submit(self, request: Generation, ticket: Ticket) -> Ticket:
+    def submit(self, request: Generation, ticket: RequestHandle) -> RequestHandle:
         task = asyncio.create_task(self._relay(request, ticket))
-        self.tickets[task] = ticket
-        task.add_done_callback(self.tickets.pop)
+        self.handles[task] = ticket
+        task.add_done_callback(self.handles.pop)
         ticket.on_close = task.cancel
         return ticket
 
     async def close(self, why: LayerlineError) -> None:
-        for ticket in self.tickets.values():
+        for ticket in self.handles.values():
             ticket.put(why)
         await self._client.close()
 
-    async def _relay(self, request: Generation, ticket: Ticket) -> None:
+    async def _relay(self, request: Generation, ticket: RequestHandle) -> None:
         call = self._client.stub.Continue(request)
         try:
             async for generated in call:

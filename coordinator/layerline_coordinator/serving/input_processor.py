@@ -79,7 +79,7 @@ def _client_semaphore(client: str, queue: str, threads: int) -> asyncio.Semaphor
 
 async def render(model: Model, chat: Chat) -> ChatPrompt:
     loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(_templates, write_prompt, model.template, model.dialect, chat)
+    return await loop.run_in_executor(_templates, write_prompt, model.template, model.output_format, chat)
 
 
 async def tokenize_prompt(
@@ -140,7 +140,7 @@ async def _grammar(
             raise LayerlineError("InvalidRequest", "structured output is turned off on this server")
     elif isinstance(prompt, Chat) and (constraint or use):
         grammar = await write_grammar(
-            constraint, lambda: served.model.dialect.grammar(text, use, constraint, continued)
+            constraint, lambda: served.model.output_format.grammar(text, use, constraint, continued)
         )
     elif constraint:
         grammar = await write_grammar(constraint, lambda: grammar_of(constraint))

@@ -10,10 +10,10 @@ from layerline.models.registry import read_architecture
 from layerline.protocol.model_location import ModelLocation
 from layerline.sources.model_reader import read_model_header, read_supplied
 from layerline_coordinator.chat_template.template import ChatTemplate
-from layerline_coordinator.parsers.detection import dialect_of
-from layerline_coordinator.parsers.output_format import Dialect
+from layerline_coordinator.parsers.detection import detect_output_format
+from layerline_coordinator.parsers.output_format import OutputFormat
 from layerline_coordinator.serving.sampling_defaults import read_sampling_defaults
-from layerline_coordinator.tokenizer.process_client import HostedTokenizer, hosted_tokenizer
+from layerline_coordinator.tokenizer.process_client import TokenizerClient, open_tokenizer
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Model:
     name: str
     revision: str
     profile: ModelProfile
-    tokenizer: HostedTokenizer
+    tokenizer: TokenizerClient
     template: ChatTemplate
-    dialect: Dialect
+    output_format: OutputFormat
     kv_shapes: Sequence[KvShape]
     sampling_defaults: Mapping[str, float]
 
@@ -37,10 +37,10 @@ def open_model(location: ModelLocation) -> Model:
             draft = checked_draft(header, read_model_header(location.draft, vocabulary=True))
     profile = profile_of(architecture, location.options, draft)
     supplied = read_supplied(location)
-    tokenizer = hosted_tokenizer(header.metadata, supplied, profile.vocabulary)
+    tokenizer = open_tokenizer(header.metadata, supplied, profile.vocabulary)
     if tokenizer.warning:
         profile = profile.model_copy(update={"notes": (*profile.notes, tokenizer.warning)})
     template = ChatTemplate(header.metadata, tokenizer, supplied)
-    dialect = dialect_of(template.source, tokenizer.controls)
+    dialect = detect_output_format(template.source, tokenizer.controls)
     shapes, defaults = architecture.kv_shapes, read_sampling_defaults(header.metadata)
     return Model(location.name, location.revision, profile, tokenizer, template, dialect, shapes, defaults)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.interface.output_format import OutputPart
 from layerline_coordinator.interface.request import InferenceRequest
-from layerline_coordinator.parsers.streaming_parser import Reader
-from layerline_coordinator.parsers.unique_items_filter import SetFilter, has_sets
+from layerline_coordinator.parsers.streaming_parser import StreamingParser
+from layerline_coordinator.parsers.unique_items_filter import UniqueItemsFilter, has_unique_items
 from layerline_coordinator.sequence.sequence import Token
 from layerline_coordinator.serving.model import Model
-from layerline_coordinator.tokenizer.detokenizer import TextStream
-from layerline_coordinator.tokenizer.stop_strings import Stops, StopScanner
+from layerline_coordinator.tokenizer.detokenizer import IncrementalDetokenizer
+from layerline_coordinator.tokenizer.stop_strings import StopConditions, StopScanner
 
 
 class UniqueItemsSchemas(NamedTuple):
@@ -29,9 +29,13 @@ class UniqueItemsSchemas(NamedTuple):
         tools = [tool for use in uses for tool in use.tools if tool.strict]
         return cls(
             constraint.value
-            if constraint and constraint.kind == "json_schema" and has_sets(constraint.value)
+            if constraint and constraint.kind == "json_schema" and has_unique_items(constraint.value)
             else None,
-            {tool.name: tool.parameters for tool in tools if tool.parameters and has_sets(tool.parameters)},
+            {
+                tool.name: tool.parameters
+                for tool in tools
+                if tool.parameters and has_unique_items(tool.parameters)
+            },
         )
 
 
@@ -41,22 +45,22 @@ class OutputProcessor:
     def __init__(
         self,
         model: Model,
-        reader: Reader | None,
-        stops: Stops,
+        reader: StreamingParser | None,
+        stops: StopConditions,
         sets: UniqueItemsSchemas,
         *,
         strip_leading_space: bool,
     ) -> None:
         if reader is None:  # all of it is content
             stops = replace(stops, anywhere=[*stops.anywhere, *stops.in_content], in_content=())
-        markers = model.dialect.markers if reader else ()
-        self._stream = TextStream(
+        markers = model.output_format.markers if reader else ()
+        self._stream = IncrementalDetokenizer(
             model.tokenizer, stops, strip_leading_space=strip_leading_space, markers=markers
         )
         self._reader, self._sets = reader, sets
         self._content_stops = StopScanner(stops.in_content, kept=stops.kept)
-        self._content_sets = SetFilter(sets.content) if sets.content else None
-        self._argument_sets: SetFilter | None = None
+        self._content_sets = UniqueItemsFilter(sets.content) if sets.content else None
+        self._argument_sets: UniqueItemsFilter | None = None
 
     @property
     def stopped(self) -> bool:
@@ -93,7 +97,7 @@ class OutputProcessor:
         for kind, text in parts:
             if kind == "call":
                 schema = self._sets.arguments.get(text)
-                self._argument_sets = SetFilter(schema) if schema else None
+                self._argument_sets = UniqueItemsFilter(schema) if schema else None
             sets = {"content": self._content_sets, "arguments": self._argument_sets}.get(kind)
             passed.append(OutputPart(kind, _filtered(sets, text, False)))
         if is_last:
@@ -102,5 +106,5 @@ class OutputProcessor:
         return passed
 
 
-def _filtered(sets: SetFilter | None, text: str, is_last: bool) -> str:
+def _filtered(sets: UniqueItemsFilter | None, text: str, is_last: bool) -> str:
     return sets.push(text, is_last=is_last) if sets else text

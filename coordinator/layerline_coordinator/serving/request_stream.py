@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from layerline.errors import MODEL_REPLACED, LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Score
-from layerline_coordinator.engine.request_handle import Inbox, Ticket
+from layerline_coordinator.engine.request_handle import OutputQueue, RequestHandle
 from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.interface.output_format import OutputPart
 from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
@@ -20,7 +20,7 @@ from layerline_coordinator.serving.output_processor import OutputProcessor, Uniq
 from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.telemetry.metrics import FIRST_TOKEN_SECONDS, PREPARATION_SECONDS
 from layerline_coordinator.telemetry.request_trace import RequestTrace
-from layerline_coordinator.tokenizer.stop_strings import Stops
+from layerline_coordinator.tokenizer.stop_strings import StopConditions
 
 FinishReason = Literal["", "end_token", "stop_string", "length"]
 _SEEDS = 1 << 64
@@ -57,10 +57,10 @@ class RequestStream:
         self.job = job
         self.created = time.monotonic()
         self.choices: list[Choice] = []
-        self.open: dict[Ticket, Choice] = {}  # empty once all have ended
+        self.open: dict[RequestHandle, Choice] = {}  # empty once all have ended
         self.trace: RequestTrace | None = None
         self._coordinator = coordinator
-        self._inbox = Inbox()
+        self._inbox = OutputQueue()
         self._begun = False
 
     @property
@@ -75,17 +75,17 @@ class RequestStream:
         if self._coordinator.served is not served:
             await self.start()
             return
-        self.served, self.choices, self._inbox = served, [], Inbox()
+        self.served, self.choices, self._inbox = served, [], OutputQueue()
         # The seed is fixed here, so that an answer is the same however often its tokens are computed.
         # A small one, since JavaScript could not send a larger one back.
         seed = secrets.randbits(52) if options.seed is None or options.seed == -1 else options.seed
         # It is random, so that it stays unique when the answers are handed to another coordinator.
         request_id = secrets.randbits(64) or 1
-        stops = Stops.of(
+        stops = StopConditions.of(
             options.stop,
             options.stop_token_ids,
             served.model.tokenizer.controls,
-            served.model.dialect.frames,
+            served.model.output_format.frames,
             kept=options.keep_stop,
         )
         sets = UniqueItemsSchemas.of(self.job)
@@ -120,7 +120,7 @@ class RequestStream:
             self.open.popitem()[0].close()
         self._inbox.items.clear()
 
-    async def _first(self) -> tuple[Ticket, Token | None]:
+    async def _first(self) -> tuple[RequestHandle, Token | None]:
         """All choices come from one revision, so they begin, or start again, together."""
         while True:
             try:
@@ -139,10 +139,12 @@ class RequestStream:
                 each.pin()
         return ticket, token
 
-    def _choice(self, prompt: PreparedPrompt, seed: int, stops: Stops, sets: UniqueItemsSchemas) -> Choice:
+    def _choice(
+        self, prompt: PreparedPrompt, seed: int, stops: StopConditions, sets: UniqueItemsSchemas
+    ) -> Choice:
         model, options, chat = self.served.model, self.job.options, prompt.prompt
         reader = (
-            model.dialect.reader(prompt.text, chat.use, options.constraint, prompt.continued)
+            model.output_format.new_parser(prompt.text, chat.use, options.constraint, prompt.continued)
             if isinstance(chat, Chat)
             else None
         )

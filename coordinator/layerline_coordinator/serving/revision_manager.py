@@ -8,8 +8,8 @@ from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.directive import Directive
 from layerline.protocol.model_location import ModelLocation
 from layerline_coordinator.engine.engine import Engine
-from layerline_coordinator.engine.grammar_masks import Guidance
-from layerline_coordinator.pipeline.epoch_issuer import Authority
+from layerline_coordinator.engine.grammar_masks import StructuredOutputManager
+from layerline_coordinator.pipeline.epoch_issuer import EpochIssuer
 from layerline_coordinator.pipeline.shard_link import ShardLink
 from layerline_coordinator.pipeline.supervisor import Supervisor
 from layerline_coordinator.scheduler.scheduler import Scheduler
@@ -35,7 +35,7 @@ class RevisionManager:
         self._directed: ServedModel | None = None
         self._directive: Directive | None = None
         self._open_model, self._connect, self._check, self._remember = open_model, connect, check, remember
-        self._authority = Authority()
+        self._epochs = EpochIssuer()
         self._model_upgrade: ModelUpgrade | None = None
         self._superseded = ("", 0.0)  # the revision that was last upgraded from, and when
         self._closing: set[asyncio.Task[None]] = set()
@@ -55,7 +55,7 @@ class RevisionManager:
                 plan=None,
                 changing_to=None,
                 problem=None,
-                incarnation=self._authority.identity,
+                incarnation=self._epochs.identity,
             )
         upgrade = self._model_upgrade.state if self._model_upgrade else None
         state = self._directed.supervisor.describe()
@@ -117,8 +117,8 @@ class RevisionManager:
         scheduler = Scheduler(
             model.tokenizer.stop_ids, model.profile.short_context, has_draft=bool(directive.plan.model.draft)
         )
-        engine = Engine(scheduler, directive.patience.hold_seconds, Guidance(model.tokenizer))
-        return ServedModel(model, Supervisor(directive, engine, self._authority, self._connect))
+        engine = Engine(scheduler, directive.patience.hold_seconds, StructuredOutputManager(model.tokenizer))
+        return ServedModel(model, Supervisor(directive, engine, self._epochs, self._connect))
 
     def _on_switch(self, new: ServedModel) -> None:
         assert self._model_upgrade

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 
 from layerline_coordinator.interface.output_format import OutputConstraint
 from layerline_coordinator.structured_output.compiled_grammar import ScopedGrammar
-from layerline_coordinator.structured_output.grammar_cache import Effort
-from layerline_coordinator.tokenizer.process_client import HostedTokenizer
+from layerline_coordinator.structured_output.grammar_cache import CompileEffort
+from layerline_coordinator.tokenizer.process_client import TokenizerClient
 
 # A grammar lets shorter ones pass for a second for each so many characters, and so cannot starve.
 _CHARACTERS_PER_SECOND = 4096
@@ -72,14 +72,14 @@ async def write_grammar(shape: OutputConstraint | None, write: Callable[[], str 
 
 
 async def check_grammar(
-    tokenizer: HostedTokenizer, grammar: ScopedGrammar, wanted: Callable[[], bool] = lambda: True
+    tokenizer: TokenizerClient, grammar: ScopedGrammar, wanted: Callable[[], bool] = lambda: True
 ) -> None:
     """Compiles it for the answers that follow, or raises what is wrong with it.
 
     The work stops when this is cancelled or no longer `wanted`.
     """
 
-    async def check(pool: Executor, effort: Effort) -> bool:
+    async def check(pool: Executor, effort: CompileEffort) -> bool:
         loop = asyncio.get_running_loop()
         return not wanted() or await loop.run_in_executor(pool, tokenizer.check_grammar, grammar, effort)
 

@@ -21,7 +21,7 @@ class ScopedGrammar(NamedTuple):
     cache_salt: str = ""
 
 
-class Question(NamedTuple):
+class MaskRequest(NamedTuple):
     """Asks what an answer's grammar allows next."""
 
     key: int
@@ -31,7 +31,7 @@ class Question(NamedTuple):
     most_guesses: int
 
 
-class Advice(NamedTuple):
+class MaskResult(NamedTuple):
     """Answers a question."""
 
     masks: list[bytes]  # for the next token, and after each guess
@@ -50,13 +50,13 @@ class CompiledGrammar:
         trial = self._fresh.deep_copy()
         mask = int.from_bytes(trial.compute_bitmask(), "little")
         if trial.is_error():
-            raise _unusable(_why(trial))
+            raise _unusable(_error_of(trial))
         # Some of Lark's options rule out taking tokens back.
         self._reversible = trial.consume_token(mask.bit_length() - 1) and trial.rollback(1)
         self._copying = threading.Lock()
         self._matchers: dict[int, LLMatcher] = {}
 
-    def advise(self, question: Question) -> Advice | None:
+    def compute_masks(self, question: MaskRequest) -> MaskResult | None:
         """None for a matcher that is not known."""
         if question.grammar is not None:
             with self._copying:
@@ -75,8 +75,10 @@ class CompiledGrammar:
                 masks.append(matcher.compute_bitmask())
             matcher.rollback(len(guesses))
         if matcher.is_error():
-            raise LayerlineError("GrammarFailed", f"the grammar cannot be followed further: {_why(matcher)}")
-        return Advice(masks, guesses, bool(forced))
+            raise LayerlineError(
+                "GrammarFailed", f"the grammar cannot be followed further: {_error_of(matcher)}"
+            )
+        return MaskResult(masks, guesses, bool(forced))
 
     def forget(self, key: int) -> None:
         self._matchers.pop(key, None)
@@ -141,7 +143,7 @@ def _allows(mask: bytes, token: int) -> bool:
     return token >> 3 < len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)
 
 
-def _why(matcher: LLMatcher) -> str:
+def _error_of(matcher: LLMatcher) -> str:
     return " ".join(matcher.get_error().partition("<state>")[0].split())[:500]
 
 

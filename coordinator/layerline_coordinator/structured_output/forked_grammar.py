@@ -18,7 +18,7 @@ from llguidance import LLTokenizer
 
 from layerline.errors import LayerlineError, Problem
 from layerline.priority import lower_thread_priority
-from layerline_coordinator.structured_output.compiled_grammar import Advice, Question, compile_grammar
+from layerline_coordinator.structured_output.compiled_grammar import MaskRequest, MaskResult, compile_grammar
 
 
 class ForkedGrammar:
@@ -37,11 +37,11 @@ class ForkedGrammar:
         """Returns the text as it was compiled, or None if it is not yet. `EOFError` says that it has died."""
         return str(self._reply()) if self._line.poll(seconds) else None
 
-    def advise(self, question: Question) -> Advice | None:
+    def compute_masks(self, question: MaskRequest) -> MaskResult | None:
         with self._asking:
             try:
                 self._line.send(question)
-                advice: Advice | None = self._reply()
+                advice: MaskResult | None = self._reply()
                 return advice
             except (EOFError, OSError):
                 self.close()
@@ -78,8 +78,8 @@ def _serve(line: Connection, vocabulary: LLTokenizer, text: str, cpu_seconds: fl
             line.send(compiled.text)
             while True:
                 try:
-                    if isinstance(request := line.recv(), Question):
-                        line.send(compiled.advise(request))
+                    if isinstance(request := line.recv(), MaskRequest):
+                        line.send(compiled.compute_masks(request))
                     else:
                         compiled.forget(request)
                 except LayerlineError as error:

@@ -20,7 +20,7 @@ def is_gbnf(text: str) -> bool:
     return _RULE.search(text) is not None
 
 
-def lark_of(text: str) -> str:
+def gbnf_to_lark(text: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise invalid(f"GBNF is limited to {MAX_CHARACTERS:,} characters: use Lark")
     try:

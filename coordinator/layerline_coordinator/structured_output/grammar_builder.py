@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse, invalid
-from layerline_coordinator.structured_output.gbnf import is_gbnf, lark_of
+from layerline_coordinator.structured_output.gbnf import gbnf_to_lark, is_gbnf
 
 # Enough to indent, and too little for a model to get lost in.
 JSON_SPACE = r" |\n[ \t]{0,32}"
@@ -27,7 +27,7 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-class Grammar:
+class GrammarBuilder:
     """Its methods give expressions in Lark.
 
     Each schema or grammar of the user's stays a document of its own, so that its names and references mean
@@ -138,7 +138,7 @@ def _regex(pattern: str) -> str:
 
 def _lark(text: str) -> str:
     if is_gbnf(text):
-        return lark_of(text)
+        return gbnf_to_lark(text)
     if not _LARK_START.search(text):
         raise invalid("the grammar has neither Lark's rule `start:` nor GBNF's `root ::=`")
     return text

@@ -9,9 +9,9 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from layerline.errors import LayerlineError, Problem
 from layerline_coordinator.structured_output.compiled_grammar import (
-    Advice,
     CompiledGrammar,
-    Question,
+    MaskRequest,
+    MaskResult,
     ScopedGrammar,
 )
 from layerline_coordinator.structured_output.forked_grammar import ForkedGrammar
@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.05
 # What a text in the middle of another is encoded after, where a tokenizer would put a space before it.
 _LEAD = "\x02"
 
-Effort = Literal["look up", "try briefly", "go on", "give up"]
+CompileEffort = Literal["look up", "try briefly", "go on", "give up"]
 
 
 class _Vocabulary:
@@ -54,7 +54,7 @@ class _Vocabulary:
         return [self._bytes[byte] for byte in text if byte in self._bytes]  # a normalizer changed it
 
 
-class Matchers:
+class GrammarCache:
     """Compiles grammars as far as it is told to, and gives the masks of the answers under them."""
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
@@ -66,7 +66,7 @@ class Matchers:
         self._compiling: dict[ScopedGrammar, ForkedGrammar] = {}
         self._live: dict[int, CompiledGrammar | ForkedGrammar] = {}
 
-    def check(self, grammar: ScopedGrammar, effort: Effort) -> bool:
+    def check(self, grammar: ScopedGrammar, effort: CompileEffort) -> bool:
         """Returns soon, with whether the grammar is compiled, or raises what is wrong with it.
 
         After "go on" the work continues in the background, until it is done or told to "give up". Those two
@@ -80,15 +80,15 @@ class Matchers:
             self._go_on(grammar)
         return self._find(grammar) is not None
 
-    def advise(self, questions: Sequence[Question]) -> list[Advice | Problem | None]:
+    def compute_masks(self, questions: Sequence[MaskRequest]) -> list[MaskResult | Problem | None]:
         """None for a matcher that is not known, or a grammar that is not compiled."""
-        answers: list[Advice | Problem | None] = []
+        answers: list[MaskResult | Problem | None] = []
         for question in questions:
             if question.grammar and (found := self._find(question.grammar)):
                 self._live[question.key] = found
             try:
                 compiled = self._live.get(question.key)
-                answers.append(compiled.advise(question) if compiled else None)
+                answers.append(compiled.compute_masks(question) if compiled else None)
             except LayerlineError as error:
                 answers.append(error.problem)
         return answers

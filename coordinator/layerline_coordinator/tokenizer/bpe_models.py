@@ -35,7 +35,7 @@ _LANDMARKS = {
 
 
 @dataclass(frozen=True)
-class Scheme:
+class TokenizerParts:
     model: models.Model
     normalizer: normalizers.Normalizer | None
     pre_tokenizer: pre_tokenizers.PreTokenizer | None
@@ -44,7 +44,7 @@ class Scheme:
     warning: str = ""
 
 
-def scheme_of(vocabulary: Vocabulary) -> Scheme:
+def build_parts(vocabulary: Vocabulary) -> TokenizerParts:
     if vocabulary.kind == "llama":
         return _sentencepiece(vocabulary)
     if vocabulary.kind == "gpt2":
@@ -67,7 +67,7 @@ def spell_pieces(token: str) -> bytes:
     return token.replace(SPACE_MARK, " ").encode()
 
 
-def _byte_level(vocabulary: Vocabulary) -> Scheme:
+def _byte_level(vocabulary: Vocabulary) -> TokenizerParts:
     name, warning = (vocabulary.pre, "") if vocabulary.pre else _guessed_pre_tokenizer(vocabulary.tokens)
     if warning:
         _log.warning("%s", warning)
@@ -90,7 +90,7 @@ def _byte_level(vocabulary: Vocabulary) -> Scheme:
         merges.append((vocabulary.tokens[ids[left]], vocabulary.tokens[ids[right]]))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.linear_patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return Scheme(
+    return TokenizerParts(
         models.BPE(ids, merges, ignore_merges=words.keeps_known_words),
         None,
         pre_tokenizers.Sequence([*splits, to_bytes]),
@@ -111,13 +111,13 @@ def _guessed_pre_tokenizer(tokens: list[str]) -> tuple[str, str]:
     return name, f"the model names no pre-tokenizer, so {outcome}"
 
 
-def _sentencepiece(vocabulary: Vocabulary) -> Scheme:
+def _sentencepiece(vocabulary: Vocabulary) -> TokenizerParts:
     ids = _ids(vocabulary)
     unknown = vocabulary.tokens[vocabulary.roles["unk_token"]]
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE_MARK)]
     if vocabulary.adds_space_prefix:
         steps.append(normalizers.Prepend(SPACE_MARK))
-    return Scheme(
+    return TokenizerParts(
         models.BPE(ids, _merges_by_score(vocabulary, ids), unk_token=unknown, byte_fallback=True),
         normalizers.Sequence(steps),
         None,

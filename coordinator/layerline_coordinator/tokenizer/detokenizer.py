@@ -3,17 +3,17 @@
 import codecs
 from collections.abc import Collection
 
-from layerline_coordinator.tokenizer.stop_strings import Stops, StopScanner
-from layerline_coordinator.tokenizer.token_table import Lexicon
+from layerline_coordinator.tokenizer.stop_strings import StopConditions, StopScanner
+from layerline_coordinator.tokenizer.token_table import TokenTable
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Holds back half a UTF-8 character, and whatever may turn out to start a stop string."""
 
     def __init__(
         self,
-        tokenizer: Lexicon,
-        stops: Stops | None = None,
+        tokenizer: TokenTable,
+        stops: StopConditions | None = None,
         *,
         strip_leading_space: bool,
         markers: Collection[str] = (),
@@ -22,7 +22,7 @@ class TextStream:
         self._token_bytes = tokenizer.token_bytes
         self._markers = {tokenizer.controls[name]: name.encode() for name in markers}
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
-        self._stops = stops or Stops()
+        self._stops = stops or StopConditions()
         self._scanner = StopScanner(self._stops.anywhere, kept=self._stops.kept)
         self._strip_space = strip_leading_space and tokenizer.adds_space_prefix
         self._met_stop_token = False

@@ -14,8 +14,8 @@ from multiprocessing.reduction import recv_handle
 
 from layerline.errors import LayerlineError
 from layerline.priority import lower_thread_priority
-from layerline_coordinator.structured_output.grammar_cache import Matchers
-from layerline_coordinator.tokenizer.token_table import Lexicon
+from layerline_coordinator.structured_output.grammar_cache import GrammarCache
+from layerline_coordinator.tokenizer.token_table import TokenTable
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 
 # llguidance follows a chain of references by recursion. Only what is used takes memory.
@@ -27,7 +27,7 @@ def _build(line: Connection) -> Tokenizer:
     return Tokenizer({key: marshal.loads(value) for key, value in metadata}, supplied, embeddings)
 
 
-def _answer(methods: Mapping[str, Callable[..., object]], line: Connection) -> None:
+def _serve_calls(methods: Mapping[str, Callable[..., object]], line: Connection) -> None:
     with line, suppress(EOFError, OSError):  # the coordinator has gone
         while True:
             name, *arguments = line.recv()
@@ -45,18 +45,20 @@ def main() -> None:
     except LayerlineError as error:
         first.send(error.problem)
         return
-    first.send({field.name: getattr(tokenizer, field.name) for field in fields(Lexicon)})
-    matchers = Matchers(tokenizer)
+    first.send({field.name: getattr(tokenizer, field.name) for field in fields(TokenTable)})
+    matchers = GrammarCache(tokenizer)
     offered: list[Callable[..., object]] = [
         tokenizer.encode_prompt,
         tokenizer.encode_sequel,
         tokenizer.locate,
     ]
-    offered += [tokenizer.reach, matchers.check, matchers.advise, matchers.forget]
+    offered += [tokenizer.reach, matchers.check, matchers.compute_masks, matchers.forget]
     methods = {method.__name__: method for method in offered}
     threading.stack_size(_STACK_BYTES)
     while True:
-        threading.Thread(target=_answer, args=(methods, Connection(recv_handle(first))), daemon=True).start()
+        threading.Thread(
+            target=_serve_calls, args=(methods, Connection(recv_handle(first))), daemon=True
+        ).start()
 
 
 if __name__ == "__main__":

@@ -18,17 +18,17 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from layerline.errors import LayerlineError, Problem
-from layerline_coordinator.structured_output.compiled_grammar import Advice, Question, ScopedGrammar
-from layerline_coordinator.structured_output.grammar_cache import Effort
+from layerline_coordinator.structured_output.compiled_grammar import MaskRequest, MaskResult, ScopedGrammar
+from layerline_coordinator.structured_output.grammar_cache import CompileEffort
 from layerline_coordinator.tokenizer.gguf_vocabulary import KEY_PREFIX, is_phi3
-from layerline_coordinator.tokenizer.supplied_files import Supplied
-from layerline_coordinator.tokenizer.token_table import Lexicon, Located
+from layerline_coordinator.tokenizer.supplied_files import SuppliedFiles
+from layerline_coordinator.tokenizer.token_table import TokenOffsets, TokenTable
 
 _MARSHAL_VERSION = 2  # the last that writes equal values alike
-_in_use: weakref.WeakValueDictionary[bytes, "HostedTokenizer"] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[bytes, "TokenizerClient"] = weakref.WeakValueDictionary()
 
 
-class _Host:
+class _TokenizerProcess:
     def __init__(self, recipe: Sequence[bytes]) -> None:
         self._first, theirs = Pipe()
         command = [
@@ -63,14 +63,14 @@ class _Host:
         return _unless_refused(reply)
 
 
-class HostedTokenizer(Lexicon):
+class TokenizerClient(TokenTable):
     """Call its methods in a thread: they wait for the other process, and for a new one if that has died."""
 
     def __init__(self, recipe: Sequence[bytes]) -> None:
         self._recipe = recipe
         self._restarting = threading.Lock()
         try:
-            self._host = _Host(recipe)
+            self._host = _TokenizerProcess(recipe)
         except (EOFError, OSError):
             raise _died() from None
         super().__init__(**self._host.lexicon)
@@ -81,17 +81,17 @@ class HostedTokenizer(Lexicon):
     def encode_sequel(self, text: str) -> list[int]:
         return list(self._call("encode_sequel", text))
 
-    def locate(self, text: str, literal: Sequence[int] = ()) -> Located:
-        return Located(*self._call("locate", text, literal))
+    def locate(self, text: str, literal: Sequence[int] = ()) -> TokenOffsets:
+        return TokenOffsets(*self._call("locate", text, literal))
 
     def reach(self, text: str, tokens: int) -> int:
         return int(self._call("reach", text, tokens))
 
-    def check_grammar(self, grammar: ScopedGrammar, effort: Effort) -> bool:
+    def check_grammar(self, grammar: ScopedGrammar, effort: CompileEffort) -> bool:
         return bool(self._call("check", grammar, effort))
 
-    def advise(self, questions: Sequence[Question]) -> list[Advice | Problem | None]:
-        return list(self._call("advise", questions))
+    def compute_masks(self, questions: Sequence[MaskRequest]) -> list[MaskResult | Problem | None]:
+        return list(self._call("compute_masks", questions))
 
     def forget_matchers(self, keys: Sequence[int]) -> None:
         self._call("forget", keys)
@@ -103,13 +103,13 @@ class HostedTokenizer(Lexicon):
         try:
             with self._restarting:
                 if self._host is host:
-                    self._host = _Host(self._recipe)
+                    self._host = _TokenizerProcess(self._recipe)
             return self._host.call(method, *arguments)
         except (EOFError, OSError):
             raise _died() from None
 
 
-def hosted_tokenizer(metadata: Mapping[str, Any], supplied: Supplied, embeddings: int) -> HostedTokenizer:
+def open_tokenizer(metadata: Mapping[str, Any], supplied: SuppliedFiles, embeddings: int) -> TokenizerClient:
     """Models with the same vocabulary and tokenizer files share one."""
     # Only Phi-3 is told by its name, which would keep any other models from sharing.
     wanted = (KEY_PREFIX, "general.name", "general.architecture") if is_phi3(metadata) else KEY_PREFIX
@@ -119,7 +119,7 @@ def hosted_tokenizer(metadata: Mapping[str, Any], supplied: Supplied, embeddings
     values = [(key, marshal.dumps(metadata[key], _MARSHAL_VERSION)) for key in keys]
     recipe = [marshal.dumps(part, _MARSHAL_VERSION) for part in (values, files, embeddings)]
     digest = b"".join(hashlib.sha256(part).digest() for part in recipe)
-    tokenizer = _in_use[digest] = _in_use.get(digest) or HostedTokenizer(recipe)
+    tokenizer = _in_use[digest] = _in_use.get(digest) or TokenizerClient(recipe)
     return tokenizer
 
 

@@ -10,7 +10,7 @@ _ERASED = dict.fromkeys(_STAND_INS)
 
 
 @dataclass(frozen=True)
-class Stops:
+class StopConditions:
     """Says what ends an answer, apart from the model's own end tokens."""
 
     anywhere: Sequence[str] = ()
@@ -28,7 +28,7 @@ class Stops:
         frames: Collection[str],
         *,
         kept: bool,
-    ) -> "Stops":
+    ) -> "StopConditions":
         """A string that spells a control token or one of a dialect's `frames` can never be in content."""
         joined = "\0".join(strings)
         named = sorted((name for name in controls if name and name in joined), key=len, reverse=True)

@@ -12,7 +12,7 @@ from layerline.errors import LayerlineError
 from layerline_coordinator.tokenizer.bpe_models import spell_pieces
 from layerline_coordinator.tokenizer.gguf_vocabulary import Vocabulary
 
-Supplied = Mapping[str, bytes]  # any of "tokenizer", "tokenizer_config" and "chat_template"
+SuppliedFiles = Mapping[str, bytes]  # any of "tokenizer", "tokenizer_config" and "chat_template"
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 
 
@@ -20,14 +20,14 @@ def unusable(kind: str, detail: str) -> LayerlineError:
     return LayerlineError("InvalidModel", f"the supplied {kind.replace('_', ' ')} cannot be used: {detail}")
 
 
-def text_of(supplied: Supplied, kind: str) -> str:
+def text_of(supplied: SuppliedFiles, kind: str) -> str:
     try:
         return supplied[kind].decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise unusable(kind, f"it is not UTF-8 text (see byte {error.start:,})") from None
 
 
-def _config_in(supplied: Supplied, kind: str) -> TokenizerConfig:
+def _config_in(supplied: SuppliedFiles, kind: str) -> TokenizerConfig:
     try:
         return TokenizerConfig.model_validate_json(text_of(supplied, kind))
     except ValidationError as error:
@@ -35,7 +35,7 @@ def _config_in(supplied: Supplied, kind: str) -> TokenizerConfig:
         raise unusable(kind, ": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
 
 
-def supplied_config(supplied: Supplied) -> TokenizerConfig:
+def supplied_config(supplied: SuppliedFiles) -> TokenizerConfig:
     if "tokenizer_config" not in supplied:
         return TokenizerConfig()
     config = _config_in(supplied, "tokenizer_config")
@@ -44,7 +44,7 @@ def supplied_config(supplied: Supplied) -> TokenizerConfig:
     return config
 
 
-def supplied_templates(supplied: Supplied) -> dict[str, str]:
+def supplied_templates(supplied: SuppliedFiles) -> dict[str, str]:
     """By name. Empty if the GGUF's own stand."""
     if "chat_template" in supplied:
         source = text_of(supplied, "chat_template")

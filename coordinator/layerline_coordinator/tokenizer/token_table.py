@@ -10,7 +10,7 @@ from typing import NamedTuple
 SLICE_CHARACTERS = 1 << 15
 
 
-class Located(NamedTuple):
+class TokenOffsets(NamedTuple):
     """Tokens, and the characters of the text that each stands for."""
 
     ids: Sequence[int]
@@ -39,7 +39,7 @@ class PromptText:
 
 
 @dataclass(eq=False, repr=False)
-class Lexicon:
+class TokenTable:
     spellings: Sequence[bytes]
     special_texts: Mapping[str, str]  # by role
     controls: Mapping[str, int]  # the tokens that spell as nothing, by their names

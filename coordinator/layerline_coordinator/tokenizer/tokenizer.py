@@ -11,7 +11,7 @@ from gguf.constants import TokenType
 
 from layerline.convert.tokenizer.tokenizer_json import BYTE_TOKEN
 from layerline.errors import LayerlineError
-from layerline_coordinator.tokenizer.bpe_models import Scheme, scheme_of, spell_pieces
+from layerline_coordinator.tokenizer.bpe_models import TokenizerParts, build_parts, spell_pieces
 from layerline_coordinator.tokenizer.gguf_vocabulary import (
     ADDED_TYPES,
     CONTROL_TYPES,
@@ -19,19 +19,22 @@ from layerline_coordinator.tokenizer.gguf_vocabulary import (
     damaged,
     read_vocabulary,
 )
-from layerline_coordinator.tokenizer.supplied_files import Supplied, configured, supplied_config, text_of
-from layerline_coordinator.tokenizer.token_table import SLICE_CHARACTERS, Lexicon, Located
+from layerline_coordinator.tokenizer.supplied_files import SuppliedFiles, configured, supplied_config, text_of
+from layerline_coordinator.tokenizer.token_table import SLICE_CHARACTERS, TokenOffsets, TokenTable
 from layerline_coordinator.tokenizer.tokenizer_json import read_tokenizer_json
 
 _TOKENS_OF_A_CUT = 32  # more than it can add
 _Token = tuple[int, int, int]  # an id, and where in the text the token starts and stops
 
 
-class Tokenizer(Lexicon):
+class Tokenizer(TokenTable):
     """Never changes once built, so threads and models may share it."""
 
     def __init__(
-        self, metadata: Mapping[str, Any], supplied: Supplied | None = None, embeddings: int | None = None
+        self,
+        metadata: Mapping[str, Any],
+        supplied: SuppliedFiles | None = None,
+        embeddings: int | None = None,
     ) -> None:
         """It gives no id from `embeddings` upwards."""
         vocabulary, scheme = _read(metadata, supplied or {}, embeddings)
@@ -85,13 +88,13 @@ class Tokenizer(Lexicon):
         """To follow other tokens."""
         return self.encode(text, add_special=False, parse_special=True)
 
-    def locate(self, text: str, literal: Sequence[int] = ()) -> Located:
+    def locate(self, text: str, literal: Sequence[int] = ()) -> TokenOffsets:
         """The tokens of `encode_prompt`. As arrays, which another process reads in no time."""
         tokens = list(self._tokens(text, literal))
         ids = self._begun([token_id for token_id, _, _ in tokens])
         tokens[:0] = [(0, 0, 0)] * (len(ids) - len(tokens))
         starts, stops = (array("I", [token[side] for token in tokens]) for side in (1, 2))
-        return Located(array("I", ids), starts, stops)
+        return TokenOffsets(array("I", ids), starts, stops)
 
     def reach(self, text: str, tokens: int) -> int:
         """How many last characters surely have more than so many tokens, or 0.
@@ -156,15 +159,15 @@ def _valid(text: str) -> str:
 
 
 def _read(
-    metadata: Mapping[str, Any], supplied: Supplied, embeddings: int | None
-) -> tuple[Vocabulary, Scheme]:
+    metadata: Mapping[str, Any], supplied: SuppliedFiles, embeddings: int | None
+) -> tuple[Vocabulary, TokenizerParts]:
     config = supplied_config(supplied)
     if "tokenizer" in supplied:
         vocabulary, scheme = read_tokenizer_json(text_of(supplied, "tokenizer"), metadata, embeddings)
         vocabulary = configured(vocabulary, config)
     else:
         vocabulary = configured(read_vocabulary(metadata), config)
-        scheme = scheme_of(vocabulary)
+        scheme = build_parts(vocabulary)
     if embeddings is not None and len(vocabulary.tokens) > embeddings:
         raise LayerlineError(
             "InvalidModel", f"it has {len(vocabulary.tokens):,} tokens but only {embeddings:,} embeddings"
@@ -172,7 +175,7 @@ def _read(
     return vocabulary, scheme
 
 
-def _without_added_tokens(scheme: Scheme) -> tokenizers.Tokenizer:
+def _without_added_tokens(scheme: TokenizerParts) -> tokenizers.Tokenizer:
     """The model, which is what takes memory, is shared and not copied."""
     encoder = tokenizers.Tokenizer(scheme.model)
     encoder.normalizer = scheme.normalizer
@@ -180,7 +183,7 @@ def _without_added_tokens(scheme: Scheme) -> tokenizers.Tokenizer:
     return encoder
 
 
-def _assemble(scheme: Scheme, vocabulary: Vocabulary, *, reads_control: bool) -> tokenizers.Tokenizer:
+def _assemble(scheme: TokenizerParts, vocabulary: Vocabulary, *, reads_control: bool) -> tokenizers.Tokenizer:
     encoder = _without_added_tokens(scheme)
     encoder.encode_special_tokens = not reads_control
     # In order, because a token that the model lacks gets the next free id.
@@ -198,7 +201,7 @@ def _assemble(scheme: Scheme, vocabulary: Vocabulary, *, reads_control: bool) ->
     return encoder
 
 
-def _spell(scheme: Scheme, token: str, kind: int) -> bytes:
+def _spell(scheme: TokenizerParts, token: str, kind: int) -> bytes:
     if kind == TokenType.NORMAL:
         return scheme.spell(token)
     if kind == TokenType.USER_DEFINED:

@@ -10,7 +10,7 @@ from gguf.constants import TokenType
 from layerline.convert.tokenizer.tokenizer_json import BYTE_TOKEN
 from layerline.errors import LayerlineError
 from layerline.models.gguf_header import MAX_VOCABULARY_ITEMS
-from layerline_coordinator.tokenizer.bpe_models import Scheme, spell_bytes, spell_pieces
+from layerline_coordinator.tokenizer.bpe_models import TokenizerParts, spell_bytes, spell_pieces
 from layerline_coordinator.tokenizer.gguf_vocabulary import (
     ADDED_TYPES,
     Vocabulary,
@@ -26,7 +26,7 @@ _PROBE = "a b"
 
 def read_tokenizer_json(
     text: str, metadata: Mapping[str, Any], embeddings: int | None
-) -> tuple[Vocabulary, Scheme]:
+) -> tuple[Vocabulary, TokenizerParts]:
     """What the file does not say, such as which tokens end a turn, still comes from the GGUF."""
     own = read_vocabulary(metadata) if has_vocabulary(metadata) else Vocabulary([], [])
     try:
@@ -72,7 +72,9 @@ def read_tokenizer_json(
             i: {name: getattr(token, name) for name in _MATCHING_OPTIONS} for i, token in added.items()
         },
     )
-    return vocabulary, Scheme(loaded.model, loaded.normalizer, loaded.pre_tokenizer, spell, adds_bos=False)
+    return vocabulary, TokenizerParts(
+        loaded.model, loaded.normalizer, loaded.pre_tokenizer, spell, adds_bos=False
+    )
 
 
 def _unsuited(detail: str) -> LayerlineError:

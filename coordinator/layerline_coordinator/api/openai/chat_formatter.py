@@ -81,7 +81,7 @@ class ChatFormatter(OpenAIFormatter):
         return {"tool_calls": [{"index": self._calls[index] - 1, **call}]}
 
     def _call(self, name: str) -> dict[str, Any]:
-        call_id = self.completion.served.model.dialect.call_id()
+        call_id = self.completion.served.model.output_format.call_id()
         return {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
 
     def _reason(self, last: TokenOutput) -> str:

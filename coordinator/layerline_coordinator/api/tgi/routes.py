@@ -25,7 +25,7 @@ from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.input_processor import overlong_suffix_length, render, run_tokenizer
 from layerline_coordinator.serving.request_stream import RequestStream
 from layerline_coordinator.serving.served_model import ServedModel
-from layerline_coordinator.tokenizer.token_table import Located, PromptText
+from layerline_coordinator.tokenizer.token_table import PromptText, TokenOffsets
 
 _TOKENS_AT_ONCE = 512
 _LEAST_LISTED = 100_000  # so that a client can learn by how much its prompt is too long
@@ -106,7 +106,7 @@ async def _tokens_of(served: ServedModel, prompt: PromptText, before: str, after
     return StreamingResponse(_listing(text, located, before, after), media_type="application/json")
 
 
-async def _listing(text: str, located: Located, before: str, after: str) -> AsyncIterator[str]:
+async def _listing(text: str, located: TokenOffsets, before: str, after: str) -> AsyncIterator[str]:
     """A few at a time, so that streams go on meanwhile."""
     yield before + "["
     for first in range(0, len(located.ids), _TOKENS_AT_ONCE):

@@ -6,27 +6,29 @@ from abc import ABC, abstractmethod
 from layerline_coordinator.chat_template.messages import Message
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
 from layerline_coordinator.parsers.cursor import Wait
-from layerline_coordinator.parsers.streaming_parser import Turn
-from layerline_coordinator.structured_output.grammar_builder import Grammar, literal
+from layerline_coordinator.parsers.streaming_parser import ParserState
+from layerline_coordinator.structured_output.grammar_builder import GrammarBuilder, literal
 
 
-class Calls(ABC):
+class ToolCallFormat(ABC):
     opener: str
     markers: tuple[str, ...]
 
     @abstractmethod
-    def read(self, turn: Turn) -> Wait[None]:
+    def read(self, turn: ParserState) -> Wait[None]:
         """From after the opener, which the cursor holds. It must hold nothing afterwards."""
 
     @abstractmethod
-    def rule(self, grammar: Grammar, use: ToolUse) -> str:
+    def rule(self, grammar: GrammarBuilder, use: ToolUse) -> str:
         """All that follows the first opener."""
 
-    def read_unmarked(self, turn: Turn) -> Wait[None]:
+    def read_unmarked(self, turn: ParserState) -> Wait[None]:
         """Calls without an opener, which can only begin an answer."""
         yield from ()
 
-    def unmarked_rules(self, grammar: Grammar, use: ToolUse, shape: OutputConstraint | None) -> list[str]:
+    def unmarked_rules(
+        self, grammar: GrammarBuilder, use: ToolUse, shape: OutputConstraint | None
+    ) -> list[str]:
         return []
 
     def call_id(self) -> str | None:
@@ -41,7 +43,7 @@ def quoted(name: str) -> str:
     return json.dumps(name, ensure_ascii=False)
 
 
-def open_object(grammar: Grammar, tool: Tool, key: str) -> str:
+def open_object(grammar: GrammarBuilder, tool: Tool, key: str) -> str:
     """A call as the templates write it, but for the last brace."""
     head = f'{{"name": {quoted(tool.name)}, "{key}": '
     return f"{literal(head)} {grammar.arguments(tool)}"

@@ -2,25 +2,25 @@
 
 from layerline_coordinator.interface.output_format import ToolUse
 from layerline_coordinator.parsers.cursor import Wait
-from layerline_coordinator.parsers.streaming_parser import Turn
-from layerline_coordinator.parsers.tool_calls.base import Calls, open_object
+from layerline_coordinator.parsers.streaming_parser import ParserState
+from layerline_coordinator.parsers.tool_calls.base import ToolCallFormat, open_object
 from layerline_coordinator.parsers.tool_calls.json_call import read_object
-from layerline_coordinator.structured_output.grammar_builder import GAP, Grammar
+from layerline_coordinator.structured_output.grammar_builder import GAP, GrammarBuilder
 
 _CLOSER = "</tool_call>"
 
 
-class Hermes(Calls):
+class HermesToolCalls(ToolCallFormat):
     opener = "<tool_call>"
     markers = (opener, _CLOSER)
 
-    def read(self, turn: Turn) -> Wait[None]:
+    def read(self, turn: ParserState) -> Wait[None]:
         if (yield from read_object(turn, self.markers)):
             yield from turn.cursor.spaces()
             yield from turn.cursor.close(_CLOSER)
             turn.cursor.release()
 
-    def rule(self, grammar: Grammar, use: ToolUse) -> str:
+    def rule(self, grammar: GrammarBuilder, use: ToolUse) -> str:
         body = grammar.any_call(use, lambda tool: open_object(grammar, tool, "arguments"))
         call = f'{GAP} {body} "}}" {GAP} {grammar.marker(_CLOSER)} {GAP}'
         return f"{call} ({grammar.marker(self.opener)} {call})*" if use.parallel else call

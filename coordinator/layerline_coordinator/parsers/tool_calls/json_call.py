@@ -4,22 +4,22 @@ import json
 from collections.abc import Sequence
 
 from layerline_coordinator.parsers.cursor import Wait
-from layerline_coordinator.parsers.streaming_parser import Turn
+from layerline_coordinator.parsers.streaming_parser import ParserState
 
 # Models mix up the two.
 _ARGUMENTS = ('"arguments"', '"parameters"')
 _LABELS = ('"id"', '"type"')
 
 
-def read_object(turn: Turn, stops: Sequence[str]) -> Wait[bool]:
+def read_object(turn: ParserState, stops: Sequence[str]) -> Wait[bool]:
     """Whether it was a call. If not, it has become content, with whatever the cursor held."""
     if (yield from turn.cursor.expect("{")):
         return (yield from read_members(turn, stops))
-    turn.spill()
+    turn.flush_held_as_content()
     return False
 
 
-def read_members(turn: Turn, stops: Sequence[str], name: str | None = None) -> Wait[bool]:
+def read_members(turn: ParserState, stops: Sequence[str], name: str | None = None) -> Wait[bool]:
     """The same, from a key inside the object."""
     cursor = turn.cursor
     arguments = None
@@ -45,7 +45,7 @@ def read_members(turn: Turn, stops: Sequence[str], name: str | None = None) -> W
             break
         if (yield from cursor.expect("}")):
             if name is None:
-                turn.spill()
+                turn.flush_held_as_content()
             else:
                 turn.call(name, arguments or "{}")
             return name is not None
@@ -55,13 +55,13 @@ def read_members(turn: Turn, stops: Sequence[str], name: str | None = None) -> W
     return False
 
 
-def give_up(turn: Turn, stops: Sequence[str]) -> Wait[None]:
+def give_up(turn: ParserState, stops: Sequence[str]) -> Wait[None]:
     """Makes content of the object that the cursor is in."""
-    turn.spill()
+    turn.flush_held_as_content()
     yield from turn.cursor.nested(stops, turn.content.write, depth=1)
 
 
-def _read_end(turn: Turn, stops: Sequence[str]) -> Wait[None]:
+def _read_end(turn: ParserState, stops: Sequence[str]) -> Wait[None]:
     cursor = turn.cursor
     while (yield from cursor.expect(",")):
         yield from cursor.spaces()

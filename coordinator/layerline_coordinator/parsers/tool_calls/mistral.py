@@ -3,16 +3,16 @@
 from layerline_coordinator.chat_template.messages import Message, random_id, with_short_ids
 from layerline_coordinator.interface.output_format import ToolUse
 from layerline_coordinator.parsers.cursor import Wait
-from layerline_coordinator.parsers.streaming_parser import Turn
-from layerline_coordinator.parsers.tool_calls.base import Calls, open_object
+from layerline_coordinator.parsers.streaming_parser import ParserState
+from layerline_coordinator.parsers.tool_calls.base import ToolCallFormat, open_object
 from layerline_coordinator.parsers.tool_calls.json_call import read_object
-from layerline_coordinator.structured_output.grammar_builder import GAP, Grammar, literal
+from layerline_coordinator.structured_output.grammar_builder import GAP, GrammarBuilder, literal
 
 _OPENER, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID = "/[A-Za-z0-9]{9}/"
 
 
-class _Mistral(Calls):
+class _MistralToolCalls(ToolCallFormat):
     opener = _OPENER
 
     def call_id(self) -> str:
@@ -22,10 +22,10 @@ class _Mistral(Calls):
         return [with_short_ids(message) for message in messages]
 
 
-class MistralList(_Mistral):
+class MistralListToolCalls(_MistralToolCalls):
     markers = (_OPENER,)
 
-    def read(self, turn: Turn) -> Wait[None]:
+    def read(self, turn: ParserState) -> Wait[None]:
         cursor = turn.cursor
         yield from cursor.spaces()
         called = False
@@ -36,22 +36,22 @@ class MistralList(_Mistral):
         if called:
             yield from cursor.take("]")
             cursor.release()
-        turn.spill()
+        turn.flush_held_as_content()
 
-    def rule(self, grammar: Grammar, use: ToolUse) -> str:
+    def rule(self, grammar: GrammarBuilder, use: ToolUse) -> str:
         body = grammar.any_call(use, lambda tool: open_object(grammar, tool, "arguments"))
         call = rf'{body} (", \"id\": \"" {_ID} "\"")? "}}"'
         more = f'(", " {call})*' if use.parallel else ""
         return f'{GAP} "[" {call} {more} "]"'
 
 
-class MistralNamed(_Mistral):
+class MistralNamedToolCalls(_MistralToolCalls):
     markers = (_OPENER, _CALL_ID, _ARGS)
 
     def __init__(self, *, writes_ids: bool) -> None:
         self._writes_ids = writes_ids
 
-    def read(self, turn: Turn) -> Wait[None]:
+    def read(self, turn: ParserState) -> Wait[None]:
         cursor = turn.cursor
         pieces: list[str] = []
         yield from cursor.until(self.markers, pieces.append)
@@ -68,12 +68,12 @@ class MistralNamed(_Mistral):
             turn.call(name, "" if given else "{}")
             sink = turn.arguments
         else:
-            turn.spill()
+            turn.flush_held_as_content()
             sink = turn.content.write
         if given:
             yield from cursor.nested([_OPENER], sink)
 
-    def rule(self, grammar: Grammar, use: ToolUse) -> str:
+    def rule(self, grammar: GrammarBuilder, use: ToolUse) -> str:
         call_id = f"({grammar.marker(_CALL_ID)} {_ID})?" if self._writes_ids else ""
         between = f"{call_id} {grammar.marker(_ARGS)}"
         call = grammar.any_call(use, lambda tool: f"{literal(tool.name)} {between} {grammar.arguments(tool)}")

@@ -26,7 +26,7 @@ def readings(coordinator: Coordinator) -> Iterator[Metric]:
     yield info
     yield _gauge("kv_capacity_tokens", "The size of the KV pool.", pages.size * PAGE_TOKENS)
     yield _gauge(
-        "kv_used_ratio", "Of it, without cached pages.", 1 - pages.free / pages.size if pages.size else 0
+        "kv_used_ratio", "Of it, without cached pages.", 1 - pages.num_free / pages.size if pages.size else 0
     )
     for name, meaning, value in [
         ("recomputed_tokens", "After a preemption or a loss.", scheduler.recomputed_tokens),
@@ -58,7 +58,7 @@ def _shards(served: ServedModel) -> Iterator[Metric]:
         return
     plan = state.plan or served.supervisor.directive.plan
     for shard in shards_in(plan.assignments):
-        seen = served.supervisor.roster.state_of(shard)
+        seen = served.supervisor.monitor.state_of(shard)
         up.add_metric([shard.shard], seen is not None)
         layers.add_metric([shard.shard], len(shard.span.indices))
         if seen:

@@ -8,7 +8,7 @@ import numpy as np
 from layerline.errors import SHARD_LOST, STALE_ORDER, UNREACHABLE, LayerlineError
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import Sampling
-from layerline_coordinator.engine.request_handle import Ticket
+from layerline_coordinator.engine.request_handle import RequestHandle
 from layerline_coordinator.kv_cache import prefix_cache
 from layerline_coordinator.sequence.sequence import Sequence
 from layerline_coordinator.serving.served_model import ServedModel
@@ -20,7 +20,7 @@ _RETRY_SECONDS = 0.1
 class _HeldPages:
     def __init__(self, served: ServedModel, sequence: Sequence) -> None:
         self._served, self._engine, self._sequence = served, served.engine, sequence
-        self._ticket = served.engine.enter(sequence, Ticket())
+        self._ticket = served.engine.enter(sequence, RequestHandle())
 
     def close(self) -> None:
         self._ticket.close()
@@ -28,18 +28,18 @@ class _HeldPages:
     @property
     def _mark(self) -> tuple[int, int]:
         """Changes when the pages may have lost something."""
-        return self._engine.connections if self._engine.serving else -1, self._sequence.lease
+        return self._engine.num_connections if self._engine.serving else -1, self._sequence.page_generation
 
     async def _until_resident(self, tokens: int) -> None:
         """Waits as a request does, and fails as one does."""
         sequence = self._sequence
         while True:
-            self._ticket.inbox.raise_any_error()
+            self._ticket.outputs.raise_any_error()
             if (
                 self._engine.serving
                 and sequence.pages
-                and sequence.confirmed >= tokens
-                and not sequence.stale
+                and sequence.num_computed_tokens >= tokens
+                and not sequence.stale_positions
             ):
                 break
             await asyncio.sleep(_POLL_SECONDS)
@@ -63,7 +63,7 @@ class PageExporter(_HeldPages):
             pages = before[1][positions.start // PAGE_TOKENS : pages_for(positions.stop)]
             try:
                 if before != self._settled:
-                    await self._engine.land()  # a step may still be moving or rebuilding them
+                    await self._engine.wait_for_steps()  # a step may still be moving or rebuilding them
                     self._settled = before
                     continue
                 ranks = await self._served.supervisor.read_rows(layer, pages, len(positions))
@@ -86,7 +86,7 @@ class PageImporter(_HeldPages):
 
     def __init__(self, served: ServedModel, tokens: list[int], client: str, cache_salt: str) -> None:
         sequence = _parked(tokens, client, cache_salt)
-        sequence.parked, sequence.reuse, sequence.for_all_clients = "importing", False, not client
+        sequence.parked, sequence.uses_prefix_cache, sequence.for_all_clients = "importing", False, not client
         super().__init__(served, sequence)
         self._began = self._mark
 
@@ -98,18 +98,20 @@ class PageImporter(_HeldPages):
     async def begin(self) -> None:
         await self._until_resident(0)
         # From now on, so that a move of layers takes these pages along.
-        self._sequence.confirmed = self._sequence.sent = len(self._sequence.tokens) - 1
+        self._sequence.num_computed_tokens = self._sequence.num_scheduled_tokens = (
+            len(self._sequence.tokens) - 1
+        )
         self._began = self._mark
 
     async def write(self, layer: int, positions: range, data: bytes) -> None:
         if self.intact:
             with contextlib.suppress(LayerlineError):  # the ring broke, and `intact` says so
-                await self._engine.place(self._sequence, layer, positions, data)
+                await self._engine.import_rows(self._sequence, layer, positions, data)
 
     def publish(self) -> None:
-        self._sequence.reuse = True
-        prefix_cache.offer(self._engine.scheduler.pages, self._sequence)
-        prefix_cache.offer_tail(self._engine.scheduler.pages, self._sequence)
+        self._sequence.uses_prefix_cache = True
+        prefix_cache.cache_full_pages(self._engine.scheduler.pages, self._sequence)
+        prefix_cache.cache_tail_page(self._engine.scheduler.pages, self._sequence)
 
 
 def _parked(tokens: list[int], client: str, cache_salt: str) -> Sequence:

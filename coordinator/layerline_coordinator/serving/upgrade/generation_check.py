@@ -11,7 +11,7 @@ from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.serving.chat_prompt import write_prompt
 from layerline_coordinator.serving.served_model import ServedModel
-from layerline_coordinator.tokenizer.detokenizer import TextStream
+from layerline_coordinator.tokenizer.detokenizer import IncrementalDetokenizer
 from layerline_coordinator.tokenizer.token_table import PromptText
 
 # In a swap, requests wait for these tokens.
@@ -30,7 +30,7 @@ async def _generate(served: ServedModel, check: Check) -> None:
     model, prompt = served.model, PromptText(check.prompt)
     if model.template.available:
         chat = Chat([{"role": "user", "content": check.prompt}])
-        prompt = await asyncio.to_thread(write_prompt, model.template, model.dialect, chat)
+        prompt = await asyncio.to_thread(write_prompt, model.template, model.output_format, chat)
     tokens = await asyncio.to_thread(model.tokenizer.encode_prompt, prompt.text, prompt.literal)
     tokens = tokens[-(served.context // 2) :]
     if not tokens:
@@ -41,7 +41,7 @@ async def _generate(served: ServedModel, check: Check) -> None:
         sampling=Sampling(temperature=0, return_logits=True),
         no_reuse=True,
     )
-    stream, answer, finished = TextStream(model.tokenizer, strip_leading_space=True), "", False
+    stream, answer, finished = IncrementalDetokenizer(model.tokenizer, strip_leading_space=True), "", False
     with closing(served.engine.submit(request)) as ticket:
         while not (finished or (check.expect and check.expect in answer)):
             if token := await ticket.next():

@@ -16,7 +16,7 @@ from layerline.errors import (
 from layerline.protocol.coordinator_state import UpgradeState, UpgradeStep
 from layerline.protocol.directive import Check, Directive, SideBySidePlans, Upgrade
 from layerline.protocol.plan import Plan
-from layerline_coordinator.engine.drain import drain, drain_limit
+from layerline_coordinator.engine.drain import drain, drain_limit_error
 from layerline_coordinator.serving.served_model import ServedModel
 
 log = logging.getLogger(__name__)
@@ -135,8 +135,8 @@ class ModelUpgrade:
         if swapped:  # another replica may have handed it a stream since its layers were released
             old.engine.fail_begun(LayerlineError("Unavailable", "the model was replaced"))
         while not (swapped or old.engine.drained):
-            old.engine.turn_back_unbegun(_REPLACED)
-            old.engine.end_stalled()
+            old.engine.fail_unbegun(_REPLACED)
+            old.engine.fail_stalled()
             if self._sharing and not (old.supervisor.up and new.supervisor.up):
                 # No standby has room for both, so they take turns. The one with an end in sight is first.
                 new.supervisor.suspend(Problem(reason="Upgrading", message="the old model is finishing"))
@@ -144,10 +144,10 @@ class ModelUpgrade:
                 waiting_since = _now()
             if waiting_since is not None:
                 # The new model's requests must not run out of time because an old stream is long.
-                new.engine.prolong()
+                new.engine.restart_hold_timer()
                 new.engine.note_progress()
                 if seconds is not None and _now() - waiting_since >= seconds:
-                    old.engine.fail_begun(drain_limit(seconds))
+                    old.engine.fail_begun(drain_limit_error(seconds))
                     break
             await asyncio.sleep(_POLL_SECONDS)
         old.supervisor.suspend(_REPLACED.problem)
@@ -190,18 +190,18 @@ class ModelUpgrade:
     def _look(self, new: ServedModel) -> None:
         """Raises if the attempt should end."""
         supervisor, step = new.supervisor, self.state.step
-        if supervisor.losses or (self._sharing and not self._old.supervisor.up):
+        if supervisor.num_losses or (self._sharing and not self._old.supervisor.up):
             raise LayerlineError(SHARD_LOST, "a shard was lost in the course of the upgrade")
         problem, swapped = supervisor.problem, step in ("Swapping", "Checking") and not self._sharing
         # While the old model serves, waiting for the source costs nothing.
         if problem and not (problem.reason == SOURCE_UNAVAILABLE and self._sharing):
             raise LayerlineError(problem.reason, problem.message)
-        states = supervisor.roster.states_of(supervisor.directive.plan.stages)
+        states = supervisor.monitor.states_of(supervisor.directive.plan.stages)
         mark = step, [state.progress.done for state in states if state.progress.done]
         if mark != self._progress[0] or step == "Draining":
             self._progress = mark, _now()
             if swapped or step == "Draining":
-                self._old.engine.prolong()
+                self._old.engine.restart_hold_timer()
         seconds = self.upgrade.policy.progress_deadline_seconds
         if swapped:  # the held requests must have time left for the old model to come back
             seconds = min(seconds, self._old.engine.hold_seconds / 2)

@@ -14,7 +14,7 @@ def plain_patterns(pattern: str) -> list[str]:
 
     Look-aheads at the start become patterns of their own, since one automaton for all could be huge.
     """
-    if is_taken(pattern):
+    if is_supported(pattern):
         return [pattern]
     parts, rest = [], 1
     match _parsed(pattern).branches:
@@ -30,7 +30,7 @@ def plain_patterns(pattern: str) -> list[str]:
 @functools.lru_cache(256)
 def plain_pattern(pattern: str) -> str:
     """Returns a single one, as a property's name needs. Raises `Unenforceable`."""
-    if is_taken(pattern):
+    if is_supported(pattern):
         return pattern
     parsed = _parsed(pattern)
     try:
@@ -50,7 +50,7 @@ def _about(pattern: str, error: Unenforceable) -> Unenforceable:
     return Unenforceable(f"the pattern {pattern!r:.100} cannot be enforced: {error}")
 
 
-def is_taken(pattern: str, **keywords: str) -> bool:
+def is_supported(pattern: str, **keywords: str) -> bool:
     """Whether llguidance compiles it as it stands, beside those other keywords of a string."""
     grammar = json.dumps({"grammars": [{"json_schema": {"type": "string", "pattern": pattern, **keywords}}]})
     return not LLMatcher.validate_grammar_with_warnings(grammar)[0]

@@ -8,7 +8,7 @@ Schema = dict[str, Any]
 COMBINERS = ("anyOf", "oneOf", "allOf")
 
 
-def referent(root: object, reference: object) -> Any:
+def resolve_reference(root: object, reference: object) -> Any:
     """Returns None unless the reference is a JSON Pointer to something in the document."""
     if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
         return None
@@ -23,20 +23,20 @@ def referent(root: object, reference: object) -> Any:
     return found
 
 
-def listed(value: object) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     """For a keyword that takes one value or several."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def applying(root: object, schemas: Iterable[object]) -> list[Schema]:
+def applicable_schemas(root: object, schemas: Iterable[object]) -> list[Schema]:
     """Returns these, and all that they refer to or combine: whatever may describe the same value."""
     found: dict[int, Schema] = {}
     pending = list(schemas)
     for schema in pending:
         if isinstance(schema, dict) and id(schema) not in found:
             found[id(schema)] = schema
-            pending.append(referent(root, schema.get("$ref")))
-            pending += [branch for keyword in COMBINERS for branch in listed(schema.get(keyword))]
+            pending.append(resolve_reference(root, schema.get("$ref")))
+            pending += [branch for keyword in COMBINERS for branch in as_list(schema.get(keyword))]
     return list(found.values())
 
 
@@ -44,7 +44,7 @@ def item_schemas(schema: Schema) -> list[Any]:
     return [
         item
         for keyword in ("prefixItems", "items", "additionalItems")
-        for item in listed(schema.get(keyword))
+        for item in as_list(schema.get(keyword))
     ]
 
 

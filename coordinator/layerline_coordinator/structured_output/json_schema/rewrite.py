@@ -11,18 +11,18 @@ from typing import Any
 
 from layerline_coordinator.structured_output.json_schema import formats
 from layerline_coordinator.structured_output.json_schema.patterns import (
-    is_taken,
+    is_supported,
     plain_pattern,
     plain_patterns,
 )
 from layerline_coordinator.structured_output.json_schema.references import (
     COMBINERS,
     Schema,
-    applying,
+    applicable_schemas,
+    as_list,
     item_schemas,
-    listed,
     mapping_at,
-    referent,
+    resolve_reference,
 )
 from layerline_coordinator.structured_output.regex.syntax import Unenforceable
 
@@ -36,7 +36,9 @@ def rewrite_schema(root: Schema, *, strict: bool) -> None:
     """Changes it in place. Raises `Unenforceable` only if it is strict."""
     schemas = list(_reachable(root))
     # `SetFilter` takes over, if it can find every set.
-    followed = all(referent(root, schema["$ref"]) is not None for schema in schemas if "$ref" in schema)
+    followed = all(
+        resolve_reference(root, schema["$ref"]) is not None for schema in schemas if "$ref" in schema
+    )
     for schema in schemas:
         if followed and isinstance(schema.get("uniqueItems"), bool):
             del schema["uniqueItems"]
@@ -63,17 +65,17 @@ def _reachable(root: Schema) -> Iterator[Schema]:
         if isinstance(schema, dict) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
-            pending += [referent(root, schema.get("$ref")), schema.get("additionalProperties")]
+            pending += [resolve_reference(root, schema.get("$ref")), schema.get("additionalProperties")]
             pending += [
                 *item_schemas(schema),
-                *(each for key in COMBINERS for each in listed(schema.get(key))),
+                *(each for key in COMBINERS for each in as_list(schema.get(key))),
             ]
             for keyword in ("properties", "patternProperties"):
                 pending += mapping_at(schema, keyword).values()
 
 
 def _also(schema: Schema, condition: Schema | bool) -> None:
-    schema["allOf"] = [*listed(schema.get("allOf")), condition]
+    schema["allOf"] = [*as_list(schema.get("allOf")), condition]
 
 
 def _drop_extensions(schema: Schema) -> None:
@@ -115,7 +117,11 @@ def _rewrite_format(schema: Schema) -> None:
 def _rules_out_its_format(schema: Schema) -> bool:
     """zod gives a time with no zone the format that demands one. Its pattern then says what it means."""
     pattern = schema.get("pattern")
-    return isinstance(pattern, str) and is_taken(pattern) and not is_taken(pattern, format=schema["format"])
+    return (
+        isinstance(pattern, str)
+        and is_supported(pattern)
+        and not is_supported(pattern, format=schema["format"])
+    )
 
 
 def _rewrite_pattern(root: Schema, schema: Schema) -> None:
@@ -130,7 +136,7 @@ def _drop_empty_branches(schema: Schema) -> None:
     if schema.get("not") in ({}, True):
         del schema["not"]
         _also(schema, False)
-    branches = listed(schema.get("anyOf"))
+    branches = as_list(schema.get("anyOf"))
     if others := [each for each in branches if not (isinstance(each, dict) and each.keys() == {"not"})]:
         schema["anyOf"] = others
 
@@ -148,7 +154,11 @@ def _rewrite_tagged_union(root: Schema, schema: Schema) -> None:
     if not isinstance(schema.get("oneOf"), list) or "anyOf" in schema:
         return
     branches = [
-        [each for each in applying(root, [branch]) if "$ref" not in each and not each.keys() & COMBINERS]
+        [
+            each
+            for each in applicable_schemas(root, [branch])
+            if "$ref" not in each and not each.keys() & COMBINERS
+        ]
         for branch in schema["oneOf"]
     ]
     members = [member for branch in branches for member in branch]
@@ -161,7 +171,7 @@ def _rewrite_tagged_union(root: Schema, schema: Schema) -> None:
         owners = Counter(value for branch in values for value in set().union(*branch))
         if all(map(all, values)) and max(owners.values()) == 1:
             for member in members:
-                if name not in (required := listed(member.get("required"))):
+                if name not in (required := as_list(member.get("required"))):
                     member["required"] = [*required, name]
             # In the same place, since the order of keywords decides the order of properties.
             renamed = {"anyOf" if key == "oneOf" else key: value for key, value in schema.items()}
@@ -173,10 +183,10 @@ def _rewrite_tagged_union(root: Schema, schema: Schema) -> None:
 def _values(root: Schema, schema: object) -> list[Any]:
     """Returns all that it allows, if it lists some plain values."""
     if isinstance(schema, dict) and "$ref" in schema:
-        schema = referent(root, schema["$ref"])
+        schema = resolve_reference(root, schema["$ref"])
     if not isinstance(schema, dict):
         return []
-    values = [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+    values = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
     return [] if any(isinstance(value, dict | list) for value in values) else values
 
 
@@ -184,7 +194,7 @@ def _rewrite_names(root: Schema, schema: Schema) -> None:
     """Moves the rule for the names of properties into `properties` or `patternProperties`."""
     rule = schema["propertyNames"]
     if isinstance(rule, dict) and rule.keys() - _NOTES == {"$ref"}:
-        rule = referent(root, rule["$ref"])
+        rule = resolve_reference(root, rule["$ref"])
     if not isinstance(rule, dict | bool):
         return
     rule = {"enum": []} if rule is False else {} if rule is True else rule

@@ -15,10 +15,10 @@ from layerline_coordinator.structured_output.regex.syntax import (
     Unenforceable,
 )
 
-_MOST_PLACES = 20_000
-_MOST_STATES = 30_000
-_MOST_STEPS = 2_000_000  # a few seconds' work
-_MOST_CHARACTERS = 1 << 17
+_MAX_PLACES = 20_000
+_MAX_STATES = 30_000
+_MAX_STEPS = 2_000_000  # a few seconds' work
+_MAX_CHARACTERS = 1 << 17
 _TOO_COMPLEX = "it is too complex"
 _ANY = Atom(r"[\s\S]")
 _WORD = Atom(r"\w")
@@ -49,7 +49,7 @@ class _Budget:
 
     def spend(self, steps: int) -> None:
         self._steps += steps
-        if self._steps > _MOST_STEPS:
+        if self._steps > _MAX_STEPS:
             raise Unenforceable(_TOO_COMPLEX)
 
 
@@ -86,14 +86,14 @@ class _Automaton:
                     numbers[successor] = len(states)
                     states.append(successor)
                 row.append(numbers[successor])
-            if len(states) > _MOST_STATES:
+            if len(states) > _MAX_STATES:
                 raise Unenforceable(_TOO_COMPLEX)
             moves.append(row)
             accepting.append(bool(self._step(state, before, None)))
         return moves, accepting
 
     def _place(self, node: Atom | Anchor | Group | None, *following: int) -> int:
-        if len(self._places) > _MOST_PLACES:
+        if len(self._places) > _MAX_PLACES:
             raise Unenforceable(_TOO_COMPLEX)
         self._places.append((node, list(following)))
         return len(self._places) - 1
@@ -253,7 +253,7 @@ def _pattern_of(
                 other = edges[source].get(target)
                 edges[source][target] = lead + text if other is None else f"(?:{other}|{lead}{text})"
                 sources[target].add(source)
-                if len(edges[source][target]) > _MOST_CHARACTERS:
+                if len(edges[source][target]) > _MAX_CHARACTERS:
                     raise Unenforceable(_TOO_COMPLEX)
     return edges[start].get(end, r"[^\s\S]")
 

@@ -80,7 +80,7 @@ def random_order(rng):
 def tools_for(prompter, description="Tide times"):
     port = {"type": "string", "description": description}
     parameters = {"type": "object", "properties": {"port": port}, "required": ["port"]}
-    return [tool(parameters, description)] if prompter.dialect.calls_tools else None
+    return [tool(parameters, description)] if prompter.output_format.calls_tools else None
 
 
 def test_every_text_reaches_the_prompt_in_any_order_of_roles(name):
@@ -146,7 +146,7 @@ def test_plain_chats_are_those_of_transformers_byte_for_byte(name):
     for order in ["user", "system user", "user assistant user", "system user assistant user assistant user"]:
         words = (f"{''.join(rng.choices(pieces, k=3))}word{n}{rng.choice(pieces)}" for n in count())
         messages = conversation(order, words.__next__)
-        for tools in [None, tools_for(prompter)] if prompter.dialect.calls_tools else [None]:
+        for tools in [None, tools_for(prompter)] if prompter.output_format.calls_tools else [None]:
             prompt = prompter.prompt(messages, tools=tools)
             try:
                 expected = prompter.judged(messages, tools)
@@ -171,7 +171,7 @@ def test_a_final_message_is_continued_as_in_transformers(name):
 
 def test_ordinary_schemas_are_shown(name):
     prompter, rng = prompter_of(name), random.Random(name + SEED)
-    if not prompter.dialect.calls_tools:
+    if not prompter.output_format.calls_tools:
         with pytest.raises(LayerlineError, match="no tool calls in a format that is supported"):
             prompter.prompt([said("user", "Tides?")], tools=[tool({"type": "object"}, None)])
         return

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
-from layerline_coordinator.parsers.detection import dialect_of
+from layerline_coordinator.parsers.detection import detect_output_format
 from support.dialects import (
     CONTROLS,
     MADE_UP,
@@ -57,7 +57,7 @@ def test_a_rendered_turn_is_read_back(name, content, reasoning, made, cuts):
     content = content if name in WITH_PREFACE or not made else ""
     reasoning = reasoning if name in THINKERS else ""
     prompt, text = family(name).written(TOOLS, content, reasoning, made)
-    parts = read(family(name).dialect, text, ToolUse(TOOLS), prompt=prompt, cuts=cuts)
+    parts = read(family(name).output_format, text, ToolUse(TOOLS), prompt=prompt, cuts=cuts)
     assert (text_of(parts, "content"), text_of(parts, "reasoning")) == (content, reasoning)
     assert calls_of(parts) == made
 
@@ -65,7 +65,7 @@ def test_a_rendered_turn_is_read_back(name, content, reasoning, made, cuts):
 @pytest.mark.parametrize("special", [False, True], ids=["text", "control tokens"])
 @pytest.mark.parametrize("name", CALLERS)
 def test_grammars_allow_what_the_template_renders_and_no_wrong_turn(name, special):
-    dialect = dialect_of(family(name).source, CONTROLS if special else {})
+    dialect = detect_output_format(family(name).source, CONTROLS if special else {})
     turns = {
         "text": {"content": "It rains."},
         "answer": {"content": '{"name": "get", "n": 1}'},
@@ -105,7 +105,7 @@ def test_grammars_allow_what_the_template_renders_and_no_wrong_turn(name, specia
 
 @pytest.mark.parametrize("name", ["r1", "gemma", "phi"])
 def test_other_published_templates_have_no_tool_format(name):
-    dialect = family(name).dialect
+    dialect = family(name).output_format
     assert not dialect.calls_tools
     with pytest.raises(LayerlineError, match="no known format"):
         dialect.grammar("", ToolUse(TOOLS), None)
@@ -123,24 +123,24 @@ def test_other_published_templates_have_no_tool_format(name):
     ],
 )
 def test_a_format_that_only_resembles_a_known_one_is_none(source):
-    assert not dialect_of(source, {}).calls_tools
+    assert not detect_output_format(source, {}).calls_tools
 
 
 @pytest.mark.parametrize("name", ["qwen2.5", "llama", "nemo", "gemma", "phi"])
 def test_a_plain_answer_needs_neither_reader_nor_grammar(name):
-    dialect, prompt = family(name).dialect, family(name).prompt(effort="none")
+    dialect, prompt = family(name).output_format, family(name).prompt(effort="none")
     assert prompt == family(name).prompt(effort="high") == family(name).prompt()
-    assert dialect.reader(prompt, None, ANSWER) is None
+    assert dialect.new_parser(prompt, None, ANSWER) is None
     assert dialect.grammar(prompt, None, None) is None
 
 
 def test_markers_are_the_dialects_own_control_tokens():
     controls = {"<think>": 1, "[TOOL_CALLS]": 2, "</tool_call>": 3, "<|im_start|>": 4}
-    assert set(dialect_of(SIGNS["hermes"], controls).markers) == {"<think>", "</tool_call>"}
+    assert set(detect_output_format(SIGNS["hermes"], controls).markers) == {"<think>", "</tool_call>"}
 
 
 def test_a_thought_that_the_prompt_opened_is_read_and_allowed():
-    dialect, prompt = family("r1").dialect, family("r1").prompt(effort="low")
+    dialect, prompt = family("r1").output_format, family("r1").prompt(effort="low")
     text = 'Hm.\n</think>\n\n{"n": 1}'
     assert read(dialect, text, prompt=prompt) == [("reasoning", "Hm."), ("content", '{"n": 1}')]
     assert accepts(dialect.grammar(prompt, None, ANSWER), text)
@@ -149,7 +149,7 @@ def test_a_thought_that_the_prompt_opened_is_read_and_allowed():
 
 @pytest.mark.parametrize("name", ["qwen3", "r1", "gpt-oss"])
 def test_without_effort_the_answer_begins_at_once(name):
-    dialect, prompt = family(name).dialect, family(name).prompt(effort="none")
+    dialect, prompt = family(name).output_format, family(name).prompt(effort="none")
     assert prompt.count("</think>") == (name != "gpt-oss")
     assert read(dialect, "Yes", prompt=prompt) == [("content", "Yes")]
     grammar = dialect.grammar(prompt, None, OutputConstraint("regex", "Yes"))
@@ -159,7 +159,7 @@ def test_without_effort_the_answer_begins_at_once(name):
 
 @pytest.mark.parametrize("end", ["", "<think>\n"])
 def test_a_template_without_a_switch_has_its_thought_closed_as_qwen3_closes_it(end):
-    dialect = dialect_of("{{ content.split('</think>')[-1] }}", {})
+    dialect = detect_output_format("{{ content.split('</think>')[-1] }}", {})
     prompt = family("qwen3").prompt() + end
     assert dialect.variables("none") == {}
     assert prompt + dialect.opening(prompt, "none") == family("qwen3").prompt(effort="none")
@@ -170,8 +170,8 @@ def test_gpt_oss_can_call_without_effort():
     model = family("gpt-oss")
     prompt, use = model.prompt(TOOLS, "none"), ToolUse(TOOLS, required=True)
     _, text = model.written(TOOLS, calls=[OSLO])
-    assert calls_of(read(model.dialect, text, use, prompt=prompt)) == [OSLO]
-    grammar = model.dialect.grammar(prompt, use, None)
+    assert calls_of(read(model.output_format, text, use, prompt=prompt)) == [OSLO]
+    grammar = model.output_format.grammar(prompt, use, None)
     assert accepts(grammar, text)
     assert not accepts(grammar, model.written(TOOLS, reasoning="Hm.", calls=[OSLO])[1])
 
@@ -181,7 +181,7 @@ def test_gpt_oss_is_told_one_of_its_three_efforts():
     told = [re.search(r"Reasoning: (\w+)", family("gpt-oss").prompt(effort=effort))[1] for effort in efforts]
     assert told == ["medium", "low", "low", "low", "medium", "high", "high"]
     with pytest.raises(LayerlineError, match="reasoning_effort"):
-        family("gpt-oss").dialect.variables("some")
+        family("gpt-oss").output_format.variables("some")
 
 
 @pytest.mark.parametrize("said", [{}, {"content": None}, {"content": ""}, {"content": "So"}])
@@ -209,8 +209,8 @@ def test_any_clients_history_is_rendered_whole(name, said):
 
 def test_mistral_gets_its_own_call_ids_back_unchanged():
     model = family("nemo")
-    own = model.dialect.call_id()
-    assert own != model.dialect.call_id()
+    own = model.output_format.call_id()
+    assert own != model.output_format.call_id()
     messages = [
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "tool_calls": [call("now", "", own)]},

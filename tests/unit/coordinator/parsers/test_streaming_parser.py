@@ -6,10 +6,10 @@ import time
 import pytest
 
 from layerline_coordinator.interface.output_format import OutputConstraint, ToolUse
-from layerline_coordinator.parsers.detection import dialect_of
+from layerline_coordinator.parsers.detection import detect_output_format
 from support.dialects import MARKERS, SIGNS, TOOLS, joined, read, text_of
 
-DIALECTS = {name: dialect_of(source, {}) for name, source in SIGNS.items()}
+DIALECTS = {name: detect_output_format(source, {}) for name, source in SIGNS.items()}
 USE = ToolUse(TOOLS)
 ANY = OutputConstraint("regex", "(?s:.*)")
 NOW = [("call", "now"), ("arguments", "{}")]
@@ -126,7 +126,7 @@ def test_a_second_call_is_content_if_only_one_is_wanted(name):
     ],
 )
 def test_text_is_given_as_soon_as_it_is_safe(name, text, expected):
-    reader = DIALECTS[name].reader("", USE, None)
+    reader = DIALECTS[name].new_parser("", USE, None)
     assert joined(part for char in text for part in reader.push(char)) == expected
 
 
@@ -175,7 +175,7 @@ def test_any_jumble_is_read_alike_however_it_is_cut_and_keeps_its_text(name):
 )
 def test_a_piece_takes_no_longer_after_much_text(name, start, unit):
     def seconds(length):
-        reader = DIALECTS[name].reader("", USE, None)
+        reader = DIALECTS[name].new_parser("", USE, None)
         reader.push(start + unit * (length // len(unit)))
         began = time.process_time()
         for _ in range(1000):

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
-from layerline_coordinator.parsers.detection import dialect_of
+from layerline_coordinator.parsers.detection import detect_output_format
 from layerline_coordinator.structured_output.grammar_builder import grammar_of
 from support.dialects import (
     CONTROLS,
@@ -61,7 +61,7 @@ LURES = {
 
 
 def walks(name, special, use, shape):
-    dialect = dialect_of(SIGNS[name], CONTROLS if special else {})
+    dialect = detect_output_format(SIGNS[name], CONTROLS if special else {})
     made, rng = matcher(dialect.grammar("", use, shape), special), random.Random(0)
     lures = [*LURES[name], '"', '"}', '":1}', "}", "]", " ", "b"]
     for i in range(20):
@@ -110,14 +110,14 @@ def test_tools_and_a_shape_give_one_or_the_other(name, shape, special):
 
 @pytest.mark.parametrize("text", ['{"n": 1}', '{\n  "name": "Bob"\n}', '{"name": "get", "p": 1}', "{ }"])
 def test_llamas_calls_take_no_other_answer_away(text):
-    dialect = dialect_of(SIGNS["llama"], {})
+    dialect = detect_output_format(SIGNS["llama"], {})
     assert accepts(dialect.grammar("", ToolUse(TOOLS), OBJECT), text)
     assert accepts(dialect.grammar("", ToolUse(TOOLS, parallel=False), None), text) == ("get" not in text)
 
 
 @pytest.mark.parametrize("marker", ["<think>", "<tool_call>"])
 def test_a_shape_cannot_begin_with_the_spelling_of_a_control_token(marker):
-    grammar = dialect_of(SIGNS["hermes"], CONTROLS).grammar(
+    grammar = detect_output_format(SIGNS["hermes"], CONTROLS).grammar(
         "", ToolUse(TOOLS), OutputConstraint("regex", ".*")
     )
     for text, is_content in [(marker, False), (marker[:-1], True)]:
@@ -129,7 +129,7 @@ def test_a_shape_cannot_begin_with_the_spelling_of_a_control_token(marker):
 @pytest.mark.parametrize("name", CALLERS)
 def test_a_tools_name_stays_text(name):
     tool = Tool('é"|/.*/\\@a#\x7f🦙', None)
-    dialect, use = dialect_of(SIGNS[name], {}), ToolUse([tool], required=True, parallel=False)
+    dialect, use = detect_output_format(SIGNS[name], {}), ToolUse([tool], required=True, parallel=False)
     text = walk(matcher(dialect.grammar("", use, None)), random.Random(0), LURES[name])
     assert calls_of(read(dialect, text, use)) == [(tool.name, {})]
 
@@ -154,7 +154,7 @@ def test_a_tools_name_stays_text(name):
     ],
 )
 def test_a_shape_means_the_same_alone_and_after_reasoning(shape, good, bad):
-    thinking = dialect_of(SIGNS["hermes"], {}).grammar("", None, shape)
+    thinking = detect_output_format(SIGNS["hermes"], {}).grammar("", None, shape)
     for grammar, before in [(grammar_of(shape), ""), (thinking, ""), (thinking, "<think>a</think>\n\n")]:
         assert accepts(grammar, before + good)
         assert not accepts(grammar, before + bad)
@@ -200,7 +200,7 @@ def test_a_bad_shape_is_refused(kind, value, named):
 )
 def test_calls_that_cannot_be_made_are_refused(tools, named):
     with pytest.raises(LayerlineError, match=named):
-        dialect_of(SIGNS["hermes"], {}).grammar("", ToolUse(tools, required=True), None)
+        detect_output_format(SIGNS["hermes"], {}).grammar("", ToolUse(tools, required=True), None)
 
 
 def test_a_long_chain_of_gbnf_rules_is_converted_quickly():

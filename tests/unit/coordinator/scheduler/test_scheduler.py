@@ -7,7 +7,7 @@ from layerline.protocol.directive import EngineOptions
 from layerline.protocol.plan import MAX_STEP_CHUNKS, Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Sample, Sampling, StepResult
 from layerline_coordinator.engine.engine import Engine
-from layerline_coordinator.engine.grammar_masks import Guidance
+from layerline_coordinator.engine.grammar_masks import StructuredOutputManager
 from layerline_coordinator.scheduler.scheduler import Scheduler
 from layerline_coordinator.sequence.sequence import Sequence
 
@@ -16,7 +16,7 @@ STOP = 99
 
 def scheduler_of(pages=100, stages=1, step_tokens=64, context=1000):
     scheduler = Scheduler({STOP})
-    scheduler.allow(EngineOptions(prefixes=False, guesses=0))
+    scheduler.set_options(EngineOptions(prefixes=False, guesses=0))
     scheduler.configure(Sizing(context=context, pages=pages, step_tokens=step_tokens), stages)
     return scheduler
 
@@ -130,7 +130,7 @@ def test_when_the_one_whose_turn_it_is_gets_preempted_another_takes_the_step():
     old, young = add(scheduler, 20), add(scheduler, 16)
     turn(scheduler)
     scheduler.configure(Sizing(context=48, pages=3, step_tokens=128), 2)
-    old.last_step += 1
+    old.last_step_id += 1
     assert spans(scheduler.next_step()) == [(20, 1, True)]
     assert list(scheduler.waiting) == [young]
 
@@ -149,7 +149,7 @@ def test_lost_layers_are_rebuilt_no_further_than_needed_and_then_the_lost_step_i
     add(scheduler, 20)
     turn(scheduler)
     scheduler.next_step()
-    scheduler.forget_flights()
+    scheduler.abort_in_flight()
     scheduler.lose_layers(3)
     steps = [turn(scheduler), turn(scheduler)]
     assert [(step.stop_layer, spans(step)) for step in steps] == [(3, [(0, 20, False)]), (0, [(20, 1, True)])]
@@ -170,7 +170,7 @@ def test_a_smaller_pool_takes_in_the_pages_beyond_it_and_preempts_only_for_want_
     turn(scheduler)
     scheduler.remove(gone)
     scheduler.configure(Sizing(context=48, pages=3, step_tokens=64), 1, sending=True)
-    assert (turn(scheduler).moved_pages, old.pages, young.confirmed) == ({3: 0}, [2, 0], 0)
+    assert (turn(scheduler).moved_pages, old.pages, young.num_computed_tokens) == ({3: 0}, [2, 0], 0)
     assert spans(turn(scheduler)) == [(20, 1, True)]
 
 
@@ -179,7 +179,7 @@ def test_with_no_ring_to_copy_them_a_smaller_pool_preempts_those_with_pages_beyo
     low, high = add(scheduler, 20), add(scheduler, 20)
     turn(scheduler)
     scheduler.configure(Sizing(context=48, pages=3, step_tokens=64), 1)
-    assert (low.confirmed, high.confirmed, scheduler.pages.free) == (20, 0, 1)
+    assert (low.num_computed_tokens, high.num_computed_tokens, scheduler.pages.num_free) == (20, 0, 1)
 
 
 def test_values_that_are_not_finite_fail_only_their_own_sequence():
@@ -196,8 +196,8 @@ def test_a_sequence_whose_step_fails_twice_is_given_up():
     add(scheduler, 3)
     outcomes = []
     for _ in range(2):
-        outcomes.append(scheduler.blame(StepResult(id=scheduler.next_step().id, error="no")))
-        scheduler.forget_flights()
+        outcomes.append(scheduler.fail_step(StepResult(id=scheduler.next_step().id, error="no")))
+        scheduler.abort_in_flight()
     assert [[error.reason for _, error in one] for one in outcomes] == [[], ["StepFailed"]]
 
 
@@ -216,14 +216,14 @@ def test_every_page_is_free_or_has_one_owner_and_every_sequence_ends():
                 scheduler.remove(choices.choice(sequences))
             if choices.random() < 0.01:
                 flying.clear()
-                scheduler.forget_flights()
+                scheduler.abort_in_flight()
             owned = [page for sequence in sequences for page in sequence.pages]
-            assert len(owned) == len(set(owned)) == 6 - scheduler.pages.free, seed
-        assert scheduler.pages.free == 6
+            assert len(owned) == len(set(owned)) == 6 - scheduler.pages.num_free, seed
+        assert scheduler.pages.num_free == 6
 
 
 async def test_a_step_is_timed_if_it_samples_even_token_zero():
-    engine, sent = Engine(Scheduler({STOP}), 300, Guidance(None)), deque()
+    engine, sent = Engine(Scheduler({STOP}), 300, StructuredOutputManager(None)), deque()
     engine.configure(Sizing(context=100, pages=10, step_tokens=8), 1)
     engine.submit(Generation(tokens=[1] * 12, max_tokens=1))
     engine.connect(sent.append, 1)

@@ -7,33 +7,33 @@ import pytest
 
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Sample
-from layerline_coordinator.scheduler.speculative_decoding import Speculation
-from layerline_coordinator.scheduler.step_cost_model import Cost
-from layerline_coordinator.sequence.draft_proposer import Guesser
+from layerline_coordinator.scheduler.speculative_decoding import SpeculationPolicy
+from layerline_coordinator.scheduler.step_cost_model import StepCost
+from layerline_coordinator.sequence.draft_proposer import DraftProposer
 
 TOKENS, WRONG = 2000, -1
-TRIP = Cost(overhead=8, token_seconds=0.004)
+TRIP = StepCost(overhead=8, token_seconds=0.004)
 
 
 class Stream(SimpleNamespace):
     __hash__ = object.__hash__
-    guide = None
+    grammar_state = None
 
 
 def speedup(sure_odds, unsure_odds, draft_seconds):
     """Of a draft that is sure of three tokens in five, and stops at any other. Token N is N."""
-    rng, speculation, seconds = random.Random(0), Speculation(has_draft=True), 0.0
+    rng, speculation, seconds = random.Random(0), SpeculationPolicy(has_draft=True), 0.0
     speculation.shortcuts = EngineOptions(lookup=False)
     sure = [rng.random() < 0.6 for _ in range(TOKENS + 32)]
     guessed = [n if rng.random() < (sure_odds if s else unsure_odds) else WRONG for n, s in enumerate(sure)]
-    stream = Stream(tokens=[], end=TOKENS, may_guess=True, guesser=Guesser())
+    stream = Stream(tokens=[], max_length=TOKENS, may_speculate=True, proposer=DraftProposer())
     while (start := len(stream.tokens)) < TOKENS:
-        guesses, count = speculation.wagers([stream], 63, TRIP, 1)[stream]
+        guesses, count = speculation.decide([stream], 63, TRIP, 1)[stream]
         end = start + [*guesses, WRONG].index(WRONG) + 1
         draft = guessed[end : end + min(count, [*sure[end : end + count], False].index(False) + 1)]
         seconds += TRIP.seconds(1 + len(guesses)) + draft_seconds * len(draft)
         speculation.record(Sample(draft=[0] * len(draft), draft_seconds=draft_seconds * len(draft)))
-        stream.guesser.judge_draft(range(start, end), draft)
+        stream.proposer.record_draft_outcome(range(start, end), draft)
         stream.tokens += range(start, end)
     return TOKENS * TRIP.seconds(1) / seconds
 
@@ -48,10 +48,10 @@ def test_a_draft_that_is_wrong_or_slow_costs_under_three_percent(draft):
 
 
 def test_a_draft_that_is_always_right_is_not_asked_for_what_lookup_finds():
-    speculation, text = Speculation(has_draft=True), [*range(200), *range(200)]
-    stream = Stream(tokens=text[:220], end=len(text), may_guess=True, guesser=Guesser())
+    speculation, text = SpeculationPolicy(has_draft=True), [*range(200), *range(200)]
+    stream = Stream(tokens=text[:220], max_length=len(text), may_speculate=True, proposer=DraftProposer())
     for start in range(0, 200, 10):
-        stream.guesser.judge_draft(text[start : start + 10], text[start + 10 : start + 20])
-    assert speculation.wagers([stream], 63, TRIP, 1)[stream].draft == 0
+        stream.proposer.record_draft_outcome(text[start : start + 10], text[start + 10 : start + 20])
+    assert speculation.decide([stream], 63, TRIP, 1)[stream].draft == 0
     speculation.shortcuts = EngineOptions(lookup=False)
-    assert speculation.wagers([stream], 63, TRIP, 1)[stream].draft > 0
+    assert speculation.decide([stream], 63, TRIP, 1)[stream].draft > 0

@@ -1,10 +1,10 @@
 import pytest
 
-from layerline_coordinator.scheduler.step_cost_model import Pace
+from layerline_coordinator.scheduler.step_cost_model import StepCostModel
 
 
 def measured(stages, overhead, token_seconds=0.005, transit=0.0):
-    pace = Pace(stages)
+    pace = StepCostModel(stages)
     for tokens in [1, 128] * 30:
         seconds = (overhead + tokens) * token_seconds
         pace.record(tokens, [seconds] * stages, stages * seconds + transit)
@@ -29,7 +29,7 @@ def test_decoding_is_divided_so_that_every_stage_has_work(stages, transit, group
 
 
 def test_a_slow_link_gets_more_chunks_in_flight():
-    assert [measured(2, 6, transit=transit).flights(32) for transit in (0, 0.15)] == [2, 3]
+    assert [measured(2, 6, transit=transit).steps_in_flight(32) for transit in (0, 0.15)] == [2, 3]
 
 
 @pytest.mark.parametrize(("stages", "overhead", "prompt"), [(2, 6, 512), (4, 6, 4096), (2, 200, 512)])

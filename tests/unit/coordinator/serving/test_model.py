@@ -7,7 +7,7 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.protocol.model_location import SuppliedFiles
 from layerline_coordinator.serving.model import open_model
-from layerline_coordinator.tokenizer.detokenizer import TextStream
+from layerline_coordinator.tokenizer.detokenizer import IncrementalDetokenizer
 from support.range_server import range_server
 from support.tiny import END, TOKENS, write_tiny_model
 
@@ -39,7 +39,7 @@ def with_embeddings(rows):
 def test_an_embedding_with_no_token_is_silent_and_a_token_with_no_embedding_is_refused(opened):
     model = opened("padded.gguf", edit=with_embeddings(320))
     assert model.profile.vocabulary == 320
-    stream = TextStream(model.tokenizer, strip_leading_space=False)
+    stream = IncrementalDetokenizer(model.tokenizer, strip_leading_space=False)
     assert [stream.push(319), stream.push(TOKENS.index("ab"))] == ["", "ab"]
     with pytest.raises(LayerlineError, match="only 256 embeddings"):
         opened("short.gguf", edit=with_embeddings(256))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from layerline_coordinator.interface.output_format import OutputConstraint
 from layerline_coordinator.serving.model import open_model
 from layerline_coordinator.structured_output.compile_queue import check_grammar
-from layerline_coordinator.structured_output.compiled_grammar import Question, ScopedGrammar
+from layerline_coordinator.structured_output.compiled_grammar import MaskRequest, ScopedGrammar
 from layerline_coordinator.structured_output.grammar_builder import grammar_of
 from support.range_server import range_server
 from support.tiny import write_tiny_model
@@ -48,5 +48,7 @@ async def test_a_compiled_grammar_serves_only_its_own_key_and_salt(tmp_path):
     own = ScopedGrammar(grammar_of(OutputConstraint("regex", "a+")), "key", "salt")
     await check_grammar(tokenizer, own)
     grammars = [own, own._replace(client="other"), own._replace(cache_salt="")]
-    answers = tokenizer.advise([Question(key, grammar, [], [], 0) for key, grammar in enumerate(grammars)])
+    answers = tokenizer.compute_masks(
+        [MaskRequest(key, grammar, [], [], 0) for key, grammar in enumerate(grammars)]
+    )
     assert [answer is not None for answer in answers] == [True, False, False]

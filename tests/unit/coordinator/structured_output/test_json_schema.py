@@ -20,8 +20,8 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
-from layerline_coordinator.parsers.detection import dialect_of
-from layerline_coordinator.parsers.unique_items_filter import SetFilter
+from layerline_coordinator.parsers.detection import detect_output_format
+from layerline_coordinator.parsers.unique_items_filter import UniqueItemsFilter
 from layerline_coordinator.structured_output.compiled_grammar import compile_grammar
 from layerline_coordinator.structured_output.grammar_builder import grammar_of
 from layerline_coordinator.structured_output.regex import lookarounds
@@ -132,7 +132,9 @@ UNENFORCEABLE = [
 
 def call_grammar(parameters, *, strict):
     use = ToolUse([Tool("f", parameters, strict)], required=True)
-    return compile_grammar(byte_vocabulary(), dialect_of(SIGNS["hermes"], {}).grammar("", use, None)).text
+    return compile_grammar(
+        byte_vocabulary(), detect_output_format(SIGNS["hermes"], {}).grammar("", use, None)
+    ).text
 
 
 def call(arguments):
@@ -199,7 +201,7 @@ def test_a_pattern_without_its_look_arounds_matches_the_same_strings():
     ids=["states", "length", "letters"],
 )
 def test_the_work_on_a_pattern_is_bounded(pattern, monkeypatch):
-    monkeypatch.setattr(lookarounds, "_MOST_STEPS", 200_000)
+    monkeypatch.setattr(lookarounds, "_MAX_STEPS", 200_000)
     with pytest.raises(LayerlineError, match="too complex"):
         compiled(text(pattern))
 
@@ -218,7 +220,7 @@ class Sets(pydantic.BaseModel):
 
 
 def filtered(schema, pieces):
-    sets = SetFilter(schema)
+    sets = UniqueItemsFilter(schema)
     return "".join(sets.push(piece, is_last=False) for piece in pieces) + sets.push("", is_last=True)
 
 

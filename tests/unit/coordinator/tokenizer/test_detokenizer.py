@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerline_coordinator.tokenizer.detokenizer import TextStream
-from layerline_coordinator.tokenizer.stop_strings import Stops
+from layerline_coordinator.tokenizer.detokenizer import IncrementalDetokenizer
+from layerline_coordinator.tokenizer.stop_strings import StopConditions
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
@@ -13,7 +13,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=2
 def stream(pieces, stop=(), *, strip=False, prefix=False):
     """What each token releases, then what the flush does; and whether it stopped."""
     tokenizer = SimpleNamespace(token_bytes=pieces.__getitem__, adds_space_prefix=prefix)
-    text = TextStream(tokenizer, Stops(stop), strip_leading_space=strip)
+    text = IncrementalDetokenizer(tokenizer, StopConditions(stop), strip_leading_space=strip)
     return [*map(text.push, range(len(pieces))), text.flush()], text.stopped
 
 
@@ -43,7 +43,9 @@ CONTROLS = {"<c>": 0, "<d>": 1}
 )
 def test_a_stop_may_spell_control_tokens_which_still_have_no_text(stop, tokens, expected):
     tokenizer = SimpleNamespace(token_bytes=lambda token: b"" if token in (0, 1) else token)
-    text = TextStream(tokenizer, Stops.of([stop], (), CONTROLS, (), kept=False), strip_leading_space=False)
+    text = IncrementalDetokenizer(
+        tokenizer, StopConditions.of([stop], (), CONTROLS, (), kept=False), strip_leading_space=False
+    )
     assert ("".join([*map(text.push, tokens), text.flush()]), text.stopped) == expected
 
 

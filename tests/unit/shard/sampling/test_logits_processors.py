@@ -6,7 +6,7 @@ import torch
 from transformers.generation import logits_process as judge
 
 from layerline.protocol.proto.layerline_pb2 import Sampling, Scoring, SequenceChunk
-from layerline_coordinator.sequence.sampling_state import Tally
+from layerline_coordinator.sequence.sampling_state import PenaltyState
 from layerline_shard.sampling.sample_and_verify import sample_chunk
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
@@ -18,7 +18,7 @@ DRAWS = 3000
 def span_of(sampling, prompt=(), answer=(), **fields):
     span = SequenceChunk(length=1 + len(fields.get("draft_tokens", ())), sampling=sampling, **fields)
     if prompt or answer:
-        tally = Tally(prompt)
+        tally = PenaltyState(prompt)
         tally.count(answer)
         tally.write_to(span.seen)
     return span
