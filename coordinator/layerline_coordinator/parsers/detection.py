@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from layerline_coordinator.parsers.base import OutputFormat
 from layerline_coordinator.parsers.harmony import CHANNEL, END, MESSAGE, START, HarmonyFormat
-from layerline_coordinator.parsers.output_format import OutputFormat
 from layerline_coordinator.parsers.think_tags import END_THINK, THINK, ThinkTagFormat
 from layerline_coordinator.parsers.tool_calls.base import ToolCallFormat
 from layerline_coordinator.parsers.tool_calls.hermes import HermesToolCalls

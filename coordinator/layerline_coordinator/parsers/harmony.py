@@ -13,8 +13,8 @@ from layerline_coordinator.interface.output_format import (
     ToolUse,
     invalid,
 )
+from layerline_coordinator.parsers.base import OutputFormat
 from layerline_coordinator.parsers.cursor import Wait
-from layerline_coordinator.parsers.output_format import OutputFormat
 from layerline_coordinator.parsers.streaming_parser import ParserState, StreamingParser
 from layerline_coordinator.structured_output.grammar_builder import TEXT, GrammarBuilder, either, literal
 

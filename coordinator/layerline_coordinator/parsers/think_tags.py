@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 from layerline_coordinator.chat_template.messages import Message
 from layerline_coordinator.interface.output_format import ContinuedPart, OutputConstraint, ToolUse
+from layerline_coordinator.parsers.base import OutputFormat
 from layerline_coordinator.parsers.cursor import Wait
-from layerline_coordinator.parsers.output_format import OutputFormat
 from layerline_coordinator.parsers.streaming_parser import ParserState, StreamingParser
 from layerline_coordinator.parsers.tool_calls.base import ToolCallFormat
 from layerline_coordinator.structured_output.grammar_builder import TEXT, GrammarBuilder, either, literal

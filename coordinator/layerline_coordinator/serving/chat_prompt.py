@@ -10,7 +10,7 @@ from layerline_coordinator.chat_template.messages import Message, reasoning_of, 
 from layerline_coordinator.chat_template.template import ChatTemplate
 from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.interface.output_format import ContinuedPart
-from layerline_coordinator.parsers.output_format import OutputFormat
+from layerline_coordinator.parsers.base import OutputFormat
 from layerline_coordinator.parsers.think_tags import END_THINK, THINK
 from layerline_coordinator.tokenizer.token_table import PromptText
 

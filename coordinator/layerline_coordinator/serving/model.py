@@ -10,8 +10,8 @@ from layerline.models.registry import read_architecture
 from layerline.protocol.model_location import ModelLocation
 from layerline.sources.model_reader import read_model_header, read_supplied
 from layerline_coordinator.chat_template.template import ChatTemplate
+from layerline_coordinator.parsers.base import OutputFormat
 from layerline_coordinator.parsers.detection import detect_output_format
-from layerline_coordinator.parsers.output_format import OutputFormat
 from layerline_coordinator.serving.sampling_defaults import read_sampling_defaults
 from layerline_coordinator.tokenizer.process_client import TokenizerClient, open_tokenizer
 
