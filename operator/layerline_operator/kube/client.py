@@ -1,4 +1,4 @@
-"""The few calls to the API server that the operator makes, on plain documents."""
+"""The operator's calls to the Kubernetes API server. Objects go in and come out as plain dictionaries."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any
 
 import aiohttp
-from kubernetes.aio import client, config
+from kubernetes.aio import client, config, dynamic
 
 from layerline.spec.cluster import GROUP, KIND, PLURAL, VERSION
 
@@ -16,45 +16,72 @@ Document = dict[str, Any]
 
 FIELD_MANAGER = "layerline-operator"
 _REQUEST_SECONDS = 10.0
-_MOST_IN_FLIGHT = 32  # each has a connection, which takes over 256 KiB
-_COLLECTIONS = {
-    "ConfigMap": ("/api/v1", "configmaps"),
-    "Event": ("/api/v1", "events"),
-    "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
-    "Pod": ("/api/v1", "pods"),
-    "Secret": ("/api/v1", "secrets"),
-    "Service": ("/api/v1", "services"),
-    "Lease": ("/apis/coordination.k8s.io/v1", "leases"),
-    "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
-    "PodDisruptionBudget": ("/apis/policy/v1", "poddisruptionbudgets"),
-    KIND: (f"/apis/{GROUP}/{VERSION}", PLURAL),
+_MAX_CALLS_IN_FLIGHT = 32  # Each call has a connection, which takes over 256 KiB.
+_TRY_LATER = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def _resource(group: str, version: str, kind: str, plural: str) -> Any:
+    status = {"kind": kind, "name": f"{plural}/status", "namespaced": True}
+    return dynamic.Resource(  # type: ignore[no-untyped-call]
+        prefix="apis" if group else "api",
+        group=group,
+        api_version=version,
+        kind=kind,
+        name=plural,
+        namespaced=True,
+        subresources={"status": status},
+    )
+
+
+# The kinds are declared, not discovered. Discovery would have to succeed before the first call, and it
+# keeps a cache in a temporary folder, which the operator's read-only file system lacks.
+_RESOURCES = {
+    resource.kind: resource
+    for resource in (
+        _resource("", "v1", "ConfigMap", "configmaps"),
+        _resource("", "v1", "Event", "events"),
+        _resource("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims"),
+        _resource("", "v1", "Pod", "pods"),
+        _resource("", "v1", "Secret", "secrets"),
+        _resource("", "v1", "Service", "services"),
+        _resource("coordination.k8s.io", "v1", "Lease", "leases"),
+        _resource("networking.k8s.io", "v1", "NetworkPolicy", "networkpolicies"),
+        _resource("policy", "v1", "PodDisruptionBudget", "poddisruptionbudgets"),
+        _resource(GROUP, VERSION, KIND, PLURAL),
+    )
 }
 
 
 class ApiDown(Exception):
-    """No answer, or one that says to try later."""
+    """The API server did not answer, or said to try later. A write may have taken effect all the same."""
 
 
 class ApiRefusal(Exception):
+    """The API server answered with an error. The message is the server's own."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 class KubeClient:
+    """Reads and writes namespaced objects by kind. Every call may raise `ApiDown` or `ApiRefusal`."""
+
     def __init__(self, api: client.ApiClient) -> None:
         self._api = api
-        self._turns = asyncio.Semaphore(_MOST_IN_FLIGHT)
+        # Awaiting the dynamic client would start discovery, which its verbs do not need.
+        self._verbs: Any = dynamic.DynamicClient(api)  # type: ignore[no-untyped-call]
+        self._in_flight = asyncio.Semaphore(_MAX_CALLS_IN_FLIGHT)
 
     @classmethod
     async def connect(cls) -> "KubeClient":
-        """As the pod's service account, or else by the user's kubeconfig."""
+        """Logs in as the pod's service account or, outside a pod, with the user's kubeconfig."""
         settings = client.Configuration()
         try:
             config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
         except config.ConfigException:
             await config.load_kube_config(client_configuration=settings)  # type: ignore[no-untyped-call]
-        # With it, aiohttp has a thread search the environment before every request.
+        # With `trust_env`, aiohttp has a thread search the environment before every request.
         settings.client_session_kwargs = {"trust_env": "https" in urllib.request.getproxies()}
         return cls(client.ApiClient(settings))
 
@@ -62,8 +89,9 @@ class KubeClient:
         await self._api.close()  # type: ignore[no-untyped-call]
 
     async def get(self, kind: str, namespace: str, name: str) -> Document | None:
+        """Returns the object, or None if it does not exist."""
         try:
-            return await self._call("GET", _path(kind, namespace, name))
+            return await self._call("get", _RESOURCES[kind], namespace=namespace, name=name)
         except ApiRefusal as refusal:
             if refusal.status == HTTPStatus.NOT_FOUND:
                 return None
@@ -72,73 +100,77 @@ class KubeClient:
     async def select(
         self, kind: str, namespace: str, labels: Mapping[str, str], not_older_than: str | None = None
     ) -> list[Document]:
-        """Given a resourceVersion, the API server may answer from its cache."""
-        query = {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
-        if not_older_than:
-            query |= {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"}
-        return list((await self._call("GET", _path(kind, namespace), query))["items"])
+        """Lists the objects that have all the labels.
+
+        Given a resourceVersion as `not_older_than`, the API server may answer from its cache.
+        """
+        cached = [("resourceVersion", not_older_than), ("resourceVersionMatch", "NotOlderThan")]
+        reply = await self._call(
+            "get",
+            _RESOURCES[kind],
+            namespace=namespace,
+            label_selector=",".join(f"{key}={value}" for key, value in labels.items()),
+            query_params=cached if not_older_than else [],
+        )
+        return list(reply["items"])
 
     async def create(self, body: Document) -> Document:
-        # Strict, so that a misspelt field of a pod template is refused and not dropped.
-        query = {"fieldManager": FIELD_MANAGER, "fieldValidation": "Strict"}
-        return await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), query, body)
+        # Without strict validation, a misspelt field of a pod template would be dropped in silence.
+        strict = [("fieldValidation", "Strict")]
+        return await self._write("create", body, query_params=strict)
 
     async def dry_run(self, body: Document) -> Document:
         """Returns the object as the API server would admit it, and creates nothing."""
-        path = _path(body["kind"], body["metadata"]["namespace"])
-        return await self._call("POST", path, {"fieldManager": FIELD_MANAGER, "dryRun": "All"}, body)
+        return await self._write("create", body, dry_run="All")
 
     async def replace(self, body: Document) -> Document:
-        """Refused if the object has changed since `body` was read."""
-        return await self._call("PUT", _path_of(body), {"fieldManager": FIELD_MANAGER}, body)
+        """Overwrites the object. The API server refuses if it has changed since `body` was read."""
+        return await self._write("replace", body)
 
     async def apply(self, body: Document, subresource: str = "") -> Document:
-        path = _path_of(body) + (f"/{subresource}" if subresource else "")
-        query = {"fieldManager": FIELD_MANAGER, "force": "true"}
-        return await self._call("PATCH", path, query, body, "application/apply-patch+yaml")
+        """Creates or updates the object by server-side apply, taking over fields that others manage."""
+        return await self._write("server_side_apply", body, subresource, force_conflicts=True)
 
     async def delete(self, kind: str, namespace: str, name: str, grace_seconds: int | None = None) -> None:
-        query = {} if grace_seconds is None else {"gracePeriodSeconds": str(grace_seconds)}
+        """Deletes the object if it exists."""
         try:
-            await self._call("DELETE", _path(kind, namespace, name), query)
+            await self._call(
+                "delete", _RESOURCES[kind], namespace=namespace, name=name, grace_period_seconds=grace_seconds
+            )
         except ApiRefusal as refusal:
             if refusal.status != HTTPStatus.NOT_FOUND:
                 raise
 
-    async def _call(
-        self,
-        method: str,
-        path: str,
-        query: Mapping[str, str] | None = None,
-        body: Document | None = None,
-        content_type: str = "application/json",
-    ) -> Document:
-        request = await self._api.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json", "Content-Type": content_type},
-            body=body,
-            auth_settings=["BearerToken"],
+    async def _write(self, verb: str, body: Document, subresource: str = "", **options: Any) -> Document:
+        resource = _RESOURCES[body["kind"]]
+        target = resource.subresources[subresource] if subresource else resource
+        namespace = body["metadata"]["namespace"]
+        return await self._call(
+            verb, target, namespace=namespace, body=body, field_manager=FIELD_MANAGER, **options
         )
+
+    async def _call(self, verb: str, resource: Any, **options: Any) -> Document:
+        """Calls one of the dynamic client's verbs, and turns its failures into the two errors."""
+        what = f"{verb} {resource.name} in {options['namespace']}"
         try:
-            async with self._turns:  # outside the time limit, so that a burst is slow and does not fail
-                response = await self._api.call_api(*request, _request_timeout=_REQUEST_SECONDS)
-                text = await response.read()  # type: ignore[no-untyped-call]
+            # The wait for a turn is outside the time limit, so that a burst is slow but does not fail.
+            async with self._in_flight:
+                # `serialize` would copy the whole reply into objects with attributes.
+                response = await getattr(self._verbs, verb)(
+                    resource, serialize=False, _request_timeout=_REQUEST_SECONDS, **options
+                )
+                text = await response.read()
             reply: Document = json.loads(text)
+        except client.ApiException as error:
+            raise _error_from(error, what) from None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise ApiDown(f"{method} {path}: {error!r}") from None
-        if response.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
-            raise ApiDown(f"{method} {path}: {reply.get('message')}")
-        if response.status >= HTTPStatus.BAD_REQUEST:
-            raise ApiRefusal(response.status, reply.get("message", f"status {response.status}"))
+            raise ApiDown(f"{what}: {error!r}") from None
         return reply
 
 
-def _path(kind: str, namespace: str, name: str = "") -> str:
-    prefix, plural = _COLLECTIONS[kind]
-    return f"{prefix}/namespaces/{namespace}/{plural}" + (f"/{name}" if name else "")
-
-
-def _path_of(body: Document) -> str:
-    return _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"])
+def _error_from(error: client.ApiException, what: str) -> ApiDown | ApiRefusal:
+    try:
+        message = json.loads(error.body or "").get("message", f"status {error.status}")
+    except ValueError:  # The reply is not the API server's, but a proxy's or a load balancer's.
+        return ApiDown(f"{what}: status {error.status}")
+    return ApiDown(f"{what}: {message}") if error.status in _TRY_LATER else ApiRefusal(error.status, message)
