@@ -1,4 +1,4 @@
-"""Draws the results that speed.py saved: a bar for each ratio to llama.cpp, and a mark at its target."""
+"""Draws the results that speed.py saved, with a bar for each ratio to llama.cpp."""
 
 import argparse
 import json
@@ -9,30 +9,29 @@ from pathlib import Path
 
 WIDTH, LEFT, RIGHT, TOP = 760, 170, 190, 78
 LINE, BAR = 22, 14
-INK, FAINT, GRID, MET, MISSED = "#1f2328", "#59636e", "#d8dee4", "#2a7ab0", "#d9822b"
+INK, FAINT, GRID, BLUE = "#1f2328", "#59636e", "#d8dee4", "#2a7ab0"
 
 
 def text(x, y, words, fill=INK, style=""):
     return f'<text x="{x:.0f}" y="{y:.0f}" fill="{fill}" {style}>{escape(words)}</text>'
 
 
-def upright(x, top, bottom, stroke, width=1):
-    return f'<path d="M{x:.1f} {top}V{bottom}" stroke="{stroke}" stroke-width="{width}"/>'
+def grid_line(x, top, bottom):
+    return f'<path d="M{x:.1f} {top}V{bottom}" stroke="{GRID}"/>'
 
 
 def bar(result, y, x_of):
-    ratio, target = result["ratio"], result["target"]
+    ratio = result["ratio"]
     yield text(28, y + 11, result["measure"], FAINT)
     size = f'width="{x_of(ratio) - LEFT:.1f}" height="{BAR}"'
-    yield f'<rect x="{LEFT}" y="{y}" {size} fill="{MET if ratio >= target else MISSED}"/>'
-    yield upright(x_of(target), y - 2, y + BAR + 2, INK, 2)
-    yield text(x_of(max(ratio, target)) + 6, y + 11, f"{ratio:.2f}", style='font-weight="bold"')
+    yield f'<rect x="{LEFT}" y="{y}" {size} fill="{BLUE}"/>'
+    yield text(x_of(ratio) + 6, y + 11, f"{ratio:.2f}", style='font-weight="bold"')
     for x, side in ((WIDTH - 90, "ours"), (WIDTH - 16, "theirs")):
         yield text(x, y + 11, f"{result[side]:,.1f}", style='text-anchor="end"')
 
 
 def chart(results):
-    most = math.ceil(max(max(result["ratio"], result["target"]) for result in results))
+    most = math.ceil(max(result["ratio"] for result in results))
 
     def x_of(ratio):
         return LEFT + (WIDTH - LEFT - RIGHT) * ratio / most
@@ -42,7 +41,7 @@ def chart(results):
         cells = list(group)
         parts.append(text(16, y + 12, title, style='font-weight="bold"'))
         y += LINE
-        parts += [upright(x_of(ratio), y - 4, y + len(cells) * LINE - 4, GRID) for ratio in range(most + 1)]
+        parts += [grid_line(x_of(ratio), y - 4, y + len(cells) * LINE - 4) for ratio in range(most + 1)]
         for result in cells:
             parts += bar(result, y, x_of)
             y += LINE
@@ -53,7 +52,7 @@ def chart(results):
     heading = "layerline's speed as a multiple of llama.cpp's, on the same cores"
     parts += [
         text(16, 28, heading, style='font-size="16" font-weight="bold"'),
-        text(16, 48, "The median of the rounds' ratios. The black mark is the target.", FAINT),
+        text(16, 48, "Each bar is the median of the rounds' ratios.", FAINT),
         text(WIDTH - 16, TOP - 6, "Tokens a second", FAINT, 'text-anchor="end"'),
         text(WIDTH - 90, TOP + 12, "layerline", FAINT, 'text-anchor="end"'),
         text(WIDTH - 16, TOP + 12, "llama.cpp", FAINT, 'text-anchor="end"'),

@@ -16,7 +16,7 @@ if [[ ${1:-} == --keep || ${1:-} == --prepare ]]; then mode=$1; shift; fi
 arguments=("$@")
 
 skip() {
-  echo "SKIPPED the Kubernetes tests: $1. See docs/testing.md." >&2
+  echo "SKIPPED the Kubernetes tests: $1. See CONTRIBUTING.md." >&2
   [[ -z ${CI:-} ]] || { echo "Under CI that is a failure." >&2; exit 1; }
   exit 0
 }

@@ -133,7 +133,7 @@ async def test_quantised_kv_and_teams_take_the_same_file(tmp_path, shards):
 
 
 def parsed(data):
-    """By the description in docs/saved-conversations.md alone."""
+    """By the description in docs/architecture.md alone."""
 
     def piece(size):
         nonlocal at, digest

@@ -1,4 +1,4 @@
-"""The file's format, which docs/saved-conversations.md describes. Every version stays readable."""
+"""The file's format, which docs/architecture.md describes. Every version stays readable."""
 
 import asyncio
 import hashlib

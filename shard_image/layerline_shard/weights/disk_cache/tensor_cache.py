@@ -1,4 +1,4 @@
-"""Tensors and headers on a shard's disk, which several shards may share. docs/cache.md has the layout.
+"""Tensors and headers on a shard's disk, which several shards may share. docs/architecture.md has the layout.
 
 Only the checksums are trusted. A crash, a lost write or a lock that fails can thus cost a fetch, but cannot
 change an answer.

@@ -2,20 +2,19 @@
 
 import ast
 import re
-from pathlib import Path
 from typing import get_args
 
 import pytest
 
 from layerline.control.report import Health
 from layerline.sources.status import Activity
+from support.manual import ROOT
 
-ROOT = Path(__file__).parents[2]
 PARTS = ("core", "operator", "coordinator", "shard_image")
 # Which argument is the reason, where it is not given by name.
 PLACES = {
     "LayerlineError": 0,
-    "Notice": 0,
+    "Event": 0,
     "__init__": 0,
     "_not_ready": 1,
     "_fail": 1,
