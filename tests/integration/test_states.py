@@ -170,7 +170,7 @@ async def test_a_file_of_version_1_still_opens():
     async def chunks():
         yield data
 
-    data = (Path(__file__).parents[1] / "unit/samples/conversation-1.state").read_bytes()
+    data = (Path(__file__).parent / "samples/conversation-1.state").read_bytes()
     reader, (described, tokens, layers) = state_file.StateReader(chunks()), parsed(data)
     header = await reader.header()
     assert (header.model_dump(mode="json"), await reader.tokens(header)) == (described, tokens)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 GENERATOR = runpy.run_path(str(ROOT / "scripts/generate_crd.py"))
 
 

@@ -1,5 +1,6 @@
 """What goes into the sdist, the wheel and the images. `make installs` also compiles and runs them."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -7,13 +8,14 @@ import sys
 import tarfile
 import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT = PYPROJECT["project"]
 PACKAGES = PYPROJECT["tool"]["scikit-build"]["wheel"]["packages"]
@@ -97,3 +99,25 @@ def test_an_images_locks_meet_its_requirements(dockerfile, extra):
     for requirement in map(Requirement, needed):
         version = versions.get(canonicalize_name(requirement.name))
         assert version and version in requirement.specifier, f"run `make lock` for {requirement}"
+
+
+def imported_packages(folder):
+    nodes = [node for path in folder.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {module.partition(".")[0] for module in modules}
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    extras = PROJECT["optional-dependencies"]
+    declared = {
+        canonicalize_name(Requirement(line).name)
+        for line in PROJECT["dependencies"] + extras["operator"] + extras["shard"]
+    }
+    # The CUDA build of torch brings the one version of Triton that it works with.
+    provided = {*sys.stdlib_module_names, *(Path(package).name for package in PACKAGES), "triton"}
+    imported = {name for package in PACKAGES for name in imported_packages(ROOT / package)} - provided
+    distributions = packages_distributions()
+    assert {
+        name for name in imported if declared.isdisjoint(map(canonicalize_name, distributions[name]))
+    } == set()
