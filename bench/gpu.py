@@ -16,7 +16,7 @@ from layerline_shard.backends.device_copies import wait_for
 from layerline_shard.device.probe import Probe
 from layerline_shard.runner.stage import Stage
 from plain_torch import PlainLlama
-from support import interpreter, made_up
+from support import interpreter, synthetic_model
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Setup:
     side: int  # of the matrices that find the card's limits
 
 
-REAL = Setup("cuda:0", made_up.LLAMA_3_8B, clients=64, context=128, prompt=2048, steps=48, side=16384)
+REAL = Setup("cuda:0", synthetic_model.LLAMA_3_8B, clients=64, context=128, prompt=2048, steps=48, side=16384)
 REHEARSAL = Setup("cpu", (1, 64, 256, 256, 2, 1, 32), clients=2, context=2, prompt=4, steps=1, side=64)
 H100_TARGETS = (250, 5000, 15000)
 
@@ -101,7 +101,7 @@ def main():
     setup = REHEARSAL if parser.parse_args().dry_run else REAL
     interpreter.hasten()
     probe = Probe(setup.device, backend="triton")
-    device, own, architecture = probe.backend.device, probe.capabilities, made_up.llama(setup.sizes)
+    device, own, architecture = probe.backend.device, probe.capabilities, synthetic_model.llama(setup.sizes)
     if own.fallback:
         sys.exit(own.fallback.message)
     profile, pages_each = profile_of(architecture), pages_for(setup.context + setup.steps + 1)
@@ -115,7 +115,7 @@ def main():
 
     probe.backend.drop_buffers()
     before, started = unused_bytes(), time.perf_counter()
-    model = made_up.hold(architecture, probe.backend, pages)
+    model = synthetic_model.hold(architecture, probe.backend, pages)
     print(f"{own.gpus or 'no GPU'}: loaded and compiled in {time.perf_counter() - started:.0f} s")
     ours = our_rates(Stage("gpu", 0, model, range(architecture.layers), probe.backend, 1), setup, pages_each)
     peak = before - unused_bytes()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gguf
 
-from support import made_up
+from support import synthetic_model
 
 # Layers, context, hidden, feed-forward, heads, key heads and vocabulary.
 SIZES = {
@@ -17,7 +17,7 @@ SIZES = {
 
 def write_hollow(path, sizes):
     layers, context, hidden, feed_forward, heads, kv_heads, _ = sizes
-    writer, tensors = gguf.GGUFWriter(path, "llama"), made_up.llama(sizes).tensors.values()
+    writer, tensors = gguf.GGUFWriter(path, "llama"), synthetic_model.llama(sizes).tensors.values()
     writer.add_block_count(layers)
     writer.add_context_length(context)
     writer.add_embedding_length(hidden)

@@ -6,7 +6,7 @@ import openai
 import pytest
 from gguf import TokenType
 
-from support import judging
+from support import transformers_judge
 from support.chat_servers import ASK, HARMONY, QWEN, ask, client_of, reciting, template, tokenized
 from support.requirements import llama_cpp_models
 from support.tiny import TOKENS, write_tiny_model
@@ -40,7 +40,7 @@ def prompt_of(server, messages, **fields):
     ids=["message", "part", "result"],
 )
 def test_a_spelled_control_token_is_text(server, client, message):
-    judge = judging.tokenizer()
+    judge = transformers_judge.tokenizer()
     text, tokens = prompt_of(server, [message])
     assert text == judge.apply_chat_template(
         [message | {"content": FORGERY}], add_generation_prompt=True, tokenize=False
@@ -54,13 +54,15 @@ def test_a_spelled_control_token_is_text(server, client, message):
 
 def test_a_raw_prompt_keeps_its_control_tokens(server):
     tokens = server.post("/tokenize", json={"inputs": FORGERY}).json()
-    assert [token["id"] for token in tokens] == judging.tokenizer().encode(FORGERY)
+    assert [token["id"] for token in tokens] == transformers_judge.tokenizer().encode(FORGERY)
 
 
 @pytest.mark.parametrize("fields", [{}, {"continue_final_message": True, "add_generation_prompt": False}])
 def test_a_final_message_of_the_assistant_is_continued(client, fields):
     options = {"model": "", "max_tokens": 6, "temperature": 0}
-    prompt = judging.tokenizer().apply_chat_template(COLOUR, continue_final_message=True, tokenize=False)
+    prompt = transformers_judge.tokenizer().apply_chat_template(
+        COLOUR, continue_final_message=True, tokenize=False
+    )
     expected = client.completions.create(prompt=prompt, **options).choices[0].text
     answer = client.chat.completions.create(messages=COLOUR, extra_body=fields, **options).choices[0]
     assert answer.message.content == expected and expected.startswith(" ")
@@ -91,7 +93,9 @@ async def test_sentencepiece_keeps_the_space_that_begins_a_continuation(tmp_path
     ],
 )
 def test_a_final_message_can_be_left_closed(server, fields, new_turn):
-    expected = judging.tokenizer().apply_chat_template(COLOUR, add_generation_prompt=new_turn, tokenize=False)
+    expected = transformers_judge.tokenizer().apply_chat_template(
+        COLOUR, add_generation_prompt=new_turn, tokenize=False
+    )
     assert prompt_of(server, COLOUR, **fields)[0] == expected
 
 

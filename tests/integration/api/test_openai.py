@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from support import judging
+from support import transformers_judge
 from support.processes import eventually
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -21,9 +21,9 @@ def complete(client, prompt="Once upon a time", extra=None, **options):
 
 
 def test_a_chat_gets_the_answer_that_transformers_gives(client):
-    prompt = judging.chat_tokens(QUESTION)
-    answer = judging.greedy(prompt, 40)
-    expected = judging.tokenizer().decode(answer, skip_special_tokens=True)
+    prompt = transformers_judge.chat_tokens(QUESTION)
+    answer = transformers_judge.greedy(prompt, 40)
+    expected = transformers_judge.tokenizer().decode(answer, skip_special_tokens=True)
 
     whole = client.chat.completions.create(
         model="gpt-4", messages=QUESTION, temperature=0, extra_body=UNCACHED
@@ -57,8 +57,10 @@ def test_the_next_turn_of_a_chat_is_told_what_came_from_the_cache(client, stream
     answer, cached = ask(chat)
     assert cached == 0
 
-    prompt = judging.chat_tokens(chat)
-    computed = len(prompt) + len(judging.tokenizer().encode(answer)) - 1  # the last token was never fed back
+    prompt = transformers_judge.chat_tokens(chat)
+    computed = (
+        len(prompt) + len(transformers_judge.tokenizer().encode(answer)) - 1
+    )  # the last token was never fed back
     assert computed // 16 > len(prompt) // 16
     chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": "And Italy's?"}]
     plain, cached = ask(chat, extra_body=UNCACHED)

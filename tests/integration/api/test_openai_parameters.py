@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from support import judging
+from support import transformers_judge
 
 STORY = "Once upon a time, in a café by the sea 🌊, there lived a cat who"
 QUESTION = [{"role": "user", "content": "Tell me about Spain."}]
@@ -40,7 +40,7 @@ def complete(client, stream=False, **options):
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_prompt_of_a_list_gets_the_n_answers_that_it_would_get_alone(client, stream):
     prompts = [STORY, "The sum of"]
-    tokens = [judging.tokenizer().encode(prompt) for prompt in prompts]
+    tokens = [transformers_judge.tokenizer().encode(prompt) for prompt in prompts]
     alone = [complete(client, prompt=p, seed=seed)[0][0]["text"] for p in prompts for seed in (5, 6, 7)]
     assert len(set(alone)) == 6
     for given in (prompts, tokens):
@@ -53,16 +53,16 @@ def test_each_prompt_of_a_list_gets_the_n_answers_that_it_would_get_alone(client
 @pytest.mark.parametrize("as_tokens", [False, True])
 def test_echoed_logprobs_are_those_of_transformers(client, as_tokens):
     text = STORY + " slept," * 28  # more positions than one step has logits for
-    prompt = judging.tokenizer().encode(text)
-    tokens = prompt + judging.greedy(prompt, 8)
-    expected = judging.logprobs(tokens)
+    prompt = transformers_judge.tokenizer().encode(text)
+    tokens = prompt + transformers_judge.greedy(prompt, 8)
+    expected = transformers_judge.logprobs(tokens)
     options = {"prompt": prompt if as_tokens else text, "temperature": 0, "echo": True, "logprobs": 3}
     complete(client, prompt=text)  # a cached prompt must be scored all the same
     (choice,), _ = complete(client, **options)
     assert complete(client, True, **options)[0] == [choice]
 
     listed = choice["logprobs"]
-    assert choice["text"] == judging.tokenizer().decode(tokens)
+    assert choice["text"] == transformers_judge.tokenizer().decode(tokens)
     assert (listed["token_logprobs"][0], listed["top_logprobs"][0]) == (None, None)
     chosen = expected[np.arange(len(tokens) - 1), tokens[1:]]
     assert listed["token_logprobs"][1:] == pytest.approx(chosen, abs=TOLERANCE)
@@ -91,9 +91,9 @@ def test_best_of_returns_the_likeliest_answers(client):
 
 
 def test_a_chat_s_logprobs_are_those_of_transformers(client):
-    prompt = judging.chat_tokens(QUESTION)
-    answer = judging.greedy(prompt, 10)
-    expected = judging.logprobs(prompt + answer)[len(prompt) - 1 :]
+    prompt = transformers_judge.chat_tokens(QUESTION)
+    answer = transformers_judge.greedy(prompt, 10)
+    expected = transformers_judge.logprobs(prompt + answer)[len(prompt) - 1 :]
     options = {"model": "any", "messages": QUESTION, "temperature": 0, "max_tokens": 10, "n": 2}
     options |= {"logprobs": True, "top_logprobs": 4}
     first, second = client.chat.completions.create(**options).choices
@@ -122,8 +122,8 @@ class OpenAiPenalties(transformers.LogitsProcessor):
 
 def test_penalties_and_biases_give_the_text_that_transformers_gives(client):
     text = "one two one two one two one"
-    prompt = judging.tokenizer().encode(text)
-    (two,) = judging.tokenizer().encode(" two")
+    prompt = transformers_judge.tokenizer().encode(text)
+    (two,) = transformers_judge.tokenizer().encode(" two")
     cases = [
         ({}, {}),
         ({"repetition_penalty": 1.7}, {"repetition_penalty": 1.7}),
@@ -133,7 +133,9 @@ def test_penalties_and_biases_give_the_text_that_transformers_gives(client):
     ]
     texts = []
     for ours, theirs in cases:
-        texts.append(judging.tokenizer().decode(judging.greedy(prompt, 10, **theirs), True))
+        texts.append(
+            transformers_judge.tokenizer().decode(transformers_judge.greedy(prompt, 10, **theirs), True)
+        )
         for stream in (False, True):
             (choice,), _ = complete(
                 client, stream, prompt=text, temperature=0, max_tokens=10, extra_body=ours
@@ -143,12 +145,14 @@ def test_penalties_and_biases_give_the_text_that_transformers_gives(client):
 
 
 def test_answers_follow_the_distribution_that_transformers_would_sample(client):
-    prompt = judging.tokenizer().encode("My favourite colour is")
-    scores = torch.tensor(judging.logprobs(prompt)[-1:])
+    prompt = transformers_judge.tokenizer().encode("My favourite colour is")
+    scores = torch.tensor(transformers_judge.logprobs(prompt)[-1:])
     for warp in (transformers.TopKLogitsWarper(12), transformers.TypicalLogitsWarper(0.8)):
         scores = warp(None, scores)
     chances = scores.softmax(-1)[0]
-    expected = {judging.tokenizer().decode([i]): 256 * float(chances[i]) for i in chances.nonzero()[:, 0]}
+    expected = {
+        transformers_judge.tokenizer().decode([i]): 256 * float(chances[i]) for i in chances.nonzero()[:, 0]
+    }
     options = {"prompt": prompt, "max_tokens": 1, "n": 128, "extra_body": {"top_k": 12, "typical_p": 0.8}}
     counts = Counter(
         choice["text"] for seed in (0, 128) for choice in complete(client, seed=seed, **options)[0]
@@ -168,7 +172,7 @@ def test_content_parts_and_the_developer_role_are_plain_messages(client):
     parts = [{"type": "text", "text": "Be brief."}, {"type": "text", "text": "Be kind."}]
     plain = [{"role": "system", "content": "Be brief.\nBe kind."}, *QUESTION]
     assert ask({"role": "developer", "content": parts}, *QUESTION) == ask(*plain)
-    assert ask(*plain)[1] == len(judging.chat_tokens(plain))
+    assert ask(*plain)[1] == len(transformers_judge.chat_tokens(plain))
     with pytest.raises(openai.BadRequestError, match="only text, and no image_url") as refusal:
         ask({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]})
     assert (refusal.value.param, refusal.value.type) == ("messages.0.content.0", "invalid_request_error")

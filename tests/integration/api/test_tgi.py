@@ -10,7 +10,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from support import judging
+from support import transformers_judge
 from support.requirements import client_program
 
 PROMPT = "The capital of France is"
@@ -34,14 +34,18 @@ def hub(server):
 @pytest.fixture(scope="module")
 def expected():
     """The prompt's tokens, eight more, and the log probabilities of all but the first."""
-    prompt = judging.tokenizer().encode(PROMPT)
-    tokens = prompt + judging.greedy(prompt, 8)
-    return prompt, tokens[len(prompt) :], judging.logprobs(tokens)[np.arange(len(tokens) - 1), tokens[1:]]
+    prompt = transformers_judge.tokenizer().encode(PROMPT)
+    tokens = prompt + transformers_judge.greedy(prompt, 8)
+    return (
+        prompt,
+        tokens[len(prompt) :],
+        transformers_judge.logprobs(tokens)[np.arange(len(tokens) - 1), tokens[1:]],
+    )
 
 
 def test_details_are_those_of_transformers(hub, expected):
     prompt, answer, logprobs = expected
-    text = judging.tokenizer().decode(answer)
+    text = transformers_judge.tokenizer().decode(answer)
     assert hub.text_generation(PROMPT, max_new_tokens=8) == text
     reply = hub.text_generation(
         PROMPT,
@@ -68,7 +72,7 @@ def test_details_are_those_of_transformers(hub, expected):
 
 
 def test_a_stop_sequence_is_kept_and_an_end_token_is_special(hub, expected):
-    text = judging.tokenizer().decode(expected[1])
+    text = transformers_judge.tokenizer().decode(expected[1])
     stop = text[4:9]
     reply = hub.text_generation(PROMPT, stop=[stop], details=True)
     assert (reply.generated_text, reply.details.finish_reason) == (text[:9], "stop_sequence")
@@ -77,19 +81,19 @@ def test_a_stop_sequence_is_kept_and_an_end_token_is_special(hub, expected):
     reply = hub.text_generation(PROMPT, grammar={"type": "regex", "value": " Paris"}, details=True)
     last = reply.details.tokens[-1]
     assert (reply.generated_text, reply.details.finish_reason, last.special) == (" Paris", "eos_token", True)
-    assert last.text == judging.tokenizer().decode([last.id])
+    assert last.text == transformers_judge.tokenizer().decode([last.id])
 
 
 def test_truncate_keeps_the_end_of_a_prompt(hub, expected):
     prompt, answer, _ = expected
     long = "word " * 100_000 + "\n" + PROMPT
-    assert hub.text_generation(long, truncate=len(prompt), max_new_tokens=8) == judging.tokenizer().decode(
-        answer
-    )
+    assert hub.text_generation(
+        long, truncate=len(prompt), max_new_tokens=8
+    ) == transformers_judge.tokenizer().decode(answer)
 
 
 def test_any_parameter_of_the_draw_turns_sampling_on_and_its_seed_repeats_it(hub, expected):
-    greedy = judging.tokenizer().decode(expected[1])
+    greedy = transformers_judge.tokenizer().decode(expected[1])
     for options in (
         {"do_sample": True},
         {"temperature": 2},
@@ -146,7 +150,7 @@ def test_schemas_are_followed_in_each_form_that_the_client_sends(hub, stream):
 
 def test_tokens_come_with_their_places(server):
     text = "<|im_start|>naïve 🦙 text " * 200
-    judged = judging.tokenizer()(text, return_offsets_mapping=True)
+    judged = transformers_judge.tokenizer()(text, return_offsets_mapping=True)
     listed = server.post("/tokenize", json={"inputs": text}).json()
     assert [token["id"] for token in listed] == judged["input_ids"]
     assert [(token["start"], token["stop"]) for token in listed] == judged["offset_mapping"]
@@ -159,8 +163,10 @@ def test_tokens_come_with_their_places(server):
     )
 
     chat = server.post("/chat_tokenize", json={"model": "tgi", "messages": HELLO}).json()
-    assert [token["id"] for token in chat["tokenize_response"]] == judging.chat_tokens(HELLO)
-    assert chat["templated_text"] == judging.tokenizer().decode(judging.chat_tokens(HELLO))
+    assert [token["id"] for token in chat["tokenize_response"]] == transformers_judge.chat_tokens(HELLO)
+    assert chat["templated_text"] == transformers_judge.tokenizer().decode(
+        transformers_judge.chat_tokens(HELLO)
+    )
 
 
 def test_the_routes_have_their_own_shapes(server, hub):
@@ -203,7 +209,7 @@ def test_the_text_generation_package_works(server, expected):
     ran = subprocess.run([*command, server.url, PROMPT, json.dumps(PERSON)], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     seen, (prompt, answer, logprobs) = json.loads(ran.stdout), expected
-    details, text = seen["whole"]["details"], judging.tokenizer().decode(answer)
+    details, text = seen["whole"]["details"], transformers_judge.tokenizer().decode(answer)
     assert seen["whole"]["generated_text"] == PROMPT + text and seen["async"] == seen["truncated"] == text
     assert [token["id"] for token in details["prefill"] + details["tokens"]] == prompt + answer
     assert [token["logprob"] for token in details["tokens"]] == pytest.approx(logprobs[-8:], abs=0.05)
@@ -213,5 +219,7 @@ def test_the_text_generation_package_works(server, expected):
     assert (seen["stopped"], seen["others"]) == ("stop_sequence", 2)
     for text in seen["json"]:
         jsonschema.validate(json.loads(text), PERSON | {"type": "object"})
-    assert seen["chat"] == judging.tokenizer().decode(judging.greedy(judging.chat_tokens(HELLO), 4))
+    assert seen["chat"] == transformers_judge.tokenizer().decode(
+        transformers_judge.greedy(transformers_judge.chat_tokens(HELLO), 4)
+    )
     assert "limit of 2048" in seen["refused"]

@@ -26,7 +26,7 @@ from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.distributed.torch_group import call_with_timeout
 from layerline_shard.kv_cache.kv_pool import KvPool
 from layerline_shard.model.forward_pass import pack_tokens
-from support import made_up
+from support import synthetic_model
 from support.dry_gpu import DryGpu
 from support.ops import assert_close, backend, matrix, on
 from support.runtime import load_whole
@@ -84,8 +84,8 @@ def test_a_padded_graph_replayed_on_other_pages_agrees_with_the_reference(tmp_pa
 
 def steps_of_an_8b(sizing):
     """The back end after a load, its variants then, and the model after steps of every size."""
-    gpu, architecture = DryGpu(), made_up.llama((2, *made_up.LLAMA_3_8B[1:]))
-    model = made_up.hold(architecture, gpu, sizing.pages)
+    gpu, architecture = DryGpu(), synthetic_model.llama((2, *synthetic_model.LLAMA_3_8B[1:]))
+    model = synthetic_model.hold(architecture, gpu, sizing.pages)
     compiled = set(gpu.variants)
     for rows in (1, 2, 5, 16, 17, 64, 65, 200, sizing.step_tokens):
         batch = batch_of([SequenceChunk(position=0, length=rows, pages=range(pages_for(rows)))])

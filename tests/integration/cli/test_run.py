@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from support import judging, models
+from support import models, transformers_judge
 from support.processes import assert_refused, layerline
 from support.reciters import write_reciter
 from support.requirements import llama_cpp, public_data
@@ -51,9 +51,9 @@ def test_dumps_hold_what_transformers_computes(tmp_path, on):
     )
     dump, logits = json.loads((tmp_path / "logprobs").read_text()), np.load(tmp_path / "logits")
     answer = [step["id"] for step in dump["steps"]]
-    assert dump["prompt"] == judging.chat_tokens(chat)
-    assert ran.stdout == judging.tokenizer().decode(answer, skip_special_tokens=True) + "\n"
-    expected = judging.logprobs(dump["prompt"] + answer)[len(dump["prompt"]) - 1 : -1]
+    assert dump["prompt"] == transformers_judge.chat_tokens(chat)
+    assert ran.stdout == transformers_judge.tokenizer().decode(answer, skip_special_tokens=True) + "\n"
+    expected = transformers_judge.logprobs(dump["prompt"] + answer)[len(dump["prompt"]) - 1 : -1]
     assert np.abs(logits - np.logaddexp.reduce(logits, 1, keepdims=True) - expected).mean() < 0.01
     for step, row in zip(dump["steps"], expected, strict=True):
         listed = [step, *step["top"]]
@@ -138,7 +138,7 @@ def test_flags_that_could_have_no_effect_are_refused(tiny_model, flags, named):
 
 
 def test_perplexity_is_llama_cpps_however_the_file_was_saved(tmp_path, on):
-    model, text = models.quantized("135M", "Q8_0"), "\n".join(judging.PROSE.splitlines()[:150])
+    model, text = models.quantized("135M", "Q8_0"), "\n".join(transformers_judge.PROSE.splitlines()[:150])
     (tmp_path / "plain").write_text(text)
     (tmp_path / "windows").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     command = [

@@ -13,7 +13,7 @@ from support.rings import coordinating, generate, plan_for
 from support.runtime import served_file
 from support.tiny import write_tiny_model
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 KERNELS = ROOT / "shard_image/layerline_shard/backends/cuda/kernels"
 
 

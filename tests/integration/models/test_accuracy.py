@@ -10,11 +10,11 @@ import transformers
 
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.reference.backend import ReferenceBackend
-from support import judging, models
+from support import models, transformers_judge
 from support.requirements import llama_cpp
 from support.runtime import all_logits, load_whole
 
-TEXT = " ".join(judging.PROSE.split())[:25_000]
+TEXT = " ".join(transformers_judge.PROSE.split())[:25_000]
 BACKENDS = {"native": NativeBackend, "reference": lambda: ReferenceBackend(torch.device("cpu"))}
 
 
