@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from layerline.control.rollout_deadline import hold_budget_seconds
 from layerline.errors import LayerlineError
 from layerline_coordinator.engine.engine import Engine
 
@@ -31,7 +32,7 @@ async def drain(
     if limit is not None:
         if not await wait(limit):
             engine.fail_begun(drain_limit_error(limit))
-    elif not await wait(engine.hold_seconds / 2):
+    elif not await wait(hold_budget_seconds(engine.hold_seconds)):
         # Only once, or an endless supply of long streams would keep the old model for good.
         await _serve_beside_stragglers(engine, look)
         await wait(None)

@@ -8,6 +8,7 @@ from typing import get_args
 import aiohttp
 from pydantic import ValidationError
 
+from layerline.control.rollout_deadline import ProgressTimer
 from layerline.errors import Problem
 from layerline.rpc import tls
 from layerline.rpc.ports import SOURCE_PORT
@@ -19,7 +20,6 @@ from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.memo import memoize_last
-from layerline_operator.policy.deadline import Deadline
 from layerline_operator.policy.lost_pods import LostPodDetector
 from layerline_operator.state.records import ModelPin
 
@@ -40,7 +40,7 @@ class SourcePods:
         self._lost_pods = lost_pods
         self._template = memoize_last(pod_templates.source_template)
         self._pods: Sequence[Pod] = ()
-        self._deadline = (0, Deadline())
+        self._deadline = (0, ProgressTimer())
         self._plaintext = False
         self._tls_only: set[str] = set()  # the names of those that last said so
         self.in_plaintext = False  # whether any may answer a caller that shows no certificate
@@ -87,10 +87,10 @@ class SourcePods:
     def overdue(self, identity: str, rollout: int, seconds: int) -> Problem | None:
         """For a model that is not pinned yet. A source that says what is wrong has no deadline."""
         if self._deadline[0] != rollout:
-            self._deadline = (rollout, Deadline())
+            self._deadline = (rollout, ProgressTimer())
         problem = self.problem(identity, {})
         if problem is None or problem.reason not in SOURCE_WORKING:
-            self._deadline = (rollout, Deadline())
+            self._deadline = (rollout, ProgressTimer())
             return None
         done = [status.progress.done for pod, status in self.statuses.items() if pod.group == identity]
         return self._deadline[1].overdue((problem.reason, *done), problem.message, seconds, time.monotonic())

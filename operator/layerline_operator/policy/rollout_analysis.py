@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Collection
 
+from layerline.control.rollout_deadline import FaultTimer, ProgressTimer, stall_limit_seconds
 from layerline.errors import LayerlineError, Problem
 from layerline.protocol.directive import Check
 from layerline.rpc.clients import CoordinatorClient
 from layerline.spec.cluster import InferenceClusterSpec
-from layerline_operator.policy.deadline import Deadline
 from layerline_operator.policy.observations import ReplicaObservation
 
 _CHECK_FAILED = "CheckFailed"
@@ -18,7 +18,7 @@ class RolloutAnalysis:
     def __init__(self, *, proven: Collection[str], served: bool) -> None:
         self._proven = proven  # versions of pods whose troubles are not the new blueprint's doing
         self._served = served  # when the rollout reached it
-        self._deadline = Deadline()
+        self._progress_timer, self._fault_timer = ProgressTimer(), FaultTimer()
         self._checking: asyncio.Task[Problem | None] | None = None
         self._refusal: Problem | None = None
         self._restarts: dict[str, int] = {}  # of each coordinator, when it was first seen
@@ -38,10 +38,12 @@ class RolloutAnalysis:
         self, found: ReplicaObservation, spec: InferenceClusterSpec, *, due: bool, alone: bool, now: float
     ) -> Problem | None:
         """`due`: it should be making progress. `alone`: no other replica could take its requests."""
-        report, seconds = found.report, float(spec.rollout.progress_deadline_seconds)
-        if self._served and alone and not report.serving:
-            # The old blueprint must be back before the requests that wait are failed.
-            seconds = min(seconds, spec.recovery.hold_seconds / 2)
+        report = found.report
+        seconds = stall_limit_seconds(
+            spec.rollout.progress_deadline_seconds,
+            spec.recovery.hold_seconds,
+            holding=self._served and alone and not report.serving,
+        )
         # The coordinator has its own deadline for an upgrade, and a pod that leaves waits for its streams.
         timed = (
             due
@@ -51,8 +53,8 @@ class RolloutAnalysis:
         current = [pod for pod in found.pods if pod not in found.outdated]
         mark = (len(current), sum(pod.started + pod.ready for pod in current), report.progress.done)
         waiting_for = found.not_ready[1].message if found.not_ready else "waiting for the check"
-        overdue = self._deadline.overdue(mark if timed else None, waiting_for, seconds, now)
-        fault = self._deadline.lasting(found.fault(self._proven), seconds, now)
+        overdue = self._progress_timer.overdue(mark if timed else None, waiting_for, seconds, now)
+        fault = self._fault_timer.lasting(found.fault(self._proven), seconds, now)
         return report.rejection or self._refusal or fault or self._crashes(found) or overdue
 
     def _crashes(self, found: ReplicaObservation) -> Problem | None:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+from layerline.control.rollout_deadline import DEADLINE_EXCEEDED, stall_limit_seconds
 from layerline.errors import (
     MODEL_REPLACED,
     SHARD_LOST,
@@ -202,13 +203,13 @@ class ModelUpgrade:
             self._progress = mark, _now()
             if swapped or step == "Draining":
                 self._old.engine.restart_hold_timer()
-        seconds = self.upgrade.policy.progress_deadline_seconds
-        if swapped:  # the held requests must have time left for the old model to come back
-            seconds = min(seconds, self._old.engine.hold_seconds / 2)
+        seconds = stall_limit_seconds(
+            self.upgrade.policy.progress_deadline_seconds, self._old.engine.hold_seconds, holding=swapped
+        )
         if _now() - self._progress[1] > seconds:
             cause = problem or self.state.problem
             raise LayerlineError(
-                "ProgressDeadlineExceeded",
+                DEADLINE_EXCEEDED,
                 f"{step.lower()} {new.model.name} made no progress for {seconds:g} s"
                 + (f": {cause.message}" if cause else ""),
             )
