@@ -36,7 +36,7 @@ def answer_at_once(stage, step):
 
 if __name__ == "__main__":
     from layerline_shard.runner.stage import Stage
-    from layerline_shard.server.device_workers import LaunchConfig
+    from layerline_shard.server.launch_config import LaunchConfig
     from layerline_shard.server.process import run_shard
 
     Stage.run = answer_at_once

@@ -55,7 +55,7 @@ def shard(
     _stop_at_once_if_told()
     with importing():
         from layerline_shard.device.selection import chosen_devices
-        from layerline_shard.server.device_workers import LaunchConfig
+        from layerline_shard.server.launch_config import LaunchConfig
         from layerline_shard.server.process import run_shard
 
     start_logging(log_format)

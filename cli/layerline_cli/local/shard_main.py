@@ -42,7 +42,7 @@ def main() -> None:
     devices = {int(line): device for line, device in (pair.split("=") for pair in sys.argv[2:])}
     with importing():
         from layerline.rpc import tls
-        from layerline_shard.server.device_workers import LaunchConfig
+        from layerline_shard.server.launch_config import LaunchConfig
         from layerline_shard.server.process import run_shard
     line = _own_line(list(devices))
 

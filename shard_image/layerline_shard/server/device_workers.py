@@ -1,42 +1,23 @@
-"""A process for each of a shard's devices but the first, so that a fault or a long step stays on its own.
+"""Starts and supervises a process for each of a shard's devices but the first.
 
-Run as a module, this is one of them. It ends when its standard input does, however the first process ends.
+With a process to each device, a device's fault or long step does not affect the others.
 """
 
 import logging
-import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from layerline.errors import LayerlineError
-from layerline.logs import LogFormat, start_logging
-from layerline.protocol.shard_state import BackendName
-from layerline.record import Record
+from layerline_shard.server.launch_config import LaunchConfig
 
 log = logging.getLogger(__name__)
 # Ports are fixed, so that one that restarts can rejoin with no operator, and far apart, for the next shard's.
 _PORT_STEP = 100
 _RESTART_SECONDS = 5.0
-
-
-class LaunchConfig(Record):
-    """What all the processes of a shard are started with."""
-
-    host: str
-    port: int
-    device: str = "cpu"
-    backend: BackendName | None = None
-    cache: bool = False
-    cache_dir: Path | None = None
-    cache_size: str | None = None
-    cache_keep_free: int = 5
-    tls_dir: Path | None = None
-    log_format: LogFormat = "text"
+_ENTRY_MODULE = "layerline_shard.server.device_worker_main"
 
 
 class DeviceWorkers:
@@ -74,27 +55,6 @@ class DeviceWorkers:
 
 
 def _start(launch: LaunchConfig) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", __name__, launch.model_dump_json()]
+    command = [sys.executable, "-P", "-m", _ENTRY_MODULE, launch.model_dump_json()]
     # In a session of its own, so that a signal to the whole group does not reach it twice.
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-
-
-def _exit_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(0)
-
-
-def _main() -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    launch = LaunchConfig.model_validate_json(sys.argv[1])
-    start_logging(launch.log_format, device=launch.device)
-    from layerline_shard.server.process import run_shard
-
-    try:
-        run_shard(launch)
-    except LayerlineError as error:
-        sys.exit(f"{launch.device}: {error}")
-
-
-if __name__ == "__main__":
-    _main()

@@ -12,8 +12,9 @@ from typing import NoReturn
 from layerline.rpc import tls
 from layerline.rpc.health import HealthPort
 from layerline_shard.device.probe import Probe
-from layerline_shard.server.device_workers import DeviceWorkers, LaunchConfig
+from layerline_shard.server.device_workers import DeviceWorkers
 from layerline_shard.server.grpc_service import ShardServer
+from layerline_shard.server.launch_config import LaunchConfig
 from layerline_shard.weights.disk_cache.tensor_cache import open_cache
 
 log = logging.getLogger(__name__)
