@@ -3,7 +3,7 @@
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 
-from layerline_coordinator.scheduler.fair_share import Usage
+from layerline_coordinator.kv_cache.fair_share import Usage
 from layerline_coordinator.sequence.sequence import Sequence
 
 Eligible = Callable[[Sequence], bool]

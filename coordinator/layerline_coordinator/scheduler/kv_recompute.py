@@ -31,7 +31,7 @@ class KVRecompute:
             # What another span of this step writes is left to that one.
             if (
                 room
-                and flight.places
+                and flight.num_free_rows
                 and sequence.stale_positions
                 and _next_page(sequence) not in flight.written
             ):

@@ -19,7 +19,7 @@ class ScheduledBatch:
     extra_rows: int = 0  # of logits, beyond one for each span
 
     @property
-    def places(self) -> int:
+    def num_free_rows(self) -> int:
         """For more spans, guesses or scores. Each may need a row of logits."""
         return MAX_STEP_CHUNKS - len(self.sequences) - self.extra_rows
 

@@ -3,17 +3,17 @@
 Every stage runs steps in the order sent, so a page may be given away while an earlier step still names it.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from itertools import groupby
 
 from layerline.errors import LayerlineError
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.plan import MAX_STEP_CHUNKS, Sizing, pages_for
 from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, Step, StepResult
 from layerline_coordinator.kv_cache import prefix_cache
+from layerline_coordinator.kv_cache.fair_share import interleave
 from layerline_coordinator.kv_cache.manager import KVCacheManager
-from layerline_coordinator.scheduler.fair_share import PrefillOrder, interleave
+from layerline_coordinator.scheduler.chunked_prefill import PrefillOrder, add_prefill_chunks
 from layerline_coordinator.scheduler.kv_recompute import KVRecompute
 from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.scheduler.speculative_decoding import SpeculationDecision, SpeculationPolicy
@@ -62,7 +62,7 @@ class Scheduler:
                 sequence.uses_prefix_cache = False
 
     def report_admissions(self, to: Callable[[Sequence], object]) -> None:
-        self._kv_cache.on_admission = to
+        self._kv_cache.on_first_admission = to
 
     def limit_batch(self, sequences: int | None, tokens: int | None) -> None:
         self._kv_cache.limit_batch(sequences, tokens)
@@ -169,7 +169,7 @@ class Scheduler:
 
     def lose_layers(self, below: int) -> None:
         """Some layers below `below` have no KV. Call it with no step in flight."""
-        self._kv_cache.yield_to_streams()
+        self._kv_cache.preemptor.yield_to_streams()
         self.pages.clear_prefix_cache()
         for sequence in self.running:
             sequence.num_hashed_pages = 0
@@ -220,7 +220,7 @@ class Scheduler:
         if prompts := [s for s in prompts if s.pages]:  # decoding may have preempted some
             room = self._room(flight, sum(len(s.tokens) - s.num_cached_tokens for s in prompts), share)
             room = min(room, self._step_tokens - len(flight.step.tokens))
-            self._prompt_turns.charge(_add_prefill_chunks(flight, prompts, room))
+            self._prompt_turns.charge(add_prefill_chunks(flight, prompts, room))
 
     def _room(self, flight: ScheduledBatch, prompt: int, beside: int = 0) -> int:
         """For a chunk of a prompt in this step, or 0 if the ring has enough to do."""
@@ -250,7 +250,7 @@ class Scheduler:
             if self._kv_cache.extend(chosen[taken], length) == length:
                 taken += 1
             else:
-                self._kv_cache.preempt_one()
+                self._kv_cache.preemptor.preempt_one()
                 # That may have been any of them, and then the next one takes its place.
                 chosen, taken = [s for s in chosen if s.pages], 0
         del chosen[taken:]
@@ -334,27 +334,3 @@ class Scheduler:
     def _fail(self, sequence: Sequence, reason: str, message: str) -> Outcome:
         self.remove(sequence)
         return sequence, LayerlineError(reason, message)
-
-
-def _add_prefill_chunks(flight: ScheduledBatch, prompts: list[Sequence], room: int) -> Counter[Sequence]:
-    """Fills the room from the prompts in their order, and returns the length of each chunk.
-
-    Half of what a key gets goes first to its prompt that is nearest to its end, or a long one would hold up
-    all of them.
-    """
-    lengths: Counter[Sequence] = Counter()
-    for _, group in groupby(prompts, key=lambda sequence: sequence.client):
-        own = list(group)
-        nearest = min(own, key=lambda sequence: len(sequence.tokens) - sequence.num_scheduled_tokens)
-        for sequence, most in [(nearest, room // 2), *((sequence, room) for sequence in own)]:
-            length = min(most, room, sequence.num_schedulable_tokens - lengths[sequence])
-            if length and (sequence in lengths or len(lengths) < flight.places):
-                lengths[sequence] += length
-                room -= length
-    for index, (sequence, length) in enumerate(lengths.items(), 1):
-        if sequence.logprob_state and (missing := sequence.logprob_state.missing):
-            rows = flight.places - (len(lengths) - index)
-            length = min(length, max(0, missing.start - 1 - sequence.num_scheduled_tokens) + rows)
-        flight.advance(sequence, length)
-    flight.prefills = bool(lengths)
-    return lengths
