@@ -126,5 +126,5 @@ def test_each_example_is_read_here_or_tried_elsewhere(name):
     if "/" not in name and name.endswith(".yaml"):
         assert read_specs(ROOT / "examples" / name)  # and e2e/test_bad_input.py gives it to the API server
     else:
-        tests = "unit/test_cluster_file.py" if name.endswith(".toml") else "e2e/test_serving.py"
+        tests = "unit/cli/local/test_config.py" if name.endswith(".toml") else "e2e/test_serving.py"
         assert Path(name).stem in (ROOT / "tests" / tests).read_text()
