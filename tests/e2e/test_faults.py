@@ -213,7 +213,9 @@ def test_an_operator_restart_in_mid_move(site, ring, expected):
 
     def move_is_decided():
         decision = json.loads(site.read("configmaps/ring-plan-0")["data"]["state.json"])["decision"]
-        return not any(a["shard"] == victim and a["layers"] for a in decision["target"]["assignments"])
+        return not any(
+            a["ranks"][0]["name"] == victim and a["layers"] for a in decision["target"]["assignments"]
+        )
 
     with moving(ring, expected) as streams:
         kubectl("delete", "pod", victim, "--wait=false")

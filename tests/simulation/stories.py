@@ -29,7 +29,7 @@ def story(count, memory, spares=0, **setup):
 
 
 def split(world):
-    return [(stage.shard, len(stage.layers.indices)) for stage in world.state.plan.stages]
+    return [(stage.display_name, len(stage.layers.indices)) for stage in world.state.plan.stages]
 
 
 def reasons(world):

@@ -8,7 +8,7 @@ from layerline.control.desired_state import Rebalancing
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
 from layerline.protocol.directive import Timeouts
-from layerline.protocol.plan import PAGE_TOKENS, LayerRange
+from layerline.protocol.plan import PAGE_TOKENS, Assignment, LayerRange, ShardRef
 from layerline.protocol.proto.layerline_pb2 import Generation
 from simulation import clock, faults
 from simulation.model import MIB
@@ -211,7 +211,7 @@ async def test_shards_on_one_host_spread_out_again_within_its_memory(world):
 async def test_a_new_pod_at_a_lost_one_s_address_is_not_emptied_for_being_idle(world):
     world.owner.restart(after=100)
     directive, epoch = world.state.directive, world.state.epoch
-    idle = directive.plan.stages[0].model_copy(update={"shard": "new", "layers": None})
+    idle = Assignment.idle(ShardRef(name="new", address=directive.plan.stages[0].leader.address))
     plan = directive.plan.model_copy(update={"assignments": (*directive.plan.assignments, idle)})
     await world.apply(directive.model_copy(update={"plan": plan}))
     await asyncio.sleep(10)

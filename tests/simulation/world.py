@@ -134,7 +134,7 @@ class World:
     def stages(self):
         """The pods that serve, in the ring's order."""
         plan = self.state.plan or self.state.directive.plan
-        return [pod for shard in shards_in(plan.stages) for pod in self.owner.pods if pod.name == shard.shard]
+        return [pod for shard in shards_in(plan.stages) for pod in self.owner.pods if pod.name == shard.name]
 
     async def describe_shard(self, address):
         return await Link(self.network, Host("operator"), address).describe(Caller(), 3.0)
@@ -169,7 +169,7 @@ class World:
             assert layers == list(range(count)), "the layers are not covered once"
             assert plan.sizing.context >= self._promises[revision][1], "the context dropped"
         await asyncio.sleep(LATENCY)
-        stages = " ".join(f"{stage.shard}:{stage.layers}" for stage in directive.plan.stages)
+        stages = " ".join(f"{stage.display_name}:{stage.layers}" for stage in directive.plan.stages)
         upgrade = directive.upgrade and (
             directive.upgrade.directive.plan.split,
             bool(directive.upgrade.sharing),

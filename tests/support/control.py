@@ -63,7 +63,9 @@ class Cluster:
             samples = steps + max((timing.samples for timing in self.coordinator.timings.values()), default=0)
             self.coordinator_is(
                 timings={
-                    stage.shard: StageTiming(samples=samples, seconds_per_layer=slowdowns.get(stage.shard, 1))
+                    stage.leader.name: StageTiming(
+                        samples=samples, seconds_per_layer=slowdowns.get(stage.leader.name, 1)
+                    )
                     for stage in self.coordinator.plan.stages
                 }
             )
@@ -90,7 +92,7 @@ class Cluster:
     async def apply(self, directive):
         assert self.saved[-1].directive == directive, "applied before it was saved"
         self.coordinator_is(directive=directive)
-        if self.obedient and all(shard.shard in self.states for shard in shards_in(directive.plan.stages)):
+        if self.obedient and all(shard.name in self.states for shard in shards_in(directive.plan.stages)):
             self.coordinator_is(phase="Serving", plan=directive.plan, timings={})
 
 

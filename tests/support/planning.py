@@ -3,7 +3,7 @@
 from layerline.models.profile import ModelProfile, PartProfile
 from layerline.planner.candidate import Candidate
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.plan import Assignment, LayerRange, Plan
+from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef
 from layerline.protocol.shard_state import Capabilities, Memory, ShardState
 
 MIB = 1 << 20
@@ -64,7 +64,12 @@ def state(name, mib, *, held=0, free=None, pool=None, cores=2, speed=1, incarnat
 
 def plan_of(layout):
     stages = [
-        Assignment(shard=p.shard.name, address="", threads=1, layers=p.layers, memory=p.memory)
+        Assignment(
+            ranks=[ShardRef(name=name, address="") for name in p.shard.names],
+            threads=1,
+            layers=p.layers,
+            memory=p.memory,
+        )
         for p in layout.placements
     ]
     return Plan(model=LOCATION, sizing=layout.sizing, assignments=stages)
@@ -73,4 +78,4 @@ def plan_of(layout):
 def split_of(layout_or_plan):
     """As in `a3 b5`: each stage's name and number of layers."""
     plan = layout_or_plan if isinstance(layout_or_plan, Plan) else plan_of(layout_or_plan)
-    return " ".join(f"{stage.shard}{len(stage.layers.indices)}" for stage in plan.stages)
+    return " ".join(f"{stage.display_name}{len(stage.layers.indices)}" for stage in plan.stages)

@@ -6,18 +6,23 @@ from itertools import pairwise
 from unittest.mock import patch
 
 from layerline.protocol.directive import Directive
-from layerline.protocol.plan import Assignment, LayerRange, Plan, Sizing, team_of
+from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef, Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline_coordinator.sequence.sequence import Sequence
 from layerline_coordinator.serving.coordinator import Coordinator
 
 
 def plan_for(location, addresses, cuts, *, threads=1, step_tokens=256, pages=256, context=1024):
+    """Each of `addresses` is a stage: one shard's address, or a tuple with that of each rank."""
+    groups = [stage if isinstance(stage, tuple) else (stage,) for stage in addresses]
     stages = [
         Assignment(
-            shard=address, address=address, threads=threads, layers=LayerRange(start=a, end=b), memory=None
+            ranks=[ShardRef(name=address, address=address) for address in group],
+            threads=threads,
+            layers=LayerRange(start=a, end=b),
+            memory=None,
         )
-        for address, (a, b) in zip(addresses, pairwise(cuts), strict=False)
+        for group, (a, b) in zip(groups, pairwise(cuts), strict=False)
     ]
     sizing = Sizing(context=context, pages=pages, step_tokens=step_tokens)
     return Plan(model=location, sizing=sizing, assignments=stages)
@@ -26,7 +31,7 @@ def plan_for(location, addresses, cuts, *, threads=1, step_tokens=256, pages=256
 def teamed(location, addresses, ranks=2, **options):
     """What `plan_for` takes for stages of so many ranks."""
     options = location.options.model_copy(update={"tensor_parallel": ranks} | options)
-    teams = [team_of(addresses[i : i + ranks]) for i in range(0, len(addresses) - ranks + 1, ranks)]
+    teams = [tuple(addresses[i : i + ranks]) for i in range(0, len(addresses) - ranks + 1, ranks)]
     return location.model_copy(update={"options": options}), teams
 
 

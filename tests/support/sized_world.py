@@ -95,7 +95,7 @@ class SizedWorld(World):
             self.deleted.append(name)
         await super().delete(kind, namespace, name, grace_seconds)
         for address, seen in self.coordinators.items():
-            if seen.plan and name in [stage.shard for stage in shards_in(seen.plan.stages)]:
+            if seen.plan and name in [shard.name for shard in shards_in(seen.plan.stages)]:
                 self.coordinators[address] = seen.model_copy(update={"phase": "Interrupted"})
 
     def location_of(self, source):

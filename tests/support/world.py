@@ -134,7 +134,7 @@ class Peer:
 
     async def apply(self, directive):
         directive = directive.upgrade.directive if directive.upgrade else directive
-        whole = all(("Pod", stage.shard) in self._world.objects for stage in shards_in(directive.plan.stages))
+        whole = all(("Pod", shard.name) in self._world.objects for shard in shards_in(directive.plan.stages))
         self._change(phase="Serving" if whole else "Interrupted", directive=directive, plan=directive.plan)
 
     async def hand_over(self, successor):

@@ -23,7 +23,7 @@ from layerline.planner.memory_model import headroom
 from layerline.planner.memory_requests import choose_requests
 from layerline.planner.shard_capacity import candidates_from, likeness
 from layerline.planner.tp_groups import as_candidates, form_tp_groups, no_tp_group_error
-from layerline.protocol.plan import MAX_SHARDS, PAGE_TOKENS, ranks_of
+from layerline.protocol.plan import MAX_SHARDS, PAGE_TOKENS
 from layerline.quantity import format_bytes, parse_bytes
 from layerline.rpc import tls
 from layerline.rpc.clients import describe_shard
@@ -96,7 +96,7 @@ def _planned(profile: ModelProfile, shards: Sequence[Candidate], limits: Limits)
     if not (teams := form_tp_groups(shards, profile.ranks)):
         raise no_tp_group_error(profile.ranks, len(shards))
     layout, left = plan_layout(profile, as_candidates(teams), limits), {s.name: s for s in shards}
-    placed = [replace(p, shard=left.pop(name)) for p in layout.placements for name in ranks_of(p.shard.name)]
+    placed = [replace(p, shard=left.pop(name)) for p in layout.placements for name in p.shard.names]
     return replace(layout, placements=(*placed, *(Placement(shard, None, None) for shard in left.values())))
 
 

@@ -16,7 +16,7 @@ from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
 from layerline.protocol.api_settings import ApiSettings
 from layerline.protocol.directive import EngineOptions, Timeouts
-from layerline.protocol.plan import DEVICE_SEPARATOR, MAX_SHARDS, TEAM_MARK, LayerRange
+from layerline.protocol.plan import DEVICE_SEPARATOR, MAX_SHARDS, RANK_SEPARATOR, LayerRange
 from layerline.sources.uri import LocalFile, parse_uri
 from layerline_cli.flags import LimitFlags
 
@@ -38,9 +38,9 @@ class _Shard(_Table):
     @field_validator("name")
     @classmethod
     def _has_no_mark(cls, name: str) -> str:
-        if TEAM_MARK in name or DEVICE_SEPARATOR in name:
+        if RANK_SEPARATOR in name or DEVICE_SEPARATOR in name:
             raise ValueError(
-                f"{name!r} has a {TEAM_MARK} or a {DEVICE_SEPARATOR}, which mark teams and devices"
+                f"{name!r} has a {RANK_SEPARATOR} or a {DEVICE_SEPARATOR}, which mark groups and devices"
             )
         return name
 

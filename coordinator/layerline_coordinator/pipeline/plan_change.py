@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from layerline.errors import LINK_FAILED, SHARD_LOST, LayerlineError, Problem
-from layerline.protocol.plan import Assignment, LayerRange, Plan, ranks_of, shards_in, team_of
+from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef, shards_in
 from layerline.protocol.proto.layerline_pb2 import StepResult
 from layerline.protocol.shard_requests import (
     ActivateRequest,
@@ -26,8 +26,12 @@ _MAX_COPY_PASSES = 4
 _SWITCHING = Problem(reason="Switching", message="the ring is switching to a new plan")
 
 
+# The names of a stage's ranks, or the incarnations of their processes, in the order of the ranks.
+Ranks = tuple[str, ...]
+
+
 class LinkError(LayerlineError):
-    def __init__(self, message: str, shards: tuple[str, str]) -> None:
+    def __init__(self, message: str, shards: tuple[Ranks, Ranks]) -> None:
         super().__init__(LINK_FAILED, message)
         self.shards = shards
 
@@ -61,11 +65,11 @@ class Pipeline:
         self._attachments: list[StepStream] = []
         self._dialled_with = ""  # the fingerprint of the certificates
         # For each layer, the incarnations, of shards or of whole teams, whose KV for it is whole.
-        self._holders: dict[int, set[str]] = {}
+        self._holders: dict[int, set[Ranks]] = {}
 
     def runs(self, plan: Plan) -> bool:
         def essence(of: Plan) -> list[object]:
-            return [(stage.shard, stage.address, stage.layers, stage.threads) for stage in of.stages]
+            return [(stage.ranks, stage.layers, stage.threads) for stage in of.stages]
 
         return self.engine.serving and self.plan is not None and essence(self.plan) == essence(plan)
 
@@ -91,7 +95,7 @@ class Pipeline:
 
     async def change_to(self, plan: Plan, epoch: int, *, overlap: bool) -> None:
         self.epoch = epoch
-        incarnations = {stage.shard: self._incarnation(stage) for stage in plan.stages}
+        incarnations = {stage.names: self._incarnation(stage) for stage in plan.stages}
         for stage in plan.stages:
             if any(state.coordinator != self._coordinator for state in self._monitor.states_of([stage])):
                 self._forget(stage, keep=())  # that one may have overwritten our pages
@@ -105,14 +109,14 @@ class Pipeline:
             await self._make_room(plan, old, pages)
             if self.must_redial or not self.runs(plan):
                 await run_concurrently(
-                    self._load(plan, shard, rank, pages)
+                    self._load(plan, stage, rank, pages)
                     for stage in plan.stages
-                    for rank, shard in enumerate(stage.ranks)
+                    for rank in range(len(stage.ranks))
                 )
                 # One that restarted unnoticed has taken these orders too, but has no KV. One that restarts
                 # from now on has no layers and refuses the next order, so the pause need not ask again.
                 await self._monitor.refresh(plan.stages)
-                if any(self._incarnation(stage) != incarnations[stage.shard] for stage in plan.stages):
+                if any(self._incarnation(stage) != incarnations[stage.names] for stage in plan.stages):
                     raise LayerlineError(SHARD_LOST, "a shard restarted while the layers were loading")
                 if old:
                     await self._move_kv(old, plan, incarnations)
@@ -122,12 +126,12 @@ class Pipeline:
         self.plan = plan
         await self._make_room(plan, None, plan.sizing.pages, grow=True)
 
-    async def dismiss(self, plan: Plan, shard: Assignment) -> None:
+    async def dismiss(self, plan: Plan, shard: ShardRef) -> None:
         """Empties a shard and makes it stand by."""
         link, order = self._monitor[shard].link, self._order(plan)
-        self._forget(shard, keep=())
+        self._forget(Assignment.idle(shard), keep=())
         await link.release(ReleaseRequest(**order, keep=(), pages=plan.sizing.pages))
-        await link.activate(self._activation(plan, shard.model_copy(update={"layers": None}), None))
+        await link.activate(self._activation(plan, Assignment.idle(shard), shard, None))
 
     async def _make_room(self, plan: Plan, old: Plan | None, pages: int, *, grow: bool = False) -> None:
         """The scheduler's pool is never larger than any shard's: it shrinks before theirs and grows after."""
@@ -140,7 +144,7 @@ class Pipeline:
                 await self.engine.wait_for_steps()
 
         async def release(stage: Assignment) -> None:
-            keep = tuple(filter(None, (stage.layers, old.layers_of(stage.shard) if old else None)))
+            keep = tuple(filter(None, (stage.layers, old.layers_of_stage(stage.names) if old else None)))
             self._forget(stage, keep)
             order = ReleaseRequest(**self._order(plan), keep=keep, pages=pages, beside=self.beside)
             await run_concurrently(self._monitor[shard].link.release(order) for shard in stage.ranks)
@@ -149,26 +153,27 @@ class Pipeline:
         if grow:
             configure()
 
-    async def _load(self, plan: Plan, shard: Assignment, rank: int, pages: int) -> None:
-        holders = self._monitor.holders(plan.model.revision, shard.span.indices)
+    async def _load(self, plan: Plan, stage: Assignment, rank: int, pages: int) -> None:
+        shard = stage.ranks[rank]
+        holders = self._monitor.holders(plan.model.revision, stage.layer_range.indices)
         order = LoadRequest(
             **self._order(plan),
             model=plan.model,
-            layers=shard.span,
+            layers=stage.layer_range,
             pages=pages,
             neighbours=tuple(address for address in holders if address != shard.address),
             rank=rank,
         )
         await self._monitor[shard].link.load(order)
 
-    async def _move_kv(self, old: Plan, plan: Plan, incarnations: dict[str, str]) -> None:
+    async def _move_kv(self, old: Plan, plan: Plan, incarnations: dict[Ranks, Ranks]) -> None:
         """Copies while the old plan serves, then pauses for the few pages that changed meanwhile."""
         moves = [
             (source, target, layers)
             for source in old.stages
             for target in plan.stages
-            if source.shard != target.shard
-            and (layers := tuple(i for i in target.span.indices if i in source.span.indices))
+            if source.names != target.names
+            and (layers := tuple(i for i in target.layer_range.indices if i in source.layer_range.indices))
         ]
 
         async def copy(pages: list[int]) -> None:
@@ -200,9 +205,9 @@ class Pipeline:
         self.close(_SWITCHING)
         for _, target, layers in moves:
             for layer in layers:
-                self._holders[layer].add(incarnations[target.shard])
+                self._holders[layer].add(incarnations[target.names])
 
-    async def _switch(self, plan: Plan, incarnations: dict[str, str], pages: int) -> None:
+    async def _switch(self, plan: Plan, incarnations: dict[Ranks, Ranks], pages: int) -> None:
         attachments: dict[str, StepStream] = {}
         self._dialled_with = tls.fingerprint()
 
@@ -211,15 +216,15 @@ class Pipeline:
                 await self._activate(plan, stage, following)
             except LayerlineError as error:
                 if error.reason == LINK_FAILED and following:
-                    raise LinkError(f"{stage.shard} {error}", (stage.shard, following.shard)) from None
+                    raise LinkError(f"{stage.display_name} {error}", (stage.names, following.names)) from None
                 raise
             on_result = partial(self._on_result, following or stage)
             for shard in stage.ranks:
-                on_break = partial(self._break, stage, f"the stream to shard {shard.shard} broke")
-                attachments[shard.shard] = await self._monitor[shard].link.attach(
+                on_break = partial(self._break, stage, f"the stream to shard {shard.name} broke")
+                attachments[shard.name] = await self._monitor[shard].link.attach(
                     self.epoch, on_result, on_break
                 )
-                self._attachments.append(attachments[shard.shard])
+                self._attachments.append(attachments[shard.name])
 
         try:
             await run_concurrently(
@@ -231,17 +236,21 @@ class Pipeline:
             self.close(self.engine.outage or _SWITCHING)
             raise
 
-        owners = {layer: incarnations[stage.shard] for stage in plan.stages for layer in stage.span.indices}
+        owners = {
+            layer: incarnations[stage.names] for stage in plan.stages for layer in stage.layer_range.indices
+        }
         if lost := [layer for layer, owner in owners.items() if owner not in self._holders.get(layer, ())]:
             self.engine.scheduler.lose_layers(max(lost) + 1)
         self._holders = {layer: {owner} for layer, owner in owners.items()}
         self.plan = plan
         self.engine.configure(plan.sizing.model_copy(update={"pages": pages}), len(plan.stages))
-        self.engine.connect(attachments[plan.stages[0].ranks[0].shard].send, self.epoch)
+        self.engine.connect(attachments[plan.stages[0].leader.name].send, self.epoch)
 
     async def _activate(self, plan: Plan, stage: Assignment, following: Assignment | None) -> None:
         shards = stage.ranks
-        orders = [self._activation(plan, s, None if rank else following) for rank, s in enumerate(shards)]
+        orders = [
+            self._activation(plan, stage, s, None if rank else following) for rank, s in enumerate(shards)
+        ]
         if len(shards) > 1:
             doors = []
             for shard in shards:
@@ -271,22 +280,24 @@ class Pipeline:
         own = self._incarnation(shard)
         for layer, holders in self._holders.items():
             kept = {own} if any(layer in layers.indices for layers in keep) else set()
-            holders -= {other for other in holders - kept if set(ranks_of(other)) & set(ranks_of(own))}
+            holders -= {other for other in holders - kept if set(other) & set(own)}
 
-    def _incarnation(self, shard: Assignment) -> str:
+    def _incarnation(self, shard: Assignment) -> Ranks:
         if silent := self._monitor.silent([shard]):
             raise LayerlineError(SHARD_LOST, f"shard {silent[0]} does not answer")
-        return team_of(state.incarnation for state in self._monitor.states_of([shard]))
+        return tuple(state.incarnation for state in self._monitor.states_of([shard]))
 
     def _order(self, plan: Plan) -> dict[str, Any]:
         return {"coordinator": self._coordinator, "epoch": self.epoch, "revision": plan.model.revision}
 
-    def _activation(self, plan: Plan, stage: Assignment, following: Assignment | None) -> ActivateRequest:
+    def _activation(
+        self, plan: Plan, stage: Assignment, shard: ShardRef, following: Assignment | None
+    ) -> ActivateRequest:
         return ActivateRequest(
             **self._order(plan),
-            name=stage.shard,
+            name=shard.name,
             layers=stage.layers,
             threads=stage.threads,
-            next_address=following.ranks[0].address if following else None,
+            next_address=following.leader.address if following else None,
             detection_seconds=self._monitor.detection_seconds,
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import Assignment, shards_in
+from layerline.protocol.plan import Assignment, ShardRef, shards_in
 from layerline.protocol.shard_requests import Caller
 from layerline.protocol.shard_state import ShardState
 from layerline_coordinator.pipeline.shard_link import ShardLink
@@ -43,11 +43,11 @@ class ShardMonitor:
         self._on_change = on_change
         self._peers: dict[tuple[str, str], MonitoredShard] = {}
 
-    def __getitem__(self, assignment: Assignment) -> MonitoredShard:
-        return self._peers[assignment.shard, assignment.address]
+    def __getitem__(self, shard: ShardRef) -> MonitoredShard:
+        return self._peers[shard.name, shard.address]
 
-    def state_of(self, assignment: Assignment) -> ShardState | None:
-        peer = self._peers.get((assignment.shard, assignment.address))
+    def state_of(self, shard: ShardRef) -> ShardState | None:
+        peer = self._peers.get((shard.name, shard.address))
         return peer.state if peer else None
 
     def states_of(self, assignments: Iterable[Assignment]) -> list[ShardState]:
@@ -55,7 +55,7 @@ class ShardMonitor:
         return list(filter(None, map(self.state_of, shards_in(assignments))))
 
     def silent(self, assignments: Iterable[Assignment]) -> list[str]:
-        return [shard.shard for shard in shards_in(assignments) if not self.state_of(shard)]
+        return [shard.name for shard in shards_in(assignments) if not self.state_of(shard)]
 
     def holders(self, revision: str, layers: range) -> list[str]:
         """Addresses of the shards that had any of those layers when last asked."""
@@ -71,7 +71,7 @@ class ShardMonitor:
         return tuple(address for (_, address), peer in self._peers.items() if peer.settled and not peer.state)
 
     async def follow(self, assignments: Iterable[Assignment]) -> None:
-        wanted = dict.fromkeys((shard.shard, shard.address) for shard in shards_in(assignments))
+        wanted = dict.fromkeys((shard.name, shard.address) for shard in shards_in(assignments))
         for name, address in [key for key in wanted if key not in self._peers]:
             peer = self._peers[name, address] = MonitoredShard(name, address, self._connect(address))
             peer.heartbeat = asyncio.create_task(self._beat(peer))

@@ -9,12 +9,12 @@ from itertools import pairwise
 from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, TRANSIENT, LayerlineError, Problem
 from layerline.protocol.coordinator_state import CoordinatorState, Counters
 from layerline.protocol.directive import Directive
-from layerline.protocol.plan import Assignment, Plan, ranks_of, shards_in, team_of
+from layerline.protocol.plan import Assignment, Plan, display_name, shards_in
 from layerline.protocol.shard_requests import Caller, PrefetchRequest, ReadRowsRequest
 from layerline_coordinator.engine.drain import drain_while_serving
 from layerline_coordinator.engine.engine import Engine
 from layerline_coordinator.pipeline.epoch_issuer import EpochIssuer
-from layerline_coordinator.pipeline.plan_change import LinkError, Pipeline, run_concurrently
+from layerline_coordinator.pipeline.plan_change import LinkError, Pipeline, Ranks, run_concurrently
 from layerline_coordinator.pipeline.shard_link import ShardLink
 from layerline_coordinator.pipeline.shard_monitor import MonitoredShard, ShardMonitor
 from layerline_coordinator.telemetry.metrics import MOVES, RECOVERIES
@@ -50,7 +50,7 @@ class Supervisor:
         self._in_place = False  # the last transition moved no layer
         self._finished: Plan | None = None  # switched to, and with nothing left over from the plan before
         self._suspects: list[Assignment] = []
-        self._broken_links: dict[tuple[str, str], float] = {}  # from shard, to shard: avoided until when
+        self._broken_links: dict[tuple[Ranks, Ranks], float] = {}  # from stage, to stage: avoided until when
         self.problem: Problem | None = None
         self._recoveries = self._moves = 0
         self.directive = directive
@@ -109,7 +109,9 @@ class Supervisor:
         await self.monitor.follow(plan.assignments)
         await self.monitor.refresh(plan.stages)
         await run_concurrently(
-            self.monitor[shard].link.stage(PrefetchRequest(model=plan.model, layers=stage.span, rank=rank))
+            self.monitor[shard].link.stage(
+                PrefetchRequest(model=plan.model, layers=stage.layer_range, rank=rank)
+            )
             for stage in plan.stages
             for rank, shard in enumerate(stage.ranks)
         )
@@ -119,7 +121,7 @@ class Supervisor:
         plan = self._pipeline.plan
         assert plan
         order = ReadRowsRequest(revision=plan.model.revision, layer=layer, pages=tuple(pages), tokens=tokens)
-        stage = next(stage for stage in plan.stages if layer in stage.span.indices)
+        stage = next(stage for stage in plan.stages if layer in stage.layer_range.indices)
         return await asyncio.gather(*(self.monitor[shard].link.read_rows(order) for shard in stage.ranks))
 
     def describe(self) -> CoordinatorState:
@@ -135,7 +137,7 @@ class Supervisor:
             incarnation=self._epochs.identity,
             unreachable=self.monitor.unreachable,
             timings={
-                stage.shard: timing
+                stage.leader.name: timing
                 for stage, timing in zip(plan.stages if plan else (), timings, strict=False)
             },
             counters=Counters(
@@ -198,8 +200,8 @@ class Supervisor:
         self._asleep = False
         known = [directive.plan, *directive.standbys, *filter(None, [self._pipeline.plan])]
         await self.monitor.follow(shard for plan in known for shard in plan.assignments)
-        if leaving := [shard for shard in directive.plan.stages if shard.shard in directive.vacate]:
-            names = ", ".join(shard.shard for shard in leaving)
+        if leaving := [stage for stage in directive.plan.stages if stage.leader.name in directive.vacate]:
+            names = ", ".join(stage.display_name for stage in leaving)
             why = LayerlineError(SHARD_LOST, f"waiting for a replacement of shard {names}")
             await self._vacate(leaving, why.problem)
             raise why
@@ -237,7 +239,8 @@ class Supervisor:
             raise LayerlineError(SHARD_LOST, f"no answer from shard {', '.join(silent)}")
         plan = min(possible, key=lambda plan: (bool(self._broken_link(plan)), self._enlists_stopping(plan)))
         if self.engine.serving and not self._pipeline.runs(plan) and (link := self._broken_link(plan)):
-            raise LayerlineError(LINK_FAILED, f"shard {link[0]} cannot reach shard {link[1]}")
+            sender, receiver = map(display_name, link)
+            raise LayerlineError(LINK_FAILED, f"shard {sender} cannot reach shard {receiver}")
         return plan
 
     def _is_deposed(self) -> bool:
@@ -247,14 +250,14 @@ class Supervisor:
             for state in self.monitor.states_of(ours)
         )
 
-    def _broken_link(self, plan: Plan) -> tuple[str, str] | None:
-        now, links = asyncio.get_running_loop().time(), pairwise(stage.shard for stage in plan.stages)
+    def _broken_link(self, plan: Plan) -> tuple[Ranks, Ranks] | None:
+        now, links = asyncio.get_running_loop().time(), pairwise(stage.names for stage in plan.stages)
         return next((link for link in links if self._broken_links.get(link, now) > now), None)
 
     def _enlists_stopping(self, plan: Plan) -> bool:
         last = self._pipeline.plan
-        newcomers = [s for s in shards_in(plan.stages) if not (last and last.layers_of(s.shard))]
-        return any(state.stopping for state in self.monitor.states_of(newcomers))
+        newcomers = [s for s in shards_in(plan.stages) if not (last and last.layers_of(s.name))]
+        return any(state and state.stopping for state in map(self.monitor.state_of, newcomers))
 
     async def _carry_out(self, plan: Plan, *, overlap: bool) -> None:
         ring = self._pipeline
@@ -294,7 +297,7 @@ class Supervisor:
                 )
                 with contextlib.suppress(LayerlineError):  # the next round tries again
                     await self._pipeline.dismiss(plan, shard)
-                    await self.monitor.refresh([shard])
+                    await self.monitor.refresh([Assignment.idle(shard)])
 
     async def _vacate(self, leaving: Collection[Assignment], why: Problem) -> None:
         """Lets the running requests finish, and then lets the shards go."""
@@ -305,7 +308,7 @@ class Supervisor:
             if (state := self.monitor.state_of(shard)) and state.phase != "Standby":
                 self._pipeline.epoch = self._epochs.next_epoch([state.epoch])
                 await self._pipeline.dismiss(self.directive.plan, shard)
-                await self.monitor.refresh([shard])
+                await self.monitor.refresh([Assignment.idle(shard)])
 
     async def _fall_asleep(self) -> None:
         why = Problem(reason="Asleep", message="the shards are being woken")
@@ -328,7 +331,7 @@ class Supervisor:
         self._broken_links = {
             link: until
             for link, until in self._broken_links.items()
-            if peer.name not in ranks_of(team_of(link))
+            if not any(peer.name in names for names in link)
         }
         if lost and self.engine.serving and running and running.layers_of(peer.name):
             self._pipeline.close(Problem(reason=SHARD_LOST, message=f"shard {peer.name} stopped answering"))

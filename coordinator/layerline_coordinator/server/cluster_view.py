@@ -4,7 +4,7 @@ from typing import Any
 
 from layerline.errors import SHARD_LOST, Problem
 from layerline.protocol.coordinator_state import CoordinatorState
-from layerline.protocol.plan import PAGE_TOKENS, Assignment
+from layerline.protocol.plan import PAGE_TOKENS, Assignment, ShardRef
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.served_model import ServedModel
 
@@ -41,26 +41,26 @@ def _describe_shards(
     # Before the first plan serves, a shard that is silent may only be starting.
     unreachable = state.unreachable if state.plan else ()
 
-    def row(shard: Assignment, rank: int, timing: dict[str, Any] | None) -> dict[str, Any]:
+    def row(assignment: Assignment, rank: int, timing: dict[str, Any] | None) -> dict[str, Any]:
+        shard = assignment.ranks[rank]
         seen = roster.state_of(shard)
         return (
-            {"name": shard.shard, "rank": rank}
-            | shard.model_dump(include={"address", "layers", "threads", "memory"})
-            | {"lost": not seen and (shard.shard in lost or shard.address in unreachable)}
+            {"name": shard.name, "rank": rank, "address": shard.address}
+            | assignment.model_dump(include={"layers", "threads", "memory"})
+            | {"lost": not seen and (shard.name in lost or shard.address in unreachable)}
             | {"timing": timing, "state": seen and seen.model_dump()}
         )
 
     rows = []
     for index, assignment in enumerate(plan.assignments):
         timing = None
-        if timed := state.timings.get(assignment.shard):
+        if timed := state.timings.get(assignment.leader.name):
             work = {"steps": engine.stage_steps[index], "busy_seconds": engine.stage_seconds[index]}
             timing = timed.model_dump() | work
-        rows += [row(shard, rank, timing) for rank, shard in enumerate(assignment.ranks)]
+        rows += [row(assignment, rank, timing) for rank in range(len(assignment.ranks))]
     for name in sorted(lost.keys() - {listed["name"] for listed in rows}):
-        rows.append(
-            row(Assignment(shard=name, address=lost[name], threads=0, layers=None, memory=None), 0, None)
-        )
+        shard = ShardRef(name=name, address=lost[name])
+        rows.append(row(Assignment(ranks=(shard,), threads=0, layers=None, memory=None), 0, None))
     return rows
 
 

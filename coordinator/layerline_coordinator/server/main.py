@@ -10,6 +10,7 @@ import grpc
 
 from layerline.errors import LayerlineError
 from layerline.protocol.directive import Directive
+from layerline.protocol.plan_versions import upgrade_plans
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.record import save_record
 from layerline.rpc.channels import OPTIONS, listen
@@ -88,7 +89,7 @@ async def _rejoin(coordinator: Coordinator, state_file: Path | None) -> None:
     while state_file and state_file.exists() and coordinator.served is None:
         try:
             await coordinator.apply(
-                Directive.model_validate_json(state_file.read_bytes()), unless_served=True
+                Directive.model_validate(upgrade_plans(state_file.read_bytes())), unless_served=True
             )
         except LayerlineError as error:
             log.warning("cannot rejoin yet: %s", error)

@@ -81,11 +81,11 @@ class RootSpan:
             start = min(work.arrivals[min(index, len(work.arrivals) - 1)], end)
             for shard in stage.ranks:
                 attributes: Attributes = {
-                    "layerline.shard": shard.shard,
-                    "layerline.layer_start": stage.span.start,
-                    "layerline.layer_end": stage.span.end,
+                    "layerline.shard": shard.name,
+                    "layerline.layer_start": stage.layer_range.start,
+                    "layerline.layer_end": stage.layer_range.end,
                 }
-                interval = Interval(f"layers {stage.span}", start, attributes=attributes)
+                interval = Interval(f"layers {stage.layer_range}", start, attributes=attributes)
                 self._add(phase, interval, min(start + work.busy[index], end))
 
     def _add(self, parent: Span, interval: Interval, end: float) -> Span:

@@ -86,7 +86,7 @@ def respread(now: ObservedState, running: Plan, shards: Sequence[Candidate], lim
     limits = limits.model_copy(update={"context": limits.context or running.sizing.context})
     with suppress(LayerlineError):
         return now.as_plan(spread(now.profile, running, shards, limits))
-    shards = [now.lenient.candidates[shard.name] for shard in shards]
+    shards = [now.lenient.candidates[shard.names] for shard in shards]
     most_pages = pages_for(limits.cache_tokens) if limits.cache_tokens else None
     with suppress(LayerlineError):
         return now.as_plan(spread(now.profile, running, shards, limits))
@@ -113,7 +113,7 @@ def _after_losses(now: ObservedState, aim: _Aim, running: Plan, *, failed_over: 
         if runs_on(aim.target, now.staying) and not failed_over:
             return aim
         target = _last_resort(now, running, objective)
-    stages = [now.candidates[stage.shard] for stage in target.stages]
+    stages = [now.candidates[stage.names] for stage in target.stages]
     like_for_like = _shape(target) == _shape(aim.target) and not any(m.oom_kills for m in now.goal.members)
     return replace(aim, target=target, basis=now.basis(stages), makeshift=aim.makeshift or not like_for_like)
 
@@ -144,14 +144,14 @@ def _confined_to(
 def _with_nowhere_to_go(
     now: ObservedState, last: Decision, aim: _Aim, running: Plan, why: Problem
 ) -> Decision:
-    leaving = {shard.name for shard in now.present} - {shard.name for shard in now.staying}
+    leaving = {shard.names for shard in now.present} - {shard.names for shard in now.staying}
     plan = now.refreshed(running)
     directive = Directive(
         plan=plan,
         replaces=(),
         # They may yet help, if some of what is lost comes back while this loop is away.
         standbys=tuple(map(now.refreshed, last.directive.standbys)),
-        vacate=tuple(stage.shard for stage in plan.stages if stage.shard in leaving),
+        vacate=tuple(name for stage in plan.stages if stage.names in leaving for name in stage.names),
         **now.goal.settings,
     )
     return last.model_copy(
@@ -207,7 +207,7 @@ def _standbys(
     now: ObservedState, plan: Plan, objective: Objective
 ) -> tuple[tuple[Plan, ...], tuple[str, ...]]:
     nodes = {member.name: member.node or pod_of(member.name) for member in now.goal.members}
-    working = [shard.shard for shard in shards_in(plan.stages)]
+    working = [shard.name for shard in shards_in(plan.stages)]
     stage_nodes = dict.fromkeys(nodes[name] for name in working)
     losses = [frozenset([name]) for name in working]
     losses += [frozenset(other for other in nodes if pod_of(other) == pod_of(name)) for name in working]
@@ -222,7 +222,7 @@ def _standbys(
 
 
 def _fits(now: ObservedState, plan: Plan) -> bool:
-    shards = [now.candidates[stage.shard] for stage in plan.stages]
+    shards = [now.candidates[stage.names] for stage in plan.stages]
     return splitter_for(now.profile, plan, shards).holds(ranges_in(plan, shards))
 
 
@@ -231,4 +231,4 @@ def _shape(plan: Plan) -> object:
 
 
 def _places(plan: Plan) -> object:
-    return [(stage.shard, stage.layers) for stage in plan.stages]
+    return [(stage.names, stage.layers) for stage in plan.stages]

@@ -141,7 +141,7 @@ class ControlLoop:
         if self._decision:
             # The coordinator serves on for some seconds after a stage has fallen silent.
             silent = coordinator.plan and any(
-                s.shard not in shards for s in shards_in(coordinator.plan.stages)
+                s.name not in shards for s in shards_in(coordinator.plan.stages)
             )
             calm = coordinator.phase == "Serving" and not (
                 silent or coordinator.changing_to or coordinator.upgrade
@@ -326,7 +326,9 @@ def _should_wait(now: ObservedState, last: Decision, coordinator: CoordinatorSta
     running, awaited = coordinator.plan, coordinator.changing_to
     if awaited and (last.intent == now.goal.intent or last.refusal or not now.whole):
         # A change is left to finish, unless it needs a shard that is gone or brings in one that is going.
-        usable = [s for s in now.present if s in now.staying or (running and running.layers_of(s.name))]
+        usable = [
+            s for s in now.present if s in now.staying or (running and running.layers_of_stage(s.names))
+        ]
         if runs_on(awaited, usable):
             return True
     # Whether a stage is lost is for the coordinator to judge, by the user's time limit.
@@ -335,7 +337,7 @@ def _should_wait(now: ObservedState, last: Decision, coordinator: CoordinatorSta
 
 
 def _summary(plan: Plan) -> str:
-    stages = ", ".join(f"{stage.layers} on {stage.shard}" for stage in plan.stages)
+    stages = ", ".join(f"{stage.layers} on {stage.display_name}" for stage in plan.stages)
     return f"layers {stages}; context {plan.sizing.context:,}"
 
 

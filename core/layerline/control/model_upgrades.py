@@ -68,7 +68,7 @@ def carried_over(
     if order and step != "Finishing":
         plans = [order.directive.plan, *([order.sharing.new] if order.sharing else [])]
         # The new model may have other teams than `now`.
-        needed = {shard.shard for plan in plans for shard in shards_in(plan.stages)}
+        needed = {shard.name for plan in plans for shard in shards_in(plan.stages)}
         staying, present = (needed <= {s.name for s in on} for on in (now.alone.staying, now.alone.present))
         if not staying or _has_moved(order, decision.directive.plan):
             # A model that kills the shards which load it looks like this too.
@@ -110,7 +110,7 @@ def started(
     serves = coordinator.phase == "Serving" and coordinator.plan and coordinator.plan.stages == running.stages
     # A shard in two different teams could have each wait for the other.
     if serves and old.profile.ranks == new.profile.ranks:
-        shards = [new.lenient.candidates[shard.name] for shard in new.staying]
+        shards = [new.lenient.candidates[shard.names] for shard in new.staying]
         if found := plan_side_by_side(
             old.profile, running, new.profile, target, shards, goal.limits.objective
         ):

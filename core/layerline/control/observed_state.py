@@ -11,7 +11,7 @@ from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import Candidate
 from layerline.planner.layout import Layout
 from layerline.planner.shard_capacity import candidates_from
-from layerline.protocol.plan import Assignment, Plan, ranks_of, team_of
+from layerline.protocol.plan import Assignment, Plan, ShardRef
 from layerline.protocol.shard_state import ShardState
 
 _SHARE_AFTER_OOM = 0.85
@@ -25,7 +25,7 @@ def share_after(oom_kills: int, share: float = _SHARE_AFTER_OOM) -> float:
 
 
 def runs_on(plan: Plan, shards: Sequence[Candidate]) -> bool:
-    return {stage.shard for stage in plan.stages} <= {shard.name for shard in shards}
+    return {stage.names for stage in plan.stages} <= {shard.names for shard in shards}
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class ObservedState:
         return replace(self, goal=self.goal.model_copy(update={"complete": True}))
 
     @cached_property
-    def candidates(self) -> dict[str, Candidate]:
+    def candidates(self) -> dict[tuple[str, ...], Candidate]:
         """Every shard that answers, leaving or not."""
         members = {member.name: member for member in self.goal.members}
         pins = {name: member.pin for name, member in members.items()}
@@ -63,7 +63,7 @@ class ObservedState:
         for shard in candidates_from(self.states, pins, self.goal.limits.threads, self.leeway):
             slowdown = self.slowdowns.get(shard.name, 1.0)
             share = share_after(members[shard.name].oom_kills, self.share_after_oom)
-            candidates[shard.name] = replace(
+            candidates[shard.names] = replace(
                 shard,
                 capacity=int(shard.capacity * share),
                 bytes_per_second=shard.bytes_per_second / slowdown,
@@ -75,7 +75,9 @@ class ObservedState:
     @cached_property
     def present(self) -> list[Candidate]:
         names = (member.name for member in self.goal.members)
-        return [self.candidates[name] for name in names if name in self.states and name not in self.cut_off]
+        return [
+            self.candidates[(name,)] for name in names if name in self.states and name not in self.cut_off
+        ]
 
     @cached_property
     def staying(self) -> list[Candidate]:
@@ -101,7 +103,7 @@ class ObservedState:
 
     def without_spares(self, shards: Sequence[Candidate], plan: Plan | None) -> list[Candidate]:
         """A group's spares are those of its shards that have no layers in `plan`."""
-        working = {stage.shard for stage in plan.stages} if plan else ()
+        working = {stage.leader.name for stage in plan.stages} if plan else ()
         return self.filling_places(shards, working) or list(shards)
 
     def filling_places(self, shards: Sequence[Candidate], first: Container[str]) -> list[Candidate]:
@@ -120,19 +122,18 @@ class ObservedState:
         """Those to spread the layers over. While any shard is out, whoever stands in for it stays."""
         names = {shard.name for shard in self.without_spares(self.trusted, plan)}
         if self.set_aside or not self.whole:
-            names |= {stage.shard for stage in plan.stages}
+            names |= {stage.leader.name for stage in plan.stages}
         return [shard for shard in self.staying if shard.name in names]
 
     def basis(self, shards: Sequence[Candidate]) -> str:
         """Changes when a split over `shards` would, short of a change in measured speed."""
         kills = {member.name: member.oom_kills for member in self.goal.members}
-        return " ".join(sorted(f"{s.name}:{sum(kills[rank] for rank in ranks_of(s.name))}" for s in shards))
+        return " ".join(sorted(f"{s.display_name}:{sum(kills[rank] for rank in s.names)}" for s in shards))
 
     def as_plan(self, layout: Layout) -> Plan:
         stages = [
             Assignment(
-                shard=p.shard.name,
-                address=team_of("" for _ in ranks_of(p.shard.name)),
+                ranks=tuple(ShardRef(name=name, address="") for name in p.shard.names),
                 threads=p.shard.threads,
                 layers=p.layers,
                 memory=p.memory,
@@ -144,16 +145,10 @@ class ObservedState:
 
     def refreshed(self, plan: Plan) -> Plan:
         """The same stages, with today's addresses and today's idle shards."""
-        addresses = {member.name: member.address for member in self.goal.members if member.address}
+        current = {m.name: ShardRef(name=m.name, address=m.address) for m in self.goal.members if m.address}
         stages = [
-            stage.model_copy(
-                update={"address": team_of(addresses.get(rank.shard, rank.address) for rank in stage.ranks)}
-            )
+            stage.model_copy(update={"ranks": tuple(current.get(rank.name, rank) for rank in stage.ranks)})
             for stage in plan.stages
         ]
-        idle = [
-            Assignment(shard=name, address=address, threads=1, layers=None, memory=None)
-            for name, address in addresses.items()
-            if not plan.layers_of(name)
-        ]
+        idle = [Assignment.idle(shard) for name, shard in current.items() if not plan.layers_of(name)]
         return plan.model_copy(update={"model": self.goal.model, "assignments": (*stages, *idle)})

@@ -13,7 +13,7 @@ from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
 from layerline.planner.replanning import ranges_in, splitter_for
 from layerline.protocol.coordinator_state import CoordinatorState, StageTiming
-from layerline.protocol.plan import Plan, ranks_of
+from layerline.protocol.plan import Plan
 
 # Each check costs a planning, which takes seconds where dozens of shards work and others stand by.
 _CHECKS = 4  # in the course of `min_samples` steps
@@ -39,7 +39,7 @@ class ImbalanceDetector:
         policy = now.goal.rebalancing
         if self._calm_since is None:
             self._calm_since = time
-        timed = all(stage.shard in timings for stage in plan.stages)
+        timed = all(stage.leader.name in timings for stage in plan.stages)
         if not (policy.enabled and timed and time - self._calm_since >= policy.cooldown_seconds):
             self._skewed_since = None
             return None
@@ -69,11 +69,11 @@ def on_request(now: ObservedState, last: Decision, coordinator: CoordinatorState
     edited = last.intent != now.goal.intent and not last.refusal
     if edited or not (is_settled(last, coordinator) and runs_on(plan, now.staying)):
         return None
-    decision = last
+    decision, leaders = last, [stage.leader.name for stage in plan.stages]
     outcome: RebalanceOutcome = "NotMeasured"
-    if all(s.shard in timings and timings[s.shard].samples >= _FEWEST_SAMPLES for s in plan.stages):
+    if all(name in timings and timings[name].samples >= _FEWEST_SAMPLES for name in leaders):
         decision = decide(_as_measured(now, plan, timings), last, plan, serving=True, rebalance=True)
-        before, after = ([(s.shard, s.layers) for s in one.stages] for one in (plan, decision.target))
+        before, after = ([(s.names, s.layers) for s in one.stages] for one in (plan, decision.target))
         outcome = "Unchanged" if before == after else "Moved"
     return decision.model_copy(update={"rebalanced": Rebalanced(request=request, outcome=outcome)})
 
@@ -89,17 +89,17 @@ def _slowdowns(now: ObservedState, plan: Plan, timings: Mapping[str, StageTiming
     layer_macs = fmean(layer.macs for layer in now.profile.layers)
     ratios = {}
     for stage in plan.stages:
-        shard = unadjusted[stage.shard]
+        shard = unadjusted[stage.names]
         promised = layer_bytes / shard.bytes_per_second + layer_macs / shard.macs_per_second
-        ratios[stage.shard] = max(timings[stage.shard].seconds_per_layer, 1e-9) / promised
-    return {rank: ratio / min(ratios.values()) for name, ratio in ratios.items() for rank in ranks_of(name)}
+        ratios[stage.names] = max(timings[stage.leader.name].seconds_per_layer, 1e-9) / promised
+    return {rank: ratio / min(ratios.values()) for names, ratio in ratios.items() for rank in names}
 
 
 def _lag(now: ObservedState, plan: Plan, limits: Limits) -> float:
     """By what share `plan` is slower than the best split, by the objective's own measure."""
 
     def costs(of: Plan) -> tuple[int, ...]:
-        shards = [now.candidates[stage.shard] for stage in of.stages]
+        shards = [now.candidates[stage.names] for stage in of.stages]
         return splitter_for(now.profile, of, shards, limits.objective).costs(ranges_in(of, shards))
 
     try:

@@ -17,7 +17,7 @@ from layerline.planner.tp_groups import (
     no_tp_group_error,
     within_pods,
 )
-from layerline.protocol.plan import Plan, pod_of, ranks_of
+from layerline.protocol.plan import Plan, pod_of
 
 
 def with_tp_groups(alone: ObservedState, plans: Sequence[Plan], serving: Plan | None) -> ObservedState:
@@ -31,17 +31,17 @@ def plaintext_tp_groups(report: Report) -> list[str]:
     """A sentence for each team of the plan whose activations go from pod to pod unencrypted."""
     found = []
     for stage in report.plan.stages if report.plan else ():
-        names = ranks_of(stage.shard)
+        names = stage.names
         states = [report.shards[name] for name in names if name in report.shards]
         if len(set(map(pod_of, names))) == 1:
             continue
         if any(state.capabilities.device.startswith("cuda") for state in states):
             found.append(
-                f"the GPUs of {stage.shard} are in different pods, and NCCL has no encryption; "
+                f"the GPUs of {stage.display_name} are in different pods, and NCCL has no encryption; "
                 f"give each pod a multiple of {len(names)} GPUs"
             )
         elif not all(state.team_tls for state in states):
-            found.append(f"{stage.shard} has a rank of an earlier release, which has no TLS")
+            found.append(f"{stage.display_name} has a rank of an earlier release, which has no TLS")
     return found
 
 
@@ -59,9 +59,9 @@ class _GroupedState(ObservedState):
         return ObservedState(**_facts(self))
 
     @cached_property
-    def candidates(self) -> dict[str, Candidate]:
+    def candidates(self) -> dict[tuple[str, ...], Candidate]:
         teams = self._teams(self.plans, self.serving)
-        return {team.name: team for team in as_candidates(teams)}
+        return {team.names: team for team in as_candidates(teams)}
 
     @cached_property
     def present(self) -> list[Candidate]:
@@ -87,7 +87,7 @@ class _GroupedState(ObservedState):
         return list(shards)
 
     def workers(self, plan: Plan) -> list[Candidate]:
-        return [team for team in self.staying if team in self.trusted or plan.layers_of(team.name)]
+        return [team for team in self.staying if team in self.trusted or plan.layers_of_stage(team.names)]
 
     def _teams(
         self, plans: Sequence[Plan], serving: Plan | None, lost: Collection[str] = ()
@@ -95,10 +95,10 @@ class _GroupedState(ObservedState):
         alone, size = self.alone, self.profile.ranks
         free = {shard.name: shard for shard in alone.present if shard.name not in lost}
         staying, trusted = ({shard.name for shard in some} for some in (alone.staying, alone.trusted))
-        named = dict.fromkeys(ranks_of(stage.shard) for plan in plans for stage in plan.stages)
+        named = dict.fromkeys(stage.names for plan in plans for stage in plan.stages)
         earlier = [names for names in named if len(names) == size]
         # While it serves, a team with a rank that is on its way out can still hand its KV to another.
-        busy = {ranks_of(stage.shard) for stage in serving.stages} if serving else set()
+        busy = {stage.names for stage in serving.stages} if serving else set()
         teams: list[GroupMembers] = []
 
         def enlist(team: GroupMembers) -> None:
@@ -136,4 +136,4 @@ def _mended(names: Sequence[str], free: dict[str, Candidate]) -> GroupMembers | 
 
 def _made_of(shards: Sequence[Candidate], teams: Sequence[Candidate]) -> list[Candidate]:
     names = {shard.name for shard in shards}
-    return [team for team in teams if names.issuperset(ranks_of(team.name))]
+    return [team for team in teams if names.issuperset(team.names)]

@@ -1,11 +1,11 @@
 """The planner's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from layerline.protocol.links import Link
-from layerline.protocol.plan import DEFAULT_STEP_TOKENS, LayerRange
+from layerline.protocol.plan import DEFAULT_STEP_TOKENS, LayerRange, display_name
 from layerline.protocol.shard_state import BackendName
 from layerline.record import Record
 
@@ -18,7 +18,7 @@ UNKNOWN_CAPACITY = 1 << 50
 class Candidate:
     """A shard, or a team of them, that may be given layers."""
 
-    name: str
+    name: str  # for a group, that of its rank 0
     capacity: int  # the most bytes that it may take, `process` included
     process: int
     bytes_per_second: float
@@ -27,13 +27,23 @@ class Candidate:
     threads: int = 1
     pin: LayerRange | None = None  # shards with equal pins divide that range between them
     holds: frozenset[int] = frozenset()
-    memory_pool: str | None = None  # equal for shards whose capacities are shares of the same memory
+    memory_pool: Hashable = None  # equal for shards whose capacities are shares of the same memory
     links: Mapping[str, Link] = field(default_factory=dict, compare=False)  # by their other end, where known
     # What teams are formed by.
     device: str = "cpu"  # its kind
     likeness: str = ""  # equal for shards of about the same make and size
     machine: str = ""
     group_link: Link = field(default_factory=Link, compare=False)  # the slowest between a team's ranks
+    followers: tuple[str, ...] = ()  # the names of a group's other ranks, in order
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of all ranks, by which a candidate is matched with a stage of a plan."""
+        return self.name, *self.followers
+
+    @property
+    def display_name(self) -> str:
+        return display_name(self.names)
 
 
 class Limits(Record):

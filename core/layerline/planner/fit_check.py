@@ -8,7 +8,7 @@ from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.layout import fits, plan_layout
 from layerline.planner.memory_model import GPU_HOST_GROWTH_BYTES, headroom
 from layerline.planner.tp_groups import as_candidates, no_tp_group_error
-from layerline.protocol.plan import LayerRange, device_worker_name, ranks_of
+from layerline.protocol.plan import LayerRange, device_worker_name
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _orders(stages: Sequence[Candidate], ring: Sequence[str]) -> Iterator[Sequen
     """A first plan takes the order of the spec. A later one keeps the ring's, with newcomers anywhere."""
     yield stages
     places = {name: place for place, name in enumerate(ring)}
-    placed = {s.name: places[rank] for s in stages for rank in ranks_of(s.name) if rank in places}
+    placed = {s.name: places[rank] for s in stages for rank in s.names if rank in places}
     kept = sorted((stage for stage in stages if stage.name in placed), key=lambda stage: placed[stage.name])
     newcomers = [stage for stage in stages if stage.name not in placed]
     for position in range(len(kept) + 1) if newcomers else [0]:

@@ -110,12 +110,12 @@ class Splitter:
         ]
         return (self._shortest if self._objective == "latency" else self._evenest)(times, slack)
 
-    def gentlest(self, busy: Container[str]) -> Ranges:
+    def gentlest(self, busy: Container[tuple[str, ...]]) -> Ranges:
         """The fewest bytes moved; then the fewest of them to `busy` shards; then what suits the objective."""
         power, hops = (1, self._hops) if self._objective == "latency" else (2, self._slow_hops)
         moves = map(self._moved, self.shards)
         stages = (
-            [np.where(excess, math.inf, moved), moved * (shard.name in busy), time**power]
+            [np.where(excess, math.inf, moved), moved * (shard.names in busy), time**power]
             for shard, moved, excess, time in zip(
                 self.shards, moves, self._excesses, self._times, strict=True
             )

@@ -119,7 +119,7 @@ def _refusal(splitter: Splitter, shards: Sequence[Candidate], possible: int | No
     used, tokens = splitter.stages(ranges), splitter.sizing.pages * PAGE_TOKENS
     needed = sum(splitter.estimate(*stage).total for stage in used)
     additions = " and ".join(
-        f"{_addition(excess)} more on {stage[0].name}"
+        f"{_addition(excess)} more on {stage[0].display_name}"
         for stage in used
         if (excess := splitter.excess(*stage))
     )

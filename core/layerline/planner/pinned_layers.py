@@ -12,7 +12,7 @@ _HINT = "a range includes its start and excludes its end"
 
 def arrange(candidates: Sequence[Candidate], layer_count: int) -> list[tuple[Candidate, range]]:
     """An unpinned shard gets the first unpinned range after the pinned shard that is listed before it."""
-    owners = {candidate.pin: candidate.name for candidate in reversed(candidates) if candidate.pin}
+    owners = {candidate.pin: candidate.display_name for candidate in reversed(candidates) if candidate.pin}
     pins = sorted(owners, key=lambda pin: (pin.start, pin.end))
     _check(pins, owners, layer_count)
     edges = [0, *(edge for pin in pins for edge in (pin.start, pin.end)), layer_count]

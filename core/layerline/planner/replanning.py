@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,9 @@ _SLACK = 0.08
 
 
 def ranges_in(plan: Plan, shards: Sequence[Candidate]) -> Ranges:
-    return tuple(layers.indices if (layers := plan.layers_of(shard.name)) else range(0) for shard in shards)
+    return tuple(
+        layers.indices if (layers := plan.layers_of_stage(shard.names)) else range(0) for shard in shards
+    )
 
 
 def splitter_for(
@@ -40,17 +42,17 @@ def replace_lost(
 
     The context stays, and the pool shrinks only if no split holds all of it.
     """
-    by_name = {shard.name: shard for shard in _holding(plan, remaining)}
-    idle = [shard for shard in by_name.values() if not plan.layers_of(shard.name)]
-    lost = [stage.shard for stage in plan.stages if stage.shard not in by_name]
+    by_name = {shard.names: shard for shard in _holding(plan, remaining)}
+    idle = [shard for shard in by_name.values() if not plan.layers_of_stage(shard.names)]
+    lost = [stage.names for stage in plan.stages if stage.names not in by_name]
     order: list[Candidate] = []
     for stage in plan.stages:
-        if stage.shard in by_name:
-            order.append(by_name[stage.shard])
+        if stage.names in by_name:
+            order.append(by_name[stage.names])
         else:
-            order += idle[lost.index(stage.shard) :: len(lost)]
+            order += idle[lost.index(stage.names) :: len(lost)]
     limits = Limits(context=plan.sizing.context, step_tokens=plan.sizing.step_tokens, objective=objective)
-    choose = partial(Splitter.gentlest, busy={stage.shard for stage in plan.stages})
+    choose = partial(Splitter.gentlest, busy={stage.names for stage in plan.stages})
     order = order if lost else order + idle
     with suppress(LayerlineError):
         whole_pool = limits.model_copy(update={"cache_tokens": plan.sizing.pages * PAGE_TOKENS})
@@ -66,8 +68,8 @@ def spread(
     most_pages: int | None = None,
 ) -> Layout:
     """The best split that keeps the ring's order, with the newcomers wherever they disturb least."""
-    by_name = {shard.name: shard for shard in _holding(plan, shards)}
-    ring = [by_name.pop(stage.shard) for stage in plan.stages if stage.shard in by_name]
+    by_name = {shard.names: shard for shard in _holding(plan, shards)}
+    ring = [by_name.pop(stage.names) for stage in plan.stages if stage.names in by_name]
     newcomers = list(by_name.values())
     choose = partial(Splitter.best, slack=_SLACK)
     layouts, refusals = [], []
@@ -96,7 +98,7 @@ def step_towards(
 
     None if not even one layer can move while `plan` serves.
     """
-    by_name = {shard.name: shard for shard in shards}
+    by_name = {shard.names: shard for shard in shards}
     order = [by_name[name] for name in _merged_order(plan, target)]
     old, goal = ranges_in(plan, order), ranges_in(target, order)
     pages = min(plan.sizing.pages, target.sizing.pages)
@@ -127,7 +129,7 @@ def step_towards(
 
 def _has_room(memory: MemoryModel, shards: Sequence[Candidate], old: Ranges, new: Ranges) -> bool:
     """A shard that only sheds layers needs no room, but what it holds may fill memory that it shares."""
-    spare: Counter[str] = Counter()
+    spare: Counter[Hashable] = Counter()
     growing = set()
     for shard, before, after in zip(shards, old, new, strict=True):
         pool = shard.memory_pool or shard.name
@@ -142,14 +144,14 @@ def _ranges_of(owners: Sequence[int], shards: int) -> Ranges:
     return tuple(range(bisect_left(owners, i), bisect_right(owners, i)) or range(0) for i in range(shards))
 
 
-def _merged_order(plan: Plan, target: Plan) -> list[str]:
+def _merged_order(plan: Plan, target: Plan) -> list[tuple[str, ...]]:
     """The running order, with each stage that only `target` has placed after its predecessor there."""
-    order = [stage.shard for stage in plan.stages]
+    order = [stage.names for stage in plan.stages]
     position = 0
     for stage in target.stages:
-        if stage.shard not in order:
-            order.insert(position, stage.shard)
-        position = order.index(stage.shard) + 1
+        if stage.names not in order:
+            order.insert(position, stage.names)
+        position = order.index(stage.names) + 1
     return order
 
 

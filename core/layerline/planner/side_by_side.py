@@ -30,8 +30,8 @@ def plan_side_by_side(
     """
     old_least = min(old.sizing.pages, pages_for(old.sizing.context))
     new_least = min(new.sizing.pages, pages_for(min(new.sizing.context, MIN_DEFAULT_CONTEXT)))
-    position = {stage.shard: index for index, stage in enumerate(new.stages)}
-    ring = sorted(shards, key=lambda shard: position.get(shard.name, len(position)))
+    position = {stage.names: index for index, stage in enumerate(new.stages)}
+    ring = sorted(shards, key=lambda shard: position.get(shard.names, len(position)))
 
     def at(grade: int) -> tuple[int, Splitter]:
         old_pages = old_least + (old.sizing.pages - old_least) * grade // _GRADES

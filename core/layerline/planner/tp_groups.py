@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Candidate
-from layerline.protocol.links import COORDINATOR, Link
-from layerline.protocol.plan import pod_of, team_of
+from layerline.protocol.links import Link
+from layerline.protocol.plan import pod_of
 
 GroupMembers = Sequence[Candidate]  # by rank
 
@@ -65,21 +65,18 @@ def within_pods(teams: Sequence[GroupMembers], idle: Sequence[Candidate]) -> lis
 
 
 def as_candidates(teams: Sequence[GroupMembers]) -> list[Candidate]:
-    names = {team[0].name: team_of(rank.name for rank in team) for team in teams} | {COORDINATOR: COORDINATOR}
-
     def as_one(team: GroupMembers) -> Candidate:
         leader, process = team[0], max(rank.process for rank in team)
         inner = [one.links.get(other.name, Link()) for one in team for other in team]
         return replace(
             leader,
-            name=names[leader.name],
+            followers=tuple(rank.name for rank in team[1:]),
             capacity=process + min(rank.capacity - rank.process for rank in team),
             process=process,
             bytes_per_second=min(rank.bytes_per_second for rank in team),
             macs_per_second=min(rank.macs_per_second for rank in team),
             threads=min(rank.threads for rank in team),
-            memory_pool=team_of(rank.memory_pool or rank.name for rank in team),
-            links={names[end]: link for end, link in leader.links.items() if end in names},
+            memory_pool=tuple(rank.memory_pool or rank.name for rank in team),
             group_link=max(inner, key=lambda link: link.typical_seconds),
         )
 

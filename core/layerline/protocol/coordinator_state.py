@@ -58,7 +58,7 @@ class CoordinatorState(Record):
     changing_to: Plan | None  # while a transition is under way
     problem: Problem | None  # why it is not serving the directive's plan
     unreachable: tuple[str, ...] = ()  # addresses of the shards that do not answer it
-    timings: dict[str, StageTiming] = {}
+    timings: dict[str, StageTiming] = {}  # by the name of each stage's rank 0
     counters: Counters = Counters()
     incarnation: str = ""  # new with every process
     upgrade: UpgradeState | None = None  # until it is over, the fields above are the old model's

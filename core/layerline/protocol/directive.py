@@ -65,7 +65,7 @@ class Upgrade(Record):
 class Directive(Record):
     """What a coordinator needs in order to serve, and to go on serving with nobody to ask."""
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     plan: Plan
     # Whether each shard has room for its old and new layers at once, so that the old plan can serve on.
     overlap: bool = False

@@ -1,7 +1,7 @@
 """A plan says which shard runs which layers of which bytes. It is stored, so it has a version."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -12,7 +12,7 @@ PAGE_TOKENS = 16
 MAX_STEP_CHUNKS = 64  # and as many rows of logits, for guesses and scores too
 DEFAULT_STEP_TOKENS = 256
 MAX_DRAFT_TOKENS = 31  # in one span
-TEAM_MARK = "+"
+RANK_SEPARATOR = "+"  # in the name that users see for a tensor-parallel group
 DEVICE_SEPARATOR = "/"
 # The standby plans grow with the square of this, and are stored in one ConfigMap.
 MAX_SHARDS = 48
@@ -22,13 +22,9 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def team_of(ranks: Iterable[str]) -> str:
-    """A team's name is made of its ranks' names, and its address of their addresses."""
-    return TEAM_MARK.join(ranks)
-
-
-def ranks_of(team: str) -> tuple[str, ...]:
-    return tuple(team.split(TEAM_MARK))
+def display_name(ranks: Iterable[str]) -> str:
+    """Returns what messages call a stage, as in `a+b` for a tensor-parallel group. It is never parsed."""
+    return RANK_SEPARATOR.join(ranks)
 
 
 def device_worker_name(first: str, number: int) -> str:
@@ -71,45 +67,74 @@ class MemoryEstimate(Record):
         return self.process + self.weights + self.kv + self.workspace
 
 
-class Assignment(Record):
-    """To a shard, or to a team whose ranks each hold a part of these layers."""
+class ShardRef(Record):
+    """The name of one shard, and the address at which it listens."""
 
-    shard: str
+    name: str
     address: str
+
+
+class Assignment(Record):
+    """A range of layers, given to one shard or to a tensor-parallel group whose ranks each hold a part."""
+
+    ranks: tuple[ShardRef, ...] = Field(min_length=1)  # in the order of their ranks
     threads: int
-    layers: LayerRange | None  # None: the shard stands by
-    memory: MemoryEstimate | None
+    layers: LayerRange | None  # None if the shard stands by
+    memory: MemoryEstimate | None  # for each rank
+
+    @classmethod
+    def idle(cls, shard: ShardRef) -> Self:
+        """Returns the assignment of a shard that stands by."""
+        return cls(ranks=(shard,), threads=1, layers=None, memory=None)
 
     @property
-    def span(self) -> LayerRange:
+    def names(self) -> tuple[str, ...]:
+        """The names of the ranks, which identify a stage from one plan to the next."""
+        return tuple(rank.name for rank in self.ranks)
+
+    @property
+    def leader(self) -> ShardRef:
+        """Rank 0, which takes steps from the previous stage and passes them on to the next."""
+        return self.ranks[0]
+
+    @property
+    def display_name(self) -> str:
+        return display_name(self.names)
+
+    @property
+    def layer_range(self) -> LayerRange:
+        """The same as `layers`, but an empty range for a shard that stands by."""
         return self.layers or LayerRange(start=0, end=0)
 
-    @property
-    def ranks(self) -> list["Assignment"]:
-        """One for each shard."""
-        if TEAM_MARK not in self.shard:
-            return [self]
-        pairs = zip(ranks_of(self.shard), ranks_of(self.address), strict=True)
-        return [self.model_copy(update={"shard": name, "address": address}) for name, address in pairs]
 
-
-def shards_in(assignments: Iterable[Assignment]) -> list[Assignment]:
+def shards_in(assignments: Iterable[Assignment]) -> list[ShardRef]:
+    """Returns every rank of every assignment, in order."""
     return [rank for assignment in assignments for rank in assignment.ranks]
 
 
 class Plan(Record):
-    version: Literal[1] = 1
+    """Says which shards run which layers of a model, and how large the context and the KV pool are."""
+
+    version: Literal[2] = 2
     model: ModelLocation
     sizing: Sizing
-    assignments: tuple[Assignment, ...]  # in the ring's order
+    assignments: tuple[Assignment, ...]  # in the pipeline's order
 
     @property
     def stages(self) -> list[Assignment]:
+        """The assignments that have layers."""
         return [assignment for assignment in self.assignments if assignment.layers]
 
     def layers_of(self, shard: str) -> LayerRange | None:
-        """Of a shard or a team."""
-        return next((a.layers for a in self.assignments if shard in (a.shard, *ranks_of(a.shard))), None)
+        """Returns the layers that a shard runs, alone or as a rank of a group."""
+        return next((a.layers for a in self.assignments for rank in a.ranks if rank.name == shard), None)
+
+    def num_layers_of(self, shard: str) -> int:
+        return len(layers.indices) if (layers := self.layers_of(shard)) else 0
+
+    def layers_of_stage(self, names: tuple[str, ...]) -> LayerRange | None:
+        """Returns the layers of the stage that has exactly these ranks, in this order."""
+        return next((a.layers for a in self.assignments if a.names == names), None)
 
     @property
     def split(self) -> str:

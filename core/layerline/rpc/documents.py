@@ -4,9 +4,11 @@ import re
 from typing import TypeVar
 
 import grpc
-from pydantic import ValidationError
 
 from layerline.errors import UNREACHABLE, LayerlineError, Problem
+from layerline.protocol.coordinator_state import CoordinatorState
+from layerline.protocol.directive import Directive
+from layerline.protocol.plan_versions import downgrade_plans, upgrade_plans
 from layerline.protocol.proto.layerline_pb2 import Document
 from layerline.record import Record
 
@@ -14,6 +16,8 @@ RecordT = TypeVar("RecordT", bound=Record)
 
 # Rises with each release that changes the protocol, which must go on working with the one before it.
 PROTOCOL = 1
+# These hold plans, which travel in version 1 because a pod of release 0.1.0 reads no other.
+_WITH_PLANS = (Directive, CoordinatorState)
 
 REFUSAL = grpc.StatusCode.FAILED_PRECONDITION
 CALL_NOT_ALLOWED = grpc.StatusCode.PERMISSION_DENIED, "the caller's certificate does not allow this call"
@@ -21,7 +25,10 @@ EPOCH_KEY = "layerline-epoch"
 
 
 def pack(record: Record) -> Document:
-    return Document(json=record.model_dump_json(), protocol=PROTOCOL)
+    text = record.model_dump_json()
+    return Document(
+        json=downgrade_plans(text) if isinstance(record, _WITH_PLANS) else text, protocol=PROTOCOL
+    )
 
 
 def unpack(kind: type[RecordT], document: Document) -> RecordT:
@@ -32,8 +39,10 @@ def unpack(kind: type[RecordT], document: Document) -> RecordT:
             "only neighbouring releases work together, so upgrade one release at a time",
         )
     try:
+        if kind in _WITH_PLANS:
+            return kind.model_validate(upgrade_plans(document.json))
         return kind.model_validate_json(document.json)
-    except ValidationError as error:
+    except ValueError as error:
         raise LayerlineError(
             "IncompatiblePeer", f"a peer sent a {kind.__name__} that this release cannot read"
         ) from error

@@ -168,7 +168,7 @@ class Preflight:
                 return False
             groups, known = await self._wanted(question, templates), question.known
             pods, successors = forecast_pods(groups, known, profile.ranks)
-            ring = [_renamed(rank.shard, successors) for rank in shards_in(plan.stages if plan else ())]
+            ring = [_renamed(rank.name, successors) for rank in shards_in(plan.stages if plan else ())]
             try:
                 check_startable(groups, known)
                 limits = blueprint.spec.planner_limits()

@@ -2,12 +2,12 @@
 
 import base64
 import gzip
-import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from layerline.errors import LayerlineError
+from layerline.protocol.plan_versions import upgrade_plans
 from layerline.record import Record
 from layerline_operator.children.client import ChildClient
 from layerline_operator.kube.client import Document
@@ -34,7 +34,7 @@ class StateStore:
         if text is None:
             return StoredCluster()
         with self._understanding(self._name):
-            match json.loads(text):
+            match upgrade_plans(text):
                 case {"version": 1} as document:
                     stored, replica = from_version_1(document)
                 case {"version": 2} as document:
@@ -49,7 +49,7 @@ class StateStore:
         name = f"{self._name}-{index}"
         text = await self._read(name)
         with self._understanding(name):
-            return StoredReplica() if text is None else StoredReplica.model_validate_json(text)
+            return StoredReplica() if text is None else StoredReplica.model_validate(upgrade_plans(text))
 
     async def save(self, stored: StoredCluster) -> None:
         await self._write(self._name, stored)

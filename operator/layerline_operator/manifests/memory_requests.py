@@ -6,7 +6,7 @@ from dataclasses import replace
 from layerline.control.report import Report
 from layerline.errors import Problem
 from layerline.planner.memory_model import REQUEST_VARIABLE
-from layerline.protocol.plan import pod_of, shards_in
+from layerline.protocol.plan import pod_of
 from layerline.quantity import format_bytes
 from layerline.spec.pod_resources import shard_resources
 from layerline_operator.kube.pods import Pod
@@ -55,11 +55,13 @@ def stable_request(needed: int, present: int | None, *, same_model: bool) -> int
 
 def unreserved_memory(pods: Sequence[Pod], report: Report) -> Problem | None:
     """Names a shard that counts on memory which the scheduler may give to another pod."""
-    stages = shards_in(report.plan.stages) if report.plan else ()
+    stages = report.plan.stages if report.plan else ()
     for pod in (pod for pod in pods if pod.role == "shard" and not pod.leaving):
         states = {name: state for name, state in report.shards.items() if pod_of(name) == pod.name}
         on_cpu = {name for name, state in states.items() if not state.capabilities.gpus}
-        planned = sum(stage.memory.total for stage in stages if stage.shard in on_cpu and stage.memory)
+        planned = sum(
+            stage.memory.total for stage in stages for name in stage.names if name in on_cpu and stage.memory
+        )
         update = "set rollout.autoUpdate to have it replaced by a pod that plans within its request"
         if not (request := pod.resources.request):
             message = f"{pod.name} has no memory request, so it is evicted first; {update}"

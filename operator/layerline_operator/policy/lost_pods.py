@@ -19,8 +19,8 @@ def responsive_pods(answered: Sequence[Pod], report: Report) -> set[str]:
         # Every shard answers the operator and none the coordinator, so that is the one that is cut off.
         return {*report.shards, *(pod.name for pod in answered if pod.role != "coordinator")}
     # A stage that serves is in touch with the coordinator, which is enough.
-    stages = shards_in(report.plan.stages) if report.serving and report.plan else ()
-    return {*working, *(stage.shard for stage in stages), *(pod.name for pod in answered)}
+    shards = shards_in(report.plan.stages) if report.serving and report.plan else ()
+    return {*working, *(shard.name for shard in shards), *(pod.name for pod in answered)}
 
 
 class LostPodDetector:

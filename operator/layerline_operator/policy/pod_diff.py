@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from layerline.control.report import Report
-from layerline.protocol.plan import pod_of, shards_in
+from layerline.protocol.plan import pod_of
 from layerline_operator.kube.pods import Pod
 
 
@@ -34,8 +34,13 @@ class PodDiff:
         """`refused` are the groups for which the API server would not create a pod."""
 
         def layers_on(pod: Pod) -> int:
-            stages = shards_in(report.plan.stages) if report.plan and pod.started else ()
-            return sum(len(stage.span.indices) for stage in stages if pod_of(stage.shard) == pod.name)
+            stages = report.plan.stages if report.plan and pod.started else ()
+            return sum(
+                len(stage.layer_range.indices)
+                for stage in stages
+                for name in stage.names
+                if pod_of(name) == pod.name
+            )
 
         surplus: list[Pod] = []
         for name in dict.fromkeys(pod.group for pod in self._staying):

@@ -4,7 +4,7 @@ import json
 
 from layerline.control.report import Report
 from layerline.errors import Problem
-from layerline.protocol.plan import PAGE_TOKENS, pod_of, ranks_of, shards_in
+from layerline.protocol.plan import PAGE_TOKENS, pod_of, shards_in
 from layerline.quantity import format_bytes
 from layerline.sources.uri import model_name, parse_uri
 from layerline_operator.children.source_pods import SOURCE_STARTING, SOURCE_WORKING
@@ -144,7 +144,7 @@ def _replica(replica: ReplicaObservation, found: ClusterObservation) -> ReplicaS
 
 def _shards(replica: ReplicaObservation) -> list[ShardStatus]:
     plan = replica.report.plan
-    ring = [stage.shard for stage in shards_in(plan.stages if plan else ())]
+    ring = [shard.name for shard in shards_in(plan.stages if plan else ())]
     pods = {pod.name: pod for pod in replica.pods if pod.role == "shard"}
     names = [name for name in dict.fromkeys([*ring, *pods, *replica.report.health]) if pod_of(name) in pods]
     return [_shard(name, pods[pod_of(name)], replica.report) for name in names]
@@ -152,8 +152,8 @@ def _shards(replica: ReplicaObservation) -> list[ShardStatus]:
 
 def _shard(name: str, pod: Pod, report: Report) -> ShardStatus:
     state = report.shards.get(name)
-    stage = next((s for s in report.plan.stages if name in ranks_of(s.shard)), None) if report.plan else None
-    team = ranks_of(stage.shard) if stage else ()
+    stage = next((s for s in report.plan.stages if name in s.names), None) if report.plan else None
+    team = stage.names if stage else ()
     device = None
     if state:
         gpus = state.capabilities.gpus

@@ -30,7 +30,7 @@ async def test_the_loop_plans_around_a_distant_shard(shards, tiny_model):
     with DelayProxy(shards[0], delay=0.06) as distant, served_file(tiny_model) as location:
         async with replica_over([distant.address, *shards[1:]]) as replica:
             report = await replica.converge(location)
-            assert [stage.shard for stage in report.plan.stages] == ["shard-1", "shard-2"]
+            assert [stage.display_name for stage in report.plan.stages] == ["shard-1", "shard-2"]
             found = await replica.client.survey([distant.address])
             assert 0.02 < found.links[distant.address].delay_seconds < 0.1
 

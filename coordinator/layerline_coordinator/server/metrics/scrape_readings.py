@@ -59,15 +59,15 @@ def _shards(served: ServedModel) -> Iterator[Metric]:
     plan = state.plan or served.supervisor.directive.plan
     for shard in shards_in(plan.assignments):
         seen = served.supervisor.monitor.state_of(shard)
-        up.add_metric([shard.shard], seen is not None)
-        layers.add_metric([shard.shard], len(shard.span.indices))
+        up.add_metric([shard.name], seen is not None)
+        layers.add_metric([shard.name], plan.num_layers_of(shard.name))
         if seen:
-            used.add_metric([shard.shard], seen.memory.process + seen.memory.held)
-            limit.add_metric([shard.shard], seen.memory.limit)
+            used.add_metric([shard.name], seen.memory.process + seen.memory.held)
+            limit.add_metric([shard.name], seen.memory.limit)
     for index, stage in enumerate(plan.stages):
         for shard in stage.ranks:
-            steps.add_metric([shard.shard], engine.stage_steps[index])
-            busy.add_metric([shard.shard], engine.stage_seconds[index])
+            steps.add_metric([shard.name], engine.stage_steps[index])
+            busy.add_metric([shard.name], engine.stage_seconds[index])
     yield from families
 
 

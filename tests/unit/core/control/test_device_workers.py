@@ -33,7 +33,7 @@ async def test_every_device_is_planned_with_from_the_first_plan_on():
     cluster = Pods(300, "a", "b")
     assert (await cluster.settle()).phase == "Ready"
     assert {split_of(decision.target) for decision in cluster.saved} == {"a2 a/12 b2 b/12"}
-    assert [stage.address for stage in cluster.coordinator.plan.stages][:2] == ["a:7000", "a:7100"]
+    assert [stage.leader.address for stage in cluster.coordinator.plan.stages][:2] == ["a:7000", "a:7100"]
 
 
 @in_virtual_time
@@ -42,7 +42,9 @@ async def test_a_spare_pod_stands_by_with_all_its_devices_for_the_loss_of_a_whol
     cluster.want(spares={"": 1})
     await cluster.settle()
     assert cluster.split == "a4 a/14"
-    standbys = [{stage.shard for stage in plan.stages} for plan in cluster.coordinator.directive.standbys]
+    standbys = [
+        {stage.display_name for stage in plan.stages} for plan in cluster.coordinator.directive.standbys
+    ]
     assert {"b", "b/1"} in standbys
 
 

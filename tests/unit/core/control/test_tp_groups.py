@@ -7,7 +7,7 @@ from layerline.control.report import Report
 from layerline.control.tp_groups import plaintext_tp_groups
 from layerline.planner.tp_groups import form_tp_groups
 from layerline.protocol.links import Link
-from layerline.protocol.plan import pod_of, ranks_of
+from layerline.protocol.plan import pod_of
 from support.control import Cluster, in_virtual_time
 from support.planning import model, shard, state
 
@@ -31,7 +31,7 @@ class GpuPods(Cluster):
 
     @property
     def teams(self):
-        return {frozenset(ranks_of(stage.shard)) for stage in self.coordinator.plan.stages}
+        return {frozenset(stage.names) for stage in self.coordinator.plan.stages}
 
 
 def test_no_gpu_leaves_its_pod_while_that_could_fill_a_team():
@@ -62,7 +62,7 @@ async def test_a_spare_pod_takes_over_whole_from_one_that_has_lost_a_gpu():
     await cluster.settle()
     assert cluster.teams == {frozenset({"a", "a/1"})}
     standbys = cluster.coordinator.directive.standbys
-    assert {stage.shard for plan in standbys for stage in plan.stages} == {"b+b/1"}
+    assert {stage.display_name for plan in standbys for stage in plan.stages} == {"b+b/1"}
     del cluster.states["a/1"]
     cluster.coordinator_is(phase="Interrupted")
     assert plaintext_tp_groups(await cluster.settle()) == []

@@ -99,8 +99,8 @@ def test_any_move_that_keeps_the_order_can_be_made_live_and_loads_nothing_twice(
         several += len(path) > 1
         for before, after in path:
             for stage in after.stages:
-                had = set(layers.indices if (layers := before.layers_of(stage.shard)) else ())
+                had = set(layers.indices if (layers := before.layers_of(stage.leader.name)) else ())
                 has = set(stage.layers.indices)
-                assert 101 * len(had | has) < sizes[stage.shard], seed
-                assert all(layer in target.layers_of(stage.shard).indices for layer in has - had), seed
+                assert 101 * len(had | has) < sizes[stage.leader.name], seed
+                assert all(layer in target.layers_of(stage.leader.name).indices for layer in has - had), seed
     assert several > 30

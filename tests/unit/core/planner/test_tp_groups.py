@@ -12,7 +12,6 @@ from layerline.models.tensor_parallel import partition_for_rank
 from layerline.planner.tp_groups import as_candidates, form_tp_groups
 from layerline.protocol.links import Link
 from layerline.protocol.model_location import ModelOptions
-from layerline.protocol.plan import ranks_of
 from support.control import Cluster, in_virtual_time, ready
 from support.planning import model, shard, split_of
 from support.runtime import architecture_of
@@ -20,7 +19,7 @@ from support.tiny import write_tiny_model
 
 
 def names(teams):
-    return [team.name for team in as_candidates(teams)]
+    return [team.display_name for team in as_candidates(teams)]
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +89,7 @@ def test_no_team_mixes_devices_and_none_is_left_unformed():
 
 def test_a_team_has_the_room_and_the_speed_of_its_weakest_rank():
     (team,) = as_candidates([[shard("a", 900, speed=1), shard("b", 500, speed=2)]])
-    assert replace(team, name="b", memory_pool=None) == shard("b", 500, speed=1)
+    assert replace(team, name="b", followers=(), memory_pool=None) == shard("b", 500, speed=1)
 
 
 @in_virtual_time
@@ -111,4 +110,4 @@ async def test_with_no_spare_the_other_team_takes_the_layers():
     cluster = await ready(model(ranks=2), a=1000, b=1000, c=1000, d=1000)
     cluster.lose("b")
     await cluster.settle()
-    assert [ranks_of(stage.shard) for stage in cluster.coordinator.plan.stages] == [("c", "d")]
+    assert [stage.names for stage in cluster.coordinator.plan.stages] == [("c", "d")]

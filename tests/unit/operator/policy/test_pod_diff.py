@@ -7,7 +7,7 @@ import pytest
 from layerline.control.report import Report
 from layerline.errors import Problem
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.plan import Assignment, LayerRange, Plan, Sizing
+from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef, Sizing
 from layerline_operator.kube.pods import Pod, read_pod
 from layerline_operator.policy.disruption_budget import DisruptionBudget
 from layerline_operator.policy.lost_pods import LostPodDetector, responsive_pods
@@ -28,7 +28,12 @@ def waiting(name, problem=None, version="new"):
 
 def retired(wanted, pods, layers, busy=False, refused=()):
     stages = tuple(
-        Assignment(shard=name, address="", threads=1, layers=LayerRange(start=0, end=count), memory=None)
+        Assignment(
+            ranks=[ShardRef(name=name, address="")],
+            threads=1,
+            layers=LayerRange(start=0, end=count),
+            memory=None,
+        )
         for name, count in layers.items()
     )
     model = ModelLocation(name="m", content="r", url="", size=1)
