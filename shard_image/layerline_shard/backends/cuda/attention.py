@@ -120,7 +120,7 @@ def _merged(launch: Launcher, partial: Tensor, log_sums: Tensor) -> Tensor:
         launch.empty(results, size),
         (ceil_div(results, _MERGED_RESULTS), ceil_div(size, _MERGED_WIDTH)),
     )
-    sizes = {"RESULTS": _MERGED_RESULTS, "SHARES": _MAX_SPLITS, "WIDTH": _MERGED_WIDTH}
+    sizes = {"RESULTS": _MERGED_RESULTS, "SPLITS": _MAX_SPLITS, "WIDTH": _MERGED_WIDTH}
     launch(kernels.merge_splits, grid, partial, log_sums, splits, results, size, out, **sizes)
     return out
 
