@@ -82,4 +82,4 @@ class StructuredOutputManager:
 def _store_masks(need: MaskNeed, advice: MaskResult) -> None:
     sequence, guide, count = need.sequence, need.grammar_state, len(advice.guesses)
     guide.num_tokens_consumed, guide.masks = len(sequence.tokens) - sequence.num_prompt_tokens, advice.masks
-    guide.guess = Proposal(advice.guesses, [1.0] * count if advice.forced else need.guess.chances[:count])
+    guide.proposal = Proposal(advice.guesses, [1.0] * count if advice.forced else need.guess.chances[:count])

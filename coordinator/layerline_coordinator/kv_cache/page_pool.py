@@ -1,4 +1,7 @@
-"""Which pages of the KV pool are in use, cached or free. A page's number means the same on every shard."""
+"""Tracks which pages of the KV pool are in use, cached or empty.
+
+A page's number means the same on every shard.
+"""
 
 import heapq
 from collections import Counter, OrderedDict
@@ -6,106 +9,135 @@ from collections.abc import Collection, Sequence
 
 
 class PagePool:
-    """A page with a name keeps its contents after its last user has gone, until its room is needed."""
+    """Allocates reference-counted pages, and finds cached pages by their prefix hash.
+
+    A page with a hash keeps its contents after its last user has gone, until its room is needed.
+    """
 
     def __init__(self) -> None:
         self.size = 0
-        self._blank: list[int] = []  # lowest first, so that few must move when the pool shrinks
-        self._touched: set[int] = set()  # blank, but still taking memory on the shards
-        self._users: Counter[int] = Counter()
-        self._cached: OrderedDict[int, None] = OrderedDict()  # named and unused; the next to go comes first
-        self._names: dict[int, bytes] = {}
-        self._named: dict[bytes, int] = {}
-        # Last pages of imported states: by the name of the page before, their own names and tokens.
+        # This heap yields the lowest page first, so that few pages must move when the pool shrinks.
+        self._empty: list[int] = []
+        self._dirty: set[int] = set()  # These empty pages still take memory on the shards.
+        self._ref_counts: Counter[int] = Counter()
+        # These pages have a hash and no user. The next to be evicted comes first.
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._hash_of: dict[int, bytes] = {}
+        self._page_of: dict[bytes, int] = {}
+        # A tail is the last page of an imported conversation, which need not be full. This maps the hash of
+        # the page before a tail to the hashes and tokens of the tails that follow it.
         self._tails: dict[bytes, dict[bytes, list[int]]] = {}
-        self._before: dict[bytes, bytes] = {}
+        self._parent_of: dict[bytes, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        """Those that are not in use, cached ones included."""
-        return len(self._blank) + len(self._cached)
+        """How many pages are not in use, cached ones included."""
+        return len(self._empty) + len(self._cached)
 
     @property
     def cached(self) -> Collection[int]:
+        """The pages that the prefix cache keeps although no sequence uses them."""
         return self._cached.keys()
 
     def ref_count(self, page: int) -> int:
-        return self._users[page]
+        return self._ref_counts[page]
 
     def allocate(self, count: int) -> list[int]:
-        while len(self._blank) < count:
-            self._unname(next(iter(self._cached)))
-        pages = [heapq.heappop(self._blank) for _ in range(count)]
-        self._touched.difference_update(pages)
-        self._users.update(pages)
+        """Returns pages for one user, and evicts cached pages if too few are empty.
+
+        The caller must not ask for more than `num_free`.
+        """
+        while len(self._empty) < count:
+            self._evict(next(iter(self._cached)))
+        pages = [heapq.heappop(self._empty) for _ in range(count)]
+        self._dirty.difference_update(pages)
+        self._ref_counts.update(pages)
         return pages
 
     def share(self, pages: Sequence[int]) -> None:
-        self._users.update(pages)
+        """Adds a user to each of these pages, which protects it from eviction."""
+        self._ref_counts.update(pages)
         for page in pages:
             self._cached.pop(page, None)
 
     def free(self, pages: Sequence[int]) -> None:
-        # The end of a text goes first, since it is of no use without the start.
+        """Takes a user from each page. A page with no user left stays cached if it has a hash."""
+        # The end of a text is to be evicted first, since it is of no use without the start.
         for page in reversed(pages):
-            self._users[page] -= 1
-            if not self._users[page]:
-                del self._users[page]
-                if page in self._names:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
+                del self._ref_counts[page]
+                if page in self._hash_of:
                     self._cached[page] = None
                 else:
-                    self._make_blank(page)
+                    self._make_empty(page)
 
-    def name(self, page: int, name: bytes) -> None:
-        """A page keeps its first name, and a name its first page."""
-        if page not in self._names and self._named.setdefault(name, page) == page:
-            self._names[page] = name
+    def set_hash(self, page: int, prefix_hash: bytes) -> None:
+        """Enters a page in the prefix cache, unless the page or the hash is there already."""
+        if page not in self._hash_of and self._page_of.setdefault(prefix_hash, page) == page:
+            self._hash_of[page] = prefix_hash
 
-    def find(self, name: bytes) -> int | None:
-        return self._named.get(name)
+    def find(self, prefix_hash: bytes) -> int | None:
+        """Returns the page with that hash, whether it is in use or cached."""
+        return self._page_of.get(prefix_hash)
 
-    def mark_tail(self, before: bytes, name: bytes, tokens: list[int]) -> None:
-        self._tails.setdefault(before, {})[name], self._before[name] = tokens, before
+    def mark_tail(self, parent_hash: bytes, prefix_hash: bytes, tokens: list[int]) -> None:
+        """Records that the page with `prefix_hash` is a tail, which follows the page with `parent_hash`."""
+        self._tails.setdefault(parent_hash, {})[prefix_hash], self._parent_of[prefix_hash] = (
+            tokens,
+            parent_hash,
+        )
 
-    def tails_after(self, before: bytes) -> list[tuple[int, list[int]]]:
-        """Returns the last pages of imported states that follow the page of that name, and their tokens."""
-        return [(self._named[name], tokens) for name, tokens in self._tails.get(before, {}).items()]
+    def tails_after(self, parent_hash: bytes) -> list[tuple[int, list[int]]]:
+        """Returns each tail that follows the page with that hash, with the tail's tokens."""
+        return [
+            (self._page_of[prefix_hash], tokens)
+            for prefix_hash, tokens in self._tails.get(parent_hash, {}).items()
+        ]
 
     def clear_prefix_cache(self) -> None:
-        for page in list(self._names):
-            self._unname(page)
+        """Forgets every hash. The pages in use stay with their sequences."""
+        for page in list(self._hash_of):
+            self._evict(page)
 
     def resize(self, size: int) -> dict[int, int]:
-        """Pages in use that lie past the new end get other numbers, which it returns. They must fit."""
+        """Changes the number of pages. Those in use must fit.
+
+        Pages in use that lie past the new end get other numbers. Returns a map from the old numbers to the
+        new.
+        """
         for page in [page for page in self._cached if page >= size]:
-            self._unname(page)
-        self._blank = sorted([*(page for page in self._blank if page < size), *range(self.size, size)])
-        # On a new ring any of them may take memory: by a copy, a lost step or an earlier coordinator.
-        self._touched = set(self._blank)
+            self._evict(page)
+        self._empty = sorted([*(page for page in self._empty if page < size), *range(self.size, size)])
+        # On a new pipeline any empty page may take memory, from a copy, a lost step or an earlier
+        # coordinator.
+        self._dirty = set(self._empty)
         self.size = size
-        outside = sorted(page for page in self._users if page >= size)
+        outside = sorted(page for page in self._ref_counts if page >= size)
         moves = dict(zip(outside, self.allocate(len(outside)), strict=True))
         for old, new in moves.items():
-            self._users[new] = self._users.pop(old)
-            if name := self._names.pop(old, None):
-                self._names[new], self._named[name] = name, new
+            self._ref_counts[new] = self._ref_counts.pop(old)
+            if prefix_hash := self._hash_of.pop(old, None):
+                self._hash_of[new], self._page_of[prefix_hash] = prefix_hash, new
         return moves
 
     def take_dirty_free_pages(self) -> list[int]:
-        touched, self._touched = sorted(self._touched), set()
-        return touched
+        """Returns the empty pages whose memory the shards should release, and counts them as released."""
+        dirty, self._dirty = sorted(self._dirty), set()
+        return dirty
 
-    def _unname(self, page: int) -> None:
-        name = self._names.pop(page)
-        del self._named[name]
-        if (before := self._before.pop(name, None)) is not None:
-            del self._tails[before][name]
-            if not self._tails[before]:
-                del self._tails[before]
+    def _evict(self, page: int) -> None:
+        """Removes a page from the prefix cache, and empties it if it has no user."""
+        prefix_hash = self._hash_of.pop(page)
+        del self._page_of[prefix_hash]
+        if (parent_hash := self._parent_of.pop(prefix_hash, None)) is not None:
+            del self._tails[parent_hash][prefix_hash]
+            if not self._tails[parent_hash]:
+                del self._tails[parent_hash]
         if page in self._cached:
             del self._cached[page]
-            self._make_blank(page)
+            self._make_empty(page)
 
-    def _make_blank(self, page: int) -> None:
-        heapq.heappush(self._blank, page)
-        self._touched.add(page)
+    def _make_empty(self, page: int) -> None:
+        heapq.heappush(self._empty, page)
+        self._dirty.add(page)

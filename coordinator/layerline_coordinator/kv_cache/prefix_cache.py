@@ -1,7 +1,8 @@
-"""The prefix cache. A full page is named by a digest of every token up to its end, and shared by that name.
+"""Lets sequences that start with the same tokens share the pages that hold them.
 
-Nothing writes to such a page again, so sharing needs no copy. The digest starts from the sequence's key and
-salt, so that no page of another key or salt can be found. Only an import may name pages for all keys.
+A full page's prefix hash covers every token up to its end. Nothing writes to such a page again, so sharing
+needs no copy. The hash starts from the sequence's client and salt, so that no page of another client or salt
+can be found. Only an import may cache pages for all clients.
 """
 
 import hashlib
@@ -15,90 +16,98 @@ from layerline_coordinator.kv_cache.page_pool import PagePool
 from layerline_coordinator.sequence.sequence import Sequence
 
 
-def find_cached_pages(table: PagePool, sequence: Sequence) -> list[int]:
-    """Those that hold the sequence's next tokens. Its last is left out, as that one must yield logits."""
+def find_cached_pages(pool: PagePool, sequence: Sequence) -> list[int]:
+    """Returns the cached pages that hold the sequence's next tokens.
+
+    The sequence's last token is left out, because it must be computed to yield logits.
+    """
     pages: list[int] = []
     if sequence.may_skip_cached and sequence.num_scheduled_tokens == sequence.num_computed_tokens:
         for index in range(
             sequence.num_scheduled_tokens // PAGE_TOKENS, (len(sequence.tokens) - 1) // PAGE_TOKENS
         ):
-            if (page := table.find(_prefix_hash(sequence, index))) is None:
-                page = table.find(_prefix_hash_in(None, sequence, index))
+            if (page := pool.find(_prefix_hash(sequence, index))) is None:
+                page = pool.find(_prefix_hash_in(None, sequence, index))
             if page is None:
                 break
             pages.append(page)
     return pages
 
 
-def adopt_cached_pages(table: PagePool, sequence: Sequence, known: list[int]) -> None:
-    """Skips the tokens of `known_pages`, which take the place of any pages that the sequence had for them."""
-    if not known:
+def adopt_cached_pages(pool: PagePool, sequence: Sequence, hits: list[int]) -> None:
+    """Gives the sequence the result of `find_cached_pages`, and skips those tokens.
+
+    Any pages that the sequence had for them are freed.
+    """
+    if not hits:
         return
     first = sequence.num_scheduled_tokens // PAGE_TOKENS
-    end = first + len(known)
-    table.share(known)
-    table.free(sequence.pages[first:end])
-    sequence.pages[first:end] = known
+    end = first + len(hits)
+    pool.share(hits)
+    pool.free(sequence.pages[first:end])
+    sequence.pages[first:end] = hits
     _skip_to(sequence, end * PAGE_TOKENS)
 
 
-def copy_tail_page(table: PagePool, sequence: Sequence) -> dict[int, int]:
-    """After `adopt`, skips what an imported state's last page holds. Returns the copy to make of that page.
+def copy_tail_page(pool: PagePool, sequence: Sequence) -> dict[int, int]:
+    """Skips the tokens that the last page of an imported conversation holds, after `adopt_cached_pages`.
 
-    The sequence will write to it. If it took the page itself, the next to come could tell that it had.
+    Returns the copy that the shards must make of that page, since the sequence will write to it. If the
+    sequence took the page itself, a later request could tell that it had.
     """
     index = len(sequence.pages)
     own = sequence.tokens[index * PAGE_TOKENS : min((index + 1) * PAGE_TOKENS, len(sequence.tokens) - 1)]
     if not (sequence.may_skip_cached and own):
         return {}
-    fitting, before = [], (_prefix_hash(sequence, index - 1), _prefix_hash_in(None, sequence, index - 1))
-    for page, saved in (tail for name in before for tail in table.tails_after(name)):
-        # Its last token may have merged with the text that follows.
+    fitting, parent = [], (_prefix_hash(sequence, index - 1), _prefix_hash_in(None, sequence, index - 1))
+    for page, saved in (tail for prefix_hash in parent for tail in pool.tails_after(prefix_hash)):
+        # The tail's last token may have merged with the text that follows, so it need not match.
         if (length := common_length(saved, own)) >= max(1, min(len(saved), len(own)) - 1):
             fitting.append((length, page))
     if not fitting:
         return {}
     length, page = max(fitting)
-    sequence.pages += table.allocate(1)
+    sequence.pages += pool.allocate(1)
     _skip_to(sequence, index * PAGE_TOKENS + length)
     return {page: sequence.pages[-1]}
 
 
-def without_duplicate_prefills(table: PagePool, prompts: list[Sequence]) -> list[Sequence]:
-    """Lets each adopt what is known by now, and leaves out those whose next page an earlier one will fill."""
+def without_duplicate_prefills(pool: PagePool, prompts: list[Sequence]) -> list[Sequence]:
+    """Returns the prompts to prefill now, after letting each adopt the pages that are cached by now.
+
+    A prompt is left out if an earlier one is about to fill its next page, which it can then share.
+    """
     claimed, others = set(), []
     for sequence in prompts:
-        adopt_cached_pages(table, sequence, find_cached_pages(table, sequence))
+        adopt_cached_pages(pool, sequence, find_cached_pages(pool, sequence))
         index = sequence.num_computed_tokens // PAGE_TOKENS
         if sequence.may_skip_cached and index < (len(sequence.tokens) - 1) // PAGE_TOKENS:
-            name = _prefix_hash(sequence, index)
-            if name in claimed and sequence.num_scheduled_tokens == sequence.num_computed_tokens:
+            prefix_hash = _prefix_hash(sequence, index)
+            if prefix_hash in claimed and sequence.num_scheduled_tokens == sequence.num_computed_tokens:
                 continue
-            claimed.add(name)
+            claimed.add(prefix_hash)
         others.append(sequence)
     return others
 
 
-def cache_full_pages(table: PagePool, sequence: Sequence) -> None:
-    """Names the pages that the sequence has filled since the last call."""
+def cache_full_pages(pool: PagePool, sequence: Sequence) -> None:
+    """Enters in the prefix cache the pages that the sequence has filled since the last call."""
     if (
         sequence.uses_prefix_cache
         and (full := sequence.num_computed_tokens // PAGE_TOKENS) > sequence.num_hashed_pages
     ):
         for index in range(sequence.num_hashed_pages, full):
-            table.name(sequence.pages[index], _prefix_hash(sequence, index))
+            pool.set_hash(sequence.pages[index], _prefix_hash(sequence, index))
         sequence.num_hashed_pages = full
 
 
-def cache_tail_page(table: PagePool, sequence: Sequence) -> None:
-    """After `offer`, for an imported state: its last page counts too, although it is not full."""
+def cache_tail_page(pool: PagePool, sequence: Sequence) -> None:
+    """Caches an imported conversation's last page although it is not full, after `cache_full_pages`."""
     index = (sequence.num_computed_tokens - 1) // PAGE_TOKENS
-    before, tokens = (
-        _prefix_hash(sequence, index - 1),
-        sequence.tokens[index * PAGE_TOKENS : sequence.num_computed_tokens],
-    )
-    table.name(sequence.pages[index], _digest(before, tokens))
-    table.mark_tail(before, _digest(before, tokens), tokens)
+    parent = _prefix_hash(sequence, index - 1)
+    tokens = sequence.tokens[index * PAGE_TOKENS : sequence.num_computed_tokens]
+    pool.set_hash(sequence.pages[index], _digest(parent, tokens))
+    pool.mark_tail(parent, _digest(parent, tokens), tokens)
 
 
 def cache_scope(sequence: Sequence) -> bytes:
@@ -107,34 +116,38 @@ def cache_scope(sequence: Sequence) -> bytes:
 
 
 def common_length(one: list[int], other: list[int]) -> int:
+    """Returns the length of the longest common prefix."""
     return sum(takewhile(bool, map(eq, one, other)))
 
 
 def _skip_to(sequence: Sequence, position: int) -> None:
-    if (
-        sequence.num_scheduled_tokens >= sequence.max_computed_tokens
-    ):  # or else it only gets back what it had before a preemption
+    """Counts the sequence's tokens up to `position` as computed."""
+    # Tokens that it merely gets back after a preemption do not count as cache hits.
+    if sequence.num_scheduled_tokens >= sequence.max_computed_tokens:
         sequence.num_cached_tokens += position - sequence.num_scheduled_tokens
     sequence.num_scheduled_tokens = sequence.num_computed_tokens = position
     sequence.max_computed_tokens = max(sequence.max_computed_tokens, position)
 
 
 def _prefix_hash(sequence: Sequence, index: int) -> bytes:
-    """The name under which the sequence offers that page."""
+    """Returns the hash under which the sequence caches its page of that index."""
     return _prefix_hash_in(None if sequence.for_all_clients else sequence.client, sequence, index)
 
 
 def _prefix_hash_in(client: str | None, sequence: Sequence, index: int) -> bytes:
-    """The page's name in a client's cache, or with None in that of all. Index -1 names the cache itself."""
-    if (names := sequence.prefix_hashes.get(client)) is None:
-        # Another hash than the pages', so that no salt can be made to pass for a page.
+    """Returns a page's hash in a client's cache, or with None in the cache of all clients.
+
+    Index -1 gives the root, which identifies the cache itself.
+    """
+    if (hashes := sequence.prefix_hashes.get(client)) is None:
+        # The root uses another hash function than the pages, so that no salt can be made to pass for a page.
         root = hashlib.sha3_256(json.dumps([client, sequence.cache_salt]).encode()).digest()
-        names = sequence.prefix_hashes[client] = [root]
-    while len(names) <= index + 1:
-        start = (len(names) - 1) * PAGE_TOKENS
-        names.append(_digest(names[-1], sequence.tokens[start : start + PAGE_TOKENS]))
-    return names[index + 1]
+        hashes = sequence.prefix_hashes[client] = [root]
+    while len(hashes) <= index + 1:
+        start = (len(hashes) - 1) * PAGE_TOKENS
+        hashes.append(_digest(hashes[-1], sequence.tokens[start : start + PAGE_TOKENS]))
+    return hashes[index + 1]
 
 
-def _digest(before: bytes, tokens: list[int]) -> bytes:
-    return hashlib.sha256(before + array("I", tokens).tobytes()).digest()
+def _digest(parent: bytes, tokens: list[int]) -> bytes:
+    return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()

@@ -1,4 +1,4 @@
-"""The sequences that wait for KV pages."""
+"""Queues the sequences that wait for KV pages, and decides which is admitted next."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
@@ -10,7 +10,7 @@ Eligible = Callable[[Sequence], bool]
 
 
 class WaitingQueue:
-    """Keeps a line for each request, and has keys and their requests take turns."""
+    """Keeps a queue for each request, and makes clients and their requests take turns."""
 
     def __init__(self) -> None:
         self._clients: OrderedDict[str, OrderedDict[Hashable, deque[Sequence]]] = OrderedDict()
@@ -20,19 +20,20 @@ class WaitingQueue:
         return self._length
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (s for requests in self._clients.values() for line in requests.values() for s in line)
+        return (s for requests in self._clients.values() for queue in requests.values() for s in queue)
 
     def append(self, sequence: Sequence) -> None:
-        self._line_for(sequence).append(sequence)
+        self._queue_for(sequence).append(sequence)
         self._length += 1
 
     def put_first(self, sequence: Sequence) -> None:
-        self._line_for(sequence).appendleft(sequence)
+        """Puts a preempted sequence at the head of its request, and that request and its client first."""
+        self._queue_for(sequence).appendleft(sequence)
         self._length += 1
         self._move(sequence, to_end=False)
 
     def take(self, sequence: Sequence) -> None:
-        """Removes one that has had its turn, which sends its request and its key to the back."""
+        """Removes a sequence that has had its turn, and sends its request and its client to the back."""
         self._move(sequence, to_end=True)
         self.remove(sequence)
 
@@ -45,30 +46,34 @@ class WaitingQueue:
         if not requests:
             del self._clients[sequence.client]
 
-    def next(self, shares: Usage, eligible: Eligible) -> Sequence | None:
-        """Returns one from the key that takes the least room, and from its request that takes the least."""
-        for client in sorted(self._clients, key=shares.of_client.__getitem__):
+    def next(self, usage: Usage, eligible: Eligible) -> Sequence | None:
+        """Returns the sequence to admit next, without removing it.
+
+        It comes from the client that takes the least room, and from that client's request that takes the
+        least.
+        """
+        for client in sorted(self._clients, key=usage.of_client.__getitem__):
             firsts = []
             for first in self._firsts(client, eligible):
-                if first.request not in shares.of_request:
+                if first.request not in usage.of_request:
                     return first
                 firsts.append(first)
             if firsts:
-                return min(firsts, key=lambda first: shares.of_request[first.request])
+                return min(firsts, key=lambda first: usage.of_request[first.request])
         return None
 
     def firsts(self, eligible: Eligible) -> Iterator[Sequence]:
-        """Yields the next of each request."""
+        """Yields the first eligible sequence of each request."""
         return (first for client in self._clients for first in self._firsts(client, eligible))
 
     def _firsts(self, client: str, eligible: Eligible) -> Iterator[Sequence]:
-        for line in self._clients[client].values():
-            for sequence in line:
+        for queue in self._clients[client].values():
+            for sequence in queue:
                 if eligible(sequence):
                     yield sequence
                     break
 
-    def _line_for(self, sequence: Sequence) -> deque[Sequence]:
+    def _queue_for(self, sequence: Sequence) -> deque[Sequence]:
         return self._clients.setdefault(sequence.client, OrderedDict()).setdefault(sequence.request, deque())
 
     def _move(self, sequence: Sequence, *, to_end: bool) -> None:

@@ -1,0 +1,1 @@
+"""Decides which tokens of which sequences go into each step."""

@@ -1,6 +1,7 @@
-"""Continuous batching: which tokens go into the next step. Touches no tensor, socket or clock.
+"""Does continuous batching: chooses the tokens of each step, and applies the step's results.
 
-Every stage runs steps in the order sent, so a page may be given away while an earlier step still names it.
+The scheduler touches no tensor, socket or clock. Every stage runs steps in the order sent, so a page may be
+given away while an earlier step still names it.
 """
 
 from collections import deque
@@ -27,65 +28,84 @@ _MAX_FAILED_STEPS = 2
 
 
 class Scheduler:
+    """Makes the steps of one revision's sequences, and keeps several in flight so that every stage has work.
+
+    Call `next_step` until it returns None, and pass each step's result to `complete`, in the order sent.
+    """
+
     def __init__(
         self, stop_ids: Collection[int], short_context: int | None = None, *, has_draft: bool = False
     ) -> None:
         self._kv_cache = KVCacheManager()
         self.pages, self.running = self._kv_cache.pages, self._kv_cache.running
         self.waiting = self._kv_cache.waiting
-        self.admitting = True  # or else only those that have begun
-        self.gentle = False  # prompts go in tiny chunks, so as not to hold up another ring on the same shards
+        self.admitting = True  # While it is False, only sequences that have begun are admitted.
+        # While it is set, prompts go in tiny chunks, so as not to hold up another pipeline on the same
+        # shards.
+        self.gentle = False
         self.recomputed_tokens = self.cached_tokens = self.guessed_tokens = self.accepted_tokens = 0
-        self._reuse = True
+        self._prefix_cache_enabled = True
         self._stop_ids = stop_ids
         self._short_context = short_context
         self._step_tokens = self._context = 1
         self._costs = StepCostModel(1)
         self._speculation = SpeculationPolicy(has_draft=has_draft)
         self._recompute = KVRecompute()
-        self._prompt_turns = PrefillOrder()
+        self._prefill_order = PrefillOrder()
         self._in_flight: dict[int, ScheduledBatch] = {}
-        self._moves: dict[int, int] = {}  # of pages, for the next step
+        self._page_moves: dict[int, int] = {}  # The next step is to copy these pages.
+        # Each has its sequence and that one's `page_generation`, a layer, the positions and their KV.
         self.pending_imports: deque[tuple[Sequence, int, int, range, bytes]] = deque()
         self._last_id = 0
-        self._written: set[int] = set()
+        self._written_pages: set[int] = set()
 
     @property
     def in_flight(self) -> Mapping[int, ScheduledBatch]:
+        """The steps that have been sent and have not completed, by id."""
         return self._in_flight
 
-    def set_options(self, shortcuts: EngineOptions) -> None:
-        self._speculation.shortcuts, self._reuse = shortcuts, shortcuts.prefixes
-        if not shortcuts.prefixes:
+    def set_options(self, options: EngineOptions) -> None:
+        """Applies the options for speculation and the prefix cache, to present sequences too."""
+        self._speculation.options, self._prefix_cache_enabled = options, options.prefixes
+        if not options.prefixes:
             self.pages.clear_prefix_cache()
             for sequence in [*self.running, *self.waiting]:
                 sequence.uses_prefix_cache = False
 
-    def report_admissions(self, to: Callable[[Sequence], object]) -> None:
-        self._kv_cache.on_first_admission = to
+    def report_admissions(self, callback: Callable[[Sequence], object]) -> None:
+        """Has `callback` called with each sequence when it is first admitted."""
+        self._kv_cache.on_first_admission = callback
 
     def limit_batch(self, sequences: int | None, tokens: int | None) -> None:
+        """Limits how many sequences may run at once, and how many tokens they may reach together."""
         self._kv_cache.limit_batch(sequences, tokens)
 
     def propose_for_masks(self, sequence: Sequence) -> tuple[Proposal, int]:
+        """Returns the draft tokens that are worth a grammar mask, and how many are allowed at all."""
         return self._speculation.propose_for_masks(sequence)
 
     def import_rows(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
-        """In a step, so that it cannot land after its pages have gone to another."""
+        """Queues imported KV for a step, so that it cannot arrive after its pages have gone to another."""
         self.pending_imports.append((sequence, sequence.page_generation, layer, positions, data))
 
     def add(self, sequence: Sequence) -> None:
-        sequence.uses_prefix_cache &= self._reuse
+        """Queues a sequence for admission."""
+        sequence.uses_prefix_cache &= self._prefix_cache_enabled
         self._kv_cache.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        """Ends a sequence and frees its pages, unless it has ended already."""
         if not sequence.done:
             sequence.done = True
             self.cached_tokens += sequence.num_cached_tokens
             self._kv_cache.remove(sequence)
 
     def configure(self, sizing: Sizing, stages: int, *, sending: bool = False) -> list[Outcome]:
-        """If `sending`, the next step goes out at once, and reaches the shards before their pools shrink."""
+        """Adopts a plan's sizes, and returns the failures of sequences that no longer fit its context.
+
+        `sending` says that the next step goes out at once, and so reaches the shards before their pools
+        shrink. Only then can pages past the pool's new end be moved. Otherwise their sequences are preempted.
+        """
         short = self._short_context
         rope_changes = short is not None and (self._context > short) != (sizing.context > short)
         self._step_tokens, self._context = sizing.step_tokens, sizing.context
@@ -99,55 +119,62 @@ class Scheduler:
         if rope_changes:
             self._kv_cache.forget_contents()
         if moves := self._kv_cache.resize(sizing.pages, may_move=sending):
-            self._moves = moves
+            self._page_moves = moves
             self._recompute.forget_pages()
         return outcomes
 
     def next_step(self) -> Step | None:
-        if len(self._in_flight) >= self._costs.max_in_flight and not self._moves:
+        """Returns the next step to send, or None if there is no work or enough steps are in flight."""
+        if len(self._in_flight) >= self._costs.max_in_flight and not self._page_moves:
             return None
-        flight = ScheduledBatch(Step(id=self._last_id + 1, context=self._context), alone=not self._in_flight)
-        if self._moves:
-            flight.move(self._moves)
-            self._moves = {}
+        batch = ScheduledBatch(Step(id=self._last_id + 1, context=self._context), alone=not self._in_flight)
+        if self._page_moves:
+            batch.move(self._page_moves)
+            self._page_moves = {}
         elif self.pending_imports:
-            sequence, lease, layer, positions, data = self.pending_imports.popleft()
-            if sequence.page_generation != lease:
+            sequence, page_generation, layer, positions, data = self.pending_imports.popleft()
+            if sequence.page_generation != page_generation:
                 return self.next_step()
-            flight.import_rows(sequence, layer, positions, data)
+            batch.import_rows(sequence, layer, positions, data)
         elif self.running or self.waiting:
-            self._add_spans(flight)
+            self._add_chunks(batch)
         else:
-            flight.step.free_pages.extend(self.pages.take_dirty_free_pages())
-        if not flight.written and not flight.step.free_pages:
+            batch.step.free_pages.extend(self.pages.take_dirty_free_pages())
+        if not batch.written and not batch.step.free_pages:
             return None
-        self._last_id = flight.step.id
-        self._in_flight[flight.step.id] = flight
-        self._written |= flight.written
-        return flight.step
+        self._last_id = batch.step.id
+        self._in_flight[batch.step.id] = batch
+        self._written_pages |= batch.written
+        return batch.step
 
     def complete(self, result: StepResult, trip_seconds: float | None = None) -> list[Outcome]:
-        flight = self._in_flight.pop(result.id)
-        if flight.step.stop_layer or not flight.sequences:
+        """Applies a step's result, and returns the new tokens or the error of each sequence that has any."""
+        batch = self._in_flight.pop(result.id)
+        if batch.step.stop_layer or not batch.sequences:
             return []
         outcomes: list[Outcome] = []
-        drafting = 0.0
-        for (sequence, lease), span, sample in zip(
-            flight.sequences, flight.step.chunks, result.samples, strict=True
+        draft_seconds = 0.0
+        for (sequence, page_generation), chunk, sample in zip(
+            batch.sequences, batch.step.chunks, result.samples, strict=True
         ):
-            if span.HasField("draft"):
-                drafting += sample.draft_seconds
+            if chunk.HasField("draft"):
+                draft_seconds += sample.draft_seconds
                 self._speculation.record(sample)
             if not sequence.done and (
-                item := self._settle(sequence, span, sample, sequence.page_generation == lease)
+                item := self._complete_chunk(
+                    sequence, chunk, sample, sequence.page_generation == page_generation
+                )
             ):
                 outcomes.append((sequence, item))
-        known = trip_seconds - drafting if flight.alone and trip_seconds is not None else None
-        self._costs.record(len(flight.step.tokens), result.stage_seconds, known)
+        own_trip_seconds = trip_seconds - draft_seconds if batch.alone and trip_seconds is not None else None
+        self._costs.record(len(batch.step.tokens), result.stage_seconds, own_trip_seconds)
         return outcomes
 
     def fail_step(self, result: StepResult) -> list[Outcome]:
-        """A step that a shard could not run is tried again, but no request may stop the ring for good."""
+        """Notes that a shard could not run a step, and returns the failures of the sequences given up.
+
+        The step's chunks are tried again, but no sequence may stop the pipeline for good.
+        """
         outcomes = []
         for sequence, _ in self._in_flight[result.id].sequences:
             sequence.num_failed_steps += 1
@@ -156,19 +183,22 @@ class Scheduler:
         return outcomes
 
     def abort_in_flight(self) -> None:
-        """The ring is gone. Running a span again writes the same bits, so unconfirmed ones are resent."""
-        rebuilding = any(flight.step.stop_layer for flight in self._in_flight.values())
-        if any(flight.step.moved_pages for flight in self._in_flight.values()):
-            self._kv_cache.forget_contents()  # the originals may be gone too
+        """Forgets the steps in flight, because the pipeline is gone.
+
+        Running a chunk again writes the same bits, so the chunks that did not complete are simply sent again.
+        """
+        recomputing = any(batch.step.stop_layer for batch in self._in_flight.values())
+        if any(batch.step.moved_pages for batch in self._in_flight.values()):
+            self._kv_cache.forget_contents()  # The pages that were being copied may be gone too.
         self._in_flight.clear()
         self.pending_imports.clear()
         for sequence in [*self.running, *self.waiting]:
             sequence.num_scheduled_tokens, sequence.sampling_in_flight = sequence.num_computed_tokens, False
-        if rebuilding:
+        if recomputing:
             self.lose_layers(self._recompute.layers)
 
     def lose_layers(self, below: int) -> None:
-        """Some layers below `below` have no KV. Call it with no step in flight."""
+        """Starts a KV recompute, because some layers below `below` have no KV. No step may be in flight."""
         self._kv_cache.preemptor.yield_to_streams()
         self.pages.clear_prefix_cache()
         for sequence in self.running:
@@ -176,68 +206,77 @@ class Scheduler:
         self._recompute.begin(self.running, below)
 
     def take_written_pages(self, *, everything: bool = False) -> list[int]:
-        """The pages in use or cached that a copy begun at the last call may have missed."""
+        """Returns the pages, in use or cached, that a copy begun at the last call may have missed.
+
+        With `everything`, it returns all of the pages in use or cached.
+        """
         kept = {
             page
             for sequence in self.running
             for page in sequence.pages[: pages_for(sequence.num_scheduled_tokens)]
         }
         kept.update(self.pages.cached)
-        written = kept if everything else kept & self._written
-        self._written = {page for flight in self._in_flight.values() for page in flight.written}
+        written = kept if everything else kept & self._written_pages
+        self._written_pages = {page for batch in self._in_flight.values() for page in batch.written}
         return sorted(written)
 
-    def _add_spans(self, flight: ScheduledBatch) -> None:
+    def _add_chunks(self, batch: ScheduledBatch) -> None:
+        """Fills a step with a KV recompute if one is due, or else with decoding and then with prefill."""
         if stale := [sequence for sequence in self.running if sequence.stale_positions]:
             self._recompute.fill(
-                flight, stale, self._room(flight, sum(s.num_computed_tokens for s in self.running))
+                batch, stale, self._chunk_room(batch, sum(s.num_computed_tokens for s in self.running))
             )
-            self.recomputed_tokens += len(flight.step.tokens)
-            if flight.sequences or any(sequence.stale_positions for sequence in stale):
+            self.recomputed_tokens += len(batch.step.tokens)
+            if batch.sequences or any(sequence.stale_positions for sequence in stale):
                 return
         if copies := self._kv_cache.admit(only_begun=not self.admitting):
-            flight.move(copies)
-        unread = [
+            batch.move(copies)
+        unfinished = [
             s for s in self.running if len(s.tokens) - s.num_computed_tokens > 1 and s.parked != "importing"
         ]
-        unclaimed = (
-            prefix_cache.without_duplicate_prefills(self.pages, self._prompt_turns.order(unread))
-            if unread
+        distinct = (
+            prefix_cache.without_duplicate_prefills(self.pages, self._prefill_order.order(unfinished))
+            if unfinished
             else []
         )
-        prompts = [s for s in unclaimed if len(s.tokens) - s.num_scheduled_tokens > 1]
+        prompts = [s for s in distinct if len(s.tokens) - s.num_scheduled_tokens > 1]
         decoding = [
             s
             for s in self.running
             if s.sampling_in_flight or (s.num_scheduled_tokens == len(s.tokens) - 1 and not s.parked)
         ]
-        groups, places = self._costs.groups(len(decoding)), min(MAX_STEP_CHUNKS, self._step_tokens)
-        # However many decode, prompts keep a quarter of the step.
-        share = min(-(-len(decoding) // groups), places - places // 4 * bool(prompts))
+        groups, max_rows = self._costs.groups(len(decoding)), min(MAX_STEP_CHUNKS, self._step_tokens)
+        # However many sequences decode, prompts keep a quarter of the step.
+        share = min(-(-len(decoding) // groups), max_rows - max_rows // 4 * bool(prompts))
         if sum(other.decodes for other in self._in_flight.values()) < groups:
-            # A prompt that waits has a surer use for the time than a guess.
-            self._add_decoding(flight, decoding, share, may_speculate=not (prompts or self.gentle))
-        if prompts := [s for s in prompts if s.pages]:  # decoding may have preempted some
-            room = self._room(flight, sum(len(s.tokens) - s.num_cached_tokens for s in prompts), share)
-            room = min(room, self._step_tokens - len(flight.step.tokens))
-            self._prompt_turns.charge(add_prefill_chunks(flight, prompts, room))
+            # A prompt that waits has a surer use for the time than a draft token.
+            self._add_decoding(batch, decoding, share, may_speculate=not (prompts or self.gentle))
+        if prompts := [s for s in prompts if s.pages]:  # Decoding may have preempted some.
+            room = self._chunk_room(batch, sum(len(s.tokens) - s.num_cached_tokens for s in prompts), share)
+            room = min(room, self._step_tokens - len(batch.step.tokens))
+            self._prefill_order.charge(add_prefill_chunks(batch, prompts, room))
 
-    def _room(self, flight: ScheduledBatch, prompt: int, beside: int = 0) -> int:
-        """For a chunk of a prompt in this step, or 0 if the ring has enough to do."""
-        chunk = _GENTLE_CHUNK_TOKENS if self.gentle else self._costs.chunk(prompt, self._step_tokens, beside)
-        # More would keep decoding sequences waiting, or steps of full size would overrun the planned memory.
-        most = (
-            self._costs.stages
-            if beside or 2 * chunk > self._step_tokens
-            else self._costs.steps_in_flight(chunk)
+    def _chunk_room(self, batch: ScheduledBatch, num_prompt_tokens: int, num_decoding_beside: int = 0) -> int:
+        """Returns how many prompt tokens this step may take, or 0 if the pipeline has enough to do."""
+        length = (
+            _GENTLE_CHUNK_TOKENS
+            if self.gentle
+            else self._costs.chunk(num_prompt_tokens, self._step_tokens, num_decoding_beside)
         )
-        # It rides with decoding sequences where it can, which spares a step.
-        ahead = sum(other.prefills or not flight.decodes for other in self._in_flight.values())
-        return chunk if ahead < most else 0
+        # More steps would keep decoding sequences waiting, or at full size would overrun the planned memory.
+        max_ahead = (
+            self._costs.stages
+            if num_decoding_beside or 2 * length > self._step_tokens
+            else self._costs.steps_in_flight(length)
+        )
+        # The chunk shares a step with decoding sequences where it can, which spares a step.
+        ahead = sum(other.prefills or not batch.decodes for other in self._in_flight.values())
+        return length if ahead < max_ahead else 0
 
     def _add_decoding(
-        self, flight: ScheduledBatch, decoding: list[Sequence], share: int, *, may_speculate: bool
+        self, batch: ScheduledBatch, decoding: list[Sequence], share: int, *, may_speculate: bool
     ) -> None:
+        """Adds a token of up to `share` decoding sequences, and preempts if the pool has no page for one."""
         # The ones that waited longest have their turn first.
         chosen = sorted(
             (s for s in decoding if not s.sampling_in_flight and s.may_sample), key=lambda s: s.last_step_id
@@ -251,66 +290,73 @@ class Scheduler:
                 taken += 1
             else:
                 self._kv_cache.preemptor.preempt_one()
-                # That may have been any of them, and then the next one takes its place.
+                # The victim may be any of the chosen, and then the next one takes its place.
                 chosen, taken = [s for s in chosen if s.pages], 0
         del chosen[taken:]
         room = min(MAX_STEP_CHUNKS, self._step_tokens) - taken
-        wagers = (
+        decisions = (
             self._speculation.decide(chosen, room, self._costs.trip, len(decoding)) if may_speculate else {}
         )
         for sequence in chosen:
-            if wager := wagers.get(sequence):
-                self._add_wager(flight, sequence, wager)
+            if decision := decisions.get(sequence):
+                self._add_speculation(batch, sequence, decision)
             else:
-                flight.advance(sequence, 1)
-        flight.decodes = bool(chosen)
+                batch.advance(sequence, 1)
+        batch.decodes = bool(chosen)
 
-    def _add_wager(self, flight: ScheduledBatch, sequence: Sequence, wager: SpeculationDecision) -> None:
-        """No guess is worth a preemption."""
+    def _add_speculation(
+        self, batch: ScheduledBatch, sequence: Sequence, decision: SpeculationDecision
+    ) -> None:
+        """Adds a decoding sequence with the draft tokens that free pages allow.
+
+        None is worth a preemption.
+        """
         length = len(sequence.tokens)
-        count = self._kv_cache.extend(sequence, length + len(wager.guesses)) - length
-        span = flight.advance(sequence, 1, wager.guesses[:count])
-        if wager.draft:
-            span.draft.count, span.draft.scope = wager.draft, prefix_cache.cache_scope(sequence)
-            span.draft.history.extend(sequence.tokens)
+        count = self._kv_cache.extend(sequence, length + len(decision.draft_tokens)) - length
+        chunk = batch.advance(sequence, 1, decision.draft_tokens[:count])
+        if decision.num_to_draft:
+            chunk.draft.count, chunk.draft.scope = decision.num_to_draft, prefix_cache.cache_scope(sequence)
+            chunk.draft.history.extend(sequence.tokens)
 
-    def _settle(
-        self, sequence: Sequence, span: SequenceChunk, sample: Sample, has_pages: bool
+    def _complete_chunk(
+        self, sequence: Sequence, chunk: SequenceChunk, sample: Sample, has_pages: bool
     ) -> list[Token] | LayerlineError:
-        guesses = span.draft_tokens
-        if sample.error and guesses:  # perhaps only for a wrong one's sake
-            sequence.num_scheduled_tokens, sequence.sampling_in_flight, sequence.speculation_disabled = (
-                sequence.num_computed_tokens,
-                False,
-                True,
-            )
+        """Applies one chunk's result to its sequence, and returns the new tokens or an error.
+
+        `has_pages` is False if the sequence was preempted meanwhile. Its token still counts, but its KV does
+        not.
+        """
+        draft_tokens = chunk.draft_tokens
+        # A wrong draft token may have caused the error, so the chunk is sent again without any.
+        if sample.error and draft_tokens:
+            sequence.num_scheduled_tokens = sequence.num_computed_tokens
+            sequence.sampling_in_flight, sequence.speculation_disabled = False, True
             return []
         if sample.error:
             return self._fail(sequence, "NotFinite", sample.error)[1]
-        end, new = span.position + span.length, []
-        if sequence.logprob_state and (targets := len(span.scoring.targets)):
-            after = end + (not span.HasField("sampling"))
+        end, new = chunk.position + chunk.length, []
+        if sequence.logprob_state and (targets := len(chunk.scoring.targets)):
+            after = end + (not chunk.HasField("sampling"))
             sequence.logprob_state.note(after - targets, sample.scores[:targets])
-        if span.HasField("sampling"):
-            new = self._append(sequence, [*guesses[: sample.accepted], sample.token], sample)
+        if chunk.HasField("sampling"):
+            new = self._append(sequence, [*draft_tokens[: sample.accepted], sample.token], sample)
             end = len(sequence.tokens) - 1
-            self.guessed_tokens += len(guesses)
+            self.guessed_tokens += len(draft_tokens)
             self.accepted_tokens += sample.accepted
         if has_pages:
-            sequence.num_computed_tokens, sequence.num_scheduled_tokens = (
-                end,
-                max(sequence.num_scheduled_tokens, end),
-            )
-            self.recomputed_tokens += max(0, min(end, sequence.max_computed_tokens) - span.position)
+            sequence.num_computed_tokens = end
+            sequence.num_scheduled_tokens = max(sequence.num_scheduled_tokens, end)
+            self.recomputed_tokens += max(0, min(end, sequence.max_computed_tokens) - chunk.position)
             sequence.max_computed_tokens = max(sequence.max_computed_tokens, end)
             prefix_cache.cache_full_pages(self.pages, sequence)
-            if new and span.position < sequence.num_prompt_tokens:
-                self._kv_cache.reconsider()  # one that waits may fit now, by sharing this prompt's pages
+            if new and chunk.position < sequence.num_prompt_tokens:
+                self._kv_cache.reconsider()  # A waiting sequence may fit now, by sharing this prompt's pages.
         if new and new[-1].finish_reason:
             self.remove(sequence)
         return new
 
     def _append(self, sequence: Sequence, tokens: list[int], sample: Sample) -> list[Token]:
+        """Appends sampled tokens to the sequence, up to an end token or its length limit, and returns them."""
         sequence.sampling_in_flight, sequence.num_failed_steps, sequence.begun = False, 0, True
         self._speculation.learn(sequence, tokens, sample)
         if sequence.penalty_state:
@@ -325,10 +371,10 @@ class Scheduler:
             new.append(Token(token, reason, sample.logits, sequence.num_cached_tokens))
             if reason:
                 break
-        if card := sequence.logprob_state:
+        if logprobs := sequence.logprob_state:
             scores = sample.scores[-len(tokens) :]
             new = [token._replace(score=score) for token, score in zip(new, scores, strict=False)]
-            new[0] = new[0]._replace(prompt_scores=card.scores if first else ())
+            new[0] = new[0]._replace(prompt_scores=logprobs.scores if first else ())
         return new
 
     def _fail(self, sequence: Sequence, reason: str, message: str) -> Outcome:

@@ -1,4 +1,4 @@
-"""Which guesses a step carries: those likely to yield tokens faster than the step does without them."""
+"""Decides which draft tokens a step carries: those likely to yield tokens faster than it would without."""
 
 from typing import NamedTuple
 
@@ -8,98 +8,119 @@ from layerline_coordinator.scheduler.step_cost_model import StepCost
 from layerline_coordinator.sequence.draft_proposer import Proposal
 from layerline_coordinator.sequence.sequence import Sequence
 
-# The odds and the costs are both estimates, so a guess must win by this much.
+# The chances and the costs are both estimates, so a draft token must win by this factor.
 _MARGIN = 1.15
 _MIN_CHANCE_FOR_MASK = 0.3
-_MAX_DRAFTING_SEQUENCES = 4  # sequences; the draft model keeps the KV of so few
-_COPYING_TOKENS = (
-    3.0  # tokens expected of a lookup. The draft would guess the same ones, and not for nothing.
-)
+_MAX_DRAFTING_SEQUENCES = 4  # The draft model keeps the KV of only this many.
+# If an n-gram proposal should yield more tokens than this, the draft model would only repeat them at a cost.
+_COPYING_TOKENS = 3.0
 
 
 class SpeculationDecision(NamedTuple):
-    guesses: list[int]
-    draft: int  # how many tokens to ask of the draft model, for the next step
+    """Says how one sequence speculates in a step."""
+
+    draft_tokens: list[int]
+    num_to_draft: int  # The draft model is to propose this many tokens for the next step.
 
 
 class SpeculationPolicy:
+    """Weighs each draft token's chance of acceptance against the time that it adds to a step."""
+
     def __init__(self, *, has_draft: bool) -> None:
-        self.shortcuts = EngineOptions()
+        self.options = EngineOptions()
         self._has_draft = has_draft
-        self._draft_seconds = 0.0  # for a token
+        self._draft_seconds = 0.0  # It is the draft model's mean time for one token.
 
     def record(self, sample: Sample) -> None:
+        """Learns how long the draft model takes from a sample for which it ran."""
         if seconds := sample.draft_seconds / max(1, len(sample.draft)):
             mean = self._draft_seconds or seconds
             self._draft_seconds = mean + (min(seconds, 2 * mean) - mean) / 8
 
     def learn(self, sequence: Sequence, new: list[int], sample: Sample) -> None:
+        """Tells the sequence's proposer which tokens really came next, and what the draft model proposes now."""
         sequence.proposer.record_ngram_outcome(new)
         if self._has_draft:
             sequence.proposer.record_draft_outcome(new, sample.draft)
 
     def propose_for_masks(self, sequence: Sequence) -> tuple[Proposal, int]:
-        """Under a grammar each guess needs a mask beforehand: those worth one, and the most of any kind."""
+        """Returns the draft tokens that are worth a grammar mask, and how many draft tokens are allowed at
+        all.
+
+        Under a grammar each draft token needs its mask before the step. The limit also bounds the tokens that
+        the grammar forces.
+        """
         if not (sequence.may_speculate and sequence.begun):
             return Proposal(), 0
-        guess = self._best_guess(sequence, self._look_up(sequence))
-        count = sum(chance >= _MIN_CHANCE_FOR_MASK for chance in guess.chances)
-        return Proposal(guess.tokens[:count], guess.chances[:count]), self._most(sequence)
+        proposal = self._best_proposal(sequence, self._propose_ngram(sequence))
+        count = sum(chance >= _MIN_CHANCE_FOR_MASK for chance in proposal.chances)
+        return Proposal(proposal.tokens[:count], proposal.chances[:count]), self._max_draft_tokens(sequence)
 
     def decide(
-        self, sequences: list[Sequence], room: int, trip: StepCost, decoding: int
+        self, sequences: list[Sequence], room: int, trip: StepCost, num_decoding: int
     ) -> dict[Sequence, SpeculationDecision]:
-        """For a step of `sequences`, with `room` for more tokens. `decoding` counts those of all steps."""
-        # In tokens, and in the time that one takes.
+        """Decides for a step of `sequences` that has `room` for more tokens.
+
+        `num_decoding` counts the decoding sequences of all steps. A sequence that is missing from the result
+        does not speculate.
+        """
+        # The yield is in tokens, and the cost in units of the time that one token takes.
         expected, cost = float(len(sequences)), trip.overhead + len(sequences)
-        if not self.shortcuts.guesses or room <= 0 or _MARGIN * expected >= cost:
+        if not self.options.guesses or room <= 0 or _MARGIN * expected >= cost:
             return {}
-        found = {sequence: self._look_up(sequence) for sequence in sequences if sequence.may_speculate}
-        offers = {sequence: self._offer(sequence, guess) for sequence, guess in found.items()}
-        counts = dict.fromkeys(offers, 0)
-        ranked = [(chance, sequence) for sequence, offer in offers.items() for chance in offer.chances]
+        ngram = {sequence: self._propose_ngram(sequence) for sequence in sequences if sequence.may_speculate}
+        proposals = {sequence: self._proposal_for(sequence, proposal) for sequence, proposal in ngram.items()}
+        counts = dict.fromkeys(proposals, 0)
+        ranked = [(chance, sequence) for sequence, offered in proposals.items() for chance in offered.chances]
         for chance, sequence in sorted(ranked, key=lambda item: -item[0])[:room]:
             if chance * cost < _MARGIN * expected:
                 break
             counts[sequence] += 1
             expected, cost = expected + chance, cost + 1
-        drafting = self._has_draft and decoding <= _MAX_DRAFTING_SEQUENCES
+        drafting = self._has_draft and num_decoding <= _MAX_DRAFTING_SEQUENCES
         return {
             sequence: SpeculationDecision(
-                list(offer.tokens[: counts[sequence]]),
-                self._draft_count(sequence, found[sequence], len(sequences), trip) if drafting else 0,
+                list(offered.tokens[: counts[sequence]]),
+                self._num_to_draft(sequence, ngram[sequence], len(sequences), trip) if drafting else 0,
             )
-            for sequence, offer in offers.items()
+            for sequence, offered in proposals.items()
         }
 
-    def _most(self, sequence: Sequence, after: int = 0) -> int:
-        return min(self.shortcuts.guesses, sequence.max_length - len(sequence.tokens) - after - 1)
+    def _max_draft_tokens(self, sequence: Sequence, after: int = 0) -> int:
+        return min(self.options.guesses, sequence.max_length - len(sequence.tokens) - after - 1)
 
-    def _look_up(self, sequence: Sequence) -> Proposal:
-        most = self._most(sequence)
-        return sequence.proposer.propose_ngram(sequence.tokens, most) if self.shortcuts.lookup else Proposal()
+    def _propose_ngram(self, sequence: Sequence) -> Proposal:
+        limit = self._max_draft_tokens(sequence)
+        return sequence.proposer.propose_ngram(sequence.tokens, limit) if self.options.lookup else Proposal()
 
-    def _offer(self, sequence: Sequence, found: Proposal) -> Proposal:
+    def _proposal_for(self, sequence: Sequence, ngram: Proposal) -> Proposal:
+        """Returns the best proposal, or under a grammar the one whose masks are ready."""
         if not sequence.grammar_state:
-            return self._best_guess(sequence, found)
-        (tokens, chances), most = sequence.grammar_state.guess, self._most(sequence)
-        return Proposal(tokens[:most], chances[:most])
+            return self._best_proposal(sequence, ngram)
+        (tokens, chances), limit = sequence.grammar_state.proposal, self._max_draft_tokens(sequence)
+        return Proposal(tokens[:limit], chances[:limit])
 
-    def _best_guess(self, sequence: Sequence, found: Proposal) -> Proposal:
-        drafted = sequence.proposer.propose_drafted(self._most(sequence))
-        return max(drafted, found, key=lambda guess: sum(guess.chances))
+    def _best_proposal(self, sequence: Sequence, ngram: Proposal) -> Proposal:
+        drafted = sequence.proposer.propose_drafted(self._max_draft_tokens(sequence))
+        return max(drafted, ngram, key=lambda proposal: sum(proposal.chances))
 
-    def _draft_count(self, sequence: Sequence, found: Proposal, batch: int, trip: StepCost) -> int:
-        odds, sure = sequence.proposer.draft_rate, sequence.proposer.sure_rate
-        if sum(found.chances) > min(odds / (1 - odds) + 1, _COPYING_TOKENS):
-            return 0  # it is copying, and will most likely go on
-        each = 1 + self._draft_seconds / trip.token_seconds
-        plain = trip.overhead / batch + 1
-        if odds * plain < each:
-            self._draft_seconds *= 0.995  # or one slow measurement would end all drafting for good
+    def _num_to_draft(self, sequence: Sequence, ngram: Proposal, batch_size: int, trip: StepCost) -> int:
+        """Returns how many tokens are worth asking of the draft model for the sequence's next step."""
+        acceptance, sure = sequence.proposer.draft_rate, sequence.proposer.sure_rate
+        if sum(ngram.chances) > min(acceptance / (1 - acceptance) + 1, _COPYING_TOKENS):
+            return 0  # The sequence is copying earlier text, and will most likely go on.
+        draft_cost = 1 + self._draft_seconds / trip.token_seconds
+        plain_cost = trip.overhead / batch_size + 1
+        if acceptance * plain_cost < draft_cost:
+            # The estimate decays, or one slow measurement would end all drafting for good.
+            self._draft_seconds *= 0.995
             return 0
-        # It stops by itself when it is unsure, so a further token costs nothing unless the others are sure.
-        count, rate = 0, (1 + odds) / (plain + each)
-        while count < self._most(sequence, after=1) and odds * sure**count >= rate * each:
+        # The draft model stops when it is unsure, so a further token costs nothing unless the others are
+        # sure.
+        count, rate = 0, (1 + acceptance) / (plain_cost + draft_cost)
+        while (
+            count < self._max_draft_tokens(sequence, after=1)
+            and acceptance * sure**count >= rate * draft_cost
+        ):
             count += 1
         return count

@@ -1,4 +1,4 @@
-"""What steps cost on this ring, as measured, and the sizes of step that follow from it."""
+"""Measures what steps cost on this pipeline, and derives the best sizes of step from that."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS
 
 _SMALL_STEP_TOKENS = 8
 _UNMEASURED_OVERHEAD = 6
-# Never less, or one slow prompt could rule out the very steps that would correct the estimate.
+# With a lower floor, one slow prompt could rule out the very steps that would correct the estimate.
 _MIN_OVERHEAD = 2
 _MAX_OVERHEAD = 4096
 _MIN_CHUNK_TOKENS = 32
@@ -17,7 +17,7 @@ _SPARE_STEPS_IN_FLIGHT = 2
 
 
 class StepCost(NamedTuple):
-    """A step takes `token_seconds` for each of its tokens, and as long as `overhead` more would."""
+    """Models a step's time: `token_seconds` for each token, plus a fixed part worth `overhead` tokens."""
 
     overhead: float
     token_seconds: float
@@ -27,7 +27,7 @@ class StepCost(NamedTuple):
 
 
 class _LinearFit:
-    """Through two running means: that of the small steps, and that of the others."""
+    """Fits a `StepCost` through two running means: that of the small steps, and that of the others."""
 
     def __init__(self) -> None:
         self.cost: StepCost | None = None
@@ -48,19 +48,22 @@ class _LinearFit:
 
 
 class StepCostModel:
+    """Learns the costs of steps from their timings, and sizes decode groups and prefill chunks by them."""
+
     def __init__(self, stages: int) -> None:
         self.stages = stages
         self.max_in_flight = stages + _SPARE_STEPS_IN_FLIGHT
         self._slowest, self._trip = _LinearFit(), _LinearFit()
-        self._transit = 0.0  # of a trip, the time spent on no stage
+        self._transit = 0.0  # A trip spends this many seconds on no stage.
 
     def record(self, tokens: int, stage_seconds: Sequence[float], trip_seconds: float | None) -> None:
-        """`trip_seconds` is known only of a step that waited behind no other."""
+        """Learns from one step. `trip_seconds` is known only for a step that waited behind no other."""
         if (working := sum(stage_seconds)) <= 0:
             return
         if trip_seconds is not None:
             transit = max(0.0, trip_seconds - working)
-            # Quick to fall and slow to rise, since whatever else delays a step only ever adds to it.
+            # The estimate falls quickly and rises slowly, since whatever else delays a step only adds to its
+            # time.
             rising = self._trip.cost and transit > self._transit
             self._transit = min(transit, 1.25 * self._transit + 1e-4) if rising else transit
         self._slowest.add(tokens, max(stage_seconds))
@@ -68,43 +71,46 @@ class StepCostModel:
 
     @property
     def stage(self) -> StepCost:
-        """The slowest."""
+        """The cost of a step on the slowest stage."""
         return self._slowest.cost or StepCost(_UNMEASURED_OVERHEAD, 1e-9)
 
     @property
     def trip(self) -> StepCost:
-        """Round the whole ring."""
+        """The cost of a step through the whole pipeline and back, links included."""
         overhead, token_seconds = self._trip.cost or StepCost(_UNMEASURED_OVERHEAD, 1e-9 * self.stages)
         return StepCost(overhead + self._transit / token_seconds, token_seconds)
 
-    def groups(self, decoding: int) -> int:
-        """Into how many steps the decoding sequences are best divided, for all to have a token soonest."""
+    def groups(self, num_decoding: int) -> int:
+        """Returns over how many steps to divide the decoding sequences, for all to have a token soonest."""
         stage, trip = self.stage, self.trip
 
         def turn_seconds(groups: int) -> float:
-            size = -(-decoding // groups)
+            size = -(-num_decoding // groups)
             return max(trip.seconds(size), groups * stage.seconds(size))
 
-        most = min(max(1, decoding), self.max_in_flight)
-        return min(range(min(-(-decoding // MAX_STEP_CHUNKS), most) or 1, most + 1), key=turn_seconds)
+        limit = min(max(1, num_decoding), self.max_in_flight)
+        return min(range(min(-(-num_decoding // MAX_STEP_CHUNKS), limit) or 1, limit + 1), key=turn_seconds)
 
     def steps_in_flight(self, tokens: int) -> int:
-        """How many steps of this size keep the slowest stage at work."""
+        """Returns how many steps of this size keep the slowest stage at work."""
         needed = math.ceil(self.trip.seconds(tokens) / self.stage.seconds(tokens) - 0.05)
         return min(max(needed, self.stages), self.max_in_flight)
 
-    def chunk(self, prompt: int, most: int, beside: int = 0) -> int:
-        """How much of a prompt goes into one step. `beside` is the size of a group of decoding sequences."""
+    def chunk(self, num_prompt_tokens: int, limit: int, num_decoding_beside: int = 0) -> int:
+        """Returns how many of a prompt's tokens go into one step, up to `limit`.
+
+        `num_decoding_beside` is the size of the group of decoding sequences that shares the step.
+        """
         overhead, token_seconds = self.stage
-        size = float(most)
+        size = float(limit)
         if self.stages > 1:
             # Each chunk pays the overhead, and stages stand idle for a chunk each at the start and the end.
-            size = min(size, math.sqrt(prompt * overhead / (self.stages - 1)))
-        if beside:
-            # Their tokens wait for the chunk. At this size a fifth of its time is still overhead.
-            size = min(size, max(4 * overhead, _TOLERABLE_STALL_SECONDS / token_seconds, beside))
+            size = min(size, math.sqrt(num_prompt_tokens * overhead / (self.stages - 1)))
+        if num_decoding_beside:
+            # The decoding sequences wait for the chunk. At this size a fifth of its time is still overhead.
+            size = min(size, max(4 * overhead, _TOLERABLE_STALL_SECONDS / token_seconds, num_decoding_beside))
         return (
-            min(most, max(_MIN_CHUNK_TOKENS, PAGE_TOKENS * round(size / PAGE_TOKENS)))
-            if size < most
-            else most
+            min(limit, max(_MIN_CHUNK_TOKENS, PAGE_TOKENS * round(size / PAGE_TOKENS)))
+            if size < limit
+            else limit
         )

@@ -1,0 +1,1 @@
+"""Holds the state of one sequence, from which everything on the shards can be computed again."""

@@ -1,4 +1,7 @@
-"""What one sequence's next tokens may be, and how likely. A guess only ever saves or wastes time."""
+"""Proposes draft tokens for one sequence, and estimates how likely each is to be accepted.
+
+A draft token only ever saves or wastes time. It never changes the output.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -6,25 +9,30 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
-# How often what followed an earlier match of so many tokens follows again, until the text itself tells.
+# These are the prior chances, by the length of a match, that what followed the match follows again.
 _NGRAM_RATES = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.55, 6: 0.65, 8: 0.8, 16: 0.92}
 _LONGEST_MATCH = max(_NGRAM_RATES)
 _CLASS_OF = [max((n for n in _NGRAM_RATES if n <= length), default=0) for length in range(_LONGEST_MATCH + 1)]
 _DRAFT_RATE = 0.7
-# The draft goes on only from a token that it is sure of, so the last of a proposal is the weakest.
+# The draft model goes on only from a token that it is sure of, so its last token is the weakest.
 _SURE_RATE, _LAST_RATE = 0.85, 0.6
 _PRIOR_TRIALS = 3
 _MEMORY = 0.97
-_IDLE_MEMORY = 0.99  # longer, since each new try of the draft makes it read all that it has missed
+# An unused rate decays more slowly, since each new try makes the draft model read all that it has missed.
+_IDLE_MEMORY = 0.99
 _HOPELESS = 0.02
 
 
 class Proposal(NamedTuple):
+    """Holds a run of draft tokens."""
+
     tokens: Sequence[int] = ()
-    chances: Sequence[float] = ()  # for each, that it and all before it are right
+    chances: Sequence[float] = ()  # Each is the chance that its token and all before it are accepted.
 
 
 class _AcceptanceRate:
+    """Estimates a chance from recent outcomes. It starts at a prior, and returns to it without trials."""
+
     def __init__(self, prior: float) -> None:
         self.value = self._prior = prior
         self._hits = self._trials = 0.0
@@ -36,71 +44,77 @@ class _AcceptanceRate:
 
 
 class DraftProposer:
-    """It learns from every guess that it offers, tried or not, so holding back costs it no knowledge."""
+    """Proposes tokens from n-gram matches in the sequence's own text, and keeps the draft model's latest.
+
+    It learns from every token that it proposes, whether or not a step carried it, so holding back costs no
+    knowledge.
+    """
 
     def __init__(self) -> None:
-        self._text = ""  # a character for each token, for the sake of str.rfind
-        self._lookup_odds = {length: _AcceptanceRate(odds) for length, odds in _NGRAM_RATES.items()}
-        self._looked_up: Sequence[int] = ()
-        self._matched = 0
+        self._text = ""  # It has a character for each token, so that `str.rfind` can search it.
+        self._ngram_rates = {length: _AcceptanceRate(rate) for length, rate in _NGRAM_RATES.items()}
+        self._ngram_tokens: Sequence[int] = ()
+        self._match_length = 0
         self._draft: Sequence[int] = ()
-        self._draft_odds, self._sure_odds, self._last_odds = map(
+        self._draft_rate, self._sure_rate, self._last_rate = map(
             _AcceptanceRate, (_DRAFT_RATE, _SURE_RATE, _LAST_RATE)
         )
 
     @property
     def draft_rate(self) -> float:
-        """Of a token that the draft has yet to propose."""
-        return self._draft_odds.value
+        """The chance of acceptance for a token that the draft model has yet to propose."""
+        return self._draft_rate.value
 
     @property
     def sure_rate(self) -> float:
-        return self._sure_odds.value
+        """The chance of acceptance for a token that the draft model was sure of."""
+        return self._sure_rate.value
 
-    def propose_ngram(self, tokens: list[int], most: int) -> Proposal:
-        """What followed the longest earlier match of the sequence's end."""
+    def propose_ngram(self, tokens: list[int], limit: int) -> Proposal:
+        """Proposes up to `limit` tokens that followed the longest earlier match of the sequence's end."""
         self._text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self._text) :]])
-        source, self._matched = _longest_match(self._text)
-        if not (self._matched and most):
+        source, self._match_length = _longest_match(self._text)
+        if not (self._match_length and limit):
             return Proposal()
         chances: list[float] = []
         chance = 1.0
-        while len(chances) < most and chance > _HOPELESS:
-            chance *= self._odds_after(len(chances)).value
+        while len(chances) < limit and chance > _HOPELESS:
+            chance *= self._ngram_rate_after(len(chances)).value
             chances.append(chance)
         # A match that is close to the end goes on as a loop.
         following = tokens[source : source + len(chances)]
-        self._looked_up = (following * -(-len(chances) // len(following)))[: len(chances)]
-        return Proposal(self._looked_up, chances)
+        self._ngram_tokens = (following * -(-len(chances) // len(following)))[: len(chances)]
+        return Proposal(self._ngram_tokens, chances)
 
-    def propose_drafted(self, most: int) -> Proposal:
-        odds = [self.sure_rate] * (len(self._draft) - 1) + [self._last_odds.value] * bool(self._draft)
-        return Proposal(self._draft[:most], list(accumulate(odds[:most], mul)))
+    def propose_drafted(self, limit: int) -> Proposal:
+        """Proposes up to `limit` of the tokens that the draft model returned with the last step."""
+        rates = [self.sure_rate] * (len(self._draft) - 1) + [self._last_rate.value] * bool(self._draft)
+        return Proposal(self._draft[:limit], list(accumulate(rates[:limit], mul)))
 
     def record_ngram_outcome(self, new: Sequence[int]) -> None:
-        """`new` came after all that was guessed from."""
-        if self._looked_up:
-            hits, trials = _count_hits(self._looked_up, new)
+        """Scores the last n-gram proposal against the tokens that really came next."""
+        if self._ngram_tokens:
+            hits, trials = _count_hits(self._ngram_tokens, new)
             for index in range(trials):
-                self._odds_after(index).count(index < hits, 1)
-            self._looked_up = ()
+                self._ngram_rate_after(index).count(index < hits, 1)
+            self._ngram_tokens = ()
 
     def record_draft_outcome(self, new: Sequence[int], draft: Sequence[int]) -> None:
-        """Likewise, and the draft model expects `draft` after that."""
-        # With no draft to count this only forgets, so that one is tried again after a while.
+        """Scores the draft model's last tokens against `new`, and keeps `draft` as its next proposal."""
+        # With no tokens to score, the rates only decay, so that the draft model is tried again after a while.
         hits, trials = _count_hits(self._draft, new)
         sure = max(0, len(self._draft) - 1)
-        self._draft_odds.count(hits, trials)
-        self._sure_odds.count(min(hits, sure), min(trials, sure))
-        self._last_odds.count(hits > sure, trials > sure)
+        self._draft_rate.count(hits, trials)
+        self._sure_rate.count(min(hits, sure), min(trials, sure))
+        self._last_rate.count(hits > sure, trials > sure)
         self._draft = draft
 
-    def _odds_after(self, right: int) -> _AcceptanceRate:
-        return self._lookup_odds[_CLASS_OF[min(self._matched + right, _LONGEST_MATCH)]]
+    def _ngram_rate_after(self, num_accepted: int) -> _AcceptanceRate:
+        return self._ngram_rates[_CLASS_OF[min(self._match_length + num_accepted, _LONGEST_MATCH)]]
 
 
 def _longest_match(text: str) -> tuple[int, int]:
-    """Where the latest such match ends, and its length."""
+    """Returns where the latest of the longest earlier matches of the text's end stops, and its length."""
     end, matched = len(text) - 1, 0
     for length in _NGRAM_RATES:
         # A longer match cannot end later than a shorter one, so the text is searched only once.
@@ -110,10 +124,10 @@ def _longest_match(text: str) -> tuple[int, int]:
     return end, matched
 
 
-def _count_hits(guessed: Sequence[int], actual: Sequence[int]) -> tuple[int, int]:
-    """Hits and trials, up to the first miss."""
-    for index, (guess, token) in enumerate(zip(guessed, actual, strict=False)):
-        if guess != token:
+def _count_hits(proposed: Sequence[int], actual: Sequence[int]) -> tuple[int, int]:
+    """Returns how many tokens were right and how many were compared, stopping at the first miss."""
+    for index, (expected, token) in enumerate(zip(proposed, actual, strict=False)):
+        if expected != token:
             return index, index + 1
-    trials = min(len(guessed), len(actual))
+    trials = min(len(proposed), len(actual))
     return trials, trials

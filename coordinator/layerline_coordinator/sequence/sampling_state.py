@@ -1,4 +1,7 @@
-"""What only some sequences carry beside their tokens. All of it can be worked out again from those."""
+"""Holds the state that only some sequences need: for penalties, a grammar or log probabilities.
+
+All of it can be worked out again from the sequence's tokens.
+"""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -10,20 +13,23 @@ from layerline_coordinator.sequence.draft_proposer import Proposal
 
 
 class PenaltyState:
-    """For the penalties. It is kept as the arrays that a step carries, so a step costs only their copy."""
+    """Counts how often each token has been generated, for the penalties. A prompt's tokens count as 0.
+
+    The counts are kept as the arrays that a step carries, so a step costs only their copy.
+    """
 
     def __init__(self, prompt: Iterable[int]) -> None:
-        self._places = {token: place for place, token in enumerate(set(prompt))}
-        self._tokens = array("I", self._places)
+        self._index_of = {token: index for index, token in enumerate(set(prompt))}
+        self._tokens = array("I", self._index_of)
         self._counts = array("I", [0]) * len(self._tokens)
 
-    def count(self, answered: Iterable[int]) -> None:
-        for token in answered:
-            place = self._places.setdefault(token, len(self._tokens))
-            if place == len(self._tokens):
+    def count(self, output_tokens: Iterable[int]) -> None:
+        for token in output_tokens:
+            index = self._index_of.setdefault(token, len(self._tokens))
+            if index == len(self._tokens):
                 self._tokens.append(token)
                 self._counts.append(0)
-            self._counts[place] += 1
+            self._counts[index] += 1
 
     def write_to(self, seen: Seen) -> None:
         seen.tokens, seen.counts = self._tokens.tobytes(), self._counts.tobytes()
@@ -31,29 +37,35 @@ class PenaltyState:
 
 @dataclass
 class GrammarState:
-    """What a grammar allows next."""
+    """Holds what a sequence's grammar allows next."""
 
     grammar: str
-    masks: Sequence[bytes] = ()  # for the next token, and after each guess. None yet: it must wait
-    guess: Proposal = field(default_factory=Proposal)
-    key: int = field(default_factory=count().__next__)  # of its matcher
-    num_tokens_consumed: int | None = None  # how much of the answer the matcher has had, if there is one
+    # There is a mask for the next token, and one after each token of `proposal`. While there are none, the
+    # sequence must wait.
+    masks: Sequence[bytes] = ()
+    proposal: Proposal = field(default_factory=Proposal)
+    key: int = field(default_factory=count().__next__)  # It identifies the sequence's matcher.
+    # This many output tokens have reached the matcher. It is None while there is no matcher.
+    num_tokens_consumed: int | None = None
 
 
 @dataclass
 class LogprobState:
+    """Holds which log probabilities a request wants, and collects those of its prompt."""
+
     alternatives: int
-    wanted: range  # of the prompt's tokens
+    wanted: range  # These positions of the prompt are to be scored.
     scores: list[Score] = field(default_factory=list)
 
     @property
     def missing(self) -> range:
+        """The wanted positions that have no score yet."""
         return self.wanted[len(self.scores) :]
 
     def targets(self, positions: range) -> range:
-        """The missing tokens that follow one of these positions."""
+        """Returns the missing positions that computing `positions` scores. Each follows one of those."""
         return range(max(self.missing.start, positions.start + 1), min(self.wanted.stop, positions.stop + 1))
 
     def note(self, first: int, scores: Sequence[Score]) -> None:
-        """A span that was sent twice brings some that are known."""
+        """Adds scores that start at position `first`, less any known ones from a chunk that was sent twice."""
         self.scores += scores[self.missing.start - first :]

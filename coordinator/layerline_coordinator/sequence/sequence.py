@@ -1,4 +1,4 @@
-"""One request as the scheduler sees it: tokens, parameters and a seed."""
+"""Defines a sequence, which is one prompt with one completion as the scheduler sees it."""
 
 import os
 from collections.abc import Hashable
@@ -14,91 +14,104 @@ from layerline_coordinator.telemetry.request_trace import RequestTrace
 
 
 class Token(NamedTuple):
+    """Holds one output token, with whatever else its request wants to know about it."""
+
     id: int
-    finish_reason: str = ""  # "stop" for an end token, "length" at a limit
+    finish_reason: str = ""  # It is "stop" for an end token, and "length" at a limit.
     logits: bytes = b""
-    cached: int = 0  # how much of the request's prompt came from the prefix cache
+    cached: int = 0  # This many tokens of the prompt came from the prefix cache.
     score: Score | None = None
-    prompt_scores: Items[Score] = ()  # with the first token
+    prompt_scores: Items[Score] = ()  # Only the first output token carries these.
 
 
 @dataclass(eq=False)
 class Sequence:
+    """Holds a sequence's tokens, its sampling parameters and seed, and its progress through the scheduler.
+
+    The fields up to `pages` describe the request. The rest are the bookkeeping of the scheduler and the KV
+    cache.
+    """
+
     tokens: list[int]
-    max_length: int  # the length at which it stops
+    max_length: int  # The sequence stops when `tokens` has this length.
     sampling: Sampling
     ignore_eos: bool
-    begun: bool = False  # it has yielded a token, so only this revision can finish it
-    uses_prefix_cache: bool = True  # it takes pages from the prefix cache, and leaves its own there
+    begun: bool = False  # It has yielded a token, so only this revision can finish it.
+    uses_prefix_cache: bool = True  # It takes pages from the prefix cache, and leaves its own there.
     num_prompt_tokens: int = 0
     penalty_state: PenaltyState | None = None
     grammar_state: GrammarState | None = None
     logprob_state: LogprobState | None = None
-    trace: RequestTrace | None = None  # if its request is traced
-    # It only holds pages, for all of its tokens but the last, while a saved state is written or read.
+    trace: RequestTrace | None = None
+    # A parked sequence samples nothing. It only holds pages, for all of its tokens but the last, while a
+    # saved conversation is written or read.
     parked: Literal["", "exporting", "importing"] = ""
-    client: str = ""  # an opaque id of its API key
+    client: str = ""  # It is an opaque id of the request's API key.
     cache_salt: str = ""
-    request_id: int = 0  # shared by the choices of one HTTP request, unless 0
-    for_all_clients: bool = False  # an import whose pages every key may use
+    request_id: int = 0  # The choices of one HTTP request share it, unless it is 0.
+    for_all_clients: bool = False  # It is an import whose pages every client may use.
 
     pages: list[int] = field(default_factory=list)
-    # Always confirmed <= sent <= len(tokens): positions whose KV is known to be written, and on their way.
+    # The KV of computed tokens is known to be written. Scheduled tokens include those in flight, so
+    # num_computed_tokens <= num_scheduled_tokens <= len(tokens).
     num_computed_tokens: int = 0
     num_scheduled_tokens: int = 0
-    max_computed_tokens: int = 0  # the most that was ever confirmed
-    stale_positions: range = range(0)  # positions whose lost KV is still to be sent for rebuilding
-    page_generation: int = 0  # rises when its pages are taken away, which outdates its steps in flight
+    max_computed_tokens: int = 0  # Unlike `num_computed_tokens`, it survives a preemption.
+    stale_positions: range = range(0)  # Their KV was lost, and no step has yet been sent to recompute it.
+    page_generation: int = 0  # It rises when the pages are taken away, which outdates the chunks in flight.
     sampling_in_flight: bool = False
     last_step_id: int = 0
     num_failed_steps: int = 0
     done: bool = False
-    waiting_since: float = 0.0  # for admission, and then for each token
-    prefill_turn: int = 0  # its place among its key's prompts, once it is its request's next
-    num_overtaken_pages: int = 0  # those that later sequences were admitted with while it was next
+    waiting_since: float = 0.0  # It marks the start of the wait for admission, and later for each token.
+    prefill_turn: int = 0  # It orders a client's prompts, and is set once this is its request's next prompt.
+    # Later sequences were admitted with this many pages while this one was next.
+    num_overtaken_pages: int = 0
 
-    # By whose cache they are for: a client's, or with None that of all. See `prefixes`.
+    # The key is the client whose cache the hashes are for, or None for the cache of all clients.
     prefix_hashes: dict[str | None, list[bytes]] = field(default_factory=dict)
-    num_hashed_pages: int = 0  # how many of its pages the prefix cache knows of
-    num_cached_tokens: int = 0  # tokens that came from there
+    num_hashed_pages: int = 0
+    num_cached_tokens: int = 0
     proposer: DraftProposer = field(default_factory=DraftProposer)
-    speculation_disabled: bool = False  # a step with its guesses went wrong
+    speculation_disabled: bool = False  # A step with its draft tokens went wrong.
 
     @cached_property
     def request(self) -> Hashable:
-        """Equal for the choices of one request."""
+        """A value that is equal for the choices of one request, and for no other sequences."""
         return f"{self.request_id} {self.client}" if self.request_id else object()
 
     @cached_property
     def private_scope(self) -> bytes:
-        """Stands for a cache that no other sequence shares."""
+        """Random bytes, which stand for a cache that no other sequence shares."""
         return os.urandom(16)
 
     @property
     def may_speculate(self) -> bool:
-        # A step returns only the last of its logits.
+        # A step returns only the last of a chunk's logits, so a request for logits rules out draft tokens.
         return not (self.speculation_disabled or self.sampling.return_logits)
 
     @property
     def may_sample(self) -> bool:
+        """Whether a step may ask for the sequence's next token now."""
         return not (
             self.sampling_in_flight or self.parked or (self.grammar_state and not self.grammar_state.masks)
         )
 
     @property
     def may_skip_cached(self) -> bool:
-        """Whether the prefix cache may spare it tokens."""
+        """Whether the prefix cache may spare it tokens. A prompt that is to be scored must be computed."""
         return self.uses_prefix_cache and not (self.logprob_state and self.logprob_state.missing)
 
     @property
     def num_schedulable_tokens(self) -> int:
-        """How many more tokens a step may take now."""
+        """How many more tokens a step may take now. The last waits until the sequence may sample."""
         return len(self.tokens) - self.num_scheduled_tokens - (not self.may_sample)
 
     @classmethod
     def of(cls, request: Generation, trace: RequestTrace | None = None) -> "Sequence":
+        """Makes the sequence for a new request, or for one that a predecessor has handed over."""
         tokens, sampling = list(request.tokens), request.sampling
-        prompt_length = len(tokens) - request.answered
+        num_prompt_tokens = len(tokens) - request.answered
         sequence = cls(
             tokens,
             len(tokens) + request.max_tokens,
@@ -106,7 +119,7 @@ class Sequence:
             request.ignore_eos,
             request.begun,
             not request.no_reuse,
-            prompt_length,
+            num_prompt_tokens,
             trace=trace,
             client=request.client,
             cache_salt=request.cache_salt,
@@ -114,19 +127,19 @@ class Sequence:
         )
         if sampling.repetition_penalty or sampling.frequency_penalty or sampling.presence_penalty:
             sequence.penalty_state = PenaltyState(
-                tokens[:prompt_length] if sampling.repetition_penalty else ()
+                tokens[:num_prompt_tokens] if sampling.repetition_penalty else ()
             )
-            sequence.penalty_state.count(tokens[prompt_length:])
+            sequence.penalty_state.count(tokens[num_prompt_tokens:])
         if request.grammar:
             sequence.grammar_state = GrammarState(request.grammar)
         if request.HasField("alternatives"):
-            wanted = range(request.score_from or prompt_length, prompt_length)
+            wanted = range(request.score_from or num_prompt_tokens, num_prompt_tokens)
             sequence.logprob_state = LogprobState(request.alternatives, wanted)
         return sequence
 
     def remaining_request(self, revision: str) -> Generation:
-        """The request that yields the same tokens from here on."""
-        card, answered = self.logprob_state, len(self.tokens) - self.num_prompt_tokens
+        """Returns the request that yields the same tokens from here on, for a hand-over."""
+        logprobs, num_output_tokens = self.logprob_state, len(self.tokens) - self.num_prompt_tokens
         return Generation(
             revision=revision,
             tokens=self.tokens,
@@ -135,10 +148,10 @@ class Sequence:
             sampling=self.sampling,
             begun=self.begun,
             no_reuse=not self.uses_prefix_cache,
-            answered=answered,
+            answered=num_output_tokens,
             grammar=self.grammar_state.grammar if self.grammar_state else "",
-            alternatives=card.alternatives if card else None,
-            score_from=card.wanted.start if card and not answered else 0,
+            alternatives=logprobs.alternatives if logprobs else None,
+            score_from=logprobs.wanted.start if logprobs and not num_output_tokens else 0,
             trace=self.trace.headers if self.trace else None,
             client=self.client,
             cache_salt=self.cache_salt,

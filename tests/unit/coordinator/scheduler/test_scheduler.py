@@ -1,3 +1,5 @@
+"""Checks which tokens the scheduler puts into each step, with no shards behind it."""
+
 import random
 from collections import deque
 
@@ -21,8 +23,8 @@ def scheduler_of(pages=100, stages=1, step_tokens=64, context=1000):
     return scheduler
 
 
-def add(scheduler, prompt, most=10, ignore_eos=False):
-    sequence = Sequence([1] * prompt, prompt + most, Sampling(), ignore_eos)
+def add(scheduler, prompt, max_tokens=10, ignore_eos=False):
+    sequence = Sequence([1] * prompt, prompt + max_tokens, Sampling(), ignore_eos)
     scheduler.add(sequence)
     return sequence
 
@@ -31,22 +33,22 @@ def result_of(step, **sample):
     return StepResult(id=step.id, samples=[Sample(**sample) for _ in step.chunks], layer_seconds=[0.5])
 
 
-def turn(scheduler):
+def run_step(scheduler):
     step = scheduler.next_step()
     scheduler.complete(result_of(step))
     return step
 
 
-def spans(step):
-    return [(span.position, span.length, span.HasField("sampling")) for span in step.chunks]
+def chunks(step):
+    return [(chunk.position, chunk.length, chunk.HasField("sampling")) for chunk in step.chunks]
 
 
 def test_a_prompt_goes_in_chunks_beside_the_decoding_ones():
     scheduler = scheduler_of()
     add(scheduler, 5)
-    turn(scheduler)
+    run_step(scheduler)
     add(scheduler, 130)
-    assert [spans(turn(scheduler)) for _ in range(3)] == [
+    assert [chunks(run_step(scheduler)) for _ in range(3)] == [
         [(5, 1, True), (0, 63, False)],
         [(6, 1, True), (63, 63, False)],
         [(7, 1, True), (126, 4, True)],
@@ -56,44 +58,44 @@ def test_a_prompt_goes_in_chunks_beside_the_decoding_ones():
 def test_a_short_prompt_does_not_wait_for_a_long_one():
     scheduler = scheduler_of()
     add(scheduler, 900)
-    turn(scheduler)
+    run_step(scheduler)
     add(scheduler, 20)
-    assert spans(turn(scheduler)) == [(0, 20, True), (64, 44, False)]
+    assert chunks(run_step(scheduler)) == [(0, 20, True), (64, 44, False)]
 
 
 @pytest.mark.parametrize(("streams", "trip_seconds"), [(8, 0.01), (8, 1.0), (300, 0.01), (300, 1.0)])
 def test_a_prompt_gets_its_turn_however_many_decode_and_however_slow_the_links(streams, trip_seconds):
-    scheduler, flying = scheduler_of(pages=4000, stages=2, step_tokens=256), deque()
+    scheduler, in_flight = scheduler_of(pages=4000, stages=2, step_tokens=256), deque()
 
     def run(steps):
         for _ in range(steps):
-            flying.extend(iter(scheduler.next_step, None))
-            result = result_of(step := flying.popleft())
+            in_flight.extend(iter(scheduler.next_step, None))
+            result = result_of(step := in_flight.popleft())
             result.stage_seconds.extend([0.002 * (1 + len(step.tokens))] * 2)
             scheduler.complete(result, trip_seconds)
 
     for _ in range(streams):
-        add(scheduler, 1, most=900)
+        add(scheduler, 1, max_tokens=900)
     run(40)
     late = add(scheduler, 40)
     run(10)
     assert late.begun
 
 
-def test_after_a_loss_no_stream_waits_for_a_prompt_that_was_half_read():
+def test_after_a_loss_no_stream_waits_for_a_prompt_that_was_half_prefilled():
     scheduler = scheduler_of()
-    add(scheduler, 20, most=50)
+    add(scheduler, 20, max_tokens=50)
     add(scheduler, 900)
     for _ in range(10):
-        turn(scheduler)
+        run_step(scheduler)
     scheduler.lose_layers(3)
-    assert [spans(turn(scheduler))[0] for _ in range(2)] == [(0, 29, False), (29, 1, True)]
+    assert [chunks(run_step(scheduler))[0] for _ in range(2)] == [(0, 29, False), (29, 1, True)]
 
 
 def test_one_prompt_keeps_every_stage_at_work():
     scheduler = scheduler_of(stages=3)
     add(scheduler, 200)
-    assert [spans(scheduler.next_step()) for _ in range(3)] == [[(n, 32, False)] for n in (0, 32, 64)]
+    assert [chunks(scheduler.next_step()) for _ in range(3)] == [[(n, 32, False)] for n in (0, 32, 64)]
     assert scheduler.next_step() is None
 
 
@@ -106,78 +108,81 @@ def test_decoding_is_divided_evenly_between_the_steps_in_flight():
 
 def test_more_sequences_than_a_step_holds_take_turns():
     scheduler = scheduler_of(pages=400, step_tokens=256)
-    sequences = [add(scheduler, 1, most=50) for _ in range(3 * MAX_STEP_CHUNKS // 2)]
+    sequences = [add(scheduler, 1, max_tokens=50) for _ in range(3 * MAX_STEP_CHUNKS // 2)]
     for _ in range(30):
-        assert len(turn(scheduler).chunks) == len(sequences) / 2
+        assert len(run_step(scheduler).chunks) == len(sequences) / 2
     lengths = [len(sequence.tokens) for sequence in sequences]
     assert min(lengths) > 15
 
 
 def test_the_youngest_is_preempted_and_recomputed_before_any_newcomer():
     scheduler = scheduler_of(pages=4)
-    old, young = add(scheduler, 16, most=30), add(scheduler, 16, most=30)
+    old, young = add(scheduler, 16, max_tokens=30), add(scheduler, 16, max_tokens=30)
     while not scheduler.waiting or not old.pages:
-        turn(scheduler)
+        run_step(scheduler)
     late = add(scheduler, 1)
     assert (scheduler.running, list(scheduler.waiting)) == ([old], [young, late])
     while not young.done:
-        turn(scheduler)
+        run_step(scheduler)
     assert (len(old.tokens), len(young.tokens), scheduler.recomputed_tokens) == (46, 46, 32)
 
 
 def test_when_the_one_whose_turn_it_is_gets_preempted_another_takes_the_step():
     scheduler = scheduler_of(pages=4)
     old, young = add(scheduler, 20), add(scheduler, 16)
-    turn(scheduler)
+    run_step(scheduler)
     scheduler.configure(Sizing(context=48, pages=3, step_tokens=128), 2)
     old.last_step_id += 1
-    assert spans(scheduler.next_step()) == [(20, 1, True)]
+    assert chunks(scheduler.next_step()) == [(20, 1, True)]
     assert list(scheduler.waiting) == [young]
 
 
 @pytest.mark.parametrize(("ignore_eos", "reasons"), [(False, ["stop"]), (True, ["", "length"])])
 def test_an_end_token_stops_a_sequence_unless_it_is_ignored(ignore_eos, reasons):
     scheduler = scheduler_of()
-    add(scheduler, 3, most=2, ignore_eos=ignore_eos)
+    add(scheduler, 3, max_tokens=2, ignore_eos=ignore_eos)
     outcomes = [scheduler.complete(result_of(scheduler.next_step(), token=STOP))[0] for _ in reasons]
     assert [token.finish_reason for _, (token,) in outcomes] == reasons
     assert not scheduler.running
 
 
-def test_lost_layers_are_rebuilt_no_further_than_needed_and_then_the_lost_step_is_resent():
+def test_lost_layers_are_recomputed_no_further_than_needed_and_then_the_lost_step_is_resent():
     scheduler = scheduler_of()
     add(scheduler, 20)
-    turn(scheduler)
+    run_step(scheduler)
     scheduler.next_step()
     scheduler.abort_in_flight()
     scheduler.lose_layers(3)
-    steps = [turn(scheduler), turn(scheduler)]
-    assert [(step.stop_layer, spans(step)) for step in steps] == [(3, [(0, 20, False)]), (0, [(20, 1, True)])]
+    steps = [run_step(scheduler), run_step(scheduler)]
+    assert [(step.stop_layer, chunks(step)) for step in steps] == [
+        (3, [(0, 20, False)]),
+        (0, [(20, 1, True)]),
+    ]
 
 
-def test_a_new_ring_is_told_to_free_every_page_and_later_only_those_that_were_used():
+def test_a_new_pipeline_is_told_to_free_every_page_and_later_only_those_that_were_used():
     scheduler = scheduler_of(pages=5)
-    assert turn(scheduler).free_pages == [0, 1, 2, 3, 4]
-    add(scheduler, 20, most=1)
-    turn(scheduler)
-    assert turn(scheduler).free_pages == [0, 1]
+    assert run_step(scheduler).free_pages == [0, 1, 2, 3, 4]
+    add(scheduler, 20, max_tokens=1)
+    run_step(scheduler)
+    assert run_step(scheduler).free_pages == [0, 1]
     assert scheduler.next_step() is None
 
 
 def test_a_smaller_pool_takes_in_the_pages_beyond_it_and_preempts_only_for_want_of_room():
     scheduler = scheduler_of()
     gone, old, young = (add(scheduler, 20) for _ in range(3))
-    turn(scheduler)
+    run_step(scheduler)
     scheduler.remove(gone)
     scheduler.configure(Sizing(context=48, pages=3, step_tokens=64), 1, sending=True)
-    assert (turn(scheduler).moved_pages, old.pages, young.num_computed_tokens) == ({3: 0}, [2, 0], 0)
-    assert spans(turn(scheduler)) == [(20, 1, True)]
+    assert (run_step(scheduler).moved_pages, old.pages, young.num_computed_tokens) == ({3: 0}, [2, 0], 0)
+    assert chunks(run_step(scheduler)) == [(20, 1, True)]
 
 
-def test_with_no_ring_to_copy_them_a_smaller_pool_preempts_those_with_pages_beyond_it():
+def test_with_no_pipeline_to_copy_them_a_smaller_pool_preempts_those_with_pages_beyond_it():
     scheduler = scheduler_of()
     low, high = add(scheduler, 20), add(scheduler, 20)
-    turn(scheduler)
+    run_step(scheduler)
     scheduler.configure(Sizing(context=48, pages=3, step_tokens=64), 1)
     assert (low.num_computed_tokens, high.num_computed_tokens, scheduler.pages.num_free) == (20, 0, 1)
 
@@ -208,14 +213,14 @@ def test_every_page_is_free_or_has_one_owner_and_every_sequence_ends():
             pages=6, stages=choices.randint(1, 3), step_tokens=choices.choice([1, 7, 64])
         )
         sequences = [add(scheduler, choices.randint(1, 48), choices.randint(1, 48)) for _ in range(6)]
-        flying = deque()
+        in_flight = deque()
         while not all(sequence.done for sequence in sequences):
-            flying.extend(iter(scheduler.next_step, None))
-            scheduler.complete(result_of(flying.popleft()))
+            in_flight.extend(iter(scheduler.next_step, None))
+            scheduler.complete(result_of(in_flight.popleft()))
             if choices.random() < 0.01:
                 scheduler.remove(choices.choice(sequences))
             if choices.random() < 0.01:
-                flying.clear()
+                in_flight.clear()
                 scheduler.abort_in_flight()
             owned = [page for sequence in sequences for page in sequence.pages]
             assert len(owned) == len(set(owned)) == 6 - scheduler.pages.num_free, seed
@@ -237,9 +242,9 @@ def test_kv_is_recomputed_only_when_the_context_passes_the_limit_of_the_short_ro
     scheduler = Scheduler({STOP}, short_context=100)
     scheduler.configure(Sizing(context=100, pages=20, step_tokens=64), 1)
     add(scheduler, 5)
-    assert turn(scheduler).context == 100
+    assert run_step(scheduler).context == 100
     scheduler.configure(Sizing(context=context, pages=20, step_tokens=64), 1)
-    step = turn(scheduler)
+    step = run_step(scheduler)
     assert (step.context, step.chunks[0].position) == (context, position)
 
 
@@ -248,7 +253,7 @@ def test_while_others_are_held_one_that_has_begun_is_admitted_past_them():
     scheduler.admitting = False
     held, continued = add(scheduler, 5), add(scheduler, 7)
     continued.begun = True
-    assert spans(turn(scheduler)) == [(0, 7, True)]
+    assert chunks(run_step(scheduler)) == [(0, 7, True)]
     assert list(scheduler.waiting) == [held]
 
 
@@ -258,5 +263,5 @@ def test_a_batch_keeps_within_its_limits_and_all_get_their_turn(limits, most):
     scheduler.limit_batch(*limits)
     sequences, sizes = [add(scheduler, 5) for _ in range(5)], []
     while not all(sequence.done for sequence in sequences):
-        sizes.append(len(turn(scheduler).chunks))
+        sizes.append(len(run_step(scheduler).chunks))
     assert max(sizes) == most and sum(sizes) == 5 * 10

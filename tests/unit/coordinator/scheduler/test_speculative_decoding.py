@@ -1,4 +1,4 @@
-"""When the draft is asked, and for how much, by the time that a long answer would take."""
+"""Checks when the draft model is asked, and for how much, by the time that a long completion takes."""
 
 import random
 from types import SimpleNamespace
@@ -16,22 +16,27 @@ TRIP = StepCost(overhead=8, token_seconds=0.004)
 
 
 class Stream(SimpleNamespace):
+    """Stands in for a sequence, with only the fields that the policy reads."""
+
     __hash__ = object.__hash__
     grammar_state = None
 
 
-def speedup(sure_odds, unsure_odds, draft_seconds):
-    """Of a draft that is sure of three tokens in five, and stops at any other. Token N is N."""
+def speedup(sure_rate, unsure_rate, draft_seconds):
+    """Returns the gain from a draft model that is sure of three tokens in five, and stops at any other.
+
+    The right token at position N is N.
+    """
     rng, speculation, seconds = random.Random(0), SpeculationPolicy(has_draft=True), 0.0
-    speculation.shortcuts = EngineOptions(lookup=False)
+    speculation.options = EngineOptions(lookup=False)
     sure = [rng.random() < 0.6 for _ in range(TOKENS + 32)]
-    guessed = [n if rng.random() < (sure_odds if s else unsure_odds) else WRONG for n, s in enumerate(sure)]
+    proposed = [n if rng.random() < (sure_rate if s else unsure_rate) else WRONG for n, s in enumerate(sure)]
     stream = Stream(tokens=[], max_length=TOKENS, may_speculate=True, proposer=DraftProposer())
     while (start := len(stream.tokens)) < TOKENS:
-        guesses, count = speculation.decide([stream], 63, TRIP, 1)[stream]
-        end = start + [*guesses, WRONG].index(WRONG) + 1
-        draft = guessed[end : end + min(count, [*sure[end : end + count], False].index(False) + 1)]
-        seconds += TRIP.seconds(1 + len(guesses)) + draft_seconds * len(draft)
+        draft_tokens, count = speculation.decide([stream], 63, TRIP, 1)[stream]
+        end = start + [*draft_tokens, WRONG].index(WRONG) + 1
+        draft = proposed[end : end + min(count, [*sure[end : end + count], False].index(False) + 1)]
+        seconds += TRIP.seconds(1 + len(draft_tokens)) + draft_seconds * len(draft)
         speculation.record(Sample(draft=[0] * len(draft), draft_seconds=draft_seconds * len(draft)))
         stream.proposer.record_draft_outcome(range(start, end), draft)
         stream.tokens += range(start, end)
@@ -47,11 +52,11 @@ def test_a_draft_that_is_wrong_or_slow_costs_under_three_percent(draft):
     assert speedup(*draft) > 0.97
 
 
-def test_a_draft_that_is_always_right_is_not_asked_for_what_lookup_finds():
+def test_a_draft_that_is_always_right_is_not_asked_for_what_an_ngram_match_finds():
     speculation, text = SpeculationPolicy(has_draft=True), [*range(200), *range(200)]
     stream = Stream(tokens=text[:220], max_length=len(text), may_speculate=True, proposer=DraftProposer())
     for start in range(0, 200, 10):
         stream.proposer.record_draft_outcome(text[start : start + 10], text[start + 10 : start + 20])
-    assert speculation.decide([stream], 63, TRIP, 1)[stream].draft == 0
-    speculation.shortcuts = EngineOptions(lookup=False)
-    assert speculation.decide([stream], 63, TRIP, 1)[stream].draft > 0
+    assert speculation.decide([stream], 63, TRIP, 1)[stream].num_to_draft == 0
+    speculation.options = EngineOptions(lookup=False)
+    assert speculation.decide([stream], 63, TRIP, 1)[stream].num_to_draft > 0

@@ -1,26 +1,28 @@
+"""Checks what the cost model learns from timings, and the sizes of step that it derives."""
+
 import pytest
 
 from layerline_coordinator.scheduler.step_cost_model import StepCostModel
 
 
 def measured(stages, overhead, token_seconds=0.005, transit=0.0):
-    pace = StepCostModel(stages)
+    costs = StepCostModel(stages)
     for tokens in [1, 128] * 30:
         seconds = (overhead + tokens) * token_seconds
-        pace.record(tokens, [seconds] * stages, stages * seconds + transit)
-    return pace
+        costs.record(tokens, [seconds] * stages, stages * seconds + transit)
+    return costs
 
 
 def test_it_learns_the_cost_of_a_stage_and_of_a_trip():
-    pace = measured(2, overhead=10, transit=0.02)
-    assert pace.stage.seconds(40) == pytest.approx(0.25)
-    assert pace.trip.seconds(40) == pytest.approx(0.52)
+    costs = measured(2, overhead=10, transit=0.02)
+    assert costs.stage.seconds(40) == pytest.approx(0.25)
+    assert costs.trip.seconds(40) == pytest.approx(0.52)
 
 
 def test_a_step_that_was_held_up_hardly_counts():
-    pace = measured(2, overhead=10)
-    pace.record(1, [30.0, 0.055], 90.0)
-    assert pace.trip.seconds(1) < 1.5 * 0.11
+    costs = measured(2, overhead=10)
+    costs.record(1, [30.0, 0.055], 90.0)
+    assert costs.trip.seconds(1) < 1.5 * 0.11
 
 
 @pytest.mark.parametrize(("stages", "transit", "groups"), [(1, 0, 1), (2, 0, 2), (4, 0, 4), (2, 0.05, 3)])
