@@ -8,10 +8,11 @@ from typing import Any, BinaryIO, Self
 from numpy.lib import format as npy
 
 from layerline_cli.commands.run_script import replacing
-from layerline_coordinator.serving.model import Model
-from layerline_coordinator.serving.request_stream import TokenOutput
+from layerline_coordinator.interface.engine_client import OutputStream
+from layerline_coordinator.interface.outputs import TokenOutput
 
 _VERSION = 1
+_LOGIT_BYTES = 4
 
 
 class LogitDumps(ExitStack):
@@ -27,37 +28,42 @@ class LogitDumps(ExitStack):
             self.push(files.pop_all())
         return self
 
-    def add(self, model: Model, output: TokenOutput) -> None:
+    def add(self, stream: OutputStream, output: TokenOutput) -> None:
         if self._logits:
-            _add_logits(self._logits, model, output)
+            _add_logits(self._logits, output)
         if self._logprobs:
-            self._logprobs.write(_logprobs(model, output).encode())
+            self._logprobs.write(_logprobs(stream, output).encode())
 
 
-def _add_logits(file: BinaryIO, model: Model, output: TokenOutput) -> None:
+def _add_logits(file: BinaryIO, output: TokenOutput) -> None:
     """NumPy pads its header so that the count of rows may grow."""
-    shape = output.choice.length, model.profile.vocabulary
+    shape = output.choice.num_output_tokens, len(output.logits) // _LOGIT_BYTES
     file.seek(0)
     npy.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
     file.seek(0, 2)
-    file.write(output.token.logits)
+    file.write(output.logits)
 
 
-def _logprobs(model: Model, output: TokenOutput) -> str:
+def _logprobs(stream: OutputStream, output: TokenOutput) -> str:
     def listed(token: int, logprob: float) -> dict[str, Any]:
         return {
             "id": token,
-            "text": model.tokenizer.token_name(token).decode(errors="replace"),
+            "text": stream.token_names[token].spelling.decode(errors="replace"),
             "logprob": logprob,
         }
 
-    score, choice = output.token.score, output.choice
+    score, choice = output.score, output.choice
     assert score
-    step = listed(output.token.id, score.logprob) | {
+    step = listed(output.token_id, score.logprob) | {
         "top": list(map(listed, score.top_tokens, score.top_logprobs))
     }
     before = ","
-    if choice.length == 1:
-        head = {"version": _VERSION, "model": model.name, "seed": choice.seed, "prompt": choice.prompt.tokens}
+    if choice.num_output_tokens == 1:
+        head = {
+            "version": _VERSION,
+            "model": stream.model.name,
+            "seed": choice.seed,
+            "prompt": choice.prompt_token_ids,
+        }
         before = json.dumps(head | {"steps": []}).removesuffix("]}")
-    return f"{before}\n{json.dumps(step)}" + "\n]}\n" * bool(output.ending)
+    return f"{before}\n{json.dumps(step)}" + "\n]}\n" * bool(output.finish_reason)

@@ -35,11 +35,11 @@ async def report_perplexity(cluster: LocalCluster, text: str, window: int, most_
         for first in range(0, len(starts), _CHUNKS_AT_ONCE):
             some = starts[first : first + _CHUNKS_AT_ONCE]
             chunks = [bos + tokens[start + len(bos) : start + window] for start in some]
-            with closing(RequestStream(cluster.coordinator, InferenceRequest(chunks, options))) as completion:
-                await completion.start()
-                while completion.open:
-                    await completion.next()
-            losses += [-score.logprob for choice in completion.choices for score in choice.prompt_scores]
+            with closing(RequestStream(cluster.coordinator, InferenceRequest(chunks, options))) as stream:
+                await stream.start()
+                while stream.num_unfinished:
+                    await stream.next()
+            losses += [-score.logprob for choice in stream.choices for score in choice.prompt_scores]
             say(f"{first + len(some)} of {len(starts)} chunks: {math.exp(fmean(losses)):.4f}")
     value = math.exp(fmean(losses))
     error = value * stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else math.nan

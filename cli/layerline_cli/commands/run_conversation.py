@@ -92,15 +92,13 @@ class _Conversation:
 
     async def _answer(self, prompt: Prompt, dumps: LogitDumps) -> str:
         texts, tokens, started, reasoning = [], [], time.perf_counter(), False
-        with closing(
-            RequestStream(self._coordinator, InferenceRequest([prompt], self._options))
-        ) as completion:
-            await completion.start()
-            while completion.open:
-                if not (output := await completion.next()):
+        with closing(RequestStream(self._coordinator, InferenceRequest([prompt], self._options))) as stream:
+            await stream.start()
+            while stream.num_unfinished:
+                if not (output := await stream.next()):
                     continue
-                dumps.add(completion.served.model, output)
-                tokens += [output.token.id] * (output.ending != "end_token")
+                dumps.add(stream, output)
+                tokens += [output.token_id] * (output.finish_reason != "end_token")
                 for part in [OutputPart("content", output.text)] if output.parts is None else output.parts:
                     if reasoning and part.kind != "reasoning":
                         print(file=sys.stderr, flush=True)
@@ -108,10 +106,11 @@ class _Conversation:
                     print(part.text, end="", file=sys.stderr if reasoning else sys.stdout, flush=True)
                     texts += [part.text] * (not reasoning)
         print(flush=True)
-        (choice,), seconds = completion.choices, time.perf_counter() - started
-        cached = f" ({choice.cached_tokens} cached)" * bool(choice.cached_tokens)
-        say(f"{len(choice.prompt.tokens)} tokens in{cached}, {choice.length} out, {seconds:.1f} s")
-        self._tokens = choice.prompt.tokens + tokens
+        (choice,), seconds = stream.choices, time.perf_counter() - started
+        cached = f" ({choice.num_cached_tokens} cached)" * bool(choice.num_cached_tokens)
+        num_prompt_tokens = len(choice.prompt_token_ids)
+        say(f"{num_prompt_tokens} tokens in{cached}, {choice.num_output_tokens} out, {seconds:.1f} s")
+        self._tokens = choice.prompt_token_ids + tokens
         return "".join(texts)
 
 

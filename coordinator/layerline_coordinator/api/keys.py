@@ -4,17 +4,15 @@ import time
 from pathlib import Path
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from layerline.errors import LayerlineError, Problem
 from layerline.key_files import KEY_NAMES, NO_KEY, KeyKind, KeyOverrides, digest_of, digests_in, is_key_file
 from layerline.record import save_record
-from layerline_coordinator.api.errors import error_response
 
 STATE_PREFIX = "/v1/state/"
 _OPEN_PATHS = ("/health", "/ping", "/metrics")
 _FRESH_SECONDS = 1.0
-_CLIENT = "layerline.client"  # in the scope, where no client can put it
 
 
 class KeyFiles:
@@ -114,24 +112,3 @@ class Keys:
         if (digests := self._overrides.digests[kind]) == frozenset():
             raise LayerlineError(NO_KEY, f"the Secret must hold {KEY_NAMES[kind]}, as a line of UTF-8 text")
         return digests
-
-
-class AuthMiddleware:
-    """Refuses a request that lacks its route's key, and notes whose it is."""
-
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
-        self._app = app
-        self._keys = keys
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        try:
-            scope[_CLIENT] = self._keys.check(scope)
-        except LayerlineError as error:
-            app = error_response(error, scope["path"])
-        await app(scope, receive, send)
-
-
-def client_of(scope: Scope) -> str:
-    """Stands for the caller's API key, and is the same on every replica. Empty where no key is needed."""
-    return str(scope.get(_CLIENT, ""))

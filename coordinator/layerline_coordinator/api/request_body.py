@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
 from layerline.errors import LayerlineError
+from layerline.protocol.api_settings import ApiSettings
 from layerline.quantity import format_bytes
 from layerline_coordinator.api.errors import invalid_request
 from layerline_coordinator.api.json_text import without_lone_surrogates
-from layerline_coordinator.serving.coordinator import Coordinator
 
 CLIENT_TIMEOUT_SECONDS = 60.0
 _SMALL_BYTES = 32 << 10
@@ -43,8 +43,8 @@ async def body_chunks(request: Request) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def read_body(request: Request, coordinator: Coordinator) -> bytes:
-    body, limit = bytearray(), coordinator.settings.payload_bytes
+async def read_body(request: Request, settings: ApiSettings) -> bytes:
+    body, limit = bytearray(), settings.payload_bytes
     async for chunk in body_chunks(request):
         body += chunk
         if len(body) > limit:
@@ -52,9 +52,9 @@ async def read_body(request: Request, coordinator: Coordinator) -> bytes:
     return bytes(body)
 
 
-async def read_json(kind: type[BodyT], request: Request, coordinator: Coordinator) -> BodyT:
+async def read_json(kind: type[BodyT], request: Request, settings: ApiSettings) -> BodyT:
     """Whatever the Content-Type says: `curl -d` calls JSON a form."""
-    body = (await read_body(request, coordinator)).removeprefix(codecs.BOM_UTF8)
+    body = (await read_body(request, settings)).removeprefix(codecs.BOM_UTF8)
     if len(body) < _SMALL_BYTES:
         return _parsed(kind, body)
     return await asyncio.get_running_loop().run_in_executor(_large_bodies, _parsed, kind, body)

@@ -37,6 +37,7 @@ class GenerationOptions:
     constraint: OutputConstraint | None = None
     alternatives: int | None = None  # unless None, each token has a score with so many
     score_from: int = 0  # unless 0, so have the prompt's from this index on
+    return_prompt_text: bool = False  # Each choice carries its prompt as text, even if it came as tokens.
     logits: bool = False
     truncate: int | None = None  # only so many last tokens of a prompt count
     must_fit: bool = False  # max_tokens is refused, and not lowered, if it passes the context

@@ -9,9 +9,12 @@ from starlette.exceptions import HTTPException
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.api.errors import error_response
-from layerline_coordinator.api.keys import AuthMiddleware, Keys
-from layerline_coordinator.api.middleware.admission import AdmissionMiddleware, CorsMiddleware
+from layerline_coordinator.api.keys import Keys
+from layerline_coordinator.api.middleware.admission import AdmissionMiddleware
+from layerline_coordinator.api.middleware.auth import AuthMiddleware
+from layerline_coordinator.api.middleware.cors import CorsMiddleware
 from layerline_coordinator.api.middleware.cross_site import CrossSiteMiddleware
+from layerline_coordinator.api.middleware.tracing import TracingMiddleware
 from layerline_coordinator.api.openai.routes import openai_routes
 from layerline_coordinator.api.openapi import openapi_document
 from layerline_coordinator.api.tgi.routes import tgi_routes
@@ -21,19 +24,23 @@ from layerline_coordinator.server.metrics.exposition import Exposition
 from layerline_coordinator.server.replica_forwarding import ForwardingMiddleware
 from layerline_coordinator.server.saved_state_routes import state_routes
 from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.serving.in_process_client import InProcessClient
 
 
 def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
-    keys = keys or Keys()
+    engine, keys = InProcessClient(coordinator), keys or Keys()
     app = FastAPI(title="layerline", version=version("layerline"), openapi_url=None)
     # From the inside out.
     app.add_middleware(ForwardingMiddleware, coordinator)
-    app.add_middleware(AdmissionMiddleware, coordinator)
+    app.add_middleware(AdmissionMiddleware, engine)
+    # Tracing comes after the keys, so that a stranger cannot fill the collector, and before admission,
+    # so that a refusal for load shows.
+    app.add_middleware(TracingMiddleware, lambda: coordinator.tracing)
     app.add_middleware(AuthMiddleware, keys)
-    app.add_middleware(CrossSiteMiddleware, coordinator, keys)
-    app.add_middleware(CorsMiddleware, coordinator)
-    app.include_router(openai_routes(coordinator))
-    app.include_router(tgi_routes(coordinator))
+    app.add_middleware(CrossSiteMiddleware, engine, keys)
+    app.add_middleware(CorsMiddleware, engine)
+    app.include_router(openai_routes(engine))
+    app.include_router(tgi_routes(engine))
     app.include_router(state_routes(coordinator))
     app.include_router(web_ui_routes())
 

@@ -56,7 +56,7 @@ class ForwardingMiddleware:
                 await self._app(scope, receive, send)
                 return
             try:
-                body = await read_body(Request(scope, receive), coordinator)
+                body = await read_body(Request(scope, receive), coordinator.settings)
             except LayerlineError as error:
                 await error_response(error, scope["path"])(scope, receive, send)
                 return

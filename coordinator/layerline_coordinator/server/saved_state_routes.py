@@ -10,7 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.api.errors import error_response
-from layerline_coordinator.api.keys import STATE_PREFIX, client_of
+from layerline_coordinator.api.keys import STATE_PREFIX
+from layerline_coordinator.api.middleware.auth import client_of
 from layerline_coordinator.api.openai.chat_fields import ChatFields, Messages
 from layerline_coordinator.api.openai.requests import OnePrompt
 from layerline_coordinator.api.openapi import json_body
@@ -92,7 +93,7 @@ def state_routes(coordinator: Coordinator) -> APIRouter:
 
     @routes.post(f"{STATE_PREFIX}export", openapi_extra=json_body(ExportRequest))
     async def export(request: Request) -> Response:
-        body = await read_json(ExportRequest, request, coordinator)
+        body = await read_json(ExportRequest, request, coordinator.settings)
         return _Download(
             coordinator, body.chat if body.prompt is None else body.prompt, body.cache_salt or ""
         )

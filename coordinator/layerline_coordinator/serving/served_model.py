@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from layerline.protocol.api_settings import ApiSettings
 from layerline_coordinator.engine.engine import Engine
+from layerline_coordinator.interface.outputs import ModelInfo
 from layerline_coordinator.pipeline.supervisor import Supervisor
 from layerline_coordinator.serving.model import Model
 
@@ -30,3 +31,7 @@ class ServedModel:
     @property
     def input_tokens(self) -> int:
         return min(self.context - 1, self.settings.input_tokens or self.context)
+
+    def info(self) -> ModelInfo:
+        model = self.model
+        return ModelInfo(model.name, model.revision, self.context, self.input_tokens, model.sampling_defaults)

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal
@@ -92,6 +93,10 @@ class RequestTrace:
         else:
             self.num_dropped_intervals += 1
         return interval
+
+
+# The API sets this for each request while tracing is on, so a trace need not cross the `EngineClient`.
+CURRENT_TRACE = ContextVar[RequestTrace | None]("CURRENT_TRACE", default=None)
 
 
 def _finish(interval: Interval | None) -> None:

@@ -58,9 +58,9 @@ async def answer(coordinator, job, mishaps=()):
     with contextlib.closing(RequestStream(coordinator, job)) as completion:
         await completion.start()
         pieces = [[] for _ in completion.choices]
-        while completion.open:
+        while completion.num_unfinished:
             if piece := await completion.next():
-                pieces[piece.choice.index].append((piece.text, piece.token.id, piece.token.score))
+                pieces[piece.choice.index].append((piece.text, piece.token_id, piece.score))
                 if (read := read + 1) >= 5 and mishaps:
                     await mishaps.pop(0)()
     return [(list(choice.prompt_scores), own) for choice, own in zip(completion.choices, pieces, strict=True)]

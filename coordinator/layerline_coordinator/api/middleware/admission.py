@@ -6,14 +6,13 @@ import time
 from collections import Counter
 from itertools import islice
 
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from layerline.errors import LayerlineError
+from layerline.protocol.api_settings import ApiSettings
 from layerline_coordinator.api.errors import error_response
-from layerline_coordinator.api.keys import client_of
-from layerline_coordinator.api.middleware.tracing import answer_traced
-from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.api.middleware.auth import client_of
+from layerline_coordinator.interface.engine_client import EngineClient
 
 IS_CROWDED = "layerline.is_crowded"  # a function in the scope's state, which the HTTP server puts there
 _RESERVATION = "layerline.share"
@@ -22,45 +21,26 @@ _UPLOAD_GRACE_SECONDS = 10.0
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 16 << 10
 
 
-class CorsMiddleware(CORSMiddleware):
-    """They come with the directive, and so may change."""
-
-    def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
-        super().__init__(
-            app, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"]
-        )
-        self._coordinator = coordinator
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """With none, it stays out of the way of every token."""
-        await (super().__call__ if self._coordinator.settings.cors_origins else self.app)(
-            scope, receive, send
-        )
-
-    def is_allowed_origin(self, origin: str) -> bool:
-        return not {origin, "*"}.isdisjoint(self._coordinator.settings.cors_origins)
-
-
 class _Load:
     """What the requests that are past the gate hold between them."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self.uploads: set[_Upload] = set()
-        self._coordinator = coordinator
+        self._engine = engine
         self._answers_by_client = Counter[str]()
 
     @property
     def is_draining(self) -> bool:
-        return self._coordinator.traffic.draining
+        return self._engine.is_draining
 
     def add(self, client: str, more: int) -> None:
         """Takes the places of stalled uploads if it must. Raises `Overloaded` if there are too few."""
-        traffic, limit = self._coordinator.traffic, self._coordinator.settings.concurrent_requests
+        limit = self._engine.settings.concurrent_requests
         by_client = self._answers_by_client
         fair_share = max(1, limit // (len(by_client) + (client not in by_client)))
         # Other keys cannot shut out one that is within its share. Twice the limit bounds the memory.
         most = 2 * limit if by_client[client] + more <= fair_share else limit
-        if more > 0 and (lacking := traffic.num_completions + more - most) > 0:
+        if more > 0 and (lacking := self._engine.num_reserved_completions + more - most) > 0:
             stalled = list(islice((upload for upload in self.uploads if upload.is_stalled), lacking))
             if len(stalled) < lacking:
                 raise LayerlineError(
@@ -68,7 +48,7 @@ class _Load:
                 )
             for upload in stalled:
                 upload.give_way()
-        traffic.num_completions += more
+        self._engine.add_reserved_completions(more)
         by_client[client] += more
         if not by_client[client]:
             del by_client[client]
@@ -134,21 +114,14 @@ class _Upload:
 class AdmissionMiddleware:
     """It refuses before the body is read, so that overload costs no memory."""
 
-    def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
+    def __init__(self, app: ASGIApp, engine: EngineClient) -> None:
         self._app = app
-        self._coordinator = coordinator
-        self._load = _Load(coordinator)
+        self._load = _Load(engine)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Here, past the keys, so that a stranger cannot fill the collector, and yet a refusal for load shows.
         if scope.get("method") != "POST":
             await self._app(scope, receive, send)
-        elif tracing := self._coordinator.tracing:
-            await answer_traced(tracing, self._admit, scope, receive, send)
-        else:
-            await self._admit(scope, receive, send)
-
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+            return
         share = scope[_RESERVATION] = _Reservation(self._load, client_of(scope))
         try:
             if (is_crowded := scope.get("state", {}).get(IS_CROWDED)) and is_crowded():
@@ -165,13 +138,13 @@ class AdmissionMiddleware:
             share.resize(0)
 
 
-def max_completions(coordinator: Coordinator) -> int:
-    return min(coordinator.settings.prompts_per_request, coordinator.settings.concurrent_requests)
+def max_completions(settings: ApiSettings) -> int:
+    return min(settings.prompts_per_request, settings.concurrent_requests)
 
 
-def reserve_completions(coordinator: Coordinator, scope: Scope, completions: int) -> None:
+def reserve_completions(settings: ApiSettings, scope: Scope, completions: int) -> None:
     """Each answer of a request counts as a request."""
-    if completions > (most := max_completions(coordinator)):
+    if completions > (most := max_completions(settings)):
         raise LayerlineError(
             "InvalidRequest", f"it asks for {completions:,} answers, and the limit is {most:,}"
         )

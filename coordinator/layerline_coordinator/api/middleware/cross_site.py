@@ -12,7 +12,7 @@ from layerline.errors import LayerlineError
 from layerline.protocol.api_settings import ApiSettings
 from layerline_coordinator.api.errors import error_response
 from layerline_coordinator.api.keys import Keys
-from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.interface.engine_client import EngineClient
 
 # Nobody can register a name under these, so no other site can point one at this machine.
 _PRIVATE_DOMAINS = (".localhost", ".internal", ".svc", ".cluster.local")
@@ -26,16 +26,16 @@ class CrossSiteMiddleware:
     replica passed on, which came through no socket of ours and was judged there.
     """
 
-    def __init__(self, app: ASGIApp, coordinator: Coordinator, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, engine: EngineClient, keys: Keys) -> None:
         self._app = app
-        self._coordinator = coordinator
+        self._engine = engine
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope.get("server") and not self._keys.required:
             try:
-                check_site(scope, self._coordinator.settings)
+                check_site(scope, self._engine.settings)
             except LayerlineError as error:
                 app = error_response(error, scope["path"])
         await app(scope, receive, send)

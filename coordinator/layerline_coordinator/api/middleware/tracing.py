@@ -1,24 +1,34 @@
 """The span of an HTTP request."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from layerline_coordinator.telemetry.request_trace import RequestTrace
+from layerline_coordinator.telemetry.request_trace import CURRENT_TRACE
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The OpenTelemetry SDK is slow to import, and most servers never need it.
     from layerline_coordinator.telemetry.otlp_exporter import Tracing
 
-_TRACE = "layerline.journey"
 _CONTEXT = (b"traceparent", b"tracestate")
 _TGI_GENERATION_ERROR = 424
 
 
-def trace_of(scope: Scope) -> RequestTrace | None:
-    return scope.get(_TRACE)
+class TracingMiddleware:
+    """Gives each POST request a root span, while `tracing` returns an exporter."""
+
+    def __init__(self, app: ASGIApp, tracing: "Callable[[], Tracing | None]") -> None:
+        self._app = app
+        self._tracing = tracing
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST" and (tracing := self._tracing()):
+            await _call_traced(tracing, self._app, scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
 
-async def answer_traced(tracing: "Tracing", app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+async def _call_traced(tracing: "Tracing", app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     given = {name.decode(): value.decode("latin-1") for name, value in scope["headers"] if name in _CONTEXT}
     span, status = tracing.begin(scope["method"], given), 0
     # A replica that is passed the request gets these, and with them the decision whether to sample.
@@ -26,6 +36,8 @@ async def answer_traced(tracing: "Tracing", app: ASGIApp, scope: Scope, receive:
         *(header for header in scope["headers"] if header[0] not in _CONTEXT),
         *((name.encode(), value.encode()) for name, value in span.headers.items()),
     ]
+    # None is set too, because a request may inherit the context of the last one on its connection.
+    CURRENT_TRACE.set(span.trace)
     if not (trace := span.trace):
         await app(scope, receive, send)
         return
@@ -35,7 +47,6 @@ async def answer_traced(tracing: "Tracing", app: ASGIApp, scope: Scope, receive:
         status = message.get("status", status)
         await send(message)
 
-    scope[_TRACE] = trace
     try:
         await app(scope, receive, noting_the_status)
     except Exception as error:

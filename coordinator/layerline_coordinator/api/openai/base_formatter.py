@@ -7,12 +7,16 @@ from typing import Any
 
 from layerline_coordinator.api.generation_response import Formatter, sse_event
 from layerline_coordinator.api.openai.requests import Request
-from layerline_coordinator.serving.request_stream import FinishReason, RequestStream
+from layerline_coordinator.interface.engine_client import OutputStream
+from layerline_coordinator.interface.outputs import FinishReason
+
+# Nearly every token passes through this, and `json.dumps` would check its options each time.
+_encode_text = json.JSONEncoder().encode
 
 
 class OpenAIFormatter(Formatter):
-    def __init__(self, completion: RequestStream, request: Request, prefix: str, kind: str) -> None:
-        super().__init__(completion)
+    def __init__(self, stream: OutputStream, request: Request, prefix: str, kind: str) -> None:
+        super().__init__(stream)
         self._usage_event = bool(
             request.stream and request.stream_options and request.stream_options.include_usage
         )
@@ -23,8 +27,8 @@ class OpenAIFormatter(Formatter):
         }
         self._frames: dict[int, tuple[str, str]] = {}
 
-    async def begin(self) -> None:
-        model = self.completion.served.model
+    def begin(self) -> None:
+        model = self.stream.model
         self._head |= {"model": model.name, "system_fingerprint": model.revision}
         if self._usage_event:
             self._head["usage"] = None
@@ -43,21 +47,24 @@ class OpenAIFormatter(Formatter):
         if not (frame := self._frames.get(index)):
             before, _, after = self._chunk(choice_entry(index, self._only(""))).rpartition('""')
             frame = self._frames[index] = before, after
-        return frame[0] + json.dumps(text) + frame[1]
+        return frame[0] + _encode_text(text) + frame[1]
 
     def _only(self, text: str) -> dict[str, Any]:
         return {"text": text}
 
     def _usage(self) -> dict[str, Any]:
         """A prompt counts once, however many answers it has."""
-        choices = self.completion.choices
-        firsts = choices[:: self.completion.job.options.choices]
-        prompt, answer = sum(len(c.prompt.tokens) for c in firsts), sum(c.length for c in choices)
+        choices = self.stream.choices
+        firsts = choices[:: self.stream.request.options.choices]
+        prompt, answer = (
+            sum(len(c.prompt_token_ids) for c in firsts),
+            sum(c.num_output_tokens for c in choices),
+        )
         return {
             "prompt_tokens": prompt,
             "completion_tokens": answer,
             "total_tokens": prompt + answer,
-            "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(c.num_cached_tokens for c in firsts)},
         }
 
 

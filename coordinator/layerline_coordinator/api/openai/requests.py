@@ -137,6 +137,11 @@ class CompletionRequest(Request):
     def selects(self) -> bool:
         return (self.best_of or 1) > (self.n or 1)
 
+    @property
+    def needs_prompt_text(self) -> bool:
+        """Whether the reply repeats the prompt, or gives offsets that count from the prompt's start."""
+        return bool(self.echo) or self.logprobs is not None
+
     def inference_request(self) -> InferenceRequest:
         given: Any = self.prompt
         prompts: list[Prompt] = given if _form_of(given) in ("TEXTS", "LISTS") else [given]
@@ -146,6 +151,7 @@ class CompletionRequest(Request):
             choices=self.best_of or self.n or 1,
             alternatives=0 if self.logprobs is None and self.selects else self.logprobs,
             score_from=int(bool(self.echo) and self.logprobs is not None),
+            return_prompt_text=self.needs_prompt_text,
         )
         return InferenceRequest(prompts, options)
 

@@ -6,16 +6,15 @@ from typing import Any
 from layerline.protocol.proto.layerline_pb2 import Score
 from layerline_coordinator.api.generation_response import Formatter, best_first, sse_event
 from layerline_coordinator.api.tgi.requests import GenerateRequest, Parameters
-from layerline_coordinator.serving.request_stream import Choice, RequestStream, TokenOutput
+from layerline_coordinator.interface.engine_client import OutputStream
+from layerline_coordinator.interface.outputs import Choice, TokenOutput
 
 _REASONS = {"end_token": "eos_token", "stop_string": "stop_sequence", "length": "length"}
 
 
 class TgiFormatter(Formatter):
-    def __init__(
-        self, completion: RequestStream, request: GenerateRequest, *, in_array: bool = False
-    ) -> None:
-        super().__init__(completion)
+    def __init__(self, stream: OutputStream, request: GenerateRequest, *, in_array: bool = False) -> None:
+        super().__init__(stream)
         self._given = request.parameters or Parameters()
         self._prefix = request.inputs if self._given.return_full_text else ""
         self._in_array = in_array
@@ -33,13 +32,18 @@ class TgiFormatter(Formatter):
     def events(self, output: TokenOutput) -> str:
         choice = output.choice
         self._streamed.append(output.text)
-        data = {"index": choice.length, "token": self._token(output), "generated_text": None, "details": None}
+        data = {
+            "index": choice.num_output_tokens,
+            "token": self._token(output),
+            "generated_text": None,
+            "details": None,
+        }
         if self._given.top_n_tokens:
-            data["top_tokens"] = self._top(output.token.score)
-        if output.ending:
+            data["top_tokens"] = self._top(output.score)
+        if output.finish_reason:
             data["generated_text"] = self._prefix + "".join(self._streamed)
             if self._given.details:
-                data["details"] = self._summary(choice) | {"input_length": len(choice.prompt.tokens)}
+                data["details"] = self._summary(choice) | {"input_length": len(choice.prompt_token_ids)}
         return sse_event(data)
 
     def _text(self, outputs: Sequence[TokenOutput]) -> dict[str, Any]:
@@ -47,24 +51,30 @@ class TgiFormatter(Formatter):
 
     def _summary(self, choice: Choice) -> dict[str, Any]:
         seed = choice.seed if self._given.samples else None
-        return {"finish_reason": _REASONS[choice.ending], "generated_tokens": choice.length, "seed": seed}
+        return {
+            "finish_reason": _REASONS[choice.finish_reason],
+            "generated_tokens": choice.num_output_tokens,
+            "seed": seed,
+        }
 
     def _details(self, outputs: Sequence[TokenOutput]) -> dict[str, Any]:
         choice = outputs[0].choice
         logprobs = [None, *(score.logprob for score in choice.prompt_scores)]
-        prompt = zip(choice.prompt.tokens, logprobs, strict=True) if self._given.decoder_input_details else ()
+        prompt = (
+            zip(choice.prompt_token_ids, logprobs, strict=True) if self._given.decoder_input_details else ()
+        )
         details = self._summary(choice) | {
             "prefill": [{"id": token, "text": self._name(token), "logprob": own} for token, own in prompt],
             "tokens": list(map(self._token, outputs)),
         }
         if self._given.top_n_tokens:
-            details["top_tokens"] = [self._top(output.token.score) for output in outputs]
+            details["top_tokens"] = [self._top(output.score) for output in outputs]
         return details
 
     def _token(self, output: TokenOutput) -> dict[str, Any]:
         """The texts of those that are not special add up to the answer."""
-        assert output.token.score
-        listed = self._listed(output.token.id, output.token.score.logprob)
+        assert output.score
+        listed = self._listed(output.token_id, output.score.logprob)
         return listed if listed["special"] else listed | {"text": output.text}
 
     def _top(self, score: Score | None) -> list[dict[str, Any]]:
@@ -72,8 +82,8 @@ class TgiFormatter(Formatter):
         return list(map(self._listed, score.top_tokens, score.top_logprobs))
 
     def _listed(self, token: int, logprob: float) -> dict[str, Any]:
-        special = token in self.completion.served.model.tokenizer.control_names
+        special = self.stream.token_names[token].is_control
         return {"id": token, "text": self._name(token), "logprob": logprob, "special": special}
 
     def _name(self, token: int) -> str:
-        return self.completion.served.model.tokenizer.token_name(token).decode(errors="replace")
+        return self.stream.token_names[token].spelling.decode(errors="replace")
