@@ -16,8 +16,9 @@ from layerline.spec.security import Security
 from layerline_operator.children.client import ChildClient
 from layerline_operator.kube.client import ApiRefusal, KubeClient
 from layerline_operator.kube.cluster_ref import ClusterRef
+from layerline_operator.kube.key_secrets import KeySecret
 from layerline_operator.kube.pods import Pod
-from layerline_operator.manifests.key_mounts import KeySecret, wanted_secrets
+from layerline_operator.manifests.key_mounts import wanted_secrets
 
 KEYS_PENDING = "KeysPending"
 

@@ -14,7 +14,7 @@ from layerline_operator.kube.cluster_ref import (
     SOURCE_TLS_ANNOTATION,
     TEMPLATE_ANNOTATION,
 )
-from layerline_operator.manifests.key_mounts import KeySecret, mounted_secrets
+from layerline_operator.kube.key_secrets import KeySecret, mounted_secrets
 
 UNSCHEDULABLE = "Unschedulable"
 # Deleting with this grace period both kills a frozen process and marks the pod as given up.

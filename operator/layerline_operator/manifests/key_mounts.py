@@ -4,25 +4,16 @@ They are added to a blueprint's pod and are no part of it, so no rollout or roll
 """
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 from layerline.key_files import KeyKind
 from layerline.spec.pod_resources import container_named
 from layerline.spec.security import Security
 from layerline_operator.kube.client import Document
+from layerline_operator.kube.key_secrets import KEY_ARGUMENTS, KEY_VOLUMES, KeySecret
 
-_VOLUMES: dict[KeyKind, str] = {"api": "api-keys", "state": "state-key"}
-_ARGUMENTS: dict[KeyKind, str] = {"api": "--api-keys=/api-keys", "state": "--state-key-file=/state-key/key"}
 # A pod's version is a digest of its body, so the volumes keep the place that they have always had.
 _NEXT_VOLUME = "layerline-tls"
-
-
-class KeySecret(NamedTuple):
-    """A Secret that holds one kind of key."""
-
-    kind: KeyKind
-    name: str
-    entry: str | None = None  # None stands for all of them
 
 
 def wanted_secrets(security: Security) -> tuple[KeySecret, ...]:
@@ -31,31 +22,16 @@ def wanted_secrets(security: Security) -> tuple[KeySecret, ...]:
     return (*secrets, KeySecret("state", state.name, state.key)) if state else tuple(secrets)
 
 
-def mounted_secrets(pod: Document) -> tuple[KeySecret, ...]:
-    """Returns those that `with_keys` put there. A pod template's own keys are not ours to take off."""
-    arguments = _coordinator(pod).get("args", ())
-    sources = {volume["name"]: volume.get("secret", {}) for volume in pod["spec"].get("volumes", ())}
-    mounted = {
-        kind: sources[name]
-        for kind, name in _VOLUMES.items()
-        if _ARGUMENTS[kind] in arguments and sources.get(name, {}).get("optional")
-    }
-    return tuple(
-        KeySecret(kind, source.get("secretName", ""), next((i["key"] for i in source.get("items", ())), None))
-        for kind, source in mounted.items()
-    )
-
-
 def with_keys(body: Document, secrets: Collection[KeySecret]) -> Document:
     """Applied after the user's pod template, which therefore cannot drop the keys by mistake."""
     if not (secrets and _coordinator(body)):
         return body
     body = without_keys(body, [secret.kind for secret in secrets])
-    names, container = [_VOLUMES[secret.kind] for secret in secrets], _coordinator(body)
+    names, container = [KEY_VOLUMES[secret.kind] for secret in secrets], _coordinator(body)
     mounts = [{"name": name, "mountPath": f"/{name}", "readOnly": True} for name in names]
     return _replaced(
         body,
-        arguments=[*_listed(container.get("args")), *(_ARGUMENTS[secret.kind] for secret in secrets)],
+        arguments=[*_listed(container.get("args")), *(KEY_ARGUMENTS[secret.kind] for secret in secrets)],
         mounts=_inserted(container.get("volumeMounts"), mounts),
         volumes=_inserted(body["spec"].get("volumes"), [_volume(secret) for secret in secrets]),
     )
@@ -64,7 +40,7 @@ def with_keys(body: Document, secrets: Collection[KeySecret]) -> Document:
 def without_keys(body: Document, kinds: Collection[KeyKind]) -> Document:
     if not (kinds and (container := _coordinator(body))):
         return body
-    names, flags = [_VOLUMES[kind] for kind in kinds], [_ARGUMENTS[kind] for kind in kinds]
+    names, flags = [KEY_VOLUMES[kind] for kind in kinds], [KEY_ARGUMENTS[kind] for kind in kinds]
     return _replaced(
         body,
         arguments=[word for word in _listed(container.get("args")) if word not in flags],
@@ -78,7 +54,7 @@ def _volume(secret: KeySecret) -> Document:
     source: Document = {"secretName": secret.name, "optional": True}
     if secret.entry:
         source["items"] = [{"key": secret.entry, "path": "key"}]
-    return {"name": _VOLUMES[secret.kind], "secret": source}
+    return {"name": KEY_VOLUMES[secret.kind], "secret": source}
 
 
 def _coordinator(body: Document) -> Document:
