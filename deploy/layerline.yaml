@@ -1004,6 +1004,7 @@ spec:
                 || self.cache.tokens >= self.limits.maxBatchTokens'
             description: The model and its pods.
           status:
+            description: What the operator found.
             properties:
               observedGeneration:
                 description: The generation of the spec that the operator last saw.
@@ -1023,26 +1024,27 @@ spec:
               conditions:
                 description: Available means serving; Ready means serving this generation's spec.
                 items:
+                  description: One aspect of the resource's state.
                   properties:
                     type:
                       description: Available, Ready, KeysInForce, TrafficEncrypted, SourceReady, CacheReady, GPUsFound,
                         GPUKernels, MemoryReserved, SurvivesNodeLoss or PodsUpToDate.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
-                      description: Why, as one CamelCase word.
+                      description: The reason for the status, as one CamelCase word.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: An explanation of the status, for people.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that this is about.
+                      description: The generation of the spec that the condition describes.
                       type: integer
                     lastTransitionTime:
                       description: When its status last changed.
@@ -1067,10 +1069,10 @@ spec:
                 description: Selects the coordinator pods, one for each replica, for an autoscaler.
                 type: string
               replicas:
-                description: How many replicas there are, with those that start or drain.
+                description: How many replicas there are, including those that are starting or draining.
                 type: integer
               readyReplicas:
-                description: How many of them answer requests, or sleep until one comes.
+                description: How many replicas serve requests, or are idle until one comes.
                 type: integer
               model:
                 type: string
@@ -1088,10 +1090,11 @@ spec:
                 type: array
                 description: What a user should know of the model that is served.
               rollout:
+                description: The latest rollout.
                 properties:
                   number:
-                    description: Rises with each edit that has to be rolled out. It is what spec.rollout.canary.promoted
-                      names.
+                    description: A number that rises with each edit that needs a rollout. spec.rollout.canary.promoted
+                      names it.
                     type: integer
                   phase:
                     description: Waiting, Progressing, Paused, Canary, RollingBack, RolledBack or Complete.
@@ -1105,14 +1108,14 @@ spec:
                     - Complete
                     type: string
                   updatedReplicas:
-                    description: How many replicas have come to serve it.
+                    description: How many replicas have been updated.
                     type: integer
                   strategy:
                     enum:
                     - SideBySide
                     - Swap
                     type: string
-                    description: How a replica is changing its model at present.
+                    description: The strategy of the model upgrade that a replica has under way, if any.
                   step:
                     enum:
                     - Staging
@@ -1122,7 +1125,7 @@ spec:
                     - Checking
                     - Finishing
                     type: string
-                    description: How far that replica is.
+                    description: The step that this model upgrade has reached.
                   undoPatch:
                     type: string
                     description: A JSON patch that takes the resource back to the spec that last served before this
@@ -1132,20 +1135,20 @@ spec:
                 - phase
                 - updatedReplicas
                 type: object
-                description: The latest rollout.
               history:
                 description: The last rollouts that have ended, the latest first.
                 items:
+                  description: A rollout that has ended.
                   properties:
                     number:
-                      description: As in status.rollout.
+                      description: The rollout's number, as in status.rollout.
                       type: integer
                     uri:
-                      description: Its spec.model.uri.
+                      description: The value of spec.model.uri that was rolled out.
                       type: string
                     revision:
                       type: string
-                      description: What that resolved to.
+                      description: The revision that the URI resolved to.
                     outcome:
                       description: Complete, RolledBack, or Superseded by a further edit.
                       enum:
@@ -1158,7 +1161,7 @@ spec:
                       description: Why it was rolled back, as one CamelCase word.
                     message:
                       type: string
-                      description: Why, for people.
+                      description: An explanation of the rollback, for people.
                     time:
                       description: When it ended.
                       format: date-time
@@ -1175,28 +1178,29 @@ spec:
                 x-kubernetes-list-type: map
               context:
                 type: integer
-                description: The most tokens in one request, prompt and answer together.
+                description: The most tokens in one request, prompt and output together.
               cacheTokens:
                 type: integer
-                description: The size of the KV pool.
+                description: The size of the KV pool, in tokens.
               layers:
                 type: string
-                description: How many layers each stage has, in the order of the ring.
+                description: How many layers each stage has, in pipeline order.
               readyShards:
                 type: string
                 description: Ready shard pods, out of those wanted.
               progress:
                 type: string
-                description: Of a download, a conversion or a load that is under way.
+                description: The progress of a download, a conversion or a load that is under way.
               replicaStatuses:
-                description: Each replica.
+                description: The state of each replica.
                 items:
+                  description: The state of one replica.
                   properties:
                     index:
                       description: The value of its pods' label layerline.dev/replica.
                       type: integer
                     phase:
-                      description: As for the whole, or Draining.
+                      description: One of the values of status.phase, or Draining while the replica is being removed.
                       enum:
                       - Pending
                       - Loading
@@ -1209,23 +1213,24 @@ spec:
                       type: string
                     reason:
                       type: string
-                      description: Why it is not Ready.
+                      description: Why the replica is not Ready.
                     updated:
-                      description: Whether it has come to serve this generation's spec.
+                      description: Whether the replica has been updated to this generation's spec.
                       type: boolean
                     revision:
                       type: string
-                      description: Of the model that it serves or loads.
+                      description: The revision of the model that the replica serves or loads.
                     layers:
                       type: string
                       description: How many layers each of its stages has.
                     coordinator:
                       type: string
-                      description: Its coordinator's pod.
+                      description: The name of the replica's coordinator pod.
                     rebalance:
+                      description: The result of the latest request for a rebalance.
                       properties:
                         request:
-                          description: The value of spec.rebalance.request that was answered.
+                          description: The value of spec.rebalance.request that this is the result of.
                           type: integer
                         outcome:
                           description: Moved, Unchanged if no split is clearly faster, or NotMeasured if too few
@@ -1239,7 +1244,6 @@ spec:
                       - request
                       - outcome
                       type: object
-                      description: What came of the latest request for a rebalance.
                   required:
                   - index
                   - phase
@@ -1250,8 +1254,10 @@ spec:
                 - index
                 x-kubernetes-list-type: map
               shards:
-                description: For each replica, the stages in the order of the ring, then the other shards.
+                description: The state of each shard. A replica's stages come in pipeline order, before its other
+                  shards.
                 items:
+                  description: The state of one shard.
                   properties:
                     name:
                       description: The pod's name. For each further device of the pod, a slash and a number follow.
@@ -1260,36 +1266,36 @@ spec:
                       description: The pod's name.
                       type: string
                     replica:
-                      description: The index of its replica.
+                      description: The index of the shard's replica.
                       type: integer
                     group:
-                      description: Its group in spec.shards.
+                      description: The shard's group in spec.shards.
                       type: string
                     node:
                       type: string
-                      description: The node that it is on.
+                      description: The node that the pod runs on.
                     device:
                       type: string
                       description: The GPU's name, or the CPU's instruction set.
                     layers:
+                      description: The layers that the shard holds. Unset if it holds none, as a spare does.
                       properties:
                         start:
                           description: The first layer.
                           type: integer
                         end:
-                          description: The first layer left out.
+                          description: The layer after the last, which is not included.
                           type: integer
                       required:
                       - start
                       - end
                       type: object
-                      description: Its layers. Unset for a shard that stands by.
                     rank:
                       type: integer
-                      description: Under tensor parallelism, its place among the shards that have the same layers.
+                      description: Under tensor parallelism, the shard's rank in its tensor-parallel group.
                     plannedMemory:
                       type: string
-                      description: The most that it takes with those layers and a full KV pool.
+                      description: The most memory that the shard takes with those layers and a full KV pool.
                     totalMemory:
                       type: string
                       description: The memory of its GPU, its container or else its node.
@@ -1318,7 +1324,6 @@ spec:
             - endpoint
             - selector
             type: object
-            description: What the operator found.
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$')
           message: the name must be at most 40 lower-case letters, digits and dashes, and start with a letter

@@ -1,1 +1,1 @@
-"""Owns the pods of each InferenceCluster, and feeds them to the core's control loop."""
+"""The Kubernetes operator, which runs each InferenceCluster's pods and drives the core's control loop."""

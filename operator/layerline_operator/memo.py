@@ -1,4 +1,4 @@
-"""For work that every pass would do again, to the same end."""
+"""Caches the results that every reconcile would otherwise compute again."""
 
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -8,7 +8,10 @@ ResultT = TypeVar("ResultT")
 
 
 def memoize_last(function: Callable[Arguments, ResultT]) -> Callable[Arguments, ResultT]:
-    """Arguments are compared and not hashed, so they may be documents. Nobody may change them afterwards."""
+    """Wraps a function so that a call with the same arguments as the last returns the last result.
+
+    Arguments are compared and not hashed, so they may be dictionaries. Nobody may change them afterwards.
+    """
     last: tuple[object, ResultT] | None = None
 
     def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> ResultT:

@@ -1,7 +1,7 @@
 """Issues a resource's certificates into Secrets, and rotates them so that any two pods can always talk.
 
-A rotation has three steps, and each waits until the pods have its files: trust the new authority too,
-show its certificates, and trust the old one no more.
+A rotation has three steps, and each waits until the pods have its files. The pods first trust the new
+authority too, then present its certificates, and finally stop trusting the old authority.
 """
 
 import asyncio
@@ -27,84 +27,99 @@ from layerline_operator.kube.pods import Pod
 _KEY = "certificates.json"
 _POD_ROLES: tuple[Role, ...] = ("shard", "coordinator", "source")
 # A kubelet updates a mounted Secret within two minutes. A pod that takes this long is not waited for.
-_PATIENCE = timedelta(minutes=15)
+_STEP_TIMEOUT = timedelta(minutes=15)
 
 
 class CertificateSet(Record):
     """The certificates that one authority has signed."""
 
     issued: datetime
-    request: int  # the value of `security.rotation` that it answers
+    request: int  # This is the value of `security.rotation` that the set was issued for.
     roles: dict[Role, Certificates]
-    # Kept apart, since an operator that is rolled back would refuse a role that it does not know.
+    # This is kept out of `roles`, since an operator that is rolled back would refuse a role that it does not
+    # know.
     source: Certificates | None = None
 
     def of(self, role: Role) -> Certificates:
-        """An authority that signed for no source cannot now, so until the next one it shows a shard's."""
+        """Returns a role's certificates.
+
+        An authority that signed none for sources cannot do so now, so a source presents a shard's until the
+        next rotation.
+        """
         return (self.source or self.roles["shard"]) if role == "source" else self.roles[role]
 
 
 class CertificateRecord(Record):
+    """The stored state of a rotation: which certificates the pods present, and which others they trust."""
+
     version: Literal[1] = 1
     shown: CertificateSet
     also_trusted: CertificateSet | None = None
     step: Literal["Trusting", "Showing", "Distrusting"] | None = None
 
     def of(self, role: Role) -> Certificates:
+        """Returns the certificate that a role presents, with every authority that it must trust."""
         trusted = filter(None, (self.shown, self.also_trusted))
-        authorities = "".join(generation.of(role).authorities for generation in trusted)
+        authorities = "".join(certificate_set.of(role).authorities for certificate_set in trusted)
         return self.shown.of(role).model_copy(update={"authorities": authorities})
 
-    def following(self) -> "CertificateRecord":
+    def next_step(self) -> "CertificateRecord":
+        """Returns the record for the step of the rotation after this one."""
         if self.step == "Trusting" and self.also_trusted:
             return CertificateRecord(shown=self.also_trusted, also_trusted=self.shown, step="Showing")
         return CertificateRecord(shown=self.shown, step="Distrusting" if self.step == "Showing" else None)
 
 
 class CertificateRotator:
+    """Keeps one resource's certificates issued, published in its Secrets, and rotated in time."""
+
     def __init__(self, cluster: ClusterRef, children: ChildClient) -> None:
         self._cluster = cluster
         self._children = children
         self._name = f"{cluster.name}-certificates"
-        self._keyring: CertificateRecord | None = None
-        self._own: Certificates | None = None
-        self._published: tuple[CertificateRecord, datetime] | None = (
-            None  # and since when the Secrets have had it
-        )
+        self._record: CertificateRecord | None = None
+        self._operator_certificates: Certificates | None = None
+        # This is the record that the pods' Secrets hold, and the time since which they have held it.
+        self._published: tuple[CertificateRecord, datetime] | None = None
 
-    async def keep(self, wanted: Security, now: datetime | None = None) -> None:
-        """Before any pod is made or called. The calling task then calls as this resource's operator."""
+    async def reconcile(self, wanted: Security, now: datetime | None = None) -> None:
+        """Publishes the certificates, and takes a rotation's next step if that is due.
+
+        It must run before any pod is created or called. From then on, the calling task presents the
+        certificate of this resource's operator.
+        """
         now = now or datetime.now(UTC)
-        tls.use_in_task(lambda: self._own)
-        before = self._keyring or await self._load() or self._afresh(wanted, now)
-        since = await self._adopt(before, now)
-        keyring = await self._advanced(before, wanted, now, overdue=now - since >= _PATIENCE)
-        if keyring != before:
-            await self._adopt(keyring, now)
-        if not before.step and keyring.step:
+        tls.use_in_task(lambda: self._operator_certificates)
+        before = self._record or await self._load() or self._issue(wanted, now)
+        since = await self._publish(before, now)
+        record = await self._advanced(before, wanted, now, overdue=now - since >= _STEP_TIMEOUT)
+        if record != before:
+            await self._publish(record, now)
+        if not before.step and record.step:
             await self._children.record_event(
                 Event("RotatingCertificates", "a new authority is being brought in")
             )
-        elif before.step and not keyring.step:
+        elif before.step and not record.step:
             await self._children.record_event(
                 Event("RotatedCertificates", "the old authority is not trusted")
             )
 
     async def _advanced(
-        self, keyring: CertificateRecord, wanted: Security, now: datetime, *, overdue: bool
+        self, record: CertificateRecord, wanted: Security, now: datetime, *, overdue: bool
     ) -> CertificateRecord:
-        age = now - keyring.shown.issued
-        if age >= VALIDITY:  # no pod can be reached, so there is nothing to overlap with
-            return self._afresh(wanted, now)
-        if keyring.step:
-            arrived = overdue or await _all_have(keyring, await self._children.pods())
-            return keyring.following() if arrived else keyring
-        if age >= timedelta(days=wanted.rotation_days) or wanted.rotation != keyring.shown.request:
-            new = self._afresh(wanted, now).shown
-            return CertificateRecord(shown=keyring.shown, also_trusted=new, step="Trusting")
-        return keyring
+        """Returns the record that should now be published. With `overdue`, it waits for no pod."""
+        age = now - record.shown.issued
+        if age >= VALIDITY:  # No pod can be reached any more, so there is nothing to overlap with.
+            return self._issue(wanted, now)
+        if record.step:
+            arrived = overdue or await _all_have(record, await self._children.pods())
+            return record.next_step() if arrived else record
+        if age >= timedelta(days=wanted.rotation_days) or wanted.rotation != record.shown.request:
+            new = self._issue(wanted, now).shown
+            return CertificateRecord(shown=record.shown, also_trusted=new, step="Trusting")
+        return record
 
-    def _afresh(self, wanted: Security, now: datetime) -> CertificateRecord:
+    def _issue(self, wanted: Security, now: datetime) -> CertificateRecord:
         roles = issue(f"{self._cluster.namespace}/{self._cluster.name}", now)
         source = roles.pop("source")
         return CertificateRecord(
@@ -124,15 +139,15 @@ class CertificateRotator:
                 "delete it and the resource's pods",
             ) from None
 
-    async def _adopt(self, keyring: CertificateRecord, now: datetime) -> datetime:
-        """Returns since when the pods' Secrets have had it."""
-        # The record first, so that no pod is given what a restarted operator would not know of.
-        await self._write(self._name, {_KEY: keyring.model_dump_json()})
-        self._keyring, self._own = keyring, keyring.of("operator")
+    async def _publish(self, record: CertificateRecord, now: datetime) -> datetime:
+        """Writes the record and the pods' Secrets, and returns since when the Secrets have matched it."""
+        # The record goes first, so that no pod gets what a restarted operator would not know of.
+        await self._write(self._name, {_KEY: record.model_dump_json()})
+        self._record, self._operator_certificates = record, record.of("operator")
         for role in _POD_ROLES:
-            await self._write(self._cluster.tls_secret(role), keyring.of(role).files())
-        if not self._published or self._published[0] != keyring:
-            self._published = keyring, now
+            await self._write(self._cluster.tls_secret(role), record.of(role).files())
+        if not self._published or self._published[0] != record:
+            self._published = record, now
         return self._published[1]
 
     async def _write(self, name: str, files: dict[str, str]) -> None:
@@ -140,15 +155,19 @@ class CertificateRotator:
         await self._children.ensure(self._cluster.child("v1", "Secret", name) | {"data": data})
 
 
-async def _all_have(keyring: CertificateRecord, pods: Sequence[Pod]) -> bool:
-    """A pod that is on a node and does not answer yet may have been given the files of the step before."""
+async def _all_have(record: CertificateRecord, pods: Sequence[Pod]) -> bool:
+    """Returns whether every pod that is on a node has the files of this step.
+
+    A pod that does not answer yet counts as lacking them, since it may have mounted those of the step before.
+    """
     mounting = [pod for pod in pods if pod.node and (pod.role != "source" or pod.source_tls)]
     asked = [(role, pod) for role in _POD_ROLES for pod in mounting if pod.role == role]
-    held = await asyncio.gather(*(_held_by(pod) for _, pod in asked))
-    return held == [keyring.of(role).fingerprint for role, _ in asked]
+    held = await asyncio.gather(*(_fingerprint_on(pod) for _, pod in asked))
+    return held == [record.of(role).fingerprint for role, _ in asked]
 
 
-async def _held_by(pod: Pod) -> str | None:
+async def _fingerprint_on(pod: Pod) -> str | None:
+    """Returns the fingerprint of the certificates that the pod uses, or None if it does not answer."""
     if not (address := pod.address(SHARD_PORT if pod.role == "shard" else CONTROL_PORT)):
         return None
     if pod.role == "source":

@@ -1,4 +1,4 @@
-"""Writes one resource's children and Events, and only when something has changed."""
+"""Reads and writes one resource's child objects and Events, and writes only what has changed."""
 
 import contextlib
 import logging
@@ -27,41 +27,55 @@ _APPLIED_ANNOTATION = f"{GROUP}/applied"
 _ABSENT = (None, 0.0)
 _SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 _RECHECK_SECONDS = 30.0
-_LONGEST_PAUSE_SECONDS = 30.0
-_FORGIVEN_SECONDS = 120.0
+_MAX_BACKOFF_SECONDS = 30.0
+_BACKOFF_RESET_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
-class _Setback:
+class _Backoff:
+    """Delays the next attempt to create a pod, after like pods were refused or have failed."""
+
     problem: Problem
     version: str
-    failures: int
+    num_failures: int
     time: float
 
     @property
     def retry_at(self) -> float:
-        return self.time + min(2.0 ** min(self.failures - 1, 10) - 1, _LONGEST_PAUSE_SECONDS)
+        return self.time + min(2.0 ** min(self.num_failures - 1, 10) - 1, _MAX_BACKOFF_SECONDS)
 
 
 class ChildClient:
+    """The operator's access to one resource's children, with a cache that keeps it quiet at rest.
+
+    Any call may raise `ApiDown` or `ApiRefusal`. `interval_factor` returns the factor by which the time
+    between re-reads is lengthened.
+    """
+
     def __init__(
         self, kube: KubeClient, cluster: ClusterRef, interval_factor: Callable[[], float] = lambda: 1.0
     ) -> None:
         self._kube = kube
-        self._stretch = interval_factor
+        self._interval_factor = interval_factor
         self._cluster = cluster
-        self._checked: dict[tuple[str, str], tuple[Document | None, float]] = {}  # by kind and name
-        self._setbacks: dict[tuple[int, str, str], _Setback] = {}  # by replica, role and group
+        # This holds each child as it was last ensured, and when, by kind and name.
+        self._checked: dict[tuple[str, str], tuple[Document | None, float]] = {}
+        self._backoffs: dict[tuple[int, str, str], _Backoff] = {}
         self.claims = ShardClaims(kube, cluster)
         self.freshness = ListFreshness()
         self._pods: list[Pod] = []
         self._listed_at: float | None = None
 
     def invalidate_pods(self) -> None:
+        """Makes the next call of `pods` list them again."""
         self._listed_at = None
 
     async def pods(self) -> list[Pod]:
-        """From the API server after any change, since a watch's cache may lack a pod just created."""
+        """Returns the resource's pods, oldest first, less those that are written off.
+
+        After any change they are listed from the API server, since a watch's cache may lack a pod that was
+        just created.
+        """
         if self._listed_at is None or self._is_due(self._listed_at):
             self._listed_at = time.monotonic()
             try:
@@ -74,10 +88,10 @@ class ChildClient:
         return [pod for pod in self._pods if not pod.written_off]
 
     async def create(self, template: PodTemplate, avoid_nodes: Collection[str] = ()) -> Problem | None:
-        """Returns the refusal, if any, which also pauses further attempts."""
-        setback = self._setbacks.get(_kind_of(template))
-        if setback and setback.version == template.version and time.monotonic() < setback.retry_at:
-            return setback.problem
+        """Creates a pod. If the API server refuses it, this returns why, and backs further attempts off."""
+        backoff = self._backoffs.get(_backoff_key(template))
+        if backoff and backoff.version == template.version and time.monotonic() < backoff.retry_at:
+            return backoff.problem
         pod = template.pod("".join(random.choices(_SUFFIX_LETTERS, k=5)), avoid_nodes)
         num_unknown_writes, created = self.freshness.num_unknown_writes, {}
         try:
@@ -85,7 +99,7 @@ class ChildClient:
         except ApiRefusal as refusal:
             why = str(refusal).replace(pod["metadata"]["name"], f"{template.prefix}-*")
             problem = Problem(reason="PodRefused", message=f"the API server refused a pod: {why}")
-            self._set_back(template, problem)
+            self._back_off(template, problem)
             return problem
         finally:
             self.freshness.created(_version(created), num_unknown_writes)
@@ -100,14 +114,15 @@ class ChildClient:
             return None
 
     async def retire(self, pod: Pod) -> None:
-        """It serves on until its work has moved."""
-        # One that is still starting has no work, and as a container's first process would ignore the signal.
+        """Deletes a pod gracefully, so that it serves on until its work has moved."""
+        # A pod that is still starting has no work, and its container's first process would ignore the signal.
         await self._delete(pod, None if pod.started else WRITE_OFF_SECONDS)
 
     async def write_off(self, pod: Pod) -> None:
+        """Deletes a pod without grace. From then on `pods` leaves it out, even if its node never confirms."""
         if pod.ended and pod.problem and not pod.leaving:
             # A kubelet that refuses one pod refuses its replacement as fast as it can be made.
-            self._set_back(pod, pod.problem)
+            self._back_off(pod, pod.problem)
         await self._delete(pod, WRITE_OFF_SECONDS)
 
     async def delete_dead_pods(self, pods: Sequence[Pod], lost_pods: LostPodDetector) -> list[Pod]:
@@ -119,19 +134,23 @@ class ChildClient:
                 if pod.problem and not pod.leaving:
                     await self.record_event(Event("Replacing", pod.problem.message, warning=True))
             elif pod.avoids_nodes and pod.unschedulable:
-                lost_pods.drop_suspicions()  # a doubtful node is better than none
+                lost_pods.drop_suspicions()  # A suspect node is better than none.
                 await self.write_off(pod)
             else:
                 rest.append(pod)
         return rest
 
     async def ensure(self, body: Document) -> None:
-        """For the children that have a fixed name. Raises if it cannot be had."""
+        """Creates or updates a child that has a fixed name, unless it matches `body` already.
+
+        It raises `LayerlineError` if the API server refuses, or if somebody else's object has that name.
+        """
         kind, name = body["kind"], body["metadata"]["name"]
         known, checked_at = self._checked.get((kind, name), _ABSENT)
         if known == body and not self._is_due(checked_at):
             return
-        # The annotation shows when a field is to be removed, which comparing what is wanted would not.
+        # The annotation changes when a field is to be removed, which a comparison of the wanted fields would
+        # miss.
         marked = overlay(body, {"metadata": {"annotations": {_APPLIED_ANNOTATION: fingerprint(body)}}})
         self._checked.pop((kind, name), None)
         try:
@@ -142,6 +161,7 @@ class ChildClient:
         self._checked[kind, name] = (body, time.monotonic())
 
     async def read(self, kind: str, name: str) -> Document | None:
+        """Returns the child, or None. It raises `LayerlineError` if somebody else's object has that name."""
         body = await self._kube.get(kind, self._cluster.namespace, name)
         if body and not self._cluster.owns(body):
             raise LayerlineError(
@@ -156,31 +176,32 @@ class ChildClient:
             await self._kube.delete(kind, self._cluster.namespace, name)
 
     async def ensure_absent(self, kind: str, name: str) -> None:
-        """Looks only once, and leaves alone one that the user made under that name."""
+        """Deletes the child if it exists. It looks only once, and spares a user's own object of that name."""
         if self._checked.get((kind, name)) != _ABSENT:
             body = await self._kube.get(kind, self._cluster.namespace, name)
             if body and self._cluster.owns(body):
                 await self._kube.delete(kind, self._cluster.namespace, name)
             self._checked[kind, name] = _ABSENT
 
-    async def record_event(self, notice: Event) -> None:
+    async def record_event(self, event: Event) -> None:
+        """Logs an Event and tries to record it on the resource. It never fails."""
         cluster, now = self._cluster, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        log.info("%s/%s: %s: %s", cluster.namespace, cluster.name, notice.reason, notice.message)
-        event = {
+        log.info("%s/%s: %s: %s", cluster.namespace, cluster.name, event.reason, event.message)
+        body = {
             "apiVersion": "v1",
             "kind": "Event",
             "metadata": {"namespace": cluster.namespace, "name": f"{cluster.name}.{time.time_ns():x}"},
             "involvedObject": cluster.reference | {"namespace": cluster.namespace},
-            "type": "Warning" if notice.warning else "Normal",
-            "reason": notice.reason,
-            "message": notice.message,
+            "type": "Warning" if event.warning else "Normal",
+            "reason": event.reason,
+            "message": event.message,
             "source": {"component": FIELD_MANAGER},
             "firstTimestamp": now,
             "lastTimestamp": now,
             "count": 1,
         }
-        with contextlib.suppress(ApiDown, ApiRefusal):  # it has been logged
-            await self._kube.create(event)
+        with contextlib.suppress(ApiDown, ApiRefusal):  # The log has the Event in any case.
+            await self._kube.create(body)
 
     async def _delete(self, pod: Pod, grace_seconds: int | None) -> None:
         try:
@@ -190,39 +211,43 @@ class ChildClient:
             self.invalidate_pods()
 
     async def _list_pods(self) -> list[Document]:
+        """Lists the pods from the API server's cache if that is fresh enough, and otherwise consistently."""
         select = partial(self._kube.select, "Pod", self._cluster.namespace, self._cluster.selector)
-        if floor := self.freshness.min_version:
+        if min_version := self.freshness.min_version:
             try:
-                bodies = await select(floor)
-            except ApiRefusal:  # its cache is behind
+                bodies = await select(min_version)
+            except ApiRefusal:  # The API server's cache is behind.
                 self.freshness.note_unknown_write()
             else:
-                for body in bodies:  # so that another API server's cache cannot turn time back
+                for body in bodies:  # Otherwise another API server's cache could later show older pods.
                     self.freshness.note_version(_version(body))
                 return bodies
         return await select()
 
     def _is_due(self, checked_at: float) -> bool:
-        return time.monotonic() - checked_at >= _RECHECK_SECONDS * self._stretch()
+        return time.monotonic() - checked_at >= _RECHECK_SECONDS * self._interval_factor()
 
-    def _set_back(self, pod: Pod | PodTemplate, problem: Problem) -> None:
-        last, version, now = self._setbacks.get(_kind_of(pod)), pod.version, time.monotonic()
+    def _back_off(self, pod: Pod | PodTemplate, problem: Problem) -> None:
+        last, version, now = self._backoffs.get(_backoff_key(pod)), pod.version, time.monotonic()
         earlier = (
-            last.failures if last and last.version == version and now - last.time < _FORGIVEN_SECONDS else 0
+            last.num_failures
+            if last and last.version == version and now - last.time < _BACKOFF_RESET_SECONDS
+            else 0
         )
-        self._setbacks[_kind_of(pod)] = _Setback(problem, version, earlier + 1, now)
+        self._backoffs[_backoff_key(pod)] = _Backoff(problem, version, earlier + 1, now)
 
 
 def _version(body: Document) -> str:
     return str(body.get("metadata", {}).get("resourceVersion", ""))
 
 
-def _kind_of(pod: Pod | PodTemplate) -> tuple[int, str, str]:
+def _backoff_key(pod: Pod | PodTemplate) -> tuple[int, str, str]:
+    """Returns what the pods that share a back-off have in common."""
     return pod.replica, pod.role, pod.group
 
 
 def _contains(found: Any, wanted: Any) -> bool:
-    """The API server adds defaults, and others may add labels."""
+    """Returns whether `found` has all of `wanted`. It may have more, such as defaults and others' labels."""
     if isinstance(wanted, dict):
         return isinstance(found, dict) and all(_contains(found.get(key), wanted[key]) for key in wanted)
     if isinstance(wanted, list):

@@ -1,4 +1,4 @@
-"""Chooses the coordinator pod that a replica's loop drives, and has any other hand its requests to it."""
+"""Chooses the coordinator pod that a replica's control loop drives, and has any other hand over to it."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,11 @@ from layerline_operator.kube.pods import Pod
 
 
 class CoordinatorPods:
-    """The control loop's `Ports`."""
+    """The connections to one replica's coordinator pods, of which there are two during a hand-over.
+
+    It implements the control loop's `Ports`, and directs those calls to the `active` coordinator. A
+    coordinator is called blank until it has a directive.
+    """
 
     def __init__(self, save: Callable[[Decision], Awaitable[None]]) -> None:
         self._save = save
@@ -27,10 +31,13 @@ class CoordinatorPods:
         self._shards = ShardConnections()
         self._version = ""
         self._upgrading = False
-        self.states: dict[Pod, CoordinatorState] = {}  # of those that answered
+        self.states: dict[Pod, CoordinatorState] = {}  # This holds only the pods that answered.
 
     async def observe(self, pods: Sequence[Pod], version: str, *, upgrading: bool) -> None:
-        """`pods` are oldest first. A connection is kept for as long as its pod answers and is unchanged."""
+        """Asks each pod for its state. `pods` are oldest first, and `version` is that of the wanted pod.
+
+        A connection is kept for as long as its pod answers and is unchanged.
+        """
         await self._shards.sweep()
         for pod in [pod for pod in self._clients if pod not in pods or pod not in self.states]:
             await self._clients.pop(pod).close()
@@ -45,50 +52,56 @@ class CoordinatorPods:
 
     @property
     def active(self) -> Pod | None:
-        """The old coordinator, until its successor answers and no upgrade is under way."""
+        """The pod to drive. It stays the old one until the successor answers and no upgrade is under way."""
 
         def rank(pod: Pod) -> tuple[bool, bool]:
             blank, unwanted = self.states[pod].directive is None, not self._is_wanted(pod)
             return (blank, unwanted) if self._upgrading else (unwanted, blank)
 
-        return min(self._able(), key=rank, default=None)
+        return min(self._usable(), key=rank, default=None)
 
     @property
     def handing_over(self) -> bool:
-        return any(self.states[pod].directive and not self._is_wanted(pod) for pod in self._able())
+        """Whether a pod that is outdated or terminating has yet to hand its requests over."""
+        return any(self.states[pod].directive and not self._is_wanted(pod) for pod in self._usable())
 
     @property
     def serving_address(self) -> str | None:
+        """The control address of the newest pod that serves."""
         serving = [pod for pod, state in self.states.items() if state.phase == "Serving"]
         return serving[-1].address(CONTROL_PORT) if serving else None
 
     @property
     def predecessor_serves(self) -> bool:
+        """Whether a pod other than the active one serves."""
         return any(state.phase == "Serving" for pod, state in self.states.items() if pod != self.active)
 
     async def route(self, routing: Routing) -> None:
-        for pod in self._able():
+        """Sends `routing` to each pod that has another."""
+        for pod in self._usable():
             if self.states[pod].routing != routing:
                 try:
                     await self._clients[pod].route(routing)
                 except LayerlineError:
-                    # Given a directive now, a blank one might open to requests that are not for it.
+                    # If a blank pod were given a directive now, it might accept requests that are not meant
+                    # for it.
                     if self.states[pod].directive is None:
                         del self.states[pod]
 
     async def hand_over(self, pods: Sequence[Pod]) -> list[Pod]:
-        """Returns the pods that are no longer needed."""
+        """Has the other pods hand over to the active one if that is ready, and returns those that may go."""
         if successor := self.active:
             state = self.states[successor]
-            # Ready, so that the Service has somewhere to send clients when the old one exits.
+            # The successor must be Ready, or the Service would have no endpoint once the old pod exits.
             if state.directive and (successor.ready or not state.routing.open):
                 await self.hand_over_to(str(successor.address(CONTROL_PORT)))
-        return [pod for pod in pods if not pod.leaving and self._is_spent(pod)]
+        return [pod for pod in pods if not pod.leaving and self._is_obsolete(pod)]
 
     async def hand_over_to(self, address: str) -> None:
-        for pod in self._able():
+        """Tells every other pod that has a directive to pass its requests to the coordinator at `address`."""
+        for pod in self._usable():
             if pod.address(CONTROL_PORT) != address and self.states[pod].directive:
-                with contextlib.suppress(LayerlineError):  # the next pass tries again
+                with contextlib.suppress(LayerlineError):  # The next reconcile tries again.
                     await self._clients[pod].hand_over(Successor(address=address))
                     self.states[pod] = await self._clients[pod].describe()
 
@@ -116,7 +129,7 @@ class CoordinatorPods:
     async def save(self, decision: Decision) -> None:
         await self._save(decision)
 
-    def _able(self) -> list[Pod]:
+    def _usable(self) -> list[Pod]:
         return [pod for pod, state in self.states.items() if state.phase != "HandedOver"]
 
     def _client(self) -> CoordinatorClient:
@@ -127,11 +140,11 @@ class CoordinatorPods:
     def _is_wanted(self, pod: Pod) -> bool:
         return not pod.leaving and pod.version == self._version
 
-    def _is_spent(self, pod: Pod) -> bool:
+    def _is_obsolete(self, pod: Pod) -> bool:
         state = self.states.get(pod)
         if state is None:
             return not self._is_wanted(pod) and not pod.started
-        first_choice = next(filter(self._is_wanted, self._able()), None)
+        first_choice = next(filter(self._is_wanted, self._usable()), None)
         return (state.directive is None and pod != first_choice) or state.phase == "HandedOver"
 
 

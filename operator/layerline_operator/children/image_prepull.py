@@ -1,4 +1,4 @@
-"""Has a node pull a new shard image before its shard is given up, which may leave requests waiting."""
+"""Has a node pull a new shard image before its shard is replaced, so that no request waits for the pull."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,26 +11,31 @@ from layerline_operator.manifests.pod_templates import PodTemplate
 
 
 class ImagePrePuller:
-    def __init__(self, cluster: ClusterRef, children: ChildClient, config: OperatorConfig) -> None:
+    """Runs a short-lived pod on each of a replica's nodes that has yet to pull its new shard image."""
+
+    def __init__(self, cluster: ClusterRef, children: ChildClient, images: OperatorConfig) -> None:
         self._cluster = cluster
         self._children = children
-        self._config = config
-        self._done: set[tuple[str | None, str | None]] = set()  # node and image
+        self._config = images
+        self._done: set[tuple[str | None, str | None]] = set()  # Each pair is a node and an image.
 
     async def pull(
         self, shards: Sequence[Pod], wanted: Mapping[str, PodTemplate], pods: Sequence[Pod]
     ) -> bool:
-        """Whether the nodes of `shards` have their `wanted` images. `pods` are the pullers."""
+        """Starts and deletes pre-pull pods, and returns whether the nodes of `shards` are done pulling.
+
+        `wanted` has each group's new template, and `pods` are the pre-pull pods that exist.
+        """
         needs = {
             (shard.node, template.image): template
             for shard in shards
             if shard.started and (template := wanted.get(shard.group)) and template.image
         }
-        # However a puller ended, there is no more to learn from it.
+        # However a pre-pull pod ended, there is no more to learn from it.
         self._done |= {(pod.node, pod.image) for pod in pods if pod.ended}
         self._done |= {(shard.node, shard.image) for shard in shards if shard.started}
-        config = {template.image for template in wanted.values()}
-        self._done = {(node, image) for node, image in self._done if image in config}
+        images = {template.image for template in wanted.values()}
+        self._done = {(node, image) for node, image in self._done if image in images}
         missing = needs.keys() - self._done
         for pod in pods:
             if (pod.node, pod.image) not in missing:
@@ -40,5 +45,5 @@ class ImagePrePuller:
                 self._cluster, needs[node, image], str(node), self._config
             )
             if await self._children.create(puller):
-                self._done.add((node, image))  # a quota with no room for it must not stop the rollout
+                self._done.add((node, image))  # A quota with no room for the pod must not stop the rollout.
         return not missing

@@ -24,17 +24,18 @@ KEYS_PENDING = "KeysPending"
 
 
 class KeyEnforcer:
-    """Looks after every coordinator pod of one resource, whatever its replica, blueprint or phase."""
+    """Looks after the keys of all of a resource's coordinators, whatever their replica, template or phase."""
 
     def __init__(self, kube: KubeClient, cluster: ClusterRef, children: ChildClient) -> None:
         self._kube = kube
         self._cluster = cluster
         self._children = children
-        # By pod, which keeps them through a restart. None stands for an order that it may have taken.
+        # These are the overrides that each pod has confirmed, and keeps through a restart. None stands for a
+        # request that got no reply, and so may have taken effect.
         self._confirmed: dict[str, KeyOverrides | None] = {}
 
     async def enforce(self, security: Security) -> Problem | None:
-        """Returns which pods may still go by other keys."""
+        """Gives every coordinator the spec's keys, and returns a problem if some may still lack them."""
         pods = [pod for pod in await self._children.pods() if pod.role == "coordinator" and not pod.ended]
         self._confirmed = {pod.name: self._confirmed[pod.name] for pod in pods if pod.name in self._confirmed}
         wanted = wanted_secrets(security)
@@ -51,12 +52,13 @@ class KeyEnforcer:
             if pod.started:
                 pending.append(pod.name)
             else:
-                await self._children.write_off(pod)  # or it would come up with the keys that it was made with
+                # The pod would otherwise start with the keys that it was created with.
+                await self._children.write_off(pod)
         message = f"{', '.join(pending)} may go by the earlier keys until it answers or is replaced"
         return Problem(reason=KEYS_PENDING, message=message) if pending else None
 
     async def _override(self, pod: Pod, overrides: KeyOverrides) -> bool:
-        """Returns whether the pod goes by the spec's keys."""
+        """Sends a pod its overrides unless it has them, and returns whether it goes by the spec's keys."""
         if self._confirmed.get(pod.name) == overrides:
             return True
         never_needed = not overrides.digests and pod.name not in self._confirmed
@@ -75,7 +77,10 @@ class KeyEnforcer:
         return True
 
     async def _read(self, secret: KeySecret) -> frozenset[str]:
-        """A Secret that is missing, forbidden or not text has no keys, and so lets nobody in."""
+        """Returns the digests of a Secret's keys.
+
+        A Secret that is missing, forbidden or not text has no keys, and so lets nobody in.
+        """
         try:
             body = await self._kube.get("Secret", self._cluster.namespace, secret.name) or {}
             entries = [
@@ -85,7 +90,7 @@ class KeyEnforcer:
             ]
         except ApiRefusal as refusal:
             if refusal.status != HTTPStatus.FORBIDDEN:
-                raise  # a passing fault of the API server must not shut every client out
+                raise  # A passing fault of the API server must not shut every client out.
             return frozenset()
         except LayerlineError:
             return frozenset()

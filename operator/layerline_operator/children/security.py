@@ -14,7 +14,11 @@ _UNCONFIRMED = Problem(reason=KEYS_PENDING, message="the coordinators have not b
 
 
 class SecurityReconciler:
-    """Comes first in a pass and needs no other section, so that no mistake elsewhere can hold it back."""
+    """Reconciles one resource's `spec.security`.
+
+    It comes first in a reconcile and needs no other section, so that no mistake elsewhere in the spec can
+    hold it back. `keys_pending` says why the spec's keys may not be in force yet.
+    """
 
     def __init__(
         self, kube: KubeClient, cluster: ClusterRef, children: ChildClient, operator_namespace: str
@@ -22,16 +26,16 @@ class SecurityReconciler:
         self._cluster = cluster
         self._children = children
         self._operator_namespace = operator_namespace
-        self._issuer = CertificateRotator(cluster, children)
+        self._rotator = CertificateRotator(cluster, children)
         self._keys = KeyEnforcer(kube, cluster, children)
         self.keys_pending: Problem | None = None
 
     async def apply(self, security: Security) -> None:
-        """The calling task then calls pods as this resource's operator."""
+        """Applies the section. From then on, the calling task calls pods as this resource's operator."""
         # This stands if the API server refuses something before every coordinator has the keys.
         self.keys_pending = _UNCONFIRMED if wanted_secrets(security) else None
         try:
-            await self._issuer.keep(security)
+            await self._rotator.reconcile(security)
         finally:
             self.keys_pending = await self._keys.enforce(security)
         if (wanted := security.network_policy).enabled:

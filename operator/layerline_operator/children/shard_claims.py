@@ -1,7 +1,4 @@
-"""The claims of `ClaimPerShard`. They belong to the resource, and pass from a pod to its replacement.
-
-A cache only saves time. So a claim that keeps a replacement from starting is given up for an empty one.
-"""
+"""Manages the PersistentVolumeClaims of the storage type `ClaimPerShard`."""
 
 import asyncio
 import math
@@ -20,26 +17,35 @@ from layerline_operator.manifests.shard_storage import CLAIM_KIND_LABEL, VOLUME,
 
 _CLAIM = "PersistentVolumeClaim"
 _INHERITED_ANNOTATION = f"{GROUP}/inherited-claim"
-_TIDY_SECONDS = 5.0
+_CLEANUP_INTERVAL_SECONDS = 5.0
 _SCHEDULING_SECONDS = 15.0
-_ATTACHING_SECONDS = 600.0  # long, since to an older kubelet pulling an image looks the same
+_ATTACHING_SECONDS = 600.0  # This is long, because under an older kubelet a slow image pull looks the same.
 
 
 class ShardClaims:
+    """Gives each shard pod a claim, which belongs to the resource and passes to the pod's replacement.
+
+    A disk cache only saves time. So a claim that keeps a replacement from starting is given up for an empty
+    one.
+    """
+
     def __init__(self, kube: KubeClient, cluster: ClusterRef) -> None:
         self._kube = kube
         self._cluster = cluster
-        self._tidied_at = -math.inf
+        self._cleaned_at = -math.inf
         self._may_have_some = True
         self._creating = asyncio.Lock()
 
     async def create_pod(self, pod: Document, avoid_nodes: Collection[str]) -> Document:
-        """One at a time, or two replicas could find the same claim free."""
+        """Creates a pod of any role, with a claim if it asks for one.
+
+        Pods are created one at a time, or two replicas could find the same claim free.
+        """
         async with self._creating:
             return await self._kube.create(await self._attach(pod, avoid_nodes))
 
     async def _attach(self, pod: Document, avoid_nodes: Collection[str]) -> Document:
-        """The pod that is about to be created, with a claim if it asks for one."""
+        """Returns the pod with a free or a new claim in place of its claim template, if it has one."""
         template = _volume(pod).get("ephemeral", {}).get("volumeClaimTemplate", {})
         if not (kind := template.get("metadata", {}).get("labels", {}).get(CLAIM_KIND_LABEL)):
             return pod
@@ -48,7 +54,7 @@ class ShardClaims:
         leaving = {_claim_of(other) for other in pods if _is_leaving(other)}
         taken = {_claim_of(p) for p in pods if not _is_leaving(p) or p["spec"].get("nodeName") in avoid_nodes}
         free = [c for c in await self._claims() if _kind(c) == kind and _name(c) not in taken]
-        # The cache is safe to share, so a pod that is still serving need not have let go.
+        # The disk cache is safe to share, so a terminating pod's claim is free while that pod still serves.
         claim = min(free, key=lambda claim: _name(claim) not in leaving, default=None)
         if claim is None:
             name = f"{_name(pod).rpartition('-')[0]}-weights-{uuid.uuid4().hex[:5]}"
@@ -61,14 +67,14 @@ class ShardClaims:
         return dict(overlay(pod, patch))
 
     async def delete_unusable(self, spec: InferenceClusterSpec) -> None:
-        """Deletes the claims that the spec has no use for, and those that hold a pod up, with that pod."""
-        if not self._may_have_some or time.monotonic() - self._tidied_at < _TIDY_SECONDS:
+        """Deletes the claims that the spec has no use for, and any claim that blocks a pod, with that pod."""
+        if not self._may_have_some or time.monotonic() - self._cleaned_at < _CLEANUP_INTERVAL_SECONDS:
             return
-        self._tidied_at, namespace = time.monotonic(), self._cluster.namespace
+        self._cleaned_at, namespace = time.monotonic(), self._cluster.namespace
         claims = await self._claims()
         self._may_have_some = bool(claims)
         pods = await self._owned("Pod") if claims else []
-        for pod in filter(_is_held_up, pods):
+        for pod in filter(_is_blocked_by_claim, pods):
             await self._kube.delete(_CLAIM, namespace, _claim_of(pod))
             await self._kube.delete("Pod", namespace, _name(pod), WRITE_OFF_SECONDS)
         wanted, storage = Counter[str](), spec.cache.storage
@@ -81,7 +87,7 @@ class ShardClaims:
                 await self._kube.delete(_CLAIM, namespace, _name(claim))
 
     async def _claims(self) -> list[Document]:
-        """Oldest first."""
+        """Returns the claims that are neither terminating nor lost, oldest first."""
         claims = [claim for claim in await self._owned(_CLAIM) if _kind(claim) and not _is_leaving(claim)]
         return sorted(claims, key=lambda claim: (claim["metadata"]["creationTimestamp"], _name(claim)))
 
@@ -99,7 +105,7 @@ def _kind(claim: Document) -> str:
 
 
 def _volume(pod: Document) -> Document:
-    """A user's pod template may have put anything there, which the API server will explain."""
+    """Returns the disk cache's volume. It tolerates a malformed pod, which the API server will explain."""
     volumes = pod["spec"].get("volumes")
     named = (v for v in volumes if isinstance(v, dict)) if isinstance(volumes, list) else ()
     return next((volume for volume in named if volume.get("name") == VOLUME), {})
@@ -116,8 +122,11 @@ def _is_leaving(body: Document) -> bool:
     )
 
 
-def _is_held_up(pod: Document) -> bool:
-    """Its claim is bound to a node that it cannot have, or is still attached to another."""
+def _is_blocked_by_claim(pod: Document) -> bool:
+    """Returns whether the pod has waited too long for a claim that it inherited.
+
+    The claim may be bound to a node that the pod cannot run on, or may still be attached to another node.
+    """
     status = pod.get("status", {})
     inherited = _INHERITED_ANNOTATION in pod["metadata"].get("annotations", {})
     if not inherited or _is_leaving(pod) or status.get("phase") != "Pending":

@@ -1,4 +1,4 @@
-"""The operator's metrics. docs/monitoring.md lists them."""
+"""Exports the operator's Prometheus metrics, which docs/monitoring.md lists."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -10,13 +10,13 @@ from layerline.errors import LayerlineError
 from layerline_operator.kube.client import Document
 
 disable_created_metrics()
-RECONCILES = Counter("layerline_reconciles", "Passes over a resource.", ["outcome"])
-RECONCILE_SECONDS = Histogram("layerline_reconcile_seconds", "That one took.")
+RECONCILES = Counter("layerline_reconciles", "Reconciles of a resource, by outcome.", ["outcome"])
+RECONCILE_SECONDS = Histogram("layerline_reconcile_seconds", "The time that a reconcile took.")
 _RESOURCE = ["namespace", "inferencecluster"]
 
 
-class _Statuses(Collector):
-    """Only the leader has any, so two operators count nothing twice."""
+class _StatusCollector(Collector):
+    """Turns the resources' statuses into metrics. Only the leader has any, so nothing is counted twice."""
 
     def __init__(self, resources: Callable[[], Iterable[Document]]) -> None:
         self._resources = resources
@@ -24,11 +24,17 @@ class _Statuses(Collector):
     def collect(self) -> Iterator[Metric]:
         families = conditions, replicas, rollouts, phases = (
             GaugeMetricFamily(
-                "layerline_condition", "1 if it is True.", labels=[*_RESOURCE, "condition", "reason"]
+                "layerline_condition",
+                "Whether a resource's condition is True.",
+                labels=[*_RESOURCE, "condition", "reason"],
             ),
-            GaugeMetricFamily("layerline_replicas", "How many are so.", labels=[*_RESOURCE, "state"]),
-            CounterMetricFamily("layerline_rollouts", "That have begun.", labels=_RESOURCE),
-            GaugeMetricFamily("layerline_rollout_phase", "Of the latest.", labels=[*_RESOURCE, "phase"]),
+            GaugeMetricFamily(
+                "layerline_replicas", "Wanted and ready replicas.", labels=[*_RESOURCE, "state"]
+            ),
+            CounterMetricFamily("layerline_rollouts", "Rollouts that have begun.", labels=_RESOURCE),
+            GaugeMetricFamily(
+                "layerline_rollout_phase", "The latest rollout's phase.", labels=[*_RESOURCE, "phase"]
+            ),
         )
         for resource in filter(None, self._resources()):
             own, status = (
@@ -48,8 +54,8 @@ class _Statuses(Collector):
 
 
 def serve_metrics(port: int, resources: Callable[[], Iterable[Document]]) -> None:
-    """From a thread, which calls `resources`."""
-    REGISTRY.register(_Statuses(resources))
+    """Serves the metrics from a thread, which calls `resources` at each scrape."""
+    REGISTRY.register(_StatusCollector(resources))
     try:
         start_http_server(port)
     except OSError as error:

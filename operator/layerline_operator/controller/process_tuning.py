@@ -1,4 +1,4 @@
-"""Settings of the whole process that suit one busy event loop with a few threads beside it."""
+"""Tunes the process for one busy event loop with a few threads beside it."""
 
 import ctypes
 import platform

@@ -1,4 +1,4 @@
-"""One resource's task: wakes on an event or a timer, converges, and writes the status if it changed."""
+"""Runs one resource's task, which wakes on a change or a timer, reconciles, and writes the status."""
 
 import asyncio
 import contextlib
@@ -28,6 +28,12 @@ _LEAST_PAUSE_SECONDS = 0.1
 
 
 class ReconcileLoop:
+    """Reconciles one resource again and again, and reports any failure in its status.
+
+    `interval_factor` returns the factor by which the intervals at rest are lengthened. `resource` is the
+    resource as it was last read or written.
+    """
+
     def __init__(
         self,
         kube: KubeClient,
@@ -35,22 +41,21 @@ class ReconcileLoop:
         config: OperatorConfig,
         interval_factor: Callable[[], float],
     ) -> None:
-        """`stretch` gives the factor by which the intervals at rest are lengthened."""
         self._kube = kube
         self._cluster = cluster
         self._config = config
-        self._stretch = interval_factor
+        self._interval_factor = interval_factor
         self._children = ChildClient(kube, cluster, interval_factor)
-        self._replicas: ClusterReconciler | None = None
+        self._reconciler: ClusterReconciler | None = None
         self.resource: Document = {}
         self._parse = memoize_last(parse_spec)
         self._parse_security = memoize_last(parse_security)
-        self._protections = SecurityReconciler(kube, cluster, self._children, config.operator_namespace)
+        self._security = SecurityReconciler(kube, cluster, self._children, config.operator_namespace)
         self._woken = asyncio.Event()
         self._stale = True
 
     def wake(self, pod_version: str | None = None) -> None:
-        """The resource has changed, or one of its pods."""
+        """Cuts the pause short, because the resource has changed, or a pod that now has `pod_version`."""
         if pod_version is not None:
             self._children.freshness.note_version(pod_version)
         self._stale = True
@@ -58,7 +63,7 @@ class ReconcileLoop:
         self._woken.set()
 
     async def run(self) -> None:
-        """Until the resource is deleted. Its children are left to the garbage collector."""
+        """Reconciles until the resource is deleted. Its children are left to the garbage collector."""
         name = f"{self._cluster.namespace}/{self._cluster.name}"
         try:
             while True:
@@ -67,17 +72,18 @@ class ReconcileLoop:
                     if not await self._refresh():
                         return
                     with RECONCILE_SECONDS.time():
-                        await self._publish(await self._converge())
+                        await self._publish(await self._reconcile())
                 except (ApiDown, ApiRefusal) as error:
                     log.warning("%s: %s", name, error)
                     RECONCILES.labels("ApiError").inc()
                     self._stale = True
                 await self._pause()
         finally:
-            if self._replicas:
-                await self._replicas.close()
+            if self._reconciler:
+                await self._reconciler.close()
 
     async def _refresh(self) -> bool:
+        """Reads the resource again if it may have changed, and returns whether it is still there."""
         cluster = self._cluster
         if self._stale:
             self._stale = False
@@ -85,16 +91,17 @@ class ReconcileLoop:
         metadata = self.resource.get("metadata", {})
         return metadata.get("uid") == cluster.uid and "deletionTimestamp" not in metadata
 
-    async def _converge(self) -> Document:
+    async def _reconcile(self) -> Document:
+        """Reconciles once and returns the new status. Of all failures, only `ApiDown` is raised."""
         try:
-            await self._protections.apply(self._parse_security(self.resource.get("spec", {})))
+            await self._security.apply(self._parse_security(self.resource.get("spec", {})))
             spec = self._parse(self.resource.get("spec"))
-            if self._replicas is None:
+            if self._reconciler is None:
                 stored = await StateStore(self._cluster, self._children).load()
-                self._replicas = ClusterReconciler(self._cluster, self._children, self._config, stored)
-            found = await self._replicas.reconcile(spec, _now())
-            found = replace(found, keys=self._protections.keys_pending or found.keys)
-            status = build_status(found, self._cluster, self.resource, _now())
+                self._reconciler = ClusterReconciler(self._cluster, self._children, self._config, stored)
+            observed = await self._reconciler.reconcile(spec, _now())
+            observed = replace(observed, keys=self._security.keys_pending or observed.keys)
+            status = build_status(observed, self._cluster, self.resource, _now())
             RECONCILES.labels("Done").inc()
             return status
         except LayerlineError as error:
@@ -103,31 +110,32 @@ class ReconcileLoop:
             problem = Problem(reason="ApiRefused", message=f"the API server refused the operator: {refusal}")
         except ApiDown:
             raise
-        except Exception as error:  # a fault of ours with one resource must not end its task
+        except Exception as error:  # A bug that one resource runs into must not end its task.
             log.exception("%s/%s", self._cluster.namespace, self._cluster.name)
             problem = Problem(reason="OperatorError", message=f"{error!r}; the operator's log has more")
         RECONCILES.labels(problem.reason).inc()
         return halted_status(problem, self._cluster, self.resource, _now())
 
     async def _publish(self, status: Document) -> None:
+        """Writes the status if it has changed, and records the Events that the change calls for."""
         before = self.resource.get("status", {})
-        if self._protections.keys_pending:
-            # Whoever has waited for an edit to be observed may rely on its keys.
+        if self._security.keys_pending:
+            # The edit is not reported as observed yet, because whoever waits for that relies on its keys.
             status["observedGeneration"] = before.get("observedGeneration", 0)
         if status == before:
             return
         metadata = {key: self.resource["metadata"][key] for key in ("namespace", "name", "uid")}
         body = {"apiVersion": self.resource["apiVersion"], "kind": KIND, "metadata": metadata}
         self.resource = await self._kube.apply(body | {"status": status}, "status")
-        for notice in condition_events(before, status):
-            await self._children.record_event(notice)
+        for event in condition_events(before, status):
+            await self._children.record_event(event)
 
     async def _pause(self) -> None:
         await asyncio.sleep(_LEAST_PAUSE_SECONDS)
         phase = self.resource.get("status", {}).get("phase")
-        resting = _RESTING_SECONDS * self._stretch()
+        resting = _RESTING_SECONDS * self._interval_factor()
         with contextlib.suppress(TimeoutError):
-            # Not wait_for, which before Python 3.12 loses a cancellation that comes with a waking.
+            # Before Python 3.12, wait_for would lose a cancellation that arrives together with a wake-up.
             async with asyncio.timeout(_PAUSE_SECONDS.get(phase, resting)):
                 await self._woken.wait()
 

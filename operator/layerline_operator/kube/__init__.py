@@ -1,0 +1,1 @@
+"""Calls the Kubernetes API server, and reads what it says of pods and resources."""

@@ -18,7 +18,7 @@ class KeySecret(NamedTuple):
 
     kind: KeyKind
     name: str
-    entry: str | None = None  # None stands for all of them
+    entry: str | None = None  # None stands for all of the Secret's entries.
 
 
 def mounted_secrets(pod: Document) -> tuple[KeySecret, ...]:

@@ -1,4 +1,4 @@
-"""What the API server says of a pod, cut down to what the operator decides by."""
+"""Reduces a pod from the API server to the facts that the operator decides by."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from layerline_operator.kube.cluster_ref import (
 from layerline_operator.kube.key_secrets import KeySecret, mounted_secrets
 
 UNSCHEDULABLE = "Unschedulable"
-# Deleting with this grace period both kills a frozen process and marks the pod as given up.
+# A deletion with this grace period both kills a frozen process and marks the pod as written off.
 WRITE_OFF_SECONDS = 1
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
@@ -27,27 +27,30 @@ _CRASHES_IN_A_LOOP = 2
 
 @dataclass(frozen=True)
 class Pod:
+    """A snapshot of one of a resource's pods. Two snapshots are equal only if nothing in them has changed."""
+
     name: str
     role: str = "shard"
     group: str = ""
     replica: int = 0
-    version: str = ""  # of its template
+    version: str = ""  # This is the version of its `PodTemplate`.
     image: str = ""
     created: str = ""
     node: str | None = None
     ip: str | None = None
-    acknowledged: bool = False  # by its node's kubelet
-    started: bool = False  # its container runs and listens, as far as the API server knows
+    acknowledged: bool = False  # Its node's kubelet has taken it on.
+    started: bool = False  # Its container runs and listens, as far as the API server knows.
     ready: bool = False
     restarts: int = 0
-    oom_kills: frozenset[str] = frozenset()  # ids of containers; the API shows only the last two
-    leaving: bool = False
-    written_off: bool = False  # nothing waits for it, though on a lost node it stays listed
-    ended: bool = False  # for good: evicted by the kubelet, or refused by it
-    avoids_nodes: bool = False
-    pinned: bool = False  # a source that was told its revision
-    key_secrets: tuple[KeySecret, ...] = ()  # those that a coordinator has mounted
-    source_tls: bool = False  # it was made to serve or read a model under mutual TLS
+    oom_kills: frozenset[str] = frozenset()  # These are container ids. The API shows only the last two.
+    leaving: bool = False  # It is terminating.
+    # It was deleted without grace. Nothing waits for it, though on a lost node it stays listed.
+    written_off: bool = False
+    ended: bool = False  # It will never run again, for example because the kubelet evicted or refused it.
+    avoids_nodes: bool = False  # It was created with an affinity that excludes suspect nodes.
+    pinned: bool = False  # It is a source that was told which revision to serve.
+    key_secrets: tuple[KeySecret, ...] = ()  # These are the Secrets that a coordinator has mounted.
+    source_tls: bool = False  # It was created to serve or read a model under mutual TLS.
     resources: ShardResources = ShardResources()  # noqa: RUF009  (it is frozen)
     problem: Problem | None = None
 
@@ -60,6 +63,7 @@ class Pod:
 
     @property
     def lacks_room(self) -> bool:
+        """Whether it is unschedulable for want of resources, which another pod's deletion may free."""
         return self.unschedulable and self.problem is not None and "Insufficient" in self.problem.message
 
 
@@ -86,7 +90,7 @@ def read_pod(body: Document) -> Pod:
         restarts=container.get("restartCount", 0),
         oom_kills=frozenset(
             end.get("containerID", "")
-            for end in _endings(container)
+            for end in _terminations(container)
             if end.get("reason") == "OOMKilled" or end.get("exitCode") == DEVICE_FULL_EXIT
         ),
         leaving=leaving,
@@ -101,13 +105,17 @@ def read_pod(body: Document) -> Pod:
     )
 
 
-def _endings(container: Document) -> list[Document]:
+def _terminations(container: Document) -> list[Document]:
     states = (container.get("state", {}), container.get("lastState", {}))
     return [state["terminated"] for state in states if "terminated" in state]
 
 
 def _problem(pod: str, status: Document, scheduled: Document) -> Problem | None:
-    """Worded so that it stays the same while the kubelet goes round between trying and backing off."""
+    """Returns why the pod cannot run, if it cannot.
+
+    The wording stays the same while the kubelet alternates between trying and backing off, so that the status
+    is not rewritten each time.
+    """
     if status.get("phase") == "Failed":
         why = status.get("message") or status.get("reason") or "its container ended"
         return Problem(reason="PodFailed", message=f"{pod} failed: {why}")
@@ -115,17 +123,17 @@ def _problem(pod: str, status: Document, scheduled: Document) -> Problem | None:
         why = scheduled.get("message", "").partition(" preemption:")[0].partition(" no new claims to")[0]
         return Problem(reason=UNSCHEDULABLE, message=f"{pod} cannot be scheduled: {why}")
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        waiting, endings = container.get("state", {}).get("waiting", {}), _endings(container)
+        waiting, terminations = container.get("state", {}).get("waiting", {}), _terminations(container)
         if waiting.get("reason") in _PULL_FAILURES:
             message = f"{pod} cannot pull the image {container['image']}; its Events say why"
             return Problem(reason="ImagePullFailed", message=message)
         if waiting.get("reason") in _START_FAILURES:
             return Problem(reason="CannotStart", message=f"{pod} cannot start: {waiting.get('message')}")
         crashing = container.get("restartCount", 0) >= _CRASHES_IN_A_LOOP and not container.get("started")
-        if crashing and endings and endings[0].get("exitCode"):
-            if endings[0].get("reason") == "OOMKilled":
+        if crashing and terminations and terminations[0].get("exitCode"):
+            if terminations[0].get("reason") == "OOMKilled":
                 message = f"{pod} keeps running out of memory; raise its limit"
                 return Problem(reason="OutOfMemory", message=message)
-            message = f"{pod} keeps exiting with code {endings[0]['exitCode']}; its log says why"
+            message = f"{pod} keeps exiting with code {terminations[0]['exitCode']}; its log says why"
             return Problem(reason="CrashLoop", message=message)
     return None

@@ -1,0 +1,1 @@
+"""Turns a spec into Kubernetes objects. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""What the pods of every role are built from. No I/O."""
+"""Builds the parts that the pods of every role have in common."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,25 +11,30 @@ from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION, ClusterRe
 from layerline_operator.manifests.overlay import overlay
 from layerline_operator.manifests.restrictions import Restrictions
 
-CACHE_MOUNT = "/cache"  # of the volume named cache, the only place that every container can write to
-TLS_MOUNT = "/layerline-tls"  # not a name that a pod template would choose
+# This is where the volume named cache is mounted, the only place that every container can write to.
+CACHE_MOUNT = "/cache"
+TLS_MOUNT = "/layerline-tls"  # A user's pod template is unlikely to choose this path.
 
 
 @dataclass(frozen=True)
 class OperatorConfig:
+    """The administrator's settings, which apply to every resource. `operator` and `shard` are images."""
+
     operator: str
     shard: str
     pull_policy: str | None = None
     pull_secrets: Sequence[str] = ()
-    auto_update: bool = False  # whether they replace those that a resource runs, unless it says
-    gpu_shard: str | None = None  # in place of `shard`, for a group that asks for a GPU
+    # This says whether new images and settings replace a resource's running pods, unless its spec decides.
+    auto_update: bool = False
+    gpu_shard: str | None = None  # This image replaces `shard` for a group that asks for a GPU.
     gpu_runtime_class: str | None = None
     log_format: LogFormat = "text"
     restrictions: Restrictions = Restrictions()  # noqa: RUF009  (it is frozen)
-    operator_namespace: str = "default"  # the namespace of the operator's own pods
+    operator_namespace: str = "default"  # The operator's own pods run in this namespace.
 
 
 def pod_spec(role: Role, arguments: Sequence[str], config: OperatorConfig) -> Document:
+    """Returns the spec of an unprivileged pod with one container, which runs `layerline ROLE ARGUMENTS`."""
     environment = {
         "HOME": CACHE_MOUNT,
         "TMPDIR": CACHE_MOUNT,
@@ -62,12 +67,13 @@ def pod_spec(role: Role, arguments: Sequence[str], config: OperatorConfig) -> Do
         # A Service named layerline would otherwise set LAYERLINE_PORT, which is a flag.
         "enableServiceLinks": False,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        # Only a bound: a pod exits as soon as its layers have moved or its streams have ended.
+        # This is only an upper bound. A pod exits as soon as its layers have moved or its streams have ended.
         "terminationGracePeriodSeconds": UNLIMITED_DRAIN_SECONDS,
     }
 
 
 def with_certificates(cluster: ClusterRef, role: Role) -> Document:
+    """Returns a patch for a pod's spec that mounts the certificates of its role."""
     mount = {"name": "layerline-tls", "mountPath": TLS_MOUNT, "readOnly": True}
     volume = {"name": "layerline-tls", "secret": {"secretName": cluster.tls_secret(role)}}
     return {"containers": [{"name": role, "volumeMounts": [mount]}], "volumes": [volume]}
@@ -78,8 +84,9 @@ def ports(**numbers: int) -> list[Document]:
 
 
 def with_placement(spec: Document, role: Role, placement: Placement) -> Document:
+    """Returns a pod's body: `spec` with the user's resources, scheduling constraints and pod template."""
     if placement.resources:
-        # Whole, since a default request could exceed the user's limit.
+        # The user's resources replace the defaults whole, since a default request could exceed their limit.
         spec = spec | {"containers": [spec["containers"][0] | {"resources": placement.resources.document()}]}
     spec = spec | {
         "nodeSelector": placement.node_selector,
@@ -87,5 +94,5 @@ def with_placement(spec: Document, role: Role, placement: Placement) -> Document
     }
     metadata = {"annotations": {"kubectl.kubernetes.io/default-container": role}}
     body = overlay({"metadata": metadata, "spec": spec}, placement.pod_template)
-    # Last, since a pod without it would have the source answer in plain text.
+    # The annotation is added last, since a pod without it would make the source accept plain HTTP.
     return dict(overlay(body, {"metadata": {"annotations": {SOURCE_TLS_ANNOTATION: "true"}}}))

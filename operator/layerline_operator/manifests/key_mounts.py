@@ -1,6 +1,7 @@
-"""How the Secrets of `spec.security` are mounted in a coordinator's pod. No I/O.
+"""Mounts the Secrets of `spec.security` in a coordinator's pod.
 
-They are added to a blueprint's pod and are no part of it, so no rollout or rollback can hold them back.
+They are added to the pod of a replica template and are no part of that template, so no rollout or rollback
+can hold back a change of keys.
 """
 
 from collections.abc import Collection
@@ -23,7 +24,10 @@ def wanted_secrets(security: Security) -> tuple[KeySecret, ...]:
 
 
 def with_keys(body: Document, secrets: Collection[KeySecret]) -> Document:
-    """Applied after the user's pod template, which therefore cannot drop the keys by mistake."""
+    """Returns a coordinator's body with the Secrets mounted.
+
+    This is applied after the user's pod template, which therefore cannot drop the keys by mistake.
+    """
     if not (secrets and _coordinator(body)):
         return body
     body = without_keys(body, [secret.kind for secret in secrets])
@@ -38,6 +42,7 @@ def with_keys(body: Document, secrets: Collection[KeySecret]) -> Document:
 
 
 def without_keys(body: Document, kinds: Collection[KeyKind]) -> Document:
+    """Returns a coordinator's body without the flags, mounts and volumes for these kinds of key."""
     if not (kinds and (container := _coordinator(body))):
         return body
     names, flags = [KEY_VOLUMES[kind] for kind in kinds], [KEY_ARGUMENTS[kind] for kind in kinds]
@@ -50,7 +55,7 @@ def without_keys(body: Document, kinds: Collection[KeyKind]) -> Document:
 
 
 def _volume(secret: KeySecret) -> Document:
-    # Optional, so that the pod starts, and refuses the requests that need it with the reason.
+    # The volume is optional, so that the pod starts without the Secret and tells clients why it refuses them.
     source: Document = {"secretName": secret.name, "optional": True}
     if secret.entry:
         source["items"] = [{"key": secret.entry, "path": "key"}]
@@ -75,6 +80,7 @@ def _inserted(items: Any, new: list[Document]) -> list[Any]:
 
 
 def _listed(value: Any) -> list[Any]:
+    """Returns the list, or an empty one if a user's pod template has put something else in its place."""
     return value if isinstance(value, list) else []
 
 

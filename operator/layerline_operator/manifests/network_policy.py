@@ -1,4 +1,4 @@
-"""The NetworkPolicy of an InferenceCluster. No I/O."""
+"""Builds the NetworkPolicy of an InferenceCluster."""
 
 from layerline.rpc.ports import HTTP_PORT
 from layerline.spec.security import NetworkPolicy
@@ -9,7 +9,11 @@ _OPERATOR_LABELS = {"app.kubernetes.io/name": "layerline", "app.kubernetes.io/co
 
 
 def network_policy(cluster: ClusterRef, wanted: NetworkPolicy, operator_namespace: str) -> Document:
-    """Its own pods may use any port, since the ranks of a team listen on ones that the system picks."""
+    """Returns a policy that admits the resource's pods, the operator and, if wanted, clients of the API.
+
+    The resource's own pods may use any port, since tensor-parallel ranks listen on ports that the system
+    picks.
+    """
     own = {"matchLabels": cluster.selector}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},

@@ -2,13 +2,17 @@
 
 from typing import Any
 
-# Lists of named things, to which a template adds. Any other list is replaced.
+# A pod template adds to these lists of named items. It replaces any other list.
 _MERGED_BY_NAME = ("containers", "initContainers")
 _REPLACED_BY_NAME = ("env", "imagePullSecrets", "ports", "volumeMounts", "volumes")
 
 
 def overlay(base: Any, patch: Any, field: str = "") -> Any:
-    """Changes neither argument. What is malformed passes through, for the API server to explain."""
+    """Returns `patch` merged over `base`, and changes neither. A value of None removes its key.
+
+    `field` is the key under which both lie. Whatever is malformed passes through, for the API server to
+    explain.
+    """
     if isinstance(base, dict) and isinstance(patch, dict):
         merged = base | {key: overlay(base.get(key), value, key) for key, value in patch.items()}
         return {key: value for key, value in merged.items() if value is not None}

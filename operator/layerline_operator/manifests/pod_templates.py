@@ -40,10 +40,13 @@ _NEEDED_TO_PULL = ("imagePullSecrets", "serviceAccountName", "tolerations")
 
 @dataclass(frozen=True)
 class PodTemplate:
-    """What like pods have in common. A pod whose `version` differs is outdated."""
+    """What the pods of one role, group and replica are created from.
+
+    A pod of another `version` is outdated.
+    """
 
     role: Role
-    group: str  # a group of shards, a source's model identity, or nothing
+    group: str  # This is a shard's group, a source's model identity, or empty.
     replica: int
     prefix: str
     version: str
@@ -54,14 +57,15 @@ class PodTemplate:
         match self.body:
             case {"spec": {"containers": [{"image": str(image)}, *_]}}:
                 return image
-        return None  # the user's template is malformed, which the API server will explain
+        return None  # The user's pod template is malformed, which the API server will explain.
 
     def pod(self, suffix: str, avoid_nodes: Collection[str] = ()) -> Document:
+        """Returns a pod that is named with `suffix`, and that cannot be scheduled on `avoid_nodes`."""
         annotations = {TEMPLATE_ANNOTATION: self.version}
         body = self.body
         if avoid_nodes:
             annotations[AVOIDS_ANNOTATION] = ",".join(sorted(avoid_nodes))
-            body = _kept_off(body, sorted(avoid_nodes))
+            body = _with_nodes_excluded(body, sorted(avoid_nodes))
         metadata = {"name": f"{self.prefix}-{suffix}", "annotations": annotations}
         return dict(overlay(body, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}))
 
@@ -69,12 +73,13 @@ class PodTemplate:
 def shard_body(
     cluster: ClusterRef, spec: InferenceClusterSpec, group: ShardGroup, config: OperatorConfig
 ) -> Document:
+    """Returns the body of a group's pods, without the labels and the owner that `pod_template` adds."""
     storage = shard_storage(spec, group)
     devices = ["--gpu", *["--device=cpu"] * group.cpu_offload] if group.wants_gpu else []
     arguments = [f"--port={SHARD_PORT}", f"--health-port={HEALTH_PORT}", f"--tls-dir={TLS_MOUNT}", *devices]
     container = {
         "ports": ports(shard=SHARD_PORT, health=HEALTH_PORT),
-        # The kubelet fills it in from the pod as it was admitted, with a LimitRange's defaults.
+        # The kubelet fills this in from the pod as it was admitted, with a LimitRange's defaults.
         "env": [
             {"name": REQUEST_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "requests.memory"}}}
         ],
@@ -103,7 +108,7 @@ def _tracing(wanted: Observability) -> list[Document]:
 
 
 def _for_gpus(config: OperatorConfig) -> Document:
-    """NCCL needs more shared memory than the 64 MB that a container has."""
+    """Returns the patch for a pod with GPUs. NCCL needs more shared memory than a container's 64 MB."""
     container = {
         "name": "shard",
         "image": config.gpu_shard or config.shard,
@@ -115,6 +120,7 @@ def _for_gpus(config: OperatorConfig) -> Document:
 
 
 def coordinator_body(cluster: ClusterRef, spec: InferenceClusterSpec, config: OperatorConfig) -> Document:
+    """Returns the body of a coordinator pod, without the Secrets of `spec.security`."""
     arguments = [
         f"--port={HTTP_PORT}",
         f"--control-port={CONTROL_PORT}",
@@ -138,7 +144,7 @@ def coordinator_body(cluster: ClusterRef, spec: InferenceClusterSpec, config: Op
 
 
 def coordinator_template(cluster: ClusterRef, body: Document, replica: int) -> PodTemplate:
-    """Kept apart from the other replicas' coordinators, but not from the one that it succeeds."""
+    """Returns a template whose pods spread away from other replicas' coordinators, but not from their own."""
     others = {"key": REPLICA_LABEL, "operator": "NotIn", "values": [str(replica)]}
     spread = overlay(_spread(cluster.coordinators), {"labelSelector": {"matchExpressions": [others]}})
     spread_out = overlay({"spec": {"topologySpreadConstraints": [spread]}}, body)
@@ -148,8 +154,12 @@ def coordinator_template(cluster: ClusterRef, body: Document, replica: int) -> P
 def source_template(
     cluster: ClusterRef, model: Model, pinned: str | None, config: OperatorConfig
 ) -> PodTemplate:
-    """Its version is that of the user's settings, a dash, and that of the whole pod."""
-    # The pod that found the revision is as good as one that is told it.
+    """Returns a source pod's template.
+
+    Its version is a hash of the user's settings, a dash, and a hash of the whole pod.
+    """
+    # The version leaves out the pin, since the pod that resolved the revision is as good as one that is told
+    # it.
     version = f"{fingerprint(model.choices())}-{fingerprint(source_body(cluster, model, None, config))}"
     return pod_template(
         cluster, "source", model_identity(model), source_body(cluster, model, pinned, config), version
@@ -159,7 +169,7 @@ def source_template(
 def prepull_template(
     cluster: ClusterRef, shard: PodTemplate, node: str, config: OperatorConfig
 ) -> PodTemplate:
-    """A pod that has a node pull a shard's image, takes next to nothing, and exits."""
+    """Returns the template of a tiny pod that makes a node pull a shard's image, and then exits."""
     wanted = shard.body["spec"]
     limits = {"cpu": "500m", "memory": "128Mi"}
     container = {
@@ -180,10 +190,11 @@ def prepull_template(
 def pod_template(
     cluster: ClusterRef, role: Role, group: str, body: Document, version: str = "", replica: int = 0
 ) -> PodTemplate:
+    """Adds the resource's labels and ownership to a pod's body. The version defaults to the body's hash."""
     labels = {ROLE_LABEL: role, GROUP_LABEL: group, "app.kubernetes.io/component": role}
     if role != "source":
         labels[REPLICA_LABEL] = str(replica)
-    # Last, so that no pod template can move a pod to another namespace or owner.
+    # The metadata is added last, so that no pod template can move a pod to another namespace or owner.
     owned = overlay(body, {"metadata": overlay(cluster.child_metadata(), {"labels": labels})})
     prefix = f"{cluster.name}-{group if role == 'shard' else role}"
     return PodTemplate(role, group, replica, prefix, version or fingerprint(body), owned)
@@ -200,6 +211,7 @@ def service(cluster: ClusterRef, wanted: Service) -> Document:
 
 
 def endpoint(cluster: ClusterRef) -> str:
+    """Returns the URL at which the Service is reached inside the cluster."""
     return f"http://{cluster.name}.{cluster.namespace}.svc:{HTTP_PORT}"
 
 
@@ -214,6 +226,7 @@ def disruption_budget(cluster: ClusterRef, min_available: int) -> Document:
 
 
 def _spread(labels: dict[str, str]) -> Document:
+    """Returns a constraint that prefers to put the pods with these labels on different nodes."""
     return {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
@@ -223,7 +236,10 @@ def _spread(labels: dict[str, str]) -> Document:
 
 
 def _probes(port: int, ready_seconds: int) -> Document:
-    """A container has `started` once `port` listens, so from then on its silence means something."""
+    """Returns a container's probes.
+
+    It counts as started once `port` listens, and must answer from then on.
+    """
     return {
         "startupProbe": {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": 300},
         "readinessProbe": {
@@ -240,7 +256,7 @@ def _probes(port: int, ready_seconds: int) -> Document:
     }
 
 
-def _kept_off(body: Document, nodes: Sequence[str]) -> Document:
+def _with_nodes_excluded(body: Document, nodes: Sequence[str]) -> Document:
     path = ("spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
     required: Any = body
     for key in path:

@@ -1,4 +1,4 @@
-"""What the administrator lets a resource ask for. No I/O."""
+"""Refuses a spec that asks for hosts, images or pod fields which the administrator has not allowed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _HOST_SWITCHES = (
 )
 _CAPABILITIES = tuple(f"{kind}.securityContext.capabilities.add" for kind in _CONTAINERS)
 _HARMLESS_CAPABILITIES = ("IPC_LOCK", "SYS_NICE")
-# Any other kind names a path or a disk directly, whichever namespace uses it.
+# Any other kind of volume names a path or a disk directly, and so is not confined to the namespace.
 _NAMESPACED_VOLUMES = (
     "name",
     "configMap",
@@ -37,7 +37,7 @@ _NAMESPACED_VOLUMES = (
 
 @dataclass(frozen=True)
 class Restrictions:
-    """A list that is None allows anything."""
+    """What the administrator lets a resource ask for. A list that is None allows anything."""
 
     source_hosts: Sequence[str] | None = None
     images: Sequence[str] | None = None
@@ -45,7 +45,7 @@ class Restrictions:
     host_access: bool = False
 
     def check(self, spec: InferenceClusterSpec) -> None:
-        """Raises `NotAllowed`."""
+        """Raises a `LayerlineError` with the reason NotAllowed for the first thing that is not allowed."""
         if self.source_hosts is not None:
             patterns = [pattern.lower() for pattern in self.source_hosts]
             for host in _hosts(spec.model):
@@ -69,13 +69,14 @@ class Restrictions:
         if field in _IMAGES and not _matches(str(value), self.images):
             _refuse(f"{place} uses the image {value}", "images")
         if (allowed := self.pod_template_fields) is not None:
-            # An entry of a list is known by its name, so that goes with any of its fields.
+            # An item of a list is identified by its name, so allowing any of its fields allows the name too.
             names = field.endswith(".name") and any(a.startswith(field.removesuffix("name")) for a in allowed)
             if not names and not any(f"{field}.".startswith(f"{entry}.") for entry in allowed):
                 _refuse(f"{place} sets {field}", "podTemplateFields")
 
 
 def _hosts(model: Model) -> Iterator[str]:
+    """Yields the host of each of the model's URIs that names or implies one."""
     main, options = parse_uri(model.uri), SourceOptions(endpoint=model.endpoint)
     for uri in (*map(parse_uri, model.model_uris), *map(parse_file_uri, model.supplied_uris.values())):
         if endpoint := options.for_extra_file(uri, main).endpoint:
@@ -92,12 +93,12 @@ def _hosts(model: Model) -> Iterator[str]:
             continue
         try:
             yield urlsplit(url).hostname or ""
-        except ValueError:  # brackets around what is no IPv6 address, which the source will explain
+        except ValueError:  # The host has brackets but is no IPv6 address, which the source will explain.
             yield url
 
 
 def _leaves(field: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The entries of a list all have the list's own path."""
+    """Yields the dotted path and the value of each leaf. The items of a list all have the list's own path."""
     if isinstance(value, dict) and value:
         for key, inner in value.items():
             yield from _leaves(f"{field}.{key}", inner)

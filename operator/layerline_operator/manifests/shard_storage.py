@@ -1,4 +1,4 @@
-"""Where a shard pod keeps weights on disk. No I/O."""
+"""Chooses the volume and the flags for a shard pod's disk cache."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ from layerline_operator.kube.client import Document
 from layerline_operator.kube.cluster_ref import fingerprint
 
 VOLUME = "weights"
-# Claims with the same value are interchangeable.
+# Claims with the same value of this label are interchangeable.
 CLAIM_KIND_LABEL = f"{GROUP}/claim-kind"
 _MOUNT = "/weights"
 _EPHEMERAL = "ephemeral-storage"
@@ -21,19 +21,22 @@ _SHARD_GROUP_ID = 65532
 NODE_KEEP_FREE_PERCENT = 16
 # Logs and temporary files count against the same request and limit.
 _OTHER_EPHEMERAL_BYTES = 128 << 20
-# A shard's layers fit in its memory. Its disk has those that serve, the next, and the ones before.
+# A shard's layers fit in its memory. Its disk holds the serving model's, the next one's and the last one's.
 _MODELS_ON_DISK = 3
 
 
 @dataclass(frozen=True)
 class ShardStorage:
-    placement: ShardGroup  # the group, with its request for disk space
-    arguments: tuple[str, ...] = ()  # for `layerline shard`
-    pod_spec: Document = field(default_factory=dict)  # merged over the pod's spec, under the user's template
+    """What `spec.cache.storage` adds to the pods of one shard group."""
+
+    placement: ShardGroup  # This is the group, with its request for disk space added.
+    arguments: tuple[str, ...] = ()  # These are passed to `layerline shard`.
+    # This is merged over the pod's spec, and the user's pod template is merged over both.
+    pod_spec: Document = field(default_factory=dict)
 
 
 def shard_storage(spec: InferenceClusterSpec, group: ShardGroup) -> ShardStorage:
-    """An edit that changes the result replaces the group's pods."""
+    """Returns the storage for a group's pods. An edit that changes the result replaces those pods."""
     wanted = spec.cache.storage
     if wanted.type == "None":
         return ShardStorage(group, ("--no-cache",))
@@ -44,7 +47,7 @@ def shard_storage(spec: InferenceClusterSpec, group: ShardGroup) -> ShardStorage
         "volumes": [{"name": VOLUME} | _volume(wanted, group)],
     }
     if on_claim:
-        # A new volume belongs to root.
+        # A new volume belongs to root, so the shard could not write to it without a group.
         pod_spec["securityContext"] = {"fsGroup": _SHARD_GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"}
     elif wanted.type != "HostPath":
         group, size = _on_empty_dir(group, size)
@@ -58,6 +61,7 @@ def shard_storage(spec: InferenceClusterSpec, group: ShardGroup) -> ShardStorage
 
 
 def claim_kind(wanted: StorageSpec, group: ShardGroup) -> str:
+    """Returns the value of `CLAIM_KIND_LABEL` for the claims that this group's pods can use."""
     return fingerprint([group.name, parse_bytes(wanted.size or 0), wanted.storage_class_name])
 
 
@@ -65,10 +69,10 @@ def _volume(wanted: StorageSpec, group: ShardGroup) -> Document:
     if wanted.type == "SharedClaim":
         return {"persistentVolumeClaim": {"claimName": wanted.claim_name}}
     if wanted.type == "HostPath":
-        # One that the kubelet made would belong to root.
+        # The folder must exist, because one that the kubelet created would belong to root.
         return {"hostPath": {"path": wanted.path, "type": "Directory"}}
     if wanted.type == "ClaimPerShard":
-        # What the claim is to be like. `ShardClaims` puts one that outlives the pod in its place.
+        # This only describes the claim. `ShardClaims` replaces it with a claim that outlives the pod.
         claim: Document = {
             "accessModes": ["ReadWriteOnce"],
             "resources": {"requests": {"storage": wanted.size}},
@@ -77,12 +81,13 @@ def _volume(wanted: StorageSpec, group: ShardGroup) -> Document:
             claim["storageClassName"] = wanted.storage_class_name
         labels = {CLAIM_KIND_LABEL: claim_kind(wanted, group)}
         return {"ephemeral": {"volumeClaimTemplate": {"metadata": {"labels": labels}, "spec": claim}}}
-    # No sizeLimit, which the kubelet enforces by evicting the pod. The shard keeps to the size by itself.
+    # There is no sizeLimit, since the kubelet enforces that by eviction. The shard keeps to the size by
+    # itself.
     return {"emptyDir": {}}
 
 
 def _on_empty_dir(group: ShardGroup, size: int | None) -> tuple[ShardGroup, int | None]:
-    """The group with its request, and the cache's bound."""
+    """Returns the group with a request for ephemeral storage, and the most bytes that its cache may take."""
     resources = group.resources or Resources()
     amounts = resources.requests | resources.limits
     memory = _bytes(amounts.get("memory"))
@@ -99,5 +104,5 @@ def _on_empty_dir(group: ShardGroup, size: int | None) -> tuple[ShardGroup, int 
 def _bytes(quantity: int | str | None) -> int | None:
     try:
         return None if quantity is None else parse_bytes(quantity)
-    except LayerlineError:  # such as 512m, which Kubernetes takes for half a byte
+    except LayerlineError:  # The quantity is one such as 512m, which Kubernetes takes for half a byte.
         return None

@@ -1,4 +1,4 @@
-"""The pod that resolves one model and serves its bytes. No I/O."""
+"""Builds the source pod, which resolves one model and serves its bytes."""
 
 from layerline.rpc.ports import SOURCE_PORT
 from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri
@@ -22,10 +22,12 @@ _SOURCE_GRACE_SECONDS = 2
 
 
 def model_identity(model: Model) -> str:
+    """Returns the key under which a model is pinned, and by which its source pod is labelled."""
     return fingerprint(model.identity())
 
 
 def source_body(cluster: ClusterRef, model: Model, pinned: str | None, config: OperatorConfig) -> Document:
+    """Returns the body of a source pod. With `pinned`, the source must serve that revision and no other."""
     uris = [*map(parse_uri, model.model_uris), *map(parse_file_uri, model.supplied_uris.values())]
     claims = dict.fromkeys(uri.claim for uri in uris if isinstance(uri, ClaimFile))
     limits = model.source.resources.limits if model.source.resources else {}
@@ -52,7 +54,8 @@ def source_body(cluster: ClusterRef, model: Model, pinned: str | None, config: O
         volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
         mounts.append({"name": name, "mountPath": f"{_CLAIMS}/{claim}", "readOnly": True})
     if credentials := model.credentials_secret_ref:
-        # Optional, so that the source starts and says what is missing; the kubelet would only leave an event.
+        # The volume is optional, so that the source starts and says what is missing. The kubelet would only
+        # leave an Event.
         volumes.append({"name": "credentials", "secret": {"secretName": credentials.name, "optional": True}})
         mounts.append({"name": "credentials", "mountPath": _CREDENTIALS, "readOnly": True})
 
@@ -74,7 +77,7 @@ def source_body(cluster: ClusterRef, model: Model, pinned: str | None, config: O
 
 
 def _writes_to_node(model: Model, config: OperatorConfig) -> bool:
-    """Unless a pod template, which may hold anything, has put a claim in the place of the emptyDir."""
+    """Returns whether the cache is on the node's disk. A pod template may mount a claim in its place."""
     match with_placement(pod_spec("source", [], config), "source", model.source):
         case {"spec": {"volumes": list(volumes)}}:
             cache = next((v for v in volumes if isinstance(v, dict) and v.get("name") == "cache"), {})

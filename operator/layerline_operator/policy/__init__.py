@@ -1,0 +1,1 @@
+"""Makes the operator's decisions from plain data. Nothing here does I/O or reads a clock."""

@@ -1,7 +1,7 @@
-"""Which requests each replica's coordinator passes to which others. No I/O.
+"""Decides which requests each replica's coordinator passes to which other replicas.
 
-The Service spreads connections as it likes, so a canary's share is exact only if every coordinator splits
-its own requests in the same way.
+The Service spreads connections as it likes, so a canary's share is exact only if every coordinator splits its
+own requests in the same way.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,33 +15,35 @@ from layerline_operator.state.records import StoredCluster
 def routes(
     stored: StoredCluster, spec: InferenceClusterSpec, serving: Mapping[int, str]
 ) -> dict[int, Routing]:
-    """`serving` has the control address of each replica that answers requests."""
-    slots, rollout = stored.replicas, stored.rollout
-    up = [index for index in sorted(serving) if slots[index].opened and not slots[index].retiring]
-    steady = [index for index in up if slots[index].arrived]
-    proven = [index for index in steady if not awaits_promotion(stored, spec, slots[index].blueprint)]
+    """Returns each replica's routing. `serving` has the control address of each replica that serves."""
+    states, rollout = stored.replicas, stored.rollout
+    up = [index for index in sorted(serving) if states[index].opened and not states[index].retiring]
+    steady = [index for index in up if states[index].arrived]
+    proven = [index for index in steady if not awaits_promotion(stored, spec, states[index].blueprint)]
     # The canary of an earlier edit is on neither side, and passes all its requests on.
-    on_trial = [i for i in steady if i not in proven and slots[i].blueprint == rollout.blueprint]
+    canaries = [i for i in steady if i not in proven and states[i].blueprint == rollout.blueprint]
     canary = spec.rollout.canary
-    percent = canary.percent if canary and on_trial and not rollout.failure else 0
+    percent = canary.percent if canary and canaries and not rollout.failure else 0
 
     def shares(index: int) -> tuple[TrafficShare, ...]:
         if not (canary and proven):
             return ()
-        sides = [(on_trial, percent), (proven, 100 - percent)]
+        sides = [(canaries, percent), (proven, 100 - percent)]
         return tuple(share for side, part in sides if index not in side for share in divided(part, side))
 
     def divided(part: int, among: Sequence[int]) -> list[TrafficShare]:
+        """Splits `part` percent as evenly as whole numbers allow among these replicas."""
         parts = {peer: (part + position) // len(among) for position, peer in enumerate(among)}
         return [TrafficShare(address=serving[peer], percent=share) for peer, share in parts.items() if share]
 
     def fallbacks(index: int) -> tuple[str, ...]:
+        """Returns the best class of other replicas to take requests that this one cannot serve."""
         choices = (tuple(serving[peer] for peer in peers if peer != index) for peers in (proven, steady, up))
         return next(filter(None, choices), ())
 
     return {
         index: Routing(
-            open=slot.opened and not slot.retiring, shares=shares(index), fallbacks=fallbacks(index)
+            open=state.opened and not state.retiring, shares=shares(index), fallbacks=fallbacks(index)
         )
-        for index, slot in slots.items()
+        for index, state in states.items()
     }

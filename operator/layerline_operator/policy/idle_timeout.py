@@ -1,4 +1,4 @@
-"""When the shards go away for want of requests, and when they come back. No I/O and no clock."""
+"""Decides when the shards are scaled to zero for want of requests, and when they come back."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,10 @@ from layerline_operator.state.records import StoredCluster
 
 
 class IdleTimer:
+    """Times how long a resource has been fully rolled out and without requests."""
+
     def __init__(self) -> None:
-        self._resting_since: float | None = None
+        self._settled_since: float | None = None
 
     def asleep(
         self,
@@ -19,12 +21,18 @@ class IdleTimer:
         settled: bool,
         now: float,
     ) -> bool:
-        """`settled` says that every replica serves with all its pods, so all their coordinators answered."""
-        slots = stored.replicas.values()
-        at_rest = bool(slots and stored.rollout.outcome) and all(s.arrived and not s.retiring for s in slots)
-        if not (at_rest and settled) or self._resting_since is None:
-            self._resting_since = now
+        """Returns whether the resource should now be idle, with no shard pods.
+
+        `settled` says that every replica serves with all its pods, and so that all their coordinators have
+        answered.
+        """
+        replicas = stored.replicas.values()
+        at_rest = bool(replicas and stored.rollout.outcome) and all(
+            s.arrived and not s.retiring for s in replicas
+        )
+        if not (at_rest and settled) or self._settled_since is None:
+            self._settled_since = now
         if timeout is None or not at_rest or any(state.requests for state in coordinators):
             return False
-        idle = [now - self._resting_since, *(state.idle_seconds for state in coordinators)]
+        idle = [now - self._settled_since, *(state.idle_seconds for state in coordinators)]
         return stored.asleep or min(idle) >= timeout

@@ -1,4 +1,4 @@
-"""The pods that a replica will have once it matches a blueprint, from the spec and today's pods. No I/O.
+"""Forecasts the shard pods that a replica will have under a new template, from the spec and today's pods.
 
 What cannot be known yet is taken at its best, so that no edit is refused which would have worked.
 """
@@ -21,16 +21,17 @@ from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.memory_requests import plans_within_request
 from layerline_operator.manifests.pod_templates import PodTemplate
 
-_LEAST_PROCESS_BYTES = 96 << 20  # torch alone takes more
-_MOST_PROCESS_BYTES_OF_NEW_IMAGE = 180 << 20  # today's may be the CUDA build, and the new one not
-_DRIFT_BYTES = 4 << 20  # between two blank processes, or two readings of a card's free memory
+_MIN_PROCESS_BYTES = 96 << 20  # Importing torch alone takes more.
+_MAX_PROCESS_BYTES_OF_NEW_IMAGE = 180 << 20  # Today's image may be the CUDA build, and the new one not.
+# Two empty shard processes, or two readings of a GPU's free memory, can differ by this much.
+_DRIFT_BYTES = 4 << 20
 _DEVICE_VARIABLES = ("LAYERLINE_DEVICE", "LAYERLINE_GPU")
 _UNKNOWN_GPU = Candidate("", UNKNOWN_CAPACITY, 0, 1.0, 1.0, device="cuda")
 
 
 @dataclass(frozen=True)
 class AdmittedGroup:
-    """A group of the blueprint, with the resources that the API server would give its pods."""
+    """A shard group of the new template, with the resources that the API server would give its pods."""
 
     spec: ShardGroup
     template: PodTemplate
@@ -38,7 +39,7 @@ class AdmittedGroup:
 
     @property
     def memory(self) -> int | None:
-        """What a new pod would plan within."""
+        """The bytes that a new pod would plan within, or None if its request has yet to be chosen."""
         if plans_within_request(self.template):
             return self.resources.request
         return self.resources.limit or UNKNOWN_CAPACITY
@@ -52,8 +53,8 @@ class ProbedPod:
     made_from: ShardGroup | None
     gpus: Sequence[Candidate]
     cpus: Sequence[Candidate]
-    memory: int  # what its CPUs plan within
-    share: float  # of its capacity, which is less after it ran out of memory
+    memory: int  # Its CPUs plan within this many bytes.
+    share: float  # It may use this share of its capacity, which is less after it ran out of memory.
 
     @property
     def size(self) -> tuple[int, float]:
@@ -63,7 +64,7 @@ class ProbedPod:
 def probed_pods(
     pods: Sequence[tuple[Pod, ShardGroup | None, int]], states: Mapping[str, ShardState]
 ) -> list[ProbedPod]:
-    """`pods` come with the group that they were made from, and how often they ran out of memory."""
+    """Returns the pods that have answered. Each of `pods` comes with its group and its count of OOM kills."""
     probed = candidates_from(states, dict.fromkeys(states), None)
     known = []
     for pod, made_from, oom_kills in pods:
@@ -79,7 +80,10 @@ def probed_pods(
 def forecast_pods(
     groups: Sequence[AdmittedGroup], known: Sequence[ProbedPod], ranks: int
 ) -> tuple[list[PodOutline], dict[str, str]]:
-    """Returns those that may be given layers, and for today's pods the names of those in their places."""
+    """Returns the pods that may be given layers, and for each of today's pods the name of its successor.
+
+    A pod that stays is its own successor. `ranks` is the tensor-parallel degree.
+    """
     names, outlines, successors = {group.spec.name for group in groups}, [], {}
     for group in groups:
         staying = [one for one in known if _stays(one, group)]
@@ -90,10 +94,12 @@ def forecast_pods(
         for number in range(group.spec.pods):
             today = pods[number] if number < len(pods) else None
             if today and today in staying:
-                own.append(_as_it_is(today, group))
+                own.append(_outline_of_existing(today, group))
             else:
                 own.append(
-                    _foreseen(f"a new pod of {group.spec.name} ({number + 1})", group, today, known, ranks)
+                    _outline_of_new(
+                        f"a new pod of {group.spec.name} ({number + 1})", group, today, known, ranks
+                    )
                 )
             if today:
                 successors[today.pod.name] = own[-1].name
@@ -105,7 +111,7 @@ def forecast_pods(
 def check_startable(groups: Sequence[AdmittedGroup], known: Sequence[ProbedPod]) -> None:
     """Raises if a group's pods would be killed before they had loaded anything."""
     for group in groups:
-        limit, process = group.resources.limit, _blank_process(group, known)
+        limit, process = group.resources.limit, _empty_process_bytes(group, known)
         if limit and limit < process:
             raise LayerlineError(
                 "ModelDoesNotFit",
@@ -115,7 +121,7 @@ def check_startable(groups: Sequence[AdmittedGroup], known: Sequence[ProbedPod])
 
 
 def _once_free(gpu: Candidate, states: Mapping[str, ShardState]) -> Candidate:
-    """The card as its pod would find it if no shard of this replica held anything there."""
+    """Returns the GPU as its pod would find it if no shard of this replica held anything there."""
     memory = states[gpu.name].memory
     held = sum(state.memory.held for state in states.values() if state.memory.pool == memory.pool)
     return replace(gpu, capacity=memory.process + memory.free + held + _DRIFT_BYTES - headroom(memory.limit))
@@ -131,16 +137,17 @@ def _stays(one: ProbedPod, group: AdmittedGroup) -> bool:
 
 
 def _has_like_devices(one: ProbedPod, group: AdmittedGroup) -> bool:
-    """Whether a pod of `group` that replaces this one is expected to find the same kind of devices."""
+    """Returns whether a pod of `group` that replaces this one should find the same kind of devices."""
     old, new = one.made_from, group.spec
     if old is None or _command(old) != _command(new) or old.gpus.keys() != new.gpus.keys():
         return False
-    if new.gpus and not one.gpus:  # it found no GPU, which another image or runtime may mend
+    if new.gpus and not one.gpus:  # It found no GPU, which another image or runtime may mend.
         return one.pod.image == group.template.image and _placement(old) == _placement(new)
     return not new.gpus or _placement(old) == _placement(new)
 
 
 def _placement(group: ShardGroup) -> object:
+    """Returns the settings that may decide which GPUs a group's pods get."""
     spec = group.pod_template.get("spec")
     fields = (
         {key: value for key, value in spec.items() if key != "containers"} if isinstance(spec, dict) else {}
@@ -150,14 +157,14 @@ def _placement(group: ShardGroup) -> object:
 
 
 def _command(group: ShardGroup) -> list[object]:
-    """What the pod template changes in how the shard starts, and with that perhaps in its devices."""
+    """Returns what the pod template changes in how the shard starts, and so perhaps in its devices."""
     container = group.shard_container
     variables = container["env"] if isinstance(container.get("env"), list) else []
     flags = [one for one in variables if isinstance(one, dict) and one.get("name") in _DEVICE_VARIABLES]
     return [*flags, *(words for key in ("command", "args", "envFrom") if (words := container.get(key)))]
 
 
-def _as_it_is(today: ProbedPod, group: AdmittedGroup) -> PodOutline:
+def _outline_of_existing(today: ProbedPod, group: AdmittedGroup) -> PodOutline:
     return PodOutline(
         name=today.pod.name,
         group=group.spec.name,
@@ -171,10 +178,10 @@ def _as_it_is(today: ProbedPod, group: AdmittedGroup) -> PodOutline:
     )
 
 
-def _foreseen(
+def _outline_of_new(
     name: str, group: AdmittedGroup, today: ProbedPod | None, known: Sequence[ProbedPod], ranks: int
 ) -> PodOutline:
-    """A new pod, which takes the place of `today` and with it the GPUs that it frees."""
+    """Outlines a new pod, which takes the place of `today` and with it the GPUs that it frees."""
     spec, cores = group.spec, group.resources.cores
     count = sum(spec.gpus.values())
     if today is None or today.made_from is None:
@@ -194,18 +201,19 @@ def _foreseen(
         pin=spec.pin,
         gpus=gpus,
         cpus=cpus,
-        process=_blank_process(group, known),
+        process=_empty_process_bytes(group, known),
         threads=max(1, min(threads, int(cores or threads))),
         cores=cores,
     )
 
 
-def _blank_process(group: AdmittedGroup, known: Sequence[ProbedPod]) -> int:
+def _empty_process_bytes(group: AdmittedGroup, known: Sequence[ProbedPod]) -> int:
+    """Returns a low estimate of the memory that a shard of this group takes before it loads anything."""
     sizes = [
         cpu.process
         if one.pod.image == group.template.image
-        else min(cpu.process, _MOST_PROCESS_BYTES_OF_NEW_IMAGE)
+        else min(cpu.process, _MAX_PROCESS_BYTES_OF_NEW_IMAGE)
         for one in known
         for cpu in one.cpus
     ]
-    return max(0, min(sizes) - _DRIFT_BYTES) if sizes else _LEAST_PROCESS_BYTES
+    return max(0, min(sizes) - _DRIFT_BYTES) if sizes else _MIN_PROCESS_BYTES

@@ -1,4 +1,4 @@
-"""Brings the record of an earlier release to today's version. No I/O."""
+"""Migrates the stored records of earlier releases to today's version."""
 
 from typing import Any
 
@@ -9,33 +9,37 @@ from layerline_operator.state.replica_template import COORDINATOR, ReplicaTempla
 
 
 def from_version_2(document: dict[str, Any]) -> StoredCluster:
-    """Its blueprints held the Secrets of `spec.security`, and so had other ids."""
+    """Migrates a record whose replica templates included the Secrets of `spec.security`.
+
+    Taking those out changes the templates' ids, so every reference to one is rewritten.
+    """
     old = StoredCluster.model_validate({key: value for key, value in document.items() if key != "version"})
-    blueprints = {key: _without_keys(blueprint) for key, blueprint in old.blueprints.items()}
-    ids = {key: blueprint.id for key, blueprint in blueprints.items()}
+    templates = {key: _without_keys(template) for key, template in old.blueprints.items()}
+    ids = {key: template.id for key, template in templates.items()}
     stable = old.stable and ids[old.stable]
     rollouts = [r.model_copy(update={"blueprint": ids.get(r.blueprint, r.blueprint)}) for r in old.rollouts]
     if rollouts and rollouts[0].blueprint == stable and rollouts[0].failure:
-        # It changed only the keys, so nothing is left of it that could fail.
+        # The rollout changed only the keys, so nothing is left of it that could fail.
         rollouts[0] = rollouts[0].model_copy(update={"failure": None, "outcome": None, "ended": None})
     return old.model_copy(
         update={
-            "blueprints": {blueprint.id: blueprint for blueprint in blueprints.values()},
+            "blueprints": {template.id: template for template in templates.values()},
             "stable": stable,
             "former": old.former and _without_security(old.former),
             "rollouts": tuple(rollouts),
             "replicas": {
-                i: s.model_copy(update={"blueprint": ids[s.blueprint]}) for i, s in old.replicas.items()
+                index: state.model_copy(update={"blueprint": ids[state.blueprint]})
+                for index, state in old.replicas.items()
             },
         }
     )
 
 
-def _without_keys(blueprint: ReplicaTemplate) -> ReplicaTemplate:
-    secrets = wanted_secrets(Security.model_validate(blueprint.choices.get("security", {})))
-    coordinator = without_keys(blueprint.bodies[COORDINATOR], [secret.kind for secret in secrets])
-    choices, bodies = _without_security(blueprint.choices), blueprint.bodies | {COORDINATOR: coordinator}
-    return ReplicaTemplate.model_validate(blueprint.model_dump() | {"choices": choices, "bodies": bodies})
+def _without_keys(template: ReplicaTemplate) -> ReplicaTemplate:
+    secrets = wanted_secrets(Security.model_validate(template.choices.get("security", {})))
+    coordinator = without_keys(template.bodies[COORDINATOR], [secret.kind for secret in secrets])
+    choices, bodies = _without_security(template.choices), template.bodies | {COORDINATOR: coordinator}
+    return ReplicaTemplate.model_validate(template.model_dump() | {"choices": choices, "bodies": bodies})
 
 
 def _without_security(choices: dict[str, Any]) -> dict[str, Any]:

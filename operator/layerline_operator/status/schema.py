@@ -1,4 +1,8 @@
-"""The status of an InferenceCluster. The CRD is generated from it, since it drops fields that it lacks."""
+"""Defines the status of an InferenceCluster.
+
+The CRD is generated from these classes, because the API server drops any field that the CRD lacks. The
+fields' docstrings become its descriptions.
+"""
 
 from typing import Literal
 
@@ -13,47 +17,53 @@ from layerline_operator.state.records import Outcome
 
 
 class Condition(Section):
+    """One aspect of the resource's state."""
+
     type: str
     """Available, Ready, KeysInForce, TrafficEncrypted, SourceReady, CacheReady, GPUsFound, GPUKernels,
     MemoryReserved, SurvivesNodeLoss or PodsUpToDate."""
     status: Literal["True", "False", "Unknown"]
-    """Whether it holds."""
+    """Whether the condition holds."""
     reason: str
-    """Why, as one CamelCase word."""
+    """The reason for the status, as one CamelCase word."""
     message: str
-    """Why, for people."""
+    """An explanation of the status, for people."""
     observed_generation: int
-    """The generation of the spec that this is about."""
+    """The generation of the spec that the condition describes."""
     last_transition_time: str = Field(json_schema_extra={"format": "date-time"})
     """When its status last changed."""
 
 
 class HeldLayers(Section):
+    """The range of layers that a shard holds."""
+
     start: int
     """The first layer."""
     end: int
-    """The first layer left out."""
+    """The layer after the last, which is not included."""
 
 
 class ShardStatus(Section):
+    """The state of one shard."""
+
     name: str
     """The pod's name. For each further device of the pod, a slash and a number follow."""
     pod: str
     """The pod's name."""
     replica: int
-    """The index of its replica."""
+    """The index of the shard's replica."""
     group: str
-    """Its group in spec.shards."""
+    """The shard's group in spec.shards."""
     node: str | None = None
-    """The node that it is on."""
+    """The node that the pod runs on."""
     device: str | None = None
     """The GPU's name, or the CPU's instruction set."""
     layers: HeldLayers | None = None
-    """Its layers. Unset for a shard that stands by."""
+    """The layers that the shard holds. Unset if it holds none, as a spare does."""
     rank: int | None = None
-    """Under tensor parallelism, its place among the shards that have the same layers."""
+    """Under tensor parallelism, the shard's rank in its tensor-parallel group."""
     planned_memory: str | None = None
-    """The most that it takes with those layers and a full KV pool."""
+    """The most memory that the shard takes with those layers and a full KV pool."""
     total_memory: str | None = None
     """The memory of its GPU, its container or else its node."""
     health: Health | None = None
@@ -61,64 +71,74 @@ class ShardStatus(Section):
 
 
 class RebalanceStatus(Section):
+    """The result of a request for a rebalance."""
+
     request: int
-    """The value of spec.rebalance.request that was answered."""
+    """The value of spec.rebalance.request that this is the result of."""
     outcome: RebalanceOutcome
     """Moved, Unchanged if no split is clearly faster, or NotMeasured if too few steps had been timed."""
 
 
 class ReplicaStatus(Section):
+    """The state of one replica."""
+
     index: int
     """The value of its pods' label layerline.dev/replica."""
     phase: Literal[Phase, "Draining"]
-    """As for the whole, or Draining."""
+    """One of the values of status.phase, or Draining while the replica is being removed."""
     reason: str | None = None
-    """Why it is not Ready."""
+    """Why the replica is not Ready."""
     updated: bool
-    """Whether it has come to serve this generation's spec."""
+    """Whether the replica has been updated to this generation's spec."""
     revision: str | None = None
-    """Of the model that it serves or loads."""
+    """The revision of the model that the replica serves or loads."""
     layers: str | None = None
     """How many layers each of its stages has."""
     coordinator: str | None = None
-    """Its coordinator's pod."""
+    """The name of the replica's coordinator pod."""
     rebalance: RebalanceStatus | None = None
-    """What came of the latest request for a rebalance."""
+    """The result of the latest request for a rebalance."""
 
 
 class RolloutStatus(Section):
+    """The progress of a rollout."""
+
     number: int
-    """Rises with each edit that has to be rolled out. It is what spec.rollout.canary.promoted names."""
+    """A number that rises with each edit that needs a rollout. spec.rollout.canary.promoted names it."""
     phase: RolloutPhase
     """Waiting, Progressing, Paused, Canary, RollingBack, RolledBack or Complete."""
     updated_replicas: int
-    """How many replicas have come to serve it."""
+    """How many replicas have been updated."""
     strategy: Literal["SideBySide", "Swap"] | None = None
-    """How a replica is changing its model at present."""
+    """The strategy of the model upgrade that a replica has under way, if any."""
     step: UpgradeStep | None = None
-    """How far that replica is."""
+    """The step that this model upgrade has reached."""
     undo_patch: str | None = None
     """A JSON patch that takes the resource back to the spec that last served before this one."""
 
 
 class PastRollout(Section):
+    """A rollout that has ended."""
+
     number: int
-    """As in status.rollout."""
+    """The rollout's number, as in status.rollout."""
     uri: str
-    """Its spec.model.uri."""
+    """The value of spec.model.uri that was rolled out."""
     revision: str | None = None
-    """What that resolved to."""
+    """The revision that the URI resolved to."""
     outcome: Outcome
     """Complete, RolledBack, or Superseded by a further edit."""
     reason: str | None = None
     """Why it was rolled back, as one CamelCase word."""
     message: str | None = None
-    """Why, for people."""
+    """An explanation of the rollback, for people."""
     time: str = Field(json_schema_extra={"format": "date-time"})
     """When it ended."""
 
 
 class InferenceClusterStatus(Section):
+    """The observed state of an InferenceCluster."""
+
     observed_generation: int
     """The generation of the spec that the operator last saw."""
     phase: Phase
@@ -130,9 +150,9 @@ class InferenceClusterStatus(Section):
     selector: str
     """Selects the coordinator pods, one for each replica, for an autoscaler."""
     replicas: int = 0
-    """How many replicas there are, with those that start or drain."""
+    """How many replicas there are, including those that are starting or draining."""
     ready_replicas: int = 0
-    """How many of them answer requests, or sleep until one comes."""
+    """How many replicas serve requests, or are idle until one comes."""
     model: str | None = None
     """The name of the model that is served or loading."""
     revision: str | None = None
@@ -146,16 +166,16 @@ class InferenceClusterStatus(Section):
     history: list[PastRollout] = Field([], json_schema_extra=keyed_by("number"))
     """The last rollouts that have ended, the latest first."""
     context: int | None = None
-    """The most tokens in one request, prompt and answer together."""
+    """The most tokens in one request, prompt and output together."""
     cache_tokens: int | None = None
-    """The size of the KV pool."""
+    """The size of the KV pool, in tokens."""
     layers: str | None = None
-    """How many layers each stage has, in the order of the ring."""
+    """How many layers each stage has, in pipeline order."""
     ready_shards: str | None = None
     """Ready shard pods, out of those wanted."""
     progress: str | None = None
-    """Of a download, a conversion or a load that is under way."""
+    """The progress of a download, a conversion or a load that is under way."""
     replica_statuses: list[ReplicaStatus] = Field([], json_schema_extra=keyed_by("index"))
-    """Each replica."""
+    """The state of each replica."""
     shards: list[ShardStatus] = Field([], json_schema_extra=keyed_by("name"))
-    """For each replica, the stages in the order of the ring, then the other shards."""
+    """The state of each shard. A replica's stages come in pipeline order, before its other shards."""

@@ -1,4 +1,4 @@
-"""The operator's side of a rotation, with the pods' answers played by hand."""
+"""The operator's side of a certificate rotation, with fake pods that mount the Secrets when told to."""
 
 import base64
 import json
@@ -26,6 +26,8 @@ PODS = [
 
 
 class World:
+    """A rotator over a fake API server. `mounted` has the certificates that each pod uses."""
+
     def __init__(self, monkeypatch):
         self.kube, self.mounted = FakeKube(), {}
         self.restart()
@@ -33,14 +35,14 @@ class World:
         async def pods():
             return [*PODS, Pod("unscheduled"), Pod("source without certificates", role="source", node="n")]
 
-        async def held_by(pod):
+        async def fingerprint_on(pod):
             return self.mounted[pod.name].fingerprint
 
         monkeypatch.setattr(self.kube.children, "pods", pods)
-        monkeypatch.setattr(certificate_rotation, "_held_by", held_by)
+        monkeypatch.setattr(certificate_rotation, "_fingerprint_on", fingerprint_on)
 
     def restart(self):
-        self.issuer = CertificateRotator(CLUSTER, self.kube.children)
+        self.rotator = CertificateRotator(CLUSTER, self.kube.children)
 
     def secret(self, role):
         data = self.kube.objects["Secret", f"smol-{role}-tls"]["data"]
@@ -48,10 +50,11 @@ class World:
         return tls.Certificates(authorities=ca, certificate=crt, key=key)
 
     def sync(self, pods=PODS):
+        """Gives these pods the Secrets' present content, as their kubelets would."""
         self.mounted |= {pod.name: self.secret(pod.role) for pod in pods}
 
-    async def keep(self, days=0.0, **security):
-        await self.issuer.keep(Security(**security), START + timedelta(days=days))
+    async def reconcile(self, days=0.0, **security):
+        await self.rotator.reconcile(Security(**security), START + timedelta(days=days))
 
     def events(self):
         return [body["reason"] for (kind, _), body in self.kube.objects.items() if kind == "Event"]
@@ -60,7 +63,7 @@ class World:
 @pytest.fixture
 async def world(monkeypatch):
     world = World(monkeypatch)
-    await world.keep()
+    await world.reconcile()
     world.sync()
     return world
 
@@ -76,7 +79,7 @@ async def test_certificates_name_cluster_and_role_and_outlast_the_operator(world
     subject = x509.load_pem_x509_certificate(first.certificate.encode()).subject
     assert [attribute.value for attribute in subject] == ["team", "smol", "shard"]
     world.restart()
-    await world.keep(days=89)
+    await world.reconcile(days=89)
     assert world.secret("shard") == first and not world.events()
 
 
@@ -86,7 +89,7 @@ async def test_any_two_can_talk_however_late_the_kubelets_and_whenever_the_opera
     for _ in range(200):
         if chance.random() < 0.3:
             world.restart()
-        await world.keep(**({"days": 90} if seed % 2 else {"rotation": 1}))
+        await world.reconcile(**({"days": 90} if seed % 2 else {"rotation": 1}))
         world.sync(chance.sample(PODS, 1))
         everyone = [*world.mounted.values(), tls.source()(), world.secret("shard")]
         assert all(trusts(one, other) for one in everyone for other in everyone)
@@ -99,37 +102,37 @@ async def test_any_two_can_talk_however_late_the_kubelets_and_whenever_the_opera
 async def test_a_pod_that_never_gets_the_files_holds_a_step_up_for_a_quarter_of_an_hour(world):
     old = world.secret("shard")
     for minutes, shown in [(0, True), (14, True), (16, False)]:
-        await world.keep(days=minutes / 1440, rotation=1)
+        await world.reconcile(days=minutes / 1440, rotation=1)
         assert (world.secret("shard").certificate == old.certificate) == shown
 
 
-async def test_time_without_an_operator_does_not_count_towards_that(world):
+async def test_time_without_an_operator_does_not_count_towards_a_steps_timeout(world):
     old = world.secret("shard")
-    await world.keep(rotation=1)
+    await world.reconcile(rotation=1)
     world.restart()
-    await world.keep(days=1, rotation=1)
+    await world.reconcile(days=1, rotation=1)
     assert world.secret("shard").certificate == old.certificate
 
 
 async def test_expired_certificates_are_replaced_at_once(world):
     old = world.secret("shard")
-    await world.keep(days=366)
+    await world.reconcile(days=366)
     assert not trusts(world.secret("shard"), old)
 
 
 async def test_a_record_with_no_source_certificate_serves_on_and_gains_one_at_the_next_rotation(world):
     data = world.kube.objects["Secret", "smol-certificates"]["data"]
     record, shard = json.loads(base64.b64decode(data["certificates.json"])), world.secret("shard")
-    # Which is also all that the release before can read.
+    # These roles are all that the previous release can read.
     assert record["shown"]["roles"].keys() == {"operator", "coordinator", "shard"}
     del record["shown"]["source"]
     data["certificates.json"] = base64.b64encode(json.dumps(record).encode()).decode()
     world.kube.children._checked.clear()
     world.restart()
-    await world.keep()
+    await world.reconcile()
     assert world.secret("source") == world.secret("shard") == shard and not world.events()
     for _ in range(4):
-        await world.keep(rotation=1)
+        await world.reconcile(rotation=1)
         world.sync()
     subject = x509.load_pem_x509_certificate(world.secret("source").certificate.encode()).subject
     assert [attribute.value for attribute in subject] == ["team", "smol", "source"]
@@ -139,4 +142,4 @@ async def test_a_record_of_a_later_release_is_left_alone(world):
     world.kube.objects["Secret", "smol-certificates"]["data"] = {"certificates.json": "eyJ2ZXJzaW9uIjoyfQ=="}
     world.restart()
     with pytest.raises(LayerlineError, match="cannot read the Secret smol-certificates"):
-        await world.keep()
+        await world.reconcile()
