@@ -33,7 +33,7 @@ COMPILER_CACHE := CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR="$(CACHE)/ccache
   CXX="$(CXX)" CCACHE_SLOPPINESS=locale SKBUILD_BUILD_DIR=build/native
 endif
 
-.PHONY: run check test lint unit local-tests images e2e e2e-upgrade simulate fuzz soak soak-cluster sanitize cross-check \
+.PHONY: run check test test-long lint unit local-tests images e2e e2e-upgrade simulate fuzz soak soak-cluster sanitize cross-check \
   gpu-check gpu-compile installs generate lock judge helm
 
 run: $(VENV)/.installed
@@ -46,6 +46,11 @@ check:
 test:
 	$(TIMED) "all but the Kubernetes tests" $(MAKE) --no-print-directory -j images lint local-tests
 	$(TIMED) "Kubernetes tests" $(E2E)
+
+# The slow repetitions that `test` leaves out.
+test-long: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/.fetched
+	$(TIMED) "long local tests" $(PYTEST) -m long tests/integration tests/simulation tests/unit
+	$(TIMED) "all Kubernetes tests" $(E2E) --long
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -73,7 +78,7 @@ e2e-upgrade: $(VENV)/.installed-dev
 	LAYERLINE_E2E_RELEASE=$(RELEASE) $(E2E) tests/e2e/upgrade_from_release.py $(ARGS)
 
 simulate: $(VENV)/.installed-dev
-	LAYERLINE_SIMULATIONS=10000 $(BIN)/pytest -n auto tests/simulation
+	LAYERLINE_SIMULATIONS=10000 $(BIN)/pytest -n auto -m '' tests/simulation
 
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python scripts/list_requirements.py fuzz | $(INSTALL) -r /dev/stdin
@@ -100,7 +105,7 @@ cross-check: $(VENV)/.installed-dev
 # On an NVIDIA GPU. It downloads no model and needs no cluster.
 gpu-check: $(VENV)/.installed-dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no NVIDIA GPU")'
-	$(BIN)/pytest -n 6 -k triton tests/unit tests/integration/models/test_architectures.py
+	$(BIN)/pytest -n 6 -m '' -k triton tests/unit tests/integration/models/test_architectures.py
 	$(BIN)/pytest tests/integration/shard/test_gpu.py
 	PYTHONPATH=tests $(BIN)/python bench/gpu.py
 

@@ -57,7 +57,7 @@ jobs:
         run: |
           echo '{kind: Cluster, apiVersion: kind.x-k8s.io/v1alpha4, nodes: [{role: control-plane}, {role: worker}, {role: worker}]}' |
             kind create cluster --config - --kubeconfig "$RUNNER_TEMP/kind.conf" --wait 5m
-      - run: KUBECONFIG="$RUNNER_TEMP/kind.conf" make e2e
+      - run: KUBECONFIG="$RUNNER_TEMP/kind.conf" make e2e ARGS=--long
       - if: failure()
         run: kind export logs build/kind-logs
       - if: failure()

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the Kubernetes tests on the cluster in KUBECONFIG, or else on a testbed that it starts and stops.
 #   run.sh [PYTEST ARGUMENTS]          with none: all files, shared between two of the testbed's clusters
+#   run.sh --long                      the same, with the tests that are marked `long`
 #   run.sh --keep [PYTEST ARGUMENTS]   leave the testbed up, to look around in and for a quicker next run
 #   run.sh --prepare                   only fetch the testbed's programs and build the images
 # With LAYERLINE_E2E_RELEASE=COMMIT, the testbed also gets that commit's images, tagged with it.
@@ -12,8 +13,10 @@ CACHE=${LAYERLINE_TEST_CACHE:-$HOME/.cache/layerline}
 export TESTBED=${TESTBED:-$CACHE/testbed}
 RELEASE=${LAYERLINE_E2E_RELEASE:-}
 mode=
-if [[ ${1:-} == --keep || ${1:-} == --prepare ]]; then mode=$1; shift; fi
+if [[ ${1:-} =~ ^--(long|keep|prepare)$ ]]; then mode=$1; shift; fi
 arguments=("$@")
+# The tests of a file go on from each other's state, so the long ones run among the others.
+if [[ $mode == --long ]]; then selected='long or not long'; else selected='not long'; fi
 
 skip() {
   echo "SKIPPED the Kubernetes tests: $1. See CONTRIBUTING.md." >&2
@@ -39,7 +42,7 @@ given_cluster() {
     kind load docker-image --name "${context#kind-}" "$LAYERLINE_E2E_OPERATOR_IMAGE" "$LAYERLINE_E2E_SHARD_IMAGE"
   fi
   fetch_models
-  "$PYTHON" -m pytest "${arguments[@]:-tests/e2e}"
+  "$PYTHON" -m pytest -m "$selected" "${arguments[@]:-tests/e2e}"
 }
 
 # Waits for each of the processes, and fails if one did.
@@ -111,10 +114,12 @@ pytest_in_first() { "$TESTBED/state/1/bin/in-cluster" "$PYTHON" -m pytest "$@"; 
 
 all_files() {
   local status=0
-  "$PYTHON" -m pytest tests/e2e -m 'not alone' --durations=25 --dist loadfile --no-loadscope-reorder \
+  "$PYTHON" -m pytest tests/e2e -m "($selected) and not alone" --durations=25 --dist loadfile --no-loadscope-reorder \
     --tx "popen//python=$(python_in 1)" --tx "popen//python=$(python_in 2)" || status=$?
-  TESTBED_CLUSTER=2 $TOOLS/down.sh cluster
-  pytest_in_first tests/e2e -m alone || status=$?
+  if [[ $mode == --long ]]; then
+    TESTBED_CLUSTER=2 $TOOLS/down.sh cluster
+    pytest_in_first tests/e2e -m alone || status=$?
+  fi
   return $status
 }
 
@@ -128,7 +133,7 @@ testbed() {
   wait $models
   echo "== the testbed is up: $SECONDS s"
   export LAYERLINE_E2E_TESTBED=1 HF_HUB_OFFLINE=1
-  if ((${#arguments[@]})); then pytest_in_first "${arguments[@]}"; else all_files; fi
+  if ((${#arguments[@]})); then pytest_in_first -m "$selected" "${arguments[@]}"; else all_files; fi
 }
 
 if [[ -n ${KUBECONFIG:-} ]]; then

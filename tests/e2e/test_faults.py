@@ -23,16 +23,16 @@ def shards(count, **fields):
 
 
 @pytest.fixture(scope="module")
-def ring(site, create):
+def served(site, create):
     model = {"uri": site.upload(models.small()), "source": site.at_home}
-    resource = create("ring", model=model, shards=shards(3), **COMMON)
+    resource = create("served", model=model, shards=shards(3), **COMMON)
     settle(resource, 3)
     return resource
 
 
 @pytest.fixture(scope="module")
-def expected(ring):
-    texts = undisturbed(ring)
+def expected(served):
+    texts = undisturbed(served)
     assert len(set(texts)) == len(texts)
     return texts
 
@@ -59,13 +59,15 @@ def away_from_home(site, resource):
 
 
 def growth(resource, before):
-    return {name: count - before["counters"][name] for name, count in resource.ring()["counters"].items()}
+    return {
+        name: count - before["counters"][name] for name, count in resource.cluster_view()["counters"].items()
+    }
 
 
 def await_recovery(resource, before):
     def recovered():
-        ring = resource.ring()
-        return ring["counters"]["recoveries"] > before["counters"]["recoveries"] and ring
+        view = resource.cluster_view()
+        return view["counters"]["recoveries"] > before["counters"]["recoveries"] and view
 
     return until("a recovery", recovered, pause=0.05)
 
@@ -87,7 +89,7 @@ def assert_survivors_fetched_only_new_layers(before, after):
 @contextmanager
 def recovering(resource, expected):
     """For a loss, which the body causes. Recomputed tokens show that it landed in mid-stream."""
-    before = resource.ring()
+    before = resource.cluster_view()
     with Streams(resource, expected) as streams:
         yield
         assert_survivors_fetched_only_new_layers(before, await_recovery(resource, before))
@@ -98,7 +100,7 @@ def recovering(resource, expected):
 @contextmanager
 def moving(resource, expected):
     """For a planned move: KV is copied, and nothing is computed twice."""
-    before = resource.ring()
+    before = resource.cluster_view()
     with Streams(resource, expected) as streams:
         yield streams
     grown = growth(resource, before)
@@ -119,110 +121,122 @@ def await_restart(resource, pod, restarts):
 
 
 # In this order, because a shard tends to rejoin at the end, and the kubelet delays a second restart.
-@pytest.mark.parametrize("position", [2, 1, 0], ids=["last", "middle", "first"])
-def test_a_killed_shard(ring, expected, position):
-    pods, victim = ring.pods().keys(), ring.stages()[position]
-    restarts = ring.pods()[victim]["status"]["containerStatuses"][0]["restartCount"]
-    with recovering(ring, expected):
-        kill(ring, victim)
-    await_restart(ring, victim, restarts + 1)
-    settle(ring, 3)
-    assert ring.pods().keys() == pods, "a container that restarts is not replaced"
+@pytest.mark.parametrize(
+    "position",
+    [
+        pytest.param(2, id="last", marks=pytest.mark.long),
+        pytest.param(1, id="middle"),
+        pytest.param(0, id="first", marks=pytest.mark.long),
+    ],
+)
+def test_a_killed_shard(served, expected, position):
+    pods, victim = served.pods().keys(), served.stages()[position]
+    restarts = served.pods()[victim]["status"]["containerStatuses"][0]["restartCount"]
+    with recovering(served, expected):
+        kill(served, victim)
+    await_restart(served, victim, restarts + 1)
+    settle(served, 3)
+    assert served.pods().keys() == pods, "a container that restarts is not replaced"
 
 
-def test_a_deleted_pod(ring, expected):
-    victim = ring.stages()[1]
-    with moving(ring, expected):
+@pytest.mark.long
+def test_a_deleted_pod(served, expected):
+    victim = served.stages()[1]
+    with moving(served, expected):
         kubectl("delete", "pod", victim)
-        settle(ring, 3, without=[victim])
+        settle(served, 3, without=[victim])
 
 
-def test_a_drained_node(site, ring, expected):
-    victim, node = away_from_home(site, ring)
-    assert until("the budget", lambda: get("pdb/ring")["status"]["disruptionsAllowed"]) == 1
-    with moving(ring, expected), site.drained(node, "ring"):
-        status = settle(ring, 3, without=[victim])
+def test_a_drained_node(site, served, expected):
+    victim, node = away_from_home(site, served)
+    assert until("the budget", lambda: get("pdb/served")["status"]["disruptionsAllowed"]) == 1
+    with moving(served, expected), site.drained(node, "served"):
+        status = settle(served, 3, without=[victim])
     assert node not in {shard["node"] for shard in status["shards"]}
 
 
-def test_a_frozen_process(site, ring, expected):
-    victim, node = away_from_home(site, ring)
-    pods = ring.pods().keys()
-    with recovering(ring, expected):
-        ring.signal(victim, "SIGSTOP")
-    settle(ring, 3, without=[victim])
-    (replacement,) = ring.pods().keys() - pods
-    assert node_of(ring, replacement) != node
-    assert ("ShardFailed", f"{victim} does not answer") in ring.events()
+@pytest.mark.long
+def test_a_frozen_process(site, served, expected):
+    victim, node = away_from_home(site, served)
+    pods = served.pods().keys()
+    with recovering(served, expected):
+        served.signal(victim, "SIGSTOP")
+    settle(served, 3, without=[victim])
+    (replacement,) = served.pods().keys() - pods
+    assert node_of(served, replacement) != node
+    assert ("ShardFailed", f"{victim} does not answer") in served.events()
 
 
-def test_a_second_death_during_the_recovery(ring, expected):
-    first, _, last = ring.stages()
-    restarts, before = ring.restarts(), ring.ring()
-    with Streams(ring, expected) as streams:
+@pytest.mark.long
+def test_a_second_death_during_the_recovery(served, expected):
+    first, _, last = served.stages()
+    restarts, before = served.restarts(), served.cluster_view()
+    with Streams(served, expected) as streams:
         # Frozen, it is certain to hold up the recovery from the first death until it dies too.
-        ring.signal(last, "SIGSTOP")
-        kill(ring, first)
-        kill(ring, last)
-        await_recovery(ring, before)
+        served.signal(last, "SIGSTOP")
+        kill(served, first)
+        kill(served, last)
+        await_recovery(served, before)
         streams.await_tokens()
-    until("both to restart", lambda: ring.restarts() == restarts + 2)
-    settle(ring, 3)
+    until("both to restart", lambda: served.restarts() == restarts + 2)
+    settle(served, 3)
 
 
+@pytest.mark.long
 @needs_testbed
-def test_a_partition_that_heals(site, ring, expected):
-    victim, node = away_from_home(site, ring)
-    before = ring.ring()
-    with Streams(ring, expected) as streams:
+def test_a_partition_that_heals(site, served, expected):
+    victim, node = away_from_home(site, served)
+    before = served.cluster_view()
+    with Streams(served, expected) as streams:
         with site.partitioned(node):
-            after = await_recovery(ring, before)
+            after = await_recovery(served, before)
         assert_survivors_fetched_only_new_layers(before, after)
-        settle(ring, 3)
+        settle(served, 3)
         streams.await_tokens()
-    assert victim in ring.stages(), "it comes back with its stale KV, and must be given layers again"
+    assert victim in served.stages(), "it comes back with its stale KV, and must be given layers again"
 
 
 @needs_testbed
-def test_a_node_powered_off(site, ring, expected):
-    victim, node = away_from_home(site, ring)
-    assert ring.condition("SurvivesNodeLoss")["status"] == "True"
+def test_a_node_powered_off(site, served, expected):
+    victim, node = away_from_home(site, served)
+    assert served.condition("SurvivesNodeLoss")["status"] == "True"
     with ExitStack() as outage:
-        with recovering(ring, expected):
+        with recovering(served, expected):
             outage.enter_context(site.powered_off(node))
-        status = settle(ring, 3, without=[victim])
+        status = settle(served, 3, without=[victim])
         assert node not in {shard["node"] for shard in status["shards"]}
-        assert ("Replacing", f"{victim} on {node} does not answer and is given up") in ring.events()
-        assert "deletionTimestamp" in ring.pods()[victim]["metadata"], (
+        assert ("Replacing", f"{victim} on {node} does not answer and is given up") in served.events()
+        assert "deletionTimestamp" in served.pods()[victim]["metadata"], (
             "still Terminating, and in nobody's way"
         )
 
 
-def test_three_to_two_to_three_to_two_shards(ring, expected):
-    for count in (2, 3, 2):
-        with moving(ring, expected):
-            ring.apply(shards=shards(count))
-            status = settle(ring, count)
+@pytest.mark.parametrize("counts", [[2], pytest.param([3, 2], marks=pytest.mark.long)], ids=str)
+def test_the_number_of_shards_changes(served, expected, counts):
+    for count in counts:
+        with moving(served, expected):
+            served.apply(shards=shards(count))
+            status = settle(served, count)
         assert status["readyShards"] == f"{count}/{count}"
 
 
 # Before the tests that choose a node: a new operator avoids none for the faults above.
-def test_an_operator_restart_in_mid_move(site, ring, expected):
+def test_an_operator_restart_in_mid_move(site, served, expected):
     """Layers come from a neighbour or from disk, so nothing can hold the move, and it may just end first."""
-    victim = ring.stages()[0]
+    victim = served.stages()[0]
 
     def move_is_decided():
-        decision = json.loads(site.read("configmaps/ring-plan-0")["data"]["state.json"])["decision"]
+        decision = json.loads(site.read("configmaps/served-plan-0")["data"]["state.json"])["decision"]
         return not any(
             a["ranks"][0]["name"] == victim and a["layers"] for a in decision["target"]["assignments"]
         )
 
-    with moving(ring, expected) as streams:
+    with moving(served, expected) as streams:
         kubectl("delete", "pod", victim, "--wait=false")
         until("the move to be decided", move_is_decided, pause=0.02)
         with site.operator_down():
             streams.await_tokens()
-        settle(ring, 2, without=[victim])
+        settle(served, 2, without=[victim])
 
 
 def preferring(node):
@@ -239,68 +253,69 @@ def node_of_the(resource, role):
     return node_of(resource, pod)
 
 
-def test_a_drain_of_the_coordinators_node(site, ring, expected):
+def test_a_drain_of_the_coordinators_node(site, served, expected):
     node = site.nodes[-1]
-    with Streams(ring, expected) as streams:
-        ring.apply(coordinator=preferring(node)).await_ready()
-        assert node_of_the(ring, "coordinator") == node
-        with site.drained(node, "ring"):
-            settle(ring, 2)
-        assert node_of_the(ring, "coordinator") != node
+    with Streams(served, expected) as streams:
+        served.apply(coordinator=preferring(node)).await_ready()
+        assert node_of_the(served, "coordinator") == node
+        with site.drained(node, "served"):
+            settle(served, 2)
+        assert node_of_the(served, "coordinator") != node
         streams.await_tokens()
 
 
+@pytest.mark.long
 @needs_testbed
-def test_a_lost_node_with_the_coordinator_and_the_source(site, ring, expected):
+def test_a_lost_node_with_the_coordinator_and_the_source(site, served, expected):
     """Open connections end with their coordinator, so this one has no streams."""
     node = site.nodes[1]
-    ring.apply(coordinator=preferring(node), model=ring.spec["model"] | {"source": preferring(node)})
-    ring.await_ready()
-    assert node_of_the(ring, "coordinator") == node_of_the(ring, "source") == node
-    lost = {name for name, pod in ring.pods().items() if pod["spec"]["nodeName"] == node}
+    served.apply(coordinator=preferring(node), model=served.spec["model"] | {"source": preferring(node)})
+    served.await_ready()
+    assert node_of_the(served, "coordinator") == node_of_the(served, "source") == node
+    lost = {name for name, pod in served.pods().items() if pod["spec"]["nodeName"] == node}
     with site.powered_off(node):
         given_up = {("Replacing", f"{name} on {node} does not answer and is given up") for name in lost}
-        until("the operator to give them up", lambda: given_up <= set(ring.events()))
-        until("the Service to have a coordinator again", ring.is_healthy, pause=0.1)
-        settle(ring, 2, without=lost)
-        assert undisturbed(ring) == expected
-    until("the lost pods to go", lambda: lost.isdisjoint(ring.pods()))
+        until("the operator to give them up", lambda: given_up <= set(served.events()))
+        until("the Service to have a coordinator again", served.is_healthy, pause=0.1)
+        settle(served, 2, without=lost)
+        assert undisturbed(served) == expected
+    until("the lost pods to go", lambda: lost.isdisjoint(served.pods()))
 
 
-def test_a_shard_killed_while_the_operator_is_down_goes_to_the_spare(site, ring, expected):
-    ring.apply(shards=shards(2, spares=1))
-    before = {shard["pod"]: shard.get("layers") for shard in settle(ring, 2)["shards"]}
+def test_a_shard_killed_while_the_operator_is_down_goes_to_the_spare(site, served, expected):
+    served.apply(shards=shards(2, spares=1))
+    before = {shard["pod"]: shard.get("layers") for shard in settle(served, 2)["shards"]}
     victim, survivor, spare = before
     with site.operator_down():
-        with recovering(ring, expected):
-            kill(ring, victim)
-        after = {shard["name"]: shard["layers"] for shard in ring.ring()["shards"]}
+        with recovering(served, expected):
+            kill(served, victim)
+        after = {shard["name"]: shard["layers"] for shard in served.cluster_view()["shards"]}
         assert (after[spare], after[survivor]) == (before[victim], before[survivor])
 
         # Its connections are lost with it, but it needs no operator to come back.
-        (coordinator,) = ring.pods("coordinator")
-        kill(ring, coordinator)
-        await_restart(ring, coordinator, 1)
-        until("the Service to have it again", ring.is_healthy)
-        assert undisturbed(ring) == expected
+        (coordinator,) = served.pods("coordinator")
+        kill(served, coordinator)
+        await_restart(served, coordinator, 1)
+        until("the Service to have it again", served.is_healthy)
+        assert undisturbed(served) == expected
 
 
-def test_a_shard_that_runs_out_of_memory_is_marked_and_its_streams_go_on(ring, expected):
-    settle(ring, 2)
-    victim = ring.stages()[0]
-    with recovering(ring, expected), suppress(CommandFailed):
+def test_a_shard_that_runs_out_of_memory_is_marked_and_its_streams_go_on(served, expected):
+    settle(served, 2)
+    victim = served.stages()[0]
+    with recovering(served, expected), suppress(CommandFailed):
         kubectl("exec", victim, "--", "python", "-S", "-c", script("exhaust_memory.py"))
     degraded = ("ShardDegraded", f"{victim} ran out of memory and is given less")
-    until("the operator to notice", lambda: degraded in ring.events())
+    until("the operator to notice", lambda: degraded in served.events())
 
 
 @pytest.fixture(scope="module")
-def tight(ring, create):
+def tight(served, create):
     """Neither shard could hold the model alone. One answer holds across splits and pool sizes."""
-    ring.delete()
+    served.delete()
     resource = create(
         "tight",
-        model=ring.spec["model"],
+        model=served.spec["model"],
         shards=[group("cpu", "500Mi", count=2)],
         **COMMON | {"cache": {"tokens": 8192}, "limits": {"maxTotalTokens": 8192}},
     )
@@ -309,15 +324,17 @@ def tight(ring, create):
     return resource
 
 
+@pytest.mark.long
 def test_a_kill_where_the_survivor_cannot_hold_the_model(expected, tight):
     with recovering(tight, expected):
         kill(tight, tight.stages()[1])
     settle(tight, 2)
 
 
+@pytest.mark.long
 def test_a_drain_where_the_survivor_cannot_hold_the_model(site, expected, tight):
     victim, node = away_from_home(site, tight)
-    before = tight.ring()
+    before = tight.cluster_view()
     with Streams(tight, expected) as streams, site.drained(node, "tight"):
         settle(tight, 2, without=[victim])
         streams.await_tokens()

@@ -1,6 +1,7 @@
 """A model of 48 GB over GPUs of 24, 16 and 12 GB. Only the device query and the weights are made up."""
 
 from e2e.harness import models
+from e2e.harness.kubectl import NAMESPACE
 from e2e.harness.resource import group
 from e2e.harness.site import script
 from layerline.quantity import parse_bytes
@@ -9,8 +10,11 @@ from layerline.quantity import parse_bytes
 def test_memory_decides_the_split(site, create, gpu, tmp_path):
     header = tmp_path / "hollow-70b.gguf"
     size, layer_bytes = models.write_70b_header(header)
-    uri = site.upload(header)
-    site.on_claim(f"truncate -s {size} {header.name}")
+    # It is served over HTTP, because the source would hash all 48 GB of a file on a claim.
+    site.start_server("hollow", "gated_files.py", "/models")
+    site.upload(header, claim="hollow")
+    site.on_claim(f"truncate -s {size} {header.name}", claim="hollow")
+    uri = f"http://hollow.{NAMESPACE}.svc:8000/{header.name}"
 
     def gpu_group(gib):
         container = {

@@ -66,7 +66,7 @@ def test_asked_to_update_it_moves_the_layers_while_they_serve(duo, next_release)
     assert set(load.answers) == expected
     assert images(duo, "shard") == [next_release["shard"]] * 2
     assert duo.condition("PodsUpToDate")["status"] == "True"
-    counters = duo.ring()["counters"]
+    counters = duo.cluster_view()["counters"]
     assert (counters["recoveries"], counters["moves"] >= 2) == (0, True)
 
 

@@ -100,12 +100,14 @@ def test_a_rollout_that_is_stuck_on_a_mistyped_model(keyless, uris):
     )
 
 
+@pytest.mark.long
 def test_a_paused_rollout(keyless, uris):
     with shut_out(keyless, None, model={"uri": uris[1]}, rollout={"paused": True}, security=KEYED):
         await_rollout(keyless, "Paused")
         await_mounted(keyless, "first-keys")
 
 
+@pytest.mark.long
 def test_a_rollout_that_is_rolled_back(keyless, uris):
     check = {"check": {"expect": "a sound answer"}}
     with shut_out(keyless, None, model={"uri": uris[1]}, rollout=check, security=KEYED):

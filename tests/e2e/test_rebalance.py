@@ -15,7 +15,10 @@ WINDOW_SECONDS = 10
 
 
 def layer_counts(resource):
-    spans = {shard["name"]: shard["layers"] or {"start": 0, "end": 0} for shard in resource.ring()["shards"]}
+    spans = {
+        shard["name"]: shard["layers"] or {"start": 0, "end": 0}
+        for shard in resource.cluster_view()["shards"]
+    }
     return {name: span["end"] - span["start"] for name, span in spans.items()}
 
 
@@ -25,6 +28,7 @@ def throughput(streams):
     return (streams.total - before) / WINDOW_SECONDS
 
 
+@pytest.mark.long
 @pytest.mark.alone
 def test_a_shard_cut_to_a_third_of_its_cpu_sheds_layers_and_the_plan_then_stays(site, create):
     resource = create(
@@ -56,12 +60,12 @@ def test_a_shard_cut_to_a_third_of_its_cpu_sheds_layers_and_the_plan_then_stays(
         resource.apply(rebalance={"minSamples": 50, "cooldownSeconds": COOLDOWN_SECONDS})
         until("it to shed layers", lambda: layer_counts(resource)[victim] < 0.7 * even[victim])
         resource.await_ready()
-        moves = resource.ring()["counters"]["moves"]
+        moves = resource.cluster_view()["counters"]["moves"]
         rebalanced = throughput(streams)
 
         # Long enough to be judged again several times.
         streams.await_tokens(600)
-        counters = resource.ring()["counters"]
+        counters = resource.cluster_view()["counters"]
     print(f"{even} to {layer_counts(resource)}: {slowed:.0f} to {rebalanced:.0f} tokens a second")
     assert rebalanced > 1.15 * slowed
     assert (counters["moves"], counters["recoveries"], counters["recomputed_tokens"]) == (moves, 0, 0)

@@ -72,7 +72,7 @@ def test_a_rotation_under_load_loses_nothing(safe):
         files("safe", "coordinator"),
         set(safe.pods()),
         undisturbed(safe),
-        safe.ring(),
+        safe.cluster_view(),
     )
 
     def rotated():
@@ -84,7 +84,7 @@ def test_a_rotation_under_load_loses_nothing(safe):
         safe.apply(security={"rotation": 1})
         until("the rotation to end", rotated, pause=2)
         streams.await_tokens()
-    after = safe.ring()
+    after = safe.cluster_view()
     assert after["epoch"] > before["epoch"]
     assert after["counters"]["recoveries"] == after["counters"]["recomputed_tokens"] == 0
     assert set(safe.pods()) == pods and not safe.restarts()

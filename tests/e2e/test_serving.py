@@ -117,6 +117,7 @@ def test_prometheus_has_data_for_every_query_of_the_dashboard_and_the_examples(s
         assert (ready["metric"]["namespace"], ready["value"][1]) == (NAMESPACE, "1")
 
 
+@pytest.mark.long
 def test_no_pod_is_oom_killed_with_the_kv_pool_full(smol):
     with smol.client() as client, ExitStack() as open_streams:
         streams = [
@@ -134,15 +135,15 @@ def test_no_pod_is_oom_killed_with_the_kv_pool_full(smol):
 
         def overflowed():
             """A request is preempted only when no page is left."""
-            ring = smol.ring()
-            assert ring["counters"]["recoveries"] == 0
-            return ring["free_cache_tokens"] == 0 or ring["counters"]["recomputed_tokens"]
+            view = smol.cluster_view()
+            assert view["counters"]["recoveries"] == 0
+            return view["free_cache_tokens"] == 0 or view["counters"]["recomputed_tokens"]
 
         until("the pool to fill", overflowed, seconds=400, pause=0.2)
         # Pages are taken when a step is planned, and written when it has run.
         for _, _chunk in zip(range(40), streams[0], strict=False):
             pass
-    until("the pool to empty", lambda: smol.ring()["free_cache_tokens"] == CONTEXT)
+    until("the pool to empty", lambda: smol.cluster_view()["free_cache_tokens"] == CONTEXT)
     assert smol.restarts() == 0
 
 
@@ -162,7 +163,7 @@ def test_a_changed_spec_with_weights_that_no_pod_could_hold(smol):
     status = smol.await_ready(lambda status: len(status["shards"]) == 3)
     assert len(split(status)) == 3
     assert status["context"] == 2048
-    for shard in smol.ring()["shards"]:
+    for shard in smol.cluster_view()["shards"]:
         memory = shard["state"]["memory"]
         assert memory["limit"] - memory["process"] < models.medium().stat().st_size
     assert smol.ask() == before

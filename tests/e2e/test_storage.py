@@ -44,7 +44,7 @@ def test_a_full_cache_is_a_condition_and_a_claim_passes_to_the_next_pod(site, cr
     kubectl("delete", "pod", old, "--grace-period=1")
     resource.await_ready(lambda status: [shard["pod"] for shard in status["shards"]] != [old])
     assert "Paris" in resource.ask()
-    assert [shard["state"]["fetched_bytes"] for shard in resource.ring()["shards"]] == [0]
+    assert [shard["state"]["fetched_bytes"] for shard in resource.cluster_view()["shards"]] == [0]
 
     def claims():
         return get("pvc", "-l", "layerline.dev/cluster=stored")["items"]

@@ -10,7 +10,7 @@ from e2e.harness.resource import group, split
 from support.tiny import write_with_draft
 
 COMMON = {"cache": {"tokens": 8192}, "recovery": {"detectionSeconds": 3}, "rebalance": {"enabled": False}}
-# The tolerance: of the unsplit model's own greedy tokens, a team given the same text must choose this share.
+# Given the same text, two ranks must choose at least this share of the unsplit model's greedy tokens.
 AGREEMENT = 0.9
 PROMPTS = [f"{index} {'abcdefgh'[index % 8] * index}" for index in range(40)]
 
@@ -49,37 +49,49 @@ def ranks(status):
 
 @pytest.fixture(scope="module")
 def model(site, tmp_path_factory):
-    path, _ = write_with_draft(tmp_path_factory.mktemp("teams"), layers=24, hidden=256, context=1024)
+    path, _ = write_with_draft(tmp_path_factory.mktemp("models"), layers=24, hidden=256, context=1024)
     return {"uri": site.upload(path)}
 
 
-def test_degree_two_agrees_with_the_unsplit_model_repeats_itself_and_survives_a_killed_rank(create, model):
-    def kill_in_mid_stream(position):
-        victim, before = resource.stages()[position], resource.ring()["counters"]
-        assert long_answers(resource, lambda: resource.signal(victim, "SIGKILL")) == expected
-        assert resource.ring()["counters"]["recomputed_tokens"] > before["recomputed_tokens"]
-
-    resource = create("teams", model=model, shards=[group("cpu", "500Mi", count=2)], **COMMON)
+@pytest.fixture(scope="module")
+def two_shards(create, model):
+    resource = create("ranks", model=model, shards=[group("cpu", "500Mi", count=2)], **COMMON)
     resource.await_ready()
-    unsplit = first_tokens(resource)
+    return resource
+
+
+def assert_survives_a_kill(resource, position, expected):
+    victim, before = resource.stages()[position], resource.cluster_view()["counters"]
+    assert long_answers(resource, lambda: resource.signal(victim, "SIGKILL")) == expected
+    assert resource.cluster_view()["counters"]["recomputed_tokens"] > before["recomputed_tokens"]
+
+
+def test_degree_two_agrees_with_the_unsplit_model_and_survives_a_killed_rank(two_shards):
+    unsplit = first_tokens(two_shards)
     assert len(set(unsplit)) > 5
 
-    resource.apply(parallelism={"tensor": 2}).await_ready(lambda status: ranks(status) == [0, 1])
-    teamed, expected = first_tokens(resource), long_answers(resource)
-    assert sum(ours == theirs for ours, theirs in zip(teamed, unsplit, strict=True)) >= AGREEMENT * len(
-        PROMPTS
-    )
-    kill_in_mid_stream(1)
+    two_shards.apply(parallelism={"tensor": 2}).await_ready(lambda status: ranks(status) == [0, 1])
+    agreed = sum(ours == theirs for ours, theirs in zip(first_tokens(two_shards), unsplit, strict=True))
+    assert agreed >= AGREEMENT * len(PROMPTS)
+    assert_survives_a_kill(two_shards, 1, long_answers(two_shards))
+
+
+@pytest.mark.long
+def test_two_stages_of_degree_two_repeat_one_stage_and_survive_a_killed_rank(two_shards):
+    resource = two_shards.apply(parallelism={"tensor": 2})
+    resource.await_ready(lambda status: ranks(status) == [0, 1])
+    tokens, expected = first_tokens(resource), long_answers(resource)
 
     resource.apply(shards=[group("cpu", "500Mi", count=4)])
     status = resource.await_ready(lambda status: ranks(status) == [0, 1, 0, 1])
     assert len(split(status)) == 2
-    assert first_tokens(resource) == teamed
-    kill_in_mid_stream(2)
+    assert first_tokens(resource) == tokens
+    assert_survives_a_kill(resource, 2, expected)
     resource.await_ready(lambda status: ranks(status) == [0, 1, 0, 1])
 
 
-def test_two_devices_of_one_pod_are_a_team_and_move_to_its_replacement(create, model):
+@pytest.mark.long
+def test_two_devices_of_one_pod_are_a_group_and_move_to_its_replacement(create, model):
     """The CPU, named twice, stands for two GPUs."""
     container = {"name": "shard", "env": [{"name": "LAYERLINE_DEVICE", "value": "cpu cpu"}]}
     shards = [group("two", "1Gi", podTemplate={"spec": {"containers": [container]}})]
@@ -93,4 +105,4 @@ def test_two_devices_of_one_pod_are_a_team_and_move_to_its_replacement(create, m
     expected = long_answers(resource)
     assert long_answers(resource, lambda: kubectl("delete", "pod", pod, "--wait=false")) == expected
     resource.await_ready(lambda status: ranks(status) == [0, 1] and pod not in resource.pods())
-    assert resource.ring()["counters"]["recomputed_tokens"] == 0
+    assert resource.cluster_view()["counters"]["recomputed_tokens"] == 0

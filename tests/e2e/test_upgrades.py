@@ -23,12 +23,13 @@ def limits(context):
 
 
 @pytest.fixture(scope="module")
-def ring(site, create):
+def served(site, create, tmp_path_factory):
+    path = write_tiny_model(tmp_path_factory.mktemp("models") / "before-upgrades.gguf", seed=6)
     site.start_server("other", "gated_files.py", "/models")
     with only_gpus(site, 2):
         resource = create(
             "up",
-            model={"uri": site.upload(models.small())},
+            model={"uri": site.upload(path)},
             shards=[group("a", MEMORY, count=2, limits={GPU: 1})],
             limits=limits(SHORT),
             rebalance={"enabled": False},
@@ -39,9 +40,9 @@ def ring(site, create):
 
 
 @pytest.fixture(scope="module")
-def known(ring):
+def known(served):
     """The answers at rest of each revision that has served."""
-    return reference(ring)
+    return reference(served)
 
 
 @pytest.fixture
@@ -53,70 +54,74 @@ def tiny(site, tmp_path):
 
 
 @contextmanager
-def under_load(ring, known):
-    with Load(ring) as load:
+def under_load(served, known):
+    with Load(served) as load:
         yield load
-        revision = ring.status["revision"]
+        revision = served.status["revision"]
         until("an answer from it", lambda: revision in load.next_revisions(1))
     if revision not in {revision for _, revision, _ in known}:
-        known |= reference(ring)
+        known |= reference(served)
     assert set(load.answers) <= known
 
 
 @contextmanager
-def stalled(site, ring, uri):
+def stalled(site, served, uri):
     """Within it, a rollout to that file waits in the middle of its load."""
     name = uri.rpartition("/")[2]
     gate = name.replace(".gguf", ".stall")
     site.on_claim(f"touch {gate}", claim="other")
     try:
-        ring.apply(model={"uri": f"http://other.{NAMESPACE}.svc:8000/{name}"})
-        until("the load to begin", lambda: ring.status.get("rollout", {}).get("step") == "Loading")
+        served.apply(model={"uri": f"http://other.{NAMESPACE}.svc:8000/{name}"})
+        until("the load to begin", lambda: served.status.get("rollout", {}).get("step") == "Loading")
         yield
     finally:
         site.on_claim(f"rm {gate}", claim="other")
 
 
-def upgrade(ring, uri, **fields):
+def upgrade(served, uri, **fields):
     """Returns the strategies that the status showed."""
-    before, strategies = ring.status["revision"], set()
+    before, strategies = served.status["revision"], set()
 
     def done():
-        status = ring.status
+        status = served.status
         strategies.add(status.get("rollout", {}).get("strategy"))
-        return ring.condition("Ready", status).get("status") == "True" and status
+        return served.condition("Ready", status).get("status") == "True" and status
 
-    ring.apply(model={"uri": uri}, **fields)
+    served.apply(model={"uri": uri}, **fields)
     status = until("the upgrade", done, pause=0.05)
     assert before != status["revision"] == status["targetRevision"] == status["history"][0]["revision"]
     assert status["history"][0]["outcome"] == "Complete"
     return strategies - {None}
 
 
-def serving_pods(ring):
-    return ring.pods("shard").keys(), ring.pods("coordinator").keys(), ring.restarts()
+def serving_pods(served):
+    return served.pods("shard").keys(), served.pods("coordinator").keys(), served.restarts()
 
 
-def test_135m_to_360m_side_by_side(site, ring, known):
-    uri, pods = site.upload(models.medium()), serving_pods(ring)
-    with under_load(ring, known) as load:
-        assert upgrade(ring, uri, limits=limits(LONG)) == {"SideBySide"}
+@pytest.mark.long
+def test_135m_to_360m_side_by_side(site, served, known):
+    upgrade(served, site.upload(models.small()))
+    known |= reference(served)
+    uri, pods = site.upload(models.medium()), serving_pods(served)
+    with under_load(served, known) as load:
+        assert upgrade(served, uri, limits=limits(LONG)) == {"SideBySide"}
     assert len({revision for _, revision, _ in load.answers}) == 2
-    assert serving_pods(ring) == pods
-    assert "Paris" in ring.ask()
+    assert serving_pods(served) == pods
+    assert "Paris" in served.ask()
 
 
-def test_360m_back_to_135m_with_memory_for_only_one(site, ring, known):
-    pods = serving_pods(ring)
-    with under_load(ring, known):
-        assert upgrade(ring, site.upload(models.small())) == {"Swap"}
-    assert serving_pods(ring) == pods
+@pytest.mark.long
+def test_360m_back_to_135m_with_memory_for_only_one(site, served, known):
+    pods = serving_pods(served)
+    with under_load(served, known):
+        assert upgrade(served, site.upload(models.small())) == {"Swap"}
+    assert serving_pods(served) == pods
 
 
-def test_another_claim_tokenizer_template_and_a_draft_restart_no_shard(site, ring, known, tmp_path):
-    pods, (model, draft) = serving_pods(ring), write_with_draft(tmp_path)
-    with under_load(ring, known):
-        ring.apply(
+def test_another_claim_tokenizer_template_and_a_draft_restart_no_shard(site, served, known, tmp_path):
+    pods, (model, draft) = serving_pods(served), write_with_draft(tmp_path)
+    with under_load(served, known):
+        served.apply(
             model={
                 "uri": site.upload(model, "first.gguf", claim="other"),
                 "draft": {"uri": site.upload(draft, claim="other")},
@@ -125,9 +130,9 @@ def test_another_claim_tokenizer_template_and_a_draft_restart_no_shard(site, rin
             runtime={"speculation": {"lookup": False}},
         )
         kubectl("wait", "ic/up", "--for=condition=Ready", "--timeout=180s")
-        assert ring.ring()["model"]["name"] == "first"
-    assert serving_pods(ring) == pods
-    with ring.client() as client:
+        assert served.cluster_view()["model"]["name"] == "first"
+    assert serving_pods(served) == pods
+    with served.client() as client:
         reply = client.chat.completions.create(
             model="any",
             messages=[{"role": "user", "content": "hi"}],
@@ -136,18 +141,18 @@ def test_another_claim_tokenizer_template_and_a_draft_restart_no_shard(site, rin
             extra_body={"ignore_eos": True},
         )
     assert reply.usage.prompt_tokens == len("user: hi\nassistant:")
-    account = ring.ring()
+    account = served.cluster_view()
     *_, last = (shard for shard in account["shards"] if shard["layers"])
     assert any(held["draft"] for held in last["state"]["holdings"])
     assert account["counters"]["accepted_tokens"] > 0
-    del ring.spec["runtime"]
+    del served.spec["runtime"]
 
 
 def not_finite(_, tensors):
     tensors["blk.1.ffn_norm.weight"][0] = np.nan
 
 
-def test_each_kind_of_bad_model_leaves_the_old_one(site, ring, known, tiny):
+def test_each_kind_of_bad_model_leaves_the_old_one(site, served, known, tiny):
     site.on_claim("head -c 40000 first.gguf >cut.gguf", claim="other")
     edits = {
         "ModelNotFound": {"model": {"uri": "pvc://other/absent.gguf"}},
@@ -156,51 +161,54 @@ def test_each_kind_of_bad_model_leaves_the_old_one(site, ring, known, tiny):
         "CheckFailed": {"model": {"uri": tiny("broken", edit=not_finite)}},
         "ModelDoesNotFit": {"model": {"uri": tiny("huge", context=1 << 23)}, "limits": limits(1 << 23)},
     }
-    revision, pods = ring.status["revision"], serving_pods(ring)
-    with under_load(ring, known):
+    revision, pods = served.status["revision"], serving_pods(served)
+    with under_load(served, known):
         for reason, edit in edits.items():
-            ring.apply(**edit).await_reason(reason)
-            until(f"an Event for {reason}", lambda reason=reason: reason in dict(ring.events()))
-            assert_left_on(ring, revision)
-    assert serving_pods(ring) == pods
+            served.apply(**edit).await_reason(reason)
+            until(f"an Event for {reason}", lambda reason=reason: reason in dict(served.events()))
+            assert_left_on(served, revision)
+    assert serving_pods(served) == pods
 
 
-def test_a_missed_deadline_is_rolled_back_and_not_tried_again(site, ring, known, tiny):
-    revision = ring.status["revision"]
-    ring.spec |= {"limits": limits(SHORT), "rollout": {"progressDeadlineSeconds": 12}}
-    with under_load(ring, known) as load:
-        with stalled(site, ring, tiny("slow", seed=2)):
-            ring.await_reason("ProgressDeadlineExceeded")
-            until("the rollback", lambda: ring.status["rollout"]["phase"] == "RolledBack")
-        epoch = ring.ring()["epoch"]
+def test_a_missed_deadline_is_rolled_back_and_not_tried_again(site, served, known, tiny):
+    revision = served.status["revision"]
+    served.spec |= {"limits": limits(SHORT), "rollout": {"progressDeadlineSeconds": 12}}
+    with under_load(served, known) as load:
+        with stalled(site, served, tiny("slow", seed=2)):
+            served.await_reason("ProgressDeadlineExceeded")
+            until("the rollback", lambda: served.status["rollout"]["phase"] == "RolledBack")
+        epoch = served.cluster_view()["epoch"]
         load.next_revisions(40)
-        assert (ring.ring()["epoch"], ring.status["history"][0]["outcome"]) == (epoch, "RolledBack")
-        assert_left_on(ring, revision)
-    del ring.spec["rollout"]
+        assert (served.cluster_view()["epoch"], served.status["history"][0]["outcome"]) == (
+            epoch,
+            "RolledBack",
+        )
+        assert_left_on(served, revision)
+    del served.spec["rollout"]
 
 
-def test_a_further_edit_wins(site, ring, known, tiny):
+def test_a_further_edit_wins(site, served, known, tiny):
     uri = tiny("winner", seed=4)
-    with under_load(ring, known), stalled(site, ring, tiny("loser", seed=3)):
-        status = ring.apply(model={"uri": uri}).await_ready()
+    with under_load(served, known), stalled(site, served, tiny("loser", seed=3)):
+        status = served.apply(model={"uri": uri}).await_ready()
     assert status["model"] == "winner"
     assert [entry["outcome"] for entry in status["history"][:2]] == ["Complete", "Superseded"]
 
 
-def test_a_shard_death_and_an_operator_restart_in_mid_rollout(site, ring, known, tiny):
-    with under_load(ring, known) as load:
-        with stalled(site, ring, tiny("survivor", seed=5)):
+def test_a_shard_death_and_an_operator_restart_in_mid_rollout(site, served, known, tiny):
+    with under_load(served, known) as load:
+        with stalled(site, served, tiny("survivor", seed=5)):
             leader = site.leader()
             kubectl("delete", "pod", leader, "--wait=false")
-            ring.signal(ring.stages()[0], "SIGKILL")
-            until("a recovery", lambda: ring.ring()["counters"]["recoveries"])
+            served.signal(served.stages()[0], "SIGKILL")
+            until("a recovery", lambda: served.cluster_view()["counters"]["recoveries"])
             until("another leader", lambda: site.leader() not in (leader, ""))
             load.next_revisions(8)
-        assert ring.await_ready()["model"] == "survivor"
-    assert ring.restarts() == 1
+        assert served.await_ready()["model"] == "survivor"
+    assert served.restarts() == 1
 
 
-def assert_left_on(ring, revision):
-    status = ring.status
-    conditions = [ring.condition(kind, status)["status"] for kind in ("Available", "Ready")]
+def assert_left_on(served, revision):
+    status = served.status
+    conditions = [served.condition(kind, status)["status"] for kind in ("Available", "Ready")]
     assert (status["revision"], conditions) == (revision, ["True", "False"])

@@ -101,11 +101,14 @@ class Faults:
 
     def kill(self):
         """A pod is killed only once, since the kubelet waits longer with each restart."""
-        (pod, _), before = self._victim(), self.resource.ring()["counters"]["recoveries"]
+        (pod, _), before = self._victim(), self.resource.cluster_view()["counters"]["recoveries"]
         staged = pod in self.resource.stages()
         with suppress(CommandFailed):  # the command may die with its container
             self.resource.signal(pod, "SIGKILL")
-        until("a recovery", lambda: not staged or self.resource.ring()["counters"]["recoveries"] > before)
+        until(
+            "a recovery",
+            lambda: not staged or self.resource.cluster_view()["counters"]["recoveries"] > before,
+        )
         self.settle()
         kubectl("delete", "pod", pod, "--ignore-not-found")
 
@@ -180,7 +183,7 @@ def test_no_request_fails_and_no_process_grows(site, create):  # noqa: F811
     thirds = samples[:third], samples[third:-third], samples[-third:]
     peaks = {role: [round(max(sample[role] for sample in part)) for part in thirds] for role in watched}
     print(f"faults: {dict(caused)}\nanswers: {len(load.answers)} compared, and {dict(others.done)}")
-    print(f"peak MiB in each third: {peaks}\ncounters: {resource.ring()['counters']}")
+    print(f"peak MiB in each third: {peaks}\ncounters: {resource.cluster_view()['counters']}")
     assert set(load.answers) <= known
     assert not any(
         resource.pods()[pod]["status"]["containerStatuses"][0]["restartCount"] for pod in (shard, coordinator)

@@ -35,7 +35,7 @@ def original(size):
 @functools.cache
 def _folder():
     """Keyed by the converter's source, so that a change to it is never judged by its older output."""
-    sources = sorted(Path(conversion.__file__).parent.glob("*.py"))
+    sources = sorted(Path(conversion.__file__).parent.rglob("*.py"))
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     folder = CACHE / "test-models" / digest[:12]
     folder.mkdir(parents=True, exist_ok=True)

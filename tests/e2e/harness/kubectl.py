@@ -50,7 +50,7 @@ def create_namespace(name):
     until(f"{name}'s service account", lambda: get("serviceaccounts", namespace=name)["items"])
 
 
-def until(what, probe, seconds=150, pause=0.5):
+def until(what, probe, seconds=150, pause=0.25):
     """Returns the first true result. The limit is for a hang, not a claim about speed."""
     deadline = time.monotonic() + seconds
     while not (result := probe()):

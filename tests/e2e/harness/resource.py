@@ -10,7 +10,7 @@ from e2e.harness.site import script
 
 
 def group(name, memory, count=1, **fields):
-    """A shared process namespace, because a container's first process cannot be signalled from inside it."""
+    """Its pods share their process namespace, or the shard could not be signalled from inside one."""
     limits = {"memory": memory} | fields.pop("limits", {})
     template = {"spec": {"shareProcessNamespace": True}}
     return {"name": name, "count": count, "resources": {"limits": limits}, "podTemplate": template} | fields
@@ -21,10 +21,12 @@ def inference_cluster(name, spec):
 
 
 class Resource:
+    """Applies, reads and calls one InferenceCluster of the site."""
+
     def __init__(self, site, name):
         self.site, self.name = site, name
         self.spec = {"coordinator": site.at_home, "service": {"type": "NodePort"}}
-        self.key = "none"  # that its clients send
+        self.key = "none"  # Its clients send this API key.
         self._url = None
 
     def apply(self, **fields):
@@ -40,7 +42,7 @@ class Resource:
 
     @property
     def status(self):
-        """Empty until it is about the current spec."""
+        """It is empty until the operator has observed the current spec."""
         body = self.site.read(f"inferenceclusters/{self.name}", "apis/layerline.dev/v1alpha1")
         status = body.get("status", {})
         return status if status.get("observedGeneration") == body["metadata"]["generation"] else {}
@@ -89,7 +91,7 @@ class Resource:
         return self._url
 
     def client(self):
-        """With no retries, which would hide a failed request."""
+        """It makes no retries, which would hide a failed request."""
         http = openai.DefaultHttpxClient(trust_env=False, headers={"Connection": "close"})
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=240, http_client=http
@@ -103,8 +105,8 @@ class Resource:
             )
         return reply.choices[0].message.content
 
-    def ring(self):
-        """The coordinator's own account."""
+    def cluster_view(self):
+        """Returns the coordinator's own account of its shards, which is fresher than the status."""
         return HTTP.get(f"{self.url}/v1/cluster", headers=bearer(self.key)).raise_for_status().json()
 
     def is_healthy(self):
@@ -114,7 +116,7 @@ class Resource:
             return False
 
     def stages(self):
-        return [shard["name"] for shard in self.ring()["shards"] if shard["layers"]]
+        return [shard["name"] for shard in self.cluster_view()["shards"] if shard["layers"]]
 
     def describe(self):
         lines = [f"{reason}: {message}" for reason, message in self.events()[-30:]]

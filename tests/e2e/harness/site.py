@@ -38,6 +38,8 @@ def script(name):
 
 
 class Site:
+    """Installs layerline on a Kubernetes cluster, and causes the faults of its nodes."""
+
     def __init__(self):
         nodes = [node for node in get("nodes")["items"] if not node["spec"].get("taints")]
         self.nodes = [node["metadata"]["name"] for node in nodes]
@@ -85,7 +87,7 @@ class Site:
         self._await_operators(values.get("replicas", 2))
 
     def read(self, path, api="api/v1", **query):
-        """For polling, where starting kubectl each time would take CPU from the pods."""
+        """Reads through a proxy, since starting kubectl for each poll would take CPU from the pods."""
         reply = HTTP.get(f"http://{self._proxy_address}/{api}/namespaces/{NAMESPACE}/{path}", params=query)
         if not reply.is_success:
             raise CommandFailed(f"GET {path}: {reply.text}")
@@ -107,13 +109,13 @@ class Site:
             kubectl("scale", OPERATOR, "--replicas=2")
 
     def url(self, service):
-        """Through kube-proxy on the testbed, and elsewhere through the API server's proxy."""
+        """It leads through kube-proxy on the testbed, and elsewhere through the API server's proxy."""
         if ON_TESTBED:
             return f"http://{self._home_address}:{get('service', service)['spec']['ports'][0]['nodePort']}"
         return f"http://{self._proxy_address}/api/v1/namespaces/{NAMESPACE}/services/{service}:8080/proxy"
 
     def start_server(self, name, script_name, *arguments):
-        """A further claim, with a pod and a Service of the same name."""
+        """Creates a further claim, with a pod and a Service of the same name that serve it."""
         self._create_server(name, name, script_name, *arguments)
         kubectl("wait", f"pod/{name}", "--for=condition=Ready", "--timeout=300s")
 
@@ -130,7 +132,7 @@ class Site:
 
     @contextmanager
     def drained(self, node, cluster):
-        """Of one resource's pods only, since the cluster may not be ours alone."""
+        """Evicts only one resource's pods, since the cluster may not be ours alone."""
         try:
             selector = f"--pod-selector=layerline.dev/cluster={cluster}"
             kubectl("drain", node, selector, "--delete-emptydir-data", "--timeout=240s")

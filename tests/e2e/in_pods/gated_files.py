@@ -12,13 +12,15 @@ FOLDER = Path(sys.argv[1])
 class Files(BaseHTTPRequestHandler):
     def do_GET(self):
         file = FOLDER / Path(self.path).name
-        content = file.read_bytes()
+        size = file.stat().st_size
         first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
-        while first > len(content) // 2 and file.with_suffix(".stall").exists():
+        while first > size // 2 and file.with_suffix(".stall").exists():
             time.sleep(0.05)
-        piece = content[first : last + 1]
+        with file.open("rb") as opened:
+            opened.seek(first)
+            piece = opened.read(last + 1 - first)
         self.send_response(206)
-        self.send_header("Content-Range", f"bytes {first}-{first + len(piece) - 1}/{len(content)}")
+        self.send_header("Content-Range", f"bytes {first}-{first + len(piece) - 1}/{size}")
         self.send_header("Content-Length", len(piece))
         self.send_header("ETag", f'"{file.stem}"')
         self.end_headers()

@@ -60,7 +60,8 @@ def random_schema(rng, depth=0):
     return schema if depth else schema | {"$defs": {"chain": chain}}
 
 
-def test_every_generation_that_finishes_is_valid(server):
+@pytest.mark.parametrize("count", [48, pytest.param(200, marks=pytest.mark.long)])
+def test_every_generation_that_finishes_is_valid(server, count):
     def generate(seed):
         schema = random_schema(random.Random(seed))
         if seed % 2:
@@ -77,9 +78,9 @@ def test_every_generation_that_finishes_is_valid(server):
         return schema, choice["message"]["content"], choice["finish_reason"] == "stop"
 
     with ThreadPoolExecutor(32) as pool:
-        finished = [(schema, text) for schema, text, ended in pool.map(generate, range(200)) if ended]
-    print(f"{len(finished)} of 200 finished")
-    assert len(finished) > 130 and len({text for _, text in finished}) > 80
+        finished = [(schema, text) for schema, text, ended in pool.map(generate, range(count)) if ended]
+    print(f"{len(finished)} of {count} finished")
+    assert len(finished) > 0.65 * count and len({text for _, text in finished}) > 0.4 * count
     for schema, text in finished:
         jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
 

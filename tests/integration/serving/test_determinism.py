@@ -24,8 +24,10 @@ async def all_at_once(coordinator, count):
 
 @pytest.mark.parametrize(
     "file",
-    [lambda: models.quantized("135M", "Q4_K_M"), lambda: models.converted("135M", "F16")],
-    ids=["Q4_K_M", "F16"],
+    [
+        pytest.param(lambda: models.quantized("135M", "Q4_K_M"), id="Q4_K_M"),
+        pytest.param(lambda: models.converted("135M", "F16"), id="F16", marks=pytest.mark.long),
+    ],
 )
 async def test_logits_are_bit_identical(shards, file):
     with served_file(file()) as location:

@@ -102,7 +102,18 @@ async def test_the_reference_back_end_sums_too(tiny_model):
         assert np.std(ours - theirs) < 0.001 * np.std(theirs)
 
 
-def test_streams_survive_a_lost_rank_and_only_its_substitute_loads(tiny_model):
+@pytest.mark.parametrize(
+    "faults",
+    [
+        pytest.param([(1, signal.SIGKILL)], id="once"),
+        pytest.param(
+            [(0, signal.SIGKILL), (0, signal.SIGTERM), (1, signal.SIGSTOP)],
+            id="in turn",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_streams_survive_a_lost_rank_and_only_its_substitute_loads(tiny_model, faults):
     def phases():
         """In the ring's order. The last state of a shard that is going or gone does not count."""
         states = [s["state"] for s in server.cluster()["shards"] if s["state"]]
@@ -115,12 +126,7 @@ def test_streams_survive_a_lost_rank_and_only_its_substitute_loads(tiny_model):
     victims = []
     with serving(tiny_model, "--tensor-parallel", 2, "--spares", 1) as server:
         quiet = list(map(text_of, four_streams(server)))
-        for rank, number in [
-            (1, signal.SIGKILL),
-            (0, signal.SIGKILL),
-            (0, signal.SIGTERM),
-            (1, signal.SIGSTOP),
-        ]:
+        for rank, number in faults:
             eventually(lambda: phases() == ["Serving", "Serving", "Standby"])
             victim, before = process_of(server, rank), loaded()
             team = [s["state"]["incarnation"] for s in server.cluster()["shards"][:2]]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from support.processes import shard_processes
 from support.rings import coordinating, generate, plan_for
@@ -54,5 +55,6 @@ def test_every_kernel_compiles_for_every_gpu_within_its_shared_memory():
     }
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_runs_from_end_to_end():
     assert "prefill" in run("bench/gpu.py", "--rehearse", interpret=True)
