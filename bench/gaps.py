@@ -40,7 +40,7 @@ def two_shards_and_a_spare(model):
         workers([*LAYERLINE, "shard", "--port"], 3, pinned=False) as shards,
     ):
         cluster = cluster_file(folder, [address for _, address in shards])
-        # These prompts repeat themselves, so guesses would bring the tokens in bursts.
+        # These prompts repeat themselves, so draft tokens would bring the tokens in bursts.
         flags = ["--distributed", cluster, "--spares", 1, *NO_SPECULATION]
         with http_server(*LAYERLINE, "serve", model, *flags) as url:
             yield url, {address: process for process, address in shards}

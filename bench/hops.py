@@ -17,7 +17,7 @@ from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.rings import coordinating, plan_for, switch
+from support.pipelines import coordinating, plan_for, switch
 from support.runtime import architecture_of, served_file
 from support.tiny import write_tiny_model
 
@@ -38,9 +38,9 @@ async def decode(coordinator, tokens):
     )
     with (
         mock.patch.object(engine, "complete", timed),
-        contextlib.closing(coordinator.submit(request)) as ticket,
+        contextlib.closing(coordinator.submit(request)) as handle,
     ):
-        while not ((token := await ticket.next()) and token.finish_reason):
+        while not ((token := await handle.next()) and token.finish_reason):
             pass
     steps = [(now - before, working) for (before, _), (now, working) in pairwise(arrivals)]
     return median(step for step, _ in steps), median(step - working for step, working in steps)

@@ -1,4 +1,4 @@
-"""A shard that computes nothing. All else is real: its orders, its links and its messages."""
+"""A shard that computes nothing. All else is real: its control requests, its links and its messages."""
 
 import sys
 
@@ -9,17 +9,17 @@ TOKENS = range(1000, 1128)
 
 
 def token_at(position, seed):
-    """Without a period, so that guesses are as seldom right as in free prose."""
+    """The tokens have no period, so that drafts are as seldom right as in free prose."""
     return TOKENS[hash((position, seed)) % 1_000_003 % len(TOKENS)]
 
 
-def sample(span):
-    position, accepted = span.position + span.length - len(span.draft_tokens), 0
-    for guess in span.draft_tokens:
-        if guess != token_at(position + accepted, span.sampling.seed):
+def sample(chunk):
+    position, accepted = chunk.position + chunk.length - len(chunk.draft_tokens), 0
+    for drafted in chunk.draft_tokens:
+        if drafted != token_at(position + accepted, chunk.sampling.seed):
             break
         accepted += 1
-    return Sample(token=token_at(position + accepted, span.sampling.seed), accepted=accepted)
+    return Sample(token=token_at(position + accepted, chunk.sampling.seed), accepted=accepted)
 
 
 def answer_at_once(stage, step):

@@ -61,7 +61,7 @@ def main():
     parser.add_argument("--shards", type=int, default=2)
     parser.add_argument("--cache-tokens", type=int, default=4096, help="by default, too few for the crowd")
     options = parser.parse_args()
-    # Guesses would be right more often on these prompts than on any real ones.
+    # Draft tokens would be right more often on these prompts than on any real ones.
     serve = [*LAYERLINE, "serve", options.model, "--cache-tokens", options.cache_tokens, "--max-guesses", 0]
 
     with (

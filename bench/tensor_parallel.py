@@ -1,4 +1,4 @@
-"""Two one-core shards as a team of two ranks, beside the same two as a pipeline."""
+"""Two one-core shards as a tensor-parallel group, beside the same two as a pipeline."""
 
 import argparse
 import contextlib
@@ -25,12 +25,12 @@ def main():
             addresses = stack.enter_context(our_shards(2))
             flags = ["--tensor-parallel", degree, *NO_SPECULATION]
             urls.append(stack.enter_context(our_server(options.model, *flags, addresses=addresses)))
-        print("tokens a second         team   pipeline   ratio   each round")
+        print("tokens a second        ranks   pipeline   ratio   each round")
         for name, measure in MEASURES.items():
             pairs = alternate(measure, urls, options.rounds)
-            team, pipeline, ratio = compare(pairs)
+            ranks, pipeline, ratio = compare(pairs)
             each = " ".join(f"{ours / theirs:.2f}" for ours, theirs in pairs)
-            print(f"{name:20} {team:7.1f} {pipeline:10.1f} {ratio:7.2f}   {each}", flush=True)
+            print(f"{name:20} {ranks:7.1f} {pipeline:10.1f} {ratio:7.2f}   {each}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# A 135M model guesses tokens for the 1.7B, so that one trip round the shards yields several. The answers are
+# A 135M model drafts tokens for the 1.7B, so that one pass over the shards yields several. The answers are
 # those of the 1.7B alone. The last shard holds the draft, and is given fewer layers if it lacks the room.
 apiVersion: layerline.dev/v1alpha1
 kind: InferenceCluster

@@ -5,9 +5,9 @@ import contextlib
 import openai
 
 from layerline_coordinator.server.http_server import bind, serving_http
+from support.pipelines import coordinating, plan_for
 from support.reciters import write_reciter
 from support.requirements import public_data
-from support.rings import coordinating, plan_for
 from support.runtime import served_file
 
 ASK = [{"role": "user", "content": "Is it raining in Oslo?"}]

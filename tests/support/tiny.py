@@ -71,7 +71,7 @@ def write_with_draft(folder, *, layers=24, **options):
 
     return [
         write_tiny_model(folder / f"{name}.gguf", layers=count, tied=False, edit=edit, **options)
-        for name, count in [("guessed", layers), ("draft", 2)]
+        for name, count in [("target", layers), ("draft", 2)]
     ]
 
 

@@ -1,4 +1,4 @@
-"""One key cannot take every place at the gate from the others."""
+"""One key cannot take every admission slot from the others."""
 
 import contextlib
 import http.client

@@ -88,7 +88,7 @@ def test_endless_headers_are_refused(cramped):
             connection.sendall(b"x" * (1 << 20))
 
 
-def test_a_trickle_keeps_neither_its_connection_nor_its_place_at_the_gate(tiny_model):
+def test_a_trickle_keeps_neither_its_connection_nor_its_admission_slot(tiny_model):
     def trickled(connection):
         """What the server has answered, once it has."""
         try:

@@ -11,8 +11,8 @@ import pytest
 
 from layerline.protocol.api_settings import ApiSettings
 from layerline_coordinator.serving.input_processor import tokenize_prompt
+from support.pipelines import coordinating, plan_for
 from support.processes import eventually, serving
-from support.rings import coordinating, plan_for
 from support.runtime import served_file
 
 SITE = "https://app.example"

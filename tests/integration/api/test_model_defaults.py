@@ -8,7 +8,7 @@ from support.chat_servers import ASK, ask, client_of
 from support.reciters import write_reciter
 from support.tiny import TEMPLATE, write_tiny_model
 
-# It has only what tells the dialect.
+# It has only the marks by which the tool-call format is detected.
 THINKER = TEMPLATE + '{# tools <think> <tool_call>{"name" #}'
 SPECIAL = {"controls": ["<|im_end|>"], "texts": ["<think>", "</think>", "<tool_call>", "</tool_call>"]}
 

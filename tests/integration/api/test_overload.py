@@ -84,7 +84,7 @@ async def test_memory_stays_flat_and_every_page_comes_back(tiny_model):
             sizes.append(sum(process.memory_info().rss for process in processes) >> 20)
             print(dict(outcomes), sizes[-1], "MiB")
         assert sizes[-1] - sizes[1] < 24
-        # No place at the gate was lost either.
+        # No admission slot was lost either.
         eventually(
             lambda: server.post("/v1/completions", json={"prompt": "a", "n": LIMIT}).status_code == 200
         )

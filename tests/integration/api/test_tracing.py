@@ -19,8 +19,8 @@ from layerline_coordinator.server.control_service import ControlService
 from layerline_coordinator.server.http_server import bind, serving_http
 from layerline_coordinator.serving.coordinator import Coordinator
 from support.collector import collecting
+from support.pipelines import in_tp_groups, plan_for, switch, unfinished
 from support.processes import eventually, free_port, serving, shard_processes, started
-from support.rings import plan_for, switch, teamed, unfinished
 from support.runtime import served_file
 
 BODY = {"prompt": "abc", "max_tokens": 20, "ignore_eos": True}
@@ -164,7 +164,7 @@ async def replica(plan=None, **options):
             httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as http,
         ):
             if plan:
-                # With no guesses, `unfinished` cannot be leapt over.
+                # With no draft tokens, `unfinished` cannot be leapt over.
                 await switch(coordinator, plan, shortcuts=EngineOptions(guesses=0), **options)
             yield Replica(coordinator, http, address)
     finally:
@@ -177,7 +177,7 @@ async def until(check):
             await asyncio.sleep(0.01)
 
 
-async def test_a_recovery_shows_as_a_hold_and_a_rebuilding_on_the_new_ring(location, shards, collector):
+async def test_a_recovery_shows_as_a_hold_and_a_rebuild_on_the_new_pipeline(location, shards, collector):
     with shard_processes(1) as ((victim, address),):
         plan, standby = (
             plan_for(location, [address, shards[0]], [0, 2, 6]),
@@ -222,12 +222,12 @@ async def test_a_stream_that_fails_after_its_status_is_an_error(location, shards
     assert b"hush" not in b"".join(collector.bodies)
 
 
-async def test_a_forwarded_request_is_one_trace_with_every_rank_of_a_team(
+async def test_a_forwarded_request_is_one_trace_with_every_rank_of_a_tp_group(
     location, shards, collector, monkeypatch
 ):
     async with replica() as first:
         monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_always_off")  # so it only follows the first
-        async with replica(plan_for(*teamed(location, shards), [0, 6])) as second:
+        async with replica(plan_for(*in_tp_groups(location, shards), [0, 6])) as second:
             first.coordinator.traffic.route(Routing(fallbacks=(second.address,)))
             assert (await second.post()).status_code == 200
             assert (await first.post({"traceparent": "nonsense"})).status_code == 200

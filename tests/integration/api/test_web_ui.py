@@ -23,13 +23,13 @@ QUIET = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-PATIENCE = 90_000  # for a hang, not a claim about speed
+TIMEOUT_MS = 90_000  # for a hang, not a claim about speed
 
 
 @pytest.fixture(scope="module")
 def browser():
     program = shutil.which("chromium") or missing("Chromium")
-    expect.set_options(timeout=PATIENCE)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
@@ -38,7 +38,7 @@ def browser():
 def page(browser):
     """It fails the test if a script throws, or if the policy had to block something."""
     page, faults = browser.new_page(), []
-    page.set_default_timeout(PATIENCE)
+    page.set_default_timeout(TIMEOUT_MS)
     page.on("pageerror", lambda error: faults.append(str(error)))
     page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
     yield page
@@ -92,7 +92,7 @@ def test_it_asks_for_the_key_and_shows_markup_as_text(page, tmp_path):
     expect(page.get_by_role("status")).to_have_text("Unreachable")
 
 
-def test_it_follows_the_ring_through_the_loss_of_a_shard(page, tiny_model, tmp_path):
+def test_it_follows_the_pipeline_through_the_loss_of_a_shard(page, tiny_model, tmp_path):
     def row(name):
         return page.locator("#shards tr", has_text=name)
 

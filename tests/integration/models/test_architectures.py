@@ -31,8 +31,8 @@ from layerline.protocol.model_location import ModelOptions
 from layerline_shard.weights.fetcher import WeightFetcher
 from support import ops
 from support.checkpoints import CASES, ORIGINAL_CONTEXT, TEXT, WINDOW, save_case
+from support.pipelines import coordinating, generate, in_tp_groups, plan_for, switch
 from support.requirements import llama_cpp
-from support.rings import coordinating, generate, plan_for, switch, teamed
 from support.runtime import all_logits, architecture_of, hold_whole, served_file
 from support.tiny import rewrite
 
@@ -273,12 +273,12 @@ async def test_one_shard_and_three_give_the_same_bits(tiny, shards, case):
     await assert_one_answer(shards, tiny(case), tiny(case).path)
 
 
-async def error_in_a_team(shards, model, path):
+async def error_with_two_ranks(shards, model, path):
     """Of a prompt and three decoded tokens, against the unsplit model."""
     layers, prompt = architecture_of(path).layers, model.tokens[:70]
     with served_file(path) as location:
-        location, teams = teamed(location, shards, key_type="f32", value_type="f32")
-        async with coordinating(plan_for(location, teams, [0, layers], context=CONTEXT)) as coordinator:
+        location, groups = in_tp_groups(location, shards, key_type="f32", value_type="f32")
+        async with coordinating(plan_for(location, groups, [0, layers], context=CONTEXT)) as coordinator:
             tokens, logits = zip(*await generate(coordinator, prompt, 4), strict=True)
     unsplit = all_logits(model.hold(path=path), [*prompt, *tokens[:-1]], CONTEXT)[-4:]
     return errors(np.frombuffer(b"".join(logits), np.float32).reshape(4, -1), unsplit)
@@ -286,16 +286,16 @@ async def error_in_a_team(shards, model, path):
 
 @pytest.mark.parametrize("case", [case for case in CASES if "deepseek" not in case])
 async def test_two_ranks_agree_with_the_unsplit_model(tiny, shards, case):
-    assert (await error_in_a_team(shards, tiny(case), tiny(case).path)).max() < CLOSE
+    assert (await error_with_two_ranks(shards, tiny(case), tiny(case).path)).max() < CLOSE
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "deepseek" in case])
 async def test_two_ranks_agree_on_latent_attention(shards, tmp_path, case):
     # The usual experts are one block wide.
     model = judged(save_case(tmp_path, case, moe_intermediate_size=96))
-    assert (await error_in_a_team(shards, model, model.path)).max() < CLOSE
+    assert (await error_with_two_ranks(shards, model, model.path)).max() < CLOSE
     older = rewrite(model.path, tmp_path / "older.gguf", join_keys_and_values)
-    assert (await error_in_a_team(shards, model, older)).max() < CLOSE
+    assert (await error_with_two_ranks(shards, model, older)).max() < CLOSE
 
 
 # K types need rows of 256. Narrower tensors get other types, so each file has a mix.
@@ -337,7 +337,7 @@ async def test_two_ranks_cut_k_types_between_their_blocks(shards, tmp_path, case
     subprocess.run(
         [llama_cpp("llama-quantize"), model.path, path, "Q4_K_M", "1"], check=True, capture_output=True
     )
-    assert np.median(await error_in_a_team(shards, model, path)) < ROUNDED
+    assert np.median(await error_with_two_ranks(shards, model, path)) < ROUNDED
 
 
 def separate_experts(metadata, tensors):

@@ -9,8 +9,8 @@ import pytest
 from layerline.models.profile import profile_of
 from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.cpu.backend import NativeBackend
+from support.pipelines import coordinating, generate, plan_for, switch
 from support.requirements import llama_cpp
-from support.rings import coordinating, generate, plan_for, switch
 from support.runtime import all_logits, architecture_of, load_whole, served_file
 from support.tiny import rewrite, write_tiny_model
 

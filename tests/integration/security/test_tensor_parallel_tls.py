@@ -1,4 +1,4 @@
-"""What goes between the ranks of a team, as someone on the network between them finds it."""
+"""What goes between the ranks of a group, as someone on the network between them finds it."""
 
 import contextlib
 import random
@@ -21,8 +21,8 @@ from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.distributed.native_group import NativeTPGroup
 from layerline_shard.distributed.rendezvous import Rendezvous
 from layerline_shard.distributed.torch_group import TorchTPGroup
+from support.pipelines import coordinating, generate, in_tp_groups, plan_for
 from support.processes import shard_processes
-from support.rings import coordinating, generate, plan_for, teamed
 from support.runtime import served_file
 from support.tls import client_context, write_files
 
@@ -47,8 +47,8 @@ def doorways_for(ranks):
 
 
 def meet(doorways, doors):
-    seats = [RankConfig(rank=rank, doors=doors) for rank in range(len(doors))]
-    return together([lambda d=d, s=s: d.connect(s, 30) for d, s in zip(doorways, seats, strict=True)])
+    configs = [RankConfig(rank=rank, doors=doors) for rank in range(len(doors))]
+    return together([lambda d=d, s=s: d.connect(s, 30) for d, s in zip(doorways, configs, strict=True)])
 
 
 class Tap:
@@ -72,16 +72,16 @@ class Tap:
             target.shutdown(socket.SHUT_RDWR)
 
 
-def team_on(kind, mesh):
+def group_on(kind, mesh):
     ranks = len(mesh.sockets) + 1
-    team = NativeTPGroup(NativeBackend(), mesh.rank, ranks) if kind == "native" else TorchTPGroup(CPU, ranks)
-    team.connect(mesh)
-    return team
+    group = NativeTPGroup(NativeBackend(), mesh.rank, ranks) if kind == "native" else TorchTPGroup(CPU, ranks)
+    group.connect(mesh)
+    return group
 
 
-def summed(team, share):
+def summed(group, share):
     total = torch.zeros(share.shape)
-    team.all_reduce_add(total, torch.from_numpy(share.copy()))
+    group.all_reduce_add(total, torch.from_numpy(share.copy()))
     return total.numpy()
 
 
@@ -89,13 +89,13 @@ def summed(team, share):
 def test_shares_of_any_size_are_summed_in_order_and_never_seen(kind, as_shard):
     doorways, doors = doorways_for(3)
     tap, chance = Tap(doors[1]), random.Random(0)
-    teams = [team_on(kind, mesh) for mesh in meet(doorways, [doors[0], tap.door, doors[2]])]
+    groups = [group_on(kind, mesh) for mesh in meet(doorways, [doors[0], tap.door, doors[2]])]
     # One TLS record holds 4,096 of them, and the last is more than the sockets hold.
     for rows, columns in [(1, 32), (1, 4096), (1, 4128), (chance.randint(2, 9), 992), (600, 4096)]:
         shares = np.random.default_rng(rows).standard_normal((3, rows, columns), np.float32)
         calls = [
             lambda t=t, s=s: (summed(t, s), t.all_gather(torch.from_numpy(s), 16).numpy())
-            for t, s in zip(teams, shares, strict=True)
+            for t, s in zip(groups, shares, strict=True)
         ]
         tap.seen.clear()
         for total, beside in together(calls):
@@ -117,7 +117,7 @@ def test_a_changed_byte_or_a_cut_ends_the_step(kind, fault, as_shard):
     else:
         threading.Timer(0.05, meshes[0].cut).start()
     with pytest.raises(ConnectionError):
-        summed(team_on(kind, meshes[0]), share)
+        summed(group_on(kind, meshes[0]), share)
     assert share.tobytes() not in tap.seen
 
 
@@ -154,7 +154,7 @@ def test_a_rank_does_not_give_the_key_to_a_door_that_has_no_tls(as_shard):
             assert doors[0].key[:32].encode() not in line.recv(1 << 16)
 
 
-def test_with_a_rank_of_the_release_before_a_team_meets_and_sums_as_that_does(as_shard):
+def test_with_a_rank_of_the_release_before_a_tp_group_meets_and_sums_as_that_does(as_shard):
     doorways, doors = doorways_for(2)
     doors[1] = doors[1].model_copy(update={"key": "0" * 32})
     with socket.create_connection(("127.0.0.1", doors[0].port)) as earlier:
@@ -167,14 +167,14 @@ def test_with_a_rank_of_the_release_before_a_team_meets_and_sums_as_that_does(as
     meshes = meet(doorways, [doors[0].model_copy(update={"key": doors[0].key[:32]}), doors[1]])
     assert all(mesh.needs_gloo for mesh in meshes)
     share = np.ones((2, 32), np.float32)
-    totals = together([lambda mesh=mesh: summed(team_on("reference", mesh), share) for mesh in meshes])
+    totals = together([lambda mesh=mesh: summed(group_on("reference", mesh), share) for mesh in meshes])
     assert np.array_equal(totals, [2 * share] * 2)
 
 
 async def test_real_ranks_talk_under_tls_which_changes_no_bit(tiny_model, shards, tmp_path, monkeypatch):
     async def answer(addresses):
-        location, teams = teamed(whole, addresses)
-        async with coordinating(plan_for(location, teams, [0, 6])) as coordinator:
+        location, groups = in_tp_groups(whole, addresses)
+        async with coordinating(plan_for(location, groups, [0, 6])) as coordinator:
             return await generate(coordinator, PROMPT, 8)
 
     async def through_a_tap(client, order):

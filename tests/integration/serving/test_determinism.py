@@ -9,7 +9,7 @@ from layerline.errors import LayerlineError
 from layerline.protocol.directive import EngineOptions
 from layerline_shard.backends.cpu.backend import NativeBackend
 from support import models
-from support.rings import coordinating, generate, plan_for, switch, unfinished
+from support.pipelines import coordinating, generate, plan_for, switch, unfinished
 from support.runtime import all_logits, load_whole, served_file
 from support.tiny import write_tiny_model
 
@@ -93,11 +93,11 @@ async def test_speculation_changes_nothing(shards, temperature):
     with served_file(models.quantized("135M", "Q4_K_M")) as location:
         plan = plan_for(location, shards, [0, 11, 30])
         async with coordinating(plan) as coordinator:
-            guessed = await answers()
+            drafted = await answers()
             counters = coordinator.describe().counters
             assert counters.guessed_tokens >= counters.accepted_tokens > 10
             await switch(coordinator, plan, shortcuts=EngineOptions(guesses=0))
-            assert await answers() == guessed
+            assert await answers() == drafted
             assert coordinator.describe().counters.guessed_tokens == counters.guessed_tokens
 
 

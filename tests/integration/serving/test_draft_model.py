@@ -10,9 +10,9 @@ from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline.rpc.clients import describe_shard
 from layerline_coordinator.scheduler.step_cost_model import StepCost, StepCostModel
+from support.pipelines import coordinating, plan_for, switch
 from support.processes import layerline, shard_processes
 from support.replicas import replica_over
-from support.rings import coordinating, plan_for, switch
 from support.runtime import served_file
 from support.tiny import other_vocabulary, write_tiny_model, write_with_draft
 
@@ -34,7 +34,7 @@ def location(pair):
 
 @pytest.fixture(autouse=True)
 def slow_trips(monkeypatch):
-    """So that in this process guessing always seems to pay, however busy the machine is."""
+    """Makes drafting always seem to pay in this process, however busy the machine is."""
     monkeypatch.setattr(StepCostModel, "trip", StepCost(overhead=100, token_seconds=1))
 
 
@@ -47,9 +47,9 @@ async def answer(coordinator, sampling, halfway=None):
         sampling=sampling,
     )
     tokens = []
-    with contextlib.closing(coordinator.submit(request)) as ticket:
+    with contextlib.closing(coordinator.submit(request)) as handle:
         while len(tokens) < TOKENS:
-            if token := await ticket.next():
+            if token := await handle.next():
                 tokens.append(token.id)
                 if halfway and len(tokens) == TOKENS // 5:
                     halfway()
@@ -81,7 +81,7 @@ async def test_the_tokens_are_those_of_plain_decoding_wherever_the_draft_is_move
         assert await asyncio.gather(answer(coordinator, GREEDY), answer(coordinator, SAMPLED)) == plain
 
 
-async def test_a_stream_and_its_guessing_survive_a_kill_of_the_last_stage(shards, location):
+async def test_a_stream_and_its_drafting_survive_a_kill_of_the_last_stage(shards, location):
     with shard_processes(1) as ((victim, address),):
         plan, standby = (
             plan_for(location, [shards[0], last], [0, 12, LAYERS]) for last in (address, shards[1])

@@ -18,8 +18,8 @@ from layerline_coordinator.interface.request import GenerationOptions, Inference
 from layerline_coordinator.server.control_service import ControlService
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.request_stream import RequestStream
+from support.pipelines import coordinating, plan_for, switch
 from support.processes import shard_processes
-from support.rings import coordinating, plan_for, switch
 from support.runtime import served_file
 
 ROW = {"properties": {"number": {"enum": [1, 22]}, "text": {"type": "string", "maxLength": 3}}}
@@ -43,7 +43,7 @@ JOBS = [
     ),
     InferenceRequest(["abab" * 40, "cd" * 45], replace(PLAIN, choices=2, max_tokens=90, score_from=40)),
 ]
-NO_SHORTCUTS = EngineOptions(prefixes=False, guesses=0)
+PLAIN = EngineOptions(prefixes=False, guesses=0)
 
 
 @pytest.fixture(scope="module")
@@ -74,14 +74,14 @@ async def together(coordinator, *mishaps):
 
 @pytest.fixture
 async def expected(location, shards):
-    async with coordinating(plan_for(location, shards, [0, 6]), shortcuts=NO_SHORTCUTS) as coordinator:
+    async with coordinating(plan_for(location, shards, [0, 6]), shortcuts=PLAIN) as coordinator:
         answers = [await answer(coordinator, job) for job in JOBS]
     ((scores, pieces),) = answers[0]
     assert len(json.loads("".join(text for text, *_ in pieces))) == 5 and len(scores) == 6 * 14 - 1
     return answers
 
 
-async def test_in_a_batch_with_guesses_and_in_a_pool_that_is_too_small(location, shards, expected):
+async def test_in_a_batch_with_draft_tokens_and_in_a_pool_that_is_too_small(location, shards, expected):
     async with coordinating(plan_for(location, shards, [0, 2, 3, 6])) as coordinator:
         for job, own in zip(JOBS[:3], expected, strict=False):
             before = coordinator.describe().counters.accepted_tokens

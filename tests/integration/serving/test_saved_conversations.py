@@ -1,4 +1,4 @@
-"""Saved conversations, between real rings of different shapes."""
+"""Saved conversations, between real pipelines of different shapes."""
 
 import hashlib
 import json
@@ -15,9 +15,9 @@ from layerline_coordinator.interface.request import GenerationOptions, Inference
 from layerline_coordinator.serving.input_processor import prepare_prompts
 from layerline_coordinator.serving.saved_state import file_format as state_file
 from layerline_coordinator.serving.saved_state.export_import import export_state, import_state
+from support.pipelines import coordinating, generate, in_tp_groups, plan_for, switch
 from support.processes import shard_processes
 from support.requirements import public_data
-from support.rings import coordinating, generate, plan_for, switch, teamed
 from support.runtime import served_file
 from support.tiny import write_tiny_model
 
@@ -103,7 +103,7 @@ async def test_saved_on_two_shards_it_goes_on_bit_for_bit_on_three(location, sha
         assert await exported(loading, tokens) == data
 
 
-async def test_quantised_kv_and_teams_take_the_same_file(tmp_path, shards):
+async def test_quantised_kv_and_tp_groups_take_the_same_file(tmp_path, shards):
     def wider_heads(writer, _):
         for key in ("head_count", "head_count_kv"):
             del writer.kv_data[0][f"llama.attention.{key}"]
@@ -122,10 +122,10 @@ async def test_quantised_kv_and_teams_take_the_same_file(tmp_path, shards):
         alone = with_options(plain, key_type="q8_0", value_type="q4_0")
         async with coordinating(plan_for(alone, shards, [0, 4])) as single:
             expected, data = await generate(single, TOKENS + MORE, 8), await exported(single)
-        async with coordinating(plan_for(*teamed(alone, shards), [0, 4])) as team:
-            await imported(team, data)
+        async with coordinating(plan_for(*in_tp_groups(alone, shards), [0, 4])) as group:
+            await imported(group, data)
             # Up to the end of its full pages, this is the KV that came in, divided and put together again.
-            again = await exported(team, TOKENS[:96] + MORE)
+            again = await exported(group, TOKENS[:96] + MORE)
         async with coordinating(plan_for(alone, shards[1:], [0, 1, 4])) as pair:
             await imported(pair, again)
             assert await generate(pair, TOKENS + MORE, 8, reuse=True) == expected

@@ -8,8 +8,8 @@ import pytest
 
 from layerline_shard.backends.cpu.backend import NativeBackend
 from support import models
+from support.pipelines import coordinating, generate, in_tp_groups, plan_for, switch, unfinished
 from support.processes import eventually, layerline, serving, shard_processes
-from support.rings import coordinating, generate, plan_for, switch, teamed, unfinished
 from support.runtime import all_logits, load_whole, served_file
 from support.streams import four_streams, process_of, text_of
 from support.tiny import write_with_draft
@@ -37,17 +37,17 @@ def error(answer, path, prompt):
 
 async def test_at_one_degree_there_is_one_answer(four, tiny_model):
     with served_file(tiny_model) as location:
-        location, teams = teamed(location, four)
-        async with coordinating(plan_for(location, teams, [0, 6])) as coordinator:
+        location, groups = in_tp_groups(location, four)
+        async with coordinating(plan_for(location, groups, [0, 6])) as coordinator:
             alone = [await generate(coordinator, prompt, 8, seed) for seed, prompt in enumerate(PROMPTS)]
             for order, cuts, threads, step_tokens in [
                 (four, [0, 2, 6], 1, 7),
                 (four[::-1], [0, 5, 6], 2, 256),  # every shard changes its rank
                 (four[1:], [0, 6], 1, 33),
             ]:
-                teams = teamed(location, order)[1]
+                groups = in_tp_groups(location, order)[1]
                 await switch(
-                    coordinator, plan_for(location, teams, cuts, threads=threads, step_tokens=step_tokens)
+                    coordinator, plan_for(location, groups, cuts, threads=threads, step_tokens=step_tokens)
                 )
                 assert await all_at_once(coordinator, 8) == alone, cuts
     assert error(alone[0], tiny_model, PROMPTS[0]) < 0.03
@@ -57,15 +57,15 @@ async def test_three_ranks_each_hold_a_third_of_real_weights_and_agree_with_one(
     async def run(location, stages):
         async with coordinating(plan_for(location, stages, [0, 30], pages=1024)) as coordinator:
             answer = await generate(coordinator, PROMPTS[0], 8)
-            roster, stages = coordinator.served.supervisor.monitor, coordinator.describe().plan.stages
-            await roster.refresh(stages)
-            return answer, max(state.memory.held for state in roster.states_of(stages))
+            monitor, stages = coordinator.served.supervisor.monitor, coordinator.describe().plan.stages
+            await monitor.refresh(stages)
+            return answer, max(state.memory.held for state in monitor.states_of(stages))
 
     path = models.converted("135M", "F16")
     # New processes, since what earlier models left in a heap counts as held.
     with served_file(path) as location, shard_processes(3) as started:
         shards = [address for _, address in started]
-        answer, part = await run(*teamed(location, shards, 3))
+        answer, part = await run(*in_tp_groups(location, shards, 3))
         _, whole = await run(location, shards)
     assert error(answer, path, PROMPTS[0]) < 0.001
     assert part < 0.5 * whole
@@ -73,14 +73,14 @@ async def test_three_ranks_each_hold_a_third_of_real_weights_and_agree_with_one(
 
 async def test_a_move_copies_each_ranks_pages_to_the_same_rank(four, tiny_model):
     with served_file(tiny_model) as location:
-        location, teams = teamed(location, four)
-        async with coordinating(plan_for(location, teams, [0, 2, 6])) as coordinator:
+        location, groups = in_tp_groups(location, four)
+        async with coordinating(plan_for(location, groups, [0, 2, 6])) as coordinator:
             quiet, streams = await all_at_once(coordinator, 500), [[] for _ in PROMPTS]
             running = all_at_once(coordinator, 500, streams)
             while len(streams[0]) < 20:
                 await asyncio.sleep(0.001)
             with unfinished(coordinator):
-                await switch(coordinator, plan_for(location, teams, [0, 5, 6]), overlap=True)
+                await switch(coordinator, plan_for(location, groups, [0, 5, 6]), overlap=True)
                 assert not running.done()
             assert await running == quiet
             counters = coordinator.describe().counters
@@ -92,10 +92,10 @@ async def test_the_reference_back_end_sums_too(tiny_model):
         addresses = [address for _, address in started]
         async with coordinating(plan_for(location, addresses, [0, 6])) as coordinator:
             unsplit = await generate(coordinator, PROMPTS[0], 4)
-        location, teams = teamed(location, addresses)
-        async with coordinating(plan_for(location, teams, [0, 6])) as coordinator:
+        location, groups = in_tp_groups(location, addresses)
+        async with coordinating(plan_for(location, groups, [0, 6])) as coordinator:
             first = await generate(coordinator, PROMPTS[0], 4)
-            await switch(coordinator, plan_for(location, teams, [0, 6], pages=128, threads=2))  # a new mesh
+            await switch(coordinator, plan_for(location, groups, [0, 6], pages=128, threads=2))  # a new mesh
             second = await generate(coordinator, PROMPTS[0], 4)
     for answer in (first, second):
         ours, theirs = (np.frombuffer(b"".join(row for _, row in a), np.float32) for a in (answer, unsplit))
@@ -115,7 +115,7 @@ async def test_the_reference_back_end_sums_too(tiny_model):
 )
 def test_streams_survive_a_lost_rank_and_only_its_substitute_loads(tiny_model, faults):
     def phases():
-        """In the ring's order. The last state of a shard that is going or gone does not count."""
+        """In the pipeline's order. The last state of a shard that is going or gone does not count."""
         states = [s["state"] for s in server.cluster()["shards"] if s["state"]]
         return [state["phase"] for state in states if state["incarnation"] not in victims]
 
@@ -129,9 +129,9 @@ def test_streams_survive_a_lost_rank_and_only_its_substitute_loads(tiny_model, f
         for rank, number in faults:
             eventually(lambda: phases() == ["Serving", "Serving", "Standby"])
             victim, before = process_of(server, rank), loaded()
-            team = [s["state"]["incarnation"] for s in server.cluster()["shards"][:2]]
-            victims.append(team.pop(rank))
-            (survivor,) = team
+            group = [s["state"]["incarnation"] for s in server.cluster()["shards"][:2]]
+            victims.append(group.pop(rank))
+            (survivor,) = group
             streams = four_streams(server, lambda victim=victim, number=number: victim.send_signal(number))
             if number == signal.SIGSTOP:
                 victim.kill()
@@ -139,12 +139,12 @@ def test_streams_survive_a_lost_rank_and_only_its_substitute_loads(tiny_model, f
             assert loaded()[survivor] == before[survivor], (rank, number)
 
 
-def test_a_draft_changes_no_answer_of_a_team(tmp_path):
+def test_a_draft_changes_no_answer_of_a_tp_group(tmp_path):
     model, draft = write_with_draft(tmp_path)
     command = ["run", model, "--tensor-parallel", 2, "-p", "abc", "--raw", "-n", 80, "--seed", 1]
-    plain, guessed = layerline(*command, "--max-guesses", 0), layerline(*command, "--draft-model", draft)
-    assert (plain.returncode, guessed.returncode) == (0, 0), guessed.stderr
-    assert plain.stdout.strip() and guessed.stdout == plain.stdout
+    plain, drafted = layerline(*command, "--max-guesses", 0), layerline(*command, "--draft-model", draft)
+    assert (plain.returncode, drafted.returncode) == (0, 0), drafted.stderr
+    assert plain.stdout.strip() and drafted.stdout == plain.stdout
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from layerline.rpc.clients import describe_shard
+from support.pipelines import coordinating, generate, plan_for, switch
 from support.processes import eventually, free_port, layerline, started
-from support.rings import coordinating, generate, plan_for, switch
 from support.runtime import served_file
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -38,15 +38,15 @@ async def test_the_probe_agrees_with_nvidia_smi(gpu_shard):
     assert state.memory.free == pytest.approx(int(free) << 20, rel=0.03)
 
 
-async def test_a_ring_of_a_gpu_and_a_cpu_agrees_with_the_cpu_alone_across_moves(
+async def test_a_pipeline_of_a_gpu_and_a_cpu_agrees_with_the_cpu_alone_across_moves(
     gpu_shard, shards, tiny_model
 ):
     prompt = list(range(100))
     with served_file(tiny_model) as location:
         async with coordinating(plan_for(location, shards, [0, 6])) as coordinator:
             # Once before any stream, which would not outlast the compiling.
-            for ring in ([gpu_shard], shards):
-                await switch(coordinator, plan_for(location, ring, [0, 6]))
+            for stages in ([gpu_shard], shards):
+                await switch(coordinator, plan_for(location, stages, [0, 6]))
             for order in ([gpu_shard, shards[0]], [shards[0], gpu_shard]):
                 answer = []
                 streaming = asyncio.create_task(generate(coordinator, prompt, 900, into=answer))

@@ -41,19 +41,21 @@ class Shard:
         self.link, self.health, self.model = GrpcShardLink(f"127.0.0.1:{server.port}"), health, model
         self.results = asyncio.Queue()
 
-    def order(self, epoch=1, coordinator="a"):
+    def header(self, epoch=1, coordinator="a"):
         return {"coordinator": coordinator, "epoch": epoch, "revision": self.model.revision}
 
     async def state(self):
         return await self.link.describe(Caller(), 30)
 
-    async def load(self, layers=WHOLE, pages=8, **order):
-        await self.link.load(LoadRequest(**self.order(**order), model=self.model, layers=layers, pages=pages))
+    async def load(self, layers=WHOLE, pages=8, **header):
+        await self.link.load(
+            LoadRequest(**self.header(**header), model=self.model, layers=layers, pages=pages)
+        )
 
-    async def activate(self, layers=WHOLE, **order):
+    async def activate(self, layers=WHOLE, **header):
         await self.link.activate(
             ActivateRequest(
-                **self.order(**order),
+                **self.header(**header),
                 name="s",
                 layers=layers,
                 threads=1,
@@ -110,7 +112,7 @@ async def test_an_empty_shard_is_alive_and_never_passes_for_a_loaded_one(shard):
         await shard.activate()
     await shard.serve()
     assert shard.is_(READY_SERVICE)
-    await shard.link.release(ReleaseRequest(**shard.order(), keep=[LayerRange(start=1, end=6)], pages=8))
+    await shard.link.release(ReleaseRequest(**shard.header(), keep=[LayerRange(start=1, end=6)], pages=8))
     assert not shard.is_(READY_SERVICE)
     with pytest.raises(LayerlineError, match="has not loaded"):
         await shard.activate()
@@ -128,7 +130,7 @@ async def test_it_fetches_its_own_tensors_once(shard, tiny_model):
     state = await shard.state()
     assert (state.fetched_bytes, state.refetched_bytes) == (size(""), 0)
 
-    await shard.link.release(ReleaseRequest(**shard.order(), keep=[LayerRange(start=0, end=5)], pages=8))
+    await shard.link.release(ReleaseRequest(**shard.header(), keep=[LayerRange(start=0, end=5)], pages=8))
     await shard.load()
     assert (await shard.state()).refetched_bytes == size("blk.5.", "output_norm")
 
@@ -153,10 +155,10 @@ async def test_a_silent_peer_does_not_hold_up_the_next_order(shard, stalled):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         shard.model = shard.model.model_copy(update={"url": f"http://{address}/model"})
-        pull = PullPagesRequest(**shard.order(), source_address=address, layers=[1], pages=[0])
+        pull = PullPagesRequest(**shard.header(), source_address=address, layers=[1], pages=[0])
         stuck = asyncio.create_task(shard.link.pull(pull) if stalled == "pages" else shard.load())
         with (await asyncio.to_thread(silent.accept))[0]:
-            await shard.link.release(ReleaseRequest(**shard.order(epoch=2), keep=[], pages=8))
+            await shard.link.release(ReleaseRequest(**shard.header(epoch=2), keep=[], pages=8))
             with pytest.raises(LayerlineError, match="called off"):
                 await stuck
 

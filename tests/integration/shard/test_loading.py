@@ -69,10 +69,10 @@ def write_sparse_70b(path):
 
 async def load(address, model, start, end, neighbours=()):
     client = ShardClient(address)
-    order = {"coordinator": "a", "epoch": 1, "revision": model.revision, "model": model, "pages": 8}
+    common = {"coordinator": "a", "epoch": 1, "revision": model.revision, "model": model, "pages": 8}
     try:
         await client.load(
-            LoadRequest(**order, layers=LayerRange(start=start, end=end), neighbours=neighbours)
+            LoadRequest(**common, layers=LayerRange(start=start, end=end), neighbours=neighbours)
         )
         return await client.describe(Caller(), 30)
     finally:

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.pipelines import coordinating, generate, plan_for
 from support.processes import shard_processes
-from support.rings import coordinating, generate, plan_for
 from support.runtime import served_file
 from support.tiny import write_tiny_model
 
@@ -27,7 +27,7 @@ def run(script, *arguments, interpret):
     return result.stdout
 
 
-async def test_a_ring_of_triton_and_the_reference_agrees_with_the_reference(tmp_path, monkeypatch):
+async def test_a_pipeline_of_triton_and_the_reference_agrees_with_the_reference(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with (
         shard_processes(1, "--backend", "triton") as ((_, triton),),
@@ -35,8 +35,8 @@ async def test_a_ring_of_triton_and_the_reference_agrees_with_the_reference(tmp_
         served_file(write_tiny_model(tmp_path / "m.gguf", layers=2)) as location,
     ):
         answers = []
-        for ring, edges in [([reference], [0, 2]), ([triton, reference], [0, 1, 2]), ([triton], [0, 2])]:
-            async with coordinating(plan_for(location, ring, edges)) as coordinator:
+        for stages, edges in [([reference], [0, 2]), ([triton, reference], [0, 1, 2]), ([triton], [0, 2])]:
+            async with coordinating(plan_for(location, stages, edges)) as coordinator:
                 answers.append(await generate(coordinator, list(range(20)), 3))
     expected, *others = (np.frombuffer(b"".join(row for _, row in answer), np.float32) for answer in answers)
     for actual in others:

@@ -6,8 +6,8 @@ import gguf
 import pytest
 
 from support.origins import S3_KEY, S3_SECRET, offered, s3_bytes_sent, secret, split
+from support.pipelines import coordinating, generate, plan_for
 from support.range_server import range_server
-from support.rings import coordinating, generate, plan_for
 from support.tiny import write_tiny_model
 
 CUTS, PROMPT = [0, 1, 4, 6], [1, 40, 7, 99, 12]
@@ -52,7 +52,7 @@ async def test_each_shard_fetches_its_own_of_the_parts_and_the_logits_are_the_wh
     with origin(request, files) as (location, sent):
         before = sent()
         from_parts = await answer(location, shards, CUTS)
-        # Each shard needs its tensors and the header, so all the excess may be laid at one's door.
+        # Each shard needs its tensors and the header, so all the excess might be one shard's.
         excess = sent() - before - weights - (len(shards) + 1) * header
     assert 0 <= excess <= 0.05 * smallest_share
     with offered(model) as whole:

@@ -11,7 +11,6 @@ from functools import partial
 import grpc
 from aiohttp import web
 
-from fleet_stand_ins import Coordinator, Shard, source_status
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.quantity import parse_bytes
 from layerline.rpc import tls
@@ -19,6 +18,7 @@ from layerline.rpc.channels import OPTIONS, listen
 from layerline.rpc.ports import CONTROL_PORT, SHARD_PORT, SOURCE_PORT
 from layerline.sources.status import STATUS_PATH
 from layerline_operator.kube.cluster_ref import CLUSTER_LABEL, ROLE_LABEL
+from operator_scale_fake_pods import Coordinator, Shard, source_status
 
 _NODES = 100
 _numbers = itertools.count()

@@ -20,11 +20,11 @@ import aiohttp
 import psutil
 import uvloop
 
-from fleet_api import api_server
-from fleet_kubelet import Kubelet
 from harness import LAYERLINE, cpu_seconds, free_ports, running
 from layerline.protocol.plan import MAX_SHARDS
 from layerline.spec.cluster import GROUP, KIND, PLURAL, VERSION
+from operator_scale_api_server import api_server
+from operator_scale_kubelet import Kubelet
 
 TESTBED = Path(os.environ.get("TESTBED", Path.home() / ".cache/layerline/testbed"))
 MOST_MIB = 300

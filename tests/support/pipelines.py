@@ -28,11 +28,11 @@ def plan_for(location, addresses, cuts, *, threads=1, step_tokens=256, pages=256
     return Plan(model=location, sizing=sizing, assignments=stages)
 
 
-def teamed(location, addresses, ranks=2, **options):
-    """What `plan_for` takes for stages of so many ranks."""
+def in_tp_groups(location, addresses, ranks=2, **options):
+    """Returns the location and the stages that `plan_for` takes, with so many ranks in each stage."""
     options = location.options.model_copy(update={"tensor_parallel": ranks} | options)
-    teams = [tuple(addresses[i : i + ranks]) for i in range(0, len(addresses) - ranks + 1, ranks)]
-    return location.model_copy(update={"options": options}), teams
+    groups = [tuple(addresses[i : i + ranks]) for i in range(0, len(addresses) - ranks + 1, ranks)]
+    return location.model_copy(update={"options": options}), groups
 
 
 async def switch(coordinator, plan, **options):
@@ -57,7 +57,7 @@ async def coordinating(plan, **options):
 
 @contextlib.contextmanager
 def unfinished(coordinator):
-    """Keeps back each answer's last token, so that a change lands in mid-stream however long it takes."""
+    """Keeps back each completion's last token, so that a change lands in mid-stream however long it takes."""
     may_sample = Sequence.may_sample.fget
     with patch.object(
         Sequence, "may_sample", property(lambda s: may_sample(s) and s.max_length - len(s.tokens) > 1)
@@ -67,7 +67,7 @@ def unfinished(coordinator):
 
 
 async def generate(coordinator, tokens, count, seed=0, into=None, *, reuse=False, **sampling):
-    """Each new token, with the logits that it was drawn from. Nothing is guessed while they are returned."""
+    """Returns each new token with its logits. No tokens are drafted while logits are returned."""
     sampling = Sampling(seed=seed, **{"temperature": 0.9, "top_p": 0.95, "return_logits": True} | sampling)
     revision = coordinator.served.model.revision
     request = Generation(
@@ -79,8 +79,8 @@ async def generate(coordinator, tokens, count, seed=0, into=None, *, reuse=False
         no_reuse=not reuse,
     )
     results = [] if into is None else into
-    with contextlib.closing(coordinator.submit(request)) as ticket:
+    with contextlib.closing(coordinator.submit(request)) as handle:
         while len(results) < count:
-            if token := await ticket.next():
+            if token := await handle.next():
                 results.append((token.id, token.logits))
     return results
