@@ -27,7 +27,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def model(source):
-    return source.location("guessed.gguf").with_draft(source.location("draft.gguf"))
+    return source.location("target.gguf").with_draft(source.location("draft.gguf"))
 
 
 def store_in(folder, limit=None):
@@ -118,7 +118,7 @@ def test_a_staging_says_that_it_is_the_draft_that_has_no_room(model, tmp_path):
 
 @pytest.mark.parametrize("drafted", [False, True])
 def test_the_buffer_for_logits_goes_with_the_head(source, model, drafted):
-    model = model if drafted else source.location("guessed.gguf")
+    model = model if drafted else source.location("target.gguf")
     store = ModelStore(backend := NativeBackend(), None, contextlib.nullcontext())
     for layers in (FRONT, BACK):
         load(store, model, layers)
