@@ -185,8 +185,14 @@ class ModelOptionFlags:
         flag("tensor-parallel", "How many shards work as one stage. [default: 1]", min=1, max=MAX_RANKS),
     ] = None
 
+    @property
+    def thread_limits(self) -> dict[str, int | None]:
+        """The two flags that are no part of the revision, and so go to `EngineOptions`."""
+        return {"prefill_threads": self.prefill_threads, "decode_threads": self.decode_threads}
+
     def over(self, base: ModelOptions | None = None) -> ModelOptions:
         given = {name: value for name, value in asdict(self).items() if value is not None}
+        given = {name: value for name, value in given.items() if name not in self.thread_limits}
         options = (base or ModelOptions()).model_copy(update=given)
         if options.mmap and options.mlock:
             raise LayerlineError(

@@ -201,7 +201,8 @@ def _local_config(model: str | None, flags: ClusterFlags) -> "LocalConfig":
     count = shards.count or (None if shards.distributed else max(len(devices), ranks))
     config = read_config(model, shards.distributed, count, shards.spares)
     limits = limits_from(flags.limits, shards.threads)
-    return replace(config, devices=devices, limits=limits, shortcuts=flags.shortcuts.chosen())
+    engine_options = flags.shortcuts.chosen().model_copy(update=flags.holding.thread_limits)
+    return replace(config, devices=devices, limits=limits, shortcuts=engine_options)
 
 
 def _devices(shards: ShardFlags) -> Sequence[str]:

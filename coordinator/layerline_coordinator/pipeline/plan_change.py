@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from layerline.errors import LINK_FAILED, SHARD_LOST, LayerlineError, Problem
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef, shards_in
 from layerline.protocol.proto.layerline_pb2 import StepResult
 from layerline.protocol.shard_requests import (
@@ -59,11 +60,12 @@ class Pipeline:
         self.epoch = 0
         self.copied_pages = 0
         self.beside: tuple[str, ...] = ()  # other revisions, which keep their place on the shards
+        self.options = EngineOptions()  # whose thread limits the shards get when they are activated
         self._coordinator = coordinator
         self._monitor = roster
         self._on_break = on_break
         self._attachments: list[StepStream] = []
-        self._dialled_with = ""  # the fingerprint of the certificates
+        self._activated_with: object = None  # the `_settings` at the last switch
         # For each layer, the incarnations, of shards or of whole teams, whose KV for it is whole.
         self._holders: dict[int, set[Ranks]] = {}
 
@@ -74,9 +76,16 @@ class Pipeline:
         return self.engine.serving and self.plan is not None and essence(self.plan) == essence(plan)
 
     @property
-    def must_redial(self) -> bool:
-        """Its links are older than the certificates. Beside another revision, that can wait."""
-        return self.engine.serving and not self.beside and self._dialled_with != tls.fingerprint()
+    def must_reactivate(self) -> bool:
+        """Whether the certificates or the thread limits have changed since the shards were activated.
+
+        While another revision shares the shards, that can wait.
+        """
+        return self.engine.serving and not self.beside and self._activated_with != self._settings
+
+    @property
+    def _settings(self) -> object:
+        return tls.fingerprint(), self.options.prefill_threads, self.options.decode_threads
 
     @property
     def switching(self) -> bool:
@@ -107,7 +116,7 @@ class Pipeline:
                 self.close(_SWITCHING)
             pages = min(self.engine.scheduler.pages.size, plan.sizing.pages) if old else plan.sizing.pages
             await self._make_room(plan, old, pages)
-            if self.must_redial or not self.runs(plan):
+            if self.must_reactivate or not self.runs(plan):
                 await run_concurrently(
                     self._load(plan, stage, rank, pages)
                     for stage in plan.stages
@@ -209,7 +218,7 @@ class Pipeline:
 
     async def _switch(self, plan: Plan, incarnations: dict[Ranks, Ranks], pages: int) -> None:
         attachments: dict[str, StepStream] = {}
-        self._dialled_with = tls.fingerprint()
+        self._activated_with = self._settings
 
         async def join(stage: Assignment, following: Assignment | None) -> None:
             try:
@@ -298,6 +307,8 @@ class Pipeline:
             name=shard.name,
             layers=stage.layers,
             threads=stage.threads,
+            prefill_threads=self.options.prefill_threads,
+            decode_threads=self.options.decode_threads,
             next_address=following.leader.address if following else None,
             detection_seconds=self._monitor.detection_seconds,
         )

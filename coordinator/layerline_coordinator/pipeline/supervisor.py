@@ -63,6 +63,7 @@ class Supervisor:
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.engine.hold_seconds = directive.patience.hold_seconds
         self.engine.scheduler.set_options(directive.shortcuts)
+        self._pipeline.options = directive.shortcuts
         self.engine.scheduler.limit_batch(directive.api.batch_size, directive.api.batch_tokens)
         self.monitor.detection_seconds = directive.patience.detection_seconds
         if self._work and not (self._changing_to and self._changing_to.stages == directive.plan.stages):
@@ -205,7 +206,7 @@ class Supervisor:
             why = LayerlineError(SHARD_LOST, f"waiting for a replacement of shard {names}")
             await self._vacate(leaving, why.problem)
             raise why
-        if not self.settled or self._pipeline.must_redial:
+        if not self.settled or self._pipeline.must_reactivate:
             await self._carry_out(await self._choose(self._preferences()), overlap=directive.overlap)
         if not self._pipeline.beside:
             await self._dismiss_idle(directive.plan.assignments)

@@ -19,11 +19,14 @@ class Timeouts(Record):
 
 
 class EngineOptions(Record):
-    """Ways to the same tokens with less work."""
+    """Settings that change the speed but no token, so that they apply without a new revision."""
 
     prefixes: bool = True  # a prompt reuses the KV of an earlier one that began alike
     lookup: bool = True  # tokens are guessed from the request's own text
     guesses: int = 15  # the most tokens that one request guesses in a step
+    # Upper bounds on a shard's threads, for steps with and without a chunk of a prompt.
+    prefill_threads: int | None = None
+    decode_threads: int | None = None
 
 
 class Check(Record):

@@ -23,7 +23,8 @@ class ModelOptions(Record):
     mlock: bool = False
     wire_type: WireType = "f32"
     numa: NumaPolicy = "off"
-    # Upper bounds on a shard's threads, for steps with and without a chunk of a prompt.
+    # Pods of release 0.1.0 read their thread limits here and hash them into the revision, so these two are
+    # set for such pods only. All others get the limits in `EngineOptions`, and from there on activation.
     prefill_threads: int | None = None
     decode_threads: int | None = None
     tensor_parallel: int = 1  # the ranks of each stage

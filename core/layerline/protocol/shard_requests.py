@@ -66,6 +66,9 @@ class ActivateRequest(FencedRequest):
     name: str
     layers: LayerRange | None
     threads: int
+    # Upper bounds on `threads`, for steps with and without a chunk of a prompt.
+    prefill_threads: int | None = None
+    decode_threads: int | None = None
     next_address: str | None
     detection_seconds: float
     team: RankConfig | None = None  # of a team, only rank 0 takes steps from the ring and passes them on

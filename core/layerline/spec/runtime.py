@@ -125,11 +125,12 @@ class Runtime(Section):
 
 def model_options(cache: Cache, runtime: Runtime) -> ModelOptions:
     chosen = cache.model_dump(include={"key_type", "value_type"}, exclude_none=True)
-    chosen |= runtime.model_dump(exclude={"speculation", "structured_output"}, exclude_none=True)
+    chosen |= runtime.model_dump(include={"mmap", "mlock", "wire_type", "numa"}, exclude_none=True)
     return ModelOptions(**chosen)
 
 
 def engine_options(cache: Cache, runtime: Runtime) -> EngineOptions:
     guessing = runtime.speculation
     chosen = {"prefixes": cache.prefixes, "lookup": guessing.lookup, "guesses": guessing.max_guesses}
+    chosen |= {"prefill_threads": runtime.prefill_threads, "decode_threads": runtime.decode_threads}
     return EngineOptions(**{name: value for name, value in chosen.items() if value is not None})

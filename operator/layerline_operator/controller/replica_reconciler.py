@@ -12,7 +12,7 @@ from layerline.control.report import Event, Report
 from layerline.errors import Problem
 from layerline.protocol.api_settings import ApiSettings
 from layerline.protocol.coordinator_state import Routing
-from layerline.protocol.directive import UpgradePolicy
+from layerline.protocol.directive import EngineOptions, UpgradePolicy
 from layerline.protocol.model_location import ModelLocation
 from layerline.rpc.ports import SHARD_PORT
 from layerline.spec.cluster import InferenceClusterSpec
@@ -253,14 +253,15 @@ class ReplicaReconciler:
             )
             for pod in sorted(self._of("shard"), key=lambda pod: order.get(pod.group, len(order)))
         )
+        engine_options, api = self._settings(spec)
         return DesiredState(
             model=model,
             members=members,
             spares={group.name: group.spares for group in rolled.shards},
             limits=rolled.planner_limits(),
             patience=spec.timeouts(),
-            shortcuts=spec.engine_options(),
-            api=self._api_settings(spec),
+            shortcuts=engine_options,
+            api=api,
             rebalancing=spec.rebalancing(),
             intent=intent,
             complete=complete,
@@ -273,12 +274,13 @@ class ReplicaReconciler:
             asleep=stored.asleep,
         )
 
-    def _api_settings(self, spec: InferenceClusterSpec) -> ApiSettings:
+    def _settings(self, spec: InferenceClusterSpec) -> tuple[EngineOptions, ApiSettings]:
         """Leaves out what an earlier release's coordinator would drop, or it would never seem to obey."""
-        settings, driven = spec.api_settings(), self.coordinators.active
-        if driven and not self.coordinators.states[driven].source_tls:  # both came with one release
-            return settings.model_copy(update={"allowed_hosts": ()})
-        return settings
+        options, api, driven = spec.engine_options(), spec.api_settings(), self.coordinators.active
+        if driven and not self.coordinators.states[driven].source_tls:  # all came with one release
+            options = options.model_copy(update={"prefill_threads": None, "decode_threads": None})
+            api = api.model_copy(update={"allowed_hosts": ()})
+        return options, api
 
     async def _replace_outdated(
         self,

@@ -5,11 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.shard_state import ShardState
 from layerline.spec.security import Security
-from layerline_operator.kube.client import Document
-from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.memory_requests import body_version
-from layerline_operator.state.replica_template import ReplicaTemplate
+from layerline_operator.state.replica_template import ReplicaTemplate, has_pods_of_first_release
 
 
 class PlaintextReaders:
@@ -36,12 +34,6 @@ class PlaintextReaders:
         )
 
     def _makes_one(self, blueprint: ReplicaTemplate, security: Security) -> bool:
-        annotated = all(map(_is_annotated, blueprint.bodies.values()))
-        return not annotated or bool(blueprint.versions(security) & set(map(body_version, self._versions)))
-
-
-def _is_annotated(body: Document) -> bool:
-    match body:  # a pod template may have put anything there
-        case {"metadata": {"annotations": dict(annotations)}}:
-            return SOURCE_TLS_ANNOTATION in annotations
-    return False
+        return has_pods_of_first_release(blueprint.bodies) or bool(
+            blueprint.versions(security) & set(map(body_version, self._versions))
+        )

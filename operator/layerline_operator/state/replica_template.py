@@ -9,7 +9,7 @@ from layerline.spec.cluster import InferenceClusterSpec, parse_spec
 from layerline.spec.runtime import Speculation
 from layerline.spec.security import Security
 from layerline_operator.kube.client import Document
-from layerline_operator.kube.cluster_ref import ClusterRef, fingerprint
+from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION, ClusterRef, fingerprint
 from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.manifests.key_mounts import wanted_secrets, with_keys
@@ -19,6 +19,7 @@ from layerline_operator.manifests.source_pod import model_identity
 # An edit of these applies to every replica at once, with no rollout.
 _NOT_ROLLED = ("replicas", "rollout", "service", "recovery", "rebalance", "security")
 _NOT_PLANNED = ("model", "coordinator", "observability")
+_THREAD_LIMITS = {"prefill_threads", "decode_threads"}
 COORDINATOR = ""  # no group of shards can have this name
 
 
@@ -50,7 +51,9 @@ class ReplicaTemplate(Record):
         return self._shard_versions | {fingerprint(self._coordinator_body(security))}
 
     def served(self, pinned: ModelLocation) -> ModelLocation:
-        return pinned.model_copy(update={"options": self.spec.model_options()})
+        """Returns the model with this template's options, which are part of its revision."""
+        limits = self.spec.runtime.model_dump(include=_THREAD_LIMITS)  # set only for pods of release 0.1.0
+        return pinned.model_copy(update={"options": self.spec.model_options().model_copy(update=limits)})
 
     def coordinator(self, cluster: ClusterRef, replica: int, security: Security) -> PodTemplate:
         """`security` is that of today's spec, however old the blueprint is."""
@@ -79,14 +82,29 @@ def build_replica_template(
     for blueprint in reversed(earlier):
         unedited = _bodies(cluster, blueprint.spec, config)
         kept |= {group: blueprint.bodies[group] for group in today if unedited.get(group) == today[group]}
-    return ReplicaTemplate(model=model_identity(spec.model), choices=_rolled(spec), bodies=today | kept)
+    # A pod of release 0.1.0 takes thread limits only with a revision, so they are rolled out while one stays.
+    choices = _rolled(spec, with_thread_limits=has_pods_of_first_release(kept))
+    return ReplicaTemplate(model=model_identity(spec.model), choices=choices, bodies=today | kept)
 
 
-def _rolled(spec: InferenceClusterSpec) -> Document:
+def has_pods_of_first_release(bodies: dict[str, Document]) -> bool:
+    """Whether release 0.1.0 made any of these pod bodies. All later ones carry an annotation."""
+    return not all(map(_is_annotated, bodies.values()))
+
+
+def _is_annotated(body: Document) -> bool:
+    match body:  # a pod template may have put anything there
+        case {"metadata": {"annotations": dict(annotations)}}:
+            return SOURCE_TLS_ANNOTATION in annotations
+    return False
+
+
+def _rolled(spec: InferenceClusterSpec, *, with_thread_limits: bool) -> Document:
     """Whatever else bears on no plan, no answer and no pod is left out too."""
+    unset = dict.fromkeys({"structured_output", *(() if with_thread_limits else _THREAD_LIMITS)})
     plain = {
         "cache": spec.cache.model_copy(update={"prefixes": None}),
-        "runtime": spec.runtime.model_copy(update={"speculation": Speculation(), "structured_output": None}),
+        "runtime": spec.runtime.model_copy(update={"speculation": Speculation(), **unset}),
         "limits": spec.limits.affecting_the_plan(),
     }
     return {

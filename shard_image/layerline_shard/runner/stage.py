@@ -27,6 +27,9 @@ class Stage:
     backend: Backend[Any]
     threads: int
     proposer: DraftModelProposer | None = None
+    # Upper bounds on `threads`, for steps with and without a chunk of a prompt.
+    prefill_threads: int | None = None
+    decode_threads: int | None = None
     throttle: CpuThrottle = field(default_factory=CpuThrottle)
 
     def run(self, step: Step) -> Step | StepResult:
@@ -77,9 +80,9 @@ class Stage:
         step.layer_seconds[-1] *= self.throttle.stretch(seconds, time.process_time() - cpu_started)
 
     def _threads_for(self, spans: Sequence[SequenceChunk]) -> int:
-        options, confinement = self.model.options, self.model.confinement
+        confinement = self.model.confinement
         prefilling = any(span.length > 1 + len(span.draft_tokens) for span in spans)
-        wanted = (options.prefill_threads if prefilling else options.decode_threads) or self.threads
+        wanted = (self.prefill_threads if prefilling else self.decode_threads) or self.threads
         return min(self.threads, wanted, len(confinement.cpus) if confinement else wanted)
 
     def _run_last_stage(

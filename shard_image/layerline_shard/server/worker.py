@@ -158,7 +158,18 @@ class Worker:
             backend = self._probe.backend
             proposer = None if order.next_address else self._store.proposer(order.revision)
             runtime = StageRuntime(
-                Stage(order.name, order.epoch, model, layers, backend, order.threads, proposer)
+                Stage(
+                    order.name,
+                    order.epoch,
+                    model,
+                    layers,
+                    backend,
+                    order.threads,
+                    proposer,
+                    # A coordinator of release 0.1.0 sends these with the model instead.
+                    prefill_threads=order.prefill_threads or model.options.prefill_threads,
+                    decode_threads=order.decode_threads or model.options.decode_threads,
+                )
             )
             if order.team:
                 runtime.mesh = self._connect_ranks(order, order.team)

@@ -31,9 +31,11 @@ def test_each_flag_reaches_local_mode(command, tmp_path, monkeypatch):
     assert setup.limits == Limits(
         context=64, cache_tokens=128, step_tokens=32, objective="latency", threads=3
     )
-    assert setup.shortcuts == EngineOptions(prefixes=False, lookup=False, guesses=4)
+    assert setup.shortcuts == EngineOptions(
+        prefixes=False, lookup=False, guesses=4, prefill_threads=2, decode_threads=1
+    )
     assert (source.draft, source.draft_digest) == ("d.gguf", "sha256:0")
-    assert options == ModelOptions(wire_type="bf16", numa="local", prefill_threads=2, decode_threads=1)
+    assert options == ModelOptions(wire_type="bf16", numa="local")
 
 
 def printed(code, **variables):

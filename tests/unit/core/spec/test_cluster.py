@@ -8,7 +8,7 @@ from layerline.control.desired_state import Rebalancing
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
 from layerline.protocol.api_settings import ApiSettings
-from layerline.protocol.directive import Check, Timeouts, UpgradePolicy
+from layerline.protocol.directive import Check, EngineOptions, Timeouts, UpgradePolicy
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import LayerRange
 from layerline.spec.cluster import parse_spec
@@ -102,8 +102,10 @@ def test_an_example_survives_the_round_trip(path):
 def test_the_wire_type_and_thread_counts_reach_the_shards_from_fields_and_flags_alike():
     fields = {"wireType": "q8_0", "prefillThreads": 6, "decodeThreads": 2}
     chosen = {"wire_type": "q8_0", "prefill_threads": 6, "decode_threads": 2}
-    options = parse_spec(MINIMAL | {"runtime": fields}).model_options()
-    assert options == ModelOptionFlags(**chosen).over() == ModelOptions(**chosen)
+    spec, flags = parse_spec(MINIMAL | {"runtime": fields}), ModelOptionFlags(**chosen)
+    assert spec.model_options() == flags.over() == ModelOptions(wire_type="q8_0")
+    assert spec.engine_options() == EngineOptions(**flags.thread_limits)
+    assert flags.thread_limits == {"prefill_threads": 6, "decode_threads": 2}
 
 
 def test_the_api_s_settings_are_the_same_from_fields_and_flags():

@@ -21,6 +21,7 @@ from layerline_operator.policy.observations import ReplicaObservation
 from layerline_operator.policy.rollout_analysis import RolloutAnalysis
 from layerline_operator.state import replica_template
 from support.fake_kube import CLUSTER, FakeKube
+from support.planning import LOCATION
 from support.rollouts import Fleet
 
 FIRST, SECOND = OperatorConfig("operator:1", "shard:1"), OperatorConfig("operator:2", "shard:2")
@@ -39,6 +40,25 @@ def draft(images, *earlier, **fields):
 def images_of(drafted):
     coordinator = drafted.coordinator(CLUSTER, 0, drafted.spec.security)
     return [pod.image for pod in (coordinator, *drafted.shards(CLUSTER, 0).values())]
+
+
+def test_thread_limits_start_no_rollout_and_leave_the_revision_alone():
+    plain = draft(FIRST)
+    limited = draft(FIRST, plain, runtime={"prefillThreads": 6, "decodeThreads": 2})
+    assert limited == plain
+    assert limited.served(LOCATION).revision == LOCATION.content
+
+
+def test_thread_limits_stay_in_the_revision_until_the_pods_of_the_first_release_are_replaced():
+    runtime, today = {"prefillThreads": 6, "decodeThreads": 2}, draft(FIRST)
+    bodies = {group: body | {"metadata": {}} for group, body in today.bodies.items()}
+    old = replica_template.ReplicaTemplate(
+        model=today.model, choices=today.choices | {"runtime": runtime}, bodies=bodies
+    )
+    assert draft(SECOND, old, runtime=runtime) == old
+    assert old.served(LOCATION).revision == f"{LOCATION.content}+7278e05e"  # as release 0.1.0 computes it
+    assert draft(SECOND, old, runtime={"decodeThreads": 3}).served(LOCATION).options.decode_threads == 3
+    assert draft(SECOND, runtime=runtime).served(LOCATION).revision == LOCATION.content
 
 
 def test_a_release_with_other_images_and_other_pods_changes_nothing_unasked(monkeypatch):

@@ -1,5 +1,6 @@
 """Steps through stages in this process. The judge is one plain pass over all positions."""
 
+import dataclasses
 import gc
 import weakref
 from unittest import mock
@@ -201,7 +202,8 @@ def test_a_pool_that_ran_out_of_memory_while_growing_grows_at_the_next_try(path,
 
 
 def test_prefill_and_decode_have_their_own_thread_counts(path, monkeypatch):
-    ring, used = Ring(path, threads=3, prefill_threads=4, decode_threads=2), []
+    ring, used = Ring(path, threads=3), []
+    ring.stages = [dataclasses.replace(stage, prefill_threads=4, decode_threads=2) for stage in ring.stages]
     monkeypatch.setattr(ring.backend, "use_threads", used.append)
     for step in (part(0, PROMPT), part(37, [1]), part(38, [1], [2, 3])):
         ring.run(step)
