@@ -14,6 +14,8 @@ SECONDS = 0.3
 
 
 class Ceilings(NamedTuple):
+    """The fastest that this machine reads memory and multiplies."""
+
     gigabytes: float  # read from memory in a second
     gigamacs: float  # 8-bit multiply-adds in a second, on values that stay in registers
 

@@ -21,6 +21,8 @@ from support import interpreter, synthetic_model
 
 @dataclass(frozen=True)
 class Setup:
+    """The device, the model's shape and the load of one run."""
+
     device: str
     sizes: tuple[int, ...]
     clients: int

@@ -28,6 +28,8 @@ TICK_SECONDS = 0.5  # as the operator's, while it loads
 
 @dataclass
 class Answer:
+    """When one request was sent and answered, and by which revision."""
+
     asked: float
     first_token: float
     ended: float
@@ -39,6 +41,8 @@ class Answer:
 
 
 class Ports:
+    """Connects the real control loop to a coordinator process and its shards."""
+
     def __init__(self, address):
         client = CoordinatorClient(address)
         self.describe_shard, self.describe_coordinator = describe_shard, client.describe

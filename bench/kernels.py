@@ -66,7 +66,7 @@ def print_products(ops, threads, kinds):
 
 
 def attention_seconds(ops, kind):
-    """For the last token of the context, and for its last prefill chunk."""
+    """Times the last token of the context, and its last prefill chunk."""
     pages = range(pages_for(CONTEXT))
     cache = LayerCache(ATTENTION.kv, ModelOptions(key_type=kind, value_type=kind), len(pages), ops.device)
     qkv = torch.randn(CONTEXT, (ATTENTION.heads + 2 * ATTENTION.kv.heads) * ATTENTION.kv.key_size)

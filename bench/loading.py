@@ -27,7 +27,7 @@ TENSOR_BYTES = 64 * MIB
 
 
 def write_model(path, tokens):
-    """As many tensors as a 70B model has, but tiny ones."""
+    """The file has as many tensors as a 70B model has, but tiny ones."""
     hidden, writer = 32, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(LAYERS)
     writer.add_context_length(4096)

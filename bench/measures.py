@@ -14,6 +14,8 @@ from harness import post_completion, prompt_of, settle, usage_of
 
 
 class Comparison(NamedTuple):
+    """One measure's rate on each side, and the ratio between them."""
+
     ours: float
     theirs: float
     ratio: float  # the median of the rounds' ratios, which a machine's drift harms least
@@ -60,7 +62,7 @@ def decode_after(prompt_tokens, tokens):
 
 
 def alternate(measure, urls, rounds):
-    """For each round, what each server gave. Who goes first changes with every round."""
+    """Returns what each server gave in each round. Who goes first changes with every round."""
     results = []
     for turn in range(rounds):
         result = {}

@@ -24,6 +24,8 @@ OPERATOR = "system:serviceaccount:layerline:operator"
 
 
 class Api:
+    """Calls the benchmark's API server, and reads its audit log."""
+
     def __init__(self, session, kubeconfig, audit_log, processes):
         self.processes = [psutil.Process(process.pid) for process in processes]
         self._session, self._audit_log = session, audit_log

@@ -54,6 +54,8 @@ class _Pod:
 
 
 class Shard(_Pod, services.ShardServicer):
+    """Describes itself as a probed shard with that memory and speed."""
+
     def __init__(self, gate, name, memory, speed):
         super().__init__(gate)
         blank = blank_state(name, memory // MIB, cores=8, incarnation=uuid.uuid4().hex)

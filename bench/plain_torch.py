@@ -5,6 +5,8 @@ from torch.nn import functional
 
 
 class PlainLlama:
+    """The baseline that the GPU kernels are compared with."""
+
     def __init__(self, sizes, device):
         layers, _, hidden, inner, self.heads, self.kv_heads, vocabulary = sizes
         self.device, self.size = device, hidden // self.heads

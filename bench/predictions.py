@@ -18,7 +18,7 @@ SHARD = [*LAYERLINE, "shard", "--no-cache", "--port"]
 
 
 def trial(model):
-    """With new shards, and so new probes: one has every core, and the other one core."""
+    """Starts new shards, which probe anew: one has every core, and the other one core."""
     with contextlib.ExitStack() as stack:
         started = [stack.enter_context(workers(SHARD, 1, pinned=pinned)) for pinned in (False, True)]
         addresses = [address for ((_, address),) in started]

@@ -10,6 +10,8 @@ LONG = 4096
 
 @dataclass(frozen=True)
 class Cell:
+    """One measure, with the ratio to llama.cpp that it should reach."""
+
     name: str
     title: str
     measure: Callable
@@ -22,6 +24,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Row:
+    """One model on some number of shards, with the measures to take of it."""
+
     title: str
     model: str
     cells: list[Cell]

@@ -53,7 +53,7 @@ def chat_request(seed, prompt_tokens, tokens):
 
 
 def exchange(port, requests):
-    """Each reply's bytes, and the most that were streaming at once.
+    """Returns each reply's bytes, and the most that were streaming at once.
 
     They are parsed later, or the client would be what is timed.
     """

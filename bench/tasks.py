@@ -40,6 +40,8 @@ PROSE = [
 
 
 class Reply(NamedTuple):
+    """A chat's completion, with its timings as the client saw them."""
+
     text: str
     usage: dict
     wait: float  # for the first token, in seconds

@@ -9,6 +9,8 @@ _KV_VALUE_BYTES = 2
 
 @dataclass(frozen=True)
 class Workload:
+    """The weights and bytes that one token of a model touches."""
+
     layer_weights: float  # that one token is multiplied by
     head_weights: int
     weight_bytes: float  # that one token reads

@@ -140,6 +140,8 @@ def _type(field: dict[str, Any]) -> str:
 
 
 class _WithoutAliases(yaml.SafeDumper):
+    """Writes a repeated schema out in full, in place of a YAML anchor."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 

@@ -13,6 +13,8 @@ from support.processes import eventually
 
 @dataclass
 class Span:
+    """One span as the collector received it."""
+
     name: str
     trace: str
     id: str
@@ -34,6 +36,8 @@ def _attributes(owner):
 
 
 class Collector:
+    """Keeps the export requests that it receives, and decodes their spans."""
+
     def __init__(self, url):
         self.environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_BSP_SCHEDULE_DELAY": "20"}
         self.bodies = []

@@ -12,7 +12,7 @@ def blocks(page, language="sh"):
 
 
 def commands(page):
-    """Each as its words, with the page's variables filled in."""
+    """Returns each command as its words, with the page's variables filled in."""
     variables = {}
     for line in "".join(blocks(page)).replace("\\\n", " ").splitlines():
         line = re.sub(r"\$(\w+)", lambda match: variables.get(match[1], match[0]), line)

@@ -32,7 +32,7 @@ _REGISTRY_BCRYPT = "$2b$04$Ki5bKYSbMV9PBFv8J6KkHukdZMiE/vOjOvuhBixAlO36uK38ZU66C
 
 @contextlib.contextmanager
 def offered(uri, progress=lambda *_: None, **options):
-    """What shards are told, while a source runs."""
+    """Yields the location that shards are told, while a source runs."""
     with contextlib.closing(SourceServer("127.0.0.1", 0)) as source:
         source.model = resolve(parse_uri(str(uri)), progress, SourceOptions(**options))
         yield source.location_of(source.model, "127.0.0.1")
@@ -55,7 +55,7 @@ def split(path, folder, tensors, stem="m"):
 
 
 def secret(folder, **keys):
-    """As the kubelet mounts one, with the line break that `echo` adds."""
+    """Writes a Secret as the kubelet mounts one, with the line break that `echo` adds."""
     folder.mkdir(exist_ok=True)
     for key, value in keys.items():
         (folder / key).write_text(value + "\n")
@@ -204,7 +204,7 @@ class Hub(RangeHandler):
 
 
 class TokenRegistry(RangeHandler):
-    """As Docker Hub: every request needs a token, which runs out, and blobs are on another host name."""
+    """Imitates Docker Hub: each request needs a token that expires, and blobs are on another host."""
 
     def route(self, path):
         server, shown = self.server, self.headers["Authorization"]

@@ -82,6 +82,8 @@ def shard_processes(count, *flags, prefix=()):
 
 @dataclass
 class Server:
+    """A running `layerline serve`, with shorthands for calling it."""
+
     process: subprocess.Popen
     url: str
 

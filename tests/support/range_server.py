@@ -15,6 +15,8 @@ from layerline.protocol.model_location import ModelLocation
 
 @dataclass
 class Request:
+    """One request that the server received, and how much it sent in reply."""
+
     path: str  # with its query
     headers: dict
     start: int = 0
@@ -22,6 +24,8 @@ class Request:
 
 
 class RangeServer(ThreadingHTTPServer):
+    """Serves the folder on loopback, and keeps a list of its requests."""
+
     request_queue_size = 128
 
     def __init__(self, folder, handler):
@@ -43,12 +47,14 @@ class RangeServer(ThreadingHTTPServer):
         return sum(request.sent for request in self.requests)
 
     def location(self, name, content=None):
-        """Of one file, for a test that needs no source."""
+        """Returns one file's location, for a test that needs no source."""
         size = (self.folder / name).stat().st_size
         return ModelLocation(name=name, content=content or name, url=f"{self.url}/{quote(name)}", size=size)
 
 
 class RangeHandler(BaseHTTPRequestHandler):
+    """Answers one connection, with the faults that its server is set to have."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 

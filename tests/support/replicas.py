@@ -15,6 +15,8 @@ from support.processes import eventually, free_port, started
 
 @dataclass
 class Replica:
+    """One coordinator process with its shards, and the control loop that drives them."""
+
     url: str
     address: str
     client: CoordinatorClient

@@ -48,6 +48,6 @@ def llama_cpp_models():
 
 
 def client_program(client, program):
-    """From the environment that `make` builds for a client whose dependencies clash with ours."""
+    """Finds it in the environment that `make` builds for a client whose dependencies clash with ours."""
     folder = CACHE / "clients" / client
     return folder / "bin" / program if (folder / ".installed").exists() else missing(f"the {client} client")

@@ -37,7 +37,7 @@ def _some_rows(kind, columns):
 
 
 class RandomWeights:
-    """In place of `Weights`. On torch's meta device, which holds nothing, it gives no rows."""
+    """Stands in for `WeightFetcher`. On torch's meta device, which holds nothing, it gives no rows."""
 
     def __init__(self, backend):
         self._backend = backend

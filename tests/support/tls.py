@@ -65,7 +65,7 @@ def client_context(files):
 
 
 def fetched(url, files, headers=None):
-    """What a source gives for the URL, whatever its scheme, or None. `files` may be None for plain text."""
+    """Returns what a source gives for the URL, or None. With no `files` it asks in plain text."""
     url = ("https://" if files else "http://") + url.partition("://")[2]
     verify, headers = bool(files) and client_context(files), {"Range": "bytes=0-3"} | (headers or {})
     try:

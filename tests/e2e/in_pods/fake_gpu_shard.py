@@ -13,6 +13,8 @@ GIB = int(os.environ["GPU_GIB"])
 
 
 class HollowBackend:
+    """Accepts every matrix, and reads none of its rows."""
+
     name = "reference"
     instruction_set = "sm_89"
     device = torch.device("meta")
