@@ -14,7 +14,7 @@ from layerline_operator.kube.client import Document
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.memo import memoize_last
 from layerline_operator.state.migrations import from_version_2
-from layerline_operator.state.records import StoredCluster, StoredReplica, from_version_1
+from layerline_operator.state.records import StoredCluster, StoredReplica
 
 _KEY = "state.json"
 _PACKED_KEY = "state.json.gz"
@@ -35,15 +35,10 @@ class StateStore:
             return StoredCluster()
         with self._understanding(self._name):
             match upgrade_plans(text):
-                case {"version": 1} as document:
-                    stored, replica = from_version_1(document)
                 case {"version": 2} as document:
                     return from_version_2(document)
                 case document:
                     return StoredCluster.model_validate(document)
-        await self.save_replica(0, replica)
-        await self.save(stored)
-        return stored
 
     async def load_replica(self, index: int) -> StoredReplica:
         name = f"{self._name}-{index}"

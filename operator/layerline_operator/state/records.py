@@ -68,21 +68,3 @@ class StoredReplica(Record):
     oom_kills: dict[str, tuple[str, ...]] = {}  # ids of each pod's containers that ran out of memory
     # The bytes that were chosen for the groups that set none, by a blueprint's intent and then by group.
     memory_requests: dict[str, dict[str, int]] = {}
-
-
-def from_version_1(document: dict[str, Any]) -> tuple[StoredCluster, StoredReplica]:
-    """It knew one replica, and called a location's `content` its `revision`."""
-
-    def renamed(node: Any) -> Any:
-        if isinstance(node, list):
-            return [renamed(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        if node.keys() == {"name", "revision", "url", "size"}:
-            return node | {"content": node["revision"]}
-        return {key: renamed(value) for key, value in node.items()}
-
-    document = renamed(document)
-    return StoredCluster.model_validate({"pins": document.get("pins", {})}), StoredReplica.model_validate(
-        document
-    )

@@ -7,34 +7,20 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.spec.cluster import parse_spec
-from layerline.spec.model import Model
 from layerline_operator.children.state_store import StateStore
 from layerline_operator.manifests.base_pod import OperatorConfig
-from layerline_operator.manifests.source_pod import model_identity
 from layerline_operator.policy import rollout
 from layerline_operator.state.records import ReplicaState, StoredCluster, StoredReplica
 from layerline_operator.state.replica_template import build_replica_template
 from support.fake_kube import CLUSTER, FakeKube
 
-VERSION_1 = (Path(__file__).parent / "samples/state-1.json").read_text()
+REPLICA_SAMPLE = Path(__file__).parents[2] / "core/protocol/samples/stored_replica.json"
 
 
-async def store_with(text):
+async def store_with(text, name="smol-plan"):
     kube = FakeKube()
-    await kube.apply(CLUSTER.child("v1", "ConfigMap", "smol-plan") | {"data": {"state.json": text}})
+    await kube.apply(CLUSTER.child("v1", "ConfigMap", name) | {"data": {"state.json": text}})
     return kube, StateStore(CLUSTER, kube.children)
-
-
-async def test_the_state_of_version_1_becomes_replica_0():
-    kube, store = await store_with(VERSION_1)
-    stored = await store.load()
-    pin = stored.pins[model_identity(Model(uri="pvc://models/smol.gguf"))]
-    assert pin.location.revision == "sha256:5eed"
-    replica = await store.load_replica(0)
-    assert (replica.decision.target.split, replica.oom_kills) == ("4+4", {"a": ("containerd://1",)})
-    assert [plan.model for plan in replica.decision.directive.standbys] == [pin.location] * 2
-    assert json.loads(kube.objects["ConfigMap", "smol-plan"]["data"]["state.json"])["version"] == 3
-    assert await store.load() == stored
 
 
 async def test_a_rollout_survives_the_config_map():
@@ -50,10 +36,9 @@ async def test_a_rollout_survives_the_config_map():
 
 
 async def test_plans_too_large_for_a_config_map_are_packed():
-    kube, store = await store_with(VERSION_1)
-    await store.load()
+    kube, store = await store_with(REPLICA_SAMPLE.read_text(), "smol-plan-0")
     decision = (await store.load_replica(0)).decision
-    directive = decision.directive.model_copy(update={"standbys": decision.directive.standbys * 1500})
+    directive = decision.directive.model_copy(update={"standbys": decision.directive.standbys * 500})
     large = StoredReplica(decision=decision.model_copy(update={"directive": directive}))
     await store.save_replica(1, large)
     assert len(json.dumps(kube.objects["ConfigMap", "smol-plan-1"])) < 1 << 20 < len(large.model_dump_json())
@@ -63,7 +48,7 @@ async def test_plans_too_large_for_a_config_map_are_packed():
 
 
 @pytest.mark.parametrize(
-    "text", ['{"version": 4}', '{"version": 2, "stable": "gone"}', '{"version": 1, "pins": 5}', "[]", "{", ""]
+    "text", ['{"version": 4}', '{"version": 2, "stable": "gone"}', '{"version": 1}', "[]", "{", ""]
 )
 async def test_a_later_or_a_damaged_state_is_refused_and_left_alone(text):
     kube, store = await store_with(text)
