@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping, Sequence
-from typing import get_args
+from collections.abc import Mapping, Sequence
 
 import aiohttp
 from pydantic import ValidationError
@@ -12,7 +11,7 @@ from layerline.control.rollout_deadline import ProgressTimer
 from layerline.errors import Problem
 from layerline.rpc import tls
 from layerline.rpc.ports import SOURCE_PORT
-from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, Activity, SourceStatus
+from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, SourceStatus
 from layerline.spec.model import Model
 from layerline_operator.children.client import ChildClient
 from layerline_operator.kube.cluster_ref import ClusterRef
@@ -21,11 +20,11 @@ from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.memo import memoize_last
 from layerline_operator.policy.lost_pods import LostPodDetector
+from layerline_operator.policy.model_pins import differs_from_pin
+from layerline_operator.policy.source_readiness import SOURCE_WORKING, source_problem
 from layerline_operator.state.records import ModelPin
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3.0)
-SOURCE_STARTING = "SourceStarting"
-SOURCE_WORKING = (SOURCE_STARTING, *get_args(Activity))
 
 
 class SourcePods:
@@ -118,47 +117,3 @@ async def ask_source(pod: Pod, headers: Mapping[str, str] | None = None) -> Sour
             return SourceStatus.model_validate_json(await response.read())
     except (aiohttp.ClientError, TimeoutError, ValidationError):
         return None
-
-
-def differs_from_pin(pod: Pod, status: SourceStatus, pins: Mapping[str, ModelPin]) -> bool:
-    """The pod that found a revision was not told it, so after a restart it may find another."""
-    pin = pins.get(pod.group)
-    return bool(pin and status.location and status.location.content != pin.location.content)
-
-
-def updated_pins(
-    pins: Mapping[str, ModelPin],
-    wanted: Mapping[str, Model],
-    statuses: Mapping[Pod, SourceStatus],
-    in_use: Collection[str],
-) -> dict[str, ModelPin]:
-    """A pin's URL follows its source pod and its content never changes. `in_use` are contents."""
-    models = {key: pin.model for key, pin in pins.items()} | dict(wanted)
-    locations = {key: pin.location for key, pin in pins.items()} | {
-        pod.group: status.location
-        for pod, status in statuses.items()
-        if status.location and pod.group in models and not differs_from_pin(pod, status, pins)
-    }
-    needed = set(in_use) - {locations[key].content for key in wanted if key in locations}
-    return {
-        key: ModelPin(model=models[key], location=location)
-        for key, location in locations.items()
-        if key in wanted or location.content in needed
-    }
-
-
-def source_problem(
-    identity: str, pods: Sequence[Pod], statuses: Mapping[Pod, SourceStatus], pins: Mapping[str, ModelPin]
-) -> Problem | None:
-    """Why the model cannot be fetched at present."""
-    pod = next((pod for pod in pods if pod.group == identity and not pod.leaving), None)
-    if pod is None or pod not in statuses:
-        return (pod and pod.problem) or Problem(reason=SOURCE_STARTING, message="waiting for the source pod")
-    status = statuses[pod]
-    if status.location and differs_from_pin(pod, status, pins):
-        message = f"the source has revision {status.location.content}, not {pins[identity].location.content}"
-        return Problem(reason="ModelChanged", message=message)
-    if status.location or status.problem:
-        return status.problem
-    percent = f": {status.progress.percent}%" if status.progress.total else ""
-    return Problem(reason=status.activity, message=f"{status.activity.lower()} the model{percent}")

@@ -9,7 +9,7 @@ from layerline.control.report import Event
 from layerline.errors import LayerlineError, Problem
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.children.client import ChildClient
-from layerline_operator.children.source_pods import SOURCE_WORKING, SourcePods, updated_pins
+from layerline_operator.children.source_pods import SourcePods
 from layerline_operator.children.state_store import StateStore
 from layerline_operator.controller.replica_reconciler import ReplicaGoal, ReplicaReconciler
 from layerline_operator.kube.cluster_ref import ClusterRef
@@ -22,9 +22,11 @@ from layerline_operator.policy.canary_routing import routes
 from layerline_operator.policy.disruption_budget import DisruptionBudget
 from layerline_operator.policy.idle_timeout import IdleTimer
 from layerline_operator.policy.lost_pods import LostPodDetector, responsive_pods
+from layerline_operator.policy.model_pins import updated_pins
 from layerline_operator.policy.observations import ClusterObservation, ReplicaObservation
 from layerline_operator.policy.plaintext_readers import PlaintextReaders
 from layerline_operator.policy.rolling_update import RolloutStrategy
+from layerline_operator.policy.source_readiness import SOURCE_WORKING
 from layerline_operator.state.records import ReplicaState, StoredCluster
 from layerline_operator.state.replica_template import build_replica_template
 

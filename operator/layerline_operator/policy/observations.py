@@ -11,9 +11,9 @@ from layerline.errors import Problem
 from layerline.key_files import NO_KEY
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline.spec.shards import ShardGroup
-from layerline_operator.children.source_pods import SOURCE_STARTING, SOURCE_WORKING
 from layerline_operator.kube.pods import UNSCHEDULABLE, Pod
 from layerline_operator.policy.rolling_update import RolloutStrategy
+from layerline_operator.policy.source_readiness import SOURCE_STARTING, SOURCE_WORKING
 from layerline_operator.state.records import StoredCluster
 
 Phase = Literal[LoopPhase, "Asleep", "Stopped"]

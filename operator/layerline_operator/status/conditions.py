@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 from layerline.control.report import Event
 from layerline.control.tp_groups import plaintext_tp_groups
 from layerline.errors import SHARD_BUSY, UNREACHABLE, Problem
-from layerline_operator.children.source_pods import SOURCE_WORKING
 from layerline_operator.kube.client import Document
-from layerline_operator.manifests.memory_requests import unreserved_memory
 from layerline_operator.policy.observations import ClusterObservation
+from layerline_operator.policy.source_readiness import SOURCE_WORKING
 from layerline_operator.status.schema import Condition
+from layerline_operator.status.unreserved_memory import unreserved_memory
 
 # These reasons' messages quote free memory or disk space, which differs a little at every reconcile.
 _REASONS_WITH_DRIFTING_FIGURES = ("ModelDoesNotFit", "WaitingForCapacity", "DiskFull")

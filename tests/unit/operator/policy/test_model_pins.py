@@ -3,9 +3,10 @@
 from layerline.protocol.model_location import ModelLocation
 from layerline.sources.status import SourceStatus
 from layerline.spec.model import Model
-from layerline_operator.children.source_pods import source_problem, updated_pins
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.source_pod import model_identity
+from layerline_operator.policy.model_pins import updated_pins
+from layerline_operator.policy.source_readiness import source_problem
 from layerline_operator.state.records import ModelPin
 
 OLD, NEW = Model(uri="pvc://claim/old.gguf"), Model(uri="pvc://claim/new.gguf")
