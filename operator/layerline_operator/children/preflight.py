@@ -1,4 +1,4 @@
-"""Settles, before a replica's pods are touched, what its new pods request and whether the model fits."""
+"""Chooses new pods' memory requests and checks that the model fits, before a replica's pods are touched."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -41,22 +41,22 @@ OpenModel = Callable[[ModelLocation], Awaitable[ModelProfile]]
 
 @dataclass(frozen=True)
 class PreflightResult:
-    """How far a replica may go towards its blueprint."""
+    """The pods that a replica is to create, and how far it may go towards its template."""
 
-    templates: Mapping[str, PodTemplate]  # by group, with the requests that have been chosen
-    requests: Mapping[str, int]
-    unsized: Sequence[str]  # the groups whose pods must wait for a request
-    intent: str  # for the control loop
-    cleared: bool = False  # pods that work may be retired
-    opening: bool = False  # the coordinator is still reading the model
-    refusal: Problem | None = None
+    templates: Mapping[str, PodTemplate]  # These are by group, and have the requests that have been chosen.
+    requests: Mapping[str, int]  # These are the chosen bytes, by group.
+    unsized: Sequence[str]  # These groups' pods must wait for a request to be chosen.
+    intent: str  # This is the intent to give the control loop.
+    cleared: bool = False  # Pods that work may be retired.
+    opening: bool = False  # The coordinator is still reading the model.
+    refusal: Problem | None = None  # This says why the template cannot work.
 
 
 @dataclass(frozen=True)
-class _Question:
-    """What one pass knows of a replica and its blueprint."""
+class _Inputs:
+    """What one reconcile knows of a replica and its template."""
 
-    blueprint: ReplicaTemplate
+    replica_template: ReplicaTemplate
     stored: StoredCluster
     record: StoredReplica
     pods: Sequence[Pod]
@@ -68,10 +68,11 @@ class _Question:
 
     @property
     def known(self) -> list[ProbedPod]:
+        """The shard pods that have answered, each with the group that it was created from."""
         groups = {
-            (group.name, fingerprint(blueprint.bodies[group.name])): group
-            for blueprint in self.stored.blueprints.values()
-            for group in blueprint.spec.shards
+            (group.name, fingerprint(replica_template.bodies[group.name])): group
+            for replica_template in self.stored.blueprints.values()
+            for group in replica_template.spec.shards
         }
         kills = self.record.oom_kills
         pods = [
@@ -82,7 +83,7 @@ class _Question:
 
 
 class Preflight:
-    """Judges one replica's blueprint by the pods that it will end with.
+    """Judges one replica's template by the pods that the replica will end up with.
 
     It judges again whenever another pod answers, so a GPU's size counts as soon as it is known.
     """
@@ -93,106 +94,118 @@ class Preflight:
         self._children = children
         self._open_model = open_model
         self._prepare = memoize_last(_prepare)
-        self._admitted: dict[str, ShardResources] = {}  # by the template's version
-        self._verdict: tuple[object, Problem | None] = (None, None)
+        self._admitted: dict[str, ShardResources] = {}  # The keys are pod templates' versions.
+        self._last_check: tuple[object, Problem | None] = (None, None)
 
-    def recorded(self, blueprint: ReplicaTemplate, record: StoredReplica) -> PreflightResult:
-        """With the requests on record, and nothing chosen or judged."""
-        return self._prepared(blueprint, record.memory_requests.get(blueprint.intent, {}))
+    def recorded(self, replica_template: ReplicaTemplate, record: StoredReplica) -> PreflightResult:
+        """Returns the result for the requests on record, without choosing or checking anything."""
+        return self._prepared(replica_template, record.memory_requests.get(replica_template.intent, {}))
 
     async def review(
         self,
-        blueprint: ReplicaTemplate,
+        replica_template: ReplicaTemplate,
         stored: StoredCluster,
         record: StoredReplica,
         pods: Sequence[Pod],
         report: Report,
     ) -> PreflightResult:
-        """`pods` are the shards'. The caller stores the requests before it creates a pod with one."""
-        question = _Question(blueprint, stored, record, pods, report)
-        requests = dict(record.memory_requests.get(blueprint.intent, {}))
+        """Chooses the requests that are missing, and checks the fit. `pods` are the replica's shard pods.
+
+        The caller must store the requests before it creates a pod with one.
+        """
+        inputs = _Inputs(replica_template, stored, record, pods, report)
+        requests = dict(record.memory_requests.get(replica_template.intent, {}))
         cleared, opening, refusal = False, False, None
         try:
-            if self._prepared(blueprint, requests).unsized:
-                await self._choose(question, blueprint.shards(self._cluster, self._index), requests)
-            prepared = self._prepared(blueprint, requests)
-            cleared = not prepared.unsized and await self._judge(question, prepared)
+            if self._prepared(replica_template, requests).unsized:
+                await self._choose_requests(
+                    inputs, replica_template.shards(self._cluster, self._index), requests
+                )
+            prepared = self._prepared(replica_template, requests)
+            cleared = not prepared.unsized and await self._check_fit(inputs, prepared)
         except TimeoutError:
             opening = True
         except LayerlineError as error:
             refusal = error.problem
-        return replace(self._prepared(blueprint, requests), cleared=cleared, opening=opening, refusal=refusal)
+        return replace(
+            self._prepared(replica_template, requests), cleared=cleared, opening=opening, refusal=refusal
+        )
 
-    def _prepared(self, blueprint: ReplicaTemplate, requests: Mapping[str, int]) -> PreflightResult:
-        return self._prepare(blueprint, self._cluster, self._index, dict(requests))
+    def _prepared(self, replica_template: ReplicaTemplate, requests: Mapping[str, int]) -> PreflightResult:
+        return self._prepare(replica_template, self._cluster, self._index, dict(requests))
 
-    async def _choose(
-        self, question: _Question, bare: Mapping[str, PodTemplate], requests: dict[str, int]
+    async def _choose_requests(
+        self, inputs: _Inputs, bare: Mapping[str, PodTemplate], requests: dict[str, int]
     ) -> None:
-        """Adds to `requests` those that can be chosen by now."""
-        spec = question.blueprint.spec
+        """Adds to `requests` those that can be chosen by now. `bare` are the templates without any."""
+        spec = inputs.replica_template.spec
         unsized = [g for g in spec.shards if g.name not in requests and lacks_request(bare[g.name])]
         for group in unsized:
             if group.gpus and not group.cpu_offload:
                 needed = HOST_BYTES_PER_GPU * sum(group.gpus.values())
-                requests[group.name] = await self._admissible(needed, bare[group.name], question)
-        if all(group.name in requests for group in unsized) or not (profile := await self._profile(question)):
+                requests[group.name] = await self._admissible(needed, bare[group.name], inputs)
+        if all(group.name in requests for group in unsized) or not (profile := await self._profile(inputs)):
             return
-        groups = await self._wanted(question, with_requests(bare, requests))
-        pods, _ = forecast_pods(groups, question.known, profile.ranks)
+        groups = await self._admitted_groups(inputs, with_requests(bare, requests))
+        pods, _ = forecast_pods(groups, inputs.known, profile.ranks)
         unknown = any(pod.memory and gpu.capacity >= UNKNOWN_CAPACITY for pod in pods for gpu in pod.gpus)
-        if unknown and {pod.version for pod in question.pods} <= {group.template.version for group in groups}:
-            return  # no pod has to make way for those with GPUs, so they will soon say what they hold
+        if unknown and {pod.version for pod in inputs.pods} <= {group.template.version for group in groups}:
+            return  # No pod has to make way for those with GPUs, so they will soon report their sizes.
         needs = await in_thread(
             partial(choose_requests, profile, pods, spec.planner_limits(), spec.limits.max_input_tokens)
         )
-        stable = question.stable
-        present = question.record.memory_requests.get(stable.intent, {}) if stable else {}
-        same_model = stable is not None and stable.model == question.blueprint.model
+        stable = inputs.stable
+        present = inputs.record.memory_requests.get(stable.intent, {}) if stable else {}
+        same_model = stable is not None and stable.model == inputs.replica_template.model
         for name, needed in needs.items():
             request = stable_request(needed, present.get(name), same_model=same_model)
-            requests[name] = await self._admissible(request, bare[name], question)
+            requests[name] = await self._admissible(request, bare[name], inputs)
 
-    async def _judge(self, question: _Question, prepared: PreflightResult) -> bool:
-        """Returns False while the model is not known. Raises if it would not fit."""
-        blueprint, decision, plan = question.blueprint, question.record.decision, question.report.plan
+    async def _check_fit(self, inputs: _Inputs, prepared: PreflightResult) -> bool:
+        """Returns True if the model fits, and False while it is not known. It raises if it would not fit."""
+        replica_template, decision, plan = inputs.replica_template, inputs.record.decision, inputs.report.plan
         intent, templates = prepared.intent, prepared.templates
-        # The way back is never barred, and a spec that has been planned with already needs no forecast.
-        if question.stored.stable in (None, blueprint.id) or (decision and decision.intent == intent):
+        # A rollback is never blocked, and a spec that has been planned with already needs no forecast.
+        if inputs.stored.stable in (None, replica_template.id) or (decision and decision.intent == intent):
             return True
-        staying = {pod.name for pod in question.pods if not pod.leaving}
-        heard = {name for name in question.report.shards if pod_of(name) in staying}
-        key = (question.stored.rollout.number, blueprint.id, heard)
-        if self._verdict[0] != key:
-            if not (profile := await self._profile(question)):
+        staying = {pod.name for pod in inputs.pods if not pod.leaving}
+        answered = {name for name in inputs.report.shards if pod_of(name) in staying}
+        key = (inputs.stored.rollout.number, replica_template.id, answered)
+        if self._last_check[0] != key:
+            if not (profile := await self._profile(inputs)):
                 return False
-            groups, known = await self._wanted(question, templates), question.known
+            groups, known = await self._admitted_groups(inputs, templates), inputs.known
             pods, successors = forecast_pods(groups, known, profile.ranks)
-            ring = [_renamed(rank.name, successors) for rank in shards_in(plan.stages if plan else ())]
+            pipeline = [
+                _successor_of(rank.name, successors) for rank in shards_in(plan.stages if plan else ())
+            ]
             try:
                 check_startable(groups, known)
-                limits = blueprint.spec.planner_limits()
-                await in_thread(partial(check_fit, profile, devices_of(pods), limits, ring))
-                self._verdict = key, None
+                limits = replica_template.spec.planner_limits()
+                await in_thread(partial(check_fit, profile, devices_of(pods), limits, pipeline))
+                self._last_check = key, None
             except LayerlineError as error:
-                self._verdict = key, _explained(error.problem, groups)
-        if problem := self._verdict[1]:
+                self._last_check = key, _with_hint(error.problem, groups)
+        if problem := self._last_check[1]:
             raise LayerlineError(problem.reason, problem.message)
         return True
 
-    async def _profile(self, question: _Question) -> ModelProfile | None:
-        """None if the model cannot be opened, which the control loop will find too, and report."""
-        if not (pin := question.stored.pins.get(question.blueprint.model)):
+    async def _profile(self, inputs: _Inputs) -> ModelProfile | None:
+        """Returns the model's profile, or None if it cannot be opened, which the control loop will report."""
+        if not (pin := inputs.stored.pins.get(inputs.replica_template.model)):
             return None
         try:
-            return await self._open_model(question.blueprint.served(pin.location))
+            return await self._open_model(inputs.replica_template.served(pin.location))
         except LayerlineError:
             return None
 
-    async def _wanted(self, question: _Question, templates: Mapping[str, PodTemplate]) -> list[AdmittedGroup]:
+    async def _admitted_groups(
+        self, inputs: _Inputs, templates: Mapping[str, PodTemplate]
+    ) -> list[AdmittedGroup]:
+        """Returns each group with the resources that a dry run shows the API server to give its pods."""
         groups, versions = [], {template.version for template in templates.values()}
         self._admitted = {version: found for version, found in self._admitted.items() if version in versions}
-        for group in question.blueprint.spec.shards:
+        for group in inputs.replica_template.spec.shards:
             template = templates[group.name]
             if template.version not in self._admitted:
                 admitted = await self._children.dry_run(template)
@@ -202,44 +215,44 @@ class Preflight:
             groups.append(AdmittedGroup(group, template, unsized if lacks_request(template) else resources))
         return groups
 
-    async def _admissible(self, request: int, template: PodTemplate, question: _Question) -> int:
+    async def _admissible(self, request: int, template: PodTemplate, inputs: _Inputs) -> int:
         """Keeps a request between the default and the limit that a LimitRange would give the pod."""
         bounds = shard_resources(template.body["spec"])
         if admitted := await self._children.dry_run(template):
             bounds = shard_resources(admitted["spec"])
         elif bounds.limit is None:
-            # A full quota refuses the rehearsal too, but today's pods show the namespace's default limit.
-            defaulted = [
-                k.pod for k in question.known if k.made_from and not k.made_from.shard_resources.limit
-            ]
+            # A full quota refuses the dry run too, but today's pods show the namespace's default limit.
+            defaulted = [k.pod for k in inputs.known if k.made_from and not k.made_from.shard_resources.limit]
             bounds = ShardResources(limit=next((pod.resources.limit for pod in defaulted), None))
         request = max(request, bounds.request or 0)
         return min(request, bounds.limit or request)
 
 
 def _prepare(
-    blueprint: ReplicaTemplate, cluster: ClusterRef, replica: int, requests: Mapping[str, int]
+    replica_template: ReplicaTemplate, cluster: ClusterRef, replica: int, requests: Mapping[str, int]
 ) -> PreflightResult:
-    templates = with_requests(blueprint.shards(cluster, replica), requests)
+    templates = with_requests(replica_template.shards(cluster, replica), requests)
     unsized = [group for group, template in templates.items() if lacks_request(template)]
-    return PreflightResult(templates, requests, unsized, _intent(blueprint, templates))
+    return PreflightResult(templates, requests, unsized, _intent(replica_template, templates))
 
 
-def _intent(blueprint: ReplicaTemplate, templates: Mapping[str, PodTemplate]) -> str:
-    """Tells the loop of pods that have less room than an earlier release's pods of the same spec had.
+def _intent(replica_template: ReplicaTemplate, templates: Mapping[str, PodTemplate]) -> str:
+    """Returns the template's intent, changed if its pods have less room than an earlier release's had.
 
-    It chooses the context only for a new intent, and would otherwise wait for the old one to fit.
+    The control loop chooses the context only for a new intent, and would otherwise wait for the old context
+    to fit.
     """
     tighter = {}
-    for group in blueprint.spec.shards:
+    for group in replica_template.spec.shards:
         if plans_within_request(template := templates[group.name]):
             own = shard_resources(template.body["spec"])
             if own.request != own.limit or group.cpu_offload:
                 tighter[group.name] = own.request
-    return fingerprint([blueprint.intent, tighter]) if tighter else blueprint.intent
+    return fingerprint([replica_template.intent, tighter]) if tighter else replica_template.intent
 
 
-def _explained(problem: Problem, groups: Sequence[AdmittedGroup]) -> Problem:
+def _with_hint(problem: Problem, groups: Sequence[AdmittedGroup]) -> Problem:
+    """Points out, if the model does not fit, that some groups' requests are below their limits."""
     below = [g.spec.name for g in groups if g.resources.request != g.resources.limit and not g.spec.gpus]
     if problem.reason != "ModelDoesNotFit" or not below:
         return problem
@@ -247,6 +260,7 @@ def _explained(problem: Problem, groups: Sequence[AdmittedGroup]) -> Problem:
     return Problem(reason=problem.reason, message=f"{problem.message}. {hint}")
 
 
-def _renamed(shard: str, successors: Mapping[str, str]) -> str:
+def _successor_of(shard: str, successors: Mapping[str, str]) -> str:
+    """Returns the name that a shard will have once its pod has been replaced."""
     pod = pod_of(shard)
     return successors.get(pod, pod) + shard.removeprefix(pod)

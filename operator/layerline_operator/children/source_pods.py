@@ -1,4 +1,4 @@
-"""Keeps a source pod for each model in use, asks them how they are, and pins what they resolve."""
+"""Runs a source pod for each model in use, and asks the pods what they have resolved."""
 
 import asyncio
 import time
@@ -28,7 +28,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=3.0)
 
 
 class SourcePods:
-    """They are shared by all the replicas."""
+    """One resource's source pods, which all its replicas share."""
 
     def __init__(
         self, cluster: ClusterRef, children: ChildClient, config: OperatorConfig, lost_pods: LostPodDetector
@@ -39,20 +39,21 @@ class SourcePods:
         self._lost_pods = lost_pods
         self._template = memoize_last(pod_templates.source_template)
         self._pods: Sequence[Pod] = ()
-        self._deadline = (0, ProgressTimer())
+        self._timed_rollout, self._timer = 0, ProgressTimer()
         self._plaintext = False
-        self._tls_only: set[str] = set()  # the names of those that last said so
-        self.in_plaintext = False  # whether any may answer a caller that shows no certificate
-        self.statuses: dict[Pod, SourceStatus] = {}  # of those that answered
+        # These are the names of the pods that last said they refuse plain HTTP.
+        self._tls_only: set[str] = set()
+        self.in_plaintext = False  # This says whether any pod may answer a caller that has no certificate.
+        self.statuses: dict[Pod, SourceStatus] = {}  # This holds only the pods that answered.
 
     async def observe(self, pods: Sequence[Pod], *, plaintext: bool = False) -> None:
-        """Asks each how it is, and thereby tells it whether some pod needs it to answer plain HTTP."""
+        """Asks each pod for its status, and tells it in the same request whether to accept plain HTTP."""
         addressed = [pod for pod in pods if pod.ip and not pod.leaving]
-        order = {PLAINTEXT_HEADER: "yes" if plaintext else "no"}
-        statuses = await asyncio.gather(*(ask_source(pod, order) for pod in addressed))
+        headers = {PLAINTEXT_HEADER: "yes" if plaintext else "no"}
+        statuses = await asyncio.gather(*(ask_source(pod, headers) for pod in addressed))
         self._pods, self._plaintext = pods, plaintext
         self.statuses = {pod: status for pod, status in zip(addressed, statuses, strict=True) if status}
-        # One that is silent may have taken the order all the same.
+        # A pod that is silent may have been told to accept plain HTTP all the same.
         known = set() if plaintext else self._tls_only & {pod.name for pod in pods}
         self._tls_only = known | {pod.name for pod, status in self.statuses.items() if not status.plaintext}
         listening = {pod.name for pod in pods if pod.started or pod in self.statuses or not pod.source_tls}
@@ -61,13 +62,18 @@ class SourcePods:
     async def ensure_pods(
         self, models: Mapping[str, Model], pins: Mapping[str, ModelPin], *, update: bool
     ) -> Problem | None:
-        """With `update`, pods of an earlier release are replaced. Returns a refusal by the API server."""
+        """Keeps one pod for each of `models`, and retires the others.
+
+        With `update`, the pods of an earlier release are replaced. It returns any refusal by the API server.
+        """
         kept, refusal = [], None
         for key, model in models.items():
             pinned = pins[key].location.content if key in pins else None
             template = self._template(self._cluster, model, pinned, self._config)
-            fit = (pod for pod in self._pods if self._will_do(pod, template.version, pins, update=update))
-            if pod := next(fit, None):
+            acceptable = (
+                pod for pod in self._pods if self._is_acceptable(pod, template.version, pins, update=update)
+            )
+            if pod := next(acceptable, None):
                 kept.append(pod)
             else:
                 avoided = self._lost_pods.suspect_nodes(time.monotonic())
@@ -75,26 +81,31 @@ class SourcePods:
         for pod in self._pods:
             if pod not in kept and not pod.leaving:
                 await self._children.retire(pod)
-        # What a pod on its way out says is not about the spec.
+        # What a retired pod says is not about the spec.
         self._pods = kept
         self.statuses = {pod: status for pod, status in self.statuses.items() if pod in kept}
         return refusal
 
     def problem(self, identity: str, pins: Mapping[str, ModelPin]) -> Problem | None:
+        """Returns why the model with this identity cannot be fetched, or None if it can."""
         return source_problem(identity, self._pods, self.statuses, pins)
 
     def overdue(self, identity: str, rollout: int, seconds: int) -> Problem | None:
-        """For a model that is not pinned yet. A source that says what is wrong has no deadline."""
-        if self._deadline[0] != rollout:
-            self._deadline = (rollout, ProgressTimer())
+        """Returns a failure if the source of a model that is not pinned yet has stalled for `seconds`.
+
+        The time starts again with each rollout. A source that says what is wrong has no deadline.
+        """
+        if self._timed_rollout != rollout:
+            self._timed_rollout, self._timer = rollout, ProgressTimer()
         problem = self.problem(identity, {})
         if problem is None or problem.reason not in SOURCE_WORKING:
-            self._deadline = (rollout, ProgressTimer())
+            self._timer = ProgressTimer()
             return None
         done = [status.progress.done for pod, status in self.statuses.items() if pod.group == identity]
-        return self._deadline[1].overdue((problem.reason, *done), problem.message, seconds, time.monotonic())
+        return self._timer.overdue((problem.reason, *done), problem.message, seconds, time.monotonic())
 
-    def _will_do(self, pod: Pod, version: str, pins: Mapping[str, ModelPin], *, update: bool) -> bool:
+    def _is_acceptable(self, pod: Pod, version: str, pins: Mapping[str, ModelPin], *, update: bool) -> bool:
+        """Returns whether an existing pod can stand in for the template with this version."""
         if pod.leaving or (
             pod in self.statuses and differs_from_pin(pod, self.statuses[pod], pins) and not pod.pinned
         ):
@@ -106,7 +117,10 @@ class SourcePods:
 
 
 async def ask_source(pod: Pod, headers: Mapping[str, str] | None = None) -> SourceStatus | None:
-    """None if it does not answer. Only a pod that was made without certificates is asked in plain text."""
+    """Returns a source's status, or None if it does not answer.
+
+    Only a pod that was created without certificates is asked in plain HTTP.
+    """
     own = tls.source()()
     url = f"{'https' if pod.source_tls else 'http'}://{pod.address(SOURCE_PORT)}{STATUS_PATH}"
     context = tls.context_for(own, server=False) if own else True

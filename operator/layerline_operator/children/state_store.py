@@ -1,4 +1,4 @@
-"""Keeps the stored records in ConfigMaps. Each replica has its own, since its plans can fill one."""
+"""Stores the operator's records of a resource in ConfigMaps."""
 
 import base64
 import gzip
@@ -18,22 +18,28 @@ from layerline_operator.state.records import StoredCluster, StoredReplica
 
 _KEY = "state.json"
 _PACKED_KEY = "state.json.gz"
-# A ConfigMap holds 1 MiB, which the standby plans of many shards would pass.
-_PLAIN_BYTES = 256 << 10
+# A ConfigMap holds 1 MiB, which the standby plans of many shards would exceed, so a larger record is gzipped.
+_MAX_PLAIN_BYTES = 256 << 10
 
 
 class StateStore:
+    """Loads and saves one resource's records. A replica's plans can fill a ConfigMap, so each has its own.
+
+    A missing ConfigMap loads as an empty record. One that cannot be read raises `LayerlineError`, and is left
+    as it is.
+    """
+
     def __init__(self, cluster: ClusterRef, children: ChildClient) -> None:
         self._cluster = cluster
         self._children = children
         self._name = f"{cluster.name}-plan"
-        self._body = memoize_last(self._render)  # a pass saves several times, and seldom anything new
+        self._body = memoize_last(self._render)  # A reconcile saves several times, and seldom anything new.
 
     async def load(self) -> StoredCluster:
         text = await self._read(self._name)
         if text is None:
             return StoredCluster()
-        with self._understanding(self._name):
+        with self._parsing(self._name):
             match upgrade_plans(text):
                 case {"version": 2} as document:
                     return from_version_2(document)
@@ -43,7 +49,7 @@ class StateStore:
     async def load_replica(self, index: int) -> StoredReplica:
         name = f"{self._name}-{index}"
         text = await self._read(name)
-        with self._understanding(name):
+        with self._parsing(name):
             return StoredReplica() if text is None else StoredReplica.model_validate(upgrade_plans(text))
 
     async def save(self, stored: StoredCluster) -> None:
@@ -58,7 +64,7 @@ class StateStore:
     async def _read(self, name: str) -> str | None:
         body = await self._children.read("ConfigMap", name)
         if body and (packed := body.get("binaryData", {}).get(_PACKED_KEY)):
-            with self._understanding(name):
+            with self._parsing(name):
                 return gzip.decompress(base64.b64decode(packed)).decode()
         return str(body.get("data", {}).get(_KEY, "")) if body else None
 
@@ -67,7 +73,7 @@ class StateStore:
 
     def _render(self, name: str, record: Record) -> Document:
         body, text = self._cluster.child("v1", "ConfigMap", name), record.model_dump_json()
-        if len(text) <= _PLAIN_BYTES:
+        if len(text) <= _MAX_PLAIN_BYTES:
             body["data"] = {_KEY: text}
         else:
             packed = gzip.compress(text.encode(), compresslevel=6, mtime=0)
@@ -75,7 +81,8 @@ class StateStore:
         return body
 
     @contextmanager
-    def _understanding(self, name: str) -> Iterator[None]:
+    def _parsing(self, name: str) -> Iterator[None]:
+        """Turns a failure to decode the ConfigMap `name` into an error that tells the user what to do."""
         try:
             yield
         except (ValueError, KeyError, EOFError, gzip.BadGzipFile, zlib.error):

@@ -1,4 +1,4 @@
-"""How a shard pod learns its memory request, and gets one if its spec sets none. No I/O."""
+"""Gives a shard pod the memory request that the operator has chosen, if its spec sets none."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,10 @@ _EXCESS_FOR_NEW_MODEL = 1.1
 
 
 def plans_within_request(template: PodTemplate) -> bool:
-    """False for the pods of a release that planned by the limit, which stay so until they are updated."""
+    """Returns whether the pod is told its memory request, and so plans within that.
+
+    An earlier release's pods plan by their limit instead, and go on doing so until they are updated.
+    """
     match template.body:
         case {"spec": {"containers": [{"env": list(variables)}, *_]}}:
             return any(isinstance(one, dict) and one.get("name") == REQUEST_VARIABLE for one in variables)
@@ -22,6 +25,7 @@ def plans_within_request(template: PodTemplate) -> bool:
 
 
 def lacks_request(template: PodTemplate) -> bool:
+    """Returns whether the operator has to choose a memory request before it can create this pod."""
     return plans_within_request(template) and shard_resources(template.body["spec"]).request is None
 
 
@@ -38,12 +42,12 @@ def with_requests(
 
 
 def body_version(version: str) -> str:
-    """A pod's version without its chosen request."""
+    """Returns a pod's version without the suffix for its chosen request."""
     return version.partition("-")[0]
 
 
 def stable_request(needed: int, present: int | None, *, same_model: bool) -> int:
-    """Keeps the `present` request while it is enough and not far too much."""
+    """Returns the `present` request while that is enough and not far too much, and otherwise `needed`."""
     excess = _EXCESS_FOR_SAME_MODEL if same_model else _EXCESS_FOR_NEW_MODEL
     return present if present and needed <= present <= excess * needed else needed
 

@@ -9,7 +9,10 @@ from layerline_operator.state.records import ModelPin
 
 
 def differs_from_pin(pod: Pod, status: SourceStatus, pins: Mapping[str, ModelPin]) -> bool:
-    """The pod that found a revision was not told it, so after a restart it may find another."""
+    """Returns whether a source serves another revision than its model is pinned to.
+
+    The pod that first resolved a revision was not told it, so after a restart it may resolve another.
+    """
     pin = pins.get(pod.group)
     return bool(pin and status.location and status.location.content != pin.location.content)
 
@@ -20,7 +23,11 @@ def updated_pins(
     statuses: Mapping[Pod, SourceStatus],
     in_use: Collection[str],
 ) -> dict[str, ModelPin]:
-    """A pin's URL follows its source pod and its content never changes. `in_use` are contents."""
+    """Returns the pins to store, by model identity. `in_use` are the contents that replicas still need.
+
+    A pin's URL follows its source pod, but its content never changes. A pin is dropped once it is neither
+    wanted nor in use.
+    """
     models = {key: pin.model for key, pin in pins.items()} | dict(wanted)
     locations = {key: pin.location for key, pin in pins.items()} | {
         pod.group: status.location

@@ -1,4 +1,4 @@
-"""What one pass found, and what that comes to. No I/O."""
+"""Holds what one reconcile has observed, and works out from it whether and why a resource is not Ready."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -27,18 +27,24 @@ def _not_ready(phase: Phase, reason: str, message: str) -> NotReady:
 
 @dataclass(frozen=True)
 class ReplicaObservation:
+    """What one reconcile has observed of a replica."""
+
     index: int
     groups: Sequence[ShardGroup]
     pods: Sequence[Pod]
     report: Report
-    outdated: Sequence[Pod] = ()  # they differ from its blueprint
-    coordinator: str | None = None  # the pod that is driven
-    refusal: Problem | None = None  # of a pod, by the API server
-    behind: bool = False  # its blueprint's model or coordinator is not yet the only one
+    outdated: Sequence[Pod] = ()  # These pods differ from its template.
+    coordinator: str | None = None  # This is the name of the active coordinator pod.
+    refusal: Problem | None = None  # This says why the preflight or the API server refused its new pods.
+    behind: bool = False  # Its template's model or coordinator is not yet the only one.
     asleep: bool = False
 
     def fault(self, proven: Collection[str]) -> Problem | None:
-        """What is wrong with its blueprint, as opposed to what it waits for. `proven` are pods' versions."""
+        """Returns what is wrong with the replica's template, as opposed to what the replica waits for.
+
+        `proven` are the versions of pods that have worked before, whose problems are not the template's
+        fault.
+        """
         suspects = [pod for pod in self.pods if pod.version not in proven and not pod.unschedulable]
         broken = (pod.problem for pod in suspects if self._is_stuck(pod))
         failed = self.report.problem if self.report.phase == "Failed" else None
@@ -47,6 +53,7 @@ class ReplicaObservation:
 
     @property
     def blocker(self) -> NotReady | None:
+        """A problem that keeps the replica from becoming Ready, as opposed to work that is under way."""
         report = self.report
         if self.refusal:
             return "Failed", self.refusal
@@ -58,7 +65,7 @@ class ReplicaObservation:
 
     @cached_property
     def not_ready(self) -> NotReady | None:
-        """Why it does not serve its blueprint with all its pods."""
+        """Why the replica does not serve its template with all its pods, or None if it does."""
         report = self.report
         if self.blocker:
             return self.blocker
@@ -68,7 +75,8 @@ class ReplicaObservation:
             return report.phase, report.problem or Problem(reason="Loading", message="not serving yet")
         if self.behind:
             return _not_ready("Pending", "Updating", "the model or the coordinator is being replaced")
-        # So that whoever waits for Ready finds the Service and the disruption budget ready too.
+        # The pods must be Ready too, so that whoever waits finds the Service and the disruption budget up to
+        # date.
         if unready := [
             pod.name for pod in self.pods if not (pod.ready or pod.leaving or pod.role == "puller")
         ]:
@@ -80,46 +88,57 @@ class ReplicaObservation:
         return any(pod.leaving and pod.role == "shard" for pod in self.pods)
 
     def _is_stuck(self, pod: Pod) -> bool:
+        """Returns whether a pod that matters has a problem which no terminating pod is about to solve."""
         irrelevant = pod.leaving or pod in self.outdated or (pod.role == "puller" and pod.ended)
         return pod.problem is not None and not irrelevant and not (pod.lacks_room and self._making_room)
 
 
 @dataclass(frozen=True)
 class ClusterObservation:
+    """What one reconcile has observed of a whole resource. The status is built from it."""
+
     spec: InferenceClusterSpec
     stored: StoredCluster
     strategy: RolloutStrategy
     replicas: Sequence[ReplicaObservation]
-    source: Problem | None = None  # why the model that is aimed at cannot be fetched
-    refusal: Problem | None = None  # of any other child, by the API server
-    keys: Problem | None = None  # why the keys in force are not those of the spec
-    update_available: bool = False
-    plaintext_source: bool = False  # a source may answer callers that show no certificate
+    source: Problem | None = None  # This says why the desired model cannot be fetched.
+    refusal: Problem | None = None  # This is the API server's refusal of a source, the Service or the budget.
+    keys: Problem | None = None  # This says why the keys in force are not those of the spec.
+    update_available: bool = False  # This operator would create the pods differently.
+    plaintext_source: bool = False  # A source may answer callers that have no certificate.
 
     @cached_property
     def staying(self) -> list[ReplicaObservation]:
-        slots = self.stored.replicas
-        return [found for found in self.replicas if found.index in slots and not slots[found.index].retiring]
+        """The replicas that are not retiring."""
+        states = self.stored.replicas
+        return [
+            replica
+            for replica in self.replicas
+            if replica.index in states and not states[replica.index].retiring
+        ]
 
     @property
     def available(self) -> int:
         """How many replicas would answer a request."""
         return sum(
-            self.stored.replicas[found.index].opened
-            and (found.report.serving or (self.stored.asleep and found.coordinator is not None))
-            for found in self.staying
+            self.stored.replicas[replica.index].opened
+            and (replica.report.serving or (self.stored.asleep and replica.coordinator is not None))
+            for replica in self.staying
         )
 
     @property
     def resolved(self) -> bool:
+        """Whether the desired model has been pinned to a revision."""
         return self.stored.desired.model in self.stored.pins
 
     @property
     def updated(self) -> list[int]:
-        """The replicas that have come to serve the spec."""
-        target, slots = self.stored.rollout.blueprint, self.stored.replicas
+        """The indices of the replicas that have come to serve the spec."""
+        target, states = self.stored.rollout.blueprint, self.stored.replicas
         return [
-            i for i, slot in slots.items() if slot.blueprint == target and slot.arrived and not slot.retiring
+            i
+            for i, state in states.items()
+            if state.blueprint == target and state.arrived and not state.retiring
         ]
 
     @property
@@ -137,8 +156,11 @@ class ClusterObservation:
 
     @cached_property
     def not_ready(self) -> NotReady | None:
-        """Why this generation's spec is not served. Of several reasons, the one that most needs the user."""
-        planned = any(found.report.plan for found in self.staying)
+        """Why this generation's spec is not served.
+
+        Of several reasons, it is the one that most needs the user.
+        """
+        planned = any(replica.report.plan for replica in self.staying)
         rollout, source = self.stored.rollout, None if self.resolved and planned else self.source
         if self.keys:
             return "Failed" if self.keys.reason == NO_KEY else "Pending", self.keys
@@ -147,18 +169,23 @@ class ClusterObservation:
         if failure := rollout.failure:
             return _not_ready("Failed", failure.reason, f"rollout {rollout.number} failed: {failure.message}")
         if not self.spec.replicas:
-            return self._scaling
+            return self._scaling_down
         if source and source.reason not in SOURCE_WORKING:
             return "Pending" if source.reason == UNSCHEDULABLE else "Failed", source
-        if obstacle := next(filter(None, (found.blocker for found in self.staying)), None):
-            return obstacle
+        if blocker := next(filter(None, (replica.blocker for replica in self.staying)), None):
+            return blocker
         if source:
             return "Pending" if source.reason == SOURCE_STARTING else "Loading", source
-        troubles = (found.not_ready for found in self.staying)
-        return self._held or next(filter(None, troubles), None) or self._rolling or self._scaling
+        reasons = (replica.not_ready for replica in self.staying)
+        return (
+            self._rollout_held
+            or next(filter(None, reasons), None)
+            or self._rollout_unfinished
+            or self._scaling_down
+        )
 
     @property
-    def _held(self) -> NotReady | None:
+    def _rollout_held(self) -> NotReady | None:
         number, phase = self.stored.rollout.number, self.rollout_phase
         promote = f"set rollout.canary.promoted to {number}"
         if phase == "Paused":
@@ -173,11 +200,11 @@ class ClusterObservation:
         return None
 
     @property
-    def _rolling(self) -> NotReady | None:
+    def _rollout_unfinished(self) -> NotReady | None:
         message = f"{len(self.updated)} of {self.spec.replicas} replicas serve the spec"
         return _not_ready("Loading", "Updating", message) if len(self.updated) < self.spec.replicas else None
 
     @property
-    def _scaling(self) -> NotReady | None:
+    def _scaling_down(self) -> NotReady | None:
         extra = len(self.stored.replicas) > self.spec.replicas
         return _not_ready("Pending", "Draining", "waiting for replicas to finish and go") if extra else None

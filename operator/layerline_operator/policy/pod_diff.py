@@ -1,4 +1,4 @@
-"""Which shard pods to create and which to retire, so that they come to match the spec. No I/O."""
+"""Decides which shard pods to create and which to retire, so that a replica comes to match its template."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,11 +10,15 @@ from layerline_operator.kube.pods import Pod
 
 @dataclass(frozen=True)
 class DesiredGroup:
+    """How many pods a shard group should have, and of which template version."""
+
     pods: int
     version: str
 
 
 class PodDiff:
+    """Compares one replica's shard pods with its desired groups. Terminating pods count as gone."""
+
     def __init__(self, wanted: Mapping[str, DesiredGroup], pods: Sequence[Pod]) -> None:
         self._wanted = wanted
         self._anyone_leaving = any(pod.leaving for pod in pods)
@@ -22,16 +26,22 @@ class PodDiff:
 
     @property
     def missing(self) -> dict[str, int]:
+        """How many pods each group lacks. An outdated pod is only missed once it has been retired."""
         gaps = {name: group.pods - len(self._members(name)) for name, group in self._wanted.items()}
         return {name: gap for name, gap in gaps.items() if gap > 0}
 
     @property
     def complete(self) -> bool:
+        """Whether the pods are exactly those that are wanted."""
         total = sum(group.pods for group in self._wanted.values())
         return not self.missing and len(self._staying) == total and all(map(self._is_current, self._staying))
 
     def to_retire(self, report: Report, refused: Collection[str] = ()) -> list[Pod]:
-        """`refused` are the groups for which the API server would not create a pod."""
+        """Returns the surplus and outdated pods that may be retired now.
+
+        Pods without layers go first and together. Pods with layers go one at a time, and never while layers
+        move. `refused` are the groups for which the API server would not create a pod.
+        """
 
         def layers_on(pod: Pod) -> int:
             stages = report.plan.stages if report.plan and pod.started else ()
@@ -54,14 +64,18 @@ class PodDiff:
         unwanted = [*surplus, *outdated]
 
         # While layers move, a pod that has none in the serving plan may be the one that receives them.
-        in_motion = report.busy or self._anyone_leaving
-        idle = [pod for pod in unwanted if not layers_on(pod) and not (pod.started and in_motion)]
-        if idle or in_motion:
+        layers_moving = report.busy or self._anyone_leaving
+        idle = [pod for pod in unwanted if not layers_on(pod) and not (pod.started and layers_moving)]
+        if idle or layers_moving:
             return idle
         return [pod for pod in unwanted if self._may_go(pod, report, refused)][:1]
 
     def _may_go(self, pod: Pod, report: Report, refused: Collection[str]) -> bool:
-        """Not before the new pods are up, so that a bad edit stops short, unless they wait for its room."""
+        """Returns whether a pod that holds layers may be retired.
+
+        It must wait until the new pods are up, so that a bad edit stops short, unless they are waiting for
+        its room.
+        """
         late = [new for new in self._staying if self._is_current(new) and new.name not in report.shards]
         if any(not new.lacks_room for new in late) or any(name not in refused for name in self.missing):
             return False

@@ -10,13 +10,14 @@ from layerline_operator.policy.model_pins import differs_from_pin
 from layerline_operator.state.records import ModelPin
 
 SOURCE_STARTING = "SourceStarting"
+# These reasons say that a source is still at work, and not that something is wrong.
 SOURCE_WORKING = (SOURCE_STARTING, *get_args(Activity))
 
 
 def source_problem(
     identity: str, pods: Sequence[Pod], statuses: Mapping[Pod, SourceStatus], pins: Mapping[str, ModelPin]
 ) -> Problem | None:
-    """Why the model cannot be fetched at present."""
+    """Returns why the model with this identity cannot be fetched, or None if it can."""
     pod = next((pod for pod in pods if pod.group == identity and not pod.leaving), None)
     if pod is None or pod not in statuses:
         return (pod and pod.problem) or Problem(reason=SOURCE_STARTING, message="waiting for the source pod")

@@ -1,4 +1,8 @@
-"""All that the operator must remember of a resource: one record for the whole, and one for each replica."""
+"""Defines what the operator must remember: one record for a resource, and one for each of its replicas.
+
+The fields' names are stored keys, so they cannot change. In them, "blueprint" means a `ReplicaTemplate` or
+its id.
+"""
 
 from typing import Any, Literal
 
@@ -13,25 +17,29 @@ Outcome = Literal["Complete", "RolledBack", "Superseded"]
 
 
 class ModelPin(Record):
-    model: Model  # so that its source can be started again after spec.model has moved on
+    """The revision that a model has resolved to, and where its bytes are served."""
+
+    model: Model  # This lets its source be started again after `spec.model` has moved on.
     location: ModelLocation
 
 
 class ReplicaState(Record):
-    """What one replica is to be, and how far it has come."""
+    """Which template one replica is to run, and how far it has come."""
 
     blueprint: str
-    opened: bool = False  # it has been let into the Service
-    arrived: bool = False  # it has served this blueprint with all its pods
-    interrupted: bool = False  # it served until it was sent to this blueprint
-    retiring: bool = False
+    opened: bool = False  # It has been let into the Service.
+    arrived: bool = False  # It has served this template with all its pods.
+    interrupted: bool = False  # It served until it was given this template.
+    retiring: bool = False  # It is being drained and removed.
 
 
 class RolloutRecord(Record):
+    """One rollout of a replica template. It is under way until it has an outcome."""
+
     number: int
     blueprint: str
     uri: str
-    terms: str  # the settings whose change earns a failed rollout another try
+    terms: str  # This is a hash of the settings whose change earns a failed rollout another try.
     revision: str | None = None
     failure: Problem | None = None
     outcome: Outcome | None = None
@@ -39,32 +47,41 @@ class RolloutRecord(Record):
 
 
 class StoredCluster(Record):
+    """The record of a whole resource: its pinned models, its rollouts and its replicas' progress."""
+
     version: Literal[3] = 3
-    pins: dict[str, ModelPin] = {}  # by model identity
-    blueprints: dict[str, ReplicaTemplate] = {}  # by id
-    stable: str | None = None  # the blueprint to go back to
-    former: dict[str, Any] | None = None  # the choices of the blueprint that was stable before that one
-    rollouts: tuple[RolloutRecord, ...] = ()  # the latest first
+    pins: dict[str, ModelPin] = {}  # The keys are model identities.
+    blueprints: dict[str, ReplicaTemplate] = {}  # The keys are the templates' ids.
+    stable: str | None = None  # This is the id of the template that a rollback goes back to.
+    # These are the `choices` of the template that was stable before that one.
+    former: dict[str, Any] | None = None
+    rollouts: tuple[RolloutRecord, ...] = ()  # The latest comes first.
     replicas: dict[int, ReplicaState] = {}
-    asleep: bool = False
+    asleep: bool = False  # The resource is idle, so it has no shard pods.
 
     @property
     def rollout(self) -> RolloutRecord:
+        """The latest rollout."""
         return self.rollouts[0]
 
     @property
     def target(self) -> ReplicaTemplate:
+        """The template of the latest rollout."""
         return self.blueprints[self.rollout.blueprint]
 
     @property
     def desired(self) -> ReplicaTemplate:
-        """The target, unless that has failed."""
+        """The template that the replicas should end up with: the target, unless its rollout has failed."""
         return self.blueprints[self.stable] if self.stable and self.rollout.failure else self.target
 
 
 class StoredReplica(Record):
+    """The record of one replica: its control loop's decision, and what is known of its pods' memory."""
+
     version: Literal[1] = 1
     decision: Decision | None = None
-    oom_kills: dict[str, tuple[str, ...]] = {}  # ids of each pod's containers that ran out of memory
-    # The bytes that were chosen for the groups that set none, by a blueprint's intent and then by group.
+    # These are the ids of each pod's containers that ran out of memory.
+    oom_kills: dict[str, tuple[str, ...]] = {}
+    # These are the bytes that were chosen for groups with no request, by a template's intent and then by
+    # group.
     memory_requests: dict[str, dict[str, int]] = {}

@@ -1,4 +1,7 @@
-"""From what one pass found to the resource's status. No I/O, and the same status for the same state."""
+"""Builds a resource's status from what one reconcile has observed.
+
+The same state always gives the same status, so that a resource at rest is not written to.
+"""
 
 import json
 
@@ -26,41 +29,43 @@ from layerline_operator.status.schema import (
 )
 
 
-def build_status(found: ClusterObservation, cluster: ClusterRef, resource: Document, now: str) -> Document:
-    spec, report = found.spec, _representative(found)
+def build_status(observed: ClusterObservation, cluster: ClusterRef, resource: Document, now: str) -> Document:
+    spec, report = observed.spec, _representative(observed)
     plan = report.plan
     ready = sum(
         pod.ready and not pod.leaving and pod.name in replica.report.shards
-        for replica in found.staying
+        for replica in observed.staying
         for pod in replica.pods
     )
-    wanted = 0 if found.stored.asleep else spec.replicas * sum(group.pods for group in spec.shards)
+    wanted = 0 if observed.stored.asleep else spec.replicas * sum(group.pods for group in spec.shards)
     return InferenceClusterStatus(
         observed_generation=resource["metadata"]["generation"],
-        phase=_phase(found),
-        conditions=build_conditions(found, resource, now),
+        phase=_phase(observed),
+        conditions=build_conditions(observed, resource, now),
         endpoint=endpoint(cluster),
         selector=_selector(cluster),
-        replicas=len(found.stored.replicas),
-        ready_replicas=found.available,
+        replicas=len(observed.stored.replicas),
+        ready_replicas=observed.available,
         model=plan.model.name if plan else model_name(parse_uri(spec.model.uri)),
         revision=plan.model.revision if plan else None,
-        target_revision=found.stored.rollout.revision,
+        target_revision=observed.stored.rollout.revision,
         notes=list(report.notes) or None,
-        rollout=_rollout(found),
-        history=_history(found),
+        rollout=_rollout(observed),
+        history=_history(observed),
         context=plan.sizing.context if plan else None,
         cache_tokens=plan.sizing.pages * PAGE_TOKENS if plan else None,
-        layers=plan.split if plan and not found.stored.asleep else None,
+        layers=plan.split if plan and not observed.stored.asleep else None,
         ready_shards=f"{ready}/{wanted}",
-        progress=_progress(found),
-        replica_statuses=[_replica(r, found) for r in found.replicas if r.index in found.stored.replicas],
-        shards=[shard for replica in found.replicas for shard in _shards(replica)],
+        progress=_progress(observed),
+        replica_statuses=[
+            _replica(r, observed) for r in observed.replicas if r.index in observed.stored.replicas
+        ],
+        shards=[shard for replica in observed.replicas for shard in _shards(replica)],
     ).document()
 
 
 def halted_status(problem: Problem, cluster: ClusterRef, resource: Document, now: str) -> Document:
-    """For a resource that the operator cannot act on. What served before may well serve on."""
+    """Returns the status of a resource that the operator cannot act on. Its pods may well serve on."""
     return InferenceClusterStatus(
         observed_generation=resource["metadata"]["generation"],
         phase="Failed",
@@ -75,36 +80,43 @@ def _selector(cluster: ClusterRef) -> str:
     return ",".join(f"{key}={value}" for key, value in cluster.coordinators.items())
 
 
-def _phase(found: ClusterObservation) -> Phase:
-    if found.not_ready:
-        return found.not_ready[0]
-    return "Stopped" if not found.spec.replicas else "Asleep" if found.stored.asleep else "Ready"
+def _phase(observed: ClusterObservation) -> Phase:
+    if observed.not_ready:
+        return observed.not_ready[0]
+    return "Stopped" if not observed.spec.replicas else "Asleep" if observed.stored.asleep else "Ready"
 
 
-def _representative(found: ClusterObservation) -> Report:
-    """That of the replica which speaks for all: one that serves, and the old model while any does."""
+def _representative(observed: ClusterObservation) -> Report:
+    """Returns the report that speaks for all replicas.
+
+    It prefers one that serves, and the old model for as long as any replica serves that.
+    """
 
     def rank(report: Report) -> tuple[bool, bool, bool]:
         plan = report.plan
-        return not report.serving, not plan, not plan or plan.model.revision == found.stored.rollout.revision
+        return (
+            not report.serving,
+            not plan,
+            not plan or plan.model.revision == observed.stored.rollout.revision,
+        )
 
-    return min((replica.report for replica in found.staying), key=rank, default=Report("Pending"))
+    return min((replica.report for replica in observed.staying), key=rank, default=Report("Pending"))
 
 
-def _rollout(found: ClusterObservation) -> RolloutStatus:
-    upgrade = next(filter(None, (replica.report.upgrading for replica in found.staying)), None)
-    undo = undo_patch(found.stored, found.spec)
+def _rollout(observed: ClusterObservation) -> RolloutStatus:
+    upgrade = next(filter(None, (replica.report.upgrading for replica in observed.staying)), None)
+    undo = undo_patch(observed.stored, observed.spec)
     return RolloutStatus(
-        number=found.stored.rollout.number,
-        phase=found.rollout_phase,
-        updated_replicas=len(found.updated),
+        number=observed.stored.rollout.number,
+        phase=observed.rollout_phase,
+        updated_replicas=len(observed.updated),
         strategy=None if upgrade is None else "SideBySide" if upgrade.side_by_side else "Swap",
         step=upgrade.step if upgrade else None,
         undo_patch=json.dumps(undo, sort_keys=True) if undo else None,
     )
 
 
-def _history(found: ClusterObservation) -> list[PastRollout]:
+def _history(observed: ClusterObservation) -> list[PastRollout]:
     return [
         PastRollout(
             number=rollout.number,
@@ -115,26 +127,36 @@ def _history(found: ClusterObservation) -> list[PastRollout]:
             message=rollout.failure.message if rollout.failure else None,
             time=rollout.ended,
         )
-        for rollout in found.stored.rollouts
+        for rollout in observed.stored.rollouts
         if rollout.outcome and rollout.ended
     ][:REMEMBERED_ROLLOUTS]
 
 
-def _progress(found: ClusterObservation) -> str | None:
-    if found.source and found.source.reason in SOURCE_WORKING and found.source.reason != SOURCE_STARTING:
-        return found.source.message
-    loads = (replica.report.progress for replica in found.staying if replica.report.busy)
+def _progress(observed: ClusterObservation) -> str | None:
+    if (
+        observed.source
+        and observed.source.reason in SOURCE_WORKING
+        and observed.source.reason != SOURCE_STARTING
+    ):
+        return observed.source.message
+    loads = (replica.report.progress for replica in observed.staying if replica.report.busy)
     return next((f"loading layers: {load.percent}%" for load in loads if load.total), None)
 
 
-def _replica(replica: ReplicaObservation, found: ClusterObservation) -> ReplicaStatus:
-    plan, trouble, rebalanced = replica.report.plan, replica.not_ready, replica.report.rebalanced
-    draining = found.stored.replicas[replica.index].retiring
+def _replica(replica: ReplicaObservation, observed: ClusterObservation) -> ReplicaStatus:
+    plan, not_ready, rebalanced = replica.report.plan, replica.not_ready, replica.report.rebalanced
+    draining = observed.stored.replicas[replica.index].retiring
     return ReplicaStatus(
         index=replica.index,
-        phase="Draining" if draining else trouble[0] if trouble else "Asleep" if replica.asleep else "Ready",
-        reason=trouble[1].reason if trouble and not draining else None,
-        updated=replica.index in found.updated,
+        phase="Draining"
+        if draining
+        else not_ready[0]
+        if not_ready
+        else "Asleep"
+        if replica.asleep
+        else "Ready",
+        reason=not_ready[1].reason if not_ready and not draining else None,
+        updated=replica.index in observed.updated,
         revision=plan.model.revision if plan else None,
         layers=plan.split if plan and not replica.asleep else None,
         coordinator=replica.coordinator,
@@ -143,17 +165,20 @@ def _replica(replica: ReplicaObservation, found: ClusterObservation) -> ReplicaS
 
 
 def _shards(replica: ReplicaObservation) -> list[ShardStatus]:
+    """Returns the status of a replica's shards, with its stages first, in pipeline order."""
     plan = replica.report.plan
-    ring = [shard.name for shard in shards_in(plan.stages if plan else ())]
+    pipeline = [shard.name for shard in shards_in(plan.stages if plan else ())]
     pods = {pod.name: pod for pod in replica.pods if pod.role == "shard"}
-    names = [name for name in dict.fromkeys([*ring, *pods, *replica.report.health]) if pod_of(name) in pods]
+    names = [
+        name for name in dict.fromkeys([*pipeline, *pods, *replica.report.health]) if pod_of(name) in pods
+    ]
     return [_shard(name, pods[pod_of(name)], replica.report) for name in names]
 
 
 def _shard(name: str, pod: Pod, report: Report) -> ShardStatus:
     state = report.shards.get(name)
     stage = next((s for s in report.plan.stages if name in s.names), None) if report.plan else None
-    team = stage.names if stage else ()
+    ranks = stage.names if stage else ()
     device = None
     if state:
         gpus = state.capabilities.gpus
@@ -166,7 +191,7 @@ def _shard(name: str, pod: Pod, report: Report) -> ShardStatus:
         node=pod.node,
         device=device,
         layers=HeldLayers(start=stage.layers.start, end=stage.layers.end) if stage and stage.layers else None,
-        rank=team.index(name) if len(team) > 1 else None,
+        rank=ranks.index(name) if len(ranks) > 1 else None,
         planned_memory=format_bytes(stage.memory.total) if stage and stage.memory else None,
         total_memory=format_bytes(state.memory.limit) if state else None,
         health=report.health.get(name),

@@ -10,7 +10,7 @@ from layerline_operator.kube.pods import Pod
 
 
 def unreserved_memory(pods: Sequence[Pod], report: Report) -> Problem | None:
-    """Names a shard that counts on memory which the scheduler may give to another pod."""
+    """Returns a problem that names a shard which counts on memory that Kubernetes may give to another pod."""
     stages = report.plan.stages if report.plan else ()
     for pod in (pod for pod in pods if pod.role == "shard" and not pod.leaving):
         states = {name: state for name, state in report.shards.items() if pod_of(name) == pod.name}
