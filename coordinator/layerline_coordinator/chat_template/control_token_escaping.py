@@ -16,8 +16,8 @@ from layerline.errors import LayerlineError
 from layerline_coordinator.tokenizer.token_table import PromptText
 
 _BARS = "|\uff5c"
-_STAND_INS = range(0xF0000, 0xFFFFE)  # Unicode's first plane for private use
-# Such a character as it is, as Python prints it in a list, and as JSON escapes it.
+_STAND_INS = range(0xF0000, 0xFFFFE)  # This is Unicode's first plane for private use.
+# This matches such a character as it is, as Python prints it in a list, and as JSON escapes it.
 _STAND_IN = re.compile(
     r"[\U000f0000-\U000fffff]|\\U000f[0-9a-f]{4}|\\udb[89ab][0-9a-f]\\ud[c-f][0-9a-f]{2}",
 )
@@ -38,12 +38,15 @@ class ControlTokenEscaper:
         self._start_of_tag = re.compile(f"(?={_any_of(tags)}).", re.DOTALL)
         edges = {edge for token in self.controls for edge in (token[0], token[-1])}
         self._brackets = "".join(sorted({*_BARS, *(c for c in edges if not (c.isalnum() or c.isspace()))}))
-        # The words that a template could put between brackets of its own, less those that it looks for.
+        # A template could put these words between brackets of its own. Those that it looks for are left out.
         self._words = {self._word_in(token) for token in self.controls} - {""}
         self._words -= set(_NAMED_IN_SOURCE.findall(source))
 
     def render(self, run: Callable[[dict[str, Any]], str], given: Mapping[str, Any]) -> PromptText:
-        """Calls `run` with the client's variables, `given`, in which control tokens are disguised."""
+        """Calls `run` with the client's variables, `given`, in which control tokens are disguised.
+
+        Returns the text with the positions that must stay ordinary text.
+        """
         stand_ins = _StandIns(json.dumps(given, ensure_ascii=False))
 
         def without_tokens(text: str) -> str:
@@ -76,7 +79,7 @@ class ControlTokenEscaper:
         return stand_ins.restored(text)
 
     def literal(self, text: str) -> PromptText:
-        """A client's text that joins a prompt without passing through the template."""
+        """Escapes a client's text that joins a prompt without passing through the template."""
         return PromptText(
             text, array("I", (found.start() for found in self._start_of_control.finditer(text)))
         )
@@ -86,7 +89,10 @@ class ControlTokenEscaper:
 
 
 class _StandIns:
-    """The characters that replace others in one request. None of them occurs in the request itself."""
+    """Chooses the characters that replace others in one request.
+
+    None of them occurs in the request itself.
+    """
 
     def __init__(self, request: str) -> None:
         taken = set(_STAND_IN.findall(request))
@@ -104,6 +110,7 @@ class _StandIns:
         return self.of(found[0])
 
     def restored(self, text: str) -> PromptText:
+        """Puts the original characters back, and marks their positions as literal."""
         if not self._chosen:
             return PromptText(text)
         for stand_in in self._chosen.values():
@@ -125,7 +132,7 @@ def _changed_variables(given: Mapping[str, Any], change: Callable[[str], str]) -
 
 
 def _changed_message(message: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    """The role is one of a few words, from which some templates make the token that opens a turn."""
+    """Applies `change` to all but the role, from which some templates make the token that opens a turn."""
     return {key: value if key == "role" else _changed(value, change) for key, value in message.items()}
 
 
@@ -138,7 +145,10 @@ def _changed(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _any_of(words: Iterable[str], depth: int = _BRANCHING_DEPTH) -> str:
-    """A pattern that branches letter by letter, since a vocabulary may have thousands of control tokens."""
+    """Returns a pattern for any of the words.
+
+    It branches letter by letter, since a vocabulary may have thousands of control tokens.
+    """
     ordered = sorted(words, reverse=True)
     if len(ordered) < 2 or not depth:
         branches = [re.escape(word) for word in ordered]

@@ -16,19 +16,23 @@ from layerline_coordinator.chat_template.template import TemplateRefused
 from layerline_coordinator.chat_template.tool_repairs import TOOL_REPAIRS, Tools
 from layerline_coordinator.interface.output_format import invalid
 
-_PREFIX = f"label{secrets.token_hex(4)}"  # so that no tool's description can pass for a message
+# It is random, so that no tool's description can pass for a message.
+_PREFIX = f"label{secrets.token_hex(4)}"
 _LABEL = re.compile(rf"{_PREFIX}\d+x", re.IGNORECASE)
 
 
 class Conversation(NamedTuple):
-    """What a template is given."""
+    """Holds the messages and tools that a template is given."""
 
     messages: list[Message]
     tools: Tools
 
 
 def fit_to_template(given: Conversation, render: Callable[[Conversation], str]) -> Conversation:
-    """Returns `given` itself if the template shows all of it, and raises if no repair helps."""
+    """Returns the conversation with the fewest and mildest repairs that make the template show all of it.
+
+    That is `given` itself if it needs none. If no repair helps, this raises the template's first fault.
+    """
     fault = _fault_with(given, render)
     if fault is None:
         return given
@@ -69,6 +73,7 @@ def _repaired(given: Conversation, chosen: Collection[object]) -> Conversation:
 
 
 def _fault_with(conversation: Conversation, render: Callable[[Conversation], str]) -> LayerlineError | None:
+    """Returns the error if the template refuses the conversation or leaves a part out, and otherwise None."""
     owners: dict[str, int] = {}
 
     def label(index: int) -> str:

@@ -1,4 +1,4 @@
-"""Other ways to put a conversation, for templates that refuse it or leave a message out.
+"""Rewrites a conversation's messages for templates that refuse them or leave one out.
 
 Each function keeps every message's text, and changes none of the messages that it is given.
 """
@@ -13,21 +13,23 @@ from layerline_coordinator.chat_template.template import REASONING_KEYS
 
 Repair: TypeAlias = Callable[[list[Message]], Iterable[Message]]
 
-_FILLER = "..."  # the text of a turn that is only there to keep the roles alternating
+_FILLER = "..."  # This is the text of a turn that is only there to keep the roles alternating.
 
 
 def _joined(messages: Iterable[Message]) -> Message:
-    """One message with the text of all, and the last one's other fields."""
+    """Returns one message with the text of all, and the last one's other fields."""
     listed = list(messages)
     return {**listed[-1], "content": "\n\n".join(filter(None, (message["content"] for message in listed)))}
 
 
 def _speaker(message: Message) -> str | None:
-    """The role of a turn of text. A call or a result has none."""
+    """Returns the role of a turn of text, or None for a tool call or its result."""
     return None if "tool_calls" in message or message["role"] == "tool" else message["role"]
 
 
 def _joining(role: str) -> Repair:
+    """Returns the repair that joins neighbouring messages of one role."""
+
     def join(messages: list[Message]) -> Iterator[Message]:
         for speaker, run in groupby(messages, _speaker):
             alike = list(run)
@@ -37,7 +39,7 @@ def _joining(role: str) -> Repair:
 
 
 def _as_user(messages: list[Message], retold: Callable[[Message], str | None]) -> Iterator[Message]:
-    """Messages that `retold` has a text for join the user's turn beside them, or make one."""
+    """Makes each message that `retold` has a text for join the user's turn beside it, or become one."""
     for is_users, group in groupby(messages, lambda m: m["role"] == "user" or retold(m) is not None):
         run = list(group)
         if is_users and any(message["role"] != "user" for message in run):
@@ -71,7 +73,7 @@ def _without_blanks(messages: list[Message]) -> list[Message]:
 
 
 def _alternating(messages: list[Message]) -> Iterator[Message]:
-    """The user speaks first, and the assistant has said something after its calls before the user goes on."""
+    """Adds filler turns so that the user speaks first, and the assistant speaks after its tool calls."""
     previous = None
     for message in messages:
         if message["role"] == "system":
@@ -85,7 +87,7 @@ def _alternating(messages: list[Message]) -> Iterator[Message]:
 
 
 def _ending_with_a_user(messages: list[Message]) -> list[Message]:
-    """Instructions alone are the user's."""
+    """Makes the user say the instructions, if the conversation has nothing else."""
     only_instructions = all(message["role"] == "system" for message in messages)
     return list(_systems_as_user(messages)) if only_instructions else messages
 
@@ -100,7 +102,7 @@ def _text_before_calls(messages: list[Message]) -> Iterator[Message]:
 
 
 def _one_preface(messages: list[Message]) -> Iterator[Message]:
-    """Before a call, gpt-oss's template has one place for both reasoning and content."""
+    """Joins reasoning and content before a tool call, since gpt-oss's template has one place for both."""
     for message in messages:
         if (reasoning := reasoning_of(message)) and message["content"] and "tool_calls" in message:
             rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
@@ -110,7 +112,7 @@ def _one_preface(messages: list[Message]) -> Iterator[Message]:
 
 
 def _one_text_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """The assistant's texts between two turns of the user become one: its answer, or else a preface."""
+    """Joins the assistant's texts between two turns of the user into one, after or before its calls."""
     for _, group in groupby(messages, lambda message: message["role"] in ("assistant", "tool")):
         turn = list(group)
         texts = [message for message in turn if _speaker(message) == "assistant"]
@@ -124,7 +126,10 @@ def _results_as_user(messages: list[Message]) -> Iterator[Message]:
 
 
 def _calls_as_text(messages: list[Message]) -> Iterator[Message]:
-    """In Hermes's format, since the templates that offer tools and show no calls mostly ask for that."""
+    """Writes tool calls into the content, for templates that offer tools and show no calls.
+
+    It uses Hermes's format, which most of those ask for.
+    """
     for message in messages:
         functions = (call["function"] for call in message.get("tool_calls", ()))
         calls = [f"<tool_call>\n{_json(function)}\n</tool_call>" for function in functions]
@@ -133,7 +138,7 @@ def _calls_as_text(messages: list[Message]) -> Iterator[Message]:
 
 
 def _as_one_message(messages: list[Message]) -> Iterator[Message]:
-    """But for a final message of the assistant, which may be continued."""
+    """Joins everything into one message, but for a final one of the assistant, which may be continued."""
     messages = list(_calls_as_text(messages))
     end = len(messages) - (messages[-1]["role"] == "assistant")
     yield {"role": "user", "content": "\n\n".join(f"{m['role']}: {m['content']}" for m in messages[:end])}
@@ -141,6 +146,8 @@ def _as_one_message(messages: list[Message]) -> Iterator[Message]:
 
 
 def _arguments_as(kind: type, convert: Callable[[Any], Any]) -> Repair:
+    """Returns the repair that converts each call's arguments to `kind`, unless they have that type."""
+
     def changed(call: Message) -> Message:
         arguments = call["function"]["arguments"]
         function = call["function"] | {"arguments": convert(arguments)}
@@ -156,8 +163,8 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-# In the order in which they are applied. The lower its number, the less a repair changes and the sooner it
-# is tried.
+# The repairs are applied in this order. The lower its number, the less a repair changes and the sooner it is
+# tried.
 MESSAGE_REPAIRS: list[tuple[int, Repair]] = [
     (3, _without_blanks),
     (5, _arguments_as(dict, lambda arguments: {"arguments": arguments})),

@@ -1,4 +1,4 @@
-"""Adapts OpenAI's messages to what templates can render. The given ones are never changed."""
+"""Adapts OpenAI's messages to what templates can render. The given messages are never changed."""
 
 import hashlib
 import re
@@ -20,7 +20,10 @@ def random_id(length: int) -> str:
 
 
 def normalized_message(message: Message) -> Message:
-    """Templates add content to strings, and take the mere key `tool_calls` for a call."""
+    """Returns the message with a string as its content, and with the key `tool_calls` only if it has calls.
+
+    Templates add content to strings, and take the mere key for a call.
+    """
     tidy = {key: value for key, value in message.items() if key != "tool_calls"}
     tidy["content"] = message.get("content") or ""
     if calls := message.get("tool_calls"):
@@ -29,12 +32,12 @@ def normalized_message(message: Message) -> Message:
 
 
 def _function(call: Message) -> Message:
-    """In this order, because some templates print it whole."""
+    """Returns a call's name and arguments in this order, because some templates print the object whole."""
     return {"name": call["function"]["name"], "arguments": call["function"].get("arguments") or {}}
 
 
 def one_call_each(messages: list[Message]) -> Iterator[Message]:
-    """Several calls become as many messages, each followed by its result."""
+    """Splits a message with several tool calls into as many messages, each followed by its result."""
     at = 0
     while at < len(messages):
         message = messages[at]
@@ -58,6 +61,7 @@ def one_call_each(messages: list[Message]) -> Iterator[Message]:
 
 
 def with_short_ids(message: Message) -> Message:
+    """Returns the message with call ids of nine letters and digits, as Mistral's templates demand."""
     changed = dict(message)
     if "tool_calls" in message:
         changed["tool_calls"] = [{**call, "id": _short(call.get("id"))} for call in message["tool_calls"]]
@@ -67,7 +71,7 @@ def with_short_ids(message: Message) -> Message:
 
 
 def _short(call_id: str | None) -> str:
-    """The same in every request, so that the prefix cache still matches."""
+    """Derives the same short id in every request, so that the prefix cache still matches."""
     if call_id and re.fullmatch("[A-Za-z0-9]{9}", call_id):
         return call_id
     digest = hashlib.sha256(ascii(call_id).encode()).digest()
@@ -79,9 +83,9 @@ def reasoning_of(message: Message) -> str:
 
 
 def split_inline_reasoning(message: Message, opener: str, closer: str) -> Message:
-    """A thought that begins an assistant's content becomes its reasoning."""
-    thought, closed, answer = message["content"].lstrip().partition(closer)
+    """Moves reasoning that begins an assistant's content to the message's `reasoning_content`."""
+    thought, closed, content = message["content"].lstrip().partition(closer)
     if message["role"] != "assistant" or reasoning_of(message) or not (closed and thought.startswith(opener)):
         return message
     reasoning = thought.removeprefix(opener).strip("\n")
-    return {**message, "content": answer.lstrip("\n"), "reasoning_content": reasoning}
+    return {**message, "content": content.lstrip("\n"), "reasoning_content": reasoning}

@@ -15,7 +15,7 @@ _MAX_PROCESSES = 4
 
 
 class TemplateFailed(Exception):
-    """The message says why, to follow a colon."""
+    """A template could not be run. The message says why, and is worded to follow a colon."""
 
 
 class TemplateRaised(TemplateFailed):
@@ -23,8 +23,10 @@ class TemplateRaised(TemplateFailed):
 
 
 class _Renderer:
+    """Owns one process that runs `sandboxed_renderer`."""
+
     def __init__(self) -> None:
-        # In a session of its own, so that Ctrl-C reaches only the parent. It ends when the parent does.
+        # It has its own session, so that Ctrl-C reaches only the parent. It ends when the parent does.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "layerline_coordinator.chat_template.sandboxed_renderer"],
             stdin=subprocess.PIPE,
@@ -33,7 +35,7 @@ class _Renderer:
         )
 
     def ask(self, request: bytes) -> bytes:
-        """Less than a line, if the process has ended."""
+        """Sends a line and returns the reply, which is less than a whole line if the process has ended."""
         assert self.process.stdin and self.process.stdout
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(request)
@@ -41,6 +43,7 @@ class _Renderer:
         return self.process.stdout.readline()
 
     def close(self) -> int:
+        """Kills the process, and returns its exit status."""
         with contextlib.suppress(BrokenPipeError), self.process:
             self.process.kill()
         return self.process.wait()
@@ -51,16 +54,19 @@ _room = threading.Semaphore(_MAX_PROCESSES)
 
 
 def run_template(source: str, variables: Mapping[str, Any] | None) -> str:
-    """Blocks, without the GIL. With no variables, it only compiles the template."""
+    """Renders a template in a sandboxed process, or with no variables only compiles it.
+
+    It blocks without holding the GIL, and raises `TemplateFailed`.
+    """
     try:
         request = json.dumps({"source": source, "variables": variables, "seconds": CPU_SECONDS}) + "\n"
     except RecursionError:
         raise TemplateFailed("they are nested too deeply") from None
     with _room:
-        answer = json.loads(_ask(request.encode()))
-    if "problem" in answer:
-        raise (TemplateFailed if "limit" in answer else TemplateRaised)(answer["problem"])
-    return str(answer["text"])
+        reply = json.loads(_ask(request.encode()))
+    if "problem" in reply:
+        raise (TemplateFailed if "limit" in reply else TemplateRaised)(reply["problem"])
+    return str(reply["text"])
 
 
 def _ask(request: bytes) -> bytes:
@@ -69,10 +75,10 @@ def _ask(request: bytes) -> bytes:
             renderer, is_new = _idle.pop(), False
         except IndexError:
             renderer, is_new = _Renderer(), True
-        answer = renderer.ask(request)
-        if answer.endswith(b"\n"):
+        reply = renderer.ask(request)
+        if reply.endswith(b"\n"):
             _idle.append(renderer)
-            return answer
+            return reply
         status = renderer.close()
         if status == -signal.SIGPROF:
             raise TemplateFailed(f"it takes longer than {CPU_SECONDS:g} s")

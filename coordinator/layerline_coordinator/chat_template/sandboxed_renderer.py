@@ -1,7 +1,8 @@
-"""The process in which chat templates run, as transformers runs them. A template is a stranger's code.
+"""Runs chat templates as transformers does, in a process of their own, since they are a stranger's code.
 
-Jinja's sandbox hides Python from it, but cannot stop one long step, such as `9 ** 9 ** 9`. So the kernel
-limits this process's time and memory. It answers a line of JSON with a line of JSON, until its input ends.
+Jinja's sandbox hides Python from a template, but cannot stop one long step, such as `9 ** 9 ** 9`. So the
+kernel limits this process's time and memory. It replies to each line of JSON with a line of JSON, until its
+input ends.
 """
 
 import functools
@@ -23,7 +24,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_OUTPUT_CHARACTERS = 1 << 24
 MAX_MEMORY_MIB = 256
-# What Jinja imports only when it needs it, which is too late here.
+# Jinja imports these only when it needs them, by which time no file can be opened.
 _LATE_IMPORTS = (
     "encodings.unicode_escape",
     "jinja2.constants",
@@ -55,7 +56,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML."""
+    """Replaces Jinja's `tojson` filter, which sorts keys and escapes HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -85,7 +86,7 @@ def _render(source: str, variables: dict[str, Any] | None) -> str:
     return text.getvalue()
 
 
-def _answer(line: bytes) -> str:
+def _reply_to(line: bytes) -> str:
     try:
         request = json.loads(line)
         # SIGPROF ends the process wherever it is. It counts CPU time, so a busy machine fails no request.
@@ -98,13 +99,13 @@ def _answer(line: bytes) -> str:
         return json.dumps({"problem": problem, "limit": True})
     except TemplateSyntaxError as error:
         problem = f"line {error.lineno}: {error.message!s:.500}"
-    except Exception as error:  # a template can raise whatever an expression can
+    except Exception as error:  # A template can raise whatever an expression can.
         problem = f"{error!s:.500}"
     return json.dumps({"problem": problem})
 
 
 def _confine() -> None:
-    """From here on the process can open no file or socket, should a template get past Jinja."""
+    """Limits the process's memory and forbids it to open files or sockets, should a template escape Jinja."""
     for module in _LATE_IMPORTS:
         importlib.import_module(module)
     time.tzset()
@@ -121,7 +122,7 @@ def _confine() -> None:
 def main() -> None:
     _confine()
     for line in sys.stdin.buffer:
-        print(_answer(line), flush=True)
+        print(_reply_to(line), flush=True)
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 

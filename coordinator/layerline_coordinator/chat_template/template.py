@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 MAX_SOURCE_CHARACTERS = 1 << 20
 _KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_INSTEAD = "supply one, send a plain prompt to /v1/completions, or use --raw"
+_REMEDY = "supply one, send a plain prompt to /v1/completions, or use --raw"
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED_TAG = re.compile("<[|\uff5c].+[|\uff5c]>")
 _PLAIN_CHAT = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
@@ -30,13 +30,17 @@ class TemplateRefused(LayerlineError):
 
 
 class ChatTemplate:
-    """A model whose own template is missing or broken still serves plain prompts."""
+    """Renders conversations with the template that the user supplies, or else with the GGUF's.
+
+    A supplied template that is broken raises. A model whose own is missing or broken still serves plain
+    prompts.
+    """
 
     def __init__(
         self, metadata: Mapping[str, Any], tokenizer: TokenTable, supplied: SuppliedFiles | None = None
     ) -> None:
         self._special_texts = {"bos_token": "", "eos_token": "", **tokenizer.special_texts}
-        self._refusal = f"the model has no chat template: {_INSTEAD}"
+        self._refusal = f"the model has no chat template: {_REMEDY}"
         self._sources = supplied_templates(supplied or {})
         for source in self._sources.values():
             if fault := _fault_in(source):
@@ -44,11 +48,14 @@ class ChatTemplate:
             if "messages" not in source:
                 raise unusable("chat_template", "it is not a Jinja template that uses `messages`")
         if not self._sources:
-            self._take_own(metadata)
-        self.escaper = self._guard(tokenizer)
+            self._load_from_gguf(metadata)
+        self.escaper = self._build_escaper(tokenizer)
 
-    def _guard(self, tokenizer: TokenTable) -> ControlTokenEscaper:
-        """Some vocabularies call the tokens that frame a turn user-defined. They are control tokens here."""
+    def _build_escaper(self, tokenizer: TokenTable) -> ControlTokenEscaper:
+        """Finds the tokens that a client's text must not become.
+
+        Some vocabularies call the tokens that frame a turn user-defined. They count as control tokens here.
+        """
         source, plain = self.source, ""
         tags = [token for token in tokenizer.user_defined if _TAG.fullmatch(token)]
         if tags and self.available:
@@ -65,14 +72,14 @@ class ChatTemplate:
             [*tokenizer.controls, *frames], [tag for tag in tags if tag in source], source
         )
 
-    def _take_own(self, metadata: Mapping[str, Any]) -> None:
+    def _load_from_gguf(self, metadata: Mapping[str, Any]) -> None:
         for name, key in _KEYS.items():
             source = metadata.get(key)
             if source and isinstance(source, str):
                 self._sources[name] = source
         if self.available and (fault := _fault_in(self._sources["default"])):
             self._sources = {}
-            self._refusal = f"the model's chat template is broken ({fault:.200}): {_INSTEAD}"
+            self._refusal = f"the model's chat template is broken ({fault:.200}): {_REMEDY}"
             _log.warning("%s", self._refusal)
 
     @property
@@ -82,7 +89,7 @@ class ChatTemplate:
 
     @property
     def source(self) -> str:
-        """With that for tools, if it has one of its own."""
+        """The template's text, followed by that of the template for tools if there is a separate one."""
         return "\n".join(self._sources[name] for name in _KEYS if name in self._sources)
 
     def render(
@@ -92,10 +99,11 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The text for the assistant's next turn. Call it in a thread: it waits for another process.
+        """Returns the text for the assistant's next turn. Call it in a thread: it waits for a process.
 
-        All values are JSON's. `variables`, such as `enable_thinking`, are for the template to read.
-        The text does not tell the template's control tokens from the client's, so tokenize only a `prompt`.
+        All values are JSON's. `variables`, such as `enable_thinking`, are for the template to read. The text
+        does not tell the template's control tokens from the client's, so tokenize only the result of
+        `prompt`.
         """
         return self._run(_given(messages, tools, variables))
 
@@ -106,7 +114,7 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> PromptText:
-        """As `render`, and with the places where the arguments spell a control token, which stay text."""
+        """Renders as `render` does, and marks as literal the control tokens that the client spells."""
         return self.escaper.render(self._run, _given(messages, tools, variables))
 
     def _run(self, given: Mapping[str, Any]) -> str:
@@ -134,6 +142,7 @@ def _given(
 
 
 def _fault_in(source: str) -> str | None:
+    """Returns why a template does not compile, or None if it does."""
     if len(source) > MAX_SOURCE_CHARACTERS:
         return f"it is longer than {MAX_SOURCE_CHARACTERS:,} characters"
     try:
@@ -144,7 +153,7 @@ def _fault_in(source: str) -> str | None:
 
 
 def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Without nulls, and with any reasoning under both of the names that templates read."""
+    """Returns the message without nulls, and with any reasoning under both names that templates read."""
     given = {key: value for key, value in message.items() if value is not None}
     for key in REASONING_KEYS:
         if key in given:

@@ -1,6 +1,6 @@
-"""Other ways to put a tool's parameters, for templates that cannot render some JSON Schemas.
+"""Rewrites a tool's parameters for templates that cannot render some JSON Schemas.
 
-They change only what the model is shown. Its calls are still held to the schema that the client sent.
+The repairs change only what the model is shown. Its calls are still held to the schema that the client sent.
 """
 
 import json
@@ -16,6 +16,8 @@ _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "al
 
 
 def _for_parameters(change: Callable[[Schema], Schema]) -> Callable[[Tools], Tools]:
+    """Returns the repair that applies `change` to the schema of each tool's parameters."""
+
     def changed(tool: Mapping[str, Any]) -> Mapping[str, Any]:
         function = tool["function"]
         return {**tool, "function": function | {"parameters": change(function["parameters"])}}
@@ -24,6 +26,8 @@ def _for_parameters(change: Callable[[Schema], Schema]) -> Callable[[Tools], Too
 
 
 def _throughout(change: Callable[[Schema], Schema]) -> Callable[[Tools], Tools]:
+    """Returns the repair that applies `change` to each tool's schema and to all its subschemas."""
+
     def walk(schema: Any) -> Any:
         if isinstance(schema, list):
             return [walk(item) for item in schema]
@@ -39,7 +43,7 @@ def _throughout(change: Callable[[Schema], Schema]) -> Callable[[Tools], Tools]:
 
 
 def _one_type(schema: Schema) -> Schema:
-    """Several types become alternatives, and "null" becomes OpenAPI's `nullable`."""
+    """Turns several types into alternatives, and "null" into OpenAPI's `nullable`."""
     kinds = schema.get("type")
     if not isinstance(kinds, list) and kinds != "null":
         return schema
@@ -54,14 +58,14 @@ def _one_type(schema: Schema) -> Schema:
 
 
 def _default_as_text(schema: Schema) -> Schema:
-    """Templates take the default of a choice for a string."""
+    """Turns the default of a choice into a string, which templates take it for."""
     if ("enum" in schema or "oneOf" in schema) and not isinstance(schema.get("default", ""), str):
         return schema | {"default": _json(schema["default"])}
     return schema
 
 
 def _filled(schema: Schema) -> Schema:
-    """With the keywords that templates take for granted."""
+    """Adds the keywords that templates take for granted."""
     if isinstance(properties := schema.get("properties"), dict):
         described = {
             name: item | {"description": item.get("description") or ""} if isinstance(item, dict) else item
@@ -72,7 +76,7 @@ def _filled(schema: Schema) -> Schema:
 
 
 def _described(parameters: Schema) -> Schema:
-    """Each parameter has only a type, and its description quotes its schema."""
+    """Gives each parameter only a type, and a description that quotes its schema."""
 
     def plain(schema: Any) -> Schema:
         kind = schema.get("type") if isinstance(schema, dict) else None
@@ -90,7 +94,8 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-# As `MESSAGE_REPAIRS` of messages. A template that is only meant for tools may insist on a list of them.
+# These are ordered and numbered like `MESSAGE_REPAIRS`. A template that is only meant for tools may insist on
+# a list of them.
 TOOL_REPAIRS: list[tuple[int, Callable[[Tools], Tools]]] = [
     (9, _for_parameters(_described)),
     (0, lambda tools: tools or []),

@@ -80,6 +80,8 @@ class StructuredOutputManager:
 
 
 def _store_masks(need: MaskNeed, advice: MaskResult) -> None:
-    sequence, guide, count = need.sequence, need.grammar_state, len(advice.guesses)
+    sequence, guide, count = need.sequence, need.grammar_state, len(advice.draft_tokens)
     guide.num_tokens_consumed, guide.masks = len(sequence.tokens) - sequence.num_prompt_tokens, advice.masks
-    guide.proposal = Proposal(advice.guesses, [1.0] * count if advice.forced else need.guess.chances[:count])
+    guide.proposal = Proposal(
+        advice.draft_tokens, [1.0] * count if advice.forced else need.guess.chances[:count]
+    )

@@ -1,1 +1,1 @@
-"""How each family of models writes tool calls and reasoning: to read them, and to enforce them."""
+"""Parses tool calls and reasoning out of each model family's output, and writes the grammars for them."""

@@ -1,4 +1,4 @@
-"""What the server asks of any model's way of writing."""
+"""Defines what the server needs to know about how a model writes reasoning and tool calls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -14,20 +14,24 @@ _SWITCHES = ("enable_thinking", "thinking")
 
 
 class OutputFormat(ABC):
-    """Never changes once built. A `prompt` is the whole of one, with the opening if there is any."""
+    """Describes how one family of models frames reasoning, content and tool calls. It never changes.
 
-    thinks = True  # whether the model can reason before it answers
-    thinks_inline = False  # whether it does so between `<think>` and `</think>`
+    It makes the parser for that framing, the grammar that enforces it, and the changes that a prompt needs.
+    Wherever a method takes a `prompt`, that is the whole of one, with its `opening` if there is any.
+    """
+
+    thinks = True  # It says whether the model can reason before its content.
+    thinks_inline = False  # It says whether the model does so between `<think>` and `</think>`.
 
     def __init__(self, markers: Collection[str], controls: Mapping[str, int], *, calls_tools: bool) -> None:
         self._controls = {marker: controls[marker] for marker in markers if marker in controls}
-        # The control tokens whose text a reader must be given.
+        # The detokenizer must spell out these control tokens, for the parser to see them.
         self.markers: Collection[str] = frozenset(self._controls)
-        self.frames: Collection[str] = frozenset(markers)  # whether or not they are control tokens
+        self.frames: Collection[str] = frozenset(markers)  # These are all markers, control tokens or not.
         self.calls_tools = calls_tools
 
     def variables(self, reasoning_effort: str | None) -> dict[str, Any]:
-        """For the template."""
+        """Returns the template's variables for a reasoning effort, or raises if that is unknown."""
         if reasoning_effort is None:
             return {}
         if reasoning_effort not in EFFORTS:
@@ -35,50 +39,55 @@ class OutputFormat(ABC):
         return self._variables(reasoning_effort)
 
     def effort_meant_by(self, variables: Mapping[str, Any]) -> str | None:
-        """Clients turn thinking off by another template's variable, which this one may not read."""
+        """Returns "none" if the variables turn thinking off by a switch that this template lacks.
+
+        Clients often send another template's variable for that.
+        """
         unread = (name for name in _SWITCHES if name not in self._variables("none"))
         return "none" if any(variables.get(name) is False for name in unread) else None
 
     @abstractmethod
     def thought_opening(self, prompt: str) -> tuple[int, str]:
-        """How much of the rendered prompt to keep, and what to append, so that it ends in an open thought."""
+        """Returns how much of the prompt to keep and what to append, to end it in open reasoning."""
 
     def opening(self, prompt: str, reasoning_effort: str | None, *, has_tools: bool = False) -> str:
-        """To append to the rendered prompt."""
+        """Returns the text to append to the prompt, which skips reasoning if the effort is "none"."""
         return self._past_reasoning(prompt, has_tools) if reasoning_effort == "none" else ""
 
     def new_parser(
         self,
         prompt: str,
         use: ToolUse | None,
-        shape: OutputConstraint | None,
+        constraint: OutputConstraint | None,
         continued: ContinuedPart = None,
     ) -> StreamingParser | None:
-        """None if all text is content as it stands."""
-        return self._reader(prompt, self._checked(use), continued, constrained=shape is not None)
+        """Returns a parser for one completion, or None if all its text is content as it stands."""
+        return self._new_parser(prompt, self._checked(use), continued, constrained=constraint is not None)
 
     def grammar(
         self,
         prompt: str,
         use: ToolUse | None,
-        shape: OutputConstraint | None,
+        constraint: OutputConstraint | None,
         continued: ContinuedPart = None,
     ) -> str | None:
-        """For llguidance. None if nothing is to be enforced."""
+        """Returns the completion's grammar for llguidance, or None if nothing is to be enforced."""
         use = self._checked(use)
-        if shape is None and not (use and use.enforced):
+        if constraint is None and not (use and use.enforced):
             return None
         grammar = GrammarBuilder(self._controls)
-        return grammar.finish(self._start(grammar, prompt, use, shape, continued))
+        return grammar.finish(self._start_rule(grammar, prompt, use, constraint, continued))
 
     def call_id(self) -> str:
+        """Returns a new id for a tool call, in a form that the template accepts."""
         return f"call_{random_id(24)}"
 
     def history(self, messages: list[Message]) -> list[Message]:
-        """The messages in a form that the template renders."""
+        """Returns the messages in a form that the template renders."""
         return [normalized_message(message) for message in messages]
 
     def _checked(self, use: ToolUse | None) -> ToolUse | None:
+        """Returns None if no tool can be called. Raises `InvalidRequest` if the use is impossible."""
         if use is None or not (use.tools or use.required):
             return None
         if not use.tools:
@@ -88,22 +97,26 @@ class OutputFormat(ABC):
         return use
 
     @abstractmethod
-    def _variables(self, effort: str) -> dict[str, Any]: ...
+    def _variables(self, effort: str) -> dict[str, Any]:
+        """Returns the template's variables for a valid effort."""
 
     @abstractmethod
-    def _past_reasoning(self, prompt: str, has_tools: bool) -> str: ...
+    def _past_reasoning(self, prompt: str, has_tools: bool) -> str:
+        """Returns the text that takes the prompt past the place where the model would reason."""
 
     @abstractmethod
-    def _reader(
+    def _new_parser(
         self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, constrained: bool
-    ) -> StreamingParser | None: ...
+    ) -> StreamingParser | None:
+        """Implements `new_parser`. If `constrained` is set, a grammar governs the content."""
 
     @abstractmethod
-    def _start(
+    def _start_rule(
         self,
         grammar: GrammarBuilder,
         prompt: str,
         use: ToolUse | None,
-        shape: OutputConstraint | None,
+        constraint: OutputConstraint | None,
         continued: ContinuedPart,
-    ) -> str: ...
+    ) -> str:
+        """Returns the expression for a whole completion. It must agree with the parser."""

@@ -1,4 +1,4 @@
-"""Lets a parser be written as if it had the whole text: it is a generator, and yields to wait for more.
+"""Lets a parser be written as if it had the whole text. It is a generator, and yields to wait for more.
 
 Nothing is decided by where the text was cut, and nothing is scanned twice but the start of a marker.
 """
@@ -21,7 +21,10 @@ _OUTSIDE_STRING = re.compile(r'[^"{}\[\]<]+|.')
 
 
 class Cursor:
-    """What is consumed without a sink is held, until it is known to be a frame or text."""
+    """Reads through text that arrives in pieces. Call the methods that return `Wait` with `yield from`.
+
+    Text that is consumed without a sink is held, until the parser knows whether it was framing or content.
+    """
 
     def __init__(self) -> None:
         self._text = ""
@@ -33,9 +36,11 @@ class Cursor:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def hold(self, text: str) -> None:
+        """Adds text to what is held."""
         self._held.append(text)
 
     def release(self) -> str:
+        """Returns the held text and forgets it."""
         text = "".join(self._held)
         self._held.clear()
         return text
@@ -46,16 +51,17 @@ class Cursor:
             self._at = end
 
     def peek(self) -> Wait[str]:
-        """The next character, or "" at the end."""
+        """Returns the next character without consuming it, or "" at the end."""
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]
 
     def _begins(self, literal: str, at: int) -> bool:
+        """Returns whether the text from `at` is the start of the literal, and not yet all of it."""
         return len(self._text) - at < len(literal) and literal.startswith(self._text[at:])
 
     def sees(self, *literals: str) -> Wait[str]:
-        """Which of them comes next, or "". None may begin another."""
+        """Returns the literal that comes next without consuming it, or "". No literal may begin another."""
         while True:
             for literal in literals:
                 if self._text.startswith(literal, self._at):
@@ -65,15 +71,17 @@ class Cursor:
             yield
 
     def take(self, *literals: str) -> Wait[str]:
+        """Consumes and returns the literal that comes next, or returns ""."""
         found = yield from self.sees(*literals)
         self._advance(self._at + len(found), self.hold)
         return found
 
     def spaces(self) -> Wait[None]:
+        """Consumes any white space."""
         yield from self._run(_SPACES, self.hold)
 
     def expect(self, *sequence: str) -> Wait[bool]:
-        """Takes these in order, each after any white space, for as long as they come."""
+        """Consumes the literals in order, each after any white space, and returns whether all came."""
         for literal in sequence:
             yield from self.spaces()
             if not (yield from self.take(literal)):
@@ -81,7 +89,7 @@ class Cursor:
         return True
 
     def close(self, marker: str) -> Wait[bool]:
-        """Takes the marker, or as much of it as came before the end."""
+        """Consumes the marker, or as much of it as came before the end, and returns whether it did."""
         if (yield from self.take(marker)):
             return True
         if cut := self._begins(marker, self._at):
@@ -93,10 +101,14 @@ class Cursor:
             self._advance(found.end(), sink)
 
     def rest(self, sink: Sink) -> Wait[None]:
+        """Passes all remaining text to the sink, as it arrives."""
         yield from self._run(_ANYTHING, sink)
 
     def until(self, markers: Sequence[str], sink: Sink) -> Wait[str]:
-        """Stops before the first of the markers and returns it, or "" at the end."""
+        """Passes text to the sink up to the first marker.
+
+        Returns that marker unconsumed, or "" at the end.
+        """
         pattern = re.compile("|".join(map(re.escape, markers)))
         longest = max(map(len, markers))
         while not (found := pattern.search(self._text, self._at)):
@@ -123,7 +135,10 @@ class Cursor:
             self._advance(self._at + len(escaped), sink)
 
     def nested(self, stops: Sequence[str], sink: Sink, depth: int = 0) -> Wait[None]:
-        """JSON, up to the bracket that closes it. If that is missing, up to a stop outside its strings."""
+        """Passes JSON to the sink up to the bracket that closes it, or else up to a stop outside its strings.
+
+        `depth` says how many brackets are open already.
+        """
         while (char := (yield from self.peek())) and not (yield from self.sees(*stops)):
             if char == '"':
                 yield from self._string(sink)
@@ -134,7 +149,7 @@ class Cursor:
                 return
 
     def value(self, stops: Sequence[str]) -> Wait[str]:
-        """The text of the next JSON value, which may be malformed."""
+        """Consumes and returns the text of the next JSON value, which may be malformed."""
         yield from self.spaces()
         start = len(self._held)
         if (yield from self.peek()) in ('"', "{", "["):

@@ -1,4 +1,4 @@
-"""Tells a model's dialect from the source of its chat template."""
+"""Detects a model's output format from the source of its chat template."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from layerline_coordinator.parsers.tool_calls.hermes import HermesToolCalls
 from layerline_coordinator.parsers.tool_calls.llama import LlamaToolCalls
 from layerline_coordinator.parsers.tool_calls.mistral import MistralListToolCalls, MistralNamedToolCalls
 
-# Of formats that put something other than JSON between the same markers.
+# These are signs of formats that put something other than JSON between the same markers.
 _FOREIGN = ("<function=", "<arg_key>", "<parameter")
 _HERMES = re.compile(r"""<tool_call>[^<]{0,60}\{[\\"' ]{1,4}(name|arguments)\b""")
 _LLAMA = re.compile(r'"parameters\\?":')
@@ -23,7 +23,10 @@ _SWITCHES = {
 
 
 def detect_output_format(template: str, controls: Mapping[str, int]) -> OutputFormat:
-    """`controls` are the ids of the control tokens. Other markers are text, whatever tokens spell them."""
+    """Returns the format that a template teaches its model.
+
+    `controls` are the ids of the control tokens. Other markers are text, whatever tokens spell them.
+    """
     if all(frame in template for frame in (START, CHANNEL, MESSAGE, END)):
         return HarmonyFormat(controls)
     return ThinkTagFormat(

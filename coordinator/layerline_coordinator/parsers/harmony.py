@@ -1,4 +1,7 @@
-"""gpt-oss, whose turn is several messages, each with a header that names a channel and perhaps a tool."""
+"""Handles Harmony, the format of gpt-oss.
+
+A turn is several messages, each with a header that names a channel and perhaps a tool.
+"""
 
 import re
 from collections.abc import Mapping
@@ -36,7 +39,7 @@ _LEVELS = {"none": "low", "minimal": "low", "xhigh": "high"}
 
 
 class HarmonyFormat(OutputFormat):
-    """A call ends the turn, so there is at most one."""
+    """Takes the analysis channel for reasoning. A tool call ends the turn, so there is at most one."""
 
     def __init__(self, controls: Mapping[str, int]) -> None:
         super().__init__((START, CHANNEL, _CONSTRAIN, MESSAGE, END), controls, calls_tools=True)
@@ -56,19 +59,19 @@ class HarmonyFormat(OutputFormat):
         # No call can be made from the final channel.
         return _EMPTY_ANALYSIS if has_tools else _FINAL
 
-    def _reader(
+    def _new_parser(
         self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, constrained: bool
     ) -> StreamingParser:
         return StreamingParser(
             ParserState(use, constrained, continued), partial(_read, _open_header(prompt, continued))
         )
 
-    def _start(
+    def _start_rule(
         self,
         grammar: GrammarBuilder,
         prompt: str,
         use: ToolUse | None,
-        shape: OutputConstraint | None,
+        constraint: OutputConstraint | None,
         continued: ContinuedPart,
     ) -> str:
         channel, message = grammar.marker(CHANNEL), grammar.marker(MESSAGE)
@@ -76,8 +79,8 @@ class HarmonyFormat(OutputFormat):
         required = use is not None and use.required
 
         def content() -> str:
-            # Nothing may follow an end, since a reader would find calls in it.
-            return grammar.shape(shape) if shape else either([TEXT, grammar.through(END)])
+            # Nothing may follow an end marker, since the parser would find calls in it.
+            return grammar.constrained(constraint) if constraint else either([TEXT, grammar.through(END)])
 
         def rest_of_aside() -> str:
             return f'{grammar.through(END)} {grammar.marker(START)} "assistant"'
@@ -92,40 +95,40 @@ class HarmonyFormat(OutputFormat):
 
         if _open_header(prompt, continued) == _FINAL:
             if required:
-                raise invalid("a tool call is required, but the prompt has already begun the answer")
+                raise invalid("a tool call is required, but the prompt has already begun the content")
             return content()
-        answers = [grammar.any_call(use, call)] if use else []
+        endings = [grammar.any_call(use, call)] if use else []
         if not required:
-            answers.append(f'{channel} "final" {as_json} {message} {content()}')
+            endings.append(f'{channel} "final" {as_json} {message} {content()}')
         if continued:
             analysis = rest_of_aside()
         else:
             analysis = "" if prompt.endswith(_EMPTY_ANALYSIS) else aside("analysis")
-        preamble = "" if required or shape else aside("commentary")
-        return f"{analysis} {preamble} {either(answers)}"
+        preamble = "" if required or constraint else aside("commentary")
+        return f"{analysis} {preamble} {either(endings)}"
 
 
 def _open_header(prompt: str, continued: ContinuedPart) -> str:
-    """The header of the message in which the prompt ends, or ""."""
+    """Returns the header of the message in which the prompt ends, or ""."""
     if continued == "reasoning":
         return _ANALYSIS
     return _FINAL if continued or prompt.endswith(_FINAL) else ""
 
 
-def _read(header: str, turn: ParserState) -> Wait[None]:
-    """`header` is the one that the prompt ends with, if any."""
-    cursor = turn.cursor
+def _read(header: str, state: ParserState) -> Wait[None]:
+    """Parses a turn, message by message. `header` is the one that the prompt ends with, if any."""
+    cursor = state.cursor
     while header or (yield from cursor.peek()):
-        header = header or (yield from _read_header(turn))
-        yield from _read_body(turn, header)
+        header = header or (yield from _read_header(state))
+        yield from _read_body(state, header)
         yield from cursor.take(END)
         cursor.release()
         header = ""
 
 
-def _read_header(turn: ParserState) -> Wait[str]:
-    """If there is none, the cursor holds what it took, and that is content."""
-    cursor = turn.cursor
+def _read_header(state: ParserState) -> Wait[str]:
+    """Returns the next header. If there is none, the cursor holds what it took, which is content."""
+    cursor = state.cursor
     yield from cursor.spaces()
     if (yield from cursor.sees(START, CHANNEL, _CONSTRAIN, MESSAGE, "to=")):
         yield from cursor.until([MESSAGE, END], cursor.hold)
@@ -137,8 +140,9 @@ def _read_header(turn: ParserState) -> Wait[str]:
     return ""
 
 
-def _read_body(turn: ParserState, header: str) -> Wait[None]:
-    cursor, prose = turn.cursor, turn.content
+def _read_body(state: ParserState, header: str) -> Wait[None]:
+    """Parses one message's body as a tool call, reasoning or content, as its header says."""
+    cursor, target = state.cursor, state.content
     channel = found[1] if (found := _CHANNEL_NAME.search(header)) else ""
     if recipient := _RECIPIENT.search(header):
         cursor.hold(header)
@@ -146,14 +150,14 @@ def _read_body(turn: ParserState, header: str) -> Wait[None]:
         name = recipient[1].removeprefix(_FUNCTIONS)
         given = yield from cursor.sees("{")
         absent = not (yield from cursor.peek()) or (yield from cursor.sees(END))
-        if name in turn.callable and (given or absent):
-            turn.call(name, "" if given else "{}")
+        if name in state.callable and (given or absent):
+            state.call(name, "" if given else "{}")
             if given:
-                yield from cursor.nested([END], turn.arguments)
+                yield from cursor.nested([END], state.arguments)
     elif channel == "analysis":
-        prose = turn.reasoning
-    elif channel == "final" and turn.constrained:
-        yield from cursor.rest(prose.write)
-    prose.paragraph()
-    turn.flush_held_as_content()
-    yield from cursor.until([END], prose.write)
+        target = state.reasoning
+    elif channel == "final" and state.constrained:
+        yield from cursor.rest(target.write)
+    target.paragraph()
+    state.flush_held_as_content()
+    yield from cursor.until([END], target.write)

@@ -1,4 +1,4 @@
-"""Sorts a model's text into content, reasoning and calls while it is being written."""
+"""Sorts a model's text into content, reasoning and tool calls while it is being generated."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,14 +9,14 @@ from layerline_coordinator.parsers.cursor import SPACES, Cursor, Sink, Wait
 
 
 class TextChannel:
-    """Content or reasoning, less the white space that only frames a marker."""
+    """Passes on content or reasoning, less the white space that only frames a marker."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self._pending: list[str] = []
         self._framed = False
         self.begun = False
-        self.awaits_marker = False
+        self.awaits_marker = False  # While it is set, trailing white space is held back.
 
     def write(self, text: str) -> None:
         if self._framed:
@@ -30,22 +30,27 @@ class TextChannel:
             self._pending.append(text[len(body) :])
 
     def frame(self) -> None:
-        """A marker came. White space before it is kept only to part two pieces of text."""
+        """Notes that a marker came. White space before it is kept only to separate two pieces of text."""
         self._framed = True
         if not self.begun:
             self._pending = []
 
     def paragraph(self) -> None:
+        """Makes any further text begin a new paragraph."""
         self._pending = ["\n\n"] if self.begun else []
 
     def finish(self) -> None:
+        """Passes on the white space that was held back for a marker that never came."""
         if self.awaits_marker and not self._framed:
             self._sink("".join(self._pending))
         self._pending = []
 
 
 class ParserState:
-    """What a parser reads from and writes to. If `shaped`, a grammar makes the content."""
+    """Holds what a parser reads from and writes to.
+
+    If `constrained` is set, a grammar governs the content.
+    """
 
     def __init__(self, use: ToolUse | None, constrained: bool, continued: ContinuedPart) -> None:
         self.cursor = Cursor()
@@ -63,7 +68,7 @@ class ParserState:
             self._parts.append(OutputPart(kind, text))
 
     def call(self, name: str, arguments: str = "") -> None:
-        """What the cursor holds was this call's frame."""
+        """Starts a tool call, and drops what the cursor holds, which was the call's framing."""
         self.cursor.release()
         self.content.frame()
         self._parts.append(OutputPart("call", name))
@@ -73,13 +78,15 @@ class ParserState:
             self.callable = frozenset()
 
     def arguments(self, text: str) -> None:
+        """Adds text to the arguments of the latest call."""
         self._emit("arguments", text)
 
     def flush_held_as_content(self) -> None:
-        """What the cursor holds was no frame after all."""
+        """Makes content of what the cursor holds, which was no framing after all."""
         self.content.write(self.cursor.release())
 
     def drain(self) -> list[OutputPart]:
+        """Returns the parts since the last call, with neighbouring texts of one kind joined."""
         parts, self._parts = self._parts, []
         joined: list[OutputPart] = []
         for kind, run in groupby(parts, lambda part: part.kind):
@@ -89,21 +96,22 @@ class ParserState:
 
 
 class StreamingParser:
-    """For one answer. The parts add up to the same, however the text is cut."""
+    """Parses one completion. The parts add up to the same, however the text is cut."""
 
-    def __init__(self, turn: ParserState, parser: Callable[[ParserState], Wait[None]]) -> None:
-        self._turn = turn
-        self._parser = parser(turn)
+    def __init__(self, state: ParserState, parser: Callable[[ParserState], Wait[None]]) -> None:
+        self._state = state
+        self._parser = parser(state)
 
     def push(self, text: str) -> list[OutputPart]:
-        self._turn.cursor.feed(text)
+        """Takes more text, and returns the parts that are certain by now."""
+        self._state.cursor.feed(text)
         next(self._parser, None)
-        return self._turn.drain()
+        return self._state.drain()
 
     def finish(self) -> list[OutputPart]:
-        """What was held back, when the model has ended its turn or been cut off."""
-        self._turn.cursor.ended = True
+        """Returns what was held back. Call it when the model has ended its turn or been cut off."""
+        self._state.cursor.ended = True
         next(self._parser, None)
-        self._turn.reasoning.finish()
-        self._turn.content.finish()
-        return self._turn.drain()
+        self._state.reasoning.finish()
+        self._state.content.finish()
+        return self._state.drain()

@@ -1,4 +1,4 @@
-"""Models that write one text: perhaps `<think>...</think>`, and then content and calls."""
+"""Handles the models that write one text: perhaps `<think>...</think>`, and then content and tool calls."""
 
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -13,13 +13,15 @@ from layerline_coordinator.parsers.tool_calls.base import ToolCallFormat
 from layerline_coordinator.structured_output.grammar_builder import TEXT, GrammarBuilder, either, literal
 
 THINK, END_THINK = "<think>", "</think>"
-# Fixed in a grammar, so that a reader knows where a shape's own white space begins.
-_AFTER_THOUGHT = "\n\n"
+# A grammar fixes this text, so that the parser knows where the constrained content's own white space begins.
+_AFTER_REASONING = "\n\n"
 
 ReasoningState: TypeAlias = Literal["never", "possible", "open", "closed"]
 
 
 class ThinkTagFormat(OutputFormat):
+    """Combines optional reasoning between think tags with an optional `ToolCallFormat`."""
+
     def __init__(
         self,
         controls: Mapping[str, int],
@@ -44,13 +46,14 @@ class ThinkTagFormat(OutputFormat):
 
     def thought_opening(self, prompt: str) -> tuple[int, str]:
         kept = prompt
-        if self._thought(prompt) != "possible":
+        if self._reasoning_state(prompt) != "possible":
             kept = prompt.rstrip().removesuffix(END_THINK)
             if kept.rstrip().endswith(THINK):
                 kept = kept.rstrip().removesuffix(THINK)
         return len(kept), THINK
 
-    def _thought(self, prompt: str, continued: ContinuedPart = None) -> ReasoningState:
+    def _reasoning_state(self, prompt: str, continued: ContinuedPart = None) -> ReasoningState:
+        """Returns where the end of the prompt stands with respect to the think tags."""
         if not self.thinks or continued == "content":
             return "never"
         if continued == "reasoning":
@@ -62,76 +65,80 @@ class ThinkTagFormat(OutputFormat):
         return dict.fromkeys(self._switches, effort != "none")
 
     def _past_reasoning(self, prompt: str, has_tools: bool) -> str:
-        closing = f"\n{END_THINK}{_AFTER_THOUGHT}"
-        return {"open": closing, "possible": f"{THINK}\n{closing}"}.get(self._thought(prompt), "")
+        closing = f"\n{END_THINK}{_AFTER_REASONING}"
+        return {"open": closing, "possible": f"{THINK}\n{closing}"}.get(self._reasoning_state(prompt), "")
 
-    def _reader(
+    def _new_parser(
         self, prompt: str, use: ToolUse | None, continued: ContinuedPart, *, constrained: bool
     ) -> StreamingParser | None:
-        thought = self._thought(prompt, continued)
-        if thought == "closed" and (constrained or not prompt.endswith(END_THINK)):
-            thought = "never"  # no white space is left to trim
-        if thought == "never" and use is None:
+        reasoning = self._reasoning_state(prompt, continued)
+        if reasoning == "closed" and (constrained or not prompt.endswith(END_THINK)):
+            reasoning = "never"  # No white space is left to trim.
+        if reasoning == "never" and use is None:
             return None
         return StreamingParser(
-            ParserState(use, constrained, continued), partial(_read, thought, self._calls if use else None)
+            ParserState(use, constrained, continued), partial(_read, reasoning, self._calls if use else None)
         )
 
-    def _start(
+    def _start_rule(
         self,
         grammar: GrammarBuilder,
         prompt: str,
         use: ToolUse | None,
-        shape: OutputConstraint | None,
+        constraint: OutputConstraint | None,
         continued: ContinuedPart,
     ) -> str:
         required = use is not None and use.required
-        free = shape is None and not required
-        answers = [] if required else [grammar.shape(shape) if shape else TEXT]
+        free = constraint is None and not required
+        options = [] if required else [grammar.constrained(constraint) if constraint else TEXT]
         if use and (calls := self._calls):
-            opener = grammar.through(calls.opener) if free else grammar.leading(calls.opener, shape)
-            answers += [f"{opener} {calls.rule(grammar, use)}", *calls.unmarked_rules(grammar, use, shape)]
-        answer = either(answers)
+            opener = grammar.through(calls.opener) if free else grammar.leading(calls.opener, constraint)
+            options += [
+                f"{opener} {calls.rule(grammar, use)}",
+                *calls.unmarked_rules(grammar, use, constraint),
+            ]
+        body = either(options)
 
-        thought = self._thought(prompt, continued)
-        if thought in ("never", "closed"):
-            return answer
-        rest = f"{grammar.through(END_THINK)} {'' if free else literal(_AFTER_THOUGHT)}"
-        if thought == "possible":
-            rest = f"({grammar.leading(THINK, shape)} {rest})?"
-        return f"{rest} {answer}"
+        reasoning = self._reasoning_state(prompt, continued)
+        if reasoning in ("never", "closed"):
+            return body
+        rest = f"{grammar.through(END_THINK)} {'' if free else literal(_AFTER_REASONING)}"
+        if reasoning == "possible":
+            rest = f"({grammar.leading(THINK, constraint)} {rest})?"
+        return f"{rest} {body}"
 
 
-def _read(thought: ReasoningState, calls: ToolCallFormat | None, turn: ParserState) -> Wait[None]:
-    cursor, content = turn.cursor, turn.content
-    content.awaits_marker = calls is not None and not turn.constrained
-    yield from _read_thought(thought, turn)
+def _read(reasoning: ReasoningState, calls: ToolCallFormat | None, state: ParserState) -> Wait[None]:
+    """Parses a completion: any reasoning, and then content and tool calls."""
+    cursor, content = state.cursor, state.content
+    content.awaits_marker = calls is not None and not state.constrained
+    yield from _read_reasoning(reasoning, state)
     if calls:
-        yield from calls.read_unmarked(turn)
-        if not turn.constrained or (not content.begun and (yield from cursor.sees(calls.opener))):
+        yield from calls.read_unmarked(state)
+        if not state.constrained or (not content.begun and (yield from cursor.sees(calls.opener))):
             while (yield from cursor.until([calls.opener], content.write)):
                 yield from cursor.take(calls.opener)
-                yield from calls.read(turn)
+                yield from calls.read(state)
     yield from cursor.rest(content.write)
 
 
-def _read_thought(thought: ReasoningState, turn: ParserState) -> Wait[None]:
-    cursor = turn.cursor
-    if thought == "possible":
-        if not turn.constrained:
+def _read_reasoning(reasoning: ReasoningState, state: ParserState) -> Wait[None]:
+    cursor = state.cursor
+    if reasoning == "possible":
+        if not state.constrained:
             yield from cursor.spaces()
         if not (yield from cursor.take(THINK)):
-            turn.flush_held_as_content()
+            state.flush_held_as_content()
             return
-    if thought in ("possible", "open"):
-        turn.reasoning.awaits_marker = True
-        if not turn.continued:
-            turn.reasoning.frame()
-        if (yield from cursor.until([END_THINK], turn.reasoning.write)):
-            turn.reasoning.frame()
+    if reasoning in ("possible", "open"):
+        state.reasoning.awaits_marker = True
+        if not state.continued:
+            state.reasoning.frame()
+        if (yield from cursor.until([END_THINK], state.reasoning.write)):
+            state.reasoning.frame()
             yield from cursor.take(END_THINK)
-        if turn.constrained:
-            yield from cursor.close(_AFTER_THOUGHT)
+        if state.constrained:
+            yield from cursor.close(_AFTER_REASONING)
         cursor.release()
-    if thought != "never" and not turn.constrained:
-        turn.content.frame()
+    if reasoning != "never" and not state.constrained:
+        state.content.frame()

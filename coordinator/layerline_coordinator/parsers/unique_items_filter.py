@@ -1,4 +1,4 @@
-"""Enforces `uniqueItems`, which no grammar can: an item that the model repeats is left out of the answer."""
+"""Enforces `uniqueItems`, which no grammar can, by leaving out any item that the model repeats."""
 
 import json
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ def has_unique_items(schema: object) -> bool:
 
 
 class UniqueItemsFilter:
-    """Passes on JSON that a grammar has shaped, holding back each item of a set until it is whole."""
+    """Passes on JSON that a grammar has governed, and holds back each item of a set until it is whole."""
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._root = schema
@@ -30,14 +30,17 @@ class UniqueItemsFilter:
         self._parser = self._document()
 
     def push(self, text: str, *, is_last: bool) -> str:
-        """Raises `GrammarFailed` if the answer would break the schema without the repeated items."""
+        """Takes more text, and returns what may be sent now.
+
+        Raises `GrammarFailed` if the output would break the schema without the repeated items.
+        """
         self._cursor.feed(text)
         self._cursor.ended = is_last
         try:
             next(self._parser, None)
         except (RecursionError, ValueError):
             raise LayerlineError(
-                "GrammarFailed", "uniqueItems cannot be checked: the answer is too deep, or is no JSON"
+                "GrammarFailed", "uniqueItems cannot be checked: the output is too deep, or is no JSON"
             ) from None
         passed = "".join(self._passed)
         self._passed.clear()
@@ -48,7 +51,10 @@ class UniqueItemsFilter:
         yield from self._cursor.rest(self._passed.append)
 
     def _value(self, candidates: list[Any], write: Sink) -> Wait[None]:
-        """What the cursor holds is written first."""
+        """Filters one JSON value, which any of the candidate schemas may describe.
+
+        Held text is written first.
+        """
         cursor, schemas = self._cursor, applicable_schemas(self._root, candidates)
         yield from cursor.spaces()
         write(cursor.release())
@@ -80,7 +86,7 @@ class UniqueItemsFilter:
             not count or (yield from cursor.take(","))
         ):
             count += 1
-            pieces: list[str] = []  # with the comma before the item
+            pieces: list[str] = []  # They include the comma before the item.
             yield from self._value(inner, pieces.append if is_set else write)
             if is_set and (identity := _identity(text := "".join(pieces))) not in seen:
                 seen.add(identity)
@@ -98,17 +104,20 @@ def _member_schemas(schema: Schema, name: str) -> list[Any]:
 
 
 def _needs_more(schema: Schema, count: int) -> bool:
-    """In a tuple, the items after one that was left out would be in the wrong places."""
+    """Returns whether an array breaks the schema once it is cut down to `count` items.
+
+    In a tuple, the items after one that was left out would be in the wrong places.
+    """
     return (
         count < schema.get("minItems", 0) or "prefixItems" in schema or isinstance(schema.get("items"), list)
     )
 
 
 def _identity(text: str) -> str:
-    """It is the same for values that JSON Schema calls equal, such as 1 and 1.0."""
+    """Returns the same text for values that JSON Schema calls equal, such as 1 and 1.0."""
     try:
         value = json.loads(text.lstrip(f"{SPACES},"), parse_float=_number)
-    except ValueError:  # the answer was cut off
+    except ValueError:  # The output was cut off.
         return text
     return json.dumps(value, sort_keys=True)
 

@@ -356,7 +356,7 @@ class Scheduler:
         return new
 
     def _append(self, sequence: Sequence, tokens: list[int], sample: Sample) -> list[Token]:
-        """Appends sampled tokens to the sequence, up to an end token or its length limit, and returns them."""
+        """Appends sampled tokens, up to an end token or the sequence's length limit, and returns them."""
         sequence.sampling_in_flight, sequence.num_failed_steps, sequence.begun = False, 0, True
         self._speculation.learn(sequence, tokens, sample)
         if sequence.penalty_state:

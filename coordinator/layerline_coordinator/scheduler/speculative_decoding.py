@@ -44,8 +44,7 @@ class SpeculationPolicy:
             sequence.proposer.record_draft_outcome(new, sample.draft)
 
     def propose_for_masks(self, sequence: Sequence) -> tuple[Proposal, int]:
-        """Returns the draft tokens that are worth a grammar mask, and how many draft tokens are allowed at
-        all.
+        """Returns the draft tokens that are worth a grammar mask, and how many are allowed at all.
 
         Under a grammar each draft token needs its mask before the step. The limit also bounds the tokens that
         the grammar forces.

@@ -67,5 +67,5 @@ class LogprobState:
         return range(max(self.missing.start, positions.start + 1), min(self.wanted.stop, positions.stop + 1))
 
     def note(self, first: int, scores: Sequence[Score]) -> None:
-        """Adds scores that start at position `first`, less any known ones from a chunk that was sent twice."""
+        """Adds scores that start at position `first`, less any that a resent chunk has brought before."""
         self.scores += scores[self.missing.start - first :]

@@ -1,4 +1,4 @@
-"""Decides whose grammar is compiled next, so that a wide one keeps no small one waiting."""
+"""Decides whose grammar is compiled next, so that a large grammar keeps no small one waiting."""
 
 import asyncio
 import itertools
@@ -7,19 +7,25 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from typing import Protocol
 
 from layerline_coordinator.interface.output_format import OutputConstraint
 from layerline_coordinator.structured_output.compiled_grammar import ScopedGrammar
 from layerline_coordinator.structured_output.grammar_cache import CompileEffort
-from layerline_coordinator.tokenizer.process_client import TokenizerClient
 
-# A grammar lets shorter ones pass for a second for each so many characters, and so cannot starve.
+# A grammar lets shorter ones pass it for one second per this many characters, so it cannot starve.
 _CHARACTERS_PER_SECOND = 4096
 _SHORT_GRAMMAR_CHARACTERS = 4096
 
 
+class GrammarCompiler(Protocol):
+    """Runs `GrammarCache.check` in the tokenizer's process, and blocks until it returns."""
+
+    def check_grammar(self, grammar: ScopedGrammar, effort: CompileEffort) -> bool: ...
+
+
 class _Lane:
-    """Gives out a few places in turn among the clients, and within a client to its shortest grammar."""
+    """Limits how many grammars compile at once. Clients take turns, each with its shortest grammar first."""
 
     def __init__(self, places: int, places_per_client: int) -> None:
         self._places, self._places_per_client = places, places_per_client
@@ -30,6 +36,7 @@ class _Lane:
 
     @asynccontextmanager
     async def place(self, grammar: ScopedGrammar) -> AsyncIterator[None]:
+        """Waits for the grammar's turn, and holds a place in the lane while the block runs."""
         admitted = asyncio.Event()
         self._waiting[admitted] = (
             grammar.client,
@@ -60,28 +67,30 @@ class _Lane:
 
 _quick_lane, _slow_lane = _Lane(2, 2), _Lane(2, 1)
 _lookups, _trials = ThreadPoolExecutor(2, "grammar-lookup"), ThreadPoolExecutor(2, "grammar-trial")
-# There is only one, so that no "give up" overtakes the "go on" that it is to end.
+# This pool has one thread, so that no "give up" overtakes the "go on" that it is to end.
 _polls = ThreadPoolExecutor(1, "grammar-poll")
 _long_grammars = ThreadPoolExecutor(1, "grammar-text")
 
 
-async def write_grammar(shape: OutputConstraint | None, write: Callable[[], str | None]) -> str | None:
+async def write_grammar(constraint: OutputConstraint | None, write: Callable[[], str | None]) -> str | None:
     """Calls `write` in a thread. GBNF is converted in Python, so long grammars wait only for each other."""
-    is_long = shape and shape.kind == "grammar" and len(shape.value) > _SHORT_GRAMMAR_CHARACTERS
+    is_long = (
+        constraint and constraint.kind == "grammar" and len(constraint.value) > _SHORT_GRAMMAR_CHARACTERS
+    )
     return await asyncio.get_running_loop().run_in_executor(_long_grammars if is_long else None, write)
 
 
 async def check_grammar(
-    tokenizer: TokenizerClient, grammar: ScopedGrammar, wanted: Callable[[], bool] = lambda: True
+    compiler: GrammarCompiler, grammar: ScopedGrammar, wanted: Callable[[], bool] = lambda: True
 ) -> None:
-    """Compiles it for the answers that follow, or raises what is wrong with it.
+    """Compiles a grammar for the sequences that will use it, or raises what is wrong with it.
 
-    The work stops when this is cancelled or no longer `wanted`.
+    The work stops when this is cancelled, or when `wanted` returns False.
     """
 
     async def check(pool: Executor, effort: CompileEffort) -> bool:
         loop = asyncio.get_running_loop()
-        return not wanted() or await loop.run_in_executor(pool, tokenizer.check_grammar, grammar, effort)
+        return not wanted() or await loop.run_in_executor(pool, compiler.check_grammar, grammar, effort)
 
     if await check(_lookups, "look up"):
         return
@@ -93,4 +102,4 @@ async def check_grammar(
             while not await check(_polls, "go on"):
                 pass
         finally:
-            _polls.submit(tokenizer.check_grammar, grammar, "give up")
+            _polls.submit(compiler.check_grammar, grammar, "give up")

@@ -1,4 +1,4 @@
-"""A grammar that llguidance has compiled, and its matchers, one for each answer under it."""
+"""Compiles a grammar with llguidance, and keeps a matcher for each sequence that follows it."""
 
 import json
 import threading
@@ -14,7 +14,10 @@ from layerline_coordinator.structured_output.regex.syntax import Unenforceable
 
 
 class ScopedGrammar(NamedTuple):
-    """Is compiled anew for each key and salt, or the time that it takes would tell who else has sent it."""
+    """Identifies a grammar within one client's and salt's cache.
+
+    A grammar is compiled anew for each, or the time that it takes would tell who else has sent it.
+    """
 
     text: str
     client: str = ""
@@ -22,30 +25,30 @@ class ScopedGrammar(NamedTuple):
 
 
 class MaskRequest(NamedTuple):
-    """Asks what an answer's grammar allows next."""
+    """Asks what a sequence's grammar allows next."""
 
-    key: int
-    grammar: ScopedGrammar | None  # to start a matcher with
-    news: list[int]  # the tokens that it has not had
-    guesses: list[int]
-    most_guesses: int
+    key: int  # It identifies the sequence's matcher.
+    grammar: ScopedGrammar | None  # If it is given, a new matcher is started with it.
+    new_tokens: list[int]  # The matcher has not consumed these yet.
+    draft_tokens: list[int]
+    max_draft_tokens: int
 
 
 class MaskResult(NamedTuple):
-    """Answers a question."""
+    """Holds the reply to a `MaskRequest`."""
 
-    masks: list[bytes]  # for the next token, and after each guess
-    guesses: list[int]  # as far as they are allowed
-    forced: bool  # they are the grammar's own, and certain
+    masks: list[bytes]  # There is a mask for the next token, and one after each draft token.
+    draft_tokens: list[int]  # They stop before the first that the grammar forbids.
+    forced: bool  # The grammar itself forces the draft tokens, so they are certain.
 
 
 class CompiledGrammar:
-    """Follows answers through one grammar. Building it may take long, and cannot be interrupted."""
+    """Follows sequences through one grammar. Building it may take long, and cannot be interrupted."""
 
     def __init__(self, vocabulary: LLTokenizer, text: str) -> None:
         """Raises `InvalidRequest` for a grammar that llguidance does not take as it stands."""
         self.text = text
-        self._ends = vocabulary.eos_tokens
+        self._eos_tokens = vocabulary.eos_tokens
         self._fresh = LLMatcher(vocabulary, text, log_level=0)
         trial = self._fresh.deep_copy()
         mask = int.from_bytes(trial.compute_bitmask(), "little")
@@ -56,36 +59,42 @@ class CompiledGrammar:
         self._copying = threading.Lock()
         self._matchers: dict[int, LLMatcher] = {}
 
-    def compute_masks(self, question: MaskRequest) -> MaskResult | None:
-        """None for a matcher that is not known."""
-        if question.grammar is not None:
+    def compute_masks(self, request: MaskRequest) -> MaskResult | None:
+        """Advances the request's matcher and returns its masks, or None if there is no such matcher.
+
+        Raises `GrammarFailed` if the matcher cannot go on.
+        """
+        if request.grammar is not None:
             with self._copying:
-                self._matchers[question.key] = self._fresh.deep_copy()
-        if not (matcher := self._matchers.get(question.key)):
+                self._matchers[request.key] = self._fresh.deep_copy()
+        if not (matcher := self._matchers.get(request.key)):
             return None
-        matcher.consume_tokens(question.news)
-        masks, guesses, forced = [matcher.compute_bitmask()], list[int](), list[int]()
-        if self._reversible and question.most_guesses:
+        matcher.consume_tokens(request.new_tokens)
+        masks, draft_tokens, forced = [matcher.compute_bitmask()], list[int](), list[int]()
+        if self._reversible and request.max_draft_tokens:
             forced = matcher.compute_ff_tokens()
-            for token in (forced or question.guesses)[: question.most_guesses]:
-                if token in self._ends or not _allows(masks[-1], token):
+            for token in (forced or request.draft_tokens)[: request.max_draft_tokens]:
+                if token in self._eos_tokens or not _allows(masks[-1], token):
                     break
                 matcher.consume_token(token)
-                guesses.append(token)
+                draft_tokens.append(token)
                 masks.append(matcher.compute_bitmask())
-            matcher.rollback(len(guesses))
+            matcher.rollback(len(draft_tokens))
         if matcher.is_error():
             raise LayerlineError(
                 "GrammarFailed", f"the grammar cannot be followed further: {_error_of(matcher)}"
             )
-        return MaskResult(masks, guesses, bool(forced))
+        return MaskResult(masks, draft_tokens, bool(forced))
 
     def forget(self, key: int) -> None:
         self._matchers.pop(key, None)
 
 
 def compile_grammar(vocabulary: LLTokenizer, text: str) -> CompiledGrammar:
-    """Rewrites its schemas first. Those of tools that are not strict are loosened until they compile."""
+    """Rewrites a grammar's schemas and compiles it, or raises `InvalidRequest`.
+
+    The schemas of tools that are not strict are loosened until they compile.
+    """
     grammar = json.loads(text)
     documents = [document for document in grammar["grammars"] if "json_schema" in document]
     loose = [document for document in documents if _is_lenient(document["json_schema"])]
@@ -105,7 +114,7 @@ def compile_grammar(vocabulary: LLTokenizer, text: str) -> CompiledGrammar:
         document["json_schema"] = next(schema for schema in looser if _compiles(vocabulary, schema))
     try:
         return CompiledGrammar(vocabulary, json.dumps(grammar))
-    except LayerlineError:  # they are too much together
+    except LayerlineError:  # Each schema compiles alone, but together they are too large.
         for document in loose:
             document["json_schema"] = _any_object(document["json_schema"])
     return CompiledGrammar(vocabulary, json.dumps(grammar))
@@ -116,6 +125,7 @@ def _is_lenient(schema: Schema) -> bool:
 
 
 def _ever_looser(vocabulary: LLTokenizer, schema: Schema) -> Iterator[Schema]:
+    """Yields the schema and then ever looser versions of it, down to one that allows any object."""
     yield schema
     frame = _any_object(schema) | {key: schema[key] for key in ("$defs", "definitions") if key in schema}
     properties: dict[str, Any] = {

@@ -1,6 +1,7 @@
 """Compiles a grammar in a fork of the tokenizer's process, since only a process can be stopped midway.
 
-A compiled grammar cannot be sent back. So one that was slow stays in its fork, which gives its masks too.
+A compiled grammar cannot be sent back. One that was slow therefore stays in its fork, which computes its
+masks too.
 """
 
 import gc
@@ -25,24 +26,27 @@ class ForkedGrammar:
     """Stands for a `CompiledGrammar` in a process of its own, which is killed when this is dropped."""
 
     def __init__(self, vocabulary: LLTokenizer, text: str, cpu_seconds: float = 0) -> None:
-        """Starts compiling. Unless `cpu_seconds` is 0, the process dies when it has used so many."""
-        self._line, theirs = Pipe()
-        self._asking = threading.Lock()
+        """Starts compiling. Unless `cpu_seconds` is 0, the process dies when it has used that much CPU."""
+        self._connection, theirs = Pipe()
+        self._lock = threading.Lock()
         with theirs:
             if not (child := os.fork()):
                 _serve(theirs, vocabulary, text, cpu_seconds)
         self.close = weakref.finalize(self, _kill, os.getpid(), child)
 
     def wait(self, seconds: float) -> str | None:
-        """Returns the text as it was compiled, or None if it is not yet. `EOFError` says that it has died."""
-        return str(self._reply()) if self._line.poll(seconds) else None
+        """Returns the grammar's text as it was compiled, or None if it is not compiled in that time.
 
-    def compute_masks(self, question: MaskRequest) -> MaskResult | None:
-        with self._asking:
+        Raises `EOFError` if the process has died, and `LayerlineError` if the grammar is invalid.
+        """
+        return str(self._reply()) if self._connection.poll(seconds) else None
+
+    def compute_masks(self, request: MaskRequest) -> MaskResult | None:
+        with self._lock:
             try:
-                self._line.send(question)
-                advice: MaskResult | None = self._reply()
-                return advice
+                self._connection.send(request)
+                result: MaskResult | None = self._reply()
+                return result
             except (EOFError, OSError):
                 self.close()
                 raise LayerlineError(
@@ -50,52 +54,53 @@ class ForkedGrammar:
                 ) from None
 
     def forget(self, key: int) -> None:
-        with self._asking, suppress(OSError):
-            self._line.send(key)
+        with self._lock, suppress(OSError):
+            self._connection.send(key)
 
     def _reply(self) -> Any:
-        if isinstance(reply := self._line.recv(), Problem):
+        if isinstance(reply := self._connection.recv(), Problem):
             raise LayerlineError(reply.reason, reply.message)
         return reply
 
 
-def _serve(line: Connection, vocabulary: LLTokenizer, text: str, cpu_seconds: float) -> NoReturn:
+def _serve(connection: Connection, vocabulary: LLTokenizer, text: str, cpu_seconds: float) -> NoReturn:
+    """Runs in the fork: compiles the grammar, and then serves mask requests until the parent hangs up."""
     try:
-        gc.freeze()  # or a collection would copy every page that is shared with the parent
+        gc.freeze()  # Otherwise a collection would copy every page that is shared with the parent.
         # The parent's sockets must close when it dies.
-        os.closerange(3, line.fileno())
-        os.closerange(line.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        os.closerange(3, connection.fileno())
+        os.closerange(connection.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
         if cpu_seconds:
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         else:
             lower_thread_priority()
-            threading.Thread(target=_exit_on_hang_up, args=(line,), daemon=True).start()
+            threading.Thread(target=_exit_on_hang_up, args=(connection,), daemon=True).start()
         try:
             compiled = compile_grammar(vocabulary, text)
         except LayerlineError as error:
-            line.send(error.problem)
+            connection.send(error.problem)
         else:
-            line.send(compiled.text)
+            connection.send(compiled.text)
             while True:
                 try:
-                    if isinstance(request := line.recv(), MaskRequest):
-                        line.send(compiled.compute_masks(request))
+                    if isinstance(request := connection.recv(), MaskRequest):
+                        connection.send(compiled.compute_masks(request))
                     else:
                         compiled.forget(request)
                 except LayerlineError as error:
-                    line.send(error.problem)
+                    connection.send(error.problem)
     finally:
         os._exit(0)
 
 
-def _exit_on_hang_up(line: Connection) -> None:
+def _exit_on_hang_up(connection: Connection) -> None:
     watch = select.poll()
-    watch.register(line, select.POLLHUP)
+    watch.register(connection, select.POLLHUP)
     watch.poll()
     os._exit(0)
 
 
 def _kill(parent: int, child: int) -> None:
-    if os.getpid() == parent:  # a later fork has a copy of the finalizer
+    if os.getpid() == parent:  # A later fork has a copy of the finalizer, and must not run it.
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)

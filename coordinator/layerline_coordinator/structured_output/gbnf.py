@@ -1,4 +1,4 @@
-"""Turns llama.cpp's GBNF into Lark with llguidance's converter, around its slow step and a fault."""
+"""Turns llama.cpp's GBNF into Lark with llguidance's converter, avoiding a slow step and a bug in it."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from llguidance.gbnf_to_lark import ASTNode, GrammarParser, RuleNode, RuleRefNod
 
 from layerline_coordinator.interface.output_format import invalid
 
-# It is converted in Python, in the serving process.
+# GBNF is converted in Python, in the serving process, so its length must be bounded.
 MAX_CHARACTERS = 1 << 16
 
 _RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
@@ -21,6 +21,7 @@ def is_gbnf(text: str) -> bool:
 
 
 def gbnf_to_lark(text: str) -> str:
+    """Returns the same grammar in Lark. Raises `InvalidRequest` if it is too long or not valid."""
     if len(text) > MAX_CHARACTERS:
         raise invalid(f"GBNF is limited to {MAX_CHARACTERS:,} characters: use Lark")
     try:
@@ -28,12 +29,12 @@ def gbnf_to_lark(text: str) -> str:
         _mark_terminals(rules)
         resolve(rules)
         return "\n".join(map(str, rules.values()))
-    except Exception as error:  # it raises the base class itself
+    except Exception as error:  # The converter raises a bare `Exception`.
         raise invalid(f"the grammar is not valid GBNF: {error!s:.300}") from None
 
 
 def _respelled(escape: re.Match[str]) -> str:
-    """The converter drops a code point's leading zeros, which Lark needs."""
+    """Respells a Unicode escape, because the converter drops the leading zeros that Lark needs."""
     if not (digits := escape[1] or escape[2]):
         return escape[0]
     code = int(digits, 16)
@@ -41,9 +42,12 @@ def _respelled(escape: re.Match[str]) -> str:
 
 
 def _mark_terminals(rules: Mapping[str, RuleNode]) -> None:
-    """Those that lead to no recursion. `resolve` would pass over all the rules for each one that it finds."""
+    """Marks the rules that lead to no recursion as terminals.
+
+    `resolve` would do so too, but with a pass over all the rules for each one that it finds.
+    """
     order = TopologicalSorter({name: _references(rule) for name, rule in rules.items()})
-    order.add("root", "root")  # which must stay a rule
+    order.add("root", "root")  # This false cycle keeps the root a rule.
     with suppress(CycleError):
         order.prepare()
     while ready := order.get_ready():

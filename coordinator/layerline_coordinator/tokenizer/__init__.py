@@ -1,1 +1,1 @@
-"""Between text and token ids, from a GGUF's metadata and any files that the user supplies instead."""
+"""Converts between text and token ids, as a GGUF's metadata or the user's tokenizer files say."""

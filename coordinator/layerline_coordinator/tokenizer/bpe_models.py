@@ -1,4 +1,4 @@
-"""GGUF's two kinds of tokenizer, each as parts for the `tokenizers` library."""
+"""Builds GGUF's two kinds of tokenizer, byte-level BPE and SentencePiece, for the `tokenizers` library."""
 
 import itertools
 import logging
@@ -16,13 +16,13 @@ from layerline_coordinator.tokenizer.gguf_vocabulary import Vocabulary, damaged
 
 _log = logging.getLogger(__name__)
 
-_LONGEST_PIECE = 512  # SentencePiece's own limit
+_LONGEST_PIECE = 512  # This is SentencePiece's own limit.
 _MAX_MERGES = 1 << 22
-_INSTEAD = "supply the model's tokenizer.json"
+_REMEDY = "supply the model's tokenizer.json"
 # A byte-level token shows a byte that Latin-1 cannot print as the next unused character from U+0100.
 _UNPRINTABLE = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
 _SHOWN_TO_BYTE = dict(enumerate(_UNPRINTABLE, start=0x100))
-# Tokens whose places tell a family's vocabulary, and which fine-tunes leave alone.
+# The ids of these tokens identify a family's vocabulary, and fine-tunes leave them alone.
 _LANDMARKS = {
     "llama-bpe": {128000: "<|begin_of_text|>"},
     "qwen2": {151643: "<|endoftext|>"},
@@ -36,15 +36,18 @@ _LANDMARKS = {
 
 @dataclass(frozen=True)
 class TokenizerParts:
+    """Holds the parts from which a `tokenizers.Tokenizer` is assembled."""
+
     model: models.Model
     normalizer: normalizers.Normalizer | None
     pre_tokenizer: pre_tokenizers.PreTokenizer | None
-    spell: Callable[[str], bytes]  # the bytes that an ordinary token stands for
-    adds_bos: bool  # where no file says
+    spell: Callable[[str], bytes]  # It returns the bytes that an ordinary token stands for.
+    adds_bos: bool  # It applies where no file says whether to add BOS.
     warning: str = ""
 
 
 def build_parts(vocabulary: Vocabulary) -> TokenizerParts:
+    """Builds the parts for a GGUF's vocabulary. Raises `UnsupportedModel` or `InvalidModel`."""
     if vocabulary.kind == "llama":
         return _sentencepiece(vocabulary)
     if vocabulary.kind == "gpt2":
@@ -52,23 +55,25 @@ def build_parts(vocabulary: Vocabulary) -> TokenizerParts:
     raise LayerlineError(
         "UnsupportedModel",
         f"tokenizer {vocabulary.kind!r:.80} is not supported, only 'llama' (SentencePiece) "
-        f"and 'gpt2' (byte-level): {_INSTEAD}",
+        f"and 'gpt2' (byte-level): {_REMEDY}",
     )
 
 
 def spell_bytes(token: str) -> bytes:
+    """Returns the bytes that a token of a byte-level vocabulary stands for."""
     try:
         return token.translate(_SHOWN_TO_BYTE).encode("latin-1")
-    except UnicodeEncodeError:  # added as plain text, and not marked so
+    except UnicodeEncodeError:  # The token was added as plain text, and is not marked so.
         return token.encode()
 
 
 def spell_pieces(token: str) -> bytes:
+    """Returns the bytes that a token of a SentencePiece vocabulary stands for."""
     return token.replace(SPACE_MARK, " ").encode()
 
 
 def _byte_level(vocabulary: Vocabulary) -> TokenizerParts:
-    name, warning = (vocabulary.pre, "") if vocabulary.pre else _guessed_pre_tokenizer(vocabulary.tokens)
+    name, warning = (vocabulary.pre, "") if vocabulary.pre else _inferred_pre_tokenizer(vocabulary.tokens)
     if warning:
         _log.warning("%s", warning)
     words = PRE_TOKENIZERS.get(name)
@@ -76,7 +81,7 @@ def _byte_level(vocabulary: Vocabulary) -> TokenizerParts:
         known = ", ".join(sorted(PRE_TOKENIZERS))
         raise LayerlineError(
             "UnsupportedModel",
-            f"pre-tokenizer {vocabulary.pre!r:.80} is not supported, only {known}: {_INSTEAD}",
+            f"pre-tokenizer {vocabulary.pre!r:.80} is not supported, only {known}: {_REMEDY}",
         )
     if not vocabulary.merges:
         raise damaged("merges", "a byte-level vocabulary needs them")
@@ -86,7 +91,7 @@ def _byte_level(vocabulary: Vocabulary) -> TokenizerParts:
         left, _, right = merge.partition(" ")
         if not (left in ids and right in ids and left + right in ids):
             raise damaged("merges", f"{merge!r:.80} does not join two tokens into a third")
-        # The vocabulary's own strings, so that the pairs take no second copy of them.
+        # The pairs use the vocabulary's own strings, so that they take no second copy of them.
         merges.append((vocabulary.tokens[ids[left]], vocabulary.tokens[ids[right]]))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.linear_patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -100,14 +105,14 @@ def _byte_level(vocabulary: Vocabulary) -> TokenizerParts:
     )
 
 
-def _guessed_pre_tokenizer(tokens: list[str]) -> tuple[str, str]:
-    """For a file from before GGUF had the key. Returns a name, and a warning that says so."""
+def _inferred_pre_tokenizer(tokens: list[str]) -> tuple[str, str]:
+    """Returns a pre-tokenizer's name for a file from before GGUF had that key, and a warning that says so."""
     for name, landmarks in _LANDMARKS.items():
         if all(tokens[token_id : token_id + 1] == [token] for token_id, token in landmarks.items()):
-            outcome = f"it is read as {name}, whose vocabulary it has. To be sure, {_INSTEAD}"
+            outcome = f"it is read as {name}, whose vocabulary it has. To be sure, {_REMEDY}"
             break
     else:
-        name, outcome = "default", f"its answers may be worse: {_INSTEAD}"
+        name, outcome = "default", f"its output may be worse: {_REMEDY}"
     return name, f"the model names no pre-tokenizer, so {outcome}"
 
 
@@ -131,7 +136,7 @@ def _ids(vocabulary: Vocabulary) -> dict[str, int]:
 
 
 def _merges_by_score(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever two neighbours make the best-scored token."""
+    """Derives BPE merges from scores. SentencePiece joins the two neighbours that make the best token."""
     tokens, scores = vocabulary.tokens, vocabulary.scores
     if not scores:
         raise damaged("scores", "a SentencePiece vocabulary needs them")
@@ -156,6 +161,6 @@ def _merges_by_score(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[
                     pairs.append((tokens[ids[left]], tokens[ids[right]]))
             if len(merges) + len(pairs) > _MAX_MERGES:
                 raise damaged("tokens", f"they can be joined in more than {_MAX_MERGES:,} ways")
-        # On a tie it takes the leftmost pair, so a run of spaces grows from its left end.
+        # On a tie SentencePiece takes the leftmost pair, so a run of spaces grows from its left end.
         merges += sorted(pairs, key=lambda pair: -len(pair[0]))
     return merges

@@ -8,7 +8,10 @@ from layerline_coordinator.tokenizer.token_table import TokenTable
 
 
 class IncrementalDetokenizer:
-    """Holds back half a UTF-8 character, and whatever may turn out to start a stop string."""
+    """Decodes a completion token by token, and finds its stops.
+
+    It holds back half a UTF-8 character, and whatever may turn out to start a stop string.
+    """
 
     def __init__(
         self,
@@ -32,6 +35,7 @@ class IncrementalDetokenizer:
         return self._met_stop_token or self._scanner.stopped
 
     def push(self, token_id: int) -> str:
+        """Takes the next token, and returns the text that has become safe to send."""
         if token_id in self._stops.token_ids:
             self._met_stop_token = True
             if not self._stops.kept:
@@ -43,5 +47,5 @@ class IncrementalDetokenizer:
         return self._scanner.push(self._decode(piece) if piece else self._stops.stand_ins.get(token_id, ""))
 
     def flush(self) -> str:
-        """What is still held when generation ends. Half a character becomes U+FFFD."""
+        """Returns what is still held when generation ends. Half a character becomes U+FFFD."""
         return self._scanner.push(self._decode(b"", final=True)) + self._scanner.flush()

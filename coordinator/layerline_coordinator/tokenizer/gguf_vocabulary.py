@@ -1,4 +1,4 @@
-"""A model's tokens and the parts that they play, read from the `tokenizer.ggml.*` keys of a GGUF."""
+"""Reads a model's tokens, and the roles that they play, from the `tokenizer.ggml.*` keys of a GGUF."""
 
 import re
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ _INFILL_ENDS = frozenset(
 _INFILL_ENDS_IF_ADDED = frozenset(
     {"<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<fim-repo>", "<REPO>", "<reponame>"}
 )
-# A turn of gpt-oss is several messages. Its reader needs their frames, to tell reasoning from the answer.
+# A turn of gpt-oss is several messages. Its parser needs their frames, to tell reasoning from content.
 _HARMONY_ENDS = frozenset({"<|return|>", "<|call|>"})
 _HARMONY_FRAMES = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
 _GEMMA_TURN = "<start_of_turn>"
@@ -49,18 +49,22 @@ _PHI3_KEEPS_SPACES_AFTER = frozenset({"<unk>", "<s>", "<|endoftext|>"})
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """Holds a model's tokens as its files declare them, and corrects what files often get wrong."""
+
     tokens: list[str]
     declared_types: list[int]
     kind: str = ""
     pre: str | None = None
     scores: list[float] = field(default_factory=list)
     merges: list[str] = field(default_factory=list)
-    roles: Mapping[str, int] = field(default_factory=dict)  # by a template's name for them, like bos_token
+    # A role's name is the one that templates use, such as bos_token.
+    roles: Mapping[str, int] = field(default_factory=dict)
     declared_ends: frozenset[int] = frozenset()
     adds_bos: bool | None = None
     adds_eos: bool = False
     adds_space_prefix: bool = False
-    matching: Mapping[int, Mapping[str, bool]] = field(default_factory=dict)  # options of `AddedToken`
+    # These are options of `AddedToken`, by token id.
+    matching: Mapping[int, Mapping[str, bool]] = field(default_factory=dict)
 
     @cached_property
     def _is_harmony(self) -> bool:
@@ -68,6 +72,7 @@ class Vocabulary:
 
     @cached_property
     def types(self) -> list[int]:
+        """Each token's `TokenType`, with well-known control tokens marked whatever the file says."""
         known = dict.fromkeys((*_ENDS, _GEMMA_TURN), TokenType.CONTROL)
         if self._is_harmony:
             known |= dict.fromkeys(_HARMONY_ENDS, TokenType.CONTROL)
@@ -76,6 +81,7 @@ class Vocabulary:
 
     @property
     def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a completion: those that are declared, and those that are known by name."""
         harmony = self._is_harmony
         ends = _ENDS | _ENDS_IF_CONTROL | (_HARMONY_ENDS if harmony else set())
         found = {
@@ -92,6 +98,8 @@ class Vocabulary:
 
 
 class _Keys(BaseModel):
+    """Validates the types of the `tokenizer.ggml.*` keys."""
+
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
     model: str
@@ -116,6 +124,7 @@ class _Keys(BaseModel):
 
 
 def damaged(key: str, detail: str) -> LayerlineError:
+    """Returns the error for a tokenizer key whose value cannot be right."""
     return LayerlineError("InvalidModel", f"the model's tokenizer is damaged: {KEY_PREFIX}{key}: {detail}")
 
 
@@ -124,6 +133,7 @@ def has_vocabulary(metadata: Mapping[str, Any]) -> bool:
 
 
 def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
+    """Reads the vocabulary from a GGUF's metadata. Raises `InvalidModel` if it is missing or damaged."""
     if not has_vocabulary(metadata):
         raise LayerlineError("InvalidModel", "the model has no vocabulary: supply its tokenizer.json")
     keys = _read_keys(metadata)
@@ -140,7 +150,8 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     types = keys.token_type or [TokenType.NORMAL] * len(tokens)
     matching = {}
     if is_phi3(metadata):
-        # Its tokenizer.json says so, and a GGUF has no key for it.
+        # Phi-3's added tokens swallow the spaces after them. Its tokenizer.json says so, but a GGUF has no
+        # key for it.
         matching = {
             token_id: {"rstrip": True}
             for token_id, (token, kind) in enumerate(zip(tokens, types, strict=True))
@@ -165,18 +176,21 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
 
 
 def is_phi3(metadata: Mapping[str, Any]) -> bool:
-    """llama.cpp goes by the name alone, which misses fine-tunes and "Phi 3.5 Mini"."""
+    """Returns whether the model has Phi-3's tokenizer.
+
+    llama.cpp goes by the name alone, which misses fine-tunes and "Phi 3.5 Mini".
+    """
     if metadata.get(f"{KEY_PREFIX}model") != "llama":
         return False
     if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):
         return True
     tokens = metadata.get(f"{KEY_PREFIX}tokens")
-    is_built_so = metadata.get("general.architecture") == "phi3"
-    return is_built_so and isinstance(tokens, list) and _PHI3_TURNS.issubset(tokens)
+    has_phi3_architecture = metadata.get("general.architecture") == "phi3"
+    return has_phi3_architecture and isinstance(tokens, list) and _PHI3_TURNS.issubset(tokens)
 
 
 def _adds_space_prefix(keys: _Keys) -> bool:
-    """Google's own files of Gemma leave the key out, although it is not the usual."""
+    """Returns the key's value, or else True but for Gemma, whose files from Google leave the key out."""
     return _GEMMA_TURN not in keys.tokens if keys.add_space_prefix is None else keys.add_space_prefix
 
 

@@ -1,5 +1,8 @@
-"""The process that holds a `Tokenizer`. Its argument is a socket, which brings a vocabulary and then more
-sockets. It answers calls on each of those in a thread."""
+"""Runs a `Tokenizer` and a `GrammarCache` as a child process of the coordinator.
+
+Its argument is a socket, which brings a vocabulary and then more sockets. It serves the calls on each of
+those in a thread.
+"""
 
 import marshal
 import os
@@ -18,50 +21,51 @@ from layerline_coordinator.structured_output.grammar_cache import GrammarCache
 from layerline_coordinator.tokenizer.token_table import TokenTable
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 
-# llguidance follows a chain of references by recursion. Only what is used takes memory.
+# llguidance follows a chain of references by recursion. Only the part of a stack in use takes memory.
 _STACK_BYTES = 256 << 20
 
 
-def _build(line: Connection) -> Tokenizer:
-    metadata, supplied, embeddings = (marshal.loads(line.recv_bytes()) for _ in range(3))
+def _build(connection: Connection) -> Tokenizer:
+    metadata, supplied, embeddings = (marshal.loads(connection.recv_bytes()) for _ in range(3))
     return Tokenizer({key: marshal.loads(value) for key, value in metadata}, supplied, embeddings)
 
 
-def _serve_calls(methods: Mapping[str, Callable[..., object]], line: Connection) -> None:
-    with line, suppress(EOFError, OSError):  # the coordinator has gone
+def _serve_calls(methods: Mapping[str, Callable[..., object]], connection: Connection) -> None:
+    with connection, suppress(EOFError, OSError):  # Either error means that the coordinator has gone.
         while True:
-            name, *arguments = line.recv()
+            name, *arguments = connection.recv()
             try:
-                line.send(methods[name](*arguments))
+                connection.send(methods[name](*arguments))
             except LayerlineError as error:
-                line.send(error.problem)
+                connection.send(error.problem)
 
 
 def main() -> None:
-    first = Connection(int(sys.argv[1]))
+    control = Connection(int(sys.argv[1]))
     try:
         with ThreadPoolExecutor(1, initializer=lower_thread_priority) as background:
-            tokenizer = background.submit(_build, first).result()
+            tokenizer = background.submit(_build, control).result()
     except LayerlineError as error:
-        first.send(error.problem)
+        control.send(error.problem)
         return
-    first.send({field.name: getattr(tokenizer, field.name) for field in fields(TokenTable)})
-    matchers = GrammarCache(tokenizer)
+    control.send({field.name: getattr(tokenizer, field.name) for field in fields(TokenTable)})
+    grammars = GrammarCache(tokenizer)
     offered: list[Callable[..., object]] = [
         tokenizer.encode_prompt,
         tokenizer.encode_sequel,
         tokenizer.locate,
     ]
-    offered += [tokenizer.reach, matchers.check, matchers.compute_masks, matchers.forget]
+    offered += [tokenizer.reach, grammars.check, grammars.compute_masks, grammars.forget]
     methods = {method.__name__: method for method in offered}
     threading.stack_size(_STACK_BYTES)
     while True:
         threading.Thread(
-            target=_serve_calls, args=(methods, Connection(recv_handle(first))), daemon=True
+            target=_serve_calls, args=(methods, Connection(recv_handle(control))), daemon=True
         ).start()
 
 
 if __name__ == "__main__":
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # or a short text would queue behind a long one
+    # With the library's own thread pool, a short text would queue behind a long one.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with suppress(EOFError, OSError):
         main()

@@ -1,7 +1,7 @@
-"""A tokenizer, and the grammars over its tokens, in a process of its own.
+"""Starts and calls the child process that holds a tokenizer and the grammars over its tokens.
 
-The library holds the GIL for as long as it builds a vocabulary, which can be seconds. In the coordinator's
-process that would stop every stream whenever an upgrade brings a new one.
+The `tokenizers` library holds the GIL for as long as it builds a vocabulary, which can be seconds. In the
+coordinator's process that would stop every stream whenever an upgrade brings a new one.
 """
 
 import contextlib
@@ -24,13 +24,15 @@ from layerline_coordinator.tokenizer.gguf_vocabulary import KEY_PREFIX, is_phi3
 from layerline_coordinator.tokenizer.supplied_files import SuppliedFiles
 from layerline_coordinator.tokenizer.token_table import TokenOffsets, TokenTable
 
-_MARSHAL_VERSION = 2  # the last that writes equal values alike
+_MARSHAL_VERSION = 2  # This is the last version that always writes equal values as equal bytes.
 _in_use: weakref.WeakValueDictionary[bytes, "TokenizerClient"] = weakref.WeakValueDictionary()
 
 
 class _TokenizerProcess:
+    """Owns one child process, which builds its tokenizer from `recipe` and is killed when this is dropped."""
+
     def __init__(self, recipe: Sequence[bytes]) -> None:
-        self._first, theirs = Pipe()
+        self._control, theirs = Pipe()
         command = [
             sys.executable,
             "-P",
@@ -39,41 +41,44 @@ class _TokenizerProcess:
             str(theirs.fileno()),
         ]
         with theirs:
-            # In a session of its own, so that Ctrl-C reaches only the parent. It ends when the parent does.
+            # It has its own session, so that Ctrl-C reaches only the parent. It ends when the parent does.
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
             )
-        weakref.finalize(self, _end, self._process)
+        weakref.finalize(self, _kill, self._process)
         self._idle: list[Connection] = []
         for part in recipe:
-            self._first.send_bytes(part)
-        self.lexicon: dict[str, Any] = _unless_refused(self._first.recv())
+            self._control.send_bytes(part)
+        self.token_table: dict[str, Any] = _raise_if_problem(self._control.recv())
 
     def call(self, method: str, *arguments: object) -> Any:
-        """Each caller has a line of its own, and so waits for no other."""
+        """Calls a method in the process. Each caller has its own connection, and so waits for no other."""
         try:
-            line = self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
-            line, theirs = Pipe()
+            connection, theirs = Pipe()
             with theirs:
-                send_handle(self._first, theirs.fileno(), self._process.pid)
-        line.send((method, *arguments))
-        reply = line.recv()
-        self._idle.append(line)
-        return _unless_refused(reply)
+                send_handle(self._control, theirs.fileno(), self._process.pid)
+        connection.send((method, *arguments))
+        reply = connection.recv()
+        self._idle.append(connection)
+        return _raise_if_problem(reply)
 
 
 class TokenizerClient(TokenTable):
-    """Call its methods in a thread: they wait for the other process, and for a new one if that has died."""
+    """Offers the methods of a `Tokenizer` and a `GrammarCache` that live in a child process.
+
+    Call them in a thread, because they wait for that process, and for a new one if it has died.
+    """
 
     def __init__(self, recipe: Sequence[bytes]) -> None:
         self._recipe = recipe
-        self._restarting = threading.Lock()
+        self._restart_lock = threading.Lock()
         try:
             self._host = _TokenizerProcess(recipe)
         except (EOFError, OSError):
             raise _died() from None
-        super().__init__(**self._host.lexicon)
+        super().__init__(**self._host.token_table)
 
     def encode_prompt(self, text: str, literal: Sequence[int] = ()) -> list[int]:
         return list(self._call("encode_prompt", text, literal))
@@ -90,19 +95,20 @@ class TokenizerClient(TokenTable):
     def check_grammar(self, grammar: ScopedGrammar, effort: CompileEffort) -> bool:
         return bool(self._call("check", grammar, effort))
 
-    def compute_masks(self, questions: Sequence[MaskRequest]) -> list[MaskResult | Problem | None]:
-        return list(self._call("compute_masks", questions))
+    def compute_masks(self, requests: Sequence[MaskRequest]) -> list[MaskResult | Problem | None]:
+        return list(self._call("compute_masks", requests))
 
     def forget_matchers(self, keys: Sequence[int]) -> None:
         self._call("forget", keys)
 
     def _call(self, method: str, *arguments: object) -> Any:
-        host = self._host
+        """Calls the process, and if that has died, starts a new one and calls once more."""
+        process = self._host
         with contextlib.suppress(EOFError, OSError):
-            return host.call(method, *arguments)
+            return process.call(method, *arguments)
         try:
-            with self._restarting:
-                if self._host is host:
+            with self._restart_lock:
+                if self._host is process:
                     self._host = _TokenizerProcess(self._recipe)
             return self._host.call(method, *arguments)
         except (EOFError, OSError):
@@ -110,12 +116,12 @@ class TokenizerClient(TokenTable):
 
 
 def open_tokenizer(metadata: Mapping[str, Any], supplied: SuppliedFiles, embeddings: int) -> TokenizerClient:
-    """Models with the same vocabulary and tokenizer files share one."""
-    # Only Phi-3 is told by its name, which would keep any other models from sharing.
+    """Returns a model's tokenizer. Models with the same vocabulary and tokenizer files share one."""
+    # Only Phi-3 is recognised by its name. Passing the name of any other model would keep it from sharing.
     wanted = (KEY_PREFIX, "general.name", "general.architecture") if is_phi3(metadata) else KEY_PREFIX
     keys = [key for key in sorted(metadata) if key.startswith(wanted)]
     files = {kind: supplied[kind] for kind in ("tokenizer", "tokenizer_config") if kind in supplied}
-    # Value by value, so that the GIL is held only briefly.
+    # The values are serialised one by one, so that the GIL is held only briefly.
     values = [(key, marshal.dumps(metadata[key], _MARSHAL_VERSION)) for key in keys]
     recipe = [marshal.dumps(part, _MARSHAL_VERSION) for part in (values, files, embeddings)]
     digest = b"".join(hashlib.sha256(part).digest() for part in recipe)
@@ -123,7 +129,7 @@ def open_tokenizer(metadata: Mapping[str, Any], supplied: SuppliedFiles, embeddi
     return tokenizer
 
 
-def _unless_refused(reply: Any) -> Any:
+def _raise_if_problem(reply: Any) -> Any:
     if isinstance(reply, Problem):
         raise LayerlineError(reply.reason, reply.message)
     return reply
@@ -135,6 +141,6 @@ def _died() -> LayerlineError:
     )
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _kill(process: "subprocess.Popen[bytes]") -> None:
     process.kill()
     process.wait()

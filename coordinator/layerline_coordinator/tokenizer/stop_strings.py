@@ -1,4 +1,4 @@
-"""Finds a request's stops in an answer while it is being written."""
+"""Finds a request's stop strings in a completion while it is being generated."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -11,13 +11,14 @@ _ERASED = dict.fromkeys(_STAND_INS)
 
 @dataclass(frozen=True)
 class StopConditions:
-    """Says what ends an answer, apart from the model's own end tokens."""
+    """Says what ends a completion, apart from the model's own end tokens."""
 
     anywhere: Sequence[str] = ()
-    in_content: Sequence[str] = ()  # which end neither reasoning nor a call
+    in_content: Sequence[str] = ()  # These end neither reasoning nor a tool call.
     token_ids: Collection[int] = ()
-    stand_ins: Mapping[int, str] = field(default_factory=dict)  # for the control tokens in `anywhere`
-    kept: bool = False  # the stop is part of the text
+    # They stand for the control tokens in `anywhere`.
+    stand_ins: Mapping[int, str] = field(default_factory=dict)
+    kept: bool = False  # If it is set, the stop stays in the text.
 
     @classmethod
     def of(
@@ -29,7 +30,11 @@ class StopConditions:
         *,
         kept: bool,
     ) -> "StopConditions":
-        """A string that spells a control token or one of a dialect's `frames` can never be in content."""
+        """Sorts a request's stop strings into those that apply anywhere and those for content alone.
+
+        A string that spells a control token or one of the output format's `frames` can never be in content,
+        so it applies anywhere.
+        """
         joined = "\0".join(strings)
         named = sorted((name for name in controls if name and name in joined), key=len, reverse=True)
         marks = dict(zip(named, map(chr, _STAND_INS), strict=False))
@@ -48,10 +53,11 @@ class StopScanner:
     def __init__(self, strings: Sequence[str], *, kept: bool) -> None:
         self._strings = [string for string in strings if string]
         self._kept = kept
-        self._held = ""  # if the stop is kept, this has been sent already
+        self._held = ""  # If the stop is kept, this text has been sent already.
         self.stopped = False
 
     def push(self, text: str) -> str:
+        """Takes more text, and returns what may be sent now. After a stop it returns nothing."""
         if self.stopped:
             return ""
         return self._scan(text).translate(_ERASED) if self._strings else text
@@ -75,7 +81,7 @@ class StopScanner:
 
 
 def _possible_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts, or the text's length."""
+    """Returns where the longest end of `text` that begins `stop` starts, or else the text's length."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

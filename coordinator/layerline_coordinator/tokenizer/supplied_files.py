@@ -1,4 +1,4 @@
-"""A tokenizer config and a chat template that the user supplies in place of the GGUF's."""
+"""Reads the tokenizer config and the chat template that the user supplies in place of the GGUF's."""
 
 import re
 from collections.abc import Mapping
@@ -12,11 +12,13 @@ from layerline.errors import LayerlineError
 from layerline_coordinator.tokenizer.bpe_models import spell_pieces
 from layerline_coordinator.tokenizer.gguf_vocabulary import Vocabulary
 
-SuppliedFiles = Mapping[str, bytes]  # any of "tokenizer", "tokenizer_config" and "chat_template"
+# Its keys are any of "tokenizer", "tokenizer_config" and "chat_template".
+SuppliedFiles = Mapping[str, bytes]
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 
 
 def unusable(kind: str, detail: str) -> LayerlineError:
+    """Returns the error for a supplied file of that kind."""
     return LayerlineError("InvalidModel", f"the supplied {kind.replace('_', ' ')} cannot be used: {detail}")
 
 
@@ -36,6 +38,7 @@ def _config_in(supplied: SuppliedFiles, kind: str) -> TokenizerConfig:
 
 
 def supplied_config(supplied: SuppliedFiles) -> TokenizerConfig:
+    """Returns the supplied tokenizer_config.json, or an empty config if there is none."""
     if "tokenizer_config" not in supplied:
         return TokenizerConfig()
     config = _config_in(supplied, "tokenizer_config")
@@ -45,12 +48,12 @@ def supplied_config(supplied: SuppliedFiles) -> TokenizerConfig:
 
 
 def supplied_templates(supplied: SuppliedFiles) -> dict[str, str]:
-    """By name. Empty if the GGUF's own stand."""
+    """Returns the supplied chat templates by name, or none if the GGUF's own are to be used."""
     if "chat_template" in supplied:
         source = text_of(supplied, "chat_template")
         if not _JSON_OBJECT.match(source):
             return {"default": source}
-        config = _config_in(supplied, "chat_template")  # some repositories publish chat_template.json
+        config = _config_in(supplied, "chat_template")  # Some repositories publish a chat_template.json.
     else:
         config = supplied_config(supplied)
         if not config.chat_template:
@@ -62,10 +65,14 @@ def supplied_templates(supplied: SuppliedFiles) -> dict[str, str]:
 
 
 def configured(vocabulary: Vocabulary, config: TokenizerConfig) -> Vocabulary:
-    """What the config does not mention stays as it was, and every end that was declared still ends."""
+    """Returns the vocabulary with a tokenizer config applied.
+
+    What the config does not mention stays as it was, and every end token that was declared still ends a
+    completion.
+    """
     tokens, types, matching = vocabulary.tokens, list(vocabulary.declared_types), dict(vocabulary.matching)
     for token_id, added in (config.added_tokens_decoder or {}).items():
-        if token_id >= len(tokens):  # added for training, and never given an embedding
+        if token_id >= len(tokens):  # It was added for training, and never given an embedding.
             continue
         if spell_pieces(added.content) != spell_pieces(tokens[token_id]):
             raise unusable(

@@ -1,4 +1,4 @@
-"""All of a tokenizer but its encoding: small, and quick to pass between processes."""
+"""Defines the data that the tokenizer's process and the coordinator exchange."""
 
 from array import array
 from bisect import bisect_left
@@ -11,7 +11,7 @@ SLICE_CHARACTERS = 1 << 15
 
 
 class TokenOffsets(NamedTuple):
-    """Tokens, and the characters of the text that each stands for."""
+    """Holds token ids, and the range of characters in the text that each stands for."""
 
     ids: Sequence[int]
     starts: Sequence[int]
@@ -20,10 +20,10 @@ class TokenOffsets(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptText:
-    """A prompt before it is tokenized. No added token may take in a character at a `literal` position."""
+    """Holds a prompt before it is tokenized. No added token may cover a character at a `literal` position."""
 
     text: str
-    literal: Sequence[int] = ()  # ascending
+    literal: Sequence[int] = ()  # The positions ascend.
 
     def __add__(self, other: "PromptText") -> "PromptText":
         literal = array("I", self.literal)
@@ -40,17 +40,19 @@ class PromptText:
 
 @dataclass(eq=False, repr=False)
 class TokenTable:
+    """Holds all of a tokenizer but its encoder, so it is small and quick to pass between processes."""
+
     spellings: Sequence[bytes]
-    special_texts: Mapping[str, str]  # by role
-    controls: Mapping[str, int]  # the tokens that spell as nothing, by their names
+    special_texts: Mapping[str, str]  # The keys are roles, such as bos_token.
+    controls: Mapping[str, int]  # It maps the names of the tokens that decode to no text to their ids.
     stop_ids: Collection[int]
     adds_space_prefix: bool
-    max_token_bytes: int  # the most UTF-8 input that one token takes up
-    user_defined: Collection[str]  # the tokens that are never split, but spell as text
-    warning: str  # what the model's owner should know about the tokenizer, or ""
+    max_token_bytes: int  # No token covers more bytes of UTF-8 input.
+    user_defined: Collection[str]  # These tokens are never split, but decode to text.
+    warning: str  # It says what the model's owner should know about the tokenizer, or is empty.
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Empty for a control token, and for an embedding that has no token."""
+        """Returns a token's text, which is empty for a control token and for an embedding with no token."""
         return self.spellings[token_id] if token_id < len(self.spellings) else b""
 
     @cached_property
@@ -58,5 +60,5 @@ class TokenTable:
         return {token_id: name.encode() for name, token_id in self.controls.items()}
 
     def token_name(self, token_id: int) -> bytes:
-        """As a list of tokens shows it."""
+        """Returns a token as a list of tokens shows it: by its text, or a control token by its name."""
         return self.control_names.get(token_id) or self.token_bytes(token_id)

@@ -1,4 +1,4 @@
-"""Turns text into token ids: llama.cpp's for a GGUF, and transformers' for a supplied tokenizer.json."""
+"""Turns text into the ids that llama.cpp gives for a GGUF, or transformers for a supplied tokenizer.json."""
 
 import secrets
 from array import array
@@ -23,12 +23,12 @@ from layerline_coordinator.tokenizer.supplied_files import SuppliedFiles, config
 from layerline_coordinator.tokenizer.token_table import SLICE_CHARACTERS, TokenOffsets, TokenTable
 from layerline_coordinator.tokenizer.tokenizer_json import read_tokenizer_json
 
-_TOKENS_OF_A_CUT = 32  # more than it can add
-_Token = tuple[int, int, int]  # an id, and where in the text the token starts and stops
+_TOKENS_OF_A_CUT = 32  # Cutting a text in two adds fewer tokens than this.
+_Token = tuple[int, int, int]  # It holds an id, and where in the text the token starts and stops.
 
 
 class Tokenizer(TokenTable):
-    """Never changes once built, so threads and models may share it."""
+    """Encodes text for one vocabulary. It never changes once built, so threads and models may share it."""
 
     def __init__(
         self,
@@ -36,70 +36,74 @@ class Tokenizer(TokenTable):
         supplied: SuppliedFiles | None = None,
         embeddings: int | None = None,
     ) -> None:
-        """It gives no id from `embeddings` upwards."""
-        vocabulary, scheme = _read(metadata, supplied or {}, embeddings)
+        """Raises `InvalidModel` if the vocabulary has more tokens than the model has `embeddings`."""
+        vocabulary, parts = _read(metadata, supplied or {}, embeddings)
         tokens, types, roles = vocabulary.tokens, vocabulary.types, vocabulary.roles
-        self._with_control = _assemble(scheme, vocabulary, reads_control=True)
-        self._without_control = _assemble(scheme, vocabulary, reads_control=False)
+        self._with_control = _assemble(parts, vocabulary, reads_control=True)
+        self._without_control = _assemble(parts, vocabulary, reads_control=False)
         self._added = {i for i, kind in enumerate(types) if kind in ADDED_TYPES}
         # Some tokenizers treat the start of a text unlike what follows a token. The anchor is such a token.
         self._anchor = secrets.token_hex(16)
-        self._text_only = _without_added_tokens(scheme)
+        self._text_only = _without_added_tokens(parts)
         self._text_only.add_tokens([tokenizers.AddedToken(self._anchor, normalized=False)])
-        spellings = [_spell(scheme, token, kind) for token, kind in zip(tokens, types, strict=True)]
+        spellings = [_spell(parts, token, kind) for token, kind in zip(tokens, types, strict=True)]
 
-        adds_bos = scheme.adds_bos if vocabulary.adds_bos is None else vocabulary.adds_bos
-        self._first = roles.get("bos_token") if adds_bos else None
-        self._last = roles.get("eos_token") if vocabulary.adds_eos else None
+        adds_bos = parts.adds_bos if vocabulary.adds_bos is None else vocabulary.adds_bos
+        self._bos_id = roles.get("bos_token") if adds_bos else None
+        self._eos_id = roles.get("eos_token") if vocabulary.adds_eos else None
         super().__init__(
             spellings=spellings,
             special_texts={role: tokens[token_id] for role, token_id in roles.items()},
             controls={tokens[i]: i for i, kind in enumerate(types) if kind in CONTROL_TYPES},
             user_defined=[tokens[i] for i, kind in enumerate(types) if kind == TokenType.USER_DEFINED],
-            warning=scheme.warning,
+            warning=parts.warning,
             stop_ids=vocabulary.stop_ids,
             adds_space_prefix=vocabulary.adds_space_prefix,
             # A space mark typed as such is longer than a space.
             max_token_bytes=max(
-                len(token.encode() if kind in ADDED_TYPES or scheme.spell is spell_pieces else spelled) or 1
+                len(token.encode() if kind in ADDED_TYPES or parts.spell is spell_pieces else spelled) or 1
                 for token, kind, spelled in zip(tokens, types, spellings, strict=True)
             ),
         )
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
-        """`add_special` adds BOS and EOS where the model wants them; `parse_special` reads control tokens."""
+        """Returns a text's token ids.
+
+        `add_special` adds BOS and EOS where the model wants them, and `parse_special` reads control tokens.
+        """
         encoder = self._with_control if parse_special else self._without_control
-        # A batch of one, because only the batch methods release the GIL.
+        # It is a batch of one, because only the batch methods release the GIL.
         ids: list[int] = encoder.encode_batch_fast([_valid(text)])[0].ids
-        if add_special and self._last is not None and ids[-1:] != [self._last]:
-            ids.append(self._last)
-        return self._begun(ids) if add_special else ids
+        if add_special and self._eos_id is not None and ids[-1:] != [self._eos_id]:
+            ids.append(self._eos_id)
+        return self._with_bos(ids) if add_special else ids
 
     def encode_prompt(self, text: str, literal: Sequence[int] = ()) -> list[int]:
-        """For the model to continue, so with one BOS where it wants that, but never an added EOS.
+        """Encodes a text for the model to continue: with one BOS if it wants that, and no added EOS.
 
         The characters at the `literal` positions are ordinary text, even where they spell a control token.
         """
         if literal:
-            return self._begun([token_id for token_id, _, _ in self._tokens(text, literal)])
-        return self._begun(self.encode_sequel(text))
+            return self._with_bos([token_id for token_id, _, _ in self._tokens(text, literal)])
+        return self._with_bos(self.encode_sequel(text))
 
     def encode_sequel(self, text: str) -> list[int]:
-        """To follow other tokens."""
+        """Encodes a text that follows other tokens, and so gets no BOS."""
         return self.encode(text, add_special=False, parse_special=True)
 
     def locate(self, text: str, literal: Sequence[int] = ()) -> TokenOffsets:
-        """The tokens of `encode_prompt`. As arrays, which another process reads in no time."""
+        """Returns the tokens of `encode_prompt` with their offsets, as arrays, which are quick to send."""
         tokens = list(self._tokens(text, literal))
-        ids = self._begun([token_id for token_id, _, _ in tokens])
+        ids = self._with_bos([token_id for token_id, _, _ in tokens])
         tokens[:0] = [(0, 0, 0)] * (len(ids) - len(tokens))
         starts, stops = (array("I", [token[side] for token in tokens]) for side in (1, 2))
         return TokenOffsets(array("I", ids), starts, stops)
 
     def reach(self, text: str, tokens: int) -> int:
-        """How many last characters surely have more than so many tokens, or 0.
+        """Returns how many last characters surely make more than `tokens` tokens, or 0 if all may not.
 
-        It reads a slice at a time and no further than it must, since a token takes most of a kilobyte.
+        It encodes a slice at a time and no further than it must, since encoding takes most of a kilobyte for
+        each token.
         """
         for end in range(len(text), 0, -SLICE_CHARACTERS):
             start = max(0, end - SLICE_CHARACTERS)
@@ -128,6 +132,7 @@ class Tokenizer(TokenTable):
         )
 
     def _as_text(self, text: str, begin: int, end: int) -> Iterator[_Token]:
+        """Encodes a part of the text with no added token in it, at its offsets in the whole."""
         anchor = self._anchor if begin else ""
         encoding = self._text_only.encode_batch([anchor + text[begin:end]])[0]
         shift, model = begin - len(anchor), self._text_only.model
@@ -140,8 +145,8 @@ class Tokenizer(TokenTable):
             else:
                 yield token_id, start, stop
 
-    def _begun(self, ids: list[int]) -> list[int]:
-        return ids if self._first is None or ids[:1] == [self._first] else [self._first, *ids]
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return ids if self._bos_id is None or ids[:1] == [self._bos_id] else [self._bos_id, *ids]
 
 
 def _any_within(positions: Sequence[int], start: int, stop: int) -> bool:
@@ -163,30 +168,30 @@ def _read(
 ) -> tuple[Vocabulary, TokenizerParts]:
     config = supplied_config(supplied)
     if "tokenizer" in supplied:
-        vocabulary, scheme = read_tokenizer_json(text_of(supplied, "tokenizer"), metadata, embeddings)
+        vocabulary, parts = read_tokenizer_json(text_of(supplied, "tokenizer"), metadata, embeddings)
         vocabulary = configured(vocabulary, config)
     else:
         vocabulary = configured(read_vocabulary(metadata), config)
-        scheme = build_parts(vocabulary)
+        parts = build_parts(vocabulary)
     if embeddings is not None and len(vocabulary.tokens) > embeddings:
         raise LayerlineError(
             "InvalidModel", f"it has {len(vocabulary.tokens):,} tokens but only {embeddings:,} embeddings"
         )
-    return vocabulary, scheme
+    return vocabulary, parts
 
 
-def _without_added_tokens(scheme: TokenizerParts) -> tokenizers.Tokenizer:
-    """The model, which is what takes memory, is shared and not copied."""
-    encoder = tokenizers.Tokenizer(scheme.model)
-    encoder.normalizer = scheme.normalizer
-    encoder.pre_tokenizer = scheme.pre_tokenizer
+def _without_added_tokens(parts: TokenizerParts) -> tokenizers.Tokenizer:
+    """Returns an encoder that knows no added token. The model, which takes the memory, is not copied."""
+    encoder = tokenizers.Tokenizer(parts.model)
+    encoder.normalizer = parts.normalizer
+    encoder.pre_tokenizer = parts.pre_tokenizer
     return encoder
 
 
-def _assemble(scheme: TokenizerParts, vocabulary: Vocabulary, *, reads_control: bool) -> tokenizers.Tokenizer:
-    encoder = _without_added_tokens(scheme)
+def _assemble(parts: TokenizerParts, vocabulary: Vocabulary, *, reads_control: bool) -> tokenizers.Tokenizer:
+    encoder = _without_added_tokens(parts)
     encoder.encode_special_tokens = not reads_control
-    # In order, because a token that the model lacks gets the next free id.
+    # The tokens are added in order, because one that the model lacks gets the next free id.
     encoder.add_tokens(
         [
             tokenizers.AddedToken(
@@ -201,11 +206,11 @@ def _assemble(scheme: TokenizerParts, vocabulary: Vocabulary, *, reads_control: 
     return encoder
 
 
-def _spell(scheme: TokenizerParts, token: str, kind: int) -> bytes:
+def _spell(parts: TokenizerParts, token: str, kind: int) -> bytes:
     if kind == TokenType.NORMAL:
-        return scheme.spell(token)
+        return parts.spell(token)
     if kind == TokenType.USER_DEFINED:
-        return spell_pieces(token) if scheme.spell is spell_pieces else token.encode()
+        return spell_pieces(token) if parts.spell is spell_pieces else token.encode()
     if kind != TokenType.BYTE:
         return b""
     if byte := BYTE_TOKEN.fullmatch(token):

@@ -1,4 +1,7 @@
-"""A tokenizer.json that the user supplies. It runs as it is written, once it is seen to suit the model."""
+"""Reads a tokenizer.json that the user supplies.
+
+It runs as it is written, once it is seen to suit the model.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,14 +23,17 @@ from layerline_coordinator.tokenizer.gguf_vocabulary import (
 from layerline_coordinator.tokenizer.supplied_files import unusable
 
 _MATCHING_OPTIONS = ("lstrip", "rstrip", "single_word", "normalized")
-_PLACEHOLDER = re.compile(r"\[PAD\d+\]|<dummy\d+>")  # what converters call a row that has no token
+_PLACEHOLDER = re.compile(r"\[PAD\d+\]|<dummy\d+>")  # Converters give these names to a row that has no token.
 _PROBE = "a b"
 
 
 def read_tokenizer_json(
     text: str, metadata: Mapping[str, Any], embeddings: int | None
 ) -> tuple[Vocabulary, TokenizerParts]:
-    """What the file does not say, such as which tokens end a turn, still comes from the GGUF."""
+    """Returns the file's vocabulary and parts, or raises if it is invalid or not this model's.
+
+    What the file does not say, such as which tokens end a turn, still comes from the GGUF.
+    """
     own = read_vocabulary(metadata) if has_vocabulary(metadata) else Vocabulary([], [])
     try:
         loaded = tokenizers.Tokenizer.from_str(text)
@@ -35,11 +41,11 @@ def read_tokenizer_json(
         loaded.no_truncation()
         if isinstance(loaded.model, tokenizers.models.BPE):
             loaded.model.dropout = None
-        loaded.encode("\U0010fffd")  # fails if there is no token for the unknown
+        loaded.encode("\U0010fffd")  # This fails if the file has no token for unknown characters.
         probe = loaded.encode(_PROBE)
     except KeyboardInterrupt:
         raise
-    except BaseException as error:  # the library's panics are not Exceptions
+    except BaseException as error:  # The library's panics are not Exceptions.
         raise unusable("tokenizer", f"it is not a valid tokenizer.json: {error!s:.200}") from None
 
     rows = embeddings or len(own.tokens) or MAX_VOCABULARY_ITEMS
@@ -87,7 +93,7 @@ def _token_table(
     count = loaded.get_vocab_size(with_added_tokens=False)
     if count > rows:
         raise _unsuited(f"it has {count:,} tokens, and the model has room for {rows:,}")
-    # One by one, because the whole vocabulary at once would hold the GIL for long.
+    # The tokens are read one by one, because the whole vocabulary at once would hold the GIL for long.
     tokens = [loaded.model.id_to_token(token_id) for token_id in range(count)]
     if None in tokens:
         raise unusable("tokenizer", f"it has no token {tokens.index(None):,}, though it has later ones")
@@ -105,7 +111,10 @@ def _token_table(
 
 
 def _check_same_meanings(own: Vocabulary, tokens: list[str], types: list[int]) -> None:
-    """Fine-tunes rename reserved tokens and fill empty rows. Nothing else may change, move or go."""
+    """Raises unless the file's ids mean what they mean in the GGUF.
+
+    Fine-tunes rename reserved tokens and fill empty rows. Nothing else may change, move or go.
+    """
     changed = [i for i, token in enumerate(own.tokens) if spell_pieces(token) != spell_pieces(tokens[i])]
     former_ids = {own.tokens[i]: i for i in changed}
     for token_id in changed:
@@ -121,7 +130,7 @@ def _check_same_meanings(own: Vocabulary, tokens: list[str], types: list[int]) -
 
 
 def _find_spelling(probe: list[str]) -> tuple[Callable[[str], bytes], bool]:
-    """How tokens spell text, and whether a space is put before it."""
+    """Infers from the probe's tokens how tokens spell text, and whether a space is put before it."""
     for spell in (spell_bytes, spell_pieces):
         spelled = b"".join(bytes.fromhex(t[3:5]) if BYTE_TOKEN.fullmatch(t) else spell(t) for t in probe)
         if spelled.removeprefix(b" ") == _PROBE.encode():

@@ -1,4 +1,4 @@
-"""What the formats have in common whose calls stand in the answer's own text."""
+"""Defines what the formats have in common whose tool calls stand in the completion's own text."""
 
 import json
 from abc import ABC, abstractmethod
@@ -11,31 +11,38 @@ from layerline_coordinator.structured_output.grammar_builder import GrammarBuild
 
 
 class ToolCallFormat(ABC):
+    """Parses one family's tool calls, and writes the grammar for them.
+
+    `opener` is the marker that begins a call, and `markers` are all that the format uses.
+    """
+
     opener: str
     markers: tuple[str, ...]
 
     @abstractmethod
-    def read(self, turn: ParserState) -> Wait[None]:
-        """From after the opener, which the cursor holds. It must hold nothing afterwards."""
+    def read(self, state: ParserState) -> Wait[None]:
+        """Parses from after the opener, which the cursor holds. The cursor must hold nothing afterwards."""
 
     @abstractmethod
     def rule(self, grammar: GrammarBuilder, use: ToolUse) -> str:
-        """All that follows the first opener."""
+        """Returns the grammar expression for all that follows the first opener."""
 
-    def read_unmarked(self, turn: ParserState) -> Wait[None]:
-        """Calls without an opener, which can only begin an answer."""
+    def read_unmarked(self, state: ParserState) -> Wait[None]:
+        """Parses any calls without an opener, which can only begin the content."""
         yield from ()
 
     def unmarked_rules(
-        self, grammar: GrammarBuilder, use: ToolUse, shape: OutputConstraint | None
+        self, grammar: GrammarBuilder, use: ToolUse, constraint: OutputConstraint | None
     ) -> list[str]:
+        """Returns the grammar expressions for calls without an opener."""
         return []
 
     def call_id(self) -> str | None:
-        """None if the template takes any."""
+        """Returns a new id in the form that the template demands, or None if it takes any."""
         return None
 
     def history(self, messages: list[Message]) -> list[Message]:
+        """Returns the messages with their earlier calls in a form that the template renders."""
         return messages
 
 
@@ -44,6 +51,6 @@ def quoted(name: str) -> str:
 
 
 def open_object(grammar: GrammarBuilder, tool: Tool, key: str) -> str:
-    """A call as the templates write it, but for the last brace."""
+    """Returns the grammar expression for a call as the templates write it, but for its last brace."""
     head = f'{{"name": {quoted(tool.name)}, "{key}": '
     return f"{literal(head)} {grammar.arguments(tool)}"

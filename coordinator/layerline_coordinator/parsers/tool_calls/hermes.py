@@ -1,4 +1,4 @@
-"""Qwen's and Hermes's calls: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`."""
+"""Handles the tool calls of Qwen and Hermes."""
 
 from layerline_coordinator.interface.output_format import ToolUse
 from layerline_coordinator.parsers.cursor import Wait
@@ -11,14 +11,16 @@ _CLOSER = "</tool_call>"
 
 
 class HermesToolCalls(ToolCallFormat):
+    """Handles `<tool_call>{"name": ..., "arguments": ...}</tool_call>`."""
+
     opener = "<tool_call>"
     markers = (opener, _CLOSER)
 
-    def read(self, turn: ParserState) -> Wait[None]:
-        if (yield from read_object(turn, self.markers)):
-            yield from turn.cursor.spaces()
-            yield from turn.cursor.close(_CLOSER)
-            turn.cursor.release()
+    def read(self, state: ParserState) -> Wait[None]:
+        if (yield from read_object(state, self.markers)):
+            yield from state.cursor.spaces()
+            yield from state.cursor.close(_CLOSER)
+            state.cursor.release()
 
     def rule(self, grammar: GrammarBuilder, use: ToolUse) -> str:
         body = grammar.any_call(use, lambda tool: open_object(grammar, tool, "arguments"))

@@ -6,22 +6,25 @@ from collections.abc import Sequence
 from layerline_coordinator.parsers.cursor import Wait
 from layerline_coordinator.parsers.streaming_parser import ParserState
 
-# Models mix up the two.
+# Models mix up these two keys.
 _ARGUMENTS = ('"arguments"', '"parameters"')
 _LABELS = ('"id"', '"type"')
 
 
-def read_object(turn: ParserState, stops: Sequence[str]) -> Wait[bool]:
-    """Whether it was a call. If not, it has become content, with whatever the cursor held."""
-    if (yield from turn.cursor.expect("{")):
-        return (yield from read_members(turn, stops))
-    turn.flush_held_as_content()
+def read_object(state: ParserState, stops: Sequence[str]) -> Wait[bool]:
+    """Parses an object, and returns whether it was a tool call.
+
+    If it was not, it has become content, along with whatever the cursor held.
+    """
+    if (yield from state.cursor.expect("{")):
+        return (yield from read_members(state, stops))
+    state.flush_held_as_content()
     return False
 
 
-def read_members(turn: ParserState, stops: Sequence[str], name: str | None = None) -> Wait[bool]:
-    """The same, from a key inside the object."""
-    cursor = turn.cursor
+def read_members(state: ParserState, stops: Sequence[str], name: str | None = None) -> Wait[bool]:
+    """Does what `read_object` does, starting from a key inside the object."""
+    cursor = state.cursor
     arguments = None
     while True:
         yield from cursor.spaces()
@@ -32,41 +35,42 @@ def read_members(turn: ParserState, stops: Sequence[str], name: str | None = Non
         if key in _LABELS:
             yield from cursor.value(stops)
         elif key == '"name"':
-            if name is not None or (name := _string((yield from cursor.value(stops)))) not in turn.callable:
+            if name is not None or (name := _string((yield from cursor.value(stops)))) not in state.callable:
                 break
         elif arguments is not None:
             break
         elif name is not None and (yield from cursor.sees("{")):
-            turn.call(name)
-            yield from cursor.nested(stops, turn.arguments)
-            yield from _read_end(turn, stops)
+            state.call(name)
+            yield from cursor.nested(stops, state.arguments)
+            yield from _read_end(state, stops)
             return True
         elif (arguments := _as_object((yield from cursor.value(stops)))) is None:
             break
         if (yield from cursor.expect("}")):
             if name is None:
-                turn.flush_held_as_content()
+                state.flush_held_as_content()
             else:
-                turn.call(name, arguments or "{}")
+                state.call(name, arguments or "{}")
             return name is not None
         if not (yield from cursor.take(",")):
             break
-    yield from give_up(turn, stops)
+    yield from give_up(state, stops)
     return False
 
 
-def give_up(turn: ParserState, stops: Sequence[str]) -> Wait[None]:
+def give_up(state: ParserState, stops: Sequence[str]) -> Wait[None]:
     """Makes content of the object that the cursor is in."""
-    turn.flush_held_as_content()
-    yield from turn.cursor.nested(stops, turn.content.write, depth=1)
+    state.flush_held_as_content()
+    yield from state.cursor.nested(stops, state.content.write, depth=1)
 
 
-def _read_end(turn: ParserState, stops: Sequence[str]) -> Wait[None]:
-    cursor = turn.cursor
+def _read_end(state: ParserState, stops: Sequence[str]) -> Wait[None]:
+    """Consumes the rest of a call's object after its arguments."""
+    cursor = state.cursor
     while (yield from cursor.expect(",")):
         yield from cursor.spaces()
         if not ((yield from cursor.close('"id"')) or (yield from cursor.close('"type"'))):
-            yield from give_up(turn, stops)
+            yield from give_up(state, stops)
             return
         yield from cursor.expect(":")
         yield from cursor.value(stops)
@@ -75,17 +79,18 @@ def _read_end(turn: ParserState, stops: Sequence[str]) -> Wait[None]:
 
 
 def _string(text: str) -> str | None:
+    """Returns the value of a JSON string, or None if the text is not a valid one."""
     try:
         value: str | None = json.loads(text) if text.startswith('"') else None
         if value:
-            value.encode()  # an escape can spell half a character
+            value.encode()  # This raises if an escape spelled half a character.
     except ValueError:
         return None
     return value
 
 
 def _as_object(text: str) -> str | None:
-    """Some models quote their arguments, as OpenAI's API does."""
+    """Returns the text of the arguments' object, or None. Some models quote it, as OpenAI's API does."""
     if text in ("null", '""'):
         return "{}"
     text = _string(text) or text

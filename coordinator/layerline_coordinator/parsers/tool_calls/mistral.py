@@ -1,4 +1,4 @@
-"""Mistral's calls: `[TOOL_CALLS][{"name": ..., "arguments": ...}]`, and later `[TOOL_CALLS]name[ARGS]{}`."""
+"""Handles the two formats of Mistral's tool calls."""
 
 from layerline_coordinator.chat_template.messages import Message, random_id, with_short_ids
 from layerline_coordinator.interface.output_format import ToolUse
@@ -13,6 +13,8 @@ _ID = "/[A-Za-z0-9]{9}/"
 
 
 class _MistralToolCalls(ToolCallFormat):
+    """Gives calls the ids of nine letters and digits that Mistral's templates demand."""
+
     opener = _OPENER
 
     def call_id(self) -> str:
@@ -23,20 +25,22 @@ class _MistralToolCalls(ToolCallFormat):
 
 
 class MistralListToolCalls(_MistralToolCalls):
+    """Handles `[TOOL_CALLS][{"name": ..., "arguments": ...}]`, which the earlier models write."""
+
     markers = (_OPENER,)
 
-    def read(self, turn: ParserState) -> Wait[None]:
-        cursor = turn.cursor
+    def read(self, state: ParserState) -> Wait[None]:
+        cursor = state.cursor
         yield from cursor.spaces()
         called = False
         more = not (yield from cursor.sees(_OPENER)) and (yield from cursor.expect("["))
         while more:
-            called = yield from read_object(turn, self.markers)
+            called = yield from read_object(state, self.markers)
             more = yield from cursor.expect(",")
         if called:
             yield from cursor.take("]")
             cursor.release()
-        turn.flush_held_as_content()
+        state.flush_held_as_content()
 
     def rule(self, grammar: GrammarBuilder, use: ToolUse) -> str:
         body = grammar.any_call(use, lambda tool: open_object(grammar, tool, "arguments"))
@@ -46,30 +50,32 @@ class MistralListToolCalls(_MistralToolCalls):
 
 
 class MistralNamedToolCalls(_MistralToolCalls):
+    """Handles `[TOOL_CALLS]name[ARGS]{...}`, which the later models write."""
+
     markers = (_OPENER, _CALL_ID, _ARGS)
 
     def __init__(self, *, writes_ids: bool) -> None:
         self._writes_ids = writes_ids
 
-    def read(self, turn: ParserState) -> Wait[None]:
-        cursor = turn.cursor
+    def read(self, state: ParserState) -> Wait[None]:
+        cursor = state.cursor
         pieces: list[str] = []
         yield from cursor.until(self.markers, pieces.append)
         written = "".join(pieces)
         cursor.hold(written)
-        name = written if written in turn.callable else written.strip()
+        name = written if written in state.callable else written.strip()
         if (yield from cursor.take(_CALL_ID)):
             yield from cursor.until(self.markers, cursor.hold)
         marked = yield from cursor.take(_ARGS)
         yield from cursor.spaces()
         given = yield from cursor.sees("{")
         absent = not (yield from cursor.peek()) or (yield from cursor.sees(_OPENER))
-        if marked and name in turn.callable and (given or absent):
-            turn.call(name, "" if given else "{}")
-            sink = turn.arguments
+        if marked and name in state.callable and (given or absent):
+            state.call(name, "" if given else "{}")
+            sink = state.arguments
         else:
-            turn.flush_held_as_content()
-            sink = turn.content.write
+            state.flush_held_as_content()
+            sink = state.content.write
         if given:
             yield from cursor.nested([_OPENER], sink)
 

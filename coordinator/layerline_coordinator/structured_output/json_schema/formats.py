@@ -1,7 +1,7 @@
 """Says what the values of JSON Schema's `format` mean, beyond those that llguidance knows."""
 
 BUILT_IN = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-# Every string of the second format is one of the first.
+# Every string of a value's format is also one of its key's format.
 NARROWER = {
     "iri": "uri",
     "url": "uri",
@@ -37,7 +37,7 @@ def _uuid(version: str) -> str:
     return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
 
 
-# Each matches only strings of its format, and all the usual ones. Any other format is a mere note.
+# Each pattern matches only strings of its format, and all the usual ones. Any other format is not enforced.
 PATTERNS = {
     "uuid": _uuid("[1-8]"),
     **{f"uuid{version}": _uuid(str(version)) for version in range(1, 9)},

@@ -10,7 +10,7 @@ from layerline_coordinator.structured_output.regex.syntax import Anchor, Group, 
 
 
 def plain_patterns(pattern: str) -> list[str]:
-    """A string that matches all of them matches the pattern. Raises `Unenforceable`.
+    """Returns patterns that a string can all match only if it matches this one, or raises `Unenforceable`.
 
     Look-aheads at the start become patterns of their own, since one automaton for all could be huge.
     """
@@ -29,7 +29,7 @@ def plain_patterns(pattern: str) -> list[str]:
 
 @functools.lru_cache(256)
 def plain_pattern(pattern: str) -> str:
-    """Returns a single one, as a property's name needs. Raises `Unenforceable`."""
+    """Returns a single pattern with no look-around, as a property's name needs, or raises `Unenforceable`."""
     if is_supported(pattern):
         return pattern
     parsed = _parsed(pattern)
@@ -51,6 +51,6 @@ def _about(pattern: str, error: Unenforceable) -> Unenforceable:
 
 
 def is_supported(pattern: str, **keywords: str) -> bool:
-    """Whether llguidance compiles it as it stands, beside those other keywords of a string."""
+    """Returns whether llguidance compiles the pattern as it stands, beside those other keywords."""
     grammar = json.dumps({"grammars": [{"json_schema": {"type": "string", "pattern": pattern, **keywords}}]})
     return not LLMatcher.validate_grammar_with_warnings(grammar)[0]

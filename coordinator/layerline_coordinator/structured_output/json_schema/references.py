@@ -9,7 +9,7 @@ COMBINERS = ("anyOf", "oneOf", "allOf")
 
 
 def resolve_reference(root: object, reference: object) -> Any:
-    """Returns None unless the reference is a JSON Pointer to something in the document."""
+    """Returns what a JSON Pointer names in the document, or None for any other reference."""
     if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
         return None
     found: Any = root
@@ -24,12 +24,12 @@ def resolve_reference(root: object, reference: object) -> Any:
 
 
 def as_list(value: object) -> list[Any]:
-    """For a keyword that takes one value or several."""
+    """Returns the values of a keyword that takes one value or several."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def applicable_schemas(root: object, schemas: Iterable[object]) -> list[Schema]:
-    """Returns these, and all that they refer to or combine: whatever may describe the same value."""
+    """Returns these schemas and all that they refer to or combine, which may describe the same value."""
     found: dict[int, Schema] = {}
     pending = list(schemas)
     for schema in pending:
@@ -41,6 +41,7 @@ def applicable_schemas(root: object, schemas: Iterable[object]) -> list[Schema]:
 
 
 def item_schemas(schema: Schema) -> list[Any]:
+    """Returns every schema that may describe an item of the array."""
     return [
         item
         for keyword in ("prefixItems", "items", "additionalItems")
@@ -49,5 +50,8 @@ def item_schemas(schema: Schema) -> list[Any]:
 
 
 def mapping_at(schema: Schema, keyword: str) -> Schema:
-    """A keyword of the wrong type is left for llguidance to refuse."""
+    """Returns the keyword's object, or an empty one.
+
+    A value of another type is left for llguidance to refuse.
+    """
     return value if isinstance(value := schema.get(keyword), dict) else {}

@@ -33,9 +33,9 @@ _NOTES = {"title", "description", "default", "examples", "$comment", "deprecated
 
 
 def rewrite_schema(root: Schema, *, strict: bool) -> None:
-    """Changes it in place. Raises `Unenforceable` only if it is strict."""
+    """Rewrites a schema and all its subschemas in place. Only a strict one raises `Unenforceable`."""
     schemas = list(_reachable(root))
-    # `SetFilter` takes over, if it can find every set.
+    # `UniqueItemsFilter` enforces `uniqueItems`, provided that it can follow every reference.
     followed = all(
         resolve_reference(root, schema["$ref"]) is not None for schema in schemas if "$ref" in schema
     )
@@ -59,6 +59,7 @@ def rewrite_schema(root: Schema, *, strict: bool) -> None:
 
 
 def _reachable(root: Schema) -> Iterator[Schema]:
+    """Yields the root and each subschema that it uses, once."""
     pending: list[Any] = [root]
     seen = set()
     for schema in pending:
@@ -75,17 +76,19 @@ def _reachable(root: Schema) -> Iterator[Schema]:
 
 
 def _also(schema: Schema, condition: Schema | bool) -> None:
+    """Adds a condition to the schema's `allOf`."""
     schema["allOf"] = [*as_list(schema.get("allOf")), condition]
 
 
 def _drop_extensions(schema: Schema) -> None:
-    """They forbid nothing, but llguidance cannot follow a recursive reference that stands beside one."""
+    """Removes keywords that forbid nothing. llguidance cannot follow a recursive reference beside one."""
     for keyword in list(schema):
         if keyword in ("discriminator", "nullable") or (keyword.startswith("x-") and keyword != "x-guidance"):
             del schema[keyword]
 
 
 def _narrow_bounds(schema: Schema) -> None:
+    """Moves numeric bounds that llguidance cannot represent inward, to ones that it can."""
     for keyword, inward in _INWARD.items():
         bound: Any = schema.get(keyword)
         if type(bound) not in (int, float):
@@ -99,11 +102,12 @@ def _narrow_bounds(schema: Schema) -> None:
 
 
 def _rewrite_format(schema: Schema) -> None:
+    """Replaces a format that llguidance lacks with a pattern or a narrower format, or else drops it."""
     name = schema.get("format")
     if name in ("time", "date-time") and _rules_out_its_format(schema):
         del schema["format"]
         return
-    if name in ("date", "date-time"):  # llguidance gives every year a 29th of February
+    if name in ("date", "date-time"):  # llguidance gives every year a 29th of February.
         _also(schema, {"pattern": f"^{formats.DATE}"})
     if not isinstance(name, str) or name in formats.BUILT_IN:
         return
@@ -115,7 +119,10 @@ def _rewrite_format(schema: Schema) -> None:
 
 
 def _rules_out_its_format(schema: Schema) -> bool:
-    """zod gives a time with no zone the format that demands one. Its pattern then says what it means."""
+    """Returns whether no string can match both the schema's pattern and its format.
+
+    zod gives a time with no zone the format that demands one. Its pattern then says what it means.
+    """
     pattern = schema.get("pattern")
     return (
         isinstance(pattern, str)
@@ -132,7 +139,7 @@ def _rewrite_pattern(root: Schema, schema: Schema) -> None:
 
 
 def _drop_empty_branches(schema: Schema) -> None:
-    """zod writes `undefined` and `never` as the negation of everything."""
+    """Rewrites the negation of everything, which is how zod writes `undefined` and `never`."""
     if schema.get("not") in ({}, True):
         del schema["not"]
         _also(schema, False)
@@ -142,6 +149,7 @@ def _drop_empty_branches(schema: Schema) -> None:
 
 
 def _rewrite_dependencies(schema: Schema) -> None:
+    """Rewrites "A requires B" as "B is there, or A is not"."""
     for keyword in ("dependentRequired", "dependencies"):
         needs = mapping_at(schema, keyword)
         if needs and all(isinstance(names, list) for names in needs.values()):
@@ -150,7 +158,10 @@ def _rewrite_dependencies(schema: Schema) -> None:
 
 
 def _rewrite_tagged_union(root: Schema, schema: Schema) -> None:
-    """Objects that differ in a tag match only one branch, once the tag is required. pydantic's may not be."""
+    """Turns a `oneOf` of objects that differ in a tag into an `anyOf`, and makes the tag required.
+
+    Such objects match only one branch once the tag is required, which in pydantic's schemas it may not be.
+    """
     if not isinstance(schema.get("oneOf"), list) or "anyOf" in schema:
         return
     branches = [
@@ -173,7 +184,7 @@ def _rewrite_tagged_union(root: Schema, schema: Schema) -> None:
             for member in members:
                 if name not in (required := as_list(member.get("required"))):
                     member["required"] = [*required, name]
-            # In the same place, since the order of keywords decides the order of properties.
+            # The keyword stays in its place, since the order of keywords decides the order of properties.
             renamed = {"anyOf" if key == "oneOf" else key: value for key, value in schema.items()}
             schema.clear()
             schema.update(renamed)
@@ -181,7 +192,7 @@ def _rewrite_tagged_union(root: Schema, schema: Schema) -> None:
 
 
 def _values(root: Schema, schema: object) -> list[Any]:
-    """Returns all that it allows, if it lists some plain values."""
+    """Returns the values that a schema allows, or none unless it lists only plain values."""
     if isinstance(schema, dict) and "$ref" in schema:
         schema = resolve_reference(root, schema["$ref"])
     if not isinstance(schema, dict):

@@ -17,25 +17,26 @@ from layerline_coordinator.structured_output.regex.syntax import (
 
 _MAX_PLACES = 20_000
 _MAX_STATES = 30_000
-_MAX_STEPS = 2_000_000  # a few seconds' work
+_MAX_STEPS = 2_000_000  # This is a few seconds' work.
 _MAX_CHARACTERS = 1 << 17
 _TOO_COMPLEX = "it is too complex"
 _ANY = Atom(r"[\s\S]")
 _WORD = Atom(r"\w")
-# Dialects differ on whether these are spaces or line ends, so no answer gets them.
+# Regex engines differ on whether these are spaces or line ends, so no output gets them.
 _DISPUTED = "\x1c-\x1f\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
 _SURROGATES = "\ud800-\udfff"
 _CODE_POINT = re.compile(r"\\x([0-9a-fA-F]{2})|\\u([0-9a-fA-F]{4})|\\U([0-9a-fA-F]{8})|(.)", re.DOTALL)
-_MATCHED = 0  # the place after a match, where anything may follow
+_MATCHED = 0  # This is the place after a match, where anything may follow.
 
 _Ranges: TypeAlias = list[tuple[int, int]]
 
 
 class _Thread(NamedTuple):
-    """Is one way to match: a place in the pattern, and the look-aheads on the way that are still open."""
+    """Holds one way to match: a place in the pattern, and the look-aheads on the way that are still open."""
 
     place: int
-    conditions: frozenset[tuple[bool, "_State"]] = frozenset()  # whether each is negated, and its state
+    # Each condition says whether its look-ahead is negated, and which state that has reached.
+    conditions: frozenset[tuple[bool, "_State"]] = frozenset()
 
 
 _State: TypeAlias = frozenset[_Thread]
@@ -62,7 +63,10 @@ def without_assertions(pattern: Group) -> str:
 
 
 class _Automaton:
-    """Follows all ways to match a pattern at once. A letter is all the characters that it treats alike."""
+    """Follows all ways to match a pattern at once.
+
+    Its alphabet is made of letters. A letter is a set of all the characters that the pattern treats alike.
+    """
 
     def __init__(self, pattern: Group, budget: _Budget) -> None:
         self._budget = budget
@@ -74,7 +78,10 @@ class _Automaton:
         self._matching, self.letters = list(letters), list(letters.values())
 
     def determinized(self) -> tuple[list[list[int]], list[bool]]:
-        """Returns each state's successor by letter, and whether a string may end in it. The first is 0."""
+        """Returns each state's successor by letter, and whether a string may end in it.
+
+        State 0 is the start.
+        """
         first = frozenset({_Thread(self._start)})
         states: list[tuple[_State, frozenset[Atom] | None]] = [(first, None)]
         numbers, moves, accepting = {states[0]: 0}, [], []
@@ -128,7 +135,10 @@ class _Automaton:
         return self._place(node, then)
 
     def _step(self, state: _State, before: frozenset[Atom] | None, letter: frozenset[Atom] | None) -> _State:
-        """Letters come as the atoms that match them, and None is beyond either end of the string."""
+        """Returns the state after reading `letter`, which follows the letter `before`.
+
+        A letter is given as the atoms that match it, and None stands for beyond either end of the string.
+        """
         pending, seen, moved = list(state), set(), set[_Thread]()
         while pending:
             if (thread := pending.pop()) in seen:
@@ -161,6 +171,7 @@ class _Automaton:
 
 
 def _holds(node: Anchor | Group, before: frozenset[Atom] | None, after: frozenset[Atom] | None) -> bool:
+    """Returns whether an anchor or a look-behind holds between two letters."""
     if isinstance(node, Group):
         return any(atom in (before or ()) for atom in _atoms_behind(node)) != node.negated
     if node.kind in "bB":
@@ -191,7 +202,7 @@ def _letters(atoms: set[Atom], budget: _Budget) -> dict[frozenset[Atom], _Ranges
 
 
 def _compiled(atom: Atom) -> re.Pattern[str]:
-    """Python judges the atom, once it is respelled where JavaScript reads it otherwise."""
+    """Compiles an atom with Python's `re`, after respelling it where JavaScript reads it otherwise."""
     source = {"[^]": _ANY.source, ".": r"[^\n\r]"}.get(atom.source, atom.source)
     if source[0] == "[":
         source = "[" + re.sub(r"(\\[dswDSW])-|(\\.)|([\[&~|])", _literal_in_class, source[1:])
@@ -208,7 +219,7 @@ def _literal_in_class(found: re.Match[str]) -> str:
 def _minimized(
     moves: list[list[int]], accepting: list[bool], budget: _Budget
 ) -> tuple[dict[int, list[int]], set[int]]:
-    """Joins the states that accept the same strings. The first is still 0."""
+    """Joins the states that accept the same strings. State 0 is still the start."""
     classes, count = list(map(int, accepting)), 0
     while True:
         budget.spend(len(moves) * len(moves[0]) // 4)
@@ -224,7 +235,10 @@ def _minimized(
 def _pattern_of(
     moves: dict[int, list[int]], accepting: set[int], letters: list[_Ranges], budget: _Budget
 ) -> str:
-    """Takes the states out one by one, and writes the ways through each on the edges around it."""
+    """Writes an automaton as a pattern, by state elimination.
+
+    It takes the states out one by one, and writes the ways through each on the edges around it.
+    """
     start, end = -1, -2
     edges: dict[int, dict[int, str]] = {start: {0: ""}}
     sources: defaultdict[int, set[int]] = defaultdict(set, {0: {start}})

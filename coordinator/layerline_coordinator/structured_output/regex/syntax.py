@@ -43,14 +43,14 @@ class Group(NamedTuple):
     branches: list[list["Node"]]
     looks: Literal["", "ahead", "behind"] = ""
     negated: bool = False
-    span: tuple[int, int] = (0, 0)  # in the pattern, with its parentheses
+    span: tuple[int, int] = (0, 0)  # It locates the group in the pattern, with its parentheses.
 
 
 Node: TypeAlias = Atom | Anchor | Repeat | Group
 
 
 def parse_pattern(pattern: str) -> Group:
-    """Raises `Unenforceable` for bad syntax, and for flags and other extensions."""
+    """Returns the pattern's tree. Raises `Unenforceable` for bad syntax, flags and other extensions."""
     branches, end = _branches(pattern, 0)
     if end < len(pattern):
         raise Unenforceable("it closes a group that it has not opened")
@@ -58,7 +58,7 @@ def parse_pattern(pattern: str) -> Group:
 
 
 def _branches(pattern: str, at: int) -> tuple[list[list[Node]], int]:
-    """Reads up to a closing parenthesis or the end, and also returns that place."""
+    """Parses up to a closing parenthesis or the end, and returns the branches and that position."""
     branches: list[list[Node]] = [[]]
     while (found := _TOKEN.match(pattern, at)) and found[0] != ")":
         token, start, at = found[0], at, found.end()

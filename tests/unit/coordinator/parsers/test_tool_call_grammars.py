@@ -175,7 +175,7 @@ def test_a_schema_cannot_turn_its_checks_off(schema):
 @pytest.mark.parametrize(
     ("kind", "value", "named"),
     [
-        ("json_schema", False, "no answer"),
+        ("json_schema", False, "no output"),
         ("json_schema", "{}", "an object or a boolean"),
         ("json_schema", {"const": float("nan")}, "cannot be used"),
         ("json_schema", {"const": "\ud800"}, "cannot be used"),
