@@ -75,15 +75,17 @@ spec:
           metadata:
             type: object
           spec:
+            description: The model and its pods.
             properties:
               model:
+                description: The model to serve.
                 properties:
                   uri:
-                    description: hf://ORG/REPO[/FILE.gguf|:QUANTIZATION][@REVISION], pvc://CLAIM/PATH, s3://BUCKET/KEY,
-                      https://HOST/PATH or oci://REGISTRY/REPO[:TAG][@DIGEST][#FILE]. Of a GGUF in several parts,
-                      name the first. A hub repository with only safetensors is converted to Q8_0, or to :Q4_0 or
-                      :F16. The model is pinned to one revision until uri, digest, endpoint, region, draft or a
-                      supplied file's field changes.
+                    description: 'Where the model is: hf://ORG/REPO[/FILE.gguf|:QUANTIZATION][@REVISION], pvc://CLAIM/PATH,
+                      s3://BUCKET/KEY, https://HOST/PATH or oci://REGISTRY/REPO[:TAG][@DIGEST][#FILE]. If a GGUF
+                      has several parts, name the first. A hub repository with only safetensors is converted to
+                      Q8_0, unless you ask for :Q4_0 or :F16. The model stays pinned to one revision until uri,
+                      digest, endpoint, region, draft or a supplied file''s field changes.'
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
@@ -100,18 +102,19 @@ spec:
                     maxLength: 71
                     pattern: ^sha256:[0-9a-f]{64}$
                     type: string
-                    description: 'sha256: and the GGUF''s SHA-256. The source pod then downloads the model, checks
-                      it, and serves that copy. For several parts, what `sha256sum PARTS | cut -c-64 | sha256sum`
-                      prints.'
+                    description: 'The digest that the model must have, as sha256: and the GGUF''s SHA-256. The source
+                      pod then downloads the model, checks it, and serves that copy. For several parts, give what
+                      `sha256sum PARTS | cut -c-64 | sha256sum` prints.'
                   tokenSecretRef:
+                    description: The hub token for a private or gated repository. Only the source pod sees it.
                     properties:
                       name:
-                        description: A Secret in the resource's namespace.
+                        description: The name of a Secret in the resource's namespace.
                         maxLength: 253
                         minLength: 1
                         type: string
                       key:
-                        description: The entry of the Secret that holds it.
+                        description: The entry of the Secret that holds the value.
                         maxLength: 253
                         minLength: 1
                         type: string
@@ -119,20 +122,19 @@ spec:
                     - name
                     - key
                     type: object
-                    description: The hub token for a private or gated repository. Only the source pod sees it.
                   credentialsSecretRef:
+                    description: A Secret with the origin's credentials. For s3:// it has AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY
+                      and optionally AWS_SESSION_TOKEN. For oci:// it is a pull Secret. For https:// it has token,
+                      or username and password, or a signed URL's query. Only the source pod sees it.
                     properties:
                       name:
-                        description: A Secret in the resource's namespace.
+                        description: The name of a Secret in the resource's namespace.
                         maxLength: 253
                         minLength: 1
                         type: string
                     required:
                     - name
                     type: object
-                    description: For s3://, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and optionally AWS_SESSION_TOKEN.
-                      For oci://, a pull Secret. For https://, token, or username and password, or a signed URL's
-                      query. Only the source pod sees it.
                   endpoint:
                     maxLength: 1024
                     pattern: ^https?://(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(?:/[^?#\x00-
@@ -146,33 +148,12 @@ spec:
                     type: string
                     description: The S3 bucket's region. Defaults to us-east-1.
                   tokenizer:
-                    properties:
-                      uri:
-                        description: hf://ORG/REPO/FILE[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/KEY, https://HOST/PATH
-                          or oci://REGISTRY/REPO[:TAG][@DIGEST]#FILE. Where it is in the same place as the model,
-                          it is fetched with the model's endpoint and credentials.
-                        maxLength: 1024
-                        type: string
-                        x-kubernetes-validations:
-                        - message: must not hold a password or a query; put them in the Secret of credentialsSecretRef
-                          rule: '!self.matches(r''^https?://([^/]*@|[^?]*[?])'')'
-                        - message: must not contain '..'
-                          rule: '!self.matches(r''[/@][.][.](?:[/@]|$)'')'
-                        - message: must be one line of text
-                          rule: '!self.matches(r''[\x00-\x1f]'')'
-                        - message: must be one of hf://ORG/REPO/FILE[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/KEY,
-                            https://HOST/PATH, oci://REGISTRY/REPO[:TAG][@DIGEST]#FILE
-                          rule: self.matches(r'^(?:pvc://(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?)/+(?:.+)|s3://(?:[A-Za-z0-9_.-]{1,255})/(?:[^?]*[^?/])|https?://(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?/[^?#]*|hf://(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})/(?:[^@:]+)(?:@(?:[A-Za-z0-9_][A-Za-z0-9_./-]*))?|oci://(?:(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?)/(?:[A-Za-z0-9][A-Za-z0-9_./-]*)(?::(?:[A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(?:sha256:[0-9a-f]{64}))?#(?:.+))$')
-                    required:
-                    - uri
-                    type: object
                     description: A tokenizer.json to use in place of the GGUF's vocabulary.
-                  tokenizerConfig:
                     properties:
                       uri:
-                        description: hf://ORG/REPO/FILE[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/KEY, https://HOST/PATH
-                          or oci://REGISTRY/REPO[:TAG][@DIGEST]#FILE. Where it is in the same place as the model,
-                          it is fetched with the model's endpoint and credentials.
+                        description: 'Where the file is: hf://ORG/REPO/FILE[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/KEY,
+                          https://HOST/PATH or oci://REGISTRY/REPO[:TAG][@DIGEST]#FILE. If it is in the same place
+                          as the model, it is fetched with the model''s endpoint and credentials.'
                         maxLength: 1024
                         type: string
                         x-kubernetes-validations:
@@ -188,13 +169,35 @@ spec:
                     required:
                     - uri
                     type: object
-                    description: A tokenizer_config.json, for its special tokens and its chat template.
+                  tokenizerConfig:
+                    description: A tokenizer_config.json whose special tokens and chat template are to be used.
+                    properties:
+                      uri:
+                        description: 'Where the file is: hf://ORG/REPO/FILE[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/KEY,
+                          https://HOST/PATH or oci://REGISTRY/REPO[:TAG][@DIGEST]#FILE. If it is in the same place
+                          as the model, it is fetched with the model''s endpoint and credentials.'
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must not hold a password or a query; put them in the Secret of credentialsSecretRef
+                          rule: '!self.matches(r''^https?://([^/]*@|[^?]*[?])'')'
+                        - message: must not contain '..'
+                          rule: '!self.matches(r''[/@][.][.](?:[/@]|$)'')'
+                        - message: must be one line of text
+                          rule: '!self.matches(r''[\x00-\x1f]'')'
+                        - message: must be one of hf://ORG/REPO/FILE[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/KEY,
+                            https://HOST/PATH, oci://REGISTRY/REPO[:TAG][@DIGEST]#FILE
+                          rule: self.matches(r'^(?:pvc://(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?)/+(?:.+)|s3://(?:[A-Za-z0-9_.-]{1,255})/(?:[^?]*[^?/])|https?://(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?/[^?#]*|hf://(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})/(?:[^@:]+)(?:@(?:[A-Za-z0-9_][A-Za-z0-9_./-]*))?|oci://(?:(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?)/(?:[A-Za-z0-9][A-Za-z0-9_./-]*)(?::(?:[A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(?:sha256:[0-9a-f]{64}))?#(?:.+))$')
+                    required:
+                    - uri
+                    type: object
                   chatTemplate:
+                    description: A Jinja chat template to use in place of any other.
                     properties:
                       uri:
                         maxLength: 1024
                         type: string
-                        description: A file, named as for the tokenizer.
+                        description: Where the template's file is, in any form that tokenizer.uri takes.
                         x-kubernetes-validations:
                         - message: must not hold a password or a query; put them in the Secret of credentialsSecretRef
                           rule: '!self.matches(r''^https?://([^/]*@|[^?]*[?])'')'
@@ -215,12 +218,14 @@ spec:
                     x-kubernetes-validations:
                     - message: give either uri or text
                       rule: has(self.uri) != has(self.text)
-                    description: A Jinja template to use in place of any other.
                   draft:
+                    description: A small model with the same token ids, for speculative decoding. It runs on the
+                      last shard and proposes draft tokens, so that one step can yield several tokens. It does not
+                      change the output.
                     properties:
                       uri:
-                        description: Named as the model is. Where it is in the same place as the model, it is fetched
-                          with the model's endpoint and credentials.
+                        description: Where the draft model is, in any form that model.uri takes. If it is in the
+                          same place as the model, it is fetched with the model's endpoint and credentials.
                         maxLength: 1024
                         type: string
                         x-kubernetes-validations:
@@ -237,15 +242,15 @@ spec:
                         maxLength: 71
                         pattern: ^sha256:[0-9a-f]{64}$
                         type: string
-                        description: As for the model.
+                        description: The digest that the draft model must have, in the same form as model.digest.
                     required:
                     - uri
                     type: object
-                    description: A small model with the same token ids. It runs on the last shard and guesses tokens,
-                      so that one trip round the shards yields several. It changes no answer.
                   source:
+                    description: The source pod, which reads, converts and serves the model's file.
                     properties:
                       resources:
+                        description: The container's CPU, memory and devices, as in a Pod.
                         properties:
                           limits:
                             additionalProperties:
@@ -258,11 +263,11 @@ spec:
                             additionalProperties:
                               pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                               x-kubernetes-int-or-string: true
-                            description: What the scheduler sets aside for it. Defaults to the limits.
+                            description: What the Kubernetes scheduler sets aside for the container. Defaults to
+                              the limits.
                             maxProperties: 16
                             type: object
                         type: object
-                        description: The container's CPU, memory and devices, as in a Pod.
                       nodeSelector:
                         additionalProperties:
                           type: string
@@ -272,16 +277,19 @@ spec:
                       tolerations:
                         description: Taints that the pods tolerate.
                         items:
+                          description: A taint that the pods tolerate, as in a Pod.
                           properties:
                             key:
                               type: string
-                              description: The taint's key. Empty, with the operator Exists, matches every taint.
+                              description: The taint's key. An empty key with the operator Exists matches every
+                                taint.
                             operator:
                               enum:
                               - Equal
                               - Exists
                               type: string
-                              description: Equal (the default) compares the value; Exists matches any.
+                              description: How the value is compared. Equal, the default, needs the same value,
+                                and Exists matches any.
                             value:
                               type: string
                               description: The taint's value.
@@ -291,20 +299,19 @@ spec:
                               - PreferNoSchedule
                               - NoExecute
                               type: string
-                              description: The taint's effect. Unset matches all.
+                              description: The taint's effect. If it is unset, every effect matches.
                             tolerationSeconds:
                               type: integer
-                              description: For NoExecute, how long the pod stays after the taint appears.
+                              description: How long a pod stays after a NoExecute taint appears.
                           type: object
                         maxItems: 32
                         type: array
                       podTemplate:
-                        description: 'Pod metadata and spec, merged over the operator''s own. The container is named
-                          after its role: shard, coordinator or source.'
+                        description: 'Pod metadata and spec, which are merged over the operator''s own. The container
+                          is named after its role: shard, coordinator or source.'
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    description: The pod that reads, converts and serves the model's file.
                 required:
                 - uri
                 type: object
@@ -323,21 +330,22 @@ spec:
                     && has(self.tokenizerConfig.uri) && self.tokenizerConfig.uri.startsWith(''hf://'')) || (has(self.chatTemplate)
                     && has(self.chatTemplate.uri) && self.chatTemplate.uri.startsWith(''hf://'')) || (has(self.draft)
                     && has(self.draft.uri) && self.draft.uri.startsWith(''hf://''))'
-                description: The model to serve.
               replicas:
-                description: How many copies serve it, each with a coordinator and all the shards below. Defaults
-                  to 1.
+                description: How many replicas serve the model. Each has a coordinator and all the pods of spec.shards.
+                  Defaults to 1.
                 maximum: 64
                 minimum: 0
                 type: integer
                 default: 1
               shards:
-                description: Groups of like pods, which share the model's layers by their memory and speed. A group
-                  whose limits name a GPU runs on it. A shard plans within its memory request, which the operator
-                  chooses if the group sets none.
+                description: The groups of identical shard pods, which share the model's layers according to their
+                  memory and speed. A group whose limits name a GPU runs on it. A shard is planned within its memory
+                  request, which the operator chooses if the group sets none.
                 items:
+                  description: A group of identical shard pods.
                   properties:
                     resources:
+                      description: The container's CPU, memory and devices, as in a Pod.
                       properties:
                         limits:
                           additionalProperties:
@@ -350,11 +358,11 @@ spec:
                           additionalProperties:
                             pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                             x-kubernetes-int-or-string: true
-                          description: What the scheduler sets aside for it. Defaults to the limits.
+                          description: What the Kubernetes scheduler sets aside for the container. Defaults to the
+                            limits.
                           maxProperties: 16
                           type: object
                       type: object
-                      description: The container's CPU, memory and devices, as in a Pod.
                     nodeSelector:
                       additionalProperties:
                         type: string
@@ -364,16 +372,18 @@ spec:
                     tolerations:
                       description: Taints that the pods tolerate.
                       items:
+                        description: A taint that the pods tolerate, as in a Pod.
                         properties:
                           key:
                             type: string
-                            description: The taint's key. Empty, with the operator Exists, matches every taint.
+                            description: The taint's key. An empty key with the operator Exists matches every taint.
                           operator:
                             enum:
                             - Equal
                             - Exists
                             type: string
-                            description: Equal (the default) compares the value; Exists matches any.
+                            description: How the value is compared. Equal, the default, needs the same value, and
+                              Exists matches any.
                           value:
                             type: string
                             description: The taint's value.
@@ -383,20 +393,20 @@ spec:
                             - PreferNoSchedule
                             - NoExecute
                             type: string
-                            description: The taint's effect. Unset matches all.
+                            description: The taint's effect. If it is unset, every effect matches.
                           tolerationSeconds:
                             type: integer
-                            description: For NoExecute, how long the pod stays after the taint appears.
+                            description: How long a pod stays after a NoExecute taint appears.
                         type: object
                       maxItems: 32
                       type: array
                     podTemplate:
-                      description: 'Pod metadata and spec, merged over the operator''s own. The container is named
-                        after its role: shard, coordinator or source.'
+                      description: 'Pod metadata and spec, which are merged over the operator''s own. The container
+                        is named after its role: shard, coordinator or source.'
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     name:
-                      description: Part of its pods' names.
+                      description: The group's name, which becomes part of its pods' names.
                       maxLength: 16
                       pattern: ^[a-z0-9]([a-z0-9-]*[a-z0-9])?$
                       type: string
@@ -412,13 +422,15 @@ spec:
                       minimum: 0
                       type: integer
                     layers:
+                      description: A range of layers that is pinned to this group, whose pods divide it. If it is
+                        unset, the planner chooses.
                       properties:
                         start:
                           description: The first layer, counted from 0.
                           minimum: 0
                           type: integer
                         end:
-                          description: The first layer left out.
+                          description: The first layer after the range.
                           minimum: 0
                           type: integer
                       required:
@@ -428,8 +440,6 @@ spec:
                       x-kubernetes-validations:
                       - message: 'end must be greater than start: a range includes its start and excludes its end'
                         rule: self.start < self.end
-                      description: Pins a range of layers to this group, whose pods divide it. Unset, the planner
-                        chooses.
                     cpuOffload:
                       description: Whether a pod with GPUs may also keep layers on its CPU, within its memory request.
                         Defaults to false.
@@ -447,8 +457,10 @@ spec:
                 - message: all groups together may have at most 48 pods, spares included
                   rule: 'self.map(g, (has(g.count) ? g.count : 1) + (has(g.spares) ? g.spares : 0)).sum() <= 48'
               coordinator:
+                description: The coordinator pod, which serves the HTTP API and schedules requests.
                 properties:
                   resources:
+                    description: The container's CPU, memory and devices, as in a Pod.
                     properties:
                       limits:
                         additionalProperties:
@@ -461,11 +473,11 @@ spec:
                         additionalProperties:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                           x-kubernetes-int-or-string: true
-                        description: What the scheduler sets aside for it. Defaults to the limits.
+                        description: What the Kubernetes scheduler sets aside for the container. Defaults to the
+                          limits.
                         maxProperties: 16
                         type: object
                     type: object
-                    description: The container's CPU, memory and devices, as in a Pod.
                   nodeSelector:
                     additionalProperties:
                       type: string
@@ -475,16 +487,18 @@ spec:
                   tolerations:
                     description: Taints that the pods tolerate.
                     items:
+                      description: A taint that the pods tolerate, as in a Pod.
                       properties:
                         key:
                           type: string
-                          description: The taint's key. Empty, with the operator Exists, matches every taint.
+                          description: The taint's key. An empty key with the operator Exists matches every taint.
                         operator:
                           enum:
                           - Equal
                           - Exists
                           type: string
-                          description: Equal (the default) compares the value; Exists matches any.
+                          description: How the value is compared. Equal, the default, needs the same value, and
+                            Exists matches any.
                         value:
                           type: string
                           description: The taint's value.
@@ -494,21 +508,21 @@ spec:
                           - PreferNoSchedule
                           - NoExecute
                           type: string
-                          description: The taint's effect. Unset matches all.
+                          description: The taint's effect. If it is unset, every effect matches.
                         tolerationSeconds:
                           type: integer
-                          description: For NoExecute, how long the pod stays after the taint appears.
+                          description: How long a pod stays after a NoExecute taint appears.
                       type: object
                     maxItems: 32
                     type: array
                   podTemplate:
-                    description: 'Pod metadata and spec, merged over the operator''s own. The container is named
-                      after its role: shard, coordinator or source.'
+                    description: 'Pod metadata and spec, which are merged over the operator''s own. The container
+                      is named after its role: shard, coordinator or source.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
-                description: The pod that serves the HTTP API and schedules requests.
               service:
+                description: The Service, which is named after the resource and listens on port 8080.
                 properties:
                   type:
                     description: How the Service is exposed. Defaults to ClusterIP.
@@ -520,17 +534,17 @@ spec:
                   annotations:
                     additionalProperties:
                       type: string
-                    description: Put on the Service, for instance to configure a load balancer.
+                    description: Annotations for the Service, for instance to configure a load balancer.
                     maxProperties: 64
                     type: object
                   idleTimeoutSeconds:
                     maximum: 2592000
                     minimum: 1
                     type: integer
-                    description: After this long without a request the shard pods are deleted. The next request
-                      waits while they come back. Unset, they stay.
+                    description: After this long without a request, the resource goes idle and its shard pods are
+                      deleted. The next request waits while they come back. If it is unset, they stay.
                   corsOrigins:
-                    description: The web pages that may call the API from a browser, such as https://app.example.com,
+                    description: The origins that may call the API from a browser, such as https://app.example.com,
                       or * for all. Defaults to none.
                     items:
                       maxLength: 256
@@ -539,7 +553,7 @@ spec:
                     maxItems: 64
                     type: array
                   allowedHosts:
-                    description: The public names of an API that has no keys, such as llm.example.com or *.example.com.
+                    description: The public host names of an API that has no keys, such as llm.example.com or *.example.com.
                       They are needed only behind a proxy that rewrites Host, or a sidecar that delivers on the
                       pod's loopback. Defaults to none.
                     items:
@@ -549,22 +563,22 @@ spec:
                     maxItems: 64
                     type: array
                 type: object
-                description: The Service, which is named after the resource and listens on port 8080.
               limits:
+                description: The limits on a request, on a batch and on a step.
                 properties:
                   maxTotalTokens:
                     maximum: 16777216
                     minimum: 16
                     type: integer
-                    description: 'The context: the most tokens in one request, prompt and answer together. Defaults
-                      to the largest that fits, up to the model''s own and no less than 4,096 where the model has
-                      that many.'
+                    description: The context, which is the most tokens in one sequence, prompt and output together.
+                      Defaults to the largest that fits, up to the model's own, and no less than 4,096 if the model
+                      allows that many.
                   maxStepTokens:
                     maximum: 4096
                     minimum: 16
                     type: integer
-                    description: The most tokens in one step through the shards. Fewer shorten the pause that a
-                      long prompt causes other streams, and need less memory. Defaults to 256.
+                    description: The most tokens in one step through the pipeline. A lower limit shortens the pause
+                      that a long prompt causes other streams, and needs less memory. Defaults to 256.
                   maxInputTokens:
                     maximum: 16777216
                     minimum: 1
@@ -574,31 +588,33 @@ spec:
                     maximum: 65536
                     minimum: 1
                     type: integer
-                    description: The most answers that a replica works on at once. The others wait. Defaults to
-                      what the KV pool holds.
+                    description: The most sequences that a replica runs at once. The others wait. Defaults to as
+                      many as the KV pool holds.
                   maxBatchTokens:
                     maximum: 67108864
                     minimum: 16
                     type: integer
-                    description: The most that those answers' prompts and max_tokens may add up to. Unset, a request
-                      takes room only as it grows, and pauses if there is none.
+                    description: The most that the running sequences' prompts and max_tokens may add up to. If it
+                      is unset, a sequence takes room in the KV pool only as it grows, and is preempted if there
+                      is none.
                   maxConcurrentRequests:
                     maximum: 65536
                     minimum: 1
                     type: integer
-                    description: The most answers that run or wait on a replica. A further request gets a 429. Defaults
-                      to 1,024.
+                    description: The most sequences that run or wait on a replica. A further request gets a 429,
+                      unless its API key is within an equal share of the limit. Such requests may bring the total
+                      to twice the limit. Defaults to 1,024.
                   maxPromptsPerRequest:
                     maximum: 1024
                     minimum: 1
                     type: integer
-                    description: 'The most answers that one request may ask for: its prompts times n or best_of.
-                      Defaults to 128.'
+                    description: The most completions that one request may ask for, which is its prompts times n
+                      or best_of. Defaults to 128.
                   maxPayloadBytes:
                     maximum: 67108864
                     minimum: 1024
                     type: integer
-                    description: The largest body of a request. Defaults to 4194304, which is 4 MiB.
+                    description: The largest body that a request may have. Defaults to 4194304, which is 4 MiB.
                   tokenizerWorkers:
                     maximum: 64
                     minimum: 1
@@ -621,15 +637,15 @@ spec:
                     not run
                   rule: '!has(self.maxPromptsPerRequest) || !has(self.maxConcurrentRequests) || self.maxPromptsPerRequest
                     <= self.maxConcurrentRequests'
-                description: Limits on a request, on a batch and on a step.
               cache:
+                description: The KV cache, and where shards keep weights on disk.
                 properties:
                   tokens:
                     maximum: 67108864
                     minimum: 16
                     type: integer
-                    description: The size of the KV pool that all requests share. Defaults to what fits, from one
-                      to four contexts.
+                    description: The size in tokens of the KV pool, which all of a replica's requests share. Defaults
+                      to what fits, from one to four contexts.
                   keyType:
                     enum:
                     - f32
@@ -638,8 +654,8 @@ spec:
                     - q8_0
                     - q4_0
                     type: string
-                    description: How the KV pool stores keys. Defaults to f16. A change is rolled out like a new
-                      model.
+                    description: The type in which the KV pool stores keys. Defaults to f16. A change is rolled
+                      out like a new model.
                   valueType:
                     enum:
                     - f32
@@ -648,13 +664,16 @@ spec:
                     - q8_0
                     - q4_0
                     type: string
-                    description: How the KV pool stores values. Defaults to f16. A change is rolled out like a new
-                      model.
+                    description: The type in which the KV pool stores values. Defaults to f16. A change is rolled
+                      out like a new model.
                   prefixes:
                     type: boolean
-                    description: Whether a prompt reuses the KV of an earlier one that began alike. Defaults to
-                      true. Clients can tell a hit, so turn it off where they must not learn what others have asked.
+                    description: Whether a prompt reuses the KV of an earlier one with the same start. Defaults
+                      to true. Each API key and cache_salt has its own prefix cache. Clients that share both can
+                      tell from a hit what the others have sent.
                   storage:
+                    description: The disk cache, in which shards keep the weights that they have fetched. A change
+                      replaces the shard pods.
                     properties:
                       type:
                         enum:
@@ -664,37 +683,39 @@ spec:
                         - HostPath
                         - None
                         type: string
-                        description: EmptyDir (the default) lasts as long as its pod. ClaimPerShard makes a claim
-                          for each shard, which its replacement takes over. SharedClaim and HostPath are shared.
-                          None keeps nothing on disk.
+                        description: The kind of volume that holds a shard's disk cache. EmptyDir, the default,
+                          lasts as long as its pod. ClaimPerShard makes a PVC for each shard, which the shard's
+                          replacement takes over. SharedClaim is one PVC for all shards, and HostPath is a folder
+                          on each node. None keeps nothing on disk.
                       size:
                         pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                         x-kubernetes-int-or-string: true
-                        description: The most that one cache may hold, and what is requested for an emptyDir or
-                          a shard's claim.
+                        description: The most that one disk cache may hold. It is also the size that is requested
+                          for an emptyDir or a shard's PVC.
                       keepFreePercent:
                         maximum: 99
                         minimum: 0
                         type: integer
-                        description: How much of the disk a shard leaves free. Defaults to 16 on a node's disk,
-                          which is more than the kubelet evicts pods to keep, and to 0 on a claim.
+                        description: The percentage of the disk that a shard leaves free. Defaults to 16 on a node's
+                          disk, so that the kubelet does not evict pods for lack of space, and to 0 on a PVC.
                       storageClassName:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         type: string
-                        description: For ClaimPerShard. Defaults to the cluster's default class.
+                        description: The storage class of the PVCs that ClaimPerShard makes. Defaults to the cluster's
+                          default class.
                       claimName:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         type: string
-                        description: 'For SharedClaim: an existing claim that all shards can mount for writing at
-                          once.'
+                        description: The PVC that SharedClaim uses. It must exist, and all shards must be able to
+                          mount it for writing at once.
                       path:
                         maxLength: 1024
                         pattern: ^/
                         type: string
-                        description: 'For HostPath: a folder that exists on every node, and that the shards'' user
-                          can write to.'
+                        description: The folder that HostPath uses. It must exist on every node, and the shards'
+                          user must be able to write to it.
                     type: object
                     x-kubernetes-validations:
                     - message: size is for type EmptyDir, ClaimPerShard, SharedClaim, HostPath; ClaimPerShard needs
@@ -713,19 +734,18 @@ spec:
                     - message: path is for type HostPath; HostPath needs it
                       rule: 'has(self.path) ? (has(self.type) ? self.type : ''EmptyDir'') in [''HostPath''] : !((has(self.type)
                         ? self.type : ''EmptyDir'') in [''HostPath''])'
-                    description: Where shards keep weights on disk. A change replaces the shard pods.
                 type: object
-                description: The KV cache, and where shards keep weights on disk.
               runtime:
+                description: How shards hold and run the model.
                 properties:
                   mmap:
                     type: boolean
-                    description: CPU shards hold weights in mapped files, which the kernel may page out. Defaults
-                      to false.
+                    description: Whether CPU shards hold weights in mapped files, which the kernel may page out.
+                      Defaults to false.
                   mlock:
                     type: boolean
-                    description: CPU shards lock weights in memory, so that they are never swapped. Defaults to
-                      false.
+                    description: Whether CPU shards lock weights in memory, so that they are never swapped. Defaults
+                      to false.
                   wireType:
                     enum:
                     - f32
@@ -733,42 +753,43 @@ spec:
                     - bf16
                     - q8_0
                     type: string
-                    description: How activations travel between shards. Defaults to f32. The others are smaller
-                      and lose a little.
+                    description: The type in which activations travel between shards. Defaults to f32. The other
+                      types are smaller, and lose a little precision.
                   numa:
                     enum:
                     - 'off'
                     - interleave
                     - local
                     type: string
-                    description: interleave spreads a CPU shard's memory over all NUMA nodes; local keeps its memory
-                      and threads on one. Defaults to off.
+                    description: How a CPU shard uses NUMA nodes. With interleave, its memory is spread over all
+                      of them. With local, its memory and threads stay on one. Defaults to off.
                   prefillThreads:
                     maximum: 1024
                     minimum: 1
                     type: integer
-                    description: The most threads that a CPU shard uses for a step with a prompt. Defaults to all
-                      of its cores.
+                    description: The most threads that a CPU shard uses for a step with prompt tokens. Defaults
+                      to all of its cores.
                   decodeThreads:
                     maximum: 1024
                     minimum: 1
                     type: integer
-                    description: The same for other steps, which a few threads may already run at the speed of the
-                      memory.
+                    description: The most threads that a CPU shard uses for any other step. A few may already use
+                      all of the memory's bandwidth. Defaults to all of its cores.
                   speculation:
+                    description: Speculative decoding, in which one step checks several draft tokens. It does not
+                      change the output.
                     properties:
                       lookup:
                         type: boolean
-                        description: Whether tokens are guessed from the request's own text. Defaults to true.
+                        description: Whether the n-gram proposer takes draft tokens from the request's own text.
+                          Defaults to true.
                       maxGuesses:
                         maximum: 31
                         minimum: 0
                         type: integer
-                        description: The most tokens that one request guesses in a step. Defaults to 15; 0 turns
-                          speculation off.
+                        description: The most draft tokens for one sequence in one step. Defaults to 15, and 0 turns
+                          speculative decoding off.
                     type: object
-                    description: Guessing tokens, so that one trip round the shards yields several. It changes no
-                      answer.
                   structuredOutput:
                     type: boolean
                     description: Whether requests may bring a schema, regex or grammar, or force a tool call. Defaults
@@ -777,26 +798,27 @@ spec:
                 x-kubernetes-validations:
                 - message: mmap lets the kernel page weights out and mlock forbids it; choose one
                   rule: '!(has(self.mmap) && self.mmap && has(self.mlock) && self.mlock)'
-                description: How shards hold and run the model.
               parallelism:
+                description: How the model is divided between the shards.
                 properties:
                   objective:
                     enum:
                     - throughput
                     - latency
                     type: string
-                    description: What the split aims at. throughput, the default, makes the slowest stage as fast
-                      as it can be, for many clients. latency makes a token's trip round the shards shortest, for
-                      a few.
+                    description: What the planner optimises. With throughput, the default, it makes the slowest
+                      stage as fast as possible, which suits many clients. With latency, it makes a token's pass
+                      through the whole pipeline shortest, which suits a few.
                   tensor:
                     maximum: 16
                     minimum: 1
                     type: integer
-                    description: How many shards or devices work as one stage, each with a part of every layer.
-                      They need a fast link. Defaults to 1. A change is rolled out like a new model.
+                    description: The size of a tensor-parallel group, whose shards or devices each hold a part of
+                      the same layers and work as one stage. They need a fast link. Defaults to 1. A change is rolled
+                      out like a new model.
                 type: object
-                description: How the model is divided between the shards.
               rollout:
+                description: How an edit reaches the replicas.
                 properties:
                   maxUnavailable:
                     maximum: 64
@@ -810,50 +832,51 @@ spec:
                     minimum: 0
                     type: integer
                   paused:
-                    description: While true, an edit goes no further than it has. Recovery and scaling go on.
+                    description: While this is true, a rollout goes no further. Recovery and scaling go on.
                     type: boolean
                   canary:
+                    description: If this is set, each rollout stops after one replica until it is promoted. It needs
+                      two replicas or a maxSurge.
                     properties:
                       percent:
-                        description: The share of all requests that the canary gets.
+                        description: The percentage of all requests that the canary gets.
                         maximum: 100
                         minimum: 0
                         type: integer
                       promoted:
                         minimum: 1
                         type: integer
-                        description: Set it to status.rollout.number to let that rollout go on to the other replicas.
+                        description: Set this to status.rollout.number to let that rollout go on to the other replicas.
                     required:
                     - percent
                     type: object
-                    description: Stops each rollout after one replica, until it is promoted. It needs two replicas
-                      or a surge.
                   drainSeconds:
                     maximum: 86400
                     minimum: 0
                     type: integer
                     description: How long running requests may delay a swap of models or the removal of a replica
-                      before they are ended. Unset, every request that makes progress may finish.
+                      before they are ended. If it is unset, every request that makes progress may finish.
                   progressDeadlineSeconds:
                     description: How long a rollout may make no progress before it is rolled back. Defaults to 600.
                     maximum: 86400
                     minimum: 1
                     type: integer
                   check:
+                    description: The short completion that a changed replica must produce before the rollout goes
+                      on.
                     properties:
                       prompt:
-                        description: What the model is asked. Defaults to Hello.
+                        description: The prompt that the model is given. Defaults to Hello.
                         maxLength: 4096
                         minLength: 1
                         type: string
                       expect:
-                        description: Text that the answer must contain. Unset, any answer will do.
+                        description: Text that the output must contain. If it is unset, any output passes.
                         maxLength: 256
                         type: string
                     type: object
-                    description: The short generation that a changed replica must get through.
                   retry:
-                    description: Change it to try a rollout again that was rolled back.
+                    description: Change this number to retry a rollout that was rolled back.
                     minimum: 0
                     type: integer
                   autoUpdate:
@@ -865,73 +888,78 @@ spec:
                 - message: maxUnavailable may be 0 only if maxSurge is at least 1, or no replica could ever change
                   rule: '!has(self.maxUnavailable) || self.maxUnavailable > 0 || (has(self.maxSurge) && self.maxSurge
                     > 0)'
-                description: How an edit reaches the replicas.
               recovery:
+                description: What happens when a shard is lost.
                 properties:
                   detectionSeconds:
-                    description: How long a shard may be silent before its layers are given to others. Defaults
-                      to 5.
+                    description: How long a shard may be silent before it counts as lost and its layers are given
+                      to others. Defaults to 5.
                     maximum: 600
                     minimum: 1
                     type: integer
                   holdSeconds:
-                    description: How long requests wait for a working set of shards before they get a 503. Defaults
-                      to 300.
+                    description: How long requests wait for a working pipeline before they get a 503. Defaults to
+                      300.
                     maximum: 86400
                     minimum: 1
                     type: integer
                 type: object
-                description: What happens when a shard is lost.
               rebalance:
+                description: When layers move because of the shards' measured speed.
                 properties:
                   enabled:
                     description: Whether layers move off a shard that stays slower than the others. Defaults to
                       true.
                     type: boolean
                   thresholdPercent:
-                    description: How much slower than in the best split the slowest stage must be. Defaults to 25.
+                    description: How much slower the slowest stage must be than it would be in the best split, before
+                      layers move. Defaults to 25.
                     maximum: 1000
                     minimum: 1
                     type: integer
                   minSamples:
-                    description: How many steps must have been timed on every shard. Defaults to 200.
+                    description: How many steps must have been timed on every shard before layers move. Defaults
+                      to 200.
                     maximum: 1000000
                     minimum: 1
                     type: integer
                   cooldownSeconds:
-                    description: How long a plan serves before it is judged. Defaults to 120.
+                    description: How long a plan serves before it is compared with the best split. Defaults to 120.
                     maximum: 86400
                     minimum: 0
                     type: integer
                   request:
-                    description: Change it to have each replica judge its split now, whatever the fields above say.
+                    description: Change this number to have each replica compare its split with the best one now,
+                      whatever the other fields of rebalance say.
                     minimum: 0
                     type: integer
                 type: object
-                description: When layers move because of measured speed.
               security:
+                description: The API's keys, the rotation of certificates, and the NetworkPolicy.
                 properties:
                   apiKeysSecretRef:
+                    description: A Secret with the API keys that clients may send, one on each line of its entries.
+                      If it is unset, the API needs no key.
                     properties:
                       name:
-                        description: A Secret in the resource's namespace.
+                        description: The name of a Secret in the resource's namespace.
                         maxLength: 253
                         minLength: 1
                         type: string
                     required:
                     - name
                     type: object
-                    description: A Secret, each line of whose entries is a key that clients may send. Unset, anyone
-                      may call.
                   stateKeySecretRef:
+                    description: The key for the routes that export and import saved conversations. If it is unset,
+                      those routes are off.
                     properties:
                       name:
-                        description: A Secret in the resource's namespace.
+                        description: The name of a Secret in the resource's namespace.
                         maxLength: 253
                         minLength: 1
                         type: string
                       key:
-                        description: The entry of the Secret that holds it.
+                        description: The entry of the Secret that holds the value.
                         maxLength: 253
                         minLength: 1
                         type: string
@@ -939,49 +967,46 @@ spec:
                     - name
                     - key
                     type: object
-                    description: The key for the routes that export and import saved conversations. Unset, they
-                      are off.
                   rotationDays:
-                    description: How often the pods' certificates and their authority are replaced. Defaults to
-                      90.
+                    description: How many days pass before the pods' certificates and their authority are replaced.
+                      Defaults to 90.
                     maximum: 180
                     minimum: 1
                     type: integer
                   rotation:
-                    description: Change this number to have them replaced now.
+                    description: Change this number to have the certificates replaced now.
                     minimum: 0
                     type: integer
                   networkPolicy:
+                    description: Who may connect to the pods.
                     properties:
                       enabled:
-                        description: Whether a NetworkPolicy keeps others from the ports that the pods use among
-                          themselves. Defaults to true.
+                        description: Whether a NetworkPolicy closes the ports that the pods use among themselves
+                          to all other pods. Defaults to true.
                         type: boolean
                       admitAllClients:
-                        description: Whether it lets anyone reach the HTTP API. If not, name the clients in a policy
-                          of your own. Defaults to true.
+                        description: Whether the policy lets anyone reach the HTTP API. If it does not, name the
+                          clients in a policy of your own. Defaults to true.
                         type: boolean
                     type: object
-                    description: Who may connect to the pods.
                 type: object
-                description: Keys, certificates and the NetworkPolicy.
               observability:
+                description: Where the requests' OpenTelemetry traces are sent.
                 properties:
                   otlpEndpoint:
                     maxLength: 1024
                     pattern: ^https?://(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(?:/[^?#\x00-
                       ]*)?$
                     type: string
-                    description: Where traces go, as OTLP over HTTP, such as http://collector.monitoring:4318. Unset,
-                      none are made.
+                    description: Where traces are sent as OTLP over HTTP, such as http://collector.monitoring:4318.
+                      If it is unset, nothing is traced.
                   traceSamplePercent:
-                    description: The share of requests that are traced, of those with no traceparent header. Defaults
-                      to 100.
+                    description: The percentage of requests that are traced, among those that have no traceparent
+                      header. Defaults to 100.
                     maximum: 100
                     minimum: 0
                     type: integer
                 type: object
-                description: Traces.
             required:
             - model
             - shards
@@ -996,7 +1021,6 @@ spec:
             - message: cache.tokens must be at least limits.maxBatchTokens, or no batch could be full
               rule: '!has(self.cache) || !has(self.cache.tokens) || !has(self.limits) || !has(self.limits.maxBatchTokens)
                 || self.cache.tokens >= self.limits.maxBatchTokens'
-            description: The model and its pods.
           status:
             description: What the operator found.
             properties:

@@ -1,4 +1,4 @@
-"""The spec as a whole, and its sections on pods and requests."""
+"""The spec as a whole, its smaller sections, and its translation into the control loop's settings."""
 
 from typing import Self, TypeVar
 
@@ -39,42 +39,58 @@ _WITHIN_CACHE = {
 
 
 class Observability(Section):
+    """Where traces go, and how many requests are traced."""
+
     otlp_endpoint: str | None = Field(None, max_length=1024, pattern=f"^{ENDPOINT_PATTERN}$")
-    """Where traces go, as OTLP over HTTP, such as http://collector.monitoring:4318. Unset, none are made."""
+    """Where traces are sent as OTLP over HTTP, such as http://collector.monitoring:4318. If it is unset,
+    nothing is traced."""
     trace_sample_percent: int = Field(100, ge=0, le=100)
-    """The share of requests that are traced, of those with no traceparent header. Defaults to 100."""
+    """The percentage of requests that are traced, among those that have no traceparent header. Defaults to
+    100."""
 
 
 class Parallelism(Section):
+    """How the model is divided between the shards."""
+
     objective: Objective | None = None
-    """What the split aims at. throughput, the default, makes the slowest stage as fast as it can be, for
-    many clients. latency makes a token's trip round the shards shortest, for a few."""
+    """What the planner optimises. With throughput, the default, it makes the slowest stage as fast as
+    possible, which suits many clients. With latency, it makes a token's pass through the whole pipeline
+    shortest, which suits a few."""
     tensor: int | None = Field(None, ge=1, le=MAX_RANKS)
-    """How many shards or devices work as one stage, each with a part of every layer. They need a fast link.
-    Defaults to 1. A change is rolled out like a new model."""
+    """The size of a tensor-parallel group, whose shards or devices each hold a part of the same layers and
+    work as one stage. They need a fast link. Defaults to 1. A change is rolled out like a new model."""
 
 
 class Recovery(Section):
+    """The timeouts that apply when a shard is lost."""
+
     detection_seconds: int = Field(int(Timeouts().detection_seconds), ge=1, le=600)
-    """How long a shard may be silent before its layers are given to others. Defaults to 5."""
+    """How long a shard may be silent before it counts as lost and its layers are given to others. Defaults to
+    5."""
     hold_seconds: int = Field(int(Timeouts().hold_seconds), ge=1, le=86400)
-    """How long requests wait for a working set of shards before they get a 503. Defaults to 300."""
+    """How long requests wait for a working pipeline before they get a 503. Defaults to 300."""
 
 
 class Rebalance(Section):
+    """When layers move because of the shards' measured speed."""
+
     enabled: bool = Rebalancing().enabled
     """Whether layers move off a shard that stays slower than the others. Defaults to true."""
     threshold_percent: int = Field(round(100 * Rebalancing().threshold), ge=1, le=1000)
-    """How much slower than in the best split the slowest stage must be. Defaults to 25."""
+    """How much slower the slowest stage must be than it would be in the best split, before layers move.
+    Defaults to 25."""
     min_samples: int = Field(Rebalancing().min_samples, ge=1, le=1_000_000)
-    """How many steps must have been timed on every shard. Defaults to 200."""
+    """How many steps must have been timed on every shard before layers move. Defaults to 200."""
     cooldown_seconds: int = Field(int(Rebalancing().cooldown_seconds), ge=0, le=86400)
-    """How long a plan serves before it is judged. Defaults to 120."""
+    """How long a plan serves before it is compared with the best split. Defaults to 120."""
     request: int = Field(0, ge=0)
-    """Change it to have each replica judge its split now, whatever the fields above say."""
+    """Change this number to have each replica compare its split with the best one now, whatever the other
+    fields of rebalance say."""
 
 
 class InferenceClusterSpec(Section):
+    """The `spec` of an InferenceCluster. Its methods give each part of the system its own settings."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             *(
@@ -91,7 +107,8 @@ class InferenceClusterSpec(Section):
     model: Model
     """The model to serve."""
     replicas: int = Field(1, ge=0, le=MAX_REPLICAS)
-    """How many copies serve it, each with a coordinator and all the shards below. Defaults to 1."""
+    """How many replicas serve the model. Each has a coordinator and all the pods of spec.shards. Defaults to
+    1."""
     shards: list[ShardGroup] = Field(
         min_length=1,
         max_length=MAX_SHARDS,
@@ -104,15 +121,15 @@ class InferenceClusterSpec(Section):
             )
         ),
     )
-    """Groups of like pods, which share the model's layers by their memory and speed. A group whose limits
-    name a GPU runs on it. A shard plans within its memory request, which the operator chooses if the
-    group sets none."""
+    """The groups of identical shard pods, which share the model's layers according to their memory and speed.
+    A group whose limits name a GPU runs on it. A shard is planned within its memory request, which the
+    operator chooses if the group sets none."""
     coordinator: Placement = Placement()
-    """The pod that serves the HTTP API and schedules requests."""
+    """The coordinator pod, which serves the HTTP API and schedules requests."""
     service: Service = Service()
     """The Service, which is named after the resource and listens on port 8080."""
     limits: RequestLimits = RequestLimits()
-    """Limits on a request, on a batch and on a step."""
+    """The limits on a request, on a batch and on a step."""
     cache: Cache = Cache()
     """The KV cache, and where shards keep weights on disk."""
     runtime: Runtime = Runtime()
@@ -124,11 +141,11 @@ class InferenceClusterSpec(Section):
     recovery: Recovery = Recovery()
     """What happens when a shard is lost."""
     rebalance: Rebalance = Rebalance()
-    """When layers move because of measured speed."""
+    """When layers move because of the shards' measured speed."""
     security: Security = Security()
-    """Keys, certificates and the NetworkPolicy."""
+    """The API's keys, the rotation of certificates, and the NetworkPolicy."""
     observability: Observability = Observability()
-    """Traces."""
+    """Where the requests' OpenTelemetry traces are sent."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -189,7 +206,7 @@ def parse_spec(document: object) -> InferenceClusterSpec:
 
 
 def parse_security(spec: dict[str, object]) -> Security:
-    """Reads that one section, whatever is wrong with the others."""
+    """Reads `spec.security` alone, so that it applies even while the rest of the spec is invalid."""
     return _parsed(Security, spec.get("security", {}), "spec.security")
 
 

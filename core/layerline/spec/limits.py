@@ -1,4 +1,4 @@
-"""`spec.limits`."""
+"""`spec.limits`: the limits on a request, a batch and a step."""
 
 from typing import Self
 
@@ -16,34 +16,40 @@ from layerline.spec.common import Section, cel
 
 
 def _rule(ordering: LimitOrdering) -> tuple[str, str]:
+    """Returns the CEL rule that keeps one limit below another, and its message."""
     lesser, greater = ordering.lesser, ordering.greater
     comparison = f"self.{lesser} {'<' if ordering.strictly else '<='} self.{greater}"
     return f"!has(self.{lesser}) || !has(self.{greater}) || {comparison}", ordering.complaint(lesser, greater)
 
 
 class RequestLimits(Section):
+    """The limits on a request, a batch and a step. One that is None has its default."""
+
     model_config = ConfigDict(json_schema_extra=cel(*map(_rule, ORDERINGS)))
 
     max_total_tokens: int | None = Field(None, ge=16, le=1 << 24)
-    """The context: the most tokens in one request, prompt and answer together. Defaults to the largest
-    that fits, up to the model's own and no less than 4,096 where the model has that many."""
+    """The context, which is the most tokens in one sequence, prompt and output together. Defaults to the
+    largest that fits, up to the model's own, and no less than 4,096 if the model allows that many."""
     max_step_tokens: int | None = Field(None, ge=16, le=4096)
-    """The most tokens in one step through the shards. Fewer shorten the pause that a long prompt causes
-    other streams, and need less memory. Defaults to 256."""
+    """The most tokens in one step through the pipeline. A lower limit shortens the pause that a long prompt
+    causes other streams, and needs less memory. Defaults to 256."""
     max_input_tokens: int | None = Field(None, ge=1, le=1 << 24)
     """The most tokens in a prompt. Defaults to one less than the context."""
     max_batch_size: int | None = Field(None, ge=1, le=1 << 16)
-    """The most answers that a replica works on at once. The others wait. Defaults to what the KV pool
+    """The most sequences that a replica runs at once. The others wait. Defaults to as many as the KV pool
     holds."""
     max_batch_tokens: int | None = Field(None, ge=16, le=1 << 26)
-    """The most that those answers' prompts and max_tokens may add up to. Unset, a request takes room only
-    as it grows, and pauses if there is none."""
+    """The most that the running sequences' prompts and max_tokens may add up to. If it is unset, a sequence
+    takes room in the KV pool only as it grows, and is preempted if there is none."""
     max_concurrent_requests: int | None = Field(None, ge=1, le=1 << 16)
-    """The most answers that run or wait on a replica. A further request gets a 429. Defaults to 1,024."""
+    """The most sequences that run or wait on a replica. A further request gets a 429, unless its API key is
+    within an equal share of the limit. Such requests may bring the total to twice the limit. Defaults to
+    1,024."""
     max_prompts_per_request: int | None = Field(None, ge=1, le=1024)
-    """The most answers that one request may ask for: its prompts times n or best_of. Defaults to 128."""
+    """The most completions that one request may ask for, which is its prompts times n or best_of. Defaults to
+    128."""
     max_payload_bytes: int | None = Field(None, ge=1024, le=MAX_PAYLOAD_BYTES)
-    """The largest body of a request. Defaults to 4194304, which is 4 MiB."""
+    """The largest body that a request may have. Defaults to 4194304, which is 4 MiB."""
     tokenizer_workers: int | None = Field(None, ge=1, le=MAX_TOKENIZER_WORKERS)
     """How many long prompts are tokenized at once. Short ones never wait for them. Defaults to 1."""
 
@@ -54,5 +60,6 @@ class RequestLimits(Section):
         return self
 
     def affecting_the_plan(self) -> "RequestLimits":
+        """Returns only the limits that the planner uses, with the default step size left unset."""
         steps = None if self.max_step_tokens == DEFAULT_STEP_TOKENS else self.max_step_tokens
         return RequestLimits(max_total_tokens=self.max_total_tokens, max_step_tokens=steps)

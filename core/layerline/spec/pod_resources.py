@@ -38,7 +38,10 @@ def shard_resources(pod_spec: object, base: Resources | None = None) -> ShardRes
 
 
 def container_named(name: str, pod_spec: object) -> dict[str, Any]:
-    """Empty if a pod template has made the pod malformed, which the API server will explain."""
+    """Returns a container of a pod's spec, or {} if there is none.
+
+    A pod template may have made the spec malformed, which the API server will explain.
+    """
     return next((container for container in _containers(pod_spec) if container.get("name") == name), {})
 
 
@@ -54,6 +57,7 @@ def _containers(pod_spec: object) -> list[dict[str, Any]]:
 
 
 def _requested(owner: dict[str, Any]) -> int | None:
+    """Returns the memory that a pod or a container requests, which defaults to its limit."""
     return _bytes(_amounts(owner, "limits") | _amounts(owner, "requests"))
 
 

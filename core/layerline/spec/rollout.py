@@ -12,20 +12,26 @@ _NO_WAY_FORWARD = "maxUnavailable may be 0 only if maxSurge is at least 1, or no
 
 
 class Canary(Section):
+    """How much traffic a rollout's first replica gets, and when the rollout goes on."""
+
     percent: int = Field(ge=0, le=100)
-    """The share of all requests that the canary gets."""
+    """The percentage of all requests that the canary gets."""
     promoted: int | None = Field(None, ge=1)
-    """Set it to status.rollout.number to let that rollout go on to the other replicas."""
+    """Set this to status.rollout.number to let that rollout go on to the other replicas."""
 
 
 class RolloutCheck(Section):
+    """The prompt that tests a changed replica, and what its output must contain."""
+
     prompt: str = Field(Check().prompt, min_length=1, max_length=4096)
-    """What the model is asked. Defaults to Hello."""
+    """The prompt that the model is given. Defaults to Hello."""
     expect: str = Field(Check().expect, max_length=256)
-    """Text that the answer must contain. Unset, any answer will do."""
+    """Text that the output must contain. If it is unset, any output passes."""
 
 
 class Rollout(Section):
+    """How an edit reaches the replicas."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             (
@@ -41,18 +47,19 @@ class Rollout(Section):
     max_surge: int = Field(0, ge=0, le=MAX_REPLICAS)
     """How many extra replicas may be built, each to replace an old one. Defaults to 0."""
     paused: bool = False
-    """While true, an edit goes no further than it has. Recovery and scaling go on."""
+    """While this is true, a rollout goes no further. Recovery and scaling go on."""
     canary: Canary | None = None
-    """Stops each rollout after one replica, until it is promoted. It needs two replicas or a surge."""
+    """If this is set, each rollout stops after one replica until it is promoted. It needs two replicas or a
+    maxSurge."""
     drain_seconds: int | None = Field(None, ge=0, le=86400)
-    """How long running requests may delay a swap of models or the removal of a replica before they are
-    ended. Unset, every request that makes progress may finish."""
+    """How long running requests may delay a swap of models or the removal of a replica before they are ended.
+    If it is unset, every request that makes progress may finish."""
     progress_deadline_seconds: int = Field(int(UpgradePolicy().progress_deadline_seconds), ge=1, le=86400)
     """How long a rollout may make no progress before it is rolled back. Defaults to 600."""
     check: RolloutCheck = RolloutCheck()
-    """The short generation that a changed replica must get through."""
+    """The short completion that a changed replica must produce before the rollout goes on."""
     retry: int = Field(0, ge=0)
-    """Change it to try a rollout again that was rolled back."""
+    """Change this number to retry a rollout that was rolled back."""
     auto_update: bool | None = None
     """Whether a new release of the operator replaces this resource's pods. Defaults to the chart's value
     of the same name, which is false."""
@@ -68,6 +75,7 @@ class Rollout(Section):
         return int(not self.max_surge) if self.max_unavailable is None else self.max_unavailable
 
     def upgrades(self) -> UpgradePolicy:
+        """Returns the part of these settings that a coordinator needs for a model upgrade."""
         return UpgradePolicy(
             drain_seconds=UNLIMITED_DRAIN_SECONDS if self.drain_seconds is None else self.drain_seconds,
             progress_deadline_seconds=self.progress_deadline_seconds,

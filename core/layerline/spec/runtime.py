@@ -20,7 +20,7 @@ _Bytes = Annotated[
 ]
 _OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
 _MAP_OR_LOCK = "mmap lets the kernel page weights out and mlock forbids it; choose one"
-# A field, the types that need it, and the types that take it.
+# Each row has a field of `Storage`, the types that need it, and the types that allow it.
 _FIELDS: tuple[tuple[str, tuple[StorageType, ...], tuple[StorageType, ...]], ...] = (
     ("size", ("ClaimPerShard",), ("EmptyDir", "ClaimPerShard", "SharedClaim", "HostPath")),
     ("keepFreePercent", (), ("EmptyDir", "ClaimPerShard", "SharedClaim", "HostPath")),
@@ -31,6 +31,7 @@ _FIELDS: tuple[tuple[str, tuple[StorageType, ...], tuple[StorageType, ...]], ...
 
 
 def _rule(field: str, needing: tuple[StorageType, ...], taking: tuple[StorageType, ...]) -> tuple[str, str]:
+    """Returns the CEL rule for one row of `_FIELDS`, and its message."""
     kind = "(has(self.type) ? self.type : 'EmptyDir')"
     rule = f"has(self.{field}) ? {kind} in {list(taking)}" + (
         f" : !({kind} in {list(needing)})" if needing else " : true"
@@ -39,22 +40,28 @@ def _rule(field: str, needing: tuple[StorageType, ...], taking: tuple[StorageTyp
 
 
 class Storage(Section):
+    """The volume of each shard's disk cache."""
+
     model_config = ConfigDict(json_schema_extra=cel(*(_rule(*field) for field in _FIELDS)))
 
     type: StorageType | None = None
-    """EmptyDir (the default) lasts as long as its pod. ClaimPerShard makes a claim for each shard, which
-    its replacement takes over. SharedClaim and HostPath are shared. None keeps nothing on disk."""
+    """The kind of volume that holds a shard's disk cache. EmptyDir, the default, lasts as long as its pod.
+    ClaimPerShard makes a PVC for each shard, which the shard's replacement takes over. SharedClaim is one PVC
+    for all shards, and HostPath is a folder on each node. None keeps nothing on disk."""
     size: _Bytes | None = None
-    """The most that one cache may hold, and what is requested for an emptyDir or a shard's claim."""
+    """The most that one disk cache may hold. It is also the size that is requested for an emptyDir or a
+    shard's PVC."""
     keep_free_percent: int | None = Field(None, ge=0, le=99)
-    """How much of the disk a shard leaves free. Defaults to 16 on a node's disk, which is more than the
-    kubelet evicts pods to keep, and to 0 on a claim."""
+    """The percentage of the disk that a shard leaves free. Defaults to 16 on a node's disk, so that the
+    kubelet does not evict pods for lack of space, and to 0 on a PVC."""
     storage_class_name: str | None = Field(None, max_length=253, pattern=_OBJECT_NAME)
-    """For ClaimPerShard. Defaults to the cluster's default class."""
+    """The storage class of the PVCs that ClaimPerShard makes. Defaults to the cluster's default class."""
     claim_name: str | None = Field(None, max_length=253, pattern=_OBJECT_NAME)
-    """For SharedClaim: an existing claim that all shards can mount for writing at once."""
+    """The PVC that SharedClaim uses. It must exist, and all shards must be able to mount it for writing at
+    once."""
     path: str | None = Field(None, max_length=1024, pattern="^/")
-    """For HostPath: a folder that exists on every node, and that the shards' user can write to."""
+    """The folder that HostPath uses. It must exist on every node, and the shards' user must be able to write
+    to it."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -71,27 +78,38 @@ class Storage(Section):
 
 
 class Cache(Section):
+    """The KV pool, the prefix cache and the shards' disk cache."""
+
     tokens: int | None = Field(None, ge=16, le=1 << 26)
-    """The size of the KV pool that all requests share. Defaults to what fits, from one to four contexts."""
+    """The size in tokens of the KV pool, which all of a replica's requests share. Defaults to what fits, from
+    one to four contexts."""
     key_type: KvType | None = None
-    """How the KV pool stores keys. Defaults to f16. A change is rolled out like a new model."""
+    """The type in which the KV pool stores keys. Defaults to f16. A change is rolled out like a new model."""
     value_type: KvType | None = None
-    """How the KV pool stores values. Defaults to f16. A change is rolled out like a new model."""
+    """The type in which the KV pool stores values. Defaults to f16. A change is rolled out like a new
+    model."""
     prefixes: bool | None = None
-    """Whether a prompt reuses the KV of an earlier one that began alike. Defaults to true. Clients can
-    tell a hit, so turn it off where they must not learn what others have asked."""
+    """Whether a prompt reuses the KV of an earlier one with the same start. Defaults to true. Each API key
+    and cache_salt has its own prefix cache. Clients that share both can tell from a hit what the others have
+    sent."""
     storage: Storage = Storage()
-    """Where shards keep weights on disk. A change replaces the shard pods."""
+    """The disk cache, in which shards keep the weights that they have fetched. A change replaces the shard
+    pods."""
 
 
 class Speculation(Section):
+    """The settings of speculative decoding."""
+
     lookup: bool | None = None
-    """Whether tokens are guessed from the request's own text. Defaults to true."""
+    """Whether the n-gram proposer takes draft tokens from the request's own text. Defaults to true."""
     max_guesses: int | None = Field(None, ge=0, le=MAX_DRAFT_TOKENS)
-    """The most tokens that one request guesses in a step. Defaults to 15; 0 turns speculation off."""
+    """The most draft tokens for one sequence in one step. Defaults to 15, and 0 turns speculative decoding
+    off."""
 
 
 class Runtime(Section):
+    """How shards hold and run the model."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             ("!(has(self.mmap) && self.mmap && has(self.mlock) && self.mlock)", _MAP_OR_LOCK)
@@ -99,20 +117,22 @@ class Runtime(Section):
     )
 
     mmap: bool | None = None
-    """CPU shards hold weights in mapped files, which the kernel may page out. Defaults to false."""
+    """Whether CPU shards hold weights in mapped files, which the kernel may page out. Defaults to false."""
     mlock: bool | None = None
-    """CPU shards lock weights in memory, so that they are never swapped. Defaults to false."""
+    """Whether CPU shards lock weights in memory, so that they are never swapped. Defaults to false."""
     wire_type: WireType | None = None
-    """How activations travel between shards. Defaults to f32. The others are smaller and lose a little."""
+    """The type in which activations travel between shards. Defaults to f32. The other types are smaller, and
+    lose a little precision."""
     numa: NumaPolicy | None = None
-    """interleave spreads a CPU shard's memory over all NUMA nodes; local keeps its memory and threads on
-    one. Defaults to off."""
+    """How a CPU shard uses NUMA nodes. With interleave, its memory is spread over all of them. With local,
+    its memory and threads stay on one. Defaults to off."""
     prefill_threads: int | None = Field(None, ge=1, le=1024)
-    """The most threads that a CPU shard uses for a step with a prompt. Defaults to all of its cores."""
+    """The most threads that a CPU shard uses for a step with prompt tokens. Defaults to all of its cores."""
     decode_threads: int | None = Field(None, ge=1, le=1024)
-    """The same for other steps, which a few threads may already run at the speed of the memory."""
+    """The most threads that a CPU shard uses for any other step. A few may already use all of the memory's
+    bandwidth. Defaults to all of its cores."""
     speculation: Speculation = Speculation()
-    """Guessing tokens, so that one trip round the shards yields several. It changes no answer."""
+    """Speculative decoding, in which one step checks several draft tokens. It does not change the output."""
     structured_output: bool | None = None
     """Whether requests may bring a schema, regex or grammar, or force a tool call. Defaults to true."""
 
@@ -124,13 +144,15 @@ class Runtime(Section):
 
 
 def model_options(cache: Cache, runtime: Runtime) -> ModelOptions:
+    """Returns the settings that change how shards hold a model, and so are part of its revision."""
     chosen = cache.model_dump(include={"key_type", "value_type"}, exclude_none=True)
     chosen |= runtime.model_dump(include={"mmap", "mlock", "wire_type", "numa"}, exclude_none=True)
     return ModelOptions(**chosen)
 
 
 def engine_options(cache: Cache, runtime: Runtime) -> EngineOptions:
-    guessing = runtime.speculation
-    chosen = {"prefixes": cache.prefixes, "lookup": guessing.lookup, "guesses": guessing.max_guesses}
+    """Returns the settings that can change without reloading the model."""
+    speculation = runtime.speculation
+    chosen = {"prefixes": cache.prefixes, "lookup": speculation.lookup, "guesses": speculation.max_guesses}
     chosen |= {"prefill_threads": runtime.prefill_threads, "decode_threads": runtime.decode_threads}
     return EngineOptions(**{name: value for name, value in chosen.items() if value is not None})

@@ -16,12 +16,14 @@ _EMPTY_RANGE = "end must be greater than start: a range includes its start and e
 
 
 class Layers(Section):
+    """A range of layers that includes its start and excludes its end."""
+
     model_config = ConfigDict(json_schema_extra=cel(("self.start < self.end", _EMPTY_RANGE)))
 
     start: int = Field(ge=0)
     """The first layer, counted from 0."""
     end: int = Field(ge=0)
-    """The first layer left out."""
+    """The first layer after the range."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -31,14 +33,17 @@ class Layers(Section):
 
 
 class ShardGroup(Placement):
+    """A group of identical shard pods."""
+
     name: str = Field(max_length=16, pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$")
-    """Part of its pods' names."""
+    """The group's name, which becomes part of its pods' names."""
     count: int = Field(1, ge=1, le=MAX_SHARDS)
     """How many pods may be given layers. Defaults to 1."""
     spares: int = Field(0, ge=0, le=MAX_SHARDS)
     """How many more pods stand by, empty, to take the layers of one that is lost. Defaults to 0."""
     layers: Layers | None = None
-    """Pins a range of layers to this group, whose pods divide it. Unset, the planner chooses."""
+    """A range of layers that is pinned to this group, whose pods divide it. If it is unset, the planner
+    chooses."""
     cpu_offload: bool = False
     """Whether a pod with GPUs may also keep layers on its CPU, within its memory request. Defaults to
     false."""
@@ -78,5 +83,5 @@ class ShardGroup(Placement):
 
     @property
     def shard_resources(self) -> ShardResources:
-        """Those of `resources`, with the pod template's over them."""
+        """The shard container's resources: those of `resources`, overridden by the pod template's."""
         return shard_resources(self.pod_template.get("spec"), self.resources)
