@@ -1,1 +1,4 @@
-"""What the operator, the coordinator and the shards share. Internal: see docs/architecture.md."""
+"""The code that the operator, the coordinator and the shards share.
+
+None of it is a public API. docs/architecture.md has a map.
+"""

@@ -1,8 +1,8 @@
-"""The one error that users see, on the command line or in a condition."""
+"""The one error type that users see, on the command line or in a condition, and its shared reasons."""
 
 from layerline.record import Record
 
-# The reason given when a peer does not answer, which waiting may cure.
+# A peer does not respond, which waiting may cure.
 UNREACHABLE = "Unreachable"
 SHARD_LOST = "ShardLost"
 LINK_FAILED = "LinkFailed"
@@ -10,11 +10,11 @@ STALE_ORDER = "StaleOrder"
 SHARD_BUSY = "ShardBusy"
 HANDED_OVER = "HandedOver"
 SOURCE_UNAVAILABLE = "SourceUnavailable"
-# Of a request that has had no token yet, and so starts again on the new model.
+# The model was replaced before a request had its first token, so the request starts again on the new one.
 MODEL_REPLACED = "ModelReplaced"
-# Reasons that a recovery deals with by itself.
+# A recovery deals with these reasons by itself.
 TRANSIENT = (UNREACHABLE, SHARD_LOST, LINK_FAILED, STALE_ORDER, SHARD_BUSY)
-# A shard's exit status when its GPU fails, or runs out of memory, in a step.
+# A shard exits with these when its GPU fails, or runs out of memory, in a step.
 DEVICE_FAULT_EXIT, DEVICE_FULL_EXIT = 70, 71
 
 
@@ -26,7 +26,10 @@ class Problem(Record):
 
 
 class LayerlineError(Exception):
-    """`reason` is a CamelCase condition reason; the message says what to do about it."""
+    """A failure that a user is told of.
+
+    `reason` is a CamelCase condition reason, and the message says what to do about it.
+    """
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)

@@ -25,7 +25,7 @@ _NOT_A_KEY_FILE = re.compile(
 
 
 class KeyOverrides(Record):
-    """Keys that a coordinator takes in place of its own files, which an edit of the spec has outdated.
+    """Keys that a coordinator uses in place of its own files, which an edit of the spec has outdated.
 
     Each kind that is listed has the digests of its keys, or None if its routes are off.
     """
@@ -35,12 +35,12 @@ class KeyOverrides(Record):
 
 
 def is_key_file(name: str) -> bool:
-    """Whether a folder's entry counts. A backup does not, since it has the keys that were since revoked."""
+    """Returns whether a folder's entry holds keys. A backup does not, since it may have revoked ones."""
     return not _NOT_A_KEY_FILE.search(name)
 
 
 def digest_of(key: bytes) -> str:
-    """Keys are compared by digest, so that the time of a comparison tells nothing of them."""
+    """Returns what a key is compared by, so that the time of a comparison tells nothing of the key."""
     return hashlib.sha256(key).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""How a long-running part writes its log."""
+"""Sets up the log of a long-running process, as text or as JSON lines."""
 
 import json
 import logging
@@ -9,6 +9,8 @@ LogFormat = Literal["text", "json"]
 
 
 class _JsonFormatter(logging.Formatter):
+    """Formats each record as one line of JSON, with some fields that are the same in every line."""
+
     def __init__(self, constants: dict[str, str]) -> None:
         super().__init__()
         self._constants = constants
@@ -26,7 +28,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def start_logging(style: LogFormat, **constants: str) -> None:
-    """`constants` tell apart the processes that share a log."""
+    """Sends the log to stderr. Every line has `constants`, to tell apart processes that share a log."""
     marks = "".join(f"{value} " for value in constants.values())
     text = logging.Formatter(f"%(asctime)s %(levelname)s {marks}%(name)s: %(message)s")
     handler = logging.StreamHandler()

@@ -1,4 +1,4 @@
-"""Kubernetes quantities of bytes, read and shown."""
+"""Parses Kubernetes quantities, and formats amounts of bytes."""
 
 import re
 from decimal import Decimal
@@ -12,7 +12,11 @@ _QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{0,9})?(?:[eE]\d{1,2})?) ?([kKMGTP]i?|)
 
 
 def parse_bytes(text: str | int) -> int:
-    """`4Gi` and `4GiB` are powers of 1024; `4G` and `4GB` are powers of 1000."""
+    """Parses an amount of memory or disk as a user types it, or raises `InvalidSpec`.
+
+    `4Gi` and `4GiB` are powers of 1024, and `4G` and `4GB` are powers of 1000. `512m` is refused, since
+    Kubernetes would take it for half a byte.
+    """
     match = _QUANTITY.fullmatch(str(text).strip())
     if not match or match[2] not in _UNITS:
         raise LayerlineError("InvalidSpec", f"{text!r} is not an amount of memory such as 512Mi or 8G")
@@ -20,6 +24,7 @@ def parse_bytes(text: str | int) -> int:
 
 
 def format_bytes(count: int) -> str:
+    """Returns an amount for people to read, such as `1.5 GiB`."""
     for unit, size in reversed(_BINARY.items()):
         if count >= size:
             return f"{count / size:.1f} {unit}B"

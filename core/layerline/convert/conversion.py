@@ -1,4 +1,4 @@
-"""Puts a GGUF file together."""
+"""Writes a GGUF file from a checkpoint's settings, tokenizer and weights."""
 
 import math
 import os
@@ -23,7 +23,7 @@ from layerline.convert.sampling_defaults import add_sampling, read_sampling
 from layerline.convert.tokenizer.vocabulary import add_vocabulary
 
 QUANTIZATIONS = ("Q8_0", "Q4_0", "F16")
-# Part of cache keys and revisions: raise it whenever the same input would give other bytes.
+# This is part of cache keys and revisions, so raise it whenever the same input would give other bytes.
 # Version 2 adds the sampling defaults. Resources that are pinned to version 1 still need its very bytes.
 CONVERTER_VERSION = 2
 
@@ -47,7 +47,10 @@ def convert(
     version: int = CONVERTER_VERSION,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> None:
-    """`progress` is told the bytes of input that are done, and their total."""
+    """Converts the checkpoint in `folder`. `target` appears only once it is whole.
+
+    `progress` is told the bytes of input that are done, and their total.
+    """
     if quantization not in QUANTIZATIONS:
         raise unsupported(f"the quantization must be one of {', '.join(QUANTIZATIONS)}, not {quantization}")
     config = read_config(folder)
@@ -82,7 +85,7 @@ def convert(
             for weight, tensor_type in zip(weights, types, strict=True):
                 file.writelines(encoded.tobytes() for encoded in weight.encode(tensor_type))
                 writer.write_padding(file, file.tell())
-                # After each tensor, because unwritten pages count against a container's memory limit.
+                # Each tensor is synced, because dirty pages count against a container's memory limit.
                 file.flush()
                 os.fsync(file.fileno())
                 done += weight.source_bytes
@@ -93,6 +96,7 @@ def convert(
 
 
 def _describe(folder: Path, config: FamilyConfig) -> GGUFWriter:
+    """Returns a writer that has the model's settings and vocabulary, but no tensors yet."""
     writer = GGUFWriter(None, config.architecture)
     config.add_settings(writer)
     add_vocabulary(writer, folder, config)

@@ -1,4 +1,4 @@
-"""Reads a model's small files, and words the two ways in which a model is refused."""
+"""Reads a model's JSON files, and builds the two errors with which a conversion is refused."""
 
 import codecs
 from pathlib import Path
@@ -20,6 +20,7 @@ def unsupported(detail: str) -> LayerlineError:
 
 
 def read_json(path: Path, schema: type[Schema]) -> Schema:
+    """Parses a file as `schema`, or raises `InvalidModel` naming the first fault."""
     if not path.is_file():
         raise LayerlineError("InvalidModel", f"the model has no {path.name}")
     try:
@@ -31,4 +32,5 @@ def read_json(path: Path, schema: type[Schema]) -> Schema:
 
 
 def read_optional_json(path: Path, schema: type[Schema]) -> Schema:
+    """Parses a file as `schema`, or returns the schema's defaults if there is no such file."""
     return read_json(path, schema) if path.exists() else schema()

@@ -1,4 +1,4 @@
-"""A tensor on its way into a GGUF, a slice at a time."""
+"""Chooses each tensor's type in the GGUF, and quantises it a slice at a time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,15 +16,18 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 @dataclass(frozen=True)
 class Weight:
+    """One tensor of the GGUF, with a way to read its values from the checkpoint."""
+
     name: str
     shape: tuple[int, ...]
-    slices: Callable[[], Iterator[NDArray[Any]]]  # of float32 rows, or of bytes that are already blocks
+    slices: Callable[[], Iterator[NDArray[Any]]]  # yields float32 rows, or bytes that are already blocks
     source: str
     source_bytes: int
     fixed_type: GGMLQuantizationType | None = None
     is_output: bool = False
 
     def choose_type(self, wanted: GGMLQuantizationType) -> GGMLQuantizationType:
+        """Returns `wanted`, or a wider type for a tensor that is sensitive or does not fit its blocks."""
         if self.fixed_type is not None:
             return self.fixed_type
         # A small error in a router sends a token to other experts.
@@ -38,6 +41,7 @@ class Weight:
         return wanted
 
     def encode(self, tensor_type: GGMLQuantizationType) -> Iterator[NDArray[Any]]:
+        """Yields the tensor's data in that type, and refuses values that the type cannot hold."""
         for values in self.slices():
             if values.dtype == np.uint8:
                 yield values

@@ -24,7 +24,10 @@ _NEEDS = {
 
 
 class RopeConfig(BaseModel):
-    """`Config.rope` fills in the base and the original context where they stand elsewhere in the file."""
+    """The `rope_scaling` or `rope_parameters` of config.json.
+
+    `FamilyConfig.rope` fills in the base and the original context where they stand elsewhere in the file.
+    """
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -45,6 +48,7 @@ class RopeConfig(BaseModel):
     long_factor: list[Positive] = []
 
     def check(self, kinds: tuple[str, ...], width: int) -> None:
+        """Raises unless the scaling is one of `kinds`, and its settings are whole and fit `width`."""
         if self.rope_type not in kinds:
             raise unsupported(f"its RoPE scaling is {self.rope_type!r:.40}, not one of {', '.join(kinds)}")
         for key, value in (self.model_extra or {}).items():
@@ -55,7 +59,7 @@ class RopeConfig(BaseModel):
                 raise invalid(f"config.json: {self.rope_type} RoPE scaling has no {key}")
         if width == 0 or width % 2 or self.rope_theta <= 1:
             raise invalid(
-                f"config.json: RoPE cannot turn {width} dimensions with a base of {self.rope_theta:g}"
+                f"config.json: RoPE cannot rotate {width} dimensions with a base of {self.rope_theta:g}"
             )
         if self.high_freq_factor <= self.low_freq_factor:
             raise invalid("config.json: high_freq_factor is not above low_freq_factor")
@@ -78,6 +82,7 @@ class RopeConfig(BaseModel):
             writer.add_bool(f"{writer.arch}.rope.scaling.yarn_truncate", self.truncate)
 
     def tensors(self, width: int) -> dict[str, Floats]:
+        """Returns the tensors in which a GGUF holds LongRoPE's or llama3's scaling."""
         if self.rope_type == "longrope":
             return {
                 "rope_factors_long.weight": np.array(self.long_factor, np.float32),
@@ -87,12 +92,12 @@ class RopeConfig(BaseModel):
             return {}
         # Slow frequencies are divided by the factor, fast ones are kept, and those between are blended.
         frequencies = self.rope_theta ** -(np.arange(0, width, 2) / width)
-        turns = self.original_max_position_embeddings * frequencies / (2 * np.pi)
-        kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
+        rotations = self.original_max_position_embeddings * frequencies / (2 * np.pi)
+        kept = np.interp(rotations, [self.low_freq_factor, self.high_freq_factor], [0, 1])
         return {"rope_freqs.weight": (1 / (kept + (1 - kept) / self.factor)).astype(np.float32)}
 
     def _gain(self, context: int) -> float:
-        """What the rotated dimensions are multiplied by, beyond what a GGUF's kind of scaling implies."""
+        """Returns the gain on the rotated dimensions, beyond what a GGUF's kind of scaling implies."""
         if self.rope_type == "longrope":
             original = self.original_max_position_embeddings
             factor = self.factor if "factor" in self.model_fields_set else context / original

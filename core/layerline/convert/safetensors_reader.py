@@ -26,7 +26,7 @@ FP8_BLOCK = 128
 
 
 def _fp8_values() -> Floats:
-    """Of each byte: a sign, four bits of exponent and three of fraction, with no infinity."""
+    """Returns each byte's value as a sign, four bits of exponent and three of fraction, with no infinity."""
     exponent, fraction = np.divmod(np.arange(128), 8)
     sizes = (fraction / 8 + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 7)
     sizes[-1] = np.nan
@@ -38,16 +38,18 @@ _FP8_VALUES = _fp8_values()
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a safetensors file, which is read some rows at a time."""
+
     name: str
     path: Path
     dtype: str
     shape: tuple[int, ...]
     offset: int
     size: int
-    scales: "StoredTensor | None" = None  # of FP8 values, one for each square block
+    scales: "StoredTensor | None" = None  # for FP8 values, a scale for each square block
 
     def read_stored(self, start: int, stop: int) -> NDArray[Any]:
-        """A range of the outermost dimension."""
+        """Returns a range of the outermost dimension, in the type that it is stored in."""
         storage, inner = np.dtype(_STORAGE[self.dtype]), math.prod(self.shape[1:])
         offset = self.offset + start * inner * storage.itemsize
         return np.fromfile(self.path, storage, (stop - start) * inner, offset=offset).reshape(
@@ -55,6 +57,7 @@ class StoredTensor:
         )
 
     def read(self, start: int, stop: int) -> Floats:
+        """Returns a range of the outermost dimension as float32."""
         stored = self.read_stored(start, stop)
         if self.scales:
             first = start // FP8_BLOCK
@@ -67,14 +70,15 @@ class StoredTensor:
         return stored.astype(np.float32, copy=False)
 
     def slices(self, multiple: int = 1) -> Iterator[Floats]:
-        """Each is a whole multiple of rows."""
+        """Yields the whole tensor in small slices, each with a whole `multiple` of rows."""
         step = max(1, _SLICE_VALUES // (math.prod(self.shape[1:]) * multiple)) * multiple
         for start in range(0, self.shape[0], step):
             yield self.read(start, min(start + step, self.shape[0]))
 
 
 def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
-    # Not *.safetensors: Mistral publishes the same weights again as consolidated.safetensors.
+    """Lists the tensors of all the model's safetensors files, by name."""
+    # The pattern leaves out consolidated.safetensors, in which Mistral publishes the same weights again.
     paths = sorted(folder.glob("model*.safetensors"))
     if not paths:
         raise LayerlineError("InvalidModel", "the model has no model*.safetensors file")

@@ -8,7 +8,7 @@ from pydantic import ConfigDict
 from layerline.convert.json_files import read_optional_json
 from layerline.record import Record
 
-# By the name in the file. Where two have one key, the later wins, as in llama.cpp's converter.
+# This maps names in the file to keys. Where two have one key, the later wins, as in llama.cpp's converter.
 _AMOUNTS = {
     "temperature": "temp",
     "repetition_penalty": "penalty_repeat",
@@ -19,7 +19,7 @@ _COUNTS = ("top_k", "penalty_last_n", "mirostat")
 
 
 class _GenerationConfig(Record):
-    """Takes any values, since advice that cannot be used is no reason to refuse a model."""
+    """generation_config.json with any values, since unusable advice is no reason to refuse a model."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -18,7 +18,10 @@ def unchanged(values: Floats) -> Floats:
 
 
 class WeightMapper:
-    """Names are relative to the layer that was last entered."""
+    """Builds the GGUF's `weights` from a checkpoint, and keeps the tensors not yet taken in `unused`.
+
+    Names are relative to the layer that was last entered.
+    """
 
     def __init__(self, checkpoint: dict[str, StoredTensor]) -> None:
         self.weights: list[Weight] = []
@@ -26,6 +29,7 @@ class WeightMapper:
         self._source = self._target = ""
 
     def enter(self, layer: int | None) -> None:
+        """Makes the names that follow relative to `layer`, or absolute if that is None."""
         self._source, self._target = (
             ("", "") if layer is None else (f"model.layers.{layer}.", f"blk.{layer}.")
         )
@@ -34,6 +38,7 @@ class WeightMapper:
         return self._source + name in self.unused
 
     def take(self, name: str, *shape: int, types: tuple[str, ...] = _FLOAT_TYPES) -> StoredTensor:
+        """Removes a tensor from `unused` and returns it. It must have this shape and one of `types`."""
         tensor = self.unused.pop(self._source + name, None)
         if tensor is None:
             raise invalid(f"tensor {self._source}{name} is in none of its safetensors files")
@@ -52,13 +57,14 @@ class WeightMapper:
     def derive(
         self, name: str, shape: tuple[int, ...], source: StoredTensor, change: Transform, multiple: int = 1
     ) -> None:
-        """`change` is given a whole `multiple` of the source's rows at a time."""
+        """Adds a weight that `change` computes from `source`, given a whole `multiple` of rows at a time."""
         share = source.size * math.prod(shape) // math.prod(source.shape)
         self.add(Weight(name, shape, lambda: map(change, source.slices(multiple)), source.name, share))
 
     def copy(
         self, name: str, source: str, *shape: int, change: Transform = unchanged, multiple: int = 1
     ) -> None:
+        """Takes the tensor `source`, and adds it as the weight `name` of the same shape."""
         self.derive(name, shape, self.take(source, *shape), change, multiple)
 
     def linear(
@@ -72,6 +78,7 @@ class WeightMapper:
         change: Transform = unchanged,
         multiple: int = 1,
     ) -> None:
+        """Copies a linear module's matrix, and its bias if `bias` is set."""
         self.copy(f"{role}.weight", f"{module}.weight", rows, columns, change=change, multiple=multiple)
         if bias:
             self.copy(f"{role}.bias", f"{module}.bias", rows, change=change, multiple=multiple)
@@ -89,7 +96,7 @@ class WeightMapper:
         width: int,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
-        """The router, and a stack for each of the experts' gate, up and down."""
+        """Adds the router, and stacks the experts' gate, up and down projections."""
         self.linear("ffn_gate_inp", f"{module}.gate", count, hidden)
         shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
         for (role, shape), name in zip(shapes.items(), names, strict=True):

@@ -1,4 +1,4 @@
-"""What a draft model must be, and how much it may hold."""
+"""Checks that a draft model fits its model, and sizes the draft model's KV."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,24 +12,26 @@ from layerline.models.layout import Architecture
 from layerline.models.registry import read_architecture
 from layerline.protocol.plan import pages_for
 
-MAX_SEQUENCES = 16  # that it proposes for at once
-PASS_TOKENS = 128  # the most that go through the draft at once
+MAX_SEQUENCES = 16  # the most sequences that it proposes for at once
+PASS_TOKENS = 128  # the most tokens in one of its forward passes
 _WINDOW_TOKENS = 1024
 _POOL_WINDOWS = 4
 _NOT_TEXT = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED, TokenType.UNKNOWN)
 
 
 def window_of(draft: Architecture) -> int:
-    """The most tokens of one sequence that the draft holds."""
+    """Returns the most tokens of one sequence that the draft model holds KV for."""
     return min(draft.context, _WINDOW_TOKENS)
 
 
 def pool_pages(draft: Architecture) -> int:
+    """Returns the size of the draft model's KV pool, which does not depend on the plan."""
     return _POOL_WINDOWS * pages_for(window_of(draft))
 
 
 @contextmanager
 def draft_errors() -> Iterator[None]:
+    """Marks the errors that are raised inside it as being about the draft model."""
     try:
         yield
     except LayerlineError as error:
@@ -37,7 +39,11 @@ def draft_errors() -> Iterator[None]:
 
 
 def checked_draft(model: Header, draft: Header) -> Architecture:
-    """Both headers have their vocabularies. The sizes of a family differ in padding and special tokens."""
+    """Returns the draft model's architecture, or raises `DraftMismatch` if its token ids differ.
+
+    Both headers must have their vocabularies. Only ordinary tokens are compared, because the models of one
+    family differ in their padding and special tokens.
+    """
     architecture = read_architecture(draft)
     ours, theirs = _tokens(draft, "it"), _tokens(model, "the model")
     for token_id, (own, other) in enumerate(zip_longest(ours, theirs, fillvalue=(None, False))):
@@ -47,7 +53,7 @@ def checked_draft(model: Header, draft: Header) -> Architecture:
 
 
 def _tokens(header: Header, owner: str) -> list[tuple[object, bool]]:
-    """Each with whether it is ordinary text."""
+    """Returns each token with whether it is ordinary text."""
     tokens, types = (header.metadata.get(key) for key in (Keys.Tokenizer.LIST, Keys.Tokenizer.TOKEN_TYPE))
     if not tokens or not isinstance(tokens, list):
         raise _mismatch(f"{owner} has no vocabulary in its GGUF to compare")

@@ -5,6 +5,8 @@ from enum import IntEnum
 
 
 class Activation(IntEnum):
+    """How an MLP combines its gate and up projections."""
+
     SILU = 0  # gate * sigmoid(gate) * up
     GELU = 1  # the tanh approximation of gelu(gate), times up
     CLAMPED = 2  # with gate <= 7 and |up| <= 7: gate * sigmoid(1.702 * gate) * (up + 1)
@@ -22,6 +24,8 @@ class KvShape:
 
 @dataclass(frozen=True)
 class ExpertRouting:
+    """How a token's `used` experts are chosen from all `experts`, and how they are weighted."""
+
     experts: int
     used: int
     sigmoid: bool = False  # scores are each logit's sigmoid, not the softmax of all

@@ -15,7 +15,7 @@ from layerline.quantity import format_bytes
 
 MAX_HEADER_BYTES = 128 << 20
 MAX_ENTRIES = 1 << 16
-# Of all arrays together, since an item takes far more memory as an object than in the file.
+# These limit all arrays together, since an item takes far more memory as an object than in the file.
 MAX_VOCABULARY_ITEMS = 1 << 21
 MAX_OTHER_ITEMS = 1 << 18
 MAX_STRING_BYTES = 32 << 20
@@ -39,11 +39,15 @@ _SCALAR_CODES: dict[int, str] = {
 
 
 class Readable(Protocol):
+    """A stream of bytes, whose reads may be short."""
+
     def read(self, size: int, /) -> bytes: ...
 
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's shape and type, and where its bytes are in the file."""
+
     name: str
     shape: tuple[int, ...]  # outermost first, as numpy has it
     type: GGMLQuantizationType
@@ -69,14 +73,17 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
+    """A GGUF's metadata by key, and its tensors by name."""
+
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
 
 
 def read_header(stream: Readable, file_size: int, *, vocabulary: bool = True) -> Header:
-    """Without `vocabulary`, the tokenizer's arrays are passed over and left empty.
+    """Parses and checks a header, or raises `InvalidModel` or `UnsupportedModel`.
 
-    It reads at most 16 KiB past the header's end, and keeps no more of the stream than it is parsing.
+    Without `vocabulary`, the tokenizer's arrays are skipped and left empty. It reads at most 16 KiB past the
+    header's end, and keeps no more of the stream than it is parsing.
     """
     cursor = _Cursor(stream, file_size)
     if file_size < 4 or cursor.take(4) != b"GGUF":
@@ -137,13 +144,15 @@ def _read_tensor_entry(cursor: "_Cursor") -> TensorInfo:
 
 
 class _Cursor:
+    """Reads GGUF values through a sliding window over the stream, and enforces the limits on their sizes."""
+
     def __init__(self, stream: Readable, file_size: int) -> None:
         self._stream = stream
         self._file_size = file_size
         self._window = bytearray()
         self._dropped = 0  # bytes before the window
-        self._at = 0  # in the window
-        self._items = {True: 0, False: 0}  # in the tokenizer's arrays, and in the others
+        self._at = 0  # the position in the window
+        self._items = {True: 0, False: 0}  # the items so far in the tokenizer's arrays, and in the others
 
     @property
     def position(self) -> int:
@@ -172,6 +181,7 @@ class _Cursor:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
 
     def count(self, limit: int, what: str) -> int:
+        """Reads a count of `what`, and refuses one above `limit`."""
         count: int = self.scalar("Q")
         if count > limit:
             raise _past_limit(count, what, limit)
@@ -181,6 +191,7 @@ class _Cursor:
         return self.take(self.count(limit, "bytes in one string")).decode(errors="replace")
 
     def value(self, *, of_tokenizer: bool, keep_items: bool) -> Any:
+        """Reads a metadata value. Without `keep_items`, an array is skipped and returned empty."""
         kind = self.scalar("I")
         if kind == GGUFValueType.STRING:
             return self.string()
@@ -198,7 +209,7 @@ class _Cursor:
         return list(layout.unpack(packed)) if keep_items else []
 
     def _strings(self, count: int, keep: bool) -> list[str]:
-        # Inlined: this loop runs for every token and merge.
+        # This loop runs for every token and merge, so it inlines `string` for speed.
         strings = []
         window, length_at, length_size = self._window, _LENGTH.unpack_from, _LENGTH.size
         at, filled = self._at, len(window)

@@ -30,6 +30,11 @@ _STACKED_ROWS_MULTIPLE = 8
 
 
 class LayerBuilder(MetadataReader):
+    """What an architecture's function lays out its layers with.
+
+    Each method reads the keys and tensors of one common block, which marks them as supported.
+    """
+
     def __init__(self, header: Header, name: str) -> None:
         super().__init__(header, name)
         if EMBEDDING not in header.tensors:
@@ -63,16 +68,20 @@ class LayerBuilder(MetadataReader):
         return read_rope(self, self.kv.key_size, self.context, halves=halves, truncate=truncate)
 
     def local_rope(self, usual: Rope) -> Rope:
-        """For the layers that see only a window."""
+        """Returns RoPE's settings for the sliding-window layers, which may have another base."""
         base = read_base(self, "rope.freq_base_swa", usual.base)
         return usual if base == usual.base else replace(usual, base=base)
 
     def window(self, default: int | None = 0) -> int:
+        """Returns the sliding window in tokens, or 0 if there is none or it covers the whole context."""
         window = self.count("attention.sliding_window", default, least=0)
         return window if window < self.context else 0
 
     def sliding_layers(self, period: int) -> list[bool]:
-        """The last of every `period` layers sees the whole context, unless the file says otherwise."""
+        """Returns whether each layer has a sliding window.
+
+        The last of every `period` layers sees the whole context, unless the file says otherwise.
+        """
         key = "attention.sliding_window_pattern"
         pattern = self.value(key)
         if isinstance(pattern, list) and len(pattern) == self.layers and all(x in (0, 1) for x in pattern):
@@ -85,9 +94,11 @@ class LayerBuilder(MetadataReader):
         return ExpertRouting(experts, self.count("expert_used_count", most=experts))
 
     def holds(self, layer: int, name: str) -> bool:
+        """Returns whether the file has this tensor in this layer."""
         return f"blk.{layer}.{name}" in self.tensors
 
     def part(self, layer: int, name: str, *shape: int) -> TensorInfo:
+        """Returns a layer's tensor, which must have this shape, and counts it among that layer's weights."""
         tensor = self._stored[layer][name] = self.tensor(f"blk.{layer}.{name}", *shape)
         return tensor
 
@@ -95,7 +106,7 @@ class LayerBuilder(MetadataReader):
         return self.part(layer, f"{role}.weight", width or self.hidden)
 
     def projection(self, layer: int, role: str, *shape: int) -> Projection:
-        """With its bias, if the file has one."""
+        """Returns a layer's matrix with its bias, if the file has one."""
         bias = self.part(layer, f"{role}.bias", *shape[:-1]) if self.holds(layer, f"{role}.bias") else None
         return Projection(self.part(layer, f"{role}.weight", *shape), bias and flattened(bias))
 
@@ -139,19 +150,18 @@ class LayerBuilder(MetadataReader):
             raise unsupported(
                 f"experts of {width} by {self.hidden} are not a multiple of {_STACKED_ROWS_MULTIPLE}"
             )
-        networks = MLP(
+        mlps = MLP(
             self._stack(layer, "ffn_gate", routing.experts, width, self.hidden),
             self._stack(layer, "ffn_up", routing.experts, width, self.hidden),
             self._stack(layer, "ffn_down", routing.experts, self.hidden, width),
             activation,
         )
-        return Experts(
-            self.projection(layer, "ffn_gate_inp", routing.experts, self.hidden), routing, networks
-        )
+        return Experts(self.projection(layer, "ffn_gate_inp", routing.experts, self.hidden), routing, mlps)
 
     def build(
         self, layer: Callable[[int], Layer], *, embedding_scale: float = 1.0, logit_cap: float = 0.0
     ) -> Architecture:
+        """Calls `layer` for each index, and adds the embedding and the head."""
         vocabulary = self.tensors[EMBEDDING].rows
         self.tensor(EMBEDDING, vocabulary, self.hidden)
         blocks = tuple(map(layer, range(self.layers)))
@@ -170,6 +180,7 @@ class LayerBuilder(MetadataReader):
         )
 
     def _stack(self, layer: int, role: str, experts: int, *shape: int) -> Projection:
+        """Returns one projection of all the experts, as a stack with a matrix for each."""
         if not self.holds(layer, f"{role}.{experts - 1}.weight"):
             return self.projection(layer, f"{role}_exps", experts, *shape)
         # The first Mixtral files have a tensor for each expert.

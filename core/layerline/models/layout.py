@@ -20,12 +20,12 @@ class Projection:
     bias: TensorInfo | None = None
     parts: tuple[TensorInfo, ...] = ()  # the stack's matrices, if the file does not keep them together
     stride: int = 0  # if set, `parts` has only the first, and the next starts so many bytes after each
-    transposed: bool = False  # each part must be turned over, and is then float16
-    cut: "ProjectionSlice | None" = (
-        None  # if set, `matrix` is only a rank's part, and is read through the whole
-    )
+    transposed: bool = False  # each part must be transposed, and is then float16
+    # If this is set, `matrix` is only one rank's part, which is read out of the whole projection.
+    cut: "ProjectionSlice | None" = None
 
     def all_parts(self) -> tuple[TensorInfo, ...]:
+        """Returns where each matrix of the stack is in the file, or nothing if they lie together."""
         if not self.stride:
             return self.parts
         (first,) = self.parts
@@ -36,6 +36,8 @@ class Projection:
 
 @dataclass(frozen=True)
 class ProjectionSlice:
+    """The rows and columns of a projection that one tensor-parallel rank holds."""
+
     whole: Projection
     rows: tuple[range, ...]  # ascending, and counted through the whole stack
     columns: range  # whole blocks
@@ -43,6 +45,8 @@ class ProjectionSlice:
 
 @dataclass(frozen=True)
 class SelfAttention:
+    """Multi-head or grouped-query attention, with the norms around it."""
+
     norm: TensorInfo
     qkv: tuple[Projection, ...]  # side by side, their results are the queries, keys and values
     output: Projection
@@ -50,12 +54,12 @@ class SelfAttention:
     kv: KvShape
     rope: Rope
     scale: float
-    window: int = 0
-    cap: float = 0.0
+    window: int = 0  # the sliding window in tokens, or 0 for the whole context
+    cap: float = 0.0  # the soft cap on scores, or 0 for none
     query_norm: TensorInfo | None = None
     key_norm: TensorInfo | None = None
     sinks: TensorInfo | None = None
-    first_head: int = 0  # of the model's, which `sinks` has all of
+    first_head: int = 0  # where a rank's heads start among the model's, all of which `sinks` has
     post_norm: TensorInfo | None = None
 
     @property
@@ -65,7 +69,10 @@ class SelfAttention:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """All heads' keys and values derive from one short vector, and only that and a rotated key are cached."""
+    """DeepSeek's multi-head latent attention.
+
+    All heads' keys and values derive from one short vector, and only that and a rotated key are cached.
+    """
 
     norm: TensorInfo
     query: Projection  # gives the queries, or what `query_norm` and `query_up` make them from
@@ -90,6 +97,8 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class MLP:
+    """A gated feed-forward block."""
+
     gate: Projection
     up: Projection
     down: Projection
@@ -102,6 +111,8 @@ class MLP:
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture of experts: a router, and an MLP whose projections are stacks with a matrix for each."""
+
     router: Projection
     routing: ExpertRouting
     mlps: MLP
@@ -110,7 +121,10 @@ class Experts:
 
 @dataclass(frozen=True)
 class Layer:
-    """After attention, the dense network and the experts both read `ffn_norm` and add to the residual."""
+    """One transformer layer.
+
+    After attention, the dense MLP and the experts both read `ffn_norm` and add to the residual.
+    """
 
     attention: SelfAttention | LatentAttention
     ffn_norm: TensorInfo
@@ -121,6 +135,8 @@ class Layer:
 
 @dataclass(frozen=True)
 class Architecture:
+    """A whole model's layout, or the part of it that one tensor-parallel rank holds."""
+
     name: str
     hidden: int
     context: int
@@ -130,7 +146,7 @@ class Architecture:
     stored: tuple[Mapping[str, TensorInfo], ...]  # each layer's tensors, as the file has them
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
-    rank: int = 0  # of `ranks`, if it is a part of the model
+    rank: int = 0  # which of `ranks` holds this part of the model
     ranks: int = 1
 
     @property
@@ -143,6 +159,7 @@ class Architecture:
 
     @property
     def tied(self) -> bool:
+        """Whether the head uses the embedding's matrix."""
         return OUTPUT not in self.tensors
 
     @property
@@ -158,7 +175,10 @@ class Architecture:
         return -(-self.vocabulary // self.ranks)
 
     def held(self, table: TensorInfo) -> TensorInfo:
-        """The embedding or the output. A rank has its tokens' rows, and then zeros for all other tokens."""
+        """Returns the embedding or the output matrix with the shape in which a shard holds it.
+
+        A rank has its own tokens' rows, and then one row of zeros for all other tokens.
+        """
         return replace(table, shape=(self.tokens_per_rank + 1, table.columns)) if self.ranks > 1 else table
 
     @property
@@ -173,7 +193,7 @@ class Architecture:
         return self.stored[layer]
 
     def tensors_for(self, layers: range) -> list[TensorInfo]:
-        """Every tensor that a stage with these layers reads."""
+        """Returns every tensor that a stage with these layers reads."""
         return list(dict.fromkeys(self._read_for(layers))) if layers else []
 
     def _read_for(self, layers: range) -> Iterator[TensorInfo]:
@@ -188,6 +208,7 @@ class Architecture:
 
 
 def rows_of(matrix: TensorInfo, start: int, count: int) -> TensorInfo:
+    """Returns some consecutive rows of a matrix as a tensor of their own."""
     return replace(matrix, shape=(count, matrix.columns), offset=matrix.offset + start * matrix.row_bytes)
 
 

@@ -1,6 +1,7 @@
-"""Hands out a GGUF's settings and tensors, checked, and refuses the file if any is left over.
+"""Reads and checks a GGUF's settings and tensors, and refuses the file if any is left unread.
 
-So a key or a tensor is supported exactly when an architecture asks for it, and none is ignored by oversight.
+A key or a tensor is thus supported exactly when an architecture asks for it, and none is ignored by
+oversight.
 """
 
 from typing import Any, TypeVar
@@ -60,7 +61,10 @@ def unsupported(message: str) -> LayerlineError:
 
 
 class MetadataReader:
-    """Keys are given without the architecture's prefix. One with no default is required."""
+    """Hands out a header's keys and tensors, and keeps track of those that nobody has asked for.
+
+    Keys are given without the architecture's prefix. A key with no default is required.
+    """
 
     def __init__(self, header: Header, name: str) -> None:
         self.name = name
@@ -78,11 +82,13 @@ class MetadataReader:
         return f"{self.name}.{key}" in self._metadata
 
     def value(self, key: str, default: object = None) -> Any:
+        """Returns a key's value unchecked, and marks the key as read."""
         self._unread_keys.pop(f"{self.name}.{key}", None)
         value = self._metadata.get(f"{self.name}.{key}", default)
         return value.tolist() if isinstance(value, np.ndarray) else value
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
+        """Returns a whole number from `least` to `most`."""
         value = self.value(key, default)
         if type(value) is not int or not least <= value <= most:
             raise invalid(
@@ -91,7 +97,10 @@ class MetadataReader:
         return value
 
     def amount(self, key: str, default: float | None = None) -> float:
-        """A positive number. A 0 means "not set" to converters, and is taken so where `default` is 0 or 1."""
+        """Returns a positive number.
+
+        Converters write 0 for "not set", so a 0 is taken that way where `default` is 0 or 1.
+        """
         value = self.value(key, default)
         if value == 0 and default in (0, 1):
             return default
@@ -100,13 +109,18 @@ class MetadataReader:
         return float(value)
 
     def one_of(self, key: str, default: Choice, *others: Choice) -> Choice:
+        """Returns a value that must be `default` or one of `others`."""
         value: Choice = self.value(key, default)
         if value not in (default, *others):
             raise unsupported(f"{self.name}.{key} = {value!r:.60} is not supported")
         return value
 
     def tensor(self, name: str, *shape: int) -> TensorInfo:
-        """A fault is reported at the end, since an unknown key or tensor may be its cause."""
+        """Returns a tensor that must have this shape.
+
+        If it is missing or misshapen, this returns a stand-in and `refuse_unread` reports the fault, since an
+        unknown key or tensor may be its cause.
+        """
         self._unread_tensors.pop(name, None)
         tensor = self.tensors.get(name)
         if tensor is not None and tensor.shape == shape:
@@ -120,7 +134,7 @@ class MetadataReader:
         return self.tensor(name, *shape) if name in self.tensors else None
 
     def ignore_tensors(self, prefixes: tuple[str, ...]) -> None:
-        """For tensors that have no part in the logits."""
+        """Allows the tensors with these prefixes, which must have no part in the logits."""
         self._unread_tensors = {name: None for name in self._unread_tensors if not name.startswith(prefixes)}
 
     def ignore_keys(self, *prefixes: str) -> None:
@@ -128,12 +142,13 @@ class MetadataReader:
         self._unread_keys = {key: None for key in self._unread_keys if not key.startswith(whole)}
 
     def refuse_unread(self) -> None:
+        """Raises if a key or a tensor was never asked for, or if one that was asked for is faulty."""
         for key, value in _SWITCHED_OFF.items():
             if f"{self.name}.{key}" in self._unread_keys:
                 self.one_of(key, value)
         for key in self._unread_keys:
             raise unsupported(
-                f"the key {key!r:.100} is not supported for {self.name}, and may change its answers"
+                f"the key {key!r:.100} is not supported for {self.name}, and may change its output"
             )
         for name in self._unread_tensors:
             raise unsupported(f"tensor {name!r:.100} is not part of the supported {self.name} architecture")

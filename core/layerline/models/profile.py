@@ -14,14 +14,16 @@ from layerline.record import Record
 
 
 class PartProfile(Record):
+    """What one layer, or the head, takes in memory and in arithmetic."""
+
     weight_bytes: int
     macs: int  # multiply-accumulates for one token
     kv_bytes_per_token: int = 0
-    idle_bytes: int = 0  # of the weights, those of the experts that one token does not use
+    idle_bytes: int = 0  # the part of the weights that is in experts which one token does not use
 
     @property
     def read_bytes(self) -> int:
-        """What one token reads."""
+        """The bytes of weights that one token reads."""
         return self.weight_bytes - self.idle_bytes
 
 
@@ -34,13 +36,15 @@ class DraftProfile(Record):
 
 
 class ModelProfile(Record):
+    """A model's sizes under given options, from which the planner works out memory and time."""
+
     architecture: str
     context: int
     hidden: int
-    feed_forward: int  # what the feed-forward ops make of one token, in floats
-    attention_width: int  # likewise for attention
+    feed_forward: int  # the floats that the feed-forward ops produce for one token
+    attention_width: int  # the floats that attention produces for one token
     kv_width: int = 0  # a token's keys and values in one layer
-    wire_bytes: int = 0  # of one token's activations between two stages
+    wire_bytes: int = 0  # the size of one token's activations between two stages
     vocabulary: int
     embedding_bytes: int
     layers: tuple[PartProfile, ...]
@@ -57,14 +61,14 @@ def profile_of(
     options: ModelOptions = ModelOptions(),  # noqa: B008
     draft: Architecture | None = None,
 ) -> ModelProfile:
-    """Under tensor parallelism, of the largest rank's part."""
+    """Returns a model's profile. Under tensor parallelism, it is that of the largest rank's part."""
     model = partition_for_rank(model, 0, options.tensor_parallel)
     output = model.held(model.output)
     return ModelProfile(
         architecture=model.name,
         context=model.context,
         hidden=model.hidden,
-        # A back end keeps a buffer for each width that it meets.
+        # A backend keeps a buffer for each width that it meets.
         feed_forward=sum({width for layer in model.blocks for width in _feed_forward_widths(layer)}),
         attention_width=max(map(_attention_width, model.blocks)),
         kv_width=max(
@@ -132,7 +136,7 @@ def _macs(projections: list[Projection]) -> int:
 
 
 def kv_token_bytes(kv: KvShape, options: ModelOptions) -> int:
-    """In one layer."""
+    """Returns the size of one token's KV in one layer."""
     value_bytes = 0 if kv.latent else kv_row_bytes(options.value_type, kv.value_size)
     return kv.heads * (kv_row_bytes(options.key_type, kv.key_size) + value_bytes)
 
@@ -140,7 +144,7 @@ def kv_token_bytes(kv: KvShape, options: ModelOptions) -> int:
 def _attention_width(layer: Layer) -> int:
     attention = layer.attention
     if isinstance(attention, LatentAttention):
-        # Each head's query, then that in the latent space, and the latent mix that it attends to.
+        # This counts each head's query, that query in the latent space, and the latent mix it attends to.
         queries = (attention.query_up or attention.query).matrix.rows
         return queries + (attention.heads + 1) * attention.kv.key_size + attention.keys.matrix.rows
     return sum(projection.matrix.rows for projection in attention.qkv)

@@ -1,4 +1,4 @@
-"""What a GGUF's metadata and tensors mean. Each architecture is a short file that lays out its layers."""
+"""The supported architectures, and reading a GGUF's header as the one that it names."""
 
 from collections.abc import Callable
 
@@ -22,6 +22,7 @@ ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
 
 
 def read_architecture(header: Header) -> Architecture:
+    """Returns a model's layout, or raises if the header has anything that is unsupported or damaged."""
     name = header.metadata.get("general.architecture")
     if isinstance(name, str) and name == "gptoss":
         raise ollama_format_error("gpt-oss")

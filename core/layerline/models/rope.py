@@ -1,4 +1,4 @@
-"""Rotary position embedding: how fast each pair of dimensions turns, under each kind of scaling."""
+"""Rotary position embedding: how fast each pair of dimensions rotates, under each kind of scaling."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,11 @@ from layerline.models.metadata_reader import MetadataReader, invalid
 
 @dataclass(frozen=True)
 class Yarn:
-    """Pairs that turn `fast` times in the original context are not scaled, and `slow` ones fully."""
+    """YaRN's settings.
+
+    Pairs that rotate `fast` times in the original context are not scaled, and those that rotate `slow` times
+    are scaled fully.
+    """
 
     original_context: int
     fast: float
@@ -22,24 +26,26 @@ class Yarn:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    width: int  # how many of a head's dimensions turn
+    """RoPE's settings for some layers. Instances are compared by identity."""
+
+    width: int  # how many of a head's dimensions rotate
     base: float
     halves: bool  # dimension i is paired with i + width / 2, not with its neighbour
     scale: float = 1.0
-    magnitude: float = 1.0  # multiplies the turned dimensions
+    magnitude: float = 1.0  # multiplies the rotated dimensions
     yarn: Yarn | None = None
     divisors: TensorInfo | None = None  # one for each frequency: llama3's, or LongRoPE's long ones
-    short_divisors: TensorInfo | None = None  # in their place, for a context of up to `short_context`
+    short_divisors: TensorInfo | None = None  # replaces `divisors` for a context of up to `short_context`
     short_context: int = 0
 
     def frequencies(self) -> NDArray[np.float64]:
-        """In radians for each position, before the divisors."""
+        """Returns each pair's rotation in radians for one position, before the divisors."""
         plain: NDArray[np.float64] = self.base ** -(np.arange(0, self.width, 2) / self.width)
         if self.yarn is None:
             return plain / self.scale
         first, last = (
-            self.width / 2 * math.log(self.yarn.original_context / (math.tau * turns), self.base)
-            for turns in (self.yarn.fast, self.yarn.slow)
+            self.width / 2 * math.log(self.yarn.original_context / (math.tau * rotations), self.base)
+            for rotations in (self.yarn.fast, self.yarn.slow)
         )
         if self.yarn.truncate:
             first, last = math.floor(first), math.ceil(last)
@@ -50,6 +56,7 @@ class Rope:
 
 
 def yarn_magnitude(scale: float, slope: float = 0.1) -> float:
+    """Returns the gain with which YaRN makes up for scaling the context."""
     return 1 + slope * math.log(max(scale, 1))
 
 
@@ -63,6 +70,7 @@ def read_base(file: MetadataReader, key: str, default: float) -> float:
 def read_rope(
     file: MetadataReader, head_size: int, context: int, *, halves: bool, truncate: bool = True
 ) -> Rope:
+    """Reads RoPE's keys and tensors. `halves` and `truncate` are what the architecture assumes."""
     width = file.count("rope.dimension_count", head_size, most=head_size)
     if width % 2:
         raise invalid(f"{file.name}.rope.dimension_count must be even, not {width}")

@@ -1,7 +1,7 @@
-"""Tensor parallelism: the part of a model that one rank of a team holds.
+"""Works out the part of a model that one rank of a tensor-parallel group holds.
 
-A rank has some heads of each attention, some columns of each network and some rows of the vocabulary. It
-takes the rows of a matrix that makes those and the columns of one that reads them, so the results add up.
+A rank has some heads of each attention, some columns of each MLP and some rows of the vocabulary. It takes
+the rows of a matrix that produces those and the columns of one that reads them, so the ranks' results add up.
 """
 
 import math
@@ -27,7 +27,10 @@ _LEAST_COLUMNS = 32
 
 
 def partition_for_rank(model: Architecture, rank: int, ranks: int) -> Architecture:
-    """No part is larger than rank 0's."""
+    """Returns one rank's part of the model. No part is larger than rank 0's.
+
+    It raises `InvalidSpec`, naming the degrees that would work, if `ranks` does not divide the model.
+    """
     if ranks == 1:
         return model
     if why := _obstacle(model, ranks):
@@ -42,34 +45,39 @@ def partition_for_rank(model: Architecture, rank: int, ranks: int) -> Architectu
 
 
 def _obstacle(model: Architecture, ranks: int) -> str | None:
+    """Returns why the model cannot be divided among `ranks`, or None if it can."""
     for layer in model.blocks:
         attention, output = layer.attention, layer.attention.output.matrix
         if not attention.kv.latent and attention.kv.heads % ranks:
             return f"it has {attention.kv.heads} key heads"
         if attention.heads % ranks:
             return f"it has {attention.heads} heads"
-        if output.columns // ranks % _block(output):
+        if output.columns // ranks % _block_values(output):
             return f"{output.name} would be cut inside a {output.type.name} block"
-        for network in filter(None, (layer.dense, layer.experts.mlps if layer.experts else None)):
-            if (blocks := _blocks(network.down.matrix)) < ranks:
-                return f"{network.down.matrix.name} is only {blocks} block{'s' * (blocks > 1)} wide"
+        for mlp in filter(None, (layer.dense, layer.experts.mlps if layer.experts else None)):
+            if (blocks := _num_blocks(mlp.down.matrix)) < ranks:
+                return f"{mlp.down.matrix.name} is only {blocks} block{'s' * (blocks > 1)} wide"
     return None
 
 
-def _block(matrix: TensorInfo) -> int:
+def _block_values(matrix: TensorInfo) -> int:
     return int(GGML_QUANT_SIZES[matrix.type][0])
 
 
-def _grain(matrix: TensorInfo) -> int:
-    return math.lcm(_block(matrix), _LEAST_COLUMNS)
+def _cut_multiple(matrix: TensorInfo) -> int:
+    """Returns the number of columns at whose multiples an MLP's down projection may be cut."""
+    return math.lcm(_block_values(matrix), _LEAST_COLUMNS)
 
 
-def _blocks(matrix: TensorInfo) -> int:
-    return -(-matrix.columns // _grain(matrix))
+def _num_blocks(matrix: TensorInfo) -> int:
+    """Returns how many such runs of columns the matrix has."""
+    return -(-matrix.columns // _cut_multiple(matrix))
 
 
 @dataclass(frozen=True)
 class _RankPartitioner:
+    """Cuts each layer down to what one rank holds."""
+
     rank: int
     ranks: int
 
@@ -80,8 +88,8 @@ class _RankPartitioner:
             attention=self._latent(attention)
             if isinstance(attention, LatentAttention)
             else self._attention(attention),
-            dense=layer.dense and self._network(layer.dense),
-            experts=experts and replace(experts, mlps=self._network(experts.mlps)),
+            dense=layer.dense and self._mlp(layer.dense),
+            experts=experts and replace(experts, mlps=self._mlp(experts.mlps)),
         )
 
     def _attention(self, whole: SelfAttention) -> SelfAttention:
@@ -102,7 +110,7 @@ class _RankPartitioner:
         )
 
     def _latent(self, whole: LatentAttention) -> LatentAttention:
-        """All heads read the one latent vector, so every rank makes and caches it."""
+        """Divides the heads. They all read the one latent vector, so every rank computes and caches that."""
         return replace(
             whole,
             query=whole.query if whole.query_up else self._some_rows(whole.query),
@@ -113,10 +121,10 @@ class _RankPartitioner:
             heads=whole.heads // self.ranks,
         )
 
-    def _network(self, whole: MLP) -> MLP:
+    def _mlp(self, whole: MLP) -> MLP:
         down = whole.down.matrix
         start, stop = (
-            min(down.columns, _grain(down) * -(-edge * _blocks(down) // self.ranks))
+            min(down.columns, _cut_multiple(down) * -(-edge * _num_blocks(down) // self.ranks))
             for edge in (self.rank, self.rank + 1)
         )
         own = range(start, stop)
@@ -124,6 +132,7 @@ class _RankPartitioner:
         return replace(whole, gate=gate, up=up, down=self._columns(whole.down, own))
 
     def _share(self, count: int, offset: int = 0) -> range:
+        """Returns this rank's equal share of `count` items that start at `offset`."""
         size = count // self.ranks
         return range(offset + self.rank * size, offset + (self.rank + 1) * size)
 
@@ -138,7 +147,7 @@ class _RankPartitioner:
         )
 
     def _columns(self, whole: Projection, own: range) -> Projection:
-        """The products are added up, so only one may have the bias."""
+        """Keeps some columns. The ranks' products are added up, so only rank 0 keeps the bias."""
         matrix = whole.matrix
         return replace(
             whole,
@@ -149,7 +158,7 @@ class _RankPartitioner:
 
 
 def _rows(whole: Projection, *runs: range) -> Projection:
-    """Of each matrix, if it is a stack."""
+    """Keeps some runs of rows, from each matrix if the projection is a stack."""
     matrix = whole.matrix
     firsts = range(0, matrix.rows, matrix.shape[-2])
     rows = tuple(range(first + run.start, first + run.stop) for first in firsts for run in runs)

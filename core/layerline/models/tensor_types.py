@@ -20,7 +20,7 @@ FAST_TYPES = _types("F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q
 WIDENED_TYPES = _types("IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4")
 WIDENED_TO = GGMLQuantizationType.Q8_0
 
-# More than the file's, for each block whose six-bit scales are held as whole bytes.
+# A block of these types is larger in memory than in the file, as its six-bit scales are held as whole bytes.
 _EXTRA_BYTES = {GGMLQuantizationType.Q3_K: 4, GGMLQuantizationType.IQ4_XS: 2}
 _PANEL_ROWS = 16
 _LEAST_BLOCK_COLUMNS = 32
@@ -36,7 +36,10 @@ def check_type(tensor: TensorInfo) -> None:
 
 
 def loaded_bytes(tensor: TensorInfo) -> int:
-    """A vector is held as float32. A matrix, or a whole stack of them, is padded to whole panels."""
+    """Returns a tensor's size in a shard's memory.
+
+    A vector is held as float32. A matrix, or a whole stack of them, is padded to whole panels.
+    """
     if len(tensor.shape) == 1:
         return 4 * tensor.columns
     values, size = GGML_QUANT_SIZES[WIDENED_TO if tensor.type in WIDENED_TYPES else tensor.type]
@@ -47,7 +50,7 @@ def loaded_bytes(tensor: TensorInfo) -> int:
 
 
 def type_notes(tensors: Iterable[TensorInfo]) -> tuple[str, ...]:
-    """What a user should know of these tensors' types."""
+    """Returns a note for the user if any of these tensors is converted at load."""
     widened = [tensor for tensor in tensors if tensor.type in WIDENED_TYPES]
     if not widened:
         return ()
@@ -64,7 +67,7 @@ def kv_tensor_type(kind: KvType) -> GGMLQuantizationType:
 
 
 def kv_row_bytes(kind: KvType, width: int) -> int:
-    """For one token's key, or value, in one head of `width` dimensions."""
+    """Returns the size of one token's key, or value, in one head of `width` dimensions."""
     values, size = GGML_QUANT_SIZES[kv_tensor_type(kind)]
     if width % _LEAST_KV_BLOCK:
         raise LayerlineError(

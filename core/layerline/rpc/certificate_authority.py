@@ -1,4 +1,4 @@
-"""Makes a cluster's authority and its certificates. The authority's key is then thrown away."""
+"""Makes a cluster's certificate authority and a certificate for each role."""
 
 from datetime import UTC, datetime, timedelta
 from typing import get_args
@@ -18,12 +18,16 @@ _CLOCK_SKEW = timedelta(days=1)
 def issue(
     cluster: str, now: datetime | None = None, validity: timedelta = VALIDITY
 ) -> dict[Role, Certificates]:
+    """Returns each role's certificates under a new authority.
+
+    The authority's key is thrown away, so nobody can issue more under it.
+    """
     start = now or datetime.now(UTC)
     signer, serial = ec.generate_private_key(ec.SECP256R1()), x509.random_serial_number()
     # No two authorities share a name, so that a verifier that trusts both cannot pick the wrong one.
     issuer = _name(cluster, f"authority {serial:x}")
 
-    def draft(subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
+    def unsigned(subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
         basis = x509.CertificateBuilder(
             issuer, subject, key.public_key(), x509.random_serial_number()
         ).add_extension(x509.BasicConstraints(ca=key is signer, path_length=None), critical=True)
@@ -32,13 +36,13 @@ def issue(
     def signed(certificate: x509.CertificateBuilder) -> str:
         return certificate.sign(signer, hashes.SHA256()).public_bytes(Encoding.PEM).decode()
 
-    authority = signed(draft(issuer, signer))
+    authority = signed(unsigned(issuer, signer))
 
     def for_role(role: Role) -> Certificates:
         key = ec.generate_private_key(ec.SECP256R1())
         uses = [ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUTH]
         certificate = (
-            draft(_name(cluster, role), key)
+            unsigned(_name(cluster, role), key)
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(role)]), critical=False)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
         )

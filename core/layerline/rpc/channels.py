@@ -1,4 +1,4 @@
-"""Opens every gRPC channel and port but the health port: under mutual TLS, if there are certificates."""
+"""Opens gRPC channels and ports, under mutual TLS if there are certificates, and checks callers' roles."""
 
 import functools
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
-    # So that a channel with outdated certificates hangs up once its last call has ended.
+    # This makes a channel with outdated certificates hang up once its last call has ended.
     ("grpc.client_idle_timeout_ms", 30_000),
     # Otherwise a caller that never sends a byte holds a descriptor for two minutes.
     ("grpc.server_handshake_timeout_ms", 10_000),
@@ -38,7 +38,7 @@ OPTIONS = (
 
 
 def fast_keepalive_options(detection_seconds: float) -> Options:
-    """For a link whose silence must be noticed within `detection_seconds`."""
+    """Returns the options for a link whose silence must be noticed within `detection_seconds`."""
     quarter = max(100, round(250 * detection_seconds))
     timeouts = {
         "grpc.keepalive_time_ms": quarter,
@@ -53,13 +53,14 @@ def join_address(host: str, port: int) -> str:
 
 
 def dial_shard(address: str, options: Options = OPTIONS) -> grpc.Channel:
+    """Opens a blocking channel to a shard, with the certificates that the process has now."""
     if certificates := tls.source()():
         return grpc.secure_channel(address, _as_client(certificates), _expecting("shard", options))
     return grpc.insecure_channel(address, options)
 
 
 class ReloadingChannel:
-    """An asyncio channel that is dialled anew when the certificates change. Calls under way go on."""
+    """An asyncio channel that is dialled again when the certificates change. Calls under way go on."""
 
     def __init__(self, address: str, role: Role) -> None:
         self._address, self._role = address, role
@@ -88,6 +89,10 @@ class ReloadingChannel:
 
 
 def listen(server: grpc.Server | grpc.aio.Server, host: str, port: int, *, plain: bool = False) -> int:
+    """Adds a port to `server` and returns its number, or raises `CannotListen`.
+
+    Unless `plain` is set, a process with certificates requires mutual TLS, and reads them at each handshake.
+    """
     address, source = join_address(host, port), tls.source()
     try:
         if not plain and (certificates := source()):
@@ -98,29 +103,32 @@ def listen(server: grpc.Server | grpc.aio.Server, host: str, port: int, *, plain
 
 
 def is_called_by_control_plane(context: Any) -> bool:
-    """Whether the caller is an operator or a coordinator. Without certificates, anyone may be."""
+    """Returns whether the caller is an operator or a coordinator. Without TLS, every caller counts."""
     return is_called_by(context, "operator", "coordinator")
 
 
 def is_called_by(context: Any, *roles: Role) -> bool:
-    """Whether the caller has one of these roles. Without certificates, anyone may have.
+    """Returns whether the caller has one of these roles. Without TLS, every caller counts.
 
-    A connection outlasts a rotation, so each call is judged by the authorities that are trusted now.
+    A connection outlasts a rotation, so each call is checked against the authorities that are trusted now.
     """
     proven = context.auth_context()
     if list(proven.get("transport_security_type", ())) == [b"insecure"]:
         return True
     if list(proven.get("x509_common_name", ())) not in ([role.encode()] for role in roles):
         return False
-    own = tls.between_machines()  # any others are never replaced
+    own = tls.between_machines()  # Certificates for loopback are never rotated.
     chain = b"".join([*proven["x509_pem_cert"], *proven.get("x509_pem_cert_chain", ())])
     return own is None or _still_trusted(chain, own.authorities)
 
 
 @functools.lru_cache(maxsize=64)
 def _still_trusted(chain: bytes, authorities: str) -> bool:
-    """Whether signatures lead from the first of `chain` to an authority. The handshake judged the rest."""
-    from cryptography import x509  # only a process that listens under TLS pays for the import
+    """Returns whether signatures lead from the first certificate of `chain` to one of the authorities.
+
+    The handshake has checked everything else about the chain.
+    """
+    from cryptography import x509  # This import is slow, and only a TLS server needs it.
     from cryptography.exceptions import InvalidSignature
 
     def signed(issuer: x509.Certificate, subject: x509.Certificate) -> bool:
@@ -140,7 +148,7 @@ def _still_trusted(chain: bytes, authorities: str) -> bool:
 
 
 def _expecting(role: Role, options: Options) -> list[tuple[str, int | str]]:
-    """A pod's address is not known when its certificate is issued, so its role is checked in its place."""
+    """Makes TLS check the server's role, since a pod has no address yet when its certificate is issued."""
     return [*options, ("grpc.ssl_target_name_override", role)]
 
 
@@ -149,6 +157,7 @@ def _as_client(own: Certificates) -> grpc.ChannelCredentials:
 
 
 def _as_server(first: Certificates, source: tls.CertificateSource) -> grpc.ServerCredentials:
+    """Returns server credentials that start with `first`, and ask `source` before each handshake."""
     in_use = first
 
     def configured(own: Certificates) -> grpc.ServerCertificateConfiguration:

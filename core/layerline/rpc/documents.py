@@ -1,4 +1,4 @@
-"""Records as gRPC documents, and errors as statuses."""
+"""Packs records into gRPC documents, and turns gRPC statuses back into errors."""
 
 import re
 from typing import TypeVar
@@ -14,7 +14,7 @@ from layerline.record import Record
 
 RecordT = TypeVar("RecordT", bound=Record)
 
-# Rises with each release that changes the protocol, which must go on working with the one before it.
+# This rises with each release that changes the protocol, which must go on working with the one before it.
 PROTOCOL = 1
 # These hold plans, which travel in version 1 because a pod of release 0.1.0 reads no other.
 _WITH_PLANS = (Directive, CoordinatorState)
@@ -32,6 +32,7 @@ def pack(record: Record) -> Document:
 
 
 def unpack(kind: type[RecordT], document: Document) -> RecordT:
+    """Reads a record, or raises `IncompatiblePeer` if the peer's release is too far from this one."""
     if abs(document.protocol - PROTOCOL) > 1:
         raise LayerlineError(
             "IncompatiblePeer",
@@ -49,6 +50,7 @@ def unpack(kind: type[RecordT], document: Document) -> RecordT:
 
 
 def as_error(error: grpc.RpcError, peer: str) -> LayerlineError:
+    """Returns the peer's own error if it refused the call, and otherwise `PeerFailed` or `Unreachable`."""
     if error.code() == REFUSAL:
         problem = unpack(Problem, Document(json=error.details() or "", protocol=PROTOCOL))
         return LayerlineError(problem.reason, problem.message)

@@ -1,4 +1,4 @@
-"""The kubelet's plaintext gRPC port, with threads of its own so that no work can delay its answers."""
+"""The plaintext gRPC port that the kubelet probes."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +12,8 @@ READY_SERVICE = "ready"
 
 
 class HealthPort:
+    """Serves liveness and readiness from its own threads, so that no other work can delay a probe."""
+
     def __init__(self, host: str, port: int) -> None:
         self._servicer = health.HealthServicer()
         self.set_ready(False)

@@ -1,4 +1,4 @@
-"""Measures links by timing a shard's `Echo`, on connections that no step uses."""
+"""Measures the delay and bandwidth of links by timing a shard's `Echo`, on connections that no step uses."""
 
 import asyncio
 import contextlib
@@ -17,25 +17,26 @@ from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
 from layerline.rpc.channels import dial_shard
 from layerline.rpc.clients import survey_from_shard
 
-_BUDGET_SECONDS = 2.5  # for a whole survey, whoever stays silent
+_BUDGET_SECONDS = 2.5  # A whole survey ends within this time, even if shards are silent.
 _MAX_CONCURRENT_LINKS = 48
 _PINGS = range(3, 25)
 _PINGING_SECONDS = 0.5
-_NEAR_SECONDS = 0.001  # a round trip that is too short to bear on a plan
+_NEAR_SECONDS = 0.001  # A round trip this short has no effect on a plan.
 _BURST_BYTES = (16 << 10, 128 << 10, 1 << 20)
-_CONCLUSIVE_SECONDS = 0.05  # a burst that takes this much longer than a ping needs no larger one
+_CONCLUSIVE_SECONDS = 0.05  # A burst that takes this much longer than a ping needs no larger one.
 
 
 def survey(addresses: Sequence[str], *, bandwidth: bool) -> Survey:
+    """Measures the links from this process to shards, and leaves out those that do not respond."""
     deadline, bursting = time.monotonic() + _BUDGET_SECONDS, threading.Lock()
 
     def measure(address: str) -> Link | None:
         with contextlib.closing(_EchoStream(address, deadline)) as echo:
             if not (trips := echo.ping()):
                 return None
-            with bursting:  # or they would share this end's network
-                pace = echo.seconds_per_byte(median(trips)) if bandwidth else 0.0
-            return Link(delay_seconds=delay_from(trips), seconds_per_byte=pace)
+            with bursting:  # Bursts at the same time would share this end's bandwidth.
+                per_byte = echo.seconds_per_byte(median(trips)) if bandwidth else 0.0
+            return Link(delay_seconds=delay_from(trips), seconds_per_byte=per_byte)
 
     with ThreadPoolExecutor(_MAX_CONCURRENT_LINKS) as pool:
         links = zip(addresses, pool.map(measure, addresses), strict=True)
@@ -43,19 +44,27 @@ def survey(addresses: Sequence[str], *, bandwidth: bool) -> Survey:
 
 
 async def survey_as_coordinator(origin: str | None, addresses: Sequence[str]) -> Survey:
-    """From the shard at `origin`, or else from here. Only token ids pass here, so delays are enough."""
+    """Measures the links from the shard at `origin`, or from the coordinator if that is None.
+
+    The coordinator's own links carry only token ids, so their bandwidth is not measured.
+    """
     if origin:
         return await survey_from_shard(origin, addresses)
     return await asyncio.to_thread(survey, addresses, bandwidth=False)
 
 
 def delay_from(trips: Sequence[float]) -> float:
-    """Distance adds the same to every trip and a busy processor does not, so scatter is taken off."""
+    """Returns the one-way delay that some round trips show.
+
+    Distance adds the same time to every trip and a busy processor does not, so their scatter is subtracted.
+    """
     scatter = median_low(trips) - min(trips)
     return max(0.0, min(trips) - scatter) / 2
 
 
 class _EchoStream:
+    """One `Echo` call to a shard, over which round trips are timed until a deadline."""
+
     def __init__(self, address: str, deadline: float) -> None:
         self._chunks: SimpleQueue[Chunk | None] = SimpleQueue()
         self._ended = False
@@ -65,8 +74,8 @@ class _EchoStream:
         )
 
     def ping(self) -> list[float]:
-        """The times of some round trips, none if the shard does not answer."""
-        self._trip(0)  # which connects
+        """Returns the times of some round trips, or none if the shard does not respond."""
+        self._trip(0)  # The first trip connects, so it is not counted.
         trips: list[float] = []
         while len(trips) < _PINGS.start or (
             len(trips) in _PINGS and min(trips) > _NEAR_SECONDS and sum(trips) < _PINGING_SECONDS
@@ -78,9 +87,9 @@ class _EchoStream:
         return trips
 
     def seconds_per_byte(self, ping: float) -> float:
-        """Seconds for a byte. A burst that the deadline cuts short shows that it takes at least so long."""
+        """Times bursts of growing size. One that the deadline cuts short gives a lower bound."""
         for size in _BURST_BYTES:
-            # The first of a size also pays for growing the windows of TCP and HTTP/2.
+            # The first burst of a size also pays for growing the windows of TCP and HTTP/2.
             first, second = self._trip(size), self._trip(size)
             seconds = first if self._ended else min(first, second)
             if self._ended or seconds > ping + _CONCLUSIVE_SECONDS:

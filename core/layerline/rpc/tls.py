@@ -1,4 +1,4 @@
-"""The certificates that a process shows and trusts. It talks in plain text only while it has none."""
+"""The certificates that a process presents and trusts. It uses plain text only while it has none."""
 
 import functools
 import hashlib
@@ -22,7 +22,7 @@ _AUTHORITIES, _CERTIFICATE, _KEY = "ca.crt", "tls.crt", "tls.key"
 
 
 class Certificates(Record):
-    """All in PEM."""
+    """One role's certificate and key, and the authorities that it trusts, all in PEM."""
 
     authorities: str
     certificate: str
@@ -33,6 +33,7 @@ class Certificates(Record):
         return hashlib.sha256((self.authorities + self.certificate).encode()).hexdigest()[:12]
 
     def files(self) -> dict[str, str]:
+        """Returns the contents of a TLS Secret or folder, by file name."""
         return {_AUTHORITIES: self.authorities, _CERTIFICATE: self.certificate, _KEY: self.key}
 
 
@@ -40,7 +41,11 @@ CertificateSource = Callable[[], Certificates | None]
 
 
 class CertificateFolder:
-    """Read at every use, so that a change needs no restart. While it is unusable, its last files count."""
+    """A `CertificateSource` that reads a folder at every use, so that a rotation needs no restart.
+
+    While the folder is unusable, it returns the last good certificates. If the folder is unusable at the
+    start, the constructor raises `BadCertificates`.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -81,45 +86,53 @@ _of_task: ContextVar[CertificateSource] = ContextVar("certificates")
 
 
 def use(folder: Path | None) -> None:
-    """For the whole process."""
+    """Makes the whole process use the certificates in `folder`, or plain text if that is None."""
     global _of_process, _on_loopback
     _of_process, _on_loopback = CertificateFolder(folder) if folder else lambda: None, False
 
 
 def use_on_loopback(certificates: Certificates) -> None:
-    """For a whole process whose peers are all on its own machine, and only other users are to be kept out."""
+    """Sets fixed certificates for a process whose peers are all on its machine, to keep other users out."""
     global _of_process, _on_loopback
     _of_process, _on_loopback = lambda: certificates, True
 
 
 def between_machines() -> Certificates | None:
-    """For bulk traffic that a secret admits. No user can overhear loopback, so there it is spared TLS."""
+    """Returns the certificates for bulk traffic that a secret already guards, or None for plain text.
+
+    No other user can overhear loopback, so that traffic is spared the cost of TLS there.
+    """
     return None if _on_loopback else source()()
 
 
 def use_in_task(source: CertificateSource) -> None:
-    """For this task and those that it starts. The operator has other certificates for each resource."""
+    """Sets the certificates of this task and of those that it starts.
+
+    The operator needs this, because it has different certificates for each resource.
+    """
     _of_task.set(source)
 
 
 def source() -> CertificateSource:
+    """Returns this task's source of certificates, or else the process's."""
     return _of_task.get(_of_process)
 
 
 def fingerprint() -> str:
+    """Identifies the certificates that are in use now, or returns "" if there are none."""
     certificates = source()()
     return certificates.fingerprint if certificates else ""
 
 
-@functools.lru_cache(maxsize=1024)  # the operator needs one for each resource
+@functools.lru_cache(maxsize=1024)  # The operator needs a context for each resource.
 def context_for(own: Certificates, *, server: bool) -> ssl.SSLContext:
-    """For mutual TLS outside gRPC. It trusts only the authorities in `own`, and admits every role."""
+    """Returns a context for mutual TLS outside gRPC. It admits any role from the authorities in `own`."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.check_hostname = False  # a certificate names a role, and no address
+    context.check_hostname = False  # A certificate names a role, not an address.
     context.verify_mode = ssl.CERT_REQUIRED
     if server:
-        context.num_tickets = 0  # no client resumes a session
+        context.num_tickets = 0  # No client resumes a session.
     context.load_verify_locations(cadata=own.authorities)
     with _as_file(own.certificate) as certificate, _as_file(own.key) as key:
         context.load_cert_chain(certificate, key, password="")
@@ -127,14 +140,17 @@ def context_for(own: Certificates, *, server: bool) -> ssl.SSLContext:
 
 
 def peer_role(connection: ssl.SSLSocket) -> str:
-    """The common name that the other end has proved."""
+    """Returns the common name in the peer's verified certificate."""
     subject: Any = (connection.getpeercert() or {}).get("subject", ())
     return next((value for part in subject for name, value in part if name == "commonName"), "")
 
 
 @contextmanager
 def _as_file(text: str) -> Iterator[str]:
-    """Python loads a key only from a path. That of a pipe keeps it off the disk."""
+    """Yields the path of a pipe that holds `text`.
+
+    Python loads a key only from a path, and a pipe keeps the key off the disk.
+    """
     reader, writer = os.pipe()
     with os.fdopen(reader):
         with os.fdopen(writer, "w") as pipe:

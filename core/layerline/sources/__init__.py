@@ -1,1 +1,1 @@
-"""From a model's URI to immutable bytes that shards can read by range."""
+"""Turns a model's URI into immutable bytes that shards can read by range."""

@@ -1,4 +1,4 @@
-"""How shards and the coordinator read a model: as one run of bytes, whatever its source and its parts."""
+"""Lets shards and the coordinator read a model as one range of bytes, whatever its source and its parts."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from layerline.sources.split_gguf import numbered, read_across, read_headers
 
 
 class _SourceAccess(Access):
-    """Shows our own source the certificates that this process has at the time."""
+    """Presents this process's current certificates to our own source."""
 
     def certificates(self) -> tls.Certificates:
         if own := tls.source()():
@@ -21,7 +21,10 @@ class _SourceAccess(Access):
 
 
 def read_pieces(model: ModelLocation, start: int, size: int, buffer: memoryview) -> Iterator[memoryview]:
-    """Fills `buffer` again and again; only the last piece may be shorter."""
+    """Reads a range into `buffer`, and yields it each time that it is full.
+
+    The next piece overwrites the one before, and only the last may be shorter.
+    """
     filled = 0
     for chunk in read_across(_files_of(model), start, size):
         rest = memoryview(chunk)
@@ -42,13 +45,13 @@ def read_model_header(model: ModelLocation, *, vocabulary: bool) -> Header:
 
 
 def read_supplied(model: ModelLocation) -> dict[str, bytes]:
-    """Those of "tokenizer", "tokenizer_config" and "chat_template" that the user gave."""
+    """Returns the files that the user supplied, keyed "tokenizer", "tokenizer_config" or "chat_template"."""
     if not model.supplied:
         return {}
     total = sum(size for _, size in model.supplied.sizes)
-    run, files, start = _file_at(model.supplied.url, Part(size=total)), {}, 0
+    joined, files, start = _file_at(model.supplied.url, Part(size=total)), {}, 0
     for kind, size in model.supplied.sizes:
-        files[kind] = b"".join(run.read(start, size))
+        files[kind] = b"".join(joined.read(start, size))
         start += size
     return files
 

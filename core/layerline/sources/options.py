@@ -1,4 +1,4 @@
-"""All that a source is told beside the model's URI."""
+"""Everything that a source is told besides the model's URI."""
 
 import re
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ from layerline.sources.uri import (
 
 @dataclass(frozen=True)
 class SourceOptions:
+    """How to find, verify and store a model, from the spec or from the command line."""
+
     digest: str | None = None
     endpoint: str | None = None
     region: str | None = None
@@ -36,11 +38,14 @@ class SourceOptions:
 
     @property
     def anchor(self) -> str | None:
-        """The commit or the manifest that `pinned` is of."""
+        """The hub commit or the OCI manifest that `pinned` refers to."""
         return self.pinned and self.pinned.partition("/")[0]
 
     def for_extra_file(self, uri: ModelUri, model: ModelUri) -> "SourceOptions":
-        """For a supplied file or a draft. Only in the model's place do its endpoint and credentials apply."""
+        """Returns the options for a supplied file or a draft model.
+
+        It gets the model's endpoint and credentials only if it is in the same place as the model.
+        """
         own = SourceOptions(
             claim_root=self.claim_root, disk_limit=self.disk_limit, disk_keep_free=self.disk_keep_free
         )
@@ -58,6 +63,7 @@ class SourceOptions:
         return replace(self.for_extra_file(uri, model), digest=self.draft_digest)
 
     def check(self, uri: ModelUri) -> None:
+        """Raises `InvalidSpec` if an option is malformed, or does not apply to this kind of URI."""
         if self.digest and not re.fullmatch(DIGEST_PATTERN, self.digest):
             raise _invalid("a digest is sha256: and 64 lower-case hexadecimal digits")
         if self.endpoint and not isinstance(uri, HubModel | S3Object | OciArtifact):
@@ -77,6 +83,7 @@ class SourceOptions:
 
 
 def _in_one_place(uri: ModelUri, model: ModelUri) -> bool:
+    """Returns whether two URIs have the same scheme and, for a web server or a registry, the same host."""
     if isinstance(uri, WebFile) and isinstance(model, WebFile):
         return uri.url.split("/")[:3] == model.url.split("/")[:3]
     if isinstance(uri, OciArtifact) and isinstance(model, OciArtifact):

@@ -26,12 +26,14 @@ _CONVERSION = re.compile(r"([0-9a-f]{40})/\w+\.v(\d+)(~|$)")
 
 @dataclass(frozen=True)
 class ResolvedModel:
+    """A model whose files are found, checked and open for reading."""
+
     name: str
-    content: str  # without the draft's
+    content: str  # identifies the bytes, leaving out the draft model's
     files: Sequence[HashedFile | RemoteFile]
     header_sizes: Sequence[int]
     supplied: Mapping[str, bytes]
-    disk_bytes: int = 0  # that it takes in the source's own cache, without the draft's
+    disk_bytes: int = 0  # its size in the source's own cache, leaving out the draft model's
     draft: "ResolvedModel | None" = None
 
     @property
@@ -40,12 +42,16 @@ class ResolvedModel:
 
 
 def resolve(uri: ModelUri, progress: OnProgress, options: SourceOptions = _NO_OPTIONS) -> ResolvedModel:
-    """With `options.pinned`, the content of an earlier result's location, the result is that or an error."""
+    """Finds a model and its draft model, and downloads or converts them where that is needed.
+
+    `options.pinned` may be the content of an earlier result's location. If the bytes are no longer those,
+    this raises `ModelChanged`.
+    """
     if options.draft is None:
         return _resolve_alone(uri, progress, options)
     options.check(uri)
     pinned, draft_pinned = split_content(options.pinned or "")
-    # First, so that a wrong one is refused before the larger model is downloaded.
+    # The draft model comes first, so that a wrong one is refused before the larger model is downloaded.
     with draft_errors():
         draft_uri = parse_uri(options.draft)
         draft_options = replace(options.for_draft(draft_uri, uri), pinned=draft_pinned or None)
@@ -61,7 +67,7 @@ def _resolve_alone(uri: ModelUri, progress: OnProgress, options: SourceOptions) 
     check_digest(found.stated_digest, options.digest)
     if options.digest:
         found = replace(found, files=[_known_by_digest(file) for file in found.files])
-    # First, so that a wrong file of many gigabytes is refused at once.
+    # The header is checked before any download, so that a wrong file of many gigabytes is refused at once.
     header, header_sizes = read_headers(found.files, vocabulary=False)
     read_architecture(header)
 
@@ -76,7 +82,7 @@ def _resolve_alone(uri: ModelUri, progress: OnProgress, options: SourceOptions) 
         files, digest = fetch_and_verify(found, progress, options)
         if isinstance(found.files[0], RemoteFile):
             disk_bytes = sum(file.size for file in files)
-        # Bytes that were checked are not to be taken for the unchecked ones in a shard's cache.
+        # Verified bytes get their own name, or a shard would reuse unverified ones from its disk cache.
         checked = f"{found.content.partition('/')[0]}/{digest}" if options.digest else found.content
         content = checked if found.content else digest
     if supplied:
@@ -89,7 +95,11 @@ def _resolve_alone(uri: ModelUri, progress: OnProgress, options: SourceOptions) 
 def fetch_and_verify(
     found: FoundFiles, progress: OnProgress, options: SourceOptions
 ) -> tuple[list[HashedFile], str]:
-    """The files on our own disk, and their digest, which is checked."""
+    """Downloads the files that are remote, and returns all of them with their joint digest.
+
+    It raises `DigestMismatch` if that differs from the user's or the origin's, and then deletes the
+    downloads.
+    """
     remote = [file for file in found.files if isinstance(file, RemoteFile)]
     copies = download(remote, progress, options) if remote else []
     local = [file for file in found.files if isinstance(file, OpenFile)]
@@ -98,7 +108,7 @@ def fetch_and_verify(
     try:
         check_digest(digest, options.digest or found.stated_digest)
         if copies:
-            read_headers(files, vocabulary=False)  # only now is the size certain
+            read_headers(files, vocabulary=False)  # Only now is the size certain.
     except LayerlineError:
         if copies:
             discard(copies)
@@ -112,18 +122,25 @@ def check_digest(actual: str | None, wanted: str | None) -> None:
 
 
 def _known_by_digest(file: OpenFile | RemoteFile) -> OpenFile | RemoteFile:
-    """That says more than a validator, and also works where the servers behind one name differ in theirs."""
+    """Drops a remote file's validator, for a file that will be checked by its digest.
+
+    A digest proves more, and also works where the servers behind one name have different validators.
+    """
     return replace(file, validator="", immutable=True) if isinstance(file, RemoteFile) else file
 
 
 def _version_of(uri: ModelUri, files: Sequence[RemoteFile]) -> str:
-    """A validator means something only beside its URL. A query in the URI may be what picks the file."""
+    """Returns a name for bytes that the origin does not name itself.
+
+    It covers the URLs, since a validator means nothing without one, and the query, which may pick the file.
+    """
     facts = [uri.query if isinstance(uri, WebFile) else ""]
     facts += [f"{file.url} {file.size} {file.validator}" for file in files]
     return "url:" + hashlib.sha256("\n".join(facts).encode(errors="replace")).hexdigest()[:32]
 
 
 def _changed(pinned: str, content: str, has_supplied: bool) -> LayerlineError:
+    """Returns the error for a model that no longer matches its pin, with advice that fits the cause."""
     then, now = _CONVERSION.match(pinned), _CONVERSION.match(content)
     if then and now and then[2] != now[2]:
         return LayerlineError(

@@ -1,4 +1,4 @@
-"""A GGUF in several parts, as llama-gguf-split writes it, seen as one run of bytes with one header."""
+"""Presents a GGUF in several parts, as llama-gguf-split writes it, as one range of bytes with one header."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -10,11 +10,14 @@ from layerline.models.gguf_header import MAX_ENTRIES, MAX_HEADER_BYTES, Header, 
 
 MAX_PARTS = 128
 _NUMBERED = re.compile(r"-(\d{5})-of-(\d{5})\.gguf\Z")
-_AUXILIARY_FILE = re.compile(r"(^|[-_.])mmproj[-_.]|(^|\.)imatrix(_\w+)?\.gguf$")  # GGUF files, but no models
+# Vision projectors and importance matrices are GGUF files too, but not models.
+_AUXILIARY_FILE = re.compile(r"(^|[-_.])mmproj[-_.]|(^|\.)imatrix(_\w+)?\.gguf$")
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
 class File(Protocol):
+    """A local or remote file that can be read by range."""
+
     @property
     def name(self) -> str: ...
 
@@ -25,12 +28,12 @@ class File(Protocol):
 
 
 def whole_name(name: str) -> str:
-    """What the file would be called if it were in one piece."""
+    """Returns what the file would be called if it were in one piece."""
     return _NUMBERED.sub(".gguf", name)
 
 
 def numbered(name: str, count: int) -> list[str]:
-    """The names of all parts. `name`, which may be a path or a URL, is that of one part or of the whole."""
+    """Returns the names of `count` parts. `name` is the path or URL of one part or of the whole."""
     if count > MAX_PARTS:
         raise LayerlineError(
             "UnsupportedModel",
@@ -43,12 +46,13 @@ def numbered(name: str, count: int) -> list[str]:
 
 
 def part_names(name: str) -> list[str]:
+    """Returns the names of all the parts that belong with this one."""
     found = _NUMBERED.search(name)
     return numbered(name, max(1, int(found[2])) if found else 1)
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """One name for each model in a listing: the whole file's if it is there, or else its first part's."""
+    """Returns a name for each model in a listing: the whole file's if it is there, or its first part's."""
     models: dict[str, str] = {}
     for name in sorted(names, key=lambda name: (name != whole_name(name), name)):
         if name.endswith(".gguf") and not _AUXILIARY_FILE.search(name.rpartition("/")[2]):
@@ -57,6 +61,7 @@ def models_among(names: Iterable[str]) -> list[str]:
 
 
 def choose_parts(name: str, names: Collection[str], owner: str) -> list[str]:
+    """Returns the names of all parts, or raises `ModelNotFound` if the listing of `owner` lacks one."""
     parts = part_names(name)
     if missing := next((part for part in parts if part not in names), None):
         raise LayerlineError("ModelNotFound", f"{owner} lacks the part {missing}")
@@ -64,6 +69,7 @@ def choose_parts(name: str, names: Collection[str], owner: str) -> list[str]:
 
 
 def read_across(files: Sequence[File], start: int, size: int) -> Iterator[bytes]:
+    """Yields a range of the files as if they were joined end to end."""
     for file in files:
         if size and start < file.size:
             count = min(size, file.size - start)
@@ -77,7 +83,10 @@ def read_across(files: Sequence[File], start: int, size: int) -> Iterator[bytes]
 def read_headers(
     files: Sequence[File], *, vocabulary: bool, header_sizes: Sequence[int] = ()
 ) -> tuple[Header, list[int]]:
-    """The merged header, and how long each part's own is. Told that, it reads no byte beyond."""
+    """Returns the merged header, and the length of each part's own header.
+
+    Tensors' offsets count through all parts. Given `header_sizes`, it fetches no byte beyond the headers.
+    """
     whole, sizes, start = None, [], 0
     for index, file in enumerate(files):
         try:
@@ -107,6 +116,7 @@ def read_headers(
 
 
 def _check_place(header: Header, name: str, index: int, count: int) -> None:
+    """Raises `InvalidModel` unless the header says that it is part `index` of `count`."""
     number, parts = header.metadata.get("split.no", 0), header.metadata.get("split.count", 1)
     if not isinstance(number, int) or not isinstance(parts, int):
         raise _invalid("split.no and split.count must be whole numbers")
@@ -124,7 +134,7 @@ def _invalid(message: str) -> LayerlineError:
 
 
 class _HeaderStream:
-    """A header does not say how long it is, so it is fetched in steps that cannot overshoot by much."""
+    """Fetches a file's start in steps that overshoot little, since a header does not state its length."""
 
     def __init__(self, file: File, known_size: int) -> None:
         self._file = file
@@ -142,7 +152,7 @@ class _HeaderStream:
 
     def _next_step(self) -> bytes:
         if not getattr(self._file, "serves_ranges", True):
-            step = MAX_HEADER_BYTES  # each step would start from the first byte again
+            step = MAX_HEADER_BYTES  # Each further step would start from the first byte again.
         elif self.position < self._known_size:
             step = self._known_size - self.position
         else:

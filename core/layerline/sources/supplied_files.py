@@ -15,6 +15,7 @@ MAX_BYTES = {"tokenizer": 64 << 20, "tokenizer_config": 8 << 20, "chat_template"
 
 
 def fetch_supplied(model: ModelUri, options: SourceOptions) -> dict[str, bytes]:
+    """Returns the supplied files by kind. An error names the file that caused it."""
     options.check(model)
     files = {}
     for kind, limit in MAX_BYTES.items():
@@ -34,6 +35,7 @@ def fetch_supplied(model: ModelUri, options: SourceOptions) -> dict[str, bytes]:
 
 
 def supplied_digest(files: Mapping[str, bytes]) -> str:
+    """Returns a short digest of all the files, which becomes part of the model's revision."""
     lines = "".join(f"{kind} {hashlib.sha256(data).hexdigest()}\n" for kind, data in sorted(files.items()))
     return hashlib.sha256(lines.encode()).hexdigest()[:16]
 
@@ -42,7 +44,8 @@ def _fetch(uri: ModelUri, model: ModelUri, options: SourceOptions, limit: int) -
     own = options.for_extra_file(uri, model)
     file, data = find(uri, lambda *_: None, own).files[0], bytearray()
     if isinstance(file, RemoteFile):
-        file = replace(file, validator="")  # it comes in one answer, and may be made afresh for each
+        # The file comes in one response, and a server may generate it afresh for each request.
+        file = replace(file, validator="")
     if file.size != UNKNOWN_SIZE:
         _check_size(file.size, limit)
     for chunk in file.read(0, file.size):

@@ -1,4 +1,7 @@
-"""The ways to name a model, or a file that goes with one. No message quotes a URI: it may hold a secret."""
+"""Parses the URIs of a model and of the files that go with it.
+
+No message quotes a URI, because it may hold a secret.
+"""
 
 import os
 import re
@@ -53,17 +56,23 @@ _WEB_SECRETS = re.compile(r"(https?://)(?:([^/?#]*)@)?([^?#]*)(?:\?([^#]*))?(?:#
 
 @dataclass(frozen=True)
 class LocalFile:
+    """A path on this machine."""
+
     path: Path
 
 
 @dataclass(frozen=True)
 class ClaimFile:
+    """A `pvc://` URI, which names a file on a PersistentVolumeClaim."""
+
     claim: str
     path: PurePosixPath
 
 
 @dataclass(frozen=True)
 class HubModel:
+    """An `hf://` URI, which names a repository on a Hugging Face hub and perhaps a file in it."""
+
     repository: str
     file: str | None
     revision: str | None
@@ -72,19 +81,25 @@ class HubModel:
 
 @dataclass(frozen=True)
 class WebFile:
-    url: str  # without the two below
+    """An `http://` or `https://` URI, with the pieces that may be secret held apart."""
+
+    url: str  # without the login and the query
     login: str = field(default="", repr=False)  # USER:PASSWORD
     query: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
 class S3Object:
+    """An `s3://` URI."""
+
     bucket: str
     key: str
 
 
 @dataclass(frozen=True)
 class OciArtifact:
+    """An `oci://` URI, which names an artifact in a registry and perhaps a file in it."""
+
     registry: str
     repository: str
     tag: str | None
@@ -96,10 +111,12 @@ ModelUri = LocalFile | ClaimFile | HubModel | WebFile | S3Object | OciArtifact
 
 
 def parse_uri(text: str) -> ModelUri:
+    """Parses a model's URI or path, or raises `InvalidSpec`."""
     return _parse(text, MODEL_PATTERNS, MODEL_FORMS)
 
 
 def parse_file_uri(text: str) -> ModelUri:
+    """Parses the URI or path of a supplied file, or raises `InvalidSpec`."""
     return _parse(text, FILE_PATTERNS, FILE_FORMS)
 
 
@@ -131,11 +148,13 @@ def _parse(text: str, patterns: dict[str, str], forms: dict[str, str]) -> ModelU
 
 
 def without_secrets(text: str) -> str:
+    """Returns the URI without a password or a query, so that it can be shown."""
     uri = parse_uri(text)
     return uri.url if isinstance(uri, WebFile) else text
 
 
 def model_name(uri: ModelUri) -> str:
+    """Returns the name of the repository, or of the file without its part number and `.gguf`."""
     match uri:
         case HubModel() | OciArtifact():
             return uri.repository.rpartition("/")[2]

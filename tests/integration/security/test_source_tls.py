@@ -136,7 +136,7 @@ def test_callers_that_stall_in_the_handshake_or_before_it_make_room_for_others(s
 
 
 def test_a_request_that_is_never_finished_is_cut_off(tiny_model, monkeypatch):
-    monkeypatch.setattr(listener, "_GREETING_SECONDS", 0.3)
+    monkeypatch.setattr(listener, "_REQUEST_SECONDS", 0.3)
     with offered(tiny_model) as at, socket.create_connection(transport.origin_of(at.url)[1:]) as line:
         eventually(lambda: is_cut(line) or not line.send(b"G"), seconds=8)
 

@@ -1,0 +1,1 @@
+"""One module for each family of models, which maps its config.json and its tensors to those of a GGUF."""

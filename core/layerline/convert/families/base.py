@@ -24,6 +24,12 @@ Experts = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
 
 
 class FamilyConfig(Record):
+    """The settings in a family's config.json, with the methods that turn its checkpoint into a GGUF.
+
+    The `add_` methods write metadata and the `map_` methods map tensors. A subclass overrides those that
+    differ.
+    """
+
     architecture: ClassVar[str]
     rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
     # Settings that have no field, because they may only be null or have one of these values.
@@ -66,6 +72,7 @@ class FamilyConfig(Record):
 
     @property
     def rope(self) -> RopeConfig:
+        """RoPE's settings, gathered from the several places where a config.json may have them."""
         rope = self.rope_scaling or self.rope_parameters or RopeConfig()
         elsewhere = {
             "rope_theta": self.rope_theta,
@@ -78,6 +85,7 @@ class FamilyConfig(Record):
         return rope.model_copy(update=filled)
 
     def check(self) -> None:
+        """Raises if the settings contradict each other, or cannot be converted."""
         if self.num_attention_heads % self.kv_heads:
             raise invalid("config.json: num_attention_heads is not a multiple of num_key_value_heads")
         check_head_size("the head size", self.head_size)
@@ -103,9 +111,11 @@ class FamilyConfig(Record):
         self.rope.add_settings(writer, self.rotated_size, self.max_position_embeddings)
 
     def computed_tensors(self) -> dict[str, Floats]:
+        """Returns the GGUF's tensors that come from the settings and not from the checkpoint."""
         return self.rope.tensors(self.rotated_size)
 
     def map_weights(self, checkpoint: dict[str, StoredTensor]) -> list[Weight]:
+        """Returns all of the GGUF's weights in order, and refuses a checkpoint with a tensor left over."""
         # Old checkpoints store the rotary frequencies, which transformers also computes afresh.
         mapping = WeightMapper(
             {name: t for name, t in checkpoint.items() if not name.endswith("rotary_emb.inv_freq")}
@@ -148,7 +158,7 @@ class FamilyConfig(Record):
         queries: Transform = unchanged,
         keys: Transform = unchanged,
     ) -> None:
-        """The changes are given whole heads."""
+        """Maps attention's four projections. The transforms `queries` and `keys` are given whole heads."""
         hidden, size, heads = self.hidden_size, self.head_size, self.num_attention_heads
         for letter, count, change in (
             ("q", heads, queries),
@@ -182,7 +192,10 @@ def add_experts(writer: GGUFWriter, count: int, used: int) -> None:
 def add_window(
     writer: GGUFWriter, window: int, layer_types: list[str] | None, layers: int, period: int
 ) -> None:
-    """A GGUF says that the last of every so many layers sees the whole context."""
+    """Writes the sliding window and its pattern. `period` applies if there are no `layer_types`.
+
+    A GGUF says that the last of every so many layers sees the whole context, so any other pattern is refused.
+    """
     if layer_types is not None:
         period = layer_types.index("full_attention") + 1 if "full_attention" in layer_types else layers + 1
         if layer_types != [

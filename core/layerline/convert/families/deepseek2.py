@@ -22,6 +22,8 @@ _SHARED_VALUES = FamilyConfig.only_values | {
 
 
 class _Deepseek(FamilyConfig):
+    """What V2 and V3 share: latent attention, and routed and shared experts after a few dense layers."""
+
     architecture = "deepseek2"
     rope_kinds = ("default", "yarn")
     names_own_code = True
@@ -66,6 +68,7 @@ class _Deepseek(FamilyConfig):
         writer.add_expert_weights_scale(self.routed_scaling_factor)
 
     def add_groups(self, writer: GGUFWriter, limited: bool) -> None:
+        """Writes the groups that experts are chosen from, or one group if the choice is not `limited`."""
         groups, used = self.n_group or 1, self.topk_group or 1
         limited = limited and used < groups
         writer.add_expert_group_count(groups if limited else 1)
@@ -81,14 +84,14 @@ class _Deepseek(FamilyConfig):
         writer.add_kv_lora_rank(self.kv_lora_rank)
 
     def add_rope_settings(self, writer: GGUFWriter) -> None:
-        """Here the multiplier stands for both of YaRN's mscales."""
+        """Writes RoPE's settings, in which one log multiplier stands for both of YaRN's mscales."""
         plain = self.rope.model_copy(update={"mscale": None})
         plain.add_settings(writer, self.rotated_size, self.max_position_embeddings)
         if plain.rope_type == "yarn" and plain.mscale_all_dim:
             writer.add_rope_scaling_yarn_log_mul(plain.mscale_all_dim / 10)
 
     def map_weights(self, checkpoint: dict[str, StoredTensor]) -> list[Weight]:
-        # The layers after the last only draft further tokens.
+        # The layers after the last are for multi-token prediction, and are left out.
         drafting = tuple(
             f"model.layers.{self.num_hidden_layers + i}." for i in range(self.num_nextn_predict_layers)
         )
@@ -133,6 +136,8 @@ class _Deepseek(FamilyConfig):
 
 
 class DeepseekV2(_Deepseek):
+    """DeepSeek V2, whose router takes a softmax."""
+
     only_values = _SHARED_VALUES | {
         "scoring_func": ("softmax",),
         "topk_method": ("greedy", "group_limited_greedy"),
@@ -148,6 +153,8 @@ class DeepseekV2(_Deepseek):
 
 
 class DeepseekV3(_Deepseek):
+    """DeepSeek V3 and R1, whose router takes a sigmoid and has a bias."""
+
     only_values = _SHARED_VALUES | {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
 
     n_group: Experts | None = 8

@@ -15,6 +15,8 @@ from layerline.models.architectures.gemma import query_divisor
 
 
 class _Gemma(FamilyConfig):
+    """What Gemma 2 and 3 share: sliding windows, a norm after each block, and norms that add 1."""
+
     only_values = {"hidden_activation": ("gelu_pytorch_tanh",)}
 
     num_key_value_heads: Count | None = 4
@@ -26,7 +28,7 @@ class _Gemma(FamilyConfig):
 
     @property
     def query_gain(self) -> float:
-        """A GGUF has no key for the scores' scale, so an unusual one goes into the queries' weights."""
+        """The factor that puts an unusual scale of scores into the queries, as a GGUF has no key for it."""
         sizes = self.num_hidden_layers, self.hidden_size, self.num_attention_heads, self.head_size
         return float((query_divisor(self.architecture, *sizes) / self.query_pre_attn_scalar) ** 0.5)
 
@@ -44,6 +46,8 @@ class _Gemma(FamilyConfig):
 
 
 class Gemma2(_Gemma):
+    """Gemma 2, which caps its attention scores and its logits."""
+
     architecture = "gemma2"
 
     attn_logit_softcapping: Positive | None = 50
@@ -63,6 +67,8 @@ class Gemma2(_Gemma):
 
 
 class Gemma3(_Gemma):
+    """The text model of Gemma 3. An image encoder in the checkpoint is left out."""
+
     architecture = "gemma3"
     only_values = _Gemma.only_values | {"attn_logit_softcapping": ()}
 
@@ -82,7 +88,7 @@ class Gemma3(_Gemma):
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """A model with vision nests its text's settings, and newer files nest RoPE's by the kind of layer."""
+        """Lifts the nested settings: the text's in a model with vision, and RoPE's in newer files."""
         if text := settings.get("text_config"):
             settings = text | {
                 key: settings[key] for key in ("bos_token_id", "eos_token_id") if settings.get(key)

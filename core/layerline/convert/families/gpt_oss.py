@@ -16,6 +16,8 @@ _BLOCK = 32
 
 
 class GptOss(FamilyConfig):
+    """gpt-oss, which has attention sinks and stores each projection of all its experts in one tensor."""
+
     architecture = "gpt-oss"
     only_values = {"swiglu_limit": (7,), "swiglu_alpha": (1.702,), "attention_bias": (True,)}
 
@@ -51,7 +53,7 @@ class GptOss(FamilyConfig):
     def _map_experts(
         self, mapping: WeightMapper, module: str, roles: tuple[str, ...], rows: int, columns: int
     ) -> None:
-        """The roles take turns, row by row."""
+        """Splits a stacked tensor into a weight and a bias for each of `roles`, whose rows alternate."""
         count, all_rows = self.num_local_experts, rows * len(roles)
         bias, scales = mapping.take(f"{module}_bias", count, all_rows), None
         if mapping.holds(f"{module}_blocks") and columns % _BLOCK == 0:
@@ -79,7 +81,10 @@ class GptOss(FamilyConfig):
 
 
 def _blocks(codes: StoredTensor, scales: StoredTensor, rows: slice) -> Iterator[NDArray[np.uint8]]:
-    """A checkpoint's byte holds two neighbours, and a GGUF's holds values i and i + 16."""
+    """Yields each expert's MXFP4 blocks in a GGUF's order.
+
+    A checkpoint's byte holds two neighbouring values, and a GGUF's holds values i and i + 16.
+    """
     for expert in range(codes.shape[0]):
         pairs, exponents = (tensor.read_stored(expert, expert + 1)[0, rows] for tensor in (codes, scales))
         values = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*exponents.shape, 2, _BLOCK // 2)

@@ -9,6 +9,8 @@ from layerline.convert.weight_mapping import WeightMapper
 
 
 class Llama(FamilyConfig):
+    """Llama 2 and 3, whose query and key rows are reordered for the GGUF's kind of RoPE."""
+
     architecture = "llama"
     rope_kinds = (*FamilyConfig.rope_kinds, "llama3")
 
@@ -16,7 +18,7 @@ class Llama(FamilyConfig):
 
     def map_attention(self, mapping: WeightMapper) -> None:
         def paired(rows: Floats) -> Floats:
-            """transformers turns row i with row i + size / 2 of a head; a llama GGUF turns neighbours."""
+            """Reorders a head's rows: transformers pairs row i with i + size / 2, and a GGUF neighbours."""
             return (
                 rows.reshape(-1, 2, self.head_size // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
             )
@@ -28,6 +30,8 @@ class Llama(FamilyConfig):
 
 
 class Mistral(Llama):
+    """Mistral, which is Llama with a sliding window in every layer."""
+
     only_values = FamilyConfig.only_values | {"layer_types": ()}
 
     num_key_value_heads: Count | None = 8
@@ -40,6 +44,8 @@ class Mistral(Llama):
 
 
 class Mixtral(Mistral):
+    """Mixtral, which is Mistral with a mixture of experts."""
+
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 1e6
     sliding_window: Count | None = None

@@ -11,6 +11,8 @@ from layerline.convert.weight_mapping import WeightMapper
 
 
 class Phi3(FamilyConfig):
+    """Phi-3, 3.5 and 4, whose fused projections stay fused in the GGUF."""
+
     architecture = "phi3"
     rope_kinds = ("default", "longrope")
     names_own_code = True
@@ -22,7 +24,7 @@ class Phi3(FamilyConfig):
     @property
     def rope(self) -> RopeConfig:
         rope = super().rope
-        # What the first of these models called LongRoPE.
+        # The first of these models had other names for LongRoPE.
         return rope.model_copy(update={"rope_type": "longrope"}) if rope.rope_type in ("su", "yarn") else rope
 
     @property

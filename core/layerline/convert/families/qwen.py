@@ -10,6 +10,8 @@ from layerline.convert.weight_mapping import WeightMapper
 
 
 class Qwen2(FamilyConfig):
+    """Qwen 2 and 2.5, which have biases on their queries, keys and values."""
+
     architecture = "qwen2"
 
     num_key_value_heads: Count | None = 32
@@ -37,6 +39,8 @@ class Qwen2(FamilyConfig):
 
 
 class Qwen3(Qwen2):
+    """Qwen 3, which normalises its queries and keys."""
+
     architecture = "qwen3"
 
     head_dim: Count | None = 128
@@ -48,6 +52,8 @@ class Qwen3(Qwen2):
 
 
 class Qwen3Moe(Qwen3):
+    """Qwen 3 with a mixture of experts in every layer."""
+
     architecture = "qwen3moe"
     only_values = FamilyConfig.only_values | {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
 

@@ -29,6 +29,8 @@ _ONLY_VALUES = {"is_causal": (True,), "rope_interleaved": (False,), "use_bidirec
 
 
 class _ConfigHeader(BaseModel):
+    """The keys of config.json that say which family it is, and whether it can be converted at all."""
+
     model_config = ConfigDict(extra="allow")
 
     architectures: list[str] = []
@@ -38,18 +40,19 @@ class _ConfigHeader(BaseModel):
 
 
 def read_config(folder: Path) -> FamilyConfig:
+    """Returns a model's checked settings, or raises if it cannot be converted."""
     path = folder / "config.json"
-    kind = read_json(path, _ConfigHeader)
-    name = ", ".join(kind.architectures) or "not named"
+    header = read_json(path, _ConfigHeader)
+    name = ", ".join(header.architectures) or "not named"
     if name not in FAMILIES:
         raise unsupported(f"its architecture is {name:.100}; converted are {', '.join(FAMILIES)}")
     family = FAMILIES[name]
-    code = (kind.auto_map or {}).get("AutoModelForCausalLM")
+    code = (header.auto_map or {}).get("AutoModelForCausalLM")
     if code is not None and not (family.names_own_code and str(code).endswith(f".{name}")):
         raise unsupported("it brings its own model code (auto_map in config.json)")
-    if kind.quantization_config is not None and not _is_readable(kind.quantization_config):
-        raise unsupported(f"config.json sets quantization_config to {kind.quantization_config!r:.100}")
-    settings = (kind.model_extra or {}) | (kind.text_config or {})
+    if header.quantization_config is not None and not _is_readable(header.quantization_config):
+        raise unsupported(f"config.json sets quantization_config to {header.quantization_config!r:.100}")
+    settings = (header.model_extra or {}) | (header.text_config or {})
     for key, allowed in (_ONLY_VALUES | family.only_values).items():
         if settings.get(key) is not None and settings[key] not in allowed:
             raise unsupported(f"config.json sets {key} to {settings[key]!r:.100}")
@@ -59,5 +62,6 @@ def read_config(folder: Path) -> FamilyConfig:
 
 
 def _is_readable(quantization: dict[str, Any]) -> bool:
+    """Returns whether the converter can read a checkpoint that is quantised in this way."""
     method = quantization.get("quant_method")
     return method == "mxfp4" or (method == "fp8" and quantization.get("weight_block_size") == [FP8_BLOCK] * 2)

@@ -1,0 +1,1 @@
+"""Converts a model's tokenizer files to a GGUF's vocabulary."""

@@ -65,13 +65,15 @@ _DEEPSEEK_V3_WORDS = "|".join(
 
 @dataclass(frozen=True)
 class PreTokenizer:
+    """How a byte-level tokenizer cuts text into words before it merges."""
+
     patterns: tuple[str, ...]  # each in turn cuts its matches out of the pieces that the last one left
     keeps_known_words: bool = False  # a word that is a token is not built up from merges
-    adds_bos: bool = False  # where the GGUF does not say
+    adds_bos: bool = False  # the default where the GGUF does not say
 
     @property
     def linear_patterns(self) -> list[str]:
-        """The same cuts, without a search from each space of a run to the run's end."""
+        """Patterns that make the same cuts, without a search from each space of a run to the run's end."""
         return [rf"(?<!\s){pattern}" if pattern == _LAST_SPACES else pattern for pattern in self.patterns]
 
 
@@ -79,7 +81,7 @@ _LLAMA3 = PreTokenizer((_whole_words(_THREE_DIGITS),), keeps_known_words=True, a
 _CL100K = PreTokenizer(_LLAMA3.patterns)
 _QWEN2 = PreTokenizer((_whole_words(DIGIT),))
 
-# Of the names for one thing, the converter writes the first.
+# Where several names have the same entry, the converter writes the first.
 PRE_TOKENIZERS = {
     "smollm": PreTokenizer((DIGIT, GPT2_WORDS)),
     "starcoder": PreTokenizer((DIGIT, GPT2_WORDS)),

@@ -6,11 +6,13 @@ from pydantic import BeforeValidator, NonNegativeInt
 
 from layerline.record import Record
 
-# The named templates that are ever chosen: the second when a request has tools.
+# Only these named templates are ever chosen, the second when a request has tools.
 TEMPLATE_NAMES = ("default", "tool_use")
 
 
 class TokenSettings(Record):
+    """An added token: its text, whether it is special, and whether it takes in the spaces beside it."""
+
     content: str
     special: bool = False
     lstrip: bool = False
@@ -18,6 +20,8 @@ class TokenSettings(Record):
 
 
 class _NamedTemplate(Record):
+    """One entry of a list of chat templates."""
+
     name: str
     template: str
 
@@ -30,6 +34,8 @@ _Token = Annotated[str | None, BeforeValidator(_text_of)]
 
 
 class TokenizerConfig(Record):
+    """The special tokens and chat templates of a tokenizer_config.json."""
+
     bos_token: _Token = None
     eos_token: _Token = None
     unk_token: _Token = None
@@ -41,6 +47,7 @@ class TokenizerConfig(Record):
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
 
     def templates(self) -> dict[str, str]:
+        """Returns the usable chat templates by name, whichever of its three forms the file has."""
         given = self.chat_template or {}
         if isinstance(given, str):
             given = {"default": given}

@@ -16,7 +16,7 @@ _TWO_DIGITS = re.compile("[0-9]{2}")
 
 
 class Step(Record):
-    """A normalizer, a pre-tokenizer or a post-processor: the fields of all the types that we know."""
+    """A normalizer, a pre-tokenizer or a post-processor, with the fields of all the types that we know."""
 
     type: str
     steps: list["Step"] = Field(
@@ -37,12 +37,16 @@ class Step(Record):
 
 
 class AddedToken(Record):
+    """A token that is matched in the text before merging."""
+
     id: NonNegativeInt
     content: str
     special: bool = False
 
 
 class Model(Record):
+    """The vocabulary and merges of a tokenizer.json."""
+
     type: str = "BPE"
     vocab: dict[str, NonNegativeInt] | list[object]
     merges: tuple[str | tuple[str, str], ...] = ()
@@ -54,6 +58,8 @@ class Model(Record):
 
 
 class TokenizerFile(Record):
+    """A tokenizer.json. Its methods raise if a GGUF cannot describe what it does."""
+
     model: Model
     added_tokens: tuple[AddedToken, ...] = ()
     normalizer: Step | None = None
@@ -69,7 +75,7 @@ class TokenizerFile(Record):
         return model.vocab | {token.content: token.id for token in self.added_tokens}
 
     def merges(self) -> list[tuple[str, str]]:
-        """Older files write a pair as one string."""
+        """Returns the checked merges as pairs, which older files write as one string each."""
         pairs = (
             merge.partition(" ")[::2] if isinstance(merge, str) else merge for merge in self.model.merges
         )
@@ -84,9 +90,9 @@ class TokenizerFile(Record):
         return merges
 
     def pre_tokenizer_name(self) -> str:
-        """For a byte-level vocabulary."""
+        """Returns the value of `tokenizer.ggml.pre` that stands for a byte-level tokenizer's steps."""
         for step in _flatten(self.normalizer):
-            # Qwen's. A GGUF cannot say so, and it changes nothing in text that is composed already.
+            # Qwen has NFC. A GGUF cannot say so, but it changes nothing in text that is composed already.
             if step.type != "NFC":
                 raise _unknown(step)
         steps = _flatten(self.pre_tokenizer)
@@ -95,7 +101,8 @@ class TokenizerFile(Record):
         patterns = tuple(pattern for step in steps for pattern in _patterns(step))
         names = _names_for(patterns)
         if not names and patterns[-1:] == (DIGIT,) and not any(map(_TWO_DIGITS.search, self._words())):
-            # DeepSeek V2 cuts out each digit and its GGUF name whole numbers, which no token spans.
+            # DeepSeek V2 cuts out each digit, while its name in a GGUF stands for cutting out whole numbers.
+            # The two agree because no token has two digits.
             names = _names_for((*patterns[:-1], DIGITS))
         if not names:
             raise unsupported(f"its pre-tokenizer is unknown: it splits text at {patterns!r:.300}")
@@ -114,12 +121,12 @@ class TokenizerFile(Record):
         return [word for word in self.token_ids() if word not in added]
 
     def _word_that_merges_miss(self) -> str | None:
-        """Without one, it makes no difference whether known words are taken whole."""
+        """Returns a token that the merges do not build. Without one, `ignore_merges` changes nothing."""
         merging = BPE(self.token_ids(), self.merges(), cache_capacity=0)
         return next((word for word in self._words() if len(merging.tokenize(word)) != 1), None)
 
     def adds_space_prefix(self) -> bool:
-        """For a SentencePiece vocabulary."""
+        """Returns whether a SentencePiece tokenizer puts a space before the text."""
         marks_spaces = adds_prefix = False
         for step in _flatten(self.normalizer) + _flatten(self.pre_tokenizer):
             if step.type == "Prepend" and step.prepend == SPACE_MARK:
@@ -129,7 +136,7 @@ class TokenizerFile(Record):
             elif step.type == "Metaspace" and step.replacement == SPACE_MARK and not step.split:
                 marks_spaces = True
                 adds_prefix |= step.prepend_scheme != "never"
-            # Gemma's splits at spaces, when none is left.
+            # Gemma's tokenizer splits at spaces after it has replaced them all, which does nothing.
             elif not (marks_spaces and (step.type, step.pattern, step.invert) == _SPLIT_AT_SPACES):
                 raise _unknown(step)
         if not marks_spaces:
@@ -139,7 +146,7 @@ class TokenizerFile(Record):
         return adds_prefix
 
     def adds_token_at(self, position: int) -> bool:
-        """Whether a special token is put first (0) or last (-1) in every text."""
+        """Returns whether a special token is put first (0) or last (-1) in every text."""
         return any(
             "SpecialToken" in step.single[position] for step in _flatten(self.post_processor) if step.single
         )
@@ -156,6 +163,7 @@ def _names_for(patterns: tuple[str, ...]) -> list[str]:
 
 
 def _patterns(step: Step) -> list[str]:
+    """Returns the regexes at which a pre-tokenizer's step cuts, or raises if the step is unknown."""
     regex = (step.pattern or {}).get("Regex", "").replace("\r", r"\r").replace("\n", r"\n")
     # Phi-4 keeps only the matches. The known patterns that have this class match all of a text.
     keeps_matches = (step.behavior, step.invert) == ("Removed", True) and r"[^\s\p{L}\p{N}]" in regex

@@ -12,10 +12,13 @@ from layerline.record import Record
 
 
 class _GenerationConfig(Record):
+    """The tokens that generation_config.json says end a completion."""
+
     eos_token_id: int | list[int] | None = None
 
 
 def add_vocabulary(writer: GGUFWriter, folder: Path, config: FamilyConfig) -> None:
+    """Writes the tokens, the merges or scores, the special tokens and the chat templates."""
     tokenizer = read_json(folder / "tokenizer.json", TokenizerFile)
     settings = read_optional_json(folder / "tokenizer_config.json", TokenizerConfig)
     generation = read_optional_json(folder / "generation_config.json", _GenerationConfig)
@@ -34,7 +37,7 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: FamilyConfig) -> No
         writer.add_token_merges([" ".join(merge) for merge in tokenizer.merges()])
 
     def known(*candidates: str | int | list[int] | None) -> list[int]:
-        """Ids from the files' several ways to name tokens. Some configs use -1 for none."""
+        """Returns the valid ids among the files' several ways to name tokens. Some use -1 for none."""
         found = [ids.get(item) if isinstance(item, str) else item for item in candidates]
         flat = [token for item in found for token in (item if isinstance(item, list) else [item])]
         return [token for token in flat if token is not None and 0 <= token < len(tokens)]
@@ -58,13 +61,16 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: FamilyConfig) -> No
 
 
 def _token_table(tokenizer: TokenizerFile, ids: dict[str, int], size: int) -> tuple[list[str], list[int]]:
-    """The embedding often has more rows than there are tokens, and a GGUF needs a token for each."""
+    """Returns `size` tokens and their types.
+
+    The embedding often has more rows than there are tokens, and a GGUF needs a token for each row.
+    """
     added = {token.id: token for token in tokenizer.added_tokens}
     tokens = [f"[PAD{token_id}]" for token_id in range(size)]
     types: list[int] = [TokenType.UNUSED] * size
     for text, token_id in ids.items():
         if token_id >= size:
-            # Often a padding token that was added for training and never given a row.
+            # This is often a padding token that was added for training and never given a row.
             if token_id in added:
                 continue
             raise invalid(f"tokenizer.json has token {token_id}, and config.json a vocab_size of {size}")
@@ -84,7 +90,7 @@ def _token_table(tokenizer: TokenizerFile, ids: dict[str, int], size: int) -> tu
 
 
 def _scores(tokens: list[str], merges: list[tuple[str, str]]) -> list[float]:
-    """SentencePiece makes the best-scored token first, so a token's first merge gives its score."""
+    """Scores each token by its first merge, since SentencePiece makes the best-scored token first."""
     ranks: dict[str, int] = {}
     for left, right in merges:
         ranks.setdefault(left + right, len(ranks))
@@ -92,7 +98,10 @@ def _scores(tokens: list[str], merges: list[tuple[str, str]]) -> list[float]:
 
 
 def _chat_templates(folder: Path, settings: TokenizerConfig) -> dict[str, str]:
-    """A file of its own overrides the tokenizer's config. Multimodal repositories keep it as JSON."""
+    """Returns the chat templates by name.
+
+    chat_template.jinja overrides the tokenizer's config. Multimodal repositories have chat_template.json.
+    """
     templates = settings.templates()
     templates = templates or read_optional_json(folder / "chat_template.json", TokenizerConfig).templates()
     path = folder / "chat_template.jinja"

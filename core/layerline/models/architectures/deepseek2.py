@@ -10,12 +10,13 @@ from layerline.models.layout import Architecture, LatentAttention, Layer, Projec
 from layerline.models.metadata_reader import invalid
 from layerline.models.rope import Rope, read_rope, yarn_magnitude
 
-# Older files leave the groups of experts out. By layers and experts, these are V2's and V3's.
+# Older files leave the groups of experts out, so V2 and V3 are known by their numbers of layers and experts.
+# The values are the number of groups, and how many of them a token uses.
 _PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 
 
 def deepseek2(model: LayerBuilder) -> Architecture:
-    # Layers that draft further tokens come last.
+    # The layers for multi-token prediction come last, and are not run.
     stored = model.layers
     model.layers -= model.count("nextn_predict_layers", 0, least=0, most=stored - 1)
     model.ignore_tensors(tuple(f"blk.{i}." for i in range(model.layers, stored)))
@@ -38,6 +39,7 @@ def deepseek2(model: LayerBuilder) -> Architecture:
 
 
 def _routing(model: LayerBuilder) -> ExpertRouting:
+    """Reads how experts are chosen, filling in what older files leave out."""
     routing = model.routing()
     softmax, sigmoid = ExpertGatingFuncType.SOFTMAX, ExpertGatingFuncType.SIGMOID
     # Some files with a sigmoid do not say so, but only that kind of router has a bias.
@@ -63,9 +65,12 @@ def _routing(model: LayerBuilder) -> ExpertRouting:
 
 
 class _Attention:
+    """Reads the settings of latent attention once, and lays it out for each layer."""
+
     def __init__(self, model: LayerBuilder) -> None:
         self._model = model
-        # Newer files keep keys and values in two tensors, and their usual sizes are the cache's.
+        # Newer files keep keys and values in two tensors. There, the usual size keys describe the KV cache,
+        # and those that end in _mla describe the heads.
         self._apart = model.has("attention.key_length_mla")
         suffix = "_mla" if self._apart else ""
         self._key_size = model.head_size(f"attention.key_length{suffix}")
@@ -108,7 +113,10 @@ class _Attention:
         )
 
     def _read_rope(self) -> tuple[Rope, float]:
-        """YaRN's gain goes to the whole score, where other models give it to the rotated dimensions."""
+        """Returns RoPE's settings and the scale of the scores.
+
+        YaRN's gain goes to the whole score here, where other models give it to the rotated dimensions.
+        """
         model = self._model
         model.one_of("rope.scaling.attn_factor", 1.0)
         rope = read_rope(model, MAX_HEAD_SIZE, model.context, halves=False)
@@ -118,6 +126,7 @@ class _Attention:
         return replace(rope, magnitude=1.0), gain**2 * self._key_size**-0.5
 
     def _keys_and_values(self, i: int) -> tuple[Projection, Projection]:
+        """Returns each head's key and value projections, which an older file holds in one tensor."""
         model, rank, nope_size = self._model, self._kv.value_size, self._key_size - self._rope.width
         key_shape, value_shape = (model.heads, rank, nope_size), (model.heads, self._value_size, rank)
         if self._apart:

@@ -31,7 +31,7 @@ def gemma2(model: LayerBuilder) -> Architecture:
 def gemma3(model: LayerBuilder) -> Architecture:
     if not model.has("rope.freq_base"):
         raise ollama_format_error(model.name)
-    model.ignore_keys("vision.", "mm.")  # Google's own files describe an image encoder that they lack
+    model.ignore_keys("vision.", "mm.")  # Google's own files describe an image encoder that they lack.
     rope = model.rope(halves=True)
     local = model.local_rope(Rope(rope.width, 10_000.0, halves=True))
     window, sliding = model.window(), model.sliding_layers(6)
@@ -47,7 +47,10 @@ def gemma3(model: LayerBuilder) -> Architecture:
 
 
 def query_divisor(name: str, layers: int, hidden: int, heads: int, head_size: int) -> int:
-    """Scores are divided by its root. No key holds it, so the 27B models are known by their depth."""
+    """Returns the number by whose square root attention scores are divided.
+
+    No key holds it, so the 27B models, where it is not the head size, are known by their depth.
+    """
     return max(1, hidden // heads) if layers == _LAYERS_OF_27B[name] else head_size
 
 

@@ -12,7 +12,7 @@ def phi3(model: LayerBuilder) -> Architecture:
     def layer(i: int) -> Layer:
         both = model.part(i, "ffn_up.weight", 2 * width, model.hidden)
         gate, up = (Projection(rows_of(both, start, width)) for start in (0, width))
-        network = MLP(gate, up, model.projection(i, "ffn_down", model.hidden, width))
-        return Layer(model.attention(i, rope, window=window), model.norm(i, "ffn_norm"), network)
+        mlp = MLP(gate, up, model.projection(i, "ffn_down", model.hidden, width))
+        return Layer(model.attention(i, rope, window=window), model.norm(i, "ffn_norm"), mlp)
 
     return model.build(layer)

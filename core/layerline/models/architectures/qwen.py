@@ -5,7 +5,7 @@ from layerline.models.layout import Architecture, Layer
 
 
 def qwen2(model: LayerBuilder) -> Architecture:
-    model.value("use_parallel_residual")  # early converters wrote it for every model, and no Qwen has one
+    model.value("use_parallel_residual")  # Early converters wrote it for every model, and no Qwen has one.
     rope = model.rope(halves=True)
     return model.build(lambda i: Layer(model.attention(i, rope), model.norm(i, "ffn_norm"), model.mlp(i)))
 

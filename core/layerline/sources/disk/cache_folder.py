@@ -24,7 +24,10 @@ def cache_folder(kind: str) -> Path:
 
 
 def require_space(needs: Mapping[Path, int], options: SourceOptions, purpose: str, used: int = 0) -> None:
-    """`needs` are bytes by folder. Folders on one file system share its space, and all share the limit."""
+    """Raises `DiskFull` unless there is room for `needs`, which has bytes by folder.
+
+    Folders on one file system share its space. All share the limit, of which `used` bytes are taken already.
+    """
     limit = options.disk_limit and options.disk_limit - used
     if limit is not None and (total := sum(needs.values())) > limit:
         raise _full(f"{purpose} takes {format_bytes(total)} of disk, and the limit is {format_bytes(limit)}")
@@ -44,6 +47,7 @@ def require_space(needs: Mapping[Path, int], options: SourceOptions, purpose: st
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
+    """Turns an `OSError` from writing to `folder` into a `LayerlineError`."""
     try:
         yield
     except OSError as error:

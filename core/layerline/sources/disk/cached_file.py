@@ -1,4 +1,4 @@
-"""A download or a conversion in the source's cache: checked as it is read, and made again if damaged."""
+"""A download or a conversion in the source's cache, which is checked as it is read and remade if damaged."""
 
 import contextlib
 import hashlib
@@ -28,16 +28,17 @@ class Checksums(Record):
     """What a file held when it was made."""
 
     version: Literal[1] = 1
-    stamp: str  # While the file has this one, a start need not read it.
+    stamp: str  # While the file still has this stamp, a start need not read it.
     size: int
     digest: str
-    blocks: tuple[int, ...]  # the CRC-32 of each
+    blocks: tuple[int, ...]  # the CRC-32 of each block
 
 
 class CachedFile(HashedFile):
-    """Gives no byte that differs from what was made, so none can reach a shard or a shard's own cache.
+    """Yields no byte that differs from what was made, so that no damage reaches a shard or its disk cache.
 
-    `reopen` returns the same file, after making it again if it is damaged or gone.
+    On finding damage it starts a repair in the background, and reads raise until that is done. `reopen`
+    returns the same file, after making it again if it is damaged or gone.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class CachedFile(HashedFile):
         self._checksums = checksums
         self._reopen = reopen
         self._repairing = threading.Lock()
-        self._trouble: LayerlineError | None = None
+        self._failure: LayerlineError | None = None
         super().__init__(path, progress)
 
     def read(self, start: int, size: int) -> Iterator[bytes]:
@@ -63,9 +64,9 @@ class CachedFile(HashedFile):
             yield block[max(0, start - offset) : end - offset]
 
     def check(self) -> None:
-        if trouble := self._trouble:
-            self._start_replacing()  # in case the last try has failed
-            raise LayerlineError(trouble.reason, str(trouble))
+        if failure := self._failure:
+            self._start_replacing()  # The last try may have failed.
+            raise LayerlineError(failure.reason, str(failure))
         try:
             super().check()
         except LayerlineError:
@@ -76,8 +77,8 @@ class CachedFile(HashedFile):
         return self._checksums.digest if is_untouched else super()._digest(progress)
 
     def _repair(self) -> LayerlineError:
-        """Starts on it, and returns what to tell readers meanwhile."""
-        trouble = self._trouble = LayerlineError(
+        """Starts a repair, and returns the error that readers get meanwhile."""
+        failure = self._failure = LayerlineError(
             SOURCE_UNAVAILABLE, f"{self.path} was damaged and is being made again; try again in a while"
         )
         # Emptying it frees the room that our descriptor holds, and shows the next run the damage.
@@ -85,34 +86,35 @@ class CachedFile(HashedFile):
             if os.path.samestat(self.path.stat(), os.fstat(self.file.fileno())):
                 os.truncate(self.path, 0)
         self._start_replacing()
-        return trouble
+        return failure
 
     def _start_replacing(self) -> None:
         if self._repairing.acquire(blocking=False):
             threading.Thread(target=self._replace, daemon=True).start()
 
     def _replace(self) -> None:
+        """Makes the file again and swaps it in. The caller has acquired `_repairing`."""
         try:
             fresh = self._reopen()
             if fresh.digest != self.digest:
-                self._trouble = LayerlineError(
+                self._failure = LayerlineError(
                     "ModelChanged",
-                    f"{self.path} was damaged, and came out otherwise when made again; restart",
+                    f"{self.path} was damaged, and came out different when made again; restart",
                 )
                 return  # It keeps the lock, since another try would end the same way.
             with self._lock:
                 os.dup2(fresh.file.fileno(), self.file.fileno(), inheritable=False)
-                self._stamp, self._checksums, self._trouble = fresh._stamp, fresh._checksums, None
+                self._stamp, self._checksums, self._failure = fresh._stamp, fresh._checksums, None
         except LayerlineError as error:
-            self._trouble = error
-            time.sleep(_RETRY_SECONDS)  # Every read starts another try, which the origin is to be spared.
+            self._failure = error
+            time.sleep(_RETRY_SECONDS)  # Otherwise every read would ask the origin again.
         self._repairing.release()
 
 
 def open_cached(
     path: Path, progress: OnProgress, reopen: Callable[[], CachedFile], *, can_remake_cheaply: bool = False
 ) -> CachedFile | None:
-    """None if the file is absent or cannot be trusted, and so is to be made."""
+    """Opens a file in the cache, or returns None if it is absent or cannot be trusted and must be made."""
     if not path.exists():
         return None
     try:
@@ -142,11 +144,11 @@ def remove_from_cache(path: Path) -> None:
 
 
 def _adopt(path: Path, progress: OnProgress, can_remake_cheaply: bool) -> Checksums | None:
-    """Judges a file from a release that kept no checksums.
+    """Checks a file from a release that kept no checksums, and records them if it is sound.
 
-    That release noted a file's digest right after making it, and again after each change, so all the
-    notes must agree. They may be gone, so the file must also be whole, and lack the run of zeros that a
-    lost write leaves.
+    That release noted a file's digest right after making it, and again after each change, so all the notes
+    must agree. They may be gone, so the file must also be whole, and lack the run of zeros that a lost write
+    leaves.
     """
     try:
         file = OpenFile(path)
@@ -170,7 +172,7 @@ def _is_whole(file: OpenFile) -> bool:
 
 
 def _measure(file: OpenFile, progress: OnProgress) -> tuple[Checksums, bool]:
-    """Also says whether it has a long run of zeros."""
+    """Returns a file's checksums, and whether it has a long run of zeros."""
     stamp, sha, blocks, has_hole = file.read_stamp(), hashlib.sha256(), [], False
     for offset in range(0, file.size, _BLOCK_BYTES):
         block = b"".join(file.read(offset, _BLOCK_BYTES))

@@ -33,9 +33,12 @@ class _DownloadProgress(Record):
 
 
 def download(files: Sequence[RemoteFile], progress: OnProgress, options: SourceOptions) -> list[CachedFile]:
-    """Only the latest version from a URL is kept. An unfinished copy is continued, if it is sound."""
+    """Copies the files into the cache, or reuses sound copies that are there.
+
+    Only the latest version from a URL is kept. An unfinished copy is continued if it is sound.
+    """
     folder = cache_folder("downloads") / _short_hash(files[0].url)
-    # With the query, which may be what picks the file.
+    # A version includes the query, which may be what picks the file.
     versions = [options.digest or (file.access.signed(file.url), file.validator) for file in files]
     targets = [
         folder / _short_hash(f.url, f.size, version) for f, version in zip(files, versions, strict=True)
@@ -63,7 +66,7 @@ def download(files: Sequence[RemoteFile], progress: OnProgress, options: SourceO
             def note(count: int) -> None:
                 nonlocal done
                 done += count
-                if done > total:  # only where the size is not known
+                if done > total:  # This happens only if a size is unknown.
                     require_space({folder: count}, options, "the rest of the download", done)
                 progress("Downloading", done, total if done <= total else 0)
 
@@ -81,7 +84,7 @@ def discard(copies: Sequence[HashedFile]) -> None:
 
 
 def _resumed(target: Path) -> _DownloadProgress:
-    """Cuts an unfinished copy back to the bytes that its note vouches for."""
+    """Cuts an unfinished copy back to the bytes that its note vouches for, and returns where to go on."""
     unfinished = target.with_suffix(".partial")
     with contextlib.suppress(FileNotFoundError, ValidationError):
         noted = _DownloadProgress.model_validate_json(target.with_suffix(".progress").read_bytes())
@@ -96,6 +99,7 @@ def _resumed(target: Path) -> _DownloadProgress:
 
 
 def _copy(file: RemoteFile, target: Path, start: _DownloadProgress, on_bytes: Callable[[int], None]) -> None:
+    """Appends the rest of `file` to the unfinished copy, and renames that to `target` when it is whole."""
     unfinished, note = target.with_suffix(".partial"), target.with_suffix(".progress")
     reached = noted = start
     try:
@@ -105,7 +109,8 @@ def _copy(file: RemoteFile, target: Path, start: _DownloadProgress, on_bytes: Ca
                 reached = _DownloadProgress(
                     size=reached.size + len(chunk), crc=zlib.crc32(chunk, reached.crc)
                 )
-                if reached.size - noted.size >= _NOTE_EVERY_BYTES:  # A kill leaves no time to write it.
+                # The note is written along the way, because a kill leaves no time to write it.
+                if reached.size - noted.size >= _NOTE_EVERY_BYTES:
                     copy.flush()
                     note.write_text((noted := reached).model_dump_json())
                 on_bytes(len(chunk))

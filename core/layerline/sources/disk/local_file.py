@@ -30,7 +30,7 @@ def _open(path: Path) -> BinaryIO:
 
 
 class OpenFile:
-    """Replacing the file by a rename is harmless, since the old bytes stay open."""
+    """A file that stays open for reading by range, so that replacing it by a rename is harmless."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,14 +49,14 @@ class OpenFile:
                 ) from None
 
     def read_stamp(self) -> str:
-        """Changes whenever the file is written to."""
+        """Returns a string that changes whenever the file is written to."""
         info = os.fstat(self.file.fileno())
-        # ctime too, because `cp -p` and rsync put mtime back.
+        # It includes ctime, because `cp -p` and rsync put mtime back.
         return f"{info.st_dev}-{info.st_ino}-{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}"
 
 
 def noted_digests(file: OpenFile) -> set[str]:
-    """Every digest that was ever noted for a file of this inode and size."""
+    """Returns every digest that was ever noted for a file of this inode and size."""
     notes = cache_folder("digests").glob(f"{file.read_stamp().rsplit('-', 2)[0]}-*")
     return set(filter(None, map(_read_note, notes)))
 
@@ -77,6 +77,8 @@ def read_file_header(path: Path, *, vocabulary: bool) -> Header:
 
 
 class HashedFile(OpenFile):
+    """An open file that is known by its SHA-256, and yields no byte once its contents have changed."""
+
     validator = ""  # The ETag that it is served under, if its revision does not name its very bytes.
 
     def __init__(self, path: Path, progress: OnProgress) -> None:
@@ -88,10 +90,11 @@ class HashedFile(OpenFile):
 
     def read(self, start: int, size: int) -> Iterator[bytes]:
         for chunk in super().read(start, size):
-            self.check()  # after reading, so that no byte of a newer file gets out
+            self.check()  # Checking after the read keeps any byte of a newer file from getting out.
             yield chunk
 
     def check(self) -> None:
+        """Raises `ModelChanged` if the contents differ. It hashes the file again only if it was touched."""
         with self._lock:
             stamp = self.read_stamp()
             # Losing its name changes only a file's ctime, and then nobody can open it to write.
@@ -106,6 +109,7 @@ class HashedFile(OpenFile):
             self._stamp = stamp
 
     def _digest(self, progress: OnProgress) -> str:
+        """Returns the SHA-256, from a note in the cache if the file's stamp has one."""
         stamp = self.read_stamp()
         note = cache_folder("digests") / stamp
         if known := _read_note(note):
@@ -118,7 +122,7 @@ class HashedFile(OpenFile):
         if self.read_stamp() != stamp:
             raise LayerlineError("ModelChanged", f"{self.path} is still being written")
         digest = f"sha256:{sha.hexdigest()}"
-        with contextlib.suppress(OSError):  # the note only saves time
+        with contextlib.suppress(OSError):  # The note only saves time.
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(digest + "\n")
         return digest

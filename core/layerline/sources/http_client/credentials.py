@@ -1,4 +1,4 @@
-"""Secrets as files. They are read at each use, so that one that is renewed needs no restart."""
+"""Reads credentials from files. They are read at each use, so that renewing one needs no restart."""
 
 import base64
 from collections.abc import Mapping
@@ -11,6 +11,8 @@ _MAX_BYTES = 1 << 20  # as for a Secret
 
 
 class Authorization(Access):
+    """Sends a fixed Authorization header."""
+
     def __init__(self, value: str) -> None:
         self._value = value
 
@@ -23,6 +25,7 @@ class Authorization(Access):
 
 
 def basic(login: str) -> str:
+    """Returns the Authorization header's value for `USER:PASSWORD`."""
     return f"Basic {base64.b64encode(login.encode()).decode()}"
 
 
@@ -33,7 +36,7 @@ def bearer(token: str) -> str:
 
 
 def read_secret(path: Path) -> str:
-    """Empty if there is none."""
+    """Returns a file's text, or "" if there is no such file. Any other fault raises `ModelForbidden`."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_BYTES + 1)
@@ -49,6 +52,7 @@ def read_secret(path: Path) -> str:
 
 
 def read_line(folder: Path | None, key: str) -> str:
+    """Returns one entry of a folder of credentials, or "" if it has none."""
     text = read_secret(folder / key) if folder else ""
     if not text.isprintable():
         raise forbidden(f"the credentials' {key} is not one line of text")

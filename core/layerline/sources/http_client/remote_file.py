@@ -1,4 +1,4 @@
-"""A file on an HTTP server, read by range. A cut transfer is resumed, and another version is refused."""
+"""Reads a file on an HTTP server by range, resuming a transfer that is cut off."""
 
 import hashlib
 import re
@@ -14,29 +14,31 @@ from layerline.errors import LayerlineError
 from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailable, get, redacted
 
 ResultT = TypeVar("ResultT")
-UNKNOWN_SIZE = 1 << 62  # of a file that is sent without a length
-RETRY_SECONDS = (0.2, 1.0, 4.0)  # between tries that bring no new byte
+UNKNOWN_SIZE = 1 << 62  # the size of a file that is sent without a length
+RETRY_SECONDS = (0.2, 1.0, 4.0)  # the pauses between tries that bring no new byte
 _CHUNK_BYTES = 256 << 10  # small enough that each reuses the heap, with no page faults
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,18})-\d+|\*)/(?:(\d{1,18})|\*)")
 
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """One version of a file on an HTTP server. Reading another version raises `ModelChanged`."""
+
     name: str
     url: str = field(repr=False)
     size: int
-    validator: str = ""
+    validator: str = ""  # its ETag or Last-Modified
     immutable: bool = False  # a commit or a digest names the bytes
     serves_ranges: bool = True
     access: Access = field(default=ANONYMOUS, repr=False)
 
     @property
     def pinned(self) -> bool:
-        """Whether two answers are known to be of the same file."""
+        """Whether two responses are known to come from the same version of the file."""
         return self.immutable or bool(self.validator)
 
     def read(self, start: int, size: int, retry_seconds: Sequence[float] = RETRY_SECONDS) -> Iterator[bytes]:
-        """Yields bytes as they come."""
+        """Yields a range as it arrives, and raises `Unavailable` once the retries bring no new byte."""
         position, end = start, start + size
         pauses, sent = iter(retry_seconds), hashlib.sha256()
         while position < end:
@@ -58,11 +60,12 @@ class RemoteFile:
                 _wait(error, pauses)
 
     def check(self) -> None:
+        """Asks for one byte, and raises `ModelChanged` if the server now has another version."""
         with get(self.url, {"Range": "bytes=0-0"}, self.access) as response:
             self._check(response)
 
     def _transfer(self, start: int, end: int) -> Iterator[bytes]:
-        """May take several answers, from a server that limits their length."""
+        """Yields a range without retrying. A server that limits their length may need several responses."""
         while start < end:
             wanted = {"Range": f"bytes={start}-{end - 1}"} if self.size != UNKNOWN_SIZE else {}
             with get(self.url, wanted, self.access) as response:
@@ -82,7 +85,10 @@ class RemoteFile:
                 raise Unavailable(f"{redacted(self.url)} stopped in mid-transfer")
 
     def _past(self, chunks: Iterator[bytes], count: int, digest: bytes) -> Iterator[bytes]:
-        """Without a validator, only the same first bytes show that a second answer continues the first."""
+        """Skips the `count` bytes that were yielded before, and raises unless they still have `digest`.
+
+        Without a validator, only the same first bytes show that a second response continues the first.
+        """
         again = hashlib.sha256()
         for chunk in chunks:
             known, fresh = chunk[:count], chunk[count:]
@@ -96,7 +102,7 @@ class RemoteFile:
             raise self._changed()
 
     def _check(self, response: Response) -> int:
-        """Returns where in the file the answer starts."""
+        """Returns where in the file the response starts, or raises if it is of another version."""
         start, size = _extent(self.url, response)
         if (
             response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
@@ -115,7 +121,10 @@ class RemoteFile:
 
 
 def open_remote(name: str, url: str, access: Access = ANONYMOUS, *, immutable: bool = False) -> RemoteFile:
-    """Asks for one byte, since a signed URL is good only for GET, and Accept-Ranges is often left out."""
+    """Finds a file's size and validator, and whether its server serves ranges.
+
+    It asks for one byte, since a signed URL is good only for GET, and Accept-Ranges is often left out.
+    """
 
     def probe() -> RemoteFile:
         with get(url, {"Range": "bytes=0-0"}, access) as response:
@@ -128,6 +137,7 @@ def open_remote(name: str, url: str, access: Access = ANONYMOUS, *, immutable: b
 
 
 def with_retries(attempt: Callable[[], ResultT]) -> ResultT:
+    """Calls `attempt` again after each `Unavailable`, a few times."""
     pauses = iter(RETRY_SECONDS)
     while True:
         try:
@@ -143,13 +153,13 @@ def _wait(error: Unavailable, pauses: Iterator[float]) -> None:
 
 
 def _validators(response: Response) -> list[str]:
-    """The best first. A weak ETag does not vouch for bytes."""
+    """Returns the usable validators, the best first. A weak ETag does not vouch for bytes."""
     found = (response.headers.get(name, "") for name in ("ETag", "Last-Modified"))
     return [value for value in found if 0 < len(value) <= 128 and not value.startswith("W/")]
 
 
 def _extent(url: str, response: Response) -> tuple[int, int]:
-    """Where the answer starts, and the size of the whole file."""
+    """Returns where the response starts, and the size of the whole file."""
     if response.status == HTTPStatus.OK:
         return 0, UNKNOWN_SIZE if response.length_remaining is None else response.length_remaining
     if found := _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "")):

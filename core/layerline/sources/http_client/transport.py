@@ -1,4 +1,4 @@
-"""One HTTP GET. Credentials stay with the host that they are for, and out of messages."""
+"""Makes one HTTP GET. Credentials go only to the host that they are for, and stay out of messages."""
 
 import functools
 import logging
@@ -20,9 +20,9 @@ from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError, Problem
 from layerline.rpc import tls
 
 STALL_SECONDS = 60.0
-PROBLEM_HEADER = "Layerline-Problem"  # marks an answer in which our own source passes a problem on
+PROBLEM_HEADER = "Layerline-Problem"  # marks a response in which our own source passes a problem on
 _CONNECT_SECONDS = 15.0
-# Short for a source pod, whose replacement will have another address.
+# A lost source pod is given up on soon, because its replacement will have another address.
 _NEARBY_CONNECT_SECONDS = 5.0
 _MAX_REDIRECTS = 10
 _MAX_PAUSE_SECONDS = 60
@@ -31,7 +31,7 @@ _WINDOW_LEFT = re.compile(r";\s*t=(\d{1,9})")
 _PLAIN_ENCODINGS = {"", "identity", "aws-chunked"}  # the last only tells how the object was uploaded
 _SHORT_BODY_BYTES = 16 << 10
 
-logging.getLogger("urllib3").setLevel(logging.ERROR)  # it quotes URLs, signatures and all
+logging.getLogger("urllib3").setLevel(logging.ERROR)  # It logs URLs with their signatures.
 
 
 class Unavailable(LayerlineError):
@@ -39,11 +39,11 @@ class Unavailable(LayerlineError):
 
     def __init__(self, message: str, pause: float = 0.0) -> None:
         super().__init__(SOURCE_UNAVAILABLE, message)
-        self.pause = pause  # that the server asked for
+        self.pause = pause  # the seconds that the server asked us to wait
 
 
 class Access:
-    """How to be let in by a server. This one shows nothing."""
+    """How requests to a server are authenticated. This base class sends no credentials."""
 
     @property
     def public(self) -> bool:
@@ -51,17 +51,21 @@ class Access:
         return True
 
     def signed(self, url: str) -> str:
+        """Returns the URL with any query that authenticates it."""
         return url
 
     def headers(self, url: str) -> Mapping[str, str]:
         return {}
 
     def certificates(self) -> tls.Certificates | None:
-        """To show to the server, which must then have one of the same authority."""
+        """Returns the certificates for mutual TLS. The server must then have one of the same authority."""
         return None
 
     def renew(self, refusal: Response) -> bool:
-        """After an error from the server itself: whether a second try would differ. It may raise."""
+        """Handles an error from the server itself, and returns whether a second try would differ.
+
+        It may raise a more telling error instead.
+        """
         return False
 
 
@@ -69,6 +73,7 @@ ANONYMOUS = Access()
 
 
 def origin_of(url: str) -> tuple[str | None, str | None, int]:
+    """Returns the scheme, host and port."""
     parsed = parse_url(url)
     return parsed.scheme, parsed.host, parsed.port or (443 if parsed.scheme == "https" else 80)
 
@@ -78,14 +83,17 @@ def is_loopback(url: str) -> bool:
 
 
 def redacted(url: str) -> str:
-    """Only the file and its host, since any other piece of a URL may be a secret."""
+    """Returns only the file and its host, since any other piece of a URL may be a secret."""
     host, _, path = url.partition("://")[2].partition("?")[0].partition("/")
     return f"{unquote(path.rpartition('/')[2]) or 'the file'} at {host.rpartition('@')[2]}"
 
 
 @contextmanager
 def get(url: str, headers: Mapping[str, str], access: Access = ANONYMOUS) -> Iterator[Response]:
-    """Yields a successful answer, or one that says that the range is not in the file."""
+    """Yields a successful response, or a 416, which says that the range is not in the file.
+
+    Every failure is raised as a `LayerlineError`, including one while the body is read.
+    """
     try:
         response = _follow(url, headers, access, may_renew=True)
         try:
@@ -102,6 +110,7 @@ def get(url: str, headers: Mapping[str, str], access: Access = ANONYMOUS) -> Ite
 
 
 def get_document(url: str, headers: Mapping[str, str], access: Access, limit: int) -> bytes:
+    """Returns a whole body of at most `limit` bytes."""
     with get(url, headers, access) as response:
         body = response.read(limit + 1)
     if len(body) > limit:
@@ -110,6 +119,7 @@ def get_document(url: str, headers: Mapping[str, str], access: Access, limit: in
 
 
 def retry_after_seconds(status: int, headers: Mapping[str, str]) -> int:
+    """Returns how long a server asks us to wait, within bounds, or 0 if it does not say."""
     if status == HTTPStatus.TOO_MANY_REQUESTS and (left := _WINDOW_LEFT.search(headers.get("RateLimit", ""))):
         return min(int(left[1]), _MAX_WINDOW_SECONDS)
     asked = headers.get("Retry-After", "")
@@ -118,7 +128,7 @@ def retry_after_seconds(status: int, headers: Mapping[str, str]) -> int:
 
 
 def cause_of(error: BaseException) -> str:
-    """Only the system's own words, since a library's may quote a URL or a header."""
+    """Describes a failure in the system's own words, since a library's may quote a URL or a header."""
     link: BaseException | None = error
     while link:
         if isinstance(link, TimeoutError):
@@ -130,14 +140,15 @@ def cause_of(error: BaseException) -> str:
 
 
 def _follow(url: str, headers: Mapping[str, str], access: Access, *, may_renew: bool) -> Response:
+    """Follows redirects, never from HTTPS to HTTP, and sends credentials only to the origin of `url`."""
     target = access.signed(url)
     for _ in range(_MAX_REDIRECTS):
-        at_home = origin_of(target) == origin_of(url)
-        showing = access if at_home else ANONYMOUS
-        response = _send(target, {**headers, **showing.headers(target)}, showing.certificates())
+        is_same_origin = origin_of(target) == origin_of(url)
+        credentials = access if is_same_origin else ANONYMOUS
+        response = _send(target, {**headers, **credentials.headers(target)}, credentials.certificates())
         if not (location := response.get_redirect_location()):
             try:
-                again = response.status >= 300 and at_home and may_renew and access.renew(response)
+                again = response.status >= 300 and is_same_origin and may_renew and access.renew(response)
             except LayerlineError:
                 _release(response)
                 raise
@@ -158,7 +169,7 @@ def _follow(url: str, headers: Mapping[str, str], access: Access, *, may_renew: 
 
 def _send(url: str, headers: Mapping[str, str], certificates: tls.Certificates | None) -> Response:
     scheme, host, _ = origin_of(url)
-    # These are to our own source or to a neighbour of it, which an outside proxy could not reach.
+    # Such a request goes to our own source or to a server near it, which an outside proxy could not reach.
     nearby = scheme == "http" or certificates is not None
     proxied = not (nearby or urllib.request.proxy_bypass(host or ""))
     proxy = urllib.request.getproxies().get("https") if proxied else None
@@ -178,7 +189,7 @@ def _send(url: str, headers: Mapping[str, str], certificates: tls.Certificates |
 
 @functools.cache
 def _pool(secure: bool, proxy: str | None) -> urllib3.PoolManager:
-    """Kept, so that a tensor does not cost a TLS handshake."""
+    """Returns a pool of connections that is kept, so that each tensor does not cost a TLS handshake."""
     context = ssl.create_default_context() if secure else None
     if not proxy:
         return urllib3.PoolManager(maxsize=8, ssl_context=context)
@@ -195,6 +206,7 @@ def _mutual_pool(own: tls.Certificates) -> urllib3.PoolManager:
 
 
 def _release(response: Response) -> None:
+    """Returns a connection to its pool, or closes it if much of the body is unread."""
     if response.length_remaining is not None and response.length_remaining <= _SHORT_BODY_BYTES:
         response.drain_conn()
     else:
@@ -203,6 +215,7 @@ def _release(response: Response) -> None:
 
 
 def _refusal(url: str, response: Response, access: Access) -> LayerlineError:
+    """Returns the error for a response that failed, which is `Unavailable` if trying again may help."""
     answered = f"{redacted(url)} answered {response.status}"
     pause = retry_after_seconds(response.status, response.headers)
     if response.status == HTTPStatus.CONFLICT and PROBLEM_HEADER in response.headers:

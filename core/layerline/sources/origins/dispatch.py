@@ -1,4 +1,4 @@
-"""From a URI of any kind to its files. Each kind's library is imported only for it."""
+"""Passes a URI of any kind to the module that finds its files."""
 
 from layerline.errors import LayerlineError
 from layerline.sources.disk.local_file import open_parts
@@ -11,7 +11,7 @@ from layerline.sources.uri import ClaimFile, HubModel, LocalFile, ModelUri, OciA
 
 
 def find(uri: ModelUri, progress: OnProgress, options: SourceOptions) -> FoundFiles:
-    """Reads no weights, unless they have first to be converted."""
+    """Finds the files that a URI names. It reads no weights, unless they must first be converted."""
     options.check(uri)
     match uri:
         case LocalFile():
@@ -27,10 +27,12 @@ def find(uri: ModelUri, progress: OnProgress, options: SourceOptions) -> FoundFi
         case OciArtifact():
             return find_in_registry(uri, options)
         case S3Object():
+            # botocore is slow to import, so only this kind of URI loads it.
             from layerline.sources.origins.s3 import find_in_bucket
 
             return find_in_bucket(uri, options)
         case HubModel():
+            # The hub's library and the converter are slow to import too.
             from layerline.sources.origins.hugging_face import find_on_hub
 
             return find_on_hub(uri, progress, options)

@@ -32,14 +32,14 @@ from layerline.sources.status import OnProgress
 from layerline.sources.uri import HubModel
 
 for _chatty in ("huggingface_hub", httpx.__name__):
-    logging.getLogger(_chatty).setLevel(logging.ERROR)  # they quote signed URLs
+    logging.getLogger(_chatty).setLevel(logging.ERROR)  # They log signed URLs.
 # Xet has a network stack of its own, with other time limits and errors.
 hf.constants.HF_HUB_DISABLE_XET = True
-hf.constants.HF_HUB_DISABLE_TELEMETRY = True  # it calls the public hub even when a mirror is named
+hf.constants.HF_HUB_DISABLE_TELEMETRY = True  # It calls the public hub even when a mirror is named.
 
 
 class _AnonymousUntilRateLimited(Access):
-    """Gives way to the token at once, which has an allowance of its own."""
+    """Sends no token, and gives up at the first 429, since the token has a rate limit of its own."""
 
     def renew(self, refusal: Response) -> bool:
         if refusal.status == HTTPStatus.TOO_MANY_REQUESTS:
@@ -48,7 +48,10 @@ class _AnonymousUntilRateLimited(Access):
 
 
 def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -> FoundFiles:
-    """The content is `COMMIT/FILE`, or `COMMIT/QUANTIZATION.vCONVERTER` for a conversion."""
+    """Finds a GGUF in a repository, or converts its safetensors. It reads anonymously where it can.
+
+    The result's content is `COMMIT/FILE`, or `COMMIT/QUANTIZATION.vCONVERTER` for a conversion.
+    """
     token = hf.get_token() if options.ambient_credentials else None
     api = hf.HfApi(options.endpoint and options.endpoint.rstrip("/"), token=token or False)
     check_endpoint(api.endpoint)
@@ -65,7 +68,7 @@ def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -
     names = choose_parts(file, files, model.repository)
 
     def opened(access: Access) -> list[RemoteFile]:
-        # Under the hub's own name for it, to spare each range the redirect from a former one.
+        # Using the repository's current name spares each range the redirect from a former one.
         urls = (hf.hf_hub_url(info.id, name, revision=commit, endpoint=api.endpoint) for name in names)
         return [open_remote(name, url, access, immutable=True) for name, url in zip(names, urls, strict=True)]
 
@@ -92,14 +95,14 @@ def _describe(model: HubModel, revision: str | None, api: hf.HfApi) -> hf.ModelI
             return api.model_info(
                 model.repository, revision=revision, timeout=STALL_SECONDS, files_metadata=True
             )
-    except (ValueError, LookupError, TypeError, AttributeError):  # the library takes any answer on trust
+    except (ValueError, LookupError, TypeError, AttributeError):  # The library trusts any response.
         raise LayerlineError(
-            SOURCE_UNAVAILABLE, f"the answer for {model.repository} is not a hub's; check the endpoint"
+            SOURCE_UNAVAILABLE, f"the response for {model.repository} is not a hub's; check the endpoint"
         ) from None
 
 
 def _choose_file(model: HubModel, files: Sequence[str]) -> str | None:
-    """None means that the repository is to be converted."""
+    """Returns the one file that the URI means, or None if the repository is to be converted."""
     ggufs = models_among(files)
     if model.file:
         matches = [file for file in files if file == model.file]
@@ -134,6 +137,7 @@ def _gated(model: HubModel) -> LayerlineError:
 
 @contextmanager
 def _hub_errors(model: HubModel) -> Iterator[None]:
+    """Turns the hub library's errors into `LayerlineError`s that quote no URL."""
     name = model.repository
     try:
         yield

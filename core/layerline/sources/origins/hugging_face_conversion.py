@@ -56,9 +56,10 @@ class HubCheckpoint:
     api: hf.HfApi
     options: SourceOptions
     # Turns the hub library's errors into ours, for a repair that comes after the caller has returned.
-    explained: Callable[[], contextlib.AbstractContextManager[None]]
+    hub_errors: Callable[[], contextlib.AbstractContextManager[None]]
 
     def converted(self, progress: OnProgress) -> FoundFiles:
+        """Returns the conversion from the cache, after making it if necessary."""
         if self._quantization not in QUANTIZATIONS:
             raise LayerlineError(
                 "UnsupportedModel",
@@ -67,7 +68,7 @@ class HubCheckpoint:
             )
         made = self._open(version := self._chosen_version(), progress)
         if version > 1 and self.options.digest and made.digest != self.options.digest:
-            made = self._open(version := 1, progress)  # The digest may have been taken of that one.
+            made = self._open(version := 1, progress)  # The user's digest may be that of version 1.
         made.validator = f'{CONVERSION_VALIDATOR}{made.digest}"'
         input_bytes = sum(path.stat().st_size for path in self._inputs_on_disk().values())
         return FoundFiles([made], self._content(version), disk_bytes=made.size + input_bytes)
@@ -93,7 +94,11 @@ class HubCheckpoint:
         )
 
     def _chosen_version(self) -> int:
-        """A pin keeps its version. So does a conversion in the cache, unless it is known to lack a part."""
+        """Returns the converter version to use.
+
+        A pin keeps its version. So does a conversion in the cache, unless it is known to lack the sampling
+        defaults.
+        """
         versions = range(CONVERTER_VERSION, 0, -1)
         for version in versions:
             if (self.options.pinned or "").partition("~")[0] == self._content(version):
@@ -109,16 +114,16 @@ class HubCheckpoint:
         return max([*kept, lowest_version(Path(self._fetch(_GENERATION_CONFIG)).parent)])
 
     def _open(self, version: int, progress: OnProgress) -> CachedFile:
-        """Makes the conversion first, if it is absent or damaged."""
+        """Opens the conversion, and makes it first if it is absent or damaged."""
 
         def reopen() -> CachedFile:
-            with self.explained():
+            with self.hub_errors():
                 return self._open(version, lambda *_: None)
 
         target, needed = self._target(version), {"config.json", *filter(_WEIGHT_FILES.fullmatch, self.files)}
         is_cheap = needed <= self._inputs_on_disk().keys() and os.access(target.parent, os.W_OK)
         before = _identity(target)
-        # First with no lock, which a read-only cache would not give.
+        # The first try takes no lock, because a read-only cache would not give one.
         if file := open_cached(target, progress, reopen, can_remake_cheaply=is_cheap):
             return file
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -132,7 +137,11 @@ class HubCheckpoint:
             return add_to_cache(target, progress, reopen)
 
     def _make(self, version: int, progress: OnProgress) -> None:
+        """Downloads the checkpoint and converts it, after checking that it can be converted and will fit."""
+
         class Meter(tqdm):  # type: ignore[type-arg]
+            """Passes the hub library's progress on, and draws nothing."""
+
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(
                     total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO()
@@ -166,6 +175,7 @@ class HubCheckpoint:
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
+    """Returns what tells a file from one that has replaced it, or None if there is none."""
     with contextlib.suppress(FileNotFoundError):
         info = path.stat()
         return info.st_ino, info.st_ctime_ns
@@ -173,7 +183,10 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def _drop_if_damaged(link: Path, progress: OnProgress) -> None:
-    """The hub's library never checks its cache, but names each file there by its SHA-256 or by Git's hash."""
+    """Deletes a file from the hub's cache if it does not match its name there.
+
+    The hub's library never checks its cache, but names each file by its SHA-256 or by Git's hash.
+    """
     name = link.readlink().name if link.is_symlink() else ""
     if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", name):
         return
@@ -188,7 +201,7 @@ def _drop_if_damaged(link: Path, progress: OnProgress) -> None:
 
 
 def _converted_size(folder: Path, stored_bytes: int, quantization: str) -> int:
-    """An estimate, since the tensors' shapes are in the files that are yet to be downloaded."""
+    """Estimates the GGUF's size, since the tensors' shapes are in files that are yet to be downloaded."""
     config = json.loads((folder / "config.json").read_bytes())
     width = 4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2
     return int(stored_bytes / width * _BYTES_PER_WEIGHT.get(quantization, 2))

@@ -32,6 +32,8 @@ _NAME_ANNOTATIONS = ("org.opencontainers.image.title", "org.cncf.model.filepath"
 
 
 class _Descriptor(BaseModel):
+    """A manifest's entry for one layer, or an index's entry for one manifest."""
+
     media_type: str = Field("", alias="mediaType", max_length=255)
     digest: str = Field(pattern=f"^{DIGEST_PATTERN}$")
     annotations: dict[str, str] | None = None
@@ -42,11 +44,14 @@ class _Descriptor(BaseModel):
 
 
 class _Manifest(BaseModel):
+    """An OCI manifest, which has `layers`, or an index, which has `manifests`."""
+
     layers: list[_Descriptor] | None = None
     manifests: list[_Descriptor] | None = None
 
 
 def find_in_registry(uri: OciArtifact, options: SourceOptions) -> FoundFiles:
+    """Finds the layers that a URI means. The result's content starts with the manifest's digest."""
     host, repository = registry_host(uri.registry), uri.repository
     if host == DOCKER_HUB and "/" not in repository:
         repository = f"library/{repository}"
@@ -69,6 +74,7 @@ def find_in_registry(uri: OciArtifact, options: SourceOptions) -> FoundFiles:
 
 
 def _read_manifest(root: str, reference: str, access: RegistryAccess) -> tuple[str, _Manifest]:
+    """Fetches a manifest by its tag or digest, and returns it with its digest."""
     url = f"{root}/manifests/{reference}"
     try:
         body = with_retries(lambda: get_document(url, {"Accept": _ACCEPT}, access, _MAX_MANIFEST_BYTES))
@@ -89,6 +95,7 @@ def _read_manifest(root: str, reference: str, access: RegistryAccess) -> tuple[s
 
 
 def _only_entry(index: list[_Descriptor]) -> str:
+    """Returns the digest of an index's one artifact, or raises `AmbiguousModel`."""
     # Docker's builder lists its attestations beside the artifact.
     digests = [
         entry.digest for entry in index if "vnd.docker.reference.type" not in (entry.annotations or {})
@@ -101,6 +108,7 @@ def _only_entry(index: list[_Descriptor]) -> str:
 
 
 def _choose_layers(uri: OciArtifact, layers: list[_Descriptor]) -> dict[str, _Descriptor]:
+    """Returns the layers that hold the file's parts, in order and by file name."""
     named = {layer.name: layer for layer in layers if layer.name}
     typed = [layer for layer in layers if layer.media_type in _GGUF_TYPES]
     if not uri.file and any(layer.media_type in _ADAPTER_TYPES for layer in layers):

@@ -1,4 +1,4 @@
-"""Being let into an OCI registry: by password or by token, with Docker's file of logins."""
+"""Logs in to an OCI registry by password or by token, with the logins in Docker's configuration file."""
 
 import base64
 import os
@@ -27,28 +27,34 @@ _MAX_TOKEN_BYTES = 1 << 20
 
 
 class _Login(BaseModel):
+    """One registry's entry in Docker's configuration."""
+
     auth: str = ""
     username: str = ""
     password: str = ""
 
 
 class _DockerConfig(BaseModel):
+    """The part of Docker's configuration file, or of a pull Secret, that holds logins."""
+
     auths: dict[str, _Login] = {}
 
 
 class _Grant(BaseModel):
+    """A token service's response, which may give the token under either name."""
+
     token: str = ""
     access_token: str = ""
 
 
 def registry_host(name: str) -> str:
-    """`name` is a host or a URL, as in Docker's file."""
+    """Returns the host to call for `name`, which is a host or a URL as in Docker's file."""
     host = name.rpartition("://")[2].partition("/")[0].lower()
     return DOCKER_HUB if host in ("docker.io", "index.docker.io") else host
 
 
 class RegistryAccess(Access):
-    """Shows nothing until it is asked to, and gets a new token whenever one runs out."""
+    """Sends no credentials until the registry asks, and gets a new token whenever one expires."""
 
     def __init__(self, base_url: str, repository: str, credentials: Path | None) -> None:
         self._base_url = base_url
@@ -75,20 +81,21 @@ class RegistryAccess(Access):
         return not self.public
 
     def _token(self, challenge: dict[str, str], login: str) -> str:
+        """Gets a pull token from the service that the challenge names, and returns it as a header's value."""
         realm = challenge.pop("realm", "")
         if not realm.startswith(("https://", self._base_url.partition(":")[0] + "://")):
             raise Unavailable("the registry names no token service, or one without TLS")
         query = urlencode(challenge | {"scope": f"repository:{self._repository}:pull"})
         access = Authorization(basic(login)) if login else ANONYMOUS
-        answer = get_document(realm + ("&" if "?" in realm else "?") + query, {}, access, _MAX_TOKEN_BYTES)
+        body = get_document(realm + ("&" if "?" in realm else "?") + query, {}, access, _MAX_TOKEN_BYTES)
         try:
-            grant = _Grant.model_validate_json(answer)
+            grant = _Grant.model_validate_json(body)
         except ValidationError:
             raise Unavailable("the registry's token service did not answer with a token") from None
         return bearer(grant.token or grant.access_token)
 
     def _login(self) -> str:
-        """USER:PASSWORD, or nothing."""
+        """Returns `USER:PASSWORD` for this registry, or "" if the user's own configuration has none."""
         own = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker") / "config.json"
         path = self._folder / _PULL_SECRET_KEY if self._folder else own
         host = registry_host(self._base_url)

@@ -1,4 +1,7 @@
-"""Finds a model in an S3 bucket. botocore finds endpoint and keys, and signs; reading is as for any URL."""
+"""Finds a model in an S3 bucket.
+
+botocore finds the endpoint and the keys, and signs requests. The object is then read like any URL.
+"""
 
 import logging
 import os
@@ -29,10 +32,12 @@ from layerline.sources.uri import REGION_PATTERN, S3Object
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _ERROR_CODE = re.compile(rb"<Code>([A-Za-z]{1,40})</Code>")
 
-logging.getLogger("botocore").setLevel(logging.ERROR)  # it quotes what it signs
+logging.getLogger("botocore").setLevel(logging.ERROR)  # It logs what it signs.
 
 
 class _S3Access(Access):
+    """Signs each request with the keys in a folder, or with those that botocore has found."""
+
     def __init__(self, region: str, folder: Path | None, ambient: Credentials | None) -> None:
         self._region = region
         self._folder = folder
@@ -55,7 +60,8 @@ class _S3Access(Access):
 
     def _keys(self) -> Credentials:
         if self._ambient:
-            now = self._ambient.get_frozen_credentials()  # a role's may be renewed between two looks
+            # A role's keys may be renewed between two reads, so they are taken all at once.
+            now = self._ambient.get_frozen_credentials()
             return Credentials(now.access_key or "", now.secret_key or "", now.token)
         key, secret, token = (read_line(self._folder, name) for name in _KEYS)
         if not (key and secret):
@@ -66,7 +72,7 @@ class _S3Access(Access):
         region = refusal.headers.get("x-amz-bucket-region", "")
         if refusal.status in (301, 400) and region != self._region and re.fullmatch(REGION_PATTERN, region):
             raise LayerlineError("InvalidSpec", f"the bucket is in {region}; give that as the region")
-        # Only the code: the rest of the answer may quote the keys.
+        # Only the code is shown, because the rest of the response may quote the keys.
         if refusal.status in (400, 403) and (code := _ERROR_CODE.search(refusal.read(4096))):
             advice = "it needs credentials" if self.public else "check the name, region and credentials"
             raise forbidden(f"the S3 server answered {code[1].decode()}: {advice}")
@@ -76,7 +82,7 @@ class _S3Access(Access):
 def find_in_bucket(uri: S3Object, options: SourceOptions) -> FoundFiles:
     with _aws_errors():
         session = botocore.session.Session()
-        # A node's own role is not for whoever may name a model, and elsewhere nothing answers.
+        # Whoever may name a model must not get the node's own role. Off EC2, the lookup would only wait.
         if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
             session.get_component("credential_provider").remove("iam-role")
         region = options.region or os.environ.get("AWS_REGION") or session.get_config_variable("region")
@@ -87,7 +93,8 @@ def find_in_bucket(uri: S3Object, options: SourceOptions) -> FoundFiles:
             )
 
         client = client_with(Config(signature_version=UNSIGNED))
-        # Otherwise its URLs name Amazon's global host. The AWS settings may name an endpoint too.
+        # Without the virtual style, the URLs would name Amazon's global host. The client is asked for its
+        # endpoint because the AWS settings may name one too.
         if not options.endpoint and client.meta.endpoint_url.endswith(".amazonaws.com"):
             client = client_with(Config(signature_version=UNSIGNED, s3={"addressing_style": "virtual"}))
         check_endpoint(client.meta.endpoint_url)
@@ -104,6 +111,7 @@ def find_in_bucket(uri: S3Object, options: SourceOptions) -> FoundFiles:
 
 @contextmanager
 def _aws_errors() -> Iterator[None]:
+    """Turns botocore's errors into `ModelForbidden`, without their messages."""
     try:
         yield
     except (BotoCoreError, ClientError, ValueError, OSError) as error:

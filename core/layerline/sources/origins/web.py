@@ -13,6 +13,8 @@ from layerline.sources.uri import WebFile
 
 
 class _WebAccess(Access):
+    """Sends the login or query from the URI, or the token, login or query from a folder of credentials."""
+
     def __init__(self, uri: WebFile, credentials: Path | None) -> None:
         self._uri = uri
         self._folder = credentials

@@ -1,0 +1,1 @@
+"""The source's process, and the HTTP server from which shards fetch tensors."""

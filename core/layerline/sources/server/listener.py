@@ -1,4 +1,9 @@
-"""Takes the source's connections: each on a thread of its own, under mutual TLS if the caller begins so."""
+"""Accepts the source's connections, each on its own thread, as mutual TLS or plain HTTP on one port.
+
+This uses `http.server` because a thread for each connection lets a transfer be read, encrypted and sent at a
+low priority and on any core, while status requests keep the normal priority. uvicorn would encrypt and send
+everything on one thread. It also cannot mix TLS and plain HTTP on a port, or tell an app the client's role.
+"""
 
 import contextlib
 import socket
@@ -11,15 +16,15 @@ from layerline.errors import LayerlineError
 from layerline.rpc import tls
 
 _TLS_HANDSHAKE = b"\x16"  # the first byte that a TLS client sends
-_GREETING_SECONDS = 10.0
-_MOST_UNHEARD = 64
+_REQUEST_SECONDS = 10.0
+_MAX_PENDING_CONNECTIONS = 64
 
 
 class Listener(ThreadingHTTPServer):
-    """An HTTP server that silent callers cannot run out of threads or descriptors.
+    """An HTTP server that silent clients cannot run out of threads or descriptors.
 
-    A caller has a few seconds in all for its handshake and its request, and of too many that have sent none
-    yet the oldest is cut off. A handler calls `heard` once it has the request.
+    A client has a few seconds in all for its handshake and its request. If too many have not sent a request
+    yet, the oldest is cut off. A handler must call `request_received` once it has the request.
     """
 
     request_queue_size = 128
@@ -35,37 +40,38 @@ class Listener(ThreadingHTTPServer):
                 "CannotListen", f"cannot listen on {host}:{port}: {error.strerror}"
             ) from None
         self.certificates = certificates
-        self._unheard: dict[int, tuple[socket.socket, float]] = {}  # by thread, with a deadline; oldest first
+        # Each thread's connection and its deadline, oldest first, until its request has come.
+        self._pending: dict[int, tuple[socket.socket, float]] = {}
         self._lock = threading.Lock()
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        """Runs on the connection's own thread, so that a slow handshake holds up no other."""
+        """Serves one connection. It runs on that connection's thread, so a slow handshake delays no other."""
         with self._lock:
-            self._unheard[threading.get_ident()] = request, time.monotonic() + _GREETING_SECONDS
+            self._pending[threading.get_ident()] = request, time.monotonic() + _REQUEST_SECONDS
         self.service_actions()
         try:
-            # A probe and a load that is called off hang up, and a stranger fails the handshake.
-            with contextlib.suppress(OSError), self._as_begun(request) as connection:
+            # Probes and cancelled loads hang up, and clients without our certificates fail the handshake.
+            with contextlib.suppress(OSError), self._with_tls_if_asked(request) as connection:
                 super().finish_request(connection, client_address)
         finally:
-            self.heard()
+            self.request_received()
 
-    def heard(self) -> None:
+    def request_received(self) -> None:
         """Lifts the deadline from this thread's connection."""
         with self._lock:
-            self._unheard.pop(threading.get_ident(), None)
+            self._pending.pop(threading.get_ident(), None)
 
     def service_actions(self) -> None:
-        """Cuts off those that are overdue or too many. `serve_forever` calls it at every turn."""
+        """Cuts off the connections that are overdue or too many. `serve_forever` calls it at every turn."""
         with self._lock:
-            for thread, (request, deadline) in list(self._unheard.items()):
-                if len(self._unheard) > _MOST_UNHEARD or deadline < time.monotonic():
-                    del self._unheard[thread]
+            for thread, (request, deadline) in list(self._pending.items()):
+                if len(self._pending) > _MAX_PENDING_CONNECTIONS or deadline < time.monotonic():
+                    del self._pending[thread]
                     with contextlib.suppress(OSError):
                         request.shutdown(socket.SHUT_RDWR)
 
-    def _as_begun(self, request: socket.socket) -> contextlib.AbstractContextManager[socket.socket]:
+    def _with_tls_if_asked(self, request: socket.socket) -> contextlib.AbstractContextManager[socket.socket]:
         if request.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE and (own := self.certificates()):
-            # Wrapping takes a socket over, and the original must still be there to cut the caller off.
+            # Wrapping takes a socket over, and the original must still be there to cut the client off.
             return tls.context_for(own, server=True).wrap_socket(request.dup(), server_side=True)
         return contextlib.nullcontext(request)

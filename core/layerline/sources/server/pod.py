@@ -1,4 +1,4 @@
-"""The source pod: resolves one model, serves it, and reports failure instead of crashing."""
+"""The source pod's process, which resolves one model and serves it. It reports a failure and stays up."""
 
 import logging
 import signal
@@ -23,6 +23,7 @@ _WATCH_SECONDS = 60.0
 
 
 def run_source(uri: str, host: str, port: int, options: SourceOptions) -> None:
+    """Serves the status at once and the model when it is resolved, until the process is terminated."""
     # As a container's first process it would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     server = SourceServer(host, port, certificates=tls.source())
@@ -35,7 +36,10 @@ def run_source(uri: str, host: str, port: int, options: SourceOptions) -> None:
 
 
 def origin_problem(model: ResolvedModel) -> Problem | None:
-    """So that the status tells of a changed file or a lapsed key before a shard needs a tensor."""
+    """Checks the origin, so that a changed file or an expired key shows before a shard needs a tensor.
+
+    An outage that waiting may cure is not reported.
+    """
     try:
         for file in model.all_files:
             if isinstance(file, RemoteFile):
@@ -48,6 +52,8 @@ def origin_problem(model: ResolvedModel) -> Problem | None:
 
 
 def _resolve_with_retries(uri: str, options: SourceOptions, server: SourceServer) -> ResolvedModel:
+    """Tries until the model resolves, and shows the progress or the last failure in the server's status."""
+
     def report(activity: Activity, done: int, total: int) -> None:
         server.pending = SourceStatus(activity=activity, progress=Progress(done=done, total=total))
 
@@ -60,7 +66,7 @@ def _resolve_with_retries(uri: str, options: SourceOptions, server: SourceServer
             # The file may yet be copied in, or the origin come back.
             log.error("%s", error)
             server.pending = SourceStatus(problem=error.problem)
-            # A wrong file is downloaded afresh each time, which is not to keep the origin busy.
+            # A file with the wrong digest is downloaded at each try, so wait longer to spare the origin.
             wasted = time.monotonic() - began if error.reason == "DigestMismatch" else 0
             time.sleep(max(delay, 10 * wasted))
             delay = min(2 * delay, _LAST_RETRY_SECONDS)

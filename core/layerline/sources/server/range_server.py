@@ -31,10 +31,14 @@ _RANGE = re.compile(r"bytes=(\d{1,19})-(\d{1,19})")
 
 
 class SourceServer(Listener):
-    """Answers for one model. With `certificates`, it does so only under mutual TLS.
+    """Serves one model and the source's status, from a thread that starts at once.
 
-    An operator may have it admit plain HTTP as well, for pods that can speak nothing else. Every path starts
-    with `secret`, which keeps a user's file from others where there are no certificates.
+    With `certificates` it requires mutual TLS, unless the operator has it admit plain HTTP as well for older
+    pods. Every path starts with `secret`, which keeps a user's file from other users where there are no
+    certificates.
+
+    The owner sets `model` once that is resolved. `pending` is the status until then, or while it has a
+    problem.
     """
 
     def __init__(
@@ -52,7 +56,10 @@ class SourceServer(Listener):
         self.server_close()
 
     def location_of(self, model: ResolvedModel, host: str) -> ModelLocation:
-        """For shards that reach this server at `host`. They read the origin itself if they can."""
+        """Returns where shards that reach this server at `host` are to read the model.
+
+        That is the origin itself if they can reach it without credentials, and otherwise this server.
+        """
         address = join_address(host, self.server_port)
         own = ("http://" if self.admits_plaintext else SOURCE_SCHEME) + address
         public = [file for file in model.files if isinstance(file, RemoteFile) and file.access.public]
@@ -97,27 +104,27 @@ class SourceServer(Listener):
 
 
 def _own_validator(file: HashedFile | RemoteFile) -> str:
-    """A file that is only passed on has none, since each read of it checks the origin's."""
+    """Returns the ETag to serve a file under. A relayed file has none, as each read checks the origin's."""
     return file.validator if isinstance(file, HashedFile) else ""
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """Keeps no connection open: only a fresh one soon shows that this pod's node is lost."""
+    """Serves one request and hangs up, since only a new connection soon shows that this node is lost."""
 
     server: SourceServer
     timeout = 300
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line for each tensor would bury everything else."""
+        """Logs nothing, since a line for each tensor would bury everything else."""
 
     def do_GET(self) -> None:
-        self.server.heard()
+        self.server.request_received()
         model = self.server.model
         if not self._is_admitted():
-            # Not 403, which would end a load whose URL is only a moment out of date.
+            # A 403 would end a load whose URL is only a moment out of date, while a 503 is retried.
             self.send_error(HTTPStatus.SERVICE_UNAVAILABLE)
         elif self.path == self.server.prefix + STATUS_PATH:
-            self._take_order()
+            self._apply_plaintext_header()
             own = self.server.certificates()
             facts = {
                 "plaintext": self.server.admits_plaintext,
@@ -125,21 +132,23 @@ class _Handler(BaseHTTPRequestHandler):
             }
             self._send_record(HTTPStatus.OK, self._status(model).model_copy(update=facts))
         elif model and (file := self.server.files_by_path(model).get(self.path)):
-            # The shard tries again by itself.
+            # The relay does not retry the origin, because the shard retries by itself.
             read = partial(file.read, retry_seconds=()) if isinstance(file, RemoteFile) else file.read
             self._send_range(file.size, read, _own_validator(file))
         elif model and self.path == self.server.supplied_path(model):
-            run = b"".join(model.supplied.values())
-            self._send_range(len(run), lambda start, size: iter([run[start : start + size]]))
+            joined = b"".join(model.supplied.values())
+            self._send_range(len(joined), lambda start, size: iter([joined[start : start + size]]))
         else:
-            self.send_error(HTTPStatus.SERVICE_UNAVAILABLE)  # it may be a model that is yet to come
+            # The path may belong to a model that is still being resolved, so the shard should retry.
+            self.send_error(HTTPStatus.SERVICE_UNAVAILABLE)
 
     def _is_admitted(self) -> bool:
         prefix = self.server.prefix.encode()
         knows_secret = secrets.compare_digest(self.path.encode()[: len(prefix)], prefix)
         return knows_secret and (self.server.admits_plaintext or isinstance(self.connection, ssl.SSLSocket))
 
-    def _take_order(self) -> None:
+    def _apply_plaintext_header(self) -> None:
+        """Opens or closes the server to plain HTTP, if the caller is the operator and asks for that."""
         role = tls.peer_role(self.connection) if isinstance(self.connection, ssl.SSLSocket) else ""
         if role == "operator" and PLAINTEXT_HEADER in self.headers:
             self.server.admits_plaintext = self.headers[PLAINTEXT_HEADER] == "yes"
@@ -158,6 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_range(
         self, total: int, read: Callable[[int, int], Iterator[bytes]], validator: str = ""
     ) -> None:
+        """Sends the requested range at a low priority, or a 409 with the problem if it cannot be read."""
         wanted = _RANGE.fullmatch(self.headers.get("Range", ""))
         if not wanted or not int(wanted[1]) <= int(wanted[2]) < total:
             self.send_error(HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
@@ -172,7 +182,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_record(HTTPStatus.CONFLICT, error.problem, {PROBLEM_HEADER: "1", **pause})
             return
         self._start_range(start, size, total, validator)
-        # An answer that stops short is resumed, and the next one tells why.
+        # The shard resumes a response that stops short, and the next response tells it what went wrong.
         with contextlib.suppress(LayerlineError):
             for chunk in chain([first], chunks):
                 self.wfile.write(chunk)
