@@ -24,7 +24,7 @@ from layerline.planner.memory_requests import choose_requests
 from layerline.planner.shard_capacity import candidates_from, likeness
 from layerline.planner.tp_groups import as_candidates, form_tp_groups, no_tp_group_error
 from layerline.protocol.plan import MAX_SHARDS, PAGE_TOKENS
-from layerline.quantity import format_bytes, parse_bytes
+from layerline.quantity import format_bytes, parse_bytes, quantity_value
 from layerline.rpc import tls
 from layerline.rpc.clients import describe_shard
 from layerline.rpc.link_probe import survey_as_coordinator
@@ -32,7 +32,6 @@ from layerline.sources.options import SourceOptions
 from layerline.sources.uri import ClaimFile, parse_file_uri, parse_uri, without_secrets
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline.spec.model import Model
-from layerline.spec.pod_resources import number
 from layerline.spec.shards import ShardGroup
 from layerline_cli.commands.manifest_file import read_specs
 from layerline_cli.flags import ModelOptionFlags, SourceFlags
@@ -189,7 +188,7 @@ def _check_foreseeable(group: ShardGroup) -> None:
             "use --shard SIZE",
         )
     cpu = group.resources.limits.get("cpu") if group.resources else None
-    if cpu is not None and not 0 < number(cpu) < 1e6:
+    if cpu is not None and not 0 < quantity_value(cpu) < 1e6:
         raise LayerlineError("InvalidSpec", f"the group {group.name} has the CPU limit {str(cpu)!r}")
 
 

@@ -17,11 +17,10 @@ from layerline.planner.candidate import Limits
 from layerline.protocol.api_settings import ApiSettings
 from layerline.protocol.directive import EngineOptions, Timeouts
 from layerline.protocol.plan import DEVICE_SEPARATOR, MAX_SHARDS, RANK_SEPARATOR, LayerRange
-from layerline.sources.uri import LocalFile, parse_uri
+from layerline.sources.uri import LocalFile, is_loopback, parse_uri
 from layerline_cli.flags import LimitFlags
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+):(\d{1,5})")
-_LOOPBACK = re.compile(r"localhost:|127\.[\d.]+:|\[::1\]", re.IGNORECASE)
 _PLAIN_WORDS = {"extra_forbidden": "unknown key", "missing": "missing key", "string_too_short": "it is empty"}
 
 
@@ -83,7 +82,7 @@ class _ClusterFile(_Table):
             ((value, count),) = Counter(getattr(shard, key) for shard in self.shards).most_common(1)
             if count > 1:
                 raise ValueError(f"{count} shards have the {key} {value}")
-        local = [shard for shard in self.shards if _LOOPBACK.match(shard.address)]
+        local = [shard for shard in self.shards if is_loopback(f"http://{shard.address}")]
         if 0 < len(local) < len(self.shards):
             raise ValueError(
                 f"shards dial each other, and the others cannot reach {local[0].name} at {local[0].address}"

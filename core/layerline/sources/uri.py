@@ -165,3 +165,8 @@ def model_name(uri: ModelUri) -> str:
         case _:
             file = uri.path.name
     return whole_name(file).removesuffix(".gguf")
+
+
+def is_loopback(url: str) -> bool:
+    """Returns whether an HTTP URL names this machine by a loopback address. It resolves no name."""
+    return bool(re.match(r"https?://(localhost|127\.[\d.]+|\[::1\])(:|/|$)", url, re.IGNORECASE))

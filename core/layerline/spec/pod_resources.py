@@ -1,19 +1,11 @@
 """Reads what a pod's spec gives its shard container, in a manifest or as the API server admitted it."""
 
 import math
-import re
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
+from layerline.quantity import quantity_value
 from layerline.spec.common import Resources
-
-_UNITS = {f"{letter}i": Decimal(1024) ** power for power, letter in enumerate("KMGTPE", 1)} | {
-    letter.strip(): Decimal(1000) ** power for power, letter in enumerate("num kMGTPE", -3)
-}
-_QUANTITY = re.compile(
-    rf"\+?((?:\d{{1,20}}\.?\d{{0,20}}|\.\d{{1,20}})(?:[eE][+-]?\d\d?)?)({'|'.join(_UNITS)})"
-)
 
 
 @dataclass(frozen=True)
@@ -34,7 +26,7 @@ def shard_resources(pod_spec: object, base: Resources | None = None) -> ShardRes
     if request is None and limit is None and (whole := _requested(_fields(pod_spec))):
         # The pod has resources of its own, and its containers together may not request more.
         limit = whole - sum(_requested(other) or 0 for other in _containers(pod_spec))
-    return ShardResources(request, limit, float(number(limits.get("cpu"))) or None)
+    return ShardResources(request, limit, float(quantity_value(limits.get("cpu"))) or None)
 
 
 def container_named(name: str, pod_spec: object) -> dict[str, Any]:
@@ -43,12 +35,6 @@ def container_named(name: str, pod_spec: object) -> dict[str, Any]:
     A pod template may have made the spec malformed, which the API server will explain.
     """
     return next((container for container in _containers(pod_spec) if container.get("name") == name), {})
-
-
-def number(quantity: object) -> Decimal:
-    """The value of a Kubernetes quantity, or 0 for anything else."""
-    match = _QUANTITY.fullmatch(str(quantity))
-    return Decimal(match[1]) * _UNITS[match[2]] if match else Decimal(0)
 
 
 def _containers(pod_spec: object) -> list[dict[str, Any]]:
@@ -70,4 +56,4 @@ def _fields(node: object) -> dict[str, Any]:
 
 
 def _bytes(amounts: dict[str, Any]) -> int | None:
-    return math.ceil(number(amounts.get("memory"))) or None
+    return math.ceil(quantity_value(amounts.get("memory"))) or None

@@ -7,8 +7,9 @@ from typing import Any, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from layerline.protocol.plan import MAX_SHARDS, LayerRange
+from layerline.quantity import quantity_value
 from layerline.spec.common import Placement, Section, cel
-from layerline.spec.pod_resources import ShardResources, container_named, number, shard_resources
+from layerline.spec.pod_resources import ShardResources, container_named, shard_resources
 
 _GPU_RESOURCE = re.compile(r".+/(gpu|mig-).*")
 _GPU_SHARE = re.compile(r"/gpu.*(mem|core)")  # such as nvidia.com/gpumem, which counts no devices
@@ -73,7 +74,9 @@ class ShardGroup(Placement):
         asked = [
             name for name, amount in limits.items() if _GPU_RESOURCE.fullmatch(name) and str(amount) != "0"
         ]
-        counts = {name: math.ceil(number(limits[name])) for name in asked if not _GPU_SHARE.search(name)}
+        counts = {
+            name: math.ceil(quantity_value(limits[name])) for name in asked if not _GPU_SHARE.search(name)
+        }
         return {name: min(count, MAX_SHARDS) for name, count in counts.items()} or dict.fromkeys(asked[:1], 1)
 
     @property

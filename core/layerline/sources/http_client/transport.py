@@ -78,10 +78,6 @@ def origin_of(url: str) -> tuple[str | None, str | None, int]:
     return parsed.scheme, parsed.host, parsed.port or (443 if parsed.scheme == "https" else 80)
 
 
-def is_loopback(url: str) -> bool:
-    return bool(re.match(r"https?://(localhost|127\.[\d.]+|\[::1\])(:|/|$)", url, re.IGNORECASE))
-
-
 def redacted(url: str) -> str:
     """Returns only the file and its host, since any other piece of a URL may be a secret."""
     host, _, path = url.partition("://")[2].partition("?")[0].partition("/")

@@ -7,12 +7,12 @@ from pydantic import BaseModel, Field, ValidationError
 
 from layerline.errors import LayerlineError
 from layerline.sources.http_client.remote_file import open_remote, with_retries
-from layerline.sources.http_client.transport import get_document, is_loopback
+from layerline.sources.http_client.transport import get_document
 from layerline.sources.options import SourceOptions
 from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
 from layerline.sources.origins.registry_login import DOCKER_HUB, RegistryAccess, registry_host
 from layerline.sources.split_gguf import choose_parts, models_among, numbered
-from layerline.sources.uri import DIGEST_PATTERN, OciArtifact
+from layerline.sources.uri import DIGEST_PATTERN, OciArtifact, is_loopback
 
 _MAX_MANIFEST_BYTES = 4 << 20
 _ACCEPT = ", ".join(

@@ -21,11 +21,12 @@ from layerline.rpc import tls
 from layerline.rpc.channels import join_address
 from layerline.sources.disk.local_file import HashedFile
 from layerline.sources.http_client.remote_file import RemoteFile
-from layerline.sources.http_client.transport import PROBLEM_HEADER, Unavailable, is_loopback
+from layerline.sources.http_client.transport import PROBLEM_HEADER, Unavailable
 from layerline.sources.resolve import ResolvedModel
 from layerline.sources.server.listener import Listener
 from layerline.sources.split_gguf import numbered
 from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, SourceStatus
+from layerline.sources.uri import is_loopback
 
 _RANGE = re.compile(r"bytes=(\d{1,19})-(\d{1,19})")
 

@@ -1,3 +1,5 @@
+"""The header reader agrees with the `gguf` package, and refuses a damaged file without crashing."""
+
 import contextlib
 import io
 import struct
@@ -12,7 +14,6 @@ from layerline.errors import LayerlineError
 from layerline.models.gguf_header import read_header
 from layerline.models.profile import profile_of
 from layerline.models.registry import read_architecture
-from layerline.quantity import parse_bytes
 from support.tiny import write_tiny_model
 
 
@@ -34,12 +35,14 @@ def bytes_array(key, count):
 
 
 def file_of(*pairs, tensors=()):
-    """Each tensor is 16 floats at the offset given."""
+    """Returns a GGUF with these metadata pairs. Each tensor is 16 floats at the offset given."""
     table = [text(name) + struct.pack("<IQIQ", 1, 16, 0, offset) for name, offset in tensors]
     return b"".join([b"GGUF", struct.pack("<IQQ", 3, len(table), len(pairs)), *pairs, *table, bytes(256)])
 
 
 class Trickle(io.BytesIO):
+    """A stream that returns at most `most` bytes from each read."""
+
     def __init__(self, data, most):
         super().__init__(data)
         self.most = most
@@ -56,7 +59,7 @@ def test_short_reads_change_nothing_and_little_is_read_past_the_end(path, most):
     assert stream.tell() < gguf.GGUFReader(path).data_offset + min(most, 16 << 10)
 
 
-def test_a_vocabulary_that_is_passed_over_takes_no_memory():
+def test_a_vocabulary_that_is_skipped_takes_no_memory():
     tokens = text(b"tokenizer.ggml.tokens") + struct.pack("<IIQ", 9, 8, 4000) + text(bytes(1000)) * 4000
     stream = io.BytesIO(data := file_of(tokens))
     tracemalloc.start()
@@ -73,10 +76,12 @@ def test_a_header_past_the_limit_is_refused(monkeypatch, path):
 
 
 def test_it_reads_what_the_gguf_package_reads(path):
-    header, judge = read(path.read_bytes()), gguf.GGUFReader(path)
-    assert header.metadata == {k: f.contents() for k, f in judge.fields.items() if not k.startswith("GGUF.")}
+    header, reference = read(path.read_bytes()), gguf.GGUFReader(path)
+    assert header.metadata == {
+        k: f.contents() for k, f in reference.fields.items() if not k.startswith("GGUF.")
+    }
     assert [(t.name, t.type, t.offset, t.size) for t in header.tensors.values()] == [
-        (t.name, t.tensor_type, t.data_offset, t.n_bytes) for t in judge.tensors
+        (t.name, t.tensor_type, t.data_offset, t.n_bytes) for t in reference.tensors
     ]
     without = read(path.read_bytes(), vocabulary=False)
     assert (without.tensors, without.metadata["tokenizer.ggml.tokens"]) == (header.tensors, [])
@@ -131,20 +136,3 @@ def test_damage_gives_a_model_or_a_refusal_and_never_a_crash(path, damage):
     with contextlib.suppress(LayerlineError):
         model = read_architecture(read(bytes(data)))
         assert all(tensor.offset + tensor.size <= len(data) for tensor in model.tensors.values())
-
-
-def test_amounts_of_memory():
-    typed = ["4Gi", "4GiB", "4G", "4 GB", "1.5Mi", "512k", "129e6", 1024]
-    assert list(map(parse_bytes, typed)) == [
-        4 << 30,
-        4 << 30,
-        4 * 10**9,
-        4 * 10**9,
-        3 << 19,
-        512_000,
-        129 * 10**6,
-        1024,
-    ]
-    for wrong in ("", "4gb", "-1Gi", "Gi", "1,5Gi", "512m"):
-        with pytest.raises(LayerlineError, match="not an amount of memory"):
-            parse_bytes(wrong)

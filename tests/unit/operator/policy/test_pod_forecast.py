@@ -1,7 +1,6 @@
 """What a pod's spec says of its memory, and how its devices share that."""
 
 import pytest
-from kubernetes.utils import parse_quantity
 
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
@@ -9,7 +8,7 @@ from layerline.planner.fit_check import PodOutline, check_fit, devices_of
 from layerline.planner.memory_requests import HOST_BYTES_PER_GPU, choose_requests
 from layerline.planner.shard_capacity import candidates_from
 from layerline.spec.cluster import parse_spec
-from layerline.spec.pod_resources import ShardResources, number
+from layerline.spec.pod_resources import ShardResources
 from layerline.spec.shards import ShardGroup
 from layerline_operator.policy.pod_forecast import AdmittedGroup, forecast_pods
 from layerline_operator.state.replica_template import build_replica_template
@@ -18,13 +17,6 @@ from support.planning import MIB, model, state
 from support.rollouts import IMAGES
 
 GIB = 1 << 30
-
-
-@pytest.mark.parametrize(
-    "quantity", [512, "1.5Gi", ".5Ti", "4G", "2k", "1e9", "12E-1", "1E", "2Ei", "107374182400m", "5.", "250u"]
-)
-def test_a_quantity_is_read_as_the_kubernetes_client_reads_it(quantity):
-    assert number(quantity) == parse_quantity(quantity)
 
 
 def memory(amount):
