@@ -1,4 +1,4 @@
-"""Key files as people and their editors leave them."""
+"""Key files are read correctly with the comments and backups that people and their editors leave."""
 
 import hashlib
 
@@ -10,6 +10,7 @@ from layerline_coordinator.api.keys import Keys
 
 
 def outcome(keys, key, path="/v1/models"):
+    """Returns the reason for which a request with this key is refused, or "LetIn"."""
     headers = [] if key is None else [(b"authorization", f"Bearer {key}".encode())]
     try:
         keys.check({"type": "http", "method": "GET", "path": path, "headers": headers})

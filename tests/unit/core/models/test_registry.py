@@ -1,4 +1,4 @@
-"""Headers as published files have them are understood, and whatever is not understood is refused."""
+"""The headers of published models are understood, and whatever is not understood is refused."""
 
 import contextlib
 
@@ -93,7 +93,7 @@ def gpt_oss_20b():
 
 
 def deepseek_r1(layers=61):
-    """As first converted: one tensor for keys and values, and no word of the groups of experts."""
+    """Returns the header as first converted, with one tensor for keys and values and no expert groups."""
     keys = head_sizes(192, 128) | yarn(40.0) | {"rope.scaling.yarn_log_multiplier": 0.1}
     keys |= {"attention.q_lora_rank": 1536, "attention.kv_lora_rank": 512, "rope.dimension_count": 64}
     keys |= {"expert_count": 256, "expert_used_count": 8, "expert_feed_forward_length": 2048}
@@ -116,7 +116,7 @@ PUBLISHED = {
     gemma2_27b: (27.2, 27.2, 4096),
     gemma3_27b: (27.0, 27.0, 4096),
     phi35_mini: (3.8, 3.8, 6144),
-    gpt_oss_20b: (20.9, 3.6 + 0.58, 1024),  # its count for a token leaves the embedding out
+    gpt_oss_20b: (20.9, 3.6 + 0.58, 1024),  # Its count for a token leaves the embedding out.
     deepseek_r1: (671, 37, 576),
 }
 
@@ -169,7 +169,7 @@ def test_what_the_files_leave_unsaid_is_as_in_the_publishers_configs():
     assert routing == ExpertRouting(256, 8, sigmoid=True, scale=2.5, groups=8, groups_used=4, group_best=2)
 
 
-def test_layers_that_only_draft_tokens_are_not_loaded():
+def test_layers_for_multi_token_prediction_are_not_loaded():
     file = deepseek_r1(layers=62)
     file.metadata["deepseek2.nextn_predict_layers"] = 1
     file.tensors["blk.61.nextn.enorm.weight"] = TensorInfo("blk.61.nextn.enorm.weight", (7168,), Type.F32, 0)

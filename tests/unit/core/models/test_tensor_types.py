@@ -1,4 +1,4 @@
-"""What the planner is told of tensor types, judged by `gguf`."""
+"""The supported tensor types and their sizes, compared with the `gguf` package."""
 
 import gguf
 import numpy as np

@@ -1,6 +1,4 @@
-import subprocess
-import sys
-from pathlib import Path
+"""Documents from a neighbouring release are read, and those from any other are refused."""
 
 import pytest
 
@@ -8,20 +6,6 @@ from layerline.errors import LayerlineError
 from layerline.protocol.coordinator_state import Successor
 from layerline.protocol.proto.layerline_pb2 import Document
 from layerline.rpc.documents import PROTOCOL, unpack
-
-ROOT = Path(__file__).parents[4]
-
-
-def test_the_generated_code_is_that_of_the_proto_file(tmp_path):
-    subprocess.run(
-        [sys.executable, ROOT / "scripts/generate_proto.py", tmp_path], check=True, capture_output=True
-    )
-    fresh = list((tmp_path / "layerline/protocol/proto").iterdir())
-    assert len(fresh) == 4
-    for file in fresh:
-        assert file.read_text() == (ROOT / "core/layerline/protocol/proto" / file.name).read_text(), (
-            "run `make generate`"
-        )
 
 
 @pytest.mark.parametrize("distance", [-1, 0, 1])

@@ -133,5 +133,5 @@ def test_the_plan_counts_the_draft_on_the_last_stage_alone(pair, tmp_path):
     assert same == first and heavier["workspace"] > last["workspace"]
     stored = sum(tensor.n_bytes for tensor in gguf.GGUFReader(pair[1]).tensors)
     assert stored <= heavier["weights"] - last["weights"] < 1.1 * stored
-    # Four times its context, in two layers, of keys and values, for two heads of 16 half floats.
+    # The draft model's pool is four contexts, of two layers, with keys and values for two heads of 16 halves.
     assert heavier["kv"] - last["kv"] == 4 * 512 * 2 * 2 * 2 * 16 * 2

@@ -1,3 +1,5 @@
+"""Parsing a spec, and turning it into the same settings that local mode's flags give."""
+
 import re
 from pathlib import Path
 
@@ -28,7 +30,7 @@ def test_defaults_are_those_of_local_mode():
     assert spec.rollout.upgrades() == UpgradePolicy()
 
 
-def test_tuning_reaches_the_loop():
+def test_the_fields_reach_the_control_loops_settings():
     spec = parse_spec(
         MINIMAL
         | {

@@ -78,7 +78,7 @@ def test_the_api_server_and_the_operator_agree_on_a_uri(uri, valid):
     pieces=st.lists(st.sampled_from([*"a/.:@#?% 1é\n[]", "..", ".gguf", DIGEST]), max_size=6),
 )
 def test_whatever_is_admitted_can_be_read(section, parse, start, pieces):
-    """Or it would halt a resource that serves."""
+    """A URI that the API server admits and the operator cannot parse would halt a resource that serves."""
     uri = start + "".join(pieces)
     if admitted(section, uri):
         parse(section(uri=uri).uri)
