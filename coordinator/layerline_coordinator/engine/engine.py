@@ -11,7 +11,9 @@ from layerline.protocol.coordinator_state import StageTiming
 from layerline.protocol.plan import Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Step, StepResult
 from layerline_coordinator.engine.grammar_masks import MaskNeed, StructuredOutputManager
+from layerline_coordinator.engine.hold_timer import HoldTimer
 from layerline_coordinator.engine.request_handle import OutputQueue, RequestHandle
+from layerline_coordinator.engine.state import ENGINE_TRANSITIONS, EngineState, check_transition
 from layerline_coordinator.engine.step_tracing import TracedStep
 from layerline_coordinator.scheduler.scheduler import Outcome, Scheduler
 from layerline_coordinator.sequence.sequence import Sequence
@@ -30,32 +32,40 @@ class Engine:
         self.scheduler = scheduler
         self.hold_seconds = hold_seconds
         self.handles: dict[Sequence, RequestHandle] = {}
-        self.outage: Problem | None = None  # why there is no ring
         self.num_connections = 0
         self.stage_steps: Counter[int] = Counter()  # of this ring, by stage
         self.stage_seconds: defaultdict[int, float] = defaultdict(float)
         scheduler.report_admissions(lambda sequence: QUEUE_SECONDS.observe(_now() - sequence.waiting_since))
         self._guidance = guidance
         self._advising: set[asyncio.Task[None]] = set()
-        self._send: Callable[[Step], None] | None = None
+        self._state = EngineState.HOLDING
+        self._last_outage = Problem(reason="Loading", message="the shards are loading their layers")
+        self._send: Callable[[Step], None] = lambda step: None
         self._epoch = 0
         self._sent_at: dict[int, float] = {}
         self._tracing = False  # until a traced request comes, steps are not looked through for one
         self._traced: dict[int, TracedStep] = {}
-        self._paused = False
         self._admitting, self._admitting_anyway = True, False
         self._progressed = asyncio.Event()
         self._progressed_at = _now()
-        self._expiry: asyncio.TimerHandle | None = None
-        self.expired = False
-        self._resting = False
+        self._hold_timer = HoldTimer(self._on_hold_expired)
         self._timings: deque[list[float]] = deque(maxlen=_TIMED_STEPS)
         self._timed_steps = 0
-        self.disconnect(Problem(reason="Loading", message="the shards are loading their layers"))
+        self._hold_timer.start(hold_seconds)
+
+    @property
+    def state(self) -> EngineState:
+        return self._state
 
     @property
     def serving(self) -> bool:
-        return self._send is not None
+        """Whether the engine has a pipeline, although it may be paused."""
+        return self._state is EngineState.SERVING or self._state is EngineState.PAUSED
+
+    @property
+    def outage(self) -> Problem | None:
+        """Why the engine has no pipeline, or None if it has one."""
+        return None if self.serving else self._last_outage
 
     @property
     def drained(self) -> bool:
@@ -74,7 +84,7 @@ class Engine:
         return self.enter(Sequence.of(request, trace), RequestHandle(inbox))
 
     def enter(self, sequence: Sequence, ticket: RequestHandle) -> RequestHandle:
-        if self.expired:
+        if self._hold_timer.expired:
             raise self._unavailable()
         if self.drained:
             self.note_progress()
@@ -88,20 +98,20 @@ class Engine:
             self._trace_hold([sequence])
         self._guide([sequence])
         if not self.serving:
-            self._start_holding()
+            self._hold_timer.start(self.hold_seconds)
         # Soon, not now, so that requests which arrive together share a step.
         asyncio.get_running_loop().call_soon(self._pump)
         return ticket
 
     def configure(self, sizing: Sizing, stages: int) -> None:
-        outcomes = self.scheduler.configure(sizing, stages, sending=self.serving and not self._paused)
+        outcomes = self.scheduler.configure(sizing, stages, sending=self._state is EngineState.SERVING)
         self._pump()
         self._deliver(outcomes)
 
     def connect(self, send: Callable[[Step], None], epoch: int) -> None:
-        self._stop_holding()
-        self._send, self._epoch, self._paused = send, epoch, False
-        self._resting, self.outage = False, None
+        self._set_state(EngineState.SERVING)
+        self._hold_timer.stop()
+        self._send, self._epoch = send, epoch
         self.num_connections += 1
         self.note_progress()
         self.stage_steps.clear()
@@ -112,29 +122,36 @@ class Engine:
         self._pump()
 
     def disconnect(self, why: Problem) -> None:
-        self._send, self.outage = None, why
+        if self.serving:
+            self._set_state(EngineState.HOLDING)
+        self._last_outage = why
         self.scheduler.abort_in_flight()
         self._sent_at.clear()
         self._traced.clear()
         self._trace_hold(self.handles)
         self._progressed.set()
-        if self.handles or not self._resting:
-            self._start_holding()
+        if self.handles or self._state is not EngineState.IDLE:
+            self._hold_timer.start(self.hold_seconds)
+
+    def explain_outage(self, why: Problem) -> None:
+        """Replaces the reason that is given for the present outage."""
+        self._last_outage = why
 
     def restart_hold_timer(self) -> None:
         """The ring is on its way, so the limit on waiting starts again."""
         if not self.serving:
-            self._stop_holding()
-            self._start_holding()
+            self._hold_timer.stop()
+            self._hold_timer.start(self.hold_seconds)
 
-    def rest(self) -> None:
+    def become_idle(self) -> None:
         """Having no ring is intended, so the limit on waiting counts from the next request."""
-        self._resting = True
+        self._set_state(EngineState.IDLE)
         if not self.handles:
-            self._stop_holding()
+            self._hold_timer.stop()
 
     def pause(self, paused: bool) -> None:
-        self._paused = paused
+        if self.serving:
+            self._set_state(EngineState.PAUSED if paused else EngineState.SERVING)
         self._trace_hold(self.handles)
         self._pump()
 
@@ -189,8 +206,8 @@ class Engine:
         self.raise_any_outage()
 
     def raise_any_outage(self) -> None:
-        if self.outage:
-            raise LayerlineError(SHARD_LOST, self.outage.message)
+        if outage := self.outage:
+            raise LayerlineError(SHARD_LOST, outage.message)
 
     def complete(self, result: StepResult) -> None:
         if traced := self._traced.pop(result.id, None):
@@ -240,6 +257,10 @@ class Engine:
     def fail_unbegun(self, error: LayerlineError) -> None:
         self._fail([sequence for sequence in self.scheduler.waiting if not sequence.begun], error)
 
+    def _set_state(self, state: EngineState) -> None:
+        check_transition(ENGINE_TRANSITIONS, self._state, state)
+        self._state = state
+
     def _fail(self, sequences: Iterable[Sequence], error: LayerlineError) -> None:
         for sequence in sequences:
             self.handles[sequence].put(error)
@@ -271,7 +292,7 @@ class Engine:
         self._pump()
 
     def _pump(self) -> None:
-        while self._send and not self._paused and (step := self.scheduler.next_step()):
+        while self._state is EngineState.SERVING and (step := self.scheduler.next_step()):
             step.epoch = self._epoch
             self._sent_at[step.id] = _now()
             if self._tracing:
@@ -299,28 +320,19 @@ class Engine:
 
     def _trace_hold(self, sequences: Iterable[Sequence]) -> None:
         for trace in filter(None, (sequence.trace for sequence in sequences)):
-            if self.outage or self._paused:
-                trace.hold(self.outage.reason if self.outage else "Switching")
-            else:
+            if self._state is EngineState.SERVING:
                 trace.resume()
+            else:
+                trace.hold(self.outage.reason if self.outage else "Switching")
 
-    def _start_holding(self) -> None:
-        if self._expiry is None:
-            self._expiry = asyncio.get_running_loop().call_later(self.hold_seconds, self._expire)
-
-    def _stop_holding(self) -> None:
-        if self._expiry:
-            self._expiry.cancel()
-        self._expiry, self.expired = None, False
-
-    def _expire(self) -> None:
-        self.expired = True
+    def _on_hold_expired(self) -> None:
         self.fail_all(self._unavailable())
-        if self._resting:
-            self._stop_holding()  # or no request would be there to wake the shards for
+        if self._state is EngineState.IDLE:
+            # New requests must still be held, or none would be there to wake the shards for.
+            self._hold_timer.stop()
 
     def _unavailable(self) -> LayerlineError:
-        why = self.outage.message if self.outage else ""
+        why = self._last_outage.message
         return LayerlineError(
             "Unavailable", f"the model has not been served for {self.hold_seconds:g} s: {why}"
         )

@@ -1,7 +1,6 @@
 """The one path from plan to plan: make room, load, copy KV, switch between two steps, release."""
 
-import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -14,17 +13,19 @@ from layerline.protocol.shard_requests import (
     ActivateRequest,
     FencedRequest,
     LoadRequest,
-    PullPagesRequest,
     RankConfig,
     ReleaseRequest,
 )
 from layerline.rpc import tls
 from layerline_coordinator.engine.engine import Engine
+from layerline_coordinator.engine.state import check_transition
+from layerline_coordinator.pipeline.concurrent_calls import run_concurrently
+from layerline_coordinator.pipeline.kv_migration import KVMigration, layer_moves
 from layerline_coordinator.pipeline.shard_link import StepStream
 from layerline_coordinator.pipeline.shard_monitor import ShardMonitor
+from layerline_coordinator.pipeline.state import PIPELINE_TRANSITIONS, PipelineState
 
-_MAX_COPY_PASSES = 4
-_SWITCHING = Problem(reason="Switching", message="the ring is switching to a new plan")
+_SWITCHING = Problem(reason="Switching", message="the pipeline is switching to a new plan")
 
 
 # The names of a stage's ranks, or the incarnations of their processes, in the order of the ranks.
@@ -37,18 +38,6 @@ class LinkError(LayerlineError):
         self.shards = shards
 
 
-async def run_concurrently(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
-    """The first refusal calls off the rest."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for call in calls:
-                group.create_task(call)
-    except ExceptionGroup as errors:  # not `except*`: Debian 12's Python 3.11.2 wraps what that raises
-        if all(isinstance(error, LayerlineError) for error in errors.exceptions):
-            raise errors.exceptions[0] from None
-        raise
-
-
 class Pipeline:
     """`on_break` is given the shard that seems to be at fault."""
 
@@ -58,9 +47,10 @@ class Pipeline:
         self.engine = engine
         self.plan: Plan | None = None  # the last one switched to
         self.epoch = 0
-        self.copied_pages = 0
+        self.kv_migration = KVMigration(engine, roster)
         self.beside: tuple[str, ...] = ()  # other revisions, which keep their place on the shards
         self.options = EngineOptions()  # whose thread limits the shards get when they are activated
+        self._state = PipelineState.SUSPENDED
         self._coordinator = coordinator
         self._monitor = roster
         self._on_break = on_break
@@ -68,6 +58,10 @@ class Pipeline:
         self._activated_with: object = None  # the `_settings` at the last switch
         # For each layer, the incarnations, of shards or of whole teams, whose KV for it is whole.
         self._holders: dict[int, set[Ranks]] = {}
+
+    @property
+    def state(self) -> PipelineState:
+        return self._state
 
     def runs(self, plan: Plan) -> bool:
         def essence(of: Plan) -> list[object]:
@@ -87,20 +81,41 @@ class Pipeline:
     def _settings(self) -> object:
         return tls.fingerprint(), self.options.prefill_threads, self.options.decode_threads
 
-    @property
-    def switching(self) -> bool:
-        """Between two rings by choice, not by a loss."""
-        return self.engine.outage == _SWITCHING
-
     def close(self, why: Problem) -> None:
-        self.engine.disconnect(why)
-        while self._attachments:
-            self._attachments.pop().close()
+        """Stops any plan that serves, so that requests are held. The shards' KV is still trusted."""
+        if self._state in (PipelineState.SERVING, PipelineState.SWITCHING):
+            self._set_state(PipelineState.RECOVERING)
+        self._disconnect(why)
 
-    def abandon(self, why: Problem) -> None:
-        """Others may now do as they like with the shards, so no KV is trusted afterwards."""
-        self.close(why)
+    def note_failure(self, why: Problem) -> None:
+        """Gives a failure as the reason for any outage. A switch that has failed becomes a recovery."""
+        if self._state is PipelineState.SWITCHING:
+            self._set_state(PipelineState.RECOVERING)
+        if not self.engine.serving:
+            self.engine.explain_outage(why)
+
+    def suspend(self, why: Problem) -> None:
+        """Stops serving. Others may now do as they like with the shards, so no KV is trusted afterwards."""
+        self._set_state(PipelineState.SUSPENDED)
+        self._disconnect(why)
         self._holders.clear()
+
+    def resume(self) -> None:
+        """Ends any suspension."""
+        if self._state is PipelineState.SUSPENDED:
+            self._set_state(PipelineState.RECOVERING if self.plan else PipelineState.LOADING)
+
+    def become_idle(self) -> None:
+        """Forgets the plan and the KV of a closed pipeline, whose shards are let go."""
+        self._set_state(PipelineState.IDLE)
+        self._holders.clear()
+        self.plan = None
+        self.engine.become_idle()
+
+    def wake(self) -> None:
+        """Ends any idle time."""
+        if self._state is PipelineState.IDLE:
+            self._set_state(PipelineState.LOADING)
 
     async def change_to(self, plan: Plan, epoch: int, *, overlap: bool) -> None:
         self.epoch = epoch
@@ -113,7 +128,7 @@ class Pipeline:
             if old is None and self.engine.serving:
                 self.engine.pause(True)
                 await self.engine.wait_for_steps()
-                self.close(_SWITCHING)
+                self._stop_for_switch()
             pages = min(self.engine.scheduler.pages.size, plan.sizing.pages) if old else plan.sizing.pages
             await self._make_room(plan, old, pages)
             if self.must_reactivate or not self.runs(plan):
@@ -141,6 +156,23 @@ class Pipeline:
         self._forget(Assignment.idle(shard), keep=())
         await link.release(ReleaseRequest(**order, keep=(), pages=plan.sizing.pages))
         await link.activate(self._activation(plan, Assignment.idle(shard), shard, None))
+
+    def _set_state(self, state: PipelineState) -> None:
+        check_transition(PIPELINE_TRANSITIONS, self._state, state)
+        self._state = state
+
+    def _stop_for_switch(self) -> None:
+        """Stops the plan that serves. The engine must be paused, with no step in flight."""
+        self._set_state(PipelineState.SWITCHING)
+        self._disconnect(_SWITCHING)
+
+    def _disconnect(self, why: Problem) -> None:
+        self.engine.disconnect(why)
+        self._close_streams()
+
+    def _close_streams(self) -> None:
+        while self._attachments:
+            self._attachments.pop().close()
 
     async def _make_room(self, plan: Plan, old: Plan | None, pages: int, *, grow: bool = False) -> None:
         """The scheduler's pool is never larger than any shard's: it shrinks before theirs and grows after."""
@@ -176,42 +208,10 @@ class Pipeline:
         await self._monitor[shard].link.load(order)
 
     async def _move_kv(self, old: Plan, plan: Plan, incarnations: dict[Ranks, Ranks]) -> None:
-        """Copies while the old plan serves, then pauses for the few pages that changed meanwhile."""
-        moves = [
-            (source, target, layers)
-            for source in old.stages
-            for target in plan.stages
-            if source.names != target.names
-            and (layers := tuple(i for i in target.layer_range.indices if i in source.layer_range.indices))
-        ]
-
-        async def copy(pages: list[int]) -> None:
-            if pages:
-                await run_concurrently(
-                    self._monitor[taker].link.pull(
-                        PullPagesRequest(
-                            **self._order(plan),
-                            source_address=giver.address,
-                            layers=layers,
-                            pages=tuple(pages),
-                        )
-                    )
-                    for source, target, layers in moves
-                    for giver, taker in zip(source.ranks, target.ranks, strict=True)
-                )
-                self.copied_pages += len(pages) * sum(len(layers) for *_, layers in moves)
-
-        scheduler = self.engine.scheduler
-        for turn in range(_MAX_COPY_PASSES):
-            pages = scheduler.take_written_pages(everything=turn == 0)
-            await copy(pages)
-            if len(pages) <= 2 * len(scheduler.running):
-                break
-        self.engine.pause(True)
-        await self.engine.wait_for_steps()
-        await copy(scheduler.take_written_pages())
-        await self.engine.wait_for_steps()  # raises if the ring broke meanwhile
-        self.close(_SWITCHING)
+        """Copies the KV of the layers that move, and stops the old plan."""
+        moves = layer_moves(old, plan)
+        await self.kv_migration.copy(moves, self._order(plan))
+        self._stop_for_switch()
         for _, target, layers in moves:
             for layer in layers:
                 self._holders[layer].add(incarnations[target.names])
@@ -242,7 +242,7 @@ class Pipeline:
             if len(self._attachments) < len(shards_in(plan.stages)):
                 raise LayerlineError(SHARD_LOST, "a shard was lost while the ring was being joined")
         except BaseException:
-            self.close(self.engine.outage or _SWITCHING)
+            self._close_streams()
             raise
 
         owners = {
@@ -253,6 +253,7 @@ class Pipeline:
         self._holders = {layer: {owner} for layer, owner in owners.items()}
         self.plan = plan
         self.engine.configure(plan.sizing.model_copy(update={"pages": pages}), len(plan.stages))
+        self._set_state(PipelineState.SERVING)
         self.engine.connect(attachments[plan.stages[0].leader.name].send, self.epoch)
 
     async def _activate(self, plan: Plan, stage: Assignment, following: Assignment | None) -> None:

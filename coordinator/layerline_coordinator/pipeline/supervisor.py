@@ -4,28 +4,28 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
-from itertools import pairwise
+from typing import Literal
 
-from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, TRANSIENT, LayerlineError, Problem
+from layerline.errors import SHARD_BUSY, SHARD_LOST, TRANSIENT, LayerlineError, Problem
 from layerline.protocol.coordinator_state import CoordinatorState, Counters
 from layerline.protocol.directive import Directive
-from layerline.protocol.plan import Assignment, Plan, display_name, shards_in
+from layerline.protocol.plan import Assignment, Plan, shards_in
 from layerline.protocol.shard_requests import Caller, PrefetchRequest, ReadRowsRequest
 from layerline_coordinator.engine.drain import drain_while_serving
 from layerline_coordinator.engine.engine import Engine
+from layerline_coordinator.pipeline.concurrent_calls import run_concurrently
 from layerline_coordinator.pipeline.epoch_issuer import EpochIssuer
-from layerline_coordinator.pipeline.plan_change import LinkError, Pipeline, Ranks, run_concurrently
+from layerline_coordinator.pipeline.plan_change import LinkError, Pipeline
 from layerline_coordinator.pipeline.shard_link import ShardLink
 from layerline_coordinator.pipeline.shard_monitor import MonitoredShard, ShardMonitor
+from layerline_coordinator.pipeline.standby_failover import PlanSelector
+from layerline_coordinator.pipeline.state import PipelineState
 from layerline_coordinator.telemetry.metrics import MOVES, RECOVERIES
 
 log = logging.getLogger(__name__)
 _RECONCILE_SECONDS = 1.0
 _FIRST_RETRY_SECONDS = 0.1
 _MAX_RETRY_SECONDS = 15.0
-# Its stream has broken already, so a shard that is alive gets only a moment to say so.
-_SUSPECT_SECONDS = 0.5
-_AVOID_LINK_SECONDS = 30.0
 
 
 class Supervisor:
@@ -43,14 +43,13 @@ class Supervisor:
         self.num_losses = 0  # of stages and their links
         self._epochs = authority
         self._pipeline = Pipeline(authority.identity, self.engine, self.monitor, self._on_break)
-        self._suspended, self._holding, self._asleep = True, False, False
+        self._selector = PlanSelector(self._pipeline, self.monitor)
+        self._holding = False  # Requests can be held in any state, so this is a flag.
         self._wake = asyncio.Event()
         self._work: asyncio.Task[None] | None = None
         self._changing_to: Plan | None = None
         self._in_place = False  # the last transition moved no layer
         self._finished: Plan | None = None  # switched to, and with nothing left over from the plan before
-        self._suspects: list[Assignment] = []
-        self._broken_links: dict[tuple[Ranks, Ranks], float] = {}  # from stage, to stage: avoided until when
         self.problem: Problem | None = None
         self._recoveries = self._moves = 0
         self.directive = directive
@@ -71,11 +70,24 @@ class Supervisor:
         self._wake.set()
 
     @property
+    def state(self) -> PipelineState:
+        return self._pipeline.state
+
+    @property
     def up(self) -> bool:
-        # The moment between two rings is no outage.
-        return self.engine.serving or (
-            self._pipeline.switching and (self.directive.overlap or self._in_place)
-        )
+        """Whether requests are being served. A brief switch between two plans counts as no outage."""
+        if self.state is PipelineState.SWITCHING:
+            return self.directive.overlap or self._in_place
+        return self.state is PipelineState.SERVING
+
+    @property
+    def phase(self) -> Literal["Idle", "Serving", "Interrupted", "Asleep"]:
+        """The state as the control loop and the user see it."""
+        if self.up:
+            return "Serving"
+        if self.state is PipelineState.IDLE:
+            return "Asleep"
+        return "Interrupted" if self._pipeline.plan else "Idle"
 
     @property
     def settled(self) -> bool:
@@ -85,12 +97,12 @@ class Supervisor:
         return self._pipeline.runs(plan)
 
     def suspend(self, why: Problem) -> None:
-        self._suspended, self._finished = True, None
+        self._finished = None
         self._interrupt()
-        self._pipeline.abandon(why)
+        self._pipeline.suspend(why)
 
     def resume(self) -> None:
-        self._suspended = False
+        self._pipeline.resume()
         self._wake.set()
 
     def hold(self, holding: bool) -> None:
@@ -129,7 +141,7 @@ class Supervisor:
         plan, scheduler = self._pipeline.plan, self.engine.scheduler
         timings = self.engine.timings() if self.engine.serving else []
         return CoordinatorState(
-            phase="Serving" if self.up else "Asleep" if self._asleep else "Interrupted" if plan else "Idle",
+            phase=self.phase,
             epoch=self._pipeline.epoch,
             directive=self.directive,
             plan=plan,
@@ -145,7 +157,7 @@ class Supervisor:
                 recoveries=self._recoveries,
                 moves=self._moves,
                 recomputed_tokens=scheduler.recomputed_tokens,
-                copied_pages=self._pipeline.copied_pages,
+                copied_pages=self._pipeline.kv_migration.copied_pages,
                 cached_tokens=scheduler.cached_tokens,
                 guessed_tokens=scheduler.guessed_tokens,
                 accepted_tokens=scheduler.accepted_tokens,
@@ -181,10 +193,9 @@ class Supervisor:
         if error.problem != self.problem:
             log.warning("%s", error)
         self.problem = error.problem
-        if not self.engine.serving:
-            self.engine.outage = error.problem
+        self._pipeline.note_failure(error.problem)
         if isinstance(error, LinkError):
-            self._broken_links[error.shards] = asyncio.get_running_loop().time() + _AVOID_LINK_SECONDS
+            self._selector.avoid_link(error.shards)
         if error.reason in TRANSIENT:
             return _FIRST_RETRY_SECONDS if not self.engine.serving else _RECONCILE_SECONDS
         self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
@@ -193,12 +204,12 @@ class Supervisor:
     async def _round(self) -> None:
         directive = self.directive
         self._admit()
-        if self._suspended:
+        if self.state is PipelineState.SUSPENDED:
             return
         if directive.asleep:
             await self._fall_asleep()
             return
-        self._asleep = False
+        self._pipeline.wake()
         known = [directive.plan, *directive.standbys, *filter(None, [self._pipeline.plan])]
         await self.monitor.follow(shard for plan in known for shard in plan.assignments)
         if leaving := [stage for stage in directive.plan.stages if stage.leader.name in directive.vacate]:
@@ -215,34 +226,13 @@ class Supervisor:
         self.engine.admit(not (self._holding or self.directive.vacate or self.directive.asleep))
 
     def _preferences(self) -> list[Plan]:
-        """The plans that may be switched to now, best first."""
-        directive, last = self.directive, self._pipeline.plan
-        if last is None:
-            return [directive.plan, *directive.standbys]
-        # Whether there is room for the overlap was worked out for one running plan, and for no other.
-        applies = directive.replaces in (None, tuple(last.stages))
-        if self.engine.serving:
-            return [directive.plan if applies or self._pipeline.runs(directive.plan) else last]
-        # Going back to where the KV is spares recomputing it, and a move can then be made live.
-        resume = directive.replaces and (directive.overlap or not applies)
-        return [*((last, directive.plan) if resume else (directive.plan, last)), *directive.standbys]
+        return self._selector.preferences(self.directive)
 
     async def _choose(self, plans: list[Plan]) -> Plan:
-        suspects, self._suspects = self._suspects, []
-        stages = [stage for plan in plans for stage in plan.stages]
-        await self.monitor.refresh([shard for shard in suspects if shard in stages], _SUSPECT_SECONDS)
-        await self.monitor.refresh(stages)
+        await self._selector.refresh(plans)
         if self._is_deposed():
             raise LayerlineError(SHARD_BUSY, "another coordinator has taken the shards")
-        possible = [plan for plan in plans if not self.monitor.silent(plan.stages)]
-        if not possible:
-            silent = self.monitor.silent(plans[0].stages)
-            raise LayerlineError(SHARD_LOST, f"no answer from shard {', '.join(silent)}")
-        plan = min(possible, key=lambda plan: (bool(self._broken_link(plan)), self._enlists_stopping(plan)))
-        if self.engine.serving and not self._pipeline.runs(plan) and (link := self._broken_link(plan)):
-            sender, receiver = map(display_name, link)
-            raise LayerlineError(LINK_FAILED, f"shard {sender} cannot reach shard {receiver}")
-        return plan
+        return self._selector.choose(plans)
 
     def _is_deposed(self) -> bool:
         ours = self._pipeline.plan.stages if self._led and self._pipeline.plan else []
@@ -250,15 +240,6 @@ class Supervisor:
             state.coordinator != self._epochs.identity and state.epoch > self._pipeline.epoch
             for state in self.monitor.states_of(ours)
         )
-
-    def _broken_link(self, plan: Plan) -> tuple[Ranks, Ranks] | None:
-        now, links = asyncio.get_running_loop().time(), pairwise(stage.names for stage in plan.stages)
-        return next((link for link in links if self._broken_links.get(link, now) > now), None)
-
-    def _enlists_stopping(self, plan: Plan) -> bool:
-        last = self._pipeline.plan
-        newcomers = [s for s in shards_in(plan.stages) if not (last and last.layers_of(s.name))]
-        return any(state and state.stopping for state in map(self.monitor.state_of, newcomers))
 
     async def _carry_out(self, plan: Plan, *, overlap: bool) -> None:
         ring = self._pipeline
@@ -314,26 +295,20 @@ class Supervisor:
     async def _fall_asleep(self) -> None:
         why = Problem(reason="Asleep", message="the shards are being woken")
         await self._vacate(self._pipeline.plan.assignments if self._pipeline.plan else (), why)
-        self._pipeline.abandon(why)
-        self.engine.rest()
-        # Their addresses will soon be other pods'.
-        self._pipeline.plan, self._finished, self._asleep = None, None, True
-        await self.monitor.follow(())
+        self._pipeline.close(why)
+        self._pipeline.become_idle()
+        self._finished = None
+        await self.monitor.follow(())  # The shards' addresses will soon be other pods'.
 
     def _on_break(self, suspect: Assignment) -> None:
         self.num_losses += 1
-        self._suspects.append(suspect)
+        self._selector.suspect(suspect)
         self._interrupt()
 
     def _on_peer_change(self, peer: MonitoredShard, lost: bool) -> None:
         running, changing = self._pipeline.plan, self._changing_to
         self.num_losses += lost and self.directive.plan.layers_of(peer.name) is not None
-        # It was the shard, then, and not its links.
-        self._broken_links = {
-            link: until
-            for link, until in self._broken_links.items()
-            if not any(peer.name in names for names in link)
-        }
+        self._selector.clear_links_of(peer.name)
         if lost and self.engine.serving and running and running.layers_of(peer.name):
             self._pipeline.close(Problem(reason=SHARD_LOST, message=f"shard {peer.name} stopped answering"))
             self._interrupt()

@@ -38,7 +38,7 @@ class SpeculationPolicy:
             self._draft_seconds = mean + (min(seconds, 2 * mean) - mean) / 8
 
     def learn(self, sequence: Sequence, new: list[int], sample: Sample) -> None:
-        """Tells the sequence's proposer which tokens really came next, and what the draft model proposes now."""
+        """Tells the sequence's proposer which tokens really came next, and the draft model's new ones."""
         sequence.proposer.record_ngram_outcome(new)
         if self._has_draft:
             sequence.proposer.record_draft_outcome(new, sample.draft)

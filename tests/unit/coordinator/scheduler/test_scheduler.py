@@ -7,9 +7,7 @@ import pytest
 
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.plan import MAX_STEP_CHUNKS, Sizing
-from layerline.protocol.proto.layerline_pb2 import Generation, Sample, Sampling, StepResult
-from layerline_coordinator.engine.engine import Engine
-from layerline_coordinator.engine.grammar_masks import StructuredOutputManager
+from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, StepResult
 from layerline_coordinator.scheduler.scheduler import Scheduler
 from layerline_coordinator.sequence.sequence import Sequence
 
@@ -225,16 +223,6 @@ def test_every_page_is_free_or_has_one_owner_and_every_sequence_ends():
             owned = [page for sequence in sequences for page in sequence.pages]
             assert len(owned) == len(set(owned)) == 6 - scheduler.pages.num_free, seed
         assert scheduler.pages.num_free == 6
-
-
-async def test_a_step_is_timed_if_it_samples_even_token_zero():
-    engine, sent = Engine(Scheduler({STOP}), 300, StructuredOutputManager(None)), deque()
-    engine.configure(Sizing(context=100, pages=10, step_tokens=8), 1)
-    engine.submit(Generation(tokens=[1] * 12, max_tokens=1))
-    engine.connect(sent.append, 1)
-    while sent:
-        engine.complete(result_of(sent.popleft(), token=0))
-    assert [(timing.samples, timing.seconds_per_layer) for timing in engine.timings()] == [(1, 0.5)]
 
 
 @pytest.mark.parametrize(("context", "position"), [(200, 0), (90, 5)])
