@@ -8,7 +8,7 @@ from string import Template
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse, Response
 
-_SCRIPTS = ("common.js", "ring.js", "watch.js", "chat.js")
+_SCRIPTS = ("common.js", "pipeline_view.js", "cluster_polling.js", "chat.js")
 
 
 def web_ui_routes() -> APIRouter:
