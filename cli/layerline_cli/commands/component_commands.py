@@ -1,8 +1,6 @@
 """The commands that each start one part, as the pods do. They import it only then."""
 
 import ipaddress
-import os
-import signal
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -52,7 +50,6 @@ def shard(
     """Start a blank shard."""
     _check_exposure(host, tls_dir, plaintext)
     require_extra("shard", "torch")
-    _stop_at_once_if_told()
     with importing():
         from layerline_shard.device.selection import chosen_devices
         from layerline_shard.server.launch_config import LaunchConfig
@@ -90,7 +87,6 @@ def coordinator(
     """Start a coordinator that waits for the operator's plan."""
     _check_exposure(host, tls_dir, plaintext)
     tls.use(tls_dir)
-    _stop_at_once_if_told()
     import uvloop
 
     from layerline_coordinator.api.keys import Keys
@@ -216,8 +212,3 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def _stop_at_once_if_told() -> None:
-    """Until the part has its own handler. A container's first process would otherwise ignore the signal."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
