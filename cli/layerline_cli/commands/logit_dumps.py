@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, Self
 
 from numpy.lib import format as npy
 
-from layerline_cli.commands.run_script import replacing
+from layerline_cli.commands.output_files import replacing
 from layerline_coordinator.interface.engine_client import OutputStream
 from layerline_coordinator.interface.outputs import TokenOutput
 

@@ -12,7 +12,8 @@ from typing import Any
 from layerline.errors import LayerlineError
 from layerline.quantity import format_bytes
 from layerline_cli.commands.logit_dumps import LogitDumps
-from layerline_cli.commands.run_script import RunScript, check_writable, replacing, require_utf8
+from layerline_cli.commands.output_files import check_writable, replacing
+from layerline_cli.commands.run_script import RunScript, require_utf8
 from layerline_cli.local.cluster import LocalCluster
 from layerline_cli.progress import say
 from layerline_coordinator.interface.chat import Chat

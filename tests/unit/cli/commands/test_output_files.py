@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from layerline.errors import LayerlineError
-from layerline_cli.commands.run_script import check_writable, replacing
+from layerline_cli.commands.output_files import check_writable, replacing
 
 ACL = "system.posix_acl_access"
 
