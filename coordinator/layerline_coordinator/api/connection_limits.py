@@ -7,14 +7,14 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-HEAD_SECONDS = 10.0  # for a request's line and headers in all, however they trickle
+HEAD_SECONDS = 10.0  # A request's line and headers must arrive within this in all, however they trickle.
 _MAX_HEAD_BYTES = 64 << 10
 # A connection that has waited for less than this may have sent a request which is yet to be read.
 _GRACE_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
 _ACCEPT_BATCH = 32
 _MIN_RESERVED_DESCRIPTORS = 192
-_MAX_WAITING_CONNECTIONS = 8192  # which bounds their memory where descriptors are plenty
+_MAX_WAITING_CONNECTIONS = 8192  # This bounds their memory where descriptors are plenty.
 
 
 class Acceptor:
@@ -32,8 +32,9 @@ class Acceptor:
         self._listener = listener
         self._connect = connect
         self._loop = asyncio.get_running_loop()
-        self._answering: set[Connection] = set()
-        # Since when each has waited, the longest first: for its first request, or for another.
+        self._active: set[Connection] = set()
+        # These map each idle connection to when its wait began, the oldest first. A new one waits for its
+        # first request, and one that is kept alive for a later one.
         self._new: dict[Connection, float] = {}
         self._kept_alive: dict[Connection, float] = {}
         self._opening: set[asyncio.Task[None]] = set()
@@ -42,8 +43,8 @@ class Acceptor:
 
     @property
     def is_crowded(self) -> bool:
-        """Whether answers have nearly all the room. The rest is for probes, and for telling others so."""
-        return len(self._answering) >= self._capacity - self._capacity // 16
+        """Whether active requests take nearly all the room. The rest is for probes and refusals."""
+        return len(self._active) >= self._capacity - self._capacity // 16
 
     def close(self) -> None:
         self._resuming.cancel()
@@ -51,15 +52,17 @@ class Acceptor:
         self._listener.close()
 
     def note_waiting(self, connection: "Connection") -> None:
+        """Records that the connection waits for its client, so that a new one may replace it."""
         self.forget(connection)
-        (self._kept_alive if connection.num_answers else self._new)[connection] = self._loop.time()
+        (self._kept_alive if connection.num_responses else self._new)[connection] = self._loop.time()
 
-    def note_answering(self, connection: "Connection") -> None:
+    def note_active(self, connection: "Connection") -> None:
+        """Records that the connection has a whole request in progress, so that it is never replaced."""
         self.forget(connection)
-        self._answering.add(connection)
+        self._active.add(connection)
 
     def forget(self, connection: "Connection") -> None:
-        self._answering.discard(connection)
+        self._active.discard(connection)
         self._new.pop(connection, None)
         self._kept_alive.pop(connection, None)
 
@@ -67,14 +70,14 @@ class Acceptor:
         self._loop.add_reader(self._listener, self._accept)
 
     def _pause(self) -> None:
-        """Meanwhile new connections wait in the kernel's queue, where they take no descriptor."""
+        """Stops accepting for a moment. New connections wait in the kernel, and take no descriptor."""
         self._loop.remove_reader(self._listener)
         self._resuming = self._loop.call_later(_RETRY_SECONDS, self._resume)
 
     def _accept(self) -> None:
         for _ in range(_ACCEPT_BATCH):
             num_waiting = len(self._new) + len(self._kept_alive) + len(self._opening)
-            is_full = num_waiting >= min(self._capacity - len(self._answering), _MAX_WAITING_CONNECTIONS)
+            is_full = num_waiting >= min(self._capacity - len(self._active), _MAX_WAITING_CONNECTIONS)
             replaced = self._longest_waiting() if is_full else None
             if is_full and replaced is None:
                 return self._pause()
@@ -93,11 +96,14 @@ class Acceptor:
         return None
 
     def _longest_waiting(self) -> "Connection | None":
-        """Of the larger group, so that a flood of silent ones spares the pools of working clients."""
+        """Returns the idle connection to replace, if one can be closed safely.
+
+        It comes from the larger group, so that a flood of silent connections spares working clients' pools.
+        """
         for connection, since in max(self._new, self._kept_alive, key=len).items():
             if self._loop.time() - since < _GRACE_SECONDS:
                 break
-            if not connection.transport.get_write_buffer_size():  # Or its last answer would be cut short.
+            if not connection.transport.get_write_buffer_size():  # Closing would cut its last response short.
                 return connection
         return None
 
@@ -109,17 +115,17 @@ class Acceptor:
 
 
 class Connection(HttpToolsProtocol):
-    """One client's connection, which tells the acceptor whether it is the client's turn or ours.
+    """One client's connection, which tells the acceptor whether it is idle or has a request in progress.
 
-    uvicorn's own timer starts only after an answer, and any byte stops it, so this one has a deadline too.
+    It keeps its own deadline, because uvicorn's timer starts only after a response, and any byte stops it.
     """
 
     def __init__(self, acceptor: Acceptor, **options: Any) -> None:
         super().__init__(**options)
         self._acceptor = acceptor
         self._closing: asyncio.TimerHandle | None = None
-        self._num_heads = self._num_requests = self.num_answers = 0
-        self._num_head_bytes: int | None = None  # None outside a request's head
+        self._num_heads = self._num_requests = self.num_responses = 0
+        self._num_head_bytes: int | None = None  # It is None outside a request's head.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -150,7 +156,7 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
-        if self._num_heads > self.num_answers:  # The rest of a refused body earns no more time.
+        if self._num_heads > self.num_responses:  # The rest of a refused body earns no more time.
             self._update(None)
 
     def on_message_complete(self) -> None:
@@ -160,18 +166,18 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self.num_answers += 1
+        self.num_responses += 1
         self._update(self.timeout_keep_alive)
 
-    def _update(self, patience_seconds: float | None) -> None:
-        """The patience counts only if the application has no request of this connection."""
+    def _update(self, idle_seconds: float | None) -> None:
+        """Reports to the acceptor, and closes after `idle_seconds` unless the application has a request."""
         if self.transport.is_closing():
             return
-        if self._num_requests > self.num_answers:
-            self._acceptor.note_answering(self)
+        if self._num_requests > self.num_responses:
+            self._acceptor.note_active(self)
         else:
             self._acceptor.note_waiting(self)
-        self._close_after(None if self._num_heads > self.num_answers else patience_seconds)
+        self._close_after(None if self._num_heads > self.num_responses else idle_seconds)
 
     def _close_after(self, seconds: float | None) -> None:
         if self._closing:

@@ -1,4 +1,4 @@
-"""Errors in the shape of the API that a route belongs to."""
+"""Maps errors to HTTP statuses and bodies, in the form of the API that a route belongs to."""
 
 from typing import Any
 
@@ -39,13 +39,15 @@ _HEADERS = {
 
 
 class BadParameter(LayerlineError):
+    """An invalid request whose fault lies in one parameter, which OpenAI's error body names."""
+
     def __init__(self, name: str, message: str) -> None:
         super().__init__("InvalidRequest", f"{name}: {message}")
         self.name = name
 
 
 def error_body(error: LayerlineError, path: str) -> dict[str, Any]:
-    """Call it once for each error that is sent: it counts them."""
+    """Returns the JSON of an error, and counts it in the metrics. Call it once for each that is sent."""
     status = _status(error, path)
     if path not in _PROBES:
         ERRORS.labels(error.reason, _STATUS.get(error.reason, _UNAVAILABLE)).inc()
@@ -67,6 +69,7 @@ def error_response(error: LayerlineError, path: str) -> JSONResponse:
 
 
 def invalid_request(error: ValidationError) -> LayerlineError:
+    """Turns the first of pydantic's complaints into an error, which does not quote the input."""
     first = error.errors(include_input=False)[0]
     # Tags, which are in capitals, only say which form of a field was tried.
     place = ".".join(f"{part!s:.80}" for part in first["loc"] if not str(part).isupper())

@@ -1,4 +1,4 @@
-"""JSON as clients write it. JavaScript cuts strings in mid-emoji, and escapes the half that is left."""
+"""Reads JSON as clients write it. JavaScript cuts strings in mid-emoji, and escapes the half that is left."""
 
 import re
 from typing import Any

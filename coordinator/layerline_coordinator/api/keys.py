@@ -1,4 +1,4 @@
-"""Who may call. Keys are read from files, so that a Secret can change with no restart."""
+"""Decides who may call the API. Keys are read from files, so that a Secret can change with no restart."""
 
 import time
 from pathlib import Path
@@ -16,14 +16,14 @@ _FRESH_SECONDS = 1.0
 
 
 class KeyFiles:
-    """The keys of a file, or those of every file in a folder."""
+    """The keys of a file, or of every file in a folder, which are read again at most once a second."""
 
     def __init__(self, path: Path, kind: KeyKind) -> None:
         self._path, self._what = path, KEY_NAMES[kind]
         self._known: tuple[float, frozenset[str]] | None = None
 
     def digests(self) -> frozenset[str]:
-        """Raises `NoKey` if there is none, so that a mistake lets nobody in."""
+        """Returns the keys' digests. Raises `NoKey` if there is none, so that a mistake lets nobody in."""
         if self._known is None or time.monotonic() - self._known[0] > _FRESH_SECONDS:
             self._known = time.monotonic(), self._read()
         return self._known[1]
@@ -55,12 +55,13 @@ class Keys:
         self._overrides_file: Path | None = None
 
     def keep_overrides_in(self, file: Path) -> None:
-        """Takes up those of an earlier process, so that a restart does not bring outdated keys back."""
+        """Saves overrides in the file and loads any it has, so that a restart revives no outdated key."""
         self._overrides_file = file
         if file.exists():
             self._overrides = KeyOverrides.model_validate_json(file.read_bytes())
 
     def override(self, overrides: KeyOverrides) -> None:
+        """Puts the operator's digests in place of the files' keys, and saves them."""
         self._overrides = overrides
         if self._overrides_file:
             save_record(self._overrides_file, overrides)
@@ -72,6 +73,7 @@ class Keys:
 
     @property
     def problem(self) -> Problem | None:
+        """Why the keys cannot be used, or None."""
         try:
             self.read()
         except LayerlineError as error:
@@ -79,12 +81,15 @@ class Keys:
         return None
 
     def read(self) -> None:
-        """Raises what is wrong with them."""
+        """Reads every kind of key, and raises `NoKey` if one is configured but unusable."""
         for kind in KEY_NAMES:
             self._digests(kind)
 
     def check(self, scope: Scope) -> str:
-        """Returns the digest of the caller's API key, or "" if the route needs none."""
+        """Returns the digest of the caller's API key, or "" if the route needs none.
+
+        Raises `Unauthorized` for a wrong key, and `NotFound` for a saved-state route while those are off.
+        """
         # The page holds no data, and is where a key is typed. A POST to the same path generates.
         if scope["path"] in _OPEN_PATHS or (scope.get("method"), scope["path"]) == ("GET", "/"):
             return ""

@@ -1,6 +1,6 @@
-"""The parameters of other servers: llama.cpp, vLLM, SGLang, Ollama, TGI, OpenRouter and transformers.
+"""Accepts the parameters of llama.cpp, vLLM, SGLang, Ollama, TGI, OpenRouter and transformers.
 
-Each that would change an answer is either rewritten as ours or refused.
+Each one that would change a completion is either rewritten as ours or refused.
 """
 
 import re
@@ -27,7 +27,7 @@ _SYNONYMS: list[tuple[tuple[str, ...], tuple[object, ...]]] = [
     (("n", "n_cmpl", "num_return_sequences"), (1,)),
     (("include_stop_str_in_output", "no_stop_trim"), (False,)),
 ]
-# The fields that give an answer its shape, and the `type` of ours that each stands for.
+# These fields constrain the output. Each maps to the `type` of ours that it stands for.
 _CONSTRAINTS = {
     **dict.fromkeys(["json_schema", "guided_json", "format"], "json"),
     **dict.fromkeys(["regex", "guided_regex"], "regex"),
@@ -35,7 +35,7 @@ _CONSTRAINTS = {
     "guided_choice": "choice",
 }
 
-# With the values that mean "off", which clients often send.
+# These are refused, except with the values listed, which mean "off" and which clients often send.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["audio", "web_search_options", "prompt_logprobs", "truncate_prompt_tokens"], ()),
     **dict.fromkeys(["structural_tag", "prompt_embeds", "image_data", "max_length", "text"], ()),
@@ -107,7 +107,8 @@ def resolve_aliases(body: _Fields, ours: Collection[str]) -> _Fields:
     if given.get(own) == {"type": "text"}:
         del given[own]
     for name, constraint in list(_constraints(given, own)):
-        if constraint["type"] == "json" and given.get(own) == {"type": "json_object"}:  # the schema says more
+        # The schema says more.
+        if constraint["type"] == "json" and given.get(own) == {"type": "json_object"}:
             del given[own]
         _set(given, own, constraint, name)
     if "do_sample" not in ours and given.pop("do_sample", None) is False:
@@ -117,12 +118,13 @@ def resolve_aliases(body: _Fields, ours: Collection[str]) -> _Fields:
 
 
 def _set(given: _Fields, own: str, value: object, origin: str) -> None:
+    """Sets a field under our name, or raises `ValueError` if it already has another value."""
     if given.setdefault(own, value) != value:
         raise ValueError(f"{origin:.80} and {own:.80} disagree; send only {own:.80}")
 
 
 def _constraints(given: _Fields, own: str) -> Iterator[tuple[str, _Fields]]:
-    """Takes out each other field that asks for a shape, and yields it in our form."""
+    """Takes out each other field that constrains the output, and yields it in our form."""
     if own != "response_format" and (constraint := given.pop("response_format", None)):
         if not (isinstance(constraint, dict) and "type" in constraint):
             raise ValueError(f"response_format has no type; use {own}")
@@ -130,7 +132,7 @@ def _constraints(given: _Fields, own: str) -> Iterator[tuple[str, _Fields]]:
     for name, kind in _CONSTRAINTS.items():
         if (
             name == "grammar" and isinstance(constraint := given.get(name), dict) and "type" in constraint
-        ):  # TGI's
+        ):  # This is TGI's form.
             yield name, given.pop(name)
         elif (value := given.pop(name, "")) not in ("", []):
             yield name, _constraint(name, kind, value)
@@ -158,7 +160,7 @@ def _constraint(name: str, kind: str, value: object) -> _Fields:
 
 
 def _apply_penalty_window(given: _Fields) -> None:
-    """llama.cpp's penalties look back so many tokens: 0 is none, and -1 is all, as ours do."""
+    """Applies llama.cpp's `repeat_last_n`, of which 0 turns penalties off and -1 covers all, as ours do."""
     window = given.pop("repeat_last_n", -1)
     off = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
     if window == 0:

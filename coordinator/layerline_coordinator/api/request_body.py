@@ -1,4 +1,4 @@
-"""What a client sends: its body, and then perhaps that it has hung up."""
+"""Reads a request's body within the limits on size and time, and notices when the client hangs up."""
 
 import asyncio
 import codecs
@@ -25,12 +25,12 @@ BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
 async def body_chunks(request: Request) -> AsyncIterator[bytes]:
+    """Yields the body as it arrives. Raises if the client hangs up or falls silent."""
     chunks = request.stream()
     while True:
         try:
-            async with asyncio.timeout(
-                CLIENT_TIMEOUT_SECONDS
-            ):  # or a silent client would keep its place for good
+            # Without a timeout, a silent client would keep its reservation for good.
+            async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
                 chunk = await anext(chunks, None)
         except ClientDisconnect:
             raise LayerlineError("InvalidRequest", "the body was cut short") from None
@@ -53,7 +53,7 @@ async def read_body(request: Request, settings: ApiSettings) -> bytes:
 
 
 async def read_json(kind: type[BodyT], request: Request, settings: ApiSettings) -> BodyT:
-    """Whatever the Content-Type says: `curl -d` calls JSON a form."""
+    """Reads and validates a JSON body, whatever its Content-Type says, since `curl -d` calls JSON a form."""
     body = (await read_body(request, settings)).removeprefix(codecs.BOM_UTF8)
     if len(body) < _SMALL_BYTES:
         return _parsed(kind, body)
@@ -73,6 +73,8 @@ def _parsed(kind: type[BodyT], body: bytes) -> BodyT:
 
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, ResultT]) -> ResultT | None:
+    """Returns the result of `work`, or cancels it and returns None if the client hangs up first."""
+
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass

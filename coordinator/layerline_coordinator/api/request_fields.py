@@ -13,7 +13,7 @@ from layerline_coordinator.interface.request import MAX_ALTERNATIVES
 MAX_CONSTRAINT_BYTES = 256 << 10
 MAX_COMPLETIONS = 1024
 MAX_STOPS = 32
-FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items would make as many errors
+FAIL_FAST = Field(fail_fast=True)  # Without this, a long list of wrong items would make as many errors.
 _SCHEMA_KEYWORDS = ("type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref")
 
 Temperature = Annotated[float, Field(ge=0, le=100)]
@@ -35,10 +35,10 @@ Stops = Annotated[
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, but not those that are known to change the answer elsewhere."""
+    """A request body that ignores unknown fields, but refuses those that change the output elsewhere."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-    # With the values that mean "off", which clients often send.
+    # These are refused, except with the values listed, which mean "off" and which clients often send.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="after")
@@ -55,7 +55,7 @@ class GenerationBody(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, body: object) -> object:
+    def _resolve_aliases(cls, body: object) -> object:
         return resolve_aliases(body, cls.model_fields) if isinstance(body, dict) else body
 
 
@@ -65,7 +65,7 @@ class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json", "json_schema", "regex", "grammar"]
     json_schema: dict[str, Any] | None = Field(None, description="An object with the `schema`.")
     value: Any = Field(None, description="A JSON Schema, a regex, or a grammar in Lark or GBNF.")
-    beside: Any = Field(None, alias="schema")  # where llama.cpp's clients put it
+    beside: Any = Field(None, alias="schema")  # llama.cpp's clients put the schema here.
 
     @model_validator(mode="before")
     @classmethod
@@ -83,6 +83,7 @@ class ResponseFormat(BaseModel):
         return self
 
     def constraint(self) -> OutputConstraint | None:
+        """Returns what the output must match, or None for free text. Raises `ValueError`."""
         if self.type == "text":
             if self.json_schema or self.beside:
                 raise ValueError("with a schema, the type must be json_schema")
@@ -94,7 +95,7 @@ class ResponseFormat(BaseModel):
         return OutputConstraint("json_schema", self._schema())
 
     def _schema(self) -> dict[str, Any] | bool:
-        """Clients leave OpenAI's wrapper out where it belongs, and put it in where it does not."""
+        """Finds the schema, though clients leave OpenAI's wrapper out or add it where it does not belong."""
         schema = self.beside if self.value is None else self.value
         if self.json_schema and (_is_schema(self.json_schema) or self.json_schema.get("schema") is not None):
             schema = self.json_schema
@@ -116,5 +117,5 @@ def _is_schema(given: dict[str, Any]) -> bool:
 
 
 def _of_an_object(schema: dict[str, Any] | bool) -> dict[str, Any] | bool:
-    """Whoever lists properties and no type wants an object, although any string would be valid too."""
+    """Adds the type `object` to a schema with properties and no type, which any string would match."""
     return {"type": "object", **schema} if isinstance(schema, dict) and "properties" in schema else schema

@@ -1,4 +1,4 @@
-"""A conversation that a client wants answered, whichever API or command it came by."""
+"""A conversation to complete, whichever API or command it came by."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ class Chat:
     """The messages, tools and template variables from which a chat template writes a prompt."""
 
     messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] | None = None  # as the template shows them
+    tools: Sequence[Mapping[str, Any]] | None = None  # These are the tools that the template shows.
     use: ToolUse | None = None
     reasoning_effort: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
-    continues: bool = True  # whether a final message of the assistant is continued, or answered in a new turn
+    continues: bool = True  # A final message of the assistant is continued, and gets no new turn.

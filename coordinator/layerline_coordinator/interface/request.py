@@ -13,11 +13,11 @@ Prompt = str | list[int] | Chat
 
 @dataclass(frozen=True)
 class GenerationOptions:
-    """Says how to answer. A sampling parameter that is None comes from the model's file, or else is off."""
+    """Says how to generate. A sampling parameter that is None comes from the model's file, or is off."""
 
     max_tokens: int | None = None
     temperature: float | None = None
-    fallback_temperature: float = 1.0  # where the file has none either
+    fallback_temperature: float = 1.0  # It applies where the file has no temperature either.
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
@@ -26,28 +26,30 @@ class GenerationOptions:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None  # None and -1 ask for a random one
+    seed: int | None = None  # None and -1 ask for a random one.
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
-    keep_stop: bool = False  # a stop string is part of the text
+    keep_stop: bool = False  # A stop string stays part of the text.
     ignore_eos: bool = False
     cache_prompt: bool = True
-    cache_salt: str = ""  # only requests with the same one share cached pages
-    choices: int = 1  # for each prompt
+    cache_salt: str = ""  # Only requests with the same salt share cached pages.
+    choices: int = 1  # Each prompt gets this many completions.
     constraint: OutputConstraint | None = None
-    alternatives: int | None = None  # unless None, each token has a score with so many
-    score_from: int = 0  # unless 0, so have the prompt's from this index on
+    alternatives: int | None = None  # Unless it is None, each token has a score with this many alternatives.
+    score_from: int = 0  # Unless it is 0, the prompt's tokens are scored too, from this index on.
     return_prompt_text: bool = False  # Each choice carries its prompt as text, even if it came as tokens.
     logits: bool = False
-    truncate: int | None = None  # only so many last tokens of a prompt count
-    must_fit: bool = False  # max_tokens is refused, and not lowered, if it passes the context
+    truncate: int | None = None  # Only this many last tokens of a prompt are kept.
+    must_fit: bool = False  # A `max_tokens` that passes the context is refused, and not lowered.
 
 
 @dataclass(frozen=True)
 class InferenceRequest:
+    """One or more prompts to complete with the same options."""
+
     prompts: Sequence[Prompt]
     options: GenerationOptions
-    client: str = ""  # an opaque id of the caller's API key; empty where there are no keys
+    client: str = ""  # This is an opaque id of the caller's API key, or empty where there are no keys.
 
     @property
     def num_completions(self) -> int:

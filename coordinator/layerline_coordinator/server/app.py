@@ -1,4 +1,4 @@
-"""The application: both APIs, and the routes that describe the server."""
+"""Assembles the HTTP application from both APIs, their middleware and the routes for health and state."""
 
 from importlib.metadata import version
 
@@ -30,7 +30,7 @@ from layerline_coordinator.serving.in_process_client import InProcessClient
 def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
     engine, keys = InProcessClient(coordinator), keys or Keys()
     app = FastAPI(title="layerline", version=version("layerline"), openapi_url=None)
-    # From the inside out.
+    # A request passes these from the last to the first.
     app.add_middleware(ForwardingMiddleware, coordinator)
     app.add_middleware(AdmissionMiddleware, engine)
     # Tracing comes after the keys, so that a stranger cannot fill the collector, and before admission,

@@ -1,4 +1,4 @@
-"""The body of `/v1/cluster`."""
+"""Builds the body of `/v1/cluster`."""
 
 from typing import Any
 
@@ -35,15 +35,15 @@ def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
 def _describe_shards(
     served: ServedModel, state: CoordinatorState, failed: dict[str, str]
 ) -> list[dict[str, Any]]:
-    """Those of the plan, and then the lost ones that it has done without."""
-    roster, engine = served.supervisor.monitor, served.engine
-    plan, lost = state.plan or served.supervisor.directive.plan, failed | roster.lost
+    """Lists the plan's shards, and then the lost ones that the plan does without."""
+    monitor, engine = served.supervisor.monitor, served.engine
+    plan, lost = state.plan or served.supervisor.directive.plan, failed | monitor.lost
     # Before the first plan serves, a shard that is silent may only be starting.
     unreachable = state.unreachable if state.plan else ()
 
     def row(assignment: Assignment, rank: int, timing: dict[str, Any] | None) -> dict[str, Any]:
         shard = assignment.ranks[rank]
-        seen = roster.state_of(shard)
+        seen = monitor.state_of(shard)
         return (
             {"name": shard.name, "rank": rank, "address": shard.address}
             | assignment.model_dump(include={"layers", "threads", "memory"})
@@ -65,7 +65,7 @@ def _describe_shards(
 
 
 def _problem(served: ServedModel, state: CoordinatorState, lost: list[str]) -> Problem | None:
-    """The state's own says only why a change of plan failed, so a loss that is survived leaves none."""
+    """Returns what is wrong. The state only reports failed plan changes, so a survived loss is added here."""
     if state.problem:
         return state.problem
     if lost:

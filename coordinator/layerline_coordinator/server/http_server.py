@@ -1,4 +1,4 @@
-"""uvicorn, inside a loop that has other work and handles its own signals."""
+"""Runs uvicorn inside an event loop that has other work and handles its own signals."""
 
 import asyncio
 import contextlib
@@ -20,12 +20,15 @@ from layerline_coordinator.telemetry.tracing_config import tracing_from_environm
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that leaves the process's signal handlers alone."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
 
 
 def bind(host: str, port: int) -> socket.socket:
+    """Returns a listening socket, or raises `CannotListen`."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -33,7 +36,7 @@ def bind(host: str, port: int) -> socket.socket:
         raise LayerlineError(
             "CannotListen", f"cannot listen on {join_address(host, port)}: {error.strerror}"
         ) from None
-    # Connections inherit it. A client that stops reading would otherwise keep its place at the gate for good.
+    # Connections inherit this timeout. A client that stops reading would otherwise keep its reservation.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * CLIENT_TIMEOUT_SECONDS))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -43,6 +46,7 @@ def bind(host: str, port: int) -> socket.socket:
 async def serving_http(
     coordinator: Coordinator, listener: socket.socket, keys: Keys | None = None
 ) -> AsyncIterator[None]:
+    """Serves the API on the socket while the context is open, and closes the coordinator on leaving it."""
     tracing = coordinator.tracing = tracing_from_environment()
     config = uvicorn.Config(
         create_app(coordinator, keys),
@@ -51,7 +55,7 @@ async def serving_http(
         access_log=False,
         log_config=None,
         log_level="warning",
-        # Longer than clients and proxies keep an idle connection, or a request could race its closing.
+        # This outlasts clients' and proxies' idle limits, or a request could race the closing.
         timeout_keep_alive=120,
         timeout_graceful_shutdown=2,
     )
@@ -67,7 +71,7 @@ async def serving_http(
     try:
         yield
     finally:
-        await coordinator.close()  # so that open streams end with an error that says why
+        await coordinator.close()  # This comes first, so that open streams end with an error that says why.
         acceptor.close()
         server.should_exit = True
         await running

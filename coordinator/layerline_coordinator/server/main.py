@@ -1,4 +1,4 @@
-"""The coordinator as a process of its own, driven by the operator."""
+"""Runs the coordinator as a process of its own, which the operator drives."""
 
 import asyncio
 import logging
@@ -23,7 +23,8 @@ from layerline_coordinator.serving.coordinator import Coordinator
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _REJOIN_SECONDS = 2.0
-# Once told to stop: how long it must have had no request, before and after a successor has taken over.
+# After SIGTERM, the process exits once it has had no request for this long. The wait is shorter when a
+# successor has taken over.
 _IDLE_SECONDS = 20.0
 _IDLE_SECONDS_AFTER_HAND_OVER = 3.0
 
@@ -36,6 +37,8 @@ async def run_coordinator(
     state_file: Path | None,
     keys: Keys,
 ) -> None:
+    """Serves until SIGTERM and the idle time after it. SIGINT or a second SIGTERM ends it at once."""
+
     def remember(directive: Directive) -> None:
         if state_file:
             save_record(state_file, directive)
@@ -60,7 +63,8 @@ async def run_coordinator(
             signals == [signal.SIGTERM] and loop.time() - busy_at < _idle_seconds_before_exit(coordinator)
         ):
             if health:
-                # Even in an outage: a request is then held or told why, which a refused connection is not.
+                # The pod stays ready in an outage, because a request is then held or told why it fails, which
+                # a refused connection is not.
                 health.set_ready(coordinator.served is not None and coordinator.traffic.routing.open)
             await asyncio.sleep(_POLL_SECONDS)
             if signals and coordinator.traffic.stopping_since is None:

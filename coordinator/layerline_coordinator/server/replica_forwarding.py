@@ -1,4 +1,4 @@
-"""Passes whole HTTP requests between replicas, as text, since their tokenizers may differ."""
+"""Forwards whole HTTP requests between replicas, as text, since their tokenizers may differ."""
 
 import asyncio
 import contextlib
@@ -18,22 +18,25 @@ from layerline_coordinator.api.keys import STATE_PREFIX
 from layerline_coordinator.api.request_body import read_body, unless_disconnected
 from layerline_coordinator.serving.coordinator import Coordinator
 
-_FORWARDED = "layerline.passed_on"  # in the scope, where no client can put it
+_FORWARDED = "layerline.forwarded"  # It is a key of the scope, which no client can set.
 _GREETING_SECONDS = 2.0
-_WAITING_REPLIES = 64
+_MAX_QUEUED_REPLIES = 64
 
 
 class ForwardingMiddleware:
-    """Plain ASGI: Starlette's own middleware halves the rate of events."""
+    """Sends a POST request to a successor, a canary or a fallback replica, and else serves it here.
+
+    It is plain ASGI, because Starlette's own middleware class halves the rate of events.
+    """
 
     def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
         self._app = app
         self._coordinator = coordinator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        coordinator, passed_on = self._coordinator, scope.get(_FORWARDED)
+        coordinator, is_forwarded = self._coordinator, scope.get(_FORWARDED)
         is_refused = scope.get("method") == "POST" and coordinator.traffic.overstayed
-        if not passed_on and (is_refused or coordinator.successor or not coordinator.traffic.routing.open):
+        if not is_forwarded and (is_refused or coordinator.successor or not coordinator.traffic.routing.open):
             send = _closing_the_connection(send)
         if scope.get("method") != "POST":
             await self._app(scope, receive, send)
@@ -44,13 +47,16 @@ class ForwardingMiddleware:
             return
         with coordinator.traffic.request():
             addresses: list[str]
-            if scope["path"].startswith(STATE_PREFIX):  # too large, and for this replica's own cache
+            # A saved state is too large to forward, and is meant for this replica's own cache.
+            if scope["path"].startswith(STATE_PREFIX):
                 addresses = []
             elif coordinator.successor:
                 addresses = [coordinator.successor]
             else:
                 addresses = (
-                    [] if passed_on else coordinator.traffic.destinations(would_hold=coordinator.would_hold)
+                    []
+                    if is_forwarded
+                    else coordinator.traffic.destinations(would_hold=coordinator.would_hold)
                 )
             if not addresses:
                 await self._app(scope, receive, send)
@@ -68,8 +74,8 @@ class ForwardingMiddleware:
 
 
 async def serve_forwarded(app: ASGIApp, request: HttpRequest) -> AsyncGenerator[HttpReply]:
-    """The other end. Its first reply is an empty greeting."""
-    replies: asyncio.Queue[HttpReply | None] = asyncio.Queue(_WAITING_REPLIES)
+    """Runs a forwarded request through the application. The first reply is an empty greeting."""
+    replies: asyncio.Queue[HttpReply | None] = asyncio.Queue(_MAX_QUEUED_REPLIES)
     scope = {
         "type": "http",
         "method": "POST",
@@ -89,7 +95,7 @@ async def serve_forwarded(app: ASGIApp, request: HttpRequest) -> AsyncGenerator[
         )
 
     async def run() -> None:
-        with contextlib.suppress(Exception):  # the application has answered 500
+        with contextlib.suppress(Exception):  # The application has already sent a 500.
             await app(scope, _with_body(request.body, asyncio.Future), send)
         await replies.put(None)
 
@@ -103,8 +109,8 @@ async def serve_forwarded(app: ASGIApp, request: HttpRequest) -> AsyncGenerator[
 
 
 async def _forward(address: str, request: HttpRequest, send: Send) -> bool:
-    """False if the client has had nothing, so that someone else may answer."""
-    client, started, last_words = CoordinatorClient(address), False, b""
+    """Relays one replica's response. Returns False if nothing was sent, so that another may be tried."""
+    client, started, error_event = CoordinatorClient(address), False, b""
     call = client.stub.Answer(request)
     try:
         async with asyncio.timeout(_GREETING_SECONDS):
@@ -119,15 +125,16 @@ async def _forward(address: str, request: HttpRequest, send: Send) -> bool:
         pass
     except grpc.RpcError as error:
         why = as_error(error, "the replica that took this request")
-        last_words = sse_event(error_body(why, request.path)).encode()
+        error_event = sse_event(error_body(why, request.path)).encode()
     finally:
         await client.close()
     if started:
-        await send({"type": "http.response.body", "body": last_words})
+        await send({"type": "http.response.body", "body": error_event})
     return started
 
 
 def _with_body(body: bytes, afterwards: Receive) -> Receive:
+    """Returns a `receive` that replays a body which has been read already."""
     unread = [{"type": "http.request", "body": body}]
 
     async def receive() -> Message:
@@ -137,7 +144,7 @@ def _with_body(body: bytes, afterwards: Receive) -> Receive:
 
 
 def _closing_the_connection(send: Send) -> Send:
-    """So that a client which keeps its connection comes back through the Service."""
+    """Adds `Connection: close`, so that a client which keeps connections comes back through the Service."""
 
     async def closing(message: Message) -> None:
         if message["type"] == "http.response.start":

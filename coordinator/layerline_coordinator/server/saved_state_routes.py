@@ -44,29 +44,30 @@ class ExportRequest(ChatFields):
 
 
 class _Download(Response):
+    """Streams an exported state, and gives the export up if the client hangs up or stops reading."""
+
     def __init__(self, coordinator: Coordinator, prompt: Prompt, cache_salt: str) -> None:
         super().__init__()
         self._coordinator, self._prompt, self._cache_salt = coordinator, prompt, cache_salt
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await unless_disconnected(receive, self._answer(scope, receive, send))
+        await unless_disconnected(receive, self._respond(scope, receive, send))
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        left = 0
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        num_bytes_left = 0
 
         async def announce(size: int) -> None:
-            nonlocal left
-            left = size
+            nonlocal num_bytes_left
+            num_bytes_left = size
             headers = [(b"content-type", _FILE_TYPE.encode()), (b"content-length", b"%d" % size)]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
 
         async def write(data: bytes) -> None:
-            nonlocal left
-            left -= len(data)
-            async with asyncio.timeout(
-                CLIENT_TIMEOUT_SECONDS
-            ):  # a reader who has stopped would keep the pages
-                await send({"type": "http.response.body", "body": data, "more_body": left > 0})
+            nonlocal num_bytes_left
+            num_bytes_left -= len(data)
+            # Without a timeout, a client that has stopped reading would keep the KV pages.
+            async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
+                await send({"type": "http.response.body", "body": data, "more_body": num_bytes_left > 0})
 
         try:
             await export_state(
@@ -75,12 +76,13 @@ class _Download(Response):
         except TimeoutError:
             pass
         except LayerlineError as error:
-            if not left:  # or else the connection closes short of the length that was announced
+            # Once the headers are sent, the connection can only close short of the announced length.
+            if not num_bytes_left:
                 await error_response(error, scope["path"])(scope, receive, send)
 
 
 def _salt_of(request: Request) -> str:
-    """An import's comes in a header, since its body is the file and a query would end up in logs."""
+    """Reads an import's salt from a header, since its body is the file and a query would end up in logs."""
     try:
         return request.headers.get("x-cache-salt", "").encode("latin-1").decode()
     except UnicodeDecodeError:
@@ -89,7 +91,7 @@ def _salt_of(request: Request) -> str:
 
 def state_routes(coordinator: Coordinator) -> APIRouter:
     routes = APIRouter(tags=["Saved conversations"])
-    importing = asyncio.Lock()  # one at a time, since each waits on disk
+    importing = asyncio.Lock()  # Imports run one at a time, since each is spooled to disk.
 
     @routes.post(f"{STATE_PREFIX}export", openapi_extra=json_body(ExportRequest))
     async def export(request: Request) -> Response:

@@ -22,33 +22,36 @@ class ChatPrompt(PromptText):
     continued: ContinuedPart = None
 
 
-def write_prompt(template: ChatTemplate, dialect: OutputFormat, chat: Chat) -> ChatPrompt:
-    """Call it in a thread: it waits for the template's process."""
-    if chat.use and not dialect.calls_tools:
+def write_prompt(template: ChatTemplate, output_format: OutputFormat, chat: Chat) -> ChatPrompt:
+    """Renders the chat. Call it in a thread, since it waits for the template's process."""
+    if chat.use and not output_format.calls_tools:
         raise LayerlineError(
             "InvalidRequest", "the model's chat template has no tool calls in a format that is supported"
         )
-    prompt, continued = _written(template, dialect, chat)
+    prompt, continued = _written(template, output_format, chat)
     return ChatPrompt(prompt.text, prompt.literal, continued)
 
 
-def _written(template: ChatTemplate, dialect: OutputFormat, chat: Chat) -> tuple[PromptText, ContinuedPart]:
-    writer = _Writer(template, dialect, chat)
-    messages = dialect.history([dict(message) for message in chat.messages])
+def _written(
+    template: ChatTemplate, output_format: OutputFormat, chat: Chat
+) -> tuple[PromptText, ContinuedPart]:
+    """Returns the prompt, and the part of the final message that it continues, if any."""
+    writer = _Writer(template, output_format, chat)
+    messages = output_format.history([dict(message) for message in chat.messages])
     earlier, last = messages[:-1] or [{"role": "user", "content": ""}], messages[-1]
     if not (chat.continues and last["role"] == "assistant" and "tool_calls" not in last):
         return writer.next_turn(messages), None
     content, reasoning = last["content"], reasoning_of(last)
-    if dialect.thinks_inline and not reasoning and content.lstrip().startswith(THINK):
-        thought, closer, answer = content.lstrip().removeprefix(THINK).partition(END_THINK)
+    if output_format.thinks_inline and not reasoning and content.lstrip().startswith(THINK):
+        thought, closer, after_thought = content.lstrip().removeprefix(THINK).partition(END_THINK)
         text = writer.into_thought(earlier) + template.escaper.literal(thought)
         if not closer:
             return text, "reasoning"
-        return text + PromptText(closer) + template.escaper.literal(answer), "content"
+        return text + PromptText(closer) + template.escaper.literal(after_thought), "content"
     if content.strip():
         return writer.into_last_message(messages), "content"
-    if reasoning and dialect.thinks:
-        text = writer.into_thought(earlier) + PromptText("\n" if dialect.thinks_inline else "")
+    if reasoning and output_format.thinks:
+        text = writer.into_thought(earlier) + PromptText("\n" if output_format.thinks_inline else "")
         return text + template.escaper.literal(reasoning), "reasoning"
     return writer.next_turn(earlier), None
 
@@ -56,27 +59,29 @@ def _written(template: ChatTemplate, dialect: OutputFormat, chat: Chat) -> tuple
 class _Writer:
     """Renders the messages of one chat, or some of them, with that chat's tools and variables."""
 
-    def __init__(self, template: ChatTemplate, dialect: OutputFormat, chat: Chat) -> None:
-        self._template, self._dialect, self._tools = template, dialect, chat.tools
-        self._effort = chat.reasoning_effort or dialect.effort_meant_by(chat.variables)
-        self._variables = {**dialect.variables(self._effort), **chat.variables}
+    def __init__(self, template: ChatTemplate, output_format: OutputFormat, chat: Chat) -> None:
+        self._template, self._output_format, self._tools = template, output_format, chat.tools
+        self._effort = chat.reasoning_effort or output_format.effort_meant_by(chat.variables)
+        self._variables = {**output_format.variables(self._effort), **chat.variables}
 
     def next_turn(self, messages: list[Message]) -> PromptText:
+        """Renders the messages up to the start of a new turn of the assistant."""
         prompt = self._render(self._fitted(messages, self._variables), self._variables)
         if not self._variables.get("add_generation_prompt", True):
             return prompt
         return prompt + PromptText(
-            self._dialect.opening(prompt.text, self._effort, has_tools=bool(self._tools))
+            self._output_format.opening(prompt.text, self._effort, has_tools=bool(self._tools))
         )
 
     def into_thought(self, messages: list[Message]) -> PromptText:
+        """Renders the messages up to the opening of the assistant's reasoning."""
         variables = self._variables | {"add_generation_prompt": True}
         prompt = self._render(self._fitted(messages, variables), variables)
-        kept, opener = self._dialect.thought_opening(prompt.text)
+        kept, opener = self._output_format.thought_opening(prompt.text)
         return prompt.before(kept) + PromptText(opener)
 
     def into_last_message(self, messages: list[Message]) -> PromptText:
-        """As in transformers, the template writes the whole message, and what closes it is cut off."""
+        """Renders the last message whole and cuts off what closes it, as transformers does."""
         variables = self._variables | {"add_generation_prompt": False}
         (*earlier, last), tools = self._fitted(messages, variables)
         # The space after the mark shows whether the template trims the message's end.
@@ -92,8 +97,8 @@ class _Writer:
         return prompt.before(len(before if after.startswith(" ") else before.rstrip()))
 
     def _fitted(self, messages: list[Message], variables: dict[str, Any]) -> Conversation:
-        if self._dialect.thinks_inline and END_THINK in self._template.escaper.controls:
-            # The template would part the thought from the answer, but is not shown a client's control tokens.
+        if self._output_format.thinks_inline and END_THINK in self._template.escaper.controls:
+            # The template would split off the reasoning, but is not shown a client's control tokens.
             messages = [split_inline_reasoning(message, THINK, END_THINK) for message in messages]
         return fit_to_template(
             Conversation(messages, self._tools),

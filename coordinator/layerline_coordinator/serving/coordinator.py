@@ -1,4 +1,4 @@
-"""One replica's coordinator: what the control loop and the HTTP API each ask of it."""
+"""One replica's coordinator, which takes directives from the control loop and sequences from the API."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ from layerline_coordinator.serving.traffic_routing import Traffic
 from layerline_coordinator.serving.upgrade.generation_check import run_check
 from layerline_coordinator.telemetry.request_trace import RequestTrace
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The OpenTelemetry SDK is slow to import, and most servers never need it.
     from layerline_coordinator.telemetry.otlp_exporter import Tracing
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,14 @@ _KEEP_OPENED_SECONDS = 60.0
 
 
 class Coordinator:
+    """Routes each sequence to the revision that accepts requests or, after a hand-over, to a successor."""
+
     def __init__(
         self, on_directive: Callable[[Directive], None] = lambda _: None, settings: ApiSettings | None = None
     ) -> None:
-        """`settings` hold until a directive brings its own."""
+        """`on_directive` is given the directive to save. `settings` hold until one brings its own."""
         self._first_settings = settings or ApiSettings()
-        # Addresses by name. Local mode sets them, since no plan names a shard that has failed.
+        # Local mode puts the addresses of failed shards here, by name, since no plan names those.
         self.failed_shards: dict[str, str] = {}
         self.traffic = Traffic()
         self.tracing: Tracing | None = None
@@ -48,7 +50,7 @@ class Coordinator:
         self._keep_opened_until = 0.0
         self._applying = asyncio.Lock()
         self._relay: HandOverRelay | None = None
-        self._nudging = asyncio.create_task(self._nudge())
+        self._housekeeping = asyncio.create_task(self._housekeep())
 
     @property
     def served(self) -> ServedModel | None:
@@ -57,7 +59,7 @@ class Coordinator:
 
     @property
     def revisions(self) -> list[ServedModel]:
-        """There are two in an upgrade."""
+        """The revisions that are loaded, of which there are two during an upgrade."""
         return self._revisions.all
 
     @property
@@ -66,17 +68,20 @@ class Coordinator:
 
     @property
     def successor(self) -> str | None:
+        """The address of the coordinator that this one has handed over to, if it has."""
         return self._relay.address if self._relay else None
 
     @property
     def would_hold(self) -> bool:
+        """Whether a new request would have to wait for a model, a pipeline or the end of a drain."""
         return not (self.served and self.served.supervisor.up and self.served.engine.scheduler.admitting)
 
     @property
     def handles(self) -> list[RequestHandle]:
+        """The handles of all unfinished sequences, be they run here or relayed."""
         if self._relay:
             return list(self._relay.handles.values())
-        return [ticket for served in self._revisions.all for ticket in served.engine.handles.values()]
+        return [handle for served in self._revisions.all for handle in served.engine.handles.values()]
 
     def describe(self) -> CoordinatorState:
         state, traffic = self._revisions.describe(), self.traffic
@@ -93,6 +98,7 @@ class Coordinator:
         return (await self._open(location)).profile
 
     async def apply(self, directive: Directive, *, unless_served: bool = False) -> None:
+        """Starts carrying out a directive. With `unless_served`, it does so only if it has had none."""
         async with self._applying:
             if unless_served and self.served:
                 return
@@ -101,6 +107,7 @@ class Coordinator:
             await self._revisions.apply(directive)
 
     async def hand_over(self, successor: Successor) -> None:
+        """Leaves the shards to a successor, which also finishes the running sequences for this one."""
         async with self._applying:
             if self._relay or not self.served:
                 return
@@ -108,8 +115,8 @@ class Coordinator:
             self._relay = HandOverRelay(successor.address)
             self.served.engine.fail_parked(_stopping())
             requests = self.served.engine.take_all()
-            for sequence, ticket in requests:
-                self._relay.submit(sequence.remaining_request(self.served.model.revision), ticket)
+            for sequence, handle in requests:
+                self._relay.submit(sequence.remaining_request(self.served.model.revision), handle)
             log.info("handed %d requests to %s", len(requests), successor.address)
 
     def require_served(self) -> ServedModel:
@@ -118,29 +125,35 @@ class Coordinator:
         return self.served
 
     def submit(
-        self, request: Generation, inbox: OutputQueue | None = None, trace: RequestTrace | None = None
+        self, request: Generation, outputs: OutputQueue | None = None, trace: RequestTrace | None = None
     ) -> RequestHandle:
+        """Queues one sequence, and lowers its `max_tokens` to fit the context.
+
+        Raises `ModelReplaced` if its tokens are those of a revision that no longer takes requests.
+        """
         if not (self.tracing and request.trace):
-            return self._submit(request, inbox, trace)
-        span = self.tracing.begin("continue", dict(request.trace))  # it comes from a predecessor
-        ticket = self._submit(request, inbox, span.trace)
-        ticket.after_close = span.end
-        return ticket
+            return self._submit(request, outputs, trace)
+        span = self.tracing.begin("continue", dict(request.trace))  # A predecessor began this trace.
+        handle = self._submit(request, outputs, span.trace)
+        handle.after_close = span.end
+        return handle
 
     async def close(self) -> None:
-        self._nudging.cancel()
+        """Stops every revision, and fails the unfinished requests as `Unavailable`."""
+        self._housekeeping.cancel()
         why = _stopping()
         await self._revisions.close(why)
         if self._relay:
             await self._relay.close(why)
 
     def _submit(
-        self, request: Generation, inbox: OutputQueue | None, trace: RequestTrace | None
+        self, request: Generation, outputs: OutputQueue | None, trace: RequestTrace | None
     ) -> RequestHandle:
         served = self.require_served()
         if request.revision != served.model.revision:
             raise LayerlineError(MODEL_REPLACED, "the model was replaced")
-        # Not the API's limit, which may have been lowered since a predecessor took the request.
+        # This is the plan's limit, since the API's may have been lowered after a predecessor took the
+        # request.
         context = served.supervisor.directive.plan.sizing.context
         request.max_tokens = max(0, min(request.max_tokens, context - len(request.tokens)))
         if (
@@ -153,13 +166,13 @@ class Coordinator:
             )
         if self._relay:
             request.trace.update(trace.headers if trace else {})
-            return self._relay.submit(request, RequestHandle(inbox))
+            return self._relay.submit(request, RequestHandle(outputs))
         if trace:
             trace.stages = partial(_stages, served)
-        return served.engine.submit(request, inbox, trace)
+        return served.engine.submit(request, outputs, trace)
 
     async def _open(self, location: ModelLocation) -> Model:
-        """The work outlasts a caller who gives up, so that the next call finds it done."""
+        """Opens a model. The work outlasts a caller who gives up, so that the next call finds it done."""
         for served in self._revisions.all:
             if served.model.revision == location.revision:
                 return served.model
@@ -172,13 +185,14 @@ class Coordinator:
             self._opening = None if self._opening is opening else self._opening
             raise
 
-    async def _nudge(self) -> None:
+    async def _housekeep(self) -> None:
+        """Drops an unused model, wakes waiting readers, and fails stalled sequences while draining."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._opening and self._opening[1].done() and time.monotonic() > self._keep_opened_until:
-                self._opening = None  # it was refused, or else the lineup has it
-            for ticket in self.handles:
-                ticket.keep_alive()
+                self._opening = None  # It was refused, or else a revision holds it by now.
+            for handle in self.handles:
+                handle.keep_alive()
             for served in self._revisions.all if self.traffic.draining else ():
                 served.engine.fail_stalled()
 

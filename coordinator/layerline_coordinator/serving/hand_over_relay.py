@@ -13,31 +13,34 @@ from layerline_coordinator.sequence.sequence import Token
 
 
 class HandOverRelay:
+    """Stands in for the engine after a hand-over, with one gRPC stream for each sequence."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         self.handles: dict[asyncio.Task[None], RequestHandle] = {}
         self._client = CoordinatorClient(address)
 
-    def submit(self, request: Generation, ticket: RequestHandle) -> RequestHandle:
-        task = asyncio.create_task(self._relay(request, ticket))
-        self.handles[task] = ticket
+    def submit(self, request: Generation, handle: RequestHandle) -> RequestHandle:
+        """Runs the sequence on the successor, and feeds the handle. Closing the handle cancels it."""
+        task = asyncio.create_task(self._relay(request, handle))
+        self.handles[task] = handle
         task.add_done_callback(self.handles.pop)
-        ticket.on_close = task.cancel
-        return ticket
+        handle.on_close = task.cancel
+        return handle
 
     async def close(self, why: LayerlineError) -> None:
-        for ticket in self.handles.values():
-            ticket.put(why)
+        for handle in self.handles.values():
+            handle.put(why)
         await self._client.close()
 
-    async def _relay(self, request: Generation, ticket: RequestHandle) -> None:
+    async def _relay(self, request: Generation, handle: RequestHandle) -> None:
         call = self._client.stub.Continue(request)
         try:
             async for generated in call:
                 score = generated.score if generated.HasField("score") else None
                 token = Token(generated.token, generated.finish_reason, b"", generated.cached, score)
-                ticket.put(token._replace(prompt_scores=generated.prompt_scores))
+                handle.put(token._replace(prompt_scores=generated.prompt_scores))
         except grpc.RpcError as error:
-            ticket.put(as_error(error, "the coordinator that took this request over"))
+            handle.put(as_error(error, "the coordinator that took this request over"))
         finally:
             call.cancel()

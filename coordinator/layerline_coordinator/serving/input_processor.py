@@ -1,4 +1,4 @@
-"""From a prompt to tokens and a grammar, in threads, so that no stream and no short prompt waits for it."""
+"""Turns prompts into tokens and grammars, in threads, so that no stream and no short prompt waits."""
 
 import asyncio
 import functools
@@ -23,50 +23,59 @@ from layerline_coordinator.tokenizer.token_table import SLICE_CHARACTERS, Prompt
 
 ResultT = TypeVar("ResultT")
 _SHORT_CHARACTERS = 2000
-_MAX_PROMPT_SCORES = 300_000  # each takes about 300 bytes on its way into a reply
+_MAX_PROMPT_SCORES = 300_000  # Each takes about 300 bytes on its way into a reply.
 _TEMPLATE_THREADS = 4
-# Their own threads, since a slow template would otherwise keep short prompts waiting.
+# Templates have their own threads, since a slow one would otherwise keep short prompts waiting.
 _templates = ThreadPoolExecutor(_TEMPLATE_THREADS, "template")
 _client_semaphores: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class PreparedPrompt:
+    """A prompt that is ready for the engine, with its tokens and its grammar, which may be empty."""
+
     prompt: Prompt
-    text: str  # as it was tokenized; empty if it came as tokens
+    text: str  # This is what was tokenized, or empty if the prompt came as tokens.
     tokens: list[int]
     grammar: str
     continued: ContinuedPart = None
 
 
-async def prepare_prompts(served: ServedModel, job: InferenceRequest) -> list[PreparedPrompt]:
-    options, prepared, scores = job.options, list[PreparedPrompt](), 0
+async def prepare_prompts(served: ServedModel, request: InferenceRequest) -> list[PreparedPrompt]:
+    """Renders and tokenizes each prompt and compiles its grammar. Raises if any passes a limit."""
+    options, prepared, num_scores = request.options, list[PreparedPrompt](), 0
     source: str | list[int] | PromptText
-    for prompt in job.prompts:
+    for prompt in request.prompts:
         if isinstance(prompt, Chat):
-            async with _client_semaphore(job.client, "templates", _TEMPLATE_THREADS):
+            async with _client_semaphore(request.client, "templates", _TEMPLATE_THREADS):
                 written = await render(served.model, prompt)
             source, text, continued = written, written.text, written.continued
         else:
             source, text, continued = prompt, prompt if isinstance(prompt, str) else "", None
-        turn = _client_semaphore(job.client, "long texts", served.settings.tokenizer_workers)
-        async with turn if len(text) >= _SHORT_CHARACTERS else nullcontext():
+        semaphore = _client_semaphore(request.client, "long texts", served.settings.tokenizer_workers)
+        async with semaphore if len(text) >= _SHORT_CHARACTERS else nullcontext():
             tokens = await tokenize_prompt(served, source, options.truncate)
         if options.must_fit and len(tokens) + (options.max_tokens or 0) > served.context:
             both = f"its {len(tokens)} tokens and {options.max_tokens} new ones"
             raise _overflow(f"{both} pass the limit of {served.context}", served)
         if options.score_from:
-            scores += len(tokens[options.score_from :]) * options.choices * (1 + (options.alternatives or 0))
-        if scores > _MAX_PROMPT_SCORES:
+            num_scores += (
+                len(tokens[options.score_from :]) * options.choices * (1 + (options.alternatives or 0))
+            )
+        if num_scores > _MAX_PROMPT_SCORES:
             raise LayerlineError(
                 "InvalidRequest",
                 f"it asks for more than {_MAX_PROMPT_SCORES:,} log probabilities of prompts' tokens",
             )
-        alike = prepared and not isinstance(prompt, Chat)
-        grammar = prepared[0].grammar if alike else await _grammar(served, prompt, text, continued, options)
-        if grammar and not alike:
+        shares_grammar = prepared and not isinstance(prompt, Chat)
+        grammar = (
+            prepared[0].grammar
+            if shares_grammar
+            else await _grammar(served, prompt, text, continued, options)
+        )
+        if grammar and not shares_grammar:
             await check_grammar(
-                served.model.tokenizer, ScopedGrammar(grammar, job.client, options.cache_salt)
+                served.model.tokenizer, ScopedGrammar(grammar, request.client, options.cache_salt)
             )
         prepared.append(PreparedPrompt(prompt, text, tokens, grammar, continued))
     return prepared
@@ -85,6 +94,7 @@ async def render(model: Model, chat: Chat) -> ChatPrompt:
 async def tokenize_prompt(
     served: ServedModel, prompt: str | list[int] | PromptText, truncate: int | None = None
 ) -> list[int]:
+    """Returns the prompt's tokens, or the last `truncate`. Raises if there are none or too many."""
     tokenizer, vocabulary = served.model.tokenizer, served.model.profile.vocabulary
     if isinstance(prompt, str):
         prompt = PromptText(prompt)
@@ -113,20 +123,21 @@ async def tokenize_prompt(
 
 
 async def overlong_suffix_length(served: ServedModel, text: str, tokens: int) -> int:
-    """How many last characters have more tokens than that. 0 if the text may as well be tokenized whole."""
+    """Returns how many last characters make more than `tokens` tokens, or 0 to tokenize the whole text."""
     if len(text) <= max(tokens, SLICE_CHARACTERS):
         return 0
     return await run_tokenizer(served, functools.partial(served.model.tokenizer.reach, tokens=tokens), text)
 
 
 async def run_tokenizer(served: ServedModel, work: Callable[[str], ResultT], text: str) -> ResultT:
+    """Calls the tokenizer in a thread. Long texts queue for a small pool of their own."""
     pool = _long_texts(served.settings.tokenizer_workers) if len(text) >= _SHORT_CHARACTERS else None
     return await asyncio.get_running_loop().run_in_executor(pool, work, text)
 
 
 @functools.cache
 def _long_texts(workers: int) -> ThreadPoolExecutor:
-    """Few at a time: tokenizing takes hundreds of bytes for each character."""
+    """Returns the pool for long texts. It is small, since each character takes hundreds of bytes."""
     return ThreadPoolExecutor(workers, "tokenizer")
 
 
@@ -158,7 +169,7 @@ def _too_long(tokens: int | None, served: ServedModel) -> LayerlineError:
 
 
 def _overflow(detail: str, served: ServedModel) -> LayerlineError:
-    """LangChain knows an overflow by the words that begin the first sentence, and litellm by the second's."""
+    """Words the error so that LangChain knows it by its first sentence, and litellm by its second."""
     return LayerlineError(
         "PromptTooLong",
         f"the prompt is too long: {detail}. "

@@ -18,6 +18,8 @@ from layerline_coordinator.tokenizer.process_client import TokenizerClient, open
 
 @dataclass(frozen=True)
 class Model:
+    """One revision's tokenizer, chat template, output format and profile. It holds no weights."""
+
     name: str
     revision: str
     profile: ModelProfile
@@ -29,6 +31,7 @@ class Model:
 
 
 def open_model(location: ModelLocation) -> Model:
+    """Reads the model's header and supplied files, and builds its tokenizer. Call it in a thread."""
     header = read_model_header(location, vocabulary=True)
     architecture = read_architecture(header)
     draft = None
@@ -41,6 +44,8 @@ def open_model(location: ModelLocation) -> Model:
     if tokenizer.warning:
         profile = profile.model_copy(update={"notes": (*profile.notes, tokenizer.warning)})
     template = ChatTemplate(header.metadata, tokenizer, supplied)
-    dialect = detect_output_format(template.source, tokenizer.controls)
+    output_format = detect_output_format(template.source, tokenizer.controls)
     shapes, defaults = architecture.kv_shapes, read_sampling_defaults(header.metadata)
-    return Model(location.name, location.revision, profile, tokenizer, template, dialect, shapes, defaults)
+    return Model(
+        location.name, location.revision, profile, tokenizer, template, output_format, shapes, defaults
+    )

@@ -1,4 +1,4 @@
-"""Makes the text and the parts of one answer from its tokens."""
+"""Turns one completion's tokens into text and parsed parts."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -22,10 +22,10 @@ class UniqueItemsSchemas(NamedTuple):
     arguments: Mapping[str, Mapping[str, Any]]  # by the tool's name
 
     @classmethod
-    def of(cls, job: InferenceRequest) -> "UniqueItemsSchemas":
-        """A tool's are enforced only if it is strict."""
-        constraint = job.options.constraint
-        uses = [prompt.use for prompt in job.prompts if isinstance(prompt, Chat) and prompt.use]
+    def of(cls, request: InferenceRequest) -> "UniqueItemsSchemas":
+        """Picks out the request's schemas. A tool's schema is enforced only if the tool is strict."""
+        constraint = request.options.constraint
+        uses = [prompt.use for prompt in request.prompts if isinstance(prompt, Chat) and prompt.use]
         tools = [tool for use in uses for tool in use.tools if tool.strict]
         return cls(
             constraint.value
@@ -40,48 +40,49 @@ class UniqueItemsSchemas(NamedTuple):
 
 
 class OutputProcessor:
-    """Decodes an answer, sorts it into parts if it has a reader, and ends it at the request's stops."""
+    """Detokenizes a completion, parses it if it has a parser, and ends it at the request's stops."""
 
     def __init__(
         self,
         model: Model,
-        reader: StreamingParser | None,
+        parser: StreamingParser | None,
         stops: StopConditions,
-        sets: UniqueItemsSchemas,
+        schemas: UniqueItemsSchemas,
         *,
         strip_leading_space: bool,
     ) -> None:
-        if reader is None:  # all of it is content
+        if parser is None:  # Without a parser, all of the text is content.
             stops = replace(stops, anywhere=[*stops.anywhere, *stops.in_content], in_content=())
-        markers = model.output_format.markers if reader else ()
-        self._stream = IncrementalDetokenizer(
+        markers = model.output_format.markers if parser else ()
+        self._detokenizer = IncrementalDetokenizer(
             model.tokenizer, stops, strip_leading_space=strip_leading_space, markers=markers
         )
-        self._reader, self._sets = reader, sets
+        self._parser, self._schemas = parser, schemas
         self._content_stops = StopScanner(stops.in_content, kept=stops.kept)
-        self._content_sets = UniqueItemsFilter(sets.content) if sets.content else None
-        self._argument_sets: UniqueItemsFilter | None = None
+        self._content_filter = UniqueItemsFilter(schemas.content) if schemas.content else None
+        self._argument_filter: UniqueItemsFilter | None = None
 
     @property
     def stopped(self) -> bool:
         """Whether it has met one of the request's stops."""
-        return self._stream.stopped or self._content_stops.stopped
+        return self._detokenizer.stopped or self._content_stops.stopped
 
     def push(self, token: Token) -> tuple[str, list[OutputPart] | None]:
-        """Returns the text that is safe to send now, and the parts that the reader made of it."""
-        text = "" if token.finish_reason == "stop" else self._stream.push(token.id)
-        if is_last := bool(token.finish_reason) or self._stream.stopped:
-            text += self._stream.flush()
-        if self._reader is None:
-            return _filtered(self._content_sets, text, is_last), None
+        """Returns the text that is safe to send now, and the parts that the parser made of it."""
+        text = "" if token.finish_reason == "stop" else self._detokenizer.push(token.id)
+        if is_last := bool(token.finish_reason) or self._detokenizer.stopped:
+            text += self._detokenizer.flush()
+        if self._parser is None:
+            return _filtered(self._content_filter, text, is_last), None
         parts = self._until_stop(
-            self._reader.push(text) + (self._reader.finish() if is_last else []), is_last
+            self._parser.push(text) + (self._parser.finish() if is_last else []), is_last
         )
-        if self._sets.content or self._sets.arguments:
+        if self._schemas.content or self._schemas.arguments:
             parts = self._without_repeats(parts, is_last or self.stopped)
         return text, [part for part in parts if part.text]
 
     def _until_stop(self, parts: Iterable[OutputPart], is_last: bool) -> list[OutputPart]:
+        """Passes parts on up to the first stop string in the content."""
         scanner, passed = self._content_stops, []
         for part in parts:
             if scanner.stopped:
@@ -93,18 +94,19 @@ class OutputProcessor:
         return [*passed, OutputPart("content", scanner.flush())] if is_last else passed
 
     def _without_repeats(self, parts: Iterable[OutputPart], is_last: bool) -> list[OutputPart]:
+        """Drops the repeated items of arrays whose schema has `uniqueItems`."""
         passed = []
         for kind, text in parts:
             if kind == "call":
-                schema = self._sets.arguments.get(text)
-                self._argument_sets = UniqueItemsFilter(schema) if schema else None
-            sets = {"content": self._content_sets, "arguments": self._argument_sets}.get(kind)
-            passed.append(OutputPart(kind, _filtered(sets, text, False)))
+                schema = self._schemas.arguments.get(text)
+                self._argument_filter = UniqueItemsFilter(schema) if schema else None
+            items_filter = {"content": self._content_filter, "arguments": self._argument_filter}.get(kind)
+            passed.append(OutputPart(kind, _filtered(items_filter, text, False)))
         if is_last:
-            passed.append(OutputPart("arguments", _filtered(self._argument_sets, "", True)))
-            passed.append(OutputPart("content", _filtered(self._content_sets, "", True)))
+            passed.append(OutputPart("arguments", _filtered(self._argument_filter, "", True)))
+            passed.append(OutputPart("content", _filtered(self._content_filter, "", True)))
         return passed
 
 
-def _filtered(sets: UniqueItemsFilter | None, text: str, is_last: bool) -> str:
-    return sets.push(text, is_last=is_last) if sets else text
+def _filtered(items_filter: UniqueItemsFilter | None, text: str, is_last: bool) -> str:
+    return items_filter.push(text, is_last=is_last) if items_filter else text

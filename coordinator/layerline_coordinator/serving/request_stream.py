@@ -192,6 +192,7 @@ def _joined(spellings: Iterable[bytes]) -> tuple[str, Sequence[int]]:
 
 
 def _generation(served: ServedModel, prompt: PreparedPrompt, options: GenerationOptions) -> Generation:
+    """Builds the engine's request for a prompt, with the model's defaults for unset sampling parameters."""
     vocabulary, room = served.model.profile.vocabulary, served.context - len(prompt.tokens)
     for name, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
         if (highest := max(tokens, default=0)) >= vocabulary:

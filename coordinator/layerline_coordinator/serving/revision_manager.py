@@ -1,4 +1,4 @@
-"""Which revision takes new requests and which one a directive is for. Two differ only late in an upgrade."""
+"""Tracks which revision takes new requests, and which one directives are for."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,12 +17,16 @@ from layerline_coordinator.serving.model import Model
 from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.serving.upgrade.model_upgrade import ModelUpgrade, RunCheck
 
-# Longer than a directive can be on its way.
+# This is longer than a directive can be on its way.
 _STALE_SECONDS = 30.0
 
 
 class RevisionManager:
-    """`remember` is given the directive to come back with after a restart. Calls must not overlap."""
+    """Applies directives to the revision that serves, and starts and ends its upgrades.
+
+    The revision that is `accepting` requests differs from the one that directives are for only late in an
+    upgrade. `remember` is given the directive to come back with after a restart. Calls must not overlap.
+    """
 
     def __init__(
         self,
@@ -37,7 +41,8 @@ class RevisionManager:
         self._open_model, self._connect, self._check, self._remember = open_model, connect, check, remember
         self._epochs = EpochIssuer()
         self._model_upgrade: ModelUpgrade | None = None
-        self._superseded = ("", 0.0)  # the revision that was last upgraded from, and when
+        # This is the revision that was last upgraded from, and the time of that.
+        self._superseded = ("", 0.0)
         self._closing: set[asyncio.Task[None]] = set()
 
     @property
@@ -62,11 +67,15 @@ class RevisionManager:
         return state.model_copy(update={"directive": self._directive, "upgrade": upgrade})
 
     async def apply(self, directive: Directive) -> None:
+        """Carries out a directive. One for another revision replaces the model at once, with no drain.
+
+        Raises `StaleOrder` if the directive is for the revision that was just upgraded from.
+        """
         revision, (superseded, when) = directive.plan.model.revision, self._superseded
         if self._directed is None or self._directed.model.revision != revision:
             if revision == superseded and asyncio.get_running_loop().time() < when + _STALE_SECONDS:
                 raise LayerlineError(STALE_ORDER, "the model was upgraded while this was on its way")
-            served = await self._serve(directive)
+            served = await self._new_revision(directive)
             await self.close(LayerlineError("Unavailable", "the model was replaced"), successor=served)
             served.supervisor.resume()
         assert self._directed
@@ -80,7 +89,8 @@ class RevisionManager:
             model_upgrade = self._model_upgrade = None
         self._directive = directive
         if not (model_upgrade and model_upgrade.switched):
-            # The upgrade may be what ends this process, so only the loop, which counts, may start it again.
+            # The upgrade may be what ends this process, so a restart must not resume it.
+            # Only the control loop, which counts the attempts, may start it again.
             self._remember(directive.model_copy(update={"upgrade": None}))
         if model_upgrade:
             model_upgrade.direct_old(directive)
@@ -88,7 +98,7 @@ class RevisionManager:
         self._directed.supervisor.apply(directive)
         if upgrade:
             self._model_upgrade = ModelUpgrade(
-                self._directed, upgrade, self._serve, self._check, self._on_switch, self._on_end
+                self._directed, upgrade, self._new_revision, self._check, self._on_switch, self._on_end
             )
 
     async def stand_down(self) -> None:
@@ -98,6 +108,7 @@ class RevisionManager:
         await self._stop()
 
     async def close(self, why: LayerlineError, successor: ServedModel | None = None) -> None:
+        """Stops the revision and fails its requests. With a `successor`, unbegun ones start again there."""
         await self._stop()
         served, self._directed, self.accepting = self._directed, successor, successor
         if served:
@@ -112,7 +123,8 @@ class RevisionManager:
             await self._directed.supervisor.close()
         await asyncio.gather(*self._closing)
 
-    async def _serve(self, directive: Directive) -> ServedModel:
+    async def _new_revision(self, directive: Directive) -> ServedModel:
+        """Opens the model, and builds its scheduler, its engine and a suspended supervisor."""
         model = await self._open_model(directive.plan.model)
         scheduler = Scheduler(
             model.tokenizer.stop_ids, model.profile.short_context, has_draft=bool(directive.plan.model.draft)

@@ -6,7 +6,7 @@ from typing import Any
 
 _log = logging.getLogger(__name__)
 _PREFIX = "general.sampling."
-# By key: the parameter of a request, and the range that a request may give it.
+# Each key maps to the parameter of a request, and the range that a request may give it.
 _PARAMETERS = {
     "temp": ("temperature", 0, 100),
     "top_k": ("top_k", -1, 1 << 32),
@@ -18,7 +18,7 @@ _UNSUPPORTED = ("mirostat", "xtc_probability", "sequence")
 
 
 def read_sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, float]:
-    """Returns them by a request's names. They are only advice, so one that cannot be used refuses no file."""
+    """Returns the defaults under a request's names. They are only advice, so a bad one is just logged."""
     defaults: dict[str, float] = {}
     for key, (name, least, most) in _PARAMETERS.items():
         value = metadata.get(_PREFIX + key)
@@ -27,7 +27,7 @@ def read_sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, float]:
             defaults[name] = int(value) if name == "top_k" else float(f"{value:.6g}")
         elif value is not None:
             _log.warning("%s%s is ignored: it is not a number from %s to %s", _PREFIX, key, least, most)
-    if str(metadata.get(f"{_PREFIX}penalty_last_n")) == "0":  # llama.cpp's way to turn the penalty off
+    if str(metadata.get(f"{_PREFIX}penalty_last_n")) == "0":  # This is how llama.cpp turns the penalty off.
         defaults.pop("repetition_penalty", None)
     for key in _UNSUPPORTED:
         if str(metadata.get(_PREFIX + key, "")) not in ("", "0", "0.0"):

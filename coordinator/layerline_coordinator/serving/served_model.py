@@ -1,4 +1,4 @@
-"""One revision of a model, with the ring that runs it."""
+"""One revision of a model, with the pipeline that runs it."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ from layerline_coordinator.serving.model import Model
 
 @dataclass(frozen=True)
 class ServedModel:
+    """Joins a model to its supervisor and engine, and derives the limits on its requests."""
+
     model: Model
     supervisor: Supervisor
 
@@ -24,12 +26,13 @@ class ServedModel:
 
     @property
     def context(self) -> int:
-        """The most tokens in a prompt and its answer."""
+        """The most tokens in a prompt and its completion together."""
         planned = self.supervisor.directive.plan.sizing.context
         return min(planned, self.settings.batch_tokens or planned)
 
     @property
     def input_tokens(self) -> int:
+        """The most tokens in a prompt."""
         return min(self.context - 1, self.settings.input_tokens or self.context)
 
     def info(self) -> ModelInfo:

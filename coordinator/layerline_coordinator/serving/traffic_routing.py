@@ -11,14 +11,16 @@ _ADMITTING_SECONDS = 300.0
 
 
 class Traffic:
+    """One coordinator's count of requests, and the routing that the operator has given it."""
+
     def __init__(self) -> None:
         self.routing = Routing()
         self.requests = 0
-        self.num_completions = 0  # that clients have been promised, which `concurrent_requests` limits
-        self.stopping_since: float | None = None  # when the process was told to stop
+        self.num_completions = 0  # Admission reserves these, up to the limit `concurrent_requests`.
+        self.stopping_since: float | None = None  # It is set when the process is told to stop.
         self._busy_at = time.monotonic()
         self._credit: Counter[str] = Counter()
-        self._turn = 0
+        self._next_fallback = 0
 
     @property
     def idle_seconds(self) -> float:
@@ -37,6 +39,7 @@ class Traffic:
 
     @contextmanager
     def request(self) -> Iterator[None]:
+        """Counts a request as in progress while the context is open."""
         self.requests += 1
         try:
             yield
@@ -49,11 +52,16 @@ class Traffic:
         self._credit = Counter({share.address: self._credit[share.address] for share in routing.shares})
 
     def destinations(self, *, would_hold: bool) -> list[str]:
-        """Where to try the next request, in order, before it is served here."""
-        # By credit and not by chance, so that a share is exact over any hundred requests.
+        """Returns the replicas to try in turn before the next request is served here.
+
+        Each call counts as one request towards the replicas' shares.
+        """
+        # Shares go by credit and not by chance, so that each is exact over any hundred requests.
         self._credit.update({share.address: share.percent for share in self.routing.shares})
         due = [address for address, credit in self._credit.most_common(1) if credit >= 100]
         self._credit.subtract(dict.fromkeys(due, 100))
         fallbacks = self.routing.fallbacks if would_hold or not self.routing.open else ()
-        self._turn = (self._turn + 1) % max(1, len(fallbacks))
-        return list(dict.fromkeys([*due, *fallbacks[self._turn :], *fallbacks[: self._turn]]))
+        self._next_fallback = (self._next_fallback + 1) % max(1, len(fallbacks))
+        return list(
+            dict.fromkeys([*due, *fallbacks[self._next_fallback :], *fallbacks[: self._next_fallback]])
+        )

@@ -1,1 +1,1 @@
-"""OTLP traces. Only `export` imports the SDK, and only `setup` imports that, once there is a collector."""
+"""Prometheus metrics and OTLP traces. The OpenTelemetry SDK is imported only if there is a collector."""

@@ -1,4 +1,4 @@
-"""What is counted as it happens. It belongs to the process, and so outlasts a change of model."""
+"""The metrics that are counted as things happen. They belong to the process, and so outlast an upgrade."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
@@ -18,17 +18,19 @@ def _histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -
 
 REQUESTS = _counter("requests", "Requests to generate that have ended.", "outcome")
 ERRORS = _counter("errors", "Errors that clients were sent, in a status or in a stream.", "reason", "status")
-REQUEST_SECONDS = _histogram("request_seconds", "From a request's body to its last token.")
-PREPARATION_SECONDS = _histogram("preparation_seconds", "For its template, tokens and grammar.")
-QUEUE_SECONDS = _histogram("queue_seconds", "For which an answer waited to be admitted.")
-FIRST_TOKEN_SECONDS = _histogram("time_to_first_token_seconds", "From a request's body to its first token.")
-TOKEN_SECONDS = _histogram(
-    "time_between_tokens_seconds", "Between an answer's steps, over the tokens in one."
+REQUEST_SECONDS = _histogram("request_seconds", "Time from a request's body to its last token.")
+PREPARATION_SECONDS = _histogram("preparation_seconds", "Time for a request's template, tokens and grammar.")
+QUEUE_SECONDS = _histogram("queue_seconds", "Time that a sequence waited to be admitted.")
+FIRST_TOKEN_SECONDS = _histogram(
+    "time_to_first_token_seconds", "Time from a request's body to its first token."
 )
-PROMPT_TOKENS = _histogram("prompt_tokens", "In a prompt whose answer began.", _TOKENS)
-ANSWER_TOKENS = _histogram("answer_tokens", "In an answer that began.", _TOKENS)
-CACHED_TOKENS = _counter("cached_tokens", "Of prompts, that came from the prefix cache.")
-RECOVERIES = _counter("recoveries", "Rings that were put together again after a loss.")
-MOVES = _counter("moves", "Planned changes of the ring.")
+TOKEN_SECONDS = _histogram(
+    "time_between_tokens_seconds", "Time between a sequence's steps, over the tokens in one."
+)
+PROMPT_TOKENS = _histogram("prompt_tokens", "Tokens in a prompt whose completion began.", _TOKENS)
+ANSWER_TOKENS = _histogram("answer_tokens", "Tokens in a completion that began.", _TOKENS)
+CACHED_TOKENS = _counter("cached_tokens", "Prompt tokens that came from the prefix cache.")
+RECOVERIES = _counter("recoveries", "Pipelines that were put together again after a loss.")
+MOVES = _counter("moves", "Planned changes of the pipeline.")
 for _outcome in ("finished", "failed", "abandoned"):
     REQUESTS.labels(_outcome)

@@ -1,4 +1,4 @@
-"""Turns journeys into spans, which the SDK's own thread sends to the collector."""
+"""Turns request traces into spans, which the SDK's own thread sends to the collector."""
 
 import asyncio
 import socket
@@ -22,7 +22,10 @@ _W3C = TraceContextTextMapPropagator()
 
 
 class Tracing:
-    """It is not the global provider, or FastAPI would add spans that quote exceptions."""
+    """Starts and exports spans.
+
+    Its provider is not the global one, or FastAPI would add spans that quote exceptions.
+    """
 
     def __init__(self) -> None:
         release = version("layerline")
@@ -33,9 +36,11 @@ class Tracing:
         self._tracer = self._provider.get_tracer("layerline", release)
 
     def begin(self, name: str, headers: Mapping[str, str]) -> "RootSpan":
+        """Starts a span, inside the trace that the W3C headers name if they name one."""
         return RootSpan(self._tracer, name, _W3C.extract(headers))
 
     async def close(self) -> None:
+        """Exports the spans that are left, but waits only briefly for the collector."""
         # The SDK would wait 30 s for a silent collector, and an executor's thread would hold up the exit.
         sending = threading.Thread(target=self._provider.shutdown, daemon=True)
         sending.start()
@@ -43,7 +48,7 @@ class Tracing:
 
 
 class RootSpan:
-    """This coordinator's part of one."""
+    """This coordinator's span for one request. Its `trace` is None if the request is not sampled."""
 
     def __init__(self, tracer: Tracer, name: str, parent: Context) -> None:
         self._tracer = tracer
@@ -57,12 +62,13 @@ class RootSpan:
         self._root.update_name(name)
 
     def end(self, *, failed: bool = False) -> None:
+        """Ends the span, and adds a child for each interval that the trace has recorded."""
         if not (trace := self.trace):
             return
         root, now = self._root, time.perf_counter()
         for interval in trace.intervals:
             if isinstance(interval, StepsInterval):
-                self._add_work(interval, interval.end or now)
+                self._add_steps(interval, interval.end or now)
             else:
                 self._add(root, interval, interval.end or now)
         root.set_attributes(trace.attributes)
@@ -72,13 +78,13 @@ class RootSpan:
             root.set_attribute("error.type", trace.error)
         if failed:
             root.set_status(StatusCode.ERROR)
-        root.end(self._wall(now))
+        root.end(self._wall_ns(now))
 
-    def _add_work(self, work: StepsInterval, end: float) -> None:
-        """A shard's span is as long as its time in all the steps, so that the slowest shows at a glance."""
-        phase = self._add(self._root, Interval(work.name, work.start, attributes=_counts(work)), end)
-        for index, stage in enumerate(work.stages[: len(work.busy)]):
-            start = min(work.arrivals[min(index, len(work.arrivals) - 1)], end)
+    def _add_steps(self, steps: StepsInterval, end: float) -> None:
+        """Adds a phase, and a span for each shard as long as its time in all steps, so the slowest shows."""
+        phase = self._add(self._root, Interval(steps.name, steps.start, attributes=_counts(steps)), end)
+        for index, stage in enumerate(steps.stages[: len(steps.busy)]):
+            start = min(steps.arrivals[min(index, len(steps.arrivals) - 1)], end)
             for shard in stage.ranks:
                 attributes: Attributes = {
                     "layerline.shard": shard.name,
@@ -86,21 +92,21 @@ class RootSpan:
                     "layerline.layer_end": stage.layer_range.end,
                 }
                 interval = Interval(f"layers {stage.layer_range}", start, attributes=attributes)
-                self._add(phase, interval, min(start + work.busy[index], end))
+                self._add(phase, interval, min(start + steps.busy[index], end))
 
     def _add(self, parent: Span, interval: Interval, end: float) -> Span:
         span = self._tracer.start_span(
             interval.name,
             set_span_in_context(parent),
             attributes=interval.attributes,
-            start_time=self._wall(interval.start),
+            start_time=self._wall_ns(interval.start),
         )
-        span.end(self._wall(end))
+        span.end(self._wall_ns(end))
         return span
 
-    def _wall(self, moment: float) -> int:
+    def _wall_ns(self, moment: float) -> int:
         return self._began_ns + round((moment - self._began) * 1e9)
 
 
-def _counts(work: StepsInterval) -> Attributes:
-    return {"layerline.epoch": work.epoch, "layerline.steps": work.steps, "layerline.tokens": work.tokens}
+def _counts(steps: StepsInterval) -> Attributes:
+    return {"layerline.epoch": steps.epoch, "layerline.steps": steps.steps, "layerline.tokens": steps.tokens}

@@ -1,4 +1,4 @@
-"""Whether to trace, from the standard variables. The SDK would meet a bad one by guessing, or in silence."""
+"""Configures tracing from the standard variables, and refuses bad values that the SDK would pass over."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from layerline.errors import LayerlineError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The OpenTelemetry SDK is slow to import, and most servers never need it.
     from layerline_coordinator.telemetry.otlp_exporter import Tracing
 
 _SAMPLERS = [
@@ -23,13 +23,14 @@ _COUNTS = (
 
 
 def tracing_from_environment() -> "Tracing | None":
+    """Returns None unless a collector is named. Raises `InvalidTracing` for a bad variable."""
     endpoint = _otlp_variable("ENDPOINT")
     off = _word("OTEL_SDK_DISABLED") == "true" or _word("OTEL_TRACES_EXPORTER") == "none"
     if off or not os.environ.get(endpoint):
         return None
-    if not _is_url(os.environ[endpoint]):  # not quoted, since it may hold a password
+    if not _is_url(os.environ[endpoint]):  # The message does not quote it, since it may hold a password.
         raise _refusal(f"{endpoint} must be a URL such as http://collector:4318")
-    headers = _otlp_variable("HEADERS")  # the SDK would log a malformed one, key and all
+    headers = _otlp_variable("HEADERS")  # The SDK would log a malformed header, key and all.
     if not all(map(_HEADER.fullmatch, os.environ.get(headers, "").split(","))):
         raise _refusal(f"{headers} must be name=value pairs with commas between, the values URL-encoded")
     _check_choice(_otlp_variable("PROTOCOL"), ["http/protobuf"])
@@ -41,6 +42,7 @@ def tracing_from_environment() -> "Tracing | None":
         if name in os.environ and not _word(name).isdecimal():
             raise _refusal(f"{name} must be a whole number")
     try:
+        # Only now is the SDK known to be needed.
         from layerline_coordinator.telemetry.otlp_exporter import Tracing
 
         return Tracing()
@@ -49,7 +51,7 @@ def tracing_from_environment() -> "Tracing | None":
 
 
 def _otlp_variable(setting: str) -> str:
-    """The one for traces overrides the general one."""
+    """Returns the name of the variable in force, where the one for traces overrides the general one."""
     own = f"OTEL_EXPORTER_OTLP_TRACES_{setting}"
     return own if os.environ.get(own) else f"OTEL_EXPORTER_OTLP_{setting}"
 

@@ -105,14 +105,14 @@ def test_it_follows_the_pipeline_through_the_loss_of_a_shard(page, tiny_model, t
             page.goto(server.url)
             expect(page.get_by_role("status")).to_have_text("Serving")
             stages = [shard for shard in server.cluster()["shards"] if shard["layers"]]
-            expect(page.locator("#ring path")).to_have_count(len(stages))
+            expect(page.locator("#pipeline path")).to_have_count(len(stages))
             expect(page.get_by_label("API key")).to_be_hidden()
             victim = stages[0]["name"]
             survivor, doomed, last = ("right", first, second) if victim == "left" else ("left", second, first)
 
             doomed.kill()
             expect(row(victim)).to_contain_text("Lost")
-            expect(page.locator("#ring path")).to_have_text([f"{survivor}: 0\u20135"])
+            expect(page.locator("#pipeline path")).to_have_text([f"{survivor}: 0\u20135"])
             expect(page.locator("dt:text('Recoveries') + dd")).to_have_text("1")
             say(page, "still there?")
             expect(page.locator(".note")).to_contain_text(" in ")
@@ -126,7 +126,7 @@ def test_it_follows_the_pipeline_through_the_loss_of_a_shard(page, tiny_model, t
 
             last.kill()
             expect(page.get_by_role("status")).to_have_text("Interrupted")
-            expect(page.locator("#ring path.lost")).to_have_count(1)
+            expect(page.locator("#pipeline path.lost")).to_have_count(1)
             expect(page.get_by_role("alert")).to_contain_text(survivor)
             page.get_by_role("button", name="Clear").click()
             say(page, "and now?")

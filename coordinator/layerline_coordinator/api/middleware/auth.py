@@ -10,7 +10,7 @@ _CLIENT = "layerline.client"  # It is a key of the scope, which no client can se
 
 
 class AuthMiddleware:
-    """Refuses a request that lacks its route's key, and notes whose it is."""
+    """Refuses a request that lacks its route's key, and records the caller for `client_of`."""
 
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self._app = app
@@ -26,5 +26,5 @@ class AuthMiddleware:
 
 
 def client_of(scope: Scope) -> str:
-    """Stands for the caller's API key, and is the same on every replica. Empty where no key is needed."""
+    """Returns an id of the caller's API key that is the same on every replica, or "" if none is needed."""
     return str(scope.get(_CLIENT, ""))

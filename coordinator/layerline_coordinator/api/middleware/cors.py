@@ -7,7 +7,7 @@ from layerline_coordinator.interface.engine_client import EngineClient
 
 
 class CorsMiddleware(CORSMiddleware):
-    """They come with the directive, and so may change."""
+    """Answers CORS for the origins in the current settings, which a new directive may change."""
 
     def __init__(self, app: ASGIApp, engine: EngineClient) -> None:
         super().__init__(
@@ -16,7 +16,7 @@ class CorsMiddleware(CORSMiddleware):
         self._engine = engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """With none, it stays out of the way of every token."""
+        # With no origins, Starlette's middleware is skipped, because it would wrap the send of every token.
         await (super().__call__ if self._engine.settings.cors_origins else self.app)(scope, receive, send)
 
     def is_allowed_origin(self, origin: str) -> bool:

@@ -22,8 +22,8 @@ _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::\d*)?")
 class CrossSiteMiddleware:
     """Refuses a request that another site's page has caused, before its body is read.
 
-    With API keys it lets all through, since such a page has no key. So it does with a request that another
-    replica passed on, which came through no socket of ours and was judged there.
+    With API keys it checks nothing, since such a page has no key. Nor does it check a request that another
+    replica forwarded, which came through none of this process's sockets and was checked there.
     """
 
     def __init__(self, app: ASGIApp, engine: EngineClient, keys: Keys) -> None:
@@ -76,6 +76,7 @@ def check_site(scope: Scope, settings: ApiSettings) -> None:
 
 
 def _is_own_name(name: str, settings: ApiSettings) -> bool:
+    """Returns whether the host name is one that no other site can have pointed at this machine."""
     return bool(name) and (
         "." not in name
         or _ip_address(name) is not None
@@ -86,7 +87,7 @@ def _is_own_name(name: str, settings: ApiSettings) -> bool:
 
 
 def _name_in(authority: str) -> str:
-    """Without the port, brackets or a final dot. Empty if it is malformed."""
+    """Returns the host name without its port, brackets or final dot, or "" if it is malformed."""
     found = _AUTHORITY.fullmatch(authority)
     return (found[1] or found[2]) if found else ""
 

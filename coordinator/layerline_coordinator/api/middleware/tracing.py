@@ -1,4 +1,4 @@
-"""The span of an HTTP request."""
+"""Records the root span of an HTTP request."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -29,9 +29,10 @@ class TracingMiddleware:
 
 
 async def _call_traced(tracing: "Tracing", app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Runs the application inside a span, which continues the trace in the request's headers."""
     given = {name.decode(): value.decode("latin-1") for name, value in scope["headers"] if name in _CONTEXT}
     span, status = tracing.begin(scope["method"], given), 0
-    # A replica that is passed the request gets these, and with them the decision whether to sample.
+    # A replica that the request is forwarded to gets these, and with them the decision whether to sample.
     scope["headers"] = [
         *(header for header in scope["headers"] if header[0] not in _CONTEXT),
         *((name.encode(), value.encode()) for name, value in span.headers.items()),
@@ -42,13 +43,13 @@ async def _call_traced(tracing: "Tracing", app: ASGIApp, scope: Scope, receive: 
         await app(scope, receive, send)
         return
 
-    async def noting_the_status(message: Message) -> None:
+    async def send_noting_status(message: Message) -> None:
         nonlocal status
         status = message.get("status", status)
         await send(message)
 
     try:
-        await app(scope, receive, noting_the_status)
+        await app(scope, receive, send_noting_status)
     except Exception as error:
         trace.error, status = type(error).__name__, status or 500
         raise

@@ -1,1 +1,1 @@
-"""OpenAI's API."""
+"""The OpenAI-compatible routes, with their request bodies and reply formats."""

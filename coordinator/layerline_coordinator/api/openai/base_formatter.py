@@ -15,9 +15,11 @@ _encode_text = json.JSONEncoder().encode
 
 
 class OpenAIFormatter(Formatter):
+    """Writes the envelope, the usage and the plain text chunks of chat and text completions."""
+
     def __init__(self, stream: OutputStream, request: Request, prefix: str, kind: str) -> None:
         super().__init__(stream)
-        self._usage_event = bool(
+        self._sends_usage_event = bool(
             request.stream and request.stream_options and request.stream_options.include_usage
         )
         self._head: dict[str, Any] = {
@@ -25,16 +27,16 @@ class OpenAIFormatter(Formatter):
             "object": kind,
             "created": int(time.time()),
         }
-        self._frames: dict[int, tuple[str, str]] = {}
+        self._chunk_frames: dict[int, tuple[str, str]] = {}
 
     def begin(self) -> None:
         model = self.stream.model
         self._head |= {"model": model.name, "system_fingerprint": model.revision}
-        if self._usage_event:
+        if self._sends_usage_event:
             self._head["usage"] = None
 
-    def ending(self) -> str:
-        return (sse_event(self._reply([])) if self._usage_event else "") + "data: [DONE]\n\n"
+    def last_events(self) -> str:
+        return (sse_event(self._reply([])) if self._sends_usage_event else "") + "data: [DONE]\n\n"
 
     def _reply(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return self._head | {"choices": choices, "usage": self._usage()}
@@ -43,28 +45,29 @@ class OpenAIFormatter(Formatter):
         return sse_event(self._head | {"choices": [choice]})
 
     def _text_chunk(self, index: int, text: str) -> str:
-        """All of a token's event but its text is encoded only once."""
-        if not (frame := self._frames.get(index)):
-            before, _, after = self._chunk(choice_entry(index, self._only(""))).rpartition('""')
-            frame = self._frames[index] = before, after
+        """Returns the event for a piece of text. The rest of the event is encoded once for each choice."""
+        if not (frame := self._chunk_frames.get(index)):
+            before, _, after = self._chunk(choice_entry(index, self._text_content(""))).rpartition('""')
+            frame = self._chunk_frames[index] = before, after
         return frame[0] + _encode_text(text) + frame[1]
 
-    def _only(self, text: str) -> dict[str, Any]:
+    def _text_content(self, text: str) -> dict[str, Any]:
+        """Returns the fields in which a streamed choice carries plain text."""
         return {"text": text}
 
     def _usage(self) -> dict[str, Any]:
-        """A prompt counts once, however many answers it has."""
+        """Counts the tokens. A prompt counts once, however many completions it has."""
         choices = self.stream.choices
-        firsts = choices[:: self.stream.request.options.choices]
-        prompt, answer = (
-            sum(len(c.prompt_token_ids) for c in firsts),
-            sum(c.num_output_tokens for c in choices),
-        )
+        one_per_prompt = choices[:: self.stream.request.options.choices]
+        num_prompt_tokens = sum(len(choice.prompt_token_ids) for choice in one_per_prompt)
+        num_output_tokens = sum(choice.num_output_tokens for choice in choices)
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": answer,
-            "total_tokens": prompt + answer,
-            "prompt_tokens_details": {"cached_tokens": sum(c.num_cached_tokens for c in firsts)},
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": num_output_tokens,
+            "total_tokens": num_prompt_tokens + num_output_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(choice.num_cached_tokens for choice in one_per_prompt)
+            },
         }
 
 
@@ -74,12 +77,12 @@ def choice_entry(
     return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
 
 
-def finish_reason(ending: FinishReason) -> str:
-    return "length" if ending == "length" else "stop"
+def finish_reason(reason: FinishReason) -> str:
+    return "length" if reason == "length" else "stop"
 
 
 def token_text(spelling: bytes) -> str:
-    """A token that is no whole characters is shown as its bytes."""
+    """Returns a token's text, or its escaped bytes if they are not whole characters."""
     try:
         return spelling.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Messages and tools, as clients send them and as templates take them."""
+"""Validates a chat's messages and tools as clients send them, and converts them for chat templates."""
 
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -23,7 +23,7 @@ from layerline_coordinator.interface.output_format import Tool, ToolUse
 
 _FEW = Field(max_length=512, fail_fast=True)
 _MODES = ("none", "auto", "required")
-# What other servers put into a chat's prompt, and what does the same here.
+# Other servers put these fields into a chat's prompt. The values say what does the same here.
 _OTHER_PROMPTS = {
     "system": "use a message with the role system",
     "instructions": "use a message with the role system",
@@ -39,6 +39,7 @@ def _as_parts(content: object) -> object:
 
 
 def _only_text(part: object) -> object:
+    """Rewrites other APIs' spellings of a text part, and refuses any other kind of part."""
     match part:
         case {"type": "refusal", "refusal": text}:
             return {"type": "text", "text": text}
@@ -54,6 +55,8 @@ def _only_text(part: object) -> object:
 
 
 class TextPart(BaseModel):
+    """One part of a message's content. Text is the only kind that a model here takes."""
+
     type: Literal["text"]
     text: str
 
@@ -62,24 +65,30 @@ Parts = Annotated[list[Annotated[TextPart, BeforeValidator(_only_text)]], _FEW]
 
 
 def _decoded(arguments: object) -> object:
-    """Templates encode them again."""
+    """Parses a call's arguments, because templates encode them again."""
     try:
         return parse_json(arguments or "{}") if isinstance(arguments, str | None) else arguments
-    except ValueError:  # as a model may have written them
+    except ValueError:  # A model may have written invalid JSON, which is then passed on as text.
         return arguments
 
 
 class CalledFunction(BaseModel):
+    """The name and arguments of a tool call in an earlier message."""
+
     name: str
     arguments: Annotated[Any, AfterValidator(_decoded)] = {}
 
 
 class ToolCall(BaseModel):
+    """A tool call that the assistant made in an earlier message."""
+
     id: str | int = ""
     function: CalledFunction
 
 
 class Message(BaseModel):
+    """One message of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Parts, BeforeValidator(_as_parts, str | list[TextPart])] | None = None
     name: str | None = None
@@ -98,6 +107,7 @@ class Message(BaseModel):
         return message
 
     def for_template(self) -> dict[str, Any]:
+        """Returns the message as chat templates expect it, with its content as one string."""
         message: dict[str, Any] = {
             "role": "system" if self.role == "developer" else self.role,
             "content": "\n".join(part.text for part in self.content or ()) or self.refusal or "",
@@ -119,6 +129,8 @@ Messages = Annotated[list[Message], FAIL_FAST, Field(min_length=1, max_length=16
 
 
 class Function(BaseModel):
+    """The definition of a tool. With `strict`, a grammar holds its arguments to the schema."""
+
     name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))
@@ -126,6 +138,8 @@ class Function(BaseModel):
 
 
 class FunctionTool(BaseModel):
+    """An entry of `tools`."""
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -137,20 +151,28 @@ class FunctionTool(BaseModel):
 
 
 class FunctionName(BaseModel):
+    """A reference to one of the request's tools."""
+
     name: str
 
 
 class NamedTool(BaseModel):
+    """A `tool_choice` that forces one tool, or an entry of `allowed_tools`."""
+
     type: Literal["function"] = "function"
     function: FunctionName
 
 
 class AllowedTools(BaseModel):
+    """The tools that may be called, and whether one must be."""
+
     mode: Literal["auto", "required"]
     tools: Annotated[list[NamedTool], _FEW]
 
 
 class ToolSubset(BaseModel):
+    """A `tool_choice` that narrows the request's tools to some of them."""
+
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -168,6 +190,8 @@ ToolChoice = Annotated[
 
 
 class ChatFields(ThinkingFields):
+    """The fields that decide a chat's prompt. Generating, tokenizing and exporting all take them."""
+
     messages: Messages
     tools: Annotated[list[FunctionTool], _FEW] | None = None
     tool_choice: ToolChoice | None = Field(
@@ -203,17 +227,17 @@ class ChatFields(ThinkingFields):
             raise ValueError("tools: two have the same name")
         if len(to_json([tool.function.parameters for tool in self.tools or ()])) > MAX_CONSTRAINT_BYTES:
             raise ValueError(f"tools: their parameters pass the limit of {MAX_CONSTRAINT_BYTES >> 10} KiB")
-        chosen, required, _ = self._choice()
+        chosen, required, _ = self._tool_choice()
         if unknown := [name for name in chosen if name not in names]:
             raise ValueError(f"tool_choice: {unknown[0]!r:.80} is not among the tools")
         if required and not chosen:
             raise ValueError("tool_choice: a call is required, but there is no tool to call")
-        _ = self.chat  # here, since a large body is checked off the event loop
+        _ = self.chat  # It is built during validation, which for a large body runs off the event loop.
         return self
 
     @cached_property
     def chat(self) -> Chat:
-        (names, required, parallel), tools = self._choice(), self.tools or []
+        (names, required, parallel), tools = self._tool_choice(), self.tools or []
         functions = [tool.function for tool in tools if tool.function.name in names]
         use = ToolUse([Tool(f.name, f.parameters, bool(f.strict)) for f in functions], required, parallel)
         # A model that is to choose for itself is shown only what it may choose.
@@ -230,8 +254,8 @@ class ChatFields(ThinkingFields):
             continues,
         )
 
-    def _choice(self) -> tuple[list[str], bool, bool]:
-        """The tools that may be called, whether one must be, and whether several may be."""
+    def _tool_choice(self) -> tuple[list[str], bool, bool]:
+        """Returns the tools that may be called, whether one must be, and whether several may be."""
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
         if isinstance(choice, ToolSubset):
             subset = choice.allowed_tools

@@ -20,6 +20,8 @@ _FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
 
 class ChatFormatter(OpenAIFormatter):
+    """Writes outputs as chat messages or their deltas, with content, reasoning and tool calls apart."""
+
     def __init__(self, stream: OutputStream, request: ChatRequest) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         super().__init__(stream, request, "chatcmpl", kind)
@@ -33,7 +35,9 @@ class ChatFormatter(OpenAIFormatter):
                 outputs[0].choice, [part for output in outputs for part in _parts(output)]
             )
             choices.append(
-                choice_entry(index, {"message": message}, self._logprobs(outputs), self._reason(outputs[-1]))
+                choice_entry(
+                    index, {"message": message}, self._logprobs(outputs), self._finish_reason(outputs[-1])
+                )
             )
         return self._reply(choices)
 
@@ -42,7 +46,7 @@ class ChatFormatter(OpenAIFormatter):
         if output.choice.num_output_tokens > 1 and not (
             output.parts is not None or output.finish_reason or self._scored
         ):
-            return output.text and self._text_chunk(index, output.text)  # nearly every token
+            return output.text and self._text_chunk(index, output.text)  # Nearly every token ends here.
         if output.choice.num_output_tokens == 1:
             events = self._chunk(choice_entry(index, {"delta": {"role": "assistant", "content": ""}}))
         logprobs = self._logprobs([output]) if self._scored and not output.is_end_token else None
@@ -57,10 +61,10 @@ class ChatFormatter(OpenAIFormatter):
         if logprobs:
             events += self._chunk(choice_entry(index, {"delta": {}}, logprobs))
         if output.finish_reason:
-            events += self._chunk(choice_entry(index, {"delta": {}}, None, self._reason(output)))
+            events += self._chunk(choice_entry(index, {"delta": {}}, None, self._finish_reason(output)))
         return events
 
-    def _only(self, text: str) -> dict[str, Any]:
+    def _text_content(self, text: str) -> dict[str, Any]:
         return {"delta": {"content": text}}
 
     def _message(self, choice: Choice, parts: list[OutputPart]) -> dict[str, Any]:
@@ -88,23 +92,23 @@ class ChatFormatter(OpenAIFormatter):
             return {"tool_calls": [{"index": number, **_call(choice.tool_call_ids[number], part.text)}]}
         return {"tool_calls": [{"index": number, "function": {"arguments": part.text}}]}
 
-    def _reason(self, last: TokenOutput) -> str:
+    def _finish_reason(self, last: TokenOutput) -> str:
         called = last.choice.tool_call_ids and last.finish_reason == "end_token"
         return "tool_calls" if called else finish_reason(last.finish_reason)
 
     def _logprobs(self, outputs: Iterable[TokenOutput]) -> dict[str, Any] | None:
-        """Of every token but the one that ends the turn."""
+        """Lists the log probability of every token but the end token, if they were asked for."""
         if not self._scored:
             return None
         content = [
-            self._described(output.token_id, score.logprob)
-            | {"top_logprobs": list(map(self._described, score.top_tokens, score.top_logprobs))}
+            self._logprob_entry(output.token_id, score.logprob)
+            | {"top_logprobs": list(map(self._logprob_entry, score.top_tokens, score.top_logprobs))}
             for output in outputs
             if (score := output.score) is not None and not output.is_end_token
         ]
         return {"content": content, "refusal": None}
 
-    def _described(self, token: int, logprob: float) -> dict[str, Any]:
+    def _logprob_entry(self, token: int, logprob: float) -> dict[str, Any]:
         spelling = self.stream.token_names[token].spelling
         return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}
 

@@ -16,13 +16,17 @@ from layerline_coordinator.interface.engine_client import OutputStream
 from layerline_coordinator.interface.outputs import Choice, TokenOutput
 
 
-class _Listed(NamedTuple):
+class _ListedToken(NamedTuple):
+    """One entry of a reply's `logprobs`, with the character at which its token starts."""
+
     token: int
     score: Score | None
     offset: int
 
 
 class CompletionFormatter(OpenAIFormatter):
+    """Writes outputs as text completions, with the echoed prompt and log probabilities if asked."""
+
     def __init__(self, stream: OutputStream, request: CompletionRequest) -> None:
         super().__init__(stream, request, "cmpl", "text_completion")
         self._request = request
@@ -31,7 +35,7 @@ class CompletionFormatter(OpenAIFormatter):
 
     def whole(self, completions: Sequence[Sequence[TokenOutput]]) -> object:
         request, size = self._request, self.stream.request.options.choices
-        if request.selects:
+        if request.picks_best:
             groups = (completions[start : start + size] for start in range(0, len(completions), size))
             completions = [outputs for group in groups for outputs in best_first(group)[: request.n or 1]]
         return self._reply([self._entry(index, outputs) for index, outputs in enumerate(completions)])
@@ -42,29 +46,31 @@ class CompletionFormatter(OpenAIFormatter):
         return self._chunk(self._entry(output.choice.index, [output]))
 
     def _entry(self, index: int, outputs: Sequence[TokenOutput]) -> dict[str, Any]:
-        choice, ending = outputs[0].choice, outputs[-1].finish_reason
+        """Returns one choice's JSON for some of its outputs. The first call for a choice adds the echo."""
+        choice, reason = outputs[0].choice, outputs[-1].finish_reason
         prompt, starts = choice.prompt_text, choice.prompt_offsets
         texts, listed = [], []
         if self._request.echo and choice not in self._offsets:
             texts, listed = (
                 [prompt],
-                list(map(_Listed, choice.prompt_token_ids, [None, *choice.prompt_scores], starts)),
+                list(map(_ListedToken, choice.prompt_token_ids, [None, *choice.prompt_scores], starts)),
             )
-        if self._request.max_tokens == 0:  # the one token that the scheduler needs was not asked for
-            outputs, ending, choice.num_output_tokens = (), "length", 0
+        # The scheduler needs to generate one token, which the client did not ask for.
+        if self._request.max_tokens == 0:
+            outputs, reason, choice.num_output_tokens = (), "length", 0
         offset = self._offsets.get(choice, len(prompt))
         for output in outputs:
             if not output.is_end_token:
-                listed.append(_Listed(output.token_id, output.score, offset))
+                listed.append(_ListedToken(output.token_id, output.score, offset))
             texts.append(output.text)
             offset += len(output.text)
         self._offsets[choice] = offset
         logprobs = None if self._request.logprobs is None else self._logprobs(listed)
         return choice_entry(
-            index, {"text": "".join(texts)}, logprobs, finish_reason(ending) if ending else None
+            index, {"text": "".join(texts)}, logprobs, finish_reason(reason) if reason else None
         )
 
-    def _logprobs(self, listed: Sequence[_Listed]) -> dict[str, Any]:
+    def _logprobs(self, listed: Sequence[_ListedToken]) -> dict[str, Any]:
         def name(token: int) -> bytes:
             return self.stream.token_names[token].spelling
 

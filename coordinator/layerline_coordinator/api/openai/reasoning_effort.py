@@ -17,7 +17,7 @@ _BUDGETS = (
     "thinking_budget_tokens",
     "thinking_token_budget",
 )
-# With the values that ask for what happens anyway.
+# These fields are refused, except with the values listed, which ask for what happens anyway.
 _UNHONOURED: dict[str, tuple[object, ...]] = {
     "include_reasoning": (True,),
     "separate_reasoning": (True,),
@@ -28,7 +28,7 @@ _OURS = "use reasoning_effort, where 'none' turns thinking off, and max_tokens, 
 
 
 class ThinkingFields(Body):
-    """`reasoning_effort`, and the other spellings of it."""
+    """Takes `reasoning_effort`, and other servers' spellings of it."""
 
     reasoning_effort: Effort | None = Field(
         None, description="enable_thinking, thinking, think and reasoning are read as this."
@@ -40,7 +40,7 @@ class ThinkingFields(Body):
         return self
 
     def effort(self) -> str | None:
-        """The one effort that all the fields ask for, if any does."""
+        """Returns the effort that the fields agree on, or None. Raises `ValueError` if they disagree."""
         given = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
         for name, harmless in _UNHONOURED.items():
             if name in given and given[name] not in harmless:
@@ -57,6 +57,7 @@ class ThinkingFields(Body):
 
 
 def _switch(name: str, value: Any) -> set[str]:
+    """Returns the efforts that a field's value asks for, be it a flag, a word or an object."""
     if isinstance(value, dict):
         return set[str]().union(*(_member(f"{name}.{key}", key, item) for key, item in value.items()))
     if value in (True, _ON, "enabled", "adaptive", "auto"):
@@ -70,7 +71,7 @@ def _switch(name: str, value: Any) -> set[str]:
 
 def _member(name: str, key: str, value: Any) -> set[str]:
     if value is None or key == "summary" or (key, value) == ("exclude", False):
-        return set()  # the whole of the reasoning is always returned
+        return set()  # The whole of the reasoning is always returned.
     if key in ("type", "enabled", "effort"):
         return _switch(name, value)
     if key in ("budget_tokens", "max_tokens"):
@@ -79,7 +80,7 @@ def _member(name: str, key: str, value: Any) -> set[str]:
 
 
 def _budget(name: str, tokens: Any) -> set[str]:
-    """-1 sets no limit."""
+    """Accepts only the budgets 0, which turns thinking off, and -1, which sets no limit."""
     if tokens not in (0, -1):
         raise _unsupported(name)
     return {"none"} if tokens == 0 else set()

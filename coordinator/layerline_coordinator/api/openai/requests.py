@@ -48,7 +48,10 @@ Prompts = Annotated[
 
 
 def _as_biases(biases: object) -> object:
-    """They are counted first, or each wrong one would make an error. llama.cpp bans a token with false."""
+    """Reads `logit_bias` as a map or as pairs, where llama.cpp's clients ban a token with false.
+
+    The entries are counted first, because each wrong one would otherwise make an error of its own.
+    """
     if not isinstance(biases, dict | list):
         return biases
     if len(biases) > _MAX_BIASES:
@@ -64,10 +67,14 @@ def _as_biases(biases: object) -> object:
 
 
 class StreamOptions(BaseModel):
+    """Says whether a stream ends with an event that has the usage."""
+
     include_usage: bool | None = None
 
 
 class Request(request_fields.GenerationBody):
+    """The sampling and streaming parameters that chat and text completions share."""
+
     unsupported = UNSUPPORTED
 
     model: str | None = Field(None, description="Any name is accepted.")
@@ -101,6 +108,8 @@ class Request(request_fields.GenerationBody):
 
 
 class CompletionRequest(Request):
+    """The body of `/v1/completions`."""
+
     unsupported = Request.unsupported | {
         "tools": ([],),
         "top_logprobs": (0,),
@@ -120,7 +129,7 @@ class CompletionRequest(Request):
     @field_validator("logprobs", mode="before")
     @classmethod
     def _false_is_none(cls, logprobs: object) -> object:
-        """It would pass for 0, which asks for the chosen token's."""
+        """Keeps false from passing for 0, which asks for the chosen token's log probability."""
         return None if logprobs is False else logprobs
 
     @model_validator(mode="after")
@@ -129,12 +138,13 @@ class CompletionRequest(Request):
             raise ValueError("max_tokens may be 0 only with echo")
         if self.best_of and self.best_of < (self.n or 1):
             raise ValueError("best_of must be at least n")
-        if self.stream and self.selects:
+        if self.stream and self.picks_best:
             raise ValueError("the best of best_of answers cannot be streamed")
         return self
 
     @property
-    def selects(self) -> bool:
+    def picks_best(self) -> bool:
+        """Whether more completions are generated than returned."""
         return (self.best_of or 1) > (self.n or 1)
 
     @property
@@ -149,7 +159,7 @@ class CompletionRequest(Request):
         options = self._options(
             max_tokens=None if limit < 0 else max(1, limit),
             choices=self.best_of or self.n or 1,
-            alternatives=0 if self.logprobs is None and self.selects else self.logprobs,
+            alternatives=0 if self.logprobs is None and self.picks_best else self.logprobs,
             score_from=int(bool(self.echo) and self.logprobs is not None),
             return_prompt_text=self.needs_prompt_text,
         )
@@ -157,6 +167,8 @@ class CompletionRequest(Request):
 
 
 class ChatRequest(ChatFields, Request):
+    """The body of `/v1/chat/completions`."""
+
     unsupported = Request.unsupported | {"echo": (False,), "best_of": (1,)}
 
     max_tokens: request_fields.TokenLimit | None = None

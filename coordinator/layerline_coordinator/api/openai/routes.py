@@ -1,4 +1,4 @@
-"""OpenAI's routes."""
+"""The routes `/v1/chat/completions`, `/v1/completions` and `/v1/models`."""
 
 import time
 from dataclasses import replace

@@ -1,1 +1,1 @@
-"""Text Generation Inference's API."""
+"""The routes of Text Generation Inference (TGI), with their request bodies and reply formats."""

@@ -13,6 +13,8 @@ _REASONS = {"end_token": "eos_token", "stop_string": "stop_sequence", "length": 
 
 
 class TgiFormatter(Formatter):
+    """Writes outputs as TGI's generated text, details and token events."""
+
     def __init__(self, stream: OutputStream, request: GenerateRequest, *, in_array: bool = False) -> None:
         super().__init__(stream)
         self._given = request.parameters or Parameters()
@@ -72,7 +74,7 @@ class TgiFormatter(Formatter):
         return details
 
     def _token(self, output: TokenOutput) -> dict[str, Any]:
-        """The texts of those that are not special add up to the answer."""
+        """Lists one token. The texts of the tokens that are not special add up to the generated text."""
         assert output.score
         listed = self._listed(output.token_id, output.score.logprob)
         return listed if listed["special"] else listed | {"text": output.text}

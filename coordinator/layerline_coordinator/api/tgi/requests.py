@@ -16,6 +16,8 @@ _PASSED_ON = {
 
 
 class Parameters(request_fields.GenerationBody):
+    """The `parameters` of a request to generate."""
+
     unsupported = UNSUPPORTED | {
         "logit_bias": ({}, []),
         "stop_token_ids": ([],),
@@ -55,7 +57,7 @@ class Parameters(request_fields.GenerationBody):
 
     @property
     def samples(self) -> bool:
-        """As in TGI, any parameter of the draw turns it on."""
+        """Whether tokens are sampled. As in TGI, any sampling parameter turns that on."""
         cuts = (
             (self.top_k or 0) > 0
             or self.min_p
@@ -65,6 +67,8 @@ class Parameters(request_fields.GenerationBody):
 
 
 class GenerateRequest(request_fields.Body):
+    """The body of `/generate` and `/generate_stream`."""
+
     inputs: str
     parameters: Parameters | None = None
     cache_salt: request_fields.CacheSalt | None = None
@@ -98,8 +102,12 @@ class GenerateRequest(request_fields.Body):
 
 
 class RootRequest(GenerateRequest):
+    """The body of `POST /`, which says itself whether to stream."""
+
     stream: bool | None = None
 
 
 class TokenizeRequest(request_fields.Body):
+    """The body of `/tokenize`."""
+
     inputs: str

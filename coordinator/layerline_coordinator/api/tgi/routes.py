@@ -1,4 +1,4 @@
-"""TGI's routes."""
+"""TGI's routes that generate and tokenize, and its `/info`."""
 
 import asyncio
 import json

@@ -12,6 +12,7 @@ _SCRIPTS = ("common.js", "pipeline_view.js", "cluster_polling.js", "chat.js")
 
 
 def web_ui_routes() -> APIRouter:
+    """Serves the page, under a content security policy that allows only its own style and script."""
     style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
     html = Template(_read("page.html")).substitute(style=style, script=script)
     policy = (
@@ -23,7 +24,7 @@ def web_ui_routes() -> APIRouter:
         "base-uri 'none'",
         "form-action 'none'",
         "frame-ancestors 'none'",
-        "require-trusted-types-for 'script'",  # the browser then refuses to parse any string as markup
+        "require-trusted-types-for 'script'",  # The browser then parses no string as markup.
         "trusted-types 'none'",
     )
     headers = {

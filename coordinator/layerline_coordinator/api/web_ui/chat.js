@@ -1,9 +1,9 @@
-// The chat box.
+// Runs the chat box, which streams from /v1/chat/completions.
 
-const TEMPERATURE = 0.7; // unless the model's file has its own
+const TEMPERATURE = 0.7; // It applies unless the model's file has its own.
 
-let turns = []; // each a question and its answer, oldest first
-let answering = null; // the AbortController of the answer under way
+let turns = []; // Each is a question and its reply, the oldest first.
+let answering = null; // This is the AbortController of the reply under way.
 
 async function* eventsOf(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();

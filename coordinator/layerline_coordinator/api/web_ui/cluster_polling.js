@@ -1,11 +1,11 @@
-// Keeps the drawing current, and asks for a key when the server does.
+// Polls /v1/cluster to keep the drawing current, and asks for a key when the server does.
 
-const LOOK_MILLISECONDS = 500;
-const LOCKED_LOOK_MILLISECONDS = 3000; // each of these counts among the server's errors
-const PATIENCE_MILLISECONDS = 5000;
+const POLL_MILLISECONDS = 500;
+const LOCKED_POLL_MILLISECONDS = 3000; // Each refused poll counts among the server's errors.
+const TIMEOUT_MILLISECONDS = 5000;
 
 let lastSeen = null; // the latest reply of /v1/cluster
-let lookNow = () => {};
+let pollNow = () => {};
 
 function announce(phase, problem, {stale}) {
   // Screen readers speak these at each write.
@@ -22,11 +22,11 @@ function phaseOf({phase}) {
   return phase === "Idle" ? "Starting" : phase === "HandedOver" ? "Handed over" : phase;
 }
 
-// Returns how long to wait before the next look.
-async function look() {
+// Returns how long to wait before the next poll.
+async function poll() {
   const key = apiKey;
   try {
-    lastSeen = await (await call("v1/cluster", {signal: AbortSignal.timeout(PATIENCE_MILLISECONDS)})).json();
+    lastSeen = await (await call("v1/cluster", {signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS)})).json();
     const problem = lastSeen.problem ?? lastSeen.upgrade?.problem;
     draw(lastSeen);
     announce(phaseOf(lastSeen), problem && sentence(problem.message), {stale: false});
@@ -36,23 +36,23 @@ async function look() {
     if (error.status === 401) {
       announce("Locked", key ? "That key was refused." : "This server needs an API key.", {stale: true});
       byId("key-form").hidden = false;
-      return LOCKED_LOOK_MILLISECONDS;
+      return LOCKED_POLL_MILLISECONDS;
     }
     const why = error instanceof Refusal && error.message;
     announce("Unreachable", why ? sentence(why) : "The coordinator does not answer.", {stale: true});
   }
-  return LOOK_MILLISECONDS;
+  return POLL_MILLISECONDS;
 }
 
 byId("key-form").onsubmit = (event) => {
   event.preventDefault();
   [apiKey, byId("key").value] = [byId("key").value.trim(), ""];
-  lookNow();
+  pollNow();
 };
 
 (async () => {
   for (;;) {
-    const milliseconds = await look();
-    await new Promise((resolve) => setTimeout((lookNow = resolve), milliseconds));
+    const milliseconds = await poll();
+    await new Promise((resolve) => setTimeout((pollNow = resolve), milliseconds));
   }
 })();

@@ -1,7 +1,7 @@
 // The scripts are joined into one module. Whatever the server says enters the page as a text node.
 
 const byId = (id) => document.getElementById(id);
-let apiKey = ""; // in memory only, so that it ends with the tab
+let apiKey = ""; // It is kept only in memory, so that it ends with the tab.
 
 function element(tag, className, ...children) {
   const node = document.createElement(tag);

@@ -1,8 +1,8 @@
-// Draws one reply of /v1/cluster.
+// Draws one reply of /v1/cluster: the pipeline's stages as arcs of a circle, its shards and its figures.
 
 const RADIUS = 98;
 const TONES = 6;
-const LEAST_LABELLED_TURN = 0.05;
+const MIN_LABELLED_TURN = 0.05;
 
 const layerCount = ({layers}) => (layers ? layers.end - layers.start : 0);
 const layerRange = ({layers: {start, end}}) => (end - start > 1 ? `${start}–${end - 1}` : `${start}`);
@@ -20,12 +20,12 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
-// Kept between drawings, or its animation would start again with each.
+// This node is kept between drawings, or its animation would start again with each.
 const flow = shape("circle", {class: "flow", r: RADIUS - 29, pathLength: 36});
 
 let drawn = {epoch: null, stages: []};
 
-// The mean since the last look, or as it was if there has been no step.
+// Returns a stage's mean step time since the last poll, or the earlier one if it has run no step since.
 function stepSeconds(timing, earlier) {
   if (!timing) return 0;
   const {steps, busy_seconds} = earlier?.timing ?? {steps: 0, busy_seconds: 0};
@@ -44,7 +44,7 @@ function stagesOf(cluster) {
   return stages;
 }
 
-// Nodes that are as before stay, and with them a selection or a tooltip.
+// Replaces only the children that changed, so that a selection or a tooltip on the others stays.
 function update(parent, children) {
   if (parent.children.length !== children.length) return parent.replaceChildren(...children);
   children.forEach((child, index) => child.isEqualNode(parent.children[index]) || parent.children[index].replaceWith(child));
@@ -63,7 +63,7 @@ function toneOf(shards, stageIndex) {
   return stageIndex < 0 || !shards[0].state ? "idle" : `tone-${stageIndex % TONES}`;
 }
 
-function drawRing(cluster, stages) {
+function drawPipeline(cluster, stages) {
   const total = stages.at(-1)?.layers.end ?? 0;
   const parts = stages.flatMap((stage, index) => {
     const [start, end] = [stage.layers.start / total, stage.layers.end / total];
@@ -74,12 +74,12 @@ function drawRing(cluster, stages) {
     const path = shape("path", {d, class: toneOf(stage.ranks, index)}, title);
     const [x, y] = pointAt((start + end) / 2, RADIUS + 33);
     const label = shape("text", {x: 1.11 * x, y, class: "range"}, layerRange(stage));
-    return end - start < LEAST_LABELLED_TURN ? [path] : [path, label];
+    return end - start < MIN_LABELLED_TURN ? [path] : [path, label];
   });
-  const ring = byId("ring");
-  if (!flow.isConnected) ring.append(flow, shape("g", {}));
-  ring.classList.toggle("busy", cluster.phase === "Serving" && cluster.requests > 0);
-  update(ring.lastChild, [
+  const diagram = byId("pipeline");
+  if (!flow.isConnected) diagram.append(flow, shape("g", {}));
+  diagram.classList.toggle("busy", cluster.phase === "Serving" && cluster.requests > 0);
+  update(diagram.lastChild, [
     ...parts,
     shape("text", {y: -12, class: "large"}, total || "–"),
     shape("text", {y: 16, class: "caption"}, total ? `layers, ${counted(stages.length, "stage")}` : "no plan yet"),
@@ -130,7 +130,7 @@ function draw(cluster) {
   const [slowest] = stages.filter((stage) => stage.seconds).sort((a, b) => b.seconds - a.seconds);
   byId("model").textContent = cluster.model?.name ?? "";
   document.title = cluster.model ? `${cluster.model.name} · layerline` : "layerline";
-  drawRing(cluster, stages);
+  drawPipeline(cluster, stages);
   drawShards(cluster, stages, stages.length > 1 ? slowest : undefined);
   drawFigures(cluster, slowest);
 }

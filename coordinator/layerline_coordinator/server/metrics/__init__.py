@@ -1,1 +1,1 @@
-"""What /metrics gives. docs/monitoring.md lists all of it."""
+"""Builds the reply of `/metrics`, all of which docs/monitoring.md lists."""

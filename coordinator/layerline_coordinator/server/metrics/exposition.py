@@ -1,4 +1,7 @@
-"""All metrics, and some again under the names that TGI's dashboards and the Inference Extension read."""
+"""Gathers all metrics, and repeats some under the names that TGI's and vLLM's consumers read.
+
+TGI's dashboards read the former, and the Gateway API's Inference Extension the latter.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -28,6 +31,8 @@ _TGI_FAILURES = {"429": "overloaded", "400": "validation", "500": "generation", 
 
 
 class Exposition(Collector):
+    """Collects the counted metrics, the readings and their aliases for one scrape."""
+
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
 
@@ -57,7 +62,7 @@ def _renamed(family: Metric, name: str) -> Metric:
 
 
 def _tgi_counts(own: Mapping[str, Metric]) -> Iterator[Metric]:
-    """Untyped, since a counter's name would get the ending `_total`."""
+    """Yields TGI's request counts. They are untyped, since a counter's name would get `_total` added."""
     ended = {sample.labels["outcome"]: sample.value for sample in own["layerline_requests"].samples}
     yield UnknownMetricFamily("tgi_request_count", "Requests that have ended.", sum(ended.values()))
     yield UnknownMetricFamily("tgi_request_success", "Those that finished.", ended["finished"])

@@ -1,4 +1,4 @@
-"""What is read off the coordinator at each scrape."""
+"""The gauges and counters that are read off the coordinator at each scrape."""
 
 from collections.abc import Iterator
 
@@ -13,25 +13,33 @@ from layerline_coordinator.serving.served_model import ServedModel
 def readings(coordinator: Coordinator) -> Iterator[Metric]:
     schedulers = [served.engine.scheduler for served in coordinator.revisions]
     yield _gauge("serving", "1 while a request would be served at once.", not coordinator.would_hold)
-    yield _gauge("answers_running", "Those that hold KV pages.", sum(len(s.running) for s in schedulers))
-    yield _gauge("answers_waiting", "Those that wait for them.", sum(len(s.waiting) for s in schedulers))
+    yield _gauge("answers_running", "Sequences that hold KV pages.", sum(len(s.running) for s in schedulers))
+    yield _gauge(
+        "answers_waiting", "Sequences that wait for KV pages.", sum(len(s.waiting) for s in schedulers)
+    )
     if not (served := coordinator.served):
         return
     scheduler, model = served.engine.scheduler, served.model
     pages = scheduler.pages
     info = GaugeMetricFamily(
-        "layerline_model_info", "The one that takes new requests.", labels=["model", "revision"]
+        "layerline_model_info", "The model that takes new requests.", labels=["model", "revision"]
     )
     info.add_metric([model.name, model.revision], 1)
     yield info
     yield _gauge("kv_capacity_tokens", "The size of the KV pool.", pages.size * PAGE_TOKENS)
     yield _gauge(
-        "kv_used_ratio", "Of it, without cached pages.", 1 - pages.num_free / pages.size if pages.size else 0
+        "kv_used_ratio",
+        "The used share of the KV pool, without cached pages.",
+        1 - pages.num_free / pages.size if pages.size else 0,
     )
     for name, meaning, value in [
-        ("recomputed_tokens", "After a preemption or a loss.", scheduler.recomputed_tokens),
-        ("guessed_tokens", "By speculation.", scheduler.guessed_tokens),
-        ("accepted_tokens", "Guesses that were right.", scheduler.accepted_tokens),
+        (
+            "recomputed_tokens",
+            "Tokens computed again after a preemption or a loss.",
+            scheduler.recomputed_tokens,
+        ),
+        ("guessed_tokens", "Draft tokens that were proposed.", scheduler.guessed_tokens),
+        ("accepted_tokens", "Draft tokens that were accepted.", scheduler.accepted_tokens),
     ]:
         yield CounterMetricFamily(f"layerline_{name}", meaning, value)
     if not coordinator.successor:
@@ -46,12 +54,12 @@ def _shards(served: ServedModel) -> Iterator[Metric]:
         return CounterMetricFamily(f"layerline_shard_{name}", meaning, labels=["shard"])
 
     families = up, layers, used, limit, steps, busy = (
-        gauge("up", "1 if it answers the coordinator."),
-        gauge("layers", "That it runs."),
-        gauge("memory_bytes", "That it takes on its device."),
-        gauge("memory_limit_bytes", "That it may take."),
-        counter("steps", "That it has run since the ring last changed."),
-        counter("busy_seconds", "That those took."),
+        gauge("up", "1 if the shard answers the coordinator."),
+        gauge("layers", "Layers that the shard runs."),
+        gauge("memory_bytes", "Memory that the shard takes on its device."),
+        gauge("memory_limit_bytes", "Memory that the shard may take."),
+        counter("steps", "Steps that the shard has run since the pipeline last changed."),
+        counter("busy_seconds", "Time that the shard spent on those steps."),
     )
     state, engine = served.supervisor.describe(), served.engine
     if state.phase == "Asleep":

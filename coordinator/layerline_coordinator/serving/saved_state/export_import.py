@@ -1,4 +1,4 @@
-"""Exports and imports, a block at a time."""
+"""Exports and imports saved conversations, a block at a time."""
 
 import asyncio
 import tempfile
@@ -36,6 +36,8 @@ _DIFFERENCES = {
 
 @dataclass(frozen=True)
 class ImportedState:
+    """The tokens whose KV was imported, and their messages if they were saved as a chat."""
+
     tokens: list[int]
     messages: list[dict[str, Any]] | None
 
@@ -48,16 +50,21 @@ async def export_state(
     client: str = "",
     cache_salt: str = "",
 ) -> None:
-    """Uses the prefix cache of that client and salt. `announce` gets the file's size once its KV is there."""
-    served = _serving(coordinator)
+    """Writes the prompt's KV, computing whatever the prefix cache of that client and salt lacks.
+
+    `announce` is given the file's size once all the KV is there, before the first `write`.
+    """
+    served = _require_own_model(coordinator)
     if isinstance(prompt, Chat):
-        tokens, messages = await _lasting_tokens(served, prompt), [dict(m) for m in prompt.messages]
+        tokens, messages = await _stable_prefix_tokens(served, prompt), [dict(m) for m in prompt.messages]
     else:
         tokens, messages = await tokenize_prompt(served, prompt), None
     _check_room(served, len(tokens))
     header = header_for(served, len(tokens), messages)
     writer = StateWriter(header, tokens)
-    with closing(PageExporter(_still(coordinator, served, header), tokens, client, cache_salt)) as export:
+    with closing(
+        PageExporter(_require_same_model(coordinator, served, header), tokens, client, cache_salt)
+    ) as export:
         await export.computed()
         await announce(writer.size)
         await write(writer.opening)
@@ -74,7 +81,7 @@ async def import_state(
 
     The whole file is checked, and waits on disk, before a page is taken for it.
     """
-    served, reader = _serving(coordinator), StateReader(chunks)
+    served, reader = _require_own_model(coordinator), StateReader(chunks)
     header = await reader.header()
     _check_identity(served, header)
     _check_room(served, header.tokens)
@@ -87,7 +94,7 @@ async def import_state(
             async for block in reader.blocks(header):
                 await asyncio.to_thread(spool.write, block)
             with closing(
-                PageImporter(_still(coordinator, served, header), tokens, client, cache_salt)
+                PageImporter(_require_same_model(coordinator, served, header), tokens, client, cache_salt)
             ) as target:
                 await _copy(header, spool, target)
                 _check_identity(served, header)
@@ -100,8 +107,11 @@ async def import_state(
     return ImportedState(tokens, header.messages)
 
 
-async def _lasting_tokens(served: ServedModel, chat: Chat) -> list[int]:
-    """Those that the next prompt will begin with. Many templates show the last turn unlike an earlier one."""
+async def _stable_prefix_tokens(served: ServedModel, chat: Chat) -> list[int]:
+    """Returns the tokens that the chat's next prompt will begin with.
+
+    Many templates show the last turn unlike an earlier one, so two possible sequels are compared.
+    """
     last = chat.messages[-1]
     if last["role"] in ("user", "tool"):
         sequels = [chat, replace(chat, variables={**chat.variables, "add_generation_prompt": False})]
@@ -114,6 +124,7 @@ async def _lasting_tokens(served: ServedModel, chat: Chat) -> list[int]:
 
 
 async def _copy(header: Header, spool: IO[bytes], target: PageImporter) -> None:
+    """Copies the blocks into pages, and starts over whenever the pages are lost meanwhile."""
     while True:
         await target.begin()
         spool.seek(0)
@@ -125,14 +136,15 @@ async def _copy(header: Header, spool: IO[bytes], target: PageImporter) -> None:
             return
 
 
-def _serving(coordinator: Coordinator) -> ServedModel:
+def _require_own_model(coordinator: Coordinator) -> ServedModel:
+    """Returns the model that serves, or raises if its pages now belong to a successor."""
     if coordinator.successor:
         raise LayerlineError("Unavailable", "the server is stopping")
     return coordinator.require_served()
 
 
-def _still(coordinator: Coordinator, served: ServedModel, header: Header) -> ServedModel:
-    if _serving(coordinator) is not served:
+def _require_same_model(coordinator: Coordinator, served: ServedModel, header: Header) -> ServedModel:
+    if _require_own_model(coordinator) is not served:
         raise LayerlineError("Unavailable", "the model was replaced")
     _check_room(served, header.tokens)
     return served
@@ -150,8 +162,8 @@ def _check_identity(served: ServedModel, header: Header) -> None:
 
 
 def _check_room(served: ServedModel, tokens: int) -> None:
-    if tokens > (most := min(served.input_tokens, served.context - 2)):
-        raise LayerlineError("PromptTooLong", f"the state has {tokens} tokens, but the limit here is {most}")
+    if tokens > (limit := min(served.input_tokens, served.context - 2)):
+        raise LayerlineError("PromptTooLong", f"the state has {tokens} tokens, but the limit here is {limit}")
 
 
 def _check_cache(served: ServedModel) -> None:

@@ -1,4 +1,4 @@
-"""The file's format, which docs/architecture.md describes. Every version stays readable."""
+"""Reads and writes the file that docs/architecture.md describes. Every version must stay readable."""
 
 import asyncio
 import hashlib
@@ -19,7 +19,7 @@ from layerline_coordinator.serving.served_model import ServedModel
 
 VERSION = 1
 _MAGIC = b"LAYERLKV"
-_START = struct.Struct("<8sII")  # the magic, the version and the header's length
+_START = struct.Struct("<8sII")  # It holds the magic, the version and the header's length.
 _DIGEST_BYTES = 32
 _MAX_HEADER_BYTES = 128 << 20
 _BLOCK_BYTES = 1 << 20
@@ -34,19 +34,21 @@ class Identity(Record):
     key_type: KvType
     value_type: KvType
     wire_type: WireType
-    long_rope: bool  # the context is long enough for LongRoPE's other factors
-    token_bytes: tuple[int, ...]  # in each layer
+    long_rope: bool  # The context is long enough for LongRoPE's long factors.
+    token_bytes: tuple[int, ...]  # Each layer has one entry.
 
 
 class Header(Record):
-    model: str  # for messages only
+    """The JSON at the start of the file, which says whose KV follows and in which blocks."""
+
+    model: str  # Only error messages use it.
     identity: Identity
     tokens: Annotated[int, Field(ge=1)]
     block_tokens: Annotated[int, Field(ge=PAGE_TOKENS, multiple_of=PAGE_TOKENS)]
-    messages: list[dict[str, Any]] | None = None  # of a chat
+    messages: list[dict[str, Any]] | None = None  # A chat has them.
 
     def blocks(self) -> Iterator[tuple[int, range, int]]:
-        """Each one's layer, positions and size."""
+        """Yields each block's layer, positions and size in bytes, in the file's order."""
         for layer, size in enumerate(self.identity.token_bytes):
             for start in range(0, self.tokens, self.block_tokens):
                 positions = range(start, min(start + self.block_tokens, self.tokens))
@@ -57,7 +59,7 @@ def identity_of(served: ServedModel) -> Identity:
     plan, short = served.supervisor.directive.plan, served.model.profile.short_context
     options, digest = plan.model.options, _FILE_DIGEST.search(plan.model.weights)
     return Identity(
-        weights=digest[0] if digest else plan.model.weights,  # so that it matters not where the file was
+        weights=digest[0] if digest else plan.model.weights,  # A digest is the same wherever the file lies.
         key_type=options.key_type,
         value_type=options.value_type,
         wire_type=options.wire_type,
@@ -79,7 +81,7 @@ def header_for(served: ServedModel, tokens: int, messages: list[dict[str, Any]] 
 
 
 class StateWriter:
-    """Each piece is followed by a digest of the digest before it and of itself."""
+    """Seals a file's pieces, in order, each with a digest of itself and of the digest before it."""
 
     def __init__(self, header: Header, tokens: list[int]) -> None:
         self._digest = b""
@@ -94,7 +96,7 @@ class StateWriter:
 
 
 class StateReader:
-    """Call `header`, `tokens` and `blocks` in this order. Nothing is returned before it has been checked."""
+    """Reads a file, and returns nothing before checking it. Call `header`, `tokens` and `blocks` in turn."""
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
         self._chunks = chunks
@@ -139,6 +141,7 @@ class StateReader:
         return piece
 
     async def _fill(self, size: int) -> bool:
+        """Reads until `size` bytes are buffered, and returns False if the file ends first."""
         while len(self._unread) < size and (chunk := await anext(self._chunks, None)) is not None:
             self._unread += chunk
         return len(self._unread) >= size

@@ -1,4 +1,7 @@
-"""Holds pages for a saved state. They may move or be taken like any request's, so all work is checked."""
+"""Holds the KV pages of a saved state while they are read or written.
+
+They may be moved or preempted like any request's, so every read and write is checked afterwards.
+"""
 
 import asyncio
 import contextlib
@@ -18,23 +21,25 @@ _RETRY_SECONDS = 0.1
 
 
 class _HeldPages:
+    """Holds pages through a parked sequence, which the scheduler admits like any other."""
+
     def __init__(self, served: ServedModel, sequence: Sequence) -> None:
         self._served, self._engine, self._sequence = served, served.engine, sequence
-        self._ticket = served.engine.enter(sequence, RequestHandle())
+        self._handle = served.engine.enter(sequence, RequestHandle())
 
     def close(self) -> None:
-        self._ticket.close()
+        self._handle.close()
 
     @property
-    def _mark(self) -> tuple[int, int]:
-        """Changes when the pages may have lost something."""
+    def _version(self) -> tuple[int, int]:
+        """A value that changes whenever the pages may have lost something."""
         return self._engine.num_connections if self._engine.serving else -1, self._sequence.page_generation
 
     async def _until_resident(self, tokens: int) -> None:
-        """Waits as a request does, and fails as one does."""
+        """Waits until the pages hold that many tokens' KV. It is held, and fails, as a request would."""
         sequence = self._sequence
         while True:
-            self._ticket.outputs.raise_any_error()
+            self._handle.outputs.raise_any_error()
             if (
                 self._engine.serving
                 and sequence.pages
@@ -43,11 +48,11 @@ class _HeldPages:
             ):
                 break
             await asyncio.sleep(_POLL_SECONDS)
-        self._ticket.pin()
+        self._handle.pin()
 
 
 class PageExporter(_HeldPages):
-    """Computes whatever part of the tokens the client's prefix cache lacks, as its request would."""
+    """Reads the KV of some tokens, after computing whatever the client's prefix cache lacks."""
 
     def __init__(self, served: ServedModel, tokens: list[int], client: str, cache_salt: str) -> None:
         super().__init__(served, _parked(tokens, client, cache_salt))
@@ -57,25 +62,27 @@ class PageExporter(_HeldPages):
         await self._until_resident(len(self._sequence.tokens) - 1)
 
     async def read(self, layer: int, positions: range) -> bytes:
+        """Returns one layer's KV at the positions, and reads again if the pages changed meanwhile."""
         while True:
             await self.computed()
-            before = self._mark, list(self._sequence.pages)
+            before = self._version, list(self._sequence.pages)
             pages = before[1][positions.start // PAGE_TOKENS : pages_for(positions.stop)]
             try:
                 if before != self._settled:
-                    await self._engine.wait_for_steps()  # a step may still be moving or rebuilding them
+                    # A step may still be moving or recomputing the pages.
+                    await self._engine.wait_for_steps()
                     self._settled = before
                     continue
                 ranks = await self._served.supervisor.read_rows(layer, pages, len(positions))
             except LayerlineError as error:
-                unchanged = before == (self._mark, self._sequence.pages)
+                unchanged = before == (self._version, self._sequence.pages)
                 if unchanged and error.reason not in (SHARD_LOST, STALE_ORDER, UNREACHABLE):
                     raise
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            if before == (self._mark, self._sequence.pages):
+            if before == (self._version, self._sequence.pages):
                 self._engine.note_progress()
-                if self._served.model.kv_shapes[layer].latent:  # every rank has all of it
+                if self._served.model.kv_shapes[layer].latent:  # Every rank has all of a latent cache.
                     return ranks[0]
                 heads = [np.frombuffer(rows, np.uint8).reshape(len(positions), -1) for rows in ranks]
                 return np.concatenate(heads, axis=1).tobytes()
@@ -88,34 +95,36 @@ class PageImporter(_HeldPages):
         sequence = _parked(tokens, client, cache_salt)
         sequence.parked, sequence.uses_prefix_cache, sequence.for_all_clients = "importing", False, not client
         super().__init__(served, sequence)
-        self._began = self._mark
+        self._version_at_begin = self._version
 
     @property
     def intact(self) -> bool:
         """Whether all that was written since `begin` is still there."""
-        return self._began == self._mark
+        return self._version_at_begin == self._version
 
     async def begin(self) -> None:
+        """Waits for pages to write to. Call it again to start over once `intact` is false."""
         await self._until_resident(0)
-        # From now on, so that a move of layers takes these pages along.
+        # The pages count as computed from now on, so that a move of layers takes them along.
         self._sequence.num_computed_tokens = self._sequence.num_scheduled_tokens = (
             len(self._sequence.tokens) - 1
         )
-        self._began = self._mark
+        self._version_at_begin = self._version
 
     async def write(self, layer: int, positions: range, data: bytes) -> None:
         if self.intact:
-            with contextlib.suppress(LayerlineError):  # the ring broke, and `intact` says so
+            with contextlib.suppress(LayerlineError):  # The pipeline broke, and `intact` says so.
                 await self._engine.import_rows(self._sequence, layer, positions, data)
 
     def publish(self) -> None:
+        """Puts the pages into the prefix cache."""
         self._sequence.uses_prefix_cache = True
         prefix_cache.cache_full_pages(self._engine.scheduler.pages, self._sequence)
         prefix_cache.cache_tail_page(self._engine.scheduler.pages, self._sequence)
 
 
 def _parked(tokens: list[int], client: str, cache_salt: str) -> Sequence:
-    """The last token of a sequence has no KV yet, so one is added that is never run."""
+    """Returns a sequence that only holds pages. It has an extra token, since the last one has no KV."""
     return Sequence(
         [*tokens, 0],
         len(tokens) + 2,

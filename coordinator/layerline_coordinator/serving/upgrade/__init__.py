@@ -1,0 +1,1 @@
+"""Replaces the model that a coordinator serves, and checks the new one before it takes requests."""

@@ -14,12 +14,13 @@ from layerline_coordinator.serving.served_model import ServedModel
 from layerline_coordinator.tokenizer.detokenizer import IncrementalDetokenizer
 from layerline_coordinator.tokenizer.token_table import PromptText
 
-# In a swap, requests wait for these tokens.
+# The check is short, because in a swap requests wait for it.
 _TOKENS = 2
 _TOKENS_FOR_AN_EXPECTATION = 64
 
 
 async def run_check(served: ServedModel, check: Check) -> None:
+    """Raises `CheckFailed` unless the model generates, has logits that differ, and says what is expected."""
     try:
         await _generate(served, check)
     except LayerlineError as error:
@@ -41,13 +42,13 @@ async def _generate(served: ServedModel, check: Check) -> None:
         sampling=Sampling(temperature=0, return_logits=True),
         no_reuse=True,
     )
-    stream, answer, finished = IncrementalDetokenizer(model.tokenizer, strip_leading_space=True), "", False
-    with closing(served.engine.submit(request)) as ticket:
-        while not (finished or (check.expect and check.expect in answer)):
-            if token := await ticket.next():
+    detokenizer, text, finished = IncrementalDetokenizer(model.tokenizer, strip_leading_space=True), "", False
+    with closing(served.engine.submit(request)) as handle:
+        while not (finished or (check.expect and check.expect in text)):
+            if token := await handle.next():
                 if not np.ptp(np.frombuffer(token.logits, np.float32)):
                     raise LayerlineError("InvalidModel", "it finds every token equally likely")
-                answer += "" if token.finish_reason == "stop" else stream.push(token.id)
+                text += "" if token.finish_reason == "stop" else detokenizer.push(token.id)
                 finished = bool(token.finish_reason)
-    if check.expect not in answer + stream.flush():
-        raise LayerlineError("InvalidModel", f"its answer {answer!r:.200} lacks {check.expect!r:.80}")
+    if check.expect not in text + detokenizer.flush():
+        raise LayerlineError("InvalidModel", f"its answer {text!r:.200} lacks {check.expect!r:.80}")
