@@ -1,4 +1,4 @@
-"""A coordinator that does at once whatever the loop tells it."""
+"""Runs the real control loop against fake shards, and a coordinator that obeys at once."""
 
 import asyncio
 from functools import wraps
@@ -20,11 +20,16 @@ def in_virtual_time(test):
 
 
 class Cluster:
+    """The fake shards and coordinator, which are also the loop's `Ports`.
+
+    Each keyword names a shard and gives its memory in MiB.
+    """
+
     def __init__(self, profile=None, **memories):
         self.profile = profile or model()
         self.states = {name: state(name, mib) for name, mib in memories.items()}
         members = tuple(Member(name=name, address=name) for name in memories)
-        self.goal = DesiredState(model=LOCATION, members=members, rebalancing=POLICY)
+        self.desired = DesiredState(model=LOCATION, members=members, rebalancing=POLICY)
         self.coordinator = CoordinatorState(
             phase="Idle", epoch=0, directive=None, plan=None, changing_to=None, problem=None
         )
@@ -32,10 +37,10 @@ class Cluster:
         self.loop, self.saved, self.obedient = ControlLoop(self), [], True
 
     def want(self, **changes):
-        self.goal = self.goal.model_copy(update=changes)
+        self.desired = self.desired.model_copy(update=changes)
 
     def member(self, name, **changes):
-        others = {member.name: member for member in self.goal.members}
+        others = {member.name: member for member in self.desired.members}
         others[name] = others.get(name, Member(name=name, address=name)).model_copy(update=changes)
         self.want(members=tuple(others.values()))
 
@@ -45,7 +50,7 @@ class Cluster:
     def lose(self, name):
         del self.states[name]
         self.want(
-            members=tuple(member for member in self.goal.members if member.name != name), complete=False
+            members=tuple(member for member in self.desired.members if member.name != name), complete=False
         )
         self.coordinator_is(phase="Interrupted")
 
@@ -54,7 +59,8 @@ class Cluster:
         return split_of(self.coordinator.plan)
 
     async def settle(self):
-        return [await self.loop.tick(self.goal) for _ in range(5)][-1]
+        """Ticks often enough for any change to end, and returns the last report."""
+        return [await self.loop.tick(self.desired) for _ in range(5)][-1]
 
     async def serve(self, seconds, steps, **slowdowns):
         """Ticks every ten seconds, with so many steps timed in between."""
@@ -69,7 +75,7 @@ class Cluster:
                     for stage in self.coordinator.plan.stages
                 }
             )
-            await self.loop.tick(self.goal)
+            await self.loop.tick(self.desired)
 
     async def describe_shard(self, address):
         if address not in self.states:
@@ -97,6 +103,7 @@ class Cluster:
 
 
 async def ready(*arguments, **memories):
+    """Returns a cluster that serves its first plan."""
     cluster = Cluster(*arguments, **memories)
     assert (await cluster.settle()).phase == "Ready"
     return cluster

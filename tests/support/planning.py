@@ -76,6 +76,6 @@ def plan_of(layout):
 
 
 def split_of(layout_or_plan):
-    """As in `a3 b5`: each stage's name and number of layers."""
+    """Returns each stage's name and number of layers, as in `a3 b5`."""
     plan = layout_or_plan if isinstance(layout_or_plan, Plan) else plan_of(layout_or_plan)
     return " ".join(f"{stage.display_name}{len(stage.layers.indices)}" for stage in plan.stages)

@@ -1,1 +1,4 @@
-"""Observe, plan, apply: the one loop behind both the operator and local mode."""
+"""Holds the control loop, which observes the shards, plans, and directs the coordinator.
+
+The operator and local mode both run it. Start at `loop.py`, which does all the I/O and keeps all the state.
+"""

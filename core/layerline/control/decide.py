@@ -1,7 +1,8 @@
-"""From one observation to the next decision. No I/O and no clock.
+"""Makes the next decision from one observation, with no I/O and no clock.
 
-First the target: the user's change if there is one, else what makes up for a loss, and then a spread over
-whatever capacity has come. Then the directive: the next step towards that target, and its standbys.
+It first chooses the target plan: the user's change if there is one, or else whatever makes up for a loss, and
+then a spread over any capacity that has come. It then makes the directive, which has the next step towards
+that target and its standby plans.
 """
 
 from collections.abc import Sequence
@@ -21,8 +22,8 @@ WAITING = "WaitingForShards"
 
 
 @dataclass(frozen=True)
-class _Aim:
-    """The part of a `Decision` that says where to go."""
+class _TargetChoice:
+    """The part of a `Decision` that says which plan to move towards, and what it was chosen under."""
 
     intent: str
     limits: Limits
@@ -33,180 +34,224 @@ class _Aim:
 
 
 def decide(
-    now: ObservedState, last: Decision | None, running: Plan | None, *, serving: bool, rebalance: bool
+    observed: ObservedState, last: Decision | None, running: Plan | None, *, serving: bool, rebalance: bool
 ) -> Decision:
-    """`running` is the coordinator's last plan. Raises if there is nothing to be done but wait."""
-    goal = now.goal
+    """Returns the decision that follows `last`. Raises if there is nothing to be done but wait.
+
+    `running` is the last plan that the coordinator switched to, and `serving` says whether it still works.
+    With `rebalance`, the split is chosen anew even if the shards have not changed.
+    """
+    desired = observed.desired
     if last is None:
-        if not now.whole:
-            raise LayerlineError(WAITING, f"waiting for {', '.join(now.absent) or 'the shards'}")
-        aim = _as_intended(now, plan_layout(now.profile, now.without_spares(now.staying, None), goal.limits))
-        return _decision(now, None, aim, Directive(plan=aim.target, replaces=()))
-    if running is None or running.model.revision != goal.model.revision:
+        if not observed.all_present:
+            raise LayerlineError(WAITING, f"waiting for {', '.join(observed.absent) or 'the shards'}")
+        shards = observed.without_spares(observed.staying, None)
+        choice = _for_new_intent(observed, plan_layout(observed.profile, shards, desired.limits))
+        return _decision(observed, None, choice, Directive(plan=choice.target, replaces=()))
+    if running is None or running.model.revision != desired.model.revision:
         running, serving = last.directive.plan, False
 
-    aim = _Aim(last.intent, last.limits, last.target, last.basis, last.makeshift)
-    if now.whole and last.intent != goal.intent:
+    choice = _TargetChoice(last.intent, last.limits, last.target, last.basis, last.makeshift)
+    if observed.all_present and last.intent != desired.intent:
         try:
-            shards = now.without_spares(now.staying, running)
-            aim = _as_intended(now, spread(now.profile, running, shards, goal.limits))
-            return _decision(now, last, aim, _next_step(now.lenient, running, aim.target, serving=serving))
+            shards = observed.without_spares(observed.staying, running)
+            choice = _for_new_intent(observed, spread(observed.profile, running, shards, desired.limits))
+            step = _next_step(observed.lenient, running, choice.target, serving=serving)
+            return _decision(observed, last, choice, step)
         except LayerlineError as refusal:
-            aim = replace(aim, refusal=refusal.problem)  # the old intent is still looked after
+            choice = replace(choice, refusal=refusal.problem)  # The old intent is still maintained.
 
     foreseen = (last.directive.replaces, tuple(last.directive.plan.stages))
     try:
-        aim = _after_losses(
-            now.lenient, aim, running, failed_over=serving and tuple(running.stages) not in foreseen
+        choice = _after_losses(
+            observed.lenient, choice, running, failed_over=serving and tuple(running.stages) not in foreseen
         )
     except LayerlineError as shortage:
-        if last.directive.asleep and not now.whole:
-            return scale_to_zero(now, last)  # the old addresses must not be given out again
-        return _with_nowhere_to_go(now, last, aim, running, shortage.problem)
+        if last.directive.asleep and not observed.all_present:
+            return scale_to_zero(observed, last)  # The old addresses must not be given out again.
+        return _decide_in_shortage(observed, last, choice, running, shortage.problem)
 
-    outdated = aim.basis != now.basis(now.workers(aim.target)) or (aim.makeshift and now.whole)
-    # In an outage, getting back comes first: a better split can be had later, with no pause.
-    if rebalance or (outdated and (serving or not _fits(now.lenient, aim.target))):
+    workers = observed.workers(choice.target)
+    outdated = choice.basis != observed.basis(workers) or (choice.makeshift and observed.all_present)
+    # In an outage, serving again comes first, since a better split can be had later with no pause.
+    if rebalance or (outdated and (serving or not _fits(observed.lenient, choice.target))):
         with suppress(LayerlineError):
-            aim = replace(aim, target=respread(now, running, now.workers(aim.target), aim.limits))
-        aim = replace(aim, basis=now.basis(now.workers(aim.target)), makeshift=not now.whole)
-    return _decision(now, last, aim, _next_step(now.lenient, running, aim.target, serving=serving))
+            choice = replace(choice, target=respread(observed, running, workers, choice.limits))
+        choice = replace(
+            choice, basis=observed.basis(observed.workers(choice.target)), makeshift=not observed.all_present
+        )
+    step = _next_step(observed.lenient, running, choice.target, serving=serving)
+    return _decision(observed, last, choice, step)
 
 
-def scale_to_zero(now: ObservedState, last: Decision) -> Decision:
-    plan = last.target.model_copy(update={"model": now.goal.model})
-    directive = Directive(plan=plan, asleep=True, **now.goal.settings)
+def scale_to_zero(observed: ObservedState, last: Decision) -> Decision:
+    """Returns the decision that lets the shards of an idle replica go, and keeps the target for later."""
+    plan = last.target.model_copy(update={"model": observed.desired.model})
+    directive = Directive(plan=plan, asleep=True, **observed.desired.settings)
     return last.model_copy(
         update={"target": plan, "directive": directive, "standby_basis": "", "shortage": None}
     )
 
 
-def respread(now: ObservedState, running: Plan, shards: Sequence[Candidate], limits: Limits) -> Plan:
-    """Keeps the context. A pool of a given size is cut down where the shards cannot hold it."""
+def respread(observed: ObservedState, running: Plan, shards: Sequence[Candidate], limits: Limits) -> Plan:
+    """Returns the best plan over `shards` that keeps the context. Raises if there is none.
+
+    A pool whose size the user gave is cut down only where the shards cannot hold it.
+    """
     limits = limits.model_copy(update={"context": limits.context or running.sizing.context})
     with suppress(LayerlineError):
-        return now.as_plan(spread(now.profile, running, shards, limits))
-    shards = [now.lenient.candidates[shard.names] for shard in shards]
+        return observed.as_plan(spread(observed.profile, running, shards, limits))
+    shards = [observed.lenient.candidates[shard.names] for shard in shards]
     most_pages = pages_for(limits.cache_tokens) if limits.cache_tokens else None
     with suppress(LayerlineError):
-        return now.as_plan(spread(now.profile, running, shards, limits))
+        return observed.as_plan(spread(observed.profile, running, shards, limits))
     any_pool = limits.model_copy(update={"cache_tokens": None})
-    return now.as_plan(spread(now.profile, running, shards, any_pool, most_pages))
+    return observed.as_plan(spread(observed.profile, running, shards, any_pool, most_pages))
 
 
-def _as_intended(now: ObservedState, layout: Layout) -> _Aim:
-    """Only here is a context chosen, so only the user's own change can lower it."""
-    target = now.as_plan(layout)
-    limits = now.goal.limits.model_copy(update={"context": layout.sizing.context})
-    return _Aim(now.goal.intent, limits, target, now.basis(now.workers(target)))
+def _for_new_intent(observed: ObservedState, layout: Layout) -> _TargetChoice:
+    """Adopts a layout that was made for the user's latest change.
+
+    A context is chosen only here, so nothing but the user's own change can lower it.
+    """
+    target = observed.as_plan(layout)
+    limits = observed.desired.limits.model_copy(update={"context": layout.sizing.context})
+    return _TargetChoice(observed.desired.intent, limits, target, observed.basis(observed.workers(target)))
 
 
-def _after_losses(now: ObservedState, aim: _Aim, running: Plan, *, failed_over: bool) -> _Aim:
-    """Stays as close to `running` as it can. Raises if the shards that are left cannot hold the model."""
-    if runs_on(aim.target, now.trusted) and not failed_over:
-        return aim
-    objective = aim.limits.objective
+def _after_losses(
+    observed: ObservedState, choice: _TargetChoice, running: Plan, *, failed_over: bool
+) -> _TargetChoice:
+    """Returns a target that needs no lost shard, and is as close to `running` as it can be.
+
+    `failed_over` says that the coordinator has switched to a standby plan by itself. Raises if the shards
+    that are left cannot hold the model.
+    """
+    if runs_on(choice.target, observed.trusted) and not failed_over:
+        return choice
+    objective = choice.limits.objective
     try:
-        target = _confined_to(now, running, now.trusted, objective)
+        target = _confined_to(observed, running, observed.trusted, objective)
     except LayerlineError:
         # A shard that flaps is still better than no service.
-        if runs_on(aim.target, now.staying) and not failed_over:
-            return aim
-        target = _last_resort(now, running, objective)
-    stages = [now.candidates[stage.names] for stage in target.stages]
-    like_for_like = _shape(target) == _shape(aim.target) and not any(m.oom_kills for m in now.goal.members)
-    return replace(aim, target=target, basis=now.basis(stages), makeshift=aim.makeshift or not like_for_like)
+        if runs_on(choice.target, observed.staying) and not failed_over:
+            return choice
+        target = _last_resort(observed, running, objective)
+    stages = [observed.candidates[stage.names] for stage in target.stages]
+    any_oom_kills = any(member.oom_kills for member in observed.desired.members)
+    like_for_like = _shape(target) == _shape(choice.target) and not any_oom_kills
+    return replace(
+        choice, target=target, basis=observed.basis(stages), makeshift=choice.makeshift or not like_for_like
+    )
 
 
-def _last_resort(now: ObservedState, running: Plan, objective: Objective) -> Plan:
+def _last_resort(observed: ObservedState, running: Plan, objective: Objective) -> Plan:
+    """Returns a plan that may use shards which keep failing or have run out of memory."""
     try:
-        return _confined_to(now, running, now.staying, objective)
+        return _confined_to(observed, running, observed.staying, objective)
     except LayerlineError:
-        if not now.whole:
+        if not observed.all_present:
             raise
     # No more shards will come, so one that ran out of memory before must try again with its full share.
-    return _confined_to(now, running, replace(now, share_after_oom=1.0).staying, objective)
+    return _confined_to(observed, running, replace(observed, share_after_oom=1.0).staying, objective)
 
 
 def _confined_to(
-    now: ObservedState, running: Plan, shards: Sequence[Candidate], objective: Objective
+    observed: ObservedState, running: Plan, shards: Sequence[Candidate], objective: Objective
 ) -> Plan:
+    """Returns `running`, changed as little as it must be to use only these shards."""
     if runs_on(running, shards):
         return running
     with suppress(LayerlineError):
-        return now.as_plan(replace_lost(now.profile, running, shards, objective))
-    # Another order of the ring may have room where this one has none.
+        return observed.as_plan(replace_lost(observed.profile, running, shards, objective))
+    # Another order of the pipeline may have room where this one has none.
     sizing = running.sizing
     limits = Limits(context=sizing.context, step_tokens=sizing.step_tokens, objective=objective)
-    return now.as_plan(spread(now.profile, running, shards, limits, sizing.pages))
+    return observed.as_plan(spread(observed.profile, running, shards, limits, sizing.pages))
 
 
-def _with_nowhere_to_go(
-    now: ObservedState, last: Decision, aim: _Aim, running: Plan, why: Problem
+def _decide_in_shortage(
+    observed: ObservedState, last: Decision, choice: _TargetChoice, running: Plan, why: Problem
 ) -> Decision:
-    leaving = {shard.names for shard in now.present} - {shard.names for shard in now.staying}
-    plan = now.refreshed(running)
+    """Returns the decision for when the remaining shards cannot hold the model.
+
+    The plan stays as it is until a replacement comes, and stages that are leaving are told to drain and go.
+    """
+    leaving = {shard.names for shard in observed.present} - {shard.names for shard in observed.staying}
+    plan = observed.refreshed(running)
     directive = Directive(
         plan=plan,
         replaces=(),
-        # They may yet help, if some of what is lost comes back while this loop is away.
-        standbys=tuple(map(now.refreshed, last.directive.standbys)),
+        # The standbys may yet help, if some of what is lost comes back while this loop is away.
+        standbys=tuple(map(observed.refreshed, last.directive.standbys)),
         vacate=tuple(name for stage in plan.stages if stage.names in leaving for name in stage.names),
-        **now.goal.settings,
+        **observed.desired.settings,
     )
     return last.model_copy(
         update={
             "target": plan,
-            "makeshift": aim.makeshift or _shape(plan) != _shape(aim.target),
+            "makeshift": choice.makeshift or _shape(plan) != _shape(choice.target),
             "directive": directive,
             "standby_basis": "",
-            "refusal": aim.refusal,
+            "refusal": choice.refusal,
             "shortage": why,
         }
     )
 
 
-def _next_step(now: ObservedState, running: Plan, target: Plan, *, serving: bool) -> Directive:
-    target = now.refreshed(target)
+def _next_step(observed: ObservedState, running: Plan, target: Plan, *, serving: bool) -> Directive:
+    """Returns the directive that moves as far towards `target` as it can while `running` serves.
+
+    If the shards have no room for any overlap, it asks for the target with a pause.
+    """
+    target = observed.refreshed(target)
     if not serving:
         return Directive(plan=target, replaces=())
     step: Plan | None = None
     if _places(running) == _places(target):
         step = target
-    elif runs_on(running, now.present) and (
-        layout := step_towards(now.profile, running, target, now.present)
+    elif runs_on(running, observed.present) and (
+        layout := step_towards(observed.profile, running, target, observed.present)
     ):
-        step = now.as_plan(layout)
+        step = observed.as_plan(layout)
         step = target if _places(step) == _places(target) else step
     return Directive(plan=step or target, overlap=step is not None, replaces=tuple(running.stages))
 
 
-def _decision(now: ObservedState, last: Decision | None, aim: _Aim, directive: Directive) -> Decision:
-    helpers = now.basis(now.trusted)
+def _decision(
+    observed: ObservedState, last: Decision | None, choice: _TargetChoice, directive: Directive
+) -> Decision:
+    """Completes a directive with standby plans, which are reused unless the plan or the shards changed."""
+    standby_basis = observed.basis(observed.trusted)
     before = last and (last.directive.plan, last.standby_basis, last.limits.objective)
-    if last and before == (directive.plan, helpers, aim.limits.objective):
+    if last and before == (directive.plan, standby_basis, choice.limits.objective):
         standbys, unsurvivable = last.directive.standbys, last.unsurvivable
     else:
-        standbys, unsurvivable = _standbys(now.lenient, directive.plan, aim.limits.objective)
+        standbys, unsurvivable = _standbys(observed.lenient, directive.plan, choice.limits.objective)
     return Decision(
-        intent=aim.intent,
-        limits=aim.limits,
-        basis=aim.basis,
-        makeshift=aim.makeshift,
-        refusal=aim.refusal,
-        target=now.refreshed(aim.target),
-        directive=directive.model_copy(update={"standbys": standbys, **now.goal.settings}),
-        standby_basis=helpers,
-        slowdowns={m.name: now.slowdowns[m.name] for m in now.goal.members if m.name in now.slowdowns},
+        intent=choice.intent,
+        limits=choice.limits,
+        basis=choice.basis,
+        makeshift=choice.makeshift,
+        refusal=choice.refusal,
+        target=observed.refreshed(choice.target),
+        directive=directive.model_copy(update={"standbys": standbys, **observed.desired.settings}),
+        standby_basis=standby_basis,
+        slowdowns={
+            m.name: observed.slowdowns[m.name]
+            for m in observed.desired.members
+            if m.name in observed.slowdowns
+        },
         unsurvivable=unsurvivable,
-        rebalanced=last.rebalanced if last else Rebalanced(request=now.goal.rebalancing.request),
+        rebalanced=last.rebalanced if last else Rebalanced(request=observed.desired.rebalancing.request),
     )
 
 
 def _standbys(
-    now: ObservedState, plan: Plan, objective: Objective
+    observed: ObservedState, plan: Plan, objective: Objective
 ) -> tuple[tuple[Plan, ...], tuple[str, ...]]:
-    nodes = {member.name: member.node or pod_of(member.name) for member in now.goal.members}
+    """Returns plans for the loss of each shard, pod and node, and the nodes whose loss has no plan."""
+    nodes = {member.name: member.node or pod_of(member.name) for member in observed.desired.members}
     working = [shard.name for shard in shards_in(plan.stages)]
     stage_nodes = dict.fromkeys(nodes[name] for name in working)
     losses = [frozenset([name]) for name in working]
@@ -215,20 +260,22 @@ def _standbys(
     standbys = {}
     for lost in dict.fromkeys([*losses, *on_node.values()]):
         with suppress(LayerlineError):
-            remaining = now.after_losing(plan, lost)
-            standbys[lost] = now.as_plan(replace_lost(now.profile, plan, remaining, objective))
+            remaining = observed.after_losing(plan, lost)
+            standbys[lost] = observed.as_plan(replace_lost(observed.profile, plan, remaining, objective))
     unsurvivable = tuple(node for node, lost in on_node.items() if lost not in standbys)
     return tuple(dict.fromkeys(standbys.values())), unsurvivable
 
 
-def _fits(now: ObservedState, plan: Plan) -> bool:
-    shards = [now.candidates[stage.names] for stage in plan.stages]
-    return splitter_for(now.profile, plan, shards).holds(ranges_in(plan, shards))
+def _fits(observed: ObservedState, plan: Plan) -> bool:
+    shards = [observed.candidates[stage.names] for stage in plan.stages]
+    return splitter_for(observed.profile, plan, shards).holds(ranges_in(plan, shards))
 
 
 def _shape(plan: Plan) -> object:
+    """Returns what is equal for two plans that differ only in which shards run their stages."""
     return plan.sizing, [stage.layers for stage in plan.stages]
 
 
 def _places(plan: Plan) -> object:
+    """Returns what is equal for two plans between which no layer has to move."""
     return [(stage.names, stage.layers) for stage in plan.stages]

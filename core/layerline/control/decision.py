@@ -1,4 +1,4 @@
-"""What the control loop decided last, which is all that it stores."""
+"""Defines the control loop's decision, which is all that it stores."""
 
 from typing import Literal
 
@@ -13,42 +13,42 @@ RebalanceOutcome = Literal["Moved", "Unchanged", "NotMeasured"]
 
 
 class Rebalanced(Record):
-    """What came of the latest request."""
+    """What came of the user's latest request for a rebalance."""
 
     request: int = 0
     outcome: RebalanceOutcome = "NotMeasured"
 
 
 class UpgradeAttempts(Record):
-    """At one upgrade."""
+    """The history of the attempts at one model upgrade."""
 
-    key: str = ""
+    key: str = ""  # names the upgrade; see `model_upgrades.attempt_key`
     started: int = 0
-    coordinator: str = ""  # the incarnation that was given the last one
-    interrupted: int = 0  # by a loss
-    failure: Problem | None = None  # why no more are made
+    coordinator: str = ""  # the incarnation that was given the last attempt
+    interrupted: int = 0  # how many were interrupted by a loss
+    failure: Problem | None = None  # why no more attempts are made
 
 
 class Decision(Record):
-    """All that the loop needs in order to carry on after a restart. It is saved before it is applied."""
+    """Everything that the loop needs to carry on after a restart. It is saved before it is applied."""
 
     version: Literal[1] = 1
-    intent: str  # under which the context was chosen
-    basis: str  # the shards, and what was known against them, when `target` was chosen
-    standby_basis: str  # likewise for the standbys
-    target: Plan  # where the directive's plan is a step towards
+    intent: str  # the `DesiredState.intent` under which the context was chosen
+    basis: str  # the shards, with their out-of-memory kills, when `target` was chosen
+    standby_basis: str  # the same, when the standby plans were made
+    target: Plan  # The directive's plan is this one, or a step towards it.
     directive: Directive
     limits: Limits = Limits()  # those of `intent`, with the context that was chosen
     makeshift: bool = False  # `target` only makes up for a loss, and is chosen anew once all shards are there
     refusal: Problem | None = None  # why the user's latest change cannot be carried out
     shortage: Problem | None = None  # why the layers of a lost or leaving shard have nowhere to go
-    slowdowns: dict[str, float] = {}  # measured while serving, against each shard's probe
+    slowdowns: dict[str, float] = {}  # how many times slower than its probe each shard was while serving
     unsurvivable: tuple[str, ...] = ()  # nodes, or shards on no known node, whose loss has no standby
-    incoming: "Decision | None" = None  # for the model of an upgrade that may be under way
+    incoming: "Decision | None" = None  # the decision for the new model, while an upgrade may be under way
     attempts: UpgradeAttempts = UpgradeAttempts()
     rebalanced: Rebalanced = Rebalanced()
 
     @property
     def models(self) -> list[ModelLocation]:
-        """Those whose sources must be kept."""
+        """The models whose sources must be kept."""
         return [self.target.model, *(self.incoming.models if self.incoming else ())]

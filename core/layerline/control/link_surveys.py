@@ -1,4 +1,4 @@
-"""Which links are measured and when, and what is assumed of the others.
+"""Decides which links are measured and when, and what is assumed of the others.
 
 Nothing here is saved. Readings count when a plan is next made, and when one is judged under load.
 """
@@ -13,18 +13,21 @@ from layerline.errors import LayerlineError
 from layerline.protocol.coordinator_state import StageTiming
 from layerline.protocol.links import COORDINATOR, Link, Survey
 
-Links = Mapping[str, Mapping[str, Link]]  # by one end and the other
+Links = Mapping[str, Mapping[str, Link]]  # keyed by one end, and then by the other
 Ask = Callable[[str | None, Sequence[str]], Awaitable[Survey]]
 
 _NEIGHBOURS = 4
 _STALE_SECONDS = 600.0
-_SUSPECT_SECONDS = 0.001  # a first reading that is slower may be a busy moment's
+_SUSPECT_SECONDS = 0.001  # A slower first reading may come from a busy moment, so it is repeated.
 # A smaller change is ignored, or a link near one of the planner's thresholds would move layers to and fro.
 _DRIFT = 0.25
 
 
 class Surveyor:
-    """`ask` is given the address of the shard that is to measure, or None for the coordinator."""
+    """Keeps the readings of the links between one replica's shards and its coordinator.
+
+    `ask` is given the address of the shard that is to measure, or None for the coordinator.
+    """
 
     def __init__(self, ask: Ask) -> None:
         self.links: Links = {}
@@ -36,12 +39,12 @@ class Surveyor:
         self._used_at = -math.inf
 
     def observe(self, timings: Mapping[str, StageTiming], time: float) -> None:
-        """Readings go stale only while steps run, so that a ring at rest sends no bursts."""
+        """Notes whether steps have run. Only then do readings go stale, so no bursts are sent at rest."""
         if timings != self._timings:
             self._timings, self._used_at = timings, time
 
     def due(self, shards: Sequence[str], time: float) -> dict[str, list[str]]:
-        """Who should measure the links to whom: all that are new, or else one origin's stale ones."""
+        """Returns the links to measure, by origin: all new ones, or else one origin's stale ones."""
         wanted = {name: shards[:index][::-1][:_NEIGHBOURS] for index, name in enumerate(shards)}
         wanted[COORDINATOR] = shards
 
@@ -58,10 +61,14 @@ class Surveyor:
     async def measure(
         self, due: Mapping[str, Sequence[str]], addresses: Mapping[str, str], time: float
     ) -> None:
-        """`addresses` has every shard that may yet be planned with, and the links of others are forgotten."""
+        """Measures the links that are due, and updates `links`.
+
+        `addresses` has every shard that may yet be planned with, and the links of any other are forgotten.
+        """
 
         async def read(origin: str, peers: Sequence[str]) -> None:
-            with suppress(LayerlineError):  # an older release, or a loss that others will notice
+            # A peer fails if its release is too old, or if it is lost, which other code will notice.
+            with suppress(LayerlineError):
                 found = await self._ask(addresses.get(origin), [addresses[peer] for peer in peers])
                 for peer in peers:
                     if link := found.links.get(addresses[peer]):
@@ -78,21 +85,25 @@ class Surveyor:
             del self._asked_at[pair]
             self._readings.pop(pair, None)
         self._believed = {pair: self._belief(pair) for pair in self._readings}
-        self.links = _completed(self._believed)
+        self.links = _with_inferred_links(self._believed)
 
     def _is_suspect(self, pair: tuple[str, str]) -> bool:
         readings = self._readings.get(pair, ())
         return len(readings) == 1 and readings[0].typical_seconds > _SUSPECT_SECONDS
 
     def _belief(self, pair: tuple[str, str]) -> Link:
-        """A link has to be slow twice in a row to count as slow."""
+        """Returns the reading to plan with. A link has to be slow twice in a row to count as slow."""
         new = min(self._readings[pair], key=lambda link: link.typical_seconds)
         old = self._believed.get(pair, new)
         return old if math.isclose(old.typical_seconds, new.typical_seconds, rel_tol=_DRIFT) else new
 
 
-def _completed(measured: Mapping[tuple[str, str], Link]) -> Links:
-    """Networks are much like trees, so two shards are as far apart as the best chain's worst link."""
+def _with_inferred_links(measured: Mapping[tuple[str, str], Link]) -> Links:
+    """Returns the measured links, and estimates of those between the other pairs of shards.
+
+    Networks are much like trees, so two shards are as far apart as the worst link of the best chain between
+    them.
+    """
     links: dict[str, dict[str, Link]] = {end: {} for pair in measured for end in pair}
     joined = {name: {name} for name in links}
     for (one, other), link in sorted(measured.items(), key=lambda entry: entry[1].typical_seconds):

@@ -1,4 +1,7 @@
-"""When an upgrade starts, stays and ends. It rides on the decisions for the model that serves. No I/O."""
+"""Decides when a model upgrade starts, goes on and ends, with no I/O.
+
+An upgrade is attached to the decisions for the model that serves, which the loop goes on making.
+"""
 
 from layerline.control.decide import decide
 from layerline.control.decision import Decision, UpgradeAttempts
@@ -13,106 +16,130 @@ from layerline.protocol.directive import SideBySidePlans, Upgrade
 from layerline.protocol.plan import Plan, shards_in
 
 _MOST_INTERRUPTIONS = 3
-_HOLDING_NOTHING = ("Staging", "Loading")
+_STEPS_THAT_HOLD_NO_REQUEST = ("Staging", "Loading")
 
 
-def attempt_key(goal: DesiredState) -> str:
-    return f"{goal.model.revision} {goal.intent} {goal.attempt}"
+def attempt_key(desired: DesiredState) -> str:
+    """Returns the name of an upgrade. A failed one is tried again only under another name."""
+    return f"{desired.model.revision} {desired.intent} {desired.attempt}"
 
 
-def desired_for_serving_model(goal: DesiredState, last: Decision | None) -> DesiredState:
-    """For the model that serves, on today's pods. The new limits and pins may suit only the new model."""
-    if last is None or (old := last.target.model).revision == goal.model.revision:
-        return goal
-    source = next((s for s in (goal.model, *goal.sources) if s.content == old.content), old)
-    return goal.model_copy(
+def desired_for_serving_model(desired: DesiredState, last: Decision | None) -> DesiredState:
+    """Returns the desired state for the model that serves, on today's pods.
+
+    That is `desired` itself unless it names another revision, whose limits and pins may suit only the new
+    model.
+    """
+    if last is None or (old := last.target.model).revision == desired.model.revision:
+        return desired
+    source = next((s for s in (desired.model, *desired.sources) if s.content == old.content), old)
+    return desired.model_copy(
         update={
             "model": source.model_copy(update={"name": old.name, "options": old.options}),
-            "members": tuple(member.model_copy(update={"pin": None}) for member in goal.members),
+            "members": tuple(member.model_copy(update={"pin": None}) for member in desired.members),
             "intent": last.intent,
             "limits": last.limits,
         }
     )
 
 
-def reviewed(last: Decision, goal: DesiredState, coordinator: CoordinatorState) -> Decision:
-    """Takes in what has become of the upgrade."""
-    incoming, order, state = last.incoming, last.directive.upgrade, coordinator.upgrade
+def review_upgrade(last: Decision, desired: DesiredState, coordinator: CoordinatorState) -> Decision:
+    """Returns `last`, updated with what has become of its upgrade.
+
+    After a success that is the new model's own decision. After a failure or an interruption, the upgrade is
+    withdrawn and the setback is recorded.
+    """
+    incoming, upgrade, state = last.incoming, last.directive.upgrade, coordinator.upgrade
     directed = coordinator.directive
     if incoming and directed and directed.plan.model.revision == incoming.target.model.revision:
         return incoming.model_copy(update={"directive": directed, "standby_basis": ""})
     attempts = last.attempts
-    if attempts.key != attempt_key(goal):
+    if attempts.key != attempt_key(desired):
         attempts = (
-            UpgradeAttempts(key=attempt_key(goal), started=attempts.started)
+            UpgradeAttempts(key=attempt_key(desired), started=attempts.started)
             if incoming
             else UpgradeAttempts()
         )
-        order = None
-    elif order and state and state.id == order.id and state.step in ("Failed", "Interrupted"):
-        attempts, order = _after_setback(attempts, state.problem, state.step == "Interrupted"), None
-    elif order and coordinator.incarnation != attempts.coordinator:
+        upgrade = None
+    elif upgrade and state and state.id == upgrade.id and state.step in ("Failed", "Interrupted"):
+        attempts, upgrade = _after_setback(attempts, state.problem, state.step == "Interrupted"), None
+    elif upgrade and coordinator.incarnation != attempts.coordinator:
         lost = Problem(reason="CoordinatorLost", message="the coordinator was lost")
-        attempts, order = _after_setback(attempts, lost, True), None
+        attempts, upgrade = _after_setback(attempts, lost, True), None
     # Until the coordinator has taken the withdrawal, it may yet switch.
     withdrawn = not last.directive.upgrade and not state and directed == last.directive
-    return _with(last, attempts, None if withdrawn else incoming, order)
+    return _with_upgrade(last, attempts, None if withdrawn else incoming, upgrade)
 
 
-def carried_over(
-    decision: Decision, last: Decision, goal: DesiredState, now: ObservedState, coordinator: CoordinatorState
+def carry_over_upgrade(
+    decision: Decision,
+    last: Decision,
+    desired: DesiredState,
+    observed: ObservedState,
+    coordinator: CoordinatorState,
 ) -> Decision:
-    """`decision`, with the upgrade of `last` unless what that was planned for has changed."""
-    order, attempts, state = last.directive.upgrade, last.attempts, coordinator.upgrade
-    step = state.step if order and state and state.id == order.id else None
-    if order and step != "Finishing":
-        plans = [order.directive.plan, *([order.sharing.new] if order.sharing else [])]
-        # The new model may have other teams than `now`.
+    """Returns `decision` with the upgrade of `last`, unless what that was planned for has changed."""
+    upgrade, attempts, state = last.directive.upgrade, last.attempts, coordinator.upgrade
+    step = state.step if upgrade and state and state.id == upgrade.id else None
+    if upgrade and step != "Finishing":
+        plans = [upgrade.directive.plan, *([upgrade.sharing.new] if upgrade.sharing else [])]
+        # The new model may have other tensor-parallel groups than the old one.
         needed = {shard.name for plan in plans for shard in shards_in(plan.stages)}
-        staying, present = (needed <= {s.name for s in on} for on in (now.alone.staying, now.alone.present))
-        if not staying or _has_moved(order, decision.directive.plan):
+        staying, present = (
+            needed <= {s.name for s in on} for on in (observed.ungrouped.staying, observed.ungrouped.present)
+        )
+        if not staying or _has_moved(upgrade, decision.directive.plan):
             # A model that kills the shards which load it looks like this too.
             if not present and step in ("Loading", "Swapping", "Checking"):
                 attempts = _after_setback(
                     attempts, Problem(reason=SHARD_LOST, message="a shard was lost"), True
                 )
-            order = None
-        elif order.directive.plan.model != goal.model or (goal.paused and step in (None, *_HOLDING_NOTHING)):
-            order = None
-    return _with(decision, attempts, last.incoming, order)
+            upgrade = None
+        elif upgrade.directive.plan.model != desired.model or (
+            desired.paused and step in (None, *_STEPS_THAT_HOLD_NO_REQUEST)
+        ):
+            upgrade = None
+    return _with_upgrade(decision, attempts, last.incoming, upgrade)
 
 
 def may_start(
-    decision: Decision, goal: DesiredState, now: ObservedState, coordinator: CoordinatorState
+    decision: Decision, desired: DesiredState, observed: ObservedState, coordinator: CoordinatorState
 ) -> bool:
-    leaving = any(m.leaving for m in goal.members) or len(now.alone.staying) < len(now.alone.present)
+    """Whether the shards and the pipeline are calm enough for an upgrade, and nothing forbids one."""
+    leaving = any(m.leaving for m in desired.members) or len(observed.ungrouped.staying) < len(
+        observed.ungrouped.present
+    )
     if coordinator.phase == "Serving":
-        moving = is_busy(now, decision, coordinator)
+        moving = is_busy(observed, decision, coordinator)
     elif coordinator.problem:
         moving = coordinator.problem.reason in TRANSIENT and not decision.shortage
     else:
-        # A ring that is coming back is waited for, or it would have to be a swap, unless nobody would notice.
+        # Without a working pipeline the upgrade would have to be a swap, so one that is coming back is
+        # waited for, unless no request would notice.
         moving = not decision.shortage and (coordinator.phase != "Idle" or coordinator.requests > 0)
-    settled = not (now.absent or leaving or moving or decision.incoming or coordinator.upgrade)
-    return settled and not (goal.paused or goal.asleep or decision.attempts.failure)
+    settled = not (observed.absent or leaving or moving or decision.incoming or coordinator.upgrade)
+    return settled and not (desired.paused or desired.asleep or decision.attempts.failure)
 
 
-def started(
+def start_upgrade(
     decision: Decision, old: ObservedState, new: ObservedState, coordinator: CoordinatorState
 ) -> Decision:
-    """Raises if the new model does not fit."""
-    goal, running = new.goal, decision.directive.plan
+    """Returns `decision` with an upgrade: side by side if both models fit, and otherwise a swap.
+
+    Raises if the new model does not fit even alone.
+    """
+    desired, running = new.desired, decision.directive.plan
     incoming = decide(new.as_if_complete, None, None, serving=False, rebalance=False)
-    if not goal.complete:
+    if not desired.complete:
         # The pods are still to change, and the context is chosen again once they have.
-        incoming = incoming.model_copy(update={"intent": f"{goal.intent} provisionally"})
+        incoming = incoming.model_copy(update={"intent": f"{desired.intent} provisionally"})
     sharing, target = None, incoming.target
     serves = coordinator.phase == "Serving" and coordinator.plan and coordinator.plan.stages == running.stages
-    # A shard in two different teams could have each wait for the other.
+    # A shard in two different tensor-parallel groups could make each wait for the other.
     if serves and old.profile.ranks == new.profile.ranks:
         shards = [new.lenient.candidates[shard.names] for shard in new.staying]
         if found := plan_side_by_side(
-            old.profile, running, new.profile, target, shards, goal.limits.objective
+            old.profile, running, new.profile, target, shards, desired.limits.objective
         ):
             sizing = running.sizing.model_copy(update={"pages": found[0]})
             sharing = SideBySidePlans(
@@ -121,27 +148,28 @@ def started(
     attempts = decision.attempts
     attempts = attempts.model_copy(
         update={
-            "key": attempt_key(goal),
+            "key": attempt_key(desired),
             "started": attempts.started + 1,
             "coordinator": coordinator.incarnation,
         }
     )
-    order = Upgrade(
+    upgrade = Upgrade(
         id=f"{attempts.key} {attempts.started}",
         directive=incoming.directive,
         sharing=sharing,
-        policy=goal.upgrades,
+        policy=desired.upgrades,
     )
-    # The standbys are large, and the order has them.
+    # The standbys are large, and the upgrade's own directive has them.
     directive = incoming.directive.model_copy(update={"standbys": ()})
-    return _with(decision, attempts, incoming.model_copy(update={"directive": directive}), order)
+    return _with_upgrade(decision, attempts, incoming.model_copy(update={"directive": directive}), upgrade)
 
 
 def progress_of(decision: Decision, coordinator: CoordinatorState | None) -> UpgradeProgress | None:
+    """Returns how far the upgrade has come, or None if there is none."""
     if decision.incoming is None:
         return None
-    order, state = decision.directive.upgrade, coordinator and coordinator.upgrade
-    side_by_side = bool(order and order.sharing)
+    upgrade, state = decision.directive.upgrade, coordinator and coordinator.upgrade
+    side_by_side = bool(upgrade and upgrade.sharing)
     if state and state.step != "Failed" and state.step != "Interrupted":
         return UpgradeProgress(decision.incoming.target.model, side_by_side, state.step)
     return UpgradeProgress(
@@ -150,6 +178,7 @@ def progress_of(decision: Decision, coordinator: CoordinatorState | None) -> Upg
 
 
 def _after_setback(attempts: UpgradeAttempts, problem: Problem | None, interrupted: bool) -> UpgradeAttempts:
+    """Records a failure, which ends the attempts, or an interruption, which ends them if it recurs."""
     if not interrupted:
         return attempts.model_copy(update={"failure": problem})
     count, failure = attempts.interrupted + 1, None
@@ -159,12 +188,13 @@ def _after_setback(attempts: UpgradeAttempts, problem: Problem | None, interrupt
     return attempts.model_copy(update={"interrupted": count, "failure": failure})
 
 
-def _has_moved(order: Upgrade, plan: Plan) -> bool:
-    return order.sharing is not None and order.sharing.old.stages != plan.stages
+def _has_moved(upgrade: Upgrade, plan: Plan) -> bool:
+    """Whether the old model's stages have changed since the side-by-side plans were made."""
+    return upgrade.sharing is not None and upgrade.sharing.old.stages != plan.stages
 
 
-def _with(
-    decision: Decision, attempts: UpgradeAttempts, incoming: Decision | None, order: Upgrade | None
+def _with_upgrade(
+    decision: Decision, attempts: UpgradeAttempts, incoming: Decision | None, upgrade: Upgrade | None
 ) -> Decision:
-    directive = decision.directive.model_copy(update={"upgrade": order})
+    directive = decision.directive.model_copy(update={"upgrade": upgrade})
     return decision.model_copy(update={"attempts": attempts, "incoming": incoming, "directive": directive})

@@ -1,4 +1,4 @@
-"""One observation of the shards, sorted into who may be given layers."""
+"""Sorts one observation of the shards by which of them may be given layers."""
 
 from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
@@ -20,47 +20,58 @@ _LEEWAY_BYTES = 8 << 20
 
 
 def share_after(oom_kills: int, share: float = _SHARE_AFTER_OOM) -> float:
-    """How much of its capacity a shard is planned with after it has run out of memory so often."""
+    """Returns the share of its capacity that a shard is planned with after so many out-of-memory kills."""
     return share ** min(oom_kills, _MOST_OOM_KILLS)
 
 
 def runs_on(plan: Plan, shards: Sequence[Candidate]) -> bool:
+    """Whether every stage of the plan is among these candidates."""
     return {stage.names for stage in plan.stages} <= {shard.names for shard in shards}
 
 
 @dataclass(frozen=True)
 class ObservedState:
-    goal: DesiredState
+    """What one tick has seen of the shards, beside what is desired of them.
+
+    Each of `candidates`, `present`, `staying` and `trusted` is a part of the one before. Under tensor
+    parallelism they hold groups; see `tp_groups.py`.
+    """
+
+    desired: DesiredState
     profile: ModelProfile
-    states: Mapping[str, ShardState]  # of the members that answered
-    set_aside: Collection[str]
+    states: Mapping[str, ShardState]  # of the members that replied
+    set_aside: Collection[str]  # the shards that keep failing
     slowdowns: Mapping[str, float]
-    cut_off: Collection[str] = ()  # they answer the loop but not the coordinator, so they cannot serve
+    cut_off: Collection[str] = ()  # These reply to the loop but not to the coordinator, so they cannot serve.
     links: Links = field(default_factory=dict)
-    leeway: int = 0
+    leeway: int = 0  # the bytes of each memory's headroom that may be planned with
     share_after_oom: float = _SHARE_AFTER_OOM
 
     @cached_property
     def lenient(self) -> "ObservedState":
-        """Plans fill memory to the brim, and a little drift in what is free must not undo one that fitted."""
+        """The same observation, with a little more capacity on each shard.
+
+        Plans fill memory to the brim, and a little drift in what is free must not undo one that fitted.
+        """
         return replace(self, leeway=_LEEWAY_BYTES)
 
     @cached_property
-    def alone(self) -> "ObservedState":
-        """With single shards for candidates, even under tensor parallelism."""
+    def ungrouped(self) -> "ObservedState":
+        """The same observation, with single shards for candidates even under tensor parallelism."""
         return self
 
     @property
     def as_if_complete(self) -> "ObservedState":
-        return replace(self, goal=self.goal.model_copy(update={"complete": True}))
+        """The same observation, as if no member were still to be created or replaced."""
+        return replace(self, desired=self.desired.model_copy(update={"complete": True}))
 
     @cached_property
     def candidates(self) -> dict[tuple[str, ...], Candidate]:
-        """Every shard that answers, leaving or not."""
-        members = {member.name: member for member in self.goal.members}
+        """Every shard that replied, keyed by its `names`, with allowance for its slowdown and its kills."""
+        members = {member.name: member for member in self.desired.members}
         pins = {name: member.pin for name, member in members.items()}
         candidates = {}
-        for shard in candidates_from(self.states, pins, self.goal.limits.threads, self.leeway):
+        for shard in candidates_from(self.states, pins, self.desired.limits.threads, self.leeway):
             slowdown = self.slowdowns.get(shard.name, 1.0)
             share = share_after(members[shard.name].oom_kills, self.share_after_oom)
             candidates[shard.names] = replace(
@@ -74,43 +85,50 @@ class ObservedState:
 
     @cached_property
     def present(self) -> list[Candidate]:
-        names = (member.name for member in self.goal.members)
+        """The candidates that the coordinator can reach, in the order of the members."""
+        names = (member.name for member in self.desired.members)
         return [
             self.candidates[(name,)] for name in names if name in self.states and name not in self.cut_off
         ]
 
     @cached_property
     def staying(self) -> list[Candidate]:
-        leaving = {member.name for member in self.goal.members if member.leaving}
+        """The present shards that have not been told to stop."""
+        leaving = {member.name for member in self.desired.members if member.leaving}
         return [s for s in self.present if s.name not in leaving and not self.states[s.name].stopping]
 
     @cached_property
     def trusted(self) -> list[Candidate]:
+        """The staying shards that have not been set aside for failing often."""
         return [shard for shard in self.staying if shard.name not in self.set_aside]
 
     @cached_property
     def absent(self) -> list[str]:
-        staying = {shard.name for shard in self.alone.staying}
-        return [member.name for member in self.goal.members if not (member.leaving or member.name in staying)]
+        """The names of the members that should be usable, and are not."""
+        staying = {shard.name for shard in self.ungrouped.staying}
+        return [
+            member.name for member in self.desired.members if not (member.leaving or member.name in staying)
+        ]
 
     @property
-    def whole(self) -> bool:
-        return self.goal.complete and not self.absent
+    def all_present(self) -> bool:
+        """Whether every shard that the user asked for exists and is usable."""
+        return self.desired.complete and not self.absent
 
     def after_losing(self, plan: Plan, lost: Collection[str]) -> list[Candidate]:
-        """Those that could stand in if `plan` lost these shards."""
+        """Returns the candidates that could serve if `plan` lost these shards."""
         return [shard for shard in self.trusted if shard.name not in lost]
 
     def without_spares(self, shards: Sequence[Candidate], plan: Plan | None) -> list[Candidate]:
-        """A group's spares are those of its shards that have no layers in `plan`."""
+        """Returns the shards less each group's spares, which are those with no layers in `plan`."""
         working = {stage.leader.name for stage in plan.stages} if plan else ()
-        return self.filling_places(shards, working) or list(shards)
+        return self.non_spares(shards, working) or list(shards)
 
-    def filling_places(self, shards: Sequence[Candidate], first: Container[str]) -> list[Candidate]:
-        """As many of each group as are not spares."""
-        groups = {member.name: member.group for member in self.goal.members}
-        openings = Counter(member.group for member in self.goal.members if not member.leaving)
-        openings.subtract(self.goal.spares)
+    def non_spares(self, shards: Sequence[Candidate], first: Container[str]) -> list[Candidate]:
+        """Returns as many shards of each group as are not spares, preferring those named in `first`."""
+        groups = {member.name: member.group for member in self.desired.members}
+        openings = Counter(member.group for member in self.desired.members if not member.leaving)
+        openings.subtract(self.desired.spares)
         chosen = set()
         for shard in sorted(shards, key=lambda shard: shard.name not in first):
             if openings[groups[shard.name]] > 0:
@@ -119,18 +137,19 @@ class ObservedState:
         return [shard for shard in shards if shard.name in chosen]
 
     def workers(self, plan: Plan) -> list[Candidate]:
-        """Those to spread the layers over. While any shard is out, whoever stands in for it stays."""
+        """Returns the shards to spread the layers over. While any is out, whoever stands in for it stays."""
         names = {shard.name for shard in self.without_spares(self.trusted, plan)}
-        if self.set_aside or not self.whole:
+        if self.set_aside or not self.all_present:
             names |= {stage.leader.name for stage in plan.stages}
         return [shard for shard in self.staying if shard.name in names]
 
     def basis(self, shards: Sequence[Candidate]) -> str:
-        """Changes when a split over `shards` would, short of a change in measured speed."""
-        kills = {member.name: member.oom_kills for member in self.goal.members}
+        """Returns a key that changes when a split over `shards` would, short of a change in speed."""
+        kills = {member.name: member.oom_kills for member in self.desired.members}
         return " ".join(sorted(f"{s.display_name}:{sum(kills[rank] for rank in s.names)}" for s in shards))
 
     def as_plan(self, layout: Layout) -> Plan:
+        """Turns the planner's layout into a plan for the desired model."""
         stages = [
             Assignment(
                 ranks=tuple(ShardRef(name=name, address="") for name in p.shard.names),
@@ -141,14 +160,16 @@ class ObservedState:
             for p in layout.placements
             if p.layers
         ]
-        return self.refreshed(Plan(model=self.goal.model, sizing=layout.sizing, assignments=tuple(stages)))
+        return self.refreshed(Plan(model=self.desired.model, sizing=layout.sizing, assignments=tuple(stages)))
 
     def refreshed(self, plan: Plan) -> Plan:
-        """The same stages, with today's addresses and today's idle shards."""
-        current = {m.name: ShardRef(name=m.name, address=m.address) for m in self.goal.members if m.address}
+        """Returns a plan with the same stages, and with today's addresses and idle shards."""
+        current = {
+            m.name: ShardRef(name=m.name, address=m.address) for m in self.desired.members if m.address
+        }
         stages = [
             stage.model_copy(update={"ranks": tuple(current.get(rank.name, rank) for rank in stage.ranks)})
             for stage in plan.stages
         ]
         idle = [Assignment.idle(shard) for name, shard in current.items() if not plan.layers_of(name)]
-        return plan.model_copy(update={"model": self.goal.model, "assignments": (*stages, *idle)})
+        return plan.model_copy(update={"model": self.desired.model, "assignments": (*stages, *idle)})

@@ -1,4 +1,4 @@
-"""Where the loop does its planning, which for dozens of shards takes seconds."""
+"""Says where the loop does its planning, which takes seconds for dozens of shards."""
 
 import asyncio
 import threading
@@ -10,15 +10,21 @@ ResultT = TypeVar("ResultT")
 
 
 class PlanningExecutor(Protocol):
+    """Runs one piece of planning, and returns its result or raises its error."""
+
     async def __call__(self, work: Callable[[], ResultT]) -> ResultT: ...
 
 
 async def in_place(work: Callable[[], ResultT]) -> ResultT:
+    """Plans on the event loop itself."""
     return work()
 
 
 async def in_thread(work: Callable[[], ResultT]) -> ResultT:
-    """A thread of its own: in a pool, short work would queue behind long, and an exit would wait for both."""
+    """Plans in a new thread.
+
+    In a pool, short work would queue behind long, and an exit would wait for both.
+    """
     outcome: Future[ResultT] = Future()
     outcome.set_running_or_notify_cancel()
 

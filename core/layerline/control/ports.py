@@ -1,4 +1,4 @@
-"""The interface through which the control loop does all its I/O."""
+"""Defines the interface through which the control loop does all its I/O."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,13 +13,21 @@ from layerline.protocol.shard_state import ShardState
 
 
 class Ports(Protocol):
-    """Each call raises `LayerlineError`, with the reason `UNREACHABLE` when the peer does not answer."""
+    """The calls that the loop makes to shards, to its coordinator and to storage.
+
+    Each may raise `LayerlineError`, whose reason is `UNREACHABLE` when the peer does not reply.
+    """
 
     async def describe_shard(self, address: str) -> ShardState: ...
     async def describe_coordinator(self) -> CoordinatorState: ...
     async def survey(self, origin: str | None, addresses: Sequence[str]) -> Survey:
         """Has the shard at `origin`, or else the coordinator, measure its links to `addresses`."""
 
-    async def open_model(self, model: ModelLocation) -> ModelProfile: ...
-    async def apply(self, directive: Directive) -> None: ...
-    async def save(self, decision: Decision) -> None: ...
+    async def open_model(self, model: ModelLocation) -> ModelProfile:
+        """Has the coordinator read a model's header, and returns what the planner needs of it."""
+
+    async def apply(self, directive: Directive) -> None:
+        """Gives the coordinator a directive, and returns before it is carried out."""
+
+    async def save(self, decision: Decision) -> None:
+        """Stores a decision, from which a loop that restarts can carry on."""

@@ -16,27 +16,39 @@ from layerline.protocol.coordinator_state import CoordinatorState, StageTiming
 from layerline.protocol.plan import Plan
 
 # Each check costs a planning, which takes seconds where dozens of shards work and others stand by.
-_CHECKS = 4  # in the course of `min_samples` steps
+_CHECKS = 4  # the number of checks in the course of `min_samples` steps
 _CHECKS_PER_COOLDOWN = 8
-_FEWEST_SAMPLES = 20  # even on request: a plan's first steps run on cold caches
+_FEWEST_SAMPLES = 20  # Even a request needs so many, since a plan's first steps run on cold caches.
 
 
 class ImbalanceDetector:
+    """Watches the step times under one plan, and says when its split has been too slow for long enough."""
+
     def __init__(self) -> None:
         self.restart()
 
     def restart(self) -> None:
+        """Forgets what has been seen, and starts the cool-down anew at the next call of `judge`."""
         self._calm_since: float | None = None
         self._next_check = -math.inf
-        # Both in steps timed under this plan.
+        # Both count the steps that have been timed under this plan.
         self._judged_at: int | None = None
         self._skewed_since: int | None = None
 
     def judge(
-        self, now: ObservedState, plan: Plan, limits: Limits, timings: Mapping[str, StageTiming], time: float
+        self,
+        observed: ObservedState,
+        plan: Plan,
+        limits: Limits,
+        timings: Mapping[str, StageTiming],
+        time: float,
     ) -> tuple[ObservedState, float] | None:
-        """If layers should move: the situation with speeds as measured, and by what share `plan` lags."""
-        policy = now.goal.rebalancing
+        """Returns None unless layers should move.
+
+        If they should, it returns the observation with speeds as measured, and the share by which `plan`
+        lags.
+        """
+        policy = observed.desired.rebalancing
         if self._calm_since is None:
             self._calm_since = time
         timed = all(stage.leader.name in timings for stage in plan.stages)
@@ -49,7 +61,7 @@ class ImbalanceDetector:
         if time < self._next_check:
             return None
         self._judged_at, self._next_check = samples, time + policy.cooldown_seconds / _CHECKS_PER_COOLDOWN
-        measured = _as_measured(now, plan, timings)
+        measured = _as_measured(observed, plan, timings)
         lag = _lag(measured, plan, limits)
         if lag <= policy.threshold:
             self._skewed_since = None
@@ -61,32 +73,34 @@ class ImbalanceDetector:
         return measured, lag
 
 
-def on_request(now: ObservedState, last: Decision, coordinator: CoordinatorState) -> Decision | None:
-    """The answer to the user's request for a rebalance, if one is open and nothing else is changing."""
-    request, plan, timings = now.goal.rebalancing.request, last.target, coordinator.timings
+def rebalance_on_request(
+    observed: ObservedState, last: Decision, coordinator: CoordinatorState
+) -> Decision | None:
+    """Returns the decision on the user's open request for a rebalance, or None if none can be made now."""
+    request, plan, timings = observed.desired.rebalancing.request, last.target, coordinator.timings
     if request in (0, last.rebalanced.request) or last.incoming or coordinator.upgrade:
         return None
-    edited = last.intent != now.goal.intent and not last.refusal
-    if edited or not (is_settled(last, coordinator) and runs_on(plan, now.staying)):
+    edited = last.intent != observed.desired.intent and not last.refusal
+    if edited or not (is_settled(last, coordinator) and runs_on(plan, observed.staying)):
         return None
     decision, leaders = last, [stage.leader.name for stage in plan.stages]
     outcome: RebalanceOutcome = "NotMeasured"
     if all(name in timings and timings[name].samples >= _FEWEST_SAMPLES for name in leaders):
-        decision = decide(_as_measured(now, plan, timings), last, plan, serving=True, rebalance=True)
+        decision = decide(_as_measured(observed, plan, timings), last, plan, serving=True, rebalance=True)
         before, after = ([(s.names, s.layers) for s in one.stages] for one in (plan, decision.target))
         outcome = "Unchanged" if before == after else "Moved"
     return decision.model_copy(update={"rebalanced": Rebalanced(request=request, outcome=outcome)})
 
 
-def _as_measured(now: ObservedState, plan: Plan, timings: Mapping[str, StageTiming]) -> ObservedState:
-    return replace(now, slowdowns={**now.slowdowns, **_slowdowns(now, plan, timings)})
+def _as_measured(observed: ObservedState, plan: Plan, timings: Mapping[str, StageTiming]) -> ObservedState:
+    return replace(observed, slowdowns={**observed.slowdowns, **_slowdowns(observed, plan, timings)})
 
 
-def _slowdowns(now: ObservedState, plan: Plan, timings: Mapping[str, StageTiming]) -> dict[str, float]:
-    """How much slower than its probe each stage runs, taking the one that keeps its promise best as 1."""
-    unadjusted = replace(now, slowdowns={}).candidates
-    layer_bytes = fmean(layer.read_bytes for layer in now.profile.layers)
-    layer_macs = fmean(layer.macs for layer in now.profile.layers)
+def _slowdowns(observed: ObservedState, plan: Plan, timings: Mapping[str, StageTiming]) -> dict[str, float]:
+    """Returns how many times slower than its probe each shard runs, taking the least slowed stage as 1."""
+    unadjusted = replace(observed, slowdowns={}).candidates
+    layer_bytes = fmean(layer.read_bytes for layer in observed.profile.layers)
+    layer_macs = fmean(layer.macs for layer in observed.profile.layers)
     ratios = {}
     for stage in plan.stages:
         shard = unadjusted[stage.names]
@@ -95,15 +109,15 @@ def _slowdowns(now: ObservedState, plan: Plan, timings: Mapping[str, StageTiming
     return {rank: ratio / min(ratios.values()) for names, ratio in ratios.items() for rank in names}
 
 
-def _lag(now: ObservedState, plan: Plan, limits: Limits) -> float:
-    """By what share `plan` is slower than the best split, by the objective's own measure."""
+def _lag(observed: ObservedState, plan: Plan, limits: Limits) -> float:
+    """Returns the share by which `plan` is slower than the best split, by the objective's own measure."""
 
     def costs(of: Plan) -> tuple[int, ...]:
-        shards = [now.candidates[stage.names] for stage in of.stages]
-        return splitter_for(now.profile, of, shards, limits.objective).costs(ranges_in(of, shards))
+        shards = [observed.candidates[stage.names] for stage in of.stages]
+        return splitter_for(observed.profile, of, shards, limits.objective).costs(ranges_in(of, shards))
 
     try:
-        best = respread(now, plan, now.workers(plan), limits)
+        best = respread(observed, plan, observed.workers(plan), limits)
     except LayerlineError:
         return 0.0
     return max(own / least for own, least in zip(costs(plan), costs(best), strict=True)) - 1

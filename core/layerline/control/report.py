@@ -1,4 +1,4 @@
-"""What one tick of the control loop reports to its caller."""
+"""Defines what one tick of the control loop reports to its caller."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ Health = Literal["Healthy", "Degraded", "Failed", "Recovering"]
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened in this tick, worth an Event or a log line."""
+    """Something that happened in a tick, and is worth a Kubernetes Event or a log line."""
 
     reason: str
     message: str
@@ -26,6 +26,8 @@ class Event:
 
 @dataclass(frozen=True)
 class UpgradeProgress:
+    """The model that an upgrade is changing to, and the step that it has reached."""
+
     model: ModelLocation
     side_by_side: bool
     step: UpgradeStep
@@ -33,22 +35,25 @@ class UpgradeProgress:
 
 @dataclass(frozen=True)
 class Report:
+    """The state of one replica after a tick, from which its status is written."""
+
     phase: Phase
     problem: Problem | None = None  # why it is not Ready
-    serving: bool = False  # requests are answered, perhaps under an older plan
-    busy: bool = False  # layers are loading or moving, so this is no time to take a shard away
+    serving: bool = False  # Requests are served, perhaps under an older plan.
+    busy: bool = False  # Layers are loading or moving, so no shard should be taken away.
     plan: Plan | None = None  # the one that serves, or else the one that is loading
-    shards: Mapping[str, ShardState] = field(default_factory=dict)  # those that answered
-    health: Mapping[str, Health] = field(default_factory=dict)  # those that ever did, or are in the plan
-    unsurvivable: tuple[str, ...] = ()
+    shards: Mapping[str, ShardState] = field(default_factory=dict)  # of the shards that replied
+    health: Mapping[str, Health] = field(default_factory=dict)  # of any that ever did, or is in the plan
+    unsurvivable: tuple[str, ...] = ()  # the nodes whose loss has no standby plan
     events: tuple[Event, ...] = ()
-    upgrading: UpgradeProgress | None = None  # from when it is decided until just one model is left
-    rejection: Problem | None = None  # why the goal's model was refused or rolled back
-    asleep: bool = False  # the coordinator has let the shards go
+    upgrading: UpgradeProgress | None = None  # set from an upgrade's start until one model is left
+    rejection: Problem | None = None  # why the desired model was refused or rolled back
+    asleep: bool = False  # The replica is idle, and its coordinator has let the shards go.
     notes: tuple[str, ...] = ()  # what a user should know of the model that serves
     rebalanced: Rebalanced = field(default_factory=Rebalanced)
 
     @property
     def progress(self) -> Progress:
+        """The bytes that all shards together have loaded, and have to load."""
         loads = [state.progress for state in self.shards.values()]
         return Progress(done=sum(load.done for load in loads), total=sum(load.total for load in loads))

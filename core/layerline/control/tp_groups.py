@@ -1,4 +1,4 @@
-"""A situation under tensor parallelism, whose candidates are teams."""
+"""Observes the shards as tensor-parallel groups, and keeps those groups stable from plan to plan."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
@@ -20,15 +20,18 @@ from layerline.planner.tp_groups import (
 from layerline.protocol.plan import Plan, pod_of
 
 
-def with_tp_groups(alone: ObservedState, plans: Sequence[Plan], serving: Plan | None) -> ObservedState:
-    """The teams of `plans` stay together where they can, and the earlier plan has the first claim."""
-    if alone.profile.ranks == 1:
-        return alone
-    return _GroupedState(**_facts(alone), plans=plans, serving=serving)
+def with_tp_groups(ungrouped: ObservedState, plans: Sequence[Plan], serving: Plan | None) -> ObservedState:
+    """Returns the observation with groups for candidates, or unchanged without tensor parallelism.
+
+    The groups of `plans` stay together where they can, and an earlier plan has the first claim on a shard.
+    """
+    if ungrouped.profile.ranks == 1:
+        return ungrouped
+    return _GroupedState(**_fields_of(ungrouped), plans=plans, serving=serving)
 
 
 def plaintext_tp_groups(report: Report) -> list[str]:
-    """A sentence for each team of the plan whose activations go from pod to pod unencrypted."""
+    """Returns a sentence for each group of the plan whose activations go from pod to pod unencrypted."""
     found = []
     for stage in report.plan.stages if report.plan else ():
         names = stage.names
@@ -45,23 +48,25 @@ def plaintext_tp_groups(report: Report) -> list[str]:
     return found
 
 
-def _facts(now: ObservedState) -> dict[str, Any]:
-    return {field.name: getattr(now, field.name) for field in fields(ObservedState)}
+def _fields_of(observed: ObservedState) -> dict[str, Any]:
+    return {field.name: getattr(observed, field.name) for field in fields(ObservedState)}
 
 
 @dataclass(frozen=True)
 class _GroupedState(ObservedState):
+    """An observation in which each candidate is a whole tensor-parallel group."""
+
     plans: Sequence[Plan] = ()
     serving: Plan | None = None
 
     @cached_property
-    def alone(self) -> ObservedState:
-        return ObservedState(**_facts(self))
+    def ungrouped(self) -> ObservedState:
+        return ObservedState(**_fields_of(self))
 
     @cached_property
     def candidates(self) -> dict[tuple[str, ...], Candidate]:
-        teams = self._teams(self.plans, self.serving)
-        return {team.names: team for team in as_candidates(teams)}
+        groups = self._form_groups(self.plans, self.serving)
+        return {group.names: group for group in as_candidates(groups)}
 
     @cached_property
     def present(self) -> list[Candidate]:
@@ -69,64 +74,72 @@ class _GroupedState(ObservedState):
 
     @cached_property
     def staying(self) -> list[Candidate]:
-        return _made_of(self.alone.staying, self.present)
+        return _made_of(self.ungrouped.staying, self.present)
 
     @cached_property
     def trusted(self) -> list[Candidate]:
-        return _made_of(self.alone.trusted, self.present)
+        return _made_of(self.ungrouped.trusted, self.present)
 
     def after_losing(self, plan: Plan, lost: Collection[str]) -> list[Candidate]:
-        return _made_of(self.alone.trusted, as_candidates(self._teams([plan], None, lost)))
+        return _made_of(self.ungrouped.trusted, as_candidates(self._form_groups([plan], None, lost)))
 
     def without_spares(self, shards: Sequence[Candidate], plan: Plan | None) -> list[Candidate]:
-        """Spares are in no team."""
+        """Returns all the groups, since spares are in none. Raises if no group could be formed."""
         if not shards:
             raise no_tp_group_error(
-                self.profile.ranks, len(self.alone.without_spares(self.alone.staying, None))
+                self.profile.ranks, len(self.ungrouped.without_spares(self.ungrouped.staying, None))
             )
         return list(shards)
 
     def workers(self, plan: Plan) -> list[Candidate]:
-        return [team for team in self.staying if team in self.trusted or plan.layers_of_stage(team.names)]
+        return [group for group in self.staying if group in self.trusted or plan.layers_of_stage(group.names)]
 
-    def _teams(
+    def _form_groups(
         self, plans: Sequence[Plan], serving: Plan | None, lost: Collection[str] = ()
     ) -> list[GroupMembers]:
-        alone, size = self.alone, self.profile.ranks
-        free = {shard.name: shard for shard in alone.present if shard.name not in lost}
-        staying, trusted = ({shard.name for shard in some} for some in (alone.staying, alone.trusted))
+        """Returns the groups to plan with if the shards in `lost` were gone.
+
+        It first keeps the earlier groups that are intact, then repairs those that lack a rank, and then forms
+        new ones. Trusted shards are used before those that have been set aside.
+        """
+        ungrouped, size = self.ungrouped, self.profile.ranks
+        free = {shard.name: shard for shard in ungrouped.present if shard.name not in lost}
+        staying, trusted = ({shard.name for shard in some} for some in (ungrouped.staying, ungrouped.trusted))
         named = dict.fromkeys(stage.names for plan in plans for stage in plan.stages)
         earlier = [names for names in named if len(names) == size]
-        # While it serves, a team with a rank that is on its way out can still hand its KV to another.
+        # While it serves, a group with a rank that is leaving can still hand its KV to another.
         busy = {stage.names for stage in serving.stages} if serving else set()
-        teams: list[GroupMembers] = []
+        groups: list[GroupMembers] = []
 
-        def enlist(team: GroupMembers) -> None:
-            if all(can_join(team[0], rank) for rank in team):
-                teams.append([free.pop(rank.name) for rank in team])
+        def add_group(group: GroupMembers) -> None:
+            if all(can_join(group[0], rank) for rank in group):
+                groups.append([free.pop(rank.name) for rank in group])
 
         for names in earlier:
             if free.keys() >= set(names) and (names in busy or trusted >= set(names)):
-                enlist([free[name] for name in names])
+                add_group([free[name] for name in names])
         for usable in (trusted, staying):
             for names in earlier:
-                if team := _mended(names, {name: free[name] for name in free if name in usable}):
-                    enlist(team)
-        taken = {rank.name for team in teams for rank in team}
-        workers = alone.filling_places([s for s in alone.staying if s.name not in lost], taken)
+                if group := _repaired_group(names, {name: free[name] for name in free if name in usable}):
+                    add_group(group)
+        taken = {rank.name for group in groups for rank in group}
+        workers = ungrouped.non_spares([s for s in ungrouped.staying if s.name not in lost], taken)
         for usable in (trusted, staying):
-            for team in form_tp_groups([s for s in workers if s.name in free and s.name in usable], size):
-                enlist(team)
-        # A team that was mended across pods, or formed so by an earlier release, is not to stay so for good.
-        settled = [team for team in teams if trusted >= {rank.name for rank in team}]
+            for group in form_tp_groups([s for s in workers if s.name in free and s.name in usable], size):
+                add_group(group)
+        # A group that was repaired across pods, or formed so by an earlier release, must not stay so.
+        settled = [group for group in groups if trusted >= {rank.name for rank in group}]
         regrouped = within_pods(settled, [shard for name, shard in free.items() if name in trusted])
-        regrouped += [team for team in teams if team not in settled]
-        order = [shard.name for shard in alone.present]
-        return sorted(regrouped, key=lambda team: min(order.index(rank.name) for rank in team))
+        regrouped += [group for group in groups if group not in settled]
+        order = [shard.name for shard in ungrouped.present]
+        return sorted(regrouped, key=lambda group: min(order.index(rank.name) for rank in group))
 
 
-def _mended(names: Sequence[str], free: dict[str, Candidate]) -> GroupMembers | None:
-    """Those that are left keep their ranks, and so their weights."""
+def _repaired_group(names: Sequence[str], free: dict[str, Candidate]) -> GroupMembers | None:
+    """Returns a group with substitutes for its missing ranks, or None if there are too few.
+
+    The shards that are left keep their ranks, and so their weights.
+    """
     left = [free[name] for name in names if name in free]
     substitutes = closest(left, list(free.values())) if left else []
     if len(left) + len(substitutes) < len(names):
@@ -134,6 +147,7 @@ def _mended(names: Sequence[str], free: dict[str, Candidate]) -> GroupMembers | 
     return [free.get(name) or substitutes.pop(0) for name in names]
 
 
-def _made_of(shards: Sequence[Candidate], teams: Sequence[Candidate]) -> list[Candidate]:
+def _made_of(shards: Sequence[Candidate], groups: Sequence[Candidate]) -> list[Candidate]:
+    """Returns the groups whose ranks are all among `shards`."""
     names = {shard.name for shard in shards}
-    return [team for team in teams if names.issuperset(team.names)]
+    return [group for group in groups if names.issuperset(group.names)]

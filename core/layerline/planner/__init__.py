@@ -1,1 +1,4 @@
-"""Decides the split. Plain functions over plain data: no I/O, clock or randomness."""
+"""Decides how a model's layers are split over the shards, and how much memory that takes.
+
+These are plain functions over plain data, with no I/O, clock or randomness. Start at `layout.plan_layout`.
+"""

@@ -1,4 +1,4 @@
-"""The planner's inputs."""
+"""Defines the planner's inputs: the shards that may be given layers, and the user's limits."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -10,13 +10,13 @@ from layerline.protocol.shard_state import BackendName
 from layerline.record import Record
 
 Objective = Literal["throughput", "latency"]
-# Of a device that has yet to be seen, and so might hold anything.
+# This is the capacity of a device that has not been probed yet, and so might hold anything.
 UNKNOWN_CAPACITY = 1 << 50
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A shard, or a team of them, that may be given layers."""
+    """A shard, or a tensor-parallel group of shards, that may be given layers."""
 
     name: str  # for a group, that of its rank 0
     capacity: int  # the most bytes that it may take, `process` included
@@ -26,14 +26,14 @@ class Candidate:
     backend: BackendName = "native"
     threads: int = 1
     pin: LayerRange | None = None  # shards with equal pins divide that range between them
-    holds: frozenset[int] = frozenset()
+    holds: frozenset[int] = frozenset()  # the layers that it has already, which need not move
     memory_pool: Hashable = None  # equal for shards whose capacities are shares of the same memory
     links: Mapping[str, Link] = field(default_factory=dict, compare=False)  # by their other end, where known
-    # What teams are formed by.
-    device: str = "cpu"  # its kind
+    # Tensor-parallel groups are formed by the next three fields.
+    device: str = "cpu"  # the kind of device, without its number
     likeness: str = ""  # equal for shards of about the same make and size
     machine: str = ""
-    group_link: Link = field(default_factory=Link, compare=False)  # the slowest between a team's ranks
+    group_link: Link = field(default_factory=Link, compare=False)  # the slowest between a group's ranks
     followers: tuple[str, ...] = ()  # the names of a group's other ranks, in order
 
     @property
@@ -47,7 +47,7 @@ class Candidate:
 
 
 class Limits(Record):
-    """What the user asked for. The planner chooses whatever is None."""
+    """The sizes and the objective that the user asked for. The planner chooses whatever is None."""
 
     context: int | None = None
     cache_tokens: int | None = None

@@ -1,4 +1,4 @@
-"""Whether a model would fit on pods that do not exist yet."""
+"""Checks whether a model would fit on pods that do not exist yet."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ class PodOutline:
 
     @property
     def devices(self) -> list[Candidate]:
-        """Its GPUs and then its CPUs, named as the control loop names them."""
+        """The pod's GPUs and then its CPUs, named as the control loop names them."""
         memory = self.memory or 0
         room = memory - headroom(memory) - len(self.gpus) * (self.process + GPU_HOST_GROWTH_BYTES)
         capacity = UNKNOWN_CAPACITY if memory >= UNKNOWN_CAPACITY else room // max(1, self.cpus)
@@ -43,14 +43,14 @@ def devices_of(pods: Sequence[PodOutline]) -> list[Candidate]:
 
 
 def check_fit(
-    profile: ModelProfile, shards: Sequence[Candidate], limits: Limits, ring: Sequence[str] = ()
+    profile: ModelProfile, shards: Sequence[Candidate], limits: Limits, pipeline: Sequence[str] = ()
 ) -> None:
     """Raises the planner's refusal, unless the model fits in an order that the shards could come to have.
 
-    `ring` names those of them that have a place in the plan that serves, in its order.
+    `pipeline` names those of the shards that have a place in the plan that serves, in its order.
     """
     stages = roomiest_stages(shards, profile.ranks)
-    if not any(fits(profile, order, limits) for order in _orders(stages, ring)):
+    if not any(fits(profile, order, limits) for order in _orders(stages, pipeline)):
         plan_layout(profile, stages, limits)
 
 
@@ -63,16 +63,19 @@ def roomiest_stages(shards: Sequence[Candidate], ranks: int) -> list[Candidate]:
     kinds: dict[object, list[Candidate]] = {}
     for shard in sorted(shards, key=lambda shard: shard.process - shard.capacity):
         kinds.setdefault((shard.pin, any_kind or shard.device), []).append(shard)
-    teams = [like[i : i + ranks] for like in kinds.values() for i in range(0, len(like) - ranks + 1, ranks)]
-    if not teams:
+    groups = [like[i : i + ranks] for like in kinds.values() for i in range(0, len(like) - ranks + 1, ranks)]
+    if not groups:
         raise no_tp_group_error(ranks, len(shards))
-    return as_candidates(sorted(teams, key=lambda team: min(map(shards.index, team))))
+    return as_candidates(sorted(groups, key=lambda group: min(map(shards.index, group))))
 
 
-def _orders(stages: Sequence[Candidate], ring: Sequence[str]) -> Iterator[Sequence[Candidate]]:
-    """A first plan takes the order of the spec. A later one keeps the ring's, with newcomers anywhere."""
+def _orders(stages: Sequence[Candidate], pipeline: Sequence[str]) -> Iterator[Sequence[Candidate]]:
+    """Yields each order of the stages that the control loop could try.
+
+    A first plan takes the order of the spec. A later one keeps the pipeline's, with the newcomers anywhere.
+    """
     yield stages
-    places = {name: place for place, name in enumerate(ring)}
+    places = {name: place for place, name in enumerate(pipeline)}
     placed = {s.name: places[rank] for s in stages for rank in s.names if rank in places}
     kept = sorted((stage for stage in stages if stage.name in placed), key=lambda stage: placed[stage.name])
     newcomers = [stage for stage in stages if stage.name not in placed]

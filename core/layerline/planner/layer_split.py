@@ -1,6 +1,6 @@
-"""The best contiguous split for one size of KV pool.
+"""Finds the best contiguous split of the layers, for one order of the shards and one size of KV pool.
 
-Costs are tables by a stage's first layer and end, so that planning does not hold up the event loop.
+Costs are numpy tables, indexed by a stage's first layer and its end, which keeps planning short.
 """
 
 import math
@@ -18,33 +18,37 @@ from layerline.protocol.links import COORDINATOR
 from layerline.protocol.plan import MemoryEstimate, Sizing
 
 _HOP_NANOSECONDS = 300_000
-# Loopback and a rack's network measure less, and differently each time.
+# A faster link counts as free, because loopback and a rack's network measure differently each time.
 _NOISE_NANOSECONDS = 500_000
-# Steps that carry many clients' tokens take longer than this on any shard.
+# A faster link costs no throughput, because a step with many clients' tokens takes longer on any shard.
 _HARMLESS_NANOSECONDS = 5_000_000
 # Links that are alike never measure alike, and the best of them must not rule out the rest.
 _LINK_TOLERANCE = 0.2
 
 
-def _sums(values: Iterable[int]) -> Table:
+def _range_sums(values: Iterable[int]) -> Table:
+    """Returns a table whose entry `[start, end]` is the sum of `values[start:end]`."""
     totals = np.cumsum([0, *values], dtype=np.float64)
     return totals[None, :] - totals[:, None]
 
 
 @lru_cache(maxsize=2)
 def _work_tables(profile: ModelProfile) -> tuple[Table, Table, Table]:
-    """The bytes of weights that a stage holds, those that it reads for a token, and its multiplications."""
+    """Returns tables of a stage's bytes of weights, the bytes read for a token, and the multiplications."""
     memory, edges = MemoryModel(profile, Sizing(context=0, pages=0, step_tokens=0)), len(profile.layers) + 1
     held = np.array([[memory.weights(start, end) for end in range(edges)] for start in range(edges)], float)
-    read = _sums(layer.read_bytes for layer in profile.layers)
-    macs = _sums(layer.macs for layer in profile.layers)
+    read = _range_sums(layer.read_bytes for layer in profile.layers)
+    macs = _range_sums(layer.macs for layer in profile.layers)
     read[:, -1] += profile.head.read_bytes
     macs[:, -1] += profile.head.macs
     return held, read, macs
 
 
 class Splitter:
-    """`arranged` is the ring's order, and for each shard the layers that it may take."""
+    """Judges and chooses splits of a model over shards in a fixed order.
+
+    `arranged` lists the shards in the pipeline's order, each with the layers that it may take.
+    """
 
     def __init__(
         self,
@@ -64,23 +68,26 @@ class Splitter:
         return self._memory.estimate(start, end, shard.process, shard.backend, shard.threads)
 
     def excess(self, shard: Candidate, start: int, end: int) -> int:
+        """Returns the bytes that a shard lacks for these layers, or 0 if it can hold them."""
         return max(0, self.estimate(shard, start, end).total - shard.capacity)
 
     def stages(self, ranges: Ranges) -> list[tuple[Candidate, int, int]]:
+        """Returns each shard that has layers, with its first layer and its end."""
         pairs = zip(self.shards, ranges, strict=True)
         return [(shard, layers.start, layers.stop) for shard, layers in pairs if layers]
 
     def holds(self, ranges: Ranges) -> bool:
+        """Whether every shard has room for its range."""
         return not any(self.excess(*stage) for stage in self.stages(ranges))
 
     def seconds(self, ranges: Ranges) -> list[float]:
-        """For each shard, how long a step of one token is expected to take there."""
+        """Returns, for each shard, how long a step of one token is expected to take there."""
         return [
             time[r.start, r.stop] / 1e9 if r else 0.0 for time, r in zip(self._times, ranges, strict=True)
         ]
 
     def costs(self, ranges: Ranges) -> tuple[int, ...]:
-        """What the objective minimises, weightiest first, in nanoseconds for one token."""
+        """Returns what the objective minimises, in nanoseconds for a token, most important first."""
         times = [int(time[r.start, r.stop]) for time, r in zip(self._times, ranges, strict=True) if r]
         route = list(pairwise([0, *(number for number, r in enumerate(ranges, 1) if r), 0]))
         if self._objective == "latency":
@@ -88,6 +95,7 @@ class Splitter:
         return max(*times, *(int(self._slow_hops[hop]) for hop in route)), max(times)
 
     def moved_bytes(self, ranges: Ranges) -> int:
+        """Returns the bytes of weights that the shards would have to load for this split."""
         return sum(
             self._profile.layers[layer].weight_bytes
             for shard, layers in zip(self.shards, ranges, strict=True)
@@ -96,34 +104,45 @@ class Splitter:
         )
 
     def fits(self) -> bool:
+        """Whether the shards have room for any split."""
         return self.closest()[0] == 0
 
     def closest(self) -> tuple[int, Ranges]:
-        """The fewest bytes that would have to be added to the shards, and the split that needs them."""
-        missing, ranges = self._cheapest(([excess] for excess in self._excesses), [self._free])
+        """Returns the fewest bytes that the shards lack for any split, and the split that lacks them."""
+        missing, ranges = self._cheapest(([excess] for excess in self._excess_bytes), [self._no_hop_costs])
         return int(missing), ranges
 
     def best(self, slack: float = 0.0) -> Ranges:
-        """By the objective. Within `slack` of that, moving fewer bytes comes first."""
+        """Returns the best split by the objective. Within the share `slack` of it, moving less wins."""
         times = [
-            np.where(excess, math.inf, time) for excess, time in zip(self._excesses, self._times, strict=True)
+            np.where(excess, math.inf, time)
+            for excess, time in zip(self._excess_bytes, self._times, strict=True)
         ]
-        return (self._shortest if self._objective == "latency" else self._evenest)(times, slack)
+        return (self._best_for_latency if self._objective == "latency" else self._best_for_throughput)(
+            times, slack
+        )
 
-    def gentlest(self, busy: Container[tuple[str, ...]]) -> Ranges:
-        """The fewest bytes moved; then the fewest of them to `busy` shards; then what suits the objective."""
+    def least_disruptive(self, busy: Container[tuple[str, ...]]) -> Ranges:
+        """Returns the split that moves the fewest bytes.
+
+        Ties go to the split that moves the fewest bytes to the stages in `busy`, and then to the objective.
+        """
         power, hops = (1, self._hops) if self._objective == "latency" else (2, self._slow_hops)
-        moves = map(self._moved, self.shards)
+        moves = map(self._moved_bytes_table, self.shards)
         stages = (
             [np.where(excess, math.inf, moved), moved * (shard.names in busy), time**power]
             for shard, moved, excess, time in zip(
-                self.shards, moves, self._excesses, self._times, strict=True
+                self.shards, moves, self._excess_bytes, self._times, strict=True
             )
         )
-        return self._cheapest(stages, [self._free, self._free, hops**power])[1]
+        return self._cheapest(stages, [self._no_hop_costs, self._no_hop_costs, hops**power])[1]
 
-    def _evenest(self, times: Sequence[Table], slack: float) -> Ranges:
-        """A slow link holds a step up as a stage does. Where it must be used, stages are still evened."""
+    def _best_for_throughput(self, times: Sequence[Table], slack: float) -> Ranges:
+        """Minimises the time of the slowest stage.
+
+        A slow link holds a step up as a stage does. Where such a link must be used, the stages are still
+        evened out.
+        """
 
         def slowest(hops: Table) -> float:
             return self._cheapest(([time] for time in times), [hops], np.maximum)[0]
@@ -135,27 +154,31 @@ class Splitter:
         tolerable = (1 + _LINK_TOLERANCE) * pace
         limit = (1 + slack) * (slowest(barring(tolerable)) if self._slow_hops.any() else pace)
         stages = (
-            [np.where(time > limit, math.inf, self._moved(shard)), time]
+            [np.where(time > limit, math.inf, self._moved_bytes_table(shard)), time]
             for shard, time in zip(self.shards, times, strict=True)
         )
         return self._cheapest(stages, [barring((1 + slack) * tolerable), self._hops])[1]
 
-    def _shortest(self, times: Sequence[Table], slack: float) -> Ranges:
+    def _best_for_latency(self, times: Sequence[Table], slack: float) -> Ranges:
+        """Minimises the time of a token's trip through all stages and links."""
         moves = [
-            np.where(time == math.inf, math.inf, self._moved(shard))
+            np.where(time == math.inf, math.inf, self._moved_bytes_table(shard))
             for shard, time in zip(self.shards, times, strict=True)
         ]
-        trip, shortest = self._cheapest(zip(times, moves, strict=True), [self._hops, self._free])
+        trip, shortest = self._cheapest(zip(times, moves, strict=True), [self._hops, self._no_hop_costs])
         if not slack:
             return shortest
-        nearest = self._cheapest(zip(moves, times, strict=True), [self._free, self._hops])[1]
+        nearest = self._cheapest(zip(moves, times, strict=True), [self._no_hop_costs, self._hops])[1]
         as_few = len(self.stages(nearest)) <= len(self.stages(shortest))
         return nearest if as_few and self.costs(nearest)[0] <= (1 + slack) * trip else shortest
 
     @cached_property
-    def _excesses(self) -> list[Table]:
+    def _excess_bytes(self) -> list[Table]:
+        """For each shard, a table of the bytes that it lacks for each range of layers."""
         memory, edges = self._memory, range(len(self._profile.layers) + 1)
-        held = _work_tables(self._profile)[0] + _sums(memory.kv(layer, layer + 1) for layer in edges[:-1])
+        held = _work_tables(self._profile)[0] + _range_sums(
+            memory.kv(layer, layer + 1) for layer in edges[:-1]
+        )
         needed = {
             kind: held + [memory.workspace(end, *kind) for end in edges]
             for kind in {(shard.backend, shard.threads) for shard in self.shards}
@@ -164,26 +187,29 @@ class Splitter:
 
     @cached_property
     def _times(self) -> list[Table]:
-        """One token's nanoseconds in a stage: reading the weights, multiplying, and the hop to the next."""
+        """For each shard, a table of one token's nanoseconds for reading weights, multiplying and the hop."""
         _, read, macs = _work_tables(self._profile)
-        layers = _sums(1 for _ in self._profile.layers)
+        layers = _range_sums(1 for _ in self._profile.layers)
         return [
             np.round(1e9 * (read / shard.bytes_per_second + macs / shard.macs_per_second))
-            + layers * self._summing(shard)
+            + layers * self._all_reduce_nanoseconds(shard)
             + _HOP_NANOSECONDS
             for shard in self.shards
         ]
 
-    def _summing(self, team: Candidate) -> int:
-        """A team's ranks exchange their shares twice in each layer."""
-        exchange = round(1e9 * team.group_link.seconds(4 * self._profile.hidden))
+    def _all_reduce_nanoseconds(self, group: Candidate) -> int:
+        """Returns what a group's links add to a layer, in which its ranks exchange their shares twice."""
+        exchange = round(1e9 * group.group_link.seconds(4 * self._profile.hidden))
         return 0 if exchange < _NOISE_NANOSECONDS else 2 * exchange
 
     @cached_property
     def _hops(self) -> Table:
-        """What the network adds, by sender and receiver. The coordinator's links carry only token ids."""
+        """A table of the nanoseconds that each link adds, by sender and receiver.
+
+        The coordinator is number 0, and its links carry only token ids.
+        """
         numbers = {COORDINATOR: 0} | {shard.name: number for number, shard in enumerate(self.shards, 1)}
-        hops = self._free.copy()
+        hops = self._no_hop_costs.copy()
         for number, shard in enumerate(self.shards, 1):
             for name, link in shard.links.items():
                 if (other := numbers.get(name)) is not None:
@@ -193,14 +219,16 @@ class Splitter:
 
     @cached_property
     def _slow_hops(self) -> Table:
+        """The same as `_hops`, but 0 for each link that is too fast to limit the throughput."""
         return np.where(self._hops < _HARMLESS_NANOSECONDS, 0, self._hops)
 
     @cached_property
-    def _free(self) -> Table:
+    def _no_hop_costs(self) -> Table:
         return np.zeros((len(self.shards) + 1,) * 2)
 
-    def _moved(self, shard: Candidate) -> Table:
-        return _sums(
+    def _moved_bytes_table(self, shard: Candidate) -> Table:
+        """Returns a table of the bytes that a shard would have to load for each range of layers."""
+        return _range_sums(
             part.weight_bytes * (i not in shard.holds) for i, part in enumerate(self._profile.layers)
         )
 

@@ -22,6 +22,8 @@ _DEFAULT_POOL_CONTEXTS = 4
 
 @dataclass(frozen=True)
 class Placement:
+    """The layers that one shard is given, if any, and what they cost it in memory and time."""
+
     shard: Candidate
     layers: LayerRange | None
     memory: MemoryEstimate | None
@@ -30,9 +32,11 @@ class Placement:
 
 @dataclass(frozen=True)
 class Layout:
+    """The planner's result. The control loop turns it into a `Plan` by adding the model and the addresses."""
+
     sizing: Sizing
-    placements: tuple[Placement, ...]  # in the ring's order
-    costs: tuple[int, ...]  # what the objective minimises, weightiest first
+    placements: tuple[Placement, ...]  # in the pipeline's order
+    costs: tuple[int, ...]  # what the objective minimises, the most important cost first
     moved_bytes: int
 
 
@@ -43,7 +47,11 @@ def plan_layout(
     choose: Callable[[Splitter], Ranges] = Splitter.best,
     most_pages: int | None = None,
 ) -> Layout:
-    """`most_pages` caps a pool whose size the limits leave open."""
+    """Lays the model out with the largest context that fits, and then the largest pool that its split holds.
+
+    `choose` picks the split, and `most_pages` caps a pool whose size the limits leave open. Raises
+    `ModelDoesNotFit`, or `InvalidSpec` or `InvalidLayers` if the limits or the pinned layers are at fault.
+    """
     if not candidates:
         raise LayerlineError("ModelDoesNotFit", "there is no shard to run the model")
     arranged = arrange(candidates, len(profile.layers))
@@ -78,6 +86,7 @@ def fits(profile: ModelProfile, candidates: Sequence[Candidate], limits: Limits)
 
 
 def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
+    """Returns the layout for a split that has been chosen."""
     placements = tuple(
         Placement(
             shard, LayerRange(start=r.start, end=r.stop), splitter.estimate(shard, r.start, r.stop), seconds
@@ -90,10 +99,10 @@ def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
 
 
 def _contexts(profile: ModelProfile, limits: Limits) -> Sequence[int]:
-    """The contexts that would be acceptable, smallest first."""
+    """Returns the contexts that would be acceptable, smallest first. Raises if the limits contradict."""
     if limits.context is None:
         most = min(profile.context, limits.cache_tokens or profile.context)
-        # Coarser for huge contexts, so that the list stays short whatever the file claims.
+        # Huge contexts get a coarser grain, so that the list stays short whatever the file claims.
         grain = _CONTEXT_GRAIN * max(1, most >> 20)
         return [*range(min(most, MIN_DEFAULT_CONTEXT), most, grain), most]
     if limits.context > profile.context:
@@ -110,16 +119,21 @@ def _contexts(profile: ModelProfile, limits: Limits) -> Sequence[int]:
 
 
 def _largest(values: Sequence[int], fits: Callable[[int], bool]) -> int | None:
+    """Returns the last of the rising `values` that fits, given that all smaller ones fit too."""
     fitting = bisect_left(values, True, key=lambda value: not fits(value))
     return values[fitting - 1] if fitting else None
 
 
 def _refusal(splitter: Splitter, shards: Sequence[Candidate], possible: int | None) -> LayerlineError:
+    """Returns an error that says what would make the model fit.
+
+    `possible` is the largest KV cache, in tokens, that the shards have room for.
+    """
     missing, ranges = splitter.closest()
     used, tokens = splitter.stages(ranges), splitter.sizing.pages * PAGE_TOKENS
     needed = sum(splitter.estimate(*stage).total for stage in used)
     additions = " and ".join(
-        f"{_addition(excess)} more on {stage[0].display_name}"
+        f"{_memory_to_add(excess)} more on {stage[0].display_name}"
         for stage in used
         if (excess := splitter.excess(*stage))
     )
@@ -136,8 +150,8 @@ def _refusal(splitter: Splitter, shards: Sequence[Candidate], possible: int | No
     )
 
 
-def _addition(excess: int) -> str:
-    """What to add to a memory limit: a share of it goes to headroom, and it must not be rounded down."""
+def _memory_to_add(excess: int) -> str:
+    """Formats what a user must add to a memory limit. It allows for headroom, and is rounded up."""
     count = excess + headroom(2 * excess) - headroom(0) + 1
     tenth = 1024 ** ((count.bit_length() - 1) // 10) / 10
     return format_bytes(math.ceil(math.ceil(count / tenth) * tenth))

@@ -1,4 +1,4 @@
-"""The most memory that a shard takes for a range of layers."""
+"""Estimates the most memory that a shard takes for a range of layers."""
 
 from itertools import accumulate
 
@@ -6,35 +6,37 @@ from layerline.models.profile import ModelProfile
 from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS, MemoryEstimate, Sizing
 from layerline.protocol.shard_state import BackendName
 
-# In a pod, the kubelet sets it to the bytes that the scheduler has set aside for the shard.
+# In a pod, the kubelet sets this variable to the bytes that the scheduler has set aside for the shard.
 REQUEST_VARIABLE = "LAYERLINE_MEMORY_REQUEST"
 
 _FLOAT = 4
 # gRPC, protobuf and Python each copy a step's activations in and out, and a step or two wait their turn.
 _ACTIVATION_COPIES = 12
-# The load buffer, the header, gRPC's threads and the sampler's rows.
+# This covers the load buffer, the header, gRPC's threads and the sampler's rows.
 _FIXED_BYTES = 24 << 20
-# Attention's queries, scores and unmerged segments, whatever the context.
+# This covers attention's queries, scores and unmerged segments, whatever the context.
 _FLOATS_PER_THREAD = 1 << 18
 _WIDENED_KV_COPIES = 2
 _REFERENCE_CHUNK_BYTES = 160 << 20
-# On a GPU, a short step is padded to one of these, each of which has a graph.
+# On a GPU, a short step is padded to one of these, each of which has a CUDA graph.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 32, MAX_STEP_CHUNKS)
-# Rows that are being repacked, and the partial sums of products and attention cut up to fill a card.
+# This covers rows that are being repacked, and the partial sums of kernels that are cut up to fill a card.
 _TRITON_SCRATCH_BYTES = 160 << 20
-# What the driver takes after the probe: kernels' code, graphs and, in a team, NCCL's buffers.
+# After the probe, the driver takes this much for kernels' code and graphs. In a TP group, NCCL adds buffers.
 DRIVER_BYTES = 256 << 20
 _NCCL_BYTES = 512 << 20
-# What a GPU's process adds on the host after the probe: a compiler, kernels' libraries and pinned buffers.
+# After the probe, a GPU's process adds a compiler, kernels' libraries and pinned buffers on the host.
 GPU_HOST_GROWTH_BYTES = 1 << 30
 
 
 def headroom(limit: int) -> int:
-    """Left unplanned, for the kernel's page tables and socket buffers and for the program's own code."""
+    """Returns the bytes of a memory limit that are left for page tables, socket buffers and program code."""
     return (32 << 20) + limit // 100
 
 
 class MemoryModel:
+    """Gives the bytes that any range of one model's layers takes, under one sizing."""
+
     def __init__(self, profile: ModelProfile, sizing: Sizing) -> None:
         self._profile = profile
         self._sizing = sizing
@@ -42,6 +44,7 @@ class MemoryModel:
         self._kv = [0, *accumulate(layer.kv_bytes_per_token for layer in profile.layers)]
 
     def weights(self, start: int, end: int) -> int:
+        """Returns the bytes of the layers. The first stage adds the embedding, and the last the head."""
         first, last = start == 0, end == len(self._profile.layers)
         embedding = first and not (last and self._profile.tied)
         return (
@@ -52,17 +55,19 @@ class MemoryModel:
         )
 
     def kv(self, start: int, end: int) -> int:
+        """Returns the bytes of the layers' KV pool, with the draft model's if they are last."""
         draft = (start < end == len(self._profile.layers)) * self._profile.draft.kv_bytes
         return (self._kv[end] - self._kv[start]) * self._sizing.pages * PAGE_TOKENS + draft
 
     def workspace(self, end: int, backend: BackendName, threads: int) -> int:
+        """Returns the bytes that a step needs while it runs, on a stage whose layers stop at `end`."""
         model, sizing = self._profile, self._sizing
         row = _ACTIVATION_COPIES * model.hidden + 2 * model.attention_width + 2 * model.feed_forward
         floats = sizing.step_tokens * row + threads * _FLOATS_PER_THREAD
         if end == len(model.layers):
             floats += MAX_STEP_CHUNKS * model.vocabulary + model.draft.workspace_floats
         if model.ranks > 1:
-            # Every rank's share of a sum, and its own logits beside those of all.
+            # A rank holds every rank's share of a sum, and its own logits beside those of all ranks.
             floats += sizing.step_tokens * (model.ranks + 2) * model.hidden
             floats += (end == len(model.layers)) * MAX_STEP_CHUNKS * model.vocabulary // model.ranks
         if backend == "triton":
@@ -70,13 +75,13 @@ class MemoryModel:
             floats += GRAPH_ROWS[-1] * row + sizing.step_tokens * model.feed_forward
             return floats * _FLOAT + _TRITON_SCRATCH_BYTES + DRIVER_BYTES + (model.ranks > 1) * _NCCL_BYTES
         if backend == "reference":
-            # It keeps more intermediate results, and widens one sequence's keys and values to float32.
+            # This backend keeps more intermediate results, and widens one sequence's KV to float32.
             floats = 2 * floats + _WIDENED_KV_COPIES * sizing.context * model.kv_width
             return floats * _FLOAT + _FIXED_BYTES + _REFERENCE_CHUNK_BYTES
         return floats * _FLOAT + _FIXED_BYTES
 
     def overlap(self, old: range, new: range) -> int:
-        """The weights and KV of a shard that holds both ranges at once."""
+        """Returns the bytes of weights and KV of a shard that holds both ranges at once."""
         if old and new and max(old.start, new.start) <= min(old.stop, new.stop):
             old, new = range(0), range(min(old.start, new.start), max(old.stop, new.stop))
         return sum(self.weights(r.start, r.stop) + self.kv(r.start, r.stop) for r in (old, new) if r)

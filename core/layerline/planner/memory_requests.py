@@ -14,7 +14,7 @@ from layerline.protocol.plan import LayerRange
 HOST_BYTES_PER_GPU = 4 << 30
 
 _CONTEXT = 8192
-_ANSWER_TOKENS = 1024  # beside the longest prompt that the spec allows
+_OUTPUT_TOKENS = 1024  # beside the longest prompt that the spec allows
 _POOL_CONTEXTS = 4
 # Neither the image's blank process nor the node's cores are known beforehand, so both are taken high.
 _PROCESS_BYTES = 256 << 20
@@ -32,25 +32,30 @@ def choose_requests(
     Each such pod gets an even share of the layers that it may be given, or more where the other pods
     cannot hold theirs. Raises if no amount of memory would mend the spec.
     """
-    limits = _provided_for(profile, limits, longest_prompt)
+    limits = _limits_to_provide_for(profile, limits, longest_prompt)
     unsized = [pod for pod in pods if pod.memory is None]
-    shares = {pin: _share(profile, pods, limits, pin) for pin in {pod.pin for pod in unsized}}
+    shares = {pin: _bytes_per_device(profile, pods, limits, pin) for pin in {pod.pin for pod in unsized}}
     return {pod.group: pod.cpus * shares[pod.pin] + len(pod.gpus) * HOST_BYTES_PER_GPU for pod in unsized}
 
 
-def _provided_for(profile: ModelProfile, limits: Limits, longest_prompt: int | None) -> Limits:
-    """A model's own context can take more memory than its weights, so only the spec can ask for all of it."""
-    wanted = max(_CONTEXT, (longest_prompt or 0) + _ANSWER_TOKENS)
+def _limits_to_provide_for(profile: ModelProfile, limits: Limits, longest_prompt: int | None) -> Limits:
+    """Returns the limits with the context and the pool that the requests must have room for.
+
+    A model's own context can take more memory than its weights, so only the spec can ask for all of it.
+    """
+    wanted = max(_CONTEXT, (longest_prompt or 0) + _OUTPUT_TOKENS)
     context = limits.context or min(profile.context, limits.cache_tokens or wanted)
     pool = limits.cache_tokens or max(context, min(_POOL_CONTEXTS * context, _CONTEXT))
     return limits.model_copy(update={"context": context, "cache_tokens": pool})
 
 
-def _share(profile: ModelProfile, pods: Sequence[PodOutline], limits: Limits, pin: LayerRange | None) -> int:
-    """The bytes for one CPU device of those with this pin."""
+def _bytes_per_device(
+    profile: ModelProfile, pods: Sequence[PodOutline], limits: Limits, pin: LayerRange | None
+) -> int:
+    """Returns the memory for one CPU device, among the pods that are pinned to `pin`."""
 
     def suffices(grains: int, even: bool) -> bool:
-        shards = [shard for pod in pods for shard in _assumed(pod, pin, grains * _GRAIN, even)]
+        shards = [shard for pod in pods for shard in _assumed_devices(pod, pin, grains * _GRAIN, even)]
         return fits(profile, roomiest_stages(shards, profile.ranks), limits)
 
     least = [bisect_left(_GRAINS, True, key=lambda size: suffices(size, even)) for even in (True, False)]
@@ -58,8 +63,8 @@ def _share(profile: ModelProfile, pods: Sequence[PodOutline], limits: Limits, pi
     return _GRAIN * _GRAINS[max((index for index in least if index < len(_GRAINS)), default=0)]
 
 
-def _assumed(pod: PodOutline, pin: LayerRange | None, size: int, even: bool) -> list[Candidate]:
-    """The pod's devices if those without memory had `size`, or with `even` if all of them had."""
+def _assumed_devices(pod: PodOutline, pin: LayerRange | None, size: int, even: bool) -> list[Candidate]:
+    """Returns the pod's devices as if those without memory had `size`, or with `even` as if all had."""
     pod = replace(pod, process=_PROCESS_BYTES, threads=max(1, int(pod.cores or _THREADS)))
     (share,) = replace(pod, gpus=(), cpus=1, memory=size * 100 // (100 + _SPARE_PERCENT)).devices
     devices = []

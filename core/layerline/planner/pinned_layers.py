@@ -1,4 +1,4 @@
-"""Turns ranges pinned by hand into the ring's order and the layers that each shard may take."""
+"""Turns the ranges that the user pinned into the pipeline's order and the layers that each shard may take."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,7 +11,11 @@ _HINT = "a range includes its start and excludes its end"
 
 
 def arrange(candidates: Sequence[Candidate], layer_count: int) -> list[tuple[Candidate, range]]:
-    """An unpinned shard gets the first unpinned range after the pinned shard that is listed before it."""
+    """Returns the shards in the pipeline's order, each with the layers that it may take.
+
+    An unpinned shard gets the first unpinned range after the pinned shard that is listed before it. Raises
+    `InvalidLayers` if pins overlap, lie outside the model, or leave layers to no shard.
+    """
     owners = {candidate.pin: candidate.display_name for candidate in reversed(candidates) if candidate.pin}
     pins = sorted(owners, key=lambda pin: (pin.start, pin.end))
     _check(pins, owners, layer_count)

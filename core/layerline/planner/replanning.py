@@ -1,4 +1,4 @@
-"""Plans that start from a running one: after a loss, for a better balance, and the steps in between."""
+"""Makes plans that start from a running one: after a loss, for a better balance, and the steps between."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -22,6 +22,7 @@ _SLACK = 0.08
 
 
 def ranges_in(plan: Plan, shards: Sequence[Candidate]) -> Ranges:
+    """Returns the layers that each of the shards has in `plan`."""
     return tuple(
         layers.indices if (layers := plan.layers_of_stage(shard.names)) else range(0) for shard in shards
     )
@@ -30,6 +31,7 @@ def ranges_in(plan: Plan, shards: Sequence[Candidate]) -> Ranges:
 def splitter_for(
     profile: ModelProfile, plan: Plan, shards: Sequence[Candidate], objective: Objective = "throughput"
 ) -> Splitter:
+    """Returns a splitter with the plan's sizing, in which any shard may take any layer."""
     return Splitter(
         profile, plan.sizing, [(shard, range(len(profile.layers))) for shard in shards], objective
     )
@@ -38,21 +40,21 @@ def splitter_for(
 def replace_lost(
     profile: ModelProfile, plan: Plan, remaining: Sequence[Candidate], objective: Objective = "throughput"
 ) -> Layout:
-    """Gives the layers of stages that are not in `remaining` to idle shards, else to the survivors.
+    """Gives the layers of stages that are not in `remaining` to idle shards, or else to the survivors.
 
-    The context stays, and the pool shrinks only if no split holds all of it.
+    The context stays, and the pool shrinks only if no split holds all of it. Raises if nothing fits.
     """
-    by_name = {shard.names: shard for shard in _holding(plan, remaining)}
-    idle = [shard for shard in by_name.values() if not plan.layers_of_stage(shard.names)]
-    lost = [stage.names for stage in plan.stages if stage.names not in by_name]
+    by_names = {shard.names: shard for shard in _with_held_layers(plan, remaining)}
+    idle = [shard for shard in by_names.values() if not plan.layers_of_stage(shard.names)]
+    lost = [stage.names for stage in plan.stages if stage.names not in by_names]
     order: list[Candidate] = []
     for stage in plan.stages:
-        if stage.names in by_name:
-            order.append(by_name[stage.names])
+        if stage.names in by_names:
+            order.append(by_names[stage.names])
         else:
             order += idle[lost.index(stage.names) :: len(lost)]
     limits = Limits(context=plan.sizing.context, step_tokens=plan.sizing.step_tokens, objective=objective)
-    choose = partial(Splitter.gentlest, busy={stage.names for stage in plan.stages})
+    choose = partial(Splitter.least_disruptive, busy={stage.names for stage in plan.stages})
     order = order if lost else order + idle
     with suppress(LayerlineError):
         whole_pool = limits.model_copy(update={"cache_tokens": plan.sizing.pages * PAGE_TOKENS})
@@ -67,14 +69,17 @@ def spread(
     limits: Limits,
     most_pages: int | None = None,
 ) -> Layout:
-    """The best split that keeps the ring's order, with the newcomers wherever they disturb least."""
-    by_name = {shard.names: shard for shard in _holding(plan, shards)}
-    ring = [by_name.pop(stage.names) for stage in plan.stages if stage.names in by_name]
-    newcomers = list(by_name.values())
+    """Returns the best split that keeps the pipeline's order, with the newcomers where they disturb least.
+
+    Raises if the model fits in no such order.
+    """
+    by_names = {shard.names: shard for shard in _with_held_layers(plan, shards)}
+    pipeline = [by_names.pop(stage.names) for stage in plan.stages if stage.names in by_names]
+    newcomers = list(by_names.values())
     choose = partial(Splitter.best, slack=_SLACK)
     layouts, refusals = [], []
-    for position in reversed(range(len(ring) + 1)) if newcomers else [0]:
-        order = [*ring[:position], *newcomers, *ring[position:]]
+    for position in reversed(range(len(pipeline) + 1)) if newcomers else [0]:
+        order = [*pipeline[:position], *newcomers, *pipeline[position:]]
         try:
             layouts.append(plan_layout(profile, order, limits, choose, most_pages))
         except LayerlineError as refusal:
@@ -94,26 +99,28 @@ def spread(
 def step_towards(
     profile: ModelProfile, plan: Plan, target: Plan, shards: Sequence[Candidate]
 ) -> Layout | None:
-    """The split nearest to `target` for which each shard has room beside its layers in `plan`.
+    """Returns the split nearest to `target` for which each shard has room beside its layers in `plan`.
 
-    None if not even one layer can move while `plan` serves.
+    Returns None if not even one layer can move while `plan` serves.
     """
-    by_name = {shard.names: shard for shard in shards}
-    order = [by_name[name] for name in _merged_order(plan, target)]
-    old, goal = ranges_in(plan, order), ranges_in(target, order)
+    by_names = {shard.names: shard for shard in shards}
+    order = [by_names[name] for name in _merged_order(plan, target)]
+    old, wanted_ranges = ranges_in(plan, order), ranges_in(target, order)
     pages = min(plan.sizing.pages, target.sizing.pages)
     memory = MemoryModel(profile, target.sizing.model_copy(update={"pages": pages}))
-    if _has_room(memory, order, old, goal):
-        return layout_of(splitter_for(profile, target, order), goal)
+    if _has_room(memory, order, old, wanted_ranges):
+        return layout_of(splitter_for(profile, target, order), wanted_ranges)
 
-    owners, wanted = ([i for i, layers in enumerate(ranges) for _ in layers] for ranges in (old, goal))
-    if any(a.stop > b.start for a, b in pairwise(filter(None, goal))):
+    owners, wanted_owners = (
+        [i for i, layers in enumerate(ranges) for _ in layers] for ranges in (old, wanted_ranges)
+    )
+    if any(a.stop > b.start for a, b in pairwise(filter(None, wanted_ranges))):
         return None  # the stages change places
     before = None
     while owners != before:
         before = owners
-        for layer in [layer for layer, owner in enumerate(owners) if owner != wanted[layer]]:
-            moved = [*owners[:layer], wanted[layer], *owners[layer + 1 :]]
+        for layer in [layer for layer, owner in enumerate(owners) if owner != wanted_owners[layer]]:
+            moved = [*owners[:layer], wanted_owners[layer], *owners[layer + 1 :]]
             if moved == sorted(moved) and _has_room(memory, order, old, _ranges_of(moved, len(order))):
                 owners = moved
     ranges = _ranges_of(owners, len(order))
@@ -128,7 +135,10 @@ def step_towards(
 
 
 def _has_room(memory: MemoryModel, shards: Sequence[Candidate], old: Ranges, new: Ranges) -> bool:
-    """A shard that only sheds layers needs no room, but what it holds may fill memory that it shares."""
+    """Whether the shards can hold their old and new layers at once.
+
+    A shard that only sheds layers needs no room, but what it holds may fill memory that it shares.
+    """
     spare: Counter[Hashable] = Counter()
     growing = set()
     for shard, before, after in zip(shards, old, new, strict=True):
@@ -141,11 +151,12 @@ def _has_room(memory: MemoryModel, shards: Sequence[Candidate], old: Ranges, new
 
 
 def _ranges_of(owners: Sequence[int], shards: int) -> Ranges:
+    """Turns the index of each layer's shard into each shard's range of layers."""
     return tuple(range(bisect_left(owners, i), bisect_right(owners, i)) or range(0) for i in range(shards))
 
 
 def _merged_order(plan: Plan, target: Plan) -> list[tuple[str, ...]]:
-    """The running order, with each stage that only `target` has placed after its predecessor there."""
+    """Returns the running order, with each stage that only `target` has put after its predecessor there."""
     order = [stage.names for stage in plan.stages]
     position = 0
     for stage in target.stages:
@@ -155,8 +166,8 @@ def _merged_order(plan: Plan, target: Plan) -> list[tuple[str, ...]]:
     return order
 
 
-def _holding(plan: Plan, shards: Sequence[Candidate]) -> list[Candidate]:
-    """As they will be once `plan` runs."""
+def _with_held_layers(plan: Plan, shards: Sequence[Candidate]) -> list[Candidate]:
+    """Returns the shards with `holds` set to what they will hold once `plan` runs."""
     return [
         replace(shard, holds=frozenset(layers))
         for shard, layers in zip(shards, ranges_in(plan, shards), strict=True)

@@ -19,7 +19,7 @@ def candidates_from(
     threads: int | None,
     leeway: int = 0,
 ) -> list[Candidate]:
-    """`leeway` is how many bytes of each memory's headroom may be planned with."""
+    """Returns a candidate for each shard. `leeway` bytes of each memory's headroom may be planned with."""
     candidates = []
     for name, state in states.items():
         own = state.capabilities
@@ -61,6 +61,7 @@ def candidates_from(
 
 
 def likeness(instruction_set: str, memory: int, threads: int) -> str:
+    """Returns a key that is equal for shards of about the same make and size."""
     return f"{instruction_set} {round(2 * math.log2(max(1, memory)))} {threads}"
 
 
@@ -73,6 +74,7 @@ def _is_twin(own: Capabilities, other: Capabilities) -> bool:
 
 
 def _speeds_per_thread(probes: list[Capabilities]) -> tuple[float, float]:
+    """Returns the mean bytes and multiplications a second that one thread managed in these probes."""
     return (
         fmean(probe.bytes_per_second / probe.threads for probe in probes),
         fmean(probe.macs_per_second / probe.threads for probe in probes),

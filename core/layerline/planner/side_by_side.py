@@ -1,4 +1,4 @@
-"""Room for a new model on shards that go on serving an old one."""
+"""Finds room for a new model on shards that go on serving an old one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +12,7 @@ from layerline.planner.pinned_layers import arrange
 from layerline.planner.replanning import ranges_in
 from layerline.protocol.plan import Plan, pages_for
 
+# Both pools shrink together, in this many steps from their planned sizes to their least.
 _GRADES = 16
 
 
@@ -23,22 +24,23 @@ def plan_side_by_side(
     shards: Sequence[Candidate],
     objective: Objective = "throughput",
 ) -> tuple[int, Layout] | None:
-    """The pages left to `old`, and a layout for the new model: that of `new` if the pools can shrink enough.
+    """Returns the pages left to `old` and a layout for the new model, or None if the two cannot both fit.
 
-    The old pool keeps a whole context, so that its streams can end. The new one need not, since it grows
-    as soon as they have.
+    The layout has the split of `new` if the pools can shrink enough for that. The old pool keeps a whole
+    context, so that its streams can end. The new one need not, since it grows as soon as they have.
     """
     old_least = min(old.sizing.pages, pages_for(old.sizing.context))
     new_least = min(new.sizing.pages, pages_for(min(new.sizing.context, MIN_DEFAULT_CONTEXT)))
     position = {stage.names: index for index, stage in enumerate(new.stages)}
-    ring = sorted(shards, key=lambda shard: position.get(shard.names, len(position)))
+    pipeline = sorted(shards, key=lambda shard: position.get(shard.names, len(position)))
 
     def at(grade: int) -> tuple[int, Splitter]:
         old_pages = old_least + (old.sizing.pages - old_least) * grade // _GRADES
         new_pages = new_least + (new.sizing.pages - new_least) * grade // _GRADES
         memory = MemoryModel(old_profile, old.sizing.model_copy(update={"pages": old_pages}))
         left = [
-            _without(shard, memory, layers) for shard, layers in zip(ring, ranges_in(old, ring), strict=True)
+            _without(shard, memory, layers)
+            for shard, layers in zip(pipeline, ranges_in(old, pipeline), strict=True)
         ]
         sizing = new.sizing.model_copy(update={"pages": new_pages})
         return old_pages, Splitter(new_profile, sizing, arrange(left, len(new_profile.layers)), objective)
@@ -51,6 +53,7 @@ def plan_side_by_side(
 
 
 def _without(shard: Candidate, memory: MemoryModel, layers: range) -> Candidate:
+    """Returns the shard with the capacity that is left while it holds these layers of the old model."""
     if not layers:
         return shard
     taken = memory.estimate(layers.start, layers.stop, 0, shard.backend, shard.threads).total

@@ -1,4 +1,4 @@
-"""The cheapest way round the ring, by dynamic programming over shards and layers."""
+"""Searches for the cheapest split, by dynamic programming over shards and layers."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -17,14 +17,16 @@ def cheapest(
     hops: Sequence[Table],
     combine: np.ufunc = np.add,
 ) -> tuple[float, Ranges]:
-    """There are several costs, which are compared in turn. The first is infinite for what is ruled out.
+    """Returns the least first cost of any split, and the split that has it.
 
-    `stages` has them for each shard, by its first layer and its end, which must lie in its window.
-    `hops` has them by sender and receiver, of whom the coordinator is number 0.
+    There are several costs, which are compared in turn. The first is infinite for whatever is ruled out.
+    `stages` has the costs for each shard, by its first layer and its end, which must lie in its window.
+    `hops` has them by sender and receiver, of whom the coordinator is number 0. `combine` accumulates costs
+    along the pipeline.
     """
     ends, between = np.arange(layers + 1), np.array(hops)
     empty = ends[:, None] >= ends
-    # By cost, the last to hold the token, and the layers that are covered so far.
+    # This is indexed by the cost, the last shard to hold the token, and the number of layers covered so far.
     best = np.zeros((len(hops), len(windows) + 1, len(ends)))
     best[0, 0, 1:] = math.inf
     choices = []
@@ -32,7 +34,7 @@ def cheapest(
         cost = np.array(tables)
         cost[0, : window.start] = cost[0, :, window.stop + 1 :] = cost[0, empty] = math.inf
         arrivals = combine(best[:, :number], between[:, :number, number, None])
-        senders = _least(arrivals).argmax(axis=0)  # of equals, the earlier shards do the work
+        senders = _least(arrivals).argmax(axis=0)  # In a tie, the earlier shards do the work.
         totals = combine(arrivals[:, senders, ends, None], cost)
         starts = layers - _least(totals)[::-1].argmax(axis=0)
         best[:, number] = totals[:, starts, ends]
@@ -50,7 +52,7 @@ def cheapest(
 
 
 def _least(costs: Table) -> NDArray[np.bool_]:
-    """Which choices, along the second axis, are the cheapest."""
+    """Marks the choices, along the second axis, that are the cheapest when the costs are compared in turn."""
     tied: NDArray[np.bool_] = costs[0] == costs[0].min(axis=0)
     for cost in costs[1:]:
         tied &= cost == np.where(tied, cost, math.inf).min(axis=0)

@@ -1,4 +1,4 @@
-"""What a coordinator accepts from clients. It comes with each directive, so a change restarts nothing."""
+"""Defines what a coordinator accepts from clients, and how those limits must relate to each other."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,13 +7,15 @@ from layerline.record import Record
 
 MAX_PAYLOAD_BYTES = 64 << 20
 MAX_TOKENIZER_WORKERS = 64
-# As a browser sends it: in lower case, and with no path.
+# An origin is written as a browser sends it: in lower case, and with no path.
 ORIGIN_PATTERN = r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9:._\[\]-]+)$"
-# A name with no scheme or port, `*.` and a domain for all the names below that, or `*` for any.
+# A host has no scheme or port. `*.DOMAIN` stands for all the names below a domain, and `*` for any name.
 HOST_PATTERN = r"^(\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*)$"
 
 
 class ApiSettings(Record):
+    """The HTTP API's limits and switches. They come with each directive, so a change restarts nothing."""
+
     input_tokens: int | None = None
     batch_size: int | None = None
     batch_tokens: int | None = None
@@ -27,7 +29,7 @@ class ApiSettings(Record):
 
 
 class LimitOrdering(NamedTuple):
-    """Of two limits, by their fields in `spec.limits`. It holds wherever both are set."""
+    """A rule that one field of `spec.limits` must not exceed another, wherever both are set."""
 
     lesser: str
     greater: str
@@ -35,6 +37,7 @@ class LimitOrdering(NamedTuple):
     why: str
 
     def complaint(self, lesser: str, greater: str) -> str:
+        """Returns the message for a user who broke the rule, and who knows the limits by these names."""
         return f"{lesser} must be {'less than' if self.strictly else 'at most'} {greater}, or {self.why}"
 
 
@@ -51,6 +54,7 @@ ORDERINGS = (
 
 
 def broken_ordering(limits: Mapping[str, int | None]) -> LimitOrdering | None:
+    """Returns the first rule that the limits break. They are keyed by their fields in `spec.limits`."""
     for ordering in ORDERINGS:
         lesser, greater = limits.get(ordering.lesser), limits.get(ordering.greater)
         if lesser and greater and lesser + ordering.strictly > greater:

@@ -1,4 +1,4 @@
-"""Which bytes a model is, where they are, and how they are to be run."""
+"""Says which bytes a model consists of, where they are, and with which options they are run."""
 
 import hashlib
 from typing import Literal
@@ -9,14 +9,16 @@ KvType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 WireType = Literal["f32", "f16", "bf16", "q8_0"]
 NumaPolicy = Literal["off", "interleave", "local"]
 MAX_RANKS = 16
-# Starts the URL of our own source under mutual TLS. No user's URI and no redirect can have this scheme.
+# This starts the URL of our own source under mutual TLS. No user's URI and no redirect can have this scheme.
 SOURCE_SCHEME = "mtls://"
-# How a conversion's ETag starts. Its digest follows, since its revision names only what it was made from.
+# A conversion's ETag is this and then its digest, because its revision names only what it was made from.
 CONVERSION_VALIDATOR = '"converted-'
 _DRAFT_MARK = "+draft:"
 
 
 class ModelOptions(Record):
+    """The options that change how shards hold or compute a model. They are hashed into its revision."""
+
     key_type: KvType = "f16"
     value_type: KvType = "f16"
     mmap: bool = False
@@ -27,61 +29,62 @@ class ModelOptions(Record):
     # set for such pods only. All others get the limits in `EngineOptions`, and from there on activation.
     prefill_threads: int | None = None
     decode_threads: int | None = None
-    tensor_parallel: int = 1  # the ranks of each stage
+    tensor_parallel: int = 1  # the number of ranks in each stage
 
     def for_draft(self) -> "ModelOptions":
-        """A draft is held as its model is, but is too small to gain from lossy types or from a team."""
+        """Returns the options for the draft model, which is too small to gain from lossy types or TP."""
         plain = {"key_type": "f16", "value_type": "f16", "wire_type": "f32", "tensor_parallel": 1}
         return self.model_copy(update=plain)
 
 
 class Part(Record):
-    """One file of a model."""
+    """One file of a model, which may be split into several."""
 
     size: int
     header_size: int = 0  # 0 if not known
-    validator: str = ""  # the ETag or Last-Modified that every answer must carry; none if the URL is for good
+    validator: str = ""  # the ETag or Last-Modified of every response; empty if the URL is immutable
 
 
 class SuppliedFiles(Record):
-    """Files that replace the GGUF's own tokenizer or chat template, end to end at `url`."""
+    """The files that replace the GGUF's own tokenizer or chat template. `url` serves them end to end."""
 
     url: str
     digest: str  # abbreviated
-    sizes: tuple[tuple[str, int], ...]  # by kind
+    sizes: tuple[tuple[str, int], ...]  # each file's kind and size in bytes
 
 
 class ModelLocation(Record):
-    """Immutable bytes, and a URL that serves ranges of them without the user's credentials."""
+    """A model's immutable bytes, and a URL that serves ranges of them without the user's credentials."""
 
     name: str
-    content: str  # names all the bytes, those of supplied files and of the draft too
+    content: str  # names all the bytes, including those of supplied files and of the draft model
     url: str  # of the first part; the others differ from it in their number
     size: int  # of all parts
-    parts: tuple[Part, ...] = ()  # none stands for one of which only the size is known
+    parts: tuple[Part, ...] = ()  # if empty, there is one part, of which only the size is known
     supplied: SuppliedFiles | None = None
     options: ModelOptions = ModelOptions()
-    draft: "ModelLocation | None" = None  # a small model that guesses this one's tokens
+    draft: "ModelLocation | None" = None  # a small model that proposes draft tokens
 
     @property
     def weights(self) -> str:
-        """Names the GGUF's bytes alone, which a new chat template or draft leaves as they are."""
+        """The name of the GGUF's bytes alone, which a new chat template or draft model does not change."""
         own = self.content.removesuffix(_DRAFT_MARK + self.draft.content) if self.draft else self.content
         return own.removesuffix(f"~{self.supplied.digest}") if self.supplied else own
 
     @property
     def revision(self) -> str:
-        """Names what is served. A change of options is thus rolled out like a change of weights."""
+        """The name of the bytes and the options together, so that a change of either is rolled out."""
         chosen = self.options.model_dump_json(exclude_defaults=True)
         if chosen == "{}":
             return self.content
         return f"{self.content}+{hashlib.sha256(chosen.encode()).hexdigest()[:8]}"
 
     def with_draft(self, draft: "ModelLocation") -> "ModelLocation":
+        """Returns the model with a draft model, whose content becomes part of this one's."""
         return self.model_copy(update={"content": self.content + _DRAFT_MARK + draft.content, "draft": draft})
 
 
 def split_content(content: str) -> tuple[str, str]:
-    """The model's own, and its draft's."""
+    """Splits a location's `content` into the model's own and its draft model's, which may be empty."""
     own, _, draft = content.partition(_DRAFT_MARK)
     return own, draft

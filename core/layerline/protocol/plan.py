@@ -1,4 +1,7 @@
-"""A plan says which shard runs which layers of which bytes. It is stored, so it has a version."""
+"""Defines the plan, which says which shards run which layers of which model.
+
+Plans are stored, so they have a version. `plan_versions` translates the earlier one.
+"""
 
 from collections.abc import Iterable
 from typing import Literal, Self
@@ -9,9 +12,10 @@ from layerline.protocol.model_location import ModelLocation
 from layerline.record import Record
 
 PAGE_TOKENS = 16
-MAX_STEP_CHUNKS = 64  # and as many rows of logits, for guesses and scores too
+# A step has at most so many chunks, and so many rows of logits, counting those for draft tokens and scores.
+MAX_STEP_CHUNKS = 64
 DEFAULT_STEP_TOKENS = 256
-MAX_DRAFT_TOKENS = 31  # in one span
+MAX_DRAFT_TOKENS = 31  # in one chunk
 RANK_SEPARATOR = "+"  # in the name that users see for a tensor-parallel group
 DEVICE_SEPARATOR = "/"
 # The standby plans grow with the square of this, and are stored in one ConfigMap.
@@ -19,6 +23,7 @@ MAX_SHARDS = 48
 
 
 def pages_for(tokens: int) -> int:
+    """Returns the number of KV pages that hold so many tokens."""
     return -(-tokens // PAGE_TOKENS)
 
 
@@ -28,16 +33,17 @@ def display_name(ranks: Iterable[str]) -> str:
 
 
 def device_worker_name(first: str, number: int) -> str:
-    """Of the process for a further device of a pod, or of a shard that was started by hand."""
+    """Returns the name of the process for a further device of the shard called `first`, as in `a/1`."""
     return f"{first}{DEVICE_SEPARATOR}{number}"
 
 
 def pod_of(shard: str) -> str:
+    """Returns the name of the pod that a shard or a device worker runs in."""
     return shard.partition(DEVICE_SEPARATOR)[0]
 
 
 class LayerRange(Record):
-    """Half-open: `end` is the first layer left out."""
+    """A half-open range of layers, in which `end` is the first layer that is left out."""
 
     start: int = Field(ge=0)
     end: int = Field(ge=0)
@@ -51,12 +57,16 @@ class LayerRange(Record):
 
 
 class Sizing(Record):
-    context: int  # the most tokens in one request, prompt and answer together
+    """The numbers of tokens that a plan has memory for."""
+
+    context: int  # the most tokens in one request, prompt and output together
     pages: int  # in the KV pool, which all requests share
-    step_tokens: int
+    step_tokens: int  # the most tokens in one step
 
 
 class MemoryEstimate(Record):
+    """The most bytes that a shard is expected to take under a plan, by what it takes them for."""
+
     process: int
     weights: int
     kv: int

@@ -1,4 +1,4 @@
-"""The requests that a coordinator sends to a shard."""
+"""Defines the control requests that a coordinator sends to a shard."""
 
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import LayerRange
@@ -6,15 +6,21 @@ from layerline.record import Record
 
 
 class Caller(Record):
-    coordinator: str = ""  # empty for anyone else
+    """Tells a shard who is calling."""
+
+    coordinator: str = ""  # the coordinator's incarnation; empty for any other caller
 
 
 class FencedRequest(Caller):
+    """A request that carries its coordinator's epoch, so that a shard can refuse a stale one."""
+
     epoch: int
     revision: str
 
 
 class LoadRequest(FencedRequest):
+    """Has a shard load some layers into memory, beside any that it holds, with a KV pool of `pages`."""
+
     model: ModelLocation
     layers: LayerRange
     pages: int
@@ -23,7 +29,7 @@ class LoadRequest(FencedRequest):
 
 
 class ReleaseRequest(FencedRequest):
-    """Drops everything but `keep` of this revision, and resizes the KV pool of what is kept."""
+    """Has a shard drop everything but the layers in `keep`, and resize the KV pool of those."""
 
     keep: tuple[LayerRange, ...]
     beside: tuple[str, ...] = ()  # other revisions that are left alone
@@ -31,7 +37,7 @@ class ReleaseRequest(FencedRequest):
 
 
 class PullPagesRequest(FencedRequest):
-    """Copies KV pages of loaded layers from the shard that ran them so far."""
+    """Has a shard copy the KV pages of layers that it has loaded from the shard that ran them so far."""
 
     source_address: str
     layers: tuple[int, ...]
@@ -48,20 +54,22 @@ class ReadRowsRequest(Record):
 
 
 class RendezvousAddress(Record):
-    """Where a rank waits for the higher ones of its team."""
+    """The place where a rank waits for the higher ranks of its tensor-parallel group to connect."""
 
-    host: str = ""  # which the rank itself does not know
+    host: str = ""  # The coordinator fills this in, since a rank does not know how others reach it.
     port: int
     key: str
 
 
 class RankConfig(Record):
+    """Tells a shard its rank in a tensor-parallel group, and where to meet the other ranks."""
+
     rank: int
-    doors: tuple[RendezvousAddress, ...]
+    doors: tuple[RendezvousAddress, ...]  # one for each rank, in order
 
 
 class ActivateRequest(FencedRequest):
-    """Makes loaded layers a stage of the ring, or with no `layers` makes the shard stand by."""
+    """Makes a shard's loaded layers a stage of the pipeline. With no `layers`, the shard stands by."""
 
     name: str
     layers: LayerRange | None
@@ -69,13 +77,14 @@ class ActivateRequest(FencedRequest):
     # Upper bounds on `threads`, for steps with and without a chunk of a prompt.
     prefill_threads: int | None = None
     decode_threads: int | None = None
-    next_address: str | None
+    next_address: str | None  # None for the last stage, and for every rank but 0
     detection_seconds: float
-    team: RankConfig | None = None  # of a team, only rank 0 takes steps from the ring and passes them on
+    # In a tensor-parallel group, only rank 0 takes steps from the pipeline and passes them on.
+    team: RankConfig | None = None
 
 
 class PrefetchRequest(Record):
-    """Fetches the tensors of some layers to disk. It touches nothing that serves, so it has no epoch."""
+    """Fetches the tensors of some layers to disk. It affects nothing that serves, so it has no epoch."""
 
     model: ModelLocation
     layers: LayerRange

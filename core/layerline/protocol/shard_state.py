@@ -1,4 +1,4 @@
-"""What shards and the coordinator say about themselves, and the orders that shards take."""
+"""Defines what a shard reports about itself: its hardware, its memory and the layers that it holds."""
 
 from typing import Literal
 
@@ -9,25 +9,29 @@ BackendName = Literal["native", "triton", "reference"]
 
 
 class Gpu(Record):
+    """A GPU's model name and memory."""
+
     name: str
     total_bytes: int
     free_bytes: int
 
 
 class Memory(Record):
-    """Of the device that holds the layers."""
+    """The memory, in bytes, of the device that holds a shard's layers."""
 
     pool: str  # equal for shards that draw on the same memory
     limit: int
     free: int  # page cache counts as free
     process: int  # what this shard takes with nothing loaded
     held: int  # what it takes beyond that, and would give back for a new plan
-    # Only for a GPU: what its process takes of the host's memory, and how much more it may yet take.
+    # For a GPU, these say how much host memory its process takes, and how much more it may yet take.
     host_used: int = 0
     host_reserved: int = 0
 
 
 class Capabilities(Record):
+    """A shard's device and backend, and the speeds that its probe measured on them."""
+
     device: str
     backend: BackendName
     instruction_set: str
@@ -37,7 +41,7 @@ class Capabilities(Record):
     threads: int  # with which the speeds were measured
     bytes_per_second: float
     macs_per_second: float
-    fallback: Problem | None = None  # why a GPU runs the reference back end
+    fallback: Problem | None = None  # why a GPU runs the reference backend
 
     @property
     def machine(self) -> str:
@@ -45,6 +49,8 @@ class Capabilities(Record):
 
 
 class Progress(Record):
+    """How many bytes of a load have been done."""
+
     done: int = 0
     total: int = 0
 
@@ -54,29 +60,34 @@ class Progress(Record):
 
 
 class LoadedLayers(Record):
+    """The layers of one revision that a shard has in memory."""
+
     revision: str
     layers: tuple[int, ...]
     draft: bool = False
 
 
 class ShardState(Record):
+    """What a shard replies to `Describe`."""
+
     incarnation: str  # new with every process
     capabilities: Capabilities
     memory: Memory
-    coordinator: str  # whose order it last took
-    epoch: int  # of that order
+    coordinator: str  # the coordinator whose control request it last accepted
+    epoch: int  # of that request
     phase: Literal["Empty", "Loading", "Loaded", "Serving", "Standby"]
     stopping: bool
     holdings: tuple[LoadedLayers, ...]
     progress: Progress
-    # Of tensors, since the process started: from the source, from it once more, and from elsewhere.
+    # These count the bytes of tensors that the process has read: from the source, from the source once more,
+    # from other shards and from its disk cache.
     fetched_bytes: int
     refetched_bytes: int
     neighbour_bytes: int = 0
     disk_bytes: int = 0
     load_seconds: float = 0.0  # of the last load that fetched anything
     disk_problem: Problem | None = None  # why its last load was not cached
-    companions: tuple[int, ...] = ()  # the ports of the processes for its other devices
-    team_tls: bool = False  # whether it can join a team under mutual TLS
+    companions: tuple[int, ...] = ()  # the ports of its device workers
+    team_tls: bool = False  # whether it can join a tensor-parallel group under mutual TLS
     source_tls: bool = False  # whether it can read from a source under mutual TLS
-    certificates: str = ""  # the fingerprint of those that it has now
+    certificates: str = ""  # the fingerprint of its current certificates

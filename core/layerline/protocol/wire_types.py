@@ -1,4 +1,4 @@
-"""The bytes of one token's activations between two stages. All numbers are little-endian.
+"""Defines how one token's activations travel between two stages. All numbers are little-endian.
 
 - f32, bf16: the values.
 - f16: a float32 scale, and the values divided by it. The scale is the least power of two, from 1 up, that
@@ -12,7 +12,7 @@ Q8_VALUES = 32
 
 
 def wire_row_bytes(kind: WireType, hidden: int) -> int:
+    """Returns the size of one token's activations, which are `hidden` values, in a wire type."""
     blocks = -(-hidden // Q8_VALUES)
-    return {"f32": 4 * hidden, "f16": 4 + 2 * hidden, "bf16": 2 * hidden, "q8_0": (2 + Q8_VALUES) * blocks}[
-        kind
-    ]
+    sizes = {"f32": 4 * hidden, "f16": 4 + 2 * hidden, "bf16": 2 * hidden, "q8_0": (2 + Q8_VALUES) * blocks}
+    return sizes[kind]

@@ -112,63 +112,63 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """LoadOrder; returns when the layers are in memory
+        """LoadRequest; returns when the layers are in memory
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Stage(self, request, context):
-        """StageOrder; returns when the layers are on disk
+        """PrefetchRequest; returns when the layers are on disk
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """ReleaseOrder
+        """ReleaseRequest
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Listen(self, request, context):
-        """Order -> Door; before a rank of a team is activated
+        """FencedRequest -> RendezvousAddress; precedes a TP rank's Activate
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Activate(self, request, context):
-        """ActivateOrder
+        """ActivateRequest
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Pull(self, request, context):
-        """PullOrder; the shard calls the source's ReadPages
+        """PullPagesRequest; the shard calls the source's ReadPages
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadPages(self, request, context):
-        """PullOrder
+        """PullPagesRequest
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadRows(self, request, context):
-        """RowsOrder; as in KvRows, but only this rank's heads
+        """ReadRowsRequest; as in KvRows, but only this rank's heads
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Survey(self, request, context):
-        """SurveyOrder -> Survey; the shard calls the others' Echo
+        """SurveyRequest -> Survey; the shard calls the others' Echo
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -182,15 +182,15 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request_iterator, context):
-        """The coordinator holds one to every stage. The first stage takes steps from it and the last
-        answers on it; any stage reports a failure on it. The shard's first message is a greeting.
+        """The coordinator holds such a stream to every stage. The first stage takes steps from it and the last
+        sends their results on it; any stage reports a failure on it. The shard's first message is a greeting.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Forward(self, request_iterator, context):
-        """From one stage to the next. The receiver's only message is a greeting.
+        """This carries steps from one stage to the next. The receiver's only message is a greeting.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -628,7 +628,7 @@ class Shard:
 
 
 class TensorsStub:
-    """Served beside Shard, for its neighbours.
+    """A shard serves this beside Shard, so that other shards can read tensors from its disk cache.
     """
 
     def __init__(self, channel):
@@ -645,7 +645,7 @@ class TensorsStub:
 
 
 class TensorsServicer:
-    """Served beside Shard, for its neighbours.
+    """A shard serves this beside Shard, so that other shards can read tensors from its disk cache.
     """
 
     def Read(self, request, context):
@@ -671,7 +671,7 @@ def add_TensorsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Tensors:
-    """Served beside Shard, for its neighbours.
+    """A shard serves this beside Shard, so that other shards can read tensors from its disk cache.
     """
 
     @staticmethod
@@ -816,14 +816,15 @@ class CoordinatorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Survey(self, request, context):
-        """SurveyOrder -> Survey, of delays alone
+        """SurveyRequest -> Survey, of delays alone
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Answer(self, request, context):
-        """A request from another replica. It comes as text, since that replica may have another tokenizer.
+        """This serves a request that another replica passes on. It comes as text, since that replica may have
+        another tokenizer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -13,7 +13,7 @@ def with_companions(first, *ports):
 
 
 class Pods(Cluster):
-    """Each has two devices."""
+    """A cluster in which each pod has two devices."""
 
     def __init__(self, mib, *names):
         super().__init__()
@@ -48,17 +48,17 @@ async def test_a_spare_pod_stands_by_with_all_its_devices_for_the_loss_of_a_whol
     assert {"b", "b/1"} in standbys
 
 
-def test_companions_outlast_silence_but_not_their_pod_and_stop_at_the_limit():
+def test_device_workers_outlast_silence_but_not_their_pod_and_stop_at_the_limit():
     members = [Member(name=str(index), address="[::1]:7000") for index in range(10)]
-    companions, states = (
+    workers, states = (
         DeviceWorkers(),
         {m.name: with_companions(state("s", 1), *range(1, 8)) for m in members},
     )
-    assert companions.learn(members, states) and not companions.learn(members, {})
-    assert len(companions.among(members)) == MAX_SHARDS
-    assert companions.among(members)[2] == Member(name="0/2", group="/2", address="[::1]:2")
-    companions.learn(members[1:], {})
-    assert "0/1" not in {member.name for member in companions.among(members)}
+    assert workers.learn(members, states) and not workers.learn(members, {})
+    assert len(workers.among(members)) == MAX_SHARDS
+    assert workers.among(members)[2] == Member(name="0/2", group="/2", address="[::1]:2")
+    workers.learn(members[1:], {})
+    assert "0/1" not in {member.name for member in workers.among(members)}
 
 
 def test_the_cpu_beside_two_gpus_gets_all_cores_but_two():

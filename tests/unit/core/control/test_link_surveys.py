@@ -73,7 +73,7 @@ async def test_at_rest_only_a_restart_measures_links_and_no_reading_causes_a_wri
         if minute == 30:
             assert len(cluster.surveys) == surveys
             cluster.loop = ControlLoop(cluster, cluster.saved[-1])
-        await cluster.loop.tick(cluster.goal)
+        await cluster.loop.tick(cluster.desired)
     assert len(cluster.saved) == saves
     assert 3 <= len(cluster.surveys) - surveys <= 2 * 3
 
@@ -133,7 +133,7 @@ async def test_a_recovery_waits_for_no_survey():
     cluster.lose("b")
     cluster.states["c"], cluster.surveys = state("c", 500), []
     cluster.member("c")
-    await cluster.loop.tick(cluster.goal)
+    await cluster.loop.tick(cluster.desired)
     assert (cluster.split, cluster.surveys) == ("a4 c4", [])
     await cluster.settle()
     assert cluster.surveys == [("c", ["a"]), (None, ["c"])]
@@ -144,7 +144,7 @@ async def test_no_survey_starts_while_a_stage_is_silent():
     del cluster.states["b"]
     cluster.states["c"], cluster.surveys = state("c", 2000), []
     cluster.member("c")
-    await cluster.loop.tick(cluster.goal)
+    await cluster.loop.tick(cluster.desired)
     assert cluster.surveys == []
 
 

@@ -4,11 +4,10 @@ import asyncio
 
 import pytest
 
-from layerline.control.flapping import FlapTracker
 from layerline.errors import UNREACHABLE, LayerlineError, Problem
 from layerline.planner.candidate import Limits
-from support.control import POLICY, Cluster, in_virtual_time, ready
-from support.planning import model, split_of, state
+from support.control import Cluster, in_virtual_time, ready
+from support.planning import model, state
 
 
 async def test_the_first_plan_waits_for_every_shard():
@@ -95,75 +94,13 @@ async def test_a_spare_that_stands_in_stays_until_its_replacement_exists():
 
 
 @in_virtual_time
-async def test_an_imbalance_must_pass_the_threshold():
-    cluster = await ready(model(40), a=9000, b=9000)
-    await cluster.serve(300, steps=100, a=1.4)
-    assert cluster.split == "a20 b20"
-    await cluster.serve(300, steps=100, a=2)
-    assert cluster.split == "a14 b26"
-
-
-@in_virtual_time
-async def test_an_imbalance_waits_for_the_cool_down():
-    cluster = await ready(a=2000, b=2000)
-    await cluster.serve(50, steps=1000, a=3)
-    assert cluster.split == "a4 b4"
-    await cluster.serve(30, steps=1000, a=3)
-    assert cluster.split == "a2 b6"
-
-
-@in_virtual_time
-async def test_an_imbalance_must_last_for_enough_steps():
-    cluster = await ready(a=2000, b=2000)
-    for _ in range(5):
-        await cluster.serve(80, steps=10, a=3)
-        await cluster.serve(40, steps=10)
-    assert cluster.split == "a4 b4"
-    await cluster.serve(160, steps=10, a=3)
-    assert cluster.split == "a2 b6"
-
-
-@in_virtual_time
-async def test_rebalancing_can_be_turned_off():
-    cluster = await ready(a=2000, b=2000)
-    cluster.want(rebalancing=POLICY.model_copy(update={"enabled": False}))
-    await cluster.serve(300, steps=1000, a=3)
-    assert cluster.split == "a4 b4"
-
-
-@in_virtual_time
-async def test_noisy_timings_do_not_move_layers_back_and_forth():
-    cluster = await ready(a=2000, b=2000, c=2000)
-    for slowdown in (3, 2.6, 3.4) * 3:
-        await cluster.serve(200, steps=100, a=slowdown)
-    assert len({split_of(decision.target) for decision in cluster.saved}) == 2
-
-
-def test_a_shard_that_flaps_is_set_aside_for_longer_each_time_and_then_forgiven():
-    flaps, penalties = FlapTracker(), []
-    for time in (*range(10), 2000):
-        flaps.observe(["a"], {"a": state("a", 1, incarnation=str(time))}, time)
-        penalties.append(sum(flaps.is_set_aside("a", time + seconds) for seconds in range(1000)))
-    assert penalties == [0, 0, 0, 30, 60, 120, 240, 480, 600, 600, 0]
-
-
-def test_one_long_silence_is_one_failure():
-    flaps = FlapTracker()
-    for time, states in enumerate(
-        [{"a": state("a", 1)}, *[{}] * 9, {"a": state("a", 1, incarnation="next")}]
-    ):
-        flaps.observe(["a"], states, time)
-    assert not flaps.is_set_aside("a", 10)
-
-
-@in_virtual_time
 async def test_a_shard_that_the_coordinator_is_late_to_hear_is_not_failed_at_once():
     cluster = await ready(a=2000, b=2000)
     cluster.states["c"] = state("c", 2000)
     cluster.member("c")
     cluster.coordinator_is(unreachable=("c",))
     assert (await cluster.settle()).health["c"] == "Healthy"
-    await asyncio.sleep(cluster.goal.patience.detection_seconds + 1)
+    await asyncio.sleep(cluster.desired.patience.detection_seconds + 1)
     assert (await cluster.settle()).health["c"] == "Failed"
 
 
@@ -171,14 +108,14 @@ async def test_it_stays_ready_when_a_retired_shard_disappears():
     cluster = await ready(a=2000, b=2000, c=2000)
     cluster.member("c", leaving=True)
     assert (await cluster.settle()).phase == "Ready"
-    cluster.want(members=cluster.goal.members[:2])
-    assert (await cluster.loop.tick(cluster.goal)).phase == "Ready"
+    cluster.want(members=cluster.desired.members[:2])
+    assert (await cluster.loop.tick(cluster.desired)).phase == "Ready"
 
 
 @pytest.mark.parametrize(
     ("reason", "phase"), [("StaleOrder", "Pending"), ("HandedOver", "Pending"), ("PeerFailed", "Failed")]
 )
-async def test_an_order_that_crosses_with_a_change_of_coordinator_or_model_is_no_failure(reason, phase):
+async def test_a_directive_that_crosses_with_a_change_of_coordinator_or_model_is_no_failure(reason, phase):
     async def refuse(directive):
         raise LayerlineError(reason, "too late")
 

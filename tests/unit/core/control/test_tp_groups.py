@@ -1,4 +1,4 @@
-"""NCCL has no encryption, so a team of GPUs stays within a pod wherever it can, and says so where not."""
+"""NCCL has no encryption, so a group of GPUs stays within a pod wherever it can, and says so where not."""
 
 import random
 
@@ -30,11 +30,11 @@ class GpuPods(Cluster):
         return await super().describe_shard(address.removesuffix(":0").replace(":", "/"))
 
     @property
-    def teams(self):
+    def groups(self):
         return {frozenset(stage.names) for stage in self.coordinator.plan.stages}
 
 
-def test_no_gpu_leaves_its_pod_while_that_could_fill_a_team():
+def test_no_gpu_leaves_its_pod_while_that_could_fill_a_group():
     for seed in range(200):
         chance = random.Random(seed)
         ranks, counts = chance.randint(2, 4), [chance.randint(1, 6) for _ in range(chance.randint(1, 4))]
@@ -50,7 +50,7 @@ def test_no_gpu_leaves_its_pod_while_that_could_fill_a_team():
             )
             for name in names
         ]
-        pods = [{pod_of(rank.name) for rank in team} for team in form_tp_groups(gpus, ranks)]
+        pods = [{pod_of(rank.name) for rank in group} for group in form_tp_groups(gpus, ranks)]
         assert len(pods) == len(names) // ranks
         assert sum(len(some) == 1 for some in pods) == sum(count // ranks for count in counts), seed
 
@@ -60,27 +60,27 @@ async def test_a_spare_pod_takes_over_whole_from_one_that_has_lost_a_gpu():
     cluster = GpuPods(a=2, b=2)
     cluster.want(spares={"": 1})
     await cluster.settle()
-    assert cluster.teams == {frozenset({"a", "a/1"})}
+    assert cluster.groups == {frozenset({"a", "a/1"})}
     standbys = cluster.coordinator.directive.standbys
     assert {stage.display_name for plan in standbys for stage in plan.stages} == {"b+b/1"}
     del cluster.states["a/1"]
     cluster.coordinator_is(phase="Interrupted")
     assert plaintext_tp_groups(await cluster.settle()) == []
-    assert cluster.teams == {frozenset({"b", "b/1"})}
+    assert cluster.groups == {frozenset({"b", "b/1"})}
 
 
 @in_virtual_time
-async def test_a_team_across_pods_is_reported_and_lasts_only_while_there_is_no_other_way():
+async def test_a_group_across_pods_is_reported_and_lasts_only_while_there_is_no_other_way():
     cluster = GpuPods(a=2, b=2)
     await cluster.settle()
     del cluster.states["a/1"], cluster.states["b/1"]
     cluster.coordinator_is(phase="Interrupted")
     (why,) = plaintext_tp_groups(await cluster.settle())
-    assert cluster.teams == {frozenset("ab")} and "NCCL" in why and "a multiple of 2 GPUs" in why
+    assert cluster.groups == {frozenset("ab")} and "NCCL" in why and "a multiple of 2 GPUs" in why
     cluster.start("a", 2)
     cluster.start("b", 2)
     assert plaintext_tp_groups(await cluster.settle()) == []
-    assert cluster.teams == {frozenset({"a", "a/1"}), frozenset({"b", "b/1"})}
+    assert cluster.groups == {frozenset({"a", "a/1"}), frozenset({"b", "b/1"})}
     decisions = len(cluster.saved)
     await cluster.settle()
     assert len(cluster.saved) == decisions

@@ -52,9 +52,9 @@ def judge(profile, stages):
         + 300_000
         for one, layers in stages
     ]
-    ring = [one for one, _ in stages]
-    seconds = [one.links[COORDINATOR].delay_seconds for one in (ring[0], ring[-1])]
-    for link in (one.links[following.name] for one, following in pairwise(ring)):
+    pipeline = [one for one, _ in stages]
+    seconds = [one.links[COORDINATOR].delay_seconds for one in (pipeline[0], pipeline[-1])]
+    for link in (one.links[following.name] for one, following in pairwise(pipeline)):
         seconds.append(link.delay_seconds + profile.wire_bytes * link.seconds_per_byte)
     hops = [round(1e9 * second) for second in seconds if second >= 0.0005]
     return times, hops, sum(i not in one.holds for one, layers in stages for i in layers)

@@ -1,3 +1,5 @@
+"""The choice of context, split and pool, its refusals, pinned layers, and the capacity of shards."""
+
 import random
 import re
 from dataclasses import replace
@@ -139,7 +141,7 @@ def test_a_refusal_gives_the_bytes_needed_and_available():
     assert re.search(r"needs 858\.\d MiB, the shards have 800\.0 MiB available", str(error))
 
 
-def test_layers_follow_speed_and_a_shard_that_would_slow_the_ring_gets_none():
+def test_layers_follow_speed_and_a_shard_that_would_slow_the_pipeline_gets_none():
     shards = [shard("a", 2000, speed=3), shard("b", 2000), shard("c", 2000, speed=0.1)]
     assert split_of(plan_layout(model(), shards, Limits())) == "a6 b2"
 

@@ -1,3 +1,5 @@
+"""Plans that start from a running one: after a loss, for a newcomer, and the steps of a live move."""
+
 import random
 
 import pytest

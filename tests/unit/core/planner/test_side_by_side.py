@@ -1,3 +1,5 @@
+"""Room for a new model beside one that serves."""
+
 import random
 
 from layerline.planner.candidate import Limits

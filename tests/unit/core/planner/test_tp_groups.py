@@ -1,4 +1,4 @@
-"""Tensor parallelism: what each rank is given, and which shards become a team."""
+"""Tensor parallelism: what each rank is given, and which shards become a group."""
 
 import random
 from dataclasses import replace
@@ -18,13 +18,13 @@ from support.runtime import architecture_of
 from support.tiny import write_tiny_model
 
 
-def names(teams):
-    return [team.display_name for team in as_candidates(teams)]
+def names(groups):
+    return [group.display_name for group in as_candidates(groups)]
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    return architecture_of(write_tiny_model(tmp_path_factory.mktemp("teams") / "tiny.gguf", hidden=128))
+    return architecture_of(write_tiny_model(tmp_path_factory.mktemp("groups") / "tiny.gguf", hidden=128))
 
 
 def test_the_ranks_cuts_cover_each_matrix_once(tiny):
@@ -44,7 +44,7 @@ def test_the_ranks_cuts_cover_each_matrix_once(tiny):
 def test_a_rank_is_planned_with_its_own_part_of_the_kv_and_the_weights(tiny):
     whole, part = (profile_of(tiny, ModelOptions(tensor_parallel=degree)).layers[0] for degree in (1, 2))
     assert 2 * part.kv_bytes_per_token == whole.kv_bytes_per_token
-    # The network's three blocks of columns go two and one.
+    # The MLP's three blocks of columns go two and one.
     assert 0.5 * whole.weight_bytes < part.weight_bytes < 0.67 * whole.weight_bytes
 
 
@@ -73,7 +73,7 @@ def test_of_like_shards_the_nearest_come_together():
     ]
 
 
-def test_no_team_mixes_devices_and_none_is_left_unformed():
+def test_no_group_mixes_devices_and_none_is_left_unformed():
     for seed in range(100):
         choices = random.Random(seed)
         ranks = choices.randint(2, 4)
@@ -81,19 +81,19 @@ def test_no_team_mixes_devices_and_none_is_left_unformed():
             shard(str(i), 900, device=choices.choice(["cpu", "cuda"]), likeness=choices.choice("xy"))
             for i in range(choices.randint(0, 10))
         ]
-        teams, gpus = form_tp_groups(shards, ranks), sum(s.device == "cuda" for s in shards)
-        assert all(len(team) == ranks and len({rank.device for rank in team}) == 1 for team in teams)
-        assert len({rank.name for team in teams for rank in team}) == ranks * len(teams)
-        assert len(teams) == gpus // ranks + (len(shards) - gpus) // ranks
+        groups, gpus = form_tp_groups(shards, ranks), sum(s.device == "cuda" for s in shards)
+        assert all(len(group) == ranks and len({rank.device for rank in group}) == 1 for group in groups)
+        assert len({rank.name for group in groups for rank in group}) == ranks * len(groups)
+        assert len(groups) == gpus // ranks + (len(shards) - gpus) // ranks
 
 
-def test_a_team_has_the_room_and_the_speed_of_its_weakest_rank():
-    (team,) = as_candidates([[shard("a", 900, speed=1), shard("b", 500, speed=2)]])
-    assert replace(team, name="b", followers=(), memory_pool=None) == shard("b", 500, speed=1)
+def test_a_group_has_the_room_and_the_speed_of_its_weakest_rank():
+    (group,) = as_candidates([[shard("a", 900, speed=1), shard("b", 500, speed=2)]])
+    assert replace(group, name="b", followers=(), memory_pool=None) == shard("b", 500, speed=1)
 
 
 @in_virtual_time
-async def test_a_spare_takes_a_lost_ranks_place_and_the_other_team_stays():
+async def test_a_spare_takes_a_lost_ranks_place_and_the_other_group_stays():
     cluster = Cluster(model(ranks=2), a=600, b=600, c=600, d=600, e=600)
     cluster.want(spares={Member(name="", address="").group: 1})
     await cluster.settle()
@@ -106,7 +106,7 @@ async def test_a_spare_takes_a_lost_ranks_place_and_the_other_team_stays():
 
 
 @in_virtual_time
-async def test_with_no_spare_the_other_team_takes_the_layers():
+async def test_with_no_spare_the_other_group_takes_the_layers():
     cluster = await ready(model(ranks=2), a=1000, b=1000, c=1000, d=1000)
     cluster.lose("b")
     await cluster.settle()

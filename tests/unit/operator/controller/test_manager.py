@@ -29,12 +29,12 @@ async def test_a_resource_that_hangs_holds_up_no_other(world, what):
 async def test_resources_that_plan_for_long_hold_up_no_other(world, monkeypatch):
     decide, may_finish, planning, given_up = loop.decide, threading.Event(), [], []
 
-    def slowly(now, *arguments, **named):
-        if now.goal.members[0].name.startswith("stuck") and not (may_finish.is_set() or given_up):
-            planning.append(now)
+    def slowly(observed, *arguments, **named):
+        if observed.desired.members[0].name.startswith("stuck") and not (may_finish.is_set() or given_up):
+            planning.append(observed)
             if not may_finish.wait(PATIENCE):
-                given_up.append(now)
-        return decide(now, *arguments, **named)
+                given_up.append(observed)
+        return decide(observed, *arguments, **named)
 
     monkeypatch.setattr(loop, "decide", slowly)
     stuck = [f"stuck-{number}" for number in range(8)]
