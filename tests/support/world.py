@@ -13,12 +13,11 @@ from layerline.protocol.plan import shards_in
 from layerline.rpc.clients import CoordinatorClient, ShardClient
 from layerline.sources.status import SourceStatus
 from layerline.spec.cluster import GROUP, KIND, VERSION
-from layerline_operator.children import coordinator_pods, shard_connections, source_pods
+from layerline_operator.children import coordinator_pods, rollout_check, shard_connections, source_pods
 from layerline_operator.controller import reconcile_loop
 from layerline_operator.controller.manager import Manager
 from layerline_operator.kube.cluster_ref import CLUSTER_LABEL, ROLE_LABEL, ClusterRef
 from layerline_operator.manifests.base_pod import OperatorConfig
-from layerline_operator.policy import rollout_analysis
 from support.fake_kube import FakeKube
 from support.planning import LOCATION, model, state
 
@@ -170,7 +169,7 @@ async def operated(world, monkeypatch):
     for module, client in (
         (shard_connections, ShardClient),
         (coordinator_pods, CoordinatorClient),
-        (rollout_analysis, CoordinatorClient),
+        (rollout_check, CoordinatorClient),
     ):
         monkeypatch.setattr(module, client.__name__, lambda address: Peer(world, address))
     monkeypatch.setattr(source_pods, "ask_source", world.ask_source)

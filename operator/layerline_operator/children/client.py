@@ -118,6 +118,12 @@ class ChildClient:
         # A pod that is still starting has no work, and its container's first process would ignore the signal.
         await self._delete(pod, None if pod.started else WRITE_OFF_SECONDS)
 
+    async def retire_all(self, pods: Sequence[Pod]) -> None:
+        """Retires those of the pods that are not terminating already."""
+        for pod in pods:
+            if not pod.leaving:
+                await self.retire(pod)
+
     async def write_off(self, pod: Pod) -> None:
         """Deletes a pod without grace. From then on `pods` leaves it out, even if its node never confirms."""
         if pod.ended and pod.problem and not pod.leaving:

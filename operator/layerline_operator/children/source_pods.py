@@ -78,9 +78,7 @@ class SourcePods:
             else:
                 avoided = self._lost_pods.suspect_nodes(time.monotonic())
                 refusal = await self._children.create(template, avoided) or refusal
-        for pod in self._pods:
-            if pod not in kept and not pod.leaving:
-                await self._children.retire(pod)
+        await self._children.retire_all([pod for pod in self._pods if pod not in kept])
         # What a retired pod says is not about the spec.
         self._pods = kept
         self.statuses = {pod: status for pod, status in self.statuses.items() if pod in kept}

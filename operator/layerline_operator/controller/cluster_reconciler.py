@@ -11,7 +11,7 @@ from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.children.client import ChildClient
 from layerline_operator.children.source_pods import SourcePods
 from layerline_operator.children.state_store import StateStore
-from layerline_operator.controller.replica_reconciler import ReplicaGoal, ReplicaReconciler
+from layerline_operator.controller.replica_reconciler import ReplicaReconciler
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests import pod_templates
@@ -25,6 +25,7 @@ from layerline_operator.policy.lost_pods import LostPodDetector, responsive_pods
 from layerline_operator.policy.model_pins import updated_pins
 from layerline_operator.policy.observations import ClusterObservation, ReplicaObservation
 from layerline_operator.policy.plaintext_readers import PlaintextReaders
+from layerline_operator.policy.replica_goal import ReplicaGoal
 from layerline_operator.policy.rolling_update import RolloutStrategy
 from layerline_operator.policy.source_readiness import SOURCE_WORKING
 from layerline_operator.state.records import ReplicaState, StoredCluster
@@ -179,7 +180,7 @@ class ClusterReconciler:
             index: ReplicaGoal(
                 spec=spec,
                 stored=stored,
-                slot=slot,
+                state=slot,
                 routing=routing[index],
                 frozen=strategy.frozen and slot.blueprint != strategy.baseline,
                 fetchable=fetchable,

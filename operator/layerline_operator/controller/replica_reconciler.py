@@ -1,8 +1,8 @@
 """One pass over a replica's pods: create what is missing, tick the loop, retire what is not wanted."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from layerline.control.decision import Decision
 from layerline.control.desired_state import DesiredState, Member
@@ -11,8 +11,7 @@ from layerline.control.planning_thread import in_thread
 from layerline.control.report import Event, Report
 from layerline.errors import Problem
 from layerline.protocol.api_settings import ApiSettings
-from layerline.protocol.coordinator_state import Routing
-from layerline.protocol.directive import EngineOptions, UpgradePolicy
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.model_location import ModelLocation
 from layerline.rpc.ports import SHARD_PORT
 from layerline.spec.cluster import InferenceClusterSpec
@@ -21,7 +20,9 @@ from layerline_operator.children.client import ChildClient
 from layerline_operator.children.coordinator_pods import CoordinatorPods
 from layerline_operator.children.image_prepull import ImagePrePuller
 from layerline_operator.children.preflight import Preflight, PreflightResult
+from layerline_operator.children.replica_drain import ReplicaDrain
 from layerline_operator.children.state_store import StateStore
+from layerline_operator.controller.rollout_monitor import RolloutMonitor
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.base_pod import OperatorConfig
@@ -29,45 +30,13 @@ from layerline_operator.manifests.pod_templates import PodTemplate
 from layerline_operator.policy.lost_pods import LostPodDetector
 from layerline_operator.policy.observations import ReplicaObservation
 from layerline_operator.policy.pod_diff import DesiredGroup, PodDiff
+from layerline_operator.policy.replica_goal import ReplicaGoal
 from layerline_operator.policy.rollout import RolloutObservation
-from layerline_operator.policy.rollout_analysis import RolloutAnalysis
-from layerline_operator.state.records import ReplicaState, StoredCluster, StoredReplica
+from layerline_operator.state.records import StoredReplica
 from layerline_operator.state.replica_template import ReplicaTemplate
 
 _REMEMBERED_OOM_KILLS = 8
 _RETRY_SECONDS = 300.0
-# How long a replica that is scaled away waits before a step that ends no stream, if no limit is set.
-_DEFAULT_WAIT_SECONDS = 120.0
-
-
-@dataclass(frozen=True)
-class ReplicaGoal:
-    """What one pass asks of a replica."""
-
-    spec: InferenceClusterSpec
-    stored: StoredCluster
-    slot: ReplicaState
-    routing: Routing
-    frozen: bool  # it is to go no further towards its blueprint
-    fetchable: Collection[str]  # the identities of the models whose sources answer
-    peers: Mapping[str, str]  # by revision, the control address of another replica that serves it
-
-    @property
-    def blueprint(self) -> ReplicaTemplate:
-        return self.stored.blueprints[self.slot.blueprint]
-
-    @property
-    def on_trial(self) -> bool:
-        return self.slot.blueprint != self.stored.stable
-
-    @property
-    def upgrades(self) -> UpgradePolicy:
-        """The check and the deadline are meant for the new model, and must not bar the way back."""
-        policy = self.spec.rollout.upgrades()
-        if self.on_trial:
-            return policy
-        deadline = max(policy.progress_deadline_seconds, UpgradePolicy().progress_deadline_seconds)
-        return UpgradePolicy(drain_seconds=policy.drain_seconds, progress_deadline_seconds=deadline)
 
 
 class ReplicaReconciler:
@@ -88,13 +57,13 @@ class ReplicaReconciler:
         self._stored = stored
         self._pullers = ImagePrePuller(cluster, children, config)
         self._pods: Sequence[Pod] = ()
-        self._trial: tuple[tuple[int, str], RolloutAnalysis] | None = None
-        self._closed_at: float | None = None
         self._last_retry: int | None = None  # the spec's `rollout.retry`
         self._retries, self._unrejected_at = 0, time.monotonic()
         self.coordinators = CoordinatorPods(self._save_decision)
         self._loop = ControlLoop(self.coordinators, stored.decision, in_thread)
         self._preflight = Preflight(index, cluster, children, self._loop.profile)
+        self._drain = ReplicaDrain(children, self.coordinators)
+        self._rollout_monitor = RolloutMonitor(self._versions)
         self.report = Report("Pending")
         self.asked_shards = False  # in the last pass; otherwise their silence means nothing
 
@@ -105,7 +74,7 @@ class ReplicaReconciler:
         return [*(decision.models if decision else ()), *([plan.model] if plan else ())]
 
     async def close(self) -> None:
-        self._end_trial()
+        self._rollout_monitor.stop()
         await self.coordinators.close()
 
     async def observe(self, blueprint: ReplicaTemplate, security: Security, pods: Sequence[Pod]) -> None:
@@ -118,14 +87,13 @@ class ReplicaReconciler:
 
     async def reconcile(self, orders: ReplicaGoal) -> tuple[ReplicaObservation, RolloutObservation]:
         """After `observe`."""
-        blueprint, shards = orders.blueprint, self._of("shard")
+        blueprint, shards = orders.template, self._of("shard")
         groups = blueprint.spec.shards
         clearance = await self._review(orders)
         templates = clearance.templates
         coordinator = blueprint.coordinator(self._cluster, self._index, orders.spec.security)
         roster = PodDiff({g.name: DesiredGroup(g.pods, templates[g.name].version) for g in groups}, shards)
-        reversible = orders.on_trial and orders.stored.stable is not None
-        refused = reversible and clearance.refusal is not None
+        refused = orders.can_roll_back and clearance.refusal is not None
         refusals = {} if refused else await self._staff(orders, roster, clearance, coordinator)
         await self._note_oom_kills(shards)
         await self.coordinators.route(orders.routing)
@@ -133,13 +101,14 @@ class ReplicaReconciler:
         if clearance.cleared:
             clearance = await self._review(orders)  # the shards may just have answered for the first time
 
-        for pod in await self.coordinators.hand_over(self._of("coordinator")):
-            await self._children.retire(pod)
-        if orders.slot.retiring:
-            await self._drain(orders)
+        await self._children.retire_all(await self.coordinators.hand_over(self._of("coordinator")))
+        fatal_refusal = clearance.refusal if orders.can_roll_back else None
+        if orders.state.retiring:
+            peer = orders.peers.get(report.plan.model.revision) if report.plan else None
+            await self._drain.advance(self._pods, peer, orders.upgrade_policy.drain_limit)
         elif orders.stored.asleep:
-            await self._retire(shards if report.asleep else ())
-        elif not (reversible and clearance.refusal):
+            await self._children.retire_all(shards if report.asleep else ())
+        elif not fatal_refusal:
             await self._replace_outdated(orders, roster, clearance, refusals)
 
         versions = self._versions(blueprint, orders.spec.security)
@@ -155,13 +124,13 @@ class ReplicaReconciler:
             behind=not reached or coordinators != [coordinator.version],
             asleep=orders.stored.asleep,
         )
-        seen = self._judge(orders, found)
-        return found, replace(seen, failure=clearance.refusal) if reversible and clearance.refusal else seen
+        seen = self._rollout_monitor.observe(orders, found, self.coordinators.serving_address)
+        return found, replace(seen, failure=fatal_refusal) if fatal_refusal else seen
 
     async def _review(self, orders: ReplicaGoal) -> PreflightResult:
         """Stores the memory requests that it chooses, so that no restart or release can change them."""
-        blueprint, stored = orders.blueprint, orders.stored
-        if orders.slot.retiring:
+        blueprint, stored = orders.template, orders.stored
+        if orders.state.retiring:
             return self._preflight.recorded(blueprint, self._stored)
         retry, self._last_retry = self._last_retry, orders.spec.rollout.retry
         if retry not in (None, self._last_retry) and not self._stored.decision:
@@ -172,7 +141,7 @@ class ReplicaReconciler:
         )
         chosen = self._stored.memory_requests | {blueprint.intent: dict(clearance.requests)}
         # Those of a rollout that failed are dropped, so that another try sees a LimitRange that was raised.
-        intents = {stored.blueprints[key].intent for key in (orders.slot.blueprint, stored.stable) if key}
+        intents = {stored.blueprints[key].intent for key in (orders.state.blueprint, stored.stable) if key}
         kept = {intent: requests for intent, requests in chosen.items() if requests and intent in intents}
         if kept != self._stored.memory_requests:
             await self._save(self._stored.model_copy(update={"memory_requests": kept}))
@@ -189,7 +158,7 @@ class ReplicaReconciler:
         self, orders: ReplicaGoal, roster: PodDiff, clearance: PreflightResult, coordinator: PodTemplate
     ) -> dict[str, Problem]:
         """Returns the API server's refusals, by group."""
-        if orders.slot.retiring:
+        if orders.state.retiring:
             return {}
         missing = {} if orders.stored.asleep else roster.missing
         sized = [group for group in missing if group not in clearance.unsized]
@@ -207,9 +176,9 @@ class ReplicaReconciler:
         self, orders: ReplicaGoal, clearance: PreflightResult, *, complete: bool
     ) -> tuple[Report, bool]:
         """The loop's report, and whether the blueprint's model is the only one left."""
-        blueprint, pins, decision = orders.blueprint, orders.stored.pins, self._stored.decision
+        blueprint, pins, decision = orders.template, orders.stored.pins, self._stored.decision
         self.asked_shards = False
-        if orders.slot.retiring and all(pod.leaving for pod in self._pods):
+        if orders.state.retiring and all(pod.leaving for pod in self._pods):
             return self.report, False
         # A pin's URL is stale until its source answers, as after a time with no replicas.
         if (pin := pins.get(blueprint.model)) and (decision or blueprint.model in orders.fetchable):
@@ -238,7 +207,7 @@ class ReplicaReconciler:
     def _goal(
         self, orders: ReplicaGoal, model: ModelLocation, intent: str, *, complete: bool
     ) -> DesiredState:
-        spec, rolled, stored = orders.spec, orders.blueprint.spec, orders.stored
+        spec, rolled, stored = orders.spec, orders.template.spec, orders.stored
         groups = {group.name: group for group in rolled.shards}
         order = {name: position for position, name in enumerate(groups)}
         members = tuple(
@@ -268,8 +237,8 @@ class ReplicaReconciler:
             sources=tuple(
                 pin.location for pin in stored.pins.values() if pin.location.content != model.content
             ),
-            upgrades=orders.upgrades,
-            paused=orders.frozen or orders.slot.retiring or self.coordinators.handing_over,
+            upgrades=orders.upgrade_policy,
+            paused=orders.frozen or orders.state.retiring or self.coordinators.handing_over,
             attempt=f"{stored.rollout.number}.{spec.rollout.retry}.{self._retries}",
             asleep=stored.asleep,
         )
@@ -292,7 +261,7 @@ class ReplicaReconciler:
         report, templates = self.report, clearance.templates
         at_stake = self._of("shard") if report.serving else []
         pulled = await self._pullers.pull(at_stake, templates, self._of("puller"))
-        pins, model = orders.stored.pins, orders.blueprint.model
+        pins, model = orders.stored.pins, orders.template.model
         # With no source to fetch them from, the layers that a shard holds may be the last copy.
         served = report.plan.model.content if report.plan and report.serving else None
         fetchable = any(
@@ -310,63 +279,6 @@ class ReplicaReconciler:
         for pod in roster.to_retire(replace(report, busy=report.busy or hold), refusals):
             await self._children.retire(pod)
             await self._children.record_event(Event("Retiring", f"{pod.name} no longer matches the spec"))
-
-    async def _drain(self, orders: ReplicaGoal) -> None:
-        now, states = time.monotonic(), self.coordinators.states
-        self._closed_at = now if self._closed_at is None else self._closed_at
-        # A pod that is still ready is still being sent requests, and one that is silent may have some.
-        running = [pod for pod in self._of("coordinator") if pod.started]
-        busy = [pod for pod in running if pod not in states or states[pod].requests]
-        limit = orders.upgrades.drain_limit
-        if not self._of("coordinator"):
-            await self._write_off()  # a shard on a lost node would otherwise be waited for without end
-        elif not busy and not any(pod.ready for pod in running):
-            await self._retire(self._pods)
-        elif now - self._closed_at >= (_DEFAULT_WAIT_SECONDS if limit is None else limit):
-            if peer := orders.peers.get(self.report.plan.model.revision if self.report.plan else ""):
-                await self.coordinators.hand_over_to(peer)
-            if peer or not busy:  # a pod template's own probe may keep an idle pod ready for good
-                await self._retire(self._pods)
-            elif limit is not None:
-                await self._write_off()
-
-    async def _retire(self, pods: Sequence[Pod]) -> None:
-        for pod in pods:
-            if not pod.leaving:
-                await self._children.retire(pod)
-
-    async def _write_off(self) -> None:
-        for pod in self._pods:
-            await self._children.write_off(pod)
-
-    def _judge(self, orders: ReplicaGoal, found: ReplicaObservation) -> RolloutObservation:
-        slot, stored, report = orders.slot, orders.stored, found.report
-        settled = found.not_ready is None and not found.asleep
-        seen = RolloutObservation(
-            report.serving, checked=True, settled=settled, gone=slot.retiring and not self._pods
-        )
-        if stored.stable is None or not orders.on_trial or slot.retiring:
-            self._end_trial()
-            return seen
-        key, stable = (stored.rollout.number, slot.blueprint), stored.blueprints[stored.stable]
-        if self._trial is None or self._trial[0] != key:
-            self._end_trial()
-            self._trial = (
-                key,
-                RolloutAnalysis(proven=self._versions(stable, orders.spec.security), served=slot.interrupted),
-            )
-        trial = self._trial[1]
-        address = self.coordinators.serving_address
-        if address and report.phase == "Ready" and not (found.behind or slot.arrived):
-            trial.check(address, orders.spec.rollout.upgrades().check)
-        due, alone = not (slot.arrived or orders.frozen), not orders.routing.fallbacks
-        failure = trial.failure(found, orders.spec, due=due, alone=alone, now=time.monotonic())
-        return replace(seen, checked=slot.arrived or trial.checked, failure=failure)
-
-    def _end_trial(self) -> None:
-        if self._trial:
-            self._trial[1].close()
-        self._trial = None
 
     async def _note_oom_kills(self, shards: Sequence[Pod]) -> None:
         oom_kills = {

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from layerline.spec.cluster import KIND
-from layerline_operator.controller import replica_reconciler
+from layerline_operator.children import replica_drain
 from support.sized_world import NAME, SizedWorld, group
 from support.world import Peer, operated, until
 
@@ -28,9 +28,7 @@ async def test_only_an_explicit_limit_ends_the_wait(monkeypatch, rollout, pods_l
         await until(lambda: not any(seen.routing.open for seen in world.coordinators.values()))
 
         await some_passes(world)
-        monkeypatch.setattr(
-            replica_reconciler, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1000)
-        )
+        monkeypatch.setattr(replica_drain, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1000))
         await some_passes(world)
         assert len(world.pods()) == pods_left
 
@@ -48,8 +46,6 @@ async def test_an_idle_replica_goes_though_its_coordinator_stays_ready(monkeypat
 
         await some_passes(world)
         assert world.pods()
-        monkeypatch.setattr(
-            replica_reconciler, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1000)
-        )
+        monkeypatch.setattr(replica_drain, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1000))
         await some_passes(world)
         assert not world.pods()

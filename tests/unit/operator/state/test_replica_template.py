@@ -11,13 +11,13 @@ from layerline.protocol.directive import UpgradePolicy
 from layerline.spec.cluster import parse_spec
 from layerline_operator.children.image_prepull import ImagePrePuller
 from layerline_operator.children.source_pods import SourcePods
-from layerline_operator.controller.replica_reconciler import ReplicaGoal
 from layerline_operator.kube.pods import Pod, read_pod
 from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.policy.idle_timeout import IdleTimer
 from layerline_operator.policy.lost_pods import LostPodDetector
 from layerline_operator.policy.observations import ReplicaObservation
+from layerline_operator.policy.replica_goal import ReplicaGoal
 from layerline_operator.policy.rollout_analysis import RolloutAnalysis
 from layerline_operator.state import replica_template
 from support.fake_kube import CLUSTER, FakeKube
@@ -189,7 +189,7 @@ def test_an_upgrade_is_left_to_its_coordinator_only_while_that_lives():
 def test_the_new_models_check_and_deadline_do_not_bar_the_way_back():
     fleet = Fleet(2, check={"expect": "Paris"}, progressDeadlineSeconds=5).edit("b").step()
     back, forth = (
-        ReplicaGoal(fleet.spec, fleet.stored, slot, None, False, (), {}).upgrades
+        ReplicaGoal(fleet.spec, fleet.stored, slot, None, False, (), {}).upgrade_policy
         for slot in fleet.stored.replicas.values()
     )
     assert (forth.check.expect, forth.progress_deadline_seconds) == ("Paris", 5)
