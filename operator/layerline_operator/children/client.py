@@ -19,7 +19,7 @@ from layerline_operator.kube.cluster_ref import ClusterRef, fingerprint
 from layerline_operator.kube.list_freshness import ListFreshness
 from layerline_operator.kube.pods import WRITE_OFF_SECONDS, Pod, read_pod
 from layerline_operator.manifests.overlay import overlay
-from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.manifests.pod_template import PodTemplate
 from layerline_operator.policy.lost_pods import LostPodDetector
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from layerline_operator.children.client import ChildClient
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
-from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
-from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.manifests.pod_template import PodTemplate
+from layerline_operator.manifests.prepull_pod import prepull_template
 
 
 class ImagePrePuller:
@@ -41,9 +41,7 @@ class ImagePrePuller:
             if (pod.node, pod.image) not in missing:
                 await self._children.write_off(pod)
         for node, image in missing - {(pod.node, pod.image) for pod in pods}:
-            puller = pod_templates.prepull_template(
-                self._cluster, needs[node, image], str(node), self._config
-            )
+            puller = prepull_template(self._cluster, needs[node, image], str(node), self._config)
             if await self._children.create(puller):
                 self._done.add((node, image))  # A quota with no room for the pod must not stop the rollout.
         return not missing

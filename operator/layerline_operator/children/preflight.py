@@ -24,7 +24,7 @@ from layerline_operator.manifests.memory_requests import (
     stable_request,
     with_requests,
 )
-from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.manifests.pod_template import PodTemplate
 from layerline_operator.memo import memoize_last
 from layerline_operator.policy.pod_forecast import (
     AdmittedGroup,

@@ -16,8 +16,8 @@ from layerline.spec.model import Model
 from layerline_operator.children.client import ChildClient
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
-from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.manifests.source_pod import source_template
 from layerline_operator.memo import memoize_last
 from layerline_operator.policy.lost_pods import LostPodDetector
 from layerline_operator.policy.model_pins import differs_from_pin
@@ -37,7 +37,7 @@ class SourcePods:
         self._children = children
         self._config = config
         self._lost_pods = lost_pods
-        self._template = memoize_last(pod_templates.source_template)
+        self._template = memoize_last(source_template)
         self._pods: Sequence[Pod] = ()
         self._timed_rollout, self._timer = 0, ProgressTimer()
         self._plaintext = False

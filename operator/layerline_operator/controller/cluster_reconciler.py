@@ -14,8 +14,9 @@ from layerline_operator.children.state_store import StateStore
 from layerline_operator.controller.replica_reconciler import ReplicaReconciler
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
-from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.manifests.disruption_budget import disruption_budget
+from layerline_operator.manifests.service import service
 from layerline_operator.memo import memoize_last
 from layerline_operator.policy import rollout
 from layerline_operator.policy.canary_routing import routes
@@ -240,8 +241,8 @@ class ClusterReconciler:
         least = self._budget.min_available(wanted, counted, loading=loading, now=time.monotonic())
         problem = None
         for body in (
-            pod_templates.service(self._cluster, spec.service),
-            pod_templates.disruption_budget(self._cluster, least),
+            service(self._cluster, spec.service),
+            disruption_budget(self._cluster, least),
         ):
             try:
                 await self._children.ensure(body)

@@ -26,7 +26,7 @@ from layerline_operator.controller.rollout_monitor import RolloutMonitor
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.base_pod import OperatorConfig
-from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.manifests.pod_template import PodTemplate
 from layerline_operator.policy.lost_pods import LostPodDetector
 from layerline_operator.policy.observations import ReplicaObservation
 from layerline_operator.policy.pod_diff import DesiredGroup, PodDiff

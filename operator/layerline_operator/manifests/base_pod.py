@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from layerline.logs import LogFormat
 from layerline.protocol.directive import UNLIMITED_DRAIN_SECONDS
+from layerline.rpc.health import READY_SERVICE
+from layerline.rpc.ports import HEALTH_PORT
 from layerline.spec.common import Placement
 from layerline_operator.kube.client import Document
 from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION, ClusterRef, Role
@@ -96,3 +98,34 @@ def with_placement(spec: Document, role: Role, placement: Placement) -> Document
     body = overlay({"metadata": metadata, "spec": spec}, placement.pod_template)
     # The annotation is added last, since a pod without it would make the source accept plain HTTP.
     return dict(overlay(body, {"metadata": {"annotations": {SOURCE_TLS_ANNOTATION: "true"}}}))
+
+
+def node_spread(labels: dict[str, str]) -> Document:
+    """Returns a constraint that prefers to put the pods with these labels on different nodes."""
+    return {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": labels},
+    }
+
+
+def probes(port: int, ready_seconds: int) -> Document:
+    """Returns a container's probes.
+
+    It counts as started once `port` listens, and must answer from then on.
+    """
+    return {
+        "startupProbe": {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": 300},
+        "readinessProbe": {
+            "grpc": {"port": HEALTH_PORT, "service": READY_SERVICE},
+            "periodSeconds": ready_seconds,
+            "timeoutSeconds": 5,
+        },
+        "livenessProbe": {
+            "grpc": {"port": HEALTH_PORT},
+            "timeoutSeconds": 10,
+            "failureThreshold": 6,
+            "terminationGracePeriodSeconds": 1,
+        },
+    }

@@ -6,7 +6,7 @@ from dataclasses import replace
 from layerline.planner.memory_model import REQUEST_VARIABLE
 from layerline.spec.pod_resources import shard_resources
 from layerline_operator.manifests.overlay import overlay
-from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.manifests.pod_template import PodTemplate
 
 # A request that an edit leaves too large is kept up to this factor, since a new one replaces the pods.
 _EXCESS_FOR_SAME_MODEL = 2.0

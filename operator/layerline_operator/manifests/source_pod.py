@@ -14,6 +14,7 @@ from layerline_operator.manifests.base_pod import (
     with_placement,
 )
 from layerline_operator.manifests.overlay import overlay
+from layerline_operator.manifests.pod_template import PodTemplate, pod_template
 from layerline_operator.manifests.shard_storage import NODE_KEEP_FREE_PERCENT
 
 _CLAIMS = "/claims"
@@ -83,3 +84,18 @@ def _writes_to_node(model: Model, config: OperatorConfig) -> bool:
             cache = next((v for v in volumes if isinstance(v, dict) and v.get("name") == "cache"), {})
             return not cache.keys() & {"persistentVolumeClaim", "ephemeral"}
     return True
+
+
+def source_template(
+    cluster: ClusterRef, model: Model, pinned: str | None, config: OperatorConfig
+) -> PodTemplate:
+    """Returns a source pod's template.
+
+    Its version is a hash of the user's settings, a dash, and a hash of the whole pod.
+    """
+    # The version leaves out the pin, since the pod that resolved the revision is as good as one that is told
+    # it.
+    version = f"{fingerprint(model.choices())}-{fingerprint(source_body(cluster, model, None, config))}"
+    return pod_template(
+        cluster, "source", model_identity(model), source_body(cluster, model, pinned, config), version
+    )

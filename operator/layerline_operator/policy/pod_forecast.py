@@ -19,7 +19,7 @@ from layerline.spec.pod_resources import ShardResources
 from layerline.spec.shards import ShardGroup
 from layerline_operator.kube.pods import Pod
 from layerline_operator.manifests.memory_requests import plans_within_request
-from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.manifests.pod_template import PodTemplate
 
 _MIN_PROCESS_BYTES = 96 << 20  # Importing torch alone takes more.
 _MAX_PROCESS_BYTES_OF_NEW_IMAGE = 180 << 20  # Today's image may be the CUDA build, and the new one not.

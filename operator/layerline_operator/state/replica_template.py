@@ -10,10 +10,11 @@ from layerline.spec.runtime import Speculation
 from layerline.spec.security import Security
 from layerline_operator.kube.client import Document
 from layerline_operator.kube.cluster_ref import SOURCE_TLS_ANNOTATION, ClusterRef, fingerprint
-from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.manifests.coordinator_pod import coordinator_body, coordinator_template
 from layerline_operator.manifests.key_mounts import wanted_secrets, with_keys
-from layerline_operator.manifests.pod_templates import PodTemplate
+from layerline_operator.manifests.pod_template import PodTemplate, pod_template
+from layerline_operator.manifests.shard_pod import shard_body
 from layerline_operator.manifests.source_pod import model_identity
 
 # An edit of these applies to every replica at once, with no rollout.
@@ -57,11 +58,11 @@ class ReplicaTemplate(Record):
 
     def coordinator(self, cluster: ClusterRef, replica: int, security: Security) -> PodTemplate:
         """`security` is that of today's spec, however old the blueprint is."""
-        return pod_templates.coordinator_template(cluster, self._coordinator_body(security), replica)
+        return coordinator_template(cluster, self._coordinator_body(security), replica)
 
     def shards(self, cluster: ClusterRef, replica: int) -> dict[str, PodTemplate]:
         return {
-            group: pod_templates.pod_template(cluster, "shard", group, body, replica=replica)
+            group: pod_template(cluster, "shard", group, body, replica=replica)
             for group, body in self.bodies.items()
             if group != COORDINATOR
         }
@@ -113,5 +114,5 @@ def _rolled(spec: InferenceClusterSpec, *, with_thread_limits: bool) -> Document
 
 
 def _bodies(cluster: ClusterRef, spec: InferenceClusterSpec, config: OperatorConfig) -> dict[str, Document]:
-    shards = {group.name: pod_templates.shard_body(cluster, spec, group, config) for group in spec.shards}
-    return shards | {COORDINATOR: pod_templates.coordinator_body(cluster, spec, config)}
+    shards = {group.name: shard_body(cluster, spec, group, config) for group in spec.shards}
+    return shards | {COORDINATOR: coordinator_body(cluster, spec, config)}

@@ -13,7 +13,7 @@ from layerline.sources.uri import model_name, parse_uri
 from layerline_operator.kube.client import Document
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import Pod
-from layerline_operator.manifests.pod_templates import endpoint
+from layerline_operator.manifests.service import endpoint
 from layerline_operator.policy.observations import ClusterObservation, Phase, ReplicaObservation
 from layerline_operator.policy.rollout import REMEMBERED_ROLLOUTS, undo_patch
 from layerline_operator.policy.source_readiness import SOURCE_STARTING, SOURCE_WORKING

@@ -12,7 +12,8 @@ from layerline.quantity import parse_bytes
 from layerline.spec.cluster import KIND
 from layerline_operator.children import preflight
 from layerline_operator.kube.cluster_ref import ClusterRef
-from layerline_operator.manifests import pod_templates
+from layerline_operator.manifests.shard_pod import shard_body
+from layerline_operator.state import replica_template
 from support.planning import MIB
 from support.sized_world import NAME, SizedWorld, group, layers
 from support.world import operated, until
@@ -261,7 +262,7 @@ async def test_a_group_with_no_memory_and_impossible_layers_says_so(world):
 
 async def start_as_the_last_release(world, monkeypatch, **spec):
     """Its shard pods were not told their request, and so planned by their limit or their node."""
-    body = pod_templates.shard_body
+    body = shard_body
 
     def untold(*arguments):
         pod = body(*arguments)
@@ -270,7 +271,7 @@ async def start_as_the_last_release(world, monkeypatch, **spec):
         return pod
 
     with monkeypatch.context() as patch:
-        patch.setattr(pod_templates, "shard_body", untold)
+        patch.setattr(replica_template, "shard_body", untold)
         await world.start(**spec)
     await restart_operator(world)
     assert (world.created, world.deleted, world.status["phase"]) == ([], [], "Ready")

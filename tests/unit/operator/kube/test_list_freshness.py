@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from layerline_operator.kube.client import ApiDown, ApiRefusal
-from layerline_operator.manifests.pod_templates import pod_template
+from layerline_operator.manifests.pod_template import pod_template
 from support.fake_kube import CLUSTER, FakeKube
 
 TEMPLATE = pod_template(CLUSTER, "shard", "all", {"spec": {"containers": [{"name": "shard"}]}})

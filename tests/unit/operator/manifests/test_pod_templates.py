@@ -4,9 +4,9 @@ from layerline.errors import LayerlineError
 from layerline.spec.cluster import parse_spec
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.kube.pods import read_pod
-from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
 from layerline_operator.manifests.overlay import overlay
+from layerline_operator.manifests.source_pod import source_template
 from layerline_operator.state.replica_template import build_replica_template
 
 CLUSTER = ClusterRef("team", "smol", "uid-1")
@@ -22,7 +22,7 @@ def shard(images=IMAGES, **group):
 
 
 def source(pinned=None, **model):
-    return pod_templates.source_template(CLUSTER, spec_with(model).model, pinned, IMAGES)
+    return source_template(CLUSTER, spec_with(model).model, pinned, IMAGES)
 
 
 def container(template):

@@ -3,8 +3,8 @@ import pytest
 from layerline.errors import LayerlineError
 from layerline.spec.cluster import parse_spec
 from layerline.spec.security import NetworkPolicy
-from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.manifests.coordinator_pod import coordinator_body
 from layerline_operator.manifests.network_policy import network_policy
 from layerline_operator.manifests.restrictions import Restrictions
 from support.fake_kube import CLUSTER
@@ -135,7 +135,7 @@ def test_the_network_policy_opens_only_the_api_to_strangers():
 
 def test_traces_and_json_logs_reach_the_coordinator_as_variables():
     def variables(images, **sections):
-        (only,) = pod_templates.coordinator_body(CLUSTER, spec_with(**sections), images)["spec"]["containers"]
+        (only,) = coordinator_body(CLUSTER, spec_with(**sections), images)["spec"]["containers"]
         return {entry["name"]: entry["value"] for entry in only["env"]}
 
     tracing = {"otlpEndpoint": "http://collector:4318/$(HOME)", "traceSamplePercent": 5}

@@ -10,7 +10,8 @@ from layerline.spec.cluster import parse_spec
 from layerline_operator.children.shard_claims import ShardClaims
 from layerline_operator.kube.cluster_ref import ClusterRef
 from layerline_operator.manifests.base_pod import OperatorConfig
-from layerline_operator.manifests.pod_templates import pod_template, shard_body
+from layerline_operator.manifests.pod_template import pod_template
+from layerline_operator.manifests.shard_pod import shard_body
 
 CLUSTER = ClusterRef("team", "smol", "uid-1")
 GIB, OTHER = 1 << 30, 128 << 20

@@ -12,8 +12,8 @@ from layerline.spec.cluster import parse_spec
 from layerline_operator.children.image_prepull import ImagePrePuller
 from layerline_operator.children.source_pods import SourcePods
 from layerline_operator.kube.pods import Pod, read_pod
-from layerline_operator.manifests import pod_templates
 from layerline_operator.manifests.base_pod import OperatorConfig
+from layerline_operator.manifests.shard_pod import shard_body
 from layerline_operator.policy.idle_timeout import IdleTimer
 from layerline_operator.policy.lost_pods import LostPodDetector
 from layerline_operator.policy.observations import ReplicaObservation
@@ -62,8 +62,10 @@ def test_thread_limits_stay_in_the_revision_until_the_pods_of_the_first_release_
 
 
 def test_a_release_with_other_images_and_other_pods_changes_nothing_unasked(monkeypatch):
-    running, body = draft(FIRST), pod_templates.shard_body
-    monkeypatch.setattr(pod_templates, "shard_body", lambda *arguments: body(*arguments) | {"new": "field"})
+    running, body = draft(FIRST), shard_body
+    monkeypatch.setattr(
+        replica_template, "shard_body", lambda *arguments: body(*arguments) | {"new": "field"}
+    )
     assert draft(SECOND, running) == running
     assert draft(SECOND, running, model={"uri": "hf://org/other"}).bodies == running.bodies
     assert draft(FIRST).id != running.id
