@@ -1,4 +1,4 @@
-"""One pass over a replica's pods: create what is missing, tick the loop, retire what is not wanted."""
+"""Reconciles one replica: it creates missing pods, runs the control loop, and retires unwanted pods."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -36,10 +36,16 @@ from layerline_operator.state.records import StoredReplica
 from layerline_operator.state.replica_template import ReplicaTemplate
 
 _REMEMBERED_OOM_KILLS = 8
-_RETRY_SECONDS = 300.0
+_ROLLBACK_RETRY_SECONDS = 300.0
 
 
 class ReplicaReconciler:
+    """Brings one replica's pods and plan to its `ReplicaGoal`, a step at each reconcile.
+
+    The control loop decides where the layers go. This class supplies it with pods, and keeps its decisions in
+    the replica's ConfigMap. Each reconcile calls `observe` and then `reconcile`.
+    """
+
     def __init__(
         self,
         index: int,
@@ -55,21 +61,22 @@ class ReplicaReconciler:
         self._lost_pods = lost_pods
         self._store = StateStore(cluster, children)
         self._stored = stored
-        self._pullers = ImagePrePuller(cluster, children, config)
+        self._prepuller = ImagePrePuller(cluster, children, config)
         self._pods: Sequence[Pod] = ()
-        self._last_retry: int | None = None  # the spec's `rollout.retry`
-        self._retries, self._unrejected_at = 0, time.monotonic()
+        self._last_retry: int | None = None  # This is `rollout.retry` as it was last seen.
+        self._num_retries, self._unrejected_at = 0, time.monotonic()
         self.coordinators = CoordinatorPods(self._save_decision)
         self._loop = ControlLoop(self.coordinators, stored.decision, in_thread)
         self._preflight = Preflight(index, cluster, children, self._loop.profile)
         self._drain = ReplicaDrain(children, self.coordinators)
-        self._rollout_monitor = RolloutMonitor(self._versions)
+        self._rollout_monitor = RolloutMonitor(self._pod_versions)
         self.report = Report("Pending")
-        self.asked_shards = False  # in the last pass; otherwise their silence means nothing
+        # This says whether the last reconcile asked the shards. If not, their silence means nothing.
+        self.asked_shards = False
 
     @property
     def models(self) -> list[ModelLocation]:
-        """Those that it serves, or may have to."""
+        """The models that the replica serves, or may have to."""
         decision, plan = self._stored.decision, self.report.plan
         return [*(decision.models if decision else ()), *([plan.model] if plan else ())]
 
@@ -77,137 +84,153 @@ class ReplicaReconciler:
         self._rollout_monitor.stop()
         await self.coordinators.close()
 
-    async def observe(self, blueprint: ReplicaTemplate, security: Security, pods: Sequence[Pod]) -> None:
+    async def observe(self, template: ReplicaTemplate, security: Security, pods: Sequence[Pod]) -> None:
+        """Takes note of the replica's pods, and asks its coordinators for their states."""
         self._pods, decision = pods, self._stored.decision
         await self.coordinators.observe(
-            self._of("coordinator"),
-            blueprint.coordinator(self._cluster, self._index, security).version,
+            self._pods_of("coordinator"),
+            template.coordinator(self._cluster, self._index, security).version,
             upgrading=bool(self.report.upgrading or (decision and decision.incoming)),
         )
 
-    async def reconcile(self, orders: ReplicaGoal) -> tuple[ReplicaObservation, RolloutObservation]:
-        """After `observe`."""
-        blueprint, shards = orders.template, self._of("shard")
-        groups = blueprint.spec.shards
-        clearance = await self._review(orders)
-        templates = clearance.templates
-        coordinator = blueprint.coordinator(self._cluster, self._index, orders.spec.security)
-        roster = PodDiff({g.name: DesiredGroup(g.pods, templates[g.name].version) for g in groups}, shards)
-        refused = orders.can_roll_back and clearance.refusal is not None
-        refusals = {} if refused else await self._staff(orders, roster, clearance, coordinator)
+    async def reconcile(self, goal: ReplicaGoal) -> tuple[ReplicaObservation, RolloutObservation]:
+        """Takes the next steps, and returns what the status and the rollout must know of the replica."""
+        template, shards = goal.template, self._pods_of("shard")
+        groups = template.spec.shards
+        preflight = await self._run_preflight(goal)
+        coordinator = template.coordinator(self._cluster, self._index, goal.spec.security)
+        diff = PodDiff(
+            {g.name: DesiredGroup(g.pods, preflight.templates[g.name].version) for g in groups}, shards
+        )
+        refused = goal.can_roll_back and preflight.refusal is not None
+        refusals = {} if refused else await self._create_missing(goal, diff, preflight, coordinator)
         await self._note_oom_kills(shards)
-        await self.coordinators.route(orders.routing)
-        report, reached = await self._tick(orders, clearance, complete=roster.complete)
-        if clearance.cleared:
-            clearance = await self._review(orders)  # the shards may just have answered for the first time
+        await self.coordinators.route(goal.routing)
+        report, reached = await self._run_control_loop(goal, preflight, complete=diff.complete)
+        if preflight.cleared:
+            # The shards may just have answered for the first time, which improves the forecast.
+            preflight = await self._run_preflight(goal)
 
-        await self._children.retire_all(await self.coordinators.hand_over(self._of("coordinator")))
-        fatal_refusal = clearance.refusal if orders.can_roll_back else None
-        if orders.state.retiring:
-            peer = orders.peers.get(report.plan.model.revision) if report.plan else None
-            await self._drain.advance(self._pods, peer, orders.upgrade_policy.drain_limit)
-        elif orders.stored.asleep:
+        await self._children.retire_all(await self.coordinators.hand_over(self._pods_of("coordinator")))
+        fatal_refusal = preflight.refusal if goal.can_roll_back else None
+        if goal.state.retiring:
+            peer = goal.peers.get(report.plan.model.revision) if report.plan else None
+            await self._drain.advance(self._pods, peer, goal.upgrade_policy.drain_limit)
+        elif goal.stored.asleep:
             await self._children.retire_all(shards if report.asleep else ())
         elif not fatal_refusal:
-            await self._replace_outdated(orders, roster, clearance, refusals)
+            await self._replace_outdated(goal, diff, preflight, refusals)
 
-        versions = self._versions(blueprint, orders.spec.security)
-        coordinators = [pod.version for pod in self._of("coordinator") if not pod.leaving]
-        found = ReplicaObservation(
+        versions = self._pod_versions(template, goal.spec.security)
+        coordinators = [pod.version for pod in self._pods_of("coordinator") if not pod.leaving]
+        observed = ReplicaObservation(
             index=self._index,
             groups=groups,
             pods=self._pods,
             report=report,
             outdated=[pod for pod in self._pods if pod.role != "puller" and pod.version not in versions],
-            coordinator=driven.name if (driven := self.coordinators.active) else None,
-            refusal=clearance.refusal or next(iter(refusals.values()), None),
+            coordinator=active.name if (active := self.coordinators.active) else None,
+            refusal=preflight.refusal or next(iter(refusals.values()), None),
             behind=not reached or coordinators != [coordinator.version],
-            asleep=orders.stored.asleep,
+            asleep=goal.stored.asleep,
         )
-        seen = self._rollout_monitor.observe(orders, found, self.coordinators.serving_address)
-        return found, replace(seen, failure=fatal_refusal) if fatal_refusal else seen
+        progress = self._rollout_monitor.observe(goal, observed, self.coordinators.serving_address)
+        return observed, replace(progress, failure=fatal_refusal) if fatal_refusal else progress
 
-    async def _review(self, orders: ReplicaGoal) -> PreflightResult:
-        """Stores the memory requests that it chooses, so that no restart or release can change them."""
-        blueprint, stored = orders.template, orders.stored
-        if orders.state.retiring:
-            return self._preflight.recorded(blueprint, self._stored)
-        retry, self._last_retry = self._last_retry, orders.spec.rollout.retry
+    async def _run_preflight(self, goal: ReplicaGoal) -> PreflightResult:
+        """Runs the preflight.
+
+        It stores the memory requests that were chosen, so that no restart or later release can change them.
+        """
+        template, stored = goal.template, goal.stored
+        if goal.state.retiring:
+            return self._preflight.recorded(template, self._stored)
+        retry, self._last_retry = self._last_retry, goal.spec.rollout.retry
         if retry not in (None, self._last_retry) and not self._stored.decision:
-            # A first rollout cannot fail, so only this has it see a LimitRange that was raised.
+            # A first rollout cannot fail, so only this makes it notice a LimitRange that was raised.
             await self._save(self._stored.model_copy(update={"memory_requests": {}}))
-        clearance = await self._preflight.review(
-            blueprint, stored, self._stored, self._of("shard"), self.report
+        preflight = await self._preflight.review(
+            template, stored, self._stored, self._pods_of("shard"), self.report
         )
-        chosen = self._stored.memory_requests | {blueprint.intent: dict(clearance.requests)}
-        # Those of a rollout that failed are dropped, so that another try sees a LimitRange that was raised.
-        intents = {stored.blueprints[key].intent for key in (orders.state.blueprint, stored.stable) if key}
+        chosen = self._stored.memory_requests | {template.intent: dict(preflight.requests)}
+        # A failed rollout's requests are dropped, so that another try notices a LimitRange that was raised.
+        intents = {stored.blueprints[key].intent for key in (goal.state.blueprint, stored.stable) if key}
         kept = {intent: requests for intent, requests in chosen.items() if requests and intent in intents}
         if kept != self._stored.memory_requests:
             await self._save(self._stored.model_copy(update={"memory_requests": kept}))
-        return clearance
+        return preflight
 
-    def _versions(self, blueprint: ReplicaTemplate, security: Security) -> set[str]:
-        templates = self._preflight.recorded(blueprint, self._stored).templates
-        return blueprint.versions(security) | {template.version for template in templates.values()}
+    def _pod_versions(self, template: ReplicaTemplate, security: Security) -> set[str]:
+        """Returns the versions of the replica's pods under a template, with and without chosen requests."""
+        shards = self._preflight.recorded(template, self._stored).templates
+        return template.versions(security) | {shard.version for shard in shards.values()}
 
-    def _of(self, role: str) -> list[Pod]:
+    def _pods_of(self, role: str) -> list[Pod]:
         return [pod for pod in self._pods if pod.role == role]
 
-    async def _staff(
-        self, orders: ReplicaGoal, roster: PodDiff, clearance: PreflightResult, coordinator: PodTemplate
+    async def _create_missing(
+        self, goal: ReplicaGoal, diff: PodDiff, preflight: PreflightResult, coordinator: PodTemplate
     ) -> dict[str, Problem]:
-        """Returns the API server's refusals, by group."""
-        if orders.state.retiring:
+        """Creates the pods that are missing, and returns the API server's refusals by group."""
+        if goal.state.retiring:
             return {}
-        missing = {} if orders.stored.asleep else roster.missing
-        sized = [group for group in missing if group not in clearance.unsized]
-        needed = [clearance.templates[group] for group in sized for _ in range(missing[group])]
-        if not any(pod.version == coordinator.version and not pod.leaving for pod in self._of("coordinator")):
+        missing = {} if goal.stored.asleep else diff.missing
+        sized = [group for group in missing if group not in preflight.unsized]
+        needed = [preflight.templates[group] for group in sized for _ in range(missing[group])]
+        if not any(
+            pod.version == coordinator.version and not pod.leaving for pod in self._pods_of("coordinator")
+        ):
             needed.append(coordinator)
         refusals = {}
-        for template in needed:
+        for pod_template in needed:
             avoided = self._lost_pods.suspect_nodes(time.monotonic())
-            if refusal := await self._children.create(template, avoided):
-                refusals[template.group] = refusal
+            if refusal := await self._children.create(pod_template, avoided):
+                refusals[pod_template.group] = refusal
         return refusals
 
-    async def _tick(
-        self, orders: ReplicaGoal, clearance: PreflightResult, *, complete: bool
+    async def _run_control_loop(
+        self, goal: ReplicaGoal, preflight: PreflightResult, *, complete: bool
     ) -> tuple[Report, bool]:
-        """The loop's report, and whether the blueprint's model is the only one left."""
-        blueprint, pins, decision = orders.template, orders.stored.pins, self._stored.decision
+        """Ticks the control loop.
+
+        It returns the report, and whether the template's model is the only one left.
+        """
+        template, pins, decision = goal.template, goal.stored.pins, self._stored.decision
         self.asked_shards = False
-        if orders.state.retiring and all(pod.leaving for pod in self._pods):
+        if goal.state.retiring and all(pod.leaving for pod in self._pods):
             return self.report, False
-        # A pin's URL is stale until its source answers, as after a time with no replicas.
-        if (pin := pins.get(blueprint.model)) and (decision or blueprint.model in orders.fetchable):
-            goal = self._goal(orders, blueprint.served(pin.location), clearance.intent, complete=complete)
-            if clearance.opening or clearance.refusal:
-                goal = goal.model_copy(update={"paused": True})
+        # A pin's URL may be stale until its source answers, as after a time with no replicas.
+        if (pin := pins.get(template.model)) and (decision or template.model in goal.fetchable):
+            desired = self._desired_state(
+                goal, template.served(pin.location), preflight.intent, complete=complete
+            )
+            if preflight.opening or preflight.refusal:
+                desired = desired.model_copy(update={"paused": True})
         elif decision:
-            # An edit came before anything had settled. What serves is looked after until it is resolved.
-            goal = self._goal(orders, decision.target.model, decision.intent, complete=False)
+            # An edit came before anything had settled. The loop keeps its model until the new one is pinned.
+            desired = self._desired_state(goal, decision.target.model, decision.intent, complete=False)
         else:
             return self.report, False
-        report, self.asked_shards = await self._loop.tick(goal), True
+        report, self.asked_shards = await self._loop.tick(desired), True
         self.report = report = replace(report, serving=report.serving or self.coordinators.predecessor_serves)
-        # A rejection on trial ends the rollout. One that lasts bars the way back, which must be tried again.
-        overdue = time.monotonic() - self._unrejected_at >= _RETRY_SECONDS
+        # The rejection of an unproven model ends its rollout. So a rejection that lasts is blocking a
+        # rollback, which must be tried again.
+        overdue = time.monotonic() - self._unrejected_at >= _ROLLBACK_RETRY_SECONDS
         if overdue or not report.rejection:
-            self._retries += bool(report.rejection)
+            self._num_retries += bool(report.rejection)
             self._unrejected_at = time.monotonic()
-        for notice in report.events:
-            several = len(orders.stored.replicas) > 1
-            message = f"replica {self._index}: {notice.message}" if several else notice.message
-            await self._children.record_event(replace(notice, message=message))
-        serves = report.plan is not None and report.plan.model.revision == goal.model.revision
+        for event in report.events:
+            several = len(goal.stored.replicas) > 1
+            message = f"replica {self._index}: {event.message}" if several else event.message
+            await self._children.record_event(replace(event, message=message))
+        serves = report.plan is not None and report.plan.model.revision == desired.model.revision
         return report, serves and pin is not None and not report.upgrading
 
-    def _goal(
-        self, orders: ReplicaGoal, model: ModelLocation, intent: str, *, complete: bool
+    def _desired_state(
+        self, goal: ReplicaGoal, model: ModelLocation, intent: str, *, complete: bool
     ) -> DesiredState:
-        spec, rolled, stored = orders.spec, orders.template.spec, orders.stored
+        """Translates the goal and the replica's shard pods into the control loop's input."""
+        spec, rolled, stored = goal.spec, goal.template.spec, goal.stored
         groups = {group.name: group for group in rolled.shards}
         order = {name: position for position, name in enumerate(groups)}
         members = tuple(
@@ -220,7 +243,7 @@ class ReplicaReconciler:
                 leaving=pod.leaving,
                 oom_kills=len(self._stored.oom_kills.get(pod.name, ())),
             )
-            for pod in sorted(self._of("shard"), key=lambda pod: order.get(pod.group, len(order)))
+            for pod in sorted(self._pods_of("shard"), key=lambda pod: order.get(pod.group, len(order)))
         )
         engine_options, api = self._settings(spec)
         return DesiredState(
@@ -237,50 +260,57 @@ class ReplicaReconciler:
             sources=tuple(
                 pin.location for pin in stored.pins.values() if pin.location.content != model.content
             ),
-            upgrades=orders.upgrade_policy,
-            paused=orders.frozen or orders.state.retiring or self.coordinators.handing_over,
-            attempt=f"{stored.rollout.number}.{spec.rollout.retry}.{self._retries}",
+            upgrades=goal.upgrade_policy,
+            paused=goal.frozen or goal.state.retiring or self.coordinators.handing_over,
+            attempt=f"{stored.rollout.number}.{spec.rollout.retry}.{self._num_retries}",
             asleep=stored.asleep,
         )
 
     def _settings(self, spec: InferenceClusterSpec) -> tuple[EngineOptions, ApiSettings]:
-        """Leaves out what an earlier release's coordinator would drop, or it would never seem to obey."""
-        options, api, driven = spec.engine_options(), spec.api_settings(), self.coordinators.active
-        if driven and not self.coordinators.states[driven].source_tls:  # all came with one release
+        """Returns the settings for the active coordinator.
+
+        Those that an earlier release's coordinator would drop are left out, or its directive would never
+        match the one that was sent.
+        """
+        options, api, active = spec.engine_options(), spec.api_settings(), self.coordinators.active
+        # These settings came in the same release as TLS to the source.
+        if active and not self.coordinators.states[active].source_tls:
             options = options.model_copy(update={"prefill_threads": None, "decode_threads": None})
             api = api.model_copy(update={"allowed_hosts": ()})
         return options, api
 
     async def _replace_outdated(
         self,
-        orders: ReplicaGoal,
-        roster: PodDiff,
-        clearance: PreflightResult,
+        goal: ReplicaGoal,
+        diff: PodDiff,
+        preflight: PreflightResult,
         refusals: Mapping[str, Problem],
     ) -> None:
-        report, templates = self.report, clearance.templates
-        at_stake = self._of("shard") if report.serving else []
-        pulled = await self._pullers.pull(at_stake, templates, self._of("puller"))
-        pins, model = orders.stored.pins, orders.template.model
+        """Retires surplus and outdated shard pods, as far as it is safe for their layers to move."""
+        report, templates = self.report, preflight.templates
+        serving_shards = self._pods_of("shard") if report.serving else []
+        pulled = await self._prepuller.pull(serving_shards, templates, self._pods_of("puller"))
+        pins, model = goal.stored.pins, goal.template.model
         # With no source to fetch them from, the layers that a shard holds may be the last copy.
         served = report.plan.model.content if report.plan and report.serving else None
         fetchable = any(
-            pins[key].location.content == served if served else key == model for key in orders.fetchable
+            pins[key].location.content == served if served else key == model for key in goal.fetchable
         )
         safe = (
             pulled
-            and clearance.cleared
+            and preflight.cleared
             and model in pins
             and fetchable
-            and not (report.rejection or orders.frozen)
+            and not (report.rejection or goal.frozen)
         )
         # The coordinator goes first, so that a bad operator image stops short of every shard.
         hold = self.coordinators.handing_over or (report.plan is not None and not safe)
-        for pod in roster.to_retire(replace(report, busy=report.busy or hold), refusals):
+        for pod in diff.to_retire(replace(report, busy=report.busy or hold), refusals):
             await self._children.retire(pod)
             await self._children.record_event(Event("Retiring", f"{pod.name} no longer matches the spec"))
 
     async def _note_oom_kills(self, shards: Sequence[Pod]) -> None:
+        """Stores each shard pod's OOM kills, since the API server shows only the last two."""
         oom_kills = {
             pod.name: tuple(sorted(kills)[:_REMEMBERED_OOM_KILLS])
             for pod in shards

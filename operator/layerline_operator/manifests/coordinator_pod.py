@@ -21,6 +21,7 @@ _STATE = "/state"
 
 
 def _tracing(wanted: Observability) -> list[Document]:
+    """Returns the OpenTelemetry variables that `spec.observability` calls for."""
     if not wanted.otlp_endpoint:
         return []
     variables = {

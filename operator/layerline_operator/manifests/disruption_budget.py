@@ -5,6 +5,7 @@ from layerline_operator.kube.cluster_ref import ROLE_LABEL, ClusterRef
 
 
 def disruption_budget(cluster: ClusterRef, min_available: int) -> Document:
+    """Returns the budget. It never protects a pod that is not Ready, so such a pod cannot block a drain."""
     serving = {"key": ROLE_LABEL, "operator": "In", "values": ["shard", "coordinator"]}
     spec = {
         "minAvailable": min_available,

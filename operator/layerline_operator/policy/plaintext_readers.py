@@ -1,4 +1,4 @@
-"""Whether the sources must still answer plain HTTP, for the sake of an earlier release's pods. No I/O."""
+"""Decides whether the sources must still accept plain HTTP, for the sake of an earlier release's pods."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -18,22 +18,23 @@ class PlaintextReaders:
     """
 
     def __init__(self) -> None:
-        self._versions: set[str] = set()  # by template, so that a replacement is known before it answers
+        # Such pods are remembered by version, so that a replacement is known before it answers.
+        self._versions: set[str] = set()
 
     def learn(self, pods: Sequence[Pod], states: Mapping[str, ShardState | CoordinatorState]) -> None:
-        """Takes in what the pods have said, by name."""
+        """Records which of the pods say that they cannot use mutual TLS. `states` are by pod name."""
         heard = [(pod.version, states[pod.name].source_tls) for pod in pods if pod.name in states]
         self._versions -= {version for version, _ in heard}
-        self._versions |= {version for version, able in heard if not able}
+        self._versions |= {version for version, reads_tls in heard if not reads_tls}
 
-    def remain(self, blueprints: Iterable[ReplicaTemplate], pods: Sequence[Pod], security: Security) -> bool:
-        """Whether such a pod runs, or could be made again by a recovery, a waking or a rollback."""
-        return any(self._makes_one(blueprint, security) for blueprint in blueprints) or any(
+    def remain(self, templates: Iterable[ReplicaTemplate], pods: Sequence[Pod], security: Security) -> bool:
+        """Returns whether such a pod runs, or could come back with a recovery, a wake-up or a rollback."""
+        return any(self._makes_one(template, security) for template in templates) or any(
             pod.role in ("shard", "coordinator") and (not pod.source_tls or pod.version in self._versions)
             for pod in pods
         )
 
-    def _makes_one(self, blueprint: ReplicaTemplate, security: Security) -> bool:
-        return has_pods_of_first_release(blueprint.bodies) or bool(
-            blueprint.versions(security) & set(map(body_version, self._versions))
+    def _makes_one(self, template: ReplicaTemplate, security: Security) -> bool:
+        return has_pods_of_first_release(template.bodies) or bool(
+            template.versions(security) & set(map(body_version, self._versions))
         )

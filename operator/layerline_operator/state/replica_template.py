@@ -1,4 +1,4 @@
-"""All that a replica is built from, kept so that it can be rebuilt after an edit or an upgrade. No I/O."""
+"""Defines the snapshot of a spec and its pods from which a replica is built."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,17 +17,24 @@ from layerline_operator.manifests.pod_template import PodTemplate, pod_template
 from layerline_operator.manifests.shard_pod import shard_body
 from layerline_operator.manifests.source_pod import model_identity
 
-# An edit of these applies to every replica at once, with no rollout.
+# An edit of these sections applies to every replica at once, with no rollout.
 _NOT_ROLLED = ("replicas", "rollout", "service", "recovery", "rebalance", "security")
+# These sections are left out of the intent. The model counts there by its identity alone.
 _NOT_PLANNED = ("model", "coordinator", "observability")
 _THREAD_LIMITS = {"prefill_threads", "decode_threads"}
-COORDINATOR = ""  # no group of shards can have this name
+COORDINATOR = ""  # This is the key of the coordinator's body. No shard group can have this name.
 
 
 class ReplicaTemplate(Record):
-    model: str  # its identity, under which it is pinned
-    choices: Document  # the sections of the spec that are rolled out
-    bodies: dict[str, Document]  # of the pods, by group, as the release that first made them did
+    """All that a replica is built from, much as a ReplicaSet's template is for a Deployment.
+
+    It is stored whole, so that the very same pods can be created again after an edit of the spec or an
+    upgrade of the operator.
+    """
+
+    model: str  # This is the model's identity, under which it is pinned.
+    choices: Document  # These are the sections of the spec that are rolled out.
+    bodies: dict[str, Document]  # These are the pods by group, as the release that first built them did.
 
     @cached_property
     def spec(self) -> InferenceClusterSpec:
@@ -35,7 +42,7 @@ class ReplicaTemplate(Record):
 
     @cached_property
     def intent(self) -> str:
-        """Changes with whatever bears on the plan."""
+        """A hash that changes with whatever bears on the plan."""
         planned = {key: value for key, value in self.choices.items() if key not in _NOT_PLANNED}
         return fingerprint([self.model, planned])
 
@@ -48,19 +55,21 @@ class ReplicaTemplate(Record):
         return {fingerprint(body) for group, body in self.bodies.items() if group != COORDINATOR}
 
     def versions(self, security: Security) -> set[str]:
-        """Those of its pods."""
+        """Returns the versions of its pods, without any chosen memory request."""
         return self._shard_versions | {fingerprint(self._coordinator_body(security))}
 
     def served(self, pinned: ModelLocation) -> ModelLocation:
         """Returns the model with this template's options, which are part of its revision."""
-        limits = self.spec.runtime.model_dump(include=_THREAD_LIMITS)  # set only for pods of release 0.1.0
+        # They are set only for pods of release 0.1.0.
+        limits = self.spec.runtime.model_dump(include=_THREAD_LIMITS)
         return pinned.model_copy(update={"options": self.spec.model_options().model_copy(update=limits)})
 
     def coordinator(self, cluster: ClusterRef, replica: int, security: Security) -> PodTemplate:
-        """`security` is that of today's spec, however old the blueprint is."""
+        """Returns the coordinator's pod template. `security` is today's, however old the rest is."""
         return coordinator_template(cluster, self._coordinator_body(security), replica)
 
     def shards(self, cluster: ClusterRef, replica: int) -> dict[str, PodTemplate]:
+        """Returns the shards' pod templates by group, without any chosen memory request."""
         return {
             group: pod_template(cluster, "shard", group, body, replica=replica)
             for group, body in self.bodies.items()
@@ -77,31 +86,35 @@ def build_replica_template(
     config: OperatorConfig,
     earlier: Sequence[ReplicaTemplate] = (),
 ) -> ReplicaTemplate:
-    """A pod that the user's edits leave alone stays as it is in the first of `earlier` that has it so."""
+    """Returns the template for a spec.
+
+    A pod that the user's edits leave alone is taken from the first of `earlier` that has it unedited, so that
+    a new release replaces no pod unasked.
+    """
     today = _bodies(cluster, spec, config)
     kept: dict[str, Document] = {}
-    for blueprint in reversed(earlier):
-        unedited = _bodies(cluster, blueprint.spec, config)
-        kept |= {group: blueprint.bodies[group] for group in today if unedited.get(group) == today[group]}
+    for template in reversed(earlier):
+        unedited = _bodies(cluster, template.spec, config)
+        kept |= {group: template.bodies[group] for group in today if unedited.get(group) == today[group]}
     # A pod of release 0.1.0 takes thread limits only with a revision, so they are rolled out while one stays.
     choices = _rolled(spec, with_thread_limits=has_pods_of_first_release(kept))
     return ReplicaTemplate(model=model_identity(spec.model), choices=choices, bodies=today | kept)
 
 
 def has_pods_of_first_release(bodies: dict[str, Document]) -> bool:
-    """Whether release 0.1.0 made any of these pod bodies. All later ones carry an annotation."""
+    """Returns whether release 0.1.0 built any of these pod bodies. All later ones carry an annotation."""
     return not all(map(_is_annotated, bodies.values()))
 
 
 def _is_annotated(body: Document) -> bool:
-    match body:  # a pod template may have put anything there
+    match body:  # A user's pod template may have put anything there.
         case {"metadata": {"annotations": dict(annotations)}}:
             return SOURCE_TLS_ANNOTATION in annotations
     return False
 
 
 def _rolled(spec: InferenceClusterSpec, *, with_thread_limits: bool) -> Document:
-    """Whatever else bears on no plan, no answer and no pod is left out too."""
+    """Returns the part of the spec that is rolled out. It omits fields that affect no plan, output or pod."""
     unset = dict.fromkeys({"structured_output", *(() if with_thread_limits else _THREAD_LIMITS)})
     plain = {
         "cache": spec.cache.model_copy(update={"prefixes": None}),
