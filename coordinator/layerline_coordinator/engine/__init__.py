@@ -1,0 +1,1 @@
+"""Sends the scheduler's steps to the pipeline, and delivers their tokens to the requests."""

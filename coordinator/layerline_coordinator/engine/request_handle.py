@@ -1,4 +1,4 @@
-"""The reading end of one request."""
+"""Carries tokens and errors from the engine to the task that serves a request."""
 
 import asyncio
 from collections import deque
@@ -11,62 +11,73 @@ Output = Token | LayerlineError | None
 
 
 class OutputQueue:
-    """A queue for one reader. `asyncio.Queue` takes twice as long, which counts for every token."""
+    """Queues the outputs of one request's sequences, for a single reader.
+
+    `asyncio.Queue` takes twice as long, which counts for every token.
+    """
 
     def __init__(self) -> None:
         self.items: deque[tuple[RequestHandle, Output]] = deque()
         self._loop = asyncio.get_running_loop()
         self._arrival: asyncio.Future[None] | None = None
 
-    def put(self, ticket: "RequestHandle", item: Output) -> None:
-        self.items.append((ticket, item))
+    def put(self, handle: "RequestHandle", item: Output) -> None:
+        self.items.append((handle, item))
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
     async def next(self) -> "tuple[RequestHandle, Token | None]":
-        """No token, now and then, so that a reader who waits can keep its connection alive."""
+        """Waits for the next token and returns it with its handle, or raises the next error.
+
+        Now and then the token is None, so that a reader who waits can keep its connection alive.
+        """
         if not self.items:
             self._arrival = self._loop.create_future()
             await self._arrival
-        ticket, item = self.items.popleft()
+        handle, item = self.items.popleft()
         if isinstance(item, LayerlineError):
             raise item
-        return ticket, item
+        return handle, item
 
     def raise_any_error(self) -> None:
-        """Without waiting for its turn."""
+        """Raises the first queued error, even if tokens are queued before it."""
         for _, item in self.items:
             if isinstance(item, LayerlineError):
                 raise item
 
 
 class RequestHandle:
-    """The answers to one request share an inbox."""
+    """Lets a caller read one sequence's outputs, and cancel it. The choices of a request share a queue.
 
-    def __init__(self, inbox: OutputQueue | None = None) -> None:
-        self.outputs = inbox or OutputQueue()
+    Whatever runs the sequence sets the callbacks: the engine, or after a hand-over the relay.
+    """
+
+    def __init__(self, outputs: OutputQueue | None = None) -> None:
+        self.outputs = outputs or OutputQueue()
         self.on_close: Callable[[], object] = lambda: None
         self.on_pin: Callable[[], object] = lambda: None
-        self.after_close: Callable[[], object] = lambda: None  # a hand-over replaces only `on_close`
+        # A hand-over replaces `on_close`, but keeps this.
+        self.after_close: Callable[[], object] = lambda: None
 
     def put(self, item: Output) -> None:
         self.outputs.put(self, item)
 
     def keep_alive(self) -> None:
+        """Wakes the reader with no token, unless it has something to read already."""
         if not self.outputs.items:
             self.put(None)
 
     async def next(self) -> Token | None:
-        """Of a ticket that has its inbox to itself."""
+        """Returns the next output. Use it only on a handle that has its queue to itself."""
         return (await self.outputs.next())[1]
 
     def pin(self) -> None:
-        """Keeps it on its revision, as its own first token would."""
+        """Keeps the sequence on its revision, as its own first token would."""
         self.on_pin()
 
     def close(self) -> None:
-        """Frees whatever the request still holds."""
+        """Cancels the sequence if it is unfinished, and frees whatever it still holds."""
         self.on_close()
         self.after_close()
-        # They would tie it and its sequence into a cycle.
+        # The callbacks would tie the handle and its sequence into a reference cycle.
         self.on_close = self.on_pin = self.after_close = lambda: None

@@ -1,4 +1,4 @@
-"""Credits a step to the journeys of the requests that it carries."""
+"""Credits a step to the traces of the requests that it carries."""
 
 import time
 from collections import Counter
@@ -11,23 +11,24 @@ from layerline_coordinator.telemetry.request_trace import Phase, RequestTrace
 
 
 class TracedStep:
-    """Make it as the step is sent."""
+    """Remembers how many tokens of each traced request a step carries. Make it as the step is sent."""
 
-    def __init__(self, flight: ScheduledBatch) -> None:
+    def __init__(self, batch: ScheduledBatch) -> None:
         self._tokens: Counter[tuple[RequestTrace, Phase]] = Counter()
-        for (sequence, _), span in zip(flight.sequences, flight.step.chunks, strict=True):
+        for (sequence, _), chunk in zip(batch.sequences, batch.step.chunks, strict=True):
             if sequence.trace:
                 sequence.trace.dequeue()
-                self._tokens[sequence.trace, _phase(sequence, span)] += span.length
-        self._epoch, self._sent = flight.step.epoch, time.perf_counter()
+                self._tokens[sequence.trace, _phase(sequence, chunk)] += chunk.length
+        self._epoch, self._sent = batch.step.epoch, time.perf_counter()
 
     def complete(self, stage_seconds: Items[float]) -> None:
+        """Adds the step and its time on each stage to those requests' traces."""
         for (trace, phase), tokens in self._tokens.items():
             trace.add_step(self._epoch, phase, tokens, self._sent, stage_seconds)
 
 
-def _phase(sequence: Sequence, span: SequenceChunk) -> Phase:
-    if span.position < sequence.max_computed_tokens:
+def _phase(sequence: Sequence, chunk: SequenceChunk) -> Phase:
+    if chunk.position < sequence.max_computed_tokens:
         return "rebuild"
-    newest = span.position == len(sequence.tokens) - 1
-    return "decode" if newest and span.position >= sequence.num_prompt_tokens else "prefill"
+    newest = chunk.position == len(sequence.tokens) - 1
+    return "decode" if newest and chunk.position >= sequence.num_prompt_tokens else "prefill"

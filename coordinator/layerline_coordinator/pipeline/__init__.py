@@ -1,0 +1,1 @@
+"""Keeps the shards running a plan: it watches them, changes plans, and recovers from their loss."""

@@ -1,4 +1,4 @@
-"""The one path from plan to plan: make room, load, copy KV, switch between two steps, release."""
+"""Takes the shards from one plan to the next: make room, load, copy KV, switch between two steps, release."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,42 +28,51 @@ from layerline_coordinator.pipeline.state import PIPELINE_TRANSITIONS, PipelineS
 _SWITCHING = Problem(reason="Switching", message="the pipeline is switching to a new plan")
 
 
-# The names of a stage's ranks, or the incarnations of their processes, in the order of the ranks.
+# These are the names of a stage's ranks, or the incarnations of their processes, in the order of the ranks.
 Ranks = tuple[str, ...]
 
 
 class LinkError(LayerlineError):
+    """The first of two neighbouring stages cannot reach the second."""
+
     def __init__(self, message: str, shards: tuple[Ranks, Ranks]) -> None:
         super().__init__(LINK_FAILED, message)
         self.shards = shards
 
 
 class Pipeline:
-    """`on_break` is given the shard that seems to be at fault."""
+    """Runs one plan at a time on the shards, connects the engine to it, and holds the `PipelineState`.
+
+    The first load, a move and a recovery all go through `change_to`. When the pipeline breaks, `on_break` is
+    given the stage that seems to be at fault.
+    """
 
     def __init__(
-        self, coordinator: str, engine: Engine, roster: ShardMonitor, on_break: Callable[[Assignment], None]
+        self, coordinator: str, engine: Engine, monitor: ShardMonitor, on_break: Callable[[Assignment], None]
     ) -> None:
         self.engine = engine
-        self.plan: Plan | None = None  # the last one switched to
+        # It is the last plan that was switched to, which may have stopped serving.
+        self.plan: Plan | None = None
         self.epoch = 0
-        self.kv_migration = KVMigration(engine, roster)
-        self.beside: tuple[str, ...] = ()  # other revisions, which keep their place on the shards
-        self.options = EngineOptions()  # whose thread limits the shards get when they are activated
+        self.kv_migration = KVMigration(engine, monitor)
+        self.beside: tuple[str, ...] = ()  # These other revisions keep their place on the shards.
+        self.options = EngineOptions()  # The shards get its thread limits when they are activated.
         self._state = PipelineState.SUSPENDED
         self._coordinator = coordinator
-        self._monitor = roster
+        self._monitor = monitor
         self._on_break = on_break
-        self._attachments: list[StepStream] = []
-        self._activated_with: object = None  # the `_settings` at the last switch
-        # For each layer, the incarnations, of shards or of whole teams, whose KV for it is whole.
-        self._holders: dict[int, set[Ranks]] = {}
+        self._streams: list[StepStream] = []
+        self._activated_with: object = None  # It holds the `_settings` of the last switch.
+        # For each layer, this names the stages whose KV for it is whole, by their ranks' incarnations.
+        self._kv_holders: dict[int, set[Ranks]] = {}
 
     @property
     def state(self) -> PipelineState:
         return self._state
 
     def runs(self, plan: Plan) -> bool:
+        """Returns whether the plan that serves has the same stages as this one, whatever its sizes."""
+
         def essence(of: Plan) -> list[object]:
             return [(stage.ranks, stage.layers, stage.threads) for stage in of.stages]
 
@@ -98,7 +107,7 @@ class Pipeline:
         """Stops serving. Others may now do as they like with the shards, so no KV is trusted afterwards."""
         self._set_state(PipelineState.SUSPENDED)
         self._disconnect(why)
-        self._holders.clear()
+        self._kv_holders.clear()
 
     def resume(self) -> None:
         """Ends any suspension."""
@@ -108,7 +117,7 @@ class Pipeline:
     def become_idle(self) -> None:
         """Forgets the plan and the KV of a closed pipeline, whose shards are let go."""
         self._set_state(PipelineState.IDLE)
-        self._holders.clear()
+        self._kv_holders.clear()
         self.plan = None
         self.engine.become_idle()
 
@@ -118,11 +127,19 @@ class Pipeline:
             self._set_state(PipelineState.LOADING)
 
     async def change_to(self, plan: Plan, epoch: int, *, overlap: bool) -> None:
+        """Makes the shards serve `plan` under a new epoch, or raises `LayerlineError`.
+
+        With `overlap`, the plan that serves goes on until the new layers are loaded and their KV is copied.
+        Without it, that plan stops first. KV that the new stages lack is recomputed. It may be cancelled at
+        any point, and called again with any plan.
+        """
         self.epoch = epoch
         incarnations = {stage.names: self._incarnation(stage) for stage in plan.stages}
         for stage in plan.stages:
             if any(state.coordinator != self._coordinator for state in self._monitor.states_of([stage])):
-                self._forget(stage, keep=())  # that one may have overwritten our pages
+                # Another coordinator has used this shard and may have overwritten our KV pages. Treat them as
+                # lost, or the next step could attend to another request's tokens.
+                self._forget(stage, keep=())
         old = self.plan if self.engine.serving and (overlap or self.runs(plan)) else None
         try:
             if old is None and self.engine.serving:
@@ -137,8 +154,9 @@ class Pipeline:
                     for stage in plan.stages
                     for rank in range(len(stage.ranks))
                 )
-                # One that restarted unnoticed has taken these orders too, but has no KV. One that restarts
-                # from now on has no layers and refuses the next order, so the pause need not ask again.
+                # A shard that restarted unnoticed has taken these requests too, but has no KV. One that
+                # restarts from now on has no layers and refuses the next request, so the pause need not check
+                # again.
                 await self._monitor.refresh(plan.stages)
                 if any(self._incarnation(stage) != incarnations[stage.names] for stage in plan.stages):
                     raise LayerlineError(SHARD_LOST, "a shard restarted while the layers were loading")
@@ -152,9 +170,9 @@ class Pipeline:
 
     async def dismiss(self, plan: Plan, shard: ShardRef) -> None:
         """Empties a shard and makes it stand by."""
-        link, order = self._monitor[shard].link, self._order(plan)
+        link, request = self._monitor[shard].link, self._order(plan)
         self._forget(Assignment.idle(shard), keep=())
-        await link.release(ReleaseRequest(**order, keep=(), pages=plan.sizing.pages))
+        await link.release(ReleaseRequest(**request, keep=(), pages=plan.sizing.pages))
         await link.activate(self._activation(plan, Assignment.idle(shard), shard, None))
 
     def _set_state(self, state: PipelineState) -> None:
@@ -171,11 +189,14 @@ class Pipeline:
         self._close_streams()
 
     def _close_streams(self) -> None:
-        while self._attachments:
-            self._attachments.pop().close()
+        while self._streams:
+            self._streams.pop().close()
 
     async def _make_room(self, plan: Plan, old: Plan | None, pages: int, *, grow: bool = False) -> None:
-        """The scheduler's pool is never larger than any shard's: it shrinks before theirs and grows after."""
+        """Sets the KV pool's size, and has the shards release the layers that neither plan gives them.
+
+        The scheduler's pool is never larger than any shard's: it shrinks before theirs, and grows after.
+        """
         configure = partial(
             self.engine.configure, plan.sizing.model_copy(update={"pages": pages}), len((old or plan).stages)
         )
@@ -187,8 +208,8 @@ class Pipeline:
         async def release(stage: Assignment) -> None:
             keep = tuple(filter(None, (stage.layers, old.layers_of_stage(stage.names) if old else None)))
             self._forget(stage, keep)
-            order = ReleaseRequest(**self._order(plan), keep=keep, pages=pages, beside=self.beside)
-            await run_concurrently(self._monitor[shard].link.release(order) for shard in stage.ranks)
+            request = ReleaseRequest(**self._order(plan), keep=keep, pages=pages, beside=self.beside)
+            await run_concurrently(self._monitor[shard].link.release(request) for shard in stage.ranks)
 
         await run_concurrently(map(release, plan.stages))
         if grow:
@@ -197,7 +218,7 @@ class Pipeline:
     async def _load(self, plan: Plan, stage: Assignment, rank: int, pages: int) -> None:
         shard = stage.ranks[rank]
         holders = self._monitor.holders(plan.model.revision, stage.layer_range.indices)
-        order = LoadRequest(
+        request = LoadRequest(
             **self._order(plan),
             model=plan.model,
             layers=stage.layer_range,
@@ -205,7 +226,7 @@ class Pipeline:
             neighbours=tuple(address for address in holders if address != shard.address),
             rank=rank,
         )
-        await self._monitor[shard].link.load(order)
+        await self._monitor[shard].link.load(request)
 
     async def _move_kv(self, old: Plan, plan: Plan, incarnations: dict[Ranks, Ranks]) -> None:
         """Copies the KV of the layers that move, and stops the old plan."""
@@ -214,10 +235,11 @@ class Pipeline:
         self._stop_for_switch()
         for _, target, layers in moves:
             for layer in layers:
-                self._holders[layer].add(incarnations[target.names])
+                self._kv_holders[layer].add(incarnations[target.names])
 
     async def _switch(self, plan: Plan, incarnations: dict[Ranks, Ranks], pages: int) -> None:
-        attachments: dict[str, StepStream] = {}
+        """Links the stages, starts a recompute of any KV that they lack, and connects the engine."""
+        streams: dict[str, StepStream] = {}
         self._activated_with = self._settings
 
         async def join(stage: Assignment, following: Assignment | None) -> None:
@@ -230,17 +252,15 @@ class Pipeline:
             on_result = partial(self._on_result, following or stage)
             for shard in stage.ranks:
                 on_break = partial(self._break, stage, f"the stream to shard {shard.name} broke")
-                attachments[shard.name] = await self._monitor[shard].link.attach(
-                    self.epoch, on_result, on_break
-                )
-                self._attachments.append(attachments[shard.name])
+                streams[shard.name] = await self._monitor[shard].link.attach(self.epoch, on_result, on_break)
+                self._streams.append(streams[shard.name])
 
         try:
             await run_concurrently(
                 join(stage, following) for stage, following in zip_longest(plan.stages, plan.stages[1:])
             )
-            if len(self._attachments) < len(shards_in(plan.stages)):
-                raise LayerlineError(SHARD_LOST, "a shard was lost while the ring was being joined")
+            if len(self._streams) < len(shards_in(plan.stages)):
+                raise LayerlineError(SHARD_LOST, "a shard was lost while the stages were being connected")
         except BaseException:
             self._close_streams()
             raise
@@ -248,37 +268,43 @@ class Pipeline:
         owners = {
             layer: incarnations[stage.names] for stage in plan.stages for layer in stage.layer_range.indices
         }
-        if lost := [layer for layer, owner in owners.items() if owner not in self._holders.get(layer, ())]:
+        if lost := [layer for layer, owner in owners.items() if owner not in self._kv_holders.get(layer, ())]:
             self.engine.scheduler.lose_layers(max(lost) + 1)
-        self._holders = {layer: {owner} for layer, owner in owners.items()}
+        self._kv_holders = {layer: {owner} for layer, owner in owners.items()}
         self.plan = plan
         self.engine.configure(plan.sizing.model_copy(update={"pages": pages}), len(plan.stages))
         self._set_state(PipelineState.SERVING)
-        self.engine.connect(attachments[plan.stages[0].leader.name].send, self.epoch)
+        self.engine.connect(streams[plan.stages[0].leader.name].send, self.epoch)
 
     async def _activate(self, plan: Plan, stage: Assignment, following: Assignment | None) -> None:
+        """Activates a stage's ranks. In a tensor-parallel group, each is told where the others listen."""
         shards = stage.ranks
-        orders = [
+        requests = [
             self._activation(plan, stage, s, None if rank else following) for rank, s in enumerate(shards)
         ]
         if len(shards) > 1:
-            doors = []
+            addresses = []
             for shard in shards:
-                door = await self._monitor[shard].link.listen(FencedRequest(**self._order(plan)))
-                doors.append(door.model_copy(update={"host": shard.address.rpartition(":")[0].strip("[]")}))
-            seats = (RankConfig(rank=rank, doors=tuple(doors)) for rank in range(len(shards)))
-            orders = [order.model_copy(update={"team": next(seats)}) for order in orders]
+                address = await self._monitor[shard].link.listen(FencedRequest(**self._order(plan)))
+                addresses.append(
+                    address.model_copy(update={"host": shard.address.rpartition(":")[0].strip("[]")})
+                )
+            configs = (RankConfig(rank=rank, doors=tuple(addresses)) for rank in range(len(shards)))
+            requests = [request.model_copy(update={"team": next(configs)}) for request in requests]
         await run_concurrently(
-            self._monitor[shard].link.activate(order) for shard, order in zip(shards, orders, strict=True)
+            self._monitor[shard].link.activate(request)
+            for shard, request in zip(shards, requests, strict=True)
         )
 
     def _on_result(self, suspect: Assignment, result: StepResult) -> None:
+        """Passes a step's result to the engine. An error breaks the pipeline, and is blamed on `suspect`."""
         if not result.error:
             self.engine.complete(result)
             return
         if result.id:
             self.engine.fail_step(result)
-            self._holders.clear()  # the step stopped half way, for a reason unknown
+            # The step stopped half way for an unknown reason, so no KV can be trusted.
+            self._kv_holders.clear()
         self._break(suspect, result.error)
 
     def _break(self, suspect: Assignment, message: str) -> None:
@@ -286,18 +312,20 @@ class Pipeline:
         self._on_break(suspect)
 
     def _forget(self, shard: Assignment, keep: tuple[LayerRange, ...]) -> None:
-        """Other teams that its ranks were in lose all."""
+        """Stops trusting a stage's KV outside `keep`, and all KV of other groups that its ranks were in."""
         own = self._incarnation(shard)
-        for layer, holders in self._holders.items():
+        for layer, holders in self._kv_holders.items():
             kept = {own} if any(layer in layers.indices for layers in keep) else set()
             holders -= {other for other in holders - kept if set(other) & set(own)}
 
     def _incarnation(self, shard: Assignment) -> Ranks:
+        """Returns the incarnation of each of a stage's ranks. Raises `ShardLost` if one is silent."""
         if silent := self._monitor.silent([shard]):
             raise LayerlineError(SHARD_LOST, f"shard {silent[0]} does not answer")
         return tuple(state.incarnation for state in self._monitor.states_of([shard]))
 
     def _order(self, plan: Plan) -> dict[str, Any]:
+        """Returns the fields of a `FencedRequest`, by which a shard refuses a stale coordinator."""
         return {"coordinator": self._coordinator, "epoch": self.epoch, "revision": plan.model.revision}
 
     def _activation(

@@ -1,4 +1,4 @@
-"""How the coordinator reaches a shard. The simulation puts fakes behind the same two protocols."""
+"""Defines how the coordinator reaches a shard. The simulation puts fakes behind the same two protocols."""
 
 import asyncio
 import contextlib
@@ -26,28 +26,36 @@ from layerline.rpc.documents import EPOCH_KEY, as_error
 
 
 class StepStream(Protocol):
+    """Carries steps to a shard, and brings results and breaks to the callbacks that `attach` was given."""
+
     def send(self, step: Step) -> None: ...
 
     def close(self) -> None:
-        """No callback comes after this."""
+        """Ends the stream. No callback comes after this."""
 
 
 class ShardLink(Protocol):
+    """Makes the calls of `ShardClient` on one shard, and opens streams of steps to it."""
+
     async def describe(self, caller: Caller, timeout: float) -> ShardState: ...
-    async def load(self, order: LoadRequest) -> None: ...
-    async def stage(self, order: PrefetchRequest) -> None: ...
-    async def release(self, order: ReleaseRequest) -> None: ...
-    async def pull(self, order: PullPagesRequest) -> None: ...
-    async def read_rows(self, order: ReadRowsRequest) -> bytes: ...
-    async def listen(self, order: FencedRequest) -> RendezvousAddress: ...
-    async def activate(self, order: ActivateRequest) -> None: ...
+    async def load(self, request: LoadRequest) -> None: ...
+    async def stage(self, request: PrefetchRequest) -> None: ...
+    async def release(self, request: ReleaseRequest) -> None: ...
+    async def pull(self, request: PullPagesRequest) -> None: ...
+    async def read_rows(self, request: ReadRowsRequest) -> bytes: ...
+    async def listen(self, request: FencedRequest) -> RendezvousAddress: ...
+    async def activate(self, request: ActivateRequest) -> None: ...
     async def attach(
         self, epoch: int, on_result: Callable[[StepResult], None], on_break: Callable[[], None]
-    ) -> StepStream: ...
+    ) -> StepStream:
+        """Opens a stream to a shard that is active in this epoch. `on_break` is called if it ends unasked."""
+
     async def close(self) -> None: ...
 
 
 class GrpcShardLink(ShardClient):
+    """Implements `ShardLink` over gRPC."""
+
     async def attach(
         self, epoch: int, on_result: Callable[[StepResult], None], on_break: Callable[[], None]
     ) -> StepStream:
@@ -65,6 +73,8 @@ class GrpcShardLink(ShardClient):
 
 
 class _GrpcStepStream:
+    """Writes steps to one `Attach` call and reads its results, each in a task of its own."""
+
     def __init__(
         self,
         call: "grpc.aio.StreamStreamCall[Step, StepResult]",
@@ -89,7 +99,8 @@ class _GrpcStepStream:
             task.cancel()
 
     async def _write(self) -> None:
-        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader reports it
+        # The reading task reports the break.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
             while True:
                 await self._call.write(await self._steps.get())
 
@@ -98,7 +109,7 @@ class _GrpcStepStream:
             with contextlib.suppress(grpc.RpcError):
                 while not self._closed and isinstance(result := await self._call.read(), StepResult):
                     on_result(result)
-                    await asyncio.sleep(0)  # the next step leaves before the next read is set up
+                    await asyncio.sleep(0)  # This lets the next step leave before the next read is set up.
         finally:
             if not self._closed:
                 on_break()

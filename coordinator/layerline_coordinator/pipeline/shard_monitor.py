@@ -1,4 +1,4 @@
-"""Keeps a link to every shard that a plan names, and notices when one falls silent or restarts."""
+"""Sends heartbeats to every shard that a plan names, and notices when one falls silent or restarts."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -10,23 +10,29 @@ from layerline.protocol.shard_requests import Caller
 from layerline.protocol.shard_state import ShardState
 from layerline_coordinator.pipeline.shard_link import ShardLink
 
-_ABSENT_SECONDS = 0.2
+_ABSENT_SECONDS = 0.2  # A silent shard is polled this often, so that its return is noticed soon.
 
 
 @dataclass
 class MonitoredShard:
+    """Holds the link to one shard, and what its heartbeats have found."""
+
     name: str
     address: str
     link: ShardLink
-    state: ShardState | None = None  # None while it does not answer
+    state: ShardState | None = None  # It is None while the shard does not answer.
     has_answered: bool = False
-    questions: int = 0
-    settled: int = 0  # the latest question to be answered or given up on
+    num_polls: int = 0
+    last_finished_poll: int = 0  # It numbers the latest poll to be answered or given up on.
     heartbeat: "asyncio.Task[None]" = field(init=False)
 
 
 class ShardMonitor:
-    """`on_change` is told of a peer that was lost or restarted (True), or that has come (False)."""
+    """Keeps a link to each shard that it follows, and polls the shard's state.
+
+    `on_change` is called with True for a shard that was lost or has restarted, and with False for one that
+    has come.
+    """
 
     def __init__(
         self,
@@ -35,59 +41,72 @@ class ShardMonitor:
         on_change: Callable[[MonitoredShard, bool], None],
     ) -> None:
         self.detection_seconds = 5.0
-        # Addresses by name, of shards that fell silent with layers and unannounced, oldest first. One stays
-        # here, whatever the plans say, until it answers again or a new shard comes in its place.
+        # This maps names to addresses, oldest first, for the shards that fell silent unannounced while they
+        # had layers. A shard stays here, whatever the plans say, until it answers again or a new one comes in
+        # its place.
         self.lost: dict[str, str] = {}
         self._caller = caller
         self._connect = connect
         self._on_change = on_change
-        self._peers: dict[tuple[str, str], MonitoredShard] = {}
+        self._shards: dict[tuple[str, str], MonitoredShard] = {}
 
     def __getitem__(self, shard: ShardRef) -> MonitoredShard:
-        return self._peers[shard.name, shard.address]
+        return self._shards[shard.name, shard.address]
 
     def state_of(self, shard: ShardRef) -> ShardState | None:
-        peer = self._peers.get((shard.name, shard.address))
-        return peer.state if peer else None
+        """Returns the shard's latest state, or None if it is silent or not followed."""
+        watched = self._shards.get((shard.name, shard.address))
+        return watched.state if watched else None
 
     def states_of(self, assignments: Iterable[Assignment]) -> list[ShardState]:
-        """Of every shard and rank that answers."""
+        """Returns the state of every rank that answers."""
         return list(filter(None, map(self.state_of, shards_in(assignments))))
 
     def silent(self, assignments: Iterable[Assignment]) -> list[str]:
+        """Returns the name of every rank that does not answer."""
         return [shard.name for shard in shards_in(assignments) if not self.state_of(shard)]
 
     def holders(self, revision: str, layers: range) -> list[str]:
-        """Addresses of the shards that had any of those layers when last asked."""
+        """Returns the addresses of the shards that had any of those layers when last polled."""
         return [
             address
-            for (_, address), peer in self._peers.items()
-            for holding in (peer.state.holdings if peer.state else ())
+            for (_, address), watched in self._shards.items()
+            for holding in (watched.state.holdings if watched.state else ())
             if holding.revision == revision and any(layer in layers for layer in holding.layers)
         ]
 
     @property
     def unreachable(self) -> tuple[str, ...]:
-        return tuple(address for (_, address), peer in self._peers.items() if peer.settled and not peer.state)
+        """The addresses of the shards whose latest poll failed."""
+        return tuple(
+            address
+            for (_, address), watched in self._shards.items()
+            if watched.last_finished_poll and not watched.state
+        )
 
     async def follow(self, assignments: Iterable[Assignment]) -> None:
+        """Monitors exactly these shards from now on, and closes the links to all others."""
         wanted = dict.fromkeys((shard.name, shard.address) for shard in shards_in(assignments))
-        for name, address in [key for key in wanted if key not in self._peers]:
-            peer = self._peers[name, address] = MonitoredShard(name, address, self._connect(address))
-            peer.heartbeat = asyncio.create_task(self._beat(peer))
+        for name, address in [key for key in wanted if key not in self._shards]:
+            watched = self._shards[name, address] = MonitoredShard(name, address, self._connect(address))
+            watched.heartbeat = asyncio.create_task(self._heartbeat(watched))
         if not wanted:
             self.lost.clear()
-        dropped = [self._peers.pop(key) for key in list(self._peers) if key not in wanted]
-        for peer in dropped:
-            peer.heartbeat.cancel()
+        dropped = [self._shards.pop(key) for key in list(self._shards) if key not in wanted]
+        for watched in dropped:
+            watched.heartbeat.cancel()
         if dropped:
-            await asyncio.shield(asyncio.gather(*(peer.link.close() for peer in dropped)))
+            await asyncio.shield(asyncio.gather(*(watched.link.close() for watched in dropped)))
 
     async def refresh(self, assignments: Iterable[Assignment], timeout: float | None = None) -> None:
-        """Asks again now. Those known to be silent are left to their heartbeat."""
+        """Polls these shards now. Those that are known to be silent are left to their heartbeat."""
         named = map(self.__getitem__, shards_in(assignments))
-        peers = {id(peer): peer for peer in named if peer.state or not peer.settled}
-        await asyncio.gather(*(self._ask(peer, timeout or self._timeout) for peer in peers.values()))
+        monitored = {
+            id(watched): watched for watched in named if watched.state or not watched.last_finished_poll
+        }
+        await asyncio.gather(
+            *(self._poll(watched, timeout or self._timeout) for watched in monitored.values())
+        )
 
     @property
     def _interval(self) -> float:
@@ -97,31 +116,31 @@ class ShardMonitor:
     def _timeout(self) -> float:
         return self.detection_seconds - self._interval
 
-    async def _beat(self, peer: MonitoredShard) -> None:
+    async def _heartbeat(self, watched: MonitoredShard) -> None:
         # A shard answers from a thread that is not computing, so a long step is no silence.
         while True:
-            await self._ask(peer, self._timeout)
-            await asyncio.sleep(self._interval if peer.state else _ABSENT_SECONDS)
+            await self._poll(watched, self._timeout)
+            await asyncio.sleep(self._interval if watched.state else _ABSENT_SECONDS)
 
-    async def _ask(self, peer: MonitoredShard, timeout: float) -> None:
-        question = peer.questions = peer.questions + 1
+    async def _poll(self, watched: MonitoredShard, timeout: float) -> None:
+        poll = watched.num_polls = watched.num_polls + 1
         try:
-            state = await peer.link.describe(self._caller, timeout)
+            state = await watched.link.describe(self._caller, timeout)
         except LayerlineError:
             state = None
-        if question < peer.settled:
-            return  # a later question has had its answer
-        before, peer.state, peer.settled = peer.state, state, question
+        if poll < watched.last_finished_poll:
+            return  # A later poll has finished already, so this result is out of date.
+        before, watched.state, watched.last_finished_poll = watched.state, state, poll
         if (before and before.incarnation) != (state and state.incarnation):
-            self._keep_track_of_losses(peer, before)
-            self._on_change(peer, before is not None)
+            self._keep_track_of_losses(watched, before)
+            self._on_change(watched, before is not None)
 
-    def _keep_track_of_losses(self, peer: MonitoredShard, before: ShardState | None) -> None:
-        if peer.state:
-            if peer.name in self.lost:
-                del self.lost[peer.name]
-            elif self.lost and not peer.has_answered:  # A replacement pod has another name.
+    def _keep_track_of_losses(self, watched: MonitoredShard, before: ShardState | None) -> None:
+        if watched.state:
+            if watched.name in self.lost:
+                del self.lost[watched.name]
+            elif self.lost and not watched.has_answered:  # A replacement pod has another name.
                 del self.lost[next(iter(self.lost))]
-            peer.has_answered = True
+            watched.has_answered = True
         elif before and before.holdings and not before.stopping:
-            self.lost[peer.name] = peer.address
+            self.lost[watched.name] = watched.address

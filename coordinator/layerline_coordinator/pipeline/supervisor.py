@@ -1,4 +1,4 @@
-"""Keeps the ring on the directive's plan, or on the best standby that the living shards allow."""
+"""Keeps the pipeline on the directive's plan, or on the best standby plan that the live shards allow."""
 
 import asyncio
 import contextlib
@@ -29,27 +29,32 @@ _MAX_RETRY_SECONDS = 15.0
 
 
 class Supervisor:
-    """Of one revision of a model. It leaves the shards alone until `resume`."""
+    """Keeps one revision's pipeline on the best plan that the live shards allow.
+
+    It starts suspended, and sends the shards nothing until `resume`. It then reconciles every second, and at
+    once when the directive or a shard changes. Such a change may cancel the reconcile in progress.
+    """
 
     def __init__(
         self,
         directive: Directive,
         engine: Engine,
-        authority: EpochIssuer,
+        epochs: EpochIssuer,
         connect: Callable[[str], ShardLink],
     ) -> None:
         self.engine = engine
-        self.monitor = ShardMonitor(Caller(coordinator=authority.identity), connect, self._on_peer_change)
-        self.num_losses = 0  # of stages and their links
-        self._epochs = authority
-        self._pipeline = Pipeline(authority.identity, self.engine, self.monitor, self._on_break)
+        self.monitor = ShardMonitor(Caller(coordinator=epochs.identity), connect, self._on_shard_change)
+        self.num_losses = 0  # It counts the losses of stages and of their links.
+        self._epochs = epochs
+        self._pipeline = Pipeline(epochs.identity, self.engine, self.monitor, self._on_break)
         self._selector = PlanSelector(self._pipeline, self.monitor)
         self._holding = False  # Requests can be held in any state, so this is a flag.
         self._wake = asyncio.Event()
         self._work: asyncio.Task[None] | None = None
         self._changing_to: Plan | None = None
-        self._in_place = False  # the last transition moved no layer
-        self._finished: Plan | None = None  # switched to, and with nothing left over from the plan before
+        self._in_place = False  # It says that the last change of plan moved no layer.
+        # This plan was switched to, with nothing left over from the plan before.
+        self._finished: Plan | None = None
         self.problem: Problem | None = None
         self._recoveries = self._moves = 0
         self.directive = directive
@@ -57,8 +62,9 @@ class Supervisor:
         self._task = asyncio.create_task(self._run())
 
     def apply(self, directive: Directive) -> None:
+        """Adopts a directive. Work in progress is cancelled, unless it is heading for the same stages."""
         self.directive, self.problem = directive, None
-        self._led = False  # so a new directive may take the shards back from a rival
+        self._has_served = False  # So a new directive may take the shards back from a rival.
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.engine.hold_seconds = directive.patience.hold_seconds
         self.engine.scheduler.set_options(directive.shortcuts)
@@ -91,12 +97,15 @@ class Supervisor:
 
     @property
     def settled(self) -> bool:
+        """Whether the most preferred plan serves, and the change to it is complete."""
         return self.engine.serving and self._finished == self._preferences()[0]
 
     def runs(self, plan: Plan) -> bool:
+        """Returns whether the plan that serves has the same stages as this one."""
         return self._pipeline.runs(plan)
 
     def suspend(self, why: Problem) -> None:
+        """Stops serving and leaves the shards alone, until `resume`. Requests are held for that reason."""
         self._finished = None
         self._interrupt()
         self._pipeline.suspend(why)
@@ -106,18 +115,20 @@ class Supervisor:
         self._wake.set()
 
     def hold(self, holding: bool) -> None:
-        """Whether requests that have not begun must wait."""
+        """Says whether requests that have not begun must wait."""
         self._holding = holding
         self._admit()
 
     def share_with(self, revision: str | None) -> None:
+        """Leaves another revision's layers in place on the shards, or with None has them released."""
         self._pipeline.beside = (revision,) if revision else ()
         if revision is None:
-            self._finished = None  # so that the other's layers are released
+            # The plan is then carried out again, which releases the other revision's layers.
+            self._finished = None
             self._interrupt()
 
     async def stage(self) -> None:
-        """Has every stage fetch its layers to disk."""
+        """Has every stage prefetch its layers to disk."""
         plan = self.directive.plan
         await self.monitor.follow(plan.assignments)
         await self.monitor.refresh(plan.stages)
@@ -130,12 +141,14 @@ class Supervisor:
         )
 
     async def read_rows(self, layer: int, pages: Sequence[int], tokens: int) -> list[bytes]:
-        """From each rank of the stage that runs the layer now."""
+        """Returns one layer's KV in these pages, from each rank of the stage that runs the layer now."""
         plan = self._pipeline.plan
         assert plan
-        order = ReadRowsRequest(revision=plan.model.revision, layer=layer, pages=tuple(pages), tokens=tokens)
+        request = ReadRowsRequest(
+            revision=plan.model.revision, layer=layer, pages=tuple(pages), tokens=tokens
+        )
         stage = next(stage for stage in plan.stages if layer in stage.layer_range.indices)
-        return await asyncio.gather(*(self.monitor[shard].link.read_rows(order) for shard in stage.ranks))
+        return await asyncio.gather(*(self.monitor[shard].link.read_rows(request) for shard in stage.ranks))
 
     def describe(self) -> CoordinatorState:
         plan, scheduler = self._pipeline.plan, self.engine.scheduler
@@ -165,6 +178,10 @@ class Supervisor:
         )
 
     async def close(self) -> None:
+        """Stops supervising and closes all links.
+
+        The shards keep their layers, and the engine its requests.
+        """
         tasks = [task for task in (self._task, self._work) if task]
         for task in tasks:
             task.cancel()
@@ -175,7 +192,7 @@ class Supervisor:
     async def _run(self) -> None:
         while True:
             self._wake.clear()
-            self._work = work = asyncio.create_task(self._round())
+            self._work = work = asyncio.create_task(self._reconcile())
             await asyncio.wait([work])
             self._work, self._changing_to, delay = None, None, _RECONCILE_SECONDS
             if work.cancelled():
@@ -187,6 +204,7 @@ class Supervisor:
                     await self._wake.wait()
 
     def _note_failure(self, error: BaseException) -> float:
+        """Records why a reconcile failed, and returns the seconds to wait before the next."""
         if not isinstance(error, LayerlineError):
             log.error("a transition failed", exc_info=error)
             error = LayerlineError("InternalError", f"a transition failed: {error!r}")
@@ -201,13 +219,14 @@ class Supervisor:
         self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
         return self._retry_seconds
 
-    async def _round(self) -> None:
+    async def _reconcile(self) -> None:
+        """Takes the pipeline as far towards the directive as the shards allow, or raises why it cannot."""
         directive = self.directive
         self._admit()
         if self.state is PipelineState.SUSPENDED:
             return
         if directive.asleep:
-            await self._fall_asleep()
+            await self._become_idle()
             return
         self._pipeline.wake()
         known = [directive.plan, *directive.standbys, *filter(None, [self._pipeline.plan])]
@@ -218,9 +237,9 @@ class Supervisor:
             await self._vacate(leaving, why.problem)
             raise why
         if not self.settled or self._pipeline.must_reactivate:
-            await self._carry_out(await self._choose(self._preferences()), overlap=directive.overlap)
+            await self._change_to(await self._choose(self._preferences()), overlap=directive.overlap)
         if not self._pipeline.beside:
-            await self._dismiss_idle(directive.plan.assignments)
+            await self._dismiss_unused(directive.plan.assignments)
 
     def _admit(self) -> None:
         self.engine.admit(not (self._holding or self.directive.vacate or self.directive.asleep))
@@ -235,40 +254,43 @@ class Supervisor:
         return self._selector.choose(plans)
 
     def _is_deposed(self) -> bool:
-        ours = self._pipeline.plan.stages if self._led and self._pipeline.plan else []
+        """Returns whether another coordinator has taken our shards since we served this directive."""
+        ours = self._pipeline.plan.stages if self._has_served and self._pipeline.plan else []
         return any(
             state.coordinator != self._epochs.identity and state.epoch > self._pipeline.epoch
             for state in self.monitor.states_of(ours)
         )
 
-    async def _carry_out(self, plan: Plan, *, overlap: bool) -> None:
-        ring = self._pipeline
-        before, serving, unchanged = ring.plan, self.engine.serving, ring.runs(plan)
+    async def _change_to(self, plan: Plan, *, overlap: bool) -> None:
+        """Changes the pipeline's plan under a new epoch, and counts that as a move or a recovery."""
+        pipeline = self._pipeline
+        before, serving, unchanged = pipeline.plan, self.engine.serving, pipeline.runs(plan)
         seen = [state.epoch for state in self.monitor.states_of(plan.assignments)]
         self._changing_to, self._finished, self._in_place = plan, None, unchanged
         try:
-            await ring.change_to(plan, self._epochs.next_epoch(seen), overlap=overlap)
+            await pipeline.change_to(plan, self._epochs.next_epoch(seen), overlap=overlap)
         finally:
-            if ring.plan is plan and self.engine.serving and not unchanged:
-                self._led = True
+            if pipeline.plan is plan and self.engine.serving and not unchanged:
+                self._has_served = True
                 if serving:
                     self._moves += 1
                     MOVES.inc()
                 elif before is not None:
                     self._recoveries += 1
                     RECOVERIES.inc()
-                log.info("epoch %d serves layers %s", ring.epoch, plan.split)
+                log.info("epoch %d serves layers %s", pipeline.epoch, plan.split)
         self._changing_to, self._finished, self.problem = None, plan, None
         self._retry_seconds = _FIRST_RETRY_SECONDS
         if self._preferences() != [plan]:
             self._wake.set()
 
-    async def _dismiss_idle(self, shards: Collection[Assignment]) -> None:
+    async def _dismiss_unused(self, shards: Collection[Assignment]) -> None:
+        """Makes the shards that have no layers in the final plan stand by."""
         plan = self._finished
         if plan is None or self._preferences() != [plan]:
-            return  # the next plan may want what they hold
+            return  # The next plan may want what those shards hold.
         self.problem = None
-        # Not by name: a new pod may have the address of a lost one, and be serving in its place.
+        # Shards are compared by address, since a new pod may have a lost one's and be serving in its place.
         working = {shard.address for shard in shards_in(plan.stages)}
         for shard in shards_in((*shards, *plan.assignments)):
             state = self.monitor.state_of(shard)
@@ -277,7 +299,7 @@ class Supervisor:
                 self._pipeline.epoch = (
                     self._pipeline.epoch if ours else self._epochs.next_epoch([state.epoch])
                 )
-                with contextlib.suppress(LayerlineError):  # the next round tries again
+                with contextlib.suppress(LayerlineError):  # The next reconcile tries again.
                     await self._pipeline.dismiss(plan, shard)
                     await self.monitor.refresh([Assignment.idle(shard)])
 
@@ -292,7 +314,7 @@ class Supervisor:
                 await self._pipeline.dismiss(self.directive.plan, shard)
                 await self.monitor.refresh([Assignment.idle(shard)])
 
-    async def _fall_asleep(self) -> None:
+    async def _become_idle(self) -> None:
         why = Problem(reason="Asleep", message="the shards are being woken")
         await self._vacate(self._pipeline.plan.assignments if self._pipeline.plan else (), why)
         self._pipeline.close(why)
@@ -305,19 +327,21 @@ class Supervisor:
         self._selector.suspect(suspect)
         self._interrupt()
 
-    def _on_peer_change(self, peer: MonitoredShard, lost: bool) -> None:
+    def _on_shard_change(self, shard: MonitoredShard, lost: bool) -> None:
+        """Stops the pipeline if it has lost a shard, and in any case starts a reconcile."""
         running, changing = self._pipeline.plan, self._changing_to
-        self.num_losses += lost and self.directive.plan.layers_of(peer.name) is not None
-        self._selector.clear_links_of(peer.name)
-        if lost and self.engine.serving and running and running.layers_of(peer.name):
-            self._pipeline.close(Problem(reason=SHARD_LOST, message=f"shard {peer.name} stopped answering"))
+        self.num_losses += lost and self.directive.plan.layers_of(shard.name) is not None
+        self._selector.clear_links_of(shard.name)
+        if lost and self.engine.serving and running and running.layers_of(shard.name):
+            self._pipeline.close(Problem(reason=SHARD_LOST, message=f"shard {shard.name} stopped answering"))
             self._interrupt()
-        elif lost and (changing is None or changing.layers_of(peer.name)):
-            self._interrupt()  # an order to it may hang
+        elif lost and (changing is None or changing.layers_of(shard.name)):
+            self._interrupt()  # A call to that shard may hang.
         else:
             self._wake.set()
 
     def _interrupt(self) -> None:
+        """Cancels any reconcile in progress, and starts a new one."""
         if self._work:
             self._work.cancel()
         self._wake.set()
