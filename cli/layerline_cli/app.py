@@ -1,4 +1,4 @@
-"""The commands, by name."""
+"""Registers every command under its name."""
 
 import typer
 

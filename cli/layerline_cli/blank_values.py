@@ -39,4 +39,5 @@ def _refuse_blank(flag: str, variable: object, given: str | list[str] | None) ->
 
 
 def _is_textual(annotation: object) -> bool:
+    """Returns whether a flag of this type takes a string or a path, alone or in a list."""
     return annotation in (str, Path) or any(map(_is_textual, get_args(annotation)))

@@ -1,4 +1,4 @@
-"""Flags that are also variables, and the groups of them that several commands take."""
+"""Flags that can also be set as variables, and the groups of them that several commands take."""
 
 import functools
 import inspect
@@ -29,6 +29,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def flag(name: str, help: str, *, negatable: bool = False, **checks: Any) -> Any:
+    """Declares an option that the variable `LAYERLINE_NAME` sets too."""
     return typer.Option(
         f"--{name}/--no-{name}" if negatable else f"--{name}",
         help=help,
@@ -84,6 +85,8 @@ def _is_group(parameter: inspect.Parameter) -> bool:
 
 @dataclass(frozen=True)
 class ShardFlags:
+    """The flags that say which shards run the model."""
+
     count: Annotated[
         int | None,
         flag(
@@ -108,8 +111,10 @@ class ShardFlags:
 
 @dataclass(frozen=True)
 class LimitFlags:
+    """The flags that set the planner's limits and its objective."""
+
     context: Annotated[
-        int | None, flag("max-total-tokens", "For a prompt and its answer together.", min=2)
+        int | None, flag("max-total-tokens", "For a prompt and its completion together.", min=2)
     ] = None
     cache_tokens: Annotated[
         int | None, flag("cache-tokens", "The KV pool that all requests share.", min=2)
@@ -125,7 +130,7 @@ class LimitFlags:
 
 @dataclass(frozen=True)
 class VocabularyFlags:
-    """Those that say where a model and its tokenizer are."""
+    """The flags that say where a model and its tokenizer are."""
 
     digest: Annotated[str | None, flag("digest", "The sha256:HEX that the GGUF must have.")] = None
     endpoint: Annotated[str | None, flag("endpoint", "A hub's or registry's mirror, or an S3 server.")] = None
@@ -147,9 +152,11 @@ class VocabularyFlags:
 
 @dataclass(frozen=True)
 class SourceFlags(VocabularyFlags):
+    """The flags that say where a model, its tokenizer, its chat template and its draft model are."""
+
     chat_template: Annotated[str | None, flag("chat-template", "A Jinja file, by path or URI.")] = None
     chat_template_text: Annotated[str | None, flag("chat-template-text", "The template itself.")] = None
-    draft_model: Annotated[str | None, flag("draft-model", "A small model that guesses tokens.")] = None
+    draft_model: Annotated[str | None, flag("draft-model", "A small model that proposes tokens.")] = None
     draft_digest: Annotated[str | None, flag("draft-digest", "The sha256:HEX that it must have.")] = None
 
     def options(self) -> SourceOptions:
@@ -166,6 +173,8 @@ class SourceFlags(VocabularyFlags):
 
 @dataclass(frozen=True)
 class ModelOptionFlags:
+    """The flags that say how shards hold and run the model."""
+
     key_type: Annotated[KvType | None, flag("key-type", "How the KV pool stores keys. [default: f16]")] = None
     value_type: Annotated[KvType | None, flag("value-type", "And values. [default: f16]")] = None
     mmap: Annotated[bool | None, flag("mmap", "Hold weights in mapped files.", negatable=True)] = None
@@ -191,6 +200,7 @@ class ModelOptionFlags:
         return {"prefill_threads": self.prefill_threads, "decode_threads": self.decode_threads}
 
     def over(self, base: ModelOptions | None = None) -> ModelOptions:
+        """Returns `base`, or the defaults, with the flags that were given in place of their values."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         given = {name: value for name, value in given.items() if name not in self.thread_limits}
         options = (base or ModelOptions()).model_copy(update=given)
@@ -203,16 +213,21 @@ class ModelOptionFlags:
 
 @dataclass(frozen=True)
 class EngineFlags:
+    """The flags for prefix caching and speculative decoding."""
+
     prefixes: Annotated[
         bool, flag("prefix-cache", "Reuse the KV of prompts that begin alike.", negatable=True)
     ] = True
-    lookup: Annotated[bool, flag("lookup", "Guess tokens from the request's own text.", negatable=True)] = (
-        True
-    )
+    lookup: Annotated[
+        bool, flag("lookup", "Propose draft tokens from the request's own text.", negatable=True)
+    ] = True
     guesses: Annotated[
         int,
         flag(
-            "max-guesses", "For a request in one step; 0 turns speculation off.", min=0, max=MAX_DRAFT_TOKENS
+            "max-guesses",
+            "Draft tokens for a request in one step; 0 turns speculation off.",
+            min=0,
+            max=MAX_DRAFT_TOKENS,
         ),
     ] = EngineOptions().guesses
 
@@ -222,26 +237,28 @@ class EngineFlags:
 
 @dataclass(frozen=True)
 class ClusterFlags:
-    """Those of every command that runs a model."""
+    """The flags of every command that runs a model."""
 
     shards: ShardFlags
     limits: LimitFlags
     source: SourceFlags
-    holding: ModelOptionFlags
-    shortcuts: EngineFlags
+    model_options: ModelOptionFlags
+    engine: EngineFlags
 
 
 @dataclass(frozen=True)
 class ApiFlags:
+    """The flags that set the HTTP API's limits and who may call it."""
+
     input_tokens: Annotated[int | None, flag("max-input-tokens", "For a prompt.", min=1)] = None
     batch_size: Annotated[
-        int | None, flag("max-batch-size", "Answers that are worked on at once.", min=1)
+        int | None, flag("max-batch-size", "Completions that are worked on at once.", min=1)
     ] = None
     batch_tokens: Annotated[
         int | None, flag("max-batch-tokens", "Their prompts and max_tokens together.", min=16)
     ] = None
     concurrent_requests: Annotated[
-        int | None, flag("max-concurrent-requests", "Answers that run or wait. [default: 1024]", min=1)
+        int | None, flag("max-concurrent-requests", "Completions that run or wait. [default: 1024]", min=1)
     ] = None
     prompts_per_request: Annotated[
         int | None, flag("max-prompts-per-request", "Prompts times n. [default: 128]", min=1, max=1024)
@@ -266,6 +283,7 @@ class ApiFlags:
     ] = None
 
     def chosen(self, limits: LimitFlags) -> ApiSettings:
+        """Returns the settings, or raises `InvalidSpec` if they contradict each other or `limits`."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         for origin in self.cors_origins or ():
             if not re.fullmatch(ORIGIN_PATTERN, origin):

@@ -1,4 +1,4 @@
-"""Importing torch or the web server, which is most of a start."""
+"""Speeds up the import of torch or the web server, which takes most of a start."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Modules make many objects and keep them all, so the collector would search them in vain."""
+    """Pauses the garbage collector, which would search in vain among the objects that modules keep."""
     gc.disable()
     try:
         yield

@@ -1,4 +1,4 @@
-"""The `layerline` command's entry."""
+"""The entry of `layerline` and of `kubectl layerline`."""
 
 import io
 import os
@@ -12,6 +12,7 @@ _KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
 
 def main() -> None:
+    """Prepares the process, runs the command, and prints a `LayerlineError` as one line."""
     # The kernel drops a signal that a container's first process does not handle. A pod that is deleted
     # during the slow imports would then run for all of its long grace period.
     if os.getpid() == 1:
@@ -23,11 +24,11 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from layerline.errors import LayerlineError
     from layerline.open_file_limit import raise_open_file_limit
-    from layerline_cli.app import app  # only now, since it imports numpy
+    from layerline_cli.app import app  # It imports numpy, so it must follow the variables.
 
     raise_open_file_limit()  # Shards and sources listen too, and child shards inherit it.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal's encoding lacks.
     as_plugin = Path(sys.argv[0]).stem == "kubectl-layerline"
     try:
         app(_command_first(sys.argv[1:]), prog_name="kubectl layerline" if as_plugin else "layerline")
@@ -36,7 +37,7 @@ def main() -> None:
 
 
 def _command_first(words: list[str]) -> list[str]:
-    """kubectl takes these flags before a command too, and Typer only after it."""
+    """Moves kubectl's flags behind the command, since kubectl takes them before it too and Typer does not."""
     command: list[str] = []
     flags: list[str] = []
     while words and command in ([], ["rollout"]):

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and a line now and then in a log."""
+"""Shows progress on standard error, as a bar on a terminal and as a line now and then in a log."""
 
 import sys
 from typing import Self
@@ -6,14 +6,17 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn
 
-_QUIET_BYTES = 8 << 20  # smaller jobs are over before anyone could read of them
+_QUIET_BYTES = 8 << 20  # Smaller jobs are over before anyone could read of them.
 
 
 def say(message: str) -> None:
+    """Prints a line for the user on standard error, which keeps it apart from the model's output."""
     print(message, file=sys.stderr, flush=True)
 
 
 class ProgressMeter:
+    """Shows how many bytes of a download or a load are done. Its bar vanishes when it exits."""
+
     def __init__(self) -> None:
         console = Console(stderr=True)
         columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(binary_units=True)

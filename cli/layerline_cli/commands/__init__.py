@@ -1,0 +1,1 @@
+"""The commands that run or plan a model on this machine, and those that start one component."""

@@ -1,4 +1,7 @@
-"""The commands that each start one part, as the pods do. They import it only then."""
+"""The commands that each start one component, as the pods do.
+
+Each imports its component only when it runs, because the others may be slow to import or not installed.
+"""
 
 import ipaddress
 from dataclasses import replace
@@ -159,7 +162,7 @@ def operator(
     from layerline_operator.manifests.restrictions import Restrictions
 
     start_logging(log_format)
-    installation = OperatorConfig(
+    config = OperatorConfig(
         operator=operator_image,
         shard=shard_image,
         pull_policy=image_pull_policy,
@@ -172,7 +175,7 @@ def operator(
             _listed(source_hosts), _listed(images), _listed(pod_template_fields), host_access
         ),
     )
-    run_operator(namespace=namespace, config=installation, health_port=health_port, metrics_port=metrics_port)
+    run_operator(namespace=namespace, config=config, health_port=health_port, metrics_port=metrics_port)
 
 
 def certificates(folder: Path) -> None:
@@ -197,6 +200,7 @@ def _listed(text: str | None) -> list[str] | None:
 
 
 def _check_exposure(host: str, tls_dir: Path | None, plaintext: bool) -> None:
+    """Refuses to listen beyond loopback without TLS, unless --plaintext asks for that."""
     if tls_dir and plaintext:
         raise LayerlineError("InvalidSpec", "give either --tls-dir or --plaintext, not both")
     if not (tls_dir or plaintext or _is_loopback(host)):

@@ -1,4 +1,4 @@
-"""`layerline plan`: the planner's answer, with nothing loaded."""
+"""`layerline plan`, which prints how a model would be split without loading it."""
 
 import asyncio
 import json
@@ -39,7 +39,7 @@ from layerline_cli.local.config import read_config
 from layerline_cli.local.model_source import ModelHeaders, read_model_headers
 from layerline_cli.progress import say
 
-# What stands in for a probe: a blank shard's memory, and one AVX2 core's speed.
+# These stand in for a probe. They are a blank shard's memory, and one AVX2 core's speed.
 _PROCESS_BYTES = 180 << 20
 _BYTES_PER_SECOND = 12e9
 _MACS_PER_SECOND = 80e9
@@ -47,6 +47,8 @@ _MACS_PER_SECOND = 80e9
 
 @dataclass(frozen=True)
 class _PlanInput:
+    """A model and the shards to plan it on. With a `spec`, the shards are derived from that later."""
+
     model: str
     shards: Sequence[Candidate]
     limits: Limits
@@ -60,27 +62,32 @@ def show_plans(
     file: Path | None,
     flags: Limits,
     source: SourceFlags,
-    holding: ModelOptionFlags,
+    model_options: ModelOptionFlags,
     *,
     as_json: bool,
 ) -> None:
-    for question in _plan_inputs(model, sizes, file):
-        spec, name = question.spec, without_secrets(question.model)
-        sought = _with_manifest(source.options(), question.model, spec.model) if spec else source.options()
-        headers = read_model_headers(
-            question.model, sought, vocabulary=bool(sought.supplied or sought.template_text)
+    """Prints a plan for the sizes, for a cluster.toml, or for each resource in a manifest."""
+    for plan_input in _plan_inputs(model, sizes, file):
+        spec, name = plan_input.spec, without_secrets(plan_input.model)
+        source_options = (
+            _with_manifest(source.options(), plan_input.model, spec.model) if spec else source.options()
         )
-        options = holding.over(spec.model_options() if spec else None)
+        headers = read_model_headers(
+            plan_input.model,
+            source_options,
+            vocabulary=bool(source_options.supplied or source_options.template_text),
+        )
+        options = model_options.over(spec.model_options() if spec else None)
         profile = profile_of(read_architecture(headers.header), options, headers.draft)
         if headers.supplied:
             _check_supplied(headers, profile.vocabulary)
-        limits = question.limits.model_copy(update=flags.model_dump(exclude_unset=True))
+        limits = plan_input.limits.model_copy(update=flags.model_dump(exclude_unset=True))
         requests = _chosen_requests(spec, profile, limits) if spec else {}
-        shards = _pods_of(spec, requests) if spec else question.shards
+        shards = _pods_of(spec, requests) if spec else plan_input.shards
         layout = _planned(profile, shards, limits)
         if as_json:
             extras = {"notes": profile.notes, "memory_requests": requests}
-            print(json.dumps(_as_document(name, layout, question.probed) | extras))
+            print(json.dumps(_as_document(name, layout, plan_input.probed) | extras))
         else:
             _print_table(name, layout)
             for group, request in requests.items():
@@ -89,17 +96,21 @@ def show_plans(
 
 
 def _planned(profile: ModelProfile, shards: Sequence[Candidate], limits: Limits) -> Layout:
-    """With a placement for each shard, even under tensor parallelism."""
+    """Returns a layout with a placement for each shard, even under tensor parallelism."""
     if profile.ranks == 1:
         return plan_layout(profile, shards, limits)
-    if not (teams := form_tp_groups(shards, profile.ranks)):
+    if not (groups := form_tp_groups(shards, profile.ranks)):
         raise no_tp_group_error(profile.ranks, len(shards))
-    layout, left = plan_layout(profile, as_candidates(teams), limits), {s.name: s for s in shards}
-    placed = [replace(p, shard=left.pop(name)) for p in layout.placements for name in p.shard.names]
-    return replace(layout, placements=(*placed, *(Placement(shard, None, None) for shard in left.values())))
+    layout, unplaced = plan_layout(profile, as_candidates(groups), limits), {s.name: s for s in shards}
+    placed = [replace(p, shard=unplaced.pop(name)) for p in layout.placements for name in p.shard.names]
+    return replace(
+        layout, placements=(*placed, *(Placement(shard, None, None) for shard in unplaced.values()))
+    )
 
 
 def _check_supplied(headers: ModelHeaders, embeddings: int) -> None:
+    """Raises if the supplied tokenizer or chat template cannot be used."""
+    # These are slow to import, and few plans need them.
     from layerline_coordinator.chat_template.template import ChatTemplate
     from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 
@@ -108,26 +119,30 @@ def _check_supplied(headers: ModelHeaders, embeddings: int) -> None:
 
 
 def _with_manifest(flags: SourceOptions, uri: str, model: Model) -> SourceOptions:
-    """Flags win. MODEL may stand in for the manifest's, and then has only what can apply to it."""
-    alike = type(parse_uri(uri)) is type(parse_uri(model.uri))
+    """Fills in from the manifest what the flags leave open.
+
+    If MODEL stands in for the manifest's model, it gets only the settings that can apply to it.
+    """
+    same_scheme = type(parse_uri(uri)) is type(parse_uri(model.uri))
     files, text = model.supplied_uris, model.template_text
     if flags.template_text is not None or "chat_template" in flags.supplied:
         files.pop("chat_template", None)
         text = flags.template_text
     files |= flags.supplied
     if claimed := [file for file in files.values() if isinstance(parse_file_uri(file), ClaimFile)]:
-        # None, since each may make sense only with the others.
+        # None of them is checked, since each may make sense only with the others.
         say(f"the supplied files are not checked, since {claimed[0]} can be read only inside Kubernetes")
         files, text = {}, None
     if flags.draft is None and (draft := model.draft):
         flags = replace(flags, draft=draft.uri, draft_digest=flags.draft_digest or draft.digest)
-    foreign = bool(alike and model.endpoint and not flags.endpoint)  # anyone may have written the manifest
+    # Anyone may have written the manifest, so its endpoint must not get this user's credentials.
+    foreign = bool(same_scheme and model.endpoint and not flags.endpoint)
     return replace(
         flags,
         ambient_credentials=not foreign,
         digest=flags.digest or (model.digest if uri == model.uri else None),
-        endpoint=flags.endpoint or (model.endpoint if alike else None),
-        region=flags.region or (model.region if alike else None),
+        endpoint=flags.endpoint or (model.endpoint if same_scheme else None),
+        region=flags.region or (model.region if same_scheme else None),
         supplied=files,
         template_text=text,
     )
@@ -161,9 +176,12 @@ def _assumed_shard(name: str, limit: int, cores: float = 1.0) -> Candidate:
 
 
 async def _probe(members: Sequence[Member]) -> list[Candidate]:
-    companions = DeviceWorkers()
-    companions.learn(members, {member.name: await describe_shard(member.address or "") for member in members})
-    members = companions.among(members)
+    """Measures running shards and the links between them, as the control loop does."""
+    device_workers = DeviceWorkers()
+    device_workers.learn(
+        members, {member.name: await describe_shard(member.address or "") for member in members}
+    )
+    members = device_workers.among(members)
     addresses = {member.name: member.address or "" for member in members}
     states = {name: await describe_shard(address) for name, address in addresses.items()}
     surveyor = Surveyor(survey_as_coordinator)
@@ -173,7 +191,7 @@ async def _probe(members: Sequence[Member]) -> list[Candidate]:
 
 
 def _from_manifests(model: str | None, file: Path) -> Iterator[_PlanInput]:
-    """The shards are left for later, since their memory may depend on the model."""
+    """Yields each resource without its shards, since their memory may depend on the model."""
     for spec in read_specs(file):
         for group in spec.shards:
             _check_foreseeable(group)
@@ -181,6 +199,7 @@ def _from_manifests(model: str | None, file: Path) -> Iterator[_PlanInput]:
 
 
 def _check_foreseeable(group: ShardGroup) -> None:
+    """Refuses a group whose memory or speed cannot be told from a manifest."""
     if group.wants_gpu:
         raise LayerlineError(
             "InvalidSpec",
@@ -193,7 +212,7 @@ def _check_foreseeable(group: ShardGroup) -> None:
 
 
 def _chosen_requests(spec: InferenceClusterSpec, profile: ModelProfile, limits: Limits) -> dict[str, int]:
-    """What the operator would choose for the groups that set no memory."""
+    """Returns the memory that the operator would request for each group that sets none."""
     own = {group.name: group.shard_resources for group in spec.shards}
     pods = [
         PodOutline(f"{g.name}-{i}", g.name, own[g.name].request, g.pin, cores=own[g.name].cores)

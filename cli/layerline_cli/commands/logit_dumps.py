@@ -1,4 +1,4 @@
-"""`--dump-logits` and `--dump-logprobs`, written as the tokens come."""
+"""Writes the files of `--dump-logits` and `--dump-logprobs` as the tokens come."""
 
 import json
 from contextlib import ExitStack
@@ -16,6 +16,8 @@ _LOGIT_BYTES = 4
 
 
 class LogitDumps(ExitStack):
+    """Holds one completion's dump files open. They replace older ones only if it ends without an error."""
+
     def __init__(self, logits: Path | None, logprobs: Path | None) -> None:
         super().__init__()
         self._paths = logits, logprobs
@@ -36,7 +38,7 @@ class LogitDumps(ExitStack):
 
 
 def _add_logits(file: BinaryIO, output: TokenOutput) -> None:
-    """NumPy pads its header so that the count of rows may grow."""
+    """Appends a row and rewrites the header, which NumPy pads so that the count of rows may grow."""
     shape = output.choice.num_output_tokens, len(output.logits) // _LOGIT_BYTES
     file.seek(0)
     npy.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
@@ -45,6 +47,8 @@ def _add_logits(file: BinaryIO, output: TokenOutput) -> None:
 
 
 def _logprobs(stream: OutputStream, output: TokenOutput) -> str:
+    """Returns one token's JSON, with the document's opening before the first and its end after the last."""
+
     def listed(token: int, logprob: float) -> dict[str, Any]:
         return {
             "id": token,

@@ -1,4 +1,4 @@
-"""The InferenceClusters in a file that one would give to kubectl."""
+"""Reads the InferenceClusters in a file that one would give to kubectl."""
 
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ _API_VERSION = f"{GROUP}/{VERSION}"
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe YAML loader that refuses duplicate keys."""
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """PyYAML would keep the last of two equal keys, as when a `---` is forgotten."""
         node, seen = super().compose_mapping_node(anchor), set()
@@ -24,7 +26,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_specs(file: Path) -> list[InferenceClusterSpec]:
-    """Objects of other kinds are passed over. A List, as `kubectl get -o yaml` prints, is looked into."""
+    """Returns each InferenceCluster's spec, also from a List, and passes over objects of other kinds."""
     objects: list[object] = []
     for document in _documents(file):
         items = document.get("items") if isinstance(document, dict) else None

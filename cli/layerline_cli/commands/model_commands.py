@@ -1,4 +1,4 @@
-"""The commands that take a model. Each imports what it needs only when it runs."""
+"""The commands that take a model. Each imports its heavy dependencies only when it runs."""
 
 import json
 import sys
@@ -44,20 +44,20 @@ def run(
         str | None, typer.Option("--prompt", "-p", help="Without it, chats line by line.")
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option("--max-tokens", "-n", min=1, help="For each answer.")
+        int | None, typer.Option("--max-tokens", "-n", min=1, help="For each completion.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     temperature: Annotated[
         float | None,
         typer.Option(min=0, max=100, help="0 picks the likeliest token. [default: the file's, or 0.7]"),
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="The same seed gives the same answer.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same output.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     think: Annotated[
         bool | None, typer.Option("--think/--no-think", help="For a model that can reason first.")
     ] = None,
     load_state: Annotated[Path | None, typer.Option(help="Go on from a saved conversation.")] = None,
-    save_state: Annotated[Path | None, typer.Option(help="Save the conversation after each answer.")] = None,
+    save_state: Annotated[Path | None, typer.Option(help="Save the conversation after each turn.")] = None,
     dump_logits: Annotated[Path | None, typer.Option(help="Write each new token's logits, as .npy.")] = None,
     dump_logprobs: Annotated[Path | None, typer.Option(help="Write its log probabilities, as JSON.")] = None,
     logprobs_top_k: Annotated[
@@ -72,7 +72,7 @@ def run(
     script = RunScript(prompt, raw, system, think, load_state, save_state, dump_logits, dump_logprobs)
     script.check(top_k_given=logprobs_top_k is not None)
 
-    def job() -> "LocalTask":
+    def make_task() -> "LocalTask":
         from layerline_cli.commands.run_conversation import converse
         from layerline_coordinator.interface.request import MAX_ALTERNATIVES, GenerationOptions
 
@@ -87,7 +87,7 @@ def run(
         )
         return partial(converse, script=script, options=options)
 
-    _run(_local_config(model, cluster), cluster, job)
+    _run(_local_config(model, cluster), cluster, make_task)
 
 
 @with_groups
@@ -103,7 +103,7 @@ def serve(
 ) -> None:
     """Serve the HTTP API without Kubernetes."""
 
-    def job() -> "LocalTask":
+    def make_task() -> "LocalTask":
         from layerline_cli.local.cluster import serve_http
         from layerline_coordinator.api.keys import Keys
         from layerline_coordinator.server.http_server import bind
@@ -112,7 +112,7 @@ def serve(
         keys.read()
         return partial(serve_http, listener=bind(host, port), keys=keys)
 
-    _run(replace(_local_config(model, cluster), api=api.chosen(cluster.limits)), cluster, job)
+    _run(replace(_local_config(model, cluster), api=api.chosen(cluster.limits)), cluster, make_task)
 
 
 @with_groups
@@ -129,12 +129,12 @@ def perplexity(
 
     text = read_text(file, mebibytes=16)
 
-    def job() -> "LocalTask":
+    def make_task() -> "LocalTask":
         from layerline_cli.commands.perplexity import report_perplexity
 
-        return partial(report_perplexity, text=text, window=window, most_chunks=chunks)
+        return partial(report_perplexity, text=text, window=window, max_chunks=chunks)
 
-    _run(_local_config(model, cluster), cluster, job)
+    _run(_local_config(model, cluster), cluster, make_task)
 
 
 @with_groups
@@ -148,13 +148,13 @@ def plan(
     *,
     limits: LimitFlags,
     source: SourceFlags,
-    holding: ModelOptionFlags,
+    model_options: ModelOptionFlags,
 ) -> None:
     """Say whether a model fits, and how it would be split."""
     from layerline_cli.commands.dry_run import show_plans
     from layerline_cli.local.config import limits_from
 
-    show_plans(model, shard or [], file, limits_from(limits), source, holding, as_json=as_json)
+    show_plans(model, shard or [], file, limits_from(limits), source, model_options, as_json=as_json)
 
 
 @with_groups
@@ -181,28 +181,29 @@ def tokenize(
     print(json.dumps(tokenizer.encode(text, add_special=not no_special, parse_special=not no_special)))
 
 
-def _run(config: "LocalConfig", flags: ClusterFlags, make_job: Callable[[], "LocalTask"]) -> None:
+def _run(config: "LocalConfig", flags: ClusterFlags, make_task: Callable[[], "LocalTask"]) -> None:
+    """Starts the local shards, and runs the task that `make_task` returns on them."""
     from layerline_cli.local.shard_processes import ShardProcesses
 
     # The children come first, so that they import torch while this process imports its own.
-    with ShardProcesses(config.children, flags.shards.threads, config.devices) as children:
+    with ShardProcesses(config.num_children, flags.shards.threads, config.devices) as children:
         with importing():
             from layerline_cli.local.cluster import run_locally
 
-            job = make_job()
-        run_locally(config, children, flags.source.options(), flags.holding.over(), job)
+            task = make_task()
+        run_locally(config, children, flags.source.options(), flags.model_options.over(), task)
 
 
 def _local_config(model: str | None, flags: ClusterFlags) -> "LocalConfig":
     from layerline_cli.local.config import limits_from, read_config
 
-    shards, ranks = flags.shards, flags.holding.tensor_parallel or 1
+    shards, ranks = flags.shards, flags.model_options.tensor_parallel or 1
     devices = _devices(shards)
     count = shards.count or (None if shards.distributed else max(len(devices), ranks))
     config = read_config(model, shards.distributed, count, shards.spares)
     limits = limits_from(flags.limits, shards.threads)
-    engine_options = flags.shortcuts.chosen().model_copy(update=flags.holding.thread_limits)
-    return replace(config, devices=devices, limits=limits, shortcuts=engine_options)
+    engine_options = flags.engine.chosen().model_copy(update=flags.model_options.thread_limits)
+    return replace(config, devices=devices, limits=limits, engine_options=engine_options)
 
 
 def _devices(shards: ShardFlags) -> Sequence[str]:

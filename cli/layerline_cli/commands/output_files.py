@@ -20,9 +20,9 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The old file stays as it is unless the new one is whole.
+    """Yields a file that replaces `path` only once it is whole.
 
-    The new one is private while it is written. It stays so unless the old one let others in.
+    The new file is private while it is written. It stays so unless the old one let others in.
     """
     with _writing(path):
         target = _target_of(path)
@@ -48,11 +48,12 @@ def _target_of(path: Path) -> Path:
 def _copy_access(old: Path, new: int) -> None:
     """Lets nobody read the new file who could not read the old one."""
     status = old.stat()
-    with suppress(OSError):  # only root may give a file away
+    with suppress(OSError):  # Only root may give a file away.
         os.fchown(new, status.st_uid, -1)
-    with suppress(OSError):  # the folder may have handed down no list
+    with suppress(OSError):  # The folder may have handed down no access list.
         os.removexattr(new, _ACL)
-    with suppress(OSError):  # with another group the same mode would let other people in, so it stays private
+    # With another group the same mode would let other people in, so the file then stays private.
+    with suppress(OSError):
         os.fchown(new, -1, status.st_gid)
         if _has_acl(old):
             os.setxattr(new, _ACL, os.getxattr(old, _ACL))
@@ -62,15 +63,16 @@ def _copy_access(old: Path, new: int) -> None:
 def _has_acl(path: Path) -> bool:
     try:
         return _ACL in os.listxattr(path)
-    except OSError:  # its file system has no such lists
+    except OSError:  # Its file system has no access lists.
         return False
 
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
+    """Turns an `OSError` into a message that names the file."""
     try:
         yield
-    except BrokenPipeError:  # that is standard output
+    except BrokenPipeError:  # It comes from standard output, and not from this file.
         raise
     except OSError as error:
         raise LayerlineError("InvalidSpec", f"cannot write {path}: {error.strerror}") from None

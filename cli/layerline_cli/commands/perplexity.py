@@ -1,4 +1,4 @@
-"""`layerline perplexity`, by llama.cpp's method, so that the two can be compared."""
+"""`layerline perplexity`, which follows llama.cpp's method so that the two can be compared."""
 
 import math
 from contextlib import closing
@@ -14,7 +14,8 @@ from layerline_coordinator.serving.request_stream import RequestStream
 _CHUNKS_AT_ONCE = 4
 
 
-async def report_perplexity(cluster: LocalCluster, text: str, window: int, most_chunks: int | None) -> None:
+async def report_perplexity(cluster: LocalCluster, text: str, window: int, max_chunks: int | None) -> None:
+    """Scores the second half of each window of the text, and prints the perplexity and its error."""
     async with cluster.running():
         served = cluster.coordinator.require_served()
         if window > served.input_tokens:
@@ -23,7 +24,7 @@ async def report_perplexity(cluster: LocalCluster, text: str, window: int, most_
             )
         encode = served.model.tokenizer.encode_prompt
         tokens, bos = await run_tokenizer(served, encode, text), await run_tokenizer(served, encode, "")
-        starts = range(0, len(tokens) - window + 1, window)[:most_chunks]
+        starts = range(0, len(tokens) - window + 1, window)[:max_chunks]
         if not starts:
             raise LayerlineError(
                 "InvalidRequest", f"the text has {len(tokens)} tokens, and one --window needs {window}"
@@ -33,14 +34,14 @@ async def report_perplexity(cluster: LocalCluster, text: str, window: int, most_
         )
         losses: list[float] = []
         for first in range(0, len(starts), _CHUNKS_AT_ONCE):
-            some = starts[first : first + _CHUNKS_AT_ONCE]
-            chunks = [bos + tokens[start + len(bos) : start + window] for start in some]
+            batch = starts[first : first + _CHUNKS_AT_ONCE]
+            chunks = [bos + tokens[start + len(bos) : start + window] for start in batch]
             with closing(RequestStream(cluster.coordinator, InferenceRequest(chunks, options))) as stream:
                 await stream.start()
                 while stream.num_unfinished:
                     await stream.next()
             losses += [-score.logprob for choice in stream.choices for score in choice.prompt_scores]
-            say(f"{first + len(some)} of {len(starts)} chunks: {math.exp(fmean(losses)):.4f}")
+            say(f"{first + len(batch)} of {len(starts)} chunks: {math.exp(fmean(losses)):.4f}")
     value = math.exp(fmean(losses))
     error = value * stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else math.nan
     print(f"perplexity {value:.4f} +/- {error:.4f} over {len(losses)} tokens")

@@ -1,4 +1,4 @@
-"""`layerline run`: one answer, or a chat."""
+"""`layerline run`, which prints one completion or holds a chat."""
 
 import asyncio
 import sys
@@ -29,7 +29,7 @@ _CHUNK_BYTES = 1 << 20
 
 async def converse(cluster: LocalCluster, script: RunScript, options: GenerationOptions) -> None:
     for path in script.outputs:
-        check_writable(path)  # before the model loads
+        check_writable(path)  # A bad path should fail before the model loads.
     async with cluster.running():
         conversation = _Conversation(cluster.coordinator, script, options)
         if script.load_state:
@@ -42,16 +42,18 @@ async def converse(cluster: LocalCluster, script: RunScript, options: Generation
 
 
 class _Conversation:
+    """The messages of a chat so far or, without a chat template, its tokens."""
+
     def __init__(self, coordinator: Coordinator, script: RunScript, options: GenerationOptions) -> None:
         self._coordinator, self._script, self._options = coordinator, script, options
         self._raw = script.raw
         self._messages: list[dict[str, Any]] = [{"role": "system", "content": script.system}] * bool(
             script.system
         )
-        self._tokens: list[int] = []  # of a raw one
+        self._tokens: list[int] = []  # Only a raw conversation uses these.
 
     async def load(self, path: Path) -> None:
-        """A state that was saved with no chat template goes on without one."""
+        """Goes on from a saved state. One that was saved with no chat template goes on without one."""
         imported = await import_state(self._coordinator, _chunks_of(path))
         self._raw = self._raw or imported.messages is None
         self._messages, self._tokens = imported.messages or [], imported.tokens
@@ -64,6 +66,7 @@ class _Conversation:
         )
 
     async def turn(self, text: str) -> None:
+        """Adds the user's text, and prints the completion."""
         prompt: Prompt = text
         if not self._raw:
             self._messages.append({"role": "user", "content": text})
@@ -72,8 +75,8 @@ class _Conversation:
             served = self._coordinator.require_served()
             prompt = self._tokens + await run_tokenizer(served, served.model.tokenizer.encode_sequel, text)
         with LogitDumps(self._script.dump_logits, self._script.dump_logprobs) as dumps:
-            self._messages.append({"role": "assistant", "content": await self._answer(prompt, dumps)})
-        if self._script.save_state:  # after every turn, so that Ctrl-C or a later error loses none
+            self._messages.append({"role": "assistant", "content": await self._generate(prompt, dumps)})
+        if self._script.save_state:  # Every turn is saved, so that Ctrl-C or a later error loses none.
             await self._save(self._script.save_state)
 
     async def _save(self, path: Path) -> None:
@@ -91,7 +94,8 @@ class _Conversation:
             except LayerlineError as error:
                 raise LayerlineError(error.reason, f"cannot save this turn: {error}") from None
 
-    async def _answer(self, prompt: Prompt, dumps: LogitDumps) -> str:
+    async def _generate(self, prompt: Prompt, dumps: LogitDumps) -> str:
+        """Prints the completion as it comes, with reasoning on standard error, and returns its content."""
         texts, tokens, started, reasoning = [], [], time.perf_counter(), False
         with closing(RequestStream(self._coordinator, InferenceRequest([prompt], self._options))) as stream:
             await stream.start()
@@ -128,7 +132,7 @@ async def _typed_lines() -> AsyncIterator[str]:
     loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
 
     def read() -> None:
-        # Not sys.stdin, whose lock this thread would hold while Python exits.
+        # It avoids sys.stdin, whose lock this thread would hold while Python exits.
         with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False) as typed:
             for line in typed:
                 loop.call_soon_threadsafe(lines.put_nowait, line)

@@ -9,6 +9,8 @@ from layerline.errors import LayerlineError
 
 @dataclass(frozen=True)
 class RunScript:
+    """The arguments of `layerline run` that say what to ask and which files to read and write."""
+
     prompt: str | None
     raw: bool
     system: str | None
@@ -27,6 +29,7 @@ class RunScript:
         return [path for path in (self.save_state, self.dump_logits, self.dump_logprobs) if path]
 
     def check(self, *, top_k_given: bool) -> None:
+        """Raises `InvalidSpec` for the first combination of flags that makes no sense."""
         require_utf8(self.prompt or "", "the prompt")
         require_utf8(self.system or "", "--system")
         written = [os.path.realpath(path) for path in self.outputs]
@@ -47,7 +50,7 @@ class RunScript:
 
 
 def require_utf8(text: str, origin: str) -> str:
-    """Python hands on the bytes that it cannot decode as surrogates."""
+    """Returns the text, or raises if it has surrogates, as which Python hands on undecodable bytes."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""Local mode: the operator's control loop and a coordinator in one process."""
+"""Runs the operator's control loop and a coordinator in one process."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,9 @@ _BUSY_TICK_SECONDS = 0.1
 _CALM_TICK_SECONDS = 1.0
 
 
-class _Ports:
+class _LocalPorts:
+    """Does the control loop's I/O. It calls the coordinator directly, and the shards over gRPC."""
+
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
 
@@ -65,18 +67,20 @@ class _Ports:
 
 
 class LocalCluster:
+    """A coordinator, and the control loop that keeps its model served on local mode's shards."""
+
     def __init__(self, config: LocalConfig, model: ModelLocation, children: ShardProcesses) -> None:
         self.coordinator = Coordinator(settings=config.api)
-        self._setup = config
+        self._config = config
         self._children = children
-        self._loop = ControlLoop(_Ports(self.coordinator))
-        self._goal = DesiredState(
+        self._loop = ControlLoop(_LocalPorts(self.coordinator))
+        self._desired = DesiredState(
             model=model,
             members=(),
             spares={"": config.spares},
             limits=config.limits,
-            patience=config.patience,
-            shortcuts=config.shortcuts,
+            patience=config.timeouts,
+            shortcuts=config.engine_options,
             api=config.api,
         )
 
@@ -84,15 +88,17 @@ class LocalCluster:
     async def running(self) -> AsyncIterator[None]:
         """Enters once the model is served, and keeps it served."""
         await self._start()
-        tending = asyncio.create_task(self._tend())
-        tending.add_done_callback(lambda task: task.cancelled() or task.result())  # so that a crash is logged
+        reconciling = asyncio.create_task(self._keep_serving())
+        # Asking for the result gets a crash logged.
+        reconciling.add_done_callback(lambda main_task: main_task.cancelled() or main_task.result())
         try:
             yield
         finally:
-            tending.cancel()
+            reconciling.cancel()
 
     async def _start(self) -> None:
-        deadline = asyncio.get_running_loop().time() + self._setup.connect_seconds
+        """Runs the loop until the model serves. Raises if it fails, or the shards stay silent too long."""
+        deadline = asyncio.get_running_loop().time() + self._config.connect_seconds
         with ProgressMeter() as progress:
             while (report := await self._tick()).phase != "Ready":
                 progress.show("Loading", report.progress.done, report.progress.total)
@@ -105,12 +111,12 @@ class LocalCluster:
                         f"{m.name} at {m.address}" for m in self._members() if m.name not in report.shards
                     ]
                     message = f"no answer from {', '.join(silent)}" if stuck and silent else problem.message
-                    if stuck and silent and self._setup.remote:
+                    if stuck and silent and self._config.remote:
                         message += "; a shard's --tls-dir and the file's tls_dir must be both set, or neither"
                     raise LayerlineError(problem.reason, message)
                 await asyncio.sleep(_BUSY_TICK_SECONDS)
 
-    async def _tend(self) -> None:
+    async def _keep_serving(self) -> None:
         problem = None
         while True:
             report = await self._tick()
@@ -120,11 +126,12 @@ class LocalCluster:
             await asyncio.sleep(_CALM_TICK_SECONDS if report.phase == "Ready" else _BUSY_TICK_SECONDS)
 
     def _members(self) -> tuple[Member, ...]:
-        return self._setup.remote + self._children.members()
+        return self._config.remote + self._children.members()
 
     async def _tick(self) -> Report:
+        """Runs the loop once, prints its events, and raises if the shards are misconfigured."""
         members = self._members()
-        report = await self._loop.tick(self._goal.model_copy(update={"members": members}))
+        report = await self._loop.tick(self._desired.model_copy(update={"members": members}))
         # A child that is being started again has no address yet, and a device's process is no member.
         addresses = {member.name: member.address or "" for member in members}
         self.coordinator.failed_shards = {
@@ -132,13 +139,13 @@ class LocalCluster:
         }
         names: dict[str, str] = {}
         for name, state in report.shards.items():
-            if self._setup.tls_dir and not state.source_tls:
+            if self._config.tls_dir and not state.source_tls:
                 message = f"{name} is of an earlier release, which cannot fetch under TLS; upgrade it first"
                 raise LayerlineError("IncompatiblePeer", message)
             if (twin := names.setdefault(state.incarnation, name)) != name:
                 raise LayerlineError("InvalidSpec", f"{twin} and {name} are two addresses of one shard")
-        for notice in report.events:
-            say(notice.message)
+        for event in report.events:
+            say(event.message)
         return report
 
 
@@ -150,14 +157,16 @@ def run_locally(
     children: ShardProcesses,
     source_options: SourceOptions,
     options: ModelOptions,
-    job: LocalTask,
+    task: LocalTask,
 ) -> None:
+    """Resolves the model, serves its bytes to the shards, and runs the task until it ends or SIGTERM."""
+
     async def run(model: ModelLocation) -> None:
-        cluster, task = LocalCluster(config, model, children), asyncio.current_task()
-        assert task
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        cluster, main_task = LocalCluster(config, model, children), asyncio.current_task()
+        assert main_task
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, main_task.cancel)
         try:
-            await job(cluster)
+            await task(cluster)
         finally:
             await cluster.coordinator.close()
 
@@ -182,7 +191,7 @@ async def serve_http(cluster: LocalCluster, listener: socket.socket, keys: Keys)
 
 
 def _address_seen_by(shards: tuple[Member, ...]) -> str:
-    """This machine's address on the way to the shards, where they will fetch their tensors."""
+    """Returns this machine's address on the way to the shards, where they will fetch their tensors."""
     for shard in shards:
         host, _, port = (shard.address or "").rpartition(":")
         try:
@@ -190,7 +199,7 @@ def _address_seen_by(shards: tuple[Member, ...]) -> str:
                 0
             ]
             with socket.socket(family, kind) as route:
-                route.connect(address)  # sends nothing
+                route.connect(address)  # Connecting a UDP socket sends nothing.
                 own: str = route.getsockname()[0]
         except (OSError, UnicodeError) as error:
             raise LayerlineError(

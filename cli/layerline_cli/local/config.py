@@ -1,4 +1,4 @@
-"""What local mode is to run, from its flags and from cluster.toml."""
+"""Reads what local mode is to run, from its flags and from cluster.toml."""
 
 import os
 import re
@@ -25,10 +25,14 @@ _PLAIN_WORDS = {"extra_forbidden": "unknown key", "missing": "missing key", "str
 
 
 class _Table(BaseModel):
+    """A table of cluster.toml, which refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, allow_inf_nan=False)
 
 
 class _Shard(_Table):
+    """One entry of `[[shards]]`."""
+
     name: str = Field(min_length=1, max_length=63)
     address: str
     layer_start: int | None = Field(None, ge=0)
@@ -36,7 +40,7 @@ class _Shard(_Table):
 
     @field_validator("name")
     @classmethod
-    def _has_no_mark(cls, name: str) -> str:
+    def _has_no_separator(cls, name: str) -> str:
         if RANK_SEPARATOR in name or DEVICE_SEPARATOR in name:
             raise ValueError(
                 f"{name!r} has a {RANK_SEPARATOR} or a {DEVICE_SEPARATOR}, which mark groups and devices"
@@ -64,12 +68,16 @@ class _Shard(_Table):
 
 
 class _Timeouts(_Table):
+    """The table `[timeouts]`."""
+
     connect_seconds: float = Field(30.0, gt=0)
     detection_seconds: float = Field(Timeouts().detection_seconds, ge=1)
     hold_seconds: float = Field(Timeouts().hold_seconds, gt=0)
 
 
 class _ClusterFile(_Table):
+    """The whole of cluster.toml."""
+
     model_path: str | None = None
     tls_dir: str | None = Field(None, min_length=1)
     spares: int = Field(0, ge=0)
@@ -92,14 +100,16 @@ class _ClusterFile(_Table):
 
 @dataclass(frozen=True)
 class LocalConfig:
+    """The model, the shards and the settings of one run of local mode."""
+
     model: str
-    children: int = 0  # to start, spares included
-    devices: Sequence[str] = ("cpu",)  # which they take in turn
+    num_children: int = 0  # This many shard processes are started, spares included.
+    devices: Sequence[str] = ("cpu",)  # The children take these in turn.
     remote: tuple[Member, ...] = ()
     spares: int = 0
-    patience: Timeouts = Timeouts()  # noqa: RUF009  (it is frozen)
+    timeouts: Timeouts = Timeouts()  # noqa: RUF009  (it is frozen)
     limits: Limits = Limits()  # noqa: RUF009
-    shortcuts: EngineOptions = EngineOptions()  # noqa: RUF009
+    engine_options: EngineOptions = EngineOptions()  # noqa: RUF009
     api: ApiSettings = ApiSettings()  # noqa: RUF009
     connect_seconds: float = 120.0
     tls_dir: Path | None = None
@@ -119,7 +129,10 @@ def read_text(path: Path, mebibytes: int = 1) -> str:
 
 
 def syntax_error(file: Path, language: str, problem: str, text: str, line: int | None) -> LayerlineError:
-    """Quotes the line, which shows up a tab. A no-break space may trip the parser only lines later."""
+    """Returns an error that quotes the line, so that a tab shows.
+
+    It also points to any no-break space, which may trip the parser only lines later.
+    """
     message = f"{file} is not valid {language}: {problem}"
     if line and (found := text.split("\n")[line - 1][:120]):
         message += f"; line {line} is {found!r}"
@@ -131,10 +144,11 @@ def syntax_error(file: Path, language: str, problem: str, text: str, line: int |
 def read_config(
     model: str | None, file: Path | None, shards: int | None = None, spares: int | None = None
 ) -> LocalConfig:
+    """Returns the config for child shards or, given a cluster.toml, for the shards that it lists."""
     if file is None:
         if not model:
             raise LayerlineError("InvalidSpec", "name a model: a GGUF file or a URI")
-        return LocalConfig(model, children=(shards or 1) + (spares or 0), spares=spares or 0)
+        return LocalConfig(model, num_children=(shards or 1) + (spares or 0), spares=spares or 0)
     if shards is not None:
         raise LayerlineError("InvalidSpec", "give either --shards or --distributed, not both")
     cluster = _parse(file)
@@ -150,14 +164,14 @@ def read_config(
         model,
         remote=tuple(shard.member() for shard in cluster.shards),
         spares=spares,
-        patience=Timeouts(**cluster.timeouts.model_dump(exclude={"connect_seconds"})),
+        timeouts=Timeouts(**cluster.timeouts.model_dump(exclude={"connect_seconds"})),
         connect_seconds=cluster.timeouts.connect_seconds,
         tls_dir=file.parent / os.path.expanduser(cluster.tls_dir) if cluster.tls_dir else None,  # noqa: PTH111
     )
 
 
 def limits_from(flags: LimitFlags, threads: int | None = None) -> Limits:
-    """Only the flags that were given count as set."""
+    """Returns limits in which only the flags that were given count as set."""
     given = asdict(flags) | {"threads": threads}
     return Limits(**{name: value for name, value in given.items() if value is not None})
 

@@ -1,4 +1,4 @@
-"""Opening the model that a command names."""
+"""Opens the model that a command names, and shows the progress."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +20,8 @@ from layerline_cli.progress import ProgressMeter, say
 
 @dataclass(frozen=True)
 class ModelHeaders:
+    """All that planning and tokenizing need of a model: its header, supplied files and draft model."""
+
     header: Header
     supplied: dict[str, bytes]
     draft: Architecture | None = None
@@ -31,7 +33,7 @@ def resolve_model(model: str, options: SourceOptions) -> ResolvedModel:
 
 
 def read_model_headers(model: str, options: SourceOptions, *, vocabulary: bool) -> ModelHeaders:
-    """Fetches no weights, unless the model has first to be converted."""
+    """Reads the headers. It fetches no weights, unless the model has first to be converted."""
     if options.draft is None:
         return _read_one(model, options, vocabulary=vocabulary)
     headers = _read_one(model, options, vocabulary=True)
@@ -56,6 +58,7 @@ def _read_one(model: str, options: SourceOptions, *, vocabulary: bool) -> ModelH
 
 @contextmanager
 def _naming(model: str) -> Iterator[None]:
+    """Puts the model's name in front of an `InvalidModel` error."""
     try:
         yield
     except LayerlineError as error:

@@ -1,4 +1,4 @@
-"""Local shard processes, started again whenever one ends. They answer only their parent and each other."""
+"""Starts local shard processes, and restarts any that ends. They answer only their parent and each other."""
 
 import contextlib
 import os
@@ -19,37 +19,41 @@ from layerline.rpc.tls import Certificates, Role
 from layerline_cli.extras import require_extra
 
 _RESTART_SECONDS = 2.0
-_VALIDITY = timedelta(days=36_500)  # the keys end with the command, however long that runs
+_VALIDITY = timedelta(days=36_500)  # The keys end with the command, however long that runs.
 
 
 class _ShardProcess:
+    """The parent's view of one child shard, which it knows only through a socket pair."""
+
     def __init__(self, name: str, device: str) -> None:
         self.name, self.device = name, device
         self.address: str | None = None
         self.started = time.monotonic()
-        self.line, self.far_end = socket.socketpair()
-        self.line.setblocking(False)
-        self._said = b""
+        self.socket, self.child_socket = socket.socketpair()
+        self.socket.setblocking(False)
+        self._received = b""
 
-    def numbers(self) -> list[int] | None:
-        """Its process id and its port, as far as it has said them. None once it has ended."""
+    def pid_and_port(self) -> list[int] | None:
+        """Returns as much of the two as the child has reported, or None once it has ended."""
         try:
-            while more := self.line.recv(64):
-                self._said += more
+            while more := self.socket.recv(64):
+                self._received += more
         except BlockingIOError:
-            return list(map(int, self._said.split(b"\n")[:-1]))
-        except ConnectionError:  # it ended before it had read its certificates
+            return list(map(int, self._received.split(b"\n")[:-1]))
+        except ConnectionError:  # It ended before it had read its certificates.
             pass
         return None
 
     def stop(self) -> None:
-        if numbers := self.numbers():
+        if numbers := self.pid_and_port():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(numbers[0], signal.SIGKILL)  # a frozen one would not see its line close
-        self.line.close()
+                os.kill(numbers[0], signal.SIGKILL)  # A frozen child would not see its socket close.
+        self.socket.close()
 
 
 class ShardProcesses:
+    """The child shards of one command. They start when it is created, and are killed when it exits."""
+
     def __init__(self, count: int, threads: int | None, devices: Sequence[str]) -> None:
         if count:
             require_extra("shard", "torch")
@@ -76,20 +80,20 @@ class ShardProcesses:
 
     @cached_property
     def certificates(self) -> dict[Role, Certificates]:
-        """Of an authority that exists for this one command, and only in memory."""
-        from layerline.rpc.certificate_authority import (
-            issue,  # only now, so that the children need not wait for the import
-        )
+        """The certificates of an authority that exists for this one command, and only in memory."""
+        # The import is slow, and the children should not wait for it to be started.
+        from layerline.rpc.certificate_authority import issue
 
         return issue("local", validity=_VALIDITY)
 
     def members(self) -> tuple[Member, ...]:
+        """Lists the children, and restarts those that ended. Raises if one ended before it ever listened."""
         self._processes = [process for process in self._processes if process.poll() is None]
         return tuple(map(self._member, range(len(self._children))))
 
     def _member(self, index: int) -> Member:
         child = self._children[index]
-        match child.numbers():
+        match child.pid_and_port():
             case [_, port]:
                 self._have_listened.add(child.name)
                 child.address = f"127.0.0.1:{port}"
@@ -102,14 +106,18 @@ class ShardProcesses:
         return Member(name=child.name, address=child.address)
 
     def _start(self, children: list[_ShardProcess]) -> None:
-        lines = [child.far_end.fileno() for child in children]
-        arguments = map(str, [self._probe_threads, *(f"{c.far_end.fileno()}={c.device}" for c in children)])
+        descriptors = [child.child_socket.fileno() for child in children]
+        arguments = map(
+            str, [self._probe_threads, *(f"{c.child_socket.fileno()}={c.device}" for c in children)]
+        )
         command = [sys.executable, "-P", "-m", "layerline_cli.local.shard_main", *arguments]
-        # In a session of its own, so that Ctrl-C reaches only the parent, which then ends it.
+        # The child gets its own session, so that Ctrl-C reaches only the parent, which then ends it.
         self._processes.append(
-            subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, pass_fds=lines, start_new_session=True)
+            subprocess.Popen(
+                command, stdin=DEVNULL, stdout=DEVNULL, pass_fds=descriptors, start_new_session=True
+            )
         )
         for child in children:
-            child.far_end.close()
-            with contextlib.suppress(ConnectionError):  # it has ended, which its next look shows
-                child.line.sendall(self.certificates["shard"].model_dump_json().encode() + b"\n")
+            child.child_socket.close()
+            with contextlib.suppress(ConnectionError):  # It has ended, which the next poll will show.
+                child.socket.sendall(self.certificates["shard"].model_dump_json().encode() + b"\n")

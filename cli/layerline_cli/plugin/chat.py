@@ -1,4 +1,4 @@
-"""`chat`: talks to the model through its Service."""
+"""`chat`, which talks to the model through its Service."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ _EVENT = b"data: "
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """What goes with every question of a chat."""
+    """The key, system prompt and sampling parameters that go with every request of a chat."""
 
     api_key: str
     system: str | None
@@ -32,45 +32,45 @@ class ChatOptions:
         return {b"Authorization": f"Bearer {self.api_key}".encode()} if self.api_key else {}
 
 
-def converse(resource: Resource, prompt: str | None, asking: ChatOptions) -> None:
-    if not asking.api_key.isprintable():
+def converse(resource: Resource, prompt: str | None, options: ChatOptions) -> None:
+    if not options.api_key.isprintable():
         raise LayerlineError("InvalidRequest", "the API key must be one line of text")
     if resource.condition("Available").get("status", "False") == "False":
         why = resource.trouble or resource.condition("Available")["message"]
         raise LayerlineError("Unavailable", f"{resource.name} does not serve ({why})")
-    messages = [{"role": "system", "content": asking.system}] if asking.system else []
+    messages = [{"role": "system", "content": options.system}] if options.system else []
     for text in _typed_lines() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": text})
-        # For each turn, since a forwarded port ends with its pod and a chat may outlast that.
+        # Each turn forwards the port anew, since a forward ends with its pod and a chat may outlast that.
         with resource.kubectl.forwarded(f"service/{resource.name}", HTTP_PORT) as url:
             messages.append(
                 {
                     "role": "assistant",
-                    "content": print_completion(url, messages, with_default_temperature(url, asking)),
+                    "content": print_completion(url, messages, with_default_temperature(url, options)),
                 }
             )
 
 
-def with_default_temperature(url: str, asking: ChatOptions) -> ChatOptions:
+def with_default_temperature(url: str, options: ChatOptions) -> ChatOptions:
     """Adds a temperature that suits a chat, unless the user or the model's file has chosen one."""
-    if "temperature" in asking.parameters:
-        return asking
+    if "temperature" in options.parameters:
+        return options
     # Whatever makes this fail makes the question fail too, which then says why.
     with contextlib.suppress(httpx.HTTPError, ValueError, LookupError):
         models = httpx.get(
-            f"{url}/v1/models", headers=asking.headers, timeout=_SILENCE_SECONDS, trust_env=False
+            f"{url}/v1/models", headers=options.headers, timeout=_SILENCE_SECONDS, trust_env=False
         )
         if "temperature" in models.json()["data"][0]["default_sampling"]:
-            return asking
-    return replace(asking, parameters=asking.parameters | {"temperature": _TEMPERATURE})
+            return options
+    return replace(options, parameters=options.parameters | {"temperature": _TEMPERATURE})
 
 
-def print_completion(url: str, messages: list[dict[str, str]], asking: ChatOptions) -> str:
-    """Prints it as it comes, with any reasoning on standard error."""
+def print_completion(url: str, messages: list[dict[str, str]], options: ChatOptions) -> str:
+    """Prints the completion as it comes, with any reasoning on standard error, and returns its content."""
     texts: list[str] = []
     reasoning = is_cut_off = False
     try:
-        for choice in _choices(url, messages, asking):
+        for choice in _choices(url, messages, options):
             delta, is_cut_off = choice["delta"], choice.get("finish_reason") == "length"
             if thought := delta.get("reasoning_content"):
                 reasoning = True
@@ -80,7 +80,7 @@ def print_completion(url: str, messages: list[dict[str, str]], asking: ChatOptio
                     reasoning = False
                     print(file=sys.stderr, flush=True)
                 texts.append(text)
-                # As it is for a pipe or a file, where it is data.
+                # A pipe or a file gets the text as it is, because there it is data.
                 print(escape_controls(text) if sys.stdout.isatty() else text, end="", flush=True)
     except httpx.HTTPError as error:
         raise LayerlineError(UNREACHABLE, f"lost the connection to the coordinator: {error}") from None
@@ -92,17 +92,18 @@ def print_completion(url: str, messages: list[dict[str, str]], asking: ChatOptio
     return "".join(texts)
 
 
-def _choices(url: str, messages: list[dict[str, str]], asking: ChatOptions) -> Iterator[Document]:
+def _choices(url: str, messages: list[dict[str, str]], options: ChatOptions) -> Iterator[Document]:
+    """Yields the choices of each streamed chunk. Raises if the request fails or the stream is cut."""
     with httpx.stream(
         "POST",
         f"{url}/v1/chat/completions",
-        content=json.dumps(asking.parameters | {"messages": messages, "stream": True}),
-        headers=asking.headers,
+        content=json.dumps(options.parameters | {"messages": messages, "stream": True}),
+        headers=options.headers,
         timeout=_SILENCE_SECONDS,
         trust_env=False,
     ) as reply:
         if reply.status_code == httpx.codes.UNAUTHORIZED:
-            why = "the API key was refused" if asking.api_key else "this model needs an API key"
+            why = "the API key was refused" if options.api_key else "this model needs an API key"
             raise LayerlineError("Unauthorized", f"{why}; set LAYERLINE_API_KEY or --api-key")
         if not reply.is_success:
             raise _refusal(reply.read(), f"the coordinator answered {reply.status_code}")
@@ -117,7 +118,7 @@ def _choices(url: str, messages: list[dict[str, str]], asking: ChatOptions) -> I
 
 def _events(reply: httpx.Response) -> Iterator[bytes]:
     rest = b""
-    for chunk in reply.iter_bytes():  # httpx's own lines also end at U+2028, which an answer may hold
+    for chunk in reply.iter_bytes():  # httpx's own lines also end at U+2028, which a completion may hold.
         *lines, rest = (rest + chunk).split(b"\n")
         yield from (line.removeprefix(_EVENT) for line in lines if line.startswith(_EVENT))
 

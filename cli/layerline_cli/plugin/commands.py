@@ -1,4 +1,4 @@
-"""The commands' flags. Each imports what it needs only when it runs."""
+"""Declares the plugin's commands and flags. Each imports its heavy dependencies only when it runs."""
 
 import re
 import signal
@@ -27,6 +27,8 @@ rollout = typer.Typer(
 
 @dataclass(frozen=True)
 class Target:
+    """The argument and flags that say which InferenceCluster a command is for."""
+
     name: Annotated[
         str | None, typer.Argument(help="An InferenceCluster. [default: the namespace's only one]")
     ] = None
@@ -61,11 +63,11 @@ def chat(
         str | None, typer.Option("--prompt", "-p", help="Without it, chats line by line.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each answer.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each completion.")] = None,
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 picks the likeliest token. [default: the file's, or 0.7]")
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="The same seed gives the same answer.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same output.")] = None,
     api_key: Annotated[str | None, flag("api-key", "Where one is needed.")] = None,
 ) -> None:
     """Talk to an InferenceCluster's model."""

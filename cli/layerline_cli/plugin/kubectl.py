@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from layerline.errors import UNREACHABLE, LayerlineError
 
-_CALL_SECONDS = 120.0  # which leaves time to log in through a browser
+_CALL_SECONDS = 120.0  # This leaves time to log in through a browser.
 _FORWARDING_SECONDS = 20.0
 _FORWARDING = re.compile(r"Forwarding from (127\.0\.0\.1:\d+)")
 _LOG_LINE = re.compile(r"[IWE]\d{4} \d\d:")
@@ -19,11 +19,14 @@ _LOG_LINE = re.compile(r"[IWE]\d{4} \d\d:")
 
 @dataclass(frozen=True)
 class Kubectl:
+    """Runs kubectl with one namespace, context and kubeconfig."""
+
     namespace: str | None = None
     context: str | None = None
     kubeconfig: str | None = None
 
     def run(self, *arguments: str) -> str:
+        """Returns kubectl's output, or raises its error message."""
         try:
             ran = subprocess.run(
                 self._command(*arguments),
@@ -40,17 +43,18 @@ class Kubectl:
 
     @contextmanager
     def forwarded(self, target: str, port: int) -> Iterator[str]:
-        """Yields a local URL. The API server's proxy would do without a process, but it drops a key."""
+        """Yields a local URL for the port. The API server's proxy needs no process, but drops an API key."""
         command = self._command("port-forward", "--address=127.0.0.1", "--", target, f":{port}")
-        with tempfile.TemporaryFile() as complaints:
+        with tempfile.TemporaryFile() as errors:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=complaints, text=True
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, text=True
             )
             addresses: list[str] = []
             known = threading.Event()
 
             def read() -> None:
-                # To the end: kubectl writes a line for each connection, and would stop at a full pipe.
+                # It reads to the end, because kubectl writes a line for each connection and would stop at a
+                # full pipe.
                 assert process.stdout
                 with process.stdout as lines:
                     for found in filter(None, map(_FORWARDING.match, lines)):
@@ -62,8 +66,8 @@ class Kubectl:
                 threading.Thread(target=read, daemon=True).start()
                 known.wait(_FORWARDING_SECONDS)
                 if not addresses:
-                    complaints.seek(0)
-                    why = _failure(complaints.read().decode(errors="replace"))
+                    errors.seek(0)
+                    why = _failure(errors.read().decode(errors="replace"))
                     raise LayerlineError(UNREACHABLE, f"cannot forward a port to {target}: {why}")
                 yield f"http://{addresses[0]}"
             finally:

@@ -1,4 +1,4 @@
-"""What changes too fast to be in the status. It comes from the coordinators' metrics, which need no key."""
+"""Reads what changes too fast for the status from the coordinators' metrics, which need no key."""
 
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -15,15 +15,17 @@ from layerline_cli.plugin.kubectl import Kubectl
 _AT_ONCE = 8
 _SCRAPE_SECONDS = 5.0
 
-_Samples = dict[str, dict[str, float]]  # by metric, and then by shard or ""
+_Samples = dict[str, dict[str, float]]  # The keys are the metric, and then the shard or "".
 
 
 @dataclass(frozen=True)
 class Load:
+    """One replica's sequences, its use of the KV pool, and its shards' memory and step times."""
+
     running: int
     waiting: int
     kv_used: float
-    memory: dict[str, float] = field(default_factory=dict)  # by shard, as are the rest
+    memory: dict[str, float] = field(default_factory=dict)  # This and the rest are keyed by shard.
     memory_limits: dict[str, float] = field(default_factory=dict)
     step_seconds: dict[str, float] = field(default_factory=dict)
 
@@ -39,7 +41,7 @@ class LoadScraper:
         self._last: dict[str, tuple[_Samples, Load]] = {}
 
     def read(self, pods: Collection[str]) -> dict[str, Load | str]:
-        """For each pod, its load or else why that is unknown."""
+        """Returns each pod's load, or else the reason why that is unknown."""
         for pod in self._forwards.keys() - set(pods):
             self._drop(pod)
         with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -75,7 +77,7 @@ def parse(metrics: str) -> _Samples:
 
 
 def load_of(samples: _Samples, last: tuple[_Samples, Load] | None = None) -> Load:
-    """Steps are timed since `last` if it was of the same ring, and else since the ring changed."""
+    """Computes the load. Steps are timed since `last`, or since the pipeline changed if that is later."""
 
     def of(name: str, among: _Samples = samples) -> dict[str, float]:
         return among.get(f"layerline_{name}", {})

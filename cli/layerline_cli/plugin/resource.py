@@ -1,4 +1,4 @@
-"""One InferenceCluster: finding it, following it and editing it."""
+"""Finds, follows and edits one InferenceCluster."""
 
 import json
 import re
@@ -24,14 +24,14 @@ _UNOBSERVED = "the operator has not seen the latest edit"
 
 @dataclass(frozen=True)
 class Resource:
-    """As it was at one moment."""
+    """An InferenceCluster as it was read at one moment. Edits return a new one."""
 
     kubectl: Kubectl
     body: Document
 
     @classmethod
     def find(cls, kubectl: Kubectl, name: str | None) -> "Resource":
-        """With no name, the namespace's only one."""
+        """Reads the resource of that name or, with no name, the namespace's only one."""
         if name is not None:
             if not (named := _NAME.fullmatch(name)):
                 raise LayerlineError("InvalidRequest", f"{name!r} is not the name of an {KIND}")
@@ -66,7 +66,7 @@ class Resource:
 
     @property
     def trouble(self) -> str | None:
-        """Why it is not Ready."""
+        """Why the resource is not Ready, or None if it is."""
         if not self.observed:
             return _UNOBSERVED
         ready = self.condition("Ready")
@@ -75,11 +75,11 @@ class Resource:
     def condition(self, kind: str) -> Document:
         return next((one for one in self.status.get("conditions", ()) if one["type"] == kind), {})
 
-    def again(self) -> "Resource":
+    def reread(self) -> "Resource":
         return self.find(self.kubectl, self.name)
 
     def follow(self, seconds: float | None, awaited: str) -> Iterator["Resource"]:
-        """Itself, and then as it is at each look. Raises when the time is up."""
+        """Yields this resource, and then a new reading at each poll. Raises when the time is up."""
         resource, started = self, time.monotonic()
         while True:
             yield resource
@@ -87,29 +87,30 @@ class Resource:
                 why = f" ({resource.trouble})" if resource.trouble else ""
                 raise LayerlineError("Timeout", f"waited {seconds:g} s for {awaited}{why}")
             time.sleep(POLL_SECONDS)
-            resource = resource.again()
+            resource = resource.reread()
 
     def once_observed(self) -> "Resource":
+        """Waits until the operator has seen the latest edit, and returns the resource as it is then."""
         return next(seen for seen in self.follow(_OBSERVING_SECONDS, "the operator") if seen.observed)
 
     def merge(self, spec: Document) -> "Resource":
         return self._patch("merge", {"spec": spec})
 
     def rewrite(self, operations: list[Document]) -> "Resource":
-        """Only if the spec is still as it was read."""
+        """Applies a JSON patch, or raises `Conflict` if the spec has been edited since it was read."""
         generation = self.body["metadata"]["generation"]
         unedited = {"op": "test", "path": "/metadata/generation", "value": generation}
         try:
             return self._patch("json", [unedited, *operations])
         except LayerlineError:
-            if self.again().body["metadata"]["generation"] == generation:
+            if self.reread().body["metadata"]["generation"] == generation:
                 raise
             raise LayerlineError(
                 "Conflict", f"{self.name} was edited just now; look, and try again"
             ) from None
 
     def _patch(self, kind: Literal["merge", "json"], patch: object) -> "Resource":
-        # In a file, since a chat template may not fit in an argument.
+        # The patch goes in a file, since a chat template may not fit in an argument.
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "patch.json")).write_text(json.dumps(patch, ensure_ascii=False), "utf-8")
             flags = f"--type={kind}", f"--patch-file={path}", "--output=json"

@@ -1,4 +1,4 @@
-"""`rollout`: following one, and the edits that steer it."""
+"""`rollout`, which follows a rollout or makes the edits that steer it."""
 
 import json
 
@@ -17,7 +17,7 @@ def progress_of(resource: Resource) -> str:
 
 
 def follow(resource: Resource, *, watch: bool, seconds: float | None) -> None:
-    """Raises if the rollout is rolled back, or cannot begin."""
+    """Prints the rollout's progress until it ends. Raises if it is rolled back, or cannot begin."""
     last = ""
     for seen in resource.follow(seconds, "the rollout"):
         rollout: Document = _latest(seen) if seen.observed else {}
@@ -54,6 +54,7 @@ def promote(resource: Resource) -> None:
 
 
 def undo(resource: Resource) -> None:
+    """Applies the patch that the operator keeps in the status for going back to the last spec."""
     resource = resource.once_observed()
     rollout = _latest(resource)
     if "undoPatch" not in rollout:

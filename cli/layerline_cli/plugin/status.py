@@ -1,4 +1,4 @@
-"""`status`: the view, once or kept current."""
+"""`status`, which prints the view of a resource once or keeps it current."""
 
 import time
 from collections.abc import Iterator
@@ -18,9 +18,9 @@ from layerline_cli.plugin.terminal import escape_controls
 def show_status(resource: Resource, *, watch: bool) -> None:
     console = Console()
     if not console.is_terminal:
-        console.width = UNBOUNDED  # so that grep finds whole names and messages
-    with closing(LoadScraper(resource.kubectl)) as gauges:
-        views = _views(resource, gauges, console)
+        console.width = UNBOUNDED  # Lines are not wrapped, so that grep finds whole names and messages.
+    with closing(LoadScraper(resource.kubectl)) as scraper:
+        views = _views(resource, scraper, console)
         if not watch:
             print(_rendered(console, next(views)))
         elif console.is_terminal and not console.is_dumb_terminal:
@@ -34,16 +34,16 @@ def show_status(resource: Resource, *, watch: bool) -> None:
                     print(shown := text, end="\n\n", flush=True)
 
 
-def _views(resource: Resource, gauges: LoadScraper, console: Console) -> Iterator[Group]:
-    """A watch outlasts an API server that is away for a while, which is when it is most wanted."""
+def _views(resource: Resource, scraper: LoadScraper, console: Console) -> Iterator[Group]:
+    """Yields a view at each poll, even while the API server is away, when a watch is most wanted."""
     warnings: list[Text] = []
     while True:
         replicas = resource.status.get("replicaStatuses", ())
-        loads = gauges.read([replica["coordinator"] for replica in replicas if "coordinator" in replica])
+        loads = scraper.read([replica["coordinator"] for replica in replicas if "coordinator" in replica])
         yield Group(*warnings, view(resource, loads, console))
         time.sleep(POLL_SECONDS)
         try:
-            resource, warnings = resource.again(), []
+            resource, warnings = resource.reread(), []
         except LayerlineError as error:
             warnings = [Text(escape_controls(f"Out of date: {error}"), "red")]
 

@@ -1,4 +1,4 @@
-"""A resource and its load, laid out for a terminal. Strings go through `_text`, and so are no markup."""
+"""Lays a resource and its load out for a terminal. Strings go through `_text`, and so are no markup."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,8 +13,8 @@ from layerline_cli.plugin.resource import Document, Resource
 from layerline_cli.plugin.rollout import progress_of
 from layerline_cli.plugin.terminal import escape_controls
 
-UNBOUNDED = 1000  # columns
-# The cells of the layer map, and whether nodes are shown. The first that fits the terminal is taken.
+UNBOUNDED = 1000  # This is a width in columns.
+# Each gives the layer map's cells and whether nodes are shown. The first that fits the terminal is taken.
 _LAYOUTS = ((16, True), (8, True), (8, False))
 _COLOURS = {"Ready": "green", "Healthy": "green", "Failed": "red"}
 
@@ -94,17 +94,21 @@ def _table(
     table = Table(box=None, pad_edge=False, header_style="dim")
     for title in ("SHARD", *["NODE"] * nodes, "LAYERS", "MEMORY", "STEP", "HEALTH"):
         table.add_column(title, overflow="fold")
-    spans = {shard["name"]: LayerRange(**shard["layers"]) for shard in shards if "layers" in shard}
-    total = max((span.end for span in spans.values()), default=0)
-    times = {name: seconds for name, seconds in (load.step_seconds if load else {}).items() if name in spans}
-    slowest = max(times.values()) if times and len(set(spans.values())) > 1 else None
+    layer_ranges = {shard["name"]: LayerRange(**shard["layers"]) for shard in shards if "layers" in shard}
+    total = max((layers.end for layers in layer_ranges.values()), default=0)
+    times = {
+        name: seconds for name, seconds in (load.step_seconds if load else {}).items() if name in layer_ranges
+    }
+    slowest = max(times.values()) if times and len(set(layer_ranges.values())) > 1 else None
     for shard in shards:
         name = shard["name"]
         step = _text(f"{1000 * times[name]:.1f} ms" if name in times else "")
         table.add_row(
             _text(name),
             *[_text(shard.get("node", ""))] * nodes,
-            _layer_map(spans[name], total, marks, cells) if name in spans else _text("none", "dim"),
+            _layer_map(layer_ranges[name], total, marks, cells)
+            if name in layer_ranges
+            else _text("none", "dim"),
             _text(_memory(shard, load)),
             step + _text(" slowest", "yellow") if slowest and times.get(name) == slowest else step,
             _state(shard.get("health", "Starting")),
@@ -112,15 +116,15 @@ def _table(
     return table
 
 
-def _layer_map(span: LayerRange, total: int, marks: tuple[str, str], cells: int) -> Text:
-    start = min(round(cells * span.start / total), cells - 1)
-    end = max(round(cells * span.end / total), start + 1)
+def _layer_map(layers: LayerRange, total: int, marks: tuple[str, str], cells: int) -> Text:
+    start = min(round(cells * layers.start / total), cells - 1)
+    end = max(round(cells * layers.end / total), start + 1)
     held, other = marks
     return Text.assemble(
         (other * start, "dim"),
         (held * (end - start), "cyan"),
         (other * (cells - end), "dim"),
-        f" {span}",
+        f" {layers}",
     )
 
 

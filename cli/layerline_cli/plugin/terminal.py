@@ -2,7 +2,7 @@
 
 import re
 
-# Control characters but tab and line feed, and those that reverse the text after them.
+# These are the control characters but tab and line feed, and those that reverse the text after them.
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 

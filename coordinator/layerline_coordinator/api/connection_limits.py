@@ -75,6 +75,7 @@ class Acceptor:
         self._resuming = self._loop.call_later(_RETRY_SECONDS, self._resume)
 
     def _accept(self) -> None:
+        """Accepts a batch of connections, each in place of an idle one if there is no room."""
         for _ in range(_ACCEPT_BATCH):
             num_waiting = len(self._new) + len(self._kept_alive) + len(self._opening)
             is_full = num_waiting >= min(self._capacity - len(self._active), _MAX_WAITING_CONNECTIONS)

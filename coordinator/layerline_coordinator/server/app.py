@@ -28,6 +28,7 @@ from layerline_coordinator.serving.in_process_client import InProcessClient
 
 
 def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
+    """Builds the application. The routes and middleware of `api/` get only an `EngineClient`."""
     engine, keys = InProcessClient(coordinator), keys or Keys()
     app = FastAPI(title="layerline", version=version("layerline"), openapi_url=None)
     # A request passes these from the last to the first.

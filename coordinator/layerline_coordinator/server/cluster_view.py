@@ -10,6 +10,7 @@ from layerline_coordinator.serving.served_model import ServedModel
 
 
 def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
+    """Describes the revision that takes new requests: its phase, KV pool, shards and any problem."""
     served = coordinator.served
     state = served.supervisor.describe() if served and not coordinator.successor else coordinator.describe()
     upgrade = coordinator.describe().upgrade

@@ -19,7 +19,7 @@ class UniqueItemsSchemas(NamedTuple):
     """Holds those of a request's schemas that have arrays with `uniqueItems`."""
 
     content: Mapping[str, Any] | None
-    arguments: Mapping[str, Mapping[str, Any]]  # by the tool's name
+    arguments: Mapping[str, Mapping[str, Any]]  # These are keyed by the tool's name.
 
     @classmethod
     def of(cls, request: InferenceRequest) -> "UniqueItemsSchemas":

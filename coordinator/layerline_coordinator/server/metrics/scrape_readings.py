@@ -11,6 +11,7 @@ from layerline_coordinator.serving.served_model import ServedModel
 
 
 def readings(coordinator: Coordinator) -> Iterator[Metric]:
+    """Yields the sequence counts of all revisions, and the other metrics of the one that takes requests."""
     schedulers = [served.engine.scheduler for served in coordinator.revisions]
     yield _gauge("serving", "1 while a request would be served at once.", not coordinator.would_hold)
     yield _gauge("answers_running", "Sequences that hold KV pages.", sum(len(s.running) for s in schedulers))

@@ -27,11 +27,11 @@ def test_each_flag_reaches_local_mode(command, tmp_path, monkeypatch):
     words = [*command, "m.gguf", "--distributed", str(cluster), *FLAGS.split()]
     assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0
 
-    ((setup, _, source, options, _),) = calls
-    assert setup.limits == Limits(
+    ((config, _, source, options, _),) = calls
+    assert config.limits == Limits(
         context=64, cache_tokens=128, step_tokens=32, objective="latency", threads=3
     )
-    assert setup.shortcuts == EngineOptions(
+    assert config.engine_options == EngineOptions(
         prefixes=False, lookup=False, guesses=4, prefill_threads=2, decode_threads=1
     )
     assert (source.draft, source.draft_digest) == ("d.gguf", "sha256:0")

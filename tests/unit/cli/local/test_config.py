@@ -1,3 +1,5 @@
+"""Reading cluster.toml."""
+
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,10 @@ EXAMPLE = Path(__file__).parents[4] / "examples/cluster.toml"
 
 
 def test_the_example_spells_out_the_defaults():
-    setup = read_config(None, EXAMPLE)
-    assert (setup.model, setup.spares) == ("hf://HuggingFaceTB/SmolLM2-135M-Instruct", 0)
-    assert (setup.patience, setup.connect_seconds) == (Timeouts(), 30)
-    assert [(m.name, m.pin) for m in setup.remote] == [
+    config = read_config(None, EXAMPLE)
+    assert (config.model, config.spares) == ("hf://HuggingFaceTB/SmolLM2-135M-Instruct", 0)
+    assert (config.timeouts, config.connect_seconds) == (Timeouts(), 30)
+    assert [(m.name, m.pin) for m in config.remote] == [
         ("first", LayerRange(start=0, end=12)),
         ("second", None),
     ]

@@ -165,7 +165,7 @@ def test_the_view_shows_text_as_text_and_marks_the_slowest_stage():
     } <= set(lines)
 
 
-def test_steps_are_timed_since_the_last_look_at_the_same_ring():
+def test_steps_are_timed_since_the_last_scrape_of_the_same_pipeline():
     last, seen = None, []
     for layers, steps, seconds in [(4, 10, 10), (4, 20, 40), (4, 20, 40), (4, 2, 1), (5, 4, 8)]:
         values = {"layers": layers, "steps_total": steps, "busy_seconds_total": seconds}
@@ -185,7 +185,9 @@ def test_steps_are_timed_since_the_last_look_at_the_same_ring():
     ("ending", "complaint"),
     [('data: {"error": {"message": "drained"}}\n\n', "drained"), ("", "ended before")],
 )
-def test_an_answer_cannot_steer_a_terminal_and_one_that_is_cut_fails(monkeypatch, capsys, ending, complaint):
+def test_a_completion_cannot_steer_a_terminal_and_one_that_is_cut_fails(
+    monkeypatch, capsys, ending, complaint
+):
     deltas = [{"reasoning_content": HOSTILE}, {"content": f"{HOSTILE}\u2028"}]
     events = [f"data: {json.dumps({'choices': [{'delta': one}]}, ensure_ascii=False)}\n\n" for one in deltas]
     server = httpx.MockTransport(
@@ -200,7 +202,7 @@ def test_an_answer_cannot_steer_a_terminal_and_one_that_is_cut_fails(monkeypatch
 
 
 @pytest.mark.parametrize("reason", ["length", "stop"])
-def test_an_answer_that_is_cut_off_says_so(monkeypatch, capsys, reason):
+def test_a_completion_that_is_cut_off_says_so(monkeypatch, capsys, reason):
     event = json.dumps({"choices": [{"delta": {"content": "a"}, "finish_reason": reason}]})
     server = httpx.MockTransport(lambda _: httpx.Response(200, text=f"data: {event}\n\ndata: [DONE]\n\n"))
     monkeypatch.setattr(httpx, "stream", lambda *to, **_: httpx.Client(transport=server).stream(*to))

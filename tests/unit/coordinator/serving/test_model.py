@@ -1,3 +1,5 @@
+"""Opening a model: its tokenizer, that tokenizer's process, and its sampling defaults."""
+
 import gc
 
 import numpy as np
@@ -58,7 +60,7 @@ def test_models_share_a_tokenizer_only_if_nothing_about_it_differs(opened):
     assert first.tokenizer.stop_ids == {END}
 
 
-def hosts():
+def tokenizer_processes():
     children = psutil.Process().children()
     return {
         c for c in children if c.status() != psutil.STATUS_ZOMBIE and "tokenizer.process" in str(c.cmdline())
@@ -66,19 +68,19 @@ def hosts():
 
 
 def test_a_tokenizer_s_process_is_replaced_if_it_dies_and_ends_with_its_model(opened):
-    others = hosts()
+    others = tokenizer_processes()
     model = opened("own.gguf", edit=lambda writer, tensors: writer.add_eot_token_id(9))
     pair = TOKENS.index("ab")
-    (host,) = hosts() - others
+    (host,) = tokenizer_processes() - others
     host.kill()
     assert model.tokenizer.encode_prompt("ab<end>") == [pair, END]
     assert model.tokenizer.encode_prompt("ab" * 50_000) == [pair] * 50_000
     with pytest.raises(LayerlineError, match="lone surrogate"):
         model.tokenizer.encode_prompt("\ud800")
-    assert len(hosts() - others) == 1
+    assert len(tokenizer_processes() - others) == 1
     del model
     gc.collect()
-    assert hosts() <= others
+    assert tokenizer_processes() <= others
 
 
 def test_sampling_defaults_that_cannot_be_used_are_passed_over_with_a_warning(opened, caplog):

@@ -1,3 +1,5 @@
+"""The tracing variables, sampling, and the intervals of a request's trace."""
+
 import os
 import subprocess
 import sys
@@ -63,7 +65,7 @@ async def test_a_share_is_sampled_and_the_others_say_that_they_are_not(collector
     assert all(int(trace.headers["traceparent"][-2:], 16) & 1 == bool(trace.trace) for trace in traces)
 
 
-async def test_a_ring_that_keeps_breaking_makes_a_trace_of_bounded_size(collector):
+async def test_a_pipeline_that_keeps_breaking_makes_a_trace_of_bounded_size(collector):
     tracing = tracing_from_environment()
     trace = tracing.begin("POST", {})
     for _ in range(100):
