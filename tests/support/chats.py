@@ -1,4 +1,4 @@
-"""A chat template with a vocabulary of its own, which makes prompts as a server does."""
+"""Pairs a chat template with a vocabulary of its own, to make prompts as a server does."""
 
 import re
 
@@ -22,7 +22,10 @@ _JUDGE = PreTrainedTokenizerFast(
 
 
 class Prompter:
-    """Unless a `vocabulary` is given, each byte is a token and each marker in the source a control token."""
+    """Makes and tokenizes prompts with one template.
+
+    Unless a `vocabulary` is given, each byte is a token and each marker in the source a control token.
+    """
 
     def __init__(self, source, vocabulary=None, supplied=None):
         self.source = source
@@ -47,11 +50,11 @@ class Prompter:
         return [names[token].decode() for token in tokens if token in names]
 
     def spelled(self, tokens):
-        """The text of the tokens, in which a control token leaves no trace."""
+        """Returns the text of the tokens, in which a control token leaves no trace."""
         return b"".join(map(self.tokenizer.token_bytes, tokens)).decode()
 
     def judged(self, messages, tools=None, **options):
-        """What transformers renders."""
+        """Returns what transformers renders."""
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         return _JUDGE.apply_chat_template(
             messages, tools, chat_template=self.source, tokenize=False, **options

@@ -1,4 +1,4 @@
-"""Seeded conversations through every chat template that llama.cpp collects.
+"""Runs seeded conversations through every chat template that llama.cpp collects.
 
 LAYERLINE_CHAT_SEED picks other conversations.
 """
@@ -54,7 +54,8 @@ DEFINITIONS = {"place": {"type": "object", "properties": {"port": {"type": "stri
 @cache
 def prompter_of(name):
     source = (llama_cpp_models() / f"templates/{name}.jinja").read_text()
-    return Prompter(source.replace("strftime_now(", "("))  # or midnight could fall between two renderings
+    # Otherwise midnight could fall between two renderings.
+    return Prompter(source.replace("strftime_now(", "("))
 
 
 def conversation(order, text):
@@ -121,7 +122,8 @@ def test_no_text_adds_a_control_token(name):
         (messages, forged), (_, harmless) = tokens(forgery), tokens(lambda: f"x{rng.random()}")
         assert prompter.controls(forged) == prompter.controls(harmless), order
         for message in messages:
-            if message["role"] == "user" and "/think" not in message["content"]:  # Nemotron takes that out
+            # Nemotron's template takes that out.
+            if message["role"] == "user" and "/think" not in message["content"]:
                 assert message["content"] in prompter.spelled(forged), order
 
 

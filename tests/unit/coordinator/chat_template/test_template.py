@@ -1,3 +1,5 @@
+"""Checks that templates render as in transformers, and that a hostile one harms nothing else."""
+
 import errno
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""The publishers' templates are the judges: what they render must be read back, and be allowed."""
+"""Checks that whatever the publishers' templates render is parsed back, and is allowed by the grammars."""
 
 import copy
 import json
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from layerline.errors import LayerlineError
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
 from layerline_coordinator.parsers.detection import detect_output_format
-from support.dialects import (
+from support.output_formats import (
     CONTROLS,
     MADE_UP,
     MARKERS,
@@ -31,7 +31,7 @@ SINGLE = {"llama", "gpt-oss"}
 THINKERS = {"qwen3", "gpt-oss"}
 WITH_PREFACE = {"qwen2.5", "qwen3", *MADE_UP}
 OSLO = ("get_weather", {"city": "Oslo é", "days": 3})
-ANSWER = OutputConstraint(
+JSON_OUTPUT = OutputConstraint(
     "json_schema", {"properties": {"name": {"type": "string"}, "n": {"type": "integer"}}}
 )
 
@@ -65,10 +65,10 @@ def test_a_rendered_turn_is_read_back(name, content, reasoning, made, cuts):
 @pytest.mark.parametrize("special", [False, True], ids=["text", "control tokens"])
 @pytest.mark.parametrize("name", CALLERS)
 def test_grammars_allow_what_the_template_renders_and_no_wrong_turn(name, special):
-    dialect = detect_output_format(family(name).source, CONTROLS if special else {})
+    output_format = detect_output_format(family(name).source, CONTROLS if special else {})
     turns = {
         "text": {"content": "It rains."},
-        "answer": {"content": '{"name": "get", "n": 1}'},
+        "json": {"content": '{"name": "get", "n": 1}'},
         "call": {"calls": [OSLO]},
         "bare": {"calls": [("now", {})]},
         "tree": {"calls": [("get", {"leaf": "a", "next": {"leaf": "b"}})]},
@@ -78,17 +78,17 @@ def test_grammars_allow_what_the_template_renders_and_no_wrong_turn(name, specia
     }
     if name not in SINGLE:
         turns["two"] = {"calls": [OSLO, OSLO]}
-    if name != "llama":  # where it is an answer in JSON
+    if name != "llama":  # For Llama, that is content in JSON.
         turns["unknown"] = {"calls": [("other", {})]}
     good = {"call", "bare", "tree"}
-    # To Llama's reader, "answer" begins a call unless there is a shape.
-    free = {"text"} if name == "llama" else {"text", "answer"}
+    # To Llama's parser, "json" begins a call unless the content is constrained.
+    free = {"text"} if name == "llama" else {"text", "json"}
     strict = [Tool(WEATHER.name, WEATHER.parameters, strict=True), *TOOLS[1:]]
     cases = [
         (ToolUse(TOOLS, required=True), None, good | {"two"}),
-        (ToolUse(TOOLS, required=True), ANSWER, good | {"two"}),
+        (ToolUse(TOOLS, required=True), JSON_OUTPUT, good | {"two"}),
         (ToolUse([WEATHER], required=True, parallel=False), None, {"call"}),
-        (ToolUse(TOOLS), ANSWER, good | {"two", "answer"}),
+        (ToolUse(TOOLS), JSON_OUTPUT, good | {"two", "json"}),
         (ToolUse(strict), None, good | free | {"two"}),
         (ToolUse(TOOLS, parallel=False), None, good | free),
         (None, OutputConstraint("regex", r"It \w+\."), {"text"}),
@@ -96,19 +96,19 @@ def test_grammars_allow_what_the_template_renders_and_no_wrong_turn(name, specia
     reasoning = "Let me see." if name in THINKERS else None
     written = {key: family(name).written(TOOLS, reasoning=reasoning, **turn) for key, turn in turns.items()}
     prompt = family(name).prompt(TOOLS)
-    for use, shape, expected in cases:
-        grammar = dialect.grammar(prompt, use, shape)
+    for use, constraint, expected in cases:
+        grammar = output_format.grammar(prompt, use, constraint)
         allowed = {key for key, (_, text) in written.items() if accepts(grammar, text, special)}
-        assert allowed == expected & set(turns), (use, shape)
-    assert dialect.grammar(prompt, ToolUse(TOOLS), None) is None
+        assert allowed == expected & set(turns), (use, constraint)
+    assert output_format.grammar(prompt, ToolUse(TOOLS), None) is None
 
 
 @pytest.mark.parametrize("name", ["r1", "gemma", "phi"])
 def test_other_published_templates_have_no_tool_format(name):
-    dialect = family(name).output_format
-    assert not dialect.calls_tools
+    output_format = family(name).output_format
+    assert not output_format.calls_tools
     with pytest.raises(LayerlineError, match="no known format"):
-        dialect.grammar("", ToolUse(TOOLS), None)
+        output_format.grammar("", ToolUse(TOOLS), None)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_other_published_templates_have_no_tool_format(name):
         "tools <tool_call>{{ call.name }}\n```json\n{{ call.arguments }}```</tool_call>",
         'tools <|start_header_id|>ipython "parameters": <function={{ call.name }}>',
         "tools <|start_header_id|>ipython functools[",
-        '<tool_call>{"name": "{{ call.name }}"',  # it never shows the model a tool
+        '<tool_call>{"name": "{{ call.name }}"',  # It never shows the model a tool.
     ],
 )
 def test_a_format_that_only_resembles_a_known_one_is_none(source):
@@ -127,43 +127,43 @@ def test_a_format_that_only_resembles_a_known_one_is_none(source):
 
 
 @pytest.mark.parametrize("name", ["qwen2.5", "llama", "nemo", "gemma", "phi"])
-def test_a_plain_answer_needs_neither_reader_nor_grammar(name):
-    dialect, prompt = family(name).output_format, family(name).prompt(effort="none")
+def test_a_plain_completion_needs_neither_parser_nor_grammar(name):
+    output_format, prompt = family(name).output_format, family(name).prompt(effort="none")
     assert prompt == family(name).prompt(effort="high") == family(name).prompt()
-    assert dialect.new_parser(prompt, None, ANSWER) is None
-    assert dialect.grammar(prompt, None, None) is None
+    assert output_format.new_parser(prompt, None, JSON_OUTPUT) is None
+    assert output_format.grammar(prompt, None, None) is None
 
 
-def test_markers_are_the_dialects_own_control_tokens():
+def test_markers_are_the_formats_own_control_tokens():
     controls = {"<think>": 1, "[TOOL_CALLS]": 2, "</tool_call>": 3, "<|im_start|>": 4}
     assert set(detect_output_format(SIGNS["hermes"], controls).markers) == {"<think>", "</tool_call>"}
 
 
 def test_a_thought_that_the_prompt_opened_is_read_and_allowed():
-    dialect, prompt = family("r1").output_format, family("r1").prompt(effort="low")
+    output_format, prompt = family("r1").output_format, family("r1").prompt(effort="low")
     text = 'Hm.\n</think>\n\n{"n": 1}'
-    assert read(dialect, text, prompt=prompt) == [("reasoning", "Hm."), ("content", '{"n": 1}')]
-    assert accepts(dialect.grammar(prompt, None, ANSWER), text)
-    assert not accepts(dialect.grammar(prompt, None, ANSWER), '{"n": 1}')
+    assert read(output_format, text, prompt=prompt) == [("reasoning", "Hm."), ("content", '{"n": 1}')]
+    assert accepts(output_format.grammar(prompt, None, JSON_OUTPUT), text)
+    assert not accepts(output_format.grammar(prompt, None, JSON_OUTPUT), '{"n": 1}')
 
 
 @pytest.mark.parametrize("name", ["qwen3", "r1", "gpt-oss"])
-def test_without_effort_the_answer_begins_at_once(name):
-    dialect, prompt = family(name).output_format, family(name).prompt(effort="none")
+def test_without_effort_the_content_begins_at_once(name):
+    output_format, prompt = family(name).output_format, family(name).prompt(effort="none")
     assert prompt.count("</think>") == (name != "gpt-oss")
-    assert read(dialect, "Yes", prompt=prompt) == [("content", "Yes")]
-    grammar = dialect.grammar(prompt, None, OutputConstraint("regex", "Yes"))
+    assert read(output_format, "Yes", prompt=prompt) == [("content", "Yes")]
+    grammar = output_format.grammar(prompt, None, OutputConstraint("regex", "Yes"))
     assert accepts(grammar, "Yes")
     assert not accepts(grammar, "<think>a</think>\n\nYes")
 
 
 @pytest.mark.parametrize("end", ["", "<think>\n"])
 def test_a_template_without_a_switch_has_its_thought_closed_as_qwen3_closes_it(end):
-    dialect = detect_output_format("{{ content.split('</think>')[-1] }}", {})
+    output_format = detect_output_format("{{ content.split('</think>')[-1] }}", {})
     prompt = family("qwen3").prompt() + end
-    assert dialect.variables("none") == {}
-    assert prompt + dialect.opening(prompt, "none") == family("qwen3").prompt(effort="none")
-    assert dialect.opening(prompt, "minimal") == ""
+    assert output_format.variables("none") == {}
+    assert prompt + output_format.opening(prompt, "none") == family("qwen3").prompt(effort="none")
+    assert output_format.opening(prompt, "minimal") == ""
 
 
 def test_gpt_oss_can_call_without_effort():

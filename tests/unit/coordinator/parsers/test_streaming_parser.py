@@ -1,4 +1,4 @@
-"""What models write that no template does: variants, mistakes, and answers that are cut off."""
+"""Checks what models write that no template does: variants, mistakes, and completions that are cut off."""
 
 import random
 import time
@@ -7,9 +7,9 @@ import pytest
 
 from layerline_coordinator.interface.output_format import OutputConstraint, ToolUse
 from layerline_coordinator.parsers.detection import detect_output_format
-from support.dialects import MARKERS, SIGNS, TOOLS, joined, read, text_of
+from support.output_formats import MARKERS, SIGNS, TOOLS, joined, read, text_of
 
-DIALECTS = {name: detect_output_format(source, {}) for name, source in SIGNS.items()}
+FORMATS = {name: detect_output_format(source, {}) for name, source in SIGNS.items()}
 USE = ToolUse(TOOLS)
 ANY = OutputConstraint("regex", "(?s:.*)")
 NOW = [("call", "now"), ("arguments", "{}")]
@@ -64,7 +64,7 @@ def content(text):
     ],
 )
 def test_variants_are_understood(name, text, expected):
-    assert read(DIALECTS[name], text, USE) == expected
+    assert read(FORMATS[name], text, USE) == expected
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_variants_are_understood(name, text, expected):
     ],
 )
 def test_what_is_no_call_is_content_as_it_stands(name, text):
-    assert read(DIALECTS[name], text, USE) == content(text)
+    assert read(FORMATS[name], text, USE) == content(text)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -96,7 +96,7 @@ def test_a_call_that_is_cut_off_is_content_or_a_call_so_far(name):
     text = CALLS[name]
     start = text.index('{"a"')
     for end in range(len("<|channel|>commentary ") if name == "harmony" else 1, len(text)):
-        parts = read(DIALECTS[name], text[:end], USE)
+        parts = read(FORMATS[name], text[:end], USE)
         if end > start:
             assert parts == [GET[0], ("arguments", GET[1][1][: end - start])]
         elif end == start and name in ("named", "harmony"):
@@ -108,8 +108,8 @@ def test_a_call_that_is_cut_off_is_content_or_a_call_so_far(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_second_call_is_content_if_only_one_is_wanted(name):
     text = CALLS[name] + (NEXT if name == "harmony" else "") + CALLS[name]
-    assert read(DIALECTS[name], text, USE) == GET + GET
-    parts = read(DIALECTS[name], text, ToolUse(TOOLS, parallel=False))
+    assert read(FORMATS[name], text, USE) == GET + GET
+    parts = read(FORMATS[name], text, ToolUse(TOOLS, parallel=False))
     assert parts[:-1] == GET
     assert text_of(parts, "content").endswith(CALLS[name])
 
@@ -126,8 +126,8 @@ def test_a_second_call_is_content_if_only_one_is_wanted(name):
     ],
 )
 def test_text_is_given_as_soon_as_it_is_safe(name, text, expected):
-    reader = DIALECTS[name].new_parser("", USE, None)
-    assert joined(part for char in text for part in reader.push(char)) == expected
+    parser = FORMATS[name].new_parser("", USE, None)
+    assert joined(part for char in text for part in parser.push(char)) == expected
 
 
 @pytest.mark.parametrize(
@@ -142,8 +142,8 @@ def test_text_is_given_as_soon_as_it_is_safe(name, text, expected):
         ("harmony", USE, "<|channel|>final <|constrain|>json<|message|>", f" a{NEXT}{CALLS['harmony']}"),
     ],
 )
-def test_shaped_content_is_untouched(name, use, before, text):
-    assert read(DIALECTS[name], before + text, use, ANY) == content(text)
+def test_constrained_content_is_untouched(name, use, before, text):
+    assert read(FORMATS[name], before + text, use, ANY) == content(text)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -155,8 +155,8 @@ def test_any_jumble_is_read_alike_however_it_is_cut_and_keeps_its_text(name):
         pieces = [text, "§", "§", *rng.sample([*MARKERS, *' \n"\\{}[],;'], 4)]
         pieces += [text[:start] for start in starts[:2]] + [text[start:] for start in starts[2:]]
         jumble = "".join(rng.choices(pieces, k=6))
-        shape = rng.choice([None, ANY])
-        parts = read(DIALECTS[name], jumble, USE, shape, cuts=rng.choices(range(len(jumble)), k=5))
+        constraint = rng.choice([None, ANY])
+        parts = read(FORMATS[name], jumble, USE, constraint, cuts=rng.choices(range(len(jumble)), k=5))
         # An id or a header is a frame, whatever it has in it.
         if name in ("hermes", "llama") or (name != "harmony" and not text_of(parts, "call")):
             assert "".join(part.text for part in parts).count("§") == jumble.count("§")
@@ -175,11 +175,11 @@ def test_any_jumble_is_read_alike_however_it_is_cut_and_keeps_its_text(name):
 )
 def test_a_piece_takes_no_longer_after_much_text(name, start, unit):
     def seconds(length):
-        reader = DIALECTS[name].new_parser("", USE, None)
-        reader.push(start + unit * (length // len(unit)))
+        parser = FORMATS[name].new_parser("", USE, None)
+        parser.push(start + unit * (length // len(unit)))
         began = time.process_time()
         for _ in range(1000):
-            reader.push(unit)
+            parser.push(unit)
         return time.process_time() - began
 
     assert seconds(100_000) < 5 * seconds(0) + 0.01

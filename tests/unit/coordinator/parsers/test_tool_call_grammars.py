@@ -1,4 +1,4 @@
-"""Whatever a grammar lets a model write, the reader must make a valid answer of it."""
+"""Checks that the parser makes a valid completion of whatever a grammar lets a model write."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from layerline.errors import LayerlineError
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
 from layerline_coordinator.parsers.detection import detect_output_format
 from layerline_coordinator.structured_output.grammar_builder import grammar_of
-from support.dialects import (
+from support.output_formats import (
     CONTROLS,
     MARKERS,
     SIGNS,
@@ -60,13 +60,13 @@ LURES = {
 }
 
 
-def walks(name, special, use, shape):
-    dialect = detect_output_format(SIGNS[name], CONTROLS if special else {})
-    made, rng = matcher(dialect.grammar("", use, shape), special), random.Random(0)
+def walks(name, special, use, constraint):
+    output_format = detect_output_format(SIGNS[name], CONTROLS if special else {})
+    made, rng = matcher(output_format.grammar("", use, constraint), special), random.Random(0)
     lures = [*LURES[name], '"', '"}', '":1}', "}", "]", " ", "b"]
     for i in range(20):
         text = walk(made, rng, lures, MARKERS if i % 4 else ())
-        parts = read(dialect, text, use, shape)
+        parts = read(output_format, text, use, constraint)
         found = calls_of(parts)
         for tool, arguments in found:
             jsonschema.Draft202012Validator(SCHEMAS[tool]).validate(arguments)
@@ -94,29 +94,31 @@ def test_free_text_leads_to_no_invalid_call(name, special):
 
 
 @both
-@pytest.mark.parametrize("shape", [OBJECT, SPACED, BRACES], ids=lambda shape: shape.kind)
+@pytest.mark.parametrize("constraint", [OBJECT, SPACED, BRACES], ids=lambda constraint: constraint.kind)
 @pytest.mark.parametrize("name", CALLERS)
-def test_tools_and_a_shape_give_one_or_the_other(name, shape, special):
-    results = list(walks(name, special, ToolUse(TOOLS), shape))
+def test_tools_and_a_constraint_give_one_or_the_other(name, constraint, special):
+    results = list(walks(name, special, ToolUse(TOOLS), constraint))
     assert {bool(found) for found, _ in results} == {False, True}
     for found, content in results:
         if found:
             assert not content
-        elif shape is OBJECT:
+        elif constraint is OBJECT:
             assert isinstance(json.loads(content), dict)
         else:
-            assert re.fullmatch(SPACED.value if shape is SPACED else r'(\{+)("a")?\}+', content)
+            assert re.fullmatch(SPACED.value if constraint is SPACED else r'(\{+)("a")?\}+', content)
 
 
 @pytest.mark.parametrize("text", ['{"n": 1}', '{\n  "name": "Bob"\n}', '{"name": "get", "p": 1}', "{ }"])
-def test_llamas_calls_take_no_other_answer_away(text):
-    dialect = detect_output_format(SIGNS["llama"], {})
-    assert accepts(dialect.grammar("", ToolUse(TOOLS), OBJECT), text)
-    assert accepts(dialect.grammar("", ToolUse(TOOLS, parallel=False), None), text) == ("get" not in text)
+def test_llamas_calls_take_no_other_content_away(text):
+    output_format = detect_output_format(SIGNS["llama"], {})
+    assert accepts(output_format.grammar("", ToolUse(TOOLS), OBJECT), text)
+    assert accepts(output_format.grammar("", ToolUse(TOOLS, parallel=False), None), text) == (
+        "get" not in text
+    )
 
 
 @pytest.mark.parametrize("marker", ["<think>", "<tool_call>"])
-def test_a_shape_cannot_begin_with_the_spelling_of_a_control_token(marker):
+def test_a_constraint_cannot_begin_with_the_spelling_of_a_control_token(marker):
     grammar = detect_output_format(SIGNS["hermes"], CONTROLS).grammar(
         "", ToolUse(TOOLS), OutputConstraint("regex", ".*")
     )
@@ -129,13 +131,13 @@ def test_a_shape_cannot_begin_with_the_spelling_of_a_control_token(marker):
 @pytest.mark.parametrize("name", CALLERS)
 def test_a_tools_name_stays_text(name):
     tool = Tool('é"|/.*/\\@a#\x7f🦙', None)
-    dialect, use = detect_output_format(SIGNS[name], {}), ToolUse([tool], required=True, parallel=False)
-    text = walk(matcher(dialect.grammar("", use, None)), random.Random(0), LURES[name])
-    assert calls_of(read(dialect, text, use)) == [(tool.name, {})]
+    output_format, use = detect_output_format(SIGNS[name], {}), ToolUse([tool], required=True, parallel=False)
+    text = walk(matcher(output_format.grammar("", use, None)), random.Random(0), LURES[name])
+    assert calls_of(read(output_format, text, use)) == [(tool.name, {})]
 
 
 @pytest.mark.parametrize(
-    ("shape", "good", "bad"),
+    ("constraint", "good", "bad"),
     [
         (OutputConstraint("json_schema", True), "[1, null]", "[1,]"),
         (OBJECT, json.dumps({"a": {"b": [1]}}, indent=4), "{" + "\n" * 3 + "}"),
@@ -153,9 +155,9 @@ def test_a_tools_name_stays_text(name):
         (OutputConstraint("grammar", 'root ::= x y\nx ::= "(" x? ")"\ny ::= "a" root?'), "(())a()a", "(()a"),
     ],
 )
-def test_a_shape_means_the_same_alone_and_after_reasoning(shape, good, bad):
-    thinking = detect_output_format(SIGNS["hermes"], {}).grammar("", None, shape)
-    for grammar, before in [(grammar_of(shape), ""), (thinking, ""), (thinking, "<think>a</think>\n\n")]:
+def test_a_constraint_means_the_same_alone_and_after_reasoning(constraint, good, bad):
+    thinking = detect_output_format(SIGNS["hermes"], {}).grammar("", None, constraint)
+    for grammar, before in [(grammar_of(constraint), ""), (thinking, ""), (thinking, "<think>a</think>\n\n")]:
         assert accepts(grammar, before + good)
         assert not accepts(grammar, before + bad)
 
@@ -189,7 +191,7 @@ def test_a_schema_cannot_turn_its_checks_off(schema):
         pytest.param("grammar", 'root ::= "a"\n' * 6000, "limited", id="long"),
     ],
 )
-def test_a_bad_shape_is_refused(kind, value, named):
+def test_a_bad_constraint_is_refused(kind, value, named):
     with pytest.raises(LayerlineError, match=named) as raised:
         grammar_of(OutputConstraint(kind, value))
     assert raised.value.reason == "InvalidRequest"

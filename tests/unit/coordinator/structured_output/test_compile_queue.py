@@ -1,4 +1,4 @@
-"""Whose grammar is compiled when, and who may use it afterwards."""
+"""Checks whose grammar is compiled when, and who may use it afterwards."""
 
 import asyncio
 from types import SimpleNamespace
@@ -48,7 +48,7 @@ async def test_a_compiled_grammar_serves_only_its_own_key_and_salt(tmp_path):
     own = ScopedGrammar(grammar_of(OutputConstraint("regex", "a+")), "key", "salt")
     await check_grammar(tokenizer, own)
     grammars = [own, own._replace(client="other"), own._replace(cache_salt="")]
-    answers = tokenizer.compute_masks(
+    results = tokenizer.compute_masks(
         [MaskRequest(key, grammar, [], [], 0) for key, grammar in enumerate(grammars)]
     )
-    assert [answer is not None for answer in answers] == [True, False, False]
+    assert [result is not None for result in results] == [True, False, False]

@@ -1,4 +1,4 @@
-"""Schemas as pydantic and zod write them, judged by jsonschema, pydantic and `re`."""
+"""Checks schemas as pydantic and zod write them, against jsonschema, pydantic and `re`."""
 
 import copy
 import datetime
@@ -27,7 +27,7 @@ from layerline_coordinator.structured_output.grammar_builder import grammar_of
 from layerline_coordinator.structured_output.regex import lookarounds
 from layerline_coordinator.structured_output.regex.lookarounds import without_assertions
 from layerline_coordinator.structured_output.regex.syntax import parse_pattern
-from support.dialects import SIGNS, accepts, byte_vocabulary, matcher, walk
+from support.output_formats import SIGNS, accepts, byte_vocabulary, matcher, walk
 
 LURES = ['"', "}", "]", ",", "1", "a", "A", ".", "@", "-", '"a"', "D"]
 
@@ -68,7 +68,7 @@ def compiled(schema):
 ID = "123e4567-e89b-42d3-a456-426614174000"
 EMAIL = r"^(?!\.)(?!.*\.\.)([\w'+.-]*)[\w+-]@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}$|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
-# A schema, a value that an answer must be able to have, and one that it must not.
+# Each case has a schema, a value that the output must be able to have, and one that it must not.
 ORDINARY = {
     "int64": (of(pydantic.conint(ge=-(2**63), le=2**63 - 1)), -1234567890123456789, 2**63),
     "an inexact bound": (of(pydantic.conint(ge=0, le=2**53 + 3)), 2**53, 2**53 + 4),
@@ -111,8 +111,8 @@ def test_an_ordinary_schema_is_enforced(name):
     assert not accepts(grammar, json.dumps(bad, ensure_ascii=False))
     rng, start = random.Random(0), matcher(grammar)
     for _ in range(5):
-        answer = json.loads(walk(start, rng, LURES))
-        jsonschema.validate(answer, schema, format_checker=jsonschema.FormatChecker())
+        output = json.loads(walk(start, rng, LURES))
+        jsonschema.validate(output, schema, format_checker=jsonschema.FormatChecker())
 
 
 UNENFORCEABLE = [
@@ -234,12 +234,12 @@ def test_only_the_repeated_items_of_sets_are_left_out_however_the_text_is_cut():
         "order": ["a", "a"],
         "groups": {"x": [[1], []], "y": None, "tags": []},
     }
-    answer = filtered(of(Sets), [written])
-    assert json.loads(answer) == expected and filtered(of(Sets), written) == answer
+    output = filtered(of(Sets), [written])
+    assert json.loads(output) == expected and filtered(of(Sets), written) == output
     jsonschema.validate(expected, of(Sets))
-    for end in range(len(answer)):
-        cut = filtered(of(Sets), answer[:end])
-        assert cut == answer[:end]
+    for end in range(len(output)):
+        cut = filtered(of(Sets), output[:end])
+        assert cut == output[:end]
 
 
 def test_a_set_that_is_left_too_small_is_an_error():

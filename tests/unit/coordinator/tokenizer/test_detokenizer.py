@@ -1,3 +1,5 @@
+"""Checks when decoded text is released, and where stop strings end it."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=2
 
 
 def stream(pieces, stop=(), *, strip=False, prefix=False):
-    """What each token releases, then what the flush does; and whether it stopped."""
+    """Returns what each token and then the flush releases, and whether the text stopped."""
     tokenizer = SimpleNamespace(token_bytes=pieces.__getitem__, adds_space_prefix=prefix)
     text = IncrementalDetokenizer(tokenizer, StopConditions(stop), strip_leading_space=strip)
     return [*map(text.push, range(len(pieces))), text.flush()], text.stopped

@@ -1,3 +1,5 @@
+"""Checks tokenizer files and chat templates that the user supplies in place of the GGUF's."""
+
 import codecs
 import json
 
@@ -20,7 +22,7 @@ TEMPLATE = "{% for m in messages %}\n{{ m.content }}{{ '\n' }}\n{% endfor %}\n{{
 
 
 def tokenizer_json(renamed=None, added=(), first=None):
-    """The tokenizer.json of `byte_level()`, but that it reads capitals as small letters."""
+    """Returns the tokenizer.json of `byte_level()`, changed to read capitals as small letters."""
     tokens = [(renamed or {}).get(token, token) for token in TOKENS]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(tokens)}, [("a", "b")]))
     backend.normalizer = tokenizers.normalizers.Lowercase()

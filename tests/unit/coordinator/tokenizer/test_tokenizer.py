@@ -1,3 +1,5 @@
+"""Checks the tokenizers that are built from a GGUF's metadata."""
+
 import time
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,4 +1,4 @@
-"""Chat templates with their dialects, a vocabulary of bytes, and ways to try readers and grammars on them."""
+"""Offers templates with their output formats, a vocabulary of bytes, and ways to try parsers and grammars."""
 
 import json
 import re
@@ -30,7 +30,7 @@ _NAMED = (
     "[TOOL_CALLS]{{ c.function.name }}ID[ARGS]{{ c.function.arguments | tojson }}{% endfor %}</s>{% endfor %}"
 )
 MADE_UP = {"named": _NAMED.replace("ID", ""), "named with ids": _NAMED.replace("ID", "[CALL_ID]{{ c.id }}")}
-# Only what tells each dialect, for tests that render nothing.
+# These are just enough of a template to detect each format, for tests that render nothing.
 SIGNS = {
     "plain": "",
     "hermes": 'tools <tool_call>{"name" <think>',
@@ -74,6 +74,8 @@ TOOLS = [WEATHER, TREE, NOW]
 
 
 class Family:
+    """Holds one model family's chat template and the output format that is detected from it."""
+
     def __init__(self, name):
         self.source = MADE_UP.get(name) or (public_data("templates") / f"{PUBLISHED[name]}.jinja").read_text()
         self.output_format = detect_output_format(self.source, {})
@@ -91,7 +93,7 @@ class Family:
         return text + self.output_format.opening(text, effort, has_tools=bool(tools))
 
     def written(self, tools=None, content=None, reasoning=None, calls=()):
-        """The prompt, and what a model would write after it if it wrote as its template does."""
+        """Returns the prompt, and what a model would write after it if it wrote as its template does."""
         prompt = self.prompt(tools)
         message = {"role": "assistant", "content": content, "tool_calls": [call(*each) for each in calls]}
         if reasoning:
@@ -109,6 +111,7 @@ def call(name, arguments, call_id="call_of_another_server"):
 
 
 def joined(parts):
+    """Joins neighbouring parts of one kind, so that the result does not show where the text was cut."""
     whole = []
     for part in parts:
         assert part.text
@@ -118,15 +121,15 @@ def joined(parts):
     return whole
 
 
-def read(dialect, text, use=None, shape=None, prompt="", cuts=()):
-    """Also checks that the text gives the same when whole, cut at `cuts`, and in single characters."""
+def read(output_format, text, use=None, constraint=None, prompt="", cuts=()):
+    """Parses a text, and checks that it gives the same whole, cut at `cuts`, and in single characters."""
     results = []
     for places in ((), sorted(cuts), range(len(text))):
-        reader = dialect.new_parser(prompt, use, shape)
-        if reader is None:
+        parser = output_format.new_parser(prompt, use, constraint)
+        if parser is None:
             return [OutputPart("content", text)] if text else []
-        parts = [part for a, b in pairwise([0, *places, len(text)]) for part in reader.push(text[a:b])]
-        results.append(joined(parts + reader.finish()))
+        parts = [part for a, b in pairwise([0, *places, len(text)]) for part in parser.push(text[a:b])]
+        results.append(joined(parts + parser.finish()))
     assert results[0] == results[1] == results[2]
     return results[0]
 
@@ -140,6 +143,8 @@ def calls_of(parts):
 
 
 class _Bytes:
+    """Presents to llguidance a vocabulary with one token for each byte and one for each marker."""
+
     tokens = [*SPELLINGS, b"</s>"]
     eos_token_id = EOS
     bos_token_id = None
@@ -157,7 +162,10 @@ def byte_vocabulary(special=False):
 
 
 def matcher(grammar, special=False):
-    """With `special`, markers are control tokens. Without, they are tokens that spell text."""
+    """Compiles a grammar.
+
+    With `special`, markers are control tokens, and otherwise tokens that spell text.
+    """
     made = LLMatcher(byte_vocabulary(special), grammar, log_level=0)
     assert not made.is_error(), made.get_error()
     return made
@@ -174,7 +182,7 @@ def accepts(grammar, text, special=False):
 
 
 def walk(made, random, lures, markers=()):
-    """A whole answer, of random tokens and of as much of random lures as the grammar allows."""
+    """Returns a whole output, made of random tokens and of as much of random lures as the grammar allows."""
     made, tokens = made.deep_copy(), []
     for _ in range(3000):
         if made.is_accepting() and (made.is_stopped() or random.random() < 0.15):
