@@ -7,9 +7,11 @@ CLUSTER = ClusterRef("team", "smol", "uid-1")
 
 
 class FakeKube:
+    """Has the methods of `KubeClient` over a dictionary. `children` is a real `ChildClient` on top of it."""
+
     def __init__(self):
         self.objects = {}
-        self.graces = {}  # with which each name was deleted
+        self.graces = {}  # This has the grace period with which each name was deleted.
         self.children = ChildClient(self, CLUSTER)
 
     async def get(self, kind, namespace, name):

@@ -1,4 +1,4 @@
-"""The rollout's real decisions over replicas that only pretend to load."""
+"""Runs the real rollout policy over replicas that only pretend to load."""
 
 from layerline.errors import Problem
 from layerline.spec.cluster import parse_spec
@@ -9,17 +9,20 @@ from layerline_operator.state.records import StoredCluster
 from layerline_operator.state.replica_template import build_replica_template
 from support.fake_kube import CLUSTER
 
-IMAGES = OperatorConfig("operator:1", "shard:1")
+CONFIG = OperatorConfig("operator:1", "shard:1")
 CHECK_FAILED = Problem(reason="CheckFailed", message="it gave no answer")
 
 
-class Fleet:
-    """A model is known by its name. One that starts with `bad` fails, and one with `missing` is not found."""
+class RolloutCluster:
+    """A resource whose models are known by name, and which starts out serving `a`.
+
+    A model whose name starts with `bad` fails its check, and one that starts with `missing` is not found.
+    """
 
     def __init__(self, replicas=1, **policy):
         self.stored, self.policy, self.replicas = StoredCluster(), policy, replicas
-        self.serves = {}  # by replica, the model that it has loaded
-        self.failing = set()  # pairs of a replica and a model
+        self.serves = {}  # This has the model that each replica has loaded.
+        self.failing = set()  # Each pair is a replica and a model that fails on it.
         self.events = []
         self.edit("a")
         self.settle()
@@ -31,10 +34,8 @@ class Fleet:
         document = {"model": {"uri": f"hf://org/{self.model}"}, "shards": [{"name": "a"}]}
         self.spec = parse_spec(document | {"replicas": self.replicas, "rollout": self.policy})
         self.source = "Broken" if self.model.startswith("missing") else "Pinned"
-        blueprint = build_replica_template(
-            CLUSTER, self.spec, IMAGES, rollout.templates_to_reuse(self.stored)
-        )
-        self._store(rollout.begin(self.stored, self.spec, blueprint, "t"))
+        template = build_replica_template(CLUSTER, self.spec, CONFIG, rollout.templates_to_reuse(self.stored))
+        self._store(rollout.begin(self.stored, self.spec, template, "t"))
         return self
 
     def promote(self):
@@ -47,23 +48,23 @@ class Fleet:
     @property
     def models(self):
         """What each replica that stays is to serve."""
-        return [self.model_of(slot) for slot in self.stored.replicas.values() if not slot.retiring]
+        return [self.model_of(state) for state in self.stored.replicas.values() if not state.retiring]
 
     @property
     def available(self):
-        return sum(slot.arrived and not slot.retiring for slot in self.stored.replicas.values())
+        return sum(state.arrived and not state.retiring for state in self.stored.replicas.values())
 
     @property
     def routes(self):
         return routes(self.stored, self.spec, {index: f"r{index}" for index in self.serves})
 
-    def model_of(self, slot):
-        return self.stored.blueprints[slot.blueprint].choices["model"]["uri"].removeprefix("hf://org/")
+    def model_of(self, state):
+        return self.stored.blueprints[state.blueprint].choices["model"]["uri"].removeprefix("hf://org/")
 
     def step(self, slow=()):
-        """One pass, in which every replica but the `slow` ones gets as far as it can."""
-        sightings = {i: self._sight(i, slot, i in slow) for i, slot in self.stored.replicas.items()}
-        self._store(rollout.advance(self.stored, self.spec, self.source, sightings, "t"))
+        """Runs one reconcile, in which every replica but the `slow` ones gets as far as it can."""
+        observations = {i: self._observe(i, state, i in slow) for i, state in self.stored.replicas.items()}
+        self._store(rollout.advance(self.stored, self.spec, self.source, observations, "t"))
         return self
 
     def settle(self):
@@ -73,12 +74,12 @@ class Fleet:
                 return self
         raise AssertionError("it never comes to rest")
 
-    def _sight(self, index, slot, slow):
-        model, strategy = self.model_of(slot), self.strategy
-        if slot.retiring and not slow:
+    def _observe(self, index, state, slow):
+        model, strategy = self.model_of(state), self.strategy
+        if state.retiring and not slow:
             self.serves.pop(index, None)
             return rollout.RolloutObservation(gone=True)
-        moves = not (slow or slot.retiring or (strategy.frozen and slot.blueprint != strategy.baseline))
+        moves = not (slow or state.retiring or (strategy.frozen and state.blueprint != strategy.baseline))
         fails = moves and (model.startswith("bad") or (index, model) in self.failing)
         if moves and not fails:
             self.serves[index] = model
@@ -86,5 +87,5 @@ class Fleet:
         return rollout.RolloutObservation(index in self.serves, there, there, CHECK_FAILED if fails else None)
 
     def _store(self, stored):
-        self.events += [notice.reason for notice in rollout.transition_events(self.stored, stored)]
+        self.events += [event.reason for event in rollout.transition_events(self.stored, stored)]
         self.stored = stored

@@ -12,8 +12,8 @@ from support.world import World, until
 NAME = "smol"
 NODE_MIB = 16384
 PROCESS_MIB = 150
-HOST_MIB = 900  # that the process for a card takes
-CARDS_MIB = {"tiny": 300, "small": 1024, "large": 4096}  # by the label of their nodes
+HOST_MIB = 900  # A GPU's process takes this much host memory.
+CARDS_MIB = {"tiny": 300, "small": 1024, "large": 4096}  # The keys are the labels of the GPUs' nodes.
 
 
 def group(name, mib=None, count=1, card=None, **fields):
@@ -28,12 +28,12 @@ def group(name, mib=None, count=1, card=None, **fields):
 
 
 def layers(count):
-    """The model that has so many layers of 100 MiB."""
+    """Returns `spec.model` for a model with this many layers of 100 MiB."""
     return {"uri": f"hf://some/{count}"}
 
 
 class SizedWorld(World):
-    """Has one resource. `defaults` stand for a LimitRange, and `full` for a quota that has no room."""
+    """A world with one resource. `defaults` stands for a LimitRange, and `full` for a quota with no room."""
 
     def __init__(self):
         super().__init__()
@@ -50,7 +50,7 @@ class SizedWorld(World):
         self.created, self.deleted, body = [], [], self.objects[KIND, NAME]
         metadata = body["metadata"] | {"generation": body["metadata"]["generation"] + 1}
         self.objects[KIND, NAME] = body | {"spec": body["spec"] | fields, "metadata": metadata}
-        self.fleet.wake(NAME)
+        self.manager.wake(NAME)
         return await self.settled()
 
     async def settled(self):
@@ -76,7 +76,7 @@ class SizedWorld(World):
         return [body for body in bodies if body["metadata"]["labels"][ROLE_LABEL] == role]
 
     def requests(self):
-        """In MiB, by group."""
+        """Returns the shard pods' memory requests in MiB, by group."""
         return {pod["metadata"]["labels"][GROUP_LABEL]: _mib(pod, "requests") for pod in self.pods()}
 
     async def dry_run(self, body):

@@ -21,11 +21,15 @@ from layerline_operator.manifests.base_pod import OperatorConfig
 from support.fake_kube import FakeKube
 from support.planning import LOCATION, model, state
 
-PATIENCE = 60  # only a failing test waits this long
+TIMEOUT_SECONDS = 60  # Only a failing test waits this long.
 
 
 class World(FakeKube):
-    """A pod runs as soon as it is made, and its address is its name."""
+    """A cluster in which a pod runs as soon as it is created, and has its name for an address.
+
+    `hangs` names the kind of call that never returns for a resource called `stuck`. The next call to each
+    address in `failing` fails.
+    """
 
     def __init__(self):
         super().__init__()
@@ -33,7 +37,7 @@ class World(FakeKube):
         self.coordinators = {}
         self.hangs, self.hanging, self.failing = None, threading.Event(), set()
         lease = SimpleNamespace(acquire=_nothing, keep=asyncio.Event().wait, release=_nothing)
-        self.fleet = Manager(self, lease, OperatorConfig(operator="operator", shard="shard"))
+        self.manager = Manager(self, lease, OperatorConfig(operator="operator", shard="shard"))
 
     def add(self, name):
         self.objects[KIND, name] = {
@@ -41,7 +45,7 @@ class World(FakeKube):
             "metadata": {"namespace": "team", "name": name, "uid": name, "generation": 1},
             "spec": {"model": {"uri": "hf://some/model"}, "shards": [{"name": "all", "count": 2}]},
         }
-        self.fleet.add(ClusterRef("team", name, name))
+        self.manager.add(ClusterRef("team", name, name))
 
     def is_ready(self, name):
         return self.objects[KIND, name].get("status", {}).get("phase") == "Ready"
@@ -49,7 +53,8 @@ class World(FakeKube):
     def shards(self):
         return [address for address in self.dialled if "-all-" in address]
 
-    async def passes(self, count):
+    async def reconciles(self, count):
+        """Waits until the operator has asked a shard for its state `count` more times."""
         shard = self.shards()[0]
         wanted = self.asked[shard] + count
         await until(lambda: self.asked[shard] >= wanted)
@@ -95,8 +100,8 @@ class World(FakeKube):
         return state(shard, 600)
 
 
-class Peer:
-    """In the place of a connection to a shard or a coordinator."""
+class FakeConnection:
+    """Stands in for the gRPC client of a shard or a coordinator."""
 
     def __init__(self, world, address):
         self._world, self._address = world, address
@@ -129,7 +134,7 @@ class Peer:
         self._change(routing=routing)
         pod = self._world.objects["Pod", self._address.partition(":")[0]]
         pod["status"]["conditions"] = [{"type": "Ready", "status": str(routing.open)}]
-        self._world.fleet.wake(pod["metadata"]["labels"][CLUSTER_LABEL])
+        self._world.manager.wake(pod["metadata"]["labels"][CLUSTER_LABEL])
 
     async def apply(self, directive):
         directive = directive.upgrade.directive if directive.upgrade else directive
@@ -158,24 +163,24 @@ async def _nothing():
 
 
 async def until(check):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT_SECONDS):
         while not check():
             await asyncio.sleep(0.005)
 
 
 @asynccontextmanager
 async def operated(world, monkeypatch):
-    """Runs the world's operator, with no pause between its passes."""
+    """Runs the world's operator, with almost no pause between its reconciles."""
     for module, client in (
         (shard_connections, ShardClient),
         (coordinator_pods, CoordinatorClient),
         (rollout_check, CoordinatorClient),
     ):
-        monkeypatch.setattr(module, client.__name__, lambda address: Peer(world, address))
+        monkeypatch.setattr(module, client.__name__, lambda address: FakeConnection(world, address))
     monkeypatch.setattr(source_pods, "ask_source", world.ask_source)
     for name, value in (("_PAUSE_SECONDS", {}), ("_RESTING_SECONDS", 0.005), ("_LEAST_PAUSE_SECONDS", 0)):
         monkeypatch.setattr(reconcile_loop, name, value)
-    running = asyncio.create_task(world.fleet.run())
+    running = asyncio.create_task(world.manager.run())
     try:
         yield world
     finally:

@@ -41,7 +41,7 @@ class ImagePrePuller:
             if (pod.node, pod.image) not in missing:
                 await self._children.write_off(pod)
         for node, image in missing - {(pod.node, pod.image) for pod in pods}:
-            puller = prepull_template(self._cluster, needs[node, image], str(node), self._config)
-            if await self._children.create(puller):
+            template = prepull_template(self._cluster, needs[node, image], str(node), self._config)
+            if await self._children.create(template):
                 self._done.add((node, image))  # A quota with no room for the pod must not stop the rollout.
         return not missing

@@ -17,7 +17,7 @@ CLIENTS = KeyOverrides(digests={"api": frozenset([digest_of(b"friend")])})
 
 
 class KeyedWorld(SizedWorld):
-    """Has no room for a second coordinator, so the first stays and goes by what it was last told."""
+    """A world with no room for a second coordinator, so the first stays and keeps what it was last told."""
 
     def __init__(self):
         super().__init__()
@@ -35,14 +35,14 @@ class KeyedWorld(SizedWorld):
         return await super().get(kind, namespace, name)
 
     async def set_security(self, security):
-        """Returns whether the edit has been observed after a few passes."""
+        """Returns whether the edit has been observed after a few reconciles."""
         body = self.objects[KIND, NAME]
         generation = body["metadata"]["generation"] + 1
         self.objects[KIND, NAME] = body | {
             "spec": body["spec"] | {"security": security},
             "metadata": body["metadata"] | {"generation": generation},
         }
-        self.fleet.wake(NAME)
+        self.manager.wake(NAME)
         await until(lambda: self.condition("Ready")["observedGeneration"] == generation)
         return self.status["observedGeneration"] == generation
 
@@ -67,7 +67,7 @@ async def world(monkeypatch):
         yield world
 
 
-async def test_an_order_whose_answer_was_lost_is_taken_back_with_its_edit(world):
+async def test_an_override_whose_reply_was_lost_is_taken_back_with_its_edit(world):
     await world.start(shards=[group("a", 2000)], security=KEYED)
     world.reply = LayerlineError(UNREACHABLE, "too late")
     assert not await world.set_security({})
@@ -78,7 +78,7 @@ async def test_an_order_whose_answer_was_lost_is_taken_back_with_its_edit(world)
     assert world.told == KeyOverrides()
 
 
-async def test_a_coordinator_that_takes_no_orders_has_none_to_take_back(world):
+async def test_a_coordinator_that_takes_no_overrides_has_none_to_take_back(world):
     world.reply = LayerlineError("PeerFailed", "no such method")
     await world.start(shards=[group("a", 2000)])
     assert not await world.set_security(KEYED)

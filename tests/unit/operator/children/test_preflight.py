@@ -1,4 +1,4 @@
-"""The whole operator, over pods in memory: which edits it refuses unseen, and what shards request.
+"""Which edits the whole operator refuses before it touches a pod, and which requests it chooses.
 
 The model has eight layers of 100 MiB and 4 MiB of KV each, and a CPU shard takes about 215 MiB besides.
 """
@@ -43,10 +43,10 @@ async def world(monkeypatch):
 
 async def restart_operator(world):
     world.created, world.deleted = [], []
-    world.fleet.remove(NAME)
-    await until(lambda: not world.fleet.resources())
+    world.manager.remove(NAME)
+    await until(lambda: not world.manager.resources())
     del world.objects[KIND, NAME]["status"]
-    world.fleet.add(ClusterRef("team", NAME, NAME))
+    world.manager.add(ClusterRef("team", NAME, NAME))
     await world.settled()
     await asyncio.sleep(0.05)
 
@@ -103,7 +103,7 @@ async def test_an_edit_that_cannot_fit_is_refused_before_a_pod_is_touched(world,
         ({"shards": [group("a", 2000)], "limits": {"maxTotalTokens": 9999}}, "InvalidSpec"),
     ],
 )
-async def test_so_is_one_that_no_memory_would_mend(world, edit, reason):
+async def test_an_edit_that_no_memory_would_mend_is_refused_before_a_pod_is_touched(world, edit, reason):
     await world.start(shards=PAIR)
     await world.edit(**edit)
     assert (world.condition("Ready")["reason"], world.deleted, world.created) == (reason, [], [])
@@ -153,7 +153,7 @@ async def test_a_card_is_judged_as_soon_as_its_pod_answers(world):
 
 @pytest.mark.parametrize("seed", range(6))
 async def test_the_forecast_agrees_with_what_the_pods_then_show(world, monkeypatch, seed):
-    """The judge is the control loop, on a new resource of the same spec."""
+    """The reference is what the control loop makes of a new resource with the same spec."""
     chance = random.Random(seed)
     sizes = [chance.randrange(330, 800, 104) for _ in range(chance.randint(2, 3))]
     spec = {"shards": [group(name, mib) for name, mib in zip("abc", sizes, strict=False)]}
@@ -247,7 +247,7 @@ async def test_a_model_too_large_for_a_limit_ranges_default_is_refused_until_tha
     assert (await world.edit(rollout={"retry": 1}))["phase"] == "Ready"
 
 
-async def test_so_is_the_first_model_of_a_resource(world):
+async def test_a_first_model_too_large_for_a_limit_ranges_default_is_refused_until_that_is_raised(world):
     world.defaults = {"requests": {"memory": "1500Mi"}, "limits": {"memory": "1500Mi"}}
     await world.start(shards=[group("a")], model=layers(20))
     assert world.condition("Ready")["reason"] == "ModelDoesNotFit"
@@ -261,7 +261,7 @@ async def test_a_group_with_no_memory_and_impossible_layers_says_so(world):
 
 
 async def start_as_the_last_release(world, monkeypatch, **spec):
-    """Its shard pods were not told their request, and so planned by their limit or their node."""
+    """Starts with shard pods that are not told their request, and so plan by their limit or their node."""
     body = shard_body
 
     def untold(*arguments):

@@ -25,14 +25,14 @@ async def store_with(text, name="smol-plan"):
 
 async def test_a_rollout_survives_the_config_map():
     spec = parse_spec({"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a", "count": 2}]})
-    blueprint = build_replica_template(CLUSTER, spec, OperatorConfig("operator:1", "shard:1"))
+    template = build_replica_template(CLUSTER, spec, OperatorConfig("operator:1", "shard:1"))
     stored = rollout.begin(
-        StoredCluster(replicas={3: ReplicaState(blueprint=blueprint.id)}), spec, blueprint, "t"
+        StoredCluster(replicas={3: ReplicaState(blueprint=template.id)}), spec, template, "t"
     )
     store = StateStore(CLUSTER, FakeKube().children)
     await store.save(stored)
     loaded = await store.load()
-    assert (loaded, loaded.target.id, loaded.target.spec) == (stored, blueprint.id, spec)
+    assert (loaded, loaded.target.id, loaded.target.spec) == (stored, template.id, spec)
 
 
 async def test_plans_too_large_for_a_config_map_are_packed():
@@ -58,7 +58,7 @@ async def test_a_later_or_a_damaged_state_is_refused_and_left_alone(text):
 
 
 async def test_version_2_loses_its_keys_to_the_spec_and_keeps_its_pods():
-    """The sample is 6327d47's: a rollout that changed only the Secret has failed, and the old one is back."""
+    """Release 6327d47 wrote the sample, after it had rolled back an edit that changed only the Secret."""
     sample = json.loads((Path(__file__).parent / "samples/state-2.json").read_text())
     _, store = await store_with(json.dumps(sample["state"]))
     stored, specs = await store.load(), [parse_spec(spec) for spec in sample["specs"]]
@@ -67,12 +67,12 @@ async def test_version_2_loses_its_keys_to_the_spec_and_keeps_its_pods():
     ]
     assert "api-keys" not in stored.model_dump_json()
 
-    drafted = build_replica_template(
+    built = build_replica_template(
         CLUSTER, specs[1], OperatorConfig("operator:2", "shard:2"), rollout.templates_to_reuse(stored)
     )
-    stored = rollout.begin(stored, specs[1], drafted, "t")
+    stored = rollout.begin(stored, specs[1], built, "t")
     assert (stored.rollout.number, stored.rollout.failure) == (2, None)
     assert (
-        stored.blueprints.keys() == {stored.stable} == {slot.blueprint for slot in stored.replicas.values()}
+        stored.blueprints.keys() == {stored.stable} == {state.blueprint for state in stored.replicas.values()}
     )
     assert rollout.undo_patch(stored, specs[1]) == []

@@ -1,4 +1,4 @@
-"""Real tasks, passes and planning for several resources, over an API server and pods in memory."""
+"""Runs the real reconcile loops of several resources, over an API server and pods in memory."""
 
 import asyncio
 import threading
@@ -7,7 +7,7 @@ import pytest
 
 from layerline.control import loop
 from layerline_operator.controller import reconcile_loop
-from support.world import PATIENCE, World, operated, until
+from support.world import TIMEOUT_SECONDS, World, operated, until
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ async def test_resources_that_plan_for_long_hold_up_no_other(world, monkeypatch)
     def slowly(observed, *arguments, **named):
         if observed.desired.members[0].name.startswith("stuck") and not (may_finish.is_set() or given_up):
             planning.append(observed)
-            if not may_finish.wait(PATIENCE):
+            if not may_finish.wait(TIMEOUT_SECONDS):
                 given_up.append(observed)
         return decide(observed, *arguments, **named)
 
@@ -54,9 +54,9 @@ async def test_at_rest_nothing_is_written_or_dialled(world, monkeypatch):
     monkeypatch.setattr("layerline_operator.children.client._RECHECK_SECONDS", 0)
     world.add("plain")
     await until(lambda: world.is_ready("plain"))
-    await world.passes(2)
+    await world.reconciles(2)
     writes = list(world.writes)
-    await world.passes(5)
+    await world.reconciles(5)
     assert world.writes == writes
     assert list(world.dialled.values()) == [1, 1, 1]
 
@@ -75,9 +75,9 @@ async def test_connections_end_with_their_pods_and_with_the_resource(world):
     first = set(world.open)
     for address in list(world.dialled):
         await world.delete("Pod", "team", address.partition(":")[0])
-    world.fleet.wake("plain")
+    world.manager.wake("plain")
     await until(lambda: len(world.open) == 3 and not first & world.open)
-    world.fleet.remove("plain")
+    world.manager.remove("plain")
     await until(lambda: not world.open)
 
 
@@ -85,26 +85,26 @@ async def test_connections_end_with_their_pods_and_with_the_resource(world):
 async def test_a_task_that_has_just_been_woken_can_be_stopped(world, monkeypatch, turns):
     world.add("plain")
     await until(lambda: world.is_ready("plain"))
-    monkeypatch.setattr(reconcile_loop, "_RESTING_SECONDS", 10 * PATIENCE)
-    await asyncio.sleep(0.05)  # so that it is most likely resting
-    world.fleet.wake("plain")
+    monkeypatch.setattr(reconcile_loop, "_RESTING_SECONDS", 10 * TIMEOUT_SECONDS)
+    await asyncio.sleep(0.05)  # The task is then most likely pausing.
+    world.manager.wake("plain")
     for _ in range(turns):
         await asyncio.sleep(0)
-    world.fleet.remove("plain")
-    await until(lambda: not world.fleet.resources())
+    world.manager.remove("plain")
+    await until(lambda: not world.manager.resources())
 
 
-async def test_a_large_fleet_is_looked_at_less_often_but_an_event_counts_at_once(world, monkeypatch):
+async def test_many_resources_are_reconciled_less_often_but_an_event_counts_at_once(world, monkeypatch):
     world.add("plain")
     await until(lambda: world.is_ready("plain"))
-    await world.passes(2)
+    await world.reconciles(2)
     monkeypatch.setattr("layerline_operator.controller.manager._MAX_RESOURCES_AT_FULL_RATE", 1e-9)
-    await asyncio.sleep(0.02)  # a pause that began before
+    await asyncio.sleep(0.02)  # This lets a pause end that began before the change.
     shard = world.shards()[0]
     asked = world.asked[shard]
     await asyncio.sleep(0.1)
     assert world.asked[shard] <= asked + 1
     await world.delete("Pod", "team", shard.partition(":")[0])
     world.writes.clear()
-    world.fleet.wake("plain")
+    world.manager.wake("plain")
     await until(lambda: "Pod" in dict(world.writes))

@@ -1,3 +1,5 @@
+"""Two operators contend for the Lease, and never both lead."""
+
 import asyncio
 import copy
 
@@ -8,7 +10,7 @@ SECONDS = 0.6
 
 
 class LeaseStore:
-    """The API server's optimistic locking, for one object."""
+    """Stores one object under the API server's optimistic locking."""
 
     def __init__(self):
         self.lease, self.version = None, 0
@@ -33,7 +35,9 @@ class LeaseStore:
         self.lease = body | {"metadata": {"resourceVersion": self.version}}
 
 
-class Cable:
+class CuttableConnection:
+    """Passes calls on to the store until `cut` is set."""
+
     def __init__(self, store):
         self.store, self.cut = store, False
 
@@ -45,19 +49,19 @@ class Cable:
 
 async def test_a_leader_that_is_cut_off_stands_down_before_the_other_takes_over():
     store, history = LeaseStore(), []
-    cables = {name: Cable(store) for name in "ab"}
+    connections = {name: CuttableConnection(store) for name in "ab"}
 
     async def contend(name):
-        lease = Lease(cables[name], "ns", name, SECONDS)
+        lease = Lease(connections[name], "ns", name, SECONDS)
         await lease.acquire()
         history.append(f"{name} leads")
         await lease.keep()
         history.append(f"{name} stands down")
 
-    tasks = [asyncio.create_task(contend(name)) for name in cables]
+    tasks = [asyncio.create_task(contend(name)) for name in connections]
     await asyncio.sleep(2 * SECONDS)
     assert history == ["a leads"]
-    cables["a"].cut = True
+    connections["a"].cut = True
     async with asyncio.timeout(30):
         while len(history) < 3:
             await asyncio.sleep(0.01)

@@ -11,12 +11,12 @@ from support.fake_kube import CLUSTER, FakeKube
 TEMPLATE = pod_template(CLUSTER, "shard", "all", {"spec": {"containers": [{"name": "shard"}]}})
 
 
-class Lagging(FakeKube):
-    """Its cache is always as far behind as the request allows."""
+class LaggingKube(FakeKube):
+    """An API server whose cache is always as far behind as the request allows."""
 
     def __init__(self):
         super().__init__()
-        self.history, self.exact_lists = [[]], 0
+        self.history, self.num_consistent_lists = [[]], 0
         self.answer, self.cache_is_stuck = lambda: asyncio.sleep(0), False
 
     async def create(self, body):
@@ -31,25 +31,25 @@ class Lagging(FakeKube):
     async def select(self, kind, namespace, labels, not_older_than=None):
         if not_older_than and self.cache_is_stuck:
             raise ApiRefusal(504, "Too large resource version")
-        self.exact_lists += not not_older_than
+        self.num_consistent_lists += not not_older_than
         return self.history[int(not_older_than or -1)]
 
 
 @pytest.fixture
 async def kube():
-    kube = Lagging()
+    kube = LaggingKube()
     await kube.children.create(TEMPLATE)
     return kube
 
 
-async def test_new_pods_and_events_are_seen_without_an_exact_list(kube):
+async def test_new_pods_and_events_are_seen_without_a_consistent_list(kube):
     await kube.children.create(TEMPLATE)
     first, second = await kube.children.pods()
     await kube.delete("Pod", "team", first.name)
     kube.children.freshness.note_version("3")
     kube.children.invalidate_pods()
     assert await kube.children.pods() == [second]
-    assert kube.exact_lists == 0
+    assert kube.num_consistent_lists == 0
 
 
 async def test_a_pod_whose_creation_was_not_answered_is_seen(kube):

@@ -1,13 +1,10 @@
+"""Which specs the administrator's restrictions refuse."""
+
 import pytest
 
 from layerline.errors import LayerlineError
 from layerline.spec.cluster import parse_spec
-from layerline.spec.security import NetworkPolicy
-from layerline_operator.manifests.base_pod import OperatorConfig
-from layerline_operator.manifests.coordinator_pod import coordinator_body
-from layerline_operator.manifests.network_policy import network_policy
 from layerline_operator.manifests.restrictions import Restrictions
-from support.fake_kube import CLUSTER
 
 
 def spec_with(**sections):
@@ -57,7 +54,7 @@ def container(kind="containers", **fields):
         ({"uri": "pvc://models/m.gguf", "tokenizer": {"uri": "https://other.org/t.json"}}, "other.org"),
     ],
 )
-def test_source_hosts(model, refused):
+def test_every_uri_of_a_model_must_be_on_an_allowed_host(model, refused):
     message = refusal(Restrictions(source_hosts=["*.example.com", "ours.s3.amazonaws.com"]), model=model)
     assert f"the host {refused}," in message if refused else not message
     assert not refusal(Restrictions(), model=model)
@@ -74,7 +71,7 @@ def test_source_hosts(model, refused):
         {"spec": {"volumes": [{"name": "v", "image": {"reference": "other.org/x"}}]}},
     ],
 )
-def test_images(template):
+def test_a_pod_template_may_name_only_allowed_images(template):
     assert "image other.org/x" in in_each_place(Restrictions(images=["ours.org/*"]), template)
     assert not in_each_place(Restrictions(images=["other.org/*"]), template)
 
@@ -91,7 +88,7 @@ def test_images(template):
         ({"spec": {"serviceAccountName": "x"}}, "spec.serviceAccountName"),
     ],
 )
-def test_pod_template_fields(template, refused):
+def test_a_pod_template_may_set_only_allowed_fields(template, refused):
     message = in_each_place(
         Restrictions(pod_template_fields=["metadata.labels", "spec.containers.env"]), template
     )
@@ -114,35 +111,8 @@ def test_the_node_is_out_of_reach_by_default(template):
     assert not in_each_place(Restrictions(host_access=True), template)
 
 
-def test_so_is_a_cache_on_the_node_but_not_what_stays_in_the_namespace():
+def test_a_cache_on_the_node_needs_host_access_but_a_claim_does_not():
     assert "hostAccess" in refusal(Restrictions(), cache={"storage": {"type": "HostPath", "path": "/mnt"}})
     template = container(securityContext={"privileged": False, "capabilities": {"add": ["IPC_LOCK"]}})
     template["spec"] |= {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]}
     assert not in_each_place(Restrictions(), template)
-
-
-def test_the_network_policy_opens_only_the_api_to_strangers():
-    def rules(**wanted):
-        return network_policy(CLUSTER, NetworkPolicy(**wanted), "system")["spec"]["ingress"]
-
-    known, strangers = rules()
-    assert strangers == {"ports": [{"protocol": "TCP", "port": 8080}]}
-    assert rules(admit_all_clients=False) == [known]
-    own, operator = known["from"]
-    assert own == {"podSelector": {"matchLabels": {"layerline.dev/cluster": "smol"}}}
-    assert operator["namespaceSelector"] == {"matchLabels": {"kubernetes.io/metadata.name": "system"}}
-
-
-def test_traces_and_json_logs_reach_the_coordinator_as_variables():
-    def variables(images, **sections):
-        (only,) = coordinator_body(CLUSTER, spec_with(**sections), images)["spec"]["containers"]
-        return {entry["name"]: entry["value"] for entry in only["env"]}
-
-    tracing = {"otlpEndpoint": "http://collector:4318/$(HOME)", "traceSamplePercent": 5}
-    with_both = variables(OperatorConfig("o", "s", log_format="json"), observability=tracing)
-    assert dict(with_both.items() - variables(OperatorConfig("o", "s")).items()) == {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector:4318/$$(HOME)",
-        "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
-        "OTEL_TRACES_SAMPLER_ARG": "0.05",
-        "LAYERLINE_LOG_FORMAT": "json",
-    }

@@ -1,4 +1,4 @@
-"""What the operator remembers of a model."""
+"""How a model's pin follows its source, and when it is dropped."""
 
 from layerline.protocol.model_location import ModelLocation
 from layerline.sources.status import SourceStatus

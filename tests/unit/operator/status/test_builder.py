@@ -1,3 +1,5 @@
+"""The phase, the conditions and the Events that each state of a resource gives."""
+
 import pytest
 
 from layerline.control.report import Report
@@ -11,7 +13,7 @@ from layerline_operator.status.builder import build_status
 from layerline_operator.status.conditions import condition_events
 from support.fake_kube import CLUSTER
 from support.planning import LOCATION
-from support.rollouts import Fleet
+from support.rollouts import RolloutCluster
 
 PLAN = Plan(model=LOCATION, sizing=Sizing(context=16, pages=1, step_tokens=16), assignments=())
 SERVING = Report("Ready", serving=True, plan=PLAN)
@@ -23,20 +25,20 @@ def problem(reason, message="why"):
     return Problem(reason=reason, message=message)
 
 
-def status_of(report, pods=UP, before=None, now="t1", generation=1, fleet=None, **found):
-    fleet, source = fleet or Fleet(), found.pop("source", None)
+def status_of(report, pods=UP, before=None, now="t1", generation=1, cluster=None, **found):
+    cluster, source = cluster or RolloutCluster(), found.pop("source", None)
     plaintext = found.pop("plaintext_source", False)
-    pin = ModelPin(model=fleet.spec.model, location=LOCATION)
-    pins = {fleet.stored.desired.model: pin} if found.pop("resolved", True) else {}
-    stored = fleet.stored.model_copy(update={"pins": pins, "asleep": found.get("asleep", False)})
+    pin = ModelPin(model=cluster.spec.model, location=LOCATION)
+    pins = {cluster.stored.desired.model: pin} if found.pop("resolved", True) else {}
+    stored = cluster.stored.model_copy(update={"pins": pins, "asleep": found.get("asleep", False)})
     replicas = [
         ReplicaObservation(index, (), pods, report, coordinator="c", **found) for index in stored.replicas
     ]
     resource = {"metadata": {"generation": generation}, "status": before or {}}
-    findings = ClusterObservation(
-        fleet.spec, stored, fleet.strategy, replicas, source, plaintext_source=plaintext
+    observed = ClusterObservation(
+        cluster.spec, stored, cluster.strategy, replicas, source, plaintext_source=plaintext
     )
-    return build_status(findings, CLUSTER, resource, now)
+    return build_status(observed, CLUSTER, resource, now)
 
 
 def condition(status, kind):
@@ -92,7 +94,7 @@ def test_free_memory_that_wavers_causes_no_write_but_an_edit_brings_new_figures(
     assert condition(edited, "Ready")["message"] == "1.1 MiB are missing on a1"
 
 
-def test_each_new_trouble_is_one_event_and_progress_is_none():
+def test_each_new_problem_is_one_event_and_progress_is_none():
     converting = status_of(WAITING, source=problem("Converting"), resolved=False)
     missing = status_of(WAITING, source=problem("ModelNotFound"), resolved=False)
     assert condition_events({}, converting) == condition_events(missing, missing) == []
@@ -108,23 +110,35 @@ CANARY = {"canary": {"percent": 10}}
 
 
 @pytest.mark.parametrize(
-    ("fleet", "expected"),
+    ("cluster", "expected"),
     [
-        (lambda: Fleet(2).edit("b"), ("Loading", "Updating", "Progressing", 0)),
-        (lambda: Fleet(2).edit("b").step().step(), ("Loading", "Updating", "Progressing", 1)),
-        (lambda: Fleet(2).edit("b").settle(), ("Ready", "Ready", "Complete", 2)),
-        (lambda: Fleet(2).edit("b", paused=True).settle(), ("Pending", "RolloutPaused", "Paused", 0)),
-        (lambda: Fleet(2, **CANARY).edit("b").settle(), ("Pending", "AwaitingPromotion", "Canary", 1)),
-        (lambda: Fleet(1, **CANARY).edit("b").settle(), ("Pending", "CanaryNeedsReplica", "Waiting", 0)),
-        (lambda: Fleet(2).edit("bad").step().step(), ("Failed", "CheckFailed", "RollingBack", 0)),
-        (lambda: Fleet(2).edit("bad").settle(), ("Failed", "CheckFailed", "RolledBack", 0)),
-        (lambda: Fleet(2).edit("bad").settle().edit("a").settle(), ("Ready", "Ready", "Complete", 2)),
-        (lambda: Fleet(1).edit(replicas=2).step(), ("Loading", "Updating", "Complete", 1)),
-        (lambda: Fleet(2).edit(replicas=1).step(), ("Pending", "Draining", "Complete", 1)),
+        (lambda: RolloutCluster(2).edit("b"), ("Loading", "Updating", "Progressing", 0)),
+        (lambda: RolloutCluster(2).edit("b").step().step(), ("Loading", "Updating", "Progressing", 1)),
+        (lambda: RolloutCluster(2).edit("b").settle(), ("Ready", "Ready", "Complete", 2)),
+        (
+            lambda: RolloutCluster(2).edit("b", paused=True).settle(),
+            ("Pending", "RolloutPaused", "Paused", 0),
+        ),
+        (
+            lambda: RolloutCluster(2, **CANARY).edit("b").settle(),
+            ("Pending", "AwaitingPromotion", "Canary", 1),
+        ),
+        (
+            lambda: RolloutCluster(1, **CANARY).edit("b").settle(),
+            ("Pending", "CanaryNeedsReplica", "Waiting", 0),
+        ),
+        (lambda: RolloutCluster(2).edit("bad").step().step(), ("Failed", "CheckFailed", "RollingBack", 0)),
+        (lambda: RolloutCluster(2).edit("bad").settle(), ("Failed", "CheckFailed", "RolledBack", 0)),
+        (
+            lambda: RolloutCluster(2).edit("bad").settle().edit("a").settle(),
+            ("Ready", "Ready", "Complete", 2),
+        ),
+        (lambda: RolloutCluster(1).edit(replicas=2).step(), ("Loading", "Updating", "Complete", 1)),
+        (lambda: RolloutCluster(2).edit(replicas=1).step(), ("Pending", "Draining", "Complete", 1)),
     ],
 )
-def test_ready_waits_for_the_edit_although_every_replica_serves(fleet, expected):
-    status = status_of(SERVING, fleet=fleet())
+def test_ready_waits_for_the_edit_although_every_replica_serves(cluster, expected):
+    status = status_of(SERVING, cluster=cluster())
     ready, rollout = condition(status, "Ready"), status["rollout"]
     assert (status["phase"], ready["reason"], rollout["phase"], rollout["updatedReplicas"]) == expected
     assert (ready["status"] == "True") == (status["phase"] == "Ready")
@@ -132,10 +146,10 @@ def test_ready_waits_for_the_edit_although_every_replica_serves(fleet, expected)
 
 
 def test_the_history_is_short_and_says_why():
-    fleet = Fleet()
+    cluster = RolloutCluster()
     for model in [*"bcdefghij", "bad"]:
-        fleet.edit(model).settle()
-    history = status_of(SERVING, fleet=fleet)["history"]
+        cluster.edit(model).settle()
+    history = status_of(SERVING, cluster=cluster)["history"]
     assert [past["number"] for past in history] == list(range(11, 3, -1))
     assert [(past["uri"], past["outcome"], past.get("reason")) for past in history[:2]] == [
         ("hf://org/bad", "RolledBack", "CheckFailed"),
@@ -143,12 +157,12 @@ def test_the_history_is_short_and_says_why():
     ]
 
 
-def test_no_replicas_and_sleep_are_both_what_the_spec_asks_for():
+def test_no_replicas_and_idling_are_both_what_the_spec_asks_for():
     def summary(status):
         states = [condition(status, kind)["status"] for kind in ("Ready", "Available")]
         return status["phase"], *states, status["replicas"], status["readyShards"]
 
-    stopped = status_of(SERVING, fleet=Fleet().edit(replicas=0).settle())
+    stopped = status_of(SERVING, cluster=RolloutCluster().edit(replicas=0).settle())
     assert summary(stopped) == ("Stopped", "True", "False", 0, "0/0")
     assert summary(status_of(SERVING, pods=[], asleep=True)) == ("Asleep", "True", "True", 1, "0/0")
 
@@ -156,6 +170,6 @@ def test_no_replicas_and_sleep_are_both_what_the_spec_asks_for():
 def test_traffic_is_not_called_encrypted_while_the_source_answers_plain_text():
     shut, opened = status_of(SERVING), status_of(SERVING, plaintext_source=True)
     assert [condition(one, "TrafficEncrypted")["status"] for one in (shut, opened)] == ["True", "False"]
-    assert [(notice.reason, notice.warning) for notice in condition_events(shut, opened)] == [
+    assert [(event.reason, event.warning) for event in condition_events(shut, opened)] == [
         ("PlaintextSource", True)
     ]

@@ -1,3 +1,5 @@
+"""What the pods of each role contain, and what a user's pod template can change in them."""
+
 import pytest
 
 from layerline.errors import LayerlineError
@@ -10,19 +12,19 @@ from layerline_operator.manifests.source_pod import source_template
 from layerline_operator.state.replica_template import build_replica_template
 
 CLUSTER = ClusterRef("team", "smol", "uid-1")
-IMAGES = OperatorConfig("operator:1", "shard:1", "Never", ("registry",))
+CONFIG = OperatorConfig("operator:1", "shard:1", "Never", ("registry",))
 
 
 def spec_with(model=None, **group):
     return parse_spec({"model": model or {"uri": "hf://org/repo"}, "shards": [{"name": "a", **group}]})
 
 
-def shard(images=IMAGES, **group):
-    return build_replica_template(CLUSTER, spec_with(**group), images).shards(CLUSTER, 2)["a"]
+def shard(config=CONFIG, **group):
+    return build_replica_template(CLUSTER, spec_with(**group), config).shards(CLUSTER, 2)["a"]
 
 
 def source(pinned=None, **model):
-    return source_template(CLUSTER, spec_with(model).model, pinned, IMAGES)
+    return source_template(CLUSTER, spec_with(model).model, pinned, CONFIG)
 
 
 def container(template):
@@ -34,7 +36,7 @@ def container(template):
     [
         (shard(), "smol-a-x", "shard:1"),
         (
-            build_replica_template(CLUSTER, spec_with(), IMAGES).coordinator(
+            build_replica_template(CLUSTER, spec_with(), CONFIG).coordinator(
                 CLUSTER, 2, spec_with().security
             ),
             "smol-coordinator-x",
@@ -72,10 +74,10 @@ def test_placement_reaches_the_pod():
 
 
 def test_only_pods_with_a_gpu_get_its_image_its_runtime_and_shared_memory():
-    images = OperatorConfig("operator:1", "shard:1", gpu_shard="shard:cuda", gpu_runtime_class="nvidia")
+    config = OperatorConfig("operator:1", "shard:1", gpu_shard="shard:cuda", gpu_runtime_class="nvidia")
 
     def facts(**group):
-        template = shard(images, **group)
+        template = shard(config, **group)
         mounts = [mount["mountPath"] for mount in container(template)["volumeMounts"]]
         return template.image, template.body["spec"].get("runtimeClassName"), "/dev/shm" in mounts
 
