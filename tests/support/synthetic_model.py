@@ -47,7 +47,7 @@ class RandomWeights:
             some = _some_rows(info.type, info.columns)
             yield from (some[: info.rows - done] for done in range(0, info.rows, len(some)))
 
-    def computed(self, info, rows):
+    def load_matrix(self, info, rows):
         return self._backend.load_matrix(info, rows)
 
     def vector(self, info):
