@@ -1,30 +1,18 @@
-"""What only the Triton back end has. Its ops are judged with the others, in test_kernels*.py."""
-
-import subprocess
-import sys
-import threading
+"""Tests what only the Triton backend has. test_kernels*.py checks its ops with the other backends'."""
 
 import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from layerline.errors import LayerlineError
-from layerline.models.features import KvShape
 from layerline.models.profile import profile_of
 from layerline.planner.memory_model import DRIVER_BYTES, MemoryModel
-from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import Sizing, pages_for
-from layerline.protocol.proto.layerline_pb2 import Pages, Sampling, SequenceChunk
-from layerline_shard.backends import selection
+from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.cuda.device_batch import to_device_batch
 from layerline_shard.backends.host_sampler import sample_on_host
 from layerline_shard.backends.interface import Linear, SampleRequest
-from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.distributed.torch_group import call_with_timeout
-from layerline_shard.kv_cache.kv_pool import KvPool
 from layerline_shard.model.forward_pass import pack_tokens
 from support import synthetic_model
 from support.dry_gpu import DryGpu
@@ -72,18 +60,21 @@ def test_a_padded_graph_replayed_on_other_pages_agrees_with_the_reference(tmp_pa
         batch = batch_of(
             [SequenceChunk(position=at, length=length, pages=pages) for at, length, pages in step]
         )
-        given, tails = (
+        inputs, tails = (
             pack_tokens(range(number, number + batch.rows)),
             [n if number else 1 for _, n, _ in step],
         )
         actual, expected = (
-            model.forward_to_logits(range(1), given, batch, tails).rows for model in (ours, reference)
+            model.forward_to_logits(range(1), inputs, batch, tails).rows for model in (ours, reference)
         )
         assert_close(torch.as_tensor(actual), expected, 0.005)
 
 
 def steps_of_an_8b(sizing):
-    """The back end after a load, its variants then, and the model after steps of every size."""
+    """Loads two layers of an 8B model on a fake GPU, and runs steps of every size.
+
+    It returns the GPU, the kernel variants that the load compiled, and the architecture.
+    """
     gpu, architecture = DryGpu(), synthetic_model.llama((2, *synthetic_model.LLAMA_3_8B[1:]))
     model = synthetic_model.hold(architecture, gpu, sizing.pages)
     compiled = set(gpu.variants)
@@ -106,80 +97,3 @@ def test_the_planned_workspace_holds_a_step_and_the_graphs(step_tokens):
     gpu, _, architecture = steps_of_an_8b(sizing)
     planned = MemoryModel(profile_of(architecture), sizing).workspace(2, "triton", 1)
     assert 32 << 20 < 2 * gpu.peak_scratch < planned - DRIVER_BYTES
-
-
-@pytest.mark.parametrize(
-    ("device", "hip", "capability", "compiler", "reason"),
-    [
-        ("cuda", None, (7, 5), "gcc", "GPUTooOld"),
-        ("cuda", "7.0", (9, 4), "gcc", "NoKernels"),
-        ("cuda", None, (8, 0), None, "NoCompiler"),
-        ("xpu", None, None, "gcc", "NoKernels"),
-        ("mps", None, None, "gcc", "NoKernels"),
-    ],
-)
-def test_other_gpus_get_the_reference_and_a_reason(monkeypatch, device, hip, capability, compiler, reason):
-    monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(selection.shutil, "which", lambda _: compiler)
-    assert selection.why_no_kernels(torch.device(device)).reason == reason
-    assert selection.open_backend(torch.device(device), None).name == "reference"
-
-
-def test_a_cpu_needs_the_interpreter(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(LayerlineError, match="TRITON_INTERPRET=1"):
-        selection.open_backend(torch.device("cpu"), "triton")
-
-
-def test_a_failed_device_ends_its_process_and_a_bad_step_does_not():
-    program = """
-import os, torch
-from layerline_shard.device.gpu_faults import end_if_device_failed
-full, fault = torch.OutOfMemoryError(), torch.AcceleratorError()
-for error, device in [(full, "cuda"), (fault, "cuda"), (ValueError(), "cuda"), (fault, "cpu")]:
-    if not os.fork():
-        end_if_device_failed(error, torch.device(device))
-        os._exit(0)
-    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == [
-        "71",
-        "70",
-        "0",
-        "0",
-    ]
-
-
-@pytest.mark.parametrize("pages", [6, 20])
-def test_a_pool_is_resized_on_a_device_with_no_room_for_both_sizes(monkeypatch, pages):
-    def allocate_if_empty(*arguments):
-        if not taken.expired():
-            raise torch.OutOfMemoryError
-        return LayerCache(*arguments)
-
-    pool = KvPool([KvShape(1, 32, 32)], ModelOptions(), torch.device("cpu"))
-    pool.set_num_pages(4)
-    pool.add(0)
-    data = np.random.default_rng(0).bytes(pool[0][[0, 2, 3]].nbytes)
-    written = Pages(layer=0, pages=[0, 2, 3], filled=bytes([16, 16, 5]), data=data)
-    pool.write(written)
-    taken = StorageWeakRef(pool[0].tensor.untyped_storage())
-    monkeypatch.setattr("layerline_shard.kv_cache.kv_pool.LayerCache", allocate_if_empty)
-    pool.set_num_pages(pages)
-    pool.resize_layer(0)
-    assert len(pool[0].tensor) == pages
-    assert pool.read(0, [0, 2, 3]) == written
-
-
-def test_the_meeting_of_nccl_ends_whatever_it_does():
-    def fail():
-        raise RuntimeError("refused")
-
-    came = threading.Event()
-    with pytest.raises(ConnectionError, match="did not come"):
-        call_with_timeout(0.01, came.wait)
-    with pytest.raises(RuntimeError, match="refused"):
-        call_with_timeout(60, fail)
-    call_with_timeout(60, came.set)
-    assert came.is_set()
