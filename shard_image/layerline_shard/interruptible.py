@@ -1,4 +1,4 @@
-"""Reading from the network in a way that can be given up at once, however long the peer stays silent."""
+"""Lets a thread abandon a blocking read at once, however long the peer stays silent."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -10,7 +10,10 @@ _CHECK_SECONDS = 0.05
 
 
 def interruptible(items: Iterator[ItemT], check: Callable[[], None]) -> Iterator[ItemT]:
-    """Yields `items` until `check` raises. An item is fetched only once the one before has been used."""
+    """Yields `items`, which another thread fetches, until `check` raises.
+
+    An item is fetched only after the previous one has been used, so items may share a buffer.
+    """
     wanted: SimpleQueue[bool] = SimpleQueue()
     fetched: SimpleQueue[tuple[ItemT] | Exception] = SimpleQueue()
 

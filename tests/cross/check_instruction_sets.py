@@ -1,6 +1,7 @@
-"""Kernels that this machine cannot run, emulated. The judges are `gguf`, float64 and the reference back end.
+"""Checks the kernels that this machine cannot run, by emulation.
 
-`make cross-check` builds the drivers and runs this.
+They are compared with `gguf`, float64 arithmetic and the reference backend. `make cross-check` builds the
+drivers and runs this.
 """
 
 import os
@@ -24,7 +25,7 @@ from support.blocks import random_rows
 from support.ops import activated, assert_close, backend, normalised
 
 BUILD = Path(os.environ["LAYERLINE_CROSS_BUILD"])
-# By the instruction set that each should choose. The Cortex-A72 has no dot product.
+# Each driver is listed under the instruction set that it should choose. The Cortex-A72 has no dot product.
 DRIVERS = {
     "neon": ["qemu-aarch64", "-cpu", "neoverse-n1", BUILD / "arm/driver"],
     "portable": ["qemu-aarch64", "-cpu", "cortex-a72", BUILD / "arm/driver"],
@@ -34,7 +35,10 @@ pytestmark = pytest.mark.parametrize("name", DRIVERS)
 
 
 def drive(name, job, tokens, numbers, arrays, sizes):
-    """Its arrays of floats, and the bytes after them. Chunks and threads may change no bit."""
+    """Runs a driver, and returns its arrays of floats and the bytes after them.
+
+    It also checks that the chunk size and the thread count change no bit.
+    """
 
     def run(threads, chunk):
         command = [*DRIVERS[name], job, *(str(int(n)) for n in (threads, tokens, chunk, *numbers))]
@@ -57,7 +61,7 @@ def test_products(name, kind, fill):
     tokens, rows, columns, rng = 15, 70, 512, np.random.default_rng(1)
     data = random_rows(kind, rows, columns, rng, fill)
     weights = gguf.dequantize(data, kind).astype(np.float64)
-    # Activations that 8 bits hold exactly, with every step, and the largest sums.
+    # These activations fit 8 bits exactly, use every step, and reach the largest sums.
     codes, steps = rng.integers(-127, 128, (tokens, 16, 32)), rng.integers(1, 9, (tokens, 16, 1))
     codes[:, :, 7], codes[0], codes[1], steps[:, ::8], steps[:2] = 127, 127, -127, 8, 8
     x, norm = (codes * steps / 512).reshape(tokens, columns), np.full(columns, 0.25)
@@ -82,23 +86,23 @@ def test_products(name, kind, fill):
     ],
 )
 def test_attention(name, heads, kv, types, settings):
-    tokens, turned, ops = 275, 22, backend("cpu")
+    tokens, rotary_size, ops = 275, 22, backend("cpu")
     attention = Attention(heads, kv, kv.key_size**-0.5, **settings)
     batch = batch_of([SequenceChunk(length=tokens, pages=range(pages_for(tokens)))])
     cache = LayerCache(kv, ModelOptions(key_type=types[0], value_type=types[1]), len(batch.pages), ops.device)
     cache.tensor.fill_(0xFF)
     width = (heads + kv.heads) * kv.key_size + (not kv.latent) * kv.heads * kv.value_size
     qkv = torch.randn(tokens, width, generator=torch.Generator().manual_seed(2)) * 2
-    turns = ops.rope_cos_sin(batch, 100.0 ** -(np.arange(0, turned, 2) / turned), 1.0)
+    cos_sin = ops.rope_cos_sin(batch, 100.0 ** -(np.arange(0, rotary_size, 2) / rotary_size), 1.0)
 
     numbers = heads, kv.heads, kv.latent, cache.key_type, kv.key_size, cache.value_type, kv.value_size
-    numbers += turned, attention.rotate_halves, attention.window, attention.cap
-    arrays = qkv.numpy(), turns.numpy(), np.float32(attention.scale)
+    numbers += rotary_size, attention.rotate_halves, attention.window, attention.cap
+    arrays = qkv.numpy(), cos_sin.numpy(), np.float32(attention.scale)
     sizes = qkv.numel(), tokens * heads * kv.value_size
     rows, out, memory = drive(name, "attention", tokens, numbers, arrays, sizes)
     rows = rows.view(tokens, width)
-    ops.rotate_and_store(qkv, turns, cache, batch, attention)
+    ops.rotate_and_store(qkv, cos_sin, cache, batch, attention)
     assert_close(rows, qkv.numpy(), 1e-6)
-    ops.rotate_and_store(rows, turns[:, :0], cache, batch, attention)
+    ops.rotate_and_store(rows, cos_sin[:, :0], cache, batch, attention)
     assert torch.equal(memory, cache.tensor.flatten())
     assert_close(out.view(tokens, -1), ops.attend(rows, cache, batch, attention).numpy(), 1e-5)

@@ -63,11 +63,11 @@ void attention(const Kernels& kernels, Workers& workers, int tokens, int chunk) 
   const KvPart keys = part(0);
   KvPart values = part(kPageTokens * keys.row_bytes);
   if (latent) values = {keys.type, values.size, keys.row_bytes, 0};
-  const int turned = number(), halves = number(), window = number(), cap = number();
+  const int rotary_size = number(), halves = number(), window = number(), cap = number();
 
   const size_t width = (queries + kv_heads) * keys.size + !latent * kv_heads * values.size;
   auto rows = take<float>(tokens * width);
-  const auto turns = take<float>(tokens * turned), scale = take<float>(1);
+  const auto cos_sin = take<float>(tokens * rotary_size), scale = take<float>(1);
   std::vector<int32_t> pages;
   for (int page = 0; page * kPageTokens < tokens; ++page) pages.push_back(page);
   const size_t head_bytes = values.offset + kPageTokens * values.row_bytes;
@@ -76,11 +76,11 @@ void attention(const Kernels& kernels, Workers& workers, int tokens, int chunk) 
 
   std::vector<float> out(tokens * queries * values.size);
   in_chunks(tokens, chunk, [&](int first, int count) {
-    const Span span = {0, count, first, 0};
-    const Batch batch = {&span, 1, pages.data()};
+    const SequenceChunk sequence = {0, count, first, 0};
+    const Batch batch = {&sequence, 1, pages.data()};
     const Heads heads = {&rows[first * width], count, width, queries};
     kernels.rotate_and_store(workers, heads, cache, batch,
-                             {&turns[first * turned], 0, turned, bool(halves), {}, {}});
+                             {&cos_sin[first * rotary_size], 0, rotary_size, bool(halves), {}, {}});
     kernels.attend(workers, heads, cache, batch, {scale[0], window, float(cap), nullptr},
                    &out[first * queries * values.size]);
   });

@@ -1,10 +1,10 @@
-"""Random tensors of every GGUF type, as a file has them."""
+"""Makes random tensors of every GGUF type, as a file stores them."""
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-# Where a block keeps its float16 factors, if that is not just at its start.
+# These are the offsets of a block's float16 factors, for the types that do not have just one at the start.
 _HALVES = {
     **dict.fromkeys([Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K], (0, 2)),
     **dict.fromkeys([Type.MXFP4, Type.NVFP4, Type.IQ1_M], ()),
@@ -17,7 +17,10 @@ _HALVES = {
 
 
 def random_rows(kind, rows, columns, rng, fill=None):
-    """Blocks are random bits, so that every code and scale turns up, or the byte `fill`. Factors are sane."""
+    """Returns rows whose blocks are random bits, so that every code occurs, or else the byte `fill`.
+
+    The blocks' factors are always small and finite.
+    """
     values, size = gguf.GGML_QUANT_SIZES[kind]
     if values == 1:
         return gguf.quantize(rng.standard_normal((rows, columns), np.float32), kind).view(np.uint8)

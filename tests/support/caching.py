@@ -1,4 +1,4 @@
-"""Random tensors behind a range server, read through `WeightFetcher` by a back end that only keeps bytes."""
+"""Random tensors behind a range server, for testing `WeightFetcher` and the disk cache."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ import numpy as np
 from layerline.sources.model_reader import read_model_header
 from layerline_shard.weights.fetcher import WeightFetcher
 
-# On both sides of a cache block and of the load buffer, with rows that divide neither.
+# The sizes lie on both sides of a cache block and of the load buffer, with rows that divide neither.
 SHAPES = {
     "small": (3, 32),
     "block": (256, 256),
@@ -18,14 +18,18 @@ SHAPES = {
 }
 
 
-class Collecting:
-    def load_matrix(self, info, rows, keeping):
+class BytesBackend:
+    """A backend whose loaded matrices are just their bytes."""
+
+    def load_matrix(self, info, rows, allocator):
         data = b"".join(some.tobytes() for some in rows)
         assert len(data) == info.size
         return data
 
 
 class Model:
+    """A GGUF file of random tensors on `server`, with ways to fetch and check them."""
+
     def __init__(self, server, name="a", seed=0):
         rng, path = np.random.default_rng(seed), server.folder / f"{name}.gguf"
         writer = gguf.GGUFWriter(path, "llama")
@@ -43,19 +47,19 @@ class Model:
         server.requests.clear()
 
     def weights(self, cache=None, neighbours=(), check=lambda: None, on_bytes=lambda counts: None):
-        """Its `counts` says how many bytes came from where."""
+        """Returns a fetcher, whose extra attribute `counts` says how many bytes came from where."""
         counts = Counter()
 
         def count(_, size, origin):
             counts[origin] += size
             on_bytes(counts)
 
-        weights = WeightFetcher(self.location, Collecting(), check, count, cache, neighbours)
+        weights = WeightFetcher(self.location, BytesBackend(), check, count, cache, neighbours)
         weights.counts = counts
         return weights
 
     def load(self, *arguments, problem=None, **options):
-        """Checks every byte and the reason for not caching, and returns where they came from."""
+        """Loads and checks every tensor and the cache's `problem`, and returns where the bytes came from."""
         weights = self.weights(*arguments, **options)
         weights.reserve(self.tensors)
         for tensor in self.tensors:

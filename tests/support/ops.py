@@ -1,4 +1,4 @@
-"""What the tests of the back ends' ops share."""
+"""Helpers for testing the backends' ops."""
 
 import gguf
 import numpy as np
@@ -19,6 +19,7 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def backend(name):
+    """Returns the backend for `name`, which is "triton", an instruction set, or a device for `reference`."""
     if name == "triton":
         interpreter.hasten()
         return open_backend(torch.device(DEVICES[-1]), "triton")
@@ -30,14 +31,14 @@ every_instruction_set = pytest.mark.parametrize("name", NATIVE)
 
 
 def every_backend_and_case(cases, interpreted):
-    """Triton's interpreter is slow, so without a GPU it gets only some of the cases."""
+    """Parametrises over backends and cases. Triton's interpreter is slow, so it gets only `interpreted`."""
     pairs = [(name, case) for name in (*NATIVE, *DEVICES) for case in cases]
     pairs += [("triton", case) for case in (cases if "cuda" in DEVICES else interpreted)]
     return pytest.mark.parametrize(("name", "case"), pairs)
 
 
 def matrix(ops, kind, shape, rng):
-    """The loaded matrix or stack, and its weights as `gguf` reads them."""
+    """Returns a random matrix or stack as `ops` has loaded it, and its weights as `gguf` reads them."""
     info = TensorInfo("m", shape, kind, 0)
     data = random_rows(kind, info.rows, info.columns, rng)
     loaded = ops.load_matrix(info, np.array_split(data, min(3, info.rows)))
@@ -45,6 +46,7 @@ def matrix(ops, kind, shape, rng):
 
 
 def on(ops, values):
+    """Returns `values` as float32 on the backend's device."""
     return torch.tensor(values, dtype=torch.float32, device=ops.device)
 
 
@@ -65,10 +67,11 @@ def activated(activation, gate, up):
 
 
 def rounding(ops, share):
-    """The error to allow. Tensor cores take float16, or as few bits of a float32."""
+    """Returns the error to allow, which is more for Triton because tensor cores keep only float16's bits."""
     return max(share, 3e-3) if ops.name == "triton" else share
 
 
 def assert_close(actual, expected, share):
+    """Checks that no error exceeds `share` of the largest expected magnitude."""
     assert actual.shape == expected.shape
     assert np.abs(actual.cpu().numpy() - expected).max() <= share * np.abs(expected).max()

@@ -1,1 +1,1 @@
-"""The fused ops that layers are written in: their interface, and a back end for each kind of device."""
+"""The fused ops that layers are written in: their interface, and a backend for each kind of device."""

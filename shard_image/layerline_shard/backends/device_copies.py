@@ -1,4 +1,4 @@
-"""Copies between the host and a device. With CUDA they go through pinned memory, from torch's cache of it."""
+"""Copies between the host and a device. With CUDA the copies go through torch's cached pinned memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,11 @@ from torch import Tensor
 
 
 def to_device(array: NDArray[Any], device: torch.device, into: Tensor | None = None) -> Tensor:
-    """Returns before a GPU has it, yet `array` is free at once. On the CPU the result may be a view."""
+    """Copies `array` to `device`, or `into` a tensor that is there.
+
+    It returns before a GPU has the data, but the caller may reuse `array` at once. On the CPU the result may
+    be a view of `array`.
+    """
     source, pinned = torch.from_numpy(array), device.type == "cuda"
     if pinned:
         staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
@@ -21,7 +25,7 @@ def to_device(array: NDArray[Any], device: torch.device, into: Tensor | None = N
 
 
 def as_rows(tensor: Tensor) -> NDArray[Any] | Tensor:
-    """It stays on its device, and on the host it becomes an array."""
+    """Returns a CPU tensor as an array, and leaves any other tensor on its device."""
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
@@ -34,13 +38,19 @@ def to_host(tensor: NDArray[Any] | Tensor) -> NDArray[Any]:
 
 
 def make_current(device: torch.device) -> None:
-    """Triton and CUDA's events go by the thread's device, and a new thread starts on the first."""
+    """Makes `device` this thread's current device.
+
+    Triton and CUDA's events use the current device, and a new thread starts on the first one.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def wait_for(device: torch.device) -> None:
-    """For this thread's stream. To wait for all of a CUDA device would spoil another thread's capture."""
+    """Waits for the work queued on this thread's stream.
+
+    Waiting for a whole CUDA device would break another thread's graph capture.
+    """
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
     elif device.type in ("xpu", "mps"):
@@ -49,11 +59,15 @@ def wait_for(device: torch.device) -> None:
 
 @contextmanager
 def on_side_stream(device: torch.device) -> Iterator[None]:
-    """Its work overlaps later steps, follows all earlier ones, and is done when it ends."""
+    """Runs the block's CUDA work on a second stream, and waits for that work when the block ends.
+
+    The work starts after all earlier steps, and overlaps later ones.
+    """
     if device.type != "cuda":
         yield
         return
-    make_current(device)  # or leaving the stream would open a needless context on the first GPU
+    # Otherwise leaving the stream would open a needless context on the first GPU.
+    make_current(device)
     stream = _side_stream(device)
     stream.wait_stream(torch.cuda.default_stream(device))
     with torch.cuda.stream(stream):

@@ -1,4 +1,4 @@
-"""Picks a token from one row of logits. The choice depends only on the row, the seed and the position."""
+"""Samples a token on the CPU. The token depends only on the logits, the settings and the position."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,14 +12,17 @@ from layerline_shard.backends.interface import Rows, SampleRequest
 
 
 def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
-    """As native/sampler.h describes. Raises FloatingPointError if a logit is not finite."""
+    """Samples a token as native/cpu/scalar/sampler.h describes.
+
+    Raises FloatingPointError if a logit is not finite.
+    """
     if (token := _token(logits, sampling, position)) < 0:
         raise FloatingPointError("a logit is not finite")
     return token
 
 
 def sample_on_host(logits: Rows, draws: Sequence[SampleRequest]) -> Callable[[int], int]:
-    """A back end's `sample`. Rows after a wrong guess are never asked for, and cost nothing."""
+    """Implements `Backend.sample` lazily, so that the rows after a rejected draft token cost nothing."""
     rows = to_host(logits)
     return lambda index: _token(rows[index], *draws[index])
 

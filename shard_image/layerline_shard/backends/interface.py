@@ -1,4 +1,4 @@
-"""The fused ops that an architecture is written in, and the back ends that provide them."""
+"""The interface of a backend: the fused ops that layers are written in, and their arguments."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,32 +19,39 @@ from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 MatrixT = TypeVar("MatrixT")
-FileRows = Iterable[NDArray[np.uint8]]  # a tensor's rows as the file has them, some at a time
-Rows = NDArray[Any] | Tensor  # on the host, or on a back end's device
+FileRows = Iterable[NDArray[np.uint8]]  # a tensor's rows as the file stores them, a few at a time
+Rows = NDArray[Any] | Tensor  # rows on the host, or on a backend's device
 Tokens = NDArray[np.int64] | Tensor
 
 
 class RecordablePass(Protocol):
-    """It must touch tensors through a back end's ops alone, and choose them regardless of the batch and of
-    the number of rows: it may be called only once, with other rows.
+    """A forward pass that a backend may record once and then replay.
+
+    It must touch tensors only through the backend's ops. Its choice of ops must not depend on the batch or on
+    the number of rows, because it may be called only once, and with other rows than it later runs on.
     """
 
     @property
     def row_bytes(self) -> int:
-        """Of what it is given."""
+        """The size of one row of the input."""
 
     @property
-    def in_tp_group(self) -> bool: ...
+    def in_tp_group(self) -> bool:
+        """Whether the pass includes collectives with other ranks."""
 
-    def body(self, given: Rows, batch: Batch) -> Tensor: ...
+    def body(self, inputs: Rows, batch: Batch) -> Tensor:
+        """Runs the layers on the input bytes, and returns the residual stream."""
 
-    def ending(self, x: Tensor) -> Tensor: ...
+    def ending(self, x: Tensor) -> Tensor:
+        """Turns the residual stream into the pass's output, which is logits or rows of the wire type."""
 
 
 class PassOutput(NamedTuple):
-    rows: Rows  # that the ending gave; they last until the next op
-    seconds: float  # that the body took
-    broken: list[int]  # the rows that the body left not finite
+    """The result of running a recorded pass on one batch."""
+
+    rows: Rows  # what the ending returned, which is valid until the next op
+    seconds: float  # how long the body took
+    non_finite_rows: list[int]  # the rows of the body's result that hold NaN or an infinity
 
 
 RecordedPass = Callable[[bytes, Batch], PassOutput]
@@ -52,7 +59,7 @@ RecordedPass = Callable[[bytes, Batch], PassOutput]
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """x / sqrt(mean(x * x) + epsilon) * weight."""
+    """An RMS norm, which computes x / sqrt(mean(x * x) + epsilon) * weight."""
 
     weight: Tensor
     epsilon: float
@@ -60,30 +67,40 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Linear(Generic[MatrixT]):
+    """A loaded matrix and its bias."""
+
     matrix: MatrixT
     bias: Tensor | None = None  # a value for each row of the matrix
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """A row of `qkv` is the query heads, the key heads and, unless the cache is latent, the value heads."""
+    """The settings of one layer's attention.
+
+    A row of the ops' `qkv` holds the query heads, the key heads and, unless the cache is latent, the value
+    heads.
+    """
 
     heads: int
     kv: KvShape
     scale: float
-    rotate_halves: bool = False  # dimension i turns with i + half the rotated width, not with its neighbour
-    rotate_from: int = 0  # the first rotated dimension of a head; `turns` says how many there are
-    # Before the rotation, over as many leading dimensions of each head as the norm has weights.
+    # If this is set, RoPE pairs dimension i with i + half the rotated width, and not with its neighbour.
+    rotate_halves: bool = False
+    rotate_from: int = 0  # a head's first rotated dimension; the width of `cos_sin` gives their number
+    # These norms apply before the rotation, to as many leading dimensions of each head as they have weights.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
-    window: int = 0  # if set, a query sees only so many positions, its own included
+    window: int = 0  # if set, a query sees only this many positions, its own included
     cap: float = 0.0  # if set, a scaled score becomes cap * tanh(score / cap)
     sinks: Tensor | None = None  # for each query head, a final score that joins the softmax and has no value
 
 
 @dataclass(frozen=True, eq=False)
 class FeedForward(Generic[MatrixT]):
-    """down(activation(gate(x), up(x))). For experts, each matrix and bias is theirs one after another."""
+    """A gated MLP, which computes down(activation(gate(x), up(x))).
+
+    For a mixture of experts, each matrix and bias holds those of all the experts, one after another.
+    """
 
     gate: Linear[MatrixT]
     up: Linear[MatrixT]
@@ -101,46 +118,57 @@ class LayerRequirements(NamedTuple):
 
 
 class SampleRequest(NamedTuple):
+    """How to sample one row of logits. `position` is where the new token will stand in its sequence."""
+
     sampling: Sampling
     position: int
 
 
 class Backend(Protocol[MatrixT]):
-    """Activations are contiguous float32, a row for each token. A result lasts until that op's next call."""
+    """The fused ops for one kind of device. `MatrixT` is the backend's type for a loaded matrix.
+
+    Activations are contiguous float32, with a row for each token. An op's result is valid only until the next
+    call of that op.
+    """
 
     name: BackendName
     instruction_set: str
     device: torch.device
 
-    def use_threads(self, threads: int) -> None: ...
+    def use_threads(self, threads: int) -> None:
+        """Sets how many CPU threads the following ops use."""
 
     def drop_buffers(self) -> None:
-        """Frees the scratch and results kept for reuse, which a released model would leave behind."""
+        """Frees the scratch memory and results kept for reuse, which a released model would leave behind."""
 
-    def prepare(self, needs: LayerRequirements) -> None:
-        """Does at load what would otherwise hold up a first step."""
+    def prepare(self, requirements: LayerRequirements) -> None:
+        """Does at load time whatever would otherwise delay the first step, such as compiling kernels."""
 
-    def record(self, work: RecordablePass) -> RecordedPass:
-        """The body and then the ending, perhaps faster when called again and again."""
+    def record(self, forward_pass: RecordablePass) -> RecordedPass:
+        """Returns a function that runs the body and then the ending, and may be faster on repeated calls."""
 
     def load_matrix(
         self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY
     ) -> MatrixT:
-        """A tensor of three dimensions becomes its matrices, one below another."""
+        """Loads a matrix from the file's rows. A tensor of three dimensions becomes a stack of matrices."""
 
-    def embed(self, table: MatrixT, tokens: Tokens, scale: float = 1.0) -> Tensor: ...
+    def embed(self, table: MatrixT, tokens: Tokens, scale: float = 1.0) -> Tensor:
+        """Returns each token's row of `table`, times `scale`."""
 
     def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
-        """RoPE's cosine and sine for each token and frequency, interleaved, times `magnitude`.
+        """Returns RoPE's cosine and sine for each token and frequency, interleaved and times `magnitude`.
 
-        The result outlasts calls with other frequencies.
+        The result stays valid across calls with other frequencies.
         """
 
     def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[MatrixT]]) -> Tensor:
-        """The norm, then each product, side by side."""
+        """Normalises `x`, and returns its products with all of `linears` side by side."""
 
     def project_heads(self, x: Tensor, stack: MatrixT) -> Tensor:
-        """`x` is [token, head, dimension], and each head has a matrix of its own. Returns [token, all]."""
+        """Multiplies each head of `x`, which is [token, head, dimension], by its own matrix of `stack`.
+
+        It returns a row for each token, with the heads' results side by side.
+        """
 
     def project_onto(
         self, residual: Tensor, x: Tensor, linear: Linear[MatrixT], post_norm: Norm | None = None
@@ -148,18 +176,21 @@ class Backend(Protocol[MatrixT]):
         """Adds the product, normalised if there is a `post_norm`, to `residual`."""
 
     def rotate_and_store(
-        self, qkv: Tensor, turns: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+        self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache, batch: Batch, attention: Attention
     ) -> None:
         """Normalises and rotates queries and keys in place, and writes keys and values to their pages."""
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
-        """Causal attention of the queries in `qkv` over the cache."""
+        """Returns the causal attention of the queries in `qkv` over the cache."""
 
     def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[MatrixT]) -> Tensor:
-        """The norm, then the network up to the input of its `down`."""
+        """Normalises `x`, and runs `mlp` as far as the input of its `down` projection."""
 
     def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's experts, as int32 and best first, and their weights. `bias` sways only the choice."""
+        """Returns each token's experts, as int32 and best first, and their weights.
+
+        `bias` affects which experts are chosen, but not their weights.
+        """
 
     def add_experts(
         self,
@@ -170,21 +201,25 @@ class Backend(Protocol[MatrixT]):
         chosen: Tensor,
         weights: Tensor,
     ) -> None:
-        """Adds to `residual`, which may be `x`, the weighted sum of what the experts make of `x`'s norm."""
+        """Adds the chosen experts' weighted outputs for the normalised `x` to `residual`.
+
+        `residual` may be `x` itself.
+        """
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
-        """x becomes cap * tanh(x / cap)."""
+        """Replaces `x` with cap * tanh(x / cap)."""
 
     def scratch_rows(self, name: str, rows: int, columns: int) -> Tensor:
-        """Room to copy into, which lasts until the next call with this name."""
+        """Returns uninitialised rows, which are valid until the next call with this name."""
 
     def copy(self, source: Tensor, target: Tensor) -> None:
-        """Both are views as [token, head, dimension], contiguous only along the last."""
+        """Copies between two [token, head, dimension] views, whose last axis must be contiguous."""
 
     def encode(self, x: Tensor, kind: WireType) -> Tensor:
-        """A row of bytes for each row, as `layerline.protocol.wire_types` has them. Not for f32."""
+        """Encodes each row as `layerline.protocol.wire_types` describes. `kind` must not be f32."""
 
-    def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None: ...
+    def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None:
+        """Decodes what `encode` returned into `out`."""
 
     def sample(self, logits: Rows, draws: Sequence[SampleRequest]) -> Callable[[int], int]:
-        """From a row's number to its token, or to -1 if one of its logits is not finite."""
+        """Returns a function from a row's number to its sampled token, or to -1 if a logit is not finite."""

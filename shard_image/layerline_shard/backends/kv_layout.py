@@ -1,4 +1,4 @@
-"""One layer's pages of keys and values. native/kv_rows.h reads and writes the same bytes."""
+"""The byte layout of one layer's KV pages. native/cpu/attention/kv_layout.h uses the same layout."""
 
 import math
 
@@ -20,7 +20,7 @@ _SCALE_BYTES = 2
 
 
 class LayerCache:
-    """Bytes as [page, head, keys and then values]."""
+    """One layer's KV pages, as a tensor of bytes with the shape [page, head, keys and then values]."""
 
     def __init__(self, shape: KvShape, options: ModelOptions, pages: int, device: torch.device) -> None:
         self.shape = shape
@@ -28,7 +28,7 @@ class LayerCache:
         self.key_bytes = PAGE_TOKENS * kv_row_bytes(options.key_type, shape.key_size)
         value_bytes = 0 if shape.latent else PAGE_TOKENS * kv_row_bytes(options.value_type, shape.value_size)
         size = (pages, shape.heads, self.key_bytes + value_bytes)
-        # Mapped, so that a page takes memory only between its first use and being freed.
+        # The memory is mapped, so that a page occupies none before its first use or after it is freed.
         self._mapping = Mapping(math.prod(size)) if device.type == "cpu" else None
         if self._mapping:
             if options.numa == "interleave":
@@ -44,11 +44,15 @@ class LayerCache:
         return self.tensor[pages]
 
     def free_pages(self, pages: range) -> None:
+        """Returns the memory of `pages` to the system. On a GPU it does nothing."""
         if self._mapping:
             self._mapping.discard(pages.start * self.tensor.stride(0), pages.stop * self.tensor.stride(0))
 
     def store(self, batch: Batch, keys: Tensor, values: Tensor | None) -> None:
-        """Both are [token, head, dimension]. A latent cache takes no values."""
+        """Quantises and stores a batch's keys and values, which are [token, head, dimension].
+
+        A latent cache takes no values.
+        """
         pages = torch.from_numpy(batch.row_pages).to(keys.device)
         slots = torch.from_numpy(batch.positions % PAGE_TOKENS).to(keys.device)
         self._keys.store(pages, slots, keys)
@@ -57,16 +61,16 @@ class LayerCache:
             self._values.store(pages, slots, values)
 
     def load(self, pages: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and values of every slot of these pages, as float32 [slot, head, dimension]."""
+        """Returns the keys and values in every slot of `pages`, as float32 [slot, head, dimension]."""
         keys = self._keys.load(pages)
         return keys, self._values.load(pages) if self._values else keys[..., : self.shape.value_size]
 
     def read_rows(self, pages: Tensor) -> Tensor:
-        """Every slot of these pages as bytes [slot, head, key and then value], whatever the layout here."""
+        """Returns every slot of `pages` as bytes [slot, head, key and then value], in GGUF's row layout."""
         return torch.cat([rows.read(pages) for rows in (self._keys, self._values) if rows], dim=2)
 
     def write_rows(self, pages: Tensor, rows: Tensor) -> None:
-        """The other way, into the first slots."""
+        """Writes rows that `read_rows` returned into the first slots of `pages`."""
         index = torch.arange(len(rows), device=rows.device)
         places = pages[index // PAGE_TOKENS], index % PAGE_TOKENS
         keys, values = rows.tensor_split([self.key_bytes // PAGE_TOKENS], dim=2)
@@ -76,15 +80,17 @@ class LayerCache:
 
 
 class _Rows:
-    """Keys or values, whose rows have the bytes that GGUF gives their type.
+    """A view of a layer's keys or of its values, whose rows have the bytes that GGUF gives their type.
 
-    By row, a head's share of a page is [slot, row]. By column, each float, scale or byte of codes in the row
-    is followed by the same one of the other slots.
+    Stored by row, a head's share of a page is [slot, row]. Stored by column, each float, scale or byte of
+    codes in the row is followed by the same field of the other slots. `store` and `load` work in floats, and
+    `write` and `read` in bytes.
     """
 
     def __init__(self, memory: Tensor, kind: GGMLQuantizationType, *, by_column: bool) -> None:
         self._kind = kind
-        # Views as [page, slot, head, block, field], which side by side are the rows' blocks.
+        # Each field is a view as [page, slot, head, block, field]. Side by side, they make up the rows'
+        # blocks.
         if not by_column:
             self._fields = [memory.unflatten(2, (PAGE_TOKENS, 1, -1)).transpose(1, 2)]
             return

@@ -1,4 +1,4 @@
-"""Which back end a device gets."""
+"""Chooses the backend for a device."""
 
 import os
 import shutil
@@ -17,6 +17,7 @@ _MIN_CAPABILITY = (8, 0)
 
 
 def open_backend(device: torch.device, name: BackendName | None) -> Backend[Any]:
+    """Returns the backend `name`, or by default the fastest. A GPU without kernels gets `reference`."""
     if name == "native" and device.type != "cpu":
         raise LayerlineError("InvalidSpec", f"--backend native runs only on a CPU, and not on {device}")
     if name == "reference" or why_no_kernels(device):
@@ -25,12 +26,14 @@ def open_backend(device: torch.device, name: BackendName | None) -> Backend[Any]
         return NativeBackend()
     if device.type == "cpu" and not (os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton")):
         raise LayerlineError("InvalidSpec", "on a CPU, --backend triton needs Triton and TRITON_INTERPRET=1")
+    # This import is deferred because it needs Triton, which is optional and slow to import.
     from layerline_shard.backends.cuda.backend import TritonBackend
 
     return TritonBackend(device)
 
 
 def why_no_kernels(device: torch.device) -> Problem | None:
+    """Returns the reason that `device` can run only the reference backend, or None if it has kernels."""
     if device.type == "cpu":
         return None
     if device.type != "cuda" or torch.version.hip:

@@ -1,4 +1,4 @@
-"""The memory that a CPU shard keeps its weights in."""
+"""Allocates the memory that a CPU shard keeps its weights in."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from layerline.quantity import format_bytes
 from layerline_shard.backends.cpu._native import Mapping
 from layerline_shard.backends.numa import interleave
 
-_SLAB_BYTES = 256 << 20  # of addresses; only what is written takes memory
+_SLAB_BYTES = 256 << 20  # this reserves only addresses, and a page takes memory when it is written
 _HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -27,7 +27,7 @@ class Arena:
 
     def take(self, size: int) -> Mapping:
         if self._rest:
-            with contextlib.suppress(ValueError):  # too little is left
+            with contextlib.suppress(ValueError):  # the current slab has too little left
                 return self._rest.split_off(size)
         self._rest = _huge_mapping((size // _SLAB_BYTES + 1) * _SLAB_BYTES + _HUGE_PAGE_BYTES)
         return self._rest.split_off(size)
@@ -35,13 +35,15 @@ class Arena:
 
 @dataclass(frozen=True)
 class WeightAllocator:
+    """Allocates memory for matrices as the options `mmap`, `mlock` and `numa` ask."""
+
     folder: Path | None = None  # if set, files there back the memory, so the kernel may page it out
     lock: bool = False
-    interleave: bool = False  # over the NUMA nodes, which Linux does not do for a file's pages
+    interleave: bool = False  # spreads pages over the NUMA nodes, which Linux does not do for a file
     arena: Arena | None = None
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
-        """Zeros, which go back to the system with the array."""
+        """Returns `size` zero bytes, whose memory returns to the system when the array is freed."""
         if self.folder:
             mapping = _map_file(self.folder, size)
         else:
@@ -63,11 +65,11 @@ def _huge_mapping(size: int) -> Mapping:
 
 
 def _map_file(folder: Path, size: int) -> Mapping:
-    """The file has no name, so even a killed shard leaves nothing behind."""
+    """Maps a new file in `folder`. The file has no name, so even a killed shard leaves nothing behind."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
-            # Taken now, because a disk that fills under a mapping kills the process.
+            # Reserve the space now, because a disk that fills up under a mapping kills the process.
             os.posix_fallocate(file.fileno(), 0, size)
             return Mapping(size, file.fileno())
     except OSError as error:

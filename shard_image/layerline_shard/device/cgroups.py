@@ -1,4 +1,4 @@
-"""The limits that a container puts on this process, under cgroup v1 or v2."""
+"""Reads the memory and CPU limits that a container puts on this process, under cgroup v1 or v2."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,25 +7,32 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class MemoryLimit:
+    """One cgroup's memory limit and usage, in bytes."""
+
     folder: Path
     limit: int
-    used: int  # without page cache, which the kernel gives up on demand
+    used: int  # excludes the page cache, which the kernel gives up on demand
 
 
 @dataclass(frozen=True)
 class CpuQuota:
+    """One cgroup's CPU limit."""
+
     folder: Path
     cores: float
 
 
 class Cgroups:
+    """Reads the limits of this process's cgroup and its ancestors, from the file system at `root`."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
 
     def memory(self, request: int = 0) -> MemoryLimit | None:
-        """The limit with the least room, of this process's cgroup and those above it.
+        """Returns the memory limit that has the least room left, or None if there is no limit.
 
-        A `request` counts as one more limit on its own cgroup, since what lies beyond may go to another pod.
+        The pod's memory `request` counts as one more limit on this process's own cgroup, because memory
+        beyond it may go to another pod.
         """
         folders = [folder for folder in self._folders("memory") if (folder / "memory.stat").exists()]
         limits = [MemoryLimit(own, request, _used(own)) for own in folders[:1] if request]
@@ -36,6 +43,7 @@ class Cgroups:
         return min(limits, key=lambda memory: memory.limit - memory.used, default=None)
 
     def cpu(self) -> CpuQuota | None:
+        """Returns the lowest CPU limit, or None if there is none."""
         quotas = []
         for folder in self._folders("cpu"):
             words = _words(folder / "cpu.max") or [
@@ -47,7 +55,11 @@ class Cgroups:
         return min(quotas, key=lambda quota: quota.cores, default=None)
 
     def _folders(self, controller: str) -> Iterator[Path]:
-        """A container may see its own cgroup as the mount's root; folders that don't exist read as empty."""
+        """Yields the folders of this process's cgroup and of its ancestors.
+
+        A container may see its own cgroup as the mount's root. Some folders then do not exist, and read as
+        empty.
+        """
         entries = [line.split(":", 2) for line in _text(self._root / "proc/self/cgroup").splitlines()]
         own = [(controller, path) for _, names, path in entries if controller in names.split(",")]
         for mount, path in own or [("", path) for _, names, path in entries if not names]:

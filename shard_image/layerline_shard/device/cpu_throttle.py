@@ -1,4 +1,8 @@
-"""A CPU limit holds a shard back only while it is busy. With few layers it would seem able to take many."""
+"""Corrects a shard's step times for its container's CPU limit.
+
+The limit throttles a shard only while it is busy, so a shard with few layers would seem fast enough for many
+more.
+"""
 
 import math
 import time
@@ -10,6 +14,8 @@ _AVERAGED_STEPS = 64
 
 
 class CpuThrottle:
+    """Compares each step's CPU time with the cgroup's quota, to estimate the rate that can be sustained."""
+
     def __init__(self, cgroups: Cgroups | None = None) -> None:
         self._cgroups = cgroups or Cgroups()
         self._quota: CpuQuota | None = None
@@ -17,13 +23,14 @@ class CpuThrottle:
         self._usual_seconds = self._usual_allowed = 0.0
 
     def stretch(self, seconds: float, cpu_seconds: float) -> float:
-        """What to multiply a step's times by, for the pace that the shard could keep up."""
+        """Returns the factor that turns a step's measured time into its time under full load."""
         if (now := time.monotonic()) - self._read_at >= _REREAD_SECONDS:
             self._quota, self._read_at = self._cgroups.cpu(), now
         if not (self._quota and cpu_seconds):
             return 1.0
         allowed = cpu_seconds / self._quota.cores
-        # Compared over many steps, since a stall falls on one and pays for those before it.
+        # Compare averages over many steps, because the kernel stalls one step for the CPU time of those
+        # before it.
         self._usual_seconds += (seconds - self._usual_seconds) / _AVERAGED_STEPS
         self._usual_allowed += (allowed - self._usual_allowed) / _AVERAGED_STEPS
         return allowed / seconds * max(1.0, self._usual_seconds / self._usual_allowed)

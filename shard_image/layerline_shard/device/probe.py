@@ -1,4 +1,4 @@
-"""Finds out what this shard has to work with."""
+"""Measures a shard's device: its cores, its speed and its free memory."""
 
 import logging
 import os
@@ -20,12 +20,13 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def query_gpu(device: torch.device) -> Gpu:
-    if device.type == "mps":  # which has a share of the machine's memory
+    """Returns a GPU's name and memory."""
+    if device.type == "mps":  # Apple's GPU uses a share of the machine's memory
         total = torch.mps.recommended_max_memory()
         return Gpu(name="Apple GPU", total_bytes=total, free_bytes=total - _allocated(device))
     kind = torch.get_device_module(device)
     free, total = kind.mem_get_info(device)
-    # What torch has reserved and does not use is ours to use again.
+    # Memory that torch has reserved but is not using is free for this process.
     free += kind.memory_reserved(device) - _allocated(device)
     return Gpu(name=kind.get_device_name(device), total_bytes=total, free_bytes=free)
 
@@ -37,11 +38,14 @@ def _allocated(device: torch.device) -> int:
 
 
 def _host_bytes() -> int:
+    """Returns this process's resident memory, less its file-backed and shared pages."""
     own = psutil.Process().memory_info()
     return int(own.rss - getattr(own, "shared", 0))
 
 
 class Probe:
+    """Opens a device's backend, benchmarks it once for `capabilities`, and reports memory on demand."""
+
     def __init__(
         self, device: str = "cpu", *, backend: BackendName | None = None, threads: int | None = None
     ) -> None:
@@ -52,14 +56,14 @@ class Probe:
         self.backend = open_backend(self._device, backend)
         if fallback := why_no_kernels(self._device):
             log.warning("%s runs plain torch, which is slow: %s", device, fallback.message)
-        self._blank, self._blank_on_host = self._taken(), _host_bytes()
+        self._baseline_bytes, self._baseline_host_bytes = self._used_bytes(), _host_bytes()
 
         core_pool, cores = self._cores()
         threads = min(threads or int(cores), int(cores)) or 1
-        # On a back end of its own, whose buffers go with it.
+        # The benchmark runs on a backend of its own, so that its buffers are freed afterwards.
         bandwidth, compute = measure_speeds(open_backend(self._device, backend), threads, self.memory().free)
         self.backend.drop_buffers()
-        self._blank, self._blank_on_host = self._taken(), _host_bytes()
+        self._baseline_bytes, self._baseline_host_bytes = self._used_bytes(), _host_bytes()
         self.capabilities = Capabilities(
             device=str(self.backend.device),
             backend=self.backend.name,
@@ -74,10 +78,11 @@ class Probe:
         )
 
     def memory(self) -> Memory:
+        """Returns the device's memory now. Shards that draw on the same memory report the same `pool`."""
         host_used = host_reserved = 0
         if self._on_gpu:
             host_used = _host_bytes()
-            host_reserved = max(0, self._blank_on_host + GPU_HOST_GROWTH_BYTES - host_used)
+            host_reserved = max(0, self._baseline_host_bytes + GPU_HOST_GROWTH_BYTES - host_used)
             gpu = query_gpu(self._device)
             pool, limit, free = self._gpu_identity(), gpu.total_bytes, gpu.free_bytes
         else:
@@ -88,21 +93,22 @@ class Probe:
                 free = min(free, container.limit - container.used)
             elif 0 < self._request < machine.total:  # a sandbox that shows no cgroups
                 pool, limit = f"{self._host}/{socket.gethostname()}", self._request
-                free = min(free, self._request - self._taken())
+                free = min(free, self._request - self._used_bytes())
         return Memory(
             pool=pool,
             limit=limit,
             free=free,
-            process=self._blank,
-            held=self._taken() - self._blank,
+            process=self._baseline_bytes,
+            held=self._used_bytes() - self._baseline_bytes,
             host_used=host_used,
             host_reserved=host_reserved,
         )
 
-    def _taken(self) -> int:
+    def _used_bytes(self) -> int:
         return _allocated(self._device) if self._on_gpu else _host_bytes()
 
     def _cores(self) -> tuple[str, float]:
+        """Returns a name for the set of cores that this process draws on, and how many it may use."""
         usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         quota = self._cgroups.cpu()
         if quota and quota.cores <= len(usable):
@@ -110,7 +116,7 @@ class Probe:
         return f"{self._host}/{sorted(usable)}", len(usable)
 
     def _identity(self, cgroup: Path) -> str:
-        """Its path differs from container to container, but its inode is the machine's."""
+        """Names a cgroup by its inode, because its path differs from one container to another."""
         return f"{self._host}/{cgroup.stat().st_ino}"
 
     def _gpu_identity(self) -> str:

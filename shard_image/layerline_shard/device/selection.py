@@ -1,4 +1,4 @@
-"""Which devices there are, and which of them the flags ask for."""
+"""Lists the devices that exist, and chooses those that the flags ask for."""
 
 import logging
 from collections.abc import Sequence
@@ -11,13 +11,16 @@ log = logging.getLogger(__name__)
 
 
 def visible_gpus() -> list[str]:
-    """Of whichever kind torch was built for. ROCm's go by the name of cuda."""
+    """Returns the GPUs of whichever kind torch was built for. ROCm's are named cuda too."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     return [f"{kind.type}:{index}" for index in range(torch.accelerator.device_count())] if kind else []
 
 
 def chosen_devices(gpu: bool, named: Sequence[str]) -> list[str]:
-    """Every GPU if `gpu`, and then the named ones. A device may be named more than once."""
+    """Returns every GPU if `gpu` is set, and then the named devices, or the CPU if that leaves none.
+
+    A device may be named more than once.
+    """
     gpus = visible_gpus() if gpu or set(named) - {"cpu"} else []
     if unknown := [name for name in named if name not in ("cpu", *gpus)]:
         raise LayerlineError(

@@ -1,4 +1,4 @@
-"""Times the kernels that will serve: one token through a large matrix, and many through a small one."""
+"""Benchmarks the serving kernels, with one token through a large matrix and many through a small one."""
 
 import time
 from itertools import repeat
@@ -16,10 +16,12 @@ _MEASURING_SECONDS = 0.06
 
 
 class _Workload(NamedTuple):
-    large_bytes: int  # more than the device's caches
+    """The sizes of the benchmark for one kind of device."""
+
+    large_bytes: int  # this must exceed the device's caches
     small_rows: int
     tokens: int
-    calls: int  # before waiting for the result
+    calls: int  # how many products are queued before waiting for the result
 
 
 _ON_CPU = _Workload(128 << 20, 2048, 64, 1)
@@ -28,11 +30,13 @@ _INTERPRETED = _Workload(1, 16, 2, 1)
 
 
 def measure_speeds(backend: Backend[Any], threads: int, free_bytes: int) -> tuple[float, float]:
-    """Bytes and multiplications a second."""
+    """Returns the weight bytes read per second in decode, and the multiplications per second in prefill."""
     backend.use_threads(threads)
-    trial = _ON_GPU if backend.device.type != "cpu" else _INTERPRETED if backend.name == "triton" else _ON_CPU
-    small = TensorInfo("probe", (trial.small_rows, _COLUMNS), GGMLQuantizationType.Q4_K, 0)
-    times_larger = max(1, min(trial.large_bytes, free_bytes // 2) // small.size)
+    workload = (
+        _ON_GPU if backend.device.type != "cpu" else _INTERPRETED if backend.name == "triton" else _ON_CPU
+    )
+    small = TensorInfo("probe", (workload.small_rows, _COLUMNS), GGMLQuantizationType.Q4_K, 0)
+    times_larger = max(1, min(workload.large_bytes, free_bytes // 2) // small.size)
     large = TensorInfo("probe", (times_larger * small.rows, _COLUMNS), small.type, 0)
 
     def best_seconds(info: TensorInfo, tokens: int) -> float:
@@ -44,11 +48,11 @@ def measure_speeds(backend: Backend[Any], threads: int, free_bytes: int) -> tupl
         times: list[float] = []
         while len(times) < 3 or sum(times) < _MEASURING_SECONDS:
             started = time.perf_counter()
-            for _ in range(trial.calls):
+            for _ in range(workload.calls):
                 product = backend.project(x, norm, [linear])
             product[0, 0].item()  # reading waits for a GPU
             times.append(time.perf_counter() - started)
-        return min(times) / trial.calls
+        return min(times) / workload.calls
 
     bandwidth = large.size / best_seconds(large, 1)
-    return bandwidth, small.rows * _COLUMNS * trial.tokens / best_seconds(small, trial.tokens)
+    return bandwidth, small.rows * _COLUMNS * workload.tokens / best_seconds(small, workload.tokens)

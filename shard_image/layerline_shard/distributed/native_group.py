@@ -1,4 +1,4 @@
-"""A team on the C++ back end. It sums in the order of the ranks, so that there is one answer."""
+"""Collectives for the `native` backend. They sum in rank order, so every rank gets the same bits."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from layerline_shard.distributed.socket_mesh import SocketMesh
 
 
 class NativeTPGroup:
+    """Implements `TPGroup` with C++ ops, which are recorded and replayed with the rest of a pass."""
+
     def __init__(self, backend: NativeBackend, rank: int, ranks: int) -> None:
         self._backend, self._ops, self._do = backend, backend.ops, backend.runner.do
         self._ranks = ranks
@@ -18,14 +20,14 @@ class NativeTPGroup:
         self._mesh: SocketMesh | None = None
 
     def connect(self, mesh: SocketMesh) -> None:
-        lines, sockets = mesh.sockets, [sock.fileno() for sock in mesh.sockets]
+        sockets, descriptors = mesh.sockets, [sock.fileno() for sock in mesh.sockets]
         if mesh.encrypted:
             self._exchange.connect_through(
-                sockets, lambda i, sending, data: transfer_some(lines[i], sending, data)
+                descriptors, lambda i, sending, data: transfer_some(sockets[i], sending, data)
             )
         else:
-            self._exchange.connect(sockets)
-        self._mesh = mesh  # which keeps the descriptors open
+            self._exchange.connect(descriptors)
+        self._mesh = mesh  # this reference keeps the descriptors open
 
     def zeros(self, name: str, like: Tensor) -> Tensor:
         rows = self._backend.scratch_rows(name, *like.shape)

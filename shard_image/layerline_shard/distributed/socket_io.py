@@ -1,20 +1,23 @@
-"""Moves bytes over the sockets between ranks, plain or under TLS. None of the sockets may block."""
+"""Moves bytes over the sockets between ranks, with or without TLS. The sockets must be non-blocking."""
 
 import select
 import socket
 import ssl
 from collections.abc import Iterable
 
-Transfer = tuple[socket.socket, bool, memoryview]  # the line, whether to send on it, and the bytes
+Transfer = tuple[socket.socket, bool, memoryview]  # the socket, whether to send on it, and the bytes
 
 
 def transfer_some(sock: socket.socket, sending: bool, data: memoryview) -> int:
-    """Sends or receives what it can at once, and returns how many bytes that was."""
+    """Sends or receives what it can without blocking, and returns the number of bytes.
+
+    Every failure is raised as `ConnectionError`.
+    """
     try:
         moved = sock.send(data) if sending else sock.recv_into(data)
     except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
         return 0
-    except OSError as error:  # a timeout, a lost route and a forged record are no `ConnectionError`
+    except OSError as error:  # a timeout, a lost route or a forged record is not a `ConnectionError`
         raise ConnectionError(str(error)) from None
     if not moved:
         raise ConnectionError("another rank has gone")
@@ -22,7 +25,11 @@ def transfer_some(sock: socket.socket, sending: bool, data: memoryview) -> int:
 
 
 def transfer_all(transfers: Iterable[Transfer]) -> None:
-    """Runs all at once, or two ranks that send more than their sockets hold would wait for each other."""
+    """Completes all the transfers concurrently.
+
+    Run in turn, two ranks that each send more than their sockets can buffer would wait for each other for
+    ever.
+    """
     left = list(transfers)
     while left := [transfer for transfer in left if transfer[2]]:
         moved = [transfer_some(*transfer) for transfer in left]

@@ -1,4 +1,4 @@
-"""Tensor parallelism: the ranks of a team each run their part of the same step, and add up the results."""
+"""The interface of a tensor-parallel group, whose ranks each run part of a step and sum the results."""
 
 from typing import Protocol
 
@@ -9,19 +9,19 @@ from layerline_shard.distributed.socket_mesh import SocketMesh
 
 
 class TPGroup(Protocol):
-    """Ops that go between a back end's own. All ranks call them in the same order.
+    """The collectives that run between a backend's ops. All ranks must call them in the same order.
 
     They raise `ConnectionError` once the mesh is cut or a rank has gone.
     """
 
     def connect(self, mesh: SocketMesh) -> None:
-        """With no step running. Passes that were recorded before may still use the mesh before."""
+        """Switches to `mesh`. No step may be running, and earlier recordings may still use the old mesh."""
 
     def zeros(self, name: str, like: Tensor) -> Tensor:
-        """Lasts until the next call with this name."""
+        """Returns zeros with the shape of `like`, which are valid until the next call with this name."""
 
     def all_reduce_add(self, residual: Tensor, share: Tensor, post_norm: Norm | None = None) -> None:
-        """Adds the sum of all ranks' shares, normalised if there is a `post_norm`. `share` is used up."""
+        """Adds the sum of the ranks' shares to `residual`, after any `post_norm`. It may change `share`."""
 
     def all_gather(self, own: Tensor, width: int) -> Tensor:
-        """So many leading columns from each rank, side by side."""
+        """Returns the first `width` columns of every rank's `own`, side by side."""

@@ -1,4 +1,4 @@
-"""The paged KV cache of one model's layers on this shard. The coordinator decides what each page holds."""
+"""Holds the paged KV cache of one model's layers on this shard."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,14 +16,18 @@ from layerline_shard.backends.kv_layout import LayerCache
 
 
 class KvPool:
-    """Each layer has memory of its own, so that it can come and go alone."""
+    """The KV pages of each loaded layer, and a count of the slots written in each page.
+
+    The coordinator decides what each page holds. Each layer has its own memory, so that it can be added and
+    dropped alone.
+    """
 
     def __init__(self, shapes: Sequence[KvShape], options: ModelOptions, device: torch.device) -> None:
         self._shapes = shapes
         self._options = options
         self._device = device
         self._layers: dict[int, LayerCache] = {}
-        self._filled = np.zeros((len(shapes), 0), np.uint8)  # written slots, by layer and page
+        self._filled = np.zeros((len(shapes), 0), np.uint8)  # how many slots are written, by layer and page
 
     @property
     def pages(self) -> int:
@@ -41,11 +45,15 @@ class KvPool:
         self._filled[layer] = 0
 
     def set_num_pages(self, pages: int) -> None:
-        """Call `fit` for each layer afterwards; until then, use only pages that exist in both sizes."""
+        """Sets the pool's size, which each layer takes on when `resize_layer` is called for it.
+
+        Until then, steps may use only the pages that exist in both sizes.
+        """
         old, self._filled = self._filled[:, :pages], np.zeros((len(self._shapes), pages), np.uint8)
         self._filled[:, : old.shape[1]] = old
 
     def resize_layer(self, layer: int) -> None:
+        """Brings one layer's memory to the pool's size, keeping its written pages."""
         old = self._layers[layer]
         if len(old.tensor) == self.pages:
             return
@@ -57,7 +65,7 @@ class KvPool:
         try:
             new = self._allocate(layer)
         except torch.OutOfMemoryError:
-            # A plan leaves a GPU no room for both, so the pages wait on the host.
+            # A plan leaves a GPU no room for both sizes at once, so the pages go through host memory.
             kept = [pages.to("cpu", copy=True) for pages in kept]
             del old, self._layers[layer]
             new = self._allocate(layer)
@@ -66,10 +74,11 @@ class KvPool:
         self._layers[layer] = new
 
     def mark_written(self, layers: range, batch: Batch) -> None:
-        """Refuses a step that would read a position which was never written here."""
+        """Counts the slots that `batch` will write. Raises ValueError if it would read an unwritten slot."""
         fill_pages(self._filled[layers.start : layers.stop], (batch.chunks, batch.pages))
 
     def free(self, pages: Sequence[int]) -> None:
+        """Marks `pages` as empty in every layer. On a CPU, their memory returns to the system."""
         known = sorted(page for page in pages if page < self.pages)
         self._filled[:, known] = 0
         for run in _runs(known):
@@ -77,19 +86,22 @@ class KvPool:
                 cache.free_pages(run)
 
     def copy(self, layers: range, targets: Mapping[int, int]) -> None:
+        """Copies pages within the pool. `targets` maps each source page to its destination."""
         for layer in layers:
             held, filled = self[layer].tensor, self._filled[layer]
-            # One by one, since the memory is short when this is needed.
+            # Copy one page at a time, because memory is short whenever the pool is being compacted.
             for source, target in targets.items():
                 held[target], filled[target] = held[source], filled[source]
 
     def read(self, layer: int, pages: Sequence[int]) -> Pages:
+        """Returns whole pages of one layer, for `write` on another shard."""
         indices = list(pages)
         with on_side_stream(self._device):
             data = to_host(self[layer][indices]).tobytes()
         return Pages(layer=layer, pages=indices, filled=self._filled[layer, indices].tobytes(), data=data)
 
     def write(self, copy: Pages) -> None:
+        """Stores pages that `read` returned on another shard, under the same page numbers."""
         indices = list(copy.pages)
         held = self[copy.layer].tensor
         data = np.frombuffer(bytearray(copy.data), np.uint8).reshape(len(indices), *held.shape[1:])
@@ -98,13 +110,16 @@ class KvPool:
             held[indices] = to_device(data, self._device)
 
     def read_rows(self, layer: int, pages: Sequence[int], tokens: int) -> bytes:
-        """The later slots are left out: they may hold what another request wrote."""
+        """Returns the KV of the first `tokens` slots of `pages`, in the layout of a saved conversation.
+
+        The later slots are left out, because they may hold what another request wrote.
+        """
         with on_side_stream(self._device):
             rows = self[layer].read_rows(torch.tensor(pages, device=self._device))
             return to_host(rows[:tokens]).tobytes()
 
     def write_rows(self, rows: KvRows, rank: int) -> None:
-        """Takes the rank's own heads."""
+        """Stores KV from a saved conversation. `rows` has every head, of which this keeps those of `rank`."""
         cache, shape, pages = self[rows.layer], self._shapes[rows.layer], rows.pages[:]
         heads = np.frombuffer(rows.data, np.uint8).reshape(
             rows.tokens, -1, cache.tensor.shape[2] // PAGE_TOKENS
@@ -121,6 +136,7 @@ class KvPool:
 
 
 def _runs(ascending: Sequence[int]) -> list[range]:
+    """Groups ascending page numbers into ranges of consecutive pages."""
     runs: list[range] = []
     for page in ascending:
         if runs and runs[-1].stop == page:

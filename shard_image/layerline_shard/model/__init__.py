@@ -1,1 +1,1 @@
-"""The transformer's layers and forward pass, written over a back end's fused ops."""
+"""The transformer's layers and forward pass, written over a backend's fused ops."""

@@ -1,6 +1,6 @@
-"""What a step does to consecutive layers, from the bytes that come in to the rows that go out.
+"""The forward pass over consecutive layers, from a step's input bytes to its output rows.
 
-It stands apart from the model, which a recording would otherwise tie into a cycle.
+A pass does not refer to the `ModelRunner`, because the runner's recordings would then form a reference cycle.
 """
 
 import struct
@@ -25,12 +25,15 @@ from layerline_shard.model.layers import Head, Layer
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
-    """As a pass from the first layer takes them."""
+    """Packs token ids as the input of a pass that starts at the first layer."""
     return struct.pack(f"{len(tokens)}q", *tokens)
 
 
 def to_rank_local_tokens(tokens: bytes, model: Architecture) -> bytes:
-    """Packed tokens as rows of a rank's part of the embedding, where the others' tokens have zeros."""
+    """Maps packed token ids to rows of this rank's part of the embedding.
+
+    The other ranks' tokens map to a row of zeros, so the sum over all ranks is the embedding.
+    """
     ids, count = np.frombuffer(tokens, np.int64), model.tokens_per_rank
     if (ids >= model.vocabulary).any():
         raise ValueError("a token is outside the vocabulary")
@@ -39,20 +42,26 @@ def to_rank_local_tokens(tokens: bytes, model: Architecture) -> bytes:
 
 @dataclass(frozen=True)
 class LayerStack:
+    """Consecutive layers with their KV caches, ready to run on the backend `ops`."""
+
     ops: Backend[Any]
     layers: Sequence[tuple[Layer, LayerCache]]
     frequencies: Mapping[Rope, NDArray[np.float64]]
     wire_type: WireType
 
     def run(self, x: Tensor, batch: Batch) -> None:
-        turns = self._rope_tables(batch)
+        """Runs every layer on the residual stream `x`, in place."""
+        cos_sin = self._rope_tables(batch)
         for index, (layer, cache) in enumerate(self.layers):
             if index:
-                self.round(x)
-            layer.run(x, turns, cache, batch)
+                self.round_to_wire_type(x)
+            layer.run(x, cos_sin, cache, batch)
 
     def run_tail_rows(self, x: Tensor, batch: Batch, tails: Sequence[int]) -> Tensor:
-        """Of a single layer. Returns so many last rows of each span, and of the others only stores the KV."""
+        """Runs a stack of a single layer, and returns the last `tails[i]` rows of each chunk.
+
+        For the other rows it only stores the keys and values.
+        """
         ((layer, cache),) = self.layers
         qkv = layer.store(x, self._rope_tables(batch), cache, batch)
         rows, tail = batch.tails(tails)
@@ -61,8 +70,8 @@ class LayerStack:
             layer.finish(wanted, qkv[rows], cache, tail)
         return wanted
 
-    def round(self, x: Tensor) -> None:
-        """What a cut would do between two layers, so that it does not matter where the cuts are."""
+    def round_to_wire_type(self, x: Tensor) -> None:
+        """Rounds `x` as sending it to another stage would, so that the split does not change the output."""
         if self.wire_type != "f32":
             self.ops.decode(self.ops.encode(x, self.wire_type), self.wire_type, x)
 
@@ -74,9 +83,10 @@ class LayerStack:
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """A back end's `Work`. It takes tokens if it has the embedding, and gives logits if it has the head.
+    """The `RecordablePass` of one stage.
 
-    Otherwise it takes or gives rows of the wire type.
+    It takes tokens if it has the embedding, and returns logits if it has the head. Otherwise it takes or
+    returns rows of the wire type.
     """
 
     model: Architecture
@@ -95,14 +105,15 @@ class ForwardPass:
     def in_tp_group(self) -> bool:
         return self.tp_group is not None
 
-    def body(self, given: Rows, batch: Batch) -> Tensor:
-        x = self.read_input(given)
+    def body(self, inputs: Rows, batch: Batch) -> Tensor:
+        x = self.read_input(inputs)
         self.stack.run(x, batch)
         return x
 
-    def read_input(self, given: Rows) -> Tensor:
+    def read_input(self, inputs: Rows) -> Tensor:
+        """Turns the input bytes into the float32 residual stream, by embedding or by decoding them."""
         ops, kind = self.stack.ops, self.stack.wire_type
-        data = torch.as_tensor(given, device=ops.device)
+        data = torch.as_tensor(inputs, device=ops.device)
         if self.embedding is not None:
             rows = ops.embed(self.embedding, data.view(torch.int64).ravel(), self.model.embedding_scale)
             if not self.tp_group:
@@ -112,7 +123,7 @@ class ForwardPass:
             return x
         if kind == "f32":
             return data.view(torch.float32)
-        x = ops.scratch_rows("input", len(given), self.model.hidden)
+        x = ops.scratch_rows("input", len(inputs), self.model.hidden)
         ops.decode(data, kind, x)
         return x
 

@@ -1,4 +1,4 @@
-"""Turns the tensors that an architecture lays out into a back end's matrices, norms and networks."""
+"""Turns the tensors that an architecture lays out into a backend's matrices, norms and MLPs."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -19,6 +19,8 @@ from layerline_shard.weights.fetcher import WeightFetcher
 
 
 class LayerLoader:
+    """Fetches a layer's tensors and loads this rank's part of each into the backend `ops`."""
+
     def __init__(
         self, model: Architecture, weights: WeightFetcher, ops: Backend[Any], tp_group: TPGroup | None
     ) -> None:
@@ -45,7 +47,7 @@ class LayerLoader:
         return Linear(self._weights.load_matrix(projection.matrix, rows), bias)
 
     def table(self, whole: TensorInfo) -> Any:
-        """The embedding or the output."""
+        """Loads the embedding or the output matrix. A rank keeps its own tokens' rows, padded with zeros."""
         model, rows = self._model, self._weights.rows(whole)
         if model.ranks > 1:
             own = range(whole.rows)[model.rank * model.tokens_per_rank :][: model.tokens_per_rank]
@@ -53,16 +55,18 @@ class LayerLoader:
             rows = chain(cut_out(rows, whole, [own], range(whole.columns)), [zeros])
         return self._weights.load_matrix(model.held(whole), rows)
 
-    def mlp(self, network: layout.MLP) -> FeedForward[Any]:
-        gate, up, down = map(self.linear, network.projections)
-        return FeedForward(gate, up, down, network.activation)
+    def mlp(self, block: layout.MLP) -> FeedForward[Any]:
+        gate, up, down = map(self.linear, block.projections)
+        return FeedForward(gate, up, down, block.activation)
 
     def _rows(self, projection: layout.Projection) -> Iterator[NDArray[np.uint8]]:
+        """Yields a projection's rows, joining the tensors that the file stores it in."""
         parts = projection.all_parts() or [projection.matrix]
         if projection.transposed:
             return map(self._transposed_rows, parts)
         return chain.from_iterable(map(self._weights.rows, parts))
 
     def _transposed_rows(self, part: TensorInfo) -> NDArray[np.uint8]:
+        """Returns a tensor's transpose as rows of float16."""
         values = self._weights.vector(layout.flattened(part)).view(part.shape)
         return values.T.half().contiguous().cpu().numpy().view(np.uint8)

@@ -1,6 +1,6 @@
-"""Runs the blocks that an architecture lays out, over the fused ops.
+"""Runs the blocks that an architecture lays out, over a backend's fused ops.
 
-Torch only makes views here, so that a back end can record a pass and replay it.
+Torch only makes views here, so that a backend can record a pass and replay it.
 """
 
 from collections.abc import Mapping
@@ -19,27 +19,35 @@ from layerline_shard.model.layer_loader import LayerLoader
 
 
 class _Residual:
-    """Adds to the residual stream. In a team, each rank fills a share, and the shares are summed."""
+    """Adds a block's output to the residual stream.
+
+    Under tensor parallelism each rank computes a partial output, its share, and the shares are summed.
+    """
 
     def __init__(self, load: LayerLoader) -> None:
         self._ops, self._tp_group = load.ops, load.tp_group
 
     def share(self, x: Tensor) -> Tensor:
+        """Returns the tensor to accumulate into: zeros in a tensor-parallel group, and otherwise `x`."""
         return self._tp_group.zeros("share", x) if self._tp_group else x
 
     def add(self, x: Tensor, share: Tensor) -> None:
+        """Adds every rank's share to `x`. A single rank has already accumulated into `x`."""
         if self._tp_group:
             self._tp_group.all_reduce_add(x, share)
 
     def add_product(
         self, x: Tensor, share: Tensor, rows: Tensor, linear: Linear[Any], post_norm: Norm | None = None
     ) -> None:
+        """Accumulates `linear(rows)` into `share`, and adds the total to `x`, after any `post_norm`."""
         self._ops.project_onto(share, rows, linear, None if self._tp_group else post_norm)
         if self._tp_group:
             self._tp_group.all_reduce_add(x, share, post_norm)
 
 
 class Layer:
+    """One transformer layer: attention, and then a dense MLP, a mixture of experts, or both."""
+
     def __init__(self, layer: layout.Layer, load: LayerLoader) -> None:
         self._ops = load.ops
         self._residual = _Residual(load)
@@ -63,18 +71,22 @@ class Layer:
         self.finish(x, self.store(x, cos_sin, cache, batch), cache, batch)
 
     def store(self, x: Tensor, cos_sin: Mapping[Rope, Tensor], cache: LayerCache, batch: Batch) -> Tensor:
-        """The part that later tokens need. Returns the rows that `finish` takes its queries from."""
+        """Runs the part that later tokens depend on, which ends with storing the keys and values.
+
+        It returns the rows that `finish` takes its queries from.
+        """
         qkv = self._attention.project(x)
         self._ops.rotate_and_store(qkv, cos_sin[self._rope], cache, batch, self._attention.settings)
         return qkv
 
     def finish(self, x: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch) -> None:
+        """Runs attention and the MLP for rows that `store` has run, and updates `x` in place."""
         attention, residual = self._attention, self._residual
         values = attention.values(self._ops.attend(qkv, cache, batch, attention.settings))
         residual.add_product(x, residual.share(x), values, attention.output, attention.post_norm)
         share = residual.share(x)
         if self._dense:
-            # Before the experts change `x`.
+            # This must read `x` before the experts change it.
             gated = self._ops.gate(x, self._norm, self._dense)
         if self._experts:
             self._experts.run(share, x, self._norm)
@@ -85,6 +97,8 @@ class Layer:
 
 
 class Head:
+    """The final norm and the output projection, which turn the residual stream into logits."""
+
     def __init__(self, model: Architecture, output: Any, load: LayerLoader) -> None:
         self.output = output
         self._ops, self._tp_group, self._model = load.ops, load.tp_group, model
@@ -102,6 +116,8 @@ class Head:
 
 
 class _SelfAttention:
+    """The projections of multi-head or grouped-query attention."""
+
     def __init__(self, block: layout.SelfAttention, load: LayerLoader) -> None:
         self._ops = load.ops
         self._norm = load.norm(block.norm)
@@ -129,7 +145,10 @@ class _SelfAttention:
 
 
 class _LatentAttention:
-    """Queries are taken into the latent space, so that no head's keys or values are ever formed."""
+    """The projections of multi-head latent attention (MLA).
+
+    Queries are projected into the latent space, so that no head's keys or values are ever formed.
+    """
 
     post_norm = None
 
@@ -152,6 +171,7 @@ class _LatentAttention:
         )
 
     def project(self, x: Tensor) -> Tensor:
+        """Returns rows of the latent-space queries, followed by the one latent key that all heads share."""
         ops, heads, kv = self._ops, self.settings.heads, self.settings.kv
         rotary_size = kv.key_size - kv.value_size
         projected = ops.project(x, self._norm, self._inputs)[:, None]
@@ -167,9 +187,11 @@ class _LatentAttention:
         return qkv.flatten(1)
 
     def values(self, mixed: Tensor) -> Tensor:
+        """Projects attention's result from the latent space to each head's values."""
         return self._ops.project_heads(mixed.unflatten(1, (self.settings.heads, -1)), self._values)
 
     def _gathered(self, view: Tensor) -> Tensor:
+        """Returns a contiguous copy of `view`."""
         tokens, heads, size = view.shape
         contiguous = self._ops.scratch_rows("gathered", tokens, heads * size).view(view.shape)
         self._ops.copy(view, contiguous)
@@ -177,14 +199,17 @@ class _LatentAttention:
 
 
 class _Experts:
+    """A mixture of experts: the router, and the experts' MLPs as stacked matrices."""
+
     def __init__(self, block: layout.Experts, load: LayerLoader) -> None:
         self._ops = load.ops
         self.routing = block.routing
         self._router = [load.linear(block.router)]
         self._choice_bias = load.vector(block.choice_bias)
-        self._networks = load.mlp(block.mlps)
+        self._mlps = load.mlp(block.mlps)
 
     def run(self, residual: Tensor, x: Tensor, norm: Norm) -> None:
+        """Routes each row of `x`, and adds its experts' weighted outputs to `residual`."""
         ops = self._ops
         chosen, weights = ops.route(ops.project(x, norm, self._router), self.routing, self._choice_bias)
-        ops.add_experts(residual, x, norm, self._networks, chosen, weights)
+        ops.add_experts(residual, x, norm, self._mlps, chosen, weights)

@@ -1,4 +1,4 @@
-"""The parts of one revision of a model that this shard holds, and running a batch through them."""
+"""Holds this shard's part of one model revision, and runs batches through it."""
 
 import time
 from collections.abc import Sequence
@@ -29,12 +29,16 @@ from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.layers import Head, Layer
 from layerline_shard.weights.fetcher import WeightFetcher
 
-# Roughly how much of a layer's work comes after its keys and values are stored.
+# This is roughly the share of a layer's work that comes after its keys and values are stored.
 _SKIPPED_SHARE = 0.8
 
 
 class ModelRunner:
-    """`stepping` is held during each step. Changes take it only briefly, so that steps go on meanwhile."""
+    """The loaded layers, embedding, head and KV pool of one model revision.
+
+    The caller holds `step_lock` during each step. Loading and resizing take it only briefly, so that steps go
+    on meanwhile.
+    """
 
     def __init__(
         self,
@@ -56,10 +60,11 @@ class ModelRunner:
         self._frequencies = {rope: _frequencies(rope, weights) for rope in model.ropes}
         self._embedding: Any = None
         self._head: Head | None = None
-        # They keep weights and caches alive, so they go when any of those does.
+        # Recorded passes keep weights and KV memory alive, so they are cleared whenever either is released.
         self._passes: dict[tuple[int, int, int, bool], RecordedPass] = {}
 
     def missing_tensors(self, layers: range) -> list[TensorInfo]:
+        """Returns the tensors that `load` would have to fetch for `layers`."""
         model = self.architecture
         tensors = [t for i in layers if i not in self.layers for t in model.layer_tensors(i).values()]
         shared = model.tied and (self._embedding is not None or self._head is not None)
@@ -70,6 +75,7 @@ class ModelRunner:
         return list(dict.fromkeys(tensors))
 
     def holds(self, layers: range) -> bool:
+        """Tells whether a stage over `layers` could run, with the embedding and the head if it needs them."""
         return (
             all(index in self.layers for index in layers)
             and (layers.start > 0 or self._embedding is not None)
@@ -77,6 +83,7 @@ class ModelRunner:
         )
 
     def load(self, layers: range, weights: WeightFetcher) -> None:
+        """Loads whichever of `layers` are missing, and the embedding or the head if the range needs it."""
         model = self.architecture
         loader = LayerLoader(model, weights, self._backend, self._tp_group)
         if layers.start == 0 and self._embedding is None:
@@ -96,7 +103,7 @@ class ModelRunner:
             self._head = Head(model, output, loader)
 
     def keep_only(self, ranges: Sequence[range]) -> None:
-        """The caller sees to it that no step needs the rest."""
+        """Frees every layer outside `ranges`, with its KV. The caller must ensure that no step needs them."""
         for index in [i for i in self.layers if not any(i in layers for layers in ranges)]:
             with self._step_lock:
                 self._passes.clear()
@@ -108,10 +115,12 @@ class ModelRunner:
             self._head = None
 
     def resize_pool(self, pages: int) -> None:
+        """Resizes every layer's KV pool to `pages`, keeping the contents of the pages that remain."""
         if pages != self.kv.pages:
             with self._step_lock:
                 self.kv.set_num_pages(pages)
-        # Whatever the size was, since an earlier call may have run out of memory half way.
+        # Check the layers even if the size is unchanged, because an earlier call may have run out of memory
+        # half way.
         for index in self.layers:
             if len(self.kv[index].tensor) != pages:
                 with self._step_lock:
@@ -119,46 +128,56 @@ class ModelRunner:
                     self.kv.resize_layer(index)
 
     def connect_tp_group(self, mesh: SocketMesh) -> None:
-        """The mesh before must have been cut, so that no further step of this model starts."""
+        """Makes the collectives use `mesh`. The previous mesh must have been cut, so that no step starts."""
         assert self._tp_group
         with self._step_lock:
             self._passes.clear()
             if self._backend.device.type == "cuda":
-                self._backend.drop_buffers()  # for NCCL's
+                self._backend.drop_buffers()  # NCCL needs the memory for its own buffers
         self._tp_group.connect(mesh)
 
-    def forward(self, layers: range, given: bytes, batch: Batch) -> PassOutput:
-        """From packed tokens or from rows of the wire type, to rows of the wire type."""
+    def forward(self, layers: range, inputs: bytes, batch: Batch) -> PassOutput:
+        """Runs `layers` on packed tokens or on rows of the wire type, and returns rows of the wire type."""
         self.kv.mark_written(layers, batch)
-        return self._recorded_pass(layers, batch.context, with_head=False)(self._own(layers, given), batch)
+        return self._recorded_pass(layers, batch.context, with_head=False)(
+            self._rank_local_inputs(layers, inputs), batch
+        )
 
     def forward_to_logits(
-        self, layers: range, given: bytes, batch: Batch, tails: Sequence[int]
+        self, layers: range, inputs: bytes, batch: Batch, tails: Sequence[int]
     ) -> PassOutput:
-        """To the logits of so many last rows of each span. The last layer stores only the KV of others."""
+        """Runs `layers` and the head, and returns the logits of the last `tails[i]` rows of each chunk.
+
+        For the other rows, the last layer only stores the keys and values.
+        """
         self.kv.mark_written(layers, batch)
-        given = self._own(layers, given)
+        inputs = self._rank_local_inputs(layers, inputs)
         if sum(tails) == batch.rows:
-            return self._recorded_pass(layers, batch.context, with_head=True)(given, batch)
+            return self._recorded_pass(layers, batch.context, with_head=True)(inputs, batch)
         started = time.perf_counter()
         final = self._forward_pass(layers[-1:], batch.context, with_head=False)
         if len(layers) > 1:
-            rows, _, broken = self._recorded_pass(layers[:-1], batch.context, with_head=False)(given, batch)
+            rows, _, non_finite_rows = self._recorded_pass(layers[:-1], batch.context, with_head=False)(
+                inputs, batch
+            )
         else:
-            rows, broken = np.frombuffer(bytearray(given), np.uint8).reshape(batch.rows, final.row_bytes), []
+            rows, non_finite_rows = (
+                np.frombuffer(bytearray(inputs), np.uint8).reshape(batch.rows, final.row_bytes),
+                [],
+            )
         x = final.read_input(torch.as_tensor(rows).view(torch.uint8))
         wanted = final.stack.run_tail_rows(x, batch, tails)
         wait_for(self._backend.device)
-        # As if no row had been skipped, so that stages compare.
+        # Report the time as if no row had been skipped, so that it is comparable with other stages' times.
         done = 1 - _SKIPPED_SHARE * (1 - len(wanted) / batch.rows) / len(layers)
         seconds = (time.perf_counter() - started) / done
-        return PassOutput(as_rows(self.logits(wanted) if len(wanted) else wanted), seconds, broken)
+        return PassOutput(as_rows(self.logits(wanted) if len(wanted) else wanted), seconds, non_finite_rows)
 
     def embed(self, tokens: NDArray[np.int64]) -> Tensor:
         return self._backend.embed(self._embedding, tokens, self.architecture.embedding_scale)
 
     def run(self, layers: range, x: Tensor, batch: Batch) -> None:
-        """In place and op by op, for whoever wants every row."""
+        """Runs `layers` on `x` in place and without a recording, for callers that need every row."""
         self.kv.mark_written(layers, batch)
         self._stack(layers, batch.context).run(x, batch)
 
@@ -166,9 +185,9 @@ class ModelRunner:
         assert self._head is not None
         return self._head.logits(x)
 
-    def _own(self, layers: range, given: bytes) -> bytes:
+    def _rank_local_inputs(self, layers: range, inputs: bytes) -> bytes:
         return (
-            to_rank_local_tokens(given, self.architecture) if self._tp_group and not layers.start else given
+            to_rank_local_tokens(inputs, self.architecture) if self._tp_group and not layers.start else inputs
         )
 
     def _recorded_pass(self, layers: range, context: int, *, with_head: bool) -> RecordedPass:
@@ -183,6 +202,7 @@ class ModelRunner:
         return ForwardPass(self.architecture, embedding, self._stack(layers, context), head, self._tp_group)
 
     def _stack(self, layers: range, context: int) -> LayerStack:
+        """Pairs `layers` with their KV caches, and picks the RoPE frequencies for the planned `context`."""
         frequencies = {
             rope: short if (context or self.architecture.context) <= rope.short_context else usual
             for rope, (short, usual) in self._frequencies.items()
@@ -192,6 +212,7 @@ class ModelRunner:
 
 
 def _tp_group_for(model: Architecture, backend: Backend[Any]) -> TPGroup | None:
+    """Returns the collectives that suit `backend`, or None without tensor parallelism."""
     if model.ranks == 1:
         return None
     if isinstance(backend, NativeBackend):
@@ -200,7 +221,7 @@ def _tp_group_for(model: Architecture, backend: Backend[Any]) -> TPGroup | None:
 
 
 def _frequencies(rope: Rope, weights: WeightFetcher) -> list[NDArray[np.float64]]:
-    """For a short context, and for any other."""
+    """Returns RoPE's frequencies for a short context and for any other. Only LongRoPE's differ."""
     return [
         rope.frequencies() / (weights.vector(divisors).cpu().numpy() if divisors else 1)
         for divisors in (rope.short_divisors, rope.divisors)

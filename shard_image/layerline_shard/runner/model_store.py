@@ -1,4 +1,4 @@
-"""The revisions that a shard has in memory, and what it keeps of them on disk."""
+"""Tracks the model revisions that a shard has in memory, and which of their tensors stay on disk."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -24,7 +24,11 @@ from layerline_shard.weights.fetcher import WeightFetcher
 
 
 class ModelStore:
-    """One load or release at a time; a staging may run beside them. `check` raises to call work off."""
+    """Loads, prefetches and releases model revisions and their draft models.
+
+    Only one load or release may run at a time, but a prefetch may run beside them. The `check` that they take
+    is called often, and raises to cancel the work.
+    """
 
     def __init__(
         self, backend: Backend[Any], cache: DiskCache | None, step_lock: AbstractContextManager[Any]
@@ -33,11 +37,10 @@ class ModelStore:
         self.loading = False
         self.disk_problem: Problem | None = None
         self._backend, self._cache, self._step_lock = backend, cache, step_lock
-        # Replaced, never changed, so that any thread may read it.
+        # These dictionaries are replaced and never mutated, so that any thread may read them.
         self._models: dict[str, tuple[ModelLocation, ModelRunner]] = {}
-        self._drafts: dict[
-            str, tuple[ModelLocation, DraftModelProposer]
-        ] = {}  # by the model's revision, with its head
+        # A draft model is keyed by its target's revision, and is held only together with the target's head.
+        self._drafts: dict[str, tuple[ModelLocation, DraftModelProposer]] = {}
         self._prefetch_is_latest = False
 
     def get(self, revision: str) -> ModelRunner | None:
@@ -58,23 +61,28 @@ class ModelStore:
 
     @property
     def progress(self) -> Progress:
-        return self.fetches.staging if self._prefetch_is_latest else self.fetches.progress
+        """The progress of the load or the prefetch, whichever started last."""
+        return self.fetches.prefetch_progress if self._prefetch_is_latest else self.fetches.progress
 
-    def load(self, order: LoadRequest, check: Callable[[], None]) -> None:
-        started, location, layers = time.monotonic(), order.model, order.layers.indices
-        on_bytes = partial(self.fetches.note, order.revision)
-        weights = WeightFetcher(location, self._backend, check, on_bytes, self._cache, order.neighbours)
-        if (model := self.get(order.revision)) is None:
-            part = partition_for_rank(weights.architecture(), order.rank, location.options.tensor_parallel)
+    def load(self, request: LoadRequest, check: Callable[[], None]) -> None:
+        """Loads the requested layers beside those already held, and sizes the KV pool.
+
+        The last stage also loads the draft model, if there is one.
+        """
+        started, location, layers = time.monotonic(), request.model, request.layers.indices
+        on_bytes = partial(self.fetches.record, request.revision)
+        weights = WeightFetcher(location, self._backend, check, on_bytes, self._cache, request.neighbours)
+        if (model := self.get(request.revision)) is None:
+            part = partition_for_rank(weights.architecture(), request.rank, location.options.tensor_parallel)
             model = ModelRunner(part, self._backend, weights, self._step_lock, location.options)
-            self._models = self._models | {order.revision: (location, model)}
+            self._models = self._models | {request.revision: (location, model)}
         if not layers or layers.stop > model.architecture.layers:
-            raise LayerlineError("InvalidLayers", f"the model has no layers {order.layers}")
-        model.resize_pool(order.pages)
+            raise LayerlineError("InvalidLayers", f"the model has no layers {request.layers}")
+        model.resize_pool(request.pages)
         missing = model.missing_tensors(layers)
-        draft = self._draft_to_load(order, check) if layers.stop == model.architecture.layers else None
+        draft = self._draft_to_load(request, check) if layers.stop == model.architecture.layers else None
         if not (missing or draft):
-            model.load(layers, weights)  # a tied head or embedding may be new
+            model.load(layers, weights)  # a tied head or embedding may be new, though it needs no fetch
             return
         self.fetches.progress = _progress_of(chain(missing, draft.tensors if draft else ()))
         self._prefetch_is_latest = False
@@ -86,64 +94,68 @@ class ModelStore:
             if draft and (
                 proposer := draft.load(self._backend, self._step_lock, model.architecture.vocabulary)
             ):
-                self._drafts = self._drafts | {order.revision: (draft.location, proposer)}
+                self._drafts = self._drafts | {request.revision: (draft.location, proposer)}
         finally:
             self.loading = False
         self.disk_problem = weights.cache_problem or (draft.weights.cache_problem if draft else None)
         self.fetches.load_seconds = time.monotonic() - started
 
-    def _draft_to_load(self, order: LoadRequest, check: Callable[[], None]) -> DraftLoader | None:
+    def _draft_to_load(self, request: LoadRequest, check: Callable[[], None]) -> DraftLoader | None:
+        """Returns the draft model's loader, or None if it is loaded, unavailable or not this rank's."""
         if (
-            not order.rank
-            and order.revision not in self._drafts
-            and (location := draft_location(order.model))
+            not request.rank
+            and request.revision not in self._drafts
+            and (location := draft_location(request.model))
         ):
-            on_bytes = partial(self.fetches.note, location.revision)
+            on_bytes = partial(self.fetches.record, location.revision)
             with tolerate_draft_failure():
                 return DraftLoader(
                     location,
-                    WeightFetcher(location, self._backend, check, on_bytes, self._cache, order.neighbours),
+                    WeightFetcher(location, self._backend, check, on_bytes, self._cache, request.neighbours),
                 )
         return None
 
-    def prefetch(self, order: PrefetchRequest, check: Callable[[], None]) -> None:
+    def prefetch(self, request: PrefetchRequest, check: Callable[[], None]) -> None:
+        """Fetches the requested layers' tensors into the disk cache, without loading them."""
+
         def weights_of(location: ModelLocation) -> WeightFetcher:
-            on_bytes = partial(self.fetches.note_prefetched, location.revision)
+            on_bytes = partial(self.fetches.record_prefetched, location.revision)
             return WeightFetcher(location, self._backend, check, on_bytes, self._cache)
 
-        weights = weights_of(order.model)
-        architecture, layers = weights.architecture(), order.layers.indices
+        weights = weights_of(request.model)
+        architecture, layers = weights.architecture(), request.layers.indices
         tensors = architecture.tensors_for(layers)
         draft: DraftLoader | None = None
         if (
-            not order.rank
+            not request.rank
             and layers.stop == architecture.layers
-            and (location := draft_location(order.model))
+            and (location := draft_location(request.model))
         ):
             with draft_errors():
                 draft = DraftLoader(location, weights_of(location))
-        self.fetches.staging = _progress_of(chain(tensors, draft.tensors if draft else ()))
+        self.fetches.prefetch_progress = _progress_of(chain(tensors, draft.tensors if draft else ()))
         self._prefetch_is_latest = True
         weights.prefetch(tensors)
         if draft:
             with draft_errors():
-                draft.weights.prefetch(draft.tensors, order.model)
+                draft.weights.prefetch(draft.tensors, request.model)
 
-    def release(self, order: ReleaseRequest) -> None:
-        kept, staying = [layers.indices for layers in order.keep], (order.revision, *order.beside)
+    def release(self, request: ReleaseRequest) -> None:
+        """Frees every revision and layer that `request` does not keep, and lets their tensors be evicted."""
+        kept, staying = [layers.indices for layers in request.keep], (request.revision, *request.beside)
         dropped = not kept or any(revision not in staying for revision in self._models)
         with_head = list(filter(self._has_head, self._models))
         for revision in self._models.keys() - staying:
             self.forget(revision)
-        if model := self.get(order.revision):
+        if model := self.get(request.revision):
             model.keep_only(kept)
-            model.resize_pool(order.pages)
+            model.resize_pool(request.pages)
         for revision in filterfalse(self._has_head, with_head):
             self._forget_draft(revision)
-            dropped = True  # only the last stage is planned with room for logits
+            dropped = True  # the planner budgets for the logits' buffer only on the last stage
         if not kept:
             self.fetches.progress, self._prefetch_is_latest, self.disk_problem = Progress(), False, None
-        # A GPU's driver, which loads kernels and serves NCCL, cannot use what torch keeps for itself.
+        # A GPU's driver needs memory to load kernels and for NCCL, and cannot use what torch has cached.
         if dropped or self._backend.device.type == "cuda":
             with self._step_lock:
                 self._backend.drop_buffers()
@@ -152,7 +164,11 @@ class ModelStore:
             self._cache.keep_only([(where, _tensors_in(model)) for where, model in held])
 
     def forget(self, revision: str) -> None:
-        """Empties it too: a failed call's traceback can refer to it until the garbage collector comes."""
+        """Drops a revision and its draft model.
+
+        The runner is emptied too, because a failed call's traceback can keep it alive until the next garbage
+        collection.
+        """
         if model := self.get(revision):
             self._models = {other: held for other, held in self._models.items() if other != revision}
             model.keep_only(())

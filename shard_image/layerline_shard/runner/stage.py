@@ -1,4 +1,4 @@
-"""This shard's place in the ring under one epoch: what it does to a step."""
+"""Runs a step through this shard's stage of the pipeline."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +20,8 @@ from layerline_shard.sampling.sample_and_verify import num_logit_rows, sample_ch
 
 @dataclass(frozen=True)
 class Stage:
+    """The range of layers that this shard runs under one epoch. The last stage also samples."""
+
     name: str
     epoch: int
     model: ModelRunner
@@ -27,24 +29,28 @@ class Stage:
     backend: Backend[Any]
     threads: int
     proposer: DraftModelProposer | None = None
-    # Upper bounds on `threads`, for steps with and without a chunk of a prompt.
+    # These are upper bounds on `threads`, for steps with and without a chunk of a prompt.
     prefill_threads: int | None = None
     decode_threads: int | None = None
     throttle: CpuThrottle = field(default_factory=CpuThrottle)
 
     def run(self, step: Step) -> Step | StepResult:
-        """Returns the step for the next stage, or its result if it ends here."""
-        started, cpu_started, spans = time.perf_counter(), time.process_time(), step.chunks[:]
-        if len(spans) > MAX_STEP_CHUNKS:
-            raise ValueError(f"a step has {len(spans)} spans")
+        """Applies the step's KV page operations, and runs its chunks through this stage's layers.
+
+        It returns `step` itself, updated for the next stage, or the step's result if it ends here. Raises
+        ValueError for a malformed step.
+        """
+        started, cpu_started, chunks = time.perf_counter(), time.process_time(), step.chunks[:]
+        if len(chunks) > MAX_STEP_CHUNKS:
+            raise ValueError(f"a step has {len(chunks)} chunks")
         if step.next_layer != self.layers.start:
             raise ValueError(
                 f"it starts at layer {self.layers.start} and was sent {step.next_layer}; check the addresses"
             )
         step.next_layer = self.layers.stop
-        final = step.stop_layer or self.model.architecture.layers
-        if final > self.model.architecture.layers:
-            raise ValueError(f"a step stops at layer {final}, past the model's end")
+        stop_layer = step.stop_layer or self.model.architecture.layers
+        if stop_layer > self.model.architecture.layers:
+            raise ValueError(f"a step stops at layer {stop_layer}, past the model's end")
         if step.free_pages:
             self.model.kv.free(step.free_pages)
         if step.moved_pages:
@@ -52,80 +58,82 @@ class Stage:
         if step.HasField("rows") and step.rows.layer in self.layers:
             self.model.kv.write_rows(step.rows, self.model.architecture.rank)
             step.ClearField("rows")
-        if not spans:
-            return step if self.layers.stop < final else StepResult(id=step.id)
+        if not chunks:
+            return step if self.layers.stop < stop_layer else StepResult(id=step.id)
 
-        # At every step, also because torch keeps a count for each thread.
-        self.backend.use_threads(self._threads_for(spans))
-        batch = batch_of(spans, step.context)
-        given = step.activations if self.layers.start else pack_tokens(step.tokens[:])
-        if self.layers.stop < final:
-            outcome = self.model.forward(self.layers, given, batch)
-            self._note(step, outcome, self.layers)
+        # The count is set at every step, also because torch keeps a separate one for each calling thread.
+        self.backend.use_threads(self._threads_for(chunks))
+        batch = batch_of(chunks, step.context)
+        inputs = step.activations if self.layers.start else pack_tokens(step.tokens[:])
+        if self.layers.stop < stop_layer:
+            output = self.model.forward(self.layers, inputs, batch)
+            self._record_output(step, output, self.layers)
             step.ClearField("tokens")
-            step.activations = to_host(outcome.rows).tobytes()
-            self._stamp(step, started, cpu_started)
+            step.activations = to_host(output.rows).tobytes()
+            self._record_stage_time(step, started, cpu_started)
             return step
-        samples = self._run_last_stage(step, spans, range(self.layers.start, final), given, batch)
-        self._stamp(step, started, cpu_started)
+        samples = self._run_last_stage(step, chunks, range(self.layers.start, stop_layer), inputs, batch)
+        self._record_stage_time(step, started, cpu_started)
         if self.proposer:
-            self.proposer.propose(spans, samples)
+            self.proposer.propose(chunks, samples)
         return StepResult(
             id=step.id, samples=samples, layer_seconds=step.layer_seconds, stage_seconds=step.stage_seconds
         )
 
-    def _stamp(self, step: Step, started: float, cpu_started: float) -> None:
+    def _record_stage_time(self, step: Step, started: float, cpu_started: float) -> None:
+        """Appends the stage's time to the step, and corrects its layer time for any CPU limit."""
         seconds = time.perf_counter() - started
         step.stage_seconds.append(seconds)
         step.layer_seconds[-1] *= self.throttle.stretch(seconds, time.process_time() - cpu_started)
 
-    def _threads_for(self, spans: Sequence[SequenceChunk]) -> int:
+    def _threads_for(self, chunks: Sequence[SequenceChunk]) -> int:
         confinement = self.model.confinement
-        prefilling = any(span.length > 1 + len(span.draft_tokens) for span in spans)
+        prefilling = any(chunk.length > 1 + len(chunk.draft_tokens) for chunk in chunks)
         wanted = (self.prefill_threads if prefilling else self.decode_threads) or self.threads
         return min(self.threads, wanted, len(confinement.cpus) if confinement else wanted)
 
     def _run_last_stage(
-        self, step: Step, spans: Sequence[SequenceChunk], layers: range, given: bytes, batch: Batch
+        self, step: Step, chunks: Sequence[SequenceChunk], layers: range, inputs: bytes, batch: Batch
     ) -> list[Sample]:
-        tails = list(map(num_logit_rows, spans))
+        """Computes the logits that the chunks need, and returns a sample for each chunk."""
+        tails = list(map(num_logit_rows, chunks))
         if sum(tails) > MAX_STEP_CHUNKS:
             raise ValueError(f"a step samples {sum(tails)} positions")
         if layers.stop < self.model.architecture.layers and any(tails):
             raise ValueError("a step that stops short of the head samples nothing")
-        outcome = self.model.forward_to_logits(layers, given, batch, tails)
-        self._note(step, outcome, layers)
+        output = self.model.forward_to_logits(layers, inputs, batch, tails)
+        self._record_output(step, output, layers)
         draws = [
-            SampleRequest(span.sampling, span.position + span.length - count + 1 + index)
-            for span, count in zip(spans, tails, strict=True)
+            SampleRequest(chunk.sampling, chunk.position + chunk.length - count + 1 + index)
+            for chunk, count in zip(chunks, tails, strict=True)
             for index in range(count)
         ]
-        token_of = self.backend.sample(outcome.rows, draws)
+        token_of = self.backend.sample(output.rows, draws)
         return [
-            self._sample(span, range(end - count, end), token_of, outcome.rows)
-            for span, count, end in zip(spans, tails, accumulate(tails), strict=True)
+            self._sample(chunk, range(end - count, end), token_of, output.rows)
+            for chunk, count, end in zip(chunks, tails, accumulate(tails), strict=True)
         ]
 
-    def _note(self, step: Step, outcome: PassOutput, layers: range) -> None:
-        step.layer_seconds.append(outcome.seconds / len(layers))
-        if not outcome.broken:
+    def _record_output(self, step: Step, output: PassOutput, layers: range) -> None:
+        """Appends the time per layer to the step, and fails each chunk whose activations are not finite."""
+        step.layer_seconds.append(output.seconds / len(layers))
+        if not output.non_finite_rows:
             return
-        broken, first = set(outcome.broken), 0
-        for span in step.chunks:
-            # A broken guess counts only if it is accepted, and its logits then tell.
-            if not (
-                span.error or broken.isdisjoint(range(first, first + span.length - len(span.draft_tokens)))
-            ):
-                span.error = self._non_finite_error("activations")
-            first += span.length
+        non_finite, first = set(output.non_finite_rows), 0
+        for chunk in step.chunks:
+            # A draft token's row matters only if the token is accepted, and its logits then show the fault.
+            rows = range(first, first + chunk.length - len(chunk.draft_tokens))
+            if not (chunk.error or non_finite.isdisjoint(rows)):
+                chunk.error = self._non_finite_error("activations")
+            first += chunk.length
 
     def _sample(
-        self, span: SequenceChunk, rows: range, token_of: Callable[[int], int], logits: Rows
+        self, chunk: SequenceChunk, rows: range, token_of: Callable[[int], int], logits: Rows
     ) -> Sample:
-        if span.error or not rows:
-            return Sample(error=span.error)
+        if chunk.error or not rows:
+            return Sample(error=chunk.error)
         try:
-            return sample_chunk(span, rows, token_of, logits)
+            return sample_chunk(chunk, rows, token_of, logits)
         except FloatingPointError:
             return Sample(error=self._non_finite_error("logits"))
 

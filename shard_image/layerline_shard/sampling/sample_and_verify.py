@@ -1,4 +1,4 @@
-"""From a span's rows of logits to its result: scores, accepted guesses and a token."""
+"""Turns a chunk's logits into its result: accepted draft tokens, a sampled token and log probabilities."""
 
 from collections.abc import Callable
 
@@ -11,31 +11,41 @@ from layerline_shard.backends.interface import Rows
 from layerline_shard.sampling.logits_processors import needs_logits_processors, process_and_sample
 
 
-def num_logit_rows(span: SequenceChunk) -> int:
-    """They are the span's last."""
-    targets, guesses = len(span.scoring.targets), len(span.draft_tokens)
-    count = targets + (1 + guesses if span.HasField("sampling") else 0)
-    if count > span.length or guesses >= span.length:
-        raise ValueError(f"a span of {span.length} tokens has {guesses} guesses and {targets} targets")
+def num_logit_rows(chunk: SequenceChunk) -> int:
+    """Returns how many of the chunk's last rows need logits. Raises ValueError if it has too few rows."""
+    num_targets, num_drafted = len(chunk.scoring.targets), len(chunk.draft_tokens)
+    count = num_targets + (1 + num_drafted if chunk.HasField("sampling") else 0)
+    if count > chunk.length or num_drafted >= chunk.length:
+        raise ValueError(
+            f"a chunk of {chunk.length} tokens has {num_drafted} draft tokens and {num_targets} targets"
+        )
     return count
 
 
-def sample_chunk(span: SequenceChunk, rows: range, token_of: Callable[[int], int], logits: Rows) -> Sample:
-    """`token_of` is the back end's plain draw. Raises FloatingPointError if a logit is not finite."""
-    targets, guesses, shaped = span.scoring.targets[:], span.draft_tokens[:], needs_logits_processors(span)
+def sample_chunk(chunk: SequenceChunk, rows: range, token_of: Callable[[int], int], logits: Rows) -> Sample:
+    """Samples the chunk's `rows` of `logits` in turn, until a token differs from the draft token there.
+
+    `token_of` is the backend's sampler, which serves when no logits processor applies. Raises
+    FloatingPointError if a logit is not finite.
+    """
+    targets, draft_tokens, processed = (
+        chunk.scoring.targets[:],
+        chunk.draft_tokens[:],
+        needs_logits_processors(chunk),
+    )
     result, tokens = Sample(), targets[:]
     for accepted, row in enumerate(rows[len(targets) :]):
-        token = process_and_sample(_finite(logits[row]), span, accepted) if shaped else token_of(row)
+        token = process_and_sample(_finite(logits[row]), chunk, accepted) if processed else token_of(row)
         if token < 0:
             raise FloatingPointError
         tokens.append(token)
-        if accepted == len(guesses) or token != guesses[accepted]:
-            returned = to_host(logits[row]).tobytes() if span.sampling.return_logits else b""
+        if accepted == len(draft_tokens) or token != draft_tokens[accepted]:
+            returned = to_host(logits[row]).tobytes() if chunk.sampling.return_logits else b""
             result = Sample(token=token, accepted=accepted, logits=returned)
             break
-    if span.HasField("scoring"):
+    if chunk.HasField("scoring"):
         result.scores.extend(
-            _score(_finite(logits[row]), token, span.scoring.alternatives)
+            _score(_finite(logits[row]), token, chunk.scoring.alternatives)
             for row, token in zip(rows, tokens, strict=False)
         )
     return result
@@ -49,11 +59,12 @@ def _finite(row: Rows) -> NDArray[np.float32]:
 
 
 def _score(logits: NDArray[np.float32], token: int, alternatives: int) -> Score:
+    """Returns the log probability of `token`, and of the `alternatives` likeliest tokens."""
     shifted = logits - logits.max()
     total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
     score = Score(logprob=float(shifted[token]) - total)
     if count := min(alternatives, len(logits)):
-        # Of tokens that tie, the lowest ids, so that the choice is the same on every machine.
+        # Ties go to the lowest ids, so that the choice is the same on every machine.
         top = np.flatnonzero(shifted >= np.partition(shifted, -count)[-count])
         top = top[np.argsort(-shifted[top], kind="stable")[:count]]
         score.top_tokens.extend(top.tolist())

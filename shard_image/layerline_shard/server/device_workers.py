@@ -14,13 +14,16 @@ from layerline.errors import LayerlineError
 from layerline_shard.server.launch_config import LaunchConfig
 
 log = logging.getLogger(__name__)
-# Ports are fixed, so that one that restarts can rejoin with no operator, and far apart, for the next shard's.
+# Each worker's port is fixed, so that a restarted worker can rejoin without the operator. The ports are far
+# apart, to leave the neighbouring numbers to other shards on the same machine.
 _PORT_STEP = 100
 _RESTART_SECONDS = 5.0
 _ENTRY_MODULE = "layerline_shard.server.device_worker_main"
 
 
 class DeviceWorkers:
+    """The child processes that serve `devices`, each as a shard of its own. They start with this object."""
+
     def __init__(self, first: LaunchConfig, devices: Sequence[str]) -> None:
         self.ports = tuple(first.port + _PORT_STEP * number for number in range(1, len(devices) + 1))
         if devices and not (first.port and self.ports[-1] < 1 << 16):
@@ -40,7 +43,7 @@ class DeviceWorkers:
         return any(process.poll() is None for process, _ in self._running)
 
     def supervise(self, *, stopping: bool) -> None:
-        """Starts again any that has ended or, once `stopping`, tells each to leave when it is not needed."""
+        """Restarts any worker that has exited or, once `stopping`, sends each a single SIGTERM."""
         for index, (process, started) in enumerate(self._running):
             if stopping and not self._stopping:
                 process.send_signal(signal.SIGTERM)
@@ -56,5 +59,5 @@ class DeviceWorkers:
 
 def _start(launch: LaunchConfig) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", _ENTRY_MODULE, launch.model_dump_json()]
-    # In a session of its own, so that a signal to the whole group does not reach it twice.
+    # The worker gets its own session, so that a signal to the whole process group does not reach it twice.
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)

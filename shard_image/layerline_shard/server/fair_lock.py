@@ -1,9 +1,11 @@
-"""A lock that is granted in the order asked, so that back-to-back steps cannot starve an order."""
+"""A first-come, first-served lock."""
 
 import threading
 
 
 class FairLock:
+    """A lock that is granted in the order of arrival, so that back-to-back steps cannot starve a request."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._issued = self._served = 0

@@ -1,4 +1,4 @@
-"""The shard's gRPC service."""
+"""The shard's gRPC server, which authorises each call and hands it to the `Worker`."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -41,6 +41,10 @@ _HANDLER_THREADS = 32
 
 @contextmanager
 def _authorized(context: grpc.ServicerContext, *, for_shards: bool = False) -> Iterator[None]:
+    """Aborts the call unless its caller is allowed, and turns a `LayerlineError` into a gRPC refusal.
+
+    The control plane is always allowed, and other shards are if `for_shards` is set.
+    """
     if not (is_called_by_control_plane(context) or (for_shards and is_called_by(context, "shard"))):
         context.abort(*CALL_NOT_ALLOWED)
     try:
@@ -55,11 +59,14 @@ def _handle(
     request: Document,
     context: grpc.ServicerContext,
 ) -> Document:
+    """Serves a unary call whose request and reply are JSON records."""
     with _authorized(context):
         return pack(action(unpack(kind, request)) or Record())
 
 
 class ShardService(services.ShardServicer):
+    """Implements the `Shard` service of layerline.proto, which says what each method does."""
+
     def __init__(self, worker: Worker, host: str) -> None:
         self._worker, self._host = worker, host
 
@@ -99,7 +106,9 @@ class ShardService(services.ShardServicer):
             return self._worker.read_rows(unpack(ReadRowsRequest, request))
 
     def Survey(self, request: Document, context: grpc.ServicerContext) -> Document:
-        return _handle(SurveyRequest, lambda order: survey(order.addresses, bandwidth=True), request, context)
+        return _handle(
+            SurveyRequest, lambda parsed: survey(parsed.addresses, bandwidth=True), request, context
+        )
 
     def Echo(self, request_iterator: Iterator[Chunk], context: grpc.ServicerContext) -> Iterator[Chunk]:
         with contextlib.suppress(grpc.RpcError):  # the sender has gone
@@ -115,12 +124,13 @@ class ShardService(services.ShardServicer):
         results = ResultStream(send)
         epoch = str(dict(context.invocation_metadata()).get(EPOCH_KEY, ""))
         with _authorized(context), self._worker.attached(int(epoch) if epoch.isdecimal() else 0, results):
-            # At once, not when the running step ends: the next coordinator is waiting for this one to go.
+            # Detach as soon as the call ends, without waiting for the running step, because the next
+            # coordinator cannot attach until this one has gone.
             context.add_callback(lambda: self._worker.detach(results))
             results.put()
-            self._run(request_iterator)
+            self._run_steps(request_iterator)
 
-    # gRPC then passes `send`, for any thread to call, as it does to its own health service.
+    # With this flag gRPC passes `send`, which any thread may call. Its own health service works the same way.
     Attach.experimental_non_blocking = True  # type: ignore[attr-defined]
 
     def Forward(
@@ -128,25 +138,29 @@ class ShardService(services.ShardServicer):
     ) -> Iterator[StepResult]:
         yield StepResult()
         with _authorized(context, for_shards=True):
-            if not self._run(request_iterator):
+            if not self._run_steps(request_iterator):
                 raise LayerlineError(STALE_ORDER, "the step belongs to another epoch")
 
     def _in_background(
         self,
         action: Callable[[RecordT, Callable[[], bool]], None],
         context: grpc.ServicerContext,
-        order: RecordT,
+        parsed: RecordT,
     ) -> None:
+        """Runs a long `action` in a low-priority thread, so that it takes little CPU time from steps."""
         with ThreadPoolExecutor(1, initializer=lower_thread_priority) as background:
-            background.submit(action, order, context.is_active).result()
+            background.submit(action, parsed, context.is_active).result()
 
-    def _run(self, steps: Iterator[Step]) -> bool:
+    def _run_steps(self, steps: Iterator[Step]) -> bool:
+        """Runs steps until the stream ends. Returns False as soon as one belongs to another epoch."""
         with contextlib.suppress(grpc.RpcError):  # the sender has gone
             return all(map(self._worker.step, steps))
         return True
 
 
 class ShardServer:
+    """A `Worker` and the gRPC server for it and for its disk cache. It listens as soon as it is created."""
+
     def __init__(
         self,
         probe: Probe,
@@ -154,9 +168,11 @@ class ShardServer:
         port: int,
         health: HealthPort | None = None,
         cache: DiskCache | None = None,
-        companions: tuple[int, ...] = (),
+        device_worker_ports: tuple[int, ...] = (),
     ) -> None:
-        self.worker = Worker(probe, cache, health.set_ready if health else lambda _: None, companions)
+        self.worker = Worker(
+            probe, cache, health.set_ready if health else lambda _: None, device_worker_ports
+        )
         self._server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), options=OPTIONS)
         services.add_ShardServicer_to_server(ShardService(self.worker, host), self._server)
         services.add_TensorsServicer_to_server(TensorService(cache), self._server)

@@ -1,4 +1,4 @@
-"""A shard's life as a process."""
+"""Runs a shard's process, from probing its device to shutting down on a signal."""
 
 import gc
 import logging
@@ -18,7 +18,8 @@ from layerline_shard.server.launch_config import LaunchConfig
 from layerline_shard.weights.disk_cache.tensor_cache import open_cache
 
 log = logging.getLogger(__name__)
-# A step takes the GIL back after every op. At Python's 5 ms, a load beside it would stall it for seconds.
+# A step takes the GIL back after every op. With Python's default switch interval of 5 ms, a concurrent load
+# would stall it for seconds.
 _SWITCH_SECONDS = 0.0002
 
 
@@ -30,7 +31,11 @@ def run_shard(
     probe_threads: int | None = None,
     on_listening: Callable[[int], None] = lambda _: None,
 ) -> NoReturn:
-    """After SIGTERM it serves on while it is needed. SIGINT, or a second SIGTERM, ends it at once."""
+    """Serves as a shard until a signal ends the process, with a device worker for each of `other_devices`.
+
+    After SIGTERM it goes on serving while a coordinator needs it. SIGINT, or a second SIGTERM, ends it at
+    once.
+    """
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
@@ -39,23 +44,23 @@ def run_shard(
         tls.use(launch.tls_dir)
     cache = open_cache(launch.cache_dir, launch.cache_size, launch.cache_keep_free, enabled=launch.cache)
     health = HealthPort(launch.host, health_port) if health_port is not None else None
-    companions = DeviceWorkers(launch, other_devices)
+    device_workers = DeviceWorkers(launch, other_devices)
     probe = Probe(launch.device, backend=launch.backend, threads=probe_threads)
-    server = ShardServer(probe, launch.host, launch.port, health, cache, companions.ports)
-    own = probe.capabilities
+    server = ShardServer(probe, launch.host, launch.port, health, cache, device_workers.ports)
+    capabilities = probe.capabilities
     gc.freeze()  # a full collection over torch's objects would pause a step for 100 ms
     log.info(
         "listening on %s:%d: %s (%s), %g cores",
         launch.host,
         server.port,
-        own.device,
-        own.instruction_set,
-        own.cores,
+        capabilities.device,
+        capabilities.instruction_set,
+        capabilities.cores,
     )
     on_listening(server.port)
-    while not signals or (signals == [signal.SIGTERM] and (server.worker.needed or companions.alive)):
+    while not signals or (signals == [signal.SIGTERM] and (server.worker.needed or device_workers.alive)):
         server.worker.stopping = bool(signals)
-        companions.supervise(stopping=bool(signals))
+        device_workers.supervise(stopping=bool(signals))
         time.sleep(0.1)
     server.close()
     # Tearing torch down would take half a second of CPU from the shards that go on serving beside this one.

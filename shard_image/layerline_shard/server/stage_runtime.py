@@ -1,4 +1,4 @@
-"""A shard's place in one ring: its stage, its ways out, and the other ranks of its team."""
+"""Runs an active stage together with its tensor-parallel group, and holds its outgoing streams."""
 
 import logging
 from contextlib import AbstractContextManager, suppress
@@ -16,6 +16,12 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class StageRuntime:
+    """Everything that this shard has as one stage of one pipeline.
+
+    `mesh` connects it to the other ranks of its tensor-parallel group, `next` to the next stage, and
+    `results` to the coordinator whose id is `attached_by`.
+    """
+
     stage: Stage
     mesh: SocketMesh | None = None
     next: NextStageLink | None = None
@@ -24,6 +30,7 @@ class StageRuntime:
 
     @property
     def is_follower(self) -> bool:
+        """Whether this is a rank above 0, which takes its steps from rank 0 and not from the pipeline."""
         return self.mesh is not None and self.mesh.rank > 0
 
     def send_result(self, result: StepResult) -> None:
@@ -31,15 +38,22 @@ class StageRuntime:
             results.put(result)
 
     def run(self, step: Step) -> Step | StepResult:
-        """With the whole team, if there is one."""
+        """Runs a step on every rank, and returns the step for the next stage or the result.
+
+        A failure is returned as a result with an error, and disconnects the tensor-parallel group.
+        """
         try:
             if not self.mesh:
                 return self.stage.run(step)
             self.mesh.broadcast(step.SerializeToString())
             outcome = self.stage.run(step)
-            self.mesh.await_done()  # the coordinator takes a step that has landed to be in every rank's KV
+            # Wait for every rank, because the coordinator assumes that a completed step is in each one's KV
+            # cache.
+            self.mesh.await_done()
         except ConnectionError:
-            outcome = StepResult(error=f"shard {self.stage.name} lost another rank of its team")
+            outcome = StepResult(
+                error=f"shard {self.stage.name} lost another rank of its tensor-parallel group"
+            )
             self.leave_tp_group()
         except Exception as error:
             outcome = self._failure(step, error)
@@ -47,7 +61,7 @@ class StageRuntime:
         return outcome
 
     def follow(self, step_lock: AbstractContextManager[Any]) -> None:
-        """Runs the leader's steps until the mesh is cut."""
+        """Runs the steps that rank 0 broadcasts, until the mesh is cut or a step fails."""
         assert self.mesh
         with suppress(ConnectionError):
             while True:
@@ -66,7 +80,7 @@ class StageRuntime:
         self.leave_tp_group()
 
     def leave_tp_group(self) -> None:
-        """Never waits, and ends a step that is waiting for another rank."""
+        """Cuts the mesh without blocking. A step that is waiting for another rank then fails."""
         if self.mesh:
             self.mesh.cut()
 

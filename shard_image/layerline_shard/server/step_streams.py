@@ -1,4 +1,4 @@
-"""The two ways out of a shard: on to the next stage, and back to the coordinator."""
+"""A shard's outgoing streams: steps to the next stage, and results to the coordinator."""
 
 import contextlib
 import threading
@@ -14,7 +14,10 @@ from layerline.rpc.channels import dial_shard, fast_keepalive_options
 
 
 class ResultStream:
-    """Sends on the caller's thread, which saves waking another. `send` ends the stream when given None."""
+    """Sends step results to the attached coordinator.
+
+    It sends on the caller's thread, which saves waking another. `send` ends the stream when it is given None.
+    """
 
     def __init__(self, send: Callable[[StepResult | None], None]) -> None:
         self._send = send
@@ -23,7 +26,10 @@ class ResultStream:
         self._closed = threading.Lock()
 
     def put(self, *results: StepResult) -> None:
-        """After a greeting, the first time. It waits while the coordinator does not read, so hold no lock."""
+        """Sends `results`, preceded on the first call by an empty result that confirms the attachment.
+
+        It blocks while the coordinator is not reading, so the caller must hold no lock.
+        """
         with self._sending:
             if not self._greeted:
                 self._greeted = True
@@ -32,13 +38,17 @@ class ResultStream:
                 self._send(result)
 
     def close(self) -> None:
-        """Never waits."""
+        """Ends the stream without blocking. Later calls do nothing."""
         if self._closed.acquire(blocking=False):
             self._send(None)
 
 
 class NextStageLink:
-    """`on_break` is called, from another thread, if the link fails before it is closed."""
+    """Streams steps to the next stage's shard.
+
+    The constructor raises `LINK_FAILED` unless that shard replies within `detection_seconds`. If the link
+    fails later, before it is closed, another thread sets `failure` and calls `on_break`.
+    """
 
     def __init__(self, address: str, detection_seconds: float, on_break: Callable[[str], None]) -> None:
         self._steps: SimpleQueue[Step | None] = SimpleQueue()
@@ -61,7 +71,8 @@ class NextStageLink:
         self._steps.put(step)
 
     def close(self) -> None:
-        self._on_break = None  # it refers to the stage, and gRPC's exceptions keep this object alive
+        # The callback refers to the stage, and gRPC's exceptions keep this object alive.
+        self._on_break = None
         self._steps.put(None)
         self._channel.close()
 

@@ -1,4 +1,4 @@
-"""A shard's state, and how orders and steps change it. Knows nothing of gRPC's server side."""
+"""A shard's state, and how control requests and steps change it. It knows nothing of the gRPC server."""
 
 import math
 import threading
@@ -44,41 +44,50 @@ from layerline_shard.server.stage_runtime import StageRuntime
 from layerline_shard.server.step_streams import NextStageLink, ResultStream
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 
-_COPY_BYTES = 256 << 10  # small enough that its several copies reuse the heap, with no page faults
-# A coordinator asks how we are at least once a second.
+# Pages are sent in messages of this size, whose several copies reuse the heap and take no page faults.
+_COPY_BYTES = 256 << 10
+# A coordinator asks for the shard's state at least once a second, so one that is silent this long has gone.
 _ABANDONED_SECONDS = 4.0
 _NOT_LOADED = "this shard has not loaded those layers"
 
 
 class Worker:
+    """Carries out a coordinator's requests and steps, on the models that this process holds.
+
+    A request that changes what serves carries an epoch, and is refused once a later epoch has been seen.
+    Those requests run one at a time, while steps go on beside them. `on_ready` is told whether the shard is
+    serving or standing by.
+    """
+
     def __init__(
         self,
         probe: Probe,
         cache: DiskCache | None = None,
         on_ready: Callable[[bool], None] = lambda _: None,
-        companions: tuple[int, ...] = (),
+        device_worker_ports: tuple[int, ...] = (),
     ) -> None:
         self._probe = probe
-        self._companions = companions
+        self._device_worker_ports = device_worker_ports
         self._on_ready = on_ready
         self._incarnation = uuid.uuid4().hex
         self.stopping = False
 
-        self._fence = threading.Lock()
+        self._fence = threading.Lock()  # guards the epoch, and which coordinator is attached
         self._coordinator, self._epoch = "", 0
         self._heard_at = -math.inf
-        self._request_lock = threading.Lock()  # one order at a time
+        self._request_lock = threading.Lock()  # held for the whole of each fenced request
         self._step_lock = FairLock()
 
         self._store = ModelStore(probe.backend, cache, self._step_lock)
-        # By revision: there are two late in an upgrade. Replaced, never changed, so any thread may read it.
+        # The key is the revision, of which there are two late in an upgrade. The dictionary is replaced and
+        # never mutated, so that any thread may read it.
         self._runtimes: dict[str, StageRuntime] = {}
         self._standing_by = False
-        self._rendezvous: dict[
-            str, Rendezvous
-        ] = {}  # by revision, between the orders to listen and to activate
+        # A revision has a rendezvous from the request to listen until the request to activate.
+        self._rendezvous: dict[str, Rendezvous] = {}
 
     def describe(self, caller: Caller) -> ShardState:
+        """Returns the shard's state. A coordinator's call also counts as a sign that it needs the shard."""
         if caller.coordinator:
             self._heard_at = time.monotonic()
         store, fetches = self._store, self._store.fetches
@@ -99,118 +108,133 @@ class Worker:
             disk_bytes=fetches.bytes_from["disk"],
             load_seconds=fetches.load_seconds,
             disk_problem=store.disk_problem,
-            companions=self._companions,
+            companions=self._device_worker_ports,
             team_tls=True,
             source_tls=True,
         )
 
     @property
     def needed(self) -> bool:
-        """Whether a coordinator would miss this shard."""
+        """Whether the shard holds layers for a coordinator that is still in touch."""
         return bool(self._store.holdings) and time.monotonic() - self._heard_at < _ABANDONED_SECONDS
 
-    def load(self, order: LoadRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
-        with self._fenced(order):
-            if (held := self._store.get(order.revision)) and held.architecture.rank != order.rank:
-                self._set_runtime(order.revision, None)
-                self._store.forget(order.revision)
-            self._store.load(order, partial(self._check_wanted, order, still_wanted))
+    def load(self, request: LoadRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
+        """Loads layers beside those that serve. If the rank has changed, it first drops the revision."""
+        with self._fenced(request):
+            if (held := self._store.get(request.revision)) and held.architecture.rank != request.rank:
+                self._set_runtime(request.revision, None)
+                self._store.forget(request.revision)
+            self._store.load(request, partial(self._check_wanted, request, still_wanted))
 
-    def prefetch(self, order: PrefetchRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
+    def prefetch(self, request: PrefetchRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
+        """Fetches tensors into the disk cache. It needs no epoch, and does not wait for other requests."""
+
         def check() -> None:
             if self._epoch < 0 or not still_wanted():
-                raise LayerlineError(STALE_ORDER, "the order was called off")
+                raise LayerlineError(STALE_ORDER, "the request was called off")
 
-        self._store.prefetch(order, check)
+        self._store.prefetch(request, check)
 
-    def release(self, order: ReleaseRequest) -> None:
-        with self._fenced(order):
-            kept = {layer for layers in order.keep for layer in layers.indices}
+    def release(self, request: ReleaseRequest) -> None:
+        """Frees what the request does not keep, after stopping any stage that uses it."""
+        with self._fenced(request):
+            kept = {layer for layers in request.keep for layer in layers.indices}
             for revision, runtime in self._runtimes.items():
                 spared = (
                     kept.issuperset(runtime.stage.layers)
-                    if revision == order.revision
-                    else revision in order.beside
+                    if revision == request.revision
+                    else revision in request.beside
                 )
                 if not spared:
                     self._set_runtime(revision, None)
-            self._store.release(order)
+            self._store.release(request)
 
-    def listen(self, order: FencedRequest, host: str) -> RendezvousAddress:
-        with self._fenced(order):
-            if unused := self._rendezvous.get(order.revision):
+    def listen(self, request: FencedRequest, host: str) -> RendezvousAddress:
+        """Opens a port for the other ranks of a tensor-parallel group, which `activate` then admits."""
+        with self._fenced(request):
+            if unused := self._rendezvous.get(request.revision):
                 unused.close()
-            rendezvous = self._rendezvous[order.revision] = Rendezvous(host)
-            return rendezvous.door
+            rendezvous = self._rendezvous[request.revision] = Rendezvous(host)
+            return rendezvous.address
 
-    def activate(self, order: ActivateRequest) -> None:
-        with self._fenced(order):
-            if order.layers is None:
-                self._set_runtime(order.revision, None, standing_by=True)
+    def activate(self, request: ActivateRequest) -> None:
+        """Makes loaded layers the revision's stage under the request's epoch, or stands by.
+
+        The stage connects to its other ranks and to the next stage before it replaces the previous one.
+        """
+        with self._fenced(request):
+            if request.layers is None:
+                self._set_runtime(request.revision, None, standing_by=True)
                 return
-            model, layers = self._store.get(order.revision), order.layers.indices
-            rank, ranks = (order.team.rank, len(order.team.doors)) if order.team else (0, 1)
+            model, layers = self._store.get(request.revision), request.layers.indices
+            rank, ranks = (request.team.rank, len(request.team.doors)) if request.team else (0, 1)
             part = model and model.holds(layers) and (model.architecture.rank, model.architecture.ranks)
             if not model or part != (rank, ranks):
                 raise LayerlineError(STALE_ORDER, _NOT_LOADED)
-            if not rank and bool(order.next_address) == (layers.stop == model.architecture.layers):
+            if not rank and bool(request.next_address) == (layers.stop == model.architecture.layers):
                 raise LayerlineError("InvalidLayers", "every stage but the last needs a next one")
             backend = self._probe.backend
-            proposer = None if order.next_address else self._store.proposer(order.revision)
+            proposer = None if request.next_address else self._store.proposer(request.revision)
             runtime = StageRuntime(
                 Stage(
-                    order.name,
-                    order.epoch,
+                    request.name,
+                    request.epoch,
                     model,
                     layers,
                     backend,
-                    order.threads,
+                    request.threads,
                     proposer,
                     # A coordinator of release 0.1.0 sends these with the model instead.
-                    prefill_threads=order.prefill_threads or model.options.prefill_threads,
-                    decode_threads=order.decode_threads or model.options.decode_threads,
+                    prefill_threads=request.prefill_threads or model.options.prefill_threads,
+                    decode_threads=request.decode_threads or model.options.decode_threads,
                 )
             )
-            if order.team:
-                runtime.mesh = self._connect_ranks(order, order.team)
+            if request.team:
+                runtime.mesh = self._connect_ranks(request, request.team)
                 model.connect_tp_group(runtime.mesh)
-            if order.next_address:
+            if request.next_address:
                 runtime.next = NextStageLink(
-                    order.next_address,
-                    order.detection_seconds,
+                    request.next_address,
+                    request.detection_seconds,
                     lambda message: runtime.send_result(StepResult(error=message)),
                 )
-            self._set_runtime(order.revision, runtime)
+            self._set_runtime(request.revision, runtime)
             if runtime.is_follower:
                 threading.Thread(target=runtime.follow, args=(self._step_lock,), daemon=True).start()
 
-    def pull(self, order: PullPagesRequest, still_wanted: Callable[[], bool]) -> None:
-        with self._fenced(order), dial_shard(order.source_address) as channel:
-            model = self._with_kv(order.revision, order.layers)
+    def pull(self, request: PullPagesRequest, still_wanted: Callable[[], bool]) -> None:
+        """Copies KV pages from another shard into the same pages here."""
+        with self._fenced(request), dial_shard(request.source_address) as channel:
+            model = self._with_kv(request.revision, request.layers)
             try:
-                copies = ShardStub(channel).ReadPages(pack(order))
-                for pages in interruptible(copies, partial(self._check_wanted, order, still_wanted)):
+                copies = ShardStub(channel).ReadPages(pack(request))
+                for pages in interruptible(copies, partial(self._check_wanted, request, still_wanted)):
                     model.kv.write(pages)
             except grpc.RpcError as error:
-                raise as_error(error, f"the shard at {order.source_address}") from None
+                raise as_error(error, f"the shard at {request.source_address}") from None
 
-    def read_pages(self, order: PullPagesRequest) -> Iterator[Pages]:
-        """Steps go on meanwhile. The coordinator knows which pages they write, and has those copied again."""
-        model = self._with_kv(order.revision, order.layers)
-        for layer in order.layers:
+    def read_pages(self, request: PullPagesRequest) -> Iterator[Pages]:
+        """Yields KV pages for another shard's `pull`.
+
+        Steps go on meanwhile. The coordinator knows which pages they write, and has those copied again.
+        """
+        model = self._with_kv(request.revision, request.layers)
+        for layer in request.layers:
             count = max(1, _COPY_BYTES // model.kv[layer][0].nbytes)
-            for start in range(0, len(order.pages), count):
-                yield model.kv.read(layer, order.pages[start : start + count])
+            for start in range(0, len(request.pages), count):
+                yield model.kv.read(layer, request.pages[start : start + count])
 
-    def read_rows(self, order: ReadRowsRequest) -> Chunk:
-        model = self._with_kv(order.revision, [order.layer])
-        return Chunk(data=model.kv.read_rows(order.layer, order.pages, order.tokens))
+    def read_rows(self, request: ReadRowsRequest) -> Chunk:
+        """Returns one layer's KV for a conversation that is being saved."""
+        model = self._with_kv(request.revision, [request.layer])
+        return Chunk(data=model.kv.read_rows(request.layer, request.pages, request.tokens))
 
     @contextmanager
     def attached(self, epoch: int, results: ResultStream) -> Iterator[None]:
+        """Sends the results of `epoch` to `results` until the block ends, and refuses other coordinators."""
         with self._fence:
             if not (runtime := self._runtime_of(epoch)):
-                raise LayerlineError(STALE_ORDER, f"this shard is no stage of epoch {epoch}")
+                raise LayerlineError(STALE_ORDER, f"this shard is not a stage of epoch {epoch}")
             runtime.results, runtime.attached_by = results, self._coordinator
         try:
             yield
@@ -218,6 +242,7 @@ class Worker:
             self.detach(results)
 
     def detach(self, results: ResultStream) -> None:
+        """Closes `results`, and disconnects the tensor-parallel group of the stage that it served."""
         with self._fence:
             for runtime in self._runtimes.values():
                 if runtime.results is results:
@@ -226,7 +251,10 @@ class Worker:
         results.close()
 
     def step(self, step: Step) -> bool:
-        """False if the step belongs to another epoch, in which case nothing was touched."""
+        """Runs a step and passes it on, to the next stage or as a result to the coordinator.
+
+        It returns False, having touched nothing, if this shard does not lead a stage of the step's epoch.
+        """
         with self._step_lock:
             if not (runtime := self._runtime_of(step.epoch)) or runtime.is_follower:
                 return False
@@ -235,14 +263,15 @@ class Worker:
                 if not link.failure:
                     link.send(outcome)
                     return True
-                outcome = StepResult(error=link.failure)  # it broke before there was a coordinator to tell
+                # The link may have broken before a coordinator was attached to hear of it.
+                outcome = StepResult(error=link.failure)
             results = runtime.results
         if results and isinstance(outcome, StepResult):
             results.put(outcome)
         return True
 
     def close(self) -> None:
-        self._epoch = -1  # calls off a load
+        self._epoch = -1  # this cancels any load or prefetch
         for revision in self._runtimes:
             self._set_runtime(revision, None)
 
@@ -250,6 +279,7 @@ class Worker:
         return next((runtime for runtime in self._runtimes.values() if runtime.stage.epoch == epoch), None)
 
     def _set_runtime(self, revision: str, runtime: StageRuntime | None, *, standing_by: bool = False) -> None:
+        """Replaces or removes a revision's stage between two steps, and closes the old one's streams."""
         self._leave_tp_group(revision)
         with self._step_lock, self._fence:
             runtimes = dict(self._runtimes)
@@ -262,34 +292,46 @@ class Worker:
             old.close()
         self._on_ready(bool(self._runtimes) or standing_by)
 
-    def _connect_ranks(self, order: ActivateRequest, seating: RankConfig) -> SocketMesh:
-        if not (rendezvous := self._rendezvous.pop(order.revision, None)):
-            raise LayerlineError(STALE_ORDER, "this shard was not told to listen for its team")
-        self._leave_tp_group(order.revision)
-        return rendezvous.connect(seating, order.detection_seconds)
+    def _connect_ranks(self, request: ActivateRequest, config: RankConfig) -> SocketMesh:
+        if not (rendezvous := self._rendezvous.pop(request.revision, None)):
+            raise LayerlineError(STALE_ORDER, "this shard was not told to listen for the other ranks")
+        self._leave_tp_group(request.revision)
+        return rendezvous.connect(config, request.detection_seconds)
 
     def _leave_tp_group(self, revision: str) -> None:
         if runtime := self._runtimes.get(revision):
             runtime.leave_tp_group()
 
     def _with_kv(self, revision: str, layers: Sequence[int]) -> ModelRunner:
+        """Returns the revision's runner. Raises `STALE_ORDER` unless it has all of `layers`."""
         model = self._store.get(revision)
         if not (model and all(layer in model.layers for layer in layers)):
             raise LayerlineError(STALE_ORDER, _NOT_LOADED)
         return model
 
     @contextmanager
-    def _fenced(self, order: FencedRequest) -> Iterator[None]:
+    def _fenced(self, request: FencedRequest) -> Iterator[None]:
+        """Adopts the request's epoch, and runs the block once earlier requests have finished.
+
+        Raises `SHARD_BUSY` while another coordinator is attached, and `STALE_ORDER` if the epoch is over or
+        belongs to another coordinator.
+        """
         with self._fence:
-            if any(runtime.attached_by not in ("", order.coordinator) for runtime in self._runtimes.values()):
+            if any(
+                runtime.attached_by not in ("", request.coordinator) for runtime in self._runtimes.values()
+            ):
                 raise LayerlineError(SHARD_BUSY, "this shard is serving another coordinator")
-            rival = order.epoch == self._epoch and order.coordinator != self._coordinator
-            if order.epoch < self._epoch or rival:
-                raise LayerlineError(STALE_ORDER, f"epoch {order.epoch} is over; this is {self._epoch}")
-            self._coordinator, self._epoch, self._heard_at = order.coordinator, order.epoch, time.monotonic()
+            rival = request.epoch == self._epoch and request.coordinator != self._coordinator
+            if request.epoch < self._epoch or rival:
+                raise LayerlineError(STALE_ORDER, f"epoch {request.epoch} is over; this is {self._epoch}")
+            self._coordinator, self._epoch, self._heard_at = (
+                request.coordinator,
+                request.epoch,
+                time.monotonic(),
+            )
         with self._request_lock:
-            if order.epoch != self._epoch:
-                raise LayerlineError(STALE_ORDER, f"epoch {order.epoch} ended while this order waited")
+            if request.epoch != self._epoch:
+                raise LayerlineError(STALE_ORDER, f"epoch {request.epoch} ended while this request waited")
             try:
                 yield
             except (MemoryError, torch.OutOfMemoryError):
@@ -298,10 +340,13 @@ class Worker:
                 end_if_device_failed(error, self._probe.backend.device)
                 raise
 
-    def _check_wanted(self, order: FencedRequest, still_wanted: Callable[[], bool]) -> None:
-        """Later orders wait behind this one, and a recovery with them."""
-        if order.epoch != self._epoch or not still_wanted():
-            raise LayerlineError(STALE_ORDER, "the order was called off")
+    def _check_wanted(self, request: FencedRequest, still_wanted: Callable[[], bool]) -> None:
+        """Cancels a long request whose epoch is over or whose caller has gone.
+
+        Later requests wait behind it, so it would otherwise delay a recovery.
+        """
+        if request.epoch != self._epoch or not still_wanted():
+            raise LayerlineError(STALE_ORDER, "the request was called off")
 
     def _phase(self) -> Literal["Empty", "Loading", "Loaded", "Serving", "Standby"]:
         if self._runtimes:

@@ -1,4 +1,4 @@
-"""Bytes arrive in pieces of one size and are wanted in another."""
+"""Regroups streams of bytes, which arrive in pieces of one size and are needed in another."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from layerline.models.gguf_header import TensorInfo
 
 
 def regrouped(pieces: Iterable[memoryview], size: int) -> Iterator[memoryview]:
-    """The same bytes through one buffer of `size`; only the last group may be shorter."""
+    """Yields the same bytes in groups of `size`, through one reused buffer. The last may be shorter."""
     buffer, filled = np.empty(size, np.uint8), 0
     for piece in pieces:
         rest = np.frombuffer(piece, np.uint8)  # numpy copies without the GIL
@@ -24,10 +24,14 @@ def regrouped(pieces: Iterable[memoryview], size: int) -> Iterator[memoryview]:
 
 
 def whole_rows(pieces: Iterable[memoryview], row_bytes: int) -> Iterator[NDArray[np.uint8]]:
-    """The same bytes as rows, a group lasting until the next. Only a row that pieces share is copied."""
+    """Yields the same bytes as arrays of whole rows, each of which is valid only until the next.
+
+    A row is copied only if it straddles two pieces, or if its piece is read-only.
+    """
     shared, filled = np.empty((1, row_bytes), np.uint8), 0
     for piece in pieces:
-        rest = np.frombuffer(bytearray(piece) if piece.readonly else piece, np.uint8)  # torch wants to write
+        # Torch needs writable arrays.
+        rest = np.frombuffer(bytearray(piece) if piece.readonly else piece, np.uint8)
         if filled:
             count = min(len(rest), row_bytes - filled)
             shared[0, filled : filled + count] = rest[:count]
@@ -44,7 +48,7 @@ def whole_rows(pieces: Iterable[memoryview], row_bytes: int) -> Iterator[NDArray
 def cut_out(
     groups: Iterable[NDArray[np.uint8]], whole: TensorInfo, rows: Iterable[range], columns: range
 ) -> Iterator[NDArray[np.uint8]]:
-    """Some rows of a tensor, and of those some columns, which must be whole blocks."""
+    """Yields the given rows and columns of a tensor. The columns must be whole quantisation blocks."""
     start, stop = (replace(whole, shape=(edge,)).row_bytes for edge in (columns.start, columns.stop))
     wanted, passed = np.zeros(whole.rows, bool), 0
     for run in rows:

@@ -1,4 +1,4 @@
-"""How much a shard has fetched, and how far its current load and staging have come."""
+"""Counts the bytes that a shard has fetched, and the progress of its current load and prefetch."""
 
 import threading
 from collections import Counter
@@ -11,9 +11,11 @@ Origin = Literal["disk", "neighbour", "source"]
 
 
 class FetchStats:
+    """The fetch counters that a shard reports. `refetched_bytes` came from the source more than once."""
+
     def __init__(self) -> None:
         self.progress = Progress()
-        self.staging = Progress()
+        self.prefetch_progress = Progress()
         self.bytes_from = Counter[Origin]()
         self.refetched_bytes = 0
         self.load_seconds = 0.0
@@ -24,13 +26,15 @@ class FetchStats:
     def fetched_bytes(self) -> int:
         return self.bytes_from["source"]
 
-    def note(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
+    def record(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
+        """Counts `count` bytes of `tensor` that a load has read."""
         self._count(revision, tensor, count, origin)
         self.progress = _advanced(self.progress, count)
 
-    def note_prefetched(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
+    def record_prefetched(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
+        """Counts `count` bytes of `tensor` that a prefetch has read."""
         self._count(revision, tensor, count, origin)
-        self.staging = _advanced(self.staging, count)
+        self.prefetch_progress = _advanced(self.prefetch_progress, count)
 
     def _count(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
         with self._counting:
@@ -42,5 +46,5 @@ class FetchStats:
 
 
 def _advanced(progress: Progress, count: int) -> Progress:
-    """A damaged tensor passes twice."""
+    """Adds `count` bytes, stopping at the total because a damaged tensor is counted twice."""
     return Progress(done=min(progress.done + count, progress.total), total=progress.total)

@@ -1,4 +1,4 @@
-"""Gives a load its tensors through small buffers: from the disk cache, else a neighbour, else the source."""
+"""Streams tensors through small buffers from the disk cache, or else a neighbour, or else the source."""
 
 import logging
 from bisect import bisect_right
@@ -36,9 +36,10 @@ _BUFFER_BYTES = 1 << 20
 
 
 class WeightFetcher:
-    """For one load or one staging, in one thread. A tensor that is asked for may be a slice of a stored one.
+    """Fetches one model's tensors for one load or one prefetch, in one thread.
 
-    `check` is called often, and may raise to abandon the work. `on_bytes` hears of each piece.
+    A requested tensor may be a slice of a stored one. `check` is called often, and may raise to cancel the
+    work. `on_bytes` is told about each piece that arrives.
     """
 
     def __init__(
@@ -57,39 +58,46 @@ class WeightFetcher:
         self._cache = cache
         self._neighbours = NeighbourReader(neighbours, check)
         self._arena = Arena()
-        self._buffer = np.empty(_BUFFER_BYTES, np.uint8).data  # reused, to take no page faults
+        self._buffer = np.empty(_BUFFER_BYTES, np.uint8).data  # reused, to avoid page faults
         self._header_is_stored = False
-        self.cache_problem: Problem | None = None  # why a tensor was first left uncached
-        self._told_ahead = Counter[TensorInfo]()  # bytes that `on_bytes` heard of on their way to the disk
+        self.cache_problem: Problem | None = None  # the first reason that a tensor could not be cached
+        # These bytes were reported to `on_bytes` on their way to the disk, and must not be counted again when
+        # they are read back.
+        self._already_reported = Counter[TensorInfo]()
 
     def architecture(self) -> Architecture:
         return read_architecture(self._header)
 
     def rows(self, info: TensorInfo) -> Iterator[NDArray[np.uint8]]:
+        """Yields the tensor's raw rows, a few at a time. Each array is valid only until the next."""
         return whole_rows(self._pieces(info), info.row_bytes)
 
     def load_matrix(self, info: TensorInfo, rows: Iterable[NDArray[np.uint8]]) -> Any:
-        """A matrix that is made from stored tensors, kept as they would be."""
+        """Loads `rows` into the backend, in the kind of memory that the model's options ask for."""
         return self._backend.load_matrix(info, rows, self._allocator(info))
 
     def vector(self, info: TensorInfo) -> Tensor:
+        """Returns a tensor of one row as float32, on the backend's device."""
         (row,) = map(np.copy, self.rows(info))
         return dequantize(torch.from_numpy(row), info.type)[0].to(self._backend.device)
 
     def reserve(self, tensors: Iterable[TensorInfo]) -> None:
-        """Makes room for a load. Without it, `cache_problem` says why, and the load caches what fits."""
+        """Makes room in the disk cache for a load.
+
+        If there is no room, `cache_problem` says why, and the load caches what fits.
+        """
         if self._cache:
-            with self._doing_without_cache():
-                self._hold(self._cache, map(self._stored, tensors))
+            with self._tolerate_cache_failure():
+                self._hold(self._cache, map(self._stored_tensor, tensors))
 
     def prefetch(self, tensors: Iterable[TensorInfo], model: ModelLocation | None = None) -> None:
-        """Afterwards these and the header are on disk and sound. With no cache there is nothing to do.
+        """Puts sound copies of `tensors` and of the header in the disk cache, if there is a cache.
 
-        If they are a draft's, `model` is the one that it guesses for.
+        For a draft model's tensors, `model` is the target model.
         """
         if not (cache := self._cache):
             return
-        stored = dict.fromkeys(map(self._stored, tensors))
+        stored = dict.fromkeys(map(self._stored_tensor, tensors))
         with cache.prefetching(model or self._location, map(self._entry, stored), self._check):
             self._store_header(cache)
             for tensor in stored:
@@ -111,8 +119,8 @@ class WeightFetcher:
     def _by_offset(self) -> list[TensorInfo]:
         return sorted(self._header.tensors.values(), key=lambda tensor: (tensor.offset, tensor.size))
 
-    def _stored(self, info: TensorInfo) -> TensorInfo:
-        """The file's tensor that `info` is, or is a part of."""
+    def _stored_tensor(self, info: TensorInfo) -> TensorInfo:
+        """Returns the tensor in the file that `info` is, or is a slice of."""
         before = self._by_offset[bisect_right(self._by_offset, info.offset, key=lambda t: t.offset) - 1]
         return before if 0 <= info.offset - before.offset <= before.size - info.size else info
 
@@ -130,14 +138,15 @@ class WeightFetcher:
         return CacheEntry.of(self._location, stored)
 
     def _pieces(self, info: TensorInfo) -> Iterator[memoryview]:
-        stored = self._stored(info)
+        """Yields the tensor's bytes from the cache, storing it first if need be, or else from the network."""
+        stored = self._stored_tensor(info)
         start = info.offset - stored.offset
         stop = start + info.size
         if cache := self._cache:
             for piece in self._from_disk(cache, stored, start, stop):
                 start += len(piece)
                 yield piece
-            with self._doing_without_cache():
+            with self._tolerate_cache_failure():
                 self._hold(cache, [stored])
                 if start < stop:
                     self._store(cache, stored)
@@ -149,15 +158,15 @@ class WeightFetcher:
     def _from_disk(self, cache: DiskCache, stored: TensorInfo, start: int, stop: int) -> Iterator[memoryview]:
         for piece in cache.read(self._entry(stored), start, stop):
             self._check()
-            told = min(len(piece), self._told_ahead[stored])
-            self._told_ahead[stored] -= told
-            if told < len(piece):
-                self._on_bytes(stored, len(piece) - told, "disk")
+            reported = min(len(piece), self._already_reported[stored])
+            self._already_reported[stored] -= reported
+            if reported < len(piece):
+                self._on_bytes(stored, len(piece) - reported, "disk")
             yield piece
 
     @contextmanager
-    def _doing_without_cache(self) -> Iterator[None]:
-        """Serving matters more than caching, so a bad disk fails no load."""
+    def _tolerate_cache_failure(self) -> Iterator[None]:
+        """Records a cache failure in `cache_problem` and suppresses it, so that a bad disk fails no load."""
         try:
             yield
         except LayerlineError as error:
@@ -173,23 +182,24 @@ class WeightFetcher:
             self._store_header(cache)
 
     def _store(self, cache: DiskCache, stored: TensorInfo) -> None:
-        told = 0
+        """Fetches a whole tensor into the cache, and reports each of its bytes once."""
+        reported = 0
 
         def on_found(count: int) -> None:
-            nonlocal told
-            if count > told:
-                self._on_bytes(stored, count - told, "disk")
-                told = count
+            nonlocal reported
+            if count > reported:
+                self._on_bytes(stored, count - reported, "disk")
+                reported = count
 
         def fetch(start: int) -> Iterator[memoryview]:
-            nonlocal told
+            nonlocal reported
             for piece in self._fetch(stored, start, stored.size):
-                told += len(piece)
+                reported += len(piece)
                 yield piece
 
         cache.store(self._entry(stored), fetch, self._check, on_found)
         on_found(stored.size)
-        self._told_ahead[stored] = stored.size
+        self._already_reported[stored] = stored.size
 
     def _store_header(self, cache: DiskCache) -> None:
         if not self._header_is_stored:
@@ -197,6 +207,7 @@ class WeightFetcher:
             self._header_is_stored = True
 
     def _fetch(self, stored: TensorInfo, start: int, stop: int) -> Iterator[memoryview]:
+        """Yields a range of the tensor from the neighbours as far as they have it, and then the source."""
         if start < stop:
             for piece in self._neighbours.read(self._entry(stored), start, stop):
                 self._on_bytes(stored, len(piece), "neighbour")

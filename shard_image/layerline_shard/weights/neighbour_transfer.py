@@ -1,4 +1,4 @@
-"""Tensors from shard to shard, out of the sender's disk cache."""
+"""Transfers tensors from one shard's disk cache to another shard."""
 
 import logging
 import threading
@@ -22,14 +22,14 @@ from layerline_shard.weights.disk_cache.block_checksums import CacheEntry
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 
 log = logging.getLogger(__name__)
-# A neighbour is given up once it is this far behind the slowest pace that is worth having.
+# A neighbour is abandoned once it has fallen this far behind the slowest acceptable rate.
 _MAX_LAG_SECONDS = 1.5
 _SLOWEST_BYTES_PER_SECOND = 8 << 20
 _MAX_READERS = 4
 
 
 class TensorRequest(Record):
-    """Bytes `start` to `stop` of a stored tensor. The reply stops short where the shard has no more."""
+    """Asks for bytes `start` to `stop` of a cached tensor. The reply ends early if the shard lacks some."""
 
     folder: str = Field("0" * 32, pattern="^[0-9a-f]{32}$")
     offset: int = Field(0, ge=0)
@@ -39,11 +39,15 @@ class TensorRequest(Record):
 
 
 class TensorService(services.TensorsServicer):
-    """Runs in a few threads of low priority, so that it takes neither the handlers nor the cores of steps."""
+    """Serves this shard's disk cache to its neighbours.
+
+    It serves only a few at once, from low-priority threads, so that it takes neither the gRPC handlers nor
+    the cores that steps need.
+    """
 
     def __init__(self, cache: DiskCache | None) -> None:
         self._cache = cache
-        self._places = threading.Semaphore(_MAX_READERS)
+        self._reader_slots = threading.Semaphore(_MAX_READERS)
         self._threads = ThreadPoolExecutor(_MAX_READERS, initializer=lower_thread_priority)
 
     def Read(self, request: Document, context: grpc.ServicerContext) -> Iterator[Chunk]:
@@ -55,7 +59,7 @@ class TensorService(services.TensorsServicer):
             context.abort(REFUSAL, error.problem.model_dump_json())
         if not (self._cache and wanted.start < wanted.stop <= wanted.size):
             return
-        if not self._places.acquire(blocking=False):
+        if not self._reader_slots.acquire(blocking=False):
             return
         try:
             blocks = self._cache.read(
@@ -65,33 +69,38 @@ class TensorService(services.TensorsServicer):
             while (chunk := self._threads.submit(lambda: next(chunks, None)).result()) is not None:
                 yield chunk
         finally:
-            self._places.release()
+            self._reader_slots.release()
 
 
 @dataclass
 class _Neighbour:
+    """A shard to read from, and how much longer it may keep the reader waiting."""
+
     address: str
     stub: services.TensorsStub
-    patience: float = _MAX_LAG_SECONDS
+    slack_seconds: float = _MAX_LAG_SECONDS
 
 
 class _TooSlowError(Exception):
-    pass
+    """A neighbour has used up its slack."""
 
 
 class NeighbourReader:
-    """For one load. A neighbour that fails is not asked again, and the channels close with this object."""
+    """Reads tensors from other shards' disk caches, for one load.
+
+    A neighbour that fails or is too slow is not asked again. The channels close with this object.
+    """
 
     def __init__(self, addresses: Sequence[str], check: Callable[[], None]) -> None:
         self._addresses = addresses
         self._check = check
-        self._answering: list[_Neighbour] | None = None
+        self._responsive: list[_Neighbour] | None = None
 
     def read(self, entry: CacheEntry, start: int, stop: int) -> Iterator[memoryview]:
-        """As much as they can give, from `start` on."""
-        if self._answering is None:
-            self._answering = self._greet()
-        for neighbour in list(self._answering):
+        """Yields as much of the range as the neighbours have, from `start` on."""
+        if self._responsive is None:
+            self._responsive = self._find_responsive()
+        for neighbour in list(self._responsive):
             if start >= stop:
                 return
             try:
@@ -102,22 +111,22 @@ class NeighbourReader:
                 log.warning(
                     "the shard at %s is slow or gone, so its tensors come from elsewhere", neighbour.address
                 )
-                self._answering.remove(neighbour)
+                self._responsive.remove(neighbour)
 
-    def _greet(self) -> list[_Neighbour]:
-        """All at once, so that any number of frozen ones cost one wait."""
+    def _find_responsive(self) -> list[_Neighbour]:
+        """Probes all the neighbours at once, so that any number of frozen ones cost a single timeout."""
         neighbours = [
             _Neighbour(address, services.TensorsStub(dial_shard(address)))
             for address in dict.fromkeys(self._addresses)
         ]
         calls = [n.stub.Read(pack(TensorRequest()), timeout=_MAX_LAG_SECONDS) for n in neighbours]
 
-        def answers() -> Iterator[_Neighbour]:
+        def responsive() -> Iterator[_Neighbour]:
             for neighbour, call in zip(neighbours, calls, strict=True):
                 if call.code() == grpc.StatusCode.OK:
                     yield neighbour
 
-        return list(interruptible(answers(), self._check)) if calls else []
+        return list(interruptible(responsive(), self._check)) if calls else []
 
     def _read_from(
         self, neighbour: _Neighbour, entry: CacheEntry, start: int, stop: int
@@ -129,14 +138,14 @@ class NeighbourReader:
 
         def check() -> None:
             self._check()
-            if time.monotonic() - asked_at > neighbour.patience:
+            if time.monotonic() - asked_at > neighbour.slack_seconds:
                 raise _TooSlowError
 
         try:
             for chunk in interruptible(call, check):
                 piece = memoryview(chunk.data)[: stop - start]
                 earned = len(piece) / _SLOWEST_BYTES_PER_SECOND - (time.monotonic() - asked_at)
-                neighbour.patience = min(_MAX_LAG_SECONDS, neighbour.patience + earned)
+                neighbour.slack_seconds = min(_MAX_LAG_SECONDS, neighbour.slack_seconds + earned)
                 start += len(piece)
                 yield piece
                 asked_at = time.monotonic()

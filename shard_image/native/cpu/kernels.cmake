@@ -1,4 +1,4 @@
-# How the kernels are compiled, for the Python module and for tests/cross.
+# Says how the kernels are compiled, for the Python module and for tests/cross.
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -21,9 +21,9 @@ function(add_instruction_set target name)
   target_link_libraries(${target} PRIVATE ${name} Threads::Threads)
 endfunction()
 
-# All that the target processor may have. isa/dispatch.cpp chooses among them.
+# Adds every instruction set that the target processor may have. isa/dispatch.cpp chooses among them.
 function(add_instruction_sets target)
-  # Where it is only a fallback, it is not worth the minutes that it takes to optimise fully.
+  # Where `portable` is only a fallback, it is not worth the minutes that full optimisation takes.
   set(fallback $<$<CONFIG:Release>:-O1>)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_instruction_set(${target} avx2 -mavx2 -mfma -mf16c)

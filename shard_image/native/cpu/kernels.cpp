@@ -1,3 +1,4 @@
+// The table of kernels for the instruction set being compiled.
 #include "isa/isa.h"
 
 namespace ISA {

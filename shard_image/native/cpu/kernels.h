@@ -1,8 +1,8 @@
-// What each instruction set provides. The kernels are written once, over the few primitives that an
-// isa_*.h defines, and compiled once for each.
+// The kernels that each instruction set provides, and their arguments. The kernels are written once, over the
+// few primitives that an isa_*.h defines, and are compiled once for each instruction set.
 //
-// One answer: every output value is computed by one thread, in an order that depends only on the shapes
-// of the weights and on absolute positions, never on which other rows share the call.
+// They are deterministic. Every output value is computed by one thread, in an order that depends only on the
+// shapes of the weights and on absolute positions, and never on which other rows share the call.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@
 constexpr int kWidestPanel = 16;
 constexpr int kPageTokens = 16;
 
-// The numbers are GGUF's.
+// The tensor types, with GGUF's numbers.
 enum class Type : int {
   F32 = 0,
   F16 = 1,
@@ -32,9 +32,10 @@ enum class Type : int {
   MXFP4 = 39
 };
 
-// The numbers are those of layerline.models.registry.Activation.
+// The MLP's activations, with the numbers of layerline.models.features.Activation.
 enum class Activation : int { kSilu, kGelu, kClamped };
 
+// A weight matrix, repacked into one instruction set's panels.
 struct Matrix {
   Type type;
   int rows;
@@ -42,6 +43,7 @@ struct Matrix {
   uint8_t* panels;
 };
 
+// The size of a matrix's row, in the file and once repacked.
 struct Layout {
   size_t file_row_bytes;  // 0 if the type is unknown or the columns are not whole blocks
   size_t held_row_bytes;
@@ -49,7 +51,7 @@ struct Layout {
 
 struct Linear {
   Matrix matrix;
-  const float* bias;  // or null
+  const float* bias;  // null if there is none
 };
 
 // An RMS norm, or none if `weights` is null.
@@ -67,48 +69,50 @@ struct Input {
   Norm norm;
 };
 
+// The first half of a gated MLP, which computes activation(gate(x), up(x)).
 struct Gating {
   Linear gate;
   Linear up;
   Activation activation;
 };
 
-// Each matrix and bias is those of all the experts, one after another.
+// The MLPs of a mixture of experts. Each matrix and bias holds those of all the experts, one after another.
 struct Experts {
   int count;
   Gating gating;
   Linear down;
 };
 
-// [token][used]
+// The experts that each token uses, and their weights. Both arrays are [token][used].
 struct Choices {
   int used;
   const int32_t* experts;
   const float* weights;
 };
 
-struct Span {
-  int32_t row;  // of its first token in the batch
+// Consecutive tokens of one sequence in a batch.
+struct SequenceChunk {
+  int32_t row;  // its first token's row in the batch
   int32_t length;
-  int32_t position;    // of its first token in its sequence
+  int32_t position;    // its first token's position in the sequence
   int32_t first_page;  // where its pages start in the batch's list
 };
 
 struct Batch {
-  const Span* spans;
-  int span_count;
+  const SequenceChunk* chunks;
+  int chunk_count;
   const int32_t* pages;
 };
 
-// The keys or the values of a layer.
+// Describes the keys or the values of a layer.
 struct KvPart {
   Type type;
   int size;
   size_t row_bytes;
-  size_t offset;  // in a head's share of a page
+  size_t offset;  // where they start in a head's share of a page
 };
 
-// [page][head]{keys, values}; kv_layout.h has the order within them.
+// One layer's KV pages, as [page][head]{keys, values}. attention/kv_layout.h has the order within those.
 struct Cache {
   uint8_t* memory;
   int heads;
@@ -126,31 +130,34 @@ struct Heads {
   int queries;
 };
 
+// RoPE over `size` dimensions of each head from `first` on, and the norms that come before it.
 struct Rotation {
-  const float* turns;  // [token][pair]{cosine, sine}
+  const float* cos_sin;  // [token][pair]{cosine, sine}
   int first;
   int size;
-  bool halves;  // a pair is half of `size` apart, not neighbours
+  bool halves;  // if set, a pair is `size` / 2 apart, and otherwise it is two neighbours
   Norm query_norm;
   Norm key_norm;
 };
 
+// Says how attention turns the products of queries and keys into scores.
 struct Scoring {
   float scale;
-  int window;          // or 0
-  float cap;           // or 0
-  const float* sinks;  // for each query head, or null
+  int window;          // 0 if there is no sliding window
+  float cap;           // 0 if scores are not soft-capped
+  const float* sinks;  // one for each query head, or null
 };
 
 struct Workers;
 
+// One instruction set's kernels. `Backend` in layerline_shard/backends/interface.py describes the ops.
 struct Kernels {
   Layout (*layout)(Type, int columns);
   void (*repack)(const Matrix&, int first_row, int rows, const uint8_t* file_rows);
   void (*read_row)(const Matrix&, int row, float* out);
-  // The results side by side in `out`, or added to it.
+  // Writes the products side by side to `out`, or adds them to it.
   void (*project)(Workers&, const Input&, const Linear*, int count, float* out, bool add);
-  // Row i of the input meets matrix i % heads of the stack.
+  // Multiplies row i of the input by matrix i % heads of the stack.
   void (*project_heads)(Workers&, const Input&, const Matrix& stack, int heads, float* out);
   void (*gate)(Workers&, const Input&, const Gating&, float* out);
   // `out` may be the input's own values.
@@ -159,7 +166,8 @@ struct Kernels {
   void (*soft_cap)(Workers&, float* values, size_t count, float cap);
   void (*rotate_and_store)(Workers&, const Heads&, const Cache&, const Batch&, const Rotation&);
   void (*attend)(Workers&, const Heads&, const Cache&, const Batch&, const Scoring&, float* out);
-  // The sum of the 32-bit words. Each thread prefetches one stream, or leaves several to the processor.
+  // Returns the sum of the 32-bit words. Each thread either prefetches one stream itself, or with
+  // `in_streams` reads several and leaves the prefetching to the processor.
   uint32_t (*read_memory)(Workers&, const uint8_t* memory, size_t bytes, bool in_streams);
   // Returns how many products of bytes it made.
   uint64_t (*multiply_in_registers)(Workers&, int rounds);

@@ -1,11 +1,11 @@
-// The most that the machine can do, to set the kernels' speed against.
+// Measures the machine's peak memory bandwidth and arithmetic rate, to compare the kernels' speed with.
 #include "matmul/stripes.h"
 #include "runtime/workers.h"
 
 namespace ISA {
 namespace {
 
-// The compiler must take it that the value is used and changed here.
+// Makes the compiler assume that the value is used and changed here, so that it keeps the work.
 template <class Vector>
 INLINE void conceal(Vector& x) {
 #if defined(__AVX2__)
@@ -50,7 +50,7 @@ uint32_t read_memory(Workers& workers, const uint8_t* memory, size_t bytes, bool
 }
 
 uint64_t multiply_in_registers(Workers& workers, int rounds) {
-  // Enough independent sums to hide the instructions' latency.
+  // This many independent sums hide the instructions' latency.
   constexpr int kSums = kWidePartials ? 12 : 6;
   workers.pool.for_each(workers.pool.size(), [&](int, int) {
     int8_t x[kSums][4];

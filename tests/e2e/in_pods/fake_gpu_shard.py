@@ -25,10 +25,10 @@ class HollowBackend:
     def drop_buffers(self):
         pass
 
-    def prepare(self, needs):
+    def prepare(self, requirements):
         pass
 
-    def load_matrix(self, info, rows, keeping=None):
+    def load_matrix(self, info, rows, allocator=None):
         return info
 
 

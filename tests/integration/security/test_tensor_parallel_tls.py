@@ -43,7 +43,7 @@ def together(calls):
 
 def doorways_for(ranks):
     doorways = [Rendezvous("127.0.0.1") for _ in range(ranks)]
-    return doorways, [doorway.door.model_copy(update={"host": "127.0.0.1"}) for doorway in doorways]
+    return doorways, [doorway.address.model_copy(update={"host": "127.0.0.1"}) for doorway in doorways]
 
 
 def meet(doorways, doors):

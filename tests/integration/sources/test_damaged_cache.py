@@ -13,7 +13,7 @@ from layerline.sources.disk.local_file import OpenFile
 from layerline.sources.model_reader import read_model_header
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 from layerline_shard.weights.fetcher import WeightFetcher
-from support.caching import Collecting
+from support.caching import BytesBackend
 from support.checkpoints import CASES, save_case, save_sentencepiece
 from support.origins import Hub, digest_of, offered, read
 from support.processes import eventually
@@ -207,7 +207,7 @@ def test_a_damaged_unfinished_download_is_not_continued(site, whole, tmp_path):
 
 def test_a_shard_does_not_trust_what_it_cached_from_a_damaged_conversion(conversion, tmp_path):
     def load(location):
-        weights = WeightFetcher(location, Collecting(), cache=disk)
+        weights = WeightFetcher(location, BytesBackend(), cache=disk)
         tensors = read_model_header(location, vocabulary=False).tensors.values()
         weights.reserve(tensors)
         return [b"".join(rows.tobytes() for rows in weights.rows(tensor)) for tensor in tensors]

@@ -1,1 +1,1 @@
-"""The back end `native`, which runs the C++ kernels of shard_image/native/cpu on a CPU."""
+"""The `native` backend, which runs the C++ kernels of shard_image/native/cpu on a CPU."""

@@ -1,4 +1,4 @@
-"""The C++ back end for CPUs. Its results do not depend on the batch or the thread count."""
+"""The C++ backend for CPUs. Its results do not depend on the batch or the thread count."""
 
 from collections.abc import Hashable, Sequence
 
@@ -35,6 +35,8 @@ from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
 class NativeBackend:
+    """Implements `Backend` with the C++ kernels, by default for the best instruction set available."""
+
     name: BackendName = "native"
     device = torch.device("cpu")
 
@@ -42,7 +44,7 @@ class NativeBackend:
         self.instruction_set = instruction_set or _native.instruction_sets()[0]
         self.ops = _native.Ops(self.instruction_set)
         self.runner = OpRunner()
-        # What little is left to torch is not worth a second pool of spinning threads.
+        # Torch has too little left to do to justify a second pool of spinning threads.
         torch.set_num_threads(1)
         _native.return_large_allocations()
 
@@ -52,13 +54,13 @@ class NativeBackend:
     def drop_buffers(self) -> None:
         self.runner.drop_buffers()
 
-    def prepare(self, needs: LayerRequirements) -> None:
+    def prepare(self, requirements: LayerRequirements) -> None:
         pass
 
     sample = staticmethod(sample_on_host)
 
-    def record(self, work: RecordablePass) -> RecordedPass:
-        return RecordedProgram(self.runner, work)
+    def record(self, forward_pass: RecordablePass) -> RecordedPass:
+        return RecordedProgram(self.runner, forward_pass)
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
         info, rows = widened(info, rows)
@@ -76,9 +78,9 @@ class NativeBackend:
         return torch.from_numpy(out)
 
     def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
-        name = ("turns", frequencies.tobytes(), magnitude)
+        name = ("rope", frequencies.tobytes(), magnitude)
         out = self._output(name, self.runner.rows_for(batch), 2 * len(frequencies))
-        self.runner.do(self.ops.turns(frequencies, magnitude, out), batch)
+        self.runner.do(self.ops.rope_cos_sin(frequencies, magnitude, out), batch)
         return torch.from_numpy(out)
 
     def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[Matrix]]) -> Tensor:
@@ -105,12 +107,12 @@ class NativeBackend:
         self.runner.do(self.ops.add_normalised(product, norm_argument(post_norm), residual.numpy()))
 
     def rotate_and_store(
-        self, qkv: Tensor, turns: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+        self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache, batch: Batch, attention: Attention
     ) -> None:
         op = self.ops.rotate_and_store(
             qkv.numpy(),
             _cache(cache),
-            turns.numpy(),
+            cos_sin.numpy(),
             attention.rotate_from,
             attention.rotate_halves,
             norm_argument(attention.query_norm),
@@ -165,7 +167,7 @@ class NativeBackend:
         self.runner.do(self.ops.soft_cap(x.numpy(), cap))
 
     def scratch_rows(self, name: str, rows: int, columns: int) -> Tensor:
-        return torch.from_numpy(self._output(("blank", name), rows, columns))
+        return torch.from_numpy(self._output(("scratch", name), rows, columns))
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         self.runner.do(self.ops.copy(source.numpy(), target.numpy()))
@@ -187,6 +189,7 @@ def _vector(vector: Tensor | None) -> NDArray[np.float32] | None:
 
 
 def norm_argument(norm: Norm | None) -> "_native.Norm":
+    """Converts a norm to the form that the extension takes."""
     return None if norm is None else (norm.weight.numpy(), norm.epsilon)
 
 

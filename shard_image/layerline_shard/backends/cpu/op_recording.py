@@ -1,6 +1,6 @@
-"""Runs the C++ ops at once, or records them, so that a whole pass later takes one call without the GIL.
+"""Runs C++ ops at once, or records them so that a whole pass later takes one call without the GIL.
 
-The weights push the interpreter out of the processor's caches, so each return to Python is slow at first.
+The weights push the interpreter out of the processor's caches, which makes each return to Python slow.
 """
 
 from collections.abc import Hashable
@@ -16,80 +16,87 @@ from layerline_shard.backends.interface import PassOutput, RecordablePass
 
 
 class OpRunner:
+    """Owns the thread pool and the ops' output buffers, and either runs or records each op."""
+
     def __init__(self) -> None:
-        self.engine, self._most_threads, self._threads = Engine(1), 1, 1
+        self.engine, self._max_threads, self._threads = Engine(1), 1, 1
         self._buffers: dict[tuple[Hashable, int], NDArray[np.uint8]] = {}
         self._recordings = WeakSet["RecordedProgram"]()
-        # While recording.
-        self._taken: list[Op] | None = None
-        self._rows = 0
+        # These two apply only while a pass is being recorded.
+        self._recorded_ops: list[Op] | None = None
+        self._recorded_rows = 0
 
     def use_threads(self, threads: int) -> None:
-        if threads > self._most_threads:
-            self.engine, self._most_threads = Engine(threads), threads
+        if threads > self._max_threads:
+            self.engine, self._max_threads = Engine(threads), threads
         self.engine.use_threads(threads)
         self._threads = threads
 
     def drop_buffers(self) -> None:
         self._buffers.clear()
-        self._forget()
-        self.engine, self._most_threads = Engine(self._threads), self._threads
+        self._invalidate_recordings()
+        self.engine, self._max_threads = Engine(self._threads), self._threads
 
     def buffer(self, name: Hashable, rows: int, row_bytes: int) -> NDArray[np.uint8]:
-        """Reused, so that a step takes no page faults; mapped, so that rows never written take no memory."""
+        """Returns the reusable buffer called `name`, with `rows` rows.
+
+        Reuse spares a step its page faults. The memory is mapped, so rows that are never written take none.
+        """
         held = self._buffers.get((name, row_bytes))
         if held is None or len(held) < rows:
             if held is not None:
-                self._forget()  # or they would keep the outgrown one
-            held = Mapping(_room_for(rows) * row_bytes).array().reshape(-1, row_bytes)
+                self._invalidate_recordings()  # they would keep the outgrown buffer alive
+            held = Mapping(_capacity_for(rows) * row_bytes).array().reshape(-1, row_bytes)
             self._buffers[name, row_bytes] = held
         return held[:rows]
 
     def rows_for(self, batch: Batch) -> int:
-        return batch.rows if self._taken is None else self._rows
+        """Returns how many rows an op's output needs, which for a recording is its whole capacity."""
+        return batch.rows if self._recorded_ops is None else self._recorded_rows
 
     def do(self, op: Op, batch: Batch | None = None) -> None:
-        if self._taken is None:
+        """Runs `op`, or appends it to the recording in progress."""
+        if self._recorded_ops is None:
             self.engine.run(op, (batch.chunks, batch.pages) if batch else None)
         else:
-            self._taken.append(op)
+            self._recorded_ops.append(op)
 
     def record(self, recording: "RecordedProgram", batch: Batch) -> tuple[Program, NDArray[Any]]:
-        """Also returns the rows that the program ends with."""
-        work, self._rows = recording.work, _room_for(batch.rows)
-        given = self.buffer("given", self._rows, work.row_bytes)
+        """Records a pass with room for `batch`, and returns the program and its output buffer."""
+        forward_pass, self._recorded_rows = recording.forward_pass, _capacity_for(batch.rows)
+        inputs = self.buffer("inputs", self._recorded_rows, forward_pass.row_bytes)
         body: list[Op] = []
         ending: list[Op] = []
         try:
-            self._taken = body
-            x = work.body(given, batch)
-            self._taken = ending
-            out = work.ending(x)
+            self._recorded_ops = body
+            x = forward_pass.body(inputs, batch)
+            self._recorded_ops = ending
+            out = forward_pass.ending(x)
         finally:
-            self._taken = None
+            self._recorded_ops = None
         self._recordings.add(recording)
-        return Program(given, body, x.numpy(), ending), out.numpy()
+        return Program(inputs, body, x.numpy(), ending), out.numpy()
 
-    def _forget(self) -> None:
+    def _invalidate_recordings(self) -> None:
         for recording in self._recordings:
-            recording.made = None
+            recording.recorded = None
 
 
 class RecordedProgram:
-    """A pass as a program over rows of its own. It serves any batch that fits them, and grows to fit."""
+    """A `RecordedPass` that replays a C++ program, and records it again when a batch outgrows it."""
 
-    def __init__(self, runner: OpRunner, work: RecordablePass) -> None:
-        self.work = work
-        self.made: tuple[Program, NDArray[Any]] | None = None
+    def __init__(self, runner: OpRunner, forward_pass: RecordablePass) -> None:
+        self.forward_pass = forward_pass
+        self.recorded: tuple[Program, NDArray[Any]] | None = None
         self._runner = runner
 
-    def __call__(self, given: bytes, batch: Batch) -> PassOutput:
-        if not self.made or len(self.made[1]) < batch.rows:
-            self.made = self._runner.record(self, batch)
-        program, out = self.made
-        seconds, broken = self._runner.engine.replay(program, given, (batch.chunks, batch.pages))
-        return PassOutput(out[: batch.rows], seconds, broken)
+    def __call__(self, inputs: bytes, batch: Batch) -> PassOutput:
+        if not self.recorded or len(self.recorded[1]) < batch.rows:
+            self.recorded = self._runner.record(self, batch)
+        program, out = self.recorded
+        seconds, non_finite_rows = self._runner.engine.replay(program, inputs, (batch.chunks, batch.pages))
+        return PassOutput(out[: batch.rows], seconds, non_finite_rows)
 
 
-def _room_for(rows: int) -> int:
+def _capacity_for(rows: int) -> int:
     return 1 << (rows - 1).bit_length()

@@ -1,1 +1,1 @@
-"""The back end for NVIDIA GPUs. Its modules import Triton, so nothing imports them until a GPU is found."""
+"""The `triton` backend, for NVIDIA GPUs. It needs Triton, so it is imported only when it is chosen."""

@@ -1,4 +1,4 @@
-"""Describes a layer's cache to the attention kernels, and chooses their tiles."""
+"""Launches the attention kernels: describes a layer's cache to them, and chooses their tiles."""
 
 from typing import Any, NamedTuple
 
@@ -19,14 +19,15 @@ from layerline_shard.backends.interface import Attention, Norm
 from layerline_shard.backends.kv_layout import LayerCache
 
 _MAX_SPLITS = 32
-_ROTATED_VALUES = 1024  # by one program
+_ROTATED_VALUES = 1024  # how many values one program rotates
 _MERGED_RESULTS, _MERGED_WIDTH = 2, 64
-_MIN_TILE_SIDE = 16  # of a product on tensor cores
-_RUN_BYTES = 32 << 10  # of keys and values, two of which are in shared memory at a time
+_MIN_TILE_SIDE = 16  # the smallest side of a product on tensor cores
+# A run of positions has at most this many bytes of keys and values. Two runs are in shared memory at a time.
+_RUN_BYTES = 32 << 10
 
 
 class KvFormat(NamedTuple):
-    """Of the keys or the values in a head's share of a page."""
+    """The type and place of the keys, or of the values, in a head's share of a page."""
 
     kind: str
     size: int
@@ -64,7 +65,7 @@ def rotate_and_store(
         **_kv_formats(cache),
         HEADS=heads,
         WIDTH=width,
-        enable_fp_fusion=False,  # or some codes would round otherwise than a CPU's
+        enable_fp_fusion=False,  # otherwise some codes would round differently from a CPU's
     )
 
 
@@ -74,8 +75,8 @@ def attend(
     kv, rows, short = attention.kv, len(qkv), batch.rows <= SHORT_STEP_ROWS
     tiling, group = _tiling(cache, short), attention.heads // kv.heads
     parts = ceil_div(tile_rows(batch.rows) * group, tiling["QUERIES"])
-    # Few rows leave processors idle, so those share out the positions. The count cannot follow the
-    # contexts' lengths, which a graph does not know.
+    # A step with few rows would leave multiprocessors idle, so the positions are split among them. The number
+    # of splits cannot depend on the context lengths, because a graph does not know those.
     busy = rows * kv.heads * ceil_div(group, tiling["QUERIES"])
     splits = max(1, min(_MAX_SPLITS, 4 * launch.processors // busy)) if short else 1
     partial = launch.empty(rows * attention.heads, splits, kv.value_size)
@@ -104,17 +105,18 @@ def attend(
 
 
 def compile_attention(launch: Launcher, cache: LayerCache, attention: Attention) -> None:
-    """Every variant that any batch would take with a cache of this shape and type."""
+    """Compiles every variant that any batch could need with a cache of this shape and type."""
     launch = launch.compiling()
     for rows in (1, SHORT_STEP_ROWS + 1):
-        spans, pages = np.array([[0, rows, 0, 0]], np.int32), np.zeros(pages_for(rows), np.int32)
-        batch, unread = to_device_batch(Batch(spans, pages, rows, 0), launch.device), launch.empty(rows, 2)
+        chunks, pages = np.array([[0, rows, 0, 0]], np.int32), np.zeros(pages_for(rows), np.int32)
+        batch, unread = to_device_batch(Batch(chunks, pages, rows, 0), launch.device), launch.empty(rows, 2)
         rotate_and_store(launch, unread, unread, cache, batch, attention)
         attend(launch, unread, cache, batch, attention)
     _merged(launch, launch.empty(1, 2, 1), launch.empty(1, 2))
 
 
 def _merged(launch: Launcher, partial: Tensor, log_sums: Tensor) -> Tensor:
+    """Merges the splits' partial results, weighted by their softmax totals."""
     results, splits, size = partial.shape
     out, grid = (
         launch.empty(results, size),
@@ -137,7 +139,10 @@ def _kv_formats(cache: LayerCache) -> dict[str, Any]:
 
 
 def _tiling(cache: LayerCache, short: bool) -> dict[str, int]:
-    """Wide heads and wide types take smaller tiles, to stay within the registers and the shared memory."""
+    """Returns the attention kernel's tile sizes and compiler options.
+
+    Wide heads and wide types get smaller tiles, to stay within the registers and the shared memory.
+    """
     kv = cache.shape
     key_width, value_width = 1 << kv.key_size.bit_length() - 1, next_power_of_two(kv.value_size)
     key_rest = next_power_of_two(kv.key_size - key_width) if kv.key_size > key_width else 0

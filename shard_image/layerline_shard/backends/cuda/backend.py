@@ -42,7 +42,10 @@ from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
 class TritonBackend:
-    """On the CPU it needs Triton's interpreter, and is good only for checking the kernels."""
+    """Implements `Backend` on an NVIDIA GPU.
+
+    On a CPU it runs under Triton's interpreter, which is useful only for checking the kernels.
+    """
 
     name: BackendName = "triton"
 
@@ -55,7 +58,7 @@ class TritonBackend:
         else:
             self.instruction_set = "interpreted"
             self.launch = Launcher(device, 2, interpret)
-        self._frequencies: dict[bytes, Tensor] = {}  # graphs point at them, so they stay
+        self._frequencies: dict[bytes, Tensor] = {}  # never freed, because graphs point at them
 
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(1)  # the host only queues work
@@ -63,15 +66,15 @@ class TritonBackend:
     def drop_buffers(self) -> None:
         torch.cuda.empty_cache()
 
-    def prepare(self, needs: LayerRequirements) -> None:
-        paged.compile_attention(self.launch, needs.cache, needs.attention)
-        small_ops.compile_small_ops(self.launch, needs.routing, needs.wire_type)
+    def prepare(self, requirements: LayerRequirements) -> None:
+        paged.compile_attention(self.launch, requirements.cache, requirements.attention)
+        small_ops.compile_small_ops(self.launch, requirements.routing, requirements.wire_type)
         sampling.compile_sampling(self.launch)
 
-    def record(self, work: RecordablePass) -> RecordedPass:
-        capture = CudaGraphs(self.device) if self.device.type == "cuda" else self._listed
-        # A graph cannot notice that a rank of its team has gone.
-        return GraphRunner(work, self.device, None if work.in_tp_group else capture)
+    def record(self, forward_pass: RecordablePass) -> RecordedPass:
+        capture = CudaGraphs(self.device) if self.device.type == "cuda" else self._capture_launches
+        # A tensor-parallel rank uses no graphs, because a graph cannot notice that another rank has gone.
+        return GraphRunner(forward_pass, self.device, None if forward_pass.in_tp_group else capture)
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
         matrix = weight_loading.load_matrix(*widened(info, rows), self.device)
@@ -115,9 +118,11 @@ class TritonBackend:
         small_ops.add_normalised(self.launch, residual, product, post_norm)
 
     def rotate_and_store(
-        self, qkv: Tensor, turns: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+        self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache, batch: Batch, attention: Attention
     ) -> None:
-        paged.rotate_and_store(self.launch, qkv, turns, cache, to_device_batch(batch, self.device), attention)
+        paged.rotate_and_store(
+            self.launch, qkv, cos_sin, cache, to_device_batch(batch, self.device), attention
+        )
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         return paged.attend(self.launch, qkv, cache, to_device_batch(batch, self.device), attention)
@@ -170,8 +175,8 @@ class TritonBackend:
         operand.multiply(mlp.up, out, mlp.activation, choice)
         return out
 
-    def _listed(self, body: Callable[[], Tensor]) -> Graph:
-        """The interpreter's graph: like CUDA's, the same launches with the same arguments."""
+    def _capture_launches(self, body: Callable[[], Tensor]) -> Graph:
+        """Stands in for a CUDA graph under the interpreter, by replaying the same launches and arguments."""
         launches: list[KernelLaunch] = []
         direct, self.launch = self.launch, replace(self.launch, start=launches.append)
         try:

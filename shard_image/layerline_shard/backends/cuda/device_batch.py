@@ -1,4 +1,4 @@
-"""A batch as kernels read it. All that changes from step to step is in one table on the device."""
+"""A batch as the kernels read it. Everything that changes between steps is in one table on the device."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.device_copies import to_device
 
-# A tile is some consecutive rows of one span, which attend together.
+# A tile is a run of consecutive rows of one chunk, which attend together.
 SHORT_STEP_ROWS = MAX_STEP_CHUNKS
 SHORT_TILE_ROWS, LONG_TILE_ROWS = 4, 64
 _TILE_FIELDS = 4
@@ -19,20 +19,25 @@ _TILE_FIELDS = 4
 
 @dataclass(frozen=True)
 class DeviceBatch(Batch):
-    """`rows` counts the padding, which is in no tile and has the slot -1."""
+    """A `Batch` with its table on the device. `rows` includes padding, which has no tile and slot -1."""
 
     row_positions: Tensor
-    slots: Tensor  # for each row, its page times PAGE_TOKENS plus its place there
-    tiles: Tensor  # for each: its first row, length, position, and its span's first entry in `page_table`
+    slots: Tensor  # each row's page times PAGE_TOKENS, plus its place in the page
+    # Each tile has its first row, its length, its position, and its chunk's first entry in `page_table`.
+    tiles: Tensor
     page_table: Tensor
 
 
 def tile_rows(rows: int) -> int:
+    """Returns the most rows that a tile has in a step of `rows` rows."""
     return SHORT_TILE_ROWS if rows <= SHORT_STEP_ROWS else LONG_TILE_ROWS
 
 
 def table_of(batch: Batch, rows: int) -> NDArray[np.int32]:
-    """Padded to `rows`. A short step has a tile for each, so that nothing else shapes its table."""
+    """Returns the batch's positions, slots, tiles and pages as one array, padded to `rows`.
+
+    A short step has room for a tile per row, so that the offsets in its table depend only on `rows`.
+    """
     size, positions = tile_rows(rows), batch.positions
     tiles = [
         (row + done, min(size, length - done), position + done, first_page)
@@ -50,7 +55,7 @@ def table_of(batch: Batch, rows: int) -> NDArray[np.int32]:
 
 
 def view_table(batch: Batch, rows: int, table: Tensor) -> DeviceBatch:
-    """`table` is on the device, and as long as `table_of` made it."""
+    """Returns a batch of views into `table`, which is the result of `table_of` on the device."""
     positions, slots, tiles, pages = table.tensor_split((rows, 2 * rows, len(table) - len(batch.pages)))
     tiles = tiles.view(-1, _TILE_FIELDS)
     return DeviceBatch(batch.chunks, batch.pages, rows, batch.context, positions, slots, tiles, pages)

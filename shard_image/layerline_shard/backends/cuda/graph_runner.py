@@ -1,4 +1,4 @@
-"""Runs a pass. A short step is padded to one of a few sizes, and replays that size's graph."""
+"""Runs a pass on a GPU. A short step is padded to one of a few sizes, and replays that size's graph."""
 
 import time
 
@@ -19,52 +19,54 @@ _MIN_TABLE_ENTRIES = 1 << 16
 
 
 class GraphRunner:
-    """Without `capture`, every step launches its kernels one by one."""
+    """A `RecordedPass` with a graph for each size. Without `capture`, it launches kernels one by one."""
 
-    def __init__(self, work: RecordablePass, device: torch.device, capture: Capture | None) -> None:
-        self._work, self._device, self._capture = work, device, capture
+    def __init__(self, forward_pass: RecordablePass, device: torch.device, capture: Capture | None) -> None:
+        self._forward_pass, self._device, self._capture = forward_pass, device, capture
         self._graphs: dict[int, Graph] = {}
-        # What the graphs read.
-        self._given = torch.zeros(SHORT_STEP_ROWS, work.row_bytes, dtype=torch.uint8, device=device)
+        # The graphs read their inputs from these two buffers.
+        self._inputs = torch.zeros(SHORT_STEP_ROWS, forward_pass.row_bytes, dtype=torch.uint8, device=device)
         self._table = torch.empty(_MIN_TABLE_ENTRIES, dtype=torch.int32, device=device)
 
-    def __call__(self, given: bytes, batch: Batch) -> PassOutput:
-        rows = np.frombuffer(bytearray(given), np.uint8).reshape(batch.rows, self._work.row_bytes)
+    def __call__(self, inputs: bytes, batch: Batch) -> PassOutput:
+        rows = np.frombuffer(bytearray(inputs), np.uint8).reshape(batch.rows, self._forward_pass.row_bytes)
         make_current(self._device)
         start = _now(self._device)
         if self._capture and batch.rows <= SHORT_STEP_ROWS:
-            x = self._replayed(rows, batch, self._capture)[: batch.rows]
+            x = self._run_graph(rows, batch, self._capture)[: batch.rows]
         else:
-            x = self._work.body(to_device(rows, self._device), to_device_batch(batch, self._device))
+            x = self._forward_pass.body(to_device(rows, self._device), to_device_batch(batch, self._device))
         end = _now(self._device)
         # These are queued while the body still runs.
-        finite, ended = x.isfinite().all(1), self._work.ending(x)
-        broken = np.flatnonzero(~to_host(finite)).tolist()
-        return PassOutput(as_rows(ended), _seconds(start, end), broken)
+        finite, ended = x.isfinite().all(1), self._forward_pass.ending(x)
+        non_finite_rows = np.flatnonzero(~to_host(finite)).tolist()
+        return PassOutput(as_rows(ended), _seconds(start, end), non_finite_rows)
 
-    def _replayed(self, rows: NDArray[np.uint8], batch: Batch, capture: Capture) -> Tensor:
+    def _run_graph(self, rows: NDArray[np.uint8], batch: Batch, capture: Capture) -> Tensor:
+        """Runs the body through the graph that fits `batch`, capturing that graph on its first use."""
         size = next(size for size in GRAPH_ROWS if size >= batch.rows)
         table = table_of(batch, size)
         if len(table) > len(self._table):
             self._graphs.clear()
             self._table = self._table.new_empty(next_power_of_two(len(table)))
         held = to_device(table, self._device, into=self._table[: len(table)])
-        to_device(rows, self._device, into=self._given[: batch.rows])
+        to_device(rows, self._device, into=self._inputs[: batch.rows])
         if graph := self._graphs.get(size):
             graph.replay()
             return graph.result
 
         def body() -> Tensor:
-            return self._work.body(self._given[:size], view_table(batch, size, held))
+            return self._forward_pass.body(self._inputs[:size], view_table(batch, size, held))
 
-        # A capture runs nothing, and may not do what a first call does, such as copying constants.
+        # Run the body once first. A capture computes nothing, and may not do what a first call does, such as
+        # copying constants.
         x = body()
         self._graphs[size] = capture(body)
         return x
 
 
 def _now(device: torch.device) -> torch.cuda.Event | float:
-    """On a GPU, the moment at which it will have done all that is queued."""
+    """Returns the time, or on a GPU an event for the moment when all the queued work is done."""
     if device.type != "cuda":
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)

@@ -1,4 +1,4 @@
-"""Declares kernels so that their variants are known before a step, and starts them."""
+"""Declares Triton kernels so that their variants are known before any step, and launches them."""
 
 import inspect
 import threading
@@ -15,13 +15,14 @@ from torch import Tensor
 from layerline_shard.backends.device_copies import make_current
 
 Kernel = Any
-_INTERPRETER = threading.Lock()  # it keeps its state in modules
+_INTERPRETER = threading.Lock()  # Triton's interpreter keeps its state in module globals
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
-    """Only the pointers that are named may be taken as aligned.
+    """Declares a kernel that is specialised only on its constants and on the `aligned` pointers.
 
-    Left alone, Triton compiles anew whenever an integer is first 1 or a multiple of 16, in mid-service.
+    By default Triton compiles a new variant whenever an integer is first 1 or a multiple of 16, which would
+    stall a step while the shard serves.
     """
 
     def declare(function: Callable[..., None]) -> Kernel:
@@ -32,6 +33,8 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
 
 
 class KernelLaunch(NamedTuple):
+    """One launch of a kernel, with all its arguments."""
+
     kernel: Kernel
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
@@ -43,12 +46,15 @@ def run(launch: KernelLaunch) -> None:
 
 
 def interpret(launch: KernelLaunch) -> None:
-    with _INTERPRETER, np.errstate(all="ignore"):  # a GPU does not mind what masked lanes compute
+    """Runs a launch under Triton's interpreter."""
+    with _INTERPRETER, np.errstate(all="ignore"):  # masked lanes may overflow, which a GPU ignores
         run(launch)
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """Launches kernels on one device through `start`, which may run, interpret or record them."""
+
     device: torch.device
     processors: int  # streaming multiprocessors, which a grid should keep busy
     start: Callable[[KernelLaunch], None]
@@ -58,14 +64,17 @@ class Launcher:
         self.start(KernelLaunch(kernel, grid, arguments, constants))
 
     def compiling(self) -> "Launcher":
-        """Over an empty grid, a kernel is compiled and loaded onto the device, and does nothing."""
+        """Returns a launcher that only compiles and loads kernels, by launching them on an empty grid."""
         return replace(self, start=lambda launch: self.start(launch._replace(grid=(0,))))
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def optional(self, vector: Tensor | None) -> tuple[Tensor, int]:
-        """Floats, and whether they are there. None in their place would make a variant."""
+        """Returns a kernel's arguments for an optional vector: a pointer, and 1 if it is present.
+
+        Passing None in place of the pointer would compile another variant.
+        """
         return (self._no_floats, 0) if vector is None else (vector, 1)
 
     @cached_property
@@ -78,7 +87,6 @@ class Launcher:
 
 
 def ceil_div(count: int, size: int) -> int:
-    """How many of `size` cover `count`."""
     return -(-count // size)
 
 

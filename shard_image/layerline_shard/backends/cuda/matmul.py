@@ -1,4 +1,4 @@
-"""Chooses the kernel and the tiles for each product."""
+"""Launches the matrix products, and chooses the kernel and the tiles for each."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,24 +17,26 @@ ADD: int = matmul.ADD.value
 _SUMMED_ROWS = 512
 _LISTED_SLOTS = 1024
 _MIN_PART_GROUPS = 8
-# With no more tokens than this, few of them share an expert, and each reads its own as a vector does.
+# With this many tokens or fewer, they seldom share an expert, so each uses the matrix-vector kernel.
 _UNSHARED_TOKENS = 4
 
 
 class Tile(NamedTuple):
+    """The shape of one program's work in a product on tensor cores."""
+
     slots: int
     rows: int
     groups: int
     warps: int
 
 
-# Each fits in the 99 KiB of shared memory that the smallest supported card gives a block.
+# Each of these fits in the 99 KiB of shared memory that the smallest supported card gives a block.
 TILES = (Tile(16, 64, 4, 4), Tile(64, 64, 2, 4), Tile(128, 128, 2, 8))
 
 
 @dataclass(frozen=True)
 class MatrixChoice:
-    """Which matrix of a stack each slot uses. No token uses one twice."""
+    """Says which matrix of a stack each slot, or row of the result, uses. No token uses one twice."""
 
     launch: Launcher
     chosen: Tensor  # int32, as [token, slot]
@@ -42,7 +44,7 @@ class MatrixChoice:
 
     @cached_property
     def lists(self) -> tuple[Tensor, Tensor]:
-        """Each matrix's slots, and how many they are."""
+        """The slots that use each matrix, and how many they are."""
         tokens, slots = len(self.chosen), self.chosen.numel()
         members = self.launch.empty(self.matrices, tokens, dtype=torch.int32)
         counts = self.launch.empty(self.matrices, dtype=torch.int32)
@@ -52,7 +54,7 @@ class MatrixChoice:
 
 
 class Operand:
-    """Rows of activations, after their norm if they have one, for one product or several."""
+    """Rows of activations and their optional norm, prepared once for one product or several."""
 
     def __init__(self, launch: Launcher, x: Tensor, norm: Norm | None = None) -> None:
         self._launch, self._x = launch, x.contiguous()
@@ -61,7 +63,11 @@ class Operand:
     def multiply(
         self, linear: Linear[Matrix], out: Tensor, epilogue: int = STORE, choice: MatrixChoice | None = None
     ) -> None:
-        """`ending` is STORE, ADD, or an Activation of which `out` has the gate and this is the `up`."""
+        """Multiplies the rows by `linear`, or by the matrices that `choice` picks from it, into `out`.
+
+        `epilogue` is STORE, ADD or an `Activation`. With an activation, `out` holds the gate, and this
+        product is the `up`.
+        """
         matrix, slots = linear.matrix, choice.chosen.numel() if choice else len(self._x)
         # On a GPU a wrong shape would go unnoticed, or end the process.
         if self._x.shape[1] != matrix.columns or out.shape != (slots, matrix.rows) or out.stride(1) != 1:
@@ -99,11 +105,12 @@ class Operand:
     ) -> None:
         launch, matrix = self._launch, linear.matrix
         tokens, groups = len(choice.chosen if choice else out), ceil_div(matrix.columns, GROUP_COLUMNS)
-        # An expert may well have twice its even share. One that has more takes its tiles in turn.
+        # The grid allows each expert twice its even share of tokens. An expert with more loops over its
+        # tiles.
         usual = min(tokens, ceil_div(2 * len(out), matrix.count))
         tile = next((tile for tile in TILES if usual <= tile.slots), TILES[-1])
         grid = ceil_div(usual, tile.slots), _row_tiles(matrix, tile.rows)
-        # Too few tiles for the processors are cut along the columns.
+        # If there are too few tiles to occupy the multiprocessors, they are also split along the columns.
         spare = 2 * launch.processors // (grid[0] * grid[1])
         parts = 1 if choice else max(1, min(spare, groups // _MIN_PART_GROUPS))
         epilogue_arguments = *launch.optional(linear.bias), out, out.stride(0), epilogue
@@ -136,6 +143,7 @@ class Operand:
 
     @cached_property
     def _halves(self) -> tuple[Tensor, Tensor]:
+        """The normalised rows as float16, and each row's scale."""
         launch, (rows, columns) = self._launch, self._x.shape
         halves = launch.empty(rows, ceil_div(columns, GROUP_COLUMNS) * GROUP_COLUMNS, dtype=torch.float16)
         scales = launch.empty(rows)
@@ -145,7 +153,7 @@ class Operand:
 
 
 def compile_matmuls(launch: Launcher, matrix: Matrix) -> None:
-    """Every variant that any number of tokens would take with a matrix of this type."""
+    """Compiles every variant that any number of tokens could need with a matrix of this type."""
     launch, one = launch.compiling(), Linear(Matrix(matrix.layout, matrix.held, 1, 1, GROUP_COLUMNS))
     for tokens in (1, *(tile.slots for tile in TILES)):
         Operand(launch, launch.empty(tokens, GROUP_COLUMNS)).multiply(one, launch.empty(tokens, 1))
@@ -163,5 +171,6 @@ def _sum_parts(
 
 
 def _row_tiles(matrix: Matrix, size: int) -> int:
+    """Returns how many tiles of `size` rows cover one matrix, which in a stack may start inside a panel."""
     straddles = matrix.count > 1 and matrix.rows % PANEL_ROWS
     return ceil_div(matrix.rows + (PANEL_ROWS - 1 if straddles else 0), size)

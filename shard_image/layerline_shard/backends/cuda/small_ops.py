@@ -11,7 +11,7 @@ from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_powe
 from layerline_shard.backends.cuda.weight_layouts import GROUP_COLUMNS, Matrix
 from layerline_shard.backends.interface import Norm
 
-_VALUES = 1024  # that one program takes
+_VALUES = 1024  # how many values one program handles
 _EMBEDDED_ROWS, _EMBEDDED_GROUPS = 8, 16
 _ANGLES = 128
 
@@ -37,7 +37,7 @@ def add_normalised(launch: Launcher, residual: Tensor, x: Tensor, norm: Norm) ->
 
 
 def soft_cap(launch: Launcher, x: Tensor, cap: float) -> None:
-    launch(row_ops.soft_cap, _over(x), x, x.shape[1], float(cap), COLUMNS=_VALUES)
+    launch(row_ops.soft_cap, _grid_for(x), x, x.shape[1], float(cap), COLUMNS=_VALUES)
 
 
 def copy(launch: Launcher, source: Tensor, target: Tensor) -> None:
@@ -73,7 +73,7 @@ def route(
 
 
 def choose_every_matrix(launch: Launcher, tokens: int, matrices: int) -> Tensor:
-    """Each token takes every matrix of a stack."""
+    """Returns the choice in which each token uses every matrix of a stack."""
     chosen, slots = launch.empty(tokens, matrices, dtype=torch.int32), tokens * matrices
     launch(moe.choose_every_matrix, (ceil_div(slots, _VALUES),), chosen, slots, matrices, SLOTS=_VALUES)
     return chosen
@@ -81,18 +81,18 @@ def choose_every_matrix(launch: Launcher, tokens: int, matrices: int) -> Tensor:
 
 def add_expert_outputs(launch: Launcher, residual: Tensor, outputs: Tensor, weights: Tensor) -> None:
     arguments = residual, outputs, weights, weights.shape[1], residual.shape[1]
-    launch(moe.add_expert_outputs, _over(residual), *arguments, COLUMNS=_VALUES)
+    launch(moe.add_expert_outputs, _grid_for(residual), *arguments, COLUMNS=_VALUES)
 
 
 def encode(launch: Launcher, x: Tensor, kind: WireType) -> Tensor:
     data = launch.empty(len(x), wire_row_bytes(kind, x.shape[1]), dtype=torch.uint8)
-    options = {"num_warps": 8, "enable_fp_fusion": False}  # fused, it would round otherwise than a CPU
+    options = {"num_warps": 8, "enable_fp_fusion": False}  # fused arithmetic would round unlike a CPU's
     launch(wire.encode, (len(x),), x, x.shape[1], data, data.shape[1], KIND=kind, BLOCKS=64, **options)
     return data
 
 
 def decode(launch: Launcher, data: Tensor, kind: WireType, out: Tensor) -> None:
-    launch(wire.decode, _over(out), data, data.shape[1], out, out.shape[1], KIND=kind, COLUMNS=_VALUES)
+    launch(wire.decode, _grid_for(out), data, data.shape[1], out, out.shape[1], KIND=kind, COLUMNS=_VALUES)
 
 
 def compile_embedding(launch: Launcher, table: Matrix) -> None:
@@ -100,6 +100,7 @@ def compile_embedding(launch: Launcher, table: Matrix) -> None:
 
 
 def compile_small_ops(launch: Launcher, routing: ExpertRouting | None, wire_type: WireType) -> None:
+    """Compiles the small kernels that a layer with these settings needs."""
     launch, x = launch.compiling(), launch.empty(1, 1)
     rope_cos_sin(launch, launch.empty(1, dtype=torch.int32), launch.empty(1, dtype=torch.float64), 1)
     add_normalised(launch, x, x, Norm(x, 1))
@@ -112,5 +113,5 @@ def compile_small_ops(launch: Launcher, routing: ExpertRouting | None, wire_type
         decode(launch, encode(launch, x, wire_type), wire_type, x)
 
 
-def _over(x: Tensor) -> tuple[int, int]:
+def _grid_for(x: Tensor) -> tuple[int, int]:
     return len(x), ceil_div(x.shape[1], _VALUES)

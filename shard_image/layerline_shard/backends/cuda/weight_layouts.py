@@ -20,14 +20,17 @@ GROUP_COLUMNS = 32
 
 
 class Layout(NamedTuple):
-    low_bits: int  # of a code; none for floats
+    """The widths of a tensor type's fields in the common scheme."""
+
+    low_bits: int  # a code's low bits, or 0 for floats
     high_bits: int = 0
-    zero: int = 0  # what is taken from a code, or from its entry in the table
-    table: str = ""  # that codes index
-    # Of a group. 8: a signed byte. 12: six bits for the scale and six for the offset. 16: a byte for each
-    # half, which is signed or, if there is an offset, four bits for each.
+    zero: int = 0  # subtracted from a code, or from its entry in the table
+    table: str = ""  # the table of levels that codes index, if any
+    # A group's factors are a signed byte (8), six bits for the scale and six for the offset (12), or a byte
+    # for each half (16). That byte is signed or, if there is an offset, four bits for each of the two.
     factor_bits: int = 0
-    scale_bits: int = 16  # of a block. 8: an exponent. 16: a float16. 32: that and the offset.
+    # A block's scale is an exponent (8), a float16 (16), or a float16 and the offset (32).
+    scale_bits: int = 16
 
 
 FLOATS = Layout(0)
@@ -53,8 +56,10 @@ ELEMENTS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.int16}
 
 @dataclass(frozen=True)
 class Matrix:
+    """A weight matrix, or a stack of them, on the GPU."""
+
     layout: Layout
-    held: Tensor  # a row for each panel
-    count: int  # of matrices, one below another
-    rows: int  # of each
+    held: Tensor  # has a row for each panel
+    count: int  # how many matrices are stacked, one below another
+    rows: int  # the rows of each matrix
     columns: int

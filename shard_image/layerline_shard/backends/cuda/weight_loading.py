@@ -1,4 +1,4 @@
-"""Brings a matrix onto the device a few rows at a time. The host never has more of it than that."""
+"""Loads a matrix onto the GPU a few rows at a time, so that the host never holds all of it."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from layerline_shard.backends.cuda.weight_repacking import repacked
 from layerline_shard.backends.device_copies import on_side_stream, to_device, wait_for
 from layerline_shard.backends.interface import FileRows
 
-# Repacking takes several bytes for each, which layerline.planner.memory_model allows for.
+# Repacking needs several temporary bytes for each value, which layerline.planner.memory_model allows for.
 _VALUES_AT_ONCE = 1 << 23
 
 
@@ -24,7 +24,8 @@ def load_matrix(info: TensorInfo, rows: FileRows, device: torch.device) -> Matri
     loaded = 0
     with on_side_stream(device):
         for some in _whole_panels(info, rows):
-            wait_for(device)  # the rows before, which were copied and repacked while these were fetched
+            # Wait for the previous rows, which were being copied and repacked while these were fetched.
+            wait_for(device)
             count = len(some) // PANEL_ROWS
             held[loaded : loaded + count] = repacked(to_device(some, device), info.type)
             loaded += count
@@ -34,7 +35,7 @@ def load_matrix(info: TensorInfo, rows: FileRows, device: torch.device) -> Matri
 
 
 def _whole_panels(info: TensorInfo, rows: FileRows) -> Iterator[NDArray[np.uint8]]:
-    """Through one buffer. The last panel is filled up with zeros."""
+    """Regroups `rows` into whole panels, through one reused buffer. The last is padded with zeros."""
     panels = min(ceil_div(info.rows, PANEL_ROWS), ceil_div(_VALUES_AT_ONCE, PANEL_ROWS * info.columns))
     buffer, filled = np.empty((panels * PANEL_ROWS, info.row_bytes), np.uint8), 0
     for some in rows:

@@ -1,4 +1,4 @@
-"""From GGUF's blocks to the panels of layouts.py, without loss, in torch on the device that has the bytes."""
+"""Repacks GGUF's blocks without loss into the panels of weight_layouts.py, in torch on the device."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from layerline_shard.backends.quantization import block_fields as stored
 
 
 class _Fields(NamedTuple):
-    """Bytes, a row for each block."""
+    """A tensor type's unpacked fields, as bytes with a row for each block."""
 
     codes: Tensor  # one for each column
     scales: Tensor
@@ -21,7 +21,7 @@ class _Fields(NamedTuple):
 
 
 def repacked(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
-    """From the rows of whole panels, as the file has them, to a row of bytes for each panel."""
+    """Converts the file's rows for whole panels into a row of bytes for each panel."""
     panels, layout = len(rows) // PANEL_ROWS, LAYOUTS[kind.name]
     values, size = GGML_QUANT_SIZES[kind]
     if layout == FLOATS:
@@ -30,7 +30,7 @@ def repacked(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
     fields, count = _FIELDS[kind.name](blocks), len(blocks) // PANEL_ROWS
 
     def by_group(field: Tensor) -> Tensor:
-        """As [block, group, row, byte]."""
+        """Returns `field` as [block, group, row, byte]."""
         return field.reshape(count, PANEL_ROWS, values // GROUP_COLUMNS, -1).transpose(1, 2)
 
     codes = by_group(fields.codes)
@@ -45,7 +45,10 @@ def repacked(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
-    """Four neighbouring codes lie at the same place in the four bytes of a word, so one shift gets them."""
+    """Packs the low `bits` bits of each code into words.
+
+    Four neighbouring codes lie at the same place in a word's four bytes, so that one shift extracts them.
+    """
     places = (codes & (1 << bits) - 1).unflatten(3, (bits, 8 // bits, 4)).unbind(4)
     packed: Tensor = places[0]
     for index, place in enumerate(places[1:], 1):
@@ -54,7 +57,7 @@ def _words(codes: Tensor, bits: int) -> Tensor:
 
 
 def _twelve_bits(factors: Tensor) -> Tensor:
-    """Each row's low byte, and then each row's four high bits."""
+    """Packs pairs of 6-bit factors as each row's low byte, followed by each row's four high bits."""
     scale, offset = factors.unbind(3)
     high = offset >> 2
     return torch.cat([scale | offset << 6, high[..., 0::2] | high[..., 1::2] << 4], dim=2)

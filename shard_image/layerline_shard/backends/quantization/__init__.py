@@ -1,1 +1,1 @@
-"""Converts between float32 and GGUF's block types in plain torch, for all the back ends."""
+"""Converts between float32 and GGUF's block types in plain torch, for all the backends."""

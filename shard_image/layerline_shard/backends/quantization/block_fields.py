@@ -1,14 +1,19 @@
-"""Where GGUF's block types keep their codes and factors. Each takes bytes, a row for each block."""
+"""Extracts the codes and factors of GGUF's block types.
+
+Each function takes a tensor of bytes with a row for each block.
+"""
 
 import torch
 from torch import Tensor
 
 
 def nibbles(blocks: Tensor) -> Tensor:
+    """Returns the 4-bit codes of a block of 32 values, which are in its last 16 bytes."""
     return _bit_fields(blocks[:, -16:], 4, 16)
 
 
 def five_bits(blocks: Tensor) -> Tensor:
+    """Returns the codes of Q5_0 or Q5_1."""
     return nibbles(blocks) | _bit_fields(blocks[:, -20:-16], 1, 1) << 4
 
 
@@ -29,9 +34,10 @@ def q4_k_codes(blocks: Tensor) -> Tensor:
 
 
 def q4_k_factors(blocks: Tensor) -> Tensor:
-    """As [block, scales and then mins, group]. Q5_K's are the same."""
+    """Returns the factors of Q4_K or Q5_K as [block, scales and then mins, group]."""
     early, late = blocks[:, 4:12], _bit_fields(blocks[:, 12:16], 4, 4)
-    # Six bits each: four scales and four mins stand whole, and lend their top bits to the other four.
+    # Each factor has six bits. Four scales and four mins have a byte each, whose top two bits belong to the
+    # other four.
     return torch.cat([(early & 63).view(-1, 2, 4), (late | (early >> 6) << 4).view(-1, 2, 4)], dim=2)
 
 
@@ -52,7 +58,7 @@ def iq4_xs_factors(blocks: Tensor) -> Tensor:
 
 
 def _bit_fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Each run of bytes yields its lowest `bits` first, then the next, and so on."""
+    """Unpacks fields of `bits` bits. Each `run` of bytes yields its lowest fields first, then the next."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
     runs = packed.reshape(len(packed), -1, 1, run)
     return ((runs >> shifts[:, None]) & ((1 << bits) - 1)).flatten(1)

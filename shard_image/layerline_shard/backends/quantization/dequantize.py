@@ -1,4 +1,4 @@
-"""GGUF's block types in plain torch, on whatever device holds the bytes."""
+"""Dequantises GGUF's block types in plain torch, on whichever device holds the bytes."""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,7 +17,7 @@ _HALF_E8M0 = tuple(2.0 ** (exponent - 128) for exponent in range(256))
 
 
 def dequantize(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
-    """From a matrix of bytes, a row for each of the tensor's, to float32."""
+    """Converts a tensor's rows, as the file's bytes, to float32."""
     if kind.name in FLOATS:
         return rows.view(FLOATS[kind.name]).float()
     if kind.name not in _DECODERS:
@@ -27,6 +27,7 @@ def dequantize(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
 
 
 def _half(blocks: Tensor, offset: int) -> Tensor:
+    """Returns the float16 at byte `offset` of each block."""
     return blocks[:, offset : offset + 2].contiguous().view(torch.float16).float()
 
 
@@ -39,34 +40,34 @@ def _look_up(values: tuple[float, ...], codes: Tensor) -> Tensor:
     return _table(values, codes.device)[codes.int()]
 
 
-def _two_bits(blocks: Tensor) -> Tensor:
+def _q2_k(blocks: Tensor) -> Tensor:
     factors, codes = blocks[:, :16, None], fields.q2_k_codes(blocks).view(-1, 16, 16)
     return _half(blocks, 80)[..., None] * (factors & 15) * codes - _half(blocks, 82)[..., None] * (
         factors >> 4
     )
 
 
-def _three_bits(blocks: Tensor) -> Tensor:
+def _q3_k(blocks: Tensor) -> Tensor:
     codes, factors = fields.q3_k_codes(blocks), fields.q3_k_factors(blocks)
     return (codes.view(-1, 16, 16).float() - 4) * (_half(blocks, 108) * (factors.float() - 32))[..., None]
 
 
-def _parted_non_linear(blocks: Tensor) -> Tensor:
+def _iq4_xs(blocks: Tensor) -> Tensor:
     levels = _look_up(NON_LINEAR, fields.iq4_xs_codes(blocks)).view(-1, 8, 32)
     return levels * (_half(blocks, 0) * (fields.iq4_xs_factors(blocks).float() - 32))[..., None]
 
 
-def _micro_floats(blocks: Tensor) -> Tensor:
+def _mxfp4(blocks: Tensor) -> Tensor:
     return _look_up(_HALF_E8M0, blocks[:, :1]) * _look_up(TWICE_E2M1, fields.nibbles(blocks))
 
 
-def _parted(blocks: Tensor, codes: Tensor) -> Tensor:
+def _q4_or_q5_k(blocks: Tensor, codes: Tensor) -> Tensor:
     factors = fields.q4_k_factors(blocks)
     scales, mins = _half(blocks, 0) * factors[:, 0], _half(blocks, 2) * factors[:, 1]
     return codes.view(-1, 8, 32) * scales[..., None] - mins[..., None]
 
 
-def _six_bits(blocks: Tensor) -> Tensor:
+def _q6_k(blocks: Tensor) -> Tensor:
     scales = _half(blocks, 208) * blocks[:, 192:208].view(torch.int8)
     return (fields.q6_k_codes(blocks).view(-1, 16, 16).float() - 32) * scales[..., None]
 
@@ -78,11 +79,11 @@ _DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
     "Q5_0": lambda blocks: _half(blocks, 0) * (fields.five_bits(blocks).float() - 16),
     "Q5_1": lambda blocks: _half(blocks, 0) * fields.five_bits(blocks) + _half(blocks, 2),
     "IQ4_NL": lambda blocks: _half(blocks, 0) * _look_up(NON_LINEAR, fields.nibbles(blocks)),
-    "MXFP4": _micro_floats,
-    "Q2_K": _two_bits,
-    "Q3_K": _three_bits,
-    "Q4_K": lambda blocks: _parted(blocks, fields.q4_k_codes(blocks)),
-    "Q5_K": lambda blocks: _parted(blocks, fields.q5_k_codes(blocks)),
-    "Q6_K": _six_bits,
-    "IQ4_XS": _parted_non_linear,
+    "MXFP4": _mxfp4,
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "Q4_K": lambda blocks: _q4_or_q5_k(blocks, fields.q4_k_codes(blocks)),
+    "Q5_K": lambda blocks: _q4_or_q5_k(blocks, fields.q5_k_codes(blocks)),
+    "Q6_K": _q6_k,
+    "IQ4_XS": _iq4_xs,
 }

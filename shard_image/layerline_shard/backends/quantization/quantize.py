@@ -1,4 +1,4 @@
-"""From float32 to GGUF's bytes in plain torch: for the KV cache, and for weights that have no kernel."""
+"""Quantises float32 to GGUF's bytes in plain torch, for the KV cache and for types that have no kernel."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,23 +13,23 @@ from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import WIDENED_TO, WIDENED_TYPES
 from layerline_shard.backends.quantization.dequantize import FLOATS, dequantize
 
-# Few enough that their float32 copies fit in what layerline.planner.memory_model allows a load.
+# The float32 copies of this many values fit in what layerline.planner.memory_model allows a load.
 _WIDENING_VALUES = 1 << 17
 
 
 def quantize(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
-    """The last dimension becomes bytes, rounded as ggml rounds them."""
+    """Converts the last dimension of `rows` to bytes of `kind`, rounding as ggml does."""
     if kind.name in FLOATS:
         return rows.to(FLOATS[kind.name]).contiguous().view(torch.uint8)
     blocks = rows.unflatten(-1, (-1, 32))
-    scales, codes = {"Q8_0": _eight_bits, "Q4_0": _four_bits}[kind.name](blocks)
+    scales, codes = {"Q8_0": _q8_0, "Q4_0": _q4_0}[kind.name](blocks)
     return torch.cat([scales.half().view(torch.uint8), codes], dim=-1).flatten(-2)
 
 
 def widened(
     info: TensorInfo, rows: Iterable[NDArray[np.uint8]]
 ) -> tuple[TensorInfo, Iterable[NDArray[np.uint8]]]:
-    """The tensor in a type that has kernels."""
+    """Requantises a tensor whose type has no kernel to one that has. Any other is returned unchanged."""
 
     def converted() -> Iterator[NDArray[np.uint8]]:
         for some in rows:
@@ -43,14 +43,14 @@ def _divided(blocks: Tensor, scales: Tensor) -> Tensor:
     return blocks * torch.where(scales.abs() > 1e-32, scales.reciprocal(), 0)
 
 
-def _eight_bits(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _q8_0(blocks: Tensor) -> tuple[Tensor, Tensor]:
     scales = blocks.abs().amax(-1, keepdim=True) / 127
     scaled = _divided(blocks, scales)
-    # Halves go away from zero, where torch.round takes them to the even side.
+    # Ties round away from zero, as in ggml. `torch.round` would round them to even.
     return scales, (scaled.trunc() + (2 * scaled.frac()).trunc()).to(torch.int8).view(torch.uint8)
 
 
-def _four_bits(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _q4_0(blocks: Tensor) -> tuple[Tensor, Tensor]:
     scales = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
     codes = (_divided(blocks, scales) + 8.5).clamp_(max=15).to(torch.uint8)
     return scales, codes[..., :16] | codes[..., 16:] << 4

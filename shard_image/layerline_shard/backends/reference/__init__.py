@@ -1,1 +1,1 @@
-"""The back end `reference`, which runs the ops in plain torch on any device."""
+"""The `reference` backend, which runs the ops in plain torch on any device."""

@@ -1,4 +1,4 @@
-"""The ops in plain torch: what the fast kernels are judged against, and the way onto other devices."""
+"""The ops in plain torch. The fast kernels are checked against them, and other GPUs run on them."""
 
 import time
 from collections.abc import Sequence
@@ -36,17 +36,21 @@ from layerline_shard.backends.quantization.dequantize import dequantize
 from layerline_shard.backends.quantization.quantize import quantize, widened
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
-# Weights and attention scores exist in float32 only this many at a time. The planner allows for it.
+# At most this many weights or attention scores exist as float32 at a time, which the planner allows for.
 _CHUNK_VALUES = 1 << 23
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
+    """A matrix that stays as the file has it, and is dequantised at every use."""
+
     info: TensorInfo
     rows: Tensor  # the file's bytes
 
 
 class ReferenceBackend:
+    """Implements `Backend` in plain torch, slowly but on any device."""
+
     name: BackendName = "reference"
 
     def __init__(self, device: torch.device) -> None:
@@ -63,20 +67,20 @@ class ReferenceBackend:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def prepare(self, needs: LayerRequirements) -> None:
+    def prepare(self, requirements: LayerRequirements) -> None:
         pass
 
     sample = staticmethod(sample_on_host)
 
-    def record(self, work: RecordablePass) -> RecordedPass:
-        def run(given: bytes, batch: Batch) -> PassOutput:
+    def record(self, forward_pass: RecordablePass) -> RecordedPass:
+        def run(inputs: bytes, batch: Batch) -> PassOutput:
             started = time.perf_counter()
-            x = work.body(
-                np.frombuffer(bytearray(given), np.uint8).reshape(batch.rows, work.row_bytes), batch
+            x = forward_pass.body(
+                np.frombuffer(bytearray(inputs), np.uint8).reshape(batch.rows, forward_pass.row_bytes), batch
             )
-            broken = (~x.isfinite().all(1)).nonzero().flatten().tolist()  # reading waits for a GPU
+            non_finite_rows = (~x.isfinite().all(1)).nonzero().flatten().tolist()  # reading waits for a GPU
             seconds = time.perf_counter() - started
-            return PassOutput(work.ending(x).cpu().numpy(), seconds, broken)
+            return PassOutput(forward_pass.ending(x).cpu().numpy(), seconds, non_finite_rows)
 
         return run
 
@@ -101,8 +105,8 @@ class ReferenceBackend:
 
     def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
         angles = torch.from_numpy(np.outer(batch.positions, frequencies))
-        turns = magnitude * torch.stack([angles.cos(), angles.sin()], dim=-1)
-        return turns.flatten(1).float().to(self.device)
+        cos_sin = magnitude * torch.stack([angles.cos(), angles.sin()], dim=-1)
+        return cos_sin.flatten(1).float().to(self.device)
 
     def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[QuantizedMatrix]]) -> Tensor:
         normed = _normalize(x, norm)
@@ -118,16 +122,18 @@ class ReferenceBackend:
         residual += _normalize(product, post_norm) if post_norm else product
 
     def rotate_and_store(
-        self, qkv: Tensor, turns: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+        self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache, batch: Batch, attention: Attention
     ) -> None:
         queries, keys, values = _split_heads(qkv, attention)
-        cos, sin = turns[:, None, 0::2], turns[:, None, 1::2]
+        cos, sin = cos_sin[:, None, 0::2], cos_sin[:, None, 1::2]
         for heads, norm in ((queries, attention.query_norm), (keys, attention.key_norm)):
             if norm:
                 normed = heads[..., : len(norm.weight)]
                 normed.copy_(_normalize(normed, norm))
-            turned = heads.narrow(-1, attention.rotate_from, turns.shape[1])
-            x, y = turned.chunk(2, -1) if attention.rotate_halves else (turned[..., 0::2], turned[..., 1::2])
+            rotated = heads.narrow(-1, attention.rotate_from, cos_sin.shape[1])
+            x, y = (
+                rotated.chunk(2, -1) if attention.rotate_halves else (rotated[..., 0::2], rotated[..., 1::2])
+            )
             x[:], y[:] = x * cos - y * sin, x * sin + y * cos
         cache.store(batch, keys, None if attention.kv.latent else values)
 
@@ -143,7 +149,9 @@ class ReferenceBackend:
             for some, at in zip(
                 queries[row : row + length].split(chunk), seen_at[position:].split(chunk), strict=True
             ):
-                weights = _weigh(torch.einsum("qhgd,khd->hgqk", some, keys), at[:, None] - seen_at, attention)
+                weights = _attention_weights(
+                    torch.einsum("qhgd,khd->hgqk", some, keys), at[:, None] - seen_at, attention
+                )
                 results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
             del keys, values  # the workspace has room for one sequence's
         return torch.cat(results)
@@ -211,7 +219,7 @@ def _normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _apply(linear: Linear[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor:
-    """`index` picks one matrix of a stack."""
+    """Returns `x` times the matrix, plus the bias. `index` picks one matrix of a stack."""
     info = linear.matrix.info
     rows = slice(index * info.shape[-2], (index + 1) * info.shape[-2])
     chunks = linear.matrix.rows[rows].split(max(1, _CHUNK_VALUES // info.columns))
@@ -232,7 +240,7 @@ def _gate(mlp: FeedForward[QuantizedMatrix], x: Tensor, index: int = 0) -> Tenso
 
 
 def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of the queries, keys and values, each as [token, head, dimension]."""
+    """Returns views of the queries, keys and values, each as [token, head, dimension]."""
     kv = attention.kv
     first_key, first_value = attention.heads * kv.key_size, (attention.heads + kv.heads) * kv.key_size
     queries, keys, values = qkv.tensor_split((first_key, first_value), dim=1)
@@ -241,8 +249,8 @@ def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Ten
     return queries.unflatten(1, (attention.heads, -1)), keys, values
 
 
-def _weigh(scores: Tensor, distances: Tensor, attention: Attention) -> Tensor:
-    """From [key head, query head, query, key] products to the share of each value."""
+def _attention_weights(scores: Tensor, distances: Tensor, attention: Attention) -> Tensor:
+    """Turns the products, which are [key head, query head, query, key], into softmax weights."""
     scores.mul_(attention.scale)
     if attention.cap:
         scores.div_(attention.cap).tanh_().mul_(attention.cap)

@@ -1,1 +1,1 @@
-"""The draft model, which sits beside the head and guesses what will follow each sampled token."""
+"""The draft model, which runs on the last stage and proposes the tokens that follow each sampled token."""

@@ -1,4 +1,7 @@
-"""Which tokens the draft's KV pool holds. Sequences have no names here: each is found by its tokens."""
+"""Tracks which tokens the draft model's KV pool holds.
+
+Steps carry no sequence ids, so each sequence is recognised by its tokens.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,76 +11,97 @@ from operator import eq
 from layerline.models.draft_model import MAX_SEQUENCES
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 
-# Rounds for which a trail is safe from eviction. Otherwise too many sequences would evict each other in turn.
+# A sequence cannot be evicted for this many rounds after its last use. Otherwise more sequences than fit
+# would evict each other in turn.
 _FRESH_ROUNDS = 16
 
 
 @dataclass(eq=False)
 class DraftSequence:
-    given: list[int] = field(default_factory=list)  # the sequence, when it was last seen
-    computed: list[int] = field(default_factory=list)  # what has KV: a part of that, or all and some guesses
+    """One sequence's tokens and pages in the draft model's KV pool."""
+
+    tokens: list[int] = field(default_factory=list)  # the whole sequence, as it was last seen
+    # the tokens that have KV: a prefix of `tokens`, or all of them and some draft tokens
+    computed: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
-    round: int = 0
-    scope: bytes = b""  # that of the prefix cache, since the time saved would tell one key of another's text
+    round: int = 0  # the round in which it was last used
+    # The scope is the prefix cache's. KV is never shared across scopes, because the time saved would tell one
+    # API key about another's text.
+    scope: bytes = b""
 
     @property
     def backlog(self) -> list[int]:
-        return self.given[len(self.computed) :]
+        """The tokens whose KV is still to be computed."""
+        return self.tokens[len(self.computed) :]
 
 
 class DraftKvCache:
+    """Allocates the draft model's KV pages, shares prefixes, and evicts the least recently used sequence."""
+
     def __init__(self, pages: int) -> None:
         self._pages = pages
-        self._trails: list[DraftSequence] = []  # the least recently used first
+        self._sequences: list[DraftSequence] = []  # the least recently used comes first
         self._round = 0
 
     def next_round(self) -> None:
+        """Starts a step. Within one round, each cached sequence continues at most one request."""
         self._round += 1
 
-    def follow(self, tokens: list[int], room: int, scope: bytes = b"") -> DraftSequence | None:
-        """A trail with pages for `room` more tokens, and at least the last token left to compute."""
-        own = [sequence for sequence in self._trails if sequence.scope == scope]
-        continued = (t for t in own if t.round != self._round and tokens[: len(t.given)] == t.given)
-        sequence = max(continued, key=lambda sequence: len(sequence.given), default=None) or self._branch(
-            own, tokens
-        )
+    def allocate_for(self, tokens: list[int], room: int, scope: bytes = b"") -> DraftSequence | None:
+        """Returns the sequence for `tokens`, with pages for `room` more, or None if the pool is full.
+
+        It continues the longest cached sequence that `tokens` extend, or else starts a new one. At least the
+        last token is left to compute, so that there are logits to sample from.
+        """
+        own = [sequence for sequence in self._sequences if sequence.scope == scope]
+        continued = (s for s in own if s.round != self._round and tokens[: len(s.tokens)] == s.tokens)
+        longest = max(continued, key=lambda sequence: len(sequence.tokens), default=None)
+        sequence = longest or self._branch(own, tokens)
         if not self._make_room(sequence, pages_for(len(tokens) + room)):
             return None
-        # Only guesses can differ.
-        sure = min(len(sequence.given), len(sequence.computed))
-        kept = sure + _common_length(sequence.computed[sure:], tokens[sure:])
+        # Of the computed tokens, only the draft tokens can differ from `tokens`.
+        num_verified = min(len(sequence.tokens), len(sequence.computed))
+        kept = num_verified + _common_length(sequence.computed[num_verified:], tokens[num_verified:])
         del sequence.computed[min(kept, len(tokens) - 1) :]
-        sequence.given, sequence.round, sequence.scope = tokens, self._round, scope
-        self._trails = [*(other for other in self._trails if other is not sequence), sequence]
+        sequence.tokens, sequence.round, sequence.scope = tokens, self._round, scope
+        self._sequences = [*(other for other in self._sequences if other is not sequence), sequence]
         return sequence
 
     def _branch(self, sequences: list[DraftSequence], tokens: list[int]) -> DraftSequence:
-        """It shares the whole pages that begin alike, which neither trail will change again."""
+        """Returns a new sequence that shares the whole pages of the longest common prefix.
+
+        Neither sequence writes to those pages again.
+        """
         best = DraftSequence()
         for sequence in sequences:
-            pages = min(_common_length(sequence.given, tokens[:-1]), len(sequence.computed)) // PAGE_TOKENS
+            pages = min(_common_length(sequence.tokens, tokens[:-1]), len(sequence.computed)) // PAGE_TOKENS
             if pages > len(best.pages):
                 best = DraftSequence(computed=tokens[: pages * PAGE_TOKENS], pages=sequence.pages[:pages])
         return best
 
     def _make_room(self, sequence: DraftSequence, pages: int) -> bool:
-        if sequence in self._trails and len(sequence.pages) >= pages:
+        """Gives `sequence` at least `pages` pages, evicting idle sequences. Returns False if it cannot."""
+        if sequence in self._sequences and len(sequence.pages) >= pages:
             return True
-        others = [other for other in self._trails if other is not sequence]
+        others = [other for other in self._sequences if other is not sequence]
         while True:
             free = set(range(self._pages)).difference(sequence.pages, *(other.pages for other in others))
             if len(sequence.pages) + len(free) >= pages and len(others) < MAX_SEQUENCES:
                 break
             if not others or self._round - others.pop(0).round < _FRESH_ROUNDS:
                 return False
-        self._trails = others
-        # The lowest, since a page takes memory from its first use.
+        self._sequences = others
+        # Take the lowest page numbers, because a page occupies memory from its first use.
         sequence.pages += sorted(free)[: max(0, pages - len(sequence.pages))]
         return True
 
 
 def fit_to_window(tokens: list[int], window: int) -> list[int]:
-    """A longer sequence keeps its first tokens, which attention leans on, and loses half a window at once."""
+    """Shortens `tokens` to at most `window` by dropping some from the middle.
+
+    The first tokens stay, because attention relies on them. Half a window is dropped at once, so that the KV
+    seldom has to be recomputed.
+    """
     if len(tokens) <= window:
         return tokens
     first, stride = min(PAGE_TOKENS, window // 4), max(1, window // 2)

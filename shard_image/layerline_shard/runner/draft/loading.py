@@ -1,4 +1,4 @@
-"""Loading the draft model. Serving matters more than guessing, so one that cannot be had fails no load."""
+"""Loads the draft model. Speculation is optional, so a draft model that fails to load fails no shard."""
 
 import logging
 from collections.abc import Iterator
@@ -19,11 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def draft_location(model: ModelLocation) -> ModelLocation | None:
+    """Returns the location of `model`'s draft model with the options to load it with, or None."""
     return model.draft and model.draft.model_copy(update={"options": model.options.for_draft()})
 
 
 class DraftLoader:
-    """One whose header has been read."""
+    """A draft model whose header has been read, and whose weights can now be loaded."""
 
     def __init__(self, location: ModelLocation, weights: WeightFetcher) -> None:
         self.location, self.weights = location, weights
@@ -34,6 +35,7 @@ class DraftLoader:
     def load(
         self, backend: Backend[Any], step_lock: AbstractContextManager[Any], vocabulary: int
     ) -> DraftModelProposer | None:
+        """Loads every layer and returns the proposer, or None if that fails."""
         with tolerate_draft_failure():
             self.weights.reserve(self.tensors)
             model = ModelRunner(self._architecture, backend, self.weights, step_lock, self.location.options)
@@ -45,6 +47,7 @@ class DraftLoader:
 
 @contextmanager
 def tolerate_draft_failure() -> Iterator[None]:
+    """Logs and suppresses a failure to fetch or fit the draft model. A cancellation is still raised."""
     try:
         yield
     except (LayerlineError, MemoryError, torch.OutOfMemoryError) as error:

@@ -1,4 +1,8 @@
-"""Proposes tokens. They are only guesses, so nothing here can change an answer or may fail a step."""
+"""Proposes draft tokens with the draft model.
+
+The target model verifies every draft token, so nothing here can change the output. Nothing here may fail a
+step either.
+"""
 
 import logging
 import time
@@ -19,60 +23,72 @@ from layerline_shard.runner.draft.kv_cache import DraftKvCache, DraftSequence, f
 from layerline_shard.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
-_MIN_CONFIDENCE = 0.5  # that all of a proposal is right, below which one more pass costs more than it gains
-_SMALL_BACKLOG_TOKENS = 4  # so few tokens cost about as much as one
+# A proposal stops growing once the chance that all of it is right falls below this, because one more pass
+# then costs more than it gains.
+_MIN_CONFIDENCE = 0.5
+_SMALL_BACKLOG_TOKENS = 4  # a pass over this many tokens costs about as much as a pass over one
 _MAX_FAULTS = 3
 
 
 @dataclass
 class _Proposal:
+    """The draft tokens being generated for one sequence, which accumulate in `result.draft`."""
+
     sequence: DraftSequence
     sampling: Sampling
-    position: int  # of its first token, in the whole sequence
-    count: int
+    position: int  # the first draft token's position in the whole sequence
+    count: int  # the most tokens to propose
     result: Sample
     confidence: float = 1.0
 
 
 class DraftModelProposer:
-    """`model` is loaded whole. `vocabulary` is that of the model that it guesses for."""
+    """Runs the draft model after each step, to propose how the sampled sequences continue.
+
+    `model` must have all its layers loaded. `vocabulary` is the size of the target model's vocabulary. After
+    a few failures the proposer stops proposing.
+    """
 
     def __init__(self, model: ModelRunner, vocabulary: int) -> None:
         self.model = model
         self._vocabulary = min(vocabulary, model.architecture.vocabulary)
         self._window = window_of(model.architecture)
-        self._trails = DraftKvCache(pool_pages(model.architecture))
-        self._faults = 0
+        self._kv_cache = DraftKvCache(pool_pages(model.architecture))
+        self._num_faults = 0
 
-    def propose(self, spans: Sequence[SequenceChunk], samples: Sequence[Sample]) -> None:
-        """Fills in the drafts that the spans ask for. It reuses the back end's buffers."""
+    def propose(self, chunks: Sequence[SequenceChunk], samples: Sequence[Sample]) -> None:
+        """Adds draft tokens to the samples of the chunks that ask for them.
+
+        It reuses the backend's buffers, so the step's logits are invalid afterwards.
+        """
         asked = [
-            (span, result)
-            for span, result in zip(spans, samples, strict=True)
-            if span.draft.count and span.HasField("sampling") and not result.error
+            (chunk, result)
+            for chunk, result in zip(chunks, samples, strict=True)
+            if chunk.draft.count and chunk.HasField("sampling") and not result.error
         ]
-        if not asked or self._faults == _MAX_FAULTS:
+        if not asked or self._num_faults == _MAX_FAULTS:
             return
         try:
-            self._trails.next_round()
+            self._kv_cache.next_round()
             proposals = [proposal for pair in asked if (proposal := self._begin(*pair))]
             self._catch_up([proposal.sequence for proposal in proposals])
             self._decode([p for p in proposals if len(p.sequence.backlog) <= _SMALL_BACKLOG_TOKENS])
         except Exception:
-            self._faults += 1
-            self._trails = DraftKvCache(pool_pages(self.model.architecture))
-            log.exception("the draft model failed (%d of at most %d times)", self._faults, _MAX_FAULTS)
+            self._num_faults += 1
+            self._kv_cache = DraftKvCache(pool_pages(self.model.architecture))
+            log.exception("the draft model failed (%d of at most %d times)", self._num_faults, _MAX_FAULTS)
 
-    def _begin(self, span: SequenceChunk, result: Sample) -> _Proposal | None:
-        tokens = [*span.draft.history[:], *span.draft_tokens[: result.accepted], result.token]
+    def _begin(self, chunk: SequenceChunk, result: Sample) -> _Proposal | None:
+        """Starts a proposal after the token just sampled, or returns None if the KV pool has no room."""
+        tokens = [*chunk.draft.history[:], *chunk.draft_tokens[: result.accepted], result.token]
         seen = fit_to_window(tokens, self._window)
-        # The last token of a proposal is never run.
-        count = min(span.draft.count, self._window - len(seen) + 1)
-        sequence = self._trails.follow(seen, count - 1, span.draft.scope)
-        return _Proposal(sequence, span.sampling, len(tokens), count, result) if sequence else None
+        # The last token of a proposal is never run, so it needs no room.
+        count = min(chunk.draft.count, self._window - len(seen) + 1)
+        sequence = self._kv_cache.allocate_for(seen, count - 1, chunk.draft.scope)
+        return _Proposal(sequence, chunk.sampling, len(tokens), count, result) if sequence else None
 
     def _catch_up(self, sequences: list[DraftSequence]) -> None:
-        """By one pass in each step, so that a long history does not stall other streams."""
+        """Prefills part of the long backlogs, in one pass per step so that other streams do not stall."""
         pieces, left = {}, PASS_TOKENS
         for sequence in sorted(sequences, key=lambda sequence: len(sequence.backlog)):
             if left and len(sequence.backlog) > _SMALL_BACKLOG_TOKENS:
@@ -82,37 +98,40 @@ class DraftModelProposer:
             self._run(pieces, sampled=False)
 
     def _decode(self, proposals: list[_Proposal]) -> None:
+        """Extends the proposals one token per pass, until each is complete or too unlikely."""
         while proposals:
             started = time.perf_counter()
             pieces = {p.sequence: p.sequence.backlog or [p.result.draft[-1]] for p in proposals}
             logits = self._run(pieces, sampled=True)
             for proposal, row in zip(proposals, logits, strict=True):
                 _sample_draft_token(proposal, row[: self._vocabulary])
-            share = (time.perf_counter() - started) / len(proposals)
+            seconds_each = (time.perf_counter() - started) / len(proposals)
             for proposal in proposals:
-                proposal.result.draft_seconds += share
+                proposal.result.draft_seconds += seconds_each
             proposals = [
                 p for p in proposals if len(p.result.draft) < p.count and p.confidence >= _MIN_CONFIDENCE
             ]
 
     def _run(self, pieces: dict[DraftSequence, list[int]], *, sampled: bool) -> NDArray[np.float32]:
-        """If `sampled`, returns the logits after each piece."""
-        spans = []
+        """Runs each sequence's next tokens. If `sampled`, it returns the logits that follow each piece."""
+        chunks = []
         for sequence, piece in pieces.items():
             position = len(sequence.computed)
             pages = sequence.pages[: pages_for(position + len(piece))]
-            spans.append(SequenceChunk(position=position, length=len(piece), pages=pages))
+            chunks.append(SequenceChunk(position=position, length=len(piece), pages=pages))
             sequence.computed += piece
-        # Only the larger model has some special tokens.
+        # The target model may have special tokens that the draft model lacks.
         tokens = [token if token < self._vocabulary else 0 for piece in pieces.values() for token in piece]
-        layers, batch = range(self.model.architecture.layers), batch_of(spans, self._window)
+        layers, batch = range(self.model.architecture.layers), batch_of(chunks, self._window)
         return to_host(
-            self.model.forward_to_logits(layers, pack_tokens(tokens), batch, [int(sampled)] * len(spans)).rows
+            self.model.forward_to_logits(
+                layers, pack_tokens(tokens), batch, [int(sampled)] * len(chunks)
+            ).rows
         )
 
 
 def _sample_draft_token(proposal: _Proposal, logits: NDArray[np.float32]) -> None:
-    # With the very random number that the model will draw, so that like odds give the same token.
+    # Use the same random number that the target model will, so that similar logits give the same token.
     token = sample(logits, proposal.sampling, proposal.position + len(proposal.result.draft))
     weights = np.exp(logits - logits.max())
     proposal.confidence *= float(weights[token] / weights.sum())

@@ -19,23 +19,27 @@ _MAX_DIRTY_BYTES = 16 << 20
 
 
 class DamagedError(Exception):
-    """A file does not hold what was written to it."""
+    """A cached file does not hold what was written to it."""
 
 
 def folder_of(location: ModelLocation) -> str:
-    """A conversion's depends on its digest, so that a damaged copy's tensors never pass for sound ones."""
+    """Returns the name of a model's folder in the cache.
+
+    A converted model's name depends on the conversion's digest, so that a damaged copy's tensors are never
+    taken for a sound copy's.
+    """
     digests = [part.validator for part in location.parts if part.validator.startswith(CONVERSION_VALIDATOR)]
     return xxhash.xxh3_128_hexdigest(" ".join([str(location.size), location.weights, *digests]).encode())
 
 
 def checksum(data: bytes | memoryview, place: str) -> bytes:
-    """It covers the place too, so that good bytes of another model or offset do not pass."""
+    """Returns a checksum that also covers `place`, so that bytes of another model or offset fail it."""
     return xxhash.xxh3_64_digest(data, seed=xxhash.xxh3_64_intdigest(place.encode()))
 
 
 @dataclass(frozen=True)
 class CacheEntry:
-    """One tensor of one model, as the model's file has it."""
+    """Identifies a cached tensor by its model's folder, and its offset and size in the model's file."""
 
     folder: str
     offset: int
@@ -47,6 +51,7 @@ class CacheEntry:
 
     @classmethod
     def named(cls, name: str) -> "CacheEntry":
+        """Parses an entry's `name`."""
         folder, offset, size = name.replace("/", "-").split("-")
         return cls(folder, int(offset), int(size))
 
@@ -60,17 +65,21 @@ class CacheEntry:
 
 
 def position_of(count: int) -> int:
-    """The length of a file that holds `count` bytes of a tensor."""
+    """Returns the length of a file that holds `count` bytes of a tensor, with their checksums."""
     return count + -(-count // BLOCK_BYTES) * CHECKSUM_BYTES
 
 
 def read_blocks(file: int, entry: CacheEntry, start: int, stop: int) -> Iterator[memoryview]:
-    """Bytes `start` to `stop` of the tensor, through one buffer. No byte is given out unchecked."""
+    """Yields bytes `start` to `stop` of the tensor, through one reused buffer.
+
+    Each block is checked before any of it is yielded. Raises `DamagedError` at the first bad or missing
+    block.
+    """
     buffer = memoryview(bytearray(min(BLOCK_BYTES, entry.size) + CHECKSUM_BYTES))
     blocks = range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
     for index in blocks:
         if sys.platform == "linux" and (index - blocks.start) % _READ_AHEAD_BLOCKS == 0:
-            # The disk then works while the caller repacks.
+            # Reading ahead keeps the disk busy while the caller repacks.
             ahead = min(2 * _READ_AHEAD_BLOCKS, blocks.stop - index)
             os.posix_fadvise(file, index * _STRIDE, ahead * _STRIDE, os.POSIX_FADV_WILLNEED)
         first = index * BLOCK_BYTES
@@ -83,6 +92,7 @@ def read_blocks(file: int, entry: CacheEntry, start: int, stop: int) -> Iterator
 
 
 def write_block(file: int, entry: CacheEntry, start: int, data: memoryview) -> None:
+    """Writes the block that begins at byte `start` of the tensor, followed by its checksum."""
     index = start // BLOCK_BYTES
     position = index * _STRIDE
     for part in (data, memoryview(checksum(data, f"{entry.name}@{index}"))):
@@ -92,14 +102,18 @@ def write_block(file: int, entry: CacheEntry, start: int, data: memoryview) -> N
 
 
 class Flusher:
-    """Dirty pages count against a container's memory and cannot be dropped, so few may wait for the disk."""
+    """Limits how many written bytes are waiting for the disk.
+
+    Dirty pages count against a container's memory limit, and the kernel cannot drop them.
+    """
 
     def __init__(self) -> None:
         self._dirty = 0
 
     def wrote(self, file: int, start: int, size: int) -> None:
+        """Starts writing back a block that was just written, and waits for the disk if too much is dirty."""
         if sys.platform == "linux":
-            # On dirty pages this starts the writing without waiting for it.
+            # On dirty pages, this advice starts the write-back without waiting for it.
             os.posix_fadvise(file, position_of(start), position_of(size), os.POSIX_FADV_DONTNEED)
         self._dirty += size
         if self._dirty >= _MAX_DIRTY_BYTES:

@@ -1,4 +1,4 @@
-"""Makes room in the cache before anything is fetched, by evicting what has gone unused for longest."""
+"""Makes room in the cache before anything is fetched, by evicting the least recently used files."""
 
 import contextlib
 import os
@@ -13,32 +13,44 @@ from layerline_shard.weights.disk_cache.leases import Files
 DISK_FULL = "DiskFull"
 HEADER = "header"
 UNFINISHED = ".part"
-_PAGE = 4096
+_DISK_BLOCK_BYTES = 4096
 
 
 def _on_disk(size: int) -> int:
-    return -(-size // _PAGE) * _PAGE
+    return -(-size // _DISK_BLOCK_BYTES) * _DISK_BLOCK_BYTES
 
 
 @dataclass(frozen=True)
 class _StoredFile:
+    """A file that is in the cache now, whether finished or not."""
+
     path: Path
-    name: str  # that it has or will have when it is finished
+    name: str  # the name that it has once it is finished
     size: int
     used_at: int
 
 
 @dataclass(frozen=True)
 class Evictor:
+    """Keeps the folder `models` under its size `limit`, and keeps a share of its disk free.
+
+    The caller must hold the cache's lock while it evicts.
+    """
+
     models: Path
     limit: int | None
     keep_free_percent: int
 
     def disk_room(self) -> int:
+        """Returns how many bytes may be written before the disk's free share is reached."""
         disk = shutil.disk_usage(self.models)
         return disk.free - (disk.used + disk.free) * self.keep_free_percent // 100
 
     def make_room(self, wanted: Files, promised: Files) -> None:
+        """Evicts until both the `wanted` files and those `promised` to leases fit, and evicts none of them.
+
+        Raises `DISK_FULL` if that is impossible and some of `wanted` is still to be fetched.
+        """
         stored, spared = self._stored(), promised | wanted
         present = {file.name: file.size for file in sorted(stored, key=lambda file: file.size)}
         lacking = {name: max(0, _on_disk(size) - present.get(name, 0)) for name, size in spared.items()}
@@ -47,14 +59,15 @@ class Evictor:
         if self.limit is not None:
             room = min(room, self.limit - sum(file.size for file in stored))
         if (short := self._evict(sum(lacking.values()) - room, stored, spared)) and needed:
-            raise self.full(needed, max(0, needed - short), by_limit=room < disk_room)
+            raise self.disk_full_error(needed, max(0, needed - short), by_limit=room < disk_room)
 
     def free_disk(self, size: int, promised: Files) -> None:
+        """Evicts until the disk has room for `size` bytes, whatever the limit. Raises `DISK_FULL` if not."""
         if short := self._evict(size - self.disk_room(), self._stored(), promised):
-            raise self.full(size, max(0, size - short))
+            raise self.disk_full_error(size, max(0, size - short))
 
     def _evict(self, excess: int, stored: list[_StoredFile], spared: Files) -> int:
-        """Frees `excess` bytes, or else nothing, and then returns how many it is short."""
+        """Frees `excess` bytes and returns 0. If it cannot, it frees nothing and returns the shortfall."""
         if excess <= 0:
             return 0
         models_in_use = {name.partition("/")[0] for name in spared}
@@ -74,7 +87,7 @@ class Evictor:
         self._remove_emptied({file.path.parent for file in idle} - {self.models / m for m in models_in_use})
         return 0
 
-    def full(self, needed: int, free: int, *, by_limit: bool = False) -> LayerlineError:
+    def disk_full_error(self, needed: int, free: int, *, by_limit: bool = False) -> LayerlineError:
         if by_limit and self.limit is not None:
             cause = (
                 f"under its size limit of {format_bytes(self.limit)}; raise cache.storage.size (--cache-size)"
@@ -97,7 +110,8 @@ class Evictor:
             if not folder.is_dir(follow_symlinks=False):
                 continue
             for file in os.scandir(folder):
-                with contextlib.suppress(FileNotFoundError):  # just finished, and counted by its lease
+                # A file that vanishes here has just been finished and renamed, and its lease counts it.
+                with contextlib.suppress(FileNotFoundError):
                     info, name = file.stat(follow_symlinks=False), file.name.removesuffix(UNFINISHED)
                     files.append(
                         _StoredFile(
@@ -108,6 +122,7 @@ class Evictor:
 
     @staticmethod
     def _remove_emptied(folders: set[Path]) -> None:
+        """Removes each of the models' `folders` that has no tensor left."""
         for folder in folders:
             if all(path.name == HEADER for path in folder.iterdir()):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Locks between threads, processes and pods. The kernel ends one with its holder, however that dies."""
+"""File locks between threads, processes and pods. The kernel releases one however its holder dies."""
 
 import fcntl
 import os
@@ -29,6 +29,7 @@ def try_lock(file: int) -> bool:
 
 
 def is_named(file: int, path: Path) -> bool:
+    """Tells whether `path` still names the open `file`, which may have been unlinked or replaced."""
     try:
         return os.path.samestat(os.fstat(file), path.stat())
     except FileNotFoundError:
@@ -37,7 +38,11 @@ def is_named(file: int, path: Path) -> bool:
 
 @contextmanager
 def locked(path: Path, check: Callable[[], None]) -> Iterator[int]:
-    """Waits while the holder makes the file grow. A frozen one loses it, and is left with a nameless file."""
+    """Opens and locks `path`, waiting for as long as the current holder keeps making the file grow.
+
+    If the holder stalls, the file is unlinked and a new one is locked, so the holder is left writing to a
+    nameless file. `check` may raise to end the wait.
+    """
     while True:
         with opened(path) as file:
             size, since = -1, 0.0

@@ -1,7 +1,7 @@
-"""Tensors and headers on a shard's disk, which several shards may share. docs/architecture.md has the layout.
+"""The disk cache of tensors and headers, which shards may share. docs/architecture.md has its layout.
 
 Only the checksums are trusted. A crash, a lost write or a lock that fails can thus cost a fetch, but cannot
-change an answer.
+change the output.
 """
 
 import contextlib
@@ -47,17 +47,26 @@ Check = Callable[[], None]
 def open_cache(
     folder: Path | None = None, size: str | None = None, keep_free_percent: int = 0, *, enabled: bool = True
 ) -> "DiskCache | None":
-    """From the shard's flags. It touches no disk, so that a bad one is a condition and no crash loop."""
+    """Returns the cache that the shard's flags describe, or None if it is disabled.
+
+    It does not touch the disk, so that a bad disk shows as a condition and not as a crash loop.
+    """
     limit = None if size is None else parse_bytes(size)
     return DiskCache(folder or cache_root(), limit, keep_free_percent) if enabled else None
 
 
 class DiskCache:
+    """Stores, checks and evicts tensors and GGUF headers in one folder.
+
+    Methods that write raise a `LayerlineError` with one of `CACHE_FAILURES` if the disk is full or unusable.
+    Their `check` is called while they wait, and raises to cancel.
+    """
+
     def __init__(self, folder: Path, limit: int | None = None, keep_free_percent: int = 0) -> None:
         self._folder = folder
         self._root = folder / _LAYOUT_VERSION / "tensors"
         self._models = self._root / "models"
-        self._space = Evictor(self._models, limit, keep_free_percent)
+        self._evictor = Evictor(self._models, limit, keep_free_percent)
         self._leases = Leases(self._root / "leases")
         self._flusher = Flusher()
 
@@ -65,15 +74,15 @@ class DiskCache:
         self._leases.close()
 
     def hold(self, entries: Iterable[CacheEntry], check: Check) -> None:
-        """Makes room for these, and spares them from eviction until `keep_only` leaves them out."""
+        """Makes room for `entries`, and protects them from eviction until `keep_only` leaves them out."""
         files = _files(entries)
         if not self._leases.holds(files):
             with self._room_for(files, check):
                 self._leases.add(files, staged=False)
 
     def keep_only(self, loaded: Iterable[tuple[ModelLocation, Iterable[TensorInfo]]]) -> None:
-        """The rest stays on disk until its room is needed."""
-        # A slice keeps the stored tensor that it starts in.
+        """Stops protecting every tensor that is not `loaded`. Those stay on disk until room is needed."""
+        # A loaded tensor may be a slice, and then it protects the stored tensor that it starts in.
         starts: dict[str, list[int]] = {}
         for location, tensors in loaded:
             starts.setdefault(folder_of(location), []).extend(tensor.offset for tensor in tensors)
@@ -88,7 +97,7 @@ class DiskCache:
     def prefetching(
         self, location: ModelLocation, entries: Iterable[CacheEntry], check: Check
     ) -> Iterator[None]:
-        """Makes room for these and spares them for a while, in place of any other model that was staged."""
+        """Makes room for `entries` and protects them for a while, in place of any other prefetched model."""
         files, complete = _files(entries), False
         self._leases.keep_prefetched_only(tuple(folder_of(one) for one in (location, location.draft) if one))
         with self._room_for(files, check):
@@ -100,12 +109,18 @@ class DiskCache:
             self._leases.end_prefetch(files, complete=complete)
 
     def room_for_mapping(self, size: int, check: Check) -> Path:
-        """A folder for the file behind a mapped matrix. It shares the disk, but not the cache's bound."""
+        """Frees `size` bytes of disk, and returns the folder for the file behind a memory-mapped matrix.
+
+        That file shares the disk, but does not count against the cache's size limit.
+        """
         self._free_disk(size, check)
         return self._root / "mapped"
 
     def read(self, entry: CacheEntry, start: int, stop: int) -> Iterator[memoryview]:
-        """Ends early if the entry is absent or damaged. A damaged one is removed."""
+        """Yields bytes `start` to `stop` of a tensor.
+
+        It ends early if the entry is absent or damaged, and removes a damaged one.
+        """
         path = self._models / entry.name
         try:
             with opened(path, os.O_RDONLY) as file:
@@ -126,28 +141,33 @@ class DiskCache:
         check: Check,
         on_found: Callable[[int], None],
     ) -> None:
-        """`fetch` gives the tensor from some byte on. `on_found` hears how much of it others have written."""
+        """Writes a tensor to the cache, resuming an earlier fetch or waiting for another process's.
+
+        `fetch` yields the tensor from a given byte on. `on_found` is told how many bytes others have written.
+        """
         path = self._models / entry.name
-        draft = path.with_name(path.name + UNFINISHED)
+        partial = path.with_name(path.name + UNFINISHED)
 
         def wait() -> None:
             check()
-            on_found(min(entry.size, _size_of(draft)))
+            on_found(min(entry.size, _size_of(partial)))
 
-        with self._explaining(entry.file_size):
-            self._free_disk(entry.file_size - _size_of(draft), check)  # others may have filled it since
+        with self._translate_os_errors(entry.file_size):
+            # others may have filled the disk meanwhile
+            self._free_disk(entry.file_size - _size_of(partial), check)
             path.parent.mkdir(exist_ok=True)
             while not path.exists():
-                with locked(draft, wait) as file:
+                with locked(partial, wait) as file:
                     if path.exists():
-                        draft.unlink(missing_ok=True)
+                        partial.unlink(missing_ok=True)
                         break
                     self._finish(file, entry, fetch, check, on_found)
-                    if is_named(file, draft):
-                        draft.replace(path)
+                    if is_named(file, partial):
+                        partial.replace(path)
                         break
 
     def header(self, location: ModelLocation) -> Header | None:
+        """Returns the model's cached GGUF header, or None if it is absent or damaged."""
         name = f"{folder_of(location)}/{HEADER}"
         try:
             sealed = (self._models / name).read_bytes()
@@ -161,16 +181,16 @@ class DiskCache:
         return Header(metadata, {tensor.name: tensor for tensor in tensors})
 
     def store_header(self, location: ModelLocation, header: Header, check: Check) -> None:
-        """Once a tensor of the model is held or staged, which spares its header too."""
+        """Caches the model's header. Hold or prefetch one of its tensors first, which protects it too."""
         name = f"{folder_of(location)}/{HEADER}"
         table = [(t.name, t.shape, t.type, t.offset) for t in header.tensors.values()]
         data = json.dumps([header.metadata, table]).encode()
         path = self._models / name
         with self._room_for({name: len(data) + CHECKSUM_BYTES}, check):
             path.parent.mkdir(exist_ok=True)
-            draft = path.with_name(HEADER + UNFINISHED)
-            draft.write_bytes(data + checksum(data, name))
-            draft.replace(path)
+            partial = path.with_name(HEADER + UNFINISHED)
+            partial.write_bytes(data + checksum(data, name))
+            partial.replace(path)
 
     def _finish(
         self,
@@ -180,8 +200,9 @@ class DiskCache:
         check: Check,
         on_found: Callable[[int], None],
     ) -> None:
+        """Keeps the sound blocks at the start of a partial file, and fetches the rest."""
         done = 0
-        with contextlib.suppress(DamagedError):  # where an earlier fetch stopped
+        with contextlib.suppress(DamagedError):  # the damage marks where an earlier fetch stopped
             for block in read_blocks(file, entry, 0, entry.size):
                 check()
                 on_found(done := done + len(block))
@@ -193,32 +214,33 @@ class DiskCache:
                 done += len(block)
         except LayerlineError as error:
             if error.reason not in (STALE_ORDER, SOURCE_UNAVAILABLE):
-                os.ftruncate(file, 0)  # the file may have changed while these bytes were read
+                os.ftruncate(file, 0)  # the source may have changed while these bytes were read
             raise
 
     def _free_disk(self, size: int, check: Check) -> None:
-        with self._explaining(size):
+        with self._translate_os_errors(size):
             self._models.mkdir(parents=True, exist_ok=True)
-            if self._space.disk_room() < size:
+            if self._evictor.disk_room() < size:
                 with locked(self._root / "lock", check):
-                    self._space.free_disk(size, self._leases.all_files())
+                    self._evictor.free_disk(size, self._leases.all_files())
 
     @contextmanager
     def _room_for(self, files: Files, check: Check) -> Iterator[None]:
-        """Nobody else can take the room before the block ends."""
-        with self._explaining(sum(files.values())):
+        """Makes room for `files`, and holds the cache's lock so that nobody takes it inside the block."""
+        with self._translate_os_errors(sum(files.values())):
             self._models.mkdir(parents=True, exist_ok=True)
             with locked(self._root / "lock", check):
-                self._space.make_room(files, self._leases.all_files())
+                self._evictor.make_room(files, self._leases.all_files())
                 yield
 
     @contextmanager
-    def _explaining(self, needed: int) -> Iterator[None]:
+    def _translate_os_errors(self, needed: int) -> Iterator[None]:
+        """Turns an `OSError` into one of `CACHE_FAILURES`, with a message for the user."""
         try:
             yield
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise self._space.full(needed, 0) from None
+                raise self._evictor.disk_full_error(needed, 0) from None
             raise LayerlineError(
                 CACHE_UNAVAILABLE,
                 f"a shard, as user {os.getuid()}, cannot write its cache in {self._folder}: {error.strerror}",

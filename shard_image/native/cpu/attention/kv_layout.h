@@ -1,7 +1,8 @@
-// How a page holds one head's keys or values. A token's row has the bytes that GGUF gives its type.
+// The layout of one head's keys or values in a page. A token's row has the bytes that GGUF gives its type.
 //
-// Values, and a latent cache's keys, lie by row: [slot][row's bytes]. Other keys lie by column, so that each
-// slot owns a lane: every field of the row (a float, a block's scale, a byte of codes) becomes [slot][field].
+// Values, and a latent cache's keys, are stored by row: [slot][row's bytes]. Other keys are stored by column,
+// so that each slot owns a lane: every field of the row (a float, a block's scale, a byte of codes) becomes
+// [slot][field].
 #pragma once
 
 #include "isa/elementwise.h"
@@ -64,7 +65,7 @@ INLINE void put_q4_block(const Floats* x, const Slot& slot, size_t offset) {
     return Quads(truncated(smaller(some * inverse + 8.5f, splat(15.0f))));
   };
   int8_t nibbles[16];
-  // Sign-extended, since storing bytes may saturate.
+  // The value is sign-extended, because storing bytes may saturate.
   for (int i = 0; i < kPartVectors / 2; ++i)
     store_bytes(nibbles + kLanes * i, Ints((code(x[i]) | code(x[i + kPartVectors / 2]) << 4) << 24) >> 24);
   const uint16_t half = float_to_half(scale);
@@ -93,10 +94,10 @@ inline void put_row(const KvPart& part, const float* row, const Slot& slot) {
   }
 }
 
-// Sixteen codes share a scale, or have one each if they lie by column.
+// Sixteen codes share a scale, or have one each if they are stored by column.
 constexpr int kScaleVectors = kPageTokens / kLanes;
 
-// A block's `count` bytes of codes as floats.
+// Converts a block's `count` bytes of codes to floats.
 template <Type Kind>
 INLINE void widen_codes(const uint8_t* codes, int count, const Floats* scales, float* out) {
   for (int i = 0; i < count; i += kPageTokens) {
@@ -131,7 +132,7 @@ INLINE void widen_blocks(const uint8_t* from, int values, bool by_column, float*
   }
 }
 
-// BF16, Q8_0 or Q4_0 as floats in the same order.
+// Converts a page of BF16, Q8_0 or Q4_0 to floats, in the same order.
 inline void widen_page(Type type, const uint8_t* from, int values, bool by_column, float* out) {
   if (type == Type::Q8_0) return widen_blocks<Type::Q8_0>(from, values, by_column, out);
   if (type == Type::Q4_0) return widen_blocks<Type::Q4_0>(from, values, by_column, out);

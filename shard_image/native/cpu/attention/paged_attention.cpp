@@ -7,28 +7,28 @@
 namespace ISA {
 namespace {
 
-// Queries that share one pass over the cache.
-constexpr int kMostRows = 16 * kTileRows, kFewestRows = 2 * kTileRows;
+// These bound how many queries share one pass over the cache.
+constexpr int kMaxRows = 16 * kTileRows, kMinRows = 2 * kTileRows;
 constexpr int kTasksPerThread = 4;
-// Floats that a thread may take for its queries, and for segments that wait to be merged. The planner
-// counts on these.
+// A thread may use this many floats for its queries, and for segments that wait to be merged. The planner's
+// memory model relies on both numbers.
 constexpr size_t kQueryRoom = 1 << 16, kWaitingRoom = 1 << 17;
 constexpr float kNever = -__builtin_inff();
 
-// What softmax needs to know of some positions.
+// The state of an online softmax over some positions.
 struct Weight {
-  float peak;   // of their scores
-  float total;  // of exp(score - peak)
+  float peak;   // the largest score
+  float total;  // the sum of exp(score - peak)
 };
 
 // One query head of one token.
 struct Query {
-  size_t index;  // among the batch's
+  size_t index;  // its number among the batch's queries
   const float* values;
-  // The positions that it sees.
+  // It sees the positions [first, end).
   int first;
   int end;
-  Weight weight;  // of those merged so far
+  Weight weight;  // covers the segments merged so far
 
   bool sees(int from, int to) const { return first < to && from < end; }
 };
@@ -52,7 +52,7 @@ Weight exponentiate(float* scores, int from, int to, float cap) {
   return {peak, sum_of(total)};
 }
 
-// What all the tasks of one call share.
+// The arguments that all the tasks of one call share.
 struct Call {
   const Heads& heads;
   const Cache& cache;
@@ -61,30 +61,32 @@ struct Call {
   float* out;
 
   int group() const { return heads.queries / cache.heads; }
-  int bundles_in(const Span& span, int rows) const { return blocks_for(span.length * group(), rows); }
+  int bundles_in(const SequenceChunk& chunk, int rows) const {
+    return blocks_for(chunk.length * group(), rows);
+  }
 
   int bundles(int rows) const {
     int count = 0;
-    for (int i = 0; i < batch.span_count; ++i) count += bundles_in(batch.spans[i], rows);
+    for (int i = 0; i < batch.chunk_count; ++i) count += bundles_in(batch.chunks[i], rows);
     return count * cache.heads;
   }
 };
 
-// Neighbouring queries of one sequence that share a key head. Each one's positions start and end no earlier
-// than the last's.
+// Neighbouring queries of one sequence that share a key head. Each query's positions start and end no earlier
+// than the previous query's.
 class Bundle {
  public:
-  Bundle(const Call& call, int most_rows, int index, int count) : call_(call), cache_(call.cache) {
+  Bundle(const Call& call, int max_rows, int index, int count) : call_(call), cache_(call.cache) {
     const int each_head = count / cache_.heads, group = call.group(), window = call.scoring.window;
     head_ = index / each_head;
     index %= each_head;
-    const Span* span = call.batch.spans;
-    for (; index >= call.bundles_in(*span, most_rows); ++span) index -= call.bundles_in(*span, most_rows);
-    pages_ = call.batch.pages + span->first_page;
-    rows_ = at_most(span->length * group - index * most_rows, most_rows);
+    const SequenceChunk* chunk = call.batch.chunks;
+    for (; index >= call.bundles_in(*chunk, max_rows); ++chunk) index -= call.bundles_in(*chunk, max_rows);
+    pages_ = call.batch.pages + chunk->first_page;
+    rows_ = at_most(chunk->length * group - index * max_rows, max_rows);
     for (int row = 0; row < rows_; ++row) {
-      const int offset = (index * most_rows + row) / group, end = span->position + offset + 1;
-      const size_t token = span->row + offset, head = head_ * group + (index * most_rows + row) % group;
+      const int offset = (index * max_rows + row) / group, end = chunk->position + offset + 1;
+      const size_t token = chunk->row + offset, head = head_ * group + (index * max_rows + row) % group;
       queries_[row] = {token * call.heads.queries + head,
                        call.heads.rows + token * call.heads.width + head * cache_.keys.size,
                        window ? at_least(end - window, 0) : 0, end,
@@ -116,7 +118,7 @@ class Bundle {
         store(scaled_ + row * key_size + d, load<Floats>(queries_[row].values + d) * call_.scoring.scale);
     }
     for (int segment = from_ / kSegmentTokens; segment * kSegmentTokens < to_; ++segment) {
-      Weight weights[kMostRows];
+      Weight weights[kMaxRows];
       weigh_segment(segment * kSegmentTokens, weights);
       for (int row = 0; row < rows_; ++row) {
         if (queries_[row].sees(segment * kSegmentTokens, (segment + 1) * kSegmentTokens))
@@ -151,6 +153,7 @@ class Bundle {
     }
   }
 
+  // Computes the queries' scores for the stretch of keys at position `at`.
   void score(int at, const Stretch& keys) const {
     for (int row = 0; row < rows_; row += kTileRows) {
       const int rows = at_most(rows_ - row, kTileRows);
@@ -163,6 +166,7 @@ class Bundle {
     }
   }
 
+  // Adds the stretch of values at position `at` to the queries' sums, weighted by their scores.
   void mix(int at, const Stretch& values) const {
     const auto add = [&](int row, int rows, int from, int to) {
       from = at_least(from - at, 0);
@@ -173,7 +177,7 @@ class Bundle {
     };
     for (int first = 0; first < rows_; first += kTileRows) {
       const int end = at_most(first + kTileRows, rows_);
-      // What the whole tile sees is read once; the edges, for each query.
+      // The positions that the whole tile sees are read once, and those at the edges once for each query.
       const int shared_from = queries_[end - 1].first, shared_to = at_least(queries_[first].end, shared_from);
       for (int row = first; row < end && shared_from > at; ++row)
         add(row, 1, queries_[row].first, at_most(shared_from, queries_[row].end));
@@ -217,8 +221,8 @@ class Bundle {
   const int32_t* pages_;
   int head_;
   int rows_;
-  Query queries_[kMostRows];
-  // While weighing: the positions, and the scratch memory.
+  Query queries_[kMaxRows];
+  // These are the positions and the scratch memory of the current call of `weigh`.
   int from_;
   int to_;
   float* scores_;
@@ -249,16 +253,16 @@ void attend(Workers& workers, const Heads& heads, const Cache& cache, const Batc
             const Scoring& scoring, float* out) {
   const Call call = {heads, cache, batch, scoring, out};
   const int threads = workers.pool.size(), enough = threads > 1 ? kTasksPerThread * threads : 1;
-  int segments = 0, rows = kMostRows;
-  for (const Span* span = batch.spans; span < batch.spans + batch.span_count; ++span)
-    segments = at_least(segments, blocks_for(span->position + span->length, kSegmentTokens));
-  while (rows > kFewestRows && rows * Bundle::floats_per_row(cache) > kQueryRoom) rows /= 2;
+  int segments = 0, rows = kMaxRows;
+  for (const SequenceChunk* chunk = batch.chunks; chunk < batch.chunks + batch.chunk_count; ++chunk)
+    segments = at_least(segments, blocks_for(chunk->position + chunk->length, kSegmentTokens));
+  while (rows > kMinRows && rows * Bundle::floats_per_row(cache) > kQueryRoom) rows /= 2;
 
   // With too few bundles for the threads, each segment is a task. Failing that, the bundles get smaller.
   const size_t each_waiting = cache.values.size + sizeof(Weight) / sizeof(float);
   const size_t all_waiting = size_t(heads.tokens) * heads.queries * segments * each_waiting;
   const bool split = call.bundles(rows) < enough && segments > 1 && all_waiting <= threads * kWaitingRoom;
-  while (!split && rows > kFewestRows && call.bundles(rows) < enough) rows /= 2;
+  while (!split && rows > kMinRows && call.bundles(rows) < enough) rows /= 2;
 
   const int bundles = call.bundles(rows);
   const size_t each = Bundle::scratch_floats(cache, rows);

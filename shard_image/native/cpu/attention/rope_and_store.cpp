@@ -1,4 +1,4 @@
-// What happens to heads before attention: their norms, RoPE, and the write to the paged cache.
+// Prepares heads for attention: applies their norms and RoPE, and writes keys and values to the paged cache.
 #include "attention/kv_layout.h"
 #include "runtime/workers.h"
 
@@ -7,21 +7,21 @@ namespace {
 
 constexpr int kTaskTokens = 64;
 
-void rotate_halves(float* first, const float* turns, int size) {
+void rotate_halves(float* first, const float* cos_sin, int size) {
   float* second = first + size / 2;
   for (int i = 0; i < size / 2; ++i) {
-    const float x = first[i], y = second[i], cosine = turns[2 * i], sine = turns[2 * i + 1];
+    const float x = first[i], y = second[i], cosine = cos_sin[2 * i], sine = cos_sin[2 * i + 1];
     first[i] = x * cosine - y * sine;
     second[i] = x * sine + y * cosine;
   }
 }
 
-// In vectors, because GCC 12 fuses the plain loop's arithmetic even when told not to.
+// This is written in vectors, because GCC 12 fuses the plain loop's arithmetic even when told not to.
 template <int... Lane>
-void rotate_neighbours(float* first, const float* turns, int size,
+void rotate_neighbours(float* first, const float* cos_sin, int size,
                        std::integer_sequence<int, Lane...> lanes) {
   for (int i = 0; i < size; i += kLanes) {
-    const Floats x = load_some(first + i, size - i), t = load_some(turns + i, size - i);
+    const Floats x = load_some(first + i, size - i), t = load_some(cos_sin + i, size - i);
     const Floats cosines = __builtin_shufflevector(t, t, (Lane & ~1)...);
     const Floats sines = __builtin_shufflevector(t, t, (Lane | 1)...) * Floats{(Lane % 2 ? 1.0f : -1.0f)...};
     store_some(first + i, x * cosines + exchanged<1>(x, lanes) * sines, size - i);
@@ -35,9 +35,9 @@ void prepare(float* head, const Norm& norm, const Rotation& rotation, int token)
       store_some(head + d, normalised(norm, head, factor, d), norm.size - d);
   }
   float* first = head + rotation.first;
-  const float* turns = rotation.turns + size_t(token) * rotation.size;
-  if (rotation.halves) return rotate_halves(first, turns, rotation.size);
-  rotate_neighbours(first, turns, rotation.size, EachLane());
+  const float* cos_sin = rotation.cos_sin + size_t(token) * rotation.size;
+  if (rotation.halves) return rotate_halves(first, cos_sin, rotation.size);
+  rotate_neighbours(first, cos_sin, rotation.size, EachLane());
 }
 
 }  // namespace
@@ -48,9 +48,9 @@ void rotate_and_store(Workers& workers, const Heads& heads, const Cache& cache, 
   const size_t size = cache.keys.size;
   workers.pool.for_each(cache.heads * blocks_for(heads.tokens, kTaskTokens), [&](int task, int) {
     const int kv_head = task % cache.heads, first = task / cache.heads * kTaskTokens;
-    const Span* span = batch.spans;
+    const SequenceChunk* chunk = batch.chunks;
     for (int token = first; token < at_most(first + kTaskTokens, heads.tokens); ++token) {
-      while (token >= span->row + span->length) ++span;
+      while (token >= chunk->row + chunk->length) ++chunk;
       float* row = heads.rows + token * heads.width;
       for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         prepare(row + head * size, rotation.query_norm, rotation, token);
@@ -58,8 +58,8 @@ void rotate_and_store(Workers& workers, const Heads& heads, const Cache& cache, 
       float* key = row + (heads.queries + kv_head) * size;
       prepare(key, rotation.key_norm, rotation, token);
 
-      const int position = span->position + token - span->row;
-      const int page = batch.pages[span->first_page + position / kPageTokens];
+      const int position = chunk->position + token - chunk->row;
+      const int page = batch.pages[chunk->first_page + position / kPageTokens];
       const auto put = [&](const KvPart& part, const float* values, bool by_column) {
         put_row(part, values,
                 {page_of(cache, part, page, kv_head), part.row_bytes, position % kPageTokens, by_column});

@@ -14,9 +14,9 @@ constexpr int kSegmentTokens = 4 * kStretchTokens;
 // One head's keys or values in neighbouring pages, as float16 or float32.
 struct Stretch {
   const void* pages[kStretchPages];
-  const void* later[kStretchPages];  // to prefetch, as many bytes as are read
-  ptrdiff_t stride;                  // values from one slot to the next, where a page lies by row
-  ptrdiff_t size;                    // dimensions to read
+  const void* later[kStretchPages];  // the pages to prefetch, for as many bytes as are read
+  ptrdiff_t stride;                  // the values from one slot to the next, in a page stored by row
+  ptrdiff_t size;                    // how many dimensions to read
 };
 
 // `vectors` are the queries or the sums of values, `size` apart. Rows of `scores` are a segment apart, and
@@ -30,9 +30,10 @@ INLINE Floats load_stored(const float* from) { return load<Floats>(from); }
 constexpr int kStrip = 16, kStripVectors = kStrip / kLanes;
 static_assert(kStrip == kPageTokens);
 
-// As many as leave the sums in registers.
+// Returns the most strips for which the sums stay in registers.
 constexpr int strips_for(int rows) { return kLanes == 16 ? 4 : rows == 1 ? kLanes / 2 : 1; }
 
+// A tile's accumulators, which are meant to live in registers.
 template <int Rows, int Strips>
 struct Sums {
   static constexpr int kVectors = Strips * kStripVectors;
@@ -80,7 +81,7 @@ struct ScoreColumns {
   }
 };
 
-// For latent keys, which are long enough to pay for a sum across lanes. Two slots at a time.
+// Scores latent keys, which are long enough to pay for a sum across lanes. It takes two slots at a time.
 struct ScoreRows {
   template <class Stored, int Rows>
   static void run(const Stretch& keys, float* queries, float* scores, int from, int to) {
@@ -130,7 +131,7 @@ struct Mix {
     const ptrdiff_t size = values.size;
     Sums<Rows, Strips> sums;
     sums.each([&](Floats& sum, int row, int i) { sum = load<Floats>(out + row * size + d + i * kLanes); });
-    // Never empty. Told so, the compiler keeps the sums in registers.
+    // The range is never empty. A do-while tells the compiler so, and it then keeps the sums in registers.
     do {
       const ptrdiff_t page = size_t(position) / kPageTokens, slot = size_t(position) % kPageTokens;
       const ptrdiff_t stop = at_most((page + 1) * kPageTokens, to);
@@ -148,7 +149,7 @@ struct Mix {
   }
 };
 
-// Types other than float16 are widened to float32 first.
+// Returns the kernel for `rows` queries. Types other than float16 must be widened to float32 first.
 template <class Kernel, int Most = kTileRows>
 TileKernel* kernel_for(Type type, int rows) {
   if constexpr (Most > 1) {

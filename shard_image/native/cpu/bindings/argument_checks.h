@@ -1,5 +1,5 @@
-// From Python's arguments to the kernels' own. Every size and index is checked here or in ops.cpp, so
-// that the kernels need not.
+// Converts Python's arguments to the kernels' structs. Every size and index is checked here or in ops.cpp, so
+// that the kernels need no checks.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -42,7 +42,7 @@ inline const float* vector_of(const OptionalVector& vector, size_t size, const c
   return vector ? vector->data() : nullptr;
 }
 
-// Its weights and epsilon.
+// A norm comes as its weights and its epsilon.
 using NormArgument = std::optional<std::pair<Array<const float, 1>, float>>;
 
 inline Norm norm_of(const NormArgument& norm, size_t least, size_t most) {
@@ -57,9 +57,10 @@ Input input_of(const Array<Value, 2>& x, const NormArgument& norm) {
   return {x.data(), int(x.shape(0)), int(x.shape(1)), norm_of(norm, x.shape(1), x.shape(1))};
 }
 
-// Its memory as [page, head, byte], the keys' type and size, the values' type and size, and if it is latent.
+// A cache comes as its memory, which is [page, head, byte], the keys' type and size, the values' type and
+// size, and whether it is latent.
 using CacheArgument = std::tuple<Array<uint8_t, 3>, int, int, int, int, bool>;
-// The spans, and their pages.
+// A batch comes as its chunks and their pages.
 using BatchArgument = std::pair<Array<const int32_t, 2>, Array<const int32_t, 1>>;
 
 inline KvPart kv_part_of(const Kernels& kernels, Type type, int size, size_t offset) {
@@ -101,26 +102,26 @@ inline Heads heads_of(const Array<float, 2>& qkv, const Cache& cache) {
 inline size_t pages_in(const CacheArgument& cache) { return std::get<0>(cache).shape(0); }
 
 inline Batch batch_of(const BatchArgument& argument, size_t pool_pages) {
-  const auto& [spans, pages] = argument;
-  require(spans.shape(0) && spans.shape(1) * sizeof(int32_t) == sizeof(Span),
-          "the spans have the wrong shape");
-  const auto* first = reinterpret_cast<const Span*>(spans.data());
+  const auto& [chunks, pages] = argument;
+  require(chunks.shape(0) && chunks.shape(1) * sizeof(int32_t) == sizeof(SequenceChunk),
+          "the chunks have the wrong shape");
+  const auto* first = reinterpret_cast<const SequenceChunk*>(chunks.data());
   size_t rows = 0;
-  for (const Span* span = first; span < first + spans.shape(0); ++span) {
-    require(size_t(span->row) == rows && span->length > 0 && span->position >= 0 && span->first_page >= 0,
-            "a span is out of order");
-    const size_t end = size_t(span->position) + span->length;
-    require(end <= kMaxSide && span->first_page + (end - 1) / kPageTokens < pages.size(),
-            "a span has too few pages");
-    rows += span->length;
+  for (const SequenceChunk* chunk = first; chunk < first + chunks.shape(0); ++chunk) {
+    require(size_t(chunk->row) == rows && chunk->length > 0 && chunk->position >= 0 && chunk->first_page >= 0,
+            "a chunk is out of order");
+    const size_t end = size_t(chunk->position) + chunk->length;
+    require(end <= kMaxSide && chunk->first_page + (end - 1) / kPageTokens < pages.size(),
+            "a chunk has too few pages");
+    rows += chunk->length;
   }
   for (size_t i = 0; i < pages.size(); ++i)
     require(size_t(pages(i)) < pool_pages, "a page is outside the pool");
-  return {first, int(spans.shape(0)), pages.data()};
+  return {first, int(chunks.shape(0)), pages.data()};
 }
 
 inline size_t tokens_in(const Batch& batch) {
-  if (!batch.span_count) return 0;
-  const Span& last = batch.spans[batch.span_count - 1];
+  if (!batch.chunk_count) return 0;
+  const SequenceChunk& last = batch.chunks[batch.chunk_count - 1];
   return size_t(last.row) + last.length;
 }

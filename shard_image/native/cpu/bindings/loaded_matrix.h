@@ -1,4 +1,4 @@
-// A matrix's memory, and filling it from a file's rows.
+// Holds a matrix's memory, and fills it from a file's rows.
 #pragma once
 
 #include <nanobind/stl/shared_ptr.h>
@@ -6,6 +6,7 @@
 #include "bindings/argument_checks.h"
 #include "isa/dispatch.h"
 
+// Returns how many bytes the matrix takes once it is repacked, on any instruction set.
 inline size_t matrix_bytes(int type, size_t rows, size_t columns) {
   require(rows && columns && rows <= kMaxSide && columns <= kMaxSide, "a matrix's side is out of range");
   const Layout layout = portable::kKernels.layout(Type(type), int(columns));
@@ -13,10 +14,11 @@ inline size_t matrix_bytes(int type, size_t rows, size_t columns) {
   return (rows + kWidestPanel - 1) / kWidestPanel * kWidestPanel * layout.held_row_bytes;
 }
 
-class HeldMatrix {
+// Python's `Matrix`: a matrix in one instruction set's layout, which keeps its memory alive.
+class LoadedMatrix {
  public:
-  HeldMatrix(const std::string& instruction_set, int type, size_t rows, size_t columns,
-             const Array<uint8_t, 1>& memory)
+  LoadedMatrix(const std::string& instruction_set, int type, size_t rows, size_t columns,
+               const Array<uint8_t, 1>& memory)
       : matrix{Type(type), int(rows), int(columns), memory.data()},
         kernels_(kernels_for(instruction_set)),
         memory_(memory) {

@@ -1,4 +1,4 @@
-// The Python face of the kernels.
+// Defines the Python module `_native`.
 #include <cerrno>
 #include <system_error>
 
@@ -16,7 +16,7 @@ using namespace nb::literals;
 
 namespace {
 
-// The threads that run ops. Used by one caller at a time.
+// Owns the threads that run ops. Only one caller may use it at a time.
 class Engine {
  public:
   explicit Engine(int threads) : workers_(checked_threads(threads)) {}
@@ -24,8 +24,8 @@ class Engine {
   void use_threads(int threads) { workers_.pool.use(checked_threads(threads)); }
   void run(const Op& op, const std::optional<BatchArgument>& batch) { run_alone(op, workers_, batch); }
 
-  Program::Report replay(const Program& program, const nb::bytes& given, const BatchArgument& batch) {
-    const std::string_view bytes(given.c_str(), given.size());
+  Program::Report replay(const Program& program, const nb::bytes& inputs, const BatchArgument& batch) {
+    const std::string_view bytes(inputs.c_str(), inputs.size());
     const nb::gil_scoped_release unlocked;
     return program.run(workers_, bytes, batch);
   }
@@ -55,7 +55,8 @@ int sample_row(Array<const float, 1> logits, double temperature, uint32_t top_k,
   return sample(logits.data(), int(logits.size()), {temperature, top_k, top_p, min_p, seed}, position);
 }
 
-// glibc otherwise raises this threshold by itself, and each thread's heap then keeps its largest steps.
+// Makes glibc return large blocks to the system when they are freed. It would otherwise raise these
+// thresholds by itself, and each thread's heap would keep the memory of its largest step.
 void return_large_allocations() {
 #ifdef __GLIBC__
   mallopt(M_MMAP_THRESHOLD, 512 << 10);
@@ -76,7 +77,7 @@ void raise_os_errors(const std::exception_ptr& thrown, void*) {
 
 NB_MODULE(_native, module) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
-  // A converted copy of something that is written would be thrown away.
+  // An argument that is written to must not be converted, or the writes would go to a temporary copy.
   const auto written = [](const char* name) { return nb::arg(name).noconvert(); };
   nb::set_leak_warnings(false);
   nb::register_exception_translator(raise_os_errors);
@@ -88,7 +89,7 @@ NB_MODULE(_native, module) {
   });
   module.def("matrix_bytes", matrix_bytes);
   module.def("fill_pages", fill_pages, written("filled"), "batch"_a);
-  module.def("sample", sample_row);  // under the GIL
+  module.def("sample", sample_row);  // this keeps the GIL, because the sampler allows one caller at a time
   module.def("return_large_allocations", return_large_allocations);
 
   nb::class_<Mapping>(module, "Mapping")
@@ -104,16 +105,16 @@ NB_MODULE(_native, module) {
       .def("prefer_huge_pages", &Mapping::prefer_huge_pages)
       .def("interleave", &Mapping::interleave)
       .def("discard", &Mapping::discard);
-  nb::class_<HeldMatrix>(module, "Matrix")
+  nb::class_<LoadedMatrix>(module, "Matrix")
       .def(nb::init<const std::string&, int, size_t, size_t, const Array<uint8_t, 1>&>(), "instruction_set"_a,
            "type"_a, "rows"_a, "columns"_a, written("memory"))
-      .def_prop_ro("rows", [](const HeldMatrix& self) { return self.matrix.rows; })
-      .def_prop_ro("columns", [](const HeldMatrix& self) { return self.matrix.columns; })
-      .def("fill", &HeldMatrix::fill, unlocked);
+      .def_prop_ro("rows", [](const LoadedMatrix& self) { return self.matrix.rows; })
+      .def_prop_ro("columns", [](const LoadedMatrix& self) { return self.matrix.columns; })
+      .def("fill", &LoadedMatrix::fill, unlocked);
   bind_ops(module);
   nb::class_<Program>(module, "Program")
       .def(nb::init<Array<uint8_t, 2>, std::vector<Op>, Array<const float, 2>, std::vector<Op>>(),
-           written("given"), "body"_a, written("x"), "ending"_a);
+           written("inputs"), "body"_a, written("x"), "ending"_a);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<int>())
       .def("read_memory", &Engine::read_memory, unlocked)

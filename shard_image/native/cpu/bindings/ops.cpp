@@ -1,3 +1,4 @@
+// The ops that Python can make. Each function checks its arguments once, and returns an `Op` to run later.
 #include "bindings/ops.h"
 
 #include <algorithm>
@@ -15,8 +16,8 @@ namespace {
 
 using Rows = Array<float, 2>;
 using StridedRows = nb::ndarray<float, nb::ndim<3>, nb::device::cpu>;
-using MatrixArgument = std::shared_ptr<HeldMatrix>;
-// A matrix and its bias.
+using MatrixArgument = std::shared_ptr<LoadedMatrix>;
+// A linear layer comes as its matrix and its bias.
 using LinearArgument = std::pair<MatrixArgument, OptionalVector>;
 
 Linear linear_of(const LinearArgument& linear, int columns) {
@@ -32,12 +33,13 @@ Gating gating_of(const LinearArgument& gate, const LinearArgument& up, int activ
   return gating;
 }
 
-// Of each matrix in the stack.
+// Returns how many rows each of the stack's `count` matrices has.
 int rows_in_stack(const Matrix& stack, size_t count) {
   require(count && count <= kMaxSide && stack.rows % count == 0, "a stack's matrices must be of one size");
   return stack.rows / int(count);
 }
 
+// Returns the same rows, limited to the first `tokens`.
 template <class WithTokens>
 WithTokens leading(WithTokens rows, int tokens) {
   rows.tokens = tokens;
@@ -112,9 +114,9 @@ Op choose_experts(const Kernels*, Rows logits, OptionalVector bias, bool sigmoid
   require_shape(weights, input.tokens, used);
   const Routing routing = {int(experts), int(used), sigmoid,     normalize,
                            scale,        groups,    groups_used, group_best};
-  const float* sway = vector_of(bias, experts, "the bias does not match the experts");
+  const float* choice_bias = vector_of(bias, experts, "the bias does not match the experts");
   return {[=, choices = chosen.data(), shares = weights.data()](Workers&, const Batch&, int tokens) {
-            route(routing, input.values, tokens, sway, choices, shares);
+            route(routing, input.values, tokens, choice_bias, choices, shares);
           },
           input.tokens};
 }
@@ -158,28 +160,30 @@ Op soft_cap(const Kernels* kernels, Rows x, float cap) {
           input.tokens};
 }
 
-Op turns(const Kernels*, Array<const double, 1> frequencies, double magnitude, Rows out) {
+Op rope_cos_sin(const Kernels*, Array<const double, 1> frequencies, double magnitude, Rows out) {
   const size_t count = frequencies.size();
   require_shape(out, std::min(out.shape(0), kMaxSide), 2 * count);
   return {[=, from = frequencies.data(), to = out.data()](Workers&, const Batch& batch, int) {
-            for (const Span* span = batch.spans; span < batch.spans + batch.span_count; ++span) {
-              for (int i = 0; i < span->length; ++i)
-                fill_turns(span->position + i, from, count, magnitude, to + 2 * count * (span->row + i));
+            for (const SequenceChunk* chunk = batch.chunks; chunk < batch.chunks + batch.chunk_count;
+                 ++chunk) {
+              for (int i = 0; i < chunk->length; ++i)
+                fill_cos_sin(chunk->position + i, from, count, magnitude, to + 2 * count * (chunk->row + i));
             }
           },
           int(out.shape(0)), true};
 }
 
-Op rotate_and_store(const Kernels* kernels, Rows qkv, CacheArgument pool, Rows turns, size_t first,
+Op rotate_and_store(const Kernels* kernels, Rows qkv, CacheArgument pool, Rows cos_sin, size_t first,
                     bool halves, NormArgument query_norm, NormArgument key_norm) {
   const Cache cache = cache_of(*kernels, pool);
   const Heads heads = heads_of(qkv, cache);
-  const size_t size = cache.keys.size, turned = turns.shape(1);
-  require(turns.shape(0) == qkv.shape(0) && turned % 2 == 0 && first <= size && turned <= size - first,
-          "the turns have the wrong shape");
-  const Rotation rotation = {turns.data(),
+  const size_t size = cache.keys.size, rotary_size = cos_sin.shape(1);
+  require(cos_sin.shape(0) == qkv.shape(0) && rotary_size % 2 == 0 && first <= size &&
+              rotary_size <= size - first,
+          "the cosines and sines have the wrong shape");
+  const Rotation rotation = {cos_sin.data(),
                              int(first),
-                             int(turned),
+                             int(rotary_size),
                              halves,
                              norm_of(query_norm, 1, size),
                              norm_of(key_norm, 1, size)};
@@ -203,7 +207,7 @@ Op attend(const Kernels* kernels, Rows qkv, CacheArgument pool, float scale, siz
           heads.tokens, true, pages_in(pool)};
 }
 
-// Both are [token, head, dimension].
+// Both views are [token, head, dimension].
 Op copy(const Kernels*, StridedRows source, StridedRows target) {
   for (int axis = 0; axis < 3; ++axis)
     require(source.shape(axis) == target.shape(axis), "the output has the wrong shape");
@@ -251,19 +255,19 @@ Op clear(const Kernels*, Rows x) {
           input.tokens};
 }
 
-// `room` takes every rank's share, and `share` then their sum.
-Op add_up(const Kernels* kernels, std::shared_ptr<Exchange> team, Rows share, Rows room, NormArgument norm,
-          Rows out) {
+// Adds the sum of all ranks' shares to `out`. `room` receives every rank's share, and `share` their sum.
+Op add_up(const Kernels* kernels, std::shared_ptr<Exchange> exchange, Rows share, Rows room,
+          NormArgument norm, Rows out) {
   const Input input = input_of(share, norm);
-  require_shape(room, input.tokens, size_t(team->ranks) * input.columns);
+  require_shape(room, input.tokens, size_t(exchange->ranks) * input.columns);
   require_shape(out, input.tokens, input.columns);
   return {[=, sum = share.data(), shares = room.data(), to = out.data(), normalise = norm.has_value()](
               Workers&, const Batch&, int tokens) {
             const size_t count = size_t(tokens) * input.columns, bytes = count * sizeof(float);
-            team->gather({reinterpret_cast<char*>(sum), bytes, 0, 1},
-                         {reinterpret_cast<char*>(shares), bytes, 0, 1}, bytes);
+            exchange->gather({reinterpret_cast<char*>(sum), bytes, 0, 1},
+                             {reinterpret_cast<char*>(shares), bytes, 0, 1}, bytes);
             std::memcpy(sum, shares, bytes);
-            for (int rank = 1; rank < team->ranks; ++rank) {
+            for (int rank = 1; rank < exchange->ranks; ++rank) {
               for (size_t i = 0; i < count; ++i) sum[i] += shares[rank * count + i];
             }
             if (normalise) return kernels->add_normalised(leading(input, tokens), to);
@@ -272,21 +276,24 @@ Op add_up(const Kernels* kernels, std::shared_ptr<Exchange> team, Rows share, Ro
           input.tokens};
 }
 
-Op gather(const Kernels*, std::shared_ptr<Exchange> team, Rows own, Rows out) {
+// Puts the leading columns of every rank's `own` side by side in `out`.
+Op gather(const Kernels*, std::shared_ptr<Exchange> exchange, Rows own, Rows out) {
   const Input input = input_of(own, {});
-  const size_t width = out.shape(1) / team->ranks, bytes = width * sizeof(float);
+  const size_t width = out.shape(1) / exchange->ranks, bytes = width * sizeof(float);
   require(width && width <= own.shape(1), "the output has the wrong shape");
-  require_shape(out, input.tokens, width * team->ranks);
+  require_shape(out, input.tokens, width * exchange->ranks);
   return {[=, from = own.data(), to = out.data()](Workers&, const Batch&, int tokens) {
-            team->gather({reinterpret_cast<char*>(from), bytes, input.columns * sizeof(float), size_t(tokens)},
-                         {reinterpret_cast<char*>(to), bytes, bytes * team->ranks, size_t(tokens)}, bytes);
+            exchange->gather(
+                {reinterpret_cast<char*>(from), bytes, input.columns * sizeof(float), size_t(tokens)},
+                {reinterpret_cast<char*>(to), bytes, bytes * exchange->ranks, size_t(tokens)}, bytes);
           },
           input.tokens};
 }
 
-// A pass runs without the interpreter's lock, and takes it only for as long as `move` runs.
-void connect_through(Exchange& team, std::vector<int> sockets, nb::callable move) {
-  team.connect(std::move(sockets), [move](size_t index, bool sending, char* at, size_t bytes) {
+// Routes the exchange's bytes through Python's `move`. A pass runs without the GIL, and takes it only while
+// `move` runs.
+void connect_through(Exchange& exchange, std::vector<int> sockets, nb::callable move) {
+  exchange.connect(std::move(sockets), [move](size_t index, bool sending, char* at, size_t bytes) {
     const nb::gil_scoped_acquire locked;
     const nb::object view = nb::steal(PyMemoryView_FromMemory(at, Py_ssize_t(bytes), PyBUF_WRITE));
     if (!view) throw nb::python_error();
@@ -299,7 +306,7 @@ struct Ops {
   const Kernels* kernels;
 };
 
-// As a method of `Ops`, whose result keeps its arguments alive.
+// Wraps `make` as a method of `Ops`. The op that it returns keeps its arguments alive.
 template <class... Arguments>
 auto method(Op (*make)(const Kernels*, Arguments...)) {
   return [make](const Ops& self, Arguments... arguments) {
@@ -312,7 +319,7 @@ auto method(Op (*make)(const Kernels*, Arguments...)) {
 }  // namespace
 
 void bind_ops(nb::module_& module) {
-  // An op would go on reading, or write to, a converted copy.
+  // An op keeps pointers into these arguments, so they must not be converted to temporary copies.
   const auto shared = [](const char* name) { return nb::arg(name).noconvert(); };
   nb::class_<Exchange>(module, "Exchange")
       .def(nb::init<int, int>())
@@ -331,8 +338,8 @@ void bind_ops(nb::module_& module) {
            "activation"_a, shared("chosen"), shared("weights"), shared("out"))
       .def("add_normalised", method(add_normalised), shared("x"), "norm"_a, shared("out"))
       .def("soft_cap", method(soft_cap), shared("x"), "cap"_a)
-      .def("turns", method(turns), "frequencies"_a, "magnitude"_a, shared("out"))
-      .def("rotate_and_store", method(rotate_and_store), shared("qkv"), shared("cache"), shared("turns"),
+      .def("rope_cos_sin", method(rope_cos_sin), "frequencies"_a, "magnitude"_a, shared("out"))
+      .def("rotate_and_store", method(rotate_and_store), shared("qkv"), shared("cache"), shared("cos_sin"),
            "first"_a, "halves"_a, "query_norm"_a.none(), "key_norm"_a.none())
       .def("attend", method(attend), shared("qkv"), shared("cache"), "scale"_a, "window"_a, "cap"_a,
            "sinks"_a.none(), shared("out"))
@@ -340,6 +347,7 @@ void bind_ops(nb::module_& module) {
       .def("encode", method(encode), shared("x"), "type"_a, shared("out"))
       .def("decode", method(decode), shared("data"), "type"_a, shared("out"))
       .def("clear", method(clear), shared("x"))
-      .def("add_up", method(add_up), "team"_a, shared("share"), shared("room"), "norm"_a.none(), shared("out"))
-      .def("gather", method(gather), "team"_a, shared("own"), shared("out"));
+      .def("add_up", method(add_up), "exchange"_a, shared("share"), shared("room"), "norm"_a.none(),
+           shared("out"))
+      .def("gather", method(gather), "exchange"_a, shared("own"), shared("out"));
 }

@@ -6,7 +6,7 @@
 #include <sys/auxv.h>
 #endif
 
-// Each lays a matrix out in its own way, in the same number of bytes.
+// Each instruction set lays a matrix out in its own way, but in the same number of bytes.
 std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> usable;
 #ifdef LAYERLINE_X86

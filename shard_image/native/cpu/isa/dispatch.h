@@ -1,4 +1,4 @@
-// Which of the compiled kernels this processor can run.
+// Finds which of the compiled instruction sets this processor can run.
 #pragma once
 
 #include <string>
@@ -7,7 +7,8 @@
 
 #include "kernels.h"
 
-// Best first.
+// Returns their names and kernels, best first.
 std::vector<std::pair<std::string, const Kernels*>> usable_kernels();
 
+// Throws std::invalid_argument if this processor cannot run that instruction set.
 const Kernels& kernels_for(const std::string& instruction_set);

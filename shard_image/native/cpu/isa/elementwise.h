@@ -16,29 +16,29 @@ INLINE uint16_t float_to_half(float x) {
   return lanes[0];
 }
 
-// Relative error under 2e-7. NaN stays NaN, so that a broken model is noticed.
+// Returns e^x with a relative error under 2e-7. NaN stays NaN, so that a broken model is noticed.
 INLINE Floats exponential(Floats x) {
   const Floats clamped = smaller(splat(88.0f), larger(splat(-87.0f), x));
   const Ints power = rounded(clamped * 1.44269504f);
-  // ln 2 in two parts, the first with few enough bits that its product is exact.
+  // This subtracts ln 2 in two parts. The first has few enough bits that its product is exact.
   Floats rest = multiply_add(to_floats(power), splat(-0.693145751953125f), clamped);
   rest = multiply_add(to_floats(power), splat(-1.42860682e-6f), rest);
   constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
   Floats series = splat(1.0f / 5040);
   for (float term : kTaylor) series = multiply_add(series, rest, splat(term));
-  // Exactly 0 far below the maximum, because subnormal products are slow.
+  // The result is exactly 0 for a very negative x, because subnormal products are slow.
   return x < splat(-60.0f) ? Floats{} : series * Floats(Quads(power + 127) << 23);
 }
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (exponential(-of) + 1.0f); }
 
-// cap * tanh(x / cap)
+// Returns cap * tanh(x / cap).
 INLINE Floats soft_capped(Floats x, float cap) {
   const Floats grown = exponential(x * (2.0f / cap));
   return (grown - 1.0f) / (grown + 1.0f) * cap;
 }
 
-// The first `count` lanes; the others are 0.
+// Loads the first `count` lanes, and sets the others to 0.
 INLINE Floats load_some(const float* from, int count) {
   if (count >= kLanes) return load<Floats>(from);
   Floats x = {};
@@ -51,7 +51,7 @@ INLINE void store_some(float* to, Floats x, int count) {
   for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
 }
 
-// What an RMS norm multiplies by, besides its weights.
+// Returns the factor that an RMS norm multiplies by, besides its weights.
 inline float inverse_rms(const Norm& norm, const float* x) {
   Floats squares = {};
   for (int i = 0; i < norm.size; i += kLanes) {

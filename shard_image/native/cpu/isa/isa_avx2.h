@@ -37,11 +37,11 @@ INLINE void store_bytes(int8_t* to, Ints x) {
 
 using Partial = __m256i;
 using Pairs = __m256i;
-using Factor = __m256i;  // a pair of equals
+using Factor = __m256i;  // the same number twice
 constexpr bool kWidePartials = false;
 constexpr int kSignedOffset = 0;
 
-// As a float, because that broadcast needs only a load port.
+// The bytes are broadcast as a float, because that needs only a load port.
 INLINE __m256i spread(const void* four_bytes) {
   return __m256i(_mm256_broadcast_ss(static_cast<const float*>(four_bytes)));
 }

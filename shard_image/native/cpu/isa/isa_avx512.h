@@ -35,7 +35,7 @@ INLINE Quads look_up(const int8_t* table, Quads indices) {
 
 using Partial = Ints;
 using Pairs = __m512i;
-using Factor = __m512i;  // a pair, one of which is zero
+using Factor = __m512i;  // a pair of numbers, one of which is zero
 constexpr bool kWidePartials = true;
 constexpr int kSignedOffset = 128;
 

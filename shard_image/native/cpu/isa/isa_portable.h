@@ -9,7 +9,7 @@ constexpr int kLanes = 8;
 
 namespace ISA {
 
-// Tokens that share one pass over a panel. Here a vector takes two registers.
+// This many tokens share one pass over a panel. It is low because a vector takes two registers here.
 constexpr int kTileTokens = 4;
 
 using Halves = uint16_t __attribute__((vector_size(16)));
@@ -18,7 +18,7 @@ using UnsignedShorts = uint16_t __attribute__((vector_size(32)));
 using EightBytes = int8_t __attribute__((vector_size(8)));
 using SixteenBytes = int8_t __attribute__((vector_size(16)));
 
-// In two halves, or the compiler writes the lanes to memory one by one.
+// The vector is built from two halves, or the compiler would write its lanes to memory one by one.
 template <class Vector>
 INLINE Vector repeated(const void* four_bytes) {
   using Half = uint32_t __attribute__((vector_size(16)));
@@ -51,7 +51,8 @@ INLINE void store_halves(uint16_t* to, Floats x) {
 
 INLINE Ints load_bytes(const int8_t* from) { return __builtin_convertvector(load<EightBytes>(from), Ints); }
 
-// Each byte of `indices` picks one of the table's sixteen. Not forced inline: without a shuffle it is long.
+// Each byte of `indices` picks one of the table's sixteen. Inlining is not forced, because without a shuffle
+// instruction the code is long.
 inline SixteenBytes pick(const int8_t* table, SixteenBytes indices) {
 #if __has_builtin(__builtin_shuffle) && defined(__ARM_NEON)
   return __builtin_shuffle(load<SixteenBytes>(table), indices);
@@ -76,11 +77,11 @@ INLINE void store_bytes(int8_t* to, Ints x) { store(to, __builtin_convertvector(
 using Partial = Shorts;
 // Two 16-bit numbers for each row.
 using Pairs = Shorts;
-// One of them, in the form that add_scaled takes.
+// One number of each pair, in the form that add_scaled takes.
 using Factor = Shorts;
-// Whether a Partial is Ints. If not, it is two 16-bit sums, and must be widened before they overflow.
+// This is true if a Partial is Ints. Otherwise it is two 16-bit sums, to be widened before they overflow.
 constexpr bool kWidePartials = false;
-// What signed_dot adds to every code, on a processor that multiplies only unsigned ones.
+// signed_dot adds this to every code, on a processor that multiplies only unsigned ones.
 constexpr int kSignedOffset = 0;
 
 INLINE Shorts spread(const void* four_bytes) { return repeated<Shorts>(four_bytes); }
@@ -96,7 +97,7 @@ INLINE Partial signed_dot(Partial sums, Quads codes, const int8_t* x) {
   return sums + even_bytes(Shorts(codes)) * even_bytes(spread(x)) + (Shorts(codes) >> 8) * (spread(x) >> 8);
 }
 
-// The same, for codes from 0 to 127.
+// Does the same for codes from 0 to 127.
 INLINE Partial dot(Partial sums, Quads codes, const int8_t* x) { return signed_dot(sums, codes, x); }
 INLINE Ints widen(Partial sums) { return even_shorts(sums) + (Ints(sums) >> 16); }
 
@@ -112,7 +113,7 @@ INLINE Factor factor_of(Pairs pairs, int which) {
   return Factor((Quads(pairs) >> 16 * which & 0xFFFF) * 0x10001);
 }
 
-// sums + partial * factor * step, which may wrap round. The step is there twice.
+// Returns sums + partial * factor * step, which may wrap around. `step` points at two copies of the step.
 INLINE Ints add_scaled(Ints sums, Partial partial, Factor factor, const int16_t* step) {
   return Ints(Quads(sums) + Quads(products_of_pairs(partial, factor * spread(step))));
 }

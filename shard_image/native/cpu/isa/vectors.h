@@ -29,7 +29,8 @@ INLINE void store(void* to, Value value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// Left to itself, GCC loads a value again for each use, and regroups sums until they spill.
+// Pins a value to a register. GCC would otherwise load it again for each use, and regroup sums until they
+// spill.
 template <class Vector>
 INLINE Vector in_register(Vector x) {
 #if defined(__AVX512F__)
@@ -68,7 +69,7 @@ INLINE float max_of(Floats x) {
   return combine_lanes(x, [](Floats a, Floats b) { return larger(b, a); });
 }
 
-// The even or the odd lanes of `a`, and then those of `b`.
+// Returns the even or the odd lanes of `a`, followed by those of `b`.
 template <int Odd, int... Lane>
 INLINE Ints alternate_lanes(Ints a, Ints b, std::integer_sequence<int, Lane...>) {
   return __builtin_shufflevector(a, b, (2 * Lane + Odd)...);
@@ -93,7 +94,8 @@ INLINE void combine_each(const Ints (&x)[Vectors], Combine combine, int32_t* out
 // Adding 1.5 * 2^23 pushes the fraction out of the mantissa, rounding to the nearest even.
 INLINE Ints rounded(Floats x) { return Ints(Quads(x + 12582912.0f) - 0x4B400000); }
 
-// Not std::min and the like: the linker would keep one copy, perhaps with another file's instructions.
+// These replace std::min and the like, of which the linker would keep a single copy, perhaps one compiled for
+// another instruction set.
 INLINE int at_most(int value, int limit) { return value < limit ? value : limit; }
 INLINE int at_least(int value, int limit) { return value > limit ? value : limit; }
 INLINE int blocks_for(int count, int size) { return (count + size - 1) / size; }

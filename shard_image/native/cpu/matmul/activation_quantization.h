@@ -1,4 +1,5 @@
-// The three forms in which a token's row meets the weights. Each row is converted on its own.
+// The three forms that a token's activations take for a product with the weights. Each row is converted on
+// its own, so that it does not depend on the rest of the batch.
 #pragma once
 
 #include "isa/isa.h"
@@ -10,14 +11,15 @@ constexpr int kPartColumns = 32, kPartVectors = kPartColumns / kLanes;
 constexpr auto kLargerInts = [](Ints a, Ints b) { return a > b ? a : b; };
 constexpr auto kAddedInts = [](Ints a, Ints b) { return Ints(Quads(a) + Quads(b)); };
 
-// Each lane's largest magnitude, as bits. Compared so, what is not finite beats all else.
+// Returns each lane's largest magnitude as bits, an order in which a value that is not finite beats all
+// others.
 INLINE Ints peak_bits(const Floats* x) {
   Ints peaks = Ints(x[0]) & 0x7FFFFFFF;
   for (int i = 1; i < kPartVectors; ++i) peaks = kLargerInts(peaks, Ints(x[i]) & 0x7FFFFFFF);
   return peaks;
 }
 
-// NaN if it is not finite, so that the row's scale is NaN and its meaningless codes do no harm.
+// Returns NaN for a peak that is not finite, so that the row's scale is NaN and its codes do not matter.
 INLINE float peak_from_bits(int32_t bits) {
   return bits < 0x7F800000 ? load<float>(&bits) : __builtin_nanf("");
 }
@@ -41,6 +43,7 @@ INLINE Ints quantize(const Floats* x, float inverse_scale, int8_t* codes) {
   return Ints(sums);
 }
 
+// A block of activations for weights that are floats.
 struct FloatRow {
   static constexpr int kKind = 0, kColumns = 32;
   float values[kColumns];
@@ -48,11 +51,12 @@ struct FloatRow {
   INLINE void set(const Floats* x) { __builtin_memcpy(values, x, sizeof values); }
 };
 
+// A block of 32 activations as 8-bit codes with one scale, for the types of narrow_blocks.h.
 struct NarrowRow {
   static constexpr int kKind = 1, kColumns = kPartColumns;
   int8_t codes[kColumns];
   float scale;
-  int32_t negated_sum;  // of the codes
+  int32_t negated_sum;  // minus the sum of the codes
 
   INLINE void set(const Floats* x) {
     scale = peak_of_part(x) / 127.0f;
@@ -60,17 +64,18 @@ struct NarrowRow {
     negated_sum = -int16_t(combine_lanes(sums, kAddedInts));
   }
 
-  // Through a float, because that broadcast needs only a load port.
+  // The sum goes through a float, because that broadcast needs only a load port.
   INLINE Ints negated_sums() const { return Ints(splat(load<float>(&negated_sum))); }
 };
 
-// One float scale for a whole block of a K type, so that the block is summed in integers. Each part has
-// a small whole multiple of it, or one outlier would cost all 256 values their precision.
+// A block of 256 activations for the types of wide_blocks.h. It has one float scale, so that the block is
+// summed in integers. Each part has a small whole multiple of that scale, or one outlier would cost all 256
+// values their precision.
 struct WideRow {
   static constexpr int kKind = 2, kColumns = 8 * kPartColumns;
-  static constexpr int kLargestStep = 8;  // the most for which `sums_of_32` fit
+  static constexpr int kLargestStep = 8;  // the largest for which `sums_of_32` cannot overflow
   int8_t codes[kColumns];
-  int16_t steps[8][2];  // each twice
+  int16_t steps[8][2];  // each is stored twice
   int16_t sums_of_16[16];
   int16_t sums_of_32[8];
   float scale;

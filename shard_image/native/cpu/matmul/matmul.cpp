@@ -1,4 +1,5 @@
-// The fused products. A plain matrix is a stack of one, which every token meets.
+// The fused matrix products. A plain matrix is treated as a stack of one, which every token uses. A place is
+// one use of an input row with one matrix of a stack.
 #include "isa/elementwise.h"
 #include "matmul/activation_quantization.h"
 #include "matmul/weight_formats.h"
@@ -9,16 +10,16 @@ namespace {
 
 constexpr int kTaskTokens = 8;
 
-// The places [first, end), whose tokens all meet one matrix of a stack.
+// The places [first, end), which all use the same matrix of a stack.
 struct Group {
   int matrix;
   int first;
   int end;
 };
 
-// Which row of the input meets which matrix. A row may have several places.
+// Says which rows of the input are multiplied by which matrix. A row may have several places.
 struct Pairing {
-  int matrices;  // in a stack
+  int matrices;  // how many the stack has
   const Group* groups;
   int group_count;
   const int* sources;  // the row for each place; if null, the place itself
@@ -44,9 +45,9 @@ INLINE Tile tile_from(const Group& group, int first) {
   return {first, at_most(group.end - first, kTileTokens)};
 }
 
-// The first tile asks for its own weights just ahead, and the others find them in the cache. With AVX-512 it
-// would outrun the memory, so there all share out the weights of the next task, which is usually this
-// thread's.
+// The first tile prefetches its own weights just ahead, and the other tiles find them in the cache. With
+// AVX-512 the first would outrun the memory, so there the tiles share the prefetching of the next task's
+// weights. That task is usually this thread's.
 INLINE Prefetcher prefetcher_for(const Group& group, Tile tile, const Format& format, int blocks) {
   const int tiles = blocks_for(group.end - group.first, kTileTokens);
   const int turn = (tile.first - group.first) / kTileTokens;
@@ -54,9 +55,9 @@ INLINE Prefetcher prefetcher_for(const Group& group, Tile tile, const Format& fo
   return {turn ? 0 : format.blocks_ahead, 1, 0};
 }
 
-// One task's rows for one tile.
+// The products of one task's rows with one tile of tokens.
 struct Results {
-  int first_row;  // in their matrix
+  int first_row;  // counted within their matrix
   int rows;
   int skipped;  // lanes of the first panel that belong to the matrix before
   const float* bias;
@@ -138,7 +139,7 @@ class Product {
   uint8_t* forms_[kRowKinds];
 };
 
-// A result goes to the row of `out` that has its source's number.
+// Writes each result to the row of `out` that has its source's number.
 void project_paired(Workers& workers, const Input& input, const Pairing& pairing, const Linear* linears,
                     int count, float* out, bool add) {
   const Product product(workers, input, pairing, linears, count);
@@ -183,7 +184,7 @@ INLINE Floats activate(Activation activation, Floats gate, Floats up) {
   return times_sigmoid(gate, gate * 1.702f) * (smaller(splat(7.0f), larger(splat(-7.0f), up)) + 1.0f);
 }
 
-// A result goes to the row of `out` that has its place's number.
+// Writes each result to the row of `out` that has its place's number.
 void gate_paired(Workers& workers, const Input& input, const Pairing& pairing, const Gating& gating,
                  float* out) {
   const Linear both[] = {gating.gate, gating.up};
@@ -208,7 +209,7 @@ void gate_paired(Workers& workers, const Input& input, const Pairing& pairing, c
   });
 }
 
-// A counting sort of the choices by expert. `places` receives each choice's place.
+// Groups the choices by expert, with a counting sort. `places` receives each choice's place.
 Pairing pair_with_experts(Workers& workers, int experts, const Choices& choices, int count, int* sources,
                           int* places) {
   Group* groups = workers.groups.reserve<Group>(experts);
@@ -261,17 +262,17 @@ void add_experts(Workers& workers, const Input& input, const Experts& experts, c
   int* places = sources + count;
   Pairing pairing = pair_with_experts(workers, experts.count, choices, count, sources, places);
   float* gated = workers.intermediate.reserve<float>(size_t(count) * (inner + width));
-  float* answers = gated + size_t(count) * inner;
+  float* outputs = gated + size_t(count) * inner;
   gate_paired(workers, input, pairing, experts.gating, gated);
   pairing.sources = nullptr;
-  project_paired(workers, {gated, count, inner, {}}, pairing, &experts.down, 1, answers, false);
+  project_paired(workers, {gated, count, inner, {}}, pairing, &experts.down, 1, outputs, false);
 
   workers.pool.for_each(input.tokens, [&](int token, int) {
     float* row = out + size_t(token) * width;
     for (int column = 0; column < width; column += kLanes) {
       Floats sum = {};
       for (int i = token * choices.used; i < (token + 1) * choices.used; ++i) {
-        sum = multiply_add(load_some(answers + size_t(places[i]) * width + column, width - column),
+        sum = multiply_add(load_some(outputs + size_t(places[i]) * width + column, width - column),
                            splat(choices.weights[i]), sum);
       }
       store_some(row + column, load_some(row + column, width - column) + sum, width - column);

@@ -7,6 +7,7 @@
 
 namespace ISA {
 
+// F32, F16 and BF16.
 template <Type Kind, class Stored>
 struct FloatBlock {
   using Row = FloatRow;
@@ -30,7 +31,7 @@ struct FloatBlock {
 
   template <int Tokens>
   INLINE void accumulate(const Row* x, Floats* totals) const {
-    // A fresh sum for each block, so that a lone token is not one long chain of dependent additions.
+    // Each block gets a fresh sum, so that a lone token is not one long chain of dependent additions.
     Floats sums[Tokens] = {};
 #pragma GCC unroll 4
     for (int i = 0; i < Row::kColumns; ++i) {
@@ -126,7 +127,7 @@ struct MicroFloatBlock {  // MXFP4: a power of two * a four-bit float
   int8_t exponents[kPanelRows];
   Codes<4, 8, MicroFloatLevels> codes;
 
-  // 2^(exponent - 128). The first term wins for the two that are subnormal.
+  // Returns 2^(exponent - 128). The first term is the larger for the two scales that are subnormal.
   INLINE Floats scales() const {
     const Ints exponent = load_bytes(exponents) & 0xFF;
     return larger(Floats((exponent + 1) << 21), Floats(Quads(exponent - 1) << 23));

@@ -30,7 +30,7 @@ struct NonLinearLevels {
   static INLINE Quads of(Quads codes) { return look_up(kTable, codes); }
 };
 
-// Twice each E2M1 float, moved up so that the cheaper unsigned product serves.
+// Each level is twice its E2M1 float, plus an offset that lets the cheaper unsigned product be used.
 struct MicroFloatLevels {
   static constexpr int kCentre = 12, kLargest = 2 * kCentre;
   static constexpr bool kSigned = false;
@@ -38,6 +38,7 @@ struct MicroFloatLevels {
   static INLINE Quads of(Quads codes) { return look_up(kTable, codes); }
 };
 
+// `Groups` groups of codes for each row of a panel, and their products with activations.
 template <int Bits, int Groups = 8, class Levels = EvenLevels<Bits>>
 struct Codes {
   static constexpr int kLowBits = Bits < 4 ? 2 : Bits < 8 ? 4 : 8, kHighBits = Bits - kLowBits;
@@ -45,9 +46,9 @@ struct Codes {
   static constexpr int kLowPlanes = Groups / kGroupsPerLowPlane, kPlanes = Groups * Bits / 8;
   static constexpr uint32_t kLowMask = ((1u << kLowBits) - 1) * kEachByte;
   static constexpr uint32_t kHighMask = ((1u << kHighBits) - 1) * kEachByte;
-  // How many groups' products with 8-bit activations fit a Partial.
+  // The products of this many groups with 8-bit activations fit in a Partial.
   static constexpr int kGroupsPerPartial = kWidePartials ? Groups : INT16_MAX / (2 * 127 * Levels::kLargest);
-  // By how much the products take each level to be larger than it is.
+  // The products treat each level as larger than it is by this much.
   static constexpr int kOffset = Levels::kSigned ? kSignedOffset : 0;
 
   uint32_t planes[kPlanes][kPanelRows];
@@ -82,11 +83,11 @@ struct Codes {
     for (int plane = 0; plane < kPlanes; ++plane) planes[plane][row] = words[plane];
   }
 
-  // From 16 bytes whose low nibbles are the first 16 codes and whose high ones are the rest.
+  // Sets a row from 16 bytes, whose low nibbles are the first 16 codes and whose high nibbles are the rest.
   INLINE void set_nibbles(int row, const uint8_t* nibbles, uint32_t fifth_bits = 0) {
     uint32_t quads[8];
     for (int i = 0; i < 8; ++i) {
-      // The multiplication deals four bits out to four bytes.
+      // The multiplication spreads four bits over four bytes.
       const uint32_t high = (fifth_bits >> 4 * i & 0xF) * 0x00204081 & kEachByte;
       quads[i] = (load<uint32_t>(nibbles + i % 4 * 4) >> i / 4 * 4 & 0x0F * kEachByte) | high << 4;
     }
@@ -145,7 +146,7 @@ struct Codes {
     }
   }
 
-  // The same for all the groups, with one of the `factors` for each half of them.
+  // Does the same for all the groups, with one of the `factors` for each half of them.
   template <int Tokens>
   INLINE void accumulate_halves(const WideRow* x, int part, Pairs factors, Ints* sums) const {
     if constexpr (kWidePartials) {
@@ -168,7 +169,7 @@ struct Codes {
         sums[token] = in_register(Ints(Quads(sums[token]) + Quads(both) * step));
       }
     } else {
-      // A token at a time, so that the registers need hold only one partial sum.
+      // This takes one token at a time, so that the registers need to hold only one partial sum.
 #pragma GCC unroll 2
       for (int half = 0; half < 2; ++half) {
         const Quads levels[] = {group(4 * half), group(4 * half + 1), group(4 * half + 2),

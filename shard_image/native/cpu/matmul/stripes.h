@@ -1,6 +1,6 @@
-// Where a matrix's blocks lie. A core reads several runs of memory side by side much faster than one, so
-// the weights are dealt out to stripes, between which the products change every few cache lines.
-// A cursor stands on one block, and moves along a panel.
+// The layout of a matrix's blocks in memory. A core reads several runs of memory side by side much faster
+// than one, so the weights are spread over stripes, and a product switches stripe every few cache lines. A
+// cursor points at one block, and moves along a panel.
 #pragma once
 
 #include "isa/isa.h"
@@ -8,14 +8,14 @@
 namespace ISA {
 
 constexpr int kStripes = 4, kLineBytes = 64;
-// In each stripe. More was slower with AVX2.
+// This is how far ahead each stripe is prefetched. A longer distance was slower with AVX2.
 constexpr int kAheadBytes = kLanes == 16 ? 2048 : 768;
 
-// Which weights to ask for while a block is used. They are asked for between the products, since a burst
-// would stall the processor until most of it had been served.
+// Decides which weights to prefetch while a block is used. The prefetches are spread between the products,
+// because a burst would stall the processor until most of it had been served.
 struct Prefetcher {
   int blocks_ahead;
-  int period;  // only one block in so many asks
+  int period;  // only one block in this many prefetches
   int countdown;
 
   INLINE int next() {
@@ -25,7 +25,7 @@ struct Prefetcher {
   }
 };
 
-// By number, since it may be past the matrix's end.
+// The address is computed as an integer, because it may be past the matrix's end.
 template <class Item>
 INLINE void prefetch(const Item& item, size_t items_ahead) {
   if (!items_ahead) return;
@@ -44,7 +44,7 @@ struct BlockPlace {
       : index(size_t(panel) * blocks), count(size_t(blocks_for(matrix.rows, kPanelRows)) * blocks) {}
 };
 
-// Narrow blocks are short, and go whole to each stripe in turn.
+// The cursor over narrow blocks, which are short and so go whole to each stripe in turn.
 template <class Block>
 class NarrowCursor {
  public:
@@ -95,14 +95,15 @@ struct Parts {
     return first[part % kStripes * stripe_length + part / kStripes];
   }
 
-  // Also asks for the same part of a later block.
+  // Returns the part, and prefetches the same part of a later block.
   INLINE const Part& fetch(unsigned part) const {
     prefetch((*this)[part], blocks_ahead * kInEachStripe);
     return (*this)[part];
   }
 };
 
-// A wide block has codes in every stripe. Its scales follow the stripes, as one more run.
+// The cursor over wide blocks. Each has codes in every stripe, and its scales follow the stripes as one more
+// run.
 template <class Block>
 class WideCursor {
   using Part = typename Block::Part;

@@ -12,7 +12,7 @@ namespace ISA {
 // A part's 32 bytes as the file has them.
 using FileQuads = uint32_t __attribute__((vector_size(32)));
 
-// The sum of each part's factor times the sum of that part's activations.
+// Returns the sum, over the parts, of each part's factor times the sum of its activations.
 template <int Count>
 INLINE Ints dot_with_sums(const Pairs (&factors)[Count], const int16_t* sums) {
   Ints total = {};
@@ -21,7 +21,7 @@ INLINE Ints dot_with_sums(const Pairs (&factors)[Count], const int16_t* sums) {
   return total;
 }
 
-// Unsigned, since the sums may have wrapped round until now.
+// Subtracts the codes' centre from the sums. The arithmetic is unsigned, because the sums may have wrapped.
 INLINE Floats centred(Ints sums, Ints excess, int centre) {
   return to_floats(Ints(Quads(sums) - Quads(excess) * centre));
 }
@@ -33,7 +33,7 @@ struct PartedBlock {
   static constexpr int kFileBytes = 16 + 32 * Bits;
   uint16_t scales[kPanelRows];
   uint16_t min_scales[kPanelRows];
-  // Two groups of the parts' scales and two of their mins. A group's parts are in the order 0, 2, 1, 3.
+  // This holds two groups of the parts' scales and two of their mins. A group's parts are ordered 0, 2, 1, 3.
   Codes<6, 4> factors;
   using Part = Codes<Bits>;
 
@@ -99,7 +99,7 @@ struct PartedBlock {
   }
 };
 
-// The codes of 32 columns, from 64 bytes in which each run of 32 holds four such parts.
+// Returns the codes of 32 columns, from 64 bytes in which each run of 32 holds four such parts.
 INLINE FileQuads two_bits(const uint8_t* packed, int part) {
   return load<FileQuads>(packed + part / 4 * 32) >> part % 4 * 2 & 0x03 * kEachByte;
 }

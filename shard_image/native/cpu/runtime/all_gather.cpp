@@ -13,29 +13,32 @@
 namespace {
 
 using Clock = std::chrono::steady_clock;
-// Like ranks arrive within this of each other in a decode step, and a sleeping thread is slow to wake.
+// Similar ranks arrive within this time of each other in a decode step, and a sleeping thread is slow to
+// wake.
 constexpr auto kSpin = std::chrono::microseconds(400);
 
 [[noreturn]] void broken() { throw std::system_error(ECONNRESET, std::generic_category()); }
 
+// The progress of sending to, or receiving from, one other rank.
 struct Transfer {
   size_t index;
   int socket;
   bool sending;
   Runs runs;
   size_t done = 0;
-  bool stalled = false;  // the mover's last try brought nothing
+  bool stalled = false;  // the mover's last attempt moved nothing
 
   bool finished() const { return done == runs.bytes * runs.count; }
 
   pollfd awaited() const { return {socket, short(sending ? POLLOUT : POLLIN), 0}; }
 
-  // Whether any byte moved.
+  // Moves what it can without blocking, and returns whether any byte moved.
   bool advance(const Exchange::Mover& mover) {
     const size_t within = done % runs.bytes, left = runs.bytes - within;
     char* at = runs.first + done / runs.bytes * runs.stride + within;
     if (mover) {
-      // Asking the socket is much cheaper than a try, but cannot see bytes that are decrypted already.
+      // Polling is much cheaper than calling the mover, but it cannot see bytes that are already decrypted,
+      // so it is trusted only after an attempt that moved nothing.
       if (pollfd one = awaited(); stalled && poll(&one, 1, 0) <= 0) return false;
       const size_t moved = mover(index, sending, at, left);
       if (moved > left) broken();
@@ -81,7 +84,8 @@ void Exchange::gather(const Runs& own, const Runs& all, size_t spacing) const {
     theirs.first += (i + (i >= rank)) * spacing;
     transfers.push_back({size_t(i), sockets_[i], false, theirs});
   }
-  // All at once, or two ranks that send more than their sockets hold would wait for each other.
+  // The transfers run together, or two ranks that each send more than their sockets can buffer would wait for
+  // each other for ever.
   for (auto moved_at = Clock::now();;) {
     bool finished = true, moved = false;
     for (Transfer& one : transfers) {

@@ -16,7 +16,7 @@
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
-// The sanitizer puts no guards of its own round mapped memory.
+// The sanitizer puts no guards of its own around mapped memory.
 constexpr size_t kGuardBytes = 1 << 16;
 #else
 constexpr size_t kGuardBytes = 0;
@@ -62,11 +62,11 @@ void Mapping::prefer_huge_pages() {
 
 void Mapping::interleave() {
 #ifdef __linux__
-  constexpr unsigned long kMostNodes = 1024;
-  unsigned long allowed[kMostNodes / (8 * sizeof(long))] = {};
-  // Both calls want one more than the bits in the mask.
-  if (syscall(SYS_get_mempolicy, nullptr, allowed, kMostNodes + 1, nullptr, MPOL_F_MEMS_ALLOWED) ||
-      syscall(SYS_mbind, data_, size_, MPOL_INTERLEAVE, allowed, kMostNodes + 1, 0)) {
+  constexpr unsigned long kMaxNodes = 1024;
+  unsigned long allowed[kMaxNodes / (8 * sizeof(long))] = {};
+  // Both calls take one more than the number of bits in the mask.
+  if (syscall(SYS_get_mempolicy, nullptr, allowed, kMaxNodes + 1, nullptr, MPOL_F_MEMS_ALLOWED) ||
+      syscall(SYS_mbind, data_, size_, MPOL_INTERLEAVE, allowed, kMaxNodes + 1, 0)) {
     throw std::system_error(errno, std::generic_category());
   }
 #else
@@ -89,7 +89,7 @@ void Mapping::confine([[maybe_unused]] size_t bytes) {
 }
 
 uint8_t* Scratch::reserve_bytes(size_t bytes) {
-  // The half that is never touched takes no memory.
+  // Map twice what is needed, to leave room for growth. Pages that are never touched take no memory.
   if (!mapping_ || bytes > mapping_->size()) mapping_.emplace(2 * bytes);
   mapping_->confine(bytes);
   return mapping_->data();

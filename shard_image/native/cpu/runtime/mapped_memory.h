@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <optional>
 
-// Failures are std::bad_alloc or std::system_error.
+// Owns a range from mmap. Failures are thrown as std::bad_alloc or std::system_error.
 class Mapping {
  public:
-  // Zeros, or with a descriptor the start of that file.
+  // Maps zeros or, given a descriptor, the start of that file.
   explicit Mapping(size_t bytes, int descriptor = -1);
   // Takes over the first pages of `whole`, or throws std::length_error if it has too few.
   Mapping(Mapping& whole, size_t bytes);
@@ -18,13 +18,13 @@ class Mapping {
   uint8_t* data() const { return data_; }
   size_t size() const { return size_; }
   void lock();
-  // Without this it has none, whatever the system's default.
+  // Asks for huge pages. Without this call the mapping has none, whatever the system's default is.
   void prefer_huge_pages();
-  // Deals the pages that are not yet written out to all the NUMA nodes that this process may use.
+  // Spreads the pages that are not yet written over all the NUMA nodes that this process may use.
   void interleave();
-  // The whole pages in this range take no memory until they are written again.
+  // Frees the whole pages in this range, which take no memory until they are written again.
   void discard(size_t start, size_t end);
-  // Under AddressSanitizer, makes it a fault to touch any but the first so many bytes.
+  // Under AddressSanitizer, makes it a fault to touch anything past the first `bytes` bytes.
   void confine(size_t bytes);
 
  private:
@@ -32,7 +32,7 @@ class Mapping {
   size_t size_;
 };
 
-// Grows and is reused, so that a step takes no page faults.
+// Scratch memory that grows and is reused, so that a step takes no page faults.
 class Scratch {
  public:
   template <class Value>

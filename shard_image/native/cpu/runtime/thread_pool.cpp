@@ -5,7 +5,7 @@
 
 namespace {
 
-// Longer than Python takes between two ops, and shorter than a step's trip round the ring.
+// This is longer than Python takes between two ops, and shorter than a step's trip through the pipeline.
 constexpr auto kSpin = std::chrono::microseconds(150);
 constexpr int kPausesPerRound = 64;
 
@@ -17,7 +17,8 @@ void pause_briefly() {
 #endif
 }
 
-// False if the time ran out. `between_rounds` is called every few microseconds.
+// Spins until `done`, and returns false if the time runs out. It calls `between_rounds` every few
+// microseconds.
 template <class Done, class Between>
 bool spin_until(Done done, Between between_rounds) {
   if (done()) return true;
@@ -62,7 +63,7 @@ void ThreadPool::run(int count, const void* task, Call call) {
     return;
   }
   unfinished_.store(count, std::memory_order_relaxed);
-  // Rounded up, since the caller starts soonest.
+  // The boundaries are rounded up, because the caller starts soonest and so should get the most.
   const auto start = [&](int64_t thread) { return int((thread * count + sharers - 1) / sharers); };
   for (int thread = 0; thread < sharers; ++thread) {
     Share& share = shares_[thread];
@@ -83,7 +84,7 @@ void ThreadPool::run(int count, const void* task, Call call) {
   for (int left; (left = unfinished_.load());) unfinished_.wait(left);
 }
 
-// Returns how many tasks it ran.
+// Runs the thread's own tasks and then steals the others'. Returns how many tasks it ran.
 int ThreadPool::drain(int thread) {
   int done = 0;
   const auto take_all = [&](Share& share, bool own) {

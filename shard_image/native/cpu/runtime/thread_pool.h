@@ -1,4 +1,4 @@
-// Threads that spin briefly between ops and then sleep, so that an idle shard uses no CPU.
+// A pool of threads that spin briefly between ops and then sleep, so that an idle shard uses no CPU.
 #pragma once
 
 #include <atomic>
@@ -11,9 +11,9 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  // The threads in use.
+  // Returns how many threads are in use.
   int size() const { return in_use_; }
-  // Later calls run on the first so many threads. The others are not woken.
+  // Makes later calls run on the first `threads` threads. The others are not woken.
   void use(int threads) { in_use_ = threads < started_ ? threads : started_; }
 
   // Calls task(index, thread) for each index below `count`. The caller works too, as thread 0. Each thread
@@ -33,11 +33,12 @@ class ThreadPool {
     int end;
   };
 
-  // All that a thread needs to start, in one cache line. Processors fetch lines in pairs.
+  // This holds all that a thread needs to start, in one cache line. It is aligned to two lines, because
+  // processors fetch them in pairs.
   struct alignas(128) Share {
     std::atomic<Indices> unclaimed{};
     std::atomic<int> asleep{0};
-    // Only a thread that has claimed an index reads these, and the job cannot end before that one reports.
+    // Only a thread that has claimed an index reads these, and the job cannot end before that thread reports.
     const void* task = nullptr;
     Call call = nullptr;
     int sharers = 0;

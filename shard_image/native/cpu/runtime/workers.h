@@ -7,8 +7,8 @@
 struct Workers {
   explicit Workers(int threads) : pool(threads) {}
   ThreadPool pool;
-  Scratch converted;     // a product's input
-  Scratch intermediate;  // attention's scores, or what experts yield
+  Scratch converted;     // a product's quantised input
+  Scratch intermediate;  // attention's scores, or the experts' outputs
   Scratch groups;
   Scratch places;
 };

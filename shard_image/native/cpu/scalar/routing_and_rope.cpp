@@ -26,7 +26,7 @@ void score(const Routing& routing, const float* logits, std::vector<float>& scor
   for (float& one : scores) one /= total;
 }
 
-// The experts of the best groups.
+// Lists the experts of the best groups in `candidates`.
 void list_candidates(const Routing& routing, const std::vector<float>& worth, std::vector<int>& candidates) {
   candidates.resize(routing.experts);
   std::iota(candidates.begin(), candidates.end(), 0);
@@ -48,7 +48,7 @@ void list_candidates(const Routing& routing, const std::vector<float>& worth, st
 
 }  // namespace
 
-void fill_turns(int64_t position, const double* frequencies, size_t count, double magnitude, float* out) {
+void fill_cos_sin(int64_t position, const double* frequencies, size_t count, double magnitude, float* out) {
   for (size_t i = 0; i < count; ++i) {
     const double angle = double(position) * frequencies[i];
     out[2 * i] = float(magnitude * std::cos(angle));

@@ -1,11 +1,11 @@
-// Ops too small to need vectors. They are here, not in torch, whose vector and scalar paths round
-// differently depending on where a row falls.
+// Expert routing and RoPE's table, which are too small to need vectors. They are not left to torch, whose
+// vector and scalar paths round differently, so that a row's result would depend on its place in the batch.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-// As layerline.models.registry.Routing.
+// The fields are those of layerline.models.features.ExpertRouting.
 struct Routing {
   int experts;
   int used;
@@ -17,9 +17,9 @@ struct Routing {
   int group_best;
 };
 
-// A cosine and a sine for each frequency.
-void fill_turns(int64_t position, const double* frequencies, size_t count, double magnitude, float* out);
+// Writes a cosine and a sine for each frequency.
+void fill_cos_sin(int64_t position, const double* frequencies, size_t count, double magnitude, float* out);
 
-// Each token's experts, best first, and their weights. `bias` may be null.
+// Writes each token's experts, best first, and their weights. `bias` may be null.
 void route(const Routing&, const float* logits, size_t tokens, const float* bias, int32_t* chosen,
            float* weights);

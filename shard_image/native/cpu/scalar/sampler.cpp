@@ -1,6 +1,7 @@
-// The draw is a race: each token has a waiting time of its own, and the best chance over time wins. So a
-// draft model with like chances picks the same token, and the winner among many tokens is also the winner
-// among any fewer that include it, which lets top_p do without sorting.
+// Sampling is an exponential race: each token gets its own random waiting time, and the token with the
+// highest chance divided by that time wins. A draft model with similar chances therefore picks the same
+// token. The winner among many tokens also wins among any subset that includes it, which lets top_p do
+// without sorting.
 #include "scalar/sampler.h"
 
 #include <algorithm>
@@ -8,7 +9,7 @@
 #include <cmath>
 #include <vector>
 
-// For loops without branches, which the compiler turns into vectors. Both versions give the same bits.
+// This marks loops without branches, which the compiler vectorises. Both clones give the same bits.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
 #define VECTOR_LOOP __attribute__((target_clones("avx2", "default")))
 #else
@@ -19,10 +20,10 @@ namespace {
 
 constexpr int kBlock = 128;
 constexpr int32_t kInfinity = 0x7F800000;
-// Chances are whole numbers, whose sum does not depend on its order. The likeliest token's is 2 to this.
+// Chances are integers, so their sum does not depend on its order. The likeliest token's is 2^kChanceBits.
 constexpr int kChanceBits = 30;
 
-// An integer that orders as the float does, with NaN and the infinities at the two ends.
+// Returns an integer that orders as the float does, with NaN and the infinities at the two ends.
 inline int32_t rank_of(float x) {
   const int32_t bits = std::bit_cast<int32_t>(x), sign = bits >> 31;
   return ((bits & 0x7FFFFFFF) ^ sign) - sign;
@@ -33,7 +34,7 @@ inline float value_of(int32_t rank) {
   return std::bit_cast<float>(((rank ^ sign) - sign) | (sign & INT32_MIN));
 }
 
-// The highest rank in each block. False if a logit is not finite.
+// Writes the highest rank in each block to `peaks`. Returns false if a logit is not finite.
 VECTOR_LOOP bool find_peaks(const float* logits, int count, int32_t* peaks) {
   int32_t largest = 0;
   for (int first = 0; first < count; first += kBlock) {
@@ -47,7 +48,7 @@ VECTOR_LOOP bool find_peaks(const float* logits, int count, int32_t* peaks) {
   return largest < kInfinity;
 }
 
-// Of a number that is not positive, with a relative error under 3e-7.
+// Returns 2^x for an x that is not positive, with a relative error under 3e-7.
 inline float two_to_the(float x) {
   x = -std::bit_cast<float>(std::min(std::bit_cast<int32_t>(x) & 0x7FFFFFFF, std::bit_cast<int32_t>(40.0f)));
   // Beside 1.5 * 2^23, a float's last bit is worth 1.
@@ -74,7 +75,7 @@ int32_t nth_largest(std::vector<int32_t> values, size_t n) {
   return values.end()[-n];
 }
 
-// SplitMix64's output number `index`, counting from 0.
+// Returns SplitMix64's output number `index`, counting from 0.
 uint64_t random_bits(uint64_t key, uint64_t index) {
   uint64_t bits = key + (index + 1) * 0x9E3779B97F4A7C15;
   bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
@@ -83,7 +84,7 @@ uint64_t random_bits(uint64_t key, uint64_t index) {
 }
 
 // The tokens that can still be drawn. Their merits are ranks at first, and then chances.
-struct Field {
+struct Candidates {
   std::vector<int32_t> tokens, merits;
   int count = 0;
 
@@ -111,7 +112,7 @@ struct Field {
     count = kept;
   }
 
-  // The winner's place in the field.
+  // Returns the winner's index among the candidates.
   int race(uint64_t key) const {
     int winner = 0;
     double best = 0;
@@ -125,7 +126,7 @@ struct Field {
   }
 };
 
-// NaN counts as 0.
+// Clamps x to [0, 1]. NaN counts as 0.
 double share(double x) { return x > 0 ? std::min(x, 1.0) : 0; }
 
 }  // namespace
@@ -145,19 +146,19 @@ int sample(const float* logits, int vocabulary, const Sampling& sampling, uint64
   if (sampling.top_k && sampling.top_k <= peaks.size())
     least = std::max(least, nth_largest(peaks, sampling.top_k));
 
-  static Field field;  // so that a draw takes no page faults
-  field.gather(logits, vocabulary, peaks, least);
-  int32_t* merits = field.merits.data();
-  if (sampling.top_k && sampling.top_k < uint32_t(field.count))
-    field.keep_from(nth_largest({merits, merits + field.count}, sampling.top_k));
-  turn_into_chances(merits, field.count, top, float(scale));
-  const double quota = share(sampling.top_p) * double(total_above(0, merits, field.count));
-  if (min_p > 0) field.keep_from(int32_t(min_p * (1 << kChanceBits)));
+  static Candidates candidates;  // reused, so that a draw takes no page faults
+  candidates.gather(logits, vocabulary, peaks, least);
+  int32_t* merits = candidates.merits.data();
+  if (sampling.top_k && sampling.top_k < uint32_t(candidates.count))
+    candidates.keep_from(nth_largest({merits, merits + candidates.count}, sampling.top_k));
+  turn_into_chances(merits, candidates.count, top, float(scale));
+  const double quota = share(sampling.top_p) * double(total_above(0, merits, candidates.count));
+  if (min_p > 0) candidates.keep_from(int32_t(min_p * (1 << kChanceBits)));
 
   for (const uint64_t key = random_bits(random_bits(sampling.seed, 0), position);;) {
-    const int winner = field.race(key);
-    const uint64_t ahead = total_above(merits[winner], merits, field.count);
-    if (!ahead || double(ahead) < quota) return field.tokens[winner];
-    field.keep_from(merits[winner] + 1);
+    const int winner = candidates.race(key);
+    const uint64_t ahead = total_above(merits[winner], merits, candidates.count);
+    if (!ahead || double(ahead) < quota) return candidates.tokens[winner];
+    candidates.keep_from(merits[winner] + 1);
   }
 }

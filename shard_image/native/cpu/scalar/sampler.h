@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-// As in layerline.protocol.proto.
+// The fields are those of the message Sampling in layerline.proto.
 struct Sampling {
   double temperature;
   uint32_t top_k;
@@ -12,6 +12,6 @@ struct Sampling {
   uint64_t seed;
 };
 
-// Temperature, then top_k, top_p and min_p, as transformers orders them. Ties at a cut are all kept.
-// Returns -1 if a logit is not finite. For one caller at a time.
+// Applies the temperature, and then top_k, top_p and min_p, in transformers' order. Tokens that tie at a cut
+// are all kept. Returns -1 if a logit is not finite. Only one thread may call it at a time.
 int sample(const float* logits, int vocabulary, const Sampling&, uint64_t position);

@@ -29,14 +29,14 @@ void put(uint8_t* to, Value value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// As bits, where NaN beats every number.
+// Returns the largest magnitude as bits, an order in which NaN beats every number.
 int32_t peak_of(const float* values, int count) {
   int32_t peak = 0;
   for (int i = 0; i < count; ++i) peak = std::max(peak, magnitude_bits(values[i]));
   return peak;
 }
 
-// Drops so many low bits, to the nearest even.
+// Drops the `dropped` lowest bits, rounding to the nearest even.
 uint32_t shortened(uint32_t bits, int dropped) {
   return (bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
 }
@@ -86,7 +86,8 @@ void encode_q8(const float* row, int columns, uint8_t* out) {
     const int32_t peak = peak_of(values, kBlockValues);
     const float scale = as_float(peak) / 127.0f, inverse = scale > 1e-32f ? 1.0f / scale : 0.0f;
     put(out, to_half(scale));
-    if (peak >= kInfinity) std::fill_n(values, kBlockValues, 0.0f);  // the scale alone tells
+    // the scale alone shows that it is not finite
+    if (peak >= kInfinity) std::fill_n(values, kBlockValues, 0.0f);
     for (int i = 0; i < kBlockValues; ++i) {
       const float scaled = values[i] * inverse;
       const int whole = int(scaled);

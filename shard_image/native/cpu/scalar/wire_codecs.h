@@ -1,9 +1,10 @@
-// A row of activations between two layers, in fewer bytes. layerline.protocol.wire_types describes the bytes, which every
-// instruction set and back end writes alike.
+// Encodes a row of activations in fewer bytes, for the hop between two layers. Every instruction set and
+// backend writes the same bytes, which layerline.protocol.wire_types describes.
 #pragma once
 
 #include "kernels.h"
 
+// The codec of one wire type, for rows of one width.
 struct Wire {
   size_t row_bytes;
   void (*encode)(const float* row, int columns, uint8_t* out);

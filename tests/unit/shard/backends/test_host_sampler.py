@@ -1,7 +1,9 @@
+"""Tests the CPU's sampler against transformers' distributions and a plain implementation."""
+
 import numpy as np
 import pytest
 import torch
-from transformers.generation import logits_process as judge
+from transformers.generation import logits_process as hf
 
 from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_shard.backends.host_sampler import sample
@@ -17,10 +19,10 @@ DRAWS = 4000
 def test_draws_follow_the_distribution_that_transformers_would_sample(temperature, top_k, top_p, min_p):
     scores = torch.tensor(LOGITS)[None]
     for warp in (
-        judge.TemperatureLogitsWarper(float(temperature)),
-        judge.TopKLogitsWarper(top_k or len(LOGITS)),
-        judge.TopPLogitsWarper(top_p),
-        judge.MinPLogitsWarper(min_p),
+        hf.TemperatureLogitsWarper(float(temperature)),
+        hf.TopKLogitsWarper(top_k or len(LOGITS)),
+        hf.TopPLogitsWarper(top_p),
+        hf.MinPLogitsWarper(min_p),
     ):
         scores = warp(None, scores)
     expected = DRAWS * scores.softmax(-1)[0].numpy()
@@ -58,8 +60,8 @@ def split_mix(key, indices):
     return bits
 
 
-def plainly(logits, sampling, position):
-    """By sorting in float64, and timing every token that is kept."""
+def sample_by_sorting(logits, sampling, position):
+    """Samples by sorting in float64, and by computing a waiting time for every token that is kept."""
     weights = np.exp((logits.astype(np.float64) - logits.max()) / sampling.temperature)
     descending = np.sort(weights)[::-1]
     descending = descending[descending >= descending[min(sampling.top_k, len(logits)) - 1]]
@@ -87,7 +89,7 @@ def test_every_draw_is_the_one_that_sorting_gives():
             seed=int(rng.integers(2**64, dtype=np.uint64)),
         )
         position = int(rng.integers(2**20))
-        assert sample(logits, sampling, position) == plainly(logits, sampling, position)
+        assert sample(logits, sampling, position) == sample_by_sorting(logits, sampling, position)
 
 
 def test_greedy_takes_the_first_of_the_largest():
@@ -118,8 +120,8 @@ def test_senseless_settings_still_give_a_token(field, value):
     assert sample(logits, Sampling(**{"temperature": 1, "top_p": 1, field: value}), 0) in range(3)
 
 
-def test_like_logits_mostly_give_the_same_token():
-    """A draft's guesses count on it."""
+def test_similar_logits_mostly_give_the_same_token():
+    """A draft model's tokens are accepted only because of this."""
     rng, sampling = np.random.default_rng(3), Sampling(temperature=1, top_p=1, seed=1)
     logits = rng.normal(0, 1, 5000).astype(np.float32)
     near = logits + rng.normal(0, 0.2, 5000).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Tensor types and the dense ops, judged by `gguf`'s dequantisation and float64 arithmetic."""
+"""Tests the tensor types and the dense ops against `gguf`'s dequantisation and float64 arithmetic."""
 
 import platform
 from pathlib import Path
@@ -189,10 +189,10 @@ def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(name, kind):
     ops, rng = backend(name), np.random.default_rng(4)
     linear = Linear(matrix(ops, kind, (200, width_for(kind)), rng)[0], on(ops, rng.standard_normal(200)))
     x, norm = on(ops, rng.standard_normal((19, width_for(kind)))), Norm(torch.ones(width_for(kind)), 1e-5)
-    network = FeedForward(linear, linear, linear, Activation.GELU)
+    mlp = FeedForward(linear, linear, linear, Activation.GELU)
 
     def results(rows):
-        return torch.cat([ops.project(rows, norm, [linear]), ops.gate(rows, norm, network)], 1)
+        return torch.cat([ops.project(rows, norm, [linear]), ops.gate(rows, norm, mlp)], 1)
 
     whole = results(x)
     for size in range(1, 10):

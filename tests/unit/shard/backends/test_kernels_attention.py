@@ -1,4 +1,4 @@
-"""The KV cache and attention, judged by `gguf`'s quantisation and float64 arithmetic."""
+"""Tests the KV cache and attention against `gguf`'s quantisation and float64 arithmetic."""
 
 from dataclasses import replace
 from typing import get_args
@@ -31,13 +31,13 @@ from support.ops import (
 
 KV_TYPES = get_args(KvType)
 TOKENS, PAGES, MAGNITUDE = 53, [5, 0, 7, 2], 1.1
-# The query heads, the cache, how many dimensions turn, the types, and the other settings.
+# A case has the query heads, the cache's shape, the rotated width, the KV types, and the other settings.
 CASES = {
     "plain": (2, KvShape(2, 16, 16), 16, "f16 f16", {}),
     "grouped": (9, KvShape(3, 64, 64), 64, "f16 f16", {}),
     "one key head": (8, KvShape(1, 80, 80), 80, "bf16 f32", {}),
-    "part turns in halves": (4, KvShape(2, 64, 32), 44, "f32 bf16", {"rotate_halves": True}),
-    "part turns": (2, KvShape(1, 32, 32), 22, "f16 f16", {"rotate_from": 4}),
+    "partial rope in halves": (4, KvShape(2, 64, 32), 44, "f32 bf16", {"rotate_halves": True}),
+    "partial rope": (2, KvShape(1, 32, 32), 22, "f16 f16", {"rotate_from": 4}),
     "norms": (4, KvShape(2, 32, 32), 32, "f32 f32", {"query_norm": 32, "key_norm": 32}),
     "window": (3, KvShape(3, 32, 48), 32, "f16 f16", {"window": 21}),
     "window within a tile": (2, KvShape(2, 32, 32), 32, "q4_0 q8_0", {"window": 2}),
@@ -54,10 +54,18 @@ CASES = {
         for kind in KV_TYPES
     },
 }
-# Between them, these have every kind of rotation; and every type, layout, grouping and window.
-ROTATIONS = ["plain", "grouped", "one key head", "part turns in halves", "part turns", "norms", "latent f16"]
+# Together, the first list has every kind of rotation, and the second every type, layout, grouping and window.
+ROTATIONS = [
+    "plain",
+    "grouped",
+    "one key head",
+    "partial rope in halves",
+    "partial rope",
+    "norms",
+    "latent f16",
+]
 LAYOUTS = ["plain", "one key head", "window", "window within a tile", "sinks", "latent q4_0"]
-# Over several of the segments that softmax is taken in.
+# The long cases cover several of the segments that softmax is taken in.
 LONG_TOKENS, LONG_PAGES = 600, list(range(75, 0, -2))
 LONG_CASES = {
     "long": (2, KvShape(2, 16, 80), 16, "f16 f16", {}),
@@ -67,7 +75,7 @@ LONG_CASES = {
 }
 
 
-def span(position, length, pages):
+def chunk_at(position, length, pages):
     return SequenceChunk(position=position, length=length, pages=pages[: pages_for(position + length)])
 
 
@@ -83,8 +91,10 @@ def through_gguf(values, kind):
 
 
 class Layer:
+    """One case's attention settings, cache and random inputs on the backend `ops`."""
+
     def __init__(self, ops, case, tokens=TOKENS):
-        heads, kv, turned, types, settings = (CASES | LONG_CASES)[case]
+        heads, kv, rotary_size, types, settings = (CASES | LONG_CASES)[case]
         rng, settings = np.random.default_rng(6), dict(settings)
         for key in settings.keys() & {"query_norm", "key_norm"}:
             settings[key] = Norm(on(ops, rng.uniform(0.5, 2, settings[key])), 1e-5)
@@ -93,18 +103,18 @@ class Layer:
         self.ops, self.types = ops, types.split()
         self.attention = Attention(heads, kv, kv.key_size**-0.5, **settings)
         self.cache = new_cache(ops, kv, *self.types, pages=3 * pages_for(tokens))
-        self.frequencies = 100.0 ** -(np.arange(0, turned, 2) / turned)
+        self.frequencies = 100.0 ** -(np.arange(0, rotary_size, 2) / rotary_size)
         width = (heads + kv.heads) * kv.key_size + (not kv.latent) * kv.heads * kv.value_size
         self.qkv = (2 * rng.standard_normal((tokens, width))).astype(np.float32)
 
-    def step(self, spans):
-        """The rows after rotation, and attention's result."""
-        batch = batch_of(spans)
-        rows, turns = (
+    def step(self, chunks):
+        """Returns the rows after rotation, and attention's result."""
+        batch = batch_of(chunks)
+        rows, cos_sin = (
             on(self.ops, self.qkv[batch.positions]),
             self.ops.rope_cos_sin(batch, self.frequencies, MAGNITUDE),
         )
-        self.ops.rotate_and_store(rows, turns, self.cache, batch, self.attention)
+        self.ops.rotate_and_store(rows, cos_sin, self.cache, batch, self.attention)
         return rows.cpu().numpy(), self.ops.attend(rows, self.cache, batch, self.attention).clone()
 
     def split(self, rows):
@@ -119,16 +129,16 @@ def test_heads_are_normalised_and_rotated(name, case):
     settings, count = layer.attention, len(layer.frequencies)
     one = settings.rotate_from + np.arange(count) * (1 if settings.rotate_halves else 2)
     other = one + (count if settings.rotate_halves else 1)
-    turns = MAGNITUDE * np.exp(1j * np.arange(TOKENS)[:, None, None] * layer.frequencies)
+    phases = MAGNITUDE * np.exp(1j * np.arange(TOKENS)[:, None, None] * layer.frequencies)
     expected = layer.split(layer.qkv)
     for heads, norm in zip(expected, (settings.query_norm, settings.key_norm), strict=False):
         if norm:
             size = len(norm.weight)
             heads[..., :size] = normalised(heads[..., :size], norm.weight.cpu().numpy())
-        turned = (heads[..., one] + 1j * heads[..., other]) * turns
-        heads[..., one], heads[..., other] = turned.real, turned.imag
+        rotated = (heads[..., one] + 1j * heads[..., other]) * phases
+        heads[..., one], heads[..., other] = rotated.real, rotated.imag
 
-    for actual, heads in zip(layer.split(layer.step([span(0, TOKENS, PAGES)])[0]), expected, strict=True):
+    for actual, heads in zip(layer.split(layer.step([chunk_at(0, TOKENS, PAGES)])[0]), expected, strict=True):
         np.testing.assert_allclose(actual, heads, rtol=0, atol=3e-6)
 
 
@@ -138,7 +148,7 @@ def test_attention_over_what_the_cache_holds(name, case):
     tokens, pages = (TOKENS, PAGES) if case in CASES else (LONG_TOKENS, LONG_PAGES)
     layer = Layer(backend(name), case, tokens)
     settings, kv = layer.attention, layer.attention.kv
-    rows, actual = layer.step([span(0, tokens, pages)])
+    rows, actual = layer.step([chunk_at(0, tokens, pages)])
     q, k, v = layer.split(rows)
     k = through_gguf(k, layer.types[0])
     v = k[..., : kv.value_size] if kv.latent else through_gguf(v, layer.types[1])
@@ -148,20 +158,24 @@ def test_attention_over_what_the_cache_holds(name, case):
     if settings.cap:
         scores = settings.cap * np.tanh(scores / settings.cap)
     weights = np.triu(np.tril(np.exp(scores)), 1 - (settings.window or tokens))
-    sunk = 0 if settings.sinks is None else np.exp(settings.sinks.cpu().double().numpy())[:, None, None]
-    weights /= weights.sum(-1, keepdims=True) + sunk
+    sink_weights = (
+        0 if settings.sinks is None else np.exp(settings.sinks.cpu().double().numpy())[:, None, None]
+    )
+    weights /= weights.sum(-1, keepdims=True) + sink_weights
     assert_close(actual, np.einsum("hqk,khd->qhd", weights, v).reshape(tokens, -1), rounding(layer.ops, 1e-5))
 
 
 @every_backend_and_case(CASES, interpreted=LAYOUTS)
 def test_chunks_neighbours_pages_and_threads_change_nothing(name, case):
     ops = backend(name)
-    _, whole = Layer(ops, case).step([span(0, TOKENS, PAGES)])
+    _, whole = Layer(ops, case).step([chunk_at(0, TOKENS, PAGES)])
     for chunk in (1, 5, 17) if ops.name == "native" else (17,):
         ops.use_threads(1 + chunk // 6)
         layer = Layer(ops, case)
         results = [
-            layer.step([span(0, 3, [4]), span(start, min(chunk, TOKENS - start), [11, 3, 1, 9])])[1][3:]
+            layer.step([chunk_at(0, 3, [4]), chunk_at(start, min(chunk, TOKENS - start), [11, 3, 1, 9])])[1][
+                3:
+            ]
             for start in range(0, TOKENS, chunk)
         ]
         assert_close(
@@ -171,16 +185,16 @@ def test_chunks_neighbours_pages_and_threads_change_nothing(name, case):
 
 @every_instruction_set
 @pytest.mark.parametrize("case", LONG_CASES)
-def test_any_spans_of_a_long_context_on_any_threads_give_the_same_bits(name, case):
+def test_any_chunks_of_a_long_context_on_any_threads_give_the_same_bits(name, case):
     layer, rng = Layer(backend(name), case, LONG_TOKENS), np.random.default_rng(1)
-    rows, whole = layer.step([span(0, LONG_TOKENS, LONG_PAGES)])
+    rows, whole = layer.step([chunk_at(0, LONG_TOKENS, LONG_PAGES)])
     for _ in range(40):
         layer.ops.use_threads(int(rng.integers(1, 5)))
         lengths = rng.choice([1, 1, 2, 7, 16, 30, 110], rng.integers(1, 4))
-        # Most of them near an edge of a segment, or of a window that starts at one.
+        # Most chunks start near the edge of a segment, or of a window that starts at one.
         starts = rng.choice([0, 256, 264, 400, 512, 525], len(lengths)) + rng.integers(-lengths - 1, 3)
         starts = starts.clip(0, LONG_TOKENS - lengths)
-        batch = batch_of([span(start, n, LONG_PAGES) for start, n in zip(starts, lengths, strict=True)])
+        batch = batch_of([chunk_at(start, n, LONG_PAGES) for start, n in zip(starts, lengths, strict=True)])
         actual = layer.ops.attend(on(layer.ops, rows[batch.positions]), layer.cache, batch, layer.attention)
         np.testing.assert_array_equal(actual.numpy(), whole.numpy()[batch.positions])
 
@@ -189,26 +203,26 @@ def test_any_spans_of_a_long_context_on_any_threads_give_the_same_bits(name, cas
 @pytest.mark.parametrize("case", ["plain", "grouped", "latent f16"])
 def test_a_broken_token_spoils_only_itself_and_those_after_it(name, case):
     layer = Layer(backend(name), case)
-    _, sound = layer.step([span(0, TOKENS, PAGES)])
+    _, sound = layer.step([chunk_at(0, TOKENS, PAGES)])
     layer.qkv[21] = np.nan
-    _, broken = layer.step([span(0, TOKENS, PAGES)])
+    _, broken = layer.step([chunk_at(0, TOKENS, PAGES)])
     assert torch.equal(broken[:21], sound[:21]) and broken[21:].isnan().all()
 
 
 @every_instruction_set
 def test_the_compiler_fuses_nothing_in_a_rotation(name):
     layer = Layer(backend(name), "grouped")
-    spans = [span(0, TOKENS, PAGES)]
-    turns = layer.ops.rope_cos_sin(batch_of(spans), layer.frequencies, MAGNITUDE).numpy().copy()
-    rows, _ = layer.step(spans)
-    (x, y), (cos, sin) = ((part[:, 0:64:2], part[:, 1:64:2]) for part in (layer.qkv, turns))
+    chunks = [chunk_at(0, TOKENS, PAGES)]
+    cos_sin = layer.ops.rope_cos_sin(batch_of(chunks), layer.frequencies, MAGNITUDE).numpy().copy()
+    rows, _ = layer.step(chunks)
+    (x, y), (cos, sin) = ((part[:, 0:64:2], part[:, 1:64:2]) for part in (layer.qkv, cos_sin))
     np.testing.assert_array_equal(
         rows[:, :64], np.stack([x * cos - y * sin, x * sin + y * cos], -1).reshape(-1, 64)
     )
 
 
 def awkward_values():
-    """Rows of 64: ties of each type's rounding, zeros, equal peaks of both signs, and wide ranges."""
+    """Returns rows of 64 with each type's ties, zeros, equal peaks of both signs, and wide ranges."""
     halves = np.arange(0, 0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     between = (halves[:-1] + halves[1:]) / 2
     ties = np.stack([np.arange(128) - 63.5, np.arange(128) % 16 - 7.5]).astype(np.float32)
@@ -221,9 +235,9 @@ def awkward_values():
 
 
 def stored(ops, kind, values):
-    """What the cache returns as keys and as values."""
+    """Stores `values` as both keys and values, and returns what the cache gives back."""
     kv = KvShape(1, 64, 64)
-    batch = batch_of([span(0, len(values), range(len(values)))])
+    batch = batch_of([chunk_at(0, len(values), range(len(values)))])
     cache = new_cache(ops, kv, kind, kind, len(batch.pages))
     nothing = on(ops, np.zeros((len(values), 0)))
     ops.rotate_and_store(on(ops, np.tile(values, 3)), nothing, cache, batch, Attention(1, kv, 1.0))
@@ -253,16 +267,16 @@ def test_the_cache_hides_no_value_that_is_not_finite(name, kind):
 @pytest.mark.parametrize("case", ["grouped", "sinks", "latent q4_0"])
 def test_pages_survive_a_copy_to_another_shard_and_a_larger_pool(name, case):
     layer = Layer(backend(name), case)
-    _, whole = layer.step([span(0, TOKENS, PAGES)])
+    _, whole = layer.step([chunk_at(0, TOKENS, PAGES)])
     kv, (key_type, value_type) = layer.attention.kv, layer.types
     options = ModelOptions(key_type=key_type, value_type=value_type)
     source, target = (KvPool([KvShape(1, 32, 32), kv], options, layer.ops.device) for _ in range(2))
     for pool in (source, target):
         pool.set_num_pages(8)
         pool.add(1)
-    source.mark_written(range(1, 2), batch_of([span(0, 40, PAGES)]))
+    source.mark_written(range(1, 2), batch_of([chunk_at(0, 40, PAGES)]))
     layer.cache = source[1]
-    layer.step([span(0, 40, PAGES)])
+    layer.step([chunk_at(0, 40, PAGES)])
 
     copy = source.read(1, PAGES[:3])
     row = kv_row_bytes(key_type, kv.key_size) + (not kv.latent) * kv_row_bytes(value_type, kv.value_size)
@@ -271,7 +285,7 @@ def test_pages_survive_a_copy_to_another_shard_and_a_larger_pool(name, case):
     target.set_num_pages(20)
     target.resize_layer(1)
     target.free([1, 3, 4, 6])
-    rest = [span(40, TOKENS - 40, PAGES)]
+    rest = [chunk_at(40, TOKENS - 40, PAGES)]
     target.mark_written(range(1, 2), batch_of(rest))
     layer.cache = target[1]
     tolerance = 0 if layer.ops.name == "native" else rounding(layer.ops, 1e-4)
@@ -286,21 +300,21 @@ def test_both_sides_agree_on_the_page_size():
 def test_bad_indices_and_shapes_never_reach_the_kernels(name):
     ops, kv = backend(name), KvShape(2, 16, 16)
     cache, plain, qkv = new_cache(ops, kv, pages=2), Attention(2, kv, 1.0), torch.zeros(1, 96)
-    batch, turns = batch_of([span(0, 1, [0])]), torch.zeros(1, 16)
+    batch, cos_sin = batch_of([chunk_at(0, 1, [0])]), torch.zeros(1, 16)
 
     def rotate(**settings):
-        ops.rotate_and_store(qkv, turns, cache, batch, replace(plain, **settings))
+        ops.rotate_and_store(qkv, cos_sin, cache, batch, replace(plain, **settings))
 
     for call, message in [
-        (lambda: ops.attend(qkv, cache, batch_of([span(0, 1, [2])]), plain), "outside the pool"),
-        (lambda: ops.attend(qkv, cache, batch_of([span(0, 2, [0])]), plain), "do not cover"),
+        (lambda: ops.attend(qkv, cache, batch_of([chunk_at(0, 1, [2])]), plain), "outside the pool"),
+        (lambda: ops.attend(qkv, cache, batch_of([chunk_at(0, 2, [0])]), plain), "do not cover"),
         (
             lambda: ops.attend(torch.zeros(1, 112), cache, batch, replace(plain, heads=3)),
             "do not match the cache",
         ),
         (lambda: ops.attend(qkv, cache, batch, replace(plain, heads=4)), "output has the wrong shape"),
         (lambda: ops.attend(qkv, cache, batch, replace(plain, sinks=torch.zeros(1))), "sinks do not match"),
-        (lambda: rotate(rotate_from=2), "turns have the wrong shape"),
+        (lambda: rotate(rotate_from=2), "sines have the wrong shape"),
         (lambda: rotate(key_norm=Norm(torch.zeros(17), 1e-5)), "norm does not match"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,4 +1,4 @@
-"""The ops over stacks of matrices: experts, their routing, and a matrix for each head."""
+"""Tests the ops over stacks of matrices: experts, their routing, and a matrix for each head."""
 
 import numpy as np
 import pytest
@@ -21,8 +21,8 @@ from support.ops import (
 )
 
 EXPERTS, USED, TOKENS = 7, 3, 29
-# The types of gate, up and down, the hidden and inner widths, and the error allowed.
-NETWORKS = {
+# A case has the types of gate, up and down, the hidden and inner widths, and the error allowed.
+MLPS = {
     "floats": ((Type.F32, Type.F16, Type.BF16), 43, 61, 3e-6),
     "blocks": ((Type.Q4_K, Type.MXFP4, Type.Q8_0), 256, 96, 0.04),
 }
@@ -36,8 +36,10 @@ ROUTINGS = [
 
 
 class Experts:
-    def __init__(self, ops, network):
-        kinds, hidden, inner, self.tolerance = NETWORKS[network]
+    """A random mixture of experts on the backend `ops`, with its inputs and routing."""
+
+    def __init__(self, ops, mlp):
+        kinds, hidden, inner, self.tolerance = MLPS[mlp]
         rng = np.random.default_rng(1)
         shapes = [(EXPERTS, inner, hidden), (EXPERTS, inner, hidden), (EXPERTS, hidden, inner)]
         loaded, self.matrices = zip(
@@ -45,7 +47,7 @@ class Experts:
         )
         self.biases = [rng.standard_normal(shape[:2]) for shape in shapes]
         linears = [Linear(one, on(ops, bias.ravel())) for one, bias in zip(loaded, self.biases, strict=True)]
-        self.ops, self.network = ops, FeedForward(*linears, Activation.CLAMPED)
+        self.ops, self.mlp = ops, FeedForward(*linears, Activation.CLAMPED)
         self.x, self.norm = rng.standard_normal((TOKENS, hidden)), rng.uniform(0.01, 0.05, hidden)
         # One expert gets no token.
         self.chosen = np.array([rng.permutation([0, 1, 3, 4, 5, 6])[:USED] for _ in self.x], np.int32)
@@ -55,14 +57,14 @@ class Experts:
         ops = self.ops
         x, chosen = on(ops, self.x[rows]), torch.from_numpy(self.chosen[rows]).to(ops.device)
         norm = Norm(on(ops, self.norm), 1e-5)
-        ops.add_experts(x, x, norm, self.network, chosen, on(ops, self.weights[rows]))
+        ops.add_experts(x, x, norm, self.mlp, chosen, on(ops, self.weights[rows]))
         return x
 
 
 @every_backend
-@pytest.mark.parametrize("network", NETWORKS)
-def test_experts(name, network):
-    experts = Experts(backend(name), network)
+@pytest.mark.parametrize("mlp", MLPS)
+def test_experts(name, mlp):
+    experts = Experts(backend(name), mlp)
     expected = experts.x.copy()
     for (token, rank), expert in np.ndenumerate(experts.chosen):
         (gate, up, down), biases = (
@@ -76,9 +78,9 @@ def test_experts(name, network):
 
 
 @every_instruction_set
-@pytest.mark.parametrize("network", NETWORKS)
-def test_experts_give_the_same_bits_in_any_batch_on_any_threads(name, network):
-    experts = Experts(backend(name), network)
+@pytest.mark.parametrize("mlp", MLPS)
+def test_experts_give_the_same_bits_in_any_batch_on_any_threads(name, mlp):
+    experts = Experts(backend(name), mlp)
     whole = experts.run(slice(None))
     for size in (1, 2, 7, 20):
         experts.ops.use_threads(1 + size % 3)

@@ -1,4 +1,4 @@
-"""What the NUMA policies do to memory and threads, as the kernel reports it."""
+"""Tests what the NUMA policies do to memory and threads, as the kernel reports it."""
 
 import ctypes
 import errno
@@ -62,7 +62,7 @@ def nodes_in(folder, *cpu_lists):
 
 
 def forbid_mbind():
-    """For the calling thread, as a container's seccomp profile does."""
+    """Makes mbind fail in the calling thread, as a container's seccomp profile does."""
     load, jump_if_equal, give, fail, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
     mbind = {"x86_64": 237, "aarch64": 235}[platform.machine()]
     steps = [
@@ -93,8 +93,8 @@ def test_interleaved_memory_is_spread_over_every_allowed_node(allocate):
 def test_a_load_keeps_every_matrix_as_the_option_says(tmp_path, monkeypatch, policy):
     backend, interleaved = NativeBackend(), set()
 
-    def load_matrix(info, rows, keeping):
-        interleaved.add(keeping.interleave)
+    def load_matrix(info, rows, allocator):
+        interleaved.add(allocator.interleave)
         return NativeBackend.load_matrix(backend, info, rows)
 
     monkeypatch.setattr(backend, "load_matrix", load_matrix)

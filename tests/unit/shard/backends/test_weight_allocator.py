@@ -1,4 +1,4 @@
-"""What mmap and mlock do to the memory that holds weights, as the kernel reports it."""
+"""Tests what mmap and mlock do to the memory that holds weights, as the kernel reports it."""
 
 import ctypes
 import mmap
@@ -41,7 +41,7 @@ def product(ops, matrix):
 
 
 def mappings_in(folder):
-    """The address, resident bytes and anonymous bytes of each."""
+    """Returns the address, resident bytes and anonymous bytes of each mapping of a file in `folder`."""
     pattern = rf"^(\w+)-.* {re.escape(str(folder))}/(?s:.*?)^Rss: +(\d+)(?s:.*?)^Anonymous: +(\d+)"
     found = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.MULTILINE)
     return [(int(start, 16), int(rss) << 10, int(anonymous) << 10) for start, rss, anonymous in found]
@@ -107,13 +107,13 @@ def test_a_refused_lock_names_the_limit(ops):
 
 
 def test_matrices_of_one_arena_are_freed_one_by_one_and_leave_their_neighbours_whole():
-    keeping, resident = WeightAllocator(arena=Arena()), lambda: psutil.Process().memory_info().rss
+    allocator, resident = WeightAllocator(arena=Arena()), lambda: psutil.Process().memory_info().rss
     sizes = [5, 40 << 20, 4097, 300 << 20, 1 << 20]  # one is more than a slab
-    held = [keeping.allocate(size) for size in sizes]
+    held = [allocator.allocate(size) for size in sizes]
     assert list(map(len, held)) == sizes
     for mark in range(len(held)):
         held[mark][: 40 << 20] = held[mark][-1] = 1 + mark
-    del keeping
+    del allocator
     before = resident()
     del held[1]
     assert resident() < before - (38 << 20)
@@ -129,8 +129,8 @@ def huge_page_advice(tensor):
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
 def test_only_weights_can_get_huge_pages_whatever_the_default():
-    for keeping in (WeightAllocator(), WeightAllocator(arena=Arena())):
-        assert huge_page_advice(torch.from_numpy(keeping.allocate(1 << 20))) == {"hg"}
+    for allocator in (WeightAllocator(), WeightAllocator(arena=Arena())):
+        assert huge_page_advice(torch.from_numpy(allocator.allocate(1 << 20))) == {"hg"}
     cache = LayerCache(KvShape(2, 64, 64), ModelOptions(), 64, torch.device("cpu"))
     assert huge_page_advice(cache.tensor) == {"nh"}
     assert huge_page_advice(backend(NATIVE[0]).scratch_rows("rows", 64, 64)) == {"nh"}

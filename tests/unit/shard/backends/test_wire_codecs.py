@@ -1,3 +1,5 @@
+"""Tests each backend's encoding of activations against NumPy and `gguf`."""
+
 import gguf
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ every_kind = pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0"])
 
 
 def rows_of_every_size(columns):
-    """From far below float16's subnormals to far above its largest, with ties for each rounding."""
+    """Returns rows from far below float16's subnormals to far above its range, with rounding ties."""
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((60, columns)) * 2.0 ** np.arange(-40, 20)[:, None]
     rows[::3] = rng.integers(-4096, 4096, (20, columns)) * 2.0 ** np.arange(-30, 10, 2)[:, None]
@@ -18,8 +20,8 @@ def rows_of_every_size(columns):
     return rows.astype(np.float32)
 
 
-def judged(rows, kind):
-    """The bytes, and the values that they stand for."""
+def reference_encoding(rows, kind):
+    """Returns the expected bytes, and the values that they stand for."""
     if kind == "f16":
         scales = (2.0 ** np.maximum(np.frexp(np.abs(rows).max(1, keepdims=True))[1] - 15, 0)).astype(
             np.float32
@@ -32,7 +34,7 @@ def judged(rows, kind):
     return data, gguf.dequantize(data, stored)[:, : rows.shape[1]]
 
 
-def through(ops, rows, kind):
+def round_trip(ops, rows, kind):
     data, out = ops.encode(on(ops, rows), kind), on(ops, np.zeros_like(rows))
     ops.decode(data, kind, out)
     return data.cpu().numpy(), out.cpu().numpy()
@@ -41,9 +43,9 @@ def through(ops, rows, kind):
 @every_backend
 @every_kind
 @pytest.mark.parametrize("columns", [64, 41])
-def test_every_back_end_writes_and_reads_the_same_bytes(name, kind, columns):
+def test_every_backend_writes_and_reads_the_same_bytes(name, kind, columns):
     rows = rows_of_every_size(columns)
-    (data, values), expected = through(backend(name), rows, kind), judged(rows, kind)
+    (data, values), expected = round_trip(backend(name), rows, kind), reference_encoding(rows, kind)
     assert data.shape[1] == wire_row_bytes(kind, columns)
     assert np.array_equal(data, expected[0]) and np.array_equal(values, expected[1])
     assert np.isfinite(values).all()
@@ -54,7 +56,7 @@ def test_every_back_end_writes_and_reads_the_same_bytes(name, kind, columns):
 def test_a_broken_row_stays_broken_and_spoils_no_other(name, kind):
     rows = np.ones((4, 64), np.float32)
     rows[:3, 40] = np.nan, np.inf, -np.inf
-    assert np.isfinite(through(backend(name), rows, kind)[1]).all(axis=1).tolist() == [
+    assert np.isfinite(round_trip(backend(name), rows, kind)[1]).all(axis=1).tolist() == [
         False,
         False,
         False,

@@ -1,4 +1,4 @@
-"""File names and formats are those of the kernel's cgroup-v1 and cgroup-v2 documentation."""
+"""Tests reading cgroup limits, from files as the kernel's cgroup v1 and v2 documentation has them."""
 
 from layerline_shard.device.cgroups import Cgroups
 

@@ -1,4 +1,4 @@
-"""Steps are timed at the pace that a CPU limit allows, whether or not it has held them back yet."""
+"""Tests that steps are timed at the rate that a CPU limit allows, even before it has throttled them."""
 
 from statistics import fmean
 
@@ -23,12 +23,14 @@ def limit(tmp_path):
 
 @pytest.fixture
 def mean_seconds(tmp_path):
-    watch = CpuThrottle(Cgroups(tmp_path))
-    return lambda steps: fmean([seconds * watch.stretch(seconds, cpu) for seconds, cpu in steps * 400][-200:])
+    throttle = CpuThrottle(Cgroups(tmp_path))
+    return lambda steps: fmean(
+        [seconds * throttle.stretch(seconds, cpu) for seconds, cpu in steps * 400][-200:]
+    )
 
 
 @pytest.mark.parametrize("steps", [FREE, STALLED], ids=["lightly loaded", "throttled"])
-def test_the_pace_is_the_limits_under_any_load(limit, mean_seconds, steps):
+def test_the_rate_is_that_of_the_limit_under_any_load(limit, mean_seconds, steps):
     limit(20_000)
     assert mean_seconds(steps) == pytest.approx(0.025, rel=0.02)
 

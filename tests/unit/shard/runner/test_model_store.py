@@ -1,4 +1,4 @@
-"""A shard's memory and disk, as the draft model comes and goes with the head."""
+"""Tests a shard's memory and disk as the draft model comes and goes with the head."""
 
 import contextlib
 import gc
@@ -46,7 +46,7 @@ def draft_bytes(source):
     return sum(request.sent for request in source.requests if "draft" in request.path)
 
 
-def test_it_comes_and_goes_with_the_head_and_is_fetched_once(source, model, tmp_path):
+def test_the_draft_comes_and_goes_with_the_head_and_is_fetched_once(source, model, tmp_path):
     store = store_in(tmp_path)
     load(store, model, FRONT)
     assert (store.proposer(model.revision), draft_bytes(source)) == (None, 0)
@@ -68,8 +68,8 @@ def test_it_comes_and_goes_with_the_head_and_is_fetched_once(source, model, tmp_
     assert (store.holdings[0].draft, draft_bytes(source), store.fetches.refetched_bytes) == (True, fetched, 0)
 
 
-@pytest.mark.parametrize("loaded", [False, True], ids=["staged", "loaded"])
-def test_neither_it_nor_its_model_is_evicted_from_the_disk(source, model, tmp_path, loaded):
+@pytest.mark.parametrize("loaded", [False, True], ids=["prefetched", "loaded"])
+def test_neither_the_draft_nor_its_model_is_evicted_from_the_disk(source, model, tmp_path, loaded):
     limit = 480 << 10  # in whole blocks the model takes 272 KiB, and the draft 156
     store, whole = store_in(tmp_path, limit), LayerRange(start=0, end=4)
     if loaded:
@@ -87,11 +87,13 @@ def test_neither_it_nor_its_model_is_evicted_from_the_disk(source, model, tmp_pa
     assert restarted.proposer(model.revision) and not source.requests
 
 
-@pytest.mark.parametrize("answers", [0, 5])
-def test_a_draft_that_cannot_be_fetched_fails_no_load_and_is_tried_again(source, model, tmp_path, answers):
+@pytest.mark.parametrize("good_replies", [0, 5])
+def test_a_draft_that_cannot_be_fetched_fails_no_load_and_is_tried_again(
+    source, model, tmp_path, good_replies
+):
     def gone(handler):
         asked = sum("draft" in request.path for request in source.requests)
-        return "draft" in handler.path and asked > answers and handler.answer(404)
+        return "draft" in handler.path and asked > good_replies and handler.answer(404)
 
     store, source.intercept = store_in(tmp_path), gone
     load(store, model, BACK)
@@ -101,7 +103,7 @@ def test_a_draft_that_cannot_be_fetched_fails_no_load_and_is_tried_again(source,
     assert store.holdings[0].draft
 
 
-def test_its_load_can_be_called_off(source, model, tmp_path):
+def test_the_load_of_a_draft_can_be_cancelled(source, model, tmp_path):
     def check():
         if draft_bytes(source) > model.draft.size // 2:
             raise LayerlineError(STALE_ORDER, "called off")
@@ -110,10 +112,10 @@ def test_its_load_can_be_called_off(source, model, tmp_path):
         load(store_in(tmp_path), model, BACK, check)
 
 
-def test_a_staging_says_that_it_is_the_draft_that_has_no_room(model, tmp_path):
-    order = PrefetchRequest(model=model, layers=LayerRange(start=0, end=4))
+def test_a_prefetch_says_that_it_is_the_draft_that_has_no_room(model, tmp_path):
+    request = PrefetchRequest(model=model, layers=LayerRange(start=0, end=4))
     with pytest.raises(LayerlineError, match=r"^the draft model: .*size limit"):
-        store_in(tmp_path, 320 << 10).prefetch(order, lambda: None)
+        store_in(tmp_path, 320 << 10).prefetch(request, lambda: None)
 
 
 @pytest.mark.parametrize("drafted", [False, True])

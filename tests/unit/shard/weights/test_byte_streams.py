@@ -1,3 +1,5 @@
+"""Tests the regrouping of a tensor's bytes into whole rows."""
+
 from itertools import pairwise
 
 import numpy as np

@@ -1,1 +1,1 @@
-"""Code that Triton compiles. Parameters in capitals make a variant, and no other parameter does."""
+"""The Triton kernels. Only a parameter in capitals makes Triton compile another variant."""

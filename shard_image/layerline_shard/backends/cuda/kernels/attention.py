@@ -1,4 +1,4 @@
-"""Rotating and storing a step's keys and values, and attending over the pages."""
+"""Kernels that apply RoPE, store a step's keys and values, and attend over the paged cache."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,8 @@ from layerline_shard.backends.cuda.kernels.kv_pages import PAGE, load_rows, stor
 from layerline_shard.backends.cuda.kernels.row_ops import capped
 from layerline_shard.backends.cuda.launcher import kernel
 
-_NOTHING = tl.constexpr(-1e30)  # as a score. Two infinite ones would differ by NaN.
+# This stands for no score. It is finite, because the difference of two infinities would be NaN.
+_NOTHING = tl.constexpr(-1e30)
 
 
 @kernel("cache")
@@ -35,7 +36,10 @@ def rotate_and_store(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """The grid is tiles of all tokens' heads, by queries, keys and values. A slot of -1 is padding."""
+    """Normalises and rotates queries and keys, and stores keys and values. A slot of -1 is padding.
+
+    The grid is tiles of all tokens' heads, by the three roles: queries, keys and values.
+    """
     role = tl.program_id(1)
     own_heads = tl.where(role == 0, heads, kv_heads)
     if tl.program_id(0) * HEADS < tokens * own_heads:
@@ -86,10 +90,10 @@ def _rotated(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """Also writes them back."""
+    """Returns the heads at `starts` after their norm and RoPE, and also writes them back."""
     dimension = tl.arange(0, WIDTH)[None, :]
     within = dimension - first
-    turning = (within >= 0) & (within < rotary_size)
+    rotates = (within >= 0) & (within < rotary_size)
     second = tl.where(halves != 0, within >= rotary_size // 2, (within & 1) != 0)
     distance = tl.where(halves != 0, rotary_size // 2, 1)
     other = tl.where(second, dimension - distance, dimension + distance)
@@ -97,13 +101,13 @@ def _rotated(
     angle = cos_sin + tl.where(halves != 0, 2 * leader, leader)
 
     rows = tl.load(starts + dimension, live & (dimension < SIZE), other=0.0)
-    partners = tl.load(starts + other, live & turning, other=0.0)
+    partners = tl.load(starts + other, live & rotates, other=0.0)
     squares = tl.sum(tl.where(dimension < norm_size, rows * rows, 0.0), 1, keep_dims=True)
     scale = tl.rsqrt(squares / tl.maximum(norm_size, 1) + epsilon)
     rows *= tl.where(dimension < norm_size, scale * tl.load(norm + dimension, dimension < norm_size), 1.0)
-    normed = turning & (other < norm_size)
+    normed = rotates & (other < norm_size)
     partners *= tl.where(normed, scale * tl.load(norm + other, normed), 1.0)
-    cos, sin = tl.load(angle, live & turning, other=1.0), tl.load(angle + 1, live & turning, other=0.0)
+    cos, sin = tl.load(angle, live & rotates, other=1.0), tl.load(angle + 1, live & rotates, other=0.0)
     rows = rows * cos + tl.where(second, partners, -partners) * sin
     tl.debug_barrier()  # another thread may not yet have read its partner
     tl.store(starts + dimension, rows, live & (dimension < SIZE))
@@ -124,7 +128,7 @@ def attend(
     window,
     cap,
     sinks,
-    sunk,
+    has_sinks,
     out,
     log_sums,
     KEYS: tl.constexpr,
@@ -137,10 +141,11 @@ def attend(
     QUERIES: tl.constexpr,
     POSITIONS: tl.constexpr,
 ):
-    """Softmax over a share of the positions, for queries that have the same key head and the same pages.
+    """Attends over one split of the positions, for queries that share a key head and their pages.
 
-    The grid is the parts of all tiles, by key heads, by shares. `out` is [row, head, share, dimension], so
-    with one share it is final. Widths are powers of two, and a key is taken as KEY_WIDTH and then KEY_REST.
+    The grid is the parts of all tiles, by key heads, by splits. `out` is [row, head, split, dimension], so
+    with one split it is final. Widths are powers of two, so a key is read as KEY_WIDTH dimensions and then
+    KEY_REST more.
     """
     tile, first_query = tiles + 4 * (tl.program_id(0) // tile_parts), tl.program_id(0) % tile_parts * QUERIES
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -162,7 +167,7 @@ def attend(
             dimension = KEY_WIDTH + tl.arange(0, KEY_REST)
             rest = tl.load(starts + dimension, live[:, None] & (dimension < KEYS.size), other=0.0)
             peak = tl.maximum(peak, tl.max(tl.abs(rest), 1))
-        # Divided by its peak, any query fits float16.
+        # Dividing each query by its peak makes it fit float16.
         OPERAND: tl.constexpr = tl.float32 if KEYS.kind == "F32" or KEYS.kind == "BF16" else tl.float16
         queries = (queries / peak[:, None]).to(OPERAND)
         if KEY_REST:
@@ -175,7 +180,7 @@ def attend(
         own_runs = (runs - first_run + splits - 1) // splits
         first_run += split * own_runs
 
-        with_sink = live & (sunk != 0) & (split == 0)
+        with_sink = live & (has_sinks != 0) & (split == 0)
         top, total = tl.load(sinks + head, with_sink, other=_NOTHING), with_sink.to(tl.float32)
         mixed = tl.zeros((QUERIES, VALUE_WIDTH), tl.float32)
         for run in range(first_run, tl.minimum(first_run + own_runs, runs)):
@@ -206,7 +211,7 @@ def attend(
                 values = load_rows(place, seen % PAGE, seen < end, 0, VALUE_WIDTH, VALUES)
             mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None])
 
-        total = tl.where(total == 0, 1.0, total)  # it saw no position
+        total = tl.where(total == 0, 1.0, total)  # the split may have had no position
         result, dimension = (row * heads + head) * splits + split, tl.arange(0, VALUE_WIDTH)
         wanted = live[:, None] & (dimension < VALUE_SIZE)
         tl.store(out + result[:, None] * VALUE_SIZE + dimension, mixed / total[:, None], wanted)
@@ -225,7 +230,7 @@ def merge_splits(
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """The grid is tiles of all rows' heads, by tiles of dimensions."""
+    """Merges the splits of `attend`. The grid is tiles of all rows' heads, by tiles of dimensions."""
     result = tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)[:, None]
     split, dimension = tl.arange(0, SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     place, wanted = result * splits + split, (result < results) & (split < splits)

@@ -1,4 +1,4 @@
-"""Reads a tile of any layout of layouts.py as float32, exactly.
+"""Reads a tile of any layout in weight_layouts.py as float32, exactly.
 
 One thread unpacks a row's whole group. `join` and `interleave` keep their result in the registers of the
 thread that had their operands, which a broadcast does not promise.
@@ -15,7 +15,7 @@ GROUP = tl.constexpr(weight_layouts.GROUP_COLUMNS)
 
 
 def _as_words(levels: tuple[int, ...]) -> tl.constexpr:
-    """Four to a word, each plus 128."""
+    """Packs a table of sixteen levels four to a word, with 128 added to each."""
     data = bytes(level + 128 for level in levels)
     return tl.constexpr(
         tuple(int.from_bytes(data[i : i + 4], "little", signed=True) for i in range(0, 16, 4))
@@ -27,7 +27,10 @@ _NON_LINEAR, _MICRO_FLOATS = _as_words(NON_LINEAR), _as_words(TWICE_E2M1)
 
 @triton.jit
 def load_weights(weights, row, group, groups, wanted, LAYOUT: tl.constexpr):
-    """`row` is [1, R] and `group` is [G, 1], of `groups` in a row. Gives [G, R, 32], 0 if not `wanted`."""
+    """Returns a tile of weights as [G, R, 32], with zeros where `wanted` is false.
+
+    `row` is [1, R] and `group` is [G, 1]. A row of the matrix has `groups` groups.
+    """
     if LAYOUT.low_bits == 0:
         start = (row.to(tl.int64) * groups + group) * GROUP
         tile = tl.load(weights + start[:, :, None] + tl.arange(0, GROUP), wanted[:, :, None], other=0)
@@ -45,7 +48,7 @@ def load_weights(weights, row, group, groups, wanted, LAYOUT: tl.constexpr):
 
 @triton.jit
 def multiply_groups(weights, row, group, groups, wanted, values, LAYOUT: tl.constexpr):
-    """The same tile times `values`, which are [G, 1, 32], as [G, R] sums. Only the sums are scaled."""
+    """Returns the [G, R] sums of that tile times `values`, which are [G, 1, 32]. It scales only sums."""
     if LAYOUT.low_bits == 0:
         sums = tl.sum(load_weights(weights, row, group, groups, wanted, LAYOUT) * values, 2)
     else:
@@ -60,17 +63,19 @@ def multiply_groups(weights, row, group, groups, wanted, values, LAYOUT: tl.cons
 
 @triton.jit
 def _unpacked(weights, row, group, groups, wanted, LAYOUT: tl.constexpr):
-    """Levels as [G, R, part, column], and each part's scale and offset. A group has one part or two."""
+    """Returns the levels as [G, R, part, column], and the scale and offset of a group's one or two parts."""
     # Sizes are in words.
-    SPAN: tl.constexpr = 8 if LAYOUT.factor_bits else 1
+    BLOCK_GROUPS: tl.constexpr = 8 if LAYOUT.factor_bits else 1
     CODES: tl.constexpr = PANEL * (LAYOUT.low_bits + LAYOUT.high_bits)
     FACTORS: tl.constexpr = PANEL * LAYOUT.factor_bits // 32
-    BLOCK: tl.constexpr = SPAN * (CODES + FACTORS) + PANEL * LAYOUT.scale_bits // 32
+    BLOCK: tl.constexpr = BLOCK_GROUPS * (CODES + FACTORS) + PANEL * LAYOUT.scale_bits // 32
     lane = row % PANEL
-    block = weights + ((row // PANEL).to(tl.int64) * (groups // SPAN) + group // SPAN) * BLOCK
-    levels = _levels(block + group % SPAN * CODES + lane, wanted, LAYOUT)
-    scales = _field(block + SPAN * (CODES + FACTORS), lane, wanted, LAYOUT.scale_bits)
-    scale, offset = _scales(scales, block + SPAN * CODES + group % SPAN * FACTORS, lane, wanted, LAYOUT)
+    block = weights + ((row // PANEL).to(tl.int64) * (groups // BLOCK_GROUPS) + group // BLOCK_GROUPS) * BLOCK
+    levels = _levels(block + group % BLOCK_GROUPS * CODES + lane, wanted, LAYOUT)
+    scales = _field(block + BLOCK_GROUPS * (CODES + FACTORS), lane, wanted, LAYOUT.scale_bits)
+    scale, offset = _scales(
+        scales, block + BLOCK_GROUPS * CODES + group % BLOCK_GROUPS * FACTORS, lane, wanted, LAYOUT
+    )
     PARTS: tl.constexpr = scale.shape[2]
     return tl.reshape(levels, levels.shape[0], levels.shape[1], PARTS, GROUP // PARTS), scale, offset
 
@@ -81,7 +86,7 @@ def _levels(words, wanted, LAYOUT: tl.constexpr):
     if LAYOUT.high_bits:
         quads |= _quads(words + PANEL * LAYOUT.low_bits, wanted, LAYOUT.high_bits) << LAYOUT.low_bits
     pairs = tl.interleave(quads, quads >> 16)
-    # Converting an integer is slow. Set into the mantissa of a power of two, a code is a float already.
+    # Converting an integer to a float is slow, so each code is put into the mantissa of a power of two.
     if LAYOUT.table == "":
         first = ((pairs & 0xFF) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + LAYOUT.zero)
         second = ((pairs & 0xFF00) | 0x47000000).to(tl.float32, bitcast=True) - (2.0**15 + LAYOUT.zero)
@@ -100,7 +105,7 @@ def _levels(words, wanted, LAYOUT: tl.constexpr):
 
 @triton.jit
 def _quads(words, wanted, BITS: tl.constexpr):
-    """[G, R, 8] words, each with four codes as its bytes."""
+    """Returns [G, R, 8] words, each of which has four codes as its bytes."""
     if BITS == 1:
         quads = tl.load(words, wanted, other=0)
         quads = tl.join(quads, quads >> 4)
@@ -129,7 +134,7 @@ def _words(first, wanted, COUNT: tl.constexpr, STEP: tl.constexpr):
 
 @triton.jit
 def _field(words, lane, wanted, BITS: tl.constexpr):
-    """Loaded as whole words, since nothing smaller can be fetched ahead of a product."""
+    """Loads each row's field through a whole word, because nothing smaller can be prefetched."""
     if BITS == 32:
         field = tl.load(words + lane, wanted, other=0)
     else:

@@ -1,6 +1,6 @@
-"""Reads and writes the bytes of LayerCache, which a CPU shard must be able to take over.
+"""Reads and writes KV pages in the layout of `LayerCache`, so that a CPU shard can take them over.
 
-`head` points at each row's head in its page, and `slot` is the row's place there. FORM is a `attention.Form`.
+`head` points at each row's head in its page, and `slot` is the row's place there. FORMAT is a `KvFormat`.
 """
 
 import triton
@@ -13,7 +13,10 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 
 @triton.jit
 def load_rows(head, slot, wanted, FIRST: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr):
-    """WIDTH dimensions from FIRST on, and 0 past a row's end. As float16, unless the type has more range."""
+    """Loads WIDTH dimensions from FIRST on, with zeros past a row's end.
+
+    The result is float16, unless the stored type has a wider range.
+    """
     if FORMAT.kind == "Q8_0" or FORMAT.kind == "Q4_0":
         block = FIRST // 32 + tl.arange(0, WIDTH // 32)
         wanted = wanted[:, None] & (block < FORMAT.size // 32)
@@ -38,7 +41,7 @@ def load_rows(head, slot, wanted, FIRST: tl.constexpr, WIDTH: tl.constexpr, FORM
 
 @triton.jit
 def store_rows(head, slot, wanted, rows, FORMAT: tl.constexpr):
-    """Rounds as ggml does."""
+    """Stores rows in the cache's type, rounding as ggml does."""
     WIDTH: tl.constexpr = rows.shape[1]
     if FORMAT.kind == "Q8_0" or FORMAT.kind == "Q4_0":
         block = tl.arange(0, WIDTH // 32)
@@ -75,7 +78,7 @@ def _float_places(head, slot, dimension, FORMAT: tl.constexpr):
 
 @triton.jit
 def _block_places(head, slot, block, FORMAT: tl.constexpr):
-    """Each block's scale, its first byte of codes, and how far apart those bytes are."""
+    """Returns pointers to each block's scale and first byte of codes, and the step between those bytes."""
     BYTES: tl.constexpr = 34 if FORMAT.kind == "Q8_0" else 18
     if FORMAT.by_column:
         start = (head + FORMAT.first_byte)[:, None] + block * (PAGE * BYTES)
@@ -88,14 +91,14 @@ def _block_places(head, slot, block, FORMAT: tl.constexpr):
 
 @triton.jit
 def as_bfloat16(values):
-    """Its bits, rounded to the even side."""
+    """Returns the bits of `values` as bfloat16, rounded to the nearest even."""
     bits = values.to(tl.int32, bitcast=True)
     return tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0).to(tl.int16)
 
 
 @triton.jit
 def quantized(blocks, KIND: tl.constexpr):
-    """The scales and the bytes of codes for [row, block, 32] values."""
+    """Returns the scales and the bytes of codes for values that are [row, block, 32]."""
     peak = tl.max(tl.abs(blocks), 2)
     if KIND == "Q8_0":
         scale = tl.div_rn(peak, 127.0)
@@ -112,5 +115,5 @@ def quantized(blocks, KIND: tl.constexpr):
             tl.minimum((scaled + 8.5).to(tl.int32), 15), blocks.shape[0], blocks.shape[1], 2, 16
         )
         packed = tl.sum(codes << 4 * tl.arange(0, 2)[:, None], 2)
-    # `max` passes over a NaN, which must not be hidden.
+    # `max` ignores a NaN, so this sum carries it into the scale, where it will be noticed.
     return scale + tl.sum(blocks * 0.0, 2), packed.to(tl.uint8)

@@ -1,7 +1,7 @@
-"""Products of activations and a matrix, or one matrix of a stack.
+"""Kernels that multiply activations by a matrix, or by one matrix of a stack.
 
-A slot is a row of the result. With a stack, `fan` slots in a row read the same activations, and each has a
-matrix of its own. Tiles start at whole panels, so they may begin in the matrix above.
+A slot is a row of the result. With a stack, `fan` consecutive slots read the same activations, and each has
+its own matrix. Tiles start at whole panels, so they may begin in the matrix above.
 """
 
 import triton
@@ -11,7 +11,8 @@ from layerline.models.features import Activation
 from layerline_shard.backends.cuda.kernels.dequantize import GROUP, PANEL, load_weights, multiply_groups
 from layerline_shard.backends.cuda.launcher import kernel
 
-# What becomes of a product, if it is not the `up` of an Activation whose gate is already in its place.
+# An epilogue is one of these, or an `Activation` whose gate is already in the output and whose `up` is the
+# product.
 STORE, ADD = tl.constexpr(-1), tl.constexpr(-2)
 _GELU, _CLAMPED = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.CLAMPED))
 _HALVES_PEAK = tl.constexpr(2.0**14)
@@ -37,7 +38,10 @@ def multiply_vector(
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
 ):
-    """In float32 throughout. The grid is row tiles by slots, and `fan` is 0 without a stack."""
+    """Multiplies one row at a time, in float32. The grid is row tiles by slots.
+
+    `fan` is 0 without a stack.
+    """
     slot = tl.program_id(1)
     first = tl.load(chosen + slot, fan > 0, other=0) * rows
     row = first // PANEL * PANEL + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -61,7 +65,7 @@ def multiply_vector(
 
 @kernel()
 def to_halves(x, norm, normed, epsilon, columns, halves, scales, COLUMNS: tl.constexpr):
-    """A row, after its norm, as float16 in whole groups and a scale that keeps outliers within range."""
+    """Converts a normalised row to float16 in whole groups, with a scale that keeps outliers in range."""
     token = tl.program_id(0)
     padded = (columns + GROUP - 1) // GROUP * GROUP
     x += token * columns
@@ -105,10 +109,11 @@ def multiply_tiles(
     GROUPS: tl.constexpr,
     SLOTS: tl.constexpr,
 ):
-    """On tensor cores. The grid is slot tiles by row tiles by either matrices or `parts` of the columns.
+    """Multiplies many rows on tensor cores.
 
-    With a stack, matrix i has `counts[i]` slots, which are listed from `members[i * tokens]` on. Parts write
-    their sums one below another.
+    The grid is slot tiles, by row tiles, by either matrices or `parts` of the columns. With a stack, matrix i
+    has `counts[i]` slots, which are listed from `members[i * tokens]` on. Parts write their sums one below
+    another.
     """
     index, part = tl.program_id(2) // parts, tl.program_id(2) % parts
     count = tl.load(counts + index, fan > 0, other=tokens)
@@ -138,7 +143,7 @@ def multiply_tiles(
 
 @kernel()
 def sum_parts(partial, parts, rows, bias, biased, out, out_stride, epilogue, ROWS: tl.constexpr):
-    """In order, so that a step gives the same bits each time. The grid is tokens by row tiles."""
+    """Sums the parts in order, so that the bits are repeatable. The grid is tokens by row tiles."""
     token, row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     product = tl.load(bias + row, (row < rows) & (biased != 0), other=0.0)
     for part in range(parts):

@@ -1,4 +1,4 @@
-"""Choosing experts and gathering their answers, with no word to the host."""
+"""Kernels that choose experts and sum their outputs, without synchronising with the host."""
 
 import triton
 import triton.language as tl
@@ -23,6 +23,7 @@ def route(
     weights,
     EXPERTS: tl.constexpr,
 ):
+    """Chooses each token's experts, best first, and their weights. A program takes one token."""
     token, expert = tl.program_id(0), tl.arange(0, EXPERTS)
     free = expert < experts
     scores = tl.load(logits + token * experts + expert, free, other=float("-inf"))
@@ -32,7 +33,7 @@ def route(
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
     merits = scores + tl.load(bias + expert, free & (biased != 0), other=0.0)
-    # Chosen first, a NaN shows in the weights and not as an expert that does not exist.
+    # A NaN is chosen first, so that it shows in the weights and not as an expert that does not exist.
     merits = tl.where(merits == merits, merits, float("inf"))
     if groups > 1:
         free = _in_best_groups(merits, expert // (experts // groups), free, groups, groups_used, group_best)
@@ -48,7 +49,7 @@ def route(
 
 @triton.jit
 def _best(merits, free):
-    """The highest merit, and the first expert that has it."""
+    """Returns the highest merit among the `free` experts, and the first of them that has it."""
     expert = tl.arange(0, merits.shape[0])
     top = tl.max(tl.where(free, merits, float("-inf")))
     return top, tl.min(tl.where(free & ~(merits < top), expert, merits.shape[0]))
@@ -56,6 +57,7 @@ def _best(merits, free):
 
 @triton.jit
 def _in_best_groups(merits, group, free, groups, groups_used, group_best):
+    """Returns the mask of the experts that are in the best `groups_used` groups."""
     expert = tl.arange(0, merits.shape[0])
     standings = tl.zeros(merits.shape, tl.float32)
     for index in range(groups):
@@ -72,7 +74,7 @@ def _in_best_groups(merits, group, free, groups, groups_used, group_best):
 
 @kernel()
 def list_members(chosen, slots, tokens, members, counts, SLOTS: tl.constexpr):
-    """For each expert, the slots that chose it. It has room for one from each token."""
+    """Lists the slots that chose each expert. An expert's list has room for one from each token."""
     expert, count = tl.program_id(0), 0
     for start in range(0, slots, SLOTS):
         slot = start + tl.arange(0, SLOTS)

@@ -1,4 +1,4 @@
-"""The small ops on rows of activations."""
+"""Kernels for the small ops on rows of activations."""
 
 import triton
 import triton.language as tl
@@ -20,7 +20,7 @@ def embed(
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
 ):
-    """A token outside the vocabulary gives NaN, since a kernel cannot refuse it."""
+    """Looks up tokens' rows. A token outside the vocabulary gives NaN, since a kernel cannot raise."""
     place = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
     groups = (columns + GROUP - 1) // GROUP
@@ -36,7 +36,7 @@ def embed(
 
 @kernel()
 def rope_cos_sin(positions, rows, frequencies, count, magnitude, out, ANGLES: tl.constexpr):
-    """In float64, since float32 is a hundredth of a radian off at the end of a long context."""
+    """Computes RoPE's table in float64, since float32 is 0.01 radians off at the end of a long context."""
     index = tl.program_id(0) * ANGLES + tl.arange(0, ANGLES)
     own = index < rows * count
     position = tl.load(positions + index // count, own, other=0).to(tl.float64)
@@ -49,7 +49,7 @@ def rope_cos_sin(positions, rows, frequencies, count, magnitude, out, ANGLES: tl
 def copy(
     source, source_token, source_head, target, target_token, target_head, heads, size, VALUES: tl.constexpr
 ):
-    """Each of the two comes with its strides."""
+    """Copies [token, head, dimension] values. Each pointer is followed by its token and head strides."""
     token, index = tl.program_id(0), tl.program_id(1) * VALUES + tl.arange(0, VALUES)
     head, dimension = index // size, index % size
     values = tl.load(source + token * source_token + head * source_head + dimension, head < heads)
@@ -81,5 +81,5 @@ def soft_cap(x, columns, cap, COLUMNS: tl.constexpr):
 
 @triton.jit
 def capped(x, cap):
-    """cap * tanh(x / cap)"""
+    """Returns cap * tanh(x / cap)."""
     return cap * (1 - 2 / (tl.exp(x * (2 / cap)) + 1))

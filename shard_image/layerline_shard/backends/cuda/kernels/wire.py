@@ -1,4 +1,4 @@
-"""Between rows of activations and the bytes of layerline.protocol.wire_types. A program takes a row."""
+"""Kernels that encode and decode rows of activations as `layerline.protocol.wire_types` describes."""
 
 import triton.language as tl
 
@@ -21,7 +21,7 @@ def encode(x, columns, data, row_bytes, KIND: tl.constexpr, BLOCKS: tl.constexpr
             peaks = tl.maximum(peaks, some.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         exponent = tl.maximum((tl.max(peaks) >> 23) - 14, 127)
         inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-        # By halves, since a row of an odd width leaves the next one's scale unaligned.
+        # The scale is stored as two halves, because a row of odd width leaves the next row's scale unaligned.
         half = tl.arange(0, 2)
         tl.store(data.to(tl.pointer_type(tl.int16)) + half, (half * (exponent << 7)).to(tl.int16))
     for start in range(0, columns, BLOCKS * 32):

@@ -1,4 +1,4 @@
-"""The thread pool, judged by the kernel's own accounts of its threads."""
+"""Tests the C++ thread pool against Linux's own accounting of its threads."""
 
 import os
 import time
@@ -11,13 +11,13 @@ import torch
 from layerline_shard.backends.cpu.backend import NativeBackend
 
 TASKS = Path("/proc/self/task")
-TASK_VALUES = 1 << 14  # of a soft cap
+TASK_VALUES = 1 << 14  # the values in one task of a soft cap
 
 pytestmark = pytest.mark.skipif(not TASKS.exists(), reason="needs Linux")
 
 
 def started(threads):
-    """A back end, and its workers' folders in /proc."""
+    """Returns a backend with that many threads, and its workers' folders in /proc."""
     ops, before = NativeBackend(), set(TASKS.iterdir())
     ops.use_threads(threads)
     workers = set(TASKS.iterdir()) - before
@@ -26,7 +26,7 @@ def started(threads):
 
 
 def sleeps(worker):
-    """How often it has gone to sleep, once it is asleep."""
+    """Waits until the worker is asleep, and returns how often it has gone to sleep."""
     deadline, seen = time.monotonic() + 30, None
     while time.monotonic() < deadline:
         status = dict(line.split(":", 1) for line in (worker / "status").read_text().splitlines())
@@ -58,5 +58,5 @@ def test_each_task_runs_once_however_the_threads_are_held_up(cores):
         x = torch.full((int(rng.integers(1, 12)), TASK_VALUES), 3.0)
         ops.soft_cap(x, 2.0)
         np.testing.assert_allclose(x[:, 0], 2 * np.tanh(1.5), rtol=1e-5)
-        # About as long as a worker spins, so that some are caught on their way to sleep.
+        # This is about as long as a worker spins, so that some are caught on their way to sleep.
         time.sleep(rng.choice([0, 1e-4]))

@@ -1,4 +1,4 @@
-"""The drafter in this process. The judge of a proposal is one plain pass of the draft over all positions."""
+"""Tests the draft model's proposals against one plain pass of that model over all positions."""
 
 import random
 
@@ -24,7 +24,7 @@ def path(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def judge(path):
+def reference(path):
     model = load_whole(path, NativeBackend())
 
     def continued(tokens, sampling, count):
@@ -36,82 +36,82 @@ def judge(path):
     return continued
 
 
-def drafter_of(path, vocabulary=None):
+def proposer_of(path, vocabulary=None):
     return DraftModelProposer(load_whole(path, NativeBackend(), 4 * CONTEXT), vocabulary or len(TOKENS))
 
 
-def ask(drafter, *sequences, sampling=GREEDY, count=4):
-    """As if the last token of each had just been sampled."""
-    spans = [
+def ask(proposer, *sequences, sampling=GREEDY, count=4):
+    """Asks for proposals as if each sequence's last token had just been sampled."""
+    chunks = [
         SequenceChunk(sampling=sampling, draft=DraftRequest(history=s[:-1], count=count)) for s in sequences
     ]
     samples = [Sample(token=s[-1]) for s in sequences]
-    drafter.propose(spans, samples)
+    proposer.propose(chunks, samples)
     return samples
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(temperature=1.5, top_p=0.95, top_k=40, seed=7)])
-def test_proposals_are_the_drafts_own_continuation_whatever_came_before(path, judge, sampling):
-    rng, drafter, proposed = random.Random(0), drafter_of(path), 0
+def test_proposals_are_the_drafts_own_continuation_whatever_came_before(path, reference, sampling):
+    rng, proposer, proposed = random.Random(0), proposer_of(path), 0
     sequences = [rng.choices(range(250), k=length) for length in (2, 30, 31)]
     for _ in range(25):
         asking = rng.sample(sequences, rng.randint(1, 3))
-        for tokens, result in zip(asking, ask(drafter, *asking, sampling=sampling), strict=True):
-            assert result.draft == judge(tokens, sampling, len(result.draft))
+        for tokens, result in zip(asking, ask(proposer, *asking, sampling=sampling), strict=True):
+            assert result.draft == reference(tokens, sampling, len(result.draft))
             assert len(result.draft) <= 4 and result.draft_seconds > 0
             proposed += len(result.draft)
             tokens += result.draft[: rng.randint(0, 4)] + rng.choices(range(250), k=rng.choice([1, 1, 7]))
     assert proposed > 80
 
 
-def test_only_the_accepted_guesses_count_as_history(path, judge):
+def test_only_the_accepted_draft_tokens_count_as_history(path, reference):
     history, result = list(range(20)), Sample(token=9, accepted=2)
-    span = SequenceChunk(
+    chunk = SequenceChunk(
         sampling=GREEDY, draft_tokens=[5, 6, 7, 8], draft=DraftRequest(history=history, count=3)
     )
-    drafter_of(path).propose([span], [result])
-    assert result.draft and result.draft == judge([*history, 5, 6, 9], GREEDY, len(result.draft))
+    proposer_of(path).propose([chunk], [result])
+    assert result.draft and result.draft == reference([*history, 5, 6, 9], GREEDY, len(result.draft))
 
 
-def test_a_long_history_is_read_a_piece_in_each_step(path, judge):
-    drafter, tokens = drafter_of(path), random.Random(1).choices(range(250), k=2 * PASS_TOKENS + 40)
+def test_a_long_history_is_read_a_piece_in_each_step(path, reference):
+    proposer, tokens = proposer_of(path), random.Random(1).choices(range(250), k=2 * PASS_TOKENS + 40)
     for _ in range(2):
-        assert ask(drafter, tokens) == [Sample(token=tokens[-1])]
+        assert ask(proposer, tokens) == [Sample(token=tokens[-1])]
         tokens.append(3)
-    (result,) = ask(drafter, tokens)
-    assert result.draft and result.draft == judge(tokens, GREEDY, len(result.draft))
+    (result,) = ask(proposer, tokens)
+    assert result.draft and result.draft == reference(tokens, GREEDY, len(result.draft))
 
 
-def test_it_goes_on_guessing_past_its_own_context(path, judge):
-    rng, drafter, answered = random.Random(2), drafter_of(path), []
+def test_it_goes_on_proposing_past_its_own_context(path, reference):
+    rng, proposer, proposed = random.Random(2), proposer_of(path), []
     tokens = rng.choices(range(250), k=CONTEXT - 20)
     while len(tokens) < CONTEXT + 50:
         tokens += rng.choices(range(250), k=2)
-        (result,) = ask(drafter, tokens, count=2)
-        assert result.draft == judge(tokens, GREEDY, len(result.draft))
-        answered.append(bool(result.draft_seconds))
-    assert all(answered[-5:])
+        (result,) = ask(proposer, tokens, count=2)
+        assert result.draft == reference(tokens, GREEDY, len(result.draft))
+        proposed.append(bool(result.draft_seconds))
+    assert all(proposed[-5:])
 
 
 def test_it_stops_early_when_it_is_unsure(path, tmp_path):
     vague = write_tiny_model(tmp_path / "vague.gguf", layers=2, context=CONTEXT, tied=False)
     prompts = [[token, 1, 2] for token in range(12)]
-    few, many = (sum(len(s.draft) for s in ask(drafter_of(p), *prompts, count=8)) for p in (vague, path))
+    few, many = (sum(len(s.draft) for s in ask(proposer_of(p), *prompts, count=8)) for p in (vague, path))
     assert few <= len(prompts) < many / 3
 
 
 def test_vocabularies_may_differ_in_their_last_tokens(path):
     prompts = [[token, 1, 2] for token in range(12)]
-    proposed = [token for result in ask(drafter_of(path, 100), *prompts) for token in result.draft]
+    proposed = [token for result in ask(proposer_of(path, 100), *prompts) for token in result.draft]
     assert proposed and max(proposed) < 100
-    assert ask(drafter_of(path, 1000), [1, 999, 2])[0].draft_seconds
+    assert ask(proposer_of(path, 1000), [1, 999, 2])[0].draft_seconds
 
 
 def test_a_broken_draft_proposes_nothing_and_is_given_up(tmp_path, caplog):
     def poison(_, tensors):
         tensors["output_norm.weight"][0] = np.nan
 
-    drafter = drafter_of(write_tiny_model(tmp_path / "nan.gguf", context=CONTEXT, edit=poison))
+    proposer = proposer_of(write_tiny_model(tmp_path / "nan.gguf", context=CONTEXT, edit=poison))
     for _ in range(10):
-        assert ask(drafter, [1, 2, 3]) == [Sample(token=3)]
+        assert ask(proposer, [1, 2, 3]) == [Sample(token=3)]
     assert caplog.text.count("the draft model failed") == 3
