@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from layerline_shard.backends.cpu import _native
+from layerline_shard.backends import _native
 
 BUFFER_BYTES = 1 << 30  # far more than a processor's caches
 ROUNDS = 2_000_000

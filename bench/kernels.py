@@ -15,8 +15,8 @@ from layerline.models.tensor_types import FAST_TYPES, loaded_bytes
 from layerline.protocol.model_location import KvType, ModelOptions
 from layerline.protocol.plan import pages_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
+from layerline_shard.backends import _native
 from layerline_shard.backends.batch import batch_of
-from layerline_shard.backends.cpu import _native
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.interface import Attention, Linear, Norm
 from layerline_shard.backends.kv_layout import LayerCache

@@ -28,7 +28,7 @@ check() {  # NAME URL
   "$venv/bin/pip" install --quiet --no-compile "layerline[shard] @ $2"
   cd "$work"
   # A shard would do without its kernels, slowly.
-  "$venv/bin/python" -c 'import layerline_shard.backends.cpu._native'
+  "$venv/bin/python" -c 'import layerline_shard.backends._native'
   "$venv/bin/kubectl-layerline" --help >/dev/null
   answer=$("$venv/bin/layerline" run "$model" --shards 2 -p "What is the capital of France?" -n 12 --temperature 0)
   [[ $answer == *Paris* ]] || { echo "The $1 answered: $answer" >&2; exit 1; }

@@ -21,7 +21,7 @@ exec "$python" - "$build"/_native*.so --capture=sys tests/unit/shard/backends/te
   tests/unit/shard/backends/cpu "$@" <<'PYTHON'
 import importlib.util, sys, pytest
 
-spec = importlib.util.spec_from_file_location("layerline_shard.backends.cpu._native", sys.argv[1])
+spec = importlib.util.spec_from_file_location("layerline_shard.backends._native", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 sys.exit(pytest.main(sys.argv[2:]))

@@ -74,7 +74,7 @@ jobs:
           CIBW_BUILD: cp311-manylinux* cp312-manylinux* cp313-manylinux*
           CIBW_BEFORE_TEST: sh {project}/scripts/install_torch.sh python cpu
           CIBW_TEST_EXTRAS: shard
-          CIBW_TEST_COMMAND: layerline --help && python -c "import layerline_shard.backends.cpu._native"
+          CIBW_TEST_COMMAND: layerline --help && python -c "import layerline_shard.backends._native"
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.runner }}

@@ -12,4 +12,4 @@ nanobind_add_module(_native NOMINSIZE
 target_compile_options(_native PRIVATE ${options})
 add_instruction_sets(_native)
 
-install(TARGETS _native LIBRARY DESTINATION layerline_shard/backends/cpu)
+install(TARGETS _native LIBRARY DESTINATION layerline_shard/backends)

@@ -7,7 +7,7 @@ import torch
 
 from layerline.models.features import Activation
 from layerline.models.gguf_header import TensorInfo
-from layerline_shard.backends.cpu import _native
+from layerline_shard.backends import _native
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.reference.backend import ReferenceBackend
 from layerline_shard.backends.selection import open_backend

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerline.protocol.proto.layerline_pb2 import Sampling
-from layerline_shard.backends.cpu import _native
+from layerline_shard.backends import _native
 from layerline_shard.backends.device_copies import to_host
 from layerline_shard.backends.interface import Rows, SampleRequest
 

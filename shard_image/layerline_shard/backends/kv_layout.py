@@ -10,8 +10,8 @@ from layerline.models.features import KvShape
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS
+from layerline_shard.backends._native import Mapping
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.cpu._native import Mapping
 from layerline_shard.backends.numa import interleave
 from layerline_shard.backends.quantization.dequantize import FLOATS, dequantize
 from layerline_shard.backends.quantization.quantize import quantize

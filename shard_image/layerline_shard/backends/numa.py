@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from layerline.errors import LayerlineError
-from layerline_shard.backends.cpu._native import Mapping
+from layerline_shard.backends._native import Mapping
 
 NODES = Path("/sys/devices/system/node")
 _CURRENT_CPU_FIELD = 36  # the index in a thread's stat file, counted from the end of the thread's name

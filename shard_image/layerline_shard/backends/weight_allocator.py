@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from layerline.errors import LayerlineError
 from layerline.quantity import format_bytes
-from layerline_shard.backends.cpu._native import Mapping
+from layerline_shard.backends._native import Mapping
 from layerline_shard.backends.numa import interleave
 
 _SLAB_BYTES = 256 << 20  # this reserves only addresses, and a page takes memory when it is written

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from layerline_shard.backends.cpu import _native
+from layerline_shard.backends import _native
 from layerline_shard.backends.cpu.backend import NativeBackend, norm_argument
 from layerline_shard.backends.interface import Norm
 from layerline_shard.distributed.socket_io import transfer_some

@@ -9,8 +9,8 @@ from layerline.models.features import KvShape
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline.protocol.proto.layerline_pb2 import KvRows, Pages
+from layerline_shard.backends._native import fill_pages
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.cpu._native import fill_pages
 from layerline_shard.backends.device_copies import on_side_stream, to_device, to_host
 from layerline_shard.backends.kv_layout import LayerCache
 

@@ -13,9 +13,9 @@ from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.shard_state import BackendName
 from layerline.protocol.wire_types import wire_row_bytes
+from layerline_shard.backends import _native
+from layerline_shard.backends._native import Matrix
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.cpu import _native
-from layerline_shard.backends.cpu._native import Matrix
 from layerline_shard.backends.cpu.op_recording import OpRunner, RecordedProgram
 from layerline_shard.backends.host_sampler import sample_on_host
 from layerline_shard.backends.interface import (

@@ -10,8 +10,8 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
+from layerline_shard.backends._native import Engine, Mapping, Op, Program
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.cpu._native import Engine, Mapping, Op, Program
 from layerline_shard.backends.interface import PassOutput, RecordablePass
 
 

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from layerline.models.features import Activation
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import FAST_TYPES, WIDENED_TO, WIDENED_TYPES, loaded_bytes
-from layerline_shard.backends.cpu import _native
+from layerline_shard.backends import _native
 from layerline_shard.backends.interface import FeedForward, Linear, Norm
 from layerline_shard.backends.quantization.dequantize import dequantize
 from support.blocks import random_rows

@@ -13,8 +13,8 @@ from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.protocol.model_location import KvType, ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
+from layerline_shard.backends import _native
 from layerline_shard.backends.batch import batch_of
-from layerline_shard.backends.cpu import _native
 from layerline_shard.backends.interface import Attention, Norm
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.kv_cache.kv_pool import KvPool
