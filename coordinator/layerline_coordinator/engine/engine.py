@@ -49,7 +49,7 @@ class Engine:
         self._mask_tasks: set[asyncio.Task[None]] = set()
         self._state = EngineState.HOLDING
         self._last_outage = Problem(reason="Loading", message="the shards are loading their layers")
-        self._send: Callable[[Step], None] = lambda step: None
+        self._send: Callable[[Step], None] = _send_nowhere
         self._epoch = 0
         self._sent_at: dict[int, float] = {}
         self._tracing = False  # Steps are not searched for traced requests until one has come.
@@ -138,7 +138,7 @@ class Engine:
         """Holds all requests because the pipeline is gone. The steps in flight will be made again."""
         if self.serving:
             self._set_state(EngineState.HOLDING)
-        self._last_outage = why
+        self._send, self._last_outage = _send_nowhere, why
         self.scheduler.abort_in_flight()
         self._sent_at.clear()
         self._traced.clear()
@@ -370,6 +370,10 @@ class Engine:
         return LayerlineError(
             "Unavailable", f"the model has not been served for {self.hold_seconds:g} s: {why}"
         )
+
+
+def _send_nowhere(step: Step) -> None:
+    """Stands in for the sender while there is no pipeline, so that a closed stream can be freed."""
 
 
 def _now() -> float:
