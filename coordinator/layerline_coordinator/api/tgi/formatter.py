@@ -76,16 +76,17 @@ class TgiFormatter(Formatter):
     def _token(self, output: TokenOutput) -> dict[str, Any]:
         """Lists one token. The texts of the tokens that are not special add up to the generated text."""
         assert output.score
-        listed = self._listed(output.token_id, output.score.logprob)
-        return listed if listed["special"] else listed | {"text": output.text}
+        return self._listed(output.token_id, output.score.logprob, output.text)
 
     def _top(self, score: Score | None) -> list[dict[str, Any]]:
         assert score
         return list(map(self._listed, score.top_tokens, score.top_logprobs))
 
-    def _listed(self, token: int, logprob: float) -> dict[str, Any]:
+    def _listed(self, token: int, logprob: float, text: str | None = None) -> dict[str, Any]:
         special = self.stream.token_names[token].is_control
-        return {"id": token, "text": self._name(token), "logprob": logprob, "special": special}
+        if special or text is None:
+            text = self._name(token)
+        return {"id": token, "text": text, "logprob": logprob, "special": special}
 
     def _name(self, token: int) -> str:
         return self.stream.token_names[token].spelling.decode(errors="replace")
