@@ -6,7 +6,7 @@ An upgrade is attached to the decisions for the model that serves, which the loo
 from layerline.control.decide import decide
 from layerline.control.decision import Decision, UpgradeAttempts
 from layerline.control.desired_state import DesiredState
-from layerline.control.observed_state import ObservedState
+from layerline.control.observed_state import ObservedState, runs_on
 from layerline.control.report import UpgradeProgress
 from layerline.control.status import is_busy
 from layerline.errors import SHARD_LOST, TRANSIENT, Problem
@@ -109,14 +109,18 @@ def may_start(
     leaving = any(m.leaving for m in desired.members) or len(observed.ungrouped.staying) < len(
         observed.ungrouped.present
     )
+    # No new decision is made while the coordinator changes plans, so a shortage stays on record for as long
+    # as shards that have come back take to load.
+    returning = coordinator.changing_to and runs_on(coordinator.changing_to, observed.present)
+    stuck = decision.shortage and not returning
     if coordinator.phase == "Serving":
         moving = is_busy(observed, decision, coordinator)
     elif coordinator.problem:
-        moving = coordinator.problem.reason in TRANSIENT and not decision.shortage
+        moving = coordinator.problem.reason in TRANSIENT and not stuck
     else:
         # Without a working pipeline the upgrade would have to be a swap, so one that is coming back is
         # waited for, unless no request would notice.
-        moving = not decision.shortage and (coordinator.phase != "Idle" or coordinator.requests > 0)
+        moving = not stuck and (coordinator.phase != "Idle" or coordinator.requests > 0)
     settled = not (observed.absent or leaving or moving or decision.incoming or coordinator.upgrade)
     return settled and not (desired.paused or desired.asleep or decision.attempts.failure)
 
