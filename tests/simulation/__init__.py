@@ -1,1 +1,1 @@
-"""The real control loop, planner and coordinator, over fake shards and in virtual time."""
+"""A deterministic simulation: the real operator and coordinators over fake Kubernetes and fake shards."""

@@ -1,9 +1,11 @@
-"""An event loop that never waits: its clock jumps to whatever is due next."""
+"""Virtual time: an event loop that never waits, because its clock jumps to whatever is due next."""
 
 import asyncio
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
+    """An event loop with no sockets and no threads, so that a run depends only on its seed."""
+
     def __init__(self):
         super().__init__()
         self._now = 0.0
@@ -17,6 +19,15 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._now += timeout
         return ()
 
+    def run_in_executor(self, executor, function, *arguments):
+        """Runs the function at once, since a thread would finish at an arbitrary virtual time."""
+        future = self.create_future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
     def _process_events(self, events):
         pass
 
@@ -25,6 +36,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
 
 def run(main):
+    """Runs a coroutine in virtual time, which starts at 0."""
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(main)
 

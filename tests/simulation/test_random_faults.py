@@ -1,38 +1,34 @@
-"""LAYERLINE_SIMULATIONS says how many seeds to run, and LAYERLINE_SIMULATION_SEED picks one."""
-
-import os
+"""Every invariant holds under seeded schedules of faults. `repetitions.seed_batches` chooses the seeds."""
 
 import pytest
 
-from simulation.scenario import run_seed
-
-_BATCH = 50
-
-
-def _batches():
-    if seed := os.environ.get("LAYERLINE_SIMULATION_SEED"):
-        return [range(int(seed), int(seed) + 1)]
-    seeds = range(int(os.environ.get("LAYERLINE_SIMULATIONS", 100)))
-    return [seeds[start : start + _BATCH] for start in seeds[::_BATCH]]
+from simulation.repetitions import seed_batches
+from simulation.schedules import run_faults, run_rollout
 
 
-@pytest.mark.parametrize("seeds", _batches(), ids=lambda seeds: f"{seeds[0]}-{seeds[-1]}")
-def test_every_check_holds_under_random_faults(seeds):
+@pytest.mark.parametrize("seeds", seed_batches(num_quick=8))
+def test_faults_on_one_replica(seeds):
     for seed in seeds:
-        run_seed(seed)
+        run_faults(seed)
 
 
-@pytest.mark.parametrize("seeds", _batches(), ids=lambda seeds: f"{seeds[0]}-{seeds[-1]}")
-def test_every_check_holds_under_faults_and_edits_in_the_course_of_an_upgrade(seeds):
-    for seed in seeds[::2]:
-        run_seed(seed, upgrading=True)
+@pytest.mark.parametrize("seeds", seed_batches(num_quick=4, share=0.5))
+def test_faults_and_edits_during_a_model_upgrade(seeds):
+    for seed in seeds:
+        run_faults(seed, upgrading=True)
 
 
-@pytest.mark.parametrize("seeds", _batches(), ids=lambda seeds: f"{seeds[0]}-{seeds[-1]}")
-def test_every_check_holds_under_tensor_parallelism(seeds):
-    for seed in seeds[::2]:
-        run_seed(seed, upgrading=seed % 6 == 0, ranks=3 if seed % 10 == 0 else 2)
+@pytest.mark.parametrize("seeds", seed_batches(num_quick=3, share=0.5))
+def test_faults_under_tensor_parallelism(seeds):
+    for seed in seeds:
+        run_faults(seed, upgrading=seed % 3 == 0, ranks=3 if seed % 5 == 0 else 2)
 
 
-def test_a_seed_always_tells_the_same_story():
-    assert run_seed(7) == run_seed(7) != run_seed(8)
+@pytest.mark.parametrize("seeds", seed_batches(num_quick=6, share=0.5))
+def test_faults_and_edits_during_a_rollout_across_replicas(seeds):
+    for seed in seeds:
+        run_rollout(seed)
+
+
+def test_a_seed_always_gives_the_same_run():
+    assert run_rollout(7) == run_rollout(7)

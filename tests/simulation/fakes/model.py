@@ -1,0 +1,87 @@
+"""A model whose arithmetic is hashing, so that any wrong, missing or stale KV changes the token."""
+
+from dataclasses import dataclass
+
+from layerline.models.profile import ModelProfile, PartProfile
+from layerline.protocol.model_location import ModelLocation
+
+MIB = 1 << 20
+LAYER_BYTES = 100 * MIB
+VOCABULARY = 500
+STOP_TOKEN = 0
+# A version can have an unknown architecture, a file that has changed, a load that never ends, a load that
+# kills the shard, or logits that are not finite.
+FLAWS = ("unsupported", "unreadable", "stalls", "kills", "not-finite")
+
+
+def profile(layers, context, kv_bytes_per_token, tied=False):
+    """Returns what the planner knows of a model with this many layers of 100 MiB."""
+    return ModelProfile(
+        architecture="llama",
+        context=context,
+        hidden=64,
+        feed_forward=128,
+        attention_width=192,
+        vocabulary=VOCABULARY,
+        embedding_bytes=30 * MIB,
+        layers=(PartProfile(weight_bytes=LAYER_BYTES, macs=1000, kv_bytes_per_token=kv_bytes_per_token),)
+        * layers,
+        head=PartProfile(weight_bytes=30 * MIB, macs=1000),
+        tied=tied,
+    )
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """One version of the model. Its number stands for its weights."""
+
+    number: int
+    profile: ModelProfile
+    flaw: str = ""  # It is empty, or one of `FLAWS`.
+
+    @property
+    def uri(self):
+        return f"hf://simulation/model-{self.number}"
+
+    @property
+    def content(self):
+        return str(self.number)
+
+    def location(self, url):
+        return ModelLocation(name=f"model-{self.number}", content=self.content, url=url, size=0)
+
+
+def key_of(x, weights, layer, position):
+    """Returns what a layer writes to the KV cache for its input `x`."""
+    return hash((x, weights, layer, position))
+
+
+def output_of(x, sum_of_keys):
+    """Returns a layer's output, which depends on the keys of all positions so far."""
+    return hash((x, sum_of_keys))
+
+
+def token_of(x, seed, position):
+    """Samples a token. For an odd seed the output mostly repeats itself, so that drafts are accepted."""
+    drawn = hash((x, seed, position))
+    return repeated_token(seed, position) if seed % 2 and drawn % 7 else drawn % VOCABULARY
+
+
+def repeated_token(seed, position):
+    """Returns the token that a repeating output has at a position, which the draft model proposes."""
+    return 1 + hash((seed, position % 3)) % (VOCABULARY - 1)
+
+
+def expected_output(version, prompt, seed, max_tokens):
+    """Returns what one undisturbed machine would generate. It knows nothing of pages, steps or shards."""
+    layers = len(version.profile.layers)
+    tokens, sums = list(prompt), [0] * layers
+    for position, x in enumerate(tokens):
+        for layer in range(layers):
+            sums[layer] += key_of(x, version.number, layer, position)
+            x = output_of(x, sums[layer])
+        if position + 1 == len(tokens):
+            tokens.append(token_of(x, seed, position + 1))
+            if tokens[-1] == STOP_TOKEN or len(tokens) == len(prompt) + max_tokens:
+                break
+    return tokens[len(prompt) :]
