@@ -113,7 +113,7 @@ def survivors_drop_their_layers(patch):
         for stage in [] if self.engine.serving else plan.stages:
             self._forget(stage, keep=())
             await self._monitor[stage.leader].link.release(
-                ReleaseRequest(**self._order(plan), keep=(), pages=1)
+                ReleaseRequest(**self._fence(plan), keep=(), pages=1)
             )
         await real(self, plan, epoch, overlap=overlap)
 

@@ -170,9 +170,9 @@ class Pipeline:
 
     async def dismiss(self, plan: Plan, shard: ShardRef) -> None:
         """Empties a shard and makes it stand by."""
-        link, request = self._monitor[shard].link, self._order(plan)
+        link, fence = self._monitor[shard].link, self._fence(plan)
         self._forget(Assignment.idle(shard), keep=())
-        await link.release(ReleaseRequest(**request, keep=(), pages=plan.sizing.pages))
+        await link.release(ReleaseRequest(**fence, keep=(), pages=plan.sizing.pages))
         await link.activate(self._activation(plan, Assignment.idle(shard), shard, None))
 
     def _set_state(self, state: PipelineState) -> None:
@@ -208,7 +208,7 @@ class Pipeline:
         async def release(stage: Assignment) -> None:
             keep = tuple(filter(None, (stage.layers, old.layers_of_stage(stage.names) if old else None)))
             self._forget(stage, keep)
-            request = ReleaseRequest(**self._order(plan), keep=keep, pages=pages, beside=self.beside)
+            request = ReleaseRequest(**self._fence(plan), keep=keep, pages=pages, beside=self.beside)
             await run_concurrently(self._monitor[shard].link.release(request) for shard in stage.ranks)
 
         await run_concurrently(map(release, plan.stages))
@@ -219,7 +219,7 @@ class Pipeline:
         shard = stage.ranks[rank]
         holders = self._monitor.holders(plan.model.revision, stage.layer_range.indices)
         request = LoadRequest(
-            **self._order(plan),
+            **self._fence(plan),
             model=plan.model,
             layers=stage.layer_range,
             pages=pages,
@@ -231,7 +231,7 @@ class Pipeline:
     async def _move_kv(self, old: Plan, plan: Plan, incarnations: dict[Ranks, Ranks]) -> None:
         """Copies the KV of the layers that move, and stops the old plan."""
         moves = layer_moves(old, plan)
-        await self.kv_migration.copy(moves, self._order(plan))
+        await self.kv_migration.copy(moves, self._fence(plan))
         self._stop_for_switch()
         for _, target, layers in moves:
             for layer in layers:
@@ -285,7 +285,7 @@ class Pipeline:
         if len(shards) > 1:
             addresses = []
             for shard in shards:
-                address = await self._monitor[shard].link.listen(FencedRequest(**self._order(plan)))
+                address = await self._monitor[shard].link.listen(FencedRequest(**self._fence(plan)))
                 addresses.append(
                     address.model_copy(update={"host": shard.address.rpartition(":")[0].strip("[]")})
                 )
@@ -324,7 +324,7 @@ class Pipeline:
             raise LayerlineError(SHARD_LOST, f"shard {silent[0]} does not answer")
         return tuple(state.incarnation for state in self._monitor.states_of([shard]))
 
-    def _order(self, plan: Plan) -> dict[str, Any]:
+    def _fence(self, plan: Plan) -> dict[str, Any]:
         """Returns the fields of a `FencedRequest`, by which a shard refuses a stale coordinator."""
         return {"coordinator": self._coordinator, "epoch": self.epoch, "revision": plan.model.revision}
 
@@ -332,7 +332,7 @@ class Pipeline:
         self, plan: Plan, stage: Assignment, shard: ShardRef, following: Assignment | None
     ) -> ActivateRequest:
         return ActivateRequest(
-            **self._order(plan),
+            **self._fence(plan),
             name=shard.name,
             layers=stage.layers,
             threads=stage.threads,

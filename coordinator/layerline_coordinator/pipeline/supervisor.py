@@ -127,13 +127,13 @@ class Supervisor:
             self._finished = None
             self._interrupt()
 
-    async def stage(self) -> None:
+    async def prefetch(self) -> None:
         """Has every stage prefetch its layers to disk."""
         plan = self.directive.plan
         await self.monitor.follow(plan.assignments)
         await self.monitor.refresh(plan.stages)
         await run_concurrently(
-            self.monitor[shard].link.stage(
+            self.monitor[shard].link.prefetch(
                 PrefetchRequest(model=plan.model, layers=stage.layer_range, rank=rank)
             )
             for stage in plan.stages

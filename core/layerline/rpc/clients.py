@@ -92,7 +92,7 @@ class ShardClient(_Client):
         # There is no deadline, because the shard gives up by itself when its source stalls.
         await self._call(self.stub.Load, request, None)
 
-    async def stage(self, request: PrefetchRequest) -> None:
+    async def prefetch(self, request: PrefetchRequest) -> None:
         await self._call(self.stub.Stage, request, None)
 
     async def release(self, request: ReleaseRequest) -> None:

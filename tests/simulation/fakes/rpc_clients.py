@@ -53,7 +53,7 @@ class FakeShardClient(_Client):
     listen = partialmethod(_fenced, ShardProcess.listen)
     activate = partialmethod(_fenced, ShardProcess.activate)
 
-    async def stage(self, request):
+    async def prefetch(self, request):
         await self._call(lambda shard, reply: shard.prefetch(request, reply))
 
     async def attach(self, epoch, on_result, on_break):

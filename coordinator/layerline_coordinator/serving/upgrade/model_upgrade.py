@@ -130,7 +130,7 @@ class ModelUpgrade:
     async def _prefetch(self, new: ServedModel) -> None:
         while True:
             try:
-                return await new.supervisor.stage()
+                return await new.supervisor.prefetch()
             except LayerlineError as error:
                 if error.reason != SOURCE_UNAVAILABLE:
                     raise
