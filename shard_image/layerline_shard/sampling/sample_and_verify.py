@@ -28,11 +28,8 @@ def sample_chunk(chunk: SequenceChunk, rows: range, token_of: Callable[[int], in
     `token_of` is the backend's sampler, which serves when no logits processor applies. Raises
     FloatingPointError if a logit is not finite.
     """
-    targets, draft_tokens, processed = (
-        chunk.scoring.targets[:],
-        chunk.draft_tokens[:],
-        needs_logits_processors(chunk),
-    )
+    targets, draft_tokens = chunk.scoring.targets[:], chunk.draft_tokens[:]
+    processed = needs_logits_processors(chunk)
     result, tokens = Sample(), targets[:]
     for accepted, row in enumerate(rows[len(targets) :]):
         token = process_and_sample(_finite(logits[row]), chunk, accepted) if processed else token_of(row)

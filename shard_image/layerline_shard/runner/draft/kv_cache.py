@@ -21,7 +21,7 @@ class DraftSequence:
     """One sequence's tokens and pages in the draft model's KV pool."""
 
     tokens: list[int] = field(default_factory=list)  # the whole sequence, as it was last seen
-    # the tokens that have KV: a prefix of `tokens`, or all of them and some draft tokens
+    # These tokens have KV. They are a prefix of `tokens`, or all of them and some draft tokens.
     computed: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     round: int = 0  # the round in which it was last used
