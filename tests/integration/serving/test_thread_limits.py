@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 
 import pytest
-from support.rings import coordinating, generate, plan_for
 
 from layerline.protocol.directive import Directive, EngineOptions
 from layerline.protocol.model_location import ModelOptions
 from layerline_shard.device.probe import Probe
 from layerline_shard.server.grpc_service import ShardServer
+from support.pipelines import coordinating, generate, plan_for
 from support.runtime import served_file
 
 PROMPT = list(range(3, 23))
