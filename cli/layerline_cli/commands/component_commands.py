@@ -4,6 +4,8 @@ Each imports its component only when it runs, because the others may be slow to 
 """
 
 import ipaddress
+import os
+import signal
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -53,6 +55,7 @@ def shard(
     """Start a blank shard."""
     _check_exposure(host, tls_dir, plaintext)
     require_extra("shard", "torch")
+    _stop_at_once_if_told()
     with importing():
         from layerline_shard.device.selection import chosen_devices
         from layerline_shard.server.launch_config import LaunchConfig
@@ -90,6 +93,7 @@ def coordinator(
     """Start a coordinator that waits for the operator's plan."""
     _check_exposure(host, tls_dir, plaintext)
     tls.use(tls_dir)
+    _stop_at_once_if_told()
     import uvloop
 
     from layerline_coordinator.api.keys import Keys
@@ -216,3 +220,8 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _stop_at_once_if_told() -> None:
+    """Makes SIGTERM a clean exit until the component has installed its own handler."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

@@ -14,7 +14,6 @@ HTTP = httpx.Client(trust_env=False, timeout=30, limits=httpx.Limits(max_keepali
 class CommandFailed(Exception):
     """A command or an API call failed. The message has what it said."""
 
-    pass
 
 
 def run(*command, stdin=None):
