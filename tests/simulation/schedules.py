@@ -65,7 +65,7 @@ def run_rollout(seed):
 
     async def scenario(cluster):
         cluster.spawn(watch_rollouts(cluster, availability=planned))
-        await _strike(cluster, rng, rng.choice(faults.ROLLOUT_STARTS), kinds, max_gap=20)
+        await _strike(cluster, rng, rng.choice(faults.ROLLOUT_STARTS), kinds, max_gap=12)
 
     return _run(config, scenario, seed)
 
@@ -120,7 +120,10 @@ def _memory_for(layers, kv_bytes_per_layer):
 
 
 async def _strike(cluster, rng, first, kinds, max_gap):
-    """Lets some faults strike under load, waits until the cluster has converged, and returns the faults."""
+    """Lets faults strike under load, waits until the cluster has converged, and returns those faults.
+
+    They are `first`, if there is one, and then a few of `kinds`, up to `max_gap` seconds apart.
+    """
     cluster.clients.start(rng.randint(1, 5))
     struck = []
 
@@ -137,20 +140,23 @@ async def _strike(cluster, rng, first, kinds, max_gap):
         # A fault often comes close behind the last, so that it meets a recovery or a move.
         await asyncio.sleep(rng.uniform(0, rng.choice([0.5, 2, max_gap])))
         strike(rng.choice(kinds))
-    await asyncio.sleep(rng.uniform(1, max_gap))
-    await cluster.clients.stop()
-    disturbed = any(fault in faults.POD_FAULTS for fault in struck)
-    assert disturbed or not cluster.clients.num_refused_connections, "the Service has no endpoint"
-    await _converge(cluster, disturbed=disturbed)
+    await asyncio.sleep(rng.uniform(1, 4))
+    await _converge(cluster, disturbed=any(fault in faults.POD_FAULTS for fault in struck))
     return struck
 
 
 async def _converge(cluster, *, disturbed):
-    """Does what the resource's owner would do until it is Ready, and checks that it then stays at rest."""
+    """Does what the resource's owner would do until it is Ready, and checks that it then stays at rest.
+
+    The clients go on until the last rollout has ended. `disturbed` says that a pod has failed or was cut off.
+    """
     # Otherwise the last request's steps could rightly tip a slow shard over the threshold.
     cluster.edit(rebalance={"enabled": False})
     await cluster.until(lambda: _faults_have_passed(cluster), "gets over its faults")
-    if not await _finish_rollouts(cluster, disturbed=disturbed):
+    fits = await _finish_rollouts(cluster, disturbed=disturbed)
+    await cluster.clients.stop()
+    assert disturbed or not cluster.clients.num_refused_connections, "the Service has no endpoint"
+    if not fits:
         await cluster.clients.complete([1, 2, 3], 3)
         return
     await cluster.until_reported(lambda: cluster.phase == "Ready" and _has_all_pods(cluster), "turns Ready")

@@ -9,10 +9,17 @@ from layerline.protocol.directive import UpgradePolicy
 from layerline.protocol.proto.layerline_pb2 import Generation
 from layerline.spec.rollout import Rollout
 from layerline_coordinator.sequence.sequence import Sequence
+from layerline_operator.controller import reconcile_loop
 from simulation.clock import now
 from simulation.stories import SIDE_BY_SIDE, SWAP, check_serves_only, reach_step, story
 
 DEFAULT_ROLLOUT = {"progressDeadlineSeconds": None}
+
+
+@pytest.fixture(autouse=True)
+def slow_reconciles(monkeypatch):
+    """These stories wait for minutes, and would spend most of their CPU time on idle reconciles."""
+    monkeypatch.setattr(reconcile_loop, "_LEAST_PAUSE_SECONDS", 2.0)
 
 
 async def start_long_stream(cluster):
