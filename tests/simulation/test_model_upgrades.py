@@ -207,6 +207,21 @@ async def test_a_pipeline_that_is_coming_back_is_not_swapped(cluster):
     await check_serves_only(cluster, new)
 
 
+@pytest.mark.parametrize("strategy", MEMORY)
+def test_a_request_that_is_handed_over_before_its_first_token_outlasts_the_successor_s_upgrade(strategy):
+    @story(2, MEMORY[strategy], limits={"maxBatchSize": 1})
+    async def play(cluster):
+        await cluster.clients.stop()
+        # These are the choices of one request, so they run one after another.
+        choices = [cluster.spawn(cluster.clients.complete([1], 25, seed=4, request_id=1)) for _ in range(3)]
+        cluster.set_image("coordinator", "operator:2")
+        new = cluster.publish()
+        await asyncio.gather(*choices)
+        await check_serves_only(cluster, new)
+
+    play()
+
+
 @story(2, SWAP)
 async def test_a_source_that_is_away_for_a_while_refuses_nothing_and_frees_no_pod(cluster):
     cluster.offline.add((new := cluster.publish()).content)

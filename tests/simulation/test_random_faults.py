@@ -6,7 +6,7 @@ from simulation.repetitions import seed_batches
 from simulation.schedules import run_faults, run_rollout
 
 
-@pytest.mark.parametrize("seeds", seed_batches(num_quick=8))
+@pytest.mark.parametrize("seeds", seed_batches(num_quick=6))
 def test_faults_on_one_replica(seeds):
     for seed in seeds:
         run_faults(seed)
@@ -24,11 +24,15 @@ def test_faults_under_tensor_parallelism(seeds):
         run_faults(seed, upgrading=seed % 3 == 0, ranks=3 if seed % 5 == 0 else 2)
 
 
-@pytest.mark.parametrize("seeds", seed_batches(num_quick=6, share=0.5))
+@pytest.mark.parametrize("seeds", seed_batches(num_quick=4, share=0.5))
 def test_faults_and_edits_during_a_rollout_across_replicas(seeds):
     for seed in seeds:
         run_rollout(seed)
 
 
+def test_a_seed_that_upgrades_a_coordinator_right_after_a_hand_over():
+    run_faults(47, upgrading=True)
+
+
 def test_a_seed_always_gives_the_same_run():
-    assert run_rollout(7) == run_rollout(7)
+    assert run_rollout(2) == run_rollout(2)

@@ -22,6 +22,9 @@ class HandOverRelay:
 
     def submit(self, request: Generation, handle: RequestHandle) -> RequestHandle:
         """Runs the sequence on the successor, and feeds the handle. Closing the handle cancels it."""
+        # This coordinator could not start the request again on a model that the successor upgrades to. So the
+        # successor must finish it on this revision, as it would one that has had tokens.
+        request.begun = True
         task = asyncio.create_task(self._relay(request, handle))
         self.handles[task] = handle
         task.add_done_callback(self.handles.pop)
