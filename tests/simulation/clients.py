@@ -16,7 +16,7 @@ from simulation.clock import now
 from simulation.fakes import model
 from simulation.fakes.coordinator import ConnectionLost
 
-# The first two pass for the choices of one request.
+# Each client takes one of these. The scheduler sees the first two as the choices of one request.
 _IDENTITIES = [{"request_id": 1}, {"request_id": 1}, {"client": "b"}, {"client": "b", "cache_salt": "x"}, {}]
 _RETRY_SECONDS = 0.5
 

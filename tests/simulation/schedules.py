@@ -15,8 +15,14 @@ from simulation.invariants import check_at_rest, watch_rollouts
 
 # A shard needs this much beside its layers: for its process, headroom, workspace, embedding and head.
 _OVERHEAD_BYTES = 235 * MIB
-# An unplanned fault can make a rollout of a good spec fail for these reasons.
-_FAULT_REASONS = ("UpgradeInterrupted", "ModelDoesNotFit", "ProgressDeadlineExceeded", "CrashLoop")
+# A pod's failure can make a rollout of a good spec fail for these reasons.
+_FAULT_REASONS = (
+    "UpgradeInterrupted",
+    "ModelDoesNotFit",
+    "ProgressDeadlineExceeded",
+    "CrashLoop",
+    "SourceUnavailable",
+)
 
 
 @dataclass

@@ -23,6 +23,7 @@ def flood(harness, length, max_tokens, count=128, **request):
 
 
 def run(harness, steps):
+    """Completes this many steps."""
     harness.send()
     for _ in range(steps):
         harness.complete_step()

@@ -115,5 +115,5 @@ def _key(body):
 
 
 def _timestamp(seconds_ahead=0):
-    """Has microseconds, unlike a real one, so that the operator sees pods in the order of their creation."""
+    """Returns a time with microseconds, unlike a real server, so that pods sort by their creation."""
     return (_START + timedelta(seconds=now() + seconds_ahead)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

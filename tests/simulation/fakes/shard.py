@@ -260,9 +260,9 @@ class ShardProcess(Process):
     async def _join_group(self, request, model):
         if model.stage:
             model.stage.leave_group()
-        doors, deadline = request.team.doors, now() + request.detection_seconds
-        group = TPGroup(self.cluster.network, len(doors), 3 * request.detection_seconds)
-        group = self.cluster.tp_groups.setdefault(doors, group)
+        addresses, deadline = request.team.doors, now() + request.detection_seconds
+        group = TPGroup(self.cluster.network, len(addresses), 3 * request.detection_seconds)
+        group = self.cluster.tp_groups.setdefault(addresses, group)
         group.ranks[model.rank] = self, model
         while not group.connected:
             if now() > deadline:
