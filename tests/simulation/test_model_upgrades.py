@@ -207,7 +207,7 @@ async def test_a_pipeline_that_is_coming_back_is_not_swapped(cluster):
     await check_serves_only(cluster, new)
 
 
-@pytest.mark.parametrize("strategy", MEMORY)
+@pytest.mark.parametrize("strategy", long_except(MEMORY, quick={"swap"}))
 def test_a_request_that_is_handed_over_before_its_first_token_outlasts_the_successor_s_upgrade(strategy):
     @story(2, MEMORY[strategy], limits={"maxBatchSize": 1})
     async def play(cluster):

@@ -12,13 +12,13 @@ def test_faults_on_one_replica(seeds):
         run_faults(seed)
 
 
-@pytest.mark.parametrize("seeds", seed_batches(num_quick=4, share=0.5))
+@pytest.mark.parametrize("seeds", seed_batches(num_quick=3, share=0.5))
 def test_faults_and_edits_during_a_model_upgrade(seeds):
     for seed in seeds:
         run_faults(seed, upgrading=True)
 
 
-@pytest.mark.parametrize("seeds", seed_batches(num_quick=3, share=0.5))
+@pytest.mark.parametrize("seeds", seed_batches(num_quick=2, share=0.5))
 def test_faults_under_tensor_parallelism(seeds):
     for seed in seeds:
         run_faults(seed, upgrading=seed % 3 == 0, ranks=3 if seed % 5 == 0 else 2)
