@@ -36,7 +36,7 @@ class Sequence:
     max_length: int  # The sequence stops when `tokens` has this length.
     sampling: Sampling
     ignore_eos: bool
-    begun: bool = False  # It has yielded a token, so only this revision can finish it.
+    begun: bool = False  # It has yielded a token or was handed over, so only this revision can finish it.
     uses_prefix_cache: bool = True  # It takes pages from the prefix cache, and leaves its own there.
     num_prompt_tokens: int = 0
     penalty_state: PenaltyState | None = None

@@ -94,6 +94,8 @@ class ControlService(services.CoordinatorServicer):
 
     async def Continue(self, request: Generation, context: Any) -> AsyncIterator[Generated]:
         """Generates the rest of a sequence that a predecessor handed over."""
+        # No predecessor can start it again on another revision, and one of release 0.1.0 does not say so.
+        request.begun = True
         async with _control_call(context):
             with self._coordinator.traffic.request(), closing(self._coordinator.submit(request)) as handle:
                 while True:

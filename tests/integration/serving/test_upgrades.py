@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,6 +14,9 @@ from layerline.control import model_upgrades
 from layerline.errors import LayerlineError
 from layerline.protocol.coordinator_state import Routing, Successor, TrafficShare
 from layerline.protocol.directive import Check, UpgradePolicy
+from layerline.protocol.proto.layerline_pb2 import Generation
+from layerline_coordinator.server.control_service import ControlService
+from support.pipelines import coordinating, plan_for
 from support.processes import free_port, shard_processes
 from support.replicas import replica_over
 from support.runtime import served_file
@@ -196,6 +200,17 @@ async def test_a_predecessor_passes_requests_on_after_its_successor_has_upgraded
         await second.converge(models["old"])
         await second.converge(models["new"])
         assert await chat(first) == await chat(second)
+
+
+async def test_a_queued_request_of_the_first_release_is_finished_by_a_successor_that_upgrades(shards, models):
+    """That release hands such a request over without `begun`."""
+    async with coordinating(plan_for(models["old"], shards, [0, 4], context=512)) as successor:
+        successor.served.supervisor.hold(True)  # An upgrade does this to the old model.
+        request = Generation(revision=models["old"].revision, tokens=[1, 2], max_tokens=3, ignore_eos=True)
+        without_tls = SimpleNamespace(auth_context=dict)
+        async with asyncio.timeout(60):
+            generated = [token async for token in ControlService(successor).Continue(request, without_tls)]
+    assert [token.finish_reason for token in generated] == ["", "", "length"]
 
 
 async def test_a_shard_gives_back_the_memory_of_every_model_that_it_has_left(tmp_path):

@@ -605,7 +605,7 @@ class Generation(_message.Message):
     max_tokens: _builtins.int
     ignore_eos: _builtins.bool
     begun: _builtins.bool
-    """its client has had tokens, so no other revision can take it"""
+    """No other revision can take it, as when its client has had tokens."""
     no_reuse: _builtins.bool
     """it takes nothing from the prefix cache"""
     answered: _builtins.int
