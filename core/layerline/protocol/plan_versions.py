@@ -3,8 +3,8 @@
 Version 1 calls a tensor-parallel group `a+b`, and joins its ranks' addresses in the same way. Version 2 lists
 the ranks. No other module takes such a name apart.
 
-Both functions accept any JSON, and translate each plan, directive and coordinator state that is nested in it.
-Keys that they do not know are kept, so a round trip loses nothing.
+Both functions translate each plan, directive and coordinator state that is nested in the JSON. They know
+those by their keys, so they must not be given a map whose keys a user chose. Other keys stay as they are.
 """
 
 import json

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,7 +41,7 @@ class StateStore:
         if text is None:
             return StoredCluster()
         with self._parsing(self._name):
-            match upgrade_plans(text):
+            match json.loads(text):
                 case {"version": 2} as document:
                     return from_version_2(document)
                 case document:

@@ -24,7 +24,9 @@ async def store_with(text, name="smol-plan"):
 
 
 async def test_a_rollout_survives_the_config_map():
-    spec = parse_spec({"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a", "count": 2}]})
+    # These keys are also those of an assignment in a plan of version 1.
+    group = {"name": "a", "count": 2, "nodeSelector": {"shard": "a", "address": "b"}}
+    spec = parse_spec({"model": {"uri": "hf://org/repo"}, "shards": [group]})
     template = build_replica_template(CLUSTER, spec, OperatorConfig("operator:1", "shard:1"))
     stored = rollout.begin(
         StoredCluster(replicas={3: ReplicaState(blueprint=template.id)}), spec, template, "t"
