@@ -126,17 +126,14 @@ def undo_patch(stored: StoredCluster, spec: InferenceClusterSpec) -> list[dict[s
     earlier = stored.blueprints[stored.stable].choices if stored.stable and not complete else stored.former
     if earlier is None:
         return []
+    earlier = stored.target.rolled_part_of(earlier)
     rolled, written, patch = stored.target.choices, spec.choices(), []
     for name in sorted(rolled.keys() | earlier.keys()):
         now, then = rolled.get(name, {}), earlier.get(name, {})
         if now == then:
             continue
         if isinstance(then, dict):  # The section's fields that need no rollout stay as they are.
-            then = {
-                template_id: value
-                for template_id, value in written.get(name, {}).items()
-                if template_id not in now
-            } | then
+            then = {field: value for field, value in written.get(name, {}).items() if field not in now} | then
         patch.append({"op": "add", "path": f"/spec/{name}", "value": then})
     return patch
 

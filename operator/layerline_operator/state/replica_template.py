@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from pydantic.alias_generators import to_camel
+
 from layerline.protocol.model_location import ModelLocation
 from layerline.record import Record
 from layerline.spec.cluster import InferenceClusterSpec, parse_spec
@@ -57,6 +59,14 @@ class ReplicaTemplate(Record):
     def versions(self, security: Security) -> set[str]:
         """Returns the versions of its pods, without any chosen memory request."""
         return self._shard_versions | {fingerprint(self._coordinator_body(security))}
+
+    def rolled_part_of(self, choices: Document) -> Document:
+        """Returns an earlier template's `choices`, less the thread limits if this one rolls out none."""
+        if has_pods_of_first_release(self.bodies):
+            return choices
+        limits = set(map(to_camel, _THREAD_LIMITS))
+        runtime = {name: value for name, value in choices.get("runtime", {}).items() if name not in limits}
+        return choices | {"runtime": runtime}
 
     def served(self, pinned: ModelLocation) -> ModelLocation:
         """Returns the model with this template's options, which are part of its revision."""

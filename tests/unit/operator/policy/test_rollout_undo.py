@@ -53,3 +53,10 @@ def test_it_removes_what_was_added_and_keeps_what_needs_no_rollout():
         "limits": {"maxBatchSize": 3},
         "parallelism": {},
     }
+
+
+def test_it_keeps_thread_limits_that_only_the_first_release_rolled_out():
+    cluster = rewritten(RolloutCluster(), runtime={"prefillThreads": 4})
+    former = cluster.stored.target.choices | {"runtime": {"prefillThreads": 6}}
+    cluster.stored = cluster.stored.model_copy(update={"former": former})
+    assert undone(cluster) == {}
