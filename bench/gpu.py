@@ -100,7 +100,7 @@ def plain_rates(setup, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="a tiny model under Triton's interpreter")
-    setup = REHEARSAL if parser.parse_args().dry_run else REAL
+    setup = REHEARSAL if parser.parse_args().rehearse else REAL
     interpreter.hasten()
     probe = Probe(setup.device, backend="triton")
     device, own, architecture = probe.backend.device, probe.capabilities, synthetic_model.llama(setup.sizes)

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from support.pipelines import coordinating, generate, plan_for
 from support.processes import shard_processes
@@ -55,6 +54,5 @@ def test_every_kernel_compiles_for_every_gpu_within_its_shared_memory():
     }
 
 
-@pytest.mark.long
 def test_the_gpu_benchmark_runs_from_end_to_end():
     assert "prefill" in run("bench/gpu.py", "--rehearse", interpret=True)
