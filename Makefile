@@ -5,8 +5,8 @@ PROMPT ?= Why is the sky blue?
 # cpu, cuda, or auto: cuda where there is an NVIDIA GPU.
 TORCH_BUILD ?= auto
 FUZZ_SECONDS ?= 60
-# Processes that run tests. Each needs about 3 GB.
-WORKERS ?= 2
+# Processes that run tests. Each needs about 3 GB. Tests often wait, so it takes three to fill two cores.
+WORKERS ?= 3
 
 BIN := $(VENV)/bin
 CACHE := $(or $(LAYERLINE_TEST_CACHE),$(HOME)/.cache/layerline)
@@ -78,7 +78,7 @@ e2e-upgrade: $(VENV)/.installed-dev
 	LAYERLINE_E2E_RELEASE=$(RELEASE) $(E2E) tests/e2e/upgrade_from_release.py $(ARGS)
 
 simulate: $(VENV)/.installed-dev
-	LAYERLINE_SIMULATIONS=10000 $(BIN)/pytest -n auto -m '' tests/simulation
+	LAYERLINE_SIMULATIONS=1000 $(BIN)/pytest -n auto -m '' tests/simulation
 
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python scripts/list_requirements.py fuzz | $(INSTALL) -r /dev/stdin

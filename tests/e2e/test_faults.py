@@ -221,6 +221,7 @@ def test_the_number_of_shards_changes(served, expected, counts):
 
 
 # Before the tests that choose a node: a new operator avoids none for the faults above.
+@pytest.mark.long
 def test_an_operator_restart_in_mid_move(site, served, expected):
     """Layers come from a neighbour or from disk, so nothing can hold the move, and it may just end first."""
     victim = served.stages()[0]

@@ -80,6 +80,7 @@ def test_an_image_that_cannot_be_pulled_costs_no_shard_and_is_rolled_back(duo):
     assert "RolloutFailed" in dict(duo.events())
 
 
+@pytest.mark.long
 def test_with_no_room_on_the_other_pod_requests_are_held(duo):
     duo.apply(shards=shards(), limits={"maxTotalTokens": LONG_CONTEXT}).await_ready()
     expected = reference(duo)

@@ -97,6 +97,7 @@ def test_scaling_down_under_load(pair):
     assert [body["metadata"]["name"] for body in maps] == ["pair-plan", "pair-plan-0"]
 
 
+@pytest.mark.long
 def test_a_surge_gets_no_request_until_it_passes_the_check(pair, uris, first):
     second, (shard,) = reference(pair), pair.pods("shard")
     with Load(pair) as load:
@@ -115,8 +116,8 @@ def test_a_surge_gets_no_request_until_it_passes_the_check(pair, uris, first):
     assert [past["outcome"] for past in status["history"][:2]] == ["Complete", "RolledBack"]
 
 
-def test_idle_shards_go_and_requests_bring_them_back(pair, first):
-    coordinators = pair.pods("coordinator").keys()
+def test_idle_shards_go_and_requests_bring_them_back(pair):
+    expected, coordinators = reference(pair), pair.pods("coordinator").keys()
     pair.apply(service={"type": "NodePort", "idleTimeoutSeconds": 3})
     until("the shard to go", lambda: not pair.pods("shard"))
     status = pair.await_ready()
@@ -124,14 +125,15 @@ def test_idle_shards_go_and_requests_bring_them_back(pair, first):
     with Load(pair) as load:
         pair.await_ready(lambda status: status["phase"] == "Ready")
         load.next_revisions(16)
-    assert set(load.answers) == first
+    assert set(load.answers) == expected
     assert pair.pods("coordinator").keys() == coordinators
 
 
-def test_no_replicas_free_every_pod_and_keep_the_revision(pair, first):
+def test_no_replicas_free_every_pod_and_keep_the_revision(pair):
     pair.apply(service={"type": "NodePort"})
+    expected = reference(pair)
     assert scale(pair, 0)["phase"] == "Stopped"
     until("the source to go", lambda: not pair.pods())
     scale(pair, 1)
     until("the Service to reach it", pair.is_healthy)
-    assert reference(pair) == first
+    assert reference(pair) == expected

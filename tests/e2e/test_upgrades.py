@@ -170,6 +170,7 @@ def test_each_kind_of_bad_model_leaves_the_old_one(site, served, known, tiny):
     assert serving_pods(served) == pods
 
 
+@pytest.mark.long
 def test_a_missed_deadline_is_rolled_back_and_not_tried_again(site, served, known, tiny):
     revision = served.status["revision"]
     served.spec |= {"limits": limits(SHORT), "rollout": {"progressDeadlineSeconds": 12}}

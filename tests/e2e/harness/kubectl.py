@@ -15,7 +15,6 @@ class CommandFailed(Exception):
     """A command or an API call failed. The message has what it said."""
 
 
-
 def run(*command, stdin=None):
     feed = {"input": stdin.encode()} if isinstance(stdin, str) else {"stdin": stdin or subprocess.DEVNULL}
     result = subprocess.run(list(map(str, command)), capture_output=True, timeout=400, **feed)
