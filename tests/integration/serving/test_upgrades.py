@@ -207,7 +207,7 @@ async def test_a_queued_request_of_the_first_release_is_finished_by_a_successor_
     async with coordinating(plan_for(models["old"], shards, [0, 4], context=512)) as successor:
         successor.served.supervisor.hold(True)  # An upgrade does this to the old model.
         request = Generation(revision=models["old"].revision, tokens=[1, 2], max_tokens=3, ignore_eos=True)
-        without_tls = SimpleNamespace(auth_context=dict)
+        without_tls = SimpleNamespace(auth_context=lambda: {"transport_security_type": [b"insecure"]})
         async with asyncio.timeout(60):
             generated = [token async for token in ControlService(successor).Continue(request, without_tls)]
     assert [token.finish_reason for token in generated] == ["", "", "length"]
