@@ -86,7 +86,7 @@ fuzz: $(VENV)/.installed-dev
 
 # guidellm, and longer runs of overload and of schemathesis.
 soak: $(VENV)/.installed-dev $(GUIDELLM)
-	LAYERLINE_SOAK=1 $(BIN)/pytest -s tests/soak tests/integration/api/test_overload.py tests/integration/api/test_openapi.py
+	LAYERLINE_SOAK=1 $(BIN)/pytest -s -m '' tests/soak tests/integration/api/test_overload.py tests/integration/api/test_openapi.py
 
 # Mixed load, kills, drains and upgrades on Kubernetes, for LAYERLINE_SOAK_MINUTES (30).
 soak-cluster: $(VENV)/.installed-dev

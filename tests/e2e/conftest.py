@@ -10,7 +10,14 @@ from e2e.harness.site import ON_TESTBED, OPERATOR, Site
 from support.requirements import missing
 
 # Two clusters take files as they fall free. With the longest first, they end together.
-LONGEST_FILES = ("test_faults", "test_upgrades", "test_serving", "test_replicas", "test_keys", "test_images")
+LONGEST_FILES = (
+    "test_faults",
+    "test_bad_input",
+    "test_upgrades",
+    "test_serving",
+    "test_replicas",
+    "test_images",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -114,6 +114,7 @@ pytest_in_first() { "$TESTBED/state/1/bin/in-cluster" "$PYTHON" -m pytest "$@"; 
 
 all_files() {
   local status=0
+  [[ $mode == --long ]] || export LAYERLINE_E2E_LIGHT_LOAD=1
   "$PYTHON" -m pytest tests/e2e -m "($selected) and not alone" --durations=25 --dist loadfile --no-loadscope-reorder \
     --tx "popen//python=$(python_in 1)" --tx "popen//python=$(python_in 2)" || status=$?
   if [[ $mode == --long ]]; then

@@ -254,6 +254,7 @@ def node_of_the(resource, role):
     return node_of(resource, pod)
 
 
+@pytest.mark.long
 def test_a_drain_of_the_coordinators_node(site, served, expected):
     node = site.nodes[-1]
     with Streams(served, expected) as streams:

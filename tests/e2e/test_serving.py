@@ -157,6 +157,7 @@ def test_pods_too_small_for_the_model_are_refused_before_one_is_touched(smol):
     assert "Retiring" not in {reason for reason, _ in smol.events()}
 
 
+@pytest.mark.long
 def test_a_changed_spec_with_weights_that_no_pod_could_hold(smol):
     before = smol.ask()
     smol.apply(shards=[group("tiny", "500Mi", count=3)], cache={"tokens": 2048})

@@ -168,12 +168,13 @@ def test_each_kind_of_bad_model_leaves_the_old_one(site, served, known, tiny):
             until(f"an Event for {reason}", lambda reason=reason: reason in dict(served.events()))
             assert_left_on(served, revision)
     assert serving_pods(served) == pods
+    served.spec["limits"] = limits(SHORT)
 
 
 @pytest.mark.long
 def test_a_missed_deadline_is_rolled_back_and_not_tried_again(site, served, known, tiny):
     revision = served.status["revision"]
-    served.spec |= {"limits": limits(SHORT), "rollout": {"progressDeadlineSeconds": 12}}
+    served.spec["rollout"] = {"progressDeadlineSeconds": 12}
     with under_load(served, known) as load:
         with stalled(site, served, tiny("slow", seed=2)):
             served.await_reason("ProgressDeadlineExceeded")

@@ -269,6 +269,7 @@ def the_old_model_s_source_is_kept(patch):
     patch(SourcePods, "ensure_pods", ensure_pods)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("plant", "failure", "schedule", "likely_seed"), BUGS)
 def test_the_simulation_catches(plant, failure, schedule, likely_seed, monkeypatch):
     plant(monkeypatch.setattr)

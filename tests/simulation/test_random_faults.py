@@ -34,5 +34,6 @@ def test_a_seed_that_upgrades_a_coordinator_right_after_a_hand_over():
     run_faults(47, upgrading=True)
 
 
+@pytest.mark.long
 def test_a_seed_always_gives_the_same_run():
     assert run_rollout(2) == run_rollout(2)

@@ -1,6 +1,7 @@
 """Eight clients that ask again and again, and note which revision gave which answer."""
 
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from e2e.harness.site import ON_TESTBED
 from e2e.harness.streams import REQUESTS
 
 GPU = "nvidia.com/gpu" if ON_TESTBED else "example.com/gpu"
+# Long completions keep both cores busy, so that pods start slowly. `make test-long` can afford them.
+LENGTH = {"max_tokens": 12} if os.environ.get("LAYERLINE_E2E_LIGHT_LOAD") else {}
 
 
 @contextmanager
@@ -33,7 +36,7 @@ def only_gpus(site, count):
 
 def answer(http, url, index, key="none"):
     """The revision and the text. With no retry, which would hide a failed request."""
-    request = REQUESTS[index] | {"model": "any", "stream": True, "ignore_eos": True}
+    request = REQUESTS[index] | LENGTH | {"model": "any", "stream": True, "ignore_eos": True}
     reply = http.post(f"{url}/v1/chat/completions", json=request, headers=bearer(key), timeout=240)
     assert reply.is_success, reply.text
     lines = reply.text.split("\n")

@@ -5,12 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.processes import serving
 from support.requirements import public_data
 
 EXAMPLES = 150 if os.environ.get("LAYERLINE_SOAK") else 12
 
 
+@pytest.mark.long
 def test_no_request_is_a_server_error(tiny_model, tmp_path):
     (tmp_path / "key").write_text("key")
     flags = ["--max-total-tokens=128", "--max-prompts-per-request=4", "--state-key-file", tmp_path / "key"]

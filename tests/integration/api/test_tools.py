@@ -140,7 +140,9 @@ async def test_reasoning_comes_apart_and_can_be_turned_off(tmp_path, shards, nam
             assert "Reasoning: high" in await prompt(reasoning_effort="high")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=pytest.mark.long) if name == "qwen" else name for name in FAMILIES]
+)
 async def test_a_model_that_knows_no_tools_can_be_made_to_call_them(shards, tiny_model, family):
     chosen = template(FAMILIES[family][0])
     path, layers = (models.converted("135M", "Q8_0"), 30) if family == "qwen" else (tiny_model, 6)

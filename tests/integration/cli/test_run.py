@@ -96,6 +96,7 @@ def test_the_file_s_temperature_goes_before_the_command_s_default(tmp_path, on):
     assert answer() == answer("--temperature", 0) != answer("--temperature", 0.7)
 
 
+@pytest.mark.long
 def test_a_chat_saved_on_two_shards_goes_on_on_three(tmp_path, on):
     model, state, options = models.converted("135M", "Q8_0"), tmp_path / "chat.state", ["--seed", 1, "-n", 20]
     whole = layerline("run", model, *options, *on(1), input="My name is Ada.\nWhat is my name?\n")

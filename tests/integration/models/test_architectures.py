@@ -306,10 +306,10 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 2
     ("case", "quantization"),
     [
         ("mixtral", "Q4_K_M"),
-        ("qwen3moe", "Q3_K_M"),
+        pytest.param("qwen3moe", "Q3_K_M", marks=pytest.mark.long),
         ("gpt-oss", "MXFP4_MOE"),
-        ("deepseek-v3", "Q5_K_M"),
-        ("phi3-window", "Q4_0"),
+        pytest.param("deepseek-v3", "Q5_K_M", marks=pytest.mark.long),
+        pytest.param("phi3-window", "Q4_0", marks=pytest.mark.long),
     ],
 )
 async def test_files_from_llama_quantize(shards, tmp_path, case, quantization):
@@ -328,7 +328,7 @@ async def test_files_from_llama_quantize(shards, tmp_path, case, quantization):
         await assert_one_answer(shards, model, path)
 
 
-@pytest.mark.parametrize("case", ["mixtral", "phi3-window"])
+@pytest.mark.parametrize("case", ["mixtral", pytest.param("phi3-window", marks=pytest.mark.long)])
 async def test_two_ranks_cut_k_types_between_their_blocks(shards, tmp_path, case):
     model, path = (
         judged(save_case(tmp_path, case, hidden_size=512, intermediate_size=768)),

@@ -81,6 +81,7 @@ async def test_the_tokens_are_those_of_plain_decoding_wherever_the_draft_is_move
         assert await asyncio.gather(answer(coordinator, GREEDY), answer(coordinator, SAMPLED)) == plain
 
 
+@pytest.mark.long
 async def test_a_stream_and_its_drafting_survive_a_kill_of_the_last_stage(shards, location):
     with shard_processes(1) as ((victim, address),):
         plan, standby = (

@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from support.processes import eventually, serving, shard_processes
 from support.streams import four_streams, process_of, text_of
 
@@ -15,14 +17,25 @@ def is_whole(server):
     ]
 
 
-def test_streams_survive_a_kill_a_stop_and_a_freeze(tiny_model):
+KILL, STOP, FREEZE = (
+    (0, signal.SIGKILL, "recoveries"),
+    (1, signal.SIGTERM, "moves"),
+    (1, signal.SIGSTOP, "recoveries"),
+)
+
+
+# The Kubernetes tests kill and stop shards too.
+@pytest.mark.parametrize(
+    "faults",
+    [
+        pytest.param([FREEZE], id="a freeze"),
+        pytest.param([KILL, STOP, FREEZE], id="each in turn", marks=pytest.mark.long),
+    ],
+)
+def test_streams_survive_a_shard_that_is_killed_stopped_or_frozen(tiny_model, faults):
     with serving(tiny_model, "--shards", 2, "--spares", 1) as server:
         quiet = list(map(text_of, four_streams(server)))
-        for stage, number, counter in [
-            (0, signal.SIGKILL, "recoveries"),
-            (1, signal.SIGTERM, "moves"),
-            (1, signal.SIGSTOP, "recoveries"),
-        ]:
+        for stage, number, counter in faults:
             eventually(lambda: is_whole(server))
             victim, before = process_of(server, stage), server.cluster()["counters"]
             streams = four_streams(server, lambda victim=victim, number=number: victim.send_signal(number))

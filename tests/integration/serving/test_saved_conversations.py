@@ -210,7 +210,15 @@ async def test_a_wrong_or_damaged_file_is_refused_and_changes_nothing(location, 
                     await imported(coordinator, data)
 
 
-@pytest.mark.parametrize("mishap", ["move", "shrink", "preemption", "loss"])
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        "move",
+        pytest.param("shrink", marks=pytest.mark.long),
+        pytest.param("preemption", marks=pytest.mark.long),
+        "loss",
+    ],
+)
 @pytest.mark.parametrize("way", ["export", "import"])
 async def test_a_transfer_outlasts(location, shards, monkeypatch, mishap, way):
     async def meanwhile(turn):

@@ -53,6 +53,7 @@ async def test_at_one_degree_there_is_one_answer(four, tiny_model):
     assert error(alone[0], tiny_model, PROMPTS[0]) < 0.03
 
 
+@pytest.mark.long
 async def test_three_ranks_each_hold_a_third_of_real_weights_and_agree_with_one():
     async def run(location, stages):
         async with coordinating(plan_for(location, stages, [0, 30], pages=1024)) as coordinator:
@@ -139,6 +140,7 @@ def test_streams_survive_a_lost_rank_and_only_its_substitute_loads(tiny_model, f
             assert loaded()[survivor] == before[survivor], (rank, number)
 
 
+@pytest.mark.long
 def test_a_draft_changes_no_answer_of_a_tp_group(tmp_path):
     model, draft = write_with_draft(tmp_path)
     command = ["run", model, "--tensor-parallel", 2, "-p", "abc", "--raw", "-n", 80, "--seed", 1]

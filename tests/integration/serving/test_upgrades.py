@@ -119,6 +119,9 @@ async def test_every_answer_is_wholly_that_of_the_revision_it_names(shards, mode
         assert report.serving
 
 
+@pytest.mark.parametrize(
+    "side_by_side", [pytest.param("side by side", marks=pytest.mark.long), "swap"], indirect=True
+)
 async def test_a_model_that_fails_its_check_is_rolled_back(shards, models, side_by_side):
     picky = UpgradePolicy(check=Check(prompt="2+2", expect="four"))
     failures = [("not_finite", "not finite"), ("zeroed", "equally likely"), ("new", "lacks 'four'")]
@@ -213,6 +216,7 @@ async def test_a_queued_request_of_the_first_release_is_finished_by_a_successor_
     assert [token.finish_reason for token in generated] == ["", "", "length"]
 
 
+@pytest.mark.long
 async def test_a_shard_gives_back_the_memory_of_every_model_that_it_has_left(tmp_path):
     def anonymous_memory(process):
         memory = psutil.Process(process.pid).memory_info()

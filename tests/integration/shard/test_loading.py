@@ -84,6 +84,7 @@ def memory(process, field):
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 async def test_layers_of_a_70b_model_load_in_their_own_size_and_survive_a_kill(tmp_path, request):
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))

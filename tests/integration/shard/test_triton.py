@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from support.pipelines import coordinating, generate, plan_for
 from support.processes import shard_processes
@@ -26,7 +27,10 @@ def run(script, *arguments, interpret):
     return result.stdout
 
 
-async def test_a_pipeline_of_triton_and_the_reference_agrees_with_the_reference(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "cuts", [[0, 1, 2], pytest.param([0, 2], marks=pytest.mark.long)], ids=["first", "alone"]
+)
+async def test_a_triton_stage_agrees_with_the_reference(tmp_path, monkeypatch, cuts):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with (
         shard_processes(1, "--backend", "triton") as ((_, triton),),
@@ -34,25 +38,31 @@ async def test_a_pipeline_of_triton_and_the_reference_agrees_with_the_reference(
         served_file(write_tiny_model(tmp_path / "m.gguf", layers=2)) as location,
     ):
         answers = []
-        for stages, edges in [([reference], [0, 2]), ([triton, reference], [0, 1, 2]), ([triton], [0, 2])]:
+        for stages, edges in [([reference], [0, 2]), ([triton, reference], cuts)]:
             async with coordinating(plan_for(location, stages, edges)) as coordinator:
                 answers.append(await generate(coordinator, list(range(20)), 3))
-    expected, *others = (np.frombuffer(b"".join(row for _, row in answer), np.float32) for answer in answers)
-    for actual in others:
-        assert 0 < np.std(actual - expected) < 0.005 * np.std(expected)
+    expected, actual = (np.frombuffer(b"".join(row for _, row in answer), np.float32) for answer in answers)
+    assert 0 < np.std(actual - expected) < 0.005 * np.std(expected)
 
 
-def test_every_kernel_compiles_for_every_gpu_within_its_shared_memory():
-    """In one variant each, and those that need the most. `make gpu-compile` takes them all."""
+# The first is among the GPUs with the least shared memory.
+@pytest.mark.parametrize(
+    "capabilities", [[89], pytest.param([80, 86, 90, 120], marks=pytest.mark.long)], ids=str
+)
+def test_every_kernel_compiles_within_the_gpus_shared_memory(capabilities):
+    """It takes one variant of each, and those that need the most. `make gpu-compile` takes them all."""
     source = "".join(path.read_text() for path in KERNELS.glob("*.py"))
     kernels = re.findall(r"^@kernel\(.*\)\ndef (\w+)", source, re.MULTILINE)
-    compiled = run("tests/gpu/compile_kernels.py", "--variants=1", interpret=False).splitlines()
+    compiled = run(
+        "tests/gpu/compile_kernels.py", "--variants=1", *map(str, capabilities), interpret=False
+    ).splitlines()
     assert len(kernels) > 15
-    assert sum("attend" in line and "'F32', size=576" in line for line in compiled) == 5
+    assert sum("attend" in line and "'F32', size=576" in line for line in compiled) == len(capabilities)
     assert {tuple(line.split()[:2]) for line in compiled} == {
-        (f"sm_{capability}", kernel) for capability in (80, 86, 89, 90, 120) for kernel in kernels
+        (f"sm_{capability}", kernel) for capability in capabilities for kernel in kernels
     }
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_runs_from_end_to_end():
     assert "prefill" in run("bench/gpu.py", "--rehearse", interpret=True)

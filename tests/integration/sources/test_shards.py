@@ -40,7 +40,7 @@ async def answer(location, addresses, cuts):
         return await generate(coordinator, PROMPT, 6)
 
 
-@pytest.mark.parametrize("origin", [on_the_web, in_a_bucket])
+@pytest.mark.parametrize("origin", [on_the_web, pytest.param(in_a_bucket, marks=pytest.mark.long)])
 async def test_each_shard_fetches_its_own_of_the_parts_and_the_logits_are_the_wholes(
     origin, model, shards, tmp_path, request
 ):
