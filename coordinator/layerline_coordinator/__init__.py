@@ -1,1 +1,1 @@
-"""Answers HTTP, schedules tokens onto the ring of shards, and carries out plans. Internal."""
+"""Answers HTTP, schedules tokens onto the pipeline of shards, and carries out plans. Internal."""
