@@ -25,7 +25,9 @@ def shards(count, **fields):
 @pytest.fixture(scope="module")
 def served(site, create):
     model = {"uri": site.upload(models.small()), "source": site.at_home}
-    resource = create("served", model=model, shards=shards(3), **COMMON)
+    # A test kills the coordinator, which takes a shared process namespace.
+    coordinator = site.at_home | {"podTemplate": {"spec": {"shareProcessNamespace": True}}}
+    resource = create("served", model=model, shards=shards(3), coordinator=coordinator, **COMMON)
     settle(resource, 3)
     return resource
 

@@ -70,6 +70,7 @@ def test_asked_to_update_it_moves_the_layers_while_they_serve(duo, next_release)
     assert (counters["recoveries"], counters["moves"] >= 2) == (0, True)
 
 
+@pytest.mark.long
 def test_an_image_that_cannot_be_pulled_costs_no_shard_and_is_rolled_back(duo):
     pods = duo.pods().keys()
     duo.apply(shards=shards(image="localhost/absent:1", imagePullPolicy="Never"))

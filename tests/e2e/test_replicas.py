@@ -129,6 +129,7 @@ def test_idle_shards_go_and_requests_bring_them_back(pair):
     assert pair.pods("coordinator").keys() == coordinators
 
 
+@pytest.mark.long
 def test_no_replicas_free_every_pod_and_keep_the_revision(pair):
     pair.apply(service={"type": "NodePort"})
     expected = reference(pair)

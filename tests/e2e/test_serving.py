@@ -155,6 +155,7 @@ def test_pods_too_small_for_the_model_are_refused_before_one_is_touched(smol):
         assert "Paris" in smol.ask()
     assert smol.pods().keys() == pods
     assert "Retiring" not in {reason for reason, _ in smol.events()}
+    smol.apply(shards=shards).await_ready()
 
 
 @pytest.mark.long

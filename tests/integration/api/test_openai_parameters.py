@@ -50,7 +50,7 @@ def test_each_prompt_of_a_list_gets_the_n_answers_that_it_would_get_alone(client
     assert complete(client, stream, prompt=tokens[1], seed=5)[0][0]["text"] == alone[3]
 
 
-@pytest.mark.parametrize("as_tokens", [False, True])
+@pytest.mark.parametrize("as_tokens", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_echoed_logprobs_are_those_of_transformers(client, as_tokens):
     text = STORY + " slept," * 28  # more positions than one step has logits for
     prompt = transformers_judge.tokenizer().encode(text)

@@ -9,6 +9,7 @@ from collections import Counter
 
 import httpx
 import psutil
+import pytest
 
 from support.processes import eventually, serving
 
@@ -60,6 +61,7 @@ async def client(port, rng, outcomes):
         await asyncio.sleep(0.1 * (status == "429"))
 
 
+@pytest.mark.long
 async def test_memory_stays_flat_and_every_page_comes_back(tiny_model):
     flags = [
         "--shards=2",

@@ -88,7 +88,8 @@ async def test_a_move_copies_each_ranks_pages_to_the_same_rank(four, tiny_model)
             assert counters.copied_pages and not counters.recomputed_tokens
 
 
-async def test_the_reference_back_end_sums_too(tiny_model):
+@pytest.mark.long
+async def test_the_reference_backend_sums_too(tiny_model):
     with shard_processes(2, "--backend", "reference") as started, served_file(tiny_model) as location:
         addresses = [address for _, address in started]
         async with coordinating(plan_for(location, addresses, [0, 6])) as coordinator:
