@@ -1,5 +1,7 @@
 """A model of 48 GB over GPUs of 24, 16 and 12 GB. Only the device query and the weights are made up."""
 
+import pytest
+
 from e2e.harness import models
 from e2e.harness.kubectl import NAMESPACE
 from e2e.harness.resource import group
@@ -7,6 +9,7 @@ from e2e.harness.site import script
 from layerline.quantity import parse_bytes
 
 
+@pytest.mark.long
 def test_memory_decides_the_split(site, create, gpu, tmp_path):
     header = tmp_path / "hollow-70b.gguf"
     size, layer_bytes = models.write_70b_header(header)

@@ -66,6 +66,7 @@ def assert_survives_a_kill(resource, position, expected):
     assert resource.cluster_view()["counters"]["recomputed_tokens"] > before["recomputed_tokens"]
 
 
+@pytest.mark.long
 def test_degree_two_agrees_with_the_unsplit_model_and_survives_a_killed_rank(two_shards):
     unsplit = first_tokens(two_shards)
     assert len(set(unsplit)) > 5

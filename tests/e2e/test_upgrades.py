@@ -197,6 +197,7 @@ def test_a_further_edit_wins(site, served, known, tiny):
     assert [entry["outcome"] for entry in status["history"][:2]] == ["Complete", "Superseded"]
 
 
+@pytest.mark.long
 def test_a_shard_death_and_an_operator_restart_in_mid_rollout(site, served, known, tiny):
     with under_load(served, known) as load:
         with stalled(site, served, tiny("survivor", seed=5)):
