@@ -48,7 +48,7 @@ test:
 	$(TIMED) "Kubernetes tests" $(E2E)
 
 # The slow repetitions that `test` leaves out.
-test-long: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/.fetched
+test-long: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/.unpacked
 	$(TIMED) "long local tests" $(PYTEST) -m long tests/integration tests/simulation tests/unit
 	$(TIMED) "all Kubernetes tests" $(E2E) --long
 
@@ -62,7 +62,7 @@ unit: $(VENV)/.installed-dev
 	$(TIMED) "unit tests" $(PYTEST) -k 'not triton' tests/unit
 
 # The longest files first, so that the workers end together.
-local-tests: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/.fetched
+local-tests: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/.unpacked
 	@$(MAKE) --no-print-directory helm
 	$(TIMED) "integration, simulation and unit tests" \
 	  $(PYTEST) --durations=15 tests/integration tests/simulation tests/unit
@@ -138,8 +138,8 @@ helm:
 	elif command -v micromamba >/dev/null; then micromamba create -q -y -p "$(HELM)" -c conda-forge kubernetes-helm; \
 	else echo "Neither helm nor micromamba is installed, so the chart's tests will be skipped." >&2; fi
 
-$(LLAMA_CPP)/.fetched: | $(VENV)/.installed-dev
-	$(TIMED) "llama.cpp's templates" $(BIN)/python scripts/fetch_llama_cpp.py $(@D)
+$(LLAMA_CPP)/.unpacked: | $(VENV)/.installed-dev
+	$(TIMED) "llama.cpp's source" $(BIN)/python scripts/fetch_llama_cpp.py $(@D)
 	@touch $@
 
 # Each needs an older huggingface_hub than ours.

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 CACHE = Path(os.environ.get("LAYERLINE_TEST_CACHE", Path.home() / ".cache/layerline"))
-LLAMA_CPP_MODELS = Path(os.environ.get("LAYERLINE_LLAMA_CPP", CACHE / "llama.cpp-11434")) / "models"
+LLAMA_CPP_SOURCE = Path(os.environ.get("LAYERLINE_LLAMA_CPP", CACHE / "llama.cpp-11434"))
+LLAMA_CPP_MODELS = LLAMA_CPP_SOURCE / "models"
 
 
 def missing(what):

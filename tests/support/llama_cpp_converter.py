@@ -1,0 +1,60 @@
+"""llama.cpp's own converter, in a lasting child process, since it is slow to import and has its own `gguf`.
+
+It knows real tokenizers only, by their hashes. So it is told to take a tiny checkpoint's vocabulary as it
+takes Llama 2's, and is otherwise unchanged.
+"""
+
+import atexit
+import functools
+import json
+import subprocess
+import sys
+import traceback
+
+
+def convert_with_llama_cpp(folder, path, outtype="f32", *flags):
+    """Writes the GGUF at `path`, and returns `path`. `flags` go to convert_hf_to_gguf.py."""
+    child = _child()
+    print(
+        json.dumps([str(folder), "--outfile", str(path), "--outtype", outtype, *flags]),
+        file=child.stdin,
+        flush=True,
+    )
+    failure = json.loads(child.stdout.readline() or '"the converter has exited"')
+    assert not failure, failure
+    return path
+
+
+@functools.cache
+def _child():
+    from support.requirements import llama_cpp_models  # The child cannot import this package.
+
+    command = [sys.executable, "-P", __file__, llama_cpp_models().parent]
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(child.communicate)
+    return child
+
+
+def _serve(source):
+    replies, sys.stdout = sys.stdout, sys.stderr
+    sys.path[:0] = [source, f"{source}/gguf-py"]
+    import convert_hf_to_gguf as converter
+
+    def with_tiny_vocabulary(*arguments, find=converter.get_model_class, **options):
+        family = find(*arguments, **options)
+        family.set_vocab = family._set_vocab_llama_hf
+        return family
+
+    converter.get_model_class = with_tiny_vocabulary
+    converter.logging.disable(converter.logging.INFO)
+    for line in sys.stdin:
+        sys.argv[1:], failure = json.loads(line), None
+        try:
+            converter.main()
+        except (Exception, SystemExit):
+            failure = traceback.format_exc()
+        print(json.dumps(failure), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
