@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+from layerline.protocol.plan import MAX_PENDING_TOKENS
+
 
 class Activation(IntEnum):
     """How an MLP combines its gate and up projections."""
@@ -10,6 +12,16 @@ class Activation(IntEnum):
     SILU = 0  # gate * sigmoid(gate) * up
     GELU = 1  # the tanh approximation of gelu(gate), times up
     CLAMPED = 2  # with gate <= 7 and |up| <= 7: gate * sigmoid(1.702 * gate) * (up + 1)
+    RELU_SQUARED = 3  # max(up, 0) squared, for an MLP that has no gate
+
+
+class Gating(IntEnum):
+    """The function that factors go through before they multiply activations."""
+
+    IDENTITY = 0
+    SIGMOID = 1
+    SILU = 2
+    GELU = 3  # the tanh approximation
 
 
 @dataclass(frozen=True)
@@ -20,6 +32,60 @@ class KvShape:
     key_size: int
     value_size: int
     latent: bool = False  # only keys are stored, and a value is the start of its key
+
+
+class StateRule(IntEnum):
+    """How a token changes a recurrent state."""
+
+    DELTA = 0  # Gated DeltaNet: the delta rule, with one decay for each head
+    CHANNEL_DELTA = 1  # Kimi Delta Attention: the same, with a decay for each of a key's channels
+    MAMBA2 = 2  # adds the value, weighted by its time step; the query is Mamba's C, and the key its B
+
+
+@dataclass(frozen=True)
+class StateShape:
+    """What one recurrent layer keeps for one sequence, in a slot of float32 values.
+
+    A slot starts with the state, as [head, key, value]. `history_rows` rows of `row_width` values follow,
+    each with one token's inputs to the `recur` op: the convolution's, the decay's and beta's, in that order.
+    If the state covers `p` tokens, row `i` is for position `p - (conv_width - 1) + i`. So the first rows are
+    the convolution's history, with zeros before position 0, and the rest are the pending draft tokens.
+    """
+
+    rule: StateRule
+    heads: int
+    key_heads: int  # several heads may share a query and a key
+    key_size: int
+    value_size: int
+    conv_width: int  # how many tokens the convolution spans
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+
+    @property
+    def decay_width(self) -> int:
+        return self.heads * (self.key_size if self.rule is StateRule.CHANNEL_DELTA else 1)
+
+    @property
+    def beta_width(self) -> int:
+        return 0 if self.rule is StateRule.MAMBA2 else self.heads
+
+    @property
+    def row_width(self) -> int:
+        return self.conv_channels + self.decay_width + self.beta_width
+
+    @property
+    def history_rows(self) -> int:
+        return self.conv_width - 1 + MAX_PENDING_TOKENS
+
+    @property
+    def state_values(self) -> int:
+        return self.heads * self.key_size * self.value_size
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * (self.state_values + self.history_rows * self.row_width)
 
 
 @dataclass(frozen=True)

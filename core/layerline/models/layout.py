@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from layerline.models.cache_spec import CacheSpec
 from layerline.models.features import Activation, ExpertRouting, KvShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.rope import Rope
@@ -132,6 +133,17 @@ class Layer:
     experts: Experts | None = None
     dense_post_norm: TensorInfo | None = None
 
+    @property
+    def cache(self) -> CacheSpec | None:
+        """The cache that the layer owns. It has none if it only reads another's, or is only an MLP."""
+        attention = self.attention
+        return CacheSpec(attention.kv, attention.window if isinstance(attention, SelfAttention) else 0)
+
+    @property
+    def kv_source(self) -> int | None:
+        """The earlier layer whose KV this one reads, if it has none of its own."""
+        return None
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -180,6 +192,10 @@ class Architecture:
         A rank has its own tokens' rows, and then one row of zeros for all other tokens.
         """
         return replace(table, shape=(self.tokens_per_rank + 1, table.columns)) if self.ranks > 1 else table
+
+    @property
+    def caches(self) -> list[CacheSpec | None]:
+        return [layer.cache for layer in self.blocks]
 
     @property
     def kv_shapes(self) -> list[KvShape]:

@@ -19,6 +19,9 @@ class PartProfile(Record):
     weight_bytes: int
     macs: int  # multiply-accumulates for one token
     kv_bytes_per_token: int = 0
+    windowed: bool = False  # its KV is in the sliding windows' cache group
+    state_bytes: int = 0  # one slot of its recurrent state
+    kv_source: int | None = None  # the earlier layer whose KV it reads, which must be on the same stage
     idle_bytes: int = 0  # the part of the weights that is in experts which one token does not use
 
     @property
@@ -51,6 +54,7 @@ class ModelProfile(Record):
     head: PartProfile
     tied: bool  # the head is the embedding, so a shard with both holds it once
     short_context: int | None = None  # a larger context takes LongRoPE's other factors, so KV differs
+    window: int = 0  # the widest sliding window in tokens, or 0 if no layer has one
     notes: tuple[str, ...] = ()  # for the status, such as tensors that take a slow route
     draft: DraftProfile = DraftProfile()
     ranks: int = 1

@@ -16,6 +16,7 @@ PAGE_TOKENS = 16
 MAX_STEP_CHUNKS = 64
 DEFAULT_STEP_TOKENS = 256
 MAX_DRAFT_TOKENS = 31  # in one chunk
+MAX_PENDING_TOKENS = 7  # the draft tokens in one chunk, for a model with recurrent state
 RANK_SEPARATOR = "+"  # in the name that users see for a tensor-parallel group
 DEVICE_SEPARATOR = "/"
 # The standby plans grow with the square of this, and are stored in one ConfigMap.
@@ -62,6 +63,9 @@ class Sizing(Record):
     context: int  # the most tokens in one request, prompt and output together
     pages: int  # in the KV pool, which all requests share
     step_tokens: int  # the most tokens in one step
+    # Sliding-window layers have a pool of so many pages. With 0, they use the page numbers of `pages`.
+    window_pages: int = 0
+    state_slots: int = 0  # each holds a sequence's recurrent state, or a checkpoint of it
 
 
 class MemoryEstimate(Record):

@@ -24,6 +24,8 @@ class LoadRequest(FencedRequest):
     model: ModelLocation
     layers: LayerRange
     pages: int
+    window_pages: int = 0  # as in `Sizing`
+    state_slots: int = 0
     neighbours: tuple[str, ...] = ()  # addresses of shards that may have some of the tensors
     rank: int = 0
 
@@ -34,6 +36,8 @@ class ReleaseRequest(FencedRequest):
     keep: tuple[LayerRange, ...]
     beside: tuple[str, ...] = ()  # other revisions that are left alone
     pages: int
+    window_pages: int = 0  # as in `Sizing`
+    state_slots: int = 0
 
 
 class PullPagesRequest(FencedRequest):
@@ -41,7 +45,10 @@ class PullPagesRequest(FencedRequest):
 
     source_address: str
     layers: tuple[int, ...]
+    # Each layer takes the numbers of its own cache group.
     pages: tuple[int, ...]
+    window_pages: tuple[int, ...] = ()
+    state_slots: tuple[int, ...] = ()
 
 
 class ReadRowsRequest(Record):

@@ -1,13 +1,14 @@
 """Describes where a step's tokens are: in the batch, in their sequences and in the KV pool."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.protocol.plan import PAGE_TOKENS, pages_for
+from layerline.models.cache_spec import CacheGroup
+from layerline.protocol.plan import MAX_PENDING_TOKENS, PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 
 
@@ -20,6 +21,24 @@ class Batch:
     pages: NDArray[np.int32]  # every chunk's page table, one after another
     rows: int
     context: int  # the planned context length, which picks LongRoPE's factors
+    # Sliding-window layers use these in place of `pages`, entry for entry, unless it is None. Entries for
+    # pages that a window has left behind repeat the chunk's first live page, and no op may depend on them.
+    window_pages: NDArray[np.int32] | None = field(default=None, kw_only=True)
+    # For recurrent layers, each chunk has four columns: the slot to read, or -1 to start from zeros; the slot
+    # to write; how many pending tokens to apply first; and how many of its own last tokens stay pending.
+    states: NDArray[np.int32] | None = field(default=None, kw_only=True)
+    tokens: NDArray[np.int64] | None = field(
+        default=None, kw_only=True
+    )  # each row's id, if the step has them
+
+    def for_group(self, group: CacheGroup) -> "Batch":
+        """Returns the batch with that cache group's page tables as its `pages`."""
+        return self._windowed if group is CacheGroup.WINDOW and self.window_pages is not None else self
+
+    @cached_property
+    def _windowed(self) -> "Batch":
+        assert self.window_pages is not None
+        return Batch(self.chunks, self.window_pages, self.rows, self.context)
 
     @cached_property
     def positions(self) -> NDArray[np.int64]:
@@ -40,10 +59,13 @@ class Batch:
             if count:
                 table.append((len(rows), count, position + length - count, first_page))
                 rows += range(row + length - count, row + length)
-        return rows, replace(self, chunks=np.array(table, np.int32), rows=len(rows))
+        tokens = None if self.tokens is None else self.tokens[rows]
+        return rows, replace(
+            self, chunks=np.array(table, np.int32), rows=len(rows), states=None, tokens=tokens
+        )
 
 
-def batch_of(chunks: Sequence[SequenceChunk], context: int = 0) -> Batch:
+def batch_of(chunks: Sequence[SequenceChunk], context: int = 0, tokens: Sequence[int] = ()) -> Batch:
     """Builds the batch for a step's chunks. Raises ValueError if one has the wrong number of pages."""
     table: list[tuple[int, int, int, int]] = []
     pages: list[int] = []
@@ -55,4 +77,36 @@ def batch_of(chunks: Sequence[SequenceChunk], context: int = 0) -> Batch:
         table.append((rows, length, position, len(pages)))
         rows += length
         pages += own
-    return Batch(np.array(table, np.int32), np.array(pages, np.int32), rows, context)
+    if tokens and len(tokens) != rows:
+        raise ValueError(f"a step has {len(tokens)} tokens for {rows} rows")
+    return Batch(
+        np.array(table, np.int32),
+        np.array(pages, np.int32),
+        rows,
+        context,
+        window_pages=_window_pages(chunks) if chunks and chunks[0].window_pages else None,
+        states=np.array(list(map(_state_row, chunks)), np.int32)
+        if chunks and chunks[0].HasField("state")
+        else None,
+        tokens=np.array(tokens, np.int64) if tokens else None,
+    )
+
+
+def _window_pages(chunks: Sequence[SequenceChunk]) -> NDArray[np.int32]:
+    pages: list[int] = []
+    for chunk in chunks:
+        live = chunk.window_pages[:]
+        if not 0 < len(live) <= len(chunk.pages):
+            raise ValueError(f"a chunk has {len(live)} window pages beside {len(chunk.pages)} pages")
+        pages += live[:1] * (len(chunk.pages) - len(live)) + live
+    return np.array(pages, np.int32)
+
+
+def _state_row(chunk: SequenceChunk) -> tuple[int, int, int, int]:
+    slots, pending = chunk.state, len(chunk.draft_tokens)
+    applied = chunk.position - slots.position
+    if not (chunk.HasField("state") and 0 <= applied <= MAX_PENDING_TOKENS):
+        raise ValueError(f"a chunk at position {chunk.position} has no recurrent state to go on from")
+    if pending > min(MAX_PENDING_TOKENS, chunk.length - 1):
+        raise ValueError(f"a chunk of {chunk.length} tokens would leave {pending} pending")
+    return slots.source if chunk.position else -1, slots.target, applied, pending

@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.models.features import Activation, ExpertRouting, KvShape
+from layerline.models.features import Activation, ExpertRouting, Gating, KvShape, StateShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 MatrixT = TypeVar("MatrixT")
@@ -78,7 +79,7 @@ class Attention:
     """The settings of one layer's attention.
 
     A row of the ops' `qkv` holds the query heads, the key heads and, unless the cache is latent, the value
-    heads.
+    heads. A layer that reads another's cache has only the queries. `qkv` may be some of wider rows' columns.
     """
 
     heads: int
@@ -96,13 +97,37 @@ class Attention:
 
 
 @dataclass(frozen=True, eq=False)
+class Recurrence:
+    """The settings and small weights of one layer's recurrence.
+
+    For each token, a causal convolution and SiLU turn its channels into queries, keys and values, which
+    Mamba-2 has in the reverse order. With step = softplus(decay + decay_bias), each head's state S, which is
+    [key, value], is first multiplied by exp(step * decay_rate). Then:
+
+    - The delta rules make query and key unit vectors, as x / sqrt(sum(x * x) + epsilon), and add
+      outer(key, sigmoid(beta) * (value - key @ S)) to S. The result is query @ S / sqrt(key_size).
+    - Mamba-2 adds outer(key, step * value) to S. The result is query @ S + skip * value.
+    """
+
+    shape: StateShape
+    conv: Tensor  # [tap, channel], with the oldest token's tap first
+    conv_bias: Tensor | None
+    decay_bias: Tensor  # `decay_width` values
+    decay_rate: Tensor  # a negative value for each head
+    skip: Tensor | None = None  # Mamba-2's D, a value for each head
+    epsilon: float = 1e-6
+    # If this is set, head h has key head h % key_heads. Otherwise neighbouring heads share a key head.
+    tiled: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class FeedForward(Generic[MatrixT]):
-    """A gated MLP, which computes down(activation(gate(x), up(x))).
+    """An MLP, which computes down(activation(gate(x), up(x))). Only `RELU_SQUARED` has no gate.
 
     For a mixture of experts, each matrix and bias holds those of all the experts, one after another.
     """
 
-    gate: Linear[MatrixT]
+    gate: Linear[MatrixT] | None
     up: Linear[MatrixT]
     down: Linear[MatrixT]
     activation: Activation
@@ -111,8 +136,8 @@ class FeedForward(Generic[MatrixT]):
 class LayerRequirements(NamedTuple):
     """What a layer will ask of the ops, beyond its matrices."""
 
-    cache: LayerCache
-    attention: Attention
+    cache: LayerCache | StateCache | None
+    attention: Attention | Recurrence | None
     routing: ExpertRouting | None
     wire_type: WireType
 
@@ -128,7 +153,7 @@ class Backend(Protocol[MatrixT]):
     """The fused ops for one kind of device. `MatrixT` is the backend's type for a loaded matrix.
 
     Activations are contiguous float32, with a row for each token. An op's result is valid only until the next
-    call of that op.
+    call of that op. An op that takes a cache finds its pages or slots in the batch by the cache's group.
     """
 
     name: BackendName
@@ -155,14 +180,23 @@ class Backend(Protocol[MatrixT]):
     def embed(self, table: MatrixT, tokens: Tokens, scale: float = 1.0) -> Tensor:
         """Returns each token's row of `table`, times `scale`."""
 
+    def embed_batch(self, table: MatrixT, batch: Batch, scale: float = 1.0) -> Tensor:
+        """Returns what `embed` would for `batch.tokens`. A recording reads those at each replay."""
+
+    def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
+        """Returns 1 + slope * log(1 + position // period) for each token, as one column."""
+
     def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
         """Returns RoPE's cosine and sine for each token and frequency, interleaved and times `magnitude`.
 
         The result stays valid across calls with other frequencies.
         """
 
-    def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[MatrixT]]) -> Tensor:
-        """Normalises `x`, and returns its products with all of `linears` side by side."""
+    def project(self, x: Tensor, norm: Norm | None, linears: Sequence[Linear[MatrixT]]) -> Tensor:
+        """Normalises `x` if there is a `norm`, and returns its products with all of `linears` side by side.
+
+        `x` may be some of wider rows' columns, even of this op's last result if that had another width.
+        """
 
     def project_heads(self, x: Tensor, stack: MatrixT) -> Tensor:
         """Multiplies each head of `x`, which is [token, head, dimension], by its own matrix of `stack`.
@@ -176,27 +210,53 @@ class Backend(Protocol[MatrixT]):
         """Adds the product, normalised if there is a `post_norm`, to `residual`."""
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        cache: LayerCache | None,
+        batch: Batch,
+        attention: Attention,
     ) -> None:
-        """Normalises and rotates queries and keys in place, and writes keys and values to their pages."""
+        """Normalises and rotates queries and keys in place, and writes keys and values to their pages.
+
+        Without `cos_sin` nothing rotates. Without `cache` there are only queries, and nothing is written.
+        """
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         """Returns the causal attention of the queries in `qkv` over the cache."""
 
+    def recur(
+        self,
+        channels: Tensor,
+        decay: Tensor,
+        beta: Tensor | None,
+        cache: StateCache,
+        batch: Batch,
+        recurrence: Recurrence,
+    ) -> Tensor:
+        """Runs each chunk's tokens through its recurrent state, and returns the heads' results side by side.
+
+        The three inputs may be some of wider rows' columns. `Batch.states` says which slots are read and
+        written, and `StateShape` what they hold. No chunk writes a slot that another of the batch uses.
+        """
+
     def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[MatrixT]) -> Tensor:
         """Normalises `x`, and runs `mlp` as far as the input of its `down` projection."""
 
-    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Returns each token's experts, as int32 and best first, and their weights.
 
-        `bias` affects which experts are chosen, but not their weights.
+        `bias` affects which experts are chosen, but not their weights. `scales` has a last factor for each
+        expert's weight.
         """
 
     def add_experts(
         self,
         residual: Tensor,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         experts: FeedForward[MatrixT],
         chosen: Tensor,
         weights: Tensor,
@@ -214,6 +274,24 @@ class Backend(Protocol[MatrixT]):
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         """Copies between two [token, head, dimension] views, whose last axis must be contiguous."""
+
+    def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        """Normalises each head of `x` into `out`, which may be `x`. Both are views as for `copy`.
+
+        The norm has weights for one head, which all share, or for all heads.
+        """
+
+    def multiply(self, x: Tensor, factors: Tensor, gating: Gating = Gating.IDENTITY) -> None:
+        """Multiplies `x` in place by gating(factors). Both are views as for `copy`.
+
+        Along any axis on which `factors` has size 1 or stride 0, the same factor serves all of `x`.
+        """
+
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        """Adds `addend` to `x` in place. Both are views as for `copy`."""
+
+    def zero(self, x: Tensor) -> None:
+        """Fills contiguous rows with zeros."""
 
     def encode(self, x: Tensor, kind: WireType) -> Tensor:
         """Encodes each row as `layerline.protocol.wire_types` describes. `kind` must not be f32."""

@@ -6,6 +6,7 @@ import torch
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
+from layerline.models.cache_spec import CacheGroup
 from layerline.models.features import KvShape
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.protocol.model_location import ModelOptions
@@ -22,8 +23,15 @@ _SCALE_BYTES = 2
 class LayerCache:
     """One layer's KV pages, as a tensor of bytes with the shape [page, head, keys and then values]."""
 
-    def __init__(self, shape: KvShape, options: ModelOptions, pages: int, device: torch.device) -> None:
-        self.shape = shape
+    def __init__(
+        self,
+        shape: KvShape,
+        options: ModelOptions,
+        pages: int,
+        device: torch.device,
+        group: CacheGroup = CacheGroup.FULL,
+    ) -> None:
+        self.shape, self.group = shape, group
         self.key_type, self.value_type = kv_tensor_type(options.key_type), kv_tensor_type(options.value_type)
         self.key_bytes = PAGE_TOKENS * kv_row_bytes(options.key_type, shape.key_size)
         value_bytes = 0 if shape.latent else PAGE_TOKENS * kv_row_bytes(options.value_type, shape.value_size)
@@ -53,7 +61,7 @@ class LayerCache:
 
         A latent cache takes no values.
         """
-        pages = torch.from_numpy(batch.row_pages).to(keys.device)
+        pages = torch.from_numpy(batch.for_group(self.group).row_pages).to(keys.device)
         slots = torch.from_numpy(batch.positions % PAGE_TOKENS).to(keys.device)
         self._keys.store(pages, slots, keys)
         if self._values:

@@ -237,6 +237,40 @@ class KvRows(_message.Message):
 Global___KvRows: _TypeAlias = KvRows  # noqa: Y015
 
 @_typing.final
+class StateSlots(_message.Message):
+    """Where a chunk finds and leaves its recurrent state, which cannot be cut back to an earlier token.
+
+    `target` gets the state after the chunk's last token that is no draft token, and keeps the draft tokens' inputs
+    as pending. A later chunk may start at any position up to their end, and first applies those that it needs.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    source: _builtins.int
+    """not read by a chunk at position 0"""
+    target: _builtins.int
+    """if it is not `source`, that stays as it was, as a checkpoint"""
+    position: _builtins.int
+    """how many tokens the state in `source` covers, without the pending ones"""
+    def __init__(
+        self,
+        *,
+        source: _builtins.int = ...,
+        target: _builtins.int = ...,
+        position: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["position", b"position", "source", b"source", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateSlots: _TypeAlias = StateSlots  # noqa: Y015
+
+@_typing.final
 class SequenceChunk(_message.Message):
     """Consecutive tokens of one sequence: a part of a prompt, or one generated token and any draft tokens after it."""
 
@@ -252,6 +286,8 @@ class SequenceChunk(_message.Message):
     SEEN_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
     SCORING_FIELD_NUMBER: _builtins.int
+    WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     length: _builtins.int
     error: _builtins.str
@@ -280,6 +316,14 @@ class SequenceChunk(_message.Message):
 
     @_builtins.property
     def scoring(self) -> Global___Scoring: ...
+    @_builtins.property
+    def window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If sliding windows have their own pool, these stand for as many of the last of `pages` in those layers."""
+
+    @_builtins.property
+    def state(self) -> Global___StateSlots:
+        """for a model with recurrent layers"""
+
     def __init__(
         self,
         *,
@@ -293,10 +337,12 @@ class SequenceChunk(_message.Message):
         seen: Global___Seen | None = ...,
         masks: _abc.Iterable[_builtins.bytes] | None = ...,
         scoring: Global___Scoring | None = ...,
+        window_pages: _abc.Iterable[_builtins.int] | None = ...,
+        state: Global___StateSlots | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "draft", b"draft", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "_state", b"_state", "draft", b"draft", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "draft", b"draft", "draft_tokens", b"draft_tokens", "error", b"error", "length", b"length", "masks", b"masks", "pages", b"pages", "position", b"position", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "_state", b"_state", "draft", b"draft", "draft_tokens", b"draft_tokens", "error", b"error", "length", b"length", "masks", b"masks", "pages", b"pages", "position", b"position", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen", "state", b"state", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__draft: _TypeAlias = _typing.Literal["draft"]  # noqa: Y015
     _WhichOneofArgType__draft: _TypeAlias = _typing.Literal["_draft", b"_draft"]  # noqa: Y015
@@ -306,6 +352,8 @@ class SequenceChunk(_message.Message):
     _WhichOneofArgType__scoring: _TypeAlias = _typing.Literal["_scoring", b"_scoring"]  # noqa: Y015
     _WhichOneofReturnType__seen: _TypeAlias = _typing.Literal["seen"]  # noqa: Y015
     _WhichOneofArgType__seen: _TypeAlias = _typing.Literal["_seen", b"_seen"]  # noqa: Y015
+    _WhichOneofReturnType__state: _TypeAlias = _typing.Literal["state"]  # noqa: Y015
+    _WhichOneofArgType__state: _TypeAlias = _typing.Literal["_state", b"_state"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__draft) -> _WhichOneofReturnType__draft | None: ...
     @_typing.overload
@@ -314,6 +362,8 @@ class SequenceChunk(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__scoring) -> _WhichOneofReturnType__scoring | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seen) -> _WhichOneofReturnType__seen | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__state) -> _WhichOneofReturnType__state | None: ...
 
 Global___SequenceChunk: _TypeAlias = SequenceChunk  # noqa: Y015
 
@@ -373,6 +423,46 @@ class Step(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class MovedWindowPagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class MovedStateSlotsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EPOCH_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
@@ -386,6 +476,10 @@ class Step(_message.Message):
     STAGE_SECONDS_FIELD_NUMBER: _builtins.int
     MOVED_PAGES_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    FREE_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    FREE_STATE_SLOTS_FIELD_NUMBER: _builtins.int
+    MOVED_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    MOVED_STATE_SLOTS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     id: _builtins.int
     activations: _builtins.bytes
@@ -400,7 +494,7 @@ class Step(_message.Message):
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceChunk]: ...
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """into the first stage"""
+        """into the first stage, and on to the others if any needs them"""
 
     @_builtins.property
     def free_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -422,6 +516,16 @@ class Step(_message.Message):
     def rows(self) -> Global___KvRows:
         """imported; the stage with that layer stores them"""
 
+    @_builtins.property
+    def free_window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These are as `free_pages` and `moved_pages`, for the other cache groups."""
+
+    @_builtins.property
+    def free_state_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def moved_window_pages(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
+    @_builtins.property
+    def moved_state_slots(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
     def __init__(
         self,
         *,
@@ -438,10 +542,14 @@ class Step(_message.Message):
         stage_seconds: _abc.Iterable[_builtins.float] | None = ...,
         moved_pages: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         rows: Global___KvRows | None = ...,
+        free_window_pages: _abc.Iterable[_builtins.int] | None = ...,
+        free_state_slots: _abc.Iterable[_builtins.int] | None = ...,
+        moved_window_pages: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        moved_state_slots: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rows", b"_rows", "rows", b"rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rows", b"_rows", "activations", b"activations", "chunks", b"chunks", "context", b"context", "epoch", b"epoch", "free_pages", b"free_pages", "id", b"id", "layer_seconds", b"layer_seconds", "moved_pages", b"moved_pages", "next_layer", b"next_layer", "rows", b"rows", "stage_seconds", b"stage_seconds", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rows", b"_rows", "activations", b"activations", "chunks", b"chunks", "context", b"context", "epoch", b"epoch", "free_pages", b"free_pages", "free_state_slots", b"free_state_slots", "free_window_pages", b"free_window_pages", "id", b"id", "layer_seconds", b"layer_seconds", "moved_pages", b"moved_pages", "moved_state_slots", b"moved_state_slots", "moved_window_pages", b"moved_window_pages", "next_layer", b"next_layer", "rows", b"rows", "stage_seconds", b"stage_seconds", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rows: _TypeAlias = _typing.Literal["rows"]  # noqa: Y015
     _WhichOneofArgType__rows: _TypeAlias = _typing.Literal["_rows", b"_rows"]  # noqa: Y015

@@ -1,7 +1,7 @@
 """The ops in plain torch. The fast kernels are checked against them, and other GPUs run on them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from layerline.models.features import Activation, ExpertRouting
+from layerline.models.features import Activation, ExpertRouting, Gating
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
-from layerline.protocol.plan import pages_for
+from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.shard_state import BackendName
 from layerline.protocol.wire_types import Q8_VALUES
 from layerline_shard.backends.batch import Batch
@@ -29,15 +29,24 @@ from layerline_shard.backends.interface import (
     PassOutput,
     RecordablePass,
     RecordedPass,
+    Recurrence,
     Tokens,
 )
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.quantization.dequantize import dequantize
 from layerline_shard.backends.quantization.quantize import quantize, widened
+from layerline_shard.backends.reference.recurrence import recur
+from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 # At most this many weights or attention scores exist as float32 at a time, which the planner allows for.
 _CHUNK_VALUES = 1 << 23
+_GATINGS: dict[Gating, Callable[[Tensor], Tensor]] = {
+    Gating.IDENTITY: lambda x: x,
+    Gating.SIGMOID: torch.sigmoid,
+    Gating.SILU: functional.silu,
+    Gating.GELU: lambda x: functional.gelu(x, approximate="tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -103,13 +112,22 @@ class ReferenceBackend:
             raise ValueError("a token is outside the vocabulary")
         return dequantize(table.rows[torch.as_tensor(tokens, device=self.device)], table.info.type) * scale
 
+    def embed_batch(self, table: QuantizedMatrix, batch: Batch, scale: float = 1.0) -> Tensor:
+        if batch.tokens is None:
+            raise ValueError("a step lacks the token ids that these layers need")
+        return self.embed(table, batch.tokens, scale)
+
+    def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
+        scales = 1 + slope * np.log1p(batch.positions // period)
+        return torch.from_numpy(scales[:, None]).float().to(self.device)
+
     def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
         angles = torch.from_numpy(np.outer(batch.positions, frequencies))
         cos_sin = magnitude * torch.stack([angles.cos(), angles.sin()], dim=-1)
         return cos_sin.flatten(1).float().to(self.device)
 
-    def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[QuantizedMatrix]]) -> Tensor:
-        normed = _normalize(x, norm)
+    def project(self, x: Tensor, norm: Norm | None, linears: Sequence[Linear[QuantizedMatrix]]) -> Tensor:
+        normed = _normalize(x, norm) if norm else x
         return torch.cat([_apply(linear, normed) for linear in linears], dim=1)
 
     def project_heads(self, x: Tensor, stack: QuantizedMatrix) -> Tensor:
@@ -122,44 +140,59 @@ class ReferenceBackend:
         residual += _normalize(product, post_norm) if post_norm else product
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        cache: LayerCache | None,
+        batch: Batch,
+        attention: Attention,
     ) -> None:
-        queries, keys, values = _split_heads(qkv, attention)
-        cos, sin = cos_sin[:, None, 0::2], cos_sin[:, None, 1::2]
-        for heads, norm in ((queries, attention.query_norm), (keys, attention.key_norm)):
-            if norm:
-                normed = heads[..., : len(norm.weight)]
-                normed.copy_(_normalize(normed, norm))
-            rotated = heads.narrow(-1, attention.rotate_from, cos_sin.shape[1])
-            x, y = (
-                rotated.chunk(2, -1) if attention.rotate_halves else (rotated[..., 0::2], rotated[..., 1::2])
-            )
-            x[:], y[:] = x * cos - y * sin, x * sin + y * cos
-        cache.store(batch, keys, None if attention.kv.latent else values)
+        _normalize_and_rotate(_queries(qkv, attention), attention.query_norm, cos_sin, attention)
+        if cache is not None:
+            keys, values = _keys_and_values(qkv, attention)
+            _normalize_and_rotate(keys, attention.key_norm, cos_sin, attention)
+            cache.store(batch, keys, values)
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
-        queries = _split_heads(qkv, attention)[0].unflatten(1, (attention.kv.heads, -1))
-        results = []
+        queries = _queries(qkv, attention).unflatten(1, (attention.kv.heads, -1))
+        batch, results = batch.for_group(cache.group), []
         for row, length, position, first_page in batch.chunks.tolist():
             end = position + length
-            pages = torch.from_numpy(batch.pages[first_page : first_page + pages_for(end)]).to(self.device)
-            keys, values = (part[:end] for part in cache.load(pages))
-            seen_at = torch.arange(end, device=self.device)
+            start = max(0, position + 1 - attention.window) if attention.window else 0
+            table = batch.pages[first_page + start // PAGE_TOKENS : first_page + pages_for(end)]
+            loaded = cache.load(torch.from_numpy(table).to(self.device))
+            keys, values = (part[start % PAGE_TOKENS :][: end - start] for part in loaded)
+            seen_at = torch.arange(start, end, device=self.device)
             chunk = max(1, _CHUNK_VALUES // (end * attention.heads))
             for some, at in zip(
-                queries[row : row + length].split(chunk), seen_at[position:].split(chunk), strict=True
+                queries[row : row + length].split(chunk), seen_at[-length:].split(chunk), strict=True
             ):
                 weights = _attention_weights(
                     torch.einsum("qhgd,khd->hgqk", some, keys), at[:, None] - seen_at, attention
                 )
                 results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
-            del keys, values  # the workspace has room for one sequence's
+            del loaded, keys, values  # the workspace has room for one sequence's
         return torch.cat(results)
+
+    def recur(
+        self,
+        channels: Tensor,
+        decay: Tensor,
+        beta: Tensor | None,
+        cache: StateCache,
+        batch: Batch,
+        recurrence: Recurrence,
+    ) -> Tensor:
+        return recur(
+            torch.cat([channels, decay, *([] if beta is None else [beta])], 1), cache, batch, recurrence
+        )
 
     def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[QuantizedMatrix]) -> Tensor:
         return _gate(mlp, _normalize(x, norm))
 
-    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
         merits = scores if bias is None else scores + bias
         if routing.groups > 1:
@@ -171,18 +204,19 @@ class ReferenceBackend:
         weights = scores.gather(1, chosen)
         if routing.normalize:
             weights /= weights.sum(-1, keepdim=True) + 1e-20
-        return chosen.int(), weights * routing.scale
+        weights *= routing.scale
+        return chosen.int(), weights if scales is None else weights * scales[chosen]
 
     def add_experts(
         self,
         residual: Tensor,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         experts: FeedForward[QuantizedMatrix],
         chosen: Tensor,
         weights: Tensor,
     ) -> None:
-        normed = _normalize(x, norm)
+        normed = _normalize(x, norm) if norm else x.clone()
         for expert in chosen.unique().tolist():
             tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
             outputs = _apply(experts.down, _gate(experts, normed[tokens], expert), expert)
@@ -196,6 +230,18 @@ class ReferenceBackend:
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         target.copy_(source)
+
+    def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        out.copy_(functional.rms_norm(x, x.shape[2:], None, norm.epsilon) * norm.weight.view(-1, x.shape[2]))
+
+    def multiply(self, x: Tensor, factors: Tensor, gating: Gating = Gating.IDENTITY) -> None:
+        x.mul_(_GATINGS[gating](factors))
+
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        x.add_(addend)
+
+    def zero(self, x: Tensor) -> None:
+        x.zero_()
 
     def encode(self, x: Tensor, kind: WireType) -> Tensor:
         if kind == "f16":
@@ -228,7 +274,8 @@ def _apply(linear: Linear[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor
 
 
 def _gate(mlp: FeedForward[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor:
-    gate, up = _apply(mlp.gate, x, index), _apply(mlp.up, x, index)
+    up = _apply(mlp.up, x, index)
+    gate = _apply(mlp.gate, x, index) if mlp.gate else up
     match mlp.activation:
         case Activation.SILU:
             return functional.silu(gate).mul_(up)
@@ -237,16 +284,34 @@ def _gate(mlp: FeedForward[QuantizedMatrix], x: Tensor, index: int = 0) -> Tenso
         case Activation.CLAMPED:
             gate.clamp_(max=7)
             return (1.702 * gate).sigmoid_().mul_(gate).mul_(up.clamp_(-7, 7).add_(1))
+        case Activation.RELU_SQUARED:
+            return up.relu_().square_()
 
 
-def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns views of the queries, keys and values, each as [token, head, dimension]."""
+def _queries(qkv: Tensor, attention: Attention) -> Tensor:
+    """Returns a view of the queries, as [token, head, dimension]."""
+    return qkv[:, : attention.heads * attention.kv.key_size].unflatten(1, (attention.heads, -1))
+
+
+def _keys_and_values(qkv: Tensor, attention: Attention) -> tuple[Tensor, Tensor | None]:
+    """Returns views like that of the queries. A latent cache has no values."""
     kv = attention.kv
     first_key, first_value = attention.heads * kv.key_size, (attention.heads + kv.heads) * kv.key_size
-    queries, keys, values = qkv.tensor_split((first_key, first_value), dim=1)
-    keys = keys.unflatten(1, (kv.heads, -1))
-    values = keys[..., : kv.value_size] if kv.latent else values.unflatten(1, (kv.heads, -1))
-    return queries.unflatten(1, (attention.heads, -1)), keys, values
+    _, keys, values = qkv.tensor_split((first_key, first_value), dim=1)
+    return keys.unflatten(1, (kv.heads, -1)), None if kv.latent else values.unflatten(1, (kv.heads, -1))
+
+
+def _normalize_and_rotate(
+    heads: Tensor, norm: Norm | None, cos_sin: Tensor | None, attention: Attention
+) -> None:
+    if norm:
+        normed = heads[..., : len(norm.weight)]
+        normed.copy_(_normalize(normed, norm))
+    if cos_sin is not None:
+        cos, sin = cos_sin[:, None, 0::2], cos_sin[:, None, 1::2]
+        rotated = heads.narrow(-1, attention.rotate_from, cos_sin.shape[1])
+        x, y = rotated.chunk(2, -1) if attention.rotate_halves else (rotated[..., 0::2], rotated[..., 1::2])
+        x[:], y[:] = x * cos - y * sin, x * sin + y * cos
 
 
 def _attention_weights(scores: Tensor, distances: Tensor, attention: Attention) -> Tensor:
