@@ -1,4 +1,4 @@
-"""Builds GGUF's two kinds of tokenizer, byte-level BPE and SentencePiece, for the `tokenizers` library."""
+"""Builds GGUF's tokenizers, byte-level BPE and SentencePiece, for the `tokenizers` library."""
 
 import itertools
 import logging
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from gguf.constants import TokenType
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
+from layerline.convert.tokenizer.byte_level import spell_bytes
 from layerline.convert.tokenizer.pretokenizers import PRE_TOKENIZERS
 from layerline.convert.tokenizer.tokenizer_json import SPACE_MARK
 from layerline.errors import LayerlineError
@@ -19,9 +20,6 @@ _log = logging.getLogger(__name__)
 _LONGEST_PIECE = 512  # This is SentencePiece's own limit.
 _MAX_MERGES = 1 << 22
 _REMEDY = "supply the model's tokenizer.json"
-# A byte-level token shows a byte that Latin-1 cannot print as the next unused character from U+0100.
-_UNPRINTABLE = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
-_SHOWN_TO_BYTE = dict(enumerate(_UNPRINTABLE, start=0x100))
 # The ids of these tokens identify a family's vocabulary, and fine-tunes leave them alone.
 _LANDMARKS = {
     "llama-bpe": {128000: "<|begin_of_text|>"},
@@ -48,23 +46,15 @@ class TokenizerParts:
 
 def build_parts(vocabulary: Vocabulary) -> TokenizerParts:
     """Builds the parts for a GGUF's vocabulary. Raises `UnsupportedModel` or `InvalidModel`."""
-    if vocabulary.kind == "llama":
+    if vocabulary.kind in ("llama", "gemma4"):
         return _sentencepiece(vocabulary)
     if vocabulary.kind == "gpt2":
         return _byte_level(vocabulary)
     raise LayerlineError(
         "UnsupportedModel",
-        f"tokenizer {vocabulary.kind!r:.80} is not supported, only 'llama' (SentencePiece) "
+        f"tokenizer {vocabulary.kind!r:.80} is not supported, only 'llama' and 'gemma4' (SentencePiece) "
         f"and 'gpt2' (byte-level): {_REMEDY}",
     )
-
-
-def spell_bytes(token: str) -> bytes:
-    """Returns the bytes that a token of a byte-level vocabulary stands for."""
-    try:
-        return token.translate(_SHOWN_TO_BYTE).encode("latin-1")
-    except UnicodeEncodeError:  # The token was added as plain text, and is not marked so.
-        return token.encode()
 
 
 def spell_pieces(token: str) -> bytes:
@@ -83,20 +73,11 @@ def _byte_level(vocabulary: Vocabulary) -> TokenizerParts:
             "UnsupportedModel",
             f"pre-tokenizer {vocabulary.pre!r:.80} is not supported, only {known}: {_REMEDY}",
         )
-    if not vocabulary.merges:
-        raise damaged("merges", "a byte-level vocabulary needs them")
     ids = _ids(vocabulary)
-    merges = []
-    for merge in vocabulary.merges:
-        left, _, right = merge.partition(" ")
-        if not (left in ids and right in ids and left + right in ids):
-            raise damaged("merges", f"{merge!r:.80} does not join two tokens into a third")
-        # The pairs use the vocabulary's own strings, so that they take no second copy of them.
-        merges.append((vocabulary.tokens[ids[left]], vocabulary.tokens[ids[right]]))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.linear_patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     return TokenizerParts(
-        models.BPE(ids, merges, ignore_merges=words.keeps_known_words),
+        models.BPE(ids, _listed_merges(vocabulary, ids), ignore_merges=words.keeps_known_words),
         None,
         pre_tokenizers.Sequence([*splits, to_bytes]),
         spell_bytes,
@@ -118,12 +99,14 @@ def _inferred_pre_tokenizer(tokens: list[str]) -> tuple[str, str]:
 
 def _sentencepiece(vocabulary: Vocabulary) -> TokenizerParts:
     ids = _ids(vocabulary)
-    unknown = vocabulary.tokens[vocabulary.roles["unk_token"]]
+    unknown = vocabulary.tokens[vocabulary.roles["unk_token"]] if "unk_token" in vocabulary.roles else None
+    # Gemma 4 is published as a list of merges, and its scores are all the same.
+    merges = (_listed_merges if vocabulary.kind == "gemma4" else _merges_by_score)(vocabulary, ids)
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE_MARK)]
     if vocabulary.adds_space_prefix:
         steps.append(normalizers.Prepend(SPACE_MARK))
     return TokenizerParts(
-        models.BPE(ids, _merges_by_score(vocabulary, ids), unk_token=unknown, byte_fallback=True),
+        models.BPE(ids, merges, unk_token=unknown, byte_fallback=True),
         normalizers.Sequence(steps),
         None,
         spell_pieces,
@@ -133,6 +116,19 @@ def _sentencepiece(vocabulary: Vocabulary) -> TokenizerParts:
 
 def _ids(vocabulary: Vocabulary) -> dict[str, int]:
     return {token: token_id for token_id, token in enumerate(vocabulary.tokens)}
+
+
+def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    if not vocabulary.merges:
+        raise damaged("merges", "this kind of vocabulary needs them")
+    merges = []
+    for merge in vocabulary.merges:
+        left, _, right = merge.partition(" ")
+        if not (left in ids and right in ids and left + right in ids):
+            raise damaged("merges", f"{merge!r:.80} does not join two tokens into a third")
+        # The pairs use the vocabulary's own strings, so that they take no second copy of them.
+        merges.append((vocabulary.tokens[ids[left]], vocabulary.tokens[ids[right]]))
+    return merges
 
 
 def _merges_by_score(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:

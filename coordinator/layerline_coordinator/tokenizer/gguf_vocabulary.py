@@ -18,7 +18,9 @@ ADDED_TYPES = (*CONTROL_TYPES, TokenType.USER_DEFINED)
 # as text.
 _ENDS = frozenset(
     {
+        "[e~[",
         "<end_of_turn>",
+        "<turn|>",
         "<|EOT|>",
         "<|end_of_text|>",
         "<|end_of_turn|>",
@@ -27,11 +29,15 @@ _ENDS = frozenset(
         "<|eom_id|>",
         "<|eot_id|>",
         "<|im_end|>",
+        "<|tool_response>",
         "<\uff5cend\u2581of\u2581sentence\uff5c>",
     }
 )
 # These are text in some vocabularies.
-_ENDS_IF_CONTROL = frozenset({"</s>", "<eos>", "<EOT>", "\u2581<EOT>"})
+_ENDS_IF_CONTROL = frozenset({"</s>", "<eos>", "<EOT>", "\u2581<EOT>", "[EOS]", "[EOT]", "<|eot|>"})
+# GLM ends its turn by starting the next. Other models have these tokens too, but not `_GLM_START`.
+_GLM_ENDS = frozenset({"<|user|>", "<|observation|>"})
+_GLM_START = "[gMASK]"
 # A model that fills in the middle goes on to the next file with one of these.
 _INFILL_ENDS = frozenset(
     {"<|fim_pad|>", "<|fim_repo|>", "<|repo_name|>", "<|file_sep|>", "<|file_separator|>"}
@@ -84,6 +90,7 @@ class Vocabulary:
         """The tokens that end a completion: those that are declared, and those that are known by name."""
         harmony = self._is_harmony
         ends = _ENDS | _ENDS_IF_CONTROL | (_HARMONY_ENDS if harmony else set())
+        ends |= _GLM_ENDS if _GLM_START in self.tokens else set()
         found = {
             i for i, token in enumerate(self.tokens) if token in ends and self.types[i] == TokenType.CONTROL
         }
@@ -168,9 +175,10 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
             role: token for role, token in roles.items() if token is not None and 0 <= token < len(tokens)
         },
         declared_ends=frozenset(token for token in ends if token is not None),
-        adds_bos=keys.add_bos_token,
+        # The first files of Gemma 4 say no, and the model writes nonsense without it.
+        adds_bos=keys.model == "gemma4" or keys.add_bos_token,
         adds_eos=keys.add_eos_token,
-        adds_space_prefix=keys.model == "llama" and _adds_space_prefix(keys),
+        adds_space_prefix=_adds_space_prefix(keys),
         matching=matching,
     )
 
@@ -191,6 +199,8 @@ def is_phi3(metadata: Mapping[str, Any]) -> bool:
 
 def _adds_space_prefix(keys: _Keys) -> bool:
     """Returns the key's value, or else True but for Gemma, whose files from Google leave the key out."""
+    if keys.model != "llama":
+        return keys.model == "gemma4" and bool(keys.add_space_prefix)
     return _GEMMA_TURN not in keys.tokens if keys.add_space_prefix is None else keys.add_space_prefix
 
 

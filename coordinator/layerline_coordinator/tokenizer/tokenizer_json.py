@@ -10,10 +10,11 @@ from typing import Any
 import tokenizers
 from gguf.constants import TokenType
 
+from layerline.convert.tokenizer.byte_level import spell_bytes
 from layerline.convert.tokenizer.tokenizer_json import BYTE_TOKEN
 from layerline.errors import LayerlineError
 from layerline.models.gguf_header import MAX_VOCABULARY_ITEMS
-from layerline_coordinator.tokenizer.bpe_models import TokenizerParts, spell_bytes, spell_pieces
+from layerline_coordinator.tokenizer.bpe_models import TokenizerParts, spell_pieces
 from layerline_coordinator.tokenizer.gguf_vocabulary import (
     ADDED_TYPES,
     Vocabulary,

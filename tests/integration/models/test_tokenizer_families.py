@@ -1,5 +1,6 @@
 """Each family's way of reading text, on a small vocabulary that shows a cut in the wrong place."""
 
+import base64
 import functools
 import json
 import random
@@ -7,12 +8,14 @@ from types import SimpleNamespace
 
 import gguf
 import pytest
+import tiktoken
 import tokenizers
 import transformers
 from gguf import TokenType
 from tokenizers import pre_tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from layerline.convert.tokenizer.byte_level import spell_bytes
 from layerline.convert.tokenizer.pretokenizers import DIGITS, PRE_TOKENIZERS
 from layerline.convert.tokenizer.vocabulary import add_vocabulary
 from layerline.errors import LayerlineError
@@ -33,16 +36,22 @@ def unsplit():
 
 def assert_agrees_with_llama_cpp(path, text=MIXED):
     keys = metadata_of(path)
-    if keys.get("tokenizer.ggml.pre") in ("tekken", "gpt-4o"):
+    if keys.get("tokenizer.ggml.pre") in ("tekken", "gpt-4o", "llama4", "minimax-m2"):
         # llama.cpp knows the case of ASCII letters only. We follow the publishers' patterns.
         text = text.replace("привет", "privet").replace("ï", "i")
     if keys.get("tokenizer.ggml.pre") in ("deepseek-coder", "deepseek-llm"):
         # And it takes any space for an ASCII one, even where a pattern lists it among Asian characters.
         text = text.replace("\u3000", " ")
+    if keys["tokenizer.ggml.model"] == "gemma4":
+        # It cuts at line breaks, which no token of the real vocabulary joins to other text.
+        text = text.replace("\n", "\t")
+    if keys.get("tokenizer.ggml.pre") == "kimi-k2":
+        text = text.lower()  # It cuts Kimi's words at no capital.
     assert Tokenizer(keys).encode(text, add_special=True, parse_special=True) == llama_cpp_ids(path, text)
 
 
-@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+# llama.cpp reads `pixtral` as Llama 3, which its publisher does not, and the judge's build lacks `glm5`.
+@pytest.mark.parametrize("pre", [pre for pre in PRE_TOKENIZERS if pre not in ("pixtral", "glm5")])
 def test_each_pre_tokenizer_cuts_as_in_llama_cpp(pre, tmp_path):
     ids, merges = unsplit()["vocab"], unsplit()["merges"]
     types = {t: TokenType.CONTROL if t in RESERVED else TokenType.NORMAL for t in sorted(ids, key=ids.get)}
@@ -88,16 +97,19 @@ def patterns_of(name):
 NAMED = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<|im_end|>"}
 
 
-def gemma():
+def gemma(*special):
     model = vocabularies.trained(pre_tokenizers.Metaspace(), [*RESERVED, *BYTES, "▁▁"])
     model["merges"].insert(0, ("▁", "▁"))
     tokenizer = transformers.GemmaTokenizer(**model, **NAMED, add_bos_token=True)
     tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("\n\n", "▁▁", "<b>")])
+    tokenizer.add_tokens(list(special), special_tokens=True)
     return tokenizer
 
 
 FAMILIES = {
     "Gemma": ("default", gemma),
+    "Gemma 4": (None, lambda: gemma("<|turn>")),
+    "Qwen 3.5": ("qwen35", lambda: transformers.Qwen3_5Tokenizer(**unsplit(), **NAMED)),
     "Qwen": ("qwen2", lambda: transformers.Qwen2Tokenizer(**unsplit(), **NAMED)),
     "Phi-4": (
         "dbrx",
@@ -126,7 +138,7 @@ def test_a_converted_or_supplied_tokenizer_reads_as_the_original(family, tmp_pat
     original.save_pretrained(tmp_path)
     path = convert_vocabulary(tmp_path)
     keys = metadata_of(path)
-    assert keys["tokenizer.ggml.pre"] == pre
+    assert keys.get("tokenizer.ggml.pre") == pre
     assert_agrees_with_llama_cpp(path)
     files = {kind: (tmp_path / f"{kind}.json").read_bytes() for kind in ("tokenizer", "tokenizer_config")}
     for tokenizer in (Tokenizer(keys), Tokenizer(keys, files)):
@@ -140,8 +152,45 @@ def test_a_converted_or_supplied_tokenizer_reads_as_the_original(family, tmp_pat
 def test_ignore_merges_is_not_dropped_where_it_matters(tmp_path):
     model = unsplit() | {"vocab": unsplit()["vocab"] | {"zq": len(unsplit()["vocab"])}}
     split_by(patterns_of("gpt-4o"), ignore_merges=True, model=model).save_pretrained(tmp_path)
+    tokenizer = Tokenizer(metadata_of(convert_vocabulary(tmp_path)))
+    assert tokenizer.encode_prompt("zq") == [model["vocab"]["zq"]]
+    split_by(patterns_of("qwen2"), ignore_merges=True, model=model).save_pretrained(tmp_path)
     with pytest.raises(LayerlineError, match="ignore_merges"):
         convert_vocabulary(tmp_path)
+
+
+def save_kimi(folder, ranks, tokenizer_class="TikTokenTokenizer"):
+    lines = [b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items()]
+    (folder / "tiktoken.model").write_bytes(b"".join(lines))
+    added = {len(ranks): {"content": "<|im_end|>", "special": True}}
+    config = {"tokenizer_class": tokenizer_class, "added_tokens_decoder": added, "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def test_kimis_ranks_are_converted_to_what_tiktoken_reads(tmp_path):
+    ids = unsplit()["vocab"]
+    words = [spell_bytes(token) for token in sorted(ids, key=ids.get) if token not in RESERVED]
+    ranks = {word: rank for rank, word in enumerate([*words, b"zqx"])}
+    save_kimi(tmp_path, ranks)
+    path = convert_vocabulary(tmp_path)
+    assert_agrees_with_llama_cpp(path)
+    tokenizer, (pattern,) = Tokenizer(metadata_of(path)), PRE_TOKENIZERS["kimi-k2"].patterns
+    special = {"<|im_end|>": len(ranks)}
+    judge = tiktoken.Encoding("kimi", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+    for text in [MIXED, "zqx", *TEXTS]:
+        assert tokenizer.encode_prompt(text) == judge.encode(text, allowed_special="all")
+    assert tokenizer.stop_ids == {len(ranks)}
+
+
+def test_other_or_damaged_ranks_are_refused(tmp_path):
+    save_kimi(tmp_path, {b"a": 0}, "OtherTokenizer")
+    with pytest.raises(LayerlineError, match="OtherTokenizer"):
+        convert_vocabulary(tmp_path)
+    save_kimi(tmp_path, {})
+    for line in (b"YQ==", b"? 1", b"YQ== one", b"YQ== -1"):
+        (tmp_path / "tiktoken.model").write_bytes(line)
+        with pytest.raises(LayerlineError, match=r"tiktoken\.model"):
+            convert_vocabulary(tmp_path)
 
 
 def test_named_templates_are_converted_and_a_file_of_its_own_wins(tmp_path):

@@ -45,6 +45,20 @@ def _words_cut_at_capitals(number: str, ending: str = "") -> str:
     return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 
 
+_QWEN35_WORDS = "|".join(
+    [_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES]
+)
+_UPPER_BUT_HAN, _LOWER_BUT_HAN = (letters[:-1] + r"&&[^\p{Han}]]" for letters in (_UPPER, _LOWER))
+_KIMI_WORDS = "|".join(
+    [
+        r"[\p{Han}]+",
+        f"{_LEAD}{_UPPER_BUT_HAN}*{_LOWER_BUT_HAN}+{_CONTRACTION}?",
+        f"{_LEAD}{_UPPER_BUT_HAN}+{_LOWER_BUT_HAN}*{_CONTRACTION}?",
+        _THREE_DIGITS,
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        _SPACES,
+    ]
+)
 _DEEPSEEK_V2 = (
     _LINE_BREAK,
     rf"\s?[{_CASED}]+",
@@ -80,6 +94,10 @@ class PreTokenizer:
 _LLAMA3 = PreTokenizer((_whole_words(_THREE_DIGITS),), keeps_known_words=True, adds_bos=True)
 _CL100K = PreTokenizer(_LLAMA3.patterns)
 _QWEN2 = PreTokenizer((_whole_words(DIGIT),))
+_GLM = PreTokenizer(_LLAMA3.patterns, keeps_known_words=True)
+_TEKKEN = PreTokenizer((_words_cut_at_capitals(DIGIT),), keeps_known_words=True, adds_bos=True)
+_O200K = PreTokenizer((_words_cut_at_capitals(_THREE_DIGITS, f"{_CONTRACTION}?"),))
+_DEEPSEEK_V3 = PreTokenizer((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK_V3_WORDS))
 
 # Where several names have the same entry, the converter writes the first.
 PRE_TOKENIZERS = {
@@ -91,14 +109,20 @@ PRE_TOKENIZERS = {
     "llama-v3": _LLAMA3,
     "dbrx": _CL100K,  # Phi-4 too
     "smaug-bpe": _CL100K,  # Llama 3 fine-tunes whose tokenizer.json predates `ignore_merges`
+    "glm4": _GLM,
+    "glm5": _GLM,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
-    "tekken": PreTokenizer((_words_cut_at_capitals(DIGIT),), keeps_known_words=True, adds_bos=True),
-    "gpt-4o": PreTokenizer((_words_cut_at_capitals(_THREE_DIGITS, f"{_CONTRACTION}?"),)),
+    "qwen35": PreTokenizer((_QWEN35_WORDS,)),
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,  # llama.cpp's converter gives this name to a tekken tokenizer that adds no BOS
+    "gpt-4o": _O200K,
+    "minimax-m2": _O200K,
+    "llama4": PreTokenizer(_O200K.patterns, keeps_known_words=True),
+    "kimi-k2": PreTokenizer((_KIMI_WORDS,), keeps_known_words=True),
     "deepseek-coder": PreTokenizer((_LINE_BREAK, r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN_SCRIPTS, DIGIT)),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_V2),
-    "deepseek-v3": PreTokenizer(
-        (_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK_V3_WORDS)
-    ),
+    "deepseek-v3": _DEEPSEEK_V3,
+    "joyai-llm": _DEEPSEEK_V3,
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2_WORDS, DIGITS, "[0-9][0-9][0-9]")),
 }

@@ -36,6 +36,7 @@ _Token = Annotated[str | None, BeforeValidator(_text_of)]
 class TokenizerConfig(Record):
     """The special tokens and chat templates of a tokenizer_config.json."""
 
+    tokenizer_class: str | None = None
     bos_token: _Token = None
     eos_token: _Token = None
     unk_token: _Token = None

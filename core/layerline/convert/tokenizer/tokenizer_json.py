@@ -106,6 +106,8 @@ class TokenizerFile(Record):
             names = _names_for((*patterns[:-1], DIGITS))
         if not names:
             raise unsupported(f"its pre-tokenizer is unknown: it splits text at {patterns!r:.300}")
+        if names[0] == "gpt-4o" and not self._word_that_merges_miss():
+            return names[0]  # gpt-oss sets `ignore_merges` to no effect, and goes by this name.
         for name in names:
             if PRE_TOKENIZERS[name].keeps_known_words == self.model.ignore_merges:
                 return name

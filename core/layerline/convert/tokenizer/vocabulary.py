@@ -6,9 +6,12 @@ from gguf import GGUFWriter, TokenType
 
 from layerline.convert.families.base import FamilyConfig
 from layerline.convert.json_files import invalid, read_json, read_optional_json
+from layerline.convert.tokenizer.tiktoken_ranks import read_tiktoken
 from layerline.convert.tokenizer.tokenizer_config import TokenizerConfig
 from layerline.convert.tokenizer.tokenizer_json import BYTE_TOKEN, SPACE_MARK, TokenizerFile
 from layerline.record import Record
+
+_GEMMA4_TURN = "<|turn>"
 
 
 class _GenerationConfig(Record):
@@ -19,14 +22,21 @@ class _GenerationConfig(Record):
 
 def add_vocabulary(writer: GGUFWriter, folder: Path, config: FamilyConfig) -> None:
     """Writes the tokens, the merges or scores, the special tokens and the chat templates."""
-    tokenizer = read_json(folder / "tokenizer.json", TokenizerFile)
     settings = read_optional_json(folder / "tokenizer_config.json", TokenizerConfig)
+    if (ranks := folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
+        tokenizer = read_tiktoken(ranks, settings)
+    else:
+        tokenizer = read_json(folder / "tokenizer.json", TokenizerFile)
     generation = read_optional_json(folder / "generation_config.json", _GenerationConfig)
     ids = tokenizer.token_ids()
     tokens, types = _token_table(tokenizer, ids, config.vocab_size)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    if tokenizer.model.byte_fallback:
+    if tokenizer.model.byte_fallback and _GEMMA4_TURN in ids:
+        writer.add_tokenizer_model("gemma4")
+        writer.add_add_space_prefix(tokenizer.adds_space_prefix())
+        writer.add_token_merges([" ".join(merge) for merge in tokenizer.merges()])
+    elif tokenizer.model.byte_fallback:
         writer.add_tokenizer_model("llama")
         writer.add_tokenizer_pre("default")
         writer.add_add_space_prefix(tokenizer.adds_space_prefix())

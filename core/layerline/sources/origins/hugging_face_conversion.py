@@ -36,7 +36,7 @@ from layerline.sources.uri import HubModel, model_name
 _DEFAULT_QUANTIZATION = "Q8_0"
 _GENERATION_CONFIG = "generation_config.json"
 _SMALL_FILES = re.compile(
-    r"(generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.(jinja|json)"
+    r"(generation_|tokenizer_)?config\.json|tokenizer\.json|tiktoken\.model|chat_template\.(jinja|json)"
 )
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _BYTES_PER_WEIGHT = {"Q4_0": 0.7, "Q8_0": 1.1}  # with an allowance for the tensors that stay wider

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from layerline.convert.tokenizer.pretokenizers import PRE_TOKENIZERS
 from layerline.errors import LayerlineError
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
-from support.requirements import public_data
+from support.requirements import llama_cpp_models, public_data
 from support.vocabularies import (
     BOS,
     CONTROL,
@@ -37,7 +37,8 @@ def pieces(tokenizer, text):
 
 
 def assert_passes_llama_cpps_cases(path, keys):
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
     tokenizer = Tokenizer(keys)
@@ -50,6 +51,16 @@ def test_llama_cpps_cases():
     assert paths
     for path in paths:
         assert_passes_llama_cpps_cases(path, metadata_of(path))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gemma-4", "qwen35", *(pytest.param(name, marks=pytest.mark.long) for name in ("qwen2", "llama-bpe"))],
+)
+def test_llama_cpps_cases_for_large_vocabularies(name):
+    """Qwen3-Next has Qwen 2's vocabulary, and SmolLM3 has Llama 3's."""
+    path = llama_cpp_models() / f"ggml-vocab-{name}.gguf"
+    assert_passes_llama_cpps_cases(path, metadata_of(path))
 
 
 def test_a_sentencepiece_vocabulary_that_lost_its_scores_still_reads_as_its_publishers():
@@ -138,6 +149,33 @@ def test_gpt_oss_goes_on_after_a_message_and_shows_its_frame():
 def test_gemma_ends_in_two_ways_and_html_is_not_one():
     gemma = {"<eos>": TokenType.CONTROL, "<end_of_turn>": TokenType.NORMAL, "</s>": TokenType.USER_DEFINED}
     assert stop_texts(sentencepiece(gemma, eos_token_id=EOT)) == {"<eos>", "<end_of_turn>"}
+
+
+@pytest.mark.parametrize(
+    ("controls", "texts", "ends"),
+    [
+        ("<|turn> <turn|>", "<|tool_response> <tool_response|>", "<turn|> <|tool_response>"),
+        ("[gMASK] <|user|> <|observation|> <|assistant|>", "", "<|user|> <|observation|>"),
+        ("<|user|> <|assistant|>", "[EOS]", ""),
+        ("[EOS] [EOT] <|im_middle|>", "", "[EOS] [EOT]"),
+        ("]~b]", "[e~[", "[e~["),
+        ("<|eot|> <|eom|>", "", "<|eot|>"),
+    ],
+    ids=["Gemma 4", "GLM", "not GLM", "Kimi", "MiniMax", "Muse"],
+)
+def test_a_familys_ends_stop_although_its_file_does_not_declare_them(controls, texts, ends):
+    more = dict.fromkeys(controls.split(), TokenType.CONTROL) | dict.fromkeys(
+        texts.split(), TokenType.USER_DEFINED
+    )
+    assert stop_texts(byte_level(more)) == {"</s>", *ends.split()}
+
+
+def test_gemma_4_gets_bos_whatever_its_file_says():
+    tokenizer = Tokenizer(
+        sentencepiece(model="gemma4", merges=["a b"], bos_token_id=BOS, add_bos_token=False)
+    )
+    assert tokenizer.encode_prompt("") == [BOS]
+    assert pieces(tokenizer, "abc é") == [b"ab", b"c", b" ", b"\xc3", b"\xa9"]
 
 
 @pytest.mark.parametrize(("architecture", "expected"), [("phi3", b" a"), ("llama", b" \na")])
