@@ -14,11 +14,10 @@ from layerline.models.layout import (
     Architecture,
     Experts,
     Layer,
-    Projection,
     SelfAttention,
-    flattened,
 )
 from layerline.models.metadata_reader import MetadataReader, invalid, unsupported
+from layerline.models.projection import Projection, flattened
 from layerline.models.rope import Rope, read_base, read_rope
 
 MAX_LAYERS = 1024

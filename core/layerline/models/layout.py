@@ -6,42 +6,12 @@ from dataclasses import dataclass, replace
 from layerline.models.cache_spec import CacheSpec
 from layerline.models.features import Activation, ExpertRouting, KvShape
 from layerline.models.gguf_header import TensorInfo
+from layerline.models.projection import Projection
 from layerline.models.rope import Rope
 
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
 OUTPUT_NORM = "output_norm.weight"
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A matrix, or a stack of them with one for each expert or head, as a shard holds it."""
-
-    matrix: TensorInfo
-    bias: TensorInfo | None = None
-    parts: tuple[TensorInfo, ...] = ()  # the stack's matrices, if the file does not keep them together
-    stride: int = 0  # if set, `parts` has only the first, and the next starts so many bytes after each
-    transposed: bool = False  # each part must be transposed, and is then float16
-    # If this is set, `matrix` is only one rank's part, which is read out of the whole projection.
-    cut: "ProjectionSlice | None" = None
-
-    def all_parts(self) -> tuple[TensorInfo, ...]:
-        """Returns where each matrix of the stack is in the file, or nothing if they lie together."""
-        if not self.stride:
-            return self.parts
-        (first,) = self.parts
-        return tuple(
-            replace(first, offset=first.offset + i * self.stride) for i in range(self.matrix.shape[0])
-        )
-
-
-@dataclass(frozen=True)
-class ProjectionSlice:
-    """The rows and columns of a projection that one tensor-parallel rank holds."""
-
-    whole: Projection
-    rows: tuple[range, ...]  # ascending, and counted through the whole stack
-    columns: range  # whole blocks
 
 
 @dataclass(frozen=True)
@@ -221,12 +191,3 @@ class Architecture:
             yield from self.stored[layer].values()
         if layers.stop == self.layers:
             yield from (self.tensors[OUTPUT_NORM], self.output)
-
-
-def rows_of(matrix: TensorInfo, start: int, count: int) -> TensorInfo:
-    """Returns some consecutive rows of a matrix as a tensor of their own."""
-    return replace(matrix, shape=(count, matrix.columns), offset=matrix.offset + start * matrix.row_bytes)
-
-
-def flattened(tensor: TensorInfo) -> TensorInfo:
-    return replace(tensor, shape=(tensor.rows * tensor.columns,))

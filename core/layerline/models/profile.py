@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages
 from layerline.models.features import KvShape
-from layerline.models.layout import OUTPUT_NORM, Architecture, LatentAttention, Layer, Projection, flattened
+from layerline.models.layout import OUTPUT_NORM, Architecture, LatentAttention, Layer
+from layerline.models.projection import Projection, flattened
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
 from layerline.protocol.model_location import ModelOptions

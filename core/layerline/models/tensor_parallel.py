@@ -12,15 +12,8 @@ from gguf.constants import GGML_QUANT_SIZES
 
 from layerline.errors import LayerlineError
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.layout import (
-    MLP,
-    Architecture,
-    LatentAttention,
-    Layer,
-    Projection,
-    ProjectionSlice,
-    SelfAttention,
-)
+from layerline.models.layout import MLP, Architecture, LatentAttention, Layer, SelfAttention
+from layerline.models.projection import Projection, ProjectionSlice, keep_columns, keep_rows
 from layerline.protocol.model_location import MAX_RANKS
 
 _LEAST_COLUMNS = 32
@@ -97,7 +90,7 @@ class _RankPartitioner:
         if len(whole.qkv) == 1:
             widths = (whole.heads * kv.key_size, kv.heads * kv.key_size, kv.heads * kv.value_size)
             runs = map(self._share, widths, accumulate(widths, initial=0))
-            qkv: tuple[Projection, ...] = (_rows(whole.qkv[0], *runs),)
+            qkv: tuple[Projection, ...] = (keep_rows(whole.qkv[0], *runs),)
         else:
             qkv = tuple(map(self._some_rows, whole.qkv))
         return replace(
@@ -128,7 +121,7 @@ class _RankPartitioner:
             for edge in (self.rank, self.rank + 1)
         )
         own = range(start, stop)
-        gate, up = _rows(whole.gate, own), _rows(whole.up, own)
+        gate, up = keep_rows(whole.gate, own), keep_rows(whole.up, own)
         return replace(whole, gate=gate, up=up, down=self._columns(whole.down, own))
 
     def _share(self, count: int, offset: int = 0) -> range:
@@ -137,30 +130,16 @@ class _RankPartitioner:
         return range(offset + self.rank * size, offset + (self.rank + 1) * size)
 
     def _some_rows(self, whole: Projection) -> Projection:
-        return _rows(whole, self._share(whole.matrix.rows))
+        return keep_rows(whole, self._share(whole.matrix.rows))
 
     def _some_matrices(self, whole: Projection) -> Projection:
         stack = whole.matrix
         held = replace(stack, shape=(stack.shape[0] // self.ranks, *stack.shape[1:]))
         return replace(
-            whole, matrix=held, cut=ProjectionSlice(whole, (self._share(stack.rows),), range(stack.columns))
+            whole,
+            matrix=held,
+            cut=ProjectionSlice(whole, (self._share(stack.rows),), (range(stack.columns),)),
         )
 
     def _columns(self, whole: Projection, own: range) -> Projection:
-        """Keeps some columns. The ranks' products are added up, so only rank 0 keeps the bias."""
-        matrix = whole.matrix
-        return replace(
-            whole,
-            matrix=replace(matrix, shape=(*matrix.shape[:-1], len(own))),
-            bias=None if self.rank else whole.bias,
-            cut=ProjectionSlice(whole, (range(matrix.rows),), own),
-        )
-
-
-def _rows(whole: Projection, *runs: range) -> Projection:
-    """Keeps some runs of rows, from each matrix if the projection is a stack."""
-    matrix = whole.matrix
-    firsts = range(0, matrix.rows, matrix.shape[-2])
-    rows = tuple(range(first + run.start, first + run.stop) for first in firsts for run in runs)
-    held = replace(matrix, shape=(*matrix.shape[:-2], sum(map(len, runs)), matrix.columns))
-    return replace(whole, matrix=held, cut=ProjectionSlice(whole, rows, range(matrix.columns)))
+        return keep_columns(whole, own, bias=self.rank == 0)

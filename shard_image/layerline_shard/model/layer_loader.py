@@ -12,6 +12,7 @@ from torch import Tensor
 from layerline.models import layout
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import Architecture
+from layerline.models.projection import Projection, flattened
 from layerline_shard.backends.interface import Backend, FeedForward, Linear, Norm
 from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.weights.byte_streams import cut_out
@@ -38,7 +39,7 @@ class LayerLoader:
     def optional_norm(self, info: TensorInfo | None) -> Norm | None:
         return self.norm(info) if info else None
 
-    def linear(self, projection: layout.Projection) -> Linear[Any]:
+    def linear(self, projection: Projection) -> Linear[Any]:
         cut, bias = projection.cut, self.vector(projection.bias)
         rows = self._rows(cut.whole if cut else projection)
         if cut:
@@ -52,14 +53,14 @@ class LayerLoader:
         if model.ranks > 1:
             own = range(whole.rows)[model.rank * model.tokens_per_rank :][: model.tokens_per_rank]
             zeros = np.zeros((model.held(whole).rows - len(own), whole.row_bytes), np.uint8)
-            rows = chain(cut_out(rows, whole, [own], range(whole.columns)), [zeros])
+            rows = chain(cut_out(rows, whole, [own], [range(whole.columns)]), [zeros])
         return self._weights.load_matrix(model.held(whole), rows)
 
     def mlp(self, block: layout.MLP) -> FeedForward[Any]:
         gate, up, down = map(self.linear, block.projections)
         return FeedForward(gate, up, down, block.activation)
 
-    def _rows(self, projection: layout.Projection) -> Iterator[NDArray[np.uint8]]:
+    def _rows(self, projection: Projection) -> Iterator[NDArray[np.uint8]]:
         """Yields a projection's rows, joining the tensors that the file stores it in."""
         parts = projection.all_parts() or [projection.matrix]
         if projection.transposed:
@@ -68,5 +69,5 @@ class LayerLoader:
 
     def _transposed_rows(self, part: TensorInfo) -> NDArray[np.uint8]:
         """Returns a tensor's transpose as rows of float16."""
-        values = self._weights.vector(layout.flattened(part)).view(part.shape)
+        values = self._weights.vector(flattened(part)).view(part.shape)
         return values.T.half().contiguous().cpu().numpy().view(np.uint8)

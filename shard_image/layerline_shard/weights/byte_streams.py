@@ -46,15 +46,17 @@ def whole_rows(pieces: Iterable[memoryview], row_bytes: int) -> Iterator[NDArray
 
 
 def cut_out(
-    groups: Iterable[NDArray[np.uint8]], whole: TensorInfo, rows: Iterable[range], columns: range
+    groups: Iterable[NDArray[np.uint8]], whole: TensorInfo, rows: Iterable[range], columns: Iterable[range]
 ) -> Iterator[NDArray[np.uint8]]:
     """Yields the given rows and columns of a tensor. The columns must be whole quantisation blocks."""
-    start, stop = (replace(whole, shape=(edge,)).row_bytes for edge in (columns.start, columns.stop))
+    spans = [
+        slice(*(replace(whole, shape=(edge,)).row_bytes for edge in (run.start, run.stop))) for run in columns
+    ]
     wanted, passed = np.zeros(whole.rows, bool), 0
     for run in rows:
         wanted[run.start : run.stop] = True
     for group in groups:
-        own = group[wanted[passed : passed + len(group)], start:stop]
+        own = [group[wanted[passed : passed + len(group)], span] for span in spans]
         passed += len(group)
-        if len(own):
-            yield own
+        if len(own[0]):
+            yield own[0] if len(own) == 1 else np.concatenate(own, axis=1)

@@ -15,16 +15,9 @@ import transformers
 
 from layerline.convert.conversion import convert
 from layerline.models.features import Activation, ExpertRouting
-from layerline.models.layout import (
-    MLP,
-    Architecture,
-    Experts,
-    LatentAttention,
-    Layer,
-    Projection,
-    SelfAttention,
-)
+from layerline.models.layout import MLP, Architecture, Experts, LatentAttention, Layer, SelfAttention
 from layerline.models.profile import profile_of
+from layerline.models.projection import Projection
 from layerline.models.registry import ARCHITECTURES
 from layerline.models.rope import Rope, Yarn
 from layerline.protocol.model_location import ModelOptions

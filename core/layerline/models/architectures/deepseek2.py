@@ -6,8 +6,9 @@ from gguf.constants import ExpertGatingFuncType, GGMLQuantizationType
 
 from layerline.models.features import ExpertRouting, KvShape
 from layerline.models.layer_builder import MAX_HEAD_SIZE, LayerBuilder
-from layerline.models.layout import Architecture, LatentAttention, Layer, Projection, rows_of
+from layerline.models.layout import Architecture, LatentAttention, Layer
 from layerline.models.metadata_reader import invalid
+from layerline.models.projection import Projection, rows_of
 from layerline.models.rope import Rope, read_rope, yarn_magnitude
 
 # Older files leave the groups of experts out, so V2 and V3 are known by their numbers of layers and experts.

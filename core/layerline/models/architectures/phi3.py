@@ -1,7 +1,8 @@
 """Phi-3, 3.5 and 4, which keep the gate and the up projection in one tensor."""
 
 from layerline.models.layer_builder import LayerBuilder
-from layerline.models.layout import MLP, Architecture, Layer, Projection, rows_of
+from layerline.models.layout import MLP, Architecture, Layer
+from layerline.models.projection import Projection, rows_of
 
 
 def phi3(model: LayerBuilder) -> Architecture:

@@ -34,11 +34,11 @@ def test_the_ranks_cuts_cover_each_matrix_once(tiny):
     for whole, *parts in zip(
         projections(tiny), *(projections(partition_for_rank(tiny, r, 2)) for r in (0, 1)), strict=True
     ):
-        cells = [(r, c) for part in parts for run in part.cut.rows for r in run for c in part.cut.columns]
+        cells = [(r, c) for part in parts for run in part.cut.rows for r in run for c in part.cut.columns[0]]
         assert sorted(cells) == [
             (r, c) for r in range(whole.matrix.rows) for c in range(whole.matrix.columns)
         ]
-        assert all(part.cut.columns.start % 32 == 0 for part in parts)
+        assert all(part.cut.columns[0].start % 32 == 0 for part in parts)
 
 
 def test_a_rank_is_planned_with_its_own_part_of_the_kv_and_the_weights(tiny):
