@@ -12,8 +12,11 @@ from layerline_coordinator.sequence.sequence import Sequence
 from layerline_coordinator.serving.coordinator import Coordinator
 
 
-def plan_for(location, addresses, cuts, *, threads=1, step_tokens=256, pages=256, context=1024):
-    """Each of `addresses` is a stage: one shard's address, or a tuple with that of each rank."""
+def plan_for(location, addresses, cuts, *, threads=1, **sizes):
+    """Each of `addresses` is a stage: one shard's address, or a tuple with that of each rank.
+
+    `sizes` are fields of `Sizing`. The slots cost nothing to a model without recurrent layers.
+    """
     groups = [stage if isinstance(stage, tuple) else (stage,) for stage in addresses]
     stages = [
         Assignment(
@@ -24,7 +27,7 @@ def plan_for(location, addresses, cuts, *, threads=1, step_tokens=256, pages=256
         )
         for group, (a, b) in zip(groups, pairwise(cuts), strict=False)
     ]
-    sizing = Sizing(context=context, pages=pages, step_tokens=step_tokens)
+    sizing = Sizing(**{"context": 1024, "pages": 256, "step_tokens": 256, "state_slots": 32} | sizes)
     return Plan(model=location, sizing=sizing, assignments=stages)
 
 

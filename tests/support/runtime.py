@@ -8,7 +8,7 @@ from layerline.models.gguf_header import read_header
 from layerline.models.registry import read_architecture
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
-from layerline.protocol.proto.layerline_pb2 import SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk, StateSlots
 from layerline.sources.options import SourceOptions
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
@@ -32,9 +32,9 @@ def architecture_of(path):
         return read_architecture(read_header(file, path.stat().st_size, vocabulary=False))
 
 
-def hold_whole(architecture, weights, backend, tokens=1024, options=None):
+def hold_whole(architecture, weights, backend, tokens=1024, options=None, state_slots=1):
     model = ModelRunner(architecture, backend, weights, contextlib.nullcontext(), options or ModelOptions())
-    model.resize_pool(pages_for(tokens))
+    model.resize_pool(pages_for(tokens), state_slots=state_slots)
     model.load(range(architecture.layers), weights)
     return model
 
@@ -47,8 +47,7 @@ def load_whole(path, backend, tokens=1024, options=None):
 
 def all_logits(model, tokens, context=0):
     x = model.embed(np.array(tokens))
-    batch = batch_of(
-        [SequenceChunk(position=0, length=len(tokens), pages=range(pages_for(len(tokens))))], context
-    )
+    chunk = SequenceChunk(length=len(tokens), pages=range(pages_for(len(tokens))), state=StateSlots())
+    batch = batch_of([chunk], context, list(tokens))
     model.run(range(model.architecture.layers), x, batch)
     return model.logits(x).cpu().numpy().copy()

@@ -58,6 +58,6 @@ class RandomWeights:
 def hold(architecture, backend, pages, options=None):
     weights = RandomWeights(backend)
     model = ModelRunner(architecture, backend, weights, nullcontext(), *filter(None, [options]))
-    model.resize_pool(pages)
+    model.resize_pool(pages, state_slots=1)
     model.load(range(architecture.layers), weights)
     return model

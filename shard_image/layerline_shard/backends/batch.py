@@ -24,12 +24,13 @@ class Batch:
     # Sliding-window layers use these in place of `pages`, entry for entry, unless it is None. Entries for
     # pages that a window has left behind repeat the chunk's first live page, and no op may depend on them.
     window_pages: NDArray[np.int32] | None = field(default=None, kw_only=True)
+    # The widest window that every chunk's live window pages cover, or None if no page was left behind.
+    max_window: int | None = field(default=None, kw_only=True)
     # For recurrent layers, each chunk has four columns: the slot to read, or -1 to start from zeros; the slot
     # to write; how many pending tokens to apply first; and how many of its own last tokens stay pending.
     states: NDArray[np.int32] | None = field(default=None, kw_only=True)
-    tokens: NDArray[np.int64] | None = field(
-        default=None, kw_only=True
-    )  # each row's id, if the step has them
+    # These are the rows' token ids, if the step has them.
+    tokens: NDArray[np.int64] | None = field(default=None, kw_only=True)
 
     def for_group(self, group: CacheGroup) -> "Batch":
         """Returns the batch with that cache group's page tables as its `pages`."""
@@ -66,7 +67,7 @@ class Batch:
 
 
 def batch_of(chunks: Sequence[SequenceChunk], context: int = 0, tokens: Sequence[int] = ()) -> Batch:
-    """Builds the batch for a step's chunks. Raises ValueError if one has the wrong number of pages."""
+    """Builds the batch for a step's chunks. Raises ValueError if one is malformed."""
     table: list[tuple[int, int, int, int]] = []
     pages: list[int] = []
     rows = 0
@@ -78,16 +79,17 @@ def batch_of(chunks: Sequence[SequenceChunk], context: int = 0, tokens: Sequence
         rows += length
         pages += own
     if tokens and len(tokens) != rows:
-        raise ValueError(f"a step has {len(tokens)} tokens for {rows} rows")
+        raise ValueError(f"a step's {len(tokens)} tokens do not match its {rows} rows")
+    windowed = any(chunk.window_pages for chunk in chunks)
+    recurrent = any(chunk.HasField("state") for chunk in chunks)
     return Batch(
         np.array(table, np.int32),
         np.array(pages, np.int32),
         rows,
         context,
-        window_pages=_window_pages(chunks) if chunks and chunks[0].window_pages else None,
-        states=np.array(list(map(_state_row, chunks)), np.int32)
-        if chunks and chunks[0].HasField("state")
-        else None,
+        window_pages=_window_pages(chunks) if windowed else None,
+        max_window=_max_window(chunks) if windowed else None,
+        states=np.array(list(map(_state_row, chunks)), np.int32) if recurrent else None,
         tokens=np.array(tokens, np.int64) if tokens else None,
     )
 
@@ -100,6 +102,13 @@ def _window_pages(chunks: Sequence[SequenceChunk]) -> NDArray[np.int32]:
             raise ValueError(f"a chunk has {len(live)} window pages beside {len(chunk.pages)} pages")
         pages += live[:1] * (len(chunk.pages) - len(live)) + live
     return np.array(pages, np.int32)
+
+
+def _max_window(chunks: Sequence[SequenceChunk]) -> int | None:
+    starts = (
+        (chunk.position, PAGE_TOKENS * (len(chunk.pages) - len(chunk.window_pages))) for chunk in chunks
+    )
+    return min((position + 1 - start for position, start in starts if start), default=None)
 
 
 def _state_row(chunk: SequenceChunk) -> tuple[int, int, int, int]:

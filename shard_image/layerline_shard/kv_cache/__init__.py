@@ -1,1 +1,1 @@
-"""The memory of the paged KV cache. The coordinator decides what each page holds."""
+"""The memory of the cache groups: KV pages and recurrent state. The coordinator decides what each holds."""

@@ -1,146 +1,138 @@
-"""Holds the paged KV cache of one model's layers on this shard."""
+"""Holds the caches of one model's layers on this shard, in a pool for each cache group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-import numpy as np
 import torch
 
+from layerline.models.cache_spec import CacheGroup, CacheSpec
 from layerline.models.features import KvShape
 from layerline.protocol.model_location import ModelOptions
-from layerline.protocol.plan import PAGE_TOKENS
-from layerline.protocol.proto.layerline_pb2 import KvRows, Pages
-from layerline_shard.backends._native import fill_pages
+from layerline.protocol.proto.layerline_pb2 import KvRows, Pages, Step
+from layerline.protocol.shard_requests import PullPagesRequest
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.device_copies import on_side_stream, to_device, to_host
 from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.state_layout import StateCache
+from layerline_shard.kv_cache.paged_pool import PagedPool
+from layerline_shard.kv_cache.state_pool import StatePool
+
+# Pages are sent in messages of this size, whose several copies reuse the heap and take no page faults. A page
+# or a slot that is larger goes alone.
+_COPY_BYTES = 256 << 10
 
 
 class KvPool:
-    """The KV pages of each loaded layer, and a count of the slots written in each page.
+    """The KV pages and the recurrent state of each loaded layer. The coordinator decides what they hold.
 
-    The coordinator decides what each page holds. Each layer has its own memory, so that it can be added and
-    dropped alone.
+    `specs` has an entry for each of the model's layers, which is None if the layer owns no cache.
     """
 
-    def __init__(self, shapes: Sequence[KvShape], options: ModelOptions, device: torch.device) -> None:
-        self._shapes = shapes
-        self._options = options
-        self._device = device
-        self._layers: dict[int, LayerCache] = {}
-        self._filled = np.zeros((len(shapes), 0), np.uint8)  # how many slots are written, by layer and page
+    def __init__(
+        self, specs: Sequence[CacheSpec | None], options: ModelOptions, device: torch.device
+    ) -> None:
+        owned = {layer: spec for layer, spec in enumerate(specs) if spec}
+
+        def paged(group: CacheGroup) -> PagedPool:
+            allocators = {
+                layer: partial(LayerCache, spec.shape, options, device=device, group=group)
+                for layer, spec in owned.items()
+                if spec.group is group and isinstance(spec.shape, KvShape)
+            }
+            return PagedPool(allocators, device)
+
+        recurrent = {
+            layer: partial(StateCache, spec.shape, options, device=device)
+            for layer, spec in owned.items()
+            if not isinstance(spec.shape, KvShape)
+        }
+        self._full, self._windowed = paged(CacheGroup.FULL), paged(CacheGroup.WINDOW)
+        self._state = StatePool(recurrent, device)
+        pools: tuple[PagedPool | StatePool, ...] = self._full, self._windowed, self._state
+        self._pool_of = {layer: pools[spec.group] for layer, spec in owned.items()}
+        self._window = max((spec.window for spec in owned.values()), default=0)
+        self._has_window_pages = False  # Otherwise windowed layers use the full group's numbers.
 
     @property
-    def pages(self) -> int:
-        return int(self._filled.shape[1])
+    def sizes(self) -> tuple[int, int, int]:
+        """The last arguments of `set_sizes`."""
+        return self._full.size, self._windowed.size if self._has_window_pages else 0, self._state.size
 
-    def __getitem__(self, layer: int) -> LayerCache:
-        return self._layers[layer]
+    def __getitem__(self, layer: int) -> LayerCache | StateCache | None:
+        """Returns the cache that a loaded layer owns, if it owns one."""
+        return pool.caches[layer] if (pool := self._pool_of.get(layer)) else None
 
     def add(self, layer: int) -> None:
-        if layer not in self._layers:
-            self._layers[layer] = self._allocate(layer)
+        if pool := self._pool_of.get(layer):
+            pool.add(layer)
 
     def drop(self, layer: int) -> None:
-        self._layers.pop(layer, None)
-        self._filled[layer] = 0
+        if pool := self._pool_of.get(layer):
+            pool.drop(layer)
 
-    def set_num_pages(self, pages: int) -> None:
-        """Sets the pool's size, which each layer takes on when `resize_layer` is called for it.
+    def set_sizes(self, pages: int, window_pages: int = 0, state_slots: int = 0) -> None:
+        """Sets the pools' sizes, as in `Sizing`. Each layer takes on its own when `resize_layer` is called.
 
-        Until then, steps may use only the pages that exist in both sizes.
+        Until then, steps may use only the pages and slots that exist in both sizes.
         """
-        old, self._filled = self._filled[:, :pages], np.zeros((len(self._shapes), pages), np.uint8)
-        self._filled[:, : old.shape[1]] = old
+        self._full.set_size(pages)
+        self._windowed.set_size(window_pages or pages)
+        self._state.set_size(state_slots)
+        self._has_window_pages = bool(window_pages)
+
+    def needs_resize(self, layer: int) -> bool:
+        pool = self._pool_of.get(layer)
+        return pool is not None and len(pool.caches[layer].tensor) != pool.size
 
     def resize_layer(self, layer: int) -> None:
-        """Brings one layer's memory to the pool's size, keeping its written pages."""
-        old = self._layers[layer]
-        if len(old.tensor) == self.pages:
-            return
-        if len(old.tensor) > self.pages and self._device.type == "cpu":
-            old.free_pages(range(self.pages, len(old.tensor)))
-            return
-        runs = _runs(np.flatnonzero(self._filled[layer]).tolist())
-        kept = [old.tensor[run.start : run.stop] for run in runs]
-        try:
-            new = self._allocate(layer)
-        except torch.OutOfMemoryError:
-            # A plan leaves a GPU no room for both sizes at once, so the pages go through host memory.
-            kept = [pages.to("cpu", copy=True) for pages in kept]
-            del old, self._layers[layer]
-            new = self._allocate(layer)
-        for run, pages in zip(runs, kept, strict=True):
-            new.tensor[run.start : run.stop] = pages
-        self._layers[layer] = new
+        """Brings the memory of a layer that owns a cache to its pool's size, keeping what is written."""
+        self._pool_of[layer].resize_layer(layer)
 
     def mark_written(self, layers: range, batch: Batch) -> None:
-        """Counts the slots that `batch` will write. Raises ValueError if it would read an unwritten slot."""
-        fill_pages(self._filled[layers.start : layers.stop], (batch.chunks, batch.pages))
+        """Records what `batch` will write. Raises ValueError if it would read what was never written."""
+        if self._window and self._has_window_pages != (batch.window_pages is not None):
+            raise ValueError("a step and this shard disagree on whether windows have their own pages")
+        if batch.max_window is not None and batch.max_window < self._window:
+            raise ValueError("a chunk's window pages do not cover its window")
+        self._full.mark_written(layers, batch)
+        window = self._window if self._has_window_pages else 0
+        self._windowed.mark_written(layers, batch.for_group(CacheGroup.WINDOW), window)
+        self._state.mark_written(layers, batch)
 
-    def free(self, pages: Sequence[int]) -> None:
-        """Marks `pages` as empty in every layer. On a CPU, their memory returns to the system."""
-        known = sorted(page for page in pages if page < self.pages)
-        self._filled[:, known] = 0
-        for run in _runs(known):
-            for cache in self._layers.values():
-                cache.free_pages(run)
+    def free_and_move(self, layers: range, step: Step) -> None:
+        """Empties the pages and slots that `step` frees, and then makes its copies within `layers`."""
+        own = self._has_window_pages
+        for pool, freed, moved in (
+            (self._full, step.free_pages, step.moved_pages),
+            (
+                self._windowed,
+                step.free_window_pages if own else step.free_pages,
+                step.moved_window_pages if own else step.moved_pages,
+            ),
+            (self._state, step.free_state_slots, step.moved_state_slots),
+        ):
+            if freed:
+                pool.free(freed)
+            if moved:
+                pool.copy(layers, moved)
 
-    def copy(self, layers: range, targets: Mapping[int, int]) -> None:
-        """Copies pages within the pool. `targets` maps each source page to its destination."""
-        for layer in layers:
-            held, filled = self[layer].tensor, self._filled[layer]
-            # Copy one page at a time, because memory is short whenever the pool is being compacted.
-            for source, target in targets.items():
-                held[target], filled[target] = held[source], filled[source]
-
-    def read(self, layer: int, pages: Sequence[int]) -> Pages:
-        """Returns whole pages of one layer, for `write` on another shard."""
-        indices = list(pages)
-        with on_side_stream(self._device):
-            data = to_host(self[layer][indices]).tobytes()
-        return Pages(layer=layer, pages=indices, filled=self._filled[layer, indices].tobytes(), data=data)
+    def read(self, request: PullPagesRequest) -> Iterator[Pages]:
+        """Yields the requested pages or slots of each layer, for `write` on another shard."""
+        window_pages = request.window_pages if self._has_window_pages else request.pages
+        wanted = {self._full: request.pages, self._windowed: window_pages, self._state: request.state_slots}
+        for layer in request.layers:
+            if (pool := self._pool_of.get(layer)) and (entries := wanted[pool]):
+                count = max(1, _COPY_BYTES // pool.caches[layer].tensor[0].nbytes)
+                for start in range(0, len(entries), count):
+                    yield pool.read(layer, entries[start : start + count])
 
     def write(self, copy: Pages) -> None:
-        """Stores pages that `read` returned on another shard, under the same page numbers."""
-        indices = list(copy.pages)
-        held = self[copy.layer].tensor
-        data = np.frombuffer(bytearray(copy.data), np.uint8).reshape(len(indices), *held.shape[1:])
-        self._filled[copy.layer, indices] = np.frombuffer(copy.filled, np.uint8)
-        with on_side_stream(self._device):
-            held[indices] = to_device(data, self._device)
+        """Stores what `read` yielded on another shard, under the same numbers."""
+        self._pool_of[copy.layer].write(copy)
 
-    def read_rows(self, layer: int, pages: Sequence[int], tokens: int) -> bytes:
-        """Returns the KV of the first `tokens` slots of `pages`, in the layout of a saved conversation.
-
-        The later slots are left out, because they may hold what another request wrote.
-        """
-        with on_side_stream(self._device):
-            rows = self[layer].read_rows(torch.tensor(pages, device=self._device))
-            return to_host(rows[:tokens]).tobytes()
+    def read_rows(self, layer: int, entries: Sequence[int], tokens: int) -> bytes:
+        """Returns this rank's part of a piece of a saved conversation, from those pages or that slot."""
+        return self._pool_of[layer].read_rows(layer, entries, tokens)
 
     def write_rows(self, rows: KvRows, rank: int) -> None:
-        """Stores KV from a saved conversation. `rows` has every head, of which this keeps those of `rank`."""
-        cache, shape, pages = self[rows.layer], self._shapes[rows.layer], rows.pages[:]
-        heads = np.frombuffer(rows.data, np.uint8).reshape(
-            rows.tokens, -1, cache.tensor.shape[2] // PAGE_TOKENS
-        )
-        first = 0 if shape.latent else rank * shape.heads
-        own = to_device(heads[:, first : first + shape.heads].copy(), self._device)
-        cache.write_rows(torch.tensor(pages, device=self._device), own)
-        self._filled[rows.layer, pages] = np.minimum(
-            rows.tokens - PAGE_TOKENS * np.arange(len(pages)), PAGE_TOKENS
-        )
-
-    def _allocate(self, layer: int) -> LayerCache:
-        return LayerCache(self._shapes[layer], self._options, self.pages, self._device)
-
-
-def _runs(ascending: Sequence[int]) -> list[range]:
-    """Groups ascending page numbers into ranges of consecutive pages."""
-    runs: list[range] = []
-    for page in ascending:
-        if runs and runs[-1].stop == page:
-            runs[-1] = range(runs[-1].start, page + 1)
-        else:
-            runs.append(range(page, page + 1))
-    return runs
+        """Stores the part of a piece of a saved conversation that belongs to `rank`."""
+        self._pool_of[rows.layer].write_rows(rows, rank)

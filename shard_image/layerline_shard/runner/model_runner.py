@@ -10,15 +10,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from layerline.errors import LayerlineError
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import OUTPUT_NORM, Architecture
 from layerline.models.rope import Rope
 from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu.backend import NativeBackend
-from layerline_shard.backends.device_copies import as_rows, wait_for
+from layerline_shard.backends.device_copies import as_rows, to_host, wait_for
 from layerline_shard.backends.interface import Backend, PassOutput, RecordedPass
+from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.numa import confine_to_one_node
+from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.distributed.native_group import NativeTPGroup
 from layerline_shard.distributed.socket_mesh import SocketMesh
 from layerline_shard.distributed.torch_group import TorchTPGroup
@@ -52,7 +55,7 @@ class ModelRunner:
         self.options = options
         local = options.numa == "local" and backend.device.type == "cpu"
         self.confinement = confine_to_one_node() if local else None
-        self.kv = KvPool(model.kv_shapes, options, backend.device)
+        self.kv = KvPool(model.caches, options, backend.device)
         self.layers: dict[int, Layer] = {}
         self._backend = backend
         self._tp_group = _tp_group_for(model, backend)
@@ -73,6 +76,15 @@ class ModelRunner:
         if layers.stop == model.layers and self._head is None:
             tensors += [model.tensors[OUTPUT_NORM], *([] if shared else [model.output])]
         return list(dict.fromkeys(tensors))
+
+    def check_range(self, layers: range) -> None:
+        """Raises `InvalidLayers` if a stage over `layers` would part layers that share a cache."""
+        for index, block in enumerate(self.architecture.blocks):
+            if (source := block.kv_source) is not None and (index in layers) != (source in layers):
+                raise LayerlineError(
+                    "InvalidLayers",
+                    f"layer {index} reads the KV of layer {source}, so one stage must have both",
+                )
 
     def holds(self, layers: range) -> bool:
         """Tells whether a stage over `layers` could run, with the embedding and the head if it needs them."""
@@ -96,7 +108,7 @@ class ModelRunner:
                 with self._step_lock:
                     self.kv.add(index)
                     self.layers[index] = layer
-                self._backend.prepare(layer.requirements(self.kv[index], self.options.wire_type))
+                self._backend.prepare(layer.requirements(self._cache_for(index), self.options.wire_type))
         if layers.stop == model.layers and self._head is None:
             shared = model.tied and self._embedding is not None
             output = self._embedding if shared else loader.table(model.output)
@@ -114,18 +126,17 @@ class ModelRunner:
         if not any(layers.stop == self.architecture.layers for layers in ranges):
             self._head = None
 
-    def resize_pool(self, pages: int) -> None:
-        """Resizes every layer's KV pool to `pages`, keeping the contents of the pages that remain."""
-        if pages != self.kv.pages:
+    def resize_pool(self, pages: int, window_pages: int = 0, state_slots: int = 0) -> None:
+        """Resizes the pools as `Sizing` describes, keeping what the remaining pages and slots hold."""
+        if (pages, window_pages, state_slots) != self.kv.sizes:
             with self._step_lock:
-                self.kv.set_num_pages(pages)
-        # Check the layers even if the size is unchanged, because an earlier call may have run out of memory
+                self.kv.set_sizes(pages, window_pages, state_slots)
+        # Check the layers even if the sizes are unchanged, because an earlier call may have run out of memory
         # half way.
-        for index in self.layers:
-            if len(self.kv[index].tensor) != pages:
-                with self._step_lock:
-                    self._passes.clear()
-                    self.kv.resize_layer(index)
+        for index in filter(self.kv.needs_resize, self.layers):
+            with self._step_lock:
+                self._passes.clear()
+                self.kv.resize_layer(index)
 
     def connect_tp_group(self, mesh: SocketMesh) -> None:
         """Makes the collectives use `mesh`. The previous mesh must have been cut, so that no step starts."""
@@ -148,30 +159,35 @@ class ModelRunner:
     ) -> PassOutput:
         """Runs `layers` and the head, and returns the logits of the last `tails[i]` rows of each chunk.
 
-        For the other rows, the last layer only stores the keys and values.
+        The other rows go only as far as later tokens need: until the last cache in `layers` is written.
         """
         self.kv.mark_written(layers, batch)
         inputs = self._rank_local_inputs(layers, inputs)
         if sum(tails) == batch.rows:
             return self._recorded_pass(layers, batch.context, with_head=True)(inputs, batch)
         started = time.perf_counter()
-        final = self._forward_pass(layers[-1:], batch.context, with_head=False)
-        if len(layers) > 1:
-            rows, _, non_finite_rows = self._recorded_pass(layers[:-1], batch.context, with_head=False)(
-                inputs, batch
-            )
-        else:
-            rows, non_finite_rows = (
-                np.frombuffer(bytearray(inputs), np.uint8).reshape(batch.rows, final.row_bytes),
-                [],
-            )
-        x = final.read_input(torch.as_tensor(rows).view(torch.uint8))
-        wanted = final.stack.run_tail_rows(x, batch, tails)
-        wait_for(self._backend.device)
-        # Report the time as if no row had been skipped, so that it is comparable with other stages' times.
-        done = 1 - _SKIPPED_SHARE * (1 - len(wanted) / batch.rows) / len(layers)
-        seconds = (time.perf_counter() - started) / done
-        return PassOutput(as_rows(self.logits(wanted) if len(wanted) else wanted), seconds, non_finite_rows)
+        caching = (
+            next((i + 1 for i in reversed(layers) if self.kv[i] is not None), layers.start) - layers.start
+        )
+        leading, trailing = layers[:caching], layers[caching:]
+        non_finite_rows: list[int] = []
+        seconds = 0.0
+        if leading:
+            x, non_finite_rows = self._run_for_tails(leading, inputs, batch, tails)
+            # Report the time as if no row had been skipped, so that it compares with other stages' times.
+            done = len(leading) - _SKIPPED_SHARE * (1 - len(x) / batch.rows)
+            seconds = (time.perf_counter() - started) * len(layers) / done
+            if not (trailing and len(x)):
+                return PassOutput(as_rows(self.logits(x) if len(x) else x), seconds, non_finite_rows)
+            inputs = to_host(self._forward_pass(leading, batch.context, with_head=False).ending(x)).tobytes()
+        rows, tail = batch.tails(tails)
+        if not rows:
+            return PassOutput(np.empty((0, 0), np.float32), seconds, [])
+        if not leading:
+            inputs = np.frombuffer(inputs, np.uint8).reshape(batch.rows, -1)[rows].tobytes()
+        output = self._recorded_pass(trailing, batch.context, with_head=True)(inputs, tail)
+        non_finite_rows += (rows[row] for row in output.non_finite_rows)
+        return PassOutput(output.rows, seconds or output.seconds, non_finite_rows)
 
     def embed(self, tokens: NDArray[np.int64]) -> Tensor:
         return self._backend.embed(self._embedding, tokens, self.architecture.embedding_scale)
@@ -184,6 +200,30 @@ class ModelRunner:
     def logits(self, x: Tensor) -> Tensor:
         assert self._head is not None
         return self._head.logits(x)
+
+    def _run_for_tails(
+        self, layers: range, inputs: bytes, batch: Batch, tails: Sequence[int]
+    ) -> tuple[Tensor, list[int]]:
+        """Runs `layers`, of which the last only writes its cache for the rows before each chunk's tail.
+
+        It returns the tails' residual stream, and the rows that were not finite before the last layer.
+        """
+        final = self._forward_pass(layers[-1:], batch.context, with_head=False)
+        if len(layers) > 1:
+            rows, _, non_finite_rows = self._recorded_pass(layers[:-1], batch.context, with_head=False)(
+                inputs, batch
+            )
+        else:
+            rows = np.frombuffer(bytearray(inputs), np.uint8).reshape(batch.rows, final.row_bytes)
+            non_finite_rows = []
+        x = final.stack.run_tail_rows(final.read_input(torch.as_tensor(rows).view(torch.uint8)), batch, tails)
+        wait_for(self._backend.device)
+        return x, non_finite_rows
+
+    def _cache_for(self, index: int) -> LayerCache | StateCache | None:
+        """Returns the cache that a layer uses, which may be an earlier layer's."""
+        source = self.architecture.blocks[index].kv_source
+        return self.kv[index if source is None else source]
 
     def _rank_local_inputs(self, layers: range, inputs: bytes) -> bytes:
         return (
@@ -202,12 +242,12 @@ class ModelRunner:
         return ForwardPass(self.architecture, embedding, self._stack(layers, context), head, self._tp_group)
 
     def _stack(self, layers: range, context: int) -> LayerStack:
-        """Pairs `layers` with their KV caches, and picks the RoPE frequencies for the planned `context`."""
+        """Pairs `layers` with their caches, and picks the RoPE frequencies for the planned `context`."""
         frequencies = {
             rope: short if (context or self.architecture.context) <= rope.short_context else usual
             for rope, (short, usual) in self._frequencies.items()
         }
-        held = [(self.layers[index], self.kv[index]) for index in layers]
+        held = [(self.layers[index], self._cache_for(index)) for index in layers]
         return LayerStack(self._backend, held, frequencies, self.options.wire_type)
 
 

@@ -8,6 +8,7 @@ from itertools import chain, filterfalse
 from typing import Any
 
 from layerline.errors import LayerlineError, Problem
+from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import draft_errors
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_parallel import partition_for_rank
@@ -78,7 +79,10 @@ class ModelStore:
             self._models = self._models | {request.revision: (location, model)}
         if not layers or layers.stop > model.architecture.layers:
             raise LayerlineError("InvalidLayers", f"the model has no layers {request.layers}")
-        model.resize_pool(request.pages)
+        model.check_range(layers)
+        if not request.state_slots and CacheGroup.STATE in {c.group for c in model.architecture.caches if c}:
+            raise LayerlineError("InvalidLayers", "the plan has no slots for the model's recurrent state")
+        model.resize_pool(request.pages, request.window_pages, request.state_slots)
         missing = model.missing_tensors(layers)
         draft = self._draft_to_load(request, check) if layers.stop == model.architecture.layers else None
         if not (missing or draft):
@@ -149,7 +153,7 @@ class ModelStore:
             self.forget(revision)
         if model := self.get(request.revision):
             model.keep_only(kept)
-            model.resize_pool(request.pages)
+            model.resize_pool(request.pages, request.window_pages, request.state_slots)
         for revision in filterfalse(self._has_head, with_head):
             self._forget_draft(revision)
             dropped = True  # the planner budgets for the logits' buffer only on the last stage

@@ -35,7 +35,7 @@ class Stage:
     throttle: CpuThrottle = field(default_factory=CpuThrottle)
 
     def run(self, step: Step) -> Step | StepResult:
-        """Applies the step's KV page operations, and runs its chunks through this stage's layers.
+        """Applies the step's operations on pages and slots, and runs its chunks through this stage's layers.
 
         It returns `step` itself, updated for the next stage, or the step's result if it ends here. Raises
         ValueError for a malformed step.
@@ -51,10 +51,7 @@ class Stage:
         stop_layer = step.stop_layer or self.model.architecture.layers
         if stop_layer > self.model.architecture.layers:
             raise ValueError(f"a step stops at layer {stop_layer}, past the model's end")
-        if step.free_pages:
-            self.model.kv.free(step.free_pages)
-        if step.moved_pages:
-            self.model.kv.copy(self.layers, step.moved_pages)
+        self.model.kv.free_and_move(self.layers, step)
         if step.HasField("rows") and step.rows.layer in self.layers:
             self.model.kv.write_rows(step.rows, self.model.architecture.rank)
             step.ClearField("rows")
@@ -63,12 +60,12 @@ class Stage:
 
         # The count is set at every step, also because torch keeps a separate one for each calling thread.
         self.backend.use_threads(self._threads_for(chunks))
-        batch = batch_of(chunks, step.context)
-        inputs = step.activations if self.layers.start else pack_tokens(step.tokens[:])
+        tokens = step.tokens[:]
+        batch = batch_of(chunks, step.context, tokens)
+        inputs = step.activations if self.layers.start else pack_tokens(tokens)
         if self.layers.stop < stop_layer:
             output = self.model.forward(self.layers, inputs, batch)
             self._record_output(step, output, self.layers)
-            step.ClearField("tokens")
             step.activations = to_host(output.rows).tobytes()
             self._record_stage_time(step, started, cpu_started)
             return step

@@ -44,8 +44,6 @@ from layerline_shard.server.stage_runtime import StageRuntime
 from layerline_shard.server.step_streams import NextStageLink, ResultStream
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 
-# Pages are sent in messages of this size, whose several copies reuse the heap and take no page faults.
-_COPY_BYTES = 256 << 10
 # A coordinator asks for the shard's state at least once a second, so one that is silent this long has gone.
 _ABANDONED_SECONDS = 4.0
 _NOT_LOADED = "this shard has not loaded those layers"
@@ -171,6 +169,7 @@ class Worker:
             part = model and model.holds(layers) and (model.architecture.rank, model.architecture.ranks)
             if not model or part != (rank, ranks):
                 raise LayerlineError(STALE_ORDER, _NOT_LOADED)
+            model.check_range(layers)
             if not rank and bool(request.next_address) == (layers.stop == model.architecture.layers):
                 raise LayerlineError("InvalidLayers", "every stage but the last needs a next one")
             backend = self._probe.backend
@@ -203,7 +202,7 @@ class Worker:
                 threading.Thread(target=runtime.follow, args=(self._step_lock,), daemon=True).start()
 
     def pull(self, request: PullPagesRequest, still_wanted: Callable[[], bool]) -> None:
-        """Copies KV pages from another shard into the same pages here."""
+        """Copies KV pages and slots of state from another shard, under the same numbers."""
         with self._fenced(request), dial_shard(request.source_address) as channel:
             model = self._with_kv(request.revision, request.layers)
             try:
@@ -214,18 +213,14 @@ class Worker:
                 raise as_error(error, f"the shard at {request.source_address}") from None
 
     def read_pages(self, request: PullPagesRequest) -> Iterator[Pages]:
-        """Yields KV pages for another shard's `pull`.
+        """Yields pages and slots for another shard's `pull`.
 
-        Steps go on meanwhile. The coordinator knows which pages they write, and has those copied again.
+        Steps go on meanwhile. The coordinator knows which of them they write, and has those copied again.
         """
-        model = self._with_kv(request.revision, request.layers)
-        for layer in request.layers:
-            count = max(1, _COPY_BYTES // model.kv[layer][0].nbytes)
-            for start in range(0, len(request.pages), count):
-                yield model.kv.read(layer, request.pages[start : start + count])
+        yield from self._with_kv(request.revision, request.layers).kv.read(request)
 
     def read_rows(self, request: ReadRowsRequest) -> Chunk:
-        """Returns one layer's KV for a conversation that is being saved."""
+        """Returns one layer's KV or state for a conversation that is being saved."""
         model = self._with_kv(request.revision, [request.layer])
         return Chunk(data=model.kv.read_rows(request.layer, request.pages, request.tokens))
 

@@ -207,7 +207,11 @@ Global___Score: _TypeAlias = Score  # noqa: Y015
 
 @_typing.final
 class KvRows(_message.Message):
-    """One layer's KV for the first tokens of some pages: [token, head, key and then value], as GGUF rows."""
+    """One layer's KV for the first tokens of some pages: [token, head, key and then value], as GGUF rows.
+
+    For a recurrent layer, `pages` is one slot and `tokens` the position of its state. `data` then has, for each
+    tensor-parallel rank in turn, the state and the convolution's channels for the last tokens, as float32.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -494,7 +498,7 @@ class Step(_message.Message):
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceChunk]: ...
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """into the first stage, and on to the others if any needs them"""
+        """for every stage, since some layers look them up"""
 
     @_builtins.property
     def free_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -649,11 +653,15 @@ class Pages(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
     filled: _builtins.bytes
-    """for each page, how many of its slots are written"""
+    """For each page, a byte counts its written positions. For each slot, two little-endian uint32 count the
+    tokens that its state covers and those that are pending.
+    """
     data: _builtins.bytes
     """in the layout of the KV pool"""
     @_builtins.property
-    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """or slots, for a recurrent layer"""
+
     def __init__(
         self,
         *,

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+from layerline.models.cache_spec import CacheSpec
 from layerline.models.features import KvShape
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.protocol.model_location import KvType, ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk, Step
+from layerline.protocol.shard_requests import PullPagesRequest
 from layerline_shard.backends import _native
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.interface import Attention, Norm
@@ -270,21 +272,23 @@ def test_pages_survive_a_copy_to_another_shard_and_a_larger_pool(name, case):
     _, whole = layer.step([chunk_at(0, TOKENS, PAGES)])
     kv, (key_type, value_type) = layer.attention.kv, layer.types
     options = ModelOptions(key_type=key_type, value_type=value_type)
-    source, target = (KvPool([KvShape(1, 32, 32), kv], options, layer.ops.device) for _ in range(2))
+    source, target = (KvPool([None, CacheSpec(kv)], options, layer.ops.device) for _ in range(2))
     for pool in (source, target):
-        pool.set_num_pages(8)
+        pool.set_sizes(8)
         pool.add(1)
     source.mark_written(range(1, 2), batch_of([chunk_at(0, 40, PAGES)]))
     layer.cache = source[1]
     layer.step([chunk_at(0, 40, PAGES)])
 
-    copy = source.read(1, PAGES[:3])
+    (copy,) = source.read(
+        PullPagesRequest(epoch=1, revision="", source_address="", layers=[1], pages=PAGES[:3])
+    )
     row = kv_row_bytes(key_type, kv.key_size) + (not kv.latent) * kv_row_bytes(value_type, kv.value_size)
     assert len(copy.data) == 3 * source[1][0].nbytes == 3 * PAGE_TOKENS * kv.heads * row
     target.write(copy)
-    target.set_num_pages(20)
+    target.set_sizes(20)
     target.resize_layer(1)
-    target.free([1, 3, 4, 6])
+    target.free_and_move(range(1, 2), Step(free_pages=[1, 3, 4, 6]))
     rest = [chunk_at(40, TOKENS - 40, PAGES)]
     target.mark_written(range(1, 2), batch_of(rest))
     layer.cache = target[1]

@@ -194,7 +194,7 @@ def test_input_that_does_not_match_the_chunks_is_refused(path, name, length):
 
 def test_a_pool_that_ran_out_of_memory_while_growing_grows_at_the_next_try(path, monkeypatch):
     pipeline, (_, (expected,)) = Pipeline(path), decode_plainly(path, 1)
-    pages = pipeline.model.kv.pages + 3
+    pages = pipeline.model.kv.sizes[0] + 3
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(pipeline.model.kv, "resize_layer", mock.Mock(side_effect=MemoryError))
         pipeline.model.resize_pool(pages)
