@@ -7,6 +7,7 @@ from itertools import zip_longest
 from gguf.constants import Keys, TokenType
 
 from layerline.errors import LayerlineError
+from layerline.models.cache_spec import CacheGroup
 from layerline.models.gguf_header import Header
 from layerline.models.layout import Architecture
 from layerline.models.registry import read_architecture
@@ -16,6 +17,7 @@ MAX_SEQUENCES = 16  # the most sequences that it proposes for at once
 PASS_TOKENS = 128  # the most tokens in one of its forward passes
 _WINDOW_TOKENS = 1024
 _POOL_WINDOWS = 4
+_RECURRENT_SEQUENCES = 6  # in place of `MAX_SEQUENCES`, since each one's recurrent state takes megabytes
 _NOT_TEXT = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED, TokenType.UNKNOWN)
 
 
@@ -27,6 +29,15 @@ def window_of(draft: Architecture) -> int:
 def pool_pages(draft: Architecture) -> int:
     """Returns the size of the draft model's KV pool, which does not depend on the plan."""
     return _POOL_WINDOWS * pages_for(window_of(draft))
+
+
+def state_slots(draft: Architecture) -> int:
+    """Returns how many slots of recurrent state the draft model has.
+
+    A sequence takes two: one for its own tokens, and one that runs ahead through the proposed ones.
+    """
+    recurrent = any(cache and cache.group is CacheGroup.STATE for cache in draft.caches)
+    return 2 * _RECURRENT_SEQUENCES * recurrent
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerline.errors import STALE_ORDER, LayerlineError
+from layerline.errors import LayerlineError
 from layerline.protocol.proto.layerline_pb2 import KvRows
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.device_copies import on_side_stream, to_device, to_host
@@ -43,10 +43,10 @@ class StatePool(GroupPool[StateCache]):
         records["pending"][:, targets] = pending
 
     def read_rows(self, layer: int, entries: Sequence[int], tokens: int) -> bytes:
-        """Returns one slot's state and the convolution's history. Raises `STALE_ORDER` if it has moved on."""
+        """Returns one slot's state and the convolution's history. Raises `Unavailable` if it has moved on."""
         (slot,) = entries
         if self._records_of(layer)[slot]["position"] != tokens:
-            raise LayerlineError(STALE_ORDER, f"the slot does not hold the state after {tokens} tokens")
+            raise LayerlineError("Unavailable", f"the slot does not hold the state after {tokens} tokens")
         with on_side_stream(self._device):
             return to_host(torch.cat([part.flatten() for part in self._saved_parts(layer, slot)])).tobytes()
 

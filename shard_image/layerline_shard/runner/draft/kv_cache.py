@@ -10,6 +10,7 @@ from operator import eq
 
 from layerline.models.draft_model import MAX_SEQUENCES
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk, StateSlots
 
 # A sequence cannot be evicted for this many rounds after its last use. Otherwise more sequences than fit
 # would evict each other in turn.
@@ -28,18 +29,36 @@ class DraftSequence:
     # The scope is the prefix cache's. KV is never shared across scopes, because the time saved would tell one
     # API key about another's text.
     scope: bytes = b""
+    # With recurrent layers, this slot has the state after the computed ones of `tokens`. The next slot runs
+    # ahead through the draft tokens, since a state cannot be cut back.
+    slot: int | None = None
 
     @property
     def backlog(self) -> list[int]:
         """The tokens whose KV is still to be computed."""
         return self.tokens[len(self.computed) :]
 
+    def advance(self, piece: list[int]) -> SequenceChunk:
+        """Counts `piece` as computed, and returns its chunk. It is backlog, or else draft tokens."""
+        position = len(self.computed)
+        self.computed += piece
+        pages, state = self.pages[: pages_for(len(self.computed))], None
+        if self.slot is not None:
+            source, target = (self.slot + (end > len(self.tokens)) for end in (position, len(self.computed)))
+            state = StateSlots(source=source, target=target, position=position)
+        return SequenceChunk(position=position, length=len(piece), pages=pages, state=state)
+
 
 class DraftKvCache:
-    """Allocates the draft model's KV pages, shares prefixes, and evicts the least recently used sequence."""
+    """Allocates the draft model's KV pages, shares prefixes, and evicts the least recently used sequence.
 
-    def __init__(self, pages: int) -> None:
+    A model with recurrent layers has `state_slots`, and shares no prefixes.
+    """
+
+    def __init__(self, pages: int, state_slots: int = 0) -> None:
         self._pages = pages
+        self._slots = range(0, state_slots, 2)
+        self._max_sequences = len(self._slots) or MAX_SEQUENCES
         self._sequences: list[DraftSequence] = []  # the least recently used comes first
         self._round = 0
 
@@ -56,12 +75,15 @@ class DraftKvCache:
         own = [sequence for sequence in self._sequences if sequence.scope == scope]
         continued = (s for s in own if s.round != self._round and tokens[: len(s.tokens)] == s.tokens)
         longest = max(continued, key=lambda sequence: len(sequence.tokens), default=None)
-        sequence = longest or self._branch(own, tokens)
+        sequence = longest or self._branch([] if self._slots else own, tokens)
         if not self._make_room(sequence, pages_for(len(tokens) + room)):
             return None
         # Of the computed tokens, only the draft tokens can differ from `tokens`.
         num_verified = min(len(sequence.tokens), len(sequence.computed))
-        kept = num_verified + _common_length(sequence.computed[num_verified:], tokens[num_verified:])
+        if self._slots:
+            kept = num_verified if num_verified < len(tokens) else 0
+        else:
+            kept = num_verified + _common_length(sequence.computed[num_verified:], tokens[num_verified:])
         del sequence.computed[min(kept, len(tokens) - 1) :]
         sequence.tokens, sequence.round, sequence.scope = tokens, self._round, scope
         self._sequences = [*(other for other in self._sequences if other is not sequence), sequence]
@@ -86,11 +108,13 @@ class DraftKvCache:
         others = [other for other in self._sequences if other is not sequence]
         while True:
             free = set(range(self._pages)).difference(sequence.pages, *(other.pages for other in others))
-            if len(sequence.pages) + len(free) >= pages and len(others) < MAX_SEQUENCES:
+            if len(sequence.pages) + len(free) >= pages and len(others) < self._max_sequences:
                 break
             if not others or self._round - others.pop(0).round < _FRESH_ROUNDS:
                 return False
         self._sequences = others
+        if self._slots and sequence.slot is None:
+            sequence.slot = min(set(self._slots).difference(other.slot for other in others))
         # Take the lowest page numbers, because a page occupies memory from its first use.
         sequence.pages += sorted(free)[: max(0, pages - len(sequence.pages))]
         return True

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from layerline.errors import STALE_ORDER, LayerlineError
-from layerline.models.draft_model import pool_pages
+from layerline.models.draft_model import pool_pages, state_slots
 from layerline.protocol.model_location import ModelLocation
 from layerline_shard.backends.interface import Backend
 from layerline_shard.runner.draft.proposer import DraftModelProposer
@@ -39,7 +39,7 @@ class DraftLoader:
         with tolerate_draft_failure():
             self.weights.reserve(self.tensors)
             model = ModelRunner(self._architecture, backend, self.weights, step_lock, self.location.options)
-            model.resize_pool(pool_pages(self._architecture))
+            model.resize_pool(pool_pages(self._architecture), state_slots=state_slots(self._architecture))
             model.load(self._layers, self.weights)
             return DraftModelProposer(model, vocabulary)
         return None

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.models.draft_model import PASS_TOKENS, pool_pages, window_of
-from layerline.protocol.plan import pages_for
+from layerline.models.draft_model import PASS_TOKENS, pool_pages, state_slots, window_of
 from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, SequenceChunk
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.device_copies import to_host
@@ -53,7 +52,7 @@ class DraftModelProposer:
         self.model = model
         self._vocabulary = min(vocabulary, model.architecture.vocabulary)
         self._window = window_of(model.architecture)
-        self._kv_cache = DraftKvCache(pool_pages(model.architecture))
+        self._kv_cache = self._empty_cache()
         self._num_faults = 0
 
     def propose(self, chunks: Sequence[SequenceChunk], samples: Sequence[Sample]) -> None:
@@ -75,8 +74,11 @@ class DraftModelProposer:
             self._decode([p for p in proposals if len(p.sequence.backlog) <= _SMALL_BACKLOG_TOKENS])
         except Exception:
             self._num_faults += 1
-            self._kv_cache = DraftKvCache(pool_pages(self.model.architecture))
+            self._kv_cache = self._empty_cache()
             log.exception("the draft model failed (%d of at most %d times)", self._num_faults, _MAX_FAULTS)
+
+    def _empty_cache(self) -> DraftKvCache:
+        return DraftKvCache(pool_pages(self.model.architecture), state_slots(self.model.architecture))
 
     def _begin(self, chunk: SequenceChunk, result: Sample) -> _Proposal | None:
         """Starts a proposal after the token just sampled, or returns None if the KV pool has no room."""
@@ -114,15 +116,10 @@ class DraftModelProposer:
 
     def _run(self, pieces: dict[DraftSequence, list[int]], *, sampled: bool) -> NDArray[np.float32]:
         """Runs each sequence's next tokens. If `sampled`, it returns the logits that follow each piece."""
-        chunks = []
-        for sequence, piece in pieces.items():
-            position = len(sequence.computed)
-            pages = sequence.pages[: pages_for(position + len(piece))]
-            chunks.append(SequenceChunk(position=position, length=len(piece), pages=pages))
-            sequence.computed += piece
+        chunks = [sequence.advance(piece) for sequence, piece in pieces.items()]
         # The target model may have special tokens that the draft model lacks.
         tokens = [token if token < self._vocabulary else 0 for piece in pieces.values() for token in piece]
-        layers, batch = range(self.model.architecture.layers), batch_of(chunks, self._window)
+        layers, batch = range(self.model.architecture.layers), batch_of(chunks, self._window, tokens)
         return to_host(
             self.model.forward_to_logits(
                 layers, pack_tokens(tokens), batch, [int(sampled)] * len(chunks)

@@ -85,3 +85,27 @@ def test_a_sequence_is_neither_continued_nor_shared_under_another_scope():
         left.append(len(cached.backlog))
         compute({}, cached, cached.backlog)
     assert left == [40, 40, 1]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_recurrent_drafts_slots_hold_exactly_what_each_chunk_goes_on_from(seed):
+    def run(cached, piece):
+        chunk = cached.advance(piece)
+        before = slots[chunk.state.source] if chunk.position else []
+        assert before == cached.computed[: chunk.position] and chunk.state.position == chunk.position
+        slots[chunk.state.target] = before + piece
+
+    rng, slots, cache, reused = random.Random(seed), [None] * 6, DraftKvCache(200, 6), 0
+    sequences = [[0], [1], [0, 0]]
+    for _ in range(200):
+        cache.next_round()
+        if rng.random() < 0.05:
+            sequences = [*sequences[-3:], rng.choice(sequences)[:20]]
+        for sequence in rng.sample(sequences, rng.randint(1, len(sequences))):
+            sequence += rng.choices([0, 1], k=rng.choice([0, 1, 1, 2, 9]))
+            if cached := cache.allocate_for(list(sequence), 3):
+                reused += len(cached.computed)
+                run(cached, cached.backlog[: rng.randint(1, 30)])
+                for _ in range(0 if cached.backlog else rng.randint(0, 3)):
+                    run(cached, [rng.randrange(2)])
+    assert reused > 1000
