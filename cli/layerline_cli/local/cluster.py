@@ -78,7 +78,7 @@ class LocalCluster:
             model=model,
             members=(),
             spares={"": config.spares},
-            limits=config.limits,
+            limits=config.limits.with_batch_limits(config.api),
             patience=config.timeouts,
             shortcuts=config.engine_options,
             api=config.api,

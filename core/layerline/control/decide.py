@@ -12,9 +12,16 @@ from dataclasses import dataclass, replace
 from layerline.control.decision import Decision, Rebalanced
 from layerline.control.observed_state import ObservedState, runs_on
 from layerline.errors import LayerlineError, Problem
-from layerline.planner.candidate import Candidate, Limits, Objective
+from layerline.planner.candidate import Candidate, Limits
 from layerline.planner.layout import Layout, plan_layout
-from layerline.planner.replanning import ranges_in, replace_lost, splitter_for, spread, step_towards
+from layerline.planner.replanning import (
+    limits_of,
+    ranges_in,
+    replace_lost,
+    splitter_for,
+    spread,
+    step_towards,
+)
 from layerline.protocol.directive import Directive
 from layerline.protocol.plan import Plan, pages_for, pod_of, shards_in
 
@@ -51,7 +58,11 @@ def decide(
     if running is None or running.model.revision != desired.model.revision:
         running, serving = last.directive.plan, False
 
-    choice = _TargetChoice(last.intent, last.limits, last.target, last.basis, last.makeshift)
+    limits = last.limits
+    if last.intent == desired.intent:
+        # The batch limits are no part of the intent, since they need no rollout.
+        limits = limits.model_copy(update={"sequences": desired.limits.sequences})
+    choice = _TargetChoice(last.intent, limits, last.target, last.basis, last.makeshift)
     if observed.all_present and last.intent != desired.intent:
         try:
             shards = observed.without_spares(observed.staying, running)
@@ -69,12 +80,18 @@ def decide(
     except LayerlineError as shortage:
         if last.directive.asleep and not observed.all_present:
             return scale_to_zero(observed, last)  # The old addresses must not be given out again.
+        if running.sizing.window_pages and not (serving or observed.profile.window):
+            raise LayerlineError(WAITING, str(shortage)) from None  # No older pod may be given this plan.
         return _decide_in_shortage(observed, last, choice, running, shortage.problem)
 
     workers = observed.workers(choice.target)
+    if _pools_are_outdated(observed, last, limits):
+        choice = replace(choice, makeshift=True)
     outdated = choice.basis != observed.basis(workers) or (choice.makeshift and observed.all_present)
+    if choice.target.sizing.window_pages and not observed.profile.window:
+        choice = replace(choice, target=_without_window_pool(observed, running, choice))
     # In an outage, serving again comes first, since a better split can be had later with no pause.
-    if rebalance or (outdated and (serving or not _fits(observed.lenient, choice.target))):
+    elif rebalance or (outdated and (serving or not _fits(observed.lenient, choice.target))):
         with suppress(LayerlineError):
             choice = replace(choice, target=respread(observed, running, workers, choice.limits))
         choice = replace(
@@ -87,9 +104,12 @@ def decide(
 def scale_to_zero(observed: ObservedState, last: Decision) -> Decision:
     """Returns the decision that lets the shards of an idle replica go, and keeps the target for later."""
     plan = last.target.model_copy(update={"model": observed.desired.model})
+    if not observed.profile.window:
+        plan = plan.model_copy(update={"sizing": plan.sizing.model_copy(update={"window_pages": 0})})
     directive = Directive(plan=plan, asleep=True, **observed.desired.settings)
     return last.model_copy(
         update={"target": plan, "directive": directive, "standby_basis": "", "shortage": None}
+        | {"window_pool": last.window_pool and bool(observed.profile.window)}
     )
 
 
@@ -107,6 +127,24 @@ def respread(observed: ObservedState, running: Plan, shards: Sequence[Candidate]
         return observed.as_plan(spread(observed.profile, running, shards, limits))
     any_pool = limits.model_copy(update={"cache_tokens": None})
     return observed.as_plan(spread(observed.profile, running, shards, any_pool, most_pages))
+
+
+def _pools_are_outdated(observed: ObservedState, last: Decision, limits: Limits) -> bool:
+    """Whether the window and state pools would be sized otherwise than when `last` was made."""
+    profile = observed.profile
+    resized = limits.sequences != last.limits.sequences and bool(profile.window or profile.recurrent)
+    return resized or bool(profile.window) != last.window_pool
+
+
+def _without_window_pool(observed: ObservedState, running: Plan, choice: _TargetChoice) -> Plan:
+    """Returns a target that pods of an earlier release can run, with a shorter context if it must be.
+
+    Raises if even the shortest context does not fit.
+    """
+    with suppress(LayerlineError):
+        return respread(observed, running, observed.workers(choice.target), choice.limits)
+    shorter = choice.limits.model_copy(update={"context": None, "cache_tokens": None})
+    return observed.as_plan(spread(observed.profile, running, observed.staying, shorter))
 
 
 def _for_new_intent(observed: ObservedState, layout: Layout) -> _TargetChoice:
@@ -129,14 +167,13 @@ def _after_losses(
     """
     if runs_on(choice.target, observed.trusted) and not failed_over:
         return choice
-    objective = choice.limits.objective
     try:
-        target = _confined_to(observed, running, observed.trusted, objective)
+        target = _confined_to(observed, running, observed.trusted, choice.limits)
     except LayerlineError:
         # A shard that flaps is still better than no service.
         if runs_on(choice.target, observed.staying) and not failed_over:
             return choice
-        target = _last_resort(observed, running, objective)
+        target = _last_resort(observed, running, choice.limits)
     stages = [observed.candidates[stage.names] for stage in target.stages]
     any_oom_kills = any(member.oom_kills for member in observed.desired.members)
     like_for_like = _shape(target) == _shape(choice.target) and not any_oom_kills
@@ -145,29 +182,27 @@ def _after_losses(
     )
 
 
-def _last_resort(observed: ObservedState, running: Plan, objective: Objective) -> Plan:
+def _last_resort(observed: ObservedState, running: Plan, limits: Limits) -> Plan:
     """Returns a plan that may use shards which keep failing or have run out of memory."""
     try:
-        return _confined_to(observed, running, observed.staying, objective)
+        return _confined_to(observed, running, observed.staying, limits)
     except LayerlineError:
         if not observed.all_present:
             raise
     # No more shards will come, so one that ran out of memory before must try again with its full share.
-    return _confined_to(observed, running, replace(observed, share_after_oom=1.0).staying, objective)
+    return _confined_to(observed, running, replace(observed, share_after_oom=1.0).staying, limits)
 
 
-def _confined_to(
-    observed: ObservedState, running: Plan, shards: Sequence[Candidate], objective: Objective
-) -> Plan:
+def _confined_to(observed: ObservedState, running: Plan, shards: Sequence[Candidate], limits: Limits) -> Plan:
     """Returns `running`, changed as little as it must be to use only these shards."""
     if runs_on(running, shards):
         return running
     with suppress(LayerlineError):
-        return observed.as_plan(replace_lost(observed.profile, running, shards, objective))
+        return observed.as_plan(replace_lost(observed.profile, running, shards, limits))
     # Another order of the pipeline may have room where this one has none.
-    sizing = running.sizing
-    limits = Limits(context=sizing.context, step_tokens=sizing.step_tokens, objective=objective)
-    return observed.as_plan(spread(observed.profile, running, shards, limits, sizing.pages))
+    return observed.as_plan(
+        spread(observed.profile, running, shards, limits_of(running, limits), running.sizing.pages)
+    )
 
 
 def _decide_in_shortage(
@@ -223,15 +258,17 @@ def _decision(
 ) -> Decision:
     """Completes a directive with standby plans, which are reused unless the plan or the shards changed."""
     standby_basis = observed.basis(observed.trusted)
-    before = last and (last.directive.plan, last.standby_basis, last.limits.objective)
-    if last and before == (directive.plan, standby_basis, choice.limits.objective):
+    window_pool = bool(observed.profile.window)
+    before = last and (last.directive.plan, last.standby_basis, last.limits, last.window_pool)
+    if last and before == (directive.plan, standby_basis, choice.limits, window_pool):
         standbys, unsurvivable = last.directive.standbys, last.unsurvivable
     else:
-        standbys, unsurvivable = _standbys(observed.lenient, directive.plan, choice.limits.objective)
+        standbys, unsurvivable = _standbys(observed.lenient, directive.plan, choice.limits)
     return Decision(
         intent=choice.intent,
         limits=choice.limits,
         basis=choice.basis,
+        window_pool=window_pool,
         makeshift=choice.makeshift,
         refusal=choice.refusal,
         target=observed.refreshed(choice.target),
@@ -248,7 +285,7 @@ def _decision(
 
 
 def _standbys(
-    observed: ObservedState, plan: Plan, objective: Objective
+    observed: ObservedState, plan: Plan, limits: Limits
 ) -> tuple[tuple[Plan, ...], tuple[str, ...]]:
     """Returns plans for the loss of each shard, pod and node, and the nodes whose loss has no plan."""
     nodes = {member.name: member.node or pod_of(member.name) for member in observed.desired.members}
@@ -261,7 +298,7 @@ def _standbys(
     for lost in dict.fromkeys([*losses, *on_node.values()]):
         with suppress(LayerlineError):
             remaining = observed.after_losing(plan, lost)
-            standbys[lost] = observed.as_plan(replace_lost(observed.profile, plan, remaining, objective))
+            standbys[lost] = observed.as_plan(replace_lost(observed.profile, plan, remaining, limits))
     unsurvivable = tuple(node for node, lost in on_node.items() if lost not in standbys)
     return tuple(dict.fromkeys(standbys.values())), unsurvivable
 

@@ -39,7 +39,8 @@ class Decision(Record):
     target: Plan  # The directive's plan is this one, or a step towards it.
     directive: Directive
     limits: Limits = Limits()  # those of `intent`, with the context that was chosen
-    makeshift: bool = False  # `target` only makes up for a loss, and is chosen anew once all shards are there
+    window_pool: bool = False  # whether `target` was free to give sliding windows a pool of their own
+    makeshift: bool = False  # `target` is only a stopgap, and is chosen anew once all shards are there
     refusal: Problem | None = None  # why the user's latest change cannot be carried out
     shortage: Problem | None = None  # why the layers of a lost or leaving shard have nowhere to go
     slowdowns: dict[str, float] = {}  # how many times slower than its probe each shard was while serving

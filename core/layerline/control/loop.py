@@ -12,6 +12,7 @@ from layerline.control.desired_state import DesiredState, Member
 from layerline.control.device_workers import DeviceWorkers
 from layerline.control.flapping import FlapTracker
 from layerline.control.link_surveys import Surveyor
+from layerline.control.mixed_releases import within_abilities
 from layerline.control.observed_state import ObservedState, runs_on
 from layerline.control.planning_thread import PlanningExecutor, in_place
 from layerline.control.ports import Ports
@@ -61,6 +62,7 @@ class ControlLoop:
         self._executor = executor
         self._decision = decision
         self._profiles: dict[str, ModelProfile] = {}
+        self._profiles_have_windows = False
         self._device_workers = DeviceWorkers()
         self._flaps = FlapTracker()
         self._imbalance = ImbalanceDetector()
@@ -88,6 +90,9 @@ class ControlLoop:
             # A shard's silence takes a while to notice, so the coordinator is asked last, or its state
             # would be stale.
             coordinator = await self._ports.describe_coordinator()
+            if coordinator.cache_groups != self._profiles_have_windows:
+                # A coordinator of release 0.1.0 leaves the windows out of a profile.
+                self._profiles, self._profiles_have_windows = {}, coordinator.cache_groups
             self._surveyor.observe(coordinator.timings, time)
             unreachable = coordinator.unreachable
             cut_off = [m.name for m in desired.members if m.name in shards and m.address in unreachable]
@@ -182,6 +187,7 @@ class ControlLoop:
             last, maintained = None, desired
         profile = await self._cached_profile(maintained.model)
         ungrouped = observe_model(maintained, profile, slowdowns=last.slowdowns if last else {})
+        ungrouped = within_abilities(ungrouped, coordinator, last)
         observed = _group_ranks(ungrouped, last, coordinator)
         decision = await self._executor(partial(self._decide, observed, last, desired, coordinator, time))
         judging = False
@@ -267,7 +273,7 @@ class ControlLoop:
             return decision
         try:
             new = replace(old.ungrouped, desired=desired, profile=await self.profile(desired.model))
-            new = _group_ranks(new, decision, coordinator)
+            new = _group_ranks(within_abilities(new, coordinator, None), decision, coordinator)
             if model_upgrades.may_start(decision, desired, old, coordinator):
                 decision = await self._executor(
                     partial(model_upgrades.start_upgrade, decision, old, new, coordinator)

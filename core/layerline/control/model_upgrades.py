@@ -145,9 +145,8 @@ def start_upgrade(
         if found := plan_side_by_side(
             old.profile, running, new.profile, target, shards, desired.limits.objective
         ):
-            sizing = running.sizing.model_copy(update={"pages": found[0]})
             sharing = SideBySidePlans(
-                old=running.model_copy(update={"sizing": sizing}), new=new.as_plan(found[1])
+                old=running.model_copy(update={"sizing": found[0]}), new=new.as_plan(found[1])
             )
     attempts = decision.attempts
     attempts = attempts.model_copy(

@@ -99,12 +99,14 @@ def _as_measured(observed: ObservedState, plan: Plan, timings: Mapping[str, Stag
 def _slowdowns(observed: ObservedState, plan: Plan, timings: Mapping[str, StageTiming]) -> dict[str, float]:
     """Returns how many times slower than its probe each shard runs, taking the least slowed stage as 1."""
     unadjusted = replace(observed, slowdowns={}).candidates
-    layer_bytes = fmean(layer.read_bytes for layer in observed.profile.layers)
-    layer_macs = fmean(layer.macs for layer in observed.profile.layers)
     ratios = {}
     for stage in plan.stages:
         shard = unadjusted[stage.names]
-        promised = layer_bytes / shard.bytes_per_second + layer_macs / shard.macs_per_second
+        # A stage reports the mean of its own layers, which may cost far more or less than the model's.
+        layers = [observed.profile.layers[index] for index in stage.layer_range.indices]
+        promised = fmean(
+            p.read_bytes / shard.bytes_per_second + p.macs / shard.macs_per_second for p in layers
+        )
         ratios[stage.names] = max(timings[stage.leader.name].seconds_per_layer, 1e-9) / promised
     return {rank: ratio / min(ratios.values()) for names, ratio in ratios.items() for rank in names}
 

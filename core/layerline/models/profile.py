@@ -1,9 +1,12 @@
 """All that the planner knows of a model: bytes and multiplications, layer by layer."""
 
 from collections.abc import Iterator
+from itertools import pairwise
+from typing import Self
 
+from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages
-from layerline.models.features import KvShape
+from layerline.models.features import KvShape, StateShape
 from layerline.models.layout import OUTPUT_NORM, Architecture, LatentAttention, Layer
 from layerline.models.projection import Projection, flattened
 from layerline.models.tensor_parallel import partition_for_rank
@@ -27,8 +30,8 @@ class PartProfile(Record):
 
     @property
     def read_bytes(self) -> int:
-        """The bytes of weights that one token reads."""
-        return self.weight_bytes - self.idle_bytes
+        """The bytes that one token moves: the weights that it reads, and a state that it reads and writes."""
+        return self.weight_bytes - self.idle_bytes + 2 * self.state_bytes
 
 
 class DraftProfile(Record):
@@ -47,7 +50,8 @@ class ModelProfile(Record):
     hidden: int
     feed_forward: int  # the floats that the feed-forward ops produce for one token
     attention_width: int  # the floats that attention produces for one token
-    kv_width: int = 0  # a token's keys and values in one layer
+    kv_width: int = 0  # a token's keys and values in one layer that sees the whole context
+    window_kv_width: int = 0  # the same in one with a sliding window
     wire_bytes: int = 0  # the size of one token's activations between two stages
     vocabulary: int
     embedding_bytes: int
@@ -59,6 +63,31 @@ class ModelProfile(Record):
     notes: tuple[str, ...] = ()  # for the status, such as tensors that take a slow route
     draft: DraftProfile = DraftProfile()
     ranks: int = 1
+
+    @property
+    def recurrent(self) -> bool:
+        return any(layer.state_bytes for layer in self.layers)
+
+    @property
+    def cuts(self) -> list[int]:
+        """The layers at which a stage may start or end. None parts a layer from the KV that it reads."""
+        shared = [
+            range(layer.kv_source + 1, index + 1)
+            for index, layer in enumerate(self.layers)
+            if layer.kv_source is not None
+        ]
+        return sorted(set(range(len(self.layers) + 1)).difference(*shared))
+
+    @property
+    def shared_blocks(self) -> list[range]:
+        """The runs of layers that must stay on one stage."""
+        return [range(start, end) for start, end in pairwise(self.cuts) if end - start > 1]
+
+    def without_window_pool(self) -> Self:
+        """Returns the profile for processes that keep the whole context in every layer, as 0.1.0 does."""
+        layers = tuple(layer.model_copy(update={"windowed": False}) for layer in self.layers)
+        widest = max(self.kv_width, self.window_kv_width)
+        return self.model_copy(update={"layers": layers, "window": 0, "kv_width": widest})
 
 
 def profile_of(
@@ -75,10 +104,10 @@ def profile_of(
         hidden=model.hidden,
         # A backend keeps a buffer for each width that it meets.
         feed_forward=sum({width for layer in model.blocks for width in _feed_forward_widths(layer)}),
-        attention_width=max(map(_attention_width, model.blocks)),
-        kv_width=max(
-            kv.heads * (kv.key_size + (0 if kv.latent else kv.value_size)) for kv in model.kv_shapes
-        ),
+        attention_width=sum(set(map(_attention_width, model.blocks))),
+        kv_width=_kv_width(model, CacheGroup.FULL),
+        window_kv_width=_kv_width(model, CacheGroup.WINDOW),
+        window=max((cache.window for cache in model.caches if cache), default=0),
         wire_bytes=wire_row_bytes(options.wire_type, model.hidden),
         vocabulary=model.vocabulary,
         embedding_bytes=loaded_bytes(model.held(model.embedding)),
@@ -106,6 +135,12 @@ def _draft_profile(draft: Architecture, options: ModelOptions) -> DraftProfile:
     )
 
 
+def _kv_width(model: Architecture, group: CacheGroup) -> int:
+    """Returns the most values that a layer of this cache group keeps for one token."""
+    shapes = [c.shape for c in model.caches if c and c.group is group and isinstance(c.shape, KvShape)]
+    return max((kv.heads * (kv.key_size + (0 if kv.latent else kv.value_size)) for kv in shapes), default=0)
+
+
 def _kv_notes(model: Architecture, options: ModelOptions) -> tuple[str, ...]:
     if options.key_type == options.value_type or not any(kv.latent for kv in model.kv_shapes):
         return ()
@@ -124,11 +159,15 @@ def _layer(model: Architecture, index: int, options: ModelOptions) -> PartProfil
 
     in_matrices = {part.name for p in always + routed for part in (p.matrix, *p.parts)}
     vectors = [flattened(t) for t in model.layer_tensors(index).values() if t.name not in in_matrices]
+    shape = cache.shape if (cache := layer.cache) else None
     return PartProfile(
         weight_bytes=_bytes(always + routed) + sum(map(loaded_bytes, vectors)),
         idle_bytes=round((1 - share) * _bytes(routed)),
         macs=_macs(always) + round(share * _macs(routed)),
-        kv_bytes_per_token=kv_token_bytes(layer.attention.kv, options),
+        kv_bytes_per_token=kv_token_bytes(shape, options) if isinstance(shape, KvShape) else 0,
+        windowed=cache is not None and cache.group is CacheGroup.WINDOW,
+        state_bytes=shape.slot_bytes if isinstance(shape, StateShape) else 0,
+        kv_source=layer.kv_source,
     )
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
+from layerline.protocol.api_settings import ApiSettings
 from layerline.protocol.links import Link
 from layerline.protocol.plan import DEFAULT_STEP_TOKENS, LayerRange, display_name
 from layerline.protocol.shard_state import BackendName
@@ -12,6 +13,8 @@ from layerline.record import Record
 Objective = Literal["throughput", "latency"]
 # This is the capacity of a device that has not been probed yet, and so might hold anything.
 UNKNOWN_CAPACITY = 1 << 50
+DEFAULT_SEQUENCES = 8
+_TYPICAL_SEQUENCE_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -54,3 +57,10 @@ class Limits(Record):
     step_tokens: int = DEFAULT_STEP_TOKENS
     threads: int | None = None
     objective: Objective = "throughput"
+    sequences: int = DEFAULT_SEQUENCES  # how many should have window pages and state slots at once
+
+    def with_batch_limits(self, api: ApiSettings) -> Self:
+        """Returns the limits with the number of sequences that the user's settings let run together."""
+        tokens = min(filter(None, (self.cache_tokens, api.batch_tokens)), default=0)
+        implied = max(DEFAULT_SEQUENCES, tokens // (self.context or _TYPICAL_SEQUENCE_TOKENS))
+        return self.model_copy(update={"sequences": api.batch_size or implied})

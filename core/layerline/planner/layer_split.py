@@ -174,11 +174,15 @@ class Splitter:
 
     @cached_property
     def _excess_bytes(self) -> list[Table]:
-        """For each shard, a table of the bytes that it lacks for each range of layers."""
+        """For each shard, a table of the bytes that it lacks for each range of layers.
+
+        No memory is enough for a range that parts layers which share a cache, so every search rules it out.
+        """
         memory, edges = self._memory, range(len(self._profile.layers) + 1)
         held = _work_tables(self._profile)[0] + _range_sums(
             memory.kv(layer, layer + 1) for layer in edges[:-1]
         )
+        held[:, sorted(set(edges).difference(self._profile.cuts))] = math.inf
         needed = {
             kind: held + [memory.workspace(end, *kind) for end in edges]
             for kind in {(shard.backend, shard.threads) for shard in self.shards}

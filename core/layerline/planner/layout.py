@@ -1,13 +1,21 @@
-"""Chooses the context, the split and the KV pool, in that order, or says why nothing fits."""
+"""Chooses the context, the split and the pools, in that order, or says why nothing fits."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from layerline.errors import LayerlineError
 from layerline.models.profile import ModelProfile
-from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
+from layerline.planner.cache_pools import (
+    ample,
+    between,
+    for_sequences,
+    grades_between,
+    without_idle_window_pool,
+)
+from layerline.planner.candidate import DEFAULT_SEQUENCES, UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.layer_split import Splitter
 from layerline.planner.memory_model import headroom
 from layerline.planner.pinned_layers import arrange
@@ -47,42 +55,46 @@ def plan_layout(
     choose: Callable[[Splitter], Ranges] = Splitter.best,
     most_pages: int | None = None,
 ) -> Layout:
-    """Lays the model out with the largest context that fits, and then the largest pool that its split holds.
+    """Lays the model out with the largest context that fits, and then the largest pools that its split holds.
 
+    A context that the limits leave open must have room for several sequences' windows and recurrent state.
     `choose` picks the split, and `most_pages` caps a pool whose size the limits leave open. Raises
     `ModelDoesNotFit`, or `InvalidSpec` or `InvalidLayers` if the limits or the pinned layers are at fault.
     """
     if not candidates:
         raise LayerlineError("ModelDoesNotFit", "there is no shard to run the model")
-    arranged = arrange(candidates, len(profile.layers))
+    splitter = partial(Splitter, profile, arranged=arrange(candidates, profile), objective=limits.objective)
 
-    def splitter(context: int, pages: int | None = None) -> Splitter:
-        pages = pages or pages_for(limits.cache_tokens or context)
-        sizing = Sizing(context=context, pages=pages, step_tokens=limits.step_tokens)
-        return Splitter(profile, sizing, arranged, limits.objective)
+    def least(context: int, sequences: int = 1, tokens: int | None = None) -> Splitter:
+        return splitter(_least_sizing(profile, limits, context, sequences, tokens))
 
     contexts = _contexts(profile, limits)
-    context = _largest(contexts, lambda tokens: splitter(tokens).fits())
-    if context is None:
+    several = min(limits.sequences, DEFAULT_SEQUENCES) if profile.window or profile.recurrent else 1
+    sequences = _largest(range(1, several + 1), lambda count: least(contexts[0], count).fits())
+    if sequences is None:
         smaller = range(PAGE_TOKENS, limits.cache_tokens or contexts[0], PAGE_TOKENS)
-        possible = _largest(smaller, lambda size: splitter(min(size, contexts[0]), pages_for(size)).fits())
-        raise _refusal(splitter(contexts[0]), candidates, possible)
+        possible = _largest(smaller, lambda size: least(min(size, contexts[0]), tokens=size).fits())
+        raise _refusal(profile, least(contexts[0]), candidates, possible)
+    context = _largest(contexts[1:], lambda tokens: least(tokens, sequences).fits()) or contexts[0]
 
-    tightest = splitter(context)
-    ranges = choose(tightest)
-    least = tightest.sizing.pages
-    most = least if limits.cache_tokens else max(least, most_pages or _DEFAULT_POOL_CONTEXTS * least)
-    pages = _largest(range(least, most + 1), lambda count: splitter(context, count).holds(ranges))
-    return layout_of(splitter(context, pages), ranges)
+    tightest = least(context, sequences)
+    ranges, low = choose(tightest), tightest.sizing
+    most = (
+        low.pages if limits.cache_tokens else max(low.pages, most_pages or _DEFAULT_POOL_CONTEXTS * low.pages)
+    )
+    high = ample(profile, low.model_copy(update={"pages": most}), limits.sequences, sum(map(bool, ranges)))
+    grades = grades_between(low, high)
+    grade = _largest(range(grades + 1), lambda n: splitter(between(low, high, n, grades)).holds(ranges))
+    return layout_of(splitter(without_idle_window_pool(between(low, high, grade or 0, grades))), ranges)
 
 
-def fits(profile: ModelProfile, candidates: Sequence[Candidate], limits: Limits) -> bool:
-    """Whether `plan_layout` would find room, at a fraction of its cost. Raises for any other refusal."""
-    arranged, context = arrange(candidates, len(profile.layers)), _contexts(profile, limits)[0]
-    pages = pages_for(limits.cache_tokens or context)
-    return Splitter(
-        profile, Sizing(context=context, pages=pages, step_tokens=limits.step_tokens), arranged
-    ).fits()
+def fits(profile: ModelProfile, candidates: Sequence[Candidate], limits: Limits, sequences: int = 1) -> bool:
+    """Whether `plan_layout` would find room, at a fraction of its cost. Raises for any other refusal.
+
+    With `sequences`, the room must be enough for so many to run at once.
+    """
+    arranged, context = arrange(candidates, profile), _contexts(profile, limits)[0]
+    return Splitter(profile, _least_sizing(profile, limits, context, sequences), arranged).fits()
 
 
 def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
@@ -96,6 +108,16 @@ def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
         for shard, r, seconds in zip(splitter.shards, ranges, splitter.seconds(ranges), strict=True)
     )
     return Layout(splitter.sizing, placements, splitter.costs(ranges), splitter.moved_bytes(ranges))
+
+
+def _least_sizing(
+    profile: ModelProfile, limits: Limits, context: int, sequences: int, tokens: int | None = None
+) -> Sizing:
+    """Returns the smallest pools for a context and so many sequences. `tokens` overrides `cache_tokens`."""
+    pages = pages_for(tokens or limits.cache_tokens or context)
+    return for_sequences(
+        profile, Sizing(context=context, pages=pages, step_tokens=limits.step_tokens), sequences
+    )
 
 
 def _contexts(profile: ModelProfile, limits: Limits) -> Sequence[int]:
@@ -124,7 +146,9 @@ def _largest(values: Sequence[int], fits: Callable[[int], bool]) -> int | None:
     return values[fitting - 1] if fitting else None
 
 
-def _refusal(splitter: Splitter, shards: Sequence[Candidate], possible: int | None) -> LayerlineError:
+def _refusal(
+    profile: ModelProfile, splitter: Splitter, shards: Sequence[Candidate], possible: int | None
+) -> LayerlineError:
     """Returns an error that says what would make the model fit.
 
     `possible` is the largest KV cache, in tokens, that the shards have room for.
@@ -141,12 +165,15 @@ def _refusal(splitter: Splitter, shards: Sequence[Candidate], possible: int | No
     available = sum(max(0, shard.capacity) for shard in shards if shard.capacity < UNKNOWN_CAPACITY)
     available += sum(splitter.estimate(*s).total for s in used if s[0].capacity >= UNKNOWN_CAPACITY)
     smaller = "a KV cache" if possible and possible > splitter.sizing.context else "a context and KV cache"
+    state = f" and {slots} slots of recurrent state" if (slots := splitter.sizing.state_slots) else ""
+    blocks = " and ".join(f"{block.start}-{block.stop - 1}" for block in profile.shared_blocks)
     return LayerlineError(
         "ModelDoesNotFit",
-        f"the model does not fit: with {tokens:,} tokens of KV cache it needs {format_bytes(needed)}, "
+        f"the model does not fit: with {tokens:,} tokens of KV cache{state} it needs {format_bytes(needed)}, "
         f"the shards have {format_bytes(available)} available, "
         f"and in whole layers {format_bytes(missing)} are missing. It would fit with {additions}"
-        + (f", or with {smaller} of {possible:,} tokens" if possible else ""),
+        + (f", or with {smaller} of {possible:,} tokens" if possible else "")
+        + (f". Layers {blocks} share a KV cache, and cannot be divided between shards" if blocks else ""),
     )
 
 

@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from layerline.models.profile import ModelProfile
+from layerline.models.profile import ModelProfile, PartProfile
 from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS, MemoryEstimate, Sizing
 from layerline.protocol.shard_state import BackendName
 
@@ -17,6 +17,7 @@ _FIXED_BYTES = 24 << 20
 # This covers attention's queries, scores and unmerged segments, whatever the context.
 _FLOATS_PER_THREAD = 1 << 18
 _WIDENED_KV_COPIES = 2
+_REFERENCE_STATE_COPIES = 4
 _REFERENCE_CHUNK_BYTES = 160 << 20
 # On a GPU, a short step is padded to one of these, each of which has a CUDA graph.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 32, MAX_STEP_CHUNKS)
@@ -34,6 +35,12 @@ def headroom(limit: int) -> int:
     return (32 << 20) + limit // 100
 
 
+def _cache_bytes(layer: PartProfile, sizing: Sizing) -> int:
+    """Returns a layer's part of the pool of its own cache group."""
+    pages = (layer.windowed and sizing.window_pages) or sizing.pages
+    return layer.kv_bytes_per_token * pages * PAGE_TOKENS + layer.state_bytes * sizing.state_slots
+
+
 class MemoryModel:
     """Gives the bytes that any range of one model's layers takes, under one sizing."""
 
@@ -41,7 +48,8 @@ class MemoryModel:
         self._profile = profile
         self._sizing = sizing
         self._weights = [0, *accumulate(layer.weight_bytes for layer in profile.layers)]
-        self._kv = [0, *accumulate(layer.kv_bytes_per_token for layer in profile.layers)]
+        self._kv = [0, *accumulate(_cache_bytes(layer, sizing) for layer in profile.layers)]
+        self._widest_state = max(layer.state_bytes for layer in profile.layers)
 
     def weights(self, start: int, end: int) -> int:
         """Returns the bytes of the layers. The first stage adds the embedding, and the last the head."""
@@ -55,9 +63,9 @@ class MemoryModel:
         )
 
     def kv(self, start: int, end: int) -> int:
-        """Returns the bytes of the layers' KV pool, with the draft model's if they are last."""
+        """Returns the bytes of the layers' KV and recurrent state, with the draft's if they are last."""
         draft = (start < end == len(self._profile.layers)) * self._profile.draft.kv_bytes
-        return (self._kv[end] - self._kv[start]) * self._sizing.pages * PAGE_TOKENS + draft
+        return self._kv[end] - self._kv[start] + draft
 
     def workspace(self, end: int, backend: BackendName, threads: int) -> int:
         """Returns the bytes that a step needs while it runs, on a stage whose layers stop at `end`."""
@@ -76,8 +84,11 @@ class MemoryModel:
             return floats * _FLOAT + _TRITON_SCRATCH_BYTES + DRIVER_BYTES + (model.ranks > 1) * _NCCL_BYTES
         if backend == "reference":
             # This backend keeps more intermediate results, and widens one sequence's KV to float32.
-            floats = 2 * floats + _WIDENED_KV_COPIES * sizing.context * model.kv_width
-            return floats * _FLOAT + _FIXED_BYTES + _REFERENCE_CHUNK_BYTES
+            seen = min(sizing.context, model.window + sizing.step_tokens + 2 * PAGE_TOKENS)
+            widened = max(sizing.context * model.kv_width, seen * model.window_kv_width)
+            floats = 2 * floats + _WIDENED_KV_COPIES * widened
+            states = _REFERENCE_STATE_COPIES * self._widest_state
+            return floats * _FLOAT + states + _FIXED_BYTES + _REFERENCE_CHUNK_BYTES
         return floats * _FLOAT + _FIXED_BYTES
 
     def overlap(self, old: range, new: range) -> int:

@@ -56,7 +56,7 @@ def _bytes_per_device(
 
     def suffices(grains: int, even: bool) -> bool:
         shards = [shard for pod in pods for shard in _assumed_devices(pod, pin, grains * _GRAIN, even)]
-        return fits(profile, roomiest_stages(shards, profile.ranks), limits)
+        return fits(profile, roomiest_stages(shards, profile.ranks), limits, limits.sequences)
 
     least = [bisect_left(_GRAINS, True, key=lambda size: suffices(size, even)) for even in (True, False)]
     # Where no size suffices, the fault is another pod's, and the planner will name it.

@@ -1,24 +1,28 @@
 """Turns the ranges that the user pinned into the pipeline's order and the layers that each shard may take."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise, product
 
 from layerline.errors import LayerlineError
+from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import Candidate
 from layerline.protocol.plan import LayerRange
 
 _HINT = "a range includes its start and excludes its end"
 
 
-def arrange(candidates: Sequence[Candidate], layer_count: int) -> list[tuple[Candidate, range]]:
+def arrange(candidates: Sequence[Candidate], profile: ModelProfile) -> list[tuple[Candidate, range]]:
     """Returns the shards in the pipeline's order, each with the layers that it may take.
 
     An unpinned shard gets the first unpinned range after the pinned shard that is listed before it. Raises
-    `InvalidLayers` if pins overlap, lie outside the model, or leave layers to no shard.
+    `InvalidLayers` if pins overlap, lie outside the model, part layers that share a cache, or leave layers to
+    no shard.
     """
+    layer_count = len(profile.layers)
     owners = {candidate.pin: candidate.display_name for candidate in reversed(candidates) if candidate.pin}
     pins = sorted(owners, key=lambda pin: (pin.start, pin.end))
     _check(pins, owners, layer_count)
+    _check_cuts(pins, owners, profile)
     edges = [0, *(edge for pin in pins for edge in (pin.start, pin.end)), layer_count]
     gaps = [range(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
 
@@ -56,6 +60,21 @@ def _check(pins: Sequence[LayerRange], owners: dict[LayerRange, str], layer_coun
             shared = _layers(after.start, min(before.end, after.end))
             raise LayerlineError(
                 "InvalidLayers", f"{owners[before]} and {owners[after]} overlap on {shared} ({_HINT})"
+            )
+
+
+def _check_cuts(pins: Sequence[LayerRange], owners: dict[LayerRange, str], profile: ModelProfile) -> None:
+    for pin, block in product(pins, profile.shared_blocks):
+        if block.start < pin.start < block.stop or block.start < pin.end < block.stop:
+            runs = (
+                [cut for _, cut in run] for _, run in groupby(enumerate(profile.cuts), lambda n: n[1] - n[0])
+            )
+            allowed = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
+            raise LayerlineError(
+                "InvalidLayers",
+                f"{owners[pin]} is pinned from {pin.start} to {pin.end}, but "
+                f"{_layers(block.start, block.stop)} share a KV cache and must be on one shard; "
+                f"a range may start or end at {allowed} ({_HINT})",
             )
 
 

@@ -3,7 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -14,8 +13,9 @@ from layerline.planner.candidate import Candidate, Limits, Objective
 from layerline.planner.layer_split import Splitter
 from layerline.planner.layout import Layout, layout_of, plan_layout
 from layerline.planner.memory_model import MemoryModel
+from layerline.planner.pinned_layers import arrange
 from layerline.planner.split_search import Ranges
-from layerline.protocol.plan import PAGE_TOKENS, Plan, Sizing
+from layerline.protocol.plan import Plan, Sizing
 
 # A split this close to the best is not worth moving layers for: speeds are not measured more exactly.
 _SLACK = 0.08
@@ -38,11 +38,15 @@ def splitter_for(
 
 
 def replace_lost(
-    profile: ModelProfile, plan: Plan, remaining: Sequence[Candidate], objective: Objective = "throughput"
+    profile: ModelProfile,
+    plan: Plan,
+    remaining: Sequence[Candidate],
+    limits: Limits = Limits(),  # noqa: B008
 ) -> Layout:
     """Gives the layers of stages that are not in `remaining` to idle shards, or else to the survivors.
 
-    The context stays, and the pool shrinks only if no split holds all of it. Raises if nothing fits.
+    The context stays, and the pools shrink only if no split holds all of them. Of `limits`, only the
+    objective and the number of sequences count. Raises if nothing fits.
     """
     by_names = {shard.names: shard for shard in _with_held_layers(plan, remaining)}
     idle = [shard for shard in by_names.values() if not plan.layers_of_stage(shard.names)]
@@ -53,13 +57,21 @@ def replace_lost(
             order.append(by_names[stage.names])
         else:
             order += idle[lost.index(stage.names) :: len(lost)]
-    limits = Limits(context=plan.sizing.context, step_tokens=plan.sizing.step_tokens, objective=objective)
     choose = partial(Splitter.least_disruptive, busy={stage.names for stage in plan.stages})
     order = order if lost else order + idle
-    with suppress(LayerlineError):
-        whole_pool = limits.model_copy(update={"cache_tokens": plan.sizing.pages * PAGE_TOKENS})
-        return plan_layout(profile, order, whole_pool, choose)
-    return plan_layout(profile, order, limits, choose, plan.sizing.pages)
+    sizing = plan.sizing if profile.window else plan.sizing.model_copy(update={"window_pages": 0})
+    if order and (whole := Splitter(profile, sizing, arrange(order, profile), limits.objective)).fits():
+        return layout_of(whole, choose(whole))
+    layout = plan_layout(profile, order, limits_of(plan, limits), choose, sizing.pages)
+    return _with_numbering_of(plan, profile, layout)
+
+
+def limits_of(plan: Plan, limits: Limits) -> Limits:
+    """Returns the limits that keep a plan's context and step, and leave the size of its pool open."""
+    sizing = plan.sizing
+    return limits.model_copy(
+        update={"context": sizing.context, "step_tokens": sizing.step_tokens, "cache_tokens": None}
+    )
 
 
 def spread(
@@ -81,7 +93,9 @@ def spread(
     for position in reversed(range(len(pipeline) + 1)) if newcomers else [0]:
         order = [*pipeline[:position], *newcomers, *pipeline[position:]]
         try:
-            layouts.append(plan_layout(profile, order, limits, choose, most_pages))
+            layouts.append(
+                _with_numbering_of(plan, profile, plan_layout(profile, order, limits, choose, most_pages))
+            )
         except LayerlineError as refusal:
             refusals.append(refusal)
     if not layouts:
@@ -106,8 +120,12 @@ def step_towards(
     by_names = {shard.names: shard for shard in shards}
     order = [by_names[name] for name in _merged_order(plan, target)]
     old, wanted_ranges = ranges_in(plan, order), ranges_in(target, order)
-    pages = min(plan.sizing.pages, target.sizing.pages)
-    memory = MemoryModel(profile, target.sizing.model_copy(update={"pages": pages}))
+    pools = target.sizing.within(plan.sizing)
+    if bool(plan.sizing.window_pages) != bool(pools.window_pages):
+        # KV cannot be copied between two numberings of its pages, so those change before any layer moves.
+        in_place = splitter_for(profile, plan.model_copy(update={"sizing": _interim(pools, plan)}), order)
+        return layout_of(in_place, old) if in_place.holds(old) else None
+    memory = MemoryModel(profile, pools)
     if _has_room(memory, order, old, wanted_ranges):
         return layout_of(splitter_for(profile, target, order), wanted_ranges)
 
@@ -119,19 +137,33 @@ def step_towards(
     before = None
     while owners != before:
         before = owners
-        for layer in [layer for layer, owner in enumerate(owners) if owner != wanted_owners[layer]]:
-            moved = [*owners[:layer], wanted_owners[layer], *owners[layer + 1 :]]
+        for start, end in [(a, b) for a, b in pairwise(profile.cuts) if owners[a] != wanted_owners[a]]:
+            moved = [*owners[:start], *wanted_owners[start:end], *owners[end:]]
             if moved == sorted(moved) and _has_room(memory, order, old, _ranges_of(moved, len(order))):
                 owners = moved
     ranges = _ranges_of(owners, len(order))
     if ranges == old:
         return None
-    sizing = Sizing(
-        context=min(plan.sizing.context, target.sizing.context),
-        pages=pages,
-        step_tokens=min(plan.sizing.step_tokens, target.sizing.step_tokens),
+    interim = plan.model_copy(update={"sizing": _interim(pools, plan)})
+    return layout_of(splitter_for(profile, interim, order), ranges)
+
+
+def _interim(pools: Sizing, plan: Plan) -> Sizing:
+    """Returns the sizing for a step on the way from `plan`, which asks for no more than that does."""
+    return pools.model_copy(
+        update={
+            "context": min(plan.sizing.context, pools.context),
+            "step_tokens": min(plan.sizing.step_tokens, pools.step_tokens),
+        }
     )
-    return layout_of(splitter_for(profile, plan.model_copy(update={"sizing": sizing}), order), ranges)
+
+
+def _with_numbering_of(plan: Plan, profile: ModelProfile, layout: Layout) -> Layout:
+    """Keeps the window pool of `plan` even where it saves nothing, since giving it up costs a recompute."""
+    sizing = layout.sizing
+    if sizing.window_pages or not (plan.sizing.window_pages and profile.window):
+        return layout
+    return replace(layout, sizing=sizing.model_copy(update={"window_pages": sizing.pages}))
 
 
 def _has_room(memory: MemoryModel, shards: Sequence[Candidate], old: Ranges, new: Ranges) -> bool:

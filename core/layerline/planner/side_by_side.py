@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from layerline.models.profile import ModelProfile
+from layerline.planner.cache_pools import between, for_sequences
 from layerline.planner.candidate import Candidate, Objective
 from layerline.planner.layer_split import Splitter
 from layerline.planner.layout import MIN_DEFAULT_CONTEXT, Layout, layout_of
 from layerline.planner.memory_model import MemoryModel
 from layerline.planner.pinned_layers import arrange
 from layerline.planner.replanning import ranges_in
-from layerline.protocol.plan import Plan, pages_for
+from layerline.protocol.plan import Plan, Sizing, pages_for
 
-# Both pools shrink together, in this many steps from their planned sizes to their least.
+# Both models' pools shrink together, in this many steps from their planned sizes to their least.
 _GRADES = 16
 
 
@@ -23,33 +24,37 @@ def plan_side_by_side(
     new: Plan,
     shards: Sequence[Candidate],
     objective: Objective = "throughput",
-) -> tuple[int, Layout] | None:
-    """Returns the pages left to `old` and a layout for the new model, or None if the two cannot both fit.
+) -> tuple[Sizing, Layout] | None:
+    """Returns the sizing left to `old` and a layout for the new model, or None if the two cannot both fit.
 
     The layout has the split of `new` if the pools can shrink enough for that. The old pool keeps a whole
     context, so that its streams can end. The new one need not, since it grows as soon as they have.
     """
-    old_least = min(old.sizing.pages, pages_for(old.sizing.context))
-    new_least = min(new.sizing.pages, pages_for(min(new.sizing.context, MIN_DEFAULT_CONTEXT)))
+    old_least = _least(old_profile, old.sizing, old.sizing.context)
+    new_least = _least(new_profile, new.sizing, min(new.sizing.context, MIN_DEFAULT_CONTEXT))
     position = {stage.names: index for index, stage in enumerate(new.stages)}
     pipeline = sorted(shards, key=lambda shard: position.get(shard.names, len(position)))
 
-    def at(grade: int) -> tuple[int, Splitter]:
-        old_pages = old_least + (old.sizing.pages - old_least) * grade // _GRADES
-        new_pages = new_least + (new.sizing.pages - new_least) * grade // _GRADES
-        memory = MemoryModel(old_profile, old.sizing.model_copy(update={"pages": old_pages}))
+    def at(grade: int) -> tuple[Sizing, Splitter]:
+        old_sizing = between(old_least, old.sizing, grade, _GRADES)
+        memory = MemoryModel(old_profile, old_sizing)
         left = [
             _without(shard, memory, layers)
             for shard, layers in zip(pipeline, ranges_in(old, pipeline), strict=True)
         ]
-        sizing = new.sizing.model_copy(update={"pages": new_pages})
-        return old_pages, Splitter(new_profile, sizing, arrange(left, len(new_profile.layers)), objective)
+        sizing = between(new_least, new.sizing, grade, _GRADES)
+        return old_sizing, Splitter(new_profile, sizing, arrange(left, new_profile), objective)
 
     for grade in range(_GRADES, -1, -1):
-        pages, splitter = at(grade)
+        kept, splitter = at(grade)
         if splitter.holds(ranges := ranges_in(new, splitter.shards)):
-            return pages, layout_of(splitter, ranges)
-    return (pages, layout_of(splitter, splitter.best())) if splitter.fits() else None
+            return kept, layout_of(splitter, ranges)
+    return (kept, layout_of(splitter, splitter.best())) if splitter.fits() else None
+
+
+def _least(profile: ModelProfile, planned: Sizing, tokens: int) -> Sizing:
+    """Returns `planned` with its pools cut down to one sequence of so many tokens."""
+    return planned.within(for_sequences(profile, planned.model_copy(update={"pages": pages_for(tokens)}), 1))
 
 
 def _without(shard: Candidate, memory: MemoryModel, layers: range) -> Candidate:

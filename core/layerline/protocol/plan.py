@@ -67,6 +67,17 @@ class Sizing(Record):
     window_pages: int = 0
     state_slots: int = 0  # each holds a sequence's recurrent state, or a checkpoint of it
 
+    def within(self, other: "Sizing") -> Self:
+        """Returns this sizing with no pool larger than in `other`, as both plans have during a move."""
+        pages = min(self.pages, other.pages)
+        return self.model_copy(
+            update={
+                "pages": pages,
+                "window_pages": min(self.window_pages, other.window_pages or pages, pages),
+                "state_slots": min(self.state_slots, other.state_slots),
+            }
+        )
+
 
 class MemoryEstimate(Record):
     """The most bytes that a shard is expected to take under a plan, by what it takes them for."""

@@ -71,7 +71,7 @@ def compare(profile, mix):
     used = [placed for placed in layout.placements if placed.layers]
     assert [layer for placed in used for layer in placed.layers.indices] == list(range(layers))
     assert all(placed.memory.total <= placed.shard.capacity for placed in used)
-    splitter = Splitter(profile, layout.sizing, arrange(shards, layers))
+    splitter = Splitter(profile, layout.sizing, arrange(shards, profile))
     simple = [in_proportion(layers, shares) for shares in ([1] * len(shards), [s.capacity for s in shards])]
     ours = max(placed.seconds for placed in used)
     return [ours / max(splitter.seconds(ranges)) for ranges in simple if splitter.holds(ranges)]

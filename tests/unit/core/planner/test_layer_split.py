@@ -149,5 +149,5 @@ def test_a_latency_plan_moves_for_a_much_faster_shard_only():
 def test_lost_layers_stay_together_for_latency():
     plan = plan_of(plan_layout(model(), [shard("a", 2000)], LATENCY))
     idle = [shard("b", 2000), shard("c", 2000)]
-    assert split_of(replace_lost(model(), plan, idle, "latency")) == "b8"
-    assert split_of(replace_lost(model(), plan, idle, "throughput")) == "b4 c4"
+    assert split_of(replace_lost(model(), plan, idle, LATENCY)) == "b8"
+    assert split_of(replace_lost(model(), plan, idle)) == "b4 c4"

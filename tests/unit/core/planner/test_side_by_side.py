@@ -17,19 +17,19 @@ def beside(shards, new=OLD):
 
 
 def test_with_room_to_spare_nothing_shrinks():
-    old, (pages, layout) = beside([shard("a", 2000), shard("b", 2000)])
-    assert (pages, layout.sizing, split_of(layout)) == (old.sizing.pages, old.sizing, "a2 b2")
+    old, (kept, layout) = beside([shard("a", 2000), shard("b", 2000)])
+    assert (kept, layout.sizing, split_of(layout)) == (old.sizing, old.sizing, "a2 b2")
 
 
 def test_the_pools_shrink_before_the_split_changes():
-    old, (pages, layout) = beside([shard("a", 520), shard("b", 2000)])
-    assert 64 <= pages < old.sizing.pages
+    old, (kept, layout) = beside([shard("a", 520), shard("b", 2000)])
+    assert 64 <= kept.pages < old.sizing.pages
     assert split_of(layout) == "a2 b2"
 
 
 def test_the_new_model_takes_another_split_if_it_must():
-    _, (pages, layout) = beside([shard("a", 400), shard("b", 2000)])
-    assert (pages, split_of(layout)) == (64, "a1 b3")
+    _, (kept, layout) = beside([shard("a", 400), shard("b", 2000)])
+    assert (kept.pages, split_of(layout)) == (64, "a1 b3")
 
 
 def test_with_no_room_there_is_no_plan():
@@ -44,8 +44,8 @@ def test_both_always_fit_and_the_old_pool_keeps_a_context():
         old, shared = beside(shards, new)
         if shared:
             found, capacities = found + 1, {one.name: one.capacity for one in shards}
-            memory = MemoryModel(OLD, old.sizing.model_copy(update={"pages": shared[0]}))
-            assert shared[0] * 16 >= old.sizing.context
+            memory = MemoryModel(OLD, shared[0])
+            assert shared[0].pages * 16 >= old.sizing.context
             for place in (place for place in shared[1].placements if place.layers):
                 held = old.layers_of(place.shard.name)
                 taken = memory.estimate(held.start, held.end, 0, "native", 1).total if held else 0

@@ -1,0 +1,22 @@
+"""Keeps the planner from relying on what the pods of release 0.1.0 cannot do."""
+
+from dataclasses import replace
+
+from layerline.control.decision import Decision
+from layerline.control.observed_state import ObservedState
+from layerline.protocol.coordinator_state import CoordinatorState
+
+
+def within_abilities(
+    observed: ObservedState, coordinator: CoordinatorState, last: Decision | None
+) -> ObservedState:
+    """Returns the observation with no window in its profile, unless every process can keep a window pool.
+
+    Gaining or losing that pool recomputes all KV. So a model that has served without it waits until every
+    shard has replied, or an old spare that fell silent now and then would turn the pool on and off.
+    """
+    able = coordinator.cache_groups and all(state.cache_groups for state in observed.states.values())
+    certain = last is None or last.window_pool or observed.all_present
+    if not observed.profile.window or (able and certain):
+        return observed
+    return replace(observed, profile=observed.profile.without_window_pool())
