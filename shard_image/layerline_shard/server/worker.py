@@ -109,6 +109,7 @@ class Worker:
             companions=self._device_worker_ports,
             team_tls=True,
             source_tls=True,
+            cache_groups=True,
         )
 
     @property
