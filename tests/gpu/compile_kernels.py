@@ -8,18 +8,26 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from layerline.models.features import ExpertRouting, KvShape
+from layerline.models.features import ExpertRouting, KvShape, StateRule, StateShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import FAST_TYPES
 from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.interface import Attention, LayerRequirements
 from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.state_layout import StateCache
 from support.dry_gpu import DryGpu
+from support.recurrences import random_recurrence
 
 # The most KiB that a block may have, from the table of compute capabilities in NVIDIA's CUDA guide.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
-# The heads of Llama 3, gpt-oss, Phi-3, Gemma and DeepSeek.
-HEADS = [*(KvShape(8, size, size) for size in (128, 64, 96, 256)), KvShape(1, 576, 512, latent=True)]
+# The heads of Llama 3, gpt-oss, Phi-3, Gemma, Gemma 4's full layers and DeepSeek.
+HEADS = [*(KvShape(8, size, size) for size in (128, 64, 96, 256, 512)), KvShape(1, 576, 512, latent=True)]
+# The recurrent layers of Qwen3.5, Kimi Linear and Nemotron.
+STATES = [
+    StateShape(StateRule.DELTA, 32, 16, 128, 128, 4),
+    StateShape(StateRule.CHANNEL_DELTA, 32, 32, 128, 128, 4),
+    StateShape(StateRule.MAMBA2, 64, 8, 128, 64, 4),
+]
 KV_TYPES = ["f16", "q8_0", "f32", "q4_0", "bf16"]
 
 
@@ -32,6 +40,11 @@ def variants():
         for kv in HEADS:
             cache = LayerCache(kv, ModelOptions(key_type=kind, value_type=kind), 1, gpu.device)
             gpu.prepare(LayerRequirements(cache, Attention(32, kv, 1.0), ExpertRouting(128, 8), wire_type))
+    for kv in HEADS:
+        gpu.prepare(LayerRequirements(None, Attention(32, kv, 1.0), None, "f32"))
+    for shape in STATES:
+        cache = StateCache(shape, ModelOptions(), 1, gpu.device)
+        gpu.prepare(LayerRequirements(cache, random_recurrence(gpu, shape), ExpertRouting(512, 10), "f32"))
     by_kernel = defaultdict(list)
     for (name, *_), launch in gpu.variants.items():
         by_kernel[name].append(launch)

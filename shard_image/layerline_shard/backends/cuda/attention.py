@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import pages_for
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cuda.device_batch import (
@@ -38,31 +39,37 @@ class KvFormat(NamedTuple):
 def rotate_and_store(
     launch: Launcher,
     qkv: Tensor,
-    cos_sin: Tensor,
-    cache: LayerCache,
+    cos_sin: Tensor | None,
+    cache: LayerCache | None,
     batch: DeviceBatch,
     attention: Attention,
 ) -> None:
     kv = attention.kv
     width = next_power_of_two(max(kv.key_size, kv.value_size))
     heads = max(1, _ROTATED_VALUES // width)
+    if cache is None:
+        # Only the queries' programs run, and they take no more from the formats than a head's size.
+        unstored = KvFormat("F32", kv.key_size, 0, by_column=False)
+        roles, formats = 1, {"KEYS": unstored, "VALUES": unstored, "HEAD_BYTES": 0}
+    else:
+        roles, formats = 2 if kv.latent else 3, _kv_formats(cache)
     launch(
         kernels.rotate_and_store,
-        (ceil_div(len(qkv) * attention.heads, heads), 2 if kv.latent else 3),
+        (ceil_div(len(qkv) * attention.heads, heads), roles),
         qkv,
         qkv.stride(0),
         len(qkv),
         attention.heads,
         kv.heads,
-        cos_sin,
-        cos_sin.shape[1],
+        launch.optional(cos_sin)[0],
+        0 if cos_sin is None else cos_sin.shape[1],
         attention.rotate_from,
         int(attention.rotate_halves),
         *_head_norm(launch, attention.query_norm),
         *_head_norm(launch, attention.key_norm),
-        cache.tensor,
-        batch.slots,
-        **_kv_formats(cache),
+        launch.no_bytes if cache is None else cache.tensor,
+        batch.paging[CacheGroup.FULL if cache is None else cache.group].slots,
+        **formats,
         HEADS=heads,
         WIDTH=width,
         enable_fp_fusion=False,  # otherwise some codes would round differently from a CPU's
@@ -74,6 +81,7 @@ def attend(
 ) -> Tensor:
     kv, rows, short = attention.kv, len(qkv), batch.rows <= SHORT_STEP_ROWS
     tiling, group = _tiling(cache, short), attention.heads // kv.heads
+    paging = batch.paging[cache.group]
     parts = ceil_div(tile_rows(batch.rows) * group, tiling["QUERIES"])
     # A step with few rows would leave multiprocessors idle, so the positions are split among them. The number
     # of splits cannot depend on the context lengths, because a graph does not know those.
@@ -83,14 +91,14 @@ def attend(
     log_sums = launch.empty(rows * attention.heads, splits)
     launch(
         kernels.attend,
-        (len(batch.tiles) * parts, kv.heads, splits),
+        (len(paging.tiles) * parts, kv.heads, splits),
         qkv,
         qkv.stride(0),
         attention.heads,
         kv.heads,
         cache.tensor,
-        batch.tiles,
-        batch.page_table,
+        paging.tiles,
+        paging.page_table,
         parts,
         float(attention.scale),
         attention.window,
@@ -104,14 +112,18 @@ def attend(
     return (partial if splits == 1 else _merged(launch, partial, log_sums)).view(rows, -1)
 
 
-def compile_attention(launch: Launcher, cache: LayerCache, attention: Attention) -> None:
-    """Compiles every variant that any batch could need with a cache of this shape and type."""
+def compile_attention(launch: Launcher, cache: LayerCache | None, attention: Attention) -> None:
+    """Compiles every variant that any batch could need with a cache of this shape and type.
+
+    A layer without a cache attends with the variants of the layer whose cache it reads.
+    """
     launch = launch.compiling()
     for rows in (1, SHORT_STEP_ROWS + 1):
         chunks, pages = np.array([[0, rows, 0, 0]], np.int32), np.zeros(pages_for(rows), np.int32)
         batch, unread = to_device_batch(Batch(chunks, pages, rows, 0), launch.device), launch.empty(rows, 2)
         rotate_and_store(launch, unread, unread, cache, batch, attention)
-        attend(launch, unread, cache, batch, attention)
+        if cache is not None:
+            attend(launch, unread, cache, batch, attention)
     _merged(launch, launch.empty(1, 2, 1), launch.empty(1, 2))
 
 

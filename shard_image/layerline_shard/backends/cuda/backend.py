@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.models.features import ExpertRouting
+from layerline.models.features import ExpertRouting, Gating
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.shard_state import BackendName
@@ -21,6 +21,7 @@ from layerline_shard.backends.cuda.graph_capture import CudaGraphs, Graph
 from layerline_shard.backends.cuda.graph_runner import GraphRunner
 from layerline_shard.backends.cuda.launcher import KernelLaunch, Launcher, interpret, run
 from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
+from layerline_shard.backends.cuda.recurrence import compile_recurrence, recur
 from layerline_shard.backends.cuda.weight_layouts import Matrix
 from layerline_shard.backends.device_copies import to_device, to_host
 from layerline_shard.backends.interface import (
@@ -32,12 +33,14 @@ from layerline_shard.backends.interface import (
     Norm,
     RecordablePass,
     RecordedPass,
+    Recurrence,
     Rows,
     SampleRequest,
     Tokens,
 )
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.quantization.quantize import widened
+from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
@@ -67,7 +70,11 @@ class TritonBackend:
         torch.cuda.empty_cache()
 
     def prepare(self, requirements: LayerRequirements) -> None:
-        paged.compile_attention(self.launch, requirements.cache, requirements.attention)
+        match requirements.cache, requirements.attention:
+            case LayerCache() | None as cache, Attention() as attention:
+                paged.compile_attention(self.launch, cache, attention)
+            case StateCache() as states, Recurrence() as recurrence:
+                compile_recurrence(self.launch, states, recurrence)
         small_ops.compile_small_ops(self.launch, requirements.routing, requirements.wire_type)
         sampling.compile_sampling(self.launch)
 
@@ -87,13 +94,22 @@ class TritonBackend:
             tokens = to_device(np.ascontiguousarray(tokens), self.device)
         return small_ops.embed(self.launch, table, tokens, scale)
 
+    def embed_batch(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
+        if (tokens := to_device_batch(batch, self.device).row_tokens) is None:
+            raise ValueError("a step lacks the token ids that these layers need")
+        return self.embed(table, tokens, scale)
+
+    def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
+        positions = to_device_batch(batch, self.device).row_positions
+        return small_ops.query_scales(self.launch, positions, period, slope)
+
     def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
         if (key := frequencies.tobytes()) not in self._frequencies:
             self._frequencies[key] = to_device(np.array(frequencies, np.float64), self.device)
         positions = to_device_batch(batch, self.device).row_positions
         return small_ops.rope_cos_sin(self.launch, positions, self._frequencies[key], magnitude)
 
-    def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[Matrix]]) -> Tensor:
+    def project(self, x: Tensor, norm: Norm | None, linears: Sequence[Linear[Matrix]]) -> Tensor:
         widths = [linear.matrix.rows for linear in linears]
         operand, out = Operand(self.launch, x, norm), self.launch.empty(len(x), sum(widths))
         for linear, own in zip(linears, out.split(widths, dim=1), strict=True):
@@ -118,7 +134,12 @@ class TritonBackend:
         small_ops.add_normalised(self.launch, residual, product, post_norm)
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        cache: LayerCache | None,
+        batch: Batch,
+        attention: Attention,
     ) -> None:
         paged.rotate_and_store(
             self.launch, qkv, cos_sin, cache, to_device_batch(batch, self.device), attention
@@ -127,17 +148,32 @@ class TritonBackend:
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         return paged.attend(self.launch, qkv, cache, to_device_batch(batch, self.device), attention)
 
+    def recur(
+        self,
+        channels: Tensor,
+        decay: Tensor,
+        beta: Tensor | None,
+        cache: StateCache,
+        batch: Batch,
+        recurrence: Recurrence,
+    ) -> Tensor:
+        if (chunks := to_device_batch(batch, self.device).state_chunks) is None:
+            raise ValueError("a step lacks the slots of the recurrent state")
+        return recur(self.launch, channels, decay, beta, cache, chunks, recurrence)
+
     def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[Matrix]) -> Tensor:
         return self._gated(x, norm, mlp, None)
 
-    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return small_ops.route(self.launch, logits, routing, bias)
+    def route(
+        self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return small_ops.route(self.launch, logits, routing, bias, scales)
 
     def add_experts(
         self,
         residual: Tensor,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         experts: FeedForward[Matrix],
         chosen: Tensor,
         weights: Tensor,
@@ -155,7 +191,20 @@ class TritonBackend:
         return self.launch.empty(rows, columns)
 
     def copy(self, source: Tensor, target: Tensor) -> None:
-        small_ops.copy(self.launch, source, target)
+        small_ops.combine(self.launch, source, target, small_ops.COPY)
+
+    def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        small_ops.normalize(self.launch, x, norm, out)
+
+    def multiply(self, x: Tensor, factors: Tensor, gating: Gating = Gating.IDENTITY) -> None:
+        small_ops.combine(self.launch, factors, x, gating)
+
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        small_ops.combine(self.launch, addend, x, small_ops.ADD)
+
+    def zero(self, x: Tensor) -> None:
+        rows = x.view(len(x), 1, -1)
+        small_ops.combine(self.launch, rows, rows, small_ops.ZERO)
 
     def encode(self, x: Tensor, kind: WireType) -> Tensor:
         return small_ops.encode(self.launch, x, kind)
@@ -168,10 +217,13 @@ class TritonBackend:
         tokens: list[int] = to_host(sampling.draw(self.launch, rows, draws)).tolist() if draws else []
         return tokens.__getitem__
 
-    def _gated(self, x: Tensor, norm: Norm, mlp: FeedForward[Matrix], choice: MatrixChoice | None) -> Tensor:
+    def _gated(
+        self, x: Tensor, norm: Norm | None, mlp: FeedForward[Matrix], choice: MatrixChoice | None
+    ) -> Tensor:
         operand = Operand(self.launch, x, norm)
-        out = self.launch.empty(choice.chosen.numel() if choice else len(x), mlp.gate.matrix.rows)
-        operand.multiply(mlp.gate, out, choice=choice)
+        out = self.launch.empty(choice.chosen.numel() if choice else len(x), mlp.up.matrix.rows)
+        if mlp.gate:
+            operand.multiply(mlp.gate, out, choice=choice)
         operand.multiply(mlp.up, out, mlp.activation, choice)
         return out
 

@@ -1,6 +1,7 @@
 """Runs a pass on a GPU. A short step is padded to one of a few sizes, and replays that size's graph."""
 
 import time
+from collections.abc import Hashable
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from layerline.planner.memory_model import GRAPH_ROWS
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, table_of, to_device_batch, view_table
+from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, BatchTable, to_device_batch
 from layerline_shard.backends.cuda.graph_capture import Capture, Graph
 from layerline_shard.backends.cuda.launcher import next_power_of_two
 from layerline_shard.backends.device_copies import as_rows, make_current, to_device, to_host
@@ -23,7 +24,7 @@ class GraphRunner:
 
     def __init__(self, forward_pass: RecordablePass, device: torch.device, capture: Capture | None) -> None:
         self._forward_pass, self._device, self._capture = forward_pass, device, capture
-        self._graphs: dict[int, Graph] = {}
+        self._graphs: dict[Hashable, Graph] = {}  # by the layout of their table
         # The graphs read their inputs from these two buffers.
         self._inputs = torch.zeros(SHORT_STEP_ROWS, forward_pass.row_bytes, dtype=torch.uint8, device=device)
         self._table = torch.empty(_MIN_TABLE_ENTRIES, dtype=torch.int32, device=device)
@@ -45,23 +46,23 @@ class GraphRunner:
     def _run_graph(self, rows: NDArray[np.uint8], batch: Batch, capture: Capture) -> Tensor:
         """Runs the body through the graph that fits `batch`, capturing that graph on its first use."""
         size = next(size for size in GRAPH_ROWS if size >= batch.rows)
-        table = table_of(batch, size)
-        if len(table) > len(self._table):
+        table = BatchTable(batch, size)
+        if (entries := len(table.values)) > len(self._table):
             self._graphs.clear()
-            self._table = self._table.new_empty(next_power_of_two(len(table)))
-        held = to_device(table, self._device, into=self._table[: len(table)])
+            self._table = self._table.new_empty(next_power_of_two(entries))
+        held = to_device(table.values, self._device, into=self._table[:entries])
         to_device(rows, self._device, into=self._inputs[: batch.rows])
-        if graph := self._graphs.get(size):
+        if graph := self._graphs.get(table.layout):
             graph.replay()
             return graph.result
 
         def body() -> Tensor:
-            return self._forward_pass.body(self._inputs[:size], view_table(batch, size, held))
+            return self._forward_pass.body(self._inputs[:size], table.view(held))
 
         # Run the body once first. A capture computes nothing, and may not do what a first call does, such as
-        # copying constants.
+        # copying constants. The step thus runs exactly once, as recurrent state needs.
         x = body()
-        self._graphs[size] = capture(body)
+        self._graphs[table.layout] = capture(body)
         return x
 
 

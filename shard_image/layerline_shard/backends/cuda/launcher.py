@@ -85,6 +85,10 @@ class Launcher:
     def no_integers(self) -> Tensor:
         return self.empty(0, dtype=torch.int32)
 
+    @cached_property
+    def no_bytes(self) -> Tensor:
+        return self.empty(0, dtype=torch.uint8)
+
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)

@@ -54,10 +54,13 @@ class MatrixChoice:
 
 
 class Operand:
-    """Rows of activations and their optional norm, prepared once for one product or several."""
+    """Rows of activations and their optional norm, prepared once for one product or several.
+
+    The rows may be some of wider rows' columns.
+    """
 
     def __init__(self, launch: Launcher, x: Tensor, norm: Norm | None = None) -> None:
-        self._launch, self._x = launch, x.contiguous()
+        self._launch, self._x = launch, x
         self._norm = *launch.optional(norm.weight if norm else None), float(norm.epsilon if norm else 0)
 
     def multiply(
@@ -65,13 +68,15 @@ class Operand:
     ) -> None:
         """Multiplies the rows by `linear`, or by the matrices that `choice` picks from it, into `out`.
 
-        `epilogue` is STORE, ADD or an `Activation`. With an activation, `out` holds the gate, and this
-        product is the `up`.
+        `epilogue` is STORE, ADD or an `Activation`. With an activation, this product is the `up`, and `out`
+        holds the gate if there is one.
         """
         matrix, slots = linear.matrix, choice.chosen.numel() if choice else len(self._x)
         # On a GPU a wrong shape would go unnoticed, or end the process.
         if self._x.shape[1] != matrix.columns or out.shape != (slots, matrix.rows) or out.stride(1) != 1:
             raise ValueError("the matrix does not match its input or its output")
+        if self._x.stride(1) != 1 and matrix.columns > 1:
+            raise ValueError("the columns of a product's input must be contiguous")
         if len(choice.chosen) <= _UNSHARED_TOKENS if choice else slots == 1:
             self._as_vectors(linear, out, int(epilogue), choice)
         else:
@@ -85,6 +90,7 @@ class Operand:
             matmul.multiply_vector,
             (_row_tiles(matrix, PANEL_ROWS), len(out)),
             self._x,
+            self._x.stride(0),
             *self._norm,
             matrix.held,
             matrix.rows,
@@ -147,7 +153,7 @@ class Operand:
         launch, (rows, columns) = self._launch, self._x.shape
         halves = launch.empty(rows, ceil_div(columns, GROUP_COLUMNS) * GROUP_COLUMNS, dtype=torch.float16)
         scales = launch.empty(rows)
-        arguments = self._x, *self._norm, columns, halves, scales
+        arguments = self._x, self._x.stride(0), *self._norm, columns, halves, scales
         launch(matmul.to_halves, (rows,), *arguments, COLUMNS=4096, num_warps=8)
         return halves, scales
 

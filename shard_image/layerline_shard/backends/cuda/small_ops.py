@@ -11,9 +11,13 @@ from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_powe
 from layerline_shard.backends.cuda.weight_layouts import GROUP_COLUMNS, Matrix
 from layerline_shard.backends.interface import Norm
 
+COPY: int = row_ops.COPY.value
+ADD: int = row_ops.ADD.value
+ZERO: int = row_ops.ZERO.value
 _VALUES = 1024  # how many values one program handles
 _EMBEDDED_ROWS, _EMBEDDED_GROUPS = 8, 16
 _ANGLES = 128
+_NARROW_HEAD = 512  # a program normalises several heads of up to this size
 
 
 def embed(launch: Launcher, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
@@ -40,14 +44,46 @@ def soft_cap(launch: Launcher, x: Tensor, cap: float) -> None:
     launch(row_ops.soft_cap, _grid_for(x), x, x.shape[1], float(cap), COLUMNS=_VALUES)
 
 
-def copy(launch: Launcher, source: Tensor, target: Tensor) -> None:
-    tokens, heads, size = target.shape
-    arguments = source, *source.stride()[:2], target, *target.stride()[:2], heads, size
-    launch(row_ops.copy, (tokens, ceil_div(heads * size, _VALUES)), *arguments, VALUES=_VALUES)
+def query_scales(launch: Launcher, positions: Tensor, period: int, slope: float) -> Tensor:
+    out = launch.empty(len(positions), 1)
+    arguments = positions, len(positions), period, float(slope), out
+    launch(row_ops.query_scales, (ceil_div(len(out), _VALUES),), *arguments, ROWS=_VALUES)
+    return out
+
+
+def combine(launch: Launcher, source: Tensor, target: Tensor, operation: int) -> None:
+    """Changes `target` by `source`, which is broadcast. `operation` is COPY, ADD, ZERO or a `Gating`."""
+    (tokens, heads, size), strides = target.shape, source.expand_as(target).stride()
+    arguments = source, *strides, target, *target.stride()[:2], heads, size, int(operation)
+    launch(row_ops.combine, (tokens, ceil_div(heads * size, _VALUES)), *arguments, VALUES=_VALUES)
+
+
+def normalize(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> None:
+    (tokens, heads, size), weights = x.shape, norm.weight.numel()
+    if out.shape != x.shape or weights not in (size, heads * size):
+        raise ValueError("the norm does not match its input or its output")
+    narrow = size <= _NARROW_HEAD
+    tile_heads, columns = (4, _VALUES // 4) if narrow else (1, 4 * _VALUES)
+    launch(
+        row_ops.normalize,
+        (tokens, ceil_div(heads, tile_heads)),
+        x,
+        *x.stride()[:2],
+        out,
+        *out.stride()[:2],
+        norm.weight,
+        0 if weights == size else size,
+        float(norm.epsilon),
+        heads,
+        size,
+        HEADS=tile_heads,
+        COLUMNS=columns,
+        num_warps=4 if narrow else 8,
+    )
 
 
 def route(
-    launch: Launcher, logits: Tensor, routing: ExpertRouting, bias: Tensor | None
+    launch: Launcher, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     chosen = launch.empty(len(logits), routing.used, dtype=torch.int32)
     weights = launch.empty(len(logits), routing.used)
@@ -55,7 +91,9 @@ def route(
         moe.route,
         (len(logits),),
         logits,
+        logits.stride(0),
         *launch.optional(bias),
+        *launch.optional(scales),
         routing.experts,
         routing.used,
         int(routing.sigmoid),
@@ -105,10 +143,13 @@ def compile_small_ops(launch: Launcher, routing: ExpertRouting | None, wire_type
     rope_cos_sin(launch, launch.empty(1, dtype=torch.int32), launch.empty(1, dtype=torch.float64), 1)
     add_normalised(launch, x, x, Norm(x, 1))
     soft_cap(launch, x, 1)
-    copy(launch, x[None], x[None])
+    query_scales(launch, launch.empty(1, dtype=torch.int32), 1, 1)
+    combine(launch, x, x[None], COPY)
+    for head in (launch.empty(1, 1, 1), launch.empty(1, 1, _NARROW_HEAD + 1)):
+        normalize(launch, head, Norm(head, 1), head)
     choose_every_matrix(launch, 1, 1)
     if routing:
-        add_expert_outputs(launch, x, x, route(launch, x, routing, None)[1])
+        add_expert_outputs(launch, x, x, route(launch, x, routing, None, None)[1])
     if wire_type != "f32":
         decode(launch, encode(launch, x, wire_type), wire_type, x)
 

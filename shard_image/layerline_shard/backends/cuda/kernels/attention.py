@@ -175,7 +175,8 @@ def attend(
 
         end = position + tl.minimum(count, (first_query + QUERIES - 1) // group + 1)
         reach = tl.where(window > 0, window, 1 << 30)
-        first_run = tl.maximum(position + first_query // group - reach + 1, 0) // POSITIONS
+        start = tl.maximum(position + first_query // group - reach + 1, 0)
+        first_run = start // POSITIONS
         runs = (end + POSITIONS - 1) // POSITIONS
         own_runs = (runs - first_run + splits - 1) // splits
         first_run += split * own_runs
@@ -185,11 +186,13 @@ def attend(
         mixed = tl.zeros((QUERIES, VALUE_WIDTH), tl.float32)
         for run in range(first_run, tl.minimum(first_run + own_runs, runs)):
             seen = run * POSITIONS + tl.arange(0, POSITIONS)
-            paged = seen // PAGE * PAGE < end
+            # What lies outside these positions may be NaN, which even a weight of zero would let through.
+            visible = (seen >= start) & (seen < end)
+            paged = (seen // PAGE >= start // PAGE) & (seen // PAGE * PAGE < end)
             page = tl.load(own_pages + seen // PAGE, paged, other=0)
             place = cache + (page.to(tl.int64) * kv_heads + kv_head) * HEAD_BYTES
-            # Whole pages load faster by column. Slots never written may hold NaN, but their scores go unused.
-            keyed = paged if KEYS.by_column else seen < end
+            # Whole pages load faster by column, and the scores of the other slots are replaced.
+            keyed = paged if KEYS.by_column else visible
             keys = load_rows(place, seen % PAGE, keyed, 0, KEY_WIDTH, KEYS)
             scores = tl.dot(queries, tl.trans(keys))
             if KEY_REST:
@@ -208,7 +211,7 @@ def attend(
             if VALUES.first_byte == 0 and VALUE_WIDTH == KEY_WIDTH:
                 values = keys
             else:
-                values = load_rows(place, seen % PAGE, seen < end, 0, VALUE_WIDTH, VALUES)
+                values = load_rows(place, seen % PAGE, visible, 0, VALUE_WIDTH, VALUES)
             mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None])
 
         total = tl.where(total == 0, 1.0, total)  # the split may have had no position

@@ -11,16 +11,18 @@ from layerline.models.features import Activation
 from layerline_shard.backends.cuda.kernels.dequantize import GROUP, PANEL, load_weights, multiply_groups
 from layerline_shard.backends.cuda.launcher import kernel
 
-# An epilogue is one of these, or an `Activation` whose gate is already in the output and whose `up` is the
-# product.
+# An epilogue is one of these, or an `Activation` whose `up` is the product and whose gate, if it has one, is
+# already in the output.
 STORE, ADD = tl.constexpr(-1), tl.constexpr(-2)
 _GELU, _CLAMPED = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.CLAMPED))
+_RELU_SQUARED = tl.constexpr(int(Activation.RELU_SQUARED))
 _HALVES_PEAK = tl.constexpr(2.0**14)
 
 
 @kernel("weights")
 def multiply_vector(
     x,
+    x_stride,
     norm,
     normed,
     epsilon,
@@ -46,7 +48,7 @@ def multiply_vector(
     first = tl.load(chosen + slot, fan > 0, other=0) * rows
     row = first // PANEL * PANEL + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     held = row[None, :] < (first + rows + PANEL - 1) // PANEL * PANEL
-    x += slot // tl.maximum(fan, 1) * columns
+    x += slot // tl.maximum(fan, 1) * x_stride
     groups = (columns + GROUP - 1) // GROUP
     sums = tl.zeros((GROUPS, ROWS), tl.float32)
     squares = tl.zeros((GROUPS, 1, GROUP), tl.float32)
@@ -64,11 +66,11 @@ def multiply_vector(
 
 
 @kernel()
-def to_halves(x, norm, normed, epsilon, columns, halves, scales, COLUMNS: tl.constexpr):
+def to_halves(x, x_stride, norm, normed, epsilon, columns, halves, scales, COLUMNS: tl.constexpr):
     """Converts a normalised row to float16 in whole groups, with a scale that keeps outliers in range."""
     token = tl.program_id(0)
     padded = (columns + GROUP - 1) // GROUP * GROUP
-    x += token * columns
+    x += token * x_stride
     squares, peaks = tl.zeros((COLUMNS,), tl.float32), tl.full((COLUMNS,), 1e-30, tl.float32)
     for start in range(0, columns, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
@@ -153,12 +155,14 @@ def sum_parts(partial, parts, rows, bias, biased, out, out_stride, epilogue, ROW
 
 @triton.jit
 def _epilogue(product, targets, wanted, epilogue):
-    if epilogue != STORE:
+    if epilogue == _RELU_SQUARED:
+        product = tl.where(product < 0, 0.0, product * product)
+    elif epilogue != STORE:
         there = tl.load(targets, wanted, other=0.0)
         if epilogue == ADD:
             product += there
         else:
-            # Each activation is gate * sigmoid(a * gate + b * gate^3) * up. `where` lets NaN through.
+            # Each gated activation is gate * sigmoid(a * gate + b * gate^3) * up. `where` lets NaN through.
             a = tl.where(epilogue == _GELU, 1.5957691216, tl.where(epilogue == _CLAMPED, 1.702, 1.0))
             b = tl.where(epilogue == _GELU, 0.0713548163, 0.0)
             limit = tl.where(epilogue == _CLAMPED, 7.0, float("inf"))

@@ -9,8 +9,11 @@ from layerline_shard.backends.cuda.launcher import kernel
 @kernel()
 def route(
     logits,
+    logits_stride,
     bias,
     biased,
+    scales,
+    scaled,
     experts,
     used,
     sigmoid,
@@ -26,7 +29,7 @@ def route(
     """Chooses each token's experts, best first, and their weights. A program takes one token."""
     token, expert = tl.program_id(0), tl.arange(0, EXPERTS)
     free = expert < experts
-    scores = tl.load(logits + token * experts + expert, free, other=float("-inf"))
+    scores = tl.load(logits + token * logits_stride + expert, free, other=float("-inf"))
     if sigmoid != 0:
         scores = 1 / (1 + tl.exp(-scores))
     else:
@@ -43,8 +46,9 @@ def route(
         ranks = tl.where(expert == _best(merits, free & (ranks < 0))[1], rank, ranks)
     if normalize != 0:
         scores /= tl.sum(tl.where(ranks >= 0, scores, 0.0)) + 1e-20
+    scores = scores * scale * tl.load(scales + expert, (ranks >= 0) & (scaled != 0), other=1.0)
     tl.store(chosen + token * used + ranks, expert, ranks >= 0)
-    tl.store(weights + token * used + ranks, scores * scale, ranks >= 0)
+    tl.store(weights + token * used + ranks, scores, ranks >= 0)
 
 
 @triton.jit

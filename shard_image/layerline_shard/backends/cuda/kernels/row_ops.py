@@ -3,8 +3,14 @@
 import triton
 import triton.language as tl
 
+from layerline.models.features import Gating
 from layerline_shard.backends.cuda.kernels.dequantize import GROUP, load_weights
 from layerline_shard.backends.cuda.launcher import kernel
+
+# An operation of `combine` is one of these, or a `Gating` of the source that multiplies the target.
+COPY, ADD, ZERO = tl.constexpr(-1), tl.constexpr(-2), tl.constexpr(-3)
+_IDENTITY, _SIGMOID = tl.constexpr(int(Gating.IDENTITY)), tl.constexpr(int(Gating.SIGMOID))
+_GELU = tl.constexpr(int(Gating.GELU))
 
 
 @kernel("weights")
@@ -46,14 +52,80 @@ def rope_cos_sin(positions, rows, frequencies, count, magnitude, out, ANGLES: tl
 
 
 @kernel()
-def copy(
-    source, source_token, source_head, target, target_token, target_head, heads, size, VALUES: tl.constexpr
+def query_scales(positions, rows, period, slope, out, ROWS: tl.constexpr):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    periods = tl.load(positions + row, row < rows, other=0) // period
+    tl.store(out + row, 1 + slope * tl.log(1 + periods.to(tl.float32)), row < rows)
+
+
+@kernel()
+def combine(
+    source,
+    source_token,
+    source_head,
+    source_dimension,
+    target,
+    target_token,
+    target_head,
+    heads,
+    size,
+    operation,
+    VALUES: tl.constexpr,
 ):
-    """Copies [token, head, dimension] values. Each pointer is followed by its token and head strides."""
+    """Applies `operation` to [token, head, dimension] values. Each pointer is followed by its strides."""
     token, index = tl.program_id(0), tl.program_id(1) * VALUES + tl.arange(0, VALUES)
     head, dimension = index // size, index % size
-    values = tl.load(source + token * source_token + head * source_head + dimension, head < heads)
-    tl.store(target + token * target_token + head * target_head + dimension, values, head < heads)
+    own = head < heads
+    sources = source + token * source_token + head * source_head + dimension * source_dimension
+    targets = target + token * target_token + head * target_head + dimension
+    values = tl.load(sources, own & (operation != ZERO), other=0.0)
+    if operation == ADD:
+        values += tl.load(targets, own)
+    elif operation >= 0:
+        values = _gated(values, operation) * tl.load(targets, own)
+    tl.store(targets, values, own)
+
+
+@triton.jit
+def _gated(x, gating):
+    if gating != _IDENTITY:
+        # GELU's tanh approximation is x times the sigmoid of this cubic.
+        exponent = tl.where(gating == _GELU, x * (1.5957691216 + 0.0713548163 * x * x), x)
+        x = tl.where(gating == _SIGMOID, 1.0, x) / (1 + tl.exp(-exponent))
+    return x
+
+
+@kernel()
+def normalize(
+    x,
+    x_token,
+    x_head,
+    out,
+    out_token,
+    out_head,
+    norm,
+    norm_head,
+    epsilon,
+    heads,
+    size,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Normalises heads. Each pointer is followed by its strides. The grid is tokens by tiles of heads."""
+    token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    starts = x + token * x_token + head * x_head
+    squares = tl.zeros((HEADS, COLUMNS), tl.float32)
+    for start in range(0, size, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        values = tl.load(starts + column, (head < heads) & (column < size), other=0.0)
+        squares += values * values
+    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / size + epsilon)
+    tl.debug_barrier()  # `out` may be `x`, which another thread may still be summing
+    for start in range(0, size, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        own = (head < heads) & (column < size)
+        values = tl.load(starts + column, own) * scale * tl.load(norm + head * norm_head + column, own)
+        tl.store(out + token * out_token + head * out_head + column, values, own)
 
 
 @kernel()
