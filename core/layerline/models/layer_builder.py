@@ -1,23 +1,18 @@
 """The settings and blocks that most architectures share, under llama.cpp's names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Literal
 
+from layerline.models.attention import SelfAttention
 from layerline.models.features import Activation, ExpertRouting, KvShape
+from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import Header, TensorInfo
-from layerline.models.layout import (
-    EMBEDDING,
-    MLP,
-    OUTPUT,
-    OUTPUT_NORM,
-    Architecture,
-    Experts,
-    Layer,
-    SelfAttention,
-)
+from layerline.models.layout import EMBEDDING, OUTPUT, OUTPUT_NORM, Architecture, Layer, MultiTokenPredictor
 from layerline.models.metadata_reader import MetadataReader, invalid, unsupported
-from layerline.models.projection import Projection, flattened
+from layerline.models.projection import Projection, flattened, interleaved, rows_of
 from layerline.models.rope import Rope, read_base, read_rope
 
 MAX_LAYERS = 1024
@@ -41,21 +36,42 @@ class LayerBuilder(MetadataReader):
         self.layers = self.count("block_count", most=MAX_LAYERS)
         self.context = self.count("context_length")
         self.hidden = self.count("embedding_length")
-        self.feed_forward = self.count("feed_forward_length")
-        self.heads = self.count("attention.head_count", most=MAX_HEADS)
+        self.vocabulary = self.tensors[EMBEDDING].rows
+        self.value("feed_forward_length")  # Files have it even if only experts follow.
         self._stored: list[dict[str, TensorInfo]] = [{} for _ in range(self.layers)]
 
     @cached_property
+    def feed_forward(self) -> int:
+        return self.count("feed_forward_length")
+
+    @cached_property
+    def heads(self) -> int:
+        return self.count("attention.head_count", most=MAX_HEADS)
+
+    @cached_property
     def kv(self) -> KvShape:
-        heads = self.count("attention.head_count_kv", self.heads)
-        if self.heads % heads:
-            raise unsupported(f"{self.heads} query heads cannot share {heads} key heads evenly")
-        usual = self.hidden // self.heads
+        return self.kv_shape(self.heads, self.count("attention.head_count_kv", self.heads))
+
+    def kv_shape(self, heads: int, kv_heads: int, suffix: str = "") -> KvShape:
+        """Returns what a layer with these numbers of heads caches. `suffix` ends the sizes' keys."""
+        if heads < 1 or kv_heads < 1 or heads % kv_heads:
+            raise unsupported(f"{heads} query heads cannot share {kv_heads} key heads evenly")
+        usual = self.hidden // heads
         return KvShape(
-            heads,
-            self.head_size("attention.key_length", usual),
-            self.head_size("attention.value_length", usual),
+            kv_heads,
+            self.head_size(f"attention.key_length{suffix}", usual),
+            self.head_size(f"attention.value_length{suffix}", usual),
         )
+
+    def per_layer(self, key: str, default: int | None = None, *, least: int = 1) -> list[int]:
+        """Returns a count for each of the file's layers, from a key that has a list or one for all."""
+        return self.counts(key, len(self._stored), default, least=least)
+
+    def reserve_mtp_layers(self) -> None:
+        """Takes the layers for multi-token prediction, which come last, out of `layers`."""
+        stored = len(self._stored)
+        self.layers = stored - self.count("nextn_predict_layers", 0, least=0, most=stored - 1)
+        self.ignore_tensors(tuple(f"blk.{i}." for i in range(self.layers, stored)))
 
     def head_size(self, key: str, default: int | None = None) -> int:
         size = self.count(key, default, most=MAX_HEAD_SIZE)
@@ -101,6 +117,13 @@ class LayerBuilder(MetadataReader):
         tensor = self._stored[layer][name] = self.tensor(f"blk.{layer}.{name}", *shape)
         return tensor
 
+    def squeezed(self, layer: int, name: str, *shape: int) -> TensorInfo:
+        """Returns a part of this shape but for axes of size 1, which converters add and quantisers drop."""
+        stored = self.tensors.get(f"blk.{layer}.{name}")
+        if stored and [size for size in stored.shape if size > 1] == [size for size in shape if size > 1]:
+            return replace(self.part(layer, name, *stored.shape), shape=shape)
+        return self.part(layer, name, *shape)
+
     def norm(self, layer: int, role: str, width: int | None = None) -> TensorInfo:
         return self.part(layer, f"{role}.weight", width or self.hidden)
 
@@ -109,74 +132,173 @@ class LayerBuilder(MetadataReader):
         bias = self.part(layer, f"{role}.bias", *shape[:-1]) if self.holds(layer, f"{role}.bias") else None
         return Projection(self.part(layer, f"{role}.weight", *shape), bias and flattened(bias))
 
-    def attention(self, layer: int, rope: Rope, *, window: int = 0, qk_norm: bool = False) -> SelfAttention:
-        kv = self.kv
-        widths = {
-            "attn_q": self.heads * kv.key_size,
-            "attn_k": kv.heads * kv.key_size,
-            "attn_v": kv.heads * kv.value_size,
-        }
-        if self.holds(layer, "attn_qkv.weight"):
-            widths = {"attn_qkv": sum(widths.values())}
+    def unbiased(self, layer: int, role: str, *shape: int) -> Projection:
+        """Returns a layer's matrix that can have no bias."""
+        return Projection(self.part(layer, f"{role}.weight", *shape))
+
+    def attention(
+        self,
+        layer: int,
+        rope: Rope | None,
+        *,
+        window: int = 0,
+        qk_norm: bool = False,
+        gate: Literal["apart", "interleaved"] | None = None,
+        heads: int | None = None,
+        kv: KvShape | None = None,
+        roles: str = "qkv",
+    ) -> SelfAttention:
+        """Returns a layer's attention, with the model's usual `heads` and `kv` unless it is given others.
+
+        The output gate has a tensor of its own, or follows each head's query. `roles` says which of queries,
+        keys and values the layer projects.
+        """
+        heads, kv = heads or self.heads, kv or self.kv
+        widths = {"q": heads * kv.key_size, "k": kv.heads * kv.key_size, "v": kv.heads * kv.value_size}
+        mixed = heads * kv.value_size
+        output_gate: Projection | None
+        if gate == "interleaved":
+            both, *rest = self._matrices_apart(layer, widths | {"q": widths["q"] + mixed})
+            queries, output_gate = interleaved(both.matrix, kv.key_size, kv.value_size)
+            qkv = (queries, *rest)
+        else:
+            qkv = self._qkv(layer, {role: widths[role] for role in roles}, sum(widths.values()))
+            output_gate = self.projection(layer, "attn_gate", mixed, self.hidden) if gate else None
         return SelfAttention(
             norm=self.norm(layer, "attn_norm"),
-            qkv=tuple(self.projection(layer, role, width, self.hidden) for role, width in widths.items()),
-            output=self.projection(layer, "attn_output", self.hidden, self.heads * kv.value_size),
-            heads=self.heads,
+            qkv=qkv,
+            gate=output_gate,
+            output=self.projection(layer, "attn_output", self.hidden, mixed),
+            heads=heads,
             kv=kv,
             rope=rope,
             scale=kv.key_size**-0.5,
             window=window,
             query_norm=self.norm(layer, "attn_q_norm", kv.key_size) if qk_norm else None,
-            key_norm=self.norm(layer, "attn_k_norm", kv.key_size) if qk_norm else None,
+            key_norm=self.norm(layer, "attn_k_norm", kv.key_size) if qk_norm and "k" in roles else None,
         )
 
     def mlp(
         self, layer: int, activation: Activation = Activation.SILU, width: int | None = None, suffix: str = ""
     ) -> MLP:
-        width = width or self.feed_forward
+        width, gated = width or self.feed_forward, activation is not Activation.RELU_SQUARED
         return MLP(
-            self.projection(layer, f"ffn_gate{suffix}", width, self.hidden),
+            self.projection(layer, f"ffn_gate{suffix}", width, self.hidden) if gated else None,
             self.projection(layer, f"ffn_up{suffix}", width, self.hidden),
             self.projection(layer, f"ffn_down{suffix}", self.hidden, width),
             activation,
         )
 
-    def experts(
-        self, layer: int, routing: ExpertRouting, width: int, activation: Activation = Activation.SILU
-    ) -> Experts:
-        if width % _STACKED_ROWS_MULTIPLE or self.hidden % _STACKED_ROWS_MULTIPLE:
+    def shared_expert(
+        self, layer: int, width: int, activation: Activation = Activation.SILU, *, gated: bool = False
+    ) -> MLP:
+        """Returns the MLP that every token goes through beside its experts, which may have an output gate."""
+        mlp = self.mlp(layer, activation, width, "_shexp")
+        if not gated:
+            return mlp
+        if mlp.down.bias:
             raise unsupported(
-                f"experts of {width} by {self.hidden} are not a multiple of {_STACKED_ROWS_MULTIPLE}"
+                f"tensor {mlp.down.bias.name} is not supported in an expert with an output gate"
             )
-        mlps = MLP(
-            self._stack(layer, "ffn_gate", routing.experts, width, self.hidden),
-            self._stack(layer, "ffn_up", routing.experts, width, self.hidden),
-            self._stack(layer, "ffn_down", routing.experts, self.hidden, width),
-            activation,
+        gate = self.squeezed(layer, "ffn_gate_inp_shexp.weight", 1, self.hidden)
+        return replace(mlp, output_gate=Projection(gate))
+
+    def experts(
+        self,
+        layer: int,
+        routing: ExpertRouting,
+        width: int,
+        activation: Activation = Activation.SILU,
+        *,
+        latent: int = 0,
+    ) -> Experts:
+        """Returns a layer's routed experts. With `latent`, they work in a space of that size."""
+        count, size = routing.experts, latent or self.hidden
+        if width % _STACKED_ROWS_MULTIPLE or size % _STACKED_ROWS_MULTIPLE:
+            raise unsupported(f"experts of {width} by {size} are not a multiple of {_STACKED_ROWS_MULTIPLE}")
+        gate: Projection | None = None
+        if activation is Activation.RELU_SQUARED:
+            up = self._stack(layer, "ffn_up", count, width, size)
+        elif self.holds(layer, "ffn_gate_up_exps.weight"):
+            both = self.part(layer, "ffn_gate_up_exps.weight", count, 2 * width, size)
+            gate, up = interleaved(both, width, width)
+        else:
+            gate, up = (self._stack(layer, role, count, width, size) for role in ("ffn_gate", "ffn_up"))
+        biased = self.holds(layer, "exp_probs_b.bias")
+        return Experts(
+            self.projection(layer, "ffn_gate_inp", count, self.hidden),
+            routing,
+            MLP(gate, up, self._stack(layer, "ffn_down", count, size, width), activation),
+            choice_bias=self.part(layer, "exp_probs_b.bias", count) if biased else None,
+            latent_down=self.unbiased(layer, "ffn_latent_down", size, self.hidden) if latent else None,
+            latent_up=self.unbiased(layer, "ffn_latent_up", self.hidden, size) if latent else None,
         )
-        return Experts(self.projection(layer, "ffn_gate_inp", routing.experts, self.hidden), routing, mlps)
 
     def build(
-        self, layer: Callable[[int], Layer], *, embedding_scale: float = 1.0, logit_cap: float = 0.0
+        self,
+        layer: Callable[[int], Layer],
+        *,
+        mtp_layer: Callable[[int], Layer] | None = None,
+        epsilon_key: str = "attention.layer_norm_rms_epsilon",
+        embedding_scale: float = 1.0,
+        logit_cap: float = 0.0,
     ) -> Architecture:
-        """Calls `layer` for each index, and adds the embedding and the head."""
-        vocabulary = self.tensors[EMBEDDING].rows
-        self.tensor(EMBEDDING, vocabulary, self.hidden)
+        """Calls `layer` for each index, and adds the embedding and the head.
+
+        If layers were reserved for multi-token prediction, `mtp_layer` or else `layer` lays out the first.
+        """
+        self.tensor(EMBEDDING, self.vocabulary, self.hidden)
         blocks = tuple(map(layer, range(self.layers)))
         self.tensor(OUTPUT_NORM, self.hidden)
-        self.optional(OUTPUT, vocabulary, self.hidden)
+        self.optional(OUTPUT, self.vocabulary, self.hidden)
+        has_mtp = self.layers < len(self._stored)
         return Architecture(
             name=self.name,
             hidden=self.hidden,
             context=self.context,
-            norm_epsilon=self.amount("attention.layer_norm_rms_epsilon"),
+            norm_epsilon=self.amount(epsilon_key),
             blocks=blocks,
             tensors=self.tensors,
             stored=tuple(self._stored[: self.layers]),
             embedding_scale=embedding_scale,
             logit_cap=logit_cap,
+            # It only drafts, so a file that has left it out, or has it in another form, is served without it.
+            mtp=self.if_sound(lambda: self._predictor(mtp_layer or layer)) if has_mtp else None,
         )
+
+    def _predictor(self, layer: Callable[[int], Layer]) -> MultiTokenPredictor:
+        index, table = self.layers, (self.vocabulary, self.hidden)
+
+        def own_or(role: str, usual: str, *shape: int) -> TensorInfo:
+            name = f"nextn.{role}.weight"
+            return self.part(index, name, *shape) if self.holds(index, name) else self.tensor(usual, *shape)
+
+        return MultiTokenPredictor(
+            embedding_norm=self.norm(index, "nextn.enorm"),
+            hidden_norm=self.norm(index, "nextn.hnorm"),
+            projection=self.projection(index, "nextn.eh_proj", self.hidden, 2 * self.hidden),
+            layer=layer(index),
+            stored=self._stored[index],
+            embedding=own_or("embed_tokens", EMBEDDING, *table),
+            output_norm=own_or("shared_head_norm", OUTPUT_NORM, self.hidden),
+            output=own_or("shared_head_head", OUTPUT if OUTPUT in self.tensors else EMBEDDING, *table),
+        )
+
+    def _qkv(self, layer: int, widths: dict[str, int], fused_width: int) -> tuple[Projection, ...]:
+        """Returns the projections that `widths` names, which the file may hold in one tensor of all three."""
+        if not self.holds(layer, "attn_qkv.weight"):
+            return tuple(self.projection(layer, f"attn_{role}", n, self.hidden) for role, n in widths.items())
+        if len(widths) == len("qkv"):
+            return (self.projection(layer, "attn_qkv", fused_width, self.hidden),)
+        fused = self.part(layer, "attn_qkv.weight", fused_width, self.hidden)
+        return _split(fused, widths.values())
+
+    def _matrices_apart(self, layer: int, widths: dict[str, int]) -> tuple[Projection, ...]:
+        """Returns the projections of queries, keys and values, each by itself and without a bias."""
+        if self.holds(layer, "attn_qkv.weight"):
+            fused = self.part(layer, "attn_qkv.weight", sum(widths.values()), self.hidden)
+            return _split(fused, widths.values())
+        return tuple(self.unbiased(layer, f"attn_{role}", n, self.hidden) for role, n in widths.items())
 
     def _stack(self, layer: int, role: str, experts: int, *shape: int) -> Projection:
         """Returns one projection of all the experts, as a stack with a matrix for each."""
@@ -190,3 +312,8 @@ class LayerBuilder(MetadataReader):
             if part.type != parts[0].type:
                 raise unsupported(f"tensors {parts[0].name} and {part.name} differ in type")
         return Projection(replace(parts[0], shape=(experts, *shape)), parts=parts)
+
+
+def _split(matrix: TensorInfo, widths: Collection[int]) -> tuple[Projection, ...]:
+    """Returns consecutive runs of a matrix's rows, from its first, as projections of their own."""
+    return tuple(map(Projection, map(partial(rows_of, matrix), accumulate(widths, initial=0), widths)))

@@ -3,116 +3,95 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from layerline.models.attention import LatentAttention, SelfAttention
 from layerline.models.cache_spec import CacheSpec
-from layerline.models.features import Activation, ExpertRouting, KvShape
+from layerline.models.features import KvShape
+from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import TensorInfo
+from layerline.models.per_layer_embedding import PerLayerEmbedding, PerLayerInput
 from layerline.models.projection import Projection
+from layerline.models.recurrent import Recurrent
 from layerline.models.rope import Rope
+from layerline.protocol.model_location import WireType
+from layerline.protocol.wire_types import wire_row_bytes
 
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
 OUTPUT_NORM = "output_norm.weight"
 
-
-@dataclass(frozen=True)
-class SelfAttention:
-    """Multi-head or grouped-query attention, with the norms around it."""
-
-    norm: TensorInfo
-    qkv: tuple[Projection, ...]  # side by side, their results are the queries, keys and values
-    output: Projection
-    heads: int
-    kv: KvShape
-    rope: Rope
-    scale: float
-    window: int = 0  # the sliding window in tokens, or 0 for the whole context
-    cap: float = 0.0  # the soft cap on scores, or 0 for none
-    query_norm: TensorInfo | None = None
-    key_norm: TensorInfo | None = None
-    sinks: TensorInfo | None = None
-    first_head: int = 0  # where a rank's heads start among the model's, all of which `sinks` has
-    post_norm: TensorInfo | None = None
-
-    @property
-    def projections(self) -> tuple[Projection, ...]:
-        return *self.qkv, self.output
-
-
-@dataclass(frozen=True)
-class LatentAttention:
-    """DeepSeek's multi-head latent attention.
-
-    All heads' keys and values derive from one short vector, and only that and a rotated key are cached.
-    """
-
-    norm: TensorInfo
-    query: Projection  # gives the queries, or what `query_norm` and `query_up` make them from
-    query_norm: TensorInfo | None
-    query_up: Projection | None
-    latent: Projection  # gives what is cached
-    latent_norm: TensorInfo
-    keys: Projection  # for each head, from the unrotated part of its query to the latent space
-    values: Projection  # for each head, from the latent space to its value
-    output: Projection
-    heads: int
-    kv: KvShape
-    rope: Rope
-    scale: float
-
-    @property
-    def projections(self) -> tuple[Projection, ...]:
-        return tuple(
-            filter(None, (self.query, self.query_up, self.latent, self.keys, self.values, self.output))
-        )
-
-
-@dataclass(frozen=True)
-class MLP:
-    """A gated feed-forward block."""
-
-    gate: Projection
-    up: Projection
-    down: Projection
-    activation: Activation = Activation.SILU
-
-    @property
-    def projections(self) -> tuple[Projection, ...]:
-        return self.gate, self.up, self.down
-
-
-@dataclass(frozen=True)
-class Experts:
-    """A mixture of experts: a router, and an MLP whose projections are stacks with a matrix for each."""
-
-    router: Projection
-    routing: ExpertRouting
-    mlps: MLP
-    choice_bias: TensorInfo | None = None
+# A block through which a token learns of earlier ones.
+Mixer = SelfAttention | LatentAttention | Recurrent
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One transformer layer.
+    """One layer, which may lack any of its blocks.
 
     After attention, the dense MLP and the experts both read `ffn_norm` and add to the residual.
     """
 
-    attention: SelfAttention | LatentAttention
-    ffn_norm: TensorInfo
+    attention: Mixer | None = None
+    ffn_norm: TensorInfo | None = None
     dense: MLP | None = None
     experts: Experts | None = None
     dense_post_norm: TensorInfo | None = None
+    ffn_post_norm: TensorInfo | None = None  # for the sum of the dense MLP and the experts
+    per_layer_input: PerLayerInput | None = None
+    output_scale: TensorInfo | None = None  # one value, which multiplies the residual last
 
     @property
     def cache(self) -> CacheSpec | None:
         """The cache that the layer owns. It has none if it only reads another's, or is only an MLP."""
-        attention = self.attention
-        return CacheSpec(attention.kv, attention.window if isinstance(attention, SelfAttention) else 0)
+        return self.attention.cache if self.attention else None
 
     @property
     def kv_source(self) -> int | None:
         """The earlier layer whose KV this one reads, if it has none of its own."""
-        return None
+        return self.attention.kv_source if isinstance(self.attention, SelfAttention) else None
+
+    @property
+    def rope(self) -> Rope | None:
+        return self.attention.rope if isinstance(self.attention, SelfAttention | LatentAttention) else None
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        """The matrices that every token uses."""
+        blocks = (self.attention, self.dense, self.per_layer_input)
+        own = tuple(projection for block in blocks if block for projection in block.projections)
+        return own + (self.experts.shared_projections if self.experts else ())
+
+    @property
+    def routed_projections(self) -> tuple[Projection, ...]:
+        """The stacks of which a token uses only its own experts' matrices."""
+        return self.experts.mlps.projections if self.experts else ()
+
+    @property
+    def attention_width(self) -> int:
+        """The floats that attention, or the block in its place, produces for one token."""
+        return self.attention.width if self.attention else 0
+
+    @property
+    def feed_forward_widths(self) -> tuple[int, ...]:
+        """The floats that each feed-forward block produces for one token."""
+        return tuple(block.width for block in (self.dense, self.experts) if block)
+
+
+@dataclass(frozen=True)
+class MultiTokenPredictor:
+    """A layer past the model's end, which guesses the token after the next. It has no part in the logits.
+
+    Its input is `projection` of two normalised vectors side by side: the next token's row of `embedding`, and
+    the model's hidden state after the final norm. The last three tensors may be the model's own.
+    """
+
+    embedding_norm: TensorInfo
+    hidden_norm: TensorInfo
+    projection: Projection
+    layer: Layer
+    stored: Mapping[str, TensorInfo]  # the tensors that the file has for it alone
+    embedding: TensorInfo
+    output_norm: TensorInfo
+    output: TensorInfo
 
 
 @dataclass(frozen=True)
@@ -127,7 +106,12 @@ class Architecture:
     tensors: Mapping[str, TensorInfo]
     stored: tuple[Mapping[str, TensorInfo], ...]  # each layer's tensors, as the file has them
     embedding_scale: float = 1.0
+    normed_embedding: bool = False  # it goes through a norm without weights
+    per_layer_embedding: PerLayerEmbedding | None = None
+    post_norm_epsilon: float | None = None  # for the norms after blocks, if theirs is another
+    logit_scale: float = 1.0  # applies before the cap
     logit_cap: float = 0.0
+    mtp: MultiTokenPredictor | None = None  # whole, even in a rank's part
     rank: int = 0  # which of `ranks` holds this part of the model
     ranks: int = 1
 
@@ -157,11 +141,28 @@ class Architecture:
         return -(-self.vocabulary // self.ranks)
 
     def held(self, table: TensorInfo) -> TensorInfo:
-        """Returns the embedding or the output matrix with the shape in which a shard holds it.
+        """Returns a matrix that has a row for each token, in the shape in which a shard holds it.
 
         A rank has its own tokens' rows, and then one row of zeros for all other tokens.
         """
         return replace(table, shape=(self.tokens_per_rank + 1, table.columns)) if self.ranks > 1 else table
+
+    @property
+    def embedding_tensors(self) -> list[TensorInfo]:
+        """What the first stage reads besides its layers, starting with the embedding."""
+        own = self.per_layer_embedding
+        return [self.embedding, *((own.table, own.projection.matrix, own.norm) if own else ())]
+
+    @property
+    def stream_width(self) -> int:
+        """The floats that pass from layer to layer for one token: the residual, and per-layer embeddings."""
+        return self.hidden + (self.per_layer_embedding.table.columns if self.per_layer_embedding else 0)
+
+    def wire_bytes(self, kind: WireType) -> int:
+        """Returns the size of one token's activations between two stages. Each part is encoded by itself."""
+        return sum(
+            wire_row_bytes(kind, part) for part in (self.hidden, self.stream_width - self.hidden) if part
+        )
 
     @property
     def caches(self) -> list[CacheSpec | None]:
@@ -169,11 +170,11 @@ class Architecture:
 
     @property
     def kv_shapes(self) -> list[KvShape]:
-        return [layer.attention.kv for layer in self.blocks]
+        return [spec.shape for spec in self.caches if spec and isinstance(spec.shape, KvShape)]
 
     @property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(layer.attention.rope for layer in self.blocks))
+        return list(dict.fromkeys(layer.rope for layer in self.blocks if layer.rope))
 
     def layer_tensors(self, layer: int) -> Mapping[str, TensorInfo]:
         return self.stored[layer]
@@ -186,7 +187,7 @@ class Architecture:
         for rope in self.ropes:
             yield from filter(None, (rope.divisors, rope.short_divisors))
         if layers.start == 0:
-            yield self.embedding
+            yield from self.embedding_tensors
         for layer in layers:
             yield from self.stored[layer].values()
         if layers.stop == self.layers:

@@ -4,6 +4,7 @@ A key or a tensor is thus supported exactly when an architecture asks for it, an
 oversight.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,10 +15,12 @@ from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.tensor_types import check_type
 
 Choice = TypeVar("Choice")
+Part = TypeVar("Part")
 
-# These describe the file, its vocabulary or who made it.
+# These describe the file, its vocabulary, its projector or who made it.
 _DESCRIPTIVE_PREFIXES = (
     "general.",
+    "clip.",
     "tokenizer.",
     "split.",
     "quantize.",
@@ -41,6 +44,9 @@ _SWITCHED_OFF: dict[str, object] = {
     "rope.scaling.yarn_ext_factor": 1,
     "tensor_data_layout": "Meta AI original pth",
 }
+# Some files also describe, or hold, encoders of images and sound. Text does not pass through those.
+_ENCODER_KEYS = ("vision.", "audio.", "mm.")
+_ENCODER_TENSORS = ("v.", "a.", "mm.")
 _MAX_COUNT = (1 << 31) - 1
 _LEAST_AMOUNT, _MAX_AMOUNT = 1e-30, 1e30
 
@@ -77,6 +83,8 @@ class MetadataReader:
         self._damage: str | None = None
         for key in _DESCRIPTIVE_KEYS:
             self.value(key)
+        self.ignore_keys(*_ENCODER_KEYS)
+        self.ignore_tensors(_ENCODER_TENSORS)
 
     def has(self, key: str) -> bool:
         return f"{self.name}.{key}" in self._metadata
@@ -89,7 +97,17 @@ class MetadataReader:
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
         """Returns a whole number from `least` to `most`."""
+        return self._checked_count(key, self.value(key, default), least, most)
+
+    def counts(
+        self, key: str, length: int, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT
+    ) -> list[int]:
+        """Returns `length` such numbers, from a key that has either that many or one for all."""
         value = self.value(key, default)
+        values = value if isinstance(value, list) and len(value) == length else [value] * length
+        return [self._checked_count(key, item, least, most) for item in values]
+
+    def _checked_count(self, key: str, value: object, least: int, most: int) -> int:
         if type(value) is not int or not least <= value <= most:
             raise invalid(
                 f"{self.name}.{key} must be a whole number from {least} to {most:,}, not {value!r:.60}"
@@ -132,6 +150,17 @@ class MetadataReader:
 
     def optional(self, name: str, *shape: int) -> TensorInfo | None:
         return self.tensor(name, *shape) if name in self.tensors else None
+
+    def if_sound(self, read: Callable[[], Part]) -> Part | None:
+        """Returns what `read` does, or None if it meets a fault, for a part that the model can do without."""
+        earlier, self._damage = self._damage, None
+        try:
+            part = read()
+            return None if self._damage else part
+        except LayerlineError:
+            return None
+        finally:
+            self._damage = earlier
 
     def ignore_tensors(self, prefixes: tuple[str, ...]) -> None:
         """Allows the tensors with these prefixes, which must have no part in the logits."""

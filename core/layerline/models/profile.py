@@ -1,20 +1,21 @@
 """All that the planner knows of a model: bytes and multiplications, layer by layer."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Self
 
 from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages
 from layerline.models.features import KvShape, StateShape
-from layerline.models.layout import OUTPUT_NORM, Architecture, LatentAttention, Layer
+from layerline.models.layout import OUTPUT_NORM, Architecture
 from layerline.models.projection import Projection, flattened
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS
-from layerline.protocol.wire_types import wire_row_bytes
 from layerline.record import Record
+
+# Per-layer embeddings take up to twice so many buffers, to be made, encoded and decoded.
+_STREAM_COPIES = 4
 
 
 class PartProfile(Record):
@@ -103,12 +104,13 @@ def profile_of(
         context=model.context,
         hidden=model.hidden,
         # A backend keeps a buffer for each width that it meets.
-        feed_forward=sum({width for layer in model.blocks for width in _feed_forward_widths(layer)}),
-        attention_width=sum(set(map(_attention_width, model.blocks))),
+        feed_forward=sum({width for layer in model.blocks for width in layer.feed_forward_widths})
+        + _STREAM_COPIES * model.stream_width * bool(model.per_layer_embedding),
+        attention_width=sum({layer.attention_width for layer in model.blocks}),
         kv_width=_kv_width(model, CacheGroup.FULL),
         window_kv_width=_kv_width(model, CacheGroup.WINDOW),
         window=max((cache.window for cache in model.caches if cache), default=0),
-        wire_bytes=wire_row_bytes(options.wire_type, model.hidden),
+        wire_bytes=model.wire_bytes(options.wire_type),
         vocabulary=model.vocabulary,
         embedding_bytes=loaded_bytes(model.held(model.embedding)),
         layers=tuple(_layer(model, index, options) for index in range(model.layers)),
@@ -117,7 +119,7 @@ def profile_of(
             macs=output.rows * model.hidden,
         ),
         tied=model.tied,
-        short_context=max(rope.short_context for rope in model.ropes) or None,
+        short_context=max((rope.short_context for rope in model.ropes), default=0) or None,
         notes=type_notes(model.tensors_for(range(model.layers))) + _kv_notes(model, options),
         draft=_draft_profile(draft, options.for_draft()) if draft else DraftProfile(),
         ranks=model.ranks,
@@ -151,18 +153,20 @@ def _kv_notes(model: Architecture, options: ModelOptions) -> tuple[str, ...]:
 
 def _layer(model: Architecture, index: int, options: ModelOptions) -> PartProfile:
     layer = model.blocks[index]
-    always = [*layer.attention.projections, *(layer.dense.projections if layer.dense else ())]
-    routed, share = [], 1.0
-    if experts := layer.experts:
-        always.append(experts.router)
-        routed, share = list(experts.mlps.projections), experts.routing.used / experts.routing.experts
+    always, routed = list(layer.projections), list(layer.routed_projections)
+    share = layer.experts.routing.used / layer.experts.routing.experts if layer.experts else 1.0
 
     in_matrices = {part.name for p in always + routed for part in (p.matrix, *p.parts)}
     vectors = [flattened(t) for t in model.layer_tensors(index).values() if t.name not in in_matrices]
     shape = cache.shape if (cache := layer.cache) else None
+    table_bytes = 0
+    if index == 0 and (own := model.per_layer_embedding):  # The stage with the first layer makes these.
+        table_bytes = loaded_bytes(model.held(own.table))
+        always.append(own.projection)
+        vectors.append(own.norm)
     return PartProfile(
-        weight_bytes=_bytes(always + routed) + sum(map(loaded_bytes, vectors)),
-        idle_bytes=round((1 - share) * _bytes(routed)),
+        weight_bytes=_bytes(always + routed) + sum(map(loaded_bytes, vectors)) + table_bytes,
+        idle_bytes=round((1 - share) * _bytes(routed)) + table_bytes,
         macs=_macs(always) + round(share * _macs(routed)),
         kv_bytes_per_token=kv_token_bytes(shape, options) if isinstance(shape, KvShape) else 0,
         windowed=cache is not None and cache.group is CacheGroup.WINDOW,
@@ -183,20 +187,3 @@ def kv_token_bytes(kv: KvShape, options: ModelOptions) -> int:
     """Returns the size of one token's KV in one layer."""
     value_bytes = 0 if kv.latent else kv_row_bytes(options.value_type, kv.value_size)
     return kv.heads * (kv_row_bytes(options.key_type, kv.key_size) + value_bytes)
-
-
-def _attention_width(layer: Layer) -> int:
-    attention = layer.attention
-    if isinstance(attention, LatentAttention):
-        # This counts each head's query, that query in the latent space, and the latent mix it attends to.
-        queries = (attention.query_up or attention.query).matrix.rows
-        return queries + (attention.heads + 1) * attention.kv.key_size + attention.keys.matrix.rows
-    return sum(projection.matrix.rows for projection in attention.qkv)
-
-
-def _feed_forward_widths(layer: Layer) -> Iterator[int]:
-    if layer.dense:
-        yield layer.dense.gate.matrix.rows
-    if experts := layer.experts:
-        _, width, hidden = experts.mlps.gate.matrix.shape
-        yield experts.routing.used * (width + hidden)

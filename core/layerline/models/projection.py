@@ -1,5 +1,6 @@
 """A matrix as a shard holds it, which may be put together or cut out of the file's tensors."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -12,20 +13,19 @@ class Projection:
 
     matrix: TensorInfo
     bias: TensorInfo | None = None
-    parts: tuple[TensorInfo, ...] = ()  # the stack's matrices, if the file does not keep them together
+    parts: tuple[TensorInfo, ...] = ()  # runs of its rows, if the file does not keep them together
     stride: int = 0  # if set, `parts` has only the first, and the next starts so many bytes after each
     transposed: bool = False  # each part must be transposed, and is then float16
     # If this is set, `matrix` is only one rank's part, which is read out of the whole projection.
     cut: "ProjectionSlice | None" = None
 
     def all_parts(self) -> tuple[TensorInfo, ...]:
-        """Returns where each matrix of the stack is in the file, or nothing if they lie together."""
+        """Returns where each run of rows is in the file, or nothing if they lie together."""
         if not self.stride:
             return self.parts
         (first,) = self.parts
-        return tuple(
-            replace(first, offset=first.offset + i * self.stride) for i in range(self.matrix.shape[0])
-        )
+        count = math.prod(self.matrix.shape) // math.prod(first.shape)
+        return tuple(replace(first, offset=first.offset + i * self.stride) for i in range(count))
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,13 @@ def flattened(tensor: TensorInfo) -> TensorInfo:
 
 
 def interleaved(matrix: TensorInfo, *widths: int) -> tuple[Projection, ...]:
-    """Takes apart a matrix whose rows repeat runs of these widths, such as once for each head."""
+    """Takes apart a matrix or a stack whose rows repeat runs of these widths, as for each head or expert."""
     period = sum(widths)
     return tuple(
         Projection(
-            replace(matrix, shape=(matrix.rows // period * width, matrix.columns)),
-            parts=tuple(rows_of(matrix, row, width) for row in range(first, matrix.rows, period)),
+            replace(matrix, shape=(*matrix.shape[:-2], matrix.shape[-2] // period * width, matrix.columns)),
+            parts=(rows_of(matrix, first, width),),
+            stride=period * matrix.row_bytes,
         )
         for width, first in zip(widths, accumulate(widths, initial=0), strict=False)
     )

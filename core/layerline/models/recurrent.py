@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from gguf.constants import GGML_QUANT_SIZES
-
+from layerline.models.cache_spec import CacheSpec
 from layerline.models.features import Gating, StateRule, StateShape
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.projection import Projection, keep_columns, keep_rows
+from layerline.models.projection import Projection, keep_rows
+from layerline.models.rank_share import RankShare, block_values
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class Recurrent:
     ranks: int = 1
 
     @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(self.shape)
+
+    @property
     def inputs(self) -> tuple[Projection, ...]:
         """The projections that read the residual stream."""
         return tuple(filter(None, (*self.channels, self.gate, self.decay, self.beta)))
@@ -50,7 +54,7 @@ class Recurrent:
         return tuple(filter(None, (*self.inputs, self.gate_up, self.decay_up, self.output)))
 
     @property
-    def floats_per_token(self) -> int:
+    def width(self) -> int:
         """How many values the block's ops produce for one token, before the output projection."""
         produced = sum(projection.matrix.rows for projection in self.projections[:-1])
         return produced + self.shape.heads * self.shape.value_size
@@ -78,28 +82,24 @@ class Recurrent:
         shape, output = self.shape, self.output.matrix
         if shape.key_heads % ranks:
             return f"its recurrent layers have {shape.key_heads} key heads"
-        if len(self.head_runs(shape.value_size)[0]) // ranks % GGML_QUANT_SIZES[output.type][0]:
+        if len(self.head_runs(shape.value_size)[0]) // ranks % block_values(output):
             return f"{output.name} would be cut inside a {output.type.name} block"
         return None
 
-    def for_rank(self, rank: int, ranks: int) -> "Recurrent":
+    def for_rank(self, share: RankShare) -> "Recurrent":
         """Returns one rank's part of the block. The short vectors are whole on every rank."""
-        whole = self.shape
+        whole, rank, ranks = self.shape, share.rank, share.ranks
         shape = replace(whole, heads=whole.heads // ranks, key_heads=whole.key_heads // ranks)
         own = replace(self, shape=shape, rank=rank, ranks=ranks)
 
         def by_head(projection: Projection) -> Projection:
             return keep_rows(projection, *own.head_runs(projection.matrix.rows // whole.heads))
 
-        def by_key_head(projection: Projection) -> Projection:
-            size = projection.matrix.rows // ranks
-            return keep_rows(projection, range(rank * size, (rank + 1) * size))
-
         if len(self.channels) == 1:
             channels: tuple[Projection, ...] = (keep_rows(self.channels[0], *own.channel_runs()),)
         else:
             queries, keys, values = self.channels
-            channels = by_key_head(queries), by_key_head(keys), by_head(values)
+            channels = share.rows(queries), share.rows(keys), by_head(values)
         return replace(
             own,
             channels=channels,
@@ -108,5 +108,5 @@ class Recurrent:
             decay=self.decay if self.decay_up else by_head(self.decay),
             decay_up=self.decay_up and by_head(self.decay_up),
             beta=self.beta and by_head(self.beta),
-            output=keep_columns(self.output, *own.head_runs(shape.value_size), bias=rank == 0),
+            output=share.columns(self.output, *own.head_runs(shape.value_size)),
         )

@@ -26,6 +26,8 @@ def read_architecture(header: Header) -> Architecture:
     name = header.metadata.get("general.architecture")
     if isinstance(name, str) and name == "gptoss":
         raise ollama_format_error("gpt-oss")
+    if isinstance(name, str) and name == "clip":
+        raise unsupported("this file is only a projector for images or sound; name the model's own GGUF")
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise unsupported(
             f"the architecture {name!r:.60} is not supported; supported are {', '.join(ARCHITECTURES)}"

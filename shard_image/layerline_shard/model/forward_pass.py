@@ -4,8 +4,10 @@ A pass does not refer to the `ModelRunner`, because the runner's recordings woul
 """
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from layerline.models.attention import QueryScale
 from layerline.models.layout import Architecture
 from layerline.models.rope import Rope
 from layerline.protocol.model_location import WireType
-from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Backend, Rows
-from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.distributed.tp_group import TPGroup
-from layerline_shard.model.layers import Head, Layer
+from layerline_shard.model.attention import PositionTables
+from layerline_shard.model.embedding import Embedding, Head
+from layerline_shard.model.layers import Cache, Layer
+from layerline_shard.model.scratch import contiguous
+from layerline_shard.model.wire_rows import WireRows
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
@@ -42,43 +46,61 @@ def to_rank_local_tokens(tokens: bytes, model: Architecture) -> bytes:
 
 @dataclass(frozen=True)
 class LayerStack:
-    """Consecutive layers with their KV caches, ready to run on the backend `ops`."""
+    """Consecutive layers with the caches that they use, ready to run on the backend `ops`."""
 
     ops: Backend[Any]
-    layers: Sequence[tuple[Layer, LayerCache]]
+    model: Architecture
+    layers: Sequence[tuple[Layer, Cache]]
     frequencies: Mapping[Rope, NDArray[np.float64]]
     wire_type: WireType
 
-    def run(self, x: Tensor, batch: Batch) -> None:
-        """Runs every layer on the residual stream `x`, in place."""
-        cos_sin = self._rope_tables(batch)
-        for index, (layer, cache) in enumerate(self.layers):
-            if index:
-                self.round_to_wire_type(x)
-            layer.run(x, cos_sin, cache, batch)
+    @cached_property
+    def wire(self) -> WireRows:
+        return WireRows(self.ops, self.model, self.wire_type)
 
-    def run_tail_rows(self, x: Tensor, batch: Batch, tails: Sequence[int]) -> Tensor:
+    def run(self, stream: Tensor, batch: Batch) -> None:
+        """Runs every layer on `stream`, whose rows are as `Embedding` makes them, in place."""
+        tables = self._position_tables(batch)
+        with self._residual_of(stream) as (x, vectors):
+            for index, (layer, cache) in enumerate(self.layers):
+                if index:
+                    self.wire.round(x)
+                layer.finish(x, layer.store(x, tables, cache, batch), vectors, cache, batch)
+
+    def run_tail_rows(self, stream: Tensor, batch: Batch, tails: Sequence[int]) -> Tensor:
         """Runs a stack of a single layer, and returns the last `tails[i]` rows of each chunk.
 
-        For the other rows it only stores the keys and values.
+        For the other rows it only writes the layer's cache.
         """
         ((layer, cache),) = self.layers
-        qkv = layer.store(x, self._rope_tables(batch), cache, batch)
+        stored = layer.store(stream[:, : self.model.hidden], self._position_tables(batch), cache, batch)
         rows, tail = batch.tails(tails)
-        wanted = x[rows]
+        wanted = stream[rows]
         if rows:
-            layer.finish(wanted, qkv[rows], cache, tail)
+            with self._residual_of(wanted) as (x, vectors):
+                layer.finish(x, stored[rows], vectors, cache, tail)
         return wanted
 
-    def round_to_wire_type(self, x: Tensor) -> None:
-        """Rounds `x` as sending it to another stage would, so that the split does not change the output."""
-        if self.wire_type != "f32":
-            self.ops.decode(self.ops.encode(x, self.wire_type), self.wire_type, x)
+    @contextmanager
+    def _residual_of(self, stream: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Lends the stream's residual as contiguous rows to update, with its per-layer embeddings."""
+        residual, vectors = stream.tensor_split([self.model.hidden], dim=1)
+        if not vectors.shape[1]:
+            yield stream, vectors
+            return
+        x = contiguous(self.ops, "residual", residual)
+        yield x, vectors
+        self.ops.copy(x[:, None], residual[:, None])
 
-    def _rope_tables(self, batch: Batch) -> dict[Rope, Tensor]:
-        return {
-            rope: self.ops.rope_cos_sin(batch, own, rope.magnitude) for rope, own in self.frequencies.items()
-        }
+    def _position_tables(self, batch: Batch) -> PositionTables:
+        ops, layers = self.ops, [layer for layer, _ in self.layers]
+        tables: dict[Rope | QueryScale, Tensor] = {}
+        for rope in dict.fromkeys(layer.rope for layer in layers if layer.rope):
+            tables[rope] = ops.rope_cos_sin(batch, self.frequencies[rope], rope.magnitude)
+        # A model has at most one, so no call overwrites another's result.
+        for scale in {layer.query_scale for layer in layers if layer.query_scale}:
+            tables[scale] = ops.query_scales(batch, scale.period, scale.slope)
+        return tables
 
 
 @dataclass(frozen=True)
@@ -89,45 +111,31 @@ class ForwardPass:
     returns rows of the wire type.
     """
 
-    model: Architecture
-    embedding: Any
+    embedding: Embedding | None
     stack: LayerStack
     head: Head | None
-    tp_group: TPGroup | None = None
 
     @property
     def row_bytes(self) -> int:
-        if self.embedding is None:
-            return wire_row_bytes(self.stack.wire_type, self.model.hidden)
-        return len(pack_tokens([0]))
+        return len(pack_tokens([0])) if self.embedding else self.stack.wire.row_bytes
 
     @property
     def in_tp_group(self) -> bool:
-        return self.tp_group is not None
+        return self.stack.model.ranks > 1
 
     def body(self, inputs: Rows, batch: Batch) -> Tensor:
-        x = self.read_input(inputs)
-        self.stack.run(x, batch)
-        return x
+        stream = self.read_input(inputs)
+        self.stack.run(stream, batch)
+        return stream
 
     def read_input(self, inputs: Rows) -> Tensor:
-        """Turns the input bytes into the float32 residual stream, by embedding or by decoding them."""
-        ops, kind = self.stack.ops, self.stack.wire_type
-        data = torch.as_tensor(inputs, device=ops.device)
-        if self.embedding is not None:
-            rows = ops.embed(self.embedding, data.view(torch.int64).ravel(), self.model.embedding_scale)
-            if not self.tp_group:
-                return rows
-            x = self.tp_group.zeros("embedded", rows)
-            self.tp_group.all_reduce_add(x, rows)
-            return x
-        if kind == "f32":
-            return data.view(torch.float32)
-        x = ops.scratch_rows("input", len(inputs), self.model.hidden)
-        ops.decode(data, kind, x)
-        return x
+        """Turns the input bytes into the float32 stream, by embedding or by decoding them."""
+        data = torch.as_tensor(inputs, device=self.stack.ops.device)
+        if not self.embedding:
+            return self.stack.wire.decode(data)
+        stream = self.embedding.stream(data.view(torch.int64).ravel())
+        self.stack.wire.round_per_layer_embeddings(stream)
+        return stream
 
     def ending(self, x: Tensor) -> Tensor:
-        if self.head:
-            return self.head.logits(x)
-        return x if self.stack.wire_type == "f32" else self.stack.ops.encode(x, self.stack.wire_type)
+        return self.head.logits(x) if self.head else self.stack.wire.encode(x)

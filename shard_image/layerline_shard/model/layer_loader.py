@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.models import layout
+from layerline.models.feed_forward import MLP
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import Architecture
 from layerline.models.projection import Projection, flattened
@@ -33,8 +33,18 @@ class LayerLoader:
     def vector(self, info: TensorInfo | None) -> Tensor | None:
         return self._weights.vector(info) if info else None
 
-    def norm(self, info: TensorInfo) -> Norm:
-        return Norm(self._weights.vector(info), self._epsilon)
+    def norm(self, info: TensorInfo, scale: float = 1.0) -> Norm:
+        """Loads a norm whose result is also multiplied by `scale`."""
+        return Norm(self._weights.vector(info) * scale, self._epsilon)
+
+    def plain_norm(self, width: int) -> Norm:
+        """Returns a norm without weights."""
+        return Norm(torch.ones(width, device=self.ops.device), self._epsilon)
+
+    def post_norm(self, info: TensorInfo | None) -> Norm | None:
+        """Loads the norm after a block, if it has one."""
+        epsilon = self._model.post_norm_epsilon or self._epsilon
+        return Norm(self._weights.vector(info), epsilon) if info else None
 
     def optional_norm(self, info: TensorInfo | None) -> Norm | None:
         return self.norm(info) if info else None
@@ -48,7 +58,7 @@ class LayerLoader:
         return Linear(self._weights.load_matrix(projection.matrix, rows), bias)
 
     def table(self, whole: TensorInfo) -> Any:
-        """Loads the embedding or the output matrix. A rank keeps its own tokens' rows, padded with zeros."""
+        """Loads a matrix with a row for each token. A rank keeps its own tokens' rows, padded with zeros."""
         model, rows = self._model, self._weights.rows(whole)
         if model.ranks > 1:
             own = range(whole.rows)[model.rank * model.tokens_per_rank :][: model.tokens_per_rank]
@@ -56,9 +66,9 @@ class LayerLoader:
             rows = chain(cut_out(rows, whole, [own], [range(whole.columns)]), [zeros])
         return self._weights.load_matrix(model.held(whole), rows)
 
-    def mlp(self, block: layout.MLP) -> FeedForward[Any]:
-        gate, up, down = map(self.linear, block.projections)
-        return FeedForward(gate, up, down, block.activation)
+    def mlp(self, block: MLP) -> FeedForward[Any]:
+        gate = self.linear(block.gate) if block.gate else None
+        return FeedForward(gate, self.linear(block.up), self.linear(block.down), block.activation)
 
     def _rows(self, projection: Projection) -> Iterator[NDArray[np.uint8]]:
         """Yields a projection's rows, joining the tensors that the file stores it in."""

@@ -12,11 +12,14 @@ from layerline.models.recurrent import Recurrent
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Norm, Recurrence
 from layerline_shard.backends.state_layout import StateCache
+from layerline_shard.model.attention import PositionTables
 from layerline_shard.model.layer_loader import LayerLoader
 
 
 class RecurrentBlock:
     """The projections, the recurrence and the gated norm of one Gated DeltaNet, KDA or Mamba-2 block."""
+
+    post_norm = None
 
     def __init__(self, block: Recurrent, load: LayerLoader) -> None:
         self._ops, self._block = load.ops, block
@@ -34,7 +37,7 @@ class RecurrentBlock:
         self.settings = _recurrence(block, load)
         self.output = load.linear(block.output)
 
-    def run(self, x: Tensor, cache: StateCache, batch: Batch) -> Tensor:
+    def store(self, x: Tensor, tables: PositionTables, cache: StateCache, batch: Batch) -> Tensor:
         """Advances the state by every row of `x`, and returns the rows that `output` then projects."""
         ops, block = self._ops, self._block
         channels, gate, decay, beta = ops.project(x, self._norm, self._inputs).split(self._widths, dim=1)
@@ -51,6 +54,9 @@ class RecurrentBlock:
         if not block.gate_first:
             ops.multiply(groups, factors, block.gating)
         return result
+
+    def mix(self, stored: Tensor, cache: StateCache, batch: Batch) -> Tensor:
+        return stored
 
 
 def _output_norm(block: Recurrent, load: LayerLoader) -> Norm:

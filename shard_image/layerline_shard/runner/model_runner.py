@@ -27,9 +27,10 @@ from layerline_shard.distributed.socket_mesh import SocketMesh
 from layerline_shard.distributed.torch_group import TorchTPGroup
 from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.kv_cache.kv_pool import KvPool
+from layerline_shard.model.embedding import Embedding, Head
 from layerline_shard.model.forward_pass import ForwardPass, LayerStack, to_rank_local_tokens
 from layerline_shard.model.layer_loader import LayerLoader
-from layerline_shard.model.layers import Head, Layer
+from layerline_shard.model.layers import Layer
 from layerline_shard.weights.fetcher import WeightFetcher
 
 # This is roughly the share of a layer's work that comes after its keys and values are stored.
@@ -61,7 +62,7 @@ class ModelRunner:
         self._tp_group = _tp_group_for(model, backend)
         self._step_lock = step_lock
         self._frequencies = {rope: _frequencies(rope, weights) for rope in model.ropes}
-        self._embedding: Any = None
+        self._embedding: Embedding | None = None
         self._head: Head | None = None
         # Recorded passes keep weights and KV memory alive, so they are cleared whenever either is released.
         self._passes: dict[tuple[int, int, int, bool], RecordedPass] = {}
@@ -71,8 +72,8 @@ class ModelRunner:
         model = self.architecture
         tensors = [t for i in layers if i not in self.layers for t in model.layer_tensors(i).values()]
         shared = model.tied and (self._embedding is not None or self._head is not None)
-        if layers.start == 0 and self._embedding is None and not shared:
-            tensors.append(model.embedding)
+        if layers.start == 0 and self._embedding is None:
+            tensors += model.embedding_tensors[shared:]
         if layers.stop == model.layers and self._head is None:
             tensors += [model.tensors[OUTPUT_NORM], *([] if shared else [model.output])]
         return list(dict.fromkeys(tensors))
@@ -99,8 +100,8 @@ class ModelRunner:
         model = self.architecture
         loader = LayerLoader(model, weights, self._backend, self._tp_group)
         if layers.start == 0 and self._embedding is None:
-            self._embedding = (
-                self._head.output if self._head and model.tied else loader.table(model.embedding)
+            self._embedding = Embedding(
+                model, loader, self._head.output if self._head and model.tied else None
             )
         for index in layers:
             if index not in self.layers:
@@ -110,8 +111,7 @@ class ModelRunner:
                     self.layers[index] = layer
                 self._backend.prepare(layer.requirements(self._cache_for(index), self.options.wire_type))
         if layers.stop == model.layers and self._head is None:
-            shared = model.tied and self._embedding is not None
-            output = self._embedding if shared else loader.table(model.output)
+            output = self._embedding.table if self._embedding and model.tied else loader.table(model.output)
             self._head = Head(model, output, loader)
 
     def keep_only(self, ranges: Sequence[range]) -> None:
@@ -190,7 +190,8 @@ class ModelRunner:
         return PassOutput(output.rows, seconds or output.seconds, non_finite_rows)
 
     def embed(self, tokens: NDArray[np.int64]) -> Tensor:
-        return self._backend.embed(self._embedding, tokens, self.architecture.embedding_scale)
+        assert self._embedding is not None
+        return self._embedding.stream(tokens)
 
     def run(self, layers: range, x: Tensor, batch: Batch) -> None:
         """Runs `layers` on `x` in place and without a recording, for callers that need every row."""
@@ -239,7 +240,7 @@ class ModelRunner:
     def _forward_pass(self, layers: range, context: int, *, with_head: bool) -> ForwardPass:
         assert self._head or not with_head
         embedding, head = None if layers.start else self._embedding, self._head if with_head else None
-        return ForwardPass(self.architecture, embedding, self._stack(layers, context), head, self._tp_group)
+        return ForwardPass(embedding, self._stack(layers, context), head)
 
     def _stack(self, layers: range, context: int) -> LayerStack:
         """Pairs `layers` with their caches, and picks the RoPE frequencies for the planned `context`."""
@@ -248,7 +249,7 @@ class ModelRunner:
             for rope, (short, usual) in self._frequencies.items()
         }
         held = [(self.layers[index], self._cache_for(index)) for index in layers]
-        return LayerStack(self._backend, held, frequencies, self.options.wire_type)
+        return LayerStack(self._backend, self.architecture, held, frequencies, self.options.wire_type)
 
 
 def _tp_group_for(model: Architecture, backend: Backend[Any]) -> TPGroup | None:

@@ -14,8 +14,10 @@ import torch
 import transformers
 
 from layerline.convert.conversion import convert
+from layerline.models.attention import LatentAttention, SelfAttention
 from layerline.models.features import Activation, ExpertRouting
-from layerline.models.layout import MLP, Architecture, Experts, LatentAttention, Layer, SelfAttention
+from layerline.models.feed_forward import MLP, Experts
+from layerline.models.layout import Architecture, Layer
 from layerline.models.profile import profile_of
 from layerline.models.projection import Projection
 from layerline.models.registry import ARCHITECTURES

@@ -5,9 +5,10 @@ Their norms multiply by 1 + weight, and a GGUF holds that sum.
 
 from dataclasses import replace
 
+from layerline.models.attention import SelfAttention
 from layerline.models.features import Activation
 from layerline.models.layer_builder import LayerBuilder
-from layerline.models.layout import Architecture, Layer, SelfAttention
+from layerline.models.layout import Architecture, Layer
 from layerline.models.metadata_reader import ollama_format_error
 from layerline.models.rope import Rope
 
@@ -31,7 +32,6 @@ def gemma2(model: LayerBuilder) -> Architecture:
 def gemma3(model: LayerBuilder) -> Architecture:
     if not model.has("rope.freq_base"):
         raise ollama_format_error(model.name)
-    model.ignore_keys("vision.", "mm.")  # Google's own files describe an image encoder that they lack.
     rope = model.rope(halves=True)
     local = model.local_rope(Rope(rope.width, 10_000.0, halves=True))
     window, sliding = model.window(), model.sliding_layers(6)

@@ -1,7 +1,8 @@
 """Phi-3, 3.5 and 4, which keep the gate and the up projection in one tensor."""
 
+from layerline.models.feed_forward import MLP
 from layerline.models.layer_builder import LayerBuilder
-from layerline.models.layout import MLP, Architecture, Layer
+from layerline.models.layout import Architecture, Layer
 from layerline.models.projection import Projection, rows_of
 
 

@@ -1,0 +1,131 @@
+"""Runs multi-head and grouped-query attention, and defines what any block in attention's place must do."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from layerline.models import attention
+from layerline.models.attention import QueryScale
+from layerline.models.features import Gating
+from layerline.models.rope import Rope
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.interface import Attention, Linear, Norm, Recurrence
+from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.model.layer_loader import LayerLoader
+
+# What a pass works out once from its tokens' positions: RoPE's cosines and sines, and queries' scales.
+PositionTables = Mapping[Rope | QueryScale, Tensor]
+
+
+class Mixer(Protocol):
+    """A block through which a token learns of earlier ones. `cache` is of the kind that its layout names."""
+
+    @property
+    def settings(self) -> Attention | Recurrence: ...
+
+    @property
+    def output(self) -> Linear[Any]: ...
+
+    @property
+    def post_norm(self) -> Norm | None: ...
+
+    def store(self, x: Tensor, tables: PositionTables, cache: Any, batch: Batch) -> Tensor:
+        """Runs the part that later tokens depend on, and returns a row for each token for `mix`."""
+
+    def mix(self, stored: Tensor, cache: Any, batch: Batch) -> Tensor:
+        """Returns the input of `output` for rows from `store`, which may be only the last of each chunk."""
+
+
+class SelfAttention:
+    """The `Mixer` of multi-head or grouped-query attention."""
+
+    def __init__(self, block: attention.SelfAttention, load: LayerLoader) -> None:
+        self._ops, self._block = load.ops, block
+        self._norm = load.norm(block.norm)
+        self._inputs = [load.linear(projection) for projection in block.projections[:-1]]
+        self.output = load.linear(block.output)
+        self.post_norm = load.post_norm(block.post_norm)
+        self._value_norm = load.plain_norm(block.kv.value_size) if block.normed_values else None
+        self._wide_norms = _NormsAcrossHeads(block, load) if block.norms_span_heads else None
+        sinks = load.vector(block.sinks)
+        self.settings = Attention(
+            block.heads,
+            block.kv,
+            block.scale,
+            rotate_halves=bool(block.rope and block.rope.halves),
+            query_norm=None if self._wide_norms else load.optional_norm(block.query_norm),
+            key_norm=None if self._wide_norms else load.optional_norm(block.key_norm),
+            window=block.window,
+            cap=block.cap,
+            sinks=None if sinks is None else sinks.narrow(0, block.first_head, block.heads).clone(),
+        )
+        self._gate_width = block.gate.matrix.rows if block.gate else 0
+
+    def store(self, x: Tensor, tables: PositionTables, cache: LayerCache, batch: Batch) -> Tensor:
+        """Returns rows of the queries, any keys and values, and any gate."""
+        ops, block = self._ops, self._block
+        rows = ops.project(x, self._norm, self._inputs)
+        if self._wide_norms:
+            self._wide_norms.apply(rows)
+        if block.kv_source is None:
+            rows = self._with_values(rows)
+        qkv, cos_sin = self._without_gate(rows), tables[block.rope] if block.rope else None
+        ops.rotate_and_store(qkv, cos_sin, cache if block.kv_source is None else None, batch, self.settings)
+        if block.query_scale:
+            ops.multiply(qkv[:, None, : block.qkv_widths[0]], tables[block.query_scale][:, None])
+        return rows
+
+    def mix(self, stored: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        mixed = self._ops.attend(self._without_gate(stored), cache, batch, self.settings)
+        if self._gate_width:
+            self._ops.multiply(mixed[:, None], stored[:, None, -self._gate_width :], Gating.SIGMOID)
+        return mixed
+
+    def _without_gate(self, rows: Tensor) -> Tensor:
+        return rows[:, : -self._gate_width] if self._gate_width else rows
+
+    def _with_values(self, rows: Tensor) -> Tensor:
+        """Returns the projected rows with their values as they are to be stored."""
+        ops, block = self._ops, self._block
+        queries, keys, values = block.qkv_widths
+        source = start = queries + keys
+        if block.values_from_keys:
+            assert not block.gate
+            projected, rows, source = rows, ops.scratch_rows("qkv", len(rows), start + values), queries
+            ops.copy(projected[:, None], rows[:, None, :start])
+        given, stored = (
+            rows[:, at : at + values].unflatten(1, (block.kv.heads, -1)) for at in (source, start)
+        )
+        if self._value_norm:
+            ops.normalize(given, self._value_norm, stored)
+        elif block.values_from_keys:
+            ops.copy(given, stored)
+        return rows
+
+
+class _NormsAcrossHeads:
+    """Normalises all of a token's queries as one vector, and likewise its keys."""
+
+    def __init__(self, block: attention.SelfAttention, load: LayerLoader) -> None:
+        self._ops, self._tp_group = load.ops, load.tp_group
+        self._rank = block.first_head // block.heads
+        queries, keys, _ = block.qkv_widths
+        self._width = queries + keys
+        parts = ((block.query_norm, slice(queries)), (block.key_norm, slice(queries, self._width)))
+        self._norms = [(load.norm(norm), columns) for norm, columns in parts if norm]
+
+    def apply(self, qkv: Tensor) -> None:
+        """Works in place. A rank has only some heads, so it gathers the others' to get the same result."""
+        ops = self._ops
+        if not self._tp_group:
+            for norm, columns in self._norms:
+                ops.normalize(qkv[:, None, columns], norm, qkv[:, None, columns])
+            return
+        by_rank = self._tp_group.all_gather(qkv, self._width).unflatten(1, (-1, self._width))
+        for norm, columns in self._norms:
+            whole = ops.scratch_rows("all heads", len(qkv), len(norm.weight))
+            parts = whole.unflatten(1, (by_rank.shape[1], -1))
+            ops.copy(by_rank[..., columns], parts)
+            ops.normalize(whole[:, None], norm, whole[:, None])
+            ops.copy(parts[:, self._rank, None], qkv[:, None, columns])

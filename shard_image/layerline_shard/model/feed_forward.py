@@ -1,0 +1,88 @@
+"""Runs a layer's feed-forward blocks: a dense MLP, a mixture of experts, or both."""
+
+from torch import Tensor
+
+from layerline.models import feed_forward
+from layerline.models.features import Gating
+from layerline.models.layout import Layer
+from layerline_shard.backends.interface import Norm
+from layerline_shard.model.layer_loader import LayerLoader
+from layerline_shard.model.residual import Residual
+from layerline_shard.model.scratch import zeros
+
+
+class FeedForwardBlocks:
+    """The part of a layer that treats each token by itself. Its blocks all read the same residual."""
+
+    def __init__(self, layer: Layer, load: LayerLoader) -> None:
+        assert layer.ffn_norm
+        self._ops, self._residual = load.ops, Residual(load)
+        self._norm = load.norm(layer.ffn_norm)
+        self._dense = layer.dense and load.mlp(layer.dense)
+        output_gate = layer.dense and layer.dense.output_gate
+        self._output_gate = [load.linear(output_gate)] if output_gate else []
+        self._dense_post_norm = load.post_norm(layer.dense_post_norm)
+        self._experts = layer.experts and _Experts(layer.experts, self._norm, load)
+        self._post_norm = load.post_norm(layer.ffn_post_norm)
+        self.routing = layer.experts.routing if layer.experts else None
+
+    def run(self, x: Tensor) -> None:
+        """Updates the residual stream `x` in place."""
+        residual, experts = self._residual, self._experts
+        if self._dense:
+            gated = self._gated(x)  # This must read `x` before the experts change it.
+        total = zeros(self._ops, "feed-forward", x) if self._post_norm else x
+        if experts and experts.post_norm:
+            own = zeros(self._ops, "experts", x)
+            experts.run(own, x)
+            residual.add_share_normalized(total, own, experts.post_norm)
+        # Without norms of their own, both blocks' outputs cross between the ranks as one share.
+        share = residual.share(total)
+        if experts and not experts.post_norm:
+            experts.run(share, x)
+        if self._dense:
+            residual.add_product(total, share, gated, self._dense.down, self._dense_post_norm)
+        else:
+            residual.add(total, share)
+        if self._post_norm:
+            residual.add_normalized(x, total, self._post_norm)
+
+    def _gated(self, x: Tensor) -> Tensor:
+        """Returns the input of the dense MLP's down projection, times any output gate."""
+        assert self._dense
+        gated = self._ops.gate(x, self._norm, self._dense)
+        if self._output_gate:
+            factors = self._ops.project(x, self._norm, self._output_gate)
+            self._ops.multiply(gated[:, None], factors[:, None], Gating.SIGMOID)
+        return gated
+
+
+class _Experts:
+    """A mixture of experts: the router, and the experts' MLPs as stacked matrices."""
+
+    def __init__(self, block: feed_forward.Experts, layer_norm: Norm, load: LayerLoader) -> None:
+        self._ops, self._routing = load.ops, block.routing
+        self._norm = load.optional_norm(block.norm) or layer_norm
+        router_norm = block.router_norm
+        self._router_norm = load.norm(router_norm, router_norm.columns**-0.5) if router_norm else self._norm
+        self._router = [load.linear(block.router)]
+        self._choice_bias, self._scales = load.vector(block.choice_bias), load.vector(block.scales)
+        self._mlps = load.mlp(block.mlps)
+        self._latent_down = [load.linear(block.latent_down)] if block.latent_down else []
+        self._latent_up = block.latent_up and load.linear(block.latent_up)
+        self.post_norm = load.post_norm(block.post_norm)
+
+    def run(self, total: Tensor, x: Tensor) -> None:
+        """Routes each row of `x`, and adds its experts' weighted outputs to `total`."""
+        ops = self._ops
+        logits = ops.project(x, self._router_norm, self._router)
+        chosen, weights = ops.route(
+            logits, self._routing, self._choice_bias, *[self._scales][: self._scales is not None]
+        )
+        if not self._latent_up:
+            ops.add_experts(total, x, self._norm, self._mlps, chosen, weights)
+            return
+        latent = ops.project(x, self._norm, self._latent_down)
+        mixed = zeros(ops, "latent", latent)
+        ops.add_experts(mixed, latent, None, self._mlps, chosen, weights)
+        ops.project_onto(total, mixed, self._latent_up)

@@ -1,0 +1,63 @@
+"""Runs multi-head latent attention (MLA)."""
+
+from torch import Tensor
+
+from layerline.models import attention
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.interface import Attention
+from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.model.attention import PositionTables
+from layerline_shard.model.layer_loader import LayerLoader
+from layerline_shard.model.scratch import contiguous
+
+
+class LatentAttention:
+    """The `Mixer` of latent attention.
+
+    Queries are projected into the latent space, so that no head's keys or values are ever formed.
+    """
+
+    post_norm = None
+
+    def __init__(self, block: attention.LatentAttention, load: LayerLoader) -> None:
+        self._ops, self._rope = load.ops, block.rope
+        self._norm = load.norm(block.norm)
+        self._inputs = [load.linear(block.query), load.linear(block.latent)]
+        self._query_norm = load.optional_norm(block.query_norm)
+        self._query_up = [load.linear(block.query_up)] if block.query_up else []
+        self._keys = load.linear(block.keys).matrix
+        self._values = load.linear(block.values).matrix
+        self.output = load.linear(block.output)
+        self.settings = Attention(
+            block.heads,
+            block.kv,
+            block.scale,
+            rotate_halves=bool(block.rope and block.rope.halves),
+            rotate_from=block.kv.value_size,
+            key_norm=load.norm(block.latent_norm),
+        )
+
+    def store(self, x: Tensor, tables: PositionTables, cache: LayerCache, batch: Batch) -> Tensor:
+        """Returns rows of the latent-space queries, followed by the one latent key that all heads share."""
+        ops, heads, kv = self._ops, self.settings.heads, self.settings.kv
+        rotary_size = kv.key_size - kv.value_size
+        projected = ops.project(x, self._norm, self._inputs)[:, None]
+        queries, latent = projected.tensor_split([-kv.key_size], dim=2)
+        qkv: Tensor = ops.scratch_rows("qkv", len(x), (heads + 1) * kv.key_size).unflatten(1, (heads + 1, -1))
+        ops.copy(latent, qkv[:, heads:])
+        if self._query_norm:
+            queries = ops.project(
+                contiguous(ops, "gathered", queries[:, 0]), self._query_norm, self._query_up
+            )
+        queries = queries.view(len(x), heads, -1)
+        absorbed = ops.project_heads(contiguous(ops, "gathered", queries[..., :-rotary_size]), self._keys)
+        ops.copy(absorbed.unflatten(1, (heads, -1)), qkv[:, :heads, :-rotary_size])
+        ops.copy(queries[..., -rotary_size:], qkv[:, :heads, -rotary_size:])
+        cos_sin = tables[self._rope] if self._rope else None
+        ops.rotate_and_store(qkv.flatten(1), cos_sin, cache, batch, self.settings)
+        return qkv.flatten(1)
+
+    def mix(self, stored: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        """Attends in the latent space, and projects the result to each head's values."""
+        mixed = self._ops.attend(stored, cache, batch, self.settings)
+        return self._ops.project_heads(mixed.unflatten(1, (self.settings.heads, -1)), self._values)
