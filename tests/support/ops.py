@@ -54,10 +54,13 @@ def normalised(x, weights):
     return x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + 1e-5) * weights
 
 
-def activated(activation, gate, up):
-    def sigmoid(x):
-        return (1 + np.tanh(x / 2)) / 2
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
 
+
+def activated(activation, gate, up):
+    if activation == Activation.RELU_SQUARED:
+        return up.clip(min=0) ** 2
     if activation == Activation.GELU:
         return torch.nn.functional.gelu(torch.from_numpy(gate), approximate="tanh").numpy() * up
     if activation == Activation.CLAMPED:

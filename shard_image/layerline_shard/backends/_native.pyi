@@ -13,14 +13,16 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Norm: TypeAlias = tuple[Array, float] | None
 Linear: TypeAlias = tuple[Matrix, Array | None]
-Cache: TypeAlias = tuple[Array, int, int, int, int, bool]
-Batch: TypeAlias = tuple[Array, Array]
+Cache: TypeAlias = tuple[Array, int, int, int, int, bool, bool]
+States: TypeAlias = tuple[Array, int, int, int, int, int, int]
+Batch: TypeAlias = tuple[Array, Array, Array | None, Array | None, Array | None]
 
 PAGE_TOKENS: int
+MAX_PENDING_TOKENS: int
 
 def instruction_sets() -> list[str]: ...
 def matrix_bytes(type: int, rows: int, columns: int, /) -> int: ...
-def fill_pages(filled: Array, batch: Batch) -> None: ...
+def fill_pages(filled: Array, batch: tuple[Array, Array], window: int = 0) -> None: ...
 def sample(
     logits: Array, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, position: int, /
 ) -> int: ...
@@ -63,14 +65,17 @@ class Ops:
     """Makes the ops of one instruction set. Each method checks its arguments and runs nothing."""
 
     def __init__(self, instruction_set: str, /) -> None: ...
-    def embed(self, table: Matrix, tokens: Array, scale: float, out: Array) -> Op: ...
+    def embed(self, table: Matrix, tokens: Array | None, scale: float, out: Array) -> Op: ...
     def project(self, x: Array, norm: Norm, linears: Sequence[Linear], out: Array, add: bool) -> Op: ...
     def project_heads(self, x: Array, stack: Matrix, heads: int, out: Array) -> Op: ...
-    def gate(self, x: Array, norm: Norm, gate: Linear, up: Linear, activation: int, out: Array) -> Op: ...
+    def gate(
+        self, x: Array, norm: Norm, gate: Linear | None, up: Linear, activation: int, out: Array
+    ) -> Op: ...
     def route(
         self,
         logits: Array,
         bias: Array | None,
+        scales: Array | None,
         sigmoid: bool,
         normalize: bool,
         scale: float,
@@ -84,7 +89,7 @@ class Ops:
         self,
         x: Array,
         norm: Norm,
-        gate: Linear,
+        gate: Linear | None,
         up: Linear,
         down: Linear,
         activation: int,
@@ -95,20 +100,49 @@ class Ops:
     def add_normalised(self, x: Array, norm: Norm, out: Array) -> Op: ...
     def soft_cap(self, x: Array, cap: float) -> Op: ...
     def rope_cos_sin(self, frequencies: Array, magnitude: float, out: Array) -> Op: ...
+    def query_scales(self, period: int, slope: float, out: Array) -> Op: ...
     def rotate_and_store(
         self,
         qkv: Array,
-        cache: Cache,
-        cos_sin: Array,
+        heads: int,
+        size: int,
+        cache: Cache | None,
+        cos_sin: Array | None,
         first: int,
         halves: bool,
         query_norm: Norm,
         key_norm: Norm,
     ) -> Op: ...
     def attend(
-        self, qkv: Array, cache: Cache, scale: float, window: int, cap: float, sinks: Array | None, out: Array
+        self,
+        qkv: Array,
+        heads: int,
+        cache: Cache,
+        scale: float,
+        window: int,
+        cap: float,
+        sinks: Array | None,
+        out: Array,
+    ) -> Op: ...
+    def recur(
+        self,
+        channels: Array,
+        decay: Array,
+        beta: Array | None,
+        cache: States,
+        conv: Array,
+        conv_bias: Array | None,
+        decay_bias: Array,
+        decay_rate: Array,
+        skip: Array | None,
+        epsilon: float,
+        tiled: bool,
+        out: Array,
     ) -> Op: ...
     def copy(self, source: Array, target: Array) -> Op: ...
+    def normalize(self, x: Array, norm: Norm, out: Array) -> Op: ...
+    def multiply(self, x: Array, factors: Array, gating: int) -> Op: ...
+    def add(self, x: Array, addend: Array) -> Op: ...
     def encode(self, x: Array, type: int, out: Array) -> Op: ...
     def decode(self, data: Array, type: int, out: Array) -> Op: ...
     def clear(self, x: Array) -> Op: ...

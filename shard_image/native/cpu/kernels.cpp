@@ -3,18 +3,9 @@
 
 namespace ISA {
 
-const Kernels kKernels = {layout,
-                          repack,
-                          read_row,
-                          project,
-                          project_heads,
-                          gate,
-                          add_experts,
-                          add_normalised,
-                          soft_cap,
-                          rotate_and_store,
-                          attend,
-                          read_memory,
-                          multiply_in_registers};
+const Kernels kKernels = {
+    layout,      repack,           read_row, project, project_heads, gate,
+    add_experts, add_normalised,   soft_cap, copy,    normalize,     multiply,
+    add,         rotate_and_store, attend,   recur,   read_memory,   multiply_in_registers};
 
 }  // namespace ISA

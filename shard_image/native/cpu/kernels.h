@@ -11,6 +11,8 @@
 // A matrix's rows are padded to a multiple of this, so that it takes the same memory on any instruction set.
 constexpr int kWidestPanel = 16;
 constexpr int kPageTokens = 16;
+// A slot of recurrent state has room for the inputs of this many draft tokens.
+constexpr int kMaxPendingTokens = 7;
 
 // The tensor types, with GGUF's numbers.
 enum class Type : int {
@@ -32,8 +34,10 @@ enum class Type : int {
   MXFP4 = 39
 };
 
-// The MLP's activations, with the numbers of layerline.models.features.Activation.
-enum class Activation : int { kSilu, kGelu, kClamped };
+// These three have the numbers of their namesakes in layerline.models.features.
+enum class Activation : int { kSilu, kGelu, kClamped, kReluSquared };
+enum class Gating : int { kIdentity, kSigmoid, kSilu, kGelu };
+enum class StateRule : int { kDelta, kChannelDelta, kMamba2 };
 
 // A weight matrix, repacked into one instruction set's panels.
 struct Matrix {
@@ -66,12 +70,25 @@ struct Input {
   const float* values;
   int tokens;
   int columns;
+  ptrdiff_t stride;  // the values from one row to the next
   Norm norm;
 };
 
-// The first half of a gated MLP, which computes activation(gate(x), up(x)).
-struct Gating {
-  Linear gate;
+// A view of activations as [token][head][dimension].
+struct View {
+  float* values;
+  int tokens;
+  int heads;
+  int size;
+  // Along an axis whose stride is 0, one value stands for all.
+  ptrdiff_t token_stride;
+  ptrdiff_t head_stride;
+  ptrdiff_t value_stride;  // 0 or 1
+};
+
+// The first half of an MLP, which computes activation(gate(x), up(x)).
+struct GateUp {
+  Linear gate;  // not used by kReluSquared
   Linear up;
   Activation activation;
 };
@@ -79,7 +96,7 @@ struct Gating {
 // The MLPs of a mixture of experts. Each matrix and bias holds those of all the experts, one after another.
 struct Experts {
   int count;
-  Gating gating;
+  GateUp gate_up;
   Linear down;
 };
 
@@ -98,10 +115,22 @@ struct SequenceChunk {
   int32_t first_page;  // where its pages start in the batch's list
 };
 
+// Where a chunk finds and leaves its recurrent state.
+struct StateSlots {
+  int32_t source;  // -1 to start from zeros
+  int32_t target;
+  int32_t applied;  // how many of the source's pending tokens come before the chunk's own
+  int32_t pending;  // how many of the chunk's last tokens stay out of the target's state
+};
+
+// The fields are those of layerline_shard.backends.batch.Batch.
 struct Batch {
   const SequenceChunk* chunks;
   int chunk_count;
   const int32_t* pages;
+  const int32_t* window_pages;  // the same as `pages` if windows have no pool of their own
+  const StateSlots* states;     // one for each chunk, or null
+  const int64_t* tokens;        // one for each row, or null
 };
 
 // Describes the keys or the values of a layer.
@@ -119,22 +148,24 @@ struct Cache {
   size_t head_bytes;
   KvPart keys;
   KvPart values;
-  bool latent;  // a value is the start of its key, and has no bytes of its own
+  bool latent;    // a value is the start of its key, and has no bytes of its own
+  bool windowed;  // its page tables are the batch's `window_pages`
 };
 
-// A row is a token's queries, its keys and, unless the cache is latent, its values.
+// A row is a token's queries and then, if they are to be stored, its keys and any values.
 struct Heads {
   float* rows;
   int tokens;
-  size_t width;
+  ptrdiff_t stride;
   int queries;
+  int size;  // of a query or a key
 };
 
 // RoPE over `size` dimensions of each head from `first` on, and the norms that come before it.
 struct Rotation {
   const float* cos_sin;  // [token][pair]{cosine, sine}
   int first;
-  int size;
+  int size;     // 0 if nothing rotates
   bool halves;  // if set, a pair is `size` / 2 apart, and otherwise it is two neighbours
   Norm query_norm;
   Norm key_norm;
@@ -148,6 +179,40 @@ struct Scoring {
   const float* sinks;  // one for each query head, or null
 };
 
+// One layer's slots of recurrent state, which layerline.models.features.StateShape describes.
+struct StateCache {
+  float* memory;
+  StateRule rule;
+  int heads;
+  int key_heads;
+  int key_size;
+  int value_size;
+  int conv_width;
+  // A row of the history has these three parts.
+  int conv_channels;
+  int decay_width;
+  int beta_width;
+  size_t slot_values;
+};
+
+// The fields are those of layerline_shard.backends.interface.Recurrence.
+struct Recurrence {
+  const float* conv;
+  const float* conv_bias;  // null if there is none
+  const float* decay_bias;
+  const float* decay_rate;
+  const float* skip;  // only for Mamba-2
+  float epsilon;
+  bool tiled;
+};
+
+// The inputs of a recurrence. Mamba-2 has no `beta`.
+struct RecurrentInputs {
+  Input channels;
+  Input decay;
+  Input beta;
+};
+
 struct Workers;
 
 // One instruction set's kernels. `Backend` in layerline_shard/backends/interface.py describes the ops.
@@ -159,13 +224,21 @@ struct Kernels {
   void (*project)(Workers&, const Input&, const Linear*, int count, float* out, bool add);
   // Multiplies row i of the input by matrix i % heads of the stack.
   void (*project_heads)(Workers&, const Input&, const Matrix& stack, int heads, float* out);
-  void (*gate)(Workers&, const Input&, const Gating&, float* out);
+  void (*gate)(Workers&, const Input&, const GateUp&, float* out);
   // `out` may be the input's own values.
   void (*add_experts)(Workers&, const Input&, const Experts&, const Choices&, float* out);
-  void (*add_normalised)(const Input&, float* out);
+  void (*add_normalised)(Workers&, const Input&, float* out);
   void (*soft_cap)(Workers&, float* values, size_t count, float cap);
-  void (*rotate_and_store)(Workers&, const Heads&, const Cache&, const Batch&, const Rotation&);
+  void (*copy)(Workers&, const View& source, const View& target);
+  // The norm's size says whether it has weights for one head or for all.
+  void (*normalize)(Workers&, const View& x, const Norm&, const View& out);
+  void (*multiply)(Workers&, const View& x, const View& factors, Gating);
+  void (*add)(Workers&, const View& x, const View& addend);
+  // The cache is null if the rows have only queries.
+  void (*rotate_and_store)(Workers&, const Heads&, const Cache*, const Batch&, const Rotation&);
   void (*attend)(Workers&, const Heads&, const Cache&, const Batch&, const Scoring&, float* out);
+  void (*recur)(Workers&, const RecurrentInputs&, const StateCache&, const Batch&, const Recurrence&,
+                float* out);
   // Returns the sum of the 32-bit words. Each thread either prefetches one stream itself, or with
   // `in_streams` reads several and leaves the prefetching to the processor.
   uint32_t (*read_memory)(Workers&, const uint8_t* memory, size_t bytes, bool in_streams);

@@ -8,7 +8,8 @@ from gguf.constants import GGMLQuantizationType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.models.features import ExpertRouting
+from layerline.models.cache_spec import CacheGroup
+from layerline.models.features import ExpertRouting, Gating
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.shard_state import BackendName
@@ -27,10 +28,12 @@ from layerline_shard.backends.interface import (
     Norm,
     RecordablePass,
     RecordedPass,
+    Recurrence,
     Tokens,
 )
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.quantization.quantize import widened
+from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
@@ -77,13 +80,23 @@ class NativeBackend:
         self.runner.do(self.ops.embed(table, np.ascontiguousarray(tokens), scale, out))
         return torch.from_numpy(out)
 
+    def embed_batch(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
+        out = self._output("embed_batch", self.runner.rows_for(batch), table.columns)
+        self.runner.do(self.ops.embed(table, None, scale, out), batch)
+        return torch.from_numpy(out)
+
+    def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
+        out = self._output("query_scales", self.runner.rows_for(batch), 1)
+        self.runner.do(self.ops.query_scales(period, slope, out), batch)
+        return torch.from_numpy(out)
+
     def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
         name = ("rope", frequencies.tobytes(), magnitude)
         out = self._output(name, self.runner.rows_for(batch), 2 * len(frequencies))
         self.runner.do(self.ops.rope_cos_sin(frequencies, magnitude, out), batch)
         return torch.from_numpy(out)
 
-    def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear[Matrix]]) -> Tensor:
+    def project(self, x: Tensor, norm: Norm | None, linears: Sequence[Linear[Matrix]]) -> Tensor:
         out = self._output("project", x.shape[0], sum(linear.matrix.rows for linear in linears))
         self.runner.do(
             self.ops.project(x.numpy(), norm_argument(norm), list(map(_linear, linears)), out, False)
@@ -107,12 +120,19 @@ class NativeBackend:
         self.runner.do(self.ops.add_normalised(product, norm_argument(post_norm), residual.numpy()))
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache, batch: Batch, attention: Attention
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        cache: LayerCache | None,
+        batch: Batch,
+        attention: Attention,
     ) -> None:
         op = self.ops.rotate_and_store(
             qkv.numpy(),
-            _cache(cache),
-            cos_sin.numpy(),
+            attention.heads,
+            attention.kv.key_size,
+            None if cache is None else _cache(cache),
+            _array(cos_sin),
             attention.rotate_from,
             attention.rotate_halves,
             norm_argument(attention.query_norm),
@@ -122,22 +142,54 @@ class NativeBackend:
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         out = self._output("attend", qkv.shape[0], attention.heads * attention.kv.value_size)
-        scoring = attention.scale, attention.window, attention.cap, _vector(attention.sinks)
-        self.runner.do(self.ops.attend(qkv.numpy(), _cache(cache), *scoring, out), batch)
+        scoring = attention.scale, attention.window, attention.cap, _array(attention.sinks)
+        self.runner.do(self.ops.attend(qkv.numpy(), attention.heads, _cache(cache), *scoring, out), batch)
+        return torch.from_numpy(out)
+
+    def recur(
+        self,
+        channels: Tensor,
+        decay: Tensor,
+        beta: Tensor | None,
+        cache: StateCache,
+        batch: Batch,
+        recurrence: Recurrence,
+    ) -> Tensor:
+        shape = cache.shape
+        sizes = shape.heads, shape.key_heads, shape.key_size, shape.value_size, shape.conv_width
+        out = self._output("recur", channels.shape[0], shape.heads * shape.value_size)
+        op = self.ops.recur(
+            channels.numpy(),
+            decay.numpy(),
+            _array(beta),
+            (cache.tensor.numpy(), int(shape.rule), *sizes),
+            recurrence.conv.numpy(),
+            _array(recurrence.conv_bias),
+            recurrence.decay_bias.numpy(),
+            recurrence.decay_rate.numpy(),
+            _array(recurrence.skip),
+            recurrence.epsilon,
+            recurrence.tiled,
+            out,
+        )
+        self.runner.do(op, batch)
         return torch.from_numpy(out)
 
     def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[Matrix]) -> Tensor:
-        out = self._output("gate", x.shape[0], mlp.gate.matrix.rows)
-        gate, up = _linear(mlp.gate), _linear(mlp.up)
+        out = self._output("gate", x.shape[0], mlp.up.matrix.rows)
+        gate, up = mlp.gate and _linear(mlp.gate), _linear(mlp.up)
         self.runner.do(self.ops.gate(x.numpy(), norm_argument(norm), gate, up, mlp.activation, out))
         return torch.from_numpy(out)
 
-    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         chosen = self._output("chosen", logits.shape[0], routing.used).view(np.int32)
         weights = self._output("weights", logits.shape[0], routing.used)
         op = self.ops.route(
             logits.numpy(),
-            _vector(bias),
+            _array(bias),
+            _array(scales),
             routing.sigmoid,
             routing.normalize,
             routing.scale,
@@ -154,12 +206,12 @@ class NativeBackend:
         self,
         residual: Tensor,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         experts: FeedForward[Matrix],
         chosen: Tensor,
         weights: Tensor,
     ) -> None:
-        gate, up, down = _linear(experts.gate), _linear(experts.up), _linear(experts.down)
+        gate, up, down = experts.gate and _linear(experts.gate), _linear(experts.up), _linear(experts.down)
         mlp, choices = (gate, up, down, experts.activation), (chosen.numpy(), weights.numpy())
         self.runner.do(self.ops.add_experts(x.numpy(), norm_argument(norm), *mlp, *choices, residual.numpy()))
 
@@ -171,6 +223,18 @@ class NativeBackend:
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         self.runner.do(self.ops.copy(source.numpy(), target.numpy()))
+
+    def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        self.runner.do(self.ops.normalize(x.numpy(), norm_argument(norm), out.numpy()))
+
+    def multiply(self, x: Tensor, factors: Tensor, gating: Gating = Gating.IDENTITY) -> None:
+        self.runner.do(self.ops.multiply(x.numpy(), factors.numpy(), gating))
+
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        self.runner.do(self.ops.add(x.numpy(), addend.numpy()))
+
+    def zero(self, x: Tensor) -> None:
+        self.runner.do(self.ops.clear(x.numpy()))
 
     def encode(self, x: Tensor, kind: WireType) -> Tensor:
         out = self.runner.buffer("encode", x.shape[0], wire_row_bytes(kind, x.shape[1]))
@@ -184,8 +248,8 @@ class NativeBackend:
         return self.runner.buffer(name, rows, 4 * columns).view(np.float32)
 
 
-def _vector(vector: Tensor | None) -> NDArray[np.float32] | None:
-    return None if vector is None else vector.numpy()
+def _array(tensor: Tensor | None) -> NDArray[np.float32] | None:
+    return None if tensor is None else tensor.numpy()
 
 
 def norm_argument(norm: Norm | None) -> "_native.Norm":
@@ -194,9 +258,10 @@ def norm_argument(norm: Norm | None) -> "_native.Norm":
 
 
 def _linear(linear: Linear[Matrix]) -> "_native.Linear":
-    return linear.matrix, _vector(linear.bias)
+    return linear.matrix, _array(linear.bias)
 
 
 def _cache(cache: LayerCache) -> "_native.Cache":
     kv, key_type, value_type = cache.shape, int(cache.key_type), int(cache.value_type)
-    return cache.tensor.numpy(), key_type, kv.key_size, value_type, kv.value_size, kv.latent
+    windowed = cache.group is CacheGroup.WINDOW
+    return cache.tensor.numpy(), key_type, kv.key_size, value_type, kv.value_size, kv.latent, windowed

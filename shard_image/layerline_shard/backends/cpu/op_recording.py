@@ -10,6 +10,7 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
+from layerline_shard.backends import _native
 from layerline_shard.backends._native import Engine, Mapping, Op, Program
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import PassOutput, RecordablePass
@@ -57,7 +58,7 @@ class OpRunner:
     def do(self, op: Op, batch: Batch | None = None) -> None:
         """Runs `op`, or appends it to the recording in progress."""
         if self._recorded_ops is None:
-            self.engine.run(op, (batch.chunks, batch.pages) if batch else None)
+            self.engine.run(op, _batch_argument(batch) if batch else None)
         else:
             self._recorded_ops.append(op)
 
@@ -94,8 +95,12 @@ class RecordedProgram:
         if not self.recorded or len(self.recorded[1]) < batch.rows:
             self.recorded = self._runner.record(self, batch)
         program, out = self.recorded
-        seconds, non_finite_rows = self._runner.engine.replay(program, inputs, (batch.chunks, batch.pages))
+        seconds, non_finite_rows = self._runner.engine.replay(program, inputs, _batch_argument(batch))
         return PassOutput(out[: batch.rows], seconds, non_finite_rows)
+
+
+def _batch_argument(batch: Batch) -> "_native.Batch":
+    return batch.chunks, batch.pages, batch.window_pages, batch.states, batch.tokens
 
 
 def _capacity_for(rows: int) -> int:

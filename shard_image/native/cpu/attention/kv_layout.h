@@ -14,6 +14,10 @@ INLINE uint8_t* page_of(const Cache& cache, const KvPart& part, int page, int he
   return cache.memory + (size_t(page) * cache.heads + head) * cache.head_bytes + part.offset;
 }
 
+INLINE const int32_t* page_table(const Cache& cache, const Batch& batch, const SequenceChunk& chunk) {
+  return (cache.windowed ? batch.window_pages : batch.pages) + chunk.first_page;
+}
+
 // Where one token's row goes in a page.
 struct Slot {
   uint8_t* page;

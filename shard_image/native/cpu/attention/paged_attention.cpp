@@ -65,6 +65,19 @@ struct Call {
     return blocks_for(chunk.length * group(), rows);
   }
 
+  // Returns the first position that a query sees, if the last is just before `end`.
+  int first_seen(int end) const { return scoring.window ? at_least(end - scoring.window, 0) : 0; }
+
+  // Returns the most segments that any chunk's queries see.
+  int segments() const {
+    int most = 0;
+    for (const SequenceChunk* chunk = batch.chunks; chunk < batch.chunks + batch.chunk_count; ++chunk) {
+      const int first = first_seen(chunk->position + 1) / kSegmentTokens;
+      most = at_least(most, blocks_for(chunk->position + chunk->length, kSegmentTokens) - first);
+    }
+    return most;
+  }
+
   int bundles(int rows) const {
     int count = 0;
     for (int i = 0; i < batch.chunk_count; ++i) count += bundles_in(batch.chunks[i], rows);
@@ -77,19 +90,19 @@ struct Call {
 class Bundle {
  public:
   Bundle(const Call& call, int max_rows, int index, int count) : call_(call), cache_(call.cache) {
-    const int each_head = count / cache_.heads, group = call.group(), window = call.scoring.window;
+    const int each_head = count / cache_.heads, group = call.group();
     head_ = index / each_head;
     index %= each_head;
     const SequenceChunk* chunk = call.batch.chunks;
     for (; index >= call.bundles_in(*chunk, max_rows); ++chunk) index -= call.bundles_in(*chunk, max_rows);
-    pages_ = call.batch.pages + chunk->first_page;
+    pages_ = page_table(cache_, call.batch, *chunk);
     rows_ = at_most(chunk->length * group - index * max_rows, max_rows);
     for (int row = 0; row < rows_; ++row) {
       const int offset = (index * max_rows + row) / group, end = chunk->position + offset + 1;
       const size_t token = chunk->row + offset, head = head_ * group + (index * max_rows + row) % group;
       queries_[row] = {token * call.heads.queries + head,
-                       call.heads.rows + token * call.heads.width + head * cache_.keys.size,
-                       window ? at_least(end - window, 0) : 0, end,
+                       call.heads.rows + ptrdiff_t(token) * call.heads.stride + head * cache_.keys.size,
+                       call.first_seen(end), end,
                        call.scoring.sinks ? Weight{call.scoring.sinks[head], 1} : Weight{kNever, 0}};
     }
   }
@@ -103,10 +116,12 @@ class Bundle {
   }
 
   // Calls take(query, weight, sums) for each query and each of the segments [first, end) that it sees.
+  // The range counts from the first segment that the bundle sees, so those behind a window cost nothing.
   template <class Take>
   void weigh(int first, int end, float* scratch, Take take) {
-    from_ = at_least(queries_[0].first, first * kSegmentTokens);
-    to_ = at_most(queries_[rows_ - 1].end, end * kSegmentTokens);
+    const int behind = queries_[0].first / kSegmentTokens;
+    from_ = at_least(queries_[0].first, (behind + first) * kSegmentTokens);
+    to_ = at_most(queries_[rows_ - 1].end, (behind + end) * kSegmentTokens);
     if (from_ >= to_) return;
     const int key_size = cache_.keys.size, value_size = cache_.values.size;
     scores_ = scratch;
@@ -253,9 +268,8 @@ void attend(Workers& workers, const Heads& heads, const Cache& cache, const Batc
             const Scoring& scoring, float* out) {
   const Call call = {heads, cache, batch, scoring, out};
   const int threads = workers.pool.size(), enough = threads > 1 ? kTasksPerThread * threads : 1;
-  int segments = 0, rows = kMaxRows;
-  for (const SequenceChunk* chunk = batch.chunks; chunk < batch.chunks + batch.chunk_count; ++chunk)
-    segments = at_least(segments, blocks_for(chunk->position + chunk->length, kSegmentTokens));
+  const int segments = call.segments();
+  int rows = kMaxRows;
   while (rows > kMinRows && rows * Bundle::floats_per_row(cache) > kQueryRoom) rows /= 2;
 
   // With too few bundles for the threads, each segment is a task. Failing that, the bundles get smaller.
@@ -276,7 +290,8 @@ void attend(Workers& workers, const Heads& heads, const Cache& cache, const Batc
   }
 
   const auto waiting = [&](const Query& query, int segment) {
-    return scratch + threads * each + (query.index * segments + segment) * each_waiting;
+    const size_t place = query.index * segments + (segment - query.first / kSegmentTokens);
+    return scratch + threads * each + place * each_waiting;
   };
   const auto keep = [&](const Query& query, int segment, Weight weight, const float* sums) {
     __builtin_memcpy(waiting(query, segment), sums, cache.values.size * sizeof(float));

@@ -40,34 +40,37 @@ void prepare(float* head, const Norm& norm, const Rotation& rotation, int token)
   rotate_neighbours(first, cos_sin, rotation.size, EachLane());
 }
 
+// Prepares one KV head's key, and writes it and its value to a slot of the page.
+void store_head(const Heads& heads, const Cache& cache, const Rotation& rotation, int token, int kv_head,
+                int page, int slot) {
+  float* keys = heads.rows + token * heads.stride + size_t(heads.queries) * heads.size;
+  float* key = keys + size_t(kv_head) * heads.size;
+  prepare(key, rotation.key_norm, rotation, token);
+  const auto put = [&](const KvPart& part, const float* values, bool by_column) {
+    put_row(part, values, {page_of(cache, part, page, kv_head), part.row_bytes, slot, by_column});
+  };
+  put(cache.keys, key, !cache.latent);
+  if (cache.latent) return;
+  put(cache.values, keys + size_t(cache.heads) * heads.size + size_t(kv_head) * cache.values.size, false);
+}
+
 }  // namespace
 
-void rotate_and_store(Workers& workers, const Heads& heads, const Cache& cache, const Batch& batch,
+void rotate_and_store(Workers& workers, const Heads& heads, const Cache* cache, const Batch& batch,
                       const Rotation& rotation) {
-  const int group = heads.queries / cache.heads;
-  const size_t size = cache.keys.size;
-  workers.pool.for_each(cache.heads * blocks_for(heads.tokens, kTaskTokens), [&](int task, int) {
-    const int kv_head = task % cache.heads, first = task / cache.heads * kTaskTokens;
+  const int kv_heads = cache ? cache->heads : 1, group = heads.queries / kv_heads;
+  workers.pool.for_each(kv_heads * blocks_for(heads.tokens, kTaskTokens), [&](int task, int) {
+    const int kv_head = task % kv_heads, first = task / kv_heads * kTaskTokens;
     const SequenceChunk* chunk = batch.chunks;
     for (int token = first; token < at_most(first + kTaskTokens, heads.tokens); ++token) {
+      float* row = heads.rows + token * heads.stride;
+      for (int head = kv_head * group; head < (kv_head + 1) * group; ++head)
+        prepare(row + size_t(head) * heads.size, rotation.query_norm, rotation, token);
+      if (!cache) continue;
       while (token >= chunk->row + chunk->length) ++chunk;
-      float* row = heads.rows + token * heads.width;
-      for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-        prepare(row + head * size, rotation.query_norm, rotation, token);
-      }
-      float* key = row + (heads.queries + kv_head) * size;
-      prepare(key, rotation.key_norm, rotation, token);
-
       const int position = chunk->position + token - chunk->row;
-      const int page = batch.pages[chunk->first_page + position / kPageTokens];
-      const auto put = [&](const KvPart& part, const float* values, bool by_column) {
-        put_row(part, values,
-                {page_of(cache, part, page, kv_head), part.row_bytes, position % kPageTokens, by_column});
-      };
-      put(cache.keys, key, !cache.latent);
-      if (cache.latent) continue;
-      put(cache.values, row + (heads.queries + cache.heads) * size + size_t(kv_head) * cache.values.size,
-          false);
+      const int page = page_table(*cache, batch, *chunk)[position / kPageTokens];
+      store_head(heads, *cache, rotation, token, kv_head, page, position % kPageTokens);
     }
   });
 }

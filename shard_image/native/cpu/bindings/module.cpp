@@ -82,13 +82,14 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(raise_os_errors);
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("MAX_PENDING_TOKENS") = kMaxPendingTokens;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& [name, kernels] : usable_kernels()) names.push_back(name);
     return names;
   });
   module.def("matrix_bytes", matrix_bytes);
-  module.def("fill_pages", fill_pages, written("filled"), "batch"_a);
+  module.def("fill_pages", fill_pages, written("filled"), "batch"_a, "window"_a = 0);
   module.def("sample", sample_row);  // this keeps the GIL, because the sampler allows one caller at a time
   module.def("return_large_allocations", return_large_allocations);
 
@@ -111,7 +112,12 @@ NB_MODULE(_native, module) {
       .def_prop_ro("rows", [](const LoadedMatrix& self) { return self.matrix.rows; })
       .def_prop_ro("columns", [](const LoadedMatrix& self) { return self.matrix.columns; })
       .def("fill", &LoadedMatrix::fill, unlocked);
-  bind_ops(module);
+  nb::class_<Op>(module, "Op");
+  nb::class_<Ops> ops(module, "Ops");
+  ops.def(nb::init<const std::string&>());
+  bind_product_ops(ops);
+  bind_batch_ops(ops);
+  bind_row_ops(module, ops);
   nb::class_<Program>(module, "Program")
       .def(nb::init<Array<uint8_t, 2>, std::vector<Op>, Array<const float, 2>, std::vector<Op>>(),
            written("inputs"), "body"_a, written("x"), "ending"_a);

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "bindings/argument_checks.h"
+#include "bindings/batch_checks.h"
 #include "runtime/workers.h"
 
 // A kernel call whose arguments have been checked and bound.
@@ -21,8 +21,7 @@ struct Op {
 
   Run run;
   int tokens;  // how many rows its arrays have
-  bool reads_batch = false;
-  size_t pool_pages = SIZE_MAX;     // the size of the cache that it touches
+  BatchNeeds needs;
   std::shared_ptr<void> arguments;  // keeps alive what `run` points into
 };
 
@@ -39,7 +38,7 @@ class Program {
     for (const auto* ops : {&body_, &ending_}) {
       for (const Op& op : *ops) {
         tokens_ = std::min(tokens_, size_t(op.tokens));
-        pool_pages_ = std::min(pool_pages_, op.pool_pages);
+        needs_.include(op.needs);
       }
     }
   }
@@ -47,7 +46,7 @@ class Program {
   // Runs the ops on as many leading rows as the batch has.
   Report run(Workers& workers, std::string_view inputs, const BatchArgument& argument) const {
     const auto started = std::chrono::steady_clock::now();
-    const Batch batch = batch_of(argument, pool_pages_);
+    const Batch batch = batch_of(argument, needs_);
     const size_t tokens = tokens_in(batch);
     require(tokens <= tokens_, "the batch has more rows than the program");
     require(inputs.size() == tokens * inputs_.shape(1), "the tokens or activations do not match the chunks");
@@ -76,12 +75,12 @@ class Program {
   Array<const float, 2> x_;
   std::vector<Op> body_, ending_;
   size_t tokens_;
-  size_t pool_pages_ = SIZE_MAX;
+  BatchNeeds needs_;
 };
 
 // Runs one op on all of its rows.
 inline void run_alone(const Op& op, Workers& workers, const std::optional<BatchArgument>& argument) {
-  const Batch batch = argument ? batch_of(*argument, op.pool_pages) : Batch{};
-  require(!op.reads_batch || tokens_in(batch) == size_t(op.tokens), "the chunks do not cover the rows");
+  const Batch batch = argument ? batch_of(*argument, op.needs) : Batch{};
+  require(!op.needs.chunks || tokens_in(batch) == size_t(op.tokens), "the chunks do not cover the rows");
   op.run(workers, batch, op.tokens);
 }

@@ -32,6 +32,22 @@ INLINE Floats exponential(Floats x) {
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (exponential(-of) + 1.0f); }
 
+INLINE Floats sigmoid(Floats x) { return times_sigmoid(splat(1.0f), x); }
+INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+
+// This is the tanh approximation. (1 + tanh(x)) / 2 is sigmoid(2 x), and the constant is 2 sqrt(2 / pi).
+INLINE Floats gelu(Floats x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
+
+// Returns log(1 + e^x), as max(x, 0) + log(1 + y) with y = e^-|x|. That logarithm is 2 atanh(y / (2 + y)),
+// whose series converges quickly and keeps its precision for a tiny y.
+INLINE Floats softplus(Floats x) {
+  const Floats y = exponential(Floats(Quads(x) | 0x80000000)), z = y / (y + 2.0f);
+  constexpr float kTaylor[] = {2.0f / 11, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f};
+  Floats series = splat(2.0f / 13);
+  for (float term : kTaylor) series = multiply_add(series, z * z, splat(term));
+  return multiply_add(series, z, larger(Floats{}, x));
+}
+
 // Returns cap * tanh(x / cap).
 INLINE Floats soft_capped(Floats x, float cap) {
   const Floats grown = exponential(x * (2.0f / cap));

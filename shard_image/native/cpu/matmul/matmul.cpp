@@ -118,7 +118,7 @@ class Product {
   template <class Row>
   void convert(Tile tile, int place) {
     if (!place_bytes_[Row::kKind]) return;
-    const float* x = input_.values + size_t(pairing_.source(place)) * input_.columns;
+    const float* x = input_.values + pairing_.source(place) * input_.stride;
     const Norm& norm = input_.norm;
     const float factor = norm.weights ? inverse_rms(norm, x) : 1.0f;
     Row* rows = reinterpret_cast<Row*>(forms_[Row::kKind] + tile.first * place_bytes_[Row::kKind]);
@@ -175,34 +175,33 @@ void project_paired(Workers& workers, const Input& input, const Pairing& pairing
 }
 
 INLINE Floats activate(Activation activation, Floats gate, Floats up) {
-  if (activation == Activation::kSilu) return times_sigmoid(gate, gate) * up;
-  if (activation == Activation::kGelu) {
-    // (1 + tanh(x)) / 2 is sigmoid(2 x), and the constant is 2 sqrt(2 / pi).
-    return times_sigmoid(gate, 1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
-  }
+  if (activation == Activation::kSilu) return silu(gate) * up;
+  if (activation == Activation::kGelu) return gelu(gate) * up;
+  if (activation == Activation::kReluSquared) return larger(Floats{}, up) * larger(Floats{}, up);
   gate = smaller(splat(7.0f), gate);
   return times_sigmoid(gate, gate * 1.702f) * (smaller(splat(7.0f), larger(splat(-7.0f), up)) + 1.0f);
 }
 
 // Writes each result to the row of `out` that has its place's number.
-void gate_paired(Workers& workers, const Input& input, const Pairing& pairing, const Gating& gating,
+void gate_paired(Workers& workers, const Input& input, const Pairing& pairing, const GateUp& mlp,
                  float* out) {
-  const Linear both[] = {gating.gate, gating.up};
-  const Product product(workers, input, pairing, both, 2);
-  const int tasks = pairing.tasks_for(gating.gate);
-  const size_t width = pairing.rows_of(gating.gate);
+  const bool gated = mlp.activation != Activation::kReluSquared;
+  const Linear both[] = {mlp.up, mlp.gate};
+  const Product product(workers, input, pairing, both, 1 + gated);
+  const int tasks = pairing.tasks_for(mlp.up);
+  const size_t width = pairing.rows_of(mlp.up);
   workers.pool.for_each(pairing.group_count * tasks, [&](int index, int) {
     const Group& group = pairing.groups[index / tasks];
     for (int first = group.first; first < group.end; first += kTileTokens) {
       const Tile tile = tile_from(group, first);
       Results gates, ups;
-      product.multiply(gating.gate, group, index % tasks, tile, gates);
-      product.multiply(gating.up, group, index % tasks, tile, ups);
+      if (gated) product.multiply(mlp.gate, group, index % tasks, tile, gates);
+      product.multiply(mlp.up, group, index % tasks, tile, ups);
       for (int token = 0; token < tile.tokens; ++token) {
-        float* to = out + (first + token) * width + gates.first_row;
-        for (int row = 0; row < gates.rows; row += kPanelRows) {
-          store_some(to + row, activate(gating.activation, gates.from(row, token), ups.from(row, token)),
-                     gates.rows - row);
+        float* to = out + (first + token) * width + ups.first_row;
+        for (int row = 0; row < ups.rows; row += kPanelRows) {
+          const Floats gate = gated ? gates.from(row, token) : Floats{};
+          store_some(to + row, activate(mlp.activation, gate, ups.from(row, token)), ups.rows - row);
         }
       }
     }
@@ -238,9 +237,9 @@ void project(Workers& workers, const Input& input, const Linear* linears, int co
   project_paired(workers, input, {1, &all, 1, nullptr}, linears, count, out, add);
 }
 
-void gate(Workers& workers, const Input& input, const Gating& gating, float* out) {
+void gate(Workers& workers, const Input& input, const GateUp& mlp, float* out) {
   const Group all = {0, 0, input.tokens};
-  gate_paired(workers, input, {1, &all, 1, nullptr}, gating, out);
+  gate_paired(workers, input, {1, &all, 1, nullptr}, mlp, out);
 }
 
 void project_heads(Workers& workers, const Input& input, const Matrix& stack, int heads, float* out) {
@@ -257,15 +256,16 @@ void project_heads(Workers& workers, const Input& input, const Matrix& stack, in
 
 void add_experts(Workers& workers, const Input& input, const Experts& experts, const Choices& choices,
                  float* out) {
-  const int count = input.tokens * choices.used, inner = experts.down.matrix.columns, width = input.columns;
+  const int count = input.tokens * choices.used, inner = experts.down.matrix.columns;
+  const int width = experts.down.matrix.rows / experts.count;
   int* sources = workers.places.reserve<int>(2 * count);
   int* places = sources + count;
   Pairing pairing = pair_with_experts(workers, experts.count, choices, count, sources, places);
   float* gated = workers.intermediate.reserve<float>(size_t(count) * (inner + width));
   float* outputs = gated + size_t(count) * inner;
-  gate_paired(workers, input, pairing, experts.gating, gated);
+  gate_paired(workers, input, pairing, experts.gate_up, gated);
   pairing.sources = nullptr;
-  project_paired(workers, {gated, count, inner, {}}, pairing, &experts.down, 1, outputs, false);
+  project_paired(workers, {gated, count, inner, inner, {}}, pairing, &experts.down, 1, outputs, false);
 
   workers.pool.for_each(input.tokens, [&](int token, int) {
     float* row = out + size_t(token) * width;
@@ -277,29 +277,6 @@ void add_experts(Workers& workers, const Input& input, const Experts& experts, c
       }
       store_some(row + column, load_some(row + column, width - column) + sum, width - column);
     }
-  });
-}
-
-void add_normalised(const Input& input, float* out) {
-  const float* x = input.values;
-  for (int token = 0; token < input.tokens; ++token, x += input.columns, out += input.columns) {
-    const float factor = inverse_rms(input.norm, x);
-    for (int column = 0; column < input.columns; column += kLanes) {
-      const int left = input.columns - column;
-      store_some(out + column, load_some(out + column, left) + normalised(input.norm, x, factor, column),
-                 left);
-    }
-  }
-}
-
-void soft_cap(Workers& workers, float* values, size_t count, float cap) {
-  constexpr size_t kTaskValues = 1 << 14;
-  workers.pool.for_each(int((count + kTaskValues - 1) / kTaskValues), [&](int task, int) {
-    float* own = values + task * kTaskValues;
-    const size_t left = count - task * kTaskValues;
-    const int size = int(left < kTaskValues ? left : kTaskValues);
-    for (int i = 0; i < size; i += kLanes)
-      store_some(own + i, soft_capped(load_some(own + i, size - i), cap), size - i);
   });
 }
 

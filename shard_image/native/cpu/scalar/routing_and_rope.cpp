@@ -56,18 +56,22 @@ void fill_cos_sin(int64_t position, const double* frequencies, size_t count, dou
   }
 }
 
-void route(const Routing& routing, const float* logits, size_t tokens, const float* bias, int32_t* chosen,
+void route(const Routing& routing, const float* logits, ptrdiff_t stride, size_t tokens, int32_t* chosen,
            float* weights) {
   std::vector<float> scores(routing.experts), worth(routing.experts);
   std::vector<int> candidates;
+  const float* bias = routing.bias;
   for (size_t token = 0; token < tokens; ++token, chosen += routing.used, weights += routing.used) {
-    score(routing, logits + token * routing.experts, scores);
+    score(routing, logits + ptrdiff_t(token) * stride, scores);
     for (int i = 0; i < routing.experts; ++i) worth[i] = bias ? scores[i] + bias[i] : scores[i];
     list_candidates(routing, worth, candidates);
     rank(worth, candidates.data(), candidates.data() + candidates.size(), routing.used);
     float total = 0.0f;
     for (int i = 0; i < routing.used; ++i) total += weights[i] = scores[chosen[i] = candidates[i]];
     const float divisor = routing.normalize ? total + 1e-20f : 1.0f;
-    for (int i = 0; i < routing.used; ++i) weights[i] = weights[i] / divisor * routing.scale;
+    for (int i = 0; i < routing.used; ++i) {
+      weights[i] = weights[i] / divisor * routing.scale;
+      if (routing.scales) weights[i] *= routing.scales[chosen[i]];
+    }
   }
 }

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-// The fields are those of layerline.models.features.ExpertRouting.
+// The fields are those of layerline.models.features.ExpertRouting, and then two vectors that may be null.
 struct Routing {
   int experts;
   int used;
@@ -15,11 +15,13 @@ struct Routing {
   int groups;
   int groups_used;
   int group_best;
+  const float* bias;
+  const float* scales;
 };
 
 // Writes a cosine and a sine for each frequency.
 void fill_cos_sin(int64_t position, const double* frequencies, size_t count, double magnitude, float* out);
 
-// Writes each token's experts, best first, and their weights. `bias` may be null.
-void route(const Routing&, const float* logits, size_t tokens, const float* bias, int32_t* chosen,
+// Writes each token's experts, best first, and their weights. Rows of `logits` are `stride` values apart.
+void route(const Routing&, const float* logits, ptrdiff_t stride, size_t tokens, int32_t* chosen,
            float* weights);

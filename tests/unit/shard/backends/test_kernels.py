@@ -158,8 +158,20 @@ def test_activations(name, activation):
     expected = activated(
         activation, *(normalised(x, 1) @ w.T + b for w, b in zip(weights, biases, strict=True))
     )
+    gate = None if activation is Activation.RELU_SQUARED else gate
     gated = ops.gate(on(ops, x), Norm(on(ops, np.ones(40)), 1e-5), FeedForward(gate, up, up, activation))
     assert_close(gated, expected, rounding(ops, 2e-6))
+
+
+@every_backend
+def test_a_product_may_read_some_columns_of_the_last_one_without_a_norm(name):
+    ops, rng = backend(name), np.random.default_rng(5)
+    (first, down), (second, up) = (matrix(ops, Type.F32, shape, rng) for shape in [(70, 40), (5, 32)])
+    x = rng.standard_normal((11, 40))
+    wide = ops.project(on(ops, x), None, [Linear(first)])
+    result = ops.project(wide[:, 7:39], None, [Linear(second)])
+    assert_close(wide, x @ down.T, rounding(ops, 2e-6))
+    assert_close(result, (x @ down.T)[:, 7:39] @ up.T, rounding(ops, 2e-6))
 
 
 @every_backend
@@ -223,6 +235,8 @@ def test_bad_indices_and_shapes_never_reach_the_kernels(name):
         (lambda: ops.project_onto(out, x, Linear(loaded, short)), "bias does not match"),
         (lambda: ops.project_onto(out, x, linear, Norm(short, 1e-5)), "norm does not match"),
         (lambda: ops.project(x, Norm(short, 1e-5), [linear]), "norm does not match"),
+        (lambda: ops.project(torch.zeros(1, 64)[:, ::2], None, [linear]), "must be neighbours"),
+        (lambda: ops.gate(x, None, FeedForward(None, linear, linear, Activation.SILU)), "needs a gate"),
         (lambda: loaded.fill(7, np.zeros((2, 34), np.uint8)), "too many rows"),
         (lambda: _native.Matrix(name, Type.Q8_0, 17, 32, np.zeros(16 * 34, np.uint8)), "wrong size"),
         (lambda: _native.matrix_bytes(Type.Q4_K, 8, 32), "whole blocks"),

@@ -43,6 +43,8 @@ CASES = {
     "norms": (4, KvShape(2, 32, 32), 32, "f32 f32", {"query_norm": 32, "key_norm": 32}),
     "window": (3, KvShape(3, 32, 48), 32, "f16 f16", {"window": 21}),
     "window within a tile": (2, KvShape(2, 32, 32), 32, "q4_0 q8_0", {"window": 2}),
+    "heads of 256": (8, KvShape(1, 256, 256), 64, "f16 f16", {"window": 40, "rotate_halves": True}),
+    "heads of 512": (2, KvShape(1, 512, 512), 512, "q8_0 f16", {"query_norm": 512, "key_norm": 512}),
     "cap": (2, KvShape(1, 32, 32), 32, "f32 f16", {"cap": 3.0}),
     "sinks": (8, KvShape(2, 96, 64), 64, "q8_0 q4_0", {"window": 16, "cap": 9.0, "sinks": True}),
     **{
@@ -316,8 +318,9 @@ def test_bad_indices_and_shapes_never_reach_the_kernels(name):
             lambda: ops.attend(torch.zeros(1, 112), cache, batch, replace(plain, heads=3)),
             "do not match the cache",
         ),
-        (lambda: ops.attend(qkv, cache, batch, replace(plain, heads=4)), "output has the wrong shape"),
+        (lambda: ops.attend(qkv, cache, batch, replace(plain, heads=8)), "do not match the cache"),
         (lambda: ops.attend(qkv, cache, batch, replace(plain, sinks=torch.zeros(1))), "sinks do not match"),
+        (lambda: rotate(heads=4), "do not match the cache"),
         (lambda: rotate(rotate_from=2), "sines have the wrong shape"),
         (lambda: rotate(key_norm=Norm(torch.zeros(17), 1e-5)), "norm does not match"),
     ]:

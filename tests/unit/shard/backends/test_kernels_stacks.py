@@ -1,5 +1,7 @@
 """Tests the ops over stacks of matrices: experts, their routing, and a matrix for each head."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -77,6 +79,20 @@ def test_experts(name, mlp):
         assert_close(experts.run(rows), expected[rows], rounding(experts.ops, experts.tolerance))
 
 
+@every_backend
+def test_experts_without_a_gate_or_a_norm_add_to_other_rows(name):
+    experts = Experts(backend(name), "floats")
+    ops, expected = experts.ops, np.ones_like(experts.x)
+    (_, up, down), (_, up_bias, down_bias) = experts.matrices, experts.biases
+    for (token, rank), expert in np.ndenumerate(experts.chosen):
+        inner = activated(Activation.RELU_SQUARED, None, up[expert] @ experts.x[token] + up_bias[expert])
+        expected[token] += experts.weights[token, rank] * (down[expert] @ inner + down_bias[expert])
+    mlp = replace(experts.mlp, gate=None, activation=Activation.RELU_SQUARED)
+    residual, chosen = on(ops, np.ones_like(experts.x)), torch.from_numpy(experts.chosen).to(ops.device)
+    ops.add_experts(residual, on(ops, experts.x), None, mlp, chosen, on(ops, experts.weights))
+    assert_close(residual, expected, rounding(ops, experts.tolerance))
+
+
 @every_instruction_set
 @pytest.mark.parametrize("mlp", MLPS)
 def test_experts_give_the_same_bits_in_any_batch_on_any_threads(name, mlp):
@@ -117,6 +133,17 @@ def test_routing_agrees_with_the_reference(name, routing, biased):
 
 
 @every_backend
+def test_scales_change_the_weights_but_not_the_choice(name):
+    ops, rng = backend(name), np.random.default_rng(3)
+    logits, scales = rng.standard_normal((6, 11)), rng.uniform(0.1, 9, 8)
+    chosen, weights = ops.route(on(ops, logits)[:, 2:10], ExpertRouting(8, 3), None, on(ops, scales))
+    best = np.argsort(-logits[:, 2:10])[:, :3]
+    shares = np.exp(np.take_along_axis(logits[:, 2:10], best, 1))
+    assert chosen.tolist() == best.tolist()
+    assert_close(weights, shares / shares.sum(1, keepdims=True) * scales[best], 1e-6)
+
+
+@every_backend
 def test_ties_go_to_the_lower_index_and_nan_is_not_hidden(name):
     ops, routing = backend(name), ExpertRouting(8, 3, sigmoid=True, groups=4, groups_used=2)
     logits = [[0] * 8, [0, 0, 0, 1, 0, 1, 0, 1], [np.nan] * 8, [1, 1, 1, 1, 1, 1, np.nan, 0]]
@@ -139,6 +166,7 @@ def test_bad_indices_and_shapes_never_reach_the_kernels(name):
         (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 3, groups=2), None), "too few experts"),
         (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 1, groups=3), None), "do not divide"),
         (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 1), torch.zeros(3)), "bias does not match"),
+        (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 1), None, torch.zeros(3)), "scales do not"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

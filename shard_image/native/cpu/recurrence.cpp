@@ -1,0 +1,342 @@
+// The recurrence of Gated DeltaNet, Kimi Delta Attention and Mamba-2. Every token takes the same steps, one
+// token after another, so the bits do not depend on the chunks.
+//
+// The columns of a head's state are independent. So a strip of them stays in the L1 cache while a block of
+// tokens passes over it, and a decoded token takes the state from memory and back only once.
+#include "isa/elementwise.h"
+#include "runtime/workers.h"
+
+namespace ISA {
+namespace {
+
+constexpr int kStripColumns = 32, kLineValues = 16;
+// A chunk's last block also has its pending tokens.
+constexpr int kBlockTokens = 32, kMaxBlockTokens = kBlockTokens + kMaxPendingTokens;
+constexpr int kTaskHistoryColumns = 2048;
+constexpr float kZeros[kStripColumns] = {};
+
+// Where one token's inputs are.
+struct Row {
+  const float* channels;
+  const float* decay;
+  const float* beta;
+};
+
+// The arguments that all the tasks of one call share.
+struct Call {
+  const RecurrentInputs& inputs;
+  const StateCache& cache;
+  const Batch& batch;
+  const Recurrence& recurrence;
+  const float* zero_row;
+  float* out;
+
+  bool mamba() const { return cache.rule == StateRule::kMamba2; }
+  int behind() const { return cache.conv_width - 1; }
+  int row_width() const { return cache.conv_channels + cache.decay_width + cache.beta_width; }
+
+  float* state(int slot, int head) const {
+    return cache.memory + slot * cache.slot_values + size_t(head) * cache.key_size * cache.value_size;
+  }
+
+  float* history(int slot, int row) const { return state(slot, cache.heads) + size_t(row) * row_width(); }
+
+  // Numbers the heads so that those of one key head are neighbours.
+  int head_at(int index) const {
+    const int group = cache.heads / cache.key_heads;
+    return recurrence.tiled ? index / group + index % group * cache.key_heads : index;
+  }
+
+  // Tokens count from the first that the source's state lacks, so the convolution's history is negative.
+  Row row(int chunk, int token) const {
+    const StateSlots& slots = batch.states[chunk];
+    if (token < slots.applied) {
+      const float* held = slots.source < 0 ? zero_row : history(slots.source, behind() + token);
+      return {held, held + cache.conv_channels, held + cache.conv_channels + cache.decay_width};
+    }
+    const int index = batch.chunks[chunk].row + token - slots.applied;
+    const auto in = [&](const Input& input) { return input.values + index * input.stride; };
+    return {in(inputs.channels), in(inputs.decay), in(inputs.beta)};
+  }
+
+  // Returns how many of a chunk's tokens the target's state takes in, counted as for `row`.
+  int committed(int chunk) const {
+    return batch.states[chunk].applied + batch.chunks[chunk].length - batch.states[chunk].pending;
+  }
+};
+
+// One token's update of one head. With S as the state before the token, it is:
+//   change = gain * (value - decayed_key @ S), or gain * value for Mamba-2
+//   result = decayed_query @ S + overlap * change, plus skip * value for Mamba-2
+//   S      = decays * S + outer(key, change)
+// The result thus needs no pass over the new state.
+struct Update {
+  float *query, *key, *decays, *decayed_query, *decayed_key, *value;
+  float overlap;  // query . key
+  float gain;
+};
+
+// Some columns of a head's state, in a slot or in scratch memory.
+template <class Value>
+struct Strip {
+  Value* values;
+  ptrdiff_t stride;
+};
+
+// A strip's width is known to the compiler unless it is `Partial`, and so less than one vector.
+template <int Vectors, bool Partial = false>
+struct Columns {
+  int count;
+  Floats of[Vectors];
+
+  template <class Visit>
+  INLINE void each(Visit visit) {
+#pragma GCC unroll 8
+    for (int i = 0; i < Vectors; ++i) visit(of[i], i);
+  }
+
+  INLINE Floats read(const float* row, int i) const {
+    return load_some(row + i * kLanes, Partial ? count : kLanes);
+  }
+  INLINE void write(float* row, int i, Floats x) const {
+    store_some(row + i * kLanes, x, Partial ? count : kLanes);
+  }
+};
+
+INLINE float dot_product(const float* one, const float* other, int size) {
+  Floats sums = {};
+  for (int d = 0; d < size; d += kLanes)
+    sums = multiply_add(load_some(one + d, size - d), load_some(other + d, size - d), sums);
+  return sum_of(sums);
+}
+
+// Runs one chunk through some heads that share a key head.
+class Scan {
+ public:
+  Scan(const Call& call, int chunk, float* scratch)
+      : call_(call), cache_(call.cache), chunk_(chunk), slots_(call.batch.states[chunk]), local_(scratch) {
+    scratch += cache_.key_size * kStripColumns;
+    for (int i = 0; i < at_most(call.committed(chunk) + slots_.pending, kMaxBlockTokens); ++i) {
+      Update& one = updates_[i];
+      for (float** vector : {&one.query, &one.key, &one.decays, &one.decayed_query, &one.decayed_key})
+        *vector = std::exchange(scratch, scratch + padded(cache_.key_size));
+      one.value = std::exchange(scratch, scratch + padded(cache_.value_size));
+    }
+  }
+
+  static size_t scratch_floats(const StateCache& cache) {
+    return cache.key_size * kStripColumns +
+           kMaxBlockTokens * (5 * padded(cache.key_size) + padded(cache.value_size));
+  }
+
+  // Runs the heads [first, end), as `Call::head_at` numbers them.
+  void run(int first, int end) {
+    const int committed = call_.committed(chunk_);
+    for (start_ = 0; start_ < committed; start_ += kBlockTokens) {
+      committed_ = at_most(committed - start_, kBlockTokens);
+      tokens_ = committed_ + (start_ + committed_ == committed ? slots_.pending : 0);
+      prepare_keys(first / (cache_.heads / cache_.key_heads));
+      for (int index = first; index < end; ++index) {
+        head_ = call_.head_at(index);
+        later_ = start_ ? nullptr : state_after(index);
+        prepare_head();
+        call_.mamba() ? run_head<true>() : run_head<false>();
+      }
+    }
+  }
+
+ private:
+  static size_t padded(int size) { return blocks_for(size, kLineValues) * kLineValues; }
+
+  // Returns the state that this thread is likely to read next, or null.
+  const float* state_after(int index) const {
+    const int chunk = chunk_ + (index + 1) / cache_.heads;
+    if (chunk == call_.batch.chunk_count || call_.batch.states[chunk].source < 0) return nullptr;
+    return call_.state(call_.batch.states[chunk].source, call_.head_at((index + 1) % cache_.heads));
+  }
+
+  // Writes the convolution and SiLU of `size` channels from `first` on. The last vector is filled with zeros.
+  void convolve(int token, int first, int size, float* out) const {
+    const float* bias = call_.recurrence.conv_bias;
+    for (int d = 0; d < size; d += kLanes)
+      store(out + d, bias ? load_some(bias + first + d, size - d) : Floats{});
+    for (int tap = 0; tap < cache_.conv_width; ++tap) {
+      const float* x = call_.row(chunk_, token - call_.behind() + tap).channels + first;
+      const float* weights = call_.recurrence.conv + size_t(tap) * cache_.conv_channels + first;
+      for (int d = 0; d < size; d += kLanes)
+        store(out + d, multiply_add(load_some(x + d, size - d), load_some(weights + d, size - d),
+                                    load<Floats>(out + d)));
+    }
+    for (int d = 0; d < size; d += kLanes) store(out + d, silu(load<Floats>(out + d)));
+  }
+
+  void set_length(float* x, float length) const {
+    const int size = cache_.key_size;
+    const float factor = length / __builtin_sqrtf(dot_product(x, x, size) + call_.recurrence.epsilon);
+    for (int d = 0; d < size; d += kLanes) store(x + d, load<Floats>(x + d) * factor);
+  }
+
+  // Computes the block's queries and keys.
+  void prepare_keys(int key_head) {
+    const int size = cache_.key_size, keys = cache_.key_heads * size,
+              values = cache_.heads * cache_.value_size;
+    for (int i = 0; i < tokens_; ++i) {
+      Update& update = updates_[i];
+      convolve(start_ + i, (call_.mamba() ? values + keys : 0) + key_head * size, size, update.query);
+      convolve(start_ + i, (call_.mamba() ? values : keys) + key_head * size, size, update.key);
+      if (!call_.mamba()) {
+        set_length(update.query, 1.0f / __builtin_sqrtf(float(size)));
+        set_length(update.key, 1.0f);
+      }
+      update.overlap = dot_product(update.query, update.key, size);
+    }
+  }
+
+  // Computes the rest of the block's updates, for the current head.
+  void prepare_head() {
+    const Recurrence& recurrence = call_.recurrence;
+    const int size = cache_.key_size, first_value = call_.mamba() ? 0 : 2 * cache_.key_heads * size;
+    const bool by_channel = cache_.rule == StateRule::kChannelDelta;
+    const int first_decay = by_channel ? head_ * size : head_;
+    const float *bias = recurrence.decay_bias + first_decay, rate = recurrence.decay_rate[head_];
+    for (int i = 0; i < tokens_; ++i) {
+      Update& update = updates_[i];
+      const Row row = call_.row(chunk_, start_ + i);
+      convolve(start_ + i, first_value + head_ * cache_.value_size, cache_.value_size, update.value);
+      const float* decay = row.decay + first_decay;
+      const Floats step = softplus(splat(*decay + *bias));
+      Floats decays = exponential(step * rate);
+      update.gain = call_.mamba() ? step[0] : sigmoid(splat(row.beta[head_]))[0];
+      for (int d = 0; d < size; d += kLanes) {
+        if (by_channel)
+          decays =
+              exponential(softplus(load_some(decay + d, size - d) + load_some(bias + d, size - d)) * rate);
+        store(update.decays + d, decays);
+        store(update.decayed_query + d, load<Floats>(update.query + d) * decays);
+        store(update.decayed_key + d, load<Floats>(update.key + d) * decays);
+      }
+    }
+  }
+
+  template <bool Mamba>
+  void run_head() const {
+    const int size = cache_.value_size;
+    int column = 0;
+    for (; column + kStripColumns <= size; column += kStripColumns)
+      run_strip<Mamba, Columns<kStripColumns / kLanes>>(column, kStripColumns);
+    for (; column < size; column += kLanes)
+      run_strip<Mamba, Columns<1, true>>(column, at_most(size - column, kLanes));
+  }
+
+  // Runs the block over `count` columns from `column` on. Only its last committed token writes to the slot.
+  template <bool Mamba, class Some>
+  void run_strip(int column, int count) const {
+    const int rows = cache_.key_size, size = cache_.value_size, slot = start_ ? slots_.target : slots_.source;
+    const Strip<float> target = {call_.state(slots_.target, head_) + column, size},
+                       local = {local_, kStripColumns};
+    Strip<const float> from = {kZeros, 0};
+    if (slot >= 0) from = {call_.state(slot, head_) + column, size};
+    for (int i = 0; i < tokens_; ++i) {
+      const Update update = updates_[i];
+      // Each of the first token's two passes prefetches a line of the next head for each row.
+      const float* later = later_ && !i && count == kStripColumns ? later_ + size_t(column) * rows : local_;
+      Some results = {count, {}}, changes = {count, {}};
+      const float* row = from.values;
+      for (int d = 0; d < rows; ++d, row += from.stride) {
+        __builtin_prefetch(later + d * kLineValues, 0, 2);
+        const Floats query = splat(update.decayed_query[d]), key = splat(update.decayed_key[d]);
+        results.each([&](Floats& result, int v) {
+          const Floats state = in_register(results.read(row, v));
+          result = multiply_add(state, query, result);
+          if (!Mamba) changes.of[v] = multiply_add(state, key, changes.of[v]);
+        });
+      }
+      changes.each([&](Floats& change, int v) {
+        const Floats value = changes.read(update.value + column, v);
+        change = (value - change) * update.gain;
+        results.of[v] = multiply_add(change, splat(update.overlap), results.of[v]);
+        if (Mamba) results.of[v] = multiply_add(value, splat(call_.recurrence.skip[head_]), results.of[v]);
+      });
+      if (const int own = start_ + i - slots_.applied; own >= 0) {
+        const size_t token = call_.batch.chunks[chunk_].row + own;
+        float* out = call_.out + (token * cache_.heads + head_) * size + column;
+        results.each([&](Floats& result, int v) { results.write(out, v, result); });
+      }
+      if (i >= committed_ && i + 1 == tokens_) break;
+
+      const Strip<float> to = i + 1 == committed_ ? target : local;
+      float* written = to.values;
+      row = from.values;
+      for (int d = 0; d < rows; ++d, row += from.stride, written += to.stride) {
+        __builtin_prefetch(later + (rows + d) * kLineValues, 0, 2);
+        const Floats decay = splat(update.decays[d]), key = splat(update.key[d]);
+        changes.each([&](Floats& change, int v) {
+          changes.write(written, v, multiply_add(change, key, changes.read(row, v) * decay));
+        });
+      }
+      from = {to.values, to.stride};
+    }
+  }
+
+  const Call& call_;
+  const StateCache& cache_;
+  const int chunk_;
+  const StateSlots slots_;
+  float* const local_;  // the strip's state between the tokens of a block
+  Update updates_[kMaxBlockTokens];
+  // The current block has `tokens_` tokens from `start_` on, of which the first `committed_` are not pending.
+  int start_;
+  int tokens_;
+  int committed_;
+  int head_;
+  const float* later_;
+};
+
+// Writes the columns [first, end) of the target's history. Rows only move forward, so it may be the source's.
+void keep_history(const Call& call, int chunk, int first, int end) {
+  const StateSlots& slots = call.batch.states[chunk];
+  for (int index = 0; index < call.behind() + slots.pending; ++index) {
+    const Row row = call.row(chunk, call.committed(chunk) - call.behind() + index);
+    float* to = call.history(slots.target, index);
+    int offset = 0;
+    const auto keep = [&](const float* part, int width) {
+      const int from = at_least(first, offset), count = at_most(end, offset + width) - from;
+      if (count > 0) __builtin_memcpy(to + from, part + (from - offset), count * sizeof(float));
+      offset += width;
+    };
+    keep(row.channels, call.cache.conv_channels);
+    keep(row.decay, call.cache.decay_width);
+    keep(row.beta, call.cache.beta_width);
+  }
+}
+
+}  // namespace
+
+void recur(Workers& workers, const RecurrentInputs& inputs, const StateCache& cache, const Batch& batch,
+           const Recurrence& recurrence, float* out) {
+  Call call = {inputs, cache, batch, recurrence, nullptr, out};
+  const int threads = workers.pool.size();
+  const size_t each = Scan::scratch_floats(cache);
+  float* scratch = workers.intermediate.reserve<float>(threads * each + call.row_width());
+  for (int chunk = 0; chunk < batch.chunk_count && !call.zero_row; ++chunk) {
+    if (batch.states[chunk].source >= 0) continue;
+    call.zero_row = scratch + threads * each;
+    __builtin_memset(scratch + threads * each, 0, call.row_width() * sizeof(float));
+  }
+
+  // Heads that share a key head also share the work on it, unless that would leave threads without tasks.
+  const int tasks = threads == 1 || cache.key_heads >= 4 * threads ? cache.key_heads : cache.heads;
+  const int heads_per_task = cache.heads / tasks;
+  workers.pool.for_each(batch.chunk_count * tasks, [&](int task, int thread) {
+    const int first = task % tasks * heads_per_task;
+    Scan(call, task / tasks, scratch + thread * each).run(first, first + heads_per_task);
+  });
+
+  const int pieces = at_most(blocks_for(call.row_width(), kTaskHistoryColumns), threads);
+  const int columns = blocks_for(call.row_width(), pieces);
+  workers.pool.for_each(batch.chunk_count * pieces, [&](int task, int) {
+    keep_history(call, task / pieces, task % pieces * columns, (task % pieces + 1) * columns);
+  });
+}
+
+}  // namespace ISA
