@@ -39,8 +39,8 @@ class LatentAttentionBuilder:
         if not set(model.per_layer("attention.head_count_kv", 1, least=0)) <= {0, 1, model.heads}:
             raise unsupported(f"{model.name}.attention.head_count_kv must be 1 or the number of heads")
         if self._apart:
-            model.one_of("attention.key_length", self._kv.key_size)
-            model.one_of("attention.value_length", self._kv.value_size)
+            # These follow from the others, and Kimi Linear's files have a value length that means nothing.
+            model.ignore_keys("attention.key_length", "attention.value_length")
         self._rope, self._scale = self._read_rope() if rotary else (None, self._key_size**-0.5)
 
     def of(self, i: int) -> LatentAttention:
@@ -83,7 +83,7 @@ class LatentAttentionBuilder:
         """Returns each head's key and value projections, which an older file holds in one tensor."""
         model, rank, nope_size = self._model, self._kv.value_size, self._key_size - self._shared_size
         key_shape, value_shape = (model.heads, rank, nope_size), (model.heads, self._value_size, rank)
-        if self._apart:
+        if self._apart and not model.holds(i, "attn_kv_b.weight"):
             return (
                 Projection(model.part(i, "attn_k_b.weight", *key_shape)),
                 Projection(model.part(i, "attn_v_b.weight", *value_shape)),

@@ -63,9 +63,9 @@ class LayerBuilder(MetadataReader):
             self.head_size(f"attention.value_length{suffix}", usual),
         )
 
-    def per_layer(self, key: str, default: int | None = None, *, least: int = 1) -> list[int]:
+    def per_layer(self, key: str, default: int | None = None, **limits: int) -> list[int]:
         """Returns a count for each of the file's layers, from a key that has a list or one for all."""
-        return self.counts(key, len(self._stored), default, least=least)
+        return self.counts(key, len(self._stored), default, **limits)
 
     def reserve_mtp_layers(self) -> None:
         """Takes the layers for multi-token prediction, which come last, out of `layers`."""
@@ -104,9 +104,14 @@ class LayerBuilder(MetadataReader):
         period = self.count(key, period, least=0)
         return [period == 0 or (layer + 1) % period > 0 for layer in range(self.layers)]
 
-    def routing(self) -> ExpertRouting:
-        experts = self.count("expert_count", most=MAX_EXPERTS)
-        return ExpertRouting(experts, self.count("expert_used_count", most=experts))
+    def routing(self, layer: int | None = None) -> ExpertRouting:
+        """Returns how many experts there are and a token uses. The file may give each `layer` its own use."""
+        experts, key = self.count("expert_count", most=MAX_EXPERTS), "expert_used_count"
+        if layer is None:
+            return ExpertRouting(experts, self.count(key, most=experts))
+        if not (used := self.per_layer(key, least=0, most=experts)[layer]):
+            raise invalid(f"{self.name}.{key} is 0 for layer {layer}, which has experts")
+        return ExpertRouting(experts, used)
 
     def holds(self, layer: int, name: str) -> bool:
         """Returns whether the file has this tensor in this layer."""

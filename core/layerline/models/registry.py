@@ -2,7 +2,17 @@
 
 from collections.abc import Callable
 
-from layerline.models.architectures import deepseek2, gemma, gpt_oss, llama, phi3, qwen
+from layerline.models.architectures import (
+    deepseek2,
+    gemma,
+    gpt_oss,
+    kimi_linear,
+    llama,
+    nemotron_h,
+    phi3,
+    qwen,
+    qwen_hybrid,
+)
 from layerline.models.gguf_header import Header
 from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture
@@ -13,6 +23,12 @@ ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3moe": qwen.qwen3moe,
+    "qwen3next": qwen_hybrid.qwen3next,
+    "qwen35": qwen_hybrid.qwen35,
+    "qwen35moe": qwen_hybrid.qwen35moe,
+    "kimi-linear": kimi_linear.kimi_linear,
+    "nemotron_h": nemotron_h.nemotron_h,
+    "nemotron_h_moe": nemotron_h.nemotron_h_moe,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "phi3": phi3.phi3,

@@ -10,13 +10,19 @@ from layerline.models.metadata_reader import invalid
 
 
 def read_routing(
-    model: LayerBuilder, *, sigmoid: bool, normalize: bool = False, groups: tuple[int, int] = (1, 1)
+    model: LayerBuilder,
+    *,
+    sigmoid: bool,
+    normalize: bool = False,
+    groups: tuple[int, int] = (1, 1),
+    layer: int | None = None,
 ) -> ExpertRouting:
     """Returns the routing. The arguments are what the architecture assumes where the file is silent.
 
-    `groups` has the number of groups, and how many of them a token uses.
+    `groups` has the number of groups, and how many of them a token uses. `layer` is for
+    an architecture whose layers may use different numbers of experts.
     """
-    routing, kinds = model.routing(), (ExpertGatingFuncType.SOFTMAX, ExpertGatingFuncType.SIGMOID)
+    routing, kinds = model.routing(layer), (ExpertGatingFuncType.SOFTMAX, ExpertGatingFuncType.SIGMOID)
     sigmoid = model.one_of("expert_gating_func", kinds[sigmoid], *kinds) == ExpertGatingFuncType.SIGMOID
     count = model.count("expert_group_count", groups[0], least=0) or 1
     used = model.count("expert_group_used_count", min(groups[1], count), least=0, most=count) or count

@@ -1,0 +1,58 @@
+"""Qwen3-Next, and Qwen3.5 and later: mostly Gated DeltaNet layers, and some of attention with a gate."""
+
+from collections.abc import Callable
+
+from layerline.models.feed_forward import MLP, Experts
+from layerline.models.layer_builder import LayerBuilder
+from layerline.models.layout import Architecture, Layer
+from layerline.models.metadata_reader import invalid, ollama_format_error
+from layerline.models.recurrent_builder import gated_delta_net
+
+_FeedForward = Callable[[int], tuple[MLP, Experts | None]]
+
+
+def qwen35(model: LayerBuilder) -> Architecture:
+    return _hybrid(model, lambda i: (model.mlp(i), None), tiled=True)
+
+
+def qwen35moe(model: LayerBuilder) -> Architecture:
+    return _hybrid(model, _experts(model), tiled=True)
+
+
+def qwen3next(model: LayerBuilder) -> Architecture:
+    return _hybrid(model, _experts(model), tiled=False)
+
+
+def _hybrid(model: LayerBuilder, feed_forward: _FeedForward, *, tiled: bool) -> Architecture:
+    if model.has("ssm.v_head_reordered"):
+        raise ollama_format_error(model.name)
+    model.reserve_mtp_layers()
+    # The sections give an image's rows and columns their own frequencies. Text has one position for all.
+    model.value("rope.dimension_sections")
+    rope, recurrent = model.rope(halves=True), _recurrent_layers(model)
+
+    def layer(i: int) -> Layer:
+        mixer = (
+            gated_delta_net(model, i, tiled=tiled)
+            if i in recurrent
+            else model.attention(i, rope, qk_norm=True, gate="interleaved")
+        )
+        return Layer(mixer, model.norm(i, "post_attention_norm"), *feed_forward(i))
+
+    return model.build(layer)
+
+
+def _recurrent_layers(model: LayerBuilder) -> set[int]:
+    """Returns the layers that the file lists as recurrent, or else all but the last of every few."""
+    interval, key = model.count("full_attention_interval", 4), "attention.recurrent_layers"
+    listed = model.value(key, [(i + 1) % interval > 0 for i in range(model.layers)])
+    if not isinstance(listed, list) or len(listed) < model.layers or any(x not in (0, 1) for x in listed):
+        raise invalid(f"{model.name}.{key} must be true or false for each layer, not {listed!r:.60}")
+    return {i for i in range(model.layers) if listed[i]}
+
+
+def _experts(model: LayerBuilder) -> _FeedForward:
+    routing = model.routing()
+    width = model.count("expert_feed_forward_length")
+    shared = model.count("expert_shared_feed_forward_length", 0, least=0) or model.feed_forward
+    return lambda i: (model.shared_expert(i, shared, gated=True), model.experts(i, routing, width))
