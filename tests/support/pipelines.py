@@ -59,11 +59,11 @@ async def coordinating(plan, **options):
 
 
 @contextlib.contextmanager
-def unfinished(coordinator):
-    """Keeps back each completion's last token, so that a change lands in mid-stream however long it takes."""
+def unfinished(coordinator, tokens=1):
+    """Keeps back each completion's last tokens, so that a change lands in mid-stream however slow it is."""
     may_sample = Sequence.may_sample.fget
     with patch.object(
-        Sequence, "may_sample", property(lambda s: may_sample(s) and s.max_length - len(s.tokens) > 1)
+        Sequence, "may_sample", property(lambda s: may_sample(s) and s.max_length - len(s.tokens) > tokens)
     ):
         yield
     coordinator.served.engine.admit(True)  # which sends the next step

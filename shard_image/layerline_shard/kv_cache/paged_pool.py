@@ -26,7 +26,7 @@ class PagedPool(GroupPool[LayerCache]):
         With a `window`, a token reads only so many positions, its own among them.
         """
         if len(counts := self._records_in(layers)):
-            fill_pages(counts, (batch.chunks, batch.pages))
+            fill_pages(counts, (batch.chunks, batch.pages), window)
 
     def read_rows(self, layer: int, entries: Sequence[int], tokens: int) -> bytes:
         with on_side_stream(self._device):
