@@ -59,4 +59,13 @@ OTHERS = {
         ],
     ),
 }
-ROWS = MAIN | OTHERS
+# random_families.py writes these.
+FAMILIES = {
+    name: Row(f"Random {shape}", f"random-{name}.gguf", usual((1.5, 1.3, 2.5)))
+    for name, shape in [
+        ("qwen35", "Qwen3.5-2B"),
+        ("qwen35moe", "Qwen3.5-35B-A3B, 8 layers"),
+        ("gemma4", "Gemma 4 E2B"),
+    ]
+}
+ROWS = MAIN | OTHERS | FAMILIES

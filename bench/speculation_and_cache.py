@@ -7,13 +7,12 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from harness import prompt_of, settle
 from measures import alternate
+from second_turn import second_turn
 from sides import NO_SPECULATION, best_peer_flags, our_server, peer_server
 from tasks import EDITS, PROSE, chat, said
 
 ANSWER_TOKENS = 128
-CHAT_TOKENS = 2000
 PEER_LOOKUP = [
     "--spec-type",
     "ngram-simple",
@@ -42,25 +41,6 @@ def speculation(urls, name, questions, rounds):
         print(f"{side:24} {median(rates):8.1f} {ours:19.3f} {theirs:19.2f}   {each}", flush=True)
         if side.startswith("layerline") and any(t[side].text != t["layerline plain"].text for t in turns):
             sys.exit(f"{side} changed an answer")
-
-
-def second_turn(url, rounds):
-    print("\nfirst turn, s   second turn, s   share   cached tokens")
-    for turn in range(rounds):
-        settle()
-        messages = [said(f"Summarise these words:{prompt_of(CHAT_TOKENS - 35, turn)}")]
-        first = chat(url, messages, 24, cache=True)
-        messages += [
-            said(first.text, "assistant"),
-            said("Thank you. Which season do they name, and how often?"),
-        ]
-        second = chat(url, messages, 8, cache=True)
-        cached = (
-            f"{second.usage['prompt_tokens_details']['cached_tokens']} of {second.usage['prompt_tokens']}"
-        )
-        print(
-            f"{first.wait:13.2f} {second.wait:16.3f} {second.wait / first.wait:7.1%}   {cached}", flush=True
-        )
 
 
 def main():
