@@ -58,7 +58,9 @@ def pages_written_during_a_copy_are_missed(patch):
     patch(
         Scheduler,
         "take_written_pages",
-        lambda self, everything=False: real(self, everything=True) * everything,
+        lambda self, everything=False: {
+            group: pages * everything for group, pages in real(self, everything=True).items()
+        },
     )
 
 
@@ -91,12 +93,12 @@ def cached_pages_outlive_a_loss(patch):
 
 @caught(f"{BAD_KV}|another key or salt", run_faults, seed=0)
 def a_prefix_hash_leaves_out_the_tokens(patch):
-    patch(prefix_cache, "_prefix_hash", lambda sequence, index: bytes([index + 1]))
+    patch(prefix_cache, "page_hash", lambda sequence, index: bytes([index + 1]))
 
 
 @caught("another key or salt", run_faults, seed=2)
 def keys_share_one_cache(patch):
-    patch(prefix_cache, "_prefix_hash", partial(prefix_cache._prefix_hash_in, ""))
+    patch(prefix_cache, "page_hash", partial(prefix_cache._prefix_hash_in, ""))
 
 
 @caught(BAD_KV, run_faults, seed=96)

@@ -208,9 +208,9 @@ class Engine:
 
     async def import_rows(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
         """Has the shards store imported KV in the sequence's pages, unless it loses those first."""
-        self.scheduler.import_rows(sequence, layer, positions, data)
+        self.scheduler.parking.import_rows(sequence, layer, positions, data)
         self._send_steps()
-        await self.wait_until(lambda: not self.scheduler.pending_imports)
+        await self.wait_until(lambda: not self.scheduler.parking.pending_imports)
         await self.wait_for_steps()
 
     async def wait_for_steps(self) -> None:

@@ -1,11 +1,12 @@
-"""Tracks which pages of the KV pool are in use, cached or empty.
+"""Tracks which pages of one cache group's pool are in use, cached or empty.
 
-A page's number means the same on every shard.
+A page's number means the same on every shard, and in every layer of its group.
 """
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
+from itertools import chain
 
 
 class PagePool:
@@ -22,6 +23,7 @@ class PagePool:
         self._ref_counts: Counter[int] = Counter()
         # These pages have a hash and no user. The next to be evicted comes first.
         self._cached: OrderedDict[int, None] = OrderedDict()
+        self._demoted: OrderedDict[int, None] = OrderedDict()  # These cached pages go before the others.
         self._hash_of: dict[int, bytes] = {}
         self._page_of: dict[bytes, int] = {}
         # A tail is the last page of an imported conversation, which need not be full. This maps the hash of
@@ -48,17 +50,27 @@ class PagePool:
         The caller must not ask for more than `num_free`.
         """
         while len(self._empty) < count:
-            self._evict(next(iter(self._cached)))
+            self._evict(next(iter(self._demoted or self._cached)))
         pages = [heapq.heappop(self._empty) for _ in range(count)]
         self._dirty.difference_update(pages)
         self._ref_counts.update(pages)
         return pages
+
+    def allocate_sparing(self, spared: Container[int]) -> int | None:
+        """Returns one page without evicting any of `spared`, or None if there is no such page."""
+        if not self._empty:
+            victim = next((page for page in chain(self._demoted, self._cached) if page not in spared), None)
+            if victim is None:
+                return None
+            self._evict(victim)
+        return self.allocate(1)[0]
 
     def share(self, pages: Sequence[int]) -> None:
         """Adds a user to each of these pages, which protects it from eviction."""
         self._ref_counts.update(pages)
         for page in pages:
             self._cached.pop(page, None)
+            self._demoted.pop(page, None)
 
     def free(self, pages: Sequence[int]) -> None:
         """Takes a user from each page. A page with no user left stays cached if it has a hash."""
@@ -76,6 +88,34 @@ class PagePool:
         """Enters a page in the prefix cache, unless the page or the hash is there already."""
         if page not in self._hash_of and self._page_of.setdefault(prefix_hash, page) == page:
             self._hash_of[page] = prefix_hash
+
+    def set_hash_or_swap(self, page: int, prefix_hash: bytes) -> int:
+        """Enters a page in the prefix cache, or frees it for the one with that hash. Returns the page to use.
+
+        Beside a duplicate in use the cached page would age, and its eviction would cut off all after it.
+        """
+        self.set_hash(page, prefix_hash)
+        if page in self._hash_of:
+            return page
+        self.share([known := self._page_of[prefix_hash]])
+        self.free([page])
+        return known
+
+    def touch(self, page: int) -> None:
+        """Makes a cached page the last to be evicted. Like the next two, it leaves a page in use alone."""
+        if page in self._cached:
+            self._cached.move_to_end(page)
+            self._demoted.pop(page, None)
+
+    def demote(self, page: int) -> None:
+        """Has a cached page evicted before all that are not demoted, since a hit is unlikely to need it."""
+        if page in self._cached:
+            self._demoted[page] = None
+
+    def discard(self, page: int) -> None:
+        """Evicts a cached page now."""
+        if page in self._cached:
+            self._evict(page)
 
     def find(self, prefix_hash: bytes) -> int | None:
         """Returns the page with that hash, whether it is in use or cached."""
@@ -136,6 +176,7 @@ class PagePool:
                 del self._tails[parent_hash]
         if page in self._cached:
             del self._cached[page]
+            self._demoted.pop(page, None)
             self._make_empty(page)
 
     def _make_empty(self, page: int) -> None:

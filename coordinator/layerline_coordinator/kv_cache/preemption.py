@@ -1,4 +1,4 @@
-"""Preempts running sequences when the KV pool is full, shrinks or loses its contents.
+"""Preempts running sequences when a pool is full, shrinks or loses its contents.
 
 A preempted sequence gives up its pages and returns to the head of the waiting queue. Once it is admitted
 again, it recomputes whatever the prefix cache no longer has, so its output does not change.
@@ -7,11 +7,9 @@ again, it recomputes whatever the prefix cache no longer has, so its output does
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 
-from layerline.protocol.plan import pages_for
-from layerline_coordinator.kv_cache import prefix_cache
 from layerline_coordinator.kv_cache.batch_limits import BatchLimits
 from layerline_coordinator.kv_cache.fair_share import Usage, Weigh, group_by_client, round_robin
-from layerline_coordinator.kv_cache.page_pool import PagePool
+from layerline_coordinator.kv_cache.groups.base import Demand, GroupManager
 from layerline_coordinator.kv_cache.waiting_queue import WaitingQueue
 from layerline_coordinator.sequence.sequence import Sequence
 
@@ -19,66 +17,63 @@ from layerline_coordinator.sequence.sequence import Sequence
 class Preemptor:
     """Chooses which running sequences give way, and moves them to the waiting queue.
 
-    It works on the pool and the queues of a `KVCacheManager`, whose `free_pages` takes a victim's pages.
+    It works on the groups and the queues of a `KVCacheManager`, whose `free_pages` takes a victim's pages.
     """
 
     def __init__(
         self,
-        pool: PagePool,
+        groups: list[GroupManager],
         running: list[Sequence],
         waiting: WaitingQueue,
         limits: BatchLimits,
         free_pages: Callable[[Sequence], None],
     ) -> None:
-        self._pool = pool
+        self._groups = groups
         self._running = running
         self._waiting = waiting
         self._limits = limits
         self._free_pages = free_pages
 
     def preempt_one(self) -> None:
-        """Preempts one sequence, because a decoding sequence needs a page and the pool has none.
+        """Preempts one sequence, because a running sequence needs a page and its pool has none.
 
         The victim is a young sequence of the client that takes the most room, or else the youngest of all.
         """
-        self._preempt(next(_victims(self._running, self._limits.weigh), self._running[-1]))
+        self.preempt(next(_victims(self._running, self._limits.weigh), self._running[-1]))
 
-    def make_room_for(self, sequence: Sequence) -> bool:
+    def make_room_for(self, sequence: Sequence, hit: int) -> bool:
         """Returns whether a waiting sequence fits, after preempting others if fairness allows that.
 
-        No sequence is preempted unless the preemptions together make enough room.
+        It will skip `hit` pages. No sequence is preempted unless the preemptions together make enough room.
         """
-        pool, running, limits = self._pool, self._running, self._limits
-        hits = set(prefix_cache.find_cached_pages(pool, sequence))
-        needed = pages_for(len(sequence.tokens)) - sum(page not in pool.cached for page in hits)
-        free, count = pool.num_free, len(running)
+        running, limits, count = self._running, self._limits, len(self._running)
+        balances = [_Balance(group, group.demand(sequence, hit), running) for group in self._groups]
         tokens = sum(s.max_length for s in [*running, sequence]) if limits.max_tokens else 0
         # A sequence may preempt only at its first admission, or two could take each other's place for ever.
         candidates = iter(()) if sequence.page_generation else _victims(running, limits.weigh, sequence)
-        chosen, released = [], Counter[int]()
-        # Each running sequence keeps a page to spare, or the admission would soon force a preemption.
-        while count and (free - count < needed or limits.exceeded_by(count + 1, tokens)):
+        chosen = []
+        while count and (any(b.spare < 0 for b in balances) or limits.exceeded_by(count + 1, tokens)):
             if (victim := next(candidates, None)) is None:
                 return False
             chosen.append(victim)
-            released.update(victim.pages)
-            free += sum(released[p] == pool.ref_count(p) and p not in hits for p in victim.pages)
+            for balance in balances:
+                balance.count_out(victim)
             count, tokens = count - 1, tokens - victim.max_length
         for victim in chosen:
-            self._preempt(victim)
+            self.preempt(victim)
         return True
 
-    def shrink_to(self, size: int, *, may_move: bool) -> None:
-        """Preempts sequences until the pages in use fit in a pool of `size` pages.
+    def shrink_to(self, group: GroupManager, size: int, *, may_move: bool) -> None:
+        """Preempts sequences until the group's pages in use fit in a pool of `size` pages.
 
         Unless pages may be moved, every sequence with a page past the new end is preempted.
         """
         if not may_move:
-            for sequence in reversed([s for s in self._running if max(s.pages) >= size]):
-                self._preempt(sequence)
+            for sequence in reversed([s for s in self._running if max(group.pages_of(s), default=0) >= size]):
+                self.preempt(sequence)
         candidates = _victims(self._running, self._limits.weigh)
-        while self._pool.size - self._pool.num_free > size:
-            self._preempt(next(candidates, self._running[-1]))
+        while group.pool.size - group.pool.num_free > size:
+            self.preempt(next(candidates, self._running[-1]))
 
     def yield_to_streams(self) -> None:
         """Preempts half-prefilled prompts and parked sequences, if any running sequence has begun.
@@ -87,16 +82,32 @@ class Preemptor:
         """
         if any(sequence.begun for sequence in self._running):
             for sequence in reversed([s for s in self._running if s.parked or not s.begun]):
-                self._preempt(sequence)
+                self.preempt(sequence)
 
     def preempt_all(self) -> None:
         while self._running:
-            self._preempt(self._running[-1])
+            self.preempt(self._running[-1])
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
         self._waiting.put_first(sequence)
         self._free_pages(sequence)
+
+
+class _Balance:
+    """Counts the pages that one group would have to spare after an admission, and after any preemptions."""
+
+    def __init__(self, group: GroupManager, demand: Demand, running: list[Sequence]) -> None:
+        self.spare = group.room(running) - group.spare_pages * len(running) - demand.num_free_pages
+        self._group, self._hits = group, demand.hits
+        self._released = Counter[int]()
+
+    def count_out(self, victim: Sequence) -> None:
+        """Counts the pages that preempting `victim` would add."""
+        group, pages = self._group, self._group.pages_of(victim)
+        self._released.update(pages)
+        freed = sum(self._released[p] == group.pool.ref_count(p) and p not in self._hits for p in pages)
+        self.spare += freed + group.owed(victim) + group.spare_pages
 
 
 def _victims(running: list[Sequence], weigh: Weigh, newcomer: Sequence | None = None) -> Iterator[Sequence]:

@@ -8,6 +8,7 @@ can be found. Only an import may cache pages for all clients.
 import hashlib
 import json
 from array import array
+from bisect import bisect_left
 from itertools import takewhile
 from operator import eq
 
@@ -16,19 +17,22 @@ from layerline_coordinator.kv_cache.page_pool import PagePool
 from layerline_coordinator.sequence.sequence import Sequence
 
 
-def find_cached_pages(pool: PagePool, sequence: Sequence) -> list[int]:
-    """Returns the cached pages that hold the sequence's next tokens.
+def find_page(pool: PagePool, sequence: Sequence, index: int) -> int | None:
+    """Returns the cached page that the sequence may use as its page of that index."""
+    page = pool.find(page_hash(sequence, index))
+    return pool.find(_prefix_hash_in(None, sequence, index)) if page is None else page
+
+
+def find_cached_pages(pool: PagePool, sequence: Sequence, limit: int) -> list[int]:
+    """Returns the cached pages that hold the sequence's next tokens, up to the page of index `limit`.
 
     The sequence's last token is left out, because it must be computed to yield logits.
     """
     pages: list[int] = []
     if sequence.may_skip_cached and sequence.num_scheduled_tokens == sequence.num_computed_tokens:
-        for index in range(
-            sequence.num_scheduled_tokens // PAGE_TOKENS, (len(sequence.tokens) - 1) // PAGE_TOKENS
-        ):
-            if (page := pool.find(_prefix_hash(sequence, index))) is None:
-                page = pool.find(_prefix_hash_in(None, sequence, index))
-            if page is None:
+        end = min(limit, (len(sequence.tokens) - 1) // PAGE_TOKENS)
+        for index in range(sequence.num_scheduled_tokens // PAGE_TOKENS, end):
+            if (page := find_page(pool, sequence, index)) is None:
                 break
             pages.append(page)
     return pages
@@ -59,7 +63,7 @@ def copy_tail_page(pool: PagePool, sequence: Sequence) -> dict[int, int]:
     own = sequence.tokens[index * PAGE_TOKENS : min((index + 1) * PAGE_TOKENS, len(sequence.tokens) - 1)]
     if not (sequence.may_skip_cached and own):
         return {}
-    fitting, parent = [], (_prefix_hash(sequence, index - 1), _prefix_hash_in(None, sequence, index - 1))
+    fitting, parent = [], (page_hash(sequence, index - 1), _prefix_hash_in(None, sequence, index - 1))
     for page, saved in (tail for prefix_hash in parent for tail in pool.tails_after(prefix_hash)):
         # The tail's last token may have merged with the text that follows, so it need not match.
         if (length := common_length(saved, own)) >= max(1, min(len(saved), len(own)) - 1):
@@ -79,10 +83,10 @@ def without_duplicate_prefills(pool: PagePool, prompts: list[Sequence]) -> list[
     """
     claimed, others = set(), []
     for sequence in prompts:
-        adopt_cached_pages(pool, sequence, find_cached_pages(pool, sequence))
+        adopt_cached_pages(pool, sequence, find_cached_pages(pool, sequence, len(sequence.pages)))
         index = sequence.num_computed_tokens // PAGE_TOKENS
         if sequence.may_skip_cached and index < (len(sequence.tokens) - 1) // PAGE_TOKENS:
-            prefix_hash = _prefix_hash(sequence, index)
+            prefix_hash = page_hash(sequence, index)
             if prefix_hash in claimed and sequence.num_scheduled_tokens == sequence.num_computed_tokens:
                 continue
             claimed.add(prefix_hash)
@@ -90,21 +94,10 @@ def without_duplicate_prefills(pool: PagePool, prompts: list[Sequence]) -> list[
     return others
 
 
-def cache_full_pages(pool: PagePool, sequence: Sequence) -> None:
-    """Enters in the prefix cache the pages that the sequence has filled since the last call."""
-    if (
-        sequence.uses_prefix_cache
-        and (full := sequence.num_computed_tokens // PAGE_TOKENS) > sequence.num_hashed_pages
-    ):
-        for index in range(sequence.num_hashed_pages, full):
-            pool.set_hash(sequence.pages[index], _prefix_hash(sequence, index))
-        sequence.num_hashed_pages = full
-
-
 def cache_tail_page(pool: PagePool, sequence: Sequence) -> None:
-    """Caches an imported conversation's last page although it is not full, after `cache_full_pages`."""
+    """Caches an imported conversation's last page although it is not full, after its full ones."""
     index = (sequence.num_computed_tokens - 1) // PAGE_TOKENS
-    parent = _prefix_hash(sequence, index - 1)
+    parent = page_hash(sequence, index - 1)
     tokens = sequence.tokens[index * PAGE_TOKENS : sequence.num_computed_tokens]
     pool.set_hash(sequence.pages[index], _digest(parent, tokens))
     pool.mark_tail(parent, _digest(parent, tokens), tokens)
@@ -112,12 +105,31 @@ def cache_tail_page(pool: PagePool, sequence: Sequence) -> None:
 
 def cache_scope(sequence: Sequence) -> bytes:
     """Returns the same bytes for sequences that may share KV, and only for those."""
-    return _prefix_hash(sequence, -1) if sequence.uses_prefix_cache else sequence.private_scope
+    return page_hash(sequence, -1) if sequence.uses_prefix_cache else sequence.private_scope
 
 
 def common_length(one: list[int], other: list[int]) -> int:
     """Returns the length of the longest common prefix."""
     return sum(takewhile(bool, map(eq, one, other)))
+
+
+def common_pages(one: Sequence, other: Sequence, above: int, limit: int) -> int:
+    """Returns how many pages two sequences could share of their first `limit` tokens.
+
+    It returns 0 unless those have more than `above` tokens. Both numbers must be at the end of a page.
+    """
+
+    def differs(index: int) -> bool:
+        return page_hash(one, index) != page_hash(other, index)
+
+    if differs(first := above // PAGE_TOKENS):
+        return 0
+    return bisect_left(range(limit // PAGE_TOKENS), True, first + 1, key=differs)
+
+
+def page_hash(sequence: Sequence, index: int) -> bytes:
+    """Returns the hash under which the sequence caches its page of that index."""
+    return _prefix_hash_in(None if sequence.for_all_clients else sequence.client, sequence, index)
 
 
 def _skip_to(sequence: Sequence, position: int) -> None:
@@ -127,11 +139,6 @@ def _skip_to(sequence: Sequence, position: int) -> None:
         sequence.num_cached_tokens += position - sequence.num_scheduled_tokens
     sequence.num_scheduled_tokens = sequence.num_computed_tokens = position
     sequence.max_computed_tokens = max(sequence.max_computed_tokens, position)
-
-
-def _prefix_hash(sequence: Sequence, index: int) -> bytes:
-    """Returns the hash under which the sequence caches its page of that index."""
-    return _prefix_hash_in(None if sequence.for_all_clients else sequence.client, sequence, index)
 
 
 def _prefix_hash_in(client: str | None, sequence: Sequence, index: int) -> bytes:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import Assignment, Plan
 from layerline.protocol.shard_requests import PullPagesRequest
 from layerline_coordinator.engine.engine import Engine
@@ -10,6 +11,11 @@ from layerline_coordinator.pipeline.concurrent_calls import run_concurrently
 from layerline_coordinator.pipeline.shard_monitor import ShardMonitor
 
 _MAX_COPY_PASSES = 4
+_REQUEST_FIELDS = {
+    CacheGroup.FULL: "pages",
+    CacheGroup.WINDOW: "window_pages",
+    CacheGroup.STATE: "state_slots",
+}
 
 
 class LayerMove(NamedTuple):
@@ -34,7 +40,7 @@ class KVMigration:
     """Has shards pull the KV of the layers that they take over from the shards that run those now."""
 
     def __init__(self, engine: Engine, monitor: ShardMonitor) -> None:
-        self.copied_pages = 0  # A page counts once for each layer.
+        self.copied_pages = 0  # A page or a slot counts once for each layer.
         self._engine = engine
         self._monitor = monitor
 
@@ -48,22 +54,25 @@ class KVMigration:
         for copy_pass in range(_MAX_COPY_PASSES):
             pages = scheduler.take_written_pages(everything=copy_pass == 0)
             await self._pull(moves, pages, fence)
-            if len(pages) <= 2 * len(scheduler.running):
+            if max(map(len, pages.values())) <= 2 * len(scheduler.running):
                 break
         engine.pause(True)
         await engine.wait_for_steps()
         await self._pull(moves, scheduler.take_written_pages(), fence)
         await engine.wait_for_steps()  # This raises if the pipeline broke during the last copy.
 
-    async def _pull(self, moves: list[LayerMove], pages: list[int], fence: Mapping[str, Any]) -> None:
-        if pages:
-            await run_concurrently(
-                self._monitor[receiver].link.pull(
-                    PullPagesRequest(
-                        **fence, source_address=sender.address, layers=layers, pages=tuple(pages)
-                    )
-                )
-                for source, target, layers in moves
-                for sender, receiver in zip(source.ranks, target.ranks, strict=True)
+    async def _pull(
+        self, moves: list[LayerMove], pages: Mapping[CacheGroup, list[int]], fence: Mapping[str, Any]
+    ) -> None:
+        if not any(pages.values()):
+            return
+        numbers = {_REQUEST_FIELDS[group]: tuple(own) for group, own in pages.items()}
+        await run_concurrently(
+            self._monitor[receiver].link.pull(
+                PullPagesRequest(**fence, **numbers, source_address=sender.address, layers=layers)
             )
-            self.copied_pages += len(pages) * sum(len(move.layers) for move in moves)
+            for source, target, layers in moves
+            for sender, receiver in zip(source.ranks, target.ranks, strict=True)
+        )
+        groups = (self._engine.scheduler.group_of(layer) for move in moves for layer in move.layers)
+        self.copied_pages += sum(len(pages[group]) for group in groups if group is not None)

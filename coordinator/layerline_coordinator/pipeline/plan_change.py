@@ -5,9 +5,9 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from layerline.errors import LINK_FAILED, SHARD_LOST, LayerlineError, Problem
+from layerline.errors import LINK_FAILED, SHARD_LOST, STALE_ORDER, LayerlineError, Problem
 from layerline.protocol.directive import EngineOptions
-from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef, shards_in
+from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef, Sizing, shards_in
 from layerline.protocol.proto.layerline_pb2 import StepResult
 from layerline.protocol.shard_requests import (
     ActivateRequest,
@@ -130,27 +130,34 @@ class Pipeline:
         """Makes the shards serve `plan` under a new epoch, or raises `LayerlineError`.
 
         With `overlap`, the plan that serves goes on until the new layers are loaded and their KV is copied.
-        Without it, that plan stops first. KV that the new stages lack is recomputed. It may be cancelled at
-        any point, and called again with any plan.
+        Without it, or if the window pool comes or goes, that plan stops first. KV that the new stages lack is
+        recomputed. It may be cancelled at any point, and called again with any plan.
         """
         self.epoch = epoch
         incarnations = {stage.names: self._incarnation(stage) for stage in plan.stages}
         for stage in plan.stages:
+            if plan.sizing.window_pages and not all(s.cache_groups for s in self._monitor.states_of([stage])):
+                # It would number its windows' pages unlike the others, and take more memory than planned.
+                raise LayerlineError(
+                    STALE_ORDER, f"shard {stage.display_name} is too old for a plan with a window pool"
+                )
             if any(state.coordinator != self._coordinator for state in self._monitor.states_of([stage])):
                 # Another coordinator has used this shard and may have overwritten our KV pages. Treat them as
                 # lost, or the next step could attend to another request's tokens.
                 self._forget(stage, keep=())
-        old = self.plan if self.engine.serving and (overlap or self.runs(plan)) else None
+        scheduler = self.engine.scheduler
+        stays_up = (overlap or self.runs(plan)) and not scheduler.renumbers(plan.sizing)
+        old = self.plan if self.engine.serving and stays_up else None
         try:
             if old is None and self.engine.serving:
                 self.engine.pause(True)
                 await self.engine.wait_for_steps()
                 self._stop_for_switch()
-            pages = min(self.engine.scheduler.pages.size, plan.sizing.pages) if old else plan.sizing.pages
-            await self._make_room(plan, old, pages)
+            sizing = plan.sizing.within(scheduler.sizing) if old else plan.sizing
+            await self._make_room(plan, old, sizing)
             if self.must_reactivate or not self.runs(plan):
                 await run_concurrently(
-                    self._load(plan, stage, rank, pages)
+                    self._load(plan, stage, rank, sizing)
                     for stage in plan.stages
                     for rank in range(len(stage.ranks))
                 )
@@ -162,17 +169,17 @@ class Pipeline:
                     raise LayerlineError(SHARD_LOST, "a shard restarted while the layers were loading")
                 if old:
                     await self._move_kv(old, plan, incarnations)
-                await self._switch(plan, incarnations, pages)
+                await self._switch(plan, incarnations, sizing)
         finally:
             self.engine.pause(False)
         self.plan = plan
-        await self._make_room(plan, None, plan.sizing.pages, grow=True)
+        await self._make_room(plan, None, plan.sizing, grow=True)
 
     async def dismiss(self, plan: Plan, shard: ShardRef) -> None:
         """Empties a shard and makes it stand by."""
         link, fence = self._monitor[shard].link, self._fence(plan)
         self._forget(Assignment.idle(shard), keep=())
-        await link.release(ReleaseRequest(**fence, keep=(), pages=plan.sizing.pages))
+        await link.release(ReleaseRequest(**fence, keep=(), **_pools(plan.sizing)))
         await link.activate(self._activation(plan, Assignment.idle(shard), shard, None))
 
     def _set_state(self, state: PipelineState) -> None:
@@ -192,14 +199,12 @@ class Pipeline:
         while self._streams:
             self._streams.pop().close()
 
-    async def _make_room(self, plan: Plan, old: Plan | None, pages: int, *, grow: bool = False) -> None:
-        """Sets the KV pool's size, and has the shards release the layers that neither plan gives them.
+    async def _make_room(self, plan: Plan, old: Plan | None, sizing: Sizing, *, grow: bool = False) -> None:
+        """Sets the pools' sizes, and has the shards release the layers that neither plan gives them.
 
-        The scheduler's pool is never larger than any shard's: it shrinks before theirs, and grows after.
+        The scheduler's pools are never larger than any shard's: they shrink first, and grow last.
         """
-        configure = partial(
-            self.engine.configure, plan.sizing.model_copy(update={"pages": pages}), len((old or plan).stages)
-        )
+        configure = partial(self.engine.configure, sizing, len((old or plan).stages))
         if not grow:
             configure()
             if self.engine.serving:
@@ -208,21 +213,21 @@ class Pipeline:
         async def release(stage: Assignment) -> None:
             keep = tuple(filter(None, (stage.layers, old.layers_of_stage(stage.names) if old else None)))
             self._forget(stage, keep)
-            request = ReleaseRequest(**self._fence(plan), keep=keep, pages=pages, beside=self.beside)
+            request = ReleaseRequest(**self._fence(plan), **_pools(sizing), keep=keep, beside=self.beside)
             await run_concurrently(self._monitor[shard].link.release(request) for shard in stage.ranks)
 
         await run_concurrently(map(release, plan.stages))
         if grow:
             configure()
 
-    async def _load(self, plan: Plan, stage: Assignment, rank: int, pages: int) -> None:
+    async def _load(self, plan: Plan, stage: Assignment, rank: int, sizing: Sizing) -> None:
         shard = stage.ranks[rank]
         holders = self._monitor.holders(plan.model.revision, stage.layer_range.indices)
         request = LoadRequest(
             **self._fence(plan),
             model=plan.model,
             layers=stage.layer_range,
-            pages=pages,
+            **_pools(sizing),
             neighbours=tuple(address for address in holders if address != shard.address),
             rank=rank,
         )
@@ -237,7 +242,7 @@ class Pipeline:
             for layer in layers:
                 self._kv_holders[layer].add(incarnations[target.names])
 
-    async def _switch(self, plan: Plan, incarnations: dict[Ranks, Ranks], pages: int) -> None:
+    async def _switch(self, plan: Plan, incarnations: dict[Ranks, Ranks], sizing: Sizing) -> None:
         """Links the stages, starts a recompute of any KV that they lack, and connects the engine."""
         streams: dict[str, StepStream] = {}
         self._activated_with = self._settings
@@ -272,7 +277,7 @@ class Pipeline:
             self.engine.scheduler.lose_layers(max(lost) + 1)
         self._kv_holders = {layer: {owner} for layer, owner in owners.items()}
         self.plan = plan
-        self.engine.configure(plan.sizing.model_copy(update={"pages": pages}), len(plan.stages))
+        self.engine.configure(sizing, len(plan.stages))
         self._set_state(PipelineState.SERVING)
         self.engine.connect(streams[plan.stages[0].leader.name].send, self.epoch)
 
@@ -341,3 +346,8 @@ class Pipeline:
             next_address=following.leader.address if following else None,
             detection_seconds=self._monitor.detection_seconds,
         )
+
+
+def _pools(sizing: Sizing) -> dict[str, Any]:
+    """Returns the size of each cache group's pool, as the fields of a request to a shard."""
+    return sizing.model_dump(include={"pages", "window_pages", "state_slots"})

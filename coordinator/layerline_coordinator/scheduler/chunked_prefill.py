@@ -1,7 +1,7 @@
 """Divides a step's room for prefill among the prompts, fairly between clients."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count, groupby
 
 from layerline_coordinator.kv_cache.fair_share import group_by_client, round_robin
@@ -41,11 +41,13 @@ class PrefillOrder:
             self._tokens = {client: tokens for client, tokens in self._tokens.items() if tokens > self._level}
 
 
-def add_prefill_chunks(batch: ScheduledBatch, prompts: list[Sequence], room: int) -> Counter[Sequence]:
+def add_prefill_chunks(
+    batch: ScheduledBatch, prompts: list[Sequence], room: int, extend: Callable[[Sequence, int], int]
+) -> Counter[Sequence]:
     """Adds up to `room` tokens from the prompts, in their order, and returns the length of each chunk.
 
     Half of what a client gets goes first to its prompt that is nearest to its end, or a long prompt would
-    hold up all the others.
+    hold up all the others. `extend` is the `KVCacheManager`'s, which may end a chunk early.
     """
     lengths: Counter[Sequence] = Counter()
     for _, group in groupby(prompts, key=lambda sequence: sequence.client):
@@ -54,8 +56,10 @@ def add_prefill_chunks(batch: ScheduledBatch, prompts: list[Sequence], room: int
         for sequence, limit in [(nearest, room // 2), *((sequence, room) for sequence in own)]:
             length = min(limit, room, sequence.num_schedulable_tokens - lengths[sequence])
             if length and (sequence in lengths or len(lengths) < batch.num_free_rows):
-                lengths[sequence] += length
-                room -= length
+                start = sequence.num_scheduled_tokens + lengths[sequence]
+                if (length := extend(sequence, start + length) - start) > 0:
+                    lengths[sequence] += length
+                    room -= length
     for index, (sequence, length) in enumerate(lengths.items(), 1):
         if sequence.logprob_state and (missing := sequence.logprob_state.missing):
             # Each scored prompt token needs a row of logits, and each later chunk needs one too.

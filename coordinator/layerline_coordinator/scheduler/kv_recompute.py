@@ -1,5 +1,10 @@
-"""Recomputes lost KV from token ids, with steps that stop after the last lost layer."""
+"""Recomputes lost KV from token ids.
 
+With only the full group, that is done in place, by steps that stop after the last lost layer. A window has
+freed its earlier pages, and a state cannot be cut back, so with either the streams are prefilled anew.
+"""
+
+from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.sequence.sequence import Sequence
@@ -40,7 +45,7 @@ class KVRecompute:
                 room
                 and batch.num_free_rows
                 and sequence.stale_positions
-                and _next_page(sequence) not in batch.written
+                and _next_page(sequence) not in batch.written[CacheGroup.FULL]
             ):
                 chunk = sequence.stale_positions[:room]
                 sequence.stale_positions = sequence.stale_positions[room:]
@@ -49,6 +54,29 @@ class KVRecompute:
                 restored += sequence.pages[chunk.start // PAGE_TOKENS : chunk.stop // PAGE_TOKENS]
                 room -= len(chunk)
         self._restored.update(restored)
+
+
+class RestartedStreams:
+    """Puts the streams that a loss has preempted before all other prompts, until they have caught up."""
+
+    def __init__(self) -> None:
+        self._behind: set[Sequence] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._behind)
+
+    def add(self, preempted: list[Sequence]) -> None:
+        self._behind.update(sequence for sequence in preempted if sequence.begun and not sequence.parked)
+
+    def update(self) -> None:
+        """Call it after admitting the sequences that have begun. Those that find no room hold up nothing."""
+        self._behind = {s for s in self._behind if not s.done and s.num_scheduled_tokens < len(s.tokens) - 1}
+        if not any(sequence.pages for sequence in self._behind):
+            self._behind.clear()
+
+    def first_of(self, prompts: list[Sequence]) -> list[Sequence]:
+        """Returns the streams among the prompts, or all if there is none."""
+        return [sequence for sequence in prompts if sequence in self._behind] or prompts
 
 
 def _next_page(sequence: Sequence) -> int:

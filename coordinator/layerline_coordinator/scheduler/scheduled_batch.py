@@ -1,10 +1,14 @@
 """Builds the message of one step, and remembers which sequence each of its chunks belongs to."""
 
+from collections import defaultdict
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field
 
-from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS, pages_for
+from layerline.models.cache_spec import CacheGroup
+from layerline.protocol.plan import MAX_STEP_CHUNKS
 from layerline.protocol.proto.layerline_pb2 import KvRows, SequenceChunk, Step
+from layerline_coordinator.kv_cache.groups.base import GroupManager
+from layerline_coordinator.kv_cache.manager import PageMoves
 from layerline_coordinator.sequence.sequence import Sequence
 
 
@@ -13,10 +17,12 @@ class ScheduledBatch:
     """Holds a step that is being put together or is in flight."""
 
     step: Step
+    groups: list[GroupManager]
     alone: bool  # No other step was in flight when it was made.
     # Each chunk has an entry: its sequence, and the `page_generation` that the sequence had then.
     sequences: list[tuple[Sequence, int]] = field(default_factory=list)
-    written: set[int] = field(default_factory=set)  # The step writes to these pages.
+    # The step writes to these pages of each group.
+    written: defaultdict[CacheGroup, set[int]] = field(default_factory=lambda: defaultdict(set))
     decodes: bool = False
     prefills: bool = False
     extra_rows: int = 0  # It needs this many rows of logits beyond one for each chunk.
@@ -26,30 +32,40 @@ class ScheduledBatch:
         """How many more chunks, draft tokens or scores fit. Each may need a row of logits."""
         return MAX_STEP_CHUNKS - len(self.sequences) - self.extra_rows
 
-    def move(self, pages: dict[int, int]) -> None:
-        """Makes the shards copy pages, from each key to its value, before they run the chunks."""
-        self.step.moved_pages.update(pages)
-        self.written.update(pages.values())
+    @property
+    def moves_pages(self) -> bool:
+        return bool(self.step.moved_pages or self.step.moved_window_pages or self.step.moved_state_slots)
 
-    def import_rows(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
-        """Makes the shards store one layer's imported KV in the sequence's pages."""
-        pages = sequence.pages[positions.start // PAGE_TOKENS : pages_for(positions.stop)]
-        self.step.rows.CopyFrom(KvRows(layer=layer, pages=pages, tokens=len(positions), data=data))
-        self.written.update(pages)
+    def move(self, moves: PageMoves) -> None:
+        """Makes the shards copy pages before they run the chunks."""
+        step = self.step
+        for group, pages in moves.items():
+            (step.moved_pages, step.moved_window_pages, step.moved_state_slots)[group].update(pages)
+            self.written[group].update(pages.values())
+
+    def release_empty_pages(self) -> bool:
+        """Makes the shards give back the memory of empty pages. Returns whether any has some."""
+        fields = self.step.free_pages, self.step.free_window_pages, self.step.free_state_slots
+        for group in self.groups:
+            fields[group.group].extend(group.pool.take_dirty_free_pages())
+        return any(fields)
+
+    def import_rows(self, group: CacheGroup, layer: int, pages: list[int], tokens: int, data: bytes) -> None:
+        """Makes the shards store a part of one layer's imported cache in those pages of its group."""
+        self.step.rows.CopyFrom(KvRows(layer=layer, pages=pages, tokens=tokens, data=data))
+        self.written[group].update(pages)
 
     def add(self, sequence: Sequence, positions: range, draft_tokens: Tokens[int] = ()) -> SequenceChunk:
-        """Adds a chunk for those positions and any draft tokens after them. The sequence does not change."""
-        pages = sequence.pages[: pages_for(positions.stop + len(draft_tokens))]
+        """Adds a chunk for those positions and any draft tokens after them, but counts none as scheduled."""
         self.sequences.append((sequence, sequence.page_generation))
-        self.written.update(pages[positions.start // PAGE_TOKENS :])
         self.step.tokens.extend(sequence.tokens[positions.start : positions.stop])
-        chunk = self.step.chunks.add(
-            position=positions.start, length=len(positions) + len(draft_tokens), pages=pages
-        )
+        chunk = self.step.chunks.add(position=positions.start, length=len(positions) + len(draft_tokens))
         if draft_tokens:
             self.extra_rows += len(draft_tokens)
             self.step.tokens.extend(draft_tokens)
             chunk.draft_tokens.extend(draft_tokens)
+        for group in self.groups:
+            self.written[group.group].update(group.add_to_chunk(sequence, chunk))
         return chunk
 
     def advance(self, sequence: Sequence, length: int, draft_tokens: Tokens[int] = ()) -> SequenceChunk:

@@ -4,21 +4,25 @@ The scheduler touches no tensor, socket or clock. Every stage runs steps in the 
 given away while an earlier step still names it.
 """
 
-from collections import deque
 from collections.abc import Callable, Collection, Mapping
 
 from layerline.errors import LayerlineError
+from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.directive import EngineOptions
-from layerline.protocol.plan import MAX_STEP_CHUNKS, Sizing, pages_for
+from layerline.protocol.plan import MAX_DRAFT_TOKENS, MAX_PENDING_TOKENS, MAX_STEP_CHUNKS, Sizing
 from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, Step, StepResult
 from layerline_coordinator.kv_cache import prefix_cache
 from layerline_coordinator.kv_cache.fair_share import interleave
-from layerline_coordinator.kv_cache.manager import KVCacheManager
+from layerline_coordinator.kv_cache.groups.layout import CacheLayout
+from layerline_coordinator.kv_cache.manager import KVCacheManager, PageMoves
+from layerline_coordinator.kv_cache.page_pool import PagePool
 from layerline_coordinator.scheduler.chunked_prefill import PrefillOrder, add_prefill_chunks
-from layerline_coordinator.scheduler.kv_recompute import KVRecompute
+from layerline_coordinator.scheduler.kv_recompute import KVRecompute, RestartedStreams
+from layerline_coordinator.scheduler.parking import Parking
 from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.scheduler.speculative_decoding import SpeculationDecision, SpeculationPolicy
 from layerline_coordinator.scheduler.step_cost_model import StepCostModel
+from layerline_coordinator.scheduler.written_pages import WrittenPages
 from layerline_coordinator.sequence.draft_proposer import Proposal
 from layerline_coordinator.sequence.sequence import Sequence, Token
 
@@ -34,11 +38,18 @@ class Scheduler:
     """
 
     def __init__(
-        self, stop_ids: Collection[int], short_context: int | None = None, *, has_draft: bool = False
+        self,
+        stop_ids: Collection[int],
+        short_context: int | None = None,
+        *,
+        has_draft: bool = False,
+        layout: CacheLayout = CacheLayout(),  # noqa: B008
     ) -> None:
-        self._kv_cache = KVCacheManager()
+        self._kv_cache = KVCacheManager(layout)
         self.pages, self.running = self._kv_cache.pages, self._kv_cache.running
         self.waiting = self._kv_cache.waiting
+        self.parking = Parking(self._kv_cache)
+        self.sizing = Sizing(context=1, pages=0, step_tokens=1)
         self.admitting = True  # While it is False, only sequences that have begun are admitted.
         # While it is set, prompts go in tiny chunks, so as not to hold up another pipeline on the same
         # shards.
@@ -47,28 +58,32 @@ class Scheduler:
         self._prefix_cache_enabled = True
         self._stop_ids = stop_ids
         self._short_context = short_context
-        self._step_tokens = self._context = 1
         self._costs = StepCostModel(1)
-        self._speculation = SpeculationPolicy(has_draft=has_draft)
-        self._recompute = KVRecompute()
+        self._speculation = SpeculationPolicy(
+            has_draft=has_draft, max_tokens=MAX_PENDING_TOKENS if layout.recurrent else MAX_DRAFT_TOKENS
+        )
+        self._recompute, self._restarted = KVRecompute(), RestartedStreams()
         self._prefill_order = PrefillOrder()
         self._in_flight: dict[int, ScheduledBatch] = {}
-        self._page_moves: dict[int, int] = {}  # The next step is to copy these pages.
-        # Each has its sequence and that one's `page_generation`, a layer, the positions and their KV.
-        self.pending_imports: deque[tuple[Sequence, int, int, range, bytes]] = deque()
+        self._page_moves: PageMoves = {}  # The next step is to copy these pages.
         self._last_id = 0
-        self._written_pages: set[int] = set()
+        self._written = WrittenPages(self._kv_cache)
 
     @property
     def in_flight(self) -> Mapping[int, ScheduledBatch]:
         """The steps that have been sent and have not completed, by id."""
         return self._in_flight
 
+    @property
+    def pools(self) -> dict[CacheGroup, PagePool]:
+        """The pool of each cache group that is in use. `pages` is the full group's."""
+        return {manager.group: manager.pool for manager in self._kv_cache.groups}
+
     def set_options(self, options: EngineOptions) -> None:
         """Applies the options for speculation and the prefix cache, to present sequences too."""
         self._speculation.options, self._prefix_cache_enabled = options, options.prefixes
         if not options.prefixes:
-            self.pages.clear_prefix_cache()
+            self._kv_cache.clear_prefix_cache()
             for sequence in [*self.running, *self.waiting]:
                 sequence.uses_prefix_cache = False
 
@@ -83,10 +98,6 @@ class Scheduler:
     def propose_for_masks(self, sequence: Sequence) -> tuple[Proposal, int]:
         """Returns the draft tokens that are worth a grammar mask, and how many are allowed at all."""
         return self._speculation.propose_for_masks(sequence)
-
-    def import_rows(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
-        """Queues imported KV for a step, so that it cannot arrive after its pages have gone to another."""
-        self.pending_imports.append((sequence, sequence.page_generation, layer, positions, data))
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence for admission."""
@@ -107,8 +118,7 @@ class Scheduler:
         shrink. Only then can pages past the pool's new end be moved. Otherwise their sequences are preempted.
         """
         short = self._short_context
-        rope_changes = short is not None and (self._context > short) != (sizing.context > short)
-        self._step_tokens, self._context = sizing.step_tokens, sizing.context
+        rope_changes = short is not None and (self.sizing.context > short) != (sizing.context > short)
         if stages != self._costs.stages:
             self._costs = StepCostModel(stages)
         outcomes: list[Outcome] = []
@@ -118,34 +128,42 @@ class Scheduler:
                 outcomes.append(self._fail(sequence, "ContextShrank", "the context became too small for it"))
         if rope_changes:
             self._kv_cache.forget_contents()
-        if moves := self._kv_cache.resize(sizing.pages, may_move=sending):
+        if self.renumbers(sizing):
+            self._restart_all()
+        if moves := self._kv_cache.resize(sizing, may_move=sending):
             self._page_moves = moves
             self._recompute.forget_pages()
+        self.sizing = sizing
         return outcomes
+
+    def renumbers(self, sizing: Sizing) -> bool:
+        """Returns whether that sizing turns the window pool on or off, which no KV survives.
+
+        No step may then be in flight at `configure`.
+        """
+        return self._kv_cache.has_window_pool != bool(sizing.window_pages)
 
     def next_step(self) -> Step | None:
         """Returns the next step to send, or None if there is no work or enough steps are in flight."""
         if len(self._in_flight) >= self._costs.max_in_flight and not self._page_moves:
             return None
-        batch = ScheduledBatch(Step(id=self._last_id + 1, context=self._context), alone=not self._in_flight)
+        step = Step(id=self._last_id + 1, context=self.sizing.context)
+        batch, releases = ScheduledBatch(step, self._kv_cache.groups, alone=not self._in_flight), False
         if self._page_moves:
             batch.move(self._page_moves)
             self._page_moves = {}
-        elif self.pending_imports:
-            sequence, page_generation, layer, positions, data = self.pending_imports.popleft()
-            if sequence.page_generation != page_generation:
-                return self.next_step()
-            batch.import_rows(sequence, layer, positions, data)
-        elif self.running or self.waiting:
+        elif not (self.running or self.waiting):
+            self.parking.pending_imports.clear()
+            releases = batch.release_empty_pages()
+        elif not self.parking.fill(batch):
             self._add_chunks(batch)
-        else:
-            batch.step.free_pages.extend(self.pages.take_dirty_free_pages())
-        if not batch.written and not batch.step.free_pages:
+            self._kv_cache.end_step()
+        if not (releases or any(batch.written.values())):
             return None
-        self._last_id = batch.step.id
-        self._in_flight[batch.step.id] = batch
-        self._written_pages |= batch.written
-        return batch.step
+        self._last_id = step.id
+        self._in_flight[step.id] = batch
+        self._written.add(batch)
+        return step
 
     def complete(self, result: StepResult, trip_seconds: float | None = None) -> list[Outcome]:
         """Applies a step's result, and returns the new tokens or the error of each sequence that has any."""
@@ -185,40 +203,58 @@ class Scheduler:
     def abort_in_flight(self) -> None:
         """Forgets the steps in flight, because the pipeline is gone.
 
-        Running a chunk again writes the same bits, so the chunks that did not complete are simply sent again.
+        Running a chunk again writes the same KV, so the chunks that did not complete are simply sent again.
+        A recurrent state may or may not have taken its chunk in, so that sequence goes back to a checkpoint.
         """
         recomputing = any(batch.step.stop_layer for batch in self._in_flight.values())
-        if any(batch.step.moved_pages for batch in self._in_flight.values()):
-            self._kv_cache.forget_contents()  # The pages that were being copied may be gone too.
+        if any(batch.moves_pages for batch in self._in_flight.values()):
+            self._restart_all()  # The pages that were being copied may be gone too.
+        elif self._kv_cache.layout.recurrent:
+            self._restart([s for s in self.running if s.num_scheduled_tokens > s.num_computed_tokens])
         self._in_flight.clear()
-        self.pending_imports.clear()
+        self.parking.pending_imports.clear()
         for sequence in [*self.running, *self.waiting]:
-            sequence.num_scheduled_tokens, sequence.sampling_in_flight = sequence.num_computed_tokens, False
+            self._unschedule(sequence)
         if recomputing:
             self.lose_layers(self._recompute.layers)
 
     def lose_layers(self, below: int) -> None:
         """Starts a KV recompute, because some layers below `below` have no KV. No step may be in flight."""
+        if not self._kv_cache.only_full_group:
+            self._restart_all()
+            return
         self._kv_cache.preemptor.yield_to_streams()
-        self.pages.clear_prefix_cache()
+        self._kv_cache.clear_prefix_cache()
         for sequence in self.running:
             sequence.num_hashed_pages = 0
         self._recompute.begin(self.running, below)
 
-    def take_written_pages(self, *, everything: bool = False) -> list[int]:
-        """Returns the pages, in use or cached, that a copy begun at the last call may have missed.
+    def take_written_pages(self, *, everything: bool = False) -> dict[CacheGroup, list[int]]:
+        """Returns each group's pages, in use or cached, that a copy begun at the last call may have missed.
 
         With `everything`, it returns all of the pages in use or cached.
         """
-        kept = {
-            page
-            for sequence in self.running
-            for page in sequence.pages[: pages_for(sequence.num_scheduled_tokens)]
-        }
-        kept.update(self.pages.cached)
-        written = kept if everything else kept & self._written_pages
-        self._written_pages = {page for batch in self._in_flight.values() for page in batch.written}
-        return sorted(written)
+        return self._written.take(self._in_flight.values(), everything=everything)
+
+    def group_of(self, layer: int) -> CacheGroup | None:
+        """Returns the group whose numbers a layer uses under the present plan, or None if it has no cache."""
+        return manager.group if (manager := self._kv_cache.group_of(layer)) else None
+
+    def _restart(self, sequences: list[Sequence]) -> None:
+        """Preempts running sequences whose caches are lost. The streams among them are recomputed first."""
+        self._restarted.add(sequences)
+        for sequence in reversed(sequences):
+            self._kv_cache.preemptor.preempt(sequence)
+
+    def _restart_all(self) -> None:
+        self._restart(list(self.running))
+        self._kv_cache.clear_prefix_cache()
+
+    def _unschedule(self, sequence: Sequence) -> None:
+        """Takes back a sequence's chunks in flight, so that they are made again."""
+        sequence.num_scheduled_tokens, sequence.sampling_in_flight = sequence.num_computed_tokens, False
+        if sequence.pages and self._kv_cache.has_window_pool and sequence.parked != "importing":
+            self._kv_cache.commit(sequence)
 
     def _add_chunks(self, batch: ScheduledBatch) -> None:
         """Fills a step with a KV recompute if one is due, or else with decoding and then with prefill."""
@@ -229,13 +265,12 @@ class Scheduler:
             self.recomputed_tokens += len(batch.step.tokens)
             if batch.sequences or any(sequence.stale_positions for sequence in stale):
                 return
-        if copies := self._kv_cache.admit(only_begun=not self.admitting):
-            batch.move(copies)
+        self._admit(batch)
         unfinished = [
             s for s in self.running if len(s.tokens) - s.num_computed_tokens > 1 and s.parked != "importing"
         ]
         distinct = (
-            prefix_cache.without_duplicate_prefills(self.pages, self._prefill_order.order(unfinished))
+            self._kv_cache.without_duplicate_prefills(self._prefill_order.order(unfinished))
             if unfinished
             else []
         )
@@ -245,28 +280,46 @@ class Scheduler:
             for s in self.running
             if s.sampling_in_flight or (s.num_scheduled_tokens == len(s.tokens) - 1 and not s.parked)
         ]
-        groups, max_rows = self._costs.groups(len(decoding)), min(MAX_STEP_CHUNKS, self._step_tokens)
+        groups, max_rows = self._costs.groups(len(decoding)), min(MAX_STEP_CHUNKS, self.sizing.step_tokens)
         # However many sequences decode, prompts keep a quarter of the step.
         share = min(-(-len(decoding) // groups), max_rows - max_rows // 4 * bool(prompts))
         if sum(other.decodes for other in self._in_flight.values()) < groups:
             # A prompt that waits has a surer use for the time than a draft token.
             self._add_decoding(batch, decoding, share, may_speculate=not (prompts or self.gentle))
         if prompts := [s for s in prompts if s.pages]:  # Decoding may have preempted some.
-            room = self._chunk_room(batch, sum(len(s.tokens) - s.num_cached_tokens for s in prompts), share)
-            room = min(room, self._step_tokens - len(batch.step.tokens))
-            self._prefill_order.charge(add_prefill_chunks(batch, prompts, room))
+            self._add_prefill(batch, self._restarted.first_of(prompts) if self._restarted else prompts, share)
+
+    def _admit(self, batch: ScheduledBatch) -> None:
+        """Admits waiting sequences, but no new request while streams are being restarted."""
+        copies: PageMoves = {}
+        if self._restarted:
+            copies = self._kv_cache.admit(only_begun=True)
+            self._restarted.update()
+        if not (copies or self._restarted):
+            copies = self._kv_cache.admit(only_begun=not self.admitting)
+        batch.move(copies)
+
+    def _add_prefill(self, batch: ScheduledBatch, prompts: list[Sequence], num_decoding_beside: int) -> None:
+        """Adds chunks of the prompts, and preempts if nothing else could free a window page for them."""
+        num_tokens = sum(len(s.tokens) - s.num_cached_tokens for s in prompts)
+        room = self._chunk_room(batch, num_tokens, num_decoding_beside)
+        room = min(room, self.sizing.step_tokens - len(batch.step.tokens))
+        self._prefill_order.charge(add_prefill_chunks(batch, prompts, room, self._kv_cache.extend))
+        if not (batch.sequences or self._in_flight):
+            self._kv_cache.preemptor.preempt_one()
+            self._add_chunks(batch)
 
     def _chunk_room(self, batch: ScheduledBatch, num_prompt_tokens: int, num_decoding_beside: int = 0) -> int:
         """Returns how many prompt tokens this step may take, or 0 if the pipeline has enough to do."""
         length = (
             _GENTLE_CHUNK_TOKENS
             if self.gentle
-            else self._costs.chunk(num_prompt_tokens, self._step_tokens, num_decoding_beside)
+            else self._costs.chunk(num_prompt_tokens, self.sizing.step_tokens, num_decoding_beside)
         )
         # More steps would keep decoding sequences waiting, or at full size would overrun the planned memory.
         max_ahead = (
             self._costs.stages
-            if num_decoding_beside or 2 * length > self._step_tokens
+            if num_decoding_beside or 2 * length > self.sizing.step_tokens
             else self._costs.steps_in_flight(length)
         )
         # The chunk shares a step with decoding sequences where it can, which spares a step.
@@ -288,12 +341,14 @@ class Scheduler:
             length = len(chosen[taken].tokens)
             if self._kv_cache.extend(chosen[taken], length) == length:
                 taken += 1
+            elif self._kv_cache.awaits_lent_pages(chosen[taken]):
+                del chosen[taken]
             else:
                 self._kv_cache.preemptor.preempt_one()
                 # The victim may be any of the chosen, and then the next one takes its place.
                 chosen, taken = [s for s in chosen if s.pages], 0
         del chosen[taken:]
-        room = min(MAX_STEP_CHUNKS, self._step_tokens) - taken
+        room = min(MAX_STEP_CHUNKS, self.sizing.step_tokens) - taken
         decisions = (
             self._speculation.decide(chosen, room, self._costs.trip, len(decoding)) if may_speculate else {}
         )
@@ -329,8 +384,10 @@ class Scheduler:
         draft_tokens = chunk.draft_tokens
         # A wrong draft token may have caused the error, so the chunk is sent again without any.
         if sample.error and draft_tokens:
-            sequence.num_scheduled_tokens = sequence.num_computed_tokens
-            sequence.sampling_in_flight, sequence.speculation_disabled = False, True
+            if has_pages and self._kv_cache.layout.recurrent:
+                self._restart([sequence])  # Its state has taken the chunk in.
+            self._unschedule(sequence)
+            sequence.speculation_disabled = True
             return []
         if sample.error:
             return self._fail(sequence, "NotFinite", sample.error)[1]
@@ -348,7 +405,7 @@ class Scheduler:
             sequence.num_scheduled_tokens = max(sequence.num_scheduled_tokens, end)
             self.recomputed_tokens += max(0, min(end, sequence.max_computed_tokens) - chunk.position)
             sequence.max_computed_tokens = max(sequence.max_computed_tokens, end)
-            prefix_cache.cache_full_pages(self.pages, sequence)
+            self._kv_cache.commit(sequence)
             if new and chunk.position < sequence.num_prompt_tokens:
                 self._kv_cache.reconsider()  # A waiting sequence may fit now, by sharing this prompt's pages.
         if new and new[-1].finish_reason:

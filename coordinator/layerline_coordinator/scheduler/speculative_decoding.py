@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from layerline.protocol.directive import EngineOptions
+from layerline.protocol.plan import MAX_DRAFT_TOKENS
 from layerline.protocol.proto.layerline_pb2 import Sample
 from layerline_coordinator.scheduler.step_cost_model import StepCost
 from layerline_coordinator.sequence.draft_proposer import Proposal
@@ -26,9 +27,10 @@ class SpeculationDecision(NamedTuple):
 class SpeculationPolicy:
     """Weighs each draft token's chance of acceptance against the time that it adds to a step."""
 
-    def __init__(self, *, has_draft: bool) -> None:
+    def __init__(self, *, has_draft: bool, max_tokens: int = MAX_DRAFT_TOKENS) -> None:
         self.options = EngineOptions()
         self._has_draft = has_draft
+        self._max_tokens = max_tokens  # One chunk of this model can have no more draft tokens.
         self._draft_seconds = 0.0  # It is the draft model's mean time for one token.
 
     def record(self, sample: Sample) -> None:
@@ -86,7 +88,9 @@ class SpeculationPolicy:
         }
 
     def _max_draft_tokens(self, sequence: Sequence, after: int = 0) -> int:
-        return min(self.options.guesses, sequence.max_length - len(sequence.tokens) - after - 1)
+        return min(
+            self.options.guesses, self._max_tokens, sequence.max_length - len(sequence.tokens) - after - 1
+        )
 
     def _propose_ngram(self, sequence: Sequence) -> Proposal:
         limit = self._max_draft_tokens(sequence)

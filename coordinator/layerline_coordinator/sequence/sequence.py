@@ -24,6 +24,14 @@ class Token(NamedTuple):
     prompt_scores: Items[Score] = ()  # Only the first output token carries these.
 
 
+class Awaited(NamedTuple):
+    """Names a sequence, with its `page_generation`, that is computing a prompt's start up to `position`."""
+
+    sequence: "Sequence"
+    page_generation: int
+    position: int
+
+
 @dataclass(eq=False)
 class Sequence:
     """Holds a sequence's tokens, its sampling parameters and seed, and its progress through the scheduler.
@@ -51,7 +59,7 @@ class Sequence:
     request_id: int = 0  # The choices of one HTTP request share it, unless it is 0.
     for_all_clients: bool = False  # It is an import whose pages every client may use.
 
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # These are in the full group. The others keep their own.
     # The KV of computed tokens is known to be written. Scheduled tokens include those in flight, so
     # num_computed_tokens <= num_scheduled_tokens <= len(tokens).
     num_computed_tokens: int = 0
@@ -72,6 +80,9 @@ class Sequence:
     prefix_hashes: dict[str | None, list[bytes]] = field(default_factory=dict)
     num_hashed_pages: int = 0
     num_cached_tokens: int = 0
+    # Later requests are likely to branch off at these positions, so its window and state there are kept.
+    resume_points: set[int] = field(default_factory=set)
+    awaited: Awaited | None = None
     proposer: DraftProposer = field(default_factory=DraftProposer)
     speculation_disabled: bool = False  # A step with its draft tokens went wrong.
 

@@ -9,6 +9,7 @@ from layerline.protocol.directive import Directive
 from layerline.protocol.model_location import ModelLocation
 from layerline_coordinator.engine.engine import Engine
 from layerline_coordinator.engine.grammar_masks import StructuredOutputManager
+from layerline_coordinator.kv_cache.groups.layout import CacheLayout
 from layerline_coordinator.pipeline.epoch_issuer import EpochIssuer
 from layerline_coordinator.pipeline.shard_link import ShardLink
 from layerline_coordinator.pipeline.supervisor import Supervisor
@@ -127,7 +128,10 @@ class RevisionManager:
         """Opens the model, and builds its scheduler, its engine and a suspended supervisor."""
         model = await self._open_model(directive.plan.model)
         scheduler = Scheduler(
-            model.tokenizer.stop_ids, model.profile.short_context, has_draft=bool(directive.plan.model.draft)
+            model.tokenizer.stop_ids,
+            model.profile.short_context,
+            has_draft=bool(directive.plan.model.draft),
+            layout=CacheLayout.of(model.profile),
         )
         engine = Engine(scheduler, directive.patience.hold_seconds, StructuredOutputManager(model.tokenizer))
         return ServedModel(model, Supervisor(directive, engine, self._epochs, self._connect))
