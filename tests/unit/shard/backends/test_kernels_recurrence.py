@@ -26,8 +26,8 @@ INTERPRETED = ["delta", "tiled delta", "channel delta", "mamba"]
 
 def layer_for(name, case):
     """The sequence is longer than two of the C++ kernel's blocks, but short for Triton's interpreter."""
-    shape, tiled = CASES[case]
-    return RecurrentLayer(backend(name), shape, 12 if name == "triton" else 75, tiled=tiled)
+    (shape, tiled), ops = CASES[case], backend(name)
+    return RecurrentLayer(ops, shape, 12 if ops.instruction_set == "interpreted" else 75, tiled=tiled)
 
 
 def assert_same(layer, actual, expected):
@@ -67,7 +67,7 @@ def test_chunks_draft_tokens_checkpoints_neighbours_and_threads_change_nothing(n
     layer, rng = layer_for(name, case), np.random.default_rng(2)
     tokens, noise = len(layer.rows), layer.rows[::-1] * 2
     whole = layer.step([state_chunk(0, tokens, target=5)])
-    for _ in range(12 if layer.ops.name == "native" else 1):
+    for _ in range(12 if layer.ops.name == "native" or layer.ops.device.type == "cuda" else 1):
         position, applied, source = 0, 0, 0
         while position < tokens:
             layer.ops.use_threads(int(rng.integers(1, 5)) if layer.ops.name == "native" else 1)

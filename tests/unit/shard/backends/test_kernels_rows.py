@@ -131,9 +131,13 @@ def test_a_recording_reads_the_tokens_and_positions_of_each_batch(name):
         rows = run(np.ones((len(tokens), 32), np.float32).tobytes(), batch).rows
         expected = (1 + weights[tokens] / 2) * (1 + np.log(1 + batch.positions[:, None] // 10) / 4)
         assert_close(torch.as_tensor(rows), expected, 1e-6)
-    for tokens, message in [((), "lacks the token ids"), ([9], "outside the vocabulary")]:
-        with pytest.raises(ValueError, match=message):
-            run(bytes(128), batch_at([(3, 1)], tokens))
+    with pytest.raises(ValueError, match="lacks the token ids"):
+        run(bytes(128), batch_at([(3, 1)], ()))
+    if name == "triton":  # a kernel cannot raise, so the row's chunk fails as one that is not finite
+        assert run(bytes(128), batch_at([(3, 1)], [9])).non_finite_rows == [0]
+    else:
+        with pytest.raises(ValueError, match="outside the vocabulary"):
+            run(bytes(128), batch_at([(3, 1)], [9]))
 
 
 @every_instruction_set
