@@ -7,6 +7,7 @@ from layerline.models.attention import SelfAttention
 from layerline.models.features import Activation
 from layerline.models.layer_builder import MAX_HEADS, LayerBuilder
 from layerline.models.layout import Architecture, Layer
+from layerline.models.metadata_reader import invalid
 from layerline.models.recurrent_builder import mamba2
 from layerline.models.routing import read_routing
 
@@ -27,6 +28,8 @@ def nemotron_h_moe(model: LayerBuilder) -> Architecture:
     widths = model.per_layer("expert_feed_forward_length", least=0)
 
     def experts(i: int) -> Layer:
+        if not widths[i]:
+            raise invalid(f"{model.name}.expert_feed_forward_length is 0 for layer {i}, which has experts")
         routing = read_routing(model, sigmoid=True, layer=i)
         return Layer(
             dense=model.shared_expert(i, shared, _ACTIVATION),
