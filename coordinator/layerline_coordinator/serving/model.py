@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from layerline.models.draft_model import checked_draft, draft_errors
-from layerline.models.features import KvShape
+from layerline.models.layout import Layer
 from layerline.models.profile import ModelProfile, profile_of
 from layerline.models.registry import read_architecture
 from layerline.protocol.model_location import ModelLocation
@@ -26,7 +26,7 @@ class Model:
     tokenizer: TokenizerClient
     template: ChatTemplate
     output_format: OutputFormat
-    kv_shapes: Sequence[KvShape]
+    layers: Sequence[Layer]
     sampling_defaults: Mapping[str, float]
 
 
@@ -45,7 +45,7 @@ def open_model(location: ModelLocation) -> Model:
         profile = profile.model_copy(update={"notes": (*profile.notes, tokenizer.warning)})
     template = ChatTemplate(header.metadata, tokenizer, supplied)
     output_format = detect_output_format(template.source, tokenizer.controls)
-    shapes, defaults = architecture.kv_shapes, read_sampling_defaults(header.metadata)
+    layers, defaults = architecture.blocks, read_sampling_defaults(header.metadata)
     return Model(
-        location.name, location.revision, profile, tokenizer, template, output_format, shapes, defaults
+        location.name, location.revision, profile, tokenizer, template, output_format, layers, defaults
     )

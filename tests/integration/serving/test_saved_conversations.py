@@ -1,9 +1,6 @@
 """Saved conversations, between real pipelines of different shapes."""
 
-import hashlib
-import json
 import random
-import struct
 from pathlib import Path
 
 import pytest
@@ -14,11 +11,11 @@ from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.interface.request import GenerationOptions, InferenceRequest
 from layerline_coordinator.serving.input_processor import prepare_prompts
 from layerline_coordinator.serving.saved_state import file_format as state_file
-from layerline_coordinator.serving.saved_state.export_import import export_state, import_state
 from support.pipelines import coordinating, generate, in_tp_groups, plan_for, switch
 from support.processes import shard_processes
 from support.requirements import public_data
 from support.runtime import served_file
+from support.saved_files import exported, imported, parsed, version_of
 from support.tiny import write_tiny_model
 
 TOKENS = random.Random(0).choices(range(256), k=101)
@@ -38,29 +35,6 @@ def small_blocks(monkeypatch):
 
 def with_options(location, **options):
     return location.model_copy(update={"options": location.options.model_copy(update=options)})
-
-
-async def exported(coordinator, tokens=TOKENS, meanwhile=None):
-    async def announce(size):
-        sizes.append(size)
-
-    async def write(data):
-        pieces.append(data)
-        if meanwhile:
-            await meanwhile(len(pieces))
-
-    sizes, pieces = [], []
-    await export_state(coordinator, tokens, announce, write)
-    assert sizes == [sum(map(len, pieces))]
-    return b"".join(pieces)
-
-
-async def imported(coordinator, data):
-    async def chunks():
-        for start in range(0, len(data), 1000):
-            yield data[start : start + 1000]
-
-    return await import_state(coordinator, chunks())
 
 
 def watch_steps(coordinator):
@@ -121,7 +95,7 @@ async def test_quantised_kv_and_tp_groups_take_the_same_file(tmp_path, shards):
     with served_file(write_tiny_model(tmp_path / "wide.gguf", edit=edit)) as plain:
         alone = with_options(plain, key_type="q8_0", value_type="q4_0")
         async with coordinating(plan_for(alone, shards, [0, 4])) as single:
-            expected, data = await generate(single, TOKENS + MORE, 8), await exported(single)
+            expected, data = await generate(single, TOKENS + MORE, 8), await exported(single, TOKENS)
         async with coordinating(plan_for(*in_tp_groups(alone, shards), [0, 4])) as group:
             await imported(group, data)
             # Up to the end of its full pages, this is the KV that came in, divided and put together again.
@@ -132,35 +106,18 @@ async def test_quantised_kv_and_tp_groups_take_the_same_file(tmp_path, shards):
             assert pair.describe().counters.cached_tokens == 96
 
 
-def parsed(data):
-    """By the description in docs/architecture.md alone."""
-
-    def piece(size):
-        nonlocal at, digest
-        body, digest = data[at : at + size], hashlib.sha256(digest + data[at : at + size]).digest()
-        assert data[at + size : at + size + 32] == digest
-        at += size + 32
-        return body
-
-    at, digest = 0, b""
-    magic, version, length = struct.unpack_from("<8sII", data)
-    assert (magic, version) == (b"LAYERLKV", 1)
-    header = json.loads(piece(16 + length)[16:])
-    count, block = header["tokens"], header["block_tokens"]
-    tokens = list(struct.unpack(f"<{count}I", piece(4 * count)))
-    layers = [
-        b"".join(piece(size * min(block, count - start)) for start in range(0, count, block))
-        for size in header["identity"]["token_bytes"]
-    ]
-    assert at == len(data)
-    return header, tokens, layers
-
-
 async def test_the_file_is_as_described_and_holds_nothing_of_other_requests(location, shards):
     async with coordinating(plan_for(location, shards, [0, 6])) as coordinator:
-        header, tokens, layers = parsed(await exported(coordinator))
+        header, tokens, layers = parsed(data := await exported(coordinator, TOKENS))
         _, _, shorter = parsed(await exported(coordinator, TOKENS[:37]))
     assert (tokens, header["identity"]["weights"]) == (TOKENS, location.revision)
+    assert version_of(data) == 1 and header.keys() == {
+        "model",
+        "identity",
+        "tokens",
+        "block_tokens",
+        "messages",
+    }
     token_bytes = 2 * (16 + 16) * 2  # heads, a key and a value, F16
     assert [len(layer) for layer in layers] == [101 * token_bytes] * 6
     assert shorter == [layer[: 37 * token_bytes] for layer in layers]
@@ -173,13 +130,16 @@ async def test_a_file_of_version_1_still_opens():
     data = (Path(__file__).parent / "samples/conversation-1.state").read_bytes()
     reader, (described, tokens, layers) = state_file.StateReader(chunks()), parsed(data)
     header = await reader.header()
-    assert (header.model_dump(mode="json"), await reader.tokens(header)) == (described, tokens)
+    assert (header.model_dump(mode="json", exclude_unset=True), await reader.tokens(header)) == (
+        described,
+        tokens,
+    )
     assert [block async for block in reader.blocks(header)] == layers
 
 
 async def test_a_wrong_or_damaged_file_is_refused_and_changes_nothing(location, shards, tmp_path):
     async with coordinating(plan_for(location, shards, [0, 6], pages=8, context=128)) as coordinator:
-        data = await exported(coordinator)
+        data = await exported(coordinator, TOKENS)
         rng, pages = random.Random(1), coordinator.served.engine.scheduler.pages
         await generate(coordinator, [5] * 120, 2, reuse=True)  # any page that is taken would be one of these
         cached, computed = list(pages.cached), watch_steps(coordinator)
@@ -198,7 +158,7 @@ async def test_a_wrong_or_damaged_file_is_refused_and_changes_nothing(location, 
         await switch(coordinator, plan_for(location, shards, [0, 6]), shortcuts=EngineOptions(prefixes=False))
         with pytest.raises(LayerlineError, match="prefix cache, which is turned off"):
             await imported(coordinator, data)
-        assert await exported(coordinator) == data
+        assert await exported(coordinator, TOKENS) == data
 
     with served_file(write_tiny_model(tmp_path / "b.gguf", layers=6, seed=1)) as other:
         for model, named in [
@@ -245,14 +205,14 @@ async def test_a_transfer_outlasts(location, shards, monkeypatch, mishap, way):
     room, happened, placed = {"pages": 24, "context": 192}, [], []
     standby = plan_for(location, shards, [0, 6], **room)
     async with coordinating(standby) as coordinator:
-        expected, data = await generate(coordinator, TOKENS + MORE, 8), await exported(coordinator)
+        expected, data = await generate(coordinator, TOKENS + MORE, 8), await exported(coordinator, TOKENS)
     with shard_processes(mishap == "loss") as doomed:
         ((process, address),) = doomed or [(None, shards[1])]
         plan = plan_for(location, [shards[0], address], [0, 3, 6], **room)
         async with coordinating(plan, standbys=(standby,)) as coordinator:
             await generate(coordinator, [5] * 160, 1, reuse=True)  # so that the state gets high pages
             if way == "export":
-                assert await exported(coordinator, meanwhile=meanwhile) == data
+                assert await exported(coordinator, TOKENS, meanwhile=meanwhile) == data
             else:
                 real_place = coordinator.served.engine.import_rows
                 monkeypatch.setattr(coordinator.served.engine, "import_rows", place)

@@ -21,7 +21,7 @@ from layerline_coordinator.serving.saved_state.file_format import (
     header_for,
     identity_of,
 )
-from layerline_coordinator.serving.saved_state.kv_pages import PageExporter, PageImporter
+from layerline_coordinator.serving.saved_state.kv_pages import PageExporter, PageImporter, held_positions
 from layerline_coordinator.serving.served_model import ServedModel
 
 _DIFFERENCES = {
@@ -31,6 +31,7 @@ _DIFFERENCES = {
     "wire_type": "wire type",
     "long_rope": "use of LongRoPE's long factors",
     "token_bytes": "size of KV",
+    "state_bytes": "size of recurrent state",
 }
 
 
@@ -50,9 +51,9 @@ async def export_state(
     client: str = "",
     cache_salt: str = "",
 ) -> None:
-    """Writes the prompt's KV, computing whatever the prefix cache of that client and salt lacks.
+    """Writes the prompt's cache, computing whatever the prefix cache of that client and salt lacks.
 
-    `announce` is given the file's size once all the KV is there, before the first `write`.
+    `announce` is given the file's size once all of it is there, before the first `write`.
     """
     served = _require_own_model(coordinator)
     if isinstance(prompt, Chat):
@@ -60,16 +61,19 @@ async def export_state(
     else:
         tokens, messages = await tokenize_prompt(served, prompt), None
     _check_room(served, len(tokens))
-    header = header_for(served, len(tokens), messages)
+    header = header_for(served, len(tokens), messages, held_positions(served, len(tokens)))
     writer = StateWriter(header, tokens)
-    with closing(
-        PageExporter(_require_same_model(coordinator, served, header), tokens, client, cache_salt)
-    ) as export:
+    _require_same_model(coordinator, served, header)
+    if not header.end:  # The tokens do not fill a page, and only whole pages are of use to this model.
+        await announce(writer.size)
+        await write(writer.opening)
+        return
+    with closing(PageExporter(served, tokens[: header.end], client, cache_salt)) as export:
         await export.computed()
         await announce(writer.size)
         await write(writer.opening)
-        for layer, positions, _ in header.blocks():
-            rows = await export.read(layer, positions)
+        for block in header.blocks():
+            rows = await export.read(block.layer, block.positions)
             _check_identity(served, header)
             await write(await asyncio.to_thread(writer.sealed, rows))
 
@@ -93,13 +97,8 @@ async def import_state(
         with tempfile.TemporaryFile() as spool:
             async for block in reader.blocks(header):
                 await asyncio.to_thread(spool.write, block)
-            with closing(
-                PageImporter(_require_same_model(coordinator, served, header), tokens, client, cache_salt)
-            ) as target:
-                await _copy(header, spool, target)
-                _check_identity(served, header)
-                _check_cache(served)
-                target.publish()
+            _require_same_model(coordinator, served, header)
+            await _store(served, header, tokens, spool, client, cache_salt)
     except OSError as error:
         raise LayerlineError(
             "NoSpace", f"cannot keep the state while it is checked: {error.strerror}"
@@ -123,17 +122,47 @@ async def _stable_prefix_tokens(served: ServedModel, chat: Chat) -> list[int]:
     return await tokenize_prompt(served, one[: common_length(one, other)])
 
 
-async def _copy(header: Header, spool: IO[bytes], target: PageImporter) -> None:
-    """Copies the blocks into pages, and starts over whenever the pages are lost meanwhile."""
-    while True:
-        await target.begin()
-        spool.seek(0)
-        for layer, positions, size in header.blocks():
-            await target.write(layer, positions, await asyncio.to_thread(spool.read, size))
-            if not target.intact:
+async def _store(
+    served: ServedModel, header: Header, tokens: list[int], spool: IO[bytes], client: str, cache_salt: str
+) -> None:
+    """Puts a checked file's cache into the prefix cache, or computes it if the file lacks a part."""
+    held = held_positions(served, header.tokens, header.end)
+    if not (tokens := tokens[: held[0].stop]):
+        return
+    # A plan without a window pool lets a request reuse any prefix, so it needs every position of a window's
+    # layers. The pages that the file has no KV for would still hold another request's.
+    lacks_kv = any(header.start_of(layer) > positions.start for layer, positions in enumerate(held))
+    if lacks_kv or (header.identity.state_bytes and len(tokens) != header.end):
+        with closing(PageExporter(served, tokens, client, cache_salt, for_all_clients=not client)) as own:
+            await own.computed()
+        return
+    with closing(PageImporter(served, tokens, client, cache_salt)) as target:
+        while True:
+            await target.begin()
+            if held != held_positions(served, header.tokens, header.end):
+                raise LayerlineError("Unavailable", "the cache was laid out anew during the import")
+            if await _copy(header, held, spool, target):
                 break
-        else:
-            return
+        _check_identity(served, header)
+        _check_cache(served)
+        target.publish()
+
+
+async def _copy(header: Header, held: list[range], spool: IO[bytes], target: PageImporter) -> bool:
+    """Copies each layer's positions in `held` into pages. Returns False as soon as the pages are lost."""
+    offset = 0
+    for block in header.blocks():
+        saved, wanted = block.positions, held[block.layer]
+        if positions := range(max(saved.start, wanted.start), min(saved.stop, wanted.stop)):
+            start, stop = (
+                block.size * (p - saved.start) // len(saved) for p in (positions.start, positions.stop)
+            )
+            spool.seek(offset + start)
+            await target.write(block.layer, positions, await asyncio.to_thread(spool.read, stop - start))
+            if not target.intact:
+                return False
+        offset += block.size
+    return True
 
 
 def _require_own_model(coordinator: Coordinator) -> ServedModel:
@@ -143,11 +172,10 @@ def _require_own_model(coordinator: Coordinator) -> ServedModel:
     return coordinator.require_served()
 
 
-def _require_same_model(coordinator: Coordinator, served: ServedModel, header: Header) -> ServedModel:
+def _require_same_model(coordinator: Coordinator, served: ServedModel, header: Header) -> None:
     if _require_own_model(coordinator) is not served:
         raise LayerlineError("Unavailable", "the model was replaced")
     _check_room(served, header.tokens)
-    return served
 
 
 def _check_identity(served: ServedModel, header: Header) -> None:

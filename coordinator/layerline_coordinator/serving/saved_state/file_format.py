@@ -4,20 +4,23 @@ import asyncio
 import hashlib
 import re
 import struct
-from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import zip_longest
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from layerline.errors import LayerlineError
+from layerline.models.features import KvShape, StateShape
 from layerline.models.profile import kv_token_bytes
 from layerline.protocol.model_location import KvType, WireType
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline.record import Record
+from layerline_coordinator.serving.saved_state.tensor_parallel import saved_state_values
 from layerline_coordinator.serving.served_model import ServedModel
 
-VERSION = 1
+VERSION = 2  # the latest
 _MAGIC = b"LAYERLKV"
 _START = struct.Struct("<8sII")  # It holds the magic, the version and the header's length.
 _DIGEST_BYTES = 32
@@ -25,58 +28,109 @@ _MAX_HEADER_BYTES = 128 << 20
 _BLOCK_BYTES = 1 << 20
 _MAX_BLOCK_BYTES = 64 << 20
 _FILE_DIGEST = re.compile(r"sha256:[0-9a-f]{64}$")
+_ADDED_IN_2: dict[str, Any] = {"cached_tokens": True, "first_positions": True, "identity": {"state_bytes"}}
+_PageBoundary = Annotated[int, Field(ge=0, multiple_of=PAGE_TOKENS)]
 
 
 class Identity(Record):
-    """All that decides what the KV of given tokens is, rounding aside."""
+    """All that decides what the cache of given tokens is, rounding aside."""
 
     weights: str
     key_type: KvType
     value_type: KvType
     wire_type: WireType
     long_rope: bool  # The context is long enough for LongRoPE's long factors.
-    token_bytes: tuple[int, ...]  # Each layer has one entry.
+    token_bytes: tuple[int, ...]  # Each layer has one entry, which is 0 if it has no KV of its own.
+    state_bytes: tuple[int, ...] = ()  # So it has here, if any layer is recurrent.
+
+
+class Block(NamedTuple):
+    """Describes one piece of a layer's cache: its KV at `positions`, or its state after them."""
+
+    layer: int
+    positions: range
+    size: int  # in bytes
+    is_state: bool = False
 
 
 class Header(Record):
-    """The JSON at the start of the file, which says whose KV follows and in which blocks."""
+    """The JSON at the start of the file, which says whose cache follows and in which blocks."""
 
     model: str  # Only error messages use it.
     identity: Identity
     tokens: Annotated[int, Field(ge=1)]
     block_tokens: Annotated[int, Field(ge=PAGE_TOKENS, multiple_of=PAGE_TOKENS)]
     messages: list[dict[str, Any]] | None = None  # A chat has them.
+    # The cache stops after so many tokens, if it is not of all.
+    cached_tokens: _PageBoundary | None = None
+    # Each layer's KV starts at its entry, if any starts later than position 0.
+    first_positions: tuple[_PageBoundary, ...] = ()
 
-    def blocks(self) -> Iterator[tuple[int, range, int]]:
-        """Yields each block's layer, positions and size in bytes, in the file's order."""
-        for layer, size in enumerate(self.identity.token_bytes):
-            for start in range(0, self.tokens, self.block_tokens):
-                positions = range(start, min(start + self.block_tokens, self.tokens))
-                yield layer, positions, size * len(positions)
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        layers = len(self.identity.token_bytes)
+        if not {len(self.first_positions), len(self.identity.state_bytes)} <= {0, layers}:
+            raise ValueError("a list does not have an entry for each layer")
+        if not max(self.first_positions, default=0) <= self.end <= self.tokens:
+            raise ValueError("the cache is for positions that have no tokens")
+        return self
+
+    @property
+    def end(self) -> int:
+        """The position at which every layer's cache stops."""
+        return self.tokens if self.cached_tokens is None else self.cached_tokens
+
+    @property
+    def version(self) -> int:
+        """The lowest version that can express this file, so that older releases read what they can."""
+        plain = self.cached_tokens is None and not self.first_positions and all(self.identity.token_bytes)
+        return 1 if plain else 2
+
+    def start_of(self, layer: int) -> int:
+        return self.first_positions[layer] if self.first_positions else 0
+
+    def blocks(self) -> Iterator[Block]:
+        """Yields the blocks in the file's order."""
+        sizes = zip_longest(self.identity.token_bytes, self.identity.state_bytes)
+        for layer, (token_bytes, state_bytes) in enumerate(sizes if self.end else ()):
+            if state_bytes:
+                yield Block(layer, range(self.end), state_bytes, is_state=True)
+            elif token_bytes:
+                for start in range(self.start_of(layer), self.end, self.block_tokens):
+                    positions = range(start, min(start + self.block_tokens, self.end))
+                    yield Block(layer, positions, token_bytes * len(positions))
 
 
 def identity_of(served: ServedModel) -> Identity:
     plan, short = served.supervisor.directive.plan, served.model.profile.short_context
     options, digest = plan.model.options, _FILE_DIGEST.search(plan.model.weights)
+    shapes = [layer.cache and layer.cache.shape for layer in served.model.layers]
+    state_bytes = tuple(4 * saved_state_values(s) if isinstance(s, StateShape) else 0 for s in shapes)
     return Identity(
         weights=digest[0] if digest else plan.model.weights,  # A digest is the same wherever the file lies.
         key_type=options.key_type,
         value_type=options.value_type,
         wire_type=options.wire_type,
         long_rope=short is not None and plan.sizing.context > short,
-        token_bytes=tuple(kv_token_bytes(kv, options) for kv in served.model.kv_shapes),
+        token_bytes=tuple(kv_token_bytes(s, options) if isinstance(s, KvShape) else 0 for s in shapes),
+        state_bytes=state_bytes if any(state_bytes) else (),
     )
 
 
-def header_for(served: ServedModel, tokens: int, messages: list[dict[str, Any]] | None) -> Header:
-    identity = identity_of(served)
-    pages = max(1, _BLOCK_BYTES // (PAGE_TOKENS * max(identity.token_bytes)))
+def header_for(
+    served: ServedModel, tokens: int, messages: list[dict[str, Any]] | None, held: Sequence[range]
+) -> Header:
+    """Returns the header of a file that has each layer's cache for its positions in `held`."""
+    identity, starts = identity_of(served), tuple(positions.start for positions in held)
+    pages = max(1, _BLOCK_BYTES // (PAGE_TOKENS * max(1, *identity.token_bytes)))
     return Header(
         model=served.model.name,
         identity=identity,
         tokens=tokens,
         block_tokens=pages * PAGE_TOKENS,
         messages=messages,
+        cached_tokens=held[0].stop if held[0].stop < tokens else None,
+        first_positions=starts if any(starts) else (),
     )
 
 
@@ -85,10 +139,10 @@ class StateWriter:
 
     def __init__(self, header: Header, tokens: list[int]) -> None:
         self._digest = b""
-        text = header.model_dump_json().encode()
-        self.opening = self.sealed(_START.pack(_MAGIC, VERSION, len(text)) + text)
+        text = header.model_dump_json(exclude=_ADDED_IN_2 if header.version == 1 else None).encode()
+        self.opening = self.sealed(_START.pack(_MAGIC, header.version, len(text)) + text)
         self.opening += self.sealed(np.array(tokens, "<u4").tobytes())
-        self.size = len(self.opening) + sum(size + _DIGEST_BYTES for *_, size in header.blocks())
+        self.size = len(self.opening) + sum(block.size + _DIGEST_BYTES for block in header.blocks())
 
     def sealed(self, piece: bytes) -> bytes:
         self._digest = _chained(self._digest, piece)
@@ -107,9 +161,10 @@ class StateReader:
         if not await self._fill(_START.size) or not self._unread.startswith(_MAGIC):
             raise LayerlineError("InvalidState", "this is not a saved state")
         _, version, length = _START.unpack_from(self._unread)
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise LayerlineError(
-                "InvalidState", f"the saved state has version {version}, and this release reads {VERSION}"
+                "InvalidState",
+                f"the saved state has version {version}, and this release reads up to {VERSION}",
             )
         if length > _MAX_HEADER_BYTES:
             raise _damaged("its header is too long")
@@ -117,6 +172,8 @@ class StateReader:
             header = Header.model_validate_json((await self._piece(_START.size + length))[_START.size :])
         except ValidationError:
             raise _damaged("its header cannot be read") from None
+        if header.version > version:
+            raise _damaged("its header is not of its version")
         if header.block_tokens * max(header.identity.token_bytes, default=0) > _MAX_BLOCK_BYTES:
             raise _damaged("its blocks are too large")
         return header
@@ -125,8 +182,12 @@ class StateReader:
         return list(map(int, np.frombuffer(await self._piece(4 * header.tokens), "<u4")))
 
     async def blocks(self, header: Header) -> AsyncIterator[bytes]:
-        for *_, size in header.blocks():
-            yield await self._piece(size)
+        """Yields the blocks' bytes. Their sizes are bounded only once the header's identity is checked."""
+        for block in header.blocks():
+            piece = await self._piece(block.size)
+            if block.is_state and not np.isfinite(np.frombuffer(piece, "<f4")).all():
+                raise _damaged("its recurrent state is not finite")
+            yield piece
         if await self._fill(1):
             raise _damaged("it goes on past its end")
 

@@ -1,23 +1,31 @@
-"""Holds the KV pages of a saved state while they are read or written.
+"""Holds the pages and the slot of a saved state while they are read or written.
 
 They may be moved or preempted like any request's, so every read and write is checked afterwards.
 """
 
 import asyncio
-import contextlib
-
-import numpy as np
 
 from layerline.errors import SHARD_LOST, STALE_ORDER, UNREACHABLE, LayerlineError
-from layerline.protocol.plan import PAGE_TOKENS, pages_for
+from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_coordinator.engine.request_handle import RequestHandle
-from layerline_coordinator.kv_cache import prefix_cache
 from layerline_coordinator.sequence.sequence import Sequence
+from layerline_coordinator.serving.saved_state.tensor_parallel import for_ranks, joined
 from layerline_coordinator.serving.served_model import ServedModel
 
 _POLL_SECONDS = 0.01
 _RETRY_SECONDS = 0.1
+
+
+def held_positions(served: ServedModel, tokens: int, at_most: int | None = None) -> list[range]:
+    """Returns the positions that each layer holds of so many tokens under the present plan.
+
+    They all stop at the same position, which is no later than `at_most`.
+    """
+    parking = served.engine.scheduler.parking
+    end = min(parking.num_tokens_to_hold(tokens), tokens if at_most is None else at_most)
+    groups = (layer.cache and layer.cache.group for layer in served.model.layers)
+    return [range(parking.first_window_position(end) * (group is CacheGroup.WINDOW), end) for group in groups]
 
 
 class _HeldPages:
@@ -25,6 +33,7 @@ class _HeldPages:
 
     def __init__(self, served: ServedModel, sequence: Sequence) -> None:
         self._served, self._engine, self._sequence = served, served.engine, sequence
+        self._parking = served.engine.scheduler.parking
         self._handle = served.engine.enter(sequence, RequestHandle())
 
     def close(self) -> None:
@@ -52,21 +61,38 @@ class _HeldPages:
 
 
 class PageExporter(_HeldPages):
-    """Reads the KV of some tokens, after computing whatever the client's prefix cache lacks."""
+    """Reads the cache of some tokens, after computing whatever the client's prefix cache lacks.
 
-    def __init__(self, served: ServedModel, tokens: list[int], client: str, cache_salt: str) -> None:
-        super().__init__(served, _parked(tokens, client, cache_salt))
+    What it computes stays in that prefix cache, or with `for_all_clients` in that of all clients.
+    """
+
+    def __init__(
+        self,
+        served: ServedModel,
+        tokens: list[int],
+        client: str,
+        cache_salt: str,
+        *,
+        for_all_clients: bool = False,
+    ) -> None:
+        sequence = _parked(tokens, client, cache_salt)
+        sequence.for_all_clients = for_all_clients
+        super().__init__(served, sequence)
         self._settled: object = None
+
+    @property
+    def _place(self) -> object:
+        """A value that also changes when the pages or the slot get other numbers."""
+        return self._version, self._parking.all_pages(self._sequence)
 
     async def computed(self) -> None:
         await self._until_resident(len(self._sequence.tokens) - 1)
 
     async def read(self, layer: int, positions: range) -> bytes:
-        """Returns one layer's KV at the positions, and reads again if the pages changed meanwhile."""
+        """Returns one block of a layer's cache, and reads again if its pages changed meanwhile."""
         while True:
             await self.computed()
-            before = self._version, list(self._sequence.pages)
-            pages = before[1][positions.start // PAGE_TOKENS : pages_for(positions.stop)]
+            before, pages = self._place, self._parking.pages_at(self._sequence, layer, positions)
             try:
                 if before != self._settled:
                     # A step may still be moving or recomputing the pages.
@@ -75,17 +101,13 @@ class PageExporter(_HeldPages):
                     continue
                 ranks = await self._served.supervisor.read_rows(layer, pages, len(positions))
             except LayerlineError as error:
-                unchanged = before == (self._version, self._sequence.pages)
-                if unchanged and error.reason not in (SHARD_LOST, STALE_ORDER, UNREACHABLE):
+                if before == self._place and error.reason not in (SHARD_LOST, STALE_ORDER, UNREACHABLE):
                     raise
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            if before == (self._version, self._sequence.pages):
+            if before == self._place:
                 self._engine.note_progress()
-                if self._served.model.kv_shapes[layer].latent:  # Every rank has all of a latent cache.
-                    return ranks[0]
-                heads = [np.frombuffer(rows, np.uint8).reshape(len(positions), -1) for rows in ranks]
-                return np.concatenate(heads, axis=1).tobytes()
+                return joined(self._served.model.layers[layer], ranks, len(positions))
 
 
 class PageImporter(_HeldPages):
@@ -105,22 +127,22 @@ class PageImporter(_HeldPages):
     async def begin(self) -> None:
         """Waits for pages to write to. Call it again to start over once `intact` is false."""
         await self._until_resident(0)
-        # The pages count as computed from now on, so that a move of layers takes them along.
-        self._sequence.num_computed_tokens = self._sequence.num_scheduled_tokens = (
-            len(self._sequence.tokens) - 1
-        )
+        self._parking.begin_import(self._sequence)
         self._version_at_begin = self._version
 
     async def write(self, layer: int, positions: range, data: bytes) -> None:
         if self.intact:
-            with contextlib.suppress(LayerlineError):  # The pipeline broke, and `intact` says so.
+            model = self._served.model
+            data = for_ranks(model.layers[layer], data, model.profile.ranks)
+            try:
                 await self._engine.import_rows(self._sequence, layer, positions, data)
+            except LayerlineError:
+                if self.intact:  # Otherwise the pipeline broke, and the caller starts over.
+                    raise
 
     def publish(self) -> None:
-        """Puts the pages into the prefix cache."""
-        self._sequence.uses_prefix_cache = True
-        prefix_cache.cache_full_pages(self._engine.scheduler.pages, self._sequence)
-        prefix_cache.cache_tail_page(self._engine.scheduler.pages, self._sequence)
+        """Puts the pages and any state into the prefix cache."""
+        self._parking.publish(self._sequence)
 
 
 def _parked(tokens: list[int], client: str, cache_salt: str) -> Sequence:
