@@ -105,7 +105,7 @@ cross-check: $(VENV)/.installed-dev
 # On an NVIDIA GPU. It downloads no model and needs no cluster.
 gpu-check: $(VENV)/.installed-dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no NVIDIA GPU")'
-	$(BIN)/pytest -n 6 -m '' -k triton tests/unit tests/integration/models/test_architectures.py
+	$(BIN)/pytest -n 6 -m '' -k triton tests/unit tests/integration/models
 	$(BIN)/pytest tests/integration/shard/test_gpu.py
 	PYTHONPATH=tests $(BIN)/python bench/gpu.py
 
