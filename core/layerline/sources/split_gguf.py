@@ -11,7 +11,9 @@ from layerline.models.gguf_header import MAX_ENTRIES, MAX_HEADER_BYTES, Header, 
 MAX_PARTS = 128
 _NUMBERED = re.compile(r"-(\d{5})-of-(\d{5})\.gguf\Z")
 # Vision projectors and importance matrices are GGUF files too, but not models.
-_AUXILIARY_FILE = re.compile(r"(^|[-_.])mmproj[-_.]|(^|\.)imatrix(_\w+)?\.gguf$")
+_AUXILIARY_FILE = re.compile(r"(^|[-_.])mmproj[-_.]|(^|\.)imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+# llama.cpp's tools start the names of a model's separate drafting heads so.
+_DRAFTING_FILE = re.compile(r"(mtp|eagle3|dflash|dspark)-")
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
@@ -52,12 +54,16 @@ def part_names(name: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """Returns a name for each model in a listing: the whole file's if it is there, or its first part's."""
+    """Returns a name for each model in a listing: the whole file's if it is there, or its first part's.
+
+    Files that only go with a model are left out. One named like a drafting head counts if it is alone.
+    """
     models: dict[str, str] = {}
     for name in sorted(names, key=lambda name: (name != whole_name(name), name)):
         if name.endswith(".gguf") and not _AUXILIARY_FILE.search(name.rpartition("/")[2]):
             models.setdefault(whole_name(name), name)
-    return sorted(models.values())
+    whole = [name for name in models.values() if not _DRAFTING_FILE.match(name.rpartition("/")[2])]
+    return sorted(whole or models.values())
 
 
 def choose_parts(name: str, names: Collection[str], owner: str) -> list[str]:
@@ -113,6 +119,11 @@ def read_headers(
         raise _invalid(f"its parts have {len(whole.tensors):,} tensors and should have {expected!r:.20}")
     metadata = {key: value for key, value in whole.metadata.items() if key not in _SPLIT_KEYS}
     return replace(whole, metadata=metadata), sizes
+
+
+def read_own_header(file: File) -> Header:
+    """Returns the header of one file, without its vocabulary, whether or not it is a part of several."""
+    return read_header(_HeaderStream(file, 0), file.size, vocabulary=False)
 
 
 def _check_place(header: Header, name: str, index: int, count: int) -> None:

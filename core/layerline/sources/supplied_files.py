@@ -42,7 +42,7 @@ def supplied_digest(files: Mapping[str, bytes]) -> str:
 
 def _fetch(uri: ModelUri, model: ModelUri, options: SourceOptions, limit: int) -> bytes:
     own = options.for_extra_file(uri, model)
-    file, data = find(uri, lambda *_: None, own).files[0], bytearray()
+    file, data = find(uri, lambda *_: None, own, folders=False).files[0], bytearray()
     if isinstance(file, RemoteFile):
         # The file comes in one response, and a server may generate it afresh for each request.
         file = replace(file, validator="")

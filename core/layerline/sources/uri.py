@@ -18,16 +18,18 @@ _PORT = "[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0
 _HOST = rf"(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:{_PORT}))?"
 _REVISION = "(?:@(?P<revision>[A-Za-z0-9_][A-Za-z0-9_./-]*))?"
 _HUB = f"hf://(?P<repository>{_NAME}/{_NAME})"
+_BUCKET = "s3://(?P<bucket>[A-Za-z0-9_.-]{1,255})/"
 _ARTIFACT = (
     f"oci://(?P<registry>{_HOST})/(?P<repository>[A-Za-z0-9][A-Za-z0-9_./-]*)"
     "(?::(?P<tag>[A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?"
 )
 _ANY_FILE = {
     "pvc": "pvc://(?P<claim>[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?)/+(?P<path>.+)",
-    "s3": "s3://(?P<bucket>[A-Za-z0-9_.-]{1,255})/(?P<key>[^?]*[^?/])",
+    "s3": f"{_BUCKET}(?P<key>[^?]*[^?/])",
     "https": f"https?://{_HOST}/[^?#]*",
 }
 MODEL_PATTERNS = _ANY_FILE | {
+    "s3": f"{_BUCKET}(?P<key>[^?]*)",
     "hf": f"{_HUB}(?:/(?P<file>[^@:]+[.]gguf)|:(?P<quantization>[A-Za-z0-9_-]+))?{_REVISION}",
     "oci": f"{_ARTIFACT}(?:#(?P<file>.+))?",
 }
@@ -90,7 +92,7 @@ class WebFile:
 
 @dataclass(frozen=True)
 class S3Object:
-    """An `s3://` URI."""
+    """An `s3://` URI, which names a folder if it ends in a slash."""
 
     bucket: str
     key: str
@@ -154,16 +156,18 @@ def without_secrets(text: str) -> str:
 
 
 def model_name(uri: ModelUri) -> str:
-    """Returns the name of the repository, or of the file without its part number and `.gguf`."""
+    """Returns the name of the repository or folder, or of the file without its part number and `.gguf`."""
     match uri:
         case HubModel() | OciArtifact():
             return uri.repository.rpartition("/")[2]
         case WebFile():
             file = unquote(uri.url.rstrip("/").rpartition("/")[2])
         case S3Object():
-            file = uri.key.rpartition("/")[2]
-        case _:
-            file = uri.path.name
+            file = uri.key.rstrip("/").rpartition("/")[2] or uri.bucket
+        case LocalFile():
+            file = Path(os.path.abspath(uri.path)).name  # noqa: PTH100  (`resolve` would follow links)
+        case ClaimFile():
+            file = uri.path.name or uri.claim
     return whole_name(file).removesuffix(".gguf")
 
 

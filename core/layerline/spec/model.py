@@ -150,9 +150,10 @@ class Model(Section):
     uri: str = Field(max_length=1024, json_schema_extra=_MODEL_URI.schema())
     """Where the model is: hf://ORG/REPO[/FILE.gguf|:QUANTIZATION][@REVISION], pvc://CLAIM/PATH,
     s3://BUCKET/KEY, https://HOST/PATH or oci://REGISTRY/REPO[:TAG][@DIGEST][#FILE]. If a GGUF has several
-    parts, name the first. A hub repository with only safetensors is converted to Q8_0, unless you ask for
-    :Q4_0 or :F16. The model stays pinned to one revision until uri, digest, endpoint, region, draft or a
-    supplied file's field changes."""
+    parts, name the first. A folder on a PVC, or an S3 key that ends in a slash, means the one model in it. A
+    hub repository with only safetensors is converted to Q8_0, unless you ask for :Q4_0 or :F16. The model
+    stays pinned to one revision until uri, digest, endpoint, region, draft or a supplied file's field
+    changes."""
     digest: str | None = Field(None, max_length=71, pattern=f"^{DIGEST_PATTERN}$")
     """The digest that the model must have, as sha256: and the GGUF's SHA-256. The source pod then downloads
     the model, checks it, and serves that copy. For several parts, give what `sha256sum PARTS | cut -c-64 |

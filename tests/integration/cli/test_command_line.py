@@ -136,7 +136,7 @@ def test_bad_models_get_one_clear_line(smol, tmp_path):
     for model, phrase in [
         (tmp_path / "absent.gguf", "No such file"),
         ("~nobody-by-this-name/a.gguf", "No such file"),
-        (tmp_path, "is not a file"),
+        (tmp_path, "name one of cut.gguf, notes.gguf"),
         (tmp_path / "notes.gguf", "not a GGUF"),
         (tmp_path / "cut.gguf", "truncated"),
         ("ftp://127.0.0.1/key", "not supported"),

@@ -3,6 +3,8 @@ import os
 import shutil
 import socket
 
+import gguf
+import numpy as np
 import pytest
 
 from support.origins import seaweedfs, split
@@ -70,6 +72,27 @@ def parts(tmp_path_factory, tiny_model):
 @pytest.fixture(scope="session")
 def joined(parts):
     return b"".join(part.read_bytes() for part in parts)
+
+
+@pytest.fixture(scope="session")
+def projector(tmp_path_factory):
+    """A vision projector, with the keys that llama.cpp's converter gives one."""
+    path = tmp_path_factory.mktemp("projector") / "mmproj.gguf"
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_type("mmproj")
+    writer.add_tensor("mm.0.weight", np.ones((32, 32), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.read_bytes()
+
+
+@pytest.fixture
+def companions(projector, other):
+    """The files that publishers put beside a model, by name."""
+    names = ("mmproj-m-Q8_0.gguf", "m.MMPROJ-F16.gguf", "mmproj.gguf")
+    return dict.fromkeys(names, projector) | {"mtp-m-Q8_0.gguf": other, "dflash-m-Q8_0.gguf": other}
 
 
 @pytest.fixture

@@ -41,6 +41,24 @@ def test_parts_hold_the_tensors_and_metadata_of_the_whole(site, tiny_model):
         }
 
 
+def test_a_folder_means_its_one_model_whatever_lies_beside_it(site, whole, other, companions, monkeypatch):
+    for name, data in companions.items():
+        (site / name).write_bytes(data)
+    monkeypatch.chdir(site)
+    for uri in (".", "pvc://site/."):
+        with offered(uri, claim_root=site.parent) as location:
+            assert (location.name, read(location)) == ("site", whole)
+    with pytest.raises(LayerlineError, match="is not a file"), offered(site, supplied={"tokenizer": "."}):
+        pass
+    (site / "n.gguf").write_bytes(other)
+    with pytest.raises(LayerlineError, match=r"name one of m\.gguf, n\.gguf$"), offered(site):
+        pass
+    for file in [file for file in site.iterdir() if "mmproj" not in file.name.lower()]:
+        file.unlink()
+    with pytest.raises(LayerlineError, match=r"no GGUF of a model, only m\.MMPROJ"), offered(site):
+        pass
+
+
 def test_any_range_of_the_parts_is_that_of_their_concatenation(site, joined):
     rng = random.Random(0)
     with offered("pvc://site/m-00001-of-00003.gguf", claim_root=site.parent) as location:

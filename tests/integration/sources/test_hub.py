@@ -16,13 +16,13 @@ OLD, NEW = "a" * 40, "b" * 40
 
 
 @pytest.fixture
-def hub(monkeypatch, tmp_path, whole, other, parts):
+def hub(monkeypatch, tmp_path, whole, other, parts, companions):
     folder = tmp_path / "commits"
     files = {
         f"{OLD}/m-Q8_0.gguf": other,
         f"{NEW}/m-Q8_0.gguf": whole,
         f"{NEW}/m.q4_k_m.gguf": other,
-        f"{NEW}/mmproj-m-Q8_0.gguf": b"a projector",
+        **{f"{NEW}/{name}": data for name, data in companions.items()},
         f"{NEW}/chat_template.jinja": b"template",
         **{f"{NEW}/F16/m-F16{part.name[1:]}": part.read_bytes() for part in parts},
     }
@@ -52,6 +52,11 @@ def hub(monkeypatch, tmp_path, whole, other, parts):
 def test_a_public_gguf_is_read_from_the_hub_itself(hub, suffix, content, request):
     with offered(f"hf://org/repo{suffix}") as location:
         assert read(location) == request.getfixturevalue(content) and location.url.startswith(hub.url)
+
+
+def test_a_projector_that_is_named_is_refused_as_one(hub):
+    with pytest.raises(LayerlineError, match="projector"), offered("hf://org/repo/mmproj.gguf"):
+        pass
 
 
 def test_a_mirror_serves_the_model_and_its_template(hub, whole):

@@ -97,6 +97,31 @@ def test_an_ollama_model_comes_through_an_index_and_a_mirror(hub, whole):
         assert read(location) == whole and location.content.startswith(entry["digest"])
 
 
+def test_a_projector_with_the_models_media_type_is_passed_over(hub, whole, parts, joined, projector):
+    pieces = [part.read_bytes() for part in parts]
+    for blobs, expected in [
+        ([whole, projector], whole),
+        ([projector, whole], whole),
+        ([*pieces, projector], joined),
+    ]:
+        hub.publish(*((blob, OLLAMA) for blob in blobs))
+        with offered(hub.uri) as location:
+            assert read(location) == expected
+    hub.publish((projector, OLLAMA), (projector, OLLAMA))
+    assert "projector" in refusal(hub.uri)
+
+
+@pytest.mark.parametrize("media_type", [DOCKER, "application/octet-stream"])
+def test_layers_that_are_named_as_companions_are_passed_over(hub, whole, companions, media_type):
+    layers = [
+        hub.put(data, media_type) | {"annotations": {"org.opencontainers.image.title": name}}
+        for name, data in (companions | {"m-Q8_0.gguf": whole}).items()
+    ]
+    hub.put(json.dumps({"layers": layers}).encode(), "", "latest")
+    with offered(hub.uri) as location:
+        assert read(location) == whole
+
+
 def test_what_would_be_served_wrongly_is_refused(hub, whole, other):
     hub.publish((whole, OLLAMA), (b"LoRA", "application/vnd.ollama.image.adapter"))
     assert "has a LoRA adapter" in refusal(hub.uri)

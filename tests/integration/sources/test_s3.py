@@ -42,6 +42,28 @@ def test_a_private_bucket_is_read_with_keys(s3, parts, joined, keys, kept_in, tm
         assert "hush" not in location.model_dump_json() and S3_KEY not in location.model_dump_json()
 
 
+def test_a_folder_means_its_one_model_whatever_lies_beside_it(s3, parts, joined, other, companions, keys):
+    files = companions | {f"a+b {part.name}": part.read_bytes() for part in parts} | {"deeper/n.gguf": other}
+    for name, data in files.items():
+        s3.put_object(Bucket="private", Key=f"c d+é/{name}", Body=data)
+    uri, endpoint = "s3://private/c d+é/", s3.meta.endpoint_url
+    with offered(uri, endpoint=endpoint, credentials=keys) as location:
+        assert (location.name, read(location)) == ("c d+é", joined)
+    s3.put_object(Bucket="private", Key="c d+é/n.gguf", Body=other)
+    assert refusal(uri, endpoint, credentials=keys).startswith("AmbiguousModel")
+    assert "has no GGUF" in refusal("s3://private/empty/", endpoint, credentials=keys)
+    assert "it needs credentials" in refusal(uri, endpoint)
+
+
+@pytest.mark.parametrize(
+    ("body", "phrase"),
+    [(b"<html", "sent no listing"), (b"<R><IsTruncated>true</IsTruncated></R>", "too many objects")],
+)
+def test_a_listing_that_is_damaged_or_cut_short_is_refused(web, body, phrase):
+    web.intercept = lambda handler: handler.answer(200, body)
+    assert phrase in refusal("s3://bucket/", web.url)
+
+
 def test_a_public_object_is_read_directly_and_a_new_version_is_noticed(s3, whole, other):
     s3.put_object(Bucket="public", Key="m.gguf", Body=whole)
     with offered("s3://public/m.gguf", endpoint=s3.meta.endpoint_url) as location:

@@ -4,8 +4,10 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from layerline.errors import LayerlineError
 from layerline.sources.disk.local_file import OpenFile
 from layerline.sources.http_client.remote_file import RemoteFile
+from layerline.sources.split_gguf import models_among
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,21 @@ def joint_digest(digests: Sequence[str]) -> str:
         return digests[0]
     lines = "".join(digest.removeprefix("sha256:") + "\n" for digest in digests)
     return f"sha256:{hashlib.sha256(lines.encode()).hexdigest()}"
+
+
+def only_model(names: Sequence[str], folder: str) -> str:
+    """Returns the file of the one model among a folder's files, or raises if there is not exactly one."""
+    models = models_among(names)
+    if len(models) > 1:
+        raise LayerlineError(
+            "AmbiguousModel", f"{folder} has several GGUF files; name one of {listing(models)}"
+        )
+    if not models:
+        others = listing(sorted(name for name in names if name.endswith(".gguf")))
+        raise LayerlineError(
+            "ModelNotFound", f"{folder} has no GGUF of a model" + (others and f", only {others}")
+        )
+    return models[0]
 
 
 def listing(names: Sequence[str]) -> str:

@@ -2,16 +2,17 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 
 from pydantic import BaseModel, Field, ValidationError
 
 from layerline.errors import LayerlineError
-from layerline.sources.http_client.remote_file import open_remote, with_retries
+from layerline.sources.http_client.remote_file import RemoteFile, open_remote, with_retries
 from layerline.sources.http_client.transport import get_document
 from layerline.sources.options import SourceOptions
 from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
 from layerline.sources.origins.registry_login import DOCKER_HUB, RegistryAccess, registry_host
-from layerline.sources.split_gguf import choose_parts, models_among, numbered
+from layerline.sources.split_gguf import choose_parts, models_among, numbered, read_own_header, whole_name
 from layerline.sources.uri import DIGEST_PATTERN, OciArtifact, is_loopback
 
 _MAX_MANIFEST_BYTES = 4 << 20
@@ -27,6 +28,7 @@ _ACCEPT = ", ".join(
 _GGUF_TYPES = ("application/vnd.docker.ai.gguf.v3", "application/vnd.ollama.image.model")
 _ADAPTER_TYPES = ("application/vnd.docker.ai.gguf.v3.lora", "application/vnd.ollama.image.adapter")
 _PROJECTOR_TYPE = re.compile(r"\.(mmproj|projector)$")
+_PROJECTORS = ("mmproj", "projector")  # as `general.type`
 _PACKED_TYPE = re.compile(r"\+(gzip|zstd)$|\.tar\.gzip$|cncf\.model\..*\.tar$")
 _NAME_ANNOTATIONS = ("org.opencontainers.image.title", "org.cncf.model.filepath")
 
@@ -50,6 +52,9 @@ class _Manifest(BaseModel):
     manifests: list[_Descriptor] | None = None
 
 
+_OpenLayer = Callable[[str, _Descriptor], RemoteFile]
+
+
 def find_in_registry(uri: OciArtifact, options: SourceOptions) -> FoundFiles:
     """Finds the layers that a URI means. The result's content starts with the manifest's digest."""
     host, repository = registry_host(uri.registry), uri.repository
@@ -64,11 +69,12 @@ def find_in_registry(uri: OciArtifact, options: SourceOptions) -> FoundFiles:
     digest, manifest = _read_manifest(root, options.anchor or uri.digest or uri.tag or "latest", access)
     if manifest.manifests:
         digest, manifest = _read_manifest(root, _only_entry(manifest.manifests), access)
-    layers = _choose_layers(uri, manifest.layers or [])
-    files = [
-        open_remote(name, f"{root}/blobs/{layer.digest}", access, immutable=True)
-        for name, layer in layers.items()
-    ]
+
+    def open_layer(name: str, layer: _Descriptor) -> RemoteFile:
+        return open_remote(name, f"{root}/blobs/{layer.digest}", access, immutable=True)
+
+    layers = _choose_layers(uri, manifest.layers or [], open_layer)
+    files = [open_layer(name, layer) for name, layer in layers.items()]
     stated = joint_digest([layer.digest for layer in layers.values()])
     return FoundFiles(files, f"{digest}/{stated.removeprefix('sha256:')[:12]}", stated)
 
@@ -107,7 +113,25 @@ def _only_entry(index: list[_Descriptor]) -> str:
     return digests[0]
 
 
-def _choose_layers(uri: OciArtifact, layers: list[_Descriptor]) -> dict[str, _Descriptor]:
+def _of_the_model(typed: list[_Descriptor], open_layer: _OpenLayer) -> list[_Descriptor]:
+    """Returns the layers that hold the model, since some tools give its media type to its projector too."""
+    numbered("model.gguf", len(typed))  # This refuses too many layers before any is read.
+    if models := models_among(layer.name for layer in typed):
+        wanted = set(map(whole_name, models))
+        typed = [one for one in typed if not one.name.endswith(".gguf") or whole_name(one.name) in wanted]
+    kept = []
+    for layer in typed if len(typed) > 1 else ():
+        metadata = read_own_header(open_layer(layer.name or "model.gguf", layer)).metadata
+        if metadata.get("split.count") == len(typed):
+            return typed
+        if metadata.get("general.architecture") != "clip" and metadata.get("general.type") not in _PROJECTORS:
+            kept.append(layer)
+    return kept or typed[:1]
+
+
+def _choose_layers(
+    uri: OciArtifact, layers: list[_Descriptor], open_layer: _OpenLayer
+) -> dict[str, _Descriptor]:
     """Returns the layers that hold the file's parts, in order and by file name."""
     named = {layer.name: layer for layer in layers if layer.name}
     typed = [layer for layer in layers if layer.media_type in _GGUF_TYPES]
@@ -116,6 +140,7 @@ def _choose_layers(uri: OciArtifact, layers: list[_Descriptor]) -> dict[str, _De
             "UnsupportedModel", f"{uri.repository} has a LoRA adapter, which would be left out; merge it in"
         )
     if typed and not uri.file:
+        typed = _of_the_model(typed, open_layer)
         chosen = dict(zip(numbered("model.gguf", len(typed)), typed, strict=True))
     else:
         weights = [name for name, layer in named.items() if not _PROJECTOR_TYPE.search(layer.media_type)]

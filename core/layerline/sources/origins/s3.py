@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote_plus
+from xml.etree import ElementTree
 
 import botocore.session
 from botocore import UNSIGNED
@@ -20,16 +22,17 @@ from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 from urllib3 import BaseHTTPResponse as Response
 
-from layerline.errors import LayerlineError
+from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError
 from layerline.sources.http_client.credentials import forbidden, missing_credentials, read_line
-from layerline.sources.http_client.remote_file import open_remote
-from layerline.sources.http_client.transport import Access
+from layerline.sources.http_client.remote_file import open_remote, with_retries
+from layerline.sources.http_client.transport import Access, get_document
 from layerline.sources.options import SourceOptions, check_endpoint
-from layerline.sources.origins.found_files import FoundFiles
+from layerline.sources.origins.found_files import FoundFiles, only_model
 from layerline.sources.split_gguf import part_names
 from layerline.sources.uri import REGION_PATTERN, S3Object
 
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_MAX_LISTING_BYTES = 8 << 20
 _ERROR_CODE = re.compile(rb"<Code>([A-Za-z]{1,40})</Code>")
 
 logging.getLogger("botocore").setLevel(logging.ERROR)  # It logs what it signs.
@@ -80,6 +83,7 @@ class _S3Access(Access):
 
 
 def find_in_bucket(uri: S3Object, options: SourceOptions) -> FoundFiles:
+    """Finds the object that a URI names, or the one model in a folder, with any further parts."""
     with _aws_errors():
         session = botocore.session.Session()
         # Whoever may name a model must not get the node's own role. Off EC2, the lookup would only wait.
@@ -98,15 +102,43 @@ def find_in_bucket(uri: S3Object, options: SourceOptions) -> FoundFiles:
         if not options.endpoint and client.meta.endpoint_url.endswith(".amazonaws.com"):
             client = client_with(Config(signature_version=UNSIGNED, s3={"addressing_style": "virtual"}))
         check_endpoint(client.meta.endpoint_url)
-        urls = {
-            key: client.generate_presigned_url("get_object", {"Bucket": uri.bucket, "Key": key})
-            for key in part_names(uri.key)
-        }
         ambient = (
             session.get_credentials() if options.ambient_credentials and not options.credentials else None
         )
     access = _S3Access(region or "us-east-1", options.credentials, ambient)
-    return FoundFiles([open_remote(key.rpartition("/")[2], url, access) for key, url in urls.items()])
+
+    def url_of(operation: str, **parameters: str) -> str:
+        with _aws_errors():
+            return str(client.generate_presigned_url(operation, {"Bucket": uri.bucket, **parameters}))
+
+    first = uri.key
+    if not first.rpartition("/")[2]:
+        url = url_of("list_objects_v2", Prefix=uri.key, Delimiter="/", EncodingType="url")
+        first += only_model(_file_names(url, access), f"s3://{uri.bucket}/{uri.key}")
+    return FoundFiles(
+        [
+            open_remote(key.rpartition("/")[2], url_of("get_object", Key=key), access)
+            for key in part_names(first)
+        ]
+    )
+
+
+def _file_names(url: str, access: Access) -> list[str]:
+    """Fetches the listing of one folder of a bucket, and returns the names of its files."""
+    try:
+        found = ElementTree.fromstring(
+            with_retries(lambda: get_document(url, {}, access, _MAX_LISTING_BYTES))
+        )
+    except (ElementTree.ParseError, ValueError, LookupError):
+        raise LayerlineError(
+            SOURCE_UNAVAILABLE, "the S3 server sent no listing; check the endpoint"
+        ) from None
+    if found.findtext("{*}IsTruncated") == "true":
+        raise LayerlineError(
+            "AmbiguousModel", "the folder has too many objects to choose from; name the file"
+        )
+    decode = unquote_plus if found.findtext("{*}EncodingType") == "url" else str
+    return [decode(key.text or "").rpartition("/")[2] for key in found.iterfind("{*}Contents/{*}Key")]
 
 
 @contextmanager
