@@ -89,9 +89,10 @@ spec:
                   uri:
                     description: 'Where the model is: hf://ORG/REPO[/FILE.gguf|:QUANTIZATION][@REVISION], pvc://CLAIM/PATH,
                       s3://BUCKET/KEY, https://HOST/PATH or oci://REGISTRY/REPO[:TAG][@DIGEST][#FILE]. If a GGUF
-                      has several parts, name the first. A hub repository with only safetensors is converted to
-                      Q8_0, unless you ask for :Q4_0 or :F16. The model stays pinned to one revision until uri,
-                      digest, endpoint, region, draft or a supplied file''s field changes.'
+                      has several parts, name the first. A folder on a PVC, or an S3 key that ends in a slash, means
+                      the one model in it. A hub repository with only safetensors is converted to Q8_0, unless you
+                      ask for :Q4_0 or :F16. The model stays pinned to one revision until uri, digest, endpoint,
+                      region, draft or a supplied file''s field changes.'
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
@@ -103,7 +104,7 @@ spec:
                       rule: '!self.matches(r''[\x00-\x1f]'')'
                     - message: must be one of hf://ORG/REPO[/FILE.gguf|:QUANTIZATION][@REVISION], pvc://CLAIM/PATH,
                         s3://BUCKET/KEY, https://HOST/PATH, oci://REGISTRY/REPO[:TAG][@DIGEST][#FILE]
-                      rule: self.matches(r'^(?:pvc://(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?)/+(?:.+)|s3://(?:[A-Za-z0-9_.-]{1,255})/(?:[^?]*[^?/])|https?://(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?/[^?#]*|hf://(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})(?:/(?:[^@:]+[.]gguf)|:(?:[A-Za-z0-9_-]+))?(?:@(?:[A-Za-z0-9_][A-Za-z0-9_./-]*))?|oci://(?:(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?)/(?:[A-Za-z0-9][A-Za-z0-9_./-]*)(?::(?:[A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(?:sha256:[0-9a-f]{64}))?(?:#(?:.+))?)$')
+                      rule: self.matches(r'^(?:pvc://(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?)/+(?:.+)|s3://(?:[A-Za-z0-9_.-]{1,255})/(?:[^?]*)|https?://(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?/[^?#]*|hf://(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})(?:/(?:[^@:]+[.]gguf)|:(?:[A-Za-z0-9_-]+))?(?:@(?:[A-Za-z0-9_][A-Za-z0-9_./-]*))?|oci://(?:(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?)/(?:[A-Za-z0-9][A-Za-z0-9_./-]*)(?::(?:[A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(?:sha256:[0-9a-f]{64}))?(?:#(?:.+))?)$')
                   digest:
                     maxLength: 71
                     pattern: ^sha256:[0-9a-f]{64}$
@@ -243,7 +244,7 @@ spec:
                           rule: '!self.matches(r''[\x00-\x1f]'')'
                         - message: must be one of hf://ORG/REPO[/FILE.gguf|:QUANTIZATION][@REVISION], pvc://CLAIM/PATH,
                             s3://BUCKET/KEY, https://HOST/PATH, oci://REGISTRY/REPO[:TAG][@DIGEST][#FILE]
-                          rule: self.matches(r'^(?:pvc://(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?)/+(?:.+)|s3://(?:[A-Za-z0-9_.-]{1,255})/(?:[^?]*[^?/])|https?://(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?/[^?#]*|hf://(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})(?:/(?:[^@:]+[.]gguf)|:(?:[A-Za-z0-9_-]+))?(?:@(?:[A-Za-z0-9_][A-Za-z0-9_./-]*))?|oci://(?:(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?)/(?:[A-Za-z0-9][A-Za-z0-9_./-]*)(?::(?:[A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(?:sha256:[0-9a-f]{64}))?(?:#(?:.+))?)$')
+                          rule: self.matches(r'^(?:pvc://(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?)/+(?:.+)|s3://(?:[A-Za-z0-9_.-]{1,255})/(?:[^?]*)|https?://(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?/[^?#]*|hf://(?:[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})(?:/(?:[^@:]+[.]gguf)|:(?:[A-Za-z0-9_-]+))?(?:@(?:[A-Za-z0-9_][A-Za-z0-9_./-]*))?|oci://(?:(?:[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?)/(?:[A-Za-z0-9][A-Za-z0-9_./-]*)(?::(?:[A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(?:sha256:[0-9a-f]{64}))?(?:#(?:.+))?)$')
                       digest:
                         maxLength: 71
                         pattern: ^sha256:[0-9a-f]{64}$
@@ -595,7 +596,8 @@ spec:
                     minimum: 1
                     type: integer
                     description: The most sequences that a replica runs at once. The others wait. Defaults to as
-                      many as the KV pool holds.
+                      many as the pools hold. Sliding windows and recurrent state get room for so many, as far as
+                      the shards have it.
                   maxBatchTokens:
                     maximum: 67108864
                     minimum: 16
@@ -1206,6 +1208,14 @@ spec:
               cacheTokens:
                 type: integer
                 description: The size of the KV pool, in tokens.
+              windowCacheTokens:
+                type: integer
+                description: The size of the pool for layers with a sliding window, in tokens. Unset if they share
+                  the KV pool.
+              stateSlots:
+                type: integer
+                description: How many sequences and checkpoints the recurrent layers have room for. Unset if the
+                  model has none.
               layers:
                 type: string
                 description: How many layers each stage has, in pipeline order.

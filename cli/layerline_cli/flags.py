@@ -45,6 +45,7 @@ def port_flag(name: str, help: str) -> Any:
 Host = Annotated[str, flag("host", "The address to listen on.")]
 Gpu = Annotated[bool, flag("gpu", "Use every GPU.")]
 Devices = Annotated[list[str] | None, flag("device", "Use this one too, such as cuda:1 or cpu. Repeatable.")]
+BatchSize = Annotated[int | None, flag("max-batch-size", "Completions that are worked on at once.", min=1)]
 ApiKeys = Annotated[
     Path | None, flag("api-keys", "A file, or a folder of them, with a key on each line. Clients need one.")
 ]
@@ -251,9 +252,7 @@ class ApiFlags:
     """The flags that set the HTTP API's limits and who may call it."""
 
     input_tokens: Annotated[int | None, flag("max-input-tokens", "For a prompt.", min=1)] = None
-    batch_size: Annotated[
-        int | None, flag("max-batch-size", "Completions that are worked on at once.", min=1)
-    ] = None
+    batch_size: BatchSize = None
     batch_tokens: Annotated[
         int | None, flag("max-batch-tokens", "Their prompts and max_tokens together.", min=16)
     ] = None

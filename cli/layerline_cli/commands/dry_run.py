@@ -23,6 +23,7 @@ from layerline.planner.memory_model import headroom
 from layerline.planner.memory_requests import choose_requests
 from layerline.planner.shard_capacity import candidates_from, likeness
 from layerline.planner.tp_groups import as_candidates, form_tp_groups, no_tp_group_error
+from layerline.protocol.api_settings import ApiSettings
 from layerline.protocol.plan import MAX_SHARDS, PAGE_TOKENS
 from layerline.quantity import format_bytes, parse_bytes, quantity_value
 from layerline.rpc import tls
@@ -64,6 +65,7 @@ def show_plans(
     source: SourceFlags,
     model_options: ModelOptionFlags,
     *,
+    batch_size: int | None,
     as_json: bool,
 ) -> None:
     """Prints a plan for the sizes, for a cluster.toml, or for each resource in a manifest."""
@@ -82,6 +84,8 @@ def show_plans(
         if headers.supplied:
             _check_supplied(headers, profile.vocabulary)
         limits = plan_input.limits.model_copy(update=flags.model_dump(exclude_unset=True))
+        api = spec.api_settings() if spec else ApiSettings()
+        limits = limits.with_batch_limits(api.model_copy(update={"batch_size": batch_size or api.batch_size}))
         requests = _chosen_requests(spec, profile, limits) if spec else {}
         shards = _pods_of(spec, requests) if spec else plan_input.shards
         layout = _planned(profile, shards, limits)
@@ -240,6 +244,8 @@ def _as_document(model: str, layout: Layout, probed: bool) -> dict[str, Any]:
         "model": model,
         "context": layout.sizing.context,
         "cache_tokens": layout.sizing.pages * PAGE_TOKENS,
+        "window_cache_tokens": layout.sizing.window_pages * PAGE_TOKENS,
+        "state_slots": layout.sizing.state_slots,
         "shards": [
             {
                 "name": placed.shard.name,
@@ -256,6 +262,10 @@ def _as_document(model: str, layout: Layout, probed: bool) -> dict[str, Any]:
 def _print_table(model: str, layout: Layout) -> None:
     pool = layout.sizing.pages * PAGE_TOKENS
     print(f"{model} fits, with a context of {layout.sizing.context:,} tokens and a KV pool of {pool:,}.")
+    if layout.sizing.window_pages:
+        print(f"Its sliding windows have a pool of {layout.sizing.window_pages * PAGE_TOKENS:,} tokens.")
+    if layout.sizing.state_slots:
+        print(f"It has {layout.sizing.state_slots:,} slots of recurrent state, which count as KV below.")
     table = Table("SHARD", "LAYERS", "WEIGHTS", "KV", "TOTAL", "AVAILABLE", box=None, pad_edge=False)
     for placed in layout.placements:
         memory = placed.memory

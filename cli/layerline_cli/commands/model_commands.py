@@ -16,6 +16,7 @@ from layerline_cli.flags import (
     LOOPBACK,
     ApiFlags,
     ApiKeys,
+    BatchSize,
     ClusterFlags,
     Host,
     LimitFlags,
@@ -145,6 +146,7 @@ def plan(
     ] = None,
     file: Annotated[Path | None, typer.Option("--file", "-f", help="A manifest or a cluster.toml.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    batch_size: BatchSize = None,
     *,
     limits: LimitFlags,
     source: SourceFlags,
@@ -154,7 +156,16 @@ def plan(
     from layerline_cli.commands.dry_run import show_plans
     from layerline_cli.local.config import limits_from
 
-    show_plans(model, shard or [], file, limits_from(limits), source, model_options, as_json=as_json)
+    show_plans(
+        model,
+        shard or [],
+        file,
+        limits_from(limits),
+        source,
+        model_options,
+        batch_size=batch_size,
+        as_json=as_json,
+    )
 
 
 @with_groups

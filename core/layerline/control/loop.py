@@ -12,7 +12,7 @@ from layerline.control.desired_state import DesiredState, Member
 from layerline.control.device_workers import DeviceWorkers
 from layerline.control.flapping import FlapTracker
 from layerline.control.link_surveys import Surveyor
-from layerline.control.mixed_releases import within_abilities
+from layerline.control.mixed_releases import awaits_new_shards, within_abilities
 from layerline.control.observed_state import ObservedState, runs_on
 from layerline.control.planning_thread import PlanningExecutor, in_place
 from layerline.control.ports import Ports
@@ -274,7 +274,7 @@ class ControlLoop:
         try:
             new = replace(old.ungrouped, desired=desired, profile=await self.profile(desired.model))
             new = _group_ranks(within_abilities(new, coordinator, None), decision, coordinator)
-            if model_upgrades.may_start(decision, desired, old, coordinator):
+            if model_upgrades.may_start(decision, desired, old, coordinator) and not awaits_new_shards(new):
                 decision = await self._executor(
                     partial(model_upgrades.start_upgrade, decision, old, new, coordinator)
                 )

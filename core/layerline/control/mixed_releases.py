@@ -6,6 +6,24 @@ from layerline.control.decision import Decision
 from layerline.control.observed_state import ObservedState
 from layerline.protocol.coordinator_state import CoordinatorState
 
+_FIRST_ARCHITECTURES = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+    "gemma2",
+    "gemma3",
+    "phi3",
+    "gpt-oss",
+    "deepseek2",
+)
+
+
+def awaits_new_shards(observed: ObservedState) -> bool:
+    """Whether old shards, which do not know the model's architecture, may be about to be replaced."""
+    old = not all(state.cache_groups for state in observed.states.values())
+    return old and not observed.desired.complete and observed.profile.architecture not in _FIRST_ARCHITECTURES
+
 
 def within_abilities(
     observed: ObservedState, coordinator: CoordinatorState, last: Decision | None

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Self
 
 from layerline.models.cache_spec import CacheGroup
-from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages
+from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages, state_slots
 from layerline.models.features import KvShape, StateShape
 from layerline.models.layout import OUTPUT_NORM, Architecture
 from layerline.models.projection import Projection, flattened
@@ -132,7 +132,8 @@ def _draft_profile(draft: Architecture, options: ModelOptions) -> DraftProfile:
     row = 4 * own.hidden + 2 * own.attention_width + 2 * own.feed_forward
     return DraftProfile(
         weight_bytes=sum(part.weight_bytes for part in parts) + (not own.tied) * own.embedding_bytes,
-        kv_bytes=sum(part.kv_bytes_per_token for part in parts) * pool_pages(draft) * PAGE_TOKENS,
+        kv_bytes=sum(part.kv_bytes_per_token for part in parts) * pool_pages(draft) * PAGE_TOKENS
+        + sum(part.state_bytes for part in parts) * state_slots(draft),
         workspace_floats=PASS_TOKENS * row + MAX_SEQUENCES * own.vocabulary,
     )
 

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from layerline.models.profile import ModelProfile, PartProfile
-from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS, MemoryEstimate, Sizing
+from layerline.protocol.plan import MAX_PENDING_TOKENS, MAX_STEP_CHUNKS, PAGE_TOKENS, MemoryEstimate, Sizing
 from layerline.protocol.shard_state import BackendName
 
 # In a pod, the kubelet sets this variable to the bytes that the scheduler has set aside for the shard.
@@ -81,6 +81,8 @@ class MemoryModel:
         if backend == "triton":
             # Graphs keep their own rows, and every product has its input once more as float16.
             floats += GRAPH_ROWS[-1] * row + sizing.step_tokens * model.feed_forward
+            if self._widest_state:  # The recurrence gathers each chunk's pending tokens, for graphs too.
+                floats += 2 * MAX_PENDING_TOKENS * MAX_STEP_CHUNKS * model.attention_width
             return floats * _FLOAT + _TRITON_SCRATCH_BYTES + DRIVER_BYTES + (model.ranks > 1) * _NCCL_BYTES
         if backend == "reference":
             # This backend keeps more intermediate results, and widens one sequence's KV to float32.

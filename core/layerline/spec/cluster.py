@@ -165,7 +165,7 @@ class InferenceClusterSpec(Section):
             cache_tokens=self.cache.tokens,
             step_tokens=self.limits.max_step_tokens or DEFAULT_STEP_TOKENS,
             objective=self.parallelism.objective or Limits().objective,
-        ).with_batch_limits(self.api_settings())
+        )
 
     def model_options(self) -> ModelOptions:
         options = model_options(self.cache, self.runtime)

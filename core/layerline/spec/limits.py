@@ -36,8 +36,8 @@ class RequestLimits(Section):
     max_input_tokens: int | None = Field(None, ge=1, le=1 << 24)
     """The most tokens in a prompt. Defaults to one less than the context."""
     max_batch_size: int | None = Field(None, ge=1, le=1 << 16)
-    """The most sequences that a replica runs at once. The others wait. Defaults to as many as the KV pool
-    holds."""
+    """The most sequences that a replica runs at once. The others wait. Defaults to as many as the pools
+    hold. Sliding windows and recurrent state get room for so many, as far as the shards have it."""
     max_batch_tokens: int | None = Field(None, ge=16, le=1 << 26)
     """The most that the running sequences' prompts and max_tokens may add up to. If it is unset, a sequence
     takes room in the KV pool only as it grows, and is preempted if there is none."""

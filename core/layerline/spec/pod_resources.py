@@ -1,11 +1,14 @@
 """Reads what a pod's spec gives its shard container, in a manifest or as the API server admitted it."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from layerline.quantity import quantity_value
 from layerline.spec.common import Resources
+
+GPU_RESOURCE = re.compile(r".+/(gpu|mig-).*")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ def shard_resources(pod_spec: object, base: Resources | None = None) -> ShardRes
         # The pod has resources of its own, and its containers together may not request more.
         limit = whole - sum(_requested(other) or 0 for other in _containers(pod_spec))
     return ShardResources(request, limit, float(quantity_value(limits.get("cpu"))) or None)
+
+
+def asks_for_gpu(pod_spec: object) -> bool:
+    """Whether any container of a pod has a GPU among its limits. A claim on any device counts as one too."""
+    limits = (limit for container in _containers(pod_spec) for limit in _amounts(container, "limits").items())
+    named = any(GPU_RESOURCE.fullmatch(name) and str(amount) != "0" for name, amount in limits)
+    return named or bool(_fields(pod_spec).get("resourceClaims"))
 
 
 def container_named(name: str, pod_spec: object) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from pydantic import ConfigDict, Field, model_validator
 from layerline.protocol.plan import MAX_SHARDS, LayerRange
 from layerline.quantity import quantity_value
 from layerline.spec.common import Placement, Section, cel
-from layerline.spec.pod_resources import ShardResources, container_named, shard_resources
+from layerline.spec.pod_resources import GPU_RESOURCE, ShardResources, container_named, shard_resources
 
-_GPU_RESOURCE = re.compile(r".+/(gpu|mig-).*")
 _GPU_SHARE = re.compile(r"/gpu.*(mem|core)")  # such as nvidia.com/gpumem, which counts no devices
 _EMPTY_RANGE = "end must be greater than start: a range includes its start and excludes its end"
 
@@ -72,7 +71,7 @@ class ShardGroup(Placement):
         """How many devices each pod asks for, by the name of their resource."""
         limits = self.resources.limits if self.resources else {}
         asked = [
-            name for name, amount in limits.items() if _GPU_RESOURCE.fullmatch(name) and str(amount) != "0"
+            name for name, amount in limits.items() if GPU_RESOURCE.fullmatch(name) and str(amount) != "0"
         ]
         counts = {
             name: math.ceil(quantity_value(limits[name])) for name in asked if not _GPU_SHARE.search(name)

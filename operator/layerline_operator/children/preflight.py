@@ -1,7 +1,7 @@
-"""Chooses new pods' memory requests and checks that the model fits, before a replica's pods are touched."""
+"""Chooses memory requests and checks that the model opens and fits, before a replica's pods are touched."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from layerline.control.planning_thread import in_thread
@@ -13,7 +13,8 @@ from layerline.planner.fit_check import check_fit, devices_of
 from layerline.planner.memory_requests import HOST_BYTES_PER_GPU, choose_requests
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import pod_of, shards_in
-from layerline.spec.pod_resources import ShardResources, shard_resources
+from layerline.spec.pod_resources import ShardResources, asks_for_gpu, shard_resources
+from layerline.spec.shards import ShardGroup
 from layerline_operator.children.client import ChildClient
 from layerline_operator.kube.cluster_ref import ClusterRef, fingerprint
 from layerline_operator.kube.pods import Pod
@@ -33,8 +34,9 @@ from layerline_operator.policy.pod_forecast import (
     forecast_pods,
     probed_pods,
 )
+from layerline_operator.policy.replica_goal import ReplicaGoal
 from layerline_operator.state.records import StoredCluster, StoredReplica
-from layerline_operator.state.replica_template import ReplicaTemplate
+from layerline_operator.state.replica_template import COORDINATOR, ReplicaTemplate
 
 OpenModel = Callable[[ModelLocation], Awaitable[ModelProfile]]
 
@@ -50,17 +52,37 @@ class PreflightResult:
     cleared: bool = False  # Pods that work may be retired.
     opening: bool = False  # The coordinator is still reading the model.
     refusal: Problem | None = None  # This says why the template cannot work.
+    # Until the model has been accepted, each group that asks for GPUs may have only so many pods.
+    most_pods: Mapping[str, int] = field(default_factory=dict)
+
+    def creatable(self, group: ShardGroup, missing: int) -> int:
+        """Returns how many of a group's missing pods may be created now."""
+        withheld = group.pods - self.most_pods.get(group.name, group.pods)
+        return 0 if group.name in self.unsized else max(0, min(missing, missing - withheld))
 
 
 @dataclass(frozen=True)
 class _Inputs:
     """What one reconcile knows of a replica and its template."""
 
-    replica_template: ReplicaTemplate
-    stored: StoredCluster
+    goal: ReplicaGoal
     record: StoredReplica
     pods: Sequence[Pod]
     report: Report
+
+    @property
+    def replica_template(self) -> ReplicaTemplate:
+        return self.goal.template
+
+    @property
+    def stored(self) -> StoredCluster:
+        return self.goal.stored
+
+    @property
+    def model(self) -> ModelLocation | None:
+        """The template's model, once its source has resolved it."""
+        pin = self.stored.pins.get(self.replica_template.model)
+        return self.replica_template.served(pin.location) if pin else None
 
     @property
     def stable(self) -> ReplicaTemplate | None:
@@ -102,21 +124,19 @@ class Preflight:
         return self._prepared(replica_template, record.memory_requests.get(replica_template.intent, {}))
 
     async def review(
-        self,
-        replica_template: ReplicaTemplate,
-        stored: StoredCluster,
-        record: StoredReplica,
-        pods: Sequence[Pod],
-        report: Report,
+        self, goal: ReplicaGoal, record: StoredReplica, pods: Sequence[Pod], report: Report
     ) -> PreflightResult:
         """Chooses the requests that are missing, and checks the fit. `pods` are the replica's shard pods.
 
         The caller must store the requests before it creates a pod with one.
         """
-        inputs = _Inputs(replica_template, stored, record, pods, report)
+        inputs, replica_template = _Inputs(goal, record, pods, report), goal.template
         requests = dict(record.memory_requests.get(replica_template.intent, {}))
         cleared, opening, refusal = False, False, None
+        most_pods = self._most_gpu_pods(inputs)
         try:
+            if most_pods and await self._profile(inputs):
+                most_pods = {}
             if self._prepared(replica_template, requests).unsized:
                 await self._choose_requests(
                     inputs, replica_template.shards(self._cluster, self._index), requests
@@ -127,9 +147,24 @@ class Preflight:
             opening = True
         except LayerlineError as error:
             refusal = error.problem
-        return replace(
-            self._prepared(replica_template, requests), cleared=cleared, opening=opening, refusal=refusal
-        )
+        prepared = self._prepared(replica_template, requests)
+        return replace(prepared, cleared=cleared, opening=opening, refusal=refusal, most_pods=most_pods)
+
+    def _most_gpu_pods(self, inputs: _Inputs) -> dict[str, int]:
+        """Returns how many pods each group with GPUs may have until a coordinator accepts the model.
+
+        There is no bound if one has done so before. Otherwise only the model that serves keeps its own pods.
+        """
+        decision, model, stable = inputs.record.decision, inputs.model, inputs.stable
+        accepted = {*inputs.goal.peers, *(one.revision for one in (decision.models if decision else ()))}
+        if model and model.revision in accepted:
+            return {}
+        serving = {g.name: g.pods for g in stable.spec.shards} if stable and decision else {}
+        return {
+            name: serving[name] if stable and name in serving and stable.bodies[name] == body else 0
+            for name, body in inputs.replica_template.bodies.items()
+            if name != COORDINATOR and asks_for_gpu(body["spec"])
+        }
 
     def _prepared(self, replica_template: ReplicaTemplate, requests: Mapping[str, int]) -> PreflightResult:
         return self._prepare(replica_template, self._cluster, self._index, dict(requests))
@@ -152,7 +187,7 @@ class Preflight:
         if unknown and {pod.version for pod in inputs.pods} <= {group.template.version for group in groups}:
             return  # No pod has to make way for those with GPUs, so they will soon report their sizes.
         needs = await in_thread(
-            partial(choose_requests, profile, pods, spec.planner_limits(), spec.limits.max_input_tokens)
+            partial(choose_requests, profile, pods, inputs.goal.limits, spec.limits.max_input_tokens)
         )
         stable = inputs.stable
         present = inputs.record.memory_requests.get(stable.intent, {}) if stable else {}
@@ -192,10 +227,8 @@ class Preflight:
 
     async def _profile(self, inputs: _Inputs) -> ModelProfile | None:
         """Returns the model's profile, or None if it cannot be opened, which the control loop will report."""
-        if not (pin := inputs.stored.pins.get(inputs.replica_template.model)):
-            return None
         try:
-            return await self._open_model(inputs.replica_template.served(pin.location))
+            return await self._open_model(model) if (model := inputs.model) else None
         except LayerlineError:
             return None
 

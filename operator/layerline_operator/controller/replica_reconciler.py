@@ -149,9 +149,7 @@ class ReplicaReconciler:
         if retry not in (None, self._last_retry) and not self._stored.decision:
             # A first rollout cannot fail, so only this makes it notice a LimitRange that was raised.
             await self._save(self._stored.model_copy(update={"memory_requests": {}}))
-        preflight = await self._preflight.review(
-            template, stored, self._stored, self._pods_of("shard"), self.report
-        )
+        preflight = await self._preflight.review(goal, self._stored, self._pods_of("shard"), self.report)
         chosen = self._stored.memory_requests | {template.intent: dict(preflight.requests)}
         # A failed rollout's requests are dropped, so that another try notices a LimitRange that was raised.
         intents = {stored.blueprints[key].intent for key in (goal.state.blueprint, stored.stable) if key}
@@ -175,8 +173,11 @@ class ReplicaReconciler:
         if goal.state.retiring:
             return {}
         missing = {} if goal.stored.asleep else diff.missing
-        sized = [group for group in missing if group not in preflight.unsized]
-        needed = [preflight.templates[group] for group in sized for _ in range(missing[group])]
+        needed = [
+            preflight.templates[group.name]
+            for group in goal.template.spec.shards
+            for _ in range(preflight.creatable(group, missing.get(group.name, 0)))
+        ]
         if not any(
             pod.version == coordinator.version and not pod.leaving for pod in self._pods_of("coordinator")
         ):
@@ -250,7 +251,7 @@ class ReplicaReconciler:
             model=model,
             members=members,
             spares={group.name: group.spares for group in rolled.shards},
-            limits=rolled.planner_limits(),
+            limits=goal.limits,
             patience=spec.timeouts(),
             shortcuts=engine_options,
             api=api,

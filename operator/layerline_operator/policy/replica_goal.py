@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from layerline.control.rollout_deadline import rollback_policy
+from layerline.planner.candidate import Limits
 from layerline.protocol.coordinator_state import Routing
 from layerline.protocol.directive import UpgradePolicy
 from layerline.spec.cluster import InferenceClusterSpec
@@ -36,6 +37,11 @@ class ReplicaGoal:
     def can_roll_back(self) -> bool:
         """Whether there is a stable template to go back to if this one fails."""
         return self.unproven and self.stored.stable is not None
+
+    @property
+    def limits(self) -> Limits:
+        """The template's limits for the planner, with today's batch limits, which are not rolled out."""
+        return self.template.spec.planner_limits().with_batch_limits(self.spec.api_settings())
 
     @property
     def upgrade_policy(self) -> UpgradePolicy:

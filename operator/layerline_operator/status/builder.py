@@ -54,6 +54,8 @@ def build_status(observed: ClusterObservation, cluster: ClusterRef, resource: Do
         history=_history(observed),
         context=plan.sizing.context if plan else None,
         cache_tokens=plan.sizing.pages * PAGE_TOKENS if plan else None,
+        window_cache_tokens=(plan.sizing.window_pages * PAGE_TOKENS or None) if plan else None,
+        state_slots=(plan.sizing.state_slots or None) if plan else None,
         layers=plan.split if plan and not observed.stored.asleep else None,
         ready_shards=f"{ready}/{wanted}",
         progress=_progress(observed),

@@ -169,6 +169,10 @@ class InferenceClusterStatus(Section):
     """The most tokens in one request, prompt and output together."""
     cache_tokens: int | None = None
     """The size of the KV pool, in tokens."""
+    window_cache_tokens: int | None = None
+    """The size of the pool for layers with a sliding window, in tokens. Unset if they share the KV pool."""
+    state_slots: int | None = None
+    """How many sequences and checkpoints the recurrent layers have room for. Unset if the model has none."""
     layers: str | None = None
     """How many layers each stage has, in pipeline order."""
     ready_shards: str | None = None
