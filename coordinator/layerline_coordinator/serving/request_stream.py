@@ -24,6 +24,7 @@ from layerline_coordinator.telemetry.request_trace import CURRENT_TRACE
 from layerline_coordinator.tokenizer.stop_strings import StopConditions
 
 _NUM_SEEDS = 1 << 64
+_BAN = -1e30  # It is a bias that leaves a token no chance. The sampler refuses infinities.
 
 
 class RequestStream:
@@ -224,7 +225,7 @@ def _generation(served: ServedModel, prompt: PreparedPrompt, options: Generation
             repetition_penalty=0 if repetition_penalty == 1 else repetition_penalty,
             frequency_penalty=options.frequency_penalty,
             presence_penalty=options.presence_penalty,
-            logit_bias=options.logit_bias,
+            logit_bias={**options.logit_bias, **dict.fromkeys(served.model.tokenizer.suppressed_ids, _BAN)},
             return_logits=options.logits,
         ),
     )

@@ -66,6 +66,7 @@ class Vocabulary:
     # A role's name is the one that templates use, such as bos_token.
     roles: Mapping[str, int] = field(default_factory=dict)
     declared_ends: frozenset[int] = frozenset()
+    suppressed: frozenset[int] = frozenset()  # The model must never write these tokens.
     adds_bos: bool | None = None
     adds_eos: bool = False
     adds_space_prefix: bool = False
@@ -123,6 +124,7 @@ class _Keys(BaseModel):
     fim_rep_token_id: int | None = None
     fim_sep_token_id: int | None = None
     eos_token_ids: Annotated[list[int], FailFast()] = []
+    suppress_tokens: Annotated[list[int], FailFast()] = []
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     add_bos_token: bool | None = None
@@ -175,6 +177,7 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
             role: token for role, token in roles.items() if token is not None and 0 <= token < len(tokens)
         },
         declared_ends=frozenset(token for token in ends if token is not None),
+        suppressed=frozenset(token for token in keys.suppress_tokens if 0 <= token < len(tokens)),
         # The first files of Gemma 4 say no, and the model writes nonsense without it.
         adds_bos=keys.model == "gemma4" or keys.add_bos_token,
         adds_eos=keys.add_eos_token,
@@ -208,6 +211,8 @@ def _read_keys(metadata: Mapping[str, Any]) -> _Keys:
     given = {
         key.removeprefix(KEY_PREFIX): value for key, value in metadata.items() if key.startswith(KEY_PREFIX)
     }
+    if (given.get("model"), given.get("pre")) == ("llama", "gemma4"):
+        given["model"] = "gemma4"  # This is how Ollama's files name it.
     if given.get("model") == "llama":
         # Early SentencePiece files leave out the ids that nearly all of them share.
         given = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | given

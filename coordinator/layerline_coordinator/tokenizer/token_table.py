@@ -46,6 +46,7 @@ class TokenTable:
     special_texts: Mapping[str, str]  # The keys are roles, such as bos_token.
     controls: Mapping[str, int]  # It maps the names of the tokens that decode to no text to their ids.
     stop_ids: Collection[int]
+    suppressed_ids: Collection[int]  # These tokens are never sampled.
     adds_space_prefix: bool
     max_token_bytes: int  # No token covers more bytes of UTF-8 input.
     user_defined: Collection[str]  # These tokens are never split, but decode to text.

@@ -58,6 +58,7 @@ class Tokenizer(TokenTable):
             user_defined=[tokens[i] for i, kind in enumerate(types) if kind == TokenType.USER_DEFINED],
             warning=parts.warning,
             stop_ids=vocabulary.stop_ids,
+            suppressed_ids=vocabulary.suppressed,
             adds_space_prefix=vocabulary.adds_space_prefix,
             # A space mark typed as such is longer than a space.
             max_token_bytes=max(

@@ -71,6 +71,7 @@ def read_tokenizer_json(
         types,
         roles=roles,
         declared_ends=own.declared_ends,
+        suppressed=own.suppressed,
         # DeepSeek's file leaves BOS to the config, and so to the GGUF.
         adds_bos=puts_first or own.adds_bos,
         adds_eos=puts_last,

@@ -6,7 +6,7 @@ import pytest
 
 from support.chat_servers import ASK, ask, client_of
 from support.reciters import write_reciter
-from support.tiny import TEMPLATE, write_tiny_model
+from support.tiny import TEMPLATE, TOKENS, write_tiny_model
 
 # It has only the marks by which the tool-call format is detected.
 THINKER = TEMPLATE + '{# tools <think> <tool_call>{"name" #}'
@@ -104,3 +104,17 @@ async def test_the_file_s_sampling_defaults_fill_what_a_request_leaves_out(tmp_p
         assert got == [await answers(client, DEFAULTS | given) for given in [{}, *requests]]
         assert await answers(client, {}) not in got
     assert card.default_sampling == DEFAULTS
+
+
+async def test_a_token_that_the_file_suppresses_is_never_written(tmp_path, shards):
+    def suppress(writer, _):
+        writer.add_array("tokenizer.ggml.suppress_tokens", [TOKENS.index("a"), 10**6])
+
+    async def favouring(client, letter):
+        options = {"max_tokens": 8, "temperature": 0, "logit_bias": {TOKENS.index(letter): 100}}
+        return (await client.completions.create(model="any", prompt="Hi", **options)).choices[0].text
+
+    path = write_tiny_model(tmp_path / "m.gguf", layers=1, edit=suppress, context=4096)
+    async with client_of(path, shards, 1) as client:
+        assert await favouring(client, "b") == "b" * 8
+        assert "aa" not in await favouring(client, "a")

@@ -15,9 +15,10 @@ _GEMMA4_TURN = "<|turn>"
 
 
 class _GenerationConfig(Record):
-    """The tokens that generation_config.json says end a completion."""
+    """The tokens that generation_config.json says end a completion, or must never be written."""
 
     eos_token_id: int | list[int] | None = None
+    suppress_tokens: list[int] | None = None
 
 
 def add_vocabulary(writer: GGUFWriter, folder: Path, config: FamilyConfig) -> None:
@@ -62,6 +63,8 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: FamilyConfig) -> No
         # Publishers list the end of a turn last. The list is for the ends that have no key of their own.
         writer.add_eot_token_id(ends[-1])
         writer.add_array("tokenizer.ggml.eos_token_ids", sorted(set(ends)))
+    if _GEMMA4_TURN in ids and (suppressed := known(generation.suppress_tokens)):
+        writer.add_array("tokenizer.ggml.suppress_tokens", suppressed)
     add_bos = tokenizer.adds_token_at(0) if settings.add_bos_token is None else settings.add_bos_token
     add_eos = tokenizer.adds_token_at(-1) if settings.add_eos_token is None else settings.add_eos_token
     writer.add_add_bos_token(add_bos and bool(starts))

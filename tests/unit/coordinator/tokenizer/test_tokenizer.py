@@ -170,10 +170,9 @@ def test_a_familys_ends_stop_although_its_file_does_not_declare_them(controls, t
     assert stop_texts(byte_level(more)) == {"</s>", *ends.split()}
 
 
-def test_gemma_4_gets_bos_whatever_its_file_says():
-    tokenizer = Tokenizer(
-        sentencepiece(model="gemma4", merges=["a b"], bos_token_id=BOS, add_bos_token=False)
-    )
+@pytest.mark.parametrize("named", [{"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}])
+def test_gemma_4_merges_by_its_list_and_gets_bos_whatever_its_file_says(named):
+    tokenizer = Tokenizer(sentencepiece(**named, merges=["a b"], bos_token_id=BOS, add_bos_token=False))
     assert tokenizer.encode_prompt("") == [BOS]
     assert pieces(tokenizer, "abc é") == [b"ab", b"c", b" ", b"\xc3", b"\xa9"]
 
