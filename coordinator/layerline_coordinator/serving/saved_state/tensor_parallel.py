@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from layerline.models.features import KvShape, StateShape
 from layerline.models.layout import Layer
+from layerline.models.rank_share import RankShare
 from layerline.models.recurrent import Recurrent
 
 
@@ -40,7 +41,7 @@ def _order_by_rank(block: Recurrent, ranks: int) -> NDArray[np.int64]:
     shape, places = block.shape, []
     rows = shape.state_values + shape.conv_channels * np.arange(shape.conv_width - 1)
     for rank in range(ranks):
-        own = block.for_rank(rank, ranks)
+        own = block.for_rank(RankShare(rank, ranks))
         places.append(_indices(own.head_runs(shape.key_size * shape.value_size)))
         places.append(np.add.outer(rows, _indices(own.channel_runs())).ravel())
     return np.concatenate(places)
