@@ -61,16 +61,22 @@ class Clients:
         return self.first_tokens[-1].version
 
     def start(self, count, max_length=45):
-        """Starts clients that send random requests one after another. Many prompts begin alike."""
+        """Starts clients that send random requests one after another.
+
+        Many prompts begin alike. Some go on from the client's last completion, where a checkpoint was left.
+        """
 
         async def run(rng, identity):
+            history = []
             while self._running:
                 prompt = rng.choices(range(model.VOCABULARY), k=rng.randint(1, max_length))
                 shared = rng.choice([0, len(prompt), rng.randint(0, len(prompt))])
                 prompt[:shared] = rng.choice(prefixes)[:shared]
+                if len(prompt) % 3 == 0 and len(history) < max_length:
+                    prompt = (history + prompt)[:max_length]
                 hang_up_after = rng.randrange(10) if rng.random() < 0.2 else None
                 max_tokens, seed = rng.randint(1, max_length), rng.getrandbits(60)
-                await self.complete(prompt, max_tokens, seed, hang_up_after, **identity)
+                history = prompt + await self.complete(prompt, max_tokens, seed, hang_up_after, **identity)
                 await asyncio.sleep(rng.expovariate(2))
 
         prefixes = [range(first, first + max_length) for first in (1, 2)]
@@ -85,7 +91,7 @@ class Clients:
         await self._cluster.until(lambda: all(task.done() for task in self._tasks), "finishes every request")
 
     async def complete(self, prompt, max_tokens, seed=0, hang_up_after=None, **identity):
-        """Sends one request and checks its output. After a lost connection it asks for the rest."""
+        """Sends one request and returns its checked output. After a lost connection it asks for the rest."""
         request = _Request(prompt, max_tokens, seed, hang_up_after, identity)
         while True:
             if not (endpoints := self._endpoints()):
@@ -93,7 +99,8 @@ class Clients:
             else:
                 try:
                     process = self._cluster.random.choice(endpoints).process
-                    return await process.serve_request(partial(self._generate, request))
+                    await process.serve_request(partial(self._generate, request))
+                    return request.output
                 except ConnectionLost as lost:
                     assert lost.pod.faulted, f"a stream is cut by the exit of {lost.pod.name}"
             await asyncio.sleep(_RETRY_SECONDS)

@@ -3,8 +3,11 @@
 import asyncio
 import json
 
+from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.shard_requests import Caller
 from layerline.spec.cluster import KIND, parse_spec
+from layerline_coordinator.kv_cache.page_pool import PagePool
+from simulation.fakes.layer_caches import Pools
 
 _OPERATOR_FAULTS = ("OperatorError", "InvalidSpec", "StateUnreadable")
 
@@ -93,14 +96,17 @@ async def check_at_rest(cluster):
 
 
 def _check_no_leaks(coordinator, shard_pods):
-    plan, pages = coordinator.describe().plan, coordinator.served.engine.scheduler.pages
-    assert pages.num_free == pages.size == plan.sizing.pages, "pages leak in the page pool"
+    plan, pools = coordinator.describe().plan, coordinator.served.engine.scheduler.pools
+    for group, size in zip(CacheGroup, Pools.of(plan.sizing), strict=True):
+        pool = pools.get(group, PagePool())
+        assert pool.num_free == pool.size == size, f"pages leak in the page pool of {group.name}"
     for pod in shard_pods:
         shard, layers = pod.process, plan.layers_of(pod.name)
         wanted = [(plan.model.revision, layer) for layer in (layers.indices if layers else ())]
         assert shard.layers == wanted, f"{pod.name} has stray layers"
-        caches = (cache for loaded in shard.models.values() for cache in loaded.kv.values())
-        assert all(cache.keys() <= pages.cached for cache in caches), f"pages leak on {pod.name}"
+        for loaded in shard.models.values():
+            for layer, cache in loaded.kv.items():
+                assert cache.keys() <= pools[loaded.group_of(layer)].cached, f"pages leak on {pod.name}"
         assert shard.describe(Caller()).phase == ("Serving" if layers else "Standby")
 
 

@@ -6,13 +6,15 @@ from collections import deque
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.plan import Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Step
+from layerline_coordinator.kv_cache.groups.layout import CacheLayout
 from layerline_coordinator.scheduler.scheduler import Scheduler
 from layerline_coordinator.sequence.sequence import Sequence
 from simulation.fakes import model
 from simulation.fakes.forward_pass import run_step
+from simulation.fakes.layer_caches import Pools
 
-LAYERS = 2
-VERSION = model.ModelVersion(0, model.profile(LAYERS, 4096, 1))
+CONTEXT = 1 << 18
+VERSION = model.ModelVersion(0, model.profile(2, CONTEXT, 1))
 TEXT = random.Random(0).choices(range(1, model.VOCABULARY), k=400)
 # The output for the first of these seeds is like noise, and that for the second mostly repeats itself.
 RANDOM_SEED, REPEATING_SEED = 4, 1
@@ -21,25 +23,51 @@ RANDOM_SEED, REPEATING_SEED = 4, 1
 class SchedulerHarness:
     """Stands in for the engine and the shards, and checks every token. A step runs when it is completed."""
 
-    def __init__(self, pages=100, stages=1, step_tokens=64, has_draft=False, **options):
-        self.scheduler = Scheduler({model.STOP_TOKEN}, has_draft=has_draft)
+    def __init__(
+        self, pages=100, stages=1, step_tokens=64, has_draft=False, version=VERSION, pools=(), **options
+    ):
+        """`pools` has the sizes that follow `pages` in `Pools`, and `options` are `EngineOptions`."""
+        layout = CacheLayout.of(version.profile)
+        self.scheduler = Scheduler({model.STOP_TOKEN}, has_draft=has_draft, layout=layout)
         self.scheduler.set_options(EngineOptions(**options))
-        self.kv, self.in_flight = {layer: {} for layer in range(LAYERS)}, deque()
+        self.version, self.in_flight = version, deque()
+        self.kv = {layer: {} for layer in range(len(version.profile.layers))}
         self.num_steps = self.num_tokens = 0
         self._stages, self._step_tokens, self._expected = stages, step_tokens, {}
-        self.resize(pages)
+        self.resize(pages, *pools)
 
-    def resize(self, pages):
-        """Gives the KV pool this many pages."""
-        sizing = Sizing(context=4096, pages=pages, step_tokens=self._step_tokens)
-        self.scheduler.configure(sizing, self._stages, sending=True)
+    def resize(self, pages, window_pages=0, state_slots=0):
+        """Gives the pools these sizes."""
+        pools = Pools(pages, window_pages, state_slots)
+        self.scheduler.configure(
+            Sizing(context=CONTEXT, step_tokens=self._step_tokens, **pools._asdict()),
+            self._stages,
+            sending=True,
+        )
         self.send()
+
+    def run(self, step):
+        """Runs a step on the caches and returns its result, of which the scheduler learns nothing."""
+        # The pools are boundless, since a step may have been made before they shrank.
+        pools = Pools(*(CONTEXT * bool(size) for size in Pools.of(self.scheduler.sizing)))
+        step = Step.FromString(step.SerializeToString())
+        return run_step(step, range(len(self.kv)), self.version, self.kv, pools, 0.01)
+
+    def lose_steps(self, num_run=0, lost_layer=None):
+        """Breaks the pipeline after so many of the steps in flight have run, perhaps with a layer's cache."""
+        for step in list(self.in_flight)[:num_run]:
+            self.run(step)
+        self.in_flight.clear()
+        self.scheduler.abort_in_flight()
+        if lost_layer is not None:
+            self.kv[lost_layer].clear()
+            self.scheduler.lose_layers(lost_layer + 1)
 
     def add(self, prompt, max_tokens=1, seed=RANDOM_SEED, **request):
         """Submits a request, and returns its sequence."""
         sampling = Sampling(seed=seed)
         sequence = Sequence.of(Generation(tokens=prompt, max_tokens=max_tokens, sampling=sampling, **request))
-        self._expected[sequence] = [*prompt, *model.expected_output(VERSION, prompt, seed, max_tokens)]
+        self._expected[sequence] = [*prompt, *model.expected_output(self.version, prompt, seed, max_tokens)]
         self.scheduler.add(sequence)
         return sequence
 
@@ -47,18 +75,18 @@ class SchedulerHarness:
         """Puts every step that the scheduler has ready in flight."""
         self.in_flight.extend(iter(self.scheduler.next_step, None))
 
-    def complete_step(self):
+    def complete_step(self, send=True):
         """Runs the oldest step in flight, gives the scheduler its result, and sends what follows."""
-        step = Step.FromString(self.in_flight.popleft().SerializeToString())
+        step = self.in_flight.popleft()
         self.num_steps, self.num_tokens = (
             self.num_steps + bool(step.chunks),
             self.num_tokens + len(step.tokens),
         )
-        result = run_step(step, range(LAYERS), VERSION, self.kv, 10_000, 0.01)
-        for sequence, _ in self.scheduler.complete(result):
+        for sequence, _ in self.scheduler.complete(self.run(step)):
             expected = self._expected[sequence]
             assert sequence.tokens == (expected if sequence.done else expected[: len(sequence.tokens)])
-        self.send()
+        if send:
+            self.send()
 
     def finish(self):
         """Runs every request to its end, and returns the numbers of steps and of tokens that this took."""

@@ -34,10 +34,13 @@ class RandomConfig(ClusterConfig):
     roomy: bool = False  # Any one shard could hold everything, and the KV pool is never full.
 
 
-def run_faults(seed, *, upgrading=False, ranks=1):
-    """Runs random faults on one replica, optionally during model upgrades. Returns the log of the run."""
+def run_faults(seed, *, upgrading=False, ranks=1, kind=None):
+    """Runs random faults on one replica, optionally during model upgrades. Returns the log of the run.
+
+    `kind` is one of `model.KINDS`, in place of the seed's.
+    """
     rng = random.Random(seed)
-    config, planned = _random_config(rng, ranks), rng.random() < 0.3
+    config, planned = _random_config(rng, ranks, kind or _kind_of(seed)), rng.random() < 0.3
     kinds = faults.PLANNED if planned else faults.PLANNED + 2 * (faults.POD_FAULTS + faults.OPERATOR_FAULTS)
     first = None
     if upgrading:
@@ -64,7 +67,8 @@ def run_rollout(seed):
     memory = _memory_for(layers / count * rng.choice([1, 2.5]), 128 * (64 << 10))
     spec = {"replicas": rng.choice([2, 2, 3]), "shards": [shard_group("a", count, memory)]}
     spec |= {"limits": {"maxTotalTokens": 96}, "rollout": strategy | canary}
-    config, planned = RandomConfig(spec, model.profile(layers, 128, 64 << 10)), rng.random() < 0.5
+    profile = model.profile(layers, 128, 64 << 10, kind=_kind_of(seed))
+    config, planned = RandomConfig(_for_windows(spec, profile), profile), rng.random() < 0.5
     kinds = faults.ROLLOUT_EDITS + 2 * (faults.restart_operator, *faults.OPERATOR_FAULTS)
     if not planned:
         kinds += (*faults.POD_FAULTS, faults.evict, faults.evict_coordinator)
@@ -88,20 +92,32 @@ def _run(config, scenario, seed):
         raise
 
 
-def _random_config(rng, ranks):
+def _kind_of(seed):
+    """Every other model has only full attention, and the rest take turns among the other kinds."""
+    full, *others = model.KINDS
+    return others[seed // 2 % len(others)] if seed % 2 else full
+
+
+def _for_windows(spec, profile):
+    """Returns the spec with so few sequences at once that a tiny model's windows get a pool of their own."""
+    return spec | {"limits": spec["limits"] | {"maxBatchSize": 3}} if profile.window else spec
+
+
+def _random_config(rng, ranks, kind):
     """With tensor parallelism, `ranks` shards take the place of each one."""
     layers, tied = rng.randint(4, 9), rng.random() < 0.5
     spec = {"limits": {"maxStepTokens": rng.choice([16, 32, 64])}}
     if rng.random() < 0.7:  # The KV pool is then so small that requests are preempted.
-        profile, tokens, roomy = model.profile(layers, 128, 64 << 10, tied), rng.choice([96, 160]), False
+        context, token_bytes, tokens, roomy = 128, 64 << 10, rng.choice([96, 160]), False
         spec["limits"]["maxTotalTokens"] = 96
         spec["cache"] = {"tokens": rng.choice([None, tokens])}
     else:
-        profile, tokens, roomy = model.profile(layers, 8192, 2 << 10, tied), 4096, rng.random() < 0.6
+        context, token_bytes, tokens, roomy = 8192, 2 << 10, 4096, rng.random() < 0.6
+    profile = model.profile(layers, context, token_bytes, tied, kind)
 
     min_count, others = rng.randint(1 + roomy, 3), rng.randint(0, 1)
     share = 2 * layers if roomy else -(-layers // (min_count + others)) * rng.choice([1, 1, 1.2, 1.6, 2])
-    memory = _memory_for(share, tokens * profile.layers[0].kv_bytes_per_token)
+    memory = _memory_for(share, tokens * token_bytes)
     count, spares = min_count + rng.randint(0, 1), rng.choice([0, 0, 1])
     spec["shards"], speeds = [shard_group("a", count * ranks, memory, spares=spares)], {}
     if others:
@@ -110,7 +126,7 @@ def _random_config(rng, ranks):
     # A shared host has an equal share for each pod, even while one pod more is on its way out.
     shared_memory = (min_count + 2 + others + spares) * ranks * memory
     return RandomConfig(
-        spec,
+        spec if roomy else _for_windows(spec, profile),
         profile.model_copy(update={"ranks": ranks}),
         num_nodes=rng.randint(2, 4),
         speeds=speeds,

@@ -66,10 +66,7 @@ def test_a_shared_start_is_recomputed_once():
     harness.send()
     while not all(sequence.begun for sequence in harness.scheduler.running):
         harness.complete_step()
-    harness.in_flight.clear()
-    harness.kv[0].clear()
-    harness.scheduler.abort_in_flight()
-    harness.scheduler.lose_layers(1)
+    harness.lose_steps(lost_layer=0)
     harness.finish()
     assert 128 < harness.scheduler.recomputed_tokens < 128 + 4 * 8
 

@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from simulation.fakes.forward_pass import run_step
 from simulation.repetitions import seed_batches
-from simulation.scheduler_harness import LAYERS, TEXT, VERSION, SchedulerHarness
+from simulation.scheduler_harness import TEXT, SchedulerHarness
 
 
 @pytest.mark.parametrize("seeds", seed_batches(num_quick=25))
@@ -28,14 +27,7 @@ def test_every_output_is_right_and_every_page_comes_back_whatever_happens(seeds)
                 num_moves += any(step.moved_pages for step in harness.in_flight)
             elif event < 0.26:
                 # The pipeline breaks. Some steps have run, but their results never come.
-                for step in list(harness.in_flight)[: rng.randint(0, 3)]:
-                    run_step(step, range(LAYERS), VERSION, harness.kv, 1000, 0.01)
-                harness.in_flight.clear()
-                scheduler.abort_in_flight()
-                if rng.random() < 0.5:
-                    lost = rng.randrange(LAYERS)
-                    harness.kv[lost].clear()
-                    scheduler.lose_layers(lost + 1)
+                harness.lose_steps(rng.randint(0, 3), rng.randrange(2) if rng.random() < 0.5 else None)
             elif harness.in_flight:
                 harness.complete_step()
             harness.send()

@@ -1,6 +1,7 @@
-"""A model whose arithmetic is hashing, so that any wrong, missing or stale KV changes the token."""
+"""A model whose arithmetic is hashing, so that any wrong, missing or stale cache changes the token."""
 
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from layerline.models.profile import ModelProfile, PartProfile
 from layerline.protocol.model_location import ModelLocation
@@ -12,10 +13,19 @@ STOP_TOKEN = 0
 # A version can have an unknown architecture, a file that has changed, a load that never ends, a load that
 # kills the shard, or logits that are not finite.
 FLAWS = ("unsupported", "unreadable", "stalls", "kills", "not-finite")
+# A model's layers repeat a pattern of full attention, windows, recurrent state, and layers with no cache.
+KINDS = {"full": "f", "windowed": "wf", "hybrid": "rfr-", "mixed": "rwf"}
 
 
-def profile(layers, context, kv_bytes_per_token, tied=False):
-    """Returns what the planner knows of a model with this many layers of 100 MiB."""
+def profile(layers, context, kv_bytes_per_token, tied=False, kind="full", window=12):
+    """Returns what the planner knows of a model with this many layers of 100 MiB, of one of `KINDS`."""
+    caches = {
+        "f": {"kv_bytes_per_token": kv_bytes_per_token},
+        "w": {"kv_bytes_per_token": kv_bytes_per_token, "windowed": True},
+        "r": {"state_bytes": 8 * kv_bytes_per_token},
+        "-": {},
+    }
+    parts = [PartProfile(weight_bytes=LAYER_BYTES, macs=1000, **caches[letter]) for letter in KINDS[kind]]
     return ModelProfile(
         architecture="llama",
         context=context,
@@ -24,10 +34,10 @@ def profile(layers, context, kv_bytes_per_token, tied=False):
         attention_width=192,
         vocabulary=VOCABULARY,
         embedding_bytes=30 * MIB,
-        layers=(PartProfile(weight_bytes=LAYER_BYTES, macs=1000, kv_bytes_per_token=kv_bytes_per_token),)
-        * layers,
+        layers=tuple(islice(cycle(parts), layers)),
         head=PartProfile(weight_bytes=30 * MIB, macs=1000),
         tied=tied,
+        window=window * ("w" in KINDS[kind]),
     )
 
 
@@ -56,9 +66,14 @@ def key_of(x, weights, layer, position):
     return hash((x, weights, layer, position))
 
 
-def output_of(x, sum_of_keys):
-    """Returns a layer's output, which depends on the keys of all positions so far."""
-    return hash((x, sum_of_keys))
+def next_state(state, key):
+    """Returns a recurrent layer's state after one more token."""
+    return hash((state, key, 1))
+
+
+def output_of(x, summary):
+    """Returns a layer's output. `summary` is its state, or the sum of the keys that the token sees."""
+    return hash((x, summary))
 
 
 def token_of(x, seed, position):
@@ -74,12 +89,19 @@ def repeated_token(seed, position):
 
 def expected_output(version, prompt, seed, max_tokens):
     """Returns what one undisturbed machine would generate. It knows nothing of pages, steps or shards."""
-    layers = len(version.profile.layers)
-    tokens, sums = list(prompt), [0] * layers
+    parts, window = version.profile.layers, version.profile.window
+    tokens, summaries, keys = list(prompt), [0] * len(parts), [[] for _ in parts]
     for position, x in enumerate(tokens):
-        for layer in range(layers):
-            sums[layer] += key_of(x, version.number, layer, position)
-            x = output_of(x, sums[layer])
+        for layer, part in enumerate(parts):
+            key = key_of(x, version.number, layer, position)
+            if part.state_bytes:
+                summaries[layer] = next_state(summaries[layer], key)
+            elif part.windowed:
+                keys[layer].append(key)
+                summaries[layer] = sum(keys[layer][-window:])
+            else:
+                summaries[layer] = key + summaries[layer] * bool(part.kv_bytes_per_token)
+            x = output_of(x, summaries[layer])
         if position + 1 == len(tokens):
             tokens.append(token_of(x, seed, position + 1))
             if tokens[-1] == STOP_TOKEN or len(tokens) == len(prompt) + max_tokens:

@@ -11,6 +11,7 @@ import pytest
 
 from layerline.control.loop import ControlLoop
 from layerline.control.planning_thread import in_place, in_thread
+from layerline.planner import cache_pools
 from layerline.rpc.clients import CoordinatorClient, ShardClient
 from layerline_coordinator.pipeline.shard_link import GrpcShardLink
 from layerline_coordinator.serving.model import open_model
@@ -42,6 +43,8 @@ def faked(seed):
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(time, "monotonic", loop.time)
+            # A real model's spare window pages would cover a fake one's whole pool, which then has no other.
+            patch.setattr(cache_pools, "_AMPLE_WINDOW_TOKENS", 16)
             for module, name, fake in _uses():
                 patch.setattr(module, name, fake)
             yield

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, STALE_ORDER, LayerlineError
-from layerline.protocol.plan import PAGE_TOKENS
 from layerline.protocol.proto.layerline_pb2 import Step, StepResult
 from layerline.protocol.shard_requests import RendezvousAddress
 from layerline.protocol.shard_state import Capabilities, LoadedLayers, Memory, Progress, ShardState
 from simulation.clock import later, now
 from simulation.fakes.forward_pass import run_step, step_cost
+from simulation.fakes.layer_caches import Pools
 from simulation.fakes.model import LAYER_BYTES, MIB, ModelVersion
 from simulation.fakes.network import Connection
 from simulation.fakes.process import Process
@@ -63,16 +63,19 @@ class _LoadedModel:
     version: ModelVersion
     rank: int = 0
     kv: dict = field(default_factory=dict)
-    pages: int = 0
+    pools: Pools = field(default_factory=Pools)
     ends: set = field(default_factory=set)  # It may have "embedding" and "head".
     stage: _Stage | None = None
 
     @property
     def bytes(self):
         model = self.version.profile
-        layer = LAYER_BYTES + self.pages * PAGE_TOKENS * model.layers[0].kv_bytes_per_token
+        layers = sum(LAYER_BYTES + self.pools.bytes_of(model.layers[layer]) for layer in self.kv)
         ends = min(len(self.ends), 1 if model.tied else 2) * model.embedding_bytes
-        return len(self.kv) * layer + ends + WORKSPACE_BYTES * bool(self.kv)
+        return layers + ends + WORKSPACE_BYTES * bool(self.kv)
+
+    def group_of(self, layer):
+        return self.pools.group_of(self.version.profile.layers[layer])
 
     def ends_of(self, layers):
         ends = {"embedding": 0, "head": len(self.version.profile.layers) - 1}
@@ -158,6 +161,7 @@ class ShardProcess(Process):
             refetched_bytes=0,
             team_tls=True,
             source_tls=True,
+            cache_groups=True,
         )
 
     def serve_fenced(self, action, request, reply):
@@ -198,7 +202,7 @@ class ShardProcess(Process):
         model = self.models.setdefault(
             request.revision, _LoadedModel(self.cluster.version_of(request.revision), request.rank)
         )
-        self._resize(model, request.pages)
+        self._resize(model, Pools.of(request))
         try:
             for layer in [layer for layer in request.layers.indices if layer not in model.kv]:
                 self._loading = True
@@ -225,7 +229,7 @@ class ShardProcess(Process):
                 self._switch(model, None)
             model.kv = {layer: cache for layer, cache in model.kv.items() if layer in kept}
             model.ends &= model.ends_of(kept)
-            self._resize(model, request.pages)
+            self._resize(model, Pools.of(request))
         self._account()
 
     async def listen(self, request, _):
@@ -273,8 +277,9 @@ class ShardProcess(Process):
 
     async def pull(self, request, _):
         model = self._require_loaded(request.revision, request.layers)
-        assert max(request.pages) < model.pages, "a copied page is outside the pool"
         for layer in request.layers:
+            numbers = Pools.of(request)[group := model.group_of(layer)]
+            assert all(number < model.pools[group] for number in numbers), "a copied page is outside the pool"
             read = partial(ShardProcess._read_pages, request=request, layer=layer, rank=model.rank)
             pages = await self.cluster.network.call(self, request.source_address, read)
             await self._work(COPY_SECONDS * len(pages))
@@ -335,13 +340,13 @@ class ShardProcess(Process):
     def _run(self, step, model):
         layers, group, seconds = model.stage.layers, model.stage.group, self._layer_seconds
         if not group:
-            return run_step(step, layers, model.version, model.kv, model.pages, seconds)
+            return run_step(step, layers, model.version, model.kv, model.pools, seconds)
         assert not model.rank, "a step is sent to a rank that does not lead"
         if group.broken:
             return StepResult(error="it lost another rank of its group")
         first, *others = (
             run_step(
-                Step.FromString(step.SerializeToString()), layers, part.version, part.kv, part.pages, seconds
+                Step.FromString(step.SerializeToString()), layers, part.version, part.kv, part.pools, seconds
             )
             for _, part in group.ranks
         )
@@ -364,8 +369,9 @@ class ShardProcess(Process):
             assert self.models[request.revision].rank == rank or not reply.awaited(), (
                 "KV goes to another rank"
             )
-            cache = self.models[request.revision].kv[layer]
-            reply({page: list(cache.get(page, ())) for page in request.pages})
+            model = self.models[request.revision]
+            numbers = Pools.of(request)[model.group_of(layer)]
+            reply({page: list(model.kv[layer].get(page, ())) for page in numbers})
         else:
             reply(LayerlineError(STALE_ORDER, "this shard has not loaded those layers"))
 
@@ -383,11 +389,12 @@ class ShardProcess(Process):
         if old and old.next:
             old.next.close()
 
-    def _resize(self, model, pages):
-        model.pages = pages
-        model.kv = {
-            layer: {n: keys for n, keys in cache.items() if n < pages} for layer, cache in model.kv.items()
-        }
+    def _resize(self, model, pools):
+        """A layer that changes its group, because the window pool comes or goes, loses its cache."""
+        groups, model.pools = {layer: model.group_of(layer) for layer in model.kv}, pools
+        for layer, cache in model.kv.items():
+            size = pools[groups[layer]] if model.group_of(layer) is groups[layer] else 0
+            model.kv[layer] = {number: keys for number, keys in cache.items() if number < size}
         self._account()
 
     def _account(self):

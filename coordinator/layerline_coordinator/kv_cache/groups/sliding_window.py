@@ -53,7 +53,7 @@ class SlidingWindowManager(GroupManager):
 
     def written_pages(self, sequence: Sequence) -> list[int]:
         held = self._held[sequence]
-        return held.pages[: pages_for(sequence.num_scheduled_tokens) - held.first]
+        return held.pages[: max(0, pages_for(sequence.num_scheduled_tokens) - held.first)]
 
     def pages_at(self, sequence: Sequence, positions: range) -> list[int]:
         held = self._held[sequence]
@@ -113,6 +113,10 @@ class SlidingWindowManager(GroupManager):
             if missing > (owed := max(0, self.owed(sequence))):
                 claimed = sum(max(0, self.owed(other)) for other in running if other is not sequence)
                 allowed = min(allowed, max(owed, allowed - claimed))
+            # A prompt's chunk in flight will free pages, which spares the step of a small chunk.
+            start = sequence.num_scheduled_tokens
+            if 2 * allowed <= missing and sequence.num_computed_tokens < start < len(sequence.tokens) - 1:
+                return start
             held.pages += self.pool.allocate(min(missing, allowed))
         return min(tokens, (held.first + len(held.pages)) * PAGE_TOKENS)
 
