@@ -84,7 +84,8 @@ class SchedulerHarness:
         )
         for sequence, _ in self.scheduler.complete(self.run(step)):
             expected = self._expected[sequence]
-            assert sequence.tokens == (expected if sequence.done else expected[: len(sequence.tokens)])
+            so_far = expected if sequence.done else expected[: len(sequence.tokens)]
+            assert sequence.tokens == so_far, "a token is wrong"
         if send:
             self.send()
 

@@ -50,12 +50,12 @@ def chunks_until_done(harness):
         harness.complete_step()
 
 
-@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("stages", [1, 2])
 def test_the_least_pools_run_a_long_prompt_in_whole_chunks(stages):
-    least = window_pool_pages(40, 32)
-    harness = harness_of("mixed", window_pages=least, state_slots=1, step_tokens=32, stages=stages, guesses=0)
+    least = window_pool_pages(40, 64)
+    harness = harness_of("mixed", window_pages=least, state_slots=1, stages=stages, guesses=0)
     harness.add(TEXT[:640], max_tokens=41)
-    assert harness.finish() == (20 + 40, 640 + 40)
+    assert harness.finish() == (10 + 40, 640 + 40)
 
 
 def test_a_long_sequence_leaves_few_window_pages_even_in_a_large_pool():

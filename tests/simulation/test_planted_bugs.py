@@ -7,11 +7,15 @@ import pytest
 
 from layerline.control import decide, model_upgrades
 from layerline.errors import LayerlineError
+from layerline.models.cache_spec import CacheGroup
 from layerline.planner import replanning, side_by_side
 from layerline.protocol.shard_requests import ReleaseRequest
 from layerline_coordinator.engine.engine import Engine
 from layerline_coordinator.kv_cache import prefix_cache
+from layerline_coordinator.kv_cache.groups.recurrent_state import RecurrentStateManager
+from layerline_coordinator.kv_cache.groups.sliding_window import SlidingWindowManager
 from layerline_coordinator.kv_cache.page_pool import PagePool
+from layerline_coordinator.pipeline.kv_migration import KVMigration
 from layerline_coordinator.pipeline.plan_change import Pipeline
 from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.scheduler.scheduler import Scheduler
@@ -25,6 +29,7 @@ from layerline_operator.policy.observations import ClusterObservation
 from layerline_operator.policy.pod_diff import PodDiff
 from layerline_operator.policy.rollout_analysis import RolloutAnalysis
 from simulation.clock import now
+from simulation.group_faults import run_group_faults
 from simulation.schedules import run_faults, run_rollout
 
 BAD_KV = "a token is wrong|starts past the positions"
@@ -142,6 +147,62 @@ def a_hand_over_loses_the_sampling_seed(patch):
         return request
 
     patch(Sequence, "remaining_request", remaining_request)
+
+
+# These bugs are in the cache groups. The scheduler alone finds most of them soonest.
+
+
+@caught(BAD_KV, run_group_faults, seed=0)
+def a_window_lets_a_page_go_too_soon(patch):
+    real = SlidingWindowManager.__init__
+    patch(SlidingWindowManager, "__init__", lambda self, window: real(self, window - 1))
+
+
+@caught("pages leak in the page pool|no step is in flight", run_group_faults, seed=0)
+def a_window_keeps_the_pages_that_it_has_passed(patch):
+    patch(SlidingWindowManager, "_let_go", lambda *_: None)
+
+
+@caught(BAD_KV, run_group_faults, seed=1)
+def a_lost_chunk_is_applied_to_the_state_again(patch):
+    real = Scheduler._restart
+    patch(Scheduler, "_restart", lambda self, some: real(self, some if some == self.running else []))
+
+
+@caught(BAD_KV, run_group_faults, seed=1)
+def a_checkpoint_forgets_its_pending_tokens(patch):
+    real = RecurrentStateManager._publish
+    patch(
+        RecurrentStateManager,
+        "_publish",
+        lambda self, s, kept: real(self, s, kept._replace(covered=kept.position)),
+    )
+
+
+@caught(f"{BAD_KV}|a slot that another uses", run_group_faults, seed=1)
+def slots_are_copied_but_not_renumbered(patch):
+    patch(RecurrentStateManager, "renumber", lambda *_: None)
+
+
+@caught(BAD_KV, partial(run_faults, kind="hybrid"), seed=0)
+def a_move_leaves_the_state_behind(patch):
+    real = KVMigration._pull
+    patch(
+        KVMigration,
+        "_pull",
+        lambda self, moves, pages, fence: real(self, moves, pages | {CacheGroup.STATE: []}, fence),
+    )
+
+
+@caught("pages leak in the page pool of STATE|never finishes", partial(run_faults, kind="hybrid"), seed=0)
+def a_checkpoint_is_never_freed(patch):
+    real = RecurrentStateManager._make_checkpoint
+
+    def make_checkpoint(self, sequence, position):
+        real(self, sequence, position)
+        self.pool.share(self.pages_of(sequence)[:1])
+
+    patch(RecurrentStateManager, "_make_checkpoint", make_checkpoint)
 
 
 # These bugs are in the control loop and the planner.

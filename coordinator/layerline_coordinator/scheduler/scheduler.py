@@ -11,16 +11,15 @@ from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.plan import MAX_DRAFT_TOKENS, MAX_PENDING_TOKENS, MAX_STEP_CHUNKS, Sizing
 from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, Step, StepResult
-from layerline_coordinator.kv_cache import prefix_cache
-from layerline_coordinator.kv_cache.fair_share import interleave
 from layerline_coordinator.kv_cache.groups.layout import CacheLayout
 from layerline_coordinator.kv_cache.manager import KVCacheManager, PageMoves
 from layerline_coordinator.kv_cache.page_pool import PagePool
 from layerline_coordinator.scheduler.chunked_prefill import PrefillOrder, add_prefill_chunks
+from layerline_coordinator.scheduler.decoding import add_decode_chunks, choose_decoding
 from layerline_coordinator.scheduler.kv_recompute import KVRecompute, RestartedStreams
 from layerline_coordinator.scheduler.parking import Parking
 from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
-from layerline_coordinator.scheduler.speculative_decoding import SpeculationDecision, SpeculationPolicy
+from layerline_coordinator.scheduler.speculative_decoding import SpeculationPolicy
 from layerline_coordinator.scheduler.step_cost_model import StepCostModel
 from layerline_coordinator.scheduler.written_pages import WrittenPages
 from layerline_coordinator.sequence.draft_proposer import Proposal
@@ -284,8 +283,11 @@ class Scheduler:
         # However many sequences decode, prompts keep a quarter of the step.
         share = min(-(-len(decoding) // groups), max_rows - max_rows // 4 * bool(prompts))
         if sum(other.decodes for other in self._in_flight.values()) < groups:
+            chosen = choose_decoding(self._kv_cache, decoding, share)
             # A prompt that waits has a surer use for the time than a draft token.
-            self._add_decoding(batch, decoding, share, may_speculate=not (prompts or self.gentle))
+            room = 0 if prompts or self.gentle else max_rows - len(chosen)
+            decisions = self._speculation.decide(chosen, room, self._costs.trip, len(decoding))
+            add_decode_chunks(batch, self._kv_cache, chosen, decisions)
         if prompts := [s for s in prompts if s.pages]:  # Decoding may have preempted some.
             self._add_prefill(batch, self._restarted.first_of(prompts) if self._restarted else prompts, share)
 
@@ -326,53 +328,6 @@ class Scheduler:
         ahead = sum(other.prefills or not batch.decodes for other in self._in_flight.values())
         return length if ahead < max_ahead else 0
 
-    def _add_decoding(
-        self, batch: ScheduledBatch, decoding: list[Sequence], share: int, *, may_speculate: bool
-    ) -> None:
-        """Adds a token of up to `share` decoding sequences, and preempts if the pool has no page for one."""
-        # The ones that waited longest have their turn first.
-        chosen = sorted(
-            (s for s in decoding if not s.sampling_in_flight and s.may_sample), key=lambda s: s.last_step_id
-        )
-        if len(chosen) > share:
-            chosen = interleave(chosen)
-        taken = 0
-        while taken < min(share, len(chosen)):
-            length = len(chosen[taken].tokens)
-            if self._kv_cache.extend(chosen[taken], length) == length:
-                taken += 1
-            elif self._kv_cache.awaits_lent_pages(chosen[taken]):
-                del chosen[taken]
-            else:
-                self._kv_cache.preemptor.preempt_one()
-                # The victim may be any of the chosen, and then the next one takes its place.
-                chosen, taken = [s for s in chosen if s.pages], 0
-        del chosen[taken:]
-        room = min(MAX_STEP_CHUNKS, self.sizing.step_tokens) - taken
-        decisions = (
-            self._speculation.decide(chosen, room, self._costs.trip, len(decoding)) if may_speculate else {}
-        )
-        for sequence in chosen:
-            if decision := decisions.get(sequence):
-                self._add_speculation(batch, sequence, decision)
-            else:
-                batch.advance(sequence, 1)
-        batch.decodes = bool(chosen)
-
-    def _add_speculation(
-        self, batch: ScheduledBatch, sequence: Sequence, decision: SpeculationDecision
-    ) -> None:
-        """Adds a decoding sequence with the draft tokens that free pages allow.
-
-        None is worth a preemption.
-        """
-        length = len(sequence.tokens)
-        count = self._kv_cache.extend(sequence, length + len(decision.draft_tokens)) - length
-        chunk = batch.advance(sequence, 1, decision.draft_tokens[:count])
-        if decision.num_to_draft:
-            chunk.draft.count, chunk.draft.scope = decision.num_to_draft, prefix_cache.cache_scope(sequence)
-            chunk.draft.history.extend(sequence.tokens)
-
     def _complete_chunk(
         self, sequence: Sequence, chunk: SequenceChunk, sample: Sample, has_pages: bool
     ) -> list[Token] | LayerlineError:
@@ -396,7 +351,9 @@ class Scheduler:
             after = end + (not chunk.HasField("sampling"))
             sequence.logprob_state.note(after - targets, sample.scores[:targets])
         if chunk.HasField("sampling"):
-            new = self._append(sequence, [*draft_tokens[: sample.accepted], sample.token], sample)
+            tokens = [*draft_tokens[: sample.accepted], sample.token]
+            self._speculation.learn(sequence, tokens, sample)
+            new = sequence.append(tokens, sample, self._stop_ids)
             end = len(sequence.tokens) - 1
             self.guessed_tokens += len(draft_tokens)
             self.accepted_tokens += sample.accepted
@@ -410,28 +367,6 @@ class Scheduler:
                 self._kv_cache.reconsider()  # A waiting sequence may fit now, by sharing this prompt's pages.
         if new and new[-1].finish_reason:
             self.remove(sequence)
-        return new
-
-    def _append(self, sequence: Sequence, tokens: list[int], sample: Sample) -> list[Token]:
-        """Appends sampled tokens, up to an end token or the sequence's length limit, and returns them."""
-        sequence.sampling_in_flight, sequence.num_failed_steps, sequence.begun = False, 0, True
-        self._speculation.learn(sequence, tokens, sample)
-        if sequence.penalty_state:
-            sequence.penalty_state.count(tokens)
-        if sequence.grammar_state:
-            sequence.grammar_state.masks = ()
-        new, first = [], len(sequence.tokens) == sequence.num_prompt_tokens
-        for token in tokens:
-            sequence.tokens.append(token)
-            stopped = token in self._stop_ids and not sequence.ignore_eos
-            reason = "stop" if stopped else "length" if len(sequence.tokens) >= sequence.max_length else ""
-            new.append(Token(token, reason, sample.logits, sequence.num_cached_tokens))
-            if reason:
-                break
-        if logprobs := sequence.logprob_state:
-            scores = sample.scores[-len(tokens) :]
-            new = [token._replace(score=score) for token, score in zip(new, scores, strict=False)]
-            new[0] = new[0]._replace(prompt_scores=logprobs.scores if first else ())
         return new
 
     def _fail(self, sequence: Sequence, reason: str, message: str) -> Outcome:

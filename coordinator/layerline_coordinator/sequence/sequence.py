@@ -1,13 +1,13 @@
 """Defines a sequence, which is one prompt with one completion as the scheduler sees it."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Score
+from layerline.protocol.proto.layerline_pb2 import Generation, Sample, Sampling, Score
 from layerline_coordinator.sequence.draft_proposer import DraftProposer
 from layerline_coordinator.sequence.sampling_state import GrammarState, LogprobState, PenaltyState
 from layerline_coordinator.telemetry.request_trace import RequestTrace
@@ -147,6 +147,27 @@ class Sequence:
             wanted = range(request.score_from or num_prompt_tokens, num_prompt_tokens)
             sequence.logprob_state = LogprobState(request.alternatives, wanted)
         return sequence
+
+    def append(self, tokens: list[int], sample: Sample, stop_ids: Container[int]) -> list[Token]:
+        """Appends sampled tokens, up to an end token or the length limit, and returns them."""
+        self.sampling_in_flight, self.num_failed_steps, self.begun = False, 0, True
+        if self.penalty_state:
+            self.penalty_state.count(tokens)
+        if self.grammar_state:
+            self.grammar_state.masks = ()
+        new, first = [], len(self.tokens) == self.num_prompt_tokens
+        for token in tokens:
+            self.tokens.append(token)
+            stopped = token in stop_ids and not self.ignore_eos
+            reason = "stop" if stopped else "length" if len(self.tokens) >= self.max_length else ""
+            new.append(Token(token, reason, sample.logits, self.num_cached_tokens))
+            if reason:
+                break
+        if logprobs := self.logprob_state:
+            scores = sample.scores[-len(tokens) :]
+            new = [token._replace(score=score) for token, score in zip(new, scores, strict=False)]
+            new[0] = new[0]._replace(prompt_scores=logprobs.scores if first else ())
+        return new
 
     def remaining_request(self, revision: str) -> Generation:
         """Returns the request that yields the same tokens from here on, for a hand-over."""

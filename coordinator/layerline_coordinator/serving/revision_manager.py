@@ -66,7 +66,9 @@ class RevisionManager:
             )
         upgrade = self._model_upgrade.state if self._model_upgrade else None
         state = self._directed.supervisor.describe()
-        return state.model_copy(update={"directive": self._directive, "upgrade": upgrade, "cache_groups": True})
+        return state.model_copy(
+            update={"directive": self._directive, "upgrade": upgrade, "cache_groups": True}
+        )
 
     async def apply(self, directive: Directive) -> None:
         """Carries out a directive. One for another revision replaces the model at once, with no drain.
