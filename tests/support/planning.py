@@ -26,6 +26,25 @@ def model(layers=8, context=1024, kv_bytes=1024, **changes):
     ).model_copy(update=changes)
 
 
+def grouped_model(kinds, context=1 << 17, slot_mib=4):
+    """Has a layer for each letter: full attention, a window of 1,024, recurrent state, or only an MLP.
+
+    A capital reads the KV of the last layer with that letter. A layer's KV for 1,024 tokens is 4 MiB.
+    """
+    parts = [
+        PartProfile(
+            weight_bytes=100 * MIB,
+            macs=0,
+            kv_bytes_per_token=4096 * (kind in "fw"),
+            windowed=kind == "w",
+            state_bytes=slot_mib * MIB * (kind == "r"),
+            kv_source=kinds.rindex(kind.lower(), 0, index) if kind.isupper() else None,
+        )
+        for index, kind in enumerate(kinds)
+    ]
+    return model(context=context).model_copy(update={"layers": tuple(parts), "window": 1024 * ("w" in kinds)})
+
+
 def shard(name, mib, speed=1, pin=None, **more):
     return Candidate(name, mib * MIB, 0, speed * 1e9, 1e12, pin=pin and span(*pin), **more)
 

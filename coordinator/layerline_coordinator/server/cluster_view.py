@@ -3,14 +3,22 @@
 from typing import Any
 
 from layerline.errors import SHARD_LOST, Problem
+from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.plan import PAGE_TOKENS, Assignment, ShardRef
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.served_model import ServedModel
 
+# Each pool has a field, which counts so much for each of its pages or slots.
+_POOL_FIELDS = {
+    CacheGroup.FULL: ("cache_tokens", PAGE_TOKENS),
+    CacheGroup.WINDOW: ("window_cache_tokens", PAGE_TOKENS),
+    CacheGroup.STATE: ("state_slots", 1),
+}
+
 
 def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
-    """Describes the revision that takes new requests: its phase, KV pool, shards and any problem."""
+    """Describes the revision that takes new requests: its phase, pools, shards and any problem."""
     served = coordinator.served
     state = served.supervisor.describe() if served and not coordinator.successor else coordinator.describe()
     upgrade = coordinator.describe().upgrade
@@ -20,14 +28,16 @@ def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
         return summary | {"model": None, "shards": []}
     shards = _describe_shards(served, state, coordinator.failed_shards)
     problem = _problem(served, state, [shard["name"] for shard in shards if shard["lost"]])
-    pages = served.engine.scheduler.pages
+    sizes: dict[str, int] = {}
+    for group, (name, unit) in _POOL_FIELDS.items():
+        pool = served.engine.scheduler.pools.get(group)
+        sizes |= {name: unit * pool.size if pool else 0, f"free_{name}": unit * pool.num_free if pool else 0}
     return summary | {
         "problem": problem and problem.model_dump(),
         "model": {"name": served.model.name, "revision": served.model.revision},
         "default_sampling": dict(served.model.sampling_defaults),
         "context": served.context,
-        "cache_tokens": pages.size * PAGE_TOKENS,
-        "free_cache_tokens": pages.num_free * PAGE_TOKENS,
+        **sizes,
         "requests": len(coordinator.handles),
         "shards": shards,
     }

@@ -141,10 +141,11 @@ def _without_window_pool(observed: ObservedState, running: Plan, choice: _Target
 
     Raises if even the shortest context does not fit.
     """
+    workers = observed.workers(choice.target)
     with suppress(LayerlineError):
-        return respread(observed, running, observed.workers(choice.target), choice.limits)
+        return respread(observed, running, workers, choice.limits)
     shorter = choice.limits.model_copy(update={"context": None, "cache_tokens": None})
-    return observed.as_plan(spread(observed.profile, running, observed.staying, shorter))
+    return observed.as_plan(spread(observed.profile, running, workers, shorter))
 
 
 def _for_new_intent(observed: ObservedState, layout: Layout) -> _TargetChoice:

@@ -84,8 +84,14 @@ def plan_layout(
     )
     high = ample(profile, low.model_copy(update={"pages": most}), limits.sequences, sum(map(bool, ranges)))
     grades = grades_between(low, high)
-    grade = _largest(range(grades + 1), lambda n: splitter(between(low, high, n, grades)).holds(ranges))
-    return layout_of(splitter(without_idle_window_pool(between(low, high, grade or 0, grades))), ranges)
+
+    def grown(grade: int) -> Splitter:
+        sizing = between(low, high, grade, grades)
+        # A small KV pool may have been all that bounded the windows, which must then grow as fast as it does.
+        windows = max(sizing.window_pages, for_sequences(profile, sizing, sequences).window_pages)
+        return splitter(without_idle_window_pool(sizing.model_copy(update={"window_pages": windows})))
+
+    return layout_of(grown(_largest(range(grades + 1), lambda n: grown(n).holds(ranges)) or 0), ranges)
 
 
 def fits(profile: ModelProfile, candidates: Sequence[Candidate], limits: Limits, sequences: int = 1) -> bool:

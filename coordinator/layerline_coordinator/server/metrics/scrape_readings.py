@@ -1,11 +1,13 @@
 """The gauges and counters that are read off the coordinator at each scrape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import PAGE_TOKENS, shards_in
+from layerline_coordinator.kv_cache.page_pool import PagePool
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.served_model import ServedModel
 
@@ -28,11 +30,7 @@ def readings(coordinator: Coordinator) -> Iterator[Metric]:
     info.add_metric([model.name, model.revision], 1)
     yield info
     yield _gauge("kv_capacity_tokens", "The size of the KV pool.", pages.size * PAGE_TOKENS)
-    yield _gauge(
-        "kv_used_ratio",
-        "The used share of the KV pool, without cached pages.",
-        1 - pages.num_free / pages.size if pages.size else 0,
-    )
+    yield from _pools(scheduler.pools)
     for name, meaning, value in [
         (
             "recomputed_tokens",
@@ -45,6 +43,20 @@ def readings(coordinator: Coordinator) -> Iterator[Metric]:
         yield CounterMetricFamily(f"layerline_{name}", meaning, value)
     if not coordinator.successor:
         yield from _shards(served)
+
+
+def _pools(pools: Mapping[CacheGroup, PagePool]) -> Iterator[Metric]:
+    """Yields each cache group's size and use. Whichever is fullest makes requests wait."""
+    sizes = GaugeMetricFamily(
+        "layerline_cache_pool_size", "A cache group's pages or slots.", labels=["group"]
+    )
+    ratios = GaugeMetricFamily("layerline_cache_used_ratio", "The used share of those.", labels=["group"])
+    for group, pool in pools.items():
+        sizes.add_metric([group.name.lower()], pool.size)
+        ratios.add_metric([group.name.lower()], 1 - pool.num_free / pool.size if pool.size else 0)
+    fullest = max(sample.value for sample in ratios.samples)
+    yield _gauge("kv_used_ratio", "The used share of the fullest pool, without cached pages.", fullest)
+    yield from (sizes, ratios)
 
 
 def _shards(served: ServedModel) -> Iterator[Metric]:

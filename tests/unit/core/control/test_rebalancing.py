@@ -2,7 +2,7 @@
 
 from layerline.control.loop import ControlLoop
 from support.control import POLICY, Cluster, in_virtual_time, ready
-from support.planning import model, split_of
+from support.planning import MIB, model, split_of
 
 
 def request(cluster, number):
@@ -21,6 +21,17 @@ async def test_an_imbalance_must_pass_the_threshold():
     assert cluster.split == "a20 b20"
     await cluster.serve(300, steps=100, a=2)
     assert cluster.split == "a14 b26"
+
+
+@in_virtual_time
+async def test_a_stage_is_judged_by_what_its_own_layers_cost():
+    light, heavy = (model().layers[0].model_copy(update={"weight_bytes": mib * MIB}) for mib in (10, 100))
+    profile = model().model_copy(update={"layers": (light,) * 40 + (heavy,) * 4})
+    cluster = await ready(profile, a=9000, b=9000)
+    await cluster.serve(300, steps=100, a=1, b=10)
+    assert cluster.split == "a40 b4"
+    await cluster.serve(40, steps=100, a=3, b=10)
+    assert cluster.split in ("a20 b24", "a21 b23")
 
 
 @in_virtual_time
