@@ -6,12 +6,13 @@ import tokenizers
 import torch
 import transformers
 
+from support.family_case import ORIGINAL_CONTEXT, WINDOW, Case
+from support.family_checkpoints import FAMILY_CASES
+
 TEXT = (
     "The river rises in the hills, runs past three mills and a church, and reaches the sea after 120 miles. "
     "In the winter the river floods the fields, and the farmers drive their sheep up to the"
 )
-# TEXT has about 100 tokens, so it runs past these.
-WINDOW, ORIGINAL_CONTEXT = 12, 32
 
 _SIZES = {
     "vocab_size": 352,
@@ -25,6 +26,8 @@ _SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_TOKENS = 330
+_UNPADDED_SIZES = _SIZES | {"vocab_size": _TOKENS}
 _SCALED = {"rope_theta": 50.0, "factor": 8.0, "original_max_position_embeddings": ORIGINAL_CONTEXT}
 _LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}
 _LLAMA3 = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -54,7 +57,7 @@ _DEEPSEEK = {
 }
 _GROUPED = {"q_lora_rank": 96, "n_group": 4, "topk_group": 2}
 
-# Each case is a transformers family and its settings.
+# Each case is a transformers family and its settings. Only our converter writes these.
 CASES = {
     "llama2": ("Llama", {"rope_parameters": _LINEAR, "attention_bias": True, "mlp_bias": True}),
     "llama3": ("Llama", {"rope_parameters": _LLAMA3, "head_dim": 64, "tie_word_embeddings": True}),
@@ -90,21 +93,29 @@ CASES = {
     "deepseek-v2": ("DeepseekV2", _DEEPSEEK | _GROUPED | {"topk_method": "group_limited_greedy"}),
     "deepseek-v3": ("DeepseekV3", _DEEPSEEK | _GROUPED),
 }
+# llama.cpp's converter writes these too. It does not pad a vocabulary, so theirs is the tokenizer's.
+NEWER_CASES = FAMILY_CASES
 
 
-def save_case(folder, case, **changes):
+def save_case(folder, name, **changes):
     """The weights are float16 values, so that an F16 conversion loses nothing."""
-    family, settings = CASES[case]
-    settings = json.loads(json.dumps(_SIZES | settings | changes))  # transformers writes into them
-    model = transformers.AutoModelForCausalLM.from_config(
-        getattr(transformers, f"{family}Config")(**settings)
+    case, sizes = (Case(*CASES[name]), _SIZES) if name in CASES else (NEWER_CASES[name], _UNPADDED_SIZES)
+    settings = json.loads(json.dumps(sizes | case.settings | changes))  # transformers writes into them
+    config, kind = (
+        getattr(transformers, f"{case.family}Config")(**settings),
+        transformers.AutoModelForCausalLM,
     )
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.state_dict().items():
-        mean, spread = _distribution(family, name, tensor.shape)
+    if case.wrapper:
+        family, outer = case.wrapper
+        config = getattr(transformers, f"{family}Config")(text_config=config, **json.loads(json.dumps(outer)))
+        kind = transformers.AutoModelForImageTextToText
+    model, generator = kind.from_config(config), torch.Generator().manual_seed(0)
+    for key, tensor in model.state_dict().items():
+        mean, spread = case.distribution(key) or _distribution(case.family, key, tensor.shape)
         tensor.copy_((mean + spread * torch.randn(tensor.shape, generator=generator)).half())
     model.save_pretrained(folder)
     save_sentencepiece(folder)
+    case.finish(folder)
     return folder
 
 
@@ -130,7 +141,7 @@ def save_sentencepiece(folder):
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     backend.train_from_iterator(
-        [TEXT], tokenizers.trainers.BpeTrainer(vocab_size=330, special_tokens=reserved)
+        [TEXT], tokenizers.trainers.BpeTrainer(vocab_size=_TOKENS, special_tokens=reserved)
     )
     model = json.loads(backend.to_str())["model"]
     merges = [tuple(merge) for merge in model["merges"]]

@@ -42,7 +42,8 @@ def _serve(source):
 
     def with_tiny_vocabulary(*arguments, find=converter.get_model_class, **options):
         family = find(*arguments, **options)
-        family.set_vocab = family._set_vocab_llama_hf
+        writer = getattr(family, "Ministral3Model", family)  # Mistral's class leaves its work to this one.
+        writer.set_vocab = writer._set_vocab_llama_hf
         return family
 
     converter.get_model_class = with_tiny_vocabulary

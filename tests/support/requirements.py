@@ -27,6 +27,16 @@ def llama_cpp(program):
     return _judge(program, "llama.cpp")
 
 
+def new_llama_cpp(program):
+    """A program built from llama.cpp's source tree, which knows architectures that conda-forge's lacks."""
+    path = LLAMA_CPP_SOURCE / "build/bin" / program
+    return (
+        path
+        if path.exists()
+        else missing(f"{program} from llama.cpp's source, which `make test-long` builds")
+    )
+
+
 def prometheus(program):
     return _judge(program, "Prometheus")
 

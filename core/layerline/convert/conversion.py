@@ -54,6 +54,8 @@ def convert(
     if quantization not in QUANTIZATIONS:
         raise unsupported(f"the quantization must be one of {', '.join(QUANTIZATIONS)}, not {quantization}")
     config = read_config(folder)
+    checkpoint = read_checkpoint(folder)
+    config = config.for_checkpoint(checkpoint)
     writer = _describe(folder, config)
     if version > 1:
         add_sampling(writer, folder)
@@ -64,7 +66,7 @@ def convert(
     computed = config.computed_tensors()
     for tensor_name, values in computed.items():
         writer.add_tensor_info(tensor_name, values.shape, values.dtype, values.nbytes)
-    weights = config.map_weights(read_checkpoint(folder))
+    weights = config.map_weights(checkpoint)
     types = [weight.choose_type(GGMLQuantizationType[quantization]) for weight in weights]
     for weight, tensor_type in zip(weights, types, strict=True):
         shape = quant_shape_to_byte_shape(weight.shape, tensor_type)

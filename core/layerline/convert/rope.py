@@ -16,6 +16,7 @@ Positive = Annotated[float, Field(gt=1e-15, lt=1e15)]
 
 _NEEDS = {
     "default": (),
+    "proportional": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
@@ -47,12 +48,15 @@ class RopeConfig(BaseModel):
     short_factor: list[Positive] = []
     long_factor: list[Positive] = []
 
-    def check(self, kinds: tuple[str, ...], width: int) -> None:
-        """Raises unless the scaling is one of `kinds`, and its settings are whole and fit `width`."""
+    def check(self, kinds: tuple[str, ...], width: int, extras: tuple[str, ...] = ()) -> None:
+        """Raises unless the scaling is one of `kinds`, and its settings are whole and fit `width`.
+
+        It may have no keys that lack a field, but for `extras`.
+        """
         if self.rope_type not in kinds:
             raise unsupported(f"its RoPE scaling is {self.rope_type!r:.40}, not one of {', '.join(kinds)}")
         for key, value in (self.model_extra or {}).items():
-            if key not in ("type", "finetuned"):
+            if key not in ("type", "finetuned", *extras):
                 raise unsupported(f"its RoPE settings have {key:.40} = {value!r:.40}")
         for key in _NEEDS[self.rope_type]:
             if key not in self.model_fields_set:

@@ -20,20 +20,8 @@ from layerline.errors import LayerlineError
 
 Floats = NDArray[np.float32]
 
-_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1"}
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1", "I32": "<i4"}
 _SLICE_VALUES = 1 << 18
-FP8_BLOCK = 128
-
-
-def _fp8_values() -> Floats:
-    """Returns each byte's value as a sign, four bits of exponent and three of fraction, with no infinity."""
-    exponent, fraction = np.divmod(np.arange(128), 8)
-    sizes = (fraction / 8 + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 7)
-    sizes[-1] = np.nan
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
-
-
-_FP8_VALUES = _fp8_values()
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,6 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     size: int
-    scales: "StoredTensor | None" = None  # for FP8 values, a scale for each square block
 
     def read_stored(self, start: int, stop: int) -> NDArray[Any]:
         """Returns a range of the outermost dimension, in the type that it is stored in."""
@@ -59,12 +46,6 @@ class StoredTensor:
     def read(self, start: int, stop: int) -> Floats:
         """Returns a range of the outermost dimension as float32."""
         stored = self.read_stored(start, stop)
-        if self.scales:
-            first = start // FP8_BLOCK
-            scales = self.scales.read(first, (stop - 1) // FP8_BLOCK + 1)
-            by_row = scales[np.arange(start, stop) // FP8_BLOCK - first]
-            values: Floats = _FP8_VALUES[stored] * by_row.repeat(FP8_BLOCK, axis=1)[:, : self.shape[1]]
-            return values
         if self.dtype == "BF16":
             return (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(np.float32, copy=False)

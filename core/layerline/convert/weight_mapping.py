@@ -5,11 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from layerline.convert.json_files import invalid, unsupported
+from layerline.convert.packed_weights import FP8_BLOCK, INT4_GROUP, INT4_PER_WORD, Fp8Tensor, Int4Tensor
 from layerline.convert.quantization import Weight
-from layerline.convert.safetensors_reader import FP8_BLOCK, Floats, StoredTensor
+from layerline.convert.safetensors_reader import Floats, StoredTensor
 
 Transform = Callable[[Floats], Floats]
+# What a checkpoint calls an expert's gate, up and down projections. An expert may have no gate.
+ExpertNames = tuple[str | None, str, str]
+_USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
@@ -28,31 +34,50 @@ class WeightMapper:
         self.unused = dict(checkpoint)
         self._source = self._target = ""
 
-    def enter(self, layer: int | None) -> None:
-        """Makes the names that follow relative to `layer`, or absolute if that is None."""
+    def enter(self, layer: int | None, source: str | None = None) -> None:
+        """Makes the names that follow relative to `layer`, or absolute if that is None.
+
+        `source` is the start of the checkpoint's names, if it is not the usual one.
+        """
         self._source, self._target = (
             ("", "") if layer is None else (f"model.layers.{layer}.", f"blk.{layer}.")
         )
+        self._source = self._source if source is None else source
 
     def holds(self, name: str) -> bool:
         return self._source + name in self.unused
 
+    def skip(self, *prefixes: str) -> None:
+        """Leaves out the unused tensors whose names start so, which must have no part in the logits."""
+        whole = tuple(self._source + prefix for prefix in prefixes)
+        self.unused = {name: tensor for name, tensor in self.unused.items() if not name.startswith(whole)}
+
     def take(self, name: str, *shape: int, types: tuple[str, ...] = _FLOAT_TYPES) -> StoredTensor:
         """Removes a tensor from `unused` and returns it. It must have this shape and one of `types`."""
+        if len(shape) == 2 and shape[1] % INT4_GROUP == 0 and self.holds(f"{name}_packed"):
+            return self._take_int4(name, *shape)
         tensor = self.unused.pop(self._source + name, None)
         if tensor is None:
             raise invalid(f"tensor {self._source}{name} is in none of its safetensors files")
         if tensor.shape != shape:
             raise invalid(f"tensor {tensor.name} has shape {tensor.shape}, and config.json implies {shape}")
         if tensor.dtype == "F8_E4M3" and len(shape) == 2 and self.holds(f"{name}_scale_inv"):
-            blocks = (-(-size // FP8_BLOCK) for size in shape)
-            return replace(tensor, scales=self.take(f"{name}_scale_inv", *blocks))
+            return Fp8Tensor(**vars(tensor), scales=self._take_fp8_scales(name, shape))
         if tensor.dtype not in types:
             raise unsupported(f"tensor {tensor.name} is {tensor.dtype}, not {' or '.join(types)}")
         return tensor
 
     def add(self, weight: Weight) -> None:
         self.weights.append(replace(weight, name=self._target + weight.name))
+
+    def drop_last_if_copy_of(self, name: str) -> bool:
+        """Removes the last weight if the earlier one called `name` has its values, and says if it did."""
+        last = self.weights[-1]
+        for weight in self.weights:
+            if weight.name == name and all(map(np.array_equal, weight.slices(), last.slices())):
+                self.weights.pop()
+                return True
+        return False
 
     def derive(
         self, name: str, shape: tuple[int, ...], source: StoredTensor, change: Transform, multiple: int = 1
@@ -89,22 +114,48 @@ class WeightMapper:
         self.linear(f"ffn_down{suffix}", f"{module}.down_proj", hidden, width, bias=bias)
 
     def experts(
-        self,
-        module: str,
-        count: int,
-        hidden: int,
-        width: int,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        self, module: str, count: int, hidden: int, width: int, names: ExpertNames = _USUAL_NAMES
     ) -> None:
         """Adds the router, and stacks the experts' gate, up and down projections."""
         self.linear("ffn_gate_inp", f"{module}.gate", count, hidden)
+        self.expert_stacks(f"{module}.experts", count, hidden, width, names)
+
+    def expert_stacks(
+        self, module: str, count: int, hidden: int, width: int, names: ExpertNames = _USUAL_NAMES
+    ) -> None:
+        """Adds the experts' projections, from a tensor for each expert or from ones that hold them all."""
         shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-        for (role, shape), name in zip(shapes.items(), names, strict=True):
-            parts = [self.take(f"{module}.experts.{i}.{name}.weight", *shape) for i in range(count)]
-            source, size = f"{self._source}{module}.experts.*.{name}.weight", sum(part.size for part in parts)
-            self.add(
-                Weight(f"ffn_{role}_exps.weight", (count, *shape), partial(_chained, parts), source, size)
-            )
+        both = None
+        if names[0] and self.holds(f"{module}.gate_up_proj"):
+            both = self.take(f"{module}.gate_up_proj", count, 2 * width, hidden)
+        for half, ((role, shape), name) in enumerate(zip(shapes.items(), names, strict=True)):
+            stack = f"ffn_{role}_exps.weight"
+            if both and role != "down":
+                self.derive(stack, (count, *shape), both, partial(_half, half))
+            elif self.holds(f"{module}.{role}_proj"):
+                self.copy(stack, f"{module}.{role}_proj", count, *shape)
+            elif name:
+                parts = [self.take(f"{module}.{i}.{name}.weight", *shape) for i in range(count)]
+                source, size = f"{self._source}{module}.*.{name}.weight", sum(part.size for part in parts)
+                self.add(Weight(stack, (count, *shape), partial(_chained, parts), source, size))
+
+    def _take_fp8_scales(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        # The activations are not rounded to FP8 here, so their scale has no use.
+        self.unused.pop(f"{self._source}{name.removesuffix('weight')}activation_scale", None)
+        stored = self.unused[f"{self._source}{name}_scale_inv"].shape
+        blocks = stored if stored in ((), (1,)) else (-(-size // FP8_BLOCK) for size in shape)
+        return self.take(f"{name}_scale_inv", *blocks)
+
+    def _take_int4(self, name: str, rows: int, columns: int) -> StoredTensor:
+        self.unused.pop(f"{self._source}{name}_shape", None)
+        words = self.take(f"{name}_packed", rows, columns // INT4_PER_WORD, types=("I32",))
+        scales = self.take(f"{name}_scale", rows, columns // INT4_GROUP)
+        return Int4Tensor(**vars(words) | {"shape": (rows, columns)}, words=words, scales=scales)
+
+
+def _half(index: int, experts: Floats) -> Floats:
+    """Returns the first or the second half of each expert's rows."""
+    return np.split(experts, 2, axis=1)[index]
 
 
 def _chained(parts: Iterable[StoredTensor]) -> Iterator[Floats]:

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.projection import Projection
 
+# The residual and the vectors must be so wide, for each to fill whole floats in every wire type.
+WIDTH_MULTIPLE = 64
+
 
 @dataclass(frozen=True)
 class PerLayerEmbedding:

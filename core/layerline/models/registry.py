@@ -5,13 +5,19 @@ from collections.abc import Callable
 from layerline.models.architectures import (
     deepseek2,
     gemma,
+    gemma4,
+    glm4moe,
     gpt_oss,
     kimi_linear,
     llama,
+    minimax_m2,
+    mistral3,
+    muse_glimmer,
     nemotron_h,
     phi3,
     qwen,
     qwen_hybrid,
+    smollm3,
 )
 from layerline.models.gguf_header import Header
 from layerline.models.layer_builder import LayerBuilder
@@ -34,6 +40,12 @@ ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
     "phi3": phi3.phi3,
     "gpt-oss": gpt_oss.gpt_oss,
     "deepseek2": deepseek2.deepseek2,
+    "gemma4": gemma4.gemma4,
+    "glm4moe": glm4moe.glm4moe,
+    "minimax-m2": minimax_m2.minimax_m2,
+    "mistral3": mistral3.mistral3,
+    "muse-glimmer": muse_glimmer.muse_glimmer,
+    "smollm3": smollm3.smollm3,
 }
 
 

@@ -67,6 +67,11 @@ def read_base(file: MetadataReader, key: str, default: float) -> float:
     return base
 
 
+def read_original_context(file: MetadataReader, context: int) -> int:
+    """Returns the context that the model was first trained on, which may be all of `context`."""
+    return file.count("rope.scaling.original_context_length", 0, least=0) or context
+
+
 def read_rope(
     file: MetadataReader, head_size: int, context: int, *, halves: bool, truncate: bool = True
 ) -> Rope:
@@ -79,7 +84,7 @@ def read_rope(
         "rope.scaling.factor" if file.has("rope.scaling.factor") else "rope.scale_linear", 1.0
     )
     magnitude = file.amount("rope.scaling.attn_factor", 1.0)
-    original_context = file.count("rope.scaling.original_context_length", 0, least=0) or context
+    original_context = read_original_context(file, context)
     yarn = None
     if kind == "yarn":
         magnitude *= yarn_magnitude(scale)

@@ -76,9 +76,7 @@ class _Experts:
         """Routes each row of `x`, and adds its experts' weighted outputs to `total`."""
         ops = self._ops
         logits = ops.project(x, self._router_norm, self._router)
-        chosen, weights = ops.route(
-            logits, self._routing, self._choice_bias, *[self._scales][: self._scales is not None]
-        )
+        chosen, weights = ops.route(logits, self._routing, self._choice_bias, self._scales)
         if not self._latent_up:
             ops.add_experts(total, x, self._norm, self._mlps, chosen, weights)
             return

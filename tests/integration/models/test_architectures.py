@@ -1,45 +1,39 @@
-"""Each architecture as a tiny model, converted by us and judged by transformers and by llama.cpp."""
+"""The older architectures as tiny models, converted by us and judged by transformers and by llama.cpp."""
 
 import asyncio
-import dataclasses
-import functools
-import subprocess
-from dataclasses import replace
-from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import torch
-import transformers
 
-from layerline.convert.conversion import convert
-from layerline.models.attention import LatentAttention, SelfAttention
-from layerline.models.features import Activation, ExpertRouting
-from layerline.models.feed_forward import MLP, Experts
-from layerline.models.layout import Architecture, Layer
 from layerline.models.profile import profile_of
-from layerline.models.projection import Projection
 from layerline.models.registry import ARCHITECTURES
-from layerline.models.rope import Rope, Yarn
 from layerline.protocol.model_location import ModelOptions
-from layerline_shard.weights.fetcher import WeightFetcher
-from support import ops
-from support.checkpoints import CASES, ORIGINAL_CONTEXT, TEXT, WINDOW, save_case
-from support.pipelines import coordinating, generate, in_tp_groups, plan_for, switch
-from support.requirements import llama_cpp
-from support.runtime import all_logits, architecture_of, hold_whole, served_file
+from support.checkpoints import CASES, save_case
+from support.family_case import ORIGINAL_CONTEXT, WINDOW
+from support.pipelines import coordinating, generate, plan_for, switch
+from support.runtime import all_logits, architecture_of, served_file
 from support.tiny import rewrite
+from support.tiny_families import (
+    BACKENDS,
+    CLOSE,
+    CONTEXT,
+    EVERY_FAMILY,
+    FAR,
+    NEAR,
+    OLDER_FAMILIES,
+    ROUNDED,
+    error_with_two_ranks,
+    errors,
+    judged,
+    quantized,
+    run_llama_cpp,
+    tiny_gguf,
+    tiny_model,
+    usual_error,
+)
 
-BACKENDS = {"native": ops.NATIVE[0], "reference": "cpu"}  # those that keep to float32
-EXACT_KV = ModelOptions(key_type="f32", value_type="f32")
-CONTEXT = 256
-ONE_OF_EACH = ["mixtral", "qwen2", "qwen3", "qwen3moe", "gemma2", "gemma3", "phi3", "gpt-oss", "deepseek-v3"]
 SLOWLY_INTERPRETED = ["gpt-oss", "deepseek-v3"]  # between them they use the most kernels
-# llama.cpp rounds activations to float16. Leaving a feature out must cost twice what it is allowed.
-CLOSE, NEAR, FAR = 1e-4, 0.005, 0.01
-# A sum in another order tips some 8-bit activations over, and the differences then grow to their rounding.
-ROUNDED = 0.03
 # Where llama.cpp departs from a model's own definition. It must agree with us when we do the same.
 LLAMA_CPP_LACKS = {
     "mistral": ["window"],
@@ -49,165 +43,32 @@ LLAMA_CPP_LACKS = {
 }
 
 
-@functools.cache
-def loaded(path, backend_name):
-    """Weights that have read every tensor, and give it again from memory."""
-    backend = ops.backend(BACKENDS.get(backend_name, backend_name))
-    with served_file(path) as location:
-        weights = WeightFetcher(location, backend)
-        read = weights.rows
-        weights.rows = functools.cache(lambda info: [group.copy() for group in read(info)])
-        hold_whole(weights.architecture(), weights, backend)
-    return weights, backend
-
-
-@dataclasses.dataclass
-class Tiny:
-    path: Path
-    tokens: list
-    expected: np.ndarray  # from transformers
-
-    def hold(self, backend="native", path=None, options=EXACT_KV, without=()):
-        weights, backend = loaded(path or self.path, backend)
-        layout = weights.architecture()
-        for feature in without:
-            layout = changed(layout, *FEATURES[feature])
-        return hold_whole(layout, weights, backend, CONTEXT, options)
-
-    def logits(self, *arguments, **options):
-        return all_logits(self.hold(*arguments, **options), self.tokens, CONTEXT)
-
-
-def judged(folder):
-    tokens = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT)
-    assert 2 * ORIGINAL_CONTEXT < len(tokens) < CONTEXT and WINDOW < ORIGINAL_CONTEXT
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-    with torch.no_grad():
-        expected = model(torch.tensor([tokens])).logits[0].numpy()
-    convert(folder, folder / "model.gguf", "F16", name="tiny")
-    return Tiny(folder / "model.gguf", tokens, expected)
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return functools.cache(lambda case: judged(save_case(tmp_path_factory.mktemp("tiny"), case)))
-
-
-def run_llama_cpp(path, tokens):
-    results = path.with_suffix(".results")
-    options = ["-t", "1", "-c", str(CONTEXT), "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-o", results]
-    subprocess.run(
-        [llama_cpp("llama-results"), "-m", path, "-p", TEXT, *options], check=True, capture_output=True
-    )
-    found = {tensor.name: tensor.data for tensor in gguf.GGUFReader(results).tensors}
-    assert found["tokens"].tolist() == tokens
-    return np.array(found["logits"]).reshape(len(tokens), -1)  # it writes the shape back to front
-
-
-def errors(actual, expected):
-    """At each position."""
-    return np.std(actual - expected, axis=1) / np.std(expected, axis=1)
-
-
-def usual_error(actual, expected):
-    """Rounding may send a token to another expert, so the worst positions say little."""
-    return np.median(errors(actual, expected))
-
-
-def test_every_architecture_has_a_case(tiny):
-    assert {architecture_of(tiny(case).path).name for case in ONE_OF_EACH} == ARCHITECTURES.keys()
+def test_every_architecture_has_a_case():
+    assert {architecture_of(tiny_gguf(case)).name for case in EVERY_FAMILY} == ARCHITECTURES.keys()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("case", CASES)
-def test_every_position_agrees_with_transformers(tiny, case, backend):
-    assert errors(tiny(case).logits(backend), tiny(case).expected).max() < CLOSE
+def test_every_position_agrees_with_transformers(case, backend):
+    assert errors(tiny_model(case).logits(backend), tiny_model(case).expected).max() < CLOSE
 
 
 @pytest.mark.parametrize("case", CASES if torch.cuda.is_available() else SLOWLY_INTERPRETED)
-def test_triton_agrees_with_transformers(tiny, case):
-    tokens = tiny(case).tokens[: None if torch.cuda.is_available() else WINDOW + 2]
-    actual = all_logits(tiny(case).hold("triton"), tokens, CONTEXT)
-    assert usual_error(actual, tiny(case).expected[: len(tokens)]) < NEAR
+def test_triton_agrees_with_transformers(case):
+    tokens = tiny_model(case).tokens[: None if torch.cuda.is_available() else WINDOW + 2]
+    actual = all_logits(tiny_model(case).hold("triton"), tokens, CONTEXT)
+    assert usual_error(actual, tiny_model(case).expected[: len(tokens)]) < NEAR
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_llama_cpp_agrees_on_the_same_file(tiny, case):
-    model = tiny(case)
+def test_llama_cpp_agrees_on_the_same_file(case):
+    model = tiny_model(case)
     theirs = run_llama_cpp(model.path, model.tokens)
     for backend in BACKENDS:
         ours = model.logits(backend, without=LLAMA_CPP_LACKS.get(case, []))
         assert usual_error(ours, theirs) < NEAR
 
 
-def changed(node, kind, change):
-    """The layout with `change` made to everything of that kind in it."""
-
-    @functools.cache
-    def rope(original):  # layers share these, by identity
-        return rebuilt(original)
-
-    def visit(node):
-        if isinstance(node, tuple):
-            return tuple(map(visit, node))
-        if isinstance(node, Rope):
-            return rope(node)
-        return rebuilt(node) if dataclasses.is_dataclass(node) else node
-
-    def rebuilt(node):
-        node = replace(node, **{name: visit(value) for name, value in vars(node).items()})
-        return (
-            replace(node, **(change(node) if callable(change) else change))
-            if isinstance(node, kind)
-            else node
-        )
-
-    return visit(node)
-
-
-def bias_of(role):
-    return Projection, lambda p: {"bias": None} if f".{role}." in p.matrix.name else {}
-
-
-FEATURES = {
-    **{f"{role} bias": bias_of(role) for role in ("attn_q", "attn_k", "attn_v", "attn_output")},
-    **{f"{role} bias": bias_of(f"ffn_{role}") for role in ("gate", "up", "down", "gate_inp")},
-    **{f"experts' {role} bias": bias_of(f"ffn_{role}_exps") for role in ("gate", "up", "down")},
-    "layout": (Rope, lambda rope: {"halves": not rope.halves}),
-    "partial rotation": (Rope, {"width": 32, "divisors": None, "short_divisors": None}),
-    "scale": (Rope, {"scale": 1.0}),
-    "divisors": (Rope, {"divisors": None}),
-    "short divisors": (Rope, {"short_context": 0}),
-    "long divisors": (Rope, {"short_context": 1 << 20}),
-    "magnitude": (Rope, {"magnitude": 1.0}),
-    "local base": (Rope, {"base": 500.0}),
-    "YaRN's blend": (Rope, {"yarn": None}),
-    "YaRN's truncation": (Yarn, lambda yarn: {"truncate": not yarn.truncate}),
-    "YaRN's betas": (Yarn, {"fast": 32.0, "slow": 1.0}),
-    "query norm": (SelfAttention, {"query_norm": None}),
-    "key norm": (SelfAttention, {"key_norm": None}),
-    "window": (SelfAttention, {"window": 0}),
-    "exact window": (SelfAttention, lambda block: {"window": block.window and block.window + 1}),
-    "full layers": (SelfAttention, {"window": WINDOW}),
-    "score cap": (SelfAttention, {"cap": 0.0}),
-    "sinks": (SelfAttention, {"sinks": None}),
-    "attention's post-norm": (SelfAttention, {"post_norm": None}),
-    "network's post-norm": (Layer, {"dense_post_norm": None}),
-    "activation": (MLP, {"activation": Activation.SILU}),
-    "embedding scale": (Architecture, {"embedding_scale": 1.0}),
-    "logit cap": (Architecture, {"logit_cap": 0.0}),
-    "score gain": (LatentAttention, {"scale": 64**-0.5}),
-    "shared experts": (Layer, lambda layer: {"dense": None} if layer.experts else {}),
-    "experts used": (ExpertRouting, lambda routing: {"used": routing.used - 1}),
-    "normalisation": (ExpertRouting, lambda routing: {"normalize": not routing.normalize}),
-    "routed scale": (ExpertRouting, {"scale": 1.0}),
-    "sigmoid": (ExpertRouting, {"sigmoid": False}),
-    "groups": (ExpertRouting, {"groups": 1, "groups_used": 1}),
-    "groups' ranking": (ExpertRouting, lambda routing: {"group_best": 3 - routing.group_best}),
-    "choice bias": (Experts, {"choice_bias": None}),
-}
 NEEDED = {
     "llama2": "layout, scale, attn_q bias, attn_k bias, attn_v bias, attn_output bias, gate bias, up bias, "
     "down bias",
@@ -233,14 +94,14 @@ NEEDED = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_leaving_out_any_one_feature_fails_the_comparison(tiny, case):
-    model = tiny(case)
+def test_leaving_out_any_one_feature_fails_the_comparison(case):
+    model = tiny_model(case)
     for feature in NEEDED[case].split(", "):
         assert usual_error(model.logits(without=[feature]), model.expected) > FAR, feature
 
 
-def test_the_planned_context_picks_longropes_factors_however_short_the_prompt(tiny):
-    model = tiny("phi3")
+def test_the_planned_context_picks_longropes_factors_however_short_the_prompt():
+    model = tiny_model("phi3")
     held, few = model.hold(), model.tokens[:20]
     assert profile_of(held.architecture).short_context == ORIGINAL_CONTEXT
     # transformers chose the long factors for the whole text, and would choose the short ones for these.
@@ -263,25 +124,14 @@ async def assert_one_answer(shards, model, path):
     assert [row.tobytes() for row in prefilled] == [logits for _, logits in alone[0]]
 
 
-@pytest.mark.parametrize("case", ONE_OF_EACH)
-async def test_one_shard_and_three_give_the_same_bits(tiny, shards, case):
-    await assert_one_answer(shards, tiny(case), tiny(case).path)
-
-
-async def error_with_two_ranks(shards, model, path):
-    """Of a prompt and three decoded tokens, against the unsplit model."""
-    layers, prompt = architecture_of(path).layers, model.tokens[:70]
-    with served_file(path) as location:
-        location, groups = in_tp_groups(location, shards, key_type="f32", value_type="f32")
-        async with coordinating(plan_for(location, groups, [0, layers], context=CONTEXT)) as coordinator:
-            tokens, logits = zip(*await generate(coordinator, prompt, 4), strict=True)
-    unsplit = all_logits(model.hold(path=path), [*prompt, *tokens[:-1]], CONTEXT)[-4:]
-    return errors(np.frombuffer(b"".join(logits), np.float32).reshape(4, -1), unsplit)
+@pytest.mark.parametrize("case", OLDER_FAMILIES)
+async def test_one_shard_and_three_give_the_same_bits(shards, case):
+    await assert_one_answer(shards, tiny_model(case), tiny_model(case).path)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "deepseek" not in case])
-async def test_two_ranks_agree_with_the_unsplit_model(tiny, shards, case):
-    assert (await error_with_two_ranks(shards, tiny(case), tiny(case).path)).max() < CLOSE
+async def test_two_ranks_agree_with_the_unsplit_model(shards, case):
+    assert (await error_with_two_ranks(shards, tiny_model(case), tiny_model(case).path)).max() < CLOSE
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "deepseek" in case])
@@ -309,9 +159,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 2
 )
 async def test_files_from_llama_quantize(shards, tmp_path, case, quantization):
     model, path = judged(save_case(tmp_path, case, **WIDE)), tmp_path / "quantized.gguf"
-    subprocess.run(
-        [llama_cpp("llama-quantize"), model.path, path, quantization, "1"], check=True, capture_output=True
-    )
+    quantized(model.path, path, quantization)
     # The same weights, as `gguf` decodes them, without either program's rounding of activations.
     exact = run_llama_cpp(rewrite(path, tmp_path / "decoded.gguf"), model.tokens)
     lacking = LLAMA_CPP_LACKS.get(case, [])
@@ -329,9 +177,7 @@ async def test_two_ranks_cut_k_types_between_their_blocks(shards, tmp_path, case
         judged(save_case(tmp_path, case, hidden_size=512, intermediate_size=768)),
         tmp_path / "q.gguf",
     )
-    subprocess.run(
-        [llama_cpp("llama-quantize"), model.path, path, "Q4_K_M", "1"], check=True, capture_output=True
-    )
+    quantized(model.path, path, "Q4_K_M")
     assert np.median(await error_with_two_ranks(shards, model, path)) < ROUNDED
 
 
@@ -353,8 +199,8 @@ def join_keys_and_values(metadata, tensors):
 @pytest.mark.parametrize(
     ("case", "edit"), [("mixtral", separate_experts), ("deepseek-v3", join_keys_and_values)]
 )
-def test_older_forms_of_a_file_give_the_same_answer(tiny, tmp_path, case, edit):
-    model = tiny(case)
+def test_older_forms_of_a_file_give_the_same_answer(tmp_path, case, edit):
+    model = tiny_model(case)
     path = rewrite(model.path, tmp_path / "older.gguf", edit)
     for backend in BACKENDS:
         assert errors(model.logits(backend, path), model.expected).max() < CLOSE

@@ -1,18 +1,13 @@
-"""DeepSeek V2, V3 and R1."""
-
-from typing import Annotated
+"""DeepSeek V2, V3 and R1, and Kimi K2 and the text of K2.5, which have V3's layers."""
 
 from gguf import ExpertGatingFuncType, GGUFWriter
-from pydantic import Field
 
-from layerline.convert.families.base import Experts, FamilyConfig, add_experts, check_head_size
+from layerline.convert.families.base import CountOrZero, Experts, FamilyConfig, add_experts, check_head_size
 from layerline.convert.json_files import unsupported
-from layerline.convert.quantization import Weight
 from layerline.convert.rope import Count, Positive
-from layerline.convert.safetensors_reader import Floats, StoredTensor
+from layerline.convert.safetensors_reader import Floats
 from layerline.convert.weight_mapping import WeightMapper
 
-_CountOrZero = Annotated[int, Field(ge=0, lt=1 << 16)]
 _SHARED_VALUES = FamilyConfig.only_values | {
     "attention_bias": (False,),
     "mlp_bias": (False,),
@@ -21,8 +16,69 @@ _SHARED_VALUES = FamilyConfig.only_values | {
 }
 
 
-class _Deepseek(FamilyConfig):
-    """What V2 and V3 share: latent attention, and routed and shared experts after a few dense layers."""
+class _SharedExperts(FamilyConfig):
+    """A family with routed and shared experts after a few dense layers."""
+
+    first_k_dense_replace: CountOrZero
+    moe_intermediate_size: Count
+    n_routed_experts: Experts
+    n_shared_experts: CountOrZero
+    num_experts_per_tok: Experts
+    routed_scaling_factor: Positive
+    n_group: Experts | None = None
+    topk_group: Experts | None = None
+    num_nextn_predict_layers: CountOrZero = 1
+
+    @property
+    def drafting_prefixes(self) -> tuple[str, ...]:
+        return tuple(
+            f"model.layers.{self.num_hidden_layers + i}." for i in range(self.num_nextn_predict_layers)
+        )
+
+    def add_settings(self, writer: GGUFWriter) -> None:
+        super().add_settings(writer)
+        add_experts(writer, self.n_routed_experts, self.num_experts_per_tok)
+        writer.add_leading_dense_block_count(self.first_k_dense_replace)
+        writer.add_expert_feed_forward_length(self.moe_intermediate_size)
+        writer.add_expert_shared_count(self.n_shared_experts)
+        writer.add_expert_weights_scale(self.routed_scaling_factor)
+
+    def add_groups(self, writer: GGUFWriter, limited: bool) -> None:
+        """Writes the groups that experts are chosen from, or one group if the choice is not `limited`."""
+        groups, used = self.n_group or 1, self.topk_group or 1
+        limited = limited and used < groups
+        writer.add_expert_group_count(groups if limited else 1)
+        writer.add_expert_group_used_count(used if limited else 1)
+
+    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
+        hidden, width = self.hidden_size, self.moe_intermediate_size
+        if layer < self.first_k_dense_replace:
+            super().map_mlp(mapping, layer)
+            return
+        mapping.experts("mlp", self.n_routed_experts, hidden, width)
+        if self.n_shared_experts:
+            mapping.mlp("mlp.shared_experts", hidden, self.n_shared_experts * width, suffix="_shexp")
+
+
+class SigmoidExperts(_SharedExperts):
+    """Such a family whose router takes a sigmoid and has a bias."""
+
+    norm_topk_prob: bool = True
+
+    def add_settings(self, writer: GGUFWriter) -> None:
+        super().add_settings(writer)
+        writer.add_expert_gating_func(ExpertGatingFuncType.SIGMOID)
+        writer.add_expert_weights_norm(self.norm_topk_prob)
+        self.add_groups(writer, limited=True)
+
+    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
+        super().map_mlp(mapping, layer)
+        if layer >= self.first_k_dense_replace:
+            mapping.copy("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", self.n_routed_experts)
+
+
+class _Deepseek(_SharedExperts):
+    """What V2 and V3 share, which is latent attention."""
 
     architecture = "deepseek2"
     rope_kinds = ("default", "yarn")
@@ -33,15 +89,6 @@ class _Deepseek(FamilyConfig):
     qk_nope_head_dim: Count = 128
     qk_rope_head_dim: Count = 64
     v_head_dim: Count = 128
-    first_k_dense_replace: _CountOrZero
-    moe_intermediate_size: Count
-    n_routed_experts: Experts
-    n_shared_experts: _CountOrZero
-    num_experts_per_tok: Experts
-    routed_scaling_factor: Positive
-    n_group: Experts | None = None
-    topk_group: Experts | None = None
-    num_nextn_predict_layers: _CountOrZero = 1
 
     @property
     def head_size(self) -> int:
@@ -59,21 +106,6 @@ class _Deepseek(FamilyConfig):
                 "deepseek2's YaRN needs an equal mscale and mscale_all_dim, and no attention_factor"
             )
 
-    def add_settings(self, writer: GGUFWriter) -> None:
-        super().add_settings(writer)
-        add_experts(writer, self.n_routed_experts, self.num_experts_per_tok)
-        writer.add_leading_dense_block_count(self.first_k_dense_replace)
-        writer.add_expert_feed_forward_length(self.moe_intermediate_size)
-        writer.add_expert_shared_count(self.n_shared_experts)
-        writer.add_expert_weights_scale(self.routed_scaling_factor)
-
-    def add_groups(self, writer: GGUFWriter, limited: bool) -> None:
-        """Writes the groups that experts are chosen from, or one group if the choice is not `limited`."""
-        groups, used = self.n_group or 1, self.topk_group or 1
-        limited = limited and used < groups
-        writer.add_expert_group_count(groups if limited else 1)
-        writer.add_expert_group_used_count(used if limited else 1)
-
     def add_kv_settings(self, writer: GGUFWriter) -> None:
         writer.add_head_count_kv(1)
         writer.add_key_length(self.kv_lora_rank + self.qk_rope_head_dim)
@@ -89,15 +121,6 @@ class _Deepseek(FamilyConfig):
         plain.add_settings(writer, self.rotated_size, self.max_position_embeddings)
         if plain.rope_type == "yarn" and plain.mscale_all_dim:
             writer.add_rope_scaling_yarn_log_mul(plain.mscale_all_dim / 10)
-
-    def map_weights(self, checkpoint: dict[str, StoredTensor]) -> list[Weight]:
-        # The layers after the last are for multi-token prediction, and are left out.
-        drafting = tuple(
-            f"model.layers.{self.num_hidden_layers + i}." for i in range(self.num_nextn_predict_layers)
-        )
-        return super().map_weights(
-            {name: t for name, t in checkpoint.items() if not name.startswith(drafting)}
-        )
 
     def map_attention(self, mapping: WeightMapper) -> None:
         hidden, heads, rank = self.hidden_size, self.num_attention_heads, self.kv_lora_rank
@@ -125,15 +148,6 @@ class _Deepseek(FamilyConfig):
         mapping.derive("attn_v_b.weight", (heads, value_size, rank), both, values, head_rows)
         mapping.linear("attn_output", "self_attn.o_proj", hidden, heads * value_size)
 
-    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
-        hidden, width = self.hidden_size, self.moe_intermediate_size
-        if layer < self.first_k_dense_replace:
-            super().map_mlp(mapping, layer)
-            return
-        mapping.experts("mlp", self.n_routed_experts, hidden, width)
-        if self.n_shared_experts:
-            mapping.mlp("mlp.shared_experts", hidden, self.n_shared_experts * width, suffix="_shexp")
-
 
 class DeepseekV2(_Deepseek):
     """DeepSeek V2, whose router takes a softmax."""
@@ -152,22 +166,10 @@ class DeepseekV2(_Deepseek):
         self.add_groups(writer, self.topk_method == "group_limited_greedy")
 
 
-class DeepseekV3(_Deepseek):
-    """DeepSeek V3 and R1, whose router takes a sigmoid and has a bias."""
+class DeepseekV3(SigmoidExperts, _Deepseek):
+    """DeepSeek V3 and R1. Their layer for multi-token prediction is left out, as llama.cpp leaves it."""
 
     only_values = _SHARED_VALUES | {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
 
     n_group: Experts | None = 8
     topk_group: Experts | None = 4
-    norm_topk_prob: bool = True
-
-    def add_settings(self, writer: GGUFWriter) -> None:
-        super().add_settings(writer)
-        writer.add_expert_gating_func(ExpertGatingFuncType.SIGMOID)
-        writer.add_expert_weights_norm(self.norm_topk_prob)
-        self.add_groups(writer, limited=True)
-
-    def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
-        super().map_mlp(mapping, layer)
-        if layer >= self.first_k_dense_replace:
-            mapping.copy("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", self.n_routed_experts)

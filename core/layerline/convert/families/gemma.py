@@ -1,15 +1,10 @@
 """Gemma 2, and the text of Gemma 3."""
 
-from typing import Any
-
 from gguf import GGUFWriter
-from pydantic import model_validator
 
 from layerline.convert.families.base import FamilyConfig, Layers, Vocabulary, add_window
 from layerline.convert.json_files import unsupported
-from layerline.convert.quantization import Weight
 from layerline.convert.rope import Count, Positive, RopeConfig
-from layerline.convert.safetensors_reader import StoredTensor
 from layerline.convert.weight_mapping import WeightMapper
 from layerline.models.architectures.gemma import query_divisor
 
@@ -39,10 +34,7 @@ class _Gemma(FamilyConfig):
         mapping.copy(f"{role}.weight", f"{module}.weight", size, change=lambda weight: (1 + weight) * gain)
 
     def map_feed_forward(self, mapping: WeightMapper, layer: int) -> None:
-        self.map_norm(mapping, "post_attention_norm", "post_attention_layernorm")
-        self.map_norm(mapping, "ffn_norm", "pre_feedforward_layernorm")
-        self.map_mlp(mapping, layer)
-        self.map_norm(mapping, "post_ffw_norm", "post_feedforward_layernorm")
+        self.map_post_normed_feed_forward(mapping, layer)
 
 
 class Gemma2(_Gemma):
@@ -85,21 +77,6 @@ class Gemma3(_Gemma):
     sliding_window_pattern: Count = 6
     final_logit_softcapping: Positive | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """Lifts the nested settings: the text's in a model with vision, and RoPE's in newer files."""
-        if text := settings.get("text_config"):
-            settings = text | {
-                key: settings[key] for key in ("bos_token_id", "eos_token_id") if settings.get(key)
-            }
-        if isinstance(ropes := settings.get("rope_parameters"), dict) and "full_attention" in ropes:
-            return settings | {
-                "rope_parameters": ropes["full_attention"],
-                "local_rope": ropes.get("sliding_attention"),
-            }
-        return settings
-
     def add_settings(self, writer: GGUFWriter) -> None:
         super().add_settings(writer)
         add_window(
@@ -111,15 +88,6 @@ class Gemma3(_Gemma):
         writer.add_rope_freq_base_swa(local.rope_theta if named else self.rope_local_base_freq)
         if self.final_logit_softcapping:
             writer.add_final_logit_softcapping(self.final_logit_softcapping)
-
-    def map_weights(self, checkpoint: dict[str, StoredTensor]) -> list[Weight]:
-        return super().map_weights(
-            {
-                name.replace("language_model.", "", 1): tensor
-                for name, tensor in checkpoint.items()
-                if not name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector."))
-            }
-        )
 
     def map_attention(self, mapping: WeightMapper) -> None:
         super().map_attention(mapping)

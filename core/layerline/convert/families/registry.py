@@ -5,10 +5,23 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from layerline.convert.families import deepseek2, gemma, gpt_oss, llama, phi3, qwen
+from layerline.convert.families import (
+    deepseek2,
+    gemma,
+    gemma4,
+    glm,
+    gpt_oss,
+    llama,
+    minimax_m2,
+    mistral3,
+    muse_glimmer,
+    phi3,
+    qwen,
+    smollm3,
+)
 from layerline.convert.families.base import FamilyConfig
 from layerline.convert.json_files import read_json, unsupported
-from layerline.convert.safetensors_reader import FP8_BLOCK
+from layerline.convert.packed_weights import is_readable
 
 FAMILIES: dict[str, type[FamilyConfig]] = {
     "LlamaForCausalLM": llama.Llama,
@@ -24,6 +37,19 @@ FAMILIES: dict[str, type[FamilyConfig]] = {
     "GptOssForCausalLM": gpt_oss.GptOss,
     "DeepseekV2ForCausalLM": deepseek2.DeepseekV2,
     "DeepseekV3ForCausalLM": deepseek2.DeepseekV3,
+    "KimiK25ForConditionalGeneration": deepseek2.DeepseekV3,
+    "Kimi_K25ForConditionalGeneration": deepseek2.DeepseekV3,
+    "Gemma4ForCausalLM": gemma4.Gemma4,
+    "Gemma4ForConditionalGeneration": gemma4.Gemma4,
+    "Gemma4UnifiedForConditionalGeneration": gemma4.Gemma4Unified,
+    "Glm4MoeForCausalLM": glm.Glm4Moe,
+    "Glm4vMoeForConditionalGeneration": glm.Glm4Moe,
+    "Glm4MoeLiteForCausalLM": glm.Glm4MoeLite,
+    "MiniMaxM2ForCausalLM": minimax_m2.MiniMaxM2,
+    "Ministral3ForCausalLM": mistral3.Mistral3,
+    "Mistral3ForConditionalGeneration": mistral3.Mistral3,
+    "MuseGlimmerForConditionalGeneration": muse_glimmer.MuseGlimmer,
+    "SmolLM3ForCausalLM": smollm3.SmolLM3,
 }
 _ONLY_VALUES = {"is_causal": (True,), "rope_interleaved": (False,), "use_bidirectional_attention": (False,)}
 
@@ -50,18 +76,13 @@ def read_config(folder: Path) -> FamilyConfig:
     code = (header.auto_map or {}).get("AutoModelForCausalLM")
     if code is not None and not (family.names_own_code and str(code).endswith(f".{name}")):
         raise unsupported("it brings its own model code (auto_map in config.json)")
-    if header.quantization_config is not None and not _is_readable(header.quantization_config):
-        raise unsupported(f"config.json sets quantization_config to {header.quantization_config!r:.100}")
     settings = (header.model_extra or {}) | (header.text_config or {})
+    quantization = settings.get("quantization_config") or header.quantization_config
+    if quantization is not None and not is_readable(quantization):
+        raise unsupported(f"config.json sets quantization_config to {quantization!r:.100}")
     for key, allowed in (_ONLY_VALUES | family.only_values).items():
         if settings.get(key) is not None and settings[key] not in allowed:
             raise unsupported(f"config.json sets {key} to {settings[key]!r:.100}")
     config = read_json(path, family)
     config.check()
     return config
-
-
-def _is_readable(quantization: dict[str, Any]) -> bool:
-    """Returns whether the converter can read a checkpoint that is quantised in this way."""
-    method = quantization.get("quant_method")
-    return method == "mxfp4" or (method == "fp8" and quantization.get("weight_block_size") == [FP8_BLOCK] * 2)

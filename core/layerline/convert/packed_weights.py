@@ -1,0 +1,87 @@
+"""Reads the weights of checkpoints that their publishers quantised: FP8, and 4-bit integers in groups."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from layerline.convert.safetensors_reader import Floats, StoredTensor
+
+FP8_BLOCK = 128
+INT4_GROUP = 32
+INT4_PER_WORD = 8
+
+
+def _fp8_values() -> Floats:
+    """Returns each byte's value as a sign, four bits of exponent and three of fraction, with no infinity."""
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    sizes = (fraction / 8 + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 7)
+    sizes[-1] = np.nan
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+_FP8_VALUES = _fp8_values()
+
+
+@dataclass(frozen=True)
+class Fp8Tensor(StoredTensor):
+    """A matrix of FP8 values, with a scale for each square block, or else one for all of it."""
+
+    scales: StoredTensor
+
+    def read(self, start: int, stop: int) -> Floats:
+        values: Floats = _FP8_VALUES[self.read_stored(start, stop)]
+        if len(self.scales.shape) < 2:
+            return values * self.scales.read(0, 1)
+        first = start // FP8_BLOCK
+        scales = self.scales.read(first, (stop - 1) // FP8_BLOCK + 1)
+        by_row = scales[np.arange(start, stop) // FP8_BLOCK - first]
+        values *= by_row.repeat(FP8_BLOCK, axis=1)[:, : self.shape[1]]
+        return values
+
+
+@dataclass(frozen=True)
+class Int4Tensor(StoredTensor):
+    """A matrix whose `words` hold each value plus 8, lowest bits first, with a scale for each group."""
+
+    words: StoredTensor
+    scales: StoredTensor
+
+    def read(self, start: int, stop: int) -> Floats:
+        pairs = self.words.read_stored(start, stop).view(np.uint8)
+        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(stop - start, -1, INT4_GROUP)
+        values: Floats = (codes.astype(np.float32) - 8) * self.scales.read(start, stop)[..., None]
+        return values.reshape(stop - start, -1)
+
+
+class _Int4Weights(BaseModel):
+    """The one scheme of compressed-tensors that is read."""
+
+    num_bits: Literal[4]
+    group_size: Literal[32]
+    type: Literal["int"] = "int"
+    strategy: Literal["group"] = "group"
+    symmetric: Literal[True] = True
+    actorder: None = None
+
+
+class _Int4Group(BaseModel):
+    weights: _Int4Weights
+
+
+class _Int4Config(BaseModel):
+    quant_method: Literal["compressed-tensors"]
+    format: Literal["pack-quantized"]
+    config_groups: dict[str, _Int4Group]
+
+
+def is_readable(quantization: Any) -> bool:
+    """Returns whether the converter can read a checkpoint with this `quantization_config`."""
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if method == "fp8":
+        return quantization.get("weight_block_size") in (None, [FP8_BLOCK] * 2)
+    try:
+        return method == "mxfp4" or bool(_Int4Config.model_validate(quantization))
+    except ValidationError:
+        return False

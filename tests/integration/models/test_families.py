@@ -1,0 +1,110 @@
+"""The newer families as tiny models from llama.cpp's converter, judged by transformers and llama.cpp."""
+
+import pytest
+import torch
+
+from support.checkpoints import NEWER_CASES, save_case
+from support.family_case import WINDOW
+from support.llama_cpp_converter import convert_with_llama_cpp
+from support.requirements import llama_cpp, new_llama_cpp
+from support.runtime import all_logits
+from support.tiny import rewrite
+from support.tiny_families import (
+    BACKENDS,
+    CLOSE,
+    CONTEXT,
+    FAR,
+    NEAR,
+    error_with_two_ranks,
+    errors,
+    judged,
+    llama_cpps_gguf,
+    quantized,
+    run_llama_cpp,
+    tiny_model,
+    usual_error,
+)
+
+# Building the newer llama.cpp takes minutes.
+JUDGED_BY_LLAMA_CPP = [
+    pytest.param(name, marks=[pytest.mark.long] * case.needs_new_llama_cpp)
+    for name, case in NEWER_CASES.items()
+]
+# K types need rows of 256. Narrower tensors get other types.
+WIDE = {"hidden_size": 256, "intermediate_size": 256}
+
+
+def listed(features):
+    return features.split(", ") if features else []
+
+
+def programs_for(case):
+    return new_llama_cpp if NEWER_CASES[case].needs_new_llama_cpp else llama_cpp
+
+
+@pytest.mark.parametrize("case", NEWER_CASES)
+def test_llama_cpps_file_agrees_with_transformers_at_every_position(case):
+    model = tiny_model(case)
+    for backend in BACKENDS:
+        assert errors(model.logits(backend, llama_cpps_gguf(case)), model.expected).max() < CLOSE, backend
+
+
+@pytest.mark.parametrize("case", NEWER_CASES)
+def test_our_conversion_gives_the_same_logits(case):
+    model = tiny_model(case)
+    assert errors(model.logits(), model.logits(path=llama_cpps_gguf(case))).max() < CLOSE
+
+
+@pytest.mark.parametrize("case", NEWER_CASES)
+def test_leaving_out_any_one_feature_fails_the_comparison(case):
+    model, features = tiny_model(case), listed(NEWER_CASES[case].needs)
+    found = {
+        f: usual_error(model.logits(path=llama_cpps_gguf(case), without=[f]), model.expected)
+        for f in features
+    }
+    assert found and not {feature: error for feature, error in found.items() if not error > FAR}
+
+
+@pytest.mark.parametrize("case", JUDGED_BY_LLAMA_CPP)
+def test_llama_cpp_agrees_on_our_conversion(case):
+    model, lacking = tiny_model(case), listed(NEWER_CASES[case].llama_cpp_lacks)
+    theirs = run_llama_cpp(model.path, model.tokens, programs_for(case))
+    assert usual_error(model.logits(without=lacking), theirs) < NEAR
+
+
+def assert_agrees_when_quantised(case, model, unquantised, folder):
+    programs, lacking = programs_for(case), listed(NEWER_CASES[case].llama_cpp_lacks)
+    path = quantized(unquantised, folder / "quantized.gguf", "Q4_K_M", programs)
+    # The same weights, as `gguf` decodes them, without either program's rounding of activations.
+    exact = run_llama_cpp(rewrite(path, folder / "decoded.gguf"), model.tokens, programs)
+    assert usual_error(model.logits("reference", path, without=lacking), exact) < NEAR
+    # Both programs round activations to 8 bits, which costs each of them 1% or 2%.
+    ours, theirs = model.logits("native", path, without=lacking), run_llama_cpp(path, model.tokens, programs)
+    assert max(usual_error(ours, exact), usual_error(ours, theirs)) < 0.06
+
+
+@pytest.mark.parametrize("case", JUDGED_BY_LLAMA_CPP)
+def test_llama_cpp_agrees_on_its_quantised_file(tmp_path, case):
+    assert_agrees_when_quantised(case, tiny_model(case), llama_cpps_gguf(case), tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", NEWER_CASES)
+def test_llama_cpp_agrees_on_k_types(tmp_path, case):
+    model = judged(save_case(tmp_path, case, **WIDE))
+    theirs = convert_with_llama_cpp(tmp_path, tmp_path / "theirs.gguf", "f32", *NEWER_CASES[case].flags)
+    assert_agrees_when_quantised(case, model, theirs, tmp_path)
+
+
+@pytest.mark.parametrize("case", NEWER_CASES)
+async def test_two_ranks_agree_with_the_unsplit_model(shards, case):
+    assert (await error_with_two_ranks(shards, tiny_model(case), llama_cpps_gguf(case))).max() < CLOSE
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", NEWER_CASES)
+def test_triton_agrees_with_transformers(case):
+    model = tiny_model(case)
+    tokens = model.tokens[: None if torch.cuda.is_available() else WINDOW + 2]
+    actual = all_logits(model.hold("triton"), tokens, CONTEXT)
+    assert usual_error(actual, model.expected[: len(tokens)]) < NEAR

@@ -1,0 +1,113 @@
+"""Ways to break one detail of a model's layout, each of which a comparison of logits must notice."""
+
+import dataclasses
+import functools
+from dataclasses import replace
+
+from layerline.models.attention import LatentAttention, QueryScale, SelfAttention
+from layerline.models.features import Activation, ExpertRouting
+from layerline.models.feed_forward import MLP, Experts
+from layerline.models.layout import Architecture, Layer
+from layerline.models.per_layer_embedding import PerLayerInput
+from layerline.models.projection import Projection
+from layerline.models.rope import Rope, Yarn, yarn_magnitude
+from support.family_case import WINDOW
+
+
+def changed(node, kind, change):
+    """The layout with `change` made to everything of that kind in it."""
+
+    @functools.cache
+    def rope(original):  # layers share these, by identity
+        return rebuilt(original)
+
+    def visit(node):
+        if isinstance(node, tuple):
+            return tuple(map(visit, node))
+        if isinstance(node, Rope):
+            return rope(node)
+        return rebuilt(node) if dataclasses.is_dataclass(node) else node
+
+    def rebuilt(node):
+        node = replace(node, **{name: visit(value) for name, value in vars(node).items()})
+        return (
+            replace(node, **(change(node) if callable(change) else change))
+            if isinstance(node, kind)
+            else node
+        )
+
+    return visit(node)
+
+
+def bias_of(role):
+    return Projection, lambda p: {"bias": None} if f".{role}." in p.matrix.name else {}
+
+
+def _with_rope_everywhere(model):
+    return {"blocks": changed(model, SelfAttention, lambda _: {"rope": model.ropes[0]}).blocks}
+
+
+def _with_norms_by_head(block):
+    query, key = (replace(norm, shape=(block.kv.key_size,)) for norm in (block.query_norm, block.key_norm))
+    return {"norms_span_heads": False, "query_norm": query, "key_norm": key}
+
+
+FEATURES = {
+    **{f"{role} bias": bias_of(role) for role in ("attn_q", "attn_k", "attn_v", "attn_output")},
+    **{f"{role} bias": bias_of(f"ffn_{role}") for role in ("gate", "up", "down", "gate_inp")},
+    **{f"experts' {role} bias": bias_of(f"ffn_{role}_exps") for role in ("gate", "up", "down")},
+    "layout": (Rope, lambda rope: {"halves": not rope.halves}),
+    "partial rotation": (Rope, {"width": 32, "divisors": None, "short_divisors": None}),
+    "scale": (Rope, {"scale": 1.0}),
+    "divisors": (Rope, {"divisors": None}),
+    "short divisors": (Rope, {"short_context": 0}),
+    "long divisors": (Rope, {"short_context": 1 << 20}),
+    "magnitude": (Rope, {"magnitude": 1.0}),
+    "local base": (Rope, {"base": 500.0}),
+    "YaRN's blend": (Rope, {"yarn": None}),
+    "YaRN's truncation": (Yarn, lambda yarn: {"truncate": not yarn.truncate}),
+    "YaRN's betas": (Yarn, {"fast": 32.0, "slow": 1.0}),
+    "query norm": (SelfAttention, {"query_norm": None}),
+    "key norm": (SelfAttention, {"key_norm": None}),
+    "window": (SelfAttention, {"window": 0}),
+    "exact window": (SelfAttention, lambda block: {"window": block.window and block.window + 1}),
+    "full layers": (SelfAttention, {"window": WINDOW}),
+    "score cap": (SelfAttention, {"cap": 0.0}),
+    "sinks": (SelfAttention, {"sinks": None}),
+    "attention's post-norm": (SelfAttention, {"post_norm": None}),
+    "network's post-norm": (Layer, {"dense_post_norm": None}),
+    "activation": (MLP, {"activation": Activation.SILU}),
+    "embedding scale": (Architecture, {"embedding_scale": 1.0}),
+    "logit cap": (Architecture, {"logit_cap": 0.0}),
+    "score gain": (LatentAttention, {"scale": 64**-0.5}),
+    "shared experts": (Layer, lambda layer: {"dense": None} if layer.experts else {}),
+    "experts used": (ExpertRouting, lambda routing: {"used": routing.used - 1}),
+    "normalisation": (ExpertRouting, lambda routing: {"normalize": not routing.normalize}),
+    "routed scale": (ExpertRouting, {"scale": 1.0}),
+    "sigmoid": (ExpertRouting, {"sigmoid": False}),
+    "groups": (ExpertRouting, {"groups": 1, "groups_used": 1}),
+    "groups' ranking": (ExpertRouting, lambda routing: {"group_best": 3 - routing.group_best}),
+    "choice bias": (Experts, {"choice_bias": None}),
+    "half rotation": (Rope, lambda rope: {"width": 2 * rope.width}),
+    "YaRN's multiplier": (Rope, lambda rope: {"magnitude": yarn_magnitude(rope.scale)}),
+    "layers without RoPE": (Architecture, _with_rope_everywhere),
+    "query scale": (SelfAttention, {"query_scale": None}),
+    "query scale's period": (QueryScale, lambda scale: {"period": 2 * scale.period}),
+    "norms across heads": (SelfAttention, _with_norms_by_head),
+    "value norm": (SelfAttention, {"normed_values": False}),
+    "unscaled scores": (SelfAttention, lambda block: {"scale": block.kv.key_size**-0.5}),
+    "KV's source": (SelfAttention, lambda block: {"kv_source": block.kv_source and block.kv_source - 2}),
+    "output gate": (SelfAttention, {"gate": None}),
+    "per-layer inputs": (Layer, {"per_layer_input": None}),
+    "per-layer order": (PerLayerInput, {"start": 0}),
+    "output scale": (Layer, {"output_scale": None}),
+    "sum's post-norm": (Layer, {"ffn_post_norm": None}),
+    "order of fused experts": (Experts, lambda e: {"mlps": replace(e.mlps, gate=e.mlps.up, up=e.mlps.gate)}),
+    "experts' scales": (Experts, {"scales": None}),
+    "experts' norm": (Experts, {"norm": None}),
+    "router's norm": (Experts, {"router_norm": None}),
+    "experts' post-norm": (Experts, {"post_norm": None}),
+    "embedding norm": (Architecture, {"normed_embedding": False}),
+    "post-norms' epsilon": (Architecture, {"post_norm_epsilon": None}),
+    "logit scale": (Architecture, {"logit_scale": 1.0}),
+}
