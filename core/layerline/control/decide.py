@@ -215,11 +215,12 @@ def _decide_in_shortage(
     """
     leaving = {shard.names for shard in observed.present} - {shard.names for shard in observed.staying}
     plan = observed.refreshed(running)
+    standbys = (s for s in last.directive.standbys if observed.profile.window or not s.sizing.window_pages)
     directive = Directive(
         plan=plan,
         replaces=(),
         # The standbys may yet help, if some of what is lost comes back while this loop is away.
-        standbys=tuple(map(observed.refreshed, last.directive.standbys)),
+        standbys=tuple(map(observed.refreshed, standbys)),
         vacate=tuple(name for stage in plan.stages if stage.names in leaving for name in stage.names),
         **observed.desired.settings,
     )

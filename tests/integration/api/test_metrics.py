@@ -44,6 +44,7 @@ def test_the_counts_are_those_that_clients_saw(tiny_model):
             ("layerline_queue_seconds_count",): 3,
             ("layerline_serving",): 1,
             ("layerline_kv_used_ratio",): 0,
+            ("layerline_cache_pool_size", "full"): 256,
             ("tgi_request_success",): 3,
             ("tgi_request_failure", "validation"): 2,
             ("tgi_request_generated_tokens_sum",): 18,
