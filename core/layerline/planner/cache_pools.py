@@ -21,6 +21,7 @@ _AMPLE_WINDOW_TOKENS = 1024
 _SPARE_WINDOW_SHARE = 1 / 12
 # Spare slots take at most this share of the KV pool's bytes.
 _SPARE_SLOT_SHARE = 1 / 2
+_MOST_SPARE_SLOTS = 256
 _POOLS = ("pages", "window_pages", "state_slots")
 
 
@@ -55,7 +56,7 @@ def ample(profile: ModelProfile, sizing: Sizing, sequences: int, stages: int) ->
     spare_slots = int(_SPARE_SLOT_SHARE * full_bytes / max(1, slot_bytes))
     slots = max(
         SLOTS_FOR_ONE_CONVERSATION + SLOTS_PER_FURTHER_CONVERSATION * (sequences - 1),
-        min(spare_slots, tokens // _SHORTEST_SEQUENCE_TOKENS),
+        min(spare_slots, tokens // _SHORTEST_SEQUENCE_TOKENS, _MOST_SPARE_SLOTS),
     )
     return _with_pools(profile, sizing, windows, slots)
 
