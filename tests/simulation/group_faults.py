@@ -24,7 +24,7 @@ class _Run:
 
     def __init__(self, seed):
         self._rng = rng = random.Random(seed)
-        kind, window = list(model.KINDS)[1 + seed % 3], rng.choice([1, 5, 16, 17, 40])
+        kind, window = list(model.KINDS)[1 + seed % 3], rng.choice([1, 5, 17, 18, 40])
         self._profile = model.profile(4, CONTEXT, 1, kind=kind, window=window)
         self._step_tokens = rng.choice([3, 20, 64, 64])
         pages, *pools = self._draw_pools()

@@ -140,6 +140,16 @@ def test_decoding_writes_another_slot_once_a_page_and_goes_between_two():
     assert {each.target for each in slots} == {0, 1}
 
 
+def test_an_output_that_passes_another_request_s_checkpoint_leaves_it_there():
+    harness = harness_of("hybrid")
+    first = harness.add(TEXT[:40], max_tokens=100, seed=REPEATING_SEED)
+    harness.finish()
+    assert len(first.tokens) == 140
+    cached_for(harness, first.tokens[:90])
+    cached_for(harness, TEXT[:40], max_tokens=100, seed=REPEATING_SEED)
+    assert cached_for(harness, first.tokens[:90]) == 80
+
+
 def test_no_chunk_leaves_more_draft_tokens_pending_than_a_slot_holds():
     harness = harness_of("hybrid", guesses=31)
     harness.add(TEXT[:8], max_tokens=200, seed=REPEATING_SEED)

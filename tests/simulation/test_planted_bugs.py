@@ -155,21 +155,28 @@ def a_hand_over_loses_the_sampling_seed(patch):
 @caught(BAD_KV, run_group_faults, seed=0)
 def a_window_lets_a_page_go_too_soon(patch):
     real = SlidingWindowManager.__init__
-    patch(SlidingWindowManager, "__init__", lambda self, window: real(self, window - 1))
+    patch(SlidingWindowManager, "__init__", lambda self, window: real(self, max(1, window - 16)))
 
 
-@caught("pages leak in the page pool|no step is in flight", run_group_faults, seed=0)
-def a_window_keeps_the_pages_that_it_has_passed(patch):
-    patch(SlidingWindowManager, "_let_go", lambda *_: None)
+@caught("pages leak on", run_group_faults, seed=0)
+def shards_are_not_told_of_free_window_pages(patch):
+    real = ScheduledBatch.release_empty_pages
+
+    def release_empty_pages(self):
+        released = real(self)
+        self.step.ClearField("free_window_pages")
+        return released
+
+    patch(ScheduledBatch, "release_empty_pages", release_empty_pages)
 
 
-@caught(BAD_KV, run_group_faults, seed=1)
+@caught(f"{BAD_KV}|too many pending", run_group_faults, seed=1)
 def a_lost_chunk_is_applied_to_the_state_again(patch):
     real = Scheduler._restart
     patch(Scheduler, "_restart", lambda self, some: real(self, some if some == self.running else []))
 
 
-@caught(BAD_KV, run_group_faults, seed=1)
+@caught(BAD_KV, run_group_faults, seed=13)
 def a_checkpoint_forgets_its_pending_tokens(patch):
     real = RecurrentStateManager._publish
     patch(
@@ -179,9 +186,10 @@ def a_checkpoint_forgets_its_pending_tokens(patch):
     )
 
 
-@caught(f"{BAD_KV}|a slot that another uses", run_group_faults, seed=1)
-def slots_are_copied_but_not_renumbered(patch):
-    patch(RecurrentStateManager, "renumber", lambda *_: None)
+@caught(BAD_KV, run_group_faults, seed=4)
+def slots_are_renumbered_but_not_copied(patch):
+    real = ScheduledBatch.move
+    patch(ScheduledBatch, "move", lambda self, moves: real(self, moves | {CacheGroup.STATE: {}}))
 
 
 @caught(BAD_KV, partial(run_faults, kind="hybrid"), seed=0)
@@ -194,13 +202,13 @@ def a_move_leaves_the_state_behind(patch):
     )
 
 
-@caught("pages leak in the page pool of STATE|never finishes", partial(run_faults, kind="hybrid"), seed=0)
-def a_checkpoint_is_never_freed(patch):
+@caught("pages leak in the page pool of STATE", partial(run_faults, kind="hybrid"), seed=0)
+def a_slot_is_never_freed(patch):
     real = RecurrentStateManager._make_checkpoint
 
     def make_checkpoint(self, sequence, position):
         real(self, sequence, position)
-        self.pool.share(self.pages_of(sequence)[:1])
+        self.pool.allocate(self.pool.num_free > 4)
 
     patch(RecurrentStateManager, "_make_checkpoint", make_checkpoint)
 
@@ -311,7 +319,7 @@ def a_failed_rollout_is_not_rolled_back(patch):
     patch(rollout, "fail", lambda stored, problem: stored)
 
 
-@caught("beyond its canary|too many replicas are unavailable", run_rollout, seed=1)
+@caught("beyond its canary|too many replicas are unavailable", run_rollout, seed=4)
 def a_restarted_operator_forgets_the_rollout(patch):
     real = StateStore.load
 

@@ -39,7 +39,7 @@ class _State:
     retired: list[_Checkpoint] = field(default_factory=list)
     checkpointed: int = 0  # It is the position of the last checkpoint.
     lasting: list[int] = field(default_factory=list)  # These checkpoints are at resume points.
-    latest: int = 0  # This one is at no resume point, and the next replaces it. It is 0 if there is none.
+    latest: int = 0  # Unless it is 0, the sequence left this one at no resume point, and will replace it.
 
 
 class RecurrentStateManager(GroupManager):
@@ -164,7 +164,7 @@ class RecurrentStateManager(GroupManager):
         # A chunk in flight changes the slot, or may have failed half way.
         if sequence.num_scheduled_tokens == computed and boundary >= max(1, held.covered):
             if boundary > held.checkpointed:
-                self._replace_latest(sequence, boundary)
+                self._drop_latest(sequence)
             self._publish(sequence, _Checkpoint(held.source, boundary, held.covered))
         self.pool.free(self.pages_of(sequence))
         # The prompt's checkpoints are to outlast the output's, which a template may render differently.
@@ -190,23 +190,23 @@ class RecurrentStateManager(GroupManager):
     def _make_checkpoint(self, sequence: Sequence, position: int) -> None:
         """Gives the sequence another slot to write, unless the checkpoint exists or no slot can be had."""
         held, lasts = self._held[sequence], position in sequence.resume_points
-        self._replace_latest(sequence, 0 if lasts else position)
+        self._drop_latest(sequence)
         held.checkpointed = position
         if lasts:
             held.lasting.append(position)
         if self._find(sequence, position) is None:
             wanted = {slot for other in self._held for slot in self._checkpoints_of(other)}
             if (slot := self.pool.allocate_sparing(wanted)) is not None:
-                held.slot = slot
+                held.slot, held.latest = slot, 0 if lasts else position
             elif lasts and self.pool.num_free:
                 (held.slot,) = self.pool.allocate(1)
 
-    def _replace_latest(self, sequence: Sequence, position: int) -> None:
+    def _drop_latest(self, sequence: Sequence) -> None:
         """Gives up the sequence's latest checkpoint. One in the prompt stays until its slot is needed."""
         held = self._held[sequence]
         if (slot := self._find(sequence, held.latest)) is not None:
             (self.pool.discard if held.latest >= sequence.num_prompt_tokens else self.pool.demote)(slot)
-        held.latest = position
+        held.latest = 0
 
     def _publish(self, sequence: Sequence, checkpoint: _Checkpoint) -> None:
         if sequence.uses_prefix_cache:
