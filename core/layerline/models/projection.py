@@ -15,6 +15,7 @@ class Projection:
     bias: TensorInfo | None = None
     parts: tuple[TensorInfo, ...] = ()  # runs of its rows, if the file does not keep them together
     stride: int = 0  # if set, `parts` has only the first, and the next starts so many bytes after each
+    among: TensorInfo | None = None  # the tensor in which the parts alternate with other projections'
     transposed: bool = False  # each part must be transposed, and is then float16
     # If this is set, `matrix` is only one rank's part, which is read out of the whole projection.
     cut: "ProjectionSlice | None" = None
@@ -54,6 +55,7 @@ def interleaved(matrix: TensorInfo, *widths: int) -> tuple[Projection, ...]:
             replace(matrix, shape=(*matrix.shape[:-2], matrix.shape[-2] // period * width, matrix.columns)),
             parts=(rows_of(matrix, first, width),),
             stride=period * matrix.row_bytes,
+            among=matrix,
         )
         for width, first in zip(widths, accumulate(widths, initial=0), strict=False)
     )

@@ -75,7 +75,7 @@ class LayerLoader:
         parts = projection.all_parts() or [projection.matrix]
         if projection.transposed:
             return map(self._transposed_rows, parts)
-        return chain.from_iterable(map(self._weights.rows, parts))
+        return self._weights.joined_rows(parts, projection.among)
 
     def _transposed_rows(self, part: TensorInfo) -> NDArray[np.uint8]:
         """Returns a tensor's transpose as rows of float16."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,12 @@ from layerline_shard.weights.byte_streams import whole_rows
 from layerline_shard.weights.disk_cache.block_checksums import CacheEntry
 from layerline_shard.weights.disk_cache.tensor_cache import CACHE_FAILURES, DiskCache
 from layerline_shard.weights.fetch_stats import Origin
+from layerline_shard.weights.interleaved_rows import InterleavedRows
 from layerline_shard.weights.neighbour_transfer import NeighbourReader
 
 log = logging.getLogger(__name__)
 _BUFFER_BYTES = 1 << 20
+_MAX_KEPT_FOR_GPU_BYTES = 1 << 30  # of a whole tensor, about half of which stays on the host
 
 
 class WeightFetcher:
@@ -58,6 +61,7 @@ class WeightFetcher:
         self._cache = cache
         self._neighbours = NeighbourReader(neighbours, check)
         self._arena = Arena()
+        self._interleaved = InterleavedRows()
         self._buffer = np.empty(_BUFFER_BYTES, np.uint8).data  # reused, to avoid page faults
         self._header_is_stored = False
         self.cache_problem: Problem | None = None  # the first reason that a tensor could not be cached
@@ -71,6 +75,14 @@ class WeightFetcher:
     def rows(self, info: TensorInfo) -> Iterator[NDArray[np.uint8]]:
         """Yields the tensor's raw rows, a few at a time. Each array is valid only until the next."""
         return whole_rows(self._pieces(info), info.row_bytes)
+
+    def joined_rows(
+        self, parts: Iterable[TensorInfo], among: TensorInfo | None = None
+    ) -> Iterator[NDArray[np.uint8]]:
+        """Yields the rows of several tensors, which may alternate with other rows in the tensor `among`."""
+        if among and self._may_keep_rows_of(among):
+            return self._interleaved.rows(self.rows(among), among, parts)
+        return chain.from_iterable(map(self.rows, parts))
 
     def load_matrix(self, info: TensorInfo, rows: Iterable[NDArray[np.uint8]]) -> Any:
         """Loads `rows` into the backend, in the kind of memory that the model's options ask for."""
@@ -118,6 +130,17 @@ class WeightFetcher:
     @cached_property
     def _by_offset(self) -> list[TensorInfo]:
         return sorted(self._header.tensors.values(), key=lambda tensor: (tensor.offset, tensor.size))
+
+    def _may_keep_rows_of(self, tensor: TensorInfo) -> bool:
+        """Tells whether to keep the rest of a tensor in memory while one matrix is read out of it.
+
+        Without a disk cache, that spares a request for each expert. It costs a CPU nothing, if it is about
+        to hold those rows as weights anyway.
+        """
+        options = self._location.options
+        if self._cache or options.mmap or options.tensor_parallel > 1:
+            return False
+        return self._backend.device.type == "cpu" or tensor.size <= _MAX_KEPT_FOR_GPU_BYTES
 
     def _stored_tensor(self, info: TensorInfo) -> TensorInfo:
         """Returns the tensor in the file that `info` is, or is a slice of."""
