@@ -31,6 +31,7 @@ from layerline_shard.model.embedding import Embedding, Head
 from layerline_shard.model.forward_pass import ForwardPass, LayerStack, to_rank_local_tokens
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.layers import Layer
+from layerline_shard.model.wire_rows import WireRows
 from layerline_shard.weights.fetcher import WeightFetcher
 
 # This is roughly the share of a layer's work that comes after its keys and values are stored.
@@ -190,8 +191,11 @@ class ModelRunner:
         return PassOutput(output.rows, seconds or output.seconds, non_finite_rows)
 
     def embed(self, tokens: NDArray[np.int64]) -> Tensor:
+        """Returns the input of `run` for the first layer, rounded as a step's would be."""
         assert self._embedding is not None
-        return self._embedding.stream(tokens)
+        stream = self._embedding.stream(tokens)
+        WireRows(self._backend, self.architecture, self.options.wire_type).round_per_layer_embeddings(stream)
+        return stream
 
     def run(self, layers: range, x: Tensor, batch: Batch) -> None:
         """Runs `layers` on `x` in place and without a recording, for callers that need every row."""
