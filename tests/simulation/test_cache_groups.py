@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from operator import gt
 
 import pytest
 
@@ -189,6 +190,18 @@ def test_after_a_loss_streams_are_recomputed_before_any_other_prompt(kind):
     assert all(s.num_scheduled_tokens >= length - 1 for s, length in zip(streams, lengths, strict=True))
     harness.finish()
     assert (harness.scheduler.recomputed_tokens, harness.scheduler.cached_tokens) == (computed, 0)
+
+
+@each_kind
+def test_after_a_loss_streams_that_fit_only_by_sharing_their_start_all_go_on(kind):
+    harness = harness_of(kind, pages=75, window_pages=20, guesses=0)
+    streams = [harness.add(TEXT[:800] + TEXT[1000 * n :][:70], 60, REPEATING_SEED) for n in (1, 2)]
+    next(_ for _ in chunks_until_done(harness) if all(len(stream.tokens) > 900 for stream in streams))
+    harness.lose_steps(lost_layer=0)
+    lengths = [len(stream.tokens) for stream in streams]
+    next(_ for _ in chunks_until_done(harness) if all(map(gt, (len(s.tokens) for s in streams), lengths)))
+    assert not any(stream.done for stream in streams)
+    assert harness.scheduler.recomputed_tokens < 1100
 
 
 @each_kind

@@ -232,7 +232,9 @@ class KVCacheManager:
     def _plan_prompt(self, sequence: Sequence, num_matched_pages: int) -> None:
         # A sequence waits only for an older one, so no two wait for each other.
         earlier = self.running[: self.running.index(sequence)]
-        resume_points.plan_prompt(sequence, num_matched_pages, earlier, recurrent=self.layout.recurrent)
+        resume_points.plan_prompt(
+            sequence, num_matched_pages, earlier, self.waiting, recurrent=self.layout.recurrent
+        )
 
     def _free_pages(self, sequence: Sequence) -> None:
         """Takes a sequence's pages away, which outdates its chunks in flight."""

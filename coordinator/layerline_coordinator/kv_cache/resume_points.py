@@ -5,6 +5,7 @@ where the window's pages or a checkpoint were kept, which the groups do at a seq
 """
 
 from collections.abc import Iterable
+from itertools import islice
 
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline_coordinator.kv_cache import prefix_cache
@@ -16,14 +17,21 @@ _UNSTABLE_TOKENS = 8
 # shared, and of a prompt that only may be continued.
 _MIN_SHARED_TOKENS = 32
 _MIN_PROMPT_TOKENS = 64
+_MAX_WAITING_COMPARED = 64
 
 
 def plan_prompt(
-    sequence: Sequence, num_matched_pages: int, earlier: Iterable[Sequence], *, recurrent: bool
+    sequence: Sequence,
+    num_matched_pages: int,
+    earlier: Iterable[Sequence],
+    waiting: Iterable[Sequence],
+    *,
+    recurrent: bool,
 ) -> None:
     """Makes a prompt that has had no chunk wait for one of `earlier`, or else sets its resume points.
 
     `num_matched_pages` of its full pages are in the prefix cache, which may be more than it could skip.
+    Those `waiting` for admission may have room only if they can share its start.
     """
     sequence.awaited, start = None, sequence.num_scheduled_tokens
     if not sequence.uses_prefix_cache:
@@ -31,18 +39,19 @@ def plan_prompt(
     limit = _stable_length(len(sequence.tokens))
     branch, shared = min(limit, num_matched_pages * PAGE_TOKENS), start + _MIN_SHARED_TOKENS - PAGE_TOKENS
     for other in earlier:
-        if other.uses_prefix_cache and (end := min(limit, _stable_length(len(other.tokens)))) > shared:
-            position = prefix_cache.common_pages(sequence, other, shared, end) * PAGE_TOKENS
+        if position := _shared_length(sequence, other, shared):
             branch = max(branch, position)
-            if position and sequence.may_skip_cached and _will_keep(other, position, recurrent=recurrent):
+            if sequence.may_skip_cached and _will_keep(other, position, recurrent=recurrent):
                 sequence.awaited, shared = Awaited(other, other.page_generation, position), position
     if sequence.awaited:
         sequence.awaited.sequence.resume_points.add(shared)
         return
     if start:
         sequence.resume_points.add(start)
-    if branch - start >= _MIN_SHARED_TOKENS:
-        sequence.resume_points.add(start := branch)
+    branches = {_shared_length(sequence, other, shared) for other in islice(waiting, _MAX_WAITING_COMPARED)}
+    for position in sorted({branch, *branches}):
+        if position - start >= _MIN_SHARED_TOKENS:
+            sequence.resume_points.add(start := position)
     if (end := _stable_length(sequence.num_prompt_tokens)) - start >= _MIN_PROMPT_TOKENS:
         sequence.resume_points.add(end)
 
@@ -51,6 +60,14 @@ def must_wait(awaited: Awaited, *, recurrent: bool) -> bool:
     """Returns whether the sequence that is waited for is still on its way to the position."""
     other, page_generation, position = awaited
     return other.page_generation == page_generation and not _has_passed(other, position, recurrent=recurrent)
+
+
+def _shared_length(sequence: Sequence, other: Sequence, above: int) -> int:
+    """Returns how many tokens two prompts could share, or 0 if that is no more than `above`."""
+    limit = _stable_length(min(len(sequence.tokens), len(other.tokens)))
+    if limit <= above or not other.uses_prefix_cache:
+        return 0
+    return prefix_cache.common_pages(sequence, other, above, limit) * PAGE_TOKENS
 
 
 def _will_keep(sequence: Sequence, position: int, *, recurrent: bool) -> bool:

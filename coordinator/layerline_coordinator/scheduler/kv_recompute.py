@@ -70,7 +70,7 @@ class RestartedStreams:
 
     def update(self) -> None:
         """Call it after admitting the sequences that have begun. Those that find no room hold up nothing."""
-        self._behind = {s for s in self._behind if not s.done and s.num_scheduled_tokens < len(s.tokens) - 1}
+        self._behind = {s for s in self._behind if not s.done and s.num_computed_tokens < len(s.tokens) - 1}
         if not any(sequence.pages for sequence in self._behind):
             self._behind.clear()
 

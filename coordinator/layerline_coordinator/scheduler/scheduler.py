@@ -363,7 +363,7 @@ class Scheduler:
             self.recomputed_tokens += max(0, min(end, sequence.max_computed_tokens) - chunk.position)
             sequence.max_computed_tokens = max(sequence.max_computed_tokens, end)
             self._kv_cache.commit(sequence)
-            if new and chunk.position < sequence.num_prompt_tokens:
+            if (new and chunk.position < sequence.num_prompt_tokens) or self._restarted:
                 self._kv_cache.reconsider()  # A waiting sequence may fit now, by sharing this prompt's pages.
         if new and new[-1].finish_reason:
             self.remove(sequence)

@@ -87,8 +87,9 @@ class SlidingWindowManager(GroupManager):
         first, last = self.first_page(hit * PAGE_TOKENS), self.first_page(len(sequence.tokens) - 1)
         hits = set(self._find(sequence, range(last, hit)))
         shared = sum(page not in self.pool.cached for page in hits)
-        # Without room for a whole chunk beside its window, a long prompt would go a page at a time.
-        chunk = min(last - first, pages_for(self.step_tokens))
+        # Without room for a whole chunk beside its window, a long prompt would go a page at a time. For a
+        # stream that is still better than a pause.
+        chunk = 0 if sequence.begun else min(last - first, pages_for(self.step_tokens))
         return Demand(self.footprint(sequence) - shared + chunk, hits)
 
     def start(self, sequence: Sequence, hit: int) -> None:
