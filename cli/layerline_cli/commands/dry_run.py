@@ -81,6 +81,7 @@ def show_plans(
         )
         options = model_options.over(spec.model_options() if spec else None)
         profile = profile_of(read_architecture(headers.header), options, headers.draft)
+        profile = profile.under(spec.engine_options()) if spec else profile
         if headers.supplied:
             _check_supplied(headers, profile.vocabulary)
         limits = plan_input.limits.model_copy(update=flags.model_dump(exclude_unset=True))
@@ -89,14 +90,15 @@ def show_plans(
         requests = _chosen_requests(spec, profile, limits) if spec else {}
         shards = _pods_of(spec, requests) if spec else plan_input.shards
         layout = _planned(profile, shards, limits)
+        notes = profile.notes_under(layout.sizing)
         if as_json:
-            extras = {"notes": profile.notes, "memory_requests": requests}
+            extras = {"notes": notes, "memory_requests": requests}
             print(json.dumps(_as_document(name, layout, plan_input.probed) | extras))
         else:
             _print_table(name, layout)
             for group, request in requests.items():
                 print(f"The group {group} sets no memory, so its pods will request {format_bytes(request)}.")
-            print(*(f"Note: {note}\n" for note in profile.notes), sep="", end="")
+            print(*(f"Note: {note}\n" for note in notes), sep="", end="")
 
 
 def _planned(profile: ModelProfile, shards: Sequence[Candidate], limits: Limits) -> Layout:
@@ -246,6 +248,7 @@ def _as_document(model: str, layout: Layout, probed: bool) -> dict[str, Any]:
         "cache_tokens": layout.sizing.pages * PAGE_TOKENS,
         "window_cache_tokens": layout.sizing.window_pages * PAGE_TOKENS,
         "state_slots": layout.sizing.state_slots,
+        "mtp": layout.sizing.mtp,
         "shards": [
             {
                 "name": placed.shard.name,
@@ -266,6 +269,8 @@ def _print_table(model: str, layout: Layout) -> None:
         print(f"Its sliding windows have a pool of {layout.sizing.window_pages * PAGE_TOKENS:,} tokens.")
     if layout.sizing.state_slots:
         print(f"It has {layout.sizing.state_slots:,} slots of recurrent state, which count as KV below.")
+    if layout.sizing.mtp:
+        print("The last stage also has its multi-token prediction head, which proposes draft tokens.")
     table = Table("SHARD", "LAYERS", "WEIGHTS", "KV", "TOTAL", "AVAILABLE", box=None, pad_edge=False)
     for placed in layout.placements:
         memory = placed.memory

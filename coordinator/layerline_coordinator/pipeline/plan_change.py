@@ -174,6 +174,9 @@ class Pipeline:
             self.engine.pause(False)
         self.plan = plan
         await self._make_room(plan, None, plan.sizing, grow=True)
+        if plan.sizing.mtp:
+            # If the old plan had no head, there is room for one only now. It joins between two steps.
+            await self._load(plan, plan.stages[-1], 0, plan.sizing)
 
     async def dismiss(self, plan: Plan, shard: ShardRef) -> None:
         """Empties a shard and makes it stand by."""
@@ -349,5 +352,5 @@ class Pipeline:
 
 
 def _pools(sizing: Sizing) -> dict[str, Any]:
-    """Returns the size of each cache group's pool, as the fields of a request to a shard."""
-    return sizing.model_dump(include={"pages", "window_pages", "state_slots"})
+    """Returns the size of each pool, and whether to hold the MTP head, as the fields of a request."""
+    return sizing.model_dump(include={"pages", "window_pages", "state_slots", "mtp"})

@@ -134,7 +134,7 @@ class Supervisor:
         await self.monitor.refresh(plan.stages)
         await run_concurrently(
             self.monitor[shard].link.prefetch(
-                PrefetchRequest(model=plan.model, layers=stage.layer_range, rank=rank)
+                PrefetchRequest(model=plan.model, layers=stage.layer_range, rank=rank, mtp=plan.sizing.mtp)
             )
             for stage in plan.stages
             for rank, shard in enumerate(stage.ranks)

@@ -47,6 +47,8 @@ def add_decode_chunks(
         count = kv_cache.extend(sequence, length + len(decision.draft_tokens)) - length
         chunk = batch.advance(sequence, 1, decision.draft_tokens[:count])
         if decision.num_to_draft:
-            chunk.draft.count, chunk.draft.scope = decision.num_to_draft, prefix_cache.cache_scope(sequence)
+            chunk.draft.count = decision.num_to_draft
+        if decision.num_to_draft and decision.needs_history:
+            chunk.draft.scope = prefix_cache.cache_scope(sequence)
             chunk.draft.history.extend(sequence.tokens)
     batch.decodes = bool(chosen)

@@ -132,7 +132,7 @@ class Scheduler:
         if moves := self._kv_cache.resize(sizing, may_move=sending):
             self._page_moves = moves
             self._recompute.forget_pages()
-        self.sizing = sizing
+        self.sizing, self._speculation.has_mtp = sizing, sizing.mtp
         return outcomes
 
     def renumbers(self, sizing: Sizing) -> bool:

@@ -1,7 +1,11 @@
-"""Decides which draft tokens a step carries: those likely to yield tokens faster than it would without."""
+"""Decides which draft tokens a step carries: those likely to yield tokens faster than it would without.
+
+What is said of the draft model here also holds for a multi-token prediction (MTP) head in its place.
+"""
 
 from typing import NamedTuple
 
+from layerline.models.draft_model import MAX_SEQUENCES
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.plan import MAX_DRAFT_TOKENS
 from layerline.protocol.proto.layerline_pb2 import Sample
@@ -22,6 +26,7 @@ class SpeculationDecision(NamedTuple):
 
     draft_tokens: list[int]
     num_to_draft: int  # The draft model is to propose this many tokens for the next step.
+    needs_history: bool = True  # An MTP head does not, since it follows every step.
 
 
 class SpeculationPolicy:
@@ -29,6 +34,7 @@ class SpeculationPolicy:
 
     def __init__(self, *, has_draft: bool, max_tokens: int = MAX_DRAFT_TOKENS) -> None:
         self.options = EngineOptions()
+        self.has_mtp = False
         self._has_draft = has_draft
         self._max_tokens = max_tokens  # One chunk of this model can have no more draft tokens.
         self._draft_seconds = 0.0  # It is the draft model's mean time for one token.
@@ -42,7 +48,7 @@ class SpeculationPolicy:
     def learn(self, sequence: Sequence, new: list[int], sample: Sample) -> None:
         """Tells the sequence's proposer which tokens really came next, and the draft model's new ones."""
         sequence.proposer.record_ngram_outcome(new)
-        if self._has_draft:
+        if self._has_draft or self.has_mtp:
             sequence.proposer.record_draft_outcome(new, sample.draft)
 
     def propose_for_masks(self, sequence: Sequence) -> tuple[Proposal, int]:
@@ -78,11 +84,16 @@ class SpeculationPolicy:
                 break
             counts[sequence] += 1
             expected, cost = expected + chance, cost + 1
-        drafting = self._has_draft and num_decoding <= _MAX_DRAFTING_SEQUENCES
+        drafting = (
+            num_decoding <= _MAX_DRAFTING_SEQUENCES
+            if self._has_draft
+            else self.has_mtp and len(sequences) <= MAX_SEQUENCES
+        )
         return {
             sequence: SpeculationDecision(
                 list(offered.tokens[: counts[sequence]]),
                 self._num_to_draft(sequence, ngram[sequence], len(sequences), trip) if drafting else 0,
+                needs_history=self._has_draft,
             )
             for sequence, offered in proposals.items()
         }
@@ -109,6 +120,8 @@ class SpeculationPolicy:
 
     def _num_to_draft(self, sequence: Sequence, ngram: Proposal, batch_size: int, trip: StepCost) -> int:
         """Returns how many tokens are worth asking of the draft model for the sequence's next step."""
+        if sequence.proposer.is_resting:
+            return 0
         acceptance, sure = sequence.proposer.draft_rate, sequence.proposer.sure_rate
         if sum(ngram.chances) > min(acceptance / (1 - acceptance) + 1, _COPYING_TOKENS):
             return 0  # The sequence is copying earlier text, and will most likely go on.

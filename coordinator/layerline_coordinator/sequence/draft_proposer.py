@@ -21,6 +21,10 @@ _MEMORY = 0.97
 # An unused rate decays more slowly, since each new try makes the draft model read all that it has missed.
 _IDLE_MEMORY = 0.99
 _HOPELESS = 0.02
+# The prior keeps the rate above what a very cheap draft needs. So after so many misses in a row, the draft
+# model also rests between tries, for twice as many steps each time.
+_MISSES_BEFORE_REST = 8
+_MOST_RESTING_STEPS = 64
 
 
 class Proposal(NamedTuple):
@@ -59,6 +63,13 @@ class DraftProposer:
         self._draft_rate, self._sure_rate, self._last_rate = map(
             _AcceptanceRate, (_DRAFT_RATE, _SURE_RATE, _LAST_RATE)
         )
+        self._num_misses = self._num_idle_steps = 0  # Both count those in a row.
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether the draft model has been wrong so often that it should not be asked yet."""
+        excess = self._num_misses - _MISSES_BEFORE_REST
+        return excess >= 0 and self._num_idle_steps < min(1 << excess, _MOST_RESTING_STEPS)
 
     @property
     def draft_rate(self) -> float:
@@ -107,7 +118,9 @@ class DraftProposer:
         self._draft_rate.count(hits, trials)
         self._sure_rate.count(min(hits, sure), min(trials, sure))
         self._last_rate.count(hits > sure, trials > sure)
-        self._draft = draft
+        if trials:
+            self._num_misses = 0 if hits else self._num_misses + 1
+        self._draft, self._num_idle_steps = draft, 0 if draft else self._num_idle_steps + 1
 
     def _ngram_rate_after(self, num_accepted: int) -> _AcceptanceRate:
         return self._ngram_rates[_CLASS_OF[min(self._match_length + num_accepted, _LONGEST_MATCH)]]

@@ -103,13 +103,16 @@ def decide(
 
 def scale_to_zero(observed: ObservedState, last: Decision) -> Decision:
     """Returns the decision that lets the shards of an idle replica go, and keeps the target for later."""
-    plan = last.target.model_copy(update={"model": observed.desired.model})
+    plan = last.target.model_copy(
+        update={"model": observed.desired.model, "sizing": observed.allowed(last.target.sizing)}
+    )
     if not observed.profile.window:
         plan = plan.model_copy(update={"sizing": plan.sizing.model_copy(update={"window_pages": 0})})
     directive = Directive(plan=plan, asleep=True, **observed.desired.settings)
     return last.model_copy(
         update={"target": plan, "directive": directive, "standby_basis": "", "shortage": None}
         | {"window_pool": last.window_pool and bool(observed.profile.window)}
+        | {"mtp": last.mtp and bool(observed.profile.mtp)}
     )
 
 
@@ -130,10 +133,10 @@ def respread(observed: ObservedState, running: Plan, shards: Sequence[Candidate]
 
 
 def _pools_are_outdated(observed: ObservedState, last: Decision, limits: Limits) -> bool:
-    """Whether the window and state pools would be sized otherwise than when `last` was made."""
+    """Whether the window, state and MTP pools would be sized otherwise than when `last` was made."""
     profile = observed.profile
     resized = limits.sequences != last.limits.sequences and bool(profile.window or profile.recurrent)
-    return resized or bool(profile.window) != last.window_pool
+    return resized or bool(profile.window) != last.window_pool or bool(profile.mtp) != last.mtp
 
 
 def _without_window_pool(observed: ObservedState, running: Plan, choice: _TargetChoice) -> Plan:
@@ -260,9 +263,9 @@ def _decision(
 ) -> Decision:
     """Completes a directive with standby plans, which are reused unless the plan or the shards changed."""
     standby_basis = observed.basis(observed.trusted)
-    window_pool = bool(observed.profile.window)
-    before = last and (last.directive.plan, last.standby_basis, last.limits, last.window_pool)
-    if last and before == (directive.plan, standby_basis, choice.limits, window_pool):
+    window_pool, mtp = bool(observed.profile.window), bool(observed.profile.mtp)
+    before = last and (last.directive.plan, last.standby_basis, last.limits, last.window_pool, last.mtp)
+    if last and before == (directive.plan, standby_basis, choice.limits, window_pool, mtp):
         standbys, unsurvivable = last.directive.standbys, last.unsurvivable
     else:
         standbys, unsurvivable = _standbys(observed.lenient, directive.plan, choice.limits)
@@ -271,6 +274,7 @@ def _decision(
         limits=choice.limits,
         basis=choice.basis,
         window_pool=window_pool,
+        mtp=mtp,
         makeshift=choice.makeshift,
         refusal=choice.refusal,
         target=observed.refreshed(choice.target),

@@ -202,7 +202,8 @@ class ControlLoop:
 
         phase, problem = phase_of(observed, decision, coordinator)
         busy = judging or is_busy(observed, decision, coordinator)
-        report = Report(phase, problem, busy=busy, notes=profile.notes, rebalanced=decision.rebalanced)
+        notes = observed.profile.notes_under(decision.target.sizing)
+        report = Report(phase, problem, busy=busy, notes=notes, rebalanced=decision.rebalanced)
         if maintained is desired and not decision.incoming:
             return report
         if rejection := decision.attempts.failure or self._standing_refusal(desired):

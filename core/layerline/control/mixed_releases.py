@@ -28,13 +28,16 @@ def awaits_new_shards(observed: ObservedState) -> bool:
 def within_abilities(
     observed: ObservedState, coordinator: CoordinatorState, last: Decision | None
 ) -> ObservedState:
-    """Returns the observation with no window in its profile, unless every process can keep a window pool.
+    """Returns the observation with no window or MTP head in its profile, unless every process can keep them.
 
-    Gaining or losing that pool recomputes all KV. So a model that has served without it waits until every
-    shard has replied, or an old spare that fell silent now and then would turn the pool on and off.
+    Gaining or losing a window pool recomputes all KV. So a model that has served without it waits until every
+    shard has replied, or an old spare that fell silent now and then would turn the pool on and off. The same
+    goes for the head, which is also left out if speculation is off.
     """
     able = coordinator.cache_groups and all(state.cache_groups for state in observed.states.values())
-    certain = last is None or last.window_pool or observed.all_present
-    if not observed.profile.window or (able and certain):
-        return observed
-    return replace(observed, profile=observed.profile.without_window_pool())
+    profile = observed.profile.under(observed.desired.shortcuts)
+    if profile.window and not (able and (last is None or last.window_pool or observed.all_present)):
+        profile = profile.without_window_pool()
+    if profile.mtp and not (able and (last is None or last.mtp or observed.all_present)):
+        profile = profile.without_mtp()
+    return observed if profile is observed.profile else replace(observed, profile=profile)

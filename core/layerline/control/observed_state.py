@@ -11,7 +11,7 @@ from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import Candidate
 from layerline.planner.layout import Layout
 from layerline.planner.shard_capacity import candidates_from
-from layerline.protocol.plan import Assignment, Plan, ShardRef
+from layerline.protocol.plan import Assignment, Plan, ShardRef, Sizing
 from layerline.protocol.shard_state import ShardState
 
 _SHARE_AFTER_OOM = 0.85
@@ -172,4 +172,14 @@ class ObservedState:
             for stage in plan.stages
         ]
         idle = [Assignment.idle(shard) for name, shard in current.items() if not plan.layers_of(name)]
-        return plan.model_copy(update={"model": self.desired.model, "assignments": (*stages, *idle)})
+        return plan.model_copy(
+            update={
+                "model": self.desired.model,
+                "sizing": self.allowed(plan.sizing),
+                "assignments": (*stages, *idle),
+            }
+        )
+
+    def allowed(self, sizing: Sizing) -> Sizing:
+        """Returns the sizing less the MTP head, if that may no longer be used."""
+        return sizing if self.profile.mtp or not sizing.mtp else sizing.model_copy(update={"mtp": False})

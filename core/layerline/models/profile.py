@@ -1,5 +1,6 @@
 """All that the planner knows of a model: bytes and multiplications, layer by layer."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Self
 
@@ -7,15 +8,18 @@ from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages, state_slots
 from layerline.models.features import KvShape, StateShape
 from layerline.models.layout import OUTPUT_NORM, Architecture
+from layerline.models.mtp_head import mtp_obstacle, runnable_mtp
 from layerline.models.projection import Projection, flattened
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
+from layerline.protocol.directive import EngineOptions
 from layerline.protocol.model_location import ModelOptions
-from layerline.protocol.plan import PAGE_TOKENS
+from layerline.protocol.plan import PAGE_TOKENS, Sizing, pages_for
 from layerline.record import Record
 
 # Per-layer embeddings take up to twice so many buffers, to be made, encoded and decoded.
 _STREAM_COPIES = 4
+_MTP_UNUSED = "the model's multi-token prediction head proposes no tokens, because "
 
 
 class PartProfile(Record):
@@ -43,6 +47,15 @@ class DraftProfile(Record):
     workspace_floats: int = 0
 
 
+class MtpProfile(Record):
+    """What the model's multi-token prediction head adds to the last stage, if the plan has it."""
+
+    weight_bytes: int
+    embedding_bytes: int  # its copy of the model's embedding, unless the stage is also the first
+    kv_bytes_per_token: int
+    width: int  # the floats that its attention produces for one token
+
+
 class ModelProfile(Record):
     """A model's sizes under given options, from which the planner works out memory and time."""
 
@@ -63,6 +76,7 @@ class ModelProfile(Record):
     window: int = 0  # the widest sliding window in tokens, or 0 if no layer has one
     notes: tuple[str, ...] = ()  # for the status, such as tensors that take a slow route
     draft: DraftProfile = DraftProfile()
+    mtp: MtpProfile | None = None  # None unless the model has such a head and may use it
     ranks: int = 1
 
     @property
@@ -84,6 +98,19 @@ class ModelProfile(Record):
         """The runs of layers that must stay on one stage."""
         return [range(start, end) for start, end in pairwise(self.cuts) if end - start > 1]
 
+    def notes_under(self, sizing: Sizing) -> tuple[str, ...]:
+        """Returns `notes`, with those that depend on the plan."""
+        return self.notes + (f"{_MTP_UNUSED}the shards have no memory to spare for it",) * bool(
+            self.mtp and not sizing.mtp
+        )
+
+    def under(self, options: EngineOptions) -> Self:
+        """Returns the profile less what those options leave unused."""
+        return self if options.guesses else self.without_mtp()
+
+    def without_mtp(self) -> Self:
+        return self.model_copy(update={"mtp": None}) if self.mtp else self
+
     def without_window_pool(self) -> Self:
         """Returns the profile for processes that keep the whole context in every layer, as 0.1.0 does."""
         layers = tuple(layer.model_copy(update={"windowed": False}) for layer in self.layers)
@@ -98,7 +125,7 @@ def profile_of(
 ) -> ModelProfile:
     """Returns a model's profile. Under tensor parallelism, it is that of the largest rank's part."""
     model = partition_for_rank(model, 0, options.tensor_parallel)
-    output = model.held(model.output)
+    output, obstacle = model.held(model.output), not draft and mtp_obstacle(model)
     return ModelProfile(
         architecture=model.name,
         context=model.context,
@@ -120,8 +147,11 @@ def profile_of(
         ),
         tied=model.tied,
         short_context=max((rope.short_context for rope in model.ropes), default=0) or None,
-        notes=type_notes(model.tensors_for(range(model.layers))) + _kv_notes(model, options),
+        notes=type_notes(model.tensors_for(range(model.layers)))
+        + _kv_notes(model, options)
+        + ((_MTP_UNUSED + obstacle,) if obstacle else ()),
         draft=_draft_profile(draft, options.for_draft()) if draft else DraftProfile(),
+        mtp=None if draft else _mtp_profile(model, options),
         ranks=model.ranks,
     )
 
@@ -135,6 +165,25 @@ def _draft_profile(draft: Architecture, options: ModelOptions) -> DraftProfile:
         kv_bytes=sum(part.kv_bytes_per_token for part in parts) * pool_pages(draft) * PAGE_TOKENS
         + sum(part.state_bytes for part in parts) * state_slots(draft),
         workspace_floats=PASS_TOKENS * row + MAX_SEQUENCES * own.vocabulary,
+    )
+
+
+def _mtp_profile(model: Architecture, options: ModelOptions) -> MtpProfile | None:
+    if not (head := runnable_mtp(model)):
+        return None
+    matrices = {t.name: t for t in (head.projection.matrix, head.embedding, head.output)}
+    others = {name: t for name, t in head.stored.items() if t.name not in matrices}
+    layer = _layer(
+        replace(model, blocks=(head.layer,), stored=(others,), per_layer_embedding=None), 0, options
+    )
+    own = [tensor for tensor in head.stored.values() if tensor.name in matrices]
+    borrows = head.embedding.name == model.embedding.name and not model.tied
+    return MtpProfile(
+        weight_bytes=layer.weight_bytes + sum(map(loaded_bytes, own)),
+        embedding_bytes=borrows * loaded_bytes(model.embedding),
+        # Each page also has one hidden state, in float32.
+        kv_bytes_per_token=layer.kv_bytes_per_token + 4 * pages_for(model.hidden),
+        width=head.layer.attention_width,
     )
 
 

@@ -182,6 +182,7 @@ class Splitter:
         held = _work_tables(self._profile)[0] + _range_sums(
             memory.kv(layer, layer + 1) for layer in edges[:-1]
         )
+        held[:, -1] += [memory.mtp_weights(start) for start in edges]
         held[:, sorted(set(edges).difference(self._profile.cuts))] = math.inf
         needed = {
             kind: held + [memory.workspace(end, *kind) for end in edges]

@@ -24,6 +24,8 @@ from layerline.protocol.plan import PAGE_TOKENS, LayerRange, MemoryEstimate, Siz
 from layerline.quantity import format_bytes
 
 MIN_DEFAULT_CONTEXT = 4096
+# The MTP head may cost an open context up to half its length, but may not take it below this.
+USEFUL_CONTEXT = 32768
 _CONTEXT_GRAIN = 256
 _DEFAULT_POOL_CONTEXTS = 4
 
@@ -58,6 +60,7 @@ def plan_layout(
     """Lays the model out with the largest context that fits, and then the largest pools that its split holds.
 
     A context that the limits leave open must have room for several sequences' windows and recurrent state.
+    Any MTP head is left out if it does not fit beside those, or would cost too much of the context.
     `choose` picks the split, and `most_pages` caps a pool whose size the limits leave open. Raises
     `ModelDoesNotFit`, or `InvalidSpec` or `InvalidLayers` if the limits or the pinned layers are at fault.
     """
@@ -65,8 +68,8 @@ def plan_layout(
         raise LayerlineError("ModelDoesNotFit", "there is no shard to run the model")
     splitter = partial(Splitter, profile, arranged=arrange(candidates, profile), objective=limits.objective)
 
-    def least(context: int, sequences: int = 1, tokens: int | None = None) -> Splitter:
-        return splitter(_least_sizing(profile, limits, context, sequences, tokens))
+    def least(context: int, sequences: int = 1, tokens: int | None = None, *, mtp: bool = False) -> Splitter:
+        return splitter(_least_sizing(profile, limits, context, sequences, tokens, mtp=mtp))
 
     contexts = _contexts(profile, limits)
     several = min(limits.sequences, DEFAULT_SEQUENCES) if profile.window or profile.recurrent else 1
@@ -76,8 +79,13 @@ def plan_layout(
         possible = _largest(smaller, lambda size: least(min(size, contexts[0]), tokens=size).fits())
         raise _refusal(profile, least(contexts[0]), candidates, possible)
     context = _largest(contexts[1:], lambda tokens: least(tokens, sequences).fits()) or contexts[0]
+    with_mtp = None
+    if profile.mtp:
+        shortest = min(context, max(USEFUL_CONTEXT, context // 2))
+        acceptable = [tokens for tokens in contexts if shortest <= tokens <= context]
+        with_mtp = _largest(acceptable, lambda tokens: least(tokens, sequences, mtp=True).fits())
 
-    tightest = least(context, sequences)
+    tightest = least(with_mtp or context, sequences, mtp=bool(with_mtp))
     ranges, low = choose(tightest), tightest.sizing
     most = (
         low.pages if limits.cache_tokens else max(low.pages, most_pages or _DEFAULT_POOL_CONTEXTS * low.pages)
@@ -94,13 +102,20 @@ def plan_layout(
     return layout_of(grown(_largest(range(grades + 1), lambda n: grown(n).holds(ranges)) or 0), ranges)
 
 
-def fits(profile: ModelProfile, candidates: Sequence[Candidate], limits: Limits, sequences: int = 1) -> bool:
+def fits(
+    profile: ModelProfile,
+    candidates: Sequence[Candidate],
+    limits: Limits,
+    sequences: int = 1,
+    *,
+    mtp: bool = False,
+) -> bool:
     """Whether `plan_layout` would find room, at a fraction of its cost. Raises for any other refusal.
 
-    With `sequences`, the room must be enough for so many to run at once.
+    With `sequences`, the room must be enough for so many to run at once, and with `mtp` for any MTP head.
     """
     arranged, context = arrange(candidates, profile), _contexts(profile, limits)[0]
-    return Splitter(profile, _least_sizing(profile, limits, context, sequences), arranged).fits()
+    return Splitter(profile, _least_sizing(profile, limits, context, sequences, mtp=mtp), arranged).fits()
 
 
 def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
@@ -117,12 +132,18 @@ def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
 
 
 def _least_sizing(
-    profile: ModelProfile, limits: Limits, context: int, sequences: int, tokens: int | None = None
+    profile: ModelProfile,
+    limits: Limits,
+    context: int,
+    sequences: int,
+    tokens: int | None = None,
+    *,
+    mtp: bool,
 ) -> Sizing:
     """Returns the smallest pools for a context and so many sequences. `tokens` overrides `cache_tokens`."""
     pages = pages_for(tokens or limits.cache_tokens or context)
     return for_sequences(
-        profile, Sizing(context=context, pages=pages, step_tokens=limits.step_tokens), sequences
+        profile, Sizing(context=context, pages=pages, step_tokens=limits.step_tokens, mtp=mtp), sequences
     )
 
 

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+from layerline.models.mtp_head import SCRATCH_PAGES
 from layerline.models.profile import ModelProfile, PartProfile
 from layerline.protocol.plan import MAX_PENDING_TOKENS, MAX_STEP_CHUNKS, PAGE_TOKENS, MemoryEstimate, Sizing
 from layerline.protocol.shard_state import BackendName
@@ -17,6 +18,8 @@ _FIXED_BYTES = 24 << 20
 # This covers attention's queries, scores and unmerged segments, whatever the context.
 _FLOATS_PER_THREAD = 1 << 18
 _WIDENED_KV_COPIES = 2
+# The MTP head's inputs are copied, shifted, embedded and joined.
+_MTP_HIDDEN_COPIES = 10
 _REFERENCE_STATE_COPIES = 4
 _REFERENCE_CHUNK_BYTES = 160 << 20
 # On a GPU, a short step is padded to one of these, each of which has a CUDA graph.
@@ -47,6 +50,7 @@ class MemoryModel:
     def __init__(self, profile: ModelProfile, sizing: Sizing) -> None:
         self._profile = profile
         self._sizing = sizing
+        self._mtp = profile.mtp if sizing.mtp else None
         self._weights = [0, *accumulate(layer.weight_bytes for layer in profile.layers)]
         self._kv = [0, *accumulate(_cache_bytes(layer, sizing) for layer in profile.layers)]
         self._widest_state = max(layer.state_bytes for layer in profile.layers)
@@ -59,13 +63,20 @@ class MemoryModel:
             self._weights[end]
             - self._weights[start]
             + embedding * self._profile.embedding_bytes
-            + last * (self._profile.head.weight_bytes + self._profile.draft.weight_bytes)
+            + last
+            * (self._profile.head.weight_bytes + self._profile.draft.weight_bytes + self.mtp_weights(start))
         )
 
+    def mtp_weights(self, start: int) -> int:
+        """Returns the bytes that the MTP head adds to the weights of a last stage that starts at `start`."""
+        return self._mtp.weight_bytes + (start > 0) * self._mtp.embedding_bytes if self._mtp else 0
+
     def kv(self, start: int, end: int) -> int:
-        """Returns the bytes of the layers' KV and recurrent state, with the draft's if they are last."""
-        draft = (start < end == len(self._profile.layers)) * self._profile.draft.kv_bytes
-        return self._kv[end] - self._kv[start] + draft
+        """Returns the bytes of the layers' KV and recurrent state, with any proposer's if they are last."""
+        proposer = self._profile.draft.kv_bytes
+        if self._mtp:
+            proposer += self._mtp.kv_bytes_per_token * (self._sizing.pages + SCRATCH_PAGES) * PAGE_TOKENS
+        return self._kv[end] - self._kv[start] + (start < end == len(self._profile.layers)) * proposer
 
     def workspace(self, end: int, backend: BackendName, threads: int) -> int:
         """Returns the bytes that a step needs while it runs, on a stage whose layers stop at `end`."""
@@ -74,6 +85,9 @@ class MemoryModel:
         floats = sizing.step_tokens * row + threads * _FLOATS_PER_THREAD
         if end == len(model.layers):
             floats += MAX_STEP_CHUNKS * model.vocabulary + model.draft.workspace_floats
+            if self._mtp:
+                rows = sizing.step_tokens + (backend == "triton") * GRAPH_ROWS[-1]
+                floats += rows * (_MTP_HIDDEN_COPIES * model.hidden + self._mtp.width)
         if model.ranks > 1:
             # A rank holds every rank's share of a sum, and its own logits beside those of all ranks.
             floats += sizing.step_tokens * (model.ranks + 2) * model.hidden

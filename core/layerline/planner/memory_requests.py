@@ -7,7 +7,7 @@ from dataclasses import replace
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.fit_check import PodOutline, roomiest_stages
-from layerline.planner.layout import fits
+from layerline.planner.layout import USEFUL_CONTEXT, fits
 from layerline.protocol.plan import LayerRange
 
 # A process that drives a GPU keeps CUDA's libraries, a compiler and pinned buffers on the host.
@@ -32,31 +32,39 @@ def choose_requests(
     Each such pod gets an even share of the layers that it may be given, or more where the other pods
     cannot hold theirs. Raises if no amount of memory would mend the spec.
     """
-    limits = _limits_to_provide_for(profile, limits, longest_prompt)
+    # The planner would give up the MTP head for a useful context, so that must fit beside it.
+    needs = {False: _limits_to_provide_for(profile, limits, longest_prompt, _CONTEXT)}
+    if profile.mtp:
+        needs[True] = _limits_to_provide_for(profile, limits, longest_prompt, USEFUL_CONTEXT)
     unsized = [pod for pod in pods if pod.memory is None]
-    shares = {pin: _bytes_per_device(profile, pods, limits, pin) for pin in {pod.pin for pod in unsized}}
+    shares = {
+        pin: max(_bytes_per_device(profile, pods, need, pin, mtp=mtp) for mtp, need in needs.items())
+        for pin in {pod.pin for pod in unsized}
+    }
     return {pod.group: pod.cpus * shares[pod.pin] + len(pod.gpus) * HOST_BYTES_PER_GPU for pod in unsized}
 
 
-def _limits_to_provide_for(profile: ModelProfile, limits: Limits, longest_prompt: int | None) -> Limits:
+def _limits_to_provide_for(
+    profile: ModelProfile, limits: Limits, longest_prompt: int | None, least: int
+) -> Limits:
     """Returns the limits with the context and the pool that the requests must have room for.
 
     A model's own context can take more memory than its weights, so only the spec can ask for all of it.
     """
-    wanted = max(_CONTEXT, (longest_prompt or 0) + _OUTPUT_TOKENS)
+    wanted = max(least, (longest_prompt or 0) + _OUTPUT_TOKENS)
     context = limits.context or min(profile.context, limits.cache_tokens or wanted)
     pool = limits.cache_tokens or max(context, min(_POOL_CONTEXTS * context, _CONTEXT))
     return limits.model_copy(update={"context": context, "cache_tokens": pool})
 
 
 def _bytes_per_device(
-    profile: ModelProfile, pods: Sequence[PodOutline], limits: Limits, pin: LayerRange | None
+    profile: ModelProfile, pods: Sequence[PodOutline], limits: Limits, pin: LayerRange | None, *, mtp: bool
 ) -> int:
     """Returns the memory for one CPU device, among the pods that are pinned to `pin`."""
 
     def suffices(grains: int, even: bool) -> bool:
         shards = [shard for pod in pods for shard in _assumed_devices(pod, pin, grains * _GRAIN, even)]
-        return fits(profile, roomiest_stages(shards, profile.ranks), limits, limits.sequences)
+        return fits(profile, roomiest_stages(shards, profile.ranks), limits, limits.sequences, mtp=mtp)
 
     least = [bisect_left(_GRAINS, True, key=lambda size: suffices(size, even)) for even in (True, False)]
     # Where no size suffices, the fault is another pod's, and the planner will name it.

@@ -100,8 +100,9 @@ def spread(
             refusals.append(refusal)
     if not layouts:
         raise refusals[0]
-    context = max(layout.sizing.context for layout in layouts)
-    layouts = [layout for layout in layouts if layout.sizing.context == context]
+    # A layout has the MTP head only if that is worth what it costs of the context.
+    best = max((layout.sizing.mtp, layout.sizing.context) for layout in layouts)
+    layouts = [layout for layout in layouts if (layout.sizing.mtp, layout.sizing.context) == best]
     for rank in range(len(layouts[0].costs)):
         good_enough = min(layout.costs[rank] for layout in layouts) * (1 + _SLACK)
         layouts = [layout for layout in layouts if layout.costs[rank] <= good_enough]

@@ -80,5 +80,5 @@ class CoordinatorState(Record):
     idle_seconds: float = 0.0  # since it last had a request
     key_problem: Problem | None = None  # why it refuses every request that needs a key
     source_tls: bool = False  # whether it can read from a source under mutual TLS
-    cache_groups: bool = False  # whether it can give sliding windows a pool of their own
+    cache_groups: bool = False  # whether it can give sliding windows a pool of their own, and use an MTP head
     certificates: str = ""  # the fingerprint of its current certificates

@@ -66,6 +66,7 @@ class Sizing(Record):
     # Sliding-window layers have a pool of so many pages. With 0, they use the page numbers of `pages`.
     window_pages: int = 0
     state_slots: int = 0  # each holds a sequence's recurrent state, or a checkpoint of it
+    mtp: bool = False  # whether the last stage has the model's MTP head, with its KV for each of `pages`
 
     def within(self, other: "Sizing") -> Self:
         """Returns this sizing with no pool larger than in `other`, as both plans have during a move."""
@@ -75,6 +76,7 @@ class Sizing(Record):
                 "pages": pages,
                 "window_pages": min(self.window_pages, other.window_pages or pages, pages),
                 "state_slots": min(self.state_slots, other.state_slots),
+                "mtp": self.mtp and other.mtp,
             }
         )
 

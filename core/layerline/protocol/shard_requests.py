@@ -26,6 +26,7 @@ class LoadRequest(FencedRequest):
     pages: int
     window_pages: int = 0  # as in `Sizing`
     state_slots: int = 0
+    mtp: bool = False
     neighbours: tuple[str, ...] = ()  # addresses of shards that may have some of the tensors
     rank: int = 0
 
@@ -38,6 +39,7 @@ class ReleaseRequest(FencedRequest):
     pages: int
     window_pages: int = 0  # as in `Sizing`
     state_slots: int = 0
+    mtp: bool = False
 
 
 class PullPagesRequest(FencedRequest):
@@ -49,6 +51,7 @@ class PullPagesRequest(FencedRequest):
     pages: tuple[int, ...]
     window_pages: tuple[int, ...] = ()
     state_slots: tuple[int, ...] = ()
+    mtp: bool = False  # The pulling shard sets it, to get any MTP head's KV for `pages` as well.
 
 
 class ReadRowsRequest(Record):
@@ -96,3 +99,4 @@ class PrefetchRequest(Record):
     model: ModelLocation
     layers: LayerRange
     rank: int = 0
+    mtp: bool = False  # as in `Sizing`

@@ -64,7 +64,7 @@ class LoadedLayers(Record):
 
     revision: str
     layers: tuple[int, ...]
-    draft: bool = False
+    draft: bool = False  # whether it has the draft model or the MTP head too
 
 
 class ShardState(Record):
@@ -90,5 +90,5 @@ class ShardState(Record):
     companions: tuple[int, ...] = ()  # the ports of its device workers
     team_tls: bool = False  # whether it can join a tensor-parallel group under mutual TLS
     source_tls: bool = False  # whether it can read from a source under mutual TLS
-    cache_groups: bool = False  # whether it can give sliding windows a pool of their own
+    cache_groups: bool = False  # whether it can give sliding windows a pool of their own, and use an MTP head
     certificates: str = ""  # the fingerprint of its current certificates

@@ -186,6 +186,7 @@ class Preflight:
         unknown = any(pod.memory and gpu.capacity >= UNKNOWN_CAPACITY for pod in pods for gpu in pod.gpus)
         if unknown and {pod.version for pod in inputs.pods} <= {group.template.version for group in groups}:
             return  # No pod has to make way for those with GPUs, so they will soon report their sizes.
+        profile = profile.under(inputs.goal.spec.engine_options())
         needs = await in_thread(
             partial(choose_requests, profile, pods, inputs.goal.limits, spec.limits.max_input_tokens)
         )

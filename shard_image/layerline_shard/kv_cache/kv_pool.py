@@ -13,6 +13,7 @@ from layerline.protocol.shard_requests import PullPagesRequest
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.state_layout import StateCache
+from layerline_shard.kv_cache.mtp_pool import MtpPool
 from layerline_shard.kv_cache.paged_pool import PagedPool
 from layerline_shard.kv_cache.state_pool import StatePool
 
@@ -51,6 +52,8 @@ class KvPool:
         self._pool_of = {layer: pools[spec.group] for layer, spec in owned.items()}
         self._window = max((spec.window for spec in owned.values()), default=0)
         self._has_window_pages = False  # Otherwise windowed layers use the full group's numbers.
+        self._last_layer = len(specs) - 1
+        self.mtp: MtpPool | None = None  # If there is one, it goes wherever the last layer's cache does.
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -114,20 +117,42 @@ class KvPool:
                 pool.free(freed)
             if moved:
                 pool.copy(layers, moved)
+        if (mtp := self.mtp) and self._last_layer in layers:
+            if step.free_pages:
+                mtp.free(step.free_pages)
+            if step.moved_pages:
+                mtp.copy(mtp.layers, step.moved_pages)
+            # An import has no KV for the head, and what these pages hold of that may be another client's.
+            if step.HasField("rows") and self._uses_full_pages(step.rows.layer):
+                mtp.free(step.rows.pages)
+
+    def prepare_pull(self, request: PullPagesRequest) -> PullPagesRequest:
+        """Returns the request to make of the source, which asks for the MTP head's KV too if that is due.
+
+        The source may have none, so what those pages hold of it here is forgotten.
+        """
+        if not (self.mtp and self._last_layer in request.layers):
+            return request
+        self.mtp.free(request.pages)
+        return request.model_copy(update={"mtp": True})
 
     def read(self, request: PullPagesRequest) -> Iterator[Pages]:
         """Yields the requested pages or slots of each layer, for `write` on another shard."""
         window_pages = request.window_pages if self._has_window_pages else request.pages
         wanted = {self._full: request.pages, self._windowed: window_pages, self._state: request.state_slots}
-        for layer in request.layers:
-            if (pool := self._pool_of.get(layer)) and (entries := wanted[pool]):
+        pools = {layer: self._pool_of.get(layer) for layer in request.layers}
+        if request.mtp and (mtp := self.mtp):
+            wanted[mtp] = request.pages
+            pools |= dict.fromkeys(mtp.layers, mtp)
+        for layer, pool in pools.items():
+            if pool and (entries := wanted[pool]):
                 count = max(1, _COPY_BYTES // pool.caches[layer].tensor[0].nbytes)
                 for start in range(0, len(entries), count):
                     yield pool.read(layer, entries[start : start + count])
 
     def write(self, copy: Pages) -> None:
         """Stores what `read` yielded on another shard, under the same numbers."""
-        self._pool_of[copy.layer].write(copy)
+        (self.mtp if self.mtp and copy.layer in self.mtp.layers else self._pool_of[copy.layer]).write(copy)
 
     def read_rows(self, layer: int, entries: Sequence[int], tokens: int) -> bytes:
         """Returns this rank's part of a piece of a saved conversation, from those pages or that slot."""
@@ -136,3 +161,6 @@ class KvPool:
     def write_rows(self, rows: KvRows, rank: int) -> None:
         """Stores the part of a piece of a saved conversation that belongs to `rank`."""
         self._pool_of[rows.layer].write_rows(rows, rank)
+
+    def _uses_full_pages(self, layer: int) -> bool:
+        return self._pool_of.get(layer) is self._full

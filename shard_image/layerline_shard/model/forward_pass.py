@@ -60,7 +60,7 @@ class LayerStack:
 
     def run(self, stream: Tensor, batch: Batch) -> None:
         """Runs every layer on `stream`, whose rows are as `Embedding` makes them, in place."""
-        tables = self._position_tables(batch)
+        tables = self.position_tables(batch)
         with self._residual_of(stream) as (x, vectors):
             for index, (layer, cache) in enumerate(self.layers):
                 if index:
@@ -73,7 +73,7 @@ class LayerStack:
         For the other rows it only writes the layer's cache.
         """
         ((layer, cache),) = self.layers
-        stored = layer.store(stream[:, : self.model.hidden], self._position_tables(batch), cache, batch)
+        stored = layer.store(stream[:, : self.model.hidden], self.position_tables(batch), cache, batch)
         rows, tail = batch.tails(tails)
         wanted = stream[rows]
         if rows:
@@ -92,7 +92,8 @@ class LayerStack:
         yield x, vectors
         self.ops.copy(x[:, None], residual[:, None])
 
-    def _position_tables(self, batch: Batch) -> PositionTables:
+    def position_tables(self, batch: Batch) -> PositionTables:
+        """Returns what the layers need to know of the batch's positions."""
         ops, layers = self.ops, [layer for layer, _ in self.layers]
         tables: dict[Rope | QueryScale, Tensor] = {}
         for rope in dict.fromkeys(layer.rope for layer in layers if layer.rope):
@@ -108,12 +109,13 @@ class ForwardPass:
     """The `RecordablePass` of one stage.
 
     It takes tokens if it has the embedding, and returns logits if it has the head. Otherwise it takes or
-    returns rows of the wire type.
+    returns rows of the wire type, or with `unrounded` returns the stream as it is.
     """
 
     embedding: Embedding | None
     stack: LayerStack
     head: Head | None
+    unrounded: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -138,4 +140,6 @@ class ForwardPass:
         return stream
 
     def ending(self, x: Tensor) -> Tensor:
-        return self.head.logits(x) if self.head else self.stack.wire.encode(x)
+        if self.head:
+            return self.head.logits(x)
+        return x if self.unrounded else self.stack.wire.encode(x)

@@ -18,7 +18,7 @@ from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.device_copies import as_rows, to_host, wait_for
-from layerline_shard.backends.interface import Backend, PassOutput, RecordedPass
+from layerline_shard.backends.interface import Backend, PassOutput, RecordedPass, Rows
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.numa import confine_to_one_node
 from layerline_shard.backends.state_layout import StateCache
@@ -27,11 +27,14 @@ from layerline_shard.distributed.socket_mesh import SocketMesh
 from layerline_shard.distributed.torch_group import TorchTPGroup
 from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.kv_cache.kv_pool import KvPool
+from layerline_shard.kv_cache.mtp_pool import MtpPool
 from layerline_shard.model.embedding import Embedding, Head
 from layerline_shard.model.forward_pass import ForwardPass, LayerStack, to_rank_local_tokens
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.layers import Layer
+from layerline_shard.model.mtp_head import MtpHead
 from layerline_shard.model.wire_rows import WireRows
+from layerline_shard.runner.draft.mtp_proposer import MtpProposer
 from layerline_shard.weights.fetcher import WeightFetcher
 
 # This is roughly the share of a layer's work that comes after its keys and values are stored.
@@ -59,6 +62,7 @@ class ModelRunner:
         self.confinement = confine_to_one_node() if local else None
         self.kv = KvPool(model.caches, options, backend.device)
         self.layers: dict[int, Layer] = {}
+        self.mtp: MtpProposer | None = None  # It comes and goes between two steps.
         self._backend = backend
         self._tp_group = _tp_group_for(model, backend)
         self._step_lock = step_lock
@@ -66,17 +70,20 @@ class ModelRunner:
         self._embedding: Embedding | None = None
         self._head: Head | None = None
         # Recorded passes keep weights and KV memory alive, so they are cleared whenever either is released.
-        self._passes: dict[tuple[int, int, int, bool], RecordedPass] = {}
+        self._passes: dict[tuple[int, int, int, bool, bool], RecordedPass] = {}
 
     def missing_tensors(self, layers: range) -> list[TensorInfo]:
         """Returns the tensors that `load` would have to fetch for `layers`."""
         model = self.architecture
         tensors = [t for i in layers if i not in self.layers for t in model.layer_tensors(i).values()]
-        shared = model.tied and (self._embedding is not None or self._head is not None)
+        shared = model.embedding.name in self._tables
         if layers.start == 0 and self._embedding is None:
             tensors += model.embedding_tensors[shared:]
         if layers.stop == model.layers and self._head is None:
-            tensors += [model.tensors[OUTPUT_NORM], *([] if shared else [model.output])]
+            tensors += [
+                model.tensors[OUTPUT_NORM],
+                *([] if model.output.name in self._tables else [model.output]),
+            ]
         return list(dict.fromkeys(tensors))
 
     def check_range(self, layers: range) -> None:
@@ -101,9 +108,7 @@ class ModelRunner:
         model = self.architecture
         loader = LayerLoader(model, weights, self._backend, self._tp_group)
         if layers.start == 0 and self._embedding is None:
-            self._embedding = Embedding(
-                model, loader, self._head.output if self._head and model.tied else None
-            )
+            self._embedding = Embedding(model, loader, self._tables.get(model.embedding.name))
         for index in layers:
             if index not in self.layers:
                 layer = Layer(model.blocks[index], loader)
@@ -114,6 +119,22 @@ class ModelRunner:
         if layers.stop == model.layers and self._head is None:
             output = self._embedding.table if self._embedding and model.tied else loader.table(model.output)
             self._head = Head(model, output, loader)
+
+    def load_mtp(self, weights: WeightFetcher) -> None:
+        """Loads the MTP head, which later steps of the last stage then run. The head must be loaded."""
+        model, frequencies = (
+            self.architecture,
+            {rope: usual for rope, (_, usual) in self._frequencies.items()},
+        )
+        head = MtpHead(model, LayerLoader(model, weights, self._backend, None), self._tables, frequencies)
+        proposer = MtpProposer(head, MtpPool(model, self.options, self._backend.device, self.kv.sizes[0]))
+        with self._step_lock:
+            self.mtp, self.kv.mtp = proposer, proposer.pool
+
+    def drop_mtp(self) -> None:
+        if self.mtp:
+            with self._step_lock:
+                self.mtp = self.kv.mtp = None
 
     def keep_only(self, ranges: Sequence[range]) -> None:
         """Frees every layer outside `ranges`, with its KV. The caller must ensure that no step needs them."""
@@ -126,6 +147,7 @@ class ModelRunner:
             self._embedding = None
         if not any(layers.stop == self.architecture.layers for layers in ranges):
             self._head = None
+            self.drop_mtp()
 
     def resize_pool(self, pages: int, window_pages: int = 0, state_slots: int = 0) -> None:
         """Resizes the pools as `Sizing` describes, keeping what the remaining pages and slots hold."""
@@ -138,6 +160,12 @@ class ModelRunner:
             with self._step_lock:
                 self._passes.clear()
                 self.kv.resize_layer(index)
+        if self.mtp and self.mtp.pool.pages != pages:
+            with self._step_lock:
+                try:
+                    self.mtp.resize(pages)
+                except (MemoryError, torch.OutOfMemoryError):
+                    self.mtp = self.kv.mtp = None  # The next load tries again.
 
     def connect_tp_group(self, mesh: SocketMesh) -> None:
         """Makes the collectives use `mesh`. The previous mesh must have been cut, so that no step starts."""
@@ -151,9 +179,7 @@ class ModelRunner:
     def forward(self, layers: range, inputs: bytes, batch: Batch) -> PassOutput:
         """Runs `layers` on packed tokens or on rows of the wire type, and returns rows of the wire type."""
         self.kv.mark_written(layers, batch)
-        return self._recorded_pass(layers, batch.context, with_head=False)(
-            self._rank_local_inputs(layers, inputs), batch
-        )
+        return self._recorded_pass(layers, batch.context)(self._rank_local_inputs(layers, inputs), batch)
 
     def forward_to_logits(
         self, layers: range, inputs: bytes, batch: Batch, tails: Sequence[int]
@@ -167,9 +193,7 @@ class ModelRunner:
         if sum(tails) == batch.rows:
             return self._recorded_pass(layers, batch.context, with_head=True)(inputs, batch)
         started = time.perf_counter()
-        caching = (
-            next((i + 1 for i in reversed(layers) if self.kv[i] is not None), layers.start) - layers.start
-        )
+        caching = self._num_through_last_cache(layers)
         leading, trailing = layers[:caching], layers[caching:]
         non_finite_rows: list[int] = []
         seconds = 0.0
@@ -180,7 +204,7 @@ class ModelRunner:
             seconds = (time.perf_counter() - started) * len(layers) / done
             if not (trailing and len(x)):
                 return PassOutput(as_rows(self.logits(x) if len(x) else x), seconds, non_finite_rows)
-            inputs = to_host(self._forward_pass(leading, batch.context, with_head=False).ending(x)).tobytes()
+            inputs = to_host(self._forward_pass(leading, batch.context).ending(x)).tobytes()
         rows, tail = batch.tails(tails)
         if not rows:
             return PassOutput(np.empty((0, 0), np.float32), seconds, [])
@@ -189,6 +213,26 @@ class ModelRunner:
         output = self._recorded_pass(trailing, batch.context, with_head=True)(inputs, tail)
         non_finite_rows += (rows[row] for row in output.non_finite_rows)
         return PassOutput(output.rows, seconds or output.seconds, non_finite_rows)
+
+    def forward_keeping_stream(
+        self, layers: range, inputs: bytes, batch: Batch, tails: Sequence[int]
+    ) -> tuple[PassOutput, Rows]:
+        """Returns what `forward_to_logits` does, and the last layer's result for every row."""
+        self.kv.mark_written(layers, batch)
+        if sum(tails) == batch.rows:
+            output = self._recorded_pass(layers, batch.context, unrounded=True)(inputs, batch)
+            x = torch.as_tensor(output.rows, device=self._backend.device)
+            return output._replace(rows=as_rows(self.logits(x))), output.rows
+        # A row that is not finite counts only as far as it would have been run without the MTP head.
+        count = max(0, self._num_through_last_cache(layers) - 1)
+        early = PassOutput(np.empty((0, 0), np.float32), 0.0, [])
+        if count:
+            early = self._recorded_pass(layers[:count], batch.context)(inputs, batch)
+            inputs = to_host(early.rows).tobytes()
+        stream, seconds, _ = self._recorded_pass(layers[count:], batch.context, unrounded=True)(inputs, batch)
+        x = torch.as_tensor(stream[batch.tails(tails)[0]], device=self._backend.device)
+        logits = as_rows(self.logits(x) if len(x) else x)
+        return PassOutput(logits, early.seconds + seconds, early.non_finite_rows), stream
 
     def embed(self, tokens: NDArray[np.int64]) -> Tensor:
         """Returns the input of `run` for the first layer, rounded as a step's would be."""
@@ -213,17 +257,29 @@ class ModelRunner:
 
         It returns the tails' residual stream, and the rows that were not finite before the last layer.
         """
-        final = self._forward_pass(layers[-1:], batch.context, with_head=False)
+        final = self._forward_pass(layers[-1:], batch.context)
         if len(layers) > 1:
-            rows, _, non_finite_rows = self._recorded_pass(layers[:-1], batch.context, with_head=False)(
-                inputs, batch
-            )
+            rows, _, non_finite_rows = self._recorded_pass(layers[:-1], batch.context)(inputs, batch)
         else:
             rows = np.frombuffer(bytearray(inputs), np.uint8).reshape(batch.rows, final.row_bytes)
             non_finite_rows = []
         x = final.stack.run_tail_rows(final.read_input(torch.as_tensor(rows).view(torch.uint8)), batch, tails)
         wait_for(self._backend.device)
         return x, non_finite_rows
+
+    @property
+    def _tables(self) -> dict[str, Any]:
+        """The loaded matrices that have a row for each token, by the names of their tensors."""
+        tables = dict(self.mtp.head.tables) if self.mtp else {}
+        if self._embedding:
+            tables[self.architecture.embedding.name] = self._embedding.table
+        if self._head:
+            tables[self.architecture.output.name] = self._head.output
+        return tables
+
+    def _num_through_last_cache(self, layers: range) -> int:
+        """Returns how many of `layers` there are up to and including the last that owns a cache."""
+        return next((i + 1 - layers.start for i in reversed(layers) if self.kv[i] is not None), 0)
 
     def _cache_for(self, index: int) -> LayerCache | StateCache | None:
         """Returns the cache that a layer uses, which may be an earlier layer's."""
@@ -235,16 +291,22 @@ class ModelRunner:
             to_rank_local_tokens(inputs, self.architecture) if self._tp_group and not layers.start else inputs
         )
 
-    def _recorded_pass(self, layers: range, context: int, *, with_head: bool) -> RecordedPass:
-        key = layers.start, layers.stop, context, with_head
+    def _recorded_pass(
+        self, layers: range, context: int, *, with_head: bool = False, unrounded: bool = False
+    ) -> RecordedPass:
+        key = layers.start, layers.stop, context, with_head, unrounded
         if key not in self._passes:
-            self._passes[key] = self._backend.record(self._forward_pass(layers, context, with_head=with_head))
+            self._passes[key] = self._backend.record(
+                self._forward_pass(layers, context, with_head=with_head, unrounded=unrounded)
+            )
         return self._passes[key]
 
-    def _forward_pass(self, layers: range, context: int, *, with_head: bool) -> ForwardPass:
+    def _forward_pass(
+        self, layers: range, context: int, *, with_head: bool = False, unrounded: bool = False
+    ) -> ForwardPass:
         assert self._head or not with_head
         embedding, head = None if layers.start else self._embedding, self._head if with_head else None
-        return ForwardPass(embedding, self._stack(layers, context), head)
+        return ForwardPass(embedding, self._stack(layers, context), head, unrounded)
 
     def _stack(self, layers: range, context: int) -> LayerStack:
         """Pairs `layers` with their caches, and picks the RoPE frequencies for the planned `context`."""

@@ -11,6 +11,7 @@ from layerline.errors import LayerlineError, Problem
 from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import draft_errors
 from layerline.models.gguf_header import TensorInfo
+from layerline.models.mtp_head import mtp_tensors, runnable_mtp
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.shard_requests import LoadRequest, PrefetchRequest, ReleaseRequest
@@ -22,6 +23,8 @@ from layerline_shard.runner.model_runner import ModelRunner
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 from layerline_shard.weights.fetch_stats import FetchStats
 from layerline_shard.weights.fetcher import WeightFetcher
+
+_MTP_HEAD = "the MTP head"
 
 
 class ModelStore:
@@ -54,7 +57,9 @@ class ModelStore:
     def holdings(self) -> tuple[LoadedLayers, ...]:
         return tuple(
             LoadedLayers(
-                revision=revision, layers=tuple(sorted(model.layers)), draft=revision in self._drafts
+                revision=revision,
+                layers=tuple(sorted(model.layers)),
+                draft=revision in self._drafts or bool(model.mtp),
             )
             for revision, (_, model) in self._models.items()
             if model.layers
@@ -68,7 +73,7 @@ class ModelStore:
     def load(self, request: LoadRequest, check: Callable[[], None]) -> None:
         """Loads the requested layers beside those already held, and sizes the KV pool.
 
-        The last stage also loads the draft model, if there is one.
+        The last stage also loads the draft model, if there is one, or the MTP head, if that is asked for.
         """
         started, location, layers = time.monotonic(), request.model, request.layers.indices
         on_bytes = partial(self.fetches.record, request.revision)
@@ -85,10 +90,11 @@ class ModelStore:
         model.resize_pool(request.pages, request.window_pages, request.state_slots)
         missing = model.missing_tensors(layers)
         draft = self._draft_to_load(request, check) if layers.stop == model.architecture.layers else None
-        if not (missing or draft):
+        mtp = _missing_mtp_tensors(model, layers) if request.mtp and not request.model.draft else []
+        if not (missing or draft or mtp):
             model.load(layers, weights)  # a tied head or embedding may be new, though it needs no fetch
             return
-        self.fetches.progress = _progress_of(chain(missing, draft.tensors if draft else ()))
+        self.fetches.progress = _progress_of(chain(missing, mtp, draft.tensors if draft else ()))
         self._prefetch_is_latest = False
         weights.reserve(missing)
         self.disk_problem = weights.cache_problem
@@ -99,6 +105,10 @@ class ModelStore:
                 proposer := draft.load(self._backend, self._step_lock, model.architecture.vocabulary)
             ):
                 self._drafts = self._drafts | {request.revision: (draft.location, proposer)}
+            if mtp:
+                with tolerate_draft_failure(_MTP_HEAD):
+                    weights.reserve(mtp)
+                    model.load_mtp(weights)
         finally:
             self.loading = False
         self.disk_problem = weights.cache_problem or (draft.weights.cache_problem if draft else None)
@@ -137,9 +147,14 @@ class ModelStore:
         ):
             with draft_errors():
                 draft = DraftLoader(location, weights_of(location))
-        self.fetches.prefetch_progress = _progress_of(chain(tensors, draft.tensors if draft else ()))
+        head = runnable_mtp(architecture) if request.mtp and layers.stop == architecture.layers else None
+        mtp = [tensor for tensor in mtp_tensors(head) if tensor not in tensors] if head else []
+        self.fetches.prefetch_progress = _progress_of(chain(tensors, mtp, draft.tensors if draft else ()))
         self._prefetch_is_latest = True
         weights.prefetch(tensors)
+        if mtp:
+            with tolerate_draft_failure(_MTP_HEAD):
+                weights.prefetch(mtp)
         if draft:
             with draft_errors():
                 draft.weights.prefetch(draft.tensors, request.model)
@@ -152,6 +167,9 @@ class ModelStore:
         for revision in self._models.keys() - staying:
             self.forget(revision)
         if model := self.get(request.revision):
+            if model.mtp and not request.mtp:
+                model.drop_mtp()
+                dropped = True
             model.keep_only(kept)
             model.resize_pool(request.pages, request.window_pages, request.state_slots)
         for revision in filterfalse(self._has_head, with_head):
@@ -192,7 +210,16 @@ def _progress_of(tensors: Iterable[TensorInfo]) -> Progress:
     return Progress(total=sum(tensor.size for tensor in tensors))
 
 
+def _missing_mtp_tensors(model: ModelRunner, layers: range) -> list[TensorInfo]:
+    """Returns what a stage over `layers` has yet to fetch for the MTP head, beyond its own tensors."""
+    architecture = model.architecture
+    if model.mtp or layers.stop < architecture.layers or not (head := runnable_mtp(architecture)):
+        return []
+    own = architecture.tensors_for(layers)
+    return [tensor for tensor in mtp_tensors(head) if tensor not in own]
+
+
 def _tensors_in(model: ModelRunner) -> list[TensorInfo]:
-    return [
-        tensor for layer in model.layers for tensor in model.architecture.tensors_for(range(layer, layer + 1))
-    ]
+    architecture = model.architecture
+    tensors = [t for layer in model.layers for t in architecture.tensors_for(range(layer, layer + 1))]
+    return tensors + (mtp_tensors(architecture.mtp) if model.mtp and architecture.mtp else [])

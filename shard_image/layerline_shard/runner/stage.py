@@ -13,6 +13,7 @@ from layerline_shard.backends.device_copies import to_host
 from layerline_shard.backends.interface import Backend, PassOutput, Rows, SampleRequest
 from layerline_shard.device.cpu_throttle import CpuThrottle
 from layerline_shard.model.forward_pass import pack_tokens
+from layerline_shard.runner.draft.mtp_proposer import MtpProposer
 from layerline_shard.runner.draft.proposer import DraftModelProposer
 from layerline_shard.runner.model_runner import ModelRunner
 from layerline_shard.sampling.sample_and_verify import num_logit_rows, sample_chunk
@@ -54,7 +55,7 @@ class Stage:
         self.model.kv.free_and_move(self.layers, step)
         if step.HasField("rows") and step.rows.layer in self.layers:
             self.model.kv.write_rows(step.rows, self.model.architecture.rank)
-            step.ClearField("rows")
+            step.rows.ClearField("data")  # The last stage's MTP head must still learn of the pages.
         if not chunks:
             return step if self.layers.stop < stop_layer else StepResult(id=step.id)
 
@@ -69,10 +70,14 @@ class Stage:
             step.activations = to_host(output.rows).tobytes()
             self._record_stage_time(step, started, cpu_started)
             return step
-        samples = self._run_last_stage(step, chunks, range(self.layers.start, stop_layer), inputs, batch)
+        mtp = self.model.mtp if stop_layer == self.model.architecture.layers else None
+        mtp = mtp if mtp and mtp.working else None
+        samples = self._run_last_stage(step, chunks, range(self.layers.start, stop_layer), inputs, batch, mtp)
         self._record_stage_time(step, started, cpu_started)
         if self.proposer:
             self.proposer.propose(chunks, samples)
+        elif mtp:
+            mtp.propose()
         return StepResult(
             id=step.id, samples=samples, layer_seconds=step.layer_seconds, stage_seconds=step.stage_seconds
         )
@@ -90,7 +95,13 @@ class Stage:
         return min(self.threads, wanted, len(confinement.cpus) if confinement else wanted)
 
     def _run_last_stage(
-        self, step: Step, chunks: Sequence[SequenceChunk], layers: range, inputs: bytes, batch: Batch
+        self,
+        step: Step,
+        chunks: Sequence[SequenceChunk],
+        layers: range,
+        inputs: bytes,
+        batch: Batch,
+        mtp: MtpProposer | None,
     ) -> list[Sample]:
         """Computes the logits that the chunks need, and returns a sample for each chunk."""
         tails = list(map(num_logit_rows, chunks))
@@ -98,7 +109,10 @@ class Stage:
             raise ValueError(f"a step samples {sum(tails)} positions")
         if layers.stop < self.model.architecture.layers and any(tails):
             raise ValueError("a step that stops short of the head samples nothing")
-        output = self.model.forward_to_logits(layers, inputs, batch, tails)
+        if mtp:
+            output, stream = self.model.forward_keeping_stream(layers, inputs, batch, tails)
+        else:
+            output = self.model.forward_to_logits(layers, inputs, batch, tails)
         self._record_output(step, output, layers)
         draws = [
             SampleRequest(chunk.sampling, chunk.position + chunk.length - count + 1 + index)
@@ -106,10 +120,13 @@ class Stage:
             for index in range(count)
         ]
         token_of = self.backend.sample(output.rows, draws)
-        return [
+        samples = [
             self._sample(chunk, range(end - count, end), token_of, output.rows)
             for chunk, count, end in zip(chunks, tails, accumulate(tails), strict=True)
         ]
+        if mtp:
+            mtp.follow(chunks, samples, batch, stream)
+        return samples
 
     def _record_output(self, step: Step, output: PassOutput, layers: range) -> None:
         """Appends the time per layer to the step, and fails each chunk whose activations are not finite."""

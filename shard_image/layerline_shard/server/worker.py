@@ -207,7 +207,7 @@ class Worker:
         with self._fenced(request), dial_shard(request.source_address) as channel:
             model = self._with_kv(request.revision, request.layers)
             try:
-                copies = ShardStub(channel).ReadPages(pack(request))
+                copies = ShardStub(channel).ReadPages(pack(model.kv.prepare_pull(request)))
                 for pages in interruptible(copies, partial(self._check_wanted, request, still_wanted)):
                     model.kv.write(pages)
             except grpc.RpcError as error:

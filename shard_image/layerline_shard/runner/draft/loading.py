@@ -46,11 +46,11 @@ class DraftLoader:
 
 
 @contextmanager
-def tolerate_draft_failure() -> Iterator[None]:
-    """Logs and suppresses a failure to fetch or fit the draft model. A cancellation is still raised."""
+def tolerate_draft_failure(what: str = "the draft model") -> Iterator[None]:
+    """Logs and suppresses a failure to fetch or fit a proposer. A cancellation is still raised."""
     try:
         yield
     except (LayerlineError, MemoryError, torch.OutOfMemoryError) as error:
         if isinstance(error, LayerlineError) and error.reason == STALE_ORDER:
             raise
-        log.warning("serving without the draft model until the next plan: %s", str(error) or "no memory")
+        log.warning("serving without %s until the next plan: %s", what, str(error) or "no memory")

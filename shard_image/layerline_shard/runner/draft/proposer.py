@@ -5,7 +5,6 @@ step either.
 """
 
 import logging
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,32 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerline.models.draft_model import PASS_TOKENS, pool_pages, state_slots, window_of
-from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.device_copies import to_host
-from layerline_shard.backends.host_sampler import sample
 from layerline_shard.model.forward_pass import pack_tokens
 from layerline_shard.runner.draft.kv_cache import DraftKvCache, DraftSequence, fit_to_window
+from layerline_shard.runner.draft.proposal import MAX_FAULTS, Proposal, grow, wants_draft
 from layerline_shard.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
-# A proposal stops growing once the chance that all of it is right falls below this, because one more pass
-# then costs more than it gains.
-_MIN_CONFIDENCE = 0.5
 _SMALL_BACKLOG_TOKENS = 4  # a pass over this many tokens costs about as much as a pass over one
-_MAX_FAULTS = 3
 
 
 @dataclass
-class _Proposal:
-    """The draft tokens being generated for one sequence, which accumulate in `result.draft`."""
+class _Proposal(Proposal):
+    """A proposal with its sequence in the draft model's KV pool."""
 
     sequence: DraftSequence
-    sampling: Sampling
-    position: int  # the first draft token's position in the whole sequence
-    count: int  # the most tokens to propose
-    result: Sample
-    confidence: float = 1.0
 
 
 class DraftModelProposer:
@@ -60,22 +50,20 @@ class DraftModelProposer:
 
         It reuses the backend's buffers, so the step's logits are invalid afterwards.
         """
-        asked = [
-            (chunk, result)
-            for chunk, result in zip(chunks, samples, strict=True)
-            if chunk.draft.count and chunk.HasField("sampling") and not result.error
-        ]
-        if not asked or self._num_faults == _MAX_FAULTS:
+        asked = [pair for pair in zip(chunks, samples, strict=True) if wants_draft(*pair)]
+        if not asked or self._num_faults == MAX_FAULTS:
             return
         try:
             self._kv_cache.next_round()
             proposals = [proposal for pair in asked if (proposal := self._begin(*pair))]
             self._catch_up([proposal.sequence for proposal in proposals])
-            self._decode([p for p in proposals if len(p.sequence.backlog) <= _SMALL_BACKLOG_TOKENS])
+            grow(
+                [p for p in proposals if len(p.sequence.backlog) <= _SMALL_BACKLOG_TOKENS], self._next_logits
+            )
         except Exception:
             self._num_faults += 1
             self._kv_cache = self._empty_cache()
-            log.exception("the draft model failed (%d of at most %d times)", self._num_faults, _MAX_FAULTS)
+            log.exception("the draft model failed (%d of at most %d times)", self._num_faults, MAX_FAULTS)
 
     def _empty_cache(self) -> DraftKvCache:
         return DraftKvCache(pool_pages(self.model.architecture), state_slots(self.model.architecture))
@@ -87,7 +75,7 @@ class DraftModelProposer:
         # The last token of a proposal is never run, so it needs no room.
         count = min(chunk.draft.count, self._window - len(seen) + 1)
         sequence = self._kv_cache.allocate_for(seen, count - 1, chunk.draft.scope)
-        return _Proposal(sequence, chunk.sampling, len(tokens), count, result) if sequence else None
+        return _Proposal(chunk.sampling, len(tokens), count, result, sequence) if sequence else None
 
     def _catch_up(self, sequences: list[DraftSequence]) -> None:
         """Prefills part of the long backlogs, in one pass per step so that other streams do not stall."""
@@ -99,20 +87,9 @@ class DraftModelProposer:
         if pieces:
             self._run(pieces, sampled=False)
 
-    def _decode(self, proposals: list[_Proposal]) -> None:
-        """Extends the proposals one token per pass, until each is complete or too unlikely."""
-        while proposals:
-            started = time.perf_counter()
-            pieces = {p.sequence: p.sequence.backlog or [p.result.draft[-1]] for p in proposals}
-            logits = self._run(pieces, sampled=True)
-            for proposal, row in zip(proposals, logits, strict=True):
-                _sample_draft_token(proposal, row[: self._vocabulary])
-            seconds_each = (time.perf_counter() - started) / len(proposals)
-            for proposal in proposals:
-                proposal.result.draft_seconds += seconds_each
-            proposals = [
-                p for p in proposals if len(p.result.draft) < p.count and p.confidence >= _MIN_CONFIDENCE
-            ]
+    def _next_logits(self, proposals: Sequence[_Proposal]) -> NDArray[np.float32]:
+        pieces = {p.sequence: p.sequence.backlog or [p.result.draft[-1]] for p in proposals}
+        return self._run(pieces, sampled=True)[:, : self._vocabulary]
 
     def _run(self, pieces: dict[DraftSequence, list[int]], *, sampled: bool) -> NDArray[np.float32]:
         """Runs each sequence's next tokens. If `sampled`, it returns the logits that follow each piece."""
@@ -125,11 +102,3 @@ class DraftModelProposer:
                 layers, pack_tokens(tokens), batch, [int(sampled)] * len(chunks)
             ).rows
         )
-
-
-def _sample_draft_token(proposal: _Proposal, logits: NDArray[np.float32]) -> None:
-    # Use the same random number that the target model will, so that similar logits give the same token.
-    token = sample(logits, proposal.sampling, proposal.position + len(proposal.result.draft))
-    weights = np.exp(logits - logits.max())
-    proposal.confidence *= float(weights[token] / weights.sum())
-    proposal.result.draft.append(token)

@@ -1,0 +1,45 @@
+"""Says whether a model's multi-token prediction (MTP) head can be run, and what it reads and keeps."""
+
+from layerline.models.cache_spec import CacheGroup
+from layerline.models.draft_model import MAX_SEQUENCES
+from layerline.models.features import KvShape
+from layerline.models.gguf_header import TensorInfo
+from layerline.models.layout import Architecture, MultiTokenPredictor
+from layerline.protocol.plan import MAX_DRAFT_TOKENS, pages_for
+
+# A proposal may run past its sequence's last page, into so many pages that belong to no sequence.
+SCRATCH_PAGES_EACH = pages_for(MAX_DRAFT_TOKENS)
+SCRATCH_PAGES = MAX_SEQUENCES * SCRATCH_PAGES_EACH
+
+
+def mtp_obstacle(model: Architecture) -> str | None:
+    """Returns why a model's MTP head cannot be run, or None if it can or if there is none."""
+    if not model.mtp:
+        return None
+    if model.ranks > 1:
+        return "it does not run under tensor parallelism"
+    # The head's KV goes by the page numbers of the model's full-attention layers.
+    groups = (
+        {cache.group for cache in caches if cache} for caches in ([model.mtp.layer.cache], model.caches)
+    )
+    if not all(CacheGroup.FULL in own for own in groups):
+        return "it needs full attention, in itself and in one of the model's layers"
+    return None
+
+
+def runnable_mtp(model: Architecture) -> MultiTokenPredictor | None:
+    """Returns the model's MTP head, if it has one that can be run."""
+    return None if mtp_obstacle(model) else model.mtp
+
+
+def mtp_kv_shape(head: MultiTokenPredictor) -> KvShape:
+    """Returns what a runnable head caches for one token."""
+    cache = head.layer.cache
+    assert cache
+    assert isinstance(cache.shape, KvShape)
+    return cache.shape
+
+
+def mtp_tensors(head: MultiTokenPredictor) -> list[TensorInfo]:
+    """Returns every tensor that the head reads, which may include the model's embedding and output."""
+    return list(dict.fromkeys([*head.stored.values(), head.embedding, head.output_norm, head.output]))

@@ -1,0 +1,106 @@
+"""Holds the KV of a multi-token prediction (MTP) head, under the page numbers of the full cache group.
+
+The head's KV in a page depends on the same tokens as the model's, so it is shared, cached and moved with the
+page, and the coordinator need not know of it. It counts only if it was written together with the model's.
+A page that was filled in any other way, such as by an import, is left out of the head's attention.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from layerline.models.features import KvShape
+from layerline.models.layout import Architecture
+from layerline.models.mtp_head import SCRATCH_PAGES, SCRATCH_PAGES_EACH, mtp_kv_shape
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import PAGE_TOKENS, pages_for
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.device_copies import to_device, to_host
+from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.kv_cache.paged_pool import PagedPool
+
+
+class MtpPool(PagedPool):
+    """Keeps two things for each page, as if they were two layers after the model's last.
+
+    The first is the head's KV. The second is the model's hidden state at the page's last verified position,
+    which the head needs for the next position, and which a prefix-cache hit would otherwise have lost.
+    """
+
+    def __init__(self, model: Architecture, options: ModelOptions, device: torch.device, pages: int) -> None:
+        assert model.mtp
+        self.layers = range(model.layers, model.layers + 2)
+        self._width = model.hidden
+        # A page of this shape has room for one hidden state.
+        share = pages_for(model.hidden)
+        one_state, floats = (
+            KvShape(1, share, share, latent=True),
+            options.model_copy(update={"key_type": "f32"}),
+        )
+        allocators = (
+            partial(LayerCache, mtp_kv_shape(model.mtp), options, device=device),
+            partial(LayerCache, one_state, floats, device=device),
+        )
+        super().__init__(dict(zip(self.layers, allocators, strict=True)), device)
+        self.set_size(pages + SCRATCH_PAGES)
+        for layer in self.layers:
+            self.add(layer)
+
+    @property
+    def kv(self) -> LayerCache:
+        return self.caches[self.layers[0]]
+
+    @property
+    def pages(self) -> int:
+        """The number of pages that sequences may have. The scratch pages come after them."""
+        return self.size - SCRATCH_PAGES
+
+    def resize(self, pages: int) -> None:
+        """Follows the full group's pool to a new size, keeping what the remaining pages hold."""
+        self.free(range(min(pages, self.pages), self.size))
+        self.set_size(pages + SCRATCH_PAGES)
+        for layer in self.layers:
+            self.resize_layer(layer)
+
+    def scratch_pages(self, number: int) -> range:
+        """Returns the pages for one of a step's proposals. Each slot must be written before it is read."""
+        return range(self.pages, self.size)[number * SCRATCH_PAGES_EACH :][:SCRATCH_PAGES_EACH]
+
+    def whole(self, pages: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Returns those of `pages` that have the head's KV for all their positions."""
+        return np.asarray(pages[self._records[0, pages] == PAGE_TOKENS])
+
+    def advance(self, batch: Batch, hidden: NDArray[np.float32], ends: Sequence[int]) -> NDArray[np.float32]:
+        """Counts the head's KV as written up to each chunk's verified end, which the caller must then do.
+
+        `hidden` has the model's state for each row. It returns the state at the position before each row,
+        which is zeros if that is not known.
+        """
+        earlier = np.roll(hidden, 1, axis=0)
+        earlier[batch.chunks[:, 0]] = 0
+        kv_counts, state_counts = self._records
+        known: dict[int, int] = {}  # Both map rows to pages.
+        kept: dict[int, int] = {}
+        counts: dict[int, int] = {}
+        for (row, length, position, first_page), end in zip(batch.chunks.tolist(), ends, strict=True):
+            table = batch.pages[first_page:]
+            if position:
+                page, count = int(table[(position - 1) // PAGE_TOKENS]), (position - 1) % PAGE_TOKENS + 1
+                if state_counts[page] == count:
+                    known[row] = page
+                if kv_counts[page] < count < PAGE_TOKENS:
+                    self.kv.tensor[page] = 0  # Its first slots may hold another client's KV, or none at all.
+            for index in range(position // PAGE_TOKENS, pages_for(position + length)):
+                page, start = int(table[index]), index * PAGE_TOKENS
+                counts[page] = min(max(0, end - start), PAGE_TOKENS)
+                if counts[page]:
+                    kept[row + start + counts[page] - 1 - position] = page
+        states = self.caches[self.layers[1]].tensor[:, 0].view(torch.float32)[:, : self._width]
+        if known:
+            earlier[list(known)] = to_host(states[list(known.values())])
+        states[list(kept.values())] = to_device(hidden[list(kept)], self._device)
+        self._records[:, list(counts)] = list(counts.values())
+        return earlier

@@ -1,0 +1,60 @@
+"""Grows runs of draft tokens, one token for each pass of whatever proposes them."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, SequenceChunk
+from layerline_shard.backends.host_sampler import sample
+
+MAX_FAULTS = 3  # After so many failures, a proposer stops proposing.
+# A proposal stops growing once the chance that all of it is right falls below this, because one more pass
+# then costs more than it gains.
+_MIN_CONFIDENCE = 0.5
+
+
+@dataclass
+class Proposal:
+    """The draft tokens being generated for one sequence, which accumulate in `result.draft`."""
+
+    sampling: Sampling
+    position: int  # the first draft token's position in the whole sequence
+    count: int  # the most tokens to propose
+    result: Sample
+    confidence: float = field(default=1.0, init=False)
+
+    def extend(self, logits: NDArray[np.float32]) -> None:
+        """Adds a token. Raises FloatingPointError if a logit is not finite."""
+        # Use the same random number that the target model will, so that similar logits give the same token.
+        token = sample(logits, self.sampling, self.position + len(self.result.draft))
+        weights = np.exp(logits - logits.max())
+        self.confidence *= float(weights[token] / weights.sum())
+        self.result.draft.append(token)
+
+
+ProposalT = TypeVar("ProposalT", bound=Proposal)
+
+
+def wants_draft(chunk: SequenceChunk, result: Sample) -> bool:
+    """Returns whether a chunk asks for draft tokens, and has a sampled token for them to follow."""
+    return bool(chunk.draft.count and chunk.HasField("sampling") and not result.error)
+
+
+def grow(
+    proposals: Sequence[ProposalT], next_logits: Callable[[Sequence[ProposalT]], NDArray[np.float32]]
+) -> None:
+    """Extends the proposals until each is complete or too unlikely. `next_logits` runs one pass for them."""
+    while proposals:
+        started = time.perf_counter()
+        for proposal, logits in zip(proposals, next_logits(proposals), strict=True):
+            proposal.extend(logits)
+        seconds_each = (time.perf_counter() - started) / len(proposals)
+        for proposal in proposals:
+            proposal.result.draft_seconds += seconds_each
+        proposals = [
+            p for p in proposals if len(p.result.draft) < p.count and p.confidence >= _MIN_CONFIDENCE
+        ]
