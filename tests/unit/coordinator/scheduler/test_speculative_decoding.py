@@ -22,7 +22,7 @@ class Stream(SimpleNamespace):
     grammar_state = None
 
 
-def speedup(sure_rate, unsure_rate, draft_seconds):
+def speedup(sure_rate, unsure_rate, draft_seconds, trip=TRIP):
     """Returns the gain from a draft model that is sure of three tokens in five, and stops at any other.
 
     The right token at position N is N.
@@ -33,14 +33,14 @@ def speedup(sure_rate, unsure_rate, draft_seconds):
     proposed = [n if rng.random() < (sure_rate if s else unsure_rate) else WRONG for n, s in enumerate(sure)]
     stream = Stream(tokens=[], max_length=TOKENS, may_speculate=True, proposer=DraftProposer())
     while (start := len(stream.tokens)) < TOKENS:
-        draft_tokens, count = speculation.decide([stream], 63, TRIP, 1)[stream]
+        draft_tokens, count, _ = speculation.decide([stream], 63, trip, 1)[stream]
         end = start + [*draft_tokens, WRONG].index(WRONG) + 1
         draft = proposed[end : end + min(count, [*sure[end : end + count], False].index(False) + 1)]
-        seconds += TRIP.seconds(1 + len(draft_tokens)) + draft_seconds * len(draft)
+        seconds += trip.seconds(1 + len(draft_tokens)) + draft_seconds * len(draft)
         speculation.record(Sample(draft=[0] * len(draft), draft_seconds=draft_seconds * len(draft)))
         stream.proposer.record_draft_outcome(range(start, end), draft)
         stream.tokens += range(start, end)
-    return TOKENS * TRIP.seconds(1) / seconds
+    return TOKENS * trip.seconds(1) / seconds
 
 
 def test_a_good_draft_gains_more_than_any_draft_of_one_token_could():
@@ -50,6 +50,27 @@ def test_a_good_draft_gains_more_than_any_draft_of_one_token_could():
 @pytest.mark.parametrize("draft", [(0, 0, 0.006), (0.3, 0.1, 0.006), (0.9, 0.4, 0.05)])
 def test_a_draft_that_is_wrong_or_slow_costs_under_three_percent(draft):
     assert speedup(*draft) > 0.97
+
+
+@pytest.mark.parametrize("share_of_a_step", [0.03, 0.05, 0.1, 0.3])
+@pytest.mark.parametrize("overhead", [8, 100])
+def test_a_useless_head_costs_under_two_percent_however_cheap_it_is(overhead, share_of_a_step):
+    trip = StepCost(overhead, 0.004)
+    assert speedup(0, 0, share_of_a_step * trip.seconds(1), trip) > 0.98
+
+
+def test_a_head_that_has_rested_is_asked_again_and_at_every_step_once_it_is_right():
+    speculation, trip = SpeculationPolicy(has_draft=False), StepCost(100, 0.004)
+    speculation.has_mtp, speculation.options = True, EngineOptions(lookup=False)
+    stream = Stream(tokens=[], max_length=TOKENS, may_speculate=True, proposer=DraftProposer())
+    asked = []
+    for position in range(600):
+        decision = speculation.decide([stream], 63, trip, 1)[stream]
+        assert not decision.needs_history
+        asked.append(bool(decision.num_to_draft))
+        draft = [position + 1 if position >= 400 else TOKENS] * asked[-1]
+        speculation.learn(stream, [position], Sample(draft=draft))
+    assert 2 <= sum(asked[200:400]) <= 4 and all(asked[480:])
 
 
 def test_a_draft_that_is_always_right_is_not_asked_for_what_an_ngram_match_finds():
