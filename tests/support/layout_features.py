@@ -5,11 +5,12 @@ import functools
 from dataclasses import replace
 
 from layerline.models.attention import LatentAttention, QueryScale, SelfAttention
-from layerline.models.features import Activation, ExpertRouting
+from layerline.models.features import Activation, ExpertRouting, Gating
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.layout import Architecture, Layer
 from layerline.models.per_layer_embedding import PerLayerInput
-from layerline.models.projection import Projection
+from layerline.models.projection import Projection, flattened, rows_of
+from layerline.models.recurrent import Recurrent
 from layerline.models.rope import Rope, Yarn, yarn_magnitude
 from support.family_case import WINDOW
 
@@ -50,6 +51,13 @@ def _with_rope_everywhere(model):
 def _with_norms_by_head(block):
     query, key = (replace(norm, shape=(block.kv.key_size,)) for norm in (block.query_norm, block.key_norm))
     return {"norms_span_heads": False, "query_norm": query, "key_norm": key}
+
+
+def _with_another_latent_space(layer):
+    if not layer.experts:
+        return {}
+    other = Projection(rows_of(layer.dense.up.matrix, 0, layer.experts.latent_down.matrix.rows))
+    return {"experts": replace(layer.experts, latent_down=other)}
 
 
 FEATURES = {
@@ -110,4 +118,20 @@ FEATURES = {
     "embedding norm": (Architecture, {"normed_embedding": False}),
     "post-norms' epsilon": (Architecture, {"post_norm_epsilon": None}),
     "logit scale": (Architecture, {"logit_scale": 1.0}),
+    "tiled heads": (Recurrent, lambda block: {"tiled": not block.tiled}),
+    "decay and beta": (Recurrent, lambda block: {"decay": block.beta, "beta": block.decay}),
+    "decay and gate": (Recurrent, lambda block: {"decay_up": block.gate_up, "gate_up": block.decay_up}),
+    "decay's bias": (Recurrent, lambda block: {"decay_bias": block.decay_rate}),
+    "gate's function": (Recurrent, lambda b: {"gating": Gating(Gating.SILU + Gating.SIGMOID - b.gating)}),
+    "gate's place": (Recurrent, lambda block: {"gate_first": not block.gate_first}),
+    "order of channels": (Recurrent, lambda block: {"channels": block.channels[::-1]}),
+    "order of convolutions": (Recurrent, lambda block: {"conv": block.conv[::-1]}),
+    "convolution's bias": (Recurrent, {"conv_bias": None}),
+    "skip": (Recurrent, lambda block: {"skip": block.decay_bias}),
+    "norm's groups": (Recurrent, lambda block: {"output_norm": flattened(block.output_norm)}),
+    "no RoPE": (SelfAttention, {"rope": Rope(64, 10_000.0, halves=True)}),
+    "no latent RoPE": (LatentAttention, {"rope": Rope(32, 10_000.0, halves=False)}),
+    "shared expert's gate": (MLP, {"output_gate": None}),
+    "squared ReLU": (MLP, lambda mlp: {"gate": mlp.up, "activation": Activation.SILU}),
+    "latent space": (Layer, _with_another_latent_space),
 }

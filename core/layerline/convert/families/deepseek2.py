@@ -108,6 +108,9 @@ class _Deepseek(_SharedExperts):
 
     def add_kv_settings(self, writer: GGUFWriter) -> None:
         writer.add_head_count_kv(1)
+        self.add_latent_settings(writer)
+
+    def add_latent_settings(self, writer: GGUFWriter) -> None:
         writer.add_key_length(self.kv_lora_rank + self.qk_rope_head_dim)
         writer.add_value_length(self.kv_lora_rank)
         writer.add_key_length_mla(self.qk_nope_head_dim + self.qk_rope_head_dim)
