@@ -4,6 +4,7 @@ from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import MAX_SEQUENCES
 from layerline.models.features import KvShape
 from layerline.models.gguf_header import TensorInfo
+from layerline.models.layer_builder import HEAD_SIZE_MULTIPLE
 from layerline.models.layout import Architecture, MultiTokenPredictor
 from layerline.protocol.plan import MAX_DRAFT_TOKENS, pages_for
 
@@ -38,6 +39,12 @@ def mtp_kv_shape(head: MultiTokenPredictor) -> KvShape:
     assert cache
     assert isinstance(cache.shape, KvShape)
     return cache.shape
+
+
+def hidden_state_shape(model: Architecture) -> KvShape:
+    """Returns the shape of a cache in which a page has room for one of the model's hidden states."""
+    share = HEAD_SIZE_MULTIPLE * pages_for(-(-model.hidden // HEAD_SIZE_MULTIPLE))
+    return KvShape(1, share, share, latent=True)
 
 
 def mtp_tensors(head: MultiTokenPredictor) -> list[TensorInfo]:

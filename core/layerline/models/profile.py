@@ -8,13 +8,13 @@ from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages, state_slots
 from layerline.models.features import KvShape, StateShape
 from layerline.models.layout import OUTPUT_NORM, Architecture
-from layerline.models.mtp_head import mtp_obstacle, runnable_mtp
+from layerline.models.mtp_head import hidden_state_shape, mtp_obstacle, runnable_mtp
 from layerline.models.projection import Projection, flattened
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.model_location import ModelOptions
-from layerline.protocol.plan import PAGE_TOKENS, Sizing, pages_for
+from layerline.protocol.plan import PAGE_TOKENS, Sizing
 from layerline.record import Record
 
 # Per-layer embeddings take up to twice so many buffers, to be made, encoded and decoded.
@@ -181,8 +181,7 @@ def _mtp_profile(model: Architecture, options: ModelOptions) -> MtpProfile | Non
     return MtpProfile(
         weight_bytes=layer.weight_bytes + sum(map(loaded_bytes, own)),
         embedding_bytes=borrows * loaded_bytes(model.embedding),
-        # Each page also has one hidden state, in float32.
-        kv_bytes_per_token=layer.kv_bytes_per_token + 4 * pages_for(model.hidden),
+        kv_bytes_per_token=layer.kv_bytes_per_token + kv_row_bytes("f32", hidden_state_shape(model).key_size),
         width=head.layer.attention_width,
     )
 

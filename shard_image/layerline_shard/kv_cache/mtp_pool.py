@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from layerline.models.features import KvShape
 from layerline.models.layout import Architecture
-from layerline.models.mtp_head import SCRATCH_PAGES, SCRATCH_PAGES_EACH, mtp_kv_shape
+from layerline.models.mtp_head import SCRATCH_PAGES, SCRATCH_PAGES_EACH, hidden_state_shape, mtp_kv_shape
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline_shard.backends.batch import Batch
@@ -34,15 +33,10 @@ class MtpPool(PagedPool):
         assert model.mtp
         self.layers = range(model.layers, model.layers + 2)
         self._width = model.hidden
-        # A page of this shape has room for one hidden state.
-        share = pages_for(model.hidden)
-        one_state, floats = (
-            KvShape(1, share, share, latent=True),
-            options.model_copy(update={"key_type": "f32"}),
-        )
+        floats = options.model_copy(update={"key_type": "f32"})
         allocators = (
             partial(LayerCache, mtp_kv_shape(model.mtp), options, device=device),
-            partial(LayerCache, one_state, floats, device=device),
+            partial(LayerCache, hidden_state_shape(model), floats, device=device),
         )
         super().__init__(dict(zip(self.layers, allocators, strict=True)), device)
         self.set_size(pages + SCRATCH_PAGES)
