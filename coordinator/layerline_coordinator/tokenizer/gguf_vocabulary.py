@@ -46,7 +46,8 @@ _INFILL_ENDS_IF_ADDED = frozenset(
     {"<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<fim-repo>", "<REPO>", "<reponame>"}
 )
 # A turn of gpt-oss is several messages. Its parser needs their frames, to tell reasoning from content.
-_HARMONY_ENDS = frozenset({"<|return|>", "<|call|>"})
+# Solar Open frames its messages likewise, and has the second pair of ends.
+_HARMONY_ENDS = (frozenset({"<|return|>", "<|call|>"}), frozenset({"<|flush|>", "<|calls|>"}))
 _HARMONY_FRAMES = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
 _GEMMA_TURN = "<start_of_turn>"
 _PHI3_TURNS = frozenset({"<|assistant|>", "<|end|>"})
@@ -74,23 +75,24 @@ class Vocabulary:
     matching: Mapping[int, Mapping[str, bool]] = field(default_factory=dict)
 
     @cached_property
-    def _is_harmony(self) -> bool:
-        return all(token in self.tokens for token in _HARMONY_ENDS)
+    def _harmony_ends(self) -> frozenset[str]:
+        """The tokens that end a turn of several messages, if the model writes such turns."""
+        return next((ends for ends in _HARMONY_ENDS if all(end in self.tokens for end in ends)), frozenset())
 
     @cached_property
     def types(self) -> list[int]:
         """Each token's `TokenType`, with well-known control tokens marked whatever the file says."""
         known = dict.fromkeys((*_ENDS, _GEMMA_TURN), TokenType.CONTROL)
-        if self._is_harmony:
-            known |= dict.fromkeys(_HARMONY_ENDS, TokenType.CONTROL)
+        if self._harmony_ends:
+            known |= dict.fromkeys(self._harmony_ends, TokenType.CONTROL)
             known |= dict.fromkeys(_HARMONY_FRAMES, TokenType.USER_DEFINED)
         return [known.get(token, kind) for token, kind in zip(self.tokens, self.declared_types, strict=True)]
 
     @property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end a completion: those that are declared, and those that are known by name."""
-        harmony = self._is_harmony
-        ends = _ENDS | _ENDS_IF_CONTROL | (_HARMONY_ENDS if harmony else set())
+        harmony = self._harmony_ends
+        ends = _ENDS | _ENDS_IF_CONTROL | harmony
         ends |= _GLM_ENDS if _GLM_START in self.tokens else set()
         found = {
             i for i, token in enumerate(self.tokens) if token in ends and self.types[i] == TokenType.CONTROL

@@ -160,8 +160,9 @@ def test_gemma_ends_in_two_ways_and_html_is_not_one():
         ("[EOS] [EOT] <|im_middle|>", "", "[EOS] [EOT]"),
         ("]~b]", "[e~[", "[e~["),
         ("<|eot|> <|eom|>", "", "<|eot|>"),
+        ("<|end|> <|flush|> <|calls|>", "", "<|flush|> <|calls|>"),
     ],
-    ids=["Gemma 4", "GLM", "not GLM", "Kimi", "MiniMax", "Muse"],
+    ids=["Gemma 4", "GLM", "not GLM", "Kimi", "MiniMax", "Muse", "Solar Open"],
 )
 def test_a_familys_ends_stop_although_its_file_does_not_declare_them(controls, texts, ends):
     more = dict.fromkeys(controls.split(), TokenType.CONTROL) | dict.fromkeys(
