@@ -48,7 +48,7 @@ test:
 	$(TIMED) "Kubernetes tests" $(E2E)
 
 # The slow repetitions that `test` leaves out.
-test-long: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/.unpacked
+test-long: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/build/bin/llama-results
 	$(TIMED) "long local tests" $(PYTEST) -m long tests/integration tests/simulation tests/unit
 	$(TIMED) "all Kubernetes tests" $(E2E) --long
 
@@ -141,6 +141,13 @@ helm:
 $(LLAMA_CPP)/.unpacked: | $(VENV)/.installed-dev
 	$(TIMED) "llama.cpp's source" $(BIN)/python scripts/fetch_llama_cpp.py $(@D)
 	@touch $@
+
+# conda-forge's llama.cpp is too old for some families, so their long tests are judged by these programs.
+$(LLAMA_CPP)/build/bin/llama-results: | $(LLAMA_CPP)/.unpacked
+	cmake -S "$(LLAMA_CPP)" -B "$(LLAMA_CPP)/build" --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF \
+	  -DLLAMA_USE_PREBUILT_UI=OFF
+	$(TIMED) "llama.cpp's programs" cmake --build "$(LLAMA_CPP)/build" -j $(WORKERS) --target llama-quantize llama-results
 
 # Each needs an older huggingface_hub than ours.
 $(TGI_CLIENT):

@@ -6,6 +6,7 @@ pages that it maps would count as the process's memory.
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from layerline.errors import LayerlineError
 
 Floats = NDArray[np.float32]
 
+# These leave out consolidated.safetensors, in which Mistral publishes the same weights again.
+WEIGHT_FILES = re.compile(r"(model((\.safetensors)?-\d+-of-\d+)?|layers-\d+|outside|mtp)\.safetensors")
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1", "I32": "<i4"}
 _SLICE_VALUES = 1 << 18
 
@@ -59,8 +62,8 @@ class StoredTensor:
 
 def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
     """Lists the tensors of all the model's safetensors files, by name."""
-    # The pattern leaves out consolidated.safetensors, in which Mistral publishes the same weights again.
-    paths = sorted(folder.glob("model*.safetensors"))
+    every = sorted(folder.glob("*.safetensors"))
+    paths = [path for path in every if path.name.startswith("model") or WEIGHT_FILES.fullmatch(path.name)]
     if not paths:
         raise LayerlineError("InvalidModel", "the model has no model*.safetensors file")
     tensors: dict[str, StoredTensor] = {}

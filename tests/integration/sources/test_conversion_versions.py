@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import gguf
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from layerline.convert.conversion import convert
 from layerline.sources.model_reader import read_model_header
@@ -67,3 +68,22 @@ def test_a_cached_first_version_is_replaced_only_if_it_is_known_to_lack_defaults
     assert version() == "v1"
     (tmp_path / "away").rename(tmp_path / "hub")
     assert version() == "v2"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("model.safetensors-00001-of-00002", "model.safetensors-00002-of-00002"), ("layers-0", "outside")],
+)
+def test_weights_under_qwens_file_names_give_the_same_bytes(checkpoint, tmp_path, monkeypatch, names):
+    folder = shutil.copytree(checkpoint.folder, tmp_path / "commits" / COMMIT)
+    tensors = list(load_file(folder / "model.safetensors").items())
+    (folder / "model.safetensors").unlink()
+    for first, name in enumerate(names):
+        save_file(dict(tensors[first::2]), folder / f"{name}.safetensors")
+    save_file({"mtp.norm.weight": tensors[0][1]}, folder / "mtp.safetensors")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    with (
+        range_server(folder.parent, Hub, token=None, stated=None, refs={"main": COMMIT}) as hub,
+        offered("hf://org/repo:F16", endpoint=hub.url, pinned=f"{COMMIT}/F16.v1") as location,
+    ):
+        assert read(location) == checkpoint.first_version

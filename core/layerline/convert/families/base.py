@@ -196,7 +196,7 @@ class FamilyConfig(Record):
         if self.mtp_layers:
             self.map_mtp(mapping)
         mapping.enter(None)
-        mapping.skip(*self.drafting_prefixes)
+        mapping.skip("mtp.", *self.drafting_prefixes)
         if mapping.unused:
             raise unsupported(f"{self.architecture} has no place for tensor {min(mapping.unused):.100}")
         return weights

@@ -49,10 +49,9 @@ class _Glm(SigmoidExperts):
 
 
 class Glm4Moe(_Glm):
-    """GLM-4.5 to 4.7, which have plain attention, and the text of GLM-4.5V."""
+    """GLM-4.5 to 4.7, which have plain attention."""
 
     architecture = "glm4moe"
-    rope_extras = ("mrope_section",)
 
     num_key_value_heads: Count | None = 8
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = 0.5

@@ -53,7 +53,6 @@ FAMILIES: dict[str, type[FamilyConfig]] = {
     "Gemma4ForConditionalGeneration": gemma4.Gemma4,
     "Gemma4UnifiedForConditionalGeneration": gemma4.Gemma4Unified,
     "Glm4MoeForCausalLM": glm.Glm4Moe,
-    "Glm4vMoeForConditionalGeneration": glm.Glm4Moe,
     "Glm4MoeLiteForCausalLM": glm.Glm4MoeLite,
     "MiniMaxM2ForCausalLM": minimax_m2.MiniMaxM2,
     "Ministral3ForCausalLM": mistral3.Mistral3,

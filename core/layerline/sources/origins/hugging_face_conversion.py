@@ -23,6 +23,7 @@ from layerline.convert.conversion import (
     convert,
     lowest_version,
 )
+from layerline.convert.safetensors_reader import WEIGHT_FILES
 from layerline.errors import LayerlineError
 from layerline.protocol.model_location import CONVERSION_VALIDATOR
 from layerline.sources.disk.cache_folder import cache_folder, require_space
@@ -38,12 +39,12 @@ _GENERATION_CONFIG = "generation_config.json"
 _SMALL_FILES = re.compile(
     r"(generation_|tokenizer_)?config\.json|tokenizer\.json|tiktoken\.model|chat_template\.(jinja|json)"
 )
-_WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _BYTES_PER_WEIGHT = {"Q4_0": 0.7, "Q8_0": 1.1}  # with an allowance for the tensors that stay wider
+_PACKED_BYTES_PER_WEIGHT = {"fp8": 1, "compressed-tensors": 0.5625}
 
 
 def has_safetensors(files: Sequence[str]) -> bool:
-    return any(map(_WEIGHT_FILES.fullmatch, files))
+    return any(map(WEIGHT_FILES.fullmatch, files))
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class HubCheckpoint:
             with self.hub_errors():
                 return self._open(version, lambda *_: None)
 
-        target, needed = self._target(version), {"config.json", *filter(_WEIGHT_FILES.fullmatch, self.files)}
+        target, needed = self._target(version), {"config.json", *filter(WEIGHT_FILES.fullmatch, self.files)}
         is_cheap = needed <= self._inputs_on_disk().keys() and os.access(target.parent, os.W_OK)
         before = _identity(target)
         # The first try takes no lock, because a read-only cache would not give one.
@@ -158,18 +159,18 @@ class HubCheckpoint:
                 "InvalidModel", f"{self.model.repository} has safetensors but no config.json"
             )
         for file, path in self._inputs_on_disk().items():
-            if _SMALL_FILES.fullmatch(file) or _WEIGHT_FILES.fullmatch(file):
+            if _SMALL_FILES.fullmatch(file) or WEIGHT_FILES.fullmatch(file):
                 _drop_if_damaged(path, progress)
         folder = Path(download(_SMALL_FILES)[0]).parent
         check_convertible(folder)
         target, quantization = self._target(version), self._quantization
-        weights = download(_WEIGHT_FILES, dry_run=True)
+        weights = download(WEIGHT_FILES, dry_run=True)
         needs = {
             folder: sum(file.file_size for file in weights if file.will_download),
             target.parent: _converted_size(folder, sum(file.file_size for file in weights), quantization),
         }
         require_space(needs, self.options, "downloading and converting the model")
-        download(_WEIGHT_FILES)
+        download(WEIGHT_FILES)
         report = partial(progress, "Converting")
         convert(folder, target, quantization, name=model_name(self.model), version=version, progress=report)
 
@@ -203,5 +204,12 @@ def _drop_if_damaged(link: Path, progress: OnProgress) -> None:
 def _converted_size(folder: Path, stored_bytes: int, quantization: str) -> int:
     """Estimates the GGUF's size, since the tensors' shapes are in files that are yet to be downloaded."""
     config = json.loads((folder / "config.json").read_bytes())
-    width = 4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2
+    packing = (config.get("text_config") or {}).get("quantization_config") or config.get(
+        "quantization_config"
+    )
+    method = packing["quant_method"] if packing else None
+    if method == "mxfp4":  # Most of such a model is carried over as it is.
+        return stored_bytes
+    plain = 4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2
+    width = _PACKED_BYTES_PER_WEIGHT[method] if method else plain
     return int(stored_bytes / width * _BYTES_PER_WEIGHT.get(quantization, 2))
