@@ -150,7 +150,7 @@ class WeightMapper:
         self.unused.pop(f"{self._source}{name}_shape", None)
         words = self.take(f"{name}_packed", rows, columns // INT4_PER_WORD, types=("I32",))
         scales = self.take(f"{name}_scale", rows, columns // INT4_GROUP)
-        return Int4Tensor(**vars(words) | {"shape": (rows, columns)}, words=words, scales=scales)
+        return Int4Tensor(**vars(replace(words, shape=(rows, columns))), words=words, scales=scales)
 
 
 def _half(index: int, experts: Floats) -> Floats:

@@ -41,7 +41,10 @@ class LatentAttentionBuilder:
         if self._apart:
             # These follow from the others, and Kimi Linear's files have a value length that means nothing.
             model.ignore_keys("attention.key_length", "attention.value_length")
-        self._rope, self._scale = self._read_rope() if rotary else (None, self._key_size**-0.5)
+        self._rope: Rope | None = None
+        self._scale: float = self._key_size**-0.5
+        if rotary:
+            self._rope, self._scale = self._read_rope()
 
     def of(self, i: int) -> LatentAttention:
         model, queries = self._model, self._model.heads * self._key_size
