@@ -103,9 +103,8 @@ class _Run:
         while harness.in_flight:
             harness.complete_step(send=False)
         pull()
-        # A real pipeline frees every empty page after the switch.
         harness.kv[layer] = copy
-        harness.resize(*(getattr(scheduler.sizing, n) for n in ("pages", "window_pages", "state_slots")))
+        harness.reconnect()
 
     def _complete_steps(self, count):
         self._harness.send()

@@ -62,6 +62,11 @@ class SchedulerHarness:
         if lost_layer is not None:
             self.kv[lost_layer].clear()
             self.scheduler.lose_layers(lost_layer + 1)
+        self.reconnect()
+
+    def reconnect(self):
+        """Configures the scheduler as every new pipeline does, which has all empty pages freed again."""
+        self.scheduler.configure(self.scheduler.sizing, self._stages)
 
     def add(self, prompt, max_tokens=1, seed=RANDOM_SEED, **request):
         """Submits a request, and returns its sequence."""
