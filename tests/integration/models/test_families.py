@@ -30,6 +30,8 @@ JUDGED_BY_LLAMA_CPP = [
     pytest.param(name, marks=[pytest.mark.long] * case.needs_new_llama_cpp)
     for name, case in NEWER_CASES.items()
 ]
+# Between them these use every op that only the newer families do.
+SLOWLY_INTERPRETED = ["gemma4", "gemma4-moe", "minimax-m2", "mistral3", "qwen35moe", "nemotron-h-latent"]
 # K types need rows of 256. Narrower tensors get other types.
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 
@@ -102,7 +104,7 @@ async def test_two_ranks_agree_with_the_unsplit_model(shards, case):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", NEWER_CASES)
+@pytest.mark.parametrize("case", NEWER_CASES if torch.cuda.is_available() else SLOWLY_INTERPRETED)
 def test_triton_agrees_with_transformers(case):
     model = tiny_model(case)
     tokens = model.tokens[: None if torch.cuda.is_available() else WINDOW + 2]
