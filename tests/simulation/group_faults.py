@@ -35,7 +35,8 @@ class _Run:
 
     def play(self):
         harness, scheduler, rng = self._harness, self._scheduler, self._rng
-        calm = rng.choice([1, 1, 4])
+        # In a calm run most requests end before the next comes, so there is more speculation and reuse.
+        calm = rng.choice([1, 4])
         for _ in range(200):
             event = rng.random() * calm
             if event < 0.1:
@@ -69,16 +70,19 @@ class _Run:
 
     def _submit(self):
         rng = self._rng
-        start = rng.choice([TEXT, TEXT, *(sequence.tokens for sequence in self._sequences[-3:])])
-        length = min(rng.choice([len(start), rng.randint(0, 150)]), _MAX_PROMPT_TOKENS - 20)
-        prompt = start[:length] + rng.choices(range(1, 4), k=rng.randint(1, 20))
-        request = {"client": rng.choice("aaab"), "request_id": len(self._sequences) + 1}
+        start, client = TEXT[: rng.randint(0, rng.choice([40, 150]))], rng.choice("aaab")
+        ended = [sequence for sequence in self._sequences if sequence.done]
+        if (earlier := ended[-1:] * 2 + self._sequences[-1:]) and rng.random() < 0.6:
+            continued = rng.choice(earlier)
+            start, client = continued.tokens[: _MAX_PROMPT_TOKENS - 20], continued.client
+        prompt = start + rng.choices(range(1, 4), k=rng.randint(1, 20))
+        request = {"client": client, "request_id": len(self._sequences) + 1}
         request["no_reuse"] = rng.random() < 0.1
         if rng.random() < 0.1:
             request |= {"alternatives": 0, "score_from": 1}
         for _ in range(rng.choice([1, 1, 3])):
             max_tokens = rng.randint(1, _MAX_OUTPUT_TOKENS)
-            self._sequences.append(self._harness.add(prompt, max_tokens, rng.randrange(4), **request))
+            self._sequences.append(self._harness.add(prompt, max_tokens, rng.choice([0, 1, 3]), **request))
 
     def _resize(self):
         harness, pools = self._harness, self._draw_pools()

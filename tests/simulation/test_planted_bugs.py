@@ -170,13 +170,13 @@ def shards_are_not_told_of_free_window_pages(patch):
     patch(ScheduledBatch, "release_empty_pages", release_empty_pages)
 
 
-@caught(f"{BAD_KV}|too many pending", run_group_faults, seed=1)
+@caught(f"{BAD_KV}|too many pending", run_group_faults, seed=10)
 def a_lost_chunk_is_applied_to_the_state_again(patch):
     real = Scheduler._restart
     patch(Scheduler, "_restart", lambda self, some: real(self, some if some == self.running else []))
 
 
-@caught(BAD_KV, run_group_faults, seed=13)
+@caught(BAD_KV, run_group_faults, seed=11)
 def a_checkpoint_forgets_its_pending_tokens(patch):
     real = RecurrentStateManager._publish
     patch(
