@@ -171,7 +171,7 @@ FAMILY_CASES = {
         _LATENT | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
         f"layout, {_EXPERTS_NEED}",
         finish=lambda folder: edit_checkpoint(folder, _add_glm_predictor),
-        needs_new_llama_cpp=True,
+        needs_new_llama_cpp=True,  # for the predictor's tensors
     ),
     "kimi-k2": Case(
         "DeepseekV3",

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from layerline.models.attention import LatentAttention, SelfAttention
 from layerline.models.cache_spec import CacheSpec
-from layerline.models.features import KvShape
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.per_layer_embedding import PerLayerEmbedding, PerLayerInput
@@ -167,10 +166,6 @@ class Architecture:
     @property
     def caches(self) -> list[CacheSpec | None]:
         return [layer.cache for layer in self.blocks]
-
-    @property
-    def kv_shapes(self) -> list[KvShape]:
-        return [spec.shape for spec in self.caches if spec and isinstance(spec.shape, KvShape)]
 
     @property
     def ropes(self) -> list[Rope]:

@@ -1,7 +1,7 @@
 """Gemma's per-layer embeddings as plain data: each token has a short vector of its own for every layer.
 
 The first stage computes all of a token's vectors, and they travel beside the residual. So only that stage
-holds the table, which is about half of such a model.
+holds the table, which is up to half of such a model.
 """
 
 from dataclasses import dataclass

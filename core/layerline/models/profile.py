@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Self
 
+from layerline.models.attention import LatentAttention
 from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages, state_slots
 from layerline.models.features import KvShape, StateShape
@@ -193,7 +194,8 @@ def _kv_width(model: Architecture, group: CacheGroup) -> int:
 
 
 def _kv_notes(model: Architecture, options: ModelOptions) -> tuple[str, ...]:
-    if options.key_type == options.value_type or not any(kv.latent for kv in model.kv_shapes):
+    latent = any(isinstance(layer.attention, LatentAttention) for layer in model.blocks)
+    if options.key_type == options.value_type or not latent:
         return ()
     return (
         f"latent attention caches no values, so all of this model's KV has the key type, {options.key_type}",
