@@ -1,0 +1,162 @@
+"""Saved conversations of models with sliding windows, shared KV or recurrent state."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from layerline.errors import LayerlineError
+from layerline_coordinator.serving.saved_state import file_format
+from support.family_runs import Request, WatchedPipeline, complete, some_tokens
+from support.pipelines import coordinating, in_tp_groups, switch
+from support.saved_files import exported, forged, imported, parsed, version_of
+
+SAVED, CACHED = list(some_tokens(0, 101)), 96
+# The last saved token of a chat may merge with the text that follows it.
+SEQUELS = [Request(0, (*SAVED, 7, 8), 4), Request(1, tuple(SAVED), 4), Request(2, (*SAVED[:-1], 7, 8), 4)]
+SHORTER = Request(3, tuple(SAVED[:40]), 4)
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(file_format, "_BLOCK_BYTES", 1)  # one page, so that a layer has several
+
+
+@pytest.fixture
+def shards(forked_shards):
+    return forked_shards
+
+
+async def watched(coordinator):
+    return WatchedPipeline(coordinator, {r: await complete(coordinator, r) for r in [*SEQUELS, SHORTER]})
+
+
+async def check_goes_on(pipeline, cached=CACHED, salt=""):
+    await pipeline.check(SEQUELS, salt)
+    assert min(chunk.position for chunk in pipeline.chunks) == cached
+    await pipeline.check([SHORTER], salt)  # It must not take what the file has no windows or state for.
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["gemma4", "qwen35", "nemotron-h-moe", pytest.param("kimi-linear", marks=pytest.mark.long)],
+    indirect=True,
+)
+async def test_a_file_goes_on_bit_for_bit_on_other_shards_and_ranks(family, shards):
+    async with coordinating(family.plan(shards[:2])) as coordinator:
+        pipeline, data = await watched(coordinator), await exported(coordinator, SAVED)
+        await switch(coordinator, family.plan(shards[::-1]))
+        assert (await imported(coordinator, data, cache_salt="a")).tokens == SAVED
+        await check_goes_on(pipeline, salt="a")
+        empty = await exported(coordinator, SAVED[:16])
+        assert not any(parsed(empty)[2]) and (await imported(coordinator, empty)).tokens == SAVED[:16]
+
+    header, tokens, layers = parsed(data)
+    assert (version_of(data), header["cached_tokens"], tokens) == (2, CACHED, SAVED)
+    for cache, layer, token_bytes in zip(
+        family.architecture.caches, layers, header["identity"]["token_bytes"], strict=True
+    ):
+        assert bool(layer) == bool(cache)
+        if cache and cache.window:
+            assert cache.window - 1 <= len(layer) / token_bytes < cache.window + 16
+
+    location, groups = in_tp_groups(family.location, shards)
+    async with coordinating(family.plan(groups, location=location)) as group:
+        own = parsed(await exported(group, SAVED))[2]
+        await switch(group, family.plan([groups[0][::-1]], location=location))  # which empties the cache
+        await imported(group, data)
+        assert await exported(group, SAVED) == data
+    # The ranks add up in another order, so what they compute themselves is only close.
+    for one, other, state_bytes in zip(
+        layers, own, header["identity"]["state_bytes"] or [0] * len(own), strict=True
+    ):
+        expected, actual = (
+            np.frombuffer(x, "<f4" if state_bytes else "<f2").astype(float) for x in (one, other)
+        )
+        assert np.linalg.norm(actual - expected) <= 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("family", ["gemma3"], indirect=True)
+async def test_files_cross_between_plans_with_and_without_a_window_pool(family, shards):
+    async with coordinating(family.plan(shards[:1], window_pages=0)) as coordinator:
+        pipeline, whole = await watched(coordinator), await exported(coordinator, SAVED)
+        assert version_of(whole) == 1 and len(set(map(len, parsed(whole)[2]))) == 1
+        await switch(coordinator, family.plan(shards[:2]))
+        await imported(coordinator, whole, cache_salt="a")
+        await check_goes_on(pipeline, salt="a")
+
+        windows = await exported(coordinator, SAVED)
+        assert len(windows) < len(whole) / 2
+        await switch(coordinator, family.plan(shards[:1], window_pages=0))
+        await pipeline.check([SHORTER], "b")  # The pages then hold another request's KV.
+        await imported(coordinator, windows, cache_salt="c")
+        await check_goes_on(pipeline, salt="c")
+        assert pipeline.counted("cached_tokens") == 32
+
+
+@pytest.mark.parametrize("family", ["qwen35", "gemma4"], indirect=True)
+async def test_a_forged_file_is_refused_or_harms_only_its_own_cache(family, shards):
+    async with coordinating(family.plan(shards[:2], pages=24, state_slots=4)) as coordinator:
+        pipeline = await watched(coordinator)
+        header, tokens, layers = parsed(await exported(coordinator, SAVED))
+        identity, count = header["identity"], len(layers)
+        for change, complaint in [
+            ({"cached_tokens": 112}, "damaged"),
+            ({"cached_tokens": 90}, "damaged"),
+            ({"cached_tokens": -16}, "damaged"),
+            ({"first_positions": [16]}, "damaged"),
+            ({"first_positions": [8] * count}, "damaged"),
+            ({"first_positions": [112] * count}, "damaged"),
+            ({"identity": identity | {"state_bytes": [4] * count}}, "size of recurrent state"),
+            ({"identity": identity | {"token_bytes": [0] * count}}, "size of KV"),
+        ]:
+            with pytest.raises(LayerlineError, match=complaint):
+                await imported(coordinator, forged(header | change, tokens, layers))
+        with pytest.raises(LayerlineError, match="not of its version"):
+            await imported(coordinator, forged(header, tokens, layers, version=1))
+
+        # What these lack is computed.
+        for salt, change in [("a", {"first_positions": [96] * count}), ("b", {"cached_tokens": None})]:
+            if family.recurrent or salt == "a":
+                await imported(coordinator, forged(header | change, tokens, layers), cache_salt=salt)
+                await check_goes_on(pipeline, salt=salt)
+
+        def filled(state):
+            kinds = zip(layers, identity["token_bytes"], strict=True)
+            return forged(header, tokens, [(b"\xff" if is_kv else state) * len(x) for x, is_kv in kinds])
+
+        if family.recurrent:
+            with pytest.raises(LayerlineError, match="state is not finite"):
+                await imported(coordinator, filled(b"\xff"))
+        await imported(coordinator, filled(b"\x7f"), cache_salt="forger")  # NaN for KV, and huge states
+        failed, others = await asyncio.gather(
+            complete(coordinator, SEQUELS[0], "forger"),
+            pipeline.check(SEQUELS[1:2], "c"),
+            return_exceptions=True,
+        )
+        assert "not finite" in str(failed) and not isinstance(others, BaseException)
+        await pipeline.check([*SEQUELS, SHORTER], None)  # These take over the forger's pages and slots.
+        assert not coordinator.describe().counters.recoveries
+
+
+@pytest.mark.parametrize("family", ["qwen35", pytest.param("gemma4", marks=pytest.mark.long)], indirect=True)
+@pytest.mark.parametrize("overlap", [True, False], ids=["a move", "a loss of the cache"])
+async def test_a_transfer_outlasts(family, shards, overlap, monkeypatch):
+    async def meanwhile(turn):
+        if turn == 3:
+            changes.append(shards[::-1] if len(changes) else shards[1:])
+            await switch(coordinator, family.plan(changes[-1]), overlap=overlap)
+
+    async def import_rows(*arguments):
+        written.append(await real_import_rows(*arguments))
+        await meanwhile(len(written))
+
+    changes, written = [], []
+    async with coordinating(family.plan(shards[:2])) as coordinator:
+        pipeline, data = await watched(coordinator), await exported(coordinator, SAVED)
+        assert await exported(coordinator, SAVED, meanwhile) == data
+        real_import_rows = coordinator.served.engine.import_rows
+        monkeypatch.setattr(coordinator.served.engine, "import_rows", import_rows)
+        await imported(coordinator, data, cache_salt="a")
+        await check_goes_on(pipeline, salt="a")
+        assert len(changes) == 2

@@ -1,0 +1,116 @@
+"""Runs stages and a draft model in this process, with layers that are recurrent or own no cache."""
+
+import contextlib
+import random
+from itertools import pairwise
+
+import pytest
+
+from layerline.errors import LayerlineError
+from layerline.models.draft_model import pool_pages, state_slots
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import PAGE_TOKENS, LayerRange, pages_for
+from layerline.protocol.proto.layerline_pb2 import (
+    DraftRequest,
+    Sample,
+    Sampling,
+    SequenceChunk,
+    StateSlots,
+    Step,
+)
+from layerline.protocol.shard_requests import LoadRequest
+from layerline_shard.backends.cpu.backend import NativeBackend
+from layerline_shard.backends.host_sampler import sample
+from layerline_shard.runner.draft import proposal
+from layerline_shard.runner.draft.proposer import DraftModelProposer
+from layerline_shard.runner.model_store import ModelStore
+from layerline_shard.runner.stage import Stage
+from support.runtime import all_logits, hold_whole, served_file
+from support.tiny_families import loaded, tiny_gguf
+
+GREEDY = Sampling(top_p=1, return_logits=True)
+TEXTS = [random.Random(seed).choices(range(250), k=30) for seed in range(3)]
+
+
+def held(case, backend="native", tokens=1024, slots=3, **options):
+    weights, backend = loaded(tiny_gguf(case), backend)
+    return hold_whole(
+        weights.architecture(), weights, backend, tokens, ModelOptions(**options), slots
+    ), backend
+
+
+def run(model, backend, cuts, parts):
+    """Each part is a text's index, its positions, and whether it is sampled. Returns the logits of each."""
+    step = Step()
+    for index, positions, sampled in parts:
+        step.tokens.extend(TEXTS[index][positions.start : positions.stop])
+        step.chunks.add(
+            position=positions.start,
+            length=len(positions),
+            pages=range(2 * index, 2 * index + pages_for(positions.stop)),
+            state=StateSlots(source=index, target=index, position=positions.start),
+            sampling=GREEDY if sampled else None,
+        )
+    for start, stop in pairwise([0, *cuts, model.architecture.layers]):
+        step = Stage("s", 1, model, range(start, stop), backend, 1).run(step)
+    return [sampled.logits for sampled in step.samples]
+
+
+@pytest.mark.parametrize("wire_type", ["f32", "q8_0"])
+@pytest.mark.parametrize("case", ["gemma4", "qwen35", "nemotron-h-moe"])
+def test_skipping_rows_changes_no_bit_whichever_layer_ends_the_stage(case, wire_type):
+    model, backend = held(case, wire_type=wire_type)
+    expected, blocks = [all_logits(model, text) for text in TEXTS], model.architecture.blocks
+    first_shared = min((b.kv_source for b in blocks if b.kv_source is not None), default=len(blocks) - 1)
+    for cuts in [(), *((cut,) for cut in range(1, first_shared + 1))]:
+        assert run(model, backend, cuts, [(i, range(7), False) for i in range(3)]) == [b""] * 3
+        logits = run(
+            model, backend, cuts, [(0, range(7, 30), True), (1, range(7, 20), False), (2, range(7, 8), True)]
+        )
+        assert logits == [expected[0][29].tobytes(), b"", expected[2][7].tobytes()]
+        assert run(model, backend, cuts, [(1, range(20, 22), True)]) == [expected[1][21].tobytes()]
+
+
+def test_rows_that_are_not_sampled_skip_the_layers_that_share_kv(monkeypatch):
+    (model, backend), seen = held("gemma4", "reference"), []
+    attend = backend.attend
+    monkeypatch.setattr(backend, "attend", lambda qkv, *rest: seen.append(len(qkv)) or attend(qkv, *rest))
+    run(model, backend, (), [(0, range(20), False)])
+    run(model, backend, (), [(0, range(20, 30), True)])
+    assert [bool(cache) for cache in model.architecture.caches] == [True] * 4 + [False] * 2
+    assert seen == [20] * 3 + [10] * 3 + [1] * 3
+
+
+@pytest.mark.parametrize(
+    ("case", "start", "end", "complaint"),
+    [
+        ("gemma4", 3, 6, "layer 4 reads the KV of layer 2"),
+        ("gemma4", 0, 5, "layer 5 reads the KV of layer 3"),
+        ("qwen35", 0, 2, "no slots for the model's recurrent state"),
+    ],
+)
+def test_layers_that_could_not_run_are_refused_before_they_load(case, start, end, complaint):
+    store = ModelStore(NativeBackend(), None, contextlib.nullcontext())
+    with served_file(tiny_gguf(case)) as location, pytest.raises(LayerlineError, match=complaint):
+        layers = LayerRange(start=start, end=end)
+        store.load(LoadRequest(epoch=1, revision="r", model=location, layers=layers, pages=4), lambda: None)
+    assert not store.holdings
+
+
+@pytest.mark.parametrize("case", ["qwen35", "gemma4"])
+def test_a_draft_model_proposes_its_own_continuation_whatever_was_accepted(case, monkeypatch):
+    monkeypatch.setattr(proposal, "_MIN_CONFIDENCE", 0)  # Random weights are never sure.
+    judge, _ = held(case)
+    layout = judge.architecture
+    model, _ = held(case, tokens=PAGE_TOKENS * pool_pages(layout), slots=state_slots(layout))
+    proposer, rng = DraftModelProposer(model, layout.vocabulary), random.Random(0)
+    sequences = [text[:length] for text, length in zip(TEXTS, (2, 30), strict=False)]
+    for _ in range(8):
+        chunks = [
+            SequenceChunk(sampling=GREEDY, draft=DraftRequest(history=s[:-1], count=5)) for s in sequences
+        ]
+        proposer.propose(chunks, results := [Sample(token=s[-1]) for s in sequences])
+        for tokens, result in zip(sequences, results, strict=True):
+            logits = all_logits(judge, [*tokens, *result.draft])[len(tokens) - 1 : -1]
+            assert len(result.draft) == 5 and result.draft == [sample(row, GREEDY, 0) for row in logits]
+            tokens += [*result.draft[: rng.randint(0, 5)], rng.randrange(250)]
