@@ -15,6 +15,7 @@ from e2e.harness.resource import group, inference_cluster, split
 from e2e.harness.site import HUB, HUB_TOKEN, ROOT
 from layerline.quantity import parse_bytes
 from support.models import original
+from support.tiny import write_tiny_model
 
 VALID = {"model": {"uri": "hf://org/repo"}, "shards": [{"name": "a"}]}
 
@@ -105,6 +106,19 @@ def test_a_quota(bad):
         )
     finally:
         kubectl("delete", "resourcequota", "none")
+
+
+def test_a_model_that_cannot_be_served_takes_no_gpu(site, bad, gpu, tmp_path):
+    def rename(writer, _):
+        del writer.kv_data[0]["general.architecture"]
+        writer.add_string("general.architecture", "next-months")
+
+    site.upload(write_tiny_model(tmp_path / "unknown.gguf", layers=1, edit=rename))
+    bad.apply(model={"uri": "pvc://models/unknown.gguf"}, shards=[group("card", "700Mi", limits={gpu: 1})])
+    assert "next-months" in bad.await_reason("UnsupportedModel")
+    assert not [name for name in bad.pods("shard") if "-card-" in name]
+    bad.apply(model={"uri": "pvc://models/overwritten.gguf"})
+    until("a pod with a GPU", lambda: any("-card-" in name for name in bad.pods("shard")))
 
 
 def pinned(gpu, second_starts_at):
