@@ -100,11 +100,8 @@ class KimiLinear(DeepseekV3):
         if self.mlp_layer_types and self.mlp_layer_types != sorted(self.mlp_layer_types):
             raise unsupported("its mlp_layer_types are not some dense ones, and then sparse")
         layers, listed = self.num_hidden_layers, sorted(self.full_attn_layers + self.kda_layers)
-        if (
-            len(self.layer_types) != layers
-            if self.layer_types is not None
-            else listed != [*range(1, layers + 1)]
-        ):
+        is_described = self.layer_types is not None or listed == list(range(1, layers + 1))
+        if not is_described or len(self.recurrent_layers) != layers:
             raise invalid("config.json does not give each layer one kind of attention")
 
     def add_settings(self, writer: GGUFWriter) -> None:
