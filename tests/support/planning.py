@@ -1,6 +1,6 @@
 """Small models, shards and plans in round numbers."""
 
-from layerline.models.profile import ModelProfile, PartProfile
+from layerline.models.profile import ModelProfile, MtpProfile, PartProfile
 from layerline.planner.candidate import Candidate
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef
@@ -43,6 +43,14 @@ def grouped_model(kinds, context=1 << 17, slot_mib=4):
         for index, kind in enumerate(kinds)
     ]
     return model(context=context).model_copy(update={"layers": tuple(parts), "window": 1024 * ("w" in kinds)})
+
+
+def with_mtp(profile, weight_mib=100):
+    """Adds an MTP head, whose copy of the embedding is 30 MiB, and whose KV for 1,024 tokens is 1 MiB."""
+    head = MtpProfile(
+        weight_bytes=weight_mib * MIB, embedding_bytes=30 * MIB, kv_bytes_per_token=1024, width=8
+    )
+    return profile.model_copy(update={"mtp": head})
 
 
 def shard(name, mib, speed=1, pin=None, **more):

@@ -4,8 +4,9 @@ import pytest
 
 from layerline.control.loop import ControlLoop
 from layerline.planner.candidate import Limits
+from layerline.protocol.directive import EngineOptions
 from support.control import Cluster, in_virtual_time
-from support.planning import LOCATION, grouped_model
+from support.planning import LOCATION, grouped_model, model, with_mtp
 
 WINDOWED = grouped_model("wwwf" * 2, context=32768)
 
@@ -13,7 +14,7 @@ WINDOWED = grouped_model("wwwf" * 2, context=32768)
 def _before_pools(record):
     """Returns the record as release 0.1.0 would give it back."""
     text = record.model_dump_json()
-    for field in ("window_pages", "state_slots", "window_pool", "sequences"):
+    for field in ("window_pages", "state_slots", "window_pool", "sequences", "mtp"):
         text = text.replace(f'"{field}"', f'"unknown_{field}"')
     return type(record).model_validate_json(text)
 
@@ -38,7 +39,7 @@ class MixedCluster(Cluster):
             self.coordinator = _before_pools(self.coordinator)
 
     async def open_model(self, location):
-        return self.profile.without_window_pool() if "" in self.old else self.profile
+        return self.profile.without_window_pool().without_mtp() if "" in self.old else self.profile
 
     async def apply(self, directive):
         self.applied.append(directive)
@@ -120,3 +121,41 @@ async def test_an_architecture_that_old_shards_do_not_know_waits_for_their_repla
     cluster.make_old()
     await cluster.settle()
     assert cluster.applied[-1].upgrade.directive.plan.sizing.window_pages
+
+
+async def _has_mtp_at_rest(cluster):
+    await cluster.at_rest()
+    directive = cluster.applied[-1]
+    (mtp,) = {plan.sizing.mtp for plan in (directive.plan, *directive.standbys)}
+    return mtp
+
+
+@pytest.mark.parametrize("old", ["", "b", "spare"])
+@in_virtual_time
+async def test_a_plan_has_the_mtp_head_only_while_no_pod_is_old(old):
+    cluster = MixedCluster("", "a", "b", "spare", profile=with_mtp(model()))
+    assert not await _has_mtp_at_rest(cluster)
+    before = cluster.coordinator.plan
+    cluster.loop = ControlLoop(cluster, _before_pools(cluster.saved[-1]))
+    cluster.make_old(old)
+    assert not await _has_mtp_at_rest(cluster) and cluster.coordinator.plan == before
+    cluster.make_old()
+    assert await _has_mtp_at_rest(cluster)
+    after = cluster.coordinator.plan
+    assert (after.model, after.split, after.sizing.context) == (
+        before.model,
+        before.split,
+        before.sizing.context,
+    )
+    cluster.make_old(old)
+    assert not await _has_mtp_at_rest(cluster)
+
+
+@in_virtual_time
+async def test_the_mtp_head_goes_and_comes_with_speculation_and_a_note_says_if_it_has_no_room():
+    cluster = MixedCluster(profile=with_mtp(model()))
+    for guesses in (15, 0, 1):
+        cluster.want(shortcuts=EngineOptions(guesses=guesses))
+        assert await _has_mtp_at_rest(cluster) == bool(guesses) and not (await cluster.settle()).notes
+    cluster = MixedCluster(profile=with_mtp(model(), weight_mib=9000))
+    assert not await _has_mtp_at_rest(cluster) and "no memory" in (await cluster.settle()).notes[0]
