@@ -122,6 +122,23 @@ async def test_every_family_gives_the_bits_of_one_undisturbed_shard(family, shar
         await check_kill(pipeline, doomed)
 
 
+@pytest.mark.parametrize("family", ["qwen35", "gemma4"], indirect=True)
+async def test_pools_that_shrink_under_a_stream_move_its_pages_and_its_slot(family, shards):
+    request = REQUESTS[1]._replace(prompt=LONGEST.prompt)
+    async with coordinating(family.plan(shards[:2], sequences=20)) as coordinator:
+        pipeline = WatchedPipeline(coordinator, {request: await complete(coordinator, request)})
+        for salt in "abcd":  # The prefix cache takes the low numbers.
+            await complete(coordinator, request._replace(count=1), salt)
+        running = pipeline.check([request], "shrinking")
+        with unfinished(coordinator, tokens=12):
+            await until(lambda: all(pipeline.streams))
+            await switch(coordinator, family.plan(shards[:2], sequences=1, pages=10, state_slots=3))
+        await running
+        assert any(step.moved_pages for step in pipeline.steps) and not pipeline.counted("recomputed_tokens")
+        assert any(step.moved_window_pages for step in pipeline.steps) == bool(family.window)
+        assert any(step.moved_state_slots for step in pipeline.steps) == family.recurrent
+
+
 @contextlib.asynccontextmanager
 async def successor(plan):
     """Yields a coordinator that takes hand-overs, and its address."""
