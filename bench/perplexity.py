@@ -11,7 +11,7 @@ import torch
 
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
-from layerline.protocol.proto.layerline_pb2 import SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk, StateSlots
 from layerline.sources.disk.local_file import read_file_header
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
@@ -38,11 +38,12 @@ def predictions(location, options, chunks):
     weights = WeightFetcher(location, backend)
     model = ModelRunner(weights.architecture(), backend, weights, contextlib.nullcontext(), options)
     layers, pages = range(model.architecture.layers), range(pages_for(CONTEXT))
-    model.resize_pool(len(pages))
+    model.resize_pool(len(pages), state_slots=1)
     model.load(layers, weights)
+    batch = batch_of([SequenceChunk(length=CONTEXT, pages=pages, state=StateSlots())], CONTEXT)
     for chunk in chunks:
         x = model.embed(chunk)
-        model.run(layers, x, batch_of([SequenceChunk(position=0, length=CONTEXT, pages=pages)], CONTEXT))
+        model.run(layers, x, batch)
         yield model.logits(x[CONTEXT // 2 : -1]).log_softmax(1)
 
 
