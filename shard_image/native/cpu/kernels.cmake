@@ -13,7 +13,7 @@ set(options -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wno-ps
 # Compiles the kernels over isa_NAME.h, in the namespace NAME. Further arguments go to the compiler.
 function(add_instruction_set target name)
   set(sources matmul/weight_formats.cpp matmul/matmul.cpp attention/paged_attention.cpp
-              attention/rope_and_store.cpp recurrence.cpp row_ops.cpp roofline.cpp kernels.cpp)
+              attention/rope_and_store.cpp recurrence/scan.cpp row_ops.cpp roofline.cpp kernels.cpp)
   list(TRANSFORM sources PREPEND ${native}/)
   add_library(${name} OBJECT ${sources})
   target_compile_definitions(${name} PRIVATE ISA=${name} ISA_HEADER="isa/isa_${name}.h")

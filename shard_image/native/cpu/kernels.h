@@ -13,6 +13,7 @@ constexpr int kWidestPanel = 16;
 constexpr int kPageTokens = 16;
 // A slot of recurrent state has room for the inputs of this many draft tokens.
 constexpr int kMaxPendingTokens = 7;
+constexpr int kMaxConvWidth = 16;
 
 // The tensor types, with GGUF's numbers.
 enum class Type : int {

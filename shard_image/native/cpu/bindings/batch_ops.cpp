@@ -58,8 +58,9 @@ Heads heads_of(const StridedRows& qkv, size_t queries, size_t size, size_t kv_he
 StateCache state_cache_of(const StateArgument& argument) {
   const auto& [memory, number, heads, key_heads, key_size, value_size, conv_width] = argument;
   require(number >= 0 && number <= int(StateRule::kMamba2), "unknown state rule");
-  for (const size_t size : {heads, key_heads, key_size, value_size, conv_width})
+  for (const size_t size : {heads, key_heads, key_size, value_size})
     require(size && size <= kMaxHeadSize, "a size of the recurrent state is out of range");
+  require(conv_width && conv_width <= kMaxConvWidth, "the convolution's width is out of range");
   require(heads % key_heads == 0, "the key heads do not divide the heads");
   const StateRule rule = StateRule(number);
   const size_t channels = 2 * key_heads * key_size + heads * value_size;

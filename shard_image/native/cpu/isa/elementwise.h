@@ -6,8 +6,9 @@
 namespace ISA {
 
 INLINE float half_to_float(uint16_t half) {
-  const uint16_t lanes[kLanes] = {half};
-  return load_halves(lanes)[0];
+  // An array would be written in pieces and read whole, which stalls the processor.
+  const Quads lanes = {half};
+  return load_halves(reinterpret_cast<const uint16_t*>(&lanes))[0];
 }
 
 INLINE uint16_t float_to_half(float x) {

@@ -57,7 +57,19 @@ struct Codes {
     return Bits < 8 && kWidePartials ? in_register(load<Quads>(planes[index])) : load<Quads>(planes[index]);
   }
 
+  // With six bits, three of every four groups have a plane's low bits, and so need only a mask. The fourth is
+  // this mix of those planes, whose high bits are chosen to make it come out right.
+  template <class Words>
+  static INLINE Words mixed(Words first, Words second, Words third) {
+    return (first >> 2 ^ second >> 4 ^ third >> 6) & 0x3F * kEachByte;
+  }
+
   INLINE Quads group(int index) const {
+    if constexpr (Bits == 6) {
+      const int first = index / 4 * 3;
+      if (index % 4 < 3) return plane(first + index % 4) & 0x3F * kEachByte;
+      return mixed(plane(first), plane(first + 1), plane(first + 2));
+    }
     Quads codes = plane(index / kGroupsPerLowPlane) >> index % kGroupsPerLowPlane * kLowBits & kLowMask;
     if constexpr (kHighBits > 0) {
       const Quads high = plane(kLowPlanes + index / kGroupsPerHighPlane);
@@ -71,6 +83,14 @@ struct Codes {
 
   // quads[i] holds the four codes of group i, one in each byte.
   INLINE void set_row(int row, const uint32_t* quads) {
+    if constexpr (Bits == 6) {
+      for (int plane = 0; plane < kPlanes; plane += 3, quads += 4) {
+        const uint32_t lacking = quads[3] ^ mixed(quads[0], quads[1], quads[2]);
+        for (int i = 0; i < 3; ++i)
+          planes[plane + i][row] = quads[i] | (lacking << 2 * (i + 1) & 0xC0 * kEachByte);
+      }
+      return;
+    }
     uint32_t words[kPlanes] = {};
 #pragma GCC unroll 8
     for (int i = 0; i < Groups; ++i) {

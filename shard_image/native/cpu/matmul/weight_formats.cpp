@@ -33,7 +33,7 @@ void set_row(const Matrix& matrix, int row, const uint8_t* file, size_t bytes) {
 }
 
 template <class Block>
-void read_values(const Matrix& matrix, int row, float* out) {
+void read_values(const Matrix& matrix, int row, float* __restrict out) {
   auto block = start_of<Block>(matrix, row / kPanelRows);
   for (int first = 0; first < matrix.columns; first += Block::Row::kColumns, block.advance()) {
     for (int i = 0; i < at_most(Block::Row::kColumns, matrix.columns - first); ++i)

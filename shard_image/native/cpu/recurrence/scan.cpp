@@ -3,13 +3,12 @@
 //
 // The columns of a head's state are independent. So a strip of them stays in the L1 cache while a block of
 // tokens passes over it, and a decoded token takes the state from memory and back only once.
-#include "isa/elementwise.h"
+#include "recurrence/strips.h"
 #include "runtime/workers.h"
 
 namespace ISA {
 namespace {
 
-constexpr int kStripColumns = 32, kLineValues = 16;
 // A chunk's last block also has its pending tokens.
 constexpr int kBlockTokens = 32, kMaxBlockTokens = kBlockTokens + kMaxPendingTokens;
 constexpr int kTaskHistoryColumns = 2048;
@@ -65,44 +64,6 @@ struct Call {
   }
 };
 
-// One token's update of one head. With S as the state before the token, it is:
-//   change = gain * (value - decayed_key @ S), or gain * value for Mamba-2
-//   result = decayed_query @ S + overlap * change, plus skip * value for Mamba-2
-//   S      = decays * S + outer(key, change)
-// The result thus needs no pass over the new state.
-struct Update {
-  float *query, *key, *decays, *decayed_query, *decayed_key, *value;
-  float overlap;  // query . key
-  float gain;
-};
-
-// Some columns of a head's state, in a slot or in scratch memory.
-template <class Value>
-struct Strip {
-  Value* values;
-  ptrdiff_t stride;
-};
-
-// A strip's width is known to the compiler unless it is `Partial`, and so less than one vector.
-template <int Vectors, bool Partial = false>
-struct Columns {
-  int count;
-  Floats of[Vectors];
-
-  template <class Visit>
-  INLINE void each(Visit visit) {
-#pragma GCC unroll 8
-    for (int i = 0; i < Vectors; ++i) visit(of[i], i);
-  }
-
-  INLINE Floats read(const float* row, int i) const {
-    return load_some(row + i * kLanes, Partial ? count : kLanes);
-  }
-  INLINE void write(float* row, int i, Floats x) const {
-    store_some(row + i * kLanes, x, Partial ? count : kLanes);
-  }
-};
-
 INLINE float dot_product(const float* one, const float* other, int size) {
   Floats sums = {};
   for (int d = 0; d < size; d += kLanes)
@@ -135,6 +96,8 @@ class Scan {
     for (start_ = 0; start_ < committed; start_ += kBlockTokens) {
       committed_ = at_most(committed - start_, kBlockTokens);
       tokens_ = committed_ + (start_ + committed_ == committed ? slots_.pending : 0);
+      for (int i = 0; i < call_.behind() + tokens_; ++i)
+        rows_[i] = call_.row(chunk_, start_ - call_.behind() + i);
       prepare_keys(first / (cache_.heads / cache_.key_heads));
       for (int index = first; index < end; ++index) {
         head_ = call_.head_at(index);
@@ -155,19 +118,26 @@ class Scan {
     return call_.state(call_.batch.states[chunk].source, call_.head_at((index + 1) % cache_.heads));
   }
 
-  // Writes the convolution and SiLU of `size` channels from `first` on. The last vector is filled with zeros.
-  void convolve(int token, int first, int size, float* out) const {
-    const float* bias = call_.recurrence.conv_bias;
-    for (int d = 0; d < size; d += kLanes)
-      store(out + d, bias ? load_some(bias + first + d, size - d) : Floats{});
-    for (int tap = 0; tap < cache_.conv_width; ++tap) {
-      const float* x = call_.row(chunk_, token - call_.behind() + tap).channels + first;
-      const float* weights = call_.recurrence.conv + size_t(tap) * cache_.conv_channels + first;
-      for (int d = 0; d < size; d += kLanes)
-        store(out + d, multiply_add(load_some(x + d, size - d), load_some(weights + d, size - d),
-                                    load<Floats>(out + d)));
+  // Writes the convolution and SiLU of `size` channels from `first` on, for each of the block's tokens. The
+  // last vector is filled with zeros.
+  void convolve(int first, int size, float* Update::* field) const {
+    const int taps = cache_.conv_width;
+    const ptrdiff_t channels = cache_.conv_channels;
+    const float *bias = call_.recurrence.conv_bias, *weights = call_.recurrence.conv + first;
+    for (int i = 0; i < tokens_; ++i) {
+      float* out = updates_[i].*field;
+      const Row *rows = rows_ + i, &later = rows_[at_most(i + 2, tokens_ - 1) + taps - 1];
+      for (int d = 0; d < size; d += kLanes) {
+        __builtin_prefetch(later.channels + first + d);
+        Floats sum = bias ? load_some(bias + first + d, size - d) : Floats{};
+        for (int tap = 0; tap < taps; ++tap) {
+          sum = multiply_add(load_some(rows[tap].channels + first + d, size - d),
+                             load_some(weights + tap * channels + d, size - d), sum);
+        }
+        store(out + d, sum);
+      }
+      for (int d = 0; d < size; d += kLanes) store(out + d, silu(load<Floats>(out + d)));
     }
-    for (int d = 0; d < size; d += kLanes) store(out + d, silu(load<Floats>(out + d)));
   }
 
   void set_length(float* x, float length) const {
@@ -180,10 +150,10 @@ class Scan {
   void prepare_keys(int key_head) {
     const int size = cache_.key_size, keys = cache_.key_heads * size,
               values = cache_.heads * cache_.value_size;
+    convolve((call_.mamba() ? values + keys : 0) + key_head * size, size, &Update::query);
+    convolve((call_.mamba() ? values : keys) + key_head * size, size, &Update::key);
     for (int i = 0; i < tokens_; ++i) {
       Update& update = updates_[i];
-      convolve(start_ + i, (call_.mamba() ? values + keys : 0) + key_head * size, size, update.query);
-      convolve(start_ + i, (call_.mamba() ? values : keys) + key_head * size, size, update.key);
       if (!call_.mamba()) {
         set_length(update.query, 1.0f / __builtin_sqrtf(float(size)));
         set_length(update.key, 1.0f);
@@ -199,14 +169,14 @@ class Scan {
     const bool by_channel = cache_.rule == StateRule::kChannelDelta;
     const int first_decay = by_channel ? head_ * size : head_;
     const float *bias = recurrence.decay_bias + first_decay, rate = recurrence.decay_rate[head_];
+    convolve(first_value + head_ * cache_.value_size, cache_.value_size, &Update::value);
     for (int i = 0; i < tokens_; ++i) {
-      Update& update = updates_[i];
-      const Row row = call_.row(chunk_, start_ + i);
-      convolve(start_ + i, first_value + head_ * cache_.value_size, cache_.value_size, update.value);
+      const Update update = updates_[i];
+      const Row& row = rows_[call_.behind() + i];
       const float* decay = row.decay + first_decay;
       const Floats step = softplus(splat(*decay + *bias));
       Floats decays = exponential(step * rate);
-      update.gain = call_.mamba() ? step[0] : sigmoid(splat(row.beta[head_]))[0];
+      updates_[i].gain = call_.mamba() ? step[0] : sigmoid(splat(row.beta[head_]))[0];
       for (int d = 0; d < size; d += kLanes) {
         if (by_channel)
           decays =
@@ -237,20 +207,11 @@ class Scan {
     Strip<const float> from = {kZeros, 0};
     if (slot >= 0) from = {call_.state(slot, head_) + column, size};
     for (int i = 0; i < tokens_; ++i) {
-      const Update update = updates_[i];
-      // Each of the first token's two passes prefetches a line of the next head for each row.
+      const Update& update = updates_[i];
+      // The first token prefetches as much of the next head's state as a strip has.
       const float* later = later_ && !i && count == kStripColumns ? later_ + size_t(column) * rows : local_;
       Some results = {count, {}}, changes = {count, {}};
-      const float* row = from.values;
-      for (int d = 0; d < rows; ++d, row += from.stride) {
-        __builtin_prefetch(later + d * kLineValues, 0, 2);
-        const Floats query = splat(update.decayed_query[d]), key = splat(update.decayed_key[d]);
-        results.each([&](Floats& result, int v) {
-          const Floats state = in_register(results.read(row, v));
-          result = multiply_add(state, query, result);
-          if (!Mamba) changes.of[v] = multiply_add(state, key, changes.of[v]);
-        });
-      }
+      read_strip<!Mamba>(from, rows, update, later, results, changes);
       changes.each([&](Floats& change, int v) {
         const Floats value = changes.read(update.value + column, v);
         change = (value - change) * update.gain;
@@ -265,15 +226,7 @@ class Scan {
       if (i >= committed_ && i + 1 == tokens_) break;
 
       const Strip<float> to = i + 1 == committed_ ? target : local;
-      float* written = to.values;
-      row = from.values;
-      for (int d = 0; d < rows; ++d, row += from.stride, written += to.stride) {
-        __builtin_prefetch(later + (rows + d) * kLineValues, 0, 2);
-        const Floats decay = splat(update.decays[d]), key = splat(update.key[d]);
-        changes.each([&](Floats& change, int v) {
-          changes.write(written, v, multiply_add(change, key, changes.read(row, v) * decay));
-        });
-      }
+      write_strip(from, to, rows, update, later + rows * kLineValues, changes);
       from = {to.values, to.stride};
     }
   }
@@ -284,6 +237,7 @@ class Scan {
   const StateSlots slots_;
   float* const local_;  // the strip's state between the tokens of a block
   Update updates_[kMaxBlockTokens];
+  Row rows_[kMaxConvWidth - 1 + kMaxBlockTokens];  // the block's inputs, after those of the tokens before it
   // The current block has `tokens_` tokens from `start_` on, of which the first `committed_` are not pending.
   int start_;
   int tokens_;
