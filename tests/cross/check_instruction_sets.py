@@ -6,6 +6,7 @@ drivers and runs this.
 
 import os
 import subprocess
+from dataclasses import astuple
 from pathlib import Path
 
 import gguf
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerline.models.features import Activation, KvShape
+from layerline.models.features import Activation, KvShape, StateRule, StateShape
 from layerline.models.tensor_types import FAST_TYPES
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
@@ -23,6 +24,7 @@ from layerline_shard.backends.interface import Attention
 from layerline_shard.backends.kv_layout import LayerCache
 from support.blocks import random_rows
 from support.ops import activated, assert_close, backend, normalised
+from support.recurrences import RecurrentLayer
 
 BUILD = Path(os.environ["LAYERLINE_CROSS_BUILD"])
 # Each driver is listed under the instruction set that it should choose. The Cortex-A72 has no dot product.
@@ -106,3 +108,18 @@ def test_attention(name, heads, kv, types, settings):
     ops.rotate_and_store(rows, cos_sin[:, :0], cache, batch, attention)
     assert torch.equal(memory, cache.tensor.flatten())
     assert_close(out.view(tokens, -1), ops.attend(rows, cache, batch, attention).numpy(), 1e-5)
+
+
+@pytest.mark.parametrize("rule", StateRule, ids=lambda rule: rule.name)
+def test_recurrence(name, rule):
+    tokens, shape = 45, StateShape(rule, 4, 2, 27, 53, 4)
+    layer = RecurrentLayer(backend("cpu"), shape, tokens, tiled=rule is StateRule.DELTA)
+    own = layer.recurrence
+    numbers = *astuple(shape), shape.conv_channels, shape.decay_width, shape.beta_width
+    numbers += shape.slot_bytes // 4, own.tiled
+    weights = own.conv, own.conv_bias, own.decay_bias, own.decay_rate, own.skip
+    arrays = layer.rows, np.float32(own.epsilon), *(one.numpy() for one in weights if one is not None)
+    expected = layer.expected()
+    *actual, _ = drive(name, "recurrence", tokens, numbers, arrays, [one.size for one in expected])
+    for flat, one in zip(actual, expected, strict=True):
+        assert_close(flat.view(one.shape), one, 1e-5)

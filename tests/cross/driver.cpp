@@ -43,7 +43,7 @@ void products(const Kernels& kernels, Workers& workers, int tokens, int chunk) {
   std::vector<float> held(rows * columns), product(tokens * rows), gated(tokens * rows);
   for (int row = 0; row < rows; ++row) kernels.read_row(linear.matrix, row, &held[row * columns]);
   in_chunks(tokens, chunk, [&](int first, int count) {
-    Input input = {&x[first * columns], count, columns, {}};
+    Input input = {&x[first * columns], count, columns, columns, {}};
     kernels.project(workers, input, &linear, 1, &product[first * rows], false);
     input.norm = {norm.data(), columns, 1e-5f};
     kernels.gate(workers, input, {linear, linear, Activation::kSilu}, &gated[first * rows]);
@@ -72,14 +72,14 @@ void attention(const Kernels& kernels, Workers& workers, int tokens, int chunk) 
   for (int page = 0; page * kPageTokens < tokens; ++page) pages.push_back(page);
   const size_t head_bytes = values.offset + kPageTokens * values.row_bytes;
   std::vector<uint8_t> memory(pages.size() * kv_heads * head_bytes, 0xFF);
-  const Cache cache = {memory.data(), kv_heads, head_bytes, keys, values, bool(latent)};
+  const Cache cache = {memory.data(), kv_heads, head_bytes, keys, values, bool(latent), false};
 
   std::vector<float> out(tokens * queries * values.size);
   in_chunks(tokens, chunk, [&](int first, int count) {
     const SequenceChunk sequence = {0, count, first, 0};
     const Batch batch = {&sequence, 1, pages.data()};
-    const Heads heads = {&rows[first * width], count, width, queries};
-    kernels.rotate_and_store(workers, heads, cache, batch,
+    const Heads heads = {&rows[first * width], count, ptrdiff_t(width), queries, keys.size};
+    kernels.rotate_and_store(workers, heads, &cache, batch,
                              {&cos_sin[first * rotary_size], 0, rotary_size, bool(halves), {}, {}});
     kernels.attend(workers, heads, cache, batch, {scale[0], window, float(cap), nullptr},
                    &out[first * queries * values.size]);
@@ -87,6 +87,49 @@ void attention(const Kernels& kernels, Workers& workers, int tokens, int chunk) 
   give(rows);
   give(out);
   give(memory);
+}
+
+// Every chunk but the last leaves up to two tokens pending, which the next one applies.
+void recurrence(const Kernels& kernels, Workers& workers, int tokens, int chunk) {
+  StateCache cache = {nullptr, StateRule(number())};
+  for (int* size : {&cache.heads, &cache.key_heads, &cache.key_size, &cache.value_size, &cache.conv_width,
+                    &cache.conv_channels, &cache.decay_width, &cache.beta_width})
+    *size = number();
+  cache.slot_values = number();
+  const bool tiled = number(), mamba = cache.rule == StateRule::kMamba2;
+  const int channels = cache.conv_channels, width = channels + cache.decay_width + cache.beta_width;
+  const auto rows = take<float>(tokens * width), epsilon = take<float>(1),
+             conv = take<float>(cache.conv_width * channels);
+  const auto conv_bias = take<float>(mamba * channels), decay_bias = take<float>(cache.decay_width);
+  const auto rate = take<float>(cache.heads), skip = take<float>(mamba * cache.heads);
+  const Recurrence weights = {conv.data(),
+                              mamba ? conv_bias.data() : nullptr,
+                              decay_bias.data(),
+                              rate.data(),
+                              skip.data(),
+                              epsilon[0],
+                              tiled};
+
+  const int results = cache.heads * cache.value_size;
+  std::vector<float> slot(cache.slot_values, __builtin_nanf("")), out(tokens * results);
+  cache.memory = slot.data();
+  int pending = 0;
+  in_chunks(tokens, chunk, [&](int first, int count) {
+    const SequenceChunk sequence = {0, count, first, 0};
+    const StateSlots slots = {first ? 0 : -1, 0, pending,
+                              first + count < tokens ? std::min(count - 1, 2) : 0};
+    const auto part = [&](int column, int columns) {
+      return Input{&rows[first * width] + column, count, columns, width, {}};
+    };
+    const RecurrentInputs inputs = {part(0, channels), part(channels, cache.decay_width),
+                                    part(width - cache.beta_width, cache.beta_width)};
+    kernels.recur(workers, inputs, cache, {&sequence, 1, nullptr, nullptr, &slots}, weights,
+                  &out[first * results]);
+    pending = slots.pending;
+  });
+  give(out);
+  slot.resize(results * cache.key_size);
+  give(slot);
 }
 
 }  // namespace
@@ -102,5 +145,7 @@ int main(int, char** given) {
   arguments = given + 2;
   Workers workers(number());
   const int tokens = number(), chunk = number();
-  (job == "products" ? products : attention)(*best.second, workers, tokens, chunk);
+  (job == "products"    ? products
+   : job == "attention" ? attention
+                        : recurrence)(*best.second, workers, tokens, chunk);
 }
