@@ -9,8 +9,8 @@ from harness import LAYERLINE, cluster_file, http_server, usage_of, workers
 POOL_TOKENS = 8192
 THREADS = 2
 NO_SPECULATION = ["--max-guesses", 0]
-# With -cram 0 it copies no finished request's KV aside, which a benchmark without cache hits cannot use.
-PEER_FLAGS = ["-np", 8, "-c", POOL_TOKENS, "-fa", "on", "-cram", 0]
+# The last two stop it from copying KV and recurrent state aside, which only a cache hit could use.
+PEER_FLAGS = ["-np", 8, "-c", POOL_TOKENS, "-fa", "on", "-cram", 0, "--ctx-checkpoints", 0]
 # The allocator then asks for huge pages, as a shard does. They hold weights only if those are not mapped.
 _HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 _UNMAPPED = f"-lm none {_HUGE_PAGES}"
@@ -21,6 +21,10 @@ _BEST = {
     ("two", "batch"): "-kvu",
     ("context", "prefill"): "-np 1 --no-repack",
     ("context", "decode"): "-np 1 -fa off",
+    ("qwen35", "prefill"): "--no-repack",
+    ("qwen35", "decode"): "-kvu -fa off",
+    **{("qwen35moe", measure): "--no-repack" for measure in ("prefill", "decode", "batch")},
+    ("gemma4", "prefill"): "--no-repack",
 }
 
 
