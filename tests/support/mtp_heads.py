@@ -14,7 +14,7 @@ from transformers.modeling_layers import MtpLayer
 from layerline.convert.conversion import convert
 from layerline.protocol.plan import pages_for
 from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk, StateSlots, Step
-from layerline_shard.runner.draft import proposal
+from layerline_shard.runner import proposal
 from layerline_shard.runner.stage import Stage
 from support.family_checkpoints import edit_checkpoint
 from support.hybrid_checkpoints import add_qwen_predictor

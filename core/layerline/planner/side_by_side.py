@@ -28,7 +28,8 @@ def plan_side_by_side(
     """Returns the sizing left to `old` and a layout for the new model, or None if the two cannot both fit.
 
     The layout has the split of `new` if the pools can shrink enough for that. The old pool keeps a whole
-    context, so that its streams can end. The new one need not, since it grows as soon as they have.
+    context, so that its streams can end. The new one need not, since it grows as soon as they have. MTP
+    heads are left out meanwhile if there is no other way.
     """
     old_least = _least(old_profile, old.sizing, old.sizing.context)
     new_least = _least(new_profile, new.sizing, min(new.sizing.context, MIN_DEFAULT_CONTEXT))
@@ -49,7 +50,17 @@ def plan_side_by_side(
         kept, splitter = at(grade)
         if splitter.holds(ranges := ranges_in(new, splitter.shards)):
             return kept, layout_of(splitter, ranges)
-    return (kept, layout_of(splitter, splitter.best())) if splitter.fits() else None
+    if splitter.fits():
+        return kept, layout_of(splitter, splitter.best())
+    if old.sizing.mtp or new.sizing.mtp:
+        return plan_side_by_side(
+            old_profile, _without_mtp(old), new_profile, _without_mtp(new), shards, objective
+        )
+    return None
+
+
+def _without_mtp(plan: Plan) -> Plan:
+    return plan.model_copy(update={"sizing": plan.sizing.model_copy(update={"mtp": False})})
 
 
 def _least(profile: ModelProfile, planned: Sizing, tokens: int) -> Sizing:

@@ -7,6 +7,7 @@ A page that was filled in any other way, such as by an import, is left out of th
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from layerline.models.mtp_head import SCRATCH_PAGES, SCRATCH_PAGES_EACH, hidden_
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.device_copies import to_device, to_host
+from layerline_shard.backends.device_copies import as_rows, to_device, to_host
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.kv_cache.paged_pool import PagedPool
 
@@ -42,6 +43,7 @@ class MtpPool(PagedPool):
         self.set_size(pages + SCRATCH_PAGES)
         for layer in self.layers:
             self.add(layer)
+        self._states = self._view_of_states()
 
     @property
     def kv(self) -> LayerCache:
@@ -56,8 +58,10 @@ class MtpPool(PagedPool):
         """Follows the full group's pool to a new size, keeping what the remaining pages hold."""
         self.free(range(min(pages, self.pages), self.size))
         self.set_size(pages + SCRATCH_PAGES)
+        del self._states  # A GPU may have no room for both sizes at once.
         for layer in self.layers:
             self.resize_layer(layer)
+        self._states = self._view_of_states()
 
     def scratch_pages(self, number: int) -> range:
         """Returns the pages for one of a step's proposals. Each slot must be written before it is read."""
@@ -92,9 +96,12 @@ class MtpPool(PagedPool):
                 counts[page] = min(max(0, end - start), PAGE_TOKENS)
                 if counts[page]:
                     kept[row + start + counts[page] - 1 - position] = page
-        states = self.caches[self.layers[1]].tensor[:, 0].view(torch.float32)[:, : self._width]
         if known:
-            earlier[list(known)] = to_host(states[list(known.values())])
-        states[list(kept.values())] = to_device(hidden[list(kept)], self._device)
+            earlier[list(known)] = to_host(self._states[list(known.values())])
+        self._states[list(kept.values())] = as_rows(to_device(hidden[list(kept)], self._device))
         self._records[:, list(counts)] = list(counts.values())
         return earlier
+
+    def _view_of_states(self) -> Any:
+        """Returns each page's hidden state. On a CPU that is an array, which is far quicker to index."""
+        return as_rows(self.caches[self.layers[1]].tensor[:, 0].view(torch.float32)[:, : self._width])

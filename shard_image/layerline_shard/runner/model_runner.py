@@ -34,7 +34,7 @@ from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.layers import Layer
 from layerline_shard.model.mtp_head import MtpHead
 from layerline_shard.model.wire_rows import WireRows
-from layerline_shard.runner.draft.mtp_proposer import MtpProposer
+from layerline_shard.runner.mtp_proposer import MtpProposer
 from layerline_shard.weights.fetcher import WeightFetcher
 
 # This is roughly the share of a layer's work that comes after its keys and values are stored.

@@ -13,9 +13,9 @@ from layerline_shard.backends.device_copies import to_host
 from layerline_shard.backends.interface import Backend, PassOutput, Rows, SampleRequest
 from layerline_shard.device.cpu_throttle import CpuThrottle
 from layerline_shard.model.forward_pass import pack_tokens
-from layerline_shard.runner.draft.mtp_proposer import MtpProposer
 from layerline_shard.runner.draft.proposer import DraftModelProposer
 from layerline_shard.runner.model_runner import ModelRunner
+from layerline_shard.runner.mtp_proposer import MtpProposer
 from layerline_shard.sampling.sample_and_verify import num_logit_rows, sample_chunk
 
 

@@ -8,12 +8,14 @@ import pytest
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling
 from layerline.rpc.clients import describe_shard
+from layerline_coordinator.scheduler.speculative_decoding import SpeculationDecision, SpeculationPolicy
 from layerline_coordinator.scheduler.step_cost_model import StepCost, StepCostModel
 from support.mtp_heads import predictable_gguf
 from support.pipelines import coordinating, plan_for, switch
 from support.processes import shard_processes
 from support.replicas import replica_over
 from support.runtime import architecture_of, served_file
+from support.tiny_families import tiny_gguf
 
 TOKENS = 60
 PLAIN, HEAD_ALONE = EngineOptions(guesses=0), EngineOptions(lookup=False)
@@ -55,7 +57,7 @@ async def heads_on(shards):
     return [any(held.draft for held in (await describe_shard(shard)).holdings) for shard in shards]
 
 
-@pytest.mark.parametrize("case", ["glm4moe", "qwen35moe"])
+@pytest.mark.parametrize("case", [pytest.param("glm4moe", marks=pytest.mark.long), "qwen35moe"])
 async def test_the_tokens_are_those_of_plain_decoding_wherever_the_head_is_moved(shards, case):
     layers = architecture_of(predictable_gguf(case)).layers
     with served_file(predictable_gguf(case)) as location:
@@ -78,6 +80,19 @@ async def test_the_tokens_are_those_of_plain_decoding_wherever_the_head_is_moved
                     assert accepted(coordinator) > before + TOKENS // 2
             assert await asyncio.gather(*(answer(coordinator, s) for s in (GREEDY, SAMPLED) * 3)) == plain * 3
             assert coordinator.describe().counters.cached_tokens > 0
+
+
+async def test_a_random_head_proposes_the_same_from_cached_pages_that_have_moved(shards, monkeypatch):
+    drafts, ask = [], SpeculationDecision([], 1, needs_history=False)
+    monkeypatch.setattr(SpeculationPolicy, "decide", lambda _, sequences, *__: dict.fromkeys(sequences, ask))
+    monkeypatch.setattr(SpeculationPolicy, "record", lambda _, sample: drafts.extend(sample.draft))
+    with served_file(tiny_gguf("glm4moe")) as location:
+        async with coordinating(plan_for(location, shards, [0, 3], mtp=True)) as coordinator:
+            first = await answer(coordinator, GREEDY)
+            await switch(coordinator, plan_for(location, shards, [0, 2, 3], mtp=True), overlap=True)
+            assert await answer(coordinator, GREEDY) == first
+            assert coordinator.describe().counters.cached_tokens == 80
+    assert drafts[: TOKENS - 1] == drafts[TOKENS - 1 :] and len(set(drafts)) > 5
 
 
 @pytest.mark.long

@@ -21,7 +21,7 @@ from layerline.protocol.proto.layerline_pb2 import (
 from layerline.protocol.shard_requests import LoadRequest
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.host_sampler import sample
-from layerline_shard.runner.draft import proposal
+from layerline_shard.runner import proposal
 from layerline_shard.runner.draft.proposer import DraftModelProposer
 from layerline_shard.runner.model_store import ModelStore
 from layerline_shard.runner.stage import Stage

@@ -15,7 +15,7 @@ from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import KvRows, Step
 from layerline.protocol.shard_requests import PullPagesRequest
 from layerline_shard.model.mtp_head import MtpHead
-from layerline_shard.runner.draft.proposal import MAX_FAULTS
+from layerline_shard.runner.proposal import MAX_FAULTS
 from layerline_shard.runner.stage import Stage
 from layerline_shard.weights.fetcher import WeightFetcher
 from support.mtp_heads import MtpStage, part

@@ -1,1 +1,1 @@
-"""What proposes the tokens after each sampled one on the last stage: a draft model, or an MTP head."""
+"""The draft model, which runs on the last stage and proposes the tokens that follow each sampled token."""

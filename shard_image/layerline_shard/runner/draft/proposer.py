@@ -17,8 +17,8 @@ from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.device_copies import to_host
 from layerline_shard.model.forward_pass import pack_tokens
 from layerline_shard.runner.draft.kv_cache import DraftKvCache, DraftSequence, fit_to_window
-from layerline_shard.runner.draft.proposal import MAX_FAULTS, Proposal, grow, wants_draft
 from layerline_shard.runner.model_runner import ModelRunner
+from layerline_shard.runner.proposal import MAX_FAULTS, Proposal, grow, wants_draft
 
 log = logging.getLogger(__name__)
 _SMALL_BACKLOG_TOKENS = 4  # a pass over this many tokens costs about as much as a pass over one

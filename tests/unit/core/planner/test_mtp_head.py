@@ -11,6 +11,7 @@ from layerline.planner.fit_check import PodOutline
 from layerline.planner.layout import USEFUL_CONTEXT, plan_layout
 from layerline.planner.memory_requests import choose_requests
 from layerline.planner.replanning import replace_lost
+from layerline.planner.side_by_side import plan_side_by_side
 from support.planning import MIB, grouped_model, model, plan_of, shard, with_mtp
 
 
@@ -62,6 +63,14 @@ def test_a_standby_plan_gives_up_the_head_if_it_must(mib, mtp):
     profile, shards = with_mtp(model()), [shard("a", mib), shard("b", mib)]
     plan = plan_of(plan_layout(profile, shards, Limits()))
     assert plan.sizing.mtp and replace_lost(profile, plan, shards[:1]).sizing.mtp == mtp
+
+
+@pytest.mark.parametrize(("mib", "mtp"), [(1700, False), (1900, True)])
+def test_the_heads_keep_no_upgrade_from_running_side_by_side(mib, mtp):
+    profile, shards = with_mtp(model()), [shard("a", mib)]
+    plan = plan_of(plan_layout(profile, shards, Limits()))
+    kept, layout = plan_side_by_side(profile, plan, profile, plan, shards)
+    assert plan.sizing.mtp and kept.mtp == layout.sizing.mtp == mtp
 
 
 @pytest.mark.parametrize("count", [1, 3])

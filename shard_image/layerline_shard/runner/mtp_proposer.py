@@ -20,7 +20,7 @@ from layerline_shard.backends.device_copies import to_device, to_host
 from layerline_shard.backends.interface import RecordedPass, Rows
 from layerline_shard.kv_cache.mtp_pool import MtpPool
 from layerline_shard.model.mtp_head import MtpHead, MtpStorePass
-from layerline_shard.runner.draft.proposal import MAX_FAULTS, Proposal, grow, wants_draft
+from layerline_shard.runner.proposal import MAX_FAULTS, Proposal, grow, wants_draft
 
 log = logging.getLogger(__name__)
 
