@@ -11,10 +11,15 @@ from tasks import chat, said
 
 CHAT_TOKENS = 2000
 TARGET = 0.1
+# The second turn does not repeat the first one's output, as when a template drops the reasoning. A recurrent
+# state must then go back to a checkpoint.
+REPLY = (
+    "They describe an old river and its green valley, and say over and over that both were quiet in winter."
+)
 
 
-def second_turn(url, rounds):
-    """Prints each round, and returns the median share."""
+def second_turn(url, rounds, reply=None):
+    """Prints each round, and returns the median share. `reply` takes the place of the first turn's output."""
     shares = []
     print("\nfirst turn, s   second turn, s   share   cached tokens")
     for turn in range(rounds):
@@ -22,7 +27,7 @@ def second_turn(url, rounds):
         messages = [said(f"Summarise these words:{prompt_of(CHAT_TOKENS - 35, turn)}")]
         first = chat(url, messages, 24, cache=True)
         messages += [
-            said(first.text, "assistant"),
+            said(reply or first.text, "assistant"),
             said("Thank you. Which season do they name, and how often?"),
         ]
         second = chat(url, messages, 8, cache=True)
@@ -42,7 +47,7 @@ def main():
     if not options.model.is_file() or options.rounds < 1:
         parser.error("it needs a model's file and at least one round")
     with our_server(options.model) as url:
-        share = second_turn(url, options.rounds)
+        share = second_turn(url, options.rounds, REPLY)
     sys.exit(0 if share < TARGET else f"the second turn took more than {TARGET:.0%} of the first one's time")
 
 
