@@ -177,7 +177,7 @@ class NativeBackend:
 
     def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[Matrix]) -> Tensor:
         out = self._output("gate", x.shape[0], mlp.up.matrix.rows)
-        gate, up = mlp.gate and _linear(mlp.gate), _linear(mlp.up)
+        gate, up = _linear(mlp.gate) if mlp.gate else None, _linear(mlp.up)
         self.runner.do(self.ops.gate(x.numpy(), norm_argument(norm), gate, up, mlp.activation, out))
         return torch.from_numpy(out)
 
@@ -211,7 +211,11 @@ class NativeBackend:
         chosen: Tensor,
         weights: Tensor,
     ) -> None:
-        gate, up, down = experts.gate and _linear(experts.gate), _linear(experts.up), _linear(experts.down)
+        gate, up, down = (
+            _linear(experts.gate) if experts.gate else None,
+            _linear(experts.up),
+            _linear(experts.down),
+        )
         mlp, choices = (gate, up, down, experts.activation), (chosen.numpy(), weights.numpy())
         self.runner.do(self.ops.add_experts(x.numpy(), norm_argument(norm), *mlp, *choices, residual.numpy()))
 
