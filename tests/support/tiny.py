@@ -91,7 +91,9 @@ def rewrite(source, target, edit=None):
         edit(metadata, tensors)
     writer = gguf.GGUFWriter(target, metadata.pop("general.architecture"))
     for key, value in metadata.items():
-        writer.add_key_value(key, value, *fields[key].types)
+        kind = gguf.GGUFValueType.get_type(value)
+        is_alike = key in fields and (len(fields[key].types) > 1) == isinstance(value, list)
+        writer.add_key_value(key, value, *(fields[key].types if is_alike else [kind]))
     for name, values in tensors.items():
         writer.add_tensor(name, values)
     _finish(writer)

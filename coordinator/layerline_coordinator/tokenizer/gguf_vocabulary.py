@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from gguf.constants import TokenType
 from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 
+from layerline.convert.tokenizer.tokenizer_json import BYTE_TOKEN
 from layerline.errors import LayerlineError
 
 KEY_PREFIX = "tokenizer.ggml."
@@ -159,6 +160,10 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     infill = (keys.fim_pad_token_id, keys.fim_rep_token_id, keys.fim_sep_token_id)
     ends += tuple(token for token in infill if token is not None and 0 <= token < len(tokens))
     types = keys.token_type or [TokenType.NORMAL] * len(tokens)
+    if keys.model == "gemma4":  # Ollama's files mark the tokens for single bytes as text.
+        types = [
+            TokenType.BYTE if BYTE_TOKEN.fullmatch(t) else kind for t, kind in zip(tokens, types, strict=True)
+        ]
     matching = {}
     if is_phi3(metadata):
         # Phi-3's added tokens swallow the spaces after them. Its tokenizer.json says so, but a GGUF has no
@@ -215,6 +220,8 @@ def _read_keys(metadata: Mapping[str, Any]) -> _Keys:
     }
     if (given.get("model"), given.get("pre")) == ("llama", "gemma4"):
         given["model"] = "gemma4"  # This is how Ollama's files name it.
+    if metadata.get("general.architecture") == "mistral3" and given.get("pre") in (None, "default"):
+        given["pre"] = "tekken"  # Ollama's converter does not know this one.
     if given.get("model") == "llama":
         # Early SentencePiece files leave out the ids that nearly all of them share.
         given = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | given

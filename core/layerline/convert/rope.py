@@ -1,7 +1,7 @@
 """RoPE's settings in config.json, and the keys and tensors that stand for them in a GGUF."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from gguf import GGUFWriter, RopeScalingType
@@ -43,8 +43,9 @@ class RopeConfig(BaseModel):
     beta_fast: Positive = 32
     beta_slow: Positive = 1
     truncate: bool = True
-    mscale: Positive | None = None
-    mscale_all_dim: Positive | None = None
+    # As in transformers, a 0 in either means that it is not set.
+    mscale: Positive | Literal[0] | None = None
+    mscale_all_dim: Positive | Literal[0] | None = None
     short_factor: list[Positive] = []
     long_factor: list[Positive] = []
 

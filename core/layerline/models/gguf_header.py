@@ -23,6 +23,8 @@ MAX_NAME_BYTES = 512
 _MAX_DIMENSIONS = 4
 _READ_BYTES = 16 << 10
 _LENGTH = struct.Struct("<Q")
+# llama.cpp has these tensor types, and the `gguf` package does not.
+_NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}
 _SCALAR_CODES: dict[int, str] = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -136,7 +138,11 @@ def _read_tensor_entry(cursor: "_Cursor") -> TensorInfo:
     shape = tuple(reversed([cursor.scalar("Q") for _ in range(dimensions)]))
     type_id = cursor.scalar("I")
     if type_id not in GGML_QUANT_SIZES:
-        raise LayerlineError("UnsupportedModel", f"tensor {name!r:.80} has unknown type {type_id}")
+        kind = f"type {_NEWER_TYPES[type_id]}" if type_id in _NEWER_TYPES else f"unknown type {type_id}"
+        raise LayerlineError(
+            "UnsupportedModel",
+            f"tensor {name!r:.80} has {kind}, which is not supported; take a quantisation such as Q4_K_M",
+        )
     tensor_type = GGMLQuantizationType(type_id)
     if 0 in shape or shape[-1] % GGML_QUANT_SIZES[tensor_type][0]:
         raise _damaged(f"tensor {name!r:.80} of shape {shape} is not whole {tensor_type.name} blocks")

@@ -71,6 +71,10 @@ class LayerBuilder(MetadataReader):
         """Takes the layers for multi-token prediction, which come last, out of `layers`."""
         stored = len(self._stored)
         self.layers = stored - self.count("nextn_predict_layers", 0, least=0, most=stored - 1)
+        if self.layers < stored and not any(name.startswith("blk.0.") for name in self.tensors):
+            raise unsupported(
+                "this file is only a head for multi-token prediction; name the model's own GGUF"
+            )
         self.ignore_tensors(tuple(f"blk.{i}." for i in range(self.layers, stored)))
 
     def head_size(self, key: str, default: int | None = None) -> int:

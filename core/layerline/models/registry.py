@@ -23,6 +23,7 @@ from layerline.models.gguf_header import Header
 from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture
 from layerline.models.metadata_reader import ollama_format_error, unsupported
+from layerline.models.ollama_names import OWN_ARCHITECTURES, with_usual_names
 
 ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
     "llama": llama.llama,
@@ -52,15 +53,15 @@ ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
 def read_architecture(header: Header) -> Architecture:
     """Returns a model's layout, or raises if the header has anything that is unsupported or damaged."""
     name = header.metadata.get("general.architecture")
-    if isinstance(name, str) and name == "gptoss":
-        raise ollama_format_error("gpt-oss")
+    if isinstance(name, str) and name in OWN_ARCHITECTURES:
+        raise ollama_format_error(OWN_ARCHITECTURES[name])
     if isinstance(name, str) and name == "clip":
         raise unsupported("this file is only a projector for images or sound; name the model's own GGUF")
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise unsupported(
             f"the architecture {name!r:.60} is not supported; supported are {', '.join(ARCHITECTURES)}"
         )
-    model = LayerBuilder(header, name)
+    model = LayerBuilder(with_usual_names(header, name), name)
     architecture = ARCHITECTURES[name](model)
     model.refuse_unread()
     return architecture

@@ -1,8 +1,12 @@
 """The newer families as tiny models from llama.cpp's converter, judged by transformers and llama.cpp."""
 
+import numpy as np
 import pytest
 import torch
 
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk, StateSlots
+from layerline_shard.backends.batch import batch_of
+from layerline_shard.model.forward_pass import pack_tokens
 from support.checkpoints import NEWER_CASES, save_case
 from support.family_case import WINDOW
 from support.llama_cpp_converter import convert_with_llama_cpp
@@ -110,3 +114,18 @@ def test_triton_agrees_with_transformers(case):
     tokens = model.tokens[: None if torch.cuda.is_available() else WINDOW + 2]
     actual = all_logits(model.hold("triton"), tokens, CONTEXT)
     assert usual_error(actual, model.expected[: len(tokens)]) < NEAR
+
+
+def test_triton_carries_a_hybrid_models_state_past_a_rejected_draft_token():
+    model = tiny_model("nemotron-h-moe")
+    held, tokens = model.hold("triton"), model.tokens
+    # The first step ends in two draft tokens, of which only the first is right.
+    steps = [(0, [*tokens[:3], tokens[3] + 1], 0, 2), (3, tokens[3:4], 2, 0)]
+    for position, given, in_state, drafts in steps:
+        state = StateSlots(position=in_state)
+        chunk = SequenceChunk(position=position, length=len(given), pages=[1], state=state)
+        chunk.draft_tokens.extend(given[len(given) - drafts :])
+        batch, layers = batch_of([chunk], CONTEXT, given), range(held.architecture.layers)
+        found = np.array(held.forward_to_logits(layers, pack_tokens(given), batch, [len(given)]).rows)
+        right = len(given) - bool(drafts)
+        assert errors(found[:right], model.expected[position : position + right]).max() < NEAR

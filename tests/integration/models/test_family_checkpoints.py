@@ -11,7 +11,7 @@ from layerline.convert.conversion import check_convertible, convert
 from layerline.errors import LayerlineError
 from support.family_checkpoints import edit_checkpoint
 from support.runtime import architecture_of
-from support.tiny_families import tiny_gguf
+from support.tiny_families import CLOSE, errors, judged, tiny_gguf
 
 
 def edited(folder, case, edit):
@@ -129,6 +129,14 @@ def test_ministrals_fp8_with_one_scale_for_a_matrix(tmp_path):
     assert found == converted(
         edited(tmp_path / "plain", "mistral3", lambda tensors, _: tensors.update(plain))
     )
+
+
+def test_mistral_mediums_yarn_has_a_zero_for_what_it_does_not_set(tmp_path):
+    def unset(_, settings):
+        settings["text_config"]["rope_parameters"] |= {"mscale_all_dim": 0.0, "llama_4_scaling_beta": 0}
+
+    model = judged(edited(tmp_path, "mistral3", unset))
+    assert errors(model.logits(), model.expected).max() < CLOSE
 
 
 def test_a_wrapper_may_tie_the_head_of_a_text_model_that_does_not(tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture, Layer
-from layerline.models.metadata_reader import invalid, ollama_format_error
+from layerline.models.metadata_reader import invalid
 from layerline.models.recurrent_builder import gated_delta_net
 
 _FeedForward = Callable[[int], tuple[MLP, Experts | None]]
@@ -24,8 +24,6 @@ def qwen3next(model: LayerBuilder) -> Architecture:
 
 
 def _hybrid(model: LayerBuilder, feed_forward: _FeedForward, *, tiled: bool) -> Architecture:
-    if model.has("ssm.v_head_reordered"):
-        raise ollama_format_error(model.name)
     model.reserve_mtp_layers()
     # The sections give an image's rows and columns their own frequencies. Text has one position for all.
     model.value("rope.dimension_sections")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from layerline.convert.tokenizer.pretokenizers import PRE_TOKENIZERS
 from layerline.errors import LayerlineError
+from layerline_coordinator.tokenizer.gguf_vocabulary import read_vocabulary
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support.requirements import llama_cpp_models, public_data
 from support.vocabularies import (
@@ -176,6 +177,18 @@ def test_gemma_4_merges_by_its_list_and_gets_bos_whatever_its_file_says(named):
     tokenizer = Tokenizer(sentencepiece(**named, merges=["a b"], bos_token_id=BOS, add_bos_token=False))
     assert tokenizer.encode_prompt("") == [BOS]
     assert pieces(tokenizer, "abc é") == [b"ab", b"c", b" ", b"\xc3", b"\xa9"]
+
+
+def test_ollamas_gemma_4_spells_bytes_though_it_marks_their_tokens_as_text():
+    keys = sentencepiece(model="llama", pre="gemma4", merges=["a b"])
+    types = keys["tokenizer.ggml.token_type"]
+    types[:] = [TokenType.NORMAL if kind == TokenType.BYTE else kind for kind in types]
+    assert pieces(Tokenizer(keys), "é") == [b"\xc3", b"\xa9"]
+
+
+@pytest.mark.parametrize(("architecture", "pre"), [("mistral3", "tekken"), ("llama", "default")])
+def test_ollamas_ministral_has_the_pre_tokenizer_that_it_does_not_name(architecture, pre):
+    assert read_vocabulary(byte_level(pre="default") | {"general.architecture": architecture}).pre == pre
 
 
 @pytest.mark.parametrize(("architecture", "expected"), [("phi3", b" a"), ("llama", b" \na")])

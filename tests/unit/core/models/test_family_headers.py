@@ -196,6 +196,14 @@ def test_a_file_whose_predictor_is_missing_or_odd_is_served_without_it(change):
         read_architecture(file)
 
 
+def test_a_file_with_only_a_predictor_is_named_as_one():
+    file = glm45_air()
+    for name in [name for name in file.tensors if name.startswith("blk.") and not name.startswith("blk.46.")]:
+        del file.tensors[name]
+    with pytest.raises(LayerlineError, match="only a head for multi-token prediction"):
+        read_architecture(file)
+
+
 def test_encoders_in_a_file_are_passed_over_and_a_projector_alone_is_named():
     file = add(
         gemma4_26b(), **dict.fromkeys(["v.blk.0.attn_q.weight", "a.conv1d.0.weight", "mm.0.weight"], (8, 8))

@@ -205,7 +205,10 @@ def test_a_degree_that_does_not_divide_a_recurrent_block_is_refused():
 @pytest.mark.parametrize(
     ("make", "key", "value", "message"),
     [
-        (qwen35_27b, "ssm.v_head_reordered", True, "Ollama's own form"),
+        (qwen35_27b, "ssm.v_head_reordered", False, "v_head_reordered"),
+        (qwen3_next_80b, "ssm.v_head_reordered", True, "v_head_reordered"),
+        (qwen35_35b, "norm_top_k_prob", False, "norm_top_k_prob"),
+        (qwen35_27b, "attention.head_count_kv", [0, 0, 2, 4] * 16, "head_count_kv must be"),
         (qwen35_27b, "ssm.group_count", 5, "48 heads cannot share 5 key heads"),
         (qwen35_27b, "ssm.inner_size", 6145, "inner_size is 6145"),
         (qwen35_27b, "ssm.state_size", 1 << 20, "head size is 1048576"),
@@ -236,6 +239,7 @@ def test_an_odd_setting_is_refused_by_name(make, key, value, message):
         (qwen35_27b, "blk.0.ssm_a", None, "is missing"),
         (qwen35_27b, "blk.0.ssm_conv1d.weight", (4, 10240), "has shape"),
         (qwen35_27b, "blk.0.ssm_conv1d.bias", (10240,), "is not part"),
+        (qwen35_27b, "blk.0.ssm_dt", (48,), "is not part"),
         (qwen35_27b, "blk.3.ssm_a", (48,), "is not part"),
         (qwen3_next_80b, "blk.0.ssm_ba.weight", (32, 2048), "has shape"),
         (kimi_linear_48b, "blk.0.attn_q.bias", (4096,), "is not part"),
@@ -250,6 +254,18 @@ def test_an_odd_tensor_is_refused_by_name(make, name, shape, message):
         file.tensors[name] = TensorInfo(name, shape, Type.F32, 0)
     with pytest.raises(LayerlineError, match=f"{name}'? {message}"):
         read_architecture(file)
+
+
+@pytest.mark.parametrize("make", PUBLISHED)
+def test_any_tensor_that_is_missing_misshapen_or_of_an_odd_type_is_refused_by_name(make):
+    file, rng = make(), np.random.default_rng(0)
+    for name in rng.choice(sorted(file.tensors.keys() - {"output.weight"}), 6, replace=False):
+        tensor, others = file.tensors[name], {key: t for key, t in file.tensors.items() if key != name}
+        changes = [replace(tensor, type=Type.Q1_0), replace(tensor, shape=(1 << 40, *tensor.shape))]
+        changes += [] if name.endswith(".bias") else [None]  # Biases are optional.
+        odd = changes[rng.integers(len(changes))]
+        with pytest.raises(LayerlineError, match=name):
+            read_architecture(replace(file, tensors=others | ({name: odd} if odd else {})))
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
