@@ -31,6 +31,8 @@ class _Run:
         self._harness = SchedulerHarness(
             pages, rng.randint(1, 3), self._step_tokens, seed % 2, model.ModelVersion(0, self._profile), pools
         )
+        if seed % 4 == 2:
+            self._harness.draft_eagerly(random.Random(seed))
         self._scheduler, self._sequences, self._seen = self._harness.scheduler, [], Counter()
 
     def play(self):

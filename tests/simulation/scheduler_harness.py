@@ -4,10 +4,11 @@ import random
 from collections import deque
 
 from layerline.protocol.directive import EngineOptions
-from layerline.protocol.plan import Sizing
+from layerline.protocol.plan import MAX_PENDING_TOKENS, Sizing
 from layerline.protocol.proto.layerline_pb2 import Generation, Sampling, Step
 from layerline_coordinator.kv_cache.groups.layout import CacheLayout
 from layerline_coordinator.scheduler.scheduler import Scheduler
+from layerline_coordinator.scheduler.speculative_decoding import SpeculationDecision
 from layerline_coordinator.sequence.sequence import Sequence
 from simulation.fakes import model
 from simulation.fakes.forward_pass import run_step
@@ -76,6 +77,18 @@ class SchedulerHarness:
         self.scheduler.add(sequence)
         return sequence
 
+    def draft_eagerly(self, rng):
+        """Gives draft tokens to every decoding chunk with room for them. Nine in ten are right."""
+
+        def decide(sequences, room, *_):
+            most, decisions = min(MAX_PENDING_TOKENS, max(0, room) // max(1, len(sequences))), {}
+            for sequence in sequences:
+                right = self._expected[sequence][len(sequence.tokens) : -1][: rng.randint(0, most)]
+                decisions[sequence] = SpeculationDecision([t + (rng.random() < 0.1) for t in right], 0)
+            return decisions
+
+        self.scheduler._speculation.decide = decide
+
     def send(self):
         """Puts every step that the scheduler has ready in flight."""
         self.in_flight.extend(iter(self.scheduler.next_step, None))
@@ -91,8 +104,18 @@ class SchedulerHarness:
             expected = self._expected[sequence]
             so_far = expected if sequence.done else expected[: len(sequence.tokens)]
             assert sequence.tokens == so_far, "a token is wrong"
+        self._check_pages_in_flight()
         if send:
             self.send()
+
+    def _check_pages_in_flight(self):
+        """A sequence keeps the last page that a chunk in flight writes, even for draft tokens alone."""
+        for batch in self.scheduler.in_flight.values():
+            for (sequence, page_generation), chunk in zip(batch.sequences, batch.step.chunks, strict=True):
+                if sequence.page_generation == page_generation and chunk.window_pages:
+                    end = chunk.position + chunk.length
+                    held = batch.groups[1].pages_at(sequence, range(end - 1, end))
+                    assert held, "a window page is freed under a step that writes it"
 
     def finish(self):
         """Runs every request to its end, and returns the numbers of steps and of tokens that this took."""

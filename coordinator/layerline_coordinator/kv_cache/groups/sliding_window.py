@@ -66,7 +66,7 @@ class SlidingWindowManager(GroupManager):
     def owed(self, sequence: Sequence) -> int:
         return self.footprint(sequence) - len(self._held[sequence].pages)
 
-    def room(self, running: Iterable[Sequence]) -> int:
+    def room(self, running: Collection[Sequence]) -> int:
         return self.pool.num_free - sum(map(self.owed, running))
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
@@ -137,7 +137,9 @@ class SlidingWindowManager(GroupManager):
                 held.own.add(index)
         held.hashed_until = max(held.hashed_until, full)
         # Pages past the last chunk were for rejected draft tokens, or for a chunk that was lost or cut short.
-        if len(held.pages) > (count := pages_for(sequence.num_scheduled_tokens) - held.first):
+        # Draft tokens do not count as scheduled, so while any may be in flight those pages must stay.
+        count = pages_for(sequence.num_scheduled_tokens) - held.first
+        if len(held.pages) > count and not sequence.sampling_in_flight:
             self.pool.free(held.pages[count:])
             del held.pages[count:]
         if (first := self.first_page(sequence.num_computed_tokens)) > held.first:
