@@ -112,6 +112,22 @@ def test_prompts_that_come_together_compute_their_common_start_once(kind, stages
     assert harness.finish()[1] == 300 + 2 * (300 - 288) + (220 - 192)
 
 
+@pytest.mark.parametrize("num_system_prompts", [1, 2])
+def test_more_clients_than_slots_still_share_their_system_prompts(num_system_prompts):
+    harness = harness_of("hybrid", state_slots=11, step_tokens=256, guesses=0)
+    starts = [TEXT[200 * n :][:200] for n in range(num_system_prompts)]
+    crowd = [harness.add(starts[n % len(starts)] + TEXT[1000 + 80 * n :][:80], 3 + n % 7) for n in range(30)]
+    harness.finish()
+    assert sum(not sequence.num_cached_tokens for sequence in crowd) == len(starts)
+
+
+def test_more_choices_than_slots_compute_their_prompt_once():
+    harness = harness_of("hybrid", state_slots=4)
+    for _ in range(8):
+        harness.add(TEXT[:300], request_id=1)
+    assert harness.finish()[1] == 300 + 7 * (300 - 288)
+
+
 @each_kind
 def test_only_the_same_key_and_salt_share_a_window_or_a_checkpoint(kind):
     harness, scopes = harness_of(kind), [{}, {"client": "a"}, {"client": "a", "cache_salt": "x"}]
@@ -155,6 +171,22 @@ def test_no_chunk_leaves_more_draft_tokens_pending_than_a_slot_holds():
     harness = harness_of("hybrid", guesses=31)
     harness.add(TEXT[:8], max_tokens=200, seed=REPEATING_SEED)
     assert max(len(chunk.draft_tokens) for chunk in chunks_until_done(harness)) == MAX_PENDING_TOKENS
+
+
+@pytest.mark.parametrize("kind", ["windowed", "mixed"])
+def test_draft_tokens_keep_their_page_when_the_prompt_s_last_chunk_completes_before_them(kind):
+    harness = harness_of(kind, stages=2, step_tokens=31)
+    harness.finish()
+    # The prompt's last token ends a page, and goes in a step of its own with draft tokens for the next page.
+    prompt = [model.repeated_token(REPEATING_SEED, position) for position in range(32)]
+    harness.add(prompt, max_tokens=20, seed=REPEATING_SEED)
+    harness.send()
+    assert [len(step.chunks[0].draft_tokens) > 0 for step in harness.in_flight] == [False, True]
+    harness.add(TEXT[:20])  # It would take that page if it were free.
+    harness.complete_step()
+    harness.complete_step()
+    assert harness.scheduler.accepted_tokens
+    harness.finish()
 
 
 def test_after_an_error_in_a_chunk_with_draft_tokens_the_state_does_not_take_it_in_twice():

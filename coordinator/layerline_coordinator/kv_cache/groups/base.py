@@ -50,8 +50,8 @@ class GroupManager(ABC):
         """Returns how many more pages a running sequence was admitted for, or minus those it will return."""
         return 0
 
-    def room(self, running: Iterable[Sequence]) -> int:
-        """Returns how many free pages are not owed to a running sequence."""
+    def room(self, running: Collection[Sequence]) -> int:
+        """Returns how many free pages an admission may take."""
         return self.pool.num_free
 
     @abstractmethod

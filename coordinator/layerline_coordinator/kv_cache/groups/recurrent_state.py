@@ -5,12 +5,14 @@ with the prefix hash of the page that ends at its position. Leaving one copies n
 that slot, and writes another.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import PAGE_TOKENS
+from layerline.protocol.pool_sizes import SLOTS_FOR_ONE_CONVERSATION
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_coordinator.kv_cache import prefix_cache
 from layerline_coordinator.kv_cache.groups.base import Demand, GroupManager
@@ -72,6 +74,11 @@ class RecurrentStateManager(GroupManager):
     def footprint(self, sequence: Sequence) -> int:
         return 1
 
+    def room(self, running: Collection[Sequence]) -> int:
+        """Keeps a few slots for checkpoints, or a crowd would evict even the prompt that all of it shares."""
+        reserved = min(SLOTS_FOR_ONE_CONVERSATION - 1, self.pool.size // 3)
+        return min(self.pool.num_free, self.pool.size - reserved - len(running))
+
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         floor = sequence.num_scheduled_tokens // PAGE_TOKENS
         for hit in range(limit, floor, -1):
@@ -87,19 +94,19 @@ class RecurrentStateManager(GroupManager):
 
     def start(self, sequence: Sequence, hit: int) -> None:
         checkpoint = self._find(sequence, hit * PAGE_TOKENS)
-        if checkpoint is None:
+        slot = self.pool.allocate_sparing({checkpoint, *self._wanted_by(2)})
+        if slot is None:
+            slot = self.pool.allocate_sparing({checkpoint})
+        if slot is None:  # The checkpoint is the only free slot, so it is updated in place.
             (slot,) = self.pool.allocate(1)
+        if checkpoint is None:
             covered = len(sequence.tokens) - 1 if sequence.parked == "importing" else 0
             self._held[sequence] = _State(slot, slot, covered)
             return
-        own = self.pool.allocate_sparing({checkpoint})
-        if own is None:  # The checkpoint is the only free slot, so it is updated in place.
-            self.pool.discard(checkpoint)
-            (own,) = self.pool.allocate(1)
-        else:
+        if checkpoint != slot:
             self.pool.share([checkpoint])
         position = hit * PAGE_TOKENS
-        self._held[sequence] = _State(own, checkpoint, self._covered[checkpoint], [], position, [position])
+        self._held[sequence] = _State(slot, checkpoint, self._covered[checkpoint], [], position, [position])
 
     def adopt(self, sequence: Sequence, hit: int) -> None:
         held, position = self._held[sequence], hit * PAGE_TOKENS
@@ -195,11 +202,16 @@ class RecurrentStateManager(GroupManager):
         if lasts:
             held.lasting.append(position)
         if self._find(sequence, position) is None:
-            wanted = {slot for other in self._held for slot in self._checkpoints_of(other)}
-            if (slot := self.pool.allocate_sparing(wanted)) is not None:
+            slot = self.pool.allocate_sparing(self._wanted_by(1))
+            if slot is None and lasts:
+                slot = self.pool.allocate_sparing(self._wanted_by(2))
+            if slot is not None:
                 held.slot, held.latest = slot, 0 if lasts else position
-            elif lasts and self.pool.num_free:
-                (held.slot,) = self.pool.allocate(1)
+
+    def _wanted_by(self, count: int) -> set[int]:
+        """Returns the checkpoints that at least so many running sequences have hit or left."""
+        users = Counter(slot for sequence in self._held for slot in set(self._checkpoints_of(sequence)))
+        return {slot for slot, number in users.items() if number >= count}
 
     def _drop_latest(self, sequence: Sequence) -> None:
         """Gives up the sequence's latest checkpoint. One in the prompt stays until its slot is needed."""
