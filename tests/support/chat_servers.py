@@ -6,10 +6,12 @@ import openai
 
 from layerline_coordinator.server.http_server import bind, serving_http
 from support.pipelines import coordinating, plan_for
+from support.published_templates import source_of
 from support.reciters import write_reciter
 from support.requirements import public_data
 from support.runtime import served_file
 
+COLLECTED_ONLY = ("deepseek-ai-DeepSeek-V4", "google-gemma-4-31B-it")
 ASK = [{"role": "user", "content": "Is it raining in Oslo?"}]
 HARMONY = {
     "controls": [
@@ -29,6 +31,8 @@ QWEN = {
 
 
 def template(name):
+    if name in COLLECTED_ONLY:
+        return source_of(name)
     return (public_data("templates") / f"{name}.jinja").read_text()
 
 

@@ -21,6 +21,10 @@ _JUDGE = PreTrainedTokenizerFast(
 )
 
 
+def markers_in(source):
+    return [*_MARKER.findall(source), *_OF_ROLES]
+
+
 class Prompter:
     """Makes and tokenizes prompts with one template.
 
@@ -30,11 +34,10 @@ class Prompter:
     def __init__(self, source, vocabulary=None, supplied=None):
         self.source = source
         if vocabulary is None:
-            markers = [*_MARKER.findall(source), *_OF_ROLES]
-            vocabulary = byte_level(dict.fromkeys(markers, TokenType.CONTROL))
+            vocabulary = byte_level(dict.fromkeys(markers_in(source), TokenType.CONTROL))
         self.tokenizer = Tokenizer(vocabulary, supplied)
-        self.template = ChatTemplate({"tokenizer.chat_template": source}, self.tokenizer)
-        self.output_format = detect_output_format(source, self.tokenizer.controls)
+        template = ChatTemplate({"tokenizer.chat_template": source}, self.tokenizer)
+        self.template, self.output_format = detect_output_format(template, self.tokenizer)
 
     def prompt(self, messages, **fields):
         return write_prompt(self.template, self.output_format, ChatFields(messages=messages, **fields).chat)

@@ -5,11 +5,14 @@ import re
 from functools import cache
 from itertools import pairwise
 
+from gguf import TokenType
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from layerline_coordinator.chat_template.template import ChatTemplate
 from layerline_coordinator.interface.output_format import OutputPart, Tool
+from layerline_coordinator.parsers.derived_format import DerivedFormat
 from layerline_coordinator.parsers.detection import detect_output_format
+from layerline_coordinator.parsers.harmony import HarmonyFormat
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support.requirements import public_data
 from support.vocabularies import sentencepiece
@@ -24,19 +27,41 @@ PUBLISHED = {
     "nemo": "mistralai-Mistral-Nemo-Instruct-2407",
     "gpt-oss": "openai-gpt-oss-120b",
 }
-# The test data has no template of Mistral's later form.
-_NAMED = (
-    "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
-    "[TOOL_CALLS]{{ c.function.name }}ID[ARGS]{{ c.function.arguments | tojson }}{% endfor %}</s>{% endfor %}"
-)
-MADE_UP = {"named": _NAMED.replace("ID", ""), "named with ids": _NAMED.replace("ID", "[CALL_ID]{{ c.id }}")}
-# These are just enough of a template to detect each format, for tests that render nothing.
-SIGNS = {
-    "plain": "",
-    "hermes": 'tools <tool_call>{"name" <think>',
-    "llama": 'tools <|start_header_id|>ipython "parameters":',
-    "list": "tools [TOOL_CALLS][",
-    "named": "tools [TOOL_CALLS] [CALL_ID] [ARGS]",
+
+
+def writing(calls, *, reasoning="", content="{{ m.content }}"):
+    """Returns a small template that writes a message `m` with these pieces of Jinja."""
+    return (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: "
+        f"{{% if m.reasoning_content %}}{reasoning}{{% endif %}}{content}"
+        f"{{% if m.tool_calls %}}{calls}{{% endif %}}"
+        "</s>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+
+
+def each_call(body, separator=""):
+    """In the body, `c` is a call's name and arguments."""
+    between = f"{{{{ '' if loop.last else {separator!r} }}}}"
+    return f"{{% for call in m.tool_calls %}}{{% set c = call.function %}}{body}{between}{{% endfor %}}"
+
+
+_NAMED = "[TOOL_CALLS]{{ c.name }}ID[ARGS]{{ c.arguments | tojson }}"
+MADE_UP = {
+    "named": writing(each_call(_NAMED.replace("ID", ""))),
+    "named with ids": writing(each_call(_NAMED.replace("ID", "[CALL_ID]{{ call.id }}"))),
+}
+_OBJECT = '{"name": "{{ c.name }}", "arguments": {{ c.arguments | tojson }}'
+# These are just enough of a template for each format, for tests that need no publisher's.
+SMALL = {
+    "hermes": writing(
+        each_call("<tool_call>\n" + _OBJECT + "}\n</tool_call>", "\n"),
+        reasoning="<think>\n{{ m.reasoning_content }}\n</think>\n\n",
+    ),
+    "llama": writing(
+        "{% set c = m.tool_calls[0].function %}" + _OBJECT.replace('"arguments"', '"parameters"') + "}"
+    ),
+    "list": writing("[TOOL_CALLS][" + each_call(_OBJECT + ', "id": "{{ call.id }}"}', ", ") + "]"),
+    "named": MADE_UP["named with ids"],
     "harmony": "<|start|><|channel|><|message|><|end|>",
 }
 MARKERS = [
@@ -47,7 +72,7 @@ SPELLINGS = [bytes([byte]) for byte in range(256)] + [marker.encode() for marker
 EOS = len(SPELLINGS)
 CONTROLS = {marker: 256 + i for i, marker in enumerate(MARKERS)}
 _ENDS = re.compile(r"(<\|(im_end|eot_id|return|call)\|>|</s>)\s*$")
-_TOKENIZER = Tokenizer(sentencepiece())
+_TOKENIZER = Tokenizer(sentencepiece(dict.fromkeys(["<|im_end|>", "<|end|>"], TokenType.CONTROL)))
 
 # Both schemas have a `$defs/item`, and they differ.
 WEATHER = Tool(
@@ -73,13 +98,27 @@ NOW = Tool("now", None)
 TOOLS = [WEATHER, TREE, NOW]
 
 
+@cache
+def detected(source):
+    return detect_output_format(ChatTemplate({"tokenizer.chat_template": source}, _TOKENIZER), _TOKENIZER)
+
+
+def format_of(source, special=False):
+    """Returns a template's output format. With `special`, the `MARKERS` are control tokens."""
+    plain, controls = detected(source)[1], CONTROLS if special else {}
+    return (
+        HarmonyFormat(controls)
+        if isinstance(plain, HarmonyFormat)
+        else DerivedFormat(plain.layout, controls, ())
+    )
+
+
 class Family:
     """Holds one model family's chat template and the output format that is detected from it."""
 
     def __init__(self, name):
         self.source = MADE_UP.get(name) or (public_data("templates") / f"{PUBLISHED[name]}.jinja").read_text()
-        self.output_format = detect_output_format(self.source, {})
-        self._chat = ChatTemplate({"tokenizer.chat_template": self.source}, _TOKENIZER)
+        self._chat, self.output_format = detected(self.source)
 
     def render(self, messages, tools=None, **variables):
         listed = tools and [
@@ -121,7 +160,7 @@ def joined(parts):
     return whole
 
 
-def read(output_format, text, use=None, constraint=None, prompt="", cuts=()):
+def read(output_format, text, use=None, constraint=None, prompt="", cuts=(), cut=False):
     """Parses a text, and checks that it gives the same whole, cut at `cuts`, and in single characters."""
     results = []
     for places in ((), sorted(cuts), range(len(text))):
@@ -129,7 +168,7 @@ def read(output_format, text, use=None, constraint=None, prompt="", cuts=()):
         if parser is None:
             return [OutputPart("content", text)] if text else []
         parts = [part for a, b in pairwise([0, *places, len(text)]) for part in parser.push(text[a:b])]
-        results.append(joined(parts + parser.finish()))
+        results.append(joined(parts + parser.finish(cut=cut)))
     assert results[0] == results[1] == results[2]
     return results[0]
 

@@ -72,6 +72,14 @@ def _repaired(given: Conversation, chosen: Collection[object]) -> Conversation:
     return Conversation(messages, tools)
 
 
+def _renamed(call: Message, name: str) -> Message:
+    """Changes a call's name, also within an id such as `functions.NAME:0`, which may be all that is shown."""
+    renamed = call | {"function": call["function"] | {"name": name}}
+    if isinstance(call_id := call.get("id"), str):
+        renamed["id"] = call_id.replace(f".{call['function']['name']}:", f".{name}:")
+    return renamed
+
+
 def _fault_with(conversation: Conversation, render: Callable[[Conversation], str]) -> LayerlineError | None:
     """Returns the error if the template refuses the conversation or leaves a part out, and otherwise None."""
     owners: dict[str, int] = {}
@@ -86,10 +94,7 @@ def _fault_with(conversation: Conversation, render: Callable[[Conversation], str
         if message["content"].strip():
             changed["content"] = label(index)
         if "tool_calls" in message:
-            changed["tool_calls"] = [
-                call | {"function": call["function"] | {"name": label(index)}}
-                for call in message["tool_calls"]
-            ]
+            changed["tool_calls"] = [_renamed(call, label(index)) for call in message["tool_calls"]]
     try:
         shown = {
             found.lower() for found in _LABEL.findall(render(Conversation(labelled, conversation.tools)))

@@ -163,12 +163,14 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+arguments_as_text = _arguments_as(str, _json)
+
 # The repairs are applied in this order. The lower its number, the less a repair changes and the sooner it is
 # tried.
 MESSAGE_REPAIRS: list[tuple[int, Repair]] = [
     (3, _without_blanks),
     (5, _arguments_as(dict, lambda arguments: {"arguments": arguments})),
-    (6, _arguments_as(str, _json)),
+    (6, arguments_as_text),
     (4, one_call_each),
     (12, _calls_as_text),
     (4, _text_before_calls),

@@ -4,8 +4,8 @@ import hashlib
 import re
 import secrets
 import string
-from collections.abc import Iterator
-from itertools import takewhile
+from collections.abc import Callable, Iterator
+from itertools import count, takewhile
 from typing import Any, TypeAlias
 
 from layerline_coordinator.chat_template.template import REASONING_KEYS
@@ -76,6 +76,27 @@ def _short(call_id: str | None) -> str:
         return call_id
     digest = hashlib.sha256(ascii(call_id).encode()).digest()
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:9])
+
+
+def with_numbered_ids(
+    messages: list[Message], id_of: Callable[[str, int], str], *, restart: bool
+) -> Iterator[Message]:
+    """Gives each call, and its result, an id made of its name and its number, as Kimi's templates need.
+
+    If `restart` is set, each message counts its calls from 0.
+    """
+    numbers, new_ids = count(), dict[object, list[str]]()
+    for message in messages:
+        if "tool_calls" in message:
+            numbers, new_ids, calls = count() if restart else numbers, {}, []
+            for call in message["tool_calls"]:
+                calls.append({**call, "id": id_of(call["function"]["name"], next(numbers))})
+                new_ids.setdefault(call.get("id"), []).append(calls[-1]["id"])
+            yield {**message, "tool_calls": calls}
+        elif waiting := new_ids.get(message.get("tool_call_id", ...)):
+            yield {**message, "tool_call_id": waiting.pop(0)}
+        else:
+            yield message
 
 
 def reasoning_of(message: Message) -> str:

@@ -14,13 +14,14 @@ import signal
 import sys
 import time
 from datetime import datetime
+from types import GeneratorType
 from typing import Any, NoReturn
 
 import psutil
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 MAX_OUTPUT_CHARACTERS = 1 << 24
 MAX_MEMORY_MIB = 256
@@ -56,7 +57,8 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Replaces Jinja's `tojson` filter, which sorts keys and escapes HTML."""
+    """Replaces Jinja's `tojson`, which sorts keys and escapes HTML. It also takes the result of `map`."""
+    value = list(value) if isinstance(value, GeneratorType) else value
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -68,7 +70,8 @@ def _raise_exception(message: str) -> NoReturn:
 
 @functools.lru_cache(8)
 def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    # Unlike transformers, this lets a template change its lists, as Kimi's do. No value outlives a rendering.
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json

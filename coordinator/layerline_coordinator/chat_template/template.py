@@ -1,5 +1,6 @@
 """Chooses a model's chat template, and gives it what transformers would give it."""
 
+import copy
 import json
 import logging
 import re
@@ -20,8 +21,8 @@ MAX_SOURCE_CHARACTERS = 1 << 20
 _KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _REMEDY = "supply one, send a plain prompt to /v1/completions, or use --raw"
-_TAG = re.compile(r"<.+>|\[.+\]")
-_BARRED_TAG = re.compile("<[|\uff5c].+[|\uff5c]>")
+_TAG = re.compile(r"[^\w\s].+[^\w\s]")
+_BARRED_TAG = re.compile("<?[|\uff5c].+[|\uff5c>]|<.+[|\uff5c]>")
 _PLAIN_CHAT = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
 
 
@@ -49,7 +50,19 @@ class ChatTemplate:
                 raise unusable("chat_template", "it is not a Jinja template that uses `messages`")
         if not self._sources:
             self._load_from_gguf(metadata)
+        self._tokenizer = tokenizer
         self.escaper = self._build_escaper(tokenizer)
+
+    def with_preamble(self, preamble: str, *, only_with_tools: bool) -> "ChatTemplate":
+        """Returns a template that runs some Jinja first, which may change `messages` and `tools`."""
+        extended = copy.copy(self)
+        sources = self._sources | {"tool_use": self._sources.get("tool_use", self._sources["default"])}
+        extended._sources = {
+            name: source if only_with_tools and name == "default" else preamble + source
+            for name, source in sources.items()
+        }
+        extended.escaper = extended._build_escaper(self._tokenizer)
+        return extended
 
     def _build_escaper(self, tokenizer: TokenTable) -> ControlTokenEscaper:
         """Finds the tokens that a client's text must not become.
@@ -62,7 +75,7 @@ class ChatTemplate:
             for messages in (_PLAIN_CHAT, _PLAIN_CHAT[1:]):
                 with suppress(LayerlineError):
                     plain += self.render(messages)
-        ends = {tokenizer.token_bytes(token_id).decode(errors="replace") for token_id in tokenizer.stop_ids}
+        ends = end_texts(tokenizer)
         frames = [
             tag
             for tag in tags
@@ -133,6 +146,13 @@ class ChatTemplate:
             ) from None
 
 
+def end_texts(tokenizer: TokenTable) -> frozenset[str]:
+    """Returns the tokens that end a completion, as a template spells them."""
+    return frozenset(tokenizer.token_name(token).decode(errors="replace") for token in tokenizer.stop_ids) - {
+        ""
+    }
+
+
 def _given(
     messages: Sequence[Mapping[str, Any]],
     tools: Sequence[Mapping[str, Any]] | None,
@@ -153,9 +173,9 @@ def _fault_in(source: str) -> str | None:
 
 
 def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the message without nulls, and with any reasoning under both names that templates read."""
+    """Returns the message without nulls, and with any reasoning under all the names that templates read."""
     given = {key: value for key, value in message.items() if value is not None}
     for key in REASONING_KEYS:
         if key in given:
-            return {"thinking": given[key], **given, "reasoning_content": given[key]}
+            return {**dict.fromkeys(REASONING_KEYS, given[key]), **given, "reasoning_content": given[key]}
     return given

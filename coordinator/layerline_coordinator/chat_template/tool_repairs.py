@@ -5,12 +5,14 @@ The repairs change only what the model is shown. Its calls are still held to the
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 Schema: TypeAlias = dict[str, Any]
 Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
 
-_BASIC_TYPES = ("string", "number", "integer", "boolean", "array", "object")
+_SCALAR_TYPES = ("string", "number", "integer", "boolean")
+_BASIC_TYPES = (*_SCALAR_TYPES, "array", "object")
 _BY_NAME = ("properties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
@@ -75,12 +77,12 @@ def _filled(schema: Schema) -> Schema:
     return schema | {"properties": {}} if schema.get("type") == "object" else schema
 
 
-def _described(parameters: Schema) -> Schema:
+def _described(parameters: Schema, types: Sequence[str] = _BASIC_TYPES) -> Schema:
     """Gives each parameter only a type, and a description that quotes its schema."""
 
     def plain(schema: Any) -> Schema:
         kind = schema.get("type") if isinstance(schema, dict) else None
-        return {"type": kind if kind in _BASIC_TYPES else "string", "description": _json(schema)}
+        return {"type": kind if kind in types else "string", "description": _json(schema)}
 
     properties, required = parameters.get("properties"), parameters.get("required")
     return parameters | {
@@ -97,6 +99,7 @@ def _json(value: Any) -> str:
 # These are ordered and numbered like `MESSAGE_REPAIRS`. A template that is only meant for tools may insist on
 # a list of them.
 TOOL_REPAIRS: list[tuple[int, Callable[[Tools], Tools]]] = [
+    (10, _for_parameters(partial(_described, types=_SCALAR_TYPES))),
     (9, _for_parameters(_described)),
     (0, lambda tools: tools or []),
     (0, _throughout(_one_type)),

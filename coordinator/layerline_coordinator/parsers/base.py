@@ -6,8 +6,10 @@ from typing import Any
 
 from layerline_coordinator.chat_template.messages import Message, normalized_message, random_id
 from layerline_coordinator.interface.output_format import ContinuedPart, OutputConstraint, ToolUse, invalid
+from layerline_coordinator.parsers.layout import ReasoningMarkers
 from layerline_coordinator.parsers.streaming_parser import StreamingParser
 from layerline_coordinator.structured_output.grammar_builder import GrammarBuilder
+from layerline_coordinator.structured_output.markup import TAG
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _SWITCHES = ("enable_thinking", "thinking")
@@ -21,14 +23,16 @@ class OutputFormat(ABC):
     """
 
     thinks = True  # It says whether the model can reason before its content.
-    thinks_inline = False  # It says whether the model does so between `<think>` and `</think>`.
+    inline_reasoning: ReasoningMarkers | None = None  # These enclose reasoning in the content's own text.
 
-    def __init__(self, markers: Collection[str], controls: Mapping[str, int], *, calls_tools: bool) -> None:
-        self._controls = {marker: controls[marker] for marker in markers if marker in controls}
+    def __init__(self, markers: Collection[str], controls: Mapping[str, int], *, refusal: str = "") -> None:
+        """`markers` are the texts that frame a completion, and `refusal` says why it can have no calls."""
+        framing = "\0".join(markers)
+        self._controls = {name: token for name, token in controls.items() if name and name in framing}
         # The detokenizer must spell out these control tokens, for the parser to see them.
         self.markers: Collection[str] = frozenset(self._controls)
-        self.frames: Collection[str] = frozenset(markers)  # These are all markers, control tokens or not.
-        self.calls_tools = calls_tools
+        self.frames: Collection[str] = frozenset(TAG.findall(framing))  # They may be control tokens or not.
+        self.refusal = refusal
 
     def variables(self, reasoning_effort: str | None) -> dict[str, Any]:
         """Returns the template's variables for a reasoning effort, or raises if that is unknown."""
@@ -62,7 +66,8 @@ class OutputFormat(ABC):
         continued: ContinuedPart = None,
     ) -> StreamingParser | None:
         """Returns a parser for one completion, or None if all its text is content as it stands."""
-        return self._new_parser(prompt, self._checked(use), continued, constrained=constraint is not None)
+        constrained = constraint is not None and not (use and use.required)
+        return self._new_parser(prompt, self._checked(use), continued, constrained=constrained)
 
     def grammar(
         self,
@@ -92,8 +97,8 @@ class OutputFormat(ABC):
             return None
         if not use.tools:
             raise invalid("a tool call is required, but there are no tools")
-        if not self.calls_tools:
-            raise invalid("the model's chat template has no known format for tool calls")
+        if self.refusal:
+            raise invalid(self.refusal)
         return use
 
     @abstractmethod

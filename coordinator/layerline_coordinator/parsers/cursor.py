@@ -1,10 +1,12 @@
 """Lets a parser be written as if it had the whole text. It is a generator, and yields to wait for more.
 
-Nothing is decided by where the text was cut, and nothing is scanned twice but the start of a marker.
+Nothing is decided by where the text was cut, and text is scanned again only after a `rewind`.
 """
 
 import re
+import sys
 from collections.abc import Callable, Generator, Sequence
+from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -16,7 +18,7 @@ _SPACES = re.compile(f"[{SPACES}]+")
 _ANYTHING = re.compile(".+", re.DOTALL)
 _IN_STRING = re.compile(r'[^"\\]+')
 _SCALAR = re.compile(r"[\w.+-]+")
-# Every marker begins with "<" or "[".
+# A stop within JSON is a tag, and so begins with "<" or "[".
 _OUTSIDE_STRING = re.compile(r'[^"{}\[\]<]+|.')
 
 
@@ -31,6 +33,7 @@ class Cursor:
         self._at = 0
         self._held: list[str] = []
         self.ended = False
+        self.cut = False  # The text has ended, though not by the model's choice.
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -44,6 +47,22 @@ class Cursor:
         text = "".join(self._held)
         self._held.clear()
         return text
+
+    def mark(self) -> int:
+        """Returns a place to come back to. It is void once text has gone to a sink or been released."""
+        return len(self._held)
+
+    def held_since(self, mark: int) -> str:
+        return "".join(self._held[mark:])
+
+    def rewind(self, mark: int) -> None:
+        """Puts back the text that has been held since the mark, to be read again."""
+        text = self.held_since(mark)
+        del self._held[mark:]
+        if self._text.endswith(text, 0, self._at):
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
 
     def _advance(self, end: int, sink: Sink) -> None:
         if end > self._at:
@@ -61,14 +80,13 @@ class Cursor:
         return len(self._text) - at < len(literal) and literal.startswith(self._text[at:])
 
     def sees(self, *literals: str) -> Wait[str]:
-        """Returns the literal that comes next without consuming it, or "". No literal may begin another."""
-        while True:
-            for literal in literals:
-                if self._text.startswith(literal, self._at):
-                    return literal
-            if self.ended or not any(self._begins(literal, self._at) for literal in literals):
-                return ""
-            yield
+        """Returns the first of the literals that comes next without consuming it, or ""."""
+        for literal in literals:
+            while not self.ended and self._begins(literal, self._at):
+                yield
+            if self._text.startswith(literal, self._at):
+                return literal
+        return ""
 
     def take(self, *literals: str) -> Wait[str]:
         """Consumes and returns the literal that comes next, or returns ""."""
@@ -100,6 +118,16 @@ class Cursor:
         while (yield from self.peek()) and (found := characters.match(self._text, self._at)):
             self._advance(found.end(), sink)
 
+    def word(self, characters: re.Pattern[str], limit: int = sys.maxsize) -> Wait[str]:
+        """Consumes and returns a run of the characters, up to `limit` of them."""
+        mark = self.mark()
+        while limit and (yield from self.peek()):
+            if not (found := characters.match(self._text, self._at, min(self._at + limit, len(self._text)))):
+                break
+            limit -= len(found[0])
+            self._advance(found.end(), self.hold)
+        return self.held_since(mark)
+
     def rest(self, sink: Sink) -> Wait[None]:
         """Passes all remaining text to the sink, as it arrives."""
         yield from self._run(_ANYTHING, sink)
@@ -107,21 +135,23 @@ class Cursor:
     def until(self, markers: Sequence[str], sink: Sink) -> Wait[str]:
         """Passes text to the sink up to the first marker.
 
-        Returns that marker unconsumed, or "" at the end.
+        Returns that marker unconsumed, or "" at the end. Of two that begin together, the longer counts.
         """
-        pattern = re.compile("|".join(map(re.escape, markers)))
-        longest = max(map(len, markers))
-        while not (found := pattern.search(self._text, self._at)):
-            end = len(self._text)
+        whole, first, longest = _finders(tuple(markers))
+        while True:
+            found, end = whole.search(self._text, self._at), len(self._text)
+            # A marker that is still arriving may turn out to come first.
+            last = max(self._at, end - longest + 1)
+            if not self.ended and not (found and found.start() < last):
+                starts = (each.start() for each in first.finditer(self._text, last))
+                end = next((at for at in starts if any(self._begins(m, at) for m in markers)), end)
+            if found and found.start() < end:
+                self._advance(found.start(), sink)
+                return found[0]
+            self._advance(end, sink)
             if self.ended:
-                self._advance(end, sink)
                 return ""
-            last = range(max(self._at, end - longest + 1), end)
-            starts = (at for at in last if self._text[at] in "<[")
-            self._advance(next((at for at in starts if any(self._begins(m, at) for m in markers)), end), sink)
             yield
-        self._advance(found.start(), sink)
-        return found[0]
 
     def _string(self, sink: Sink) -> Wait[None]:
         self._advance(self._at + 1, sink)
@@ -151,9 +181,17 @@ class Cursor:
     def value(self, stops: Sequence[str]) -> Wait[str]:
         """Consumes and returns the text of the next JSON value, which may be malformed."""
         yield from self.spaces()
-        start = len(self._held)
+        mark = self.mark()
         if (yield from self.peek()) in ('"', "{", "["):
             yield from self.nested(stops, self.hold)
         else:
             yield from self._run(_SCALAR, self.hold)
-        return "".join(self._held[start:])
+        return self.held_since(mark)
+
+
+@lru_cache(256)
+def _finders(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """Returns expressions for the markers and for their first characters, and the length of the longest."""
+    ordered = sorted(markers, key=len, reverse=True)
+    whole, first = ("|".join(re.escape(marker[:end]) for marker in ordered) or "(?!)" for end in (None, 1))
+    return re.compile(whole), re.compile(first), max(map(len, markers), default=0)

@@ -1,51 +1,113 @@
-"""Detects a model's output format from the source of its chat template."""
+"""Finds a model's output format, and extends a chat template that cannot show tools or calls."""
 
-import re
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection
+from dataclasses import replace
 
+from layerline.errors import LayerlineError
+from layerline_coordinator.chat_template import preambles
+from layerline_coordinator.chat_template.template import ChatTemplate, end_texts
 from layerline_coordinator.parsers.base import OutputFormat
+from layerline_coordinator.parsers.derivation.calls import CallWriter, find_call_writer
+from layerline_coordinator.parsers.derivation.prober import ANSWER, FIRST_KEY, STRING, Prober, Underivable
+from layerline_coordinator.parsers.derivation.reasoning import (
+    derive_efforts,
+    derive_reasoning,
+    named_markers,
+    with_empty,
+)
+from layerline_coordinator.parsers.derivation.turn import TurnDeriver
+from layerline_coordinator.parsers.derived_format import DerivedFormat
 from layerline_coordinator.parsers.harmony import CHANNEL, END, MESSAGE, START, HarmonyFormat
-from layerline_coordinator.parsers.think_tags import END_THINK, THINK, ThinkTagFormat
-from layerline_coordinator.parsers.tool_calls.base import ToolCallFormat
-from layerline_coordinator.parsers.tool_calls.hermes import HermesToolCalls
-from layerline_coordinator.parsers.tool_calls.llama import LlamaToolCalls
-from layerline_coordinator.parsers.tool_calls.mistral import MistralListToolCalls, MistralNamedToolCalls
+from layerline_coordinator.parsers.layout import CallLayout, TurnLayout
+from layerline_coordinator.structured_output.markup import CONTENT, ID, INDEX, KEY, NAME, VALUE
+from layerline_coordinator.tokenizer.token_table import TokenTable
 
-# These are signs of formats that put something other than JSON between the same markers.
-_FOREIGN = ("<function=", "<arg_key>", "<parameter")
-_HERMES = re.compile(r"""<tool_call>[^<]{0,60}\{[\\"' ]{1,4}(name|arguments)\b""")
-_LLAMA = re.compile(r'"parameters\\?":')
-_MISTRAL_LIST = re.compile(r"\[TOOL_CALLS\] ?\[")
-_SWITCHES = {
-    "enable_thinking": re.compile(r"\benable_thinking\b"),
-    "thinking": re.compile(r"(?<![\w.])thinking is (not )?defined"),
-}
+_log = logging.getLogger(__name__)
+
+_EXAMPLE = str.maketrans(
+    {NAME: "function_name", ID: "a1b2c3d4e", INDEX: "0", KEY: "parameter", VALUE: "value"}
+)
 
 
-def detect_output_format(template: str, controls: Mapping[str, int]) -> OutputFormat:
-    """Returns the format that a template teaches its model.
+def detect_output_format(template: ChatTemplate, tokenizer: TokenTable) -> tuple[ChatTemplate, OutputFormat]:
+    """Returns the template to use, and the format that it teaches its model. Call it in a thread.
 
-    `controls` are the ids of the control tokens. Other markers are text, whatever tokens spell them.
+    If the template's calls cannot be read, the format refuses tools and says why, and all else works.
     """
-    if all(frame in template for frame in (START, CHANNEL, MESSAGE, END)):
-        return HarmonyFormat(controls)
-    return ThinkTagFormat(
-        controls,
-        _detect_tool_call_format(template),
-        thinks=THINK in template or END_THINK in template,
-        switches=[name for name, pattern in _SWITCHES.items() if pattern.search(template)],
-    )
+    ends = end_texts(tokenizer)
+    if not template.available:
+        return template, DerivedFormat(TurnLayout(), {}, ends)
+    # Harmony's models write more kinds of header than their templates do.
+    if all(frame in template.source for frame in (START, CHANNEL, MESSAGE, END)):
+        return template, HarmonyFormat(tokenizer.controls)
+    detector, refusal = _Detector(template, {*tokenizer.controls, *tokenizer.user_defined}, ends), ""
+    try:
+        detector.run()
+    except (Underivable, LayerlineError) as error:
+        refusal = f"the model's chat template writes tool calls in a form that cannot be read: {error}"
+        refusal += f"{detector.sample}. Supply another template to use tools"
+        _log.warning("%s", refusal)
+    return detector.template, DerivedFormat(detector.layout, tokenizer.controls, ends, refusal)
 
 
-def _detect_tool_call_format(template: str) -> ToolCallFormat | None:
-    if not re.search(r"\btools\b", template) or any(sign in template for sign in _FOREIGN):
-        return None
-    if _HERMES.search(template):
-        return HermesToolCalls()
-    if "[TOOL_CALLS]" in template and "[ARGS]" in template:
-        return MistralNamedToolCalls(writes_ids="[CALL_ID]" in template)
-    if _MISTRAL_LIST.search(template):
-        return MistralListToolCalls()
-    if "<|start_header_id|>" in template and "ipython" in template and _LLAMA.search(template):
-        return LlamaToolCalls()
-    return None
+class _Detector:
+    """Learns a layout step by step. Its fields have what is known so far, even after a step has failed."""
+
+    def __init__(self, template: ChatTemplate, tokens: Collection[str], ends: Collection[str]) -> None:
+        self.template, self._tokens, self._ends = template, tokens, ends
+        self.layout = TurnLayout(named_markers(template.source))
+        self.sample = ""
+
+    def run(self) -> None:
+        prober = Prober(self.template)
+        efforts = derive_efforts(prober, self.template.source)
+        prober.variables = efforts["high"]
+        markers, as_parts = derive_reasoning(prober)
+        if as_parts:
+            self.template = self.template.with_preamble(preambles.REASONING_AS_PARTS, only_with_tools=False)
+        markers = markers or self.layout.reasoning
+        deriver = TurnDeriver(prober, markers and with_empty(markers, prober, efforts["none"]), self._ends)
+        self.layout = replace(deriver.without_calls(), efforts=efforts)
+
+        prompt, original, preamble = prober.prompt() or "", self.template, ""
+        shows_tools, explains_calls = NAME in prompt, True
+        if not (writer := find_call_writer(prober)):
+            tokens = preambles.UNWRITTEN_CALLS if shows_tools else ()
+            known = [token for token in tokens if token in self._tokens or token in prompt]
+            calls = preambles.UNWRITTEN_CALLS[known[0]] if known else preambles.GENERIC_CALLS
+            preamble = preambles.calls_in_content(calls)
+            preamble += "" if shows_tools else preambles.RESULTS_AS_USER
+            explains_calls = bool(known) or preambles.GENERIC_OPENER in prompt
+            hidden = "" if shows_tools else preambles.HIDING_TOOLS
+            prober.extend(original.with_preamble(preamble + hidden, only_with_tools=True))
+            if not (writer := find_call_writer(prober)):
+                raise Underivable("it shows no message of the assistant")
+        layout = self._with_calls(deriver, writer)
+
+        assert layout.calls
+        if not (shows_tools and explains_calls):
+            has_system = CONTENT in (prober.prompt([{"role": "system", "content": ANSWER}]) or "")
+            preamble += preambles.instructions(
+                _example(layout.calls), lists_tools=not shows_tools, has_system=has_system
+            )
+            preamble += "" if shows_tools else preambles.HIDING_TOOLS
+        if preamble:
+            self.template = original.with_preamble(preamble, only_with_tools=True)
+        self.layout = replace(layout, efforts=efforts)
+
+    def _with_calls(self, deriver: TurnDeriver, writer: CallWriter) -> TurnLayout:
+        try:
+            return deriver.with_calls(writer)
+        except Underivable:
+            self.sample = f", in {writer.turn({FIRST_KEY: STRING}).translate(_EXAMPLE)[-200:]!r}"
+            raise
+
+
+def _example(calls: CallLayout) -> str:
+    """Returns a call with one argument, to show to the model."""
+    arguments = f'{{"{KEY}": "{VALUE}"}}'
+    if syntax := calls.syntax:
+        quote = "" if syntax.raw_strings else syntax.quotes[-1]
+        arguments = f"{syntax.leads['string']}{quote}{VALUE}{quote}{syntax.end}"
+    return f"{calls.opener}{calls.head}{arguments}{calls.tail}{calls.closer}".translate(_EXAMPLE).strip()

@@ -42,7 +42,7 @@ class HarmonyFormat(OutputFormat):
     """Takes the analysis channel for reasoning. A tool call ends the turn, so there is at most one."""
 
     def __init__(self, controls: Mapping[str, int]) -> None:
-        super().__init__((START, CHANNEL, _CONSTRAIN, MESSAGE, END), controls, calls_tools=True)
+        super().__init__((START, CHANNEL, _CONSTRAIN, MESSAGE, END), controls)
 
     def history(self, messages: list[Message]) -> list[Message]:
         return list(one_call_each(super().history(messages)))
@@ -75,7 +75,7 @@ class HarmonyFormat(OutputFormat):
         continued: ContinuedPart,
     ) -> str:
         channel, message = grammar.marker(CHANNEL), grammar.marker(MESSAGE)
-        as_json = f'(" "? {grammar.marker(_CONSTRAIN)} "json" | " json")?'
+        as_json = f'(" "? {grammar.marker(_CONSTRAIN)} " "? "json" | " json")?'
         required = use is not None and use.required
 
         def content() -> str:

@@ -58,7 +58,9 @@ class ParserState:
         self.content = TextChannel(partial(self._emit, "content"))
         self.reasoning = TextChannel(partial(self._emit, "reasoning"))
         self.continued = continued
-        self.callable = frozenset(tool.name for tool in use.tools) if use else frozenset()
+        self.use = use
+        self.enforced = use is not None and use.enforced  # A grammar governs the calls.
+        self.callable = {tool.name: tool for tool in use.tools} if use else {}
         self.called = False
         self._parallel = use is not None and use.parallel
         self._parts: list[OutputPart] = []
@@ -75,7 +77,7 @@ class ParserState:
         self.arguments(arguments)
         self.called = True
         if not self._parallel:
-            self.callable = frozenset()
+            self.callable = {}
 
     def arguments(self, text: str) -> None:
         """Adds text to the arguments of the latest call."""
@@ -108,9 +110,9 @@ class StreamingParser:
         next(self._parser, None)
         return self._state.drain()
 
-    def finish(self) -> list[OutputPart]:
-        """Returns what was held back. Call it when the model has ended its turn or been cut off."""
-        self._state.cursor.ended = True
+    def finish(self, *, cut: bool) -> list[OutputPart]:
+        """Returns what was held back. Call it when the model has ended its turn, or been `cut` off."""
+        self._state.cursor.ended, self._state.cursor.cut = True, cut
         next(self._parser, None)
         self._state.reasoning.finish()
         self._state.content.finish()

@@ -11,7 +11,7 @@ from layerline_coordinator.chat_template.template import ChatTemplate
 from layerline_coordinator.interface.chat import Chat
 from layerline_coordinator.interface.output_format import ContinuedPart
 from layerline_coordinator.parsers.base import OutputFormat
-from layerline_coordinator.parsers.think_tags import END_THINK, THINK
+from layerline_coordinator.structured_output.markup import trailing_space
 from layerline_coordinator.tokenizer.token_table import PromptText
 
 
@@ -24,10 +24,8 @@ class ChatPrompt(PromptText):
 
 def write_prompt(template: ChatTemplate, output_format: OutputFormat, chat: Chat) -> ChatPrompt:
     """Renders the chat. Call it in a thread, since it waits for the template's process."""
-    if chat.use and not output_format.calls_tools:
-        raise LayerlineError(
-            "InvalidRequest", "the model's chat template has no tool calls in a format that is supported"
-        )
+    if chat.use and output_format.refusal:
+        raise LayerlineError("InvalidRequest", output_format.refusal)
     prompt, continued = _written(template, output_format, chat)
     return ChatPrompt(prompt.text, prompt.literal, continued)
 
@@ -42,8 +40,9 @@ def _written(
     if not (chat.continues and last["role"] == "assistant" and "tool_calls" not in last):
         return writer.next_turn(messages), None
     content, reasoning = last["content"], reasoning_of(last)
-    if output_format.thinks_inline and not reasoning and content.lstrip().startswith(THINK):
-        thought, closer, after_thought = content.lstrip().removeprefix(THINK).partition(END_THINK)
+    inline = output_format.inline_reasoning
+    if inline and not reasoning and content.lstrip().startswith(inline.start):
+        thought, closer, after_thought = content.lstrip().removeprefix(inline.start).partition(inline.end)
         text = writer.into_thought(earlier) + template.escaper.literal(thought)
         if not closer:
             return text, "reasoning"
@@ -51,7 +50,7 @@ def _written(
     if content.strip():
         return writer.into_last_message(messages), "content"
     if reasoning and output_format.thinks:
-        text = writer.into_thought(earlier) + PromptText("\n" if output_format.thinks_inline else "")
+        text = writer.into_thought(earlier) + PromptText(trailing_space(inline.opener) if inline else "")
         return text + template.escaper.literal(reasoning), "reasoning"
     return writer.next_turn(earlier), None
 
@@ -97,9 +96,10 @@ class _Writer:
         return prompt.before(len(before if after.startswith(" ") else before.rstrip()))
 
     def _fitted(self, messages: list[Message], variables: dict[str, Any]) -> Conversation:
-        if self._output_format.thinks_inline and END_THINK in self._template.escaper.controls:
+        inline = self._output_format.inline_reasoning
+        if inline and inline.end in self._template.escaper.controls:
             # The template would split off the reasoning, but is not shown a client's control tokens.
-            messages = [split_inline_reasoning(message, THINK, END_THINK) for message in messages]
+            messages = [split_inline_reasoning(message, inline.start, inline.end) for message in messages]
         return fit_to_template(
             Conversation(messages, self._tools),
             lambda tried: self._template.render(tried.messages, tools=tried.tools, variables=variables),

@@ -44,7 +44,7 @@ def open_model(location: ModelLocation) -> Model:
     if tokenizer.warning:
         profile = profile.model_copy(update={"notes": (*profile.notes, tokenizer.warning)})
     template = ChatTemplate(header.metadata, tokenizer, supplied)
-    output_format = detect_output_format(template.source, tokenizer.controls)
+    template, output_format = detect_output_format(template, tokenizer)
     layers, defaults = architecture.blocks, read_sampling_defaults(header.metadata)
     return Model(
         location.name, location.revision, profile, tokenizer, template, output_format, layers, defaults

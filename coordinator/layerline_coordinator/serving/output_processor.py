@@ -74,9 +74,10 @@ class OutputProcessor:
             text += self._detokenizer.flush()
         if self._parser is None:
             return _filtered(self._content_filter, text, is_last), None
-        parts = self._until_stop(
-            self._parser.push(text) + (self._parser.finish() if is_last else []), is_last
-        )
+        parts = self._parser.push(text)
+        if is_last:
+            parts += self._parser.finish(cut=token.finish_reason != "stop")
+        parts = self._until_stop(parts, is_last)
         if self._schemas.content or self._schemas.arguments:
             parts = self._without_repeats(parts, is_last or self.stopped)
         return text, [part for part in parts if part.text]

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 
 from layerline.errors import LayerlineError
+from layerline_coordinator.structured_output.arguments.grammar import arguments_grammar
+from layerline_coordinator.structured_output.arguments.syntax import ArgumentSyntax
 from layerline_coordinator.structured_output.json_schema.references import Schema, mapping_at
 from layerline_coordinator.structured_output.json_schema.rewrite import rewrite_schema
 from layerline_coordinator.structured_output.regex.syntax import Unenforceable
@@ -105,7 +107,7 @@ def compile_grammar(vocabulary: LLTokenizer, text: str) -> CompiledGrammar:
             if not _is_lenient(schema):
                 raise _unusable(str(error)) from None
     try:
-        return CompiledGrammar(vocabulary, json.dumps(grammar))
+        return _compiled(vocabulary, grammar)
     except LayerlineError:
         if not loose:
             raise
@@ -113,11 +115,32 @@ def compile_grammar(vocabulary: LLTokenizer, text: str) -> CompiledGrammar:
         looser = _ever_looser(vocabulary, document["json_schema"])
         document["json_schema"] = next(schema for schema in looser if _compiles(vocabulary, schema))
     try:
-        return CompiledGrammar(vocabulary, json.dumps(grammar))
+        return _compiled(vocabulary, grammar)
     except LayerlineError:  # Each schema compiles alone, but together they are too large.
         for document in loose:
             document["json_schema"] = _any_object(document["json_schema"])
-    return CompiledGrammar(vocabulary, json.dumps(grammar))
+    return _compiled(vocabulary, grammar)
+
+
+def _compiled(vocabulary: LLTokenizer, grammar: dict[str, Any]) -> CompiledGrammar:
+    documents = [_translated(vocabulary, each) if "syntax" in each else each for each in grammar["grammars"]]
+    return CompiledGrammar(vocabulary, json.dumps({"grammars": documents}))
+
+
+def _translated(vocabulary: LLTokenizer, document: dict[str, Any]) -> dict[str, Any]:
+    """Turns the schema of arguments that are not written in JSON into a document of Lark."""
+    schema = document["json_schema"]
+    syntax, controls = ArgumentSyntax(**document["syntax"]), document["controls"]
+    # A schema that is malformed, or would be refused for JSON, is refused here in the same words.
+    if (trial := _matcher(vocabulary, schema)).is_error():
+        raise _unusable(_error_of(trial))
+    try:
+        lark = arguments_grammar(schema, syntax, controls, strict=not _is_lenient(schema))
+    except (Unenforceable, RecursionError) as error:
+        if not _is_lenient(schema):
+            raise _unusable(str(error)) from None
+        lark = arguments_grammar(_any_object(schema), syntax, controls, strict=False)
+    return {"name": document["name"], "lark_grammar": lark}
 
 
 def _is_lenient(schema: Schema) -> bool:
@@ -144,9 +167,11 @@ def _any_object(schema: Schema) -> Schema:
 
 
 def _compiles(vocabulary: LLTokenizer, schema: Schema) -> bool:
-    return not LLMatcher(
-        vocabulary, json.dumps({"grammars": [{"json_schema": schema}]}), log_level=0
-    ).is_error()
+    return not _matcher(vocabulary, schema).is_error()
+
+
+def _matcher(vocabulary: LLTokenizer, schema: Schema) -> LLMatcher:
+    return LLMatcher(vocabulary, json.dumps({"grammars": [{"json_schema": schema}]}), log_level=0)
 
 
 def _allows(mask: bytes, token: int) -> bool:

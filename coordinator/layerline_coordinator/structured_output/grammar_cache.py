@@ -66,6 +66,10 @@ class _Vocabulary:
         return [self._bytes[byte] for byte in text if byte in self._bytes]
 
 
+def build_vocabulary(tokenizer: GrammarTokenizer) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), eos_token=sorted(tokenizer.stop_ids))
+
+
 class GrammarCache:
     """Compiles grammars with as much effort as it is told to, and computes the masks of their sequences."""
 
@@ -158,6 +162,5 @@ class GrammarCache:
             raise LayerlineError("InvalidRequest", "a grammar needs a model that has an end token")
         with self._vocabulary_lock:
             if self._vocabulary is None:
-                wrapper = TokenizerWrapper(_Vocabulary(self._tokenizer))
-                self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.stop_ids))
+                self._vocabulary = build_vocabulary(self._tokenizer)
             return self._vocabulary

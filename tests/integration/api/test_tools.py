@@ -1,6 +1,9 @@
 """Tool calls and reasoning over HTTP, under the publishers' templates."""
 
 import json
+import re
+import subprocess
+from pathlib import Path
 
 import huggingface_hub
 import jsonschema
@@ -9,6 +12,7 @@ import pytest
 
 from support import models
 from support.chat_servers import ASK, HARMONY, QWEN, ask, client_of, reciting, template, tokenized
+from support.requirements import client_program
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 CITY["additionalProperties"] = False
@@ -16,6 +20,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "Forecasts.", "parameters": CITY}},
     {"type": "function", "function": {"name": "clock"}},
 ]
+DSML = "\uff5cDSML\uff5c"
 NO = {"type": "regex", "value": "No[!?]"}
 OSLO, LIMA = ("weather", {"city": "Oslo"}), ("weather", {"city": "Lima"})
 # The template, its special tokens, what the model writes, and the reasoning and the calls in that.
@@ -52,6 +57,21 @@ FAMILIES = {
         None,
         [OSLO, LIMA],
     ),
+    "deepseek": (
+        "deepseek-ai-DeepSeek-V4",
+        {"controls": [DSML, "</s>"]},
+        f'\n\n<¦{DSML}¦tool_calls>\n<{DSML}invoke name="weather">\n<{DSML}parameter name="city" '
+        f'string="true">Os¦lo</{DSML}parameter>\n</{DSML}invoke>\n</{DSML}tool_calls>¦</s>',
+        None,
+        [OSLO],
+    ),
+    "gemma": (
+        "google-gemma-4-31B-it",
+        {"controls": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"]},
+        '<|tool_call>¦call:weather{city:¦<|"|>¦Oslo<|"|>}¦<tool_call|>¦<|tool_response>',
+        None,
+        [OSLO],
+    ),
     "gpt-oss": (
         "openai-gpt-oss-120b",
         HARMONY,
@@ -85,7 +105,8 @@ async def test_calls_are_read_and_can_be_sent_back(tmp_path, shards, family):
         ]
         body = {"messages": [*ASK, message.model_dump(), *results], "tools": TOOLS}
         shown = (await tokenized(client, **body))["templated_text"]
-        assert shown.count("rain ☔") == len(calls) and '{"city": "Oslo"}' in shown and "Forecasts." in shown
+        assert shown.count("rain ☔") == len(calls) and "Forecasts." in shown
+        assert re.search(r'city": "Oslo"}|"true">Oslo<|city:<\|"\|>Oslo', shown)
 
         async with huggingface_hub.AsyncInferenceClient(base_url=str(client.base_url), token="none") as hub:
             whole = (await hub.chat_completion(ASK, tools=TOOLS)).choices[0].message.tool_calls
@@ -141,7 +162,11 @@ async def test_reasoning_comes_apart_and_can_be_turned_off(tmp_path, shards, nam
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=pytest.mark.long) if name == "qwen" else name for name in FAMILIES]
+    "family",
+    [
+        pytest.param(name, marks=pytest.mark.long) if name in ("qwen", "deepseek") else name
+        for name in FAMILIES
+    ],
 )
 async def test_a_model_that_knows_no_tools_can_be_made_to_call_them(shards, tiny_model, family):
     chosen = template(FAMILIES[family][0])
@@ -165,3 +190,25 @@ async def test_a_model_that_knows_no_tools_can_be_made_to_call_them(shards, tiny
         subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
         choice = await ask(client, tool_choice=subset, parallel_tool_calls=False, **options)
         assert calls_in(choice) == [("clock", {})]
+
+
+def test_a_model_whose_template_has_no_tools_calls_one_and_reads_its_result(client):
+    options = {"model": "any", "tools": TOOLS[:1], "temperature": 0, "max_tokens": 40}
+    first = client.chat.completions.create(messages=ASK, tool_choice=TOOLS[0], **options).choices[0]
+    assert (calls_in(first), first.finish_reason) == ([OSLO], "tool_calls")
+    result = {"role": "tool", "tool_call_id": first.message.tool_calls[0].id, "content": "It is -17 degrees."}
+    second = client.chat.completions.create(messages=[*ASK, first.message, result], **options).choices[0]
+    assert "-17" in second.message.content
+
+
+@pytest.mark.long
+def test_langchain_and_pydantic_ai_work_with_the_readmes_model(server):
+    command = [client_program("agents", "python"), Path(__file__).with_name("agent_clients.py"), server.url]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    langchain, pydantic_ai = json.loads(ran.stdout).values()
+    assert langchain["free"][0] or langchain["free"][1]
+    assert {(name, arguments["city"]) for name, arguments in langchain["forced"]} == {("get_weather", "Oslo")}
+    assert pydantic_ai["free"] and set(pydantic_ai["asked"]) == {"Oslo"}
+    assert "-17" in langchain["answer"][0] and "-17" in pydantic_ai["answer"]
+    assert langchain["capital"] == pydantic_ai["capital"] == {"city": "Paris", "continent": "Europe"}

@@ -1,1 +1,1 @@
-"""Holds one module for each format of tool calls that a model writes within its content."""
+"""Parses and enforces the tool calls that a `CallLayout` describes."""

@@ -1,56 +1,50 @@
-"""Defines what the formats have in common whose tool calls stand in the completion's own text."""
+"""Defines what a turn's parser and grammar need from a format of tool calls."""
 
-import json
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-from layerline_coordinator.chat_template.messages import Message
-from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
+from layerline_coordinator.interface.output_format import OutputConstraint, ToolUse
 from layerline_coordinator.parsers.cursor import Wait
 from layerline_coordinator.parsers.streaming_parser import ParserState
-from layerline_coordinator.structured_output.grammar_builder import GrammarBuilder, literal
+from layerline_coordinator.structured_output.grammar_builder import GrammarBuilder
 
 
 class ToolCallFormat(ABC):
-    """Parses one family's tool calls, and writes the grammar for them.
+    """Parses the calls in a completion's own text, and writes the grammar for them.
 
-    `opener` is the marker that begins a call, and `markers` are all that the format uses.
+    The two must agree: wherever the parser would begin a call, the grammar allows only a valid one.
     """
 
-    opener: str
-    markers: tuple[str, ...]
+    trigger: str  # This text begins calls wherever it comes. It may be empty.
+    texts: Sequence[str]  # These are all the texts that frame calls.
+    boundary = ""  # This text begins a new message, which may be a call. It may be empty.
+
+    def triggers(self, state: ParserState) -> list[str]:
+        """Returns the texts at which to call `read`."""
+        return [self.trigger] if self.trigger else []
 
     @abstractmethod
-    def read(self, state: ParserState) -> Wait[None]:
-        """Parses from after the opener, which the cursor holds. The cursor must hold nothing afterwards."""
+    def begins(self, state: ParserState) -> Wait[bool]:
+        """Returns whether the trigger that comes next seems to begin a call. It consumes nothing."""
 
     @abstractmethod
-    def rule(self, grammar: GrammarBuilder, use: ToolUse) -> str:
-        """Returns the grammar expression for all that follows the first opener."""
+    def read(self, state: ParserState) -> Wait[bool]:
+        """Parses from a trigger. Returns False, having consumed nothing, if no call begins there."""
 
-    def read_unmarked(self, state: ParserState) -> Wait[None]:
-        """Parses any calls without an opener, which can only begin the content."""
-        yield from ()
+    @abstractmethod
+    def read_unmarked(self, state: ParserState) -> Wait[bool]:
+        """Does the same for calls without a trigger, which can only begin a message."""
 
-    def unmarked_rules(
+    @abstractmethod
+    def first_rules(
         self, grammar: GrammarBuilder, use: ToolUse, constraint: OutputConstraint | None
     ) -> list[str]:
-        """Returns the grammar expressions for calls without an opener."""
-        return []
+        """Returns the expressions for calls at a place where content could begin instead."""
 
-    def call_id(self) -> str | None:
-        """Returns a new id in the form that the template demands, or None if it takes any."""
+    @abstractmethod
+    def after_text(self, grammar: GrammarBuilder, use: ToolUse) -> list[str]:
+        """Returns the expressions for any text and then calls."""
+
+    def free_text(self, grammar: GrammarBuilder) -> str | None:
+        """Returns the terminal for unmarked content, if some of it would be taken for a call."""
         return None
-
-    def history(self, messages: list[Message]) -> list[Message]:
-        """Returns the messages with their earlier calls in a form that the template renders."""
-        return messages
-
-
-def quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)
-
-
-def open_object(grammar: GrammarBuilder, tool: Tool, key: str) -> str:
-    """Returns the grammar expression for a call as the templates write it, but for its last brace."""
-    head = f'{{"name": {quoted(tool.name)}, "{key}": '
-    return f"{literal(head)} {grammar.arguments(tool)}"

@@ -2,39 +2,57 @@
 
 import json
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from layerline_coordinator.parsers.cursor import Wait
+from layerline_coordinator.parsers.layout import ObjectKeys
 from layerline_coordinator.parsers.streaming_parser import ParserState
 
-# Models mix up these two keys.
-_ARGUMENTS = ('"arguments"', '"parameters"')
-_LABELS = ('"id"', '"type"')
+
+class ObjectSyntax(NamedTuple):
+    """Holds the keys of a call's object, in their quotes, and the tags at which malformed JSON ends."""
+
+    name: str
+    arguments: Sequence[str]
+    labels: Sequence[str]  # Their values are passed over.
+    stops: Sequence[str]
+
+    @classmethod
+    def of(cls, keys: ObjectKeys, stops: Sequence[str]) -> "ObjectSyntax":
+        """Adds the usual keys to the template's, since models mix them up."""
+        arguments = {keys.arguments, "arguments", "parameters"} - {keys.name, *keys.others}
+        labels = {*keys.others, "id", "type"} - {keys.name, keys.arguments}
+        return cls(quoted(keys.name), sorted(map(quoted, arguments)), sorted(map(quoted, labels)), stops)
 
 
-def read_object(state: ParserState, stops: Sequence[str]) -> Wait[bool]:
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def read_object(state: ParserState, syntax: ObjectSyntax) -> Wait[bool]:
     """Parses an object, and returns whether it was a tool call.
 
     If it was not, it has become content, along with whatever the cursor held.
     """
     if (yield from state.cursor.expect("{")):
-        return (yield from read_members(state, stops))
+        return (yield from read_members(state, syntax))
     state.flush_held_as_content()
     return False
 
 
-def read_members(state: ParserState, stops: Sequence[str], name: str | None = None) -> Wait[bool]:
+def read_members(state: ParserState, syntax: ObjectSyntax, name: str | None = None) -> Wait[bool]:
     """Does what `read_object` does, starting from a key inside the object."""
-    cursor = state.cursor
+    cursor, stops = state.cursor, syntax.stops
     arguments = None
     while True:
         yield from cursor.spaces()
-        key = yield from cursor.take('"name"', *_ARGUMENTS, *_LABELS)
+        key = yield from cursor.take(syntax.name, *syntax.arguments, *syntax.labels)
         if not key or not (yield from cursor.expect(":")):
             break
         yield from cursor.spaces()
-        if key in _LABELS:
+        if key in syntax.labels:
             yield from cursor.value(stops)
-        elif key == '"name"':
+        elif key == syntax.name:
             if name is not None or (name := _string((yield from cursor.value(stops)))) not in state.callable:
                 break
         elif arguments is not None:
@@ -42,7 +60,7 @@ def read_members(state: ParserState, stops: Sequence[str], name: str | None = No
         elif name is not None and (yield from cursor.sees("{")):
             state.call(name)
             yield from cursor.nested(stops, state.arguments)
-            yield from _read_end(state, stops)
+            yield from _read_end(state, syntax)
             return True
         elif (arguments := _as_object((yield from cursor.value(stops)))) is None:
             break
@@ -64,12 +82,15 @@ def give_up(state: ParserState, stops: Sequence[str]) -> Wait[None]:
     yield from state.cursor.nested(stops, state.content.write, depth=1)
 
 
-def _read_end(state: ParserState, stops: Sequence[str]) -> Wait[None]:
+def _read_end(state: ParserState, syntax: ObjectSyntax) -> Wait[None]:
     """Consumes the rest of a call's object after its arguments."""
-    cursor = state.cursor
+    cursor, stops = state.cursor, syntax.stops
     while (yield from cursor.expect(",")):
         yield from cursor.spaces()
-        if not ((yield from cursor.close('"id"')) or (yield from cursor.close('"type"'))):
+        for label in syntax.labels:
+            if (yield from cursor.close(label)):
+                break
+        else:
             yield from give_up(state, stops)
             return
         yield from cursor.expect(":")

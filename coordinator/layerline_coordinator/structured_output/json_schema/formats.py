@@ -59,3 +59,17 @@ PATTERNS = {
     "relative-json-pointer": f"(0|[1-9][0-9]*)(#|{_POINTER})",
     "regex": rf"\^?({_TERM}|\||\((\?:)?({_TERM}|\|)+\){_REPEAT})*\$?",
 }
+
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,40}[A-Za-z0-9])?"
+_CLOCK = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DAYS = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+# llguidance applies its own formats only within JSON's quotes. These stand for them elsewhere.
+UNQUOTED = {name: PATTERNS[name] for name in BUILT_IN if name in PATTERNS} | {
+    "time": _TIME,
+    "duration": f"P({_DAYS}({_CLOCK})?|{_CLOCK}|[0-9]+W)",
+    "hostname": rf"{_LABEL}(\.{_LABEL}){{0,4}}",
+    "uri": (
+        rf"[a-z][a-z0-9+.-]*:(//[A-Za-z0-9.-]*(:[0-9]+)?(/{_SEGMENT}*)*|{_SEGMENT}({_SEGMENT}|[/:])*)"
+        rf"(\?({_SEGMENT}|[/?:])*)?(#({_SEGMENT}|[/?:])*)?"
+    ),
+}

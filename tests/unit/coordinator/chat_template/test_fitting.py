@@ -7,18 +7,15 @@ import json
 import os
 import random
 import re
-from functools import cache
 from itertools import count
 
 import pytest
 from jinja2 import TemplateError
 
-from layerline.errors import LayerlineError
-from support.chats import Prompter, called, said, tool
-from support.requirements import LLAMA_CPP_MODELS, llama_cpp_models
+from support.chats import called, said, tool
+from support.published_templates import NAMES, prompter_of
 
 SEED = os.environ.get("LAYERLINE_CHAT_SEED", "0")
-NAMES = sorted(path.stem for path in LLAMA_CPP_MODELS.glob("templates/*.jinja")) or ["none"]
 pytestmark = pytest.mark.parametrize("name", NAMES)
 # transformers renders no chat with these unless it is given tools or further variables.
 NEEDS_MORE = re.compile("tool_use|firefunction")
@@ -51,13 +48,6 @@ PROPERTIES = {
 DEFINITIONS = {"place": {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}}
 
 
-@cache
-def prompter_of(name):
-    source = (llama_cpp_models() / f"templates/{name}.jinja").read_text()
-    # Otherwise midnight could fall between two renderings.
-    return Prompter(source.replace("strftime_now(", "("))
-
-
 def conversation(order, text):
     """`text` makes each string that is the client's own. "both" is a message with text and a call."""
     messages, waiting, ids = [], [], (f"call{n:05}" for n in count())
@@ -78,10 +68,10 @@ def random_order(rng):
     return " ".join(rng.choices(turns, k=rng.randint(1, 6)))
 
 
-def tools_for(prompter, description="Tide times"):
+def tools_for(description="Tide times"):
     port = {"type": "string", "description": description}
     parameters = {"type": "object", "properties": {"port": port}, "required": ["port"]}
-    return [tool(parameters, description)] if prompter.output_format.calls_tools else None
+    return [tool(parameters, description)]
 
 
 def test_every_text_reaches_the_prompt_in_any_order_of_roles(name):
@@ -91,7 +81,7 @@ def test_every_text_reaches_the_prompt_in_any_order_of_roles(name):
         messages = conversation(order, words.__next__)
         if order in ORDERS or rng.random() < 0.5:
             messages = [m | {"reasoning_content": "Hm."} if "tool_calls" in m else m for m in messages]
-        text = prompter.prompt(messages, tools=rng.choice([None, tools_for(prompter)])).text
+        text = prompter.prompt(messages, tools=rng.choice([None, tools_for()])).text
         assert set(re.findall(r"word\d+\.", json.dumps(messages))) <= set(re.findall(r"word\d+\.", text)), (
             order
         )
@@ -116,7 +106,7 @@ def test_no_text_adds_a_control_token(name):
                 for message in conversation(order, text)
             ]
             variables = {"model_identity": text()}
-            tools = tools_for(prompter, text())
+            tools = tools_for(text())
             return messages, prompter.tokens(messages, tools=tools, chat_template_kwargs=variables)
 
         (messages, forged), (_, harmless) = tokens(forgery), tokens(lambda: f"x{rng.random()}")
@@ -148,13 +138,14 @@ def test_plain_chats_are_those_of_transformers_byte_for_byte(name):
     for order in ["user", "system user", "user assistant user", "system user assistant user assistant user"]:
         words = (f"{''.join(rng.choices(pieces, k=3))}word{n}{rng.choice(pieces)}" for n in count())
         messages = conversation(order, words.__next__)
-        for tools in [None, tools_for(prompter)] if prompter.output_format.calls_tools else [None]:
+        for tools in [None, tools_for()]:
             prompt = prompter.prompt(messages, tools=tools)
             try:
                 expected = prompter.judged(messages, tools)
             except (TemplateError, TypeError):
                 continue
-            if all(f"word{n}" in expected for n in range(len(messages))):
+            shows_tools = not tools or "Tide times" in expected
+            if shows_tools and all(f"word{n}" in expected for n in range(len(messages))):
                 assert prompt.text == expected
                 assert prompter.encode(prompt) == prompter.tokenizer.encode_prompt(expected)
                 compared += 1
@@ -173,12 +164,10 @@ def test_a_final_message_is_continued_as_in_transformers(name):
 
 def test_ordinary_schemas_are_shown(name):
     prompter, rng = prompter_of(name), random.Random(name + SEED)
-    if not prompter.output_format.calls_tools:
-        with pytest.raises(LayerlineError, match="no tool calls in a format that is supported"):
-            prompter.prompt([said("user", "Tides?")], tools=[tool({"type": "object"}, None)])
-        return
     for chosen in [[], list(PROPERTIES), *(rng.sample(list(PROPERTIES), 2) for _ in range(4))]:
         properties = {f"the_{key}": PROPERTIES[key] for key in chosen}
         parameters = {"type": "object", "$defs": DEFINITIONS} | ({"properties": properties} if chosen else {})
         text = prompter.prompt([said("user", "Tides?")], tools=[tool(parameters, None)]).text
+        if "functionary-medium-v3.2" in name:  # It passes over a schema that is only `true`.
+            properties.pop("the_whatever", None)
         assert all(word in text for word in ["tide", "Tides?", *properties]), chosen

@@ -10,18 +10,18 @@ from hypothesis import strategies as st
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
-from layerline_coordinator.parsers.detection import detect_output_format
+from layerline_coordinator.parsers.derived_format import DerivedFormat
 from support.output_formats import (
-    CONTROLS,
     MADE_UP,
     MARKERS,
-    SIGNS,
+    SMALL,
     TOOLS,
     WEATHER,
     accepts,
     call,
     calls_of,
     family,
+    format_of,
     read,
     text_of,
 )
@@ -65,7 +65,7 @@ def test_a_rendered_turn_is_read_back(name, content, reasoning, made, cuts):
 @pytest.mark.parametrize("special", [False, True], ids=["text", "control tokens"])
 @pytest.mark.parametrize("name", CALLERS)
 def test_grammars_allow_what_the_template_renders_and_no_wrong_turn(name, special):
-    output_format = detect_output_format(family(name).source, CONTROLS if special else {})
+    output_format = format_of(family(name).source, special)
     turns = {
         "text": {"content": "It rains."},
         "json": {"content": '{"name": "get", "n": 1}'},
@@ -103,29 +103,6 @@ def test_grammars_allow_what_the_template_renders_and_no_wrong_turn(name, specia
     assert output_format.grammar(prompt, ToolUse(TOOLS), None) is None
 
 
-@pytest.mark.parametrize("name", ["r1", "gemma", "phi"])
-def test_other_published_templates_have_no_tool_format(name):
-    output_format = family(name).output_format
-    assert not output_format.calls_tools
-    with pytest.raises(LayerlineError, match="no known format"):
-        output_format.grammar("", ToolUse(TOOLS), None)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        'tools <tool_call>\n<function={{ call.name }}>\n<parameter=a> or <tool_call>{"name": ',
-        "tools <tool_call>{{ call.name }}\n<arg_key>{{ key }}</arg_key>",
-        "tools <tool_call>{{ call.name }}\n```json\n{{ call.arguments }}```</tool_call>",
-        'tools <|start_header_id|>ipython "parameters": <function={{ call.name }}>',
-        "tools <|start_header_id|>ipython functools[",
-        '<tool_call>{"name": "{{ call.name }}"',  # It never shows the model a tool.
-    ],
-)
-def test_a_format_that_only_resembles_a_known_one_is_none(source):
-    assert not detect_output_format(source, {}).calls_tools
-
-
 @pytest.mark.parametrize("name", ["qwen2.5", "llama", "nemo", "gemma", "phi"])
 def test_a_plain_completion_needs_neither_parser_nor_grammar(name):
     output_format, prompt = family(name).output_format, family(name).prompt(effort="none")
@@ -136,7 +113,10 @@ def test_a_plain_completion_needs_neither_parser_nor_grammar(name):
 
 def test_markers_are_the_formats_own_control_tokens():
     controls = {"<think>": 1, "[TOOL_CALLS]": 2, "</tool_call>": 3, "<|im_start|>": 4}
-    assert set(detect_output_format(SIGNS["hermes"], controls).markers) == {"<think>", "</tool_call>"}
+    assert set(DerivedFormat(format_of(SMALL["hermes"]).layout, controls, ()).markers) == {
+        "<think>",
+        "</tool_call>",
+    }
 
 
 def test_a_thought_that_the_prompt_opened_is_read_and_allowed():
@@ -159,7 +139,7 @@ def test_without_effort_the_content_begins_at_once(name):
 
 @pytest.mark.parametrize("end", ["", "<think>\n"])
 def test_a_template_without_a_switch_has_its_thought_closed_as_qwen3_closes_it(end):
-    output_format = detect_output_format("{{ content.split('</think>')[-1] }}", {})
+    output_format = format_of("{{ messages[-1].content.split('</think>')[-1] }}")
     prompt = family("qwen3").prompt() + end
     assert output_format.variables("none") == {}
     assert prompt + output_format.opening(prompt, "none") == family("qwen3").prompt(effort="none")

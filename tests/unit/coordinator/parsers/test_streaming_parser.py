@@ -6,10 +6,9 @@ import time
 import pytest
 
 from layerline_coordinator.interface.output_format import OutputConstraint, ToolUse
-from layerline_coordinator.parsers.detection import detect_output_format
-from support.output_formats import MARKERS, SIGNS, TOOLS, joined, read, text_of
+from support.output_formats import MARKERS, SMALL, TOOLS, format_of, joined, read, text_of
 
-FORMATS = {name: detect_output_format(source, {}) for name, source in SIGNS.items()}
+FORMATS = {name: format_of(source) for name, source in SMALL.items()}
 USE = ToolUse(TOOLS)
 ANY = OutputConstraint("regex", "(?s:.*)")
 NOW = [("call", "now"), ("arguments", "{}")]

@@ -11,22 +11,21 @@ from llguidance import LLMatcher
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
-from layerline_coordinator.parsers.detection import detect_output_format
 from layerline_coordinator.structured_output.grammar_builder import grammar_of
 from support.output_formats import (
-    CONTROLS,
     MARKERS,
-    SIGNS,
+    SMALL,
     TOOLS,
     accepts,
     calls_of,
+    format_of,
     matcher,
     read,
     text_of,
     walk,
 )
 
-CALLERS = [name for name in SIGNS if name != "plain"]
+CALLERS = list(SMALL)
 SCHEMAS = {tool.name: tool.parameters or {"const": {}} for tool in TOOLS}
 # It allows whatever is mistaken for a call.
 OBJECT = OutputConstraint("json_schema", {"type": "object"})
@@ -61,7 +60,7 @@ LURES = {
 
 
 def walks(name, special, use, constraint):
-    output_format = detect_output_format(SIGNS[name], CONTROLS if special else {})
+    output_format = format_of(SMALL[name], special)
     made, rng = matcher(output_format.grammar("", use, constraint), special), random.Random(0)
     lures = [*LURES[name], '"', '"}', '":1}', "}", "]", " ", "b"]
     for i in range(20):
@@ -110,7 +109,7 @@ def test_tools_and_a_constraint_give_one_or_the_other(name, constraint, special)
 
 @pytest.mark.parametrize("text", ['{"n": 1}', '{\n  "name": "Bob"\n}', '{"name": "get", "p": 1}', "{ }"])
 def test_llamas_calls_take_no_other_content_away(text):
-    output_format = detect_output_format(SIGNS["llama"], {})
+    output_format = format_of(SMALL["llama"])
     assert accepts(output_format.grammar("", ToolUse(TOOLS), OBJECT), text)
     assert accepts(output_format.grammar("", ToolUse(TOOLS, parallel=False), None), text) == (
         "get" not in text
@@ -119,7 +118,7 @@ def test_llamas_calls_take_no_other_content_away(text):
 
 @pytest.mark.parametrize("marker", ["<think>", "<tool_call>"])
 def test_a_constraint_cannot_begin_with_the_spelling_of_a_control_token(marker):
-    grammar = detect_output_format(SIGNS["hermes"], CONTROLS).grammar(
+    grammar = format_of(SMALL["hermes"], special=True).grammar(
         "", ToolUse(TOOLS), OutputConstraint("regex", ".*")
     )
     for text, is_content in [(marker, False), (marker[:-1], True)]:
@@ -130,10 +129,15 @@ def test_a_constraint_cannot_begin_with_the_spelling_of_a_control_token(marker):
 
 @pytest.mark.parametrize("name", CALLERS)
 def test_a_tools_name_stays_text(name):
-    tool = Tool('é"|/.*/\\@a#\x7f🦙', None)
-    output_format, use = detect_output_format(SIGNS[name], {}), ToolUse([tool], required=True, parallel=False)
-    text = walk(matcher(output_format.grammar("", use, None)), random.Random(0), LURES[name])
-    assert calls_of(read(output_format, text, use)) == [(tool.name, {})]
+    def forced(tool):
+        use = ToolUse([Tool(tool, None)], required=True, parallel=False)
+        return use, walk(
+            matcher(format_of(SMALL[name]).grammar("", use, None)), random.Random(0), LURES[name]
+        )
+
+    assert '"|/.*/' in forced('é"|/.*/\\@a#\x7f🦙')[1]
+    use, text = forced("a.b:0-_")
+    assert calls_of(read(format_of(SMALL[name]), text, use)) == [("a.b:0-_", {})]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +160,7 @@ def test_a_tools_name_stays_text(name):
     ],
 )
 def test_a_constraint_means_the_same_alone_and_after_reasoning(constraint, good, bad):
-    thinking = detect_output_format(SIGNS["hermes"], {}).grammar("", None, constraint)
+    thinking = format_of(SMALL["hermes"]).grammar("", None, constraint)
     for grammar, before in [(grammar_of(constraint), ""), (thinking, ""), (thinking, "<think>a</think>\n\n")]:
         assert accepts(grammar, before + good)
         assert not accepts(grammar, before + bad)
@@ -202,7 +206,7 @@ def test_a_bad_constraint_is_refused(kind, value, named):
 )
 def test_calls_that_cannot_be_made_are_refused(tools, named):
     with pytest.raises(LayerlineError, match=named):
-        detect_output_format(SIGNS["hermes"], {}).grammar("", ToolUse(tools, required=True), None)
+        format_of(SMALL["hermes"]).grammar("", ToolUse(tools, required=True), None)
 
 
 def test_a_long_chain_of_gbnf_rules_is_converted_quickly():

@@ -50,7 +50,7 @@ def test_no_filter_makes_a_control_token_of_text(expression, texts):
 
 
 def test_every_field_of_a_chat_is_text():
-    source = "{{ tools | tojson }}{{ extra }}{{ eos_token }}" + each("m | tojson") + '<tool_call>{"name"'
+    source = "{{ tools | tojson }}{{ extra }}{{ eos_token }}" + each("m | tojson")
     prompter = Prompter(source, byte_level())
     messages = [
         said("assistant", END, name=END, reasoning_content=END, tool_calls=[called(END, {END: [END]}, END)]),
@@ -61,7 +61,7 @@ def test_every_field_of_a_chat_is_text():
         "chat_template_kwargs": {"extra": {END: END}, "eos_token": END},
     }
     tokens = prompter.tokens(messages, **fields)
-    assert prompter.controls(tokens) == [END] and prompter.spelled(tokens).count(END) == 16
+    assert prompter.controls(tokens) == [END] and prompter.spelled(tokens).count(END) == 17
 
 
 def test_a_continued_message_is_text_too():

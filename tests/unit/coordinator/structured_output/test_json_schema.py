@@ -20,14 +20,13 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
-from layerline_coordinator.parsers.detection import detect_output_format
 from layerline_coordinator.parsers.unique_items_filter import UniqueItemsFilter
 from layerline_coordinator.structured_output.compiled_grammar import compile_grammar
 from layerline_coordinator.structured_output.grammar_builder import grammar_of
 from layerline_coordinator.structured_output.regex import lookarounds
 from layerline_coordinator.structured_output.regex.lookarounds import without_assertions
 from layerline_coordinator.structured_output.regex.syntax import parse_pattern
-from support.output_formats import SIGNS, accepts, byte_vocabulary, matcher, walk
+from support.output_formats import SMALL, accepts, byte_vocabulary, format_of, matcher, walk
 
 LURES = ['"', "}", "]", ",", "1", "a", "A", ".", "@", "-", '"a"', "D"]
 
@@ -132,9 +131,7 @@ UNENFORCEABLE = [
 
 def call_grammar(parameters, *, strict):
     use = ToolUse([Tool("f", parameters, strict)], required=True)
-    return compile_grammar(
-        byte_vocabulary(), detect_output_format(SIGNS["hermes"], {}).grammar("", use, None)
-    ).text
+    return compile_grammar(byte_vocabulary(), format_of(SMALL["hermes"]).grammar("", use, None)).text
 
 
 def call(arguments):

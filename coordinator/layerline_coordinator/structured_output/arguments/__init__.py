@@ -1,0 +1,1 @@
+"""Handles a tool's arguments where a model writes them in another syntax than JSON."""
