@@ -82,9 +82,17 @@ class KvPool:
         self._state.set_size(state_slots)
         self._has_window_pages = bool(window_pages)
 
-    def needs_resize(self, layer: int) -> bool:
-        pool = self._pool_of.get(layer)
-        return pool is not None and len(pool.caches[layer].tensor) != pool.size
+    def layers_to_resize(self) -> list[int]:
+        """Returns the layers that do not have their pool's size yet.
+
+        Those that shrink come first, since a plan may give their memory to another group's pool.
+        """
+        growth = {
+            layer: pool.size - len(cache.tensor)
+            for pool in (self._full, self._windowed, self._state)
+            for layer, cache in pool.caches.items()
+        }
+        return sorted(filter(growth.get, growth), key=growth.__getitem__)
 
     def resize_layer(self, layer: int) -> None:
         """Brings the memory of a layer that owns a cache to its pool's size, keeping what is written."""

@@ -156,7 +156,7 @@ class ModelRunner:
                 self.kv.set_sizes(pages, window_pages, state_slots)
         # Check the layers even if the sizes are unchanged, because an earlier call may have run out of memory
         # half way.
-        for index in filter(self.kv.needs_resize, self.layers):
+        for index in self.kv.layers_to_resize():
             with self._step_lock:
                 self._passes.clear()
                 self.kv.resize_layer(index)

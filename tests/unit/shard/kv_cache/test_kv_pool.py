@@ -76,6 +76,15 @@ def test_a_pool_is_resized_on_a_device_with_no_room_for_both_sizes(monkeypatch, 
     assert read(pool, [0], pages=(0, 2, 3)) == [written]
 
 
+@pytest.mark.parametrize(
+    ("sizes", "order"), [((9, 2, 4), [1, 0]), ((6, 4, 5), [0, 2]), ((9, 5, 3), [2, 0, 1]), ((8, 4, 4), [])]
+)
+def test_a_pool_that_shrinks_gives_up_its_memory_before_another_grows(sizes, order):
+    pool = pool_of(FULL, WINDOWED, RECURRENT, None, window_pages=4)
+    pool.set_sizes(*sizes)
+    assert pool.layers_to_resize() == order
+
+
 def test_a_window_needs_exactly_the_pages_that_its_first_token_sees():
     pool = pool_of(FULL, WINDOWED, window_pages=4)
     mark(pool, chunk(0, 40, window_pages=[3, 2, 1]))
@@ -167,7 +176,7 @@ def test_each_group_survives_a_move_compaction_and_resizing():
     target.free_and_move(range(4), moves)
     for sizes in [(1, 2, 3), (20, 9, 12)]:
         target.set_sizes(*sizes)
-        for layer in filter(target.needs_resize, range(4)):
+        for layer in target.layers_to_resize():
             target.resize_layer(layer)
         assert contents(target, 0, 1, 2) == expected
     mark(target, chunk(9, 1, (2, 11, 8), [1]))
