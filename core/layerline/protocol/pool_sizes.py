@@ -8,6 +8,14 @@ SLOTS_FOR_ONE_CONVERSATION = 4
 SLOTS_PER_FURTHER_CONVERSATION = 3
 
 
+def max_running_for(state_slots: int) -> int:
+    """Returns how many sequences are admitted at once to a pool of so many slots.
+
+    The rest are left to checkpoints, or a crowd would evict even the prompt that all of it shares.
+    """
+    return state_slots - min(SLOTS_FOR_ONE_CONVERSATION - 1, state_slots // 3)
+
+
 def first_window_page(position: int, window: int) -> int:
     """Returns the index of the first page that the token at `position` sees through a sliding window."""
     return max(0, position + 1 - window) // PAGE_TOKENS

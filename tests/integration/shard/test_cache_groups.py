@@ -1,15 +1,20 @@
 """Runs stages and a draft model in this process, with layers that are recurrent or own no cache."""
 
 import contextlib
+import ctypes
+import mmap
 import random
+from collections import Counter
 from itertools import pairwise
 
 import pytest
 
 from layerline.errors import LayerlineError
+from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import pool_pages, state_slots
+from layerline.models.profile import profile_of
 from layerline.protocol.model_location import ModelOptions
-from layerline.protocol.plan import PAGE_TOKENS, LayerRange, pages_for
+from layerline.protocol.plan import PAGE_TOKENS, LayerRange, Sizing, pages_for
 from layerline.protocol.proto.layerline_pb2 import (
     DraftRequest,
     Sample,
@@ -25,6 +30,7 @@ from layerline_shard.runner import proposal
 from layerline_shard.runner.draft.proposer import DraftModelProposer
 from layerline_shard.runner.model_store import ModelStore
 from layerline_shard.runner.stage import Stage
+from support.pools import scheduler_for, steps_of
 from support.runtime import all_logits, hold_whole, served_file
 from support.tiny_families import loaded, tiny_gguf
 
@@ -79,6 +85,31 @@ def test_rows_that_are_not_sampled_skip_the_layers_that_share_kv(monkeypatch):
     run(model, backend, (), [(0, range(20, 30), True)])
     assert [bool(cache) for cache in model.architecture.caches] == [True] * 4 + [False] * 2
     assert seen == [20] * 3 + [10] * 3 + [1] * 3
+
+
+def resident_bytes(tensor):
+    """Asks the kernel how much of a mapped tensor is in memory."""
+    flags = (ctypes.c_ubyte * -(-tensor.nbytes // mmap.PAGESIZE))()
+    assert not ctypes.CDLL(None).mincore(
+        ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes), flags
+    )
+    return mmap.PAGESIZE * sum(flag & 1 for flag in flags)
+
+
+def test_a_windowed_layer_s_memory_stops_growing_however_large_its_pool():
+    (model, backend), tokens = held("gemma4"), 4500  # A shorter prompt would keep its pages as a prefix.
+    sizing = Sizing(context=8192, pages=512, window_pages=512, step_tokens=64)
+    model.resize_pool(sizing.pages, sizing.window_pages)
+    stage = Stage("s", 1, model, range(model.architecture.layers), backend, 1)
+    scheduler = scheduler_for(profile := profile_of(model.architecture), sizing, 1, tokens)
+    caches = {cache.group: cache.tensor for cache in map(model.kv.__getitem__, stage.layers) if cache}
+    most = Counter()
+    for step in steps_of(scheduler):
+        stage.run(step)
+        most |= {group: resident_bytes(t) * PAGE_TOKENS // t[0].nbytes for group, t in caches.items()}
+    assert most[CacheGroup.FULL] >= tokens
+    # It has a window, a step and the 256 tokens before the last window, and each may end in part of a page.
+    assert 256 < most[CacheGroup.WINDOW] <= profile.window + 64 + 256 + 4 * PAGE_TOKENS
 
 
 @pytest.mark.parametrize(

@@ -54,4 +54,5 @@ def open_model(location):
         revision=location.revision,
         profile=version.profile,
         tokenizer=SimpleNamespace(stop_ids={STOP_TOKEN}),
+        sampling_defaults={},
     )

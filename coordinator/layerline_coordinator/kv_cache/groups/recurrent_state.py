@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import PAGE_TOKENS
-from layerline.protocol.pool_sizes import SLOTS_FOR_ONE_CONVERSATION
+from layerline.protocol.pool_sizes import max_running_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_coordinator.kv_cache import prefix_cache
 from layerline_coordinator.kv_cache.groups.base import Demand, GroupManager
@@ -75,9 +75,7 @@ class RecurrentStateManager(GroupManager):
         return 1
 
     def room(self, running: Collection[Sequence]) -> int:
-        """Keeps a few slots for checkpoints, or a crowd would evict even the prompt that all of it shares."""
-        reserved = min(SLOTS_FOR_ONE_CONVERSATION - 1, self.pool.size // 3)
-        return min(self.pool.num_free, self.pool.size - reserved - len(running))
+        return min(self.pool.num_free, max_running_for(self.pool.size) - len(running))
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         floor = sequence.num_scheduled_tokens // PAGE_TOKENS

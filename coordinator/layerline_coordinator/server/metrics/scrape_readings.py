@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import PAGE_TOKENS, shards_in
+from layerline.protocol.pool_sizes import max_running_for
 from layerline_coordinator.kv_cache.page_pool import PagePool
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.served_model import ServedModel
@@ -53,7 +54,8 @@ def _pools(pools: Mapping[CacheGroup, PagePool]) -> Iterator[Metric]:
     ratios = GaugeMetricFamily("layerline_cache_used_ratio", "The used share of those.", labels=["group"])
     for group, pool in pools.items():
         sizes.add_metric([group.name.lower()], pool.size)
-        ratios.add_metric([group.name.lower()], 1 - pool.num_free / pool.size if pool.size else 0)
+        usable = max_running_for(pool.size) if group is CacheGroup.STATE else pool.size
+        ratios.add_metric([group.name.lower()], min(1, (pool.size - pool.num_free) / max(1, usable)))
     fullest = max(sample.value for sample in ratios.samples)
     yield _gauge("kv_used_ratio", "The used share of the fullest pool, without cached pages.", fullest)
     yield from (sizes, ratios)
