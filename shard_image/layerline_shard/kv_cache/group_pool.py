@@ -1,5 +1,6 @@
 """What the pools of all cache groups have in common: entries, whose numbers are the same in each layer."""
 
+import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.state_layout import StateCache
 
 CacheT = TypeVar("CacheT", LayerCache, StateCache)
+_MOVE_BYTES = 4 << 20  # A layer that grows on a CPU has at most about so much in both places.
 
 
 class GroupPool(ABC, Generic[CacheT]):
@@ -29,6 +31,8 @@ class GroupPool(ABC, Generic[CacheT]):
         self, allocators: Mapping[int, Callable[[int], CacheT]], record: np.dtype[Any], device: torch.device
     ) -> None:
         self.caches: dict[int, CacheT] = {}
+        # Whoever reads beside the steps holds it, since a layer that is being resized has lost some entries.
+        self.resize_lock = threading.Lock()
         self._allocators: Mapping[int, Callable[[int], CacheT]] = allocators
         self._layers = sorted(allocators)
         self._device = device
@@ -55,24 +59,12 @@ class GroupPool(ABC, Generic[CacheT]):
 
     def resize_layer(self, layer: int) -> None:
         """Brings one layer's memory to the pool's size, keeping its written entries."""
-        old = self.caches[layer]
-        if len(old.tensor) == self.size:
-            return
-        if len(old.tensor) > self.size and self._device.type == "cpu":
-            old.free_pages(range(self.size, len(old.tensor)))
-            return
-        runs = _runs(np.flatnonzero(self._records_of(layer)).tolist())
-        kept = [old.tensor[run.start : run.stop] for run in runs]
-        try:
-            new = self._allocators[layer](self.size)
-        except torch.OutOfMemoryError:
-            # A plan leaves a GPU no room for both sizes at once, so the entries go through host memory.
-            kept = [entries.to("cpu", copy=True) for entries in kept]
-            del old, self.caches[layer]
-            new = self._allocators[layer](self.size)
-        for run, entries in zip(runs, kept, strict=True):
-            new.tensor[run.start : run.stop] = entries
-        self.caches[layer] = new
+        length = len(self.caches[layer].tensor)
+        if length > self.size and self._device.type == "cpu":
+            self.caches[layer].free_pages(range(self.size, length))
+        elif length != self.size:
+            with self.resize_lock:
+                self._reallocate(layer)
 
     def free(self, entries: Sequence[int]) -> None:
         """Marks `entries` as empty in every layer. On a CPU, their memory returns to the system."""
@@ -93,7 +85,7 @@ class GroupPool(ABC, Generic[CacheT]):
     def read(self, layer: int, entries: Sequence[int]) -> Pages:
         """Returns whole entries of one layer, for `write` on another shard."""
         indices = list(entries)
-        with on_side_stream(self._device):
+        with self.resize_lock, on_side_stream(self._device):
             data = to_host(self.caches[layer].tensor[indices]).tobytes()
         return Pages(layer=layer, pages=indices, filled=self._records_of(layer)[indices].tobytes(), data=data)
 
@@ -116,6 +108,24 @@ class GroupPool(ABC, Generic[CacheT]):
     @abstractmethod
     def write_rows(self, rows: KvRows, rank: int) -> None:
         """Stores a piece of a saved conversation. Of the data for all ranks, it keeps that of `rank`."""
+
+    def _reallocate(self, layer: int) -> None:
+        """Moves a layer's written entries to a cache of the pool's size. A plan has no room for both."""
+        count = max(1, _MOVE_BYTES // self.caches[layer].tensor.stride(0))
+        written = _runs(np.flatnonzero(self._records_of(layer)).tolist())
+        runs = [run[start : start + count] for run in written for start in range(0, len(run), count)]
+        kept = [self.caches[layer].tensor[run.start : run.stop] for run in runs]
+        try:
+            new = self._allocators[layer](self.size)
+        except torch.OutOfMemoryError:  # On a GPU, the entries then go through host memory.
+            kept = [entries.to("cpu", copy=True) for entries in kept]
+            del self.caches[layer]
+            new = self._allocators[layer](self.size)
+        for run, entries in zip(runs, kept, strict=True):
+            new.tensor[run.start : run.stop] = entries
+            if old := self.caches.get(layer):
+                old.free_pages(run)
+        self.caches[layer] = new
 
     def _records_of(self, layer: int) -> NDArray[Any]:
         return self._records_in(range(layer, layer + 1)).reshape(self.size)

@@ -164,7 +164,8 @@ class KvPool:
 
     def read_rows(self, layer: int, entries: Sequence[int], tokens: int) -> bytes:
         """Returns this rank's part of a piece of a saved conversation, from those pages or that slot."""
-        return self._pool_of[layer].read_rows(layer, entries, tokens)
+        with self._pool_of[layer].resize_lock:
+            return self._pool_of[layer].read_rows(layer, entries, tokens)
 
     def write_rows(self, rows: KvRows, rank: int) -> None:
         """Stores the part of a piece of a saved conversation that belongs to `rank`."""

@@ -1,5 +1,7 @@
 """Tests the pools of the cache groups: what they refuse, and what they keep through copies and resizing."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +85,24 @@ def test_a_pool_that_shrinks_gives_up_its_memory_before_another_grows(sizes, ord
     pool = pool_of(FULL, WINDOWED, RECURRENT, None, window_pages=4)
     pool.set_sizes(*sizes)
     assert pool.layers_to_resize() == order
+
+
+def test_a_layer_that_grows_frees_its_old_memory_as_it_goes_and_no_export_sees_that(monkeypatch):
+    def free_and_read(old, pages):
+        free_pages(old, pages)
+        freed.append((len(pages), bool(old[pages[0]].any())))
+        reads.append(background.submit(pool.read_rows, 0, [0], 16))
+        wait(reads, timeout=0.02)
+
+    pool, free_pages, freed, reads = pool_of(FULL, pages=5000), LayerCache.free_pages, [], []
+    mark(pool, chunk(0, 16 * 5000))
+    before, rows = pool[0].tensor.clone(), pool.read_rows(0, [0], 16)
+    monkeypatch.setattr(LayerCache, "free_pages", free_and_read)
+    pool.set_sizes(5001)
+    with ThreadPoolExecutor(1) as background:
+        pool.resize_layer(0)
+    assert freed == [(2048, False), (2048, False), (904, False)]  # A page has 2 KiB.
+    assert pool[0].tensor[:5000].equal(before) and [read.result() for read in reads] == [rows] * 3
 
 
 def test_a_window_needs_exactly_the_pages_that_its_first_token_sees():
