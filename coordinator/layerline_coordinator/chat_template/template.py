@@ -21,7 +21,7 @@ MAX_SOURCE_CHARACTERS = 1 << 20
 _KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _REMEDY = "supply one, send a plain prompt to /v1/completions, or use --raw"
-_TAG = re.compile(r"[^\w\s].+[^\w\s]")
+_TAG = re.compile(r"[\]<\[\uff5c].+[\]>\[\uff5c]")
 _BARRED_TAG = re.compile("<?[|\uff5c].+[|\uff5c>]|<.+[|\uff5c]>")
 _PLAIN_CHAT = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
 

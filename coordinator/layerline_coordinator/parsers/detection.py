@@ -9,6 +9,7 @@ from layerline_coordinator.chat_template import preambles
 from layerline_coordinator.chat_template.template import ChatTemplate, end_texts
 from layerline_coordinator.parsers.base import OutputFormat
 from layerline_coordinator.parsers.derivation.calls import CallWriter, find_call_writer
+from layerline_coordinator.parsers.derivation.examples import check_readable, example, filled
 from layerline_coordinator.parsers.derivation.prober import ANSWER, FIRST_KEY, STRING, Prober, Underivable
 from layerline_coordinator.parsers.derivation.reasoning import (
     derive_efforts,
@@ -19,15 +20,11 @@ from layerline_coordinator.parsers.derivation.reasoning import (
 from layerline_coordinator.parsers.derivation.turn import TurnDeriver
 from layerline_coordinator.parsers.derived_format import DerivedFormat
 from layerline_coordinator.parsers.harmony import CHANNEL, END, MESSAGE, START, HarmonyFormat
-from layerline_coordinator.parsers.layout import CallLayout, TurnLayout
-from layerline_coordinator.structured_output.markup import CONTENT, ID, INDEX, KEY, NAME, VALUE
+from layerline_coordinator.parsers.layout import TurnLayout
+from layerline_coordinator.structured_output.markup import CONTENT, NAME
 from layerline_coordinator.tokenizer.token_table import TokenTable
 
 _log = logging.getLogger(__name__)
-
-_EXAMPLE = str.maketrans(
-    {NAME: "function_name", ID: "a1b2c3d4e", INDEX: "0", KEY: "parameter", VALUE: "value"}
-)
 
 
 def detect_output_format(template: ChatTemplate, tokenizer: TokenTable) -> tuple[ChatTemplate, OutputFormat]:
@@ -66,7 +63,8 @@ class _Detector:
         markers, as_parts = derive_reasoning(prober)
         if as_parts:
             self.template = self.template.with_preamble(preambles.REASONING_AS_PARTS, only_with_tools=False)
-        markers = markers or self.layout.reasoning
+        if not markers or any(end in markers.opener + markers.closer for end in self._ends):
+            markers = self.layout.reasoning
         deriver = TurnDeriver(prober, markers and with_empty(markers, prober, efforts["none"]), self._ends)
         self.layout = replace(deriver.without_calls(), efforts=efforts)
 
@@ -89,7 +87,7 @@ class _Detector:
         if not (shows_tools and explains_calls):
             has_system = CONTENT in (prober.prompt([{"role": "system", "content": ANSWER}]) or "")
             preamble += preambles.instructions(
-                _example(layout.calls), lists_tools=not shows_tools, has_system=has_system
+                example(layout.calls), lists_tools=not shows_tools, has_system=has_system
             )
             preamble += "" if shows_tools else preambles.HIDING_TOOLS
         if preamble:
@@ -98,16 +96,8 @@ class _Detector:
 
     def _with_calls(self, deriver: TurnDeriver, writer: CallWriter) -> TurnLayout:
         try:
-            return deriver.with_calls(writer)
+            check_readable(layout := deriver.with_calls(writer))
         except Underivable:
-            self.sample = f", in {writer.turn({FIRST_KEY: STRING}).translate(_EXAMPLE)[-200:]!r}"
+            self.sample = f", in {filled(writer.turn({FIRST_KEY: STRING}))[-200:]!r}"
             raise
-
-
-def _example(calls: CallLayout) -> str:
-    """Returns a call with one argument, to show to the model."""
-    arguments = f'{{"{KEY}": "{VALUE}"}}'
-    if syntax := calls.syntax:
-        quote = "" if syntax.raw_strings else syntax.quotes[-1]
-        arguments = f"{syntax.leads['string']}{quote}{VALUE}{quote}{syntax.end}"
-    return f"{calls.opener}{calls.head}{arguments}{calls.tail}{calls.closer}".translate(_EXAMPLE).strip()
+        return layout

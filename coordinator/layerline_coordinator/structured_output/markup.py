@@ -14,6 +14,7 @@ MAX_KEY_CHARACTERS = 256
 
 _TAG = r"<[^<>\n]{1,80}>|\[/?[A-Z][A-Z_ ]{2,40}\]"
 TAG = re.compile(_TAG)
+MARKER = re.compile(r"\S{3}")  # A text without a match could be mere punctuation.
 # A word between two tags, as in `<|open|>think<|sep|>`, makes one marker with them. A role does not.
 _UNIT = re.compile(rf"(?:{_TAG})(?:(?!assistant)[a-z_]+(?:{_TAG})?)?|\w+|.", re.DOTALL)
 _ATOM = re.compile(rf'[{HOLES}]|{_TAG}|[{{}}\[\],:"<]|[^\s{{}}\[\],:"<{HOLES}]+')

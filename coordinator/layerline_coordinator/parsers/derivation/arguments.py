@@ -8,7 +8,7 @@ from typing import Any
 
 from layerline_coordinator.parsers.derivation.prober import FIRST_KEY, NUMBER, SECOND_KEY, STRING, Underivable
 from layerline_coordinator.structured_output.arguments.syntax import ESCAPED_QUOTES, KINDS, ArgumentSyntax
-from layerline_coordinator.structured_output.markup import HOLE, KEY, VALUE, common_end, common_start
+from layerline_coordinator.structured_output.markup import HOLE, KEY, MARKER, VALUE, common_end, common_start
 
 _AWKWARD = f"{STRING}<&\n{STRING}"
 # Each of these values may have a lead of its own. The expression matches the value as it may be written.
@@ -36,10 +36,14 @@ def derive_syntax(written: Callable[[dict[str, Any]], str]) -> tuple[ArgumentSyn
     shape = re.compile(f"[^{VALUE}]*{KEY}[^{VALUE}]*[^{KEY}]{VALUE}[^{VALUE}]*")
     if pair != string + separator + string or not (shape.fullmatch(string) and shape.fullmatch(number)):
         raise Underivable("each argument must have its key and then its value")
+    if set(HOLE.findall(pair + number)) != {KEY, VALUE} or HOLE.search(separator):
+        raise Underivable("an argument repeats a part of its call")
     (string_lead, string_end), (lead, end) = string.split(VALUE), number.split(VALUE)
     quote = string_end.removesuffix(end)
-    if not (string_end.endswith(end) and string_lead.endswith(quote) and (quote or end.strip())):
+    if not (string_end.endswith(end) and string_lead.endswith(quote) and (quote or MARKER.search(end))):
         raise Underivable("nothing marks the end of a string")
+    if re.search(rf"{KEY}\s*\w", lead):
+        raise Underivable("nothing marks the end of a key")
     leads = dict.fromkeys(KINDS, lead) | {"string": string_lead.removesuffix(quote)}
     if leads["string"] != lead:
         for kind, (value, spelling) in _OTHER_KINDS.items():

@@ -7,7 +7,7 @@ from typing import Any
 from layerline_coordinator.parsers.base import EFFORTS
 from layerline_coordinator.parsers.derivation.prober import ANSWER, THOUGHT, Prober, assistant, call
 from layerline_coordinator.parsers.layout import ReasoningMarkers
-from layerline_coordinator.structured_output.markup import HOLE, REASONING, TAG, leading_space, units
+from layerline_coordinator.structured_output.markup import HOLE, MARKER, REASONING, TAG, leading_space, units
 
 _VARIABLE = re.compile(
     r"(?<![\w.])(?:enable_|use_)?(?:think|thinking|reasoning)(_mode|_enabled|_effort|_strength|_level|_budget)?\b"
@@ -81,9 +81,16 @@ def derive_reasoning(prober: Prober) -> tuple[ReasoningMarkers | None, bool]:
         # A template that knows no parts may print them as Python does.
         if found and not before.endswith(("'", '"')):
             markers = ReasoningMarkers(_opener(before, opening), _closer(HOLE.split(after)[0], opening))
-            if markers.start and markers.end and not HOLE.search(markers.opener):
+            if _are_distinct(markers, prober.turn(assistant(ANSWER)) or ""):
                 return markers, message is AS_PARTS
     return None, False
+
+
+def _are_distinct(markers: ReasoningMarkers, plain_turn: str) -> bool:
+    """Returns whether the markers are no mere punctuation, and a turn with no reasoning leaves none open."""
+    if HOLE.search(markers.opener) or not all(map(MARKER.search, (markers.start, markers.end))):
+        return False
+    return markers.start not in plain_turn or markers.end in plain_turn
 
 
 def with_empty(markers: ReasoningMarkers, prober: Prober, switched_off: dict[str, Any]) -> ReasoningMarkers:

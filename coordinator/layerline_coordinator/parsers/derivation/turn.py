@@ -66,6 +66,8 @@ class TurnDeriver:
             return body[:last] + self._end.split(own)[0]
 
         calls = derive_calls(writer, body_of)
+        if calls.link and self._end.search(calls.link):  # The model could never get to a second call.
+            calls = replace(calls, link=None)
         if not ending.strip():
             calls, ending = replace(calls, closer=calls.closer + ending), ""
         closer = layout.content_closer.removesuffix(ending.rstrip())
@@ -77,8 +79,10 @@ class TurnDeriver:
         return replace(layout, content_closer=closer, always_has_content=always, calls=calls, ending=ending)
 
     def _check(self, calls: CallLayout, layout: TurnLayout) -> None:
-        if end := self._end.search(calls.opener + calls.head):
-            raise Underivable(f"a call begins with {end[0]}, which ends the completion")
+        syntax = calls.syntax
+        inner = [*syntax.leads.values(), syntax.end, syntax.separator] if syntax else []
+        if end := self._end.search("".join([calls.opener, calls.head, *inner])):
+            raise Underivable(f"a call has {end[0]}, which ends the completion")
         if not (calls.keys or layout.content_opener or atoms(calls.opener)):
             raise Underivable("nothing tells a call from content")
 

@@ -19,6 +19,7 @@ _IMPLIED_BY = {
     "string": ("pattern", "minLength", "maxLength"),
 }
 _MAX_DEPTH = 64
+_MAX_VISITS = 2000  # A parser looks up each key between two tokens, while other streams wait.
 
 Path = tuple[str | int, ...]
 
@@ -63,15 +64,18 @@ class ValueTypes:
 
     def __init__(self, root: object) -> None:
         self._root = root
+        self._visits = 0
         self._known: dict[tuple[int, Path], Allowed | None] = {}
 
     def at(self, path: Path, schemas: Sequence[object] | None = None) -> Allowed:
         """Returns what is allowed at a path of keys and indices, from the root or from all of `schemas`."""
+        self._visits = 0
         found = _all_of(self._of(schema, path, 0) for schema in schemas or [self._root])
         return found if found and found.types else Allowed(ALL_TYPES)
 
     def _of(self, schema: object, path: Path, depth: int) -> Allowed | None:
-        if not isinstance(schema, dict) or depth > _MAX_DEPTH:
+        self._visits += bool(path)
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or (path and self._visits > _MAX_VISITS):
             return None
         if (key := (id(schema), path)) not in self._known:
             self._known[key] = None  # This ends a cycle of references.

@@ -1,6 +1,7 @@
 """Checks what is derived from templates that nobody has published, and from those that lack something."""
 
 import json
+import random
 import re
 from functools import cache
 from pathlib import Path
@@ -84,6 +85,46 @@ def test_a_form_that_cannot_be_read_is_refused_by_name_and_chats_still_work(call
     assert parts == [("reasoning", "a"), ("content", "b")]
 
 
+@pytest.mark.parametrize("count", [25, pytest.param(1000, marks=pytest.mark.long)])
+def test_a_jumbled_template_gives_a_format_that_works_or_a_refusal(count):
+    rng, accepted = random.Random(0), 0
+    texts = [
+        "",
+        "",
+        " ",
+        "\n",
+        "<a>",
+        "</a>",
+        "<|b|>",
+        "[",
+        "]",
+        "(",
+        ":",
+        '"',
+        "do ",
+        "</s>",
+        "{{ c.name }}",
+    ]
+    use = ToolUse(TOOLS, required=True)
+
+    def among_texts(*parts):
+        return "".join("".join(rng.choices(texts, k=rng.randint(0, 2))) + part for part in (*parts, ""))
+
+    for _ in range(count):
+        argument = among_texts("{{ key }}", rng.choice(["{{ value }}", "{{ value | tojson }}"]))
+        tagged = f"{{% for key, value in c.arguments.items() %}}{argument}{{% endfor %}}"
+        call = among_texts("{{ c.name }}", rng.choice([tagged, "{{ c.arguments | tojson }}"]))
+        reasoning = among_texts("{{ m.reasoning_content }}").replace("c.name", "''")
+        reasoning = reasoning.replace("a>", "r>").replace("|b|", "|r|")
+        prompter = Prompter(writing(rng.choice(texts[:-1]) + each_call(call), reasoning=reasoning))
+        if not prompter.output_format.refusal:
+            prompt, tokens = judged_turn(prompter, CALLS[1:3])
+            assert understood(prompter, prompt, tokens, use)[2] in (CALLS[1:3], CALLS[1:2]), prompter.source
+            assert allows(matcher_for(prompter, prompt, use), tokens), prompter.source
+            accepted += 1
+    assert accepted > count // 10
+
+
 def test_a_template_that_passes_a_limit_or_takes_long_is_not_probed_further(monkeypatch):
     runs = []
     monkeypatch.setattr(
@@ -119,7 +160,7 @@ def test_a_template_that_writes_calls_but_lists_no_tools_is_shown_an_example_in_
     assert "<\uff5ctool\u2581sep\uff5c>" in prompter.controls(tokens)
 
 
-# These calls are as the models' publishers document them, since the templates write none.
+# These calls are as these models are known to write them, since the templates write none.
 @pytest.mark.parametrize(
     ("name", "text"),
     [
