@@ -12,6 +12,7 @@ BIN := $(VENV)/bin
 CACHE := $(or $(LAYERLINE_TEST_CACHE),$(HOME)/.cache/layerline)
 JUDGE := $(CACHE)/judge
 TGI_CLIENT := $(CACHE)/clients/text-generation/.installed
+AGENT_CLIENTS := $(CACHE)/clients/agents/.installed
 GUIDELLM := $(CACHE)/clients/guidellm/.installed
 LLAMA_CPP := $(CACHE)/llama.cpp-11434
 export LAYERLINE_LLAMA_CPP ?= $(LLAMA_CPP)
@@ -48,7 +49,7 @@ test:
 	$(TIMED) "Kubernetes tests" $(E2E)
 
 # The slow repetitions that `test` leaves out.
-test-long: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/build/bin/llama-results
+test-long: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(AGENT_CLIENTS) $(LLAMA_CPP)/build/bin/llama-results
 	$(TIMED) "long local tests" $(PYTEST) -m long tests/integration tests/simulation tests/unit
 	$(TIMED) "all Kubernetes tests" $(E2E) --long
 
@@ -159,6 +160,13 @@ $(GUIDELLM):
 	$(PYTHON) -m venv $(@D)
 	scripts/install_torch.sh $(@D)/bin/python cpu --no-compile
 	$(@D)/bin/pip install --quiet --no-compile guidellm==0.8.1
+	@touch $@
+
+# These choose their own version of openai.
+$(AGENT_CLIENTS):
+	$(PYTHON) -m venv $(@D)
+	$(TIMED) "LangChain and pydantic-ai" $(@D)/bin/pip install --quiet --no-compile \
+	  langchain-openai==1.8.11 'pydantic-ai-slim[openai]==2.85.0'
 	@touch $@
 
 $(VENV)/.torch:
