@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from layerline_coordinator.structured_output.arguments.syntax import ArgumentSyntax
+from layerline_coordinator.structured_output.argument_syntax import ArgumentSyntax
 
 
 class ReasoningMarkers(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 
 from layerline.errors import LayerlineError
+from layerline_coordinator.structured_output.argument_syntax import ArgumentSyntax
 from layerline_coordinator.structured_output.arguments.grammar import arguments_grammar
-from layerline_coordinator.structured_output.arguments.syntax import ArgumentSyntax
 from layerline_coordinator.structured_output.json_schema.references import Schema, mapping_at
 from layerline_coordinator.structured_output.json_schema.rewrite import rewrite_schema
 from layerline_coordinator.structured_output.regex.syntax import Unenforceable

@@ -10,7 +10,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse, invalid
-from layerline_coordinator.structured_output.arguments.syntax import ArgumentSyntax
+from layerline_coordinator.structured_output.argument_syntax import ArgumentSyntax
 from layerline_coordinator.structured_output.gbnf import gbnf_to_lark, is_gbnf
 from layerline_coordinator.structured_output.markup import HOLE, NAME, TAG
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from layerline_coordinator.parsers.derivation.prober import FIRST_KEY, NUMBER, SECOND_KEY, STRING, Underivable
-from layerline_coordinator.structured_output.arguments.syntax import ESCAPED_QUOTES, KINDS, ArgumentSyntax
+from layerline_coordinator.structured_output.argument_syntax import ESCAPED_QUOTES, KINDS, ArgumentSyntax
 from layerline_coordinator.structured_output.markup import HOLE, KEY, MARKER, VALUE, common_end, common_start
 
 _AWKWARD = f"{STRING}<&\n{STRING}"

@@ -8,7 +8,7 @@ from layerline_coordinator.parsers.cursor import Sink, Wait
 from layerline_coordinator.parsers.patterns import follows, holes_with_key, match
 from layerline_coordinator.parsers.streaming_parser import ParserState
 from layerline_coordinator.parsers.tool_calls.literals import MAX_DEPTH, LiteralReader, escaped
-from layerline_coordinator.structured_output.arguments.syntax import ArgumentSyntax
+from layerline_coordinator.structured_output.argument_syntax import ArgumentSyntax
 from layerline_coordinator.structured_output.arguments.value_types import Allowed, Path, ValueTypes
 from layerline_coordinator.structured_output.markup import HOLE, KEY, TAG, atoms, trailing_space, units
 

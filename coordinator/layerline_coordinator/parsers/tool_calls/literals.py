@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from layerline_coordinator.parsers.cursor import Cursor, Sink, Wait
-from layerline_coordinator.structured_output.arguments.syntax import (
+from layerline_coordinator.structured_output.argument_syntax import (
     ESCAPED_QUOTES,
     INTEGER,
     NUMBER,

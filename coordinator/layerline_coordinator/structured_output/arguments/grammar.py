@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from llguidance import LLMatcher
 
+from layerline_coordinator.structured_output.argument_syntax import ESCAPED_QUOTES, ArgumentSyntax
 from layerline_coordinator.structured_output.arguments.alternatives import Alternative, Flattener
 from layerline_coordinator.structured_output.arguments.sequences import (
     NOTHING,
@@ -18,7 +19,6 @@ from layerline_coordinator.structured_output.arguments.sequences import (
     repeated,
 )
 from layerline_coordinator.structured_output.arguments.strings import found_in, none_of
-from layerline_coordinator.structured_output.arguments.syntax import ESCAPED_QUOTES, ArgumentSyntax
 from layerline_coordinator.structured_output.arguments.value_types import (
     ValueTypes,
     item_schema,

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Collection, Iterator, Sequence
 
+from layerline_coordinator.structured_output.argument_syntax import INTEGER, NUMBER, WORDS, ArgumentSyntax
 from layerline_coordinator.structured_output.arguments.alternatives import Alternative
 from layerline_coordinator.structured_output.arguments.strings import regex, string_demands, without
-from layerline_coordinator.structured_output.arguments.syntax import INTEGER, NUMBER, WORDS, ArgumentSyntax
 from layerline_coordinator.structured_output.grammar_builder import TEXT, GrammarBuilder, either, literal
 from layerline_coordinator.structured_output.markup import KEY
 
