@@ -121,6 +121,23 @@ def test_more_clients_than_slots_still_share_their_system_prompts(num_system_pro
     assert sum(not sequence.num_cached_tokens for sequence in crowd) == len(starts)
 
 
+@pytest.mark.parametrize("keeps_output", [True, False])
+def test_every_turn_of_busy_chats_resumes_with_three_slots_for_each(keeps_output):
+    harness, rng = harness_of("hybrid", state_slots=12, step_tokens=256, guesses=0), random.Random(0)
+    turns = {harness.add(TEXT[100 * n :][:100], 20 + 9 * n, REPEATING_SEED): 0 for n in range(4)}
+    harness.send()
+    while turns:
+        harness.complete_step()
+        for last in [sequence for sequence in turns if sequence.done]:
+            turn = turns.pop(last)
+            assert bool(last.num_cached_tokens) == bool(turn)
+            if turn < 3:
+                history = last.tokens if keeps_output else last.tokens[: last.num_prompt_tokens - 3]
+                prompt = history + rng.sample(TEXT, 90)
+                turns[harness.add(prompt, rng.randint(20, 50), REPEATING_SEED)] = turn + 1
+                harness.send()
+
+
 def test_more_choices_than_slots_compute_their_prompt_once():
     harness = harness_of("hybrid", state_slots=4)
     for _ in range(8):

@@ -6,7 +6,7 @@ that slot, and writes another.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -92,9 +92,8 @@ class RecurrentStateManager(GroupManager):
 
     def start(self, sequence: Sequence, hit: int) -> None:
         checkpoint = self._find(sequence, hit * PAGE_TOKENS)
-        slot = self.pool.allocate_sparing({checkpoint, *self._wanted_by(2)})
-        if slot is None:
-            slot = self.pool.allocate_sparing({checkpoint})
+        wanted, shared = self._wanted()
+        slot = self._allocate({checkpoint, *wanted}, {checkpoint, *shared}, {checkpoint})
         if slot is None:  # The checkpoint is the only free slot, so it is updated in place.
             (slot,) = self.pool.allocate(1)
         if checkpoint is None:
@@ -154,9 +153,10 @@ class RecurrentStateManager(GroupManager):
         while held.retired and held.retired[0].position <= sequence.num_computed_tokens:
             self._publish(sequence, checkpoint := held.retired.pop(0))
             self.pool.free([checkpoint.slot])
-            # Later checkpoints of a prompt can be decided on before this one has been written.
-            if checkpoint.position != held.latest and checkpoint.position not in held.lasting:
-                self.pool.demote(checkpoint.slot)
+            # A next turn can always go on from the last resume point, so the others give way to that.
+            others = {checkpoint.position, *held.lasting}.difference(held.lasting[-1:])
+            for slot in self._checkpoints_at(sequence, others):
+                self.pool.demote(slot)
         if not held.retired:
             self._retiring.pop(sequence, None)
 
@@ -200,16 +200,18 @@ class RecurrentStateManager(GroupManager):
         if lasts:
             held.lasting.append(position)
         if self._find(sequence, position) is None:
-            slot = self.pool.allocate_sparing(self._wanted_by(1))
-            if slot is None and lasts:
-                slot = self.pool.allocate_sparing(self._wanted_by(2))
-            if slot is not None:
+            wanted, shared = self._wanted()
+            if (slot := self._allocate(wanted, shared if lasts else wanted)) is not None:
                 held.slot, held.latest = slot, 0 if lasts else position
 
-    def _wanted_by(self, count: int) -> set[int]:
-        """Returns the checkpoints that at least so many running sequences have hit or left."""
+    def _allocate(self, *spared: Container[int | None]) -> int | None:
+        """Returns a slot, sparing the first of those sets of checkpoints that leaves one."""
+        return next((slot for slot in map(self.pool.allocate_sparing, spared) if slot is not None), None)
+
+    def _wanted(self) -> tuple[set[int], set[int]]:
+        """Returns the checkpoints that running sequences have hit or left, and those that several have."""
         users = Counter(slot for sequence in self._held for slot in set(self._checkpoints_of(sequence)))
-        return {slot for slot, number in users.items() if number >= count}
+        return set(users), {slot for slot, count in users.items() if count > 1}
 
     def _drop_latest(self, sequence: Sequence) -> None:
         """Gives up the sequence's latest checkpoint. One in the prompt stays until its slot is needed."""
@@ -226,7 +228,10 @@ class RecurrentStateManager(GroupManager):
 
     def _checkpoints_of(self, sequence: Sequence) -> list[int]:
         held = self._held[sequence]
-        found = (self._find(sequence, position) for position in (held.latest, *held.lasting))
+        return self._checkpoints_at(sequence, (held.latest, *held.lasting))
+
+    def _checkpoints_at(self, sequence: Sequence, positions: Iterable[int]) -> list[int]:
+        found = (self._find(sequence, position) for position in positions)
         return [slot for slot in found if slot is not None]
 
     def _find(self, sequence: Sequence, position: int) -> int | None:
