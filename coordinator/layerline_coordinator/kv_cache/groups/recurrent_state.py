@@ -93,7 +93,8 @@ class RecurrentStateManager(GroupManager):
     def start(self, sequence: Sequence, hit: int) -> None:
         checkpoint = self._find(sequence, hit * PAGE_TOKENS)
         wanted, shared = self._wanted()
-        slot = self._allocate({checkpoint, *wanted}, {checkpoint, *shared}, {checkpoint})
+        own = set() if checkpoint is None else {checkpoint}
+        slot = self._allocate(own | wanted, own | shared, own)
         if slot is None:  # The checkpoint is the only free slot, so it is updated in place.
             (slot,) = self.pool.allocate(1)
         if checkpoint is None:
@@ -204,7 +205,7 @@ class RecurrentStateManager(GroupManager):
             if (slot := self._allocate(wanted, shared if lasts else wanted)) is not None:
                 held.slot, held.latest = slot, 0 if lasts else position
 
-    def _allocate(self, *spared: Container[int | None]) -> int | None:
+    def _allocate(self, *spared: Container[int]) -> int | None:
         """Returns a slot, sparing the first of those sets of checkpoints that leaves one."""
         return next((slot for slot in map(self.pool.allocate_sparing, spared) if slot is not None), None)
 
