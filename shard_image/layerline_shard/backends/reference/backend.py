@@ -290,7 +290,7 @@ def _gate(mlp: FeedForward[QuantizedMatrix], x: Tensor, index: int = 0) -> Tenso
 
 def _queries(qkv: Tensor, attention: Attention) -> Tensor:
     """Returns a view of the queries, as [token, head, dimension]."""
-    return qkv[:, : attention.heads * attention.kv.key_size].unflatten(1, (attention.heads, -1))
+    return torch.unflatten(qkv[:, : attention.heads * attention.kv.key_size], 1, (attention.heads, -1))
 
 
 def _keys_and_values(qkv: Tensor, attention: Attention) -> tuple[Tensor, Tensor | None]:
