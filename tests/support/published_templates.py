@@ -23,6 +23,7 @@ _ENDS = {
     "Reka": ["<sep>"],
     "Seed": ["<seed:eos>"],
     "Solar": ["<|calls|>", "<|flush|>"],
+    "gemma-2": ["<end_of_turn>"],
     "gemma-4": ["<turn|>", "<|tool_response>"],
     "gpt-oss|llm-jp": ["<|return|>", "<|call|>"],
     "Hy3": ["<\uff5chy_eos:opensource\uff5c>"],

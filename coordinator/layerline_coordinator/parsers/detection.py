@@ -58,6 +58,10 @@ class _Detector:
 
     def run(self) -> None:
         prober = Prober(self.template)
+        self._learn_calls(prober, self._learn_reasoning(prober))
+
+    def _learn_reasoning(self, prober: Prober) -> TurnDeriver:
+        """Learns all but the calls, and leaves the prober with reasoning switched on."""
         efforts = derive_efforts(prober, self.template.source)
         prober.variables = efforts["high"]
         markers, as_parts = derive_reasoning(prober)
@@ -67,7 +71,10 @@ class _Detector:
             markers = self.layout.reasoning
         deriver = TurnDeriver(prober, markers and with_empty(markers, prober, efforts["none"]), self._ends)
         self.layout = replace(deriver.without_calls(), efforts=efforts)
+        return deriver
 
+    def _learn_calls(self, prober: Prober, deriver: TurnDeriver) -> None:
+        """Learns the form of calls, and gives the template a preamble for whatever it does not show."""
         prompt, original, preamble = prober.prompt() or "", self.template, ""
         shows_tools, explains_calls = NAME in prompt, True
         if not (writer := find_call_writer(prober)):
@@ -92,7 +99,7 @@ class _Detector:
             preamble += "" if shows_tools else preambles.HIDING_TOOLS
         if preamble:
             self.template = original.with_preamble(preamble, only_with_tools=True)
-        self.layout = replace(layout, efforts=efforts)
+        self.layout = replace(layout, efforts=self.layout.efforts)
 
     def _with_calls(self, deriver: TurnDeriver, writer: CallWriter) -> TurnLayout:
         try:

@@ -113,12 +113,10 @@ class TurnReader:
         if not self._layout.content_opener:
             return
         yield from cursor.spaces()
-        if not (yield from cursor.take(*self._content_openers)):
+        if not (found := (yield from cursor.take(*self._content_openers))):
             return
         if state.constrained:
-            yield from cursor.close(
-                trailing_space(self._layout.content_opener) * len(self._content_openers[1:])
-            )
+            yield from cursor.close(self._layout.content_opener.lstrip().removeprefix(found))
             cursor.release()
         else:
             self._drop_held()
@@ -154,7 +152,7 @@ class TurnReader:
                 cursor.rewind(0)
         if state.called:
             yield from self._read_free()
-        closing = list(filter(None, [layout.content_closer + layout.ending]))
+        closing = list(filter(None, [layout.content_closer + layout.ending, layout.content_closer]))
         while found := (yield from cursor.until(closing, state.content.write)):
             yield from cursor.take(found)
             if (yield from cursor.peek()):

@@ -181,7 +181,6 @@ def test_content_parts_and_the_developer_role_are_plain_messages(client):
 @pytest.mark.parametrize(
     "options,named",
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "no tool calls"),
         ({"tool_choice": "required"}, "no tool to call"),
         ({"tool_choice": {"type": "function", "function": {"name": "g"}}}, "'g' is not among the tools"),
         ({"top_logprobs": 2}, "needs logprobs"),

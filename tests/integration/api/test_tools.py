@@ -164,7 +164,7 @@ async def test_reasoning_comes_apart_and_can_be_turned_off(tmp_path, shards, nam
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(name, marks=pytest.mark.long) if name in ("qwen", "deepseek") else name
+        pytest.param(name, marks=pytest.mark.long) if name in ("qwen", "deepseek", "gemma") else name
         for name in FAMILIES
     ],
 )

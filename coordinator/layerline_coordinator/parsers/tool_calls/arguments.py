@@ -1,10 +1,10 @@
 """Reads a call's arguments in an `ArgumentSyntax`, and streams them as JSON."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from layerline_coordinator.interface.output_format import Tool
 from layerline_coordinator.parsers.cursor import Sink, Wait
+from layerline_coordinator.parsers.layout import CallLayout
 from layerline_coordinator.parsers.patterns import follows, holes_with_key, match
 from layerline_coordinator.parsers.streaming_parser import ParserState
 from layerline_coordinator.parsers.tool_calls.literals import MAX_DEPTH, LiteralReader, escaped
@@ -29,10 +29,10 @@ class ArgumentReader:
     to be malformed is passed on as a string. Arguments that were cut off are left open.
     """
 
-    def __init__(
-        self, state: ParserState, syntax: ArgumentSyntax, tool: Tool, closers: Sequence[str]
-    ) -> None:
-        """`closers` are the patterns that may follow the last argument."""
+    def __init__(self, state: ParserState, layout: CallLayout, syntax: ArgumentSyntax, tool: Tool) -> None:
+        closers = [layout.tail + (layout.link or ""), layout.tail + layout.closer]
+        # If the turn ends with this, the model has only forgotten to end its last argument.
+        self._last = [closers[1].rstrip()] if closers[1].strip() and not state.enforced else []
         self._state, self._cursor, self._syntax = state, state.cursor, syntax
         self._types = ValueTypes(tool.parameters)
         self._literals = LiteralReader(state.cursor, syntax.quotes)
@@ -134,8 +134,9 @@ class ArgumentReader:
         opens = "string" if first in "\"'" else {"[": "array", "(": "array", "{": "object"}.get(first)
         if not exact or opens is None or opens in allowed.types - {"string"}:
             kind = yield from self._literals.value(pieces.append)
-            fits = kind in allowed.types - {"string"} and cursor.held_since(mark) not in allowed.strings
-            if not kind and not exact and not cursor.held_since(mark).strip():
+            text = cursor.held_since(mark)
+            fits = kind in allowed.types - {"string"} and not (text in allowed.strings or end.strip() in text)
+            if not kind and not exact and not text.strip():
                 kind = next((name for name in _EMPTY if name in allowed.types), "")
                 pieces = [_EMPTY.get(kind, "")]
             if not exact:
@@ -177,8 +178,8 @@ class ArgumentReader:
         if guard and (yield from cursor.take(guard[0])):
             end = guard[1] + end
         cursor.release()
-        while (yield from cursor.until([end.rstrip(), end.strip()], write)):
-            if (yield from self._ends(end)):
+        while found := (yield from cursor.until([end.rstrip(), end.strip(), *self._last], write)):
+            if (yield from self._ends(end)) or (found in self._last and (yield from self._ends_turn(found))):
                 return True
             write((yield from cursor.take((yield from cursor.peek()))))
             cursor.release()
@@ -193,6 +194,15 @@ class ArgumentReader:
             return True
         cursor.rewind(mark)
         return False
+
+    def _ends_turn(self, text: str) -> Wait[bool]:
+        """Returns whether nothing but the text comes before the end. It consumes nothing."""
+        cursor, mark = self._cursor, self._cursor.mark()
+        yield from cursor.take(text)
+        yield from cursor.spaces()
+        is_last = not (yield from cursor.peek())
+        cursor.rewind(mark)
+        return is_last
 
     def _continues(self) -> Wait[bool]:
         """Returns whether another argument comes next, or the text ends before anything else is whole."""

@@ -125,8 +125,7 @@ class FramedCalls(ToolCallFormat):
                 yield from cursor.until(atoms(layout.tail)[-1:], state.content.write)
                 return False
             state.call(name)
-            closers = [layout.tail + (layout.link or ""), layout.tail + layout.closer]
-            yield from ArgumentReader(state, layout.syntax, tool, closers).read()
+            yield from ArgumentReader(state, layout, layout.syntax, tool).read()
             return True
         yield from cursor.spaces()
         given = yield from cursor.sees("{")

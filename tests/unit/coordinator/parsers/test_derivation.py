@@ -41,7 +41,9 @@ def test_the_invented_markers_are_not_in_the_source():
     assert len(markers) > 20 and not [marker for marker in markers if marker in source]
 
 
-@pytest.mark.parametrize("special", [True, False], ids=["control tokens", "text"])
+@pytest.mark.parametrize(
+    "special", [pytest.param(True, marks=pytest.mark.long), False], ids=["control tokens", "text"]
+)
 @pytest.mark.parametrize("name", INVENTED)
 def test_next_months_model_works_untouched(name, special):
     prompter, thought = invented(name, special), "Hm." * ("{{ m.reasoning_content }}" in INVENTED[name])

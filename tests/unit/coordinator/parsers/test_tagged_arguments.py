@@ -66,6 +66,8 @@ def python(arguments):
         ("qwen", qwen(places='["</parameter></function>"]'), edit(places=["</parameter></function>"])),
         ("qwen", "<function=edit_file><parameter=path>a</parameter></function></tool_call>", edit(path="a")),
         ("qwen", qwen("</tool_call>b", path="a"), [*edit(path="a"), ("content", "b")]),
+        ("qwen", qwen("<parameter=code>\nb\n</function>\n</tool_call>\n"), edit(code="b")),
+        ("qwen", qwen(new='["a', other='"]'), edit(new='["a', other='"]')),
         ("qwen", qwen("", path="a"), edit(path="a")),
         ("qwen", qwen("<parameter=code>\nb", path="a"), edit(path="a", code="b")),
         ("qwen", qwen("<parameter=<a>"), [*edit(), ("content", "<parameter=<a>")]),
@@ -139,10 +141,13 @@ def written(name, calls):
     return prompt, text_for_parser(prompter, tokens)
 
 
+QUICK = ("qwen", "m3", "gemma", "python")
 TAGGED = ["qwen", "glm", "dsml", "m3", "gemma", "python", "k3", "cpm"]
 
 
-@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (n not in QUICK)) for n in TAGGED]
+)
 def test_a_call_that_is_cut_off_is_the_start_of_json_and_loses_no_text(name):
     arguments = {"code": "§ <\n§", "line": 123, "places": [{"zip": "§"}, {"zip": "§"}]}
     prompt, text = written(name, [(EDIT.name, arguments)])
