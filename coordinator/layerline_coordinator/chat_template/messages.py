@@ -5,7 +5,7 @@ import re
 import secrets
 import string
 from collections.abc import Callable, Iterator
-from itertools import count, takewhile
+from itertools import count, groupby, takewhile
 from typing import Any, TypeAlias
 
 from layerline_coordinator.chat_template.template import REASONING_KEYS
@@ -34,6 +34,29 @@ def normalized_message(message: Message) -> Message:
 def _function(call: Message) -> Message:
     """Returns a call's name and arguments in this order, because some templates print the object whole."""
     return {"name": call["function"]["name"], "arguments": call["function"].get("arguments") or {}}
+
+
+def results_in_order(messages: list[Message]) -> Iterator[Message]:
+    """Sorts the results that follow a message by its calls, since most templates pair them by position."""
+    places: dict[object, int] = {}
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        alike = list(run)
+        if not are_results:
+            ids = [call.get("id") for call in alike[-1].get("tool_calls", ())]
+            is_clear = len(set(ids)) == len(ids)
+            places = {call_id: place for place, call_id in enumerate(ids) if is_clear}
+        elif all(result.get("tool_call_id") in places for result in alike):
+            alike.sort(key=lambda result: places[result.get("tool_call_id")])
+        yield from alike
+
+
+def with_named_results(messages: list[Message]) -> Iterator[Message]:
+    """Gives each result that has no name that of the latest call with its id."""
+    names: dict[object, str] = {}
+    for message in messages:
+        names |= {call.get("id"): call["function"]["name"] for call in message.get("tool_calls", ())}
+        name = message["role"] == "tool" and names.get(message.get("tool_call_id"))
+        yield {"name": name, **message} if name else message
 
 
 def one_call_each(messages: list[Message]) -> Iterator[Message]:

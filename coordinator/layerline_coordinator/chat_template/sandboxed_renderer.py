@@ -22,6 +22,7 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
 MAX_OUTPUT_CHARACTERS = 1 << 24
 MAX_MEMORY_MIB = 256
@@ -50,6 +51,20 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _Environment(SandboxedEnvironment):
+    """Reads a namespace without the sandbox's checks, which its values passed before they were put there.
+
+    Templates such as Gemma 4's read one for every pair of messages, and would otherwise run out of time.
+    """
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if value is not None and not callable(value):
+                return value
+        return super().getattr(obj, attribute)
+
+
 def _to_json(
     value: Any,
     ensure_ascii: bool = False,
@@ -71,7 +86,7 @@ def _raise_exception(message: str) -> NoReturn:
 @functools.lru_cache(8)
 def _compile(source: str) -> Template:
     # Unlike transformers, this lets a template change its lists, as Kimi's do. No value outlives a rendering.
-    environment = SandboxedEnvironment(
+    environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json

@@ -4,7 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from layerline_coordinator.chat_template.messages import Message, normalized_message, random_id
+from layerline_coordinator.chat_template.messages import (
+    Message,
+    normalized_message,
+    random_id,
+    results_in_order,
+)
 from layerline_coordinator.interface.output_format import ContinuedPart, OutputConstraint, ToolUse, invalid
 from layerline_coordinator.parsers.layout import ReasoningMarkers
 from layerline_coordinator.parsers.streaming_parser import StreamingParser
@@ -89,7 +94,7 @@ class OutputFormat(ABC):
 
     def history(self, messages: list[Message]) -> list[Message]:
         """Returns the messages in a form that the template renders."""
-        return [normalized_message(message) for message in messages]
+        return list(results_in_order([normalized_message(message) for message in messages]))
 
     def _checked(self, use: ToolUse | None) -> ToolUse | None:
         """Returns None if no tool can be called. Raises `InvalidRequest` if the use is impossible."""

@@ -8,6 +8,7 @@ from layerline_coordinator.chat_template.messages import (
     Message,
     one_call_each,
     random_id,
+    with_named_results,
     with_numbered_ids,
     with_short_ids,
 )
@@ -52,6 +53,8 @@ class DerivedFormat(OutputFormat):
         def id_of(name: str, number: int) -> str:
             return needs.id_pattern.replace(INDEX, str(number)).replace(NAME, name)
 
+        if needs.named_results:
+            messages = list(with_named_results(messages))
         if calls.link is None:
             messages = list(one_call_each(messages))
         if needs.short_ids:

@@ -38,6 +38,7 @@ class CallHistory(NamedTuple):
     id_pattern: str = ""  # An id is made of the call's name and its number.
     restarts_numbers: bool = False  # That number counts within a message, and not within the chat.
     arguments_as_text: bool = False
+    named_results: bool = False  # Without its tool's name, a result makes the template search for that.
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,8 @@ def derive_calls(writer: CallWriter, body_of: Callable[[str], str]) -> CallLayou
     closer = back.removeprefix(tail)
     if HOLE.search(f"{link}{closer}") or re.search(f"[{KEY}{VALUE}]", head + tail):
         raise Underivable("it writes a part of a call twice")
-    return CallLayout(opener, head, tail, link, closer, syntax, keys, _history(writer, opener + head))
+    history = _history(writer, opener + head)._replace(named_results=_searches_for_names(writer))
+    return CallLayout(opener, head, tail, link, closer, syntax, keys, history)
 
 
 def _as_object(text: str) -> tuple[int, ObjectKeys] | None:
@@ -115,13 +116,30 @@ def _as_object(text: str) -> tuple[int, ObjectKeys] | None:
     return (found.start(), ObjectKeys(roles[NAME], roles[ARGUMENTS], others)) if len(roles) == 2 else None
 
 
+def _result_of(message: Message) -> Message:
+    return {"role": "tool", "content": "Done.", "tool_call_id": message["tool_calls"][0]["id"]}
+
+
+def _searches_for_names(writer: CallWriter) -> bool:
+    """Returns whether the template shows a result's name, and finds it by the id if it is not given.
+
+    A search through the whole chat takes quadratic time, and goes wrong if a client uses an id again.
+    """
+    message = writer.message(_ONE)
+    unnamed, named, misnamed = (
+        writer.prober.turn(message, _result_of(message) | name)
+        for name in ({}, {"name": TOOL}, {"name": "other"})
+    )
+    return unnamed == named != misnamed
+
+
 def _history(writer: CallWriter, start: str) -> CallHistory:
     """Adds the form of an id, if the template numbers the calls but shows the client's ids in results."""
     numbered = _NUMBERED_NAME.search(start)
     if writer.history.id_pattern or not numbered:
         return writer.history
     message = writer.message(_ONE)
-    result = {"role": "tool", "content": "Done.", "tool_call_id": message["tool_calls"][0]["id"]}
+    result = _result_of(message)
     text = writer.prober.turn(message, result, message, result) or ""
     if ID not in text:
         return writer.history

@@ -138,6 +138,7 @@ def only_when_asked(source):
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ 1 // 0 }}", "zero"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ namespace(a=1)._Namespace__attrs.a }}", "unsafe"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
         ("{% for i in range(20) %}{{ messages[0].role * 250000 }}{% endfor %}", "output is longer"),
         ("{% set unused = messages[0].role * 10 ** 9 %}", "MiB of memory"),

@@ -149,7 +149,7 @@ def test_a_template_with_no_tools_is_shown_them_in_the_generic_form(name):
             json.dumps(TIDE[0]["function"]),
             '<tool_call>\n{"name": "function_name", "arguments": {"parameter": "value"}}\n</tool_call>',
             '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}\n</tool_call>\n<tool_call>\n',
-            "user.{1,3}<tool_response>\nNoon.\n</tool_response>\n<tool_response>\nDusk.",
+            "user.{1,3}<tool_response>\nDusk.\n</tool_response>\n<tool_response>\nNoon.",
         ]
         assert all(each in text for each in shown[:-1]) and re.search(shown[-1], text, re.DOTALL)
     assert prompter.prompt(ASK).text == prompter.judged(ASK)
@@ -192,7 +192,7 @@ def test_kimi_gets_back_the_ids_that_it_writes(own_ids):
         source = source.replace("'functions.' + func_name + ':' + loop.index0|string", "tool_call['id']")
     prompter = Prompter(source)
     text = prompter.prompt([*HISTORY, *HISTORY], tools=TIDE).text
-    numbers = [0, 1, 1, 0] + ([0, 1, 1, 0] if own_ids else [2, 3, 3, 2])
+    numbers = [0, 1, 0, 1] + ([0, 1, 0, 1] if own_ids else [2, 3, 2, 3])
     assert re.findall(r"functions\.tide:(\d)", text) == list(map(str, numbers))
     prompt, tokens = judged_turn(prompter_of("moonshotai-Kimi-K2"), CALLS)
     text = b"".join(map(prompter_of("moonshotai-Kimi-K2").tokenizer.token_name, tokens)).decode()

@@ -179,10 +179,10 @@ def test_any_clients_history_is_rendered_whole(name, said):
     before = copy.deepcopy(messages)
     text = family(name).render(messages, TOOLS)
     assert messages == before
-    order = ["Oslo", "snowy", "Rome", "sunny"] if name in SINGLE else ["Oslo", "Rome", "sunny", "snowy"]
+    order = ["Oslo", "snowy", "Rome", "sunny"] if name in SINGLE else ["Oslo", "Rome", "snowy", "sunny"]
     assert re.findall("Hello|Oslo|Rome|sunny|snowy", text) == ["Hello", *order]
     if name == "nemo":
-        oslo, rome, sunny, snowy = re.findall(r'id": "([A-Za-z0-9]{9})"', text)
+        oslo, rome, snowy, sunny = re.findall(r'id": "([A-Za-z0-9]{9})"', text)
         assert oslo == snowy != rome == sunny
         assert text == family(name).render(messages, TOOLS)
 

@@ -11,6 +11,7 @@ from layerline_coordinator.chat_template import renderer_pool, template
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support.chat_servers import template as published
 from support.chats import Prompter, called, said, tool
+from support.published_templates import prompter_of
 from support.requirements import llama_cpp_models
 from support.vocabularies import byte_level, metadata_of, sentencepiece
 
@@ -231,3 +232,21 @@ def test_gpt_oss_keeps_the_text_beside_a_call_that_has_reasoning():
     assert "analysis<|message|>Hm.\n\nI will look.<|end|>" in prompter.prompt(turn).text
     later = prompter.prompt([*turn, said("assistant", "At noon."), said("user", "Thanks.")]).text
     assert "I will look." in later and "Hm." not in later
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "Kimi-K2-Instruct"])
+def test_results_are_shown_in_the_order_of_their_calls(name):
+    calls = [called("tide", {"port": port}, port) for port in ("Hull", "Oslo")]
+    results = [said("tool", f"High in {call['id']}", tool_call_id=call["id"]) for call in calls]
+    asked = [said("user", "Tides?"), said("assistant", "", tool_calls=calls)]
+    ordered, swapped = (prompter_of(name).prompt(asked + each).text for each in (results, results[::-1]))
+    assert ordered == swapped and ordered.index("High in Hull") < ordered.index("High in Oslo")
+
+
+def test_a_result_is_shown_under_its_own_tool_though_its_id_is_used_again():
+    messages = [said("user", "Tides?")]
+    for name in ("ebb", "flood"):
+        messages.append(said("assistant", "", tool_calls=[called(name, {}, "call_0")]))
+        messages.append(said("tool", f"It is {name}.", tool_call_id="call_0"))
+    prompt = prompter_of("muse-glimmer").prompt(messages).text
+    assert all(f'<tool_output name="{name}">\nIt is {name}.' in prompt for name in ("ebb", "flood"))
