@@ -3,9 +3,10 @@
 Nothing is decided by where the text was cut, and text is scanned again only after a `rewind`.
 """
 
+import json
 import re
 import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
@@ -17,6 +18,7 @@ SPACES = " \t\r\n"
 _SPACES = re.compile(f"[{SPACES}]+")
 _ANYTHING = re.compile(".+", re.DOTALL)
 _IN_STRING = re.compile(r'[^"\\]+')
+_CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 _SCALAR = re.compile(r"[\w.+-]+")
 # A stop within JSON is a tag, and so begins with "<" or "[".
 _OUTSIDE_STRING = re.compile(r'[^"{}\[\]<]+|.')
@@ -153,10 +155,10 @@ class Cursor:
                 return ""
             yield
 
-    def _string(self, sink: Sink) -> Wait[None]:
+    def _string(self, sink: Sink, escapes: Mapping[int, str]) -> Wait[None]:
         self._advance(self._at + 1, sink)
         while True:
-            yield from self._run(_IN_STRING, sink)
+            yield from self._run(_IN_STRING, lambda text: sink(text.translate(escapes)))
             char = yield from self.peek()
             self._advance(self._at + len(char), sink)
             if char != "\\":
@@ -164,14 +166,15 @@ class Cursor:
             escaped = yield from self.peek()
             self._advance(self._at + len(escaped), sink)
 
-    def nested(self, stops: Sequence[str], sink: Sink, depth: int = 0) -> Wait[None]:
+    def nested(self, stops: Sequence[str], sink: Sink, depth: int = 0, *, mend: bool = False) -> Wait[None]:
         """Passes JSON to the sink up to the bracket that closes it, or else up to a stop outside its strings.
 
-        `depth` says how many brackets are open already.
+        `depth` says how many brackets are open already. With `mend`, a line break or other control character
+        in a string gets the escape that JSON demands.
         """
         while (char := (yield from self.peek())) and not (yield from self.sees(*stops)):
             if char == '"':
-                yield from self._string(sink)
+                yield from self._string(sink, _CONTROL_ESCAPES if mend else {})
             elif found := _OUTSIDE_STRING.match(self._text, self._at):
                 self._advance(found.end(), sink)
                 depth += (char in "{[") - (char in "}]")

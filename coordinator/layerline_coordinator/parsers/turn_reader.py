@@ -15,7 +15,11 @@ Stage: TypeAlias = Literal["start", "reasoning", "after reasoning", "content"]
 def stray_markers(layout: TurnLayout) -> list[str]:
     """Returns the markers of reasoning that count even amid content, since no prose has a bar in a tag."""
     markers = layout.reasoning
-    return [markers.start, markers.end] if markers and "|" in markers.start and "|" in markers.end else []
+    if not (markers and "|" in markers.start and "|" in markers.end):
+        return []
+    # Gemma 4 sometimes writes the tag of `<|channel>thought` once too often.
+    tag = None if layout.content_opener else TAG.match(markers.start)
+    return [markers.start, markers.end, *([tag[0]] if tag else [])]
 
 
 class TurnReader:

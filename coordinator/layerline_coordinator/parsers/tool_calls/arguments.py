@@ -41,6 +41,14 @@ class ArgumentReader:
         for kind, lead in syntax.leads.items():
             types = {kind, "integer"} if kind == "number" else {kind}
             self._leads[lead] = self._leads.get(lead, frozenset()) | types
+        if not syntax.raw_strings:  # A model may quote a key, as it does in a nested object.
+            self._leads |= {
+                lead.replace(KEY, quote + KEY + quote): types
+                for lead, types in self._leads.items()
+                for quote in (*syntax.quotes, '"')
+                if lead.lstrip().startswith(KEY)
+            }
+        self._tail = layout.tail
         # The start of an unfinished tag, such as `<invoke name="`, is only told from a lead by its word.
         starts = [atoms(closer) for closer in closers if closer.strip()]
         firsts = ["".join(start[: 1 + (start[0] == "<")]) for start in starts]
@@ -68,6 +76,9 @@ class ArgumentReader:
             if not whole and cursor.cut:
                 return
             comma = ", "
+        separator = self._syntax.separator.strip()
+        if separator and self._tail.strip() and (yield from follows(cursor, separator + self._tail)):
+            yield from match(cursor, separator)  # It is a comma after the last argument.
         # If it took the end of the text to rule out a further argument, one may have been cut off.
         write("" if cursor.cut else "}")
 
@@ -131,7 +142,8 @@ class ArgumentReader:
         if not exact:
             yield from cursor.spaces()
         first = yield from cursor.peek()
-        opens = "string" if first in "\"'" else {"[": "array", "(": "array", "{": "object"}.get(first)
+        # Text in parentheses is a tuple only where it cannot be a string.
+        opens = "string" if first in "\"'(" else {"[": "array", "{": "object"}.get(first)
         if not exact or opens is None or opens in allowed.types - {"string"}:
             kind = yield from self._literals.value(pieces.append)
             text = cursor.held_since(mark)
@@ -142,6 +154,8 @@ class ArgumentReader:
             if not exact:
                 yield from cursor.spaces()
             if kind and (fits or not exact) and (yield from self._ends(end)):
+                return "".join(pieces)
+            if kind and not exact and (yield from self._lacks_end()):
                 return "".join(pieces)
         cursor.rewind(mark)
         return ""
@@ -194,6 +208,16 @@ class ArgumentReader:
             return True
         cursor.rewind(mark)
         return False
+
+    def _lacks_end(self) -> Wait[bool]:
+        """Returns whether another argument or the call's end comes where this argument's end should."""
+        syntax = self._syntax
+        if syntax.item or self._state.enforced:
+            return False
+        for lead in self._leads:
+            if (yield from follows(self._cursor, syntax.separator + lead, self._holes)):
+                return True
+        return bool(self._tail.strip()) and (yield from follows(self._cursor, self._tail))
 
     def _ends_turn(self, text: str) -> Wait[bool]:
         """Returns whether nothing but the text comes before the end. It consumes nothing."""

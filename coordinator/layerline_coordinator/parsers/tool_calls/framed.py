@@ -21,6 +21,7 @@ from layerline_coordinator.structured_output.markup import (
     TAG,
     atoms,
     leading_space,
+    trailing_space,
     units,
 )
 
@@ -66,7 +67,7 @@ class FramedCalls(ToolCallFormat):
             ]
 
     def _layouts(self, state: ParserState) -> list[CallLayout]:
-        return self._usual if state.enforced or state.constrained else self._usual + self._inner
+        return self._usual if state.constrained else self._usual + self._inner
 
     def triggers(self, state: ParserState) -> list[str]:
         inner = [layout.opener for layout in self._layouts(state)[len(self._usual) :]]
@@ -136,7 +137,9 @@ class FramedCalls(ToolCallFormat):
         else:
             state.flush_held_as_content()
         if given:
-            yield from cursor.nested(self._stops, state.arguments if called else state.content.write)
+            yield from cursor.nested(
+                self._stops, state.arguments if called else state.content.write, mend=called
+            )
         return called
 
     def first_rules(
@@ -148,7 +151,11 @@ class FramedCalls(ToolCallFormat):
 
     def after_text(self, grammar: GrammarBuilder, use: ToolUse) -> list[str]:
         if self.trigger:
-            return [f"{grammar.through(self.trigger)} {self._after_trigger(grammar, use)}"]
+            space = grammar.pattern(trailing_space(self._layout.opener))
+            inner = (
+                f"{grammar.through(each.opener)} {space} {self._calls(grammar, use)}" for each in self._inner
+            )
+            return [f"{grammar.through(self.trigger)} {self._after_trigger(grammar, use)}", *inner]
         if self.boundary:
             return [f"{grammar.through(self.boundary)} {self._calls(grammar, use, self._layout.opener)}"]
         return []

@@ -59,7 +59,7 @@ def read_members(state: ParserState, syntax: ObjectSyntax, name: str | None = No
             break
         elif name is not None and (yield from cursor.sees("{")):
             state.call(name)
-            yield from cursor.nested(stops, state.arguments)
+            yield from cursor.nested(stops, state.arguments, mend=True)
             yield from _read_end(state, syntax)
             return True
         elif (arguments := _as_object((yield from cursor.value(stops)))) is None:

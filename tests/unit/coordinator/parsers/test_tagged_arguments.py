@@ -8,7 +8,7 @@ import pytest
 from pydantic_core import from_json
 
 from layerline_coordinator.interface.output_format import Tool, ToolUse
-from support.completions import judged_turn, text_for_parser
+from support.completions import allows, judged_turn, matcher_for, text_for_parser, understood
 from support.output_formats import joined, read, text_of
 from support.published_templates import prompter_of
 from support.tool_cases import EDIT, TOOLS
@@ -80,6 +80,26 @@ def python(arguments):
             "<tool_call>edit_file\n<arg_key>path</arg_key>\n<arg_value> a\n</arg_value>\n",
             edit(path=" a\n"),
         ),
+        ("qwen", qwen(new="(1)", other="()", places="(1, 2)"), edit(new="(1)", other="()", places=[1, 2])),
+        ("qwen", qwen("<parameter=line>\n7\n</function>\n</tool_call>"), edit(line=7)),
+        ("qwen", qwen(line="7\n<parameter=path>\na"), edit(line=7, path="a")),
+        (
+            "gemma",
+            '<|tool_call>call:edit_file{<|"|>path<|"|>:<|"|>a<|"|>, "line": 1,}<tool_call|>',
+            edit(path="a", line=1),
+        ),
+        ("gemma", "<|channel><|channel>thought\na<channel|>b", [("reasoning", "a"), ("content", "b")]),
+        ("python", python("line=1, "), edit(line=1)),
+        (
+            "kimi",
+            '<|tool_call_begin|>functions.edit_file:0<|tool_call_argument_begin|>{"code": "a\n\tb\\n"}',
+            edit(code="a\n\tb\n"),
+        ),
+        (
+            "generic",
+            '<tool_call>{"name": "edit_file", "arguments": {"code": "a\nb"}}</tool_call>',
+            edit(code="a\nb"),
+        ),
         ("m3", "</mm:think>a", [("content", "a")]),
         (
             "gemma",
@@ -133,6 +153,18 @@ def test_variants_are_understood(name, text, expected):
 )
 def test_what_is_no_call_is_content_as_it_stands(name, text):
     assert parsed(name, text) == [("content", text)]
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_a_strict_tools_call_is_read_and_enforced_without_its_outer_tag(special):
+    prompter, use = prompter_of("Qwen3-Coder", special), ToolUse(TOOLS)
+    right, wrong = (
+        prompter.tokenizer.encode_sequel(qwen(path="a", code="b", line=line).replace("<tool_call>", "Now:"))
+        for line in ("7", "seven")
+    )
+    assert [allows(matcher_for(prompter, "", use), tokens) for tokens in (right, wrong)] == [True, False]
+    call = (EDIT.name, {"path": "a", "code": "b", "line": 7})
+    assert understood(prompter, "", right, use) == ("", "Now:", [call])
 
 
 def written(name, calls):
