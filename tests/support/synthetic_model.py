@@ -47,6 +47,9 @@ class RandomWeights:
             some = _some_rows(info.type, info.columns)
             yield from (some[: info.rows - done] for done in range(0, info.rows, len(some)))
 
+    def joined_rows(self, parts, among=None):
+        return (some for part in parts for some in self.rows(part))
+
     def load_matrix(self, info, rows):
         return self._backend.load_matrix(info, rows)
 

@@ -124,6 +124,7 @@ async def assert_one_answer(shards, model, path):
     assert [row.tobytes() for row in prefilled] == [logits for _, logits in alone[0]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", OLDER_FAMILIES)
 async def test_one_shard_and_three_give_the_same_bits(shards, case):
     await assert_one_answer(shards, tiny_model(case), tiny_model(case).path)

@@ -234,6 +234,7 @@ async def test_older_forms_of_a_file_give_the_same_answer(shards, tmp_path, case
 @pytest.mark.parametrize(
     ("case", "flags"), [("qwen35moe", ["--fuse-qkv", "--fuse-gate-up-exps"]), ("kimi-linear", ["--fuse-qkv"])]
 )
+@pytest.mark.long
 async def test_the_converters_fused_tensors_give_the_same_answer(shards, tmp_path, case, flags):
     model, folder = tiny_model(case), tiny_gguf(case).parent
     path = convert_with_llama_cpp(folder, tmp_path / "fused.gguf", "f32", *flags)
