@@ -67,7 +67,8 @@ def test_asked_to_update_it_moves_the_layers_while_they_serve(duo, next_release)
     assert images(duo, "shard") == [next_release["shard"]] * 2
     assert duo.condition("PodsUpToDate")["status"] == "True"
     counters = duo.cluster_view()["counters"]
-    assert (counters["recoveries"], counters["moves"] >= 2) == (0, True)
+    # The first move may coincide with the hand-over, and the new coordinator then starts on its plan.
+    assert (counters["recoveries"], counters["moves"] >= 1) == (0, True)
 
 
 @pytest.mark.long

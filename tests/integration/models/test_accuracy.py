@@ -46,7 +46,8 @@ def test_f16_logits_agree_with_transformers(tokens):
         assert np.abs(logits - expected).mean() < 0.01
 
 
-@pytest.mark.parametrize("quantization", [pytest.param("Q8_0", marks=pytest.mark.long), "Q4_K_M"])
+@pytest.mark.long
+@pytest.mark.parametrize("quantization", ["Q8_0", "Q4_K_M"])
 def test_perplexity_is_within_one_percent_of_llama_cpps(tokens, quantization, tmp_path):
     path, context, chunks = models.quantized("135M", quantization), 256, 6
     (tmp_path / "text").write_text(TEXT)

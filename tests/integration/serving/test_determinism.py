@@ -112,6 +112,7 @@ async def test_preemption_changes_nothing(shards, tiny_model):
             assert coordinator.served.supervisor.engine.scheduler.pages.num_free == 14
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("overlap", [True, False], ids=["pages copied", "pages rebuilt"])
 async def test_moving_layers_in_mid_stream_changes_nothing(shards, tiny_model, overlap):
     with served_file(tiny_model) as location:

@@ -72,6 +72,7 @@ async def test_three_ranks_each_hold_a_third_of_real_weights_and_agree_with_one(
     assert part < 0.5 * whole
 
 
+@pytest.mark.long
 async def test_a_move_copies_each_ranks_pages_to_the_same_rank(four, tiny_model):
     with served_file(tiny_model) as location:
         location, groups = in_tp_groups(location, four)
@@ -115,6 +116,7 @@ async def test_the_reference_backend_sums_too(tiny_model):
         ),
     ],
 )
+@pytest.mark.long
 def test_streams_survive_a_lost_rank_and_only_its_substitute_loads(tiny_model, faults):
     def phases():
         """In the pipeline's order. The last state of a shard that is going or gone does not count."""

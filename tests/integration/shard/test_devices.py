@@ -33,6 +33,7 @@ def has_ended(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.long
 def test_both_devices_serve_and_the_second_comes_back_after_a_kill(pod, tiny_model):
     def stages():
         return [shard["name"] for shard in server.cluster()["shards"] if shard["layers"]]

@@ -134,6 +134,7 @@ def test_any_walk_under_a_grammar_gives_valid_calls(name, special):
         assert not content if found else isinstance(json.loads(content), dict)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "google-gemma-4-31B-it"])
 def test_a_real_vocabulary_can_write_its_templates_calls_and_only_valid_ones(name):
     prompter, use = real(name), ToolUse([*TOOLS, ODD], required=True)
