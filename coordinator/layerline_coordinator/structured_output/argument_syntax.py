@@ -36,7 +36,10 @@ class ArgumentSyntax:
     def not_in_keys(self) -> str:
         """The characters that end a key. Nor may a key begin with a slash, as a closing tag does."""
         after_key = self.leads["string"].partition(KEY)[2].lstrip()[:1]
-        return f'<>"\n{after_key}{"" if self.raw_strings else PUNCTUATION}'
+        if self.raw_strings and not self.bare_keys:
+            return f'<>"\n{after_key}'
+        # A key that began with a quote would be read as a quoted one.
+        return f'<>"\n{after_key}{PUNCTUATION}{"".join(quote[0] for quote in self.quotes)}'
 
     @cached_property
     def before_key(self) -> str:

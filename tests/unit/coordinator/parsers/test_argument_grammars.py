@@ -251,3 +251,10 @@ def test_what_cannot_be_enforced_is_refused_only_if_strict(schema, why):
         matcher_for(prompter, "", ToolUse([Tool("f", schema, True)], required=True))
     matcher = matcher_for(prompter, "<think>\n", ToolUse([Tool("f", schema)], required=True))
     assert allows(matcher, judged_turn(prompter, [("f", {})])[1])
+
+
+@pytest.mark.parametrize(("key", "allowed"), [("a b", True), ("«·a«·b", False)])
+def test_a_bare_key_cannot_begin_with_the_templates_quote(key, allowed):
+    prompter = prompter_named("quotes of its own", special=False)
+    prompt, tokens = judged_turn(prompter, [("odd", {"any": {key: 1}})])
+    assert allows(matcher_for(prompter, prompt, ToolUse([ODD], required=True)), tokens) == allowed
