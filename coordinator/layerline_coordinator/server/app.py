@@ -20,6 +20,7 @@ from layerline_coordinator.api.openapi import openapi_document
 from layerline_coordinator.api.tgi.routes import tgi_routes
 from layerline_coordinator.api.web_ui import web_ui_routes
 from layerline_coordinator.server.cluster_view import describe_cluster
+from layerline_coordinator.server.draining import DrainingMiddleware
 from layerline_coordinator.server.metrics.exposition import Exposition
 from layerline_coordinator.server.replica_forwarding import ForwardingMiddleware
 from layerline_coordinator.server.saved_state_routes import state_routes
@@ -40,6 +41,7 @@ def create_app(coordinator: Coordinator, keys: Keys | None = None) -> FastAPI:
     app.add_middleware(AuthMiddleware, keys)
     app.add_middleware(CrossSiteMiddleware, engine, keys)
     app.add_middleware(CorsMiddleware, engine)
+    app.add_middleware(DrainingMiddleware, coordinator)
     app.include_router(openai_routes(engine))
     app.include_router(tgi_routes(engine))
     app.include_router(state_routes(coordinator))

@@ -34,14 +34,11 @@ class ForwardingMiddleware:
         self._coordinator = coordinator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        coordinator, is_forwarded = self._coordinator, scope.get(_FORWARDED)
-        is_refused = scope.get("method") == "POST" and coordinator.traffic.overstayed
-        if not is_forwarded and (is_refused or coordinator.successor or not coordinator.traffic.routing.open):
-            send = _closing_the_connection(send)
+        coordinator = self._coordinator
         if scope.get("method") != "POST":
             await self._app(scope, receive, send)
             return
-        if is_refused:
+        if coordinator.traffic.overstayed:
             refusal = error_response(LayerlineError("Unavailable", "the server is stopping"), scope["path"])
             await refusal(scope, receive, send)
             return
@@ -55,7 +52,7 @@ class ForwardingMiddleware:
             else:
                 addresses = (
                     []
-                    if is_forwarded
+                    if is_forwarded(scope)
                     else coordinator.traffic.destinations(would_hold=coordinator.would_hold)
                 )
             if not addresses:
@@ -71,6 +68,11 @@ class ForwardingMiddleware:
                 if await unless_disconnected(receive, _forward(address, request, send)) is not False:
                     return
             await self._app(scope, _with_body(body, receive), send)
+
+
+def is_forwarded(scope: Scope) -> bool:
+    """Returns whether the request came from another replica."""
+    return _FORWARDED in scope
 
 
 async def serve_forwarded(app: ASGIApp, request: HttpRequest) -> AsyncGenerator[HttpReply]:
@@ -141,17 +143,6 @@ def _with_body(body: bytes, afterwards: Receive) -> Receive:
         return unread.pop() if unread else await afterwards()
 
     return receive
-
-
-def _closing_the_connection(send: Send) -> Send:
-    """Adds `Connection: close`, so that a client which keeps connections comes back through the Service."""
-
-    async def closing(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
-        await send(message)
-
-    return closing
 
 
 def _packed(headers: Iterable[tuple[bytes, bytes]]) -> list[HttpHeader]:
