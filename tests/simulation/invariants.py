@@ -110,6 +110,10 @@ def _check_no_leaks(coordinator, shard_pods):
         assert shard.describe(Caller()).phase == ("Serving" if layers else "Standby")
 
 
+def _percent_passed_on(pod):
+    return sum(share.percent for share in pod.process.coordinator.traffic.routing.shares)
+
+
 async def watch_rollouts(cluster, *, availability):
     """Checks, until the run ends, that rollouts keep to `spec.rollout`: to its canary and to its surge.
 
@@ -122,8 +126,10 @@ async def watch_rollouts(cluster, *, availability):
         if policy.canary:
             if cluster.spec["rollout"]["canary"].get("promoted", 0) == cluster.rollout_number:
                 promoted.add(cluster.requested_version)
-            for version in {pod.process.served_version for pod in ready} - promoted:
-                replicas = {pod.replica for pod in ready if pod.process.served_version == version}
+            # The canary of an earlier edit may stay for a while, and must then pass every request on.
+            answering = [pod for pod in ready if _percent_passed_on(pod) < 100]
+            for version in {pod.process.served_version for pod in answering} - promoted:
+                replicas = {pod.replica for pod in answering if pod.process.served_version == version}
                 assert len(replicas) == 1, f"version {version.number} is served beyond its canary"
         if len(replica_counts) == 1:  # Scaling up again does not wait for a replica that drains.
             replicas = {pod.replica for pod in cluster.pods("shard") + cluster.pods("coordinator")}

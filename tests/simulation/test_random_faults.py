@@ -34,6 +34,18 @@ def test_a_seed_that_upgrades_a_coordinator_right_after_a_hand_over():
     run_faults(47, upgrading=True)
 
 
+def test_a_seed_whose_queue_outlasts_the_deadline_for_the_check():
+    run_faults(446, upgrading=True)
+
+
+def test_a_seed_whose_new_replica_starts_on_a_model_that_kills_its_shard():
+    run_rollout(323)
+
+
+def test_a_seed_that_loses_a_rank_of_the_only_stage_during_an_upgrade():
+    run_faults(297, upgrading=True, ranks=2)
+
+
 @pytest.mark.long
 def test_a_seed_always_gives_the_same_run():
     assert run_rollout(2) == run_rollout(2)

@@ -99,7 +99,7 @@ class ControlLoop:
             observe_model = partial(
                 ObservedState, states=shards, set_aside=set_aside, cut_off=cut_off, links=self._surveyor.links
             )
-            report = await self._advance(desired, observe_model, coordinator, time)
+            report = await self._advance(desired, observe_model, coordinator, set_aside, time)
         except LayerlineError as error:
             transient = error.reason in (UNREACHABLE, WAITING, STALE_ORDER, HANDED_OVER)
             report = Report("Pending" if transient else "Failed", error.problem)
@@ -178,12 +178,16 @@ class ControlLoop:
         desired: DesiredState,
         observe_model: Callable[..., ObservedState],
         coordinator: CoordinatorState,
+        set_aside: list[str],
         time: float,
     ) -> Report:
         """Maintains the model that serves, starts an upgrade if another is desired, and applies both."""
         last = self._decision and model_upgrades.review_upgrade(self._decision, desired, coordinator)
         maintained = model_upgrades.desired_for_serving_model(desired, last)
-        if maintained is not desired and await self._is_gone(maintained.model, desired, coordinator, time):
+        if maintained is not desired and (
+            model_upgrades.cannot_load(last, desired, coordinator, set_aside)
+            or await self._is_gone(maintained.model, desired, coordinator, time)
+        ):
             last, maintained = None, desired
         profile = await self._cached_profile(maintained.model)
         ungrouped = observe_model(maintained, profile, slowdowns=last.slowdowns if last else {})
@@ -275,7 +279,9 @@ class ControlLoop:
         try:
             new = replace(old.ungrouped, desired=desired, profile=await self.profile(desired.model))
             new = _group_ranks(within_abilities(new, coordinator, None), decision, coordinator)
-            if model_upgrades.may_start(decision, desired, old, coordinator) and not awaits_new_shards(new):
+            # While a pod is being replaced, too few shards for one stage are no fault of the model.
+            awaits_pods = awaits_new_shards(new) or not (new.staying or desired.complete)
+            if model_upgrades.may_start(decision, desired, old, coordinator) and not awaits_pods:
                 decision = await self._executor(
                     partial(model_upgrades.start_upgrade, decision, old, new, coordinator)
                 )

@@ -3,6 +3,8 @@
 An upgrade is attached to the decisions for the model that serves, which the loop goes on making.
 """
 
+from collections.abc import Collection
+
 from layerline.control.decide import decide
 from layerline.control.decision import Decision, UpgradeAttempts
 from layerline.control.desired_state import DesiredState
@@ -41,6 +43,18 @@ def desired_for_serving_model(desired: DesiredState, last: Decision | None) -> D
             "limits": last.limits,
         }
     )
+
+
+def cannot_load(
+    last: Decision | None, desired: DesiredState, coordinator: CoordinatorState, set_aside: Collection[str]
+) -> bool:
+    """Whether the old model has never served and its shards keep failing. It is then replaced at once.
+
+    An upgrade waits for calm shards, which a model that kills them as they load it would never allow.
+    """
+    if last is None or last.incoming or coordinator.plan or desired.paused:
+        return False
+    return any(shard.name in set_aside for shard in shards_in(last.directive.plan.stages))
 
 
 def review_upgrade(last: Decision, desired: DesiredState, coordinator: CoordinatorState) -> Decision:

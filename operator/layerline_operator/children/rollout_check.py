@@ -10,7 +10,7 @@ _CHECK_FAILED = "CheckFailed"
 
 
 class RolloutCheck:
-    """One replica's check, which runs in the background because it waits its turn among the requests.
+    """One replica's check, which runs in the background because it may have to wait for room.
 
     `failure` is set only if the model itself failed the check. A call that fails is simply tried again.
     """

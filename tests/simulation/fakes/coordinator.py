@@ -4,9 +4,10 @@ import asyncio
 from contextlib import closing
 
 from layerline.errors import LayerlineError
-from layerline.protocol.proto.layerline_pb2 import Generated, Generation
+from layerline.protocol.proto.layerline_pb2 import Generated
 from layerline_coordinator.server.main import _idle_seconds_before_exit
 from layerline_coordinator.serving.coordinator import Coordinator
+from layerline_coordinator.serving.upgrade.generation_check import check_request
 from simulation.clock import now
 from simulation.fakes.process import Process
 
@@ -114,7 +115,7 @@ class CoordinatorProcess(Process):
 async def run_check(served, _):
     """Stands in for a rollout's check, since the simulated model has no tokenizer."""
     try:
-        with closing(served.engine.submit(Generation(tokens=[1, 2], max_tokens=1, no_reuse=True))) as handle:
+        with closing(served.engine.submit(check_request([1, 2], 1))) as handle:
             while not await handle.next():
                 pass
     except LayerlineError as error:

@@ -27,6 +27,12 @@ async def run_check(served: ServedModel, check: Check) -> None:
         raise LayerlineError("CheckFailed", f"{served.model.name} failed its check: {error}") from None
 
 
+def check_request(tokens: list[int], max_tokens: int) -> Generation:
+    """Returns the check's request. It is a client of its own, so that a long queue cannot fail a rollout."""
+    sampling = Sampling(temperature=0, return_logits=True)
+    return Generation(tokens=tokens, max_tokens=max_tokens, sampling=sampling, no_reuse=True, client="check")
+
+
 async def _generate(served: ServedModel, check: Check) -> None:
     model, prompt = served.model, PromptText(check.prompt)
     if model.template.available:
@@ -36,12 +42,8 @@ async def _generate(served: ServedModel, check: Check) -> None:
     tokens = tokens[-(served.context // 2) :]
     if not tokens:
         raise LayerlineError("InvalidRequest", "the prompt has no tokens")
-    request = Generation(
-        tokens=tokens,
-        max_tokens=min(_TOKENS_FOR_AN_EXPECTATION if check.expect else _TOKENS, served.context - len(tokens)),
-        sampling=Sampling(temperature=0, return_logits=True),
-        no_reuse=True,
-    )
+    max_tokens = _TOKENS_FOR_AN_EXPECTATION if check.expect else _TOKENS
+    request = check_request(tokens, min(max_tokens, served.context - len(tokens)))
     detokenizer, text, finished = IncrementalDetokenizer(model.tokenizer, strip_leading_space=True), "", False
     with closing(served.engine.submit(request)) as handle:
         while not (finished or (check.expect and check.expect in text)):
