@@ -60,7 +60,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 unit: $(VENV)/.installed-dev
-	$(TIMED) "unit tests" $(PYTEST) -k 'not triton' tests/unit
+	$(TIMED) "unit tests" $(PYTEST) -k 'not triton' -m 'not long and not slow' tests/unit
 
 # The longest files first, so that the workers end together.
 local-tests: $(VENV)/.installed-dev judge $(TGI_CLIENT) $(LLAMA_CPP)/.unpacked

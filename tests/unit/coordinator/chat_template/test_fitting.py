@@ -16,7 +16,7 @@ from support.chats import called, said, tool
 from support.published_templates import NAMES, prompter_of
 
 SEED = os.environ.get("LAYERLINE_CHAT_SEED", "0")
-pytestmark = pytest.mark.parametrize("name", NAMES)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", NAMES)]
 # transformers renders no chat with these unless it is given tools or further variables.
 NEEDS_MORE = re.compile("tool_use|firefunction")
 

@@ -153,6 +153,7 @@ def test_a_failing_template_is_a_refusal_and_harms_no_later_request(source, name
 
 
 @pytest.mark.parametrize("source", [SILENT_LOOP, FORKING, "{{ (messages | length + 8) ** (9 ** 9) > 0 }}"])
+@pytest.mark.slow
 def test_a_template_that_never_ends_is_ended(source, monkeypatch):
     chat = only_when_asked(source)
     monkeypatch.setattr(renderer_pool, "CPU_SECONDS", 0.1)
@@ -173,6 +174,7 @@ def renderers():
     ]
 
 
+@pytest.mark.slow
 def test_other_requests_are_rendered_while_one_runs_on(monkeypatch):
     chat = only_when_asked(SILENT_LOOP)
     monkeypatch.setattr(renderer_pool, "CPU_SECONDS", 1)

@@ -17,6 +17,8 @@ from support.requirements import llama_cpp_models
 from support.tool_cases import CALLS, TOOLS
 from support.vocabularies import metadata_of
 
+pytestmark = pytest.mark.slow
+
 SYNTAXES = ["Qwen3.5-4B", "google-gemma-4-31B-it", "deepseek-ai-DeepSeek-V4", "MiniMax-M3", "LFM2.5-8B-A1B"]
 OTHERS = [
     *["GLM-4.7-Flash", "Kimi-K3", "moonshotai-Kimi-K2", "muse-glimmer", "openbmb-MiniCPM5-1B", "Cohere2MoE"],

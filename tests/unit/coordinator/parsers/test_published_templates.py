@@ -26,6 +26,8 @@ from support.output_formats import (
     text_of,
 )
 
+pytestmark = pytest.mark.slow
+
 CALLERS = ["qwen2.5", "qwen3", "llama", "nemo", "gpt-oss", *MADE_UP]
 SINGLE = {"llama", "gpt-oss"}
 THINKERS = {"qwen3", "gpt-oss"}

@@ -11,6 +11,8 @@ from support.completions import allows, judged_turn, matcher_for, understood
 from support.published_templates import NAMES, prompter_of, source_of
 from support.tool_cases import CALLS, CODE, EDIT, SEARCH, TOOLS
 
+pytestmark = pytest.mark.slow
+
 # These templates write no call, so there is no turn of theirs to read back.
 WRITE_NO_CALLS = re.compile("SmolLM3|LFM2-8B|LFM2.5-Instruct|Distill-Llama|gemma-2|granite-3.3|rwkv|Phi-3.5")
 CALLERS = [name for name in NAMES if not WRITE_NO_CALLS.search(name)]

@@ -199,6 +199,7 @@ def test_a_template_that_passes_a_limit_is_not_tried_again(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "deepseek-coder", "gpt-2", "starcoder"])
+@pytest.mark.slow
 def test_a_vocabulary_that_names_no_pre_tokenizer_is_recognised(name):
     path = llama_cpp_models() / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer(

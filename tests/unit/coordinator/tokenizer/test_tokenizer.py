@@ -58,6 +58,7 @@ def test_llama_cpps_cases():
     "name",
     ["gemma-4", "qwen35", *(pytest.param(name, marks=pytest.mark.long) for name in ("qwen2", "llama-bpe"))],
 )
+@pytest.mark.slow
 def test_llama_cpps_cases_for_large_vocabularies(name):
     """Qwen3-Next has Qwen 2's vocabulary, and SmolLM3 has Llama 3's."""
     path = llama_cpp_models() / f"ggml-vocab-{name}.gguf"

@@ -18,6 +18,8 @@ from support.planning import MIB
 from support.sized_world import NAME, SizedWorld, group, layers
 from support.world import operated, until
 
+pytestmark = pytest.mark.slow
+
 PAIR = [group("a", 700), group("b", 700)]
 CARDS = [group("a", 2048, card="small"), group("b", 700)]
 

@@ -9,6 +9,8 @@ from layerline.sources.status import SourceStatus
 from support.sized_world import NAME, SizedWorld, group, layers
 from support.world import operated, until
 
+pytestmark = pytest.mark.slow
+
 CARD = group("gpu", 2048, card="large")
 CPU = group("cpu", 2000)
 BAD = layers(9)

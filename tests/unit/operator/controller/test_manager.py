@@ -9,6 +9,8 @@ from layerline.control import loop
 from layerline_operator.controller import reconcile_loop
 from support.world import TIMEOUT_SECONDS, World, operated, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def world(monkeypatch):
