@@ -69,6 +69,21 @@ def test_asked_to_update_it_moves_the_layers_while_they_serve(duo, next_release)
     counters = duo.cluster_view()["counters"]
     # The first move may coincide with the hand-over, and the new coordinator then starts on its plan.
     assert (counters["recoveries"], counters["moves"] >= 1) == (0, True)
+    assert not {"WaitingForCapacity", "ShardFailed"} & dict(duo.events()).keys()
+
+
+@pytest.mark.long
+def test_under_one_coordinator_each_shards_update_is_a_live_move(duo, next_release):
+    expected = reference(duo)
+    for container, image in [({"image": SHARD_IMAGE}, SHARD_IMAGE), ({}, next_release["shard"])]:
+        before = duo.cluster_view()["counters"]
+        with Load(duo) as load:
+            duo.apply(shards=shards(**container)).await_ready()
+            load.next_revisions(8)
+        grown = {name: count - before[name] for name, count in duo.cluster_view()["counters"].items()}
+        assert set(load.answers) == expected
+        assert images(duo, "shard") == [image] * 2
+        assert (grown["moves"] >= 2, grown["recoveries"], grown["recomputed_tokens"]) == (True, 0, 0)
 
 
 @pytest.mark.long
