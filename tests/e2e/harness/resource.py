@@ -48,7 +48,7 @@ class Resource:
         return status if status.get("observedGeneration") == body["metadata"]["generation"] else {}
 
     def condition(self, kind, status=None):
-        conditions = (status or self.status).get("conditions", ())
+        conditions = (self.status if status is None else status).get("conditions", ())
         return next((condition for condition in conditions if condition["type"] == kind), {})
 
     def await_reason(self, reason, kind="Ready"):
