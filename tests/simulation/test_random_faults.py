@@ -42,6 +42,10 @@ def test_a_seed_whose_new_replica_starts_on_a_model_that_kills_its_shard():
     run_rollout(323)
 
 
+def test_a_seed_whose_stable_model_has_a_restarted_coordinator_and_a_flapping_shard():
+    run_faults(126, upgrading=True)
+
+
 def test_a_seed_that_loses_a_rank_of_the_only_stage_during_an_upgrade():
     run_faults(297, upgrading=True, ranks=2)
 

@@ -49,6 +49,7 @@ class DesiredState(Record):
     complete: bool = True
     # These are today's locations of other models, one of which may still serve or have to be put back.
     sources: tuple[ModelLocation, ...] = ()
+    stable_revision: str | None = None  # This model has served, and a failed rollout goes back to it.
     upgrades: UpgradePolicy = UpgradePolicy()
     paused: bool = False  # No upgrade starts, and one that has not yet held a request is withdrawn.
     attempt: str = ""  # A failed upgrade is tried again only when this, the intent or the model changes.

@@ -54,6 +54,8 @@ def cannot_load(
     """
     if last is None or last.incoming or coordinator.plan or desired.paused:
         return False
+    if last.target.model.revision == desired.stable_revision:  # A restarted coordinator has no plan either.
+        return False
     return any(shard.name in set_aside for shard in shards_in(last.directive.plan.stages))
 
 

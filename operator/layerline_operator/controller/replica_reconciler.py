@@ -261,6 +261,7 @@ class ReplicaReconciler:
             sources=tuple(
                 pin.location for pin in stored.pins.values() if pin.location.content != model.content
             ),
+            stable_revision=goal.stable_revision,
             upgrades=goal.upgrade_policy,
             paused=goal.frozen or goal.state.retiring or self.coordinators.handing_over,
             attempt=f"{stored.rollout.number}.{spec.rollout.retry}.{self._num_retries}",

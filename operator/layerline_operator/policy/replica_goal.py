@@ -39,6 +39,13 @@ class ReplicaGoal:
         return self.unproven and self.stored.stable is not None
 
     @property
+    def stable_revision(self) -> str | None:
+        """The revision of the stable template's model, if there is one."""
+        stable = self.stored.blueprints.get(self.stored.stable or "")
+        pin = self.stored.pins.get(stable.model) if stable else None
+        return stable.served(pin.location).revision if stable and pin else None
+
+    @property
     def limits(self) -> Limits:
         """The template's limits for the planner, with today's batch limits, which are not rolled out."""
         return self.template.spec.planner_limits().with_batch_limits(self.spec.api_settings())
