@@ -80,13 +80,7 @@ class _Inputs:
 
     @property
     def model(self) -> ModelLocation | None:
-        """The template's model, once its source has resolved it."""
-        pin = self.stored.pins.get(self.replica_template.model)
-        return self.replica_template.served(pin.location) if pin else None
-
-    @property
-    def stable(self) -> ReplicaTemplate | None:
-        return self.stored.blueprints.get(self.stored.stable or "")
+        return self.goal.model_of(self.replica_template)
 
     @property
     def known(self) -> list[ProbedPod]:
@@ -155,7 +149,7 @@ class Preflight:
 
         There is no bound if one has done so before. Otherwise only the model that serves keeps its own pods.
         """
-        decision, model, stable = inputs.record.decision, inputs.model, inputs.stable
+        decision, model, stable = inputs.record.decision, inputs.model, inputs.goal.stable
         accepted = {*inputs.goal.peers, *(one.revision for one in (decision.models if decision else ()))}
         if model and model.revision in accepted:
             return {}
@@ -190,7 +184,7 @@ class Preflight:
         needs = await in_thread(
             partial(choose_requests, profile, pods, inputs.goal.limits, spec.limits.max_input_tokens)
         )
-        stable = inputs.stable
+        stable = inputs.goal.stable
         present = inputs.record.memory_requests.get(stable.intent, {}) if stable else {}
         same_model = stable is not None and stable.model == inputs.replica_template.model
         for name, needed in needs.items():

@@ -7,6 +7,7 @@ from layerline.control.rollout_deadline import rollback_policy
 from layerline.planner.candidate import Limits
 from layerline.protocol.coordinator_state import Routing
 from layerline.protocol.directive import UpgradePolicy
+from layerline.protocol.model_location import ModelLocation
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.state.records import ReplicaState, StoredCluster
 from layerline_operator.state.replica_template import ReplicaTemplate
@@ -39,11 +40,19 @@ class ReplicaGoal:
         return self.unproven and self.stored.stable is not None
 
     @property
+    def stable(self) -> ReplicaTemplate | None:
+        """The template to go back to, if one has served."""
+        return self.stored.blueprints.get(self.stored.stable or "")
+
+    @property
     def stable_revision(self) -> str | None:
-        """The revision of the stable template's model, if there is one."""
-        stable = self.stored.blueprints.get(self.stored.stable or "")
-        pin = self.stored.pins.get(stable.model) if stable else None
-        return stable.served(pin.location).revision if stable and pin else None
+        model = self.model_of(self.stable) if self.stable else None
+        return model.revision if model else None
+
+    def model_of(self, template: ReplicaTemplate) -> ModelLocation | None:
+        """Returns a template's model, once its source has resolved it."""
+        pin = self.stored.pins.get(template.model)
+        return template.served(pin.location) if pin else None
 
     @property
     def limits(self) -> Limits:
