@@ -16,16 +16,19 @@ import psutil
 
 LAYERLINE = [sys.executable, "-m", "layerline_cli"]
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+_reservations = []
 
 
 def free_port():
-    return free_ports(1)[0]
+    """Returns a port that stays bound, so that the kernel gives it to nobody while its server starts."""
+    _reservations.append(holder := socket.socket())
+    holder.bind(("", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return holder.getsockname()[1]
+
+
+def free_ports(count):
+    return [free_port() for _ in range(count)]
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The `layerline` command, as users start it."""
 
+import atexit
 import contextlib
 import http.client
 import json
@@ -14,6 +15,8 @@ from dataclasses import dataclass
 import httpx
 
 LAYERLINE = [sys.executable, "-m", "layerline_cli"]
+_reservations = contextlib.ExitStack()
+atexit.register(_reservations.close)
 
 
 def layerline(*arguments, input=None, env=None):
@@ -35,9 +38,17 @@ def assert_refused(result, *phrases):
     assert all(phrase in result.stderr.splitlines()[-1] for phrase in phrases), result.stderr
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def free_port(wanted=0):
+    """Reserves any port, or the wanted one, until this process ends.
+
+    A server takes seconds to start, and the kernel could give a released port to someone else meanwhile.
+    It gives a bound one to nobody, yet a server that sets SO_REUSEADDR can still listen on it.
+    """
+    holder = _reservations.enter_context(socket.socket())
+    # The option comes second, so that a wanted port which another test has reserved is refused.
+    holder.bind(("", wanted))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return holder.getsockname()[1]
 
 
 def eventually(check, seconds=90):

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 
 import psutil
 import pytest
@@ -14,7 +13,7 @@ from support.streams import four_streams, process_of, text_of
 def two_free_ports():
     while True:
         try:
-            socket.create_server(("127.0.0.1", (port := free_port()) + 100)).close()
+            free_port((port := free_port()) + 100)
             return port
         except OSError:
             continue
