@@ -14,7 +14,7 @@ JUDGE := $(CACHE)/judge
 TGI_CLIENT := $(CACHE)/clients/text-generation/.installed
 AGENT_CLIENTS := $(CACHE)/clients/agents/.installed
 GUIDELLM := $(CACHE)/clients/guidellm/.installed
-LLAMA_CPP := $(CACHE)/llama.cpp-11434
+LLAMA_CPP := $(CACHE)/llama.cpp-f5e6915
 export LAYERLINE_LLAMA_CPP ?= $(LLAMA_CPP)
 # The release that users upgrade from.
 RELEASE ?= 6327d47
@@ -143,12 +143,13 @@ $(LLAMA_CPP)/.unpacked: | $(VENV)/.installed-dev
 	$(TIMED) "llama.cpp's source" $(BIN)/python scripts/fetch_llama_cpp.py $(@D)
 	@touch $@
 
-# conda-forge's llama.cpp is too old for some families, so their long tests are judged by these programs.
+# conda-forge's llama.cpp is too old for some families and tensor types, so their long tests are judged by these programs.
 $(LLAMA_CPP)/build/bin/llama-results: | $(LLAMA_CPP)/.unpacked
 	cmake -S "$(LLAMA_CPP)" -B "$(LLAMA_CPP)/build" --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 	  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF \
-	  -DLLAMA_USE_PREBUILT_UI=OFF
-	$(TIMED) "llama.cpp's programs" cmake --build "$(LLAMA_CPP)/build" -j $(WORKERS) --target llama-quantize llama-results
+	  -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_SERVER_CONNECT=OFF
+	$(TIMED) "llama.cpp's programs" cmake --build "$(LLAMA_CPP)/build" -j $(WORKERS) \
+	  --target llama-quantize llama-imatrix llama-perplexity llama-tokenize llama-results
 
 # Each needs an older huggingface_hub than ours.
 $(TGI_CLIENT):

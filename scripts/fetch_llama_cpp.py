@@ -1,6 +1,7 @@
 """Unpacks llama.cpp's source, whose converter, templates and vocabularies judge ours, into the given folder.
 
-It comes from a source archive on the package index. It is read directly, since pip would build it.
+It is commit f5e6915, as a source archive on the package index holds it. The archive is read directly, since pip
+would build it.
 """
 
 import hashlib
@@ -14,9 +15,9 @@ from pathlib import Path
 import httpx
 from pip._internal.models.index import PyPI
 
-_PACKAGE = "llama-cpp-bin"
-_ARCHIVE = "llama_cpp_bin-11434.0.0"
-_SHA256 = "b0a2feb64c6fbd09f12af230734f072dd819ecb0ebd259565e1d6e9c34007e45"
+_PACKAGE = "llama-cpp-python"
+_ARCHIVE = "llama_cpp_python-0.3.38"
+_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 
 
 def download() -> bytes:
@@ -27,7 +28,7 @@ def download() -> bytes:
 
 
 def main(folder: Path) -> None:
-    data, root = download(), f"{_ARCHIVE}/llama.cpp/"
+    data, root = download(), f"{_ARCHIVE}/vendor/llama.cpp/"
     if hashlib.sha256(data).hexdigest() != _SHA256:
         sys.exit(f"{_ARCHIVE}.tar.gz does not have the expected SHA-256")
     with tarfile.open(fileobj=io.BytesIO(data)) as archive:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 CACHE = Path(os.environ.get("LAYERLINE_TEST_CACHE", Path.home() / ".cache/layerline"))
-LLAMA_CPP_SOURCE = Path(os.environ.get("LAYERLINE_LLAMA_CPP", CACHE / "llama.cpp-11434"))
+LLAMA_CPP_SOURCE = Path(os.environ.get("LAYERLINE_LLAMA_CPP", CACHE / "llama.cpp-f5e6915"))
 LLAMA_CPP_MODELS = LLAMA_CPP_SOURCE / "models"
 
 
@@ -28,7 +28,7 @@ def llama_cpp(program):
 
 
 def new_llama_cpp(program):
-    """A program built from llama.cpp's source tree, which knows architectures that conda-forge's lacks."""
+    """A program built from llama.cpp's source tree, which knows architectures and types that conda-forge's lacks."""
     path = LLAMA_CPP_SOURCE / "build/bin" / program
     return (
         path
