@@ -8,9 +8,10 @@ import struct
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf.constants import GGUFValueType
 
 from layerline.errors import LayerlineError
+from layerline.models.ggml_types import BLOCK_SIZES, TensorType
 from layerline.quantity import format_bytes
 
 MAX_HEADER_BYTES = 128 << 20
@@ -23,8 +24,6 @@ MAX_NAME_BYTES = 512
 _MAX_DIMENSIONS = 4
 _READ_BYTES = 16 << 10
 _LENGTH = struct.Struct("<Q")
-# llama.cpp has these tensor types, and the `gguf` package does not.
-_NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}
 _SCALAR_CODES: dict[int, str] = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -52,7 +51,7 @@ class TensorInfo:
 
     name: str
     shape: tuple[int, ...]  # outermost first, as numpy has it
-    type: GGMLQuantizationType
+    type: TensorType
     offset: int  # from the start of the file
 
     @property
@@ -65,7 +64,7 @@ class TensorInfo:
 
     @property
     def row_bytes(self) -> int:
-        block_values, block_bytes = GGML_QUANT_SIZES[self.type]
+        block_values, block_bytes = BLOCK_SIZES[self.type]
         return self.columns // block_values * block_bytes
 
     @property
@@ -137,14 +136,13 @@ def _read_tensor_entry(cursor: "_Cursor") -> TensorInfo:
         raise _damaged(f"tensor {name!r:.80} has {dimensions} dimensions")
     shape = tuple(reversed([cursor.scalar("Q") for _ in range(dimensions)]))
     type_id = cursor.scalar("I")
-    if type_id not in GGML_QUANT_SIZES:
-        kind = f"type {_NEWER_TYPES[type_id]}" if type_id in _NEWER_TYPES else f"unknown type {type_id}"
+    if type_id not in BLOCK_SIZES:
         raise LayerlineError(
             "UnsupportedModel",
-            f"tensor {name!r:.80} has {kind}, which is not supported; take a quantisation such as Q4_K_M",
+            f"tensor {name!r:.80} has unknown type {type_id}; take a quantisation such as Q4_K_M",
         )
-    tensor_type = GGMLQuantizationType(type_id)
-    if 0 in shape or shape[-1] % GGML_QUANT_SIZES[tensor_type][0]:
+    tensor_type = TensorType(type_id)
+    if 0 in shape or shape[-1] % BLOCK_SIZES[tensor_type][0]:
         raise _damaged(f"tensor {name!r:.80} of shape {shape} is not whole {tensor_type.name} blocks")
     return TensorInfo(name, shape, tensor_type, cursor.scalar("Q"))
 

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from gguf.constants import GGMLQuantizationType
-
 from layerline.models.attention import LatentAttention
 from layerline.models.features import KvShape
+from layerline.models.ggml_types import TensorType
 from layerline.models.layer_builder import MAX_HEAD_SIZE, LayerBuilder
 from layerline.models.metadata_reader import invalid, unsupported
 from layerline.models.projection import Projection, rows_of
@@ -95,7 +94,7 @@ class LatentAttentionBuilder:
         both = model.part(i, "attn_kv_b.weight", model.heads * head_rows, rank)
         keys, values = rows_of(both, 0, nope_size), rows_of(both, nope_size, self._value_size)
         held_keys, stride = (
-            replace(both, shape=key_shape, type=GGMLQuantizationType.F16),
+            replace(both, shape=key_shape, type=TensorType.F16),
             head_rows * both.row_bytes,
         )
         return (

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-from gguf.constants import GGMLQuantizationType
 
 from layerline.errors import LayerlineError
+from layerline.models.ggml_types import TensorType
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.tensor_types import check_type
 
@@ -146,7 +146,7 @@ class MetadataReader:
             return tensor
         fault = "is missing" if tensor is None else f"has shape {tensor.shape}, not {shape}"
         self._damage = self._damage or f"tensor {name} {fault}"
-        return TensorInfo(name, shape, GGMLQuantizationType.F32, 0)
+        return TensorInfo(name, shape, TensorType.F32, 0)
 
     def optional(self, name: str, *shape: int) -> TensorInfo | None:
         return self.tensor(name, *shape) if name in self.tensors else None

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from gguf.constants import GGML_QUANT_SIZES
-
+from layerline.models.ggml_types import BLOCK_SIZES
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.projection import Projection, ProjectionSlice, keep_columns, keep_rows
 
@@ -38,7 +37,7 @@ class RankShare:
 
 
 def block_values(matrix: TensorInfo) -> int:
-    return int(GGML_QUANT_SIZES[matrix.type][0])
+    return BLOCK_SIZES[matrix.type][0]
 
 
 def columns_obstacle(projection: Projection, ranks: int) -> str | None:

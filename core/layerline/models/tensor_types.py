@@ -2,26 +2,25 @@
 
 from collections.abc import Iterable
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-
 from layerline.errors import LayerlineError
+from layerline.models.ggml_types import BLOCK_SIZES, TensorType
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import KvType
 from layerline.quantity import format_bytes
 
 
-def _types(names: str) -> tuple[GGMLQuantizationType, ...]:
-    return tuple(GGMLQuantizationType[name] for name in names.split())
+def _types(names: str) -> tuple[TensorType, ...]:
+    return tuple(TensorType[name] for name in names.split())
 
 
 # These have kernels, and are held without loss.
 FAST_TYPES = _types("F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4")
 # These are converted at load, which takes time and memory.
 WIDENED_TYPES = _types("IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4")
-WIDENED_TO = GGMLQuantizationType.Q8_0
+WIDENED_TO = TensorType.Q8_0
 
 # A block of these types is larger in memory than in the file, as its six-bit scales are held as whole bytes.
-_EXTRA_BYTES = {GGMLQuantizationType.Q3_K: 4, GGMLQuantizationType.IQ4_XS: 2}
+_EXTRA_BYTES = {TensorType.Q3_K: 4, TensorType.IQ4_XS: 2}
 _PANEL_ROWS = 16
 _LEAST_BLOCK_COLUMNS = 32
 _LEAST_KV_BLOCK = 16
@@ -42,7 +41,7 @@ def loaded_bytes(tensor: TensorInfo) -> int:
     """
     if len(tensor.shape) == 1:
         return 4 * tensor.columns
-    values, size = GGML_QUANT_SIZES[WIDENED_TO if tensor.type in WIDENED_TYPES else tensor.type]
+    values, size = BLOCK_SIZES[WIDENED_TO if tensor.type in WIDENED_TYPES else tensor.type]
     row_bytes = (
         _round_up(tensor.columns, _LEAST_BLOCK_COLUMNS) // values * (size + _EXTRA_BYTES.get(tensor.type, 0))
     )
@@ -62,13 +61,13 @@ def type_notes(tensors: Iterable[TensorInfo]) -> tuple[str, ...]:
     )
 
 
-def kv_tensor_type(kind: KvType) -> GGMLQuantizationType:
-    return GGMLQuantizationType[kind.upper()]
+def kv_tensor_type(kind: KvType) -> TensorType:
+    return TensorType[kind.upper()]
 
 
 def kv_row_bytes(kind: KvType, width: int) -> int:
     """Returns the size of one token's key, or value, in one head of `width` dimensions."""
-    values, size = GGML_QUANT_SIZES[kv_tensor_type(kind)]
+    values, size = BLOCK_SIZES[kv_tensor_type(kind)]
     if width % _LEAST_KV_BLOCK:
         raise LayerlineError(
             "UnsupportedModel", f"the head size {width} is not a multiple of {_LEAST_KV_BLOCK}"

@@ -3,11 +3,11 @@
 import math
 
 import torch
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from layerline.models.cache_spec import CacheGroup
 from layerline.models.features import KvShape
+from layerline.models.ggml_types import BLOCK_SIZES, TensorType
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS
@@ -95,7 +95,7 @@ class _Rows:
     `write` and `read` in bytes.
     """
 
-    def __init__(self, memory: Tensor, kind: GGMLQuantizationType, *, by_column: bool) -> None:
+    def __init__(self, memory: Tensor, kind: TensorType, *, by_column: bool) -> None:
         self._kind = kind
         # Each field is a view as [page, slot, head, block, field]. Side by side, they make up the rows'
         # blocks.
@@ -105,7 +105,7 @@ class _Rows:
         if kind.name in FLOATS:
             parts = [memory.view(FLOATS[kind.name]).unsqueeze(2)]
         else:
-            blocks = memory.unflatten(2, (-1, PAGE_TOKENS * GGML_QUANT_SIZES[kind][1]))
+            blocks = memory.unflatten(2, (-1, PAGE_TOKENS * BLOCK_SIZES[kind][1]))
             scales, codes = blocks.tensor_split([PAGE_TOKENS * _SCALE_BYTES], dim=3)
             parts = [scales.view(torch.float16), codes]
         self._fields = [part.unflatten(3, (-1, PAGE_TOKENS)).permute(0, 4, 1, 2, 3) for part in parts]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gguf.constants import GGMLQuantizationType
 
+from layerline.models.ggml_types import TensorType
 from layerline.models.gguf_header import TensorInfo
 from layerline_shard.backends.interface import Backend, Linear, Norm
 
@@ -35,7 +35,7 @@ def measure_speeds(backend: Backend[Any], threads: int, free_bytes: int) -> tupl
     workload = (
         _ON_GPU if backend.device.type != "cpu" else _INTERPRETED if backend.name == "triton" else _ON_CPU
     )
-    small = TensorInfo("probe", (workload.small_rows, _COLUMNS), GGMLQuantizationType.Q4_K, 0)
+    small = TensorInfo("probe", (workload.small_rows, _COLUMNS), TensorType.Q4_K, 0)
     times_larger = max(1, min(workload.large_bytes, free_bytes // 2) // small.size)
     large = TensorInfo("probe", (times_larger * small.rows, _COLUMNS), small.type, 0)
 

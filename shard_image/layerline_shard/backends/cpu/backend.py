@@ -4,12 +4,12 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
-from gguf.constants import GGMLQuantizationType
 from numpy.typing import NDArray
 from torch import Tensor
 
 from layerline.models.cache_spec import CacheGroup
 from layerline.models.features import ExpertRouting, Gating
+from layerline.models.ggml_types import TensorType
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.shard_state import BackendName
@@ -242,11 +242,11 @@ class NativeBackend:
 
     def encode(self, x: Tensor, kind: WireType) -> Tensor:
         out = self.runner.buffer("encode", x.shape[0], wire_row_bytes(kind, x.shape[1]))
-        self.runner.do(self.ops.encode(x.numpy(), GGMLQuantizationType[kind.upper()], out))
+        self.runner.do(self.ops.encode(x.numpy(), TensorType[kind.upper()], out))
         return torch.from_numpy(out)
 
     def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None:
-        self.runner.do(self.ops.decode(data.numpy(), GGMLQuantizationType[kind.upper()], out.numpy()))
+        self.runner.do(self.ops.decode(data.numpy(), TensorType[kind.upper()], out.numpy()))
 
     def _output(self, name: Hashable, rows: int, columns: int) -> NDArray[np.float32]:
         return self.runner.buffer(name, rows, 4 * columns).view(np.float32)

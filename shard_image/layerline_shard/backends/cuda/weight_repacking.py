@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 from torch.nn import functional
 
+from layerline.models.ggml_types import BLOCK_SIZES, TensorType
 from layerline_shard.backends.cuda.weight_layouts import FLOATS, GROUP_COLUMNS, LAYOUTS, PANEL_ROWS
 from layerline_shard.backends.quantization import block_fields as stored
 
@@ -20,10 +20,10 @@ class _Fields(NamedTuple):
     factors: Tensor | None = None  # one or two for each group
 
 
-def repacked(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
+def repacked(rows: Tensor, kind: TensorType) -> Tensor:
     """Converts the file's rows for whole panels into a row of bytes for each panel."""
     panels, layout = len(rows) // PANEL_ROWS, LAYOUTS[kind.name]
-    values, size = GGML_QUANT_SIZES[kind]
+    values, size = BLOCK_SIZES[kind]
     if layout == FLOATS:
         return functional.pad(rows, (0, -rows.shape[1] % (GROUP_COLUMNS * size))).reshape(panels, -1)
     blocks = rows.view(panels, PANEL_ROWS, -1, size).transpose(1, 2).reshape(-1, size)

@@ -5,9 +5,9 @@ from functools import cache
 
 import gguf
 import torch
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
+from layerline.models.ggml_types import BLOCK_SIZES, TensorType
 from layerline_shard.backends.quantization import block_fields as fields
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -16,13 +16,15 @@ TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _HALF_E8M0 = tuple(2.0 ** (exponent - 128) for exponent in range(256))
 
 
-def dequantize(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
+def dequantize(rows: Tensor, kind: TensorType) -> Tensor:
     """Converts a tensor's rows, as the file's bytes, to float32."""
     if kind.name in FLOATS:
         return rows.view(FLOATS[kind.name]).float()
     if kind.name not in _DECODERS:
-        return torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), kind)).to(rows.device)
-    blocks = rows.reshape(-1, GGML_QUANT_SIZES[kind][1])
+        return torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), gguf.GGMLQuantizationType(kind))).to(
+            rows.device
+        )
+    blocks = rows.reshape(-1, BLOCK_SIZES[kind][1])
     return _DECODERS[kind.name](blocks).reshape(len(rows), -1)
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from gguf.constants import GGMLQuantizationType
 from numpy.typing import NDArray
 from torch import Tensor
 
+from layerline.models.ggml_types import TensorType
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import WIDENED_TO, WIDENED_TYPES
 from layerline_shard.backends.quantization.dequantize import FLOATS, dequantize
@@ -17,7 +17,7 @@ from layerline_shard.backends.quantization.dequantize import FLOATS, dequantize
 _WIDENING_VALUES = 1 << 17
 
 
-def quantize(rows: Tensor, kind: GGMLQuantizationType) -> Tensor:
+def quantize(rows: Tensor, kind: TensorType) -> Tensor:
     """Converts the last dimension of `rows` to bytes of `kind`, rounding as ggml does."""
     if kind.name in FLOATS:
         return rows.to(FLOATS[kind.name]).contiguous().view(torch.uint8)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from gguf.constants import GGMLQuantizationType
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from layerline.models.features import Activation, ExpertRouting, Gating
+from layerline.models.ggml_types import TensorType
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
@@ -250,14 +250,14 @@ class ReferenceBackend:
             return torch.cat([scales.view(torch.uint8), (x / scales).half().view(torch.uint8)], dim=1)
         if kind == "q8_0":
             x = functional.pad(x, (0, -x.shape[1] % Q8_VALUES))
-        return quantize(x, GGMLQuantizationType[kind.upper()])
+        return quantize(x, TensorType[kind.upper()])
 
     def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None:
         if kind == "f16":
             scales, halves = (part.flatten().clone() for part in data.tensor_split([4], dim=1))
             out.copy_(halves.view(torch.float16).view_as(out)).mul_(scales.view(torch.float32)[:, None])
         else:
-            out.copy_(dequantize(data, GGMLQuantizationType[kind.upper()])[:, : out.shape[1]])
+            out.copy_(dequantize(data, TensorType[kind.upper()])[:, : out.shape[1]])
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

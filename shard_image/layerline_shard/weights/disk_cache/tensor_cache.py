@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gguf.constants import GGMLQuantizationType
-
 from layerline.errors import SOURCE_UNAVAILABLE, STALE_ORDER, LayerlineError
+from layerline.models.ggml_types import TensorType
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.protocol.model_location import ModelLocation
 from layerline.quantity import parse_bytes
@@ -177,7 +176,7 @@ class DiskCache:
         if sealed[-CHECKSUM_BYTES:] != checksum(data, name):
             return None
         metadata, table = json.loads(data)
-        tensors = (TensorInfo(n, tuple(shape), GGMLQuantizationType(t), at) for n, shape, t, at in table)
+        tensors = (TensorInfo(n, tuple(shape), TensorType(t), at) for n, shape, t, at in table)
         return Header(metadata, {tensor.name: tensor for tensor in tensors})
 
     def store_header(self, location: ModelLocation, header: Header, check: Check) -> None:

@@ -119,7 +119,7 @@ def test_a_file_cut_anywhere_is_called_truncated(path):
         (file_of(tensors=[(b"a", 4)]), "not aligned"),
         (b"GGUF" + struct.pack("<IQQQcIIQ", 3, 0, 1, 1, b"k", 9, 9, 1), "nested array"),
         (b"GGUF" + struct.pack("<IQQQcIQIQ", 3, 1, 0, 1, b"t", 1, 32, 999, 0), "unknown type 999"),
-        (b"GGUF" + struct.pack("<IQQQcIQIQ", 3, 1, 0, 1, b"t", 1, 64, 42, 0), "'t' has type Q2_0"),
+        (b"GGUF" + struct.pack("<IQQQcIQIQ", 3, 1, 0, 1, b"t", 1, 64, 44, 0), "'t' has unknown type 44"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
