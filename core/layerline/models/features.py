@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from layerline.protocol.plan import MAX_PENDING_TOKENS
+from layerline.protocol.plan import MAX_PENDING_TOKENS, PAGE_TOKENS
 
 
 class Activation(IntEnum):
@@ -26,12 +26,32 @@ class Gating(IntEnum):
 
 @dataclass(frozen=True)
 class KvShape:
-    """What one layer caches for one token."""
+    """What a paged cache keeps in each row, and how many tokens a row stands for.
+
+    Row `e` sums up the tokens before `(e + 1) * ratio`. It lies in the page of the last of them, so that a
+    page depends on no later token. With a ratio above a page's tokens, most pages leave their row unused.
+    """
 
     heads: int
     key_size: int
     value_size: int
     latent: bool = False  # only keys are stored, and a value is the start of its key
+    ratio: int = 1  # it divides a page's tokens or is a multiple of them, and is 1 unless `latent`
+    exact: bool = False  # rows are float32, whatever the KV type
+
+    @classmethod
+    def of_rows(cls, size: int, *, ratio: int = 1, exact: bool = False) -> "KvShape":
+        """Returns the shape of a cache of plain rows, such as an indexer's keys."""
+        return cls(1, size, size, latent=True, ratio=ratio, exact=exact)
+
+    @property
+    def page_rows(self) -> int:
+        return max(1, PAGE_TOKENS // self.ratio)
+
+    @property
+    def page_stride(self) -> int:
+        """One of so many pages holds rows, and it is the last of them."""
+        return max(1, self.ratio // PAGE_TOKENS)
 
 
 class StateRule(IntEnum):

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,11 @@ _SCALE_BYTES = 2
 
 
 class LayerCache:
-    """One layer's KV pages, as a tensor of bytes with the shape [page, head, keys and then values]."""
+    """One cache's KV pages, as a tensor of bytes with the shape [page, head, keys and then values].
+
+    A page has a slot for each of `shape.page_rows` rows. The token at position p, if it ends a row, writes
+    slot `p % PAGE_TOKENS // ratio` of its own page.
+    """
 
     def __init__(
         self,
@@ -32,9 +37,10 @@ class LayerCache:
         group: CacheGroup = CacheGroup.FULL,
     ) -> None:
         self.shape, self.group = shape, group
-        self.key_type, self.value_type = kv_tensor_type(options.key_type), kv_tensor_type(options.value_type)
-        self.key_bytes = PAGE_TOKENS * kv_row_bytes(options.key_type, shape.key_size)
-        value_bytes = 0 if shape.latent else PAGE_TOKENS * kv_row_bytes(options.value_type, shape.value_size)
+        key_type, value_type = ("f32", "f32") if shape.exact else (options.key_type, options.value_type)
+        self.key_type, self.value_type = kv_tensor_type(key_type), kv_tensor_type(value_type)
+        self.key_bytes = shape.page_rows * kv_row_bytes(key_type, shape.key_size)
+        value_bytes = 0 if shape.latent else shape.page_rows * kv_row_bytes(value_type, shape.value_size)
         size = (pages, shape.heads, self.key_bytes + value_bytes)
         # The memory is mapped, so that a page occupies none before its first use or after it is freed.
         self._mapping = Mapping(math.prod(size)) if device.type == "cpu" else None
@@ -45,8 +51,10 @@ class LayerCache:
         else:
             self.tensor = torch.empty(size, dtype=torch.uint8, device=device)
         keys, values = self.tensor.tensor_split([self.key_bytes], dim=2)
-        self._keys = _Rows(keys, self.key_type, by_column=not shape.latent)
-        self._values = None if shape.latent else _Rows(values, self.value_type, by_column=False)
+        self._keys = _Rows(keys, self.key_type, shape.page_rows, by_column=not shape.latent)
+        self._values = (
+            None if shape.latent else _Rows(values, self.value_type, shape.page_rows, by_column=False)
+        )
 
     def __getitem__(self, pages: int | list[int]) -> Tensor:
         return self.tensor[pages]
@@ -59,14 +67,22 @@ class LayerCache:
     def store(self, batch: Batch, keys: Tensor, values: Tensor | None) -> None:
         """Quantises and stores a batch's keys and values, which are [token, head, dimension].
 
-        A latent cache takes no values.
+        A latent cache takes no values. With a ratio, only the tokens that end a row are stored.
         """
-        pages = torch.from_numpy(batch.for_group(self.group).row_pages).to(keys.device)
-        slots = torch.from_numpy(batch.positions % PAGE_TOKENS).to(keys.device)
-        self._keys.store(pages, slots, keys)
+        ratio = self.shape.ratio
+        ends = np.flatnonzero((batch.positions + 1) % ratio == 0)
+        if not len(ends):
+            return
+        pages = torch.from_numpy(batch.for_group(self.group).row_pages[ends]).to(keys.device)
+        slots = torch.from_numpy(batch.positions[ends] % PAGE_TOKENS // ratio).to(keys.device)
+        self._keys.store(pages, slots, keys[ends])
         if self._values:
             assert values is not None
-            self._values.store(pages, slots, values)
+            self._values.store(pages, slots, values[ends])
+
+    def pages_with_rows(self, table: Tensor) -> Tensor:
+        """Returns the pages of a sequence's table whose slots, one after another, are its rows."""
+        return table[self.shape.page_stride - 1 :: self.shape.page_stride]
 
     def load(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the keys and values in every slot of `pages`, as float32 [slot, head, dimension]."""
@@ -80,8 +96,9 @@ class LayerCache:
     def write_rows(self, pages: Tensor, rows: Tensor) -> None:
         """Writes rows that `read_rows` returned into the first slots of `pages`."""
         index = torch.arange(len(rows), device=rows.device)
-        places = pages[index // PAGE_TOKENS], index % PAGE_TOKENS
-        keys, values = rows.tensor_split([self.key_bytes // PAGE_TOKENS], dim=2)
+        slots = self.shape.page_rows
+        places = pages[index // slots], index % slots
+        keys, values = rows.tensor_split([self.key_bytes // slots], dim=2)
         self._keys.write(*places, keys)
         if self._values:
             self._values.write(*places, values)
@@ -100,15 +117,15 @@ class _Rows:
         # Each field is a view as [page, slot, head, block, field]. Side by side, they make up the rows'
         # blocks.
         if not by_column:
-            self._fields = [memory.unflatten(2, (PAGE_TOKENS, 1, -1)).transpose(1, 2)]
+            self._fields = [memory.unflatten(2, (slots, 1, -1)).transpose(1, 2)]
             return
         if kind.name in FLOATS:
             parts = [memory.view(FLOATS[kind.name]).unsqueeze(2)]
         else:
             blocks = memory.unflatten(2, (-1, PAGE_TOKENS * BLOCK_SIZES[kind][1]))
-            scales, codes = blocks.tensor_split([PAGE_TOKENS * _SCALE_BYTES], dim=3)
+            scales, codes = blocks.tensor_split([slots * _SCALE_BYTES], dim=3)
             parts = [scales.view(torch.float16), codes]
-        self._fields = [part.unflatten(3, (-1, PAGE_TOKENS)).permute(0, 4, 1, 2, 3) for part in parts]
+        self._fields = [part.unflatten(3, (-1, slots)).permute(0, 4, 1, 2, 3) for part in parts]
 
     def store(self, pages: Tensor, slots: Tensor, rows: Tensor) -> None:
         self.write(pages, slots, quantize(rows, self._kind))
