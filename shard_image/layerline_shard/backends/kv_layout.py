@@ -112,7 +112,7 @@ class _Rows:
     `write` and `read` in bytes.
     """
 
-    def __init__(self, memory: Tensor, kind: TensorType, *, by_column: bool) -> None:
+    def __init__(self, memory: Tensor, kind: TensorType, slots: int, *, by_column: bool) -> None:
         self._kind = kind
         # Each field is a view as [page, slot, head, block, field]. Side by side, they make up the rows'
         # blocks.
@@ -122,7 +122,7 @@ class _Rows:
         if kind.name in FLOATS:
             parts = [memory.view(FLOATS[kind.name]).unsqueeze(2)]
         else:
-            blocks = memory.unflatten(2, (-1, PAGE_TOKENS * BLOCK_SIZES[kind][1]))
+            blocks = memory.unflatten(2, (-1, slots * BLOCK_SIZES[kind][1]))
             scales, codes = blocks.tensor_split([slots * _SCALE_BYTES], dim=3)
             parts = [scales.view(torch.float16), codes]
         self._fields = [part.unflatten(3, (-1, slots)).permute(0, 4, 1, 2, 3) for part in parts]
