@@ -1,7 +1,7 @@
 """Unpacks llama.cpp's source, whose converter, templates and vocabularies judge ours, into the given folder.
 
-It is commit f5e6915, as a source archive on the package index holds it. The archive is read directly, since pip
-would build it.
+It is commit f5e6915, as a source archive on the package index holds it. The archive is read directly,
+since pip would build it.
 """
 
 import hashlib

@@ -28,7 +28,7 @@ def llama_cpp(program):
 
 
 def new_llama_cpp(program):
-    """A program built from llama.cpp's source tree, which knows architectures and types that conda-forge's lacks."""
+    """A program built from llama.cpp's source tree, which knows more than conda-forge's does."""
     path = LLAMA_CPP_SOURCE / "build/bin" / program
     return (
         path
