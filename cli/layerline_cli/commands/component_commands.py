@@ -111,6 +111,7 @@ def source_pod(
     host: Host = LOOPBACK,
     port: Annotated[int, port_flag("port", "For status and byte ranges.")] = 7003,
     pinned: Annotated[str | None, flag("pinned", "The revision that the URI resolved to before.")] = None,
+    pinned_digest: Annotated[str | None, flag("pinned-digest", "What the origin stated then.")] = None,
     claim_root: Annotated[Path | None, flag("claim-root", "Where claims are mounted, by name.")] = None,
     disk_limit: Annotated[str | None, flag("disk-limit", "The pod's quota, such as 40Gi.")] = None,
     disk_keep_free: Annotated[int, flag("disk-keep-free", "A percentage of the disk.", min=0, max=99)] = 0,
@@ -135,6 +136,7 @@ def source_pod(
         replace(
             source.options(),
             pinned=pinned,
+            pinned_digest=pinned_digest,
             claim_root=claim_root,
             disk_limit=limit,
             disk_keep_free=disk_keep_free,

@@ -81,7 +81,12 @@ class ModelLocation(Record):
 
     def with_draft(self, draft: "ModelLocation") -> "ModelLocation":
         """Returns the model with a draft model, whose content becomes part of this one's."""
-        return self.model_copy(update={"content": self.content + _DRAFT_MARK + draft.content, "draft": draft})
+        return self.model_copy(update={"content": join_content(self.content, draft.content), "draft": draft})
+
+
+def join_content(own: str, draft: str) -> str:
+    """Returns the `content` of a model that has a draft model."""
+    return own + _DRAFT_MARK + draft
 
 
 def split_content(content: str) -> tuple[str, str]:

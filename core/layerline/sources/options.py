@@ -31,6 +31,7 @@ class SourceOptions:
     draft: str | None = field(default=None, repr=False)  # a URI
     draft_digest: str | None = None
     pinned: str | None = None  # the content that the URI resolved to before
+    pinned_digest: str | None = None  # what the origin stated then: the model's, a comma, and any draft's
     claim_root: Path | None = None
     disk_limit: int | None = None  # a quota, which the file system does not show
     disk_keep_free: int = 0  # a percentage of the disk
@@ -40,6 +41,11 @@ class SourceOptions:
     def anchor(self) -> str | None:
         """The hub commit or the OCI manifest that `pinned` refers to."""
         return self.pinned and self.pinned.partition("/")[0]
+
+    @property
+    def pinned_weights(self) -> str:
+        """`pinned` without the digest of any supplied files."""
+        return re.sub(r"~[0-9a-f]{16}\Z", "", self.pinned or "")
 
     def for_extra_file(self, uri: ModelUri, model: ModelUri) -> "SourceOptions":
         """Returns the options for a supplied file or a draft model.

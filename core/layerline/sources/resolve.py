@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from layerline.errors import LayerlineError
 from layerline.models.draft_model import draft_errors
 from layerline.models.registry import read_architecture
-from layerline.protocol.model_location import split_content
+from layerline.protocol.model_location import join_content, split_content
 from layerline.sources.disk.download import discard, download
 from layerline.sources.disk.local_file import HashedFile, OpenFile
 from layerline.sources.http_client.remote_file import RemoteFile
@@ -34,7 +34,17 @@ class ResolvedModel:
     header_sizes: Sequence[int]
     supplied: Mapping[str, bytes]
     disk_bytes: int = 0  # its size in the source's own cache, leaving out the draft model's
+    stated_digest: str = ""  # what the origin claims, unverified
     draft: "ResolvedModel | None" = None
+
+    @property
+    def pin(self) -> tuple[str, str]:
+        """The `pinned` and `pinned_digest` with which `resolve` finds these bytes again."""
+        if not self.draft:
+            return self.content, self.stated_digest
+        return join_content(
+            self.content, self.draft.content
+        ), f"{self.stated_digest},{self.draft.stated_digest}"
 
     @property
     def all_files(self) -> list[HashedFile | RemoteFile]:
@@ -51,14 +61,18 @@ def resolve(uri: ModelUri, progress: OnProgress, options: SourceOptions = _NO_OP
         return _resolve_alone(uri, progress, options)
     options.check(uri)
     pinned, draft_pinned = split_content(options.pinned or "")
+    digest, _, draft_digest = (options.pinned_digest or "").partition(",")
     # The draft model comes first, so that a wrong one is refused before the larger model is downloaded.
     with draft_errors():
         draft_uri = parse_uri(options.draft)
-        draft_options = replace(options.for_draft(draft_uri, uri), pinned=draft_pinned or None)
+        draft_options = replace(
+            options.for_draft(draft_uri, uri), pinned=draft_pinned or None, pinned_digest=draft_digest
+        )
         draft = _resolve_alone(draft_uri, progress, draft_options)
     if options.disk_limit:
         options = replace(options, disk_limit=max(1, options.disk_limit - draft.disk_bytes))
-    return replace(_resolve_alone(uri, progress, replace(options, pinned=pinned or None)), draft=draft)
+    options = replace(options, pinned=pinned or None, pinned_digest=digest)
+    return replace(_resolve_alone(uri, progress, options), draft=draft)
 
 
 def _resolve_alone(uri: ModelUri, progress: OnProgress, options: SourceOptions) -> ResolvedModel:
@@ -89,7 +103,9 @@ def _resolve_alone(uri: ModelUri, progress: OnProgress, options: SourceOptions) 
         content += f"~{supplied_digest(supplied)}"
     if options.pinned and content != options.pinned:
         raise _changed(options.pinned, content, bool(supplied))
-    return ResolvedModel(model_name(uri), content, files, header_sizes, supplied, disk_bytes)
+    return ResolvedModel(
+        model_name(uri), content, files, header_sizes, supplied, disk_bytes, found.stated_digest or ""
+    )
 
 
 def fetch_and_verify(

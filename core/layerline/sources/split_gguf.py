@@ -7,6 +7,7 @@ from typing import Protocol
 
 from layerline.errors import LayerlineError
 from layerline.models.gguf_header import MAX_ENTRIES, MAX_HEADER_BYTES, Header, read_header
+from layerline.sources.concurrency import map_concurrently
 
 MAX_PARTS = 128
 _NUMBERED = re.compile(r"-(\d{5})-of-(\d{5})\.gguf\Z")
@@ -15,6 +16,7 @@ _AUXILIARY_FILE = re.compile(r"(^|[-_.])mmproj[-_.]|(^|\.)imatrix(_\w+)?\.gguf$"
 # llama.cpp's tools start the names of a model's separate drafting heads so.
 _DRAFTING_FILE = re.compile(r"(mtp|eagle3|dflash|dspark)-")
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+_TENSOR_COUNT = slice(8, 16)  # where a GGUF has it
 
 
 class File(Protocol):
@@ -93,8 +95,9 @@ def read_headers(
 
     Tensors' offsets count through all parts. Given `header_sizes`, it fetches no byte beyond the headers.
     """
-    whole, sizes, start = None, [], 0
-    for index, file in enumerate(files):
+
+    def read_part(index: int) -> tuple[Header, int]:
+        file = files[index]
         try:
             stream = _HeaderStream(file, header_sizes[index] if header_sizes else 0)
             header = read_header(stream, file.size, vocabulary=vocabulary and not index)
@@ -103,6 +106,10 @@ def read_headers(
                 raise
             raise _invalid(f"{file.name}: {error}") from None
         _check_place(header, file.name, index, len(files))
+        return header, min([stream.position, *(tensor.offset for tensor in header.tensors.values())])
+
+    whole, sizes, start = None, [], 0
+    for file, (header, size) in zip(files, map_concurrently(read_part, range(len(files))), strict=True):
         whole = whole or replace(header, tensors={})
         for name, tensor in header.tensors.items():
             if name in whole.tensors:
@@ -112,7 +119,7 @@ def read_headers(
             raise _invalid(f"its parts have more than the limit of {MAX_ENTRIES:,} tensors")
         if header.metadata.get("split.tensors.count") != whole.metadata.get("split.tensors.count"):
             raise _invalid(f"{file.name} is a part of another model than {files[0].name}")
-        sizes.append(min([stream.position, *(tensor.offset for tensor in header.tensors.values())]))
+        sizes.append(size)
         start += file.size
     assert whole
     if len(files) > 1 and (expected := whole.metadata.get("split.tensors.count")) != len(whole.tensors):
@@ -157,6 +164,9 @@ class _HeaderStream:
     def read(self, size: int, /) -> bytes:
         if not self._pending:
             self._pending = memoryview(next(self._chunks, b"") or self._next_step())
+            # A file without tensors, as the first of several parts may be, is all header.
+            if not self.position and self._pending[_TENSOR_COUNT] == bytes(8):
+                self._known_size = self._known_size or min(self._file.size, MAX_HEADER_BYTES)
         data, self._pending = self._pending[:size], self._pending[size:]
         self.position += len(data)
         return bytes(data)
@@ -167,6 +177,8 @@ class _HeaderStream:
         elif self.position < self._known_size:
             step = self._known_size - self.position
         else:
-            step = max(4 << 10, min(max(64 << 10, self.position // 4), self._file.size // 256))
+            # Steps grow fast while they are nothing beside the file, and otherwise by a quarter.
+            generous = min(max(64 << 10, 3 * self.position), self._file.size // 256)
+            step = max(4 << 10, self.position // 4, generous)
         self._chunks = self._file.read(self.position, min(step, self._file.size - self.position))
         return next(self._chunks, b"")

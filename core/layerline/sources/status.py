@@ -24,6 +24,7 @@ class SourceStatus(Record):
     activity: Activity = "Resolving"
     progress: Progress = Progress()
     location: ModelLocation | None = None
+    stated_digest: str = ""  # lets a later source find the same bytes, as its `pinned_digest`
     problem: Problem | None = None
     plaintext: bool = True  # whether it serves a client that has no certificate
     certificates: str = ""  # the fingerprint of the certificates that it uses now

@@ -68,8 +68,10 @@ class SourcePods:
         """
         kept, refusal = [], None
         for key, model in models.items():
-            pinned = pins[key].location.content if key in pins else None
-            template = self._template(self._cluster, model, pinned, self._config)
+            pinned, digest = (
+                (pin.location.content, pin.stated_digest) if (pin := pins.get(key)) else (None, "")
+            )
+            template = self._template(self._cluster, model, pinned, self._config, digest)
             acceptable = (
                 pod for pod in self._pods if self._is_acceptable(pod, template.version, pins, update=update)
             )

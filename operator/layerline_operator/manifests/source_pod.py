@@ -27,7 +27,9 @@ def model_identity(model: Model) -> str:
     return fingerprint(model.identity())
 
 
-def source_body(cluster: ClusterRef, model: Model, pinned: str | None, config: OperatorConfig) -> Document:
+def source_body(
+    cluster: ClusterRef, model: Model, pinned: str | None, config: OperatorConfig, pinned_digest: str = ""
+) -> Document:
     """Returns the body of a source pod. With `pinned`, the source must serve that revision and no other."""
     uris = [*map(parse_uri, model.model_uris), *map(parse_file_uri, model.supplied_uris.values())]
     claims = dict.fromkeys(uri.claim for uri in uris if isinstance(uri, ClaimFile))
@@ -37,6 +39,7 @@ def source_body(cluster: ClusterRef, model: Model, pinned: str | None, config: O
         "tls-dir": TLS_MOUNT,
         "disk-keep-free": _writes_to_node(model, config) and NODE_KEEP_FREE_PERCENT,
         "pinned": pinned,
+        "pinned-digest": pinned_digest,
         "endpoint": model.endpoint,
         "claim-root": claims and _CLAIMS,
         "region": model.region,
@@ -87,7 +90,7 @@ def _writes_to_node(model: Model, config: OperatorConfig) -> bool:
 
 
 def source_template(
-    cluster: ClusterRef, model: Model, pinned: str | None, config: OperatorConfig
+    cluster: ClusterRef, model: Model, pinned: str | None, config: OperatorConfig, pinned_digest: str = ""
 ) -> PodTemplate:
     """Returns a source pod's template.
 
@@ -96,6 +99,5 @@ def source_template(
     # The version leaves out the pin, since the pod that resolved the revision is as good as one that is told
     # it.
     version = f"{fingerprint(model.choices())}-{fingerprint(source_body(cluster, model, None, config))}"
-    return pod_template(
-        cluster, "source", model_identity(model), source_body(cluster, model, pinned, config), version
-    )
+    body = source_body(cluster, model, pinned, config, pinned_digest)
+    return pod_template(cluster, "source", model_identity(model), body, version)

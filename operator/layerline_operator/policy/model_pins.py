@@ -34,9 +34,14 @@ def updated_pins(
         for pod, status in statuses.items()
         if status.location and pod.group in models and not differs_from_pin(pod, status, pins)
     }
+    digests = {key: pin.stated_digest for key, pin in pins.items()} | {
+        pod.group: status.stated_digest
+        for pod, status in statuses.items()
+        if status.stated_digest and not differs_from_pin(pod, status, pins)
+    }
     needed = set(in_use) - {locations[key].content for key in wanted if key in locations}
     return {
-        key: ModelPin(model=models[key], location=location)
+        key: ModelPin(model=models[key], location=location, stated_digest=digests.get(key, ""))
         for key, location in locations.items()
         if key in wanted or location.content in needed
     }

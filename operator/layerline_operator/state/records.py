@@ -21,6 +21,7 @@ class ModelPin(Record):
 
     model: Model  # This lets its source be started again after `spec.model` has moved on.
     location: ModelLocation
+    stated_digest: str = ""  # By this a new source finds the bytes, even if their commit is gone.
 
 
 class ReplicaState(Record):

@@ -8,11 +8,15 @@ from huggingface_hub.utils._runtime import is_xet_available
 from layerline.convert.conversion import CONVERTER_VERSION
 from layerline.errors import LayerlineError
 from layerline.sources.model_reader import read_supplied
+from layerline.sources.options import SourceOptions
+from layerline.sources.resolve import resolve
+from layerline.sources.server.pod import refreshed
+from layerline.sources.uri import parse_uri
 from support import models
 from support.origins import Hub, digest_of, offered, read
 from support.range_server import range_server
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD, NEW, SQUASHED = "a" * 40, "b" * 40, "c" * 40
 
 
 @pytest.fixture
@@ -82,6 +86,45 @@ def test_a_pin_outlives_the_branch(hub, other, checked):
         hub.refs["main"] = NEW
         with offered("hf://org/repo:Q8_0", digest=digest, pinned=first.content) as again:
             assert read(first) == read(again) == other
+
+
+def squash(hub):
+    """Leaves one new commit with the files of the latest."""
+    (hub.folder / NEW).rename(hub.folder / SQUASHED)
+    hub.refs["main"] = SQUASHED
+
+
+@pytest.mark.parametrize("suffix", [":F16", f":F16@{NEW}"])
+def test_a_pin_outlives_a_squash_of_the_history(hub, joined, whole, suffix):
+    uri = f"hf://org/repo{suffix}"
+    options = {"draft": "hf://org/repo:Q8_0", "template_text": "template"}
+    with offered(uri, **options) as first:
+        model = resolve(parse_uri(uri), lambda *_: None, SourceOptions(**options))
+    squash(hub)
+    (hub.folder / SQUASHED / "F16").rename(hub.folder / SQUASHED / "renamed")
+    with offered(uri, pinned=first.content, pinned_digest=model.pin[1], **options) as again:
+        assert again.revision == first.revision and (read(again), read(again.draft)) == (joined, whole)
+
+    running, problem = refreshed(uri, SourceOptions(**options), model)
+    assert problem is None and running.pin == model.pin
+    assert all(SQUASHED in file.url for file in running.all_files)
+
+
+def test_the_users_digest_finds_a_file_after_a_squash(hub, whole):
+    with offered("hf://org/repo:Q8_0", digest=digest_of(whole)) as first:
+        squash(hub)
+        with offered("hf://org/repo:Q8_0", digest=digest_of(whole), pinned=first.content) as again:
+            assert again.revision == first.revision and read(again) == whole
+
+
+@pytest.mark.parametrize("known", [False, True])
+def test_other_bytes_are_not_taken_after_a_squash_and_the_commit_is_named(hub, whole, other, known):
+    squash(hub)
+    (hub.folder / SQUASHED / "m-Q8_0.gguf").write_bytes(other)
+    pin = {"pinned": f"{NEW}/m-Q8_0.gguf", "pinned_digest": digest_of(whole) if known else None}
+    with pytest.raises(LayerlineError, match=f"no longer has the pinned commit {NEW}") as raised:
+        offered("hf://org/repo:Q8_0", **pin).__enter__()
+    assert raised.value.reason == "ModelChanged"
 
 
 def test_a_wrong_digest_is_refused_at_once_and_the_hubs_word_is_not_enough(hub, other):

@@ -97,6 +97,18 @@ def test_an_ollama_model_comes_through_an_index_and_a_mirror(hub, whole):
         assert read(location) == whole and location.content.startswith(entry["digest"])
 
 
+@pytest.mark.parametrize("status", [400, 404, 500])
+def test_a_pin_holds_on_a_registry_that_gives_manifests_only_by_tag(hub, whole, other, status):
+    hub.intercept = lambda handler: "/manifests/sha256:" in handler.path and handler.answer(status)
+    digest, uri = hub.publish((whole, OLLAMA), tag="8b")["digest"], f"{hub.uri}:8b"
+    with offered(uri) as first:
+        for reference, pinned in [(uri, first.content), (f"{uri}@{digest}", None)]:
+            with offered(reference, pinned=pinned) as again:
+                assert again.revision == first.revision and read(again) == whole
+    moved = hub.publish((other, OLLAMA), tag="8b")["digest"]
+    assert f"its tag 8b now names {moved}" in refusal(uri, pinned=first.content)
+
+
 def test_a_projector_with_the_models_media_type_is_passed_over(hub, whole, parts, joined, projector):
     pieces = [part.read_bytes() for part in parts]
     for blobs, expected in [

@@ -2,13 +2,15 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from http import HTTPStatus
 
 import huggingface_hub as hf
 from huggingface_hub import errors as hf_errors
+from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from urllib3 import BaseHTTPResponse as Response
 
@@ -27,7 +29,7 @@ from layerline.sources.http_client.transport import (
 from layerline.sources.options import SourceOptions, check_endpoint
 from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
 from layerline.sources.origins.hugging_face_conversion import HubCheckpoint, has_safetensors
-from layerline.sources.split_gguf import choose_parts, models_among, whole_name
+from layerline.sources.split_gguf import choose_parts, models_among, part_names, whole_name
 from layerline.sources.status import OnProgress
 from layerline.sources.uri import HubModel
 
@@ -36,6 +38,27 @@ for _chatty in ("huggingface_hub", httpx.__name__):
 # Xet has a network stack of its own, with other time limits and errors.
 hf.constants.HF_HUB_DISABLE_XET = True
 hf.constants.HF_HUB_DISABLE_TELEMETRY = True  # It calls the public hub even when a mirror is named.
+
+
+class _NoRevision(LayerlineError):
+    """The repository exists, but has no such branch, tag or commit."""
+
+
+@dataclass(frozen=True)
+class _Commit:
+    """The files of one commit, as the hub lists them."""
+
+    repository: str  # its current name, which spares each range the redirect from a former one
+    sha: str
+    files: Mapping[str, RepoSibling]
+
+    def size_of(self, name: str) -> int | None:
+        return lfs.size if (lfs := self.files[name].lfs) else self.files[name].size
+
+    def digest_of(self, file: str) -> str | None:
+        """Returns the digest of the model that this file is or is a part of, if the hub states it."""
+        stored = [part in self.files and self.files[part].lfs for part in part_names(file)]
+        return joint_digest([f"sha256:{lfs.sha256}" for lfs in stored if lfs]) if all(stored) else None
 
 
 class _AnonymousUntilRateLimited(Access):
@@ -56,21 +79,34 @@ def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -
     api = hf.HfApi(options.endpoint and options.endpoint.rstrip("/"), token=token or False)
     check_endpoint(api.endpoint)
     private = Authorization(bearer(token)) if token else None
-    info = with_retries(lambda: _describe(model, options.anchor or model.revision, api))
-    with _hub_errors(model):
-        commit, files = str(info.sha), {sibling.rfilename: sibling for sibling in info.siblings or ()}
-        if not re.fullmatch("[0-9a-f]{40}", commit):
-            raise LayerlineError(SOURCE_UNAVAILABLE, f"the hub named no commit for {model.repository}")
-        file = _choose_file(model, list(files))
-        if file is None:
-            checkpoint = HubCheckpoint(model, commit, list(files), api, options, lambda: _hub_errors(model))
-            return checkpoint.converted(progress)
-    names = choose_parts(file, files, model.repository)
+    try:
+        commit = _read_commit(model, options.anchor or model.revision, api)
+        file, content = _choose_file(model, list(commit.files)), ""
+    except _NoRevision:
+        if not options.pinned:
+            raise
+        commit, file = _after_squash(model, options, api)
+        content = options.pinned_weights
+    if file is None:
+        with _hub_errors(model):
+            errors = partial(_hub_errors, model)
+            return HubCheckpoint(model, commit.sha, list(commit.files), api, options, errors).converted(
+                progress
+            )
+    names = choose_parts(file, commit.files, model.repository)
 
     def opened(access: Access) -> list[RemoteFile]:
-        # Using the repository's current name spares each range the redirect from a former one.
-        urls = (hf.hf_hub_url(info.id, name, revision=commit, endpoint=api.endpoint) for name in names)
-        return [open_remote(name, url, access, immutable=True) for name, url in zip(names, urls, strict=True)]
+        def url_of(name: str) -> str:
+            return hf.hf_hub_url(commit.repository, name, revision=commit.sha, endpoint=api.endpoint)
+
+        def like_the_first(name: str) -> RemoteFile:
+            if size := commit.size_of(name):
+                return replace(first, name=name, url=url_of(name), size=size)
+            return open_remote(name, url_of(name), access, immutable=True)
+
+        # The listing has the sizes, so one request shows how all the parts are served.
+        first = open_remote(names[0], url_of(names[0]), access, immutable=True)
+        return [first, *map(like_the_first, names[1:])]
 
     try:
         parts = [
@@ -83,15 +119,33 @@ def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -
         if not private:
             raise _gated(model) if error.reason == "ModelForbidden" else error from None
         parts = opened(private)
-    digests = [f"sha256:{lfs.sha256}" for name in names if (lfs := files[name].lfs)]
-    return FoundFiles(
-        parts, f"{commit}/{names[0]}", joint_digest(digests) if len(digests) == len(names) else None
+    return FoundFiles(parts, content or f"{commit.sha}/{names[0]}", commit.digest_of(file))
+
+
+def _after_squash(model: HubModel, options: SourceOptions, api: hf.HfApi) -> tuple[_Commit, str]:
+    """Finds the pinned bytes by their digest, since their commit is gone, as after a squashed history."""
+    if wanted := options.digest or options.pinned_digest:
+        commit = _read_commit(model, None if model.revision == options.anchor else model.revision, api)
+        for file in commit.files:
+            if file.endswith(".gguf") and commit.digest_of(file) == wanted:
+                return commit, file
+    raise LayerlineError(
+        "ModelChanged",
+        f"{model.repository} no longer has the pinned commit {options.anchor}, as after a squash of its "
+        "history, and no file is known to have the same bytes; change the URI to roll out what it has now",
     )
+
+
+def _read_commit(model: HubModel, revision: str | None, api: hf.HfApi) -> _Commit:
+    info = with_retries(lambda: _describe(model, revision, api))
+    if not re.fullmatch("[0-9a-f]{40}", str(info.sha)):
+        raise LayerlineError(SOURCE_UNAVAILABLE, f"the hub named no commit for {model.repository}")
+    return _Commit(info.id, str(info.sha), {sibling.rfilename: sibling for sibling in info.siblings or ()})
 
 
 def _describe(model: HubModel, revision: str | None, api: hf.HfApi) -> hf.ModelInfo:
     try:
-        with _hub_errors(model):
+        with _hub_errors(replace(model, revision=revision)):
             return api.model_info(
                 model.repository, revision=revision, timeout=STALL_SECONDS, files_metadata=True
             )
@@ -144,7 +198,7 @@ def _hub_errors(model: HubModel) -> Iterator[None]:
     except hf_errors.GatedRepoError:
         raise _gated(model) from None
     except hf_errors.RevisionNotFoundError:
-        raise LayerlineError("ModelNotFound", f"{name} has no revision {model.revision}") from None
+        raise _NoRevision("ModelNotFound", f"{name} has no revision {model.revision or 'main'}") from None
     except (hf_errors.RepositoryNotFoundError, hf_errors.HFValidationError):
         raise LayerlineError(
             "ModelNotFound", f"the hub has no repository {name}, or it is private and needs a token"

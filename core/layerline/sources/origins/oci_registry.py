@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, Field, ValidationError
 
-from layerline.errors import LayerlineError
+from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError
+from layerline.sources.concurrency import map_concurrently
 from layerline.sources.http_client.remote_file import RemoteFile, open_remote, with_retries
 from layerline.sources.http_client.transport import get_document
 from layerline.sources.options import SourceOptions
@@ -66,7 +67,7 @@ def find_in_registry(uri: OciArtifact, options: SourceOptions) -> FoundFiles:
         f"{base.rstrip('/')}/v2/{repository}",
     )
 
-    digest, manifest = _read_manifest(root, options.anchor or uri.digest or uri.tag or "latest", access)
+    digest, manifest = _find_manifest(root, options.anchor or uri.digest, uri.tag or "latest", access)
     if manifest.manifests:
         digest, manifest = _read_manifest(root, _only_entry(manifest.manifests), access)
 
@@ -74,9 +75,31 @@ def find_in_registry(uri: OciArtifact, options: SourceOptions) -> FoundFiles:
         return open_remote(name, f"{root}/blobs/{layer.digest}", access, immutable=True)
 
     layers = _choose_layers(uri, manifest.layers or [], open_layer)
-    files = [open_layer(name, layer) for name, layer in layers.items()]
+    files = list(map_concurrently(lambda name: open_layer(name, layers[name]), list(layers)))
     stated = joint_digest([layer.digest for layer in layers.values()])
     return FoundFiles(files, f"{digest}/{stated.removeprefix('sha256:')[:12]}", stated)
+
+
+def _find_manifest(root: str, digest: str | None, tag: str, access: RegistryAccess) -> tuple[str, _Manifest]:
+    """Fetches the manifest that has this digest, or without one the tag's.
+
+    Ollama's registry answers a digest with an error, so the tag's manifest will do if it has that digest.
+    """
+    if digest is None:
+        return _read_manifest(root, tag, access)
+    try:
+        return _read_manifest(root, digest, access)
+    except LayerlineError as error:
+        if error.reason not in ("ModelNotFound", SOURCE_UNAVAILABLE):
+            raise
+        failure = error
+    try:
+        tagged, manifest = _read_manifest(root, tag, access)
+    except LayerlineError:
+        raise failure from None
+    if tagged != digest:
+        raise LayerlineError(failure.reason, f"{failure}, and its tag {tag} now names {tagged}")
+    return tagged, manifest
 
 
 def _read_manifest(root: str, reference: str, access: RegistryAccess) -> tuple[str, _Manifest]:

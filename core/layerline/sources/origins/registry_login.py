@@ -1,6 +1,7 @@
-"""Logs in to an OCI registry by password or by token, with the logins in Docker's configuration file."""
+"""Logs in to an OCI registry by password or by token, with the logins of Docker's configuration."""
 
 import base64
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -8,9 +9,10 @@ from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import urlencode
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from urllib3 import BaseHTTPResponse as Response
 
+from layerline.errors import LayerlineError
 from layerline.sources.http_client.credentials import (
     Authorization,
     basic,
@@ -20,8 +22,11 @@ from layerline.sources.http_client.credentials import (
     read_secret,
 )
 from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailable, get_document
+from layerline.sources.origins.credential_helper import ask_helper
 
+log = logging.getLogger(__name__)
 DOCKER_HUB = "registry-1.docker.io"
+_DOCKER_HUB_SERVER = "https://index.docker.io/v1/"  # what `docker login` stores that login under
 _PULL_SECRET_KEY = ".dockerconfigjson"
 _MAX_TOKEN_BYTES = 1 << 20
 
@@ -38,6 +43,8 @@ class _DockerConfig(BaseModel):
     """The part of Docker's configuration file, or of a pull Secret, that holds logins."""
 
     auths: dict[str, _Login] = {}
+    helpers: dict[str, str] | None = Field(None, alias="credHelpers")
+    store: str | None = Field(None, alias="credsStore")  # the helper for all other registries
 
 
 class _Grant(BaseModel):
@@ -100,11 +107,28 @@ class RegistryAccess(Access):
         path = self._folder / _PULL_SECRET_KEY if self._folder else own
         host = registry_host(self._base_url)
         try:
-            for name, entry in _DockerConfig.model_validate_json(read_secret(path) or "{}").auths.items():
+            config = _DockerConfig.model_validate_json(read_secret(path) or "{}")
+            # Whoever may write a Secret must not get to run a program in the pod.
+            if not self._folder and (login := _from_helper(config, host)):
+                return login
+            for name, entry in config.auths.items():
                 if registry_host(name) == host and (entry.auth or entry.username):
                     return base64.b64decode(entry.auth).decode() or f"{entry.username}:{entry.password}"
         except ValueError:
             raise forbidden(f"{path} is not a Docker configuration") from None
         if self._folder:
             raise missing_credentials(f"a {_PULL_SECRET_KEY} with a login for {host}")
+        return ""
+
+
+def _from_helper(config: _DockerConfig, host: str) -> str:
+    """Returns the login from the helper that Docker would ask, or "" if there is none to be had."""
+    helpers = {registry_host(name): helper for name, helper in (config.helpers or {}).items()}
+    if not (helper := helpers.get(host, config.store)):
+        return ""
+    try:
+        return ask_helper(helper, _DOCKER_HUB_SERVER if host == DOCKER_HUB else host)
+    except LayerlineError as error:
+        # A public artifact needs no login, so a broken helper must not stand in its way.
+        log.warning("going on without the helper's login for %s: %s", host, error)
         return ""

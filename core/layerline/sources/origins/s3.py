@@ -23,6 +23,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from urllib3 import BaseHTTPResponse as Response
 
 from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError
+from layerline.sources.concurrency import map_concurrently
 from layerline.sources.http_client.credentials import forbidden, missing_credentials, read_line
 from layerline.sources.http_client.remote_file import open_remote, with_retries
 from layerline.sources.http_client.transport import Access, get_document
@@ -115,12 +116,8 @@ def find_in_bucket(uri: S3Object, options: SourceOptions) -> FoundFiles:
     if not first.rpartition("/")[2]:
         url = url_of("list_objects_v2", Prefix=uri.key, Delimiter="/", EncodingType="url")
         first += only_model(_file_names(url, access), f"s3://{uri.bucket}/{uri.key}")
-    return FoundFiles(
-        [
-            open_remote(key.rpartition("/")[2], url_of("get_object", Key=key), access)
-            for key in part_names(first)
-        ]
-    )
+    parts = [(key.rpartition("/")[2], url_of("get_object", Key=key)) for key in part_names(first)]
+    return FoundFiles(list(map_concurrently(lambda part: open_remote(*part, access), parts)))
 
 
 def _file_names(url: str, access: Access) -> list[str]:

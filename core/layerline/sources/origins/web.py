@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
+from layerline.sources.concurrency import map_concurrently
 from layerline.sources.http_client.credentials import basic, bearer, missing_credentials, read_line
-from layerline.sources.http_client.remote_file import open_remote
+from layerline.sources.http_client.remote_file import RemoteFile, open_remote
 from layerline.sources.http_client.transport import Access
 from layerline.sources.origins.found_files import FoundFiles
 from layerline.sources.split_gguf import part_names
@@ -41,6 +42,8 @@ class _WebAccess(Access):
 
 def find_on_web(uri: WebFile, credentials: Path | None) -> FoundFiles:
     access = _WebAccess(uri, credentials)
-    return FoundFiles(
-        [open_remote(unquote(url.rpartition("/")[2]), url, access) for url in part_names(uri.url)]
-    )
+
+    def open_part(url: str) -> RemoteFile:
+        return open_remote(unquote(url.rpartition("/")[2]), url, access)
+
+    return FoundFiles(list(map_concurrently(open_part, part_names(uri.url))))

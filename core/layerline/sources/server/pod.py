@@ -4,6 +4,7 @@ import logging
 import signal
 import sys
 import time
+from dataclasses import replace
 
 from layerline.errors import LayerlineError, Problem
 from layerline.protocol.shard_state import Progress
@@ -32,7 +33,25 @@ def run_source(uri: str, host: str, port: int, options: SourceOptions) -> None:
     log.info("serving %s at revision %s", model.name, model.content)
     while True:
         time.sleep(_WATCH_SECONDS)
-        server.pending = SourceStatus(problem=origin_problem(model))
+        server.model, problem = refreshed(uri, options, server.model)
+        server.pending = SourceStatus(problem=problem)
+
+
+def refreshed(uri: str, options: SourceOptions, model: ResolvedModel) -> tuple[ResolvedModel, Problem | None]:
+    """Returns the model with any problem at its origin. Files that are gone are looked for again.
+
+    A hub has the same bytes under a new commit once a repository's history has been squashed.
+    """
+    problem = origin_problem(model)
+    if not problem or problem.reason != "ModelNotFound":
+        return model, problem
+    content, digest = model.pin
+    try:
+        return resolve(
+            parse_uri(uri), lambda *_: None, replace(options, pinned=content, pinned_digest=digest)
+        ), None
+    except LayerlineError as error:
+        return model, error.problem if error.reason == "ModelChanged" else problem
 
 
 def origin_problem(model: ResolvedModel) -> Problem | None:

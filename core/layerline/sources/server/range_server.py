@@ -163,7 +163,8 @@ class _Handler(BaseHTTPRequestHandler):
                     file.check()
         except LayerlineError as error:
             return SourceStatus(problem=error.problem)
-        return SourceStatus(location=self.server.location_of(model, self.connection.getsockname()[0]))
+        location = self.server.location_of(model, self.connection.getsockname()[0])
+        return SourceStatus(location=location, stated_digest=model.pin[1])
 
     def _send_range(
         self, total: int, read: Callable[[int, int], Iterator[bytes]], validator: str = ""

@@ -20,8 +20,9 @@ def wanting(model):
     return {model_identity(model): model}
 
 
-def serving(model, found):
-    return {Pod("source", role="source", group=model_identity(model)): SourceStatus(location=found)}
+def serving(model, found, digest=""):
+    status = SourceStatus(location=found, stated_digest=digest)
+    return {Pod("source", role="source", group=model_identity(model)): status}
 
 
 PINS = {model_identity(OLD): ModelPin(model=OLD, location=location("r1"))}
@@ -44,3 +45,10 @@ def test_the_old_pin_lasts_as_long_as_its_revision_serves():
     assert pinned(serving(NEW, location("r2")), ["r1", "r2"]) == {OLD.uri, NEW.uri}
     assert pinned(serving(NEW, location("r2")), ["r2"]) == {NEW.uri}
     assert pinned(serving(NEW, location("r1")), ["r1"]) == {NEW.uri}, "the same bytes under another name"
+
+
+def test_a_pin_keeps_the_digest_that_was_stated_for_its_own_bytes():
+    pins = updated_pins(PINS, wanting(OLD), serving(OLD, location("r1"), "sha256:1"), [])
+    assert pins[model_identity(OLD)].stated_digest == "sha256:1"
+    for later in ({}, serving(OLD, location("r1")), serving(OLD, location("r2"), "sha256:2")):
+        assert updated_pins(pins, wanting(OLD), later, []) == pins
