@@ -1,8 +1,16 @@
-"""Makes random tensors of every GGUF type, as a file stores them."""
+"""Makes random tensors of every GGUF type, as a file stores them, and reads them as llama.cpp does."""
+
+import functools
+import importlib
+import sys
+import types
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
+
+from layerline.models.ggml_types import BLOCK_SIZES
+from layerline.models.ggml_types import TensorType as Type
+from support.requirements import llama_cpp_models
 
 # These are the offsets of a block's float16 factors, for the types that do not have just one at the start.
 _HALVES = {
@@ -21,9 +29,18 @@ def random_rows(kind, rows, columns, rng, fill=None):
 
     The blocks' factors are always small and finite.
     """
-    values, size = gguf.GGML_QUANT_SIZES[kind]
+    values, size = BLOCK_SIZES[kind]
+    if kind == Type.F8_E4M3:  # any code but NaN
+        codes = (
+            rng.integers(0, 256, (rows, columns), np.uint8)
+            if fill is None
+            else np.full((rows, columns), fill, np.uint8)
+        )
+        return codes - (codes & 127 == 127)
     if values == 1:
-        return gguf.quantize(rng.standard_normal((rows, columns), np.float32), kind).view(np.uint8)
+        return gguf.quantize(
+            rng.standard_normal((rows, columns), np.float32), gguf.GGMLQuantizationType(kind)
+        ).view(np.uint8)
     blocks = rng.integers(0, 256, (rows * columns // values, size), np.uint8)
     if fill is not None:
         blocks[:] = fill
@@ -32,6 +49,23 @@ def random_rows(kind, rows, columns, rng, fill=None):
         blocks[:, offset : offset + 2] = factors.view(np.uint8)
     if kind == Type.MXFP4:
         blocks[:, 0] = rng.integers(118, 124, len(blocks))
+    if kind == Type.NVFP4:
+        blocks[:, :4] = rng.integers(0, 32, (len(blocks), 4))
     if kind == Type.IQ1_M:  # the top nibble of its scattered factor
         blocks[:, -1] = blocks[:, -1] & 0x0F | 0x20
     return blocks.reshape(rows, -1)
+
+
+@functools.cache
+def newer_quants():
+    """Returns `gguf.quants` from llama.cpp's source tree, which has types that the released one lacks."""
+    # The package's own `__init__` would import from the released one.
+    package = sys.modules["newer_gguf"] = types.ModuleType("newer_gguf")
+    package.__path__ = [str(llama_cpp_models().parent / "gguf-py/gguf")]
+    return importlib.import_module("newer_gguf.quants")
+
+
+def dequantized(rows, kind):
+    """Returns the values of a file's rows, by llama.cpp's own Python."""
+    quants = newer_quants() if kind in (Type.Q1_0, Type.Q2_0, Type.F8_E4M3) else gguf.quants
+    return quants.dequantize(rows, quants.GGMLQuantizationType(kind))

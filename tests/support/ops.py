@@ -1,6 +1,5 @@
 """Helpers for testing the backends' ops."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -12,7 +11,7 @@ from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.reference.backend import ReferenceBackend
 from layerline_shard.backends.selection import open_backend
 from support import interpreter
-from support.blocks import random_rows
+from support.blocks import dequantized, random_rows
 
 NATIVE = _native.instruction_sets()
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -42,7 +41,7 @@ def matrix(ops, kind, shape, rng):
     info = TensorInfo("m", shape, kind, 0)
     data = random_rows(kind, info.rows, info.columns, rng)
     loaded = ops.load_matrix(info, np.array_split(data, min(3, info.rows)))
-    return loaded, gguf.dequantize(data, kind).astype(np.float64).reshape(shape)
+    return loaded, dequantized(data, kind).astype(np.float64).reshape(shape)
 
 
 def on(ops, values):

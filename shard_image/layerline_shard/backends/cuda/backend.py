@@ -39,7 +39,6 @@ from layerline_shard.backends.interface import (
     Tokens,
 )
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.backends.quantization.quantize import widened
 from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
@@ -84,7 +83,7 @@ class TritonBackend:
         return GraphRunner(forward_pass, self.device, None if forward_pass.in_tp_group else capture)
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
-        matrix = weight_loading.load_matrix(*widened(info, rows), self.device)
+        matrix = weight_loading.load_matrix(info, rows, self.device)
         compile_matmuls(self.launch, matrix)
         small_ops.compile_embedding(self.launch, matrix)
         return matrix

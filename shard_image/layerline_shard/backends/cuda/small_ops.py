@@ -23,7 +23,16 @@ _NARROW_HEAD = 512  # a program normalises several heads of up to this size
 def embed(launch: Launcher, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
     out = launch.empty(len(tokens), table.columns)
     grid = ceil_div(len(tokens), _EMBEDDED_ROWS), ceil_div(table.columns, _EMBEDDED_GROUPS * GROUP_COLUMNS)
-    arguments = tokens, len(tokens), table.held, table.count * table.rows, table.columns, float(scale), out
+    arguments = (
+        tokens,
+        len(tokens),
+        table.held,
+        table.codebook,
+        table.count * table.rows,
+        table.columns,
+        float(scale),
+        out,
+    )
     launch(row_ops.embed, grid, *arguments, LAYOUT=table.layout, ROWS=_EMBEDDED_ROWS, GROUPS=_EMBEDDED_GROUPS)
     return out
 

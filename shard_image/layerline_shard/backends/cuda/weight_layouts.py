@@ -1,19 +1,25 @@
 """How a GPU holds a matrix.
 
-Floats are rows, padded to whole groups of 32 columns. All quantised types share one scheme, in which
+Floats are rows, padded to whole groups of 32 columns. Most quantised types share one scheme, in which
 
     weight = scale * factor * level(code) + offset * offset's factor
 
-A panel of 16 rows is a run of blocks, and a block has one or eight groups of 32 columns. It holds each
+A panel of 16 rows is a run of blocks, and a block has one to eight groups of 32 columns. It holds each
 group's codes, low bits and then high bits, then each group's factors, and then its scales. Each of these
 fields has the 16 rows side by side, a word at a time, so that neighbouring threads read neighbouring words.
+
+The types with a codebook, and TQ1_0, would grow in that scheme. Their blocks keep the file's words, with the
+16 rows side by side as well, and then the rows' scales.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from layerline_shard.backends.quantization.codebooks import CODEBOOK_FIELDS, codebook
 
 PANEL_ROWS = 16
 GROUP_COLUMNS = 32
@@ -27,31 +33,62 @@ class Layout(NamedTuple):
     zero: int = 0  # subtracted from a code, or from its entry in the table
     table: str = ""  # the table of levels that codes index, if any
     # A group's factors are a signed byte (8), six bits for the scale and six for the offset (12), or a byte
-    # for each half (16). That byte is signed or, if there is an offset, four bits for each of the two.
+    # for each half (16). That byte is signed or, if there is an offset, four bits for each of the two. If
+    # the block has no scale, it is an unsigned E4M3.
     factor_bits: int = 0
     # A block's scale is an exponent (8), a float16 (16), or a float16 and the offset (32).
     scale_bits: int = 16
+    block_groups: int = 1
+    stored_as: str = ""  # the type's name, if a block keeps the file's words
+    stored_words: int = 0  # and how many of those a row has
+
+    @property
+    def block_words(self) -> int:
+        """The size of one block of a panel."""
+        group_bits = GROUP_COLUMNS * (self.low_bits + self.high_bits) + self.factor_bits
+        row_bits = 32 * self.stored_words or self.block_groups * group_bits
+        return PANEL_ROWS * (row_bits + self.scale_bits) // 32
+
+
+def _as_stored(name: str, words: int, *, zero: int = 128, scale_bits: int = 16) -> dict[str, Layout]:
+    """Returns the entry for a type that keeps the file's words, from which a kernel makes codes of 8 bits."""
+    return {
+        name: Layout(8, zero=zero, scale_bits=scale_bits, block_groups=8, stored_as=name, stored_words=words)
+    }
 
 
 FLOATS = Layout(0)
 LAYOUTS = {
-    **dict.fromkeys(["F32", "F16", "BF16"], FLOATS),
+    **dict.fromkeys(["F32", "F16", "BF16", "F8_E4M3"], FLOATS),
     "Q8_0": Layout(8, zero=128),
     "Q4_0": Layout(4, zero=8),
     "Q4_1": Layout(4, scale_bits=32),
     "Q5_0": Layout(4, 1, zero=16),
     "Q5_1": Layout(4, 1, scale_bits=32),
-    "Q2_K": Layout(2, factor_bits=16, scale_bits=32),
-    "Q3_K": Layout(2, 1, zero=4, factor_bits=16),
-    "Q4_K": Layout(4, factor_bits=12, scale_bits=32),
-    "Q5_K": Layout(4, 1, factor_bits=12, scale_bits=32),
-    "Q6_K": Layout(4, 2, zero=32, factor_bits=16),
+    "Q2_K": Layout(2, factor_bits=16, scale_bits=32, block_groups=8),
+    "Q3_K": Layout(2, 1, zero=4, factor_bits=16, block_groups=8),
+    "Q4_K": Layout(4, factor_bits=12, scale_bits=32, block_groups=8),
+    "Q5_K": Layout(4, 1, factor_bits=12, scale_bits=32, block_groups=8),
+    "Q6_K": Layout(4, 2, zero=32, factor_bits=16, block_groups=8),
     "IQ4_NL": Layout(4, zero=128, table="non_linear"),
-    "IQ4_XS": Layout(4, zero=128, table="non_linear", factor_bits=8),
+    "IQ4_XS": Layout(4, zero=128, table="non_linear", factor_bits=8, block_groups=8),
     "MXFP4": Layout(4, zero=128, table="micro_floats", scale_bits=8),
+    "NVFP4": Layout(4, zero=128, table="micro_floats", factor_bits=16, scale_bits=0, block_groups=2),
+    "Q1_0": Layout(1, zero=1, block_groups=4),  # whose code counts twice
+    "Q2_0": Layout(2, zero=1, block_groups=2),
+    "TQ2_0": Layout(2, zero=1, block_groups=8),
+    **_as_stored("TQ1_0", 13, zero=1),
+    **_as_stored("IQ1_S", 12),
+    **_as_stored("IQ1_M", 14, scale_bits=0),
+    **_as_stored("IQ2_XXS", 16),
+    **_as_stored("IQ2_XS", 18),
+    **_as_stored("IQ2_S", 20),
+    **_as_stored("IQ3_XXS", 24),
+    **_as_stored("IQ3_S", 27),
 }
-# Kernels widen bfloat16 by a shift, since Triton's interpreter is not exact with it.
-ELEMENTS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.int16}
+# Kernels widen bfloat16 and E4M3 by shifts. The interpreter is not exact with one, and older cards lack the
+# other.
+ELEMENTS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.int16, "F8_E4M3": torch.uint8}
 
 
 @dataclass(frozen=True)
@@ -63,3 +100,18 @@ class Matrix:
     count: int  # how many matrices are stacked, one below another
     rows: int  # the rows of each matrix
     columns: int
+
+    @property
+    def codebook(self) -> Tensor:
+        """The type's codebook as words of four codes, which is empty if it has none."""
+        return _codebook_words(self.layout.stored_as, self.held.device)
+
+
+@cache  # They are never freed, because graphs point at them.
+def _codebook_words(name: str, device: torch.device) -> Tensor:
+    if name not in CODEBOOK_FIELDS:
+        return torch.empty(0, dtype=torch.int32, device=device)
+    levels = codebook(name, torch.device("cpu"))
+    if name.startswith("IQ1"):  # in eighths, with the one that a kernel takes off twice if it is negative
+        levels = 8 * levels + 1
+    return (levels + 128).to(torch.uint8).view(torch.int32).to(device)

@@ -7,9 +7,15 @@ import torch
 from numpy.typing import NDArray
 
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.tensor_types import loaded_bytes
 from layerline_shard.backends.cuda.launcher import ceil_div
-from layerline_shard.backends.cuda.weight_layouts import ELEMENTS, LAYOUTS, PANEL_ROWS, Matrix
+from layerline_shard.backends.cuda.weight_layouts import (
+    ELEMENTS,
+    FLOATS,
+    GROUP_COLUMNS,
+    LAYOUTS,
+    PANEL_ROWS,
+    Matrix,
+)
 from layerline_shard.backends.cuda.weight_repacking import repacked
 from layerline_shard.backends.device_copies import on_side_stream, to_device, wait_for
 from layerline_shard.backends.interface import FileRows
@@ -19,9 +25,11 @@ _VALUES_AT_ONCE = 1 << 23
 
 
 def load_matrix(info: TensorInfo, rows: FileRows, device: torch.device) -> Matrix:
-    panels = ceil_div(info.rows, PANEL_ROWS)
-    held = torch.empty(panels, loaded_bytes(info) // panels, dtype=torch.uint8, device=device)
-    loaded = 0
+    layout, groups = LAYOUTS[info.type.name], ceil_div(info.columns, GROUP_COLUMNS)
+    block = PANEL_ROWS * GROUP_COLUMNS if layout == FLOATS else layout.block_words
+    shape = ceil_div(info.rows, PANEL_ROWS), groups // layout.block_groups * block
+    words = torch.empty(shape, dtype=ELEMENTS.get(info.type.name, torch.int32), device=device)
+    held, loaded = words.view(torch.uint8), 0
     with on_side_stream(device):
         for some in _whole_panels(info, rows):
             # Wait for the previous rows, which were being copied and repacked while these were fetched.
@@ -30,8 +38,7 @@ def load_matrix(info: TensorInfo, rows: FileRows, device: torch.device) -> Matri
             held[loaded : loaded + count] = repacked(to_device(some, device), info.type)
             loaded += count
     each = info.shape[-2]
-    words = held.view(ELEMENTS.get(info.type.name, torch.int32))
-    return Matrix(LAYOUTS[info.type.name], words, info.rows // each, each, info.columns)
+    return Matrix(layout, words, info.rows // each, each, info.columns)
 
 
 def _whole_panels(info: TensorInfo, rows: FileRows) -> Iterator[NDArray[np.uint8]]:

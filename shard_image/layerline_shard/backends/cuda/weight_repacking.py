@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerline.models.ggml_types import BLOCK_SIZES, TensorType
-from layerline_shard.backends.cuda.weight_layouts import FLOATS, GROUP_COLUMNS, LAYOUTS, PANEL_ROWS
+from layerline_shard.backends.cuda.weight_layouts import FLOATS, GROUP_COLUMNS, LAYOUTS, PANEL_ROWS, Layout
 from layerline_shard.backends.quantization import block_fields as stored
 
 
@@ -27,6 +27,8 @@ def repacked(rows: Tensor, kind: TensorType) -> Tensor:
     if layout == FLOATS:
         return functional.pad(rows, (0, -rows.shape[1] % (GROUP_COLUMNS * size))).reshape(panels, -1)
     blocks = rows.view(panels, PANEL_ROWS, -1, size).transpose(1, 2).reshape(-1, size)
+    if layout.stored_as:
+        return _side_by_side(blocks, layout).view(panels, -1)
     fields, count = _FIELDS[kind.name](blocks), len(blocks) // PANEL_ROWS
 
     def by_group(field: Tensor) -> Tensor:
@@ -41,7 +43,18 @@ def repacked(rows: Tensor, kind: TensorType) -> Tensor:
     if fields.factors is not None:
         factors = by_group(fields.factors)
         parts.append(_twelve_bits(factors) if layout.factor_bits == 12 else factors)
-    return torch.cat([part.reshape(count, -1) for part in (*parts, fields.scales)], dim=1).view(panels, -1)
+    return torch.cat(
+        [part.reshape(count, -1) for part in (*parts, fields.scales) if part.numel()], dim=1
+    ).view(panels, -1)
+
+
+def _side_by_side(blocks: Tensor, layout: Layout) -> Tensor:
+    """Interleaves the words of each 16 blocks, and puts their scales after them."""
+    size, rows = layout.scale_bits // 8, blocks.unflatten(0, (-1, PANEL_ROWS))
+    if layout.stored_as == "TQ1_0":  # whose scale comes last
+        rows = rows.roll(size, 2)
+    words = rows[..., size:].unflatten(2, (-1, 4)).transpose(1, 2)
+    return torch.cat([words.flatten(1), rows[..., :size].flatten(1)], dim=1)
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
@@ -98,4 +111,8 @@ _FIELDS: dict[str, Callable[[Tensor], _Fields]] = {
     "Q5_K": lambda blocks: _parted(blocks, stored.q5_k_codes(blocks)),
     "Q6_K": lambda blocks: _Fields(stored.q6_k_codes(blocks), blocks[:, 208:], blocks[:, 192:208]),
     "IQ4_XS": _iq4_xs,
+    "NVFP4": lambda blocks: _Fields(stored.nvfp4_codes(blocks), blocks[:, :0], blocks[:, :4]),
+    "Q1_0": lambda blocks: _Fields(stored.q1_0_codes(blocks), blocks[:, :2]),
+    "Q2_0": lambda blocks: _Fields(stored.q2_0_codes(blocks), blocks[:, :2]),
+    "TQ2_0": lambda blocks: _Fields(stored.tq2_0_codes(blocks), blocks[:, 64:]),
 }

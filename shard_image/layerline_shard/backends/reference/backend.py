@@ -34,7 +34,7 @@ from layerline_shard.backends.interface import (
 )
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.quantization.dequantize import dequantize
-from layerline_shard.backends.quantization.quantize import quantize, widened
+from layerline_shard.backends.quantization.quantize import quantize
 from layerline_shard.backends.reference.recurrence import recur
 from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
@@ -96,7 +96,6 @@ class ReferenceBackend:
     def load_matrix(
         self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY
     ) -> QuantizedMatrix:
-        info, rows = widened(info, rows)
         if self.device.type == "cpu":
             held = torch.from_numpy(allocator.allocate(info.size))
         else:

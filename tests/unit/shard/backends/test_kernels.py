@@ -71,7 +71,7 @@ def test_mxfp4_has_every_exponent(name):
     np.testing.assert_array_equal(ops.embed(loaded, np.arange(256)).cpu().numpy(), expected)
 
 
-@every_backend
+@every_instruction_set
 @pytest.mark.parametrize("kind", WIDENED_TYPES, ids=lambda kind: kind.name)
 def test_a_type_without_a_kernel_is_held_as_gguf_would_requantise_it(name, kind):
     ops = backend(name)

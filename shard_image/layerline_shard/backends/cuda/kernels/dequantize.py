@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from layerline_shard.backends.cuda import weight_layouts
+from layerline_shard.backends.cuda.kernels.low_bits import stored_quads, stored_scales
 from layerline_shard.backends.quantization.dequantize import NON_LINEAR, TWICE_E2M1
 
 PANEL = tl.constexpr(weight_layouts.PANEL_ROWS)
@@ -26,7 +27,7 @@ _NON_LINEAR, _MICRO_FLOATS = _as_words(NON_LINEAR), _as_words(TWICE_E2M1)
 
 
 @triton.jit
-def load_weights(weights, row, group, groups, wanted, LAYOUT: tl.constexpr):
+def load_weights(weights, codebook, row, group, groups, wanted, LAYOUT: tl.constexpr):
     """Returns a tile of weights as [G, R, 32], with zeros where `wanted` is false.
 
     `row` is [1, R] and `group` is [G, 1]. A row of the matrix has `groups` groups.
@@ -36,9 +37,12 @@ def load_weights(weights, row, group, groups, wanted, LAYOUT: tl.constexpr):
         tile = tl.load(weights + start[:, :, None] + tl.arange(0, GROUP), wanted[:, :, None], other=0)
         if tile.dtype == tl.int16:
             tile = (tile.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+        elif tile.dtype == tl.uint8:
+            bits = tile.to(tl.int32)
+            tile = tl.where((bits & 127) == 127, float("nan"), _e4m3((bits & 127) | (bits & 128) << 1))
         tile = tile.to(tl.float32)
     else:
-        levels, scale, offset = _unpacked(weights, row, group, groups, wanted, LAYOUT)
+        levels, scale, offset = _unpacked(weights, codebook, row, group, groups, wanted, LAYOUT)
         parts = levels * scale[:, :, :, None]
         if LAYOUT.scale_bits == 32:
             parts += offset[:, :, :, None]
@@ -47,12 +51,12 @@ def load_weights(weights, row, group, groups, wanted, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def multiply_groups(weights, row, group, groups, wanted, values, LAYOUT: tl.constexpr):
+def multiply_groups(weights, codebook, row, group, groups, wanted, values, LAYOUT: tl.constexpr):
     """Returns the [G, R] sums of that tile times `values`, which are [G, 1, 32]. It scales only sums."""
     if LAYOUT.low_bits == 0:
-        sums = tl.sum(load_weights(weights, row, group, groups, wanted, LAYOUT) * values, 2)
+        sums = tl.sum(load_weights(weights, codebook, row, group, groups, wanted, LAYOUT) * values, 2)
     else:
-        levels, scale, offset = _unpacked(weights, row, group, groups, wanted, LAYOUT)
+        levels, scale, offset = _unpacked(weights, codebook, row, group, groups, wanted, LAYOUT)
         parted = tl.reshape(values, values.shape[0], 1, levels.shape[2], levels.shape[3])
         parts = tl.sum(levels * parted, 3) * scale
         if LAYOUT.scale_bits == 32:
@@ -62,29 +66,44 @@ def multiply_groups(weights, row, group, groups, wanted, values, LAYOUT: tl.cons
 
 
 @triton.jit
-def _unpacked(weights, row, group, groups, wanted, LAYOUT: tl.constexpr):
+def _unpacked(weights, codebook, row, group, groups, wanted, LAYOUT: tl.constexpr):
     """Returns the levels as [G, R, part, column], and the scale and offset of a group's one or two parts."""
     # Sizes are in words.
-    BLOCK_GROUPS: tl.constexpr = 8 if LAYOUT.factor_bits else 1
+    BLOCK_GROUPS: tl.constexpr = LAYOUT.block_groups
     CODES: tl.constexpr = PANEL * (LAYOUT.low_bits + LAYOUT.high_bits)
     FACTORS: tl.constexpr = PANEL * LAYOUT.factor_bits // 32
-    BLOCK: tl.constexpr = BLOCK_GROUPS * (CODES + FACTORS) + PANEL * LAYOUT.scale_bits // 32
+    SCALES_AT: tl.constexpr = (
+        PANEL * LAYOUT.stored_words if LAYOUT.stored_words else BLOCK_GROUPS * (CODES + FACTORS)
+    )
+    BLOCK: tl.constexpr = SCALES_AT + PANEL * LAYOUT.scale_bits // 32
     lane = row % PANEL
     block = weights + ((row // PANEL).to(tl.int64) * (groups // BLOCK_GROUPS) + group // BLOCK_GROUPS) * BLOCK
-    levels = _levels(block + group % BLOCK_GROUPS * CODES + lane, wanted, LAYOUT)
-    scales = _field(block + BLOCK_GROUPS * (CODES + FACTORS), lane, wanted, LAYOUT.scale_bits)
-    scale, offset = _scales(
-        scales, block + BLOCK_GROUPS * CODES + group % BLOCK_GROUPS * FACTORS, lane, wanted, LAYOUT
-    )
+    group %= BLOCK_GROUPS
+    scales = _field(block + SCALES_AT, lane, wanted, LAYOUT.scale_bits) if LAYOUT.scale_bits else lane
+    if LAYOUT.stored_words:
+        quads = stored_quads(block + lane, codebook, group, wanted, LAYOUT.stored_as)
+        scale = stored_scales(block + lane, scales, group, wanted, LAYOUT.stored_as)
+        offset = scale  # which is not used
+    else:
+        quads = _codes(block + group * CODES + lane, wanted, LAYOUT)
+        scale, offset = _scales(scales, block + BLOCK_GROUPS * CODES + group * FACTORS, lane, wanted, LAYOUT)
+    levels = _levels(quads, LAYOUT)
     PARTS: tl.constexpr = scale.shape[2]
     return tl.reshape(levels, levels.shape[0], levels.shape[1], PARTS, GROUP // PARTS), scale, offset
 
 
 @triton.jit
-def _levels(words, wanted, LAYOUT: tl.constexpr):
+def _codes(words, wanted, LAYOUT: tl.constexpr):
     quads = _quads(words, wanted, LAYOUT.low_bits)
     if LAYOUT.high_bits:
         quads |= _quads(words + PANEL * LAYOUT.low_bits, wanted, LAYOUT.high_bits) << LAYOUT.low_bits
+    if LAYOUT.low_bits == 1:
+        quads <<= 1
+    return quads
+
+
+@triton.jit
+def _levels(quads, LAYOUT: tl.constexpr):
     pairs = tl.interleave(quads, quads >> 16)
     # Converting an integer to a float is slow, so each code is put into the mantissa of a power of two.
     if LAYOUT.table == "":
@@ -143,6 +162,12 @@ def _field(words, lane, wanted, BITS: tl.constexpr):
 
 
 @triton.jit
+def _e4m3(bits):
+    """Widens E4M3 whose sign is in bit 8. It is a float16 with a narrower exponent, subnormals included."""
+    return (bits << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+@triton.jit
 def _scales(scales, factor_words, lane, wanted, LAYOUT: tl.constexpr):
     if LAYOUT.scale_bits == 8:  # 2 ** (scales - 128), of which the least two are subnormal
         bits = tl.where(scales < 2, 0x200000 << (scales & 1), (scales - 1) << 23)
@@ -153,7 +178,10 @@ def _scales(scales, factor_words, lane, wanted, LAYOUT: tl.constexpr):
 
     if LAYOUT.factor_bits == 16:
         both = _field(factor_words, lane, wanted, 16)
-        if LAYOUT.scale_bits == 32:
+        if LAYOUT.scale_bits == 0:  # ggml ignores the sign, and takes the positive NaN as zero
+            both = tl.join(both & 0xFF, both >> 8)
+            scale = tl.where(both == 127, 0.0, _e4m3(both & 127) * 0.5)
+        elif LAYOUT.scale_bits == 32:
             scale = tl.join(scale * (both & 15), scale * (both >> 8 & 15))
             offset = tl.join(offset * (both >> 4 & 15), offset * (both >> 12))
         else:

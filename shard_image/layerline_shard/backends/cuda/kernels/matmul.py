@@ -27,6 +27,7 @@ def multiply_vector(
     normed,
     epsilon,
     weights,
+    codebook,
     rows,
     columns,
     chosen,
@@ -58,7 +59,9 @@ def multiply_vector(
         values = tl.load(x + column, column < columns, other=0.0)
         squares += values * values
         values *= tl.load(norm + column, (column < columns) & (normed != 0), other=1.0)
-        sums += multiply_groups(weights, row[None, :], group, groups, held & (group < groups), values, LAYOUT)
+        sums += multiply_groups(
+            weights, codebook, row[None, :], group, groups, held & (group < groups), values, LAYOUT
+        )
     product = tl.sum(sums, 0) * tl.where(normed != 0, tl.rsqrt(tl.sum(squares) / columns + epsilon), 1.0)
     own = (row >= first) & (row < first + rows)
     product += tl.load(bias + row, own & (biased != 0), other=0.0)
@@ -94,6 +97,7 @@ def multiply_tiles(
     halves,
     scales,
     weights,
+    codebook,
     rows,
     groups,
     members,
@@ -132,7 +136,9 @@ def multiply_tiles(
         sums = tl.zeros((ROWS, SLOTS), tl.float32)
         for start in range(part * share, tl.minimum((part + 1) * share, groups), GROUPS):
             group = start + tl.arange(0, GROUPS)[:, None]
-            tile = load_weights(weights, row[None, :], group, groups, held & (group < groups), LAYOUT)
+            tile = load_weights(
+                weights, codebook, row[None, :], group, groups, held & (group < groups), LAYOUT
+            )
             tile = tl.reshape(tl.permute(tile.to(tl.float16), 1, 0, 2), ROWS, GROUPS * GROUP)
             column = start * GROUP + tl.arange(0, GROUPS * GROUP)[:, None]
             wanted = live[None, :] & (column < groups * GROUP)

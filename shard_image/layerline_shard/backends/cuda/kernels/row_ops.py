@@ -18,6 +18,7 @@ def embed(
     tokens,
     count,
     weights,
+    codebook,
     rows,
     columns,
     scale,
@@ -32,7 +33,9 @@ def embed(
     groups = (columns + GROUP - 1) // GROUP
     token = tl.load(tokens + place, place < count, other=-1)
     known = (token >= 0) & (token < rows)
-    tile = load_weights(weights, token.to(tl.int32), group, groups, known & (group < groups), LAYOUT)
+    tile = load_weights(
+        weights, codebook, token.to(tl.int32), group, groups, known & (group < groups), LAYOUT
+    )
     tile = tl.where(known[:, :, None], tile * scale, float("nan"))
     column = group[:, :, None] * GROUP + tl.arange(0, GROUP)
     tl.store(
