@@ -111,7 +111,7 @@ FEATURES = {
     "output scale": (Layer, {"output_scale": None}),
     "sum's post-norm": (Layer, {"ffn_post_norm": None}),
     "order of fused experts": (Experts, lambda e: {"mlps": replace(e.mlps, gate=e.mlps.up, up=e.mlps.gate)}),
-    "experts' scales": (Experts, {"scales": None}),
+    "experts' scales": (Projection, {"scale": None}),
     "experts' norm": (Experts, {"norm": None}),
     "router's norm": (Experts, {"router_norm": None}),
     "experts' post-norm": (Experts, {"post_norm": None}),

@@ -1,9 +1,8 @@
 """The settings and blocks that most architectures share, under llama.cpp's names."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
-from itertools import accumulate
+from functools import cached_property
 from typing import Literal
 
 from layerline.models.attention import SelfAttention
@@ -12,7 +11,7 @@ from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.layout import EMBEDDING, OUTPUT, OUTPUT_NORM, Architecture, Layer, MultiTokenPredictor
 from layerline.models.metadata_reader import MetadataReader, invalid, unsupported
-from layerline.models.projection import Projection, flattened, interleaved, rows_of
+from layerline.models.projection import Projection, consecutive, flattened, interleaved
 from layerline.models.rope import Rope, read_base, read_rope
 
 MAX_LAYERS = 1024
@@ -39,6 +38,9 @@ class LayerBuilder(MetadataReader):
         self.vocabulary = self.tensors[EMBEDDING].rows
         self.value("feed_forward_length")  # Files have it even if only experts follow.
         self._stored: list[dict[str, TensorInfo]] = [{} for _ in range(self.layers)]
+        # These are only for a KV cache in FP8, which is not among our types.
+        for name in [name for name in self.tensors if name.endswith((".attn_k.k_scale", ".attn_v.v_scale"))]:
+            self.tensor(name, 1)
 
     @cached_property
     def feed_forward(self) -> int:
@@ -139,11 +141,26 @@ class LayerBuilder(MetadataReader):
     def projection(self, layer: int, role: str, *shape: int) -> Projection:
         """Returns a layer's matrix with its bias, if the file has one."""
         bias = self.part(layer, f"{role}.bias", *shape[:-1]) if self.holds(layer, f"{role}.bias") else None
-        return Projection(self.part(layer, f"{role}.weight", *shape), bias and flattened(bias))
+        return replace(self.unbiased(layer, role, *shape), bias=bias and flattened(bias))
 
     def unbiased(self, layer: int, role: str, *shape: int) -> Projection:
-        """Returns a layer's matrix that can have no bias."""
-        return Projection(self.part(layer, f"{role}.weight", *shape))
+        """Returns a layer's matrix that can have no bias, with its scale, if the file has one."""
+        matrix = self.part(layer, f"{role}.weight", *shape)
+        if scale := self.scale_of(matrix):
+            self._stored[layer][f"{role}.scale"] = scale
+        return Projection(matrix, scale=scale)
+
+    def scale_of(self, matrix: TensorInfo) -> TensorInfo | None:
+        """Returns the factor of a matrix, or of each one in a stack, that NVFP4 and FP8 files keep apart.
+
+        The caller must apply it. The scales that those files suggest for rounding activations are
+        passed over, since the backends find their own.
+        """
+        stem, count = matrix.name.removesuffix("weight"), matrix.rows // matrix.shape[-2]
+        self.optional(f"{stem}input_scale", count)
+        found = self.tensors.get(f"{stem}scale")
+        # Gemma 4's router has a vector of that name, which is something else.
+        return self.tensor(found.name, count) if found and found.shape == (count,) else None
 
     def attention(
         self,
@@ -168,7 +185,7 @@ class LayerBuilder(MetadataReader):
         output_gate: Projection | None
         if gate == "interleaved":
             both, *rest = self._matrices_apart(layer, widths | {"q": widths["q"] + mixed})
-            queries, output_gate = interleaved(both.matrix, kv.key_size, kv.value_size)
+            queries, output_gate = interleaved(both, kv.key_size, kv.value_size)
             qkv = (queries, *rest)
         else:
             qkv = self._qkv(layer, {role: widths[role] for role in roles}, sum(widths.values()))
@@ -229,7 +246,7 @@ class LayerBuilder(MetadataReader):
         if activation is Activation.RELU_SQUARED:
             up = self._stack(layer, "ffn_up", count, width, size)
         elif self.holds(layer, "ffn_gate_up_exps.weight"):
-            both = self.part(layer, "ffn_gate_up_exps.weight", count, 2 * width, size)
+            both = self.unbiased(layer, "ffn_gate_up_exps", count, 2 * width, size)
             gate, up = interleaved(both, width, width)
         else:
             gate, up = (self._stack(layer, role, count, width, size) for role in ("ffn_gate", "ffn_up"))
@@ -259,7 +276,7 @@ class LayerBuilder(MetadataReader):
         self.tensor(EMBEDDING, self.vocabulary, self.hidden)
         blocks = tuple(map(layer, range(self.layers)))
         self.tensor(OUTPUT_NORM, self.hidden)
-        self.optional(OUTPUT, self.vocabulary, self.hidden)
+        output = self.optional(OUTPUT, self.vocabulary, self.hidden)
         has_mtp = self.layers < len(self._stored)
         return Architecture(
             name=self.name,
@@ -270,6 +287,7 @@ class LayerBuilder(MetadataReader):
             tensors=self.tensors,
             stored=tuple(self._stored[: self.layers]),
             embedding_scale=embedding_scale,
+            output_scale=output and self.scale_of(output),
             logit_cap=logit_cap,
             # It only drafts, so a file that has left it out, or has it in another form, is served without it.
             mtp=self.if_sound(lambda: self._predictor(mtp_layer or layer)) if has_mtp else None,
@@ -282,6 +300,7 @@ class LayerBuilder(MetadataReader):
             name = f"nextn.{role}.weight"
             return self.part(index, name, *shape) if self.holds(index, name) else self.tensor(usual, *shape)
 
+        output = own_or("shared_head_head", OUTPUT if OUTPUT in self.tensors else EMBEDDING, *table)
         return MultiTokenPredictor(
             embedding_norm=self.norm(index, "nextn.enorm"),
             hidden_norm=self.norm(index, "nextn.hnorm"),
@@ -290,7 +309,8 @@ class LayerBuilder(MetadataReader):
             stored=self._stored[index],
             embedding=own_or("embed_tokens", EMBEDDING, *table),
             output_norm=own_or("shared_head_norm", OUTPUT_NORM, self.hidden),
-            output=own_or("shared_head_head", OUTPUT if OUTPUT in self.tensors else EMBEDDING, *table),
+            output=output,
+            output_scale=None if output.name == EMBEDDING else self.scale_of(output),
         )
 
     def _qkv(self, layer: int, widths: dict[str, int], fused_width: int) -> tuple[Projection, ...]:
@@ -299,14 +319,14 @@ class LayerBuilder(MetadataReader):
             return tuple(self.projection(layer, f"attn_{role}", n, self.hidden) for role, n in widths.items())
         if len(widths) == len("qkv"):
             return (self.projection(layer, "attn_qkv", fused_width, self.hidden),)
-        fused = self.part(layer, "attn_qkv.weight", fused_width, self.hidden)
-        return _split(fused, widths.values())
+        fused = self.unbiased(layer, "attn_qkv", fused_width, self.hidden)
+        return consecutive(fused, *widths.values())
 
     def _matrices_apart(self, layer: int, widths: dict[str, int]) -> tuple[Projection, ...]:
         """Returns the projections of queries, keys and values, each by itself and without a bias."""
         if self.holds(layer, "attn_qkv.weight"):
-            fused = self.part(layer, "attn_qkv.weight", sum(widths.values()), self.hidden)
-            return _split(fused, widths.values())
+            fused = self.unbiased(layer, "attn_qkv", sum(widths.values()), self.hidden)
+            return consecutive(fused, *widths.values())
         return tuple(self.unbiased(layer, f"attn_{role}", n, self.hidden) for role, n in widths.items())
 
     def _stack(self, layer: int, role: str, experts: int, *shape: int) -> Projection:
@@ -321,8 +341,3 @@ class LayerBuilder(MetadataReader):
             if part.type != parts[0].type:
                 raise unsupported(f"tensors {parts[0].name} and {part.name} differ in type")
         return Projection(replace(parts[0], shape=(experts, *shape)), parts=parts)
-
-
-def _split(matrix: TensorInfo, widths: Collection[int]) -> tuple[Projection, ...]:
-    """Returns consecutive runs of a matrix's rows, from its first, as projections of their own."""
-    return tuple(map(Projection, map(partial(rows_of, matrix), accumulate(widths, initial=0), widths)))

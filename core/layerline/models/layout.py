@@ -80,7 +80,7 @@ class MultiTokenPredictor:
     """A layer past the model's end, which guesses the token after the next. It has no part in the logits.
 
     Its input is `projection` of two normalised vectors side by side: the next token's row of `embedding`, and
-    the model's hidden state after the final norm. The last three tensors may be the model's own.
+    the model's hidden state after the final norm. The last four tensors may be the model's own.
     """
 
     embedding_norm: TensorInfo
@@ -91,6 +91,7 @@ class MultiTokenPredictor:
     embedding: TensorInfo
     output_norm: TensorInfo
     output: TensorInfo
+    output_scale: TensorInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class Architecture:
     normed_embedding: bool = False  # it goes through a norm without weights
     per_layer_embedding: PerLayerEmbedding | None = None
     post_norm_epsilon: float | None = None  # for the norms after blocks, if theirs is another
+    output_scale: TensorInfo | None = None  # one factor for the head's matrix
     logit_scale: float = 1.0  # applies before the cap
     logit_cap: float = 0.0
     mtp: MultiTokenPredictor | None = None  # whole, even in a rank's part
@@ -186,4 +188,4 @@ class Architecture:
         for layer in layers:
             yield from self.stored[layer].values()
         if layers.stop == self.layers:
-            yield from (self.tensors[OUTPUT_NORM], self.output)
+            yield from filter(None, (self.tensors[OUTPUT_NORM], self.output, self.output_scale))

@@ -49,4 +49,5 @@ def hidden_state_shape(model: Architecture) -> KvShape:
 
 def mtp_tensors(head: MultiTokenPredictor) -> list[TensorInfo]:
     """Returns every tensor that the head reads, which may include the model's embedding and output."""
-    return list(dict.fromkeys([*head.stored.values(), head.embedding, head.output_norm, head.output]))
+    ends = filter(None, (head.embedding, head.output_norm, head.output, head.output_scale))
+    return list(dict.fromkeys([*head.stored.values(), *ends]))

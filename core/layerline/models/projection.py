@@ -19,6 +19,7 @@ class Projection:
     transposed: bool = False  # each part must be transposed, and is then float16
     # If this is set, `matrix` is only one rank's part, which is read out of the whole projection.
     cut: "ProjectionSlice | None" = None
+    scale: TensorInfo | None = None  # a factor for each matrix's products, which applies before the bias
 
     def all_parts(self) -> tuple[TensorInfo, ...]:
         """Returns where each run of rows is in the file, or nothing if they lie together."""
@@ -47,15 +48,24 @@ def flattened(tensor: TensorInfo) -> TensorInfo:
     return replace(tensor, shape=(tensor.rows * tensor.columns,))
 
 
-def interleaved(matrix: TensorInfo, *widths: int) -> tuple[Projection, ...]:
+def consecutive(whole: Projection, *widths: int) -> tuple[Projection, ...]:
+    """Takes runs of these widths from the first rows of a matrix without a bias."""
+    return tuple(
+        Projection(rows_of(whole.matrix, first, width), scale=whole.scale)
+        for width, first in zip(widths, accumulate(widths, initial=0), strict=False)
+    )
+
+
+def interleaved(whole: Projection, *widths: int) -> tuple[Projection, ...]:
     """Takes apart a matrix or a stack whose rows repeat runs of these widths, as for each head or expert."""
-    period = sum(widths)
+    matrix, period = whole.matrix, sum(widths)
     return tuple(
         Projection(
             replace(matrix, shape=(*matrix.shape[:-2], matrix.shape[-2] // period * width, matrix.columns)),
             parts=(rows_of(matrix, first, width),),
             stride=period * matrix.row_bytes,
             among=matrix,
+            scale=whole.scale,
         )
         for width, first in zip(widths, accumulate(widths, initial=0), strict=False)
     )

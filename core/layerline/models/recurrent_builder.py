@@ -1,11 +1,9 @@
 """Lays out each kind of recurrent block from a GGUF's keys and tensors, under llama.cpp's names."""
 
-from itertools import accumulate
-
 from layerline.models.features import Gating, StateRule, StateShape
 from layerline.models.layer_builder import HEAD_SIZE_MULTIPLE, MAX_HEADS, LayerBuilder
 from layerline.models.metadata_reader import invalid, unsupported
-from layerline.models.projection import Projection, interleaved, rows_of
+from layerline.models.projection import Projection, consecutive, interleaved
 from layerline.models.recurrent import Recurrent
 
 MAX_STATE_SIZE = 256  # of one head's key or value
@@ -17,7 +15,7 @@ def gated_delta_net(model: LayerBuilder, layer: int, *, tiled: bool) -> Recurren
     shape = _ssm_shape(model, StateRule.DELTA)
     values, sharing = shape.heads * shape.value_size, shape.heads // shape.key_heads
     if not tiled and model.holds(layer, "ssm_in.weight"):
-        together = model.unbiased(layer, "ssm_in", shape.conv_channels + values, model.hidden).matrix
+        together = model.unbiased(layer, "ssm_in", shape.conv_channels + values, model.hidden)
         *channels, gate = interleaved(together, *[shape.key_size] * 2, *[sharing * shape.value_size] * 2)
     else:
         channels = [model.unbiased(layer, "attn_qkv", shape.conv_channels, model.hidden)]
@@ -28,7 +26,7 @@ def gated_delta_net(model: LayerBuilder, layer: int, *, tiled: bool) -> Recurren
         )
     else:
         beta, decay = interleaved(
-            model.unbiased(layer, "ssm_ba", 2 * shape.heads, model.hidden).matrix, sharing, sharing
+            model.unbiased(layer, "ssm_ba", 2 * shape.heads, model.hidden), sharing, sharing
         )
     return Recurrent(
         norm=model.norm(layer, "attn_norm"),
@@ -78,11 +76,8 @@ def mamba2(model: LayerBuilder, layer: int) -> Recurrent:
     shape = _ssm_shape(model, StateRule.MAMBA2)
     values, groups = shape.heads * shape.value_size, shape.key_heads
     widths = values, shape.conv_channels, shape.heads
-    together = model.unbiased(layer, "ssm_in", sum(widths), model.hidden).matrix
-    gate, channels, decay = (
-        Projection(rows_of(together, start, width))
-        for width, start in zip(widths, accumulate(widths, initial=0), strict=False)
-    )
+    together = model.unbiased(layer, "ssm_in", sum(widths), model.hidden)
+    gate, channels, decay = consecutive(together, *widths)
     biased = model.holds(layer, "ssm_conv1d.bias")
     return Recurrent(
         norm=model.norm(layer, "attn_norm"),

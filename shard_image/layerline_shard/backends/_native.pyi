@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Norm: TypeAlias = tuple[Array, float] | None
-Linear: TypeAlias = tuple[Matrix, Array | None]
+Linear: TypeAlias = tuple[Matrix, Array | None, Array | None]
 Cache: TypeAlias = tuple[Array, int, int, int, int, bool, bool]
 States: TypeAlias = tuple[Array, int, int, int, int, int, int]
 Batch: TypeAlias = tuple[Array, Array, Array | None, Array | None, Array | None]

@@ -68,10 +68,11 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Linear(Generic[MatrixT]):
-    """A loaded matrix and its bias."""
+    """A loaded matrix, with its bias and its scale."""
 
     matrix: MatrixT
     bias: Tensor | None = None  # a value for each row of the matrix
+    scale: Tensor | None = None  # a factor for each matrix of the stack, which applies before the bias
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,7 +61,7 @@ class Head:
         self.output = output
         self._ops, self._tp_group, self._model = load.ops, load.tp_group, model
         self._norm = load.norm(model.tensors[OUTPUT_NORM], model.logit_scale)
-        self._linears = [Linear(output)]
+        self._linears = [Linear(output, scale=load.vector(model.output_scale))]
 
     def logits(self, stream: Tensor) -> Tensor:
         model = self._model

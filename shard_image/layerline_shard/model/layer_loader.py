@@ -55,7 +55,7 @@ class LayerLoader:
         if cut:
             rows = cut_out(rows, cut.whole.matrix, cut.rows, cut.columns)
             bias = None if bias is None else torch.cat([bias[run.start : run.stop] for run in cut.rows])
-        return Linear(self._weights.load_matrix(projection.matrix, rows), bias)
+        return Linear(self._weights.load_matrix(projection.matrix, rows), bias, self.vector(projection.scale))
 
     def table(self, whole: TensorInfo) -> Any:
         """Loads a matrix with a row for each token. A rank keeps its own tokens' rows, padded with zeros."""

@@ -45,7 +45,8 @@ class MtpHead:
             table.name: tables[table.name] if table.name in tables else load.table(table)
             for table in dict.fromkeys((head.embedding, head.output))
         }
-        self._embedding, self._output = self.tables[head.embedding.name], self.tables[head.output.name]
+        self._embedding = self.tables[head.embedding.name]
+        self._output = Linear(self.tables[head.output.name], scale=load.vector(head.output_scale))
         self._embedding_norm, self._hidden_norm = load.norm(head.embedding_norm), load.norm(head.hidden_norm)
         self._projection = load.linear(head.projection)
         self._layer = Layer(head.layer, load)
@@ -70,7 +71,7 @@ class MtpHead:
             hidden, self._own_norm if chained else self._models_norm, cache, batch, visible
         )
         self._layer.finish(x, stored, x[:, :0], cache, visible)
-        return x, self.ops.project(x, self._own_norm, [Linear(self._output)])
+        return x, self.ops.project(x, self._own_norm, [self._output])
 
     def _start(
         self, hidden: Tensor, final_norm: Norm, cache: LayerCache, batch: Batch, visible: Batch

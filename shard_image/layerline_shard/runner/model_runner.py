@@ -82,6 +82,7 @@ class ModelRunner:
         if layers.stop == model.layers and self._head is None:
             tensors += [
                 model.tensors[OUTPUT_NORM],
+                *filter(None, [model.output_scale]),
                 *([] if model.output.name in self._tables else [model.output]),
             ]
         return list(dict.fromkeys(tensors))

@@ -57,6 +57,7 @@ struct Layout {
 struct Linear {
   Matrix matrix;
   const float* bias;  // null if there is none
+  const float* scales;  // a factor for the products of each matrix in the stack, or null
 };
 
 // An RMS norm, or none if `weights` is null.

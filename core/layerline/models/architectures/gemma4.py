@@ -100,10 +100,8 @@ class _Attention:
 
 
 def _experts(model: LayerBuilder, i: int, routing: ExpertRouting, width: int) -> Experts:
-    scaled = model.holds(i, "ffn_down_exps.scale")
     return replace(
         model.experts(i, routing, width, Activation.GELU),
-        scales=model.part(i, "ffn_down_exps.scale", routing.experts) if scaled else None,
         norm=model.norm(i, "pre_ffw_norm_2"),
         router_norm=model.part(i, "ffn_gate_inp.scale", model.hidden),
         post_norm=model.norm(i, "post_ffw_norm_2"),

@@ -3,7 +3,7 @@
 from layerline.models.feed_forward import MLP
 from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture, Layer
-from layerline.models.projection import Projection, rows_of
+from layerline.models.projection import consecutive
 
 
 def phi3(model: LayerBuilder) -> Architecture:
@@ -12,8 +12,7 @@ def phi3(model: LayerBuilder) -> Architecture:
     window = model.window(2047 if model.context == 4096 and model.layers in (32, 40) else 0)
 
     def layer(i: int) -> Layer:
-        both = model.part(i, "ffn_up.weight", 2 * width, model.hidden)
-        gate, up = (Projection(rows_of(both, start, width)) for start in (0, width))
+        gate, up = consecutive(model.unbiased(i, "ffn_up", 2 * width, model.hidden), width, width)
         mlp = MLP(gate, up, model.projection(i, "ffn_down", model.hidden, width))
         return Layer(model.attention(i, rope, window=window), model.norm(i, "ffn_norm"), mlp)
 

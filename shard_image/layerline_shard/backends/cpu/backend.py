@@ -262,7 +262,7 @@ def norm_argument(norm: Norm | None) -> "_native.Norm":
 
 
 def _linear(linear: Linear[Matrix]) -> "_native.Linear":
-    return linear.matrix, _array(linear.bias)
+    return linear.matrix, _array(linear.bias), _array(linear.scale)
 
 
 def _cache(cache: LayerCache) -> "_native.Cache":

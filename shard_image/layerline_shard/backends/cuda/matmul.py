@@ -75,6 +75,8 @@ class Operand:
         # On a GPU a wrong shape would go unnoticed, or end the process.
         if self._x.shape[1] != matrix.columns or out.shape != (slots, matrix.rows) or out.stride(1) != 1:
             raise ValueError("the matrix does not match its input or its output")
+        if linear.scale is not None and len(linear.scale) != matrix.count:
+            raise ValueError("a scale does not match its matrix")
         if self._x.stride(1) != 1 and matrix.columns > 1:
             raise ValueError("the columns of a product's input must be contiguous")
         if len(choice.chosen) <= _UNSHARED_TOKENS if choice else slots == 1:
@@ -97,6 +99,7 @@ class Operand:
             matrix.rows,
             matrix.columns,
             *((choice.chosen, len(out) // len(self._x)) if choice else (launch.no_integers, 0)),
+            *launch.optional(linear.scale),
             *launch.optional(linear.bias),
             out,
             out.stride(0),
@@ -134,6 +137,7 @@ class Operand:
             tokens,
             len(out) // len(self._x) if choice else 0,
             parts,
+            *launch.optional(linear.scale),
             *(
                 epilogue_arguments
                 if partial is None

@@ -264,11 +264,13 @@ def _normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _apply(linear: Linear[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor:
-    """Returns `x` times the matrix, plus the bias. `index` picks one matrix of a stack."""
+    """Returns `x` times the matrix and its scale, plus the bias. `index` picks one matrix of a stack."""
     info = linear.matrix.info
     rows = slice(index * info.shape[-2], (index + 1) * info.shape[-2])
     chunks = linear.matrix.rows[rows].split(max(1, _CHUNK_VALUES // info.columns))
     product = torch.cat([x @ dequantize(chunk, info.type).T for chunk in chunks], dim=1)
+    if linear.scale is not None:
+        product *= linear.scale[index]
     return product if linear.bias is None else product.add_(linear.bias[rows])
 
 

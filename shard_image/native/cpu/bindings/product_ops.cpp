@@ -9,20 +9,22 @@ namespace {
 constexpr int kRoutedTokensPerTask = 4;
 
 using MatrixArgument = std::shared_ptr<LoadedMatrix>;
-// A linear layer comes as its matrix and its bias.
-using LinearArgument = std::pair<MatrixArgument, OptionalVector>;
+// A linear layer comes as its matrix, its bias and its scales.
+using LinearArgument = std::tuple<MatrixArgument, OptionalVector, OptionalVector>;
 
-Linear linear_of(const LinearArgument& linear, int columns) {
-  require(linear.first && linear.first->matrix.columns == columns, "a matrix does not match the input");
-  const Matrix& matrix = linear.first->matrix;
-  return {matrix, vector_of(linear.second, matrix.rows, "a bias does not match its matrix")};
+Linear linear_of(const LinearArgument& linear, int columns, int matrices = 1) {
+  const auto& [held, bias, scales] = linear;
+  require(held && held->matrix.columns == columns, "a matrix does not match the input");
+  return {held->matrix, vector_of(bias, held->matrix.rows, "a bias does not match its matrix"),
+          vector_of(scales, matrices, "a scale does not match its matrix")};
 }
 
 GateUp gate_up_of(const std::optional<LinearArgument>& gate, const LinearArgument& up, int activation,
-                  int columns) {
+                  int columns, int matrices = 1) {
   require(activation >= 0 && activation <= int(Activation::kReluSquared), "unknown activation");
   require(gate || Activation(activation) == Activation::kReluSquared, "the activation needs a gate");
-  const GateUp mlp = {linear_of(gate.value_or(up), columns), linear_of(up, columns), Activation(activation)};
+  const GateUp mlp = {linear_of(gate.value_or(up), columns, matrices), linear_of(up, columns, matrices),
+                      Activation(activation)};
   require(mlp.gate.matrix.rows == mlp.up.matrix.rows, "a matrix has the wrong shape");
   return mlp;
 }
@@ -37,7 +39,7 @@ int rows_in_stack(const Matrix& stack, size_t count) {
 Op embed(const Kernels* kernels, MatrixArgument held, std::optional<Array<const int64_t, 1>> ids, float scale,
          Rows out) {
   const Input output = input_of(out, {});
-  const Matrix table = linear_of({held, {}}, output.columns).matrix;
+  const Matrix table = linear_of({held, {}, {}}, output.columns).matrix;
   if (ids) require_shape(out, ids->size(), table.columns);
   return {[=, own = ids ? ids->data() : nullptr, to = out.data()](Workers& workers, const Batch& batch,
                                                                   int tokens) {
@@ -72,7 +74,7 @@ Op project(const Kernels* kernels, StridedRows x, NormArgument norm, std::vector
 // `x` has a row for each head of each token.
 Op project_heads(const Kernels* kernels, Rows x, MatrixArgument held, size_t heads, Rows out) {
   const Input input = input_of(x, {});
-  const Matrix stack = linear_of({held, {}}, input.columns).matrix;
+  const Matrix stack = linear_of({held, {}, {}}, input.columns).matrix;
   const size_t rows = rows_in_stack(stack, heads);
   require(input.tokens % heads == 0, "a matrix does not match the input");
   require_shape(out, input.tokens / heads, heads * rows);
@@ -132,9 +134,10 @@ Op add_experts(const Kernels* kernels, StridedRows x, NormArgument norm, std::op
   const Input input = input_of(x, norm);
   const int width = input_of(out, {}).columns;
   require_shape(out, input.tokens, width);
-  const GateUp mlp = gate_up_of(gates, ups, activation, input.columns);
-  const int count = downs.first ? downs.first->matrix.rows / width : 0;
-  const Linear down = linear_of(downs, rows_in_stack(mlp.up.matrix, count));
+  const MatrixArgument& stack = std::get<MatrixArgument>(downs);
+  const int count = stack ? stack->matrix.rows / width : 0;
+  const GateUp mlp = gate_up_of(gates, ups, activation, input.columns, count);
+  const Linear down = linear_of(downs, rows_in_stack(mlp.up.matrix, count), count);
   require(rows_in_stack(down.matrix, count) == width, "a matrix has the wrong shape");
   require(chosen.size() && chosen.size() <= kMaxSide && chosen.shape(0) == x.shape(0),
           "the choices have the wrong shape");

@@ -60,11 +60,12 @@ struct Results {
   int first_row;  // counted within their matrix
   int rows;
   int skipped;  // lanes of the first panel that belong to the matrix before
+  float scale;
   const float* bias;
   alignas(Floats) float of[kTileTokens][kTaskRows];
 
   INLINE Floats from(int row, int token) const {
-    const Floats products = load_some(of[token] + skipped + row, rows - row);
+    const Floats products = load_some(of[token] + skipped + row, rows - row) * scale;
     return bias ? products + load_some(bias + row, rows - row) : products;
   }
 };
@@ -108,6 +109,7 @@ class Product {
     results.first_row = first - start;
     results.rows = at_most(first_panel * kPanelRows + kTaskRows, start + rows) - first;
     results.skipped = first % kPanelRows;
+    results.scale = stack.scales ? stack.scales[group.matrix] : 1.0f;
     results.bias = stack.bias ? stack.bias + first : nullptr;
     const Prefetcher prefetcher = prefetcher_for(group, tile, format, blocks);
     for (int row = 0, panel = first_panel; row < results.skipped + results.rows; row += kPanelRows, ++panel)
@@ -250,7 +252,7 @@ void project_heads(Workers& workers, const Input& input, const Matrix& stack, in
     groups[head] = {head, head * tokens, (head + 1) * tokens};
     for (int token = 0; token < tokens; ++token) sources[head * tokens + token] = token * heads + head;
   }
-  const Linear linear = {stack, nullptr};
+  const Linear linear = {stack, nullptr, nullptr};
   project_paired(workers, input, {heads, groups, heads, sources}, &linear, 1, out, false);
 }
 

@@ -233,6 +233,7 @@ def test_bad_indices_and_shapes_never_reach_the_kernels(name):
         (lambda: ops.project_onto(out, torch.zeros(1, 64), linear), "matrix does not match"),
         (lambda: ops.project_onto(torch.zeros(1, 7), x, linear), "wrong shape"),
         (lambda: ops.project_onto(out, x, Linear(loaded, short)), "bias does not match"),
+        (lambda: ops.project_onto(out, x, Linear(loaded, scale=short)), "scale does not match"),
         (lambda: ops.project_onto(out, x, linear, Norm(short, 1e-5)), "norm does not match"),
         (lambda: ops.project(x, Norm(short, 1e-5), [linear]), "norm does not match"),
         (lambda: ops.project(torch.zeros(1, 64)[:, ::2], None, [linear]), "must be neighbours"),

@@ -48,7 +48,12 @@ class Experts:
             *(matrix(ops, *pair, rng) for pair in zip(kinds, shapes, strict=True)), strict=True
         )
         self.biases = [rng.standard_normal(shape[:2]) for shape in shapes]
-        linears = [Linear(one, on(ops, bias.ravel())) for one, bias in zip(loaded, self.biases, strict=True)]
+        scales = np.random.default_rng(2).uniform(0.3, 1.2, (3, EXPERTS))
+        self.matrices = [stack * own[:, None, None] for stack, own in zip(self.matrices, scales, strict=True)]
+        linears = [
+            Linear(one, on(ops, bias.ravel()), on(ops, own))
+            for one, bias, own in zip(loaded, self.biases, scales, strict=True)
+        ]
         self.ops, self.mlp = ops, FeedForward(*linears, Activation.CLAMPED)
         self.x, self.norm = rng.standard_normal((TOKENS, hidden)), rng.uniform(0.01, 0.05, hidden)
         # One expert gets no token.

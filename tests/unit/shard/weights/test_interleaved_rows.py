@@ -5,7 +5,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.projection import interleaved
+from layerline.models.projection import Projection, interleaved
 from layerline_shard.weights.interleaved_rows import InterleavedRows
 
 
@@ -23,7 +23,7 @@ def test_one_pass_serves_every_matrix_and_a_repeat_takes_another(seed):
             buffer[: len(group)] = group
             yield buffer[: len(group)]
 
-    reader, projections = InterleavedRows(), interleaved(tensor, *widths)
+    reader, projections = InterleavedRows(), interleaved(Projection(tensor), *widths)
     expected = np.split(stored.reshape(repeats, -1, 8), np.cumsum(widths)[:-1], axis=1)
     order = rng.permutation(len(widths)).tolist()
     for count, index in enumerate([*order, order[0]]):

@@ -32,6 +32,8 @@ def multiply_vector(
     columns,
     chosen,
     fan,
+    scale,
+    scaled,
     bias,
     biased,
     out,
@@ -46,7 +48,8 @@ def multiply_vector(
     `fan` is 0 without a stack.
     """
     slot = tl.program_id(1)
-    first = tl.load(chosen + slot, fan > 0, other=0) * rows
+    index = tl.load(chosen + slot, fan > 0, other=0)
+    first = index * rows
     row = first // PANEL * PANEL + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     held = row[None, :] < (first + rows + PANEL - 1) // PANEL * PANEL
     x += slot // tl.maximum(fan, 1) * x_stride
@@ -64,6 +67,7 @@ def multiply_vector(
         )
     product = tl.sum(sums, 0) * tl.where(normed != 0, tl.rsqrt(tl.sum(squares) / columns + epsilon), 1.0)
     own = (row >= first) & (row < first + rows)
+    product *= tl.load(scale + index, scaled != 0, other=1.0)
     product += tl.load(bias + row, own & (biased != 0), other=0.0)
     _epilogue(product, out + slot.to(tl.int64) * out_stride + (row - first), own, epilogue)
 
@@ -105,6 +109,8 @@ def multiply_tiles(
     tokens,
     fan,
     parts,
+    scale,
+    scaled,
     bias,
     biased,
     out,
@@ -127,6 +133,7 @@ def multiply_tiles(
     row = first // PANEL * PANEL + tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     held = row[None, :] < (first + rows + PANEL - 1) // PANEL * PANEL
     own = (row >= first) & (row < first + rows)
+    matrix_scale = tl.load(scale + index, scaled != 0, other=1.0)
     share = (groups + parts * GROUPS - 1) // (parts * GROUPS) * GROUPS
     for first_place in range(tl.program_id(0) * SLOTS, count, tl.num_programs(0) * SLOTS):
         place = first_place + tl.arange(0, SLOTS)
@@ -143,7 +150,7 @@ def multiply_tiles(
             column = start * GROUP + tl.arange(0, GROUPS * GROUP)[:, None]
             wanted = live[None, :] & (column < groups * GROUP)
             sums = tl.dot(tile, tl.load(halves + token * groups * GROUP + column, wanted, other=0.0), sums)
-        product = sums * tl.load(scales + token, live, other=0.0)
+        product = sums * (tl.load(scales + token, live, other=0.0) * matrix_scale)
         product += tl.load(bias + row, own & (biased != 0), other=0.0)[:, None]
         targets = out + (part * tokens + slot).to(tl.int64) * out_stride + (row - first)[:, None]
         _epilogue(product, targets, own[:, None] & live, epilogue)

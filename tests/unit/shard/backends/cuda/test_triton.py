@@ -35,8 +35,8 @@ def test_each_size_of_tile_over_columns_that_are_cut_into_parts(tokens):
     x, bias, start = rng.normal(size=(tokens, 2304)), rng.normal(size=40), rng.normal(size=(tokens, 40))
     x[:, 7] *= 1e6  # past float16's range
     residual = on(ops, start)
-    ops.project_onto(residual, on(ops, x), Linear(loaded, on(ops, bias)))
-    assert_close(residual, start + x @ weights.T + bias, 1e-5 if tokens == 1 else 3e-3)
+    ops.project_onto(residual, on(ops, x), Linear(loaded, on(ops, bias), on(ops, [0.3])))
+    assert_close(residual, start + 0.3 * x @ weights.T + bias, 1e-5 if tokens == 1 else 3e-3)
 
 
 def test_the_device_draws_the_tokens_that_the_host_would():
