@@ -29,7 +29,8 @@ from layerline.sources.http_client.transport import (
 from layerline.sources.options import SourceOptions, check_endpoint
 from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
 from layerline.sources.origins.hugging_face_conversion import HubCheckpoint, has_safetensors
-from layerline.sources.split_gguf import choose_parts, models_among, part_names, whole_name
+from layerline.sources.quantization_names import files_in
+from layerline.sources.split_gguf import choose_parts, models_among, part_names
 from layerline.sources.status import OnProgress
 from layerline.sources.uri import HubModel
 
@@ -161,8 +162,7 @@ def _choose_file(model: HubModel, files: Sequence[str]) -> str | None:
     if model.file:
         matches = [file for file in files if file == model.file]
     elif model.quantization:
-        ending = re.compile(rf"(^|[-_./]){re.escape(model.quantization)}\.gguf$", re.IGNORECASE)
-        matches = [file for file in ggufs if ending.search(whole_name(file))]
+        matches = files_in(model.quantization, ggufs)
     else:
         matches = ggufs
     if len(matches) == 1:
