@@ -12,6 +12,7 @@ from layerline.models.features import ExpertRouting, KvShape, StateRule, StateSh
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import FAST_TYPES
 from layerline.protocol.model_location import ModelOptions
+from layerline_shard.backends.cuda.weight_layouts import LAYOUTS
 from layerline_shard.backends.interface import Attention, LayerRequirements
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.state_layout import StateCache
@@ -56,7 +57,7 @@ def is_hungriest(launch):
     constants = launch.constants
     if "POSITIONS" in constants:
         return constants["KEYS"][:2] == ("F32", 576)
-    return constants.get("SLOTS") == 128 and constants["LAYOUT"].low_bits == 8
+    return constants.get("SLOTS") == 128 and constants["LAYOUT"] == LAYOUTS["Q8_0"]
 
 
 def some_of(launches, count, capability):

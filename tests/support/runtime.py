@@ -27,9 +27,13 @@ def served_file(path, draft=None, **options):
         yield source.location_of(source.model, "127.0.0.1")
 
 
-def architecture_of(path):
+def header_of(path):
     with path.open("rb") as file:
-        return read_architecture(read_header(file, path.stat().st_size, vocabulary=False))
+        return read_header(file, path.stat().st_size, vocabulary=False)
+
+
+def architecture_of(path):
+    return read_architecture(header_of(path))
 
 
 def hold_whole(architecture, weights, backend, tokens=1024, options=None, state_slots=1):

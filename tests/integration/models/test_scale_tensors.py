@@ -10,13 +10,13 @@ import torch
 
 from layerline.errors import LayerlineError
 from layerline.models.ggml_types import TensorType
-from layerline.models.gguf_header import TensorInfo, read_header
+from layerline.models.gguf_header import TensorInfo
 from layerline.models.registry import read_architecture
 from support.checkpoints import save_case
 from support.family_checkpoints import edit_checkpoint
 from support.llama_cpp_converter import convert_with_llama_cpp
 from support.requirements import new_llama_cpp
-from support.runtime import all_logits, architecture_of
+from support.runtime import all_logits, header_of
 from support.tiny import rewrite, write_tiny_model
 from support.tiny_families import (
     CLOSE,
@@ -40,11 +40,6 @@ SCALED_BY_LLAMA_CPP = re.compile(
 # Between them these take apart every kind of fused tensor.
 FUSING = ["phi3", "gemma4-moe", "qwen3next", "nemotron-h-latent"]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-
-
-def header_of(path):
-    with path.open("rb") as file:
-        return read_header(file, path.stat().st_size, vocabulary=False)
 
 
 def read_with(header, name, count):
@@ -139,7 +134,7 @@ def packed(request, tmp_path_factory):
     source = shutil.copytree(folder, tmp_path_factory.mktemp("packed") / "m")
     edit_checkpoint(source, encode)
     path = convert_with_llama_cpp(source, source / "m.gguf", "auto")
-    tensors = architecture_of(path).tensors
+    tensors = header_of(path).tensors
     for stem in ("output", "blk.0.attn_q", "blk.0.ffn_up", "blk.1.ffn_down_exps", "blk.1.ffn_gate_shexp"):
         assert tensors[f"{stem}.weight"].type.name == kind
         assert {f"{stem}.scale", f"{stem}.input_scale", "blk.0.attn_k.k_scale"} <= set(tensors)

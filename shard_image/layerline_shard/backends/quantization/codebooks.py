@@ -37,7 +37,7 @@ def codebook(name: str, device: torch.device) -> Tensor:
 
 def _little_endian(data: Tensor, size: int) -> Tensor:
     """Reads numbers of `size` bytes as int32."""
-    numbers = data.unflatten(-1, (-1, size)).int()
+    numbers: Tensor = data.unflatten(-1, (-1, size)).int()
     return (numbers << torch.arange(0, 8 * size, 8, device=data.device)).sum(-1, dtype=torch.int32)
 
 
