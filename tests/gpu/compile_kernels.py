@@ -40,12 +40,12 @@ def variants():
     for kind, wire_type in zip(KV_TYPES, ["f16", "q8_0", "bf16", "f16", "f16"], strict=True):
         for kv in HEADS:
             cache = LayerCache(kv, ModelOptions(key_type=kind, value_type=kind), 1, gpu.device)
-            gpu.prepare(LayerRequirements(cache, Attention(32, kv, 1.0), ExpertRouting(128, 8), wire_type))
+            gpu.prepare(LayerRequirements((cache,), Attention(32, kv, 1.0), ExpertRouting(128, 8), wire_type))
     for kv in HEADS:
-        gpu.prepare(LayerRequirements(None, Attention(32, kv, 1.0), None, "f32"))
+        gpu.prepare(LayerRequirements((), Attention(32, kv, 1.0), None, "f32"))
     for shape in STATES:
         cache = StateCache(shape, ModelOptions(), 1, gpu.device)
-        gpu.prepare(LayerRequirements(cache, random_recurrence(gpu, shape), ExpertRouting(512, 10), "f32"))
+        gpu.prepare(LayerRequirements((cache,), random_recurrence(gpu, shape), ExpertRouting(512, 10), "f32"))
     by_kernel = defaultdict(list)
     for (name, *_), launch in gpu.variants.items():
         by_kernel[name].append(launch)

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.pool_sizes import window_pool_pages
 from simulation.fakes import model
 from simulation.scheduler_harness import CONTEXT, TEXT, SchedulerHarness
@@ -58,7 +59,7 @@ class _Run:
         self._complete_steps(20_000)
         harness.finish()
         for layer, cache in harness.kv.items():
-            pool = scheduler.pools.get(scheduler.group_of(layer), scheduler.pages)
+            pool = scheduler.pools[min(scheduler.groups_of(layer), default=CacheGroup.FULL)]
             assert pool.num_free == pool.size, "pages leak in the page pool"
             assert {page for page in cache if page < pool.size} <= set(pool.cached), "pages leak on the shard"
         self._seen.update(cached=scheduler.cached_tokens > 0, accepted=scheduler.accepted_tokens > 0)
@@ -101,7 +102,8 @@ class _Run:
         harness, scheduler, layer, copy = self._harness, self._scheduler, self._rng.randrange(3), {}
 
         def pull(**which):
-            for page in scheduler.take_written_pages(**which)[scheduler.group_of(layer)]:
+            (group,) = scheduler.groups_of(layer)
+            for page in scheduler.take_written_pages(**which)[group]:
                 copy[page] = harness.kv[layer].get(page, [])
 
         pull(everything=True)

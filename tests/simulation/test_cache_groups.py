@@ -275,8 +275,9 @@ def test_a_saved_conversation_serves_the_next_turn_even_if_its_last_token_merges
 
     def pages_of(harness, sequence, layer):
         parking, held = harness.scheduler.parking, len(sequence.tokens) - 1
-        is_window = harness.scheduler.group_of(layer) is CacheGroup.WINDOW
-        return parking.pages_at(sequence, layer, range(parking.first_window_position(held) * is_window, held))
+        (group,) = harness.scheduler.groups_of(layer)
+        first = parking.first_window_position(held) * (group is CacheGroup.WINDOW)
+        return parking.pages_at(sequence, group, range(first, held))
 
     source, target = harness_of(kind), harness_of(kind, window_pages=5, state_slots=1)
     exported, imported = parked(source, "exporting"), parked(target, "importing")

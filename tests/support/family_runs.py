@@ -34,7 +34,7 @@ class Family:
 
     def __init__(self, path, location):
         self.location, self.architecture = location, architecture_of(path)
-        caches = list(filter(None, self.architecture.caches))
+        caches = self.architecture.caches.values()
         self.window = max(cache.window for cache in caches)
         self.recurrent = any(cache.group is CacheGroup.STATE for cache in caches)
 

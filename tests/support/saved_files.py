@@ -37,7 +37,7 @@ def version_of(data):
 
 
 def parsed(data):
-    """Returns the header, the tokens, and each layer's blocks joined."""
+    """Returns the header, the tokens, and each section's blocks joined."""
 
     def piece(size):
         nonlocal at, digest
@@ -54,9 +54,9 @@ def parsed(data):
     return header, tokens, layers
 
 
-def forged(header, tokens, layers, version=2):
+def forged(header, tokens, layers, version=None):
     """Returns a file with sound checksums. Blocks are cut or padded to the sizes that the header gives."""
-    text = json.dumps(header).encode()
+    text, version = json.dumps(header).encode(), version or 2 + ("ratios" in header["identity"])
     pieces = [
         struct.pack("<8sII", b"LAYERLKV", version, len(text)) + text,
         struct.pack(f"<{len(tokens)}I", *tokens),
@@ -76,11 +76,12 @@ def _block_sizes(header):
     identity, block = header["identity"], header["block_tokens"]
     zeros = [0] * len(identity["token_bytes"])
     end = header["tokens"] if header.get("cached_tokens") is None else header["cached_tokens"]
-    for size, state, first in zip(
+    for size, state, first, ratio in zip(
         identity["token_bytes"],
         identity.get("state_bytes") or zeros,
         header.get("first_positions") or zeros,
+        identity.get("ratios") or [1] * len(zeros),
         strict=False,
     ):
-        sizes = [state] if state and end else [size * min(block, end - at) for at in range(first, end, block)]
-        yield list(filter(None, sizes))
+        rows = [min(at + block, end) // ratio - at // ratio for at in range(first, end, block) if size]
+        yield [state] if state and end else [size * count for count in rows]

@@ -15,6 +15,7 @@ from layerline_coordinator.engine.hold_timer import HoldTimer
 from layerline_coordinator.engine.request_handle import OutputQueue, RequestHandle
 from layerline_coordinator.engine.state import ENGINE_TRANSITIONS, EngineState, check_transition
 from layerline_coordinator.engine.step_tracing import TracedStep
+from layerline_coordinator.scheduler.parking import CachePart
 from layerline_coordinator.scheduler.scheduler import Outcome, Scheduler
 from layerline_coordinator.sequence.sequence import Sequence
 from layerline_coordinator.telemetry.metrics import QUEUE_SECONDS, TOKEN_SECONDS
@@ -206,9 +207,9 @@ class Engine:
             self._fail(stalled, LayerlineError("DrainLimit", message))
             self.note_progress()
 
-    async def import_rows(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
+    async def import_rows(self, sequence: Sequence, part: CachePart, data: bytes) -> None:
         """Has the shards store imported KV in the sequence's pages, unless it loses those first."""
-        self.scheduler.parking.import_rows(sequence, layer, positions, data)
+        self.scheduler.parking.import_rows(sequence, part, data)
         self._send_steps()
         await self.wait_until(lambda: not self.scheduler.parking.pending_imports)
         await self.wait_for_steps()

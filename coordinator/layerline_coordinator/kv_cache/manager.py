@@ -50,11 +50,8 @@ class KVCacheManager:
         """Whether every position of every layer has a page, so that any can be reused or recomputed."""
         return len(self.groups) == 1
 
-    def group_of(self, layer: int) -> GroupManager | None:
-        """Returns the group whose numbers a layer uses under the present plan, or None if it has no cache."""
-        group = self.layout.groups[layer] if self.layout.groups else CacheGroup.FULL
-        if group is None:
-            return None
+    def manager_of(self, group: CacheGroup) -> GroupManager:
+        """Returns the manager whose numbers a group's caches use under the present plan."""
         return next((manager for manager in self.groups if manager.group is group), self._full)
 
     def first_window_position(self, position: int) -> int:

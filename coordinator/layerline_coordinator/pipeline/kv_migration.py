@@ -74,5 +74,5 @@ class KVMigration:
             for source, target, layers in moves
             for sender, receiver in zip(source.ranks, target.ranks, strict=True)
         )
-        groups = (self._engine.scheduler.group_of(layer) for move in moves for layer in move.layers)
-        self.copied_pages += sum(len(pages[group]) for group in groups if group is not None)
+        groups = (self._engine.scheduler.groups_of(layer) for move in moves for layer in move.layers)
+        self.copied_pages += sum(len(pages[group]) for own in groups for group in own)

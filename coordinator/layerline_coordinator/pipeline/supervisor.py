@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 from layerline.errors import SHARD_BUSY, SHARD_LOST, TRANSIENT, LayerlineError, Problem
+from layerline.models.cache_spec import CacheId
 from layerline.protocol.coordinator_state import CoordinatorState, Counters
 from layerline.protocol.directive import Directive
 from layerline.protocol.plan import Assignment, Plan, shards_in
@@ -140,14 +141,19 @@ class Supervisor:
             for rank, shard in enumerate(stage.ranks)
         )
 
-    async def read_rows(self, layer: int, pages: Sequence[int], tokens: int) -> list[bytes]:
-        """Returns one layer's KV in these pages, from each rank of the stage that runs the layer now."""
+    async def read_rows(self, cache: CacheId, pages: Sequence[int], positions: range) -> list[bytes]:
+        """Returns one cache's KV in these pages, from each rank of the stage that runs its layer now."""
         plan = self._pipeline.plan
         assert plan
         request = ReadRowsRequest(
-            revision=plan.model.revision, layer=layer, pages=tuple(pages), tokens=tokens
+            revision=plan.model.revision,
+            layer=cache.layer,
+            cache=cache.number,
+            pages=tuple(pages),
+            position=positions.start,
+            tokens=len(positions),
         )
-        stage = next(stage for stage in plan.stages if layer in stage.layer_range.indices)
+        stage = next(stage for stage in plan.stages if cache.layer in stage.layer_range.indices)
         return await asyncio.gather(*(self.monitor[shard].link.read_rows(request) for shard in stage.ranks))
 
     def describe(self) -> CoordinatorState:

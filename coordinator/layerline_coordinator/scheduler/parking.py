@@ -4,20 +4,29 @@ from collections import deque
 from typing import NamedTuple
 
 from layerline.errors import LayerlineError
+from layerline.models.cache_spec import CacheGroup, CacheId
 from layerline.protocol.plan import PAGE_TOKENS
+from layerline.protocol.proto.layerline_pb2 import KvRows
 from layerline_coordinator.kv_cache import prefix_cache
 from layerline_coordinator.kv_cache.manager import KVCacheManager
 from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.sequence.sequence import Sequence
 
 
+class CachePart(NamedTuple):
+    """Names some positions of one cache."""
+
+    cache: CacheId
+    group: CacheGroup
+    positions: range
+
+
 class _ImportedRows(NamedTuple):
-    """Holds a part of one layer's cache until a step takes it."""
+    """Holds a part of one cache until a step takes it."""
 
     sequence: Sequence
     page_generation: int
-    layer: int
-    positions: range
+    part: CachePart
     data: bytes
 
 
@@ -44,13 +53,12 @@ class Parking:
         """Returns the first position that windowed layers hold for a parked sequence."""
         return self._kv_cache.first_window_position(num_held_tokens)
 
-    def pages_at(self, sequence: Sequence, layer: int, positions: range) -> list[int]:
-        """Returns the pages that hold those positions of a layer for a running sequence, or its slot.
+    def pages_at(self, sequence: Sequence, group: CacheGroup, positions: range) -> list[int]:
+        """Returns the pages that hold those positions of a group for a running sequence, or its slot.
 
-        Raises `Unavailable` if a change of plan has left the layer without those positions.
+        Raises `Unavailable` if a change of plan has left the group without those positions.
         """
-        group = self._kv_cache.group_of(layer)
-        if not (pages := group.pages_at(sequence, positions) if group else []):
+        if not (pages := self._kv_cache.manager_of(group).pages_at(sequence, positions)):
             raise LayerlineError("Unavailable", "the plan has changed how the model's KV is kept; try again")
         return pages
 
@@ -62,19 +70,26 @@ class Parking:
         """Counts a running sequence's pages as computed, so that a move of layers takes them along."""
         sequence.num_computed_tokens = sequence.num_scheduled_tokens = len(sequence.tokens) - 1
 
-    def import_rows(self, sequence: Sequence, layer: int, positions: range, data: bytes) -> None:
+    def import_rows(self, sequence: Sequence, part: CachePart, data: bytes) -> None:
         """Queues imported KV for a step, so that it cannot arrive after its pages have gone to another."""
-        self.pages_at(sequence, layer, positions)
-        self.pending_imports.append(_ImportedRows(sequence, sequence.page_generation, layer, positions, data))
+        self.pages_at(sequence, part.group, part.positions)
+        self.pending_imports.append(_ImportedRows(sequence, sequence.page_generation, part, data))
 
     def fill(self, batch: ScheduledBatch) -> bool:
         """Adds the next imported rows whose pages are still held, and returns whether there were any."""
         while self.pending_imports:
-            sequence, page_generation, layer, positions, data = self.pending_imports.popleft()
-            if sequence.page_generation == page_generation and (group := self._kv_cache.group_of(layer)):
-                batch.import_rows(
-                    group.group, layer, group.pages_at(sequence, positions), len(positions), data
+            sequence, page_generation, (cache, group, positions), data = self.pending_imports.popleft()
+            if sequence.page_generation == page_generation:
+                manager = self._kv_cache.manager_of(group)
+                rows = KvRows(
+                    layer=cache.layer,
+                    cache=cache.number,
+                    pages=manager.pages_at(sequence, positions),
+                    position=positions.start,
+                    tokens=len(positions),
+                    data=data,
                 )
+                batch.import_rows(manager.group, rows)
                 return True
         return False
 

@@ -50,10 +50,10 @@ class ScheduledBatch:
             fields[group.group].extend(group.pool.take_dirty_free_pages())
         return any(fields)
 
-    def import_rows(self, group: CacheGroup, layer: int, pages: list[int], tokens: int, data: bytes) -> None:
-        """Makes the shards store a part of one layer's imported cache in those pages of its group."""
-        self.step.rows.CopyFrom(KvRows(layer=layer, pages=pages, tokens=tokens, data=data))
-        self.written[group].update(pages)
+    def import_rows(self, group: CacheGroup, rows: KvRows) -> None:
+        """Makes the shards store a part of one imported cache, whose pages are of that group."""
+        self.step.rows.CopyFrom(rows)
+        self.written[group].update(rows.pages)
 
     def add(self, sequence: Sequence, positions: range, draft_tokens: Tokens[int] = ()) -> SequenceChunk:
         """Adds a chunk for those positions and any draft tokens after them, but counts none as scheduled."""

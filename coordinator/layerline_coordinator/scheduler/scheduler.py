@@ -235,9 +235,9 @@ class Scheduler:
         """
         return self._written.take(self._in_flight.values(), everything=everything)
 
-    def group_of(self, layer: int) -> CacheGroup | None:
-        """Returns the group whose numbers a layer uses under the present plan, or None if it has no cache."""
-        return manager.group if (manager := self._kv_cache.group_of(layer)) else None
+    def groups_of(self, layer: int) -> set[CacheGroup]:
+        """Returns the groups whose numbers a layer's caches use under the present plan."""
+        return {self._kv_cache.manager_of(group).group for group in self._kv_cache.layout.groups_of(layer)}
 
     def _restart(self, sequences: list[Sequence]) -> None:
         """Preempts running sequences whose caches are lost. The streams among them are recomputed first."""

@@ -46,8 +46,8 @@ class SelfAttention:
     post_norm: TensorInfo | None = None
 
     @property
-    def cache(self) -> CacheSpec | None:
-        return CacheSpec(self.kv, self.window) if self.kv_source is None else None
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (CacheSpec(self.kv, self.window),) if self.kv_source is None else ()
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -115,8 +115,8 @@ class LatentAttention:
     scale: float
 
     @property
-    def cache(self) -> CacheSpec:
-        return CacheSpec(self.kv)
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (CacheSpec(self.kv),)
 
     @property
     def projections(self) -> tuple[Projection, ...]:

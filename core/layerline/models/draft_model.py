@@ -36,8 +36,7 @@ def state_slots(draft: Architecture) -> int:
 
     A sequence takes two: one for its own tokens, and one that runs ahead through the proposed ones.
     """
-    recurrent = any(cache and cache.group is CacheGroup.STATE for cache in draft.caches)
-    return 2 * _RECURRENT_SEQUENCES * recurrent
+    return 2 * _RECURRENT_SEQUENCES * (CacheGroup.STATE in draft.cache_groups)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+from layerline.protocol.model_location import KvType, ModelOptions
 from layerline.protocol.plan import MAX_PENDING_TOKENS, PAGE_TOKENS
 
 
@@ -52,6 +53,14 @@ class KvShape:
     def page_stride(self) -> int:
         """One of so many pages holds rows, and it is the last of them."""
         return max(1, self.ratio // PAGE_TOKENS)
+
+    def types_under(self, options: ModelOptions) -> tuple[KvType, KvType]:
+        """Returns the types in which keys and values are stored."""
+        return ("f32", "f32") if self.exact else (options.key_type, options.value_type)
+
+    def rows_of(self, positions: range) -> int:
+        """Returns how many rows end at these positions."""
+        return positions.stop // self.ratio - positions.start // self.ratio
 
 
 class StateRule(IntEnum):

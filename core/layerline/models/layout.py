@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from layerline.models.attention import LatentAttention, SelfAttention
-from layerline.models.cache_spec import CacheSpec
+from layerline.models.cache_spec import CacheGroup, CacheId, CacheSpec
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.per_layer_embedding import PerLayerEmbedding, PerLayerInput
@@ -39,14 +39,20 @@ class Layer:
     output_scale: TensorInfo | None = None  # one value, which multiplies the residual last
 
     @property
-    def cache(self) -> CacheSpec | None:
-        """The cache that the layer owns. It has none if it only reads another's, or is only an MLP."""
-        return self.attention.cache if self.attention else None
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """The caches that the layer owns, starting with its mixer's."""
+        return self.attention.caches if self.attention else ()
+
+    @property
+    def borrowed_caches(self) -> tuple[CacheId, ...]:
+        """The caches of earlier layers that this one reads. A shard gives it these, and then its own."""
+        source = self.attention.kv_source if isinstance(self.attention, SelfAttention) else None
+        return () if source is None else (CacheId(source),)
 
     @property
     def kv_source(self) -> int | None:
-        """The earlier layer whose KV this one reads, if it has none of its own."""
-        return self.attention.kv_source if isinstance(self.attention, SelfAttention) else None
+        """The first layer whose cache this one borrows. No stage may start between the two."""
+        return min((cache.layer for cache in self.borrowed_caches), default=None)
 
     @property
     def rope(self) -> Rope | None:
@@ -166,8 +172,17 @@ class Architecture:
         )
 
     @property
-    def caches(self) -> list[CacheSpec | None]:
-        return [layer.cache for layer in self.blocks]
+    def caches(self) -> dict[CacheId, CacheSpec]:
+        """Every layer's caches, in order."""
+        return {
+            CacheId(index, number): cache
+            for index, layer in enumerate(self.blocks)
+            for number, cache in enumerate(layer.caches)
+        }
+
+    @property
+    def cache_groups(self) -> set[CacheGroup]:
+        return {cache.group for layer in self.blocks for cache in layer.caches}
 
     @property
     def ropes(self) -> list[Rope]:

@@ -19,12 +19,10 @@ def mtp_obstacle(model: Architecture) -> str | None:
         return None
     if model.ranks > 1:
         return "it does not run under tensor parallelism"
-    # The head's KV goes by the page numbers of the model's full-attention layers.
-    groups = (
-        {cache.group for cache in caches if cache} for caches in ([model.mtp.layer.cache], model.caches)
-    )
-    if not all(CacheGroup.FULL in own for own in groups):
-        return "it needs full attention, in itself and in one of the model's layers"
+    # All the head's caches go by the page numbers of the model's full-attention layers.
+    groups = {cache.group for cache in model.mtp.layer.caches}
+    if not groups or CacheGroup.STATE in groups or CacheGroup.FULL not in model.cache_groups:
+        return "it needs attention in itself, and full attention in one of the model's layers"
     return None
 
 
@@ -33,18 +31,15 @@ def runnable_mtp(model: Architecture) -> MultiTokenPredictor | None:
     return None if mtp_obstacle(model) else model.mtp
 
 
-def mtp_kv_shape(head: MultiTokenPredictor) -> KvShape:
-    """Returns what a runnable head caches for one token."""
-    cache = head.layer.cache
-    assert cache
-    assert isinstance(cache.shape, KvShape)
-    return cache.shape
+def mtp_kv_shapes(head: MultiTokenPredictor) -> list[KvShape]:
+    """Returns the shapes of a runnable head's caches, which are all paged."""
+    return [cache.shape for cache in head.layer.caches if isinstance(cache.shape, KvShape)]
 
 
 def hidden_state_shape(model: Architecture) -> KvShape:
     """Returns the shape of a cache in which a page has room for one of the model's hidden states."""
     share = HEAD_SIZE_MULTIPLE * pages_for(-(-model.hidden // HEAD_SIZE_MULTIPLE))
-    return KvShape(1, share, share, latent=True)
+    return KvShape.of_rows(share, exact=True)
 
 
 def mtp_tensors(head: MultiTokenPredictor) -> list[TensorInfo]:

@@ -30,9 +30,30 @@ class PartProfile(Record):
     macs: int  # multiply-accumulates for one token
     kv_bytes_per_token: int = 0
     windowed: bool = False  # its KV is in the sliding windows' cache group
+    # A layer with caches in both groups has the full group's above, and the windows' here.
+    window_bytes_per_token: int = 0
     state_bytes: int = 0  # one slot of its recurrent state
     kv_source: int | None = None  # the earlier layer whose KV it reads, which must be on the same stage
     idle_bytes: int = 0  # the part of the weights that is in experts which one token does not use
+
+    @property
+    def full_token_bytes(self) -> int:
+        """What one token takes in the full cache group."""
+        return 0 if self.windowed else self.kv_bytes_per_token
+
+    @property
+    def window_token_bytes(self) -> int:
+        """What one token takes in the sliding windows' cache group."""
+        return self.windowed * self.kv_bytes_per_token + self.window_bytes_per_token
+
+    @property
+    def token_bytes(self) -> int:
+        return self.kv_bytes_per_token + self.window_bytes_per_token
+
+    @property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        sizes = self.full_token_bytes, self.window_token_bytes, self.state_bytes
+        return tuple(group for group in CacheGroup if sizes[group])
 
     @property
     def read_bytes(self) -> int:
@@ -114,7 +135,11 @@ class ModelProfile(Record):
 
     def without_window_pool(self) -> Self:
         """Returns the profile for processes that keep the whole context in every layer, as 0.1.0 does."""
-        layers = tuple(layer.model_copy(update={"windowed": False}) for layer in self.layers)
+        unwindowed = {"windowed": False, "window_bytes_per_token": 0}
+        layers = tuple(
+            layer.model_copy(update=unwindowed | {"kv_bytes_per_token": layer.token_bytes})
+            for layer in self.layers
+        )
         widest = max(self.kv_width, self.window_kv_width)
         return self.model_copy(update={"layers": layers, "window": 0, "kv_width": widest})
 
@@ -137,7 +162,7 @@ def profile_of(
         attention_width=sum({layer.attention_width for layer in model.blocks}),
         kv_width=_kv_width(model, CacheGroup.FULL),
         window_kv_width=_kv_width(model, CacheGroup.WINDOW),
-        window=max((cache.window for cache in model.caches if cache), default=0),
+        window=max((cache.window for cache in model.caches.values()), default=0),
         wire_bytes=model.wire_bytes(options.wire_type),
         vocabulary=model.vocabulary,
         embedding_bytes=loaded_bytes(model.held(model.embedding)),
@@ -163,7 +188,7 @@ def _draft_profile(draft: Architecture, options: ModelOptions) -> DraftProfile:
     row = 4 * own.hidden + 2 * own.attention_width + 2 * own.feed_forward
     return DraftProfile(
         weight_bytes=sum(part.weight_bytes for part in parts) + (not own.tied) * own.embedding_bytes,
-        kv_bytes=sum(part.kv_bytes_per_token for part in parts) * pool_pages(draft) * PAGE_TOKENS
+        kv_bytes=sum(part.token_bytes for part in parts) * pool_pages(draft) * PAGE_TOKENS
         + sum(part.state_bytes for part in parts) * state_slots(draft),
         workspace_floats=PASS_TOKENS * row + MAX_SEQUENCES * own.vocabulary,
     )
@@ -182,15 +207,16 @@ def _mtp_profile(model: Architecture, options: ModelOptions) -> MtpProfile | Non
     return MtpProfile(
         weight_bytes=layer.weight_bytes + sum(map(loaded_bytes, own)),
         embedding_bytes=borrows * loaded_bytes(model.embedding),
-        kv_bytes_per_token=layer.kv_bytes_per_token + kv_row_bytes("f32", hidden_state_shape(model).key_size),
+        kv_bytes_per_token=layer.token_bytes + kv_row_bytes("f32", hidden_state_shape(model).key_size),
         width=head.layer.attention_width,
     )
 
 
 def _kv_width(model: Architecture, group: CacheGroup) -> int:
-    """Returns the most values that a layer of this cache group keeps for one token."""
-    shapes = [c.shape for c in model.caches if c and c.group is group and isinstance(c.shape, KvShape)]
-    return max((kv.heads * (kv.key_size + (0 if kv.latent else kv.value_size)) for kv in shapes), default=0)
+    """Returns the most values that a cache of this group keeps for one token."""
+    shapes = [c.shape for c in model.caches.values() if c.group is group and isinstance(c.shape, KvShape)]
+    widths = (kv.heads * (kv.key_size + (0 if kv.latent else kv.value_size)) // kv.ratio for kv in shapes)
+    return max(widths, default=0)
 
 
 def _kv_notes(model: Architecture, options: ModelOptions) -> tuple[str, ...]:
@@ -209,7 +235,10 @@ def _layer(model: Architecture, index: int, options: ModelOptions) -> PartProfil
 
     in_matrices = {part.name for p in always + routed for part in (p.matrix, *p.parts)}
     vectors = [flattened(t) for t in model.layer_tensors(index).values() if t.name not in in_matrices]
-    shape = cache.shape if (cache := layer.cache) else None
+    cached = dict.fromkeys(CacheGroup, 0)
+    for cache in layer.caches:
+        cached[cache.group] += _entry_bytes(cache.shape, options)
+    full, window = (-(-cached[group] // PAGE_TOKENS) for group in (CacheGroup.FULL, CacheGroup.WINDOW))
     table_bytes = 0
     if index == 0 and (own := model.per_layer_embedding):  # The stage with the first layer makes these.
         table_bytes = loaded_bytes(model.held(own.table))
@@ -219,9 +248,10 @@ def _layer(model: Architecture, index: int, options: ModelOptions) -> PartProfil
         weight_bytes=_bytes(always + routed) + sum(map(loaded_bytes, vectors)) + table_bytes,
         idle_bytes=round((1 - share) * _bytes(routed)) + table_bytes,
         macs=_macs(always) + round(share * _macs(routed)),
-        kv_bytes_per_token=kv_token_bytes(shape, options) if isinstance(shape, KvShape) else 0,
-        windowed=cache is not None and cache.group is CacheGroup.WINDOW,
-        state_bytes=shape.slot_bytes if isinstance(shape, StateShape) else 0,
+        kv_bytes_per_token=full or window,
+        windowed=bool(window and not full),
+        window_bytes_per_token=full and window,
+        state_bytes=cached[CacheGroup.STATE],
         kv_source=layer.kv_source,
     )
 
@@ -234,7 +264,15 @@ def _macs(projections: list[Projection]) -> int:
     return sum(projection.matrix.rows * projection.matrix.columns for projection in projections)
 
 
-def kv_token_bytes(kv: KvShape, options: ModelOptions) -> int:
-    """Returns the size of one token's KV in one layer."""
-    value_bytes = 0 if kv.latent else kv_row_bytes(options.value_type, kv.value_size)
-    return kv.heads * (kv_row_bytes(options.key_type, kv.key_size) + value_bytes)
+def _entry_bytes(shape: KvShape | StateShape, options: ModelOptions) -> int:
+    """Returns the size of one page, or one slot, of a cache."""
+    if isinstance(shape, StateShape):
+        return shape.slot_bytes
+    return shape.page_rows * cache_row_bytes(shape, options)
+
+
+def cache_row_bytes(kv: KvShape, options: ModelOptions) -> int:
+    """Returns the size of one row of a paged cache, with the keys and values of all its heads."""
+    key_type, value_type = kv.types_under(options)
+    value_bytes = 0 if kv.latent else kv_row_bytes(value_type, kv.value_size)
+    return kv.heads * (kv_row_bytes(key_type, kv.key_size) + value_bytes)

@@ -41,8 +41,8 @@ class Recurrent:
     ranks: int = 1
 
     @property
-    def cache(self) -> CacheSpec:
-        return CacheSpec(self.shape)
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (CacheSpec(self.shape),)
 
     @property
     def inputs(self) -> tuple[Projection, ...]:

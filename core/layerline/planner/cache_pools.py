@@ -41,8 +41,8 @@ def ample(profile: ModelProfile, sizing: Sizing, sequences: int, stages: int) ->
     tokens = sizing.pages * PAGE_TOKENS
     contexts = max(1.0, tokens / sizing.context)
     sequences = _plausible(sizing, max(sequences, int(contexts)))
-    window_bytes = sum(layer.kv_bytes_per_token for layer in profile.layers if layer.windowed)
-    full_bytes = tokens * sum(layer.kv_bytes_per_token for layer in profile.layers if not layer.windowed)
+    window_bytes = sum(layer.window_token_bytes for layer in profile.layers)
+    full_bytes = tokens * sum(layer.full_token_bytes for layer in profile.layers)
     slot_bytes = sum(layer.state_bytes for layer in profile.layers)
 
     seen = contexts * profile.window

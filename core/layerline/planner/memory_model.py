@@ -39,9 +39,11 @@ def headroom(limit: int) -> int:
 
 
 def _cache_bytes(layer: PartProfile, sizing: Sizing) -> int:
-    """Returns a layer's part of the pool of its own cache group."""
-    pages = (layer.windowed and sizing.window_pages) or sizing.pages
-    return layer.kv_bytes_per_token * pages * PAGE_TOKENS + layer.state_bytes * sizing.state_slots
+    """Returns a layer's part of the cache groups' pools."""
+    windows = layer.window_token_bytes * (sizing.window_pages or sizing.pages)
+    return (
+        layer.full_token_bytes * sizing.pages + windows
+    ) * PAGE_TOKENS + layer.state_bytes * sizing.state_slots
 
 
 class MemoryModel:

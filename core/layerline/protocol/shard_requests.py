@@ -47,7 +47,7 @@ class PullPagesRequest(FencedRequest):
 
     source_address: str
     layers: tuple[int, ...]
-    # Each layer takes the numbers of its own cache group.
+    # Each cache takes the numbers of its own group.
     pages: tuple[int, ...]
     window_pages: tuple[int, ...] = ()
     state_slots: tuple[int, ...] = ()
@@ -61,6 +61,8 @@ class ReadRowsRequest(Record):
     layer: int
     pages: tuple[int, ...]
     tokens: int
+    cache: int = 0  # which of the layer's caches
+    position: int = 0  # of the first token
 
 
 class RendezvousAddress(Record):

@@ -137,7 +137,7 @@ class FeedForward(Generic[MatrixT]):
 class LayerRequirements(NamedTuple):
     """What a layer will ask of the ops, beyond its matrices."""
 
-    cache: LayerCache | StateCache | None
+    caches: tuple[LayerCache | StateCache, ...]  # those that it owns, starting with its attention's
     attention: Attention | Recurrence | None
     routing: ExpertRouting | None
     wire_type: WireType

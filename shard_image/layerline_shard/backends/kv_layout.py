@@ -37,7 +37,7 @@ class LayerCache:
         group: CacheGroup = CacheGroup.FULL,
     ) -> None:
         self.shape, self.group = shape, group
-        key_type, value_type = ("f32", "f32") if shape.exact else (options.key_type, options.value_type)
+        key_type, value_type = shape.types_under(options)
         self.key_type, self.value_type = kv_tensor_type(key_type), kv_tensor_type(value_type)
         self.key_bytes = shape.page_rows * kv_row_bytes(key_type, shape.key_size)
         value_bytes = 0 if shape.latent else shape.page_rows * kv_row_bytes(value_type, shape.value_size)
@@ -80,9 +80,10 @@ class LayerCache:
             assert values is not None
             self._values.store(pages, slots, values[ends])
 
-    def pages_with_rows(self, table: Tensor) -> Tensor:
-        """Returns the pages of a sequence's table whose slots, one after another, are its rows."""
-        return table[self.shape.page_stride - 1 :: self.shape.page_stride]
+    def pages_with_rows(self, table: Tensor, position: int = 0) -> Tensor:
+        """Returns the pages whose slots, in order, are the rows of a table that starts at `position`."""
+        stride = self.shape.page_stride
+        return table[(-1 - position // PAGE_TOKENS) % stride :: stride]
 
     def load(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the keys and values in every slot of `pages`, as float32 [slot, head, dimension]."""

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from layerline.models.cache_spec import CacheGroup, CacheSpec
+from layerline.models.cache_spec import CacheGroup, CacheId, CacheSpec
 from layerline.models.features import KvShape
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.proto.layerline_pb2 import KvRows, Pages, Step
-from layerline.protocol.shard_requests import PullPagesRequest
+from layerline.protocol.shard_requests import PullPagesRequest, ReadRowsRequest
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.state_layout import StateCache
@@ -25,31 +25,34 @@ _COPY_BYTES = 256 << 10
 class KvPool:
     """The KV pages and the recurrent state of each loaded layer. The coordinator decides what they hold.
 
-    `specs` has an entry for each of the model's layers, which is None if the layer owns no cache.
+    `specs` has the caches that each of the model's layers owns.
     """
 
     def __init__(
-        self, specs: Sequence[CacheSpec | None], options: ModelOptions, device: torch.device
+        self, specs: Sequence[Sequence[CacheSpec]], options: ModelOptions, device: torch.device
     ) -> None:
-        owned = {layer: spec for layer, spec in enumerate(specs) if spec}
+        owned = {
+            CacheId(layer, number): spec for layer, own in enumerate(specs) for number, spec in enumerate(own)
+        }
 
         def paged(group: CacheGroup) -> PagedPool:
             allocators = {
-                layer: partial(LayerCache, spec.shape, options, device=device, group=group)
-                for layer, spec in owned.items()
+                cache: partial(LayerCache, spec.shape, options, device=device, group=group)
+                for cache, spec in owned.items()
                 if spec.group is group and isinstance(spec.shape, KvShape)
             }
             return PagedPool(allocators, device)
 
         recurrent = {
-            layer: partial(StateCache, spec.shape, options, device=device)
-            for layer, spec in owned.items()
+            cache: partial(StateCache, spec.shape, options, device=device)
+            for cache, spec in owned.items()
             if not isinstance(spec.shape, KvShape)
         }
         self._full, self._windowed = paged(CacheGroup.FULL), paged(CacheGroup.WINDOW)
         self._state = StatePool(recurrent, device)
         pools: tuple[PagedPool | StatePool, ...] = self._full, self._windowed, self._state
-        self._pool_of = {layer: pools[spec.group] for layer, spec in owned.items()}
+        self._pool_of = {cache: pools[spec.group] for cache, spec in owned.items()}
+        self._counts = list(map(len, specs))
         self._window = max((spec.window for spec in owned.values()), default=0)
         self._has_window_pages = False  # Otherwise windowed layers use the full group's numbers.
         self._last_layer = len(specs) - 1
@@ -60,20 +63,20 @@ class KvPool:
         """The last arguments of `set_sizes`."""
         return self._full.size, self._windowed.size if self._has_window_pages else 0, self._state.size
 
-    def __getitem__(self, layer: int) -> LayerCache | StateCache | None:
-        """Returns the cache that a loaded layer owns, if it owns one."""
-        return pool.caches[layer] if (pool := self._pool_of.get(layer)) else None
+    def __getitem__(self, layer: int) -> tuple[LayerCache | StateCache, ...]:
+        """Returns the caches that a loaded layer owns."""
+        return tuple(self._pool_of[cache].caches[cache] for cache in self._owned_by(layer))
 
     def add(self, layer: int) -> None:
-        if pool := self._pool_of.get(layer):
-            pool.add(layer)
+        for cache in self._owned_by(layer):
+            self._pool_of[cache].add(cache)
 
     def drop(self, layer: int) -> None:
-        if pool := self._pool_of.get(layer):
-            pool.drop(layer)
+        for cache in self._owned_by(layer):
+            self._pool_of[cache].drop(cache)
 
     def set_sizes(self, pages: int, window_pages: int = 0, state_slots: int = 0) -> None:
-        """Sets the pools' sizes, as in `Sizing`. Each layer takes on its own when `resize_layer` is called.
+        """Sets the pools' sizes, as in `Sizing`. Each cache takes on its own when `resize_cache` is called.
 
         Until then, steps may use only the pages and slots that exist in both sizes.
         """
@@ -82,21 +85,21 @@ class KvPool:
         self._state.set_size(state_slots)
         self._has_window_pages = bool(window_pages)
 
-    def layers_to_resize(self) -> list[int]:
-        """Returns the layers that do not have their pool's size yet.
+    def caches_to_resize(self) -> list[CacheId]:
+        """Returns the caches that do not have their pool's size yet.
 
         Those that shrink come first, since a plan may give their memory to another group's pool.
         """
         growth = {
-            layer: pool.size - len(cache.tensor)
+            cache: pool.size - len(held.tensor)
             for pool in (self._full, self._windowed, self._state)
-            for layer, cache in pool.caches.items()
+            for cache, held in pool.caches.items()
         }
         return sorted(filter(growth.get, growth), key=growth.__getitem__)
 
-    def resize_layer(self, layer: int) -> None:
-        """Brings the memory of a layer that owns a cache to its pool's size, keeping what is written."""
-        self._pool_of[layer].resize_layer(layer)
+    def resize_cache(self, cache: CacheId) -> None:
+        """Brings a cache's memory to its pool's size, keeping what is written."""
+        self._pool_of[cache].resize_cache(cache)
 
     def mark_written(self, layers: range, batch: Batch) -> None:
         """Records what `batch` will write. Raises ValueError if it would read what was never written."""
@@ -131,7 +134,7 @@ class KvPool:
             if step.moved_pages:
                 mtp.copy(mtp.layers, step.moved_pages)
             # An import has no KV for the head, and what these pages hold of that may be another client's.
-            if step.HasField("rows") and self._uses_full_pages(step.rows.layer):
+            if step.HasField("rows") and self._pool_of.get(_cache_of(step.rows)) is self._full:
                 mtp.free(step.rows.pages)
 
     def prepare_pull(self, request: PullPagesRequest) -> PullPagesRequest:
@@ -145,31 +148,37 @@ class KvPool:
         return request.model_copy(update={"mtp": True})
 
     def read(self, request: PullPagesRequest) -> Iterator[Pages]:
-        """Yields the requested pages or slots of each layer, for `write` on another shard."""
+        """Yields the requested pages or slots of each cache, for `write` on another shard."""
         window_pages = request.window_pages if self._has_window_pages else request.pages
         wanted = {self._full: request.pages, self._windowed: window_pages, self._state: request.state_slots}
-        pools = {layer: self._pool_of.get(layer) for layer in request.layers}
+        pools = {cache: self._pool_of[cache] for layer in request.layers for cache in self._owned_by(layer)}
         if request.mtp and (mtp := self.mtp):
             wanted[mtp] = request.pages
-            pools |= dict.fromkeys(mtp.layers, mtp)
-        for layer, pool in pools.items():
-            if pool and (entries := wanted[pool]):
-                count = max(1, _COPY_BYTES // pool.caches[layer].tensor[0].nbytes)
+            pools |= dict.fromkeys(mtp.caches, mtp)
+        for cache, pool in pools.items():
+            if entries := wanted[pool]:
+                count = max(1, _COPY_BYTES // pool.caches[cache].tensor[0].nbytes)
                 for start in range(0, len(entries), count):
-                    yield pool.read(layer, entries[start : start + count])
+                    yield pool.read(cache, entries[start : start + count])
 
     def write(self, copy: Pages) -> None:
         """Stores what `read` yielded on another shard, under the same numbers."""
-        (self.mtp if self.mtp and copy.layer in self.mtp.layers else self._pool_of[copy.layer]).write(copy)
+        pool = self.mtp if self.mtp and copy.layer in self.mtp.layers else self._pool_of[_cache_of(copy)]
+        pool.write(copy)
 
-    def read_rows(self, layer: int, entries: Sequence[int], tokens: int) -> bytes:
-        """Returns this rank's part of a piece of a saved conversation, from those pages or that slot."""
-        with self._pool_of[layer].resize_lock:
-            return self._pool_of[layer].read_rows(layer, entries, tokens)
+    def read_rows(self, request: ReadRowsRequest) -> bytes:
+        """Returns this rank's part of a piece of a saved conversation, from some pages or a slot."""
+        cache, positions = _cache_of(request), range(request.position, request.position + request.tokens)
+        with self._pool_of[cache].resize_lock:
+            return self._pool_of[cache].read_rows(cache, request.pages, positions)
 
     def write_rows(self, rows: KvRows, rank: int) -> None:
         """Stores the part of a piece of a saved conversation that belongs to `rank`."""
-        self._pool_of[rows.layer].write_rows(rows, rank)
+        self._pool_of[_cache_of(rows)].write_rows(rows, rank)
 
-    def _uses_full_pages(self, layer: int) -> bool:
-        return self._pool_of.get(layer) is self._full
+    def _owned_by(self, layer: int) -> list[CacheId]:
+        return [CacheId(layer, number) for number in range(self._counts[layer])]
+
+
+def _cache_of(message: KvRows | Pages | ReadRowsRequest) -> CacheId:
+    return CacheId(message.layer, message.cache)

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from layerline.models.cache_spec import CacheId
 from layerline.models.layout import Architecture
-from layerline.models.mtp_head import SCRATCH_PAGES, SCRATCH_PAGES_EACH, hidden_state_shape, mtp_kv_shape
+from layerline.models.mtp_head import SCRATCH_PAGES, SCRATCH_PAGES_EACH, hidden_state_shape, mtp_kv_shapes
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline_shard.backends.batch import Batch
@@ -26,28 +27,27 @@ from layerline_shard.kv_cache.paged_pool import PagedPool
 class MtpPool(PagedPool):
     """Keeps two things for each page, as if they were two layers after the model's last.
 
-    The first is the head's KV. The second is the model's hidden state at the page's last verified position,
-    which the head needs for the next position, and which a prefix-cache hit would otherwise have lost.
+    The first has the head's caches, even its windows. The second has the model's hidden state at the page's
+    last verified position, which the head needs for the next, and which a prefix-cache hit would have lost.
     """
 
     def __init__(self, model: Architecture, options: ModelOptions, device: torch.device, pages: int) -> None:
         assert model.mtp
         self.layers = range(model.layers, model.layers + 2)
         self._width = model.hidden
-        floats = options.model_copy(update={"key_type": "f32"})
-        allocators = (
-            partial(LayerCache, mtp_kv_shape(model.mtp), options, device=device),
-            partial(LayerCache, hidden_state_shape(model), floats, device=device),
-        )
-        super().__init__(dict(zip(self.layers, allocators, strict=True)), device)
+        shapes = {CacheId(model.layers, number): kv for number, kv in enumerate(mtp_kv_shapes(model.mtp))}
+        shapes[CacheId(model.layers + 1)] = hidden_state_shape(model)
+        allocators = {cache: partial(LayerCache, kv, options, device=device) for cache, kv in shapes.items()}
+        super().__init__(allocators, device)
         self.set_size(pages + SCRATCH_PAGES)
-        for layer in self.layers:
-            self.add(layer)
+        for cache in self._ids:
+            self.add(cache)
         self._states = self._view_of_states()
 
     @property
-    def kv(self) -> LayerCache:
-        return self.caches[self.layers[0]]
+    def kv(self) -> tuple[LayerCache, ...]:
+        """The caches of the head's layer."""
+        return tuple(self.caches[cache] for cache in self._ids[:-1])
 
     @property
     def pages(self) -> int:
@@ -59,8 +59,8 @@ class MtpPool(PagedPool):
         self.free(range(min(pages, self.pages), self.size))
         self.set_size(pages + SCRATCH_PAGES)
         del self._states  # A GPU may have no room for both sizes at once.
-        for layer in self.layers:
-            self.resize_layer(layer)
+        for cache in self._ids:
+            self.resize_cache(cache)
         self._states = self._view_of_states()
 
     def scratch_pages(self, number: int) -> range:
@@ -69,7 +69,7 @@ class MtpPool(PagedPool):
 
     def whole(self, pages: NDArray[np.int32]) -> NDArray[np.int32]:
         """Returns those of `pages` that have the head's KV for all their positions."""
-        return np.asarray(pages[self._records[0, pages] == PAGE_TOKENS])
+        return np.asarray(pages[self._records[:-1, pages].min(axis=0) == PAGE_TOKENS])
 
     def advance(self, batch: Batch, hidden: NDArray[np.float32], ends: Sequence[int]) -> NDArray[np.float32]:
         """Counts the head's KV as written up to each chunk's verified end, which the caller must then do.
@@ -79,7 +79,7 @@ class MtpPool(PagedPool):
         """
         earlier = np.roll(hidden, 1, axis=0)
         earlier[batch.chunks[:, 0]] = 0
-        kv_counts, state_counts = self._records
+        kv_counts, state_counts = self._records[:-1], self._records[-1]
         known: dict[int, int] = {}  # Both map rows to pages.
         kept: dict[int, int] = {}
         counts: dict[int, int] = {}
@@ -89,8 +89,9 @@ class MtpPool(PagedPool):
                 page, count = int(table[(position - 1) // PAGE_TOKENS]), (position - 1) % PAGE_TOKENS + 1
                 if state_counts[page] == count:
                     known[row] = page
-                if kv_counts[page] < count < PAGE_TOKENS:
-                    self.kv.tensor[page] = 0  # Its first slots may hold another client's KV, or none at all.
+                if kv_counts[:, page].min() < count < PAGE_TOKENS:
+                    for cache in self.kv:  # Its first slots may hold another client's KV, or none at all.
+                        cache.tensor[page] = 0
             for index in range(position // PAGE_TOKENS, pages_for(position + length)):
                 page, start = int(table[index]), index * PAGE_TOKENS
                 counts[page] = min(max(0, end - start), PAGE_TOKENS)
@@ -104,4 +105,4 @@ class MtpPool(PagedPool):
 
     def _view_of_states(self) -> Any:
         """Returns each page's hidden state. On a CPU that is an array, which is far quicker to index."""
-        return as_rows(self.caches[self.layers[1]].tensor[:, 0].view(torch.float32)[:, : self._width])
+        return as_rows(self.caches[self._ids[-1]].tensor[:, 0].view(torch.float32)[:, : self._width])

@@ -1,10 +1,11 @@
-"""The pool of a cache group whose layers keep KV in pages."""
+"""The pool of a cache group whose caches keep KV in pages."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 
+from layerline.models.cache_spec import CacheId
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline.protocol.proto.layerline_pb2 import KvRows
 from layerline_shard.backends._native import fill_pages
@@ -17,7 +18,9 @@ from layerline_shard.kv_cache.group_pool import GroupPool
 class PagedPool(GroupPool[LayerCache]):
     """Holds KV pages. A page's record is the number of its positions that are written."""
 
-    def __init__(self, allocators: Mapping[int, Callable[[int], LayerCache]], device: torch.device) -> None:
+    def __init__(
+        self, allocators: Mapping[CacheId, Callable[[int], LayerCache]], device: torch.device
+    ) -> None:
         super().__init__(allocators, np.dtype(np.uint8), device)
 
     def mark_written(self, layers: range, batch: Batch, window: int = 0) -> None:
@@ -28,19 +31,26 @@ class PagedPool(GroupPool[LayerCache]):
         if len(counts := self._records_in(layers)):
             fill_pages(counts, (batch.chunks, batch.pages), window)
 
-    def read_rows(self, layer: int, entries: Sequence[int], tokens: int) -> bytes:
+    def read_rows(self, cache: CacheId, entries: Sequence[int], positions: range) -> bytes:
+        held = self.caches[cache]
+        if not (count := held.shape.rows_of(positions)):
+            return b""
         with on_side_stream(self._device):
-            rows = self.caches[layer].read_rows(torch.tensor(entries, device=self._device))
-            return to_host(rows[:tokens]).tobytes()
+            pages = held.pages_with_rows(torch.tensor(entries, device=self._device), positions.start)
+            return to_host(held.read_rows(pages)[:count]).tobytes()
 
     def write_rows(self, rows: KvRows, rank: int) -> None:
-        cache, pages = self.caches[rows.layer], rows.pages[:]
-        heads = np.frombuffer(rows.data, np.uint8).reshape(
-            rows.tokens, -1, cache.tensor.shape[2] // PAGE_TOKENS
-        )
-        first = 0 if cache.shape.latent else rank * cache.shape.heads
-        own = to_device(heads[:, first : first + cache.shape.heads].copy(), self._device)
-        cache.write_rows(torch.tensor(pages, device=self._device), own)
-        self._records_of(rows.layer)[pages] = np.minimum(
+        cache, pages = CacheId(rows.layer, rows.cache), rows.pages[:]
+        held, shape = self.caches[cache], self.caches[cache].shape
+        if count := shape.rows_of(range(rows.position, rows.position + rows.tokens)):
+            heads = np.frombuffer(rows.data, np.uint8).reshape(
+                count, -1, held.tensor.shape[2] // shape.page_rows
+            )
+            first = 0 if shape.latent else rank * shape.heads
+            own = to_device(heads[:, first : first + shape.heads].copy(), self._device)
+            held.write_rows(
+                held.pages_with_rows(torch.tensor(pages, device=self._device), rows.position), own
+            )
+        self._records_of(cache)[pages] = np.minimum(
             rows.tokens - PAGE_TOKENS * np.arange(len(pages)), PAGE_TOKENS
         )

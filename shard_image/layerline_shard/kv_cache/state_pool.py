@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from layerline.errors import LayerlineError
+from layerline.models.cache_spec import CacheId
 from layerline.protocol.proto.layerline_pb2 import KvRows
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.device_copies import on_side_stream, to_device, to_host
@@ -19,7 +20,9 @@ _RECORD = np.dtype([("position", "<u4"), ("pending", "<u4")])
 class StatePool(GroupPool[StateCache]):
     """Holds slots. A slot's record says how many tokens its state covers, and how many more are pending."""
 
-    def __init__(self, allocators: Mapping[int, Callable[[int], StateCache]], device: torch.device) -> None:
+    def __init__(
+        self, allocators: Mapping[CacheId, Callable[[int], StateCache]], device: torch.device
+    ) -> None:
         super().__init__(allocators, _RECORD, device)
 
     def mark_written(self, layers: range, batch: Batch) -> None:
@@ -42,30 +45,28 @@ class StatePool(GroupPool[StateCache]):
         records["position"][:, targets] = positions + lengths - pending
         records["pending"][:, targets] = pending
 
-    def read_rows(self, layer: int, entries: Sequence[int], tokens: int) -> bytes:
+    def read_rows(self, cache: CacheId, entries: Sequence[int], positions: range) -> bytes:
         """Returns one slot's state and the convolution's history. Raises `Unavailable` if it has moved on."""
-        (slot,) = entries
-        if self._records_of(layer)[slot]["position"] != tokens:
+        (slot,), tokens = entries, positions.stop
+        if self._records_of(cache)[slot]["position"] != tokens:
             raise LayerlineError("Unavailable", f"the slot does not hold the state after {tokens} tokens")
         with on_side_stream(self._device):
-            return to_host(torch.cat([part.flatten() for part in self._saved_parts(layer, slot)])).tobytes()
+            return to_host(torch.cat([part.flatten() for part in self._saved_parts(cache, slot)])).tobytes()
 
     def write_rows(self, rows: KvRows, rank: int) -> None:
-        (slot,) = rows.pages
-        parts = self._saved_parts(rows.layer, slot)
+        cache, (slot,) = CacheId(rows.layer, rows.cache), rows.pages
+        parts = self._saved_parts(cache, slot)
         sizes = [part.numel() for part in parts]
         own = np.frombuffer(rows.data, np.float32).reshape(-1, sum(sizes))[rank].copy()
         # The history's other columns are not saved. They belong to tokens that the state already covers.
-        self.caches[rows.layer].history[slot] = 0
+        self.caches[cache].history[slot] = 0
         for part, values in zip(parts, to_device(own, self._device).split(sizes), strict=True):
             part.copy_(values.view(part.shape))
-        self._records_of(rows.layer)[slot] = rows.tokens, 0
+        self._records_of(cache)[slot] = rows.tokens, 0
 
-    def _saved_parts(self, layer: int, slot: int) -> tuple[Tensor, Tensor]:
-        cache = self.caches[layer]
-        return cache.state[slot], cache.history[
-            slot, : cache.shape.conv_width - 1, : cache.shape.conv_channels
-        ]
+    def _saved_parts(self, cache: CacheId, slot: int) -> tuple[Tensor, Tensor]:
+        held = self.caches[cache]
+        return held.state[slot], held.history[slot, : held.shape.conv_width - 1, : held.shape.conv_channels]
 
     def _check_slots(self, pairs: list[list[int]]) -> None:
         """Checks each chunk's source and target. The chunks of a step run in no particular order."""

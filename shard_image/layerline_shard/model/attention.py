@@ -11,15 +11,16 @@ from layerline.models.features import Gating
 from layerline.models.rope import Rope
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Attention, Linear, Norm, Recurrence
-from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.model.layer_loader import LayerLoader
 
 # What a pass works out once from its tokens' positions: RoPE's cosines and sines, and queries' scales.
 PositionTables = Mapping[Rope | QueryScale, Tensor]
+# The caches that a layer borrows and then those that it owns, each of the kind that its layout names.
+Caches = tuple[Any, ...]
 
 
 class Mixer(Protocol):
-    """A block through which a token learns of earlier ones. `cache` is of the kind that its layout names."""
+    """A block through which a token learns of earlier ones."""
 
     @property
     def settings(self) -> Attention | Recurrence: ...
@@ -30,10 +31,10 @@ class Mixer(Protocol):
     @property
     def post_norm(self) -> Norm | None: ...
 
-    def store(self, x: Tensor, tables: PositionTables, cache: Any, batch: Batch) -> Tensor:
+    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
         """Runs the part that later tokens depend on, and returns a row for each token for `mix`."""
 
-    def mix(self, stored: Tensor, cache: Any, batch: Batch) -> Tensor:
+    def mix(self, stored: Tensor, caches: Caches, batch: Batch) -> Tensor:
         """Returns the input of `output` for rows from `store`, which may be only the last of each chunk."""
 
 
@@ -62,7 +63,7 @@ class SelfAttention:
         )
         self._gate_width = block.gate.matrix.rows if block.gate else 0
 
-    def store(self, x: Tensor, tables: PositionTables, cache: LayerCache, batch: Batch) -> Tensor:
+    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
         """Returns rows of the queries, any keys and values, and any gate."""
         ops, block = self._ops, self._block
         rows = ops.project(x, self._norm, self._inputs)
@@ -71,13 +72,15 @@ class SelfAttention:
         if block.kv_source is None:
             rows = self._with_values(rows)
         qkv, cos_sin = self._without_gate(rows), tables[block.rope] if block.rope else None
-        ops.rotate_and_store(qkv, cos_sin, cache if block.kv_source is None else None, batch, self.settings)
+        ops.rotate_and_store(
+            qkv, cos_sin, caches[0] if block.kv_source is None else None, batch, self.settings
+        )
         if block.query_scale:
             ops.multiply(qkv[:, None, : block.qkv_widths[0]], tables[block.query_scale][:, None])
         return rows
 
-    def mix(self, stored: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        mixed = self._ops.attend(self._without_gate(stored), cache, batch, self.settings)
+    def mix(self, stored: Tensor, caches: Caches, batch: Batch) -> Tensor:
+        mixed = self._ops.attend(self._without_gate(stored), caches[0], batch, self.settings)
         if self._gate_width:
             self._ops.multiply(mixed[:, None], stored[:, None, -self._gate_width :], Gating.SIGMOID)
         return mixed

@@ -21,9 +21,9 @@ from layerline.models.rope import Rope
 from layerline.protocol.model_location import WireType
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Backend, Rows
-from layerline_shard.model.attention import PositionTables
+from layerline_shard.model.attention import Caches, PositionTables
 from layerline_shard.model.embedding import Embedding, Head
-from layerline_shard.model.layers import Cache, Layer
+from layerline_shard.model.layers import Layer
 from layerline_shard.model.scratch import contiguous
 from layerline_shard.model.wire_rows import WireRows
 
@@ -50,7 +50,7 @@ class LayerStack:
 
     ops: Backend[Any]
     model: Architecture
-    layers: Sequence[tuple[Layer, Cache]]
+    layers: Sequence[tuple[Layer, Caches]]
     frequencies: Mapping[Rope, NDArray[np.float64]]
     wire_type: WireType
 
@@ -62,23 +62,23 @@ class LayerStack:
         """Runs every layer on `stream`, whose rows are as `Embedding` makes them, in place."""
         tables = self.position_tables(batch)
         with self._residual_of(stream) as (x, vectors):
-            for index, (layer, cache) in enumerate(self.layers):
+            for index, (layer, caches) in enumerate(self.layers):
                 if index:
                     self.wire.round(x)
-                layer.finish(x, layer.store(x, tables, cache, batch), vectors, cache, batch)
+                layer.finish(x, layer.store(x, tables, caches, batch), vectors, caches, batch)
 
     def run_tail_rows(self, stream: Tensor, batch: Batch, tails: Sequence[int]) -> Tensor:
         """Runs a stack of a single layer, and returns the last `tails[i]` rows of each chunk.
 
         For the other rows it only writes the layer's cache.
         """
-        ((layer, cache),) = self.layers
-        stored = layer.store(stream[:, : self.model.hidden], self.position_tables(batch), cache, batch)
+        ((layer, caches),) = self.layers
+        stored = layer.store(stream[:, : self.model.hidden], self.position_tables(batch), caches, batch)
         rows, tail = batch.tails(tails)
         wanted = stream[rows]
         if rows:
             with self._residual_of(wanted) as (x, vectors):
-                layer.finish(x, stored[rows], vectors, cache, tail)
+                layer.finish(x, stored[rows], vectors, caches, tail)
         return wanted
 
     @contextmanager

@@ -5,8 +5,7 @@ from torch import Tensor
 from layerline.models import attention
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Attention
-from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.model.attention import PositionTables
+from layerline_shard.model.attention import Caches, PositionTables
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.scratch import contiguous
 
@@ -37,7 +36,7 @@ class LatentAttention:
             key_norm=load.norm(block.latent_norm),
         )
 
-    def store(self, x: Tensor, tables: PositionTables, cache: LayerCache, batch: Batch) -> Tensor:
+    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
         """Returns rows of the latent-space queries, followed by the one latent key that all heads share."""
         ops, heads, kv = self._ops, self.settings.heads, self.settings.kv
         rotary_size = kv.key_size - kv.value_size
@@ -54,10 +53,10 @@ class LatentAttention:
         ops.copy(absorbed.unflatten(1, (heads, -1)), qkv[:, :heads, :-rotary_size])
         ops.copy(queries[..., -rotary_size:], qkv[:, :heads, -rotary_size:])
         cos_sin = tables[self._rope] if self._rope else None
-        ops.rotate_and_store(qkv.flatten(1), cos_sin, cache, batch, self.settings)
+        ops.rotate_and_store(qkv.flatten(1), cos_sin, caches[0], batch, self.settings)
         return qkv.flatten(1)
 
-    def mix(self, stored: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+    def mix(self, stored: Tensor, caches: Caches, batch: Batch) -> Tensor:
         """Attends in the latent space, and projects the result to each head's values."""
-        mixed = self._ops.attend(stored, cache, batch, self.settings)
+        mixed = self._ops.attend(stored, caches[0], batch, self.settings)
         return self._ops.project_heads(mixed.unflatten(1, (self.settings.heads, -1)), self._values)

@@ -12,18 +12,13 @@ from layerline.models.recurrent import Recurrent
 from layerline.protocol.model_location import WireType
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import LayerRequirements
-from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.backends.state_layout import StateCache
-from layerline_shard.model.attention import Mixer, PositionTables, SelfAttention
+from layerline_shard.model.attention import Caches, Mixer, PositionTables, SelfAttention
 from layerline_shard.model.feed_forward import FeedForwardBlocks
 from layerline_shard.model.latent_attention import LatentAttention
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.recurrent import RecurrentBlock
 from layerline_shard.model.residual import Residual
 from layerline_shard.model.scratch import contiguous
-
-# The cache that a layer uses, which is another layer's if they share KV.
-Cache = LayerCache | StateCache | None
 
 
 class Layer:
@@ -36,28 +31,27 @@ class Layer:
         self._feed_forward = FeedForwardBlocks(layer, load) if layer.ffn_norm else None
         self._per_layer_input = layer.per_layer_input and _PerLayerInput(layer.per_layer_input, load)
         self._output_scale = load.vector(layer.output_scale)
-        self._owns_cache = bool(layer.cache)
         self.rope = layer.rope
         self.query_scale = (
             layer.attention.query_scale if isinstance(layer.attention, attention.SelfAttention) else None
         )
 
-    def requirements(self, cache: Cache, wire_type: WireType) -> LayerRequirements:
+    def requirements(self, own: Caches, wire_type: WireType) -> LayerRequirements:
         routing = self._feed_forward.routing if self._feed_forward else None
         settings = self._mixer.settings if self._mixer else None
-        return LayerRequirements(cache if self._owns_cache else None, settings, routing, wire_type)
+        return LayerRequirements(own, settings, routing, wire_type)
 
-    def store(self, x: Tensor, tables: PositionTables, cache: Cache, batch: Batch) -> Tensor:
+    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
         """Runs the part that later tokens depend on, and returns a row for each token for `finish`."""
-        return self._mixer.store(x, tables, cache, batch) if self._mixer else x
+        return self._mixer.store(x, tables, caches, batch) if self._mixer else x
 
-    def finish(self, x: Tensor, stored: Tensor, vectors: Tensor, cache: Cache, batch: Batch) -> None:
+    def finish(self, x: Tensor, stored: Tensor, vectors: Tensor, caches: Caches, batch: Batch) -> None:
         """Runs the rest for rows that `store` has run, and updates `x` in place.
 
         `vectors` has the rows' per-layer embeddings, and no columns if the model has none.
         """
         if mixer := self._mixer:
-            mixed = mixer.mix(stored, cache, batch)
+            mixed = mixer.mix(stored, caches, batch)
             self._residual.add_product(x, self._residual.share(x), mixed, mixer.output, mixer.post_norm)
         if self._feed_forward:
             self._feed_forward.run(x)

@@ -17,7 +17,7 @@ from layerline.models.layout import OUTPUT_NORM, Architecture
 from layerline.models.rope import Rope
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import LayerRequirements, Linear, Norm, Rows
-from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.model.attention import Caches
 from layerline_shard.model.forward_pass import LayerStack
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.layers import Layer
@@ -52,15 +52,15 @@ class MtpHead:
         self._layer = Layer(head.layer, load)
         self._models_norm, self._own_norm = load.norm(model.tensors[OUTPUT_NORM]), load.norm(head.output_norm)
 
-    def requirements(self, cache: LayerCache) -> LayerRequirements:
-        return self._layer.requirements(cache, "f32")
+    def requirements(self, caches: Caches) -> LayerRequirements:
+        return self._layer.requirements(caches, "f32")
 
-    def store(self, hidden: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+    def store(self, hidden: Tensor, caches: Caches, batch: Batch) -> Tensor:
         """Only writes the KV of the batch's tokens. `hidden` has the model's state before each of them."""
-        return self._start(hidden, self._models_norm, cache, batch, batch)[0]
+        return self._start(hidden, self._models_norm, caches, batch, batch)[0]
 
     def predict(
-        self, hidden: Tensor, cache: LayerCache, batch: Batch, visible: Batch, *, chained: bool
+        self, hidden: Tensor, caches: Caches, batch: Batch, visible: Batch, *, chained: bool
     ) -> tuple[Tensor, Tensor]:
         """Runs the batch's tokens, and returns their hidden states and the logits of the tokens after them.
 
@@ -68,13 +68,13 @@ class MtpHead:
         `batch` less the pages that have no KV, and so with lower positions.
         """
         x, stored = self._start(
-            hidden, self._own_norm if chained else self._models_norm, cache, batch, visible
+            hidden, self._own_norm if chained else self._models_norm, caches, batch, visible
         )
-        self._layer.finish(x, stored, x[:, :0], cache, visible)
+        self._layer.finish(x, stored, x[:, :0], caches, visible)
         return x, self.ops.project(x, self._own_norm, [self._output])
 
     def _start(
-        self, hidden: Tensor, final_norm: Norm, cache: LayerCache, batch: Batch, visible: Batch
+        self, hidden: Tensor, final_norm: Norm, caches: Caches, batch: Batch, visible: Batch
     ) -> tuple[Tensor, Tensor]:
         """Returns the layer's input, and the result of the part of the layer that writes the KV."""
         ops = self.ops
@@ -85,8 +85,8 @@ class MtpHead:
         ops.normalize(of_state, self._hidden_norm, of_state)
         x = zeros(ops, "mtp input", hidden)
         ops.project_onto(x, joined, self._projection)
-        stack = LayerStack(ops, self.model, [(self._layer, cache)], self._frequencies, "f32")
-        return x, self._layer.store(x, stack.position_tables(batch), cache, visible)
+        stack = LayerStack(ops, self.model, [(self._layer, caches)], self._frequencies, "f32")
+        return x, self._layer.store(x, stack.position_tables(batch), caches, visible)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class MtpStorePass:
     """The `RecordablePass` of `MtpHead.store`, which every step runs. It takes rows of float32."""
 
     head: MtpHead
-    cache: LayerCache
+    caches: Caches
     in_tp_group = False
 
     @property
@@ -103,7 +103,7 @@ class MtpStorePass:
 
     def body(self, inputs: Rows, batch: Batch) -> Tensor:
         hidden = torch.as_tensor(inputs, device=self.head.ops.device).view(torch.float32)
-        return self.head.store(hidden, self.cache, batch)
+        return self.head.store(hidden, self.caches, batch)
 
     def ending(self, x: Tensor) -> Tensor:
         return x

@@ -11,8 +11,7 @@ from layerline.models.projection import flattened
 from layerline.models.recurrent import Recurrent
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Norm, Recurrence
-from layerline_shard.backends.state_layout import StateCache
-from layerline_shard.model.attention import PositionTables
+from layerline_shard.model.attention import Caches, PositionTables
 from layerline_shard.model.layer_loader import LayerLoader
 
 
@@ -37,13 +36,13 @@ class RecurrentBlock:
         self.settings = _recurrence(block, load)
         self.output = load.linear(block.output)
 
-    def store(self, x: Tensor, tables: PositionTables, cache: StateCache, batch: Batch) -> Tensor:
+    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
         """Advances the state by every row of `x`, and returns the rows that `output` then projects."""
         ops, block = self._ops, self._block
         channels, gate, decay, beta = ops.project(x, self._norm, self._inputs).split(self._widths, dim=1)
         if self._decay_up:
             decay = ops.project(decay, None, self._decay_up)
-        result = ops.recur(channels, decay, beta if block.beta else None, cache, batch, self.settings)
+        result = ops.recur(channels, decay, beta if block.beta else None, caches[0], batch, self.settings)
         if self._gate_up:
             # This may take the memory of `decay`, which is as wide, so it comes after the recurrence.
             gate = ops.project(gate, None, self._gate_up)
@@ -55,7 +54,7 @@ class RecurrentBlock:
             ops.multiply(groups, factors, block.gating)
         return result
 
-    def mix(self, stored: Tensor, cache: StateCache, batch: Batch) -> Tensor:
+    def mix(self, stored: Tensor, caches: Caches, batch: Batch) -> Tensor:
         return stored
 
 

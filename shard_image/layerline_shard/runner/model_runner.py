@@ -19,15 +19,14 @@ from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.device_copies import as_rows, to_host, wait_for
 from layerline_shard.backends.interface import Backend, PassOutput, RecordedPass, Rows
-from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.numa import confine_to_one_node
-from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.distributed.native_group import NativeTPGroup
 from layerline_shard.distributed.socket_mesh import SocketMesh
 from layerline_shard.distributed.torch_group import TorchTPGroup
 from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.kv_cache.kv_pool import KvPool
 from layerline_shard.kv_cache.mtp_pool import MtpPool
+from layerline_shard.model.attention import Caches
 from layerline_shard.model.embedding import Embedding, Head
 from layerline_shard.model.forward_pass import ForwardPass, LayerStack, to_rank_local_tokens
 from layerline_shard.model.layer_loader import LayerLoader
@@ -60,7 +59,7 @@ class ModelRunner:
         self.options = options
         local = options.numa == "local" and backend.device.type == "cpu"
         self.confinement = confine_to_one_node() if local else None
-        self.kv = KvPool(model.caches, options, backend.device)
+        self.kv = KvPool([layer.caches for layer in model.blocks], options, backend.device)
         self.layers: dict[int, Layer] = {}
         self.mtp: MtpProposer | None = None  # It comes and goes between two steps.
         self._backend = backend
@@ -116,7 +115,7 @@ class ModelRunner:
                 with self._step_lock:
                     self.kv.add(index)
                     self.layers[index] = layer
-                self._backend.prepare(layer.requirements(self._cache_for(index), self.options.wire_type))
+                self._backend.prepare(layer.requirements(self.kv[index], self.options.wire_type))
         if layers.stop == model.layers and self._head is None:
             output = self._embedding.table if self._embedding and model.tied else loader.table(model.output)
             self._head = Head(model, output, loader)
@@ -155,12 +154,12 @@ class ModelRunner:
         if (pages, window_pages, state_slots) != self.kv.sizes:
             with self._step_lock:
                 self.kv.set_sizes(pages, window_pages, state_slots)
-        # Check the layers even if the sizes are unchanged, because an earlier call may have run out of memory
+        # Check the caches even if the sizes are unchanged, because an earlier call may have run out of memory
         # half way.
-        for index in self.kv.layers_to_resize():
+        for cache in self.kv.caches_to_resize():
             with self._step_lock:
                 self._passes.clear()
-                self.kv.resize_layer(index)
+                self.kv.resize_cache(cache)
         if self.mtp and self.mtp.pool.pages != pages:
             with self._step_lock:
                 try:
@@ -280,12 +279,11 @@ class ModelRunner:
 
     def _num_through_last_cache(self, layers: range) -> int:
         """Returns how many of `layers` there are up to and including the last that owns a cache."""
-        return next((i + 1 - layers.start for i in reversed(layers) if self.kv[i] is not None), 0)
+        return next((i + 1 - layers.start for i in reversed(layers) if self.kv[i]), 0)
 
-    def _cache_for(self, index: int) -> LayerCache | StateCache | None:
-        """Returns the cache that a layer uses, which may be an earlier layer's."""
-        source = self.architecture.blocks[index].kv_source
-        return self.kv[index if source is None else source]
+    def _caches_for(self, index: int) -> Caches:
+        borrowed = self.architecture.blocks[index].borrowed_caches
+        return *(self.kv[layer][number] for layer, number in borrowed), *self.kv[index]
 
     def _rank_local_inputs(self, layers: range, inputs: bytes) -> bytes:
         return (
@@ -315,7 +313,7 @@ class ModelRunner:
             rope: short if (context or self.architecture.context) <= rope.short_context else usual
             for rope, (short, usual) in self._frequencies.items()
         }
-        held = [(self.layers[index], self._cache_for(index)) for index in layers]
+        held = [(self.layers[index], self._caches_for(index)) for index in layers]
         return LayerStack(self._backend, self.architecture, held, frequencies, self.options.wire_type)
 
 

@@ -85,7 +85,7 @@ class ModelStore:
         if not layers or layers.stop > model.architecture.layers:
             raise LayerlineError("InvalidLayers", f"the model has no layers {request.layers}")
         model.check_range(layers)
-        if not request.state_slots and CacheGroup.STATE in {c.group for c in model.architecture.caches if c}:
+        if not request.state_slots and CacheGroup.STATE in model.architecture.cache_groups:
             raise LayerlineError("InvalidLayers", "the plan has no slots for the model's recurrent state")
         model.resize_pool(request.pages, request.window_pages, request.state_slots)
         missing = model.missing_tensors(layers)

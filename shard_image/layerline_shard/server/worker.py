@@ -221,9 +221,9 @@ class Worker:
         yield from self._with_kv(request.revision, request.layers).kv.read(request)
 
     def read_rows(self, request: ReadRowsRequest) -> Chunk:
-        """Returns one layer's KV or state for a conversation that is being saved."""
+        """Returns one cache's KV or state for a conversation that is being saved."""
         model = self._with_kv(request.revision, [request.layer])
-        return Chunk(data=model.kv.read_rows(request.layer, request.pages, request.tokens))
+        return Chunk(data=model.kv.read_rows(request))
 
     @contextmanager
     def attached(self, epoch: int, results: ResultStream) -> Iterator[None]:

@@ -49,7 +49,7 @@ def logits_after_a_break(model, at, forget):
         x = held.embed(np.array(tokens[start:stop]))
         held.run(range(held.architecture.layers), x, batch_of([chunk], CONTEXT))
         for layer in range(held.architecture.layers):
-            if forget and isinstance(cache := held.kv[layer], StateCache):
+            if forget and isinstance(cache := next(iter(held.kv[layer]), None), StateCache):
                 cache.state.zero_()
     return held.logits(x).numpy().copy()
 
@@ -82,7 +82,7 @@ def test_the_predictor_is_converted_as_llama_cpp_does_and_laid_out_whole(case):
     model = architecture_of(llama_cpps_gguf(case))
     in_file = {tensor for name, tensor in model.tensors.items() if name.startswith(f"blk.{model.layers}.")}
     assert set(model.mtp.stored.values()) == in_file
-    assert model.mtp.layer.cache.shape == model.blocks[2].cache.shape
+    assert model.mtp.layer.caches == model.blocks[2].caches
 
 
 def copy_of(case, tmp_path):

@@ -53,9 +53,8 @@ async def test_a_file_goes_on_bit_for_bit_on_other_shards_and_ranks(family, shar
 
     header, tokens, layers = parsed(data)
     assert (version_of(data), header["cached_tokens"], tokens) == (2, CACHED, SAVED)
-    for cache, layer, token_bytes in zip(
-        family.architecture.caches, layers, header["identity"]["token_bytes"], strict=True
-    ):
+    caches = [cache for block in family.architecture.blocks for cache in block.caches or [None]]
+    for cache, layer, token_bytes in zip(caches, layers, header["identity"]["token_bytes"], strict=True):
         assert bool(layer) == bool(cache)
         if cache and cache.window:
             assert cache.window - 1 <= len(layer) / token_bytes < cache.window + 16

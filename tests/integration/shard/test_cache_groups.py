@@ -83,7 +83,7 @@ def test_rows_that_are_not_sampled_skip_the_layers_that_share_kv(monkeypatch):
     monkeypatch.setattr(backend, "attend", lambda qkv, *rest: seen.append(len(qkv)) or attend(qkv, *rest))
     run(model, backend, (), [(0, range(20), False)])
     run(model, backend, (), [(0, range(20, 30), True)])
-    assert [bool(cache) for cache in model.architecture.caches] == [True] * 4 + [False] * 2
+    assert [bool(layer.caches) for layer in model.architecture.blocks] == [True] * 4 + [False] * 2
     assert seen == [20] * 3 + [10] * 3 + [1] * 3
 
 

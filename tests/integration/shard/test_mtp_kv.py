@@ -13,7 +13,7 @@ from layerline.models.tensor_types import loaded_bytes
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import KvRows, Step
-from layerline.protocol.shard_requests import PullPagesRequest
+from layerline.protocol.shard_requests import PullPagesRequest, ReadRowsRequest
 from layerline_shard.model.mtp_head import MtpHead
 from layerline_shard.runner.proposal import MAX_FAULTS
 from layerline_shard.runner.stage import Stage
@@ -94,7 +94,7 @@ def test_no_chunking_rejection_cache_hit_or_move_changes_a_bit(path, seed):
 def _imported(stage, source, count):
     pages, layers = range(pages_for(count)), range(len(source.model.layers))
     for layer in layers:
-        data = source.model.kv.read_rows(layer, pages, count)
+        data = source.model.kv.read_rows(ReadRowsRequest(revision="", layer=layer, pages=pages, tokens=count))
         stage.run(rows=KvRows(layer=layer, pages=pages, tokens=count, data=data))
 
 
@@ -123,7 +123,14 @@ def test_the_last_stage_hears_of_an_import_into_an_earlier_one(path):
     stage = MtpStage(path)
     at_end(stage, text(0, 40))
     model, pages, backend = stage.model, np.arange(2), loaded(path, "native")[1]
-    step = Step(rows=KvRows(layer=0, pages=[1], tokens=16, data=model.kv.read_rows(0, [1], 16)))
+    step = Step(
+        rows=KvRows(
+            layer=0,
+            pages=[1],
+            tokens=16,
+            data=model.kv.read_rows(ReadRowsRequest(revision="", layer=0, pages=[1], tokens=16)),
+        )
+    )
     for layers, whole in [(range(2), [0, 1]), (range(2, 3), [0])]:
         step = Stage("s", 1, model, layers, backend, 1).run(step)
         assert model.mtp.pool.whole(pages).tolist() == whole

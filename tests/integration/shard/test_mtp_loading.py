@@ -52,7 +52,7 @@ def test_only_a_last_stage_that_is_asked_to_loads_the_head_and_a_prefetch_covers
 def test_the_heads_memory_is_freed_at_once(store, model, keep, mtp):
     assert not load(store, model, FRONT) and load(store, model, BACK)
     proposer = store.get(model.revision).mtp
-    held = [weakref.ref(part) for part in (proposer.head, proposer.pool.kv)]
+    held = [weakref.ref(part) for part in (proposer.head, *proposer.pool.kv)]
     del proposer
     gc.disable()  # The next plan counts on the memory at once.
     try:

@@ -1,9 +1,10 @@
 """Says which cache groups a model's layers are in."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from layerline.models.cache_spec import CacheGroup
-from layerline.models.profile import ModelProfile, PartProfile
+from layerline.models.profile import ModelProfile
 
 
 @dataclass(frozen=True)
@@ -11,20 +12,15 @@ class CacheLayout:
     """Holds what the scheduler knows of a model's caches. By default, every layer has full attention."""
 
     window: int = 0  # It is the widest sliding window, in tokens.
-    groups: tuple[CacheGroup | None, ...] = ()  # A layer that owns no cache has None.
+    groups: tuple[tuple[CacheGroup, ...], ...] = ()  # Each layer has those in which it owns a cache.
 
     @classmethod
     def of(cls, profile: ModelProfile) -> "CacheLayout":
-        return cls(profile.window, tuple(map(_group_of, profile.layers)))
+        return cls(profile.window, tuple(layer.cache_groups for layer in profile.layers))
 
-    @property
+    @cached_property
     def recurrent(self) -> bool:
-        return CacheGroup.STATE in self.groups
+        return any(CacheGroup.STATE in own for own in self.groups)
 
-
-def _group_of(layer: PartProfile) -> CacheGroup | None:
-    if layer.state_bytes:
-        return CacheGroup.STATE
-    if not layer.kv_bytes_per_token:
-        return None
-    return CacheGroup.WINDOW if layer.windowed else CacheGroup.FULL
+    def groups_of(self, layer: int) -> tuple[CacheGroup, ...]:
+        return self.groups[layer] if self.groups else (CacheGroup.FULL,)

@@ -32,6 +32,7 @@ _DIFFERENCES = {
     "long_rope": "use of LongRoPE's long factors",
     "token_bytes": "size of KV",
     "state_bytes": "size of recurrent state",
+    "ratios": "caches",
 }
 
 
@@ -73,7 +74,7 @@ async def export_state(
         await announce(writer.size)
         await write(writer.opening)
         for block in header.blocks():
-            rows = await export.read(block.layer, block.positions)
+            rows = await export.read(block.section, block.positions)
             _check_identity(served, header)
             await write(await asyncio.to_thread(writer.sealed, rows))
 
@@ -131,7 +132,7 @@ async def _store(
         return
     # A plan without a window pool lets a request reuse any prefix, so it needs every position of a window's
     # layers. The pages that the file has no KV for would still hold another request's.
-    lacks_kv = any(header.start_of(layer) > positions.start for layer, positions in enumerate(held))
+    lacks_kv = any(header.start_of(section) > positions.start for section, positions in enumerate(held))
     if lacks_kv or (header.identity.state_bytes and len(tokens) != header.end):
         with closing(PageExporter(served, tokens, client, cache_salt, for_all_clients=not client)) as own:
             await own.computed()
@@ -149,16 +150,14 @@ async def _store(
 
 
 async def _copy(header: Header, held: list[range], spool: IO[bytes], target: PageImporter) -> bool:
-    """Copies each layer's positions in `held` into pages. Returns False as soon as the pages are lost."""
+    """Copies each section's positions in `held` into pages. Returns False as soon as the pages are lost."""
     offset = 0
     for block in header.blocks():
-        saved, wanted = block.positions, held[block.layer]
+        saved, wanted = block.positions, held[block.section]
         if positions := range(max(saved.start, wanted.start), min(saved.stop, wanted.stop)):
-            start, stop = (
-                block.size * (p - saved.start) // len(saved) for p in (positions.start, positions.stop)
-            )
-            spool.seek(offset + start)
-            await target.write(block.layer, positions, await asyncio.to_thread(spool.read, stop - start))
+            spool.seek(offset + header.bytes_of(block.section, range(saved.start, positions.start)))
+            data = await asyncio.to_thread(spool.read, header.bytes_of(block.section, positions))
+            await target.write(block.section, positions, data)
             if not target.intact:
                 return False
         offset += block.size

@@ -5,22 +5,22 @@ import hashlib
 import re
 import struct
 from collections.abc import AsyncIterator, Iterator, Sequence
-from itertools import zip_longest
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, ValidationError, model_validator
 
 from layerline.errors import LayerlineError
+from layerline.models.cache_spec import CacheId, CacheSpec
 from layerline.models.features import KvShape, StateShape
-from layerline.models.profile import kv_token_bytes
+from layerline.models.profile import cache_row_bytes
 from layerline.protocol.model_location import KvType, WireType
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline.record import Record
 from layerline_coordinator.serving.saved_state.tensor_parallel import saved_state_values
 from layerline_coordinator.serving.served_model import ServedModel
 
-VERSION = 2  # the latest
+VERSION = 3  # the latest
 _MAGIC = b"LAYERLKV"
 _START = struct.Struct("<8sII")  # It holds the magic, the version and the header's length.
 _DIGEST_BYTES = 32
@@ -28,7 +28,10 @@ _MAX_HEADER_BYTES = 128 << 20
 _BLOCK_BYTES = 1 << 20
 _MAX_BLOCK_BYTES = 64 << 20
 _FILE_DIGEST = re.compile(r"sha256:[0-9a-f]{64}$")
-_ADDED_IN_2: dict[str, Any] = {"cached_tokens": True, "first_positions": True, "identity": {"state_bytes"}}
+_ADDED_AFTER: dict[int, dict[str, Any]] = {
+    1: {"cached_tokens": True, "first_positions": True, "identity": {"state_bytes", "ratios"}},
+    2: {"identity": {"ratios"}},
+}
 _PageBoundary = Annotated[int, Field(ge=0, multiple_of=PAGE_TOKENS)]
 
 
@@ -40,14 +43,23 @@ class Identity(Record):
     value_type: KvType
     wire_type: WireType
     long_rope: bool  # The context is long enough for LongRoPE's long factors.
-    token_bytes: tuple[int, ...]  # Each layer has one entry, which is 0 if it has no KV of its own.
-    state_bytes: tuple[int, ...] = ()  # So it has here, if any layer is recurrent.
+    token_bytes: tuple[int, ...]  # Each section has the size of a row of its KV here, or 0 if it has none.
+    state_bytes: tuple[int, ...] = ()  # It has an entry for each section, if any is recurrent.
+    # It has each section's tokens in a row, unless all are 1 and no layer has several caches.
+    ratios: tuple[Annotated[int, Field(ge=1)], ...] = ()
+
+
+class Section(NamedTuple):
+    """A part of a file, which is for one cache. A layer that owns none has an empty one."""
+
+    cache: CacheId
+    spec: CacheSpec | None
 
 
 class Block(NamedTuple):
-    """Describes one piece of a layer's cache: its KV at `positions`, or its state after them."""
+    """Describes one piece of a section: its KV at `positions`, or its state after them."""
 
-    layer: int
+    section: int
     positions: range
     size: int  # in bytes
     is_state: bool = False
@@ -63,48 +75,66 @@ class Header(Record):
     messages: list[dict[str, Any]] | None = None  # A chat has them.
     # The cache stops after so many tokens, if it is not of all.
     cached_tokens: _PageBoundary | None = None
-    # Each layer's KV starts at its entry, if any starts later than position 0.
+    # Each section's KV starts at its entry, if any starts later than position 0.
     first_positions: tuple[_PageBoundary, ...] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        layers = len(self.identity.token_bytes)
-        if not {len(self.first_positions), len(self.identity.state_bytes)} <= {0, layers}:
-            raise ValueError("a list does not have an entry for each layer")
+        lists = self.first_positions, self.identity.state_bytes, self.identity.ratios
+        if not set(map(len, lists)) <= {0, len(self.identity.token_bytes)}:
+            raise ValueError("a list does not have an entry for each section")
         if not max(self.first_positions, default=0) <= self.end <= self.tokens:
             raise ValueError("the cache is for positions that have no tokens")
         return self
 
     @property
     def end(self) -> int:
-        """The position at which every layer's cache stops."""
+        """The position at which every cache stops."""
         return self.tokens if self.cached_tokens is None else self.cached_tokens
 
     @property
     def version(self) -> int:
         """The lowest version that can express this file, so that older releases read what they can."""
         plain = self.cached_tokens is None and not self.first_positions and all(self.identity.token_bytes)
-        return 1 if plain else 2
+        return 3 if self.identity.ratios else 1 if plain else 2
 
-    def start_of(self, layer: int) -> int:
-        return self.first_positions[layer] if self.first_positions else 0
+    def start_of(self, section: int) -> int:
+        return self.first_positions[section] if self.first_positions else 0
+
+    def bytes_of(self, section: int, positions: range) -> int:
+        """Returns the size of a section's rows that end at those positions, or that of its state."""
+        if self._is_state(section):
+            return self.identity.state_bytes[section] * bool(positions)
+        ratio = self.identity.ratios[section] if self.identity.ratios else 1
+        return self.identity.token_bytes[section] * (positions.stop // ratio - positions.start // ratio)
 
     def blocks(self) -> Iterator[Block]:
         """Yields the blocks in the file's order."""
-        sizes = zip_longest(self.identity.token_bytes, self.identity.state_bytes)
-        for layer, (token_bytes, state_bytes) in enumerate(sizes if self.end else ()):
-            if state_bytes:
-                yield Block(layer, range(self.end), state_bytes, is_state=True)
+        for section, token_bytes in enumerate(self.identity.token_bytes if self.end else ()):
+            if self._is_state(section):
+                yield Block(section, range(self.end), self.identity.state_bytes[section], is_state=True)
             elif token_bytes:
-                for start in range(self.start_of(layer), self.end, self.block_tokens):
+                for start in range(self.start_of(section), self.end, self.block_tokens):
                     positions = range(start, min(start + self.block_tokens, self.end))
-                    yield Block(layer, positions, token_bytes * len(positions))
+                    yield Block(section, positions, self.bytes_of(section, positions))
+
+    def _is_state(self, section: int) -> bool:
+        return bool(self.identity.state_bytes and self.identity.state_bytes[section])
+
+
+def sections_of(served: ServedModel) -> list[Section]:
+    return [
+        Section(CacheId(index, number), spec)
+        for index, layer in enumerate(served.model.layers)
+        for number, spec in enumerate(layer.caches or [None])
+    ]
 
 
 def identity_of(served: ServedModel) -> Identity:
     plan, short = served.supervisor.directive.plan, served.model.profile.short_context
     options, digest = plan.model.options, _FILE_DIGEST.search(plan.model.weights)
-    shapes = [layer.cache and layer.cache.shape for layer in served.model.layers]
+    shapes = [spec and spec.shape for _, spec in sections_of(served)]
+    ratios = tuple(s.ratio if isinstance(s, KvShape) else 1 for s in shapes)
     state_bytes = tuple(4 * saved_state_values(s) if isinstance(s, StateShape) else 0 for s in shapes)
     return Identity(
         weights=digest[0] if digest else plan.model.weights,  # A digest is the same wherever the file lies.
@@ -112,15 +142,16 @@ def identity_of(served: ServedModel) -> Identity:
         value_type=options.value_type,
         wire_type=options.wire_type,
         long_rope=short is not None and plan.sizing.context > short,
-        token_bytes=tuple(kv_token_bytes(s, options) if isinstance(s, KvShape) else 0 for s in shapes),
+        token_bytes=tuple(cache_row_bytes(s, options) if isinstance(s, KvShape) else 0 for s in shapes),
         state_bytes=state_bytes if any(state_bytes) else (),
+        ratios=() if ratios == (1,) * len(served.model.layers) else ratios,
     )
 
 
 def header_for(
     served: ServedModel, tokens: int, messages: list[dict[str, Any]] | None, held: Sequence[range]
 ) -> Header:
-    """Returns the header of a file that has each layer's cache for its positions in `held`."""
+    """Returns the header of a file that has each section for its positions in `held`."""
     identity, starts = identity_of(served), tuple(positions.start for positions in held)
     pages = max(1, _BLOCK_BYTES // (PAGE_TOKENS * max(1, *identity.token_bytes)))
     return Header(
@@ -139,7 +170,7 @@ class StateWriter:
 
     def __init__(self, header: Header, tokens: list[int]) -> None:
         self._digest = b""
-        text = header.model_dump_json(exclude=_ADDED_IN_2 if header.version == 1 else None).encode()
+        text = header.model_dump_json(exclude=_ADDED_AFTER.get(header.version)).encode()
         self.opening = self.sealed(_START.pack(_MAGIC, header.version, len(text)) + text)
         self.opening += self.sealed(np.array(tokens, "<u4").tobytes())
         self.size = len(self.opening) + sum(block.size + _DIGEST_BYTES for block in header.blocks())

@@ -9,7 +9,9 @@ from layerline.errors import SHARD_LOST, STALE_ORDER, UNREACHABLE, LayerlineErro
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline_coordinator.engine.request_handle import RequestHandle
+from layerline_coordinator.scheduler.parking import CachePart
 from layerline_coordinator.sequence.sequence import Sequence
+from layerline_coordinator.serving.saved_state.file_format import sections_of
 from layerline_coordinator.serving.saved_state.tensor_parallel import for_ranks, joined
 from layerline_coordinator.serving.served_model import ServedModel
 
@@ -18,13 +20,13 @@ _RETRY_SECONDS = 0.1
 
 
 def held_positions(served: ServedModel, tokens: int, at_most: int | None = None) -> list[range]:
-    """Returns the positions that each layer holds of so many tokens under the present plan.
+    """Returns the positions that each section of a file has of so many tokens under the present plan.
 
     They all stop at the same position, which is no later than `at_most`.
     """
     parking = served.engine.scheduler.parking
     end = min(parking.num_tokens_to_hold(tokens), tokens if at_most is None else at_most)
-    groups = (layer.cache and layer.cache.group for layer in served.model.layers)
+    groups = (spec and spec.group for _, spec in sections_of(served))
     return [range(parking.first_window_position(end) * (group is CacheGroup.WINDOW), end) for group in groups]
 
 
@@ -34,10 +36,16 @@ class _HeldPages:
     def __init__(self, served: ServedModel, sequence: Sequence) -> None:
         self._served, self._engine, self._sequence = served, served.engine, sequence
         self._parking = served.engine.scheduler.parking
+        self._sections = sections_of(served)
         self._handle = served.engine.enter(sequence, RequestHandle())
 
     def close(self) -> None:
         self._handle.close()
+
+    def _part(self, section: int, positions: range) -> CachePart:
+        cache, spec = self._sections[section]
+        assert spec
+        return CachePart(cache, spec.group, positions)
 
     @property
     def _version(self) -> tuple[int, int]:
@@ -88,18 +96,19 @@ class PageExporter(_HeldPages):
     async def computed(self) -> None:
         await self._until_resident(len(self._sequence.tokens) - 1)
 
-    async def read(self, layer: int, positions: range) -> bytes:
-        """Returns one block of a layer's cache, and reads again if its pages changed meanwhile."""
+    async def read(self, section: int, positions: range) -> bytes:
+        """Returns one block of a section, and reads again if its pages changed meanwhile."""
+        cache, group, _ = self._part(section, positions)
         while True:
             await self.computed()
-            before, pages = self._place, self._parking.pages_at(self._sequence, layer, positions)
+            before, pages = self._place, self._parking.pages_at(self._sequence, group, positions)
             try:
                 if before != self._settled:
                     # A step may still be moving or recomputing the pages.
                     await self._engine.wait_for_steps()
                     self._settled = before
                     continue
-                ranks = await self._served.supervisor.read_rows(layer, pages, len(positions))
+                ranks = await self._served.supervisor.read_rows(cache, pages, positions)
             except LayerlineError as error:
                 if before == self._place and error.reason not in (SHARD_LOST, STALE_ORDER, UNREACHABLE):
                     raise
@@ -107,7 +116,7 @@ class PageExporter(_HeldPages):
                 continue
             if before == self._place:
                 self._engine.note_progress()
-                return joined(self._served.model.layers[layer], ranks, len(positions))
+                return joined(self._served.model.layers[cache.layer], cache.number, ranks, len(positions))
 
 
 class PageImporter(_HeldPages):
@@ -130,12 +139,12 @@ class PageImporter(_HeldPages):
         self._parking.begin_import(self._sequence)
         self._version_at_begin = self._version
 
-    async def write(self, layer: int, positions: range, data: bytes) -> None:
+    async def write(self, section: int, positions: range, data: bytes) -> None:
         if self.intact:
-            model = self._served.model
-            data = for_ranks(model.layers[layer], data, model.profile.ranks)
+            model, part = self._served.model, self._part(section, positions)
+            data = for_ranks(model.layers[part.cache.layer], part.group, data, model.profile.ranks)
             try:
-                await self._engine.import_rows(self._sequence, layer, positions, data)
+                await self._engine.import_rows(self._sequence, part, data)
             except LayerlineError:
                 if self.intact:  # Otherwise the pipeline broke, and the caller starts over.
                     raise

@@ -207,7 +207,8 @@ Global___Score: _TypeAlias = Score  # noqa: Y015
 
 @_typing.final
 class KvRows(_message.Message):
-    """One layer's KV for the first tokens of some pages: [token, head, key and then value], as GGUF rows.
+    """One cache's KV for the first tokens of some pages: [row, head, key and then value], as GGUF rows. A cache with
+    a row for several tokens has those that end among them, which may be none.
 
     For a recurrent layer, `pages` is one slot and `tokens` the position of its state. `data` then has, for each
     tensor-parallel rank in turn, the state and the convolution's channels for the last tokens, as float32.
@@ -219,9 +220,15 @@ class KvRows(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
     tokens: _builtins.int
     data: _builtins.bytes
+    cache: _builtins.int
+    """which of the layer's caches"""
+    position: _builtins.int
+    """of the first token"""
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -231,10 +238,12 @@ class KvRows(_message.Message):
         pages: _abc.Iterable[_builtins.int] | None = ...,
         tokens: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        cache: _builtins.int = ...,
+        position: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "layer", b"layer", "pages", b"pages", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data", b"data", "layer", b"layer", "pages", b"pages", "position", b"position", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -651,6 +660,7 @@ class Pages(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     FILLED_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
     filled: _builtins.bytes
     """For each page, a byte counts its written positions. For each slot, two little-endian uint32 count the
@@ -658,6 +668,8 @@ class Pages(_message.Message):
     """
     data: _builtins.bytes
     """in the layout of the KV pool"""
+    cache: _builtins.int
+    """which of the layer's caches"""
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """or slots, for a recurrent layer"""
@@ -669,10 +681,11 @@ class Pages(_message.Message):
         pages: _abc.Iterable[_builtins.int] | None = ...,
         filled: _builtins.bytes = ...,
         data: _builtins.bytes = ...,
+        cache: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "filled", b"filled", "layer", b"layer", "pages", b"pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "data", b"data", "filled", b"filled", "layer", b"layer", "pages", b"pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

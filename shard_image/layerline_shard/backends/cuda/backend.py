@@ -69,7 +69,7 @@ class TritonBackend:
         torch.cuda.empty_cache()
 
     def prepare(self, requirements: LayerRequirements) -> None:
-        match requirements.cache, requirements.attention:
+        match next(iter(requirements.caches), None), requirements.attention:
             case LayerCache() | None as cache, Attention() as attention:
                 paged.compile_attention(self.launch, cache, attention)
             case StateCache() as states, Recurrence() as recurrence:

@@ -274,12 +274,12 @@ def test_pages_survive_a_copy_to_another_shard_and_a_larger_pool(name, case):
     _, whole = layer.step([chunk_at(0, TOKENS, PAGES)])
     kv, (key_type, value_type) = layer.attention.kv, layer.types
     options = ModelOptions(key_type=key_type, value_type=value_type)
-    source, target = (KvPool([None, CacheSpec(kv)], options, layer.ops.device) for _ in range(2))
+    source, target = (KvPool([(), (CacheSpec(kv),)], options, layer.ops.device) for _ in range(2))
     for pool in (source, target):
         pool.set_sizes(8)
         pool.add(1)
     source.mark_written(range(1, 2), batch_of([chunk_at(0, 40, PAGES)]))
-    layer.cache = source[1]
+    (layer.cache,) = source[1]
     layer.step([chunk_at(0, 40, PAGES)])
 
     (copy,) = source.read(
@@ -293,7 +293,7 @@ def test_pages_survive_a_copy_to_another_shard_and_a_larger_pool(name, case):
     target.free_and_move(range(1, 2), Step(free_pages=[1, 3, 4, 6]))
     rest = [chunk_at(40, TOKENS - 40, PAGES)]
     target.mark_written(range(1, 2), batch_of(rest))
-    layer.cache = target[1]
+    (layer.cache,) = target[1]
     tolerance = 0 if layer.ops.name == "native" else rounding(layer.ops, 1e-4)
     assert_close(layer.step(rest)[1], whole[40:].cpu().numpy(), tolerance)
 

@@ -196,7 +196,7 @@ def test_a_pool_that_ran_out_of_memory_while_growing_grows_at_the_next_try(path,
     pipeline, (_, (expected,)) = Pipeline(path), decode_plainly(path, 1)
     pages = pipeline.model.kv.sizes[0] + 3
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(pipeline.model.kv, "resize_layer", mock.Mock(side_effect=MemoryError))
+        patch.setattr(pipeline.model.kv, "resize_cache", mock.Mock(side_effect=MemoryError))
         pipeline.model.resize_pool(pages)
     pipeline.model.resize_pool(pages)
     (sampled,) = pipeline.run(part(0, PROMPT, pages=range(pages - 3, pages))).samples
@@ -226,7 +226,7 @@ def test_a_recorded_pass_follows_a_larger_pool_and_keeps_no_released_layer(path)
 
     gc.disable()
     try:
-        cache, model = weakref.ref(pipeline.model.kv[0]), weakref.ref(pipeline.model)
+        cache, model = weakref.ref(pipeline.model.kv[0][0]), weakref.ref(pipeline.model)
         pipeline.model.keep_only([range(2, LAYERS)])
         assert cache() is None
         del pipeline

@@ -116,7 +116,7 @@ def test_prepare_compiles_what_each_kind_of_layer_needs():
         (None, hybrid.attention),
         (None, None),
     ]:
-        gpu.prepare(LayerRequirements(cache, settings, None, "f32"))
+        gpu.prepare(LayerRequirements((cache,) if cache else (), settings, None, "f32"))
     compiled = set(gpu.variants)
     for rows in (1, 5, 200):
         pages = range(pages_for(rows))
