@@ -16,6 +16,7 @@ from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.sparse import Pooling, Ranking, Selection
 from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
@@ -187,10 +188,13 @@ class Backend(Protocol[MatrixT]):
     def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
         """Returns 1 + slope * log(1 + position // period) for each token, as one column."""
 
-    def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
+    def rope_cos_sin(
+        self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float, ratio: int = 1
+    ) -> Tensor:
         """Returns RoPE's cosine and sine for each token and frequency, interleaved and times `magnitude`.
 
-        The result stays valid across calls with other frequencies.
+        Each token takes the first position of its group of `ratio`. The result stays valid across calls with
+        other settings.
         """
 
     def project(self, x: Tensor, norm: Norm | None, linears: Sequence[Linear[MatrixT]]) -> Tensor:
@@ -225,6 +229,58 @@ class Backend(Protocol[MatrixT]):
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         """Returns the causal attention of the queries in `qkv` over the cache."""
+
+    def rotate(self, x: Tensor, cos_sin: Tensor, *, halves: bool = False, inverse: bool = False) -> None:
+        """Applies RoPE in place, or undoes it. `x` is a view as for `copy`, of the rotated dimensions."""
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> None:
+        """Centres each head of `x`, a view as for `copy`, and then normalises it and adds `bias` in place."""
+
+    def store_rows(self, rows: Tensor, cache: LayerCache, batch: Batch) -> None:
+        """Writes `rows`, which may be some of wider rows' columns, to a latent cache of one head.
+
+        With a ratio, only the tokens that end a group write.
+        """
+
+    def pool(self, recent: LayerCache, batch: Batch, pooling: Pooling) -> Tensor:
+        """Returns the pooled row of each token that ends a group, and zeros for the other tokens.
+
+        `recent` is an exact cache that already has the batch's rows. The result stays valid across calls
+        whose results have another width.
+        """
+
+    def select(
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        keys: LayerCache,
+        batch: Batch,
+        ranking: Ranking,
+        out: Tensor,
+        within: Selection | None = None,
+    ) -> None:
+        """Writes each token's best blocks of `keys` to `out`, which has the form of `Selection.blocks`.
+
+        `queries` is a view as for `copy`. `weights` is [token, head], may be some of wider rows' columns,
+        and is all ones if absent. With `within`, which has one list, only its rows compete, and
+        `ranking.block` must be 1. Nothing is scored for a token whose blocks all fit the budget.
+        """
+
+    def attend_sparse(
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        attention: Attention,
+        selection: Selection | None,
+        recent: LayerCache | None = None,
+    ) -> Tensor:
+        """Returns the attention of the queries over the selected rows of `cache`, or all its visible rows.
+
+        The selection has one list, or one for each KV head. The same softmax takes in the last
+        `attention.window` rows of `recent`, whose rows are like those of `cache`. A query that sees no row
+        gets zeros. The result shares its memory with that of `attend`.
+        """
 
     def recur(
         self,

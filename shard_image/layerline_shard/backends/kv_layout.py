@@ -90,6 +90,11 @@ class LayerCache:
         keys = self._keys.load(pages)
         return keys, self._values.load(pages) if self._values else keys[..., : self.shape.value_size]
 
+    def load_slots(self, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns what `load` would, for only the given slot of each page."""
+        keys = self._keys.load(pages, slots)
+        return keys, self._values.load(pages, slots) if self._values else keys[..., : self.shape.value_size]
+
     def read_rows(self, pages: Tensor) -> Tensor:
         """Returns every slot of `pages` as bytes [slot, head, key and then value], in GGUF's row layout."""
         return torch.cat([rows.read(pages) for rows in (self._keys, self._values) if rows], dim=2)
@@ -131,8 +136,8 @@ class _Rows:
     def store(self, pages: Tensor, slots: Tensor, rows: Tensor) -> None:
         self.write(pages, slots, quantize(rows, self._kind))
 
-    def load(self, pages: Tensor) -> Tensor:
-        rows = self.read(pages)
+    def load(self, pages: Tensor, slots: Tensor | None = None) -> Tensor:
+        rows = self.read(pages, slots)
         return dequantize(rows.flatten(0, 1), self._kind).view(*rows.shape[:2], -1)
 
     def write(self, pages: Tensor, slots: Tensor, rows: Tensor) -> None:
@@ -141,9 +146,12 @@ class _Rows:
         for field, part in zip(self._fields, blocks.split(sizes, dim=3), strict=True):
             field[pages, slots] = part.contiguous().view(field.dtype)
 
-    def read(self, pages: Tensor) -> Tensor:
-        parts = [field[pages].flatten(0, 1).contiguous() for field in self._fields]
-        slots, heads, blocks, _ = parts[0].shape
-        as_bytes = [part.flatten().view(torch.uint8).view(slots * heads, blocks, -1) for part in parts]
+    def read(self, pages: Tensor, slots: Tensor | None = None) -> Tensor:
+        parts = [
+            (field[pages].flatten(0, 1) if slots is None else field[pages, slots]).contiguous()
+            for field in self._fields
+        ]
+        count, heads, blocks, _ = parts[0].shape
+        as_bytes = [part.flatten().view(torch.uint8).view(count * heads, blocks, -1) for part in parts]
         rows = as_bytes[0] if len(parts) == 1 else torch.cat(as_bytes, dim=2)
-        return rows.view(slots, heads, -1)
+        return rows.view(count, heads, -1)

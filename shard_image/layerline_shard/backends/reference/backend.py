@@ -36,6 +36,7 @@ from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.quantization.dequantize import dequantize
 from layerline_shard.backends.quantization.quantize import quantize
 from layerline_shard.backends.reference.recurrence import recur
+from layerline_shard.backends.reference.sparse import ReferenceSparseOps
 from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
@@ -57,7 +58,7 @@ class QuantizedMatrix:
     rows: Tensor  # the file's bytes
 
 
-class ReferenceBackend:
+class ReferenceBackend(ReferenceSparseOps):
     """Implements `Backend` in plain torch, slowly but on any device."""
 
     name: BackendName = "reference"
@@ -120,8 +121,10 @@ class ReferenceBackend:
         scales = 1 + slope * np.log1p(batch.positions // period)
         return torch.from_numpy(scales[:, None]).float().to(self.device)
 
-    def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
-        angles = torch.from_numpy(np.outer(batch.positions, frequencies))
+    def rope_cos_sin(
+        self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float, ratio: int = 1
+    ) -> Tensor:
+        angles = torch.from_numpy(np.outer(batch.positions // ratio * ratio, frequencies))
         cos_sin = magnitude * torch.stack([angles.cos(), angles.sin()], dim=-1)
         return cos_sin.flatten(1).float().to(self.device)
 
