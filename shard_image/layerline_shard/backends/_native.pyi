@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Norm: TypeAlias = tuple[Array, float] | None
 Linear: TypeAlias = tuple[Matrix, Array | None, Array | None]
-Cache: TypeAlias = tuple[Array, int, int, int, int, bool, bool]
+Cache: TypeAlias = tuple[Array, int, int, int, int, bool, bool, int]
+Selection: TypeAlias = tuple[Array, int, bool] | None
 States: TypeAlias = tuple[Array, int, int, int, int, int, int]
 Batch: TypeAlias = tuple[Array, Array, Array | None, Array | None, Array | None]
 
@@ -99,7 +100,7 @@ class Ops:
     ) -> Op: ...
     def add_normalised(self, x: Array, norm: Norm, out: Array) -> Op: ...
     def soft_cap(self, x: Array, cap: float) -> Op: ...
-    def rope_cos_sin(self, frequencies: Array, magnitude: float, out: Array) -> Op: ...
+    def rope_cos_sin(self, frequencies: Array, magnitude: float, out: Array, ratio: int = 1) -> Op: ...
     def query_scales(self, period: int, slope: float, out: Array) -> Op: ...
     def rotate_and_store(
         self,
@@ -122,6 +123,36 @@ class Ops:
         window: int,
         cap: float,
         sinks: Array | None,
+        out: Array,
+    ) -> Op: ...
+    def rotate(self, x: Array, cos_sin: Array, halves: bool, inverse: bool) -> Op: ...
+    def layer_norm(self, x: Array, norm: Norm, bias: Array) -> Op: ...
+    def store_rows(self, rows: Array, cache: Cache) -> Op: ...
+    def pool(
+        self, cache: Cache, ratio: int, gated: bool, bias: Array | None, overlap: bool, out: Array
+    ) -> Op: ...
+    def select(
+        self,
+        queries: Array,
+        weights: Array | None,
+        cache: Cache,
+        rectified: bool,
+        block: int,
+        pinned: int,
+        within: Selection,
+        out: Array,
+    ) -> Op: ...
+    def attend_sparse(
+        self,
+        qkv: Array,
+        heads: int,
+        cache: Cache,
+        scale: float,
+        window: int,
+        cap: float,
+        sinks: Array | None,
+        selection: Selection,
+        recent: Cache | None,
         out: Array,
     ) -> Op: ...
     def recur(

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from layerline_shard.backends import _native
-from layerline_shard.backends.cpu.backend import NativeBackend, norm_argument
+from layerline_shard.backends.cpu.arguments import norm_argument
+from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.interface import Norm
 from layerline_shard.distributed.socket_io import transfer_some
 from layerline_shard.distributed.socket_mesh import SocketMesh

@@ -152,6 +152,8 @@ struct Cache {
   KvPart values;
   bool latent;    // a value is the start of its key, and has no bytes of its own
   bool windowed;  // its page tables are the batch's `window_pages`
+  int ratio = 1;  // how many tokens a row stands for, which is 1 unless the cache is latent
+  int page_rows = kPageTokens;
 };
 
 // A row is a token's queries and then, if they are to be stored, its keys and any values.
@@ -179,6 +181,31 @@ struct Scoring {
   int window;          // 0 if there is no sliding window
   float cap;           // 0 if scores are not soft-capped
   const float* sinks;  // one for each query head, or null
+};
+
+// The next three structs have the fields of the classes in layerline_shard/backends/sparse.py.
+struct Pooling {
+  int ratio;
+  int size;  // of the result
+  bool gated;
+  bool overlap;
+  const float* bias;  // null if there is none
+};
+
+struct Selection {
+  View blocks;  // [token][list][budget], or null values to select every row
+  int block;
+  bool tail;
+};
+
+// An indexer's inputs, and its `Ranking`.
+struct Indexer {
+  View queries;
+  Input weights;  // null values if they are all 1
+  bool rectified;
+  int block;
+  int pinned;
+  Selection within;
 };
 
 // One layer's slots of recurrent state, which layerline.models.features.StateShape describes.
@@ -239,6 +266,14 @@ struct Kernels {
   // The cache is null if the rows have only queries.
   void (*rotate_and_store)(Workers&, const Heads&, const Cache*, const Batch&, const Rotation&);
   void (*attend)(Workers&, const Heads&, const Cache&, const Batch&, const Scoring&, float* out);
+  void (*rotate)(Workers&, const View& x, const float* cos_sin, bool halves, bool inverse);
+  void (*layer_norm)(Workers&, const View& x, const Norm&, const float* bias);
+  void (*store_rows)(Workers&, const Input&, const Cache&, const Batch&);
+  void (*pool)(Workers&, int tokens, const Cache& recent, const Batch&, const Pooling&, float* out);
+  void (*select)(Workers&, const Indexer&, const Cache& keys, const Batch&, const View& out);
+  // `recent` is null if there is no window.
+  void (*attend_sparse)(Workers&, const Heads&, const Cache&, const Cache* recent, const Batch&, const Scoring&,
+                        const Selection&, float* out);
   void (*recur)(Workers&, const RecurrentInputs&, const StateCache&, const Batch&, const Recurrence&,
                 float* out);
   // Returns the sum of the 32-bit words. Each thread either prefetches one stream itself, or with

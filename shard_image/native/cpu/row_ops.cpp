@@ -1,32 +1,9 @@
 // The ops that work on each row of activations alone, and read no matrix or cache.
+#include "each_token.h"
 #include "isa/elementwise.h"
-#include "runtime/workers.h"
 
 namespace ISA {
 namespace {
-
-// Fewer values than this are not worth handing to another thread.
-constexpr int kTaskValues = 1 << 14;
-
-// Calls visit(token) for each of the rows, which have `width` values.
-template <class Visit>
-void each_token(Workers& workers, int tokens, int width, Visit visit) {
-  const int each = blocks_for(kTaskValues, width);
-  workers.pool.for_each(blocks_for(tokens, each), [&](int task, int) {
-    for (int token = task * each; token < at_most((task + 1) * each, tokens); ++token) visit(token);
-  });
-}
-
-// Calls visit(values of `one`, values of `other`, head) for each head of each of `one`'s tokens.
-template <class Visit>
-void each_head(Workers& workers, const View& one, const View& other, Visit visit) {
-  each_token(workers, one.tokens, one.heads * one.size, [&](int token) {
-    for (int head = 0; head < one.heads; ++head) {
-      visit(one.values + token * one.token_stride + head * one.head_stride,
-            other.values + token * other.token_stride + head * other.head_stride, head);
-    }
-  });
-}
 
 // Replaces `x` with combine(x, transform(operand)).
 template <class Transform, class Combine>
@@ -57,6 +34,19 @@ void normalize(Workers& workers, const View& x, const Norm& norm, const View& ou
     const float factor = inverse_rms(own, from);
     for (int d = 0; d < own.size; d += kLanes)
       store_some(to + d, normalised(own, from, factor, d), own.size - d);
+  });
+}
+
+void layer_norm(Workers& workers, const View& x, const Norm& norm, const float* bias) {
+  each_head(workers, x, x, [&](float* head, float*, int) {
+    Floats sums = {};
+    for (int d = 0; d < x.size; d += kLanes) sums += load_some(head + d, x.size - d);
+    const float mean = sum_of(sums) / float(x.size);
+    for (int d = 0; d < x.size; d += kLanes)
+      store_some(head + d, load_some(head + d, x.size - d) - mean, x.size - d);
+    const float factor = inverse_rms(norm, head);
+    for (int d = 0; d < x.size; d += kLanes)
+      store_some(head + d, normalised(norm, head, factor, d) + load_some(bias + d, x.size - d), x.size - d);
   });
 }
 

@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.models.cache_spec import CacheGroup
 from layerline.models.features import ExpertRouting, Gating
 from layerline.models.ggml_types import TensorType
 from layerline.models.gguf_header import TensorInfo
@@ -17,7 +16,9 @@ from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends import _native
 from layerline_shard.backends._native import Matrix
 from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.cpu.arguments import cache_argument, norm_argument, optional_array
 from layerline_shard.backends.cpu.op_recording import OpRunner, RecordedProgram
+from layerline_shard.backends.cpu.sparse import NativeSparseOps
 from layerline_shard.backends.host_sampler import sample_on_host
 from layerline_shard.backends.interface import (
     Attention,
@@ -37,7 +38,7 @@ from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
-class NativeBackend:
+class NativeBackend(NativeSparseOps):
     """Implements `Backend` with the C++ kernels, by default for the best instruction set available."""
 
     name: BackendName = "native"
@@ -90,10 +91,12 @@ class NativeBackend:
         self.runner.do(self.ops.query_scales(period, slope, out), batch)
         return torch.from_numpy(out)
 
-    def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
-        name = ("rope", frequencies.tobytes(), magnitude)
+    def rope_cos_sin(
+        self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float, ratio: int = 1
+    ) -> Tensor:
+        name = ("rope", frequencies.tobytes(), magnitude, ratio)
         out = self._output(name, self.runner.rows_for(batch), 2 * len(frequencies))
-        self.runner.do(self.ops.rope_cos_sin(frequencies, magnitude, out), batch)
+        self.runner.do(self.ops.rope_cos_sin(frequencies, magnitude, out, ratio), batch)
         return torch.from_numpy(out)
 
     def project(self, x: Tensor, norm: Norm | None, linears: Sequence[Linear[Matrix]]) -> Tensor:
@@ -131,8 +134,8 @@ class NativeBackend:
             qkv.numpy(),
             attention.heads,
             attention.kv.key_size,
-            None if cache is None else _cache(cache),
-            _array(cos_sin),
+            None if cache is None else cache_argument(cache),
+            optional_array(cos_sin),
             attention.rotate_from,
             attention.rotate_halves,
             norm_argument(attention.query_norm),
@@ -142,8 +145,10 @@ class NativeBackend:
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         out = self._output("attend", qkv.shape[0], attention.heads * attention.kv.value_size)
-        scoring = attention.scale, attention.window, attention.cap, _array(attention.sinks)
-        self.runner.do(self.ops.attend(qkv.numpy(), attention.heads, _cache(cache), *scoring, out), batch)
+        scoring = attention.scale, attention.window, attention.cap, optional_array(attention.sinks)
+        self.runner.do(
+            self.ops.attend(qkv.numpy(), attention.heads, cache_argument(cache), *scoring, out), batch
+        )
         return torch.from_numpy(out)
 
     def recur(
@@ -161,13 +166,13 @@ class NativeBackend:
         op = self.ops.recur(
             channels.numpy(),
             decay.numpy(),
-            _array(beta),
+            optional_array(beta),
             (cache.tensor.numpy(), int(shape.rule), *sizes),
             recurrence.conv.numpy(),
-            _array(recurrence.conv_bias),
+            optional_array(recurrence.conv_bias),
             recurrence.decay_bias.numpy(),
             recurrence.decay_rate.numpy(),
-            _array(recurrence.skip),
+            optional_array(recurrence.skip),
             recurrence.epsilon,
             recurrence.tiled,
             out,
@@ -188,8 +193,8 @@ class NativeBackend:
         weights = self._output("weights", logits.shape[0], routing.used)
         op = self.ops.route(
             logits.numpy(),
-            _array(bias),
-            _array(scales),
+            optional_array(bias),
+            optional_array(scales),
             routing.sigmoid,
             routing.normalize,
             routing.scale,
@@ -252,20 +257,5 @@ class NativeBackend:
         return self.runner.buffer(name, rows, 4 * columns).view(np.float32)
 
 
-def _array(tensor: Tensor | None) -> NDArray[np.float32] | None:
-    return None if tensor is None else tensor.numpy()
-
-
-def norm_argument(norm: Norm | None) -> "_native.Norm":
-    """Converts a norm to the form that the extension takes."""
-    return None if norm is None else (norm.weight.numpy(), norm.epsilon)
-
-
 def _linear(linear: Linear[Matrix]) -> "_native.Linear":
-    return linear.matrix, _array(linear.bias), _array(linear.scale)
-
-
-def _cache(cache: LayerCache) -> "_native.Cache":
-    kv, key_type, value_type = cache.shape, int(cache.key_type), int(cache.value_type)
-    windowed = cache.group is CacheGroup.WINDOW
-    return cache.tensor.numpy(), key_type, kv.key_size, value_type, kv.value_size, kv.latent, windowed
+    return linear.matrix, optional_array(linear.bias), optional_array(linear.scale)

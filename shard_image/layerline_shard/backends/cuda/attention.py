@@ -22,7 +22,7 @@ from layerline_shard.backends.kv_layout import LayerCache
 _MAX_SPLITS = 32
 _ROTATED_VALUES = 1024  # how many values one program rotates
 _MERGED_RESULTS, _MERGED_WIDTH = 2, 64
-_MIN_TILE_SIDE = 16  # the smallest side of a product on tensor cores
+MIN_TILE_SIDE = 16  # the smallest side of a product on tensor cores
 # A run of positions has at most this many bytes of keys and values. Two runs are in shared memory at a time.
 _RUN_BYTES = 32 << 10
 
@@ -52,7 +52,7 @@ def rotate_and_store(
         unstored = KvFormat("F32", kv.key_size, 0, by_column=False)
         roles, formats = 1, {"KEYS": unstored, "VALUES": unstored, "HEAD_BYTES": 0}
     else:
-        roles, formats = 2 if kv.latent else 3, _kv_formats(cache)
+        roles, formats = 2 if kv.latent else 3, kv_formats(cache)
     launch(
         kernels.rotate_and_store,
         (ceil_div(len(qkv) * attention.heads, heads), roles),
@@ -80,13 +80,10 @@ def attend(
     launch: Launcher, qkv: Tensor, cache: LayerCache, batch: DeviceBatch, attention: Attention
 ) -> Tensor:
     kv, rows, short = attention.kv, len(qkv), batch.rows <= SHORT_STEP_ROWS
-    tiling, group = _tiling(cache, short), attention.heads // kv.heads
+    tiling, group = tiling_for(cache, short), attention.heads // kv.heads
     paging = batch.paging[cache.group]
     parts = ceil_div(tile_rows(batch.rows) * group, tiling["QUERIES"])
-    # A step with few rows would leave multiprocessors idle, so the positions are split among them. The number
-    # of splits cannot depend on the context lengths, because a graph does not know those.
-    busy = rows * kv.heads * ceil_div(group, tiling["QUERIES"])
-    splits = max(1, min(_MAX_SPLITS, 4 * launch.processors // busy)) if short else 1
+    splits = splits_for(launch, rows, rows * kv.heads * ceil_div(group, tiling["QUERIES"]))
     partial = launch.empty(rows * attention.heads, splits, kv.value_size)
     log_sums = launch.empty(rows * attention.heads, splits)
     launch(
@@ -106,10 +103,10 @@ def attend(
         *launch.optional(attention.sinks),
         partial,
         log_sums,
-        **_kv_formats(cache),
+        **kv_formats(cache),
         **tiling,
     )
-    return (partial if splits == 1 else _merged(launch, partial, log_sums)).view(rows, -1)
+    return (partial if splits == 1 else merged(launch, partial, log_sums)).view(rows, -1)
 
 
 def compile_attention(launch: Launcher, cache: LayerCache | None, attention: Attention) -> None:
@@ -124,10 +121,19 @@ def compile_attention(launch: Launcher, cache: LayerCache | None, attention: Att
         rotate_and_store(launch, unread, unread, cache, batch, attention)
         if cache is not None:
             attend(launch, unread, cache, batch, attention)
-    _merged(launch, launch.empty(1, 2, 1), launch.empty(1, 2))
+    merged(launch, launch.empty(1, 2, 1), launch.empty(1, 2))
 
 
-def _merged(launch: Launcher, partial: Tensor, log_sums: Tensor) -> Tensor:
+def splits_for(launch: Launcher, rows: int, busy: int) -> int:
+    """Returns into how many parts to split the positions, for a step that has `busy` programs without that.
+
+    A step with few rows would leave multiprocessors idle. The number of splits cannot depend on the context
+    lengths, because a graph does not know those.
+    """
+    return max(1, min(_MAX_SPLITS, 4 * launch.processors // busy)) if rows <= SHORT_STEP_ROWS else 1
+
+
+def merged(launch: Launcher, partial: Tensor, log_sums: Tensor) -> Tensor:
     """Merges the splits' partial results, weighted by their softmax totals."""
     results, splits, size = partial.shape
     out, grid = (
@@ -143,14 +149,14 @@ def _head_norm(launch: Launcher, norm: Norm | None) -> tuple[Tensor, int, float]
     return (norm.weight, len(norm.weight), float(norm.epsilon)) if norm else (*launch.optional(None), 1.0)
 
 
-def _kv_formats(cache: LayerCache) -> dict[str, Any]:
+def kv_formats(cache: LayerCache) -> dict[str, Any]:
     kv, key_bytes = cache.shape, cache.key_bytes
     keys = KvFormat(cache.key_type.name, kv.key_size, 0, by_column=not kv.latent)
     values = keys if kv.latent else KvFormat(cache.value_type.name, kv.value_size, key_bytes, by_column=False)
     return {"KEYS": keys, "VALUES": values, "HEAD_BYTES": cache.tensor.shape[2]}
 
 
-def _tiling(cache: LayerCache, short: bool) -> dict[str, int]:
+def tiling_for(cache: LayerCache, short: bool) -> dict[str, int]:
     """Returns the attention kernel's tile sizes and compiler options.
 
     Wide heads and wide types get smaller tiles, to stay within the registers and the shared memory.
@@ -161,14 +167,14 @@ def _tiling(cache: LayerCache, short: bool) -> dict[str, int]:
     as_floats = {cache.key_type.name, cache.value_type.name} & {"F32", "BF16"}
     position_bytes = (key_width + key_rest + value_width) * (4 if as_floats else 2)
     fitting = 1 << (_RUN_BYTES // position_bytes or 1).bit_length() - 1
-    side = max(_MIN_TILE_SIDE, min(64, fitting))
+    side = max(MIN_TILE_SIDE, min(64, fitting))
     return {
         "KEY_WIDTH": key_width,
         "KEY_REST": key_rest,
         "VALUE_SIZE": kv.value_size,
         "VALUE_WIDTH": value_width,
-        "QUERIES": _MIN_TILE_SIDE if short else side,
+        "QUERIES": MIN_TILE_SIDE if short else side,
         "POSITIONS": side,
         "num_warps": 8 if value_width > 256 else 4,
-        "num_stages": 2 if fitting >= _MIN_TILE_SIDE else 1,
+        "num_stages": 2 if fitting >= MIN_TILE_SIDE else 1,
     }

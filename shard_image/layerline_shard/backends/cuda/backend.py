@@ -22,6 +22,7 @@ from layerline_shard.backends.cuda.graph_runner import GraphRunner
 from layerline_shard.backends.cuda.launcher import KernelLaunch, Launcher, interpret, run
 from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
 from layerline_shard.backends.cuda.recurrence import compile_recurrence, recur
+from layerline_shard.backends.cuda.sparse import TritonSparseOps
 from layerline_shard.backends.cuda.weight_layouts import Matrix
 from layerline_shard.backends.device_copies import to_device, to_host
 from layerline_shard.backends.interface import (
@@ -43,7 +44,7 @@ from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
-class TritonBackend:
+class TritonBackend(TritonSparseOps):
     """Implements `Backend` on an NVIDIA GPU.
 
     On a CPU it runs under Triton's interpreter, which is useful only for checking the kernels.
@@ -102,11 +103,13 @@ class TritonBackend:
         positions = to_device_batch(batch, self.device).row_positions
         return small_ops.query_scales(self.launch, positions, period, slope)
 
-    def rope_cos_sin(self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float) -> Tensor:
+    def rope_cos_sin(
+        self, batch: Batch, frequencies: NDArray[np.float64], magnitude: float, ratio: int = 1
+    ) -> Tensor:
         if (key := frequencies.tobytes()) not in self._frequencies:
             self._frequencies[key] = to_device(np.array(frequencies, np.float64), self.device)
         positions = to_device_batch(batch, self.device).row_positions
-        return small_ops.rope_cos_sin(self.launch, positions, self._frequencies[key], magnitude)
+        return small_ops.rope_cos_sin(self.launch, positions, self._frequencies[key], magnitude, ratio)
 
     def project(self, x: Tensor, norm: Norm | None, linears: Sequence[Linear[Matrix]]) -> Tensor:
         widths = [linear.matrix.rows for linear in linears]

@@ -27,6 +27,7 @@ class Paging(NamedTuple):
     # Each tile has its first row, its length, its position, and its chunk's first entry in `page_table`.
     tiles: Tensor
     page_table: Tensor
+    row_tables: Tensor  # each row's first entry in `page_table`, or -1 for padding
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,10 @@ class BatchTable:
         tiles = _tiles(batch, tile_rows(rows))
         room = _TILE_FIELDS * (rows if short else len(tiles))
         parts["slots"], parts["tiles"] = _slots(batch, rows), _padded(tiles, room)
+        row_tables = np.repeat(batch.chunks[:, 3], batch.chunks[:, 1])
+        parts["row_tables"] = _padded(row_tables, rows, padding=-1)
         if batch.window_pages is not None:
+            parts["window_row_tables"] = _padded(row_tables + len(batch.pages), rows, padding=-1)
             tiles[:, -1] += len(batch.pages)  # the windows' page tables follow the others
             parts["window_slots"] = _slots(batch.for_group(CacheGroup.WINDOW), rows)
             parts["window_tiles"] = _padded(tiles, room)
@@ -72,9 +76,12 @@ class BatchTable:
         """Returns a batch of views into `held`, which is `values` on the device."""
         batch = self._batch
         parts = dict(zip(self._sizes, held.split(list(self._sizes.values())), strict=True))
-        full = window = Paging(parts["slots"], parts["tiles"].view(-1, _TILE_FIELDS), parts["pages"])
+        full = window = Paging(
+            parts["slots"], parts["tiles"].view(-1, _TILE_FIELDS), parts["pages"], parts["row_tables"]
+        )
         if batch.window_pages is not None:
-            window = Paging(parts["window_slots"], parts["window_tiles"].view_as(full.tiles), parts["pages"])
+            tiles = parts["window_tiles"].view_as(full.tiles)
+            window = Paging(parts["window_slots"], tiles, parts["pages"], parts["window_row_tables"])
         return DeviceBatch(
             batch.chunks,
             batch.pages,

@@ -37,9 +37,11 @@ def embed(launch: Launcher, table: Matrix, tokens: Tensor, scale: float) -> Tens
     return out
 
 
-def rope_cos_sin(launch: Launcher, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+def rope_cos_sin(
+    launch: Launcher, positions: Tensor, frequencies: Tensor, magnitude: float, ratio: int = 1
+) -> Tensor:
     out = launch.empty(len(positions), 2 * len(frequencies))
-    arguments = positions, len(positions), frequencies, len(frequencies), float(magnitude), out
+    arguments = positions, len(positions), ratio, frequencies, len(frequencies), float(magnitude), out
     launch(row_ops.rope_cos_sin, (ceil_div(out.numel(), 2 * _ANGLES),), *arguments, ANGLES=_ANGLES)
     return out
 

@@ -136,7 +136,7 @@ INLINE void widen_blocks(const uint8_t* from, int values, bool by_column, float*
   }
 }
 
-// Converts a page of BF16, Q8_0 or Q4_0 to floats, in the same order.
+// Converts a page or a row of BF16, Q8_0 or Q4_0 to floats, in the same order.
 inline void widen_page(Type type, const uint8_t* from, int values, bool by_column, float* out) {
   if (type == Type::Q8_0) return widen_blocks<Type::Q8_0>(from, values, by_column, out);
   if (type == Type::Q4_0) return widen_blocks<Type::Q4_0>(from, values, by_column, out);

@@ -1,6 +1,8 @@
 // Attention over the paged cache. Keys and values are always read back from it, in segments that start at
 // fixed positions. So prefill and decode give the same bits, whichever thread takes a segment.
-#include "attention/kv_layout.h"
+//
+// In sparse attention, the rows that a token sees take the place of positions, and are numbered from 0.
+#include "attention/listed_pages.h"
 #include "attention/tiles.h"
 #include "runtime/workers.h"
 
@@ -52,6 +54,15 @@ Weight exponentiate(float* scores, int from, int to, float cap) {
   return {peak, sum_of(total)};
 }
 
+// The tokens that each see rows of their own.
+struct Listed {
+  const int* tokens;
+  int count;
+  const RowList* lists;  // [token of the batch][list]
+  int lists_each;
+  const Cache* recent;  // null if there is no window
+};
+
 // The arguments that all the tasks of one call share.
 struct Call {
   const Heads& heads;
@@ -59,6 +70,7 @@ struct Call {
   const Batch& batch;
   const Scoring& scoring;
   float* out;
+  const Listed* listed;  // if this is set, only its tokens attend
 
   int group() const { return heads.queries / cache.heads; }
   int bundles_in(const SequenceChunk& chunk, int rows) const {
@@ -68,9 +80,26 @@ struct Call {
   // Returns the first position that a query sees, if the last is just before `end`.
   int first_seen(int end) const { return scoring.window ? at_least(end - scoring.window, 0) : 0; }
 
+  ListedPages listed_pages(int token, int head) const {
+    const SequenceChunk& chunk = chunk_with(batch, token);
+    const int end = position_of(chunk, token) + 1;
+    const Cache& recent = listed->recent ? *listed->recent : cache;
+    return {{&recent, page_table(recent, batch, chunk), head},
+            run_of_rows(listed->recent ? first_seen(end) : end, end),
+            {&cache, page_table(cache, batch, chunk), head},
+            listed->lists[size_t(token) * listed->lists_each + head % listed->lists_each]};
+  }
+
   // Returns the most segments that any chunk's queries see.
   int segments() const {
     int most = 0;
+    if (listed) {
+      for (int i = 0; i < listed->count * listed->lists_each; ++i) {
+        const int token = listed->tokens[i / listed->lists_each];
+        most = at_least(most, listed_pages(token, i % listed->lists_each).count());
+      }
+      return blocks_for(most, kSegmentTokens);
+    }
     for (const SequenceChunk* chunk = batch.chunks; chunk < batch.chunks + batch.chunk_count; ++chunk) {
       const int first = first_seen(chunk->position + 1) / kSegmentTokens;
       most = at_least(most, blocks_for(chunk->position + chunk->length, kSegmentTokens) - first);
@@ -79,6 +108,7 @@ struct Call {
   }
 
   int bundles(int rows) const {
+    if (listed) return listed->count * blocks_for(group(), rows) * cache.heads;
     int count = 0;
     for (int i = 0; i < batch.chunk_count; ++i) count += bundles_in(batch.chunks[i], rows);
     return count * cache.heads;
@@ -93,17 +123,17 @@ class Bundle {
     const int each_head = count / cache_.heads, group = call.group();
     head_ = index / each_head;
     index %= each_head;
+    if (call.listed) {
+      take_listed(max_rows, index);
+      return;
+    }
     const SequenceChunk* chunk = call.batch.chunks;
     for (; index >= call.bundles_in(*chunk, max_rows); ++chunk) index -= call.bundles_in(*chunk, max_rows);
     pages_ = page_table(cache_, call.batch, *chunk);
     rows_ = at_most(chunk->length * group - index * max_rows, max_rows);
     for (int row = 0; row < rows_; ++row) {
       const int offset = (index * max_rows + row) / group, end = chunk->position + offset + 1;
-      const size_t token = chunk->row + offset, head = head_ * group + (index * max_rows + row) % group;
-      queries_[row] = {token * call.heads.queries + head,
-                       call.heads.rows + ptrdiff_t(token) * call.heads.stride + head * cache_.keys.size,
-                       call.first_seen(end), end,
-                       call.scoring.sinks ? Weight{call.scoring.sinks[head], 1} : Weight{kNever, 0}};
+      queries_[row] = query(chunk->row + offset, (index * max_rows + row) % group, call.first_seen(end), end);
     }
   }
 
@@ -112,7 +142,9 @@ class Bundle {
   }
 
   static size_t scratch_floats(const Cache& cache, int rows) {
-    return rows * floats_per_row(cache) + kStretchTokens * at_least(cache.keys.size, cache.values.size);
+    // After a widened stretch comes room to gather one page, of at most two bytes a value.
+    const int widened = kStretchTokens + kPageTokens / 2;
+    return rows * floats_per_row(cache) + widened * at_least(cache.keys.size, cache.values.size);
   }
 
   // Calls take(query, weight, sums) for each query and each of the segments [first, end) that it sees.
@@ -146,6 +178,23 @@ class Bundle {
   Query* end() { return queries_ + rows_; }
 
  private:
+  Query query(size_t token, int in_group, int first, int end) const {
+    const size_t head = head_ * call_.group() + in_group;
+    const Heads& heads = call_.heads;
+    return {token * heads.queries + head, heads.rows + ptrdiff_t(token) * heads.stride + head * cache_.keys.size,
+            first, end, call_.scoring.sinks ? Weight{call_.scoring.sinks[head], 1} : Weight{kNever, 0}};
+  }
+
+  // Takes some heads of one token. Its bundles are about equal, in whole tiles.
+  void take_listed(int max_rows, int index) {
+    const int group = call_.group(), each_token = blocks_for(group, max_rows);
+    const int rows = blocks_for(blocks_for(group, each_token), kTileRows) * kTileRows;
+    const int token = call_.listed->tokens[index / each_token], first = index % each_token * rows;
+    listed_ = call_.listed_pages(token, head_);
+    rows_ = at_most(group - first, rows);
+    for (int row = 0; row < rows_; ++row) queries_[row] = query(token, first + row, 0, listed_.count());
+  }
+
   void weigh_segment(int start, Weight* weights) {
     const int stop = at_most(start + kSegmentTokens, to_);
     const int first = at_least(from_ / kStretchTokens * kStretchTokens, start);
@@ -213,7 +262,8 @@ class Bundle {
 
   Stretch stretch_at(const KvPart& part, int at, const KvPart& later_part, int later_at) const {
     Stretch stretch = {{}, {}, cache_.latent ? cache_.keys.size : part.size, part.size};
-    const bool by_column = &part == &cache_.keys && !cache_.latent;
+    const bool by_column = stored_by_column(part);
+    if (call_.listed) return gathered(stretch, part, at, later_part, later_at);
     for (int i = 0; i < kStretchPages; ++i) {
       const uint8_t *page = page_at(part, at + i * kPageTokens),
                     *later = page_at(later_part, later_at + i * kPageTokens);
@@ -231,9 +281,39 @@ class Bundle {
     return stretch;
   }
 
+  bool stored_by_column(const KvPart& part) const { return &part == &cache_.keys && !cache_.latent; }
+
+  // Does for listed rows what `stretch_at` does for positions.
+  Stretch gathered(Stretch stretch, const KvPart& part, int at, const KvPart& later_part, int later_at) const {
+    const bool by_column = stored_by_column(part), as_stored = part.type == Type::F16 || part.type == Type::F32;
+    const bool fetched = cache_.latent && &later_part == &cache_.values;
+    for (int i = 0; i < kStretchPages; ++i) {
+      const int first = at + i * kPageTokens, later_first = later_at + i * kPageTokens;
+      const void* later = nullptr;
+      if (!fetched && later_first < to_) {
+        if (as_stored) later = listed_.whole_page(later_part, later_first);
+        if (!later) listed_.prefetch(later_part, stored_by_column(later_part), later_first);
+      }
+      // Gathered float16 pages are packed closely, which spares the first-level cache.
+      float* own = widened_ + i * kPageTokens * stretch.stride / (part.type == Type::F16 ? 2 : 1);
+      if (first >= to_) {
+        stretch.pages[i] = stretch.pages[0];
+      } else if (as_stored) {
+        stretch.pages[i] = listed_.page(part, by_column, first, reinterpret_cast<uint8_t*>(own));
+      } else {
+        auto* room = reinterpret_cast<uint8_t*>(widened_ + kStretchTokens * stretch.stride);
+        widen_page(part.type, listed_.page(part, by_column, first, room), kPageTokens * stretch.stride, by_column, own);
+        stretch.pages[i] = own;
+      }
+      stretch.later[i] = later ? later : stretch.pages[i];
+    }
+    return stretch;
+  }
+
   const Call& call_;
   const Cache& cache_;
   const int32_t* pages_;
+  ListedPages listed_;  // takes the place of `pages_` in sparse attention
   int head_;
   int rows_;
   Query queries_[kMaxRows];
@@ -262,11 +342,9 @@ void merge(const Call& call, Query& query, int segment, Weight weight, const flo
   }
 }
 
-}  // namespace
-
-void attend(Workers& workers, const Heads& heads, const Cache& cache, const Batch& batch,
-            const Scoring& scoring, float* out) {
-  const Call call = {heads, cache, batch, scoring, out};
+void run(Workers& workers, const Call& call) {
+  const Heads& heads = call.heads;
+  const Cache& cache = call.cache;
   const int threads = workers.pool.size(), enough = threads > 1 ? kTasksPerThread * threads : 1;
   const int segments = call.segments();
   int rows = kMaxRows;
@@ -276,7 +354,8 @@ void attend(Workers& workers, const Heads& heads, const Cache& cache, const Batc
   const size_t each_waiting = cache.values.size + sizeof(Weight) / sizeof(float);
   const size_t all_waiting = size_t(heads.tokens) * heads.queries * segments * each_waiting;
   const bool split = call.bundles(rows) < enough && segments > 1 && all_waiting <= threads * kWaitingRoom;
-  while (!split && rows > kMinRows && call.bundles(rows) < enough) rows /= 2;
+  // Each bundle gathers listed rows anew, so there are no more of those than it takes to use every thread.
+  while (!split && rows > kMinRows && call.bundles(rows) < (call.listed ? threads : enough)) rows /= 2;
 
   const int bundles = call.bundles(rows);
   const size_t each = Bundle::scratch_floats(cache, rows);
@@ -309,6 +388,45 @@ void attend(Workers& workers, const Heads& heads, const Cache& cache, const Batc
       }
     }
   });
+}
+
+}  // namespace
+
+TileKernel* float_column_scorer(int rows) { return kernel_for<ScoreColumns>(Type::F32, rows); }
+
+void attend(Workers& workers, const Heads& heads, const Cache& cache, const Batch& batch,
+            const Scoring& scoring, float* out) {
+  run(workers, {heads, cache, batch, scoring, out, nullptr});
+}
+
+void attend_sparse(Workers& workers, const Heads& heads, const Cache& cache, const Cache* recent,
+                   const Batch& batch, const Scoring& scoring, const Selection& selection, float* out) {
+  const int each = at_least(selection.blocks.heads, 1);
+  const size_t results = size_t(heads.queries / each) * cache.values.size;
+  RowList* lists = workers.groups.reserve<RowList>(size_t(heads.tokens) * each);
+  workers.pool.for_each(heads.tokens * each, [&](int list, int) {
+    const int token = list / each, visible = (position_of(chunk_with(batch, token), token) + 1) / cache.ratio;
+    lists[list] = rows_seen(selection, token, list % each, visible);
+    if (!lists[list].count) __builtin_memset(out + list * results, 0, results * sizeof(float));
+  });
+
+  // A chunk's first tokens may see every position. They then share passes over the cache, to the same bits.
+  int* tokens = workers.places.reserve<int>(heads.tokens + batch.chunk_count * sizeof(SequenceChunk) / sizeof(int));
+  auto* whole = reinterpret_cast<SequenceChunk*>(tokens + heads.tokens);
+  Batch dense = batch;
+  dense.chunks = whole;
+  dense.chunk_count = 0;
+  Listed listed = {tokens, 0, lists, each, recent};
+  for (const SequenceChunk* chunk = batch.chunks; chunk < batch.chunks + batch.chunk_count; ++chunk) {
+    int full = 0;
+    while (!recent && cache.ratio == 1 && full < chunk->length * each &&
+           lists[chunk->row * each + full].count == chunk->position + full / each + 1)
+      ++full;
+    if (full >= each) whole[dense.chunk_count++] = {chunk->row, full / each, chunk->position, chunk->first_page};
+    for (int i = full / each; i < chunk->length; ++i) tokens[listed.count++] = chunk->row + i;
+  }
+  if (dense.chunk_count) attend(workers, heads, cache, dense, scoring, out);
+  if (listed.count) run(workers, {heads, cache, batch, scoring, out, &listed});
 }
 
 }  // namespace ISA

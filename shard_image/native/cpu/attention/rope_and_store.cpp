@@ -1,16 +1,17 @@
 // Prepares heads for attention: applies their norms and RoPE, and writes keys and values to the paged cache.
 #include "attention/kv_layout.h"
-#include "runtime/workers.h"
+#include "each_token.h"
 
 namespace ISA {
 namespace {
 
 constexpr int kTaskTokens = 64;
 
-void rotate_halves(float* first, const float* cos_sin, int size) {
+// A `direction` of -1 undoes the rotation.
+void rotate_halves(float* first, const float* cos_sin, int size, float direction) {
   float* second = first + size / 2;
   for (int i = 0; i < size / 2; ++i) {
-    const float x = first[i], y = second[i], cosine = cos_sin[2 * i], sine = cos_sin[2 * i + 1];
+    const float x = first[i], y = second[i], cosine = cos_sin[2 * i], sine = cos_sin[2 * i + 1] * direction;
     first[i] = x * cosine - y * sine;
     second[i] = x * sine + y * cosine;
   }
@@ -18,12 +19,12 @@ void rotate_halves(float* first, const float* cos_sin, int size) {
 
 // This is written in vectors, because GCC 12 fuses the plain loop's arithmetic even when told not to.
 template <int... Lane>
-void rotate_neighbours(float* first, const float* cos_sin, int size,
+void rotate_neighbours(float* first, const float* cos_sin, int size, float direction,
                        std::integer_sequence<int, Lane...> lanes) {
   for (int i = 0; i < size; i += kLanes) {
     const Floats x = load_some(first + i, size - i), t = load_some(cos_sin + i, size - i);
     const Floats cosines = __builtin_shufflevector(t, t, (Lane & ~1)...);
-    const Floats sines = __builtin_shufflevector(t, t, (Lane | 1)...) * Floats{(Lane % 2 ? 1.0f : -1.0f)...};
+    const Floats sines = __builtin_shufflevector(t, t, (Lane | 1)...) * Floats{(Lane % 2 ? direction : -direction)...};
     store_some(first + i, x * cosines + exchanged<1>(x, lanes) * sines, size - i);
   }
 }
@@ -36,8 +37,8 @@ void prepare(float* head, const Norm& norm, const Rotation& rotation, int token)
   }
   float* first = head + rotation.first;
   const float* cos_sin = rotation.cos_sin + size_t(token) * rotation.size;
-  if (rotation.halves) return rotate_halves(first, cos_sin, rotation.size);
-  rotate_neighbours(first, cos_sin, rotation.size, EachLane());
+  if (rotation.halves) return rotate_halves(first, cos_sin, rotation.size, 1);
+  rotate_neighbours(first, cos_sin, rotation.size, 1, EachLane());
 }
 
 // Prepares one KV head's key, and writes it and its value to a slot of the page.
@@ -55,6 +56,18 @@ void store_head(const Heads& heads, const Cache& cache, const Rotation& rotation
 }
 
 }  // namespace
+
+void rotate(Workers& workers, const View& x, const float* cos_sin, bool halves, bool inverse) {
+  const float direction = inverse ? -1 : 1;
+  each_token(workers, x.tokens, x.heads * x.size, [&](int token) {
+    const float* own = cos_sin + size_t(token) * x.size;
+    for (int head = 0; head < x.heads; ++head) {
+      float* first = x.values + token * x.token_stride + head * x.head_stride;
+      halves ? rotate_halves(first, own, x.size, direction)
+             : rotate_neighbours(first, own, x.size, direction, EachLane());
+    }
+  });
+}
 
 void rotate_and_store(Workers& workers, const Heads& heads, const Cache* cache, const Batch& batch,
                       const Rotation& rotation) {

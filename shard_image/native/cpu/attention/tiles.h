@@ -158,4 +158,7 @@ TileKernel* kernel_for(Type type, int rows) {
   return type == Type::F16 ? Kernel::template run<uint16_t, Most> : Kernel::template run<float, Most>;
 }
 
+// Returns kernel_for<ScoreColumns> for float32, without compiling those kernels once more.
+TileKernel* float_column_scorer(int rows);
+
 }  // namespace ISA

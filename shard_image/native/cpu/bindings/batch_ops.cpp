@@ -1,4 +1,5 @@
 // Makes the ops that read a batch's positions, pages or slots: RoPE, attention and the recurrence.
+#include "bindings/cache_checks.h"
 #include "bindings/ops.h"
 #include "scalar/routing_and_rope.h"
 
@@ -6,54 +7,9 @@ using namespace nb::literals;
 
 namespace {
 
-// A cache comes as its memory, which is [page, head, byte], the keys' type and size, the values' type and
-// size, whether it is latent, and whether it belongs to the windows' cache group.
-using CacheArgument = std::tuple<Array<uint8_t, 3>, int, int, int, int, bool, bool>;
 // Recurrent state comes as its memory, which is [slot, byte], and the fields of its shape.
 using StateArgument = std::tuple<Array<uint8_t, 2>, int, size_t, size_t, size_t, size_t, size_t>;
 using Vector = Array<const float, 1>;
-
-KvPart kv_part_of(const Kernels& kernels, Type type, int size, size_t offset) {
-  require(type == Type::F32 || type == Type::F16 || type == Type::BF16 || type == Type::Q8_0 ||
-              type == Type::Q4_0,
-          "unknown cache type");
-  require(size > 0 && size <= kMaxHeadSize && size % 16 == 0, "the head size is out of range");
-  const size_t row_bytes = kernels.layout(type, size).file_row_bytes;
-  require(row_bytes, "the head size is not whole blocks");
-  return {type, size, row_bytes, offset};
-}
-
-Cache cache_of(const Kernels& kernels, const CacheArgument& argument) {
-  const auto& [memory, key_type, key_size, value_type, value_size, latent, windowed] = argument;
-  const KvPart keys = kv_part_of(kernels, Type(key_type), key_size, 0);
-  KvPart values = {keys.type, value_size, keys.row_bytes, 0};
-  if (latent) {
-    require(value_size > 0 && value_size <= key_size && value_size % 16 == 0,
-            "the head size is out of range");
-  } else {
-    values = kv_part_of(kernels, Type(value_type), value_size, kPageTokens * keys.row_bytes);
-  }
-  require(memory.shape(1) && memory.shape(1) <= kMaxSide &&
-              memory.shape(2) == values.offset + kPageTokens * values.row_bytes,
-          "the cache has the wrong shape");
-  require_aligned(memory.data());
-  return {memory.data(), int(memory.shape(1)), memory.shape(2), keys, values, latent, windowed};
-}
-
-BatchNeeds needs_of(const CacheArgument& argument, const Cache& cache) {
-  BatchNeeds needs = {.chunks = true};
-  (cache.windowed ? needs.window_pages : needs.pages) = std::get<0>(argument).shape(0);
-  return needs;
-}
-
-// `kv_heads` must divide the queries, after which a row has at least `stored` more values.
-Heads heads_of(const StridedRows& qkv, size_t queries, size_t size, size_t kv_heads, size_t stored) {
-  const Input input = input_of(qkv, {});
-  side_of(side_of(queries) * input.tokens);
-  require(queries % kv_heads == 0 && queries * side_of(size) + stored <= qkv.shape(1),
-          "the rows do not match the cache");
-  return {qkv.data(), input.tokens, input.stride, int(queries), int(size)};
-}
 
 StateCache state_cache_of(const StateArgument& argument) {
   const auto& [memory, number, heads, key_heads, key_size, value_size, conv_width] = argument;
@@ -90,12 +46,13 @@ void each_token(const Batch& batch, Visit visit) {
   }
 }
 
-Op rope_cos_sin(const Kernels*, Array<const double, 1> frequencies, double magnitude, Rows out) {
+Op rope_cos_sin(const Kernels*, Array<const double, 1> frequencies, double magnitude, Rows out, int ratio) {
+  side_of(ratio);
   const size_t count = frequencies.size();
   require_shape(out, side_of(out.shape(0)), 2 * count);
   return {[=, from = frequencies.data(), to = out.data()](Workers&, const Batch& batch, int) {
             each_token(batch, [&](size_t row, int position) {
-              fill_cos_sin(position, from, count, magnitude, to + 2 * count * row);
+              fill_cos_sin(position / ratio * ratio, from, count, magnitude, to + 2 * count * row);
             });
           },
           int(out.shape(0)),
@@ -139,10 +96,8 @@ Op attend(const Kernels* kernels, StridedRows qkv, size_t queries, CacheArgument
           size_t window, float cap, OptionalVector sinks, Rows out) {
   const Cache cache = cache_of(*kernels, pool);
   const Heads heads = heads_of(qkv, queries, cache.keys.size, cache.heads, 0);
-  require(scale > 0 && cap >= 0, "the scale and the cap must be positive");
   require_shape(out, heads.tokens, size_t(heads.queries) * cache.values.size);
-  const Scoring scoring = {scale, int(std::min(window, kMaxSide)), cap,
-                           vector_of(sinks, heads.queries, "the sinks do not match the heads")};
+  const Scoring scoring = scoring_of(heads, scale, window, cap, sinks);
   return {[=, to = out.data()](Workers& workers, const Batch& batch, int tokens) {
             kernels->attend(workers, leading(heads, tokens), cache, batch, scoring, to);
           },
@@ -182,7 +137,7 @@ Op recur(const Kernels* kernels, StridedRows channels, StridedRows decay, std::o
 }  // namespace
 
 void bind_batch_ops(nb::class_<Ops>& ops) {
-  ops.def("rope_cos_sin", method(rope_cos_sin), "frequencies"_a, "magnitude"_a, shared("out"))
+  ops.def("rope_cos_sin", method(rope_cos_sin), "frequencies"_a, "magnitude"_a, shared("out"), "ratio"_a = 1)
       .def("query_scales", method(query_scales), "period"_a, "slope"_a, shared("out"))
       .def("rotate_and_store", method(rotate_and_store), shared("qkv"), "heads"_a, "size"_a,
            shared("cache").none(), shared("cos_sin").none(), "first"_a, "halves"_a, "query_norm"_a.none(),

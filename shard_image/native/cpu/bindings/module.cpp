@@ -117,6 +117,7 @@ NB_MODULE(_native, module) {
   ops.def(nb::init<const std::string&>());
   bind_product_ops(ops);
   bind_batch_ops(ops);
+  bind_sparse_ops(ops);
   bind_row_ops(module, ops);
   nb::class_<Program>(module, "Program")
       .def(nb::init<Array<uint8_t, 2>, std::vector<Op>, Array<const float, 2>, std::vector<Op>>(),

@@ -7,23 +7,6 @@ using namespace nb::literals;
 
 namespace {
 
-using ViewArgument = nb::ndarray<float, nb::ndim<3>, nb::device::cpu>;
-
-// Returns `x` as a view in the shape of `like`. With `broadcast`, an axis may instead have a single value.
-View view_of(const ViewArgument& x, const ViewArgument& like, bool broadcast = false) {
-  ptrdiff_t strides[3];
-  for (int axis = 0; axis < 3; ++axis) {
-    require(x.shape(axis) == side_of(like.shape(axis)) || (broadcast && x.shape(axis) == 1),
-            "the views have different shapes");
-    strides[axis] = x.shape(axis) == 1 ? 0 : x.stride(axis);
-  }
-  side_of(like.shape(1) * like.shape(2));
-  require(strides[2] == 1 || x.shape(2) == 1 || (broadcast && !strides[2]),
-          "a head's values must be neighbours");
-  return {x.data(),   int(like.shape(0)), int(like.shape(1)), int(like.shape(2)),
-          strides[0], strides[1],         strides[2]};
-}
-
 Op copy(const Kernels* kernels, ViewArgument source, ViewArgument target) {
   const View from = view_of(source, target), to = view_of(target, target);
   return {

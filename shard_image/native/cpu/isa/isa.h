@@ -21,6 +21,13 @@ void multiply(Workers&, const View& x, const View& factors, Gating);
 void add(Workers&, const View& x, const View& addend);
 void rotate_and_store(Workers&, const Heads&, const Cache*, const Batch&, const Rotation&);
 void attend(Workers&, const Heads&, const Cache&, const Batch&, const Scoring&, float* out);
+void rotate(Workers&, const View& x, const float* cos_sin, bool halves, bool inverse);
+void layer_norm(Workers&, const View& x, const Norm&, const float* bias);
+void store_rows(Workers&, const Input&, const Cache&, const Batch&);
+void pool(Workers&, int tokens, const Cache& recent, const Batch&, const Pooling&, float* out);
+void select(Workers&, const Indexer&, const Cache& keys, const Batch&, const View& out);
+void attend_sparse(Workers&, const Heads&, const Cache&, const Cache* recent, const Batch&, const Scoring&,
+                   const Selection&, float* out);
 void recur(Workers&, const RecurrentInputs&, const StateCache&, const Batch&, const Recurrence&, float* out);
 uint32_t read_memory(Workers&, const uint8_t* memory, size_t bytes, bool in_streams);
 uint64_t multiply_in_registers(Workers&, int rounds);

@@ -8,7 +8,7 @@ from layerline_shard.backends.cuda.kernels.row_ops import capped
 from layerline_shard.backends.cuda.launcher import kernel
 
 # This stands for no score. It is finite, because the difference of two infinities would be NaN.
-_NOTHING = tl.constexpr(-1e30)
+NOTHING = tl.constexpr(-1e30)
 
 
 @kernel("cache")
@@ -160,18 +160,8 @@ def attend(
             position + query // group,
         )
 
-        starts = (qkv + row * qkv_stride + head * KEYS.size)[:, None]
-        queries = tl.load(starts + tl.arange(0, KEY_WIDTH), live[:, None], other=0.0)
-        peak = tl.maximum(tl.max(tl.abs(queries), 1), 1e-30)
-        if KEY_REST:
-            dimension = KEY_WIDTH + tl.arange(0, KEY_REST)
-            rest = tl.load(starts + dimension, live[:, None] & (dimension < KEYS.size), other=0.0)
-            peak = tl.maximum(peak, tl.max(tl.abs(rest), 1))
-        # Dividing each query by its peak makes it fit float16.
-        OPERAND: tl.constexpr = tl.float32 if KEYS.kind == "F32" or KEYS.kind == "BF16" else tl.float16
-        queries = (queries / peak[:, None]).to(OPERAND)
-        if KEY_REST:
-            rest = (rest / peak[:, None]).to(OPERAND)
+        starts = qkv + row * qkv_stride + head * KEYS.size
+        queries, rest, peak = load_queries(starts, live, KEYS, KEY_WIDTH, KEY_REST)
 
         end = position + tl.minimum(count, (first_query + QUERIES - 1) // group + 1)
         reach = tl.where(window > 0, window, 1 << 30)
@@ -182,7 +172,7 @@ def attend(
         first_run += split * own_runs
 
         with_sink = live & (has_sinks != 0) & (split == 0)
-        top, total = tl.load(sinks + head, with_sink, other=_NOTHING), with_sink.to(tl.float32)
+        top, total = tl.load(sinks + head, with_sink, other=NOTHING), with_sink.to(tl.float32)
         mixed = tl.zeros((QUERIES, VALUE_WIDTH), tl.float32)
         for run in range(first_run, tl.minimum(first_run + own_runs, runs)):
             seen = run * POSITIONS + tl.arange(0, POSITIONS)
@@ -193,32 +183,59 @@ def attend(
             place = cache + (page.to(tl.int64) * kv_heads + kv_head) * HEAD_BYTES
             # Whole pages load faster by column, and the scores of the other slots are replaced.
             keyed = paged if KEYS.by_column else visible
-            keys = load_rows(place, seen % PAGE, keyed, 0, KEY_WIDTH, KEYS)
-            scores = tl.dot(queries, tl.trans(keys))
-            if KEY_REST:
-                scores = tl.dot(
-                    rest, tl.trans(load_rows(place, seen % PAGE, keyed, KEY_WIDTH, KEY_REST, KEYS)), scores
-                )
+            scores, keys = products(queries, rest, place, seen % PAGE, keyed, KEYS, KEY_WIDTH, KEY_REST)
             scores *= (peak * scale)[:, None]
             if cap > 0:
                 scores = capped(scores, cap)
             distance = at[:, None] - seen
             scores = tl.where((distance >= 0) & (distance < reach), scores, float("-inf"))
-
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, fading = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-            top, total = new_top, total * fading + tl.sum(weights, 1)
-            if VALUES.first_byte == 0 and VALUE_WIDTH == KEY_WIDTH:
-                values = keys
-            else:
-                values = load_rows(place, seen % PAGE, visible, 0, VALUE_WIDTH, VALUES)
-            mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None])
+            top, total, mixed = fold_run(top, total, mixed, scores, keys, place, seen % PAGE, visible, VALUES)
 
         total = tl.where(total == 0, 1.0, total)  # the split may have had no position
         result, dimension = (row * heads + head) * splits + split, tl.arange(0, VALUE_WIDTH)
         wanted = live[:, None] & (dimension < VALUE_SIZE)
         tl.store(out + result[:, None] * VALUE_SIZE + dimension, mixed / total[:, None], wanted)
         tl.store(log_sums + result, top + tl.log(total), live)
+
+
+@triton.jit
+def load_queries(starts, live, KEYS: tl.constexpr, KEY_WIDTH: tl.constexpr, KEY_REST: tl.constexpr):
+    """Returns the queries' two parts and their peaks. Dividing each by its peak has made it fit float16."""
+    queries = tl.load(starts[:, None] + tl.arange(0, KEY_WIDTH), live[:, None], other=0.0)
+    peak = tl.maximum(tl.max(tl.abs(queries), 1), 1e-30)
+    if KEY_REST:
+        dimension = KEY_WIDTH + tl.arange(0, KEY_REST)
+        rest = tl.load(starts[:, None] + dimension, live[:, None] & (dimension < KEYS.size), other=0.0)
+        peak = tl.maximum(peak, tl.max(tl.abs(rest), 1))
+    else:
+        rest = queries  # which is never used
+    OPERAND: tl.constexpr = tl.float32 if KEYS.kind == "F32" or KEYS.kind == "BF16" else tl.float16
+    return (queries / peak[:, None]).to(OPERAND), (rest / peak[:, None]).to(OPERAND), peak
+
+
+@triton.jit
+def products(
+    queries, rest, place, slot, wanted, KEYS: tl.constexpr, KEY_WIDTH: tl.constexpr, KEY_REST: tl.constexpr
+):
+    """Returns the products of `load_queries`' parts with a run of keys, and those keys' first part."""
+    keys = load_rows(place, slot, wanted, 0, KEY_WIDTH, KEYS)
+    scores = tl.dot(queries, tl.trans(keys))
+    if KEY_REST:
+        scores = tl.dot(rest, tl.trans(load_rows(place, slot, wanted, KEY_WIDTH, KEY_REST, KEYS)), scores)
+    return scores, keys
+
+
+@triton.jit
+def fold_run(top, total, mixed, scores, keys, place, slot, visible, VALUES: tl.constexpr):
+    """Returns an online softmax's peak, total and weighted values after one more run of positions."""
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights, fading = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+    if VALUES.first_byte == 0 and mixed.shape[1] == keys.shape[1]:
+        values = keys
+    else:
+        values = load_rows(place, slot, visible, 0, mixed.shape[1], VALUES)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None])
+    return new_top, total * fading + tl.sum(weights, 1), mixed
 
 
 @kernel()
@@ -238,7 +255,7 @@ def merge_splits(
     split, dimension = tl.arange(0, SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     place, wanted = result * splits + split, (result < results) & (split < splits)
     logs = tl.load(log_sums + place, wanted, other=float("-inf"))
-    weights = tl.exp(logs - tl.maximum(tl.max(logs, 1, keep_dims=True), _NOTHING))
+    weights = tl.exp(logs - tl.maximum(tl.max(logs, 1, keep_dims=True), NOTHING))
     parts = tl.load(
         partial + place[:, :, None] * size + dimension, wanted[:, :, None] & (dimension < size), other=0.0
     )

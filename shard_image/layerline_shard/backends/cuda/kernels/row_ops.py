@@ -44,11 +44,11 @@ def embed(
 
 
 @kernel()
-def rope_cos_sin(positions, rows, frequencies, count, magnitude, out, ANGLES: tl.constexpr):
+def rope_cos_sin(positions, rows, ratio, frequencies, count, magnitude, out, ANGLES: tl.constexpr):
     """Computes RoPE's table in float64, since float32 is 0.01 radians off at the end of a long context."""
     index = tl.program_id(0) * ANGLES + tl.arange(0, ANGLES)
     own = index < rows * count
-    position = tl.load(positions + index // count, own, other=0).to(tl.float64)
+    position = (tl.load(positions + index // count, own, other=0) // ratio * ratio).to(tl.float64)
     angle = position * tl.load(frequencies + index % count, own, other=0.0)
     tl.store(out + 2 * index, (tl.cos(angle) * magnitude).to(tl.float32), own)
     tl.store(out + 2 * index + 1, (tl.sin(angle) * magnitude).to(tl.float32), own)

@@ -1,0 +1,211 @@
+"""The ops of sparse attention, as launches of Triton kernels. No grid or buffer depends on the context."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerline.protocol.plan import PAGE_TOKENS
+from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.cuda import attention as paged
+from layerline_shard.backends.cuda import small_ops
+from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, to_device_batch
+from layerline_shard.backends.cuda.kernels import compressor, indexer, sparse_attention
+from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
+from layerline_shard.backends.interface import Attention, Norm
+from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.sparse import Pooling, Ranking, Selection
+
+_VALUES = 1024  # how many values one program stores
+_PAIRS, _CENTRED_COLUMNS = 256, 256
+_POOLED_ROWS, _POOLED_COLUMNS = 8, 128
+# A long step selects for so many tokens at a time that their shortlists fit here, as the planner assumes.
+_SHORTLIST_BYTES = 32 << 20
+
+
+class TritonSparseOps:
+    """The part of `TritonBackend` that serves sparse attention."""
+
+    launch: Launcher
+
+    def rotate(self, x: Tensor, cos_sin: Tensor, *, halves: bool = False, inverse: bool = False) -> None:
+        tokens, heads, size = x.shape
+        if cos_sin.shape != (tokens, size):
+            raise ValueError("the cosines and sines have the wrong shape")
+        arguments = x, *x.stride()[:2], heads, size, cos_sin, int(halves), -1.0 if inverse else 1.0
+        self.launch(compressor.rotate, (tokens, ceil_div(heads * size, 2 * _PAIRS)), *arguments, PAIRS=_PAIRS)
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> None:
+        tokens, heads, size = x.shape
+        self.launch(compressor.centre, (tokens, heads), x, *x.stride()[:2], size, COLUMNS=_CENTRED_COLUMNS)
+        small_ops.normalize(self.launch, x, norm, x)
+        small_ops.combine(self.launch, bias, x, small_ops.ADD)
+
+    def store_rows(self, rows: Tensor, cache: LayerCache, batch: Batch) -> None:
+        batch, width = to_device_batch(batch, self.launch.device), next_power_of_two(cache.shape.key_size)
+        tokens = max(1, _VALUES // width)
+        self.launch(
+            compressor.store_ended_rows,
+            (ceil_div(len(rows), tokens),),
+            rows,
+            rows.stride(0),
+            len(rows),
+            cache.tensor,
+            batch.paging[cache.group].slots,
+            batch.row_positions,
+            cache.shape.ratio,
+            **_key_format(cache),
+            TOKENS=tokens,
+            WIDTH=width,
+            enable_fp_fusion=False,  # otherwise some codes would round differently from a CPU's
+        )
+
+    def pool(self, recent: LayerCache, batch: Batch, pooling: Pooling) -> Tensor:
+        batch, size = to_device_batch(batch, self.launch.device), pooling.pooled_size(recent.shape.key_size)
+        paging, out = batch.paging[recent.group], self.launch.empty(batch.rows, size)
+        if recent.tensor.shape[2] != 4 * PAGE_TOKENS * recent.shape.key_size:
+            raise ValueError("only an exact row for each token can be pooled")
+        self.launch(
+            compressor.pool,
+            (batch.rows, ceil_div(size, _POOLED_COLUMNS)),
+            recent.tensor.view(torch.float32),
+            recent.shape.key_size,
+            paging.page_table,
+            paging.row_tables,
+            batch.row_positions,
+            pooling.ratio,
+            int(pooling.gated),
+            int(pooling.overlap),
+            *self.launch.optional(pooling.bias),
+            out,
+            size,
+            ROWS=_POOLED_ROWS,
+            COLUMNS=_POOLED_COLUMNS,
+        )
+        return out
+
+    def select(
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        keys: LayerCache,
+        batch: Batch,
+        ranking: Ranking,
+        out: Tensor,
+        within: Selection | None = None,
+    ) -> None:
+        launch, batch = self.launch, to_device_batch(batch, self.launch.device)
+        (rows, lists, budget), paging = out.shape, batch.paging[keys.group]
+        tiling, group = paged.tiling_for(keys, short=True), queries.shape[1] // lists
+        capacity = 2 * max(next_power_of_two(budget), tiling["POSITIONS"])
+        fitting = max(1, _SHORTLIST_BYTES // (8 * capacity * lists))
+        splits = min(paged.splits_for(launch, rows, rows * lists), max(1, fitting // rows))
+        shortlists = launch.empty(min(rows, fitting), lists, splits, 2 * capacity, dtype=torch.int32)
+        counts = launch.empty(*shortlists.shape[:3], dtype=torch.int32)
+        blocks, block_stride, _, *candidates = _selection_arguments(launch, within)
+        options = {"CAPACITY": capacity, "num_warps": 8 if capacity > 1024 else 4}
+        for first in range(0, rows, fitting):
+            grid = min(fitting, rows - first), lists
+            launch(
+                indexer.shortlist_blocks,
+                (*grid, splits),
+                queries[first:],
+                *queries.stride()[:2],
+                group,
+                *launch.optional(None if weights is None else weights[first:]),
+                0 if weights is None else weights.stride(0),
+                keys.tensor,
+                keys.shape.ratio,
+                paging.page_table,
+                paging.row_tables[first:],
+                batch.row_positions[first:],
+                blocks[first:],
+                block_stride,
+                *candidates,
+                int(ranking.rectified),
+                ranking.block,
+                math.gcd(ranking.block, tiling["POSITIONS"]),
+                ranking.pinned,
+                budget,
+                shortlists,
+                counts,
+                **_key_format(keys),
+                **{name: tiling[name] for name in ("KEY_WIDTH", "KEY_REST", "POSITIONS", "num_stages")},
+                HEADS=max(tiling["QUERIES"], next_power_of_two(group)),
+                **options,
+            )
+            merged = shortlists, counts, splits, budget, out[first:], *out.stride()[:2]
+            launch(indexer.merge_shortlists, grid, *merged, **options)
+
+    def attend_sparse(
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        attention: Attention,
+        selection: Selection | None,
+        recent: LayerCache | None = None,
+    ) -> Tensor:
+        launch, batch = self.launch, to_device_batch(batch, self.launch.device)
+        kv, rows, group = attention.kv, len(qkv), attention.heads // attention.kv.heads
+        if recent and _key_format(recent) != _key_format(cache):
+            raise ValueError("the two caches have different rows")
+        # A tile has only one token's queries, since each token sees other rows.
+        tiling = paged.tiling_for(cache, short=rows <= SHORT_STEP_ROWS or group <= paged.MIN_TILE_SIDE)
+        parts = rows * ceil_div(group, tiling["QUERIES"])
+        splits = paged.splits_for(launch, rows, parts * kv.heads)
+        partial = launch.empty(rows * attention.heads, splits, kv.value_size)
+        log_sums = launch.empty(rows * attention.heads, splits)
+        launch(
+            sparse_attention.attend_sparse,
+            (parts, kv.heads, splits),
+            qkv,
+            qkv.stride(0),
+            attention.heads,
+            kv.heads,
+            batch.row_positions,
+            batch.paging[cache.group].page_table,
+            cache.tensor,
+            batch.paging[cache.group].row_tables,
+            cache.shape.ratio,
+            (recent or cache).tensor,
+            batch.paging[(recent or cache).group].row_tables,
+            attention.window if recent else 0,
+            *_selection_arguments(launch, selection),
+            float(attention.scale),
+            float(attention.cap),
+            *launch.optional(attention.sinks),
+            partial,
+            log_sums,
+            **_key_format(cache),
+            VALUES=paged.kv_formats(cache)["VALUES"],
+            **tiling,
+        )
+        return (partial if splits == 1 else paged.merged(launch, partial, log_sums)).view(rows, -1)
+
+
+def _key_format(cache: LayerCache) -> dict[str, Any]:
+    """Describes a cache in terms that do not depend on its ratio, so that all ratios share a variant."""
+    return {
+        "KEYS": paged.kv_formats(cache)["KEYS"],
+        "ROW_BYTES": cache.tensor.shape[2] // cache.shape.page_rows,
+    }
+
+
+def _selection_arguments(
+    launch: Launcher, selection: Selection | None
+) -> tuple[Tensor, int, int, int, int, int]:
+    """Returns the blocks, their strides for tokens and for KV heads, the budget, the block and the tail."""
+    if selection is None:
+        return launch.optional(None)[0], 0, 0, 0, 1, 0
+    blocks = selection.blocks
+    _, lists, budget = blocks.shape
+    return (
+        blocks,
+        blocks.stride(0),
+        blocks.stride(1) * (lists > 1),
+        budget,
+        selection.block,
+        int(selection.tail),
+    )
