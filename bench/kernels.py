@@ -1,4 +1,4 @@
-"""Each tensor type's speed in a product, and each KV type's in attention. Run it on an idle machine."""
+"""Each tensor type's speed in a product, each KV type's in attention, and sparse attention's. Use an idle machine."""
 
 import argparse
 import time
@@ -20,6 +20,7 @@ from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.interface import Attention, Linear, Norm
 from layerline_shard.backends.kv_layout import LayerCache
+from sparse_attention import print_sparse_attention
 
 SIDE = 2048
 LARGE_BYTES = 256 << 20  # more than a processor's caches
@@ -94,6 +95,7 @@ def main():
         print(
             f"| {kind} |", *(f"{1e3 * seconds:.1f} |" for seconds in attention_seconds(ops, kind)), flush=True
         )
+    print_sparse_attention(ops, best_seconds, PREFILL_TOKENS)
 
 
 if __name__ == "__main__":
