@@ -48,3 +48,10 @@ def norms(width, *roles):
 
 def head_sizes(key, value=None):
     return {"attention.key_length": key, "attention.value_length": value or key}
+
+
+def routed(count, used, width, scale):
+    keys = {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width}
+    keys |= {"expert_group_count": 1, "expert_group_used_count": 1, "expert_gating_func": 2}
+    keys |= {"expert_shared_count": 1, "leading_dense_block_count": 1}
+    return keys | {"expert_weights_scale": scale, "expert_weights_norm": True}

@@ -18,6 +18,10 @@ LLAMA_3_8B = (32, 8192, 4096, 14336, 32, 8, 128256)
 
 
 def llama(sizes):
+    return read_architecture(llama_header(sizes))
+
+
+def llama_header(sizes):
     layers, _, hidden, feed_forward, heads, kv_heads, _ = sizes
     shapes = headers.attention(hidden, hidden, hidden // heads * kv_heads)
     shapes |= headers.network(hidden, feed_forward) | headers.norms(hidden, "ffn")
@@ -28,7 +32,7 @@ def llama(sizes):
         if len(info.shape) > 1:
             kind = Type.Q6_K if name in ("output.weight", *finer) else Type.Q4_K
             header.tensors[name] = replace(info, type=kind)
-    return read_architecture(header)
+    return header
 
 
 @cache

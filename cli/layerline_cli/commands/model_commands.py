@@ -142,7 +142,8 @@ def perplexity(
 def plan(
     model: Model = None,
     shard: Annotated[
-        list[str] | None, typer.Option(help="One shard's memory, such as 8Gi. Repeat it.")
+        list[str] | None,
+        typer.Option(help="One shard, such as 8Gi or 64Gi,cores=16,bandwidth=80G. Repeat it."),
     ] = None,
     file: Annotated[Path | None, typer.Option("--file", "-f", help="A manifest or a cluster.toml.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -152,7 +153,7 @@ def plan(
     source: SourceFlags,
     model_options: ModelOptionFlags,
 ) -> None:
-    """Say whether a model fits, and how it would be split."""
+    """Say whether a model fits, how it would be split, and how fast it would be."""
     from layerline_cli.commands.dry_run import show_plans
     from layerline_cli.local.config import limits_from
 

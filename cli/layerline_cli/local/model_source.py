@@ -24,6 +24,8 @@ class ModelHeaders:
 
     header: Header
     supplied: dict[str, bytes]
+    name: str  # of its first file
+    size: int  # of all its files
     draft: Architecture | None = None
 
 
@@ -32,28 +34,30 @@ def resolve_model(model: str, options: SourceOptions) -> ResolvedModel:
         return resolve(parse_uri(model), progress.show, options)
 
 
-def read_model_headers(model: str, options: SourceOptions, *, vocabulary: bool) -> ModelHeaders:
-    """Reads the headers. It fetches no weights, unless the model has first to be converted."""
+def read_model_headers(
+    model: str, options: SourceOptions, *, vocabulary: bool, convert: bool = True
+) -> ModelHeaders:
+    """Reads the headers. It fetches no weights, unless `convert` is set and the model is in safetensors."""
     if options.draft is None:
-        return _read_one(model, options, vocabulary=vocabulary)
-    headers = _read_one(model, options, vocabulary=True)
+        return _read_one(model, options, vocabulary=vocabulary, convert=convert)
+    headers = _read_one(model, options, vocabulary=True, convert=convert)
     with draft_errors():
         own = options.for_draft(parse_uri(options.draft), parse_uri(model))
-        draft = _read_one(options.draft, own, vocabulary=True)
+        draft = _read_one(options.draft, own, vocabulary=True, convert=convert)
         return replace(headers, draft=checked_draft(headers.header, draft.header))
 
 
-def _read_one(model: str, options: SourceOptions, *, vocabulary: bool) -> ModelHeaders:
+def _read_one(model: str, options: SourceOptions, *, vocabulary: bool, convert: bool) -> ModelHeaders:
     with _naming(model), ProgressMeter() as progress:
         uri = parse_uri(model)
-        supplied, found = fetch_supplied(uri, options), find(uri, progress.show, options)
+        supplied, found = fetch_supplied(uri, options), find(uri, progress.show, options, convert=convert)
         header, _ = read_headers(found.files, vocabulary=vocabulary)
         check_digest(found.stated_digest, options.digest)
-        if options.digest and isinstance(found.files[0], OpenFile):
+        if options.digest and isinstance(found.files[0], OpenFile) and not found.hollow:
             fetch_and_verify(found, progress.show, options)
         elif options.digest and not found.stated_digest:
             say("the digest is not checked, since only the header is read")
-        return ModelHeaders(header, supplied)
+        return ModelHeaders(header, supplied, found.files[0].name, sum(file.size for file in found.files))
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 import math
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import (
@@ -14,11 +15,13 @@ from gguf import (
     LlamaFileType,
     quant_shape_to_byte_shape,
 )
+from numpy.typing import NDArray
 
 from layerline.convert.families.base import FamilyConfig
 from layerline.convert.families.registry import read_config
 from layerline.convert.json_files import unsupported
-from layerline.convert.safetensors_reader import read_checkpoint
+from layerline.convert.quantization import Weight
+from layerline.convert.safetensors_reader import StoredTensor, read_checkpoint
 from layerline.convert.sampling_defaults import add_sampling, read_sampling
 from layerline.convert.tokenizer.vocabulary import add_vocabulary
 
@@ -54,23 +57,9 @@ def convert(
     if quantization not in QUANTIZATIONS:
         raise unsupported(f"the quantization must be one of {', '.join(QUANTIZATIONS)}, not {quantization}")
     config = read_config(folder)
-    checkpoint = read_checkpoint(folder)
-    config = config.for_checkpoint(checkpoint)
-    writer = _describe(folder, config)
-    if version > 1:
-        add_sampling(writer, folder)
-    writer.add_name(name)
-    writer.add_file_type(LlamaFileType[f"MOSTLY_{quantization}"])
-    writer.add_quantization_version(GGML_QUANT_VERSION)
-
-    computed = config.computed_tensors()
-    for tensor_name, values in computed.items():
-        writer.add_tensor_info(tensor_name, values.shape, values.dtype, values.nbytes)
-    weights = config.map_weights(checkpoint)
-    types = [weight.choose_type(GGMLQuantizationType[quantization]) for weight in weights]
-    for weight, tensor_type in zip(weights, types, strict=True):
-        shape = quant_shape_to_byte_shape(weight.shape, tensor_type)
-        writer.add_tensor_info(weight.name, shape, np.dtype(np.uint8), math.prod(shape), tensor_type)
+    writer, computed, weights, types = _lay_out(
+        folder, config, read_checkpoint(folder), quantization, name, version
+    )
 
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
@@ -95,6 +84,46 @@ def convert(
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_hollow(folder: Path, checkpoint: dict[str, StoredTensor], target: Path, quantization: str) -> None:
+    """Writes a sparse file with the header and the size that a conversion would have. It reads no weights."""
+    writer, *_ = _lay_out(
+        folder, read_config(folder), checkpoint, quantization, target.stem, CONVERTER_VERSION
+    )
+    sizes = [tensor.nbytes for tensor in writer.tensors[0].values()]
+    _write_header(writer, target)
+    os.truncate(
+        target, sum(writer.ggml_pad(size, writer.data_alignment) for size in (target.stat().st_size, *sizes))
+    )
+
+
+def _lay_out(
+    folder: Path,
+    config: FamilyConfig,
+    checkpoint: dict[str, StoredTensor],
+    quantization: str,
+    name: str,
+    version: int,
+) -> tuple[GGUFWriter, Mapping[str, NDArray[Any]], list[Weight], list[GGMLQuantizationType]]:
+    """Returns a writer with the whole header, the computed tensors, and the weights with their types."""
+    config = config.for_checkpoint(checkpoint)
+    writer = _describe(folder, config)
+    if version > 1:
+        add_sampling(writer, folder)
+    writer.add_name(name)
+    writer.add_file_type(LlamaFileType[f"MOSTLY_{quantization}"])
+    writer.add_quantization_version(GGML_QUANT_VERSION)
+
+    computed = config.computed_tensors()
+    for tensor_name, values in computed.items():
+        writer.add_tensor_info(tensor_name, values.shape, values.dtype, values.nbytes)
+    weights = config.map_weights(checkpoint)
+    types = [weight.choose_type(GGMLQuantizationType[quantization]) for weight in weights]
+    for weight, tensor_type in zip(weights, types, strict=True):
+        shape = quant_shape_to_byte_shape(weight.shape, tensor_type)
+        writer.add_tensor_info(weight.name, shape, np.dtype(np.uint8), math.prod(shape), tensor_type)
+    return writer, computed, weights, types
 
 
 def _describe(folder: Path, config: FamilyConfig) -> GGUFWriter:

@@ -35,6 +35,8 @@ class PartProfile(Record):
     state_bytes: int = 0  # one slot of its recurrent state
     kv_source: int | None = None  # the earlier layer whose KV it reads, which must be on the same stage
     idle_bytes: int = 0  # the part of the weights that is in experts which one token does not use
+    expert_bytes: int = 0  # the weights of all routed experts
+    expert_share: float = 1.0  # the part of those that one token uses
 
     @property
     def full_token_bytes(self) -> int:
@@ -247,6 +249,8 @@ def _layer(model: Architecture, index: int, options: ModelOptions) -> PartProfil
     return PartProfile(
         weight_bytes=_bytes(always + routed) + sum(map(loaded_bytes, vectors)) + table_bytes,
         idle_bytes=round((1 - share) * _bytes(routed)) + table_bytes,
+        expert_bytes=_bytes(routed),
+        expert_share=share,
         macs=_macs(always) + round(share * _macs(routed)),
         kv_bytes_per_token=full or window,
         windowed=bool(window and not full),

@@ -18,6 +18,7 @@ class FoundFiles:
     content: str = ""  # `ANCHOR/WHICH`, where the origin has a name for the bytes
     stated_digest: str | None = None  # what the origin claims, unverified
     disk_bytes: int = 0  # the size of a conversion and of what it was made from
+    hollow: bool = False  # whether the file stands in for a conversion, and has only its header
 
 
 def joint_digest(digests: Sequence[str]) -> str:

@@ -28,7 +28,8 @@ from layerline.sources.http_client.transport import (
 )
 from layerline.sources.options import SourceOptions, check_endpoint
 from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
-from layerline.sources.origins.hugging_face_conversion import HubCheckpoint, has_safetensors
+from layerline.sources.origins.hugging_face_conversion import HubCheckpoint, conversion_sizes, has_safetensors
+from layerline.sources.origins.quantization_names import Quantization, named_like
 from layerline.sources.quantization_names import files_in
 from layerline.sources.split_gguf import choose_parts, models_among, part_names
 from layerline.sources.status import OnProgress
@@ -71,15 +72,14 @@ class _AnonymousUntilRateLimited(Access):
         return False
 
 
-def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -> FoundFiles:
-    """Finds a GGUF in a repository, or converts its safetensors. It reads anonymously where it can.
+def find_on_hub(
+    model: HubModel, progress: OnProgress, options: SourceOptions, *, convert: bool = True
+) -> FoundFiles:
+    """Finds a GGUF in a repository, or converts its safetensors, or without `convert` outlines that.
 
     The result's content is `COMMIT/FILE`, or `COMMIT/QUANTIZATION.vCONVERTER` for a conversion.
     """
-    token = hf.get_token() if options.ambient_credentials else None
-    api = hf.HfApi(options.endpoint and options.endpoint.rstrip("/"), token=token or False)
-    check_endpoint(api.endpoint)
-    private = Authorization(bearer(token)) if token else None
+    api = _connect(options)
     try:
         commit = _read_commit(model, options.anchor or model.revision, api)
         file, content = _choose_file(model, list(commit.files)), ""
@@ -88,13 +88,39 @@ def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -
             raise
         commit, file = _after_squash(model, options, api)
         content = options.pinned_weights
+    open_files = partial(_open_files, model, commit, api)
     if file is None:
-        with _hub_errors(model):
-            errors = partial(_hub_errors, model)
-            return HubCheckpoint(model, commit.sha, list(commit.files), api, options, errors).converted(
-                progress
-            )
+        errors = partial(_hub_errors, model)
+        checkpoint = HubCheckpoint(model, commit.sha, list(commit.files), api, options, errors)
+        with errors():
+            return checkpoint.converted(progress) if convert else checkpoint.hollow(open_files)
     names = choose_parts(file, commit.files, model.repository)
+    return FoundFiles(open_files(names), content or f"{commit.sha}/{names[0]}", commit.digest_of(file))
+
+
+def quantizations_on_hub(model: HubModel, name: str, size: int, options: SourceOptions) -> list[Quantization]:
+    """Lists the repository's GGUFs that are named like `name`, or the conversions if that is one."""
+    commit = _read_commit(model, model.revision, _connect(options))
+    sizes = {file: commit.size_of(file) or 0 for file in commit.files}
+    found = {f"/{file}": whole for file, whole in named_like(name, sizes).items()}
+    if name not in commit.files:
+        found |= {f":{kind}": estimate for kind, estimate in conversion_sizes(model, size).items()}
+    revision = f"@{model.revision}" if model.revision else ""
+    return [Quantization(f"hf://{model.repository}{which}{revision}", found[which]) for which in found]
+
+
+def _connect(options: SourceOptions) -> hf.HfApi:
+    token = hf.get_token() if options.ambient_credentials else None
+    if token:
+        bearer(token)  # This refuses a malformed one before the hub's library sees it.
+    api = hf.HfApi(options.endpoint and options.endpoint.rstrip("/"), token=token or False)
+    check_endpoint(api.endpoint)
+    return api
+
+
+def _open_files(model: HubModel, commit: _Commit, api: hf.HfApi, names: Sequence[str]) -> list[RemoteFile]:
+    """Opens files of a commit, anonymously where the hub allows that."""
+    private = Authorization(bearer(api.token)) if isinstance(api.token, str) else None
 
     def opened(access: Access) -> list[RemoteFile]:
         def url_of(name: str) -> str:
@@ -120,7 +146,7 @@ def find_on_hub(model: HubModel, progress: OnProgress, options: SourceOptions) -
         if not private:
             raise _gated(model) if error.reason == "ModelForbidden" else error from None
         parts = opened(private)
-    return FoundFiles(parts, content or f"{commit.sha}/{names[0]}", commit.digest_of(file))
+    return parts
 
 
 def _after_squash(model: HubModel, options: SourceOptions, api: hf.HfApi) -> tuple[_Commit, str]:

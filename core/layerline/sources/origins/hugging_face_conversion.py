@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from typing import Any
 
 import huggingface_hub as hf
 from filelock import FileLock
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from tqdm import tqdm
 
 from layerline.convert.conversion import (
@@ -22,15 +24,18 @@ from layerline.convert.conversion import (
     check_convertible,
     convert,
     lowest_version,
+    write_hollow,
 )
-from layerline.convert.safetensors_reader import WEIGHT_FILES
+from layerline.convert.safetensors_reader import WEIGHT_FILES, outline_checkpoint
 from layerline.errors import LayerlineError
 from layerline.protocol.model_location import CONVERSION_VALIDATOR
+from layerline.sources.concurrency import map_concurrently
 from layerline.sources.disk.cache_folder import cache_folder, require_space
 from layerline.sources.disk.cached_file import CachedFile, add_to_cache, open_cached, remove_from_cache
 from layerline.sources.disk.local_file import OpenFile
 from layerline.sources.options import SourceOptions
 from layerline.sources.origins.found_files import FoundFiles
+from layerline.sources.split_gguf import File
 from layerline.sources.status import OnProgress
 from layerline.sources.uri import HubModel, model_name
 
@@ -39,12 +44,35 @@ _GENERATION_CONFIG = "generation_config.json"
 _SMALL_FILES = re.compile(
     r"(generation_|tokenizer_)?config\.json|tokenizer\.json|tiktoken\.model|chat_template\.(jinja|json)"
 )
+_MAX_TABLE_BYTES = 100_000_000  # as in the safetensors library
 _BYTES_PER_WEIGHT = {"Q4_0": 0.7, "Q8_0": 1.1}  # with an allowance for the tensors that stay wider
 _PACKED_BYTES_PER_WEIGHT = {"fp8": 1, "compressed-tensors": 0.5625}
 
 
 def has_safetensors(files: Sequence[str]) -> bool:
     return any(map(WEIGHT_FILES.fullmatch, files))
+
+
+def conversion_sizes(model: HubModel, size: int) -> dict[str, int]:
+    """Estimates the size of each quantisation that can be converted to, from that of the model's own."""
+
+    def bytes_per_weight(quantization: str) -> float:
+        values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[quantization]]
+        return block_bytes / values
+
+    own = bytes_per_weight(_quantization_of(model))
+    return {name: round(size * (bytes_per_weight(name) / own)) for name in QUANTIZATIONS}
+
+
+def _quantization_of(model: HubModel) -> str:
+    return (model.quantization or _DEFAULT_QUANTIZATION).upper()
+
+
+class _Silent(tqdm):  # type: ignore[type-arg]
+    """Keeps the hub's library from drawing a progress bar."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(disable=True)
 
 
 @dataclass(frozen=True)
@@ -61,12 +89,7 @@ class HubCheckpoint:
 
     def converted(self, progress: OnProgress) -> FoundFiles:
         """Returns the conversion from the cache, after making it if necessary."""
-        if self._quantization not in QUANTIZATIONS:
-            raise LayerlineError(
-                "UnsupportedModel",
-                f"{self.model.repository} has no {self._quantization} file, "
-                f"and its safetensors convert only to {', '.join(QUANTIZATIONS)}",
-            )
+        self._check_quantization()
         made = self._open(version := self._chosen_version(), progress)
         if version > 1 and self.options.digest and made.digest != self.options.digest:
             made = self._open(version := 1, progress)  # The user's digest may be that of version 1.
@@ -74,9 +97,41 @@ class HubCheckpoint:
         input_bytes = sum(path.stat().st_size for path in self._inputs_on_disk().values())
         return FoundFiles([made], self._content(version), disk_bytes=made.size + input_bytes)
 
+    def hollow(self, open_files: Callable[[list[str]], Sequence[File]]) -> FoundFiles:
+        """Returns a file with the header that the conversion would have, from the safetensors' own tables."""
+        self._check_quantization()
+        self._check_config()
+        on_disk = self._inputs_on_disk()
+        for file in filter(_SMALL_FILES.fullmatch, on_disk):
+            _drop_if_damaged(on_disk[file], lambda *_: None)
+        small = [self._fetch(file, tqdm_class=_Silent) for file in filter(_SMALL_FILES.fullmatch, self.files)]
+        folder = Path(small[0]).parent
+        check_convertible(folder)
+        weights = list(filter(WEIGHT_FILES.fullmatch, self.files))
+        tables = map_concurrently(_read_table, open_files(weights))
+        checkpoint = outline_checkpoint(zip(weights, tables, strict=True))
+        with tempfile.TemporaryDirectory() as scratch:
+            target = Path(scratch, f"{model_name(self.model)}-{self._quantization}.gguf")
+            write_hollow(folder, checkpoint, target, self._quantization)
+            return FoundFiles([OpenFile(target)], hollow=True)  # It stays readable while it is open.
+
+    def _check_quantization(self) -> None:
+        if self._quantization not in QUANTIZATIONS:
+            raise LayerlineError(
+                "UnsupportedModel",
+                f"{self.model.repository} has no {self._quantization} file, "
+                f"and its safetensors convert only to {', '.join(QUANTIZATIONS)}",
+            )
+
+    def _check_config(self) -> None:
+        if "config.json" not in self.files:
+            raise LayerlineError(
+                "InvalidModel", f"{self.model.repository} has safetensors but no config.json"
+            )
+
     @property
     def _quantization(self) -> str:
-        return (self.model.quantization or _DEFAULT_QUANTIZATION).upper()
+        return _quantization_of(self.model)
 
     def _content(self, version: int) -> str:
         return f"{self.commit}/{self._quantization}.v{version}"
@@ -154,10 +209,7 @@ class HubCheckpoint:
         def download(pattern: re.Pattern[str], **extra: Any) -> list[Any]:
             return [self._fetch(f, tqdm_class=Meter, **extra) for f in filter(pattern.fullmatch, self.files)]
 
-        if "config.json" not in self.files:
-            raise LayerlineError(
-                "InvalidModel", f"{self.model.repository} has safetensors but no config.json"
-            )
+        self._check_config()
         for file, path in self._inputs_on_disk().items():
             if _SMALL_FILES.fullmatch(file) or WEIGHT_FILES.fullmatch(file):
                 _drop_if_damaged(path, progress)
@@ -173,6 +225,14 @@ class HubCheckpoint:
         download(WEIGHT_FILES)
         report = partial(progress, "Converting")
         convert(folder, target, quantization, name=model_name(self.model), version=version, progress=report)
+
+
+def _read_table(file: File) -> bytes:
+    """Returns the JSON that a safetensors file has after its length."""
+    length = int.from_bytes(b"".join(file.read(0, min(8, file.size))), "little")
+    if not 0 < length <= min(file.size - 8, _MAX_TABLE_BYTES):
+        raise LayerlineError("InvalidModel", f"{file.name} does not start with a table of tensors")
+    return b"".join(file.read(8, length))
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

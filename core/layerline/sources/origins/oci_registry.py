@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
+from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -12,6 +13,7 @@ from layerline.sources.http_client.remote_file import RemoteFile, open_remote, w
 from layerline.sources.http_client.transport import get_document
 from layerline.sources.options import SourceOptions
 from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
+from layerline.sources.origins.quantization_names import MAX_LISTINGS, Quantization, named_like, stem
 from layerline.sources.origins.registry_login import DOCKER_HUB, RegistryAccess, registry_host
 from layerline.sources.split_gguf import choose_parts, models_among, numbered, read_own_header, whole_name
 from layerline.sources.uri import DIGEST_PATTERN, OciArtifact, is_loopback
@@ -39,6 +41,7 @@ class _Descriptor(BaseModel):
 
     media_type: str = Field("", alias="mediaType", max_length=255)
     digest: str = Field(pattern=f"^{DIGEST_PATTERN}$")
+    size: int = 0
     annotations: dict[str, str] | None = None
 
     @property
@@ -53,20 +56,18 @@ class _Manifest(BaseModel):
     manifests: list[_Descriptor] | None = None
 
 
+class _Tags(BaseModel):
+    """A repository's list of tags."""
+
+    tags: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")]] | None = None
+
+
 _OpenLayer = Callable[[str, _Descriptor], RemoteFile]
 
 
 def find_in_registry(uri: OciArtifact, options: SourceOptions) -> FoundFiles:
     """Finds the layers that a URI means. The result's content starts with the manifest's digest."""
-    host, repository = registry_host(uri.registry), uri.repository
-    if host == DOCKER_HUB and "/" not in repository:
-        repository = f"library/{repository}"
-    base = options.endpoint or f"{'http' if is_loopback(f'http://{host}') else 'https'}://{host}"
-    access, root = (
-        RegistryAccess(base, repository, options.credentials),
-        f"{base.rstrip('/')}/v2/{repository}",
-    )
-
+    root, access = _locate(uri, options)
     digest, manifest = _find_manifest(root, options.anchor or uri.digest, uri.tag or "latest", access)
     if manifest.manifests:
         digest, manifest = _read_manifest(root, _only_entry(manifest.manifests), access)
@@ -78,6 +79,42 @@ def find_in_registry(uri: OciArtifact, options: SourceOptions) -> FoundFiles:
     files = list(map_concurrently(lambda name: open_layer(name, layers[name]), list(layers)))
     stated = joint_digest([layer.digest for layer in layers.values()])
     return FoundFiles(files, f"{digest}/{stated.removeprefix('sha256:')[:12]}", stated)
+
+
+def quantizations_in_registry(uri: OciArtifact, name: str, options: SourceOptions) -> list[Quantization]:
+    """Lists the like-named files of the artifact, or else the tags that differ only by a quantisation."""
+    (root, access), tag = _locate(uri, options), uri.tag or "latest"
+    repository = f"oci://{uri.registry}/{uri.repository}"
+    if uri.file:
+        digest, manifest = _find_manifest(root, uri.digest, tag, access)
+        files = named_like(name, {layer.name: layer.size for layer in manifest.layers or ()})
+        if len(files) > 1:
+            artifact = f"{repository}@{digest}" if uri.digest else f"{repository}:{tag}"
+            return [Quantization(f"{artifact}#{file}", size) for file, size in files.items()]
+
+    def sized(other: str) -> Quantization:
+        layers = _read_manifest(root, other, access)[1].layers or ()
+        weights = (one for one in layers if one.media_type in _GGUF_TYPES or one.name.endswith(".gguf"))
+        return Quantization(f"{repository}:{other}", sum(layer.size for layer in weights))
+
+    try:
+        body = get_document(f"{root}/tags/list", {}, access, _MAX_MANIFEST_BYTES)
+        tags = _Tags.model_validate_json(body).tags or ()
+    except (LayerlineError, ValidationError):
+        raise LayerlineError(SOURCE_UNAVAILABLE, "the registry does not list its tags") from None
+    # A registry may count each manifest as a pull, so the other models' tags are left alone.
+    own = "" if tag == "latest" else stem(tag)
+    alike = [other for other in tags if other != tag and stem(other) == own][:MAX_LISTINGS]
+    return [found for found in map_concurrently(sized, alike) if found.size]
+
+
+def _locate(uri: OciArtifact, options: SourceOptions) -> tuple[str, RegistryAccess]:
+    """Returns the URL under which the repository's manifests and blobs are, and how to log in there."""
+    host, repository = registry_host(uri.registry), uri.repository
+    if host == DOCKER_HUB and "/" not in repository:
+        repository = f"library/{repository}"
+    base = options.endpoint or f"{'http' if is_loopback(f'http://{host}') else 'https'}://{host}"
+    return f"{base.rstrip('/')}/v2/{repository}", RegistryAccess(base, repository, options.credentials)
 
 
 def _find_manifest(root: str, digest: str | None, tag: str, access: RegistryAccess) -> tuple[str, _Manifest]:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_plus
@@ -29,6 +30,7 @@ from layerline.sources.http_client.remote_file import open_remote, with_retries
 from layerline.sources.http_client.transport import Access, get_document
 from layerline.sources.options import SourceOptions, check_endpoint
 from layerline.sources.origins.found_files import FoundFiles, only_model
+from layerline.sources.origins.quantization_names import Quantization, in_nearby_folders
 from layerline.sources.split_gguf import part_names
 from layerline.sources.uri import REGION_PATTERN, S3Object
 
@@ -83,8 +85,59 @@ class _S3Access(Access):
         return False
 
 
+@dataclass(frozen=True)
+class _Bucket:
+    """Makes the URLs of one bucket, and lists its folders."""
+
+    name: str
+    client: Any
+    access: Access
+
+    def url_of(self, operation: str, **parameters: str) -> str:
+        with _aws_errors():
+            return str(self.client.generate_presigned_url(operation, {"Bucket": self.name, **parameters}))
+
+    def list_folder(self, prefix: str) -> tuple[dict[str, int], list[str]]:
+        """Returns the sizes of a folder's files by name, and the names of its folders."""
+        url = self.url_of("list_objects_v2", Prefix=prefix, Delimiter="/", EncodingType="url")
+        try:
+            found = ElementTree.fromstring(
+                with_retries(lambda: get_document(url, {}, self.access, _MAX_LISTING_BYTES))
+            )
+            sizes = {
+                entry.findtext("{*}Key", ""): int(entry.findtext("{*}Size") or 0)
+                for entry in found.iterfind("{*}Contents")
+            }
+        except (ElementTree.ParseError, ValueError, LookupError):
+            raise LayerlineError(
+                SOURCE_UNAVAILABLE, "the S3 server sent no listing; check the endpoint"
+            ) from None
+        if found.findtext("{*}IsTruncated") == "true":
+            raise LayerlineError(
+                "AmbiguousModel", "the folder has too many objects to choose from; name the file"
+            )
+        decode = unquote_plus if found.findtext("{*}EncodingType") == "url" else str
+        folders = [decode(entry.text or "") for entry in found.iterfind("{*}CommonPrefixes/{*}Prefix")]
+        files = {decode(key).rpartition("/")[2]: size for key, size in sizes.items()}
+        return files, [folder.removesuffix("/").rpartition("/")[2] for folder in folders]
+
+
 def find_in_bucket(uri: S3Object, options: SourceOptions) -> FoundFiles:
     """Finds the object that a URI names, or the one model in a folder, with any further parts."""
+    bucket, first = _open_bucket(uri.bucket, options), uri.key
+    if not first.rpartition("/")[2]:
+        first += only_model(list(bucket.list_folder(first)[0]), f"s3://{uri.bucket}/{uri.key}")
+    parts = [(key.rpartition("/")[2], bucket.url_of("get_object", Key=key)) for key in part_names(first)]
+    return FoundFiles(list(map_concurrently(lambda part: open_remote(*part, bucket.access), parts)))
+
+
+def quantizations_in_bucket(uri: S3Object, name: str, options: SourceOptions) -> list[Quantization]:
+    folder = uri.key[: uri.key.rfind("/") + 1]
+    found = in_nearby_folders(folder, name, _open_bucket(uri.bucket, options).list_folder)
+    return [Quantization(f"s3://{uri.bucket}/{key}", size) for key, size in found.items()]
+
+
+def _open_bucket(name: str, options: SourceOptions) -> _Bucket:
     with _aws_errors():
         session = botocore.session.Session()
         # Whoever may name a model must not get the node's own role. Off EC2, the lookup would only wait.
@@ -106,36 +159,7 @@ def find_in_bucket(uri: S3Object, options: SourceOptions) -> FoundFiles:
         ambient = (
             session.get_credentials() if options.ambient_credentials and not options.credentials else None
         )
-    access = _S3Access(region or "us-east-1", options.credentials, ambient)
-
-    def url_of(operation: str, **parameters: str) -> str:
-        with _aws_errors():
-            return str(client.generate_presigned_url(operation, {"Bucket": uri.bucket, **parameters}))
-
-    first = uri.key
-    if not first.rpartition("/")[2]:
-        url = url_of("list_objects_v2", Prefix=uri.key, Delimiter="/", EncodingType="url")
-        first += only_model(_file_names(url, access), f"s3://{uri.bucket}/{uri.key}")
-    parts = [(key.rpartition("/")[2], url_of("get_object", Key=key)) for key in part_names(first)]
-    return FoundFiles(list(map_concurrently(lambda part: open_remote(*part, access), parts)))
-
-
-def _file_names(url: str, access: Access) -> list[str]:
-    """Fetches the listing of one folder of a bucket, and returns the names of its files."""
-    try:
-        found = ElementTree.fromstring(
-            with_retries(lambda: get_document(url, {}, access, _MAX_LISTING_BYTES))
-        )
-    except (ElementTree.ParseError, ValueError, LookupError):
-        raise LayerlineError(
-            SOURCE_UNAVAILABLE, "the S3 server sent no listing; check the endpoint"
-        ) from None
-    if found.findtext("{*}IsTruncated") == "true":
-        raise LayerlineError(
-            "AmbiguousModel", "the folder has too many objects to choose from; name the file"
-        )
-    decode = unquote_plus if found.findtext("{*}EncodingType") == "url" else str
-    return [decode(key.text or "").rpartition("/")[2] for key in found.iterfind("{*}Contents/{*}Key")]
+    return _Bucket(name, client, _S3Access(region or "us-east-1", options.credentials, ambient))
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.profile import profile_of
 from layerline.models.registry import read_architecture
 from layerline.protocol.model_location import ModelOptions
-from support.headers import attention, experts, head_sizes, header, network, norms
+from support.headers import attention, experts, head_sizes, header, network, norms, routed
+from support.published_shapes import kimi_k2
 
 
 def add(file, **shapes):
@@ -64,13 +65,6 @@ def gemma4_26b():
     return add(file, **{f"blk.{i}.{role}.scale": shape for i in range(30) for role, shape in scales.items()})
 
 
-def routed(count, used, width, scale):
-    keys = {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width}
-    keys |= {"expert_group_count": 1, "expert_group_used_count": 1, "expert_gating_func": 2}
-    keys |= {"expert_shared_count": 1, "leading_dense_block_count": 1}
-    return keys | {"expert_weights_scale": scale, "expert_weights_norm": True}
-
-
 def glm45_air():
     keys = (
         head_sizes(128) | routed(128, 8, 1408, 1.0) | {"rope.dimension_count": 64, "nextn_predict_layers": 1}
@@ -86,20 +80,6 @@ def glm45_air():
         return shared | (sparse if i else network(4096, 10944)) | (predictor if i == 46 else {})
 
     return header("glm4moe", (47, 131072, 4096, 10944, 96, 8, 151552), keys, layer)
-
-
-def kimi_k2():
-    keys = head_sizes(576, 512) | routed(384, 8, 2048, 2.827) | {"rope.dimension_count": 64}
-    keys |= {"attention.key_length_mla": 192, "attention.value_length_mla": 128}
-    keys |= {"attention.q_lora_rank": 1536, "attention.kv_lora_rank": 512}
-    keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 32.0}
-    keys |= {"rope.scaling.original_context_length": 4096, "rope.scaling.yarn_log_multiplier": 0.1}
-    shared = {"attn_q_a": (1536, 7168), "attn_q_b": (12288, 1536), "attn_kv_a_mqa": (576, 7168)}
-    shared |= {"attn_k_b": (64, 512, 128), "attn_v_b": (64, 128, 512), "attn_output": (7168, 8192)}
-    shared |= norms(7168, "attn", "ffn") | norms(1536, "attn_q_a") | norms(512, "attn_kv_a")
-    sparse = experts(7168, 2048, 384) | network(7168, 2048, "_shexp") | {"exp_probs_b.bias": (384,)}
-    sizes = (61, 131072, 7168, 18432, 64, 1, 163840)
-    return header("deepseek2", sizes, keys, lambda i: shared | (sparse if i else network(7168, 18432)))
 
 
 def minimax_m2():

@@ -1,0 +1,143 @@
+"""Turns the sizes, the manifest or the cluster.toml that `layerline plan` is given into shards to plan on."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from layerline.control.desired_state import Member
+from layerline.control.device_workers import DeviceWorkers
+from layerline.control.link_surveys import Surveyor
+from layerline.errors import LayerlineError
+from layerline.models.profile import ModelProfile
+from layerline.planner.candidate import Candidate, Limits
+from layerline.planner.fit_check import PodOutline
+from layerline.planner.memory_model import headroom
+from layerline.planner.memory_requests import choose_requests
+from layerline.planner.shard_capacity import candidates_from, likeness
+from layerline.protocol.plan import MAX_SHARDS
+from layerline.quantity import parse_bytes, quantity_value
+from layerline.rpc import tls
+from layerline.rpc.clients import describe_shard
+from layerline.rpc.link_probe import survey_as_coordinator
+from layerline.spec.cluster import InferenceClusterSpec
+from layerline.spec.shards import ShardGroup
+from layerline_cli.commands.manifest_file import read_specs
+from layerline_cli.local.config import read_config
+
+# These stand in for a probe. They are a blank shard's memory, and one AVX2 core's speed.
+_PROCESS_BYTES = 180 << 20
+CORE_BYTES_PER_SECOND = 12e9
+CORE_MACS_PER_SECOND = 80e9
+# A machine's cores share its memory, whose bandwidth does not grow with their number.
+MACHINE_BYTES_PER_SECOND = 100e9
+_MOST_CORES = 1e6
+
+
+@dataclass(frozen=True)
+class PlanInput:
+    """A model and the shards to plan it on. With a `spec`, the shards are derived from that later."""
+
+    model: str
+    shards: Sequence[Candidate]
+    limits: Limits
+    spec: InferenceClusterSpec | None = None
+    probed: bool = False
+
+
+def plan_inputs(model: str | None, sizes: Sequence[str], file: Path | None) -> list[PlanInput]:
+    if file and sizes:
+        raise LayerlineError("InvalidSpec", "give either --shard or --file, not both")
+    if file and file.suffix.lower() == ".toml":
+        config = read_config(model, file)
+        tls.use(config.tls_dir)
+        serving = config.remote[: len(config.remote) - config.spares]
+        return [PlanInput(config.model, asyncio.run(_probe(serving)), Limits(), probed=True)]
+    if file:
+        return list(_from_manifests(model, file))
+    if not model or not 0 < len(sizes) <= MAX_SHARDS:
+        raise LayerlineError("InvalidSpec", f"give a model and 1 to {MAX_SHARDS} of --shard SIZE, or --file")
+    return [PlanInput(model, [_described(f"shard-{i}", size) for i, size in enumerate(sizes)], Limits())]
+
+
+def _described(name: str, text: str) -> Candidate:
+    """Returns the shard that `SIZE[,cores=N][,bandwidth=BYTES]` describes."""
+    size, *rest = text.split(",")
+    given = {key.strip(): value.strip() for key, _, value in (field.partition("=") for field in rest)}
+    cores = float(quantity_value(given.get("cores", 1)))
+    bandwidth = parse_bytes(given["bandwidth"].removesuffix("/s")) if "bandwidth" in given else None
+    is_known = len(given) == len(rest) and given.keys() <= {"cores", "bandwidth"}
+    if not is_known or not 0.001 <= cores < _MOST_CORES or bandwidth == 0:
+        raise LayerlineError(
+            "InvalidSpec", f"{text!r:.80} is not a shard such as 64Gi, or 64Gi,cores=16,bandwidth=80G"
+        )
+    return _assumed_shard(name, parse_bytes(size), cores, bandwidth)
+
+
+def _assumed_shard(name: str, limit: int, cores: float, bandwidth: float | None = None) -> Candidate:
+    bandwidth = bandwidth or min(cores * CORE_BYTES_PER_SECOND, MACHINE_BYTES_PER_SECOND)
+    speeds = bandwidth, cores * CORE_MACS_PER_SECOND
+    capacity, threads = limit - headroom(limit), max(1, int(cores))
+    return Candidate(
+        name, capacity, _PROCESS_BYTES, *speeds, threads=threads, likeness=likeness("", limit, threads)
+    )
+
+
+async def _probe(members: Sequence[Member]) -> list[Candidate]:
+    """Measures running shards and the links between them, as the control loop does."""
+    device_workers = DeviceWorkers()
+    device_workers.learn(
+        members, {member.name: await describe_shard(member.address or "") for member in members}
+    )
+    members = device_workers.among(members)
+    addresses = {member.name: member.address or "" for member in members}
+    states = {name: await describe_shard(address) for name, address in addresses.items()}
+    surveyor = Surveyor(survey_as_coordinator)
+    await surveyor.measure(surveyor.due(list(addresses), 0), addresses, 0)
+    shards = candidates_from(states, {member.name: member.pin for member in members}, None)
+    return [replace(shard, links=surveyor.links.get(shard.name, {})) for shard in shards]
+
+
+def _from_manifests(model: str | None, file: Path) -> Iterator[PlanInput]:
+    """Yields each resource without its shards, since their memory may depend on the model."""
+    for spec in read_specs(file):
+        for group in spec.shards:
+            _check_foreseeable(group)
+        yield PlanInput(model or spec.model.uri, (), spec.planner_limits(), spec)
+
+
+def _check_foreseeable(group: ShardGroup) -> None:
+    """Refuses a group whose memory or speed cannot be told from a manifest."""
+    if group.wants_gpu:
+        raise LayerlineError(
+            "InvalidSpec",
+            f"a manifest does not say how much memory the group {group.name} will find (on its GPU); "
+            "use --shard SIZE",
+        )
+    cpu = group.resources.limits.get("cpu") if group.resources else None
+    if cpu is not None and not 0 < quantity_value(cpu) < _MOST_CORES:
+        raise LayerlineError("InvalidSpec", f"the group {group.name} has the CPU limit {str(cpu)!r}")
+
+
+def chosen_requests(spec: InferenceClusterSpec, profile: ModelProfile, limits: Limits) -> dict[str, int]:
+    """Returns the memory that the operator would request for each group that sets none."""
+    own = {group.name: group.shard_resources for group in spec.shards}
+    pods = [
+        PodOutline(f"{g.name}-{i}", g.name, own[g.name].request, g.pin, cores=own[g.name].cores)
+        for g in spec.shards
+        for i in range(g.count)
+    ]
+    needs = choose_requests(profile, pods, limits, spec.limits.max_input_tokens)
+    return {name: min(needed, own[name].limit or needed) for name, needed in needs.items()}
+
+
+def pods_of(spec: InferenceClusterSpec, requests: Mapping[str, int]) -> list[Candidate]:
+    shards = []
+    for group in spec.shards:
+        own = group.shard_resources
+        memory, cores = own.request or requests[group.name], own.cores or 1.0
+        shards += [
+            replace(_assumed_shard(f"{group.name}-{i}", memory, cores), pin=group.pin)
+            for i in range(group.count)
+        ]
+    return shards
