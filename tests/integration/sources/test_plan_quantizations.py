@@ -38,7 +38,7 @@ def plan(model, *shards, flags=()):
 
 
 def advice(model, *shards, flags=()):
-    with pytest.raises(LayerlineError, match="^the model does not fit") as raised:
+    with pytest.raises(LayerlineError, match=r"^the model does not fit") as raised:
         plan(model, *shards, flags=flags)
     return str(raised.value)
 
