@@ -2,13 +2,17 @@
 
 import hashlib
 import re
+import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from layerline.errors import LayerlineError
 from layerline.models.draft_model import draft_errors
 from layerline.models.registry import read_architecture
 from layerline.protocol.model_location import join_content, split_content
+from layerline.sources.concurrency import map_concurrently
 from layerline.sources.disk.download import discard, download
 from layerline.sources.disk.local_file import HashedFile, OpenFile
 from layerline.sources.http_client.remote_file import RemoteFile
@@ -16,7 +20,7 @@ from layerline.sources.options import SourceOptions
 from layerline.sources.origins.dispatch import find
 from layerline.sources.origins.found_files import FoundFiles, joint_digest
 from layerline.sources.split_gguf import read_headers
-from layerline.sources.status import OnProgress
+from layerline.sources.status import Activity, OnProgress
 from layerline.sources.supplied_files import fetch_supplied, supplied_digest
 from layerline.sources.uri import ModelUri, WebFile, model_name, parse_uri
 
@@ -119,7 +123,7 @@ def fetch_and_verify(
     remote = [file for file in found.files if isinstance(file, RemoteFile)]
     copies = download(remote, progress, options) if remote else []
     local = [file for file in found.files if isinstance(file, OpenFile)]
-    files = [*copies, *(f if isinstance(f, HashedFile) else HashedFile(f.path, progress) for f in local)]
+    files = [*copies, *_hashed(local, progress)]
     digest = joint_digest([file.digest for file in files])
     try:
         check_digest(digest, options.digest or found.stated_digest)
@@ -130,6 +134,27 @@ def fetch_and_verify(
             discard(copies)
         raise
     return files, digest
+
+
+def _hashed(files: Sequence[OpenFile], progress: OnProgress) -> list[HashedFile]:
+    """Hashes several parts at a time, since one core takes minutes for a large model. `progress` counts all."""
+    done: dict[Path, int] = {}
+    total, lock, ended = sum(file.size for file in files), threading.Lock(), threading.Event()
+
+    def hash_one(file: OpenFile) -> HashedFile:
+        def report(activity: Activity, count: int, _: int) -> None:
+            if ended.is_set():  # After an error or Ctrl-C, the process would otherwise wait for this thread.
+                raise CancelledError
+            with lock:
+                done[file.path] = count
+                progress(activity, sum(done.values()), total)
+
+        return file if isinstance(file, HashedFile) else HashedFile(file.path, report)
+
+    try:
+        return list(map_concurrently(hash_one, files))
+    finally:
+        ended.set()
 
 
 def check_digest(actual: str | None, wanted: str | None) -> None:

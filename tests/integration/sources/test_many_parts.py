@@ -9,7 +9,7 @@ import pytest
 from layerline.sources.concurrency import AT_ONCE
 from layerline.sources.http_client.remote_file import open_remote
 from layerline.sources.split_gguf import read_own_header
-from support.origins import Hub, offered, read, split
+from support.origins import Hub, digest_of, offered, read, split
 from support.range_server import range_server
 
 COMMIT = "c" * 40
@@ -77,3 +77,10 @@ def test_a_hub_is_asked_once_for_each_further_part(many):
         asked = [r.path.rpartition("/")[2] for r in hub.requests if r.path.startswith("/org/")]
         assert sorted(name for name in asked if name != many[0].name) == [part.name for part in many[1:]]
         assert read(found) == b"".join(part.read_bytes() for part in many)
+
+
+def test_parts_on_a_disk_are_hashed_under_one_count_of_bytes(many):
+    seen, digests = [], [digest_of(part.read_bytes()) for part in many]
+    with offered(many[0], lambda _, done, total: seen.append((done, total))) as found:
+        assert found.content == digest_of("".join(f"{digest[7:]}\n" for digest in digests).encode())
+    assert seen == sorted(set(seen)) and seen[-1] == (found.size, found.size)
