@@ -112,6 +112,10 @@ class Splitter:
         missing, ranges = self._cheapest(([excess] for excess in self._excess_bytes), [self._no_hop_costs])
         return int(missing), ranges
 
+    def least_on_each(self) -> int:
+        """Returns the fewest bytes that make room for a split if every shard gets so many more."""
+        return int(self._cheapest(([e] for e in self._excess_bytes), [self._no_hop_costs], np.maximum)[0])
+
     def best(self, slack: float = 0.0) -> Ranges:
         """Returns the best split by the objective. Within the share `slack` of it, moving less wins."""
         times = [

@@ -28,6 +28,7 @@ MIN_DEFAULT_CONTEXT = 4096
 USEFUL_CONTEXT = 32768
 _CONTEXT_GRAIN = 256
 _DEFAULT_POOL_CONTEXTS = 4
+_MOST_SHARDS_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -183,11 +184,11 @@ def _refusal(
     missing, ranges = splitter.closest()
     used, tokens = splitter.stages(ranges), splitter.sizing.pages * PAGE_TOKENS
     needed = sum(splitter.estimate(*stage).total for stage in used)
-    additions = " and ".join(
-        f"{_memory_to_add(excess)} more on {stage[0].display_name}"
-        for stage in used
-        if (excess := splitter.excess(*stage))
-    )
+    lacking = {stage[0].display_name: excess for stage in used if (excess := splitter.excess(*stage))}
+    # Where many shards are full, the closest split heaps the rest on one, which is no use as advice.
+    if len(lacking) > _MOST_SHARDS_NAMED:
+        lacking = {"each shard": splitter.least_on_each()}
+    additions = " and ".join(f"{_memory_to_add(excess)} more on {name}" for name, excess in lacking.items())
     # A shard whose size is not known counts with what it is given.
     available = sum(max(0, shard.capacity) for shard in shards if shard.capacity < UNKNOWN_CAPACITY)
     available += sum(splitter.estimate(*s).total for s in used if s[0].capacity >= UNKNOWN_CAPACITY)

@@ -137,7 +137,7 @@ def fetch_and_verify(
 
 
 def _hashed(files: Sequence[OpenFile], progress: OnProgress) -> list[HashedFile]:
-    """Hashes several parts at a time, since one core takes minutes for a large model. `progress` counts all."""
+    """Hashes several parts at a time, since one core takes minutes for a large model."""
     done: dict[Path, int] = {}
     total, lock, ended = sum(file.size for file in files), threading.Lock(), threading.Event()
 

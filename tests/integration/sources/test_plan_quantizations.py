@@ -110,6 +110,14 @@ def test_a_file_that_is_small_enough_but_not_in_whole_layers_is_not_named(reposi
     assert named(advice(repository / "Q8_0", *shards)) == str(repository / first_part("UD-Q2_K_XL"))
 
 
+def test_the_memory_that_many_shards_lack_is_given_for_each(repository):
+    more = float(
+        re.search(r"fit with (\S+) GiB more on each shard", advice(repository / "Q8_0", *["64Gi"] * 6))[1]
+    )
+    assert plan(repository / "Q8_0", *[f"{64 + more:.1f}Gi"] * 6)["context"] >= 4096
+    advice(repository / "Q8_0", *[f"{64 + 0.97 * more:.1f}Gi"] * 6)
+
+
 def test_it_says_when_none_fits_or_none_is_to_be_found(repository, hub):
     message = advice("hf://org/repo:Q8_0", "64Gi", flags=["--endpoint", hub.url])
     assert (

@@ -124,7 +124,11 @@ def test_doing_what_a_refusal_says_makes_the_model_fit():
         if not brute_force(profile, shards)[0]:
             continue
         message = str(refusal(profile, shards, LIMITS))
-        more = {name: parse_bytes(size) for size, name in re.findall(r"([\d.]+ \w+) more on (s\d)", message)}
+        more = {
+            shard.name: parse_bytes(found[1])
+            for shard in shards
+            if (found := re.search(rf"([\d.]+ \w+) more on ({shard.name}|each shard)", message))
+        }
         # Added to a pod's limit, of which the planner leaves a share alone.
         gains = {name: size - (headroom(size) - headroom(0)) for name, size in more.items()}
         plan_layout(profile, [replace(s, capacity=s.capacity + gains.get(s.name, 0)) for s in shards], LIMITS)
