@@ -8,7 +8,7 @@ from layerline.sources.disk.local_file import open_parts
 from layerline.sources.options import SourceOptions
 from layerline.sources.origins.found_files import FoundFiles, only_model
 from layerline.sources.origins.oci_registry import find_in_registry, quantizations_in_registry
-from layerline.sources.origins.quantization_names import Quantization, in_nearby_folders
+from layerline.sources.origins.other_quantizations import Quantization, in_nearby_folders
 from layerline.sources.origins.web import find_on_web
 from layerline.sources.status import OnProgress
 from layerline.sources.uri import ClaimFile, HubModel, LocalFile, ModelUri, OciArtifact, S3Object, WebFile

@@ -29,7 +29,7 @@ from layerline.sources.http_client.transport import (
 from layerline.sources.options import SourceOptions, check_endpoint
 from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
 from layerline.sources.origins.hugging_face_conversion import HubCheckpoint, conversion_sizes, has_safetensors
-from layerline.sources.origins.quantization_names import Quantization, named_like
+from layerline.sources.origins.other_quantizations import Quantization, named_like
 from layerline.sources.quantization_names import files_in
 from layerline.sources.split_gguf import choose_parts, models_among, part_names
 from layerline.sources.status import OnProgress

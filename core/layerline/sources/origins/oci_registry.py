@@ -13,7 +13,7 @@ from layerline.sources.http_client.remote_file import RemoteFile, open_remote, w
 from layerline.sources.http_client.transport import get_document
 from layerline.sources.options import SourceOptions
 from layerline.sources.origins.found_files import FoundFiles, joint_digest, listing
-from layerline.sources.origins.quantization_names import MAX_LISTINGS, Quantization, named_like, stem
+from layerline.sources.origins.other_quantizations import MAX_LISTINGS, Quantization, named_like, stem
 from layerline.sources.origins.registry_login import DOCKER_HUB, RegistryAccess, registry_host
 from layerline.sources.split_gguf import choose_parts, models_among, numbered, read_own_header, whole_name
 from layerline.sources.uri import DIGEST_PATTERN, OciArtifact, is_loopback

@@ -30,7 +30,7 @@ from layerline.sources.http_client.remote_file import open_remote, with_retries
 from layerline.sources.http_client.transport import Access, get_document
 from layerline.sources.options import SourceOptions, check_endpoint
 from layerline.sources.origins.found_files import FoundFiles, only_model
-from layerline.sources.origins.quantization_names import Quantization, in_nearby_folders
+from layerline.sources.origins.other_quantizations import Quantization, in_nearby_folders
 from layerline.sources.split_gguf import part_names
 from layerline.sources.uri import REGION_PATTERN, S3Object
 
