@@ -9,13 +9,43 @@ from support.chats import Prompter, markers_in
 from support.requirements import LLAMA_CPP_MODELS, llama_cpp_models
 from support.vocabularies import byte_level
 
-NAMES = sorted(path.stem for path in LLAMA_CPP_MODELS.glob("templates/*.jinja")) or ["none"]
+# These are for speech and translation, and hold no conversation.
+_NOT_CHATS = re.compile("-tts|-ASR|translategemma")
+# Their calls cannot be read, so they are refused tools.
+UNREADABLE = ["IFM-K2-Horizon", "thinkingmachines-Inkling"]
+# llama.cpp has no template of these models. Each is its predecessor's, with the changes of form made here.
+_SUCCESSORS = {
+    "DeepSeek-V4.1": (
+        "deepseek-ai-DeepSeek-V4",
+        {
+            r"(?<=dsml_token \+ ')(?:tool_)?(?=calls|invoke|parameter)": " ",
+            r"\{\{- bos_token -}}": "{{ bos_token }}{% if thinking %}<\uff5cSystem\uff5c>Reasoning Effort: "
+            "{{ {'low': 50, 'high': 75, 'xhigh': 75, 'max': 100}[reasoning_effort or 'high'] + 0 }}"
+            "{% endif %}",
+        },
+    ),
+    "GLM-5.2": (
+        "GLM-4.7-Flash",
+        {"<sop>": "<sop><|system|>Reasoning Effort: {{ 'high' if reasoning_effort == 'high' else 'max' }}"},
+    ),
+    "GLM-5.3": (
+        "GLM-4.7-Flash",
+        {
+            "<sop>": "<sop><|system|>Reasoning Effort: "
+            "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}",
+            r"\{\{[^{}]*enable_thinking[^{}]*}}": "{{ '<think>' -}}",
+        },
+    ),
+}
+_COLLECTED = {path.stem for path in LLAMA_CPP_MODELS.glob("templates/*.jinja")}
+NAMES = sorted(name for name in _COLLECTED - {*UNREADABLE} | {*_SUCCESSORS} if not _NOT_CHATS.search(name))
 # These end a completion, beside those that the tokenizer knows by name.
 _ENDS = {
     "Apertus": ["<|assistant_end|>"],
     "Cohere": ["<|END_OF_TURN_TOKEN|>"],
     "GLM": ["<|user|>", "<|observation|>"],
     r"GigaChat3\.1": ["<|message_sep|>"],
+    "Inkling": ["<|content_model_end_sampling|>"],
     "Kimi-K3": ["<|end_of_msg|>"],
     "M1": ["<end_of_sentence>"],
     "MiniMax-M[23]": ["[e~["],
@@ -34,13 +64,20 @@ _ENDS = {
 # These are control tokens that do not look like a tag, or that the template never writes.
 _MORE = {
     "V3.2|V4": ["\uff5cDSML\uff5c"],
-    "LFM2": ["<|tool_call_start|>", "<|tool_call_end|>"],
+    "LFM": ["<|tool_call_start|>", "<|tool_call_end|>"],
     "Llama-3": ["<|python_tag|>"],
     "M3": ["]<]minimax[>["],
 }
 
 
 def source_of(name):
+    if name in _SUCCESSORS:
+        predecessor, changes = _SUCCESSORS[name]
+        source = source_of(predecessor)
+        for pattern, replacement in changes.items():
+            source, count = re.subn(pattern, replacement, source)
+            assert count, pattern
+        return source
     # Otherwise midnight could fall between two renderings.
     return (llama_cpp_models() / f"templates/{name}.jinja").read_text().replace("strftime_now(", "(")
 

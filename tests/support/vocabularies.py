@@ -86,7 +86,7 @@ def finish(writer):
     return writer.path
 
 
-def llama_cpp_ids(path, text, *, parse_special=True):
-    command = [llama_cpp("llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
+def llama_cpp_ids(path, text, *, parse_special=True, programs=llama_cpp):
+    command = [programs("llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
     command += [] if parse_special else ["--no-parse-special"]
     return json.loads(subprocess.run(command, input=text.encode(), check=True, capture_output=True).stdout)

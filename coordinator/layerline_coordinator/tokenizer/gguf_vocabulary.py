@@ -23,6 +23,7 @@ _ENDS = frozenset(
         "<end_of_turn>",
         "<turn|>",
         "<|EOT|>",
+        "<|end_of_msg|>",
         "<|end_of_text|>",
         "<|end_of_turn|>",
         "<|endoftext|>",

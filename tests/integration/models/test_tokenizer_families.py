@@ -21,6 +21,7 @@ from layerline.convert.tokenizer.vocabulary import add_vocabulary
 from layerline.errors import LayerlineError
 from layerline_coordinator.tokenizer.tokenizer import Tokenizer
 from support import vocabularies
+from support.requirements import llama_cpp, new_llama_cpp
 from support.vocabularies import BYTES, FRAGMENTS, MIXED, llama_cpp_ids, metadata_of, write_vocabulary
 
 RESERVED = ["<unk>", "<s>", "</s>", "<|im_end|>"]
@@ -47,11 +48,20 @@ def assert_agrees_with_llama_cpp(path, text=MIXED):
         text = text.replace("\n", "\t")
     if keys.get("tokenizer.ggml.pre") == "kimi-k2":
         text = text.lower()  # It cuts Kimi's words at no capital.
-    assert Tokenizer(keys).encode(text, add_special=True, parse_special=True) == llama_cpp_ids(path, text)
+    programs = new_llama_cpp if keys.get("tokenizer.ggml.pre") == "glm5" else llama_cpp
+    expected = llama_cpp_ids(path, text, programs=programs)
+    assert Tokenizer(keys).encode(text, add_special=True, parse_special=True) == expected
 
 
-# llama.cpp reads `pixtral` as Llama 3, which its publisher does not, and the judge's build lacks `glm5`.
-@pytest.mark.parametrize("pre", [pre for pre in PRE_TOKENIZERS if pre not in ("pixtral", "glm5")])
+# llama.cpp reads `pixtral` as Llama 3, which its publisher does not. Only its newer build knows `glm5`.
+@pytest.mark.parametrize(
+    "pre",
+    [
+        pytest.param(pre, marks=[pytest.mark.long] * (pre == "glm5"))
+        for pre in PRE_TOKENIZERS
+        if pre != "pixtral"
+    ],
+)
 def test_each_pre_tokenizer_cuts_as_in_llama_cpp(pre, tmp_path):
     ids, merges = unsplit()["vocab"], unsplit()["merges"]
     types = {t: TokenType.CONTROL if t in RESERVED else TokenType.NORMAL for t in sorted(ids, key=ids.get)}

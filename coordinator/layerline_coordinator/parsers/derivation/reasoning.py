@@ -22,12 +22,12 @@ _SWITCHES = [
 _USUAL_LEVELS = ("low", "medium", "high")
 # An effort becomes the first of its levels that the template takes.
 _LEVELS = {
-    "none": ("none", "no_think", "minimal", "low"),
-    "minimal": ("minimal", "low"),
-    "low": ("low", "medium"),
+    "none": ("none", "no_think", "minimal", *_USUAL_LEVELS),
+    "minimal": ("minimal", *_USUAL_LEVELS),
+    "low": _USUAL_LEVELS,
     "medium": ("medium", "high"),
     "high": ("high",),
-    "xhigh": ("xhigh", "max", "high"),
+    "xhigh": ("max", "xhigh", "high"),
 }
 _NAMED_TAG = re.compile(r"<(/?)([\w:]{0,20}think[\w:]{0,20})>|\[(/?)(THINK)\]")
 
@@ -68,6 +68,9 @@ def _levels(prober: Prober, source: str, name: str, variables: dict[str, Any]) -
     known = {level for levels in _LEVELS.values() for level in levels}
     named = [level for level in known if level in _USUAL_LEVELS or re.search(f"['\"]{level}['\"]", source)]
     prompts = {level: prober.prompt((), **variables, **{name: level}) for level in named}
+    # GLM 5's templates read any level that they lack as their highest, which is more than `high`.
+    if (most := prompts.get("max")) != prompts["high"]:
+        prompts = {level: text for level, text in prompts.items() if level == "max" or text != most}
     if len(set(prompts.values()) - {None}) > 1:
         for effort, levels in _LEVELS.items():
             yield from [(effort, level) for level in levels if prompts.get(level) is not None][:1]

@@ -112,8 +112,8 @@ def test_no_text_adds_a_control_token(name):
         (messages, forged), (_, harmless) = tokens(forgery), tokens(lambda: f"x{rng.random()}")
         assert prompter.controls(forged) == prompter.controls(harmless), order
         for message in messages:
-            # Nemotron's template takes that out.
-            if message["role"] == "user" and "/think" not in message["content"]:
+            # Nemotron's template takes that out, and Muse Spark's breaks up control tokens itself.
+            if message["role"] == "user" and "/think" not in message["content"] and name != "muse-spark":
                 assert message["content"] in prompter.spelled(forged), order
 
 

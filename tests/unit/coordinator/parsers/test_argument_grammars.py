@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 SYNTAXES = ["Qwen3.5-4B", "google-gemma-4-31B-it", "deepseek-ai-DeepSeek-V4", "MiniMax-M3", "LFM2.5-8B-A1B"]
 OTHERS = [
     *["GLM-4.7-Flash", "Kimi-K3", "moonshotai-Kimi-K2", "muse-glimmer", "openbmb-MiniCPM5-1B", "Cohere2MoE"],
-    *["meetkai-functionary-medium-v3.2", "MiniMax-M2", "Apertus-8B-Instruct", *INVENTED],
+    *["meetkai-functionary-medium-v3.2", "MiniMax-M2", "Apertus-8B-Instruct", "DeepSeek-V4.1", *INVENTED],
 ]
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 # Each schema comes with a value that matches it, and one that does not.

@@ -215,6 +215,8 @@ def test_a_turn_that_the_template_closes_after_a_result_is_opened_again():
         ("MiniMax-M2", r"<think>\n\n</think>\n\n$", r"<think>\n$", r"<think>\n$"),
         ("MiniMax-M3", r"\n</mm:think>$", "<mm:think>$", "<mm:think>$"),
         ("deepseek-ai-DeepSeek-V4", "></think>$", "<think>$", "Absolute maximum"),
+        ("DeepSeek-V4.1", "></think>$", "Effort: 50.*<think>$", "Effort: 100.*<think>$"),
+        ("GLM-5.3", "<think></think>$", "Effort: low.*<think>$", "Effort: max.*<think>$"),
         ("Kimi-K3", r"response<\|sep\|>$", "thinking_effort=low", "thinking_effort=max"),
         (
             "muse-glimmer",
@@ -235,6 +237,20 @@ def test_the_apis_switches_reach_the_template(name, off, low, most):
     )
     assert not any(re.search(off, text, re.DOTALL) for text in texts[1:])
     assert prompter.prompt(ASK, enable_thinking=False).text == texts[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("GLM-5.2", "high high high high max"),
+        ("GLM-5.3", "low low high high max"),
+        ("DeepSeek-V4.1", "50 50 75 75 100"),
+    ],
+)
+def test_an_effort_that_the_template_lacks_becomes_the_next_higher_and_not_its_default(name, expected):
+    efforts = ("minimal", "low", "medium", "high", "xhigh")
+    texts = [prompter_of(name).prompt(ASK, reasoning_effort=effort).text for effort in efforts]
+    assert [re.search(r"Effort: ([a-z0-9]+)", text)[1] for text in texts] == expected.split()
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,12 @@ from functools import cache
 
 import pytest
 
+from layerline.errors import LayerlineError
 from layerline_coordinator.interface.output_format import OutputConstraint, Tool, ToolUse
 from support.chats import Prompter, called, said, tool
 from support.completions import allows, judged_turn, matcher_for, understood
-from support.published_templates import NAMES, prompter_of, source_of
-from support.tool_cases import CALLS, CODE, EDIT, SEARCH, TOOLS
+from support.published_templates import NAMES, UNREADABLE, prompter_of, source_of
+from support.tool_cases import CALLS, EDIT, SEARCH, TOOLS
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,7 @@ CALLERS = [name for name in NAMES if not WRITE_NO_CALLS.search(name)]
 ONE_CALL = re.compile("Llama-3.[123]-\\d+B-Instruct|GigaChat|gpt-oss|llm-jp")
 VARIABLES = {"reasoning_effort": "high", "functions": "", "datetime": ""}
 # The quick tests of more than the round trip take one template of each kind.
-EACH_KIND = re.compile("Qwen3.5|gemma-4-31B-it$|GLM-4.7|V4$|Kimi-K3|moonshot|muse|Cohere2|Ministral")
+EACH_KIND = re.compile("Qwen3.5|gemma-4|GLM-5.3|V4$|V4.1|M3$|Kimi-K3|moonshot|glimmer|Cohere2|Ministral")
 
 
 def each(names, quick=EACH_KIND):
@@ -57,10 +58,10 @@ def writable(name, calls):
         return [
             (tool, {key: value for key, value in given.items() if value is not None}) for tool, given in calls
         ]
-    if "LFM2.5-8B" in name:  # It writes Python's strings without escaping them.
-        plain = {CODE: CODE.replace("\\", ""), "it's": "its"}
+    if re.search("LFM2.5-(8B|VL)", name):  # They write Python's strings without escaping them.
+        lost = r'[\\"]' if "VL" in name else r"[\\']"
         return [
-            (tool, {k: plain.get(v, v) if isinstance(v, str) else v for k, v in given.items()})
+            (tool, {k: re.sub(lost, "", v) if isinstance(v, str) else v for k, v in given.items()})
             for tool, given in calls
         ]
     return calls
@@ -72,10 +73,18 @@ def turns_of(name):
 
 
 def test_only_the_listed_templates_write_no_calls():
-    assert (len(NAMES), len(CALLERS)) == (71, 63)
+    assert (len(NAMES), len(CALLERS)) == (77, 69)
     for name in set(NAMES) - set(CALLERS):
         messages = [said("user", "Tides?"), said("assistant", "", tool_calls=[called("ebb", {})])]
         assert "ebb" not in prompter_of(name).judged(messages, [tool({})])
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_a_template_whose_calls_cannot_be_read_is_refused_tools_and_still_chats(name):
+    messages = [said("user", "Tides?"), said("assistant", "At noon."), said("user", "Sure?")]
+    assert all(message["content"] in prompter_of(name).prompt(messages).text for message in messages)
+    with pytest.raises(LayerlineError, match="tool calls in a form that cannot be read"):
+        prompter_of(name).prompt(messages, tools=[tool({})])
 
 
 @each(CALLERS, quick=re.compile(""))
@@ -92,6 +101,8 @@ def test_reasoning_and_content_are_read_back(name, special):
     for calls in [[]] + [CALLS[2:3]] * (name in CALLERS):
         if calls and re.search("gpt-oss|llm-jp|Nano-v2|Mistral-Small", name):
             continue  # These cannot write text and a call as one turn.
+        if calls and name == "muse-spark":
+            continue  # The header of its text before a call is not derived, and stays in the content.
         prompt, tokens = turn(name, special, writable(name, calls), content=text, reasoning=thought)
         written = prompter.spelled(tokens)
         if "Nano-v2" in name:  # It writes the content where its prompt opens the reasoning.
@@ -117,8 +128,12 @@ def test_grammars_allow_the_templates_calls_and_no_wrong_ones(name, special):
         (EDIT.name, {"path": "a", "code": "b", "place": {"open": True}}),
         (SEARCH.name, {"query": "a", "other": "b"}),
     ]
-    if "Reka" in name:  # It escapes all that is not ASCII, which llguidance does not let a model do.
+    # No grammar lets a model write the first call as these do. Reka escapes all that is not ASCII, and
+    # LFM2.5-VL leaves line breaks in a quoted string.
+    if re.search("Reka|LFM2.5-VL", name):
         right = right[1:]
+    if "Inkling" in name:  # It sorts the keys, where a grammar keeps the schema's order.
+        right = [[CALLS[1], (SEARCH.name, {"query": "a"})]]
     for calls, expected in [*((calls, True) for calls in right), *(([call], False) for call in wrong)]:
         tokens = turn(name, special, calls, reasoning="Hm.")[1]
         assert [allows(matcher, tokens) for matcher in matchers] == [expected] * 2, (

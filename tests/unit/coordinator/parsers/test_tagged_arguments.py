@@ -17,6 +17,7 @@ NAMES = {
     "qwen": "Qwen3.5-4B",
     "glm": "GLM-4.7-Flash",
     "dsml": "deepseek-ai-DeepSeek-V4",
+    "spaced dsml": "DeepSeek-V4.1",
     "m3": "MiniMax-M3",
     "gemma": "google-gemma-4-31B-it",
     "python": "LFM2.5-8B-A1B",
@@ -30,6 +31,10 @@ NAMES = {
 USE = ToolUse([Tool(tool.name, tool.parameters) for tool in TOOLS])
 NOW = [("call", "edit"), ("arguments", "{}")]
 QWEN_NOW = "<tool_call>\n<function=edit>\n</function>\n</tool_call>"
+SPACED_DSML = (
+    '<@ calls>\n<@ invoke name="edit_file">\n<@ parameter name="path" string="true">7</@ parameter>\n'
+    '<@ parameter name="line" string="false">7</@ parameter>\n</@ invoke>\n</@ calls>'
+).replace("@", "\uff5cDSML\uff5c")
 NEXT = "<|eom|><|start|>assistant"
 MUSE_NOW = '<atem:function_calls>\n<atem:invoke name="edit">\n</atem:invoke>\n</atem:function_calls>'
 
@@ -100,6 +105,7 @@ def python(arguments):
             '<tool_call>{"name": "edit_file", "arguments": {"code": "a\nb"}}</tool_call>',
             edit(code="a\nb"),
         ),
+        ("spaced dsml", f"<think>Hm.\n\n{SPACED_DSML}", [("reasoning", "Hm."), *edit(path="7", line=7)]),
         ("m3", "</mm:think>a", [("content", "a")]),
         (
             "gemma",
@@ -174,7 +180,7 @@ def written(name, calls):
 
 
 QUICK = ("qwen", "m3", "gemma", "python")
-TAGGED = ["qwen", "glm", "dsml", "m3", "gemma", "python", "k3", "cpm"]
+TAGGED = ["qwen", "glm", "dsml", "spaced dsml", "m3", "gemma", "python", "k3", "cpm"]
 
 
 @pytest.mark.parametrize(

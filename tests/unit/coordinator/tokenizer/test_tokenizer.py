@@ -160,11 +160,13 @@ def test_gemma_ends_in_two_ways_and_html_is_not_one():
         ("[gMASK] <|user|> <|observation|> <|assistant|>", "", "<|user|> <|observation|>"),
         ("<|user|> <|assistant|>", "[EOS]", ""),
         ("[EOS] [EOT] <|im_middle|>", "", "[EOS] [EOT]"),
+        ("[EOS] <|open|> <|close|> <|sep|>", "<|end_of_msg|>", "[EOS] <|end_of_msg|>"),
+        ("\uff5cDSML\uff5c", *["<\uff5cend\u2581of\u2581sentence\uff5c>"] * 2),
         ("]~b]", "[e~[", "[e~["),
         ("<|eot|> <|eom|>", "", "<|eot|>"),
         ("<|end|> <|flush|> <|calls|>", "", "<|flush|> <|calls|>"),
     ],
-    ids=["Gemma 4", "GLM", "not GLM", "Kimi", "MiniMax", "Muse", "Solar Open"],
+    ids=["Gemma 4", "GLM", "not GLM", "Kimi", "Kimi K3", "DeepSeek", "MiniMax", "Muse", "Solar Open"],
 )
 def test_a_familys_ends_stop_although_its_file_does_not_declare_them(controls, texts, ends):
     more = dict.fromkeys(controls.split(), TokenType.CONTROL) | dict.fromkeys(
