@@ -69,6 +69,13 @@ class LayerBuilder(MetadataReader):
         """Returns a count for each of the file's layers, from a key that has a list or one for all."""
         return self.counts(key, len(self._stored), default, **limits)
 
+    def layer_flags(self, key: str, default: Callable[[int], bool]) -> set[int]:
+        """Returns the layers for which a key's list is true. Without the key, `default` picks them."""
+        listed = self.value(key, [default(i) for i in range(self.layers)])
+        if not isinstance(listed, list) or len(listed) < self.layers or any(x not in (0, 1) for x in listed):
+            raise invalid(f"{self.name}.{key} must be true or false for each layer, not {listed!r:.60}")
+        return {i for i in range(self.layers) if listed[i]}
+
     def reserve_mtp_layers(self) -> None:
         """Takes the layers for multi-token prediction, which come last, out of `layers`."""
         stored = len(self._stored)

@@ -18,11 +18,12 @@ def gated_delta_net(model: LayerBuilder, layer: int, *, tiled: bool) -> Recurren
         together = model.unbiased(layer, "ssm_in", shape.conv_channels + values, model.hidden)
         *channels, gate = interleaved(together, *[shape.key_size] * 2, *[sharing * shape.value_size] * 2)
     else:
-        channels = [model.unbiased(layer, "attn_qkv", shape.conv_channels, model.hidden)]
-        gate = model.unbiased(layer, "attn_gate", values, model.hidden)
+        *channels, gate = _joined_or_apart(
+            model, layer, "attn_qkv_gate", attn_qkv=shape.conv_channels, attn_gate=values
+        )
     if tiled:
-        beta, decay = (
-            model.unbiased(layer, role, shape.heads, model.hidden) for role in ("ssm_beta", "ssm_alpha")
+        beta, decay = _joined_or_apart(
+            model, layer, "ssm_beta_alpha", ssm_beta=shape.heads, ssm_alpha=shape.heads
         )
     else:
         beta, decay = interleaved(
@@ -42,6 +43,15 @@ def gated_delta_net(model: LayerBuilder, layer: int, *, tiled: bool) -> Recurren
         output=model.unbiased(layer, "ssm_out", model.hidden, values),
         tiled=tiled,
     )
+
+
+def _joined_or_apart(model: LayerBuilder, layer: int, joined: str, **widths: int) -> tuple[Projection, ...]:
+    """Returns the projections of these roles, which newer files keep one after another in one tensor."""
+    if model.holds(layer, f"{joined}.weight"):
+        return consecutive(
+            model.unbiased(layer, joined, sum(widths.values()), model.hidden), *widths.values()
+        )
+    return tuple(model.unbiased(layer, role, width, model.hidden) for role, width in widths.items())
 
 
 def kimi_delta_attention(model: LayerBuilder, layer: int) -> Recurrent:

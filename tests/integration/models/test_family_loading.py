@@ -14,9 +14,9 @@ from layerline_shard.model.forward_pass import pack_tokens
 from layerline_shard.weights.fetcher import WeightFetcher
 from support import ops
 from support.range_server import range_server
-from support.runtime import all_logits, hold_whole
+from support.runtime import all_logits, architecture_of, hold_whole
 from support.tiny import rewrite
-from support.tiny_families import CLOSE, CONTEXT, EXACT_KV, errors, tiny_model, usual_error
+from support.tiny_families import CLOSE, CONTEXT, EXACT_KV, errors, tiny_gguf, tiny_model, usual_error
 
 
 @pytest.mark.parametrize("wire_type", ["f32", "f16", "bf16", "q8_0"])
@@ -37,6 +37,16 @@ def test_per_layer_embeddings_give_the_same_bits_on_any_split(wire_type):
     for starts in ([0], [0, 1], [0, 1, 2]):
         for tail in (rows, 3):
             assert np.array_equal(logits(starts, tail), whole[-tail:]), (starts, tail)
+
+
+def test_smollm3_has_rope_in_the_layers_that_its_file_lists(tmp_path):
+    def only_in_the_odd_ones(metadata, _):
+        metadata["smollm3.attention.rope_pattern"] = odd
+
+    path = tiny_gguf("smollm3")
+    odd = [i % 2 == 1 for i in range(architecture_of(path).layers)]
+    layout = architecture_of(rewrite(path, tmp_path / "listed.gguf", only_in_the_odd_ones))
+    assert [block.attention.rope is not None for block in layout.blocks] == odd
 
 
 def fuse(metadata, tensors):

@@ -38,6 +38,7 @@ from support.tiny_families import (
 )
 
 ONE_OF_EACH_RULE = ["qwen35moe", "kimi-linear", "nemotron-h-moe"]
+JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
 
 def logits_after_a_break(model, at, forget):
@@ -62,7 +63,14 @@ def test_the_state_carries_what_came_twenty_tokens_earlier(case):
 
 
 def tensors_in(path):
-    return {t.name: gguf.dequantize(t.data, t.tensor_type).squeeze() for t in gguf.GGUFReader(path).tensors}
+    """Joins the pairs that llama.cpp's converter does for Qwen3.5, and ours keeps apart."""
+    found = {t.name: gguf.dequantize(t.data, t.tensor_type).squeeze() for t in gguf.GGUFReader(path).tensors}
+    for layer in [name.removesuffix("ssm_alpha.weight") for name in found if "ssm_alpha" in name]:
+        for joined, parts in JOINED.items():
+            found[f"{layer}{joined}.weight"] = np.concatenate(
+                [found.pop(f"{layer}{p}.weight") for p in parts]
+            )
+    return found
 
 
 def assert_same_tensors(ours, theirs, in_any_order=()):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture, Layer
-from layerline.models.metadata_reader import invalid
 from layerline.models.recurrent_builder import gated_delta_net
 
 _FeedForward = Callable[[int], tuple[MLP, Experts | None]]
@@ -27,7 +26,8 @@ def _hybrid(model: LayerBuilder, feed_forward: _FeedForward, *, tiled: bool) -> 
     model.reserve_mtp_layers()
     # The sections give an image's rows and columns their own frequencies. Text has one position for all.
     model.value("rope.dimension_sections")
-    rope, recurrent = model.rope(halves=True), _recurrent_layers(model)
+    rope, interval = model.rope(halves=True), model.count("full_attention_interval", 4)
+    recurrent = model.layer_flags("attention.recurrent_layers", lambda i: (i + 1) % interval > 0)
 
     def layer(i: int) -> Layer:
         mixer = (
@@ -38,15 +38,6 @@ def _hybrid(model: LayerBuilder, feed_forward: _FeedForward, *, tiled: bool) -> 
         return Layer(mixer, model.norm(i, "post_attention_norm"), *feed_forward(i))
 
     return model.build(layer)
-
-
-def _recurrent_layers(model: LayerBuilder) -> set[int]:
-    """Returns the layers that the file lists as recurrent, or else all but the last of every few."""
-    interval, key = model.count("full_attention_interval", 4), "attention.recurrent_layers"
-    listed = model.value(key, [(i + 1) % interval > 0 for i in range(model.layers)])
-    if not isinstance(listed, list) or len(listed) < model.layers or any(x not in (0, 1) for x in listed):
-        raise invalid(f"{model.name}.{key} must be true or false for each layer, not {listed!r:.60}")
-    return {i for i in range(model.layers) if listed[i]}
 
 
 def _experts(model: LayerBuilder) -> _FeedForward:
