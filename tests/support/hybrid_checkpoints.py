@@ -156,7 +156,6 @@ HYBRID_CASES = {
         wrapper=("Qwen3_5", {"vision_config": _QWEN35_VISION, "tie_word_embeddings": True}),
         distribution=_qwen_distribution,
         finish=_finish_qwen35,
-        needs_new_llama_cpp=True,
     ),
     "qwen35moe": Case(
         "Qwen3_5MoeText",
