@@ -40,8 +40,9 @@ def predictions(location, options, chunks):
     layers, pages = range(model.architecture.layers), range(pages_for(CONTEXT))
     model.resize_pool(len(pages), state_slots=1)
     model.load(layers, weights)
-    batch = batch_of([SequenceChunk(length=CONTEXT, pages=pages, state=StateSlots())], CONTEXT)
+    whole = SequenceChunk(length=CONTEXT, pages=pages, state=StateSlots())
     for chunk in chunks:
+        batch = batch_of([whole], CONTEXT, chunk.tolist())
         x = model.embed(chunk)
         model.run(layers, x, batch)
         yield model.logits(x[CONTEXT // 2 : -1]).log_softmax(1)

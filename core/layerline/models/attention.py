@@ -23,7 +23,7 @@ class QueryScale:
 class SelfAttention:
     """Multi-head or grouped-query attention, with the norms around it."""
 
-    norm: TensorInfo
+    norm: TensorInfo | None
     # Side by side, their results are the queries, keys and values, less those that come from elsewhere.
     qkv: tuple[Projection, ...]
     output: Projection
@@ -113,6 +113,7 @@ class LatentAttention:
     kv: KvShape
     rope: Rope | None
     scale: float
+    gate: Projection | None = None  # its sigmoid multiplies the heads' results
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
@@ -120,15 +121,15 @@ class LatentAttention:
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        return tuple(
-            filter(None, (self.query, self.query_up, self.latent, self.keys, self.values, self.output))
-        )
+        inputs = self.query, self.query_up, self.latent, self.gate
+        return tuple(filter(None, (*inputs, self.keys, self.values, self.output)))
 
     @property
     def width(self) -> int:
         """The floats in each head's query, that query in the latent space, and the mix that it attends to."""
         queries = (self.query_up or self.query).matrix.rows
-        return queries + (self.heads + 1) * self.kv.key_size + self.keys.matrix.rows
+        gates = 2 * self.gate.matrix.rows if self.gate else 0
+        return queries + (self.heads + 1) * self.kv.key_size + self.keys.matrix.rows + gates
 
     def obstacle(self, ranks: int) -> str | None:
         """Returns why `ranks` cannot divide the block, or None if they can."""
@@ -140,6 +141,7 @@ class LatentAttention:
             self,
             query=self.query if self.query_up else share.rows(self.query),
             query_up=self.query_up and share.rows(self.query_up),
+            gate=self.gate and share.rows(self.gate),
             keys=share.matrices(self.keys),
             values=share.matrices(self.values),
             output=share.columns(self.output),

@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import Literal
 
 from layerline.models.attention import SelfAttention
+from layerline.models.connections import Carried, HeadConnection
 from layerline.models.features import Activation, ExpertRouting, KvShape
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.layout import EMBEDDING, OUTPUT, OUTPUT_NORM, Architecture, Layer, MultiTokenPredictor
 from layerline.models.metadata_reader import MetadataReader, invalid, unsupported
+from layerline.models.per_layer_embedding import WIDTH_MULTIPLE
 from layerline.models.projection import Projection, consecutive, flattened, interleaved
 from layerline.models.rope import Rope, read_base, read_rope
 
@@ -37,6 +39,8 @@ class LayerBuilder(MetadataReader):
         self.hidden = self.count("embedding_length")
         self.vocabulary = self.tensors[EMBEDDING].rows
         self.value("feed_forward_length")  # Files have it even if only experts follow.
+        self.normed_inputs = True  # The blocks and the head each have a norm for their input.
+        self._carried_width = 0
         self._stored: list[dict[str, TensorInfo]] = [{} for _ in range(self.layers)]
         # These are only for a KV cache in FP8, which is not among our types.
         for name in [name for name in self.tensors if name.endswith((".attn_k.k_scale", ".attn_v.v_scale"))]:
@@ -126,6 +130,13 @@ class LayerBuilder(MetadataReader):
             raise invalid(f"{self.name}.{key} is 0 for layer {layer}, which has experts")
         return ExpertRouting(experts, used)
 
+    def carry(self, width: int) -> Carried:
+        """Adds so many carried columns to the stream, in which layers can leave values for later ones."""
+        if self.hidden % WIDTH_MULTIPLE:
+            raise unsupported(f"the embedding length {self.hidden} is not a multiple of {WIDTH_MULTIPLE}")
+        self._carried_width += width
+        return Carried(self._carried_width - width, width)
+
     def holds(self, layer: int, name: str) -> bool:
         """Returns whether the file has this tensor in this layer."""
         return f"blk.{layer}.{name}" in self.tensors
@@ -144,6 +155,10 @@ class LayerBuilder(MetadataReader):
 
     def norm(self, layer: int, role: str, width: int | None = None) -> TensorInfo:
         return self.part(layer, f"{role}.weight", width or self.hidden)
+
+    def input_norm(self, layer: int, role: str) -> TensorInfo | None:
+        """Returns the norm before a block, unless its connection takes that place."""
+        return self.norm(layer, role) if self.normed_inputs else None
 
     def projection(self, layer: int, role: str, *shape: int) -> Projection:
         """Returns a layer's matrix with its bias, if the file has one."""
@@ -198,7 +213,7 @@ class LayerBuilder(MetadataReader):
             qkv = self._qkv(layer, {role: widths[role] for role in roles}, sum(widths.values()))
             output_gate = self.projection(layer, "attn_gate", mixed, self.hidden) if gate else None
         return SelfAttention(
-            norm=self.norm(layer, "attn_norm"),
+            norm=self.input_norm(layer, "attn_norm"),
             qkv=qkv,
             gate=output_gate,
             output=self.projection(layer, "attn_output", self.hidden, mixed),
@@ -272,6 +287,8 @@ class LayerBuilder(MetadataReader):
         layer: Callable[[int], Layer],
         *,
         mtp_layer: Callable[[int], Layer] | None = None,
+        head_connection: HeadConnection | None = None,
+        mtp_head_connection: Callable[[int], HeadConnection] | None = None,
         epsilon_key: str = "attention.layer_norm_rms_epsilon",
         embedding_scale: float = 1.0,
         logit_cap: float = 0.0,
@@ -279,12 +296,17 @@ class LayerBuilder(MetadataReader):
         """Calls `layer` for each index, and adds the embedding and the head.
 
         If layers were reserved for multi-token prediction, `mtp_layer` or else `layer` lays out the first.
+        If that has connections, it ends in `mtp_head_connection` or else in the model's `head_connection`.
         """
         self.tensor(EMBEDDING, self.vocabulary, self.hidden)
         blocks = tuple(map(layer, range(self.layers)))
-        self.tensor(OUTPUT_NORM, self.hidden)
+        if self.normed_inputs:
+            self.tensor(OUTPUT_NORM, self.hidden)
         output = self.optional(OUTPUT, self.vocabulary, self.hidden)
         has_mtp = self.layers < len(self._stored)
+        predictor = partial(
+            self._predictor, mtp_layer or layer, mtp_head_connection or (lambda _: head_connection)
+        )
         return Architecture(
             name=self.name,
             hidden=self.hidden,
@@ -297,11 +319,21 @@ class LayerBuilder(MetadataReader):
             output_scale=output and self.scale_of(output),
             logit_cap=logit_cap,
             # It only drafts, so a file that has left it out, or has it in another form, is served without it.
-            mtp=self.if_sound(lambda: self._predictor(mtp_layer or layer)) if has_mtp else None,
+            mtp=self.if_sound(predictor) if has_mtp else None,
+            head_connection=head_connection,
+            carried_width=self._carried_width,
         )
 
-    def _predictor(self, layer: Callable[[int], Layer]) -> MultiTokenPredictor:
+    def _predictor(
+        self, layer: Callable[[int], Layer], head_connection: Callable[[int], HeadConnection | None]
+    ) -> MultiTokenPredictor:
         index, table = self.layers, (self.vocabulary, self.hidden)
+        own = layer(index)
+        connection = head_connection(index) if own.attention_connection else None
+        # The state's norm may have weights for each stream, in rows or in one vector.
+        stored = self.tensors.get(f"blk.{index}.nextn.hnorm.weight")
+        streams = connection.streams if connection else 1
+        by_stream = stored and stored.shape in ((streams, self.hidden), (streams * self.hidden,))
 
         def own_or(role: str, usual: str, *shape: int) -> TensorInfo:
             name = f"nextn.{role}.weight"
@@ -310,14 +342,17 @@ class LayerBuilder(MetadataReader):
         output = own_or("shared_head_head", OUTPUT if OUTPUT in self.tensors else EMBEDDING, *table)
         return MultiTokenPredictor(
             embedding_norm=self.norm(index, "nextn.enorm"),
-            hidden_norm=self.norm(index, "nextn.hnorm"),
+            hidden_norm=self.part(
+                index, "nextn.hnorm.weight", *(stored.shape if stored and by_stream else [self.hidden])
+            ),
             projection=self.projection(index, "nextn.eh_proj", self.hidden, 2 * self.hidden),
-            layer=layer(index),
+            layer=own,
             stored=self._stored[index],
             embedding=own_or("embed_tokens", EMBEDDING, *table),
-            output_norm=own_or("shared_head_norm", OUTPUT_NORM, self.hidden),
+            output_norm=own_or("shared_head_norm", OUTPUT_NORM, self.hidden) if self.normed_inputs else None,
             output=output,
             output_scale=None if output.name == EMBEDDING else self.scale_of(output),
+            head_connection=connection,
         )
 
     def _qkv(self, layer: int, widths: dict[str, int], fused_width: int) -> tuple[Projection, ...]:

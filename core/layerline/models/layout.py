@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from layerline.models.attention import LatentAttention, SelfAttention
 from layerline.models.cache_spec import CacheGroup, CacheId, CacheSpec
+from layerline.models.connections import Connection, HeadConnection
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.per_layer_embedding import PerLayerEmbedding, PerLayerInput
@@ -26,7 +27,8 @@ Mixer = SelfAttention | LatentAttention | Recurrent
 class Layer:
     """One layer, which may lack any of its blocks.
 
-    After attention, the dense MLP and the experts both read `ffn_norm` and add to the residual.
+    After attention, the dense MLP and the experts both read `ffn_norm` and add to the residual. If that has
+    several streams, a connection stands between it and attention, and another before the feed-forward blocks.
     """
 
     attention: Mixer | None = None
@@ -37,6 +39,8 @@ class Layer:
     ffn_post_norm: TensorInfo | None = None  # for the sum of the dense MLP and the experts
     per_layer_input: PerLayerInput | None = None
     output_scale: TensorInfo | None = None  # one value, which multiplies the residual last
+    attention_connection: Connection | None = None
+    ffn_connection: Connection | None = None
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
@@ -61,7 +65,8 @@ class Layer:
     @property
     def projections(self) -> tuple[Projection, ...]:
         """The matrices that every token uses."""
-        blocks = (self.attention, self.dense, self.per_layer_input)
+        connections = self.attention_connection, self.ffn_connection
+        blocks = (self.attention, self.dense, self.per_layer_input, *connections)
         own = tuple(projection for block in blocks if block for projection in block.projections)
         return own + (self.experts.shared_projections if self.experts else ())
 
@@ -86,7 +91,8 @@ class MultiTokenPredictor:
     """A layer past the model's end, which guesses the token after the next. It has no part in the logits.
 
     Its input is `projection` of two normalised vectors side by side: the next token's row of `embedding`, and
-    the model's hidden state after the final norm. The last four tensors may be the model's own.
+    the model's hidden state after the final norm. The last four tensors may be the model's own. If the layer
+    has connections, each of the model's residual streams takes that state's place, and gives one of its own.
     """
 
     embedding_norm: TensorInfo
@@ -95,9 +101,10 @@ class MultiTokenPredictor:
     layer: Layer
     stored: Mapping[str, TensorInfo]  # the tensors that the file has for it alone
     embedding: TensorInfo
-    output_norm: TensorInfo
+    output_norm: TensorInfo | None
     output: TensorInfo
     output_scale: TensorInfo | None = None
+    head_connection: HeadConnection | None = None  # set if the layer has connections; it may be the model's
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,8 @@ class Architecture:
     logit_scale: float = 1.0  # applies before the cap
     logit_cap: float = 0.0
     mtp: MultiTokenPredictor | None = None  # whole, even in a rank's part
+    head_connection: HeadConnection | None = None  # makes the head's input from several residual streams
+    carried_width: int = 0
     rank: int = 0  # which of `ranks` holds this part of the model
     ranks: int = 1
 
@@ -161,15 +170,51 @@ class Architecture:
         return [self.embedding, *((own.table, own.projection.matrix, own.norm) if own else ())]
 
     @property
-    def stream_width(self) -> int:
-        """The floats that pass from layer to layer for one token: the residual, and per-layer embeddings."""
-        return self.hidden + (self.per_layer_embedding.table.columns if self.per_layer_embedding else 0)
+    def output_norm(self) -> TensorInfo | None:
+        """The final norm, unless the head's connection takes its place."""
+        return self.tensors.get(OUTPUT_NORM)
 
-    def wire_bytes(self, kind: WireType) -> int:
-        """Returns the size of one token's activations between two stages. Each part is encoded by itself."""
-        return sum(
-            wire_row_bytes(kind, part) for part in (self.hidden, self.stream_width - self.hidden) if part
-        )
+    @property
+    def head_tensors(self) -> list[TensorInfo]:
+        """What the last stage reads besides its layers and `output`."""
+        connection = self.head_connection
+        return [
+            *filter(None, [self.output_norm, self.output_scale]),
+            *(connection.tensors if connection else ()),
+        ]
+
+    def streams_before(self, layer: int) -> int:
+        """Returns how many residual streams are in use before a layer. The head counts as the last."""
+        connection = self.blocks[layer].attention_connection if layer < self.layers else self.head_connection
+        return connection.streams if connection else 1
+
+    @property
+    def residual_width(self) -> int:
+        return self.streams_before(self.layers) * self.hidden
+
+    @property
+    def stream_width(self) -> int:
+        """The floats that pass from layer to layer for one token.
+
+        They are the residual streams, any per-layer embeddings and any carried columns, in that order.
+        """
+        vectors = self.per_layer_embedding.table.columns if self.per_layer_embedding else 0
+        return self.residual_width + vectors + self.carried_width
+
+    def wire_parts(self, kind: WireType, layer: int) -> list[tuple[range, WireType]]:
+        """Returns the columns that a stage from `layer` on is sent, in parts that are encoded apart."""
+        first_carried = self.stream_width - self.carried_width
+        parts: list[tuple[range, WireType]] = [
+            (range(self.streams_before(layer) * self.hidden), kind),
+            (range(self.residual_width, first_carried), kind),
+            (range(first_carried, self.stream_width), "f32"),
+        ]
+        return [(columns, own) for columns, own in parts if columns]
+
+    def wire_bytes(self, kind: WireType, layer: int | None = None) -> int:
+        """Returns the size of one token's activations before `layer`, by default the most at any cut."""
+        parts = self.wire_parts(kind, self.layers - 1 if layer is None else layer)
+        return sum(wire_row_bytes(own, len(columns)) for columns, own in parts)
 
     @property
     def caches(self) -> dict[CacheId, CacheSpec]:
@@ -203,4 +248,4 @@ class Architecture:
         for layer in layers:
             yield from self.stored[layer].values()
         if layers.stop == self.layers:
-            yield from filter(None, (self.tensors[OUTPUT_NORM], self.output, self.output_scale))
+            yield from (*self.head_tensors, self.output)

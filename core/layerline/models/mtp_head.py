@@ -36,13 +36,19 @@ def mtp_kv_shapes(head: MultiTokenPredictor) -> list[KvShape]:
     return [cache.shape for cache in head.layer.caches if isinstance(cache.shape, KvShape)]
 
 
+def hidden_state_width(model: Architecture) -> int:
+    """Returns the floats that the head takes from the model for one token."""
+    return model.residual_width if model.mtp and model.mtp.head_connection else model.hidden
+
+
 def hidden_state_shape(model: Architecture) -> KvShape:
     """Returns the shape of a cache in which a page has room for one of the model's hidden states."""
-    share = HEAD_SIZE_MULTIPLE * pages_for(-(-model.hidden // HEAD_SIZE_MULTIPLE))
+    share = HEAD_SIZE_MULTIPLE * pages_for(-(-hidden_state_width(model) // HEAD_SIZE_MULTIPLE))
     return KvShape.of_rows(share, exact=True)
 
 
 def mtp_tensors(head: MultiTokenPredictor) -> list[TensorInfo]:
     """Returns every tensor that the head reads, which may include the model's embedding and output."""
     ends = filter(None, (head.embedding, head.output_norm, head.output, head.output_scale))
-    return list(dict.fromkeys([*head.stored.values(), *ends]))
+    connection = head.head_connection.tensors if head.head_connection else ()
+    return list(dict.fromkeys([*head.stored.values(), *ends, *connection]))

@@ -8,7 +8,7 @@ from layerline.models.attention import LatentAttention
 from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages, state_slots
 from layerline.models.features import KvShape, StateShape
-from layerline.models.layout import OUTPUT_NORM, Architecture
+from layerline.models.layout import Architecture
 from layerline.models.mtp_head import hidden_state_shape, mtp_obstacle, runnable_mtp
 from layerline.models.projection import Projection, flattened
 from layerline.models.tensor_parallel import partition_for_rank
@@ -20,6 +20,8 @@ from layerline.record import Record
 
 # Per-layer embeddings take up to twice so many buffers, to be made, encoded and decoded.
 _STREAM_COPIES = 4
+# Several residual streams, or carried columns, are also copied on their way between stages.
+_WIDE_STREAM_COPIES = 10
 _MTP_UNUSED = "the model's multi-token prediction head proposes no tokens, because "
 
 
@@ -153,14 +155,14 @@ def profile_of(
 ) -> ModelProfile:
     """Returns a model's profile. Under tensor parallelism, it is that of the largest rank's part."""
     model = partition_for_rank(model, 0, options.tensor_parallel)
-    output, obstacle = model.held(model.output), not draft and mtp_obstacle(model)
+    obstacle = not draft and mtp_obstacle(model)
     return ModelProfile(
         architecture=model.name,
         context=model.context,
         hidden=model.hidden,
         # A backend keeps a buffer for each width that it meets.
         feed_forward=sum({width for layer in model.blocks for width in layer.feed_forward_widths})
-        + _STREAM_COPIES * model.stream_width * bool(model.per_layer_embedding),
+        + _stream_floats(model),
         attention_width=sum({layer.attention_width for layer in model.blocks}),
         kv_width=_kv_width(model, CacheGroup.FULL),
         window_kv_width=_kv_width(model, CacheGroup.WINDOW),
@@ -169,10 +171,7 @@ def profile_of(
         vocabulary=model.vocabulary,
         embedding_bytes=loaded_bytes(model.held(model.embedding)),
         layers=tuple(_layer(model, index, options) for index in range(model.layers)),
-        head=PartProfile(
-            weight_bytes=loaded_bytes(output) + loaded_bytes(model.tensors[OUTPUT_NORM]),
-            macs=output.rows * model.hidden,
-        ),
+        head=_head(model),
         tied=model.tied,
         short_context=max((rope.short_context for rope in model.ropes), default=0) or None,
         notes=type_notes(model.tensors_for(range(model.layers)))
@@ -181,6 +180,23 @@ def profile_of(
         draft=_draft_profile(draft, options.for_draft()) if draft else DraftProfile(),
         mtp=None if draft else _mtp_profile(model, options),
         ranks=model.ranks,
+    )
+
+
+def _stream_floats(model: Architecture) -> int:
+    """Returns half the floats that a token needs because its stream is wider than one residual."""
+    if model.head_connection or model.carried_width:
+        return _WIDE_STREAM_COPIES * model.stream_width
+    return _STREAM_COPIES * model.stream_width * bool(model.per_layer_embedding)
+
+
+def _head(model: Architecture) -> PartProfile:
+    connection = model.head_connection
+    projections = [Projection(model.held(model.output)), *(connection.projections if connection else ())]
+    matrices = {projection.matrix for projection in projections}
+    vectors = [flattened(tensor) for tensor in model.head_tensors if tensor not in matrices]
+    return PartProfile(
+        weight_bytes=_bytes(projections) + sum(map(loaded_bytes, vectors)), macs=_macs(projections)
     )
 
 

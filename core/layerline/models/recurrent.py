@@ -17,7 +17,7 @@ class Recurrent:
     then its own, but the small tensors stay whole, and `head_runs` and `channel_runs` say what it takes.
     """
 
-    norm: TensorInfo
+    norm: TensorInfo | None
     shape: StateShape
     channels: tuple[Projection, ...]  # one for all that the convolution reads, or one for each of three parts
     gate: Projection

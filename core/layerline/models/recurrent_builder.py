@@ -30,7 +30,7 @@ def gated_delta_net(model: LayerBuilder, layer: int, *, tiled: bool) -> Recurren
             model.unbiased(layer, "ssm_ba", 2 * shape.heads, model.hidden), sharing, sharing
         )
     return Recurrent(
-        norm=model.norm(layer, "attn_norm"),
+        norm=model.input_norm(layer, "attn_norm"),
         shape=shape,
         channels=tuple(channels),
         gate=gate,
@@ -64,7 +64,7 @@ def kimi_delta_attention(model: LayerBuilder, layer: int) -> Recurrent:
     else:
         channels = tuple(model.unbiased(layer, f"attn_{part}", width, model.hidden) for part in "qkv")
     return Recurrent(
-        norm=model.norm(layer, "attn_norm"),
+        norm=model.input_norm(layer, "attn_norm"),
         shape=shape,
         channels=channels,
         gate=model.unbiased(layer, "ssm_g_a", size, model.hidden),
@@ -90,7 +90,7 @@ def mamba2(model: LayerBuilder, layer: int) -> Recurrent:
     gate, channels, decay = consecutive(together, *widths)
     biased = model.holds(layer, "ssm_conv1d.bias")
     return Recurrent(
-        norm=model.norm(layer, "attn_norm"),
+        norm=model.input_norm(layer, "attn_norm"),
         shape=shape,
         channels=(channels,),
         gate=gate,

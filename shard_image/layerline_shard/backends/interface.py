@@ -135,6 +135,26 @@ class FeedForward(Generic[MatrixT]):
     activation: Activation
 
 
+@dataclass(frozen=True, eq=False)
+class StreamMixing:
+    """How a hyper-connection's logits become its weights.
+
+    For n streams there are three kinds: n to read, n for the output's shares, and n by n for the mixing. Each
+    logit is first multiplied by its kind's scale and added to its bias. The kinds then become, in that order:
+
+    - sigmoid(x) + epsilon
+    - 2 * sigmoid(x)
+    - each row's softmax + epsilon, whose columns are divided by their sums + epsilon, and for each further
+      iteration its rows and then its columns
+    """
+
+    streams: int
+    scales: Tensor  # one for each kind, of which the head's connection has only the first
+    bias: Tensor
+    iterations: int
+    epsilon: float
+
+
 class LayerRequirements(NamedTuple):
     """What a layer will ask of the ops, beyond its matrices."""
 
@@ -297,7 +317,7 @@ class Backend(Protocol[MatrixT]):
         written, and `StateShape` what they hold. No chunk writes a slot that another of the batch uses.
         """
 
-    def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[MatrixT]) -> Tensor:
+    def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[MatrixT]) -> Tensor:
         """Normalises `x`, and runs `mlp` as far as the input of its `down` projection."""
 
     def route(
@@ -321,6 +341,24 @@ class Backend(Protocol[MatrixT]):
         """Adds the chosen experts' weighted outputs for the normalised `x` to `residual`.
 
         `residual` may be `x` itself.
+        """
+
+    def mixing_weights(self, logits: Tensor, mixing: StreamMixing) -> Tensor:
+        """Returns a hyper-connection's weights, in the order of their logits."""
+
+    def score_streams(self, streams: Tensor, query: Norm) -> Tensor:
+        """Returns the softmax over the streams of the sum of each one's values after the norm `query`.
+
+        Here and in the next two ops, `streams` is a view as for `copy`, with the streams for heads.
+        """
+
+    def sum_streams(self, streams: Tensor, weights: Tensor) -> Tensor:
+        """Returns the streams' weighted sum. Weights, here and below, may be some of wider rows' columns."""
+
+    def update_streams(self, streams: Tensor, output: Tensor, shares: Tensor, mixing: Tensor | None) -> None:
+        """Adds each stream's share of a block's `output` to it, in place.
+
+        With `mixing`, which is n by n, stream j first becomes the sum over i of mixing[i, j] * stream i.
         """
 
     def soft_cap(self, x: Tensor, cap: float) -> None:

@@ -15,7 +15,13 @@ from numpy.typing import NDArray
 
 from layerline.models.cache_spec import CacheId
 from layerline.models.layout import Architecture
-from layerline.models.mtp_head import SCRATCH_PAGES, SCRATCH_PAGES_EACH, hidden_state_shape, mtp_kv_shapes
+from layerline.models.mtp_head import (
+    SCRATCH_PAGES,
+    SCRATCH_PAGES_EACH,
+    hidden_state_shape,
+    hidden_state_width,
+    mtp_kv_shapes,
+)
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline_shard.backends.batch import Batch
@@ -34,7 +40,7 @@ class MtpPool(PagedPool):
     def __init__(self, model: Architecture, options: ModelOptions, device: torch.device, pages: int) -> None:
         assert model.mtp
         self.layers = range(model.layers, model.layers + 2)
-        self._width = model.hidden
+        self._width = hidden_state_width(model)
         shapes = {CacheId(model.layers, number): kv for number, kv in enumerate(mtp_kv_shapes(model.mtp))}
         shapes[CacheId(model.layers + 1)] = hidden_state_shape(model)
         allocators = {cache: partial(LayerCache, kv, options, device=device) for cache, kv in shapes.items()}

@@ -20,7 +20,10 @@ Caches = tuple[Any, ...]
 
 
 class Mixer(Protocol):
-    """A block through which a token learns of earlier ones."""
+    """A block through which a token learns of earlier ones.
+
+    `carried` is a view of the rows' carried columns, which the block may read and write.
+    """
 
     @property
     def settings(self) -> Attention | Recurrence: ...
@@ -31,10 +34,12 @@ class Mixer(Protocol):
     @property
     def post_norm(self) -> Norm | None: ...
 
-    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
+    def store(
+        self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch, carried: Tensor
+    ) -> Tensor:
         """Runs the part that later tokens depend on, and returns a row for each token for `mix`."""
 
-    def mix(self, stored: Tensor, caches: Caches, batch: Batch) -> Tensor:
+    def mix(self, stored: Tensor, caches: Caches, batch: Batch, carried: Tensor) -> Tensor:
         """Returns the input of `output` for rows from `store`, which may be only the last of each chunk."""
 
 
@@ -43,7 +48,7 @@ class SelfAttention:
 
     def __init__(self, block: attention.SelfAttention, load: LayerLoader) -> None:
         self._ops, self._block = load.ops, block
-        self._norm = load.norm(block.norm)
+        self._norm = load.optional_norm(block.norm)
         self._inputs = [load.linear(projection) for projection in block.projections[:-1]]
         self.output = load.linear(block.output)
         self.post_norm = load.post_norm(block.post_norm)
@@ -63,7 +68,9 @@ class SelfAttention:
         )
         self._gate_width = block.gate.matrix.rows if block.gate else 0
 
-    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
+    def store(
+        self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch, carried: Tensor
+    ) -> Tensor:
         """Returns rows of the queries, any keys and values, and any gate."""
         ops, block = self._ops, self._block
         rows = ops.project(x, self._norm, self._inputs)
@@ -79,7 +86,7 @@ class SelfAttention:
             ops.multiply(qkv[:, None, : block.qkv_widths[0]], tables[block.query_scale][:, None])
         return rows
 
-    def mix(self, stored: Tensor, caches: Caches, batch: Batch) -> Tensor:
+    def mix(self, stored: Tensor, caches: Caches, batch: Batch, carried: Tensor) -> Tensor:
         mixed = self._ops.attend(self._without_gate(stored), caches[0], batch, self.settings)
         if self._gate_width:
             self._ops.multiply(mixed[:, None], stored[:, None, -self._gate_width :], Gating.SIGMOID)

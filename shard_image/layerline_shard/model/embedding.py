@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from layerline.models.layout import OUTPUT_NORM, Architecture
+from layerline.models.layout import Architecture
 from layerline.models.per_layer_embedding import PerLayerEmbedding
 from layerline_shard.backends.interface import Linear, Norm, Tokens
+from layerline_shard.model.connections import load_connection
 from layerline_shard.model.layer_loader import LayerLoader
+from layerline_shard.model.stream import Stream
 
 
 class Embedding:
@@ -25,13 +27,17 @@ class Embedding:
         x = self._rows(self.table, tokens, model.embedding_scale)
         if self._norm:
             ops.normalize(x[:, None], self._norm, x[:, None])
-        if not own:
+        if model.stream_width == model.hidden:
             return x
         stream = ops.scratch_rows("stream", len(x), model.stream_width)
-        ops.copy(x[:, None], stream[:, None, : model.hidden])
-        vectors = stream[:, model.hidden :].unflatten(1, (-1, own.size))
-        ops.normalize(ops.project(x, None, own.projection).view(vectors.shape), own.norm, vectors)
-        ops.add(vectors, self._rows(own.table, tokens, (own.size / 2) ** 0.5).view(vectors.shape))
+        parts, used = Stream.of(stream, model), model.streams_before(0)
+        if model.carried_width or used * model.hidden < model.residual_width:
+            ops.zero(stream)
+        ops.copy(x[:, None].expand(-1, used, -1), parts.residual.unflatten(1, (-1, model.hidden))[:, :used])
+        if own:
+            vectors = parts.vectors.unflatten(1, (-1, own.size))
+            ops.normalize(ops.project(x, None, own.projection).view(vectors.shape), own.norm, vectors)
+            ops.add(vectors, self._rows(own.table, tokens, (own.size / 2) ** 0.5).view(vectors.shape))
         return stream
 
     def _rows(self, table: Any, tokens: Tokens, scale: float) -> Tensor:
@@ -60,12 +66,17 @@ class Head:
     def __init__(self, model: Architecture, output: Any, load: LayerLoader) -> None:
         self.output = output
         self._ops, self._tp_group, self._model = load.ops, load.tp_group, model
-        self._norm = load.norm(model.tensors[OUTPUT_NORM], model.logit_scale)
+        self._connection = load_connection(model.head_connection, load)
+        self._norm = load.norm(model.output_norm, model.logit_scale) if model.output_norm else None
         self._linears = [Linear(output, scale=load.vector(model.output_scale))]
+
+    def collapsed(self, stream: Tensor) -> Tensor:
+        """Returns the input of the final norm, which has one vector for each token."""
+        return self._connection.read(Stream.of(stream, self._model))[0]
 
     def logits(self, stream: Tensor) -> Tensor:
         model = self._model
-        logits = self._ops.project(stream[:, : model.hidden], self._norm, self._linears)
+        logits = self._ops.project(self.collapsed(stream), self._norm, self._linears)
         if model.logit_cap:
             self._ops.soft_cap(logits, model.logit_cap)
         if self._tp_group:

@@ -5,6 +5,7 @@ from torch import Tensor
 from layerline.models import feed_forward
 from layerline.models.features import Gating
 from layerline.models.layout import Layer
+from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Norm
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.residual import Residual
@@ -15,9 +16,8 @@ class FeedForwardBlocks:
     """The part of a layer that treats each token by itself. Its blocks all read the same residual."""
 
     def __init__(self, layer: Layer, load: LayerLoader) -> None:
-        assert layer.ffn_norm
         self._ops, self._residual = load.ops, Residual(load)
-        self._norm = load.norm(layer.ffn_norm)
+        self._norm = load.optional_norm(layer.ffn_norm)
         self._dense = layer.dense and load.mlp(layer.dense)
         output_gate = layer.dense and layer.dense.output_gate
         self._output_gate = [load.linear(output_gate)] if output_gate else []
@@ -26,12 +26,12 @@ class FeedForwardBlocks:
         self._post_norm = load.post_norm(layer.ffn_post_norm)
         self.routing = layer.experts.routing if layer.experts else None
 
-    def run(self, x: Tensor) -> None:
-        """Updates the residual stream `x` in place."""
+    def run(self, x: Tensor, out: Tensor, batch: Batch) -> None:
+        """Adds the blocks' output for `x` to `out`, which may be `x`."""
         residual, experts = self._residual, self._experts
         if self._dense:
             gated = self._gated(x)  # This must read `x` before the experts change it.
-        total = zeros(self._ops, "feed-forward", x) if self._post_norm else x
+        total = zeros(self._ops, "feed-forward", x) if self._post_norm else out
         if experts and experts.post_norm:
             own = zeros(self._ops, "experts", x)
             experts.run(own, x)
@@ -45,7 +45,7 @@ class FeedForwardBlocks:
         else:
             residual.add(total, share)
         if self._post_norm:
-            residual.add_normalized(x, total, self._post_norm)
+            residual.add_normalized(out, total, self._post_norm)
 
     def _gated(self, x: Tensor) -> Tensor:
         """Returns the input of the dense MLP's down projection, times any output gate."""
@@ -60,7 +60,7 @@ class FeedForwardBlocks:
 class _Experts:
     """A mixture of experts: the router, and the experts' MLPs as stacked matrices."""
 
-    def __init__(self, block: feed_forward.Experts, layer_norm: Norm, load: LayerLoader) -> None:
+    def __init__(self, block: feed_forward.Experts, layer_norm: Norm | None, load: LayerLoader) -> None:
         self._ops, self._routing = load.ops, block.routing
         self._norm = load.optional_norm(block.norm) or layer_norm
         router_norm = block.router_norm

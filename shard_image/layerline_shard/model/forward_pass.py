@@ -4,8 +4,7 @@ A pass does not refer to the `ModelRunner`, because the runner's recordings woul
 """
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,7 +23,7 @@ from layerline_shard.backends.interface import Backend, Rows
 from layerline_shard.model.attention import Caches, PositionTables
 from layerline_shard.model.embedding import Embedding, Head
 from layerline_shard.model.layers import Layer
-from layerline_shard.model.scratch import contiguous
+from layerline_shard.model.stream import updating
 from layerline_shard.model.wire_rows import WireRows
 
 
@@ -53,19 +52,24 @@ class LayerStack:
     layers: Sequence[tuple[Layer, Caches]]
     frequencies: Mapping[Rope, NDArray[np.float64]]
     wire_type: WireType
+    first: int = 0  # the first layer's index
 
     @cached_property
-    def wire(self) -> WireRows:
-        return WireRows(self.ops, self.model, self.wire_type)
+    def wire_in(self) -> WireRows:
+        return WireRows(self.ops, self.model, self.wire_type, self.first)
+
+    @cached_property
+    def wire_out(self) -> WireRows:
+        return WireRows(self.ops, self.model, self.wire_type, self.first + len(self.layers))
 
     def run(self, stream: Tensor, batch: Batch) -> None:
         """Runs every layer on `stream`, whose rows are as `Embedding` makes them, in place."""
         tables = self.position_tables(batch)
-        with self._residual_of(stream) as (x, vectors):
+        with updating(self.ops, stream, self.model) as parts:
             for index, (layer, caches) in enumerate(self.layers):
                 if index:
-                    self.wire.round(x)
-                layer.finish(x, layer.store(x, tables, caches, batch), vectors, caches, batch)
+                    self.wire_out.round(parts.residual)
+                layer.finish(parts, layer.store(parts, tables, caches, batch), caches, batch)
 
     def run_tail_rows(self, stream: Tensor, batch: Batch, tails: Sequence[int]) -> Tensor:
         """Runs a stack of a single layer, and returns the last `tails[i]` rows of each chunk.
@@ -73,24 +77,15 @@ class LayerStack:
         For the other rows it only writes the layer's cache.
         """
         ((layer, caches),) = self.layers
-        stored = layer.store(stream[:, : self.model.hidden], self.position_tables(batch), caches, batch)
+        with updating(self.ops, stream, self.model) as parts:
+            stored = layer.store(parts, self.position_tables(batch), caches, batch)
         rows, tail = batch.tails(tails)
         wanted = stream[rows]
         if rows:
-            with self._residual_of(wanted) as (x, vectors):
-                layer.finish(x, stored[rows], vectors, caches, tail)
+            stored = stored.only(rows)
+            with updating(self.ops, wanted, self.model) as parts:
+                layer.finish(parts, stored, caches, tail)
         return wanted
-
-    @contextmanager
-    def _residual_of(self, stream: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Lends the stream's residual as contiguous rows to update, with its per-layer embeddings."""
-        residual, vectors = stream.tensor_split([self.model.hidden], dim=1)
-        if not vectors.shape[1]:
-            yield stream, vectors
-            return
-        x = contiguous(self.ops, "residual", residual)
-        yield x, vectors
-        self.ops.copy(x[:, None], residual[:, None])
 
     def position_tables(self, batch: Batch) -> PositionTables:
         """Returns what the layers need to know of the batch's positions."""
@@ -119,7 +114,7 @@ class ForwardPass:
 
     @property
     def row_bytes(self) -> int:
-        return len(pack_tokens([0])) if self.embedding else self.stack.wire.row_bytes
+        return len(pack_tokens([0])) if self.embedding else self.stack.wire_in.row_bytes
 
     @property
     def in_tp_group(self) -> bool:
@@ -134,12 +129,12 @@ class ForwardPass:
         """Turns the input bytes into the float32 stream, by embedding or by decoding them."""
         data = torch.as_tensor(inputs, device=self.stack.ops.device)
         if not self.embedding:
-            return self.stack.wire.decode(data)
+            return self.stack.wire_in.decode(data)
         stream = self.embedding.stream(data.view(torch.int64).ravel())
-        self.stack.wire.round_per_layer_embeddings(stream)
+        self.stack.wire_in.round_per_layer_embeddings(stream)
         return stream
 
     def ending(self, x: Tensor) -> Tensor:
         if self.head:
             return self.head.logits(x)
-        return x if self.unrounded else self.stack.wire.encode(x)
+        return x if self.unrounded else self.stack.wire_out.encode(x)

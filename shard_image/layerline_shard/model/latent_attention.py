@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from layerline.models import attention
+from layerline.models.features import Gating
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Attention
 from layerline_shard.model.attention import Caches, PositionTables
@@ -22,7 +23,10 @@ class LatentAttention:
         self._ops, self._rope = load.ops, block.rope
         self._norm = load.norm(block.norm)
         self._inputs = [load.linear(block.query), load.linear(block.latent)]
+        self._gate = [load.linear(block.gate)] if block.gate else []
+        self._gate_width = block.gate.matrix.rows if block.gate else 0
         self._query_norm = load.optional_norm(block.query_norm)
+        self._qkv_width = (block.heads + 1) * block.kv.key_size
         self._query_up = [load.linear(block.query_up)] if block.query_up else []
         self._keys = load.linear(block.keys).matrix
         self._values = load.linear(block.values).matrix
@@ -36,13 +40,18 @@ class LatentAttention:
             key_norm=load.norm(block.latent_norm),
         )
 
-    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
-        """Returns rows of the latent-space queries, followed by the one latent key that all heads share."""
+    def store(
+        self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch, carried: Tensor
+    ) -> Tensor:
+        """Returns rows of the latent-space queries, the one latent key that all heads share, and any gate."""
         ops, heads, kv = self._ops, self.settings.heads, self.settings.kv
         rotary_size = kv.key_size - kv.value_size
+        rows = ops.scratch_rows("qkv", len(x), self._qkv_width + self._gate_width)
+        if self._gate:
+            ops.copy(ops.project(x, self._norm, self._gate)[:, None], rows[:, None, self._qkv_width :])
         projected = ops.project(x, self._norm, self._inputs)[:, None]
         queries, latent = projected.tensor_split([-kv.key_size], dim=2)
-        qkv: Tensor = ops.scratch_rows("qkv", len(x), (heads + 1) * kv.key_size).unflatten(1, (heads + 1, -1))
+        qkv: Tensor = rows[:, : self._qkv_width].unflatten(1, (heads + 1, -1))
         ops.copy(latent, qkv[:, heads:])
         if self._query_norm:
             queries = ops.project(
@@ -54,9 +63,12 @@ class LatentAttention:
         ops.copy(queries[..., -rotary_size:], qkv[:, :heads, -rotary_size:])
         cos_sin = tables[self._rope] if self._rope else None
         ops.rotate_and_store(qkv.flatten(1), cos_sin, caches[0], batch, self.settings)
-        return qkv.flatten(1)
+        return rows
 
-    def mix(self, stored: Tensor, caches: Caches, batch: Batch) -> Tensor:
+    def mix(self, stored: Tensor, caches: Caches, batch: Batch, carried: Tensor) -> Tensor:
         """Attends in the latent space, and projects the result to each head's values."""
-        mixed = self._ops.attend(stored, caches[0], batch, self.settings)
-        return self._ops.project_heads(mixed.unflatten(1, (self.settings.heads, -1)), self._values)
+        mixed = self._ops.attend(stored[:, : self._qkv_width], caches[0], batch, self.settings)
+        values = self._ops.project_heads(mixed.unflatten(1, (self.settings.heads, -1)), self._values)
+        if self._gate:
+            self._ops.multiply(values[:, None], stored[:, None, self._qkv_width :], Gating.SIGMOID)
+        return values

@@ -26,12 +26,18 @@ class LayerLoader:
         self, model: Architecture, weights: WeightFetcher, ops: Backend[Any], tp_group: TPGroup | None
     ) -> None:
         self.ops, self.tp_group = ops, tp_group
+        self.hidden = model.hidden
         self._model = model
         self._weights = weights
         self._epsilon = model.norm_epsilon
+        self._plain_norms: dict[int, Norm] = {}
 
     def vector(self, info: TensorInfo | None) -> Tensor | None:
         return self._weights.vector(info) if info else None
+
+    def values(self, info: TensorInfo) -> Tensor:
+        """Loads a small tensor of any shape as one vector."""
+        return self._weights.vector(flattened(info))
 
     def norm(self, info: TensorInfo, scale: float = 1.0) -> Norm:
         """Loads a norm whose result is also multiplied by `scale`."""
@@ -39,7 +45,9 @@ class LayerLoader:
 
     def plain_norm(self, width: int) -> Norm:
         """Returns a norm without weights."""
-        return Norm(torch.ones(width, device=self.ops.device), self._epsilon)
+        if width not in self._plain_norms:
+            self._plain_norms[width] = Norm(torch.ones(width, device=self.ops.device), self._epsilon)
+        return self._plain_norms[width]
 
     def post_norm(self, info: TensorInfo | None) -> Norm | None:
         """Loads the norm after a block, if it has one."""
@@ -79,5 +87,5 @@ class LayerLoader:
 
     def _transposed_rows(self, part: TensorInfo) -> NDArray[np.uint8]:
         """Returns a tensor's transpose as rows of float16."""
-        values = self._weights.vector(flattened(part)).view(part.shape)
+        values = self.values(part).view(part.shape)
         return values.T.half().contiguous().cpu().numpy().view(np.uint8)

@@ -3,6 +3,8 @@
 Torch only makes views in this package, so that a backend can record a pass and replay it.
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from layerline.models import attention, layout
@@ -13,12 +15,24 @@ from layerline.protocol.model_location import WireType
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import LayerRequirements
 from layerline_shard.model.attention import Caches, Mixer, PositionTables, SelfAttention
+from layerline_shard.model.connections import load_connection
 from layerline_shard.model.feed_forward import FeedForwardBlocks
 from layerline_shard.model.latent_attention import LatentAttention
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.recurrent import RecurrentBlock
 from layerline_shard.model.residual import Residual
 from layerline_shard.model.scratch import contiguous
+from layerline_shard.model.stream import Stream
+
+
+class Stored(NamedTuple):
+    """What `Layer.store` leaves for `Layer.finish`, with a row for each token."""
+
+    rows: Tensor  # the mixer's
+    weights: Tensor  # its connection's
+
+    def only(self, rows: list[int]) -> "Stored":
+        return Stored(self.rows[rows], self.weights[rows])
 
 
 class Layer:
@@ -28,7 +42,9 @@ class Layer:
         self._ops = load.ops
         self._residual = Residual(load)
         self._mixer = _mixer(layer.attention, load) if layer.attention else None
-        self._feed_forward = FeedForwardBlocks(layer, load) if layer.ffn_norm else None
+        self._feed_forward = FeedForwardBlocks(layer, load) if layer.dense or layer.experts else None
+        self._attention_connection = load_connection(layer.attention_connection, load)
+        self._ffn_connection = load_connection(layer.ffn_connection, load)
         self._per_layer_input = layer.per_layer_input and _PerLayerInput(layer.per_layer_input, load)
         self._output_scale = load.vector(layer.output_scale)
         self.rope = layer.rope
@@ -41,24 +57,29 @@ class Layer:
         settings = self._mixer.settings if self._mixer else None
         return LayerRequirements(own, settings, routing, wire_type)
 
-    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
-        """Runs the part that later tokens depend on, and returns a row for each token for `finish`."""
-        return self._mixer.store(x, tables, caches, batch) if self._mixer else x
+    def store(self, stream: Stream, tables: PositionTables, caches: Caches, batch: Batch) -> Stored:
+        """Runs the part that later tokens depend on, which may already update `stream`."""
+        x, weights = self._attention_connection.read(stream)
+        return Stored(
+            self._mixer.store(x, tables, caches, batch, stream.carried) if self._mixer else x, weights
+        )
 
-    def finish(self, x: Tensor, stored: Tensor, vectors: Tensor, caches: Caches, batch: Batch) -> None:
-        """Runs the rest for rows that `store` has run, and updates `x` in place.
-
-        `vectors` has the rows' per-layer embeddings, and no columns if the model has none.
-        """
+    def finish(self, stream: Stream, stored: Stored, caches: Caches, batch: Batch) -> None:
+        """Runs the rest for rows that `store` has run, and updates `stream` in place."""
         if mixer := self._mixer:
-            mixed = mixer.mix(stored, caches, batch)
-            self._residual.add_product(x, self._residual.share(x), mixed, mixer.output, mixer.post_norm)
+            mixed = mixer.mix(stored.rows, caches, batch, stream.carried)
+            out = self._attention_connection.accumulator(stream)
+            self._residual.add_product(out, self._residual.share(out), mixed, mixer.output, mixer.post_norm)
+            self._attention_connection.write(stream, out, stored.weights)
         if self._feed_forward:
-            self._feed_forward.run(x)
+            x, weights = self._ffn_connection.read(stream)
+            out = self._ffn_connection.accumulator(stream)
+            self._feed_forward.run(x, out, batch)
+            self._ffn_connection.write(stream, out, weights)
         if self._per_layer_input:
-            self._per_layer_input.run(x, vectors)
+            self._per_layer_input.run(stream.residual, stream.vectors)
         if self._output_scale is not None:
-            self._ops.multiply(x[:, None], self._output_scale.view(1, 1, 1))
+            self._ops.multiply(stream.residual[:, None], self._output_scale.view(1, 1, 1))
 
 
 def _mixer(block: layout.Mixer, load: LayerLoader) -> Mixer:

@@ -13,21 +13,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.models.layout import OUTPUT_NORM, Architecture
+from layerline.models.layout import Architecture
+from layerline.models.mtp_head import hidden_state_width
+from layerline.models.projection import flattened
 from layerline.models.rope import Rope
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import LayerRequirements, Linear, Norm, Rows
 from layerline_shard.model.attention import Caches
+from layerline_shard.model.connections import load_connection
 from layerline_shard.model.forward_pass import LayerStack
 from layerline_shard.model.layer_loader import LayerLoader
-from layerline_shard.model.layers import Layer
-from layerline_shard.model.scratch import zeros
+from layerline_shard.model.layers import Layer, Stored
+from layerline_shard.model.stream import Stream
 
 
 class MtpHead:
     """The loaded head. `tables` has the model's embedding and output, by name, if they are loaded already.
 
-    The hidden states that it takes and returns have not been through their final norm.
+    The hidden states that it takes and returns have not been through their final norm. If its layer has
+    connections, a state is all the residual streams, and no final norm applies to it.
     """
 
     def __init__(
@@ -47,17 +51,22 @@ class MtpHead:
         }
         self._embedding = self.tables[head.embedding.name]
         self._output = Linear(self.tables[head.output.name], scale=load.vector(head.output_scale))
-        self._embedding_norm, self._hidden_norm = load.norm(head.embedding_norm), load.norm(head.hidden_norm)
+        self._embedding_norm = load.norm(head.embedding_norm)
+        self._hidden_norm = load.norm(flattened(head.hidden_norm))
         self._projection = load.linear(head.projection)
         self._layer = Layer(head.layer, load)
-        self._models_norm, self._own_norm = load.norm(model.tensors[OUTPUT_NORM]), load.norm(head.output_norm)
+        self._connection = load_connection(head.head_connection, load)
+        self._own_norm = load.optional_norm(head.output_norm)
+        # These are the final norms of the model's states and of the head's own.
+        self._models_norm = None if head.head_connection else load.optional_norm(model.output_norm)
+        self._chained_norm = None if head.head_connection else self._own_norm
 
     def requirements(self, caches: Caches) -> LayerRequirements:
         return self._layer.requirements(caches, "f32")
 
     def store(self, hidden: Tensor, caches: Caches, batch: Batch) -> Tensor:
         """Only writes the KV of the batch's tokens. `hidden` has the model's state before each of them."""
-        return self._start(hidden, self._models_norm, caches, batch, batch)[0]
+        return self._start(hidden, self._models_norm, caches, batch, batch)[0].residual
 
     def predict(
         self, hidden: Tensor, caches: Caches, batch: Batch, visible: Batch, *, chained: bool
@@ -67,26 +76,38 @@ class MtpHead:
         With `chained`, `hidden` is the head's own earlier result, and otherwise the model's. `visible` is
         `batch` less the pages that have no KV, and so with lower positions.
         """
-        x, stored = self._start(
-            hidden, self._own_norm if chained else self._models_norm, caches, batch, visible
+        stream, stored = self._start(
+            hidden, self._chained_norm if chained else self._models_norm, caches, batch, visible
         )
-        self._layer.finish(x, stored, x[:, :0], caches, visible)
-        return x, self.ops.project(x, self._own_norm, [self._output])
+        self._layer.finish(stream, stored, caches, visible)
+        x, _ = self._connection.read(stream)
+        return stream.residual, self.ops.project(x, self._own_norm, [self._output])
 
     def _start(
-        self, hidden: Tensor, final_norm: Norm, caches: Caches, batch: Batch, visible: Batch
-    ) -> tuple[Tensor, Tensor]:
+        self, hidden: Tensor, final_norm: Norm | None, caches: Caches, batch: Batch, visible: Batch
+    ) -> tuple[Stream, Stored]:
         """Returns the layer's input, and the result of the part of the layer that writes the KV."""
-        ops = self.ops
-        joined = ops.scratch_rows("mtp halves", len(hidden), 2 * self.model.hidden)
-        of_token, of_state = joined[:, None].tensor_split(2, dim=2)
-        ops.normalize(ops.embed_batch(self._embedding, batch)[:, None], self._embedding_norm, of_token)
-        ops.normalize(hidden[:, None], final_norm, of_state)
-        ops.normalize(of_state, self._hidden_norm, of_state)
-        x = zeros(ops, "mtp input", hidden)
-        ops.project_onto(x, joined, self._projection)
+        ops, model, rows = self.ops, self.model, len(hidden)
+        states = hidden.unflatten(1, (-1, model.hidden))
+        joined = ops.scratch_rows("mtp halves", rows, 2 * hidden.shape[1]).unflatten(
+            1, (-1, 2 * model.hidden)
+        )
+        of_token, of_state = joined.tensor_split(2, dim=2)
+        embedded = ops.embed_batch(self._embedding, batch)
+        ops.normalize(embedded[:, None].expand_as(states), self._embedding_norm, of_token)
+        if final_norm:
+            ops.normalize(states, final_norm, of_state)
+        ops.normalize(of_state if final_norm else states, self._hidden_norm, of_state)
+        x = ops.scratch_rows("mtp input", *hidden.shape)
+        for halves, own in zip(joined.unbind(1), x.view(states.shape).split(1, dim=1), strict=True):
+            ops.copy(ops.project(halves, None, [self._projection])[:, None], own)
+        carried = x[:, :0]
+        if model.carried_width:
+            carried = ops.scratch_rows("mtp carried", rows, model.carried_width)
+            ops.zero(carried)
+        stream = Stream(x, x[:, :0], carried)
         stack = LayerStack(ops, self.model, [(self._layer, caches)], self._frequencies, "f32")
-        return x, self._layer.store(x, stack.position_tables(batch), caches, visible)
+        return stream, self._layer.store(stream, stack.position_tables(batch), caches, visible)
 
 
 @dataclass(frozen=True)
@@ -99,7 +120,7 @@ class MtpStorePass:
 
     @property
     def row_bytes(self) -> int:
-        return self.head.model.hidden * torch.float32.itemsize
+        return hidden_state_width(self.head.model) * torch.float32.itemsize
 
     def body(self, inputs: Rows, batch: Batch) -> Tensor:
         hidden = torch.as_tensor(inputs, device=self.head.ops.device).view(torch.float32)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from layerline.models.features import StateRule
-from layerline.models.gguf_header import TensorInfo
 from layerline.models.projection import flattened
 from layerline.models.recurrent import Recurrent
 from layerline_shard.backends.batch import Batch
@@ -22,7 +21,7 @@ class RecurrentBlock:
 
     def __init__(self, block: Recurrent, load: LayerLoader) -> None:
         self._ops, self._block = load.ops, block
-        self._norm = load.norm(block.norm)
+        self._norm = load.optional_norm(block.norm)
         self._inputs = [load.linear(projection) for projection in block.inputs]
         self._widths = [
             block.shape.conv_channels,
@@ -36,7 +35,9 @@ class RecurrentBlock:
         self.settings = _recurrence(block, load)
         self.output = load.linear(block.output)
 
-    def store(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
+    def store(
+        self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch, carried: Tensor
+    ) -> Tensor:
         """Advances the state by every row of `x`, and returns the rows that `output` then projects."""
         ops, block = self._ops, self._block
         channels, gate, decay, beta = ops.project(x, self._norm, self._inputs).split(self._widths, dim=1)
@@ -54,7 +55,7 @@ class RecurrentBlock:
             ops.multiply(groups, factors, block.gating)
         return result
 
-    def mix(self, stored: Tensor, caches: Caches, batch: Batch) -> Tensor:
+    def mix(self, stored: Tensor, caches: Caches, batch: Batch, carried: Tensor) -> Tensor:
         return stored
 
 
@@ -68,9 +69,7 @@ def _output_norm(block: Recurrent, load: LayerLoader) -> Norm:
 def _recurrence(block: Recurrent, load: LayerLoader) -> Recurrence:
     """Loads this rank's part of the small tensors."""
 
-    def values(info: TensorInfo) -> Tensor:
-        return load.norm(flattened(info)).weight
-
+    values = load.values
     shape, channels, heads = block.shape, block.channel_runs(), block.head_runs(1)
     conv = torch.cat(list(map(values, block.conv))).view(-1, shape.conv_width)
     return Recurrence(

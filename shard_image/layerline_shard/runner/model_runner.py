@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layerline.errors import LayerlineError
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.layout import OUTPUT_NORM, Architecture
+from layerline.models.layout import Architecture
 from layerline.models.rope import Rope
 from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.batch import Batch
@@ -80,8 +80,7 @@ class ModelRunner:
             tensors += model.embedding_tensors[shared:]
         if layers.stop == model.layers and self._head is None:
             tensors += [
-                model.tensors[OUTPUT_NORM],
-                *filter(None, [model.output_scale]),
+                *model.head_tensors,
                 *([] if model.output.name in self._tables else [model.output]),
             ]
         return list(dict.fromkeys(tensors))
@@ -217,12 +216,12 @@ class ModelRunner:
     def forward_keeping_stream(
         self, layers: range, inputs: bytes, batch: Batch, tails: Sequence[int]
     ) -> tuple[PassOutput, Rows]:
-        """Returns what `forward_to_logits` does, and the last layer's result for every row."""
+        """Returns what `forward_to_logits` does, and every row's hidden state for the MTP head."""
         self.kv.mark_written(layers, batch)
         if sum(tails) == batch.rows:
             output = self._recorded_pass(layers, batch.context, unrounded=True)(inputs, batch)
             x = torch.as_tensor(output.rows, device=self._backend.device)
-            return output._replace(rows=as_rows(self.logits(x))), output.rows
+            return output._replace(rows=as_rows(self.logits(x))), self._hidden_states(output.rows)
         # A row that is not finite counts only as far as it would have been run without the MTP head.
         count = max(0, self._num_through_last_cache(layers) - 1)
         early = PassOutput(np.empty((0, 0), np.float32), 0.0, [])
@@ -232,7 +231,7 @@ class ModelRunner:
         stream, seconds, _ = self._recorded_pass(layers[count:], batch.context, unrounded=True)(inputs, batch)
         x = torch.as_tensor(stream[batch.tails(tails)[0]], device=self._backend.device)
         logits = as_rows(self.logits(x) if len(x) else x)
-        return PassOutput(logits, early.seconds + seconds, early.non_finite_rows), stream
+        return PassOutput(logits, early.seconds + seconds, early.non_finite_rows), self._hidden_states(stream)
 
     def embed(self, tokens: NDArray[np.int64]) -> Tensor:
         """Returns the input of `run` for the first layer, rounded as a step's would be."""
@@ -249,6 +248,14 @@ class ModelRunner:
     def logits(self, x: Tensor) -> Tensor:
         assert self._head is not None
         return self._head.logits(x)
+
+    def _hidden_states(self, stream: Rows) -> Rows:
+        """Returns the residual streams if the MTP head takes them all, or else the final norm's input."""
+        model = self.architecture
+        if not model.head_connection or (model.mtp and model.mtp.head_connection):
+            return stream[:, : model.residual_width]
+        assert self._head is not None
+        return as_rows(self._head.collapsed(torch.as_tensor(stream, device=self._backend.device)))
 
     def _run_for_tails(
         self, layers: range, inputs: bytes, batch: Batch, tails: Sequence[int]
@@ -314,7 +321,9 @@ class ModelRunner:
             for rope, (short, usual) in self._frequencies.items()
         }
         held = [(self.layers[index], self._caches_for(index)) for index in layers]
-        return LayerStack(self._backend, self.architecture, held, frequencies, self.options.wire_type)
+        return LayerStack(
+            self._backend, self.architecture, held, frequencies, self.options.wire_type, layers.start
+        )
 
 
 def _tp_group_for(model: Architecture, backend: Backend[Any]) -> TPGroup | None:

@@ -102,7 +102,7 @@ def test_a_windowed_layer_s_memory_stops_growing_however_large_its_pool():
     model.resize_pool(sizing.pages, sizing.window_pages)
     stage = Stage("s", 1, model, range(model.architecture.layers), backend, 1)
     scheduler = scheduler_for(profile := profile_of(model.architecture), sizing, 1, tokens)
-    caches = {cache.group: cache.tensor for cache in map(model.kv.__getitem__, stage.layers) if cache}
+    caches = {cache.group: cache.tensor for layer in stage.layers for cache in model.kv[layer]}
     most = Counter()
     for step in steps_of(scheduler):
         stage.run(step)

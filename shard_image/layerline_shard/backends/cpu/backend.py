@@ -180,7 +180,7 @@ class NativeBackend(NativeSparseOps):
         self.runner.do(op, batch)
         return torch.from_numpy(out)
 
-    def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[Matrix]) -> Tensor:
+    def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[Matrix]) -> Tensor:
         out = self._output("gate", x.shape[0], mlp.up.matrix.rows)
         gate, up = _linear(mlp.gate) if mlp.gate else None, _linear(mlp.up)
         self.runner.do(self.ops.gate(x.numpy(), norm_argument(norm), gate, up, mlp.activation, out))

@@ -163,7 +163,7 @@ class TritonBackend(TritonSparseOps):
             raise ValueError("a step lacks the slots of the recurrent state")
         return recur(self.launch, channels, decay, beta, cache, chunks, recurrence)
 
-    def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[Matrix]) -> Tensor:
+    def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[Matrix]) -> Tensor:
         return self._gated(x, norm, mlp, None)
 
     def route(

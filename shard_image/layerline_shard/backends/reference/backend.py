@@ -37,6 +37,7 @@ from layerline_shard.backends.quantization.dequantize import dequantize
 from layerline_shard.backends.quantization.quantize import quantize
 from layerline_shard.backends.reference.recurrence import recur
 from layerline_shard.backends.reference.sparse import ReferenceSparseOps
+from layerline_shard.backends.reference.streams import ReferenceStreamOps
 from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
@@ -58,7 +59,7 @@ class QuantizedMatrix:
     rows: Tensor  # the file's bytes
 
 
-class ReferenceBackend(ReferenceSparseOps):
+class ReferenceBackend(ReferenceSparseOps, ReferenceStreamOps):
     """Implements `Backend` in plain torch, slowly but on any device."""
 
     name: BackendName = "reference"
@@ -189,8 +190,8 @@ class ReferenceBackend(ReferenceSparseOps):
             torch.cat([channels, decay, *([] if beta is None else [beta])], 1), cache, batch, recurrence
         )
 
-    def gate(self, x: Tensor, norm: Norm, mlp: FeedForward[QuantizedMatrix]) -> Tensor:
-        return _gate(mlp, _normalize(x, norm))
+    def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[QuantizedMatrix]) -> Tensor:
+        return _gate(mlp, _normalize(x, norm) if norm else x)
 
     def route(
         self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None = None
