@@ -5,7 +5,8 @@ import functools
 from dataclasses import replace
 
 from layerline.models.attention import LatentAttention, QueryScale, SelfAttention
-from layerline.models.features import Activation, ExpertRouting, Gating
+from layerline.models.connections import ResidualAttention
+from layerline.models.features import Activation, ExpertRouting, ExpertScoring, Gating
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.layout import Architecture, Layer
 from layerline.models.per_layer_embedding import PerLayerInput
@@ -60,6 +61,18 @@ def _with_another_latent_space(layer):
     return {"experts": replace(layer.experts, latent_down=other)}
 
 
+def _with_residual_queries_exchanged(layer):
+    attention, ffn = layer.attention_connection, layer.ffn_connection
+    return {
+        "attention_connection": replace(attention, query=ffn.query),
+        "ffn_connection": replace(ffn, query=attention.query),
+    }
+
+
+def _with_a_layers_query_in_the_head(model):
+    return {"head_connection": model.blocks[-1].ffn_connection}
+
+
 FEATURES = {
     **{f"{role} bias": bias_of(role) for role in ("attn_q", "attn_k", "attn_v", "attn_output")},
     **{f"{role} bias": bias_of(f"ffn_{role}") for role in ("gate", "up", "down", "gate_inp")},
@@ -92,7 +105,7 @@ FEATURES = {
     "experts used": (ExpertRouting, lambda routing: {"used": routing.used - 1}),
     "normalisation": (ExpertRouting, lambda routing: {"normalize": not routing.normalize}),
     "routed scale": (ExpertRouting, {"scale": 1.0}),
-    "sigmoid": (ExpertRouting, {"sigmoid": False}),
+    "sigmoid": (ExpertRouting, {"scoring": ExpertScoring.SOFTMAX}),
     "groups": (ExpertRouting, {"groups": 1, "groups_used": 1}),
     "groups' ranking": (ExpertRouting, lambda routing: {"group_best": 3 - routing.group_best}),
     "choice bias": (Experts, {"choice_bias": None}),
@@ -134,4 +147,12 @@ FEATURES = {
     "shared expert's gate": (MLP, {"output_gate": None}),
     "squared ReLU": (MLP, lambda mlp: {"gate": mlp.up, "activation": Activation.SILU}),
     "latent space": (Layer, _with_another_latent_space),
+    "residual queries": (Layer, _with_residual_queries_exchanged),
+    "head's residual query": (Architecture, _with_a_layers_query_in_the_head),
+    "banked residuals": (ResidualAttention, {"banks": False}),
+    "situ": (MLP, {"activation": Activation.CLAMPED_SILU}),
+    "situ's limit of up": (MLP, lambda mlp: {"limits": (mlp.limits[0], 0.0)}),
+    "latent norm": (Experts, {"latent_norm": None}),
+    "latent output gate": (LatentAttention, {"gate": None}),
+    "decay's floor": (Recurrent, {"decay_floor": 0.0}),
 }

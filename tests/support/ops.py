@@ -57,7 +57,12 @@ def sigmoid(x):
     return (1 + np.tanh(x / 2)) / 2
 
 
-def activated(activation, gate, up):
+def activated(activation, gate, up, limits=(0, 0)):
+    if activation == Activation.CLAMPED_SILU:
+        gate, up = gate.clip(max=limits[0]), up.clip(-limits[1], limits[1])
+    if activation == Activation.SITU:
+        up = limits[1] * np.tanh(up / limits[1]) if limits[1] else up
+        return limits[0] * np.tanh(gate / limits[0]) * sigmoid(gate) * up
     if activation == Activation.RELU_SQUARED:
         return up.clip(min=0) ** 2
     if activation == Activation.GELU:

@@ -73,12 +73,14 @@ class RecurrentLayer:
         rows = self.rows.astype(np.float64)
         channels, decay, beta = np.split(rows, np.cumsum([shape.conv_channels, shape.decay_width]), axis=1)
         queries, keys, values = self._convolved(channels)
-        steps = np.logaddexp(0, decay + decay_bias).reshape(len(rows), shape.heads, -1)
+        decay = (decay + decay_bias).reshape(len(rows), shape.heads, -1)
+        steps, floor = np.logaddexp(0, decay), self.recurrence.decay_floor
+        kept = np.exp(floor * sigmoid(-rate[:, None] * decay) if floor else steps * rate[:, None])
         states = np.zeros((shape.heads, shape.key_size, shape.value_size))
         results = np.empty_like(values)
         for token, head in np.ndindex(len(rows), shape.heads):
             q, k, v, step = (part[token, head] for part in (queries, keys, values, steps))
-            decayed = np.exp(step * rate[head])[:, None] * states[head]
+            decayed = kept[token, head, :, None] * states[head]
             if shape.rule is StateRule.MAMBA2:
                 states[head] = decayed + step * np.outer(k, v)
                 results[token, head] = q @ states[head] + skip[head] * v

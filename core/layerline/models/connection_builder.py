@@ -3,11 +3,11 @@
 Each builder's `around` gives a layer its two connections, and its `head` goes to `LayerBuilder.build`.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from layerline.models.connections import (
+    MAX_MIXED_STREAMS,
+    MAX_STREAMS,
     GatedConnection,
     HeadConnection,
     HyperConnection,
@@ -20,8 +20,6 @@ from layerline.models.layout import Layer
 from layerline.models.metadata_reader import unsupported
 from layerline.models.projection import Projection
 
-MAX_MIXED_STREAMS = 8  # that a hyper-connection mixes with each other
-MAX_STREAMS = 32
 MAX_SINKHORN_ITERATIONS = 1000
 
 
@@ -37,23 +35,22 @@ class HyperConnections:
         self._lagging = model.carry(self.streams) if lagging else None
 
     def around(self, i: int, layer: Layer) -> Layer:
-        part, weights = partial(self._model.part, i), (2 + self.streams) * self.streams
-        attention, ffn = (self._read(part, role, weights, 3) for role in ("hc_attn", "hc_ffn"))
+        weights = (2 + self.streams) * self.streams
+        attention, ffn = (self._read(i, role, weights, 3) for role in ("hc_attn", "hc_ffn"))
         return replace(layer, attention_connection=replace(attention, first=i == 0), ffn_connection=ffn)
 
     def head(self, *, mean: bool = False) -> HeadConnection:
         if mean or self._lagging:
             return StreamSum(self.streams, None if mean else self._lagging)
-        return self._read(self._model.tensor, "output_hc", self.streams, 1)
+        return self._read(None, "output_hc", self.streams, 1)
 
-    def _read(
-        self, tensor: Callable[..., TensorInfo], role: str, weights: int, kinds: int
-    ) -> HyperConnection:
+    def _read(self, i: int | None, role: str, weights: int, kinds: int) -> HyperConnection:
+        model = self._model
         return HyperConnection(
             self.streams,
-            Projection(tensor(f"{role}_fn.weight", weights, self.streams * self._model.hidden)),
-            tensor(f"{role}_scale.weight", kinds),
-            tensor(f"{role}_base.weight", weights),
+            _projection(model, i, f"{role}_fn", weights, self.streams * model.hidden),
+            _tensor(model, i, f"{role}_scale", kinds),
+            _tensor(model, i, f"{role}_base", weights),
             self._iterations,
             self._epsilon,
             self._lagging,
@@ -78,31 +75,28 @@ class GatedConnections:
         )
 
     def head(self) -> GatedConnection:
-        return self._read(self._model.tensor, "", "output_hc", down=self._rank)
+        return self._read(None, "output_hc", down=self._rank)
 
     def mtp_head(self, i: int) -> GatedConnection:
         """Returns the connection before the output of the multi-token prediction layer `i`."""
-        return self._read(partial(self._model.part, i), f"blk.{i}.", "nextn.hc_head", down=self._rank)
+        return self._read(i, "nextn.hc_head", down=self._rank)
 
     def _of_block(self, i: int, role: str) -> GatedConnection:
         rows = {"down": self._rank, "inject": self.streams}
         if self._model.holds(i, f"{role}_down_inject.weight"):
             rows = {"down_inject": sum(rows.values())}
-        return self._read(partial(self._model.part, i), f"blk.{i}.", role, **rows)
+        return self._read(i, role, **rows)
 
-    def _read(
-        self, tensor: Callable[..., TensorInfo], prefix: str, role: str, **rows: int
-    ) -> GatedConnection:
-        """Reads a connection. `tensor` puts `prefix` before names, and `rows` has each down matrix's rows."""
-        norm = f"{role}_norm.weight"
-        stored = self._model.tensors.get(prefix + norm)
-        by_stream = stored and len(stored.shape) > 1
-        shape = (self.streams, self._model.hidden) if by_stream else (self._width,)
+    def _read(self, i: int | None, role: str, **rows: int) -> GatedConnection:
+        """Reads a connection. `rows` has those of each matrix that reads the streams."""
+        model = self._model
+        stored = model.tensors.get(f"{role}_norm.weight" if i is None else f"blk.{i}.{role}_norm.weight")
+        shape = (self.streams, model.hidden) if stored and len(stored.shape) > 1 else (self._width,)
         return GatedConnection(
             self.streams,
-            tensor(norm, *shape),
-            tuple(Projection(tensor(f"{role}_{name}.weight", n, self._width)) for name, n in rows.items()),
-            Projection(tensor(f"{role}_up.weight", self._width, self._rank)),
+            _tensor(model, i, f"{role}_norm", *shape),
+            tuple(_projection(model, i, f"{role}_{name}", n, self._width) for name, n in rows.items()),
+            _projection(model, i, f"{role}_up", self._width, self._rank),
         )
 
 
@@ -129,3 +123,16 @@ class ResidualAttentions:
 
     def _streams_before(self, layer: int) -> int:
         return 1 + -(-layer // self._period)
+
+
+def _tensor(model: LayerBuilder, layer: int | None, role: str, *shape: int) -> TensorInfo:
+    """Returns a tensor of a layer, or with None one of the head."""
+    name = f"{role}.weight"
+    return model.tensor(name, *shape) if layer is None else model.part(layer, name, *shape)
+
+
+def _projection(model: LayerBuilder, layer: int | None, role: str, *shape: int) -> Projection:
+    if layer is not None:
+        return model.unbiased(layer, role, *shape)
+    matrix = _tensor(model, None, role, *shape)
+    return Projection(matrix, scale=model.scale_of(matrix))

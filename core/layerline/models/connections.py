@@ -4,10 +4,14 @@ A connection makes a block's input from the streams, and takes the block's outpu
 connection only makes an input. Every tensor-parallel rank holds and computes all of a connection.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.projection import Projection
+
+MAX_MIXED_STREAMS = 8  # that a hyper-connection mixes with each other
+MAX_STREAMS = 32
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class HyperConnection:
 
     @property
     def tensors(self) -> tuple[TensorInfo, ...]:
-        return self.projection.matrix, self.scales, self.bias
+        return *_tensors_of(self.projections), self.scales, self.bias
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class GatedConnection:
 
     @property
     def tensors(self) -> tuple[TensorInfo, ...]:
-        return self.norm, *(projection.matrix for projection in self.projections)
+        return self.norm, *_tensors_of(self.projections)
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,10 @@ class StreamSum:
     weights: Carried | None = None
 
     projections = tensors = ()
+
+
+def _tensors_of(projections: tuple[Projection, ...]) -> Iterator[TensorInfo]:
+    return (tensor for one in projections for tensor in (one.matrix, one.scale) if tensor)
 
 
 Connection = HyperConnection | GatedConnection | ResidualAttention

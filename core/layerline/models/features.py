@@ -14,6 +14,9 @@ class Activation(IntEnum):
     GELU = 1  # the tanh approximation of gelu(gate), times up
     CLAMPED = 2  # with gate <= 7 and |up| <= 7: gate * sigmoid(1.702 * gate) * (up + 1)
     RELU_SQUARED = 3  # max(up, 0) squared, for an MLP that has no gate
+    # These two take an MLP's limits, g for the gate and u for up.
+    CLAMPED_SILU = 4  # SILU, with gate <= g and |up| <= u
+    SITU = 5  # g * tanh(gate / g) * sigmoid(gate) * u * tanh(up / u), or with plain up if u is 0
 
 
 class Gating(IntEnum):
@@ -117,13 +120,21 @@ class StateShape:
         return 4 * (self.state_values + self.history_rows * self.row_width)
 
 
+class ExpertScoring(IntEnum):
+    """How a router's logits become its experts' scores."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
+
+
 @dataclass(frozen=True)
 class ExpertRouting:
     """How a token's `used` experts are chosen from all `experts`, and how they are weighted."""
 
     experts: int
     used: int
-    sigmoid: bool = False  # scores are each logit's sigmoid, not the softmax of all
+    scoring: ExpertScoring = ExpertScoring.SOFTMAX
     normalize: bool = True  # the chosen scores are divided by their sum
     scale: float = 1.0
     # Experts are chosen only from the best `groups_used` of `groups` equal runs.

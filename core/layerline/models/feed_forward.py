@@ -20,6 +20,7 @@ class MLP:
     down: Projection
     activation: Activation = Activation.SILU
     output_gate: Projection | None = None  # one row, whose sigmoid multiplies the whole result
+    limits: tuple[float, float] = (0.0, 0.0)  # of the gate and of up, for an activation that takes them
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -67,10 +68,11 @@ class Experts:
     routing: ExpertRouting
     mlps: MLP
     choice_bias: TensorInfo | None = None
-    scales: TensorInfo | None = None  # a factor for each expert's result
     # The experts work in a narrower space, which these lead into and out of.
     latent_down: Projection | None = None
     latent_up: Projection | None = None
+    latent_norm: TensorInfo | None = None  # for the sum of the experts' results, before `latent_up`
+    token_table: TensorInfo | None = None  # it lists each token's experts, which the router then only weights
     norm: TensorInfo | None = None  # the experts read this in place of the layer's `ffn_norm`
     router_norm: TensorInfo | None = None  # and the router this, divided by the root of its length
     post_norm: TensorInfo | None = None
@@ -84,9 +86,8 @@ class Experts:
     def width(self) -> int:
         """The floats that the block produces for one token."""
         size = self.mlps.up.matrix.columns
-        return self.routing.used * (self.mlps.width + size) + 2 * size * bool(
-            self.latent_up or self.post_norm
-        )
+        sums = 2 * bool(self.latent_up or self.post_norm) + bool(self.latent_norm)
+        return self.routing.used * (self.mlps.width + size) + sums * size
 
     def obstacle(self, ranks: int) -> str | None:
         return self.mlps.obstacle(ranks)

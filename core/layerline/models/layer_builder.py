@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 from layerline.models.attention import SelfAttention
@@ -146,6 +146,11 @@ class LayerBuilder(MetadataReader):
         tensor = self._stored[layer][name] = self.tensor(f"blk.{layer}.{name}", *shape)
         return tensor
 
+    def integers(self, layer: int, name: str, *shape: int) -> TensorInfo:
+        """Returns a part that must be of type I32."""
+        tensor = self._stored[layer][name] = self.tensor(f"blk.{layer}.{name}", *shape, integers=True)
+        return tensor
+
     def squeezed(self, layer: int, name: str, *shape: int) -> TensorInfo:
         """Returns a part of this shape but for axes of size 1, which converters add and quantisers drop."""
         stored = self.tensors.get(f"blk.{layer}.{name}")
@@ -259,6 +264,7 @@ class LayerBuilder(MetadataReader):
         activation: Activation = Activation.SILU,
         *,
         latent: int = 0,
+        latent_role: str = "ffn_latent",
     ) -> Experts:
         """Returns a layer's routed experts. With `latent`, they work in a space of that size."""
         count, size = routing.experts, latent or self.hidden
@@ -278,8 +284,8 @@ class LayerBuilder(MetadataReader):
             routing,
             MLP(gate, up, self._stack(layer, "ffn_down", count, size, width), activation),
             choice_bias=self.part(layer, "exp_probs_b.bias", count) if biased else None,
-            latent_down=self.unbiased(layer, "ffn_latent_down", size, self.hidden) if latent else None,
-            latent_up=self.unbiased(layer, "ffn_latent_up", self.hidden, size) if latent else None,
+            latent_down=self.unbiased(layer, f"{latent_role}_down", size, self.hidden) if latent else None,
+            latent_up=self.unbiased(layer, f"{latent_role}_up", self.hidden, size) if latent else None,
         )
 
     def build(

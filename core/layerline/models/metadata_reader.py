@@ -133,8 +133,8 @@ class MetadataReader:
             raise unsupported(f"{self.name}.{key} = {value!r:.60} is not supported")
         return value
 
-    def tensor(self, name: str, *shape: int) -> TensorInfo:
-        """Returns a tensor that must have this shape.
+    def tensor(self, name: str, *shape: int, integers: bool = False) -> TensorInfo:
+        """Returns a tensor that must have this shape, and hold weights or else `integers`.
 
         If it is missing or misshapen, this returns a stand-in and `refuse_unread` reports the fault, since an
         unknown key or tensor may be its cause.
@@ -142,7 +142,10 @@ class MetadataReader:
         self._unread_tensors.pop(name, None)
         tensor = self.tensors.get(name)
         if tensor is not None and tensor.shape == shape:
-            check_type(tensor)
+            if not integers:
+                check_type(tensor)
+            elif tensor.type.name != "I32":
+                raise unsupported(f"tensor {name} has type {tensor.type.name}, not I32")
             return tensor
         fault = "is missing" if tensor is None else f"has shape {tensor.shape}, not {shape}"
         self._damage = self._damage or f"tensor {name} {fault}"

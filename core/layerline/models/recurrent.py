@@ -37,6 +37,7 @@ class Recurrent:
     decay_up: Projection | None = None
     conv_bias: TensorInfo | None = None
     skip: TensorInfo | None = None
+    decay_floor: float = 0.0  # if set, the negative bound that a decay's logarithm approaches
     rank: int = 0
     ranks: int = 1
 

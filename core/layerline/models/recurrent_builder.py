@@ -1,5 +1,7 @@
 """Lays out each kind of recurrent block from a GGUF's keys and tensors, under llama.cpp's names."""
 
+import math
+
 from layerline.models.features import Gating, StateRule, StateShape
 from layerline.models.layer_builder import HEAD_SIZE_MULTIPLE, MAX_HEADS, LayerBuilder
 from layerline.models.metadata_reader import invalid, unsupported
@@ -55,10 +57,10 @@ def _joined_or_apart(model: LayerBuilder, layer: int, joined: str, **widths: int
 
 
 def kimi_delta_attention(model: LayerBuilder, layer: int) -> Recurrent:
-    """Lays out Kimi's block, whose decay and gate each pass through a vector as short as one head."""
+    """Lays out Kimi's block, whose decay, and in most files its gate, have the rank of a head's size."""
     size = model.count("kda.head_dim")
     shape = _checked(model, StateRule.CHANNEL_DELTA, model.heads, model.heads, size, size)
-    width = shape.heads * size
+    width, whole_gate = shape.heads * size, model.holds(layer, "ssm_g.weight")
     if model.holds(layer, "attn_qkv.weight"):
         channels: tuple[Projection, ...] = (model.unbiased(layer, "attn_qkv", 3 * width, model.hidden),)
     else:
@@ -67,8 +69,8 @@ def kimi_delta_attention(model: LayerBuilder, layer: int) -> Recurrent:
         norm=model.input_norm(layer, "attn_norm"),
         shape=shape,
         channels=channels,
-        gate=model.unbiased(layer, "ssm_g_a", size, model.hidden),
-        gate_up=model.unbiased(layer, "ssm_g_b", width, size),
+        gate=model.unbiased(layer, *(("ssm_g", width) if whole_gate else ("ssm_g_a", size)), model.hidden),
+        gate_up=None if whole_gate else model.unbiased(layer, "ssm_g_b", width, size),
         decay=model.unbiased(layer, "ssm_f_a", size, model.hidden),
         decay_up=model.unbiased(layer, "ssm_f_b", width, size),
         beta=model.unbiased(layer, "ssm_beta", shape.heads, model.hidden),
@@ -78,7 +80,16 @@ def kimi_delta_attention(model: LayerBuilder, layer: int) -> Recurrent:
         output_norm=model.norm(layer, "ssm_norm", size),
         output=model.unbiased(layer, "attn_output", model.hidden, width),
         gating=Gating.SIGMOID,
+        decay_floor=_decay_floor(model),
     )
+
+
+def _decay_floor(model: LayerBuilder) -> float:
+    key = "kda.gate_lower_bound"
+    floor = model.value(key, -math.inf)
+    if type(floor) not in (int, float) or not floor < 0:
+        raise invalid(f"{model.name}.{key} must be a negative number, not {floor!r:.60}")
+    return float(floor) if math.isfinite(floor) else 0.0
 
 
 def mamba2(model: LayerBuilder, layer: int) -> Recurrent:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Norm: TypeAlias = tuple[Array, float] | None
 Linear: TypeAlias = tuple[Matrix, Array | None, Array | None]
+Activation: TypeAlias = tuple[int, float, float]
 Cache: TypeAlias = tuple[Array, int, int, int, int, bool, bool, int]
 Selection: TypeAlias = tuple[Array, int, bool] | None
 States: TypeAlias = tuple[Array, int, int, int, int, int, int]
@@ -70,19 +71,28 @@ class Ops:
     def project(self, x: Array, norm: Norm, linears: Sequence[Linear], out: Array, add: bool) -> Op: ...
     def project_heads(self, x: Array, stack: Matrix, heads: int, out: Array) -> Op: ...
     def gate(
-        self, x: Array, norm: Norm, gate: Linear | None, up: Linear, activation: int, out: Array
+        self, x: Array, norm: Norm, gate: Linear | None, up: Linear, activation: Activation, out: Array
     ) -> Op: ...
     def route(
         self,
         logits: Array,
         bias: Array | None,
-        scales: Array | None,
-        sigmoid: bool,
+        scoring: int,
         normalize: bool,
         scale: float,
         groups: int,
         groups_used: int,
         group_best: int,
+        chosen: Array,
+        weights: Array,
+    ) -> Op: ...
+    def route_by_token(
+        self,
+        logits: Array,
+        table: Array,
+        scoring: int,
+        normalize: bool,
+        scale: float,
         chosen: Array,
         weights: Array,
     ) -> Op: ...
@@ -93,7 +103,7 @@ class Ops:
         gate: Linear | None,
         up: Linear,
         down: Linear,
-        activation: int,
+        activation: Activation,
         chosen: Array,
         weights: Array,
         out: Array,
@@ -168,12 +178,26 @@ class Ops:
         skip: Array | None,
         epsilon: float,
         tiled: bool,
+        decay_floor: float,
         out: Array,
     ) -> Op: ...
     def copy(self, source: Array, target: Array) -> Op: ...
     def normalize(self, x: Array, norm: Norm, out: Array) -> Op: ...
     def multiply(self, x: Array, factors: Array, gating: int) -> Op: ...
     def add(self, x: Array, addend: Array) -> Op: ...
+    def mixing_weights(
+        self,
+        logits: Array,
+        streams: int,
+        scales: Array,
+        bias: Array,
+        iterations: int,
+        epsilon: float,
+        out: Array,
+    ) -> Op: ...
+    def score_streams(self, streams: Array, query: Norm, out: Array) -> Op: ...
+    def sum_streams(self, streams: Array, weights: Array, out: Array) -> Op: ...
+    def update_streams(self, streams: Array, output: Array, shares: Array, mixing: Array | None) -> Op: ...
     def encode(self, x: Array, type: int, out: Array) -> Op: ...
     def decode(self, data: Array, type: int, out: Array) -> Op: ...
     def clear(self, x: Array) -> Op: ...

@@ -120,6 +120,9 @@ class Recurrence:
     epsilon: float = 1e-6
     # If this is set, head h has key head h % key_heads. Otherwise neighbouring heads share a key head.
     tiled: bool = False
+    # If this is set, it is negative, and KDA's factor is exp(decay_floor * sigmoid(-decay_rate * x)), where
+    # x is decay + decay_bias.
+    decay_floor: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +136,7 @@ class FeedForward(Generic[MatrixT]):
     up: Linear[MatrixT]
     down: Linear[MatrixT]
     activation: Activation
+    limits: tuple[float, float] = (0.0, 0.0)  # of the gate and of up, for an activation that takes them
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +166,7 @@ class LayerRequirements(NamedTuple):
     attention: Attention | Recurrence | None
     routing: ExpertRouting | None
     wire_type: WireType
+    connected: bool = False  # it has connections to several residual streams
 
 
 class SampleRequest(NamedTuple):
@@ -320,13 +325,18 @@ class Backend(Protocol[MatrixT]):
     def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[MatrixT]) -> Tensor:
         """Normalises `x`, and runs `mlp` as far as the input of its `down` projection."""
 
-    def route(
-        self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns each token's experts, as int32 and best first, and their weights.
 
-        `bias` affects which experts are chosen, but not their weights. `scales` has a last factor for each
-        expert's weight.
+        `bias` affects which experts are chosen, but not their weights.
+        """
+
+    def route_by_token(
+        self, logits: Tensor, routing: ExpertRouting, table: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """Returns what `route` does, but for the experts that `table` has for each of `batch.tokens`.
+
+        The table is int16 and [token, 2, used]: experts that all differ, and a factor for each one's score.
         """
 
     def add_experts(

@@ -1,5 +1,6 @@
 """Runs a layer's feed-forward blocks: a dense MLP, a mixture of experts, or both."""
 
+import torch
 from torch import Tensor
 
 from layerline.models import feed_forward
@@ -10,6 +11,7 @@ from layerline_shard.backends.interface import Norm
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.residual import Residual
 from layerline_shard.model.scratch import zeros
+from layerline_shard.model.token_routing import routing_table
 
 
 class FeedForwardBlocks:
@@ -34,12 +36,12 @@ class FeedForwardBlocks:
         total = zeros(self._ops, "feed-forward", x) if self._post_norm else out
         if experts and experts.post_norm:
             own = zeros(self._ops, "experts", x)
-            experts.run(own, x)
+            experts.run(own, own, x, batch)
             residual.add_share_normalized(total, own, experts.post_norm)
         # Without norms of their own, both blocks' outputs cross between the ranks as one share.
         share = residual.share(total)
         if experts and not experts.post_norm:
-            experts.run(share, x)
+            experts.run(total, share, x, batch)
         if self._dense:
             residual.add_product(total, share, gated, self._dense.down, self._dense_post_norm)
         else:
@@ -61,26 +63,43 @@ class _Experts:
     """A mixture of experts: the router, and the experts' MLPs as stacked matrices."""
 
     def __init__(self, block: feed_forward.Experts, layer_norm: Norm | None, load: LayerLoader) -> None:
-        self._ops, self._routing = load.ops, block.routing
+        self._ops, self._routing, self._residual = load.ops, block.routing, Residual(load)
         self._norm = load.optional_norm(block.norm) or layer_norm
         router_norm = block.router_norm
         self._router_norm = load.norm(router_norm, router_norm.columns**-0.5) if router_norm else self._norm
         self._router = [load.linear(block.router)]
-        self._choice_bias, self._scales = load.vector(block.choice_bias), load.vector(block.scales)
+        self._choice_bias = load.vector(block.choice_bias)
         self._mlps = load.mlp(block.mlps)
         self._latent_down = [load.linear(block.latent_down)] if block.latent_down else []
         self._latent_up = block.latent_up and load.linear(block.latent_up)
+        self._latent_norm = load.optional_norm(block.latent_norm)
         self.post_norm = load.post_norm(block.post_norm)
+        assert not (self._latent_norm and self.post_norm), "the ranks' outputs would be summed twice"
+        self._token_table: Tensor | None = None
+        if info := block.token_table:
+            table = routing_table(load.integers(info), block.routing.experts, info.name)
+            self._token_table = torch.from_numpy(table).to(load.ops.device)
 
-    def run(self, total: Tensor, x: Tensor) -> None:
-        """Routes each row of `x`, and adds its experts' weighted outputs to `total`."""
+    def run(self, total: Tensor, share: Tensor, x: Tensor, batch: Batch) -> None:
+        """Routes each row of `x`, and adds its experts' weighted outputs to this rank's `share` of `total`.
+
+        A norm in the latent space needs the ranks' sum, so the output after one goes straight to `total`.
+        """
         ops = self._ops
         logits = ops.project(x, self._router_norm, self._router)
-        chosen, weights = ops.route(logits, self._routing, self._choice_bias, self._scales)
+        if self._token_table is None:
+            chosen, weights = ops.route(logits, self._routing, self._choice_bias)
+        else:
+            chosen, weights = ops.route_by_token(logits, self._routing, self._token_table, batch)
         if not self._latent_up:
-            ops.add_experts(total, x, self._norm, self._mlps, chosen, weights)
+            ops.add_experts(share, x, self._norm, self._mlps, chosen, weights)
             return
         latent = ops.project(x, self._norm, self._latent_down)
         mixed = zeros(ops, "latent", latent)
         ops.add_experts(mixed, latent, None, self._mlps, chosen, weights)
-        ops.project_onto(total, mixed, self._latent_up)
+        if not self._latent_norm:
+            ops.project_onto(share, mixed, self._latent_up)
+            return
+        normed = zeros(ops, "normalised latent", latent)
+        self._residual.add_share_normalized(normed, mixed, self._latent_norm)
+        ops.project_onto(total, normed, self._latent_up)

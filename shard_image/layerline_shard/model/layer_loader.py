@@ -39,6 +39,10 @@ class LayerLoader:
         """Loads a small tensor of any shape as one vector."""
         return self._weights.vector(flattened(info))
 
+    def integers(self, info: TensorInfo) -> NDArray[np.int32]:
+        """Reads a tensor of type I32 into the host's memory."""
+        return np.concatenate([rows.view(np.int32).copy() for rows in self._weights.rows(info)])
+
     def norm(self, info: TensorInfo, scale: float = 1.0) -> Norm:
         """Loads a norm whose result is also multiplied by `scale`."""
         return Norm(self._weights.vector(info) * scale, self._epsilon)
@@ -76,7 +80,9 @@ class LayerLoader:
 
     def mlp(self, block: MLP) -> FeedForward[Any]:
         gate = self.linear(block.gate) if block.gate else None
-        return FeedForward(gate, self.linear(block.up), self.linear(block.down), block.activation)
+        return FeedForward(
+            gate, self.linear(block.up), self.linear(block.down), block.activation, block.limits
+        )
 
     def _rows(self, projection: Projection) -> Iterator[NDArray[np.uint8]]:
         """Yields a projection's rows, joining the tensors that the file stores it in."""

@@ -43,6 +43,7 @@ class Layer:
         self._residual = Residual(load)
         self._mixer = _mixer(layer.attention, load) if layer.attention else None
         self._feed_forward = FeedForwardBlocks(layer, load) if layer.dense or layer.experts else None
+        self._connected = bool(layer.attention_connection)
         self._attention_connection = load_connection(layer.attention_connection, load)
         self._ffn_connection = load_connection(layer.ffn_connection, load)
         self._per_layer_input = layer.per_layer_input and _PerLayerInput(layer.per_layer_input, load)
@@ -55,7 +56,7 @@ class Layer:
     def requirements(self, own: Caches, wire_type: WireType) -> LayerRequirements:
         routing = self._feed_forward.routing if self._feed_forward else None
         settings = self._mixer.settings if self._mixer else None
-        return LayerRequirements(own, settings, routing, wire_type)
+        return LayerRequirements(own, settings, routing, wire_type, self._connected)
 
     def store(self, stream: Stream, tables: PositionTables, caches: Caches, batch: Batch) -> Stored:
         """Runs the part that later tokens depend on, which may already update `stream`."""

@@ -80,6 +80,7 @@ def _recurrence(block: Recurrent, load: LayerLoader) -> Recurrence:
         decay_rate=_gathered(values(block.decay_rate), heads),
         skip=_gathered(values(block.skip), heads) if block.skip else None,
         tiled=block.tiled,
+        decay_floor=block.decay_floor,
     )
 
 

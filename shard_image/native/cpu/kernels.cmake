@@ -14,7 +14,7 @@ set(options -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wno-ps
 function(add_instruction_set target name)
   set(sources matmul/weight_formats.cpp matmul/matmul.cpp attention/paged_attention.cpp
               attention/rope_and_store.cpp recurrence/scan.cpp row_ops.cpp roofline.cpp kernels.cpp)
-  list(APPEND sources attention/compressor.cpp attention/indexer.cpp)
+  list(APPEND sources attention/compressor.cpp attention/indexer.cpp stream_ops.cpp)
   list(TRANSFORM sources PREPEND ${native}/)
   add_library(${name} OBJECT ${sources})
   target_compile_definitions(${name} PRIVATE ISA=${name} ISA_HEADER="isa/isa_${name}.h")

@@ -3,9 +3,33 @@
 
 namespace ISA {
 
-const Kernels kKernels = {
-    layout,      repack,           read_row, project, project_heads, gate,
-    add_experts, add_normalised,   soft_cap, copy,    normalize,     multiply,
-    add,         rotate_and_store, attend, rotate, layer_norm, store_rows, pool, select, attend_sparse,   recur,   read_memory,   multiply_in_registers};
+const Kernels kKernels = {layout,
+                          repack,
+                          read_row,
+                          project,
+                          project_heads,
+                          gate,
+                          add_experts,
+                          add_normalised,
+                          soft_cap,
+                          copy,
+                          normalize,
+                          multiply,
+                          add,
+                          mixing_weights,
+                          score_streams,
+                          sum_streams,
+                          update_streams,
+                          rotate_and_store,
+                          attend,
+                          rotate,
+                          layer_norm,
+                          store_rows,
+                          pool,
+                          select,
+                          attend_sparse,
+                          recur,
+                          read_memory,
+                          multiply_in_registers};
 
 }  // namespace ISA

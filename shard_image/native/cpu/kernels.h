@@ -14,6 +14,7 @@ constexpr int kPageTokens = 16;
 // A slot of recurrent state has room for the inputs of this many draft tokens.
 constexpr int kMaxPendingTokens = 7;
 constexpr int kMaxConvWidth = 16;
+constexpr int kMaxMixedStreams = 8;
 
 // The tensor types, with GGUF's numbers.
 enum class Type : int {
@@ -36,7 +37,7 @@ enum class Type : int {
 };
 
 // These three have the numbers of their namesakes in layerline.models.features.
-enum class Activation : int { kSilu, kGelu, kClamped, kReluSquared };
+enum class Activation : int { kSilu, kGelu, kClamped, kReluSquared, kClampedSilu, kSitu };
 enum class Gating : int { kIdentity, kSigmoid, kSilu, kGelu };
 enum class StateRule : int { kDelta, kChannelDelta, kMamba2 };
 
@@ -56,7 +57,7 @@ struct Layout {
 
 struct Linear {
   Matrix matrix;
-  const float* bias;  // null if there is none
+  const float* bias;    // null if there is none
   const float* scales;  // a factor for the products of each matrix in the stack, or null
 };
 
@@ -93,6 +94,8 @@ struct GateUp {
   Linear gate;  // not used by kReluSquared
   Linear up;
   Activation activation;
+  float gate_limit = 0.0f;  // These two are for the activations that take limits.
+  float up_limit = 0.0f;
 };
 
 // The MLPs of a mixture of experts. Each matrix and bias holds those of all the experts, one after another.
@@ -233,6 +236,7 @@ struct Recurrence {
   const float* skip;  // only for Mamba-2
   float epsilon;
   bool tiled;
+  float decay_floor = 0.0f;
 };
 
 // The inputs of a recurrence. Mamba-2 has no `beta`.
@@ -240,6 +244,15 @@ struct RecurrentInputs {
   Input channels;
   Input decay;
   Input beta;
+};
+
+// The fields are those of layerline_shard.backends.interface.StreamMixing.
+struct StreamMixing {
+  int streams;
+  const float* scales;
+  const float* bias;
+  int iterations;
+  float epsilon;
 };
 
 struct Workers;
@@ -263,6 +276,12 @@ struct Kernels {
   void (*normalize)(Workers&, const View& x, const Norm&, const View& out);
   void (*multiply)(Workers&, const View& x, const View& factors, Gating);
   void (*add)(Workers&, const View& x, const View& addend);
+  void (*mixing_weights)(Workers&, const Input& logits, const StreamMixing&, float* out);
+  void (*score_streams)(Workers&, const View& streams, const Norm& query, float* out);
+  void (*sum_streams)(Workers&, const View& streams, const Input& weights, float* out);
+  // The values of `mixing` may be null.
+  void (*update_streams)(Workers&, const View& streams, const Input& output, const Input& shares,
+                         const Input& mixing);
   // The cache is null if the rows have only queries.
   void (*rotate_and_store)(Workers&, const Heads&, const Cache*, const Batch&, const Rotation&);
   void (*attend)(Workers&, const Heads&, const Cache&, const Batch&, const Scoring&, float* out);
@@ -272,8 +291,8 @@ struct Kernels {
   void (*pool)(Workers&, int tokens, const Cache& recent, const Batch&, const Pooling&, float* out);
   void (*select)(Workers&, const Indexer&, const Cache& keys, const Batch&, const View& out);
   // `recent` is null if there is no window.
-  void (*attend_sparse)(Workers&, const Heads&, const Cache&, const Cache* recent, const Batch&, const Scoring&,
-                        const Selection&, float* out);
+  void (*attend_sparse)(Workers&, const Heads&, const Cache&, const Cache* recent, const Batch&,
+                        const Scoring&, const Selection&, float* out);
   void (*recur)(Workers&, const RecurrentInputs&, const StateCache&, const Batch&, const Recurrence&,
                 float* out);
   // Returns the sum of the 32-bit words. Each thread either prefetches one stream itself, or with

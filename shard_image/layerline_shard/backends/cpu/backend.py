@@ -19,6 +19,7 @@ from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu.arguments import cache_argument, norm_argument, optional_array
 from layerline_shard.backends.cpu.op_recording import OpRunner, RecordedProgram
 from layerline_shard.backends.cpu.sparse import NativeSparseOps
+from layerline_shard.backends.cpu.streams import NativeStreamOps
 from layerline_shard.backends.host_sampler import sample_on_host
 from layerline_shard.backends.interface import (
     Attention,
@@ -38,7 +39,7 @@ from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
-class NativeBackend(NativeSparseOps):
+class NativeBackend(NativeSparseOps, NativeStreamOps):
     """Implements `Backend` with the C++ kernels, by default for the best instruction set available."""
 
     name: BackendName = "native"
@@ -175,6 +176,7 @@ class NativeBackend(NativeSparseOps):
             optional_array(recurrence.skip),
             recurrence.epsilon,
             recurrence.tiled,
+            recurrence.decay_floor,
             out,
         )
         self.runner.do(op, batch)
@@ -183,19 +185,16 @@ class NativeBackend(NativeSparseOps):
     def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[Matrix]) -> Tensor:
         out = self._output("gate", x.shape[0], mlp.up.matrix.rows)
         gate, up = _linear(mlp.gate) if mlp.gate else None, _linear(mlp.up)
-        self.runner.do(self.ops.gate(x.numpy(), norm_argument(norm), gate, up, mlp.activation, out))
+        self.runner.do(self.ops.gate(x.numpy(), norm_argument(norm), gate, up, _activation(mlp), out))
         return torch.from_numpy(out)
 
-    def route(
-        self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         chosen = self._output("chosen", logits.shape[0], routing.used).view(np.int32)
         weights = self._output("weights", logits.shape[0], routing.used)
         op = self.ops.route(
             logits.numpy(),
             optional_array(bias),
-            optional_array(scales),
-            routing.sigmoid,
+            routing.scoring,
             routing.normalize,
             routing.scale,
             routing.groups,
@@ -205,6 +204,17 @@ class NativeBackend(NativeSparseOps):
             weights,
         )
         self.runner.do(op)
+        return torch.from_numpy(chosen), torch.from_numpy(weights)
+
+    def route_by_token(
+        self, logits: Tensor, routing: ExpertRouting, table: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        chosen = self._output("chosen", logits.shape[0], routing.used).view(np.int32)
+        weights = self._output("weights", logits.shape[0], routing.used)
+        settings = routing.scoring, routing.normalize, routing.scale
+        self.runner.do(
+            self.ops.route_by_token(logits.numpy(), table.numpy(), *settings, chosen, weights), batch
+        )
         return torch.from_numpy(chosen), torch.from_numpy(weights)
 
     def add_experts(
@@ -221,7 +231,7 @@ class NativeBackend(NativeSparseOps):
             _linear(experts.up),
             _linear(experts.down),
         )
-        mlp, choices = (gate, up, down, experts.activation), (chosen.numpy(), weights.numpy())
+        mlp, choices = (gate, up, down, _activation(experts)), (chosen.numpy(), weights.numpy())
         self.runner.do(self.ops.add_experts(x.numpy(), norm_argument(norm), *mlp, *choices, residual.numpy()))
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
@@ -254,7 +264,11 @@ class NativeBackend(NativeSparseOps):
         self.runner.do(self.ops.decode(data.numpy(), TensorType[kind.upper()], out.numpy()))
 
     def _output(self, name: Hashable, rows: int, columns: int) -> NDArray[np.float32]:
-        return self.runner.buffer(name, rows, 4 * columns).view(np.float32)
+        return self.runner.floats(name, rows, columns)
+
+
+def _activation(mlp: FeedForward[Matrix]) -> "_native.Activation":
+    return mlp.activation, *mlp.limits
 
 
 def _linear(linear: Linear[Matrix]) -> "_native.Linear":

@@ -51,6 +51,9 @@ class OpRunner:
             self._buffers[name, row_bytes] = held
         return held[:rows]
 
+    def floats(self, name: Hashable, rows: int, columns: int) -> NDArray[np.float32]:
+        return self.buffer(name, rows, 4 * columns).view(np.float32)
+
     def rows_for(self, batch: Batch) -> int:
         """Returns how many rows an op's output needs, which for a recording is its whole capacity."""
         return batch.rows if self._recorded_ops is None else self._recorded_rows

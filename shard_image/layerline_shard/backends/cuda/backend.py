@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.models.features import ExpertRouting, Gating
+from layerline.models.features import Activation, ExpertRouting, Gating
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.shard_state import BackendName
@@ -23,6 +23,7 @@ from layerline_shard.backends.cuda.launcher import KernelLaunch, Launcher, inter
 from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
 from layerline_shard.backends.cuda.recurrence import compile_recurrence, recur
 from layerline_shard.backends.cuda.sparse import TritonSparseOps
+from layerline_shard.backends.cuda.streams import TritonStreamOps, compile_stream_ops
 from layerline_shard.backends.cuda.weight_layouts import Matrix
 from layerline_shard.backends.device_copies import to_device, to_host
 from layerline_shard.backends.interface import (
@@ -44,7 +45,7 @@ from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
-class TritonBackend(TritonSparseOps):
+class TritonBackend(TritonSparseOps, TritonStreamOps):
     """Implements `Backend` on an NVIDIA GPU.
 
     On a CPU it runs under Triton's interpreter, which is useful only for checking the kernels.
@@ -76,6 +77,8 @@ class TritonBackend(TritonSparseOps):
             case StateCache() as states, Recurrence() as recurrence:
                 compile_recurrence(self.launch, states, recurrence)
         small_ops.compile_small_ops(self.launch, requirements.routing, requirements.wire_type)
+        if requirements.connected:
+            compile_stream_ops(self.launch)
         sampling.compile_sampling(self.launch)
 
     def record(self, forward_pass: RecordablePass) -> RecordedPass:
@@ -95,9 +98,7 @@ class TritonBackend(TritonSparseOps):
         return small_ops.embed(self.launch, table, tokens, scale)
 
     def embed_batch(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
-        if (tokens := to_device_batch(batch, self.device).row_tokens) is None:
-            raise ValueError("a step lacks the token ids that these layers need")
-        return self.embed(table, tokens, scale)
+        return self.embed(table, self._row_tokens(batch), scale)
 
     def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
         positions = to_device_batch(batch, self.device).row_positions
@@ -166,10 +167,13 @@ class TritonBackend(TritonSparseOps):
     def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[Matrix]) -> Tensor:
         return self._gated(x, norm, mlp, None)
 
-    def route(
-        self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None = None
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return small_ops.route(self.launch, logits, routing, bias)
+
+    def route_by_token(
+        self, logits: Tensor, routing: ExpertRouting, table: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        return small_ops.route(self.launch, logits, routing, bias, scales)
+        return small_ops.route_by_token(self.launch, logits, routing, table, self._row_tokens(batch))
 
     def add_experts(
         self,
@@ -226,8 +230,19 @@ class TritonBackend(TritonSparseOps):
         out = self.launch.empty(choice.chosen.numel() if choice else len(x), mlp.up.matrix.rows)
         if mlp.gate:
             operand.multiply(mlp.gate, out, choice=choice)
-        operand.multiply(mlp.up, out, mlp.activation, choice)
+        if mlp.activation in (Activation.CLAMPED_SILU, Activation.SITU):
+            # A kernel of their own keeps the limits out of every product's epilogue.
+            ups = self.launch.empty(*out.shape)
+            operand.multiply(mlp.up, ups, choice=choice)
+            small_ops.activate_within_limits(self.launch, out, ups, mlp.activation, mlp.limits)
+        else:
+            operand.multiply(mlp.up, out, mlp.activation, choice)
         return out
+
+    def _row_tokens(self, batch: Batch) -> Tensor:
+        if (tokens := to_device_batch(batch, self.device).row_tokens) is None:
+            raise ValueError("a step lacks the token ids that these layers need")
+        return tokens
 
     def _capture_launches(self, body: Callable[[], Tensor]) -> Graph:
         """Stands in for a CUDA graph under the interpreter, by replaying the same launches and arguments."""

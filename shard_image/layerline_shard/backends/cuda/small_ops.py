@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from layerline.models.features import ExpertRouting
+from layerline.models.features import Activation, ExpertRouting
 from layerline.protocol.model_location import WireType
 from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends.cuda.kernels import moe, row_ops, wire
@@ -94,7 +94,7 @@ def normalize(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> None:
 
 
 def route(
-    launch: Launcher, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None
+    launch: Launcher, logits: Tensor, routing: ExpertRouting, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     chosen = launch.empty(len(logits), routing.used, dtype=torch.int32)
     weights = launch.empty(len(logits), routing.used)
@@ -104,10 +104,9 @@ def route(
         logits,
         logits.stride(0),
         *launch.optional(bias),
-        *launch.optional(scales),
         routing.experts,
         routing.used,
-        int(routing.sigmoid),
+        int(routing.scoring),
         int(routing.normalize),
         float(routing.scale),
         routing.groups,
@@ -119,6 +118,31 @@ def route(
         num_warps=1,
     )
     return chosen, weights
+
+
+def route_by_token(
+    launch: Launcher, logits: Tensor, routing: ExpertRouting, table: Tensor, tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    chosen = launch.empty(len(logits), routing.used, dtype=torch.int32)
+    weights = launch.empty(len(logits), routing.used)
+    settings = (
+        routing.experts,
+        routing.used,
+        int(routing.scoring),
+        int(routing.normalize),
+        float(routing.scale),
+    )
+    arguments = logits, logits.stride(0), tokens, table, len(table), *settings, chosen, weights
+    experts = next_power_of_two(max(routing.experts, 32))
+    launch(moe.route_by_token, (len(logits),), *arguments, EXPERTS=experts, num_warps=1)
+    return chosen, weights
+
+
+def activate_within_limits(
+    launch: Launcher, gates: Tensor, ups: Tensor, activation: Activation, limits: tuple[float, float]
+) -> None:
+    arguments = gates, ups, gates.shape[1], int(activation), *map(float, limits)
+    launch(row_ops.activate_within_limits, _grid_for(gates), *arguments, COLUMNS=_VALUES)
 
 
 def choose_every_matrix(launch: Launcher, tokens: int, matrices: int) -> Tensor:
@@ -159,8 +183,11 @@ def compile_small_ops(launch: Launcher, routing: ExpertRouting | None, wire_type
     for head in (launch.empty(1, 1, 1), launch.empty(1, 1, _NARROW_HEAD + 1)):
         normalize(launch, head, Norm(head, 1), head)
     choose_every_matrix(launch, 1, 1)
+    activate_within_limits(launch, x, x, Activation.SITU, (1, 1))
     if routing:
-        add_expert_outputs(launch, x, x, route(launch, x, routing, None, None)[1])
+        table, tokens = launch.empty(1, dtype=torch.int16), launch.empty(1, dtype=torch.int64)
+        route_by_token(launch, x, routing, table, tokens)
+        add_expert_outputs(launch, x, x, route(launch, x, routing, None)[1])
     if wire_type != "f32":
         decode(launch, encode(launch, x, wire_type), wire_type, x)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from layerline.models.features import Activation, ExpertRouting, Gating
+from layerline.models.features import Activation, ExpertRouting, ExpertScoring, Gating
 from layerline.models.ggml_types import TensorType
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
@@ -48,6 +48,11 @@ _GATINGS: dict[Gating, Callable[[Tensor], Tensor]] = {
     Gating.SIGMOID: torch.sigmoid,
     Gating.SILU: functional.silu,
     Gating.GELU: lambda x: functional.gelu(x, approximate="tanh"),
+}
+_SCORINGS: dict[ExpertScoring, Callable[[Tensor], Tensor]] = {
+    ExpertScoring.SOFTMAX: lambda x: x.softmax(-1),
+    ExpertScoring.SIGMOID: torch.sigmoid,
+    ExpertScoring.SQRT_SOFTPLUS: lambda x: functional.softplus(x).sqrt(),
 }
 
 
@@ -193,10 +198,8 @@ class ReferenceBackend(ReferenceSparseOps, ReferenceStreamOps):
     def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[QuantizedMatrix]) -> Tensor:
         return _gate(mlp, _normalize(x, norm) if norm else x)
 
-    def route(
-        self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None, scales: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+    def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        scores = _SCORINGS[routing.scoring](logits)
         merits = scores if bias is None else scores + bias
         if routing.groups > 1:
             grouped = merits.unflatten(1, (routing.groups, -1))
@@ -204,11 +207,18 @@ class ReferenceBackend(ReferenceSparseOps, ReferenceStreamOps):
             lost = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, losers, True)
             merits = grouped.masked_fill(lost[..., None], -torch.inf).flatten(1)
         chosen = _best_first(merits)[:, : routing.used]
-        weights = scores.gather(1, chosen)
-        if routing.normalize:
-            weights /= weights.sum(-1, keepdim=True) + 1e-20
-        weights *= routing.scale
-        return chosen.int(), weights if scales is None else weights * scales[chosen]
+        return chosen.int(), _expert_weights(scores.gather(1, chosen), routing)
+
+    def route_by_token(
+        self, logits: Tensor, routing: ExpertRouting, table: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        if batch.tokens is None:
+            raise ValueError("a step lacks the token ids that these layers need")
+        if batch.tokens.max() >= len(table):  # on a GPU, a bad index would poison the whole process
+            raise ValueError("a token is outside the vocabulary")
+        chosen, factors = table[torch.as_tensor(batch.tokens, device=self.device)].unbind(1)
+        scores = _SCORINGS[routing.scoring](logits).gather(1, chosen.long())
+        return chosen.int(), _expert_weights(scores * factors, routing)
 
     def add_experts(
         self,
@@ -281,6 +291,7 @@ def _apply(linear: Linear[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor
 def _gate(mlp: FeedForward[QuantizedMatrix], x: Tensor, index: int = 0) -> Tensor:
     up = _apply(mlp.up, x, index)
     gate = _apply(mlp.gate, x, index) if mlp.gate else up
+    gate_limit, up_limit = mlp.limits
     match mlp.activation:
         case Activation.SILU:
             return functional.silu(gate).mul_(up)
@@ -291,6 +302,19 @@ def _gate(mlp: FeedForward[QuantizedMatrix], x: Tensor, index: int = 0) -> Tenso
             return (1.702 * gate).sigmoid_().mul_(gate).mul_(up.clamp_(-7, 7).add_(1))
         case Activation.RELU_SQUARED:
             return up.relu_().square_()
+        case Activation.CLAMPED_SILU:
+            return functional.silu(gate.clamp_(max=gate_limit)).mul_(up.clamp_(-up_limit, up_limit))
+        case Activation.SITU:
+            if up_limit:
+                up.div_(up_limit).tanh_().mul_(up_limit)
+            return gate.sigmoid().mul_(gate.div_(gate_limit).tanh_().mul_(gate_limit)).mul_(up)
+
+
+def _expert_weights(scores: Tensor, routing: ExpertRouting) -> Tensor:
+    """Turns the chosen experts' scores into their weights."""
+    if routing.normalize:
+        scores = scores / (scores.sum(-1, keepdim=True) + 1e-20)
+    return scores * routing.scale
 
 
 def _queries(qkv: Tensor, attention: Attention) -> Tensor:

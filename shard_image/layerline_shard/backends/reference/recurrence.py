@@ -37,8 +37,9 @@ def _advance(state: Tensor, rows: Tensor, recurrence: Recurrence) -> tuple[Tenso
     shape = recurrence.shape
     channels, decay, beta = rows.split([shape.conv_channels, shape.decay_width, shape.beta_width], dim=1)
     query, key, value = _convolve(channels, recurrence)
-    step = functional.softplus(decay[-1] + recurrence.decay_bias).view(shape.heads, -1)
-    state = state * (step * recurrence.decay_rate[:, None]).exp()[..., None]
+    decay, rate = (decay[-1] + recurrence.decay_bias).view(shape.heads, -1), recurrence.decay_rate[:, None]
+    step, floor = functional.softplus(decay), recurrence.decay_floor
+    state = state * (floor * (-rate * decay).sigmoid() if floor else step * rate).exp()[..., None]
     if shape.rule is StateRule.MAMBA2:
         assert recurrence.skip is not None
         state += key[..., None] * (step * value)[:, None]

@@ -106,7 +106,7 @@ Op attend(const Kernels* kernels, StridedRows qkv, size_t queries, CacheArgument
 
 Op recur(const Kernels* kernels, StridedRows channels, StridedRows decay, std::optional<StridedRows> beta,
          StateArgument pool, Array<const float, 2> conv, OptionalVector conv_bias, Vector decay_bias,
-         Vector decay_rate, OptionalVector skip, float epsilon, bool tiled, Rows out) {
+         Vector decay_rate, OptionalVector skip, float epsilon, bool tiled, float decay_floor, Rows out) {
   const StateCache cache = state_cache_of(pool);
   const RecurrentInputs inputs = {input_of(channels, {}), input_of(decay, {}),
                                   beta ? input_of(*beta, {}) : Input{}};
@@ -126,7 +126,8 @@ Op recur(const Kernels* kernels, StridedRows channels, StridedRows decay, std::o
                                  vector_of(decay_rate, cache.heads, mismatch),
                                  vector_of(skip, cache.heads, mismatch),
                                  epsilon,
-                                 tiled};
+                                 tiled,
+                                 decay_floor};
   return {[=, to = out.data()](Workers& workers, const Batch& batch, int) {
             kernels->recur(workers, inputs, cache, batch, recurrence, to);
           },
@@ -146,5 +147,5 @@ void bind_batch_ops(nb::class_<Ops>& ops) {
            "cap"_a, "sinks"_a.none(), shared("out"))
       .def("recur", method(recur), shared("channels"), shared("decay"), shared("beta").none(),
            shared("cache"), "conv"_a, "conv_bias"_a.none(), "decay_bias"_a, "decay_rate"_a, "skip"_a.none(),
-           "epsilon"_a, "tiled"_a, shared("out"));
+           "epsilon"_a, "tiled"_a, "decay_floor"_a, shared("out"));
 }

@@ -119,6 +119,7 @@ NB_MODULE(_native, module) {
   bind_batch_ops(ops);
   bind_sparse_ops(ops);
   bind_row_ops(module, ops);
+  bind_stream_ops(ops);
   nb::class_<Program>(module, "Program")
       .def(nb::init<Array<uint8_t, 2>, std::vector<Op>, Array<const float, 2>, std::vector<Op>>(),
            written("inputs"), "body"_a, written("x"), "ending"_a);

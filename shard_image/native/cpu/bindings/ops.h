@@ -32,4 +32,5 @@ WithTokens leading(WithTokens rows, int tokens) {
 void bind_product_ops(nb::class_<Ops>&);
 void bind_batch_ops(nb::class_<Ops>&);
 void bind_sparse_ops(nb::class_<Ops>&);
+void bind_stream_ops(nb::class_<Ops>&);
 void bind_row_ops(nb::module_&, nb::class_<Ops>&);

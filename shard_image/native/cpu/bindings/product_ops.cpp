@@ -19,12 +19,16 @@ Linear linear_of(const LinearArgument& linear, int columns, int matrices = 1) {
           vector_of(scales, matrices, "a scale does not match its matrix")};
 }
 
-GateUp gate_up_of(const std::optional<LinearArgument>& gate, const LinearArgument& up, int activation,
-                  int columns, int matrices = 1) {
-  require(activation >= 0 && activation <= int(Activation::kReluSquared), "unknown activation");
+// An activation comes with the limits of the gate and of up.
+using ActivationArgument = std::tuple<int, float, float>;
+
+GateUp gate_up_of(const std::optional<LinearArgument>& gate, const LinearArgument& up,
+                  const ActivationArgument& argument, int columns, int matrices = 1) {
+  const auto [activation, gate_limit, up_limit] = argument;
+  require(activation >= 0 && activation <= int(Activation::kSitu), "unknown activation");
   require(gate || Activation(activation) == Activation::kReluSquared, "the activation needs a gate");
   const GateUp mlp = {linear_of(gate.value_or(up), columns, matrices), linear_of(up, columns, matrices),
-                      Activation(activation)};
+                      Activation(activation), gate_limit, up_limit};
   require(mlp.gate.matrix.rows == mlp.up.matrix.rows, "a matrix has the wrong shape");
   return mlp;
 }
@@ -85,7 +89,7 @@ Op project_heads(const Kernels* kernels, Rows x, MatrixArgument held, size_t hea
 }
 
 Op gate(const Kernels* kernels, StridedRows x, NormArgument norm, std::optional<LinearArgument> gates,
-        LinearArgument ups, int activation, Rows out) {
+        LinearArgument ups, ActivationArgument activation, Rows out) {
   const Input input = input_of(x, norm);
   const GateUp mlp = gate_up_of(gates, ups, activation, input.columns);
   require_shape(out, input.tokens, mlp.up.matrix.rows);
@@ -95,9 +99,14 @@ Op gate(const Kernels* kernels, StridedRows x, NormArgument norm, std::optional<
           input.tokens};
 }
 
-Op choose_experts(const Kernels*, StridedRows logits, OptionalVector bias, OptionalVector scales,
-                  bool sigmoid, bool normalize, float scale, int groups, int groups_used, int group_best,
-                  Array<int32_t, 2> chosen, Rows weights) {
+ExpertScoring scoring_of(int scoring) {
+  require(scoring >= 0 && scoring <= int(ExpertScoring::kSqrtSoftplus), "unknown scoring");
+  return ExpertScoring(scoring);
+}
+
+Op choose_experts(const Kernels*, StridedRows logits, OptionalVector bias, int scoring, bool normalize,
+                  float scale, int groups, int groups_used, int group_best, Array<int32_t, 2> chosen,
+                  Rows weights) {
   const Input input = input_of(logits, {});
   const size_t experts = input.columns, used = chosen.shape(1);
   require(groups > 0 && experts % groups == 0 && groups_used > 0 && groups_used <= groups,
@@ -107,16 +116,10 @@ Op choose_experts(const Kernels*, StridedRows logits, OptionalVector bias, Optio
           "there are too few experts to choose from");
   require_shape(chosen, input.tokens, used);
   require_shape(weights, input.tokens, used);
-  const Routing routing = {int(experts),
-                           int(used),
-                           sigmoid,
-                           normalize,
-                           scale,
-                           groups,
-                           groups_used,
-                           group_best,
-                           vector_of(bias, experts, "the bias does not match the experts"),
-                           vector_of(scales, experts, "the scales do not match the experts")};
+  const Routing routing = {
+      int(experts), int(used),  scoring_of(scoring),
+      normalize,    scale,      groups,
+      groups_used,  group_best, vector_of(bias, experts, "the bias does not match the experts")};
   return {[=, choices = chosen.data(), shares = weights.data()](Workers& workers, const Batch&, int tokens) {
             workers.pool.for_each((tokens - 1) / kRoutedTokensPerTask + 1, [&](int task, int) {
               const int first = task * kRoutedTokensPerTask,
@@ -128,9 +131,35 @@ Op choose_experts(const Kernels*, StridedRows logits, OptionalVector bias, Optio
           input.tokens};
 }
 
+Op route_by_token(const Kernels*, StridedRows logits, Array<const int16_t, 3> table, int scoring,
+                  bool normalize, float scale, Array<int32_t, 2> chosen, Rows weights) {
+  const Input input = input_of(logits, {});
+  const size_t used = side_of(table.shape(2));
+  require(table.shape(1) == 2, "the table has the wrong shape");
+  require_shape(chosen, input.tokens, used);
+  require_shape(weights, input.tokens, used);
+  const Routing routing = {input.columns, int(used), scoring_of(scoring), normalize, scale};
+  return {[=, rows = table.data(), vocabulary = table.shape(0), choices = chosen.data(),
+           shares = weights.data()](Workers& workers, const Batch& batch, int tokens) {
+            const auto listed = [&](int token) { return rows + batch.tokens[token] * 2 * used; };
+            for (int token = 0; token < tokens; ++token) {
+              require(size_t(batch.tokens[token]) < vocabulary, "a token is outside the vocabulary");
+              for (size_t i = 0; i < used; ++i)
+                require(listed(token)[i] >= 0 && listed(token)[i] < routing.experts,
+                        "there is no such expert");
+            }
+            workers.pool.for_each(tokens, [&](int token, int) {
+              route_as_listed(routing, input.values + token * input.stride, listed(token),
+                              choices + token * used, shares + token * used);
+            });
+          },
+          input.tokens,
+          {.chunks = true, .tokens = true}};
+}
+
 Op add_experts(const Kernels* kernels, StridedRows x, NormArgument norm, std::optional<LinearArgument> gates,
-               LinearArgument ups, LinearArgument downs, int activation, Array<int32_t, 2> chosen,
-               Rows weights, Rows out) {
+               LinearArgument ups, LinearArgument downs, ActivationArgument activation,
+               Array<int32_t, 2> chosen, Rows weights, Rows out) {
   const Input input = input_of(x, norm);
   const int width = input_of(out, {}).columns;
   require_shape(out, input.tokens, width);
@@ -159,9 +188,10 @@ void bind_product_ops(nb::class_<Ops>& ops) {
       .def("project_heads", method(project_heads), shared("x"), "stack"_a, "heads"_a, shared("out"))
       .def("gate", method(gate), shared("x"), "norm"_a.none(), "gate"_a.none(), "up"_a, "activation"_a,
            shared("out"))
-      .def("route", method(choose_experts), shared("logits"), "bias"_a.none(), "scales"_a.none(), "sigmoid"_a,
-           "normalize"_a, "scale"_a, "groups"_a, "groups_used"_a, "group_best"_a, shared("chosen"),
-           shared("weights"))
+      .def("route", method(choose_experts), shared("logits"), "bias"_a.none(), "scoring"_a, "normalize"_a,
+           "scale"_a, "groups"_a, "groups_used"_a, "group_best"_a, shared("chosen"), shared("weights"))
+      .def("route_by_token", method(route_by_token), shared("logits"), shared("table"), "scoring"_a,
+           "normalize"_a, "scale"_a, shared("chosen"), shared("weights"))
       .def("add_experts", method(add_experts), shared("x"), "norm"_a.none(), "gate"_a.none(), "up"_a,
            "down"_a, "activation"_a, shared("chosen"), shared("weights"), shared("out"));
 }

@@ -19,6 +19,11 @@ void copy(Workers&, const View& source, const View& target);
 void normalize(Workers&, const View& x, const Norm&, const View& out);
 void multiply(Workers&, const View& x, const View& factors, Gating);
 void add(Workers&, const View& x, const View& addend);
+void mixing_weights(Workers&, const Input& logits, const StreamMixing&, float* out);
+void score_streams(Workers&, const View& streams, const Norm& query, float* out);
+void sum_streams(Workers&, const View& streams, const Input& weights, float* out);
+void update_streams(Workers&, const View& streams, const Input& output, const Input& shares,
+                    const Input& mixing);
 void rotate_and_store(Workers&, const Heads&, const Cache*, const Batch&, const Rotation&);
 void attend(Workers&, const Heads&, const Cache&, const Batch&, const Scoring&, float* out);
 void rotate(Workers&, const View& x, const float* cos_sin, bool halves, bool inverse);

@@ -176,10 +176,19 @@ void project_paired(Workers& workers, const Input& input, const Pairing& pairing
   });
 }
 
-INLINE Floats activate(Activation activation, Floats gate, Floats up) {
+INLINE Floats activate(const GateUp& mlp, Floats gate, Floats up) {
+  const Activation activation = mlp.activation;
   if (activation == Activation::kSilu) return silu(gate) * up;
   if (activation == Activation::kGelu) return gelu(gate) * up;
   if (activation == Activation::kReluSquared) return larger(Floats{}, up) * larger(Floats{}, up);
+  if (activation == Activation::kClampedSilu) {
+    return silu(smaller(splat(mlp.gate_limit), gate)) *
+           smaller(splat(mlp.up_limit), larger(splat(-mlp.up_limit), up));
+  }
+  if (activation == Activation::kSitu) {
+    return times_sigmoid(soft_capped(gate, mlp.gate_limit), gate) *
+           (mlp.up_limit ? soft_capped(up, mlp.up_limit) : up);
+  }
   gate = smaller(splat(7.0f), gate);
   return times_sigmoid(gate, gate * 1.702f) * (smaller(splat(7.0f), larger(splat(-7.0f), up)) + 1.0f);
 }
@@ -203,7 +212,7 @@ void gate_paired(Workers& workers, const Input& input, const Pairing& pairing, c
         float* to = out + (first + token) * width + ups.first_row;
         for (int row = 0; row < ups.rows; row += kPanelRows) {
           const Floats gate = gated ? gates.from(row, token) : Floats{};
-          store_some(to + row, activate(mlp.activation, gate, ups.from(row, token)), ups.rows - row);
+          store_some(to + row, activate(mlp, gate, ups.from(row, token)), ups.rows - row);
         }
       }
     }

@@ -120,7 +120,7 @@ class Scan {
 
   // Writes the convolution and SiLU of `size` channels from `first` on, for each of the block's tokens. The
   // last vector is filled with zeros.
-  void convolve(int first, int size, float* Update::* field) const {
+  void convolve(int first, int size, float* Update::*field) const {
     const int taps = cache_.conv_width;
     const ptrdiff_t channels = cache_.conv_channels;
     const float *bias = call_.recurrence.conv_bias, *weights = call_.recurrence.conv + first;
@@ -169,6 +169,7 @@ class Scan {
     const bool by_channel = cache_.rule == StateRule::kChannelDelta;
     const int first_decay = by_channel ? head_ * size : head_;
     const float *bias = recurrence.decay_bias + first_decay, rate = recurrence.decay_rate[head_];
+    const float floor = recurrence.decay_floor;
     convolve(first_value + head_ * cache_.value_size, cache_.value_size, &Update::value);
     for (int i = 0; i < tokens_; ++i) {
       const Update update = updates_[i];
@@ -178,9 +179,10 @@ class Scan {
       Floats decays = exponential(step * rate);
       updates_[i].gain = call_.mamba() ? step[0] : sigmoid(splat(row.beta[head_]))[0];
       for (int d = 0; d < size; d += kLanes) {
-        if (by_channel)
-          decays =
-              exponential(softplus(load_some(decay + d, size - d) + load_some(bias + d, size - d)) * rate);
+        if (by_channel) {
+          const Floats x = load_some(decay + d, size - d) + load_some(bias + d, size - d);
+          decays = exponential(floor ? sigmoid(x * -rate) * floor : softplus(x) * rate);
+        }
         store(update.decays + d, decays);
         store(update.decayed_query + d, load<Floats>(update.query + d) * decays);
         store(update.decayed_key + d, load<Floats>(update.key + d) * decays);

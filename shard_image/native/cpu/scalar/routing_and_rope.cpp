@@ -16,7 +16,12 @@ void rank(const std::vector<float>& worth, int* first, int* end, int count) {
 }
 
 void score(const Routing& routing, const float* logits, std::vector<float>& scores) {
-  if (routing.sigmoid) {
+  if (routing.scoring == ExpertScoring::kSqrtSoftplus) {
+    for (int i = 0; i < routing.experts; ++i)
+      scores[i] = std::sqrt(std::max(logits[i], 0.0f) + std::log1p(std::exp(-std::abs(logits[i]))));
+    return;
+  }
+  if (routing.scoring == ExpertScoring::kSigmoid) {
     for (int i = 0; i < routing.experts; ++i) scores[i] = 1.0f / (1.0f + std::exp(-logits[i]));
     return;
   }
@@ -46,6 +51,13 @@ void list_candidates(const Routing& routing, const std::vector<float>& worth, st
   for (int i = 0; i < routing.groups_used * size; ++i) candidates[i] = groups[i / size] * size + i % size;
 }
 
+// Turns the chosen experts' scores into their weights.
+void weigh(const Routing& routing, float* weights) {
+  const float divisor =
+      routing.normalize ? std::accumulate(weights, weights + routing.used, 0.0f) + 1e-20f : 1.0f;
+  for (int i = 0; i < routing.used; ++i) weights[i] = weights[i] / divisor * routing.scale;
+}
+
 }  // namespace
 
 void fill_cos_sin(int64_t position, const double* frequencies, size_t count, double magnitude, float* out) {
@@ -66,12 +78,16 @@ void route(const Routing& routing, const float* logits, ptrdiff_t stride, size_t
     for (int i = 0; i < routing.experts; ++i) worth[i] = bias ? scores[i] + bias[i] : scores[i];
     list_candidates(routing, worth, candidates);
     rank(worth, candidates.data(), candidates.data() + candidates.size(), routing.used);
-    float total = 0.0f;
-    for (int i = 0; i < routing.used; ++i) total += weights[i] = scores[chosen[i] = candidates[i]];
-    const float divisor = routing.normalize ? total + 1e-20f : 1.0f;
-    for (int i = 0; i < routing.used; ++i) {
-      weights[i] = weights[i] / divisor * routing.scale;
-      if (routing.scales) weights[i] *= routing.scales[chosen[i]];
-    }
+    for (int i = 0; i < routing.used; ++i) weights[i] = scores[chosen[i] = candidates[i]];
+    weigh(routing, weights);
   }
+}
+
+void route_as_listed(const Routing& routing, const float* logits, const int16_t* listed, int32_t* chosen,
+                     float* weights) {
+  std::vector<float> scores(routing.experts);
+  score(routing, logits, scores);
+  for (int i = 0; i < routing.used; ++i)
+    weights[i] = scores[chosen[i] = listed[i]] * listed[routing.used + i];
+  weigh(routing, weights);
 }

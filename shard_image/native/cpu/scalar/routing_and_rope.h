@@ -5,18 +5,20 @@
 #include <cstddef>
 #include <cstdint>
 
-// The fields are those of layerline.models.features.ExpertRouting, and then two vectors that may be null.
+// It has the numbers of its namesake in layerline.models.features.
+enum class ExpertScoring : int { kSoftmax, kSigmoid, kSqrtSoftplus };
+
+// The fields are those of layerline.models.features.ExpertRouting, and then a bias that may be null.
 struct Routing {
   int experts;
   int used;
-  bool sigmoid;
+  ExpertScoring scoring;
   bool normalize;
   float scale;
   int groups;
   int groups_used;
   int group_best;
   const float* bias;
-  const float* scales;
 };
 
 // Writes a cosine and a sine for each frequency.
@@ -25,3 +27,7 @@ void fill_cos_sin(int64_t position, const double* frequencies, size_t count, dou
 // Writes each token's experts, best first, and their weights. Rows of `logits` are `stride` values apart.
 void route(const Routing&, const float* logits, ptrdiff_t stride, size_t tokens, int32_t* chosen,
            float* weights);
+
+// Writes one token's experts and their weights. `listed` has those experts, and then their scores' factors.
+void route_as_listed(const Routing&, const float* logits, const int16_t* listed, int32_t* chosen,
+                     float* weights);

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerline.errors import LayerlineError
-from layerline.models.features import ExpertRouting
+from layerline.models.features import ExpertRouting, ExpertScoring
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.profile import profile_of
 from layerline.models.registry import read_architecture
@@ -166,7 +166,9 @@ def test_what_the_files_leave_unsaid_is_as_in_the_publishers_configs():
         (0, False),
     ] * 12
     routing = read_architecture(deepseek_r1()).blocks[-1].experts.routing
-    assert routing == ExpertRouting(256, 8, sigmoid=True, scale=2.5, groups=8, groups_used=4, group_best=2)
+    assert routing == ExpertRouting(
+        256, 8, ExpertScoring.SIGMOID, scale=2.5, groups=8, groups_used=4, group_best=2
+    )
 
 
 def test_layers_for_multi_token_prediction_are_not_loaded():
@@ -196,7 +198,7 @@ def test_layers_for_multi_token_prediction_are_not_loaded():
         (qwen3_coder_30b, "qwen3moe.rope.dimension_sections", np.array([24, 20, 20, 0])),
         (gemma3_27b, "gemma3.attn_logit_softcapping", 50.0),
         (gpt_oss_20b, "gpt-oss.rope.scaling.yarn_attn_factor", 0.9),
-        (deepseek_r1, "deepseek2.expert_gating_func", 4),
+        (deepseek_r1, "deepseek2.expert_gating_func", 3),
         (deepseek_r1, "deepseek2.attention.temperature_scale", 0.1),
     ],
 )

@@ -149,17 +149,21 @@ def test_fused_ops_mix_types_and_biases(name):
 
 
 @every_backend
-@pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
-def test_activations(name, activation):
+@pytest.mark.parametrize(
+    "activation,limits", [*((activation, (6, 9)) for activation in Activation), (Activation.SITU, (4, 0))]
+)
+def test_activations(name, activation, limits):
     ops, rng = backend(name), np.random.default_rng(4)
     loaded, weights = zip(*(matrix(ops, Type.F32, (75, 40), rng) for _ in range(2)), strict=True)
     x, biases = rng.standard_normal((9, 40)), rng.standard_normal((2, 75))
     gate, up = (Linear(one, on(ops, bias)) for one, bias in zip(loaded, biases, strict=True))
     expected = activated(
-        activation, *(normalised(x, 1) @ w.T + b for w, b in zip(weights, biases, strict=True))
+        activation, *(normalised(x, 1) @ w.T + b for w, b in zip(weights, biases, strict=True)), limits
     )
     gate = None if activation is Activation.RELU_SQUARED else gate
-    gated = ops.gate(on(ops, x), Norm(on(ops, np.ones(40)), 1e-5), FeedForward(gate, up, up, activation))
+    gated = ops.gate(
+        on(ops, x), Norm(on(ops, np.ones(40)), 1e-5), FeedForward(gate, up, up, activation, limits)
+    )
     assert_close(gated, expected, rounding(ops, 2e-6))
 
 

@@ -43,6 +43,13 @@ def test_results_and_state_follow_the_rule(name, case):
     assert (layer.cache.tensor[[0, 1, 3, 4, 5]] == 0xFF).all()
 
 
+@every_backend
+def test_a_floor_bounds_the_decay(name):
+    layer = RecurrentLayer(backend(name), CASES["channel delta"][0], 6)
+    layer.recurrence = replace(layer.recurrence, decay_floor=-1.5)
+    assert_close(layer.step([state_chunk(0, 6)]), layer.expected()[0], 1e-5)
+
+
 @every_instruction_set
 @pytest.mark.parametrize("rule", StateRule, ids=lambda rule: rule.name)
 def test_sizes_need_not_be_whole_vectors(name, rule):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from layerline.models.features import Activation, ExpertRouting
+from layerline.models.features import Activation, ExpertRouting, ExpertScoring
 from layerline_shard.backends.interface import FeedForward, Linear, Norm
 from support.ops import (
     NATIVE,
@@ -31,9 +31,10 @@ MLPS = {
 ROUTINGS = [
     ExpertRouting(8, 2),
     ExpertRouting(60, 4, normalize=False, scale=16.0),
-    ExpertRouting(5, 5, sigmoid=True),
+    ExpertRouting(5, 5, ExpertScoring.SIGMOID),
+    ExpertRouting(24, 6, ExpertScoring.SQRT_SOFTPLUS, scale=1.5),
     ExpertRouting(40, 6, groups=8, groups_used=3),
-    ExpertRouting(64, 8, sigmoid=True, scale=2.5, groups=8, groups_used=4, group_best=2),
+    ExpertRouting(64, 8, ExpertScoring.SIGMOID, scale=2.5, groups=8, groups_used=4, group_best=2),
 ]
 
 
@@ -138,19 +139,19 @@ def test_routing_agrees_with_the_reference(name, routing, biased):
 
 
 @every_backend
-def test_scales_change_the_weights_but_not_the_choice(name):
+def test_routing_may_read_some_columns_of_wider_rows(name):
     ops, rng = backend(name), np.random.default_rng(3)
-    logits, scales = rng.standard_normal((6, 11)), rng.uniform(0.1, 9, 8)
-    chosen, weights = ops.route(on(ops, logits)[:, 2:10], ExpertRouting(8, 3), None, on(ops, scales))
+    logits = rng.standard_normal((6, 11))
+    chosen, weights = ops.route(on(ops, logits)[:, 2:10], ExpertRouting(8, 3), None)
     best = np.argsort(-logits[:, 2:10])[:, :3]
     shares = np.exp(np.take_along_axis(logits[:, 2:10], best, 1))
     assert chosen.tolist() == best.tolist()
-    assert_close(weights, shares / shares.sum(1, keepdims=True) * scales[best], 1e-6)
+    assert_close(weights, shares / shares.sum(1, keepdims=True), 1e-6)
 
 
 @every_backend
 def test_ties_go_to_the_lower_index_and_nan_is_not_hidden(name):
-    ops, routing = backend(name), ExpertRouting(8, 3, sigmoid=True, groups=4, groups_used=2)
+    ops, routing = backend(name), ExpertRouting(8, 3, ExpertScoring.SIGMOID, groups=4, groups_used=2)
     logits = [[0] * 8, [0, 0, 0, 1, 0, 1, 0, 1], [np.nan] * 8, [1, 1, 1, 1, 1, 1, np.nan, 0]]
     chosen, weights = ops.route(on(ops, logits), routing, None)
     assert chosen[:2].tolist() == [[0, 1, 2], [3, 5, 2]]
@@ -171,7 +172,6 @@ def test_bad_indices_and_shapes_never_reach_the_kernels(name):
         (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 3, groups=2), None), "too few experts"),
         (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 1, groups=3), None), "do not divide"),
         (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 1), torch.zeros(3)), "bias does not match"),
-        (lambda: ops.route(torch.zeros(1, 4), ExpertRouting(4, 1), None, torch.zeros(3)), "scales do not"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

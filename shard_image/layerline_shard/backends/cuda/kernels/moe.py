@@ -3,7 +3,11 @@
 import triton
 import triton.language as tl
 
+from layerline.models.features import ExpertScoring
+from layerline_shard.backends.cuda.kernels.recurrence import softplus
 from layerline_shard.backends.cuda.launcher import kernel
+
+_SOFTMAX, _SIGMOID = tl.constexpr(int(ExpertScoring.SOFTMAX)), tl.constexpr(int(ExpertScoring.SIGMOID))
 
 
 @kernel()
@@ -12,11 +16,9 @@ def route(
     logits_stride,
     bias,
     biased,
-    scales,
-    scaled,
     experts,
     used,
-    sigmoid,
+    scoring,
     normalize,
     scale,
     groups,
@@ -29,12 +31,7 @@ def route(
     """Chooses each token's experts, best first, and their weights. A program takes one token."""
     token, expert = tl.program_id(0), tl.arange(0, EXPERTS)
     free = expert < experts
-    scores = tl.load(logits + token * logits_stride + expert, free, other=float("-inf"))
-    if sigmoid != 0:
-        scores = 1 / (1 + tl.exp(-scores))
-    else:
-        scores = tl.exp(scores - tl.max(scores))
-        scores /= tl.sum(scores)
+    scores = _scores(tl.load(logits + token * logits_stride + expert, free, other=float("-inf")), scoring)
     merits = scores + tl.load(bias + expert, free & (biased != 0), other=0.0)
     # A NaN is chosen first, so that it shows in the weights and not as an expert that does not exist.
     merits = tl.where(merits == merits, merits, float("inf"))
@@ -46,9 +43,54 @@ def route(
         ranks = tl.where(expert == _best(merits, free & (ranks < 0))[1], rank, ranks)
     if normalize != 0:
         scores /= tl.sum(tl.where(ranks >= 0, scores, 0.0)) + 1e-20
-    scores = scores * scale * tl.load(scales + expert, (ranks >= 0) & (scaled != 0), other=1.0)
+    scores *= scale
     tl.store(chosen + token * used + ranks, expert, ranks >= 0)
     tl.store(weights + token * used + ranks, scores, ranks >= 0)
+
+
+@kernel()
+def route_by_token(
+    logits,
+    logits_stride,
+    tokens,
+    table,
+    vocabulary,
+    experts,
+    used,
+    scoring,
+    normalize,
+    scale,
+    chosen,
+    weights,
+    EXPERTS: tl.constexpr,
+):
+    """Looks up one token's experts, and weights them. A token outside the vocabulary gives NaN."""
+    row, expert = tl.program_id(0), tl.arange(0, EXPERTS)
+    scores = tl.load(logits + row * logits_stride + expert, expert < experts, other=float("-inf"))
+    scores = _scores(scores, scoring)
+    token = tl.load(tokens + row)
+    known = (token >= 0) & (token < vocabulary)
+    listed = table + tl.where(known, token, 0) * 2 * used
+    ranks = tl.full((EXPERTS,), -1, tl.int32)
+    for rank in range(used):
+        ranks = tl.where(expert == tl.load(listed + rank), rank, ranks)
+    scores *= tl.load(listed + used + ranks, ranks >= 0, other=0).to(tl.float32)
+    if normalize != 0:
+        scores /= tl.sum(tl.where(ranks >= 0, scores, 0.0)) + 1e-20
+    tl.store(chosen + row * used + ranks, expert, ranks >= 0)
+    tl.store(weights + row * used + ranks, tl.where(known, scores * scale, float("nan")), ranks >= 0)
+
+
+@triton.jit
+def _scores(logits, scoring):
+    if scoring == _SIGMOID:
+        scores = 1 / (1 + tl.exp(-logits))
+    elif scoring == _SOFTMAX:
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sqrt(softplus(logits))
+    return scores
 
 
 @triton.jit

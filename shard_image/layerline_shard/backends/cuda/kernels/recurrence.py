@@ -31,6 +31,7 @@ def convolve(
     conv_bias,
     biased,
     decay_bias,
+    floored,
     activated,
     SHAPE: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -67,7 +68,8 @@ def convolve(
                 x += earlier * tl.load(conv + tap * SHAPE.first_decay + column, is_channel, other=0.0)
             x += bias
             sigmoid = 1 / (1 + tl.exp(-x))
-            x = tl.where(is_channel, x * sigmoid, tl.where(is_beta, sigmoid, _softplus(x)))
+            step = tl.where(floored != 0, x, softplus(x))  # With a floor, the head's rate must come first.
+            x = tl.where(is_channel, x * sigmoid, tl.where(is_beta, sigmoid, step))
             tl.store(results + token * SHAPE.row_width, x, wanted)
 
         index = tl.arange(0, HISTORY)[:, None]
@@ -83,6 +85,7 @@ def advance_state(
     chunks,
     states,
     decay_rate,
+    decay_floor,
     skip,
     epsilon,
     tiled,
@@ -115,9 +118,13 @@ def advance_state(
             value = tl.load(inputs + SHAPE.first_value + value_column, in_value, other=0.0)
             if SHAPE.rule == _CHANNEL_DELTA:
                 step = tl.load(inputs + SHAPE.first_decay + head * SHAPE.key_size + across, in_key, other=0.0)
+                exponent = step * rate
+                if decay_floor != 0:
+                    exponent = decay_floor / (1 + tl.exp(exponent))
             else:
                 step = tl.load(inputs + SHAPE.first_decay + head)
-            state *= tl.exp(step * rate)
+                exponent = step * rate
+            state *= tl.exp(exponent)
             if SHAPE.rule == _MAMBA2:
                 state += key * (step * value)
                 result = tl.sum(query * state, 0, keep_dims=True) + tl.load(skip + head) * value
@@ -155,7 +162,7 @@ def _load_inputs(inputs, stride, history, source, token, wanted, SHAPE: tl.const
 
 
 @triton.jit
-def _softplus(x):
+def softplus(x):
     """Returns log(1 + exp(x)). The quotient undoes the sum's rounding, which would swamp a small result."""
     small = tl.exp(-tl.abs(x))
     total = 1 + small

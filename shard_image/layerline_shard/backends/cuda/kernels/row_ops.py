@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from layerline.models.features import Gating
+from layerline.models.features import Activation, Gating
 from layerline_shard.backends.cuda.kernels.dequantize import GROUP, load_weights
 from layerline_shard.backends.cuda.launcher import kernel
 
 # An operation of `combine` is one of these, or a `Gating` of the source that multiplies the target.
 COPY, ADD, ZERO = tl.constexpr(-1), tl.constexpr(-2), tl.constexpr(-3)
 _IDENTITY, _SIGMOID = tl.constexpr(int(Gating.IDENTITY)), tl.constexpr(int(Gating.SIGMOID))
-_GELU = tl.constexpr(int(Gating.GELU))
+_GELU, _SITU = tl.constexpr(int(Gating.GELU)), tl.constexpr(int(Activation.SITU))
 
 
 @kernel("weights")
@@ -152,6 +152,24 @@ def soft_cap(x, columns, cap, COLUMNS: tl.constexpr):
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     values = x + tl.program_id(0).to(tl.int64) * columns + column
     tl.store(values, capped(tl.load(values, column < columns), cap), column < columns)
+
+
+@kernel()
+def activate_within_limits(gates, ups, columns, activation, gate_limit, up_limit, COLUMNS: tl.constexpr):
+    """Replaces `gates` with the result of an activation that takes limits."""
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    index, own = tl.program_id(0).to(tl.int64) * columns + column, column < columns
+    gate, up = tl.load(gates + index, own, other=0.0), tl.load(ups + index, own, other=0.0)
+    if activation == _SITU:
+        gate = capped(gate, gate_limit) / (1 + tl.exp(-gate))
+        if up_limit != 0:
+            up = capped(up, up_limit)
+    else:
+        # `where` lets NaN through.
+        gate = tl.where(gate > gate_limit, gate_limit, gate)
+        gate /= 1 + tl.exp(-gate)
+        up = tl.where(up > up_limit, up_limit, tl.where(up < -up_limit, -up_limit, up))
+    tl.store(gates + index, gate * up, own)
 
 
 @triton.jit
