@@ -18,3 +18,4 @@ class Case(NamedTuple):
     finish: Callable = lambda folder: None  # makes the saved checkpoint as its publisher's is
     flags: tuple = ()  # for llama.cpp's converter
     needs_new_llama_cpp: bool = False  # conda-forge's build cannot open the file
+    transformers_lacks_it: bool = False  # `finish` makes it of another family, and only llama.cpp judges it

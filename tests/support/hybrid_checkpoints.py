@@ -133,7 +133,7 @@ def _add_nemotron_predictor(tensors, settings):
     tensors |= _predictor_inputs(settings["hidden_size"], "layers.0.eh_proj", norms, 1)
 
 
-def _name_kimis_dense_layer(tensors, _):
+def name_kimis_dense_layer(tensors, _):
     """transformers saves it under the experts' name."""
     for name in [name for name in tensors if ".layers.0.block_sparse_moe." in name]:
         tensors[name.replace("block_sparse_moe", "mlp")] = tensors.pop(name)
@@ -177,7 +177,7 @@ HYBRID_CASES = {
         "order of convolutions, order of channels, decay and gate, gate's function, gate's place, "
         f"no latent RoPE, {_SIGMOID_EXPERTS_NEED}",
         distribution=_distribution,
-        finish=partial(edit_checkpoint, edit=_name_kimis_dense_layer),
+        finish=partial(edit_checkpoint, edit=name_kimis_dense_layer),
     ),
     "nemotron-h": Case(
         "NemotronH",

@@ -59,7 +59,12 @@ def tiny_gguf(case):
 
 @functools.cache
 def tiny_model(case):
-    """Returns that file, with transformers' logits."""
+    """Returns that file, with transformers' logits.
+
+    Where it lacks the family, the reference backend's stand in, which a `long` test holds to llama.cpp's.
+    """
+    if case in NEWER_CASES and NEWER_CASES[case].transformers_lacks_it:
+        return _without_transformers(tiny_gguf(case), llama_cpps_gguf(case))
     return Tiny(tiny_gguf(case), *_transformers_logits(tiny_gguf(case).parent))
 
 
@@ -98,14 +103,26 @@ class Tiny:
         return all_logits(self.hold(*arguments, **options), self.tokens, CONTEXT)
 
 
-def judged(folder):
+def judged(folder, *, by_transformers=True):
     convert(folder, folder / "model.gguf", "F16", name="tiny")
+    if not by_transformers:
+        return _without_transformers(folder / "model.gguf")
     return Tiny(folder / "model.gguf", *_transformers_logits(folder))
 
 
-def _transformers_logits(folder):
+def _without_transformers(path, judged_path=None):
+    model = Tiny(path, _tokens(path.parent), None)
+    return dataclasses.replace(model, expected=model.logits("reference", judged_path))
+
+
+def _tokens(folder):
     tokens = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT)
     assert 2 * ORIGINAL_CONTEXT < len(tokens) < CONTEXT and WINDOW < ORIGINAL_CONTEXT
+    return tokens
+
+
+def _transformers_logits(folder):
+    tokens = _tokens(folder)
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
     model = getattr(transformers, name).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"

@@ -1,9 +1,10 @@
-"""Reads the weights of checkpoints that their publishers quantised: FP8, and 4-bit integers in groups."""
+"""Reads the weights of checkpoints that their publishers quantised: FP8, MXFP4 and 4-bit integers."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from layerline.convert.safetensors_reader import Floats, StoredTensor
@@ -11,6 +12,7 @@ from layerline.convert.safetensors_reader import Floats, StoredTensor
 FP8_BLOCK = 128
 INT4_GROUP = 32
 INT4_PER_WORD = 8
+MXFP4_BLOCK = 32
 
 
 def _fp8_values() -> Floats:
@@ -55,6 +57,15 @@ class Int4Tensor(StoredTensor):
         return values.reshape(stop - start, -1)
 
 
+def mxfp4_blocks(pairs: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Returns a checkpoint's MXFP4 codes and their blocks' exponents as a GGUF's blocks.
+
+    A checkpoint's byte holds two neighbouring values, and a GGUF's holds values i and i + 16.
+    """
+    values = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*exponents.shape, 2, MXFP4_BLOCK // 2)
+    return np.concatenate([exponents[..., None], values[..., 0, :] | values[..., 1, :] << 4], axis=-1)
+
+
 class _Int4Weights(BaseModel):
     """The one scheme of compressed-tensors that is read."""
 
@@ -81,6 +92,8 @@ def is_readable(quantization: Any) -> bool:
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
     if method == "fp8":
         return quantization.get("weight_block_size") in (None, [FP8_BLOCK] * 2)
+    if method == "compressed-tensors" and quantization.get("format") == "mxfp4-pack-quantized":
+        return True
     try:
         return method == "mxfp4" or bool(_Int4Config.model_validate(quantization))
     except ValidationError:

@@ -6,9 +6,19 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from gguf import GGMLQuantizationType
+from numpy.typing import NDArray
 
 from layerline.convert.json_files import invalid, unsupported
-from layerline.convert.packed_weights import FP8_BLOCK, INT4_GROUP, INT4_PER_WORD, Fp8Tensor, Int4Tensor
+from layerline.convert.packed_weights import (
+    FP8_BLOCK,
+    INT4_GROUP,
+    INT4_PER_WORD,
+    MXFP4_BLOCK,
+    Fp8Tensor,
+    Int4Tensor,
+    mxfp4_blocks,
+)
 from layerline.convert.quantization import Weight
 from layerline.convert.safetensors_reader import Floats, StoredTensor
 
@@ -46,6 +56,10 @@ class WeightMapper:
 
     def holds(self, name: str) -> bool:
         return self._source + name in self.unused
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Returns the shape of a tensor that has not been taken, or no axes if there is none."""
+        return self.unused[self._source + name].shape if self.holds(name) else ()
 
     def skip(self, *prefixes: str) -> None:
         """Leaves out the unused tensors whose names start so, which must have no part in the logits."""
@@ -134,10 +148,28 @@ class WeightMapper:
                 self.derive(stack, (count, *shape), both, partial(_half, half))
             elif self.holds(f"{module}.{role}_proj"):
                 self.copy(stack, f"{module}.{role}_proj", count, *shape)
+            elif self.shape_of(f"{module}.0.{name}.weight_packed") == (shape[0], shape[1] // 2):
+                self._mxfp4_stack(stack, [f"{module}.{i}.{name}.weight" for i in range(count)], *shape)
             elif name:
                 parts = [self.take(f"{module}.{i}.{name}.weight", *shape) for i in range(count)]
                 source, size = f"{self._source}{module}.*.{name}.weight", sum(part.size for part in parts)
                 self.add(Weight(stack, (count, *shape), partial(_chained, parts), source, size))
+
+    def _mxfp4_stack(self, name: str, matrices: list[str], rows: int, columns: int) -> None:
+        """Adds matrices that compressed-tensors has packed as MXFP4, which they stay."""
+        if columns % MXFP4_BLOCK:
+            raise unsupported(f"tensor {self._source}{matrices[0]}_packed is not in whole MXFP4 blocks")
+        widths = {"packed": columns // 2, "scale": columns // MXFP4_BLOCK}
+        parts = [
+            [self.take(f"{matrix}_{part}", rows, width, types=("U8",)) for part, width in widths.items()]
+            for matrix in matrices
+        ]
+
+        def blocks() -> Iterator[NDArray[np.uint8]]:
+            return (mxfp4_blocks(*(tensor.read_stored(0, rows) for tensor in pair)) for pair in parts)
+
+        shape, size = (len(parts), rows, columns), sum(codes.size + scales.size for codes, scales in parts)
+        self.add(Weight(name, shape, blocks, self._source + matrices[0], size, GGMLQuantizationType.MXFP4))
 
     def _take_fp8_scales(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         # The activations are not rounded to FP8 here, so their scale has no use.

@@ -35,7 +35,15 @@ JUDGED_BY_LLAMA_CPP = [
     for name, case in NEWER_CASES.items()
 ]
 # Between them these use every op that only the newer families do.
-SLOWLY_INTERPRETED = ["gemma4", "gemma4-moe", "minimax-m2", "mistral3", "qwen35moe", "nemotron-h-latent"]
+SLOWLY_INTERPRETED = [
+    "gemma4",
+    "gemma4-moe",
+    "minimax-m2",
+    "mistral3",
+    "qwen35moe",
+    "nemotron-h-latent",
+    "kimi-k3",
+]
 # K types need rows of 256. Narrower tensors get other types.
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 
@@ -78,6 +86,14 @@ def test_llama_cpp_agrees_on_our_conversion(case):
     assert usual_error(model.logits(without=lacking), theirs) < NEAR
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("case", [name for name, case in NEWER_CASES.items() if case.transformers_lacks_it])
+def test_llama_cpp_agrees_at_every_position_where_it_is_the_only_judge(case):
+    model = tiny_model(case)
+    theirs = run_llama_cpp(llama_cpps_gguf(case), model.tokens, programs_for(case))
+    assert errors(model.expected, theirs).max() < CLOSE
+
+
 def assert_agrees_when_quantised(case, model, unquantised, folder):
     programs, lacking = programs_for(case), listed(NEWER_CASES[case].llama_cpp_lacks)
     if case == "qwen35":  # conda-forge's build needs the projections apart. Our file has the same weights so.
@@ -99,7 +115,9 @@ def test_llama_cpp_agrees_on_its_quantised_file(tmp_path, case):
 @pytest.mark.long
 @pytest.mark.parametrize("case", NEWER_CASES)
 def test_llama_cpp_agrees_on_k_types(tmp_path, case):
-    model = judged(save_case(tmp_path, case, **WIDE))
+    model = judged(
+        save_case(tmp_path, case, **WIDE), by_transformers=not NEWER_CASES[case].transformers_lacks_it
+    )
     theirs = convert_with_llama_cpp(tmp_path, tmp_path / "theirs.gguf", "f32", *NEWER_CASES[case].flags)
     assert_agrees_when_quantised(case, model, theirs, tmp_path)
 

@@ -30,6 +30,11 @@ class _SharedExperts(FamilyConfig):
     num_nextn_predict_layers: CountOrZero = 1
 
     @property
+    def expert_size(self) -> int:
+        """The size of a routed expert's input and output."""
+        return self.hidden_size
+
+    @property
     def drafting_prefixes(self) -> tuple[str, ...]:
         return tuple(
             f"model.layers.{self.num_hidden_layers + i}." for i in range(self.num_nextn_predict_layers)
@@ -55,7 +60,8 @@ class _SharedExperts(FamilyConfig):
         if layer < self.first_k_dense_replace:
             super().map_mlp(mapping, layer)
             return
-        mapping.experts("mlp", self.n_routed_experts, hidden, width)
+        mapping.linear("ffn_gate_inp", "mlp.gate", self.n_routed_experts, hidden)
+        mapping.expert_stacks("mlp.experts", self.n_routed_experts, self.expert_size, width)
         if self.n_shared_experts:
             mapping.mlp("mlp.shared_experts", hidden, self.n_shared_experts * width, suffix="_shexp")
 

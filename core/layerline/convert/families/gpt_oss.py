@@ -7,12 +7,11 @@ from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
 
 from layerline.convert.families.base import Experts, FamilyConfig, add_experts, add_window
+from layerline.convert.packed_weights import MXFP4_BLOCK, mxfp4_blocks
 from layerline.convert.quantization import Weight
 from layerline.convert.rope import Count, Positive, RopeConfig
 from layerline.convert.safetensors_reader import StoredTensor
 from layerline.convert.weight_mapping import WeightMapper
-
-_BLOCK = 32
 
 
 class GptOss(FamilyConfig):
@@ -56,9 +55,9 @@ class GptOss(FamilyConfig):
         """Splits a stacked tensor into a weight and a bias for each of `roles`, whose rows alternate."""
         count, all_rows = self.num_local_experts, rows * len(roles)
         bias, scales = mapping.take(f"{module}_bias", count, all_rows), None
-        if mapping.holds(f"{module}_blocks") and columns % _BLOCK == 0:
-            blocks = count, all_rows, columns // _BLOCK
-            source = mapping.take(f"{module}_blocks", *blocks, _BLOCK // 2, types=("U8",))
+        if mapping.holds(f"{module}_blocks") and columns % MXFP4_BLOCK == 0:
+            blocks = count, all_rows, columns // MXFP4_BLOCK
+            source = mapping.take(f"{module}_blocks", *blocks, MXFP4_BLOCK // 2, types=("U8",))
             scales = mapping.take(f"{module}_scales", *blocks, types=("U8",))
         else:
             source = mapping.take(module, count, columns, all_rows)
@@ -81,11 +80,6 @@ class GptOss(FamilyConfig):
 
 
 def _blocks(codes: StoredTensor, scales: StoredTensor, rows: slice) -> Iterator[NDArray[np.uint8]]:
-    """Yields each expert's MXFP4 blocks in a GGUF's order.
-
-    A checkpoint's byte holds two neighbouring values, and a GGUF's holds values i and i + 16.
-    """
+    """Yields some rows of each expert as a GGUF's MXFP4 blocks."""
     for expert in range(codes.shape[0]):
-        pairs, exponents = (tensor.read_stored(expert, expert + 1)[0, rows] for tensor in (codes, scales))
-        values = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*exponents.shape, 2, _BLOCK // 2)
-        yield np.concatenate([exponents[..., None], values[..., 0, :] | values[..., 1, :] << 4], axis=-1)
+        yield mxfp4_blocks(*(tensor.read_stored(expert, expert + 1)[0, rows] for tensor in (codes, scales)))

@@ -1,7 +1,7 @@
 """Kimi Linear, under its publisher's names or those of transformers."""
 
 import re
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from gguf import GGUFWriter
 from pydantic import AliasChoices, Field, model_validator
@@ -50,6 +50,8 @@ class KimiLinear(DeepseekV3):
         "use_grouped_topk": (True,),
     }
 
+    further_linear_keys: ClassVar[tuple[str, ...]] = ()  # those of `linear_attn_config` that a subclass knows
+
     rms_norm_eps: Positive = 1e-5
     q_lora_rank: Count | None = None
     first_k_dense_replace: CountOrZero = 1
@@ -71,6 +73,12 @@ class KimiLinear(DeepseekV3):
     def _rename(cls, settings: Any) -> Any:
         if not isinstance(settings, dict):
             return settings
+        if (text := settings.get("text_config")) and isinstance(text, dict):
+            return settings | {"text_config": cls._renamed(text)}
+        return cls._renamed(settings)
+
+    @staticmethod
+    def _renamed(settings: dict[str, Any]) -> dict[str, Any]:
         renamed = settings | {new: settings[old] for old, new in _KEYS.items() if old in settings}
         if isinstance(linear := settings.get("linear_attn_config"), dict):
             renamed |= {new: linear[old] for old, new in _LINEAR_KEYS.items() if old in linear}
@@ -93,10 +101,10 @@ class KimiLinear(DeepseekV3):
     def check(self) -> None:
         super().check()
         check_state(self.state)
-        for key in self.linear_attn_config.keys() - _LINEAR_KEYS.keys():
+        for key in self.linear_attn_config.keys() - {*_LINEAR_KEYS, *self.further_linear_keys}:
             raise unsupported(f"its linear_attn_config has {key:.40}")
         if self.linear_num_heads != self.num_attention_heads:
-            raise unsupported("kimi-linear has one number of heads for both kinds of layer")
+            raise unsupported(f"{self.architecture} has one number of heads for both kinds of layer")
         if self.mlp_layer_types and self.mlp_layer_types != sorted(self.mlp_layer_types):
             raise unsupported("its mlp_layer_types are not some dense ones, and then sparse")
         layers, listed = self.num_hidden_layers, sorted(self.full_attn_layers + self.kda_layers)
@@ -137,15 +145,22 @@ class KimiLinear(DeepseekV3):
         for part in "qkv":
             mapping.linear(f"attn_{part}", f"self_attn.{part}_proj", width, hidden)
         self._map_convolutions(mapping, width)
-        for part in "fg":
-            mapping.linear(f"ssm_{part}_a", f"self_attn.{part}_a_proj", size, hidden)
-            mapping.linear(f"ssm_{part}_b", f"self_attn.{part}_b_proj", width, size)
+        self._map_low_rank(mapping, "f")
+        self.map_gate_and_rates(mapping)
         mapping.linear("ssm_beta", "self_attn.b_proj", heads, hidden)
-        rates = mapping.take("self_attn.A_log", 1, 1, heads, 1)
-        keep_float(mapping, "ssm_a", (heads, 1), rates, change=decay_rates)
         mapping.copy("ssm_dt.bias", "self_attn.dt_bias", width)
         self.map_norm(mapping, "ssm_norm", "self_attn.o_norm", size)
         mapping.linear("attn_output", "self_attn.o_proj", hidden, width)
+
+    def map_gate_and_rates(self, mapping: WeightMapper) -> None:
+        self._map_low_rank(mapping, "g")
+        rates = mapping.take("self_attn.A_log", 1, 1, self.linear_num_heads, 1)
+        keep_float(mapping, "ssm_a", (self.linear_num_heads, 1), rates, change=decay_rates)
+
+    def _map_low_rank(self, mapping: WeightMapper, part: str) -> None:
+        size = self.linear_head_dim
+        mapping.linear(f"ssm_{part}_a", f"self_attn.{part}_a_proj", size, self.hidden_size)
+        mapping.linear(f"ssm_{part}_b", f"self_attn.{part}_b_proj", self.linear_num_heads * size, size)
 
     def _map_convolutions(self, mapping: WeightMapper, width: int) -> None:
         """Maps the convolutions of queries, keys and values, which transformers joins into one."""
