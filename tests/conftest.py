@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,9 +6,22 @@ import pytest
 
 # Tests run side by side, where a thread that spins while it waits takes its core from another test.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("LLAMA_ARG_THREADS", "1")
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the modules and the list of tests, which took a tenth of the time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000)
+        gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="session")

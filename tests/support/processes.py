@@ -1,4 +1,8 @@
-"""The `layerline` command, as users start it."""
+"""Runs the `layerline` command.
+
+It is forked with its imports done, unless a test asks for a `cold` start, as users have it, or needs one for
+a prefix or for variables that the interpreter reads.
+"""
 
 import atexit
 import contextlib
@@ -11,15 +15,23 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 
+from support.warm_starts import WarmCommand
+
 LAYERLINE = [sys.executable, "-m", "layerline_cli"]
+# With nothing to verify, httpx does not spend 17 ms of each request on reading the authorities' certificates.
+PLAIN_HTTP = {"trust_env": False, "verify": False}
+_MAY_FORK = sys.platform == "linux" and not Path("/dev/nvidiactl").exists()
 _reservations = contextlib.ExitStack()
 atexit.register(_reservations.close)
 
 
-def layerline(*arguments, input=None, env=None):
+def layerline(*arguments, input=None, env=None, cold=False):
+    if _MAY_FORK and not (cold or env):
+        return _run_warm(arguments, input or "")
     command = [*LAYERLINE, *map(str, arguments)]
     return subprocess.run(
         command,
@@ -30,6 +42,20 @@ def layerline(*arguments, input=None, env=None):
         timeout=300,
         env=os.environ | (env or {}),
     )
+
+
+def _run_warm(arguments, input):
+    with contextlib.ExitStack() as stack:
+        stdin, *outputs = (
+            stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in range(3)
+        )
+        os.pwrite(stdin.fileno(), input.encode(), 0)
+        process = WarmCommand(arguments, stdin=stdin, stdout=outputs[0], stderr=outputs[1])
+        stack.callback(process.kill)
+        status = process.wait(300)
+        for output in outputs:
+            output.seek(0)
+        return subprocess.CompletedProcess(process.args, status, *(output.read() for output in outputs))
 
 
 def assert_refused(result, *phrases):
@@ -62,9 +88,12 @@ def eventually(check, seconds=90):
 
 
 @contextlib.contextmanager
-def started(*arguments, prefix=(), **options):
+def started(*arguments, prefix=(), cold=False, **options):
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([*prefix, *LAYERLINE, *map(str, arguments)], stderr=log, **options)
+        if _MAY_FORK and not (cold or prefix):
+            process = WarmCommand(arguments, stderr=log, **options)
+        else:
+            process = subprocess.Popen([*prefix, *LAYERLINE, *map(str, arguments)], stderr=log, **options)
         process.log = lambda: os.pread(log.fileno(), 1 << 20, 0).decode()
         try:
             yield process
@@ -75,15 +104,13 @@ def started(*arguments, prefix=(), **options):
 
 
 @contextlib.contextmanager
-def shard_processes(count, *flags, prefix=()):
+def shard_processes(count, *flags, **options):
     """Yields (process, address) pairs."""
     with contextlib.ExitStack() as stack:
         ports = [free_port() for _ in range(count)]
         caches = [{"LAYERLINE_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())} for _ in ports]
         processes = [
-            stack.enter_context(
-                started("shard", "--port", port, *flags, prefix=prefix, env=os.environ | cache)
-            )
+            stack.enter_context(started("shard", "--port", port, *flags, env=os.environ | cache, **options))
             for port, cache in zip(ports, caches, strict=True)
         ]
         for process in processes:
@@ -99,10 +126,10 @@ class Server:
     url: str
 
     def get(self, path):
-        return httpx.get(self.url + path, trust_env=False)
+        return httpx.get(self.url + path, **PLAIN_HTTP)
 
     def post(self, path, **options):
-        return httpx.post(self.url + path, timeout=120, trust_env=False, **options)
+        return httpx.post(self.url + path, timeout=120, **PLAIN_HTTP, **options)
 
     def streaming(self, path, body):
         """A connection that has sent the request and reads nothing."""

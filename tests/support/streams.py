@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 
-from support.processes import eventually
+from support.processes import PLAIN_HTTP, eventually
 
 TOKENS = 1500
 
@@ -21,9 +21,7 @@ def stream(server, seed, started, tokens):
         "seed": seed,
         "temperature": seed % 2,
     }
-    with httpx.stream(
-        "POST", f"{server.url}/v1/completions", json=body, timeout=120, trust_env=False
-    ) as reply:
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=120, **PLAIN_HTTP) as reply:
         lines = []
         for line in filter(None, reply.iter_lines()):
             lines.append(line)

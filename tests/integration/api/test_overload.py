@@ -69,7 +69,7 @@ async def test_memory_stays_flat_and_every_page_comes_back(tiny_model):
         "--max-total-tokens=256",
         "--cache-tokens=1024",
     ]
-    with serving(tiny_model, *flags) as server:
+    with serving(tiny_model, *flags, cold=True) as server:
         port, coordinator, sizes = httpx.URL(server.url).port, psutil.Process(server.process.pid), []
         for turn in range(4):
             outcomes = Counter()

@@ -98,7 +98,7 @@ def test_shards_that_end_as_they_start_are_an_error(tiny_model, tmp_path):
 
 
 def test_kv_memory_is_taken_as_it_is_used_and_given_back(smol):
-    with serving(smol, "--cache-tokens", 100_000, "--no-prefix-cache") as server:
+    with serving(smol, "--cache-tokens", 100_000, "--no-prefix-cache", cold=True) as server:
         children = psutil.Process(server.process.pid).children()
         (child,) = [child for child in children if "layerline_cli.local.shard_main" in child.cmdline()]
         assert server.cluster()["shards"][0]["memory"]["kv"] > 2 << 30

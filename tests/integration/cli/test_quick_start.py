@@ -75,18 +75,18 @@ def test_make_run_answers(tiny_model):
     recipe = output_of("make", "--dry-run", "--silent", "--old-file=.venv/.installed", "VENV=.venv", "run")
     program, *words = shlex.split(recipe)
     assert program == ".venv/bin/layerline"
-    result = layerline(*with_model(tiny_model, words), "--max-tokens=4")
+    result = layerline(*with_model(tiny_model, words), "--max-tokens=4", cold=True)
     assert result.returncode == 0 and "shard-1" in result.stderr and " out, " in result.stderr, result.stderr
 
 
 def test_the_plan_fits(tiny_model):
     (words,) = given_to("layerline", "plan")
-    assert " fits, " in layerline("plan", *with_model(tiny_model, words)).stdout
+    assert " fits, " in layerline("plan", *with_model(tiny_model, words), cold=True).stdout
 
 
 def test_the_server_answers_curl(tiny_model):
     (words,) = given_to("layerline", "serve")
-    with serving(*with_model(tiny_model, words)) as server:
+    with serving(*with_model(tiny_model, words), cold=True) as server:
         for words in given_to("curl"):
             (url,) = [word for word in words if word.startswith("localhost:8080/")]
             words[words.index(url)] = url.replace("localhost:8080", server.url)

@@ -30,16 +30,12 @@ def tokens():
     return tokenizer.encode(TEXT, add_special_tokens=False)
 
 
-def judged(folder, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+@pytest.mark.parametrize("count", [150, pytest.param(600, marks=pytest.mark.long)])
+def test_f16_logits_agree_with_transformers(tokens, count):
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
-
-
-def test_f16_logits_agree_with_transformers(tokens):
-    expected = judged(models.original("135M"), tokens[:600])
+        expected = transformers_judge.model()(torch.tensor([tokens[:count]])).logits[0].numpy()
     for name in BACKENDS:
-        logits = all_logits(load_whole(models.converted("135M", "F16"), two_threads(name)), tokens[:600])
+        logits = all_logits(load_whole(models.converted("135M", "F16"), two_threads(name)), tokens[:count])
         agreement = (logits.argmax(1) == expected.argmax(1)).mean()
         print(f"{name}: the same top token at {agreement:.2%}")
         assert agreement >= 0.99

@@ -9,7 +9,7 @@ from support.tls import fetched, outcome
 
 
 def test_another_local_process_gets_nothing_from_the_children_or_the_source(tiny_model):
-    with serving(tiny_model, "--shards", 2) as server:
+    with serving(tiny_model, "--shards", 2, cold=True) as server:
         assert all(map(text_of, four_streams(server, tokens=4)))
         addresses = [shard["address"] for shard in server.cluster()["shards"]]
         assert len(addresses) == 2

@@ -230,7 +230,11 @@ async def test_a_shard_gives_back_the_memory_of_every_model_that_it_has_left(tmp
         )
 
     paths = [write_tiny_model(tmp_path / f"{seed}.gguf", seed=seed, hidden=2048) for seed in range(2)]
-    with served_file(paths[0]) as one, served_file(paths[1]) as other, shard_processes(2) as shards:
+    with (
+        served_file(paths[0]) as one,
+        served_file(paths[1]) as other,
+        shard_processes(2, cold=True) as shards,
+    ):
         async with replica_over([address for _, address in shards]) as replica:
             used = []
             for location in [one, other] * 3:

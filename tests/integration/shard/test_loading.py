@@ -94,7 +94,7 @@ async def test_layers_of_a_70b_model_load_in_their_own_size_and_survive_a_kill(t
     @contextlib.contextmanager
     def shard():
         port, flags = free_port(), ["--cache-dir", tmp_path / "cache", "--cache-keep-free", 0]
-        with started("shard", "--port", port, *flags) as process:
+        with started("shard", "--port", port, *flags, cold=True) as process:
             eventually(lambda: "listening on" in process.log())
             yield process, f"127.0.0.1:{port}"
 
