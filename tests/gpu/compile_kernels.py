@@ -43,6 +43,7 @@ def variants():
             gpu.prepare(LayerRequirements((cache,), Attention(32, kv, 1.0), ExpertRouting(128, 8), wire_type))
     for kv in HEADS:
         gpu.prepare(LayerRequirements((), Attention(32, kv, 1.0), None, "f32"))
+    gpu.prepare(LayerRequirements((), None, None, "f32", connected=True))
     for shape in STATES:
         cache = StateCache(shape, ModelOptions(), 1, gpu.device)
         gpu.prepare(LayerRequirements((cache,), random_recurrence(gpu, shape), ExpertRouting(512, 10), "f32"))

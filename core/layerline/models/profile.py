@@ -6,10 +6,11 @@ from typing import Self
 
 from layerline.models.attention import LatentAttention
 from layerline.models.cache_spec import CacheGroup
+from layerline.models.connections import HeadConnection
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages, state_slots
 from layerline.models.features import KvShape, StateShape
 from layerline.models.layout import Architecture
-from layerline.models.mtp_head import hidden_state_shape, mtp_obstacle, runnable_mtp
+from layerline.models.mtp_head import hidden_state_shape, hidden_state_width, mtp_obstacle, runnable_mtp
 from layerline.models.projection import Projection, flattened
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
@@ -80,6 +81,7 @@ class MtpProfile(Record):
     embedding_bytes: int  # its copy of the model's embedding, unless the stage is also the first
     kv_bytes_per_token: int
     width: int  # the floats that its attention produces for one token
+    further_state_floats: int = 0  # those of the model's other residual streams, if it takes them all
 
 
 class ModelProfile(Record):
@@ -191,13 +193,19 @@ def _stream_floats(model: Architecture) -> int:
 
 
 def _head(model: Architecture) -> PartProfile:
-    connection = model.head_connection
-    projections = [Projection(model.held(model.output)), *(connection.projections if connection else ())]
-    matrices = {projection.matrix for projection in projections}
-    vectors = [flattened(tensor) for tensor in model.head_tensors if tensor not in matrices]
+    output, connection = model.held(model.output), model.head_connection
+    own = filter(None, (output, model.output_norm, model.output_scale))
     return PartProfile(
-        weight_bytes=_bytes(projections) + sum(map(loaded_bytes, vectors)), macs=_macs(projections)
+        weight_bytes=sum(map(loaded_bytes, own)) + _connection_bytes(connection),
+        macs=output.rows * model.hidden + (_macs(list(connection.projections)) if connection else 0),
     )
+
+
+def _connection_bytes(connection: HeadConnection | None) -> int:
+    if not connection:
+        return 0
+    matrices = {projection.matrix for projection in connection.projections}
+    return sum(loaded_bytes(t if t in matrices else flattened(t)) for t in connection.tensors)
 
 
 def _draft_profile(draft: Architecture, options: ModelOptions) -> DraftProfile:
@@ -215,18 +223,22 @@ def _draft_profile(draft: Architecture, options: ModelOptions) -> DraftProfile:
 def _mtp_profile(model: Architecture, options: ModelOptions) -> MtpProfile | None:
     if not (head := runnable_mtp(model)):
         return None
-    matrices = {t.name: t for t in (head.projection.matrix, head.embedding, head.output)}
-    others = {name: t for name, t in head.stored.items() if t.name not in matrices}
+    # It loads its connection for itself, even if that is the model's.
+    connection = head.head_connection
+    matrices = {t.name for t in (head.projection.matrix, head.embedding, head.output)}
+    ending = connection.tensors if connection else ()
+    others = {name: t for name, t in head.stored.items() if t.name not in matrices and t not in ending}
     layer = _layer(
         replace(model, blocks=(head.layer,), stored=(others,), per_layer_embedding=None), 0, options
     )
     own = [tensor for tensor in head.stored.values() if tensor.name in matrices]
     borrows = head.embedding.name == model.embedding.name and not model.tied
     return MtpProfile(
-        weight_bytes=layer.weight_bytes + sum(map(loaded_bytes, own)),
+        weight_bytes=layer.weight_bytes + sum(map(loaded_bytes, own)) + _connection_bytes(connection),
         embedding_bytes=borrows * loaded_bytes(model.embedding),
         kv_bytes_per_token=layer.token_bytes + kv_row_bytes("f32", hidden_state_shape(model).key_size),
         width=head.layer.attention_width,
+        further_state_floats=hidden_state_width(model) - model.hidden,
     )
 
 

@@ -20,7 +20,14 @@ from layerline.planner.layer_split import Splitter
 from layerline.planner.memory_model import headroom
 from layerline.planner.pinned_layers import arrange
 from layerline.planner.split_search import Ranges
-from layerline.protocol.plan import PAGE_TOKENS, LayerRange, MemoryEstimate, Sizing, pages_for
+from layerline.protocol.plan import (
+    MAX_STEP_ACTIVATION_BYTES,
+    PAGE_TOKENS,
+    LayerRange,
+    MemoryEstimate,
+    Sizing,
+    pages_for,
+)
 from layerline.quantity import format_bytes
 
 MIN_DEFAULT_CONTEXT = 4096
@@ -143,9 +150,9 @@ def _least_sizing(
 ) -> Sizing:
     """Returns the smallest pools for a context and so many sequences. `tokens` overrides `cache_tokens`."""
     pages = pages_for(tokens or limits.cache_tokens or context)
-    return for_sequences(
-        profile, Sizing(context=context, pages=pages, step_tokens=limits.step_tokens, mtp=mtp), sequences
-    )
+    step_tokens = min(limits.step_tokens, max(1, MAX_STEP_ACTIVATION_BYTES // (profile.wire_bytes or 1)))
+    sizing = Sizing(context=context, pages=pages, step_tokens=step_tokens, mtp=mtp)
+    return for_sequences(profile, sizing, sequences)
 
 
 def _contexts(profile: ModelProfile, limits: Limits) -> Sequence[int]:

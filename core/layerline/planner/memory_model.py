@@ -89,7 +89,8 @@ class MemoryModel:
             floats += MAX_STEP_CHUNKS * model.vocabulary + model.draft.workspace_floats
             if self._mtp:
                 rows = sizing.step_tokens + (backend == "triton") * GRAPH_ROWS[-1]
-                floats += rows * (_MTP_HIDDEN_COPIES * model.hidden + self._mtp.width)
+                state = model.hidden + self._mtp.further_state_floats
+                floats += rows * (_MTP_HIDDEN_COPIES * state + self._mtp.width)
         if model.ranks > 1:
             # A rank holds every rank's share of a sum, and its own logits beside those of all ranks.
             floats += sizing.step_tokens * (model.ranks + 2) * model.hidden

@@ -14,6 +14,7 @@ from layerline.record import Record
 PAGE_TOKENS = 16
 # A step has at most so many chunks, and so many rows of logits, counting those for draft tokens and scores.
 MAX_STEP_CHUNKS = 64
+MAX_STEP_ACTIVATION_BYTES = 1 << 29  # half of the largest message, which also has pages and grammars' masks
 DEFAULT_STEP_TOKENS = 256
 MAX_DRAFT_TOKENS = 31  # in one chunk
 MAX_PENDING_TOKENS = 7  # the draft tokens in one chunk, for a model with recurrent state

@@ -12,6 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from layerline.convert.conversion import convert
 from layerline.errors import LayerlineError
 from support.checkpoints import CASES, save_case
+from support.llama_cpp_converter import convert_with_llama_cpp
 from support.runtime import architecture_of
 
 
@@ -49,6 +50,28 @@ def test_mxfp4_experts_are_carried_over_without_loss(tmp_path):
     for name, values in expected.items():
         assert found[name].tensor_type == gguf.GGMLQuantizationType.MXFP4
         assert np.array_equal(gguf.dequantize(found[name].data, found[name].tensor_type), values), name
+
+
+def test_kimi_k3s_mxfp4_experts_are_those_that_llama_cpps_converter_writes(tmp_path):
+    packed, generator = load_file(save_case(tmp_path, "kimi-k3") / "model.safetensors"), torch.Generator()
+    for name in [name for name in packed if ".experts." in name]:
+        rows, columns = packed.pop(name).shape
+        for part, width in (("packed", columns // 2), ("scale", columns // 32)):
+            packed[f"{name}_{part}"] = torch.randint(
+                255, (rows, width), generator=generator, dtype=torch.uint8
+            )
+    scheme = {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
+    store(tmp_path, packed, quantization_config=scheme)
+    converted(tmp_path, "Q8_0")
+    ours, theirs = (
+        tensors_of(tmp_path),
+        gguf.GGUFReader(convert_with_llama_cpp(tmp_path, tmp_path / "theirs")),
+    )
+    stacks = [tensor for tensor in theirs.tensors if "_exps" in tensor.name]
+    assert len(stacks) == 12
+    for stack in stacks:
+        assert ours[stack.name].tensor_type == gguf.GGMLQuantizationType.MXFP4
+        assert np.array_equal(ours[stack.name].data, stack.data), stack.name
 
 
 def test_deepseeks_fp8_and_its_drafting_layer(tmp_path):
