@@ -1,5 +1,6 @@
 """Runs the connections, which give a block its input and take its output back into the residual streams."""
 
+import math
 from typing import Protocol
 
 import torch
@@ -8,10 +9,13 @@ from torch import Tensor
 from layerline.models import connections
 from layerline.models.features import Gating
 from layerline.models.projection import flattened
+from layerline.models.rank_share import block_values
 from layerline_shard.backends.interface import Norm, StreamMixing
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.scratch import contiguous, zeros
 from layerline_shard.model.stream import Stream
+
+_MAX_PARTS, _LEAST_PART_COLUMNS = 32, 128
 
 
 class Connection(Protocol):
@@ -83,14 +87,19 @@ class _HyperConnection(_OfStreams):
     def __init__(self, block: connections.HyperConnection, load: LayerLoader) -> None:
         super().__init__(block.streams, load)
         self._block = block
-        self._norm = load.plain_norm(block.projection.matrix.columns)
-        self._projection = [load.linear(block.projection)]
+        matrix, scale = block.projection.matrix, load.vector(block.projection.scale)
+        self._norm = load.plain_norm(matrix.columns)
+        # Threads share out a product by rows, and this has too few. So its columns are cut into a stack.
+        least = math.lcm(block_values(matrix), _LEAST_PART_COLUMNS)
+        parts = 1 if matrix.columns % least else math.gcd(_MAX_PARTS, matrix.columns // least)
+        self._stack = load.in_column_parts(matrix, parts)
+        self._part_weights = torch.ones(1, parts, device=load.ops.device) * (1 if scale is None else scale)
         scales, bias = load.values(block.scales), load.values(block.bias)
         self._mixing = StreamMixing(block.streams, scales, bias, block.iterations, block.epsilon)
 
     def read(self, stream: Stream) -> tuple[Tensor, Tensor]:
         ops, block, streams = self._ops, self._block, self._streams(stream)
-        weights = ops.mixing_weights(ops.project(stream.residual, self._norm, self._projection), self._mixing)
+        weights = ops.mixing_weights(self._logits(stream.residual), self._mixing)
         own, for_output = weights.tensor_split([self._count], dim=1)
         if not block.lagging:
             return ops.sum_streams(streams, own), for_output
@@ -102,6 +111,13 @@ class _HyperConnection(_OfStreams):
         )
         ops.copy(own[:, None], previous[:, None])
         return x, for_output
+
+    def _logits(self, residual: Tensor) -> Tensor:
+        ops, weights = self._ops, self._part_weights.expand(len(residual), -1)
+        normed = ops.scratch_rows("normalised streams", *residual.shape)
+        ops.normalize(residual[:, None], self._norm, normed[:, None])
+        products = ops.project_heads(normed.view(*weights.shape, -1), self._stack)
+        return ops.sum_streams(products.view(*weights.shape, -1), weights)
 
 
 class _GatedConnection(_OfStreams):

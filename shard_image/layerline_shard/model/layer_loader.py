@@ -1,6 +1,7 @@
 """Turns the tensors that an architecture lays out into a backend's matrices, norms and MLPs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -68,6 +69,13 @@ class LayerLoader:
             rows = cut_out(rows, cut.whole.matrix, cut.rows, cut.columns)
             bias = None if bias is None else torch.cat([bias[run.start : run.stop] for run in cut.rows])
         return Linear(self._weights.load_matrix(projection.matrix, rows), bias, self.vector(projection.scale))
+
+    def in_column_parts(self, matrix: TensorInfo, parts: int) -> Any:
+        """Loads a small matrix as a stack of equal parts of its columns, which must be whole blocks."""
+        rows = np.concatenate(list(map(np.copy, self._weights.rows(matrix))))
+        stacked = rows.reshape(matrix.rows, parts, -1).swapaxes(0, 1).reshape(parts * matrix.rows, -1)
+        shape = parts, matrix.rows, matrix.columns // parts
+        return self._weights.load_matrix(replace(matrix, shape=shape), [np.ascontiguousarray(stacked)])
 
     def table(self, whole: TensorInfo) -> Any:
         """Loads a matrix with a row for each token. A rank keeps its own tokens' rows, padded with zeros."""

@@ -21,7 +21,7 @@ from support.ops import sigmoid
 from support.tiny import rewrite
 from support.tiny_families import BACKENDS, CLOSE, CONTEXT, Tiny, errors, tiny_gguf, tiny_model, usual_error
 
-HIDDEN, STREAMS, RANK, LAYERS = 128, 3, 32, 3
+HIDDEN, STREAMS, RANK, LAYERS = 128, 4, 32, 3
 WIRE_TYPES = ["f32", "f16", "bf16", "q8_0"]
 
 

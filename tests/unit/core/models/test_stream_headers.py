@@ -16,11 +16,10 @@ from layerline.models.registry import read_architecture
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.planner.candidate import Limits
 from layerline.planner.layout import plan_layout
-from layerline.planner.shard_capacity import candidates_from
 from layerline.protocol.model_location import ModelOptions
 from layerline.rpc.channels import OPTIONS
 from support.headers import attention, experts, head_sizes, header, network, norms
-from support.planning import state
+from support.planning import shard
 
 HIDDEN = 7168
 
@@ -82,7 +81,7 @@ def test_kimi_k3_has_its_published_size_and_sends_only_what_it_has_banked():
 @pytest.mark.parametrize("wire_type,all_fit", [("f32", False), ("q8_0", True)])
 def test_a_step_of_a_wide_stream_leaves_room_in_its_message(wire_type, all_fit):
     profile = profile_of(read_architecture(kimi_k3()), ModelOptions(wire_type=wire_type))
-    shards = candidates_from([state(f"s{i}", 2 << 20) for i in range(4)])
+    shards = [shard(name, 2 << 20) for name in "abcd"]
     tokens = plan_layout(profile, shards, Limits(context=4096, step_tokens=4096)).sizing.step_tokens
     assert (tokens == 4096) == all_fit
     assert 2048 <= tokens <= dict(OPTIONS)["grpc.max_send_message_length"] / 2 / profile.wire_bytes
