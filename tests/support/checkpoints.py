@@ -10,6 +10,7 @@ from support.family_case import ORIGINAL_CONTEXT, WINDOW, Case
 from support.family_checkpoints import FAMILY_CASES
 from support.hybrid_checkpoints import HYBRID_CASES
 from support.kimi_k3_checkpoint import KIMI_K3
+from support.sparse_checkpoints import SPARSE_CASES
 
 TEXT = (
     "The river rises in the hills, runs past three mills and a church, and reaches the sea after 120 miles. "
@@ -96,7 +97,7 @@ CASES = {
     "deepseek-v3": ("DeepseekV3", _DEEPSEEK | _GROUPED),
 }
 # llama.cpp's converter writes these too. It does not pad a vocabulary, so theirs is the tokenizer's.
-NEWER_CASES = FAMILY_CASES | HYBRID_CASES | {"kimi-k3": KIMI_K3}
+NEWER_CASES = FAMILY_CASES | HYBRID_CASES | SPARSE_CASES | {"kimi-k3": KIMI_K3}
 
 
 def save_case(folder, name, **changes):

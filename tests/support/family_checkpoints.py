@@ -43,8 +43,8 @@ _EXPERTS = {
     "n_group": 1,
     "topk_group": 1,
 }
-_EXPERTS_NEED = "sigmoid, choice bias, normalisation, routed scale, shared experts, experts used"
-_LATENT = _EXPERTS | {
+EXPERTS_NEED = "sigmoid, choice bias, normalisation, routed scale, shared experts, experts used"
+LATENT = _EXPERTS | {
     "num_key_value_heads": 4,
     "q_lora_rank": 96,
     "kv_lora_rank": 64,
@@ -85,17 +85,20 @@ def edit_checkpoint(folder, edit):
     (folder / "config.json").write_text(json.dumps(settings))
 
 
-def _add_glm_predictor(tensors, settings):
+def add_glm_predictor(tensors, settings):
     """transformers has no such layer, so this one is the last layer's weights in another order."""
+    stem = "model.language_model" if "text_config" in settings else "model"
+    settings = settings.get("text_config", settings)
     last, hidden = settings["num_hidden_layers"] - 1, settings["hidden_size"]
-    source, generator = f"model.layers.{last}.", torch.Generator().manual_seed(1)
+    source, generator = f"{stem}.layers.{last}.", torch.Generator().manual_seed(1)
     own = {name.removeprefix(source): t.flip(0) for name, t in tensors.items() if name.startswith(source)}
+    own = {name: tensor for name, tensor in own.items() if not name.startswith("hc_")}  # It has one stream.
     own["eh_proj.weight"] = torch.randn(hidden, 2 * hidden, generator=generator) * (2 * hidden) ** -0.5
     for name in ("enorm", "hnorm", "shared_head.norm"):
         own[f"{name}.weight"] = 1 + torch.randn(hidden, generator=generator) / 4
-    own["embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+    own["embed_tokens.weight"] = tensors[f"{stem}.embed_tokens.weight"].clone()
     own["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
-    tensors |= {f"model.layers.{last + 1}.{name}": tensor.half().float() for name, tensor in own.items()}
+    tensors |= {f"{stem}.layers.{last + 1}.{name}": tensor.half().float() for name, tensor in own.items()}
     settings |= _GLM_PREDICTOR
 
 
@@ -163,20 +166,20 @@ FAMILY_CASES = {
             "use_qk_norm": True,
             "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5},
         },
-        f"layout, half rotation, query norm, key norm, attn_q bias, attn_v bias, {_EXPERTS_NEED}",
-        finish=lambda folder: edit_checkpoint(folder, _add_glm_predictor),
+        f"layout, half rotation, query norm, key norm, attn_q bias, attn_v bias, {EXPERTS_NEED}",
+        finish=lambda folder: edit_checkpoint(folder, add_glm_predictor),
     ),
     "glm-flash": Case(
         "Glm4MoeLite",
-        _LATENT | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
-        f"layout, {_EXPERTS_NEED}",
-        finish=lambda folder: edit_checkpoint(folder, _add_glm_predictor),
+        LATENT | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+        f"layout, {EXPERTS_NEED}",
+        finish=lambda folder: edit_checkpoint(folder, add_glm_predictor),
         needs_new_llama_cpp=True,  # for the predictor's tensors
     ),
     "kimi-k2": Case(
         "DeepseekV3",
-        _LATENT | {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0}},
-        f"layout, score gain, YaRN's blend, YaRN's betas, {_EXPERTS_NEED}",
+        LATENT | {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0}},
+        f"layout, score gain, YaRN's blend, YaRN's betas, {EXPERTS_NEED}",
         llama_cpp_lacks="YaRN's betas",
     ),
     "minimax-m2": Case(

@@ -1,5 +1,7 @@
 """Headers with published models' shapes, and no file."""
 
+from dataclasses import replace
+
 from gguf import GGMLQuantizationType as Type
 
 from layerline.models.gguf_header import Header, TensorInfo
@@ -26,6 +28,15 @@ def header(name, sizes, keys, layer, rest=("output",)):
         | {f"{name}.{key}": value for key, value in keys.items()},
         {n: TensorInfo(n, shape, Type.F16 if len(shape) > 1 else Type.F32, 0) for n, shape in names.items()},
     )
+
+
+def hybrid_header(*arguments):
+    """`ssm_a` and `ssm_d` are not named as weights, and the small tensors are float32."""
+    file = header(*arguments)
+    for name in [name for name in file.tensors if name.endswith(("ssm_a.weight", "ssm_d.weight"))]:
+        bare = name.removesuffix(".weight")
+        file.tensors[bare] = replace(file.tensors.pop(name), name=bare, type=Type.F32)
+    return file
 
 
 def attention(hidden, queries, keys):

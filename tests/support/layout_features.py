@@ -8,6 +8,7 @@ from layerline.models.attention import LatentAttention, QueryScale, SelfAttentio
 from layerline.models.connections import ResidualAttention
 from layerline.models.features import Activation, ExpertRouting, ExpertScoring, Gating
 from layerline.models.feed_forward import MLP, Experts
+from layerline.models.indexer import Indexer, LayerNorm, Sparsity
 from layerline.models.layout import Architecture, Layer
 from layerline.models.per_layer_embedding import PerLayerInput
 from layerline.models.projection import Projection, flattened, rows_of
@@ -71,6 +72,18 @@ def _with_residual_queries_exchanged(layer):
 
 def _with_a_layers_query_in_the_head(model):
     return {"head_connection": model.blocks[-1].ffn_connection}
+
+
+def _with_one_block_less(sparsity):
+    budget = sparsity.budget - 1
+    return {"budget": budget, "shared": sparsity.shared and replace(sparsity.shared, width=budget)}
+
+
+def _dense_where(condition):
+    return (
+        SelfAttention | LatentAttention,
+        lambda b: {"sparsity": None} if b.sparsity and condition(b.sparsity) else {},
+    )
 
 
 FEATURES = {
@@ -142,6 +155,21 @@ FEATURES = {
     "convolution's bias": (Recurrent, {"conv_bias": None}),
     "skip": (Recurrent, lambda block: {"skip": block.decay_bias}),
     "norm's groups": (Recurrent, lambda block: {"output_norm": flattened(block.output_norm)}),
+    "selection": _dense_where(lambda _: True),
+    "shared selection": _dense_where(lambda sparsity: not sparsity.indexer),
+    "budget": (Sparsity, _with_one_block_less),
+    "newest block": (Sparsity, {"pinned": 0}),
+    "unfinished block": (Sparsity, {"tail": False}),
+    "a list for each head": (Sparsity, {"lists": 1}),
+    "indexer's ReLU": (Indexer, lambda indexer: {"rectified": not indexer.rectified}),
+    "indexer's rotation": (Indexer, {"rope": None}),
+    "indexer's query norm": (Indexer, {"query_norm": None}),
+    "indexer's key norm": (Indexer, {"key_norm": None}),
+    "heads' weights": (Indexer, {"weights": None}),
+    "keys' LayerNorm": (Indexer, {"layer_norm": None}),
+    "keys' bias": (LayerNorm, lambda norm: {"bias": norm.weight}),
+    "pooling's gate": (Indexer, lambda indexer: {"pool_gate": indexer.key}),
+    "pooling's bias": (Indexer, {"pool_bias": None}),
     "no RoPE": (SelfAttention, {"rope": Rope(64, 10_000.0, halves=True)}),
     "no latent RoPE": (LatentAttention, {"rope": Rope(32, 10_000.0, halves=False)}),
     "shared expert's gate": (MLP, {"output_gate": None}),

@@ -26,6 +26,13 @@ _QWEN = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_pr
 _QWEN = {"mtp.layers.0.": 2}, {role: f"mtp.{name}" for role, name in _QWEN.items()}
 _GLM = {role: f"model.layers.3.{role}" for role in ("enorm", "hnorm", "eh_proj")}
 _GLM = {"model.layers.3.": 2}, _GLM | {"norm": "model.layers.3.shared_head.norm"}
+
+
+def _glm5(stem):
+    roles = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "norm": "shared_head.norm"}
+    return {f"{stem}.layers.4.": 3}, {role: f"{stem}.layers.4.{name}" for role, name in roles.items()}
+
+
 _NEMOTRON = {role: f"mtp.layers.0.{role}" for role in ("enorm", "hnorm", "eh_proj")}
 _NEMOTRON = {"mtp.layers.0.": 2, "mtp.layers.1.": 3}, _NEMOTRON | {"norm": "mtp.layers.1.final_layernorm"}
 # Each case has its head's layers, each with a like layer of the model, and then the head's other weights.
@@ -35,8 +42,11 @@ MTP_CASES = {
     "qwen3next": _QWEN,
     "glm4moe": _GLM,
     "glm-flash": _GLM,
+    "glm-dsa": _glm5("model"),
+    "glm5-next": _glm5("model.language_model"),
     "nemotron-h-latent": _NEMOTRON,
 }
+_SELECTING = ("glm-dsa", "glm5-next")  # Their layers return a selection too.
 
 
 @functools.cache
@@ -70,6 +80,20 @@ class _HeadLayers(torch.nn.Module):
         return output.last_hidden_state
 
 
+def _passed_over(selecting, hidden_states, *_, **__):
+    return (hidden_states, None) if selecting else hidden_states
+
+
+def _as_one_stream(streams):
+    """Stands for a hyper-connection, and keeps all the streams equal to a plain residual."""
+    count = streams.shape[2]
+    return (
+        torch.ones(streams.shape[:3]),
+        torch.eye(count).expand(*streams.shape[:2], -1, -1),
+        streams[:, :, 0],
+    )
+
+
 class Judge:
     """transformers' `MtpLayer`, around the family's own layers with the checkpoint's head in them."""
 
@@ -80,7 +104,7 @@ class Judge:
         def put_head_in_place(tensors, _):
             own.update({role: tensors[f"{name}.weight"] for role, name in names.items()})
             for prefix, index in layers.items():
-                for name in [name for name in tensors if f".layers.{index}." in name]:
+                for name in [name for name in tensors if f".layers.{index}." in name and ".hc_" not in name]:
                     tensors[name] = tensors[prefix + name.partition(f".layers.{index}.")[2]].clone()
 
         edit_checkpoint(
@@ -90,7 +114,9 @@ class Judge:
         self._model, decoder = _from_folder(folder), _from_folder(scratch / case).get_decoder()
         for index, layer in enumerate(decoder.layers):
             if index not in layers.values():
-                layer.forward = lambda hidden_states, *_, **__: hidden_states
+                layer.forward = functools.partial(_passed_over, case in _SELECTING)
+            elif hasattr(layer, "attn_hc"):
+                layer.attn_hc.forward = layer.ffn_hc.forward = _as_one_stream
         norm, config = getattr(decoder, "norm", None) or decoder.norm_f, decoder.config
         config.rms_norm_eps = getattr(norm, "eps", None) or norm.variance_epsilon
         self.head = MtpLayer(config, lambda *_: _HeadLayers(decoder), type(norm), 0, use_post_norm=False)

@@ -6,6 +6,7 @@ from itertools import accumulate
 from layerline.models.cache_spec import CacheSpec
 from layerline.models.features import KvShape
 from layerline.models.gguf_header import TensorInfo
+from layerline.models.indexer import Sparsity
 from layerline.models.projection import Projection
 from layerline.models.rank_share import RankShare, columns_obstacle
 from layerline.models.rope import Rope
@@ -44,14 +45,20 @@ class SelfAttention:
     sinks: TensorInfo | None = None
     first_head: int = 0  # where a rank's heads start among the model's, all of which `sinks` has
     post_norm: TensorInfo | None = None
+    sparsity: Sparsity | None = None
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        return (CacheSpec(self.kv, self.window),) if self.kv_source is None else ()
+        own = (CacheSpec(self.kv, self.window),) if self.kv_source is None else ()
+        return own + (self.sparsity.caches if self.sparsity else ())
+
+    @property
+    def inputs(self) -> tuple[Projection, ...]:
+        return *self.qkv, *filter(None, [self.gate])
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        return *self.qkv, *filter(None, [self.gate]), self.output
+        return *self.inputs, *(self.sparsity.projections if self.sparsity else ()), self.output
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
@@ -62,7 +69,9 @@ class SelfAttention:
     @property
     def width(self) -> int:
         """The floats that the block produces for one token before it attends."""
-        projected = sum(projection.matrix.rows for projection in self.projections[:-1])
+        projected = sum(projection.matrix.rows for projection in self.inputs)
+        if self.sparsity:  # The rows are copied, to have the indexer's queries beside them.
+            projected += projected + self.sparsity.width
         if self.norms_span_heads and self.query_norm and self.key_norm:
             whole = self.query_norm.columns + self.key_norm.columns
             projected += 2 * whole * (whole > sum(self.qkv_widths[:2]))  # A rank gathers the others' heads.
@@ -89,6 +98,7 @@ class SelfAttention:
             heads=self.heads // share.ranks,
             first_head=share.of(self.heads).start,
             kv=replace(self.kv, heads=self.kv.heads // share.ranks),
+            sparsity=self.sparsity and self.sparsity.for_rank(share),
         )
 
 
@@ -114,14 +124,21 @@ class LatentAttention:
     rope: Rope | None
     scale: float
     gate: Projection | None = None  # its sigmoid multiplies the heads' results
+    sparsity: Sparsity | None = None
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        return (CacheSpec(self.kv),)
+        return CacheSpec(self.kv), *(self.sparsity.caches if self.sparsity else ())
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        inputs = self.query, self.query_up, self.latent, self.gate
+        inputs = (
+            self.query,
+            self.query_up,
+            self.latent,
+            self.gate,
+            *(self.sparsity.projections if self.sparsity else ()),
+        )
         return tuple(filter(None, (*inputs, self.keys, self.values, self.output)))
 
     @property
@@ -129,7 +146,8 @@ class LatentAttention:
         """The floats in each head's query, that query in the latent space, and the mix that it attends to."""
         queries = (self.query_up or self.query).matrix.rows
         gates = 2 * self.gate.matrix.rows if self.gate else 0
-        return queries + (self.heads + 1) * self.kv.key_size + self.keys.matrix.rows + gates
+        selecting = self.sparsity.width if self.sparsity else 0
+        return queries + (self.heads + 1) * self.kv.key_size + self.keys.matrix.rows + gates + selecting
 
     def obstacle(self, ranks: int) -> str | None:
         """Returns why `ranks` cannot divide the block, or None if they can."""

@@ -14,7 +14,7 @@ from layerline.models.rope import Rope, read_rope, yarn_magnitude
 class LatentAttentionBuilder:
     """Reads the settings of latent attention once, and lays it out for each layer.
 
-    Without `rotary`, the key that all heads share is not rotated.
+    Without `rotary`, the key that all heads share is not rotated, and may be empty.
     """
 
     def __init__(self, model: LayerBuilder, *, rotary: bool = True) -> None:
@@ -27,7 +27,8 @@ class LatentAttentionBuilder:
         self._value_size = model.head_size(f"attention.value_length{suffix}")
         self._query_rank = model.count("attention.q_lora_rank", 0, least=0)
         rank = model.head_size("attention.kv_lora_rank")
-        rotated = model.head_size("rope.dimension_count")
+        key = "rope.dimension_count"
+        rotated = model.head_size(key) if rotary or model.count(key, least=0) else 0
         if rotated >= self._key_size:
             raise invalid(
                 f"a key of {self._key_size} dimensions cannot have {rotated} rotated ones and others"

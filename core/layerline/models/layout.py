@@ -8,10 +8,11 @@ from layerline.models.cache_spec import CacheGroup, CacheId, CacheSpec
 from layerline.models.connections import Connection, HeadConnection
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import TensorInfo
+from layerline.models.indexer import Sparsity
 from layerline.models.per_layer_embedding import PerLayerEmbedding, PerLayerInput
 from layerline.models.projection import Projection
 from layerline.models.recurrent import Recurrent
-from layerline.models.rope import Rope
+from layerline.models.rope import GroupRope, Rope
 from layerline.protocol.model_location import WireType
 from layerline.protocol.wire_types import wire_row_bytes
 
@@ -61,6 +62,20 @@ class Layer:
     @property
     def rope(self) -> Rope | None:
         return self.attention.rope if isinstance(self.attention, SelfAttention | LatentAttention) else None
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        return (
+            self.attention.sparsity if isinstance(self.attention, SelfAttention | LatentAttention) else None
+        )
+
+    @property
+    def group_rope(self) -> GroupRope | None:
+        """How the layer rotates rows that stand for several tokens, if it does."""
+        indexer = self.sparsity.indexer if self.sparsity else None
+        return (
+            GroupRope(indexer.rope, indexer.ratio) if indexer and indexer.rope and indexer.ratio > 1 else None
+        )
 
     @property
     def projections(self) -> tuple[Projection, ...]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +54,13 @@ class Rope:
         scaled = np.clip((np.arange(len(plain)) - first) / max(last - first, 0.001), 0, 1)
         blended: NDArray[np.float64] = plain * (1 - scaled + scaled / self.scale)
         return blended
+
+
+class GroupRope(NamedTuple):
+    """RoPE for rows that each stand for `ratio` tokens, and rotate as the first of those."""
+
+    rope: Rope
+    ratio: int
 
 
 def yarn_magnitude(scale: float, slope: float = 0.1) -> float:

@@ -1,46 +1,14 @@
-"""Runs multi-head and grouped-query attention, and defines what any block in attention's place must do."""
-
-from collections.abc import Mapping
-from typing import Any, Protocol
+"""Runs multi-head and grouped-query attention."""
 
 from torch import Tensor
 
 from layerline.models import attention
-from layerline.models.attention import QueryScale
 from layerline.models.features import Gating
-from layerline.models.rope import Rope
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.interface import Attention, Linear, Norm, Recurrence
+from layerline_shard.backends.interface import Attention
+from layerline_shard.model.indexer import Selector
 from layerline_shard.model.layer_loader import LayerLoader
-
-# What a pass works out once from its tokens' positions: RoPE's cosines and sines, and queries' scales.
-PositionTables = Mapping[Rope | QueryScale, Tensor]
-# The caches that a layer borrows and then those that it owns, each of the kind that its layout names.
-Caches = tuple[Any, ...]
-
-
-class Mixer(Protocol):
-    """A block through which a token learns of earlier ones.
-
-    `carried` is a view of the rows' carried columns, which the block may read and write.
-    """
-
-    @property
-    def settings(self) -> Attention | Recurrence: ...
-
-    @property
-    def output(self) -> Linear[Any]: ...
-
-    @property
-    def post_norm(self) -> Norm | None: ...
-
-    def store(
-        self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch, carried: Tensor
-    ) -> Tensor:
-        """Runs the part that later tokens depend on, and returns a row for each token for `mix`."""
-
-    def mix(self, stored: Tensor, caches: Caches, batch: Batch, carried: Tensor) -> Tensor:
-        """Returns the input of `output` for rows from `store`, which may be only the last of each chunk."""
+from layerline_shard.model.mixer import Caches, PositionTables
 
 
 class SelfAttention:
@@ -49,7 +17,7 @@ class SelfAttention:
     def __init__(self, block: attention.SelfAttention, load: LayerLoader) -> None:
         self._ops, self._block = load.ops, block
         self._norm = load.optional_norm(block.norm)
-        self._inputs = [load.linear(projection) for projection in block.projections[:-1]]
+        self._inputs = [load.linear(projection) for projection in block.inputs]
         self.output = load.linear(block.output)
         self.post_norm = load.post_norm(block.post_norm)
         self._value_norm = load.plain_norm(block.kv.value_size) if block.normed_values else None
@@ -67,11 +35,35 @@ class SelfAttention:
             sinks=None if sinks is None else sinks.narrow(0, block.first_head, block.heads).clone(),
         )
         self._gate_width = block.gate.matrix.rows if block.gate else 0
+        self._selector = Selector(block.sparsity, load) if block.sparsity else None
+        self._selector_width = block.sparsity.query_width if block.sparsity else 0
 
     def store(
         self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch, carried: Tensor
     ) -> Tensor:
-        """Returns rows of the queries, any keys and values, and any gate."""
+        """Returns rows of the queries, any keys and values, any gate, and any indexer's queries."""
+        ops, rows = self._ops, self._store_kv(x, tables, caches, batch)
+        if not self._selector:
+            return rows
+        stored = ops.scratch_rows("indexed qkv", len(x), rows.shape[1] + self._selector_width)
+        own, selecting = stored.tensor_split([rows.shape[1]], dim=1)
+        ops.copy(rows[:, None], own[:, None])
+        self._selector.store((x, self._norm), (x, self._norm), tables, caches[1:], batch, selecting)
+        return stored
+
+    def mix(self, stored: Tensor, caches: Caches, batch: Batch, carried: Tensor) -> Tensor:
+        rows, selecting = stored.tensor_split([stored.shape[1] - self._selector_width], dim=1)
+        qkv = self._without_gate(rows)
+        if self._selector:
+            selection = self._selector.select(selecting, caches[1:], batch, carried)
+            mixed = self._ops.attend_sparse(qkv, caches[0], batch, self.settings, selection)
+        else:
+            mixed = self._ops.attend(qkv, caches[0], batch, self.settings)
+        if self._gate_width:
+            self._ops.multiply(mixed[:, None], rows[:, None, -self._gate_width :], Gating.SIGMOID)
+        return mixed
+
+    def _store_kv(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
         ops, block = self._ops, self._block
         rows = ops.project(x, self._norm, self._inputs)
         if self._wide_norms:
@@ -85,12 +77,6 @@ class SelfAttention:
         if block.query_scale:
             ops.multiply(qkv[:, None, : block.qkv_widths[0]], tables[block.query_scale][:, None])
         return rows
-
-    def mix(self, stored: Tensor, caches: Caches, batch: Batch, carried: Tensor) -> Tensor:
-        mixed = self._ops.attend(self._without_gate(stored), caches[0], batch, self.settings)
-        if self._gate_width:
-            self._ops.multiply(mixed[:, None], stored[:, None, -self._gate_width :], Gating.SIGMOID)
-        return mixed
 
     def _without_gate(self, rows: Tensor) -> Tensor:
         return rows[:, : -self._gate_width] if self._gate_width else rows

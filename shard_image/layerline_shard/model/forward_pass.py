@@ -16,13 +16,13 @@ from torch import Tensor
 
 from layerline.models.attention import QueryScale
 from layerline.models.layout import Architecture
-from layerline.models.rope import Rope
+from layerline.models.rope import GroupRope, Rope
 from layerline.protocol.model_location import WireType
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Backend, Rows
-from layerline_shard.model.attention import Caches, PositionTables
 from layerline_shard.model.embedding import Embedding, Head
 from layerline_shard.model.layers import Layer
+from layerline_shard.model.mixer import Caches, PositionTables
 from layerline_shard.model.stream import updating
 from layerline_shard.model.wire_rows import WireRows
 
@@ -90,9 +90,12 @@ class LayerStack:
     def position_tables(self, batch: Batch) -> PositionTables:
         """Returns what the layers need to know of the batch's positions."""
         ops, layers = self.ops, [layer for layer, _ in self.layers]
-        tables: dict[Rope | QueryScale, Tensor] = {}
+        tables: dict[Rope | GroupRope | QueryScale, Tensor] = {}
         for rope in dict.fromkeys(layer.rope for layer in layers if layer.rope):
             tables[rope] = ops.rope_cos_sin(batch, self.frequencies[rope], rope.magnitude)
+        for group in dict.fromkeys(layer.group_rope for layer in layers if layer.group_rope):
+            rope, ratio = group
+            tables[group] = ops.rope_cos_sin(batch, self.frequencies[rope], rope.magnitude, ratio)
         # A model has at most one, so no call overwrites another's result.
         for scale in {layer.query_scale for layer in layers if layer.query_scale}:
             tables[scale] = ops.query_scales(batch, scale.period, scale.slope)

@@ -14,11 +14,12 @@ from layerline.models.recurrent import Recurrent
 from layerline.protocol.model_location import WireType
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import LayerRequirements
-from layerline_shard.model.attention import Caches, Mixer, PositionTables, SelfAttention
+from layerline_shard.model.attention import SelfAttention
 from layerline_shard.model.connections import load_connection
 from layerline_shard.model.feed_forward import FeedForwardBlocks
 from layerline_shard.model.latent_attention import LatentAttention
 from layerline_shard.model.layer_loader import LayerLoader
+from layerline_shard.model.mixer import Caches, Mixer, PositionTables
 from layerline_shard.model.recurrent import RecurrentBlock
 from layerline_shard.model.residual import Residual
 from layerline_shard.model.scratch import contiguous
@@ -48,7 +49,7 @@ class Layer:
         self._ffn_connection = load_connection(layer.ffn_connection, load)
         self._per_layer_input = layer.per_layer_input and _PerLayerInput(layer.per_layer_input, load)
         self._output_scale = load.vector(layer.output_scale)
-        self.rope = layer.rope
+        self.rope, self.group_rope = layer.rope, layer.group_rope
         self.query_scale = (
             layer.attention.query_scale if isinstance(layer.attention, attention.SelfAttention) else None
         )

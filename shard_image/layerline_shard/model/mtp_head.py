@@ -19,11 +19,11 @@ from layerline.models.projection import flattened
 from layerline.models.rope import Rope
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import LayerRequirements, Linear, Norm, Rows
-from layerline_shard.model.attention import Caches
 from layerline_shard.model.connections import load_connection
 from layerline_shard.model.forward_pass import LayerStack
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.layers import Layer, Stored
+from layerline_shard.model.mixer import Caches
 from layerline_shard.model.stream import Stream
 
 

@@ -10,8 +10,8 @@ from layerline.models.projection import flattened
 from layerline.models.recurrent import Recurrent
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Norm, Recurrence
-from layerline_shard.model.attention import Caches, PositionTables
 from layerline_shard.model.layer_loader import LayerLoader
+from layerline_shard.model.mixer import Caches, PositionTables
 
 
 class RecurrentBlock:

@@ -26,11 +26,11 @@ from layerline_shard.distributed.torch_group import TorchTPGroup
 from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.kv_cache.kv_pool import KvPool
 from layerline_shard.kv_cache.mtp_pool import MtpPool
-from layerline_shard.model.attention import Caches
 from layerline_shard.model.embedding import Embedding, Head
 from layerline_shard.model.forward_pass import ForwardPass, LayerStack, to_rank_local_tokens
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.layers import Layer
+from layerline_shard.model.mixer import Caches
 from layerline_shard.model.mtp_head import MtpHead
 from layerline_shard.model.wire_rows import WireRows
 from layerline_shard.runner.mtp_proposer import MtpProposer

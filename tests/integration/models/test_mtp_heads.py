@@ -4,7 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from layerline.models.attention import LatentAttention, SelfAttention
+from layerline.models.indexer import Indexer
 from layerline.models.layout import OUTPUT_NORM
+from support.layout_features import changed
 from support.llama_cpp_converter import convert_with_llama_cpp
 from support.mtp_heads import MTP_CASES, Judge, MtpStage, gguf_with_head, part
 from support.tiny_families import CLOSE, FAR, NEAR, errors, tiny_gguf, usual_error
@@ -21,7 +24,7 @@ def with_head(**changes):
 
 
 def _without_rope(model):
-    return replace(model.mtp.layer, attention=replace(model.mtp.layer.attention, rope=None))
+    return changed(model.mtp.layer, SelfAttention | LatentAttention | Indexer, {"rope": None})
 
 
 BREAKS = {
@@ -48,7 +51,7 @@ def test_the_head_matches_transformers_and_no_detail_can_be_left_out(case, tmp_p
     for backend in ("native", "reference"):
         assert errors(*head_logits(judge, path, backend)).max() < CLOSE
     for name, edit in BREAKS.items():
-        if (case, name) != ("nemotron-h-latent", "positions"):  # It has no RoPE.
+        if name != "positions" or case not in ("nemotron-h-latent", "glm5-next"):  # They have no RoPE.
             assert errors(*head_logits(judge, path, "native", edit)).max() > FAR, name
     judge.head.config.mtp_hidden_states_first = True
     assert errors(*head_logits(judge, path)).min() > FAR

@@ -14,6 +14,7 @@ from layerline_coordinator.server.control_service import ControlService
 from support.family_runs import CONTEXT, REQUESTS, Request, WatchedPipeline, complete, some_tokens, until
 from support.pipelines import coordinating, in_tp_groups, switch, unfinished
 from support.runtime import architecture_of
+from support.sparse_checkpoints import SPARSE_CASES
 from support.tiny_families import EVERY_FAMILY, tiny_gguf
 
 LONGEST = REQUESTS[0]
@@ -21,7 +22,10 @@ PLAIN = {"step_tokens": 256, "window_pages": 0, "mtp": False}  # whole prompts, 
 WITH_CACHE_GROUPS = [
     "qwen35",
     "gemma4",
-    *(pytest.param(name, marks=pytest.mark.long) for name in ("kimi-linear", "nemotron-h-moe")),
+    *(
+        pytest.param(name, marks=pytest.mark.long)
+        for name in ("kimi-linear", "nemotron-h-moe", *SPARSE_CASES)
+    ),
 ]
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from layerline.errors import LayerlineError
+from layerline.models.cache_spec import CacheGroup
 from layerline_coordinator.serving.saved_state import file_format
 from support.family_runs import Request, WatchedPipeline, complete, some_tokens
 from support.pipelines import coordinating, in_tp_groups, switch
@@ -15,6 +16,10 @@ SAVED, CACHED = list(some_tokens(0, 101)), 96
 # The last saved token of a chat may merge with the text that follows it.
 SEQUELS = [Request(0, (*SAVED, 7, 8), 4), Request(1, tuple(SAVED), 4), Request(2, (*SAVED[:-1], 7, 8), 4)]
 SHORTER = Request(3, tuple(SAVED[:40]), 4)
+
+
+def long(*names):
+    return [pytest.param(name, marks=pytest.mark.long) for name in names]
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +44,7 @@ async def check_goes_on(pipeline, cached=CACHED, salt=""):
 
 @pytest.mark.parametrize(
     "family",
-    ["gemma4", "qwen35", "nemotron-h-moe", pytest.param("kimi-linear", marks=pytest.mark.long)],
+    ["gemma4", "qwen35", "nemotron-h-moe", "glm5-next", *long("kimi-linear")],
     indirect=True,
 )
 async def test_a_file_goes_on_bit_for_bit_on_other_shards_and_ranks(family, shards):
@@ -52,12 +57,13 @@ async def test_a_file_goes_on_bit_for_bit_on_other_shards_and_ranks(family, shar
         assert not any(parsed(empty)[2]) and (await imported(coordinator, empty)).tokens == SAVED[:16]
 
     header, tokens, layers = parsed(data)
-    assert (version_of(data), header["cached_tokens"], tokens) == (2, CACHED, SAVED)
     caches = [cache for block in family.architecture.blocks for cache in block.caches or [None]]
+    version = 3 if len(caches) > family.architecture.layers else 2
+    assert (version_of(data), header["cached_tokens"], tokens) == (version, CACHED, SAVED)
     for cache, layer, token_bytes in zip(caches, layers, header["identity"]["token_bytes"], strict=True):
         assert bool(layer) == bool(cache)
         if cache and cache.window:
-            assert cache.window - 1 <= len(layer) / token_bytes < cache.window + 16
+            assert family.window - 1 <= len(layer) / token_bytes < family.window + 16
 
     location, groups = in_tp_groups(family.location, shards)
     async with coordinating(family.plan(groups, location=location)) as group:
@@ -66,13 +72,24 @@ async def test_a_file_goes_on_bit_for_bit_on_other_shards_and_ranks(family, shar
         await imported(group, data)
         assert await exported(group, SAVED) == data
     # The ranks add up in another order, so what they compute themselves is only close.
-    for one, other, state_bytes in zip(
-        layers, own, header["identity"]["state_bytes"] or [0] * len(own), strict=True
-    ):
-        expected, actual = (
-            np.frombuffer(x, "<f4" if state_bytes else "<f2").astype(float) for x in (one, other)
-        )
+    for one, other, cache in zip(layers, own, caches, strict=True):
+        exact = cache and (cache.group is CacheGroup.STATE or cache.shape.exact)
+        expected, actual = (np.frombuffer(x, "<f4" if exact else "<f2").astype(float) for x in (one, other))
         assert np.linalg.norm(actual - expected) <= 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("family", ["minimax-m3", *long("glm-dsa")], indirect=True)
+async def test_an_indexers_keys_are_saved_for_every_token_and_go_on_in_other_ranks(family, shards):
+    async with coordinating(family.plan(shards[:2])) as coordinator:
+        pipeline, data = await watched(coordinator), await exported(coordinator, SAVED)
+        await switch(coordinator, family.plan(shards[::-1]))
+        await imported(coordinator, data, cache_salt="a")
+        await pipeline.check(SEQUELS[:1], "a")
+        assert pipeline.counted("cached_tokens") == len(SAVED) and version_of(data) == 3
+    location, groups = in_tp_groups(family.location, shards)
+    async with coordinating(family.plan(groups, location=location)) as group:
+        await imported(group, data)
+        assert await exported(group, SAVED) == data
 
 
 @pytest.mark.parametrize("family", ["gemma3"], indirect=True)
@@ -93,7 +110,7 @@ async def test_files_cross_between_plans_with_and_without_a_window_pool(family, 
         assert pipeline.counted("cached_tokens") == 32
 
 
-@pytest.mark.parametrize("family", ["qwen35", "gemma4"], indirect=True)
+@pytest.mark.parametrize("family", ["qwen35", "gemma4", *long("glm5-next")], indirect=True)
 async def test_a_forged_file_is_refused_or_harms_only_its_own_cache(family, shards):
     async with coordinating(family.plan(shards[:2], pages=24, state_slots=4)) as coordinator:
         pipeline = await watched(coordinator)
@@ -108,6 +125,8 @@ async def test_a_forged_file_is_refused_or_harms_only_its_own_cache(family, shar
             ({"first_positions": [112] * count}, "damaged"),
             ({"identity": identity | {"state_bytes": [4] * count}}, "size of recurrent state"),
             ({"identity": identity | {"token_bytes": [0] * count}}, "size of KV"),
+            ({"identity": identity | {"ratios": [2] * count}}, "in its caches"),
+            ({"identity": identity | {"ratios": [1]}}, "damaged"),
         ]:
             with pytest.raises(LayerlineError, match=complaint):
                 await imported(coordinator, forged(header | change, tokens, layers))

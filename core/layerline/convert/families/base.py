@@ -65,10 +65,7 @@ class FamilyConfig(Record):
         """Lifts the nested settings: the text's in a model with images, and each kind of layer's RoPE."""
         if not isinstance(settings, dict):
             return settings
-        if (text := settings.get("text_config")) and isinstance(text, dict):
-            settings = text | {
-                key: settings[key] for key in ("bos_token_id", "eos_token_id") if settings.get(key)
-            }
+        settings = text_settings(settings)
         ropes = settings.get("rope_parameters")
         if "local_rope" in cls.model_fields and isinstance(ropes, dict) and "full_attention" in ropes:
             return settings | {
@@ -251,6 +248,13 @@ class FamilyConfig(Record):
 
     def map_mlp(self, mapping: WeightMapper, layer: int) -> None:
         mapping.mlp("mlp", self.hidden_size, self.intermediate_size)
+
+
+def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of the text's settings, which a model with images nests in its own."""
+    if (text := settings.get("text_config")) and isinstance(text, dict):
+        return text | {key: settings[key] for key in ("bos_token_id", "eos_token_id") if settings.get(key)}
+    return dict(settings)
 
 
 def check_head_size(what: str, size: int) -> None:

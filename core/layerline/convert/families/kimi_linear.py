@@ -98,6 +98,10 @@ class KimiLinear(DeepseekV3):
         recurrent = set(self.kda_layers)
         return [i + 1 in recurrent for i in range(self.num_hidden_layers)]
 
+    def is_recurrent(self, layer: int) -> bool:
+        """Returns whether a layer has a state. One for multi-token prediction has attention."""
+        return layer < self.num_hidden_layers and self.recurrent_layers[layer]
+
     def check(self) -> None:
         super().check()
         check_state(self.state)
@@ -118,7 +122,8 @@ class KimiLinear(DeepseekV3):
         writer.add_kda_head_dim(self.linear_head_dim)
 
     def add_kv_settings(self, writer: GGUFWriter) -> None:
-        writer.add_head_count_kv([int(not recurrent) for recurrent in self.recurrent_layers])
+        layers = range(self.num_hidden_layers + self.mtp_layers)
+        writer.add_head_count_kv([int(not self.is_recurrent(layer)) for layer in layers])
         self.add_latent_settings(writer)
 
     def add_rope_settings(self, writer: GGUFWriter) -> None:
@@ -133,7 +138,7 @@ class KimiLinear(DeepseekV3):
 
     def map_layer(self, mapping: WeightMapper, layer: int) -> None:
         self.map_norm(mapping, "attn_norm", "input_layernorm")
-        if self.recurrent_layers[layer]:
+        if self.is_recurrent(layer):
             self._map_delta_attention(mapping)
         else:
             self.map_attention(mapping)
@@ -145,7 +150,7 @@ class KimiLinear(DeepseekV3):
         for part in "qkv":
             mapping.linear(f"attn_{part}", f"self_attn.{part}_proj", width, hidden)
         self._map_convolutions(mapping, width)
-        self._map_low_rank(mapping, "f")
+        self.map_low_rank(mapping, "f")
         self.map_gate_and_rates(mapping)
         mapping.linear("ssm_beta", "self_attn.b_proj", heads, hidden)
         mapping.copy("ssm_dt.bias", "self_attn.dt_bias", width)
@@ -153,11 +158,11 @@ class KimiLinear(DeepseekV3):
         mapping.linear("attn_output", "self_attn.o_proj", hidden, width)
 
     def map_gate_and_rates(self, mapping: WeightMapper) -> None:
-        self._map_low_rank(mapping, "g")
+        self.map_low_rank(mapping, "g")
         rates = mapping.take("self_attn.A_log", 1, 1, self.linear_num_heads, 1)
         keep_float(mapping, "ssm_a", (self.linear_num_heads, 1), rates, change=decay_rates)
 
-    def _map_low_rank(self, mapping: WeightMapper, part: str) -> None:
+    def map_low_rank(self, mapping: WeightMapper, part: str) -> None:
         size = self.linear_head_dim
         mapping.linear(f"ssm_{part}_a", f"self_attn.{part}_a_proj", size, self.hidden_size)
         mapping.linear(f"ssm_{part}_b", f"self_attn.{part}_b_proj", self.linear_num_heads * size, size)

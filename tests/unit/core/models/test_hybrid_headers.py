@@ -16,16 +16,7 @@ from layerline.models.profile import profile_of
 from layerline.models.recurrent import Recurrent
 from layerline.models.registry import read_architecture
 from layerline.models.tensor_parallel import partition_for_rank
-from support.headers import attention, experts, head_sizes, header, network, norms
-
-
-def hybrid_header(*arguments):
-    """`ssm_a` and `ssm_d` are not named as weights, and the small tensors are float32."""
-    file = header(*arguments)
-    for name in [name for name in file.tensors if name.endswith(("ssm_a.weight", "ssm_d.weight"))]:
-        bare = name.removesuffix(".weight")
-        file.tensors[bare] = replace(file.tensors.pop(name), name=bare, type=Type.F32)
-    return file
+from support.headers import attention, experts, head_sizes, hybrid_header, network, norms
 
 
 def ssm(heads, key_heads, value_size):
