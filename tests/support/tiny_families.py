@@ -133,7 +133,9 @@ def _transformers_logits(folder):
 
 def run_llama_cpp(path, tokens, programs=llama_cpp):
     results = path.with_suffix(".results")
-    options = ["-t", "1", "-c", str(CONTEXT), "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-o", results]
+    # llama.cpp runs MiniMax M3's indexer only with flash attention.
+    flash = "on" if architecture_of(path).name == "minimax-m3" else "off"
+    options = ["-t", "1", "-c", str(CONTEXT), "-fa", flash, "-ctk", "f32", "-ctv", "f32", "-o", results]
     subprocess.run(
         [programs("llama-results"), "-m", path, "-p", TEXT, *options], check=True, capture_output=True
     )

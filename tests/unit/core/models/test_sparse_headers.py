@@ -15,6 +15,7 @@ from layerline.models.tensor_parallel import partition_for_rank
 from layerline.planner.candidate import Limits
 from layerline.planner.layout import plan_layout
 from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.wire_types import wire_row_bytes
 from support.headers import attention, experts, head_sizes, header, hybrid_header, network, norms
 from support.planning import shard
 
@@ -121,9 +122,9 @@ def test_a_published_shape_is_read_with_the_caches_that_it_needs(make, billions,
 
 
 def test_only_a_selection_that_layers_share_crosses_the_wire_and_repeated_indexers_are_not_loaded():
-    assert read_architecture(glm_5()).wire_bytes("f16") == 2 * 6144
+    assert read_architecture(glm_5()).wire_bytes("f32") == 4 * 6144
     model, repeating = read_architecture(glm_5_2()), read_architecture(glm_5(1 << 20))
-    assert model.wire_bytes("f16") == 2 * 6144 + 4 * 2048
+    assert model.wire_bytes("f16") == wire_row_bytes("f16", 6144) + 4 * 2048
     assert repeating.tensors_for(range(78)) == model.tensors_for(range(78))
 
 
