@@ -89,6 +89,7 @@ class Glm5Next(GlmDsa, KimiLinear):
     qk_nope_head_dim: Count = 256
     qk_rope_head_dim: Literal[0] = 0
     n_routed_experts: Experts = Field(validation_alias=AliasChoices("n_routed_experts", "num_local_experts"))
+    layer_types: list[Literal["linear_attention", "full_attention"]]
     linear_num_heads: Heads = 64
     linear_lower_bound: Annotated[float, Field(gt=-1e6, lt=0)] | None = -5.0
     index_kpool: Annotated[int, Field(gt=1, le=MAX_BLOCK_TOKENS)] = 16
@@ -116,12 +117,6 @@ class Glm5Next(GlmDsa, KimiLinear):
     @property
     def head_size(self) -> int:
         return self.qk_nope_head_dim
-
-    @property
-    def recurrent_layers(self) -> list[bool]:
-        if self.layer_types is None:
-            return [i % 4 != 3 for i in range(self.num_hidden_layers)]
-        return super().recurrent_layers
 
     def check(self) -> None:
         super().check()
