@@ -1,4 +1,4 @@
-"""Each tensor type's speed in a product, each KV type's in attention, and sparse attention's. Use an idle machine."""
+"""The speed of each tensor type, each KV type and sparse attention. Run it on an idle machine."""
 
 import argparse
 import time

@@ -44,7 +44,7 @@ def random_cache(ops, kv):
 
 
 def print_sparse_attention(ops, best_seconds, prefill_tokens):
-    """Random queries share no preferences, so the selected rows are scattered more than a model's would be."""
+    """The queries are random, so the selected rows are scattered evenly over the context."""
     print("\n| Layer | Context | Tokens | Indexer, ms | Sparse attention, ms | Dense attention, ms |")
     print("|---" * 6 + "|")
     for name, shape in SHAPES.items():

@@ -15,16 +15,18 @@ import pytest
 import torch
 
 from layerline.models.features import Activation, KvShape, StateRule, StateShape
-from layerline.models.tensor_types import FAST_TYPES
+from layerline.models.tensor_types import FAST_TYPES, kv_tensor_type
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.interface import Attention
 from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.sparse import Ranking
 from support.blocks import random_rows
 from support.ops import activated, assert_close, backend, normalised
 from support.recurrences import RecurrentLayer
+from support.sparse_cases import attended, best_blocks, pooled, through_gguf
 
 BUILD = Path(os.environ["LAYERLINE_CROSS_BUILD"])
 # Each driver is listed under the instruction set that it should choose. The Cortex-A72 has no dot product.
@@ -108,6 +110,26 @@ def test_attention(name, heads, kv, types, settings):
     ops.rotate_and_store(rows, cos_sin[:, :0], cache, batch, attention)
     assert torch.equal(memory, cache.tensor.flatten())
     assert_close(out.view(tokens, -1), ops.attend(rows, cache, batch, attention).numpy(), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["f16", "q8_0"])
+def test_sparse_attention(name, kind):
+    tokens, size, heads, ratio, budget, window, rng = 275, 32, 7, 2, 9, 21, np.random.default_rng(3)
+    rows = rng.standard_normal((tokens, 2 * size), np.float32)
+    queries = rng.standard_normal((tokens, heads, size), np.float32)
+    numbers = kv_tensor_type(kind), size, heads, ratio, budget, window
+    sizes = tokens * size, tokens * budget, queries.size
+    *results, _ = drive(name, "sparse", tokens, numbers, (rows, queries), sizes)
+    compressed, chosen, out = (result.view(tokens, -1) for result in results)
+    compressed = compressed[ratio - 1 :: ratio]
+    expected = [pooled(rows, end, ratio, True, None, False) for end in range(ratio, tokens + 1, ratio)]
+    assert_close(compressed, np.array(expected), 1e-6)
+    keys, recent = through_gguf(compressed.numpy(), kind), through_gguf(rows[:, :size], kind)
+    for end, own in enumerate(queries, 1):
+        best = best_blocks(own, np.ones(heads), keys, list(range(end // ratio)), Ranking(), budget)
+        assert chosen[end - 1].tolist() == best
+        seen = np.r_[keys[[row for row in best if row >= 0]], recent[:end][-window:]]
+        assert_close(out[end - 1], attended(own, seen, seen, 0.25).ravel(), 1e-5)
 
 
 @pytest.mark.parametrize("rule", StateRule, ids=lambda rule: rule.name)

@@ -89,6 +89,42 @@ void attention(const Kernels& kernels, Workers& workers, int tokens, int chunk) 
   give(memory);
 }
 
+// Pools each token's row into a compressed cache, selects among its rows, and attends to those and a window.
+void sparse(const Kernels& kernels, Workers& workers, int tokens, int chunk) {
+  const Type type = Type(number());
+  const int size = number(), heads = number(), ratio = number(), budget = number(), window = number();
+  auto rows = take<float>(tokens * 2 * size), queries = take<float>(tokens * heads * size);
+  std::vector<int32_t> pages;
+  for (int page = 0; page * kPageTokens < tokens; ++page) pages.push_back(page);
+  std::vector<std::vector<uint8_t>> memories;
+  const auto cache_of = [&](Type type, int size, int ratio) {
+    const KvPart part = {type, size, kernels.layout(type, size).file_row_bytes, 0};
+    const size_t page_bytes = kPageTokens / ratio * part.row_bytes;
+    uint8_t* memory = memories.emplace_back(pages.size() * page_bytes, 0xFF).data();
+    return Cache{memory, 1, page_bytes, part, part, true, false, ratio, kPageTokens / ratio};
+  };
+  const Cache exact = cache_of(Type::F32, 2 * size, 1), recent = cache_of(type, size, 1);
+  const Cache compressed = cache_of(type, size, ratio);
+
+  std::vector<float> pooled(tokens * size), chosen(tokens * budget), out(queries.size());
+  in_chunks(tokens, chunk, [&](int first, int count) {
+    const SequenceChunk sequence = {0, count, first, 0};
+    const Batch batch = {&sequence, 1, pages.data()};
+    kernels.store_rows(workers, {&rows[first * 2 * size], count, 2 * size, 2 * size}, exact, batch);
+    kernels.store_rows(workers, {&rows[first * 2 * size], count, size, 2 * size}, recent, batch);
+    kernels.pool(workers, count, exact, batch, {ratio, size, true}, &pooled[first * size]);
+    kernels.store_rows(workers, {&pooled[first * size], count, size, size}, compressed, batch);
+    const View own = {&queries[first * heads * size], count, heads, size, heads * size, size, 1};
+    const View lists = {&chosen[first * budget], count, 1, budget, budget, 0, 1};
+    kernels.select(workers, {own, {}, true, 1}, compressed, batch, lists);
+    kernels.attend_sparse(workers, {own.values, count, own.token_stride, heads, size}, compressed, &recent,
+                          batch, {0.25f, window}, {lists, 1}, &out[first * heads * size]);
+  });
+  give(pooled);
+  give(chosen);
+  give(out);
+}
+
 // Every chunk but the last leaves up to two tokens pending, which the next one applies.
 void recurrence(const Kernels& kernels, Workers& workers, int tokens, int chunk) {
   StateCache cache = {nullptr, StateRule(number())};
@@ -147,5 +183,6 @@ int main(int, char** given) {
   const int tokens = number(), chunk = number();
   (job == "products"    ? products
    : job == "attention" ? attention
+   : job == "sparse"    ? sparse
                         : recurrence)(*best.second, workers, tokens, chunk);
 }

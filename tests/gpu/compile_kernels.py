@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections import defaultdict
+from itertools import product
 from types import SimpleNamespace
 
 import triton
@@ -15,6 +16,7 @@ from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.cuda.weight_layouts import LAYOUTS
 from layerline_shard.backends.interface import Attention, LayerRequirements
 from layerline_shard.backends.kv_layout import LayerCache
+from layerline_shard.backends.sparse import IndexerShape
 from layerline_shard.backends.state_layout import StateCache
 from support.dry_gpu import DryGpu
 from support.recurrences import random_recurrence
@@ -28,6 +30,13 @@ STATES = [
     StateShape(StateRule.DELTA, 32, 16, 128, 128, 4),
     StateShape(StateRule.CHANNEL_DELTA, 32, 32, 128, 128, 4),
     StateShape(StateRule.MAMBA2, 64, 8, 128, 64, 4),
+]
+# The sparse layers of DeepSeek V4, GLM-5, Qwen3.8 and MiniMax M3.
+SPARSE = [
+    (KvShape.of_rows(512), IndexerShape(64, 128, 512)),
+    (KvShape(1, 576, 512, latent=True), IndexerShape(32, 128, 2048)),
+    (KvShape(2, 256, 256), IndexerShape(4, 128, 512)),
+    (KvShape(4, 128, 128), IndexerShape(4, 128, 16, lists=4)),
 ]
 KV_TYPES = ["f16", "q8_0", "f32", "q4_0", "bf16"]
 
@@ -47,6 +56,11 @@ def variants():
     for shape in STATES:
         cache = StateCache(shape, ModelOptions(), 1, gpu.device)
         gpu.prepare(LayerRequirements((cache,), random_recurrence(gpu, shape), ExpertRouting(512, 10), "f32"))
+    for kind, (kv, indexer) in product(KV_TYPES, SPARSE):
+        shapes = kv, KvShape.of_rows(indexer.size), KvShape.of_rows(2048, exact=True)
+        options = ModelOptions(key_type=kind, value_type=kind)
+        caches = tuple(LayerCache(shape, options, 1, gpu.device) for shape in shapes)
+        gpu.prepare(LayerRequirements(caches, Attention(64, kv, 1.0), None, "f32", indexers=(indexer,)))
     by_kernel = defaultdict(list)
     for (name, *_), launch in gpu.variants.items():
         by_kernel[name].append(launch)
@@ -57,7 +71,7 @@ def is_hungriest(launch):
     """Of the two kernels that need much shared memory, the variants that need the most where it is scarce."""
     constants = launch.constants
     if "POSITIONS" in constants:
-        return constants["KEYS"][:2] == ("F32", 576)
+        return launch.kernel.fn.__name__ == "attend" and constants["KEYS"][:2] == ("F32", 576)
     return constants.get("SLOTS") == 128 and constants["LAYOUT"] == LAYOUTS["Q8_0"]
 
 

@@ -16,7 +16,7 @@ from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.backends.sparse import Pooling, Ranking, Selection
+from layerline_shard.backends.sparse import IndexerShape, Pooling, Ranking, Selection
 from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
@@ -167,6 +167,8 @@ class LayerRequirements(NamedTuple):
     routing: ExpertRouting | None
     wire_type: WireType
     connected: bool = False  # it has connections to several residual streams
+    # This is None unless the layer's attention is sparse. It is empty if another layer makes the selection.
+    indexers: tuple[IndexerShape, ...] | None = None
 
 
 class SampleRequest(NamedTuple):

@@ -1,6 +1,7 @@
 """The arguments of the ops that compress rows, select among them and attend to the selection."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -55,3 +56,12 @@ class Ranking:
     rectified: bool = True  # if this is not set, there is no ReLU
     block: int = 1
     pinned: int = 0  # so many of the newest blocks with a visible row rank first
+
+
+class IndexerShape(NamedTuple):
+    """The sizes of one call of `select`, whose keys have the KV type."""
+
+    heads: int
+    size: int
+    budget: int
+    lists: int = 1

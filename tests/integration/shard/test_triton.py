@@ -57,7 +57,7 @@ def test_every_kernel_compiles_within_the_gpus_shared_memory(capabilities):
         "tests/gpu/compile_kernels.py", "--variants=1", *map(str, capabilities), interpret=False
     ).splitlines()
     assert len(kernels) > 15
-    assert sum("attend" in line and "'F32', size=576" in line for line in compiled) == len(capabilities)
+    assert sum(" attend " in line and "'F32', size=576" in line for line in compiled) == len(capabilities)
     assert {tuple(line.split()[:2]) for line in compiled} == {
         (f"sm_{capability}", kernel) for capability in capabilities for kernel in kernels
     }

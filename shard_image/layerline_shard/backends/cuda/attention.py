@@ -2,17 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from layerline.models.cache_spec import CacheGroup
-from layerline.protocol.plan import pages_for
-from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cuda.device_batch import (
     SHORT_STEP_ROWS,
     DeviceBatch,
+    blank_batch,
     tile_rows,
-    to_device_batch,
 )
 from layerline_shard.backends.cuda.kernels import attention as kernels
 from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
@@ -116,8 +113,7 @@ def compile_attention(launch: Launcher, cache: LayerCache | None, attention: Att
     """
     launch = launch.compiling()
     for rows in (1, SHORT_STEP_ROWS + 1):
-        chunks, pages = np.array([[0, rows, 0, 0]], np.int32), np.zeros(pages_for(rows), np.int32)
-        batch, unread = to_device_batch(Batch(chunks, pages, rows, 0), launch.device), launch.empty(rows, 2)
+        batch, unread = blank_batch(rows, launch.device), launch.empty(rows, 2)
         rotate_and_store(launch, unread, unread, cache, batch, attention)
         if cache is not None:
             attend(launch, unread, cache, batch, attention)

@@ -22,7 +22,7 @@ from layerline_shard.backends.cuda.graph_runner import GraphRunner
 from layerline_shard.backends.cuda.launcher import KernelLaunch, Launcher, interpret, run
 from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
 from layerline_shard.backends.cuda.recurrence import compile_recurrence, recur
-from layerline_shard.backends.cuda.sparse import TritonSparseOps
+from layerline_shard.backends.cuda.sparse import TritonSparseOps, compile_sparse_ops
 from layerline_shard.backends.cuda.streams import TritonStreamOps, compile_stream_ops
 from layerline_shard.backends.cuda.weight_layouts import Matrix
 from layerline_shard.backends.device_copies import to_device, to_host
@@ -76,6 +76,8 @@ class TritonBackend(TritonSparseOps, TritonStreamOps):
                 paged.compile_attention(self.launch, cache, attention)
             case StateCache() as states, Recurrence() as recurrence:
                 compile_recurrence(self.launch, states, recurrence)
+        if requirements.indexers is not None:
+            compile_sparse_ops(self.launch, requirements)
         small_ops.compile_small_ops(self.launch, requirements.routing, requirements.wire_type)
         if requirements.connected:
             compile_stream_ops(self.launch)

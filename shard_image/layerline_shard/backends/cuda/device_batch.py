@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerline.models.cache_spec import CacheGroup
-from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS
+from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS, pages_for
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.device_copies import to_device
 
@@ -104,6 +104,12 @@ def to_device_batch(batch: Batch, device: torch.device) -> DeviceBatch:
         return batch
     table = BatchTable(batch, batch.rows)
     return table.view(to_device(table.values, device))
+
+
+def blank_batch(rows: int, device: torch.device) -> DeviceBatch:
+    """Returns a batch of one chunk, for launches that only compile their kernels."""
+    chunks, pages = np.array([[0, rows, 0, 0]], np.int32), np.zeros(pages_for(rows), np.int32)
+    return to_device_batch(Batch(chunks, pages, rows, 0), device)
 
 
 def _tiles(batch: Batch, size: int) -> NDArray[np.int32]:

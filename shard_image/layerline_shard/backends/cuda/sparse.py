@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerline.models.features import KvShape
+from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cuda import attention as paged
 from layerline_shard.backends.cuda import small_ops
-from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, to_device_batch
+from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, blank_batch, to_device_batch
 from layerline_shard.backends.cuda.kernels import compressor, indexer, sparse_attention
 from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
-from layerline_shard.backends.interface import Attention, Norm
+from layerline_shard.backends.interface import Attention, LayerRequirements, Norm
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.sparse import Pooling, Ranking, Selection
 
@@ -183,6 +185,29 @@ class TritonSparseOps:
             **tiling,
         )
         return (partial if splits == 1 else paged.merged(launch, partial, log_sums)).view(rows, -1)
+
+
+def compile_sparse_ops(launch: Launcher, requirements: LayerRequirements) -> None:
+    """Compiles every variant that any batch could need in a layer whose attention is sparse."""
+    ops, attention = TritonSparseOps(), requirements.attention
+    ops.launch = launch = launch.compiling()
+    caches = [cache for cache in requirements.caches if isinstance(cache, LayerCache)]
+    assert isinstance(attention, Attention)
+    for rows in (SHORT_STEP_ROWS + 1, 1):
+        batch, unread = blank_batch(rows, launch.device), launch.empty(rows, 2)
+        ops.attend_sparse(unread, caches[0], batch, attention, None)
+    ops.rotate(unread[None], unread)
+    ops.layer_norm(unread[None], Norm(unread, 1), unread)
+    for cache in caches:
+        if cache.shape.latent:
+            ops.store_rows(unread, cache, batch)
+        if cache.shape.exact:
+            ops.pool(cache, batch, Pooling(1))
+    # An indexer's keys may be in another layer's cache, so an empty one stands in.
+    options = ModelOptions.model_validate({"key_type": caches[0].key_type.name.lower()})
+    for heads, size, budget, lists in requirements.indexers or ():
+        keys = LayerCache(KvShape.of_rows(size), options, 1, launch.device)
+        ops.select(launch.empty(1, heads, size), None, keys, batch, Ranking(), launch.empty(1, lists, budget))
 
 
 def _key_format(cache: LayerCache) -> dict[str, Any]:

@@ -10,8 +10,9 @@ import torch
 from layerline.models.cache_spec import CacheGroup
 from layerline.models.features import KvShape
 from layerline.protocol.model_location import KvType
-from layerline_shard.backends.interface import Attention, Norm
-from layerline_shard.backends.sparse import Pooling, Ranking, Selection
+from layerline_shard.backends.interface import Attention, LayerRequirements, Norm
+from layerline_shard.backends.sparse import IndexerShape, Pooling, Ranking, Selection
+from support.dry_gpu import DryGpu
 from support.ops import (
     NATIVE,
     assert_close,
@@ -40,11 +41,6 @@ def columns_of(ops, values):
     """Returns `values` on the device as some of wider rows' columns, with NaN on either side."""
     wide = np.pad(values.reshape(len(values), -1), [(0, 0), (3, 2)], constant_values=np.nan)
     return on(ops, wide)[:, 3:-2].unflatten(1, values.shape[1:])
-
-
-def spans_for(name, spans):
-    """Triton's interpreter is slow, so it gets only the last two tokens of each chunk."""
-    return [(max(at, at + n - 2), min(n, 2)) for at, n in spans] if name == "triton" else spans
 
 
 @every_backend
@@ -198,10 +194,14 @@ def test_the_best_blocks_are_selected_and_ties_go_to_the_lower(name, case):
 
 @pytest.mark.long
 @pytest.mark.parametrize("case", INDEXERS)
-def test_triton_selects_in_every_case(case):
+def test_triton_selects_in_every_case(case, monkeypatch):
     layer = Selecting(backend("triton"), INDEXERS[case])
-    for spans in ([(1099, 1)], spans_for("triton", SELECTING_SPANS), [(0, 66)]):
-        assert layer.run(spans) == layer.expected(spans)
+    assert layer.run([(1099, 1)]) == layer.expected([(1099, 1)])
+    monkeypatch.setattr(
+        "layerline_shard.backends.cuda.sparse._SHORTLIST_BYTES", 3 << 10
+    )  # a few tokens' worth
+    spans = [(1023, 2), (0, 2), (63, 2), (299, 2)]
+    assert layer.run(spans) == layer.expected(spans)
 
 
 @every_backend
@@ -319,6 +319,32 @@ def test_triton_attends_in_every_case(case):
     layer = Attending(backend("triton"), ATTENTIONS[case])
     for spans in ([(597, 1)], [(1, 1), (15, 2), (287, 1)]):
         check_attention(layer, spans)
+
+
+@pytest.mark.long
+def test_triton_attends_in_a_long_step():
+    check_attention(
+        Attending(backend("triton"), Sparse(20, KvShape.of_rows(16, ratio=2), 9, window=5)), [(0, 65)]
+    )
+
+
+def test_a_gpus_scratch_memory_is_bounded_and_its_kernels_are_compiled_at_load():
+    gpu, sequence = DryGpu(), Sequence(1 << 20)
+    cache, keys = (sequence.cache(gpu, KvShape.of_rows(size)) for size in (512, 128))
+    attention = Attention(64, cache.shape, 1.0)
+    gpu.prepare(
+        LayerRequirements((cache, keys), attention, None, "f32", indexers=(IndexerShape(32, 128, 2048),))
+    )
+    compiled = set(gpu.variants)
+    for rows in (1, 64, 65, 4096):
+        batch = sequence.batch([((1 << 20) - rows, rows)])
+        queries, chosen = (torch.empty(rows, *shape, device=gpu.device) for shape in ((32, 128), (1, 2048)))
+        gpu.peak_scratch = 0
+        gpu.store_rows(queries[:, 0], keys, batch)
+        gpu.select(queries, queries[..., 0], keys, batch, Ranking(), chosen)
+        assert 0 < gpu.peak_scratch < 33 << 20
+        gpu.attend_sparse(queries.flatten(1), cache, batch, attention, Selection(chosen))
+    assert set(gpu.variants) == compiled
 
 
 @every_instruction_set
