@@ -14,6 +14,7 @@ from layerline.models.recurrent import Recurrent
 from layerline.protocol.model_location import WireType
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import LayerRequirements
+from layerline_shard.backends.sparse import IndexerShape
 from layerline_shard.model.attention import SelfAttention
 from layerline_shard.model.connections import load_connection
 from layerline_shard.model.feed_forward import FeedForwardBlocks
@@ -49,6 +50,7 @@ class Layer:
         self._ffn_connection = load_connection(layer.ffn_connection, load)
         self._per_layer_input = layer.per_layer_input and _PerLayerInput(layer.per_layer_input, load)
         self._output_scale = load.vector(layer.output_scale)
+        self._indexers = _indexer_shapes(layer)
         self.rope, self.group_rope = layer.rope, layer.group_rope
         self.query_scale = (
             layer.attention.query_scale if isinstance(layer.attention, attention.SelfAttention) else None
@@ -57,7 +59,7 @@ class Layer:
     def requirements(self, own: Caches, wire_type: WireType) -> LayerRequirements:
         routing = self._feed_forward.routing if self._feed_forward else None
         settings = self._mixer.settings if self._mixer else None
-        return LayerRequirements(own, settings, routing, wire_type, self._connected)
+        return LayerRequirements(own, settings, routing, wire_type, self._connected, self._indexers)
 
     def store(self, stream: Stream, tables: PositionTables, caches: Caches, batch: Batch) -> Stored:
         """Runs the part that later tokens depend on, which may already update `stream`."""
@@ -82,6 +84,14 @@ class Layer:
             self._per_layer_input.run(stream.residual, stream.vectors)
         if self._output_scale is not None:
             self._ops.multiply(stream.residual[:, None], self._output_scale.view(1, 1, 1))
+
+
+def _indexer_shapes(layer: layout.Layer) -> tuple[IndexerShape, ...] | None:
+    """Returns the layer's `LayerRequirements.indexers`."""
+    if not (sparsity := layer.sparsity):
+        return None
+    indexer = sparsity.indexer
+    return (IndexerShape(indexer.heads, indexer.size, sparsity.budget, sparsity.lists),) if indexer else ()
 
 
 def _mixer(block: layout.Mixer, load: LayerLoader) -> Mixer:

@@ -9,7 +9,8 @@ namespace {
 constexpr int kTaskColumns = 128;
 
 // Pools the columns [from, from + count) of the group whose last row is just before `end`.
-void pool_columns(const SequenceRows& rows, const Pooling& pooling, int end, int from, int count, float* out) {
+void pool_columns(const SequenceRows& rows, const Pooling& pooling, int end, int from, int count,
+                  float* out) {
   const int ratio = pooling.ratio, width = pooling.size * (1 + pooling.overlap);
   const int first = at_least(end - ratio * (1 + pooling.overlap), 0);
   // Calls visit(vector's number, values, gates) for each vector of each row.
@@ -33,7 +34,8 @@ void pool_columns(const SequenceRows& rows, const Pooling& pooling, int end, int
     totals[i] += weights;
     sums[i] = multiply_add(weights, values, sums[i]);
   });
-  for (int d = 0; d < count; d += kLanes) store_some(out + d, sums[d / kLanes] / totals[d / kLanes], count - d);
+  for (int d = 0; d < count; d += kLanes)
+    store_some(out + d, sums[d / kLanes] / totals[d / kLanes], count - d);
 }
 
 }  // namespace

@@ -120,7 +120,8 @@ class Scorer {
                          size_ * sizeof(float));
       }
     }
-    for (int i = 0; i < task_.tokens * call_.lists(); ++i) call_.shortlist(shortlists_, i).start(call_.budget());
+    for (int i = 0; i < task_.tokens * call_.lists(); ++i)
+      call_.shortlist(shortlists_, i).start(call_.budget());
     for (int at = task_.from; at < task_.to; at += kStretchTokens) {
       gather(at);
       score(at);
@@ -149,7 +150,8 @@ class Scorer {
 
   void score(int at) {
     Stretch keys = {{}, {}, size_, size_};
-    for (int i = 0; i < kStretchPages; ++i) keys.pages[i] = keys.later[i] = columns_ + i * kPageTokens * size_;
+    for (int i = 0; i < kStretchPages; ++i)
+      keys.pages[i] = keys.later[i] = columns_ + i * kPageTokens * size_;
     const int all = task_.tokens * heads_, each_list = heads_ / call_.lists();
     const Input& weights = call_.indexer.weights;
     const Floats floor = splat(call_.indexer.rectified ? 0.0f : -__builtin_inff());
@@ -244,7 +246,8 @@ void each_run(const Batch& batch, const int* counts, int most, Visit visit) {
 
 }  // namespace
 
-void select(Workers& workers, const Indexer& indexer, const Cache& cache, const Batch& batch, const View& out) {
+void select(Workers& workers, const Indexer& indexer, const Cache& cache, const Batch& batch,
+            const View& out) {
   const Call call = {indexer, cache, batch, out};
   const int tokens = indexer.queries.tokens, threads = workers.pool.size(), most = call.tokens_per_task();
   int* counts = workers.groups.reserve<int>(tokens);

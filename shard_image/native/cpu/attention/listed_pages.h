@@ -12,7 +12,8 @@ namespace ISA {
 class ListedPages {
  public:
   ListedPages() = default;
-  ListedPages(const SequenceRows& recent, const RowList& window, const SequenceRows& rows, const RowList& list)
+  ListedPages(const SequenceRows& recent, const RowList& window, const SequenceRows& rows,
+              const RowList& list)
       : sources_{{recent, window}, {rows, list}} {}
 
   int count() const { return sources_[0].list.count + sources_[1].list.count; }
@@ -75,7 +76,7 @@ class ListedPages {
     return {&source.rows, source.list[entry >= in_window ? entry - in_window : entry]};
   }
 
-  // Copies `bytes` bytes from each of `count` fields, which are `stride` apart, in the widest pieces that fit.
+  // Copies `bytes` bytes from each of `count` fields, which are `stride` apart, in the widest pieces.
   template <class Piece = uint64_t>
   static void copy_fields(const uint8_t* from, uint8_t* to, size_t bytes, size_t stride, int count) {
     size_t done = 0;
@@ -94,8 +95,8 @@ class ListedPages {
   static void copy_columns(const KvPart& part, const uint8_t* from, int from_slot, uint8_t* to, int to_slot,
                            int run) {
     const auto fields = [&](size_t offset, size_t width, int count) {
-      copy_fields(from + offset * kPageTokens + from_slot * width, to + offset * kPageTokens + to_slot * width,
-                  run * width, kPageTokens * width, count);
+      copy_fields(from + offset * kPageTokens + from_slot * width,
+                  to + offset * kPageTokens + to_slot * width, run * width, kPageTokens * width, count);
     };
     if (part.type != Type::Q8_0 && part.type != Type::Q4_0)
       return fields(0, part.type == Type::F32 ? 4 : 2, part.size);

@@ -181,8 +181,9 @@ class Bundle {
   Query query(size_t token, int in_group, int first, int end) const {
     const size_t head = head_ * call_.group() + in_group;
     const Heads& heads = call_.heads;
-    return {token * heads.queries + head, heads.rows + ptrdiff_t(token) * heads.stride + head * cache_.keys.size,
-            first, end, call_.scoring.sinks ? Weight{call_.scoring.sinks[head], 1} : Weight{kNever, 0}};
+    const float* values = heads.rows + ptrdiff_t(token) * heads.stride + head * cache_.keys.size;
+    const Weight sink = call_.scoring.sinks ? Weight{call_.scoring.sinks[head], 1} : Weight{kNever, 0};
+    return {token * heads.queries + head, values, first, end, sink};
   }
 
   // Takes some heads of one token. Its bundles are about equal, in whole tiles.
@@ -284,8 +285,10 @@ class Bundle {
   bool stored_by_column(const KvPart& part) const { return &part == &cache_.keys && !cache_.latent; }
 
   // Does for listed rows what `stretch_at` does for positions.
-  Stretch gathered(Stretch stretch, const KvPart& part, int at, const KvPart& later_part, int later_at) const {
-    const bool by_column = stored_by_column(part), as_stored = part.type == Type::F16 || part.type == Type::F32;
+  Stretch gathered(Stretch stretch, const KvPart& part, int at, const KvPart& later_part,
+                   int later_at) const {
+    const bool by_column = stored_by_column(part);
+    const bool as_stored = part.type == Type::F16 || part.type == Type::F32;
     const bool fetched = cache_.latent && &later_part == &cache_.values;
     for (int i = 0; i < kStretchPages; ++i) {
       const int first = at + i * kPageTokens, later_first = later_at + i * kPageTokens;
@@ -302,7 +305,8 @@ class Bundle {
         stretch.pages[i] = listed_.page(part, by_column, first, reinterpret_cast<uint8_t*>(own));
       } else {
         auto* room = reinterpret_cast<uint8_t*>(widened_ + kStretchTokens * stretch.stride);
-        widen_page(part.type, listed_.page(part, by_column, first, room), kPageTokens * stretch.stride, by_column, own);
+        const uint8_t* page = listed_.page(part, by_column, first, room);
+        widen_page(part.type, page, kPageTokens * stretch.stride, by_column, own);
         stretch.pages[i] = own;
       }
       stretch.later[i] = later ? later : stretch.pages[i];
@@ -411,7 +415,8 @@ void attend_sparse(Workers& workers, const Heads& heads, const Cache& cache, con
   });
 
   // A chunk's first tokens may see every position. They then share passes over the cache, to the same bits.
-  int* tokens = workers.places.reserve<int>(heads.tokens + batch.chunk_count * sizeof(SequenceChunk) / sizeof(int));
+  const size_t chunk_ints = batch.chunk_count * sizeof(SequenceChunk) / sizeof(int);
+  int* tokens = workers.places.reserve<int>(heads.tokens + chunk_ints);
   auto* whole = reinterpret_cast<SequenceChunk*>(tokens + heads.tokens);
   Batch dense = batch;
   dense.chunks = whole;
@@ -422,7 +427,8 @@ void attend_sparse(Workers& workers, const Heads& heads, const Cache& cache, con
     while (!recent && cache.ratio == 1 && full < chunk->length * each &&
            lists[chunk->row * each + full].count == chunk->position + full / each + 1)
       ++full;
-    if (full >= each) whole[dense.chunk_count++] = {chunk->row, full / each, chunk->position, chunk->first_page};
+    if (full >= each)
+      whole[dense.chunk_count++] = {chunk->row, full / each, chunk->position, chunk->first_page};
     for (int i = full / each; i < chunk->length; ++i) tokens[listed.count++] = chunk->row + i;
   }
   if (dense.chunk_count) attend(workers, heads, cache, dense, scoring, out);

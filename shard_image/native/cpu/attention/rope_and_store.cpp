@@ -24,7 +24,8 @@ void rotate_neighbours(float* first, const float* cos_sin, int size, float direc
   for (int i = 0; i < size; i += kLanes) {
     const Floats x = load_some(first + i, size - i), t = load_some(cos_sin + i, size - i);
     const Floats cosines = __builtin_shufflevector(t, t, (Lane & ~1)...);
-    const Floats sines = __builtin_shufflevector(t, t, (Lane | 1)...) * Floats{(Lane % 2 ? direction : -direction)...};
+    const Floats sines =
+        __builtin_shufflevector(t, t, (Lane | 1)...) * Floats{(Lane % 2 ? direction : -direction)...};
     store_some(first + i, x * cosines + exchanged<1>(x, lanes) * sines, size - i);
   }
 }

@@ -29,7 +29,9 @@ struct SequenceRows {
   }
 
   INLINE int slot(int row) const { return row & (cache->page_rows - 1); }
-  INLINE uint8_t* at(const KvPart& part, int row) const { return page(part, row) + slot(row) * part.row_bytes; }
+  INLINE uint8_t* at(const KvPart& part, int row) const {
+    return page(part, row) + slot(row) * part.row_bytes;
+  }
 };
 
 // The ascending rows that one token sees: those of its selected blocks, and then a run of neighbours.

@@ -34,7 +34,8 @@ inline Cache cache_of(const Kernels& kernels, const CacheArgument& argument, boo
               memory.shape(2) == values.offset + page_rows * values.row_bytes,
           "the cache has the wrong shape");
   require_aligned(memory.data());
-  return {memory.data(), int(memory.shape(1)), memory.shape(2), keys, values, latent, windowed, ratio, page_rows};
+  const int heads = int(memory.shape(1));
+  return {memory.data(), heads, memory.shape(2), keys, values, latent, windowed, ratio, page_rows};
 }
 
 inline BatchNeeds needs_of(const CacheArgument& argument, const Cache& cache) {
@@ -52,7 +53,8 @@ inline Heads heads_of(const StridedRows& qkv, size_t queries, size_t size, size_
   return {qkv.data(), input.tokens, input.stride, int(queries), int(size)};
 }
 
-inline Scoring scoring_of(const Heads& heads, float scale, size_t window, float cap, const OptionalVector& sinks) {
+inline Scoring scoring_of(const Heads& heads, float scale, size_t window, float cap,
+                          const OptionalVector& sinks) {
   require(scale > 0 && cap >= 0, "the scale and the cap must be positive");
   return {scale, int(std::min(window, kMaxSide)), cap,
           vector_of(sinks, heads.queries, "the sinks do not match the heads")};

@@ -197,9 +197,8 @@ def test_the_best_blocks_are_selected_and_ties_go_to_the_lower(name, case):
 def test_triton_selects_in_every_case(case, monkeypatch):
     layer = Selecting(backend("triton"), INDEXERS[case])
     assert layer.run([(1099, 1)]) == layer.expected([(1099, 1)])
-    monkeypatch.setattr(
-        "layerline_shard.backends.cuda.sparse._SHORTLIST_BYTES", 3 << 10
-    )  # a few tokens' worth
+    # Now only a few tokens' shortlists fit at a time.
+    monkeypatch.setattr("layerline_shard.backends.cuda.sparse._SHORTLIST_BYTES", 3 << 10)
     spans = [(1023, 2), (0, 2), (63, 2), (299, 2)]
     assert layer.run(spans) == layer.expected(spans)
 
@@ -323,9 +322,8 @@ def test_triton_attends_in_every_case(case):
 
 @pytest.mark.long
 def test_triton_attends_in_a_long_step():
-    check_attention(
-        Attending(backend("triton"), Sparse(20, KvShape.of_rows(16, ratio=2), 9, window=5)), [(0, 65)]
-    )
+    case = Sparse(20, KvShape.of_rows(16, ratio=2), 9, window=5)
+    check_attention(Attending(backend("triton"), case), [(0, 65)])
 
 
 def test_a_gpus_scratch_memory_is_bounded_and_its_kernels_are_compiled_at_load():
