@@ -11,7 +11,7 @@ import torch
 from ceilings import measure_ceilings
 from layerline.models.features import KvShape
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.tensor_types import FAST_TYPES, loaded_bytes
+from layerline.models.tensor_types import SUPPORTED_TYPES, loaded_bytes
 from layerline.protocol.model_location import KvType, ModelOptions
 from layerline.protocol.plan import pages_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
@@ -83,7 +83,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--instruction-set", choices=_native.instruction_sets(), help="the best by default")
-    kinds = {kind.name: kind for kind in FAST_TYPES}
+    kinds = {kind.name: kind for kind in SUPPORTED_TYPES}
     parser.add_argument("--types", nargs="*", choices=kinds, default=kinds, help="all by default")
     arguments = parser.parse_args()
     ops = NativeBackend(arguments.instruction_set)

@@ -9,13 +9,12 @@ import subprocess
 from dataclasses import astuple
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import torch
 
 from layerline.models.features import Activation, KvShape, StateRule, StateShape
-from layerline.models.tensor_types import FAST_TYPES, kv_tensor_type
+from layerline.models.tensor_types import SUPPORTED_TYPES, kv_tensor_type
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import pages_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
@@ -23,7 +22,7 @@ from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.interface import Attention
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.sparse import Ranking
-from support.blocks import random_rows
+from support.blocks import LOW_BIT_TYPES, dequantized, random_rows
 from support.ops import activated, assert_close, backend, normalised
 from support.recurrences import RecurrentLayer
 from support.sparse_cases import attended, best_blocks, pooled, through_gguf
@@ -60,14 +59,16 @@ def test_the_processor_gets_the_best_that_it_can_run(name):
 
 
 @pytest.mark.parametrize("fill", [None, 0xFF, 0x80])
-@pytest.mark.parametrize("kind", FAST_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", SUPPORTED_TYPES, ids=lambda kind: kind.name)
 def test_products(name, kind, fill):
     tokens, rows, columns, rng = 15, 70, 512, np.random.default_rng(1)
     data = random_rows(kind, rows, columns, rng, fill)
-    weights = gguf.dequantize(data, kind).astype(np.float64)
+    weights = dequantized(data, kind).astype(np.float64)
     # These activations fit 8 bits exactly, use every step, and reach the largest sums.
     codes, steps = rng.integers(-127, 128, (tokens, 16, 32)), rng.integers(1, 9, (tokens, 16, 1))
     codes[:, :, 7], codes[0], codes[1], steps[:, ::8], steps[:2] = 127, 127, -127, 8, 8
+    if kind in LOW_BIT_TYPES:
+        steps[:, :8], steps[:, 8:] = 8, 3
     x, norm = (codes * steps / 512).reshape(tokens, columns), np.full(columns, 0.25)
 
     arrays = data, x.astype(np.float32), norm.astype(np.float32)

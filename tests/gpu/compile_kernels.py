@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from layerline.models.features import ExpertRouting, KvShape, StateRule, StateShape
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.tensor_types import FAST_TYPES
+from layerline.models.tensor_types import SUPPORTED_TYPES
 from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.cuda.weight_layouts import LAYOUTS
 from layerline_shard.backends.interface import Attention, LayerRequirements
@@ -44,7 +44,7 @@ KV_TYPES = ["f16", "q8_0", "f32", "q4_0", "bf16"]
 def variants():
     """By kernel."""
     gpu = DryGpu()
-    for kind in sorted(FAST_TYPES, key=lambda kind: kind.name != "Q4_K"):
+    for kind in sorted(SUPPORTED_TYPES, key=lambda kind: kind.name != "Q4_K"):
         gpu.load_matrix(TensorInfo("m", (2, 16, 256), kind, 0), [])
     for kind, wire_type in zip(KV_TYPES, ["f16", "q8_0", "bf16", "f16", "f16"], strict=True):
         for kv in HEADS:

@@ -13,7 +13,7 @@ from layerline.models.layout import Architecture
 from layerline.models.mtp_head import hidden_state_shape, hidden_state_width, mtp_obstacle, runnable_mtp
 from layerline.models.projection import Projection, flattened
 from layerline.models.tensor_parallel import partition_for_rank
-from layerline.models.tensor_types import kv_row_bytes, loaded_bytes, type_notes
+from layerline.models.tensor_types import kv_row_bytes, loaded_bytes
 from layerline.protocol.directive import EngineOptions
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, Sizing
@@ -102,7 +102,7 @@ class ModelProfile(Record):
     tied: bool  # the head is the embedding, so a shard with both holds it once
     short_context: int | None = None  # a larger context takes LongRoPE's other factors, so KV differs
     window: int = 0  # the widest sliding window in tokens, or 0 if no layer has one
-    notes: tuple[str, ...] = ()  # for the status, such as tensors that take a slow route
+    notes: tuple[str, ...] = ()  # for the status, such as an option that the model leaves unused
     draft: DraftProfile = DraftProfile()
     mtp: MtpProfile | None = None  # None unless the model has such a head and may use it
     ranks: int = 1
@@ -176,9 +176,7 @@ def profile_of(
         head=_head(model),
         tied=model.tied,
         short_context=max((rope.short_context for rope in model.ropes), default=0) or None,
-        notes=type_notes(model.tensors_for(range(model.layers)))
-        + _kv_notes(model, options)
-        + ((_MTP_UNUSED + obstacle,) if obstacle else ()),
+        notes=_kv_notes(model, options) + ((_MTP_UNUSED + obstacle,) if obstacle else ()),
         draft=_draft_profile(draft, options.for_draft()) if draft else DraftProfile(),
         mtp=None if draft else _mtp_profile(model, options),
         ranks=model.ranks,

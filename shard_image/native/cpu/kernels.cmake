@@ -10,16 +10,21 @@ include_directories(${native})
 # The compiler may not fuse or reorder float arithmetic: it could do so differently for each batch size.
 set(options -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wno-psabi)
 
+# The instruction sets share these tables.
+add_library(codebooks OBJECT ${native}/matmul/low_bit/codebooks.cpp)
+target_compile_options(codebooks PRIVATE ${options})
+
 # Compiles the kernels over isa_NAME.h, in the namespace NAME. Further arguments go to the compiler.
 function(add_instruction_set target name)
-  set(sources matmul/weight_formats.cpp matmul/matmul.cpp attention/paged_attention.cpp
+  set(sources matmul/weight_formats.cpp matmul/low_bit/low_bit_formats.cpp matmul/matmul.cpp
+              attention/paged_attention.cpp
               attention/rope_and_store.cpp recurrence/scan.cpp row_ops.cpp roofline.cpp kernels.cpp)
   list(APPEND sources attention/compressor.cpp attention/indexer.cpp stream_ops.cpp)
   list(TRANSFORM sources PREPEND ${native}/)
   add_library(${name} OBJECT ${sources})
   target_compile_definitions(${name} PRIVATE ISA=${name} ISA_HEADER="isa/isa_${name}.h")
   target_compile_options(${name} PRIVATE ${options} ${ARGN})
-  target_link_libraries(${target} PRIVATE ${name} Threads::Threads)
+  target_link_libraries(${target} PRIVATE ${name} codebooks Threads::Threads)
 endfunction()
 
 # Adds every instruction set that the target processor may have. isa/dispatch.cpp chooses among them.

@@ -6,7 +6,6 @@ import subprocess
 import numpy as np
 import pytest
 
-from layerline.models.profile import profile_of
 from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.cpu.backend import NativeBackend
 from support.pipelines import coordinating, generate, plan_for, switch
@@ -24,7 +23,6 @@ def test_a_mix_of_types_computes_what_its_dequantised_copy_does(mix, kind, tmp_p
     subprocess.run([llama_cpp("llama-quantize"), floats, path, mix, "1"], check=True, capture_output=True)
     model = architecture_of(path)
     assert {mix, kind} <= {tensor.type.name for tensor in model.tensors.values()}
-    assert any(mix in note for note in profile_of(model, ModelOptions()).notes) == (mix == "TQ2_0")
 
     actual, expected = (
         all_logits(load_whole(one, NativeBackend()), PROMPT) for one in (path, rewrite(path, floats))

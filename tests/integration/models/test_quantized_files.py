@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layerline.models.ggml_types import TensorType
-from layerline.models.tensor_types import FAST_TYPES, loaded_bytes
+from layerline.models.tensor_types import SUPPORTED_TYPES, loaded_bytes
 from layerline_shard.backends.interface import Linear
 from support.checkpoints import TEXT, save_case
 from support.llama_cpp_converter import convert_with_llama_cpp
@@ -16,7 +16,7 @@ from support.runtime import header_of
 
 # Only the newer llama.cpp has all the types, and building it takes minutes.
 pytestmark = pytest.mark.long
-KINDS = [kind for kind in FAST_TYPES if kind.name not in ("F32", "F16", "BF16")]
+KINDS = [kind for kind in SUPPORTED_TYPES if kind.name not in ("F32", "F16", "BF16")]
 ROLES = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
 NAMES = {kind: f"blk.{i // len(ROLES)}.{ROLES[i % len(ROLES)]}.weight" for i, kind in enumerate(KINDS)}
 

@@ -34,7 +34,6 @@ from layerline_shard.backends.interface import (
     Tokens,
 )
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.backends.quantization.quantize import widened
 from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
@@ -68,7 +67,6 @@ class NativeBackend(NativeSparseOps, NativeStreamOps):
         return RecordedProgram(self.runner, forward_pass)
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
-        info, rows = widened(info, rows)
         memory = allocator.allocate(_native.matrix_bytes(info.type, info.rows, info.columns))
         matrix, loaded = Matrix(self.instruction_set, info.type, info.rows, info.columns, memory), 0
         for some in rows:

@@ -1,20 +1,10 @@
-"""Quantises float32 to GGUF's bytes in plain torch, for the KV cache and for types that have no kernel."""
+"""Quantises float32 to GGUF's bytes in plain torch, for the KV cache."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from layerline.models.ggml_types import TensorType
-from layerline.models.gguf_header import TensorInfo
-from layerline.models.tensor_types import WIDENED_TO, WIDENED_TYPES
-from layerline_shard.backends.quantization.dequantize import FLOATS, dequantize
-
-# The float32 copies of this many values fit in what layerline.planner.memory_model allows a load.
-_WIDENING_VALUES = 1 << 17
+from layerline_shard.backends.quantization.dequantize import FLOATS
 
 
 def quantize(rows: Tensor, kind: TensorType) -> Tensor:
@@ -24,19 +14,6 @@ def quantize(rows: Tensor, kind: TensorType) -> Tensor:
     blocks = rows.unflatten(-1, (-1, 32))
     scales, codes = {"Q8_0": _q8_0, "Q4_0": _q4_0}[kind.name](blocks)
     return torch.cat([scales.half().view(torch.uint8), codes], dim=-1).flatten(-2)
-
-
-def widened(
-    info: TensorInfo, rows: Iterable[NDArray[np.uint8]]
-) -> tuple[TensorInfo, Iterable[NDArray[np.uint8]]]:
-    """Requantises a tensor whose type has no kernel to one that has. Any other is returned unchanged."""
-
-    def converted() -> Iterator[NDArray[np.uint8]]:
-        for some in rows:
-            for few in torch.from_numpy(some).split(max(1, _WIDENING_VALUES // info.columns)):
-                yield quantize(dequantize(few, info.type), WIDENED_TO).numpy()
-
-    return (replace(info, type=WIDENED_TO), converted()) if info.type in WIDENED_TYPES else (info, rows)
 
 
 def _divided(blocks: Tensor, scales: Tensor) -> Tensor:

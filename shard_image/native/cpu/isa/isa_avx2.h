@@ -29,6 +29,20 @@ INLINE Quads look_up(const int8_t* table, Quads indices) {
   return Quads(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
 }
 
+INLINE Quads look_up_low(const int8_t* table, Quads bytes) { return look_up(table, bytes); }
+
+// It may read the word after the last that it picks.
+INLINE Words gather_words(const uint16_t* table, const uint16_t* at) {
+  __v8hi halves[2];
+#pragma GCC unroll 2
+  for (int half = 0; half < 2; ++half) {
+    halves[half] = __v8hi(_mm_cvtsi32_si128(load<int32_t>(table + at[8 * half])));
+#pragma GCC unroll 8
+    for (int i = 1; i < 8; ++i) halves[half][i] = table[at[8 * half + i]];
+  }
+  return Words(_mm256_set_m128i(__m128i(halves[1]), __m128i(halves[0])));
+}
+
 INLINE void store_bytes(int8_t* to, Ints x) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
@@ -52,9 +66,10 @@ INLINE Partial add_products(Partial sums, __m256i unsigned_bytes, __m256i signed
   return sums;
 }
 
-INLINE Partial dot(Partial sums, Quads codes, const int8_t* x) {
-  return add_products(sums, __m256i(codes), spread(x));
+INLINE Partial dot(Partial sums, Quads codes, Quads x) {
+  return add_products(sums, __m256i(codes), __m256i(x));
 }
+INLINE Partial dot(Partial sums, Quads codes, const int8_t* x) { return dot(sums, codes, Quads(spread(x))); }
 
 INLINE Partial signed_dot(Partial sums, Quads codes, const int8_t* x) {
   return add_products(sums, _mm256_abs_epi8(__m256i(codes)), _mm256_sign_epi8(spread(x), __m256i(codes)));

@@ -33,6 +33,31 @@ INLINE Quads look_up(const int8_t* table, Quads indices) {
   return Quads(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 }
 
+INLINE Quads look_up_low(const int8_t* table, Quads bytes) { return look_up(table, bytes); }
+
+// Tables of words are looked up in registers, in place of gather_words.
+#define PERMUTES_WORDS
+
+// Each lane picks one of the table's words. With 5 bits, those of `low` pick. With 8 or 9, its low byte does,
+// and the ninth bit is the lowest of `high`. Other bits are ignored.
+template <int Bits>
+INLINE Words permute_words(const uint16_t* table, Words low, Words high = Words{}) {
+  const auto some = [&](int i) { return load<__m512i>(table + 32 * i); };
+  if constexpr (Bits == 5) {
+    return Words(_mm512_permutexvar_epi16(__m512i(low), some(0)));
+  } else if constexpr (Bits == 7) {
+    // The first permutation leaves the indices in the lanes that are the second's.
+    const __mmask32 late = _mm512_test_epi16_mask(__m512i(low), _mm512_set1_epi16(64));
+    const __m512i mixed = _mm512_mask2_permutex2var_epi16(some(2), __m512i(low), late, some(3));
+    return Words(_mm512_mask2_permutex2var_epi16(some(0), mixed, _knot_mask32(late), some(1)));
+  } else {
+    const __mmask32 late =
+        _mm512_test_epi16_mask(__m512i(Bits == 8 ? low : high), _mm512_set1_epi16(Bits == 8 ? 128 : 1));
+    return Words(_mm512_mask_blend_epi16(late, __m512i(permute_words<Bits - 1>(table, low)),
+                                         __m512i(permute_words<Bits - 1>(table + (1 << (Bits - 1)), low))));
+  }
+}
+
 using Partial = Ints;
 using Pairs = __m512i;
 using Factor = __m512i;  // a pair of numbers, one of which is zero
@@ -48,6 +73,15 @@ INLINE Partial dot(Partial sums, Quads codes, const int8_t* x) {
   return sums;
 #else  // emulated
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), spread(x)));
+#endif
+}
+
+INLINE Partial dot(Partial sums, Quads codes, Quads x) {
+#ifdef __AVX512VNNI__
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
+  return sums;
+#else
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
 #endif
 }
 

@@ -36,6 +36,15 @@ INLINE Quads look_up(const int8_t* table, Quads indices) {
   return Quads(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(indices)));
 }
 
+INLINE Quads look_up_low(const int8_t* table, Quads bytes) { return look_up(table, bytes & 0x0F0F0F0F); }
+
+INLINE Words gather_words(const uint16_t* table, const uint16_t* indices) {
+  Words picked = {};
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) picked[i] = table[indices[i]];
+  return picked;
+}
+
 using Partial = Ints;
 using Pairs = int16x8_t;
 using Factor = Ints;
@@ -49,6 +58,10 @@ INLINE Partial signed_dot(Partial sums, Quads codes, const int8_t* x) {
 }
 
 INLINE Partial dot(Partial sums, Quads codes, const int8_t* x) { return signed_dot(sums, codes, x); }
+INLINE Partial dot(Partial sums, Quads codes, Quads x) {
+  return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(x)));
+}
+
 INLINE Ints widen(Partial sums) { return sums; }
 INLINE Pairs load_pairs(const int8_t* from) { return vmovl_s8(vld1_s8(from)); }
 

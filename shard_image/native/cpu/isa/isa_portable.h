@@ -14,7 +14,6 @@ constexpr int kTileTokens = 4;
 
 using Halves = uint16_t __attribute__((vector_size(16)));
 using Shorts = int16_t __attribute__((vector_size(32)));
-using UnsignedShorts = uint16_t __attribute__((vector_size(32)));
 using EightBytes = int8_t __attribute__((vector_size(8)));
 using SixteenBytes = int8_t __attribute__((vector_size(16)));
 
@@ -71,6 +70,17 @@ INLINE Quads look_up(const int8_t* table, Quads indices) {
   return load<Quads>(halves);
 }
 
+// Does the same with the low nibble of each byte, whose top bit must be clear.
+INLINE Quads look_up_low(const int8_t* table, Quads bytes) { return look_up(table, bytes & 0x0F0F0F0F); }
+
+// Each of a vector's worth of indices picks one of the table's words.
+INLINE Words gather_words(const uint16_t* table, const uint16_t* indices) {
+  uint16_t words[2 * kLanes];
+#pragma GCC unroll 1
+  for (int i = 0; i < 2 * kLanes; ++i) words[i] = table[indices[i]];
+  return load<Words>(words);
+}
+
 INLINE void store_bytes(int8_t* to, Ints x) { store(to, __builtin_convertvector(x, EightBytes)); }
 
 // Each row's running sum of products of bytes. Partial{} is zero.
@@ -85,20 +95,23 @@ constexpr bool kWidePartials = false;
 constexpr int kSignedOffset = 0;
 
 INLINE Shorts spread(const void* four_bytes) { return repeated<Shorts>(four_bytes); }
-INLINE Shorts even_bytes(Shorts x) { return Shorts(UnsignedShorts(x) << 8) >> 8; }
+INLINE Shorts even_bytes(Shorts x) { return Shorts(Words(x) << 8) >> 8; }
 INLINE Ints even_shorts(Shorts x) { return Ints(Quads(x) << 16) >> 16; }
 
 INLINE Ints products_of_pairs(Shorts a, Shorts b) {
   return even_shorts(a) * even_shorts(b) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
 
-// Adds the products of each row's four codes with the four bytes at `x`.
-INLINE Partial signed_dot(Partial sums, Quads codes, const int8_t* x) {
-  return sums + even_bytes(Shorts(codes)) * even_bytes(spread(x)) + (Shorts(codes) >> 8) * (spread(x) >> 8);
+// Adds the products of each row's four codes, from 0 to 127, with its four signed bytes. The sums may wrap.
+INLINE Partial dot(Partial sums, Quads codes, Quads x) {
+  return Partial(Words(sums) + Words(even_bytes(Shorts(codes)) * even_bytes(Shorts(x))) +
+                 Words((Shorts(codes) >> 8) * (Shorts(x) >> 8)));
 }
 
-// Does the same for codes from 0 to 127.
-INLINE Partial dot(Partial sums, Quads codes, const int8_t* x) { return signed_dot(sums, codes, x); }
+// Does the same with the four bytes at `x` for every row.
+INLINE Partial dot(Partial sums, Quads codes, const int8_t* x) { return dot(sums, codes, Quads(spread(x))); }
+// Does that for codes that are signed.
+INLINE Partial signed_dot(Partial sums, Quads codes, const int8_t* x) { return dot(sums, codes, x); }
 INLINE Ints widen(Partial sums) { return even_shorts(sums) + (Ints(sums) >> 16); }
 
 INLINE Pairs load_pairs(const int8_t* from) {

@@ -11,11 +11,13 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 // Four bytes for each row of a panel: four neighbouring columns.
 using Quads = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 // A matrix's rows are interleaved in panels, so that each row owns one lane.
 constexpr int kPanelRows = kLanes;
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 
 template <class Value>
 INLINE Value load(const void* from) {

@@ -1,8 +1,8 @@
-// The three forms that a token's activations take for a product with the weights. Each row is converted on
+// The forms that a token's activations take for a product with the weights. Each row is converted on
 // its own, so that it does not depend on the rest of the batch.
 #pragma once
 
-#include "isa/isa.h"
+#include "isa/elementwise.h"
 
 namespace ISA {
 
@@ -45,7 +45,7 @@ INLINE Ints quantize(const Floats* x, float inverse_scale, int8_t* codes) {
 
 // A block of activations for weights that are floats.
 struct FloatRow {
-  static constexpr int kKind = 0, kColumns = 32;
+  static constexpr int kColumns = 32;
   float values[kColumns];
 
   INLINE void set(const Floats* x) { __builtin_memcpy(values, x, sizeof values); }
@@ -53,7 +53,7 @@ struct FloatRow {
 
 // A block of 32 activations as 8-bit codes with one scale, for the types of narrow_blocks.h.
 struct NarrowRow {
-  static constexpr int kKind = 1, kColumns = kPartColumns;
+  static constexpr int kColumns = kPartColumns;
   int8_t codes[kColumns];
   float scale;
   int32_t negated_sum;  // minus the sum of the codes
@@ -72,7 +72,7 @@ struct NarrowRow {
 // summed in integers. Each part has a small whole multiple of that scale, or one outlier would cost all 256
 // values their precision.
 struct WideRow {
-  static constexpr int kKind = 2, kColumns = 8 * kPartColumns;
+  static constexpr int kColumns = 8 * kPartColumns;
   static constexpr int kLargestStep = 8;  // the largest for which `sums_of_32` cannot overflow
   int8_t codes[kColumns];
   int16_t steps[8][2];  // each is stored twice
@@ -106,6 +106,30 @@ struct WideRow {
   }
 };
 
-constexpr int kRowKinds = 3;
+// Converts a row of the input, after its norm, to blocks that lie `stride` apart.
+template <class Row>
+void convert_row(const Input& input, const float* x, uint8_t* first, int stride) {
+  const Norm& norm = input.norm;
+  const float factor = norm.weights ? inverse_rms(norm, x) : 1.0f;
+  for (int column = 0, index = 0; column < input.columns; index += stride) {
+    Floats values[Row::kColumns / kLanes];
+    for (Floats& some : values) {
+      some =
+          norm.weights ? normalised(norm, x, factor, column) : load_some(x + column, input.columns - column);
+      column += kLanes;
+    }
+    reinterpret_cast<Row*>(first)[index].set(values);
+  }
+}
+
+// One form of activations. The sizes are those of a block.
+struct RowForm {
+  int columns;
+  size_t bytes;
+  void (*convert)(const Input&, const float* x, uint8_t* first, int stride);
+};
+
+template <class Row>
+inline constexpr RowForm kRowForm = {Row::kColumns, sizeof(Row), convert_row<Row>};
 
 }  // namespace ISA

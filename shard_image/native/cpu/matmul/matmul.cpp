@@ -9,6 +9,8 @@ namespace ISA {
 namespace {
 
 constexpr int kTaskTokens = 8;
+// Weights that are costly to unpack are unpacked once for this many tokens.
+constexpr int kSpanTokens = 256;
 
 // The places [first, end), which all use the same matrix of a stack.
 struct Group {
@@ -35,34 +37,34 @@ struct Pairing {
   }
 };
 
-// Up to kTileTokens neighbouring places of a group.
-struct Tile {
+// Neighbouring places of a group: a tile of up to kTileTokens, or a span of several tiles.
+struct Places {
   int first;
   int tokens;
 };
 
-INLINE Tile tile_from(const Group& group, int first) {
-  return {first, at_most(group.end - first, kTileTokens)};
+INLINE Places places_from(const Group& group, int first, int most) {
+  return {first, at_most(group.end - first, most)};
 }
 
 // The first tile prefetches its own weights just ahead, and the other tiles find them in the cache. With
 // AVX-512 the first would outrun the memory, so there the tiles share the prefetching of the next task's
 // weights. That task is usually this thread's.
-INLINE Prefetcher prefetcher_for(const Group& group, Tile tile, const Format& format, int blocks) {
+INLINE Prefetcher prefetcher_for(const Group& group, Places tile, const Format& format, int blocks) {
   const int tiles = blocks_for(group.end - group.first, kTileTokens);
   const int turn = (tile.first - group.first) / kTileTokens;
   if (kLanes == 16 && tiles > 1) return {kTaskRows / kPanelRows * blocks, tiles, turn};
   return {turn ? 0 : format.blocks_ahead, 1, 0};
 }
 
-// The products of one task's rows with one tile of tokens.
+// The products of one task's rows with one span of tokens.
 struct Results {
   int first_row;  // counted within their matrix
   int rows;
   int skipped;  // lanes of the first panel that belong to the matrix before
   float scale;
   const float* bias;
-  alignas(Floats) float of[kTileTokens][kTaskRows];
+  alignas(Floats) float of[kSpanTokens][kTaskRows];
 
   INLINE Floats from(int row, int token) const {
     const Floats products = load_some(of[token] + skipped + row, rows - row) * scale;
@@ -74,36 +76,41 @@ struct Results {
 class Product {
  public:
   Product(Workers& workers, const Input& input, const Pairing& pairing, const Linear* linears, int count)
-      : input_(input), pairing_(pairing) {
-    const size_t sizes[kRowKinds] = {sizeof(FloatRow), sizeof(NarrowRow), sizeof(WideRow)};
+      : input_(input), pairing_(pairing), converted_(workers.forms.reserve<Converted>(count)) {
+    size_t bytes = 0;
     for (int i = 0; i < count; ++i) {
       const Format& format = *format_of(linears[i].matrix.type);
-      place_bytes_[format.row_kind] = blocks_for(input.columns, format.columns) * sizes[format.row_kind];
+      if (format.multiply_tiles) span_tokens_ = kSpanTokens;
+      if (find(format.form)) continue;
+      const size_t place_bytes = blocks_for(input.columns, format.form->columns) * format.form->bytes;
+      converted_[forms_++] = {format.form, bytes, place_bytes};
+      // A kernel may read a whole tile's blocks where the last tile has fewer.
+      bytes += pairing.places() * place_bytes + kTileTokens * format.form->bytes;
+      bytes += -bytes % kLineBytes;
     }
-    size_t offsets[kRowKinds + 1] = {};
-    for (int kind = 0; kind < kRowKinds; ++kind) {
-      offsets[kind + 1] = offsets[kind] + pairing.places() * place_bytes_[kind];
-    }
-    uint8_t* memory = workers.converted.reserve<uint8_t>(offsets[kRowKinds]);
-    for (int kind = 0; kind < kRowKinds; ++kind) forms_[kind] = memory + offsets[kind];
+    memory_ = workers.converted.reserve<uint8_t>(bytes);
 
     workers.pool.for_each(blocks_for(pairing.places(), kTaskTokens), [&](int task, int) {
       const Group* group = pairing.groups;
       for (int place = task * kTaskTokens; place < at_most((task + 1) * kTaskTokens, pairing.places());
            ++place) {
         while (place >= group->end) ++group;
-        const Tile tile = tile_from(*group, place - (place - group->first) % kTileTokens);
-        convert<FloatRow>(tile, place);
-        convert<NarrowRow>(tile, place);
-        convert<WideRow>(tile, place);
+        const Places tile = places_from(*group, place - (place - group->first) % kTileTokens, kTileTokens);
+        for (const Converted* to = converted_; to < converted_ + forms_; ++to) {
+          to->form->convert(input, input.values + pairing.source(place) * input.stride,
+                            start_of(*to, tile) + (place - tile.first) * to->form->bytes, tile.tokens);
+        }
       }
     });
   }
 
-  void multiply(const Linear& stack, const Group& group, int task, Tile tile, Results& results) const {
+  // Returns how many tokens `multiply` should be given at a time.
+  int span_tokens() const { return span_tokens_; }
+
+  void multiply(const Linear& stack, const Group& group, int task, Places span, Results& results) const {
     const Format& format = *format_of(stack.matrix.type);
-    const uint8_t* x = forms_[format.row_kind] + tile.first * place_bytes_[format.row_kind];
-    const int blocks = blocks_for(input_.columns, format.columns), rows = pairing_.rows_of(stack);
+    const Converted& x = *find(format.form);
+    const int blocks = blocks_for(input_.columns, format.form->columns), rows = pairing_.rows_of(stack);
     const int start = group.matrix * rows, first_panel = (start + task * kTaskRows) / kPanelRows;
     const int first = at_least(first_panel * kPanelRows, start);
     results.first_row = first - start;
@@ -111,34 +118,45 @@ class Product {
     results.skipped = first % kPanelRows;
     results.scale = stack.scales ? stack.scales[group.matrix] : 1.0f;
     results.bias = stack.bias ? stack.bias + first : nullptr;
-    const Prefetcher prefetcher = prefetcher_for(group, tile, format, blocks);
-    for (int row = 0, panel = first_panel; row < results.skipped + results.rows; row += kPanelRows, ++panel)
-      format.multiply[tile.tokens - 1](stack.matrix, panel, x, prefetcher, results.of[0] + row);
+    const int panels = blocks_for(results.skipped + results.rows, kPanelRows);
+    if (format.multiply_tiles && group.end - group.first > kTileTokens)
+      return format.multiply_tiles(stack.matrix, first_panel, panels, start_of(x, span), span.tokens,
+                                   results.of[0]);
+    for (int done = 0; done < span.tokens; done += kTileTokens) {
+      const Places tile = places_from(group, span.first + done, kTileTokens);
+      const Prefetcher prefetcher = prefetcher_for(group, tile, format, blocks);
+      for (int i = 0; i < panels; ++i) {
+        format.multiply[tile.tokens - 1](stack.matrix, first_panel + i, start_of(x, tile), tile.tokens,
+                                         prefetcher, results.of[done] + i * kPanelRows);
+      }
+    }
   }
 
  private:
-  template <class Row>
-  void convert(Tile tile, int place) {
-    if (!place_bytes_[Row::kKind]) return;
-    const float* x = input_.values + pairing_.source(place) * input_.stride;
-    const Norm& norm = input_.norm;
-    const float factor = norm.weights ? inverse_rms(norm, x) : 1.0f;
-    Row* rows = reinterpret_cast<Row*>(forms_[Row::kKind] + tile.first * place_bytes_[Row::kKind]);
-    for (int column = 0, index = place - tile.first; column < input_.columns; index += tile.tokens) {
-      Floats values[Row::kColumns / kLanes];
-      for (Floats& some : values) {
-        some = norm.weights ? normalised(norm, x, factor, column)
-                            : load_some(x + column, input_.columns - column);
-        column += kLanes;
-      }
-      rows[index].set(values);
+  // Says where the input is in one form.
+  struct Converted {
+    const RowForm* form;
+    size_t offset;
+    size_t place_bytes;
+  };
+
+  const Converted* find(const RowForm* form) const {
+    for (int i = 0; i < forms_; ++i) {
+      if (converted_[i].form == form) return converted_ + i;
     }
+    return nullptr;
+  }
+
+  uint8_t* start_of(const Converted& x, Places places) const {
+    return memory_ + x.offset + places.first * x.place_bytes;
   }
 
   const Input input_;
   const Pairing& pairing_;
-  size_t place_bytes_[kRowKinds] = {};
-  uint8_t* forms_[kRowKinds];
+  Converted* const converted_;
+  int forms_ = 0;
+  uint8_t* memory_;
+  int span_tokens_ = kTileTokens;
 };
 
 // Writes each result to the row of `out` that has its source's number.
@@ -160,11 +178,11 @@ void project_paired(Workers& workers, const Input& input, const Pairing& pairing
       task -= pairing.tasks_for(*linear);
       columns += pairing.rows_of(*linear);
     }
-    for (int first = group.first; first < group.end; first += kTileTokens) {
-      const Tile tile = tile_from(group, first);
+    for (int first = group.first; first < group.end; first += product.span_tokens()) {
+      const Places span = places_from(group, first, product.span_tokens());
       Results results;
-      product.multiply(*linear, group, task, tile, results);
-      for (int token = 0; token < tile.tokens; ++token) {
+      product.multiply(*linear, group, task, span, results);
+      for (int token = 0; token < span.tokens; ++token) {
         float* to = columns + pairing.source(first + token) * width + results.first_row;
         for (int row = 0; row < results.rows; row += kPanelRows) {
           const Floats some = results.from(row, token);
@@ -203,12 +221,12 @@ void gate_paired(Workers& workers, const Input& input, const Pairing& pairing, c
   const size_t width = pairing.rows_of(mlp.up);
   workers.pool.for_each(pairing.group_count * tasks, [&](int index, int) {
     const Group& group = pairing.groups[index / tasks];
-    for (int first = group.first; first < group.end; first += kTileTokens) {
-      const Tile tile = tile_from(group, first);
+    for (int first = group.first; first < group.end; first += product.span_tokens()) {
+      const Places span = places_from(group, first, product.span_tokens());
       Results gates, ups;
-      if (gated) product.multiply(mlp.gate, group, index % tasks, tile, gates);
-      product.multiply(mlp.up, group, index % tasks, tile, ups);
-      for (int token = 0; token < tile.tokens; ++token) {
+      if (gated) product.multiply(mlp.gate, group, index % tasks, span, gates);
+      product.multiply(mlp.up, group, index % tasks, span, ups);
+      for (int token = 0; token < span.tokens; ++token) {
         float* to = out + (first + token) * width + ups.first_row;
         for (int row = 0; row < ups.rows; row += kPanelRows) {
           const Floats gate = gated ? gates.from(row, token) : Floats{};

@@ -44,6 +44,48 @@ struct FloatBlock {
   }
 };
 
+struct ByteFloatBlock {  // F8_E4M3
+  using Row = FloatRow;
+  static constexpr int kFileBytes = Row::kColumns;
+  // As a float16 with the same bits of exponent and mantissa, a value is smaller by this factor.
+  static constexpr float kFactor = 256;
+  int8_t values[Row::kColumns][kPanelRows];
+
+  // Writes two columns as such float16s.
+  INLINE void halves(int first, uint16_t (&out)[2][kPanelRows]) const {
+    const Words bits = Words(load_pairs(values[first])) << 7 & 0xBF80;
+    store(out, bits | ((bits + 0x80) & 0x4000));  // only a NaN carries into the exponent's fifth bit
+  }
+
+  void set_row(int row, const uint8_t* file) {
+    for (int i = 0; i < Row::kColumns; ++i) values[i][row] = int8_t(file[i]);
+  }
+
+  float value(int row, int index) const {
+    uint16_t two[2][kPanelRows];
+    halves(index / 2 * 2, two);
+    return half_to_float(two[index % 2][row]) * kFactor;
+  }
+
+  template <int Tokens>
+  INLINE void accumulate(const Row* x, Floats* totals) const {
+    Floats sums[Tokens] = {};
+#pragma GCC unroll 2
+    for (int i = 0; i < Row::kColumns; i += 2) {
+      uint16_t two[2][kPanelRows];
+      halves(i, two);
+      const Floats even = load_halves(two[0]), odd = load_halves(two[1]);
+#pragma GCC unroll 8
+      for (int token = 0; token < Tokens; ++token) {
+        sums[token] = multiply_add(even, splat(x[token].values[i]), sums[token]);
+        sums[token] = multiply_add(odd, splat(x[token].values[i + 1]), sums[token]);
+      }
+    }
+    for (int token = 0; token < Tokens; ++token)
+      totals[token] = multiply_add(sums[token], splat(kFactor), totals[token]);
+  }
+};
+
 struct ByteBlock {  // Q8_0
   using Row = NarrowRow;
   static constexpr int kFileBytes = 34;

@@ -1,4 +1,4 @@
-// Codes of 2 to 8 bits for a panel's rows, in bit planes that unpack with a shift and a mask.
+// Codes of 1 to 8 bits for a panel's rows, in bit planes that unpack with a shift and a mask.
 // A group is four neighbouring columns.
 #pragma once
 
@@ -41,7 +41,7 @@ struct MicroFloatLevels {
 // `Groups` groups of codes for each row of a panel, and their products with activations.
 template <int Bits, int Groups = 8, class Levels = EvenLevels<Bits>>
 struct Codes {
-  static constexpr int kLowBits = Bits < 4 ? 2 : Bits < 8 ? 4 : 8, kHighBits = Bits - kLowBits;
+  static constexpr int kLowBits = Bits < 2 ? 1 : Bits < 4 ? 2 : Bits < 8 ? 4 : 8, kHighBits = Bits - kLowBits;
   static constexpr int kGroupsPerLowPlane = 8 / kLowBits, kGroupsPerHighPlane = kHighBits ? 8 / kHighBits : 1;
   static constexpr int kLowPlanes = Groups / kGroupsPerLowPlane, kPlanes = Groups * Bits / 8;
   static constexpr uint32_t kLowMask = ((1u << kLowBits) - 1) * kEachByte;

@@ -40,8 +40,8 @@ struct BlockPlace {
   size_t index;
   size_t count;
 
-  INLINE BlockPlace(const Matrix& matrix, int panel, int blocks)
-      : index(size_t(panel) * blocks), count(size_t(blocks_for(matrix.rows, kPanelRows)) * blocks) {}
+  INLINE BlockPlace(const Matrix& matrix, int panel, int blocks, int block = 0)
+      : index(size_t(panel) * blocks + block), count(size_t(blocks_for(matrix.rows, kPanelRows)) * blocks) {}
 };
 
 // The cursor over narrow blocks, which are short and so go whole to each stripe in turn.
@@ -68,6 +68,7 @@ class NarrowCursor {
     coming_[kStripes - 1] = last;
   }
 
+  INLINE Block& block() const { return *reinterpret_cast<Block*>(coming_[0]); }
   INLINE void set_row(int row, const uint8_t* file) const { block().set_row(row, file); }
   INLINE float value(int row, int column) const { return block().value(row, column); }
 
@@ -78,8 +79,6 @@ class NarrowCursor {
   }
 
  private:
-  INLINE Block& block() const { return *reinterpret_cast<Block*>(coming_[0]); }
-
   uintptr_t coming_[kStripes];
 };
 
@@ -122,13 +121,18 @@ class WideCursor {
     parts_.first += Parts<Part>::kInEachStripe;
   }
 
+  INLINE Block& block() const { return *scales_; }
+  INLINE Parts<Part> parts(size_t blocks_ahead = 0) const {
+    return {parts_.first, parts_.stripe_length, blocks_ahead};
+  }
+
   INLINE void set_row(int row, const uint8_t* file) const { scales_->set_row(parts_, row, file); }
   INLINE float value(int row, int column) const { return scales_->value(parts_, row, column); }
 
   template <int Tokens>
   INLINE void accumulate(const typename Block::Row* x, Floats* totals, size_t blocks_ahead) const {
     prefetch(*scales_, blocks_ahead);
-    scales_->template accumulate<Tokens>({parts_.first, parts_.stripe_length, blocks_ahead}, x, totals);
+    scales_->template accumulate<Tokens>(parts(blocks_ahead), x, totals);
   }
 
  private:

@@ -14,7 +14,7 @@ namespace {
 
 template <class Block>
 using Cursor =
-    std::conditional_t<Block::Row::kKind == WideRow::kKind, WideCursor<Block>, NarrowCursor<Block>>;
+    std::conditional_t<std::is_same_v<typename Block::Row, WideRow>, WideCursor<Block>, NarrowCursor<Block>>;
 
 template <class Block>
 INLINE Cursor<Block> start_of(const Matrix& matrix, int panel) {
@@ -42,7 +42,8 @@ void read_values(const Matrix& matrix, int row, float* __restrict out) {
 }
 
 template <class Block, int Tokens>
-void multiply(const Matrix& matrix, int panel, const uint8_t* tile, Prefetcher prefetcher, float* results) {
+void multiply(const Matrix& matrix, int panel, const uint8_t* tile, int, Prefetcher prefetcher,
+              float* results) {
   auto block = start_of<Block>(matrix, panel);
   const auto* x = reinterpret_cast<const typename Block::Row*>(tile);
   Floats totals[Tokens] = {};
@@ -53,10 +54,14 @@ void multiply(const Matrix& matrix, int panel, const uint8_t* tile, Prefetcher p
 
 template <class Block, int... Others>
 constexpr Format describe(std::integer_sequence<int, Others...>) {
-  return {Block::Row::kKind,           Block::Row::kColumns,
-          Block::kFileBytes,           Cursor<Block>::kBlockBytes,
-          Cursor<Block>::kBlocksAhead, set_row<Block>,
-          read_values<Block>,          {multiply<Block, 1 + Others>...}};
+  return {&kRowForm<typename Block::Row>,
+          Block::kFileBytes,
+          Cursor<Block>::kBlockBytes,
+          Cursor<Block>::kBlocksAhead,
+          set_row<Block>,
+          read_values<Block>,
+          {multiply<Block, 1 + Others>...},
+          nullptr};
 }
 
 template <class Block>
@@ -70,6 +75,7 @@ const Format* format_of(Type type) {
     case Type::F32:    return &kFormat<FloatBlock<Type::F32, float>>;
     case Type::F16:    return &kFormat<FloatBlock<Type::F16, uint16_t>>;
     case Type::BF16:   return &kFormat<FloatBlock<Type::BF16, uint16_t>>;
+    case Type::F8_E4M3: return &kFormat<ByteFloatBlock>;
     case Type::Q8_0:   return &kFormat<ByteBlock>;
     case Type::Q4_0:   return &kFormat<SmallBlock<4, false>>;
     case Type::Q4_1:   return &kFormat<SmallBlock<4, true>>;
@@ -83,16 +89,16 @@ const Format* format_of(Type type) {
     case Type::Q5_K:   return &kFormat<PartedBlock<5>>;
     case Type::Q6_K:   return &kFormat<CentredBlock<6>>;
     case Type::IQ4_XS: return &kFormat<PartedNonLinearBlock>;
+    default:           return low_bit_format_of(type);
   }
   // clang-format on
-  return nullptr;
 }
 
 Layout layout(Type type, int columns) {
   const Format* format = format_of(type);
-  if (!format || (columns % format->columns && format->row_kind != FloatRow::kKind)) return {};
-  return {size_t(columns) * format->file_bytes / format->columns,
-          size_t(blocks_for(columns, format->columns)) * format->panel_bytes / kPanelRows};
+  if (!format || (columns % format->form->columns && format->form != &kRowForm<FloatRow>)) return {};
+  return {size_t(columns) * format->file_bytes / format->form->columns,
+          size_t(blocks_for(columns, format->form->columns)) * format->panel_bytes / kPanelRows};
 }
 
 void repack(const Matrix& matrix, int first_row, int rows, const uint8_t* file_rows) {

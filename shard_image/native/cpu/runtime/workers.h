@@ -8,6 +8,7 @@ struct Workers {
   explicit Workers(int threads) : pool(threads) {}
   ThreadPool pool;
   Scratch converted;     // a product's quantised input
+  Scratch forms;         // where each form of that input is
   Scratch intermediate;  // attention's scores, or the experts' outputs
   Scratch groups;
   Scratch places;

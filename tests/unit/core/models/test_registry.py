@@ -142,12 +142,11 @@ def test_keys_and_values_are_counted_by_their_own_types():
     assert "key type, q8_0" in latent.notes[0]
 
 
-def test_the_profile_holds_and_mentions_a_type_without_a_kernel():
+def test_the_profile_counts_a_tensor_as_it_is_held():
     file, name = llama2_7b(), "blk.0.ffn_up.weight"
     file.tensors[name] = TensorInfo(name, (11008, 4096), Type.IQ2_XS, 0)
     profile = profile_of(read_architecture(file))
-    assert profile.layers[1].weight_bytes - profile.layers[0].weight_bytes == 11008 * 128 * (64 - 34)
-    assert "IQ2_XS" in profile.notes[0]
+    assert profile.layers[1].weight_bytes - profile.layers[0].weight_bytes == 11008 * 16 * (512 - 78)
 
 
 def attentions(make):

@@ -7,15 +7,16 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 
 from layerline.models.features import Activation
+from layerline.models.ggml_types import BLOCK_SIZES
+from layerline.models.ggml_types import TensorType as Type
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.tensor_types import FAST_TYPES, WIDENED_TO, WIDENED_TYPES, loaded_bytes
+from layerline.models.tensor_types import SUPPORTED_TYPES, loaded_bytes
 from layerline_shard.backends import _native
 from layerline_shard.backends.interface import FeedForward, Linear, Norm
 from layerline_shard.backends.quantization.dequantize import dequantize
-from support.blocks import random_rows
+from support.blocks import LOW_BIT_TYPES, dequantized, random_rows
 from support.ops import (
     activated,
     assert_close,
@@ -28,11 +29,11 @@ from support.ops import (
     rounding,
 )
 
-every_type = pytest.mark.parametrize("kind", FAST_TYPES, ids=lambda kind: kind.name)
+every_type = pytest.mark.parametrize("kind", SUPPORTED_TYPES, ids=lambda kind: kind.name)
 
 
 def width_for(kind):
-    block = gguf.GGML_QUANT_SIZES[kind][0]
+    block = BLOCK_SIZES[kind][0]
     return 77 if block == 1 else 3 * block
 
 
@@ -67,36 +68,23 @@ def test_mxfp4_has_every_exponent(name):
     data[:, 0] = np.arange(256)
     loaded = ops.load_matrix(TensorInfo("m", (256, 32), Type.MXFP4, 0), [data])
     with np.errstate(over="ignore"):
-        expected = gguf.dequantize(data, Type.MXFP4)
+        expected = dequantized(data, Type.MXFP4)
     np.testing.assert_array_equal(ops.embed(loaded, np.arange(256)).cpu().numpy(), expected)
 
 
-@every_instruction_set
-@pytest.mark.parametrize("kind", WIDENED_TYPES, ids=lambda kind: kind.name)
-def test_a_type_without_a_kernel_is_held_as_gguf_would_requantise_it(name, kind):
-    ops = backend(name)
-    loaded, weights = matrix(ops, kind, (11, 512), np.random.default_rng(1))
-    expected = gguf.dequantize(gguf.quantize(weights.astype(np.float32), WIDENED_TO), WIDENED_TO)
-    held = ops.embed(loaded, np.arange(11))
-    assert_close(held, weights, 0.005)
-    assert_close(held, expected, 0.008 if ops.name == "reference" and ops.device.type == "cuda" else 0)
-
-
-def test_a_vector_may_have_a_type_without_a_kernel():
+def test_a_vector_may_have_a_type_with_a_grid():
     data = random_rows(Type.IQ3_S, 1, 256, np.random.default_rng(1))
     np.testing.assert_array_equal(
-        dequantize(torch.from_numpy(data), Type.IQ3_S), gguf.dequantize(data, Type.IQ3_S)
+        dequantize(torch.from_numpy(data), Type.IQ3_S), dequantized(data, Type.IQ3_S)
     )
 
 
-@pytest.mark.parametrize("kind", FAST_TYPES + WIDENED_TYPES, ids=lambda kind: kind.name)
+@every_type
 def test_the_planner_counts_the_bytes_that_a_matrix_takes(kind):
     for shape in [(21, width_for(kind) // 3 * 6), (3, 16, 768)]:
         info = TensorInfo("m", shape, kind, 0)
-        assert loaded_bytes(info) == _native.matrix_bytes(
-            kind if kind in FAST_TYPES else WIDENED_TO, info.rows, info.columns
-        )
-    assert kind in WIDENED_TYPES or loaded_bytes(info) <= 1.04 * info.size
+        assert loaded_bytes(info) == _native.matrix_bytes(kind, info.rows, info.columns)
+    assert loaded_bytes(info) <= (1.1 if kind in LOW_BIT_TYPES else 1.04) * info.size
 
 
 @every_backend
@@ -107,7 +95,9 @@ def test_products_are_exact_for_activations_that_8_bits_can_hold(name, kind):
         loaded, weights = matrix(ops, kind, (rows, width_for(kind)), rng)
         x = rng.integers(-127, 128, (tokens, width_for(kind))).astype(np.float64)
         x[:, ::32] = 127
-        x[:, 32:64] *= 4  # a K type's parts then have different steps
+        if kind not in LOW_BIT_TYPES:
+            x[:, 32:64] *= 4  # a K type's parts then have different steps
+        x[:, -BLOCK_SIZES[kind][0] :] /= 2
         x[0] = 127  # the largest sums that the 16-bit lanes can meet
         start = rng.standard_normal((tokens, rows))
         residual = on(ops, start)
@@ -120,8 +110,10 @@ def test_products_are_exact_for_activations_that_8_bits_can_hold(name, kind):
 @every_type
 def test_the_largest_codes_do_not_overflow(name, kind):
     ops, rng = backend(name), np.random.default_rng(0)
-    if gguf.GGML_QUANT_SIZES[kind][0] == 1:
-        data = gguf.quantize(np.full((8, 256), 6e4, np.float32), kind).view(np.uint8)
+    if kind in (Type.F32, Type.F16, Type.BF16):
+        data = gguf.quantize(np.full((8, 256), 6e4, np.float32), gguf.GGMLQuantizationType(kind)).view(
+            np.uint8
+        )
     else:
         data = np.concatenate([random_rows(kind, 1, 256, rng, fill) for fill in (0, 0x77, 0x7F, 0x80, 0xFF)])
     if kind == Type.Q6_K:  # the largest codes with the largest scales
@@ -129,7 +121,7 @@ def test_the_largest_codes_do_not_overflow(name, kind):
     loaded = ops.load_matrix(TensorInfo("m", (len(data), 256), kind, 0), [data])
     out = torch.zeros(2, len(data))
     ops.project_onto(out, torch.tensor([[1.0], [-1.0]]).repeat(1, 256), Linear(loaded))
-    assert_close(out, np.outer([1, -1], gguf.dequantize(data, kind).sum(1, dtype=np.float64)), 1e-5)
+    assert_close(out, np.outer([1, -1], dequantized(data, kind).sum(1, dtype=np.float64)), 1e-5)
 
 
 @every_backend
@@ -245,7 +237,8 @@ def test_bad_indices_and_shapes_never_reach_the_kernels(name):
         (lambda: loaded.fill(7, np.zeros((2, 34), np.uint8)), "too many rows"),
         (lambda: _native.Matrix(name, Type.Q8_0, 17, 32, np.zeros(16 * 34, np.uint8)), "wrong size"),
         (lambda: _native.matrix_bytes(Type.Q4_K, 8, 32), "whole blocks"),
-        (lambda: _native.matrix_bytes(Type.IQ2_XS, 8, 256), "unknown tensor type"),
+        (lambda: _native.matrix_bytes(Type.Q1_0, 8, 64), "whole blocks"),
+        (lambda: _native.matrix_bytes(Type.Q8_K, 8, 256), "unknown tensor type"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

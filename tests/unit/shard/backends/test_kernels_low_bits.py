@@ -5,7 +5,7 @@ import pytest
 
 from layerline.models.ggml_types import TensorType as Type
 from layerline.models.gguf_header import TensorInfo
-from layerline.models.tensor_types import FAST_TYPES, loaded_bytes
+from layerline.models.tensor_types import SUPPORTED_TYPES, loaded_bytes
 from support.blocks import dequantized, random_rows
 from support.dry_gpu import DryGpu
 from support.ops import assert_close, backend, every_backend, matrix, on
@@ -40,7 +40,7 @@ def test_a_stacks_matrix_may_start_inside_a_panel(name, kind):
         assert_close(ops.project_heads(on(ops, x), stack), expected, 0.02)
 
 
-@pytest.mark.parametrize("kind", FAST_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", SUPPORTED_TYPES, ids=lambda kind: kind.name)
 def test_a_gpu_holds_no_more_than_the_planner_counts(kind):
     info = TensorInfo("m", (3, 32, 768), kind, 0)
     assert info.size <= DryGpu().load_matrix(info, []).held.nbytes <= loaded_bytes(info) <= 1.1 * info.size

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 
 from layerline.models.features import Activation, ExpertRouting, ExpertScoring
+from layerline.models.ggml_types import TensorType as Type
 from layerline_shard.backends.interface import FeedForward, Linear, Norm
 from support.ops import (
     NATIVE,
@@ -27,6 +27,7 @@ EXPERTS, USED, TOKENS = 7, 3, 29
 MLPS = {
     "floats": ((Type.F32, Type.F16, Type.BF16), 43, 61, 3e-6),
     "blocks": ((Type.Q4_K, Type.MXFP4, Type.Q8_0), 256, 96, 0.04),
+    "few bits": ((Type.IQ2_XXS, Type.IQ1_M, Type.Q2_0), 256, 64, 0.04),
 }
 ROUTINGS = [
     ExpertRouting(8, 2),

@@ -1,0 +1,77 @@
+// What the low-bit types have in common: weights that unpack to small whole levels, and the form that
+// activations take for a product with those.
+#pragma once
+
+#include <type_traits>
+
+#include "matmul/activation_quantization.h"
+
+namespace ISA {
+
+// A level is held with this added, so that the product of unsigned bytes can be used.
+constexpr int kLevelOffset = 65;
+
+// Sixteen columns of a panel. Each of the four groups has two columns of the first eight and two of the last.
+struct Half {
+  Quads levels[4];
+};
+
+// Returns which byte of which group a column of a Half is, as 4 * group + byte.
+constexpr int place_in_half(int column) { return column % 8 / 2 * 4 + column / 8 * 2 + column % 2; }
+
+// Puts 16 bytes, one for each column, in the order of a Half.
+INLINE void interleave(void* bytes) {
+  using EightPairs = uint16_t __attribute__((vector_size(16)));
+  const EightPairs pairs = load<EightPairs>(bytes);
+  store(bytes, __builtin_shufflevector(pairs, pairs, 0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+// A block of activations as 8-bit codes with one scale. A run is the groups that one Partial sums.
+template <int Columns, int RunGroups>
+struct LevelRow {
+  static constexpr int kColumns = Columns, kRunGroups = RunGroups;
+  int8_t codes[Columns];
+  // A run's Partial starts from its seed, which cancels kLevelOffset. The sum may wrap around on the way.
+  uint32_t seeds[Columns / 4 / RunGroups];
+  float scale;
+
+  INLINE void set(const Floats* x) {
+    Ints peaks = peak_bits(x);
+    for (int i = kPartVectors; i < Columns / kLanes; i += kPartVectors)
+      peaks = kLargerInts(peaks, peak_bits(x + i));
+    scale = peak_from_bits(combine_lanes(peaks, kLargerInts)) / 127.0f;
+    quantize<Columns>(x, inverse_or_zero(scale), codes);
+    for (int column = 0; column < Columns; column += 16) interleave(codes + column);
+    set_seeds();
+  }
+
+ private:
+  INLINE void set_seeds() {
+    using Lane = std::conditional_t<kWidePartials, uint32_t, uint16_t>;
+    constexpr int kLanesInSeed = 4 / sizeof(Lane);
+    const int8_t offsets[4] = {-kLevelOffset, -kLevelOffset, -kLevelOffset, -kLevelOffset};
+    Lane of_groups[Columns / 4][kLanesInSeed], of_runs[Columns / 4 / RunGroups][kLanesInSeed] = {};
+    for (int group = 0; group < Columns / 4; group += kLanes) {
+      const Partial start = Partial(Ints{} + 4 * kSignedOffset * kLevelOffset);
+      store(of_groups[group], signed_dot(start, load<Quads>(codes + 4 * group), offsets));
+    }
+    for (int run = 0; run < Columns / 4 / RunGroups; ++run) {
+      for (int group = 0; group < RunGroups; ++group) {
+        for (int i = 0; i < kLanesInSeed; ++i) of_runs[run][i] += of_groups[run * RunGroups + group][i];
+      }
+    }
+    __builtin_memcpy(seeds, of_runs, sizeof seeds);
+  }
+};
+
+// Returns the longest run that has one scale, and whose true sum fits in a Partial.
+constexpr int run_groups(int scale_columns, int largest_level) {
+  int groups = scale_columns < kPartColumns ? 4 : 8;
+  while (!kWidePartials && 2 * groups * 127 * largest_level > INT16_MAX) groups /= 2;
+  return groups;
+}
+
+template <int Columns, int ScaleColumns, int LargestLevel>
+using RowFor = LevelRow<Columns, run_groups(ScaleColumns, LargestLevel)>;
+
+}  // namespace ISA

@@ -1,0 +1,63 @@
+"""Tests the codebooks, the 16-bit sums and the strips of the C++ kernels for low-bit types."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from layerline.models.ggml_types import BLOCK_SIZES
+from layerline.models.ggml_types import TensorType as Type
+from layerline.models.gguf_header import TensorInfo
+from layerline_shard.backends.interface import Linear
+from support.blocks import LOW_BIT_TYPES, dequantized, random_rows
+from support.ops import assert_close, backend, every_instruction_set, matrix, on
+
+# These are the columns of a grid's entry, and how many entries it has.
+GRIDS = {Type.TQ1_0: (8, 3**8)} | {
+    kind: getattr(gguf.quants, kind.name).grid_shape[::-1] for kind in LOW_BIT_TYPES if "IQ" in kind.name
+}
+
+
+@every_instruction_set
+@pytest.mark.parametrize("kind", GRIDS, ids=lambda kind: kind.name)
+def test_every_entry_of_a_grid_has_a_code(name, kind):
+    # With 24 draws for each entry, the chance that one is left out is under a millionth.
+    (columns, entries), ops = GRIDS[kind], backend(name)
+    shape = 24 * entries * columns // 4096 + 1, 4096
+    loaded, weights = matrix(ops, kind, shape, np.random.default_rng(0))
+    np.testing.assert_array_equal(ops.embed(loaded, np.arange(shape[0])), weights)
+
+
+@every_instruction_set
+@pytest.mark.parametrize("kind", LOW_BIT_TYPES, ids=lambda kind: kind.name)
+def test_a_token_with_a_rows_own_signs_does_not_overflow(name, kind):
+    ops, rng = backend(name), np.random.default_rng(1)
+    # A block of one repeated byte repeats an entry, and some of those have only the largest level.
+    data = np.concatenate([random_rows(kind, 1, 256, rng, fill) for fill in range(0, 256, 5)])
+    weights = dequantized(data, kind).astype(np.float64)
+    loaded, x = ops.load_matrix(TensorInfo("m", weights.shape, kind, 0), [data]), np.sign(weights)
+    assert_close(ops.project(on(ops, x), None, [Linear(loaded)]), x @ weights.T, 1e-6)
+
+
+@every_instruction_set
+@pytest.mark.parametrize("kind", [Type.IQ1_M, Type.IQ3_S, Type.Q1_0, Type.NVFP4], ids=lambda kind: kind.name)
+def test_a_long_prompt_through_a_stack_gives_the_bits_of_single_tokens(name, kind):
+    # The second matrix starts inside a panel, the last strip may be short, and the tokens are two spans.
+    ops, rng, columns = backend(name), np.random.default_rng(2), 256 + BLOCK_SIZES[kind][0]
+    stack, weights = matrix(ops, kind, (2, 37, columns), rng)
+    x = rng.standard_normal((259, 2, columns))
+    ops.use_threads(2)
+    whole = ops.project_heads(on(ops, x), stack).clone()
+    assert_close(whole, np.einsum("thd,hrd->thr", x, weights).reshape(len(x), -1), 0.02)
+    for token in (0, 255, 256, 258):
+        assert torch.equal(ops.project_heads(on(ops, x[token : token + 1]), stack)[0], whole[token])
+
+
+@every_instruction_set
+def test_one_product_takes_its_input_in_every_form(name):
+    ops, rng = backend(name), np.random.default_rng(3)
+    linears = [Linear(matrix(ops, kind, (5, 256), rng)[0]) for kind in (Type.Q2_K, *LOW_BIT_TYPES, Type.F16)]
+    for tokens in (3, 11):
+        x = on(ops, rng.standard_normal((tokens, 256)))
+        apart = [ops.project(x, None, [linear]).clone() for linear in linears]
+        assert torch.equal(ops.project(x, None, linears), torch.cat(apart, 1))
