@@ -1,11 +1,13 @@
 """A tiny seeded transformers model of each family, with weights that make every feature count."""
 
+import functools
 import json
 
 import tokenizers
 import torch
 import transformers
 
+from support.deepseek_checkpoints import DEEPSEEK_CASES
 from support.family_case import ORIGINAL_CONTEXT, WINDOW, Case
 from support.family_checkpoints import FAMILY_CASES
 from support.hybrid_checkpoints import HYBRID_CASES
@@ -97,13 +99,20 @@ CASES = {
     "deepseek-v3": ("DeepseekV3", _DEEPSEEK | _GROUPED),
 }
 # llama.cpp's converter writes these too. It does not pad a vocabulary, so theirs is the tokenizer's.
-NEWER_CASES = FAMILY_CASES | HYBRID_CASES | SPARSE_CASES | {"kimi-k3": KIMI_K3}
+NEWER_CASES = FAMILY_CASES | HYBRID_CASES | SPARSE_CASES | {"kimi-k3": KIMI_K3} | DEEPSEEK_CASES
 
 
 def save_case(folder, name, **changes):
     """The weights are float16 values, so that an F16 conversion loses nothing."""
     case, sizes = (Case(*CASES[name]), _SIZES) if name in CASES else (NEWER_CASES[name], _UNPADDED_SIZES)
     settings = json.loads(json.dumps(sizes | case.settings | changes))  # transformers writes into them
+    (case.save or functools.partial(_save_with_transformers, case))(folder, settings)
+    save_sentencepiece(folder)
+    case.finish(folder)
+    return folder
+
+
+def _save_with_transformers(case, folder, settings):
     config, kind = (
         getattr(transformers, f"{case.family}Config")(**settings),
         transformers.AutoModelForCausalLM,
@@ -117,9 +126,6 @@ def save_case(folder, name, **changes):
         mean, spread = case.distribution(key) or _distribution(case.family, key, tensor.shape)
         tensor.copy_((mean + spread * torch.randn(tensor.shape, generator=generator)).half())
     model.save_pretrained(folder)
-    save_sentencepiece(folder)
-    case.finish(folder)
-    return folder
 
 
 def _distribution(family, name, shape):

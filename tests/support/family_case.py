@@ -19,3 +19,7 @@ class Case(NamedTuple):
     flags: tuple = ()  # for llama.cpp's converter
     needs_new_llama_cpp: bool = False  # conda-forge's build cannot open the file
     transformers_lacks_it: bool = False  # `finish` makes it of another family, and only llama.cpp judges it
+    save: Callable | None = None  # writes the weights and the settings to a folder, in transformers' place
+    # Returns a quantised copy of a folder, with the same values, if llama.cpp's converter takes no floats.
+    for_llama_cpp: Callable | None = None
+    llama_cpp_runs_it: bool = True  # If not, the family's own tests have it judge another size.

@@ -5,7 +5,8 @@ import functools
 from dataclasses import replace
 
 from layerline.models.attention import LatentAttention, QueryScale, SelfAttention
-from layerline.models.connections import ResidualAttention
+from layerline.models.compressed_attention import CompressedAttention, CompressedKv, Compressor, RowIndexer
+from layerline.models.connections import HyperConnection, ResidualAttention
 from layerline.models.features import Activation, ExpertRouting, ExpertScoring, Gating
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.indexer import Indexer, LayerNorm, Sparsity
@@ -84,6 +85,30 @@ def _dense_where(condition):
         SelfAttention | LatentAttention,
         lambda b: {"sparsity": None} if b.sparsity and condition(b.sparsity) else {},
     )
+
+
+def _with_one_row_less(rows):
+    if not rows.budget:
+        return {}
+    budget, shared = rows.budget - 1, rows.shared_selection
+    return {"budget": budget, "shared_selection": shared and replace(shared, width=budget)}
+
+
+def _only_window_where(condition):
+    return (
+        CompressedAttention,
+        lambda b: {"compressed": None} if b.compressed and condition(b.compressed) else {},
+    )
+
+
+def _with_shared_columns_shifted(kind, field, makes):
+    """The layers that only copy rows or keys into their cache take them from one column earlier."""
+
+    def shifted(block):
+        shared = getattr(block, field)
+        return {} if makes(block) else {field: replace(shared, start=shared.start - 1)}
+
+    return kind, shifted
 
 
 FEATURES = {
@@ -183,4 +208,25 @@ FEATURES = {
     "latent norm": (Experts, {"latent_norm": None}),
     "latent output gate": (LatentAttention, {"gate": None}),
     "decay's floor": (Recurrent, {"decay_floor": 0.0}),
+    "compressed layers' RoPE": (Rope, lambda rope: {"base": 500.0 if rope.yarn else rope.base}),
+    "window layers' RoPE": (Rope, lambda rope: {} if rope.yarn else {"base": 50.0}),
+    "window beside the rows": (CompressedAttention, lambda block: {"window": block.window + 1}),
+    "sinks beside the rows": (CompressedAttention, lambda block: {"sinks": block.kv_norm}),
+    "heads' query norm": (CompressedAttention, lambda block: {"normed_queries": not block.normed_queries}),
+    "compressed rows": _only_window_where(lambda rows: rows.budget),
+    "heavily compressed rows": _only_window_where(lambda rows: not rows.budget),
+    "rows' budget": (CompressedKv, _with_one_row_less),
+    "compressor's gate": (Compressor, lambda compressor: {"gate": compressor.gate and compressor.values}),
+    "compressor's bias": (Compressor, {"bias": None}),
+    "keys' compressor": (RowIndexer, lambda indexer: {"compressor": replace(indexer.compressor, bias=None)}),
+    "rows' key norm": (RowIndexer, {"key_norm": None}),
+    "candidates": (RowIndexer, {"within": None}),
+    "shared rows": _with_shared_columns_shifted(CompressedKv, "shared_rows", lambda rows: rows.compressor),
+    "shared keys": _with_shared_columns_shifted(RowIndexer, "shared", lambda indexer: indexer.key),
+    "later indexer": (CompressedKv, lambda rows: {} if rows.compressor else {"indexer": None}),
+    "Sinkhorn's iterations": (HyperConnection, {"iterations": 1}),
+    "lagging connections": (HyperConnection, lambda connection: {"first": True}),
+    "clamps": (MLP, {"activation": Activation.SILU}),
+    "square root of softplus": (ExpertRouting, {"scoring": ExpertScoring.SIGMOID}),
+    "routing by token": (Experts, {"token_table": None}),
 }

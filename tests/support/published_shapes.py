@@ -5,6 +5,7 @@ from dataclasses import replace
 import gguf
 
 from layerline.models.ggml_types import BLOCK_SIZES, TensorType
+from layerline.models.gguf_header import TensorInfo
 from layerline.sources.split_gguf import numbered
 from support.headers import experts, head_sizes, header, network, norms, routed
 
@@ -23,15 +24,84 @@ def kimi_k2():
     return header("deepseek2", sizes, keys, lambda i: shared | (sparse if i else network(7168, 18432)))
 
 
+def _deepseek4(name, layers, hidden, query_rank, count, width, keys, compression, vocabulary=129280):
+    """What V4 and V4.1 share. `compression(i)` gives a layer's further shapes."""
+    keys |= head_sizes(512) | {"attention.q_lora_rank": query_rank, "attention.sliding_window": 128}
+    keys |= {"attention.output_group_count": 8, "attention.output_lora_rank": 1024}
+    keys |= {"attention.indexer.key_length": 128, "attention.indexer.top_k": 512}
+    keys |= {"rope.dimension_count": 64, "rope.freq_base": 1e4, "attention.compress_rope_freq_base": 16e4}
+    keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0}
+    keys |= {"rope.scaling.original_context_length": 65536}
+    keys |= {"hyper_connection.count": 4, "hyper_connection.sinkhorn_iterations": 20}
+    keys |= {"hyper_connection.epsilon": 1e-6} | routed(count, 6, width, 1.5) | {"expert_gating_func": 4}
+    keys |= {f"swiglu_clamp_{kind}": [10.0] * layers for kind in ("exp", "shexp")}
+    del keys["leading_dense_block_count"]
+    shared = {"attn_q_a": (query_rank, hidden), "attn_q_b": (32768, query_rank), "attn_kv": (512, hidden)}
+    shared |= {"attn_output_a": (8192, 4096), "attn_output_b": (hidden, 8192), "attn_sinks": (64,)}
+    shared |= norms(hidden, "attn", "ffn") | norms(query_rank, "attn_q_a") | norms(512, "attn_kv_a")
+    shared |= (
+        experts(hidden, width, count) | network(hidden, width, "_shexp") | {"exp_probs_b.bias": (count,)}
+    )
+    for role in ("hc_attn", "hc_ffn"):
+        shared |= {f"{role}_fn": (24, 4 * hidden), f"{role}_base": (24,), f"{role}_scale": (3,)}
+    sizes = (layers, 1 << 20, hidden, width, 64, 1, vocabulary)
+    return header(name, sizes, keys, lambda i: shared | compression(i))
+
+
+def _compressor(role, hidden, size, width):
+    return {f"{role}_kv": (width, hidden), f"{role}_gate": (width, hidden), f"{role}_norm": (size,)}
+
+
+def deepseek_v4_flash(ratios=(0, 0, *(4, 128) * 20, 4), count=256, vocabulary=129280):
+    """It has a layer for each of `ratios`, and `count` experts in each."""
+    layers = len(ratios)
+    keys = {"attention.compress_ratios": [*ratios, 0], "attention.indexer.head_count": 64}
+    keys |= {"hash_layer_count": 3, "embedding_length_out": 16384}
+    kinds = {0: {}, 128: _compressor("attn_compressor", 4096, 512, 512) | {"attn_compressor_ape": (128, 512)}}
+    kinds[4] = _compressor("attn_compressor", 4096, 512, 1024) | _compressor(
+        "indexer_compressor", 4096, 128, 256
+    )
+    kinds[4] |= {"attn_compressor_ape": (4, 1024), "indexer_compressor_ape": (4, 256)}
+    kinds[4] |= {"indexer.attn_q_b": (8192, 1024), "indexer.proj": (64, 4096)}
+    shapes = _deepseek4(
+        "deepseek4", layers, 4096, 1024, count, 2048, keys, lambda i: kinds[ratios[i]], vocabulary
+    )
+    head = {"fn": (4, 16384), "base": (4,), "scale": (1,)}
+    added = [TensorInfo(f"output_hc_{part}.weight", shape, TensorType.F32, 0) for part, shape in head.items()]
+    tensors = dict(shapes.tensors)
+    for i in range(min(3, layers)):
+        added.append(TensorInfo(f"blk.{i}.ffn_gate_tid2eid.weight", (vocabulary, 6), TensorType.I32, 0))
+        del tensors[f"blk.{i}.exp_probs_b.bias"]
+    return replace(shapes, tensors=tensors | {tensor.name: tensor for tensor in added})
+
+
+def deepseek_v41_flash():
+    """This leaves out its Engram tables."""
+    kv_sources, index_sources = [2, 8, 14, 20], [2, 8, 14, 20, 24, 28, 32, 36]
+    keys = {"attention.compress_ratios": [0, 0, *[2] * 18, *[1] * 20, 0, 0, 0], "hash_layer_count": 0}
+    keys |= {"attention.kv_source_layers": kv_sources, "attention.indexer.source_layers": index_sources}
+    keys |= {"attention.indexer.head_count": 32, "attention.indexer.candidate_source_layer": 20}
+    keys |= {"attention.indexer.candidate_top_k_blocks": 2048, "attention.indexer.candidate_block_size": 8}
+
+    def compression(i):
+        own = {"indexer.attn_q_b": (4096, 1280), "indexer.proj": (32, 5120)} if i in index_sources else {}
+        if i in kv_sources:
+            own |= _compressor("attn_compressor", 5120, 512, 512)
+            own |= {"indexer.attn_k": (128, 512), "indexer.k_norm": (128,)}
+        return {role: shape for role, shape in own.items() if i < 20 or role != "attn_compressor_gate"}
+
+    return _deepseek4("deepseek41", 40, 5120, 1280, 384, 2304, keys, compression)
+
+
 def quantised(shapes, expert_type, other_type="Q8_0", **by_role):
-    """Gives the routed experts one type and the other matrices another. Routers stay in float32."""
+    """Gives the routed experts one type and other matrices another. Routers and the like are float32."""
 
     def retyped(tensor):
         role = tensor.name.split(".")[-2]
         if tensor.type != TensorType.F16:
             return tensor
         name = by_role.get(role) or (expert_type if role.endswith("_exps") else other_type)
-        kind = TensorType["F32" if role == "ffn_gate_inp" else name]
+        kind = TensorType["F32" if role.endswith(("ffn_gate_inp", "_fn", "_ape")) else name]
         return replace(tensor, type=TensorType.Q8_0 if tensor.columns % BLOCK_SIZES[kind][0] else kind)
 
     return replace(shapes, tensors={name: retyped(tensor) for name, tensor in shapes.tensors.items()})

@@ -86,7 +86,10 @@ def rewrite(source, target, edit=None):
     reader = gguf.GGUFReader(source)
     fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     metadata = {key: field.contents() for key, field in fields.items()}
-    tensors = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    tensors = {
+        t.name: t.data if t.tensor_type == Type.I32 else gguf.dequantize(t.data, t.tensor_type)
+        for t in reader.tensors
+    }
     if edit:
         edit(metadata, tensors)
     writer = gguf.GGUFWriter(target, metadata.pop("general.architecture"))

@@ -25,6 +25,7 @@ from support.llama_cpp_converter import convert_with_llama_cpp
 from support.pipelines import coordinating, generate, in_tp_groups, plan_for
 from support.requirements import llama_cpp
 from support.runtime import all_logits, architecture_of, hold_whole, served_file
+from support.tiny import rewrite
 
 BACKENDS = {"native": ops.NATIVE[0], "reference": "cpu"}  # those that keep to float32
 EXACT_KV = ModelOptions(key_type="f32", value_type="f32")
@@ -65,14 +66,22 @@ def tiny_model(case):
     """
     if case in NEWER_CASES and NEWER_CASES[case].transformers_lacks_it:
         return _without_transformers(tiny_gguf(case), llama_cpps_gguf(case))
-    return Tiny(tiny_gguf(case), *_transformers_logits(tiny_gguf(case).parent))
+    return Tiny(tiny_gguf(case), *transformers_logits(tiny_gguf(case).parent))
 
 
 @functools.cache
 def llama_cpps_gguf(case):
     """Returns the same checkpoint as llama.cpp's converter writes it."""
-    folder = tiny_gguf(case).parent
-    return convert_with_llama_cpp(folder, folder / "theirs.gguf", "f32", *NEWER_CASES[case].flags)
+    return by_llama_cpp(case, tiny_gguf(case).parent)
+
+
+def by_llama_cpp(case, folder):
+    """Has llama.cpp's converter write a checkpoint of a case, and returns that file in float32."""
+    own, path = NEWER_CASES[case], folder / "theirs.gguf"
+    if not own.for_llama_cpp:
+        return convert_with_llama_cpp(folder, path, "f32", *own.flags)
+    packed = convert_with_llama_cpp(own.for_llama_cpp(folder), folder / "packed.gguf", "f32", *own.flags)
+    return rewrite(packed, path)
 
 
 @functools.cache
@@ -97,7 +106,7 @@ class Tiny:
         layout = weights.architecture()
         for feature in without:
             layout = changed(layout, *FEATURES[feature])
-        return hold_whole(layout, weights, backend, CONTEXT, options)
+        return hold_whole(layout, weights, backend, max(CONTEXT, len(self.tokens)), options)
 
     def logits(self, *arguments, **options):
         return all_logits(self.hold(*arguments, **options), self.tokens, CONTEXT)
@@ -107,7 +116,7 @@ def judged(folder, *, by_transformers=True):
     convert(folder, folder / "model.gguf", "F16", name="tiny")
     if not by_transformers:
         return _without_transformers(folder / "model.gguf")
-    return Tiny(folder / "model.gguf", *_transformers_logits(folder))
+    return Tiny(folder / "model.gguf", *transformers_logits(folder))
 
 
 def _without_transformers(path, judged_path=None):
@@ -121,8 +130,8 @@ def _tokens(folder):
     return tokens
 
 
-def _transformers_logits(folder):
-    tokens = _tokens(folder)
+def transformers_logits(folder, tokens=None):
+    tokens = tokens or _tokens(folder)
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
     model = getattr(transformers, name).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
@@ -131,13 +140,14 @@ def _transformers_logits(folder):
         return tokens, model(input_ids=torch.tensor([tokens])).logits[0].numpy()
 
 
-def run_llama_cpp(path, tokens, programs=llama_cpp):
+def run_llama_cpp(path, tokens, programs=llama_cpp, text=TEXT):
     results = path.with_suffix(".results")
     # llama.cpp runs MiniMax M3's indexer only with flash attention.
     flash = "on" if architecture_of(path).name == "minimax-m3" else "off"
-    options = ["-t", "1", "-c", str(CONTEXT), "-fa", flash, "-ctk", "f32", "-ctv", "f32", "-o", results]
+    context = str(max(CONTEXT, len(tokens)))
+    options = ["-t", "1", "-c", context, "-fa", flash, "-ctk", "f32", "-ctv", "f32", "-o", results]
     subprocess.run(
-        [programs("llama-results"), "-m", path, "-p", TEXT, *options], check=True, capture_output=True
+        [programs("llama-results"), "-m", path, "-p", text, *options], check=True, capture_output=True
     )
     found = {tensor.name: tensor.data for tensor in gguf.GGUFReader(results).tensors}
     assert found["tokens"].tolist() == tokens

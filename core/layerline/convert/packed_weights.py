@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from layerline.convert.safetensors_reader import Floats, StoredTensor
 
-FP8_BLOCK = 128
+FP8_BLOCKS = (128, 32)
 INT4_GROUP = 32
 INT4_PER_WORD = 8
 MXFP4_BLOCK = 32
@@ -31,15 +31,16 @@ class Fp8Tensor(StoredTensor):
     """A matrix of FP8 values, with a scale for each square block, or else one for all of it."""
 
     scales: StoredTensor
+    block: int
 
     def read(self, start: int, stop: int) -> Floats:
         values: Floats = _FP8_VALUES[self.read_stored(start, stop)]
         if len(self.scales.shape) < 2:
             return values * self.scales.read(0, 1)
-        first = start // FP8_BLOCK
-        scales = self.scales.read(first, (stop - 1) // FP8_BLOCK + 1)
-        by_row = scales[np.arange(start, stop) // FP8_BLOCK - first]
-        values *= by_row.repeat(FP8_BLOCK, axis=1)[:, : self.shape[1]]
+        first = start // self.block
+        scales = self.scales.read(first, (stop - 1) // self.block + 1)
+        by_row = scales[np.arange(start, stop) // self.block - first]
+        values *= by_row.repeat(self.block, axis=1)[:, : self.shape[1]]
         return values
 
 
@@ -91,7 +92,7 @@ def is_readable(quantization: Any) -> bool:
     """Returns whether the converter can read a checkpoint with this `quantization_config`."""
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
     if method == "fp8":
-        return quantization.get("weight_block_size") in (None, [FP8_BLOCK] * 2)
+        return quantization.get("weight_block_size") in (None, *([size, size] for size in FP8_BLOCKS))
     if method == "compressed-tensors" and quantization.get("format") == "mxfp4-pack-quantized":
         return True
     try:

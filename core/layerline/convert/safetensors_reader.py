@@ -24,7 +24,9 @@ Floats = NDArray[np.float32]
 
 # These leave out consolidated.safetensors, in which Mistral publishes the same weights again.
 WEIGHT_FILES = re.compile(r"(model((\.safetensors)?-\d+-of-\d+)?|layers-\d+|outside|mtp)\.safetensors")
-_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "U8": "u1", "I32": "<i4"}
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4", "I64": "<i8"}
+_STORAGE |= dict.fromkeys(("F8_E4M3", "F8_E8M0", "U8", "I8"), "u1")
+_EXPONENT_BIAS = 127
 _SLICE_VALUES = 1 << 18
 _TABLE = TypeAdapter(dict[str, Any])
 
@@ -62,6 +64,9 @@ class StoredTensor:
         stored = self.read_stored(start, stop)
         if self.dtype == "BF16":
             return (stored.astype(np.uint32) << 16).view(np.float32)
+        if self.dtype == "F8_E8M0":  # A byte is only an exponent, and 255 means NaN.
+            powers = np.exp2(np.where(stored < 255, stored - np.float32(_EXPONENT_BIAS), np.nan))
+            return powers.astype(np.float32)
         return stored.astype(np.float32, copy=False)
 
     def slices(self, multiple: int = 1) -> Iterator[Floats]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from layerline.convert.json_files import invalid, unsupported
 from layerline.convert.packed_weights import (
-    FP8_BLOCK,
+    FP8_BLOCKS,
     INT4_GROUP,
     INT4_PER_WORD,
     MXFP4_BLOCK,
@@ -27,6 +27,7 @@ Transform = Callable[[Floats], Floats]
 ExpertNames = tuple[str | None, str, str]
 _USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 _FLOAT_TYPES = ("F32", "F16", "BF16")
+_BYTE_TYPES = ("U8", "I8", "F8_E8M0")
 
 
 def unchanged(values: Floats) -> Floats:
@@ -76,7 +77,7 @@ class WeightMapper:
         if tensor.shape != shape:
             raise invalid(f"tensor {tensor.name} has shape {tensor.shape}, and config.json implies {shape}")
         if tensor.dtype == "F8_E4M3" and len(shape) == 2 and self.holds(f"{name}_scale_inv"):
-            return Fp8Tensor(**vars(tensor), scales=self._take_fp8_scales(name, shape))
+            return self._with_fp8_scales(name, tensor)
         if tensor.dtype not in types:
             raise unsupported(f"tensor {tensor.name} is {tensor.dtype}, not {' or '.join(types)}")
         return tensor
@@ -161,7 +162,7 @@ class WeightMapper:
             raise unsupported(f"tensor {self._source}{matrices[0]}_packed is not in whole MXFP4 blocks")
         widths = {"packed": columns // 2, "scale": columns // MXFP4_BLOCK}
         parts = [
-            [self.take(f"{matrix}_{part}", rows, width, types=("U8",)) for part, width in widths.items()]
+            [self.take(f"{matrix}_{part}", rows, width, types=_BYTE_TYPES) for part, width in widths.items()]
             for matrix in matrices
         ]
 
@@ -171,12 +172,15 @@ class WeightMapper:
         shape, size = (len(parts), rows, columns), sum(codes.size + scales.size for codes, scales in parts)
         self.add(Weight(name, shape, blocks, self._source + matrices[0], size, GGMLQuantizationType.MXFP4))
 
-    def _take_fp8_scales(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def _with_fp8_scales(self, name: str, tensor: StoredTensor) -> StoredTensor:
         # The activations are not rounded to FP8 here, so their scale has no use.
         self.unused.pop(f"{self._source}{name.removesuffix('weight')}activation_scale", None)
         stored = self.unused[f"{self._source}{name}_scale_inv"].shape
-        blocks = stored if stored in ((), (1,)) else (-(-size // FP8_BLOCK) for size in shape)
-        return self.take(f"{name}_scale_inv", *blocks)
+        counts = {block: tuple(-(-size // block) for size in tensor.shape) for block in FP8_BLOCKS}
+        block = next((block for block in counts if counts[block] == stored), FP8_BLOCKS[0])
+        shape = stored if stored in ((), (1,)) else counts[block]
+        scales = self.take(f"{name}_scale_inv", *shape, types=(*_FLOAT_TYPES, "F8_E8M0"))
+        return Fp8Tensor(**vars(tensor), scales=scales, block=block)
 
     def _take_int4(self, name: str, rows: int, columns: int) -> StoredTensor:
         self.unused.pop(f"{self._source}{name}_shape", None)

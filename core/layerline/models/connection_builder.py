@@ -44,6 +44,11 @@ class HyperConnections:
             return StreamSum(self.streams, None if mean else self._lagging)
         return self._read(None, "output_hc", self.streams, 1)
 
+    def mtp_head(self, i: int) -> HeadConnection:
+        """Returns the connection after the multi-token prediction layer `i`: its own, or else the model's."""
+        own = self._model.holds(i, "nextn.hc_head_fn.weight")
+        return self._read(i, "nextn.hc_head", self.streams, 1) if own else self.head()
+
     def _read(self, i: int | None, role: str, weights: int, kinds: int) -> HyperConnection:
         model = self._model
         return HyperConnection(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from layerline.models.attention import LatentAttention, SelfAttention
 from layerline.models.cache_spec import CacheGroup, CacheId, CacheSpec
+from layerline.models.compressed_attention import CompressedAttention
 from layerline.models.connections import Connection, HeadConnection
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import TensorInfo
@@ -21,7 +22,7 @@ OUTPUT = "output.weight"
 OUTPUT_NORM = "output_norm.weight"
 
 # A block through which a token learns of earlier ones.
-Mixer = SelfAttention | LatentAttention | Recurrent
+Mixer = SelfAttention | LatentAttention | CompressedAttention | Recurrent
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Layer:
     @property
     def borrowed_caches(self) -> tuple[CacheId, ...]:
         """The caches of earlier layers that this one reads. A shard gives it these, and then its own."""
+        if isinstance(self.attention, CompressedAttention):
+            return self.attention.borrowed_caches
         source = self.attention.kv_source if isinstance(self.attention, SelfAttention) else None
         return () if source is None else (CacheId(source),)
 
@@ -61,7 +64,7 @@ class Layer:
 
     @property
     def rope(self) -> Rope | None:
-        return self.attention.rope if isinstance(self.attention, SelfAttention | LatentAttention) else None
+        return None if isinstance(self.attention, Recurrent | None) else self.attention.rope
 
     @property
     def sparsity(self) -> Sparsity | None:
@@ -72,6 +75,8 @@ class Layer:
     @property
     def group_rope(self) -> GroupRope | None:
         """How the layer rotates rows that stand for several tokens, if it does."""
+        if isinstance(self.attention, CompressedAttention):
+            return self.attention.group_rope
         indexer = self.sparsity.indexer if self.sparsity else None
         return (
             GroupRope(indexer.rope, indexer.ratio) if indexer and indexer.rope and indexer.ratio > 1 else None
@@ -91,9 +96,11 @@ class Layer:
         return self.experts.mlps.projections if self.experts else ()
 
     @property
-    def attention_width(self) -> int:
-        """The floats that attention, or the block in its place, produces for one token."""
-        return self.attention.width if self.attention else 0
+    def attention_widths(self) -> tuple[int, ...]:
+        """The floats that attention, or the block in its place, produces for one token, in parts."""
+        if isinstance(self.attention, CompressedAttention):
+            return self.attention.widths
+        return (self.attention.width,) if self.attention else ()
 
     @property
     def feed_forward_widths(self) -> tuple[int, ...]:
@@ -246,7 +253,8 @@ class Architecture:
 
     @property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(layer.rope for layer in self.blocks if layer.rope))
+        layers = *self.blocks, *([self.mtp.layer] if self.mtp else [])
+        return list(dict.fromkeys(layer.rope for layer in layers if layer.rope))
 
     def layer_tensors(self, layer: int) -> Mapping[str, TensorInfo]:
         return self.stored[layer]

@@ -6,6 +6,7 @@ from typing import Self
 
 from layerline.models.attention import LatentAttention
 from layerline.models.cache_spec import CacheGroup
+from layerline.models.compressed_attention import CompressedAttention
 from layerline.models.connections import HeadConnection
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages, state_slots
 from layerline.models.features import KvShape, StateShape
@@ -165,7 +166,7 @@ def profile_of(
         # A backend keeps a buffer for each width that it meets.
         feed_forward=sum({width for layer in model.blocks for width in layer.feed_forward_widths})
         + _stream_floats(model),
-        attention_width=sum({layer.attention_width for layer in model.blocks}),
+        attention_width=sum({width for layer in model.blocks for width in layer.attention_widths}),
         kv_width=_kv_width(model, CacheGroup.FULL),
         window_kv_width=_kv_width(model, CacheGroup.WINDOW),
         window=max((cache.window for cache in model.caches.values()), default=0),
@@ -235,7 +236,7 @@ def _mtp_profile(model: Architecture, options: ModelOptions) -> MtpProfile | Non
         weight_bytes=layer.weight_bytes + sum(map(loaded_bytes, own)) + _connection_bytes(connection),
         embedding_bytes=borrows * loaded_bytes(model.embedding),
         kv_bytes_per_token=layer.token_bytes + kv_row_bytes("f32", hidden_state_shape(model).key_size),
-        width=head.layer.attention_width,
+        width=sum(head.layer.attention_widths),
         further_state_floats=hidden_state_width(model) - model.hidden,
     )
 
@@ -248,7 +249,7 @@ def _kv_width(model: Architecture, group: CacheGroup) -> int:
 
 
 def _kv_notes(model: Architecture, options: ModelOptions) -> tuple[str, ...]:
-    latent = any(isinstance(layer.attention, LatentAttention) for layer in model.blocks)
+    latent = any(isinstance(layer.attention, LatentAttention | CompressedAttention) for layer in model.blocks)
     if options.key_type == options.value_type or not latent:
         return ()
     return (

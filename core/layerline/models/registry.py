@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from layerline.models.architectures import (
     deepseek2,
+    deepseek4,
     gemma,
     gemma4,
     glm4moe,
@@ -45,6 +46,8 @@ ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
     "phi3": phi3.phi3,
     "gpt-oss": gpt_oss.gpt_oss,
     "deepseek2": deepseek2.deepseek2,
+    "deepseek4": deepseek4.deepseek4,
+    "deepseek41": deepseek4.deepseek41,
     "gemma4": gemma4.gemma4,
     "glm4moe": glm4moe.glm4moe,
     "glm-dsa": glm5.glm_dsa,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from layerline.models import attention, layout
+from layerline.models import attention, compressed_attention, layout
 from layerline.models.features import Gating
 from layerline.models.per_layer_embedding import PerLayerInput
 from layerline.models.recurrent import Recurrent
@@ -16,6 +16,7 @@ from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import LayerRequirements
 from layerline_shard.backends.sparse import IndexerShape
 from layerline_shard.model.attention import SelfAttention
+from layerline_shard.model.compressed_attention import CompressedAttention
 from layerline_shard.model.connections import load_connection
 from layerline_shard.model.feed_forward import FeedForwardBlocks
 from layerline_shard.model.latent_attention import LatentAttention
@@ -100,6 +101,8 @@ def _mixer(block: layout.Mixer, load: LayerLoader) -> Mixer:
             return SelfAttention(block, load)
         case attention.LatentAttention():
             return LatentAttention(block, load)
+        case compressed_attention.CompressedAttention():
+            return CompressedAttention(block, load)
         case Recurrent():
             return RecurrentBlock(block, load)
 

@@ -9,7 +9,6 @@ from layerline_shard.backends.batch import batch_of
 from layerline_shard.model.forward_pass import pack_tokens
 from support.checkpoints import NEWER_CASES, save_case
 from support.family_case import WINDOW
-from support.llama_cpp_converter import convert_with_llama_cpp
 from support.requirements import llama_cpp, new_llama_cpp
 from support.runtime import all_logits
 from support.tiny import rewrite
@@ -19,6 +18,7 @@ from support.tiny_families import (
     CONTEXT,
     FAR,
     NEAR,
+    by_llama_cpp,
     error_with_two_ranks,
     errors,
     judged,
@@ -33,6 +33,7 @@ from support.tiny_families import (
 JUDGED_BY_LLAMA_CPP = [
     pytest.param(name, marks=[pytest.mark.long] * case.needs_new_llama_cpp)
     for name, case in NEWER_CASES.items()
+    if case.llama_cpp_runs_it
 ]
 # Between them these use every op that only the newer families do.
 SLOWLY_INTERPRETED = [
@@ -43,6 +44,8 @@ SLOWLY_INTERPRETED = [
     "qwen35moe",
     "nemotron-h-latent",
     "kimi-k3",
+    "deepseek4",
+    "deepseek41",
 ]
 # K types need rows of 256. Narrower tensors get other types.
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
@@ -113,13 +116,12 @@ def test_llama_cpp_agrees_on_its_quantised_file(tmp_path, case):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", NEWER_CASES)
+@pytest.mark.parametrize("case", JUDGED_BY_LLAMA_CPP)
 def test_llama_cpp_agrees_on_k_types(tmp_path, case):
     model = judged(
         save_case(tmp_path, case, **WIDE), by_transformers=not NEWER_CASES[case].transformers_lacks_it
     )
-    theirs = convert_with_llama_cpp(tmp_path, tmp_path / "theirs.gguf", "f32", *NEWER_CASES[case].flags)
-    assert_agrees_when_quantised(case, model, theirs, tmp_path)
+    assert_agrees_when_quantised(case, model, by_llama_cpp(case, tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("case", NEWER_CASES)

@@ -7,12 +7,12 @@ from pydantic import AliasChoices, Field, model_validator
 
 from layerline.convert.families.base import CountOrZero, Experts, check_head_size, text_settings
 from layerline.convert.families.glm import Glm4MoeLite
+from layerline.convert.families.hyper_connections import HyperConnected
 from layerline.convert.families.kimi_linear import KimiLinear
 from layerline.convert.families.recurrent import Heads, decay_rates, keep_float
 from layerline.convert.json_files import invalid, unsupported
 from layerline.convert.rope import Count, Positive
 from layerline.convert.weight_mapping import WeightMapper
-from layerline.models.connection_builder import MAX_MIXED_STREAMS, MAX_SINKHORN_ITERATIONS
 from layerline.models.indexer_builder import MAX_BLOCK_TOKENS, MAX_TOP_K, ratio_fault
 
 _SPARSE_LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")
@@ -78,7 +78,7 @@ class GlmDsa(Glm4MoeLite):
         keep_float(mapping, "indexer.proj.weight", weights.shape, weights)
 
 
-class Glm5Next(GlmDsa, KimiLinear):
+class Glm5Next(GlmDsa, KimiLinear, HyperConnected):
     """GLM-5.3-Flash: Kimi Linear's layers with an indexer over pooled keys, between hyper-connections."""
 
     architecture = "glm5-next"
@@ -94,9 +94,6 @@ class Glm5Next(GlmDsa, KimiLinear):
     linear_lower_bound: Annotated[float, Field(gt=-1e6, lt=0)] | None = -5.0
     index_kpool: Annotated[int, Field(gt=1, le=MAX_BLOCK_TOKENS)] = 16
     swiglu_limit: Positive = 10.0
-    hc_mult: Annotated[int, Field(gt=1, le=MAX_MIXED_STREAMS)] = 4
-    hc_sinkhorn_iters: Annotated[int, Field(gt=0, le=MAX_SINKHORN_ITERATIONS)] = 20
-    hc_eps: Positive = 1e-6
 
     @model_validator(mode="before")
     @classmethod
@@ -131,9 +128,6 @@ class Glm5Next(GlmDsa, KimiLinear):
         writer.add_layer_norm_eps(1e-6)
         writer.add_uint32(f"{name}.attention.indexer.kpool", self.index_kpool)
         writer.add_bool(f"{name}.attention.indexer.kpool_select_tail", True)
-        writer.add_uint32(f"{name}.hyper_connection.count", self.hc_mult)
-        writer.add_uint32(f"{name}.hyper_connection.sinkhorn_iterations", self.hc_sinkhorn_iters)
-        writer.add_float32(f"{name}.hyper_connection.epsilon", self.hc_eps)
         writer.add_swiglu_clamp_exp(limits)
         writer.add_swiglu_clamp_shexp(limits)
         if self.linear_lower_bound is not None:
@@ -141,15 +135,8 @@ class Glm5Next(GlmDsa, KimiLinear):
 
     def map_layer(self, mapping: WeightMapper, layer: int) -> None:
         super().map_layer(mapping, layer)
-        if layer == self.num_hidden_layers:  # The layer for multi-token prediction has one stream.
-            return
-        weights = (2 + self.hc_mult) * self.hc_mult
-        shapes = {"fn": (weights, self.hc_mult * self.hidden_size), "base": (weights,), "scale": (3,)}
-        for block in ("attn", "ffn"):
-            for part, shape in shapes.items():
-                role = f"hc_{block}_{part}"
-                source = mapping.take(role if mapping.holds(role) else f"{block}_hc.{part}", *shape)
-                keep_float(mapping, f"{role}.weight", shape, source)
+        if layer < self.num_hidden_layers:  # The layer for multi-token prediction has one stream.
+            self.map_connections(mapping)
 
     def has_indexer(self, mapping: WeightMapper, layer: int) -> bool:
         return not self.is_recurrent(layer) and super().has_indexer(mapping, layer)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from layerline.convert.families import (
     deepseek2,
+    deepseek4,
     gemma,
     gemma4,
     glm,
@@ -51,6 +52,8 @@ FAMILIES: dict[str, type[FamilyConfig]] = {
     "GptOssForCausalLM": gpt_oss.GptOss,
     "DeepseekV2ForCausalLM": deepseek2.DeepseekV2,
     "DeepseekV3ForCausalLM": deepseek2.DeepseekV3,
+    "DeepseekV4ForCausalLM": deepseek4.DeepseekV4,
+    "DeepseekV41ForCausalLM": deepseek4.DeepseekV41,
     "KimiK25ForConditionalGeneration": deepseek2.DeepseekV3,
     "Kimi_K25ForConditionalGeneration": deepseek2.DeepseekV3,
     "Gemma4ForCausalLM": gemma4.Gemma4,

@@ -1,0 +1,45 @@
+"""DeepSeek V4 and V4.1: a window, compressed rows and experts in every layer, between hyper-connections."""
+
+from dataclasses import replace
+
+from layerline.models.compressed_attention import CompressedAttention
+from layerline.models.compressed_builder import CompressedAttentionBuilder, SharedRows
+from layerline.models.connection_builder import HyperConnections
+from layerline.models.features import ExpertRouting
+from layerline.models.feed_forward_builder import clamped, routed_by_token
+from layerline.models.layer_builder import LayerBuilder
+from layerline.models.layout import Architecture, Layer
+from layerline.models.routing import read_routing
+
+
+def deepseek4(model: LayerBuilder) -> Architecture:
+    model.reserve_mtp_layers()
+    attention, connections = CompressedAttentionBuilder(model, normed_queries=True), HyperConnections(model)
+    model.one_of("embedding_length_out", connections.streams * model.hidden)
+    routing = read_routing(model, sigmoid=False)
+    return model.build(
+        lambda i: connections.around(i, _layer(model, i, attention.of(i, attention.own_rows(i)), routing)),
+        head_connection=connections.head(),
+        mtp_head_connection=connections.mtp_head,
+    )
+
+
+def deepseek41(model: LayerBuilder) -> Architecture:
+    attention = CompressedAttentionBuilder(model, normed_queries=False)
+    connections, rows = HyperConnections(model, lagging=True), SharedRows(model, attention)
+    routing = read_routing(model, sigmoid=False)
+    routing = replace(routing, normalize=routing.normalize and routing.used > 1)
+    return model.build(
+        lambda i: connections.around(i, _layer(model, i, attention.of(i, rows.of(i)), routing)),
+        head_connection=connections.head(),
+    )
+
+
+def _layer(model: LayerBuilder, i: int, attention: CompressedAttention, routing: ExpertRouting) -> Layer:
+    width, shared = model.count("expert_feed_forward_length"), model.count("expert_shared_count")
+    experts = model.experts(i, routing, width)
+    if i < model.count("hash_layer_count", 0, least=0):
+        experts = routed_by_token(model, i, experts)
+    model.optional(f"blk.{i}.exp_probs_b_vl.bias", routing.experts)  # It routes only images' tokens.
+    layer = Layer(attention, model.norm(i, "ffn_norm"), model.shared_expert(i, shared * width), experts)
+    return clamped(model, i, layer)
