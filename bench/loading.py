@@ -129,7 +129,10 @@ def time_cache(folder, tensors):
 
     def store():
         for entry in entries:
-            cache.store(entry, lambda _: iter([piece] * (TENSOR_BYTES // MIB)), lambda: None, lambda _: None)
+            file = cache.claim(entry, lambda: None)
+            for start in range(0, TENSOR_BYTES, MIB):
+                file.write(start, piece)
+            file.finish()
 
     def each_file():
         for path in folder.glob("v1/tensors/models/*/*"):

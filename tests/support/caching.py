@@ -1,9 +1,11 @@
 """Random tensors behind a range server, for testing `WeightFetcher` and the disk cache."""
 
+import threading
 from collections import Counter
 
 import gguf
 import numpy as np
+import torch
 
 from layerline.sources.model_reader import read_model_header
 from layerline_shard.weights.fetcher import WeightFetcher
@@ -21,6 +23,8 @@ SHAPES = {
 class BytesBackend:
     """A backend whose loaded matrices are just their bytes."""
 
+    device = torch.device("cpu")
+
     def load_matrix(self, info, rows, allocator):
         data = b"".join(some.tobytes() for some in rows)
         assert len(data) == info.size
@@ -30,10 +34,10 @@ class BytesBackend:
 class Model:
     """A GGUF file of random tensors on `server`, with ways to fetch and check them."""
 
-    def __init__(self, server, name="a", seed=0):
+    def __init__(self, server, name="a", seed=0, shapes=SHAPES):
         rng, path = np.random.default_rng(seed), server.folder / f"{name}.gguf"
         writer = gguf.GGUFWriter(path, "llama")
-        self.values = {key: rng.random(shape, np.float32) for key, shape in SHAPES.items()}
+        self.values = {key: rng.random(shape, np.float32) for key, shape in shapes.items()}
         for key, values in self.values.items():
             writer.add_tensor(key, values)
         writer.write_header_to_file()
@@ -48,10 +52,11 @@ class Model:
 
     def weights(self, cache=None, neighbours=(), check=lambda: None, on_bytes=lambda counts: None):
         """Returns a fetcher, whose extra attribute `counts` says how many bytes came from where."""
-        counts = Counter()
+        counts, counting = Counter(), threading.Lock()
 
         def count(_, size, origin):
-            counts[origin] += size
+            with counting:
+                counts[origin] += size
             on_bytes(counts)
 
         weights = WeightFetcher(self.location, BytesBackend(), check, count, cache, neighbours)
@@ -60,15 +65,16 @@ class Model:
 
     def load(self, *arguments, problem=None, **options):
         """Loads and checks every tensor and the cache's `problem`, and returns where the bytes came from."""
-        weights = self.weights(*arguments, **options)
-        weights.reserve(self.tensors)
-        for tensor in self.tensors:
-            right = weights.load_matrix(tensor, weights.rows(tensor)) == self.values[tensor.name].tobytes()
-            assert right, tensor.name
+        with self.weights(*arguments, **options) as weights:
+            weights.reserve(self.tensors)
+            for tensor in self.tensors:
+                loaded = weights.load_matrix(tensor, weights.rows(tensor))
+                right = loaded == self.values[tensor.name].tobytes()
+                assert right, tensor.name
         assert (weights.cache_problem and weights.cache_problem.reason) == problem
         return weights.counts
 
     def prefetch(self, *arguments, **options):
-        weights = self.weights(*arguments, **options)
-        weights.prefetch(self.tensors)
+        with self.weights(*arguments, **options) as weights:
+            weights.prefetch(self.tensors)
         return weights.counts

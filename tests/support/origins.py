@@ -16,7 +16,7 @@ import httpx
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from layerline.sources.model_reader import read_pieces
+from layerline.sources.model_reader import ModelReader
 from layerline.sources.options import SourceOptions
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
@@ -40,7 +40,7 @@ def offered(uri, progress=lambda *_: None, **options):
 
 def read(location, start=0, size=None):
     size = location.size - start if size is None else size
-    return b"".join(map(bytes, read_pieces(location, start, size, memoryview(bytearray(10_000)))))
+    return b"".join(ModelReader(location).read(start, size))
 
 
 def digest_of(data):

@@ -9,7 +9,8 @@ from layerline.errors import Problem
 from layerline.protocol.coordinator_state import UpgradeStep
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import Plan
-from layerline.protocol.shard_state import Progress, ShardState
+from layerline.protocol.progress import Progress
+from layerline.protocol.shard_state import ShardState
 
 Phase = Literal["Pending", "Loading", "Ready", "Recovering", "Failed"]
 Health = Literal["Healthy", "Degraded", "Failed", "Recovering"]

@@ -13,8 +13,10 @@ REQUEST_VARIABLE = "LAYERLINE_MEMORY_REQUEST"
 _FLOAT = 4
 # gRPC, protobuf and Python each copy a step's activations in and out, and a step or two wait their turn.
 _ACTIVATION_COPIES = 12
-# This covers the load buffer, the header, gRPC's threads and the sampler's rows.
-_FIXED_BYTES = 24 << 20
+# A load buffers this much, and beyond it only in the memory of the weights that it has yet to repack.
+READ_AHEAD_BYTES = 8 << 20
+# This covers that, the header, gRPC's threads and the sampler's rows.
+_FIXED_BYTES = READ_AHEAD_BYTES + (16 << 20)
 # This covers attention's queries, scores and unmerged segments, whatever the context.
 _FLOATS_PER_THREAD = 1 << 18
 _WIDENED_KV_COPIES = 2
@@ -31,6 +33,7 @@ DRIVER_BYTES = 256 << 20
 _NCCL_BYTES = 512 << 20
 # After the probe, a GPU's process adds a compiler, kernels' libraries and pinned buffers on the host.
 GPU_HOST_GROWTH_BYTES = 1 << 30
+GPU_READ_AHEAD_BYTES = GPU_HOST_GROWTH_BYTES // 4  # what a load without a disk cache buffers, out of that
 
 
 def headroom(limit: int) -> int:

@@ -61,6 +61,7 @@ class ModelLocation(Record):
     url: str  # of the first part; the others differ from it in their number
     size: int  # of all parts
     parts: tuple[Part, ...] = ()  # if empty, there is one part, of which only the size is known
+    relay_url: str = ""  # where the source serves the same with its token, for when `url` answers 429
     supplied: SuppliedFiles | None = None
     options: ModelOptions = ModelOptions()
     draft: "ModelLocation | None" = None  # a small model that proposes draft tokens

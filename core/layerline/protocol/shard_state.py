@@ -3,6 +3,7 @@
 from typing import Literal
 
 from layerline.errors import Problem
+from layerline.protocol.progress import Progress
 from layerline.record import Record
 
 BackendName = Literal["native", "triton", "reference"]
@@ -46,17 +47,6 @@ class Capabilities(Record):
     @property
     def machine(self) -> str:
         return self.core_pool.partition("/")[0]
-
-
-class Progress(Record):
-    """How many bytes of a load have been done."""
-
-    done: int = 0
-    total: int = 0
-
-    @property
-    def percent(self) -> int:
-        return 100 * self.done // self.total if self.total else 0
 
 
 class LoadedLayers(Record):

@@ -1,14 +1,18 @@
 """Lets shards and the coordinator read a model as one range of bytes, whatever its source and its parts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from http import HTTPStatus
+
+from urllib3 import BaseHTTPResponse as Response
 
 from layerline.errors import LayerlineError
 from layerline.models.gguf_header import Header
 from layerline.protocol.model_location import SOURCE_SCHEME, ModelLocation, Part
 from layerline.rpc import tls
 from layerline.sources.http_client.remote_file import RemoteFile
-from layerline.sources.http_client.transport import ANONYMOUS, Access
-from layerline.sources.split_gguf import numbered, read_across, read_headers
+from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailable
+from layerline.sources.split_gguf import File, numbered, read_across, read_headers
 
 
 class _SourceAccess(Access):
@@ -20,23 +24,54 @@ class _SourceAccess(Access):
         raise LayerlineError("BadCertificates", "the model's source asks for a certificate; add --tls-dir")
 
 
-def read_pieces(model: ModelLocation, start: int, size: int, buffer: memoryview) -> Iterator[memoryview]:
-    """Reads a range into `buffer`, and yields it each time that it is full.
+class _RateLimitedError(Exception):
+    """The origin has answered 429."""
 
-    The next piece overwrites the one before, and only the last may be shorter.
-    """
-    filled = 0
-    for chunk in read_across(_files_of(model), start, size):
-        rest = memoryview(chunk)
-        while rest:
-            count = min(len(rest), len(buffer) - filled)
-            buffer[filled : filled + count], rest = rest[:count], rest[count:]
-            filled += count
-            if filled == len(buffer):
-                yield buffer
-                filled = 0
-    if filled:
-        yield buffer[:filled]
+
+class _UntilRateLimited(Access):
+    """Sends no credentials, and gives up at the first 429 instead of waiting."""
+
+    def renew(self, refusal: Response) -> bool:
+        if refusal.status == HTTPStatus.TOO_MANY_REQUESTS:
+            raise _RateLimitedError
+        return False
+
+
+class _RelayedAfterRateLimit:
+    """A public file that is read from its origin until that answers 429, and then through the source."""
+
+    def __init__(self, origin: RemoteFile, relay: RemoteFile) -> None:
+        self.name, self.size = origin.name, origin.size
+        self._origin, self._relay = origin, relay
+        self._limited = False
+
+    def read(self, start: int, size: int) -> Iterator[bytes]:
+        end = start + size
+        if not self._limited:
+            try:
+                for chunk in replace(self._origin, access=_UntilRateLimited()).read(start, size):
+                    start += len(chunk)
+                    yield chunk
+            except _RateLimitedError:
+                self._limited = True
+        try:
+            for chunk in self._relay.read(start, end - start):
+                start += len(chunk)
+                yield chunk
+        except Unavailable:
+            # The source may be gone, and then waiting for the origin is all that is left.
+            self._limited = False
+            yield from self._origin.read(start, end - start)
+
+
+class ModelReader:
+    """Reads ranges of a model. Any number of threads may use it at once."""
+
+    def __init__(self, model: ModelLocation) -> None:
+        self._files = _files_of(model)
+
+    def read(self, start: int, size: int) -> Iterator[bytes]:
+        return read_across(self._files, start, size)
 
 
 def read_model_header(model: ModelLocation, *, vocabulary: bool) -> Header:
@@ -56,9 +91,13 @@ def read_supplied(model: ModelLocation) -> dict[str, bytes]:
     return files
 
 
-def _files_of(model: ModelLocation) -> list[RemoteFile]:
+def _files_of(model: ModelLocation) -> Sequence[File]:
     parts = model.parts or (Part(size=model.size),)
-    return [_file_at(url, part) for url, part in zip(numbered(model.url, len(parts)), parts, strict=True)]
+    files = list(map(_file_at, numbered(model.url, len(parts)), parts))
+    if not model.relay_url:
+        return files
+    relays = map(_file_at, numbered(model.relay_url, len(parts)), (Part(size=part.size) for part in parts))
+    return list(map(_RelayedAfterRateLimit, files, relays))
 
 
 def _file_at(url: str, part: Part) -> RemoteFile:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from layerline.errors import Problem
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.shard_state import Progress
+from layerline.protocol.progress import Progress
 from layerline.record import Record
 
 Activity = Literal["Resolving", "Downloading", "Converting", "Hashing"]

@@ -1,7 +1,7 @@
 """Holds this shard's part of one model revision, and runs batches through it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -72,12 +72,12 @@ class ModelRunner:
         self._passes: dict[tuple[int, int, int, bool, bool], RecordedPass] = {}
 
     def missing_tensors(self, layers: range) -> list[TensorInfo]:
-        """Returns the tensors that `load` would have to fetch for `layers`."""
+        """Returns the tensors that `load` would have to fetch for `layers`, in the order of its layers."""
         model = self.architecture
         tensors = [t for i in layers if i not in self.layers for t in model.layer_tensors(i).values()]
         shared = model.embedding.name in self._tables
         if layers.start == 0 and self._embedding is None:
-            tensors += model.embedding_tensors[shared:]
+            tensors[:0] = model.embedding_tensors[shared:]
         if layers.stop == model.layers and self._head is None:
             tensors += [
                 *model.head_tensors,
@@ -102,8 +102,13 @@ class ModelRunner:
             and (layers.stop < self.architecture.layers or self._head is not None)
         )
 
-    def load(self, layers: range, weights: WeightFetcher) -> None:
-        """Loads whichever of `layers` are missing, and the embedding or the head if the range needs it."""
+    def load(
+        self, layers: range, weights: WeightFetcher, on_layer: Callable[[], None] = lambda: None
+    ) -> None:
+        """Loads whichever of `layers` are missing, and the embedding or the head if the range needs it.
+
+        It calls `on_layer` each time that it has one more layer.
+        """
         model = self.architecture
         loader = LayerLoader(model, weights, self._backend, self._tp_group)
         if layers.start == 0 and self._embedding is None:
@@ -114,6 +119,7 @@ class ModelRunner:
                 with self._step_lock:
                     self.kv.add(index)
                     self.layers[index] = layer
+                on_layer()
                 self._backend.prepare(layer.requirements(self.kv[index], self.options.wire_type))
         if layers.stop == model.layers and self._head is None:
             output = self._embedding.table if self._embedding and model.tied else loader.table(model.output)

@@ -2,27 +2,29 @@
 
 import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import chain, filterfalse
 from typing import Any
 
-from layerline.errors import LayerlineError, Problem
+from layerline.errors import SOURCE_UNAVAILABLE, STALE_ORDER, LayerlineError, Problem
 from layerline.models.cache_spec import CacheGroup
 from layerline.models.draft_model import draft_errors
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.mtp_head import mtp_tensors, runnable_mtp
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.progress import Progress
 from layerline.protocol.shard_requests import LoadRequest, PrefetchRequest, ReleaseRequest
-from layerline.protocol.shard_state import LoadedLayers, Progress
+from layerline.protocol.shard_state import LoadedLayers
 from layerline_shard.backends.interface import Backend
 from layerline_shard.runner.draft.loading import DraftLoader, draft_location, tolerate_draft_failure
 from layerline_shard.runner.draft.proposer import DraftModelProposer
 from layerline_shard.runner.model_runner import ModelRunner
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
-from layerline_shard.weights.fetch_stats import FetchStats
+from layerline_shard.weights.fetch_stats import FetchStats, Tally
 from layerline_shard.weights.fetcher import WeightFetcher
+from layerline_shard.weights.unfinished_load import UnfinishedLoad
 
 _MTP_HEAD = "the MTP head"
 
@@ -46,6 +48,8 @@ class ModelStore:
         # A draft model is keyed by its target's revision, and is held only together with the target's head.
         self._drafts: dict[str, tuple[ModelLocation, DraftModelProposer]] = {}
         self._prefetch_is_latest = False
+        # This is what the last load had got if it failed, under its revision, rank and layers.
+        self._unfinished: dict[tuple[str, int, range], UnfinishedLoad] = {}
 
     def get(self, revision: str) -> ModelRunner | None:
         return self._models.get(revision, (None, None))[1]
@@ -68,16 +72,40 @@ class ModelStore:
     @property
     def progress(self) -> Progress:
         """The progress of the load or the prefetch, whichever started last."""
-        return self.fetches.prefetch_progress if self._prefetch_is_latest else self.fetches.progress
+        return (self.fetches.prefetch if self._prefetch_is_latest else self.fetches.load).progress
 
     def load(self, request: LoadRequest, check: Callable[[], None]) -> None:
         """Loads the requested layers beside those already held, and sizes the KV pool.
 
         The last stage also loads the draft model, if there is one, or the MTP head, if that is asked for.
+        If it is called off or loses its source, the same request goes on from there.
         """
+        key = request.revision, request.rank, request.layers.indices
+        unfinished = self._unfinished.pop(key, None) or UnfinishedLoad()
+        for revision, _, _ in self._unfinished:
+            self._drop_unfinished(revision)
+        try:
+            with ExitStack() as fetchers:
+                self._load(request, check, unfinished, fetchers)
+        except LayerlineError as error:
+            if error.reason in (SOURCE_UNAVAILABLE, STALE_ORDER):
+                self._unfinished = {key: unfinished}
+            raise
+        finally:
+            if not self._unfinished:
+                unfinished.drop()
+
+    def _load(
+        self, request: LoadRequest, check: Callable[[], None], unfinished: UnfinishedLoad, fetchers: ExitStack
+    ) -> None:
+        def weights_of(where: ModelLocation, revision: str, kept: UnfinishedLoad | None) -> WeightFetcher:
+            on_bytes = partial(self.fetches.record, revision)
+            return fetchers.enter_context(
+                WeightFetcher(where, self._backend, check, on_bytes, self._cache, request.neighbours, kept)
+            )
+
         started, location, layers = time.monotonic(), request.model, request.layers.indices
-        on_bytes = partial(self.fetches.record, request.revision)
-        weights = WeightFetcher(location, self._backend, check, on_bytes, self._cache, request.neighbours)
+        weights = weights_of(location, request.revision, unfinished)
         if (model := self.get(request.revision)) is None:
             part = partition_for_rank(weights.architecture(), request.rank, location.options.tensor_parallel)
             model = ModelRunner(part, self._backend, weights, self._step_lock, location.options)
@@ -89,18 +117,22 @@ class ModelStore:
             raise LayerlineError("InvalidLayers", "the plan has no slots for the model's recurrent state")
         model.resize_pool(request.pages, request.window_pages, request.state_slots)
         missing = model.missing_tensors(layers)
-        draft = self._draft_to_load(request, check) if layers.stop == model.architecture.layers else None
+        draft = None
+        if layers.stop == model.architecture.layers and (where := self._draft_to_load(request)):
+            with tolerate_draft_failure():
+                draft = DraftLoader(where, weights_of(where, where.revision, None))
         mtp = _missing_mtp_tensors(model, layers) if request.mtp and not request.model.draft else []
         if not (missing or draft or mtp):
             model.load(layers, weights)  # a tied head or embedding may be new, though it needs no fetch
             return
-        self.fetches.progress = _progress_of(chain(missing, mtp, draft.tensors if draft else ()))
+        total = _size_of(chain(missing, mtp, draft.tensors if draft else ()))
+        self.fetches.load = Tally(total, weights.bytes_in_hand(chain(missing, mtp)))
         self._prefetch_is_latest = False
         weights.reserve(missing)
         self.disk_problem = weights.cache_problem
         self.loading = True
         try:
-            model.load(layers, weights)
+            model.load(layers, weights, unfinished.forget_loaded)
             if draft and (
                 proposer := draft.load(self._backend, self._step_lock, model.architecture.vocabulary)
             ):
@@ -114,27 +146,21 @@ class ModelStore:
         self.disk_problem = weights.cache_problem or (draft.weights.cache_problem if draft else None)
         self.fetches.load_seconds = time.monotonic() - started
 
-    def _draft_to_load(self, request: LoadRequest, check: Callable[[], None]) -> DraftLoader | None:
-        """Returns the draft model's loader, or None if it is loaded, unavailable or not this rank's."""
-        if (
-            not request.rank
-            and request.revision not in self._drafts
-            and (location := draft_location(request.model))
-        ):
-            on_bytes = partial(self.fetches.record, location.revision)
-            with tolerate_draft_failure():
-                return DraftLoader(
-                    location,
-                    WeightFetcher(location, self._backend, check, on_bytes, self._cache, request.neighbours),
-                )
-        return None
+    def _draft_to_load(self, request: LoadRequest) -> ModelLocation | None:
+        """Returns the draft model, or None if there is none, or it is loaded or not this rank's."""
+        return None if request.rank or request.revision in self._drafts else draft_location(request.model)
 
     def prefetch(self, request: PrefetchRequest, check: Callable[[], None]) -> None:
         """Fetches the requested layers' tensors into the disk cache, without loading them."""
+        with ExitStack() as fetchers:
+            self._prefetch(request, check, fetchers)
 
+    def _prefetch(self, request: PrefetchRequest, check: Callable[[], None], fetchers: ExitStack) -> None:
         def weights_of(location: ModelLocation) -> WeightFetcher:
             on_bytes = partial(self.fetches.record_prefetched, location.revision)
-            return WeightFetcher(location, self._backend, check, on_bytes, self._cache)
+            return fetchers.enter_context(
+                WeightFetcher(location, self._backend, check, on_bytes, self._cache)
+            )
 
         weights = weights_of(request.model)
         architecture, layers = weights.architecture(), request.layers.indices
@@ -149,7 +175,7 @@ class ModelStore:
                 draft = DraftLoader(location, weights_of(location))
         head = runnable_mtp(architecture) if request.mtp and layers.stop == architecture.layers else None
         mtp = [tensor for tensor in mtp_tensors(head) if tensor not in tensors] if head else []
-        self.fetches.prefetch_progress = _progress_of(chain(tensors, mtp, draft.tensors if draft else ()))
+        self.fetches.prefetch = Tally(_size_of(chain(tensors, mtp, draft.tensors if draft else ())))
         self._prefetch_is_latest = True
         weights.prefetch(tensors)
         if mtp:
@@ -163,6 +189,9 @@ class ModelStore:
         """Frees every revision and layer that `request` does not keep, and lets their tensors be evicted."""
         kept, staying = [layers.indices for layers in request.keep], (request.revision, *request.beside)
         dropped = not kept or any(revision not in staying for revision in self._models)
+        for revision, _, layers in self._unfinished:
+            if revision == request.revision and not set(layers) <= set(chain(*kept)):
+                self._drop_unfinished(revision)
         with_head = list(filter(self._has_head, self._models))
         for revision in self._models.keys() - staying:
             self.forget(revision)
@@ -176,7 +205,7 @@ class ModelStore:
             self._forget_draft(revision)
             dropped = True  # the planner budgets for the logits' buffer only on the last stage
         if not kept:
-            self.fetches.progress, self._prefetch_is_latest, self.disk_problem = Progress(), False, None
+            self.fetches.load, self._prefetch_is_latest, self.disk_problem = Tally(), False, None
         # A GPU's driver needs memory to load kernels and for NCCL, and cannot use what torch has cached.
         if dropped or self._backend.device.type == "cuda":
             with self._step_lock:
@@ -195,6 +224,13 @@ class ModelStore:
             self._models = {other: held for other, held in self._models.items() if other != revision}
             model.keep_only(())
         self._forget_draft(revision)
+        self._drop_unfinished(revision)
+
+    def _drop_unfinished(self, revision: str) -> None:
+        for key, unfinished in self._unfinished.items():
+            if key[0] == revision:
+                unfinished.drop()
+                self._unfinished = {}
 
     def _forget_draft(self, revision: str) -> None:
         if proposer := self.proposer(revision):
@@ -206,8 +242,8 @@ class ModelStore:
         return model is not None and model.architecture.layers - 1 in model.layers
 
 
-def _progress_of(tensors: Iterable[TensorInfo]) -> Progress:
-    return Progress(total=sum(tensor.size for tensor in tensors))
+def _size_of(tensors: Iterable[TensorInfo]) -> int:
+    return sum(tensor.size for tensor in tensors)
 
 
 def _missing_mtp_tensors(model: ModelRunner, layers: range) -> list[TensorInfo]:

@@ -9,20 +9,6 @@ from numpy.typing import NDArray
 from layerline.models.gguf_header import TensorInfo
 
 
-def regrouped(pieces: Iterable[memoryview], size: int) -> Iterator[memoryview]:
-    """Yields the same bytes in groups of `size`, through one reused buffer. The last may be shorter."""
-    buffer, filled = np.empty(size, np.uint8), 0
-    for piece in pieces:
-        rest = np.frombuffer(piece, np.uint8)  # numpy copies without the GIL
-        while count := min(len(rest), size - filled):
-            buffer[filled : filled + count] = rest[:count]
-            rest, filled = rest[count:], (filled + count) % size
-            if not filled:
-                yield buffer.data
-    if filled:
-        yield buffer.data[:filled]
-
-
 def whole_rows(pieces: Iterable[memoryview], row_bytes: int) -> Iterator[NDArray[np.uint8]]:
     """Yields the same bytes as arrays of whole rows, each of which is valid only until the next.
 

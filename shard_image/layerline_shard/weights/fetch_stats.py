@@ -2,20 +2,42 @@
 
 import threading
 from collections import Counter
+from collections.abc import Callable
 from typing import Literal
 
 from layerline.models.gguf_header import TensorInfo
-from layerline.protocol.shard_state import Progress
+from layerline.protocol.progress import Progress, RateMeter
 
 Origin = Literal["disk", "neighbour", "source"]
+# It is told of each piece of a tensor that arrives, from any thread.
+OnBytes = Callable[[TensorInfo, int, Origin], None]
+
+
+class Tally:
+    """The bytes of one load or prefetch. `done` of them were read by an earlier attempt."""
+
+    def __init__(self, total: int = 0, done: int = 0) -> None:
+        self._total, self._done = total, done
+        self._lock = threading.Lock()
+        self._meter = RateMeter()
+        self._meter.measure(done, total)
+
+    def add(self, count: int) -> None:
+        with self._lock:
+            self._done = min(self._done + count, self._total)  # A damaged tensor is counted twice.
+
+    @property
+    def progress(self) -> Progress:
+        with self._lock:
+            return self._meter.measure(self._done, self._total)
 
 
 class FetchStats:
     """The fetch counters that a shard reports. `refetched_bytes` came from the source more than once."""
 
     def __init__(self) -> None:
-        self.progress = Progress()
-        self.prefetch_progress = Progress()
+        self.load = Tally()
+        self.prefetch = Tally()
         self.bytes_from = Counter[Origin]()
         self.refetched_bytes = 0
         self.load_seconds = 0.0
@@ -29,12 +51,12 @@ class FetchStats:
     def record(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
         """Counts `count` bytes of `tensor` that a load has read."""
         self._count(revision, tensor, count, origin)
-        self.progress = _advanced(self.progress, count)
+        self.load.add(count)
 
     def record_prefetched(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
         """Counts `count` bytes of `tensor` that a prefetch has read."""
         self._count(revision, tensor, count, origin)
-        self.prefetch_progress = _advanced(self.prefetch_progress, count)
+        self.prefetch.add(count)
 
     def _count(self, revision: str, tensor: TensorInfo, count: int, origin: Origin) -> None:
         with self._counting:
@@ -43,8 +65,3 @@ class FetchStats:
                 self._bytes_of[revision, tensor.offset] += count
                 again = self._bytes_of[revision, tensor.offset] - tensor.size
                 self.refetched_bytes += max(0, min(count, again))
-
-
-def _advanced(progress: Progress, count: int) -> Progress:
-    """Adds `count` bytes, stopping at the total because a damaged tensor is counted twice."""
-    return Progress(done=min(progress.done + count, progress.total), total=progress.total)

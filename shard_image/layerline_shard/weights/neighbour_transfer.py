@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 from pydantic import Field
@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 # A neighbour is abandoned once it has fallen this far behind the slowest acceptable rate.
 _MAX_LAG_SECONDS = 1.5
 _SLOWEST_BYTES_PER_SECOND = 8 << 20
-_MAX_READERS = 4
+_MAX_READERS = 8
+_SERVING_THREADS = 4
+# One load leaves a neighbour's other slots to other loads, since a reader that finds none goes to the source.
+_MAX_READERS_PER_LOAD = 2
 
 
 class TensorRequest(Record):
@@ -48,7 +51,7 @@ class TensorService(services.TensorsServicer):
     def __init__(self, cache: DiskCache | None) -> None:
         self._cache = cache
         self._reader_slots = threading.Semaphore(_MAX_READERS)
-        self._threads = ThreadPoolExecutor(_MAX_READERS, initializer=lower_thread_priority)
+        self._threads = ThreadPoolExecutor(_SERVING_THREADS, initializer=lower_thread_priority)
 
     def Read(self, request: Document, context: grpc.ServicerContext) -> Iterator[Chunk]:
         if not is_called_by(context, "shard"):
@@ -79,6 +82,8 @@ class _Neighbour:
     address: str
     stub: services.TensorsStub
     slack_seconds: float = _MAX_LAG_SECONDS
+    slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_MAX_READERS_PER_LOAD))
+    is_abandoned: bool = False
 
 
 class _TooSlowError(Exception):
@@ -88,36 +93,48 @@ class _TooSlowError(Exception):
 class NeighbourReader:
     """Reads tensors from other shards' disk caches, for one load.
 
-    A neighbour that fails or is too slow is not asked again. The channels close with this object.
+    Any number of threads may read at once. A neighbour that fails or is too slow is not asked again.
     """
 
     def __init__(self, addresses: Sequence[str], check: Callable[[], None]) -> None:
-        self._addresses = addresses
         self._check = check
+        self._addresses = addresses
+        self._channels: dict[str, grpc.Channel] = {}
+        self._probing = threading.Lock()
         self._responsive: list[_Neighbour] | None = None
+
+    def close(self) -> None:
+        for channel in self._channels.values():
+            channel.close()
 
     def read(self, entry: CacheEntry, start: int, stop: int) -> Iterator[memoryview]:
         """Yields as much of the range as the neighbours have, from `start` on."""
-        if self._responsive is None:
-            self._responsive = self._find_responsive()
-        for neighbour in list(self._responsive):
+        with self._probing:
+            if self._responsive is None:
+                self._responsive = self._find_responsive()
+        for neighbour in self._responsive:
             if start >= stop:
                 return
-            try:
-                for piece in self._read_from(neighbour, entry, start, stop):
-                    start += len(piece)
-                    yield piece
-            except (grpc.RpcError, _TooSlowError):
-                log.warning(
-                    "the shard at %s is slow or gone, so its tensors come from elsewhere", neighbour.address
-                )
-                self._responsive.remove(neighbour)
+            with neighbour.slots:
+                if neighbour.is_abandoned:
+                    continue
+                try:
+                    for piece in self._read_from(neighbour, entry, start, stop):
+                        start += len(piece)
+                        yield piece
+                except (grpc.RpcError, _TooSlowError):
+                    self._check()  # The channel may have been closed with the load.
+                    neighbour.is_abandoned = True
+                    log.warning(
+                        "the shard at %s is slow or gone, so its tensors come from elsewhere",
+                        neighbour.address,
+                    )
 
     def _find_responsive(self) -> list[_Neighbour]:
         """Probes all the neighbours at once, so that any number of frozen ones cost a single timeout."""
+        self._channels = {address: dial_shard(address) for address in dict.fromkeys(self._addresses)}
         neighbours = [
-            _Neighbour(address, services.TensorsStub(dial_shard(address)))
-            for address in dict.fromkeys(self._addresses)
+            _Neighbour(address, services.TensorsStub(channel)) for address, channel in self._channels.items()
         ]
         calls = [n.stub.Read(pack(TensorRequest()), timeout=_MAX_LAG_SECONDS) for n in neighbours]
 

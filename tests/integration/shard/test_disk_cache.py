@@ -154,7 +154,7 @@ def test_the_folder_may_be_deleted_under_a_live_shard(model, folder):
 def test_a_fetch_that_was_called_off_goes_on_inside_its_tensor(model, folder):
     before = sum(tensor.size for tensor in model.tensors[:3])
     refusal(model.load, DiskCache(folder), on_bytes=stopping_after(before + (3 << 19)))
-    kept = before + (1 << 20)
+    kept = before + (3 << 19)  # Its last block had just come.
     assert model.load(DiskCache(folder)) == {"disk": kept, "source": model.size - kept}
     assert not list(folder.glob("**/*.part"))
 
@@ -162,7 +162,7 @@ def test_a_fetch_that_was_called_off_goes_on_inside_its_tensor(model, folder):
 def test_bytes_read_while_the_file_changed_are_not_kept(model, folder):
     before = sum(tensor.size for tensor in model.tensors[:3])
     refusal(model.load, DiskCache(folder), on_bytes=stopping_after(before + (3 << 19), "ModelChanged"))
-    assert model.load(DiskCache(folder))["disk"] == before
+    assert model.load(DiskCache(folder)) == {"source": model.size}  # One request had brought them all.
 
 
 def test_sharers_fetch_each_tensor_once_between_them(server, model, folder):
@@ -178,13 +178,17 @@ def test_a_frozen_sharer_loses_its_tensor_and_does_no_harm_when_it_wakes(model, 
     monkeypatch.setattr("layerline_shard.weights.disk_cache.file_locks.STALL_SECONDS", 0.1)
     frozen, thaw = threading.Event(), threading.Event()
 
+    def check():
+        if frozen.is_set():
+            thaw.wait()
+
     def freeze(counts):
         if counts.total() > 2 << 20:
             frozen.set()
             thaw.wait()
 
     with ThreadPoolExecutor(1) as pool:
-        sleeper = pool.submit(model.load, DiskCache(folder), on_bytes=freeze)
+        sleeper = pool.submit(model.load, DiskCache(folder), check=check, on_bytes=freeze)
         try:
             assert frozen.wait(60)
             model.load(DiskCache(folder))

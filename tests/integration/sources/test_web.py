@@ -16,7 +16,7 @@ from layerline.errors import LayerlineError
 from layerline.sources.disk.download import download
 from layerline.sources.http_client import transport
 from layerline.sources.http_client.remote_file import RemoteFile
-from layerline.sources.model_reader import read_model_header, read_pieces, read_supplied
+from layerline.sources.model_reader import ModelReader, read_model_header, read_supplied
 from layerline.sources.options import SourceOptions
 from layerline.sources.resolve import resolve
 from layerline.sources.server.pod import origin_problem
@@ -100,7 +100,7 @@ def test_a_file_that_changes_is_noticed(web, site, other, validator, query):
 def test_a_file_that_changes_during_an_answer_never_arrives_whole(web, site, whole, other):
     with offered(f"{web.url}/m.gguf") as location:
         web.bytes_per_second = 1_000_000
-        pieces = read_pieces(location, 0, len(whole), memoryview(bytearray(1000)))
+        pieces = ModelReader(location).read(0, len(whole))
         received = len(next(pieces))
         replace_file(site / "m.gguf", other)
         with pytest.raises(LayerlineError, match="has changed"):

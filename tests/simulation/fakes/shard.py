@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, STALE_ORDER, LayerlineError
+from layerline.protocol.progress import Progress
 from layerline.protocol.proto.layerline_pb2 import Step, StepResult
 from layerline.protocol.shard_requests import RendezvousAddress
-from layerline.protocol.shard_state import Capabilities, LoadedLayers, Memory, Progress, ShardState
+from layerline.protocol.shard_state import Capabilities, LoadedLayers, Memory, ShardState
 from simulation.clock import later, now
 from simulation.fakes.forward_pass import run_step, step_cost
 from simulation.fakes.layer_caches import Pools

@@ -2,34 +2,18 @@
 
 import contextlib
 import hashlib
-import os
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import Literal
 
 from filelock import FileLock
-from pydantic import ValidationError
 
-from layerline.errors import LayerlineError
-from layerline.record import Record
 from layerline.sources.disk.cache_folder import cache_folder, require_space, writing
 from layerline.sources.disk.cached_file import CachedFile, add_to_cache, open_cached, remove_from_cache
-from layerline.sources.disk.local_file import HashedFile, OpenFile
+from layerline.sources.disk.local_file import HashedFile
+from layerline.sources.disk.unfinished_copy import UnfinishedCopy
 from layerline.sources.http_client.remote_file import UNKNOWN_SIZE, RemoteFile
 from layerline.sources.options import SourceOptions
 from layerline.sources.status import OnProgress
-
-_NOTE_EVERY_BYTES = 16 << 20
-
-
-class _DownloadProgress(Record):
-    """How far a download had come, so that the next run can tell whether those bytes are still sound."""
-
-    version: Literal[1] = 1
-    size: int = 0
-    crc: int = 0
 
 
 def download(files: Sequence[RemoteFile], progress: OnProgress, options: SourceOptions) -> list[CachedFile]:
@@ -59,7 +43,7 @@ def download(files: Sequence[RemoteFile], progress: OnProgress, options: SourceO
                 if copy is None:
                     remove_from_cache(target)
             total = sum(file.size for file in files if file.size != UNKNOWN_SIZE)
-            starts = [_resumed(target) for target in targets]
+            starts = list(map(UnfinishedCopy, files, targets))
             done = sum((copy or start).size for copy, start in zip(copies, starts, strict=True))
             require_space({folder: total - done}, options, "downloading the model", done)
 
@@ -71,7 +55,7 @@ def download(files: Sequence[RemoteFile], progress: OnProgress, options: SourceO
                 progress("Downloading", done, total if done <= total else 0)
 
             def made(index: int) -> CachedFile:
-                _copy(files[index], targets[index], starts[index], note)
+                starts[index].finish(note)
                 return add_to_cache(targets[index], progress, partial(reopen, index))
 
             return [copy or made(index) for index, copy in enumerate(copies)]
@@ -81,50 +65,6 @@ def discard(copies: Sequence[HashedFile]) -> None:
     for copy in copies:
         with contextlib.suppress(OSError):
             remove_from_cache(copy.path)
-
-
-def _resumed(target: Path) -> _DownloadProgress:
-    """Cuts an unfinished copy back to the bytes that its note vouches for, and returns where to go on."""
-    unfinished = target.with_suffix(".partial")
-    with contextlib.suppress(FileNotFoundError, ValidationError):
-        noted = _DownloadProgress.model_validate_json(target.with_suffix(".progress").read_bytes())
-        os.truncate(unfinished, min(noted.size, unfinished.stat().st_size))
-        file, crc = OpenFile(unfinished), 0
-        for chunk in file.read(0, file.size):
-            crc = zlib.crc32(chunk, crc)
-        if _DownloadProgress(size=file.size, crc=crc) == noted:
-            return noted
-    unfinished.unlink(missing_ok=True)
-    return _DownloadProgress()
-
-
-def _copy(file: RemoteFile, target: Path, start: _DownloadProgress, on_bytes: Callable[[int], None]) -> None:
-    """Appends the rest of `file` to the unfinished copy, and renames that to `target` when it is whole."""
-    unfinished, note = target.with_suffix(".partial"), target.with_suffix(".progress")
-    reached = noted = start
-    try:
-        with unfinished.open("ab") as copy:
-            for chunk in file.read(start.size, file.size - start.size):
-                copy.write(chunk)
-                reached = _DownloadProgress(
-                    size=reached.size + len(chunk), crc=zlib.crc32(chunk, reached.crc)
-                )
-                # The note is written along the way, because a kill leaves no time to write it.
-                if reached.size - noted.size >= _NOTE_EVERY_BYTES:
-                    copy.flush()
-                    note.write_text((noted := reached).model_dump_json())
-                on_bytes(len(chunk))
-            copy.flush()
-            os.fsync(copy.fileno())
-    except (LayerlineError, KeyboardInterrupt, SystemExit) as error:
-        if isinstance(error, LayerlineError) and error.reason == "ModelChanged":
-            unfinished.unlink()  # Some of its bytes may be the other file's.
-            note.unlink(missing_ok=True)
-        else:
-            note.write_text(reached.model_dump_json())
-        raise
-    note.unlink(missing_ok=True)
-    unfinished.rename(target)
 
 
 def _short_hash(*facts: object) -> str:

@@ -2,7 +2,10 @@
 
 import base64
 from collections.abc import Mapping
+from http import HTTPStatus
 from pathlib import Path
+
+from urllib3 import BaseHTTPResponse as Response
 
 from layerline.errors import LayerlineError
 from layerline.sources.http_client.transport import Access
@@ -22,6 +25,26 @@ class Authorization(Access):
 
     def headers(self, url: str) -> Mapping[str, str]:
         return {"Authorization": self._value}
+
+
+class TokenAfterRateLimit(Access):
+    """Reads a public file anonymously until the first 429, and from then on with `token`."""
+
+    def __init__(self, token: Access) -> None:
+        self._token = token
+        self._limited = False
+
+    @property
+    def has_own_rate_limit(self) -> bool:
+        return True
+
+    def headers(self, url: str) -> Mapping[str, str]:
+        return self._token.headers(url) if self._limited else {}
+
+    def renew(self, refusal: Response) -> bool:
+        limited = refusal.status == HTTPStatus.TOO_MANY_REQUESTS
+        self._limited |= limited
+        return limited
 
 
 def basic(login: str) -> str:

@@ -41,12 +41,17 @@ class RemoteFile:
         """Yields a range as it arrives, and raises `Unavailable` once the retries bring no new byte."""
         position, end = start, start + size
         pauses, sent = iter(retry_seconds), hashlib.sha256()
+        # Under TLS a read of what has arrived brings only 16 KiB, which would hold back a fast link. A whole
+        # chunk is lost if it is cut off, though, so a retry takes each byte as it comes.
+        whole_chunks = self.url.startswith("https:")
         while position < end:
             try:
                 if self.pinned:
-                    chunks = self._transfer(position, end)
+                    chunks = self._transfer(position, end, whole_chunks)
                 else:
-                    chunks = self._past(self._transfer(start, end), position - start, sent.digest())
+                    chunks = self._past(
+                        self._transfer(start, end, whole_chunks), position - start, sent.digest()
+                    )
                 for chunk in chunks:
                     # A file that is overwritten in mid-transfer still comes under its former validator.
                     if self.validator and position + len(chunk) == end:
@@ -58,13 +63,14 @@ class RemoteFile:
                 return
             except Unavailable as error:
                 _wait(error, pauses)
+                whole_chunks = False
 
     def check(self) -> None:
         """Asks for one byte, and raises `ModelChanged` if the server now has another version."""
         with get(self.url, {"Range": "bytes=0-0"}, self.access) as response:
             self._check(response)
 
-    def _transfer(self, start: int, end: int) -> Iterator[bytes]:
+    def _transfer(self, start: int, end: int, whole_chunks: bool) -> Iterator[bytes]:
         """Yields a range without retrying. A server that limits their length may need several responses."""
         while start < end:
             wanted = {"Range": f"bytes={start}-{end - 1}"} if self.size != UNKNOWN_SIZE else {}
@@ -72,8 +78,7 @@ class RemoteFile:
                 position, asked = self._check(response), start
                 if position > start:
                     raise Unavailable(f"{redacted(self.url)} answered with another range than was asked for")
-                # Under TLS each `read1` brings only 16 KiB, which would hold back a source on a fast link.
-                read = response.read if self.access.certificates() else response.read1
+                read = response.read if whole_chunks else response.read1
                 while position < end and (chunk := read(min(_CHUNK_BYTES, end - position))):
                     position += len(chunk)
                     if position > start:

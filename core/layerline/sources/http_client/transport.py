@@ -25,6 +25,7 @@ _CONNECT_SECONDS = 15.0
 # A lost source pod is given up on soon, because its replacement will have another address.
 _NEARBY_CONNECT_SECONDS = 5.0
 _MAX_REDIRECTS = 10
+_KEPT_CONNECTIONS = 64  # to each host; more may be open at once
 _MAX_PAUSE_SECONDS = 60
 _MAX_WINDOW_SECONDS = 300  # the hub counts requests over five minutes
 _WINDOW_LEFT = re.compile(r";\s*t=(\d{1,9})")
@@ -49,6 +50,11 @@ class Access:
     def public(self) -> bool:
         """Whether the bare URL will do, so that a shard can be given it."""
         return True
+
+    @property
+    def has_own_rate_limit(self) -> bool:
+        """Whether these requests may still be answered when anonymous ones get a 429."""
+        return False
 
     def signed(self, url: str) -> str:
         """Returns the URL with any query that authenticates it."""
@@ -185,20 +191,20 @@ def _send(url: str, headers: Mapping[str, str], certificates: tls.Certificates |
 
 @functools.cache
 def _pool(secure: bool, proxy: str | None) -> urllib3.PoolManager:
-    """Returns a pool of connections that is kept, so that each tensor does not cost a TLS handshake."""
+    """Returns a pool of connections that is kept, so that each range does not cost a TLS handshake."""
     context = ssl.create_default_context() if secure else None
     if not proxy:
-        return urllib3.PoolManager(maxsize=8, ssl_context=context)
+        return urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS, ssl_context=context)
     address = parse_url(proxy if "://" in proxy else f"http://{proxy}")
     login = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
     url = address._replace(auth=None).url
-    return urllib3.ProxyManager(url, proxy_headers=login, maxsize=8, ssl_context=context)
+    return urllib3.ProxyManager(url, proxy_headers=login, maxsize=_KEPT_CONNECTIONS, ssl_context=context)
 
 
 @functools.lru_cache(maxsize=1)
 def _mutual_pool(own: tls.Certificates) -> urllib3.PoolManager:
     context = tls.context_for(own, server=False)
-    return urllib3.PoolManager(maxsize=8, ssl_context=context, assert_hostname=False)
+    return urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS, ssl_context=context, assert_hostname=False)
 
 
 def _release(response: Response) -> None:

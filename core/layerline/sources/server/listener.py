@@ -17,7 +17,7 @@ from layerline.rpc import tls
 
 _TLS_HANDSHAKE = b"\x16"  # the first byte that a TLS client sends
 _REQUEST_SECONDS = 10.0
-_MAX_PENDING_CONNECTIONS = 64
+_MAX_PENDING_CONNECTIONS = 256  # as when 16 shards start to load at once, with 16 connections each
 
 
 class Listener(ThreadingHTTPServer):
@@ -27,7 +27,7 @@ class Listener(ThreadingHTTPServer):
     yet, the oldest is cut off. A handler must call `request_received` once it has the request.
     """
 
-    request_queue_size = 128
+    request_queue_size = 1024
 
     def __init__(
         self, host: str, port: int, handler: type[BaseHTTPRequestHandler], certificates: tls.CertificateSource

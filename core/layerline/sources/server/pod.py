@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from layerline.errors import LayerlineError, Problem
-from layerline.protocol.shard_state import Progress
+from layerline.protocol.progress import Progress
 from layerline.rpc import tls
 from layerline.sources.http_client.remote_file import RemoteFile
 from layerline.sources.http_client.transport import Unavailable

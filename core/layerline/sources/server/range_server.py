@@ -70,6 +70,7 @@ class SourceServer(Listener):
             and is_loopback(public[0].url) <= is_loopback(f"http://{address}")
         )
         validators = [file.validator if direct else _own_validator(file) for file in model.files]
+        relay_url = own + self.part_paths(model)[0]
         supplied = SuppliedFiles(
             url=own + self.supplied_path(model),
             digest=model.content.rpartition("~")[2],
@@ -78,7 +79,8 @@ class SourceServer(Listener):
         location = ModelLocation(
             name=model.name,
             content=model.content,
-            url=public[0].url if direct else own + self.part_paths(model)[0],
+            url=public[0].url if direct else relay_url,
+            relay_url=relay_url if direct and public[0].access.has_own_rate_limit else "",
             size=sum(file.size for file in model.files),
             parts=tuple(
                 Part(size=file.size, header_size=header_size, validator=validator)
@@ -116,7 +118,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 300
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Logs nothing, since a line for each tensor would bury everything else."""
+        """Logs nothing, since a line for each range would bury everything else."""
 
     def do_GET(self) -> None:
         self.server.request_received()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ BLOCK_BYTES = 256 << 10
 CHECKSUM_BYTES = 8
 _STRIDE = BLOCK_BYTES + CHECKSUM_BYTES
 _READ_AHEAD_BLOCKS = 32
-_MAX_DIRTY_BYTES = 16 << 20
+_MAX_DIRTY_BYTES = 2 << 20
 
 
 class DamagedError(Exception):
@@ -82,13 +83,25 @@ def read_blocks(file: int, entry: CacheEntry, start: int, stop: int) -> Iterator
             # Reading ahead keeps the disk busy while the caller repacks.
             ahead = min(2 * _READ_AHEAD_BLOCKS, blocks.stop - index)
             os.posix_fadvise(file, index * _STRIDE, ahead * _STRIDE, os.POSIX_FADV_WILLNEED)
-        first = index * BLOCK_BYTES
-        size = min(BLOCK_BYTES, entry.size - first)
-        block = buffer[: size + CHECKSUM_BYTES]
-        whole = os.preadv(file, [block], index * _STRIDE) == len(block)
-        if not whole or block[size:] != checksum(block[:size], f"{entry.name}@{index}"):
+        if not (block := _read_block(file, entry, index, buffer)):
             raise DamagedError(f"block {index} is damaged")
-        yield block[max(0, start - first) : min(size, stop - first)]
+        first = index * BLOCK_BYTES
+        yield block[max(0, start - first) : stop - first]
+
+
+def sound_blocks(file: int, entry: CacheEntry) -> Iterator[int]:
+    """Yields where in the tensor each block starts that a file with gaps holds intact."""
+    buffer = memoryview(bytearray(min(BLOCK_BYTES, entry.size) + CHECKSUM_BYTES))
+    for index in range(-(-min(os.fstat(file).st_size, entry.file_size) // _STRIDE)):
+        if _read_block(file, entry, index, buffer):
+            yield index * BLOCK_BYTES
+
+
+def _read_block(file: int, entry: CacheEntry, index: int, buffer: memoryview) -> memoryview | None:
+    size = min(BLOCK_BYTES, entry.size - index * BLOCK_BYTES)
+    block = buffer[: size + CHECKSUM_BYTES]
+    whole = os.preadv(file, [block], index * _STRIDE) == len(block)
+    return block[:size] if whole and block[size:] == checksum(block[:size], f"{entry.name}@{index}") else None
 
 
 def write_block(file: int, entry: CacheEntry, start: int, data: memoryview) -> None:
@@ -101,8 +114,8 @@ def write_block(file: int, entry: CacheEntry, start: int, data: memoryview) -> N
             position += os.pwrite(file, part[position - end :], position)
 
 
-class Flusher:
-    """Limits how many written bytes are waiting for the disk.
+class Flusher(threading.local):
+    """Limits how many of each thread's written bytes are waiting for the disk.
 
     Dirty pages count against a container's memory limit, and the kernel cannot drop them.
     """

@@ -20,6 +20,11 @@ def _on_disk(size: int) -> int:
     return -(-size // _DISK_BLOCK_BYTES) * _DISK_BLOCK_BYTES
 
 
+def written_bytes(info: os.stat_result) -> int:
+    """Returns about how much of an unfinished file is written, since it may have gaps."""
+    return min(info.st_size, info.st_blocks * 512)
+
+
 @dataclass(frozen=True)
 class _StoredFile:
     """A file that is in the cache now, whether finished or not."""
@@ -113,11 +118,8 @@ class Evictor:
                 # A file that vanishes here has just been finished and renamed, and its lease counts it.
                 with contextlib.suppress(FileNotFoundError):
                     info, name = file.stat(follow_symlinks=False), file.name.removesuffix(UNFINISHED)
-                    files.append(
-                        _StoredFile(
-                            Path(file), f"{folder.name}/{name}", _on_disk(info.st_size), info.st_mtime_ns
-                        )
-                    )
+                    size = _on_disk(info.st_size if name == file.name else written_bytes(info))
+                    files.append(_StoredFile(Path(file), f"{folder.name}/{name}", size, info.st_mtime_ns))
         return files
 
     @staticmethod

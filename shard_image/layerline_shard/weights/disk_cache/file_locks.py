@@ -38,17 +38,18 @@ def is_named(file: int, path: Path) -> bool:
 
 @contextmanager
 def locked(path: Path, check: Callable[[], None]) -> Iterator[int]:
-    """Opens and locks `path`, waiting for as long as the current holder keeps making the file grow.
+    """Opens and locks `path`, waiting for as long as the current holder keeps writing or touching the file.
 
     If the holder stalls, the file is unlinked and a new one is locked, so the holder is left writing to a
     nameless file. `check` may raise to end the wait.
     """
     while True:
         with opened(path) as file:
-            size, since = -1, 0.0
+            seen, since = None, 0.0
             while not try_lock(file) and is_named(file, path):
                 check()
-                if size != (size := os.fstat(file).st_size):
+                info = os.fstat(file)
+                if seen != (seen := (info.st_size, info.st_mtime_ns)):
                     since = time.monotonic()
                 if time.monotonic() - since > STALL_SECONDS:
                     path.unlink(missing_ok=True)

@@ -13,28 +13,25 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from layerline.errors import SOURCE_UNAVAILABLE, STALE_ORDER, LayerlineError
+from layerline.errors import LayerlineError
 from layerline.models.ggml_types import TensorType
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.protocol.model_location import ModelLocation
 from layerline.quantity import parse_bytes
 from layerline.sources.disk.cache_folder import cache_root
-from layerline_shard.weights.byte_streams import regrouped
 from layerline_shard.weights.disk_cache.block_checksums import (
-    BLOCK_BYTES,
     CHECKSUM_BYTES,
     CacheEntry,
     DamagedError,
     Flusher,
     checksum,
     folder_of,
-    position_of,
     read_blocks,
-    write_block,
 )
-from layerline_shard.weights.disk_cache.eviction import DISK_FULL, HEADER, UNFINISHED, Evictor
-from layerline_shard.weights.disk_cache.file_locks import is_named, locked, opened
+from layerline_shard.weights.disk_cache.eviction import DISK_FULL, HEADER, Evictor, written_bytes
+from layerline_shard.weights.disk_cache.file_locks import locked, opened
 from layerline_shard.weights.disk_cache.leases import Files, Leases
+from layerline_shard.weights.disk_cache.partial_file import PartialFile, partial_path
 
 log = logging.getLogger(__name__)
 CACHE_UNAVAILABLE = "CacheUnavailable"
@@ -133,37 +130,41 @@ class DiskCache:
             with contextlib.suppress(OSError):
                 path.unlink()
 
-    def store(
-        self,
-        entry: CacheEntry,
-        fetch: Callable[[int], Iterator[memoryview]],
-        check: Check,
-        on_found: Callable[[int], None],
-    ) -> None:
-        """Writes a tensor to the cache, resuming an earlier fetch or waiting for another process's.
+    def has(self, entry: CacheEntry) -> bool:
+        """Tells whether a tensor's file is finished, without checking it."""
+        return os.path.exists(self._models / entry.name)  # noqa: PTH110 (A folder may be unreadable.)
 
-        `fetch` yields the tensor from a given byte on. `on_found` is told how many bytes others have written.
+    def claim(self, entry: CacheEntry, check: Check, promised: int = 0) -> PartialFile | None:
+        """Returns the locked file to write a tensor to, or None if another writer has it or has finished it.
+
+        The caller has yet to write `promised` bytes to the files that it claimed before.
         """
         path = self._models / entry.name
-        partial = path.with_name(path.name + UNFINISHED)
+        with self.writing(entry.file_size):
+            # Others may have filled the disk since room was made.
+            self._free_disk(promised + entry.file_size - _written(partial_path(path)), check)
+            path.parent.mkdir(exist_ok=True)
+            file = PartialFile(path, entry, self._flusher)
+            return file if file.lock() else None
+
+    def wait_for_writer(self, entry: CacheEntry, check: Check, on_found: Callable[[int], None]) -> bool:
+        """Waits until a tensor's writer has ended or stalled, and returns whether the tensor is finished.
+
+        `on_found` is told how many bytes are written.
+        """
+        path = self._models / entry.name
+        partial = partial_path(path)
 
         def wait() -> None:
             check()
-            on_found(min(entry.size, _size_of(partial)))
+            on_found(min(entry.size, _written(partial)))
 
-        with self._translate_os_errors(entry.file_size):
-            # others may have filled the disk meanwhile
-            self._free_disk(entry.file_size - _size_of(partial), check)
-            path.parent.mkdir(exist_ok=True)
-            while not path.exists():
-                with locked(partial, wait) as file:
+        with self.writing(entry.file_size):
+            if not path.exists() and path.parent.exists():
+                with locked(partial, wait):
                     if path.exists():
                         partial.unlink(missing_ok=True)
-                        break
-                    self._finish(file, entry, fetch, check, on_found)
-                    if is_named(file, partial):
-                        partial.replace(path)
-                        break
+            return path.exists()
 
     def header(self, location: ModelLocation) -> Header | None:
         """Returns the model's cached GGUF header, or None if it is absent or damaged."""
@@ -187,37 +188,12 @@ class DiskCache:
         path = self._models / name
         with self._room_for({name: len(data) + CHECKSUM_BYTES}, check):
             path.parent.mkdir(exist_ok=True)
-            partial = path.with_name(HEADER + UNFINISHED)
+            partial = partial_path(path)
             partial.write_bytes(data + checksum(data, name))
             partial.replace(path)
 
-    def _finish(
-        self,
-        file: int,
-        entry: CacheEntry,
-        fetch: Callable[[int], Iterator[memoryview]],
-        check: Check,
-        on_found: Callable[[int], None],
-    ) -> None:
-        """Keeps the sound blocks at the start of a partial file, and fetches the rest."""
-        done = 0
-        with contextlib.suppress(DamagedError):  # the damage marks where an earlier fetch stopped
-            for block in read_blocks(file, entry, 0, entry.size):
-                check()
-                on_found(done := done + len(block))
-        os.ftruncate(file, position_of(done))
-        try:
-            for block in regrouped(fetch(done), min(BLOCK_BYTES, entry.size)):
-                write_block(file, entry, done, block)
-                self._flusher.wrote(file, done, len(block))
-                done += len(block)
-        except LayerlineError as error:
-            if error.reason not in (STALE_ORDER, SOURCE_UNAVAILABLE):
-                os.ftruncate(file, 0)  # the source may have changed while these bytes were read
-            raise
-
     def _free_disk(self, size: int, check: Check) -> None:
-        with self._translate_os_errors(size):
+        with self.writing(size):
             self._models.mkdir(parents=True, exist_ok=True)
             if self._evictor.disk_room() < size:
                 with locked(self._root / "lock", check):
@@ -226,14 +202,14 @@ class DiskCache:
     @contextmanager
     def _room_for(self, files: Files, check: Check) -> Iterator[None]:
         """Makes room for `files`, and holds the cache's lock so that nobody takes it inside the block."""
-        with self._translate_os_errors(sum(files.values())):
+        with self.writing(sum(files.values())):
             self._models.mkdir(parents=True, exist_ok=True)
             with locked(self._root / "lock", check):
                 self._evictor.make_room(files, self._leases.all_files())
                 yield
 
     @contextmanager
-    def _translate_os_errors(self, needed: int) -> Iterator[None]:
+    def writing(self, needed: int) -> Iterator[None]:
         """Turns an `OSError` into one of `CACHE_FAILURES`, with a message for the user."""
         try:
             yield
@@ -246,9 +222,9 @@ class DiskCache:
             ) from None
 
 
-def _size_of(path: Path) -> int:
+def _written(partial: Path) -> int:
     try:
-        return path.stat().st_size
+        return written_bytes(partial.stat())
     except (FileNotFoundError, NotADirectoryError):
         return 0
 

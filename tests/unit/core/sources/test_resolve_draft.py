@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from layerline.errors import LayerlineError
-from layerline.sources.model_reader import read_pieces
+from layerline.sources.model_reader import ModelReader
 from layerline.sources.options import SourceOptions
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
@@ -36,7 +36,7 @@ def served(uri, draft, **options):
 
 
 def bytes_at(location):
-    return b"".join(map(bytes, read_pieces(location, 0, location.size, memoryview(bytearray(1 << 16)))))
+    return b"".join(ModelReader(location).read(0, location.size))
 
 
 def refusal(uri, draft, **options):

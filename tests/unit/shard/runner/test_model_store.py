@@ -87,13 +87,13 @@ def test_neither_the_draft_nor_its_model_is_evicted_from_the_disk(source, model,
     assert restarted.proposer(model.revision) and not source.requests
 
 
-@pytest.mark.parametrize("good_replies", [0, 5])
+@pytest.mark.parametrize("share_served", [0, 0.5], ids=["header", "tensors"])
 def test_a_draft_that_cannot_be_fetched_fails_no_load_and_is_tried_again(
-    source, model, tmp_path, good_replies
+    source, model, tmp_path, share_served
 ):
     def gone(handler):
-        asked = sum("draft" in request.path for request in source.requests)
-        return "draft" in handler.path and asked > good_replies and handler.answer(404)
+        is_past = int(handler.headers["Range"].partition("-")[2]) > share_served * model.draft.size
+        return "draft" in handler.path and is_past and handler.answer(404)
 
     store, source.intercept = store_in(tmp_path), gone
     load(store, model, BACK)
