@@ -1219,6 +1219,25 @@ spec:
               progress:
                 type: string
                 description: The progress of a download, a conversion or a load that is under way.
+              transfer:
+                description: The bytes, rate and time left that `progress` describes.
+                properties:
+                  doneBytes:
+                    description: How many bytes are done. For a load, those of all of one replica's shards.
+                    type: integer
+                  totalBytes:
+                    description: How many bytes there are in all.
+                    type: integer
+                  bytesPerSecond:
+                    type: integer
+                    description: The rate over the last 20 seconds.
+                  secondsLeft:
+                    type: integer
+                    description: How long the rest will take at that rate. For a load, on the slowest shard.
+                required:
+                - doneBytes
+                - totalBytes
+                type: object
               replicaStatuses:
                 description: The state of each replica.
                 items:

@@ -127,6 +127,19 @@ class RangeHandler(BaseHTTPRequestHandler):
                     time.sleep(len(chunk) / rate)
 
 
+def together(count, matches=lambda handler: True):
+    """Returns an `intercept` that holds requests until `count` are open at once, and then sets `met`."""
+    barrier = threading.Barrier(count, lambda: setattr(gate, "met", True), timeout=30)
+
+    def gate(handler):
+        if not gate.met and matches(handler):
+            with contextlib.suppress(threading.BrokenBarrierError):
+                barrier.wait()
+
+    gate.met = False
+    return gate
+
+
 @contextlib.contextmanager
 def range_server(folder, handler=RangeHandler, tls=None, **settings):
     with RangeServer(folder, handler) as server:

@@ -101,7 +101,7 @@ class LocalCluster:
         deadline = asyncio.get_running_loop().time() + self._config.connect_seconds
         with ProgressMeter() as progress:
             while (report := await self._tick()).phase != "Ready":
-                progress.show("Loading", report.progress.done, report.progress.total)
+                progress.show_measured("Loading", report.progress)
                 problem = report.problem
                 stuck = problem and (report.phase == "Pending" or problem.reason in TRANSIENT)
                 if problem and (

@@ -6,6 +6,7 @@ from layerline.errors import SHARD_LOST, Problem
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.coordinator_state import CoordinatorState
 from layerline.protocol.plan import PAGE_TOKENS, Assignment, ShardRef
+from layerline.protocol.progress import Progress
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.serving.served_model import ServedModel
 
@@ -25,7 +26,7 @@ def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
     summary = state.model_dump(include={"phase", "epoch", "problem", "counters"})
     summary["upgrade"] = upgrade and upgrade.model_dump(include={"step", "problem"})
     if served is None:
-        return summary | {"model": None, "shards": []}
+        return summary | {"model": None, "progress": None, "shards": []}
     shards = _describe_shards(served, state, coordinator.failed_shards)
     problem = _problem(served, state, [shard["name"] for shard in shards if shard["lost"]])
     sizes: dict[str, int] = {}
@@ -39,6 +40,7 @@ def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
         "context": served.context,
         **sizes,
         "requests": len(coordinator.handles),
+        "progress": _load_progress(served, state),
         "shards": shards,
     }
 
@@ -73,6 +75,15 @@ def _describe_shards(
         shard = ShardRef(name=name, address=lost[name])
         rows.append(row(Assignment(ranks=(shard,), threads=0, layers=None, memory=None), 0, None))
     return rows
+
+
+def _load_progress(served: ServedModel, state: CoordinatorState) -> dict[str, Any] | None:
+    """Returns the bytes, rate and time left of the load or prefetch that the shards have under way."""
+    supervisor = served.supervisor
+    stages = (*(state.plan.assignments if state.plan else ()), *supervisor.directive.plan.assignments)
+    states = {seen.incarnation: seen for seen in supervisor.monitor.states_of(stages)}.values()
+    progress = Progress.together(seen.progress for seen in states)
+    return progress.model_dump() if progress.done < progress.total else None
 
 
 def _problem(served: ServedModel, state: CoordinatorState, lost: list[str]) -> Problem | None:

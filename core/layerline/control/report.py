@@ -56,5 +56,4 @@ class Report:
     @property
     def progress(self) -> Progress:
         """The bytes that all shards together have loaded, and have to load."""
-        loads = [state.progress for state in self.shards.values()]
-        return Progress(done=sum(load.done for load in loads), total=sum(load.total for load in loads))
+        return Progress.together(state.progress for state in self.shards.values())

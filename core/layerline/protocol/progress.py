@@ -49,17 +49,19 @@ class Progress(Record):
 
 
 class RateMeter:
-    """Gives one job's progress with the rate of its last 20 seconds. The caller guards it with any lock."""
+    """Gives a job's progress with the rate of its last 20 seconds. One thread may use it at a time."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._samples = deque[tuple[float, int]]()
+        self._activity = ""
 
-    def measure(self, done: int, total: int) -> Progress:
-        """Notes that `done` bytes are done now. If that is fewer than before, another job has begun."""
+    def measure(self, done: int, total: int, activity: str = "") -> Progress:
+        """Notes that `done` bytes are done now. Fewer than before, or another `activity`, start a new job."""
         now, samples = self._clock(), self._samples
-        if samples and done < samples[-1][1]:
+        if activity != self._activity or (samples and done < samples[-1][1]):
             samples.clear()
+            self._activity = activity
         if not samples or now - samples[-1][0] >= _SAMPLE_SECONDS:
             samples.append((now, done))
         while len(samples) > 1 and now - samples[1][0] >= _RATE_SECONDS:

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from layerline.control.rollout_deadline import ProgressTimer
 from layerline.errors import Problem
+from layerline.protocol.progress import Progress
 from layerline.rpc import tls
 from layerline.rpc.ports import SOURCE_PORT
 from layerline.sources.status import PLAINTEXT_HEADER, STATUS_PATH, SourceStatus
@@ -89,6 +90,10 @@ class SourcePods:
     def problem(self, identity: str, pins: Mapping[str, ModelPin]) -> Problem | None:
         """Returns why the model with this identity cannot be fetched, or None if it can."""
         return source_problem(identity, self._pods, self.statuses, pins)
+
+    def progress(self, identity: str) -> Progress | None:
+        """Returns how far the source of the model with this identity is, or None if it does not answer."""
+        return next((status.progress for pod, status in self.statuses.items() if pod.group == identity), None)
 
     def overdue(self, identity: str, rollout: int, seconds: int) -> Problem | None:
         """Returns a failure if the source of a model that is not pinned yet has stalled for `seconds`.

@@ -110,6 +110,7 @@ class ClusterReconciler:
             strategy=rollout.current_strategy(self._stored, spec, source),
             replicas=replicas,
             source=problem,
+            source_progress=self._sources.progress(desired.model),
             keys=self._key_problem(),
             plaintext_source=self._sources.in_plaintext,
             refusal=await self._ensure_service_and_budget(spec, replicas) or refusal,

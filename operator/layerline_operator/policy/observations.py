@@ -9,6 +9,7 @@ from layerline.control.report import Phase as LoopPhase
 from layerline.control.report import Report
 from layerline.errors import Problem
 from layerline.key_files import NO_KEY
+from layerline.protocol.progress import Progress
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline.spec.shards import ShardGroup
 from layerline_operator.kube.pods import UNSCHEDULABLE, Pod
@@ -106,6 +107,7 @@ class ClusterObservation:
     keys: Problem | None = None  # This says why the keys in force are not those of the spec.
     update_available: bool = False  # This operator would create the pods differently.
     plaintext_source: bool = False  # A source may answer callers that have no certificate.
+    source_progress: Progress | None = None  # This says how far the desired model's source is with its work.
 
     @cached_property
     def staying(self) -> list[ReplicaObservation]:

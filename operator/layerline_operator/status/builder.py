@@ -26,12 +26,14 @@ from layerline_operator.status.schema import (
     ReplicaStatus,
     RolloutStatus,
     ShardStatus,
+    TransferStatus,
 )
 
 
 def build_status(observed: ClusterObservation, cluster: ClusterRef, resource: Document, now: str) -> Document:
     spec, report = observed.spec, _representative(observed)
     plan = report.plan
+    progress, transfer = _progress(observed, resource.get("status", {}))
     ready = sum(
         pod.ready and not pod.leaving and pod.name in replica.report.shards
         for replica in observed.staying
@@ -58,7 +60,8 @@ def build_status(observed: ClusterObservation, cluster: ClusterRef, resource: Do
         state_slots=(plan.sizing.state_slots or None) if plan else None,
         layers=plan.split if plan and not observed.stored.asleep else None,
         ready_shards=f"{ready}/{wanted}",
-        progress=_progress(observed),
+        progress=progress,
+        transfer=transfer,
         replica_statuses=[
             _replica(r, observed) for r in observed.replicas if r.index in observed.stored.replicas
         ],
@@ -134,15 +137,31 @@ def _history(observed: ClusterObservation) -> list[PastRollout]:
     ][:REMEMBERED_ROLLOUTS]
 
 
-def _progress(observed: ClusterObservation) -> str | None:
-    if (
-        observed.source
-        and observed.source.reason in SOURCE_WORKING
-        and observed.source.reason != SOURCE_STARTING
-    ):
-        return observed.source.message
-    loads = (replica.report.progress for replica in observed.staying if replica.report.busy)
-    return next((f"loading layers: {load.percent}%" for load in loads if load.total), None)
+def _progress(observed: ClusterObservation, before: Document) -> tuple[str | None, TransferStatus | None]:
+    """Describes the work that is under way, in words and in figures.
+
+    Both stay as they were `before` until the percentage changes, or each reconcile would write the status.
+    """
+    source = observed.source
+    if source and source.reason in SOURCE_WORKING and source.reason != SOURCE_STARTING:
+        what, progress = source.message.partition(":")[0], observed.source_progress
+        if not (progress and progress.total):
+            return source.message, None
+    else:
+        loads = (replica.report.progress for replica in observed.staying if replica.report.busy)
+        what, progress = "loading layers", next((load for load in loads if load.total), None)
+        if not progress:
+            return None, None
+    if before.get("progress", "").startswith(f"{what}: {progress.percent}% "):
+        # A CRD that is not upgraded yet drops the figures.
+        figures = before.get("transfer")
+        return before["progress"], TransferStatus.model_validate(figures) if figures else None
+    return f"{what}: {progress.describe()}", TransferStatus(
+        done_bytes=progress.done,
+        total_bytes=progress.total,
+        bytes_per_second=progress.bytes_per_second,
+        seconds_left=progress.seconds_left,
+    )
 
 
 def _replica(replica: ReplicaObservation, observed: ClusterObservation) -> ReplicaStatus:

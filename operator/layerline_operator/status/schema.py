@@ -117,6 +117,19 @@ class RolloutStatus(Section):
     """A JSON patch that takes the resource back to the spec that last served before this one."""
 
 
+class TransferStatus(Section):
+    """The bytes of a download, a conversion or a load, as they were when its percentage last changed."""
+
+    done_bytes: int
+    """How many bytes are done. For a load, those of all of one replica's shards."""
+    total_bytes: int
+    """How many bytes there are in all."""
+    bytes_per_second: int | None = None
+    """The rate over the last 20 seconds."""
+    seconds_left: int | None = None
+    """How long the rest will take at that rate. For a load, on the slowest shard."""
+
+
 class PastRollout(Section):
     """A rollout that has ended."""
 
@@ -179,6 +192,8 @@ class InferenceClusterStatus(Section):
     """Ready shard pods, out of those wanted."""
     progress: str | None = None
     """The progress of a download, a conversion or a load that is under way."""
+    transfer: TransferStatus | None = None
+    """The bytes, rate and time left that `progress` describes."""
     replica_statuses: list[ReplicaStatus] = Field([], json_schema_extra=keyed_by("index"))
     """The state of each replica."""
     shards: list[ShardStatus] = Field([], json_schema_extra=keyed_by("name"))

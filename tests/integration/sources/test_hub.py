@@ -214,6 +214,36 @@ def test_a_token_is_used_once_the_anonymous_allowance_is_spent(hub, whole, pause
         assert read(location) == whole and not pauses
 
 
+@pytest.mark.parametrize("suffix,content", [(":Q8_0", "whole"), (":F16", "joined")])
+def test_shards_turn_to_the_sources_token_at_the_first_429(
+    hub, pauses, monkeypatch, request, suffix, content
+):
+    monkeypatch.setenv("HF_TOKEN", "hush")
+    data = request.getfixturevalue(content)
+    with offered(f"hf://org/repo{suffix}") as location:
+        assert location.url.startswith(hub.url) and "hush" not in location.model_dump_json()
+        hub.requests.clear()
+        hub.longest_range = 20_000
+
+        def limit(handler):
+            anonymous = handler.path.startswith("/org/") and not handler.headers["Authorization"]
+            return anonymous and hub.sent > 30_000 and handler.answer(429, RateLimit='"resolvers";r=0;t=200')
+
+        hub.intercept = limit
+        assert read(location) == data and hub.sent == len(data) and not pauses
+    assert not any("Authorization" in r.headers for r in hub.requests if r.path.startswith("/cdn/"))
+
+    # Without the source, all that is left is to wait.
+    refusals = [429, 429]
+    hub.intercept = lambda h: refusals and h.answer(refusals.pop(), RateLimit='"resolvers";r=0;t=200')
+    assert read(location) == data and pauses[-1] == 200
+
+
+def test_without_a_token_a_429_is_not_taken_to_the_source(hub):
+    with offered("hf://org/repo:Q8_0") as location:
+        assert not location.relay_url
+
+
 @pytest.mark.parametrize("body", [b"<html>", b"[]", b"{}", b'{"id": "a", "siblings": [1]}'])
 def test_an_endpoint_that_is_no_hub(hub, body):
     hub.intercept = lambda h: h.answer(200, body)

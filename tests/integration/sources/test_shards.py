@@ -1,12 +1,17 @@
 """Three real shards and a coordinator, with the bytes counted by the origin."""
 
+import asyncio
 import contextlib
+import threading
 
 import gguf
 import pytest
 
+from layerline.protocol.directive import Directive
+from layerline_coordinator.server.cluster_view import describe_cluster
+from layerline_coordinator.serving.coordinator import Coordinator
 from support.origins import S3_KEY, S3_SECRET, offered, s3_bytes_sent, secret, split
-from support.pipelines import coordinating, generate, plan_for
+from support.pipelines import coordinating, generate, plan_for, switch
 from support.range_server import range_server
 from support.tiny import write_tiny_model
 
@@ -57,3 +62,30 @@ async def test_each_shard_fetches_its_own_of_the_parts_and_the_logits_are_the_wh
     assert 0 <= excess <= 0.05 * smallest_share
     with offered(model) as whole:
         assert from_parts == await answer(whole, shards[:1], [0, 6])
+
+
+async def test_the_cluster_view_gives_a_loads_bytes_rate_and_time_left(model, shards):
+    seen, coordinator = threading.Event(), Coordinator()
+    tensors = gguf.GGUFReader(model).tensors
+
+    def stall_after_a_part(_):
+        if web.sent > 100_000:
+            seen.wait()
+
+    with range_server(model.parent, intercept=stall_after_a_part, longest_range=20_000) as web:
+        plan = plan_for(web.location(model.name, "watched"), shards[:1], [0, 6], context=256)
+        try:
+            await coordinator.apply(Directive(plan=plan))
+            async with asyncio.timeout(60):
+                while not (progress := describe_cluster(coordinator)["progress"] or {}).get("seconds_left"):
+                    await asyncio.sleep(0.05)
+            assert 0 < progress["done"] <= web.sent < progress["total"] == sum(t.n_bytes for t in tensors)
+            assert progress["bytes_per_second"] > 0
+            seen.set()
+            await switch(coordinator, plan)
+            async with asyncio.timeout(60):
+                while describe_cluster(coordinator)["progress"]:
+                    await asyncio.sleep(0.05)
+        finally:
+            seen.set()
+            await coordinator.close()

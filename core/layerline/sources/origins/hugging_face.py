@@ -16,7 +16,7 @@ from urllib3 import BaseHTTPResponse as Response
 
 from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError
 from layerline.sources.disk.cache_folder import is_full
-from layerline.sources.http_client.credentials import Authorization, bearer, forbidden
+from layerline.sources.http_client.credentials import Authorization, TokenAfterRateLimit, bearer, forbidden
 from layerline.sources.http_client.remote_file import RemoteFile, open_remote, with_retries
 from layerline.sources.http_client.transport import (
     ANONYMOUS,
@@ -135,9 +135,10 @@ def _open_files(model: HubModel, commit: _Commit, api: hf.HfApi, names: Sequence
         first = open_remote(names[0], url_of(names[0]), access, immutable=True)
         return [first, *map(like_the_first, names[1:])]
 
+    later = TokenAfterRateLimit(private) if private else ANONYMOUS
     try:
         parts = [
-            replace(part, access=ANONYMOUS)
+            replace(part, access=later)
             for part in opened(_AnonymousUntilRateLimited() if private else ANONYMOUS)
         ]
     except LayerlineError as error:

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from layerline.errors import LayerlineError, Problem
-from layerline.protocol.progress import Progress
+from layerline.protocol.progress import RateMeter
 from layerline.rpc import tls
 from layerline.sources.http_client.remote_file import RemoteFile
 from layerline.sources.http_client.transport import Unavailable
@@ -73,8 +73,10 @@ def origin_problem(model: ResolvedModel) -> Problem | None:
 def _resolve_with_retries(uri: str, options: SourceOptions, server: SourceServer) -> ResolvedModel:
     """Tries until the model resolves, and shows the progress or the last failure in the server's status."""
 
+    meter = RateMeter()
+
     def report(activity: Activity, done: int, total: int) -> None:
-        server.pending = SourceStatus(activity=activity, progress=Progress(done=done, total=total))
+        server.pending = SourceStatus(activity=activity, progress=meter.measure(done, total, activity))
 
     delay = _FIRST_RETRY_SECONDS
     while True:

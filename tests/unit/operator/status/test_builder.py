@@ -1,10 +1,13 @@
 """The phase, the conditions and the Events that each state of a resource gives."""
 
+from unittest.mock import patch
+
 import pytest
 
 from layerline.control.report import Report
 from layerline.errors import Problem
 from layerline.protocol.plan import Plan, Sizing
+from layerline.protocol.progress import Progress
 from layerline.spec.pod_resources import ShardResources
 from layerline_operator.kube.pods import Pod
 from layerline_operator.policy.observations import ClusterObservation, ReplicaObservation
@@ -27,7 +30,7 @@ def problem(reason, message="why"):
 
 def status_of(report, pods=UP, before=None, now="t1", generation=1, cluster=None, **found):
     cluster, source = cluster or RolloutCluster(), found.pop("source", None)
-    plaintext = found.pop("plaintext_source", False)
+    plaintext, progress = found.pop("plaintext_source", False), found.pop("source_progress", None)
     pin = ModelPin(model=cluster.spec.model, location=LOCATION)
     pins = {cluster.stored.desired.model: pin} if found.pop("resolved", True) else {}
     stored = cluster.stored.model_copy(update={"pins": pins, "asleep": found.get("asleep", False)})
@@ -36,7 +39,13 @@ def status_of(report, pods=UP, before=None, now="t1", generation=1, cluster=None
     ]
     resource = {"metadata": {"generation": generation}, "status": before or {}}
     observed = ClusterObservation(
-        cluster.spec, stored, cluster.strategy, replicas, source, plaintext_source=plaintext
+        cluster.spec,
+        stored,
+        cluster.strategy,
+        replicas,
+        source,
+        plaintext_source=plaintext,
+        source_progress=progress,
     )
     return build_status(observed, CLUSTER, resource, now)
 
@@ -173,3 +182,22 @@ def test_traffic_is_not_called_encrypted_while_the_source_answers_plain_text():
     assert [(event.reason, event.warning) for event in condition_events(shut, opened)] == [
         ("PlaintextSource", True)
     ]
+
+
+@pytest.mark.parametrize("what", ["loading layers", "downloading the model"])
+def test_bytes_rate_and_time_left_are_written_only_when_the_percentage_changes(what):
+    def at(mib, before=None):
+        progress = Progress(done=mib << 20, total=1000 << 20, bytes_per_second=mib << 10, seconds_left=mib)
+        if what == "loading layers":
+            with patch.object(Report, "progress", progress):
+                return status_of(Report("Loading", problem("Loading"), busy=True), before=before)
+        source = problem("Downloading", f"{what}: {progress.percent}%")
+        return status_of(WAITING, before=before, source=source, source_progress=progress, resolved=False)
+
+    first = at(30)
+    assert first["progress"] == f"{what}: 3% (30.0 MiB of 1000.0 MiB, 30.0 KiB/s, 30 s left)"
+    figures = {"doneBytes": 30 << 20, "totalBytes": 1000 << 20, "bytesPerSecond": 30 << 10, "secondsLeft": 30}
+    assert first["transfer"] == figures
+    assert at(39, first) == first
+    assert at(300, first)["transfer"]["secondsLeft"] == 300
+    assert "transfer" not in status_of(SERVING, before=first)
