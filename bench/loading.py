@@ -1,4 +1,4 @@
-"""How soon two shards serve a model, and what a large header and the disk cache cost. Linux only."""
+"""How fast a shard fetches, how soon two serve, and what a header and the disk cache cost. Linux only."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from fetching import time_fetching
 from harness import LAYERLINE, cluster_file, free_port, free_ports, running, usage_of, wait_for
 from layerline.models.gguf_header import read_header
 from layerline.sources.model_reader import read_model_header
@@ -166,9 +167,11 @@ def main():
     parser.add_argument("--tokens", type=int, default=150_000)
     parser.add_argument("--tensors", type=int, default=16, help="of 64 MiB each")
     parser.add_argument("--folder", type=Path, help="on the disk to measure")
+    parser.add_argument("--layers", type=int, default=6, help="of 0.5 GB each, to fetch")
     options = parser.parse_args()
-    print("| What | Takes |\n|---|---|")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        time_fetching(Path(folder), options.layers)
+        print("\n| What | Takes |\n|---|---|")
         if options.model:
             time_starts(options.model, Path(folder), options.runs)
             time_fresh_memory()

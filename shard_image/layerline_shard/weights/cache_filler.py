@@ -10,7 +10,7 @@ from enum import Enum, auto
 from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.models.gguf_header import TensorInfo
 from layerline.priority import lower_thread_priority
-from layerline.sources.http_client.connection_pool import ConnectionPool, request_bytes
+from layerline.sources.http_client.connection_pool import ConnectionPool, RequestSizer
 from layerline_shard.weights.disk_cache.block_checksums import CacheEntry
 from layerline_shard.weights.disk_cache.partial_file import PartialFile
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
@@ -61,6 +61,7 @@ class CacheFiller:
         # These bytes were counted on their way to the disk, and must not be again when they are read back.
         self._counted = Counter[TensorInfo]()
         self._touched_at = time.monotonic()
+        self._sizer = RequestSizer()
         self._pool = ConnectionPool(self._take, self._transfer, connections, lower_thread_priority)
 
     @property
@@ -143,7 +144,9 @@ class CacheFiller:
 
     def _take(self) -> _Request | None:
         with self._lock:
-            size = request_bytes(total_size(self._unrequested) + sum(tensor.size for tensor in self._queued))
+            size = self._sizer.next_size(
+                total_size(self._unrequested) + sum(tensor.size for tensor in self._queued)
+            )
         queue = self._unrequested
         while self._queued and total_size(queue) < size and len(queue) < _MAX_CLAIMED_AHEAD:
             self._claim(self._queued.popleft())

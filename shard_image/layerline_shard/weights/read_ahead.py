@@ -17,7 +17,7 @@ import numpy as np
 
 from layerline.models.gguf_header import TensorInfo
 from layerline.priority import lower_thread_priority
-from layerline.sources.http_client.connection_pool import CONNECTIONS, ConnectionPool, request_bytes
+from layerline.sources.http_client.connection_pool import CONNECTIONS, ConnectionPool, RequestSizer
 from layerline_shard.weights.remote_tensors import RemoteTensors
 from layerline_shard.weights.spans import Span, take_request, total_size, without
 
@@ -82,6 +82,7 @@ class ReadAhead:
         self._reading: set[int] = set()
         self._unbegun_bytes: dict[int, int] = {}
         self._bytes_in_later_groups: dict[int, int] = {}
+        self._sizer = RequestSizer()
         self._pool = ConnectionPool(self._take, self._transfer, initializer=lower_thread_priority)
 
     def plan(self, groups: Sequence[Sequence[Span]]) -> None:
@@ -178,7 +179,7 @@ class ReadAhead:
                 if not queue:
                     continue
                 limit = self._limit_for_read(current) if queue is self._wanted else self._limit_ahead()
-                size = int(min(request_bytes(unrequested), max(_PIECE_BYTES, limit / CONNECTIONS)))
+                size = int(min(self._sizer.next_size(unrequested), max(_PIECE_BYTES, limit / CONNECTIONS)))
                 if used + min(size, unrequested) <= limit or (
                     self._awaited and self._awaited.offset == queue[0].offset
                 ):

@@ -7,7 +7,7 @@ from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.models.gguf_header import TensorInfo
 from layerline.priority import lower_thread_priority
 from layerline.protocol.model_location import ModelLocation
-from layerline.sources.http_client.connection_pool import ConnectionPool, request_bytes
+from layerline.sources.http_client.connection_pool import ConnectionPool, RequestSizer
 from layerline.sources.model_reader import ModelReader
 from layerline_shard.weights.disk_cache.block_checksums import CacheEntry
 from layerline_shard.weights.fetch_stats import OnBytes, Origin
@@ -76,10 +76,10 @@ class RemoteTensors:
     ) -> None:
         """Fetches `spans` over many connections, and tells `on_done` of each part whose request has ended."""
         queue, finished = deque(spans), list[Span]()
-        total = total_size(queue)
+        total, sizer = total_size(queue), RequestSizer()
 
         def take() -> tuple[list[Span], list[Span]] | None:
-            request = take_request(queue, request_bytes(total_size(queue)), self.alignment)
+            request = take_request(queue, sizer.next_size(total_size(queue)), self.alignment)
             return (request, list(request)) if request else None
 
         def transfer(job: tuple[list[Span], list[Span]]) -> Iterator[None]:

@@ -8,7 +8,7 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.sources.disk.download import download
-from layerline.sources.http_client.connection_pool import CONNECTIONS, request_bytes
+from layerline.sources.http_client.connection_pool import CONNECTIONS, RequestSizer
 from layerline.sources.http_client.remote_file import open_remote
 from layerline.sources.options import SourceOptions
 from support.processes import eventually
@@ -67,7 +67,7 @@ def test_a_download_with_a_note_of_version_1_is_continued(web, fetch, tmp_path):
 
 @pytest.mark.parametrize("shards", [2, 12])
 def test_400_gb_take_fewer_requests_than_a_hub_allows_an_address(shards):
-    left, requests = 400 * 10**9 // shards, 0
+    left, requests, sizer = 400 * 10**9 // shards, 0, RequestSizer()
     while left > 0:
-        left, requests = left - request_bytes(left), requests + 1
+        left, requests = left - sizer.next_size(left), requests + 1
     assert shards * requests < 3000

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from layerline.errors import LayerlineError
 from layerline.record import Record
 from layerline.sources.disk.local_file import OpenFile
-from layerline.sources.http_client.connection_pool import ConnectionPool, request_bytes
+from layerline.sources.http_client.connection_pool import ConnectionPool, RequestSizer
 from layerline.sources.http_client.remote_file import RemoteFile
 
 _NOTE_EVERY_BYTES = 16 << 20
@@ -55,6 +55,7 @@ class UnfinishedCopy:
         self.size = self._noted_size = sum(extent.size for extent in self._extents)
         self._unfinished = 0  # the extents that are being fetched
         self._lock = threading.Lock()
+        self._sizer = RequestSizer()
 
     def finish(self, on_bytes: Callable[[int], None]) -> None:
         """Fetches the rest, and renames the copy. `on_bytes` is called from other threads, one at a time."""
@@ -101,7 +102,7 @@ class UnfinishedCopy:
             size = self._file.size
             # Without a validator, only one response is known to be of one version.
             if self._file.serves_ranges and self._file.pinned:
-                size = request_bytes(sum(map(len, self._missing)))
+                size = self._sizer.next_size(sum(map(len, self._missing)))
             gap = self._missing.popleft()
             if gap[size:]:
                 self._missing.appendleft(gap[size:])

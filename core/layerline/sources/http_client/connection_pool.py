@@ -14,13 +14,19 @@ _MAX_REQUEST_BYTES = 256 << 20
 _POLL_SECONDS = 0.05
 
 
-def request_bytes(unrequested: int) -> int:
-    """Returns how much to ask for in the next request, when so many bytes have yet to be asked for.
+class RequestSizer:
+    """Chooses the sizes of one transfer's requests, which are large because hubs count them."""
 
-    Requests are large, because hubs count them. They shrink towards the end, so that all connections stay
-    busy until then.
-    """
-    return max(MIN_REQUEST_BYTES, min(_MAX_REQUEST_BYTES, 2 * unrequested // (3 * CONNECTIONS)))
+    def __init__(self) -> None:
+        self._total = 0
+
+    def next_size(self, unrequested: int) -> int:
+        """Returns how much to ask for next, when so many bytes have yet to be asked for."""
+        self._total = max(self._total, unrequested)
+        # Nothing can be repacked before the first round of requests has ended, so there are at least six.
+        # They shrink towards the end, so that all connections stay busy until then.
+        size = min(self._total // (6 * CONNECTIONS), 2 * unrequested // (3 * CONNECTIONS))
+        return max(MIN_REQUEST_BYTES, min(_MAX_REQUEST_BYTES, size))
 
 
 class ConnectionPool(Generic[JobT]):
