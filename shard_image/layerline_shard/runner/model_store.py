@@ -128,10 +128,10 @@ class ModelStore:
         total = _size_of(chain(missing, mtp, draft.tensors if draft else ()))
         self.fetches.load = Tally(total, weights.bytes_in_hand(chain(missing, mtp)))
         self._prefetch_is_latest = False
-        weights.reserve(missing)
-        self.disk_problem = weights.cache_problem
         self.loading = True
         try:
+            weights.reserve(missing)
+            self.disk_problem = weights.cache_problem
             model.load(layers, weights, unfinished.forget_loaded)
             if draft and (
                 proposer := draft.load(self._backend, self._step_lock, model.architecture.vocabulary)
