@@ -62,3 +62,8 @@ def client_program(client, program):
     """Finds it in the environment that `make` builds for a client whose dependencies clash with ours."""
     folder = CACHE / "clients" / client
     return folder / "bin" / program if (folder / ".installed").exists() else missing(f"the {client} client")
+
+
+def long(*values):
+    """Returns parameters that only `-m long` runs."""
+    return [pytest.param(value, marks=pytest.mark.long) for value in values]

@@ -39,8 +39,7 @@ _MINIMAX = {
     "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5},
     "intermediate_size": 64,
     "dense_intermediate_size": 96,
-    "shared_intermediate_size": 64,
-    "n_shared_experts": 1,
+    "shared_intermediate_size": 256,
     "num_local_experts": 8,
     "num_experts_per_tok": 3,
     "scoring_func": "sigmoid",
@@ -57,6 +56,8 @@ def _glm_distribution(name):
         return -3, 1  # A token then takes about a tenth off the state.
     if name.endswith("_hc.scale"):
         return 1, 0.25
+    if name.endswith("o_proj.weight"):
+        return 0, 0.035  # Rounding swaps a selected position here and there, which must not swamp the logits.
     if name.endswith("indexer.wk.weight"):
         return 0.05, 0.09  # Keys then have a mean, which their norm must take out.
     return (
@@ -66,9 +67,11 @@ def _glm_distribution(name):
 
 def _publish_minimax(_, settings):
     """transformers saves only its own names for these."""
-    settings["text_config"] |= {key: _MINIMAX[key] for key in ("moe_layer_freq", "sparse_attention_config")}
-    for key in [key for key in settings["text_config"] if key.startswith("index_") or "layer_types" in key]:
-        del settings["text_config"][key]
+    text = settings["text_config"]
+    text |= {key: _MINIMAX[key] for key in ("moe_layer_freq", "sparse_attention_config")}
+    text["n_shared_experts"] = text["shared_intermediate_size"] // text["intermediate_size"]
+    for key in [key for key in text if key.startswith("index_") or "layer_types" in key]:
+        del text[key]
 
 
 SPARSE_CASES = {

@@ -23,6 +23,9 @@ def mtp_obstacle(model: Architecture) -> str | None:
     groups = {cache.group for cache in model.mtp.layer.caches}
     if not groups or CacheGroup.STATE in groups or CacheGroup.FULL not in model.cache_groups:
         return "it needs attention in itself, and full attention in one of the model's layers"
+    # Leaving a page out of its attention would shift such rows onto slots that another client has written.
+    if any(kv.page_stride > 1 for kv in mtp_kv_shapes(model.mtp)):
+        return "it pools keys over more than a page of tokens"
     return None
 
 

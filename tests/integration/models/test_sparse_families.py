@@ -10,8 +10,19 @@ from layerline.convert.conversion import convert
 from layerline.errors import LayerlineError
 from support.checkpoints import save_case
 from support.family_checkpoints import edit_checkpoint
+from support.runtime import all_logits
 from support.sparse_checkpoints import SPARSE_CASES
-from support.tiny_families import CLOSE, FAR, errors, judged, tiny_gguf
+from support.tiny_families import (
+    CLOSE,
+    CONTEXT,
+    FAR,
+    NEAR,
+    errors,
+    judged,
+    tiny_gguf,
+    tiny_model,
+    usual_error,
+)
 
 
 def copy_of(case, folder):
@@ -41,6 +52,15 @@ def test_keys_may_be_pooled_over_part_of_a_page_or_over_several(tmp_path, pool):
     for backend in ("native", "reference"):
         assert errors(model.logits(backend), model.expected).max() < CLOSE
     assert errors(model.logits(without=["selection"]), model.expected).max() > FAR
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("case", "first_dropping"), [("glm-dsa", 16), ("glm5-next", 19), ("minimax-m3", 24)])
+def test_triton_agrees_with_transformers_where_positions_are_dropped(case, first_dropping):
+    model, dropping = tiny_model(case), slice(first_dropping, first_dropping + 5)
+    actual = all_logits(model.hold("triton"), model.tokens[: dropping.stop], CONTEXT)
+    assert usual_error(actual[dropping], model.expected[dropping]) < NEAR
+    assert usual_error(model.logits(without=["selection"])[dropping], model.expected[dropping]) > FAR
 
 
 @pytest.mark.long

@@ -5,21 +5,21 @@ import asyncio
 import numpy as np
 import pytest
 
+from layerline.convert.conversion import convert
 from layerline.errors import LayerlineError
 from layerline.models.cache_spec import CacheGroup
 from layerline_coordinator.serving.saved_state import file_format
-from support.family_runs import Request, WatchedPipeline, complete, some_tokens
+from support.checkpoints import save_case
+from support.family_runs import Family, Request, WatchedPipeline, complete, some_tokens
 from support.pipelines import coordinating, in_tp_groups, switch
+from support.requirements import long
+from support.runtime import served_file
 from support.saved_files import exported, forged, imported, parsed, version_of
 
 SAVED, CACHED = list(some_tokens(0, 101)), 96
 # The last saved token of a chat may merge with the text that follows it.
 SEQUELS = [Request(0, (*SAVED, 7, 8), 4), Request(1, tuple(SAVED), 4), Request(2, (*SAVED[:-1], 7, 8), 4)]
 SHORTER = Request(3, tuple(SAVED[:40]), 4)
-
-
-def long(*names):
-    return [pytest.param(name, marks=pytest.mark.long) for name in names]
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +78,7 @@ async def test_a_file_goes_on_bit_for_bit_on_other_shards_and_ranks(family, shar
         assert np.linalg.norm(actual - expected) <= 0.05 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("family", ["minimax-m3", *long("glm-dsa")], indirect=True)
+@pytest.mark.parametrize("family", long("minimax-m3", "glm-dsa"), indirect=True)
 async def test_an_indexers_keys_are_saved_for_every_token_and_go_on_in_other_ranks(family, shards):
     async with coordinating(family.plan(shards[:2])) as coordinator:
         pipeline, data = await watched(coordinator), await exported(coordinator, SAVED)
@@ -90,6 +90,23 @@ async def test_an_indexers_keys_are_saved_for_every_token_and_go_on_in_other_ran
     async with coordinating(family.plan(groups, location=location)) as group:
         await imported(group, data)
         assert await exported(group, SAVED) == data
+
+
+@pytest.mark.long
+async def test_rows_of_more_than_a_page_leave_blocks_empty_and_still_go_on(shards, tmp_path):
+    path = tmp_path / "model.gguf"
+    convert(save_case(tmp_path, "glm5-next", index_kpool=32, index_topk=32), path, "F16", name="tiny")
+    with served_file(path) as location:
+        family = Family(path, location)
+        async with coordinating(family.plan(shards[:2])) as coordinator:
+            pipeline, data = await watched(coordinator), await exported(coordinator, SAVED)
+            await switch(coordinator, family.plan(shards[::-1]))
+            await imported(coordinator, data, cache_salt="a")
+            await check_goes_on(pipeline, salt="a")
+            assert "pools keys over more than a page" in str(coordinator.served.model.profile.notes)
+    header, _, sections = parsed(data)
+    assert header["identity"]["ratios"][:4] == [1, 1, 32, 1]
+    assert len(sections[2]) == CACHED // 32 * header["identity"]["token_bytes"][2]
 
 
 @pytest.mark.parametrize("family", ["gemma3"], indirect=True)
@@ -157,7 +174,7 @@ async def test_a_forged_file_is_refused_or_harms_only_its_own_cache(family, shar
         assert not coordinator.describe().counters.recoveries
 
 
-@pytest.mark.parametrize("family", ["qwen35", pytest.param("gemma4", marks=pytest.mark.long)], indirect=True)
+@pytest.mark.parametrize("family", ["qwen35", *long("gemma4", "glm5-next")], indirect=True)
 @pytest.mark.parametrize("overlap", [True, False], ids=["a move", "a loss of the cache"])
 async def test_a_transfer_outlasts(family, shards, overlap, monkeypatch):
     async def meanwhile(turn):

@@ -31,6 +31,7 @@ from layerline_shard.runner.draft.proposer import DraftModelProposer
 from layerline_shard.runner.model_store import ModelStore
 from layerline_shard.runner.stage import Stage
 from support.pools import scheduler_for, steps_of
+from support.requirements import long
 from support.runtime import all_logits, hold_whole, served_file
 from support.tiny_families import loaded, tiny_gguf
 
@@ -63,7 +64,9 @@ def run(model, backend, cuts, parts):
 
 
 @pytest.mark.parametrize("wire_type", ["f32", "q8_0"])
-@pytest.mark.parametrize("case", ["gemma4", "qwen35", "nemotron-h-moe"])
+@pytest.mark.parametrize(
+    "case", ["gemma4", "qwen35", "nemotron-h-moe", "glm5-next", *long("glm-dsa", "minimax-m3")]
+)
 def test_skipping_rows_changes_no_bit_whichever_layer_ends_the_stage(case, wire_type):
     model, backend = held(case, wire_type=wire_type)
     expected, blocks = [all_logits(model, text) for text in TEXTS], model.architecture.blocks
@@ -75,6 +78,21 @@ def test_skipping_rows_changes_no_bit_whichever_layer_ends_the_stage(case, wire_
         )
         assert logits == [expected[0][29].tobytes(), b"", expected[2][7].tobytes()]
         assert run(model, backend, cuts, [(1, range(20, 22), True)]) == [expected[1][21].tobytes()]
+
+
+@pytest.mark.parametrize("case", ["glm5-next", "minimax-m3"])
+def test_the_profile_counts_each_of_a_layers_caches(case):
+    model, _ = held(case, key_type="q8_0", value_type="q4_0")
+    for index, layer in enumerate(profile_of(model.architecture, model.options).layers):
+        taken = Counter()
+        for cache in model.kv[index]:
+            taken[cache.group] += cache.tensor[0].nbytes
+        planned = [
+            PAGE_TOKENS * layer.full_token_bytes,
+            PAGE_TOKENS * layer.window_token_bytes,
+            layer.state_bytes,
+        ]
+        assert planned == [taken[group] for group in CacheGroup]
 
 
 def test_rows_that_are_not_sampled_skip_the_layers_that_share_kv(monkeypatch):
@@ -128,7 +146,7 @@ def test_layers_that_could_not_run_are_refused_before_they_load(case, start, end
     assert not store.holdings
 
 
-@pytest.mark.parametrize("case", ["qwen35", "gemma4"])
+@pytest.mark.parametrize("case", ["qwen35", "gemma4", *long("glm5-next", "minimax-m3")])
 def test_a_draft_model_proposes_its_own_continuation_whatever_was_accepted(case, monkeypatch):
     monkeypatch.setattr(proposal, "_MIN_CONFIDENCE", 0)  # Random weights are never sure.
     judge, _ = held(case)

@@ -19,6 +19,7 @@ from layerline_shard.runner.proposal import MAX_FAULTS
 from layerline_shard.runner.stage import Stage
 from layerline_shard.weights.fetcher import WeightFetcher
 from support.mtp_heads import MtpStage, part
+from support.requirements import long
 from support.runtime import architecture_of
 from support.tiny import rewrite
 from support.tiny_families import loaded, tiny_gguf
@@ -119,6 +120,18 @@ def test_pages_that_came_without_the_heads_kv_show_nothing_of_their_last_user(pa
     assert len(logits) == DRAFTED * len(expected) // 4 and np.isfinite(logits).all()
 
 
+def test_an_indexers_caches_in_a_page_that_came_without_them_show_nothing_of_their_last_user():
+    path, tokens, results = tiny_gguf("glm5-next"), text(0, 70), []
+    for stale in (0x3C, 0xFF):
+        stage = MtpStage(path)
+        stage.run(part(tokens, 0, 39))
+        stage.model.mtp.pool.free(range(3))
+        for cache in stage.model.mtp.pool.caches.values():
+            cache.tensor[:] = stale
+        results.append(at_end(stage, tokens, 39))
+    assert results[0] == results[1] and np.isfinite(np.frombuffer(results[0][1], np.float32)).all()
+
+
 def test_the_last_stage_hears_of_an_import_into_an_earlier_one(path):
     stage = MtpStage(path)
     at_end(stage, text(0, 40))
@@ -155,7 +168,7 @@ def test_a_head_whose_weights_are_not_finite_only_proposes_a_wrong_token(path, t
 
 
 @pytest.mark.parametrize("wire_type", ["f32", "q8_0"])
-@pytest.mark.parametrize("case", ["qwen35", "nemotron-h-latent", "glm-flash"])
+@pytest.mark.parametrize("case", ["qwen35", "nemotron-h-latent", "glm-flash", *long("glm-dsa", "glm5-next")])
 def test_the_models_logits_have_the_same_bits_with_the_head(case, wire_type):
     options, tokens, results = ModelOptions(wire_type=wire_type), text(0, 41), []
     for mtp in (False, True):
@@ -165,7 +178,7 @@ def test_the_models_logits_have_the_same_bits_with_the_head(case, wire_type):
     assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("case", ["qwen35", "qwen35moe", "glm-flash"])
+@pytest.mark.parametrize("case", ["qwen35", "qwen35moe", "glm-flash", "glm5-next"])
 def test_the_profile_counts_what_a_last_stage_loads_for_the_head(case):
     stage, options = MtpStage(tiny_gguf(case), options=ModelOptions(), mtp=False), ModelOptions()
     planned, model = profile_of(architecture_of(tiny_gguf(case)), options).mtp, stage.model
