@@ -1,13 +1,14 @@
 """Writes sparse GGUF files in published shapes, for `layerline plan` to size.
 
-They are Llama 3.1 in Q4_K_M's types, and Kimi K2 in nine parts, with a folder for each type of its experts.
+They are Llama 3.1 in Q4_K_M's types, and in a folder for each type of their experts, Kimi K2 and DeepSeek
+V4 Flash.
 """
 
 import argparse
 from pathlib import Path
 
 from support import synthetic_model
-from support.published_shapes import kimi_k2, quantised, write_hollow
+from support.published_shapes import deepseek_v4_flash, kimi_k2, quantised, write_hollow
 
 # Layers, context, hidden, feed-forward, heads, key heads and vocabulary.
 SIZES = {
@@ -24,4 +25,5 @@ if __name__ == "__main__":
     for name, sizes in SIZES.items():
         write_hollow(folder / f"{name}.gguf", synthetic_model.llama_header(sizes))
     for kind in EXPERT_TYPES:
-        write_hollow(folder / "K2" / kind / f"K2-{kind}.gguf", quantised(kimi_k2(), kind), parts=9)
+        for name, shapes in {"K2": kimi_k2(), "V4-Flash": deepseek_v4_flash()}.items():
+            write_hollow(folder / name / kind / f"{name}-{kind}.gguf", quantised(shapes, kind), parts=9)

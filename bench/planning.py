@@ -8,6 +8,7 @@ from support import large_fleets
 
 LIMIT_SECONDS = 1.0
 CASES = {
+    "DeepSeek V4 Flash on 2 of 64 GiB": (large_fleets.flash, large_fleets.TWO),
     "Kimi K2 on 12 unequal machines": (large_fleets.trillion, large_fleets.TWELVE),
 }
 

@@ -6,10 +6,11 @@ from layerline.models.profile import profile_of
 from layerline.models.registry import read_architecture
 from layerline.protocol.model_location import Part
 from support.planning import LOCATION, state
-from support.published_shapes import kimi_k2, quantised
+from support.published_shapes import deepseek_v4_flash, kimi_k2, quantised
 
 # Each machine's GiB, cores, and GB a second for each core.
 TWELVE = [(96, 32, 4), (32, 8, 6), (64, 16, 5), (24, 4, 9), (48, 12, 5), (16, 4, 7)] * 2
+TWO = [(64, 16, 5)] * 2
 # The hub's URL of a part is about this long, and a web server's ETag that long.
 MODEL = LOCATION.model_copy(
     update={"url": "u" * 180, "parts": (Part(size=48 << 30, header_size=9999, validator="e" * 40),) * 32}
@@ -18,6 +19,10 @@ MODEL = LOCATION.model_copy(
 
 def trillion():
     return quantised(kimi_k2(), "Q2_K")
+
+
+def flash():
+    return quantised(deepseek_v4_flash(), "IQ2_XXS")
 
 
 def observe(header, machines, model=MODEL):

@@ -35,7 +35,6 @@ MIN_DEFAULT_CONTEXT = 4096
 USEFUL_CONTEXT = 32768
 _CONTEXT_GRAIN = 256
 _DEFAULT_POOL_CONTEXTS = 4
-_MOST_SHARDS_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -192,9 +191,9 @@ def _refusal(
     used, tokens = splitter.stages(ranges), splitter.sizing.pages * PAGE_TOKENS
     needed = sum(splitter.estimate(*stage).total for stage in used)
     lacking = {stage[0].display_name: excess for stage in used if (excess := splitter.excess(*stage))}
-    # Where many shards are full, the closest split heaps the rest on one, which is no use as advice.
-    if len(lacking) > _MOST_SHARDS_NAMED:
-        lacking = {"each shard": splitter.least_on_each()}
+    # Where several shards are full, the closest split heaps the rest on one, which is no use as advice.
+    if len(lacking) > 1 and (each := splitter.least_on_each()) < max(lacking.values()):
+        lacking = {"each shard": each}
     additions = " and ".join(f"{_memory_to_add(excess)} more on {name}" for name, excess in lacking.items())
     # A shard whose size is not known counts with what it is given.
     available = sum(max(0, shard.capacity) for shard in shards if shard.capacity < UNKNOWN_CAPACITY)

@@ -10,7 +10,7 @@ from layerline.control.decide import decide
 from layerline.protocol.model_location import Part
 from layerline.protocol.plan import MAX_SHARDS
 from layerline.sources.split_gguf import MAX_PARTS
-from support.large_fleets import MODEL, TWELVE, observe, trillion
+from support.large_fleets import MODEL, TWELVE, TWO, flash, observe, trillion
 from support.published_shapes import kimi_k2, quantised
 
 
@@ -31,6 +31,24 @@ def decided(header, machines, **settings):
 
 def working(plan):
     return {stage.leader.name for stage in plan.stages}
+
+
+def test_v4_flash_at_two_bits_goes_on_two_machines_with_its_whole_context():
+    header = flash()
+    assert sum(t.rows * t.columns for t in header.tensors.values()) == pytest.approx(284e9, rel=0.005)
+    assert sum(tensor.size for tensor in header.tensors.values()) == pytest.approx(80e9, rel=0.02)
+    decision = decided(header, TWO)
+    first, second = (len(stage.layers.indices) for stage in decision.target.stages)
+    assert first + second == 43 and 0 < first - second <= 5, "the head takes as long as a few layers"
+    assert decision.target.sizing.context == 1 << 20
+    assert not decision.directive.standbys and decision.unsurvivable == ("node-0",)
+
+
+def test_a_third_machine_lets_v4_flash_survive_the_loss_of_any():
+    decision = decided(flash(), [*TWO, TWO[0]])
+    assert (
+        len({frozenset(working(plan)) for plan in decision.directive.standbys if len(plan.stages) == 2}) == 3
+    )
 
 
 def test_a_trillion_parameters_go_on_twelve_unequal_machines_and_survive_the_loss_of_any():
