@@ -310,9 +310,7 @@ class LayerBuilder(MetadataReader):
             self.tensor(OUTPUT_NORM, self.hidden)
         output = self.optional(OUTPUT, self.vocabulary, self.hidden)
         has_mtp = self.layers < len(self._stored)
-        predictor = partial(
-            self._predictor, mtp_layer or layer, mtp_head_connection or (lambda _: head_connection)
-        )
+        predictor = partial(self._predictor, mtp_layer or layer, mtp_head_connection, head_connection)
         return Architecture(
             name=self.name,
             hidden=self.hidden,
@@ -331,11 +329,16 @@ class LayerBuilder(MetadataReader):
         )
 
     def _predictor(
-        self, layer: Callable[[int], Layer], head_connection: Callable[[int], HeadConnection | None]
+        self,
+        layer: Callable[[int], Layer],
+        own_connection: Callable[[int], HeadConnection] | None,
+        models_connection: HeadConnection | None,
     ) -> MultiTokenPredictor:
         index, table = self.layers, (self.vocabulary, self.hidden)
         own = layer(index)
-        connection = head_connection(index) if own.attention_connection else None
+        connection = None
+        if own.attention_connection:
+            connection = own_connection(index) if own_connection else models_connection
         # The state's norm may have weights for each stream, in rows or in one vector.
         stored = self.tensors.get(f"blk.{index}.nextn.hnorm.weight")
         streams = connection.streams if connection else 1

@@ -17,7 +17,7 @@ class ReferenceStreamOps:
             logits.tensor_split(edges, 1), mixing.scales, mixing.bias.tensor_split(edges), strict=False
         )
         read, *others = (part * scale + bias for part, scale, bias in kinds)
-        read = read.sigmoid() + epsilon
+        read = torch.sigmoid(read) + epsilon
         if not others:
             return read
         shares, matrix = others

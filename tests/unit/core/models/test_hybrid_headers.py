@@ -210,7 +210,7 @@ def test_a_degree_that_does_not_divide_a_recurrent_block_is_refused():
         (qwen35_27b, "ssm.dt_b_c_rms", True, "dt_b_c_rms"),
         (qwen35_35b, "expert_weights_scale", 2.0, "expert_weights_scale"),
         (kimi_linear_48b, "kda.head_dim", 72, "head size is 72"),
-        (kimi_linear_48b, "kda.gate_lower_bound", -5.0, "gate_lower_bound"),
+        (kimi_linear_48b, "kda.gate_lower_bound", 5.0, "gate_lower_bound"),
         (kimi_linear_48b, "attention.head_count_kv", np.array([0, 1]), "head_count_kv must be"),
         (nemotron3_nano, "expert_used_count", 0, "is 0 for layer 1"),
         (nemotron3_nano, "expert_feed_forward_length", 0, "expert_feed_forward_length"),
