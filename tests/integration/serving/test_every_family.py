@@ -24,7 +24,7 @@ WITH_CACHE_GROUPS = [
     "gemma4",
     *(
         pytest.param(name, marks=pytest.mark.long)
-        for name in ("kimi-linear", "nemotron-h-moe", *SPARSE_CASES)
+        for name in ("kimi-linear", "kimi-k3", "nemotron-h-moe", *SPARSE_CASES)
     ),
 ]
 
