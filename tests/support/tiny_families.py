@@ -91,7 +91,7 @@ def loaded(path, backend_name):
     with served_file(path) as location:
         weights = WeightFetcher(location, backend)
         weights.architecture()
-    weights.rows = lambda t: [np.fromfile(path, np.uint8, t.size, offset=t.offset).reshape(t.rows, -1)]
+    weights._pieces = lambda parts: (np.fromfile(path, np.uint8, t.size, offset=t.offset).data for t in parts)
     return weights, backend
 
 

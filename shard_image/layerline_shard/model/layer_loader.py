@@ -72,10 +72,13 @@ class LayerLoader:
 
     def in_column_parts(self, matrix: TensorInfo, parts: int) -> Any:
         """Loads a small matrix as a stack of equal parts of its columns, which must be whole blocks."""
-        rows = np.concatenate(list(map(np.copy, self._weights.rows(matrix))))
-        stacked = rows.reshape(matrix.rows, parts, -1).swapaxes(0, 1).reshape(parts * matrix.rows, -1)
+
+        def rows() -> Iterator[NDArray[np.uint8]]:  # A resumed load may not need to read them.
+            whole = np.concatenate(list(map(np.copy, self._weights.rows(matrix))))
+            yield np.concatenate(np.split(whole, parts, axis=1))
+
         shape = parts, matrix.rows, matrix.columns // parts
-        return self._weights.load_matrix(replace(matrix, shape=shape), [np.ascontiguousarray(stacked)])
+        return self._weights.load_matrix(replace(matrix, shape=shape), rows())
 
     def table(self, whole: TensorInfo) -> Any:
         """Loads a matrix with a row for each token. A rank keeps its own tokens' rows, padded with zeros."""
