@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from harness import LAYERLINE, free_port, running, wait_for
-from hollow import SIZES, write_hollow
+from hollow import SIZES
 from layerline.models.profile import profile_of
 from layerline.models.registry import read_architecture
 from layerline.planner.memory_model import MemoryModel
@@ -20,7 +20,9 @@ from layerline.sources.model_reader import read_model_header
 from layerline.sources.resolve import resolve
 from layerline.sources.server.range_server import SourceServer
 from layerline.sources.uri import parse_uri
+from support.published_shapes import write_hollow
 from support.range_server import range_server
+from support.synthetic_model import llama_header
 
 MIB = 1 << 20
 CONNECTION_BYTES_PER_SECOND = 20_000_000
@@ -52,10 +54,11 @@ def measure(what, origin, model, layers, flags):
         wait_for(shard, lambda: any(c.status == "LISTEN" for c in process.net_connections()))
         Path(f"/proc/{shard.pid}/clear_refs").write_text("5")  # This resets the peak that the probe left.
         origin.requests.clear()
-        blank, cpu, started = memory(shard, "VmRSS"), sum(process.cpu_times()[:2]), time.perf_counter()
+        blank, cpu, started = memory(shard, "RssAnon"), sum(process.cpu_times()[:2]), time.perf_counter()
         size = asyncio.run(load(port, model, layers)).progress.total
         seconds, cpu = time.perf_counter() - started, sum(process.cpu_times()[:2]) - cpu
-        peak = memory(shard, "VmHWM") - blank
+        # A plan leaves the program's code, which is mapped from files, to the headroom.
+        peak = memory(shard, "VmHWM") - memory(shard, "RssFile") - memory(shard, "RssShmem") - blank
     print(
         f"| {what} | {size / seconds / 1e6:.0f} MB/s | {size / cpu / 1e6:.0f} MB | {peak / MIB:,.0f} MiB "
         f"| {estimate.total / MIB:,.0f} MiB | {len(origin.requests)} "
@@ -66,7 +69,7 @@ def measure(what, origin, model, layers, flags):
 
 def time_fetching(folder, num_layers):
     """Loads layers of a 70B model in Q4_K_M, whose weights are a hole in the file."""
-    write_hollow(folder / "70B.gguf", SIZES["70B"])
+    write_hollow(folder / "70B.gguf", llama_header(SIZES["70B"]))
     layers, cache = LayerRange(start=1, end=1 + num_layers), folder / "fetched"
     print(
         "| Load | Rate | For each CPU second | Peak memory | Planned | Requests | Sent beyond the weights |"

@@ -206,7 +206,8 @@ class CacheFiller:
         """Notes that `count` more bytes of the tensor are stored, and finishes it if they were the last."""
         with self._lock, self._cache.writing(0):
             claim.num_missing -= count
-            if not claim.num_missing and self._claims.pop(tensor, None):
+            if not claim.num_missing and tensor in self._claims:
+                del self._claims[tensor]
                 if claim.file.finish():
                     del self._states[tensor]
                 else:

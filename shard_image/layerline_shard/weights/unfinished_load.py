@@ -51,7 +51,7 @@ class UnfinishedLoad:
         key = name, self._num_loads[name]
         self._num_loads[name] += 1
         if key not in self._loaded:
-            self._spans_of_load = spans = []
+            self._spans_of_load = spans = list[Span]()
             try:
                 self._loaded[key] = load()
             finally:

@@ -16,7 +16,7 @@ from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailab
 ResultT = TypeVar("ResultT")
 UNKNOWN_SIZE = 1 << 62  # the size of a file that is sent without a length
 RETRY_SECONDS = (0.2, 1.0, 4.0)  # the pauses between tries that bring no new byte
-_CHUNK_BYTES = 256 << 10  # small enough that each reuses the heap, with no page faults
+_CHUNK_BYTES = 128 << 10  # Each reuses the heap, with no page faults, and each connection holds a few.
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,18})-\d+|\*)/(?:(\d{1,18})|\*)")
 
 
