@@ -53,6 +53,8 @@ def load_random_model(backend, tokens, expert_type):
     for layer in range(len(RATIOS)):
         for cache in model.kv[layer]:
             cache.tensor.view(torch.float32 if cache.shape.exact else torch.float16).normal_()
+    prompt = SequenceChunk(length=tokens, pages=range(pages_for(tokens)))
+    model.kv.mark_written(range(len(RATIOS)), batch_of([prompt]))
     return model
 
 

@@ -9,7 +9,7 @@ from layerline.models.connections import Carried
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import Backend, Norm
 from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.backends.sparse import Pooling, Ranking, Selection
+from layerline_shard.backends.sparse import IndexerShape, Pooling, Ranking, Selection
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.mixer import Caches
 
@@ -17,6 +17,14 @@ from layerline_shard.model.mixer import Caches
 def rotate_ends(ops: Backend[Any], heads: Tensor, cos_sin: Tensor, *, inverse: bool = False) -> None:
     """Rotates the last dimensions of a [token, head, dimension] view in place."""
     ops.rotate(heads[..., -cos_sin.shape[1] :], cos_sin, inverse=inverse)
+
+
+def indexer_shapes(block: CompressedKv) -> tuple[IndexerShape, ...]:
+    """Returns the shape of each selection that the layer makes."""
+    if not (indexer := block.indexer):
+        return ()
+    budgets = block.budget, *([indexer.proposes.blocks.width] if indexer.proposes else [])
+    return tuple(IndexerShape(indexer.weights.matrix.rows, indexer.size, budget) for budget in budgets)
 
 
 class CompressedRows:

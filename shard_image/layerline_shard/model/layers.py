@@ -17,6 +17,7 @@ from layerline_shard.backends.interface import LayerRequirements
 from layerline_shard.backends.sparse import IndexerShape
 from layerline_shard.model.attention import SelfAttention
 from layerline_shard.model.compressed_attention import CompressedAttention
+from layerline_shard.model.compressed_rows import indexer_shapes
 from layerline_shard.model.connections import load_connection
 from layerline_shard.model.feed_forward import FeedForwardBlocks
 from layerline_shard.model.latent_attention import LatentAttention
@@ -89,6 +90,8 @@ class Layer:
 
 def _indexer_shapes(layer: layout.Layer) -> tuple[IndexerShape, ...] | None:
     """Returns the layer's `LayerRequirements.indexers`."""
+    if isinstance(layer.attention, compressed_attention.CompressedAttention):
+        return indexer_shapes(layer.attention.compressed) if layer.attention.compressed else None
     if not (sparsity := layer.sparsity):
         return None
     indexer = sparsity.indexer

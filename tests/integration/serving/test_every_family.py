@@ -11,6 +11,7 @@ from layerline.protocol.plan import PAGE_TOKENS
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.rpc.channels import listen
 from layerline_coordinator.server.control_service import ControlService
+from support.deepseek_checkpoints import DEEPSEEK_CASES
 from support.family_runs import CONTEXT, REQUESTS, Request, WatchedPipeline, complete, some_tokens, until
 from support.pipelines import coordinating, in_tp_groups, switch, unfinished
 from support.runtime import architecture_of
@@ -24,7 +25,7 @@ WITH_CACHE_GROUPS = [
     "gemma4",
     *(
         pytest.param(name, marks=pytest.mark.long)
-        for name in ("kimi-linear", "kimi-k3", "nemotron-h-moe", *SPARSE_CASES)
+        for name in ("kimi-linear", "kimi-k3", "nemotron-h-moe", *SPARSE_CASES, *DEEPSEEK_CASES)
     ),
 ]
 

@@ -44,7 +44,7 @@ async def check_goes_on(pipeline, cached=CACHED, salt=""):
 
 @pytest.mark.parametrize(
     "family",
-    ["gemma4", "qwen35", "nemotron-h-moe", "glm5-next", *long("kimi-linear")],
+    ["gemma4", "qwen35", "nemotron-h-moe", "glm5-next", *long("kimi-linear", "deepseek4", "deepseek41")],
     indirect=True,
 )
 async def test_a_file_goes_on_bit_for_bit_on_other_shards_and_ranks(family, shards):
