@@ -51,10 +51,8 @@ def load_random_model(backend, tokens, expert_type):
                 os.pwrite(file.fileno(), random_values(tensor, rng).tobytes(), tensor.offset)
         model = load_whole(path, backend, tokens)
     for layer in range(len(RATIOS)):
-        for cache in model.kv[layer]:
-            cache.tensor.view(torch.float32 if cache.shape.exact else torch.float16).normal_()
-    prompt = SequenceChunk(length=tokens, pages=range(pages_for(tokens)))
-    model.kv.mark_written(range(len(RATIOS)), batch_of([prompt]))
+        for cache in (cache for cache in model.kv[layer] if not cache.shape.exact):
+            cache.tensor.view(torch.float16).normal_()
     return model
 
 
@@ -68,6 +66,13 @@ def step_seconds(model, position):
     seconds = time.perf_counter() - started
     assert np.isfinite(output.rows).all()
     return seconds
+
+
+def mean_step_seconds(model, context):
+    """Takes the caches as they are for those of a prompt of `context` tokens, and decodes after it."""
+    prompt = SequenceChunk(length=context, pages=range(pages_for(context)))
+    model.kv.mark_written(range(len(RATIOS)), batch_of([prompt]))
+    return statistics.mean(step_seconds(model, context + step) for step in range(STEPS))
 
 
 if __name__ == "__main__":
@@ -88,7 +93,7 @@ if __name__ == "__main__":
     means = {context: [] for context in options.contexts}
     for _ in range(options.rounds):
         for context, own in means.items():
-            own.append(statistics.mean(step_seconds(reduced, context + step) for step in range(STEPS)))
+            own.append(mean_step_seconds(reduced, context))
     print(f"{ops.instruction_set}, {options.threads} threads\n\n| Context | Step, ms | Range, ms | Ratio |")
     print("|---" * 4 + "|")
     for context, own in means.items():
