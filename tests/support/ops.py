@@ -29,10 +29,16 @@ every_backend = pytest.mark.parametrize("name", [*NATIVE, *DEVICES, "triton"])
 every_instruction_set = pytest.mark.parametrize("name", NATIVE)
 
 
-def every_backend_and_case(cases, interpreted):
-    """Parametrises over backends and cases. Triton's interpreter is slow, so it gets only `interpreted`."""
+def every_backend_and_case(cases, interpreted, long=()):
+    """Parametrises over backends and cases.
+
+    Triton's interpreter is slow, so it gets only `interpreted`, and in the long tests those in `long` too.
+    """
     pairs = [(name, case) for name in (*NATIVE, *DEVICES) for case in cases]
     pairs += [("triton", case) for case in (cases if "cuda" in DEVICES else interpreted)]
+    pairs += [
+        pytest.param("triton", case, marks=pytest.mark.long) for case in long if ("triton", case) not in pairs
+    ]
     return pytest.mark.parametrize(("name", "case"), pairs)
 
 

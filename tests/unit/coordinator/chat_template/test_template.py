@@ -155,8 +155,8 @@ def test_a_failing_template_is_a_refusal_and_harms_no_later_request(source, name
 @pytest.mark.parametrize("source", [SILENT_LOOP, FORKING, "{{ (messages | length + 8) ** (9 ** 9) > 0 }}"])
 @pytest.mark.slow
 def test_a_template_that_never_ends_is_ended(source, monkeypatch):
+    monkeypatch.setattr(renderer_pool, "CPU_SECONDS", 0.1)  # Opening the template renders a chat too.
     chat = only_when_asked(source)
-    monkeypatch.setattr(renderer_pool, "CPU_SECONDS", 0.1)
     assert "longer than 0.1 s" in refusal(chat, turns("user"))
     monkeypatch.undo()
     assert chat.render(turns("system")) == "fine"
@@ -176,6 +176,7 @@ def renderers():
 
 @pytest.mark.slow
 def test_other_requests_are_rendered_while_one_runs_on(monkeypatch):
+    monkeypatch.setattr(renderer_pool, "CPU_SECONDS", 0.1)
     chat = only_when_asked(SILENT_LOOP)
     monkeypatch.setattr(renderer_pool, "CPU_SECONDS", 1)
     with ThreadPoolExecutor(1) as pool:

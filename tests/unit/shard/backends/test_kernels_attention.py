@@ -146,8 +146,9 @@ def test_heads_are_normalised_and_rotated(name, case):
         np.testing.assert_allclose(actual, heads, rtol=0, atol=3e-6)
 
 
-@every_backend
-@pytest.mark.parametrize("case", CASES | LONG_CASES)
+@every_backend_and_case(
+    CASES | LONG_CASES, [*LAYOUTS, "heads of 512", "long window"], long=CASES | LONG_CASES
+)
 def test_attention_over_what_the_cache_holds(name, case):
     tokens, pages = (TOKENS, PAGES) if case in CASES else (LONG_TOKENS, LONG_PAGES)
     layer = Layer(backend(name), case, tokens)
@@ -158,7 +159,7 @@ def test_attention_over_what_the_cache_holds(name, case):
     v = k[..., : kv.value_size] if kv.latent else through_gguf(v, layer.types[1])
     k, v = (part.repeat(settings.heads // kv.heads, axis=1) for part in (k, v))
 
-    scores = np.einsum("qhd,khd->hqk", q, k) * settings.scale
+    scores = np.einsum("qhd,khd->hqk", q, k, optimize=True) * settings.scale
     if settings.cap:
         scores = settings.cap * np.tanh(scores / settings.cap)
     weights = np.triu(np.tril(np.exp(scores)), 1 - (settings.window or tokens))
@@ -166,10 +167,14 @@ def test_attention_over_what_the_cache_holds(name, case):
         0 if settings.sinks is None else np.exp(settings.sinks.cpu().double().numpy())[:, None, None]
     )
     weights /= weights.sum(-1, keepdims=True) + sink_weights
-    assert_close(actual, np.einsum("hqk,khd->qhd", weights, v).reshape(tokens, -1), rounding(layer.ops, 1e-5))
+    assert_close(
+        actual,
+        np.einsum("hqk,khd->qhd", weights, v, optimize=True).reshape(tokens, -1),
+        rounding(layer.ops, 1e-5),
+    )
 
 
-@every_backend_and_case(CASES, interpreted=LAYOUTS)
+@every_backend_and_case(CASES, interpreted=["window", "latent q4_0"], long=LAYOUTS)
 def test_chunks_neighbours_pages_and_threads_change_nothing(name, case):
     ops = backend(name)
     _, whole = Layer(ops, case).step([chunk_at(0, TOKENS, PAGES)])
