@@ -68,4 +68,8 @@ FAMILIES = {
         ("gemma4", "Gemma 4 E2B"),
     ]
 }
-ROWS = MAIN | OTHERS | FAMILIES
+LOW_BIT = {
+    kind.lower(): Row(f"1.7B {kind}", f"SmolLM2-1.7B-{kind}.gguf", usual((2.0, 2.0, 5.5)))
+    for kind in ("IQ1_M", "IQ2_XXS", "IQ3_S")
+}
+ROWS = MAIN | OTHERS | FAMILIES | LOW_BIT

@@ -9,11 +9,11 @@ from statistics import median
 
 from ceilings import Ceilings, measure_ceilings
 from measures import alternate, compare
-from rows import FAMILIES, MAIN, OTHERS, ROWS
+from rows import FAMILIES, LOW_BIT, MAIN, OTHERS, ROWS
 from sides import NO_SPECULATION, THREADS, best_peer_flags, our_server, our_shards, peer_server, peer_workers
 from workload import Workload
 
-GROUPS = {"main": list(MAIN), "others": list(OTHERS), "families": list(FAMILIES)}
+GROUPS = {"main": list(MAIN), "others": list(OTHERS), "families": list(FAMILIES), "low-bit": list(LOW_BIT)}
 COLUMNS = ["Set-up", "Measure", "layerline", "llama.cpp", "Ratio", "Target", "GB/s", "GMAC/s"]
 
 

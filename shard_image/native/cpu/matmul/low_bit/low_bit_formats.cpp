@@ -75,7 +75,7 @@ class Packed {
   // Look-ups take long, so a part's are made while the one before it is used.
   template <class Use>
   INLINE void for_each_part(Use use) const {
-    prefetch(cursor_.block(), blocks_ahead_ / (kWide ? 1 : kStripes));
+    prefetch(cursor_.block(), kWide ? blocks_ahead_ : (blocks_ahead_ + kStripes - 1) / kStripes);
     typename Block::Prepared prepared[kPartsIn<Block>];
 #pragma GCC unroll 8
     for (int part = 0; part < kPartsIn<Block>; ++part) scales().prepare(codes(part), part, prepared[part]);
@@ -185,11 +185,13 @@ __attribute__((noinline)) void multiply_strips(Unpack* unpack, const Matrix& mat
   __builtin_memset(results, 0, blocks_for(tokens, kTileTokens) * kTileTokens * kTaskRows * sizeof *results);
   Strip strips[kTaskPanels];
   for (int column = 0; column < matrix.columns; column += kStripColumns) {
-    // The weights that are prefetched are those of the next task, which is usually this thread's.
-    for (int i = 0; i < blocks_for(panels, kPassPanels) * kPassPanels; ++i)
-      unpack(matrix, book, first_panel + at_most(i, panels - 1), column, kTaskPanels * blocks, strips[i]);
     const int first_block = column / Row::kColumns;
     const int strip_blocks = at_most(blocks - first_block, kStripColumns / Row::kColumns);
+    // The next strip is prefetched. After the last comes the next task's first, which is usually this
+    // thread's.
+    const int ahead = strip_blocks + (first_block + strip_blocks < blocks ? 0 : (kTaskPanels - 1) * blocks);
+    for (int i = 0; i < blocks_for(panels, kPassPanels) * kPassPanels; ++i)
+      unpack(matrix, book, first_panel + at_most(i, panels - 1), column, ahead, strips[i]);
     for (int first = 0; first < tokens; first += kTileTokens) {
       const int count = at_most(tokens - first, kTileTokens);
       const Row* tile = x + size_t(first) * blocks + first_block * count;
