@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from dataclasses import replace
+from itertools import pairwise
 
 import gguf
 import numpy as np
@@ -14,12 +15,17 @@ import transformers
 
 from layerline.convert.conversion import convert
 from layerline.errors import LayerlineError
+from layerline.models.profile import profile_of
+from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.proto.layerline_pb2 import Step
+from layerline_shard.runner.stage import Stage
 from support.checkpoints import TEXT, save_case
 from support.deepseek_checkpoints import IN_FP8, PUBLISHED_RATIOS, quantised_copy, to_fp8
 from support.family_checkpoints import edit_checkpoint
 from support.llama_cpp_converter import convert_with_llama_cpp
 from support.mtp_heads import MtpStage, part
-from support.requirements import new_llama_cpp
+from support.requirements import long, new_llama_cpp
+from support.runtime import architecture_of
 from support.tiny import rewrite
 from support.tiny_families import (
     BACKENDS,
@@ -29,9 +35,11 @@ from support.tiny_families import (
     Tiny,
     by_llama_cpp,
     errors,
+    loaded,
     quantized,
     run_llama_cpp,
     tiny_gguf,
+    tiny_model,
     transformers_logits,
     usual_error,
 )
@@ -114,7 +122,33 @@ def test_v41s_candidate_source_picks_from_all_rows_when_it_has_few_blocks(tmp_pa
     assert errors(model.logits(), run_llama_cpp(model.path, tokens, new_llama_cpp)).max() < CLOSE
 
 
-@pytest.mark.parametrize("case", FP8_BLOCKS)
+def last_logits(model, options, cuts, ends):
+    """Runs the text in chunks that end at `ends`, through stages that start at `cuts`."""
+    held, backend = model.hold(options=options), loaded(model.path, "native")[1]
+    for start, stop in pairwise([0, *ends, len(model.tokens)]):
+        chunk, tokens = part(model.tokens, start, stop)
+        step = Step(chunks=[chunk], tokens=tokens)
+        for first, end in pairwise(cuts):
+            step = Stage("s", 1, held, range(first, end), backend, 1).run(step)
+    return step.samples[0].logits
+
+
+@pytest.mark.parametrize("types", ["f16 q8_0", *long("q8_0 bf16", "q4_0 f16", "bf16 f32")])
+def test_every_cut_and_chunks_around_a_groups_end_give_the_same_bits(published_ratios, types):
+    key_type, wire_type = types.split()
+    options = ModelOptions(key_type=key_type, wire_type=wire_type)
+    for model, ends in (
+        (published_ratios, [3, 4, 127, 128, 129, 255, 257]),
+        (tiny_model("deepseek41"), [1, 2, 33]),
+    ):
+        cuts = profile_of(architecture_of(model.path)).cuts
+        assert last_logits(model, options, cuts, ends) == last_logits(model, options, [0, cuts[-1]], [])
+        assert usual_error(model.logits(options=options), model.expected) < (
+            0.15 if key_type == "q4_0" else 0.05
+        )
+
+
+@pytest.mark.parametrize("case", ["deepseek4", *long("deepseek41")])
 def test_a_quantised_checkpoint_keeps_its_values_and_its_experts_stay_in_four_bits(tmp_path, case):
     def as_fp8_would_have_them(tensors, _):
         tensors |= {
@@ -143,6 +177,7 @@ def test_llama_cpps_converter_reads_the_same_values_from_a_quantised_checkpoint(
         assert np.array_equal(values_of(ours[name]), values_of(theirs[name])), name
 
 
+@pytest.mark.long
 def test_v4_as_transformers_saves_it_gives_the_same_file(tmp_path):
     def without_head(tensors, _):
         for name in [name for name in tensors if name.startswith("mtp.")]:

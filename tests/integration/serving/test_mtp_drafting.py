@@ -14,6 +14,7 @@ from support.mtp_heads import predictable_gguf
 from support.pipelines import coordinating, plan_for, switch
 from support.processes import shard_processes
 from support.replicas import replica_over
+from support.requirements import long
 from support.runtime import architecture_of, served_file
 from support.tiny_families import tiny_gguf
 
@@ -57,7 +58,7 @@ async def heads_on(shards):
     return [any(held.draft for held in (await describe_shard(shard)).holdings) for shard in shards]
 
 
-@pytest.mark.parametrize("case", [pytest.param("glm4moe", marks=pytest.mark.long), "qwen35moe"])
+@pytest.mark.parametrize("case", [*long("glm4moe", "deepseek4"), "qwen35moe"])
 async def test_the_tokens_are_those_of_plain_decoding_wherever_the_head_is_moved(shards, case):
     layers = architecture_of(predictable_gguf(case)).layers
     with served_file(predictable_gguf(case)) as location:

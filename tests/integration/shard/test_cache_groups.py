@@ -80,7 +80,7 @@ def test_skipping_rows_changes_no_bit_whichever_layer_ends_the_stage(case, wire_
         assert run(model, backend, cuts, [(1, range(20, 22), True)]) == [expected[1][21].tobytes()]
 
 
-@pytest.mark.parametrize("case", ["glm5-next", "minimax-m3"])
+@pytest.mark.parametrize("case", ["glm5-next", "minimax-m3", *long("deepseek41")])
 def test_the_profile_counts_each_of_a_layers_caches(case):
     model, _ = held(case, key_type="q8_0", value_type="q4_0")
     for index, layer in enumerate(profile_of(model.architecture, model.options).layers):

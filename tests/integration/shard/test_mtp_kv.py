@@ -168,7 +168,9 @@ def test_a_head_whose_weights_are_not_finite_only_proposes_a_wrong_token(path, t
 
 
 @pytest.mark.parametrize("wire_type", ["f32", "q8_0"])
-@pytest.mark.parametrize("case", ["qwen35", "nemotron-h-latent", "glm-flash", *long("glm-dsa", "glm5-next")])
+@pytest.mark.parametrize(
+    "case", ["qwen35", "nemotron-h-latent", "glm-flash", *long("glm-dsa", "glm5-next", "deepseek4")]
+)
 def test_the_models_logits_have_the_same_bits_with_the_head(case, wire_type):
     options, tokens, results = ModelOptions(wire_type=wire_type), text(0, 41), []
     for mtp in (False, True):
