@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerline.models.cache_spec import CacheSpec
+from layerline.models.cache_spec import CacheId, CacheSpec
 from layerline.models.features import KvShape
 from layerline.models.tensor_types import kv_row_bytes, kv_tensor_type
 from layerline.protocol.model_location import KvType, ModelOptions
@@ -291,10 +291,10 @@ def test_pages_survive_a_copy_to_another_shard_and_a_larger_pool(name, case):
         PullPagesRequest(epoch=1, revision="", source_address="", layers=[1], pages=PAGES[:3])
     )
     row = kv_row_bytes(key_type, kv.key_size) + (not kv.latent) * kv_row_bytes(value_type, kv.value_size)
-    assert len(copy.data) == 3 * source[1][0].nbytes == 3 * PAGE_TOKENS * kv.heads * row
+    assert len(copy.data) == 3 * source[1][0][0].nbytes == 3 * PAGE_TOKENS * kv.heads * row
     target.write(copy)
     target.set_sizes(20)
-    target.resize_layer(1)
+    target.resize_cache(CacheId(1, 0))
     target.free_and_move(range(1, 2), Step(free_pages=[1, 3, 4, 6]))
     rest = [chunk_at(40, TOKENS - 40, PAGES)]
     target.mark_written(range(1, 2), batch_of(rest))
