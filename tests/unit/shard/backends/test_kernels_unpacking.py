@@ -9,8 +9,9 @@ from layerline.models.ggml_types import BLOCK_SIZES
 from layerline.models.ggml_types import TensorType as Type
 from layerline.models.gguf_header import TensorInfo
 from layerline_shard.backends.interface import Linear
+from layerline_shard.weights.byte_streams import cut_out
 from support.blocks import LOW_BIT_TYPES, dequantized, random_rows
-from support.ops import assert_close, backend, every_instruction_set, matrix, on
+from support.ops import NATIVE, assert_close, backend, every_instruction_set, matrix, on
 
 # These are the columns of a grid's entry, and how many entries it has.
 GRIDS = {Type.TQ1_0: (8, 3**8)} | {
@@ -61,3 +62,16 @@ def test_one_product_takes_its_input_in_every_form(name):
         x = on(ops, rng.standard_normal((tokens, 256)))
         apart = [ops.project(x, None, [linear]).clone() for linear in linears]
         assert torch.equal(ops.project(x, None, linears), torch.cat(apart, 1))
+
+
+@pytest.mark.parametrize("kind", [*LOW_BIT_TYPES, Type.F8_E4M3], ids=lambda kind: kind.name)
+def test_a_rank_holds_its_own_rows_and_columns(kind):
+    ops, block = backend(NATIVE[0]), BLOCK_SIZES[kind][0]
+    whole, rng = TensorInfo("m", (40, 5 * block), kind, 0), np.random.default_rng(4)
+    data = random_rows(kind, *whole.shape, rng)
+    rows, columns = [range(3, 12), range(23, 32)], [range(block, 2 * block), range(3 * block, 5 * block)]
+    expected = dequantized(data, kind)[np.ix_(np.concatenate(rows), np.concatenate(columns))]
+    own = cut_out(np.array_split(data, 4), whole, rows, columns)
+    loaded = ops.load_matrix(TensorInfo("m", expected.shape, kind, 0), own)
+    x = rng.choice([-1.0, 1.0], (2, 3 * block))
+    assert_close(ops.project(on(ops, x), None, [Linear(loaded)]), x @ expected.T, 1e-6)
