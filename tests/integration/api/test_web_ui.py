@@ -227,7 +227,7 @@ def test_it_says_that_a_server_is_starting(page, reciting):
     assert page.get_by_role("status").text_content() == "Starting"
 
 
-@pytest.mark.parametrize("width", [320, 390])
+@pytest.mark.parametrize("width", [320, pytest.param(390, marks=pytest.mark.long)])
 def test_the_state_and_the_status_are_on_a_small_screen(page, reciting, width):
     def is_on_screen(locator):
         box = locator.bounding_box()
