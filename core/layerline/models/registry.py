@@ -58,6 +58,8 @@ ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
     "muse-glimmer": muse_glimmer.muse_glimmer,
     "smollm3": smollm3.smollm3,
 }
+# Files were published under these names before llama.cpp chose its own. Their tensors are the same.
+_EARLIER_NAMES = {"glm5next": "glm5-next"}
 
 
 def read_architecture(header: Header) -> Architecture:
@@ -67,11 +69,11 @@ def read_architecture(header: Header) -> Architecture:
         raise ollama_format_error(OWN_ARCHITECTURES[name])
     if isinstance(name, str) and name == "clip":
         raise unsupported("this file is only a projector for images or sound; name the model's own GGUF")
-    if not isinstance(name, str) or name not in ARCHITECTURES:
+    if not isinstance(name, str) or (usual := _EARLIER_NAMES.get(name, name)) not in ARCHITECTURES:
         raise unsupported(
             f"the architecture {name!r:.60} is not supported; supported are {', '.join(ARCHITECTURES)}"
         )
     model = LayerBuilder(with_usual_names(header, name), name)
-    architecture = ARCHITECTURES[name](model)
+    architecture = ARCHITECTURES[usual](model)
     model.refuse_unread()
     return architecture

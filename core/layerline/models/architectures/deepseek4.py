@@ -13,7 +13,10 @@ from layerline.models.routing import read_routing
 
 
 def deepseek4(model: LayerBuilder) -> Architecture:
-    model.reserve_mtp_layers()
+    # Many files declare the checkpoint's MTP layer, though they neither hold it nor count it as a block.
+    if any(".nextn." in name for name in model.tensors):
+        model.reserve_mtp_layers()
+    model.value("nextn_predict_layers")
     attention, connections = CompressedAttentionBuilder(model, normed_queries=True), HyperConnections(model)
     model.one_of("embedding_length_out", connections.streams * model.hidden)
     routing = read_routing(model, sigmoid=False)
@@ -25,6 +28,7 @@ def deepseek4(model: LayerBuilder) -> Architecture:
 
 
 def deepseek41(model: LayerBuilder) -> Architecture:
+    model.value("nextn_predict_layers")  # Its drafter is always another file.
     attention = CompressedAttentionBuilder(model, normed_queries=False)
     connections, rows = HyperConnections(model, lagging=True), SharedRows(model, attention)
     routing = read_routing(model, sigmoid=False)

@@ -25,6 +25,8 @@ def glm_dsa(model: LayerBuilder) -> Architecture:
 def glm5_next(model: LayerBuilder) -> Architecture:
     model.reserve_mtp_layers()
     model.value("rope.freq_base")  # The converter may copy it, though nothing rotates.
+    model.value("attention.indexer.index_share_mtp")  # It only lets a drafter reuse a selection.
+    model.value("expert_shared_feed_forward_length")  # The tensors' shapes are held to the usual product.
     latent, connections = LatentAttentionBuilder(model, rotary=False), HyperConnections(model)
     kv_heads = model.per_layer("attention.head_count_kv", least=0)
     indexed = layers_with_indexer(model, [True] * model.layers)

@@ -17,6 +17,10 @@ from layerline.models.routing import read_routing
 
 
 def minimax_m3(model: LayerBuilder) -> Architecture:
+    if not model.has("attention.indexer.head_count"):
+        raise unsupported(
+            "this early minimax-m3 file was converted without the model's indexers; use a newer one"
+        )
     rope, routing = model.rope(halves=True), read_routing(model, sigmoid=True)
     width, shared = model.count("expert_feed_forward_length"), model.count("expert_shared_count")
     dense_layers = model.count("leading_dense_block_count", 0, least=0)

@@ -43,6 +43,13 @@ def test_v41_flash_keeps_enough_copies_of_its_rows_to_be_cut_every_four_layers()
     assert model.wire_bytes("f16") == wire_row_bytes("f16", 4 * 5120) + 4 * (4 + 512 + 128 + 512 + 2048)
 
 
+@pytest.mark.parametrize(("make", "layers"), [(deepseek_v4_flash, 43), (deepseek_v41_flash, 40)])
+def test_a_file_that_declares_an_mtp_layer_and_has_none_keeps_its_last_layer(make, layers):
+    model = read_architecture(with_keys(make(), {"nextn_predict_layers": 1}))
+    assert model.layers == layers and not model.mtp
+    assert {tensor.name for tensor in model.tensors_for(range(layers))} == model.tensors.keys()
+
+
 def test_ranks_divide_whole_groups_of_heads():
     model = read_architecture(deepseek_v4_flash())
     whole, part = model.blocks[2].attention, partition_for_rank(model, 3, 4).blocks[2].attention

@@ -1,6 +1,7 @@
 """Published models with sparse attention, by their headers: their caches, their plans and their faults."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -66,7 +67,7 @@ def glm_5_2():
 
 def glm_5_3_flash():
     keys, own, indexer = latent(4096, 1536, 0)
-    indexer |= {"indexer_compressor_gate": (128, 4096), "indexer_compressor_ape": (16, 128)}
+    indexer |= {"indexer_compressor_gate": (128, 4096), "indexer_compressor_ape": (4, 128)}
     delta = attention(4096, 8192, 8192) | {f"ssm_conv1d_{part}": (1, 8192, 1, 4) for part in "qkv"}
     delta |= {f"ssm_{p}_a": (128, 4096) for p in "fg"} | {f"ssm_{p}_b": (8192, 128) for p in "fg"}
     delta |= {"ssm_beta": (64, 4096), "ssm_a": (64,), "ssm_dt.bias": (8192,), "ssm_norm": (128,)}
@@ -78,7 +79,7 @@ def glm_5_3_flash():
         mixer = own | indexer if kv_heads[i] else delta
         return feed_forward(i, 4096, 2048, 288) | mixer | (predictor(4096) if i == 45 else connections)
 
-    keys |= common_keys(2048, 288, 8, 32, 2048) | {"attention.indexer.kpool": 16}
+    keys |= common_keys(2048, 288, 8, 32, 2048) | {"attention.indexer.kpool": 4}
     keys |= {"ssm.conv_kernel": 4, "kda.head_dim": 128, "kda.gate_lower_bound": -5.0}
     keys |= {"hyper_connection.count": 4, "hyper_connection.sinkhorn_iterations": 20}
     keys |= {"hyper_connection.epsilon": 1e-6, "swiglu_clamp_exp": np.full(46, 10.0)}
@@ -106,7 +107,7 @@ def minimax_m3():
     [
         (glm_5, 744, 2 * 78 * (576 + 128), 0),
         (glm_5_2, 744, 2 * (78 * 576 + 21 * 128), 0),
-        (glm_5_3_flash, 313, 2 * 11 * (512 + 128 // 16), 4 * 11 * 256),  # Its name counts the MTP head too.
+        (glm_5_3_flash, 313, 2 * 11 * (512 + 128 // 4), 4 * 11 * 256),  # Its name counts the MTP head too.
         (minimax_m3, 426, 2 * (60 * 4 * 256 + 57 * 128), 0),
     ],
 )
@@ -121,6 +122,27 @@ def test_a_published_shape_is_read_with_the_caches_that_it_needs(make, billions,
     assert profile.cuts == list(range(model.layers + 1))
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("glm5-next", "attention.indexer.index_share_mtp", True),
+        ("glm5next", "expert_shared_feed_forward_length", 2048),
+    ],
+)
+def test_glm_5_3_flash_is_read_in_the_forms_that_were_published_before_llama_cpps(name, key, value):
+    file = glm_5_3_flash()
+    metadata = {own.replace("glm5-next", name): held for own, held in file.metadata.items()}
+    early = replace(file, metadata=metadata | {"general.architecture": name, f"{name}.{key}": value})
+    assert replace(read_architecture(early), name="glm5-next") == read_architecture(file)
+
+
+def test_a_minimax_m3_file_without_indexers_is_refused_as_too_early():
+    file = minimax_m3()
+    metadata = {key: value for key, value in file.metadata.items() if "indexer" not in key}
+    with pytest.raises(LayerlineError, match="without the model's indexers; use a newer one"):
+        read_architecture(replace(file, metadata=metadata))
+
+
 def test_only_a_selection_that_layers_share_crosses_the_wire_and_repeated_indexers_are_not_loaded():
     assert read_architecture(glm_5()).wire_bytes("f32") == 4 * 6144
     model, repeating = read_architecture(glm_5_2()), read_architecture(glm_5(1 << 20))
@@ -131,9 +153,9 @@ def test_only_a_selection_that_layers_share_crosses_the_wire_and_repeated_indexe
 def test_the_recent_rows_stay_exact_and_without_a_window_pool_count_as_kv():
     profile = profile_of(read_architecture(glm_5_3_flash()), ModelOptions(key_type="q8_0", value_type="q8_0"))
     layer, unwindowed = profile.layers[3], profile.without_window_pool().layers[3]
-    assert layer.cache_groups == (CacheGroup.FULL, CacheGroup.WINDOW) and profile.window == 16
-    assert (layer.full_token_bytes, layer.window_token_bytes) == (16 * 34 + 9, 4 * 256)
-    assert (unwindowed.full_token_bytes, unwindowed.window_token_bytes) == (16 * 34 + 9 + 4 * 256, 0)
+    assert layer.cache_groups == (CacheGroup.FULL, CacheGroup.WINDOW) and profile.window == 4
+    assert (layer.full_token_bytes, layer.window_token_bytes) == (16 * 34 + 34, 4 * 256)
+    assert (unwindowed.full_token_bytes, unwindowed.window_token_bytes) == (16 * 34 + 34 + 4 * 256, 0)
 
 
 def test_a_model_with_all_three_groups_spends_its_memory_on_the_context():
