@@ -91,5 +91,5 @@ def time_fetching(folder, num_layers):
             layers,
             ["--no-cache"],
         )
-        origin.cut_after, origin.cuts = 10 * MIB, 16
+        origin.cut_after, origin.cuts = 2 * MIB, 16
         measure("With 16 connections cut", origin, direct, layers, ["--no-cache"])

@@ -126,7 +126,7 @@ def is_cut(line):
 def test_callers_that_stall_in_the_handshake_or_before_it_make_room_for_others(source):
     with contextlib.ExitStack() as stack:
         lines = [
-            stack.enter_context(socket.create_connection(("127.0.0.1", source.port))) for _ in range(100)
+            stack.enter_context(socket.create_connection(("127.0.0.1", source.port))) for _ in range(256 + 36)
         ]
         for line in lines[-2::-2]:
             with contextlib.suppress(ConnectionError):

@@ -17,6 +17,7 @@ from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import LayerRange
 from layerline.protocol.shard_requests import Caller, LoadRequest
 from layerline.rpc.clients import ShardClient
+from layerline.sources.http_client.connection_pool import CONNECTIONS
 from layerline_shard.device.probe import Probe
 from layerline_shard.server.grpc_service import ShardServer
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
@@ -103,11 +104,12 @@ async def test_layers_of_a_70b_model_load_in_their_own_size_and_survive_a_kill(t
         assert model.size > 40e9
         with shard() as (process, address):
             loading = asyncio.create_task(load(address, model, 40, 43))
-            while source.sent < 200 * MIB and not loading.done():  # inside the first layer's ffn_gate
+            while source.sent < 500 * MIB and not loading.done():
                 await asyncio.sleep(0.01)
             process.kill()
             with pytest.raises(LayerlineError, match="does not answer"):
                 await loading
+        written = sum(path.stat().st_blocks * 512 for path in tmp_path.glob("cache/v1/tensors/models/*/*"))
         with shard() as (process, address):
             blank = memory(process, "VmRSS")
             state = await load(address, model, 40, 43)
@@ -115,7 +117,11 @@ async def test_layers_of_a_70b_model_load_in_their_own_size_and_survive_a_kill(t
     print(f"layers {layers / MIB:.0f} MiB, peak {peak / MIB:.0f} MiB, sent {source.sent / MIB:.0f} MiB")
     assert state.holdings[0].layers == (40, 41, 42)
     assert 0.95 * layers < peak < layers + tensor
-    assert layers <= source.sent < 1.05 * layers  # the kill loses only what was in the socket's buffers
+    # The kill loses only what was in the sockets' buffers, and a block of each connection.
+    buffers = sum(int(Path(f"/proc/sys/net/ipv4/tcp_{way}mem").read_text().split()[2]) for way in "rw")
+    assert layers <= source.sent < layers + CONNECTIONS * (buffers + 2 * MIB)
+    assert state.fetched_bytes + state.disk_bytes == layers
+    assert state.disk_bytes >= written - CONNECTIONS * MIB > 100 * MIB
 
 
 @pytest.fixture(scope="module")
