@@ -17,6 +17,8 @@ from unittest.mock import patch
 
 import psutil
 
+from support import interpreter
+
 
 @functools.cache
 def fork_server():
@@ -83,6 +85,8 @@ def _run(arguments, files, environment):
         sys.stdin = os.fdopen(0, closefd=False)
     os.environ.clear()
     os.environ.update(environment)
+    if "triton" in arguments:
+        interpreter.hasten()
     sys.argv = ["layerline", *arguments]
     shard_processes.subprocess = SimpleNamespace(Popen=_start_shards)
     main()
