@@ -221,6 +221,24 @@ def test_a_selection_does_not_depend_on_the_batch_or_the_threads(case):
         assert layer.run([(1099, 1), (3, 1), (1098, 1)])[::2] == together[:-3:-1]
 
 
+def random_spans(rng, tokens):
+    lengths = rng.integers(1, 20, rng.integers(1, 4)).tolist()
+    return [(int(rng.integers(tokens - length + 1) // rng.choice([1, 9])), length) for length in lengths]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_indexers_select_the_best_blocks(seed):
+    rng, ops = np.random.default_rng(seed), backend(NATIVE[seed % len(NATIVE)])
+    lists, group, budget, pinned = rng.integers(1, [4, 9, 70, 4]).tolist()
+    block, ratio = rng.choice([1, 1, 3, 64, 100]).item(), rng.choice([1, 2, 8, 48]).item()
+    case = Indexer(
+        lists * group, budget, Ranking(bool(seed % 2), block, pinned - 1), ratio=ratio, lists=lists
+    )
+    layer, spans = Selecting(ops, case), random_spans(rng, 1100)
+    ops.use_threads(1 + seed % 4)
+    assert layer.run(spans) == layer.expected(spans)
+
+
 class Sparse(NamedTuple):
     heads: int
     kv: KvShape
@@ -310,6 +328,21 @@ def check_attention(layer, spans):
 def test_attention_sees_only_what_is_selected(name, case):
     spans = [(1, 1), (597, 1)] if name == "triton" else ATTENDING_SPANS
     check_attention(Attending(backend(name), ATTENTIONS[case]), spans)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_selections_are_attended_to(seed):
+    rng, ops = np.random.default_rng(seed), backend(NATIVE[seed % len(NATIVE)])
+    heads, group, budget, block, window = rng.integers(1, [4, 15, 90, 20, 300]).tolist()
+    kind, ratio = rng.choice(KV_TYPES).item(), rng.choice([1, 2, 16, 64]).item()
+    if seed % 2:
+        case = Sparse(
+            heads * group, KvShape(heads, 32, 64), budget, kind, block, tail=heads == 1, lists=heads
+        )
+    else:
+        case = Sparse(group, KvShape.of_rows(64, ratio=ratio), budget, kind, block, tail=True, window=window)
+    ops.use_threads(1 + seed % 3)
+    check_attention(Attending(ops, case), random_spans(rng, 598))
 
 
 @pytest.mark.long
