@@ -167,7 +167,7 @@ class LayerRequirements(NamedTuple):
     routing: ExpertRouting | None
     wire_type: WireType
     connected: bool = False  # it has connections to several residual streams
-    # This is None unless the layer's attention is sparse. It is empty if another layer makes the selection.
+    # This is None unless the layer uses the ops of sparse attention, and empty if it selects nothing itself.
     indexers: tuple[IndexerShape, ...] | None = None
 
 

@@ -91,7 +91,7 @@ class Layer:
 def _indexer_shapes(layer: layout.Layer) -> tuple[IndexerShape, ...] | None:
     """Returns the layer's `LayerRequirements.indexers`."""
     if isinstance(layer.attention, compressed_attention.CompressedAttention):
-        return indexer_shapes(layer.attention.compressed) if layer.attention.compressed else None
+        return indexer_shapes(layer.attention.compressed) if layer.attention.compressed else ()
     if not (sparsity := layer.sparsity):
         return None
     indexer = sparsity.indexer

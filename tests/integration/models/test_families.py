@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+from layerline.protocol.plan import pages_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk, StateSlots
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.model.forward_pass import pack_tokens
 from support.checkpoints import NEWER_CASES, save_case
+from support.dry_gpu import DryGpu
 from support.family_case import WINDOW
 from support.requirements import llama_cpp, new_llama_cpp
-from support.runtime import all_logits
+from support.runtime import all_logits, load_whole
 from support.tiny import rewrite
 from support.tiny_families import (
     BACKENDS,
@@ -25,6 +27,7 @@ from support.tiny_families import (
     llama_cpps_gguf,
     quantized,
     run_llama_cpp,
+    tiny_gguf,
     tiny_model,
     usual_error,
 )
@@ -151,3 +154,16 @@ def test_triton_carries_a_hybrid_models_state_past_a_rejected_draft_token():
         found = np.array(held.forward_to_logits(layers, pack_tokens(given), batch, [len(given)]).rows)
         right = len(given) - bool(drafts)
         assert errors(found[:right], model.expected[position : position + right]).max() < NEAR
+
+
+# Gemma 4 reads its RoPE's factors back from the device, and this one holds no data.
+@pytest.mark.long
+@pytest.mark.parametrize("case", [name for name in NEWER_CASES if not name.startswith("gemma4")])
+def test_no_step_needs_a_gpu_kernel_that_the_load_did_not_compile(case):
+    model = load_whole(tiny_gguf(case), gpu := DryGpu(), CONTEXT)
+    compiled = set(gpu.variants)
+    for rows in (1, 70):
+        chunk = SequenceChunk(length=rows, pages=range(pages_for(rows)), state=StateSlots())
+        batch = batch_of([chunk], CONTEXT, [0] * rows)
+        model.run(range(model.architecture.layers), model.embed(np.zeros(rows, np.int64)), batch)
+    assert set(gpu.variants) == compiled

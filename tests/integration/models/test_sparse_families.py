@@ -3,21 +3,14 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import transformers
 
 from layerline.convert.conversion import convert
 from layerline.errors import LayerlineError
-from layerline.protocol.plan import pages_for
-from layerline.protocol.proto.layerline_pb2 import SequenceChunk, StateSlots
-from layerline_shard.backends.batch import batch_of
-from layerline_shard.backends.cuda.device_batch import to_device_batch
-from support import synthetic_model
 from support.checkpoints import save_case
-from support.dry_gpu import DryGpu
 from support.family_checkpoints import edit_checkpoint
-from support.runtime import all_logits, architecture_of
+from support.runtime import all_logits
 from support.sparse_checkpoints import SPARSE_CASES
 from support.tiny_families import (
     CLOSE,
@@ -68,18 +61,6 @@ def test_triton_agrees_with_transformers_where_positions_are_dropped(case, first
     actual = all_logits(model.hold("triton"), model.tokens[: dropping.stop], CONTEXT)
     assert usual_error(actual[dropping], model.expected[dropping]) < NEAR
     assert usual_error(model.logits(without=["selection"])[dropping], model.expected[dropping]) > FAR
-
-
-@pytest.mark.parametrize("case", SPARSE_CASES)
-def test_no_step_needs_a_gpu_kernel_that_the_load_did_not_compile(case):
-    gpu, architecture = DryGpu(), architecture_of(tiny_gguf(case))
-    model = synthetic_model.hold(architecture, gpu, 8)
-    compiled = set(gpu.variants)
-    for rows in (1, 70):
-        chunk = SequenceChunk(length=rows, pages=range(pages_for(rows)), state=StateSlots())
-        batch = to_device_batch(batch_of([chunk], CONTEXT, [0] * rows), gpu.device)
-        model.run(range(architecture.layers), model.embed(np.zeros(rows, np.int64)), batch)
-    assert set(gpu.variants) == compiled
 
 
 @pytest.mark.long

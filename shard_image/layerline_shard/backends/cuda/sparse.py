@@ -196,6 +196,7 @@ def compile_sparse_ops(launch: Launcher, requirements: LayerRequirements) -> Non
     for rows in (SHORT_STEP_ROWS + 1, 1):
         batch, unread = blank_batch(rows, launch.device), launch.empty(rows, 2)
         ops.attend_sparse(unread, caches[0], batch, attention, None)
+    paged.rotate_and_store(launch, unread, unread, None, batch, attention)  # for the queries alone
     ops.rotate(unread[None], unread)
     ops.layer_norm(unread[None], Norm(unread, 1), unread)
     for cache in caches:
