@@ -92,7 +92,7 @@ class CompressedKv:
 
     @property
     def compressors(self) -> tuple[Compressor, ...]:
-        return tuple(filter(None, (self.compressor, self.indexer and self.indexer.compressor)))
+        return tuple(filter(None, (self.compressor, self.indexer.compressor if self.indexer else None)))
 
 
 @dataclass(frozen=True)

@@ -194,14 +194,14 @@ class SharedRows:
         runs: list[list[int]] = []
         for i in filter(ratios.__getitem__, range(self._model.layers)):
             maker = i if i in self._kv_sources else maker
-            if maker not in self._index_sources or maker is None or ratios[maker] != ratios[i]:
+            if maker is None or maker not in self._index_sources or ratios[maker] != ratios[i]:
                 raise invalid(
                     f"layer {i} follows no layer that makes and indexes rows of its ratio, {ratios[i]}"
                 )
             if i in self._index_sources or runs[-1][-1] < i - 1:
                 runs.append([])
             runs[-1].append(i)
-        holders = {}
+        holders: dict[int, int] = {}
         for run in runs:
             copies = -(-len(run) // _MAX_READERS)
             readers = -(-len(run) // copies)

@@ -299,3 +299,11 @@ def test_v4s_head_matches_transformers_layer_and_no_detail_can_be_left_out(tmp_p
     assert head_errors(head_connection=lambda model: model.head_connection).max() > FAR
     assert head_errors(output_norm=lambda model: model.output_norm).max() > FAR
     assert head_errors(hidden_norm=lambda model: model.mtp.embedding_norm).max() > FAR
+
+
+def test_the_head_has_its_own_rope_where_every_layer_is_compressed_as_in_v4_pro(tmp_path):
+    changes = PUBLISHED_RATIOS | {"num_hidden_layers": 1, "num_hash_layers": 1, "compress_ratios": [4, 0]}
+    stage = MtpStage(converted(save_case(tmp_path, "deepseek4", **changes)))
+    (sample,), _ = stage.run(part(range(3, 30), 0, 27, count=2))
+    layout = stage.model.architecture
+    assert len(sample.draft) == 2 and layout.blocks[0].rope.yarn and not layout.mtp.layer.rope.yarn

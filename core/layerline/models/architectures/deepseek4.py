@@ -5,10 +5,11 @@ from dataclasses import replace
 from layerline.models.compressed_attention import CompressedAttention
 from layerline.models.compressed_builder import CompressedAttentionBuilder, SharedRows
 from layerline.models.connection_builder import HyperConnections
-from layerline.models.features import ExpertRouting
+from layerline.models.features import ExpertRouting, ExpertScoring
 from layerline.models.feed_forward_builder import clamped, routed_by_token
 from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture, Layer
+from layerline.models.metadata_reader import invalid, unsupported
 from layerline.models.routing import read_routing
 
 
@@ -19,7 +20,7 @@ def deepseek4(model: LayerBuilder) -> Architecture:
     model.value("nextn_predict_layers")
     attention, connections = CompressedAttentionBuilder(model, normed_queries=True), HyperConnections(model)
     model.one_of("embedding_length_out", connections.streams * model.hidden)
-    routing = read_routing(model, sigmoid=False)
+    routing = _read_routing(model)
     return model.build(
         lambda i: connections.around(i, _layer(model, i, attention.of(i, attention.own_rows(i)), routing)),
         head_connection=connections.head(),
@@ -31,12 +32,23 @@ def deepseek41(model: LayerBuilder) -> Architecture:
     model.value("nextn_predict_layers")  # Its drafter is always another file.
     attention = CompressedAttentionBuilder(model, normed_queries=False)
     connections, rows = HyperConnections(model, lagging=True), SharedRows(model, attention)
-    routing = read_routing(model, sigmoid=False)
+    routing = _read_routing(model)
     routing = replace(routing, normalize=routing.normalize and routing.used > 1)
     return model.build(
         lambda i: connections.around(i, _layer(model, i, attention.of(i, rows.of(i)), routing)),
         head_connection=connections.head(),
     )
+
+
+def _read_routing(model: LayerBuilder) -> ExpertRouting:
+    """Reads the routing. As in llama.cpp, its keys are required, since other families' defaults are wrong."""
+    for key in ("expert_gating_func", "expert_weights_norm", "expert_weights_scale"):
+        if not model.has(key):
+            raise invalid(f"{model.name}.{key} is missing")
+    routing = read_routing(model, sigmoid=False)
+    if routing.scoring is not ExpertScoring.SQRT_SOFTPLUS or routing.groups > 1:
+        raise unsupported(f"{model.name} must score its experts by the square root of softplus, in one group")
+    return routing
 
 
 def _layer(model: LayerBuilder, i: int, attention: CompressedAttention, routing: ExpertRouting) -> Layer:

@@ -59,6 +59,14 @@ def test_ranks_divide_whole_groups_of_heads():
         partition_for_rank(model, 0, 3)
 
 
+@pytest.mark.parametrize("key", ["expert_gating_func", "expert_weights_norm", "expert_weights_scale"])
+def test_other_families_routing_is_not_assumed(key):
+    file = deepseek_v4_flash()
+    del file.metadata[f"deepseek4.{key}"]
+    with pytest.raises(LayerlineError, match=f"{key} is missing"):
+        read_architecture(file)
+
+
 def test_the_groups_matrices_may_be_stored_as_a_stack():
     file, name = deepseek_v4_flash(), "blk.0.attn_output_a.weight"
     stacked = replace(file, tensors=file.tensors | {name: replace(file.tensors[name], shape=(8, 1024, 4096))})
@@ -78,6 +86,7 @@ def test_the_groups_matrices_may_be_stored_as_a_stack():
         (deepseek_v4_flash, "attention.output_group_count", 6, "64 heads cannot be in 6"),
         (deepseek_v4_flash, "attention.indexer.key_length", 32, "64 dimensions that rotate"),
         (deepseek_v4_flash, "rope.scaling.attn_factor", 2.0, "attn_factor = 2.0"),
+        (deepseek_v4_flash, "expert_gating_func", 2, "square root of softplus"),
         (deepseek_v4_flash, "hash_layer_count", 4, "blk.3.ffn_gate_tid2eid.weight is missing"),
         (
             deepseek_v41_flash,
