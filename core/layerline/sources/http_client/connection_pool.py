@@ -94,14 +94,15 @@ class ConnectionPool(Generic[JobT]):
         while True:
             wakes, job = self._wakes, None
             with self._taking:
-                if not self.stopped and self._threads <= self._limit:
+                if has_looked := not self.stopped and self._threads <= self._limit:
                     job = self._returned.popleft() if self._returned else self._take()
             if job is not None:
                 self.wake()
                 return job
             with self._changed:
                 self._changed.notify_all()  # `take` may have found that there was nothing left to fetch.
-                if self._threads > self._limit or self.stopped or wakes == self._wakes:
+                # A thread that was one too many may be the last by now, and must then look for a job.
+                if self._threads > self._limit or self.stopped or (has_looked and wakes == self._wakes):
                     self._threads -= 1
                     return None
 
