@@ -143,7 +143,7 @@ def _hashed(files: Sequence[OpenFile], progress: OnProgress) -> list[HashedFile]
 
     def hash_one(file: OpenFile) -> HashedFile:
         def report(activity: Activity, count: int, _: int) -> None:
-            if ended.is_set():  # After an error or Ctrl-C, the process would otherwise wait for this thread.
+            if ended.is_set():  # Another part has failed.
                 raise CancelledError
             with lock:
                 done[file.path] = count
