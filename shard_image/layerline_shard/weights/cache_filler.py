@@ -104,8 +104,6 @@ class CacheFiller:
             self.add(
                 [t for t in self.unfinished if self._states.get(t) is _State.LEFT_TO_ANOTHER], first=True
             )
-            if is_left():
-                break  # Yet another has finished it meanwhile.
         self._count_found(tensor, tensor.size)
 
     def count_read(self, tensor: TensorInfo, count: int) -> None:

@@ -201,6 +201,8 @@ class WeightFetcher:
         allowance = Allowance(READ_AHEAD_BYTES, 1 / options.tensor_parallel, is_lazy=not options.mlock)
         if self._backend.device.type != "cpu":
             allowance = Allowance(GPU_READ_AHEAD_BYTES)
+        elif options.mmap:
+            allowance = Allowance(READ_AHEAD_BYTES)  # The kernel can page out such weights, but no buffer.
         read_ahead = ReadAhead(self._remote, allowance, self._unfinished.buffers if self._unfinished else {})
         return self._closing.enter_context(closing(read_ahead))
 

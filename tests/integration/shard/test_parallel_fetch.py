@@ -173,7 +173,7 @@ def test_shards_that_share_a_cache_share_the_fetching(server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"tensor_parallel": 4}, {"mlock": True}, {"device": "cuda"}], ids=["rank", "mlock", "gpu"]
+    "options", [{"tensor_parallel": 4}, {"mlock": True}, {"mmap": True}, {"device": "cuda"}], ids=str
 )
 def test_buffers_take_only_the_memory_of_the_weights_that_are_still_to_come(server, options, monkeypatch):
     fixed = 2 * MIB
@@ -183,7 +183,7 @@ def test_buffers_take_only_the_memory_of_the_weights_that_are_still_to_come(serv
         monkeypatch.setattr("support.caching.BytesBackend.device", type("Device", (), {"type": "cuda"}))
     model = Model(server, shapes=LAYERS)
     model.location = model.location.model_copy(update={"options": ModelOptions(**options)})
-    share, read, most = 0 if on_gpu else 1 / options.get("tensor_parallel", 1), 0, 0
+    share, read, most = 0 if on_gpu or "mmap" in options else 1 / options.get("tensor_parallel", 1), 0, 0
     # A layer's tensors are not read in the order of the file.
     order = [tensor for i in range(0, 12, 3) for tensor in reversed(model.tensors[i : i + 3])]
     with model.weights() as weights:
