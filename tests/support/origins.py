@@ -209,6 +209,8 @@ class TokenRegistry(RangeHandler):
     def route(self, path):
         server, shown = self.server, self.headers["Authorization"]
         if path.startswith("/cdn/"):
+            if not self.path.endswith(f"?with={server.token}"):  # A link expires with its token.
+                return self.answer(403)
             return self.send_file(server.folder / path.removeprefix("/cdn/"))
         if path == "/token":
             asked = parse_qs(self.path.partition("?")[2])
@@ -219,5 +221,6 @@ class TokenRegistry(RangeHandler):
             return self.answer(401, WWW_Authenticate=f'Bearer realm="{server.url}/token",service="a,b"')
         kind, _, name = path.removeprefix("/v2/ai/m/").partition("/")
         if kind == "blobs":
-            return self.answer(307, Location=f"http://localhost:{server.server_port}/cdn/{name}")
+            link = f"http://localhost:{server.server_port}/cdn/{name}?with={server.token}"
+            return self.answer(307, Location=link)
         return self.send_file(server.folder / name)

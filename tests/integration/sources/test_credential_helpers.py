@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,7 +10,7 @@ from layerline.errors import LayerlineError
 from layerline.sources.http_client.credentials import basic
 from layerline.sources.origins.registry_login import DOCKER_HUB, RegistryAccess
 from support.origins import TokenRegistry, digest_of, offered, read, secret
-from support.range_server import range_server
+from support.range_server import range_server, together
 
 GOOD = """echo '{"ServerURL": "x", "Username": "me", "Secret": "hush-good"}'"""
 WRONG = """echo '{"Username": "me", "Secret": "hush-wrong"}'"""
@@ -100,3 +101,13 @@ def test_a_secret_cannot_have_a_program_run(registry, docker, tmp_path):
     with pytest.raises(LayerlineError, match="with a login for"), offered(registry.uri, credentials=folder):
         pass
     assert not calls.exists()
+
+
+def test_a_token_that_expires_for_many_connections_is_renewed_once(registry, docker, whole):
+    calls = docker({"credsStore": "store"}, store=f"sleep 0.5; {GOOD}")
+    with offered(registry.uri) as location, ThreadPoolExecutor(8) as pool:
+        calls.unlink()
+        registry.token = "hush-2"
+        registry.intercept = gate = together(8, lambda h: h.headers["Authorization"] == "Bearer hush-1")
+        assert b"".join(pool.map(lambda start: read(location, start, 9), range(0, 72, 9))) == whole[:72]
+    assert gate.met and len(calls.read_text().splitlines()) == 1

@@ -4,6 +4,7 @@ import base64
 import logging
 import os
 import re
+import threading
 from collections.abc import Mapping
 from http import HTTPStatus
 from pathlib import Path
@@ -68,6 +69,8 @@ class RegistryAccess(Access):
         self._repository = repository
         self._folder = credentials
         self._authorization = ""
+        self._renewing = threading.Lock()
+        self._num_renewals = 0
 
     @property
     def public(self) -> bool:
@@ -79,13 +82,21 @@ class RegistryAccess(Access):
     def renew(self, refusal: Response) -> bool:
         if refusal.status != HTTPStatus.UNAUTHORIZED:
             return False
-        scheme, _, rest = refusal.headers.get("WWW-Authenticate", "").partition(" ")
+        # A token expires for all connections at once, and a helper may ask the user each time that it is run.
+        seen = self._num_renewals
+        with self._renewing:
+            if seen == self._num_renewals:
+                self._log_in(refusal.headers.get("WWW-Authenticate", ""))
+                self._num_renewals += 1
+        return not self.public
+
+    def _log_in(self, challenge: str) -> None:
+        scheme, _, rest = challenge.partition(" ")
         login = self._login()
         if scheme.lower() == "bearer":
             self._authorization = self._token(dict(re.findall(r'(realm|service)="([^"]*)"', rest)), login)
         elif login:
             self._authorization = basic(login)
-        return not self.public
 
     def _token(self, challenge: dict[str, str], login: str) -> str:
         """Gets a pull token from the service that the challenge names, and returns it as a header's value."""
