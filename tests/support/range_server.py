@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import threading
 import time
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ class RangeServer(ThreadingHTTPServer):
 
     def __init__(self, folder, handler):
         super().__init__(("127.0.0.1", 0), handler)
+        # What the kernel would queue here has not been sent, and must not count as that.
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 128 << 10)
         self.folder = Path(folder)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = []

@@ -117,9 +117,7 @@ async def test_layers_of_a_70b_model_load_in_their_own_size_and_survive_a_kill(t
     print(f"layers {layers / MIB:.0f} MiB, peak {peak / MIB:.0f} MiB, sent {source.sent / MIB:.0f} MiB")
     assert state.holdings[0].layers == (40, 41, 42)
     assert 0.95 * layers < peak < layers + tensor
-    # The kill loses only what was in the sockets' buffers, and a block of each connection.
-    buffers = sum(int(Path(f"/proc/sys/net/ipv4/tcp_{way}mem").read_text().split()[2]) for way in "rw")
-    assert layers <= source.sent < layers + CONNECTIONS * (buffers + 2 * MIB)
+    assert layers <= source.sent < 1.05 * layers  # the kill loses only what was in the sockets' buffers
     assert state.fetched_bytes + state.disk_bytes == layers
     assert state.disk_bytes >= written - CONNECTIONS * MIB > 100 * MIB
 

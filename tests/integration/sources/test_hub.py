@@ -226,12 +226,14 @@ def test_shards_turn_to_the_sources_token_at_the_first_429(
         hub.longest_range = 20_000
 
         def limit(handler):
+            if all(request.path.startswith("/cdn/") for request in [*hub.requests[-2:-1], handler]):
+                return handler.answer(403)  # Each link expires after one use.
             anonymous = handler.path.startswith("/org/") and not handler.headers["Authorization"]
             return anonymous and hub.sent > 30_000 and handler.answer(429, RateLimit='"resolvers";r=0;t=200')
 
         hub.intercept = limit
         assert read(location) == data and hub.sent == len(data) and not pauses
-    assert not any("Authorization" in r.headers for r in hub.requests if r.path.startswith("/cdn/"))
+    assert {r.path.split("/")[1] for r in hub.requests if "Authorization" in r.headers} == {"org"}
 
     # Without the source, all that is left is to wait.
     refusals = [429, 429]

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from time import sleep
@@ -17,6 +18,7 @@ ResultT = TypeVar("ResultT")
 UNKNOWN_SIZE = 1 << 62  # the size of a file that is sent without a length
 RETRY_SECONDS = (0.2, 1.0, 4.0)  # the pauses between tries that bring no new byte
 _CHUNK_BYTES = 128 << 10  # Each reuses the heap, with no page faults, and each connection holds a few.
+_FIRST_BYTE = {"Range": "bytes=0-0"}
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,18})-\d+|\*)/(?:(\d{1,18})|\*)")
 
 
@@ -31,6 +33,7 @@ class RemoteFile:
     immutable: bool = False  # a commit or a digest names the bytes
     serves_ranges: bool = True
     access: Access = field(default=ANONYMOUS, repr=False)
+    redirects: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def pinned(self) -> bool:
@@ -55,7 +58,8 @@ class RemoteFile:
                 for chunk in chunks:
                     # A file that is overwritten in mid-transfer still comes under its former validator.
                     if self.validator and position + len(chunk) == end:
-                        self.check()
+                        with self._get(_FIRST_BYTE) as response:
+                            self._check(response)
                     if not self.pinned:
                         sent.update(chunk)
                     position, pauses = position + len(chunk), iter(retry_seconds)
@@ -66,15 +70,25 @@ class RemoteFile:
                 whole_chunks = False
 
     def check(self) -> None:
-        """Asks for one byte, and raises `ModelChanged` if the server now has another version."""
-        with get(self.url, {"Range": "bytes=0-0"}, self.access) as response:
+        """Asks the origin itself for one byte, and raises `ModelChanged` if it now has another version."""
+        with get(self.url, _FIRST_BYTE, self.access, targets={}) as response:
             self._check(response)
+
+    @contextmanager
+    def _get(self, headers: dict[str, str]) -> Iterator[Response]:
+        in_many_ranges = self.pinned and self.serves_ranges
+        try:
+            with get(self.url, headers, self.access, self.redirects if in_many_ranges else None) as response:
+                yield response
+        except LayerlineError:
+            self.redirects.pop(self.url, None)  # The origin may name a better host or file next time.
+            raise
 
     def _transfer(self, start: int, end: int, whole_chunks: bool) -> Iterator[bytes]:
         """Yields a range without retrying. A server that limits their length may need several responses."""
         while start < end:
             wanted = {"Range": f"bytes={start}-{end - 1}"} if self.size != UNKNOWN_SIZE else {}
-            with get(self.url, wanted, self.access) as response:
+            with self._get(wanted) as response:
                 position, asked = self._check(response), start
                 if position > start:
                     raise Unavailable(f"{redacted(self.url)} answered with another range than was asked for")
@@ -132,7 +146,7 @@ def open_remote(name: str, url: str, access: Access = ANONYMOUS, *, immutable: b
     """
 
     def probe() -> RemoteFile:
-        with get(url, {"Range": "bytes=0-0"}, access) as response:
+        with get(url, _FIRST_BYTE, access, targets={}) as response:
             validator = "" if immutable else next(iter(_validators(response)), "")
             size = _extent(url, response)[1]
             ranges = response.status != HTTPStatus.OK and size != UNKNOWN_SIZE

@@ -9,15 +9,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from http.client import HTTPException
+from typing import Any
 from urllib.parse import unquote, urljoin
 
 import urllib3
 from pydantic import ValidationError
 from urllib3 import BaseHTTPResponse as Response
+from urllib3.connection import HTTPConnection
 from urllib3.util import parse_url
 
 from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError, Problem
 from layerline.rpc import tls
+from layerline.sources.http_client.socket_buffers import bounding_options
 
 STALL_SECONDS = 60.0
 PROBLEM_HEADER = "Layerline-Problem"  # marks a response in which our own source passes a problem on
@@ -91,13 +94,21 @@ def redacted(url: str) -> str:
 
 
 @contextmanager
-def get(url: str, headers: Mapping[str, str], access: Access = ANONYMOUS) -> Iterator[Response]:
+def get(
+    url: str, headers: Mapping[str, str], access: Access = ANONYMOUS, targets: dict[str, str] | None = None
+) -> Iterator[Response]:
     """Yields a successful response, or a 416, which says that the range is not in the file.
 
     Every failure is raised as a `LayerlineError`, including one while the body is read.
+
+    Whoever reads a file in many ranges at once passes the same `targets` for each. It remembers where URLs
+    redirect to, and such requests get connections whose buffers are bounded.
     """
     try:
-        response = _follow(url, headers, access, may_renew=True)
+        if targets is None:
+            response, _ = _follow(url, headers, access)
+        else:
+            response = _follow_remembered(url, headers, access, targets)
         try:
             if response.status not in (200, 206, 416):
                 raise _refusal(url, response, access)
@@ -141,13 +152,47 @@ def cause_of(error: BaseException) -> str:
     return f"the transfer broke off ({type(error).__name__})"
 
 
-def _follow(url: str, headers: Mapping[str, str], access: Access, *, may_renew: bool) -> Response:
-    """Follows redirects, never from HTTPS to HTTP, and sends credentials only to the origin of `url`."""
+def _follow_remembered(
+    url: str, headers: Mapping[str, str], access: Access, targets: dict[str, str]
+) -> Response:
+    """Goes straight to the host that `url` last led to, since a hub counts requests and its CDN does not."""
+    follow = functools.partial(_follow, bounded=True)
+    if target := targets.get(url):
+        response, _ = follow(target, headers, ANONYMOUS)
+        if response.status == HTTPStatus.PARTIAL_CONTENT:
+            return response
+        _release(response)
+    # A link expires, and may be signed for just the range that was asked of the hub. So the next has none.
+    response, found = follow(url, headers, access, own_headers={} if target else None)
+    if response.status == HTTPStatus.PARTIAL_CONTENT and origin_of(found) != origin_of(url):
+        if target or url not in targets:  # Another thread may have found a link for any range meanwhile.
+            targets[url] = found
+    elif target and response.status == HTTPStatus.OK:  # It redirects no more, and is sending the whole file.
+        _release(response)
+        targets.pop(url, None)
+        response, _ = follow(url, headers, access)
+    return response
+
+
+def _follow(
+    url: str,
+    headers: Mapping[str, str],
+    access: Access,
+    *,
+    own_headers: Mapping[str, str] | None = None,
+    bounded: bool = False,
+    may_renew: bool = True,
+) -> tuple[Response, str]:
+    """Follows redirects, never from HTTPS to HTTP, and returns the response and the URL that gave it.
+
+    Only the origin of `url` gets the credentials, and it gets any `own_headers` in place of `headers`.
+    """
     target = access.signed(url)
     for _ in range(_MAX_REDIRECTS):
         is_same_origin = origin_of(target) == origin_of(url)
         credentials = access if is_same_origin else ANONYMOUS
-        response = _send(target, {**headers, **credentials.headers(target)}, credentials.certificates())
+        sent = own_headers if is_same_origin and own_headers is not None else headers
+        response = _send(target, {**sent, **credentials.headers(target)}, credentials.certificates(), bounded)
         if not (location := response.get_redirect_location()):
             try:
                 again = response.status >= 300 and is_same_origin and may_renew and access.renew(response)
@@ -155,9 +200,9 @@ def _follow(url: str, headers: Mapping[str, str], access: Access, *, may_renew: 
                 _release(response)
                 raise
             if not again:
-                return response
+                return response, target
             _release(response)
-            return _follow(url, headers, access, may_renew=False)
+            return _follow(url, headers, access, own_headers=own_headers, bounded=bounded, may_renew=False)
         _release(response)
         allowed = ("https",) if origin_of(target)[0] == "https" else ("http", "https")
         try:
@@ -169,13 +214,15 @@ def _follow(url: str, headers: Mapping[str, str], access: Access, *, may_renew: 
     raise Unavailable(f"{redacted(url)} redirects more than {_MAX_REDIRECTS} times")
 
 
-def _send(url: str, headers: Mapping[str, str], certificates: tls.Certificates | None) -> Response:
+def _send(
+    url: str, headers: Mapping[str, str], certificates: tls.Certificates | None, bounded: bool
+) -> Response:
     scheme, host, _ = origin_of(url)
     # Such a request goes to our own source or to a server near it, which an outside proxy could not reach.
     nearby = scheme == "http" or certificates is not None
     proxied = not (nearby or urllib.request.proxy_bypass(host or ""))
     proxy = urllib.request.getproxies().get("https") if proxied else None
-    pool = _mutual_pool(certificates) if certificates else _pool(scheme == "https", proxy)
+    pool = _mutual_pool(certificates) if certificates else _pool(scheme == "https", proxy, bounded)
     connect_seconds = _NEARBY_CONNECT_SECONDS if nearby else _CONNECT_SECONDS
     return pool.request(
         "GET",
@@ -190,21 +237,26 @@ def _send(url: str, headers: Mapping[str, str], certificates: tls.Certificates |
 
 
 @functools.cache
-def _pool(secure: bool, proxy: str | None) -> urllib3.PoolManager:
+def _pool(secure: bool, proxy: str | None, bounded: bool) -> urllib3.PoolManager:
     """Returns a pool of connections that is kept, so that each range does not cost a TLS handshake."""
     context = ssl.create_default_context() if secure else None
     if not proxy:
-        return urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS, ssl_context=context)
+        return urllib3.PoolManager(ssl_context=context, **_pool_settings(bounded))
     address = parse_url(proxy if "://" in proxy else f"http://{proxy}")
     login = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
     url = address._replace(auth=None).url
-    return urllib3.ProxyManager(url, proxy_headers=login, maxsize=_KEPT_CONNECTIONS, ssl_context=context)
+    return urllib3.ProxyManager(url, proxy_headers=login, ssl_context=context, **_pool_settings(bounded))
 
 
 @functools.lru_cache(maxsize=1)
 def _mutual_pool(own: tls.Certificates) -> urllib3.PoolManager:
     context = tls.context_for(own, server=False)
-    return urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS, ssl_context=context, assert_hostname=False)
+    return urllib3.PoolManager(ssl_context=context, assert_hostname=False, **_pool_settings(bounded=True))
+
+
+def _pool_settings(bounded: bool) -> dict[str, Any]:
+    options = [*HTTPConnection.default_socket_options, *(bounding_options() if bounded else ())]
+    return {"maxsize": _KEPT_CONNECTIONS, "socket_options": options}
 
 
 def _release(response: Response) -> None:

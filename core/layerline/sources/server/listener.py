@@ -17,6 +17,7 @@ from layerline.rpc import tls
 
 _TLS_HANDSHAKE = b"\x16"  # the first byte that a TLS client sends
 _REQUEST_SECONDS = 10.0
+_MAX_UNSENT_BYTES = 256 << 10
 _MAX_PENDING_CONNECTIONS = 256  # as when 16 shards start to load at once, with 16 connections each
 
 
@@ -39,6 +40,9 @@ class Listener(ThreadingHTTPServer):
             raise LayerlineError(
                 "CannotListen", f"cannot listen on {host}:{port}: {error.strerror}"
             ) from None
+        # Each connection inherits this. Without it, the kernel queues megabytes for each slow reader.
+        with contextlib.suppress(OSError):
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
         self.certificates = certificates
         # Each thread's connection and its deadline, oldest first, until its request has come.
         self._pending: dict[int, tuple[socket.socket, float]] = {}
