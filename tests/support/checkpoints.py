@@ -12,6 +12,7 @@ from support.family_case import ORIGINAL_CONTEXT, WINDOW, Case
 from support.family_checkpoints import FAMILY_CASES
 from support.hybrid_checkpoints import HYBRID_CASES
 from support.kimi_k3_checkpoint import KIMI_K3
+from support.qwen4exp_checkpoint import QWEN4EXP
 from support.sparse_checkpoints import SPARSE_CASES
 
 TEXT = (
@@ -99,7 +100,9 @@ CASES = {
     "deepseek-v3": ("DeepseekV3", _DEEPSEEK | _GROUPED),
 }
 # llama.cpp's converter writes these too. It does not pad a vocabulary, so theirs is the tokenizer's.
-NEWER_CASES = FAMILY_CASES | HYBRID_CASES | SPARSE_CASES | {"kimi-k3": KIMI_K3} | DEEPSEEK_CASES
+NEWER_CASES = (
+    FAMILY_CASES | HYBRID_CASES | SPARSE_CASES | {"kimi-k3": KIMI_K3, "qwen4exp": QWEN4EXP} | DEEPSEEK_CASES
+)
 
 
 def save_case(folder, name, **changes):
@@ -123,6 +126,8 @@ def _save_with_transformers(case, folder, settings):
         kind = transformers.AutoModelForImageTextToText
     model, generator = kind.from_config(config), torch.Generator().manual_seed(0)
     for key, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         mean, spread = case.distribution(key) or _distribution(case.family, key, tensor.shape)
         tensor.copy_((mean + spread * torch.randn(tensor.shape, generator=generator)).half())
     model.save_pretrained(folder)

@@ -10,9 +10,11 @@ from safetensors.torch import save_file
 
 from support.family_case import ORIGINAL_CONTEXT, WINDOW, Case
 from support.family_checkpoints import edit_checkpoint
+from support.qwen4exp_checkpoint import NGRAMS_NEED
 
 _FP4_SIZES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _FP4_BLOCK = 32
+_TABLE = "engram.embed.weight"
 _EXPERT = re.compile(r".*\.experts\.\d+\.w\d\.weight")
 IN_FP8 = re.compile(r".*(attn\.w(q_a|q_b|kv|o_a|o_b)|indexer\.wq_b|shared_experts\.w\d|[eh]_proj)\.weight")
 
@@ -78,6 +80,14 @@ _V41 = _SHARED | {
     "candidate_source_layer_id": 3,
     "candidate_topk_blocks": 7,
     "candidate_block_size": 4,
+    "engram_layer_ids": [1, 4],
+    "engram_max_ngram_size": 4,
+    "engram_n_heads": 2,
+    "engram_head_dim": 64,
+    "engram_vocab_size": 200,
+    "engram_num_embeddings": [1362, 1552],  # Each is the sum of six primes.
+    "engram_compressed_vocab_size": 268,
+    "engram_pad_token_id": 2,
 }
 
 
@@ -126,6 +136,12 @@ def _layer(settings, layer):
         shapes["ffn.gate.tid2eid"] = settings["vocab_size"], settings["num_experts_per_tok"]
     else:
         shapes["ffn.gate.bias"] = (count,)
+    if layer in (layers := settings.get("engram_layer_ids", [])):
+        size, streams = settings["engram_head_dim"], settings["hc_mult"]
+        heads = (settings["engram_max_ngram_size"] - 1) * settings["engram_n_heads"]
+        shapes[_TABLE] = settings["engram_num_embeddings"][layers.index(layer)], size
+        shapes["engram.wkv.weight"] = (streams + 1) * hidden, heads * size
+        shapes |= dict.fromkeys(("engram.q_weight", "engram.k_weight"), (streams, hidden))
     return shapes | _connection("attn", settings) | _connection("ffn", settings)
 
 
@@ -152,7 +168,7 @@ def _shapes(settings):
 
 
 def _distribution(name, shape):
-    if "norm" in name or name.endswith("_scale"):
+    if "norm" in name or name.endswith(("_scale", "q_weight", "k_weight")):
         return 1, 0.25
     if name.endswith("attn_sink"):
         return 1.5, 1
@@ -165,7 +181,7 @@ def _distribution(name, shape):
 
 
 def _save(folder, settings):
-    """The weights are float16 values, and the experts' are FP4's too."""
+    """The weights are float16 values, and the experts' are FP4's too, and the tables' FP8's."""
     generator, tensors = torch.Generator().manual_seed(0), {}
     settings = {
         key: value for key, value in settings.items() if value is not None and key != "intermediate_size"
@@ -177,6 +193,7 @@ def _save(folder, settings):
             continue
         mean, spread = _distribution(name, shape)
         values = (mean + spread * torch.randn(shape, generator=generator)).half().float()
+        values = to_fp8(values, 32, 1)[0] if name.endswith(_TABLE) else values
         tensors[name] = _to_fp4(values)[0] if _EXPERT.fullmatch(name) else values
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -203,23 +220,26 @@ def _to_fp4(values):
     return rounded, (low | high << 4).view(torch.int8), scales[..., 0].to(torch.float8_e8m0fnu)
 
 
-def to_fp8(values, block):
-    """Returns the nearest values, the same before scaling, and the square blocks' scales, which vary."""
-    counts = [-(-size // block) for size in values.shape]
-    scales = (torch.arange(counts[0] * counts[1]).view(counts) % 3 - 8.0).exp2()
-    spread = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)[: len(values), : values.shape[1]]
+def to_fp8(values, block, height=None):
+    """Returns the nearest values, the same before scaling, and the blocks' scales, which vary."""
+    height = height or block
+    counts = -(-len(values) // height), -(-values.shape[1] // block)
+    scales = (torch.arange(counts[0] * counts[1]).view(counts) % 3 - (8.0 if height > 1 else 6.0)).exp2()
+    spread = scales.repeat_interleave(height, 0).repeat_interleave(block, 1)[: len(values), : values.shape[1]]
     stored = (values / spread).to(torch.float8_e4m3fn)
     return stored.float() * spread, stored, scales.to(torch.float8_e8m0fnu)
 
 
 def quantised_copy(folder, fp8_block=0):
-    """Returns a copy whose experts are in FP4. With `fp8_block`, most other matrices are in FP8."""
+    """Returns a copy with experts in FP4 and tables in FP8. With `fp8_block`, most matrices are FP8."""
 
     def quantise(tensors, settings):
         for name, values in list(tensors.items()):
             scale = name.removesuffix("weight") + "scale"
             if _EXPERT.fullmatch(name):
                 _, tensors[name], tensors[scale] = _to_fp4(values)
+            elif name.endswith(_TABLE):
+                _, tensors[name], tensors[scale] = to_fp8(values, 32, 1)
             elif fp8_block and IN_FP8.fullmatch(name):
                 _, tensors[name], tensors[scale] = to_fp8(values, fp8_block)
         if fp8_block:
@@ -247,7 +267,8 @@ DEEPSEEK_CASES = {
     ),
     "deepseek41": _case(
         _V41,
-        f"{_NEEDS}, rows' key norm, candidates, shared rows, shared keys, later indexer, lagging connections",
+        f"{_NEEDS}, rows' key norm, candidates, shared rows, shared keys, later indexer, "
+        f"lagging connections, {NGRAMS_NEED}, token map",
         finish=partial(edit_checkpoint, edit=_beside_images),
         transformers_lacks_it=True,
     ),

@@ -100,7 +100,7 @@ def _qwen_distribution(name):
     return (0, 0.25) if "norm" in name and "linear_attn" not in name else _distribution(name)
 
 
-def _turned_over(tensors, source, target):
+def turned_over(tensors, source, target):
     """transformers has no predictor, so its layers are the model's, with the rows in another order."""
     return {name.replace(source, target): t.flip(0) for name, t in tensors.items() if name.startswith(source)}
 
@@ -115,21 +115,25 @@ def _predictor_inputs(hidden, projection, norms, mean):
 def add_qwen_predictor(tensors, _):
     (name,) = (name for name in tensors if name.endswith("layers.2.input_layernorm.weight"))
     norms = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
-    tensors |= _turned_over(tensors, name.removesuffix("input_layernorm.weight"), "mtp.layers.0.")
+    tensors |= turned_over(tensors, name.removesuffix("input_layernorm.weight"), "mtp.layers.0.")
     tensors |= _predictor_inputs(len(tensors[name]), "fc", norms, 0)
 
 
 def _finish_qwen35(folder):
     edit_checkpoint(folder, add_qwen_predictor)
-    # llama.cpp's converter reads the tokenizer as Qwen's, which would add a padding token of its own.
+    keep_tokenizers_size(folder)
+
+
+def keep_tokenizers_size(folder):
+    """llama.cpp's converter reads the tokenizer as Qwen's, which would add a padding token of its own."""
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"pad_token": "<unk>"}))
 
 
 def _add_nemotron_predictor(tensors, settings):
     norms = "layers.0.enorm", "layers.0.hnorm", "layers.1.final_layernorm"
-    tensors |= _turned_over(tensors, "backbone.layers.2.", "mtp.layers.0.")
-    tensors |= _turned_over(tensors, "backbone.layers.3.", "mtp.layers.1.")
+    tensors |= turned_over(tensors, "backbone.layers.2.", "mtp.layers.0.")
+    tensors |= turned_over(tensors, "backbone.layers.3.", "mtp.layers.1.")
     tensors |= _predictor_inputs(settings["hidden_size"], "layers.0.eh_proj", norms, 1)
 
 

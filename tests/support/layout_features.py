@@ -11,6 +11,7 @@ from layerline.models.features import Activation, ExpertRouting, ExpertScoring, 
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.indexer import Indexer, LayerNorm, Sparsity
 from layerline.models.layout import Architecture, Layer
+from layerline.models.ngram_embedding import DilatedConvolution, HashHead, NgramEmbedding, NgramHash
 from layerline.models.per_layer_embedding import PerLayerInput
 from layerline.models.projection import Projection, flattened, rows_of
 from layerline.models.recurrent import Recurrent
@@ -228,5 +229,14 @@ FEATURES = {
     "lagging connections": (HyperConnection, lambda connection: {"first": True}),
     "clamps": (MLP, {"activation": Activation.SILU}),
     "square root of softplus": (ExpertRouting, {"scoring": ExpertScoring.SIGMOID}),
+    "n-grams": (Layer, {"ngram_embedding": None}),
+    "multipliers' order": (NgramHash, lambda hashing: {"multipliers": hashing.multipliers[::-1]}),
+    "n-grams' lengths": (HashHead, lambda head: {"length": max(2, head.length - 1)}),
+    "heads' rows": (HashHead, lambda head: {"rows": head.rows - 1}),
+    "gates' weights": (NgramEmbedding, lambda block: {"gate_weights": block.gate_weights * 3}),
+    "hash's reset": (NgramHash, {"padding_resets": False}),
+    "token map": (NgramHash, {"token_map": ()}),
+    "n-grams' convolution": (NgramEmbedding, {"convolution": None}),
+    "dilation": (DilatedConvolution, {"dilation": 1}),
     "routing by token": (Experts, {"token_table": None}),
 }

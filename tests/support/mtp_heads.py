@@ -182,6 +182,7 @@ def part(tokens, start, stop, pages=range(32), draft_tokens=(), count=0, seed=0,
         length=length,
         pages=pages[: pages_for(start + length)],
         draft_tokens=draft_tokens,
+        preceding_tokens=tokens[max(0, start - 3) : start],
         state=StateSlots(source=slot, target=slot, position=start),
         sampling=Sampling(temperature=1, top_p=1, seed=seed, return_logits=True)
         if stop == len(tokens)

@@ -7,6 +7,7 @@ import json
 import shutil
 import subprocess
 import tempfile
+import types
 from pathlib import Path
 
 import gguf
@@ -92,7 +93,13 @@ def loaded(path, backend_name):
         weights = WeightFetcher(location, backend)
         weights.architecture()
     weights._pieces = lambda parts: (np.fromfile(path, np.uint8, t.size, offset=t.offset).data for t in parts)
+    weights.disk_table = functools.partial(rows_in_file, path)
     return weights, backend
+
+
+def rows_in_file(path, table):
+    rows = np.fromfile(path, np.uint8, table.size, offset=table.offset).reshape(table.rows, -1)
+    return types.SimpleNamespace(read=rows.__getitem__)
 
 
 @dataclasses.dataclass

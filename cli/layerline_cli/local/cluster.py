@@ -181,7 +181,7 @@ def run_locally(
         source.model = model
         location = source.location_of(model, host).model_copy(update={"options": options})
         with contextlib.suppress(asyncio.CancelledError):
-            uvloop.run(run(location))
+            uvloop.run(run(location if config.remote else model.with_local_parts(location)))
 
 
 async def serve_http(cluster: LocalCluster, listener: socket.socket, keys: Keys) -> None:

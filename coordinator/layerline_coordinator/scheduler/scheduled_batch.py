@@ -19,6 +19,7 @@ class ScheduledBatch:
     step: Step
     groups: list[GroupManager]
     alone: bool  # No other step was in flight when it was made.
+    history: int = 0  # See `CacheLayout.history`.
     # Each chunk has an entry: its sequence, and the `page_generation` that the sequence had then.
     sequences: list[tuple[Sequence, int]] = field(default_factory=list)
     # The step writes to these pages of each group.
@@ -60,6 +61,10 @@ class ScheduledBatch:
         self.sequences.append((sequence, sequence.page_generation))
         self.step.tokens.extend(sequence.tokens[positions.start : positions.stop])
         chunk = self.step.chunks.add(position=positions.start, length=len(positions) + len(draft_tokens))
+        if self.history:
+            chunk.preceding_tokens.extend(
+                sequence.tokens[max(0, positions.start - self.history) : positions.start]
+            )
         if draft_tokens:
             self.extra_rows += len(draft_tokens)
             self.step.tokens.extend(draft_tokens)

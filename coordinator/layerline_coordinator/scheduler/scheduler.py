@@ -56,6 +56,7 @@ class Scheduler:
         self.recomputed_tokens = self.cached_tokens = self.guessed_tokens = self.accepted_tokens = 0
         self._prefix_cache_enabled = True
         self._stop_ids = stop_ids
+        self._history = layout.history
         self._short_context = short_context
         self._costs = StepCostModel(1)
         self._speculation = SpeculationPolicy(
@@ -147,7 +148,8 @@ class Scheduler:
         if len(self._in_flight) >= self._costs.max_in_flight and not self._page_moves:
             return None
         step = Step(id=self._last_id + 1, context=self.sizing.context)
-        batch, releases = ScheduledBatch(step, self._kv_cache.groups, alone=not self._in_flight), False
+        batch = ScheduledBatch(step, self._kv_cache.groups, alone=not self._in_flight, history=self._history)
+        releases = False
         if self._page_moves:
             batch.move(self._page_moves)
             self._page_moves = {}

@@ -39,6 +39,7 @@ def open_model(location: ModelLocation) -> Model:
         with draft_errors():
             draft = checked_draft(header, read_model_header(location.draft, vocabulary=True))
     profile = profile_of(architecture, location.options, draft)
+    profile = profile.with_tables_in_place() if location.is_local else profile
     supplied = read_supplied(location)
     tokenizer = open_tokenizer(header.metadata, supplied, profile.vocabulary)
     if tokenizer.warning:

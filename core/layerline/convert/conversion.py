@@ -3,9 +3,9 @@
 import math
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from gguf import (
@@ -29,6 +29,7 @@ QUANTIZATIONS = ("Q8_0", "Q4_0", "F16")
 # This is part of cache keys and revisions, so raise it whenever the same input would give other bytes.
 # Version 2 adds the sampling defaults. Resources that are pinned to version 1 still need its very bytes.
 CONVERTER_VERSION = 2
+_MAX_DIRTY_BYTES = 256 << 20
 
 
 def lowest_version(folder: Path) -> int:
@@ -74,16 +75,25 @@ def convert(
             done, total = 0, sum(weight.source_bytes for weight in weights)
             progress(done, total)
             for weight, tensor_type in zip(weights, types, strict=True):
-                file.writelines(encoded.tobytes() for encoded in weight.encode(tensor_type))
+                _write_synced(file, weight.encode(tensor_type))
                 writer.write_padding(file, file.tell())
-                # Each tensor is synced, because dirty pages count against a container's memory limit.
-                file.flush()
-                os.fsync(file.fileno())
                 done += weight.source_bytes
                 progress(done, total)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _write_synced(file: BinaryIO, slices: Iterable[NDArray[Any]]) -> None:
+    """Writes a tensor, and syncs it as it goes, since dirty pages count against a container's memory."""
+    synced = file.tell()
+    for encoded in slices:
+        file.write(encoded.tobytes())
+        if file.tell() - synced > _MAX_DIRTY_BYTES:
+            synced = file.tell()
+            os.fsync(file.fileno())
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def write_hollow(folder: Path, checkpoint: dict[str, StoredTensor], target: Path, quantization: str) -> None:
@@ -131,6 +141,7 @@ def _describe(folder: Path, config: FamilyConfig) -> GGUFWriter:
     writer = GGUFWriter(None, config.architecture)
     config.add_settings(writer)
     add_vocabulary(writer, folder, config)
+    config.add_token_settings(writer, folder)
     return writer
 
 

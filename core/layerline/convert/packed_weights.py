@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from layerline.convert.safetensors_reader import Floats, StoredTensor
 
 FP8_BLOCKS = (128, 32)
+FP8_TABLE_BLOCK = (1, 32)  # Each row of a table has its own scales.
 INT4_GROUP = 32
 INT4_PER_WORD = 8
 MXFP4_BLOCK = 32
@@ -28,19 +29,20 @@ _FP8_VALUES = _fp8_values()
 
 @dataclass(frozen=True)
 class Fp8Tensor(StoredTensor):
-    """A matrix of FP8 values, with a scale for each square block, or else one for all of it."""
+    """A matrix of FP8 values, with a scale for each block, or else one for all of it."""
 
     scales: StoredTensor
-    block: int
+    block: tuple[int, int]  # its rows and columns
 
     def read(self, start: int, stop: int) -> Floats:
         values: Floats = _FP8_VALUES[self.read_stored(start, stop)]
         if len(self.scales.shape) < 2:
             return values * self.scales.read(0, 1)
-        first = start // self.block
-        scales = self.scales.read(first, (stop - 1) // self.block + 1)
-        by_row = scales[np.arange(start, stop) // self.block - first]
-        values *= by_row.repeat(self.block, axis=1)[:, : self.shape[1]]
+        height, width = self.block
+        first = start // height
+        scales = self.scales.read(first, (stop - 1) // height + 1)
+        by_row = scales[np.arange(start, stop) // height - first]
+        values *= by_row.repeat(width, axis=1)[:, : self.shape[1]]
         return values
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from layerline.convert.json_files import invalid, unsupported
 from layerline.convert.packed_weights import (
     FP8_BLOCKS,
+    FP8_TABLE_BLOCK,
     INT4_GROUP,
     INT4_PER_WORD,
     MXFP4_BLOCK,
@@ -123,6 +124,16 @@ class WeightMapper:
         if bias:
             self.copy(f"{role}.bias", f"{module}.bias", rows, change=change, multiple=multiple)
 
+    def side_by_side(self, role: str, modules: Iterable[str], rows: int, columns: int) -> None:
+        """Adds one matrix that has the columns of several linear modules of this shape."""
+        parts = [self.take(f"{module}.weight", rows, columns) for module in modules]
+
+        def slices() -> Iterator[Floats]:
+            return map(np.hstack, zip(*(part.slices() for part in parts), strict=True))
+
+        shape, size = (rows, len(parts) * columns), sum(part.size for part in parts)
+        self.add(Weight(f"{role}.weight", shape, slices, parts[0].name, size))
+
     def mlp(self, module: str, hidden: int, width: int, *, bias: bool = False, suffix: str = "") -> None:
         self.linear(f"ffn_gate{suffix}", f"{module}.gate_proj", width, hidden, bias=bias)
         self.linear(f"ffn_up{suffix}", f"{module}.up_proj", width, hidden, bias=bias)
@@ -176,8 +187,9 @@ class WeightMapper:
         # The activations are not rounded to FP8 here, so their scale has no use.
         self.unused.pop(f"{self._source}{name.removesuffix('weight')}activation_scale", None)
         stored = self.unused[f"{self._source}{name}_scale_inv"].shape
-        counts = {block: tuple(-(-size // block) for size in tensor.shape) for block in FP8_BLOCKS}
-        block = next((block for block in counts if counts[block] == stored), FP8_BLOCKS[0])
+        (rows, columns), blocks = tensor.shape, [*zip(FP8_BLOCKS, FP8_BLOCKS, strict=True), FP8_TABLE_BLOCK]
+        counts = {block: (-(-rows // block[0]), -(-columns // block[1])) for block in blocks}
+        block = next((block for block in counts if counts[block] == stored), blocks[0])
         shape = stored if stored in ((), (1,)) else counts[block]
         scales = self.take(f"{name}_scale_inv", *shape, types=(*_FLOAT_TYPES, "F8_E8M0"))
         return Fp8Tensor(**vars(tensor), scales=scales, block=block)

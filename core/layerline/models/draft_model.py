@@ -55,6 +55,8 @@ def checked_draft(model: Header, draft: Header) -> Architecture:
     family differ in their padding and special tokens.
     """
     architecture = read_architecture(draft)
+    if architecture.disk_tables(range(architecture.layers)):
+        raise LayerlineError("UnsupportedModel", "a model with n-gram tables cannot be a draft model")
     ours, theirs = _tokens(draft, "it"), _tokens(model, "the model")
     for token_id, (own, other) in enumerate(zip_longest(ours, theirs, fillvalue=(None, False))):
         if own[0] != other[0] and (own[1] or other[1]):

@@ -146,6 +146,11 @@ class LayerBuilder(MetadataReader):
         tensor = self._stored[layer][name] = self.tensor(f"blk.{layer}.{name}", *shape)
         return tensor
 
+    def count_among(self, layer: int, tensor: TensorInfo) -> TensorInfo:
+        """Counts a tensor among a layer's weights, though its name is not of that layer."""
+        self._stored[layer][tensor.name] = tensor
+        return tensor
+
     def integers(self, layer: int, name: str, *shape: int) -> TensorInfo:
         """Returns a part that must be of type I32."""
         tensor = self._stored[layer][name] = self.tensor(f"blk.{layer}.{name}", *shape, integers=True)

@@ -1,6 +1,6 @@
 """A model as plain data: the blocks of each layer, their settings and where their tensors are."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from layerline.models.attention import LatentAttention, SelfAttention
@@ -10,6 +10,7 @@ from layerline.models.connections import Connection, HeadConnection
 from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.indexer import Sparsity
+from layerline.models.ngram_embedding import DiskTable, NgramEmbedding
 from layerline.models.per_layer_embedding import PerLayerEmbedding, PerLayerInput
 from layerline.models.projection import Projection
 from layerline.models.recurrent import Recurrent
@@ -43,11 +44,13 @@ class Layer:
     output_scale: TensorInfo | None = None  # one value, which multiplies the residual last
     attention_connection: Connection | None = None
     ffn_connection: Connection | None = None
+    ngram_embedding: NgramEmbedding | None = None
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
         """The caches that the layer owns, starting with its mixer's."""
-        return self.attention.caches if self.attention else ()
+        blocks = self.attention, self.ngram_embedding
+        return tuple(cache for block in blocks if block for cache in block.caches)
 
     @property
     def borrowed_caches(self) -> tuple[CacheId, ...]:
@@ -86,7 +89,7 @@ class Layer:
     def projections(self) -> tuple[Projection, ...]:
         """The matrices that every token uses."""
         connections = self.attention_connection, self.ffn_connection
-        blocks = (self.attention, self.dense, self.per_layer_input, *connections)
+        blocks = (self.attention, self.dense, self.per_layer_input, self.ngram_embedding, *connections)
         own = tuple(projection for block in blocks if block for projection in block.projections)
         return own + (self.experts.shared_projections if self.experts else ())
 
@@ -104,8 +107,8 @@ class Layer:
 
     @property
     def feed_forward_widths(self) -> tuple[int, ...]:
-        """The floats that each feed-forward block produces for one token."""
-        return tuple(block.width for block in (self.dense, self.experts) if block)
+        """The floats that each feed-forward block, and any n-gram embedding, produces for one token."""
+        return tuple(block.width for block in (self.dense, self.experts, self.ngram_embedding) if block)
 
 
 @dataclass(frozen=True)
@@ -259,8 +262,12 @@ class Architecture:
     def layer_tensors(self, layer: int) -> Mapping[str, TensorInfo]:
         return self.stored[layer]
 
+    def disk_tables(self, layers: Iterable[int]) -> list[DiskTable]:
+        """Returns the tables that a stage with these layers keeps on its disk."""
+        return [block.table for index in layers if (block := self.blocks[index].ngram_embedding)]
+
     def tensors_for(self, layers: range) -> list[TensorInfo]:
-        """Returns every tensor that a stage with these layers reads."""
+        """Returns every tensor that a stage with these layers holds in memory."""
         return list(dict.fromkeys(self._read_for(layers))) if layers else []
 
     def _read_for(self, layers: range) -> Iterator[TensorInfo]:

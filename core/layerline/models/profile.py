@@ -1,5 +1,6 @@
 """All that the planner knows of a model: bytes and multiplications, layer by layer."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Self
@@ -10,9 +11,10 @@ from layerline.models.compressed_attention import CompressedAttention
 from layerline.models.connections import HeadConnection
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages, state_slots
 from layerline.models.features import KvShape, StateShape
-from layerline.models.layout import Architecture
+from layerline.models.layout import Architecture, Layer
 from layerline.models.mtp_head import hidden_state_shape, hidden_state_width, mtp_obstacle, runnable_mtp
 from layerline.models.projection import Projection, flattened
+from layerline.models.rank_share import RankShare
 from layerline.models.tensor_parallel import partition_for_rank
 from layerline.models.tensor_types import kv_row_bytes, loaded_bytes
 from layerline.protocol.directive import EngineOptions
@@ -41,6 +43,7 @@ class PartProfile(Record):
     idle_bytes: int = 0  # the part of the weights that is in experts which one token does not use
     expert_bytes: int = 0  # the weights of all routed experts
     expert_share: float = 1.0  # the part of those that one token uses
+    disk_bytes: int = 0  # its n-gram table, which stays on the shard's disk and is not among the weights
 
     @property
     def full_token_bytes(self) -> int:
@@ -60,6 +63,10 @@ class PartProfile(Record):
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         sizes = self.full_token_bytes, self.window_token_bytes, self.state_bytes
         return tuple(group for group in CacheGroup if sizes[group])
+
+    @property
+    def fetched_bytes(self) -> int:
+        return self.weight_bytes + self.disk_bytes
 
     @property
     def read_bytes(self) -> int:
@@ -103,6 +110,7 @@ class ModelProfile(Record):
     tied: bool  # the head is the embedding, so a shard with both holds it once
     short_context: int | None = None  # a larger context takes LongRoPE's other factors, so KV differs
     window: int = 0  # the widest sliding window in tokens, or 0 if no layer has one
+    history: int = 0  # how many token ids before a chunk the layers need
     notes: tuple[str, ...] = ()  # for the status, such as an option that the model leaves unused
     draft: DraftProfile = DraftProfile()
     mtp: MtpProfile | None = None  # None unless the model has such a head and may use it
@@ -111,6 +119,10 @@ class ModelProfile(Record):
     @property
     def recurrent(self) -> bool:
         return any(layer.state_bytes for layer in self.layers)
+
+    def disk_bytes(self, layers: Iterable[int]) -> int:
+        """Returns what a shard with these layers must keep on its disk."""
+        return sum(self.layers[index].disk_bytes for index in layers)
 
     @property
     def cuts(self) -> list[int]:
@@ -140,6 +152,11 @@ class ModelProfile(Record):
     def without_mtp(self) -> Self:
         return self.model_copy(update={"mtp": None}) if self.mtp else self
 
+    def with_tables_in_place(self) -> Self:
+        """Returns the profile for shards that read tables from the model's own files, and so need no disk."""
+        layers = tuple(layer.model_copy(update={"disk_bytes": 0}) for layer in self.layers)
+        return self.model_copy(update={"layers": layers})
+
     def without_window_pool(self) -> Self:
         """Returns the profile for processes that keep the whole context in every layer, as 0.1.0 does."""
         unwindowed = {"windowed": False, "window_bytes_per_token": 0}
@@ -157,6 +174,7 @@ def profile_of(
     draft: Architecture | None = None,
 ) -> ModelProfile:
     """Returns a model's profile. Under tensor parallelism, it is that of the largest rank's part."""
+    disk_bytes = [_disk_bytes(layer, options.tensor_parallel) for layer in model.blocks]
     model = partition_for_rank(model, 0, options.tensor_parallel)
     obstacle = not draft and mtp_obstacle(model)
     return ModelProfile(
@@ -170,10 +188,11 @@ def profile_of(
         kv_width=_kv_width(model, CacheGroup.FULL),
         window_kv_width=_kv_width(model, CacheGroup.WINDOW),
         window=max((cache.window for cache in model.caches.values()), default=0),
+        history=max((b.ngram_embedding.hash.history for b in model.blocks if b.ngram_embedding), default=0),
         wire_bytes=model.wire_bytes(options.wire_type),
         vocabulary=model.vocabulary,
         embedding_bytes=loaded_bytes(model.held(model.embedding)),
-        layers=tuple(_layer(model, index, options) for index in range(model.layers)),
+        layers=tuple(_layer(model, index, options, size) for index, size in enumerate(disk_bytes)),
         head=_head(model),
         tied=model.tied,
         short_context=max((rope.short_context for rope in model.ropes), default=0) or None,
@@ -182,6 +201,13 @@ def profile_of(
         mtp=None if draft else _mtp_profile(model, options),
         ranks=model.ranks,
     )
+
+
+def _disk_bytes(layer: Layer, ranks: int) -> int:
+    """Returns the most that any rank keeps on its disk for a layer."""
+    if not (block := layer.ngram_embedding):
+        return 0
+    return max(block.for_rank(RankShare(rank, ranks)).table.disk_bytes for rank in range(ranks))
 
 
 def _stream_floats(model: Architecture) -> int:
@@ -257,7 +283,7 @@ def _kv_notes(model: Architecture, options: ModelOptions) -> tuple[str, ...]:
     )
 
 
-def _layer(model: Architecture, index: int, options: ModelOptions) -> PartProfile:
+def _layer(model: Architecture, index: int, options: ModelOptions, disk_bytes: int = 0) -> PartProfile:
     layer = model.blocks[index]
     always, routed = list(layer.projections), list(layer.routed_projections)
     share = layer.experts.routing.used / layer.experts.routing.experts if layer.experts else 1.0
@@ -278,6 +304,7 @@ def _layer(model: Architecture, index: int, options: ModelOptions) -> PartProfil
         idle_bytes=round((1 - share) * _bytes(routed)) + table_bytes,
         expert_bytes=_bytes(routed),
         expert_share=share,
+        disk_bytes=disk_bytes,
         macs=_macs(always) + round(share * _macs(routed)),
         kv_bytes_per_token=full or window,
         windowed=bool(window and not full),

@@ -20,6 +20,7 @@ from layerline.models.architectures import (
     nemotron_h,
     phi3,
     qwen,
+    qwen4exp,
     qwen_hybrid,
     smollm3,
 )
@@ -37,6 +38,7 @@ ARCHITECTURES: dict[str, Callable[[LayerBuilder], Architecture]] = {
     "qwen3next": qwen_hybrid.qwen3next,
     "qwen35": qwen_hybrid.qwen35,
     "qwen35moe": qwen_hybrid.qwen35moe,
+    "qwen4exp": qwen4exp.qwen4exp,
     "kimi-linear": kimi_linear.kimi_linear,
     "kimi-k3": kimi_k3.kimi_k3,
     "nemotron_h": nemotron_h.nemotron_h,

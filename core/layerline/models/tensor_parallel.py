@@ -45,4 +45,5 @@ def _cut(layer: Layer, share: RankShare) -> Layer:
         attention=layer.attention and layer.attention.for_rank(share),
         dense=layer.dense and layer.dense.for_rank(share),
         experts=layer.experts and layer.experts.for_rank(share),
+        ngram_embedding=layer.ngram_embedding and layer.ngram_embedding.for_rank(share),
     )

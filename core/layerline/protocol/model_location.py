@@ -37,12 +37,20 @@ class ModelOptions(Record):
         return self.model_copy(update=plain)
 
 
+class LocalPart(Record):
+    """Where a file is on the machine of local mode's shards. `stamp` is how it stood when it was hashed."""
+
+    path: str
+    stamp: str
+
+
 class Part(Record):
     """One file of a model, which may be split into several."""
 
     size: int
     header_size: int = 0  # 0 if not known
     validator: str = ""  # the ETag or Last-Modified of every response; empty if the URL is immutable
+    local: LocalPart | None = None  # if set, shards read n-gram tables from that file itself
 
 
 class SuppliedFiles(Record):
@@ -79,6 +87,10 @@ class ModelLocation(Record):
         if chosen == "{}":
             return self.content
         return f"{self.content}+{hashlib.sha256(chosen.encode()).hexdigest()[:8]}"
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.parts) and all(part.local for part in self.parts)
 
     def with_draft(self, draft: "ModelLocation") -> "ModelLocation":
         """Returns the model with a draft model, whose content becomes part of this one's."""

@@ -30,6 +30,13 @@ class Memory(Record):
     host_reserved: int = 0
 
 
+class Disk(Record):
+    """The room that a shard has on disk for n-gram tables, counting what it would evict for them."""
+
+    pool: str  # equal for shards that write to the same disk
+    room: int
+
+
 class Capabilities(Record):
     """A shard's device and backend, and the speeds that its probe measured on them."""
 
@@ -77,6 +84,7 @@ class ShardState(Record):
     disk_bytes: int = 0
     load_seconds: float = 0.0  # of the last load that fetched anything
     disk_problem: Problem | None = None  # why its last load was not cached
+    disk: Disk | None = None  # None if it is not known
     companions: tuple[int, ...] = ()  # the ports of its device workers
     team_tls: bool = False  # whether it can join a tensor-parallel group under mutual TLS
     source_tls: bool = False  # whether it can read from a source under mutual TLS

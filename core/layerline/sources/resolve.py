@@ -11,7 +11,7 @@ from pathlib import Path
 from layerline.errors import LayerlineError
 from layerline.models.draft_model import draft_errors
 from layerline.models.registry import read_architecture
-from layerline.protocol.model_location import join_content, split_content
+from layerline.protocol.model_location import ModelLocation, join_content, split_content
 from layerline.sources.concurrency import map_concurrently
 from layerline.sources.disk.download import discard, download
 from layerline.sources.disk.local_file import HashedFile, OpenFile
@@ -49,6 +49,14 @@ class ResolvedModel:
         return join_content(
             self.content, self.draft.content
         ), f"{self.stated_digest},{self.draft.stated_digest}"
+
+    def with_local_parts(self, location: ModelLocation) -> ModelLocation:
+        """Adds to the model's location where its files are, for shards that run on this machine."""
+        parts = tuple(
+            part.model_copy(update={"local": file.local_part}) if isinstance(file, HashedFile) else part
+            for part, file in zip(location.parts, self.files, strict=True)
+        )
+        return location.model_copy(update={"parts": parts})
 
     @property
     def all_files(self) -> list[HashedFile | RemoteFile]:

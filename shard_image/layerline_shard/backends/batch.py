@@ -1,6 +1,6 @@
 """Describes where a step's tokens are: in the batch, in their sequences and in the KV pool."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -31,6 +31,10 @@ class Batch:
     states: NDArray[np.int32] | None = field(default=None, kw_only=True)
     # These are the rows' token ids, if the step has them.
     tokens: NDArray[np.int64] | None = field(default=None, kw_only=True)
+    # If the step has them, these are the last few token ids before each chunk.
+    preceding_tokens: Sequence[Sequence[int]] = field(default=(), kw_only=True)
+    # The host has looked these up for the layers, with a row for each token.
+    host_rows: Mapping[str, NDArray[np.float32]] = field(default_factory=dict, kw_only=True)
 
     def for_group(self, group: CacheGroup) -> "Batch":
         """Returns the batch with that cache group's page tables as its `pages`."""
@@ -62,7 +66,13 @@ class Batch:
                 rows += range(row + length - count, row + length)
         tokens = None if self.tokens is None else self.tokens[rows]
         return rows, replace(
-            self, chunks=np.array(table, np.int32), rows=len(rows), states=None, tokens=tokens
+            self,
+            chunks=np.array(table, np.int32),
+            rows=len(rows),
+            states=None,
+            tokens=tokens,
+            preceding_tokens=(),
+            host_rows={name: own[rows] for name, own in self.host_rows.items()},
         )
 
 
@@ -82,6 +92,7 @@ def batch_of(chunks: Sequence[SequenceChunk], context: int = 0, tokens: Sequence
         raise ValueError(f"a step's {len(tokens)} tokens do not match its {rows} rows")
     windowed = any(chunk.window_pages for chunk in chunks)
     recurrent = any(chunk.HasField("state") for chunk in chunks)
+    has_history = any(chunk.preceding_tokens for chunk in chunks)
     return Batch(
         np.array(table, np.int32),
         np.array(pages, np.int32),
@@ -91,6 +102,7 @@ def batch_of(chunks: Sequence[SequenceChunk], context: int = 0, tokens: Sequence
         max_window=_max_window(chunks) if windowed else None,
         states=np.array(list(map(_state_row, chunks)), np.int32) if recurrent else None,
         tokens=np.array(tokens, np.int64) if tokens else None,
+        preceding_tokens=[chunk.preceding_tokens for chunk in chunks] if has_history else (),
     )
 
 

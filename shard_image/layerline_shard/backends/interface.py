@@ -169,6 +169,7 @@ class LayerRequirements(NamedTuple):
     connected: bool = False  # it has connections to several residual streams
     # This is None unless the layer uses the ops of sparse attention, and empty if it selects nothing itself.
     indexers: tuple[IndexerShape, ...] | None = None
+    convolved: tuple[LayerCache, ...] = ()  # the cache of any convolution, which `caches` lacks
 
 
 class SampleRequest(NamedTuple):
@@ -211,6 +212,9 @@ class Backend(Protocol[MatrixT]):
 
     def embed_batch(self, table: MatrixT, batch: Batch, scale: float = 1.0) -> Tensor:
         """Returns what `embed` would for `batch.tokens`. A recording reads those at each replay."""
+
+    def host_rows(self, batch: Batch, name: str, columns: int) -> Tensor:
+        """Returns the rows of that name in `batch.host_rows`. A recording reads those at each replay."""
 
     def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
         """Returns 1 + slope * log(1 + position // period) for each token, as one column."""
@@ -274,6 +278,15 @@ class Backend(Protocol[MatrixT]):
 
         `recent` is an exact cache that already has the batch's rows. The result stays valid across calls
         whose results have another width.
+        """
+
+    def add_convolution(
+        self, x: Tensor, recent: LayerCache, batch: Batch, taps: Tensor, dilation: int
+    ) -> None:
+        """Adds to `x` the SiLU of each channel's causal convolution over every `dilation`th row of `recent`.
+
+        That is an exact cache that already has the batch's rows. `taps` is [tap, channel], with the oldest
+        row's first. Rows before a sequence's start count as zeros.
         """
 
     def select(
@@ -361,7 +374,13 @@ class Backend(Protocol[MatrixT]):
     def score_streams(self, streams: Tensor, query: Norm) -> Tensor:
         """Returns the softmax over the streams of the sum of each one's values after the norm `query`.
 
-        Here and in the next two ops, `streams` is a view as for `copy`, with the streams for heads.
+        Here and in the next three ops, `streams` is a view as for `copy`, with the streams for heads.
+        """
+
+    def gate_streams(self, streams: Tensor, keys: Tensor, norm: Norm) -> Tensor:
+        """Returns sigmoid(sign(s) * sqrt(max(|s|, 1e-6))) for each stream. `keys` is a view like `streams`.
+
+        s is the product of the stream, after `norm` with its weights for all streams, and its normalised key.
         """
 
     def sum_streams(self, streams: Tensor, weights: Tensor) -> Tensor:

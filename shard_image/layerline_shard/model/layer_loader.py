@@ -13,11 +13,13 @@ from torch import Tensor
 from layerline.models.feed_forward import MLP
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import Architecture
+from layerline.models.ngram_embedding import DiskTable
 from layerline.models.projection import Projection, flattened
 from layerline_shard.backends.interface import Backend, FeedForward, Linear, Norm
 from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.weights.byte_streams import cut_out
 from layerline_shard.weights.fetcher import WeightFetcher
+from layerline_shard.weights.table_rows import TableRows
 
 
 class LayerLoader:
@@ -27,7 +29,7 @@ class LayerLoader:
         self, model: Architecture, weights: WeightFetcher, ops: Backend[Any], tp_group: TPGroup | None
     ) -> None:
         self.ops, self.tp_group = ops, tp_group
-        self.hidden = model.hidden
+        self.hidden, self.vocabulary = model.hidden, model.vocabulary
         self._model = model
         self._weights = weights
         self._epsilon = model.norm_epsilon
@@ -88,6 +90,9 @@ class LayerLoader:
             zeros = np.zeros((model.held(whole).rows - len(own), whole.row_bytes), np.uint8)
             rows = chain(cut_out(rows, whole, [own], [range(whole.columns)]), [zeros])
         return self._weights.load_matrix(model.held(whole), rows)
+
+    def disk_table(self, table: DiskTable) -> TableRows:
+        return self._weights.disk_table(table)
 
     def mlp(self, block: MLP) -> FeedForward[Any]:
         gate = self.linear(block.gate) if block.gate else None

@@ -14,6 +14,7 @@ from layerline.models.recurrent import Recurrent
 from layerline.protocol.model_location import WireType
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import LayerRequirements
+from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.sparse import IndexerShape
 from layerline_shard.model.attention import SelfAttention
 from layerline_shard.model.compressed_attention import CompressedAttention
@@ -23,6 +24,7 @@ from layerline_shard.model.feed_forward import FeedForwardBlocks
 from layerline_shard.model.latent_attention import LatentAttention
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.mixer import Caches, Mixer, PositionTables
+from layerline_shard.model.ngram_embedding import NgramEmbedding
 from layerline_shard.model.recurrent import RecurrentBlock
 from layerline_shard.model.residual import Residual
 from layerline_shard.model.scratch import contiguous
@@ -53,6 +55,7 @@ class Layer:
         self._per_layer_input = layer.per_layer_input and _PerLayerInput(layer.per_layer_input, load)
         self._output_scale = load.vector(layer.output_scale)
         self._indexers = _indexer_shapes(layer)
+        self.ngrams = NgramEmbedding(layer.ngram_embedding, load) if layer.ngram_embedding else None
         self.rope, self.group_rope = layer.rope, layer.group_rope
         self.query_scale = (
             layer.attention.query_scale if isinstance(layer.attention, attention.SelfAttention) else None
@@ -61,10 +64,17 @@ class Layer:
     def requirements(self, own: Caches, wire_type: WireType) -> LayerRequirements:
         routing = self._feed_forward.routing if self._feed_forward else None
         settings = self._mixer.settings if self._mixer else None
-        return LayerRequirements(own, settings, routing, wire_type, self._connected, self._indexers)
+        own, others = self._divided(own)
+        convolved = tuple(cache for cache in others if isinstance(cache, LayerCache))
+        return LayerRequirements(
+            own, settings, routing, wire_type, self._connected, self._indexers, convolved
+        )
 
     def store(self, stream: Stream, tables: PositionTables, caches: Caches, batch: Batch) -> Stored:
         """Runs the part that later tokens depend on, which may already update `stream`."""
+        caches, others = self._divided(caches)
+        if self.ngrams:
+            self.ngrams.run(stream.residual, others, batch)
         x, weights = self._attention_connection.read(stream)
         return Stored(
             self._mixer.store(x, tables, caches, batch, stream.carried) if self._mixer else x, weights
@@ -73,7 +83,7 @@ class Layer:
     def finish(self, stream: Stream, stored: Stored, caches: Caches, batch: Batch) -> None:
         """Runs the rest for rows that `store` has run, and updates `stream` in place."""
         if mixer := self._mixer:
-            mixed = mixer.mix(stored.rows, caches, batch, stream.carried)
+            mixed = mixer.mix(stored.rows, self._divided(caches)[0], batch, stream.carried)
             out = self._attention_connection.accumulator(stream)
             self._residual.add_product(out, self._residual.share(out), mixed, mixer.output, mixer.post_norm)
             self._attention_connection.write(stream, out, stored.weights)
@@ -86,6 +96,11 @@ class Layer:
             self._per_layer_input.run(stream.residual, stream.vectors)
         if self._output_scale is not None:
             self._ops.multiply(stream.residual[:, None], self._output_scale.view(1, 1, 1))
+
+    def _divided(self, caches: Caches) -> tuple[Caches, Caches]:
+        """Returns the mixer's caches, and the n-gram embedding's."""
+        count = len(caches) - (self.ngrams.num_caches if self.ngrams else 0)
+        return caches[:count], caches[count:]
 
 
 def _indexer_shapes(layer: layout.Layer) -> tuple[IndexerShape, ...] | None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -183,7 +184,7 @@ class ModelRunner:
 
     def forward(self, layers: range, inputs: bytes, batch: Batch) -> PassOutput:
         """Runs `layers` on packed tokens or on rows of the wire type, and returns rows of the wire type."""
-        self.kv.mark_written(layers, batch)
+        batch = self._begin_step(layers, batch)
         return self._recorded_pass(layers, batch.context)(self._rank_local_inputs(layers, inputs), batch)
 
     def forward_to_logits(
@@ -193,7 +194,7 @@ class ModelRunner:
 
         The other rows go only as far as later tokens need: until the last cache in `layers` is written.
         """
-        self.kv.mark_written(layers, batch)
+        batch = self._begin_step(layers, batch)
         inputs = self._rank_local_inputs(layers, inputs)
         if sum(tails) == batch.rows:
             return self._recorded_pass(layers, batch.context, with_head=True)(inputs, batch)
@@ -223,7 +224,7 @@ class ModelRunner:
         self, layers: range, inputs: bytes, batch: Batch, tails: Sequence[int]
     ) -> tuple[PassOutput, Rows]:
         """Returns what `forward_to_logits` does, and every row's hidden state for the MTP head."""
-        self.kv.mark_written(layers, batch)
+        batch = self._begin_step(layers, batch)
         if sum(tails) == batch.rows:
             output = self._recorded_pass(layers, batch.context, unrounded=True)(inputs, batch)
             x = torch.as_tensor(output.rows, device=self._backend.device)
@@ -248,12 +249,19 @@ class ModelRunner:
 
     def run(self, layers: range, x: Tensor, batch: Batch) -> None:
         """Runs `layers` on `x` in place and without a recording, for callers that need every row."""
-        self.kv.mark_written(layers, batch)
+        batch = self._begin_step(layers, batch)
         self._stack(layers, batch.context).run(x, batch)
 
     def logits(self, x: Tensor) -> Tensor:
         assert self._head is not None
         return self._head.logits(x)
+
+    def _begin_step(self, layers: range, batch: Batch) -> Batch:
+        """Notes what `layers` are about to write, and returns the batch with the rows of their tables."""
+        blocks = filter(None, (self.layers[index].ngrams for index in layers))
+        rows = {block.name: block.look_up(batch) for block in blocks}
+        self.kv.mark_written(layers, batch)
+        return replace(batch, host_rows=rows) if rows else batch
 
     def _hidden_states(self, stream: Rows) -> Rows:
         """Returns the residual streams if the MTP head takes them all, or else the final norm's input."""

@@ -125,11 +125,13 @@ class ModelStore:
         if not (missing or draft or mtp):
             model.load(layers, weights)  # a tied head or embedding may be new, though it needs no fetch
             return
-        total = _size_of(chain(missing, mtp, draft.tensors if draft else ()))
+        tables = model.architecture.disk_tables(index for index in layers if index not in model.layers)
+        total = _size_of(chain(missing, tables, mtp, draft.tensors if draft else ()))
         self.fetches.load = Tally(total, weights.bytes_in_hand(chain(missing, mtp)))
         self._prefetch_is_latest = False
         self.loading = True
         try:
+            weights.reserve_tables(tables)
             weights.reserve(missing)
             self.disk_problem = weights.cache_problem
             model.load(layers, weights, unfinished.forget_loaded)
@@ -164,7 +166,8 @@ class ModelStore:
 
         weights = weights_of(request.model)
         architecture, layers = weights.architecture(), request.layers.indices
-        tensors = architecture.tensors_for(layers)
+        part = partition_for_rank(architecture, request.rank, request.model.options.tensor_parallel)
+        tensors = [*architecture.tensors_for(layers), *part.disk_tables(layers)]
         draft: DraftLoader | None = None
         if (
             not request.rank
@@ -258,4 +261,5 @@ def _missing_mtp_tensors(model: ModelRunner, layers: range) -> list[TensorInfo]:
 def _tensors_in(model: ModelRunner) -> list[TensorInfo]:
     architecture = model.architecture
     tensors = [t for layer in model.layers for t in architecture.tensors_for(range(layer, layer + 1))]
+    tensors += architecture.disk_tables(model.layers)
     return tensors + (mtp_tensors(architecture.mtp) if model.mtp and architecture.mtp else [])

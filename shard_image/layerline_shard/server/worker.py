@@ -43,6 +43,7 @@ from layerline_shard.server.fair_lock import FairLock
 from layerline_shard.server.stage_runtime import StageRuntime
 from layerline_shard.server.step_streams import NextStageLink, ResultStream
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
+from layerline_shard.weights.table_room import TableRoom
 
 # A coordinator asks for the shard's state at least once a second, so one that is silent this long has gone.
 _ABANDONED_SECONDS = 4.0
@@ -76,6 +77,7 @@ class Worker:
         self._request_lock = threading.Lock()  # held for the whole of each fenced request
         self._step_lock = FairLock()
 
+        self._table_room = TableRoom(cache, probe.capabilities.machine)
         self._store = ModelStore(probe.backend, cache, self._step_lock)
         # The key is the revision, of which there are two late in an upgrade. The dictionary is replaced and
         # never mutated, so that any thread may read it.
@@ -106,6 +108,7 @@ class Worker:
             disk_bytes=fetches.bytes_from["disk"],
             load_seconds=fetches.load_seconds,
             disk_problem=store.disk_problem,
+            disk=self._table_room.latest(),
             companions=self._device_worker_ports,
             team_tls=True,
             source_tls=True,

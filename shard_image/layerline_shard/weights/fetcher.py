@@ -4,7 +4,7 @@ import logging
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, groupby
 from typing import Any, Self
 
@@ -16,13 +16,14 @@ from torch import Tensor
 from layerline.errors import LayerlineError, Problem
 from layerline.models.gguf_header import Header, TensorInfo
 from layerline.models.layout import Architecture
+from layerline.models.ngram_embedding import DiskTable
 from layerline.models.registry import read_architecture
 from layerline.models.tensor_types import loaded_bytes
 from layerline.planner.memory_model import GPU_READ_AHEAD_BYTES, READ_AHEAD_BYTES
 from layerline.protocol.model_location import ModelLocation
 from layerline.sources.disk.cache_folder import cache_folder
 from layerline.sources.http_client.connection_pool import CONNECTIONS
-from layerline.sources.model_reader import read_model_header
+from layerline.sources.model_reader import ModelReader, read_model_header
 from layerline_shard.backends.interface import Backend
 from layerline_shard.backends.quantization.dequantize import dequantize
 from layerline_shard.backends.weight_allocator import Arena, WeightAllocator
@@ -36,6 +37,8 @@ from layerline_shard.weights.interleaved_rows import InterleavedRows
 from layerline_shard.weights.read_ahead import Allowance, ReadAhead
 from layerline_shard.weights.remote_tensors import RemoteTensors, Write
 from layerline_shard.weights.spans import Span, total_size, without
+from layerline_shard.weights.table_room import TemporaryTable
+from layerline_shard.weights.table_rows import CachedTable, TableRows, table_in_place
 from layerline_shard.weights.unfinished_load import UnfinishedLoad
 
 log = logging.getLogger(__name__)
@@ -131,6 +134,30 @@ class WeightFetcher:
             self._reserved += sorted(layer, key=lambda tensor: tensor.offset)
         self._hold(stored)
 
+    def reserve_tables(self, tables: Sequence[DiskTable]) -> None:
+        """Makes room for the tables that the load will keep on disk, or raises. Call it before `reserve`."""
+        if self._cache and tables:
+            self._cache.hold_tables(list(map(self._entry, tables)), self._check)
+
+    def disk_table(self, table: DiskTable) -> TableRows:
+        """Opens a table in place, or else fetches it to the disk cache, or without one to a nameless file."""
+        entry, fetch = self._entry(table), partial(_read_range, self._location, table.offset)
+        if in_place := table_in_place(self._location, table, fetch):
+            self._on_bytes(table, table.size, "disk")
+            return in_place
+        if cache := self._cache:
+            self.reserve_tables([table])
+            filler = CacheFiller(cache, self._remote, self._on_bytes, CONNECTIONS)
+            with closing(filler):
+                filler.wait_for(table, self._check)
+            return CachedTable(cache.open_table(entry), entry, table, fetch)
+        kept = self._unfinished or UnfinishedLoad()
+        temporary = kept.load_once(("table", table), lambda: TemporaryTable(entry))
+        missing = without([Span.whole(table)], temporary.written)
+        self._on_bytes(table, table.size - total_size(missing), "disk")
+        self.stream(missing, temporary.writer(), temporary.written.append)
+        return CachedTable(temporary, entry, table, fetch)
+
     def bytes_in_hand(self, tensors: Iterable[TensorInfo]) -> int:
         """Returns how many bytes of `tensors` an earlier attempt has left in memory."""
         if not (earlier := self._unfinished):
@@ -152,6 +179,7 @@ class WeightFetcher:
         ):
             self._store_header(cache)
             present = {tensor for tensor in stored if cache.has(self._entry(tensor))}
+            present -= {tensor for tensor in present if isinstance(tensor, DiskTable)}  # Reads check those.
             filler.add(stored)
             for tensor in stored:
                 pieces = self._from_disk(filler, Span.whole(tensor)) if tensor in present else ()
@@ -218,7 +246,9 @@ class WeightFetcher:
         return self._backend.device.type == "cpu" or tensor.size <= _MAX_KEPT_FOR_GPU_BYTES
 
     def _stored_tensor(self, info: TensorInfo) -> TensorInfo:
-        """Returns the tensor in the file that `info` is, or is a slice of."""
+        """Returns the tensor in the file that `info` is, or is a slice of. A table is stored by itself."""
+        if isinstance(info, DiskTable):
+            return info
         before = self._by_offset[bisect_right(self._by_offset, info.offset, key=lambda t: t.offset) - 1]
         return before if 0 <= info.offset - before.offset <= before.size - info.size else info
 
@@ -327,6 +357,10 @@ class WeightFetcher:
         if not self._header_is_stored:
             cache.store_header(self._location, self._header, self._check)
             self._header_is_stored = True
+
+
+def _read_range(location: ModelLocation, offset: int, start: int, stop: int) -> bytes:
+    return b"".join(ModelReader(location).read(offset + start, stop - start))
 
 
 def _layer_of(tensor: TensorInfo) -> str:

@@ -39,6 +39,7 @@ class TensorRequest(Record):
     size: int = Field(0, ge=0, lt=1 << 48)
     start: int = Field(0, ge=0)
     stop: int = Field(0, ge=0)
+    is_table: bool = False
 
 
 class TensorService(services.TensorsServicer):
@@ -66,7 +67,9 @@ class TensorService(services.TensorsServicer):
             return
         try:
             blocks = self._cache.read(
-                CacheEntry(wanted.folder, wanted.offset, wanted.size), wanted.start, wanted.stop
+                CacheEntry(wanted.folder, wanted.offset, wanted.size, wanted.is_table),
+                wanted.start,
+                wanted.stop,
             )
             chunks = (Chunk(data=bytes(block)) for block in blocks)
             while (chunk := self._threads.submit(lambda: next(chunks, None)).result()) is not None:
@@ -149,7 +152,12 @@ class NeighbourReader:
         self, neighbour: _Neighbour, entry: CacheEntry, start: int, stop: int
     ) -> Iterator[memoryview]:
         wanted = TensorRequest(
-            folder=entry.folder, offset=entry.offset, size=entry.size, start=start, stop=stop
+            folder=entry.folder,
+            offset=entry.offset,
+            size=entry.size,
+            start=start,
+            stop=stop,
+            is_table=entry.is_table,
         )
         call, asked_at = neighbour.stub.Read(pack(wanted)), time.monotonic()
 

@@ -291,6 +291,7 @@ struct Kernels {
   void (*add)(Workers&, const View& x, const View& addend);
   void (*mixing_weights)(Workers&, const Input& logits, const StreamMixing&, float* out);
   void (*score_streams)(Workers&, const View& streams, const Norm& query, float* out);
+  void (*gate_streams)(Workers&, const View& streams, const View& keys, const Norm&, float* out);
   void (*sum_streams)(Workers&, const View& streams, const Input& weights, float* out);
   // The values of `mixing` may be null.
   void (*update_streams)(Workers&, const View& streams, const Input& output, const Input& shares,
@@ -302,6 +303,8 @@ struct Kernels {
   void (*layer_norm)(Workers&, const View& x, const Norm&, const float* bias);
   void (*store_rows)(Workers&, const Input&, const Cache&, const Batch&);
   void (*pool)(Workers&, int tokens, const Cache& recent, const Batch&, const Pooling&, float* out);
+  void (*add_convolution)(Workers&, int tokens, const Cache& recent, const Batch&, const Input& taps,
+                          int dilation, float* x);
   void (*select)(Workers&, const Indexer&, const Cache& keys, const Batch&, const View& out);
   // `recent` is null if there is no window.
   void (*attend_sparse)(Workers&, const Heads&, const Cache&, const Cache* recent, const Batch&,

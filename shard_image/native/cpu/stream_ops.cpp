@@ -82,6 +82,26 @@ void score_streams(Workers& workers, const View& streams, const Norm& query, flo
   });
 }
 
+void gate_streams(Workers& workers, const View& streams, const View& keys, const Norm& norm, float* out) {
+  const int size = streams.size;
+  const Norm of_one = {norm.weights, size, norm.epsilon};
+  workers.pool.for_each(streams.tokens, [&](int token, int) {
+    for (int stream = 0; stream < streams.heads; ++stream) {
+      const float *x = stream_of(streams, token, stream), *key = stream_of(keys, token, stream);
+      const float* weights = norm.weights + size_t(stream) * size;
+      Floats products = {};
+      for (int d = 0; d < size; d += kLanes) {
+        products = multiply_add(load_some(x + d, size - d) * load_some(weights + d, size - d),
+                                load_some(key + d, size - d), products);
+      }
+      const float score = sum_of(products) * inverse_rms(of_one, x) * inverse_rms(of_one, key);
+      const float magnitude = __builtin_fabsf(score) < 1e-6f ? 1e-6f : __builtin_fabsf(score);
+      out[size_t(token) * streams.heads + stream] =
+          sigmoid(splat(__builtin_copysignf(__builtin_sqrtf(magnitude), score)))[0];
+    }
+  });
+}
+
 void sum_streams(Workers& workers, const View& streams, const Input& weights, float* out) {
   each_span(workers, streams, [&](int token, int first, int end) {
     const float* own = weights.values + token * weights.stride;

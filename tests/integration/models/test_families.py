@@ -49,6 +49,7 @@ SLOWLY_INTERPRETED = [
     "kimi-k3",
     "deepseek4",
     "deepseek41",
+    "qwen4exp",
 ]
 # K types need rows of 256. Narrower tensors get other types.
 WIDE = {"hidden_size": 256, "intermediate_size": 256}

@@ -25,7 +25,7 @@ WITH_CACHE_GROUPS = [
     "gemma4",
     *(
         pytest.param(name, marks=pytest.mark.long)
-        for name in ("kimi-linear", "kimi-k3", "nemotron-h-moe", *SPARSE_CASES, *DEEPSEEK_CASES)
+        for name in ("kimi-linear", "kimi-k3", "nemotron-h-moe", "qwen4exp", *SPARSE_CASES, *DEEPSEEK_CASES)
     ),
 ]
 

@@ -20,7 +20,7 @@ from layerline.sources.resolve import ResolvedModel
 from layerline.sources.server.range_server import SourceServer
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.runner.model_store import ModelStore
-from layerline_shard.weights.disk_cache.block_checksums import BLOCK_BYTES, CacheEntry, position_of
+from layerline_shard.weights.disk_cache.block_checksums import BLOCK_BYTES, CHECKSUM_BYTES, CacheEntry
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 from layerline_shard.weights.spans import Span
 from support.caching import Model
@@ -156,7 +156,7 @@ def test_an_unfinished_file_that_ends_inside_a_block_is_continued(server, tmp_pa
     model, folder = Model(server, shapes=HUGE), tmp_path / "cache"
     model.load(DiskCache(folder))
     path = folder / "v1/tensors/models" / CacheEntry.of(model.location, model.tensors[0]).name
-    path.with_suffix(".part").write_bytes(path.read_bytes()[: position_of(5 * BLOCK_BYTES) + 1000])
+    path.with_suffix(".part").write_bytes(path.read_bytes()[: 5 * (BLOCK_BYTES + CHECKSUM_BYTES) + 1000])
     path.unlink()
     assert model.load(DiskCache(folder)) == {"disk": 5 * BLOCK_BYTES, "source": model.size - 5 * BLOCK_BYTES}
 

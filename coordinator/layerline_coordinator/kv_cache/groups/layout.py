@@ -13,10 +13,11 @@ class CacheLayout:
 
     window: int = 0  # It is the widest sliding window, in tokens.
     groups: tuple[tuple[CacheGroup, ...], ...] = ()  # Each layer has those in which it owns a cache.
+    history: int = 0  # Each chunk brings so many of the token ids before it, which no shard keeps.
 
     @classmethod
     def of(cls, profile: ModelProfile) -> "CacheLayout":
-        return cls(profile.window, tuple(layer.cache_groups for layer in profile.layers))
+        return cls(profile.window, tuple(layer.cache_groups for layer in profile.layers), profile.history)
 
     @cached_property
     def recurrent(self) -> bool:

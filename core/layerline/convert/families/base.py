@@ -4,6 +4,7 @@ A family is a subclass. Its defaults are those of transformers, and what a GGUF 
 """
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from gguf import GGUFWriter
@@ -147,6 +148,9 @@ class FamilyConfig(Record):
         writer.add_layer_norm_rms_eps(self.rms_norm_eps)
         self.add_rope_settings(writer)
 
+    def add_token_settings(self, writer: GGUFWriter, folder: Path) -> None:
+        """Writes any settings of the layers that follow from the tokenizer in `folder`."""
+
     def add_feed_forward_settings(self, writer: GGUFWriter) -> None:
         writer.add_feed_forward_length(self.intermediate_size)
 
@@ -181,7 +185,7 @@ class FamilyConfig(Record):
             mapping.enter(layer)
             self.map_layer(mapping, layer)
         mapping.enter(None)
-        self.map_norm(mapping, "output_norm", "model.norm")
+        self.map_output_norm(mapping)
 
         weights, head = mapping.weights, 0
         if not self.tie_word_embeddings or mapping.holds("lm_head.weight"):
@@ -200,6 +204,9 @@ class FamilyConfig(Record):
 
     def map_norm(self, mapping: WeightMapper, role: str, module: str, width: int | None = None) -> None:
         mapping.copy(f"{role}.weight", f"{module}.weight", width or self.hidden_size)
+
+    def map_output_norm(self, mapping: WeightMapper) -> None:
+        self.map_norm(mapping, "output_norm", "model.norm")
 
     def map_embedding(self, mapping: WeightMapper) -> None:
         mapping.linear("token_embd", "model.embed_tokens", self.vocab_size, self.hidden_size)

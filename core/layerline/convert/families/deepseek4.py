@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -14,16 +15,25 @@ from layerline.convert.families.base import (
     CountOrZero,
     Experts,
     FamilyConfig,
+    Vocabulary,
     add_experts,
     check_head_size,
     text_settings,
 )
+from layerline.convert.families.engram import hash_constants, token_map
 from layerline.convert.families.hyper_connections import HyperConnected
+from layerline.convert.families.ngram_tables import (
+    HashConstants,
+    HeadsPerNgram,
+    NgramSize,
+    add_ngram_settings,
+    add_table,
+)
 from layerline.convert.families.recurrent import Heads, keep_float
 from layerline.convert.json_files import invalid, unsupported
 from layerline.convert.quantization import Weight
 from layerline.convert.rope import Count, Positive
-from layerline.convert.safetensors_reader import Floats, StoredTensor
+from layerline.convert.safetensors_reader import StoredTensor
 from layerline.convert.weight_mapping import WeightMapper
 from layerline.models.compressed_builder import INDEXED_RATIO
 from layerline.models.indexer_builder import MAX_BLOCK_TOKENS, MAX_TOP_K, ratio_fault
@@ -296,9 +306,7 @@ class DeepseekV4(_Deepseek4):
         self.map_layer(mapping, self.num_hidden_layers)
         for role, module in (("enorm", "enorm"), ("hnorm", "hnorm"), ("shared_head_norm", "norm")):
             self.map_norm(mapping, f"nextn.{role}", module)
-        halves = [mapping.take(f"{letter}_proj.weight", hidden, hidden) for letter in "eh"]
-        rows, size = partial(_side_by_side, halves), sum(half.size for half in halves)
-        mapping.add(Weight("nextn.eh_proj.weight", (hidden, 2 * hidden), rows, halves[0].name, size))
+        mapping.side_by_side("nextn.eh_proj", ("e_proj", "h_proj"), hidden, hidden)
         self.map_connection(mapping, "nextn.hc_head", "hc_head_", self.hc_mult, 1)
 
 
@@ -306,13 +314,72 @@ class DeepseekV41(_Deepseek4):
     """DeepSeek V4.1, in which few layers make compressed rows, and a few more pick among them."""
 
     architecture = "deepseek41"
-    only_values = _Deepseek4.only_values | {"num_hash_layers": (0,), "engram_layer_ids": ([],)}
+    only_values = _Deepseek4.only_values | {"num_hash_layers": (0,)}
 
     kv_source_layer_ids: Annotated[list[CountOrZero], Field(min_length=1)]
     index_source_layer_ids: Annotated[list[CountOrZero], Field(min_length=1)]
     candidate_source_layer_id: Annotated[int, Field(ge=-1, lt=1 << 16)] = -1
     candidate_topk_blocks: Annotated[int, Field(ge=0, le=MAX_TOP_K)] = 0
     candidate_block_size: Ratio = 0
+    engram_layer_ids: Annotated[list[CountOrZero], Field(max_length=8)] | None = None
+    engram_max_ngram_size: NgramSize = 4
+    engram_n_heads: HeadsPerNgram = 8
+    engram_head_dim: Count = 256
+    engram_vocab_size: Annotated[int, Field(gt=0, lt=1 << 31)] = 16_000_000
+    engram_compressed_vocab_size: Vocabulary | None = None
+    engram_pad_token_id: Annotated[int, Field(ge=0)] = 2
+
+    @property
+    def engram_layers(self) -> list[int]:
+        return self.engram_layer_ids or []
+
+    def check(self) -> None:
+        super().check()
+        if self.engram_layers != sorted(set(self.engram_layers) & set(range(self.num_hidden_layers))):
+            raise invalid("config.json: engram_layer_ids are not layers of the model in ascending order")
+        if self.engram_layers and self.engram_pad_token_id >= self.vocab_size:
+            raise invalid("config.json: engram_pad_token_id is not in the vocabulary")
+
+    def add_token_settings(self, writer: GGUFWriter, folder: Path) -> None:
+        if not self.engram_layers:
+            return
+        numbers = token_map(folder)
+        if (len(numbers), max(numbers, default=-1) + 1) != (
+            self.vocab_size,
+            self.engram_compressed_vocab_size,
+        ):
+            raise invalid(
+                "tokenizer.json does not give config.json's vocab_size and engram_compressed_vocab_size"
+            )
+        sizes = self.engram_max_ngram_size, self.engram_n_heads, self.engram_head_dim
+        add_ngram_settings(writer, self.engram_layers, *sizes, self._hash_constants())
+        writer.add_uint32(f"{self.architecture}.engram.pad_token_id", self.engram_pad_token_id)
+        writer.add_array(f"{self.architecture}.engram.token_map", numbers)
+
+    def map_embedding(self, mapping: WeightMapper) -> None:
+        super().map_embedding(mapping)
+        if self.engram_layers:
+            rows = np.reshape(self._hash_constants().head_vocab_sizes, (len(self.engram_layers), -1)).sum(1)
+            tables = [
+                mapping.take(f"model.layers.{layer}.engram.embed.weight", int(count), self.engram_head_dim)
+                for layer, count in zip(self.engram_layers, rows, strict=True)
+            ]
+            add_table(mapping, tables)
+
+    def map_layer(self, mapping: WeightMapper, layer: int) -> None:
+        super().map_layer(mapping, layer)
+        if layer in self.engram_layers:
+            width = (self.engram_max_ngram_size - 1) * self.engram_n_heads * self.engram_head_dim
+            mapping.linear("engram_kv", "engram.wkv", (self.hc_mult + 1) * self.hidden_size, width)
+            shape = self.hc_mult, self.hidden_size
+            queries, keys = (mapping.take(f"engram.{letter}_weight", *shape) for letter in "qk")
+            keep_float(
+                mapping, "engram_gate.weight", shape, queries, change=lambda q: q * keys.read(0, len(q))
+            )
+
+    def _hash_constants(self) -> HashConstants:
+        sizes = self.engram_max_ngram_size, self.engram_n_heads, self.engram_vocab_size
+        return hash_constants(self.engram_layers, *sizes, self.engram_compressed_vocab_size or 1)
 
     def add_settings(self, writer: GGUFWriter) -> None:
         super().add_settings(writer)
@@ -348,7 +415,3 @@ def _expert_numbers(table: StoredTensor, experts: int) -> Iterator[NDArray[np.ui
     if not 0 <= numbers.min() <= numbers.max() < experts:
         raise invalid(f"tensor {table.name} names an expert that is not among the {experts}")
     yield numbers.astype("<i4").view(np.uint8)
-
-
-def _side_by_side(matrices: list[StoredTensor]) -> Iterator[Floats]:
-    return map(np.hstack, zip(*(matrix.slices() for matrix in matrices), strict=True))

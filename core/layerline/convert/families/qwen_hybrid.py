@@ -99,13 +99,16 @@ class _QwenHybrid(FamilyConfig):
 
     def map_layer(self, mapping: WeightMapper, layer: int) -> None:
         self.map_norm(mapping, "attn_norm", "input_layernorm")
+        self.map_mixer(mapping, layer)
+        self.map_norm(mapping, "post_attention_norm", "post_attention_layernorm")
+        self.map_mlp(mapping, layer)
+
+    def map_mixer(self, mapping: WeightMapper, layer: int) -> None:
         if self.recurrent_layers[layer]:
             self.map_recurrent_inputs(mapping)
             self._map_recurrence(mapping)
         else:
             self.map_attention(mapping)
-        self.map_norm(mapping, "post_attention_norm", "post_attention_layernorm")
-        self.map_mlp(mapping, layer)
 
     def map_attention(self, mapping: WeightMapper) -> None:
         hidden, size = self.hidden_size, self.head_size

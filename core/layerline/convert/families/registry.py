@@ -23,6 +23,7 @@ from layerline.convert.families import (
     nemotron_h,
     phi3,
     qwen,
+    qwen4exp,
     qwen_hybrid,
     smollm3,
 )
@@ -42,6 +43,8 @@ FAMILIES: dict[str, type[FamilyConfig]] = {
     "Qwen3_5ForConditionalGeneration": qwen_hybrid.Qwen35,
     "Qwen3_5MoeForCausalLM": qwen_hybrid.Qwen35Moe,
     "Qwen3_5MoeForConditionalGeneration": qwen_hybrid.Qwen35Moe,
+    "Qwen4ExpForCausalLM": qwen4exp.Qwen4Exp,
+    "Qwen4ExpForConditionalGeneration": qwen4exp.Qwen4Exp,
     "KimiLinearForCausalLM": kimi_linear.KimiLinear,
     "KimiK3ForConditionalGeneration": kimi_k3.KimiK3,
     "NemotronHForCausalLM": nemotron_h.NemotronH,

@@ -10,6 +10,7 @@ from layerline.models.feed_forward_builder import clamped, routed_by_token
 from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture, Layer
 from layerline.models.metadata_reader import invalid, unsupported
+from layerline.models.ngram_builder import NgramEmbeddings
 from layerline.models.routing import read_routing
 
 
@@ -34,10 +35,13 @@ def deepseek41(model: LayerBuilder) -> Architecture:
     connections, rows = HyperConnections(model, lagging=True), SharedRows(model, attention)
     routing = _read_routing(model)
     routing = replace(routing, normalize=routing.normalize and routing.used > 1)
-    return model.build(
-        lambda i: connections.around(i, _layer(model, i, attention.of(i, rows.of(i)), routing)),
-        head_connection=connections.head(),
-    )
+    ngrams = NgramEmbeddings(model, connections.streams)
+
+    def layer(i: int) -> Layer:
+        plain = _layer(model, i, attention.of(i, rows.of(i)), routing)
+        return connections.around(i, replace(plain, ngram_embedding=ngrams.engram(i)))
+
+    return model.build(layer, head_connection=connections.head())
 
 
 def _read_routing(model: LayerBuilder) -> ExpertRouting:

@@ -301,6 +301,7 @@ class SequenceChunk(_message.Message):
     SCORING_FIELD_NUMBER: _builtins.int
     WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    PRECEDING_TOKENS_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     length: _builtins.int
     error: _builtins.str
@@ -337,6 +338,10 @@ class SequenceChunk(_message.Message):
     def state(self) -> Global___StateSlots:
         """for a model with recurrent layers"""
 
+    @_builtins.property
+    def preceding_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """for a model that hashes n-grams: the last few before `position`"""
+
     def __init__(
         self,
         *,
@@ -352,10 +357,11 @@ class SequenceChunk(_message.Message):
         scoring: Global___Scoring | None = ...,
         window_pages: _abc.Iterable[_builtins.int] | None = ...,
         state: Global___StateSlots | None = ...,
+        preceding_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "_state", b"_state", "draft", b"draft", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "_state", b"_state", "draft", b"draft", "draft_tokens", b"draft_tokens", "error", b"error", "length", b"length", "masks", b"masks", "pages", b"pages", "position", b"position", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen", "state", b"state", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "_state", b"_state", "draft", b"draft", "draft_tokens", b"draft_tokens", "error", b"error", "length", b"length", "masks", b"masks", "pages", b"pages", "position", b"position", "preceding_tokens", b"preceding_tokens", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen", "state", b"state", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__draft: _TypeAlias = _typing.Literal["draft"]  # noqa: Y015
     _WhichOneofArgType__draft: _TypeAlias = _typing.Literal["_draft", b"_draft"]  # noqa: Y015

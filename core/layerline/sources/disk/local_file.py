@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError
 from layerline.models.gguf_header import Header
+from layerline.protocol.model_location import LocalPart
 from layerline.sources.disk.cache_folder import cache_folder
 from layerline.sources.split_gguf import part_names, read_headers
 from layerline.sources.status import OnProgress
@@ -53,6 +54,13 @@ class OpenFile:
         info = os.fstat(self.file.fileno())
         # It includes ctime, because `cp -p` and rsync put mtime back.
         return f"{info.st_dev}-{info.st_ino}-{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}"
+
+    def is_untouched_since(self, earlier: str) -> bool:
+        """Tells whether the file cannot have been written to since it had the `earlier` stamp."""
+        stamp = self.read_stamp()
+        # Losing its name changes only a file's ctime, and then nobody can open it to write.
+        unnamed = os.fstat(self.file.fileno()).st_nlink == 0
+        return stamp == earlier or (unnamed and stamp.rpartition("-")[0] == earlier.rpartition("-")[0])
 
 
 def noted_digests(file: OpenFile) -> set[str]:
@@ -97,16 +105,16 @@ class HashedFile(OpenFile):
         """Raises `ModelChanged` if the contents differ. It hashes the file again only if it was touched."""
         with self._lock:
             stamp = self.read_stamp()
-            # Losing its name changes only a file's ctime, and then nobody can open it to write.
-            unnamed = os.fstat(self.file.fileno()).st_nlink == 0
-            if stamp == self._stamp or (
-                unnamed and stamp.rpartition("-")[0] == self._stamp.rpartition("-")[0]
-            ):
+            if self.is_untouched_since(self._stamp):
                 return
             if stamp == self._refused_stamp or self._digest(lambda *_: None) != self.digest:
                 self._refused_stamp = stamp
                 raise _overwritten(self.path, self.digest)
             self._stamp = stamp
+
+    @property
+    def local_part(self) -> LocalPart:
+        return LocalPart(path=str(self.path.absolute()), stamp=self._stamp)
 
     def _digest(self, progress: OnProgress) -> str:
         """Returns the SHA-256, from a note in the cache if the file's stamp has one."""

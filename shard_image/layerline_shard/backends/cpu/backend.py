@@ -85,6 +85,10 @@ class NativeBackend(NativeSparseOps, NativeStreamOps):
         self.runner.do(self.ops.embed(table, None, scale, out), batch)
         return torch.from_numpy(out)
 
+    def host_rows(self, batch: Batch, name: str, columns: int) -> Tensor:
+        self.runner.copy_host_rows(batch)
+        return torch.from_numpy(self._output(name, self.runner.rows_for(batch), columns))
+
     def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
         out = self._output("query_scales", self.runner.rows_for(batch), 1)
         self.runner.do(self.ops.query_scales(period, slope, out), batch)

@@ -54,6 +54,11 @@ class OpRunner:
     def floats(self, name: Hashable, rows: int, columns: int) -> NDArray[np.float32]:
         return self.buffer(name, rows, 4 * columns).view(np.float32)
 
+    def copy_host_rows(self, batch: Batch) -> None:
+        """Copies each of the batch's host rows to the buffer of its name."""
+        for name, rows in batch.host_rows.items():
+            self.floats(name, *rows.shape)[:] = rows
+
     def rows_for(self, batch: Batch) -> int:
         """Returns how many rows an op's output needs, which for a recording is its whole capacity."""
         return batch.rows if self._recorded_ops is None else self._recorded_rows
@@ -98,6 +103,7 @@ class RecordedProgram:
         if not self.recorded or len(self.recorded[1]) < batch.rows:
             self.recorded = self._runner.record(self, batch)
         program, out = self.recorded
+        self._runner.copy_host_rows(batch)
         seconds, non_finite_rows = self._runner.engine.replay(program, inputs, _batch_argument(batch))
         return PassOutput(out[: batch.rows], seconds, non_finite_rows)
 

@@ -35,6 +35,12 @@ class NativeSparseOps:
         self.runner.do(self.ops.pool(cache_argument(recent), *settings, out), batch)
         return torch.from_numpy(out)
 
+    def add_convolution(
+        self, x: Tensor, recent: LayerCache, batch: Batch, taps: Tensor, dilation: int
+    ) -> None:
+        op = self.ops.add_convolution(x.numpy(), cache_argument(recent), taps.numpy(), dilation)
+        self.runner.do(op, batch)
+
     def select(
         self,
         queries: Tensor,

@@ -32,6 +32,11 @@ class NativeStreamOps:
         self.runner.do(self.ops.score_streams(streams.numpy(), norm_argument(query), out))
         return torch.from_numpy(out)
 
+    def gate_streams(self, streams: Tensor, keys: Tensor, norm: Norm) -> Tensor:
+        out = self.runner.floats("stream gates", *streams.shape[:2])
+        self.runner.do(self.ops.gate_streams(streams.numpy(), keys.numpy(), norm_argument(norm), out))
+        return torch.from_numpy(out)
+
     def sum_streams(self, streams: Tensor, weights: Tensor) -> Tensor:
         out = self.runner.floats("stream sum", len(streams), streams.shape[2])
         self.runner.do(self.ops.sum_streams(streams.numpy(), weights.numpy(), out))

@@ -16,13 +16,13 @@ from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cuda import attention as paged
 from layerline_shard.backends.cuda import sampling, small_ops, weight_loading
-from layerline_shard.backends.cuda.device_batch import to_device_batch
+from layerline_shard.backends.cuda.device_batch import DeviceBatch, to_device_batch
 from layerline_shard.backends.cuda.graph_capture import CudaGraphs, Graph
 from layerline_shard.backends.cuda.graph_runner import GraphRunner
 from layerline_shard.backends.cuda.launcher import KernelLaunch, Launcher, interpret, run
 from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
 from layerline_shard.backends.cuda.recurrence import compile_recurrence, recur
-from layerline_shard.backends.cuda.sparse import TritonSparseOps, compile_sparse_ops
+from layerline_shard.backends.cuda.sparse import TritonSparseOps, compile_convolution, compile_sparse_ops
 from layerline_shard.backends.cuda.streams import TritonStreamOps, compile_stream_ops
 from layerline_shard.backends.cuda.weight_layouts import Matrix
 from layerline_shard.backends.device_copies import to_device, to_host
@@ -78,6 +78,8 @@ class TritonBackend(TritonSparseOps, TritonStreamOps):
                 compile_recurrence(self.launch, states, recurrence)
         if requirements.indexers is not None:
             compile_sparse_ops(self.launch, requirements)
+        for cache in requirements.convolved:
+            compile_convolution(self.launch, cache)
         small_ops.compile_small_ops(self.launch, requirements.routing, requirements.wire_type)
         if requirements.connected:
             compile_stream_ops(self.launch)
@@ -101,6 +103,13 @@ class TritonBackend(TritonSparseOps, TritonStreamOps):
 
     def embed_batch(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
         return self.embed(table, self._row_tokens(batch), scale)
+
+    def host_rows(self, batch: Batch, name: str, columns: int) -> Tensor:
+        if not (isinstance(batch, DeviceBatch) and name in batch.device_rows):
+            return to_device(batch.host_rows[name], self.device)
+        rows = self.launch.empty(batch.rows, columns)  # These are aligned, as a product's input must be.
+        self.copy(batch.device_rows[name].view(batch.rows, 1, columns), rows[:, None])
+        return rows
 
     def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
         positions = to_device_batch(batch, self.device).row_positions

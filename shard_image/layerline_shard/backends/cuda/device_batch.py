@@ -39,6 +39,7 @@ class DeviceBatch(Batch):
     # Each chunk has its first row, its length and its row of `Batch.states`. Padding has length 0.
     state_chunks: Tensor | None
     paging: dict[CacheGroup, Paging]
+    device_rows: dict[str, Tensor]  # A short step has its `host_rows` here.
 
 
 class BatchTable:
@@ -53,6 +54,8 @@ class BatchTable:
         short, parts = rows <= SHORT_STEP_ROWS, {}
         if batch.tokens is not None:
             parts["tokens"] = _padded(batch.tokens, rows, np.int64).view(np.int32)  # first, to be aligned
+        for name, own in batch.host_rows.items() if short else ():  # A graph must find these here.
+            parts[name] = _padded(own.view(np.int32), rows * own.shape[1])
         parts["positions"] = _padded(batch.positions, rows)
         if batch.states is not None:
             chunks = np.hstack([batch.chunks[:, :2], batch.states])
@@ -87,6 +90,8 @@ class BatchTable:
             batch.pages,
             self._rows,
             batch.context,
+            host_rows=batch.host_rows,
+            device_rows={name: parts[name].view(torch.float32) for name in batch.host_rows if name in parts},
             row_positions=parts["positions"],
             row_tokens=None if batch.tokens is None else parts["tokens"].view(torch.int64),
             state_chunks=None if batch.states is None else parts["states"].view(-1, STATE_FIELDS),

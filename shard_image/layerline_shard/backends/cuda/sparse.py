@@ -87,6 +87,17 @@ class TritonSparseOps:
         )
         return out
 
+    def add_convolution(
+        self, x: Tensor, recent: LayerCache, batch: Batch, taps: Tensor, dilation: int
+    ) -> None:
+        batch, (count, size) = to_device_batch(batch, self.launch.device), taps.shape
+        if recent.tensor.shape[2] != 4 * PAGE_TOKENS * size or x.shape != (batch.rows, size):
+            raise ValueError("only an exact row for each token can be convolved")
+        paging = batch.paging[recent.group]
+        rows = recent.tensor.view(torch.float32), paging.page_table, paging.row_tables, batch.row_positions
+        grid = batch.rows, ceil_div(size, _VALUES)
+        self.launch(compressor.add_convolution, grid, x, *rows, taps, count, dilation, size, COLUMNS=_VALUES)
+
     def select(
         self,
         queries: Tensor,
@@ -185,6 +196,13 @@ class TritonSparseOps:
             **tiling,
         )
         return (partial if splits == 1 else paged.merged(launch, partial, log_sums)).view(rows, -1)
+
+
+def compile_convolution(launch: Launcher, recent: LayerCache) -> None:
+    ops, x = TritonSparseOps(), launch.empty(1, recent.shape.key_size)
+    ops.launch, batch = launch.compiling(), blank_batch(1, launch.device)
+    ops.store_rows(x, recent, batch)
+    ops.add_convolution(x, recent, batch, x, 1)
 
 
 def compile_sparse_ops(launch: Launcher, requirements: LayerRequirements) -> None:

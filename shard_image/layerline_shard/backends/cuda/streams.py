@@ -43,6 +43,12 @@ class TritonStreamOps:
         self.launch(kernels.score_streams, (len(streams),), *arguments, **constants)
         return out
 
+    def gate_streams(self, streams: Tensor, keys: Tensor, norm: Norm) -> Tensor:
+        out = self.launch.empty(*streams.shape[:2])
+        arguments = *_view(streams), keys, *keys.stride()[:2], norm.weight, float(norm.epsilon), out
+        self.launch(kernels.gate_streams, tuple(out.shape), *arguments, COLUMNS=_COLUMNS)
+        return out
+
     def sum_streams(self, streams: Tensor, weights: Tensor) -> Tensor:
         out = self.launch.empty(len(streams), streams.shape[2])
         arguments = *_view(streams), weights, weights.stride(0), out
@@ -60,7 +66,7 @@ def compile_stream_ops(launch: Launcher) -> None:
     ops, x = TritonStreamOps(launch.compiling()), launch.empty(1, 1)
     ops.mixing_weights(x, StreamMixing(1, x, x, 1, 1))
     ops.sum_streams(x[None], ops.score_streams(x[None], Norm(x, 1)))
-    ops.update_streams(x[None], x, x, None)
+    ops.update_streams(x[None], x, ops.gate_streams(x[None], x[None], Norm(x, 1)), None)
 
 
 def _view(streams: Tensor) -> tuple[Tensor | int, ...]:

@@ -123,6 +123,9 @@ class ReferenceBackend(ReferenceSparseOps, ReferenceStreamOps):
             raise ValueError("a step lacks the token ids that these layers need")
         return self.embed(table, batch.tokens, scale)
 
+    def host_rows(self, batch: Batch, name: str, columns: int) -> Tensor:
+        return torch.from_numpy(batch.host_rows[name]).to(self.device)
+
     def query_scales(self, batch: Batch, period: int, slope: float) -> Tensor:
         scales = 1 + slope * np.log1p(batch.positions // period)
         return torch.from_numpy(scales[:, None]).float().to(self.device)

@@ -49,6 +49,14 @@ class ReferenceSparseOps:
             out[token] = (values * gates.softmax(0)).sum(0) if pooling.gated else values.mean(0)
         return out
 
+    def add_convolution(
+        self, x: Tensor, recent: LayerCache, batch: Batch, taps: Tensor, dilation: int
+    ) -> None:
+        for token, reader in enumerate(_readers(recent, batch)):
+            seen = reader.last((len(taps) - 1) * dilation + 1)
+            rows, _ = reader.read(seen[(len(seen) - 1) % dilation :: dilation])
+            x[token] += functional.silu((rows[:, 0] * taps[-len(rows) :]).sum(0))
+
     def select(
         self,
         queries: Tensor,

@@ -31,6 +31,11 @@ class ReferenceStreamOps:
             1
         )
 
+    def gate_streams(self, streams: Tensor, keys: Tensor, norm: Norm) -> Tensor:
+        streams, keys = (functional.rms_norm(x, x.shape[2:], None, norm.epsilon) for x in (streams, keys))
+        scores = (streams * keys * norm.weight.view(streams.shape[1:])).sum(2)
+        return scores.abs().clamp(min=1e-6).sqrt().copysign(scores).sigmoid()
+
     def sum_streams(self, streams: Tensor, weights: Tensor) -> Tensor:
         return (weights[:, None] @ streams)[:, 0]
 

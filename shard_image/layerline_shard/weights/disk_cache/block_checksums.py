@@ -1,4 +1,7 @@
-"""The format of a cached file: blocks of a model's bytes, each followed by its checksum."""
+"""The format of a cached file: sectors of a model's bytes, each followed by its checksum.
+
+Files are written and read through in blocks. A tensor's sector is a whole block, and a table's is small.
+"""
 
 import os
 import sys
@@ -10,11 +13,12 @@ from functools import cached_property
 import xxhash
 
 from layerline.models.gguf_header import TensorInfo
+from layerline.models.ngram_embedding import SECTOR_BYTES, SECTOR_CHECKSUM_BYTES, DiskTable
 from layerline.protocol.model_location import CONVERSION_VALIDATOR, ModelLocation
 
 BLOCK_BYTES = 256 << 10
-CHECKSUM_BYTES = 8
-_STRIDE = BLOCK_BYTES + CHECKSUM_BYTES
+CHECKSUM_BYTES = SECTOR_CHECKSUM_BYTES
+_TABLE_SUFFIX = ".table1"  # It has the version of a table's format.
 _READ_AHEAD_BLOCKS = 32
 _MAX_DIRTY_BYTES = 2 << 20
 
@@ -45,29 +49,40 @@ class CacheEntry:
     folder: str
     offset: int
     size: int
+    is_table: bool = False
 
     @classmethod
     def of(cls, location: ModelLocation, tensor: TensorInfo) -> "CacheEntry":
-        return cls(folder_of(location), tensor.offset, tensor.size)
+        return cls(folder_of(location), tensor.offset, tensor.size, isinstance(tensor, DiskTable))
 
     @classmethod
     def named(cls, name: str) -> "CacheEntry":
         """Parses an entry's `name`."""
-        folder, offset, size = name.replace("/", "-").split("-")
-        return cls(folder, int(offset), int(size))
+        folder, offset, size = name.removesuffix(_TABLE_SUFFIX).replace("/", "-").split("-")
+        return cls(folder, int(offset), int(size), names_table(name))
 
     @cached_property
     def name(self) -> str:
-        return f"{self.folder}/{self.offset}-{self.size}"
+        return f"{self.folder}/{self.offset}-{self.size}{_TABLE_SUFFIX * self.is_table}"
 
     @property
     def file_size(self) -> int:
-        return position_of(self.size)
+        return self.position_of(self.size)
+
+    @property
+    def sector_bytes(self) -> int:
+        return SECTOR_BYTES if self.is_table else BLOCK_BYTES
+
+    def position_of(self, count: int) -> int:
+        """Returns the length of a file that holds the first `count` bytes, with their checksums."""
+        return count + -(-count // self.sector_bytes) * CHECKSUM_BYTES
+
+    def sector_checksum(self, data: bytes | memoryview, number: int) -> bytes:
+        return checksum(data, f"{self.name}@{number}")
 
 
-def position_of(count: int) -> int:
-    """Returns the length of a file that holds `count` bytes of a tensor, with their checksums."""
-    return count + -(-count // BLOCK_BYTES) * CHECKSUM_BYTES
+def names_table(name: str) -> bool:
+    return name.endswith(_TABLE_SUFFIX)
 
 
 def read_blocks(file: int, entry: CacheEntry, start: int, stop: int) -> Iterator[memoryview]:
@@ -76,13 +91,13 @@ def read_blocks(file: int, entry: CacheEntry, start: int, stop: int) -> Iterator
     Each block is checked before any of it is yielded. Raises `DamagedError` at the first bad or missing
     block.
     """
-    buffer = memoryview(bytearray(min(BLOCK_BYTES, entry.size) + CHECKSUM_BYTES))
+    buffer, stride = _buffer_for(entry), entry.position_of(BLOCK_BYTES)
     blocks = range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
     for index in blocks:
         if sys.platform == "linux" and (index - blocks.start) % _READ_AHEAD_BLOCKS == 0:
             # Reading ahead keeps the disk busy while the caller repacks.
             ahead = min(2 * _READ_AHEAD_BLOCKS, blocks.stop - index)
-            os.posix_fadvise(file, index * _STRIDE, ahead * _STRIDE, os.POSIX_FADV_WILLNEED)
+            os.posix_fadvise(file, index * stride, ahead * stride, os.POSIX_FADV_WILLNEED)
         if not (block := _read_block(file, entry, index, buffer)):
             raise DamagedError(f"block {index} is damaged")
         first = index * BLOCK_BYTES
@@ -91,24 +106,36 @@ def read_blocks(file: int, entry: CacheEntry, start: int, stop: int) -> Iterator
 
 def sound_blocks(file: int, entry: CacheEntry) -> Iterator[int]:
     """Yields where in the tensor each block starts that a file with gaps holds intact."""
-    buffer = memoryview(bytearray(min(BLOCK_BYTES, entry.size) + CHECKSUM_BYTES))
-    for index in range(-(-min(os.fstat(file).st_size, entry.file_size) // _STRIDE)):
+    buffer, stride = _buffer_for(entry), entry.position_of(BLOCK_BYTES)
+    for index in range(-(-min(os.fstat(file).st_size, entry.file_size) // stride)):
         if _read_block(file, entry, index, buffer):
             yield index * BLOCK_BYTES
 
 
+def _buffer_for(entry: CacheEntry) -> memoryview:
+    return memoryview(bytearray(entry.position_of(min(BLOCK_BYTES, entry.size))))
+
+
 def _read_block(file: int, entry: CacheEntry, index: int, buffer: memoryview) -> memoryview | None:
-    size = min(BLOCK_BYTES, entry.size - index * BLOCK_BYTES)
-    block = buffer[: size + CHECKSUM_BYTES]
-    whole = os.preadv(file, [block], index * _STRIDE) == len(block)
-    return block[:size] if whole and block[size:] == checksum(block[:size], f"{entry.name}@{index}") else None
+    start, stride = index * BLOCK_BYTES, entry.sector_bytes + CHECKSUM_BYTES
+    block, sectors = buffer[: entry.position_of(min(BLOCK_BYTES, entry.size - start))], []
+    if os.preadv(file, [block], entry.position_of(start)) < len(block):
+        return None
+    for number, at in enumerate(range(0, len(block), stride), start // entry.sector_bytes):
+        stored = block[at : at + stride]
+        sectors.append(stored[:-CHECKSUM_BYTES])
+        if stored[-CHECKSUM_BYTES:] != entry.sector_checksum(sectors[-1], number):
+            return None
+    return memoryview(b"".join(sectors)) if entry.is_table else sectors[0]
 
 
 def write_block(file: int, entry: CacheEntry, start: int, data: memoryview) -> None:
-    """Writes the block that begins at byte `start` of the tensor, followed by its checksum."""
-    index = start // BLOCK_BYTES
-    position = index * _STRIDE
-    for part in (data, memoryview(checksum(data, f"{entry.name}@{index}"))):
+    """Writes the block that begins at byte `start` of the tensor, with its checksums."""
+    position, size, parts = entry.position_of(start), entry.sector_bytes, []
+    for at in range(0, len(data), size):
+        sector = data[at : at + size]
+        parts += sector, memoryview(entry.sector_checksum(sector, (start + at) // size))
+    for part in [memoryview(b"".join(parts))] if entry.is_table else parts:
         end = position + len(part)
         while position < end:
             position += os.pwrite(file, part[position - end :], position)
@@ -124,10 +151,10 @@ class Flusher(threading.local):
         self._dirty = 0
 
     def wrote(self, file: int, start: int, size: int) -> None:
-        """Starts writing back a block that was just written, and waits for the disk if too much is dirty."""
+        """Starts writing back a range that was just written, and waits for the disk if much is dirty."""
         if sys.platform == "linux":
             # On dirty pages, this advice starts the write-back without waiting for it.
-            os.posix_fadvise(file, position_of(start), position_of(size), os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file, start, size, os.POSIX_FADV_DONTNEED)
         self._dirty += size
         if self._dirty >= _MAX_DIRTY_BYTES:
             self._dirty = 0

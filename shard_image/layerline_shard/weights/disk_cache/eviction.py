@@ -8,12 +8,14 @@ from pathlib import Path
 
 from layerline.errors import LayerlineError
 from layerline.quantity import format_bytes
+from layerline_shard.weights.disk_cache.block_checksums import names_table
 from layerline_shard.weights.disk_cache.leases import Files
 
 DISK_FULL = "DiskFull"
 HEADER = "header"
 UNFINISHED = ".part"
 _DISK_BLOCK_BYTES = 4096
+_HEADER_ROOM_BYTES = 4 << 20  # A model's header is cached beside its tables.
 
 
 def _on_disk(size: int) -> int:
@@ -50,6 +52,13 @@ class Evictor:
         """Returns how many bytes may be written before the disk's free share is reached."""
         disk = shutil.disk_usage(self.models)
         return disk.free - (disk.used + disk.free) * self.keep_free_percent // 100
+
+    def room_for_tables(self) -> int:
+        """Returns how many bytes would fit if all else were evicted, and at least its tables' size."""
+        stored = self._stored()
+        room = self.disk_room() + sum(file.size for file in stored)
+        room = room if self.limit is None else min(room, self.limit)
+        return max(room - _HEADER_ROOM_BYTES, sum(file.size for file in stored if names_table(file.name)))
 
     def make_room(self, wanted: Files, promised: Files) -> None:
         """Evicts until both the `wanted` files and those `promised` to leases fit, and evicts none of them.

@@ -3,12 +3,21 @@
 import fcntl
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 POLL_SECONDS = 0.02
 STALL_SECONDS = 10.0
+
+
+class OpenFile:
+    """Owns a file's descriptor, which stays open for as long as any thread has this object."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
 
 
 @contextmanager

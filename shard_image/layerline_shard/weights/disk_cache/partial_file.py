@@ -22,33 +22,13 @@ def partial_path(path: Path) -> Path:
     return path.with_name(path.name + UNFINISHED)
 
 
-class PartialFile:
-    """The unfinished file of the tensor that is to be at `path`. A block's checksum shows that it is written.
+class BlockWriter:
+    """Writes a tensor's bytes in the cache's format to an open file, which it then owns."""
 
-    The file stays open while any thread has this object. One that writes after the release does no harm,
-    since it puts the right bytes in the right place.
-    """
-
-    def __init__(self, path: Path, entry: CacheEntry, flusher: Flusher) -> None:
-        self._path, self._partial = path, partial_path(path)
-        self._entry, self._flusher = entry, flusher
-        self._file = os.open(self._partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        weakref.finalize(self, os.close, self._file)
+    def __init__(self, file: int, entry: CacheEntry, flusher: Flusher) -> None:
+        self._file, self._entry, self._flusher = file, entry, flusher
+        weakref.finalize(self, os.close, file)
         self._begun: dict[int, bytearray] = {}  # the blocks of which only the start has come, by their start
-
-    def lock(self) -> bool:
-        """Takes the file for this writer. Returns False if another has it, or has finished the tensor."""
-        if not (try_lock(self._file) and is_named(self._file, self._partial)):
-            return False
-        if finished := self._path.exists():
-            self.discard()
-        return not finished
-
-    def found(self, check: Callable[[], None]) -> Iterator[range]:
-        """Yields the ranges of the tensor that an earlier fetch has left sound."""
-        for start in sound_blocks(self._file, self._entry):
-            check()
-            yield range(start, min(start + BLOCK_BYTES, self._entry.size))
 
     def write(self, start: int, data: memoryview) -> None:
         """Takes the bytes from `start` on, which is the start of a block or the end of an earlier write."""
@@ -63,7 +43,35 @@ class PartialFile:
                     return
                 block = memoryview(self._begun.pop(first))
             write_block(self._file, self._entry, first, block)
-            self._flusher.wrote(self._file, first, size)
+            self._flusher.wrote(self._file, self._entry.position_of(first), self._entry.position_of(size))
+
+
+class PartialFile(BlockWriter):
+    """The unfinished file of the tensor that is to be at `path`. A block's checksum shows that it is written.
+
+    The file stays open while any thread has this object. One that writes after the release does no harm,
+    since it puts the right bytes in the right place.
+    """
+
+    def __init__(self, path: Path, entry: CacheEntry, flusher: Flusher) -> None:
+        self._path, self._partial = path, partial_path(path)
+        super().__init__(
+            os.open(self._partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), entry, flusher
+        )
+
+    def lock(self) -> bool:
+        """Takes the file for this writer. Returns False if another has it, or has finished the tensor."""
+        if not (try_lock(self._file) and is_named(self._file, self._partial)):
+            return False
+        if finished := self._path.exists():
+            self.discard()
+        return not finished
+
+    def found(self, check: Callable[[], None]) -> Iterator[range]:
+        """Yields the ranges of the tensor that an earlier fetch has left sound."""
+        for start in sound_blocks(self._file, self._entry):
+            check()
+            yield range(start, min(start + BLOCK_BYTES, self._entry.size))
 
     def touch(self) -> None:
         """Shows those who wait for the tensor that its writer is alive."""

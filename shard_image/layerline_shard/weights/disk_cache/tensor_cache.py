@@ -9,7 +9,7 @@ import errno
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,10 +26,11 @@ from layerline_shard.weights.disk_cache.block_checksums import (
     Flusher,
     checksum,
     folder_of,
+    names_table,
     read_blocks,
 )
 from layerline_shard.weights.disk_cache.eviction import DISK_FULL, HEADER, Evictor, written_bytes
-from layerline_shard.weights.disk_cache.file_locks import locked, opened
+from layerline_shard.weights.disk_cache.file_locks import OpenFile, locked, opened
 from layerline_shard.weights.disk_cache.leases import Files, Leases
 from layerline_shard.weights.disk_cache.partial_file import PartialFile, partial_path
 
@@ -75,6 +76,29 @@ class DiskCache:
         if not self._leases.holds(files):
             with self._room_for(files, check):
                 self._leases.add(files, staged=False)
+
+    def hold_tables(self, entries: Collection[CacheEntry], check: Check) -> None:
+        """Is `hold` for tables. If need be, they displace this process's tensors, which are in memory too."""
+        try:
+            self.hold(entries, check)
+        except LayerlineError as error:
+            if error.reason != DISK_FULL:
+                raise
+            self._leases.hold_only(names_table)
+            self.hold(entries, check)
+
+    def open_table(self, entry: CacheEntry) -> OpenFile:
+        """Opens a finished table's file, for reading and for mending."""
+        with self.writing(entry.file_size):
+            file = os.open(self._models / entry.name, os.O_RDWR | os.O_NOFOLLOW)
+        with contextlib.suppress(OSError):
+            os.utime(file)
+        return OpenFile(file)
+
+    def room_for_tables(self) -> tuple[Path, int]:
+        """Returns a folder on the cache's disk, and how many bytes of tables the cache could hold."""
+        self._models.mkdir(parents=True, exist_ok=True)
+        return self._models, self._evictor.room_for_tables()
 
     def keep_only(self, loaded: Iterable[tuple[ModelLocation, Iterable[TensorInfo]]]) -> None:
         """Stops protecting every tensor that is not `loaded`. Those stay on disk until room is needed."""

@@ -1,4 +1,4 @@
-// Makes and stores the rows of compressed caches and of indexers' keys.
+// Stores rows in a cache, and pools or convolves a sequence's recent ones.
 #include "attention/row_lists.h"
 #include "each_token.h"
 
@@ -61,6 +61,29 @@ void pool(Workers& workers, int tokens, const Cache& recent, const Batch& batch,
     float* to = out + size_t(token) * pooling.size + from;
     if (end % pooling.ratio) return void(__builtin_memset(to, 0, count * sizeof(float)));
     pool_columns({&recent, page_table(recent, batch, chunk), 0}, pooling, end, from, count, to);
+  });
+}
+
+void add_convolution(Workers& workers, int tokens, const Cache& recent, const Batch& batch, const Input& taps,
+                     int dilation, float* x) {
+  const int width = taps.columns, count = taps.tokens, parts = blocks_for(width, kTaskColumns);
+  each_token(workers, tokens * parts, kTaskColumns * 4, [&](int task) {
+    const int token = task / parts, from = task % parts * kTaskColumns;
+    const SequenceChunk& chunk = chunk_with(batch, token);
+    const SequenceRows rows = {&recent, page_table(recent, batch, chunk), 0};
+    const int position = position_of(chunk, token), size = at_most(width - from, kTaskColumns);
+    Floats sums[kTaskColumns / kLanes] = {};
+    for (int back = at_most(count - 1, position / dilation); back >= 0; --back) {
+      const float* row = reinterpret_cast<const float*>(rows.at(recent.keys, position - back * dilation));
+      const float* tap = taps.values + (count - 1 - back) * taps.stride;
+      for (int d = 0; d < size; d += kLanes) {
+        sums[d / kLanes] = multiply_add(load_some(row + from + d, size - d),
+                                        load_some(tap + from + d, size - d), sums[d / kLanes]);
+      }
+    }
+    float* to = x + size_t(token) * width + from;
+    for (int d = 0; d < size; d += kLanes)
+      store_some(to + d, load_some(to + d, size - d) + silu(sums[d / kLanes]), size - d);
   });
 }
 

@@ -7,22 +7,25 @@
 // size, whether it is latent, whether it belongs to the windows' cache group, and its ratio.
 using CacheArgument = std::tuple<Array<uint8_t, 3>, int, int, int, int, bool, bool, int>;
 
-inline KvPart kv_part_of(const Kernels& kernels, Type type, int size, size_t offset) {
+inline KvPart kv_part_of(const Kernels& kernels, Type type, int size, size_t offset,
+                         int most = kMaxHeadSize) {
   require(type == Type::F32 || type == Type::F16 || type == Type::BF16 || type == Type::Q8_0 ||
               type == Type::Q4_0,
           "unknown cache type");
-  require(size > 0 && size <= kMaxHeadSize && size % 16 == 0, "the head size is out of range");
+  require(size > 0 && size <= most && size % 16 == 0, "the head size is out of range");
   const size_t row_bytes = kernels.layout(type, size).file_row_bytes;
   require(row_bytes, "the head size is not whole blocks");
   return {type, size, row_bytes, offset};
 }
 
-inline Cache cache_of(const Kernels& kernels, const CacheArgument& argument, bool any_ratio = false) {
+// Only a cache that attention does not read may have rows wider than a head.
+inline Cache cache_of(const Kernels& kernels, const CacheArgument& argument, bool any_ratio = false,
+                      int widest = kMaxHeadSize) {
   const auto& [memory, key_type, key_size, value_type, value_size, latent, windowed, ratio] = argument;
   require(ratio == 1 || (any_ratio && latent), "this cache must have a row for each token");
   require(kPageTokens % side_of(ratio) == 0 || ratio % kPageTokens == 0, "the ratio does not suit a page");
   const int page_rows = std::max(kPageTokens / ratio, 1);
-  const KvPart keys = kv_part_of(kernels, Type(key_type), key_size, 0);
+  const KvPart keys = kv_part_of(kernels, Type(key_type), key_size, 0, widest);
   KvPart values = {keys.type, value_size, keys.row_bytes, 0};
   if (latent) {
     require(value_size > 0 && value_size <= key_size && value_size % 16 == 0,

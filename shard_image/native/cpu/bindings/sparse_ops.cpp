@@ -6,6 +6,9 @@ using namespace nb::literals;
 
 namespace {
 
+// A row that is only stored and convolved may have so many values.
+constexpr int kMaxStoredRow = 1 << 16;
+
 // A selection comes as its blocks, the rows in a block, and whether it has a tail.
 using SelectionArgument = std::optional<std::tuple<ViewArgument, size_t, bool>>;
 
@@ -16,8 +19,8 @@ Selection selection_of(const SelectionArgument& argument, int tokens) {
   return {view_of(blocks, blocks), int(side_of(block)), tail};
 }
 
-Cache rows_cache_of(const Kernels& kernels, const CacheArgument& argument) {
-  const Cache cache = cache_of(kernels, argument, true);
+Cache rows_cache_of(const Kernels& kernels, const CacheArgument& argument, int widest = kMaxHeadSize) {
+  const Cache cache = cache_of(kernels, argument, true, widest);
   require(cache.latent && cache.heads == 1, "the cache is not one of plain rows");
   return cache;
 }
@@ -44,7 +47,7 @@ Op layer_norm(const Kernels* kernels, ViewArgument x, NormArgument argument, Arr
 }
 
 Op store_rows(const Kernels* kernels, StridedRows rows, CacheArgument argument) {
-  const Cache cache = rows_cache_of(*kernels, argument);
+  const Cache cache = rows_cache_of(*kernels, argument, kMaxStoredRow);
   const Input input = input_of(rows, {});
   require(input.columns == cache.keys.size, "the rows do not match the cache");
   return {[=](Workers& workers, const Batch& batch, int tokens) {
@@ -66,6 +69,21 @@ Op pool(const Kernels* kernels, CacheArgument argument, size_t ratio, bool gated
             kernels->pool(workers, tokens, cache, batch, pooling, to);
           },
           int(side_of(out.shape(0))), needs_of(argument, cache)};
+}
+
+Op add_convolution(const Kernels* kernels, Rows x, CacheArgument argument, StridedRows weights,
+                   size_t dilation) {
+  const Cache cache = rows_cache_of(*kernels, argument, kMaxStoredRow);
+  require(cache.keys.type == Type::F32 && cache.ratio == 1,
+          "only an exact row for each token can be convolved");
+  const Input taps = input_of(weights, {});
+  require(taps.columns == cache.keys.size && x.shape(1) == size_t(taps.columns),
+          "the taps or the rows do not match the cache");
+  const int step = int(side_of(dilation));
+  return {[=, to = x.data()](Workers& workers, const Batch& batch, int tokens) {
+            kernels->add_convolution(workers, tokens, cache, batch, taps, step, to);
+          },
+          int(side_of(x.shape(0))), needs_of(argument, cache)};
 }
 
 Op select_rows(const Kernels* kernels, ViewArgument queries, std::optional<StridedRows> weights,
@@ -127,6 +145,8 @@ void bind_sparse_ops(nb::class_<Ops>& ops) {
       .def("store_rows", method(store_rows), shared("rows"), shared("cache"))
       .def("pool", method(pool), shared("cache"), "ratio"_a, "gated"_a, "bias"_a.none(), "overlap"_a,
            shared("out"))
+      .def("add_convolution", method(add_convolution), shared("x"), shared("cache"), shared("taps"),
+           "dilation"_a)
       .def("select", method(select_rows), shared("queries"), shared("weights").none(), shared("cache"),
            "rectified"_a, "block"_a, "pinned"_a, shared("within").none(), shared("out"))
       .def("attend_sparse", method(attend_sparse), shared("qkv"), "heads"_a, shared("cache"), "scale"_a,

@@ -39,6 +39,19 @@ Op score_streams(const Kernels* kernels, ViewArgument x, NormArgument argument, 
           streams.tokens};
 }
 
+Op gate_streams(const Kernels* kernels, ViewArgument x, ViewArgument others, NormArgument argument,
+                Rows out) {
+  const View streams = view_of(x, x), keys = view_of(others, x);
+  require(argument.has_value(), "there is no norm");
+  const size_t width = size_t(streams.heads) * streams.size;
+  const Norm norm = norm_of(argument, width, width);
+  require_shape(out, streams.tokens, streams.heads);
+  return {[=, to = out.data()](Workers& workers, const Batch&, int tokens) {
+            kernels->gate_streams(workers, leading(streams, tokens), keys, norm, to);
+          },
+          streams.tokens};
+}
+
 Op sum_streams(const Kernels* kernels, ViewArgument x, StridedRows factors, Rows out) {
   const View streams = view_of(x, x);
   const Input weights = rows_for(streams, factors, streams.heads);
@@ -68,6 +81,7 @@ void bind_stream_ops(nb::class_<Ops>& ops) {
   ops.def("mixing_weights", method(mixing_weights), shared("logits"), "streams"_a, "scales"_a, "bias"_a,
           "iterations"_a, "epsilon"_a, shared("out"))
       .def("score_streams", method(score_streams), shared("streams"), "query"_a, shared("out"))
+      .def("gate_streams", method(gate_streams), shared("streams"), shared("keys"), "norm"_a, shared("out"))
       .def("sum_streams", method(sum_streams), shared("streams"), shared("weights"), shared("out"))
       .def("update_streams", method(update_streams), shared("streams"), shared("output"), shared("shares"),
            shared("mixing").none());

@@ -21,6 +21,7 @@ void multiply(Workers&, const View& x, const View& factors, Gating);
 void add(Workers&, const View& x, const View& addend);
 void mixing_weights(Workers&, const Input& logits, const StreamMixing&, float* out);
 void score_streams(Workers&, const View& streams, const Norm& query, float* out);
+void gate_streams(Workers&, const View& streams, const View& keys, const Norm&, float* out);
 void sum_streams(Workers&, const View& streams, const Input& weights, float* out);
 void update_streams(Workers&, const View& streams, const Input& output, const Input& shares,
                     const Input& mixing);
@@ -30,6 +31,8 @@ void rotate(Workers&, const View& x, const float* cos_sin, bool halves, bool inv
 void layer_norm(Workers&, const View& x, const Norm&, const float* bias);
 void store_rows(Workers&, const Input&, const Cache&, const Batch&);
 void pool(Workers&, int tokens, const Cache& recent, const Batch&, const Pooling&, float* out);
+void add_convolution(Workers&, int tokens, const Cache& recent, const Batch&, const Input& taps, int dilation,
+                     float* x);
 void select(Workers&, const Indexer&, const Cache& keys, const Batch&, const View& out);
 void attend_sparse(Workers&, const Heads&, const Cache&, const Cache* recent, const Batch&, const Scoring&,
                    const Selection&, float* out);

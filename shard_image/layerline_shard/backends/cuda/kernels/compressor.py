@@ -97,3 +97,22 @@ def pool(
         top, total = new_top, total * fading + tl.sum(weights, 0)
         weighted = weighted * fading + tl.sum(weights * tl.load(values, wanted, other=0.0), 0)
     tl.store(out + token * size + column, weighted / tl.where(total == 0, 1.0, total), column < size)
+
+
+@kernel()
+def add_convolution(
+    x, recent, pages, row_tables, positions, taps, count, dilation, size, COLUMNS: tl.constexpr
+):
+    """Convolves some channels of one token's recent rows. The grid is tokens by tiles of columns."""
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    table, position = tl.load(row_tables + token), tl.load(positions + token)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for tap in range(count):
+        row = position - (count - 1 - tap) * dilation
+        exists = (table >= 0) & (row >= 0)
+        page = tl.load(pages + table + row // PAGE, exists, other=0)
+        own = recent + (page.to(tl.int64) * PAGE + row % PAGE) * size + column
+        weights = tl.load(taps + tap * size + column, column < size, other=0.0)
+        total += weights * tl.load(own, exists & (column < size), other=0.0)
+    target = x + token * size + column
+    tl.store(target, tl.load(target, column < size) + total * tl.sigmoid(total), column < size)

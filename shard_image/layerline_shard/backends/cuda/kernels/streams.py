@@ -58,6 +58,38 @@ def score_streams(
 
 
 @kernel()
+def gate_streams(
+    x,
+    x_token,
+    x_stream,
+    count,
+    size,
+    keys,
+    keys_token,
+    keys_stream,
+    weights,
+    epsilon,
+    out,
+    COLUMNS: tl.constexpr,
+):
+    """The grid is tokens by streams."""
+    token, stream = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    squares, key_squares = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    products = tl.zeros((COLUMNS,), tl.float32)
+    for start in range(0, size, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)
+        values = tl.load(x + token * x_token + stream * x_stream + column, column < size, other=0.0)
+        key = tl.load(keys + token * keys_token + stream * keys_stream + column, column < size, other=0.0)
+        squares += values * values
+        key_squares += key * key
+        products += values * key * tl.load(weights + stream * size + column, column < size, other=0.0)
+    score = tl.sum(products) * tl.rsqrt(tl.sum(squares) / size + epsilon)
+    score *= tl.rsqrt(tl.sum(key_squares) / size + epsilon)
+    root = tl.sqrt(tl.where(tl.abs(score) < 1e-6, 1e-6, tl.abs(score)))
+    tl.store(out + token * count + stream, 1 / (1 + tl.exp(tl.where(score < 0, root, -root))))
+
+
+@kernel()
 def sum_streams(x, x_token, x_stream, count, size, weights, weights_stride, out, COLUMNS: tl.constexpr):
     """The grid is tokens by tiles of dimensions."""
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
