@@ -10,7 +10,7 @@ from layerline.control.device_workers import DeviceWorkers
 from layerline.control.link_surveys import Surveyor
 from layerline.errors import LayerlineError
 from layerline.models.profile import ModelProfile
-from layerline.planner.candidate import Candidate, Limits
+from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.fit_check import PodOutline
 from layerline.planner.memory_model import headroom
 from layerline.planner.memory_requests import choose_requests
@@ -61,17 +61,19 @@ def plan_inputs(model: str | None, sizes: Sequence[str], file: Path | None) -> l
 
 
 def _described(name: str, text: str) -> Candidate:
-    """Returns the shard that `SIZE[,cores=N][,bandwidth=BYTES]` describes."""
+    """Returns the shard that `SIZE[,cores=N][,bandwidth=BYTES][,disk=SIZE]` describes."""
     size, *rest = text.split(",")
     given = {key.strip(): value.strip() for key, _, value in (field.partition("=") for field in rest)}
     cores = float(quantity_value(given.get("cores", 1)))
     bandwidth = parse_bytes(given["bandwidth"].removesuffix("/s")) if "bandwidth" in given else None
-    is_known = len(given) == len(rest) and given.keys() <= {"cores", "bandwidth"}
+    is_known = len(given) == len(rest) and given.keys() <= {"cores", "bandwidth", "disk"}
     if not is_known or not 0.001 <= cores < _MOST_CORES or bandwidth == 0:
         raise LayerlineError(
-            "InvalidSpec", f"{text!r:.80} is not a shard such as 64Gi, or 64Gi,cores=16,bandwidth=80G"
+            "InvalidSpec",
+            f"{text!r:.80} is not a shard such as 64Gi, or 64Gi,cores=16,bandwidth=80G,disk=1Ti",
         )
-    return _assumed_shard(name, parse_bytes(size), cores, bandwidth)
+    shard = _assumed_shard(name, parse_bytes(size), cores, bandwidth)
+    return replace(shard, disk=parse_bytes(given["disk"])) if "disk" in given else shard
 
 
 def _assumed_shard(name: str, limit: int, cores: float, bandwidth: float | None = None) -> Candidate:
@@ -132,12 +134,13 @@ def chosen_requests(spec: InferenceClusterSpec, profile: ModelProfile, limits: L
 
 
 def pods_of(spec: InferenceClusterSpec, requests: Mapping[str, int]) -> list[Candidate]:
-    shards = []
+    shards, storage = [], spec.cache.storage
+    disk = 0 if storage.type == "None" else parse_bytes(storage.size or UNKNOWN_CAPACITY)
     for group in spec.shards:
         own = group.shard_resources
         memory, cores = own.request or requests[group.name], own.cores or 1.0
         shards += [
-            replace(_assumed_shard(f"{group.name}-{i}", memory, cores), pin=group.pin)
+            replace(_assumed_shard(f"{group.name}-{i}", memory, cores), pin=group.pin, disk=disk)
             for i in range(group.count)
         ]
     return shards

@@ -66,6 +66,7 @@ def as_document(model: str, report: PlanReport) -> dict[str, Any]:
                 "name": placed.shard.name,
                 "layers": placed.layers and placed.layers.model_dump(),
                 "memory": placed.memory and placed.memory.model_dump() | {"total": placed.memory.total},
+                "disk": placed.disk_bytes,
                 "available": placed.shard.capacity,
                 "step_seconds": placed.seconds if report.probed else None,
             }
@@ -107,3 +108,8 @@ def _print_table(model: str, layout: Layout) -> None:
         cells = map(format_bytes, (*sizes, max(0, placed.shard.capacity)))
         table.add_row(placed.shard.name, str(placed.layers or "none"), *cells)
     Console(markup=False, emoji=False).print(table)
+    for placed in layout.placements:
+        if placed.disk_bytes:
+            print(
+                f"{placed.shard.name} also keeps {format_bytes(placed.disk_bytes)} of n-gram tables on disk."
+            )

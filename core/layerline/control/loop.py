@@ -126,6 +126,10 @@ class ControlLoop:
         unsurvivable = self._decision.unsurvivable if self._decision else ()
         return replace(report, health=self._health, unsurvivable=unsurvivable, events=events)
 
+    def known_profile(self, model: ModelLocation) -> ModelProfile | None:
+        """Returns a model's profile if the coordinator has read it by now."""
+        return self._profiles.get(model.revision)
+
     async def profile(self, model: ModelLocation) -> ModelProfile:
         """Has the coordinator read a model, once. Raises `TimeoutError` while it is still reading."""
         # The coordinator reads on after a timeout, and the old model must not go untended meanwhile.

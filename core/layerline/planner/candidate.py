@@ -31,6 +31,8 @@ class Candidate:
     pin: LayerRange | None = None  # shards with equal pins divide that range between them
     holds: frozenset[int] = frozenset()  # the layers that it has already, which need not move
     memory_pool: Hashable = None  # equal for shards whose capacities are shares of the same memory
+    disk: int = UNKNOWN_CAPACITY  # the most bytes of n-gram tables that it may keep
+    disk_pool: Hashable = None  # equal for shards that write to the same disk
     links: Mapping[str, Link] = field(default_factory=dict, compare=False)  # by their other end, where known
     # Tensor-parallel groups are formed by the next three fields.
     device: str = "cpu"  # the kind of device, without its number

@@ -11,7 +11,8 @@ from itertools import pairwise
 import numpy as np
 
 from layerline.models.profile import ModelProfile
-from layerline.planner.candidate import Candidate, Objective
+from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Objective
+from layerline.planner.disk_room import rooms_for_tables
 from layerline.planner.memory_model import MemoryModel
 from layerline.planner.split_search import Ranges, Table, cheapest
 from layerline.protocol.links import COORDINATOR
@@ -63,9 +64,13 @@ class Splitter:
         self._windows = [window for _, window in arranged]
         self._profile = profile
         self._memory = MemoryModel(profile, sizing)
+        self._disks = rooms_for_tables(profile, self.shards)
 
     def estimate(self, shard: Candidate, start: int, end: int) -> MemoryEstimate:
         return self._memory.estimate(start, end, shard.process, shard.backend, shard.threads)
+
+    def disk_bytes(self, layers: range) -> int:
+        return self._profile.disk_bytes(layers)
 
     def excess(self, shard: Candidate, start: int, end: int) -> int:
         """Returns the bytes that a shard lacks for these layers, or 0 if it can hold them."""
@@ -78,7 +83,8 @@ class Splitter:
 
     def holds(self, ranges: Ranges) -> bool:
         """Whether every shard has room for its range."""
-        return not any(self.excess(*stage) for stage in self.stages(ranges))
+        on_disk = all(self.disk_bytes(r) <= room for r, room in zip(ranges, self._disks, strict=True))
+        return on_disk and not any(self.excess(*stage) for stage in self.stages(ranges))
 
     def seconds(self, ranges: Ranges) -> list[float]:
         """Returns, for each shard, how long a step of one token is expected to take there."""
@@ -97,7 +103,7 @@ class Splitter:
     def moved_bytes(self, ranges: Ranges) -> int:
         """Returns the bytes of weights that the shards would have to load for this split."""
         return sum(
-            self._profile.layers[layer].weight_bytes
+            self._profile.layers[layer].fetched_bytes
             for shard, layers in zip(self.shards, ranges, strict=True)
             for layer in layers
             if layer not in shard.holds
@@ -181,6 +187,7 @@ class Splitter:
         """For each shard, a table of the bytes that it lacks for each range of layers.
 
         No memory is enough for a range that parts layers which share a cache, so every search rules it out.
+        Nor is any for a range whose tables the shard's disk cannot hold.
         """
         memory, edges = self._memory, range(len(self._profile.layers) + 1)
         held = _work_tables(self._profile)[0] + _range_sums(
@@ -192,7 +199,12 @@ class Splitter:
             kind: held + [memory.workspace(end, *kind) for end in edges]
             for kind in {(shard.backend, shard.threads) for shard in self.shards}
         }
-        return [np.maximum(0, needed[s.backend, s.threads] + (s.process - s.capacity)) for s in self.shards]
+        excess = [np.maximum(0, needed[s.backend, s.threads] + (s.process - s.capacity)) for s in self.shards]
+        if any(layer.disk_bytes for layer in self._profile.layers):
+            tables = _range_sums(layer.disk_bytes for layer in self._profile.layers)
+            for own, room in zip(excess, self._disks, strict=True):
+                own[tables > room] += UNKNOWN_CAPACITY
+        return excess
 
     @cached_property
     def _times(self) -> list[Table]:
@@ -238,7 +250,7 @@ class Splitter:
     def _moved_bytes_table(self, shard: Candidate) -> Table:
         """Returns a table of the bytes that a shard would have to load for each range of layers."""
         return _range_sums(
-            part.weight_bytes * (i not in shard.holds) for i, part in enumerate(self._profile.layers)
+            part.fetched_bytes * (i not in shard.holds) for i, part in enumerate(self._profile.layers)
         )
 
     def _cheapest(

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from layerline.errors import LayerlineError
@@ -16,6 +16,7 @@ from layerline.planner.cache_pools import (
     without_idle_window_pool,
 )
 from layerline.planner.candidate import DEFAULT_SEQUENCES, UNKNOWN_CAPACITY, Candidate, Limits
+from layerline.planner.disk_room import lack_room_for_tables, no_disk_error
 from layerline.planner.layer_split import Splitter
 from layerline.planner.memory_model import headroom
 from layerline.planner.pinned_layers import arrange
@@ -45,6 +46,7 @@ class Placement:
     layers: LayerRange | None
     memory: MemoryEstimate | None
     seconds: float = 0.0  # for a step of one token
+    disk_bytes: int = 0  # of the layers' n-gram tables
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,13 @@ def plan_layout(
     contexts = _contexts(profile, limits)
     several = min(limits.sequences, DEFAULT_SEQUENCES) if profile.window or profile.recurrent else 1
     sequences = _largest(range(1, several + 1), lambda count: least(contexts[0], count).fits())
+    if sequences is None and lack_room_for_tables(profile, candidates):
+        # This raises the refusal for want of memory, if that is lacking too.
+        unbounded = plan_layout(profile, [replace(c, disk=UNKNOWN_CAPACITY) for c in candidates], limits)
+        stages = {
+            placed.shard.name: placed.layers.indices for placed in unbounded.placements if placed.layers
+        }
+        raise no_disk_error(profile, candidates, stages)
     if sequences is None:
         smaller = range(PAGE_TOKENS, limits.cache_tokens or contexts[0], PAGE_TOKENS)
         possible = _largest(smaller, lambda size: least(min(size, contexts[0]), tokens=size).fits())
@@ -129,7 +138,11 @@ def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
     """Returns the layout for a split that has been chosen."""
     placements = tuple(
         Placement(
-            shard, LayerRange(start=r.start, end=r.stop), splitter.estimate(shard, r.start, r.stop), seconds
+            shard,
+            LayerRange(start=r.start, end=r.stop),
+            splitter.estimate(shard, r.start, r.stop),
+            seconds,
+            splitter.disk_bytes(r),
         )
         if r
         else Placement(shard, None, None)

@@ -10,6 +10,7 @@ from itertools import pairwise
 from layerline.errors import LayerlineError
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import Candidate, Limits, Objective
+from layerline.planner.disk_room import has_disk_for_move
 from layerline.planner.layer_split import Splitter
 from layerline.planner.layout import Layout, layout_of, plan_layout
 from layerline.planner.memory_model import MemoryModel
@@ -127,7 +128,11 @@ def step_towards(
         in_place = splitter_for(profile, plan.model_copy(update={"sizing": _interim(pools, plan)}), order)
         return layout_of(in_place, old) if in_place.holds(old) else None
     memory = MemoryModel(profile, pools)
-    if _has_room(memory, order, old, wanted_ranges):
+
+    def has_room(new: Ranges) -> bool:
+        return _has_room(memory, order, old, new) and has_disk_for_move(profile, order, old, new)
+
+    if has_room(wanted_ranges):
         return layout_of(splitter_for(profile, target, order), wanted_ranges)
 
     owners, wanted_owners = (
@@ -140,7 +145,7 @@ def step_towards(
         before = owners
         for start, end in [(a, b) for a, b in pairwise(profile.cuts) if owners[a] != wanted_owners[a]]:
             moved = [*owners[:start], *wanted_owners[start:end], *owners[end:]]
-            if moved == sorted(moved) and _has_room(memory, order, old, _ranges_of(moved, len(order))):
+            if moved == sorted(moved) and has_room(_ranges_of(moved, len(order))):
                 owners = moved
     ranges = _ranges_of(owners, len(order))
     if ranges == old:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from statistics import fmean
 
-from layerline.planner.candidate import Candidate
+from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate
 from layerline.planner.memory_model import headroom
 from layerline.protocol.plan import LayerRange, pod_of
 from layerline.protocol.shard_state import Capabilities, ShardState
@@ -52,6 +52,8 @@ def candidates_from(
                 threads=shard_threads,
                 pin=pins[name],
                 memory_pool=state.memory.pool,
+                disk=state.disk.room if state.disk else UNKNOWN_CAPACITY,
+                disk_pool=state.disk and state.disk.pool,
                 device=own.device.partition(":")[0],
                 likeness=likeness(own.instruction_set, state.memory.limit, shard_threads),
                 machine=own.machine,

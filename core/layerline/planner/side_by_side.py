@@ -6,6 +6,7 @@ from dataclasses import replace
 from layerline.models.profile import ModelProfile
 from layerline.planner.cache_pools import between, for_sequences
 from layerline.planner.candidate import Candidate, Objective
+from layerline.planner.disk_room import bytes_on_each_disk, disk_of
 from layerline.planner.layer_split import Splitter
 from layerline.planner.layout import MIN_DEFAULT_CONTEXT, Layout, layout_of
 from layerline.planner.memory_model import MemoryModel
@@ -35,12 +36,13 @@ def plan_side_by_side(
     new_least = _least(new_profile, new.sizing, min(new.sizing.context, MIN_DEFAULT_CONTEXT))
     position = {stage.names: index for index, stage in enumerate(new.stages)}
     pipeline = sorted(shards, key=lambda shard: position.get(shard.names, len(position)))
+    on_disk = bytes_on_each_disk(old_profile, pipeline, ranges_in(old, pipeline))
 
     def at(grade: int) -> tuple[Sizing, Splitter]:
         old_sizing = between(old_least, old.sizing, grade, _GRADES)
         memory = MemoryModel(old_profile, old_sizing)
         left = [
-            _without(shard, memory, layers)
+            replace(_without(shard, memory, layers), disk=max(0, shard.disk - on_disk[disk_of(shard)]))
             for shard, layers in zip(pipeline, ranges_in(old, pipeline), strict=True)
         ]
         sizing = between(new_least, new.sizing, grade, _GRADES)

@@ -1,5 +1,6 @@
 """Chooses which shards form tensor-parallel groups. The rest of the planner takes a group for one shard."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -74,6 +75,7 @@ def as_candidates(groups: Sequence[GroupMembers]) -> list[Candidate]:
 
     def as_one(group: GroupMembers) -> Candidate:
         leader, process = group[0], max(rank.process for rank in group)
+        disks = Counter(rank.disk_pool for rank in group)
         inner = [one.links.get(other.name, Link()) for one in group for other in group]
         return replace(
             leader,
@@ -84,6 +86,7 @@ def as_candidates(groups: Sequence[GroupMembers]) -> list[Candidate]:
             macs_per_second=min(rank.macs_per_second for rank in group),
             threads=min(rank.threads for rank in group),
             memory_pool=tuple(rank.memory_pool or rank.name for rank in group),
+            disk=min(rank.disk // (disks[rank.disk_pool] if rank.disk_pool else 1) for rank in group),
             group_link=max(inner, key=lambda link: link.typical_seconds),
         )
 

@@ -26,6 +26,7 @@ from layerline_operator.manifests.memory_requests import (
     with_requests,
 )
 from layerline_operator.manifests.pod_template import PodTemplate
+from layerline_operator.manifests.table_storage import room_for_tables, table_key
 from layerline_operator.memo import memoize_last
 from layerline_operator.policy.pod_forecast import (
     AdmittedGroup,
@@ -39,6 +40,7 @@ from layerline_operator.state.records import StoredCluster, StoredReplica
 from layerline_operator.state.replica_template import COORDINATOR, ReplicaTemplate
 
 OpenModel = Callable[[ModelLocation], Awaitable[ModelProfile]]
+KnownProfile = Callable[[ModelLocation], ModelProfile | None]  # It does not wait for a model to be read.
 
 
 @dataclass(frozen=True)
@@ -104,11 +106,18 @@ class Preflight:
     It judges again whenever another pod answers, so a GPU's size counts as soon as it is known.
     """
 
-    def __init__(self, index: int, cluster: ClusterRef, children: ChildClient, open_model: OpenModel) -> None:
+    def __init__(
+        self,
+        index: int,
+        cluster: ClusterRef,
+        children: ChildClient,
+        open_model: OpenModel,
+        known_profile: KnownProfile,
+    ) -> None:
         self._index = index
         self._cluster = cluster
         self._children = children
-        self._open_model = open_model
+        self._open_model, self._known_profile = open_model, known_profile
         self._prepare = memoize_last(_prepare)
         self._admitted: dict[str, ShardResources] = {}  # The keys are pod templates' versions.
         self._last_check: tuple[object, Problem | None] = (None, None)
@@ -141,6 +150,7 @@ class Preflight:
             opening = True
         except LayerlineError as error:
             refusal = error.problem
+        self._choose_room_for_tables(inputs, requests)
         prepared = self._prepared(replica_template, requests)
         return replace(prepared, cleared=cleared, opening=opening, refusal=refusal, most_pods=most_pods)
 
@@ -190,6 +200,19 @@ class Preflight:
         for name, needed in needs.items():
             request = stable_request(needed, present.get(name), same_model=same_model)
             requests[name] = await self._admissible(request, bare[name], inputs)
+
+    def _choose_room_for_tables(self, inputs: _Inputs, requests: dict[str, int]) -> None:
+        """Sets it in `requests`. Until the model has been read, that is the room which the pods have."""
+        spec, stable = inputs.replica_template.spec, inputs.goal.stable
+        present = inputs.record.memory_requests.get(stable.intent, {}) if stable else {}
+        profile = self._known_profile(inputs.model) if inputs.model else None
+        for group in spec.shards:
+            key = table_key(group.name)
+            room = requests.pop(key, present.get(key, 0))
+            if profile:
+                room = stable_request(room_for_tables(spec, group, profile), room, same_model=True)
+            if room:
+                requests[key] = room
 
     async def _check_fit(self, inputs: _Inputs, prepared: PreflightResult) -> bool:
         """Returns True if the model fits, and False while it is not known. It raises if it would not fit."""

@@ -67,7 +67,7 @@ class ReplicaReconciler:
         self._num_retries, self._unrejected_at = 0, time.monotonic()
         self.coordinators = CoordinatorPods(self._save_decision)
         self._loop = ControlLoop(self.coordinators, stored.decision, in_thread)
-        self._preflight = Preflight(index, cluster, children, self._loop.profile)
+        self._preflight = Preflight(index, cluster, children, self._loop.profile, self._loop.known_profile)
         self._drain = ReplicaDrain(children, self.coordinators)
         self._rollout_monitor = RolloutMonitor(self._pod_versions)
         self.report = Report("Pending")

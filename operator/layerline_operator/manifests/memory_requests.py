@@ -7,6 +7,7 @@ from layerline.planner.memory_model import REQUEST_VARIABLE
 from layerline.spec.pod_resources import shard_resources
 from layerline_operator.manifests.overlay import overlay
 from layerline_operator.manifests.pod_template import PodTemplate
+from layerline_operator.manifests.table_storage import table_key, with_room_for_tables
 
 # A request that an edit leaves too large is kept up to this factor, since a new one replaces the pods.
 _EXCESS_FOR_SAME_MODEL = 2.0
@@ -32,12 +33,18 @@ def lacks_request(template: PodTemplate) -> bool:
 def with_requests(
     templates: Mapping[str, PodTemplate], requests: Mapping[str, int]
 ) -> dict[str, PodTemplate]:
-    """Gives each template that lacks a request the chosen one, which becomes part of its version."""
-    return {
+    """Gives each template that lacks a request the chosen one, which becomes part of its version.
+
+    `requests` may also have room on disk for a group, under its `table_key`.
+    """
+    sized = {
         group: _requesting(template, requests[group])
         if group in requests and lacks_request(template)
         else template
         for group, template in templates.items()
+    }
+    return {
+        group: with_room_for_tables(own, requests.get(table_key(group), 0)) for group, own in sized.items()
     }
 
 

@@ -15,14 +15,14 @@ VOLUME = "weights"
 # Claims with the same value of this label are interchangeable.
 CLAIM_KIND_LABEL = f"{GROUP}/claim-kind"
 _MOUNT = "/weights"
-_EPHEMERAL = "ephemeral-storage"
+EPHEMERAL = "ephemeral-storage"
 _SHARD_GROUP_ID = 65532
 # The kubelet evicts below 15% of all blocks, and the shard does not count the 5% that root keeps.
 NODE_KEEP_FREE_PERCENT = 16
 # Logs and temporary files count against the same request and limit.
-_OTHER_EPHEMERAL_BYTES = 128 << 20
+OTHER_EPHEMERAL_BYTES = 128 << 20
 # A shard's layers fit in its memory. Its disk holds the serving model's, the next one's and the last one's.
-_MODELS_ON_DISK = 3
+MODELS_ON_DISK = 3
 
 
 @dataclass(frozen=True)
@@ -91,13 +91,13 @@ def _on_empty_dir(group: ShardGroup, size: int | None) -> tuple[ShardGroup, int 
     resources = group.resources or Resources()
     amounts = resources.requests | resources.limits
     memory = _bytes(amounts.get("memory"))
-    if (requested := size or memory) and _EPHEMERAL not in amounts:
-        requests = resources.requests | {_EPHEMERAL: requested + _OTHER_EPHEMERAL_BYTES}
+    if (requested := size or memory) and EPHEMERAL not in amounts:
+        requests = resources.requests | {EPHEMERAL: requested + OTHER_EPHEMERAL_BYTES}
         group = group.model_copy(update={"resources": resources.model_copy(update={"requests": requests})})
     if size is None and not group.wants_gpu and (most := _bytes(resources.limits.get("memory"))):
-        size = _MODELS_ON_DISK * most
-    if limit := _bytes(resources.limits.get(_EPHEMERAL)):
-        size = min(size or limit, max(0, limit - _OTHER_EPHEMERAL_BYTES))
+        size = MODELS_ON_DISK * most
+    if limit := _bytes(resources.limits.get(EPHEMERAL)):
+        size = min(size or limit, max(0, limit - OTHER_EPHEMERAL_BYTES))
     return group, size
 
 

@@ -84,5 +84,5 @@ class StoredReplica(Record):
     # These are the ids of each pod's containers that ran out of memory.
     oom_kills: dict[str, tuple[str, ...]] = {}
     # These are the bytes that were chosen for groups with no request, by a template's intent and then by
-    # group.
+    # group. A group's room on disk for n-gram tables is among them, under its `table_key`.
     memory_requests: dict[str, dict[str, int]] = {}
