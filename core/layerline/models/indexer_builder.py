@@ -39,15 +39,6 @@ def ratio_fault(ratio: int) -> str | None:
     return None
 
 
-def layers_with_indexer(model: LayerBuilder, usual: list[bool]) -> list[bool]:
-    """Returns whether each layer has an indexer. `usual` applies if the file does not say."""
-    key = "attention.indexer.types"
-    listed = model.value(key, usual)
-    if not isinstance(listed, list) or len(listed) < model.layers or any(x not in (0, 1) for x in listed):
-        raise invalid(f"{model.name}.{key} must say for each layer whether it has an indexer")
-    return list(map(bool, listed[: model.layers]))
-
-
 class LatentIndexers:
     """GLM's indexers, whose queries come from the same short vector as latent attention's.
 

@@ -2,7 +2,7 @@
 
 from layerline.models.connection_builder import HyperConnections
 from layerline.models.feed_forward_builder import clamped
-from layerline.models.indexer_builder import LatentIndexers, layers_with_indexer
+from layerline.models.indexer_builder import LatentIndexers
 from layerline.models.latent_builder import LatentAttentionBuilder
 from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture, Layer, Mixer
@@ -17,8 +17,9 @@ def glm_dsa(model: LayerBuilder) -> Architecture:
     model.reserve_mtp_layers()
     model.value("rope.dimension_sections")  # These matter only in images.
     latent = LatentAttentionBuilder(model)
-    usual = [model.context < _SHARING_CONTEXT or i < 2 or i % 4 == 2 for i in range(model.layers)]
-    indexers = LatentIndexers(model, dict(enumerate(layers_with_indexer(model, usual))))
+    shares = model.context >= _SHARING_CONTEXT
+    indexed = model.layer_flags("attention.indexer.types", lambda i: not shares or i < 2 or i % 4 == 2)
+    indexers = LatentIndexers(model, {i: i in indexed for i in range(model.layers)})
     return model.build(lambda i: _layer(model, i, indexers.added_to(i, latent.of(i))))
 
 
@@ -29,8 +30,10 @@ def glm5_next(model: LayerBuilder) -> Architecture:
     model.value("expert_shared_feed_forward_length")  # The tensors' shapes are held to the usual product.
     latent, connections = LatentAttentionBuilder(model, rotary=False), HyperConnections(model)
     kv_heads = model.per_layer("attention.head_count_kv", least=0)
-    indexed = layers_with_indexer(model, [True] * model.layers)
-    indexers = LatentIndexers(model, {i: own for i, own in enumerate(indexed) if kv_heads[i]}, pooled=True)
+    indexed = model.layer_flags("attention.indexer.types", lambda _: True)
+    indexers = LatentIndexers(
+        model, {i: i in indexed for i in range(model.layers) if kv_heads[i]}, pooled=True
+    )
 
     def layer(i: int) -> Layer:
         mixer = indexers.added_to(i, latent.of(i)) if kv_heads[i] else kimi_delta_attention(model, i)

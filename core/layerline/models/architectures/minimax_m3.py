@@ -4,12 +4,7 @@ from dataclasses import replace
 
 from layerline.models.features import Activation
 from layerline.models.indexer import Sparsity
-from layerline.models.indexer_builder import (
-    MAX_BLOCK_TOKENS,
-    layers_with_indexer,
-    normed_indexer,
-    read_indexer_sizes,
-)
+from layerline.models.indexer_builder import MAX_BLOCK_TOKENS, normed_indexer, read_indexer_sizes
 from layerline.models.layer_builder import LayerBuilder
 from layerline.models.layout import Architecture, Layer
 from layerline.models.metadata_reader import unsupported
@@ -24,7 +19,7 @@ def minimax_m3(model: LayerBuilder) -> Architecture:
     rope, routing = model.rope(halves=True), read_routing(model, sigmoid=True)
     width, shared = model.count("expert_feed_forward_length"), model.count("expert_shared_count")
     dense_layers = model.count("leading_dense_block_count", 0, least=0)
-    indexed = layers_with_indexer(model, [i >= dense_layers for i in range(model.layers)])
+    indexed = model.layer_flags("attention.indexer.types", lambda i: i >= dense_layers)
     heads, _, budget = read_indexer_sizes(model)
     if heads != model.kv.heads:
         raise unsupported(f"its indexer has {heads} heads, not one for each of {model.kv.heads} key heads")
@@ -33,7 +28,7 @@ def minimax_m3(model: LayerBuilder) -> Architecture:
 
     def layer(i: int) -> Layer:
         attention, norm = model.attention(i, rope, qk_norm=True), model.norm(i, "ffn_norm")
-        if indexed[i]:
+        if i in indexed:
             indexer = replace(normed_indexer(model, i, attention), rectified=False)
             attention = replace(attention, sparsity=Sparsity(indexer, budget, block, heads, pinned))
         if i < dense_layers:

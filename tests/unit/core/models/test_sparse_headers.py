@@ -189,7 +189,7 @@ def test_ranks_divide_minimaxs_selections_with_its_key_heads_and_each_has_all_of
     ("make", "key", "value", "complaint"),
     [
         (glm_5, "attention.indexer.types", np.arange(78) > 0, "layer 0 has no indexer"),
-        (glm_5, "attention.indexer.types", np.ones(77, bool), "must say for each layer"),
+        (glm_5, "attention.indexer.types", np.ones(77, bool), "true or false for each layer"),
         (glm_5, "attention.indexer.key_length", 32, "cannot have 64 rotated"),
         (glm_5, "context_length", 1 << 25, "up to 16,777,216"),
         (glm_5_2, "attention.indexer.types", np.ones(78, bool), "blk.3.indexer.* is missing"),
