@@ -73,7 +73,7 @@ def forged(header, tokens, layers, version=None):
 
 
 def _block_sizes(header):
-    identity, block = header["identity"], header["block_tokens"]
+    identity = header["identity"]
     zeros = [0] * len(identity["token_bytes"])
     end = header["tokens"] if header.get("cached_tokens") is None else header["cached_tokens"]
     for size, state, first, ratio in zip(
@@ -83,5 +83,7 @@ def _block_sizes(header):
         identity.get("ratios") or [1] * len(zeros),
         strict=False,
     ):
+        longer = ratio * (max(identity["token_bytes"]) // size) if size and identity.get("ratios") else 1
+        block = header["block_tokens"] * longer
         rows = [min(at + block, end) // ratio - at // ratio for at in range(first, end, block) if size]
         yield [state] if state and end else [size * count for count in rows]

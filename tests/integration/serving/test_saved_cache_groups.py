@@ -8,10 +8,14 @@ import pytest
 from layerline.convert.conversion import convert
 from layerline.errors import LayerlineError
 from layerline.models.cache_spec import CacheGroup
+from layerline.models.profile import cache_row_bytes
+from layerline.models.registry import read_architecture
+from layerline.protocol.model_location import ModelOptions
 from layerline_coordinator.serving.saved_state import file_format
 from support.checkpoints import save_case
 from support.family_runs import Family, Request, WatchedPipeline, complete, some_tokens
 from support.pipelines import coordinating, in_tp_groups, switch
+from support.published_shapes import deepseek_v4_flash
 from support.requirements import long
 from support.runtime import served_file
 from support.saved_files import exported, forged, imported, parsed, version_of
@@ -93,7 +97,7 @@ async def test_an_indexers_keys_are_saved_for_every_token_and_go_on_in_other_ran
 
 
 @pytest.mark.long
-async def test_rows_of_more_than_a_page_leave_blocks_empty_and_still_go_on(shards, tmp_path):
+async def test_rows_of_more_than_a_page_are_saved_and_go_on(shards, tmp_path):
     path = tmp_path / "model.gguf"
     convert(save_case(tmp_path, "glm5-next", index_kpool=32, index_topk=32), path, "F16", name="tiny")
     with served_file(path) as location:
@@ -107,6 +111,26 @@ async def test_rows_of_more_than_a_page_leave_blocks_empty_and_still_go_on(shard
     header, _, sections = parsed(data)
     assert header["identity"]["ratios"][:4] == [1, 1, 32, 1]
     assert len(sections[2]) == CACHED // 32 * header["identity"]["token_bytes"][2]
+
+
+def test_deepseek_v4s_compressed_rows_fill_blocks_as_large_as_those_of_its_widest_cache():
+    caches = read_architecture(deepseek_v4_flash()).caches.values()
+    identity = file_format.Identity(
+        weights="",
+        key_type="f16",
+        value_type="f16",
+        wire_type="f32",
+        long_rope=False,
+        token_bytes=[cache_row_bytes(cache.shape, ModelOptions()) for cache in caches],
+        ratios=[cache.shape.ratio for cache in caches],
+    )
+    end = 1 << 18
+    starts = [end - 128 if cache.window else 0 for cache in caches]
+    header = file_format.Header(
+        model="", identity=identity, tokens=end, block_tokens=128, first_positions=starts
+    )
+    assert {block.size for block in header.blocks() if not starts[block.section]} == {1 << 20}
+    assert max(block.size for block in header.blocks()) == 1 << 20
 
 
 @pytest.mark.parametrize("family", ["gemma3"], indirect=True)

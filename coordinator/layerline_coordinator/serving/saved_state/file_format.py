@@ -114,9 +114,15 @@ class Header(Record):
             if self._is_state(section):
                 yield Block(section, range(self.end), self.identity.state_bytes[section], is_state=True)
             elif token_bytes:
-                for start in range(self.start_of(section), self.end, self.block_tokens):
-                    positions = range(start, min(start + self.block_tokens, self.end))
+                run = self._run_tokens(section)
+                for start in range(self.start_of(section), self.end, run):
+                    positions = range(start, min(start + run, self.end))
                     yield Block(section, positions, self.bytes_of(section, positions))
+
+    def _run_tokens(self, section: int) -> int:
+        """Returns the tokens in a section's blocks. Each costs a round trip, so small rows get more."""
+        sizes, ratios = self.identity.token_bytes, self.identity.ratios
+        return self.block_tokens * (ratios[section] * (max(sizes) // sizes[section]) if ratios else 1)
 
     def _is_state(self, section: int) -> bool:
         return bool(self.identity.state_bytes and self.identity.state_bytes[section])
