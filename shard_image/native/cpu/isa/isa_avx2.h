@@ -78,8 +78,8 @@ INLINE Partial signed_dot(Partial sums, Quads codes, const int8_t* x) {
 INLINE Ints widen(Partial sums) { return Ints(_mm256_madd_epi16(sums, _mm256_set1_epi16(1))); }
 INLINE Pairs load_pairs(const int8_t* from) { return _mm256_cvtepi8_epi16(load<__m128i>(from)); }
 
-INLINE Ints pair_dot(Ints sums, Pairs pairs, const int16_t* two) {
-  return sums + Ints(_mm256_madd_epi16(pairs, spread(two)));
+INLINE Ints pair_dot(Ints sums, Pairs pairs, Pairs others) {
+  return sums + Ints(_mm256_madd_epi16(pairs, others));
 }
 
 INLINE Factor factor_of(Pairs pairs, int which) {

@@ -92,8 +92,8 @@ INLINE Partial signed_dot(Partial sums, Quads codes, const int8_t* x) {
 INLINE Ints widen(Partial sums) { return sums; }
 INLINE Pairs load_pairs(const int8_t* from) { return _mm512_cvtepi8_epi16(load<__m256i>(from)); }
 
-INLINE Ints pair_dot(Ints sums, Pairs pairs, const int16_t* two) {
-  return Ints(_mm512_dpwssd_epi32(__m512i(sums), pairs, spread(two)));
+INLINE Ints pair_dot(Ints sums, Pairs pairs, Pairs others) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), pairs, others));
 }
 
 INLINE Factor factor_of(Pairs pairs, int which) { return Factor(Quads(pairs) & 0xFFFFu << 16 * which); }

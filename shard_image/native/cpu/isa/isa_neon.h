@@ -65,10 +65,9 @@ INLINE Partial dot(Partial sums, Quads codes, Quads x) {
 INLINE Ints widen(Partial sums) { return sums; }
 INLINE Pairs load_pairs(const int8_t* from) { return vmovl_s8(vld1_s8(from)); }
 
-INLINE Ints pair_dot(Ints sums, Pairs pairs, const int16_t* two) {
-  const Pairs both = Pairs(spread(two));
-  return sums +
-         Ints(vpaddq_s32(vmull_s16(vget_low_s16(pairs), vget_low_s16(both)), vmull_high_s16(pairs, both)));
+INLINE Ints pair_dot(Ints sums, Pairs pairs, Pairs others) {
+  return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(pairs), vget_low_s16(others)),
+                                vmull_high_s16(pairs, others)));
 }
 
 INLINE Factor factor_of(Pairs pairs, int which) { return Ints(Quads(pairs) << 16 * (1 - which)) >> 16; }

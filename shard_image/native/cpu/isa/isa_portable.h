@@ -118,9 +118,7 @@ INLINE Pairs load_pairs(const int8_t* from) {
   return __builtin_convertvector(load<SixteenBytes>(from), Pairs);
 }
 
-INLINE Ints pair_dot(Ints sums, Pairs pairs, const int16_t* two) {
-  return sums + products_of_pairs(pairs, spread(two));
-}
+INLINE Ints pair_dot(Ints sums, Pairs pairs, Pairs others) { return sums + products_of_pairs(pairs, others); }
 
 INLINE Factor factor_of(Pairs pairs, int which) {
   return Factor((Quads(pairs) >> 16 * which & 0xFFFF) * 0x10001);

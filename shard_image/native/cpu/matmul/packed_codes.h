@@ -180,6 +180,16 @@ struct Codes {
           sum = add_group(i % 4 ? sum : Partial{}, levels, x[token].codes + part * kPartColumns + 4 * i);
         }
       }
+      if constexpr (16 * 127 * Levels::kLargest <= INT16_MAX) {
+        // Each half's sum fits in 16 bits, so one product of pairs scales both.
+#pragma GCC unroll 8
+        for (int token = 0; token < Tokens; ++token) {
+          const Quads both = (Quads(partial[0][token]) & 0xFFFF) | Quads(partial[1][token]) << 16;
+          const Words stepped = Words(factors) * Words(spread(x[token].steps[part]));
+          sums[token] = in_register(pair_dot(sums[token], Pairs(both), Pairs(stepped)));
+        }
+        return;
+      }
       // The halves share a step, which saves a multiplication.
       const Ints first = Ints(Quads(factors) << 16) >> 16, second = Ints(factors) >> 16;
 #pragma GCC unroll 8

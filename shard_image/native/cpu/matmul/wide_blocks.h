@@ -17,7 +17,8 @@ template <int Count>
 INLINE Ints dot_with_sums(const Pairs (&factors)[Count], const int16_t* sums) {
   Ints total = {};
 #pragma GCC unroll 8
-  for (int pair = 0; pair < Count; ++pair) total = pair_dot(total, factors[pair], sums + 2 * pair);
+  for (int pair = 0; pair < Count; ++pair)
+    total = pair_dot(total, factors[pair], Pairs(spread(sums + 2 * pair)));
   return total;
 }
 
@@ -198,6 +199,7 @@ struct TwoBitBlock {
       parts.fetch(pair).accumulate_halves<Tokens>(x, pair, nibbles(pair, 0), sums);
     }
     const Floats scale = load_halves(scales), min_scale = -load_halves(min_scales);
+#pragma GCC unroll 8
     for (int token = 0; token < Tokens; ++token) {
       const Ints mins = dot_with_sums(part_mins, x[token].sums_of_16);
       const Floats block = multiply_add(to_floats(sums[token]), scale, to_floats(mins) * min_scale);

@@ -2,8 +2,6 @@
 // activations take for a product with those.
 #pragma once
 
-#include <type_traits>
-
 #include "matmul/activation_quantization.h"
 
 namespace ISA {
@@ -32,35 +30,33 @@ struct LevelRow {
   static constexpr int kColumns = Columns, kRunGroups = RunGroups;
   int8_t codes[Columns];
   // A run's Partial starts from its seed, which cancels kLevelOffset. The sum may wrap around on the way.
-  uint32_t seeds[Columns / 4 / RunGroups];
+  int32_t seeds[Columns / 4 / RunGroups];
   float scale;
 
   INLINE void set(const Floats* x) {
     Ints peaks = peak_bits(x);
+#pragma GCC unroll 8
     for (int i = kPartVectors; i < Columns / kLanes; i += kPartVectors)
       peaks = kLargerInts(peaks, peak_bits(x + i));
     scale = peak_from_bits(combine_lanes(peaks, kLargerInts)) / 127.0f;
     quantize<Columns>(x, inverse_or_zero(scale), codes);
+#pragma GCC unroll 16
     for (int column = 0; column < Columns; column += 16) interleave(codes + column);
     set_seeds();
   }
 
  private:
   INLINE void set_seeds() {
-    using Lane = std::conditional_t<kWidePartials, uint32_t, uint16_t>;
-    constexpr int kLanesInSeed = 4 / sizeof(Lane);
     const int8_t offsets[4] = {-kLevelOffset, -kLevelOffset, -kLevelOffset, -kLevelOffset};
-    Lane of_groups[Columns / 4][kLanesInSeed], of_runs[Columns / 4 / RunGroups][kLanesInSeed] = {};
-    for (int group = 0; group < Columns / 4; group += kLanes) {
-      const Partial start = Partial(Ints{} + 4 * kSignedOffset * kLevelOffset);
-      store(of_groups[group], signed_dot(start, load<Quads>(codes + 4 * group), offsets));
-    }
-    for (int run = 0; run < Columns / 4 / RunGroups; ++run) {
-      for (int group = 0; group < RunGroups; ++group) {
-        for (int i = 0; i < kLanesInSeed; ++i) of_runs[run][i] += of_groups[run * RunGroups + group][i];
-      }
-    }
-    __builtin_memcpy(seeds, of_runs, sizeof seeds);
+    const Partial start = Partial(Ints{} + 4 * kSignedOffset * kLevelOffset);
+    Ints of_groups[Columns / 4 / kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < Columns / 4 / kLanes; ++i)
+      of_groups[i] = Ints(signed_dot(start, load<Quads>(codes + i * sizeof(Quads)), offsets));
+    const auto added = [](Ints a, Ints b) {
+      return kWidePartials ? kAddedInts(a, b) : Ints(Words(a) + Words(b));
+    };
+    combine_each<Columns / 4 / RunGroups, RunGroups>(of_groups, added, seeds);
   }
 };
 
