@@ -32,13 +32,17 @@ INLINE Quads look_up(const int8_t* table, Quads indices) {
 INLINE Quads look_up_low(const int8_t* table, Quads bytes) { return look_up(table, bytes); }
 
 // It may read the word after the last that it picks.
-INLINE Words gather_words(const uint16_t* table, const uint16_t* at) {
+INLINE Words gather_words(const uint16_t* table, const uint16_t* indices) {
   __v8hi halves[2];
-#pragma GCC unroll 2
-  for (int half = 0; half < 2; ++half) {
-    halves[half] = __v8hi(_mm_cvtsi32_si128(load<int32_t>(table + at[8 * half])));
 #pragma GCC unroll 8
-    for (int i = 1; i < 8; ++i) halves[half][i] = table[at[8 * half + i]];
+  for (int i = 0; i < 16; i += 2) {
+    uint32_t two = load<uint32_t>(indices + i);
+    asm("" : "+r"(two));  // or each index takes a load of its own
+    if (i % 8)
+      halves[i / 8][i % 8] = table[two & 0xFFFF];
+    else
+      halves[i / 8] = __v8hi(_mm_cvtsi32_si128(load<int32_t>(table + (two & 0xFFFF))));
+    halves[i / 8][i % 8 + 1] = table[two >> 16];
   }
   return Words(_mm256_set_m128i(__m128i(halves[1]), __m128i(halves[0])));
 }
