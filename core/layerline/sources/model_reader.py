@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from http import HTTPStatus
-
-from urllib3 import BaseHTTPResponse as Response
 
 from layerline.errors import LayerlineError
 from layerline.models.gguf_header import Header
 from layerline.protocol.model_location import SOURCE_SCHEME, ModelLocation, Part
 from layerline.rpc import tls
+from layerline.sources.http_client.credentials import AnonymousUntilRateLimited, RateLimitedError
 from layerline.sources.http_client.remote_file import RemoteFile
 from layerline.sources.http_client.transport import ANONYMOUS, Access, Unavailable
 from layerline.sources.split_gguf import File, numbered, read_across, read_headers
@@ -24,19 +22,6 @@ class _SourceAccess(Access):
         raise LayerlineError("BadCertificates", "the model's source asks for a certificate; add --tls-dir")
 
 
-class _RateLimitedError(Exception):
-    """The origin has answered 429."""
-
-
-class _UntilRateLimited(Access):
-    """Sends no credentials, and gives up at the first 429 instead of waiting."""
-
-    def renew(self, refusal: Response) -> bool:
-        if refusal.status == HTTPStatus.TOO_MANY_REQUESTS:
-            raise _RateLimitedError
-        return False
-
-
 class _RelayedAfterRateLimit:
     """A public file that is read from its origin until that answers 429, and then through the source."""
 
@@ -49,10 +34,10 @@ class _RelayedAfterRateLimit:
         end = start + size
         if not self._limited:
             try:
-                for chunk in replace(self._origin, access=_UntilRateLimited()).read(start, size):
+                for chunk in replace(self._origin, access=AnonymousUntilRateLimited()).read(start, size):
                     start += len(chunk)
                     yield chunk
-            except _RateLimitedError:
+            except RateLimitedError:
                 self._limited = True
         try:
             for chunk in self._relay.read(start, end - start):

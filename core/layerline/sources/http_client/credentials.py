@@ -27,6 +27,19 @@ class Authorization(Access):
         return {"Authorization": self._value}
 
 
+class RateLimitedError(LayerlineError):
+    """The origin has answered 429 to a request without credentials."""
+
+
+class AnonymousUntilRateLimited(Access):
+    """Sends no credentials, and gives up at the first 429, since a token has a rate limit of its own."""
+
+    def renew(self, refusal: Response) -> bool:
+        if refusal.status == HTTPStatus.TOO_MANY_REQUESTS:
+            raise RateLimitedError("ModelForbidden", "the hub takes no more requests without a token")
+        return False
+
+
 class TokenAfterRateLimit(Access):
     """Reads a public file anonymously until the first 429, and from then on with `token`."""
 

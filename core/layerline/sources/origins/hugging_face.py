@@ -12,11 +12,15 @@ import huggingface_hub as hf
 from huggingface_hub import errors as hf_errors
 from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
-from urllib3 import BaseHTTPResponse as Response
 
 from layerline.errors import SOURCE_UNAVAILABLE, LayerlineError
 from layerline.sources.disk.cache_folder import is_full
-from layerline.sources.http_client.credentials import Authorization, TokenAfterRateLimit, bearer, forbidden
+from layerline.sources.http_client.credentials import (
+    AnonymousUntilRateLimited,
+    Authorization,
+    TokenAfterRateLimit,
+    bearer,
+)
 from layerline.sources.http_client.remote_file import RemoteFile, open_remote, with_retries
 from layerline.sources.http_client.transport import (
     ANONYMOUS,
@@ -61,15 +65,6 @@ class _Commit:
         """Returns the digest of the model that this file is or is a part of, if the hub states it."""
         stored = [part in self.files and self.files[part].lfs for part in part_names(file)]
         return joint_digest([f"sha256:{lfs.sha256}" for lfs in stored if lfs]) if all(stored) else None
-
-
-class _AnonymousUntilRateLimited(Access):
-    """Sends no token, and gives up at the first 429, since the token has a rate limit of its own."""
-
-    def renew(self, refusal: Response) -> bool:
-        if refusal.status == HTTPStatus.TOO_MANY_REQUESTS:
-            raise forbidden("the hub takes no more requests without a token")
-        return False
 
 
 def find_on_hub(
@@ -139,7 +134,7 @@ def _open_files(model: HubModel, commit: _Commit, api: hf.HfApi, names: Sequence
     try:
         parts = [
             replace(part, access=later)
-            for part in opened(_AnonymousUntilRateLimited() if private else ANONYMOUS)
+            for part in opened(AnonymousUntilRateLimited() if private else ANONYMOUS)
         ]
     except LayerlineError as error:
         if error.reason == SOURCE_UNAVAILABLE:
