@@ -53,6 +53,8 @@ def variants():
     for kv in HEADS:
         gpu.prepare(LayerRequirements((), Attention(32, kv, 1.0), None, "f32"))
     gpu.prepare(LayerRequirements((), None, None, "f32", connected=True))
+    recent = LayerCache(KvShape.of_rows(10240, exact=True), ModelOptions(), 1, gpu.device)
+    gpu.prepare(LayerRequirements((), None, None, "f32", convolved=(recent,)))
     for shape in STATES:
         cache = StateCache(shape, ModelOptions(), 1, gpu.device)
         gpu.prepare(LayerRequirements((cache,), random_recurrence(gpu, shape), ExpertRouting(512, 10), "f32"))

@@ -1,13 +1,16 @@
 """The headers of the largest published models, and sparse files that have such a header and no weights."""
 
 from dataclasses import replace
+from functools import cache
 
 import gguf
 
+from layerline.convert.families.engram import hash_constants
 from layerline.models.ggml_types import BLOCK_SIZES, TensorType
 from layerline.models.gguf_header import TensorInfo
+from layerline.models.ngram_builder import TABLE
 from layerline.sources.split_gguf import numbered
-from support.headers import experts, head_sizes, header, network, norms, routed
+from support.headers import experts, head_sizes, header, hybrid_header, network, norms, routed
 
 
 def kimi_k2():
@@ -76,21 +79,72 @@ def deepseek_v4_flash(ratios=(0, 0, *(4, 128) * 20, 4), count=256, vocabulary=12
 
 
 def deepseek_v41_flash():
-    """This leaves out its Engram tables."""
     kv_sources, index_sources = [2, 8, 14, 20], [2, 8, 14, 20, 24, 28, 32, 36]
     keys = {"attention.compress_ratios": [0, 0, *[2] * 18, *[1] * 20, 0, 0, 0], "hash_layer_count": 0}
     keys |= {"attention.kv_source_layers": kv_sources, "attention.indexer.source_layers": index_sources}
     keys |= {"attention.indexer.head_count": 32, "attention.indexer.candidate_source_layer": 20}
     keys |= {"attention.indexer.candidate_top_k_blocks": 2048, "attention.indexer.candidate_block_size": 8}
 
+    keys |= _hash_keys([1, 14], 4, 256, 16_000_000) | {"engram.pad_token_id": 2}
+    keys["engram.token_map"] = [token % 99092 for token in range(129280)]
+    engram = {"engram_kv": (25600, 6144), "engram_gate": (4, 5120)}
+
     def compression(i):
         own = {"indexer.attn_q_b": (4096, 1280), "indexer.proj": (32, 5120)} if i in index_sources else {}
+        own |= engram if i in (1, 14) else {}
         if i in kv_sources:
             own |= _compressor("attn_compressor", 5120, 512, 512)
             own |= {"indexer.attn_k": (128, 512), "indexer.k_norm": (128,)}
         return {role: shape for role, shape in own.items() if i < 20 or role != "attn_compressor_gate"}
 
-    return _deepseek4("deepseek41", 40, 5120, 1280, 384, 2304, keys, compression)
+    shapes = _deepseek4("deepseek41", 40, 5120, 1280, 384, 2304, keys, compression)
+    shapes.tensors[TABLE] = TensorInfo(TABLE, (384_006_168 + 384_016_682, 256), TensorType.F16, 0)
+    return shapes
+
+
+@cache
+def _hash_constants(count, longest, least_rows):
+    return vars(hash_constants([*range(count)], longest, 8, least_rows, 1 << 33))
+
+
+def _hash_keys(layers, longest, columns, least_rows):
+    keys = {"layers": layers, "ngram_size": longest, "heads_per_ngram": 8}
+    keys |= _hash_constants(len(layers), longest, least_rows)
+    return {f"ple.{key}": value for key, value in keys.items()} | {
+        "embedding_length_per_layer_input": columns
+    }
+
+
+def qwen38_flash_next():
+    """Its sizes are the defaults in transformers, and the indexer's are assumed."""
+    keys = head_sizes(256) | {"rope.dimension_count": 64, "expert_count": 512, "expert_used_count": 10}
+    keys |= {"expert_feed_forward_length": 512, "expert_shared_feed_forward_length": 512}
+    keys |= {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16}
+    keys |= {"ssm.time_step_rank": 32, "ssm.inner_size": 4096, "attention.compress_ratios": [0, 0, 0, 4] * 10}
+    keys |= {"hyper_connection.count": 4, "hyper_connection.low_rank": 320, "attention.indexer.top_k": 2048}
+    keys |= {"attention.indexer.head_count": 4, "attention.indexer.key_length": 128}
+    keys |= _hash_keys([1], 3, 128, 20_000_000) | {"ple.conv_kernel": 4, "ple.eos_token_id": 248044}
+    shared = experts(2048, 512, 512) | network(2048, 512, "_shexp") | {"ffn_gate_inp_shexp": (2048,)}
+    for role in ("hc_attn", "hc_ffn"):
+        shared |= {f"{role}_norm": (8192,), f"{role}_down_inject": (324, 8192), f"{role}_up": (8192, 320)}
+    recurrent = {"attn_qkv_gate": (12288, 2048), "ssm_beta_alpha": (64, 2048), "ssm_conv1d": (8192, 4)}
+    recurrent |= {"ssm_dt.bias": (32,), "ssm_a": (32,), "ssm_norm": (128,), "ssm_out": (2048, 4096)}
+    full = {"attn_q": (8192, 2048), "attn_k": (512, 2048), "attn_v": (512, 2048), "attn_output": (2048, 4096)}
+    full |= {"indexer.q_proj": (512, 2048), "indexer.k_proj": (128, 2048)}
+    full |= norms(256, "attn_q", "attn_k") | norms(128, "indexer.q", "indexer.k")
+    ngrams = {"ple_key": (8192, 2048), "ple_value": (2048, 2048), "ple_conv1d": (8192, 4)}
+    ngrams |= {f"ple_norm_{role}": (8192,) for role in ("key", "query", "conv")}
+
+    def layer(i):
+        return shared | (full if i % 4 == 3 else recurrent) | (ngrams if i == 1 else {})
+
+    shapes = hybrid_header("qwen4exp", (40, 262144, 2048, 512, 16, 2, 248320), keys, layer)
+    del shapes.tensors["output_norm.weight"]
+    outer = {"output_hc_norm": (8192,), "output_hc_down": (320, 8192), "output_hc_up": (8192, 320)}
+    for role, shape in (outer | {"per_layer_token_embd": (320_001_536, 128)}).items():
+        kind = TensorType.F16 if len(shape) > 1 else TensorType.F32
+        shapes.tensors[f"{role}.weight"] = TensorInfo(f"{role}.weight", shape, kind, 0)
+    return shapes
 
 
 def quantised(shapes, expert_type, other_type="Q8_0", **by_role):

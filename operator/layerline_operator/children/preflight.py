@@ -26,7 +26,7 @@ from layerline_operator.manifests.memory_requests import (
     with_requests,
 )
 from layerline_operator.manifests.pod_template import PodTemplate
-from layerline_operator.manifests.table_storage import room_for_tables, table_key
+from layerline_operator.manifests.table_storage import has_default_storage, room_for_tables, table_key
 from layerline_operator.memo import memoize_last
 from layerline_operator.policy.pod_forecast import (
     AdmittedGroup,
@@ -202,16 +202,17 @@ class Preflight:
             requests[name] = await self._admissible(request, bare[name], inputs)
 
     def _choose_room_for_tables(self, inputs: _Inputs, requests: dict[str, int]) -> None:
-        """Sets it in `requests`. Until the model has been read, that is the room which the pods have."""
+        """Sets it in `requests`. Until the model has been read, that is the room which the pods have.
+
+        A new model never takes room away, because the old one must go on serving while pods are replaced.
+        """
         spec, stable = inputs.replica_template.spec, inputs.goal.stable
         present = inputs.record.memory_requests.get(stable.intent, {}) if stable else {}
         profile = self._known_profile(inputs.model) if inputs.model else None
-        for group in spec.shards:
-            key = table_key(group.name)
-            room = requests.pop(key, present.get(key, 0))
-            if profile:
-                room = stable_request(room_for_tables(spec, group, profile), room, same_model=True)
-            if room:
+        keeps = not (profile and stable and stable.model == inputs.replica_template.model)
+        for group in filter(partial(has_default_storage, spec), spec.shards):
+            key, needed = table_key(group.name), room_for_tables(group, profile) if profile else 0
+            if room := max(needed, requests.get(key, present.get(key, 0) if keeps else 0)):
                 requests[key] = room
 
     async def _check_fit(self, inputs: _Inputs, prepared: PreflightResult) -> bool:

@@ -19,15 +19,17 @@ def table_key(group: str) -> str:
     return f"{group}/tables"
 
 
-def room_for_tables(spec: InferenceClusterSpec, group: ShardGroup, profile: ModelProfile) -> int:
-    """Returns the bytes to add to the group's storage, which are none if the spec says how much it has.
+def has_default_storage(spec: InferenceClusterSpec, group: ShardGroup) -> bool:
+    """Returns whether the spec leaves it to the operator how much disk the group's pods have."""
+    storage = spec.cache.storage
+    return storage.type in (None, "EmptyDir") and storage.size is None and not _names_disk(group)
+
+
+def room_for_tables(group: ShardGroup, profile: ModelProfile) -> int:
+    """Returns the bytes to add to the group's default storage.
 
     After a loss, any pod may be given any layer that the group is not pinned away from.
     """
-    storage = spec.cache.storage
-    is_sized = storage.size is not None or _names_disk(group)
-    if is_sized or storage.type not in (None, "EmptyDir"):
-        return 0
     layers = range(len(profile.layers))
     needed = profile.disk_bytes(layers[group.pin.start : group.pin.end] if group.pin else layers)
     needed *= min(profile.ranks, max(1, sum(group.gpus.values())))  # A pod may hold several ranks.

@@ -78,7 +78,7 @@ class NgramEmbedding:
     def look_up(self, batch: Batch) -> NDArray[np.float32]:
         """Reads the rows that the batch's tokens name, and returns them side by side for each token."""
         stored = self._table.read(self._hasher.rows_for(batch).ravel())
-        rows = dequantize(torch.from_numpy(stored), self._block.stored.type).numpy()
+        rows: NDArray[np.float32] = dequantize(torch.from_numpy(stored), self._block.stored.type).numpy()
         return (rows * np.float32(self._scale)).reshape(batch.rows, self._width)
 
     def run(self, residual: Tensor, caches: Caches, batch: Batch) -> None:

@@ -100,8 +100,11 @@ class ModelStore:
     ) -> None:
         def weights_of(where: ModelLocation, revision: str, kept: UnfinishedLoad | None) -> WeightFetcher:
             on_bytes = partial(self.fetches.record, revision)
+            latest = partial(self._location_of, request.revision)
             return fetchers.enter_context(
-                WeightFetcher(where, self._backend, check, on_bytes, self._cache, request.neighbours, kept)
+                WeightFetcher(
+                    where, self._backend, check, on_bytes, self._cache, request.neighbours, kept, latest
+                )
             )
 
         started, location, layers = time.monotonic(), request.model, request.layers.indices
@@ -109,7 +112,7 @@ class ModelStore:
         if (model := self.get(request.revision)) is None:
             part = partition_for_rank(weights.architecture(), request.rank, location.options.tensor_parallel)
             model = ModelRunner(part, self._backend, weights, self._step_lock, location.options)
-            self._models = self._models | {request.revision: (location, model)}
+        self._models = self._models | {request.revision: (location, model)}
         if not layers or layers.stop > model.architecture.layers:
             raise LayerlineError("InvalidLayers", f"the model has no layers {request.layers}")
         model.check_range(layers)
@@ -147,6 +150,9 @@ class ModelStore:
             self.loading = False
         self.disk_problem = weights.cache_problem or (draft.weights.cache_problem if draft else None)
         self.fetches.load_seconds = time.monotonic() - started
+
+    def _location_of(self, revision: str) -> ModelLocation:
+        return self._models[revision][0]
 
     def _draft_to_load(self, request: LoadRequest) -> ModelLocation | None:
         """Returns the draft model, or None if there is none, or it is loaded or not this rank's."""

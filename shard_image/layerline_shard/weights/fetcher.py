@@ -51,7 +51,8 @@ class WeightFetcher:
     """Fetches one model's tensors for one load or one prefetch, which uses it from one thread and closes it.
 
     A requested tensor may be a slice of a stored one. `check` is called often, and may raise to cancel the
-    work. `unfinished` carries what a load has got over to its next attempt.
+    work. `unfinished` carries what a load has got over to its next attempt. A table outlives the load, and
+    is mended from `latest_location`, since a source's address changes with its pod.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class WeightFetcher:
         cache: DiskCache | None = None,
         neighbours: Sequence[str] = (),
         unfinished: UnfinishedLoad | None = None,
+        latest_location: Callable[[], ModelLocation] | None = None,
     ) -> None:
         self._location = location
         self._backend = backend
@@ -71,6 +73,7 @@ class WeightFetcher:
         self._cache = cache
         self._neighbours = neighbours
         self._unfinished = unfinished
+        self._latest_location = latest_location or (lambda: location)
         self._arena = Arena()
         self._interleaved = InterleavedRows()
         self._closing = ExitStack()
@@ -141,7 +144,7 @@ class WeightFetcher:
 
     def disk_table(self, table: DiskTable) -> TableRows:
         """Opens a table in place, or else fetches it to the disk cache, or without one to a nameless file."""
-        entry, fetch = self._entry(table), partial(_read_range, self._location, table.offset)
+        entry, fetch = self._entry(table), partial(_read_range, self._latest_location, table.offset)
         if in_place := table_in_place(self._location, table, fetch):
             self._on_bytes(table, table.size, "disk")
             return in_place
@@ -359,8 +362,8 @@ class WeightFetcher:
             self._header_is_stored = True
 
 
-def _read_range(location: ModelLocation, offset: int, start: int, stop: int) -> bytes:
-    return b"".join(ModelReader(location).read(offset + start, stop - start))
+def _read_range(location: Callable[[], ModelLocation], offset: int, start: int, stop: int) -> bytes:
+    return b"".join(ModelReader(location()).read(offset + start, stop - start))
 
 
 def _layer_of(tensor: TensorInfo) -> str:

@@ -141,6 +141,8 @@ class CachedTable:
             sectors[number] = stored[:-CHECKSUM_BYTES]
             if stored[-CHECKSUM_BYTES:] != entry.sector_checksum(sectors[number], number):
                 damaged.setdefault(number * SECTOR_BYTES // BLOCK_BYTES * BLOCK_BYTES, []).append(number)
+        if damaged:
+            log.warning("fetching %d damaged blocks of %s again", len(damaged), self._table.name)
         for start, own in damaged.items():
             block = self._mended(start)
             for number in own:
@@ -149,7 +151,6 @@ class CachedTable:
         return sectors
 
     def _mended(self, start: int) -> bytes:
-        log.warning("a block of %s is damaged on the disk, and is fetched again", self._table.name)
         block = self._fetch(start, min(start + BLOCK_BYTES, self._table.size))
         with suppress(OSError):  # It is then fetched each time.
             write_block(self._file.descriptor, self._entry, start, memoryview(block))

@@ -48,7 +48,13 @@ async def check_goes_on(pipeline, cached=CACHED, salt=""):
 
 @pytest.mark.parametrize(
     "family",
-    ["gemma4", "qwen35", "nemotron-h-moe", "glm5-next", *long("kimi-linear", "deepseek4", "deepseek41")],
+    [
+        "gemma4",
+        "qwen35",
+        "nemotron-h-moe",
+        "glm5-next",
+        *long("qwen4exp", "kimi-linear", "deepseek4", "deepseek41"),
+    ],
     indirect=True,
 )
 async def test_a_file_goes_on_bit_for_bit_on_other_shards_and_ranks(family, shards):
@@ -198,7 +204,7 @@ async def test_a_forged_file_is_refused_or_harms_only_its_own_cache(family, shar
         assert not coordinator.describe().counters.recoveries
 
 
-@pytest.mark.parametrize("family", ["qwen35", *long("gemma4", "glm5-next")], indirect=True)
+@pytest.mark.parametrize("family", ["qwen35", *long("gemma4", "glm5-next", "qwen4exp")], indirect=True)
 @pytest.mark.parametrize("overlap", [True, False], ids=["a move", "a loss of the cache"])
 async def test_a_transfer_outlasts(family, shards, overlap, monkeypatch):
     async def meanwhile(turn):

@@ -6,9 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 
+from layerline.models.ngram_embedding import DiskTable
 from layerline.protocol.proto import layerline_pb2_grpc as services
 from layerline.protocol.proto.layerline_pb2 import Document
 from layerline.rpc.channels import OPTIONS, listen
@@ -77,6 +79,17 @@ def test_what_a_neighbour_holds_comes_from_it(model, full, tmp_path, cached):
         own = DiskCache(tmp_path / "own") if cached else None
         assert model.load(own, [address]) == {"neighbour": model.size}
     assert model.load(own) == {"disk" if cached else "source": model.size}
+
+
+def test_a_table_comes_from_a_neighbour_too(model, tmp_path):
+    table, theirs = DiskTable(**vars(model.by_name["experts"])), DiskCache(tmp_path / "theirs")
+    model.weights(theirs).prefetch([table])
+    with (
+        neighbour(TensorService(theirs)) as address,
+        model.weights(DiskCache(tmp_path / "own"), [address]) as weights,
+    ):
+        rows = weights.disk_table(table).read(np.arange(table.rows))
+    assert rows.tobytes() == model.values["experts"].tobytes() and weights.counts == {"neighbour": table.size}
 
 
 def test_each_gives_what_it_has_and_the_source_the_rest(model, tmp_path):

@@ -13,7 +13,7 @@ from layerline.models.ggml_types import TensorType
 from layerline.sources.disk.local_file import read_file_header
 from layerline_cli.app import app
 from support.origins import S3_KEY, S3_SECRET, Hub, TokenRegistry, digest_of, secret
-from support.published_shapes import kimi_k2, quantised, write_hollow
+from support.published_shapes import deepseek_v41_flash, kimi_k2, quantised, write_hollow
 from support.range_server import range_server
 from support.tiny import write_tiny_model
 
@@ -191,3 +191,16 @@ def test_a_registrys_tags_and_an_artifacts_files_are_searched(small, tmp_path):
         assert named(advice(f"{uri}:1b-F32", shard)) == f"{uri}:1b-Q4_0"
         assert named(advice(f"{uri}:both#m-F32.gguf", shard)) == f"{uri}:both#m-Q4_0.gguf"
     assert not any("2b" in request.path.rpartition("/")[2][:2] for request in registry.requests)
+
+
+def test_tables_are_shown_as_disk_and_a_smaller_table_is_named_where_disk_is_short(tmp_path):
+    for label, kind in ("Q8_0", "Q8_0"), ("Q4_0", "Q4_0"):
+        write_hollow(tmp_path / f"V41-{label}.gguf", quantised(deepseek_v41_flash(), "IQ2_XXS", kind))
+    path = tmp_path / "V41-Q8_0.gguf"
+    first, second = plan(path, "160Gi,disk=100Gi", "160Gi")["shards"]
+    assert first["layers"]["end"] <= 14
+    assert [first["disk"], second["disk"]] == pytest.approx([104.9e9] * 2, rel=0.001)
+    printed = CliRunner().invoke(app, ["plan", str(path), "--shard=192Gi"]).stdout
+    assert "shard-0 also keeps 195.3 GiB of n-gram tables on disk" in printed
+    message = advice(path, "192Gi,disk=150Gi")
+    assert "for want of disk" in message and named(message).endswith("V41-Q4_0.gguf")

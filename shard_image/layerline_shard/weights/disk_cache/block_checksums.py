@@ -131,7 +131,7 @@ def _read_block(file: int, entry: CacheEntry, index: int, buffer: memoryview) ->
 
 def write_block(file: int, entry: CacheEntry, start: int, data: memoryview) -> None:
     """Writes the block that begins at byte `start` of the tensor, with its checksums."""
-    position, size, parts = entry.position_of(start), entry.sector_bytes, []
+    position, size, parts = entry.position_of(start), entry.sector_bytes, list[memoryview]()
     for at in range(0, len(data), size):
         sector = data[at : at + size]
         parts += sector, memoryview(entry.sector_checksum(sector, (start + at) // size))

@@ -78,14 +78,15 @@ class DiskCache:
                 self._leases.add(files, staged=False)
 
     def hold_tables(self, entries: Collection[CacheEntry], check: Check) -> None:
-        """Is `hold` for tables. If need be, they displace this process's tensors, which are in memory too."""
+        """Is `hold` for tables. If need be, they displace tensors in use, which are in memory too."""
         try:
             self.hold(entries, check)
         except LayerlineError as error:
             if error.reason != DISK_FULL:
                 raise
             self._leases.hold_only(names_table)
-            self.hold(entries, check)
+            with self._room_for(files := _files(entries), check, spared=names_table):
+                self._leases.add(files, staged=False)
 
     def open_table(self, entry: CacheEntry) -> OpenFile:
         """Opens a finished table's file, for reading and for mending."""
@@ -224,12 +225,18 @@ class DiskCache:
                     self._evictor.free_disk(size, self._leases.all_files())
 
     @contextmanager
-    def _room_for(self, files: Files, check: Check) -> Iterator[None]:
-        """Makes room for `files`, and holds the cache's lock so that nobody takes it inside the block."""
+    def _room_for(
+        self, files: Files, check: Check, spared: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[None]:
+        """Makes room for `files`, and holds the cache's lock so that nobody takes it inside the block.
+
+        Of the files that leases protect, it spares those whose names `spared` accepts.
+        """
         with self.writing(sum(files.values())):
             self._models.mkdir(parents=True, exist_ok=True)
             with locked(self._root / "lock", check):
-                self._evictor.make_room(files, self._leases.all_files())
+                promised = {name: size for name, size in self._leases.all_files().items() if spared(name)}
+                self._evictor.make_room(files, promised)
                 yield
 
     @contextmanager

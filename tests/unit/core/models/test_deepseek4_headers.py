@@ -47,7 +47,8 @@ def test_v41_flash_keeps_enough_copies_of_its_rows_to_be_cut_every_four_layers()
 def test_a_file_that_declares_an_mtp_layer_and_has_none_keeps_its_last_layer(make, layers):
     model = read_architecture(with_keys(make(), {"nextn_predict_layers": 1}))
     assert model.layers == layers and not model.mtp
-    assert {tensor.name for tensor in model.tensors_for(range(layers))} == model.tensors.keys()
+    read = *model.tensors_for(range(layers)), *model.disk_tables(range(layers))
+    assert {tensor.name for tensor in read} == model.tensors.keys()
 
 
 def test_ranks_divide_whole_groups_of_heads():
