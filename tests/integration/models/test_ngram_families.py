@@ -54,6 +54,7 @@ def converted(folder, quantization="F16"):
     return folder / "ours.gguf"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", ["qwen4exp", "deepseek41"])
 def test_our_conversion_has_the_hash_that_llama_cpps_has(case):
     ours, theirs = (
@@ -67,6 +68,7 @@ def test_our_conversion_has_the_hash_that_llama_cpps_has(case):
     assert ours and ours == theirs
 
 
+@pytest.mark.long
 def test_a_table_in_fp8_keeps_its_scale_in_both_converters(tmp_path):
     def to_fp8(tensors, settings, kind=torch.float8_e4m3fn, scale=1):
         for name in [name for name in tensors if ".ngram_embedding.shard_" in name]:
@@ -160,7 +162,8 @@ class HeadJudge:
         return streams[0], logits
 
 
-def test_qwens_head_matches_transformers_layer(tmp_path):
+@pytest.mark.parametrize("write", [tiny_gguf, pytest.param(llama_cpps_gguf, marks=pytest.mark.long)])
+def test_qwens_head_matches_transformers_layer(tmp_path, write):
     judge, tokens = HeadJudge(tmp_path), [(7 * i * i + i) % 300 + 3 for i in range(46)]
 
     def head_errors(path, backend="native", edit=lambda model: model):
@@ -173,7 +176,8 @@ def test_qwens_head_matches_transformers_layer(tmp_path):
     def with_the_models_connection(model):
         return replace(model, mtp=replace(model.mtp, head_connection=model.head_connection))
 
-    for path, backend in zip((tiny_gguf("qwen4exp"), llama_cpps_gguf("qwen4exp")), BACKENDS, strict=True):
+    path = write("qwen4exp")
+    for backend in BACKENDS:
         assert head_errors(path, backend).max() < CLOSE
     assert head_errors(path, edit=with_the_models_connection).max() > FAR
 

@@ -215,6 +215,7 @@ def test_a_local_file_is_read_in_place_until_it_is_written_to(server, model, tmp
     assert opened(model)[1]["source"] == model.table.size
 
 
+@pytest.mark.long
 def test_a_table_takes_no_memory_and_a_step_reads_little_of_it(server, tmp_path):
     model = Model(server, shapes={"table": (1 << 17, 128)})
     model.table, cache = DiskTable(**vars(model.by_name["table"])), DiskCache(tmp_path / "cache")
@@ -234,7 +235,7 @@ def test_a_table_takes_no_memory_and_a_step_reads_little_of_it(server, tmp_path)
     assert str(path) not in Path("/proc/self/maps").read_text()
 
 
-@pytest.mark.parametrize(("rank", "ranks"), [(0, 1), (1, 2)])
+@pytest.mark.parametrize(("rank", "ranks"), [pytest.param(0, 1, marks=pytest.mark.long), (1, 2)])
 def test_a_shard_keeps_only_the_rows_of_its_own_layers_and_heads(tmp_path, rank, ranks):
     path, layers = tiny_gguf("deepseek41"), LayerRange(start=3, end=9)
     whole, cache = architecture_of(path), DiskCache(tmp_path / "cache")
@@ -258,6 +259,7 @@ def test_a_shard_keeps_only_the_rows_of_its_own_layers_and_heads(tmp_path, rank,
         assert (name in next((tmp_path / "cache").rglob("leases/*.json")).read_text()) == bool(keep)
 
 
+@pytest.mark.long
 def test_a_table_is_mended_from_the_source_that_the_latest_load_named(tmp_path):
     path, layers = tiny_gguf("qwen4exp"), LayerRange(start=0, end=4)
     store, tokens = ModelStore(NativeBackend(), DiskCache(tmp_path / "cache"), threading.Lock()), range(3, 30)
