@@ -68,7 +68,7 @@ def test_products(name, kind, fill):
     codes, steps = rng.integers(-127, 128, (tokens, 16, 32)), rng.integers(1, 9, (tokens, 16, 1))
     codes[:, :, 7], codes[0], codes[1], steps[:, ::8], steps[:2] = 127, 127, -127, 8, 8
     if kind in LOW_BIT_TYPES:
-        steps[:, :8], steps[:, 8:] = 8, 3
+        steps = 2 ** np.log2(steps).astype(int)
     x, norm = (codes * steps / 512).reshape(tokens, columns), np.full(columns, 0.25)
 
     arrays = data, x.astype(np.float32), norm.astype(np.float32)

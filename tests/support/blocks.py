@@ -12,7 +12,7 @@ from layerline.models.ggml_types import BLOCK_SIZES
 from layerline.models.ggml_types import TensorType as Type
 from support.requirements import llama_cpp_models
 
-# The CPU kernels give a block of activations one scale for these types, and unpack them once for many tokens.
+# The CPU kernels unpack these types once for many tokens.
 LOW_BIT_TYPES = [
     kind for kind in Type if kind.name.startswith(("IQ1", "IQ2", "IQ3", "TQ", "Q1_0", "Q2_0", "NVFP4"))
 ]

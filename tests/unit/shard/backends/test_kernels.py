@@ -95,9 +95,7 @@ def test_products_are_exact_for_activations_that_8_bits_can_hold(name, kind):
         loaded, weights = matrix(ops, kind, (rows, width_for(kind)), rng)
         x = rng.integers(-127, 128, (tokens, width_for(kind))).astype(np.float64)
         x[:, ::32] = 127
-        if kind not in LOW_BIT_TYPES:
-            x[:, 32:64] *= 4  # a K type's parts then have different steps
-        x[:, -BLOCK_SIZES[kind][0] :] /= 2
+        x[:, 32:64] *= 4  # a wide block's parts then have different steps
         x[0] = 127  # the largest sums that the 16-bit lanes can meet
         start = rng.standard_normal((tokens, rows))
         residual = on(ops, start)

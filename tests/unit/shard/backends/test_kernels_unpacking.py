@@ -75,3 +75,15 @@ def test_a_rank_holds_its_own_rows_and_columns(kind):
     loaded = ops.load_matrix(TensorInfo("m", expected.shape, kind, 0), own)
     x = rng.choice([-1.0, 1.0], (2, 3 * block))
     assert_close(ops.project(on(ops, x), None, [Linear(loaded)]), x @ expected.T, 1e-6)
+
+
+@every_instruction_set
+@pytest.mark.parametrize("kind", [Type.IQ1_M, Type.IQ2_XXS, Type.Q2_0], ids=lambda kind: kind.name)
+def test_an_outlier_costs_only_its_own_32_columns_their_precision(name, kind):
+    ops, rng = backend(name), np.random.default_rng(5)
+    loaded, weights = matrix(ops, kind, (40, 256), rng)
+    x = rng.standard_normal((9, 256))
+    x[:, 32:64] = 0
+    x[:, 40] = 5000
+    error = ops.project(on(ops, x), None, [Linear(loaded)]).numpy() - x @ weights.T
+    assert error.std() < 0.02 * (np.delete(x, 40, 1) @ np.delete(weights, 40, 1).T).std()

@@ -35,8 +35,8 @@ INLINE void add_part_by_groups(const Weights& weights, int part, const Row* x, F
           const Quads levels = halves[panel].levels[group % 4];
           partial = Panels == 1 ? dot(partial, levels, codes) : dot(partial, levels, Quads(spread(codes)));
           if ((group + 1) % ScaleGroups == 0)
-            sums[token][panel] =
-                multiply_add(to_floats(widen(partial)), weights.scale(panel, which), sums[token][panel]);
+            sums[token][panel] = multiply_add(x[token].in_units(widen(partial), part),
+                                              weights.scale(panel, which), sums[token][panel]);
         }
       }
     }
@@ -61,7 +61,7 @@ INLINE void add_part_by_tokens(const Weights& weights, int part, const Row* x, i
           dot(partial, halves[group / 4].levels[group % 4], x[token].codes + part * kPartColumns + 4 * group);
       if ((group + 1) % Row::kRunGroups == 0) whole += widen(partial);
       if ((group + 1) % ScaleGroups == 0) {
-        sum = multiply_add(to_floats(whole), weights.scale(0, group / 4), sum);
+        sum = multiply_add(x[token].in_units(whole, part), weights.scale(0, group / 4), sum);
         whole = Ints{};
       }
     }

@@ -24,22 +24,40 @@ INLINE void interleave(void* bytes) {
   store(bytes, __builtin_shufflevector(pairs, pairs, 0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-// A block of activations as 8-bit codes with one scale. A run is the groups that one Partial sums.
+// A block of activations as 8-bit codes. Each part's scale is the block's times a power of two, or one
+// outlier would cost the whole block its precision. Applying that takes a shift, which leaves the multipliers
+// free. A run is the groups that one Partial sums.
 template <int Columns, int RunGroups>
 struct LevelRow {
-  static constexpr int kColumns = Columns, kRunGroups = RunGroups;
+  static constexpr int kColumns = Columns, kRunGroups = RunGroups, kParts = Columns / kPartColumns;
+  static constexpr int kLargestShift = 12;  // a part's sum has at most 19 bits with its sign
   int8_t codes[Columns];
   // A run's Partial starts from its seed, which cancels kLevelOffset. The sum may wrap around on the way.
   int32_t seeds[Columns / 4 / RunGroups];
+  int32_t shifts[kParts];
   float scale;
 
+  // Returns a sum of products with the part's codes in units of `scale`.
+  INLINE Floats in_units(Ints sum, int part) const {
+    return to_floats(Ints(Quads(sum) << Quads(spread(shifts + part))));
+  }
+
   INLINE void set(const Floats* x) {
-    Ints peaks = peak_bits(x);
+    Ints lanes_of_peaks[kParts];
+    int32_t peaks[kParts], most = 0;
+    for (int part = 0; part < kParts; ++part) lanes_of_peaks[part] = peak_bits(x + part * kPartVectors);
+    combine_each<kParts>(lanes_of_peaks, kLargerInts, peaks);
+    for (int32_t peak : peaks) most = at_least(most, peak);
+    const float coarsest = peak_from_bits(most) / 127.0f, inverse = inverse_or_zero(coarsest);
+    scale = coarsest / (1 << kLargestShift);
 #pragma GCC unroll 8
-    for (int i = kPartVectors; i < Columns / kLanes; i += kPartVectors)
-      peaks = kLargerInts(peaks, peak_bits(x + i));
-    scale = peak_from_bits(combine_lanes(peaks, kLargerInts)) / 127.0f;
-    quantize<Columns>(x, inverse_or_zero(scale), codes);
+    for (int part = 0; part < kParts; ++part) {
+      // Two floats' bits differ by 2^23 for each time that the smaller can be doubled.
+      const int doublings = at_most((most - peaks[part]) >> 23, kLargestShift);
+      shifts[part] = kLargestShift - doublings;
+      quantize<kPartColumns>(x + part * kPartVectors, inverse * float(1 << doublings),
+                             codes + part * kPartColumns);
+    }
 #pragma GCC unroll 16
     for (int column = 0; column < Columns; column += 16) interleave(codes + column);
     set_seeds();
