@@ -32,6 +32,7 @@ class Candidate:
     holds: frozenset[int] = frozenset()  # the layers that it has already, which need not move
     memory_pool: Hashable = None  # equal for shards whose capacities are shares of the same memory
     disk: int = UNKNOWN_CAPACITY  # the most bytes of n-gram tables that it may keep
+    disk_held: int = 0  # the part of those that it keeps now
     disk_pool: Hashable = None  # equal for shards that write to the same disk
     links: Mapping[str, Link] = field(default_factory=dict, compare=False)  # by their other end, where known
     # Tensor-parallel groups are formed by the next three fields.

@@ -18,15 +18,25 @@ def disk_of(shard: Candidate) -> Hashable:
 def rooms_for_tables(profile: ModelProfile, shards: Sequence[Candidate]) -> list[int]:
     """Returns how many bytes of tables each shard may be given, whatever the others are.
 
-    Of shards that share a disk which cannot hold every table, only one may have any: the one that has most,
-    or else the first with the most room.
+    Of shards that share a disk which cannot hold every table, only one may have more than it has now: the
+    one that has most, or else the first with the most room. The others keep theirs, because each one's room
+    shrinks by the tables in its neighbours' caches.
     """
     if not (total := _total(profile)):
         return [UNKNOWN_CAPACITY] * len(shards)
+    held = bytes_on_each_disk(profile, shards, (shard.holds for shard in shards))
     takers: dict[Hashable, Candidate] = {}
     for shard in sorted(shards, key=lambda shard: (-profile.disk_bytes(shard.holds), -shard.disk)):
         takers.setdefault(disk_of(shard), shard)
-    return [shard.disk if shard.disk >= total or takers[disk_of(shard)] is shard else 0 for shard in shards]
+
+    def room_of(shard: Candidate) -> int:
+        if shard.disk >= total:
+            return shard.disk
+        own, disk = profile.disk_bytes(shard.holds), disk_of(shard)
+        spare = max(0, shard.disk - held[disk]) if takers[disk] is shard else 0
+        return min(shard.disk, own + spare)
+
+    return list(map(room_of, shards))
 
 
 def lack_room_for_tables(profile: ModelProfile, shards: Sequence[Candidate]) -> bool:

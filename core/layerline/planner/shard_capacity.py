@@ -53,6 +53,7 @@ def candidates_from(
                 pin=pins[name],
                 memory_pool=state.memory.pool,
                 disk=state.disk.room if state.disk else UNKNOWN_CAPACITY,
+                disk_held=state.disk.held if state.disk else 0,
                 disk_pool=state.disk and state.disk.pool,
                 device=own.device.partition(":")[0],
                 likeness=likeness(own.instruction_set, state.memory.limit, shard_threads),

@@ -76,6 +76,7 @@ def as_candidates(groups: Sequence[GroupMembers]) -> list[Candidate]:
     def as_one(group: GroupMembers) -> Candidate:
         leader, process = group[0], max(rank.process for rank in group)
         disks = Counter(rank.disk_pool for rank in group)
+        shares = {rank: rank.disk // (disks[rank.disk_pool] if rank.disk_pool else 1) for rank in group}
         inner = [one.links.get(other.name, Link()) for one in group for other in group]
         return replace(
             leader,
@@ -86,7 +87,8 @@ def as_candidates(groups: Sequence[GroupMembers]) -> list[Candidate]:
             macs_per_second=min(rank.macs_per_second for rank in group),
             threads=min(rank.threads for rank in group),
             memory_pool=tuple(rank.memory_pool or rank.name for rank in group),
-            disk=min(rank.disk // (disks[rank.disk_pool] if rank.disk_pool else 1) for rank in group),
+            # A rank's room may already lack the tables in the others' caches.
+            disk=min(max(share, rank.disk_held) for rank, share in shares.items()),
             group_link=max(inner, key=lambda link: link.typical_seconds),
         )
 

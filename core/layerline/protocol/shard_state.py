@@ -35,6 +35,7 @@ class Disk(Record):
 
     pool: str  # equal for shards that write to the same disk
     room: int
+    held: int = 0  # the part of it that its loaded tables take
 
 
 class Capabilities(Record):

@@ -160,13 +160,15 @@ class CacheFiller:
         if not (file := self._cache.claim(self._entry(tensor), self._check, promised)):
             self._states[tensor] = _State.LEFT_TO_ANOTHER
             return
-        claim, found, num_found = _Claim(file, tensor.size), [], 0
+        claim, found, num_found = _Claim(file, tensor.size), list[Span](), 0
         with self._lock:
             self._claims[tensor], self._states[tensor] = claim, _State.CLAIMED
         try:
             with self._cache.writing(tensor.size):
                 for block in file.found(self._check):
-                    found.append(Span(tensor, block.start, block.stop))
+                    # Runs of blocks are joined, since a table has hundreds of thousands.
+                    start = found.pop().start if found and found[-1].stop == block.start else block.start
+                    found.append(Span(tensor, start, block.stop))
                     self._count_found(tensor, num_found := num_found + len(block))
             self._check()
         except BaseException:

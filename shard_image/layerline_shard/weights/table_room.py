@@ -1,12 +1,10 @@
 """Measures the room that a shard has for tables, and gives it a file for one if it has no disk cache."""
 
 import os
-import shutil
 import tempfile
 import threading
 import time
 import weakref
-from contextlib import suppress
 from pathlib import Path
 
 from layerline.errors import LayerlineError
@@ -16,7 +14,7 @@ from layerline.protocol.shard_state import Disk
 from layerline.quantity import format_bytes
 from layerline.sources.disk.cache_folder import cache_folder, writing
 from layerline_shard.weights.disk_cache.block_checksums import CacheEntry, Flusher
-from layerline_shard.weights.disk_cache.eviction import DISK_FULL, written_bytes
+from layerline_shard.weights.disk_cache.eviction import DISK_FULL, free_bytes, written_bytes
 from layerline_shard.weights.disk_cache.file_locks import OpenFile
 from layerline_shard.weights.disk_cache.partial_file import BlockWriter
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
@@ -79,23 +77,26 @@ class TableRoom:
 
     def _measure(self) -> None:
         disk = Disk(pool="", room=0)
-        with suppress(OSError):
-            folder, room = self._cache.room_for_tables() if self._cache else _room_without_cache()
+        try:
+            folder, room, held = self._cache.room_for_tables() if self._cache else _room_without_cache()
             if os.access(folder, os.W_OK):
-                disk = Disk(pool=f"{self._machine}/{folder.stat().st_dev}", room=room)
+                disk = Disk(pool=f"{self._machine}/{folder.stat().st_dev}", room=room, held=held)
+        except OSError:
+            pass
+        except RuntimeError:  # A load opened a table while they were being listed.
+            self._due = 0.0
+            return
         self._disk, self._due = disk, time.monotonic() + _MEASURE_EVERY_SECONDS
 
 
-def _room_without_cache() -> tuple[Path, int]:
+def _room_without_cache() -> tuple[Path, int, int]:
     wanted = cache_folder("mapped").absolute()
     if REQUEST_VARIABLE in os.environ:  # A pod has no cache only if its spec keeps nothing on disk.
-        return wanted, 0
+        return wanted, 0, 0
     folder = next(folder for folder in (wanted, *wanted.parents) if folder.exists())
-    return folder, _free_bytes(folder) + sum(
-        written_bytes(os.fstat(t.descriptor)) for t in [*_temporary_tables]
-    )
+    held = sum(written_bytes(os.fstat(table.descriptor)) for table in [*_temporary_tables])
+    return folder, _free_bytes(folder) + held, held
 
 
 def _free_bytes(folder: Path) -> int:
-    disk = shutil.disk_usage(folder)
-    return max(0, disk.free - (disk.used + disk.free) * _KEEP_FREE_PERCENT // 100)
+    return max(0, free_bytes(folder, _KEEP_FREE_PERCENT))

@@ -3,14 +3,17 @@
 import gc
 import os
 import random
+import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
 from layerline.errors import STALE_ORDER, LayerlineError
+from layerline.models.ggml_types import TensorType
 from layerline.models.ngram_embedding import DiskTable
 from layerline.models.projection import rows_of
 from layerline.models.tensor_parallel import partition_for_rank
@@ -21,10 +24,12 @@ from layerline.protocol.shard_requests import LoadRequest, PrefetchRequest, Rele
 from layerline.sources.disk.local_file import OpenFile
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.runner.model_store import ModelStore
+from layerline_shard.weights.disk_cache import file_locks
 from layerline_shard.weights.disk_cache.block_checksums import BLOCK_BYTES, CacheEntry
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 from layerline_shard.weights.fetcher import WeightFetcher
 from layerline_shard.weights.table_room import TableRoom
+from layerline_shard.weights.table_rows import CachedTable, TableInPlace
 from layerline_shard.weights.unfinished_load import UnfinishedLoad
 from support.caching import BytesBackend, Model
 from support.range_server import range_server
@@ -174,6 +179,69 @@ def test_a_table_displaces_cached_weights_and_is_never_displaced(server, model, 
     assert not table_files(tmp_path)
 
 
+def small_disk(monkeypatch, folder, size):
+    """Makes `folder` seem a disk of its own, of which other programs have the result's `taken` bytes."""
+    others = SimpleNamespace(taken=0)
+
+    def usage(_):
+        used = others.taken + sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        return SimpleNamespace(used=used, free=size - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    return others
+
+
+def test_a_table_displaces_weights_on_a_disk_that_filled_after_it_was_reserved(model, tmp_path, monkeypatch):
+    cache, others = DiskCache(tmp_path / "cache"), small_disk(monkeypatch, tmp_path / "cache", 8 * MIB)
+    with model.weights(cache) as weights:
+        weights.reserve_tables([model.table])
+        weights.reserve([model.by_name["weights"]])
+        assert sum(map(len, weights.rows(model.by_name["weights"]))) == 2000
+        others.taken = 4 * MIB
+        check_rows(model, weights.disk_table(model.table))
+
+
+def test_a_table_that_must_serve_displaces_one_that_was_only_prefetched(server, model, tmp_path):
+    cache, coming = DiskCache(tmp_path / "cache", limit=5 * MIB), Model(server, "b", shapes=SHAPES)
+    with coming.weights(cache) as weights:
+        weights.prefetch([model.table])
+    check_rows(model, opened(model, cache)[0])
+    assert len(table_files(tmp_path)) == 1
+
+
+def test_a_table_is_not_kept_for_the_sake_of_another_file_of_its_rows(server, model, tmp_path):
+    cache, whole = DiskCache(tmp_path / "cache", limit=6 * MIB), model.table
+    opened(model, cache)
+    model.table = half = DiskTable(**vars(rows_of(whole, 0, COUNT // 2)))
+    opened(model, cache)
+    cache.keep_only([(model.location, [half])])
+    other = Model(server, "b", shapes=SHAPES)
+    other.table = whole
+    opened(other, cache)
+    assert CacheEntry.of(model.location, half).file_size in [p.stat().st_size for p in table_files(tmp_path)]
+
+
+def test_a_neighbour_that_meets_a_damaged_block_does_not_cost_the_whole_table(model, tmp_path):
+    cache = DiskCache(tmp_path / "cache")
+    opened(model, cache)
+    _swap_two_sectors(*table_files(tmp_path), None)
+    assert not list(cache.read(CacheEntry.of(model.location, model.table), 0, model.table.size))
+    table, counts = opened(model, cache)
+    assert counts == {"disk": model.table.size}
+    check_rows(model, table)
+
+
+def test_a_deleted_table_counts_as_room_while_it_is_in_use(model, tmp_path, monkeypatch):
+    cache, others = DiskCache(tmp_path / "cache"), small_disk(monkeypatch, tmp_path / "cache", 5 * MIB)
+    table, _ = opened(model, cache)
+    table_files(tmp_path)[0].unlink()
+    others.taken = model.table.disk_bytes
+    assert cache.room_for_tables()[1] >= model.table.disk_bytes
+    check_rows(model, table)
+    del table
+    assert cache.room_for_tables()[1] < model.table.disk_bytes
+
+
 def test_a_table_without_room_is_refused_before_it_is_fetched(server, model, cache, tmp_path, monkeypatch):
     monkeypatch.setattr("layerline_shard.weights.table_room._KEEP_FREE_PERCENT", 100)
     weights = model.weights(cache and DiskCache(tmp_path / "cache", limit=MIB))
@@ -194,6 +262,40 @@ def test_the_reported_room_is_the_limit_or_nothing(model, tmp_path, monkeypatch)
     assert room(DiskCache(tmp_path / "a.gguf")) == 0 < room(None)
     monkeypatch.setenv(REQUEST_VARIABLE, "1Gi")
     assert room(None) == 0
+
+
+def test_a_shard_reports_the_tables_that_it_has_open(model, cache):
+    def held():
+        gc.collect()
+        return next(disk for disk in iter(TableRoom(cache, "machine").latest, 0) if disk).held
+
+    before = held()
+    table, _ = opened(model, cache)
+    assert held() == before + model.table.disk_bytes
+    del table
+    assert held() == before
+
+
+def test_rows_past_32_bits_are_found_in_sparse_files_of_a_published_size(tmp_path):
+    table, fetched = DiskTable("table", (5 << 30, 32), TensorType.Q8_0, 64), []
+    rows = np.array([0, (1 << 31) + 5, (1 << 32) + 7, table.rows - 1])
+
+    def fetch(start, stop):
+        fetched.append(start)
+        return (np.arange(start, stop) % 251).astype(np.uint8).tobytes()
+
+    expected = [fetch(34 * row, 34 * row + 34) for row in rows.tolist()]
+    with (path := tmp_path / "model").open("wb") as file:
+        for row, data in zip(rows.tolist(), expected, strict=True):
+            os.pwrite(file.fileno(), data, table.offset + 34 * row)
+    fetched.clear()
+    in_place = TableInPlace(own := OpenFile(path), own.read_stamp(), table.offset, table, fetch)
+    empty = file_locks.OpenFile(os.open(tmp_path / "cached", os.O_RDWR | os.O_CREAT))
+    cached = CachedTable(empty, CacheEntry("model", table.offset, table.size, is_table=True), table, fetch)
+    for reader, fetches in (in_place, 0), (cached, 4), (cached, 4):
+        assert [row.tobytes() for row in reader.read(rows)] == expected and len(fetched) == fetches
+    for name in "model", "cached":
+        (tmp_path / name).unlink()
 
 
 def test_a_local_file_is_read_in_place_until_it_is_written_to(server, model, tmp_path):

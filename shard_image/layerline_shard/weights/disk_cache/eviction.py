@@ -22,6 +22,12 @@ def _on_disk(size: int) -> int:
     return -(-size // _DISK_BLOCK_BYTES) * _DISK_BLOCK_BYTES
 
 
+def free_bytes(folder: Path, keep_free_percent: int) -> int:
+    """Returns how many bytes may be written before the disk's free share is reached."""
+    disk = shutil.disk_usage(folder)
+    return disk.free - (disk.used + disk.free) * keep_free_percent // 100
+
+
 def written_bytes(info: os.stat_result) -> int:
     """Returns about how much of an unfinished file is written, since it may have gaps."""
     return min(info.st_size, info.st_blocks * 512)
@@ -49,16 +55,18 @@ class Evictor:
     keep_free_percent: int
 
     def disk_room(self) -> int:
-        """Returns how many bytes may be written before the disk's free share is reached."""
-        disk = shutil.disk_usage(self.models)
-        return disk.free - (disk.used + disk.free) * self.keep_free_percent // 100
+        return free_bytes(self.models, self.keep_free_percent)
 
-    def room_for_tables(self) -> int:
-        """Returns how many bytes would fit if all else were evicted, and at least its tables' size."""
+    def room_for_tables(self, deleted: int) -> int:
+        """Returns how many bytes would fit if all else were evicted, and at least its tables' size.
+
+        Tables of `deleted` bytes have lost their names, and take the disk for as long as they are in use.
+        """
         stored = self._stored()
-        room = self.disk_room() + sum(file.size for file in stored)
+        tables = deleted + sum(file.size for file in stored if names_table(file.name))
+        room = self.disk_room() + deleted + sum(file.size for file in stored)
         room = room if self.limit is None else min(room, self.limit)
-        return max(room - _HEADER_ROOM_BYTES, sum(file.size for file in stored if names_table(file.name)))
+        return max(room - _HEADER_ROOM_BYTES, tables)
 
     def make_room(self, wanted: Files, promised: Files) -> None:
         """Evicts until both the `wanted` files and those `promised` to leases fit, and evicts none of them.

@@ -11,6 +11,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from layerline.record import Record
+from layerline_shard.weights.disk_cache.block_checksums import names_table
 from layerline_shard.weights.disk_cache.file_locks import is_named, opened, try_lock
 
 Files = dict[str, int]  # maps names under the cache's folder to the files' full sizes
@@ -30,6 +31,10 @@ class _Lease(Record):
     def files(self) -> Files:
         return self.held | (self.staged if time.time() < (self.staged_until or math.inf) else {})
 
+    @property
+    def loaded_tables(self) -> Files:
+        return {name: size for name, size in self.held.items() if names_table(name)}
+
 
 class Leases:
     """Writes this process's lease, and reads those of the other processes.
@@ -48,12 +53,12 @@ class Leases:
     def holds(self, files: Collection[str]) -> bool:
         return all(name in self._own.held for name in files)
 
-    def all_files(self) -> Files:
+    def all_files(self, *, only_loaded_tables: bool = False) -> Files:
         """Returns the files of every valid lease.
 
         The caller must hold the cache's lock, because this deletes the leases of dead processes.
         """
-        files = self._own.files
+        leases = [self._own]
         for alive_file in self._folder.glob("*.alive"):
             if alive_file.stem == self._name:
                 continue
@@ -63,7 +68,10 @@ class Leases:
                         alive_file.with_suffix(suffix).unlink(missing_ok=True)
                     continue
             with contextlib.suppress(FileNotFoundError, ValidationError):
-                files |= _Lease.model_validate_json(alive_file.with_suffix(".json").read_bytes()).files
+                leases.append(_Lease.model_validate_json(alive_file.with_suffix(".json").read_bytes()))
+        files: Files = {}
+        for lease in leases:
+            files |= lease.loaded_tables if only_loaded_tables else lease.files
         return files
 
     def add(self, files: Files, *, staged: bool) -> None:

@@ -9,6 +9,7 @@ import errno
 import json
 import logging
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -66,6 +67,7 @@ class DiskCache:
         self._evictor = Evictor(self._models, limit, keep_free_percent)
         self._leases = Leases(self._root / "leases")
         self._flusher = Flusher()
+        self._open_tables = weakref.WeakSet[OpenFile]()
 
     def close(self) -> None:
         self._leases.close()
@@ -78,14 +80,19 @@ class DiskCache:
                 self._leases.add(files, staged=False)
 
     def hold_tables(self, entries: Collection[CacheEntry], check: Check) -> None:
-        """Is `hold` for tables. If need be, they displace tensors in use, which are in memory too."""
+        """Is `hold` for tables. If need be, they displace all but the other tables that are loaded.
+
+        It makes room even for one that it holds already, since others may have filled the disk since.
+        """
+        files = _files(entries)
         try:
-            self.hold(entries, check)
+            with self._room_for(files, check):
+                self._leases.add(files, staged=False)
         except LayerlineError as error:
             if error.reason != DISK_FULL:
                 raise
             self._leases.hold_only(names_table)
-            with self._room_for(files := _files(entries), check, spared=names_table):
+            with self._room_for(files, check, displacing=True):
                 self._leases.add(files, staged=False)
 
     def open_table(self, entry: CacheEntry) -> OpenFile:
@@ -94,23 +101,30 @@ class DiskCache:
             file = os.open(self._models / entry.name, os.O_RDWR | os.O_NOFOLLOW)
         with contextlib.suppress(OSError):
             os.utime(file)
-        return OpenFile(file)
+        self._open_tables.add(table := OpenFile(file))
+        return table
 
-    def room_for_tables(self) -> tuple[Path, int]:
-        """Returns a folder on the cache's disk, and how many bytes of tables the cache could hold."""
+    def room_for_tables(self) -> tuple[Path, int, int]:
+        """Returns a folder on the cache's disk, the bytes of tables that it could hold, and those in use."""
         self._models.mkdir(parents=True, exist_ok=True)
-        return self._models, self._evictor.room_for_tables()
+        infos = (os.fstat(table.descriptor) for table in [*self._open_tables])
+        in_use = {info.st_ino: info for info in infos}.values()
+        room = self._evictor.room_for_tables(sum(info.st_size for info in in_use if not info.st_nlink))
+        return self._models, room, sum(info.st_size for info in in_use)
 
     def keep_only(self, loaded: Iterable[tuple[ModelLocation, Iterable[TensorInfo]]]) -> None:
         """Stops protecting every tensor that is not `loaded`. Those stay on disk until room is needed."""
         # A loaded tensor may be a slice, and then it protects the stored tensor that it starts in.
-        starts: dict[str, list[int]] = {}
+        by_folder: dict[str, list[TensorInfo]] = {}
         for location, tensors in loaded:
-            starts.setdefault(folder_of(location), []).extend(tensor.offset for tensor in tensors)
+            by_folder.setdefault(folder_of(location), []).extend(tensors)
 
         def is_loaded(name: str) -> bool:
             entry = CacheEntry.named(name)
-            return any(0 <= start - entry.offset < entry.size for start in starts.get(entry.folder, ()))
+            own = by_folder.get(entry.folder, ())
+            if entry.is_table:  # Another degree of tensor parallelism has other files of the same rows.
+                return any((tensor.offset, tensor.size) == (entry.offset, entry.size) for tensor in own)
+            return any(0 <= tensor.offset - entry.offset < entry.size for tensor in own)
 
         self._leases.hold_only(is_loaded)
 
@@ -140,7 +154,8 @@ class DiskCache:
     def read(self, entry: CacheEntry, start: int, stop: int) -> Iterator[memoryview]:
         """Yields bytes `start` to `stop` of a tensor.
 
-        It ends early if the entry is absent or damaged, and removes a damaged one.
+        It ends early if the entry is absent or damaged, and removes a damaged one. A table stays, because
+        its reader mends single blocks.
         """
         path = self._models / entry.name
         try:
@@ -151,6 +166,8 @@ class DiskCache:
         except (FileNotFoundError, NotADirectoryError):
             return
         except (DamagedError, OSError) as error:
+            if entry.is_table:
+                return
             log.warning("%s will be fetched again: %s", path, error)
             with contextlib.suppress(OSError):
                 path.unlink()
@@ -225,18 +242,15 @@ class DiskCache:
                     self._evictor.free_disk(size, self._leases.all_files())
 
     @contextmanager
-    def _room_for(
-        self, files: Files, check: Check, spared: Callable[[str], bool] = lambda _: True
-    ) -> Iterator[None]:
+    def _room_for(self, files: Files, check: Check, *, displacing: bool = False) -> Iterator[None]:
         """Makes room for `files`, and holds the cache's lock so that nobody takes it inside the block.
 
-        Of the files that leases protect, it spares those whose names `spared` accepts.
+        It spares the files that leases protect, or if `displacing`, only the tables that are loaded.
         """
         with self.writing(sum(files.values())):
             self._models.mkdir(parents=True, exist_ok=True)
             with locked(self._root / "lock", check):
-                promised = {name: size for name, size in self._leases.all_files().items() if spared(name)}
-                self._evictor.make_room(files, promised)
+                self._evictor.make_room(files, self._leases.all_files(only_loaded_tables=displacing))
                 yield
 
     @contextmanager

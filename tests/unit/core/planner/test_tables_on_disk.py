@@ -13,7 +13,8 @@ from layerline.models.registry import read_architecture
 from layerline.planner.candidate import Candidate, Limits
 from layerline.planner.disk_room import has_disk_for_move
 from layerline.planner.layout import plan_layout
-from layerline.planner.replanning import step_towards
+from layerline.planner.replanning import replace_lost, step_towards
+from layerline.planner.shard_capacity import candidates_from
 from layerline.planner.side_by_side import plan_side_by_side
 from layerline.planner.tp_groups import as_candidates
 from layerline.protocol.model_location import ModelOptions
@@ -105,6 +106,24 @@ def test_shards_and_ranks_that_share_a_disk_do_not_each_count_on_all_of_it():
     ):
         with pytest.raises(LayerlineError, match="for want of disk"):
             plan_layout(profile(ranks), sharing, LIMITS)
+
+
+def test_shards_on_one_disk_keep_their_tables_though_each_now_sees_less_room():
+    plan, present = decided(100, 100, 0).target, observed(190, 190, 0).present
+    # Of a disk of 290 GiB, each one's cache has taken 100 from the other's room.
+    pair = [replace(shard, capacity=1000 * GIB, disk_pool="one") for shard in present[:2]]
+    layout = replace_lost(profile(), plan, pair)
+    assert [round(placed.disk_bytes / TABLE) for placed in layout.placements] == [1, 1]
+    with pytest.raises(LayerlineError, match="for want of disk"):
+        replace_lost(profile(), plan, [pair[0], replace(pair[1], disk=50 * GIB)])
+
+
+def test_ranks_on_one_disk_keep_their_tables_though_each_now_sees_less_room():
+    # Of a disk of 250 GiB, each one's cache has taken 98 from the other's room.
+    disk = Disk(pool="one", room=152 * GIB, held=profile(2).disk_bytes(range(40)))
+    states = {name: state.model_copy(update={"disk": disk}) for name, state in observed(0, 0).states.items()}
+    ranks = candidates_from(states, dict.fromkeys(states), None)
+    assert plan_layout(profile(2), as_candidates([ranks]), LIMITS)
 
 
 def test_standby_plans_keep_tables_off_small_disks():
