@@ -80,6 +80,10 @@ struct WideRow {
   int16_t sums_of_32[8];
   float scale;
 
+  INLINE float value(int column) const {
+    return float(codes[column] * steps[column / kPartColumns][0]) * scale;
+  }
+
   INLINE void set(const Floats* x) {
     Ints lanes_of_peaks[8], lanes_of_sums[16];
     int32_t peaks[8], sums[16], most = 0;
@@ -106,20 +110,56 @@ struct WideRow {
   }
 };
 
-// Converts a row of the input, after its norm, to blocks that lie `stride` apart.
-template <class Row>
-void convert_row(const Input& input, const float* x, uint8_t* first, int stride) {
+// Calls `use` with the number and the values of each block of a row of the input, after its norm.
+template <int Columns, class Use>
+INLINE void for_each_block(const Input& input, const float* x, Use use) {
   const Norm& norm = input.norm;
   const float factor = norm.weights ? inverse_rms(norm, x) : 1.0f;
-  for (int column = 0, index = 0; column < input.columns; index += stride) {
-    Floats values[Row::kColumns / kLanes];
+  for (int column = 0, block = 0; column < input.columns; ++block) {
+    Floats values[Columns / kLanes];
     for (Floats& some : values) {
       some =
           norm.weights ? normalised(norm, x, factor, column) : load_some(x + column, input.columns - column);
       column += kLanes;
     }
-    reinterpret_cast<Row*>(first)[index].set(values);
+    use(block, values);
   }
+}
+
+// Converts a row of the input to blocks that lie `stride` apart.
+template <class Row>
+void convert_row(const Input& input, const float* x, uint8_t* first, int stride) {
+  for_each_block<Row::kColumns>(input, x, [&](int block, const Floats* values) INLINE_LAMBDA {
+    reinterpret_cast<Row*>(first)[block * stride].set(values);
+  });
+}
+
+// A few tokens, such as a text's first, have values thousands of times the others in some layers. Eight bits
+// then lose the neighbours of those, and later tokens attend to the damage.
+constexpr float kOutlierRatio = 256;
+
+inline bool has_outlier(const Input& input, const float* x) {
+  Ints peaks = {};
+  Floats sums = {};
+  for_each_block<kPartColumns>(input, x, [&](int, const Floats* values) INLINE_LAMBDA {
+    peaks = kLargerInts(peaks, peak_bits(values));
+    Floats part = {};
+    for (int i = 0; i < kPartVectors; ++i) part += Floats(Ints(values[i]) & 0x7FFFFFFF);
+    sums += part;
+  });
+  return peak_from_bits(combine_lanes(peaks, kLargerInts)) > kOutlierRatio * sum_of(sums) / input.columns;
+}
+
+// Converts what `convert_row` rounds away, to blocks that follow each other.
+template <class Row>
+void convert_remainder(const Input& input, const float* x, uint8_t* first) {
+  for_each_block<Row::kColumns>(input, x, [&](int block, Floats* values) INLINE_LAMBDA {
+    Row& row = reinterpret_cast<Row*>(first)[block];
+    row.set(values);
+    for (int column = 0; column < Row::kColumns; ++column)
+      values[column / kLanes][column % kLanes] -= row.value(column);
+    row.set(values);
+  });
 }
 
 // One form of activations. The sizes are those of a block.
@@ -127,9 +167,16 @@ struct RowForm {
   int columns;
   size_t bytes;
   void (*convert)(const Input&, const float* x, uint8_t* first, int stride);
+  // If this is set, a row with an outlier is multiplied a second time, for its remainder.
+  void (*convert_remainder)(const Input&, const float* x, uint8_t* first);
 };
 
+// Only in a block of several parts does an outlier limit the other parts' precision.
 template <class Row>
-inline constexpr RowForm kRowForm = {Row::kColumns, sizeof(Row), convert_row<Row>};
+inline constexpr RowForm kRowForm = [] {
+  RowForm form = {Row::kColumns, sizeof(Row), convert_row<Row>, nullptr};
+  if constexpr (Row::kColumns > kPartColumns) form.convert_remainder = convert_remainder<Row>;
+  return form;
+}();
 
 }  // namespace ISA

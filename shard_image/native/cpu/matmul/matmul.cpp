@@ -78,17 +78,21 @@ class Product {
   Product(Workers& workers, const Input& input, const Pairing& pairing, const Linear* linears, int count)
       : input_(input), pairing_(pairing), converted_(workers.forms.reserve<Converted>(count)) {
     size_t bytes = 0;
+    bool refined = false;
     for (int i = 0; i < count; ++i) {
       const Format& format = *format_of(linears[i].matrix.type);
       if (format.multiply_tiles) span_tokens_ = kSpanTokens;
       if (find(format.form)) continue;
       const size_t place_bytes = blocks_for(input.columns, format.form->columns) * format.form->bytes;
-      converted_[forms_++] = {format.form, bytes, place_bytes};
       // A kernel may read a whole tile's blocks where the last tile has fewer.
-      bytes += pairing.places() * place_bytes + kTileTokens * format.form->bytes;
-      bytes += -bytes % kLineBytes;
+      size_t size = pairing.places() * place_bytes + kTileTokens * format.form->bytes;
+      size += -size % kLineBytes;
+      converted_[forms_++] = {format.form, bytes, bytes + size, place_bytes};
+      bytes += format.form->convert_remainder ? 2 * size : size;
+      refined |= format.form->convert_remainder != nullptr;
     }
-    memory_ = workers.converted.reserve<uint8_t>(bytes);
+    memory_ = workers.converted.reserve<uint8_t>(bytes + pairing.places());
+    has_outlier_ = memory_ + bytes;
 
     workers.pool.for_each(blocks_for(pairing.places(), kTaskTokens), [&](int task, int) {
       const Group* group = pairing.groups;
@@ -96,9 +100,13 @@ class Product {
            ++place) {
         while (place >= group->end) ++group;
         const Places tile = places_from(*group, place - (place - group->first) % kTileTokens, kTileTokens);
+        const float* row = input.values + pairing.source(place) * input.stride;
+        has_outlier_[place] = refined && has_outlier(input, row);
         for (const Converted* to = converted_; to < converted_ + forms_; ++to) {
-          to->form->convert(input, input.values + pairing.source(place) * input.stride,
-                            start_of(*to, tile) + (place - tile.first) * to->form->bytes, tile.tokens);
+          const RowForm& form = *to->form;
+          form.convert(input, row, start_of(*to, tile) + (place - tile.first) * form.bytes, tile.tokens);
+          if (form.convert_remainder && has_outlier_[place])
+            form.convert_remainder(input, row, remainder_of(*to, place));
         }
       }
     });
@@ -119,15 +127,27 @@ class Product {
     results.scale = stack.scales ? stack.scales[group.matrix] : 1.0f;
     results.bias = stack.bias ? stack.bias + first : nullptr;
     const int panels = blocks_for(results.skipped + results.rows, kPanelRows);
-    if (format.multiply_tiles && group.end - group.first > kTileTokens)
-      return format.multiply_tiles(stack.matrix, first_panel, panels, start_of(x, span), span.tokens,
-                                   results.of[0]);
-    for (int done = 0; done < span.tokens; done += kTileTokens) {
-      const Places tile = places_from(group, span.first + done, kTileTokens);
-      const Prefetcher prefetcher = prefetcher_for(group, tile, format, blocks);
+    if (format.multiply_tiles && group.end - group.first > kTileTokens) {
+      format.multiply_tiles(stack.matrix, first_panel, panels, start_of(x, span), span.tokens, results.of[0]);
+    } else {
+      for (int done = 0; done < span.tokens; done += kTileTokens) {
+        const Places tile = places_from(group, span.first + done, kTileTokens);
+        const Prefetcher prefetcher = prefetcher_for(group, tile, format, blocks);
+        for (int i = 0; i < panels; ++i) {
+          format.multiply[tile.tokens - 1](stack.matrix, first_panel + i, start_of(x, tile), tile.tokens,
+                                           prefetcher, results.of[done] + i * kPanelRows);
+        }
+      }
+    }
+    if (!x.form->convert_remainder) return;
+    for (int token = 0; token < span.tokens; ++token) {
+      if (!has_outlier_[span.first + token]) continue;
       for (int i = 0; i < panels; ++i) {
-        format.multiply[tile.tokens - 1](stack.matrix, first_panel + i, start_of(x, tile), tile.tokens,
-                                         prefetcher, results.of[done] + i * kPanelRows);
+        alignas(Floats) float rest[kPanelRows];
+        format.multiply[0](stack.matrix, first_panel + i, remainder_of(x, span.first + token), 1, {0, 1, 0},
+                           rest);
+        float* sums = results.of[token] + i * kPanelRows;
+        store(sums, load<Floats>(sums) + load<Floats>(rest));
       }
     }
   }
@@ -137,6 +157,7 @@ class Product {
   struct Converted {
     const RowForm* form;
     size_t offset;
+    size_t remainders_offset;
     size_t place_bytes;
   };
 
@@ -151,11 +172,16 @@ class Product {
     return memory_ + x.offset + places.first * x.place_bytes;
   }
 
+  uint8_t* remainder_of(const Converted& x, int place) const {
+    return memory_ + x.remainders_offset + place * x.place_bytes;
+  }
+
   const Input input_;
   const Pairing& pairing_;
   Converted* const converted_;
   int forms_ = 0;
   uint8_t* memory_;
+  uint8_t* has_outlier_;  // for each place
   int span_tokens_ = kTileTokens;
 };
 

@@ -120,7 +120,7 @@ class Scan {
 
   // Writes the convolution and SiLU of `size` channels from `first` on, for each of the block's tokens. The
   // last vector is filled with zeros.
-  void convolve(int first, int size, float* Update::*field) const {
+  void convolve(int first, int size, float* Update::* field) const {
     const int taps = cache_.conv_width;
     const ptrdiff_t channels = cache_.conv_channels;
     const float *bias = call_.recurrence.conv_bias, *weights = call_.recurrence.conv + first;

@@ -87,3 +87,22 @@ def test_an_outlier_costs_only_its_own_32_columns_their_precision(name, kind):
     x[:, 40] = 5000
     error = ops.project(on(ops, x), None, [Linear(loaded)]).numpy() - x @ weights.T
     assert error.std() < 0.02 * (np.delete(x, 40, 1) @ np.delete(weights, 40, 1).T).std()
+
+
+@every_instruction_set
+@pytest.mark.parametrize("kind", [Type.IQ2_XXS, Type.NVFP4, Type.Q2_K, Type.Q4_K], ids=lambda kind: kind.name)
+def test_a_huge_outlier_leaves_its_neighbours_their_effect_in_any_batch(name, kind):
+    ops, rng = backend(name), np.random.default_rng(6)
+    loaded, weights = matrix(ops, kind, (70, 1024), rng)
+    x = rng.standard_normal((19, 1024))
+    x[[0, 11, 18], [40, 700, 1023]] = 1000
+
+    def product(rows):
+        return ops.project(on(ops, rows), None, [Linear(loaded)]).numpy().copy()
+
+    together = product(x)
+    for row in (0, 11, 18):
+        ordinary = np.where(x[row] == 1000, 0, x[row]) @ weights.T
+        assert np.linalg.norm(together[row] - x[row] @ weights.T) < 0.02 * np.linalg.norm(ordinary)
+    assert np.array_equal(product(x[8:13]), together[8:13])
+    assert np.array_equal(np.concatenate([product(row[None]) for row in x]), together)

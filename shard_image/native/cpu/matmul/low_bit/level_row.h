@@ -42,6 +42,11 @@ struct LevelRow {
     return to_floats(Ints(Quads(sum) << Quads(spread(shifts + part))));
   }
 
+  INLINE float value(int column) const {
+    const int code = codes[column / 16 * 16 + place_in_half(column % 16)];
+    return float(code * (1 << shifts[column / kPartColumns])) * scale;
+  }
+
   INLINE void set(const Floats* x) {
     Ints lanes_of_peaks[kParts];
     int32_t peaks[kParts], most = 0;
