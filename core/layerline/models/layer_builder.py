@@ -192,7 +192,7 @@ class LayerBuilder(MetadataReader):
         self.optional(f"{stem}input_scale", count)
         found = self.tensors.get(f"{stem}scale")
         # Gemma 4's router has a vector of that name, which is something else.
-        return self.tensor(found.name, count) if found and found.shape == (count,) else None
+        return self.tensor(f"{stem}scale", count) if found and found.shape == (count,) else None
 
     def attention(
         self,
