@@ -5,7 +5,6 @@ it has not repacked yet take none: a buffer's pages are freed as the matrices' p
 """
 
 import contextlib
-import math
 import mmap
 import sys
 import threading
@@ -22,6 +21,8 @@ from layerline_shard.weights.remote_tensors import RemoteTensors
 from layerline_shard.weights.spans import Span, take_request, total_size, without
 
 _PIECE_BYTES = 1 << 20
+# Buffers leave so much of the weights' room, since a matrix takes its huge pages before it fills them.
+_MARGIN_BYTES = 24 << 20
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Allowance:
     fixed: int
     share: float = 0.0  # how much of each tensor this process will hold in its own memory
     is_lazy: bool = True  # whether a matrix takes its memory only as its rows arrive
+
+    def given(self, bytes_to_come: int) -> float:
+        """Returns the limit while so many bytes of the file have yet to become weights."""
+        return self.fixed + max(0.0, self.share * bytes_to_come - _MARGIN_BYTES)
 
 
 class Buffer:
@@ -196,16 +201,17 @@ class ReadAhead:
         fills_evenly = allowance.is_lazy and (allowance.share == 1 or len(tensor.shape) > 2)
         if fills_evenly and tensor.offset in self._bytes_in_later_groups:
             spare += current + total_size(self._wanted)
-        return allowance.fixed + allowance.share * spare
+        return allowance.given(spare)
 
     def _limit_ahead(self) -> float:
         """Returns how much may be held for later reads, if the next planned span is among it."""
         allowance = self._allowance
         if allowance.share == 1 and allowance.is_lazy:
-            return math.inf  # Every byte that is held will take as much memory as a weight.
+            # Every byte that is held will take as much memory as a weight.
+            return allowance.given(sum(self._unbegun_bytes.values()))
         # The span may be the last of its group to be read. Half is left for the reads that come before it.
         later = self._bytes_in_later_groups[self._planned[0].tensor.offset]
-        return (allowance.fixed + allowance.share * later) / 2
+        return allowance.given(later) / 2
 
     def _transfer(self, buffer: Buffer) -> Iterator[None]:
         yield from self._remote.fetch(buffer.missing, buffer.write)
