@@ -3,6 +3,8 @@
 import hashlib
 from typing import Literal
 
+from pydantic import Field
+
 from layerline.record import Record
 
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
@@ -50,7 +52,8 @@ class Part(Record):
     size: int
     header_size: int = 0  # 0 if not known
     validator: str = ""  # the ETag or Last-Modified of every response; empty if the URL is immutable
-    local: LocalPart | None = None  # if set, shards read n-gram tables from that file itself
+    # If this is set, shards read n-gram tables from that file itself.
+    local: LocalPart | None = Field(default=None, exclude_if=lambda local: local is None)
 
 
 class SuppliedFiles(Record):
