@@ -5,6 +5,7 @@ it has not repacked yet take none: a buffer's pages are freed as the matrices' p
 """
 
 import contextlib
+import math
 import mmap
 import sys
 import threading
@@ -21,7 +22,7 @@ from layerline_shard.weights.remote_tensors import RemoteTensors
 from layerline_shard.weights.spans import Span, take_request, total_size, without
 
 _PIECE_BYTES = 1 << 20
-# Buffers leave so much of the weights' room, since a matrix takes its huge pages before it fills them.
+# A large matrix takes its huge pages before it fills them, so buffers leave up to so much of its room alone.
 _MARGIN_BYTES = 24 << 20
 
 
@@ -32,10 +33,6 @@ class Allowance:
     fixed: int
     share: float = 0.0  # how much of each tensor this process will hold in its own memory
     is_lazy: bool = True  # whether a matrix takes its memory only as its rows arrive
-
-    def given(self, bytes_to_come: int) -> float:
-        """Returns the limit while so many bytes of the file have yet to become weights."""
-        return self.fixed + max(0.0, self.share * bytes_to_come - _MARGIN_BYTES)
 
 
 class Buffer:
@@ -87,6 +84,7 @@ class ReadAhead:
         self._reading: set[int] = set()
         self._unbegun_bytes: dict[int, int] = {}
         self._bytes_in_later_groups: dict[int, int] = {}
+        self._margin = 0
         self._sizer = RequestSizer()
         self._pool = ConnectionPool(self._take, self._transfer, initializer=lower_thread_priority)
 
@@ -100,6 +98,7 @@ class ReadAhead:
                     key = span.tensor.offset
                     self._unbegun_bytes[key] = self._unbegun_bytes.get(key, 0) + span.size
                     self._bytes_in_later_groups[key] = later
+                    self._margin = max(self._margin, min(_MARGIN_BYTES, span.size // 4))
                 self._planned += without(group, self._held)
 
     def read(self, spans: Sequence[Span], check: Callable[[], None]) -> Iterator[memoryview]:
@@ -179,15 +178,15 @@ class ReadAhead:
         with self._lock:
             unrequested = total_size(self._wanted) + total_size(self._planned)
             held = total_size(self._held)
+            room = self._allowance.fixed + max(0, held + unrequested - self._margin)
             current = total_size(span for span in self._held if span.tensor.offset in self._reading)
             for queue, used in ((self._wanted, held), (self._planned, held - current)):
                 if not queue:
                     continue
                 limit = self._limit_for_read(current) if queue is self._wanted else self._limit_ahead()
                 size = int(min(self._sizer.next_size(unrequested), max(_PIECE_BYTES, limit / CONNECTIONS)))
-                if used + min(size, unrequested) <= limit or (
-                    self._awaited and self._awaited.offset == queue[0].offset
-                ):
+                fits = min(size, unrequested) <= min(limit - used, room - held)
+                if fits or (self._awaited and self._awaited.offset == queue[0].offset):
                     buffer = Buffer(spans := take_request(queue, size, self._remote.alignment))
                     self._held.update(dict.fromkeys(spans, buffer))
                     return buffer
@@ -201,17 +200,16 @@ class ReadAhead:
         fills_evenly = allowance.is_lazy and (allowance.share == 1 or len(tensor.shape) > 2)
         if fills_evenly and tensor.offset in self._bytes_in_later_groups:
             spare += current + total_size(self._wanted)
-        return allowance.given(spare)
+        return allowance.fixed + allowance.share * spare
 
     def _limit_ahead(self) -> float:
         """Returns how much may be held for later reads, if the next planned span is among it."""
         allowance = self._allowance
         if allowance.share == 1 and allowance.is_lazy:
-            # Every byte that is held will take as much memory as a weight.
-            return allowance.given(sum(self._unbegun_bytes.values()))
+            return math.inf  # Every byte that is held will take as much memory as a weight.
         # The span may be the last of its group to be read. Half is left for the reads that come before it.
         later = self._bytes_in_later_groups[self._planned[0].tensor.offset]
-        return allowance.given(later) / 2
+        return (allowance.fixed + allowance.share * later) / 2
 
     def _transfer(self, buffer: Buffer) -> Iterator[None]:
         yield from self._remote.fetch(buffer.missing, buffer.write)

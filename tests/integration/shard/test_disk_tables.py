@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import threading
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,6 +33,7 @@ from layerline_shard.weights.table_room import TableRoom
 from layerline_shard.weights.table_rows import CachedTable, TableInPlace
 from layerline_shard.weights.unfinished_load import UnfinishedLoad
 from support.caching import BytesBackend, Model
+from support.processes import eventually
 from support.range_server import range_server
 from support.runtime import all_logits, architecture_of
 from support.tiny_families import tiny_gguf
@@ -264,16 +266,18 @@ def test_the_reported_room_is_the_limit_or_nothing(model, tmp_path, monkeypatch)
     assert room(None) == 0
 
 
-def test_a_shard_reports_the_tables_that_it_has_open(model, cache):
+def test_a_shard_reports_the_tables_that_it_has_open(model, cache, monkeypatch):
     def held():
         gc.collect()
         return next(disk for disk in iter(TableRoom(cache, "machine").latest, 0) if disk).held
 
-    before = held()
+    # Earlier tests' tables may close at any moment.
+    monkeypatch.setattr("layerline_shard.weights.table_room._temporary_tables", weakref.WeakSet())
+    assert held() == 0
     table, _ = opened(model, cache)
-    assert held() == before + model.table.disk_bytes
+    assert held() == model.table.disk_bytes
     del table
-    assert held() == before
+    eventually(lambda: held() == 0)  # The threads that fetched it end by themselves.
 
 
 def test_rows_past_32_bits_are_found_in_sparse_files_of_a_published_size(tmp_path):
