@@ -97,21 +97,33 @@ class Qwen4Exp(Qwen35Moe):
     def for_checkpoint(self, checkpoint: dict[str, StoredTensor]) -> Self:
         """Also reads the hash's constants, which are tensors in a checkpoint and keys in a GGUF."""
         config, mapping = super().for_checkpoint(checkpoint), WeightMapper(self.text_tensors(checkpoint))
+        if self.ngram_layer is None:
+            return config
 
-        def numbers(name: str, count: int) -> list[int]:
-            tensor = mapping.take(self._ngram_module + name, count, types=("I64",))
-            # Without the file, any constants give the header its size.
-            found: list[int] = tensor.read_stored(0, count).tolist() if tensor.path else [1] * count
+        def numbers(name: str, without_file: list[int]) -> list[int]:
+            tensor = mapping.take(self._ngram_module + name, len(without_file), types=("I64",))
+            found = tensor.read_stored(0, len(without_file)).tolist() if tensor.path else without_file
             if min(found) < 0:
                 raise invalid(f"tensor {tensor.name} holds a negative number")
             return found
 
-        if self.ngram_layer is not None:
-            config._constants = HashConstants(
-                numbers("layer_multipliers", self.ngram_size),
-                *(numbers(f"ngram_heads_{name}", self.ngram_heads) for name in ("offsets", "vocab_sizes")),
-            )
+        # A plan reads no tensor, and must still count the table's disk. Real heads have about equal shares.
+        each = sum(part.shape[0] for part in self._table_parts(mapping)) // self.ngram_heads
+        config._constants = HashConstants(
+            numbers("layer_multipliers", [1] * self.ngram_size),
+            numbers("ngram_heads_offsets", [head * each for head in range(self.ngram_heads)]),
+            numbers("ngram_heads_vocab_sizes", [each] * self.ngram_heads),
+        )
         return config
+
+    def _table_parts(self, mapping: WeightMapper) -> list[StoredTensor]:
+        stem, names = f"{self._ngram_module}{_TABLE}", list[str]()
+        while mapping.holds(name := f"{stem}.shard_{len(names)}.weight"):
+            names.append(name)
+        columns = self.embedded_width // self.ngram_heads
+        return [
+            mapping.take(name, *mapping.shape_of(name)[:1], columns) for name in names or [f"{stem}.weight"]
+        ]
 
     def add_settings(self, writer: GGUFWriter) -> None:
         super().add_settings(writer)
@@ -141,13 +153,7 @@ class Qwen4Exp(Qwen35Moe):
         super().map_embedding(mapping)
         if not self._constants:
             return
-        stem, names = f"{self._ngram_module}{_TABLE}", list[str]()
-        while mapping.holds(name := f"{stem}.shard_{len(names)}.weight"):
-            names.append(name)
-        columns = self.embedded_width // self.ngram_heads
-        parts = [
-            mapping.take(name, *mapping.shape_of(name)[:1], columns) for name in names or [f"{stem}.weight"]
-        ]
+        parts = self._table_parts(mapping)
         needed = max(
             map(sum, zip(self._constants.head_offsets, self._constants.head_vocab_sizes, strict=True))
         )
