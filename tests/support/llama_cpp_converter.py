@@ -7,6 +7,7 @@ takes Llama 2's, and is otherwise unchanged.
 import atexit
 import functools
 import json
+import os
 import subprocess
 import sys
 import traceback
@@ -48,13 +49,23 @@ def _serve(source):
 
     converter.get_model_class = with_tiny_vocabulary
     converter.logging.disable(converter.logging.INFO)
+    # Each conversion would import these again.
+    import torch._dynamo  # noqa: F401
+    from transformers import AutoTokenizer, PreTrainedModel  # noqa: F401
+
+    sys.modules["conversion"].load_all_models()
     for line in sys.stdin:
-        sys.argv[1:], failure = json.loads(line), None
-        try:
-            converter.main()
-        except (Exception, SystemExit):
-            failure = traceback.format_exc()
-        print(json.dumps(failure), file=replies, flush=True)
+        # The converter keeps flags and tensor names in its classes, so each conversion gets a fresh copy.
+        if not os.fork():
+            sys.argv[1:], failure = json.loads(line), None
+            try:
+                converter.main()
+            except (Exception, SystemExit):
+                failure = traceback.format_exc()
+            print(json.dumps(failure), file=replies, flush=True)
+            os._exit(0)
+        if os.wait()[1]:
+            return
 
 
 if __name__ == "__main__":
