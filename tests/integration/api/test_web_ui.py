@@ -141,6 +141,8 @@ def reciting(tmp_path_factory):
     path = tmp_path_factory.mktemp("reciter") / f"{'a-long-name-' * 6}.gguf"
     model = write_reciter(path, TEMPLATE, [*pieces, "<eos>"], controls=["<eos>"])
     with serving(model, "--max-total-tokens", 256) as server:
+        # A shard's state is that of its last heartbeat, and the tests freeze it.
+        eventually(lambda: (server.cluster()["shards"][0]["state"] or {}).get("phase") == "Serving")
         yield server
 
 
