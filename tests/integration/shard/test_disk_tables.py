@@ -327,6 +327,7 @@ def test_a_table_takes_no_memory_and_a_step_reads_little_of_it(server, tmp_path)
     model.table, cache = DiskTable(**vars(model.by_name["table"])), DiskCache(tmp_path / "cache")
     rows, process = np.random.default_rng(0).integers(1 << 17, size=24), psutil.Process()
     table, _ = opened(model, cache)
+    table.read(rows)  # The process's count would also have the code that a first read pages in.
     (path,) = table_files(tmp_path)
     with path.open("rb") as file:
         os.fsync(file.fileno())
