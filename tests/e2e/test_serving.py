@@ -170,6 +170,7 @@ def test_a_changed_spec_with_weights_that_no_pod_could_hold(smol):
         assert memory["limit"] - memory["process"] < models.medium().stat().st_size
     assert smol.ask() == before
     assert smol.restarts() == 0
+    until("the retired pods to go", lambda: len(smol.pods("shard")) == 3)
 
 
 def test_limits_change_with_no_restart_and_secrets_bring_keys(smol):
