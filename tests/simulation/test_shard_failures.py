@@ -104,6 +104,7 @@ async def test_a_shard_that_only_the_coordinator_cannot_reach_is_planned_around(
     await cluster.until(lambda: cluster.report.health[unreachable.name] == "Failed", "blames the shard")
     await asyncio.sleep(5)
     assert (cluster.report.health[unreachable.name], cluster.report.busy) == ("Failed", False)
+    assert cluster.report.cut_off == (unreachable.name,)
     cluster.kubelet.force_delete(first)
     await asyncio.sleep(10)
     assert (cluster.state.phase, cluster.split) == ("Serving", [(last, 8)])

@@ -124,7 +124,9 @@ class ControlLoop:
         )
         events, self._events = tuple(self._events), []
         unsurvivable = self._decision.unsurvivable if self._decision else ()
-        return replace(report, health=self._health, unsurvivable=unsurvivable, events=events)
+        return replace(
+            report, cut_off=tuple(cut_off), health=self._health, unsurvivable=unsurvivable, events=events
+        )
 
     def known_profile(self, model: ModelLocation) -> ModelProfile | None:
         """Returns a model's profile if the coordinator has read it by now."""

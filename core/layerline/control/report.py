@@ -44,6 +44,7 @@ class Report:
     busy: bool = False  # Layers are loading or moving, so no shard should be taken away.
     plan: Plan | None = None  # the one that serves, or else the one that is loading
     shards: Mapping[str, ShardState] = field(default_factory=dict)  # of the shards that replied
+    cut_off: tuple[str, ...] = ()  # those of them that the coordinator cannot reach, or not yet
     health: Mapping[str, Health] = field(default_factory=dict)  # of any that ever did, or is in the plan
     unsurvivable: tuple[str, ...] = ()  # the nodes whose loss has no standby plan
     events: tuple[Event, ...] = ()

@@ -73,10 +73,11 @@ class PodDiff:
     def _may_go(self, pod: Pod, report: Report, refused: Collection[str]) -> bool:
         """Returns whether a pod that holds layers may be retired.
 
-        It must wait until the new pods are up, so that a bad edit stops short, unless they are waiting for
-        its room.
+        It must wait until the coordinator reaches the new pods, so that its layers have somewhere to go and a
+        bad edit stops short, unless they are waiting for its room.
         """
-        late = [new for new in self._staying if self._is_current(new) and new.name not in report.shards]
+        usable = report.shards.keys() - set(map(pod_of, report.cut_off))
+        late = [new for new in self._staying if self._is_current(new) and new.name not in usable]
         if any(not new.lacks_room for new in late) or any(name not in refused for name in self.missing):
             return False
         return pod.group not in {new.group for new in late} | self.missing.keys() or self._is_surplus(

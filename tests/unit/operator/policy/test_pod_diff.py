@@ -16,7 +16,7 @@ from support.operator_inputs import (
 )
 
 
-def retired(wanted, pods, layers, busy=False, refused=()):
+def retired(wanted, pods, layers, busy=False, refused=(), cut_off=()):
     stages = tuple(
         Assignment(
             ranks=[ShardRef(name=name, address="")],
@@ -28,7 +28,8 @@ def retired(wanted, pods, layers, busy=False, refused=()):
     )
     model = ModelLocation(name="m", content="r", url="", size=1)
     plan = Plan(model=model, sizing=Sizing(context=16, pages=1, step_tokens=16), assignments=stages)
-    report = Report("Ready", busy=busy, plan=plan, shards={p.name: None for p in pods if p.started})
+    shards = {p.name: None for p in pods if p.started}
+    report = Report("Ready", busy=busy, plan=plan, shards=shards, cut_off=cut_off)
     diff = PodDiff({group: DesiredGroup(count, "new") for group, count in wanted.items()}, pods)
     return [one.name for one in diff.to_retire(report, refused)]
 
@@ -68,6 +69,13 @@ def test_an_outdated_pod_that_does_not_run_goes_whatever_else_is_happening():
 @pytest.mark.parametrize("problem", [None, NO_IMAGE, NO_ROOM], ids=["starting", "no image", "no room"])
 def test_a_rollout_stops_at_a_replacement_that_does_not_come_up(problem):
     assert retired({"a": 2}, [running_pod("a1", "old"), pending_pod("a2", problem)], {"a1": 10}) == []
+
+
+@pytest.mark.parametrize("shard", ["a2", "a2/1"])
+def test_a_rollout_waits_until_the_coordinator_reaches_the_replacement(shard):
+    pods = [running_pod("a1", "old"), running_pod("a2")]
+    assert retired({"a": 2}, pods, {"a1": 10}, cut_off=(shard,)) == []
+    assert retired({"a": 2}, pods, {"a1": 10}) == ["a1"]
 
 
 def test_old_pods_make_room_for_another_groups_new_ones():
