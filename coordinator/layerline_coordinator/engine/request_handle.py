@@ -58,13 +58,18 @@ class RequestHandle:
         self.on_pin: Callable[[], object] = lambda: None
         # A hand-over replaces `on_close`, but keeps this.
         self.after_close: Callable[[], object] = lambda: None
+        self._is_new = True
 
     def put(self, item: Output) -> None:
+        self._is_new = False
         self.outputs.put(self, item)
 
     def keep_alive(self) -> None:
         """Wakes the reader with no token, unless it has something to read already."""
-        if not self.outputs.items:
+        if self._is_new:
+            # All handles share one timer. A new one's reader would send its HTTP status before any wait.
+            self._is_new = False
+        elif not self.outputs.items:
             self.put(None)
 
     async def next(self) -> Token | None:
