@@ -1,13 +1,12 @@
-"""Compiles the Triton kernels for each supported GPU, with none at hand, and checks their shared memory."""
+"""Compiles the Triton kernels for each kind of card, and checks their shared memory and their registers."""
 
 import argparse
+import re
 import sys
 from collections import defaultdict
 from itertools import product
-from types import SimpleNamespace
 
-import triton
-from triton.backends.compiler import GPUTarget
+from targets import TARGETS, compiled, usage_of
 
 from layerline.models.features import ExpertRouting, KvShape, StateRule, StateShape
 from layerline.models.gguf_header import TensorInfo
@@ -21,8 +20,6 @@ from layerline_shard.backends.state_layout import StateCache
 from support.dry_gpu import DryGpu
 from support.recurrences import random_recurrence
 
-# The most KiB that a block may have, from the table of compute capabilities in NVIDIA's CUDA guide.
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 # The heads of Llama 3, gpt-oss, Phi-3, Gemma, Gemma 4's full layers and DeepSeek.
 HEADS = [*(KvShape(8, size, size) for size in (128, 64, 96, 256, 512)), KvShape(1, 576, 512, latent=True)]
 # The recurrent layers of Qwen3.5, Kimi Linear and Nemotron.
@@ -41,7 +38,7 @@ SPARSE = [
 KV_TYPES = ["f16", "q8_0", "f32", "q4_0", "bf16"]
 
 
-def variants():
+def variants(target):
     """By kernel."""
     gpu = DryGpu()
     for kind in sorted(SUPPORTED_TYPES, key=lambda kind: kind.name != "Q4_K"):
@@ -77,38 +74,34 @@ def is_hungriest(launch):
     return constants.get("SLOTS") == 128 and constants["LAYOUT"] == LAYOUTS["Q8_0"]
 
 
-def some_of(launches, count, capability):
-    """Other ones for each GPU."""
-    first = list(SHARED_KIB).index(capability) * (len(launches) // len(SHARED_KIB) | 1)
+def some_of(launches, count, target):
+    """Other ones for each target."""
+    first = list(TARGETS).index(target) * (len(launches) // len(TARGETS) | 1)
     return [one for i, one in enumerate(launches) if (i - first) % len(launches) < count or is_hungriest(one)]
 
 
-def shared_bytes(launch, capability):
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: capability,  # which keeps their compiled kernels apart
-        get_current_stream=lambda _: 0,
-    )
-    triton.runtime.driver.set_active(driver)
-    compiled = launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.constants)
-    assert compiled.asm["cubin"]
-    return compiled.metadata.shared
+def is_sound(name, launch, target):
+    """Prints what the variant takes of the card, and any fault."""
+    usage = usage_of(compiled(launch, target))
+    faults = ["TOO MUCH"] * (usage.shared_kib > TARGETS[target].shared_kib)
+    faults += [f"SPILLS {usage.spilled_bytes} B"] * bool(usage.spilled_bytes)
+    sizes = f"{usage.shared_kib:.0f} KiB {usage.registers} registers"
+    print(target, name, sizes, *faults, launch.constants, flush=True)
+    return not faults
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("capabilities", type=int, nargs="*", default=list(SHARED_KIB))
+    parser.add_argument("targets", nargs="*", default=list(TARGETS), help=", ".join(TARGETS))
     parser.add_argument("--variants", type=int, help="only so many of each kernel, and the hungriest")
-    options, too_large = parser.parse_args(), 0
-    for name, launches in variants().items():
-        for capability in options.capabilities:
-            for launch in some_of(launches, options.variants or len(launches), capability):
-                size = shared_bytes(launch, capability) / 1024
-                fits = size <= SHARED_KIB[capability]
-                too_large += not fits
-                print(f"sm_{capability} {name} {size:.0f} KiB", "" if fits else "TOO MUCH", launch.constants)
-                sys.stdout.flush()
-    sys.exit(f"{too_large} need too much shared memory" if too_large else 0)
+    parser.add_argument("--only", default="", help="a pattern to find in a kernel's name and constants")
+    options, faults = parser.parse_args(), 0
+    for target in options.targets:
+        for name, launches in variants(target).items():
+            for launch in some_of(launches, options.variants or len(launches), target):
+                if re.search(options.only, f"{name} {launch.constants}"):
+                    faults += not is_sound(name, launch, target)
+    sys.exit(f"{faults} variants spill registers or need too much shared memory" if faults else 0)
 
 
 if __name__ == "__main__":

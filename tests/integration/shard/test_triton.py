@@ -47,19 +47,19 @@ async def test_a_triton_stage_agrees_with_the_reference(tmp_path, monkeypatch, c
 
 # The first is among the GPUs with the least shared memory.
 @pytest.mark.parametrize(
-    "capabilities", [[89], pytest.param([80, 86, 90, 120], marks=pytest.mark.long)], ids=str
+    "targets",
+    [["sm_89"], pytest.param(["sm_80", "sm_90", "sm_121", "gfx942", "gfx1100"], marks=pytest.mark.long)],
+    ids=str,
 )
-def test_every_kernel_compiles_within_the_gpus_shared_memory(capabilities):
+def test_every_kernel_compiles_within_the_gpus_shared_memory_and_registers(targets):
     """It takes one variant of each, and those that need the most. `make gpu-compile` takes them all."""
     source = "".join(path.read_text() for path in KERNELS.glob("*.py"))
     kernels = re.findall(r"^@kernel\(.*\)\ndef (\w+)", source, re.MULTILINE)
-    compiled = run(
-        "tests/gpu/compile_kernels.py", "--variants=1", *map(str, capabilities), interpret=False
-    ).splitlines()
+    compiled = run("tests/gpu/compile_kernels.py", "--variants=1", *targets, interpret=False).splitlines()
     assert len(kernels) > 15
-    assert sum(" attend " in line and "'F32', size=576" in line for line in compiled) == len(capabilities)
+    assert sum(" attend " in line and "'F32', size=576" in line for line in compiled) == len(targets)
     assert {tuple(line.split()[:2]) for line in compiled} == {
-        (f"sm_{capability}", kernel) for capability in capabilities for kernel in kernels
+        (target, kernel) for target in targets for kernel in kernels
     }
 
 
