@@ -81,4 +81,5 @@ class CoordinatorState(Record):
     key_problem: Problem | None = None  # why it refuses every request that needs a key
     source_tls: bool = False  # whether it can read from a source under mutual TLS
     cache_groups: bool = False  # whether it can give sliding windows a pool of their own, and use an MTP head
+    device_plans: bool = False  # whether it heeds a plan's `step_rows` and `host_experts`
     certificates: str = ""  # the fingerprint of its current certificates

@@ -12,8 +12,9 @@ from layerline.protocol.model_location import ModelLocation
 from layerline.record import Record
 
 PAGE_TOKENS = 16
-# A step has at most so many chunks, and so many rows of logits, counting those for draft tokens and scores.
 MAX_STEP_CHUNKS = 64
+DEFAULT_STEP_ROWS = 64  # Pods of earlier releases take no more.
+MAX_STEP_ROWS = 256
 MAX_STEP_ACTIVATION_BYTES = 1 << 29  # half of the largest message, which also has pages and grammars' masks
 DEFAULT_STEP_TOKENS = 256
 MAX_DRAFT_TOKENS = 31  # in one chunk
@@ -27,6 +28,11 @@ MAX_SHARDS = 48
 def pages_for(tokens: int) -> int:
     """Returns the number of KV pages that hold so many tokens."""
     return -(-tokens // PAGE_TOKENS)
+
+
+def sequence_slots_for(step_rows: int) -> int:
+    """Returns how many sequence slots a shard keeps. Sequences beyond them send everything in each chunk."""
+    return max(MAX_STEP_ROWS, 2 * step_rows)
 
 
 def display_name(ranks: Iterable[str]) -> str:
@@ -64,17 +70,25 @@ class Sizing(Record):
     context: int  # the most tokens in one request, prompt and output together
     pages: int  # in the KV pool, which all requests share
     step_tokens: int  # the most tokens in one step
+    # A step has at most so many chunks, and so many rows of logits, with those for draft tokens and scores.
+    step_rows: int = DEFAULT_STEP_ROWS
     # Sliding-window layers have a pool of so many pages. With 0, they use the page numbers of `pages`.
     window_pages: int = 0
     state_slots: int = 0  # each holds a sequence's recurrent state, or a checkpoint of it
     mtp: bool = False  # whether the last stage has the model's MTP head, with its KV for each of `pages`
 
+    @property
+    def sequence_slots(self) -> int:
+        return sequence_slots_for(self.step_rows)
+
     def within(self, other: "Sizing") -> Self:
-        """Returns this sizing with no pool larger than in `other`, as both plans have during a move."""
+        """Returns this sizing with no pool or step larger than in `other`, as both plans have in a move."""
         pages = min(self.pages, other.pages)
         return self.model_copy(
             update={
                 "pages": pages,
+                "step_tokens": min(self.step_tokens, other.step_tokens),
+                "step_rows": min(self.step_rows, other.step_rows),
                 "window_pages": min(self.window_pages, other.window_pages or pages, pages),
                 "state_slots": min(self.state_slots, other.state_slots),
                 "mtp": self.mtp and other.mtp,
@@ -89,6 +103,7 @@ class MemoryEstimate(Record):
     weights: int
     kv: int
     workspace: int
+    host: int = 0  # for routed experts in a GPU's host memory, which are no part of `total`
 
     @property
     def total(self) -> int:
@@ -109,6 +124,8 @@ class Assignment(Record):
     threads: int
     layers: LayerRange | None  # None if the shard stands by
     memory: MemoryEstimate | None  # for each rank
+    host_experts: tuple[int, ...] = ()  # those of the layers whose routed experts are in host memory, sorted
+    host_threads: int = 0  # the CPU threads that multiply them
 
     @classmethod
     def idle(cls, shard: ShardRef) -> Self:

@@ -1,7 +1,7 @@
 """Defines the control requests that a coordinator sends to a shard."""
 
 from layerline.protocol.model_location import ModelLocation
-from layerline.protocol.plan import LayerRange
+from layerline.protocol.plan import DEFAULT_STEP_ROWS, LayerRange
 from layerline.record import Record
 
 
@@ -27,6 +27,11 @@ class LoadRequest(FencedRequest):
     window_pages: int = 0  # as in `Sizing`
     state_slots: int = 0
     mtp: bool = False
+    step_rows: int = DEFAULT_STEP_ROWS
+    step_tokens: int = 0  # 0 from a coordinator that does not say
+    # As in `Assignment`. A layer that is held with its experts on the other side is loaded again.
+    host_experts: tuple[int, ...] = ()
+    host_threads: int = 0
     neighbours: tuple[str, ...] = ()  # addresses of shards that may have some of the tensors
     rank: int = 0
 
@@ -40,6 +45,10 @@ class ReleaseRequest(FencedRequest):
     window_pages: int = 0  # as in `Sizing`
     state_slots: int = 0
     mtp: bool = False
+    step_rows: int = DEFAULT_STEP_ROWS
+    step_tokens: int = 0  # as in `LoadRequest`
+    # The kept layers whose experts belong in host memory. Experts that are on the wrong side are dropped.
+    host_experts: tuple[int, ...] = ()
 
 
 class PullPagesRequest(FencedRequest):
@@ -89,6 +98,7 @@ class ActivateRequest(FencedRequest):
     # Upper bounds on `threads`, for steps with and without a chunk of a prompt.
     prefill_threads: int | None = None
     decode_threads: int | None = None
+    host_threads: int = 0  # as in `Assignment`
     next_address: str | None  # None for the last stage, and for every rank but 0
     detection_seconds: float
     # In a tensor-parallel group, only rank 0 takes steps from the pipeline and passes them on.

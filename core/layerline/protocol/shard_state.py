@@ -28,6 +28,8 @@ class Memory(Record):
     # For a GPU, these say how much host memory its process takes, and how much more it may yet take.
     host_used: int = 0
     host_reserved: int = 0
+    # For a GPU, the memory of its container or machine. An integrated GPU's own `pool` is the same as this.
+    host: "Memory | None" = None
 
 
 class Disk(Record):
@@ -36,6 +38,15 @@ class Disk(Record):
     pool: str  # equal for shards that write to the same disk
     room: int
     held: int = 0  # the part of it that its loaded tables take
+
+
+class HostSpeeds(Record):
+    """The speeds that a GPU's probe measured on its host's CPU, and between the two."""
+
+    threads: int  # with which the next two were measured
+    bytes_per_second: float
+    macs_per_second: float
+    upload_bytes_per_second: float  # from host memory to the GPU's
 
 
 class Capabilities(Record):
@@ -51,6 +62,7 @@ class Capabilities(Record):
     bytes_per_second: float
     macs_per_second: float
     fallback: Problem | None = None  # why a GPU runs the reference backend
+    host: HostSpeeds | None = None  # None for a CPU, and for a GPU that cannot keep experts in host memory
 
     @property
     def machine(self) -> str:
@@ -63,6 +75,8 @@ class LoadedLayers(Record):
     revision: str
     layers: tuple[int, ...]
     draft: bool = False  # whether it has the draft model or the MTP head too
+    host_experts: tuple[int, ...] = ()  # those of the layers whose routed experts are in host memory
+    host_bytes: int = 0  # what those experts take there
 
 
 class ShardState(Record):
@@ -90,4 +104,6 @@ class ShardState(Record):
     team_tls: bool = False  # whether it can join a tensor-parallel group under mutual TLS
     source_tls: bool = False  # whether it can read from a source under mutual TLS
     cache_groups: bool = False  # whether it can give sliding windows a pool of their own, and use an MTP head
+    # Whether it keeps sequence slots, and heeds a request's `step_rows` and `host_experts`.
+    sequence_slots: bool = False
     certificates: str = ""  # the fingerprint of its current certificates
