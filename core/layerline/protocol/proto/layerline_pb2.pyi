@@ -302,13 +302,37 @@ class SequenceChunk(_message.Message):
     WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     PRECEDING_TOKENS_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    FOLLOWS_FIELD_NUMBER: _builtins.int
+    WINDOW_START_FIELD_NUMBER: _builtins.int
+    SAMPLES_AGAIN_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     length: _builtins.int
     error: _builtins.str
     """set by the first stage whose result for this chunk is not finite"""
+    slot: _builtins.int
+    """Every stage keeps the sequence's page tables in this sequence slot, and the last one what it samples with.
+    With 0 they keep nothing. A step names a slot at most once, a step with `stop_layer` names none, and a new
+    epoch empties them all.
+    """
+    follows: _builtins.int
+    """Unless it is 0, this is the stamp of the last step that named the slot, or else the stage refuses the step.
+    A step's stamp is 1 + (id - 1) % (2^32 - 1). `pages` and `window_pages` are then only the last entries of
+    their tables, perhaps none, and the slot has the others. With 0 the chunk replaces all that the slot keeps.
+    Either way the slot's tables then end with this chunk, so they may get shorter.
+    """
+    window_start: _builtins.int
+    """This is present if the chunk `follows` and windows have their own pool. It is the index of the first page
+    that the windows still hold. The slot has the entries from there to `window_pages`.
+    """
+    samples_again: _builtins.bool
+    """The chunk samples with the `sampling` and `seen` that the slot was last sent, and has neither. It has one
+    token before its draft tokens, which is the one that the slot sampled last. The last stage has counted
+    every token that it yielded for the slot since then.
+    """
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """of the sequence, from its start to the end of this chunk"""
+        """of the sequence, to the end of this chunk; all, unless it `follows`"""
 
     @_builtins.property
     def sampling(self) -> Global___Sampling:
@@ -358,10 +382,14 @@ class SequenceChunk(_message.Message):
         window_pages: _abc.Iterable[_builtins.int] | None = ...,
         state: Global___StateSlots | None = ...,
         preceding_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        slot: _builtins.int = ...,
+        follows: _builtins.int = ...,
+        window_start: _builtins.int | None = ...,
+        samples_again: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "_state", b"_state", "draft", b"draft", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "_state", b"_state", "_window_start", b"_window_start", "draft", b"draft", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen", "state", b"state", "window_start", b"window_start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "_state", b"_state", "draft", b"draft", "draft_tokens", b"draft_tokens", "error", b"error", "length", b"length", "masks", b"masks", "pages", b"pages", "position", b"position", "preceding_tokens", b"preceding_tokens", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen", "state", b"state", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft", b"_draft", "_sampling", b"_sampling", "_scoring", b"_scoring", "_seen", b"_seen", "_state", b"_state", "_window_start", b"_window_start", "draft", b"draft", "draft_tokens", b"draft_tokens", "error", b"error", "follows", b"follows", "length", b"length", "masks", b"masks", "pages", b"pages", "position", b"position", "preceding_tokens", b"preceding_tokens", "samples_again", b"samples_again", "sampling", b"sampling", "scoring", b"scoring", "seen", b"seen", "slot", b"slot", "state", b"state", "window_pages", b"window_pages", "window_start", b"window_start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__draft: _TypeAlias = _typing.Literal["draft"]  # noqa: Y015
     _WhichOneofArgType__draft: _TypeAlias = _typing.Literal["_draft", b"_draft"]  # noqa: Y015
@@ -373,6 +401,8 @@ class SequenceChunk(_message.Message):
     _WhichOneofArgType__seen: _TypeAlias = _typing.Literal["_seen", b"_seen"]  # noqa: Y015
     _WhichOneofReturnType__state: _TypeAlias = _typing.Literal["state"]  # noqa: Y015
     _WhichOneofArgType__state: _TypeAlias = _typing.Literal["_state", b"_state"]  # noqa: Y015
+    _WhichOneofReturnType__window_start: _TypeAlias = _typing.Literal["window_start"]  # noqa: Y015
+    _WhichOneofArgType__window_start: _TypeAlias = _typing.Literal["_window_start", b"_window_start"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__draft) -> _WhichOneofReturnType__draft | None: ...
     @_typing.overload
@@ -383,8 +413,83 @@ class SequenceChunk(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seen) -> _WhichOneofReturnType__seen | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__state) -> _WhichOneofReturnType__state | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__window_start) -> _WhichOneofReturnType__window_start | None: ...
 
 Global___SequenceChunk: _TypeAlias = SequenceChunk  # noqa: Y015
+
+@_typing.final
+class Decodes(_message.Message):
+    """Chunks of the commonest kind, as columns of little-endian uint32 with an entry for each. Such a chunk has one
+    token, `follows` a step, `samples_again`, and needs nothing else but what is here. They come before `chunks`
+    in a step's tokens and activations.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ErrorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SLOTS_FIELD_NUMBER: _builtins.int
+    FOLLOWS_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    WINDOW_STARTS_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    slots: _builtins.bytes
+    follows: _builtins.bytes
+    positions: _builtins.bytes
+    pages: _builtins.bytes
+    """the page that takes the token, whether or not it is new; the slot has the earlier ones"""
+    window_pages: _builtins.bytes
+    """These two are empty unless windows have their own pool.
+    as `pages`
+    """
+    window_starts: _builtins.bytes
+    states: _builtins.bytes
+    """empty without recurrent layers; three entries for each, in the order of StateSlots"""
+    @_builtins.property
+    def errors(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """by index, as a chunk's `error`"""
+
+    def __init__(
+        self,
+        *,
+        slots: _builtins.bytes = ...,
+        follows: _builtins.bytes = ...,
+        positions: _builtins.bytes = ...,
+        pages: _builtins.bytes = ...,
+        window_pages: _builtins.bytes = ...,
+        window_starts: _builtins.bytes = ...,
+        states: _builtins.bytes = ...,
+        errors: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "follows", b"follows", "pages", b"pages", "positions", b"positions", "slots", b"slots", "states", b"states", "window_pages", b"window_pages", "window_starts", b"window_starts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Decodes: _TypeAlias = Decodes  # noqa: Y015
 
 @_typing.final
 class DraftRequest(_message.Message):
@@ -401,7 +506,9 @@ class DraftRequest(_message.Message):
     """the draft's KV is shared only between sequences with the same one"""
     @_builtins.property
     def history(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """the whole sequence, up to the chunk's draft tokens"""
+        """This is the whole sequence, up to the chunk's draft tokens. If it is empty, the slot has it and `scope`:
+        they were sent with or after its last `sampling`, and the last stage has added what it yielded since.
+        """
 
     def __init__(
         self,
@@ -499,6 +606,7 @@ class Step(_message.Message):
     FREE_STATE_SLOTS_FIELD_NUMBER: _builtins.int
     MOVED_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     MOVED_STATE_SLOTS_FIELD_NUMBER: _builtins.int
+    DECODES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     id: _builtins.int
     activations: _builtins.bytes
@@ -513,7 +621,11 @@ class Step(_message.Message):
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceChunk]: ...
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """for every stage, since some layers look them up"""
+        """Every stage gets the tokens, since some layers look them up. To a stage that `overlaps`, 2^32 - 1 stands
+        for the token that the slot sampled last, which may not be back yet. That is only ever the one token of a
+        chunk that `samples_again`, without masks or `draft`, after a chunk without draft tokens. If that sample
+        failed, any token will do, and the step must still run.
+        """
 
     @_builtins.property
     def free_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -545,6 +657,8 @@ class Step(_message.Message):
     def moved_window_pages(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
     @_builtins.property
     def moved_state_slots(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
+    @_builtins.property
+    def decodes(self) -> Global___Decodes: ...
     def __init__(
         self,
         *,
@@ -565,13 +679,19 @@ class Step(_message.Message):
         free_state_slots: _abc.Iterable[_builtins.int] | None = ...,
         moved_window_pages: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         moved_state_slots: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        decodes: Global___Decodes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_rows", b"_rows", "rows", b"rows"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_decodes", b"_decodes", "_rows", b"_rows", "decodes", b"decodes", "rows", b"rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rows", b"_rows", "activations", b"activations", "chunks", b"chunks", "context", b"context", "epoch", b"epoch", "free_pages", b"free_pages", "free_state_slots", b"free_state_slots", "free_window_pages", b"free_window_pages", "id", b"id", "layer_seconds", b"layer_seconds", "moved_pages", b"moved_pages", "moved_state_slots", b"moved_state_slots", "moved_window_pages", b"moved_window_pages", "next_layer", b"next_layer", "rows", b"rows", "stage_seconds", b"stage_seconds", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decodes", b"_decodes", "_rows", b"_rows", "activations", b"activations", "chunks", b"chunks", "context", b"context", "decodes", b"decodes", "epoch", b"epoch", "free_pages", b"free_pages", "free_state_slots", b"free_state_slots", "free_window_pages", b"free_window_pages", "id", b"id", "layer_seconds", b"layer_seconds", "moved_pages", b"moved_pages", "moved_state_slots", b"moved_state_slots", "moved_window_pages", b"moved_window_pages", "next_layer", b"next_layer", "rows", b"rows", "stage_seconds", b"stage_seconds", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__decodes: _TypeAlias = _typing.Literal["decodes"]  # noqa: Y015
+    _WhichOneofArgType__decodes: _TypeAlias = _typing.Literal["_decodes", b"_decodes"]  # noqa: Y015
     _WhichOneofReturnType__rows: _TypeAlias = _typing.Literal["rows"]  # noqa: Y015
     _WhichOneofArgType__rows: _TypeAlias = _typing.Literal["_rows", b"_rows"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__decodes) -> _WhichOneofReturnType__decodes | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rows) -> _WhichOneofReturnType__rows | None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
@@ -625,14 +745,44 @@ Global___Sample: _TypeAlias = Sample  # noqa: Y015
 class StepResult(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class DecodeErrorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     LAYER_SECONDS_FIELD_NUMBER: _builtins.int
     STAGE_SECONDS_FIELD_NUMBER: _builtins.int
+    DECODED_FIELD_NUMBER: _builtins.int
+    DECODE_ERRORS_FIELD_NUMBER: _builtins.int
+    KEEPS_SLOTS_FIELD_NUMBER: _builtins.int
+    OVERLAPS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """0: a greeting, or with `error` a broken link"""
     error: _builtins.str
+    decoded: _builtins.bytes
+    """little-endian uint32: the token of each of the step's `decodes`"""
+    keeps_slots: _builtins.bool
+    """A greeting on Attach says what the stage can do in this epoch."""
+    overlaps: _builtins.bool
+    """it has every layer, and can queue a step before the last one's tokens are back"""
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
         """one for each chunk; `token` counts only if it had `sampling`"""
@@ -640,7 +790,13 @@ class StepResult(_message.Message):
     @_builtins.property
     def layer_seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
-    def stage_seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def stage_seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """without any time that the step waited for an earlier one"""
+
+    @_builtins.property
+    def decode_errors(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """by index, as a sample's `error`"""
+
     def __init__(
         self,
         *,
@@ -649,10 +805,14 @@ class StepResult(_message.Message):
         error: _builtins.str = ...,
         layer_seconds: _abc.Iterable[_builtins.float] | None = ...,
         stage_seconds: _abc.Iterable[_builtins.float] | None = ...,
+        decoded: _builtins.bytes = ...,
+        decode_errors: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        keeps_slots: _builtins.bool = ...,
+        overlaps: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "layer_seconds", b"layer_seconds", "samples", b"samples", "stage_seconds", b"stage_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_errors", b"decode_errors", "decoded", b"decoded", "error", b"error", "id", b"id", "keeps_slots", b"keeps_slots", "layer_seconds", b"layer_seconds", "overlaps", b"overlaps", "samples", b"samples", "stage_seconds", b"stage_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
