@@ -37,6 +37,19 @@ def to_host(tensor: NDArray[Any] | Tensor) -> NDArray[Any]:
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor).numpy()
 
 
+def start_download(tensor: NDArray[Any] | Tensor) -> NDArray[Any]:
+    """Queues a copy of `tensor` to the host, and returns the array that it will fill.
+
+    On a GPU, the array may be read only after a wait for the work that has been queued so far. Later work may
+    overwrite `tensor`.
+    """
+    if not isinstance(tensor, Tensor):
+        return tensor.copy()
+    pinned = tensor.is_cuda
+    target = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=pinned)
+    return target.copy_(tensor, non_blocking=pinned).numpy()
+
+
 def make_current(device: torch.device) -> None:
     """Makes `device` this thread's current device.
 

@@ -16,6 +16,7 @@ from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import Architecture
 from layerline.models.rope import Rope
 from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.plan import DEFAULT_STEP_ROWS
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.device_copies import as_rows, to_host, wait_for
@@ -63,6 +64,7 @@ class ModelRunner:
         self.kv = KvPool([layer.caches for layer in model.blocks], options, backend.device)
         self.layers: dict[int, Layer] = {}
         self.mtp: MtpProposer | None = None  # It comes and goes between two steps.
+        self.step_rows = DEFAULT_STEP_ROWS
         self._backend = backend
         self._tp_group = _tp_group_for(model, backend)
         self._step_lock = step_lock
@@ -172,6 +174,13 @@ class ModelRunner:
                     self.mtp.resize(pages)
                 except (MemoryError, torch.OutOfMemoryError):
                     self.mtp = self.kv.mtp = None  # The next load tries again.
+
+    def set_step_rows(self, rows: int) -> None:
+        """Sets the most chunks, and the most rows of logits, that a step may have."""
+        if rows != self.step_rows:
+            with self._step_lock:
+                self._passes.clear()
+                self.step_rows = rows
 
     def connect_tp_group(self, mesh: SocketMesh) -> None:
         """Makes the collectives use `mesh`. The previous mesh must have been cut, so that no step starts."""

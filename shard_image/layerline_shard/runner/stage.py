@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from layerline.protocol.plan import MAX_STEP_CHUNKS
 from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, Step, StepResult
 from layerline_shard.backends.batch import Batch, batch_of
 from layerline_shard.backends.device_copies import to_host
@@ -42,7 +41,7 @@ class Stage:
         ValueError for a malformed step.
         """
         started, cpu_started, chunks = time.perf_counter(), time.process_time(), step.chunks[:]
-        if len(chunks) > MAX_STEP_CHUNKS:
+        if len(chunks) > self.model.step_rows:
             raise ValueError(f"a step has {len(chunks)} chunks")
         if step.next_layer != self.layers.start:
             raise ValueError(
@@ -105,7 +104,7 @@ class Stage:
     ) -> list[Sample]:
         """Computes the logits that the chunks need, and returns a sample for each chunk."""
         tails = list(map(num_logit_rows, chunks))
-        if sum(tails) > MAX_STEP_CHUNKS:
+        if sum(tails) > self.model.step_rows:
             raise ValueError(f"a step samples {sum(tails)} positions")
         if layers.stop < self.model.architecture.layers and any(tails):
             raise ValueError("a step that stops short of the head samples nothing")
