@@ -1,8 +1,6 @@
 """The ops as Triton kernels. Between a pass's input and its output, nothing else touches the device."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,38 +12,29 @@ from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.cuda import attention as paged
-from layerline_shard.backends.cuda import sampling, small_ops, weight_loading
+from layerline_shard.backends.cuda import small_ops, weight_loading
+from layerline_shard.backends.cuda.attention_ops import TritonAttentionOps
 from layerline_shard.backends.cuda.device_batch import DeviceBatch, to_device_batch
-from layerline_shard.backends.cuda.graph_capture import CudaGraphs, Graph
-from layerline_shard.backends.cuda.graph_runner import GraphRunner
-from layerline_shard.backends.cuda.launcher import KernelLaunch, Launcher, interpret, run
+from layerline_shard.backends.cuda.launcher import Launcher, interpret, run
 from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
-from layerline_shard.backends.cuda.recurrence import compile_recurrence, recur
+from layerline_shard.backends.cuda.recording import TritonRecording
+from layerline_shard.backends.cuda.sampling_ops import TritonSamplingOps
 from layerline_shard.backends.cuda.sparse import TritonSparseOps, compile_convolution, compile_sparse_ops
 from layerline_shard.backends.cuda.streams import TritonStreamOps, compile_stream_ops
 from layerline_shard.backends.cuda.weight_layouts import Matrix
-from layerline_shard.backends.device_copies import to_device, to_host
+from layerline_shard.backends.device_copies import to_device
 from layerline_shard.backends.interface import (
-    Attention,
     FeedForward,
     FileRows,
     LayerRequirements,
     Linear,
     Norm,
-    RecordablePass,
-    RecordedPass,
-    Recurrence,
-    Rows,
-    SampleRequest,
     Tokens,
 )
-from layerline_shard.backends.kv_layout import LayerCache
-from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
-class TritonBackend(TritonSparseOps, TritonStreamOps):
+class TritonBackend(TritonAttentionOps, TritonRecording, TritonSamplingOps, TritonSparseOps, TritonStreamOps):
     """Implements `Backend` on an NVIDIA GPU.
 
     On a CPU it runs under Triton's interpreter, which is useful only for checking the kernels.
@@ -71,11 +60,7 @@ class TritonBackend(TritonSparseOps, TritonStreamOps):
         torch.cuda.empty_cache()
 
     def prepare(self, requirements: LayerRequirements) -> None:
-        match next(iter(requirements.caches), None), requirements.attention:
-            case LayerCache() | None as cache, Attention() as attention:
-                paged.compile_attention(self.launch, cache, attention)
-            case StateCache() as states, Recurrence() as recurrence:
-                compile_recurrence(self.launch, states, recurrence)
+        self._prepare_attention(requirements)
         if requirements.indexers is not None:
             compile_sparse_ops(self.launch, requirements)
         for cache in requirements.convolved:
@@ -83,12 +68,7 @@ class TritonBackend(TritonSparseOps, TritonStreamOps):
         small_ops.compile_small_ops(self.launch, requirements.routing, requirements.wire_type)
         if requirements.connected:
             compile_stream_ops(self.launch)
-        sampling.compile_sampling(self.launch)
-
-    def record(self, forward_pass: RecordablePass) -> RecordedPass:
-        capture = CudaGraphs(self.device) if self.device.type == "cuda" else self._capture_launches
-        # A tensor-parallel rank uses no graphs, because a graph cannot notice that another rank has gone.
-        return GraphRunner(forward_pass, self.device, None if forward_pass.in_tp_group else capture)
+        self._prepare_sampling()
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
         matrix = weight_loading.load_matrix(info, rows, self.device)
@@ -147,34 +127,6 @@ class TritonBackend(TritonSparseOps, TritonStreamOps):
         Operand(self.launch, x).multiply(linear, product)
         small_ops.add_normalised(self.launch, residual, product, post_norm)
 
-    def rotate_and_store(
-        self,
-        qkv: Tensor,
-        cos_sin: Tensor | None,
-        cache: LayerCache | None,
-        batch: Batch,
-        attention: Attention,
-    ) -> None:
-        paged.rotate_and_store(
-            self.launch, qkv, cos_sin, cache, to_device_batch(batch, self.device), attention
-        )
-
-    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
-        return paged.attend(self.launch, qkv, cache, to_device_batch(batch, self.device), attention)
-
-    def recur(
-        self,
-        channels: Tensor,
-        decay: Tensor,
-        beta: Tensor | None,
-        cache: StateCache,
-        batch: Batch,
-        recurrence: Recurrence,
-    ) -> Tensor:
-        if (chunks := to_device_batch(batch, self.device).state_chunks) is None:
-            raise ValueError("a step lacks the slots of the recurrent state")
-        return recur(self.launch, channels, decay, beta, cache, chunks, recurrence)
-
     def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[Matrix]) -> Tensor:
         return self._gated(x, norm, mlp, None)
 
@@ -229,11 +181,6 @@ class TritonBackend(TritonSparseOps, TritonStreamOps):
     def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None:
         small_ops.decode(self.launch, data, kind, out)
 
-    def sample(self, logits: Rows, draws: Sequence[SampleRequest]) -> Callable[[int], int]:
-        rows = torch.as_tensor(logits, device=self.device)
-        tokens: list[int] = to_host(sampling.draw(self.launch, rows, draws)).tolist() if draws else []
-        return tokens.__getitem__
-
     def _gated(
         self, x: Tensor, norm: Norm | None, mlp: FeedForward[Matrix], choice: MatrixChoice | None
     ) -> Tensor:
@@ -254,17 +201,3 @@ class TritonBackend(TritonSparseOps, TritonStreamOps):
         if (tokens := to_device_batch(batch, self.device).row_tokens) is None:
             raise ValueError("a step lacks the token ids that these layers need")
         return tokens
-
-    def _capture_launches(self, body: Callable[[], Tensor]) -> Graph:
-        """Stands in for a CUDA graph under the interpreter, by replaying the same launches and arguments."""
-        launches: list[KernelLaunch] = []
-        direct, self.launch = self.launch, replace(self.launch, start=launches.append)
-        try:
-            return Graph(partial(_start_all, direct, launches), body())
-        finally:
-            self.launch = direct
-
-
-def _start_all(launcher: Launcher, launches: list[KernelLaunch]) -> None:
-    for launch in launches:
-        launcher.start(launch)
