@@ -149,6 +149,7 @@ def operator(
     shard_image: Annotated[str, flag("shard-image", "For shard pods.")],
     gpu_shard_image: Annotated[str | None, flag("gpu-shard-image", "For those with a GPU.")] = None,
     gpu_runtime_class: Annotated[str | None, flag("gpu-runtime-class", "Their RuntimeClass.")] = None,
+    rocm_shard_image: Annotated[str | None, flag("rocm-shard-image", "For those with AMD's GPUs.")] = None,
     namespace: Annotated[str | None, flag("namespace", "Watch only this one. [default: all]")] = None,
     image_pull_policy: Annotated[str | None, flag("image-pull-policy", "For the pods it creates.")] = None,
     image_pull_secret: Annotated[list[str] | None, flag("image-pull-secret", "Likewise. Repeat it.")] = None,
@@ -176,6 +177,7 @@ def operator(
         auto_update=auto_update,
         gpu_shard=gpu_shard_image,
         gpu_runtime_class=gpu_runtime_class,
+        rocm_shard=rocm_shard_image,
         log_format=log_format,
         restrictions=Restrictions(
             _listed(source_hosts), _listed(images), _listed(pod_template_fields), host_access

@@ -30,6 +30,7 @@ class OperatorConfig:
     auto_update: bool = False
     gpu_shard: str | None = None  # This image replaces `shard` for a group that asks for a GPU.
     gpu_runtime_class: str | None = None
+    rocm_shard: str | None = None  # This image replaces both of those for a group that asks for AMD's GPUs.
     log_format: LogFormat = "text"
     restrictions: Restrictions = Restrictions()  # noqa: RUF009  (it is frozen)
     operator_namespace: str = "default"  # The operator's own pods run in this namespace.

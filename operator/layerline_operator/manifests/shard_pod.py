@@ -42,17 +42,19 @@ def shard_body(
     )
     base = overlay(base, with_certificates(cluster, "shard"))
     if group.wants_gpu:
-        base = overlay(base, _for_gpus(config))
+        base = overlay(base, _for_gpus(group, config))
     return with_placement(overlay(base, storage.pod_spec), "shard", storage.placement)
 
 
-def _for_gpus(config: OperatorConfig) -> Document:
+def _for_gpus(group: ShardGroup, config: OperatorConfig) -> Document:
     """Returns the patch for a pod with GPUs. NCCL needs more shared memory than a container's 64 MB."""
+    # AMD's device plugin mounts the devices by itself, and its nodes do not have NVIDIA's runtime.
+    rocm = config.rocm_shard if any(name.startswith("amd.com/") for name in group.gpus) else None
     container = {
         "name": "shard",
-        "image": config.gpu_shard or config.shard,
+        "image": rocm or config.gpu_shard or config.shard,
         "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
     }
     volume = {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}
-    runtime = {"runtimeClassName": config.gpu_runtime_class} if config.gpu_runtime_class else {}
+    runtime = {"runtimeClassName": config.gpu_runtime_class} if config.gpu_runtime_class and not rocm else {}
     return {"containers": [container], "volumes": [volume], **runtime}

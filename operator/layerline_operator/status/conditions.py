@@ -170,7 +170,7 @@ def _gpus(observed: ClusterObservation) -> Iterator[_UndatedCondition]:
     if without := [pod for pod in pods if pod.name in states and not states[pod.name].capabilities.gpus]:
         message = (
             f"{', '.join(f'{pod.name} of group {pod.group}' for pod in without)} asked for a GPU, found none "
-            "and will use the CPU; check the node's driver and that the shard image is the CUDA build"
+            "and will use the CPU; check the node's driver and that the shard image is the CUDA or ROCm build"
         )
         yield _UndatedCondition("GPUsFound", "False", "NoGPUFound", message)
     elif pods and all(pod.name in states for pod in pods):

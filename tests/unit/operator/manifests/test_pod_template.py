@@ -87,6 +87,20 @@ def test_only_pods_with_a_gpu_get_its_image_its_runtime_and_shared_memory():
     assert facts(resources=resources, podTemplate=own) == ("shard:cuda", "own", True)
 
 
+@pytest.mark.parametrize(
+    ("resource", "rocm", "expected"),
+    [
+        ("amd.com/gpu", "shard:rocm", ("shard:rocm", None)),
+        ("amd.com/gpu", None, ("shard:cuda", "nvidia")),
+        ("nvidia.com/gpu", "shard:rocm", ("shard:cuda", "nvidia")),
+    ],
+)
+def test_amds_gpus_get_the_rocm_image_and_not_nvidias_runtime(resource, rocm, expected):
+    config = OperatorConfig("o", "s", gpu_shard="shard:cuda", gpu_runtime_class="nvidia", rocm_shard=rocm)
+    template = shard(config, resources={"limits": {resource: 1}})
+    assert (template.image, template.body["spec"].get("runtimeClassName")) == expected
+
+
 def test_offloading_adds_the_cpu_to_a_pods_gpus():
     resources = {"limits": {"nvidia.com/gpu": 2}}
     assert "--device=cpu" not in container(shard(resources=resources))["args"]
