@@ -34,6 +34,8 @@ _NCCL_BYTES = 512 << 20
 # After the probe, a GPU's process adds a compiler, kernels' libraries and pinned buffers on the host.
 GPU_HOST_GROWTH_BYTES = 1 << 30
 GPU_READ_AHEAD_BYTES = GPU_HOST_GROWTH_BYTES // 4  # what a load without a disk cache buffers, out of that
+# A stage passes activations to the next worker of its pod through a ring of at most this size on its device.
+DEVICE_LINK_BYTES = 64 << 20
 
 
 def headroom(limit: int) -> int:

@@ -48,7 +48,8 @@ class ReleaseRequest(FencedRequest):
     step_rows: int = DEFAULT_STEP_ROWS
     step_tokens: int = 0  # as in `LoadRequest`
     # The kept layers whose experts belong in host memory. Experts that are on the wrong side are dropped.
-    host_experts: tuple[int, ...] = ()
+    # With None, as while the old plan serves, all stay where they are.
+    host_experts: tuple[int, ...] | None = None
 
 
 class PullPagesRequest(FencedRequest):
@@ -98,7 +99,6 @@ class ActivateRequest(FencedRequest):
     # Upper bounds on `threads`, for steps with and without a chunk of a prompt.
     prefill_threads: int | None = None
     decode_threads: int | None = None
-    host_threads: int = 0  # as in `Assignment`
     next_address: str | None  # None for the last stage, and for every rank but 0
     detection_seconds: float
     # In a tensor-parallel group, only rank 0 takes steps from the pipeline and passes them on.
