@@ -16,7 +16,7 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
 
     Raises FloatingPointError if a logit is not finite.
     """
-    if (token := _token(logits, sampling, position)) < 0:
+    if (token := sample_token(logits, sampling, position)) < 0:
         raise FloatingPointError("a logit is not finite")
     return token
 
@@ -24,10 +24,11 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
 def sample_on_host(logits: Rows, draws: Sequence[SampleRequest]) -> Callable[[int], int]:
     """Implements `Backend.sample` lazily, so that the rows after a rejected draft token cost nothing."""
     rows = to_host(logits)
-    return lambda index: _token(rows[index], *draws[index])
+    return lambda index: sample_token(rows[index], *draws[index])
 
 
-def _token(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
+def sample_token(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
+    """Returns what `sample` does, or -1 where that raises."""
     return _native.sample(
         logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.seed, position
     )

@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 
 from layerline.models.draft_model import MAX_SEQUENCES
 from layerline.protocol.plan import MAX_DRAFT_TOKENS, PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, StepResult
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.device_copies import to_device, to_host
 from layerline_shard.backends.interface import RecordedPass, Rows
 from layerline_shard.kv_cache.mtp_pool import MtpPool
 from layerline_shard.model.mtp_head import MtpHead, MtpStorePass
-from layerline_shard.runner.proposal import MAX_FAULTS, Proposal, grow, wants_draft
+from layerline_shard.runner.proposal import MAX_FAULTS, DraftOrder, Proposal, draft_orders, grow, wants_draft
+from layerline_shard.sampling.sample_plan import SamplePlan
+from layerline_shard.sampling.sequence_state import SequenceState
 
 log = logging.getLogger(__name__)
 
@@ -67,25 +69,40 @@ class MtpProposer:
     def follow(
         self, chunks: Sequence[SequenceChunk], samples: Sequence[Sample], batch: Batch, stream: Rows
     ) -> None:
+        ends = [
+            c.position + c.length - len(c.draft_tokens) + s.accepted
+            for c, s in zip(chunks, samples, strict=True)
+        ]
+        orders = [
+            DraftOrder(number, SequenceState(chunk, 2**32), ends[number] + 1, chunk.draft.count, result)
+            for number, (chunk, result) in enumerate(zip(chunks, samples, strict=True))
+            if wants_draft(chunk, result)
+        ]
+        self._follow(orders, ends, batch, stream)
+
+    def follow_step(self, plan: SamplePlan, result: StepResult, batch: Batch, stream: Rows) -> None:
         """Writes the head's KV for a step's tokens. `stream` has the last layer's result for each of them.
 
         It reuses the backend's buffers, so `stream` and the step's logits are invalid afterwards.
         """
+        ends = plan.decode_positions.tolist() + [
+            own.chunk.position + own.chunk.length - len(own.chunk.draft_tokens) + sample.accepted
+            for own, sample in zip(plan.chunks, result.samples, strict=True)
+        ]
+        self._follow(draft_orders(plan, result), ends, batch, stream)
+
+    def _follow(self, orders: list[DraftOrder], ends: list[int], batch: Batch, stream: Rows) -> None:
         self._proposals = []
         with self._tolerating_failure():
             hidden = to_host(stream)
-            ends = [
-                chunk.position + chunk.length - len(chunk.draft_tokens) + result.accepted
-                for chunk, result in zip(chunks, samples, strict=True)
-            ]
             earlier = self.pool.advance(batch, hidden, ends)
             proposals: list[_MtpProposal] = []
-            for index, (chunk, result, end) in enumerate(zip(chunks, samples, ends, strict=True)):
-                if wants_draft(chunk, result) and len(proposals) < MAX_SEQUENCES:
-                    row, _, position, first_page = batch.chunks[index].tolist()
-                    own, scratch = batch.pages[first_page:][: pages_for(end)], len(proposals)
-                    state = hidden[row + end - 1 - position].copy()
-                    proposals.append(self._begin(chunk, result, end, state, own, scratch))
+            for order in orders[:MAX_SEQUENCES]:
+                row, _, position, first_page = batch.chunks[order.number].tolist()
+                end = ends[order.number]
+                own, scratch = batch.pages[first_page:][: pages_for(end)], len(proposals)
+                state = hidden[row + end - 1 - position].copy()
+                proposals.append(self._begin(order, state, own, scratch))
             self._store = self._store or self.head.ops.record(MtpStorePass(self.head, self.pool.kv))
             self._store(earlier.tobytes(), batch)
             self._proposals = proposals
@@ -98,20 +115,18 @@ class MtpProposer:
 
     def _begin(
         self,
-        chunk: SequenceChunk,
-        result: Sample,
-        end: int,
+        order: DraftOrder,
         state: NDArray[np.float32],
         pages: NDArray[np.int32],
         number: int,
     ) -> _MtpProposal:
-        """Starts the step's proposal of that number, after the sampled token, whose position is `end`."""
+        """Starts the step's proposal of that number."""
         whole = self.pool.whole(pages[:-1])
         return _MtpProposal(
-            chunk.sampling,
-            end + 1,
-            min(chunk.draft.count, MAX_DRAFT_TOKENS),
-            result,
+            order.state.sampling,
+            order.position,
+            min(order.limit, MAX_DRAFT_TOKENS),
+            order.result,
             state,
             np.concatenate([whole, pages[-1:], self.pool.scratch_pages(number)], dtype=np.int32),
             PAGE_TOKENS * (len(pages) - 1 - len(whole)),

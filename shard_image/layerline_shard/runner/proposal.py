@@ -3,13 +3,16 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from itertools import count
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, SequenceChunk, StepResult
 from layerline_shard.backends.host_sampler import sample
+from layerline_shard.sampling.sample_plan import SamplePlan
+from layerline_shard.sampling.sequence_state import SequenceState
 
 MAX_FAULTS = 3  # After so many failures, a proposer stops proposing.
 # A proposal stops growing once the chance that all of it is right falls below this, because one more pass
@@ -37,6 +40,24 @@ class Proposal:
 
 
 ProposalT = TypeVar("ProposalT", bound=Proposal)
+
+
+class DraftOrder(NamedTuple):
+    """A chunk that asks for draft tokens, and has a sampled token for them to follow."""
+
+    number: int  # among the step's decodes and chunks
+    state: SequenceState
+    position: int  # the first draft token's
+    limit: int  # the most tokens to propose
+    result: Sample
+
+
+def draft_orders(plan: SamplePlan, result: StepResult) -> list[DraftOrder]:
+    return [
+        DraftOrder(number, own.state, own.position + sample.accepted + 1, own.chunk.draft.count, sample)
+        for number, own, sample in zip(count(len(plan.decode_slots)), plan.chunks, result.samples)
+        if own.state and own.chunk.draft.count and not sample.error
+    ]
 
 
 def wants_draft(chunk: SequenceChunk, result: Sample) -> bool:

@@ -3,11 +3,14 @@
 They run on the host whatever the device is, because few requests ask for them.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk
-from layerline_shard.backends.host_sampler import sample
+from layerline_shard.backends.host_sampler import sample, sample_token
+from layerline_shard.sampling.sequence_state import SequenceState
 
 _MASKED_LOGIT = np.float32(-1e30)  # the sampler refuses infinities
 # The sampler rounds a token's probability to 0 below this log ratio to the likeliest token's.
@@ -26,7 +29,7 @@ def process_and_sample(raw: NDArray[np.float32], chunk: SequenceChunk, accepted:
     if bias := dict(sampling.logit_bias):
         logits[list(bias)] += np.array(list(bias.values()), np.float32)
     if chunk.HasField("seen"):
-        _penalize(logits, chunk, accepted)
+        _penalize_chunk(logits, chunk, accepted)
     if chunk.masks:
         bits = np.unpackbits(
             np.frombuffer(chunk.masks[accepted], np.uint8), count=len(raw), bitorder="little"
@@ -40,7 +43,46 @@ def process_and_sample(raw: NDArray[np.float32], chunk: SequenceChunk, accepted:
     return sample(logits, sampling, chunk.position + chunk.length - len(chunk.draft_tokens) + accepted)
 
 
-def _penalize(logits: NDArray[np.float32], chunk: SequenceChunk, accepted: int) -> None:
+def draw(
+    raw: NDArray[np.float32],
+    state: SequenceState,
+    position: int,
+    accepted: Sequence[int] = (),
+    mask: bytes | None = None,
+) -> int:
+    """Samples the token that follows the `accepted` draft tokens, or returns -1 if a logit is not finite."""
+    sampling = state.sampling
+    if not (state.biases or state.counts or sampling.typical_p) and mask is None:
+        return sample_token(raw, sampling, position)
+    if not np.isfinite(raw).all():
+        return -1
+    logits = raw.copy()
+    if state.biases:
+        logits[state.biases[0]] += state.biases[1]
+    if state.counts:
+        _penalize(logits, sampling, *state.counts.read(accepted))
+    if mask is not None:
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(raw), bitorder="little")
+        logits = np.where(bits.view(np.bool_), logits, _MASKED_LOGIT)
+    if sampling.typical_p and sampling.temperature > 0:
+        kept, every = _typical_tokens(logits, sampling), logits
+        logits = np.full_like(every, _MASKED_LOGIT)
+        logits[kept] = every[kept]
+        sampling = Sampling(temperature=sampling.temperature, top_p=1, seed=sampling.seed)
+    return sample_token(logits, sampling, position)
+
+
+def _penalize(
+    logits: NDArray[np.float32], sampling: Sampling, tokens: NDArray[np.uint32], counts: NDArray[np.uint32]
+) -> None:
+    """Applies the repetition, frequency and presence penalties in place."""
+    values = logits[tokens].astype(np.float64)
+    if factor := sampling.repetition_penalty:
+        values = np.where(values > 0, values / factor, values * factor)
+    logits[tokens] = values - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+
+
+def _penalize_chunk(logits: NDArray[np.float32], chunk: SequenceChunk, accepted: int) -> None:
     """Applies the repetition, frequency and presence penalties in place, counting accepted draft tokens."""
     sampling = chunk.sampling
     tokens, counts = np.frombuffer(chunk.seen.tokens, "<u4"), np.frombuffer(chunk.seen.counts, "<u4").copy()

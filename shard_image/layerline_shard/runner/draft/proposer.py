@@ -12,13 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerline.models.draft_model import PASS_TOKENS, pool_pages, state_slots, window_of
-from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, StepResult
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.device_copies import to_host
 from layerline_shard.model.forward_pass import pack_tokens
 from layerline_shard.runner.draft.kv_cache import DraftKvCache, DraftSequence, fit_to_window
 from layerline_shard.runner.model_runner import ModelRunner
-from layerline_shard.runner.proposal import MAX_FAULTS, Proposal, grow, wants_draft
+from layerline_shard.runner.proposal import MAX_FAULTS, DraftOrder, Proposal, draft_orders, grow, wants_draft
+from layerline_shard.sampling.sample_plan import SamplePlan
+from layerline_shard.sampling.sequence_state import SequenceState
 
 log = logging.getLogger(__name__)
 _SMALL_BACKLOG_TOKENS = 4  # a pass over this many tokens costs about as much as a pass over one
@@ -46,16 +48,28 @@ class DraftModelProposer:
         self._num_faults = 0
 
     def propose(self, chunks: Sequence[SequenceChunk], samples: Sequence[Sample]) -> None:
+        orders = []
+        for chunk, result in zip(chunks, samples, strict=True):
+            if wants_draft(chunk, result):
+                state = SequenceState(chunk, 2**32)
+                state.history = [*chunk.draft.history, *chunk.draft_tokens[: result.accepted], result.token]
+                state.scope = chunk.draft.scope
+                orders.append(DraftOrder(0, state, len(state.history), chunk.draft.count, result))
+        self._propose(orders)
+
+    def add_drafts(self, plan: SamplePlan, result: StepResult) -> None:
         """Adds draft tokens to the samples of the chunks that ask for them.
 
         It reuses the backend's buffers, so the step's logits are invalid afterwards.
         """
-        asked = [pair for pair in zip(chunks, samples, strict=True) if wants_draft(*pair)]
+        self._propose(draft_orders(plan, result))
+
+    def _propose(self, asked: list[DraftOrder]) -> None:
         if not asked or self._num_faults == MAX_FAULTS:
             return
         try:
             self._kv_cache.next_round()
-            proposals = [proposal for pair in asked if (proposal := self._begin(*pair))]
+            proposals = [proposal for order in asked if (proposal := self._begin(order))]
             self._catch_up([proposal.sequence for proposal in proposals])
             grow(
                 [p for p in proposals if len(p.sequence.backlog) <= _SMALL_BACKLOG_TOKENS], self._next_logits
@@ -68,14 +82,18 @@ class DraftModelProposer:
     def _empty_cache(self) -> DraftKvCache:
         return DraftKvCache(pool_pages(self.model.architecture), state_slots(self.model.architecture))
 
-    def _begin(self, chunk: SequenceChunk, result: Sample) -> _Proposal | None:
+    def _begin(self, order: DraftOrder) -> _Proposal | None:
         """Starts a proposal after the token just sampled, or returns None if the KV pool has no room."""
-        tokens = [*chunk.draft.history[:], *chunk.draft_tokens[: result.accepted], result.token]
-        seen = fit_to_window(tokens, self._window)
+        state = order.state
+        if state.history is None:
+            return None
+        seen = fit_to_window(state.history, self._window)[:]  # The history grows with the sequence.
         # The last token of a proposal is never run, so it needs no room.
-        count = min(chunk.draft.count, self._window - len(seen) + 1)
-        sequence = self._kv_cache.allocate_for(seen, count - 1, chunk.draft.scope)
-        return _Proposal(chunk.sampling, len(tokens), count, result, sequence) if sequence else None
+        count = min(order.limit, self._window - len(seen) + 1)
+        sequence = self._kv_cache.allocate_for(seen, count - 1, state.scope)
+        return (
+            _Proposal(state.sampling, len(state.history), count, order.result, sequence) if sequence else None
+        )
 
     def _catch_up(self, sequences: list[DraftSequence]) -> None:
         """Prefills part of the long backlogs, in one pass per step so that other streams do not stall."""

@@ -1,0 +1,70 @@
+"""Samples a step on the CPU."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerline.protocol.proto.layerline_pb2 import Sample, Score
+from layerline_shard.backends.device_copies import to_device, to_host
+from layerline_shard.backends.interface import Rows
+from layerline_shard.sampling.logits_processors import draw
+from layerline_shard.sampling.sample_plan import ChunkPlan, SamplePlan
+from layerline_shard.sampling.sampler import Draws, Sampler
+from layerline_shard.sampling.verification import verify
+
+
+class HostSampler(Sampler):
+    """Does all of a step's work when it is queued. The rows after a rejected draft token cost nothing."""
+
+    def _start(self, plan: SamplePlan, logits: Rows, last_tokens: Tensor) -> Callable[[], Draws]:
+        rows, slots = to_host(logits), plan.decode_slots.tolist()
+        decoded = np.array(list(map(self._decode, rows, slots, plan.decode_positions.tolist())), np.int32)
+        samples = [self._sample(own, rows) for own in plan.chunks]
+        latest = to_host(last_tokens)
+        latest[plan.decode_slots] = decoded
+        for own, sample in zip(plan.chunks, samples, strict=True):
+            if own.state and own.chunk.slot:
+                latest[own.chunk.slot] = sample.token if sample else -1
+        if not last_tokens.is_cpu:
+            to_device(latest, last_tokens.device, into=last_tokens)
+        return lambda: (decoded, samples)
+
+    def _decode(self, logits: NDArray[np.float32], slot: int, position: int) -> int:
+        state = self._states[slot]
+        assert state
+        if (token := draw(logits, state, position)) >= 0:
+            state.extend([token])
+        return token
+
+    def _sample(self, own: ChunkPlan, logits: NDArray[np.float32]) -> Sample | None:
+        chunk = own.chunk
+
+        def token_of(row: int) -> int:
+            assert own.state
+            accepted = row - own.sampled.start
+            mask = chunk.masks[accepted] if chunk.masks else None
+            return draw(logits[row], own.state, own.position + accepted, chunk.draft_tokens[:accepted], mask)
+
+        def score_of(row: int, token: int) -> Score | None:
+            return score(logits[row], token, chunk.scoring.alternatives)
+
+        self._advance(own, sample := verify(own, token_of, score_of, lambda row: logits[row].tobytes()))
+        return sample
+
+
+def score(logits: NDArray[np.float32], token: int, alternatives: int) -> Score | None:
+    """Returns the log probabilities of `token` and of the likeliest tokens, or None if one is not finite."""
+    if not np.isfinite(logits).all():
+        return None
+    shifted = logits - logits.max()
+    total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
+    result = Score(logprob=float(shifted[token]) - total)
+    if count := min(alternatives, len(logits)):
+        # Ties go to the lowest ids, so that the choice is the same on every machine.
+        top = np.flatnonzero(shifted >= np.partition(shifted, -count)[-count])
+        top = top[np.argsort(-shifted[top], kind="stable")[:count]]
+        result.top_tokens.extend(top.tolist())
+        result.top_logprobs.extend((shifted[top].astype(np.float64) - total).tolist())
+    return result

@@ -1,0 +1,124 @@
+"""The part of a stage's sampler that is the same on every device: its sequence slots and its checks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerline.protocol.plan import MAX_STEP_ROWS, sequence_slots_for
+from layerline.protocol.proto.layerline_pb2 import Decodes, Sample, SequenceChunk, StepResult
+from layerline_shard.backends.interface import Rows
+from layerline_shard.sampling.sample_plan import ChunkPlan, SamplePlan
+from layerline_shard.sampling.sequence_state import SequenceState
+
+NUM_SLOTS = sequence_slots_for(MAX_STEP_ROWS)
+# These are each decode's token and each chunk's sample. They are -1 and None where a logit is not finite.
+Draws = tuple[NDArray[np.int32], list[Sample | None]]
+
+
+class Sampler(ABC):
+    """Samples the steps of one stage in one epoch, and keeps each sequence slot's state between them.
+
+    A step goes through `plan`, `queue` and `collect`. The next step may be planned and queued before this
+    one is collected, even while another thread collects it. Steps are collected in order.
+    """
+
+    def __init__(self, vocabulary: int, non_finite_error: str) -> None:
+        self._vocabulary, self._non_finite_error = vocabulary, non_finite_error
+        self._states: list[SequenceState | None] = [None] * NUM_SLOTS
+        # The position of each slot's last sampled token, or -1 while that is not known.
+        self._positions = np.full(NUM_SLOTS, -1, np.int64)
+
+    def plan(self, decodes: Decodes, chunks: Sequence[SequenceChunk], max_rows: int) -> SamplePlan:
+        """Works out which rows need logits. Raises ValueError if the step does not fit the slots."""
+        slots = np.frombuffer(decodes.slots, "<u4").astype(np.intp)
+        positions = np.frombuffer(decodes.positions, "<u4")
+        if (rows := len(slots)) and (self._positions.take(slots, mode="clip") != positions).any():
+            raise ValueError("a decode does not go on from the token that its slot sampled last")
+        tails, planned = [1] * rows, []
+        for chunk in chunks:
+            planned.append(own := self._plan_chunk(chunk, rows))
+            tails.append(own.sampled.stop - rows)
+            rows = own.sampled.stop
+        if rows > max_rows:
+            raise ValueError(f"a step samples {rows} positions")
+        return SamplePlan(slots, positions + np.int64(1), planned, tails, rows, max_rows)
+
+    def queue(self, plan: SamplePlan, logits: Rows, last_tokens: Tensor) -> Callable[[], Draws]:
+        """Queues the step's work without waiting for a device, and returns what `collect` takes.
+
+        That work writes each slot's new token to `last_tokens`. Work that is queued later may overwrite
+        `logits`.
+        """
+        self._positions[plan.decode_slots] = plan.decode_positions
+        for own in plan.chunks:
+            if own.state and own.chunk.slot:
+                self._positions[own.chunk.slot] = -1 if own.chunk.draft_tokens else own.position
+        return self._start(plan, logits, last_tokens)
+
+    def collect(self, pending: Callable[[], Draws], errors: Mapping[int, str]) -> StepResult:
+        """Returns the step's tokens and samples. The device must have done what `queue` gave it.
+
+        `errors` fails those of the step's decodes and chunks, which are numbered together.
+        """
+        tokens, samples = pending()
+        result = StepResult(decoded=tokens.tobytes())
+        if len(tokens) and tokens.min() < 0:
+            result.decoded = np.maximum(tokens, 0).tobytes()
+            for index in np.flatnonzero(tokens < 0).tolist():
+                result.decode_errors[index] = self._non_finite_error
+        for index, error in errors.items():
+            if index < len(tokens):
+                result.decode_errors[index] = error
+            else:
+                samples[index - len(tokens)] = Sample(error=error)
+        result.samples.extend([sample or Sample(error=self._non_finite_error) for sample in samples])
+        return result
+
+    @abstractmethod
+    def _start(self, plan: SamplePlan, logits: Rows, last_tokens: Tensor) -> Callable[[], Draws]:
+        """Starts sampling. Each sample must go through `_advance` before its slot's state is next read."""
+
+    def _advance(self, own: ChunkPlan, sample: Sample | None) -> None:
+        """Adds what a chunk has yielded to its sequence's state."""
+        chunk, state = own.chunk, own.state
+        if state is None or sample is None:
+            return
+        if chunk.draft.history:
+            state.history, state.scope = chunk.draft.history[:], chunk.draft.scope
+        state.extend([*chunk.draft_tokens[: sample.accepted], sample.token])
+        if chunk.draft_tokens and self._states[chunk.slot] is state:
+            self._positions[chunk.slot] = own.position + sample.accepted
+
+    def _plan_chunk(self, chunk: SequenceChunk, first_row: int) -> ChunkPlan:
+        state, targets, num_drafted = self._state_for(chunk), chunk.scoring.targets, len(chunk.draft_tokens)
+        scored = range(first_row, first_row + len(targets))
+        sampled = range(scored.stop, scored.stop + (1 + num_drafted if state else 0))
+        if len(scored) + len(sampled) > chunk.length or num_drafted >= chunk.length:
+            raise ValueError(
+                f"a chunk of {chunk.length} tokens has {num_drafted} draft tokens and {len(targets)} targets"
+            )
+        # A kernel would read outside its row where the host raises an error.
+        if (targets or num_drafted) and max([*targets, *chunk.draft_tokens]) >= self._vocabulary:
+            raise ValueError("a chunk has a target or a draft token outside the vocabulary")
+        if chunk.masks and len(chunk.masks) < len(sampled):
+            raise ValueError(f"a chunk samples {len(sampled)} positions and has {len(chunk.masks)} masks")
+        return ChunkPlan(chunk, state, scored, sampled)
+
+    def _state_for(self, chunk: SequenceChunk) -> SequenceState | None:
+        """Returns the state that a chunk samples with, after replacing its slot's if it starts afresh."""
+        if (slot := chunk.slot) >= NUM_SLOTS:
+            raise ValueError(f"a chunk names sequence slot {slot}")
+        if chunk.samples_again:
+            continues = self._positions[slot] == chunk.position and chunk.length == 1 + len(
+                chunk.draft_tokens
+            )
+            if not (continues and chunk.follows) or chunk.HasField("sampling"):
+                raise ValueError("a chunk does not go on from the token that its slot sampled last")
+            return self._states[slot]
+        state = SequenceState(chunk, self._vocabulary) if chunk.HasField("sampling") else None
+        if slot:
+            self._states[slot], self._positions[slot] = state, -1
+        return state
