@@ -10,13 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.models.feed_forward import MLP
+from layerline.models.feed_forward import MLP, Experts
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import Architecture
 from layerline.models.ngram_embedding import DiskTable
 from layerline.models.projection import Projection, flattened
 from layerline_shard.backends.interface import Backend, FeedForward, Linear, Norm
 from layerline_shard.distributed.tp_group import TPGroup
+from layerline_shard.model.expert_placement import DeviceExperts, ExpertPlacement, RoutedExperts
 from layerline_shard.weights.byte_streams import cut_out
 from layerline_shard.weights.fetcher import WeightFetcher
 from layerline_shard.weights.table_rows import TableRows
@@ -26,9 +27,15 @@ class LayerLoader:
     """Fetches a layer's tensors and loads this rank's part of each into the backend `ops`."""
 
     def __init__(
-        self, model: Architecture, weights: WeightFetcher, ops: Backend[Any], tp_group: TPGroup | None
+        self,
+        model: Architecture,
+        weights: WeightFetcher,
+        ops: Backend[Any],
+        tp_group: TPGroup | None,
+        placement: ExpertPlacement | None = None,
     ) -> None:
         self.ops, self.tp_group = ops, tp_group
+        self._placement = placement
         self.hidden, self.vocabulary = model.hidden, model.vocabulary
         self._model = model
         self._weights = weights
@@ -64,13 +71,19 @@ class LayerLoader:
     def optional_norm(self, info: TensorInfo | None) -> Norm | None:
         return self.norm(info) if info else None
 
-    def linear(self, projection: Projection) -> Linear[Any]:
+    def linear(self, projection: Projection, host: Backend[Any] | None = None) -> Linear[Any]:
+        """Loads a projection into `ops`, or with `host` into that backend's memory."""
         cut, bias = projection.cut, self.vector(projection.bias)
         rows = self._rows(cut.whole if cut else projection)
         if cut:
             rows = cut_out(rows, cut.whole.matrix, cut.rows, cut.columns)
             bias = None if bias is None else torch.cat([bias[run.start : run.stop] for run in cut.rows])
-        return Linear(self._weights.load_matrix(projection.matrix, rows), bias, self.vector(projection.scale))
+        if not host:
+            return Linear(
+                self._weights.load_matrix(projection.matrix, rows), bias, self.vector(projection.scale)
+            )
+        matrix = self._weights.load_matrix_into(host, projection.matrix, rows)
+        return Linear(matrix, *(v if v is None else v.cpu() for v in (bias, self.vector(projection.scale))))
 
     def in_column_parts(self, matrix: TensorInfo, parts: int) -> Any:
         """Loads a small matrix as a stack of equal parts of its columns, which must be whole blocks."""
@@ -94,11 +107,16 @@ class LayerLoader:
     def disk_table(self, table: DiskTable) -> TableRows:
         return self._weights.disk_table(table)
 
-    def mlp(self, block: MLP) -> FeedForward[Any]:
-        gate = self.linear(block.gate) if block.gate else None
-        return FeedForward(
-            gate, self.linear(block.up), self.linear(block.down), block.activation, block.limits
-        )
+    def mlp(self, block: MLP, host: Backend[Any] | None = None) -> FeedForward[Any]:
+        gate = self.linear(block.gate, host) if block.gate else None
+        up, down = self.linear(block.up, host), self.linear(block.down, host)
+        return FeedForward(gate, up, down, block.activation, block.limits)
+
+    def routed_experts(self, block: Experts) -> RoutedExperts:
+        """Loads the experts' MLPs on the side where the plan has them."""
+        if self._placement:
+            return self._placement.load(block, self.mlp)
+        return RoutedExperts(DeviceExperts(self.ops, self.mlp(block.mlps)))
 
     def _rows(self, projection: Projection) -> Iterator[NDArray[np.uint8]]:
         """Yields a projection's rows, joining the tensors that the file stores it in."""

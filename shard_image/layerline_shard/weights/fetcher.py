@@ -24,7 +24,7 @@ from layerline.protocol.model_location import ModelLocation
 from layerline.sources.disk.cache_folder import cache_folder
 from layerline.sources.http_client.connection_pool import CONNECTIONS
 from layerline.sources.model_reader import ModelReader, read_model_header
-from layerline_shard.backends.interface import Backend
+from layerline_shard.backends.interface import Backend, FileRows
 from layerline_shard.backends.quantization.dequantize import dequantize
 from layerline_shard.backends.weight_allocator import Arena, WeightAllocator
 from layerline_shard.interruptible import interruptible
@@ -108,11 +108,15 @@ class WeightFetcher:
         alike = groupby(parts, lambda part: part.row_bytes)
         return chain.from_iterable(whole_rows(self._pieces(list(run)), width) for width, run in alike)
 
-    def load_matrix(self, info: TensorInfo, rows: Iterable[NDArray[np.uint8]]) -> Any:
+    def load_matrix(self, info: TensorInfo, rows: FileRows) -> Any:
         """Loads `rows` into the backend, in the kind of memory that the model's options ask for."""
+        return self.load_matrix_into(self._backend, info, rows)
+
+    def load_matrix_into(self, backend: Backend[Any], info: TensorInfo, rows: FileRows) -> Any:
+        """Does what `load_matrix` does, but for another backend, such as the CPU's beside a GPU."""
 
         def load() -> Any:
-            return self._backend.load_matrix(info, rows, self._allocator(info))
+            return backend.load_matrix(info, rows, self._allocator(info, backend.device))
 
         return self._unfinished.load_once(("matrix", info), load) if self._unfinished else load()
 
@@ -259,9 +263,9 @@ class WeightFetcher:
         stored = self._stored_tensor(info)
         return Span(stored, info.offset - stored.offset, info.offset - stored.offset + info.size)
 
-    def _allocator(self, info: TensorInfo) -> WeightAllocator:
+    def _allocator(self, info: TensorInfo, device: torch.device) -> WeightAllocator:
         options = self._location.options
-        if not options.mmap or self._backend.device.type != "cpu":
+        if not options.mmap or device.type != "cpu":
             return WeightAllocator(
                 lock=options.mlock, interleave=options.numa == "interleave", arena=self._arena
             )
