@@ -7,7 +7,15 @@ from typing import Any
 
 from layerline.errors import LINK_FAILED, SHARD_LOST, STALE_ORDER, LayerlineError, Problem
 from layerline.protocol.directive import EngineOptions
-from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef, Sizing, shards_in
+from layerline.protocol.plan import (
+    DEFAULT_STEP_ROWS,
+    Assignment,
+    LayerRange,
+    Plan,
+    ShardRef,
+    Sizing,
+    shards_in,
+)
 from layerline.protocol.proto.layerline_pb2 import StepResult
 from layerline.protocol.shard_requests import (
     ActivateRequest,
@@ -63,6 +71,8 @@ class Pipeline:
         self._on_break = on_break
         self._streams: list[StepStream] = []
         self._activated_with: object = None  # It holds the `_settings` of the last switch.
+        # A load moves experts as it goes, so one that is called off leaves some where neither plan has them.
+        self._experts_may_have_moved = False
         # For each layer, this names the stages whose KV for it is whole, by their ranks' incarnations.
         self._kv_holders: dict[int, set[Ranks]] = {}
 
@@ -74,9 +84,11 @@ class Pipeline:
         """Returns whether the plan that serves has the same stages as this one, whatever its sizes."""
 
         def essence(of: Plan) -> list[object]:
-            return [(stage.ranks, stage.layers, stage.threads) for stage in of.stages]
+            return [(s.ranks, s.layers, s.threads, s.host_experts, s.host_threads) for s in of.stages]
 
-        return self.engine.serving and self.plan is not None and essence(self.plan) == essence(plan)
+        if not self.engine.serving or self.plan is None or self._experts_may_have_moved:
+            return False
+        return essence(self.plan) == essence(plan)
 
     @property
     def must_reactivate(self) -> bool:
@@ -141,6 +153,12 @@ class Pipeline:
                 raise LayerlineError(
                     STALE_ORDER, f"shard {stage.display_name} is too old for a plan with a window pool"
                 )
+            is_demanding = stage.host_experts or plan.sizing.step_rows > DEFAULT_STEP_ROWS
+            if is_demanding and not all(s.sequence_slots for s in self._monitor.states_of([stage])):
+                # It would load the experts onto a card that has no room for them, or refuse a full step.
+                raise LayerlineError(
+                    STALE_ORDER, f"shard {stage.display_name} is too old for host experts or larger steps"
+                )
             if any(state.coordinator != self._coordinator for state in self._monitor.states_of([stage])):
                 # Another coordinator has used this shard and may have overwritten our KV pages. Treat them as
                 # lost, or the next step could attend to another request's tokens.
@@ -156,6 +174,7 @@ class Pipeline:
             sizing = plan.sizing.within(scheduler.sizing) if old else plan.sizing
             await self._make_room(plan, old, sizing)
             if self.must_reactivate or not self.runs(plan):
+                self._experts_may_have_moved |= old is not None and _moves_experts(old, plan)
                 await run_concurrently(
                     self._load(plan, stage, rank, sizing)
                     for stage in plan.stages
@@ -216,7 +235,13 @@ class Pipeline:
         async def release(stage: Assignment) -> None:
             keep = tuple(filter(None, (stage.layers, old.layers_of_stage(stage.names) if old else None)))
             self._forget(stage, keep)
-            request = ReleaseRequest(**self._fence(plan), **_pools(sizing), keep=keep, beside=self.beside)
+            request = ReleaseRequest(
+                **self._fence(plan),
+                **_pools(sizing),
+                keep=keep,
+                beside=self.beside,
+                host_experts=None if old else stage.host_experts,  # A layer that serves needs its experts.
+            )
             await run_concurrently(self._monitor[shard].link.release(request) for shard in stage.ranks)
 
         await run_concurrently(map(release, plan.stages))
@@ -233,6 +258,8 @@ class Pipeline:
             **_pools(sizing),
             neighbours=tuple(address for address in holders if address != shard.address),
             rank=rank,
+            host_experts=stage.host_experts,
+            host_threads=stage.host_threads,
         )
         await self._monitor[shard].link.load(request)
 
@@ -279,7 +306,7 @@ class Pipeline:
         if lost := [layer for layer, owner in owners.items() if owner not in self._kv_holders.get(layer, ())]:
             self.engine.scheduler.lose_layers(max(lost) + 1)
         self._kv_holders = {layer: {owner} for layer, owner in owners.items()}
-        self.plan = plan
+        self.plan, self._experts_may_have_moved = plan, False
         self.engine.configure(sizing, len(plan.stages))
         self._set_state(PipelineState.SERVING)
         self.engine.connect(streams[plan.stages[0].leader.name].send, self.epoch)
@@ -351,6 +378,15 @@ class Pipeline:
         )
 
 
+def _moves_experts(old: Plan, plan: Plan) -> bool:
+    """Returns whether a stage of both plans changes which experts it has on the host, or their threads."""
+    before = {stage.names: (stage.host_experts, stage.host_threads) for stage in old.stages}
+    after = {stage.names: (stage.host_experts, stage.host_threads) for stage in plan.stages}
+    return any(before[names] != after[names] for names in before.keys() & after.keys())
+
+
 def _pools(sizing: Sizing) -> dict[str, Any]:
-    """Returns the size of each pool, and whether to hold the MTP head, as the fields of a request."""
-    return sizing.model_dump(include={"pages", "window_pages", "state_slots", "mtp"})
+    """Returns the pools' and the steps' sizes, and whether to hold the MTP head, as a request's fields."""
+    return sizing.model_dump(
+        include={"pages", "window_pages", "state_slots", "mtp", "step_rows", "step_tokens"}
+    )
