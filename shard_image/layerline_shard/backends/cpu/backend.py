@@ -18,6 +18,7 @@ from layerline_shard.backends._native import Matrix
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cpu.arguments import cache_argument, norm_argument, optional_array
 from layerline_shard.backends.cpu.op_recording import OpRunner, RecordedProgram
+from layerline_shard.backends.cpu.panel_matrix import PanelMatrix
 from layerline_shard.backends.cpu.sparse import NativeSparseOps
 from layerline_shard.backends.cpu.streams import NativeStreamOps
 from layerline_shard.backends.host_sampler import sample_on_host
@@ -68,7 +69,7 @@ class NativeBackend(NativeSparseOps, NativeStreamOps):
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
         memory = allocator.allocate(_native.matrix_bytes(info.type, info.rows, info.columns))
-        matrix, loaded = Matrix(self.instruction_set, info.type, info.rows, info.columns, memory), 0
+        matrix, loaded = PanelMatrix(self.instruction_set, info, memory), 0
         for some in rows:
             matrix.fill(loaded, some)
             loaded += len(some)
