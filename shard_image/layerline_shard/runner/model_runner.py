@@ -29,6 +29,7 @@ from layerline_shard.distributed.tp_group import TPGroup
 from layerline_shard.kv_cache.kv_pool import KvPool
 from layerline_shard.kv_cache.mtp_pool import MtpPool
 from layerline_shard.model.embedding import Embedding, Head
+from layerline_shard.model.expert_placement import ExpertPlacement
 from layerline_shard.model.forward_pass import ForwardPass, LayerStack, to_rank_local_tokens
 from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.model.layers import Layer
@@ -73,6 +74,7 @@ class ModelRunner:
         self._head: Head | None = None
         # Recorded passes keep weights and KV memory alive, so they are cleared whenever either is released.
         self._passes: dict[tuple[int, int, int, bool, bool], RecordedPass] = {}
+        self.experts = ExpertPlacement(model, backend, options, step_lock, self._passes.clear)
 
     def missing_tensors(self, layers: range) -> list[TensorInfo]:
         """Returns the tensors that `load` would have to fetch for `layers`, in the order of its layers."""
@@ -101,6 +103,7 @@ class ModelRunner:
         """Tells whether a stage over `layers` could run, with the embedding and the head if it needs them."""
         return (
             all(index in self.layers for index in layers)
+            and self.experts.holds(layers)
             and (layers.start > 0 or self._embedding is not None)
             and (layers.stop < self.architecture.layers or self._head is not None)
         )
@@ -113,7 +116,7 @@ class ModelRunner:
         It calls `on_layer` each time that it has one more layer.
         """
         model = self.architecture
-        loader = LayerLoader(model, weights, self._backend, self._tp_group)
+        loader = LayerLoader(model, weights, self._backend, self._tp_group, self.experts)
         if layers.start == 0 and self._embedding is None:
             self._embedding = Embedding(model, loader, self._tables.get(model.embedding.name))
         for index in layers:
@@ -151,6 +154,7 @@ class ModelRunner:
                 self._passes.clear()
                 self.kv.drop(index)
             del self.layers[index]
+        self.experts.keep_only(self.layers)
         if not any(layers.start == 0 for layers in ranges):
             self._embedding = None
         if not any(layers.stop == self.architecture.layers for layers in ranges):

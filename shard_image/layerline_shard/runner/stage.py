@@ -91,6 +91,7 @@ class Stage:
         confinement = self.model.confinement
         prefilling = any(chunk.length > 1 + len(chunk.draft_tokens) for chunk in chunks)
         wanted = (self.prefill_threads if prefilling else self.decode_threads) or self.threads
+        self.model.experts.limit_threads(self.prefill_threads if prefilling else self.decode_threads)
         return min(self.threads, wanted, len(confinement.cpus) if confinement else wanted)
 
     def _run_last_stage(

@@ -53,7 +53,7 @@ class GraphRunner:
         held = to_device(table.values, self._device, into=self._table[:entries])
         to_device(rows, self._device, into=self._inputs[: batch.rows])
         if graph := self._graphs.get(table.layout):
-            graph.replay()
+            graph.replay(batch.rows)
             return graph.result
 
         def body() -> Tensor:
