@@ -202,6 +202,12 @@ class Backend(Protocol[MatrixT]):
     def record(self, forward_pass: RecordablePass) -> RecordedPass:
         """Returns a function that runs the body and then the ending, and may be faster on repeated calls."""
 
+    def on_host(self, work: Callable[[int], None], batch: Batch) -> None:
+        """Calls `work` with the batch's number of rows, less any padding. A recording does at each replay.
+
+        The earlier ops have been queued by then, but a GPU may not have run them.
+        """
+
     def load_matrix(
         self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY
     ) -> MatrixT:

@@ -1,6 +1,6 @@
 """The C++ backend for CPUs. Its results do not depend on the batch or the thread count."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -66,6 +66,9 @@ class NativeBackend(NativeSparseOps, NativeStreamOps):
 
     def record(self, forward_pass: RecordablePass) -> RecordedPass:
         return RecordedProgram(self.runner, forward_pass)
+
+    def on_host(self, work: Callable[[int], None], batch: Batch) -> None:
+        self.runner.call(work, batch)
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
         memory = allocator.allocate(_native.matrix_bytes(info.type, info.rows, info.columns))

@@ -3,8 +3,9 @@
 The weights push the interpreter out of the processor's caches, which makes each return to Python slow.
 """
 
-from collections.abc import Hashable
-from typing import Any
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -16,6 +17,14 @@ from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.interface import PassOutput, RecordablePass
 
 
+class _Recording(NamedTuple):
+    """A recorded pass. It is one program, unless the pass calls back to Python."""
+
+    leading: list[tuple[Program, Callable[[int], None]]]  # Each program is followed by a call.
+    last: Program
+    out: NDArray[Any]
+
+
 class OpRunner:
     """Owns the thread pool and the ops' output buffers, and either runs or records each op."""
 
@@ -23,8 +32,9 @@ class OpRunner:
         self.engine, self._max_threads, self._threads = Engine(1), 1, 1
         self._buffers: dict[tuple[Hashable, int], NDArray[np.uint8]] = {}
         self._recordings = WeakSet["RecordedProgram"]()
-        # These two apply only while a pass is being recorded.
+        # These three apply only while a pass is being recorded.
         self._recorded_ops: list[Op] | None = None
+        self._recorded_calls: list[tuple[int, Callable[[int], None]]] = []  # each after so many ops
         self._recorded_rows = 0
 
     def use_threads(self, threads: int) -> None:
@@ -70,8 +80,15 @@ class OpRunner:
         else:
             self._recorded_ops.append(op)
 
-    def record(self, recording: "RecordedProgram", batch: Batch) -> tuple[Program, NDArray[Any]]:
-        """Records a pass with room for `batch`, and returns the program and its output buffer."""
+    def call(self, work: Callable[[int], None], batch: Batch) -> None:
+        """Calls `work` with the number of rows, or has the body that is being recorded do so here."""
+        if self._recorded_ops is None:
+            work(batch.rows)
+        else:
+            self._recorded_calls.append((len(self._recorded_ops), work))
+
+    def record(self, recording: "RecordedProgram", batch: Batch) -> _Recording:
+        """Records a pass with room for `batch`."""
         forward_pass, self._recorded_rows = recording.forward_pass, _capacity_for(batch.rows)
         inputs = self.buffer("inputs", self._recorded_rows, forward_pass.row_bytes)
         body: list[Op] = []
@@ -82,9 +99,13 @@ class OpRunner:
             self._recorded_ops = ending
             out = forward_pass.ending(x)
         finally:
-            self._recorded_ops = None
+            calls, self._recorded_ops, self._recorded_calls = self._recorded_calls, None, []
         self._recordings.add(recording)
-        return Program(inputs, body, x.numpy(), ending), out.numpy()
+        leading, start, no_columns = [], 0, np.empty((len(inputs), 0), np.float32)
+        for stop, work in calls:
+            leading.append((Program(inputs, body[start:stop], no_columns, []), work))
+            start, inputs = stop, no_columns.view(np.uint8)  # Only the first program takes the input.
+        return _Recording(leading, Program(inputs, body[start:], x.numpy(), ending), out.numpy())
 
     def _invalidate_recordings(self) -> None:
         for recording in self._recordings:
@@ -96,16 +117,22 @@ class RecordedProgram:
 
     def __init__(self, runner: OpRunner, forward_pass: RecordablePass) -> None:
         self.forward_pass = forward_pass
-        self.recorded: tuple[Program, NDArray[Any]] | None = None
+        self.recorded: _Recording | None = None
         self._runner = runner
 
     def __call__(self, inputs: bytes, batch: Batch) -> PassOutput:
-        if not self.recorded or len(self.recorded[1]) < batch.rows:
+        if not self.recorded or len(self.recorded.out) < batch.rows:
             self.recorded = self._runner.record(self, batch)
-        program, out = self.recorded
+        leading, last, out = self.recorded
         self._runner.copy_host_rows(batch)
-        seconds, non_finite_rows = self._runner.engine.replay(program, inputs, _batch_argument(batch))
-        return PassOutput(out[: batch.rows], seconds, non_finite_rows)
+        engine, argument, earlier = self._runner.engine, _batch_argument(batch), 0.0
+        for program, work in leading:
+            started = time.perf_counter()
+            engine.replay(program, inputs, argument)
+            work(batch.rows)
+            inputs, earlier = b"", earlier + time.perf_counter() - started
+        seconds, non_finite_rows = engine.replay(last, inputs, argument)
+        return PassOutput(out[: batch.rows], earlier + seconds, non_finite_rows)
 
 
 def _batch_argument(batch: Batch) -> "_native.Batch":

@@ -100,6 +100,9 @@ class ReferenceBackend(ReferenceSparseOps, ReferenceStreamOps):
 
         return run
 
+    def on_host(self, work: Callable[[int], None], batch: Batch) -> None:
+        work(batch.rows)
+
     def load_matrix(
         self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY
     ) -> QuantizedMatrix:
