@@ -5,11 +5,11 @@ import weakref
 import torch
 
 from layerline_shard.backends.cuda.backend import TritonBackend
-from layerline_shard.backends.cuda.launcher import Launcher
+from layerline_shard.backends.cuda.launcher import HOPPER, Launcher
 
 
 class DryGpu(TritonBackend):
-    def __init__(self):
+    def __init__(self, architecture=HOPPER):
         super().__init__(torch.device("meta"))
         self.variants = {}  # a launch of each kernel that Triton would compile
         self.scratch = self.peak_scratch = 0
@@ -22,7 +22,7 @@ class DryGpu(TritonBackend):
                 weakref.finalize(tensor.untyped_storage(), gpu._count, -tensor.nbytes)
                 return tensor
 
-        self.launch = Counting(self.device, 132, self._note)
+        self.launch = Counting(self.device, 132, self._note, architecture)
 
     def _count(self, size):
         self.scratch += size

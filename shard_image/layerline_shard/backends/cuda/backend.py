@@ -15,7 +15,7 @@ from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cuda import small_ops, weight_loading
 from layerline_shard.backends.cuda.attention_ops import TritonAttentionOps
 from layerline_shard.backends.cuda.device_batch import DeviceBatch, to_device_batch
-from layerline_shard.backends.cuda.launcher import Launcher, interpret, run
+from layerline_shard.backends.cuda.launcher import launcher_for
 from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
 from layerline_shard.backends.cuda.recording import TritonRecording
 from layerline_shard.backends.cuda.sampling_ops import TritonSamplingOps
@@ -44,13 +44,8 @@ class TritonBackend(TritonAttentionOps, TritonRecording, TritonSamplingOps, Trit
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        if device.type == "cuda":
-            card = torch.cuda.get_device_properties(device)
-            self.instruction_set = f"sm_{card.major}{card.minor}"
-            self.launch = Launcher(device, card.multi_processor_count, run)
-        else:
-            self.instruction_set = "interpreted"
-            self.launch = Launcher(device, 2, interpret)
+        self.launch = launcher_for(device)
+        self.instruction_set = self.launch.architecture.name if device.type == "cuda" else "interpreted"
         self._frequencies: dict[bytes, Tensor] = {}  # never freed, because graphs point at them
 
     def use_threads(self, threads: int) -> None:
