@@ -607,6 +607,7 @@ class Step(_message.Message):
     MOVED_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     MOVED_STATE_SLOTS_FIELD_NUMBER: _builtins.int
     DECODES_FIELD_NUMBER: _builtins.int
+    ACTIVATIONS_BUFFER_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     id: _builtins.int
     activations: _builtins.bytes
@@ -617,6 +618,10 @@ class Step(_message.Message):
     """so that a step sent to the wrong address cannot pass for right"""
     context: _builtins.int
     """as planned; it picks LongRoPE's factors"""
+    activations_buffer: _builtins.bytes
+    """In place of `activations` between two workers of one pod: it names a buffer that the sender has announced
+    to the receiver by another way. A shard that knows of no such buffer ends the stream.
+    """
     @_builtins.property
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceChunk]: ...
     @_builtins.property
@@ -680,10 +685,11 @@ class Step(_message.Message):
         moved_window_pages: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         moved_state_slots: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         decodes: Global___Decodes | None = ...,
+        activations_buffer: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_decodes", b"_decodes", "_rows", b"_rows", "decodes", b"decodes", "rows", b"rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decodes", b"_decodes", "_rows", b"_rows", "activations", b"activations", "chunks", b"chunks", "context", b"context", "decodes", b"decodes", "epoch", b"epoch", "free_pages", b"free_pages", "free_state_slots", b"free_state_slots", "free_window_pages", b"free_window_pages", "id", b"id", "layer_seconds", b"layer_seconds", "moved_pages", b"moved_pages", "moved_state_slots", b"moved_state_slots", "moved_window_pages", b"moved_window_pages", "next_layer", b"next_layer", "rows", b"rows", "stage_seconds", b"stage_seconds", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decodes", b"_decodes", "_rows", b"_rows", "activations", b"activations", "activations_buffer", b"activations_buffer", "chunks", b"chunks", "context", b"context", "decodes", b"decodes", "epoch", b"epoch", "free_pages", b"free_pages", "free_state_slots", b"free_state_slots", "free_window_pages", b"free_window_pages", "id", b"id", "layer_seconds", b"layer_seconds", "moved_pages", b"moved_pages", "moved_state_slots", b"moved_state_slots", "moved_window_pages", b"moved_window_pages", "next_layer", b"next_layer", "rows", b"rows", "stage_seconds", b"stage_seconds", "stop_layer", b"stop_layer", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__decodes: _TypeAlias = _typing.Literal["decodes"]  # noqa: Y015
     _WhichOneofArgType__decodes: _TypeAlias = _typing.Literal["_decodes", b"_decodes"]  # noqa: Y015
