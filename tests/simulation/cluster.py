@@ -38,6 +38,8 @@ class ClusterConfig:
     num_nodes: int = 3
     speeds: dict = field(default_factory=dict)  # The keys are the names of groups, and the default is 1.
     shared_memory: int | None = None  # If it is set, all shards draw on these bytes, as in local mode.
+    overlaps: bool = False  # A shard with every layer takes a step before the last one's tokens are back.
+    mixed_releases: bool = False  # A third of the shards' processes keep no sequence slots.
 
 
 def shard_group(name, count, memory, **fields):
@@ -91,7 +93,7 @@ class SimulatedCluster:
 
         self.report = Report("Pending")  # This is the latest of any replica's control loop.
         self.loads, self.reloads = [], []  # Both have pairs of a pod and a layer.
-        self.num_reports = self.num_recompute_steps = 0
+        self.num_reports = self.num_recompute_steps = self.num_tokens_ahead = 0
 
         self.network = Network()
         self.api = FakeApiServer(self.network, self.random)

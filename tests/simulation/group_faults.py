@@ -6,7 +6,7 @@ from collections import Counter
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.pool_sizes import window_pool_pages
 from simulation.fakes import model
-from simulation.scheduler_harness import CONTEXT, TEXT, SchedulerHarness
+from simulation.scheduler_harness import CONTEXT, SHARD_KINDS, TEXT, SchedulerHarness
 
 _MAX_PROMPT_TOKENS, _MAX_OUTPUT_TOKENS, _LEAST_PAGES = 200, 40, 15
 
@@ -30,7 +30,13 @@ class _Run:
         self._step_tokens = rng.choice([3, 20, 64, 64])
         pages, *pools = self._draw_pools()
         self._harness = SchedulerHarness(
-            pages, rng.randint(1, 3), self._step_tokens, seed % 2, model.ModelVersion(0, self._profile), pools
+            pages,
+            rng.randint(1, 3),
+            self._step_tokens,
+            seed % 2,
+            model.ModelVersion(0, self._profile),
+            pools,
+            SHARD_KINDS[seed // 3 % 3],
         )
         if seed % 4 == 2:
             self._harness.draft_eagerly(random.Random(seed))
@@ -63,6 +69,7 @@ class _Run:
             assert pool.num_free == pool.size, "pages leak in the page pool"
             assert {page for page in cache if page < pool.size} <= set(pool.cached), "pages leak on the shard"
         self._seen.update(cached=scheduler.cached_tokens > 0, accepted=scheduler.accepted_tokens > 0)
+        self._seen.update(ahead=harness.slots.num_tokens_ahead > 0)
         return self._seen
 
     def _draw_pools(self):
@@ -81,6 +88,7 @@ class _Run:
         prompt = start + rng.choices(range(1, 4), k=rng.randint(1, 20))
         request = {"client": client, "request_id": len(self._sequences) + 1}
         request["no_reuse"] = rng.random() < 0.1
+        request["penalty"] = len(prompt) % 4 == 0
         if rng.random() < 0.1:
             request |= {"alternatives": 0, "score_from": 1}
         for _ in range(rng.choice([1, 1, 3])):

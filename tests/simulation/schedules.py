@@ -85,6 +85,7 @@ def _run(config, scenario, seed):
         await scenario(cluster)
         return cluster.log
 
+    config.overlaps, config.mixed_releases = seed % 3 == 1, seed % 7 == 3
     try:
         return simulate(config, logged, seed)
     except Exception as error:

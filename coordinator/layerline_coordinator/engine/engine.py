@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 
@@ -121,8 +121,14 @@ class Engine:
         self._send_steps()
         self._deliver(outcomes)
 
-    def connect(self, send: Callable[[Step], None], epoch: int) -> None:
-        """Starts serving over a new pipeline, whose first stage `send` reaches."""
+    def connect(
+        self, send: Callable[[Step], None], epoch: int, greetings: Collection[StepResult] = ()
+    ) -> None:
+        """Starts serving over a new pipeline, whose first stage `send` reaches. Each shard has a greeting."""
+        keeps_slots = bool(greetings) and all(greeting.keeps_slots for greeting in greetings)
+        self.scheduler.use_slots(
+            keeps_slots, overlaps=[greeting.overlaps for greeting in greetings] == [True]
+        )
         self._set_state(EngineState.SERVING)
         self._hold_timer.stop()
         self._send, self._epoch = send, epoch
@@ -335,8 +341,9 @@ class Engine:
 
     def _deliver(self, outcomes: Iterable[Outcome]) -> None:
         for sequence, outcome in outcomes:
-            handle = self.handles.pop(sequence) if sequence.done else self.handles[sequence]
+            handle = self.handles[sequence]
             if sequence.done:
+                del self.handles[sequence]
                 self._structured_output.forget([sequence])
             for item in outcome if isinstance(outcome, list) else (outcome,):
                 handle.put(item)
@@ -346,11 +353,13 @@ class Engine:
         for stage, seconds in enumerate(result.stage_seconds):
             self.stage_steps[stage] += 1
             self.stage_seconds[stage] += seconds
+        gaps = []
         for sequence, tokens in outcomes:
             if isinstance(tokens, list):
-                if len(sequence.tokens) - len(tokens) > sequence.num_prompt_tokens:
-                    TOKEN_SECONDS.observe((now - sequence.waiting_since) / len(tokens))
+                if len(sequence.tokens) - (count := len(tokens)) > sequence.num_prompt_tokens:
+                    gaps.append((now - sequence.waiting_since) / count)
                 sequence.waiting_since = now
+        TOKEN_SECONDS.observe_all(gaps)
 
     def _trace_hold(self, sequences: Iterable[Sequence]) -> None:
         """Opens or closes the span `hold` in the sequences' traces, as the state demands."""

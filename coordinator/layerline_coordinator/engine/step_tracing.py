@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence as Items
 
-from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.sequence.sequence import Sequence
 from layerline_coordinator.telemetry.request_trace import Phase, RequestTrace
@@ -15,10 +14,12 @@ class TracedStep:
 
     def __init__(self, batch: ScheduledBatch) -> None:
         self._tokens: Counter[tuple[RequestTrace, Phase]] = Counter()
+        for trace in [sequence.trace for sequence in batch.plain if sequence.trace]:
+            self._tokens[trace, "decode"] += 1
         for (sequence, _), chunk in zip(batch.sequences, batch.step.chunks, strict=True):
             if sequence.trace:
                 sequence.trace.dequeue()
-                self._tokens[sequence.trace, _phase(sequence, chunk)] += chunk.length
+                self._tokens[sequence.trace, _phase(sequence, chunk.position)] += chunk.length
         self._epoch, self._sent = batch.step.epoch, time.perf_counter()
 
     def complete(self, stage_seconds: Items[float]) -> None:
@@ -27,8 +28,8 @@ class TracedStep:
             trace.add_step(self._epoch, phase, tokens, self._sent, stage_seconds)
 
 
-def _phase(sequence: Sequence, chunk: SequenceChunk) -> Phase:
-    if chunk.position < sequence.max_computed_tokens:
+def _phase(sequence: Sequence, position: int) -> Phase:
+    if position < sequence.max_computed_tokens:
         return "rebuild"
-    newest = chunk.position == len(sequence.tokens) - 1
-    return "decode" if newest and chunk.position >= sequence.num_prompt_tokens else "prefill"
+    newest = position >= len(sequence.tokens) - 1
+    return "decode" if newest and position >= sequence.num_prompt_tokens else "prefill"

@@ -14,6 +14,7 @@ from layerline_coordinator.kv_cache.groups.layout import CacheLayout
 from layerline_coordinator.kv_cache.groups.recurrent_state import RecurrentStateManager
 from layerline_coordinator.kv_cache.groups.sliding_window import SlidingWindowManager
 from layerline_coordinator.kv_cache.preemption import Preemptor
+from layerline_coordinator.kv_cache.sequence_slots import SlotPool
 from layerline_coordinator.kv_cache.waiting_queue import Eligible, WaitingQueue
 from layerline_coordinator.sequence.sequence import Sequence
 
@@ -33,6 +34,7 @@ class KVCacheManager:
         self._window = SlidingWindowManager(layout.window)
         self.groups: list[GroupManager] = [self._full]  # These are in use, and the full group comes first.
         self.pages = self._full.pool
+        self.slots = SlotPool()
         self.running: list[Sequence] = []  # The oldest comes first.
         self.waiting = WaitingQueue()
         self.on_first_admission: Callable[[Sequence], object] = lambda _: None
@@ -92,7 +94,7 @@ class KVCacheManager:
         if not any(map(eligible, self.waiting)):
             return {}
         usage = Usage(self.running, self._limits.weigh)
-        while (first := self.waiting.next(usage, eligible)) and not first.sampling_in_flight:
+        while (first := self.waiting.next(usage, eligible)) and not first.num_samples_in_flight:
             num_running = len(self.running)
             if not (
                 sequence := first if self._make_room_for(first) else self._overtake(first, usage, eligible)
@@ -173,6 +175,8 @@ class KVCacheManager:
             if moves := group.pool.resize(size):
                 group.renumber(moves, self.running)
                 all_moves[group.group] = moves
+        for sequence in self.running if all_moves else ():
+            sequence.outdate_pages(0)
         return all_moves
 
     def _room(self) -> list[int]:
@@ -237,6 +241,7 @@ class KVCacheManager:
         """Takes a sequence's pages away, which outdates its chunks in flight."""
         for group in self.groups if sequence.pages else ():
             group.free(sequence)
+        self.slots.free(sequence)
         sequence.stale_positions, sequence.resume_points, sequence.awaited = range(0), set(), None
         sequence.num_computed_tokens = sequence.num_scheduled_tokens = 0
         sequence.page_generation += 1

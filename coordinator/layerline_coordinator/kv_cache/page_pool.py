@@ -37,6 +37,11 @@ class PagePool:
         return len(self._empty) + len(self._cached)
 
     @property
+    def num_empty(self) -> int:
+        """How many pages can be allocated without evicting any."""
+        return len(self._empty)
+
+    @property
     def cached(self) -> Collection[int]:
         """The pages that the prefix cache keeps although no sequence uses them."""
         return self._cached.keys()

@@ -50,6 +50,7 @@ def adopt_cached_pages(pool: PagePool, sequence: Sequence, hits: list[int]) -> N
     pool.share(hits)
     pool.free(sequence.pages[first:end])
     sequence.pages[first:end] = hits
+    sequence.outdate_pages(first)
     _skip_to(sequence, end * PAGE_TOKENS)
 
 

@@ -28,6 +28,8 @@ from layerline.rpc.documents import EPOCH_KEY, as_error
 class StepStream(Protocol):
     """Carries steps to a shard, and brings results and breaks to the callbacks that `attach` was given."""
 
+    greeting: StepResult  # It says what the shard's stage can do.
+
     def send(self, step: Step) -> None: ...
 
     def close(self) -> None:
@@ -69,7 +71,7 @@ class GrpcShardLink(ShardClient):
             raise
         if not isinstance(greeting, StepResult):
             raise LayerlineError(UNREACHABLE, f"{self._peer} hung up")
-        return _GrpcStepStream(call, on_result, on_break)
+        return _GrpcStepStream(call, greeting, on_result, on_break)
 
 
 class _GrpcStepStream:
@@ -78,9 +80,11 @@ class _GrpcStepStream:
     def __init__(
         self,
         call: "grpc.aio.StreamStreamCall[Step, StepResult]",
+        greeting: StepResult,
         on_result: Callable[[StepResult], None],
         on_break: Callable[[], None],
     ) -> None:
+        self.greeting = greeting
         self._call = call
         self._steps: asyncio.Queue[Step] = asyncio.Queue()
         self._closed = False

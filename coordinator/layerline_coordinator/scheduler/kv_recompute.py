@@ -16,6 +16,7 @@ class KVRecompute:
     def __init__(self) -> None:
         self.layers = 0  # Stale positions must be run through this many layers.
         self._restored: set[int] = set()  # It lets a shared page be computed only once.
+        self._due = False  # It spares each step the search for stale positions.
 
     def begin(self, running: list[Sequence], below: int) -> None:
         """Marks all computed positions as stale in the layers below `below`.
@@ -24,9 +25,16 @@ class KVRecompute:
         """
         unfinished = any(sequence.stale_positions for sequence in running)
         self.layers = max(self.layers, below) if unfinished else below
+        self._due = True
         self.forget_pages()
         for sequence in running:
             sequence.stale_positions = range(sequence.num_computed_tokens)
+
+    def stale_among(self, running: list[Sequence]) -> list[Sequence]:
+        """Returns the running sequences that have stale positions."""
+        stale = [sequence for sequence in running if sequence.stale_positions] if self._due else []
+        self._due = bool(stale)
+        return stale
 
     def forget_pages(self) -> None:
         """Forgets which pages are restored. Call it when pages get new numbers."""

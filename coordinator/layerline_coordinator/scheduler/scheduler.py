@@ -9,15 +9,16 @@ from collections.abc import Callable, Collection, Mapping
 from layerline.errors import LayerlineError
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.directive import EngineOptions
-from layerline.protocol.plan import MAX_DRAFT_TOKENS, MAX_PENDING_TOKENS, MAX_STEP_CHUNKS, Sizing
+from layerline.protocol.plan import MAX_DRAFT_TOKENS, MAX_PENDING_TOKENS, Sizing
 from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, Step, StepResult
 from layerline_coordinator.kv_cache.groups.layout import CacheLayout
 from layerline_coordinator.kv_cache.manager import KVCacheManager, PageMoves
 from layerline_coordinator.kv_cache.page_pool import PagePool
 from layerline_coordinator.scheduler.chunked_prefill import PrefillOrder, add_prefill_chunks
-from layerline_coordinator.scheduler.decoding import add_decode_chunks, choose_decoding
+from layerline_coordinator.scheduler.decoding import DecodeScheduler
 from layerline_coordinator.scheduler.kv_recompute import KVRecompute, RestartedStreams
 from layerline_coordinator.scheduler.parking import Parking
+from layerline_coordinator.scheduler.plain_decodes import append_decoded
 from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.scheduler.speculative_decoding import SpeculationPolicy
 from layerline_coordinator.scheduler.step_cost_model import StepCostModel
@@ -62,6 +63,8 @@ class Scheduler:
         self._speculation = SpeculationPolicy(
             has_draft=has_draft, max_tokens=MAX_PENDING_TOKENS if layout.recurrent else MAX_DRAFT_TOKENS
         )
+        self._decoding = DecodeScheduler(self._kv_cache, self._speculation)
+        self._has_slots = False
         self._recompute, self._restarted = KVRecompute(), RestartedStreams()
         self._prefill_order = PrefillOrder()
         self._in_flight: dict[int, ScheduledBatch] = {}
@@ -87,6 +90,15 @@ class Scheduler:
             for sequence in [*self.running, *self.waiting]:
                 sequence.uses_prefix_cache = False
 
+    def use_slots(self, keeps_slots: bool, *, overlaps: bool = False) -> None:
+        """Starts on a new pipeline's empty sequence slots, if all its shards keep some.
+
+        `overlaps` says that its only stage can take a step before the last one's tokens are back.
+        """
+        self._has_slots, self._decoding.overlaps = keeps_slots, keeps_slots and overlaps
+        self._kv_cache.slots.resize(0, self.running)
+        self._resize_slots()
+
     def report_admissions(self, callback: Callable[[Sequence], object]) -> None:
         """Has `callback` called with each sequence when it is first admitted."""
         self._kv_cache.on_first_admission = callback
@@ -102,6 +114,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence for admission."""
         sequence.uses_prefix_cache &= self._prefix_cache_enabled
+        self._speculation.add(sequence)
         self._kv_cache.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -134,6 +147,7 @@ class Scheduler:
             self._page_moves = moves
             self._recompute.forget_pages()
         self.sizing, self._speculation.has_mtp = sizing, sizing.mtp
+        self._resize_slots()
         return outcomes
 
     def renumbers(self, sizing: Sizing) -> bool:
@@ -148,7 +162,8 @@ class Scheduler:
         if len(self._in_flight) >= self._costs.max_in_flight and not self._page_moves:
             return None
         step = Step(id=self._last_id + 1, context=self.sizing.context)
-        batch = ScheduledBatch(step, self._kv_cache.groups, alone=not self._in_flight, history=self._history)
+        groups, slots, alone = self._kv_cache.groups, self._kv_cache.slots, not self._in_flight
+        batch = ScheduledBatch(step, groups, slots, self.sizing.step_rows, alone, self._history)
         releases = False
         if self._page_moves:
             batch.move(self._page_moves)
@@ -169,9 +184,9 @@ class Scheduler:
     def complete(self, result: StepResult, trip_seconds: float | None = None) -> list[Outcome]:
         """Applies a step's result, and returns the new tokens or the error of each sequence that has any."""
         batch = self._in_flight.pop(result.id)
-        if batch.step.stop_layer or not batch.sequences:
+        if batch.step.stop_layer or not batch.step.tokens:
             return []
-        outcomes: list[Outcome] = []
+        outcomes = self._complete_plain(batch, result) if batch.plain else []
         draft_seconds = 0.0
         for (sequence, page_generation), chunk, sample in zip(
             batch.sequences, batch.step.chunks, result.samples, strict=True
@@ -195,7 +210,7 @@ class Scheduler:
         The step's chunks are tried again, but no sequence may stop the pipeline for good.
         """
         outcomes = []
-        for sequence, _ in self._in_flight[result.id].sequences:
+        for sequence in self._in_flight[result.id].members:
             sequence.num_failed_steps += 1
             if sequence.num_failed_steps >= _MAX_FAILED_STEPS and not sequence.done:
                 outcomes.append(self._fail(sequence, "StepFailed", result.error))
@@ -241,6 +256,9 @@ class Scheduler:
         """Returns the groups whose numbers a layer's caches use under the present plan."""
         return {self._kv_cache.manager_of(group).group for group in self._kv_cache.layout.groups_of(layer)}
 
+    def _resize_slots(self) -> None:
+        self._kv_cache.slots.resize(self.sizing.sequence_slots * self._has_slots, self.running)
+
     def _restart(self, sequences: list[Sequence]) -> None:
         """Preempts running sequences whose caches are lost. The streams among them are recomputed first."""
         self._restarted.add(sequences)
@@ -253,13 +271,14 @@ class Scheduler:
 
     def _unschedule(self, sequence: Sequence) -> None:
         """Takes back a sequence's chunks in flight, so that they are made again."""
-        sequence.num_scheduled_tokens, sequence.sampling_in_flight = sequence.num_computed_tokens, False
+        sequence.num_scheduled_tokens, sequence.num_samples_in_flight = sequence.num_computed_tokens, 0
+        self._kv_cache.slots.free(sequence)  # Its slot may or may not have taken those chunks in.
         if sequence.pages and self._kv_cache.has_window_pool and sequence.parked != "importing":
             self._kv_cache.commit(sequence)
 
     def _add_chunks(self, batch: ScheduledBatch) -> None:
         """Fills a step with a KV recompute if one is due, or else with decoding and then with prefill."""
-        if stale := [sequence for sequence in self.running if sequence.stale_positions]:
+        if stale := self._recompute.stale_among(self.running):
             self._recompute.fill(
                 batch, stale, self._chunk_room(batch, sum(s.num_computed_tokens for s in self.running))
             )
@@ -267,8 +286,9 @@ class Scheduler:
             if batch.sequences or any(sequence.stale_positions for sequence in stale):
                 return
         self._admit(batch)
+        others = [s for s in self.running if len(s.tokens) - s.num_computed_tokens > 1 or s.parked]
         unfinished = [
-            s for s in self.running if len(s.tokens) - s.num_computed_tokens > 1 and s.parked != "importing"
+            s for s in others if len(s.tokens) - s.num_computed_tokens > 1 and s.parked != "importing"
         ]
         distinct = (
             self._kv_cache.without_duplicate_prefills(self._prefill_order.order(unfinished))
@@ -276,20 +296,10 @@ class Scheduler:
             else []
         )
         prompts = [s for s in distinct if len(s.tokens) - s.num_scheduled_tokens > 1]
-        decoding = [
-            s
-            for s in self.running
-            if s.sampling_in_flight or (s.num_scheduled_tokens == len(s.tokens) - 1 and not s.parked)
-        ]
-        groups, max_rows = self._costs.groups(len(decoding)), min(MAX_STEP_CHUNKS, self.sizing.step_tokens)
-        # However many sequences decode, prompts keep a quarter of the step.
-        share = min(-(-len(decoding) // groups), max_rows - max_rows // 4 * bool(prompts))
-        if sum(other.decodes for other in self._in_flight.values()) < groups:
-            chosen = choose_decoding(self._kv_cache, decoding, share)
-            # A prompt that waits has a surer use for the time than a draft token.
-            room = 0 if prompts or self.gentle else max_rows - len(chosen)
-            decisions = self._speculation.decide(chosen, room, self._costs.trip, len(decoding))
-            add_decode_chunks(batch, self._kv_cache, chosen, decisions)
+        decoding = [s for s in self.running if _decodes(s)] if others else self.running.copy()
+        share = self._decoding.fill(
+            batch, decoding, prompts, self._in_flight.values(), self.sizing, self._costs, gentle=self.gentle
+        )
         if prompts := [s for s in prompts if s.pages]:  # Decoding may have preempted some.
             self._add_prefill(batch, self._restarted.first_of(prompts) if self._restarted else prompts, share)
 
@@ -309,7 +319,7 @@ class Scheduler:
         room = self._chunk_room(batch, num_tokens, num_decoding_beside)
         room = min(room, self.sizing.step_tokens - len(batch.step.tokens))
         self._prefill_order.charge(add_prefill_chunks(batch, prompts, room, self._kv_cache.extend))
-        if not (batch.sequences or self._in_flight):
+        if not (batch.step.tokens or self._in_flight):
             self._kv_cache.preemptor.preempt_one()
             self._add_chunks(batch)
 
@@ -328,7 +338,20 @@ class Scheduler:
         )
         # The chunk shares a step with decoding sequences where it can, which spares a step.
         ahead = sum(other.prefills or not batch.decodes for other in self._in_flight.values())
-        return length if ahead < max_ahead else 0
+        return length if ahead < max_ahead + (batch.ahead and batch.decodes) else 0
+
+    def _complete_plain(self, batch: ScheduledBatch, result: StepResult) -> list[Outcome]:
+        failed = [(batch.plain[index], error) for index, error in sorted(result.decode_errors.items())]
+        failures = [
+            self._fail(sequence, "NotFinite", error) for sequence, error in failed if not sequence.done
+        ]
+        outcomes = append_decoded(batch, result, self._kv_cache, self._stop_ids)
+        self._speculation.learn_from_plain(outcomes)
+        for sequence in [sequence for sequence, new in outcomes if new[0].finish_reason]:
+            self.remove(sequence)
+        if self._restarted:
+            self._kv_cache.reconsider()
+        return [*failures, *outcomes]
 
     def _complete_chunk(
         self, sequence: Sequence, chunk: SequenceChunk, sample: Sample, has_pages: bool
@@ -349,10 +372,11 @@ class Scheduler:
         if sample.error:
             return self._fail(sequence, "NotFinite", sample.error)[1]
         end, new = chunk.position + chunk.length, []
+        samples = chunk.samples_again or chunk.HasField("sampling")
         if sequence.logprob_state and (targets := len(chunk.scoring.targets)):
-            after = end + (not chunk.HasField("sampling"))
+            after = end + (not samples)
             sequence.logprob_state.note(after - targets, sample.scores[:targets])
-        if chunk.HasField("sampling"):
+        if samples:
             tokens = [*draft_tokens[: sample.accepted], sample.token]
             self._speculation.learn(sequence, tokens, sample)
             new = sequence.append(tokens, sample, self._stop_ids)
@@ -374,3 +398,8 @@ class Scheduler:
     def _fail(self, sequence: Sequence, reason: str, message: str) -> Outcome:
         self.remove(sequence)
         return sequence, LayerlineError(reason, message)
+
+
+def _decodes(sequence: Sequence) -> bool:
+    is_ready = sequence.num_scheduled_tokens == len(sequence.tokens) - 1 and not sequence.parked
+    return is_ready or sequence.num_samples_in_flight > 0

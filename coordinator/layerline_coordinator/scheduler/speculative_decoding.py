@@ -3,6 +3,8 @@
 What is said of the draft model here also holds for a multi-token prediction (MTP) head in its place.
 """
 
+import itertools
+import math
 from typing import NamedTuple
 
 from layerline.models.draft_model import MAX_SEQUENCES
@@ -11,7 +13,7 @@ from layerline.protocol.plan import MAX_DRAFT_TOKENS
 from layerline.protocol.proto.layerline_pb2 import Sample
 from layerline_coordinator.scheduler.step_cost_model import StepCost
 from layerline_coordinator.sequence.draft_proposer import Proposal
-from layerline_coordinator.sequence.sequence import Sequence
+from layerline_coordinator.sequence.sequence import Sequence, Token
 
 # The chances and the costs are both estimates, so a draft token must win by this factor.
 _MARGIN = 1.15
@@ -19,6 +21,11 @@ _MIN_CHANCE_FOR_MASK = 0.3
 _MAX_DRAFTING_SEQUENCES = 4  # The draft model keeps the KV of only this many.
 # If an n-gram proposal should yield more tokens than this, the draft model would only repeat them at a cost.
 _COPYING_TOKENS = 3.0
+# A search for an n-gram takes the host about so long, and so much longer for each token of the sequence.
+_SEARCH_SECONDS, _SEARCH_TOKEN_SECONDS = 1e-5, 1e-9
+# A step's searches may take this share of its time, or so many seconds if that is more.
+_SEARCH_SHARE, _MIN_SEARCH_BUDGET = 0.01, 5e-5
+_NO_DRAFT = Sample()
 
 
 class SpeculationDecision(NamedTuple):
@@ -27,6 +34,7 @@ class SpeculationDecision(NamedTuple):
     draft_tokens: list[int]
     num_to_draft: int  # The draft model is to propose this many tokens for the next step.
     needs_history: bool = True  # An MTP head does not, since it follows every step.
+    expected_tokens: float = 0.0  # So many of the draft tokens are likely to be accepted.
 
 
 class SpeculationPolicy:
@@ -38,6 +46,14 @@ class SpeculationPolicy:
         self._has_draft = has_draft
         self._max_tokens = max_tokens  # One chunk of this model can have no more draft tokens.
         self._draft_seconds = 0.0  # It is the draft model's mean time for one token.
+        self._search_period = 1  # A sequence's text is searched at every so many of its tokens.
+        self._turns = itertools.count()
+
+    def add(self, sequence: Sequence) -> None:
+        """Prepares for a new sequence, so that no decode step has to read its whole prompt."""
+        sequence.proposer.turn = next(self._turns)
+        if self.options.lookup and self.options.guesses and not sequence.parked:
+            sequence.proposer.read(sequence.tokens)
 
     def record(self, sample: Sample) -> None:
         """Learns how long the draft model takes from a sample for which it ran."""
@@ -50,6 +66,12 @@ class SpeculationPolicy:
         sequence.proposer.record_ngram_outcome(new)
         if self._has_draft or self.has_mtp:
             sequence.proposer.record_draft_outcome(new, sample.draft)
+
+    def learn_from_plain(self, outcomes: list[tuple[Sequence, list[Token]]]) -> None:
+        """Does what `learn` does for a step's `decodes`, of which most have nothing to learn."""
+        may_draft = (self._has_draft or self.has_mtp) and len(outcomes) <= MAX_SEQUENCES
+        for sequence, new in outcomes if may_draft else [o for o in outcomes if o[0].proposer.has_proposal]:
+            self.learn(sequence, [new[0].id], _NO_DRAFT)
 
     def propose_for_masks(self, sequence: Sequence) -> tuple[Proposal, int]:
         """Returns the draft tokens that are worth a grammar mask, and how many are allowed at all.
@@ -75,7 +97,18 @@ class SpeculationPolicy:
         expected, cost = float(len(sequences)), trip.overhead + len(sequences)
         if not self.options.guesses or room <= 0 or _MARGIN * expected >= cost:
             return {}
-        ngram = {sequence: self._propose_ngram(sequence) for sequence in sequences if sequence.may_speculate}
+        drafting = (
+            num_decoding <= _MAX_DRAFTING_SEQUENCES
+            if self._has_draft
+            else self.has_mtp and len(sequences) <= MAX_SEQUENCES
+        )
+        period = self._search_period = _search_period(sequences, trip)
+        hopeful = [
+            s
+            for s in sequences
+            if not (len(s.tokens) + s.proposer.turn) % period or s.proposer.has_proposal or s.grammar_state
+        ]
+        ngram = {s: self._propose_ngram(s) for s in (sequences if drafting else hopeful) if s.may_speculate}
         proposals = {sequence: self._proposal_for(sequence, proposal) for sequence, proposal in ngram.items()}
         counts = dict.fromkeys(proposals, 0)
         ranked = [(chance, sequence) for sequence, offered in proposals.items() for chance in offered.chances]
@@ -84,16 +117,12 @@ class SpeculationPolicy:
                 break
             counts[sequence] += 1
             expected, cost = expected + chance, cost + 1
-        drafting = (
-            num_decoding <= _MAX_DRAFTING_SEQUENCES
-            if self._has_draft
-            else self.has_mtp and len(sequences) <= MAX_SEQUENCES
-        )
         return {
             sequence: SpeculationDecision(
                 list(offered.tokens[: counts[sequence]]),
                 self._num_to_draft(sequence, ngram[sequence], len(sequences), trip) if drafting else 0,
                 needs_history=self._has_draft,
+                expected_tokens=sum(offered.chances[: counts[sequence]]),
             )
             for sequence, offered in proposals.items()
         }
@@ -104,8 +133,12 @@ class SpeculationPolicy:
         )
 
     def _propose_ngram(self, sequence: Sequence) -> Proposal:
-        limit = self._max_draft_tokens(sequence)
-        return sequence.proposer.propose_ngram(sequence.tokens, limit) if self.options.lookup else Proposal()
+        if not self.options.lookup:
+            return Proposal()
+        proposer, tokens = sequence.proposer, sequence.tokens
+        is_turn = not (len(tokens) + proposer.turn) % self._search_period
+        propose = proposer.propose_ngram if is_turn else proposer.follow_ngram
+        return propose(tokens, self._max_draft_tokens(sequence))
 
     def _proposal_for(self, sequence: Sequence, ngram: Proposal) -> Proposal:
         """Returns the best proposal, or under a grammar the one whose masks are ready."""
@@ -140,3 +173,10 @@ class SpeculationPolicy:
         ):
             count += 1
         return count
+
+
+def _search_period(sequences: list[Sequence], trip: StepCost) -> int:
+    """Returns over how many steps to spread the sequences' searches, each of which reads a whole text."""
+    num_tokens = sum([len(sequence.tokens) for sequence in sequences])
+    seconds = len(sequences) * _SEARCH_SECONDS + num_tokens * _SEARCH_TOKEN_SECONDS
+    return max(1, math.ceil(seconds / max(_MIN_SEARCH_BUDGET, _SEARCH_SHARE * trip.seconds(len(sequences)))))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS
+from layerline.protocol.plan import DEFAULT_STEP_ROWS, PAGE_TOKENS
 
 _SMALL_STEP_TOKENS = 8
 _UNMEASURED_OVERHEAD = 6
@@ -80,7 +80,7 @@ class StepCostModel:
         overhead, token_seconds = self._trip.cost or StepCost(_UNMEASURED_OVERHEAD, 1e-9 * self.stages)
         return StepCost(overhead + self._transit / token_seconds, token_seconds)
 
-    def groups(self, num_decoding: int) -> int:
+    def groups(self, num_decoding: int, step_rows: int = DEFAULT_STEP_ROWS) -> int:
         """Returns over how many steps to divide the decoding sequences, for all to have a token soonest."""
         stage, trip = self.stage, self.trip
 
@@ -89,7 +89,7 @@ class StepCostModel:
             return max(trip.seconds(size), groups * stage.seconds(size))
 
         limit = min(max(1, num_decoding), self.max_in_flight)
-        return min(range(min(-(-num_decoding // MAX_STEP_CHUNKS), limit) or 1, limit + 1), key=turn_seconds)
+        return min(range(min(-(-num_decoding // step_rows), limit) or 1, limit + 1), key=turn_seconds)
 
     def steps_in_flight(self, tokens: int) -> int:
         """Returns how many steps of this size keep the slowest stage at work."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 _NGRAM_RATES = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.55, 6: 0.65, 8: 0.8, 16: 0.92}
 _LONGEST_MATCH = max(_NGRAM_RATES)
 _CLASS_OF = [max((n for n in _NGRAM_RATES if n <= length), default=0) for length in range(_LONGEST_MATCH + 1)]
+_MIN_FOLLOWED_MATCH = 4  # A match of this length is followed for as long as it goes on, without a search.
 _DRAFT_RATE = 0.7
 # The draft model goes on only from a token that it is sure of, so its last token is the weakest.
 _SURE_RATE, _LAST_RATE = 0.85, 0.6
@@ -55,10 +56,14 @@ class DraftProposer:
     """
 
     def __init__(self) -> None:
+        # The last proposal came true, after a long match. `follow_ngram` can then go on from there.
+        self.is_copying = False
+        self.has_proposal = False  # It is copying, or has proposed tokens that the real ones are to judge.
+        self.turn = 0  # It spreads the sequences' searches over the steps, if a step has no time for all.
         self._text = ""  # It has a character for each token, so that `str.rfind` can search it.
         self._ngram_rates = {length: _AcceptanceRate(rate) for length, rate in _NGRAM_RATES.items()}
         self._ngram_tokens: Sequence[int] = ()
-        self._match_length = 0
+        self._source = self._match_length = 0  # The match ends before `_source`.
         self._draft: Sequence[int] = ()
         self._draft_rate, self._sure_rate, self._last_rate = map(
             _AcceptanceRate, (_DRAFT_RATE, _SURE_RATE, _LAST_RATE)
@@ -81,11 +86,23 @@ class DraftProposer:
         """The chance of acceptance for a token that the draft model was sure of."""
         return self._sure_rate.value
 
+    def read(self, tokens: list[int]) -> None:
+        """Makes the sequence's new tokens searchable."""
+        self._text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self._text) :]])
+
     def propose_ngram(self, tokens: list[int], limit: int) -> Proposal:
         """Proposes up to `limit` tokens that followed the longest earlier match of the sequence's end."""
-        self._text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self._text) :]])
-        source, self._match_length = _longest_match(self._text)
+        self.read(tokens)
+        self._source, self._match_length = _longest_match(self._text)
+        return self._continue_match(tokens, limit)
+
+    def follow_ngram(self, tokens: list[int], limit: int) -> Proposal:
+        """Proposes more of the text that the sequence is copying, if any, without a search."""
+        return self._continue_match(tokens, limit) if self.is_copying else Proposal()
+
+    def _continue_match(self, tokens: list[int], limit: int) -> Proposal:
         if not (self._match_length and limit):
+            self.is_copying = False
             return Proposal()
         chances: list[float] = []
         chance = 1.0
@@ -93,8 +110,9 @@ class DraftProposer:
             chance *= self._ngram_rate_after(len(chances)).value
             chances.append(chance)
         # A match that is close to the end goes on as a loop.
-        following = tokens[source : source + len(chances)]
+        following = tokens[self._source : self._source + len(chances)]
         self._ngram_tokens = (following * -(-len(chances) // len(following)))[: len(chances)]
+        self.has_proposal = True
         return Proposal(self._ngram_tokens, chances)
 
     def propose_drafted(self, limit: int) -> Proposal:
@@ -104,11 +122,16 @@ class DraftProposer:
 
     def record_ngram_outcome(self, new: Sequence[int]) -> None:
         """Scores the last n-gram proposal against the tokens that really came next."""
+        self.is_copying, self.has_proposal = False, bool(self._draft)
         if self._ngram_tokens:
             hits, trials = _count_hits(self._ngram_tokens, new)
             for index in range(trials):
                 self._ngram_rate_after(index).count(index < hits, 1)
             self._ngram_tokens = ()
+            if hits == trials:
+                self._source, self._match_length = self._source + len(new), self._match_length + hits
+                self.is_copying = self._match_length >= _MIN_FOLLOWED_MATCH
+                self.has_proposal |= self.is_copying
 
     def record_draft_outcome(self, new: Sequence[int], draft: Sequence[int]) -> None:
         """Scores the draft model's last tokens against `new`, and keeps `draft` as its next proposal."""
@@ -121,6 +144,7 @@ class DraftProposer:
         if trials:
             self._num_misses = 0 if hits else self._num_misses + 1
         self._draft, self._num_idle_steps = draft, 0 if draft else self._num_idle_steps + 1
+        self.has_proposal = self.is_copying or bool(draft)
 
     def _ngram_rate_after(self, num_accepted: int) -> _AcceptanceRate:
         return self._ngram_rates[_CLASS_OF[min(self._match_length + num_accepted, _LONGEST_MATCH)]]

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from layerline.protocol.proto.layerline_pb2 import Generation, Sample, Sampling, Score
 from layerline_coordinator.sequence.draft_proposer import DraftProposer
 from layerline_coordinator.sequence.sampling_state import GrammarState, LogprobState, PenaltyState
+from layerline_coordinator.sequence.slot import SequenceSlot
 from layerline_coordinator.telemetry.request_trace import RequestTrace
 
 
@@ -60,14 +61,15 @@ class Sequence:
     for_all_clients: bool = False  # It is an import whose pages every client may use.
 
     pages: list[int] = field(default_factory=list)  # These are in the full group. The others keep their own.
+    slot: SequenceSlot | None = None
     # The KV of computed tokens is known to be written. Scheduled tokens include those in flight, so
-    # num_computed_tokens <= num_scheduled_tokens <= len(tokens).
+    # num_computed_tokens <= num_scheduled_tokens <= len(tokens), but for a token that is scheduled ahead.
     num_computed_tokens: int = 0
     num_scheduled_tokens: int = 0
     max_computed_tokens: int = 0  # Unlike `num_computed_tokens`, it survives a preemption.
     stale_positions: range = range(0)  # Their KV was lost, and no step has yet been sent to recompute it.
     page_generation: int = 0  # It rises when the pages are taken away, which outdates the chunks in flight.
-    sampling_in_flight: bool = False
+    num_samples_in_flight: int = 0  # It is 2 if a token is scheduled ahead.
     last_step_id: int = 0
     num_failed_steps: int = 0
     done: bool = False
@@ -105,7 +107,7 @@ class Sequence:
     def may_sample(self) -> bool:
         """Whether a step may ask for the sequence's next token now."""
         return not (
-            self.sampling_in_flight or self.parked or (self.grammar_state and not self.grammar_state.masks)
+            self.num_samples_in_flight or self.parked or (self.grammar_state and not self.grammar_state.masks)
         )
 
     @property
@@ -148,9 +150,16 @@ class Sequence:
             sequence.logprob_state = LogprobState(request.alternatives, wanted)
         return sequence
 
+    def outdate_pages(self, index: int) -> None:
+        """Has the next chunk bring the pages from that index on. Call it when one of them is replaced."""
+        if slot := self.slot:
+            slot.outdated_from = index if slot.outdated_from is None else min(index, slot.outdated_from)
+            slot.is_plain = False
+
     def append(self, tokens: list[int], sample: Sample, stop_ids: Container[int]) -> list[Token]:
         """Appends sampled tokens, up to an end token or the length limit, and returns them."""
-        self.sampling_in_flight, self.num_failed_steps, self.begun = False, 0, True
+        self.num_samples_in_flight -= 1
+        self.num_failed_steps, self.begun = 0, True
         if self.penalty_state:
             self.penalty_state.count(tokens)
         if self.grammar_state:

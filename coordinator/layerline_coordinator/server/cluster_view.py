@@ -38,6 +38,7 @@ def describe_cluster(coordinator: Coordinator) -> dict[str, Any]:
         "model": {"name": served.model.name, "revision": served.model.revision},
         "default_sampling": dict(served.model.sampling_defaults),
         "context": served.context,
+        **served.engine.scheduler.sizing.model_dump(include={"step_tokens", "step_rows"}),
         **sizes,
         "requests": len(coordinator.handles),
         "progress": _load_progress(served, state),
@@ -59,7 +60,7 @@ def _describe_shards(
         seen = monitor.state_of(shard)
         return (
             {"name": shard.name, "rank": rank, "address": shard.address}
-            | assignment.model_dump(include={"layers", "threads", "memory"})
+            | assignment.model_dump(include={"layers", "threads", "memory", "host_experts", "host_threads"})
             | {"lost": not seen and (shard.name in lost or shard.address in unreachable)}
             | {"timing": timing, "state": seen and seen.model_dump()}
         )

@@ -63,11 +63,17 @@ class RevisionManager:
                 problem=None,
                 incarnation=self._epochs.identity,
                 cache_groups=True,
+                device_plans=True,
             )
         upgrade = self._model_upgrade.state if self._model_upgrade else None
         state = self._directed.supervisor.describe()
         return state.model_copy(
-            update={"directive": self._directive, "upgrade": upgrade, "cache_groups": True}
+            update={
+                "directive": self._directive,
+                "upgrade": upgrade,
+                "cache_groups": True,
+                "device_plans": True,
+            }
         )
 
     async def apply(self, directive: Directive) -> None:

@@ -2,6 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
+from layerline_coordinator.telemetry.bulk_histogram import BulkHistogram
+
 disable_created_metrics()
 REGISTRY = CollectorRegistry()
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 900)
@@ -24,8 +26,11 @@ QUEUE_SECONDS = _histogram("queue_seconds", "Time that a sequence waited to be a
 FIRST_TOKEN_SECONDS = _histogram(
     "time_to_first_token_seconds", "Time from a request's body to its first token."
 )
-TOKEN_SECONDS = _histogram(
-    "time_between_tokens_seconds", "Time between a sequence's steps, over the tokens in one."
+TOKEN_SECONDS = BulkHistogram(
+    "layerline_time_between_tokens_seconds",
+    "Time between a sequence's steps, over the tokens in one.",
+    _SECONDS,
+    REGISTRY,
 )
 PROMPT_TOKENS = _histogram("prompt_tokens", "Tokens in a prompt whose completion began.", _TOKENS)
 ANSWER_TOKENS = _histogram("answer_tokens", "Tokens in a completion that began.", _TOKENS)

@@ -50,7 +50,9 @@ async def check_batched_and_chunked(pipeline, family, stages):
     assert any(len(step.chunks) > 1 for step in pipeline.steps)
     assert any(chunk.position and chunk.length > 1 for chunk in pipeline.chunks)
     if family.window:
-        assert any(len(chunk.window_pages) < len(chunk.pages) for chunk in pipeline.chunks)
+        assert any(
+            chunk.window_start or len(chunk.window_pages) < len(chunk.pages) for chunk in pipeline.chunks
+        )
         used = {page for chunk in pipeline.chunks for page in chunk.window_pages}
         assert len(used) < len({page for chunk in pipeline.chunks for page in chunk.pages})
 

@@ -44,6 +44,7 @@ def watch_steps(coordinator):
 
     def watched(step):
         positions.extend(p for span in step.chunks for p in range(span.position, span.position + span.length))
+        positions.extend(memoryview(step.decodes.positions).cast("I"))
         send(step)
 
     engine._send = watched

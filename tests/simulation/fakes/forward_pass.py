@@ -3,29 +3,30 @@
 from array import array
 from collections import Counter
 
-from layerline.protocol.plan import MAX_STEP_CHUNKS, pages_for
+from layerline.protocol.plan import DEFAULT_STEP_ROWS, pages_for
 from layerline.protocol.proto.layerline_pb2 import Sample, Score, StepResult
 from simulation.fakes.layer_caches import run_layer
-from simulation.fakes.model import repeated_token, token_of
+from simulation.fakes.model import penalized, repeated_token, token_of
 
 
 def step_cost(step):
     """Returns the cost of a step, where that of a step with one token is 1."""
-    return (31 + sum(chunk.length for chunk in step.chunks)) / 32
+    return (31 + len(step.tokens)) / 32
 
 
-def run_step(step, layers, version, kv, pools, layer_seconds):
+def run_step(step, layers, version, kv, pools, layer_seconds, slots, step_rows=DEFAULT_STEP_ROWS):
     """Returns the step for the next stage, or its result if it ends here."""
-    assert sum(1 + len(chunk.draft_tokens) for chunk in step.chunks) <= MAX_STEP_CHUNKS
     final = step.stop_layer or len(version.profile.layers)
+    chunks = slots.whole_chunks(step, step_rows, samples=layers.stop >= final)
+    assert sum(1 + len(chunk.draft_tokens) for chunk in chunks) <= step_rows, "a step has too many rows"
     _free_and_move(step, layers, version.profile, kv, pools)
-    _check_slots(step.chunks)
-    if not step.chunks:
+    _check_slots(chunks)
+    if not chunks:
         return step if layers.stop < final else StepResult(id=step.id)
 
     rows = list(step.tokens) if layers.start == 0 else array("q", step.activations).tolist()
     samples, first = [], 0
-    for chunk in step.chunks:
+    for chunk in chunks:
         end, own = chunk.position + chunk.length, rows[first : first + chunk.length]
         assert own and len(chunk.pages) == pages_for(end), "a chunk has the wrong number of pages"
         assert bool(chunk.window_pages) == bool(pools.window_pages), "a chunk is for another plan's pools"
@@ -33,14 +34,22 @@ def run_step(step, layers, version, kv, pools, layer_seconds):
             own = run_layer(kv[layer], version, layer, pools, chunk, own)
         rows[first : first + chunk.length] = own
         first += chunk.length
-        samples.append(_sample(chunk, own[-1 - len(chunk.draft_tokens) :]))
+        if layers.stop >= final:
+            samples.append(_sample(chunk, own[-1 - len(chunk.draft_tokens) :]))
+            slots.note(chunk, samples[-1])
     step.layer_seconds.append(layer_seconds)
     step.stage_seconds.append(layer_seconds * len(layers) * step_cost(step))
     if layers.stop >= final:
         if version.flaw == "not-finite":
             samples = [Sample(error="not finite") for _ in samples]
+        decoded = samples[: len(chunks) - len(step.chunks)]
         return StepResult(
-            id=step.id, samples=samples, layer_seconds=step.layer_seconds, stage_seconds=step.stage_seconds
+            id=step.id,
+            decoded=array("I", [sample.token for sample in decoded]).tobytes(),
+            decode_errors={index: sample.error for index, sample in enumerate(decoded) if sample.error},
+            samples=samples[len(decoded) :],
+            layer_seconds=step.layer_seconds,
+            stage_seconds=step.stage_seconds,
         )
     step.activations = array("q", rows).tobytes()
     return step
@@ -51,6 +60,9 @@ def _sample(chunk, rows):
     if not chunk.HasField("sampling"):
         return Sample(scores=scores)
     seed, first = chunk.sampling.seed, chunk.position + chunk.length - len(chunk.draft_tokens)
+    if chunk.sampling.repetition_penalty:
+        seen = array("I", chunk.seen.tokens)
+        rows = [penalized(row, [*seen, *chunk.draft_tokens[:index]]) for index, row in enumerate(rows)]
     drawn = [token_of(row, seed, first + index) for index, row in enumerate(rows)]
     accepted = next(index for index, token in enumerate([*chunk.draft_tokens, None]) if token != drawn[index])
     assert not chunk.HasField("draft") or len(chunk.draft.history) == first, "the draft has the wrong history"

@@ -82,12 +82,17 @@ def token_of(x, seed, position):
     return repeated_token(seed, position) if seed % 2 and drawn % 7 else drawn % VOCABULARY
 
 
+def penalized(x, tokens):
+    """Returns the last layer's output under a penalty, which depends on which tokens have been seen."""
+    return hash((x, frozenset(tokens)))
+
+
 def repeated_token(seed, position):
     """Returns the token that a repeating output has at a position, which the draft model proposes."""
     return 1 + hash((seed, position % 3)) % (VOCABULARY - 1)
 
 
-def expected_output(version, prompt, seed, max_tokens):
+def expected_output(version, prompt, seed, max_tokens, penalty=False):
     """Returns what one undisturbed machine would generate. It knows nothing of pages, steps or shards."""
     parts, window = version.profile.layers, version.profile.window
     tokens, summaries, keys = list(prompt), [0] * len(parts), [[] for _ in parts]
@@ -103,7 +108,7 @@ def expected_output(version, prompt, seed, max_tokens):
                 summaries[layer] = key + summaries[layer] * bool(part.kv_bytes_per_token)
             x = output_of(x, summaries[layer])
         if position + 1 == len(tokens):
-            tokens.append(token_of(x, seed, position + 1))
+            tokens.append(token_of(penalized(x, tokens) if penalty else x, seed, position + 1))
             if tokens[-1] == STOP_TOKEN or len(tokens) == len(prompt) + max_tokens:
                 break
     return tokens[len(prompt) :]

@@ -59,7 +59,7 @@ class FakeShardClient(_Client):
     async def attach(self, epoch, on_result, on_break):
         stream = _StepStream(self._cluster.network, self._caller, self._address)
         try:
-            await self._call(lambda shard, reply: shard.attach(epoch, stream, reply))
+            stream.greeting = await self._call(lambda shard, reply: shard.attach(epoch, stream, reply))
         except BaseException:
             stream.close()
             raise
@@ -119,7 +119,7 @@ class _StepStream:
         self._connection = Connection(network, caller, address, KEEPALIVE_SECONDS, self._lost)
         self._detach = partial(self._connection.server.detach, self)
         self._on_result = self._on_break = None
-        self._broken = False
+        self._broken, self.greeting = False, None
 
     def listen(self, on_result, on_break):
         self._on_result, self._on_break = on_result, on_break

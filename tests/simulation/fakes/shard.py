@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from layerline.errors import LINK_FAILED, SHARD_BUSY, SHARD_LOST, STALE_ORDER, LayerlineError
+from layerline.protocol.plan import DEFAULT_STEP_ROWS
 from layerline.protocol.progress import Progress
 from layerline.protocol.proto.layerline_pb2 import Step, StepResult
+from layerline.protocol.sequence_slots import LAST_SAMPLED
 from layerline.protocol.shard_requests import RendezvousAddress
 from layerline.protocol.shard_state import Capabilities, LoadedLayers, Memory, ShardState
 from simulation.clock import later, now
@@ -17,6 +19,7 @@ from simulation.fakes.layer_caches import Pools
 from simulation.fakes.model import LAYER_BYTES, MIB, ModelVersion
 from simulation.fakes.network import Connection
 from simulation.fakes.process import Process
+from simulation.fakes.sequence_slots import SequenceSlots
 from simulation.fakes.source import read_from_source
 from simulation.fakes.tp_group import TPGroup
 
@@ -48,6 +51,7 @@ class _Stage:
 
     epoch: int
     layers: range
+    slots: SequenceSlots | None = None
     next: Connection | None = None
     attached: object = None
     group: TPGroup | None = None
@@ -65,6 +69,7 @@ class _LoadedModel:
     rank: int = 0
     kv: dict = field(default_factory=dict)
     pools: Pools = field(default_factory=Pools)
+    step_rows: int = DEFAULT_STEP_ROWS
     ends: set = field(default_factory=set)  # It may have "embedding" and "head".
     stage: _Stage | None = None
 
@@ -94,6 +99,7 @@ class ShardProcess(Process):
         self.incarnation = f"{cluster.random.getrandbits(48):x}"
         self.process_bytes = _PROCESS_BYTES + cluster.random.randrange(2 * MIB)
         self.stopping = False
+        self._keeps_slots = not (cluster.config.mixed_releases and int(self.incarnation, 16) % 3 == 0)
         self.models, self.held_bytes = {}, 0
         self._prefetched, self._progress = set(), 0
         self._coordinator, self._epoch, self._heard_at = "", 0, -math.inf
@@ -163,6 +169,7 @@ class ShardProcess(Process):
             team_tls=True,
             source_tls=True,
             cache_groups=True,
+            sequence_slots=self._keeps_slots,
         )
 
     def serve_fenced(self, action, request, reply):
@@ -203,7 +210,7 @@ class ShardProcess(Process):
         model = self.models.setdefault(
             request.revision, _LoadedModel(self.cluster.version_of(request.revision), request.rank)
         )
-        self._resize(model, Pools.of(request))
+        self._resize(model, request)
         try:
             for layer in [layer for layer in request.layers.indices if layer not in model.kv]:
                 self._loading = True
@@ -230,7 +237,7 @@ class ShardProcess(Process):
                 self._switch(model, None)
             model.kv = {layer: cache for layer, cache in model.kv.items() if layer in kept}
             model.ends &= model.ends_of(kept)
-            self._resize(model, Pools.of(request))
+            self._resize(model, request)
         self._account()
 
     async def listen(self, request, _):
@@ -248,6 +255,8 @@ class ShardProcess(Process):
         self._require(
             model.rank == (request.team.rank if request.team else 0), "it holds another rank's part"
         )
+        is_whole = len(stage.layers) == len(model.version.profile.layers) and not request.team
+        stage.slots = SequenceSlots(self._keeps_slots, self.cluster.config.overlaps and is_whole)
         if request.team:
             stage.group = await self._join_group(request, model)
         if request.next_address:
@@ -290,7 +299,7 @@ class ShardProcess(Process):
     def attach(self, epoch, attachment, reply):
         if model := self._model_at(epoch):
             model.stage.attached, attachment.coordinator = attachment, self._coordinator
-            reply()
+            reply(StepResult(keeps_slots=model.stage.slots.keeps_slots, overlaps=model.stage.slots.overlaps))
         else:
             reply(LayerlineError(STALE_ORDER, f"this shard is no stage of epoch {epoch}"))
 
@@ -310,7 +319,7 @@ class ShardProcess(Process):
     def _begin_step(self):
         step = self._steps[0][0]
         model = self._model_at(step.epoch)
-        layers = len(model.stage.layers) if model and step.chunks else 0
+        layers = len(model.stage.layers) if model and step.tokens else 0
         later(layers * self._layer_seconds * step_cost(step), self._finish_step)
 
     def _finish_step(self):
@@ -327,6 +336,7 @@ class ShardProcess(Process):
             refuse()
             return
         self.cluster.num_recompute_steps += bool(step.stop_layer)
+        self.cluster.num_tokens_ahead += step.tokens[:].count(LAST_SAMPLED)
         stage = model.stage
         try:
             outcome = self._run(step, model)
@@ -341,13 +351,29 @@ class ShardProcess(Process):
     def _run(self, step, model):
         layers, group, seconds = model.stage.layers, model.stage.group, self._layer_seconds
         if not group:
-            return run_step(step, layers, model.version, model.kv, model.pools, seconds)
+            return run_step(
+                step,
+                layers,
+                model.version,
+                model.kv,
+                model.pools,
+                seconds,
+                model.stage.slots,
+                model.step_rows,
+            )
         assert not model.rank, "a step is sent to a rank that does not lead"
         if group.broken:
             return StepResult(error="it lost another rank of its group")
         first, *others = (
             run_step(
-                Step.FromString(step.SerializeToString()), layers, part.version, part.kv, part.pools, seconds
+                Step.FromString(step.SerializeToString()),
+                layers,
+                part.version,
+                part.kv,
+                part.pools,
+                seconds,
+                part.stage.slots,
+                part.step_rows,
             )
             for _, part in group.ranks
         )
@@ -390,8 +416,9 @@ class ShardProcess(Process):
         if old and old.next:
             old.next.close()
 
-    def _resize(self, model, pools):
+    def _resize(self, model, request):
         """A layer that changes its group, because the window pool comes or goes, loses its cache."""
+        pools, model.step_rows = Pools.of(request), request.step_rows
         groups, model.pools = {layer: model.group_of(layer) for layer in model.kv}, pools
         for layer, cache in model.kv.items():
             size = pools[groups[layer]] if model.group_of(layer) is groups[layer] else 0

@@ -1,13 +1,19 @@
 """Defines what the `KVCacheManager` asks of each cache group. A slot of recurrent state counts as a page."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Collection, Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
 from layerline.models.cache_spec import CacheGroup
-from layerline.protocol.proto.layerline_pb2 import SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import Decodes, SequenceChunk
 from layerline_coordinator.kv_cache.page_pool import PagePool
 from layerline_coordinator.sequence.sequence import Sequence
+
+
+def packed(numbers: list[int]) -> bytes:
+    """Returns a column of `Decodes`."""
+    return array("I", numbers).tobytes()
 
 
 class Demand(NamedTuple):
@@ -77,8 +83,15 @@ class GroupManager(ABC):
         """
 
     @abstractmethod
-    def add_to_chunk(self, sequence: Sequence, chunk: SequenceChunk) -> list[int]:
-        """Names the sequence's pages in its next chunk, and returns those that the chunk writes."""
+    def add_to_chunk(self, sequence: Sequence, chunk: SequenceChunk, num_kept: int) -> list[int]:
+        """Names the sequence's pages in its next chunk, and returns those that the chunk writes.
+
+        It leaves out those at an index below `num_kept`, which the sequence's slot has.
+        """
+
+    @abstractmethod
+    def add_to_decodes(self, sequences: list[Sequence], positions: list[int], decodes: Decodes) -> list[int]:
+        """Names the page that takes each sequence's token at its position, and returns those pages."""
 
     @abstractmethod
     def commit(self, sequence: Sequence) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import Decodes, SequenceChunk
 from layerline_coordinator.kv_cache import prefix_cache
-from layerline_coordinator.kv_cache.groups.base import Demand, GroupManager
+from layerline_coordinator.kv_cache.groups.base import Demand, GroupManager, packed
 from layerline_coordinator.sequence.sequence import Sequence
 
 
@@ -56,10 +56,15 @@ class FullAttentionManager(GroupManager):
             sequence.pages += self.pool.allocate(min(missing, self.pool.num_free))
         return min(tokens, len(sequence.pages) * PAGE_TOKENS)
 
-    def add_to_chunk(self, sequence: Sequence, chunk: SequenceChunk) -> list[int]:
-        pages = sequence.pages[: pages_for(chunk.position + chunk.length)]
+    def add_to_chunk(self, sequence: Sequence, chunk: SequenceChunk, num_kept: int) -> list[int]:
+        pages = sequence.pages[num_kept : pages_for(chunk.position + chunk.length)]
         chunk.pages.extend(pages)
-        return pages[chunk.position // PAGE_TOKENS :]
+        return pages[chunk.position // PAGE_TOKENS - num_kept :]
+
+    def add_to_decodes(self, sequences: list[Sequence], positions: list[int], decodes: Decodes) -> list[int]:
+        pages = [s.pages[position // PAGE_TOKENS] for s, position in zip(sequences, positions, strict=True)]
+        decodes.pages = packed(pages)
+        return pages
 
     def commit(self, sequence: Sequence) -> None:
         full = sequence.num_computed_tokens // PAGE_TOKENS
@@ -67,10 +72,11 @@ class FullAttentionManager(GroupManager):
             return
         for index in range(sequence.num_hashed_pages, full):
             page, prefix_hash = sequence.pages[index], prefix_cache.page_hash(sequence, index)
-            if self.deduplicates:
-                sequence.pages[index] = self.pool.set_hash_or_swap(page, prefix_hash)
-            else:
+            if not self.deduplicates:
                 self.pool.set_hash(page, prefix_hash)
+            elif (kept := self.pool.set_hash_or_swap(page, prefix_hash)) != page:
+                sequence.pages[index] = kept
+                sequence.outdate_pages(index)
         sequence.num_hashed_pages = full
 
     def free(self, sequence: Sequence) -> None:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline.protocol.pool_sizes import max_running_for
-from layerline.protocol.proto.layerline_pb2 import SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import Decodes, SequenceChunk
 from layerline_coordinator.kv_cache import prefix_cache
-from layerline_coordinator.kv_cache.groups.base import Demand, GroupManager
+from layerline_coordinator.kv_cache.groups.base import Demand, GroupManager, packed
 from layerline_coordinator.sequence.sequence import Sequence
 
 # A preempted prompt loses at most about this many tokens, if its latest checkpoint is still there.
@@ -130,17 +130,17 @@ class RecurrentStateManager(GroupManager):
         is_due = boundary > start and boundary - last >= _INTERVAL_TOKENS and end < len(sequence.tokens) - 1
         return boundary if is_due else end
 
-    def add_to_chunk(self, sequence: Sequence, chunk: SequenceChunk) -> list[int]:
-        held = self._held[sequence]
-        boundary = chunk.position - chunk.position % PAGE_TOKENS
-        if held.source == held.slot and boundary >= held.covered and self._is_due(sequence, boundary):
-            self._make_checkpoint(sequence, boundary)
-        if held.source != held.slot:
-            held.retired.append(_Checkpoint(held.source, boundary, held.covered))
-            self._retiring[sequence] = None
-        chunk.state.source, chunk.state.target, chunk.state.position = held.source, held.slot, held.covered
-        held.source, held.covered = held.slot, chunk.position + chunk.length - len(chunk.draft_tokens)
-        return [held.slot]
+    def add_to_chunk(self, sequence: Sequence, chunk: SequenceChunk, num_kept: int) -> list[int]:
+        end, state = chunk.position + chunk.length - len(chunk.draft_tokens), chunk.state
+        state.source, state.target, state.position = self._advance(sequence, chunk.position, end)
+        return [state.target]
+
+    def add_to_decodes(self, sequences: list[Sequence], positions: list[int], decodes: Decodes) -> list[int]:
+        states: list[int] = []
+        for sequence, position in zip(sequences, positions, strict=True):
+            states += self._advance(sequence, position, position + 1)
+        decodes.states = packed(states)
+        return states[1::3]
 
     def end_step(self) -> None:
         """Frees the checkpoints that the step just made reads, which no other of its chunks may write."""
@@ -185,12 +185,25 @@ class RecurrentStateManager(GroupManager):
             held.slot, held.source = moves.get(held.slot, held.slot), moves.get(held.source, held.source)
             held.retired = [each._replace(slot=moves.get(each.slot, each.slot)) for each in held.retired]
 
+    def _advance(self, sequence: Sequence, position: int, end: int) -> tuple[int, int, int]:
+        """Returns the `StateSlots` of the sequence's next chunk, whose draft tokens start at `end`."""
+        held = self._held[sequence]
+        boundary = position - position % PAGE_TOKENS
+        if held.source == held.slot and boundary >= held.covered and self._is_due(sequence, boundary):
+            self._make_checkpoint(sequence, boundary)
+        if held.source != held.slot:
+            held.retired.append(_Checkpoint(held.source, boundary, held.covered))
+            self._retiring[sequence] = None
+        slots = held.source, held.slot, held.covered
+        held.source, held.covered = held.slot, end
+        return slots
+
     def _is_due(self, sequence: Sequence, position: int) -> bool:
         """Returns whether the sequence wants a checkpoint at a position that it has just reached."""
         since = position - self._held[sequence].checkpointed
         if not sequence.uses_prefix_cache or since <= 0 or position % PAGE_TOKENS:
             return False
-        decodes = sequence.num_scheduled_tokens == len(sequence.tokens) - 1 >= sequence.num_prompt_tokens
+        decodes = sequence.num_scheduled_tokens >= max(len(sequence.tokens) - 1, sequence.num_prompt_tokens)
         return decodes or position in sequence.resume_points or since >= _INTERVAL_TOKENS
 
     def _make_checkpoint(self, sequence: Sequence, position: int) -> None:
@@ -210,7 +223,12 @@ class RecurrentStateManager(GroupManager):
         return next((slot for slot in map(self.pool.allocate_sparing, spared) if slot is not None), None)
 
     def _wanted(self) -> tuple[set[int], set[int]]:
-        """Returns the checkpoints that running sequences have hit or left, and those that several have."""
+        """Returns the checkpoints that running sequences have hit or left, and those that several have.
+
+        They only serve to choose a victim, so the search is spared while a slot is empty.
+        """
+        if self.pool.num_empty:
+            return set(), set()
         users = Counter(slot for sequence in self._held for slot in set(self._checkpoints_of(sequence)))
         return set(users), {slot for slot, count in users.items() if count > 1}
 

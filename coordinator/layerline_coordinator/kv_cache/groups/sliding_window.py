@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.pool_sizes import first_window_page, window_span_pages
-from layerline.protocol.proto.layerline_pb2 import SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import Decodes, SequenceChunk
 from layerline_coordinator.kv_cache import prefix_cache
-from layerline_coordinator.kv_cache.groups.base import Demand, GroupManager
+from layerline_coordinator.kv_cache.groups.base import Demand, GroupManager, packed
 from layerline_coordinator.sequence.sequence import Sequence
 
 # Cached pages take memory, so most of those that slide out of the window are not kept. A prompt of up to
@@ -121,11 +121,22 @@ class SlidingWindowManager(GroupManager):
             held.pages += self.pool.allocate(min(missing, allowed))
         return min(tokens, (held.first + len(held.pages)) * PAGE_TOKENS)
 
-    def add_to_chunk(self, sequence: Sequence, chunk: SequenceChunk) -> list[int]:
+    def add_to_chunk(self, sequence: Sequence, chunk: SequenceChunk, num_kept: int) -> list[int]:
         held, first = self._held[sequence], self.first_page(chunk.position)
+        if chunk.follows:
+            chunk.window_start, first = first, max(first, num_kept)
         pages = held.pages[first - held.first : pages_for(chunk.position + chunk.length) - held.first]
         chunk.window_pages.extend(pages)
         return pages[chunk.position // PAGE_TOKENS - first :]
+
+    def add_to_decodes(self, sequences: list[Sequence], positions: list[int], decodes: Decodes) -> list[int]:
+        indices = [position // PAGE_TOKENS for position in positions]
+        windows = map(self._held.__getitem__, sequences)
+        pages = [held.pages[index - held.first] for held, index in zip(windows, indices, strict=True)]
+        behind = self._span - 1
+        decodes.window_pages = packed(pages)
+        decodes.window_starts = packed([index - behind if index > behind else 0 for index in indices])
+        return pages
 
     def commit(self, sequence: Sequence) -> None:
         held, full = self._held[sequence], sequence.num_computed_tokens // PAGE_TOKENS
@@ -135,11 +146,13 @@ class SlidingWindowManager(GroupManager):
             held.pages[index - held.first] = kept
             if kept == page:
                 held.own.add(index)
+            else:
+                sequence.outdate_pages(index)
         held.hashed_until = max(held.hashed_until, full)
         # Pages past the last chunk were for rejected draft tokens, or for a chunk that was lost or cut short.
         # Draft tokens do not count as scheduled, so while any may be in flight those pages must stay.
         count = pages_for(sequence.num_scheduled_tokens) - held.first
-        if len(held.pages) > count and not sequence.sampling_in_flight:
+        if len(held.pages) > count and not sequence.num_samples_in_flight:
             self.pool.free(held.pages[count:])
             del held.pages[count:]
         if (first := self.first_page(sequence.num_computed_tokens)) > held.first:

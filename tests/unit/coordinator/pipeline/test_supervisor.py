@@ -54,7 +54,7 @@ class Link:
         def send(step):
             asyncio.get_running_loop().call_soon(on_result, StepResult(id=step.id))
 
-        return SimpleNamespace(send=send, close=lambda: None)
+        return SimpleNamespace(greeting=StepResult(), send=send, close=lambda: None)
 
     async def release(self, request):
         pass

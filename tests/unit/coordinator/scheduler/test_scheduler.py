@@ -6,7 +6,7 @@ from collections import deque
 import pytest
 
 from layerline.protocol.directive import EngineOptions
-from layerline.protocol.plan import MAX_STEP_CHUNKS, Sizing
+from layerline.protocol.plan import DEFAULT_STEP_ROWS, Sizing
 from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, StepResult
 from layerline_coordinator.scheduler.scheduler import Scheduler
 from layerline_coordinator.sequence.sequence import Sequence
@@ -106,7 +106,7 @@ def test_decoding_is_divided_evenly_between_the_steps_in_flight():
 
 def test_more_sequences_than_a_step_holds_take_turns():
     scheduler = scheduler_of(pages=400, step_tokens=256)
-    sequences = [add(scheduler, 1, max_tokens=50) for _ in range(3 * MAX_STEP_CHUNKS // 2)]
+    sequences = [add(scheduler, 1, max_tokens=50) for _ in range(3 * DEFAULT_STEP_ROWS // 2)]
     for _ in range(30):
         assert len(run_step(scheduler).chunks) == len(sequences) / 2
     lengths = [len(sequence.tokens) for sequence in sequences]

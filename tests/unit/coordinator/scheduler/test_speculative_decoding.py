@@ -33,7 +33,7 @@ def speedup(sure_rate, unsure_rate, draft_seconds, trip=TRIP):
     proposed = [n if rng.random() < (sure_rate if s else unsure_rate) else WRONG for n, s in enumerate(sure)]
     stream = Stream(tokens=[], max_length=TOKENS, may_speculate=True, proposer=DraftProposer())
     while (start := len(stream.tokens)) < TOKENS:
-        draft_tokens, count, _ = speculation.decide([stream], 63, trip, 1)[stream]
+        draft_tokens, count, *_ = speculation.decide([stream], 63, trip, 1)[stream]
         end = start + [*draft_tokens, WRONG].index(WRONG) + 1
         draft = proposed[end : end + min(count, [*sure[end : end + count], False].index(False) + 1)]
         seconds += trip.seconds(1 + len(draft_tokens)) + draft_seconds * len(draft)

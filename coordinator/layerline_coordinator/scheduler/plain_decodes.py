@@ -1,0 +1,44 @@
+"""Applies the results of a step's `decodes`, which are nearly all the tokens of a busy pipeline."""
+
+from collections.abc import Container
+
+from layerline.protocol.plan import PAGE_TOKENS
+from layerline.protocol.proto.layerline_pb2 import StepResult
+from layerline_coordinator.kv_cache.manager import KVCacheManager
+from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
+from layerline_coordinator.sequence.sequence import Sequence, Token
+
+
+def append_decoded(
+    batch: ScheduledBatch, result: StepResult, kv_cache: KVCacheManager, stop_ids: Container[int]
+) -> list[tuple[Sequence, list[Token]]]:
+    """Gives each sequence that has not ended its token, and returns those. It does not remove any sequence.
+
+    It does what `Sequence.append` and the scheduler do for a chunk, without all that a plain one cannot need.
+    """
+    outcomes = []
+    # This spares the named tuple's constructor, which would take a third of the loop's time.
+    make = tuple.__new__
+    for sequence, page_generation, position, token in zip(
+        batch.plain,
+        batch.plain_generations,
+        batch.plain_positions,
+        memoryview(result.decoded).cast("I"),
+        strict=True,
+    ):
+        if sequence.done:
+            continue
+        end = position + 1
+        sequence.tokens.append(token)
+        sequence.num_samples_in_flight -= 1
+        sequence.num_failed_steps = 0
+        if sequence.penalty_state:
+            sequence.penalty_state.count((token,))
+        if sequence.page_generation == page_generation:
+            sequence.num_computed_tokens = sequence.max_computed_tokens = end
+            if not end % PAGE_TOKENS:
+                kv_cache.commit(sequence)
+        stopped = token in stop_ids and not sequence.ignore_eos
+        reason = "stop" if stopped else "length" if end + 1 >= sequence.max_length else ""
+        outcomes.append((sequence, [make(Token, (token, reason, b"", sequence.num_cached_tokens, None, ()))]))
+    return outcomes

@@ -1,0 +1,47 @@
+"""Decides when a step is sent before the last one's tokens are back, so that the device never waits.
+
+Such a step names each token as the one that its slot sampled last. A sequence is at most one token ahead, so
+every token before its chunk is known, which is all that prefix hashes and checkpoints need. If the awaited
+token ends the sequence, the chunk after it writes to no cached page, and its result is dropped.
+"""
+
+from collections.abc import Mapping
+
+from layerline_coordinator.scheduler.speculative_decoding import SpeculationDecision
+from layerline_coordinator.scheduler.step_cost_model import StepCostModel
+from layerline_coordinator.sequence.sequence import Sequence
+
+# A sequence that must wait for its token gets into only every other step of those that are scheduled ahead.
+# If more than this share must wait, all do.
+_MAX_WAITING_SHARE = 1 / 8
+# Beside the transit, a step that waited for the last one keeps the device idle for both hosts' work on it.
+_HOST_SECONDS = 5e-4
+
+
+def suits(decoding: list[Sequence]) -> bool:
+    """Returns whether few enough of the decoding sequences need their tokens on the host."""
+    waiting = [s for s in decoding if not (s.slot and s.slot.may_run_ahead)]
+    return len(waiting) <= _MAX_WAITING_SHARE * len(decoding)
+
+
+def candidates(decoding: list[Sequence]) -> list[Sequence]:
+    """Returns the sequences that can be in a step while one other is in flight."""
+    return [
+        s
+        for s in decoding
+        if not s.num_samples_in_flight
+        or (s.slot and s.slot.may_run_ahead and s.num_scheduled_tokens + 1 < s.max_length)
+    ]
+
+
+def speculation_pays(
+    decisions: Mapping[Sequence, SpeculationDecision], num_sequences: int, costs: StepCostModel
+) -> bool:
+    """Returns whether a step with those draft tokens, which must wait for the last, is faster."""
+    if any(decision.num_to_draft for decision in decisions.values()):
+        return True
+    if not (num_draft_tokens := sum(len(decision.draft_tokens) for decision in decisions.values())):
+        return False
+    expected = num_sequences + sum(decision.expected_tokens for decision in decisions.values())
+    seconds = costs.trip.seconds(num_sequences + num_draft_tokens) + _HOST_SECONDS
+    return expected / seconds > num_sequences / costs.stage.seconds(num_sequences)
