@@ -12,6 +12,7 @@ from layerline.models.gguf_header import TensorInfo
 from layerline.models.layout import Architecture
 from layerline.models.tensor_types import loaded_bytes
 from layerline.protocol.model_location import ModelOptions
+from layerline.protocol.shard_state import HostSpeeds
 from layerline_shard.backends.device_copies import wait_for
 from layerline_shard.backends.interface import Backend, FeedForward
 from layerline_shard.model.expert_offload import AddOutputs, HostExperts, HostSide, RoutedRows
@@ -65,11 +66,15 @@ class ExpertPlacement:
         self._layers: dict[int, RoutedExperts] = {}  # It is replaced and never mutated, for other threads.
         self._wanted_on_host: Collection[int] = ()
         self._threads = 1
+        self._speeds: HostSpeeds | None = None
         # The host's threads and pinned memory go with the last experts that use them.
         self._host: Callable[[], HostSide | None] = lambda: None
 
-    def plan(self, on_host: Collection[int], threads: int) -> None:
-        """Says which layers' experts the next loads put in host memory, and how many threads they get."""
+    def plan(self, on_host: Collection[int], threads: int, speeds: HostSpeeds | None = None) -> None:
+        """Says which layers' experts the next loads put in host memory, and how many threads they get.
+
+        `speeds` tell from how many rows a step streams them to the device. Without any, none does.
+        """
         if strays := sorted(set(on_host) - self._blocks.keys()):
             raise LayerlineError("InvalidLayers", f"layer {strays[0]} has no experts to keep in host memory")
         if on_host and (self._model.ranks > 1 or self._ops.name == "reference"):
@@ -77,7 +82,7 @@ class ExpertPlacement:
                 "InvalidLayers",
                 "experts cannot be in host memory under tensor parallelism or the reference backend",
             )
-        self._wanted_on_host = frozenset(on_host)
+        self._wanted_on_host, self._speeds = frozenset(on_host), speeds
         if on_host:
             self._threads = max(1, threads)
             self.limit_threads(None)
@@ -145,7 +150,7 @@ class ExpertPlacement:
         block = self._blocks[index]
         if index not in self._wanted_on_host:
             return DeviceExperts(self._ops, load_mlp(block.mlps, None))
-        host = self._host() or HostSide(self._ops, self._options)
+        host = self._host() or HostSide(self._ops, self._options, self._speeds)
         self._host = ref(host)
         self.limit_threads(None)
         return HostExperts(host, load_mlp(block.mlps, host.cpu), block.routing.used)

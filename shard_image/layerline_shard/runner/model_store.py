@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import chain, filterfalse
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerline.errors import SOURCE_UNAVAILABLE, STALE_ORDER, LayerlineError, Problem
 from layerline.models.cache_spec import CacheGroup
@@ -16,8 +16,9 @@ from layerline.models.tensor_parallel import partition_for_rank
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.progress import Progress
 from layerline.protocol.shard_requests import LoadRequest, PrefetchRequest, ReleaseRequest
-from layerline.protocol.shard_state import LoadedLayers
+from layerline.protocol.shard_state import HostSpeeds, LoadedLayers
 from layerline_shard.backends.interface import Backend
+from layerline_shard.model.layer_loader import LayerLoader
 from layerline_shard.runner.draft.loading import DraftLoader, draft_location, tolerate_draft_failure
 from layerline_shard.runner.draft.proposer import DraftModelProposer
 from layerline_shard.runner.model_runner import ModelRunner
@@ -29,6 +30,15 @@ from layerline_shard.weights.unfinished_load import UnfinishedLoad
 _MTP_HEAD = "the MTP head"
 
 
+class _LoadKey(NamedTuple):
+    """What two loads must have in common for the second to go on from the first."""
+
+    revision: str
+    rank: int
+    layers: range
+    host_experts: tuple[int, ...]
+
+
 class ModelStore:
     """Loads, prefetches and releases model revisions and their draft models.
 
@@ -37,19 +47,24 @@ class ModelStore:
     """
 
     def __init__(
-        self, backend: Backend[Any], cache: DiskCache | None, step_lock: AbstractContextManager[Any]
+        self,
+        backend: Backend[Any],
+        cache: DiskCache | None,
+        step_lock: AbstractContextManager[Any],
+        host_speeds: HostSpeeds | None = None,
     ) -> None:
         self.fetches = FetchStats()
         self.loading = False
         self.disk_problem: Problem | None = None
         self._backend, self._cache, self._step_lock = backend, cache, step_lock
+        self._host_speeds = host_speeds
         # These dictionaries are replaced and never mutated, so that any thread may read them.
         self._models: dict[str, tuple[ModelLocation, ModelRunner]] = {}
         # A draft model is keyed by its target's revision, and is held only together with the target's head.
         self._drafts: dict[str, tuple[ModelLocation, DraftModelProposer]] = {}
         self._prefetch_is_latest = False
-        # This is what the last load had got if it failed, under its revision, rank and layers.
-        self._unfinished: dict[tuple[str, int, range], UnfinishedLoad] = {}
+        # This is what the last load had got if it failed.
+        self._unfinished: dict[_LoadKey, UnfinishedLoad] = {}
 
     def get(self, revision: str) -> ModelRunner | None:
         return self._models.get(revision, (None, None))[1]
@@ -64,6 +79,8 @@ class ModelStore:
                 revision=revision,
                 layers=tuple(sorted(model.layers)),
                 draft=revision in self._drafts or bool(model.mtp),
+                host_experts=(on_host := tuple(i for i in model.experts.on_host if i in model.layers)),
+                host_bytes=model.experts.loaded_bytes(on_host),
             )
             for revision, (_, model) in self._models.items()
             if model.layers
@@ -77,13 +94,14 @@ class ModelStore:
     def load(self, request: LoadRequest, check: Callable[[], None]) -> None:
         """Loads the requested layers beside those already held, and sizes the KV pool.
 
+        A held layer's experts move to the side that the request names, while the layer keeps its KV.
         The last stage also loads the draft model, if there is one, or the MTP head, if that is asked for.
         If it is called off or loses its source, the same request goes on from there.
         """
-        key = request.revision, request.rank, request.layers.indices
+        key = _LoadKey(request.revision, request.rank, request.layers.indices, request.host_experts)
         unfinished = self._unfinished.pop(key, None) or UnfinishedLoad()
-        for revision, _, _ in self._unfinished:
-            self._drop_unfinished(revision)
+        for other in self._unfinished:
+            self._drop_unfinished(other.revision)
         try:
             with ExitStack() as fetchers:
                 self._load(request, check, unfinished, fetchers)
@@ -119,7 +137,10 @@ class ModelStore:
         if not request.state_slots and CacheGroup.STATE in model.architecture.cache_groups:
             raise LayerlineError("InvalidLayers", "the plan has no slots for the model's recurrent state")
         model.resize_pool(request.pages, request.window_pages, request.state_slots)
-        missing = model.missing_tensors(layers)
+        model.set_step_rows(request.step_rows)
+        model.experts.plan(request.host_experts, request.host_threads, self._host_speeds)
+        moving = model.experts.misplaced(index for index in layers if index in model.layers)
+        missing = [*model.experts.tensors(moving), *model.missing_tensors(layers)]
         draft = None
         if layers.stop == model.architecture.layers and (where := self._draft_to_load(request)):
             with tolerate_draft_failure():
@@ -137,6 +158,9 @@ class ModelStore:
             weights.reserve_tables(tables)
             weights.reserve(missing)
             self.disk_problem = weights.cache_problem
+            for index in moving:
+                model.experts.move(index, LayerLoader(model.architecture, weights, self._backend, None).mlp)
+                unfinished.forget_loaded()
             model.load(layers, weights, unfinished.forget_loaded)
             if draft and (
                 proposer := draft.load(self._backend, self._step_lock, model.architecture.vocabulary)
@@ -198,7 +222,7 @@ class ModelStore:
         """Frees every revision and layer that `request` does not keep, and lets their tensors be evicted."""
         kept, staying = [layers.indices for layers in request.keep], (request.revision, *request.beside)
         dropped = not kept or any(revision not in staying for revision in self._models)
-        for revision, _, layers in self._unfinished:
+        for revision, _, layers, _ in self._unfinished:
             if revision == request.revision and not set(layers) <= set(chain(*kept)):
                 self._drop_unfinished(revision)
         with_head = list(filter(self._has_head, self._models))
@@ -209,7 +233,10 @@ class ModelStore:
                 model.drop_mtp()
                 dropped = True
             model.keep_only(kept)
+            if request.host_experts is not None:
+                model.experts.free_misplaced(request.host_experts)
             model.resize_pool(request.pages, request.window_pages, request.state_slots)
+            model.set_step_rows(request.step_rows)
         for revision in filterfalse(self._has_head, with_head):
             self._forget_draft(revision)
             dropped = True  # the planner budgets for the logits' buffer only on the last stage
@@ -237,7 +264,7 @@ class ModelStore:
 
     def _drop_unfinished(self, revision: str) -> None:
         for key, unfinished in self._unfinished.items():
-            if key[0] == revision:
+            if key.revision == revision:
                 unfinished.drop()
                 self._unfinished = {}
 
