@@ -309,7 +309,8 @@ class Pipeline:
         self.plan, self._experts_may_have_moved = plan, False
         self.engine.configure(sizing, len(plan.stages))
         self._set_state(PipelineState.SERVING)
-        self.engine.connect(streams[plan.stages[0].leader.name].send, self.epoch)
+        greetings = [stream.greeting for stream in streams.values()]
+        self.engine.connect(streams[plan.stages[0].leader.name].send, self.epoch, greetings)
 
     async def _activate(self, plan: Plan, stage: Assignment, following: Assignment | None) -> None:
         """Activates a stage's ranks. In a tensor-parallel group, each is told where the others listen."""
