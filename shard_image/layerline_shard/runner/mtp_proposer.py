@@ -22,6 +22,7 @@ from layerline_shard.kv_cache.mtp_pool import MtpPool
 from layerline_shard.model.mtp_head import MtpHead, MtpStorePass
 from layerline_shard.runner.proposal import MAX_FAULTS, DraftOrder, Proposal, draft_orders, grow, wants_draft
 from layerline_shard.sampling.sample_plan import SamplePlan
+from layerline_shard.sampling.selection import draft_drawing_for
 from layerline_shard.sampling.sequence_state import SequenceState
 
 log = logging.getLogger(__name__)
@@ -35,13 +36,9 @@ class _MtpProposal(Proposal):
     pages: NDArray[np.int32]  # those that the head attends to, and then its scratch pages
     num_skipped_tokens: int  # the positions in the pages that it has no KV for
 
-    def extend(self, logits: NDArray[np.float32]) -> None:
-        try:
-            super().extend(logits)
-        except FloatingPointError:
-            # One sequence must not cost the others the head. A wrong token makes the coordinator ask less.
-            self.result.draft.append(0)
-            self.confidence = 0.0
+    def extend(self, token: int, probability: float) -> None:
+        # One sequence must not cost the others the head. A wrong token makes the coordinator ask less.
+        super().extend(max(token, 0), probability)
 
 
 class MtpProposer:
@@ -55,6 +52,7 @@ class MtpProposer:
         self._store: RecordedPass | None = None
         self._proposals: list[_MtpProposal] = []
         self._num_faults = 0
+        self._draw = draft_drawing_for(head.ops)
         head.ops.prepare(head.requirements(pool.kv))
 
     @property
@@ -111,7 +109,7 @@ class MtpProposer:
         """Adds draft tokens to the samples that `follow` was last given, where their chunks ask for them."""
         proposals, self._proposals = self._proposals, []
         with self._tolerating_failure():
-            grow(proposals, self._next_logits)
+            grow(proposals, self._next_logits, self._draw)
 
     def _begin(
         self,
@@ -132,7 +130,7 @@ class MtpProposer:
             PAGE_TOKENS * (len(pages) - 1 - len(whole)),
         )
 
-    def _next_logits(self, proposals: Sequence[_MtpProposal]) -> NDArray[np.float32]:
+    def _next_logits(self, proposals: Sequence[_MtpProposal]) -> Rows:
         """Runs the head on the last token of each proposal. They all have as many tokens."""
         num_drafted = len(proposals[0].result.draft)
         tokens = np.array(
@@ -149,7 +147,7 @@ class MtpProposer:
         hidden, logits = self.head.predict(earlier, self.pool.kv, batch, visible, chained=bool(num_drafted))
         for proposal, state in zip(proposals, to_host(hidden).copy(), strict=True):
             proposal.hidden = state
-        return to_host(logits)
+        return logits
 
     @contextmanager
     def _tolerating_failure(self) -> Iterator[None]:

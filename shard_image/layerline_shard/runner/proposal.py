@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, SequenceChunk, StepResult
-from layerline_shard.backends.host_sampler import sample
+from layerline_shard.backends.interface import Rows
 from layerline_shard.sampling.sample_plan import SamplePlan
+from layerline_shard.sampling.sampler import DrawDrafts
 from layerline_shard.sampling.sequence_state import SequenceState
 
 MAX_FAULTS = 3  # After so many failures, a proposer stops proposing.
@@ -30,12 +28,11 @@ class Proposal:
     result: Sample
     confidence: float = field(default=1.0, init=False)
 
-    def extend(self, logits: NDArray[np.float32]) -> None:
-        """Adds a token. Raises FloatingPointError if a logit is not finite."""
-        # Use the same random number that the target model will, so that similar logits give the same token.
-        token = sample(logits, self.sampling, self.position + len(self.result.draft))
-        weights = np.exp(logits - logits.max())
-        self.confidence *= float(weights[token] / weights.sum())
+    def extend(self, token: int, probability: float) -> None:
+        """Adds a token. Raises FloatingPointError for -1, which says that a logit was not finite."""
+        if token < 0:
+            raise FloatingPointError("a logit is not finite")
+        self.confidence *= probability
         self.result.draft.append(token)
 
 
@@ -66,13 +63,16 @@ def wants_draft(chunk: SequenceChunk, result: Sample) -> bool:
 
 
 def grow(
-    proposals: Sequence[ProposalT], next_logits: Callable[[Sequence[ProposalT]], NDArray[np.float32]]
+    proposals: Sequence[ProposalT], next_logits: Callable[[Sequence[ProposalT]], Rows], draw: DrawDrafts
 ) -> None:
     """Extends the proposals until each is complete or too unlikely. `next_logits` runs one pass for them."""
     while proposals:
         started = time.perf_counter()
-        for proposal, logits in zip(proposals, next_logits(proposals), strict=True):
-            proposal.extend(logits)
+        # Use the same random numbers that the target model will, so that similar logits give the same token.
+        positions = [p.position + len(p.result.draft) for p in proposals]
+        drawn = draw(next_logits(proposals), [p.sampling for p in proposals], positions)
+        for proposal, (token, probability) in zip(proposals, drawn, strict=True):
+            proposal.extend(token, probability)
         seconds_each = (time.perf_counter() - started) / len(proposals)
         for proposal in proposals:
             proposal.result.draft_seconds += seconds_each

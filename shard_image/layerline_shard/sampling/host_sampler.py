@@ -1,13 +1,14 @@
 """Samples a step on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.protocol.proto.layerline_pb2 import Sample, Score
+from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, Score
 from layerline_shard.backends.device_copies import to_device, to_host
+from layerline_shard.backends.host_sampler import sample_token
 from layerline_shard.backends.interface import Rows
 from layerline_shard.sampling.logits_processors import draw
 from layerline_shard.sampling.sample_plan import ChunkPlan, SamplePlan
@@ -52,6 +53,20 @@ class HostSampler(Sampler):
 
         self._advance(own, sample := verify(own, token_of, score_of, lambda row: logits[row].tobytes()))
         return sample
+
+
+def draw_drafts(
+    logits: Rows, settings: Sequence[Sampling], positions: Sequence[int]
+) -> list[tuple[int, float]]:
+    """Implements `DrawDrafts`."""
+    drawn = []
+    for row, sampling, position in zip(to_host(logits), settings, positions, strict=True):
+        if (token := sample_token(row, sampling, position)) < 0:
+            drawn.append((token, 0.0))
+        else:
+            weights = np.exp(row - row.max())
+            drawn.append((token, float(weights[token] / weights.sum())))
+    return drawn
 
 
 def score(logits: NDArray[np.float32], token: int, alternatives: int) -> Score | None:

@@ -52,13 +52,12 @@ def draw(
 ) -> int:
     """Samples the token that follows the `accepted` draft tokens, or returns -1 if a logit is not finite."""
     sampling = state.sampling
-    if not (state.biases or state.counts or sampling.typical_p) and mask is None:
+    if not (len(state.biases) or state.counts or sampling.typical_p) and mask is None:
         return sample_token(raw, sampling, position)
     if not np.isfinite(raw).all():
         return -1
     logits = raw.copy()
-    if state.biases:
-        logits[state.biases[0]] += state.biases[1]
+    logits[state.biases["token"]] += state.biases["value"]
     if state.counts:
         _penalize(logits, sampling, *state.counts.read(accepted))
     if mask is not None:

@@ -1,5 +1,6 @@
 """The part of a stage's sampler that is the same on every device: its sequence slots and its checks."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerline.protocol.plan import MAX_STEP_ROWS, sequence_slots_for
-from layerline.protocol.proto.layerline_pb2 import Decodes, Sample, SequenceChunk, StepResult
+from layerline.protocol.proto.layerline_pb2 import Decodes, Sample, Sampling, SequenceChunk, StepResult
 from layerline_shard.backends.interface import Rows
 from layerline_shard.sampling.sample_plan import ChunkPlan, SamplePlan
 from layerline_shard.sampling.sequence_state import SequenceState
@@ -16,6 +17,9 @@ from layerline_shard.sampling.sequence_state import SequenceState
 NUM_SLOTS = sequence_slots_for(MAX_STEP_ROWS)
 # These are each decode's token and each chunk's sample. They are -1 and None where a logit is not finite.
 Draws = tuple[NDArray[np.int32], list[Sample | None]]
+# This draws a draft token from each row of logits, with those settings and for that position, but with no
+# logits processor. It returns each token with its probability, or -1 if a logit is not finite.
+DrawDrafts = Callable[[Rows, Sequence[Sampling], Sequence[int]], list[tuple[int, float]]]
 
 
 class Sampler(ABC):
@@ -30,6 +34,7 @@ class Sampler(ABC):
         self._states: list[SequenceState | None] = [None] * NUM_SLOTS
         # The position of each slot's last sampled token, or -1 while that is not known.
         self._positions = np.full(NUM_SLOTS, -1, np.int64)
+        self._states_lock = threading.RLock()  # for a thread that collects while another plans and queues
 
     def plan(self, decodes: Decodes, chunks: Sequence[SequenceChunk], max_rows: int) -> SamplePlan:
         """Works out which rows need logits. Raises ValueError if the step does not fit the slots."""
@@ -120,5 +125,6 @@ class Sampler(ABC):
             return self._states[slot]
         state = SequenceState(chunk, self._vocabulary) if chunk.HasField("sampling") else None
         if slot:
-            self._states[slot], self._positions[slot] = state, -1
+            with self._states_lock:
+                self._states[slot], self._positions[slot] = state, -1
         return state

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from layerline.protocol.proto.layerline_pb2 import Sampling, Seen, SequenceChunk
 
+_BIAS = np.dtype([("token", np.int32), ("value", np.float32)])
+
 
 class TokenCounts:
     """Counts a sequence's distinct tokens for the penalties. Those that only its prompt has count as 0.
@@ -39,11 +41,10 @@ class SequenceState:
     def __init__(self, chunk: SequenceChunk, vocabulary: int) -> None:
         self.sampling = Sampling()
         self.sampling.CopyFrom(chunk.sampling)  # A view would keep the whole step's memory alive.
-        self.biases: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
-        if biases := dict(self.sampling.logit_bias):
-            if max(biases) >= vocabulary:
-                raise ValueError(f"a chunk biases token {max(biases)}, which is outside the vocabulary")
-            self.biases = np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32)
+        biases = list(self.sampling.logit_bias.items())
+        if biases and max(biases)[0] >= vocabulary:
+            raise ValueError(f"a chunk biases token {max(biases)[0]}, which is outside the vocabulary")
+        self.biases = np.array(biases, _BIAS)
         self.counts = TokenCounts(chunk.seen, vocabulary) if chunk.HasField("seen") else None
         self.history: list[int] | None = None  # the whole sequence, once a draft model has been sent it
         self.scope = b""
