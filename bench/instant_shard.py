@@ -2,10 +2,13 @@
 
 import sys
 
+import numpy as np
+
 from layerline.protocol.proto.layerline_pb2 import Sample, StepResult
 
 # Among SmolLM2's tokens these are all ASCII, so each is an event. Some need escaping in JSON.
 TOKENS = range(1000, 1128)
+seeds = {}  # by sequence slot
 
 
 def token_at(position, seed):
@@ -14,12 +17,14 @@ def token_at(position, seed):
 
 
 def sample(chunk):
+    if not chunk.samples_again:
+        seeds[chunk.slot] = chunk.sampling.seed
     position, accepted = chunk.position + chunk.length - len(chunk.draft_tokens), 0
     for drafted in chunk.draft_tokens:
-        if drafted != token_at(position + accepted, chunk.sampling.seed):
+        if drafted != token_at(position + accepted, seeds[chunk.slot]):
             break
         accepted += 1
-    return Sample(token=token_at(position + accepted, chunk.sampling.seed), accepted=accepted)
+    return Sample(token=token_at(position + accepted, seeds[chunk.slot]), accepted=accepted)
 
 
 def answer_at_once(stage, step):
@@ -29,8 +34,14 @@ def answer_at_once(stage, step):
     if stage.layers.stop < stage.model.architecture.layers:
         return step
     samples = list(map(sample, step.chunks))
+    positions, slots = (np.frombuffer(own, "<u4") for own in (step.decodes.positions, step.decodes.slots))
+    decoded = np.array(list(map(token_at, (positions + 1).tolist(), map(seeds.get, slots.tolist()))), "<u4")
     return StepResult(
-        id=step.id, samples=samples, layer_seconds=step.layer_seconds, stage_seconds=step.stage_seconds
+        id=step.id,
+        samples=samples,
+        decoded=decoded.tobytes(),
+        layer_seconds=step.layer_seconds,
+        stage_seconds=step.stage_seconds,
     )
 
 

@@ -1,10 +1,12 @@
 """Copies between the host and a device. With CUDA the copies go through torch's cached pinned memory."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -22,6 +24,11 @@ def to_device(array: NDArray[Any], device: torch.device, into: Tensor | None = N
         staged.numpy()[...] = array  # torch's own copy would wake its pool of threads
         source = staged
     return source.to(device, non_blocking=pinned) if into is None else into.copy_(source, non_blocking=pinned)
+
+
+def row_index(numbers: list[int], device: torch.device) -> Tensor:
+    """Returns an index for a tensor on `device`. Indexing by the list itself would wait for a GPU."""
+    return to_device(np.array(numbers, np.int64), device)
 
 
 def as_rows(tensor: Tensor) -> NDArray[Any] | Tensor:
@@ -68,6 +75,30 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
     elif device.type in ("xpu", "mps"):
         torch.accelerator.synchronize()
+
+
+class Moment:
+    """The moment at which the work that is queued on this thread's stream will be done."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event, self._seconds = None, 0.0
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record(torch.cuda.current_stream(device))
+        else:
+            wait_for(device)
+            self._seconds = time.perf_counter()
+
+    def wait(self) -> None:
+        """Returns once the moment has come. Any thread may call it, and later work does not delay it."""
+        if self._event:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Moment") -> float:
+        """Returns the time between two moments that have both come."""
+        if self._event and earlier._event:
+            return float(earlier._event.elapsed_time(self._event)) / 1000
+        return self._seconds - earlier._seconds
 
 
 @contextmanager

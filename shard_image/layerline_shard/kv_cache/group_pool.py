@@ -39,12 +39,18 @@ class GroupPool(ABC, Generic[CacheT]):
         self.resize_lock = threading.Lock()
         self._allocators: Mapping[CacheId, Callable[[int], CacheT]] = allocators
         self._ids = sorted(allocators)
+        self._layers = [cache.layer for cache in self._ids]
         self._device = device
         self._records = np.zeros((len(allocators), 0), record)  # by cache and entry
+        self._losses = [0] * len(allocators)  # how often an entry of each cache may have lost what it held
 
     @property
     def size(self) -> int:
         return int(self._records.shape[1])
+
+    def num_losses(self, layers: range) -> int:
+        """Returns a number that grows whenever an entry may have lost what it held for one of `layers`."""
+        return sum(self._losses[self._rows_of(layers)])
 
     def add(self, cache: CacheId) -> None:
         if cache not in self.caches:
@@ -52,13 +58,15 @@ class GroupPool(ABC, Generic[CacheT]):
 
     def drop(self, cache: CacheId) -> None:
         self.caches.pop(cache, None)
-        self._records_of(cache)[:] = 0
+        self._set_records(cache, slice(None), 0)
 
     def set_size(self, size: int) -> None:
         """Sets the number of entries, which each cache takes on when `resize_cache` is called for it."""
         if size != self.size:
             records = np.zeros((len(self._ids), size), self._records.dtype)
             records[:, : self.size] = self._records[:, :size]
+            if size < self.size:
+                self._losses = [count + 1 for count in self._losses]
             self._records = records
 
     def resize_cache(self, cache: CacheId) -> None:
@@ -74,6 +82,7 @@ class GroupPool(ABC, Generic[CacheT]):
         """Marks `entries` as empty in every cache. On a CPU, their memory returns to the system."""
         known = sorted(entry for entry in entries if entry < self.size)
         self._records[:, known] = 0
+        self._losses = [count + 1 for count in self._losses]
         for run in _runs(known):
             for cache in self.caches.values():
                 cache.free_pages(run)
@@ -82,6 +91,7 @@ class GroupPool(ABC, Generic[CacheT]):
         """Copies entries within the pool. `targets` maps each source to its destination."""
         for cache in (cache for cache in self._ids if cache.layer in layers):
             held, records = self.caches[cache].tensor, self._records_of(cache)
+            self._losses[bisect_left(self._ids, cache)] += 1
             # Copy one at a time, because memory is short whenever the pool is being compacted.
             for source, target in targets.items():
                 held[target], records[target] = held[source], records[source]
@@ -99,7 +109,7 @@ class GroupPool(ABC, Generic[CacheT]):
         cache, indices = CacheId(copy.layer, copy.cache), list(copy.pages)
         held = self.caches[cache].tensor
         data = np.frombuffer(bytearray(copy.data), np.uint8).reshape(len(indices), *held.shape[1:])
-        self._records_of(cache)[indices] = np.frombuffer(copy.filled, self._records.dtype)
+        self._set_records(cache, indices, np.frombuffer(copy.filled, self._records.dtype))
         with on_side_stream(self._device):
             held[indices] = to_device(data, self._device)
 
@@ -135,10 +145,16 @@ class GroupPool(ABC, Generic[CacheT]):
     def _records_of(self, cache: CacheId) -> NDArray[Any]:
         return np.asarray(self._records[bisect_left(self._ids, cache)])
 
+    def _set_records(self, cache: CacheId, entries: list[int] | slice, records: Any) -> None:
+        self._records_of(cache)[entries] = records
+        self._losses[bisect_left(self._ids, cache)] += 1
+
     def _records_in(self, layers: range) -> NDArray[Any]:
         """Returns a view of the records, with a row for each cache that `layers` have in this group."""
-        start, stop = (bisect_left(self._ids, CacheId(layer)) for layer in (layers.start, layers.stop))
-        return self._records[start:stop]
+        return self._records[self._rows_of(layers)]
+
+    def _rows_of(self, layers: range) -> slice:
+        return slice(bisect_left(self._layers, layers.start), bisect_left(self._layers, layers.stop))
 
 
 def _runs(ascending: Sequence[int]) -> list[range]:

@@ -101,6 +101,10 @@ class KvPool:
         """Brings a cache's memory to its pool's size, keeping what is written."""
         self._pool_of[cache].resize_cache(cache)
 
+    def num_losses(self, layers: range) -> int:
+        """Returns a number that grows whenever a page may have lost positions in one of `layers`."""
+        return self._full.num_losses(layers) + self._windowed.num_losses(layers)
+
     def mark_written(self, layers: range, batch: Batch) -> None:
         """Records what `batch` will write. Raises ValueError if it would read what was never written."""
         if self._window and self._has_window_pages != (batch.window_pages is not None):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from layerline.models.cache_spec import CacheId
 from layerline.protocol.plan import PAGE_TOKENS
@@ -29,7 +30,7 @@ class PagedPool(GroupPool[LayerCache]):
         With a `window`, a token reads only so many positions, its own among them.
         """
         if len(counts := self._records_in(layers)):
-            fill_pages(counts, (batch.chunks, batch.pages), window)
+            fill_pages(counts, _unchecked(batch, window), window)
 
     def read_rows(self, cache: CacheId, entries: Sequence[int], positions: range) -> bytes:
         held = self.caches[cache]
@@ -51,6 +52,27 @@ class PagedPool(GroupPool[LayerCache]):
             held.write_rows(
                 held.pages_with_rows(torch.tensor(pages, device=self._device), rows.position), own
             )
-        self._records_of(cache)[pages] = np.minimum(
-            rows.tokens - PAGE_TOKENS * np.arange(len(pages)), PAGE_TOKENS
-        )
+        filled = np.minimum(rows.tokens - PAGE_TOKENS * np.arange(len(pages)), PAGE_TOKENS)
+        if (filled < self._records_of(cache)[pages]).any():
+            self._set_records(cache, pages, filled)
+        else:  # Running sequences need no new check, which an import would cause once for each layer.
+            self._records_of(cache)[pages] = filled
+
+
+def _unchecked(batch: Batch, window: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Returns the batch's chunks and pages as if each sequence started after the pages that need no check."""
+    if (skipped := batch.checked_pages) is None:
+        return batch.chunks, batch.pages
+    chunks = batch.chunks.copy()
+    positions, firsts = chunks[:, 2], chunks[:, 3]
+    if window:
+        skipped = np.maximum(skipped, (positions - (window - 1)) // PAGE_TOKENS)
+    positions -= skipped * PAGE_TOKENS
+    if batch.rows == len(chunks) and positions.max() < PAGE_TOKENS:
+        firsts[:] = chunks[:, 0]
+        return chunks, batch.row_pages
+    counts = (positions + chunks[:, 1] + (PAGE_TOKENS - 1)) // PAGE_TOKENS
+    ends = counts.cumsum()
+    entries = np.repeat(firsts + skipped + counts - ends, counts) + np.arange(ends[-1])
+    firsts[:] = ends - counts
+    return chunks, batch.pages.take(entries)

@@ -19,6 +19,7 @@ from layerline.models.layout import Architecture
 from layerline.models.rope import GroupRope, Rope
 from layerline.protocol.model_location import WireType
 from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.device_copies import row_index
 from layerline_shard.backends.interface import Backend, Rows
 from layerline_shard.model.embedding import Embedding, Head
 from layerline_shard.model.layers import Layer
@@ -71,18 +72,18 @@ class LayerStack:
                     self.wire_out.round(parts.residual)
                 layer.finish(parts, layer.store(parts, tables, caches, batch), caches, batch)
 
-    def run_tail_rows(self, stream: Tensor, batch: Batch, tails: Sequence[int]) -> Tensor:
-        """Runs a stack of a single layer, and returns the last `tails[i]` rows of each chunk.
+    def run_tail_rows(self, stream: Tensor, batch: Batch, rows: list[int], tail: Batch) -> Tensor:
+        """Runs a stack of a single layer, and returns `rows`, which `Batch.tails` gave with `tail`.
 
         For the other rows it only writes the layer's cache.
         """
         ((layer, caches),) = self.layers
         with updating(self.ops, stream, self.model) as parts:
             stored = layer.store(parts, self.position_tables(batch), caches, batch)
-        rows, tail = batch.tails(tails)
-        wanted = stream[rows]
+        index = row_index(rows, stream.device)
+        wanted = stream[index]
         if rows:
-            stored = stored.only(rows)
+            stored = stored.only(index)
             with updating(self.ops, wanted, self.model) as parts:
                 layer.finish(parts, stored, caches, tail)
         return wanted

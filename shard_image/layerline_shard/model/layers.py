@@ -37,7 +37,7 @@ class Stored(NamedTuple):
     rows: Tensor  # the mixer's
     weights: Tensor  # its connection's
 
-    def only(self, rows: list[int]) -> "Stored":
+    def only(self, rows: Tensor) -> "Stored":
         return Stored(self.rows[rows], self.weights[rows])
 
 

@@ -22,18 +22,19 @@ class ResultStream:
     def __init__(self, send: Callable[[StepResult | None], None]) -> None:
         self._send = send
         self._sending = threading.Lock()
+        self.greeting = StepResult()
         self._greeted = False
         self._closed = threading.Lock()
 
     def put(self, *results: StepResult) -> None:
-        """Sends `results`, preceded on the first call by an empty result that confirms the attachment.
+        """Sends `results`, preceded on the first call by the greeting, which confirms the attachment.
 
         It blocks while the coordinator is not reading, so the caller must hold no lock.
         """
         with self._sending:
             if not self._greeted:
                 self._greeted = True
-                self._send(StepResult())
+                self._send(self.greeting)
             for result in results:
                 self._send(result)
 

@@ -39,8 +39,9 @@ from layerline_shard.interruptible import interruptible
 from layerline_shard.runner.model_runner import ModelRunner
 from layerline_shard.runner.model_store import ModelStore
 from layerline_shard.runner.stage import Stage
-from layerline_shard.server.fair_lock import FairLock
+from layerline_shard.server.fair_lock import FairLock, IdleDeviceLock
 from layerline_shard.server.stage_runtime import StageRuntime
+from layerline_shard.server.step_collector import StepCollector, overlaps_steps
 from layerline_shard.server.step_streams import NextStageLink, ResultStream
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 from layerline_shard.weights.table_room import TableRoom
@@ -78,7 +79,7 @@ class Worker:
         self._step_lock = FairLock()
 
         self._table_room = TableRoom(cache, probe.capabilities.machine)
-        self._store = ModelStore(probe.backend, cache, self._step_lock)
+        self._store = ModelStore(probe.backend, cache, IdleDeviceLock(self._step_lock, probe.backend.device))
         # The key is the revision, of which there are two late in an upgrade. The dictionary is replaced and
         # never mutated, so that any thread may read it.
         self._runtimes: dict[str, StageRuntime] = {}
@@ -113,6 +114,7 @@ class Worker:
             team_tls=True,
             source_tls=True,
             cache_groups=True,
+            sequence_slots=True,
         )
 
     @property
@@ -201,6 +203,8 @@ class Worker:
                     request.detection_seconds,
                     lambda message: runtime.send_result(StepResult(error=message)),
                 )
+            if overlaps_steps(backend) and not request.team:  # Ranks wait for each other within a step.
+                runtime.collector = StepCollector(backend.device)
             self._set_runtime(request.revision, runtime)
             if runtime.is_follower:
                 threading.Thread(target=runtime.follow, args=(self._step_lock,), daemon=True).start()
@@ -234,6 +238,7 @@ class Worker:
         with self._fence:
             if not (runtime := self._runtime_of(epoch)):
                 raise LayerlineError(STALE_ORDER, f"this shard is not a stage of epoch {epoch}")
+            results.greeting = runtime.greeting()
             runtime.results, runtime.attached_by = results, self._coordinator
         try:
             yield
@@ -250,23 +255,15 @@ class Worker:
         results.close()
 
     def step(self, step: Step) -> bool:
-        """Runs a step and passes it on, to the next stage or as a result to the coordinator.
+        """Runs or queues a step, and passes it on, to the next stage or as a result to the coordinator.
 
         It returns False, having touched nothing, if this shard does not lead a stage of the step's epoch.
         """
         with self._step_lock:
             if not (runtime := self._runtime_of(step.epoch)) or runtime.is_follower:
                 return False
-            outcome, link = runtime.run(step), runtime.next
-            if link and isinstance(outcome, Step):
-                if not link.failure:
-                    link.send(outcome)
-                    return True
-                # The link may have broken before a coordinator was attached to hear of it.
-                outcome = StepResult(error=link.failure)
-            results = runtime.results
-        if results and isinstance(outcome, StepResult):
-            results.put(outcome)
+            end = runtime.start(step)
+        end()
         return True
 
     def close(self) -> None:

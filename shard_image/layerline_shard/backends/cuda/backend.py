@@ -20,6 +20,7 @@ from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, com
 from layerline_shard.backends.cuda.recording import TritonRecording
 from layerline_shard.backends.cuda.sampling_ops import TritonSamplingOps
 from layerline_shard.backends.cuda.sparse import TritonSparseOps, compile_convolution, compile_sparse_ops
+from layerline_shard.backends.cuda.step_rows import compile_step_rows
 from layerline_shard.backends.cuda.streams import TritonStreamOps, compile_stream_ops
 from layerline_shard.backends.cuda.weight_layouts import Matrix
 from layerline_shard.backends.device_copies import to_device
@@ -64,6 +65,7 @@ class TritonBackend(TritonAttentionOps, TritonRecording, TritonSamplingOps, Trit
         if requirements.connected:
             compile_stream_ops(self.launch)
         self._prepare_sampling()
+        compile_step_rows(self.launch)
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
         matrix = weight_loading.load_matrix(info, rows, self.device)

@@ -1,7 +1,8 @@
 """A batch as the kernels read it. Everything that changes between steps is in one table on the device."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerline.models.cache_spec import CacheGroup
-from layerline.protocol.plan import MAX_STEP_CHUNKS, PAGE_TOKENS, pages_for
+from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.device_copies import to_device
 
 # A tile is a run of consecutive rows of one chunk, which attend together.
-SHORT_STEP_ROWS = MAX_STEP_CHUNKS
+SHORT_STEP_ROWS = 64
 SHORT_TILE_ROWS, LONG_TILE_ROWS = 4, 64
 _TILE_FIELDS = 4
 STATE_FIELDS = 6
@@ -39,64 +40,105 @@ class DeviceBatch(Batch):
     # Each chunk has its first row, its length and its row of `Batch.states`. Padding has length 0.
     state_chunks: Tensor | None
     paging: dict[CacheGroup, Paging]
-    device_rows: dict[str, Tensor]  # A short step has its `host_rows` here.
+    device_rows: dict[str, Tensor]  # A graph's step has its `host_rows` here.
+
+
+class TableLayout(NamedTuple):
+    """All that decides where each part of a `BatchTable` is. Steps with the same layout can share a graph."""
+
+    rows: int
+    tiles: int
+    state_chunks: int
+    has_tokens: bool
+    has_windows: bool
+    in_slots: bool  # Otherwise the page tables follow the last part.
+    host_rows: tuple[tuple[str, int], ...]  # their names and widths
 
 
 class BatchTable:
     """All that the kernels read of a batch, padded to `rows`, as the single array `values`.
 
-    A short step has room for a tile and a chunk per row, and the pages come last. So short steps with the
-    same `layout` have each part at the same offset, and can share a graph.
+    A table for a graph has room for a tile and a chunk per row, and has the batch's host rows too.
     """
 
-    def __init__(self, batch: Batch, rows: int) -> None:
-        self._batch, self._rows = batch, rows
-        short, parts = rows <= SHORT_STEP_ROWS, {}
+    def __init__(self, batch: Batch, rows: int, *, for_graph: bool = False) -> None:
+        self._batch, tiles = batch, _tiles(batch, tile_rows(rows))
+        host_rows = batch.host_rows if for_graph else {}
+        self.layout = TableLayout(
+            rows,
+            rows if for_graph else len(tiles),
+            0 if batch.states is None else rows if for_graph else len(batch.chunks),
+            batch.tokens is not None,
+            batch.window_pages is not None,
+            batch.slot_tables is not None,
+            tuple((name, own.shape[1]) for name, own in host_rows.items()),
+        )
+        self._places, blank = _places_in(self.layout)
+        pages = [own for own in (batch.pages, batch.window_pages) if own is not None]
+        self.values = blank.copy() if batch.slot_tables else np.concatenate([blank, *pages])
         if batch.tokens is not None:
-            parts["tokens"] = _padded(batch.tokens, rows, np.int64).view(np.int32)  # first, to be aligned
-        for name, own in batch.host_rows.items() if short else ():  # A graph must find these here.
-            parts[name] = _padded(own.view(np.int32), rows * own.shape[1])
-        parts["positions"] = _padded(batch.positions, rows)
+            self._put("tokens", batch.tokens.view(np.int32))
+        for name, own in host_rows.items():
+            self._put(name, own.view(np.int32).ravel())
+        self._put("positions", batch.positions)
         if batch.states is not None:
-            chunks = np.hstack([batch.chunks[:, :2], batch.states])
-            parts["states"] = _padded(chunks, STATE_FIELDS * (rows if short else len(chunks)))
-        tiles = _tiles(batch, tile_rows(rows))
-        room = _TILE_FIELDS * (rows if short else len(tiles))
-        parts["slots"], parts["tiles"] = _slots(batch, rows), _padded(tiles, room)
-        row_tables = np.repeat(batch.chunks[:, 3], batch.chunks[:, 1])
-        parts["row_tables"] = _padded(row_tables, rows, padding=-1)
+            self._put("states", np.hstack([batch.chunks[:, :2], batch.states]).ravel())
+        offsets, row_tables = batch.positions % PAGE_TOKENS, batch.for_each_row(batch.chunks[:, 3])
+        self._put("slots", batch.row_pages * PAGE_TOKENS + offsets)
+        self._put("tiles", tiles.ravel())
+        self._put("row_tables", row_tables)
         if batch.window_pages is not None:
-            parts["window_row_tables"] = _padded(row_tables + len(batch.pages), rows, padding=-1)
-            tiles[:, -1] += len(batch.pages)  # the windows' page tables follow the others
-            parts["window_slots"] = _slots(batch.for_group(CacheGroup.WINDOW), rows)
-            parts["window_tiles"] = _padded(tiles, room)
-        parts["pages"] = batch.pages if batch.window_pages is None else np.r_[batch.pages, batch.window_pages]
-        self._sizes = {name: len(part) for name, part in parts.items()}
-        self.layout = (rows, *parts)
-        self.values = np.concatenate(list(parts.values()), dtype=np.int32)
+            first = len(batch.pages)  # The windows' page tables follow the others.
+            self._put("window_slots", batch.for_group(CacheGroup.WINDOW).row_pages * PAGE_TOKENS + offsets)
+            self._put("window_tiles", (tiles + np.array([0, 0, 0, first])).ravel())
+            self._put("window_row_tables", row_tables + first)
 
     def view(self, held: Tensor) -> DeviceBatch:
         """Returns a batch of views into `held`, which is `values` on the device."""
-        batch = self._batch
-        parts = dict(zip(self._sizes, held.split(list(self._sizes.values())), strict=True))
+        batch, layout = self._batch, self.layout
+        parts = {name: held[place] for name, place in self._places.items()}
+        pages = batch.slot_tables.on_device() if batch.slot_tables else parts["pages"]
         full = window = Paging(
-            parts["slots"], parts["tiles"].view(-1, _TILE_FIELDS), parts["pages"], parts["row_tables"]
+            parts["slots"], parts["tiles"].view(-1, _TILE_FIELDS), pages, parts["row_tables"]
         )
-        if batch.window_pages is not None:
+        if layout.has_windows:
             tiles = parts["window_tiles"].view_as(full.tiles)
-            window = Paging(parts["window_slots"], tiles, parts["pages"], parts["window_row_tables"])
+            window = Paging(parts["window_slots"], tiles, pages, parts["window_row_tables"])
         return DeviceBatch(
             batch.chunks,
             batch.pages,
-            self._rows,
+            layout.rows,
             batch.context,
             host_rows=batch.host_rows,
-            device_rows={name: parts[name].view(torch.float32) for name in batch.host_rows if name in parts},
+            slot_tables=batch.slot_tables,
+            device_rows={name: parts[name].view(torch.float32) for name, _ in layout.host_rows},
             row_positions=parts["positions"],
-            row_tokens=None if batch.tokens is None else parts["tokens"].view(torch.int64),
-            state_chunks=None if batch.states is None else parts["states"].view(-1, STATE_FIELDS),
+            row_tokens=parts["tokens"].view(torch.int64) if layout.has_tokens else None,
+            state_chunks=parts["states"].view(-1, STATE_FIELDS) if layout.state_chunks else None,
             paging={CacheGroup.FULL: full, CacheGroup.WINDOW: window},
         )
+
+    def _put(self, name: str, values: NDArray[np.integer]) -> None:
+        start = self._places[name].start
+        self.values[start : start + len(values)] = values
+
+
+@lru_cache(maxsize=64)
+def _places_in(layout: TableLayout) -> tuple[dict[str, slice], NDArray[np.int32]]:
+    """Returns where each part is, and a table that has only padding."""
+    rows = layout.rows
+    # These are each part's size and padding. The tokens come first, to be aligned.
+    parts = {"tokens": (2 * rows * layout.has_tokens, 0)}
+    parts |= {name: (rows * width, 0) for name, width in layout.host_rows}
+    parts |= {"positions": (rows, 0), "states": (STATE_FIELDS * layout.state_chunks, 0)}
+    for group in ("", "window_")[: 1 + layout.has_windows]:
+        parts[f"{group}slots"] = parts[f"{group}row_tables"] = rows, -1
+        parts[f"{group}tiles"] = _TILE_FIELDS * layout.tiles, 0
+    places, end = {}, 0
+    for name, (size, _) in parts.items():
+        places[name], end = slice(end, end + size), end + size
+    sizes, paddings = zip(*parts.values(), strict=True)
+    return places | {"pages": slice(end, None)}, np.repeat(np.array(paddings, np.int32), sizes)
 
 
 def tile_rows(rows: int) -> int:
@@ -107,6 +149,7 @@ def tile_rows(rows: int) -> int:
 def to_device_batch(batch: Batch, device: torch.device) -> DeviceBatch:
     if isinstance(batch, DeviceBatch):
         return batch
+    assert not batch.slot_tables, "only the backend's `upload` keeps the device's tables right"
     table = BatchTable(batch, batch.rows)
     return table.view(to_device(table.values, device))
 
@@ -118,20 +161,11 @@ def blank_batch(rows: int, device: torch.device) -> DeviceBatch:
 
 
 def _tiles(batch: Batch, size: int) -> NDArray[np.int32]:
+    if batch.rows == len(batch.chunks):
+        return batch.chunks
     tiles = [
         (row + done, min(size, length - done), position + done, first_page)
         for row, length, position, first_page in batch.chunks.tolist()
         for done in range(0, length, size)
     ]
     return np.array(tiles, np.int32)
-
-
-def _slots(batch: Batch, rows: int) -> NDArray[np.int32]:
-    return _padded(batch.row_pages * PAGE_TOKENS + batch.positions % PAGE_TOKENS, rows, padding=-1)
-
-
-def _padded(values: NDArray[Any], size: int, dtype: type = np.int32, padding: int = 0) -> NDArray[Any]:
-    """Returns `values` flattened, with `padding` after them up to `size`."""
-    padded: NDArray[Any] = np.full(size, padding, dtype)
-    padded[: values.size] = values.ravel()
-    return padded

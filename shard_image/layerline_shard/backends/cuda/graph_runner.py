@@ -1,83 +1,168 @@
-"""Runs a pass on a GPU. A short step is padded to one of a few sizes, and replays that size's graph."""
+"""Runs a pass on a GPU. A short step is padded to one of a few sizes, and replays that size's graphs."""
 
-import time
-from collections.abc import Hashable
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.planner.memory_model import GRAPH_ROWS
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, BatchTable, to_device_batch
+from layerline_shard.backends.cuda.device_batch import BatchTable, DeviceBatch, TableLayout
 from layerline_shard.backends.cuda.graph_capture import Capture, Graph
-from layerline_shard.backends.cuda.launcher import next_power_of_two
-from layerline_shard.backends.device_copies import as_rows, make_current, to_device, to_host
+from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
+from layerline_shard.backends.cuda.step_rows import apply_slots, check_rows, copy_rows
+from layerline_shard.backends.device_copies import Moment, as_rows, make_current, start_download, to_device
 from layerline_shard.backends.interface import PassOutput, RecordablePass
+from layerline_shard.backends.queued_pass import PassInputs, QueuedPass
+from layerline_shard.backends.slot_tables import SlotTables
 
 _MIN_TABLE_ENTRIES = 1 << 16
 
 
+def graph_rows(rows: int) -> int:
+    """Returns the size of the graph for so many rows. Each size costs a capture, and each row its work."""
+    if rows <= 8:
+        return next_power_of_two(rows)
+    multiple = 8 if rows <= 64 else 16
+    return ceil_div(rows, multiple) * multiple
+
+
+class _Ops(Protocol):
+    device: torch.device
+    launch: Launcher  # A capture under the interpreter replaces it meanwhile.
+
+    def upload(self, batch: Batch) -> DeviceBatch: ...
+
+    def token_rows(self, uploaded: Batch) -> Tensor: ...
+
+
 class GraphRunner:
-    """A `RecordedPass` with a graph for each size. Without `capture`, it launches kernels one by one."""
+    """A `RecordedPass` and a `QueueingPass`. Without `capture`, it launches all kernels one by one."""
 
-    def __init__(self, forward_pass: RecordablePass, device: torch.device, capture: Capture | None) -> None:
-        self._forward_pass, self._device, self._capture = forward_pass, device, capture
-        self._graphs: dict[Hashable, Graph] = {}  # by the layout of their table
-        # The graphs read their inputs from these two buffers.
-        self._inputs = torch.zeros(SHORT_STEP_ROWS, forward_pass.row_bytes, dtype=torch.uint8, device=device)
-        self._table = torch.empty(_MIN_TABLE_ENTRIES, dtype=torch.int32, device=device)
+    def __init__(self, forward_pass: RecordablePass, ops: _Ops, capture: Capture | None) -> None:
+        self._forward_pass, self._ops, self._capture = forward_pass, ops, capture
+        self._graphs: _Graphs | None = None
 
-    def __call__(self, inputs: bytes, batch: Batch) -> PassOutput:
-        rows = np.frombuffer(bytearray(inputs), np.uint8).reshape(batch.rows, self._forward_pass.row_bytes)
-        make_current(self._device)
-        start = _now(self._device)
-        if self._capture and batch.rows <= SHORT_STEP_ROWS:
-            x = self._run_graph(rows, batch, self._capture)[: batch.rows]
-        else:
-            x = self._forward_pass.body(to_device(rows, self._device), to_device_batch(batch, self._device))
-        end = _now(self._device)
-        # These are queued while the body still runs.
-        finite, ended = x.isfinite().all(1), self._forward_pass.ending(x)
-        non_finite_rows = np.flatnonzero(~to_host(finite)).tolist()
-        return PassOutput(as_rows(ended), _seconds(start, end), non_finite_rows)
+    def __call__(self, inputs: PassInputs, batch: Batch) -> PassOutput:
+        queued = self.queue(inputs, batch)
+        Moment(self._ops.device).wait()
+        return PassOutput(queued.rows, *queued.report())
 
-    def _run_graph(self, rows: NDArray[np.uint8], batch: Batch, capture: Capture) -> Tensor:
-        """Runs the body through the graph that fits `batch`, capturing that graph on its first use."""
-        size = next(size for size in GRAPH_ROWS if size >= batch.rows)
-        table = BatchTable(batch, size)
-        if (entries := len(table.values)) > len(self._table):
-            self._graphs.clear()
-            self._table = self._table.new_empty(next_power_of_two(entries))
-        held = to_device(table.values, self._device, into=self._table[:entries])
-        to_device(rows, self._device, into=self._inputs[: batch.rows])
-        if graph := self._graphs.get(table.layout):
+    def queue(self, inputs: PassInputs, batch: Batch) -> QueuedPass:
+        ops, forward_pass = self._ops, self._forward_pass
+        make_current(ops.device)
+        rows = _as_rows(inputs, batch.rows, forward_pass.row_bytes)
+        if self._capture and batch.rows <= batch.step_rows:
+            if not (self._graphs and self._graphs.step_rows == batch.step_rows):
+                self._graphs = None  # There may be no room for both sets of buffers.
+                self._graphs = _Graphs(forward_pass, ops, self._capture, batch.step_rows)
+            return self._graphs.queue(rows, batch)
+        start, uploaded = Moment(ops.device), ops.upload(batch)
+        if rows is None:
+            rows = ops.token_rows(uploaded)
+        x = forward_pass.body(rows if isinstance(rows, Tensor) else to_device(rows, ops.device), uploaded)
+        check_rows(ops.launch, x, faults := ops.launch.empty(len(x), dtype=torch.uint8))
+        end = Moment(ops.device)
+        return _queued(forward_pass.ending(x), start, end, faults)
+
+
+class _Graphs:
+    """A pass's graphs for up to `step_rows` rows, and the buffers that they read and write.
+
+    The body and the ending have a graph each, so that the body alone can be timed. They copy their results to
+    buffers that all sizes share. A graph that kept its own would hold that memory for good.
+    """
+
+    def __init__(self, forward_pass: RecordablePass, ops: _Ops, capture: Capture, step_rows: int) -> None:
+        self.step_rows, self._most_rows = step_rows, graph_rows(step_rows)
+        self._forward_pass, self._ops, self._capture = forward_pass, ops, capture
+        self._bodies: dict[
+            tuple[TableLayout, bool], Graph
+        ] = {}  # by layout, and whether the tokens are input
+        self._endings: dict[int, Graph] = {}  # by size
+        self._slot_tables: SlotTables | None = None  # which the bodies point at
+        self._table = ops.launch.empty(_MIN_TABLE_ENTRIES, dtype=torch.int32)
+        self._inputs = torch.zeros(
+            self._most_rows, forward_pass.row_bytes, dtype=torch.uint8, device=ops.device
+        )
+        self._faults = ops.launch.empty(self._most_rows, dtype=torch.uint8)
+        # The first run shows the widths of these two. They are the same if the ending does nothing.
+        self._stream: Tensor | None = None
+        self._output: Tensor | None = None
+
+    def queue(self, rows: NDArray[np.uint8] | Tensor | None, batch: Batch) -> QueuedPass:
+        device, size = self._ops.device, graph_rows(batch.rows)
+        table = BatchTable(batch, size, for_graph=True)
+        start = Moment(device)
+        held = self._upload(table, rows, batch)
+        key = table.layout, rows is None
+        # A graph's first step runs its kernels one by one. A capture computes nothing, and may not do what a
+        # first call does, such as copying constants. The step thus runs only once, as recurrent state needs.
+        body: Callable[[], Tensor] | None = None
+        if graph := self._bodies.get(key):
             graph.replay(batch.rows)
-            return graph.result
+        else:
+            body = partial(self._run_body, table.view(held), of_tokens=rows is None)
+            body()
+        end = Moment(device)
+        if ending := self._endings.get(size):
+            ending.replay(batch.rows)
+        elif self._output is not self._stream and self._run_ending(size) is not self._stream:
+            self._endings[size] = self._capture(partial(self._run_ending, size))
+        if body:
+            self._bodies[key] = self._capture(body)
+        assert self._output is not None
+        return _queued(self._output[: batch.rows], start, end, self._faults[: batch.rows])
 
-        def body() -> Tensor:
-            return self._forward_pass.body(self._inputs[:size], table.view(held))
+    def _upload(self, table: BatchTable, rows: NDArray[np.uint8] | Tensor | None, batch: Batch) -> Tensor:
+        """Queues the copies to the buffers, after any step that still reads them, and returns the table."""
+        device, entries = self._ops.device, len(table.values)
+        if entries > len(self._table):
+            self._bodies.clear()
+            self._table = self._table.new_empty(next_power_of_two(entries))
+        if tables := batch.slot_tables:
+            if tables is not self._slot_tables:
+                self._bodies = {key: graph for key, graph in self._bodies.items() if not key[0].in_slots}
+                self._slot_tables = tables
+            tables.on_device()
+        if isinstance(rows, Tensor):
+            self._inputs[: batch.rows].copy_(rows)
+        elif rows is not None:
+            to_device(rows, device, into=self._inputs[: batch.rows])
+        return to_device(table.values, device, into=self._table[:entries])
 
-        # Run the body once first. A capture computes nothing, and may not do what a first call does, such as
-        # copying constants. The step thus runs exactly once, as recurrent state needs.
-        x = body()
-        self._graphs[table.layout] = capture(body)
-        return x
+    def _run_body(self, batch: DeviceBatch, *, of_tokens: bool) -> Tensor:
+        ops = self._ops
+        apply_slots(ops.launch, batch)
+        x = self._forward_pass.body(ops.token_rows(batch) if of_tokens else self._inputs[: batch.rows], batch)
+        if self._stream is None:
+            self._stream = ops.launch.empty(self._most_rows, x.shape[1])
+        check_rows(ops.launch, x, self._faults, self._stream)
+        return self._stream
+
+    def _run_ending(self, size: int) -> Tensor:
+        assert self._stream is not None
+        launch, x = self._ops.launch, self._stream[:size]
+        if (out := self._forward_pass.ending(x)) is x:
+            self._output = self._stream
+            return self._output
+        if self._output is None:
+            self._output = launch.empty(self._most_rows, out.shape[1], dtype=out.dtype)
+        copy_rows(launch, out, self._output)
+        return self._output
 
 
-def _now(device: torch.device) -> torch.cuda.Event | float:
-    """Returns the time, or on a GPU an event for the moment when all the queued work is done."""
-    if device.type != "cuda":
-        return time.perf_counter()
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
+def _as_rows(inputs: PassInputs, rows: int, row_bytes: int) -> NDArray[np.uint8] | Tensor | None:
+    if isinstance(inputs, Tensor):
+        if inputs.nbytes != rows * row_bytes:
+            raise ValueError(f"a step's {inputs.nbytes} bytes of input do not match its {rows} rows")
+        return inputs.view(torch.uint8).view(rows, row_bytes)
+    return None if inputs is None else np.frombuffer(bytearray(inputs), np.uint8).reshape(rows, row_bytes)
 
 
-def _seconds(start: torch.cuda.Event | float, end: torch.cuda.Event | float) -> float:
-    if isinstance(start, float) and isinstance(end, float):
-        return end - start
-    assert not isinstance(start, float)
-    assert not isinstance(end, float)
-    return float(start.elapsed_time(end)) / 1000
+def _queued(rows: Tensor, start: Moment, end: Moment, faults: Tensor) -> QueuedPass:
+    flags = start_download(faults)
+    return QueuedPass(as_rows(rows), lambda: (end.seconds_since(start), flags.nonzero()[0].tolist()))
