@@ -1,27 +1,22 @@
-"""Launches the attention kernels: describes a layer's cache to them, and chooses their tiles."""
+"""Launches the attention kernels: describes a layer's cache to them, and shares out their work."""
 
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from layerline.models.cache_spec import CacheGroup
-from layerline_shard.backends.cuda.device_batch import (
-    SHORT_STEP_ROWS,
-    DeviceBatch,
-    blank_batch,
-    tile_rows,
-)
+from layerline_shard.backends.cuda import small_ops
+from layerline_shard.backends.cuda.attention_tiles import tiling_for
+from layerline_shard.backends.cuda.device_batch import DeviceBatch, blank_batch
 from layerline_shard.backends.cuda.kernels import attention as kernels
-from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
+from layerline_shard.backends.cuda.kernels import rope
+from layerline_shard.backends.cuda.launcher import COUNTERS, Launcher, ceil_div, next_power_of_two
 from layerline_shard.backends.interface import Attention, Norm
 from layerline_shard.backends.kv_layout import LayerCache
 
-_MAX_SPLITS = 32
 _ROTATED_VALUES = 1024  # how many values one program rotates
-_MERGED_RESULTS, _MERGED_WIDTH = 2, 64
-MIN_TILE_SIDE = 16  # the smallest side of a product on tensor cores
-# A run of positions has at most this many bytes of keys and values. Two runs are in shared memory at a time.
-_RUN_BYTES = 32 << 10
+_PARTIAL_BYTES = 64 << 20  # the most that a launch keeps of its splits' results, as the planner assumes
+_PROGRAMS_FOR_A_TOKEN = 128  # about as many as a large card has multiprocessors
 
 
 class KvFormat(NamedTuple):
@@ -31,6 +26,19 @@ class KvFormat(NamedTuple):
     size: int
     first_byte: int
     by_column: bool
+
+
+class Softmax(NamedTuple):
+    """The arguments that dense and sparse attention share."""
+
+    scale: float
+    cap: float
+    sinks: Tensor
+    has_sinks: int
+    splits: int
+    scratch_rows: int  # how many of the step's first rows have room in `partial`
+    partial: Tensor
+    counters: Tensor
 
 
 def rotate_and_store(
@@ -51,7 +59,7 @@ def rotate_and_store(
     else:
         roles, formats = 2 if kv.latent else 3, kv_formats(cache)
     launch(
-        kernels.rotate_and_store,
+        rope.rotate_and_store,
         (ceil_div(len(qkv) * attention.heads, heads), roles),
         qkv,
         qkv.stride(0),
@@ -69,76 +77,79 @@ def rotate_and_store(
         **formats,
         HEADS=heads,
         WIDTH=width,
-        enable_fp_fusion=False,  # otherwise some codes would round differently from a CPU's
     )
 
 
 def attend(
     launch: Launcher, qkv: Tensor, cache: LayerCache, batch: DeviceBatch, attention: Attention
 ) -> Tensor:
-    kv, rows, short = attention.kv, len(qkv), batch.rows <= SHORT_STEP_ROWS
-    tiling, group = tiling_for(cache, short), attention.heads // kv.heads
-    paging = batch.paging[cache.group]
-    parts = ceil_div(tile_rows(batch.rows) * group, tiling["QUERIES"])
-    splits = splits_for(launch, rows, rows * kv.heads * ceil_div(group, tiling["QUERIES"]))
-    partial = launch.empty(rows * attention.heads, splits, kv.value_size)
-    log_sums = launch.empty(rows * attention.heads, splits)
+    kv, paging, tiling = (
+        attention.kv,
+        batch.paging[cache.group],
+        tiling_for(launch.architecture, cache, attention),
+    )
+    tiles = len(paging.tiles) + len(qkv) * tiling["GROUP"] // tiling["QUERIES"]
+    softmax, out = softmax_arguments(launch, len(qkv), attention, tiling["QUERIES"])
     launch(
         kernels.attend,
-        (len(paging.tiles) * parts, kv.heads, splits),
-        qkv,
-        qkv.stride(0),
-        attention.heads,
-        kv.heads,
+        (tiles, kv.heads, min(softmax.splits, workers_for(launch, tiles * kv.heads))),
+        *aligned_queries(launch, qkv, attention),
         cache.tensor,
         paging.tiles,
+        len(paging.tiles),
         paging.page_table,
-        parts,
-        float(attention.scale),
         attention.window,
-        float(attention.cap),
-        *launch.optional(attention.sinks),
-        partial,
-        log_sums,
+        *softmax,
+        out,
         **kv_formats(cache),
         **tiling,
     )
-    return (partial if splits == 1 else merged(launch, partial, log_sums)).view(rows, -1)
+    return out
 
 
 def compile_attention(launch: Launcher, cache: LayerCache | None, attention: Attention) -> None:
-    """Compiles every variant that any batch could need with a cache of this shape and type.
+    """Compiles the kernels for a cache of this shape and type.
 
-    A layer without a cache attends with the variants of the layer whose cache it reads.
+    A layer without a cache attends with the variant of the layer whose cache it reads.
     """
     launch = launch.compiling()
-    for rows in (1, SHORT_STEP_ROWS + 1):
-        batch, unread = blank_batch(rows, launch.device), launch.empty(rows, 2)
-        rotate_and_store(launch, unread, unread, cache, batch, attention)
-        if cache is not None:
-            attend(launch, unread, cache, batch, attention)
-    merged(launch, launch.empty(1, 2, 1), launch.empty(1, 2))
+    batch, unread = blank_batch(1, launch.device), launch.empty(1, 4)
+    rotate_and_store(launch, unread, unread, cache, batch, attention)
+    if cache is not None:
+        attend(launch, unread, cache, batch, attention)
 
 
-def splits_for(launch: Launcher, rows: int, busy: int) -> int:
-    """Returns into how many parts to split the positions, for a step that has `busy` programs without that.
+def softmax_arguments(
+    launch: Launcher, rows: int, attention: Attention, queries: int
+) -> tuple[Softmax, Tensor]:
+    """Returns the softmax's arguments for tiles of so many `queries`, and room for the result."""
+    kv, heads = attention.kv, attention.heads
+    # The number of splits decides the bits, so it may depend on the layer but not on the step.
+    splits = 16 if 16 * kv.heads * ceil_div(heads // kv.heads, queries) >= _PROGRAMS_FOR_A_TOKEN else 32
+    record = kv.value_size + 4  # the values, the top score and the total, padded to stay aligned
+    scratch_rows = min(rows, _PARTIAL_BYTES // (4 * heads * splits * record), COUNTERS // heads)
+    partial = launch.empty(scratch_rows, heads, splits, record)
+    scores = float(attention.scale), float(attention.cap), *launch.optional(attention.sinks)
+    softmax = Softmax(*scores, splits, scratch_rows, partial, launch.counters)
+    return softmax, launch.empty(rows, heads * kv.value_size)
 
-    A step with few rows would leave multiprocessors idle. The number of splits cannot depend on the context
-    lengths, because a graph does not know those.
+
+def workers_for(launch: Launcher, programs: int) -> int:
+    """Returns how many programs may share the work of each of `programs`, which changes no bit.
+
+    A graph does not know the contexts' lengths. So even a full grid gets a few, lest one long context be left
+    to few multiprocessors. Those that find no work end at once.
     """
-    return max(1, min(_MAX_SPLITS, 4 * launch.processors // busy)) if rows <= SHORT_STEP_ROWS else 1
+    return max(1, launch.processors // 32, 8 * launch.processors // programs)
 
 
-def merged(launch: Launcher, partial: Tensor, log_sums: Tensor) -> Tensor:
-    """Merges the splits' partial results, weighted by their softmax totals."""
-    results, splits, size = partial.shape
-    out, grid = (
-        launch.empty(results, size),
-        (ceil_div(results, _MERGED_RESULTS), ceil_div(size, _MERGED_WIDTH)),
-    )
-    sizes = {"RESULTS": _MERGED_RESULTS, "SPLITS": _MAX_SPLITS, "WIDTH": _MERGED_WIDTH}
-    launch(kernels.merge_splits, grid, partial, log_sums, splits, results, size, out, **sizes)
-    return out
+def aligned_queries(launch: Launcher, qkv: Tensor, attention: Attention) -> tuple[Tensor, int]:
+    """Returns rows that start with the queries and load four values at a time, and their stride in fours."""
+    if qkv.storage_offset() % 4 or qkv.stride(0) % 4:
+        width = attention.heads * attention.kv.key_size
+        unaligned, qkv = qkv, launch.empty(len(qkv), 4 * ceil_div(width, 4))
+        small_ops.combine(launch, unaligned[:, None, :width], qkv[:, None, :width], small_ops.COPY)
+    return qkv, qkv.stride(0) // 4
 
 
 def _head_norm(launch: Launcher, norm: Norm | None) -> tuple[Tensor, int, float]:
@@ -150,27 +161,3 @@ def kv_formats(cache: LayerCache) -> dict[str, Any]:
     keys = KvFormat(cache.key_type.name, kv.key_size, 0, by_column=not kv.latent)
     values = keys if kv.latent else KvFormat(cache.value_type.name, kv.value_size, key_bytes, by_column=False)
     return {"KEYS": keys, "VALUES": values, "HEAD_BYTES": cache.tensor.shape[2]}
-
-
-def tiling_for(cache: LayerCache, short: bool) -> dict[str, int]:
-    """Returns the attention kernel's tile sizes and compiler options.
-
-    Wide heads and wide types get smaller tiles, to stay within the registers and the shared memory.
-    """
-    kv = cache.shape
-    key_width, value_width = 1 << kv.key_size.bit_length() - 1, next_power_of_two(kv.value_size)
-    key_rest = next_power_of_two(kv.key_size - key_width) if kv.key_size > key_width else 0
-    as_floats = {cache.key_type.name, cache.value_type.name} & {"F32", "BF16"}
-    position_bytes = (key_width + key_rest + value_width) * (4 if as_floats else 2)
-    fitting = 1 << (_RUN_BYTES // position_bytes or 1).bit_length() - 1
-    side = max(MIN_TILE_SIDE, min(64, fitting))
-    return {
-        "KEY_WIDTH": key_width,
-        "KEY_REST": key_rest,
-        "VALUE_SIZE": kv.value_size,
-        "VALUE_WIDTH": value_width,
-        "QUERIES": MIN_TILE_SIDE if short else side,
-        "POSITIONS": side,
-        "num_warps": 8 if value_width > 256 else 4,
-        "num_stages": 2 if fitting >= MIN_TILE_SIDE else 1,
-    }

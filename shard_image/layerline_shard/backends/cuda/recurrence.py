@@ -51,8 +51,6 @@ def recur(
     widths = shape.conv_channels, shape.decay_width, shape.beta_width
     if cache.shape != shape or [x.shape for x in (channels, decay, beta)] != [(rows, n) for n in widths]:
         raise ValueError("the inputs or the cache do not match the recurrence")
-    # The compiler might fuse a token's arithmetic differently in another place of a tile or of a loop.
-    constants = {"SHAPE": _state_format(shape), "enable_fp_fusion": False}
     activated = launch.empty(rows + MAX_PENDING_TOKENS * len(chunks), shape.row_width)
     launch(
         kernels.convolve,
@@ -68,7 +66,7 @@ def recur(
         TOKENS=_CONVOLVED_TOKENS,
         COLUMNS=_CONVOLVED_COLUMNS,
         HISTORY=next_power_of_two(shape.history_rows),
-        **constants,
+        SHAPE=_state_format(shape),
     )
     keys = next_power_of_two(shape.key_size)
     values = min(next_power_of_two(shape.value_size), ceil_div(_STATE_TILE_VALUES, keys))
@@ -88,7 +86,7 @@ def recur(
         KEYS=keys,
         VALUES=values,
         num_warps=1,  # so that no token's sums wait at a barrier
-        **constants,
+        SHAPE=_state_format(shape),
     )
     return out
 

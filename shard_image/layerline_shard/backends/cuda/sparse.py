@@ -12,7 +12,8 @@ from layerline.protocol.plan import PAGE_TOKENS
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cuda import attention as paged
 from layerline_shard.backends.cuda import small_ops
-from layerline_shard.backends.cuda.device_batch import SHORT_STEP_ROWS, blank_batch, to_device_batch
+from layerline_shard.backends.cuda.attention_tiles import indexer_tiling, tiling_for
+from layerline_shard.backends.cuda.device_batch import blank_batch, to_device_batch
 from layerline_shard.backends.cuda.kernels import compressor, indexer, sparse_attention
 from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
 from layerline_shard.backends.interface import Attention, LayerRequirements, Norm
@@ -24,6 +25,7 @@ _PAIRS, _CENTRED_COLUMNS = 256, 256
 _POOLED_ROWS, _POOLED_COLUMNS = 8, 128
 # A long step selects for so many tokens at a time that their shortlists fit here, as the planner assumes.
 _SHORTLIST_BYTES = 32 << 20
+_MAX_SHORTLISTS = 32  # for one list of one token
 
 
 class TritonSparseOps:
@@ -60,7 +62,6 @@ class TritonSparseOps:
             **_key_format(cache),
             TOKENS=tokens,
             WIDTH=width,
-            enable_fp_fusion=False,  # otherwise some codes would round differently from a CPU's
         )
 
     def pool(self, recent: LayerCache, batch: Batch, pooling: Pooling) -> Tensor:
@@ -110,10 +111,12 @@ class TritonSparseOps:
     ) -> None:
         launch, batch = self.launch, to_device_batch(batch, self.launch.device)
         (rows, lists, budget), paging = out.shape, batch.paging[keys.group]
-        tiling, group = paged.tiling_for(keys, short=True), queries.shape[1] // lists
+        group = queries.shape[1] // lists
+        tiling = indexer_tiling(launch.architecture, keys, group)
         capacity = 2 * max(next_power_of_two(budget), tiling["POSITIONS"])
         fitting = max(1, _SHORTLIST_BYTES // (8 * capacity * lists))
-        splits = min(paged.splits_for(launch, rows, rows * lists), max(1, fitting // rows))
+        # A row's score is the same in any split, and the best rows are chosen exactly.
+        splits = max(1, min(_MAX_SHORTLISTS, 4 * launch.processors // (rows * lists), fitting // rows))
         shortlists = launch.empty(min(rows, fitting), lists, splits, 2 * capacity, dtype=torch.int32)
         counts = launch.empty(*shortlists.shape[:3], dtype=torch.int32)
         blocks, block_stride, _, *candidates = _selection_arguments(launch, within)
@@ -144,8 +147,7 @@ class TritonSparseOps:
                 shortlists,
                 counts,
                 **_key_format(keys),
-                **{name: tiling[name] for name in ("KEY_WIDTH", "KEY_REST", "POSITIONS", "num_stages")},
-                HEADS=max(tiling["QUERIES"], next_power_of_two(group)),
+                **tiling,
                 **options,
             )
             merged = shortlists, counts, splits, budget, out[first:], *out.stride()[:2]
@@ -161,22 +163,16 @@ class TritonSparseOps:
         recent: LayerCache | None = None,
     ) -> Tensor:
         launch, batch = self.launch, to_device_batch(batch, self.launch.device)
-        kv, rows, group = attention.kv, len(qkv), attention.heads // attention.kv.heads
+        kv, rows = attention.kv, len(qkv)
         if recent and _key_format(recent) != _key_format(cache):
             raise ValueError("the two caches have different rows")
-        # A tile has only one token's queries, since each token sees other rows.
-        tiling = paged.tiling_for(cache, short=rows <= SHORT_STEP_ROWS or group <= paged.MIN_TILE_SIDE)
-        parts = rows * ceil_div(group, tiling["QUERIES"])
-        splits = paged.splits_for(launch, rows, parts * kv.heads)
-        partial = launch.empty(rows * attention.heads, splits, kv.value_size)
-        log_sums = launch.empty(rows * attention.heads, splits)
+        tiling = tiling_for(launch.architecture, cache, attention, sparse=True)
+        tiles = rows * ceil_div(tiling["GROUP"], tiling["QUERIES"])
+        softmax, out = paged.softmax_arguments(launch, rows, attention, tiling["QUERIES"])
         launch(
             sparse_attention.attend_sparse,
-            (parts, kv.heads, splits),
-            qkv,
-            qkv.stride(0),
-            attention.heads,
-            kv.heads,
+            (tiles, kv.heads, min(softmax.splits, paged.workers_for(launch, tiles * kv.heads))),
+            *paged.aligned_queries(launch, qkv, attention),
             batch.row_positions,
             batch.paging[cache.group].page_table,
             cache.tensor,
@@ -186,16 +182,13 @@ class TritonSparseOps:
             batch.paging[(recent or cache).group].row_tables,
             attention.window if recent else 0,
             *_selection_arguments(launch, selection),
-            float(attention.scale),
-            float(attention.cap),
-            *launch.optional(attention.sinks),
-            partial,
-            log_sums,
+            *softmax,
+            out,
             **_key_format(cache),
             VALUES=paged.kv_formats(cache)["VALUES"],
             **tiling,
         )
-        return (partial if splits == 1 else paged.merged(launch, partial, log_sums)).view(rows, -1)
+        return out
 
 
 def compile_convolution(launch: Launcher, recent: LayerCache) -> None:
@@ -211,9 +204,8 @@ def compile_sparse_ops(launch: Launcher, requirements: LayerRequirements) -> Non
     ops.launch = launch = launch.compiling()
     caches = [cache for cache in requirements.caches if isinstance(cache, LayerCache)]
     assert isinstance(attention, Attention)
-    for rows in (SHORT_STEP_ROWS + 1, 1):
-        batch, unread = blank_batch(rows, launch.device), launch.empty(rows, 2)
-        ops.attend_sparse(unread, caches[0], batch, attention, None)
+    batch, unread = blank_batch(1, launch.device), launch.empty(1, 4)
+    ops.attend_sparse(unread, caches[0], batch, attention, None)
     paged.rotate_and_store(launch, unread, unread, None, batch, attention)  # for the queries alone
     ops.rotate(unread[None], unread)
     ops.layer_norm(unread[None], Norm(unread, 1), unread)

@@ -1,263 +1,194 @@
-"""Kernels that apply RoPE, store a step's keys and values, and attend over the paged cache."""
+"""The kernel that attends over the paged cache. One variant serves steps of every size."""
 
 import triton
 import triton.language as tl
 
-from layerline_shard.backends.cuda.kernels.kv_pages import PAGE, load_rows, store_rows
+from layerline_shard.backends.cuda.kernels.attention_splits import (
+    LOG2_E,
+    after_run,
+    after_split,
+    empty_state,
+    finish,
+    queries_of,
+    run_start,
+    runs_of,
+    splits_used,
+    workers_for,
+)
+from layerline_shard.backends.cuda.kernels.kv_pages import PAGE, load_rows
 from layerline_shard.backends.cuda.kernels.row_ops import capped
 from layerline_shard.backends.cuda.launcher import kernel
 
-# This stands for no score. It is finite, because the difference of two infinities would be NaN.
-NOTHING = tl.constexpr(-1e30)
+_SEARCHED = tl.constexpr(256)
 
 
-@kernel("cache")
-def rotate_and_store(
-    qkv,
-    qkv_stride,
-    tokens,
-    heads,
-    kv_heads,
-    cos_sin,
-    rotary_size,
-    rotate_from,
-    halves,
-    query_norm,
-    query_norm_size,
-    query_epsilon,
-    key_norm,
-    key_norm_size,
-    key_epsilon,
-    cache,
-    slots,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    HEAD_BYTES: tl.constexpr,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-):
-    """Normalises and rotates queries and keys, and stores keys and values. A slot of -1 is padding.
-
-    The grid is tiles of all tokens' heads, by the three roles: queries, keys and values.
-    """
-    role = tl.program_id(1)
-    own_heads = tl.where(role == 0, heads, kv_heads)
-    if tl.program_id(0) * HEADS < tokens * own_heads:
-        pair = tl.program_id(0) * HEADS + tl.arange(0, HEADS)
-        token, head = pair // own_heads, pair % own_heads
-        live = token < tokens
-        slot = tl.load(slots + token, live, other=-1)
-        place = cache + ((slot // PAGE).to(tl.int64) * kv_heads + head) * HEAD_BYTES
-        if role < 2:
-            starts = qkv + token * qkv_stride + (role * heads + head) * KEYS.size
-            if role == 0:
-                norm, norm_size, epsilon = query_norm, query_norm_size, query_epsilon
-            else:
-                norm, norm_size, epsilon = key_norm, key_norm_size, key_epsilon
-            rows = _rotated(
-                starts[:, None],
-                live[:, None],
-                norm,
-                norm_size,
-                epsilon,
-                (cos_sin + token * rotary_size)[:, None],
-                rotary_size,
-                rotate_from,
-                halves,
-                KEYS.size,
-                WIDTH,
-            )
-            if role == 1:
-                store_rows(place, slot % PAGE, slot >= 0, rows, KEYS)
-        else:
-            dimension = tl.arange(0, WIDTH)
-            starts = qkv + token * qkv_stride + (heads + kv_heads) * KEYS.size + head * VALUES.size
-            rows = tl.load(starts[:, None] + dimension, live[:, None] & (dimension < VALUES.size), other=0.0)
-            store_rows(place, slot % PAGE, slot >= 0, rows, VALUES)
-
-
-@triton.jit
-def _rotated(
-    starts,
-    live,
-    norm,
-    norm_size,
-    epsilon,
-    cos_sin,
-    rotary_size,
-    first,
-    halves,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-):
-    """Returns the heads at `starts` after their norm and RoPE, and also writes them back."""
-    dimension = tl.arange(0, WIDTH)[None, :]
-    within = dimension - first
-    rotates = (within >= 0) & (within < rotary_size)
-    second = tl.where(halves != 0, within >= rotary_size // 2, (within & 1) != 0)
-    distance = tl.where(halves != 0, rotary_size // 2, 1)
-    other = tl.where(second, dimension - distance, dimension + distance)
-    leader = tl.minimum(dimension, other) - first
-    angle = cos_sin + tl.where(halves != 0, 2 * leader, leader)
-
-    rows = tl.load(starts + dimension, live & (dimension < SIZE), other=0.0)
-    partners = tl.load(starts + other, live & rotates, other=0.0)
-    squares = tl.sum(tl.where(dimension < norm_size, rows * rows, 0.0), 1, keep_dims=True)
-    scale = tl.rsqrt(squares / tl.maximum(norm_size, 1) + epsilon)
-    rows *= tl.where(dimension < norm_size, scale * tl.load(norm + dimension, dimension < norm_size), 1.0)
-    normed = rotates & (other < norm_size)
-    partners *= tl.where(normed, scale * tl.load(norm + other, normed), 1.0)
-    cos, sin = tl.load(angle, live & rotates, other=1.0), tl.load(angle + 1, live & rotates, other=0.0)
-    rows = rows * cos + tl.where(second, partners, -partners) * sin
-    tl.debug_barrier()  # another thread may not yet have read its partner
-    tl.store(starts + dimension, rows, live & (dimension < SIZE))
-    return rows
-
-
-@kernel("cache")
+@kernel("qkv", "cache", "partial", "out")
 def attend(
     qkv,
-    qkv_stride,
-    heads,
-    kv_heads,
+    qkv_quads,
     cache,
-    tiles,
+    chunks,
+    num_chunks,
     pages,
-    tile_parts,
-    scale,
     window,
+    scale,
     cap,
     sinks,
     has_sinks,
+    splits,
+    scratch_rows,
+    partial,
+    counters,
     out,
-    log_sums,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     HEAD_BYTES: tl.constexpr,
+    GROUP: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     KEY_REST: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
     POSITIONS: tl.constexpr,
+    MERGED: tl.constexpr,
 ):
-    """Attends over one split of the positions, for queries that share a key head and their pages.
+    """Attends over some splits of the positions, for a tile of queries that share a chunk and a key head.
 
-    The grid is the parts of all tiles, by key heads, by splits. `out` is [row, head, split, dimension], so
-    with one split it is final. Widths are powers of two, so a key is read as KEY_WIDTH dimensions and then
-    KEY_REST more.
+    The grid is tiles, by key heads, by workers. A row of `qkv` has `qkv_quads` times four values. Widths are
+    powers of two, so a key is read as KEY_WIDTH dimensions and then KEY_REST more, or in steps of KEY_WIDTH.
     """
-    tile, first_query = tiles + 4 * (tl.program_id(0) // tile_parts), tl.program_id(0) % tile_parts * QUERIES
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    group, count = heads // kv_heads, tl.load(tile + 1)
-    if first_query < count * group:
-        position, own_pages = tl.load(tile + 2), pages + tl.load(tile + 3)
-        query = first_query + tl.arange(0, QUERIES)
-        live = query < count * group
-        row, head, at = (
-            tl.load(tile) + query // group,
-            kv_head * group + query % group,
-            position + query // group,
+    kv_head, kv_heads, worker = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    number = _chunk_of(chunks, num_chunks, GROUP, QUERIES)
+    tile = _tile_in(chunks, number, GROUP, QUERIES)
+    first_row, first, position = tile[0], tile[1], tl.load(chunks + 4 * number + 2)
+    pages += tl.load(chunks + 4 * number + 3)
+    reach = tl.where(window > 0, window, 1 << 30)
+    start = tl.maximum(position + first // GROUP - reach + 1, 0)
+    end = position + (tile[2] - 1) // GROUP + 1
+    used = splits_used(start, end, splits)
+    workers = workers_for(tile, used, scratch_rows, GROUP)
+
+    if (first < tile[2]) & (worker < workers):
+        row, head, live = queries_of(tile, first, QUERIES, GROUP)
+        starts = qkv + row.to(tl.int64) * qkv_quads * 4 + head * KEYS.size
+        queries = load_queries(starts, live, scale * LOG2_E, KEYS, KEY_WIDTH, KEY_REST)
+        at = position + row - first_row
+        state = empty_state(QUERIES, VALUE_WIDTH)
+        for index in tl.range(worker, used, workers, disable_licm=True):
+            origin, first_run, end_run = runs_of(index, start, end, splits, POSITIONS)
+            own = empty_state(QUERIES, VALUE_WIDTH)
+            for run in range(first_run, end_run):
+                seen = run_start(origin, run, splits, POSITIONS) + tl.arange(0, POSITIONS)
+                # What lies outside these positions may be NaN, which even a weight of zero would let through.
+                visible = (seen >= start) & (seen < end)
+                paged = (seen // PAGE >= start // PAGE) & (seen // PAGE * PAGE < end)
+                page = tl.load(pages + seen // PAGE, paged, other=0)
+                place = cache + (page.to(tl.int64) * kv_heads + kv_head) * HEAD_BYTES
+                slot = tl.arange(0, POSITIONS) % PAGE
+                # Whole pages load faster by column, and the scores of the other slots are replaced.
+                keyed = paged if KEYS.by_column else visible
+                scores, keys = products(queries, place, slot, keyed, KEYS, KEY_WIDTH, KEY_REST)
+                if cap > 0:
+                    scores = capped(scores, cap * LOG2_E)
+                distance = (at[:, None] - seen).to(tl.uint32, bitcast=True)  # A later position is far.
+                scores = tl.where(distance < reach.to(tl.uint32), scores, float("-inf"))
+                own = after_run(own, scores, values_of(keys, place, slot, visible, VALUES, VALUE_WIDTH))
+            # Reading the tile again keeps the compiler from holding the results' addresses through the runs.
+            tile = _tile_in(chunks, number, GROUP, QUERIES)
+            state = after_split(
+                state, own, index, used, workers, tile, splits, partial, out, VALUE_SIZE, GROUP
+            )
+        finish(
+            state,
+            used,
+            workers,
+            tile,
+            splits,
+            partial,
+            counters,
+            sinks,
+            has_sinks,
+            out,
+            VALUE_SIZE,
+            GROUP,
+            MERGED,
         )
-
-        starts = qkv + row * qkv_stride + head * KEYS.size
-        queries, rest, peak = load_queries(starts, live, KEYS, KEY_WIDTH, KEY_REST)
-
-        end = position + tl.minimum(count, (first_query + QUERIES - 1) // group + 1)
-        reach = tl.where(window > 0, window, 1 << 30)
-        start = tl.maximum(position + first_query // group - reach + 1, 0)
-        first_run = start // POSITIONS
-        runs = (end + POSITIONS - 1) // POSITIONS
-        own_runs = (runs - first_run + splits - 1) // splits
-        first_run += split * own_runs
-
-        with_sink = live & (has_sinks != 0) & (split == 0)
-        top, total = tl.load(sinks + head, with_sink, other=NOTHING), with_sink.to(tl.float32)
-        mixed = tl.zeros((QUERIES, VALUE_WIDTH), tl.float32)
-        for run in range(first_run, tl.minimum(first_run + own_runs, runs)):
-            seen = run * POSITIONS + tl.arange(0, POSITIONS)
-            # What lies outside these positions may be NaN, which even a weight of zero would let through.
-            visible = (seen >= start) & (seen < end)
-            paged = (seen // PAGE >= start // PAGE) & (seen // PAGE * PAGE < end)
-            page = tl.load(own_pages + seen // PAGE, paged, other=0)
-            place = cache + (page.to(tl.int64) * kv_heads + kv_head) * HEAD_BYTES
-            # Whole pages load faster by column, and the scores of the other slots are replaced.
-            keyed = paged if KEYS.by_column else visible
-            scores, keys = products(queries, rest, place, seen % PAGE, keyed, KEYS, KEY_WIDTH, KEY_REST)
-            scores *= (peak * scale)[:, None]
-            if cap > 0:
-                scores = capped(scores, cap)
-            distance = at[:, None] - seen
-            scores = tl.where((distance >= 0) & (distance < reach), scores, float("-inf"))
-            top, total, mixed = fold_run(top, total, mixed, scores, keys, place, seen % PAGE, visible, VALUES)
-
-        total = tl.where(total == 0, 1.0, total)  # the split may have had no position
-        result, dimension = (row * heads + head) * splits + split, tl.arange(0, VALUE_WIDTH)
-        wanted = live[:, None] & (dimension < VALUE_SIZE)
-        tl.store(out + result[:, None] * VALUE_SIZE + dimension, mixed / total[:, None], wanted)
-        tl.store(log_sums + result, top + tl.log(total), live)
 
 
 @triton.jit
-def load_queries(starts, live, KEYS: tl.constexpr, KEY_WIDTH: tl.constexpr, KEY_REST: tl.constexpr):
-    """Returns the queries' two parts and their peaks. Dividing each by its peak has made it fit float16."""
-    queries = tl.load(starts[:, None] + tl.arange(0, KEY_WIDTH), live[:, None], other=0.0)
-    peak = tl.maximum(tl.max(tl.abs(queries), 1), 1e-30)
-    if KEY_REST:
-        dimension = KEY_WIDTH + tl.arange(0, KEY_REST)
-        rest = tl.load(starts[:, None] + dimension, live[:, None] & (dimension < KEYS.size), other=0.0)
-        peak = tl.maximum(peak, tl.max(tl.abs(rest), 1))
+def _tile_in(chunks, number, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+    first_row, length = tl.load(chunks + 4 * number), tl.load(chunks + 4 * number + 1)
+    first = (tl.program_id(0) - _first_tile(number, first_row, GROUP, QUERIES)) * QUERIES
+    end = tl.minimum(first + QUERIES, length * GROUP)
+    return first_row, first, end, tl.program_id(1) * GROUP, tl.num_programs(1) * GROUP
+
+
+@triton.jit
+def _first_tile(number, first_row, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+    """Returns a chunk's first tile. Each chunk thus has the tiles that it needs, and at most one more."""
+    return number + first_row * GROUP // QUERIES
+
+
+@triton.jit
+def _chunk_of(chunks, num_chunks, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+    """Returns the number of the last chunk whose tiles start at or before this program's."""
+    # A tensor in place of this scalar would hide the loads' alignment from the compiler.
+    found = -1
+    for start in range(0, num_chunks, _SEARCHED):
+        number = start + tl.arange(0, _SEARCHED)
+        first_row = tl.load(chunks + 4 * number, number < num_chunks, other=0)
+        length = tl.load(chunks + 4 * number + 1, number < num_chunks, other=0)
+        begun = (length > 0) & (_first_tile(number, first_row, GROUP, QUERIES) <= tl.program_id(0))
+        found += tl.sum(begun.to(tl.int32))
+    return found
+
+
+@triton.jit
+def load_queries(starts, live, factor, KEYS: tl.constexpr, KEY_WIDTH: tl.constexpr, KEY_REST: tl.constexpr):
+    """Returns what `products` takes for the queries at `starts` times `factor`."""
+    source = starts, live, factor
+    if KEYS.size > KEY_WIDTH + KEY_REST:
+        queries = source
+    elif KEY_REST:
+        queries = _piece(source, 0, KEY_WIDTH, KEYS), _piece(source, KEY_WIDTH, KEY_REST, KEYS)
     else:
-        rest = queries  # which is never used
-    OPERAND: tl.constexpr = tl.float32 if KEYS.kind == "F32" or KEYS.kind == "BF16" else tl.float16
-    return (queries / peak[:, None]).to(OPERAND), (rest / peak[:, None]).to(OPERAND), peak
+        queries = (_piece(source, 0, KEY_WIDTH, KEYS),)
+    return queries
+
+
+@triton.jit
+def _piece(source, first, WIDTH: tl.constexpr, KEYS: tl.constexpr):
+    """Returns some dimensions of the queries, in the type that `load_rows` gives the keys."""
+    starts, live, factor = source
+    dimension = first + tl.arange(0, WIDTH)
+    piece = factor * tl.load(starts[:, None] + dimension, live[:, None] & (dimension < KEYS.size), other=0.0)
+    return piece.to(tl.float32 if KEYS.kind == "F32" or KEYS.kind == "BF16" else tl.float16)
 
 
 @triton.jit
 def products(
-    queries, rest, place, slot, wanted, KEYS: tl.constexpr, KEY_WIDTH: tl.constexpr, KEY_REST: tl.constexpr
+    queries, place, slot, wanted, KEYS: tl.constexpr, KEY_WIDTH: tl.constexpr, KEY_REST: tl.constexpr
 ):
-    """Returns the products of `load_queries`' parts with a run of keys, and those keys' first part."""
+    """Returns the products of the queries with a run of keys, and those keys' first KEY_WIDTH dimensions."""
     keys = load_rows(place, slot, wanted, 0, KEY_WIDTH, KEYS)
-    scores = tl.dot(queries, tl.trans(keys))
-    if KEY_REST:
-        scores = tl.dot(rest, tl.trans(load_rows(place, slot, wanted, KEY_WIDTH, KEY_REST, KEYS)), scores)
+    if KEYS.size > KEY_WIDTH + KEY_REST:
+        scores = tl.zeros((queries[0].shape[0], slot.shape[0]), tl.float32)
+        for first in range(0, KEYS.size, KEY_WIDTH):
+            some = load_rows(place, slot, wanted, first, KEY_WIDTH, KEYS)
+            scores = tl.dot(_piece(queries, first, KEY_WIDTH, KEYS), tl.trans(some), scores)
+    else:
+        scores = tl.dot(queries[0], tl.trans(keys))
+        if KEY_REST:
+            rest = load_rows(place, slot, wanted, KEY_WIDTH, KEY_REST, KEYS)
+            scores = tl.dot(queries[1], tl.trans(rest), scores)
     return scores, keys
 
 
 @triton.jit
-def fold_run(top, total, mixed, scores, keys, place, slot, visible, VALUES: tl.constexpr):
-    """Returns an online softmax's peak, total and weighted values after one more run of positions."""
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, fading = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-    if VALUES.first_byte == 0 and mixed.shape[1] == keys.shape[1]:
+def values_of(keys, place, slot, wanted, VALUES: tl.constexpr, WIDTH: tl.constexpr):
+    """Returns a run's values. A latent cache's are the first part of its keys, if that is as wide."""
+    if VALUES.first_byte == 0 and keys.shape[1] == WIDTH:
         values = keys
     else:
-        values = load_rows(place, slot, visible, 0, mixed.shape[1], VALUES)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None])
-    return new_top, total * fading + tl.sum(weights, 1), mixed
-
-
-@kernel()
-def merge_splits(
-    partial,
-    log_sums,
-    splits,
-    results,
-    size,
-    out,
-    RESULTS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-):
-    """Merges the splits of `attend`. The grid is tiles of all rows' heads, by tiles of dimensions."""
-    result = tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)[:, None]
-    split, dimension = tl.arange(0, SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    place, wanted = result * splits + split, (result < results) & (split < splits)
-    logs = tl.load(log_sums + place, wanted, other=float("-inf"))
-    weights = tl.exp(logs - tl.maximum(tl.max(logs, 1, keep_dims=True), NOTHING))
-    parts = tl.load(
-        partial + place[:, :, None] * size + dimension, wanted[:, :, None] & (dimension < size), other=0.0
-    )
-    merged = tl.sum(parts * weights[:, :, None], 1) / tl.sum(weights, 1, keep_dims=True)
-    tl.store(out + result * size + dimension, merged, (result < results) & (dimension < size))
+        values = load_rows(place, slot, wanted, 0, WIDTH, VALUES)
+    return values

@@ -68,7 +68,13 @@ def shortlist_blocks(
     live = tl.arange(0, HEADS) < group
     head = tl.program_id(1) * group + tl.arange(0, HEADS)
     starts = queries + token * query_token + head * query_head
-    first, rest, peak = load_queries(starts, live, KEYS, KEY_WIDTH, KEY_REST)
+    # A ranking does not depend on the queries' scale, so each is divided by its peak to fit float16.
+    peak = tl.full((HEADS,), 1e-30, tl.float32)
+    for first in range(0, KEYS.size, KEY_WIDTH):
+        dimension = first + tl.arange(0, KEY_WIDTH)
+        piece = tl.load(starts[:, None] + dimension, live[:, None] & (dimension < KEYS.size), other=0.0)
+        peak = tl.maximum(peak, tl.max(tl.abs(piece), 1))
+    scaled = load_queries(starts, live, 1 / peak[:, None], KEYS, KEY_WIDTH, KEY_REST)
     factors = peak * tl.load(weights + token * weight_token + head, live & (has_weights != 0), other=1.0)
 
     lane, each_run = tl.arange(0, POSITIONS), POSITIONS // span
@@ -81,7 +87,7 @@ def shortlist_blocks(
             entry = number * block + offset + lane % span
             row, seen = listed_rows(entry, candidates, candidate_block, selected, run_start, visible)
             place, slot = row_places(cache, pages + table, row, seen, ratio, 0, 1, ROW_BYTES)
-            scores, _ = products(first, rest, place, slot, seen, KEYS, KEY_WIDTH, KEY_REST)
+            scores, _ = products(scaled, place, slot, seen, KEYS, KEY_WIDTH, KEY_REST)
             scores = tl.where((rectified != 0) & (scores < 0), 0.0, scores)
             scores = tl.sum(tl.where(live[:, None], scores * factors[:, None], 0.0), 0)
             ranks = tl.maximum(ranks, tl.where(seen, _ranks_of(scores), _LOWEST))

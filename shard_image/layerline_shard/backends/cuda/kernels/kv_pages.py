@@ -12,26 +12,31 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 
 
 @triton.jit
-def load_rows(head, slot, wanted, FIRST: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr):
-    """Loads WIDTH dimensions from FIRST on, with zeros past a row's end.
+def load_rows(head, slot, wanted, first, WIDTH: tl.constexpr, FORMAT: tl.constexpr):
+    """Loads WIDTH dimensions from `first` on, with zeros past a row's end.
 
     The result is float16, unless the stored type has a wider range.
     """
     if FORMAT.kind == "Q8_0" or FORMAT.kind == "Q4_0":
-        block = FIRST // 32 + tl.arange(0, WIDTH // 32)
+        block = first // 32 + tl.arange(0, WIDTH // 32)
         wanted = wanted[:, None] & (block < FORMAT.size // 32)
         scales, codes, step = _block_places(head, slot, block, FORMAT)
-        within = tl.arange(0, 32)
-        if FORMAT.kind == "Q8_0":
-            levels = tl.load(codes[:, :, None] + within * step, wanted[:, :, None], other=0)
-            levels = levels.to(tl.int8, bitcast=True)
+        COUNT: tl.constexpr = 32 if FORMAT.kind == "Q8_0" else 16
+        if FORMAT.by_column:
+            packed = tl.load(codes[:, :, None] + tl.arange(0, COUNT) * step, wanted[:, :, None], other=0)
         else:
-            packed = tl.load(codes[:, :, None] + within % 16 * step, wanted[:, :, None], other=0)
-            levels = (packed.to(tl.int32) >> (within // 16 * 4) & 15) - 8
+            pairs = codes.to(tl.pointer_type(tl.uint16))[:, :, None] + tl.arange(0, COUNT // 2)
+            both = tl.load(pairs, wanted[:, :, None], other=0)
+            packed = tl.interleave(both.to(tl.uint8), (both >> 8).to(tl.uint8))
+        if FORMAT.kind == "Q8_0":
+            levels = packed.to(tl.int8, bitcast=True)
+        else:
+            nibbles = tl.permute(tl.join(packed & 15, packed >> 4), 0, 1, 3, 2)
+            levels = tl.reshape(nibbles, slot.shape[0], WIDTH // 32, 32).to(tl.int8) - 8
         rows = levels.to(tl.float16) * tl.load(scales, wanted, other=0.0)[:, :, None]
         rows = tl.reshape(rows, slot.shape[0], WIDTH)
     else:
-        dimension = FIRST + tl.arange(0, WIDTH)
+        dimension = first + tl.arange(0, WIDTH)
         wanted = wanted[:, None] & (dimension < FORMAT.size)
         rows = tl.load(_float_places(head, slot, dimension, FORMAT), wanted, other=0)
         if FORMAT.kind == "BF16":

@@ -2,18 +2,28 @@
 
 import triton.language as tl
 
-from layerline_shard.backends.cuda.kernels.attention import NOTHING, fold_run, load_queries, products
+from layerline_shard.backends.cuda.kernels.attention import load_queries, products, values_of
+from layerline_shard.backends.cuda.kernels.attention_splits import (
+    LOG2_E,
+    after_run,
+    after_split,
+    empty_state,
+    finish,
+    queries_of,
+    run_start,
+    runs_of,
+    splits_used,
+    workers_for,
+)
 from layerline_shard.backends.cuda.kernels.row_lists import listed_rows, row_places, rows_seen
 from layerline_shard.backends.cuda.kernels.row_ops import capped
 from layerline_shard.backends.cuda.launcher import kernel
 
 
-@kernel("cache", "recent")
+@kernel("qkv", "cache", "recent", "partial", "out")
 def attend_sparse(
     qkv,
-    qkv_stride,
-    heads,
-    kv_heads,
+    qkv_quads,
     positions,
     pages,
     cache,
@@ -32,62 +42,80 @@ def attend_sparse(
     cap,
     sinks,
     has_sinks,
+    splits,
+    scratch_rows,
+    partial,
+    counters,
     out,
-    log_sums,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     ROW_BYTES: tl.constexpr,
+    GROUP: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     KEY_REST: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
     POSITIONS: tl.constexpr,
+    MERGED: tl.constexpr,
 ):
-    """Attends over one split of a token's rows, for some of its queries that share a key head.
+    """Attends over some splits of a token's rows, for a tile of its queries that share a key head.
 
-    The grid is the parts of all tokens, by key heads, by splits. The results are as those of `attend`.
+    The grid is all tokens' tiles, by key heads, by workers. The rows that a token sees are numbered from 0,
+    the window's first, and are split by those numbers as `attend` splits positions.
     """
-    group = heads // kv_heads
-    parts = (group + QUERIES - 1) // QUERIES
-    token, query = tl.program_id(0) // parts, tl.program_id(0) % parts * QUERIES + tl.arange(0, QUERIES)
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    live, head = query < group, kv_head * group + query
-    first, rest, peak = load_queries(
-        qkv + token * qkv_stride + head * KEYS.size, live, KEYS, KEY_WIDTH, KEY_REST
-    )
-
+    TILES: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
+    token, first = tl.program_id(0) // TILES, tl.program_id(0) % TILES * QUERIES
+    kv_head, kv_heads, worker = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    tile = token, first, tl.minimum(first + QUERIES, GROUP), kv_head * GROUP, kv_heads * GROUP
     table, recent_table = tl.load(row_tables + token), tl.load(recent_tables + token)
     end = tl.where(table >= 0, tl.load(positions + token) + 1, 0)  # padding sees nothing
     visible, in_window = end // ratio, tl.minimum(window, end)
-    blocks += token * blocks_token + kv_head * blocks_list
-    selected, run_start = rows_seen(blocks, budget, block, tail, visible)
-    runs = (in_window + selected + visible - run_start + POSITIONS - 1) // POSITIONS
-    own_runs = (runs + splits - 1) // splits
+    blocks += token.to(tl.int64) * blocks_token + kv_head * blocks_list
+    selected, tail_start = rows_seen(blocks, budget, block, tail, visible)
+    entries = in_window + selected + visible - tail_start
+    used = splits_used(0, entries, splits)
+    workers = workers_for(tile, used, scratch_rows, GROUP)
 
-    with_sink = live & (has_sinks != 0) & (split == 0)
-    top, total = tl.load(sinks + head, with_sink, other=NOTHING), with_sink.to(tl.float32)
-    mixed = tl.zeros((QUERIES, VALUE_WIDTH), tl.float32)
-    for run in range(split * own_runs, tl.minimum((split + 1) * own_runs, runs)):
-        # The window's entries are the negative ones.
-        entry = run * POSITIONS + tl.arange(0, POSITIONS) - in_window
-        row, seen = listed_rows(entry, blocks, block, selected, run_start, visible)
-        place, slot = row_places(cache, pages + table, row, seen, ratio, kv_head, kv_heads, ROW_BYTES)
-        windowed = entry < 0
-        recent_place, recent_slot = row_places(
-            recent, pages + recent_table, end + entry, windowed, 1, kv_head, kv_heads, ROW_BYTES
+    if worker < workers:
+        _, head, live = queries_of(tile, first, QUERIES, GROUP)
+        starts = qkv + token.to(tl.int64) * qkv_quads * 4 + head * KEYS.size
+        queries = load_queries(starts, live, scale * LOG2_E, KEYS, KEY_WIDTH, KEY_REST)
+        state = empty_state(QUERIES, VALUE_WIDTH)
+        for index in tl.range(worker, used, workers, disable_licm=True):
+            origin, first_run, end_run = runs_of(index, 0, entries, splits, POSITIONS)
+            own = empty_state(QUERIES, VALUE_WIDTH)
+            for run in range(first_run, end_run):
+                # The window's entries are the negative ones.
+                entry = run_start(origin, run, splits, POSITIONS) + tl.arange(0, POSITIONS) - in_window
+                row, seen = listed_rows(entry, blocks, block, selected, tail_start, visible)
+                place, slot = row_places(cache, pages + table, row, seen, ratio, kv_head, kv_heads, ROW_BYTES)
+                windowed = entry < 0
+                recent_place, recent_slot = row_places(
+                    recent, pages + recent_table, end + entry, windowed, 1, kv_head, kv_heads, ROW_BYTES
+                )
+                place, slot = tl.where(windowed, recent_place, place), tl.where(windowed, recent_slot, slot)
+                seen |= windowed
+                scores, keys = products(queries, place, slot, seen, KEYS, KEY_WIDTH, KEY_REST)
+                if cap > 0:
+                    scores = capped(scores, cap * LOG2_E)
+                scores = tl.where(seen[None, :], scores, float("-inf"))
+                own = after_run(own, scores, values_of(keys, place, slot, seen, VALUES, VALUE_WIDTH))
+            state = after_split(
+                state, own, index, used, workers, tile, splits, partial, out, VALUE_SIZE, GROUP
+            )
+        finish(
+            state,
+            used,
+            workers,
+            tile,
+            splits,
+            partial,
+            counters,
+            sinks,
+            has_sinks,
+            out,
+            VALUE_SIZE,
+            GROUP,
+            MERGED,
         )
-        place, slot = tl.where(windowed, recent_place, place), tl.where(windowed, recent_slot, slot)
-        seen |= windowed
-        scores, keys = products(first, rest, place, slot, seen, KEYS, KEY_WIDTH, KEY_REST)
-        scores *= (peak * scale)[:, None]
-        if cap > 0:
-            scores = capped(scores, cap)
-        scores = tl.where(seen[None, :], scores, float("-inf"))
-        top, total, mixed = fold_run(top, total, mixed, scores, keys, place, slot, seen, VALUES)
-
-    total = tl.where(total == 0, 1.0, total)  # the split may have had no row
-    result, dimension = (token * heads + head) * splits + split, tl.arange(0, VALUE_WIDTH)
-    wanted = live[:, None] & (dimension < VALUE_SIZE)
-    tl.store(out + result[:, None] * VALUE_SIZE + dimension, mixed / total[:, None], wanted)
-    tl.store(log_sums + result, top + tl.log(total), live)

@@ -1,0 +1,105 @@
+"""Chooses attention's tiles from the layer and the kind of card.
+
+The step has no say. A tile's shape sets the order of its sums, so decoding and prefill run the same variant.
+Tensor cores get through a mostly empty tile faster than memory brings its keys and values. The sizes are the
+largest that compile without spilling registers.
+"""
+
+from typing import NamedTuple
+
+from layerline_shard.backends.cuda.launcher import Architecture, next_power_of_two
+from layerline_shard.backends.interface import Attention
+from layerline_shard.backends.kv_layout import LayerCache
+
+_MIN_SIDE = 16  # the smallest side of a product on tensor cores
+_KEY_STEP = 64
+_MERGED_VALUES = 4  # for each thread and split
+_SPARE_SHARED_BYTES = 12 << 10  # for page numbers, weights and changes of layout
+
+
+class _Tile(NamedTuple):
+    queries: int
+    positions: int
+    warps: int
+    stages: int
+    # If this is set, keys are too wide to hold whole, and each run reads the queries again piece by piece.
+    in_steps: bool = False
+
+
+def tiling_for(
+    card: Architecture, cache: LayerCache, attention: Attention, *, sparse: bool = False
+) -> dict[str, int]:
+    """Returns an attention kernel's tile sizes and compiler options."""
+    kv, group = cache.shape, attention.heads // cache.shape.heads
+    tile, value_width = (
+        _tile_for(card, cache, gathered=sparse and not kv.latent),
+        next_power_of_two(kv.value_size),
+    )
+    # Each token of a sparse layer sees other rows, so a tile has only one token's queries.
+    queries = min(tile.queries, max(_MIN_SIDE, next_power_of_two(group))) if sparse else tile.queries
+    return {
+        **_key_widths(kv.key_size, tile),
+        "GROUP": group,
+        "VALUE_SIZE": kv.value_size,
+        "VALUE_WIDTH": value_width,
+        "QUERIES": queries,
+        "POSITIONS": tile.positions,
+        "MERGED": min(queries, max(1, _MERGED_VALUES * card.warp_size * tile.warps // value_width)),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+def indexer_tiling(card: Architecture, keys: LayerCache, heads: int) -> dict[str, int]:
+    """Returns the indexer's tile sizes for a list that so many heads score."""
+    tile = _tile_for(card, keys, gathered=False)
+    return {
+        **_key_widths(keys.shape.key_size, tile),
+        "HEADS": max(min(tile.queries, _MIN_SIDE), next_power_of_two(heads)),
+        "POSITIONS": tile.positions,
+        "num_stages": min(2, tile.stages),
+    }
+
+
+def _tile_for(card: Architecture, cache: LayerCache, *, gathered: bool) -> _Tile:
+    """Returns the tile for a cache. `gathered` keys are stored by column, but read from scattered slots."""
+    kv, kinds = cache.shape, {cache.key_type.name, cache.value_type.name}
+    value_bytes = 4 if kinds & {"F32", "BF16"} else 2  # of an operand
+    width = max(kv.key_size, kv.value_size)
+    warps = 8 if width > 256 else 4
+    if not card.has_tensor_cores:
+        return _Tile(16 if width <= 128 else 4, 16, warps, 1, in_steps=width * value_bytes > 1152)
+    if card.is_amd:
+        return _amd_tile(card, width, value_bytes, gathered)
+
+    queries = 64 if width * value_bytes <= 256 else 32 if width * value_bytes <= 512 else 16
+    key_width = sum(_whole_key_widths(kv.key_size))
+    position_bytes = value_bytes * (key_width + (0 if kv.latent else next_power_of_two(kv.value_size)))
+    room = card.shared_bytes - _SPARE_SHARED_BYTES - queries * key_width * value_bytes
+    if width * value_bytes > 1152:
+        return _Tile(queries, 16, warps, 1, in_steps=True)
+    if gathered or not kinds <= {"F16", "F32"}:  # These pass through registers.
+        return _Tile(queries, 32 if position_bytes <= 1152 else 16, warps, 3)
+    # Of five stages, two load page numbers and two load keys and values, so that two runs are on their way.
+    most = 64 if card.name == "sm_90" and queries == 64 else 32
+    return _Tile(queries, most if 2 * most * position_bytes <= room else 16, warps, 5)
+
+
+def _amd_tile(card: Architecture, width: int, value_bytes: int, gathered: bool) -> _Tile:
+    if card.warp_size == 64:
+        narrow = width * value_bytes <= 256
+        return _Tile(64 if narrow else 16, 32 if narrow else 16, 4, 2 if narrow else 1)
+    # Each thread has half as many registers, and holds twice as much of an operand.
+    if width <= 128 and value_bytes == 2 and not gathered:
+        return _Tile(32, 16, 4, 1)
+    return _Tile(16, 16, 8, 1, in_steps=width > 128)
+
+
+def _key_widths(size: int, tile: _Tile) -> dict[str, int]:
+    width, rest = (_KEY_STEP, 0) if tile.in_steps and size >= 2 * _KEY_STEP else _whole_key_widths(size)
+    return {"KEY_WIDTH": width, "KEY_REST": rest}
+
+
+def _whole_key_widths(size: int) -> tuple[int, int]:
+    width = 1 << size.bit_length() - 1
+    return width, max(_MIN_SIDE, next_power_of_two(size - width)) if size > width else 0
