@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= hf://HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
-# cpu, cuda, or auto: cuda where there is an NVIDIA GPU.
+# cpu, cuda, rocm, or auto: the build for this machine's GPU.
 TORCH_BUILD ?= auto
 FUZZ_SECONDS ?= 60
 # Processes that run tests. Each needs about 3 GB. Tests often wait, so it takes three to fill two cores.

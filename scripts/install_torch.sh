@@ -1,20 +1,28 @@
 #!/bin/sh
 # Installs torch for PYTHON, without CUDA's gigabytes where they would be of no use.
-#   install_torch.sh PYTHON [cpu|cuda|auto] [OPTION FOR PIP]    auto: cuda if this machine has an NVIDIA GPU
+#   install_torch.sh PYTHON [cpu|cuda|rocm|auto] [OPTION FOR PIP]    auto: the build for this machine's GPU
 set -eu
 python=${1:?give the Python to install for}
 build=${2:-auto}
 option=${3:-}
 version=2.13.0
-cpu_index=${TORCH_CPU_INDEX:-https://download.pytorch.org/whl/cpu}
+indexes=https://download.pytorch.org/whl
+cpu_index=${TORCH_CPU_INDEX:-$indexes/cpu}
+rocm_index=${TORCH_ROCM_INDEX:-$indexes/rocm7.2}
 
 case $build in
-  auto) if nvidia-smi -L >/dev/null 2>&1; then build=cuda; else build=cpu; fi ;;
-  cpu | cuda) ;;
-  *) echo "the build must be cpu, cuda or auto, not $build" >&2; exit 2 ;;
+  auto) if nvidia-smi -L >/dev/null 2>&1; then build=cuda; elif rocminfo >/dev/null 2>&1; then build=rocm; else build=cpu; fi ;;
+  cpu | cuda | rocm) ;;
+  *) echo "the build must be cpu, cuda, rocm or auto, not $build" >&2; exit 2 ;;
 esac
 
 install() { "$python" -m pip install --quiet ${option:+"$option"} "$@"; }
+
+# It holds ROCm's libraries, and brings a Triton of its own.
+if [ "$build" = rocm ]; then
+  install --index-url "$rocm_index" "torch==$version"
+  exit
+fi
 
 # PyPI's torch for macOS is a CPU build already.
 if [ "$build" = cpu ] && [ "$(uname)" = Linux ]; then

@@ -1,4 +1,4 @@
-# The shard. Build from the repository's root, with --build-arg TORCH_BUILD=cuda for GPU nodes:
+# The shard. Build from the repository's root, with --build-arg TORCH_BUILD=cuda or rocm for GPU nodes:
 #   docker build -f shard_image/Dockerfile -t REGISTRY/layerline-shard:TAG .
 ARG BASE_IMAGE=python:3.12-slim
 
@@ -36,12 +36,13 @@ RUN pip install --quiet --no-deps -r /tmp/shard.txt
 ARG TORCH_BUILD=cpu
 ARG TORCH_CPU_INDEX
 ARG TORCH_CUDA_INDEX
+ARG TORCH_ROCM_INDEX
 COPY locks/cuda.txt scripts/install_torch.sh /tmp/
 # The torch of another CUDA names libraries of its own.
 RUN if [ "$TORCH_BUILD" = cuda ] && [ -z "$TORCH_CUDA_INDEX" ]; then pip install --quiet --no-deps -r /tmp/cuda.txt; fi \
     && sh /tmp/install_torch.sh python "$TORCH_BUILD" && rm -rf /opt/layerline/lib/python3*/site-packages/torch/test
 # Triton compiles a launcher in C for each kernel, when a shard loads its layers.
-RUN if [ "$TORCH_BUILD" = cuda ]; then apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev \
+RUN if [ "$TORCH_BUILD" != cpu ]; then apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev \
       $(ls /usr/local/include/python3*/Python.h >/dev/null 2>&1 || echo python3-dev) >/dev/null; fi
 COPY --from=wheel /dist /tmp/dist
 # With no index, this fails if the locks lack a dependency; `make lock` mends that.

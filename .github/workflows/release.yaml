@@ -38,6 +38,9 @@ jobs:
           - {name: operator, folder: operator, torch: cpu, suffix: ""}
           - {name: shard, folder: shard_image, torch: cpu, suffix: ""}
           - {name: shard, folder: shard_image, torch: cuda, suffix: -cuda}
+          - {name: shard, folder: shard_image, torch: rocm, suffix: -rocm}
+        exclude:  # Torch has no ROCm build for Arm.
+          - {architecture: arm64, image: {torch: rocm}}
     runs-on: ${{ matrix.architecture == 'arm64' && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
     timeout-minutes: 60
     permissions: {contents: read, packages: write}
@@ -46,7 +49,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with: {persist-credentials: false}
-      - name: Make room for CUDA
+      - name: Make room for the GPUs' libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
       - uses: docker/login-action@v3
         with:
@@ -104,10 +107,13 @@ jobs:
           for image in "$REGISTRY"/layerline-{operator:"$VERSION",shard:"$VERSION",shard:"$VERSION"-cuda}; do
             docker buildx imagetools create --tag "$image" "$image-amd64" "$image-arm64"
           done
+          rocm=$REGISTRY/layerline-shard:$VERSION-rocm
+          docker buildx imagetools create --tag "$rocm" "$rocm-amd64"
       - name: Name the images in the chart and the manifest
         run: |
           sed -i -e "s|^  operator: \"\"|  operator: $REGISTRY/layerline-operator:$VERSION|" \
             -e "s|^  shard: \"\"|  shard: $REGISTRY/layerline-shard:$VERSION|" \
+            -e "s|^  rocmShard: \"\"|  rocmShard: $REGISTRY/layerline-shard:$VERSION-rocm|" \
             -e "s|^  gpuShard: \"\"|  gpuShard: $REGISTRY/layerline-shard:$VERSION-cuda|" charts/layerline/values.yaml
           helm template charts/layerline >/dev/null
           helm package charts/layerline --destination dist

@@ -4,6 +4,8 @@ images:
   shard: ""
   # The CUDA build of the shard, for groups that ask for a GPU. Empty gives them the one above.
   gpuShard: ""
+  # The ROCm build, for groups that ask for amd.com/gpu. Empty gives them gpuShard.
+  rocmShard: ""
   # For the operator and every pod that it creates. Empty leaves it to Kubernetes.
   pullPolicy: ""
   # Names of Secrets, which must exist in each namespace that has an InferenceCluster.

@@ -27,6 +27,7 @@ TARGETS = {
     **_nvidia(86, 99),
     **_nvidia(89, 99),
     **_nvidia(90, 227),
+    **_nvidia(100, 227),
     **_nvidia(120, 99),
     **_nvidia(121, 99),
     "gfx942": Target(GPUTarget("hip", "gfx942", 64), 64),

@@ -54,6 +54,9 @@ spec:
             {{- with $images.gpuShard }}
             - {{ print "--gpu-shard-image=" . | quote }}
             {{- end }}
+            {{- with $images.rocmShard }}
+            - {{ print "--rocm-shard-image=" . | quote }}
+            {{- end }}
             {{- with .Values.gpuRuntimeClassName }}
             - {{ print "--gpu-runtime-class=" . | quote }}
             {{- end }}

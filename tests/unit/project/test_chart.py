@@ -37,7 +37,7 @@ def test_the_schema_the_defaults_and_the_manual_have_the_same_values():
 def test_a_value_of_every_kind_is_taken():
     values = {
         "images": IMAGES["images"]
-        | {"gpuShard": "g:1@sha256:0", "pullPolicy": "Never", "pullSecrets": ["a.b"]},
+        | {"gpuShard": "g:1@sha256:0", "rocmShard": "r:1", "pullPolicy": "Never", "pullSecrets": ["a.b"]},
         "gpuRuntimeClassName": "nvidia",
         "watchNamespace": "models",
         "logFormat": "json",
