@@ -5,11 +5,13 @@ host's. All the Python runs, from the step's bytes to the result's. The driver's
 """
 
 import argparse
+import gc
 import sys
 import threading
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from queue import SimpleQueue
 from statistics import mean
 
 import numpy as np
@@ -17,6 +19,7 @@ import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
+from host_step_coordinator import seconds_per_step
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import Sampling, Scoring, Seen, SequenceChunk, Step, StepResult
 from layerline.protocol.sequence_slots import LAST_SAMPLED, stamp_of
@@ -27,10 +30,15 @@ from layerline_shard.backends.cuda.graph_runner import GraphRunner
 from layerline_shard.backends.cuda.launcher import Launcher
 from layerline_shard.runner.model_runner import ModelRunner
 from layerline_shard.runner.stage import Stage
+from layerline_shard.server.fair_lock import FairLock
+from layerline_shard.server.stage_runtime import StageRuntime
+from layerline_shard.server.step_collector import StepCollector
+from layerline_shard.server.step_streams import ResultStream
 from support import synthetic_model
 
 # Sequences, their tokens of context, and the most milliseconds that a step should take.
 LOADS = [(64, 512, 0.5), (64, 32768, 0.5), (256, 512, 1.5), (256, 32768, 1.5)]
+PROMPTS = 64
 WARM_UP_STEPS = 4
 SMALL_BYTES = 1 << 16
 
@@ -80,8 +88,15 @@ class Load:
     def position(self, sequence, step):
         return self.context + sequence % PAGE_TOKENS + step
 
+    def page(self, sequence, index):
+        """Sequences past the 64th share an earlier one's prompt, or the pool's addresses would not fit."""
+        shared, own = self.context // PAGE_TOKENS, self.pages_each - self.context // PAGE_TOKENS
+        if index < shared:
+            return sequence % PROMPTS * shared + index
+        return PROMPTS * shared + sequence * own + index - shared
+
     def pages(self, sequence, end):
-        return range(sequence * self.pages_each, sequence * self.pages_each + pages_for(end))
+        return [self.page(sequence, index) for index in range(pages_for(end))]
 
     def whole_chunk(self, sequence, step):
         position = self.position(sequence, step)
@@ -107,7 +122,7 @@ class Load:
             return step.SerializeToString()
         step.tokens.extend([LAST_SAMPLED] * self.sequences)
         positions = [self.position(sequence, number) for sequence in sequences]
-        pages = [self.pages(sequence, position + 1)[-1] for sequence, position in enumerate(positions)]
+        pages = [self.page(sequence, position // PAGE_TOKENS) for sequence, position in enumerate(positions)]
         if self.scored:
             for sequence, position, page in zip(sequences, positions, pages, strict=True):
                 step.chunks.add(
@@ -140,40 +155,54 @@ def idle_model():
 
 
 def shard_seconds(model, backend, load):
-    """Returns the mean CPU time of a step."""
+    """Returns a step's mean CPU time, on the thread that queues it and on the one that collects it."""
     layers = range(model.architecture.layers)
     model.kv.free_and_move(layers, Step(free_pages=range(model.kv.sizes[0])))
-    model.resize_pool(load.sequences * load.pages_each)
+    model.resize_pool(load.page(load.sequences, load.pages_each))
     model.set_step_rows(load.sequences)
     ends = [load.position(sequence, 0) for sequence in range(load.sequences)]
     prompts = [SequenceChunk(length=end, pages=load.pages(i, end)) for i, end in enumerate(ends)]
     model.kv.mark_written(layers, batch_of(prompts))
-    stage, times = Stage("idle", 1, model, layers, backend, 1), []
+    answers = SimpleQueue()
+    results = ResultStream(lambda result: answers.put(result.SerializeToString()))
+    results.put()
+    answers.get()
+    runtime = StageRuntime(Stage("idle", 1, model, layers, backend, 1), results=results)
+    runtime.collector, step_lock, times = StepCollector(backend.device), FairLock(), []
     for data in list(map(load.step, range(WARM_UP_STEPS + load.steps))):
-        started = time.thread_time()
-        answer = stage.run(Step.FromString(data)).SerializeToString()
-        times.append(time.thread_time() - started)
+        started = time.process_time()
+        with step_lock:
+            end = runtime.start(Step.FromString(data))
+        end()
+        answer = answers.get()
+        times.append(time.process_time() - started)
         result = StepResult.FromString(answer)
-        assert len(result.samples) + len(result.decoded) // 4 == load.sequences
+        assert len(result.samples) + len(result.decoded) // 4 == load.sequences, result.error
         assert not (result.decode_errors or any(sample.error for sample in result.samples)), result
+    runtime.collector.close()
     return mean(times[WARM_UP_STEPS:])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=64)
-    parser.add_argument("--no-slots", action="store_true", help="send whole chunks, as release 0.1 does")
+    parser.add_argument("--steps", type=int, default=256, help="how many steps each figure is the mean of")
+    parser.add_argument("--no-slots", action="store_true", help="send whole chunks, as older coordinators do")
     arguments = parser.parse_args()
+    slots, met = not arguments.no_slots, True
     model, backend = idle_model()
-    for sequences, context, _ in LOADS:
-        plain = Load(sequences, context, arguments.steps, slots=not arguments.no_slots)
+    gc.freeze()  # as a shard does, so that no collection goes through torch's objects
+    print("Milliseconds of CPU time a step. The last two columns are the shard's.\n")
+    print("| Sequences | Context | Shard | Coordinator | Sum | Target | Penalties | And log probabilities |")
+    print("|---|---|---|---|---|---|---|---|")
+    for sequences, context, target in LOADS:
+        plain = Load(sequences, context, arguments.steps, slots=slots)
         loads = plain, replace(plain, penalties=True), replace(plain, penalties=True, scored=True)
-        print(
-            sequences,
-            context,
-            [round(1e3 * shard_seconds(model, backend, load), 3) for load in loads],
-            flush=True,
-        )
+        shard, *others = (1e3 * shard_seconds(model, backend, load) for load in loads)
+        coordinator = 1e3 * seconds_per_step(sequences, context, arguments.steps, slots=slots)
+        figures = shard, coordinator, shard + coordinator, target, *others
+        print(f"| {sequences} | {context} |", *(f"{figure:.2f} |" for figure in figures), flush=True)
+        met &= shard + coordinator < target
+    print("\nEvery sum meets its target." if met else "\nA sum misses its target.")
 
 
 if __name__ == "__main__":

@@ -52,9 +52,8 @@ def start_download(tensor: NDArray[Any] | Tensor) -> NDArray[Any]:
     """
     if not isinstance(tensor, Tensor):
         return tensor.copy()
-    pinned = tensor.is_cuda
-    target = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=pinned)
-    return target.copy_(tensor, non_blocking=pinned).numpy()
+    target = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    return target.copy_(tensor, non_blocking=True).numpy()
 
 
 def make_current(device: torch.device) -> None:
