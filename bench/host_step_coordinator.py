@@ -13,11 +13,14 @@ from collections import deque
 from statistics import fmean
 from unittest.mock import Mock
 
+import uvloop
+
 from layerline.models.cache_spec import CacheGroup
 from layerline.protocol.plan import MAX_STEP_ROWS, Sizing, pages_for
 from layerline.protocol.pool_sizes import window_pool_pages
 from layerline.protocol.proto.layerline_pb2 import Generation, Sample, Sampling, Step, StepResult
 from layerline_coordinator.engine.engine import Engine
+from layerline_coordinator.engine.garbage_collection import collecting_seldom
 from layerline_coordinator.kv_cache.groups.layout import CacheLayout
 from layerline_coordinator.scheduler.scheduler import Scheduler
 
@@ -85,7 +88,8 @@ async def _measure(sequences, context, steps, layout, greeting):
 def seconds_per_step(sequences, context, steps=256, kind="full", *, slots=True):
     """Returns the mean CPU time of a step for so many sequences, each with about `context` tokens."""
     greeting = StepResult(keeps_slots=slots, overlaps=slots)
-    return asyncio.run(_measure(sequences, context, steps, LAYOUTS[kind], greeting))
+    with collecting_seldom():
+        return uvloop.run(_measure(sequences, context, steps, LAYOUTS[kind], greeting))
 
 
 def main():

@@ -61,9 +61,14 @@ async def coordinating(plan, **options):
 @contextlib.contextmanager
 def unfinished(coordinator, tokens=1):
     """Keeps back each completion's last tokens, so that a change lands in mid-stream however slow it is."""
-    may_sample = Sequence.may_sample.fget
-    with patch.object(
-        Sequence, "may_sample", property(lambda s: may_sample(s) and s.max_length - len(s.tokens) > tokens)
+
+    def limited(may):
+        return property(
+            lambda s: may.fget(s) and s.max_length - len(s.tokens) - s.num_samples_in_flight > tokens
+        )
+
+    with patch.multiple(
+        Sequence, may_sample=limited(Sequence.may_sample), may_run_ahead=limited(Sequence.may_run_ahead)
     ):
         yield
     coordinator.served.engine.admit(True)  # which sends the next step

@@ -141,6 +141,7 @@ class KVCacheManager:
 
     def end_step(self) -> None:
         """Call it when a step has all its chunks."""
+        self._window.end_step()
         self._state.end_step()
 
     def commit(self, sequence: Sequence) -> None:

@@ -44,7 +44,9 @@ class DecodeScheduler:
         share = min(-(-len(decoding) // groups), _rows_beside(prompts, sizing))
         last = next(iter(in_flight)) if len(in_flight) == 1 else None
         if num_steps < groups:
-            chosen = self._choose([s for s in decoding if not s.num_samples_in_flight], share)
+            chosen = self._choose(
+                [s for s in decoding if not s.num_samples_in_flight and s.may_sample], share
+            )
         elif overlapping and last and last.allows_ahead is not False:
             chosen, batch.ahead = self._choose(scheduling_ahead.candidates(decoding), share), True
         else:
@@ -66,8 +68,8 @@ class DecodeScheduler:
 
     def _choose(self, candidates: list[Sequence], share: int) -> list[Sequence]:
         """Returns up to `share` sequences with pages for their next token. It preempts if a pool has none."""
-        chosen = [s for s in candidates if not s.grammar_state or s.grammar_state.masks]
-        chosen.sort(key=attrgetter("last_step_id"))  # The ones that waited longest have their turn first.
+        # The ones that waited longest have their turn first.
+        chosen = sorted(candidates, key=attrgetter("last_step_id"))
         if len(chosen) > share:
             chosen = interleave(chosen)
         while lacking := self._first_without_page(chosen[:share]):

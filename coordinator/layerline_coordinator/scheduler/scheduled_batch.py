@@ -160,7 +160,7 @@ class ScheduledBatch:
                 sequence.penalty_state.write_to(chunk.seen)
         if slot:
             slot.has_sampling = True
-            slot.may_run_ahead = not (
+            slot.feeds_itself = not (
                 self.history or sequence.grammar_state or sequence.sampling.return_logits
             )
-            slot.is_plain = slot.may_run_ahead and not sequence.logprob_state
+            slot.is_plain = slot.feeds_itself and not sequence.logprob_state

@@ -20,18 +20,13 @@ _HOST_SECONDS = 5e-4
 
 def suits(decoding: list[Sequence]) -> bool:
     """Returns whether few enough of the decoding sequences need their tokens on the host."""
-    waiting = [s for s in decoding if not (s.slot and s.slot.may_run_ahead)]
+    waiting = [s for s in decoding if not (s.slot and s.slot.feeds_itself)]
     return len(waiting) <= _MAX_WAITING_SHARE * len(decoding)
 
 
 def candidates(decoding: list[Sequence]) -> list[Sequence]:
     """Returns the sequences that can be in a step while one other is in flight."""
-    return [
-        s
-        for s in decoding
-        if not s.num_samples_in_flight
-        or (s.slot and s.slot.may_run_ahead and s.num_scheduled_tokens + 1 < s.max_length)
-    ]
+    return [s for s in decoding if (s.may_run_ahead if s.num_samples_in_flight else s.may_sample)]
 
 
 def speculation_pays(

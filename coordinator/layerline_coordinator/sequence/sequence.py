@@ -111,6 +111,11 @@ class Sequence:
         )
 
     @property
+    def may_run_ahead(self) -> bool:
+        """Whether a step may ask for the token after the one that a step in flight is sampling."""
+        return bool(self.slot and self.slot.feeds_itself and len(self.tokens) + 1 < self.max_length)
+
+    @property
     def may_skip_cached(self) -> bool:
         """Whether the prefix cache may spare it tokens. A prompt that is to be scored must be computed."""
         return self.uses_prefix_cache and not (self.logprob_state and self.logprob_state.missing)

@@ -16,4 +16,4 @@ class SequenceSlot:
     has_sampling: bool = False  # It has the sampling parameters and the penalty counts.
     has_history: bool = False  # It has the tokens, for the draft model.
     is_plain: bool = False  # The sequence's next token needs no more than an entry in a step's `decodes`.
-    may_run_ahead: bool = False  # A chunk may take the token that the slot sampled last, unseen by the host.
+    feeds_itself: bool = False  # A chunk may take the token that the slot sampled last, unseen by the host.

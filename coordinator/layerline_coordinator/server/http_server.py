@@ -14,6 +14,7 @@ from layerline_coordinator.api.connection_limits import Acceptor, Connection
 from layerline_coordinator.api.keys import Keys
 from layerline_coordinator.api.middleware.admission import IS_CROWDED
 from layerline_coordinator.api.request_body import CLIENT_TIMEOUT_SECONDS
+from layerline_coordinator.engine.garbage_collection import collecting_seldom
 from layerline_coordinator.server.app import create_app
 from layerline_coordinator.serving.coordinator import Coordinator
 from layerline_coordinator.telemetry.tracing_config import tracing_from_environment
@@ -69,7 +70,8 @@ async def serving_http(
     running = asyncio.create_task(server.serve([]))
     acceptor = Acceptor(listener, raise_open_file_limit(), connect)
     try:
-        yield
+        with collecting_seldom():
+            yield
     finally:
         await coordinator.close()  # This comes first, so that open streams end with an error that says why.
         acceptor.close()

@@ -43,6 +43,8 @@ class SlidingWindowManager(GroupManager):
         self._window = window
         self._span = window_span_pages(window)
         self._held: dict[Sequence, _Window] = {}
+        # While a step is made, this may hold how many pages are owed in all, which spares summing them again.
+        self._claimed: int | None = None
 
     def first_page(self, position: int) -> int:
         """Returns the index of the first page that is needed to go on from the page of `position`."""
@@ -93,7 +95,7 @@ class SlidingWindowManager(GroupManager):
         return Demand(self.footprint(sequence) - shared + chunk, hits)
 
     def start(self, sequence: Sequence, hit: int) -> None:
-        self._held[sequence] = _Window()
+        self._held[sequence], self._claimed = _Window(), None
         if sequence.parked == "importing":
             first = self.first_page(len(sequence.tokens) - 1)
             self._held[sequence] = _Window(first, self.pool.allocate(self.footprint(sequence)), first)
@@ -106,19 +108,21 @@ class SlidingWindowManager(GroupManager):
         self.pool.share(hits)
         self.pool.free(self._held[sequence].pages)
         self._held[sequence] = _Window(first, hits, hit)
+        self._claimed = None
 
     def extend(self, sequence: Sequence, tokens: int, running: Collection[Sequence]) -> int:
         held = self._held[sequence]
         if (missing := pages_for(tokens) - held.first - len(held.pages)) > 0:
             allowed = self.pool.num_free
             if missing > (owed := max(0, self.owed(sequence))):
-                claimed = sum(max(0, self.owed(other)) for other in running if other is not sequence)
-                allowed = min(allowed, max(owed, allowed - claimed))
+                allowed = min(allowed, max(owed, allowed - self._claimed_by(running) + owed))
             # A prompt's chunk in flight will free pages, which spares the step of a small chunk.
             start = sequence.num_scheduled_tokens
             if 2 * allowed <= missing and sequence.num_computed_tokens < start < len(sequence.tokens) - 1:
                 return start
             held.pages += self.pool.allocate(min(missing, allowed))
+            if owed:
+                self._claimed = None
         return min(tokens, (held.first + len(held.pages)) * PAGE_TOKENS)
 
     def add_to_chunk(self, sequence: Sequence, chunk: SequenceChunk, num_kept: int) -> list[int]:
@@ -137,6 +141,9 @@ class SlidingWindowManager(GroupManager):
         decodes.window_pages = packed(pages)
         decodes.window_starts = packed([index - behind if index > behind else 0 for index in indices])
         return pages
+
+    def end_step(self) -> None:
+        self._claimed = None
 
     def commit(self, sequence: Sequence) -> None:
         held, full = self._held[sequence], sequence.num_computed_tokens // PAGE_TOKENS
@@ -162,10 +169,17 @@ class SlidingWindowManager(GroupManager):
 
     def free(self, sequence: Sequence) -> None:
         self.pool.free(self._held.pop(sequence).pages)
+        self._claimed = None
 
     def renumber(self, moves: Mapping[int, int], running: Iterable[Sequence]) -> None:
         for held in self._held.values():
             held.pages = [moves.get(page, page) for page in held.pages]
+
+    def _claimed_by(self, running: Collection[Sequence]) -> int:
+        if self._claimed is None:
+            span, held = self._span, self._held
+            self._claimed = sum([max(0, self.owed(s)) for s in running if len(held[s].pages) < span])
+        return self._claimed
 
     def _find(self, sequence: Sequence, indices: range) -> list[int]:
         found = (prefix_cache.find_page(self.pool, sequence, index) for index in indices)
