@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 import torch
+from torch.profiler import ProfilerActivity
 
 from layerline.models.profile import profile_of
 from layerline.planner.memory_model import MemoryModel
@@ -34,7 +35,7 @@ class Setup:
 
 REAL = Setup("cuda:0", synthetic_model.LLAMA_3_8B, clients=64, context=128, prompt=2048, steps=48, side=16384)
 REHEARSAL = Setup("cpu", (1, 64, 256, 256, 2, 1, 32), clients=2, context=2, prompt=4, steps=1, side=64)
-H100_TARGETS = (250, 5000, 15000)
+_PROFILED_KERNELS = 8
 
 
 def seconds_of(call, device, times):
@@ -47,6 +48,16 @@ def seconds_of(call, device, times):
         wait_for(device)
         seconds.append(time.perf_counter() - started)
     return median(seconds[1:])
+
+
+def print_kernels(title, call):
+    """Prints where the card's time goes in one call, which is what tuning starts from."""
+    with torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profile:
+        call()
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    print(f"{title}: {sum(kernel.self_device_time_total for kernel in kernels):,.0f} µs on the card")
+    for kernel in kernels[:_PROFILED_KERNELS]:
+        print(f"{kernel.self_device_time_total:12,.0f} µs in {kernel.count:4} of {kernel.key[:60]}")
 
 
 def limits_of(device, side):
@@ -76,12 +87,16 @@ def our_rates(stage, setup, pages_each):
     def decoding(count):
         for client in range(count):
             step([client], 0, setup.context)
-        return count / seconds_of(
-            lambda turn: step(range(count), setup.context + turn, 1), device, setup.steps
-        )
+        title = f"a decode step of {count}"
+        return count / timed(title, lambda turn: step(range(count), setup.context + turn, 1), setup.steps)
 
-    device = stage.backend.device
-    prefill = setup.prompt / seconds_of(lambda _: step([0], 0, setup.prompt), device, min(5, setup.steps))
+    def timed(title, call, times):
+        seconds = seconds_of(call, device := stage.backend.device, times)
+        if device.type == "cuda":
+            print_kernels(title, lambda: call(times))
+        return seconds
+
+    prefill = setup.prompt / timed("a prompt", lambda _: step([0], 0, setup.prompt), min(5, setup.steps))
     return decoding(1), decoding(setup.clients), prefill
 
 
@@ -136,10 +151,11 @@ def main():
         plain = [f"{rate:,.0f}" for rate in plain_rates(setup, device)]
     except torch.OutOfMemoryError:
         plain = ["no room"] * 3
-    print("tokens a second      ours   ceiling   bf16 torch   target on an H100")
+    print("These steps bring whole chunks, and do not overlap.")
+    print("tokens a second      ours   ceiling   bf16 torch")
     names = "1 client", f"{setup.clients} clients", "prefill"
-    for row in zip(names, ours, ceilings, plain, H100_TARGETS, strict=True):
-        print("{:15} {:9,.0f} {:9,.0f} {:>12} {:19,}".format(*row))
+    for row in zip(names, ours, ceilings, plain, strict=True):
+        print("{:15} {:9,.0f} {:9,.0f} {:>12}".format(*row))
     if own.gpus and not 0.8 * planned < peak <= planned:
         sys.exit("the memory estimate is wrong")
 

@@ -64,11 +64,17 @@ class RandomModel:
     def float_matrix(self, name, *shape, dtype=np.float32):
         self.floats(f"{name}.weight", self._rng.standard_normal(shape, np.float32) / shape[-1] ** 0.5, dtype)
 
-    def matrix(self, name, kind, *shape, gain=1.0):
+    def matrix(self, name, kind, *shape, gain=1.0, zero_rows=0):
         """Adds a quantised matrix, whose products are about `gain` times as large as its inputs."""
         stored = gguf.quant_shape_to_byte_shape(shape, kind)
         self.writer.add_tensor_info(f"{name}.weight", stored, np.uint8, int(np.prod(stored)), kind)
-        self._makers.append(lambda: random_blocks(self._rng, kind, shape, gain / shape[-1] ** 0.5))
+
+        def make():
+            rows = random_blocks(self._rng, kind, shape, gain / shape[-1] ** 0.5)
+            rows[:zero_rows] = 0
+            return rows
+
+        self._makers.append(make)
 
     def write(self):
         self.writer.write_header_to_file()

@@ -1,5 +1,6 @@
 import gc
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,10 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("LLAMA_ARG_THREADS", "1")
-if not Path("/dev/nvidiactl").exists():
+# Asking torch for a GPU would import it, which most tests do without.
+if version("torch").endswith("+cpu") or not any(
+    Path("/dev", gpu).exists() for gpu in ("nvidiactl", "kfd", "dxg")
+):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 

@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from itertools import product
 
-from targets import TARGETS, compiled, usage_of
+from targets import TARGETS, add_this_card, architecture_of, compiled, usage_of
 
 from layerline.models.features import ExpertRouting, KvShape, StateRule, StateShape
 from layerline.models.gguf_header import TensorInfo
@@ -40,7 +40,7 @@ KV_TYPES = ["f16", "q8_0", "f32", "q4_0", "bf16"]
 
 def variants(target):
     """By kernel."""
-    gpu = DryGpu()
+    gpu = DryGpu(architecture_of(target))
     for kind in sorted(SUPPORTED_TYPES, key=lambda kind: kind.name != "Q4_K"):
         gpu.load_matrix(TensorInfo("m", (2, 16, 256), kind, 0), [])
     for kind, wire_type in zip(KV_TYPES, ["f16", "q8_0", "bf16", "f16", "f16"], strict=True):
@@ -95,8 +95,9 @@ def main():
     parser.add_argument("targets", nargs="*", default=list(TARGETS), help=", ".join(TARGETS))
     parser.add_argument("--variants", type=int, help="only so many of each kernel, and the hungriest")
     parser.add_argument("--only", default="", help="a pattern to find in a kernel's name and constants")
+    parser.add_argument("--this-card", action="store_true", help="in place of those targets")
     options, faults = parser.parse_args(), 0
-    for target in options.targets:
+    for target in [add_this_card()] if options.this_card else options.targets:
         for name, launches in variants(target).items():
             for launch in some_of(launches, options.variants or len(launches), target):
                 if re.search(options.only, f"{name} {launch.constants}"):

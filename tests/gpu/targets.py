@@ -7,9 +7,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+
+from layerline_shard.backends.cuda.launcher import Architecture, launcher_for
 
 
 class Target(NamedTuple):
@@ -33,6 +36,17 @@ TARGETS = {
     "gfx942": Target(GPUTarget("hip", "gfx942", 64), 64),
     "gfx1100": Target(GPUTarget("hip", "gfx1100", 32), 64),
 }
+
+
+def add_this_card():
+    """Makes this machine's first GPU a target, and returns its name."""
+    card = launcher_for(torch.device("cuda:0")).architecture
+    TARGETS[card.name] = Target(triton.runtime.driver.active.get_current_target(), card.shared_bytes >> 10)
+    return card.name
+
+
+def architecture_of(name):
+    return Architecture(name, TARGETS[name].shared_kib << 10, TARGETS[name].gpu.warp_size)
 
 
 class Usage(NamedTuple):
