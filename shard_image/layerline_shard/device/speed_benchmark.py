@@ -13,6 +13,7 @@ from layerline_shard.backends.interface import Backend, Linear, Norm
 
 _COLUMNS = 2048
 _MEASURING_SECONDS = 0.06
+_UPLOAD_BYTES = 64 << 20  # as much as experts are streamed in at once
 
 
 class _Workload(NamedTuple):
@@ -56,3 +57,15 @@ def measure_speeds(backend: Backend[Any], threads: int, free_bytes: int) -> tupl
 
     bandwidth = large.size / best_seconds(large, 1)
     return bandwidth, small.rows * _COLUMNS * workload.tokens / best_seconds(small, workload.tokens)
+
+
+def measure_upload(device: torch.device) -> float:
+    """Returns the bytes a second that reach a GPU from pinned host memory."""
+    pinned = torch.zeros(_UPLOAD_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    target, times = torch.empty_like(pinned, device=device), []
+    for _ in range(4):  # The first copy also wakes the link from saving power.
+        started = time.perf_counter()
+        target.copy_(pinned, non_blocking=True)
+        target[-1].item()  # reading waits for a GPU
+        times.append(time.perf_counter() - started)
+    return _UPLOAD_BYTES / min(times)
