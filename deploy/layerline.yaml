@@ -448,8 +448,9 @@ spec:
                       - message: 'end must be greater than start: a range includes its start and excludes its end'
                         rule: self.start < self.end
                     cpuOffload:
-                      description: Whether a pod with GPUs may also keep layers on its CPU, within its memory request.
-                        Defaults to false.
+                      description: Whether a pod with GPUs may also keep whole layers on its CPU, within its memory
+                        request. Defaults to false. Routed experts that do not fit on the GPUs are kept within that
+                        request either way.
                       type: boolean
                   required:
                   - name
@@ -585,7 +586,8 @@ spec:
                     minimum: 16
                     type: integer
                     description: The most tokens in one step through the pipeline. A lower limit shortens the pause
-                      that a long prompt causes other streams, and needs less memory. Defaults to 256.
+                      that a long prompt causes other streams, and needs less memory. Defaults to 256, or to as
+                      many as 4,096 if every stage is a GPU with room for that.
                   maxInputTokens:
                     maximum: 16777216
                     minimum: 1
@@ -1208,6 +1210,12 @@ spec:
               cacheTokens:
                 type: integer
                 description: The size of the KV pool, in tokens.
+              stepTokens:
+                type: integer
+                description: The most tokens in one step.
+              stepRows:
+                type: integer
+                description: The most sequences in one step, less any draft tokens.
               windowCacheTokens:
                 type: integer
                 description: The size of the pool for layers with a sliding window, in tokens. Unset if they share
@@ -1349,6 +1357,16 @@ spec:
                     plannedMemory:
                       type: string
                       description: The most memory that the shard takes with those layers and a full KV pool.
+                    hostExperts:
+                      items:
+                        type: integer
+                      type: array
+                      description: Those of its layers whose routed experts are in the pod's memory, and run on
+                        its CPU. Unset if none.
+                    plannedHostMemory:
+                      type: string
+                      description: The most of the pod's memory that those experts take, beside plannedMemory on
+                        the GPU.
                     totalMemory:
                       type: string
                       description: The memory of its GPU, its container or else its node.

@@ -96,6 +96,7 @@ def plan_of(layout):
             threads=1,
             layers=p.layers,
             memory=p.memory,
+            host_experts=p.host_experts,
         )
         for p in layout.placements
     ]

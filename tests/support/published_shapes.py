@@ -10,7 +10,7 @@ from layerline.models.ggml_types import BLOCK_SIZES, TensorType
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.ngram_builder import TABLE
 from layerline.sources.split_gguf import numbered
-from support.headers import experts, head_sizes, header, hybrid_header, network, norms, routed
+from support.headers import attention, experts, head_sizes, header, hybrid_header, network, norms, routed
 
 
 def kimi_k2():
@@ -25,6 +25,24 @@ def kimi_k2():
     sparse = experts(7168, 2048, 384) | network(7168, 2048, "_shexp") | {"exp_probs_b.bias": (384,)}
     sizes = (61, 131072, 7168, 18432, 64, 1, 163840)
     return header("deepseek2", sizes, keys, lambda i: shared | (sparse if i else network(7168, 18432)))
+
+
+def gpt_oss_120b():
+    """As it is published in GGUF, with MXFP4 experts and the other matrices in Q8_0."""
+    keys = head_sizes(64) | {"expert_count": 128, "expert_used_count": 4, "expert_feed_forward_length": 2880}
+    keys |= {"attention.sliding_window": 128, "rope.scaling.type": "yarn", "rope.scaling.factor": 32.0}
+    keys |= {"rope.scaling.original_context_length": 4096}
+    layer = attention(2880, 4096, 512) | experts(2880, 2880, 128) | norms(2880, "post_attention")
+    sizes = {"attn_q": 4096, "attn_k": 512, "attn_v": 512, "attn_output": 2880, "ffn_gate_inp": 128}
+    layer |= {f"{role}.bias": (size,) for role, size in sizes.items()} | {"attn_sinks": (64,)}
+    layer |= {f"ffn_{role}_exps.bias": (128, 2880) for role in ("gate", "up", "down")}
+    shapes = quantised(
+        header("gpt-oss", (36, 131072, 2880, 2880, 64, 8, 201088), keys, lambda _: layer), "MXFP4"
+    )
+    biases = {
+        name: replace(t, type=TensorType.F32) for name, t in shapes.tensors.items() if name.endswith(".bias")
+    }
+    return replace(shapes, tensors=shapes.tensors | biases)
 
 
 def _deepseek4(name, layers, hidden, query_rank, count, width, keys, compression, vocabulary=129280):

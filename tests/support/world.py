@@ -122,7 +122,9 @@ class FakeConnection:
         if caller:
             return world.state_of(address)
         blank = dict.fromkeys(("directive", "plan", "changing_to", "problem"))
-        return world.coordinators.setdefault(address, CoordinatorState(phase="Idle", epoch=0, **blank))
+        return world.coordinators.setdefault(
+            address, CoordinatorState(phase="Idle", epoch=0, device_plans=True, **blank)
+        )
 
     async def open_model(self, location):
         return self._world.profile_of(location)

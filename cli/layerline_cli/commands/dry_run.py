@@ -44,8 +44,9 @@ class _Planner:
 
     def room(self, header: Header) -> int:
         """Returns the memory that the shards have together, beside their processes."""
-        shards, _ = self._shards(self._profile(header))
-        return sum(max(0, shard.capacity - shard.process) for shard in shards)
+        shards, _ = self._shards(profile := self._profile(header))
+        hosts = [shard.host.capacity for shard in shards if shard.host and profile.experts]
+        return sum(max(0, room) for room in (*hosts, *(shard.capacity - shard.process for shard in shards)))
 
     def _profile(self, header: Header) -> ModelProfile:
         profile, spec = profile_of(read_architecture(header), self.options, self.draft), self.machines.spec

@@ -143,7 +143,9 @@ def plan(
     model: Model = None,
     shard: Annotated[
         list[str] | None,
-        typer.Option(help="One shard, such as 8Gi or 64Gi,cores=16,bandwidth=80G,disk=1Ti. Repeat it."),
+        typer.Option(
+            help="One shard, such as 8Gi, 64Gi,cores=16,bandwidth=80G,disk=1Ti or 128Gi,gpu=24Gi. Repeat it."
+        ),
     ] = None,
     file: Annotated[Path | None, typer.Option("--file", "-f", help="A manifest or a cluster.toml.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,

@@ -12,9 +12,8 @@ from layerline.errors import LayerlineError
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.fit_check import PodOutline
-from layerline.planner.memory_model import headroom
 from layerline.planner.memory_requests import choose_requests
-from layerline.planner.shard_capacity import candidates_from, likeness
+from layerline.planner.shard_capacity import candidates_from
 from layerline.protocol.plan import MAX_SHARDS
 from layerline.quantity import parse_bytes, quantity_value
 from layerline.rpc import tls
@@ -22,16 +21,9 @@ from layerline.rpc.clients import describe_shard
 from layerline.rpc.link_probe import survey_as_coordinator
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline.spec.shards import ShardGroup
+from layerline_cli.commands.assumed_shards import MOST_CORES, assumed_cpu, described_shard
 from layerline_cli.commands.manifest_file import read_specs
 from layerline_cli.local.config import read_config
-
-# These stand in for a probe. They are a blank shard's memory, and one AVX2 core's speed.
-_PROCESS_BYTES = 180 << 20
-CORE_BYTES_PER_SECOND = 12e9
-CORE_MACS_PER_SECOND = 80e9
-# A machine's cores share its memory, whose bandwidth does not grow with their number.
-MACHINE_BYTES_PER_SECOND = 100e9
-_MOST_CORES = 1e6
 
 
 @dataclass(frozen=True)
@@ -57,32 +49,7 @@ def plan_inputs(model: str | None, sizes: Sequence[str], file: Path | None) -> l
         return list(_from_manifests(model, file))
     if not model or not 0 < len(sizes) <= MAX_SHARDS:
         raise LayerlineError("InvalidSpec", f"give a model and 1 to {MAX_SHARDS} of --shard SIZE, or --file")
-    return [PlanInput(model, [_described(f"shard-{i}", size) for i, size in enumerate(sizes)], Limits())]
-
-
-def _described(name: str, text: str) -> Candidate:
-    """Returns the shard that `SIZE[,cores=N][,bandwidth=BYTES][,disk=SIZE]` describes."""
-    size, *rest = text.split(",")
-    given = {key.strip(): value.strip() for key, _, value in (field.partition("=") for field in rest)}
-    cores = float(quantity_value(given.get("cores", 1)))
-    bandwidth = parse_bytes(given["bandwidth"].removesuffix("/s")) if "bandwidth" in given else None
-    is_known = len(given) == len(rest) and given.keys() <= {"cores", "bandwidth", "disk"}
-    if not is_known or not 0.001 <= cores < _MOST_CORES or bandwidth == 0:
-        raise LayerlineError(
-            "InvalidSpec",
-            f"{text!r:.80} is not a shard such as 64Gi, or 64Gi,cores=16,bandwidth=80G,disk=1Ti",
-        )
-    shard = _assumed_shard(name, parse_bytes(size), cores, bandwidth)
-    return replace(shard, disk=parse_bytes(given["disk"])) if "disk" in given else shard
-
-
-def _assumed_shard(name: str, limit: int, cores: float, bandwidth: float | None = None) -> Candidate:
-    bandwidth = bandwidth or min(cores * CORE_BYTES_PER_SECOND, MACHINE_BYTES_PER_SECOND)
-    speeds = bandwidth, cores * CORE_MACS_PER_SECOND
-    capacity, threads = limit - headroom(limit), max(1, int(cores))
-    return Candidate(
-        name, capacity, _PROCESS_BYTES, *speeds, threads=threads, likeness=likeness("", limit, threads)
-    )
+    return [PlanInput(model, [described_shard(f"shard-{i}", size) for i, size in enumerate(sizes)], Limits())]
 
 
 async def _probe(members: Sequence[Member]) -> list[Candidate]:
@@ -114,10 +81,10 @@ def _check_foreseeable(group: ShardGroup) -> None:
         raise LayerlineError(
             "InvalidSpec",
             f"a manifest does not say how much memory the group {group.name} will find (on its GPU); "
-            "use --shard SIZE",
+            "use --shard SIZE,gpu=SIZE",
         )
     cpu = group.resources.limits.get("cpu") if group.resources else None
-    if cpu is not None and not 0 < quantity_value(cpu) < _MOST_CORES:
+    if cpu is not None and not 0 < quantity_value(cpu) < MOST_CORES:
         raise LayerlineError("InvalidSpec", f"the group {group.name} has the CPU limit {str(cpu)!r}")
 
 
@@ -140,7 +107,7 @@ def pods_of(spec: InferenceClusterSpec, requests: Mapping[str, int]) -> list[Can
         own = group.shard_resources
         memory, cores = own.request or requests[group.name], own.cores or 1.0
         shards += [
-            replace(_assumed_shard(f"{group.name}-{i}", memory, cores), pin=group.pin, disk=disk)
+            replace(assumed_cpu(f"{group.name}-{i}", memory, cores), pin=group.pin, disk=disk)
             for i in range(group.count)
         ]
     return shards

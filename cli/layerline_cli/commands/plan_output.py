@@ -11,10 +11,14 @@ from layerline.planner.expected_speed import Speed
 from layerline.planner.layout import Layout
 from layerline.protocol.plan import PAGE_TOKENS
 from layerline.quantity import format_bytes
-from layerline_cli.commands.plan_inputs import (
+from layerline_cli.commands.assumed_shards import (
     CORE_BYTES_PER_SECOND,
     CORE_MACS_PER_SECOND,
+    GPU_BYTES_PER_SECOND,
+    GPU_MACS_PER_SECOND,
+    INTEGRATED_BYTES_PER_SECOND,
     MACHINE_BYTES_PER_SECOND,
+    UPLOAD_BYTES_PER_SECOND,
 )
 
 
@@ -50,6 +54,16 @@ def _print_speed(report: PlanReport) -> None:
         f"{CORE_BYTES_PER_SECOND / 1e9:g} GB a second. A shard's cores together read at most "
         f"{MACHINE_BYTES_PER_SECOND / 1e9:g} GB. It leaves out links, attention and speculation."
     )
+    if _has_gpu(report.layout):
+        print(
+            f"A GPU does {GPU_MACS_PER_SECOND / 1e12:g} trillion multiplications a second, is sent "
+            f"{UPLOAD_BYTES_PER_SECOND / 1e9:g} GB, and reads {GPU_BYTES_PER_SECOND / 1e9:g} GB, or "
+            f"{INTEGRATED_BYTES_PER_SECOND / 1e9:g} GB of shared memory."
+        )
+
+
+def _has_gpu(layout: Layout) -> bool:
+    return any(placed.layers and placed.shard.device != "cpu" for placed in layout.placements)
 
 
 def as_document(model: str, report: PlanReport) -> dict[str, Any]:
@@ -61,11 +75,14 @@ def as_document(model: str, report: PlanReport) -> dict[str, Any]:
         "window_cache_tokens": layout.sizing.window_pages * PAGE_TOKENS,
         "state_slots": layout.sizing.state_slots,
         "mtp": layout.sizing.mtp,
+        "step_tokens": layout.sizing.step_tokens,
+        "step_rows": layout.sizing.step_rows,
         "shards": [
             {
                 "name": placed.shard.name,
                 "layers": placed.layers and placed.layers.model_dump(),
                 "memory": placed.memory and placed.memory.model_dump() | {"total": placed.memory.total},
+                "host_experts": placed.host_experts,
                 "disk": placed.disk_bytes,
                 "available": placed.shard.capacity,
                 "step_seconds": placed.seconds if report.probed else None,
@@ -101,6 +118,10 @@ def _print_table(model: str, layout: Layout) -> None:
         print(f"It has {layout.sizing.state_slots:,} slots of recurrent state, which count as KV below.")
     if layout.sizing.mtp:
         print("The last stage also has its multi-token prediction head, which proposes draft tokens.")
+    if _has_gpu(layout):
+        print(
+            f"A step has up to {layout.sizing.step_rows} sequences and {layout.sizing.step_tokens:,} tokens."
+        )
     table = Table("SHARD", "LAYERS", "WEIGHTS", "KV", "TOTAL", "AVAILABLE", box=None, pad_edge=False)
     for placed in layout.placements:
         memory = placed.memory
@@ -109,6 +130,11 @@ def _print_table(model: str, layout: Layout) -> None:
         table.add_row(placed.shard.name, str(placed.layers or "none"), *cells)
     Console(markup=False, emoji=False).print(table)
     for placed in layout.placements:
+        if (host := placed.shard.host) and placed.memory and placed.host_experts:
+            print(
+                f"{placed.shard.name} keeps the routed experts of {len(placed.host_experts)} layers in host "
+                f"memory, in {format_bytes(placed.memory.host)} of {format_bytes(host.capacity)} available."
+            )
         if placed.disk_bytes:
             print(
                 f"{placed.shard.name} also keeps {format_bytes(placed.disk_bytes)} of n-gram tables on disk."

@@ -64,6 +64,12 @@ def _facts(resource: Resource) -> Iterator[tuple[str, str]]:
         yield "Progress", status["progress"]
     for note in status.get("notes", ()):
         yield "Note", note
+    for shard in status.get("shards", ()):
+        if layers := shard.get("hostExperts"):
+            yield (
+                "Host experts",
+                f"{shard['name']}: those of {len(layers)} layers, in {shard['plannedHostMemory']}",
+            )
 
 
 def _heading(replica: Document, load: Load | str | None) -> Text:

@@ -23,9 +23,10 @@ from layerline.planner.replanning import (
     step_towards,
 )
 from layerline.protocol.directive import Directive
-from layerline.protocol.plan import Plan, pages_for, pod_of, shards_in
+from layerline.protocol.plan import DEFAULT_STEP_ROWS, Plan, pages_for, pod_of, shards_in
 
 WAITING = "WaitingForShards"
+_LIVE_LIMITS = {"sequences", "batch_size", "step_tokens"}
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,10 @@ def decide(
     limits = last.limits
     if last.intent == desired.intent:
         # The batch limits are no part of the intent, since they need no rollout.
-        limits = limits.model_copy(update={"sequences": desired.limits.sequences})
+        # The step's limit is taken too, because an earlier release stored 256 for one that was open.
+        limits = limits.model_copy(update=desired.limits.model_dump(include=_LIVE_LIMITS))
     choice = _TargetChoice(last.intent, limits, last.target, last.basis, last.makeshift)
-    if observed.all_present and last.intent != desired.intent:
+    if observed.all_present and (last.intent != desired.intent or _overfills_gpus(observed, last)):
         try:
             shards = observed.without_spares(observed.staying, running)
             choice = _for_new_intent(observed, spread(observed.profile, running, shards, desired.limits))
@@ -80,7 +82,10 @@ def decide(
     except LayerlineError as shortage:
         if last.directive.asleep and not observed.all_present:
             return scale_to_zero(observed, last)  # The old addresses must not be given out again.
-        if running.sizing.window_pages and not (serving or observed.profile.window):
+        too_new = (running.sizing.window_pages and not observed.profile.window) or not observed.can_run(
+            running
+        )
+        if too_new and not serving:
             raise LayerlineError(WAITING, str(shortage)) from None  # No older pod may be given this plan.
         return _decide_in_shortage(observed, last, choice, running, shortage.problem)
 
@@ -88,8 +93,10 @@ def decide(
     if _pools_are_outdated(observed, last, limits):
         choice = replace(choice, makeshift=True)
     outdated = choice.basis != observed.basis(workers) or (choice.makeshift and observed.all_present)
-    if choice.target.sizing.window_pages and not observed.profile.window:
-        choice = replace(choice, target=_without_window_pool(observed, running, choice))
+    if (choice.target.sizing.window_pages and not observed.profile.window) or not observed.can_run(
+        choice.target
+    ):
+        choice = replace(choice, target=_for_earlier_release(observed, running, choice))
     # In an outage, serving again comes first, since a better split can be had later with no pause.
     elif rebalance or (outdated and (serving or not _fits(observed.lenient, choice.target))):
         with suppress(LayerlineError):
@@ -132,14 +139,34 @@ def respread(observed: ObservedState, running: Plan, shards: Sequence[Candidate]
     return observed.as_plan(spread(observed.profile, running, shards, any_pool, most_pages))
 
 
+def _overfills_gpus(observed: ObservedState, last: Decision) -> bool:
+    """Whether an earlier release chose a context that leaves a GPU too little room for this release's state.
+
+    The context is then chosen once more. Otherwise no replacement for that GPU would ever be found to fit.
+    """
+    if (
+        last.counts_device_state
+        or observed.desired.limits.context
+        or not runs_on(last.target, observed.present)
+    ):
+        return False
+    on_gpus = any(observed.candidates[stage.names].backend == "triton" for stage in last.target.stages)
+    return on_gpus and not _fits(observed.lenient, last.target)
+
+
 def _pools_are_outdated(observed: ObservedState, last: Decision, limits: Limits) -> bool:
-    """Whether the window, state and MTP pools would be sized otherwise than when `last` was made."""
+    """Whether the pools or the steps would be sized otherwise than when `last` was made."""
     profile = observed.profile
+    large = last.target.sizing.step_rows > DEFAULT_STEP_ROWS
+    if (observed.sizes_by_devices and not last.device_plans) or (
+        large and limits.batch_size != last.limits.batch_size
+    ):
+        return True
     resized = limits.sequences != last.limits.sequences and bool(profile.window or profile.recurrent)
     return resized or bool(profile.window) != last.window_pool or bool(profile.mtp) != last.mtp
 
 
-def _without_window_pool(observed: ObservedState, running: Plan, choice: _TargetChoice) -> Plan:
+def _for_earlier_release(observed: ObservedState, running: Plan, choice: _TargetChoice) -> Plan:
     """Returns a target that pods of an earlier release can run, with a shorter context if it must be.
 
     Raises if even the shortest context does not fit.
@@ -218,7 +245,11 @@ def _decide_in_shortage(
     """
     leaving = {shard.names for shard in observed.present} - {shard.names for shard in observed.staying}
     plan = observed.refreshed(running)
-    standbys = (s for s in last.directive.standbys if observed.profile.window or not s.sizing.window_pages)
+    standbys = (
+        standby
+        for standby in last.directive.standbys
+        if observed.can_run(standby) and (observed.profile.window or not standby.sizing.window_pages)
+    )
     directive = Directive(
         plan=plan,
         replaces=(),
@@ -265,7 +296,8 @@ def _decision(
     standby_basis = observed.basis(observed.trusted)
     window_pool, mtp = bool(observed.profile.window), bool(observed.profile.mtp)
     before = last and (last.directive.plan, last.standby_basis, last.limits, last.window_pool, last.mtp)
-    if last and before == (directive.plan, standby_basis, choice.limits, window_pool, mtp):
+    unchanged = before == (directive.plan, standby_basis, choice.limits, window_pool, mtp)
+    if last and unchanged and last.device_plans == observed.sizes_by_devices:
         standbys, unsurvivable = last.directive.standbys, last.unsurvivable
     else:
         standbys, unsurvivable = _standbys(observed.lenient, directive.plan, choice.limits)
@@ -275,6 +307,8 @@ def _decision(
         basis=choice.basis,
         window_pool=window_pool,
         mtp=mtp,
+        device_plans=observed.sizes_by_devices,
+        counts_device_state=observed.all_present or (last is not None and last.counts_device_state),
         makeshift=choice.makeshift,
         refusal=choice.refusal,
         target=observed.refreshed(choice.target),
@@ -316,9 +350,9 @@ def _fits(observed: ObservedState, plan: Plan) -> bool:
 
 def _shape(plan: Plan) -> object:
     """Returns what is equal for two plans that differ only in which shards run their stages."""
-    return plan.sizing, [stage.layers for stage in plan.stages]
+    return plan.sizing, [(stage.layers, len(stage.host_experts)) for stage in plan.stages]
 
 
 def _places(plan: Plan) -> object:
     """Returns what is equal for two plans between which no layer has to move."""
-    return [(stage.names, stage.layers) for stage in plan.stages]
+    return [(stage.names, stage.layers, stage.host_experts) for stage in plan.stages]

@@ -41,6 +41,9 @@ class Decision(Record):
     limits: Limits = Limits()  # those of `intent`, with the context that was chosen
     window_pool: bool = False  # whether `target` was free to give sliding windows a pool of their own
     mtp: bool = False  # whether `target` was free to have the MTP head
+    device_plans: bool = False  # whether `target` was free to have large steps and host experts
+    # Whether the context was chosen, or found to fit, with a GPU's sampler and page tables counted.
+    counts_device_state: bool = False
     makeshift: bool = False  # `target` is only a stopgap, and is chosen anew once all shards are there
     refusal: Problem | None = None  # why the user's latest change cannot be carried out
     shortage: Problem | None = None  # why the layers of a lost or leaving shard have nowhere to go

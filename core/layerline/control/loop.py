@@ -62,7 +62,7 @@ class ControlLoop:
         self._executor = executor
         self._decision = decision
         self._profiles: dict[str, ModelProfile] = {}
-        self._profiles_have_windows = False
+        self._profile_abilities = False, False
         self._device_workers = DeviceWorkers()
         self._flaps = FlapTracker()
         self._imbalance = ImbalanceDetector()
@@ -90,9 +90,9 @@ class ControlLoop:
             # A shard's silence takes a while to notice, so the coordinator is asked last, or its state
             # would be stale.
             coordinator = await self._ports.describe_coordinator()
-            if coordinator.cache_groups != self._profiles_have_windows:
-                # A coordinator of release 0.1.0 leaves the windows out of a profile.
-                self._profiles, self._profiles_have_windows = {}, coordinator.cache_groups
+            if (abilities := (coordinator.cache_groups, coordinator.device_plans)) != self._profile_abilities:
+                # A coordinator of an earlier release leaves the windows or the experts out of a profile.
+                self._profiles, self._profile_abilities = {}, abilities
             self._surveyor.observe(coordinator.timings, time)
             unreachable = coordinator.unreachable
             cut_off = [m.name for m in desired.members if m.name in shards and m.address in unreachable]
@@ -389,7 +389,11 @@ def _should_wait(observed: ObservedState, last: Decision, coordinator: Coordinat
 
 
 def _summary(plan: Plan) -> str:
-    stages = ", ".join(f"{stage.layers} on {stage.display_name}" for stage in plan.stages)
+    stages = ", ".join(
+        f"{stage.layers} on {stage.display_name}"
+        + f" with the experts of {len(stage.host_experts)} in host memory" * bool(stage.host_experts)
+        for stage in plan.stages
+    )
     return f"layers {stages}; context {plan.sizing.context:,}"
 
 

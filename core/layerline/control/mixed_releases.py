@@ -32,7 +32,8 @@ def within_abilities(
 
     Gaining or losing a window pool recomputes all KV. So a model that has served without it waits until every
     shard has replied, or an old spare that fell silent now and then would turn the pool on and off. The same
-    goes for the head, which is also left out if speculation is off.
+    goes for the head, which is also left out if speculation is off. Large steps and host experts need the
+    coordinator and only those shards that they are given to.
     """
     able = coordinator.cache_groups and all(state.cache_groups for state in observed.states.values())
     profile = observed.profile.under(observed.desired.shortcuts)
@@ -40,4 +41,4 @@ def within_abilities(
         profile = profile.without_window_pool()
     if profile.mtp and not (able and (last is None or last.mtp or observed.all_present)):
         profile = profile.without_mtp()
-    return observed if profile is observed.profile else replace(observed, profile=profile)
+    return replace(observed, profile=profile, device_plans=coordinator.device_plans)

@@ -10,8 +10,8 @@ from layerline.control.link_surveys import Links
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import Candidate
 from layerline.planner.layout import Layout
-from layerline.planner.shard_capacity import candidates_from
-from layerline.protocol.plan import Assignment, Plan, ShardRef, Sizing
+from layerline.planner.shard_capacity import candidates_from, takes_device_plans
+from layerline.protocol.plan import Assignment, Plan, ShardRef, Sizing, shards_in
 from layerline.protocol.shard_state import ShardState
 
 _SHARE_AFTER_OOM = 0.85
@@ -46,6 +46,7 @@ class ObservedState:
     links: Links = field(default_factory=dict)
     leeway: int = 0  # the bytes of each memory's headroom that may be planned with
     share_after_oom: float = _SHARE_AFTER_OOM
+    device_plans: bool = True  # whether the coordinator heeds a plan's rows and host experts
 
     @cached_property
     def lenient(self) -> "ObservedState":
@@ -71,14 +72,13 @@ class ObservedState:
         members = {member.name: member for member in self.desired.members}
         pins = {name: member.pin for name, member in members.items()}
         candidates = {}
-        for shard in candidates_from(self.states, pins, self.desired.limits.threads, self.leeway):
+        for shard in candidates_from(
+            self.states, pins, self.desired.limits.threads, self.leeway, device_plans=self.device_plans
+        ):
             slowdown = self.slowdowns.get(shard.name, 1.0)
             share = share_after(members[shard.name].oom_kills, self.share_after_oom)
             candidates[shard.names] = replace(
-                shard,
-                capacity=int(shard.capacity * share),
-                bytes_per_second=shard.bytes_per_second / slowdown,
-                macs_per_second=shard.macs_per_second / slowdown,
+                shard.with_share_of_memory(share).slowed(slowdown),
                 links=self.links.get(shard.name, {}),
             )
         return candidates
@@ -114,6 +114,16 @@ class ObservedState:
     def all_present(self) -> bool:
         """Whether every shard that the user asked for exists and is usable."""
         return self.desired.complete and not self.absent
+
+    @property
+    def sizes_by_devices(self) -> bool:
+        """Whether the coordinator and any of the GPUs can take large steps and host experts."""
+        return self.device_plans and any(map(takes_device_plans, self.states.values()))
+
+    def can_run(self, plan: Plan) -> bool:
+        """Whether no process that the plan needs is known to be too old for its rows or host experts."""
+        states = [self.states[shard.name] for shard in shards_in(plan.stages) if shard.name in self.states]
+        return not plan.needs_device_plans or (self.device_plans and all(map(takes_device_plans, states)))
 
     def after_losing(self, plan: Plan, lost: Collection[str]) -> list[Candidate]:
         """Returns the candidates that could serve if `plan` lost these shards."""
@@ -156,6 +166,8 @@ class ObservedState:
                 threads=p.shard.threads,
                 layers=p.layers,
                 memory=p.memory,
+                host_experts=p.host_experts,
+                host_threads=p.shard.host.threads if p.shard.host and p.host_experts else 0,
             )
             for p in layout.placements
             if p.layers

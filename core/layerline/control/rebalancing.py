@@ -11,6 +11,7 @@ from layerline.control.observed_state import ObservedState, runs_on
 from layerline.control.status import is_settled
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
+from layerline.planner.host_experts import added_seconds
 from layerline.planner.replanning import ranges_in, splitter_for
 from layerline.protocol.coordinator_state import CoordinatorState, StageTiming
 from layerline.protocol.plan import Plan
@@ -87,7 +88,9 @@ def rebalance_on_request(
     outcome: RebalanceOutcome = "NotMeasured"
     if all(name in timings and timings[name].samples >= _FEWEST_SAMPLES for name in leaders):
         decision = decide(_as_measured(observed, plan, timings), last, plan, serving=True, rebalance=True)
-        before, after = ([(s.names, s.layers) for s in one.stages] for one in (plan, decision.target))
+        before, after = (
+            [(s.names, s.layers, s.host_experts) for s in one.stages] for one in (plan, decision.target)
+        )
         outcome = "Unchanged" if before == after else "Moved"
     return decision.model_copy(update={"rebalanced": Rebalanced(request=request, outcome=outcome)})
 
@@ -103,9 +106,12 @@ def _slowdowns(observed: ObservedState, plan: Plan, timings: Mapping[str, StageT
     for stage in plan.stages:
         shard = unadjusted[stage.names]
         # A stage reports the mean of its own layers, which may cost far more or less than the model's.
-        layers = [observed.profile.layers[index] for index in stage.layer_range.indices]
+        layers = {index: observed.profile.layers[index] for index in stage.layer_range.indices}
         promised = fmean(
-            p.read_bytes / shard.bytes_per_second + p.macs / shard.macs_per_second for p in layers
+            p.read_bytes / shard.bytes_per_second
+            + p.macs / shard.macs_per_second
+            + (index in stage.host_experts) * added_seconds(p, shard)
+            for index, p in layers.items()
         )
         ratios[stage.names] = max(timings[stage.leader.name].seconds_per_layer, 1e-9) / promised
     return {rank: ratio / min(ratios.values()) for names, ratio in ratios.items() for rank in names}

@@ -10,6 +10,7 @@ from layerline.models.cache_spec import CacheGroup
 from layerline.models.compressed_attention import CompressedAttention
 from layerline.models.connections import HeadConnection
 from layerline.models.draft_model import MAX_SEQUENCES, PASS_TOKENS, pool_pages, state_slots
+from layerline.models.expert_streaming import STREAMED_TYPES
 from layerline.models.features import KvShape, StateShape
 from layerline.models.layout import Architecture, Layer
 from layerline.models.mtp_head import hidden_state_shape, hidden_state_width, mtp_obstacle, runnable_mtp
@@ -43,6 +44,9 @@ class PartProfile(Record):
     idle_bytes: int = 0  # the part of the weights that is in experts which one token does not use
     expert_bytes: int = 0  # the weights of all routed experts
     expert_share: float = 1.0  # the part of those that one token uses
+    expert_macs: int = 0  # the part of `macs` that is in those
+    expert_vector_bytes: int = 0  # their biases and scales
+    streamed: bool = False  # whether a GPU can stream them from host memory
     disk_bytes: int = 0  # its n-gram table, which stays on the shard's disk and is not among the weights
 
     @property
@@ -63,6 +67,11 @@ class PartProfile(Record):
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         sizes = self.full_token_bytes, self.window_token_bytes, self.state_bytes
         return tuple(group for group in CacheGroup if sizes[group])
+
+    @property
+    def host_bytes(self) -> int:
+        """What its routed experts take in host memory. The card keeps a copy of their biases and scales."""
+        return self.expert_bytes + self.expert_vector_bytes
 
     @property
     def fetched_bytes(self) -> int:
@@ -92,6 +101,15 @@ class MtpProfile(Record):
     further_state_floats: int = 0  # those of the model's other residual streams, if it takes them all
 
 
+class ExpertProfile(Record):
+    """The largest sizes among a model's routed experts, which set the buffers for those in host memory."""
+
+    width: int  # of an expert's input
+    inner: int
+    used: int  # by one token
+    matrix_bytes: int  # of one expert's largest matrix
+
+
 class ModelProfile(Record):
     """A model's sizes under given options, from which the planner works out memory and time."""
 
@@ -114,6 +132,7 @@ class ModelProfile(Record):
     notes: tuple[str, ...] = ()  # for the status, such as an option that the model leaves unused
     draft: DraftProfile = DraftProfile()
     mtp: MtpProfile | None = None  # None unless the model has such a head and may use it
+    experts: ExpertProfile | None = None  # None for a dense model, and from a coordinator that does not say
     ranks: int = 1
 
     @property
@@ -199,7 +218,23 @@ def profile_of(
         notes=_kv_notes(model, options) + ((_MTP_UNUSED + obstacle,) if obstacle else ()),
         draft=_draft_profile(draft, options.for_draft()) if draft else DraftProfile(),
         mtp=None if draft else _mtp_profile(model, options),
+        experts=_expert_profile(model),
         ranks=model.ranks,
+    )
+
+
+def _expert_profile(model: Architecture) -> ExpertProfile | None:
+    if not (blocks := [layer.experts for layer in model.blocks if layer.experts]):
+        return None
+    return ExpertProfile(
+        width=max(block.mlps.up.matrix.columns for block in blocks),
+        inner=max(block.mlps.width for block in blocks),
+        used=max(block.routing.used for block in blocks),
+        matrix_bytes=max(
+            loaded_bytes(projection.matrix) // block.routing.experts
+            for block in blocks
+            for projection in block.mlps.projections
+        ),
     )
 
 
@@ -304,6 +339,9 @@ def _layer(model: Architecture, index: int, options: ModelOptions, disk_bytes: i
         idle_bytes=round((1 - share) * _bytes(routed)) + table_bytes,
         expert_bytes=_bytes(routed),
         expert_share=share,
+        expert_macs=round(share * _macs(routed)),
+        expert_vector_bytes=sum(loaded_bytes(flattened(t)) for p in routed for t in (p.bias, p.scale) if t),
+        streamed=bool(routed) and all(p.matrix.type in STREAMED_TYPES for p in routed),
         disk_bytes=disk_bytes,
         macs=_macs(always) + round(share * _macs(routed)),
         kv_bytes_per_token=full or window,

@@ -22,6 +22,7 @@ _SPARE_WINDOW_SHARE = 1 / 12
 # Spare slots take at most this share of the KV pool's bytes.
 _SPARE_SLOT_SHARE = 1 / 2
 _MOST_SPARE_SLOTS = 256
+_SLOTS_IN_A_CROWD = 2  # for each sequence: its state, and one checkpoint
 _POOLS = ("pages", "window_pages", "state_slots")
 
 
@@ -32,15 +33,16 @@ def for_sequences(profile: ModelProfile, sizing: Sizing, sequences: int) -> Sizi
     return _with_pools(profile, sizing, windows, SLOTS_FOR_ONE_CONVERSATION + sequences - 1)
 
 
-def ample(profile: ModelProfile, sizing: Sizing, sequences: int, stages: int) -> Sizing:
+def ample(profile: ModelProfile, sizing: Sizing, sequences: int, stages: int, crowd: int = 0) -> Sizing:
     """Returns `sizing` with the window pages and slots that it gets where memory is spare.
 
     They serve at least `sequences`, and a sequence for each context in the pool. What they have beyond that
-    goes to prefixes and checkpoints, or to more sequences.
+    goes to prefixes and checkpoints, or to more sequences. As many as `crowd` can run, with less to spare.
     """
     tokens = sizing.pages * PAGE_TOKENS
     contexts = max(1.0, tokens / sizing.context)
     sequences = _plausible(sizing, max(sequences, int(contexts)))
+    crowd = max(sequences, _plausible(sizing, crowd))
     window_bytes = sum(layer.window_token_bytes for layer in profile.layers)
     full_bytes = tokens * sum(layer.full_token_bytes for layer in profile.layers)
     slot_bytes = sum(layer.state_bytes for layer in profile.layers)
@@ -48,7 +50,7 @@ def ample(profile: ModelProfile, sizing: Sizing, sequences: int, stages: int) ->
     seen = contexts * profile.window
     in_proportion = seen + _SPARE_WINDOW_SHARE * (seen + full_bytes / max(1, window_bytes))
     windows = max(
-        window_pool_pages(profile.window, sizing.step_tokens, sequences=sequences),
+        window_pool_pages(profile.window, sizing.step_tokens, sequences=crowd),
         window_pool_pages(profile.window, sizing.step_tokens, stages=stages),
         max(int(in_proportion), sequences * _AMPLE_WINDOW_TOKENS) // PAGE_TOKENS,
     )
@@ -56,6 +58,7 @@ def ample(profile: ModelProfile, sizing: Sizing, sequences: int, stages: int) ->
     spare_slots = int(_SPARE_SLOT_SHARE * full_bytes / max(1, slot_bytes))
     slots = max(
         SLOTS_FOR_ONE_CONVERSATION + SLOTS_PER_FURTHER_CONVERSATION * (sequences - 1),
+        _SLOTS_IN_A_CROWD * crowd,
         min(spare_slots, tokens // _SHORTEST_SEQUENCE_TOKENS, _MOST_SPARE_SLOTS),
     )
     return _with_pools(profile, sizing, windows, slots)

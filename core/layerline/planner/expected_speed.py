@@ -8,6 +8,7 @@ from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import Candidate
 from layerline.planner.layer_split import Splitter
 from layerline.planner.layout import Layout
+from layerline.planner.step_sizes import step_seconds
 from layerline.protocol.links import Link
 
 _PROMPT_TOKENS = 4096
@@ -26,31 +27,21 @@ class Speed:
 def expected_speed(profile: ModelProfile, layout: Layout) -> Speed:
     """Returns the speed of a layout whose tensor-parallel groups are still one placement each."""
     stages = [(placed.shard, placed.layers.indices) for placed in layout.placements if placed.layers]
-    (trip,) = Splitter(profile, layout.sizing, stages, "latency").costs(tuple(layers for _, layers in stages))
+    on_host = {placed.shard.names: placed.host_experts for placed in layout.placements}
+    (trip,) = Splitter(profile, layout.sizing, stages, "latency", on_host).costs(
+        tuple(layers for _, layers in stages)
+    )
 
     prompt = min(_PROMPT_TOKENS, layout.sizing.context)
     steps = math.ceil(prompt / layout.sizing.step_tokens)
     tokens = prompt / steps
-    times = [_step_seconds(profile, shard, layers, tokens) for shard, layers in stages]
+    times = [step_seconds(profile, shard, layers, on_host[shard.names], tokens) for shard, layers in stages]
     links = [_link(one, other) for (one, _), (other, _) in pairwise(stages)]
     times += [link.seconds_per_byte * tokens * profile.wire_bytes for link in links]
     # The first step passes through the whole pipeline, and the others follow at the slowest stage's pace.
     seconds = sum(times) + sum(link.delay_seconds for link in links) + (steps - 1) * max(times)
     read = sum(part.read_bytes for part in (*profile.layers, profile.head))
     return Speed(1e9 / trip, prompt / seconds, prompt, read)
-
-
-def _step_seconds(profile: ModelProfile, shard: Candidate, layers: range, tokens: float) -> float:
-    """Returns how long a stage takes for a step of a prompt, whose tokens skip the head."""
-    parts = profile.layers[layers.start : layers.stop]
-    # An expert is read once if any token picks it, and tokens are taken to pick at random.
-    read = sum(
-        part.read_bytes + part.expert_bytes * (1 - (1 - part.expert_share) ** tokens - part.expert_share)
-        for part in parts
-    )
-    macs = tokens * sum(part.macs for part in parts)
-    exchanges = 2 * len(parts) * shard.group_link.seconds(round(4 * profile.hidden * tokens))
-    return float(read / shard.bytes_per_second + macs / shard.macs_per_second + exchanges)
 
 
 def _link(one: Candidate, other: Candidate) -> Link:

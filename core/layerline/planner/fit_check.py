@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from layerline.models.profile import ModelProfile
-from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
+from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Host, Limits
 from layerline.planner.layout import fits, plan_layout
 from layerline.planner.memory_model import GPU_HOST_GROWTH_BYTES, headroom
 from layerline.planner.tp_groups import as_candidates, no_tp_group_error
@@ -26,15 +26,30 @@ class PodOutline:
     cores: float | None = None  # its CPU limit
 
     @property
+    def integrated(self) -> bool:
+        """Whether its GPUs take their memory from the pod's."""
+        return any(gpu.integrated for gpu in self.gpus)
+
+    @property
     def devices(self) -> list[Candidate]:
         """The pod's GPUs and then its CPUs, named as the control loop names them."""
         memory = self.memory or 0
         room = memory - headroom(memory) - len(self.gpus) * (self.process + GPU_HOST_GROWTH_BYTES)
-        capacity = UNKNOWN_CAPACITY if memory >= UNKNOWN_CAPACITY else room // max(1, self.cpus)
-        cpu = Candidate("", capacity, self.process, 1.0, 1.0, threads=self.threads)
+
+        def share(count: int) -> int:
+            return UNKNOWN_CAPACITY if memory >= UNKNOWN_CAPACITY else room // max(1, count)
+
+        def in_pod(gpu: Candidate) -> Candidate:
+            if gpu.integrated:
+                return replace(gpu, capacity=share(len(self.gpus)))
+            host = Host(share(len(self.gpus)), self.threads, self.threads, 1.0, 1.0, 1.0, self.name, share(1))
+            return replace(gpu, host=gpu.host and host)
+
+        capacity = 0 if self.integrated else share(self.cpus)
+        cpu = Candidate("", capacity, self.process, 1.0, 1.0, threads=self.threads, memory_pool=self.name)
         return [
             replace(device, name=device_worker_name(self.name, number) if number else self.name, pin=self.pin)
-            for number, device in enumerate([*self.gpus, *[cpu] * self.cpus])
+            for number, device in enumerate([*map(in_pod, self.gpus), *[cpu] * self.cpus])
         ]
 
 

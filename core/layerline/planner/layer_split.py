@@ -4,7 +4,8 @@ Costs are numpy tables, indexed by a stage's first layer and its end, which keep
 """
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
@@ -13,6 +14,7 @@ import numpy as np
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Objective
 from layerline.planner.disk_room import rooms_for_tables
+from layerline.planner.host_experts import ExpertPlacer, added_seconds
 from layerline.planner.memory_model import MemoryModel
 from layerline.planner.split_search import Ranges, Table, cheapest
 from layerline.protocol.links import COORDINATOR
@@ -48,7 +50,8 @@ def _work_tables(profile: ModelProfile) -> tuple[Table, Table, Table]:
 class Splitter:
     """Judges and chooses splits of a model over shards in a fixed order.
 
-    `arranged` lists the shards in the pipeline's order, each with the layers that it may take.
+    `arranged` lists the shards in the pipeline's order, each with the layers that it may take. A splitter
+    that only judges a split may be given `host_experts`, by each stage's names. Otherwise it chooses them.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Splitter:
         sizing: Sizing,
         arranged: Sequence[tuple[Candidate, range]],
         objective: Objective = "throughput",
+        host_experts: Mapping[tuple[str, ...], Collection[int]] | None = None,
     ) -> None:
         self._objective = objective
         self.sizing = sizing
@@ -65,16 +69,28 @@ class Splitter:
         self._profile = profile
         self._memory = MemoryModel(profile, sizing)
         self._disks = rooms_for_tables(profile, self.shards)
+        self._placer, self._given_host_experts = ExpertPlacer(profile, self._memory), host_experts
+
+    def host_experts(self, shard: Candidate, start: int, end: int) -> tuple[int, ...]:
+        """Returns those of a stage's layers whose routed experts are in host memory."""
+        if self._given_host_experts is not None:
+            return tuple(i for i in sorted(self._given_host_experts.get(shard.names, ())) if start <= i < end)
+        if not shard.host:
+            return ()
+        whole = self._memory.estimate(start, end, shard.process, shard.backend, shard.threads).total
+        return self._placer.choose(shard, shard.host, range(start, end), max(0, whole - shard.capacity))
 
     def estimate(self, shard: Candidate, start: int, end: int) -> MemoryEstimate:
-        return self._memory.estimate(start, end, shard.process, shard.backend, shard.threads)
+        on_host = self.host_experts(shard, start, end), shard.host.threads if shard.host else 0
+        return self._memory.estimate(start, end, shard.process, shard.backend, shard.threads, *on_host)
 
     def disk_bytes(self, layers: range) -> int:
         return self._profile.disk_bytes(layers)
 
     def excess(self, shard: Candidate, start: int, end: int) -> int:
         """Returns the bytes that a shard lacks for these layers, or 0 if it can hold them."""
-        return max(0, self.estimate(shard, start, end).total - shard.capacity)
+        memory, host_room = self.estimate(shard, start, end), max(0, shard.host.capacity) if shard.host else 0
+        return max(0, memory.total - shard.capacity) + max(0, memory.host - host_room)
 
     def stages(self, ranges: Ranges) -> list[tuple[Candidate, int, int]]:
         """Returns each shard that has layers, with its first layer and its end."""
@@ -84,17 +100,16 @@ class Splitter:
     def holds(self, ranges: Ranges) -> bool:
         """Whether every shard has room for its range."""
         on_disk = all(self.disk_bytes(r) <= room for r, room in zip(ranges, self._disks, strict=True))
-        return on_disk and not any(self.excess(*stage) for stage in self.stages(ranges))
+        stages = self.stages(ranges)
+        return on_disk and not any(self.excess(*stage) for stage in stages) and self._hosts_hold(stages)
 
     def seconds(self, ranges: Ranges) -> list[float]:
         """Returns, for each shard, how long a step of one token is expected to take there."""
-        return [
-            time[r.start, r.stop] / 1e9 if r else 0.0 for time, r in zip(self._times, ranges, strict=True)
-        ]
+        return [nanoseconds / 1e9 for nanoseconds in self._nanoseconds(ranges)]
 
     def costs(self, ranges: Ranges) -> tuple[int, ...]:
         """Returns what the objective minimises, in nanoseconds for a token, most important first."""
-        times = [int(time[r.start, r.stop]) for time, r in zip(self._times, ranges, strict=True) if r]
+        times = [time for time in self._nanoseconds(ranges) if time]
         route = list(pairwise([0, *(number for number, r in enumerate(ranges, 1) if r), 0]))
         if self._objective == "latency":
             return (sum(times) + sum(int(self._hops[hop]) for hop in route),)
@@ -102,12 +117,14 @@ class Splitter:
 
     def moved_bytes(self, ranges: Ranges) -> int:
         """Returns the bytes of weights that the shards would have to load for this split."""
-        return sum(
-            self._profile.layers[layer].fetched_bytes
-            for shard, layers in zip(self.shards, ranges, strict=True)
-            for layer in layers
-            if layer not in shard.holds
-        )
+        parts, moved = self._profile.layers, 0
+        for shard, start, end in self.stages(ranges):
+            changing_sides = shard.holds_on_host.symmetric_difference(self.host_experts(shard, start, end))
+            moved += sum(
+                parts[i].expert_bytes * (i in changing_sides) if i in shard.holds else parts[i].fetched_bytes
+                for i in range(start, end)
+            )
+        return moved
 
     def fits(self) -> bool:
         """Whether the shards have room for any split."""
@@ -182,9 +199,48 @@ class Splitter:
         as_few = len(self.stages(nearest)) <= len(self.stages(shortest))
         return nearest if as_few and self.costs(nearest)[0] <= (1 + slack) * trip else shortest
 
+    def _hosts_hold(self, stages: Sequence[tuple[Candidate, int, int]]) -> bool:
+        """Whether each host has room for its GPUs' experts and its CPU shards' layers together."""
+        if not (rooms := {shard.host.pool: shard.host.pool_room for shard, _, _ in stages if shard.host}):
+            return True
+        experts: Counter[Hashable] = Counter()
+        layers: Counter[Hashable] = Counter()
+        for shard, start, end in stages:
+            memory = self.estimate(shard, start, end)
+            layers[shard.memory_pool] += memory.total - memory.process
+            if shard.host:
+                experts[shard.host.pool] += memory.host
+        return all(size + layers[pool] <= rooms[pool] for pool, size in experts.items() if size)
+
+    def _nanoseconds(self, ranges: Ranges) -> list[int]:
+        """Returns one token's time on each shard, with the experts that are on its host."""
+        times = []
+        for shard, table, r in zip(self.shards, self._times_on_device, ranges, strict=True):
+            on_host = (self._profile.layers[i] for i in self.host_experts(shard, r.start, r.stop))
+            added = sum(round(1e9 * added_seconds(layer, shard)) for layer in on_host)
+            times.append(int(table[r.start, r.stop]) + added if r else 0)
+        return times
+
+    @cached_property
+    def _with_hosts(self) -> list[tuple[Table, Table | None]]:
+        """For each shard, tables of the bytes that it lacks, and of the nanoseconds that any host adds."""
+        return [
+            self._placer.tables(shard, shard.host, excess) if shard.host else (excess, None)
+            for shard, excess in zip(self.shards, self._excess_on_device, strict=True)
+        ]
+
     @cached_property
     def _excess_bytes(self) -> list[Table]:
-        """For each shard, a table of the bytes that it lacks for each range of layers.
+        return [excess for excess, _ in self._with_hosts]
+
+    @cached_property
+    def _times(self) -> list[Table]:
+        pairs = zip(self._times_on_device, self._with_hosts, strict=True)
+        return [time if added is None else time + added for time, (_, added) in pairs]
+
+    @cached_property
+    def _excess_on_device(self) -> list[Table]:
+        """For each shard, a table of the bytes that it lacks for each range of layers, without a host.
 
         No memory is enough for a range that parts layers which share a cache, so every search rules it out.
         Nor is any for a range whose tables the shard's disk cannot hold.
@@ -207,7 +263,7 @@ class Splitter:
         return excess
 
     @cached_property
-    def _times(self) -> list[Table]:
+    def _times_on_device(self) -> list[Table]:
         """For each shard, a table of one token's nanoseconds for reading weights, multiplying and the hop."""
         _, read, macs = _work_tables(self._profile)
         layers = _range_sums(1 for _ in self._profile.layers)

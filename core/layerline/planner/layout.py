@@ -1,6 +1,5 @@
-"""Chooses the context, the split and the pools, in that order, or says why nothing fits."""
+"""Chooses the context, the split, the steps and the pools, in that order, or says why nothing fits."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +16,15 @@ from layerline.planner.cache_pools import (
 )
 from layerline.planner.candidate import DEFAULT_SEQUENCES, UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.disk_room import lack_room_for_tables, no_disk_error
+from layerline.planner.host_experts import can_host_experts, with_hosts, without_hosts
 from layerline.planner.layer_split import Splitter
-from layerline.planner.memory_model import headroom
 from layerline.planner.pinned_layers import arrange
+from layerline.planner.refusals import memory_to_add, no_memory_error
 from layerline.planner.split_search import Ranges
+from layerline.planner.step_sizes import with_larger_steps
 from layerline.protocol.plan import (
+    DEFAULT_STEP_ROWS,
+    DEFAULT_STEP_TOKENS,
     MAX_STEP_ACTIVATION_BYTES,
     PAGE_TOKENS,
     LayerRange,
@@ -29,13 +32,17 @@ from layerline.protocol.plan import (
     Sizing,
     pages_for,
 )
-from layerline.quantity import format_bytes
 
 MIN_DEFAULT_CONTEXT = 4096
 # The MTP head may cost an open context up to half its length, but may not take it below this.
 USEFUL_CONTEXT = 32768
 _CONTEXT_GRAIN = 256
 _DEFAULT_POOL_CONTEXTS = 4
+# Where a step has more than the default rows, the KV pool may grow to so many tokens for each.
+_POOL_TOKENS_PER_ROW = 2048
+# Beyond a useful context, KV that pushes experts off the cards may add only this share to a token's time.
+_LONG_CONTEXT_TOLERANCE = 0.15
+_HOST_ADVICE_GRAIN = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Placement:
     memory: MemoryEstimate | None
     seconds: float = 0.0  # for a step of one token
     disk_bytes: int = 0  # of the layers' n-gram tables
+    host_experts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,14 @@ class Layout:
     costs: tuple[int, ...]  # what the objective minimises, the most important cost first
     moved_bytes: int
 
+    @property
+    def has_host_experts(self) -> bool:
+        return any(placed.host_experts for placed in self.placements)
+
+    @property
+    def uses_cpu_shard(self) -> bool:
+        return any(placed.layers and placed.shard.device == "cpu" for placed in self.placements)
+
 
 def plan_layout(
     profile: ModelProfile,
@@ -65,6 +81,7 @@ def plan_layout(
     limits: Limits,
     choose: Callable[[Splitter], Ranges] = Splitter.best,
     most_pages: int | None = None,
+    slack: float = 0.0,
 ) -> Layout:
     """Lays the model out with the largest context that fits, and then the largest pools that its split holds.
 
@@ -72,9 +89,79 @@ def plan_layout(
     Any MTP head is left out if it does not fit beside those, or would cost too much of the context.
     `choose` picks the split, and `most_pages` caps a pool whose size the limits leave open. Raises
     `ModelDoesNotFit`, or `InvalidSpec` or `InvalidLayers` if the limits or the pinned layers are at fault.
+
+    Experts go to host memory only if nothing else fits, or if that beats giving whole layers to a CPU. Within
+    the share `slack` of each other's cost, the way that moves fewer bytes wins.
     """
     if not candidates:
         raise LayerlineError("ModelDoesNotFit", "there is no shard to run the model")
+    lay_out = partial(_lay_out, profile, choose=choose, most_pages=most_pages)
+    plain = without_hosts(candidates)
+    if not can_host_experts(profile, candidates):
+        return lay_out(plain, limits)
+    hosted = with_hosts(candidates)
+    try:
+        whole = lay_out(plain, limits)
+    except LayerlineError as refusal:
+        if refusal.reason != "ModelDoesNotFit":
+            raise
+        if _fits(profile, hosted, limits):
+            return lay_out(hosted, limits)
+        raise LayerlineError(refusal.reason, f"{refusal}{_host_advice(profile, hosted, limits)}") from None
+
+    def of_context(layout: Layout) -> Limits:
+        return limits.model_copy(update={"context": layout.sizing.context})
+
+    cards = [replace(shard, capacity=0) if shard.device == "cpu" else shard for shard in plain]
+    if not whole.uses_cpu_shard or _fits(profile, cards, of_context(whole)):
+        return whole
+    if limits.context is None and _fits(profile, hosted, limits):
+        # Whole layers on a CPU may allow a context whose KV no card holds, which must not rule experts out.
+        alone = lay_out(hosted, limits)
+        useful = alone.sizing.context >= min(whole.sizing.context, USEFUL_CONTEXT)
+        if useful and not alone.uses_cpu_shard and _beats(alone, whole, slack):
+            if not _fits(profile, plain, of_context(alone)):
+                return alone
+            whole = lay_out(plain, of_context(alone))
+    if not _fits(profile, hosted, of_context(whole)):
+        return whole
+    rival = lay_out(hosted, of_context(whole))
+    return rival if _beats(rival, whole, slack) else whole
+
+
+def _beats(hosted: Layout, whole: Layout, slack: float) -> bool:
+    """Whether a layout has experts in host memory, and is better than one with whole layers."""
+    close = all(max(pair) <= (1 + slack) * min(pair) for pair in zip(hosted.costs, whole.costs, strict=True))
+    own, other = ((close * layout.moved_bytes, layout.costs) for layout in (hosted, whole))
+    return hosted.has_host_experts and own < other
+
+
+def _host_advice(profile: ModelProfile, hosted: Sequence[Candidate], limits: Limits) -> str:
+    """Returns a sentence on the host memory that would make the model fit, or nothing if none would."""
+
+    def suffices(more: int) -> bool:
+        hosts = (s.host and replace(s.host, capacity=s.host.capacity + more) for s in hosted)
+        return _fits(profile, [replace(s, host=host) for s, host in zip(hosted, hosts, strict=True)], limits)
+
+    if not suffices(UNKNOWN_CAPACITY):
+        return ""
+    most = 2 * sum(layer.host_bytes for layer in profile.layers) + (8 << 30)
+    sizes = range(_HOST_ADVICE_GRAIN, most, _HOST_ADVICE_GRAIN)
+    more = sizes[min(bisect_left(sizes, True, key=suffices), len(sizes) - 1)]
+    return (
+        f". With routed experts in host memory, it would fit with {memory_to_add(more)} more of that for "
+        "each GPU, which in a pod comes from its memory request"
+    )
+
+
+def _lay_out(
+    profile: ModelProfile,
+    candidates: Sequence[Candidate],
+    limits: Limits,
+    choose: Callable[[Splitter], Ranges],
+    most_pages: int | None,
+) -> Layout:
+    """Does the work of `plan_layout`, for shards that are either `with_hosts` or `without_hosts`."""
     splitter = partial(Splitter, profile, arranged=arrange(candidates, profile), objective=limits.objective)
 
     def least(context: int, sequences: int = 1, tokens: int | None = None, *, mtp: bool = False) -> Splitter:
@@ -93,8 +180,11 @@ def plan_layout(
     if sequences is None:
         smaller = range(PAGE_TOKENS, limits.cache_tokens or contexts[0], PAGE_TOKENS)
         possible = _largest(smaller, lambda size: least(min(size, contexts[0]), tokens=size).fits())
-        raise _refusal(profile, least(contexts[0]), candidates, possible)
+        raise no_memory_error(profile, least(contexts[0]), candidates, possible)
     context = _largest(contexts[1:], lambda tokens: least(tokens, sequences).fits()) or contexts[0]
+    longer = [tokens for tokens in contexts if USEFUL_CONTEXT <= tokens <= context]
+    if longer[1:] and any(shard.host for shard in candidates):
+        context = _longest_cheap_context(longer, lambda tokens: least(tokens, sequences))
     with_mtp = None
     if profile.mtp:
         shortest = min(context, max(USEFUL_CONTEXT, context // 2))
@@ -102,11 +192,19 @@ def plan_layout(
         with_mtp = _largest(acceptable, lambda tokens: least(tokens, sequences, mtp=True).fits())
 
     tightest = least(with_mtp or context, sequences, mtp=bool(with_mtp))
-    ranges, low = choose(tightest), tightest.sizing
-    most = (
-        low.pages if limits.cache_tokens else max(low.pages, most_pages or _DEFAULT_POOL_CONTEXTS * low.pages)
+    ranges = choose(tightest)
+    stepped = with_larger_steps(profile, tightest, ranges, limits, sequences, splitter)
+    # The pools take only the room that is left, and push no further experts off the cards.
+    host_experts = {stage[0].names: stepped.host_experts(*stage) for stage in stepped.stages(ranges)}
+    splitter, low = partial(splitter, host_experts=host_experts), stepped.sizing
+    crowd, most = 0, _DEFAULT_POOL_CONTEXTS * low.pages
+    if low.step_rows > DEFAULT_STEP_ROWS:
+        crowd = min(limits.batch_size or low.step_rows, low.step_rows)
+        most = max(most, crowd * pages_for(min(low.context, _POOL_TOKENS_PER_ROW)))
+    most = low.pages if limits.cache_tokens else max(low.pages, most_pages or most)
+    high = ample(
+        profile, low.model_copy(update={"pages": most}), limits.sequences, sum(map(bool, ranges)), crowd
     )
-    high = ample(profile, low.model_copy(update={"pages": most}), limits.sequences, sum(map(bool, ranges)))
     grades = grades_between(low, high)
 
     def grown(grade: int) -> Splitter:
@@ -116,6 +214,17 @@ def plan_layout(
         return splitter(without_idle_window_pool(sizing.model_copy(update={"window_pages": windows})))
 
     return layout_of(grown(_largest(range(grades + 1), lambda n: grown(n).holds(ranges)) or 0), ranges)
+
+
+def _longest_cheap_context(contexts: Sequence[int], least: Callable[[int], Splitter]) -> int:
+    """Returns the longest of these contexts, which all fit, that is about as fast as the first."""
+
+    def cost(tokens: int) -> int:
+        splitter = least(tokens)
+        return splitter.costs(splitter.best())[0]
+
+    tolerable = (1 + _LONG_CONTEXT_TOLERANCE) * cost(contexts[0])
+    return _largest(contexts, lambda tokens: cost(tokens) <= tolerable) or contexts[0]
 
 
 def fits(
@@ -130,6 +239,20 @@ def fits(
 
     With `sequences`, the room must be enough for so many to run at once, and with `mtp` for any MTP head.
     """
+    return _fits(profile, without_hosts(candidates), limits, sequences, mtp=mtp) or (
+        can_host_experts(profile, candidates)
+        and _fits(profile, with_hosts(candidates), limits, sequences, mtp=mtp)
+    )
+
+
+def _fits(
+    profile: ModelProfile,
+    candidates: Sequence[Candidate],
+    limits: Limits,
+    sequences: int = 1,
+    *,
+    mtp: bool = False,
+) -> bool:
     arranged, context = arrange(candidates, profile), _contexts(profile, limits)[0]
     return Splitter(profile, _least_sizing(profile, limits, context, sequences, mtp=mtp), arranged).fits()
 
@@ -143,6 +266,7 @@ def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
             splitter.estimate(shard, r.start, r.stop),
             seconds,
             splitter.disk_bytes(r),
+            splitter.host_experts(shard, r.start, r.stop),
         )
         if r
         else Placement(shard, None, None)
@@ -162,7 +286,8 @@ def _least_sizing(
 ) -> Sizing:
     """Returns the smallest pools for a context and so many sequences. `tokens` overrides `cache_tokens`."""
     pages = pages_for(tokens or limits.cache_tokens or context)
-    step_tokens = min(limits.step_tokens, max(1, MAX_STEP_ACTIVATION_BYTES // (profile.wire_bytes or 1)))
+    most = max(1, MAX_STEP_ACTIVATION_BYTES // (profile.wire_bytes or 1))
+    step_tokens = min(limits.step_tokens or DEFAULT_STEP_TOKENS, most)
     sizing = Sizing(context=context, pages=pages, step_tokens=step_tokens, mtp=mtp)
     return for_sequences(profile, sizing, sequences)
 
@@ -191,41 +316,3 @@ def _largest(values: Sequence[int], fits: Callable[[int], bool]) -> int | None:
     """Returns the last of the rising `values` that fits, given that all smaller ones fit too."""
     fitting = bisect_left(values, True, key=lambda value: not fits(value))
     return values[fitting - 1] if fitting else None
-
-
-def _refusal(
-    profile: ModelProfile, splitter: Splitter, shards: Sequence[Candidate], possible: int | None
-) -> LayerlineError:
-    """Returns an error that says what would make the model fit.
-
-    `possible` is the largest KV cache, in tokens, that the shards have room for.
-    """
-    missing, ranges = splitter.closest()
-    used, tokens = splitter.stages(ranges), splitter.sizing.pages * PAGE_TOKENS
-    needed = sum(splitter.estimate(*stage).total for stage in used)
-    lacking = {stage[0].display_name: excess for stage in used if (excess := splitter.excess(*stage))}
-    # Where several shards are full, the closest split heaps the rest on one, which is no use as advice.
-    if len(lacking) > 1 and (each := splitter.least_on_each()) < max(lacking.values()):
-        lacking = {"each shard": each}
-    additions = " and ".join(f"{_memory_to_add(excess)} more on {name}" for name, excess in lacking.items())
-    # A shard whose size is not known counts with what it is given.
-    available = sum(max(0, shard.capacity) for shard in shards if shard.capacity < UNKNOWN_CAPACITY)
-    available += sum(splitter.estimate(*s).total for s in used if s[0].capacity >= UNKNOWN_CAPACITY)
-    smaller = "a KV cache" if possible and possible > splitter.sizing.context else "a context and KV cache"
-    state = f" and {slots} slots of recurrent state" if (slots := splitter.sizing.state_slots) else ""
-    blocks = " and ".join(f"{block.start}-{block.stop - 1}" for block in profile.shared_blocks)
-    return LayerlineError(
-        "ModelDoesNotFit",
-        f"the model does not fit: with {tokens:,} tokens of KV cache{state} it needs {format_bytes(needed)}, "
-        f"the shards have {format_bytes(available)} available, "
-        f"and in whole layers {format_bytes(missing)} are missing. It would fit with {additions}"
-        + (f", or with {smaller} of {possible:,} tokens" if possible else "")
-        + (f". Layers {blocks} share a KV cache, and cannot be divided between shards" if blocks else ""),
-    )
-
-
-def _memory_to_add(excess: int) -> str:
-    """Formats what a user must add to a memory limit. It allows for headroom, and is rounded up."""
-    count = excess + headroom(2 * excess) - headroom(0) + 1
-    tenth = 1024 ** ((count.bit_length() - 1) // 10) / 10
-    return format_bytes(math.ceil(math.ceil(count / tenth) * tenth))

@@ -1,10 +1,12 @@
 """Estimates the most memory that a shard takes for a range of layers."""
 
+from collections.abc import Collection
+from functools import cached_property
 from itertools import accumulate
 
 from layerline.models.mtp_head import SCRATCH_PAGES
 from layerline.models.profile import ModelProfile, PartProfile
-from layerline.protocol.plan import MAX_PENDING_TOKENS, MAX_STEP_CHUNKS, PAGE_TOKENS, MemoryEstimate, Sizing
+from layerline.protocol.plan import MAX_PENDING_TOKENS, PAGE_TOKENS, MemoryEstimate, Sizing, pages_for
 from layerline.protocol.shard_state import BackendName
 
 # In a pod, the kubelet sets this variable to the bytes that the scheduler has set aside for the shard.
@@ -24,8 +26,12 @@ _WIDENED_KV_COPIES = 2
 _MTP_HIDDEN_COPIES = 10
 _REFERENCE_STATE_COPIES = 4
 _REFERENCE_CHUNK_BYTES = 160 << 20
-# On a GPU, a short step is padded to one of these, each of which has a CUDA graph.
-GRAPH_ROWS = (1, 2, 4, 8, 16, 32, MAX_STEP_CHUNKS)
+# A GPU has the logits twice more for its graphs, once more with penalties, and then counts and masks.
+_FURTHER_LOGIT_BYTES = 17
+_GRAPH_STREAM_BUFFERS = 3
+# Experts are streamed through two buffers of at least this size on the card, and two on the host.
+_LEAST_PIECE_BYTES = 64 << 20
+_MOST_HOST_PRODUCT_ROWS = 1024
 # This covers rows that are being repacked, and the partial sums of kernels that are cut up to fill a card.
 _TRITON_SCRATCH_BYTES = 160 << 20
 # After the probe, the driver takes this much for kernels' code and graphs. In a TP group, NCCL adds buffers.
@@ -35,12 +41,18 @@ _NCCL_BYTES = 512 << 20
 GPU_HOST_GROWTH_BYTES = 1 << 30
 GPU_READ_AHEAD_BYTES = GPU_HOST_GROWTH_BYTES // 4  # what a load without a disk cache buffers, out of that
 # A stage passes activations to the next worker of its pod through a ring of at most this size on its device.
-DEVICE_LINK_BYTES = 64 << 20
+# It holds two of the largest steps that the planner chooses.
+DEVICE_LINK_BYTES = 66 << 20
 
 
 def headroom(limit: int) -> int:
     """Returns the bytes of a memory limit that are left for page tables, socket buffers and program code."""
     return (32 << 20) + limit // 100
+
+
+def _power_of_two(count: int) -> int:
+    """Returns the least power of two that is no less than `count`."""
+    return 1 << max(0, count - 1).bit_length()
 
 
 def _cache_bytes(layer: PartProfile, sizing: Sizing) -> int:
@@ -91,21 +103,17 @@ class MemoryModel:
         row = _ACTIVATION_COPIES * model.hidden + 2 * model.attention_width + 2 * model.feed_forward
         floats = sizing.step_tokens * row + threads * _FLOATS_PER_THREAD
         if end == len(model.layers):
-            floats += MAX_STEP_CHUNKS * model.vocabulary + model.draft.workspace_floats
+            floats += sizing.step_rows * model.vocabulary + model.draft.workspace_floats
             if self._mtp:
-                rows = sizing.step_tokens + (backend == "triton") * GRAPH_ROWS[-1]
+                rows = sizing.step_tokens + (backend == "triton") * sizing.step_rows
                 state = model.hidden + self._mtp.further_state_floats
                 floats += rows * (_MTP_HIDDEN_COPIES * state + self._mtp.width)
         if model.ranks > 1:
             # A rank holds every rank's share of a sum, and its own logits beside those of all ranks.
             floats += sizing.step_tokens * (model.ranks + 2) * model.hidden
-            floats += (end == len(model.layers)) * MAX_STEP_CHUNKS * model.vocabulary // model.ranks
+            floats += (end == len(model.layers)) * sizing.step_rows * model.vocabulary // model.ranks
         if backend == "triton":
-            # Graphs keep their own rows, and every product has its input once more as float16.
-            floats += GRAPH_ROWS[-1] * row + sizing.step_tokens * model.feed_forward
-            if self._widest_state:  # The recurrence gathers each chunk's pending tokens, for graphs too.
-                floats += 2 * MAX_PENDING_TOKENS * MAX_STEP_CHUNKS * model.attention_width
-            return floats * _FLOAT + _TRITON_SCRATCH_BYTES + DRIVER_BYTES + (model.ranks > 1) * _NCCL_BYTES
+            return floats * _FLOAT + self._triton_bytes(row, last=end == len(model.layers))
         if backend == "reference":
             # This backend keeps more intermediate results, and widens one sequence's KV to float32.
             seen = min(sizing.context, model.window + sizing.step_tokens + 2 * PAGE_TOKENS)
@@ -115,6 +123,57 @@ class MemoryModel:
             return floats * _FLOAT + states + _FIXED_BYTES + _REFERENCE_CHUNK_BYTES
         return floats * _FLOAT + _FIXED_BYTES
 
+    def _triton_bytes(self, row: int, *, last: bool) -> int:
+        """Returns what a GPU adds to a step's activations, of which a token has `row` floats."""
+        model, sizing = self._profile, self._sizing
+        rows = sizing.step_rows
+        # Graphs keep their own rows, for two kinds of step on a last stage.
+        floats = (1 + last) * rows * (row + _GRAPH_STREAM_BUFFERS * model.hidden)
+        floats += sizing.step_tokens * model.feed_forward  # Every product has its input once more.
+        if self._widest_state:  # The recurrence gathers each chunk's pending tokens, for graphs too.
+            floats += 2 * MAX_PENDING_TOKENS * rows * model.attention_width
+        page_tables = (
+            4 * (sizing.sequence_slots + rows) * pages_for(sizing.context) * (1 + bool(model.window))
+        )
+        ending = _FURTHER_LOGIT_BYTES * rows * model.vocabulary if last else DEVICE_LINK_BYTES
+        fixed = _TRITON_SCRATCH_BYTES + DRIVER_BYTES + (model.ranks > 1) * _NCCL_BYTES
+        return floats * _FLOAT + page_tables + ending + fixed
+
+    @cached_property
+    def staging(self) -> int:
+        """The bytes that a card needs to stream experts from host memory."""
+        if not (self._stream_buffers and (experts := self._profile.experts)):
+            return 0
+        pair = max(11 * experts.inner, 3 * experts.inner + 4 * experts.width)
+        return self._stream_buffers + self._sizing.step_tokens * (7 * experts.width + experts.used * pair)
+
+    @cached_property
+    def _stream_buffers(self) -> int:
+        experts = self._profile.experts
+        if not (experts and any(layer.streamed for layer in self._profile.layers)):
+            return 0
+        return 2 * max(_LEAST_PIECE_BYTES, _power_of_two(experts.matrix_bytes))
+
+    def host_workspace(self, threads: int) -> int:
+        """Returns the host memory that a step needs for experts there, beside their weights."""
+        if not (experts := self._profile.experts):
+            return 0
+        tokens, width, inner = self._sizing.step_tokens, experts.width, experts.inner
+        # Torch rounds the pinned rows up, and keeps the buffers that they have outgrown.
+        pinned = 8 * max(256, _power_of_two(tokens)) * (width + experts.used)
+        products = min(tokens, _MOST_HOST_PRODUCT_ROWS) * experts.used * (width + inner + max(width, inner))
+        return (pinned + products + threads * _FLOATS_PER_THREAD) * _FLOAT + self._stream_buffers
+
+    def on_host(self, host_experts: Collection[int], threads: int) -> int:
+        """Returns the host memory that a GPU takes if these layers' experts are there."""
+        weights = sum(self._profile.layers[index].host_bytes for index in host_experts)
+        return weights and weights + self.host_workspace(threads)
+
+    def off_card(self, host_experts: Collection[int]) -> int:
+        """Returns how much less a card takes if these layers' experts are in host memory."""
+        weights = sum(self._profile.layers[index].expert_bytes for index in host_experts)
+        return weights and weights - self.staging
+
     def overlap(self, old: range, new: range) -> int:
         """Returns the bytes of weights and KV of a shard that holds both ranges at once."""
         if old and new and max(old.start, new.start) <= min(old.stop, new.stop):
@@ -122,11 +181,20 @@ class MemoryModel:
         return sum(self.weights(r.start, r.stop) + self.kv(r.start, r.stop) for r in (old, new) if r)
 
     def estimate(
-        self, start: int, end: int, process: int, backend: BackendName, threads: int
+        self,
+        start: int,
+        end: int,
+        process: int,
+        backend: BackendName,
+        threads: int,
+        host_experts: Collection[int] = (),
+        host_threads: int = 0,
     ) -> MemoryEstimate:
+        staging = self.staging if host_experts else 0
         return MemoryEstimate(
             process=process,
-            weights=self.weights(start, end),
+            weights=self.weights(start, end) - self.off_card(host_experts) - staging,
             kv=self.kv(start, end),
-            workspace=self.workspace(end, backend, threads),
+            workspace=self.workspace(end, backend, threads) + staging,
+            host=self.on_host(host_experts, host_threads),
         )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
 from layerline.planner.fit_check import PodOutline, roomiest_stages
+from layerline.planner.host_experts import without_hosts
 from layerline.planner.layout import USEFUL_CONTEXT, fits
 from layerline.protocol.plan import LayerRange
 
@@ -41,7 +42,11 @@ def choose_requests(
         pin: max(_bytes_per_device(profile, pods, need, pin, mtp=mtp) for mtp, need in needs.items())
         for pin in {pod.pin for pod in unsized}
     }
-    return {pod.group: pod.cpus * shares[pod.pin] + len(pod.gpus) * HOST_BYTES_PER_GPU for pod in unsized}
+    return {
+        pod.group: (len(pod.gpus) if pod.integrated else pod.cpus) * shares[pod.pin]
+        + len(pod.gpus) * HOST_BYTES_PER_GPU
+        for pod in unsized
+    }
 
 
 def _limits_to_provide_for(
@@ -60,7 +65,7 @@ def _limits_to_provide_for(
 def _bytes_per_device(
     profile: ModelProfile, pods: Sequence[PodOutline], limits: Limits, pin: LayerRange | None, *, mtp: bool
 ) -> int:
-    """Returns the memory for one CPU device, among the pods that are pinned to `pin`."""
+    """Returns the memory for one CPU or integrated GPU, among the pods that are pinned to `pin`."""
 
     def suffices(grains: int, even: bool) -> bool:
         shards = [shard for pod in pods for shard in _assumed_devices(pod, pin, grains * _GRAIN, even)]
@@ -76,10 +81,13 @@ def _assumed_devices(pod: PodOutline, pin: LayerRange | None, size: int, even: b
     pod = replace(pod, process=_PROCESS_BYTES, threads=max(1, int(pod.cores or _THREADS)))
     (share,) = replace(pod, gpus=(), cpus=1, memory=size * 100 // (100 + _SPARE_PERCENT)).devices
     devices = []
-    for device in pod.devices:
-        if pod.pin != pin:
+    # A request is for whole layers, which leaves the planner free to keep experts there instead.
+    for device in without_hosts(pod.devices):
+        if pod.integrated and not device.integrated:
+            devices.append(device)  # This CPU has no memory of its own.
+        elif pod.pin != pin:
             devices.append(replace(device, capacity=UNKNOWN_CAPACITY // 2))  # its layers are judged apart
-        elif even or (pod.memory is None and device.device == "cpu"):
+        elif even or (pod.memory is None and (device.device == "cpu" or device.integrated)):
             devices.append(replace(share, name=device.name, device=device.device))
         else:
             unknown = device.capacity >= UNKNOWN_CAPACITY

@@ -86,6 +86,8 @@ def as_candidates(groups: Sequence[GroupMembers]) -> list[Candidate]:
             bytes_per_second=min(rank.bytes_per_second for rank in group),
             macs_per_second=min(rank.macs_per_second for rank in group),
             threads=min(rank.threads for rank in group),
+            host=None,
+            large_steps=all(rank.large_steps for rank in group),
             memory_pool=tuple(rank.memory_pool or rank.name for rank in group),
             # A rank's room may already lack the tables in the others' caches.
             disk=min(max(share, rank.disk_held) for rank, share in shares.items()),

@@ -12,7 +12,6 @@ from layerline.protocol.model_location import ModelLocation
 from layerline.record import Record
 
 PAGE_TOKENS = 16
-MAX_STEP_CHUNKS = 64
 DEFAULT_STEP_ROWS = 64  # Pods of earlier releases take no more.
 MAX_STEP_ROWS = 256
 MAX_STEP_ACTIVATION_BYTES = 1 << 29  # half of the largest message, which also has pages and grammars' masks
@@ -169,6 +168,15 @@ class Plan(Record):
     def stages(self) -> list[Assignment]:
         """The assignments that have layers."""
         return [assignment for assignment in self.assignments if assignment.layers]
+
+    @property
+    def has_host_experts(self) -> bool:
+        return any(assignment.host_experts for assignment in self.assignments)
+
+    @property
+    def needs_device_plans(self) -> bool:
+        """Whether a coordinator or a shard of an earlier release would misread the plan."""
+        return self.has_host_experts or self.sizing.step_rows > DEFAULT_STEP_ROWS
 
     def layers_of(self, shard: str) -> LayerRange | None:
         """Returns the layers that a shard runs, alone or as a rank of a group."""

@@ -31,6 +31,11 @@ class Memory(Record):
     # For a GPU, the memory of its container or machine. An integrated GPU's own `pool` is the same as this.
     host: "Memory | None" = None
 
+    @property
+    def is_integrated(self) -> bool:
+        """Whether this is a GPU that shares its host's memory."""
+        return self.host is not None and self.host.pool == self.pool
+
 
 class Disk(Record):
     """The room that a shard has on disk for n-gram tables, counting what it would evict for them."""

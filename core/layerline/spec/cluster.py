@@ -10,7 +10,7 @@ from layerline.planner.candidate import Limits, Objective
 from layerline.protocol.api_settings import ApiSettings
 from layerline.protocol.directive import EngineOptions, Timeouts
 from layerline.protocol.model_location import MAX_RANKS, ModelOptions
-from layerline.protocol.plan import DEFAULT_STEP_TOKENS, MAX_SHARDS
+from layerline.protocol.plan import MAX_SHARDS
 from layerline.sources.uri import ENDPOINT_PATTERN
 from layerline.spec.common import Placement, Section, cel, keyed_by
 from layerline.spec.limits import RequestLimits
@@ -163,7 +163,7 @@ class InferenceClusterSpec(Section):
         return Limits(
             context=self.limits.max_total_tokens,
             cache_tokens=self.cache.tokens,
-            step_tokens=self.limits.max_step_tokens or DEFAULT_STEP_TOKENS,
+            step_tokens=self.limits.max_step_tokens,
             objective=self.parallelism.objective or Limits().objective,
         )
 

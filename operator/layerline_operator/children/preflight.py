@@ -140,6 +140,7 @@ class Preflight:
         try:
             if most_pods and await self._profile(inputs):
                 most_pods = {}
+            await self._resize_for_integrated_gpus(inputs, requests)
             if self._prepared(replica_template, requests).unsized:
                 await self._choose_requests(
                     inputs, replica_template.shards(self._cluster, self._index), requests
@@ -173,6 +174,18 @@ class Preflight:
     def _prepared(self, replica_template: ReplicaTemplate, requests: Mapping[str, int]) -> PreflightResult:
         return self._prepare(replica_template, self._cluster, self._index, dict(requests))
 
+    async def _resize_for_integrated_gpus(self, inputs: _Inputs, requests: dict[str, int]) -> None:
+        """Chooses a group's request again if it was for discrete GPUs, and a pod has integrated ones."""
+        replica_template = inputs.replica_template
+        found = [group.name for group in replica_template.spec.shards if _has_integrated_gpu(group, inputs)]
+        if not (
+            outdated := [name for name in found if name in requests and _integrated_key(name) not in requests]
+        ):
+            return
+        chosen = {key: size for key, size in requests.items() if key not in outdated}
+        await self._choose_requests(inputs, replica_template.shards(self._cluster, self._index), chosen)
+        requests.update(chosen)
+
     async def _choose_requests(
         self, inputs: _Inputs, bare: Mapping[str, PodTemplate], requests: dict[str, int]
     ) -> None:
@@ -180,7 +193,7 @@ class Preflight:
         spec = inputs.replica_template.spec
         unsized = [g for g in spec.shards if g.name not in requests and lacks_request(bare[g.name])]
         for group in unsized:
-            if group.gpus and not group.cpu_offload:
+            if group.gpus and not (group.cpu_offload or _has_integrated_gpu(group, inputs)):
                 needed = HOST_BYTES_PER_GPU * sum(group.gpus.values())
                 requests[group.name] = await self._admissible(needed, bare[group.name], inputs)
         if all(group.name in requests for group in unsized) or not (profile := await self._profile(inputs)):
@@ -200,6 +213,7 @@ class Preflight:
         for name, needed in needs.items():
             request = stable_request(needed, present.get(name), same_model=same_model)
             requests[name] = await self._admissible(request, bare[name], inputs)
+        requests |= {_integrated_key(pod.group): 1 for pod in pods if pod.integrated and pod.group in needs}
 
     def _choose_room_for_tables(self, inputs: _Inputs, requests: dict[str, int]) -> None:
         """Sets it in `requests`. Until the model has been read, that is the room which the pods have.
@@ -278,6 +292,16 @@ class Preflight:
             bounds = ShardResources(limit=next((pod.resources.limit for pod in defaulted), None))
         request = max(request, bounds.request or 0)
         return min(request, bounds.limit or request)
+
+
+def _has_integrated_gpu(group: ShardGroup, inputs: _Inputs) -> bool:
+    """Whether one of the group's pods has found a GPU that takes its memory from the pod's."""
+    return any(gpu.integrated for one in inputs.known if one.pod.group == group.name for gpu in one.gpus)
+
+
+def _integrated_key(group: str) -> str:
+    """Returns the key among the requests which says that a group's was chosen for integrated GPUs."""
+    return f"{group}/integrated"
 
 
 def _prepare(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from layerline.control.observed_state import share_after
 from layerline.errors import LayerlineError
-from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate
+from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Host
 from layerline.planner.fit_check import PodOutline
 from layerline.planner.memory_model import headroom
 from layerline.planner.shard_capacity import candidates_from
@@ -27,6 +27,7 @@ _MAX_PROCESS_BYTES_OF_NEW_IMAGE = 180 << 20  # Today's image may be the CUDA bui
 _DRIFT_BYTES = 4 << 20
 _DEVICE_VARIABLES = ("LAYERLINE_DEVICE", "LAYERLINE_GPU")
 _UNKNOWN_GPU = Candidate("", UNKNOWN_CAPACITY, 0, 1.0, 1.0, device="cuda")
+_UNKNOWN_HOST = Host(0, 1, 1, 1.0, 1.0, 1.0, None, 0)  # A pod's outline fills in its size.
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class ProbedPod:
     made_from: ShardGroup | None
     gpus: Sequence[Candidate]
     cpus: Sequence[Candidate]
-    memory: int  # Its CPUs plan within this many bytes.
+    memory: int  # Its CPUs, and its GPUs' experts, plan within this many bytes.
     share: float  # It may use this share of its capacity, which is less after it ran out of memory.
 
     @property
@@ -72,7 +73,9 @@ def probed_pods(
         gpus = [_once_free(gpu, states) for gpu in devices if states[gpu.name].capabilities.gpus]
         cpus = [cpu for cpu in devices if not states[cpu.name].capabilities.gpus]
         if devices:
-            memory = max((states[cpu.name].memory.limit for cpu in cpus), default=0)
+            memories = [states[cpu.name].memory for cpu in cpus]
+            memories += filter(None, (states[gpu.name].memory.host for gpu in gpus))
+            memory = max((own.limit for own in memories), default=0)
             known.append(ProbedPod(pod, made_from, gpus, cpus, memory, share_after(oom_kills)))
     return known
 
@@ -190,6 +193,8 @@ def _outline_of_new(
         gpus = [*sorted(today.gpus, key=lambda gpu: -gpu.capacity), *[_UNKNOWN_GPU] * count][:count]
     else:
         gpus = list(today.gpus)
+    if today and today.pod.image != group.template.image:  # A newer image may keep experts in host memory.
+        gpus = [replace(gpu, host=_UNKNOWN_HOST) for gpu in gpus]
     cpus = int(spec.cpu_offload or not gpus)
     if _command(spec):
         cpus = len(today.cpus) if today else cpus * ranks

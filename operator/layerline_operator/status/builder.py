@@ -56,6 +56,8 @@ def build_status(observed: ClusterObservation, cluster: ClusterRef, resource: Do
         history=_history(observed),
         context=plan.sizing.context if plan else None,
         cache_tokens=plan.sizing.pages * PAGE_TOKENS if plan else None,
+        step_tokens=plan.sizing.step_tokens if plan else None,
+        step_rows=plan.sizing.step_rows if plan else None,
         window_cache_tokens=(plan.sizing.window_pages * PAGE_TOKENS or None) if plan else None,
         state_slots=(plan.sizing.state_slots or None) if plan else None,
         layers=plan.split if plan and not observed.stored.asleep else None,
@@ -199,7 +201,7 @@ def _shards(replica: ReplicaObservation) -> list[ShardStatus]:
 def _shard(name: str, pod: Pod, report: Report) -> ShardStatus:
     state = report.shards.get(name)
     stage = next((s for s in report.plan.stages if name in s.names), None) if report.plan else None
-    ranks = stage.names if stage else ()
+    ranks, memory = (stage.names, stage.memory) if stage else ((), None)
     device = None
     if state:
         gpus = state.capabilities.gpus
@@ -213,7 +215,9 @@ def _shard(name: str, pod: Pod, report: Report) -> ShardStatus:
         device=device,
         layers=HeldLayers(start=stage.layers.start, end=stage.layers.end) if stage and stage.layers else None,
         rank=ranks.index(name) if len(ranks) > 1 else None,
-        planned_memory=format_bytes(stage.memory.total) if stage and stage.memory else None,
+        planned_memory=format_bytes(memory.total) if memory else None,
+        host_experts=list(stage.host_experts) or None if stage else None,
+        planned_host_memory=format_bytes(memory.host) if memory and memory.host else None,
         total_memory=format_bytes(state.memory.limit) if state else None,
         health=report.health.get(name),
     )

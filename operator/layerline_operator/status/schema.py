@@ -64,6 +64,10 @@ class ShardStatus(Section):
     """Under tensor parallelism, the shard's rank in its tensor-parallel group."""
     planned_memory: str | None = None
     """The most memory that the shard takes with those layers and a full KV pool."""
+    host_experts: list[int] | None = None
+    """Those of its layers whose routed experts are in the pod's memory, and run on its CPU. Unset if none."""
+    planned_host_memory: str | None = None
+    """The most of the pod's memory that those experts take, beside plannedMemory on the GPU."""
     total_memory: str | None = None
     """The memory of its GPU, its container or else its node."""
     health: Health | None = None
@@ -182,6 +186,10 @@ class InferenceClusterStatus(Section):
     """The most tokens in one request, prompt and output together."""
     cache_tokens: int | None = None
     """The size of the KV pool, in tokens."""
+    step_tokens: int | None = None
+    """The most tokens in one step."""
+    step_rows: int | None = None
+    """The most sequences in one step, less any draft tokens."""
     window_cache_tokens: int | None = None
     """The size of the pool for layers with a sliding window, in tokens. Unset if they share the KV pool."""
     state_slots: int | None = None

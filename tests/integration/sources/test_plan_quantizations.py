@@ -86,8 +86,28 @@ def test_more_stages_speed_up_prefill_and_more_ranks_decoding_too(repository):
     assert rates(2, "--tensor-parallel", 2) == pytest.approx((2 * decode, 2 * prefill), rel=0.08)
 
 
+def test_a_described_gpu_keeps_experts_in_its_hosts_memory_unless_that_is_its_own(repository):
+    discrete = plan(repository / "Q2_K", "384Gi,cores=16,gpu=24Gi")
+    (shard,) = discrete["shards"]
+    assert len(shard["host_experts"]) > 55 and 300 << 30 < shard["memory"]["host"] < 384 << 30
+    assert shard["memory"]["total"] < 24 << 30 and discrete["step_tokens"] > 256
+    (shard,) = plan(repository / "Q2_K", "384Gi,gpu=shared")["shards"]
+    assert not shard["host_experts"] and 320 << 30 < shard["memory"]["total"] < 384 << 30
+    assert "UD-Q2_K_XL" in named(advice(repository / "Q8_0", "384Gi,gpu=24Gi"))
+
+
 @pytest.mark.parametrize(
-    "shard", ["1Gi,", "1Gi,cpu=2", "1Gi,cores=0", "1Gi,cores=x", "1Gi,cores=1,cores=2", "1Gi,bandwidth=0"]
+    "shard",
+    [
+        "1Gi,",
+        "1Gi,cpu=2",
+        "1Gi,cores=0",
+        "1Gi,cores=x",
+        "1Gi,cores=1,cores=2",
+        "1Gi,bandwidth=0",
+        "1Gi,gpu-bandwidth=1T",
+        "1Gi,gpu=1Gi,gpu-bandwidth=0",
+    ],
 )
 def test_a_shard_that_is_badly_described_is_refused(shard):
     with pytest.raises(LayerlineError, match="is not a shard such as"):

@@ -18,7 +18,7 @@ from layerline.quantity import format_bytes, parse_bytes
 from support.planning import MIB, model, shard, split_of, state
 
 LIMITS = Limits(context=256, cache_tokens=512)
-SIZING = Sizing(context=256, pages=pages_for(512), step_tokens=LIMITS.step_tokens)
+SIZING = Sizing(context=256, pages=pages_for(512), step_tokens=256)
 
 
 def random_case(seed):

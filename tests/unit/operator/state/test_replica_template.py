@@ -57,6 +57,14 @@ def test_only_the_pods_that_an_edit_replaces_get_the_new_release_and_undoing_it_
     assert template_with(SECOND, edited, running) == running
 
 
+def test_on_gpus_a_step_of_256_tokens_is_a_limit_like_any_other():
+    gpus = {"shards": [{"name": "a", "resources": {"limits": {"nvidia.com/gpu": 1}}}]}
+    assert template_with(FIRST, **gpus).spec.planner_limits().step_tokens is None
+    assert (
+        template_with(FIRST, **gpus, limits={"maxStepTokens": 256}).spec.planner_limits().step_tokens == 256
+    )
+
+
 def test_only_edits_that_affect_a_plan_an_output_or_a_pod_change_the_template():
     fields = {"replicas": 3, "rollout": {"paused": True}, "service": {"idleTimeoutSeconds": 5}}
     spelt_out = {"shards": [{"name": "a", "count": 1}, {"name": "b"}], "limits": {"maxStepTokens": 256}}
