@@ -14,7 +14,8 @@ from transformers.modeling_layers import MtpLayer
 from layerline.convert.conversion import convert
 from layerline.protocol.plan import pages_for
 from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk, StateSlots, Step
-from layerline_shard.runner import proposal
+from layerline_shard.backends.device_copies import to_host
+from layerline_shard.runner import mtp_proposer, proposal
 from layerline_shard.runner.stage import Stage
 from support.family_checkpoints import edit_checkpoint
 from support.hybrid_checkpoints import add_qwen_predictor
@@ -161,14 +162,18 @@ class MtpStage:
 @contextlib.contextmanager
 def _watching_drafts():
     """Collects each proposal's logits by its seed, and lets it go on however unsure it is."""
-    seen, extend = {}, proposal.Proposal.extend
+    seen = {}
 
-    def watched(self, logits):
-        seen.setdefault(self.sampling.seed, []).append(logits.copy())
-        extend(self, logits)
+    def grow(proposals, next_logits, draw):
+        def watched(logits, settings, positions):
+            for row, sampling in zip(to_host(logits), settings, strict=True):
+                seen.setdefault(sampling.seed, []).append(row.copy())
+            return draw(logits, settings, positions)
+
+        proposal.grow(proposals, next_logits, watched)
 
     with (
-        patch.object(proposal.Proposal, "extend", watched),
+        patch.object(mtp_proposer, "grow", grow),
         patch.object(proposal, "_MIN_CONFIDENCE", 1e-300),
     ):
         yield seen

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from layerline.protocol.proto.layerline_pb2 import Decodes, Seen
+from layerline.protocol.proto.layerline_pb2 import Decodes, DraftRequest, Seen, SequenceChunk
 from layerline_shard.backends.device_copies import as_rows, wait_for
 from layerline_shard.sampling.sampler import NUM_SLOTS
 from layerline_shard.sampling.selection import create_sampler
@@ -47,3 +47,21 @@ class SamplerRig:
 
     def run(self, logits, chunks=(), decodes=()):
         return self.collect(self.queue(logits, chunks, decodes))
+
+
+def drafted_after(proposer, *sequences, sampling, count):
+    """Returns the samples of a step that has just yielded each sequence's last token, with their drafts."""
+    vocabulary = 1 + max(tokens[-1] for tokens in sequences)
+    chunks = [
+        SequenceChunk(
+            position=len(tokens) - 2,
+            length=1,
+            sampling=sampling,
+            draft=DraftRequest(history=tokens[:-1], count=count),
+        )
+        for tokens in sequences
+    ]
+    rig = SamplerRig("cpu", vocabulary)
+    result = rig.run([1000 * (np.arange(vocabulary) == tokens[-1]) for tokens in sequences], chunks)
+    proposer.add_drafts(rig.plan, result)
+    return result.samples[:]

@@ -12,7 +12,6 @@ from torch import Tensor
 from layerline.models.features import Activation, ExpertRouting, Gating, KvShape, StateShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
-from layerline.protocol.proto.layerline_pb2 import Sampling
 from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.kv_layout import LayerCache
@@ -170,13 +169,6 @@ class LayerRequirements(NamedTuple):
     # This is None unless the layer uses the ops of sparse attention, and empty if it selects nothing itself.
     indexers: tuple[IndexerShape, ...] | None = None
     convolved: tuple[LayerCache, ...] = ()  # the cache of any convolution, which `caches` lacks
-
-
-class SampleRequest(NamedTuple):
-    """How to sample one row of logits. `position` is where the new token will stand in its sequence."""
-
-    sampling: Sampling
-    position: int
 
 
 class Backend(Protocol[MatrixT]):
@@ -430,6 +422,3 @@ class Backend(Protocol[MatrixT]):
 
     def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None:
         """Decodes what `encode` returned into `out`."""
-
-    def sample(self, logits: Rows, draws: Sequence[SampleRequest]) -> Callable[[int], int]:
-        """Returns a function from a row's number to its sampled token, or to -1 if a logit is not finite."""

@@ -5,13 +5,14 @@ page, and the coordinator need not know of it. It counts only if it was written 
 A page that was filled in any other way, such as by an import, is left out of the head's attention.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from layerline.models.cache_spec import CacheId
 from layerline.models.layout import Architecture
@@ -25,7 +26,8 @@ from layerline.models.mtp_head import (
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.device_copies import as_rows, to_device, to_host
+from layerline_shard.backends.device_copies import as_rows, row_index
+from layerline_shard.backends.interface import Rows
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.kv_cache.paged_pool import PagedPool
 
@@ -77,14 +79,14 @@ class MtpPool(PagedPool):
         """Returns those of `pages` that have the head's KV for all their positions."""
         return np.asarray(pages[self._records[:-1, pages].min(axis=0) == PAGE_TOKENS])
 
-    def advance(self, batch: Batch, hidden: NDArray[np.float32], ends: Sequence[int]) -> NDArray[np.float32]:
+    def advance(self, batch: Batch, hidden: Rows, ends: Sequence[int]) -> Rows:
         """Counts the head's KV as written up to each chunk's verified end, which the caller must then do.
 
         `hidden` has the model's state for each row. It returns the state at the position before each row,
-        which is zeros if that is not known.
+        which is zeros if that is not known. The states stay on the pool's device.
         """
-        earlier = np.roll(hidden, 1, axis=0)
-        earlier[batch.chunks[:, 0]] = 0
+        earlier: Any = hidden.roll(1, 0) if isinstance(hidden, Tensor) else np.roll(hidden, 1, axis=0)
+        earlier[self._index(batch.chunks[:, 0].tolist())] = 0
         kv_counts, state_counts = self._records[:-1], self._records[-1]
         known: dict[int, int] = {}  # Both map rows to pages.
         kept: dict[int, int] = {}
@@ -104,10 +106,13 @@ class MtpPool(PagedPool):
                 if counts[page]:
                     kept[row + start + counts[page] - 1 - position] = page
         if known:
-            earlier[list(known)] = to_host(self._states[list(known.values())])
-        self._states[list(kept.values())] = as_rows(to_device(hidden[list(kept)], self._device))
+            earlier[self._index(known)] = self._states[self._index(known.values())]
+        self._states[self._index(kept.values())] = hidden[self._index(kept)]
         self._records[:, list(counts)] = list(counts.values())
-        return earlier
+        return cast("Rows", earlier)
+
+    def _index(self, numbers: Iterable[int]) -> Any:
+        return row_index(list(numbers), self._device) if isinstance(self._states, Tensor) else list(numbers)
 
     def _view_of_states(self) -> Any:
         """Returns each page's hidden state. On a CPU that is an array, which is far quicker to index."""

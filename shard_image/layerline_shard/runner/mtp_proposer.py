@@ -8,22 +8,25 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from layerline.models.draft_model import MAX_SEQUENCES
 from layerline.protocol.plan import MAX_DRAFT_TOKENS, PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, StepResult
+from layerline.protocol.proto.layerline_pb2 import StepResult
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.device_copies import to_device, to_host
+from layerline_shard.backends.device_copies import to_host
 from layerline_shard.backends.interface import RecordedPass, Rows
+from layerline_shard.backends.queued_pass import QueueingBackend, QueueingPass
 from layerline_shard.kv_cache.mtp_pool import MtpPool
 from layerline_shard.model.mtp_head import MtpHead, MtpStorePass
-from layerline_shard.runner.proposal import MAX_FAULTS, DraftOrder, Proposal, draft_orders, grow, wants_draft
+from layerline_shard.runner.proposal import MAX_FAULTS, DraftOrder, Proposal, draft_orders, grow
 from layerline_shard.sampling.sample_plan import SamplePlan
 from layerline_shard.sampling.selection import draft_drawing_for
-from layerline_shard.sampling.sequence_state import SequenceState
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ log = logging.getLogger(__name__)
 class _MtpProposal(Proposal):
     """A proposal with what the head's next pass needs."""
 
-    hidden: NDArray[np.float32]  # the state before the last token: the model's, and later the head's own
+    hidden: Tensor  # the state before the last token: the model's, and later the head's own
     pages: NDArray[np.int32]  # those that the head attends to, and then its scratch pages
     num_skipped_tokens: int  # the positions in the pages that it has no KV for
 
@@ -52,6 +55,7 @@ class MtpProposer:
         self._store: RecordedPass | None = None
         self._proposals: list[_MtpProposal] = []
         self._num_faults = 0
+        self._queueing = head.ops if isinstance(head.ops, QueueingBackend) else None
         self._draw = draft_drawing_for(head.ops)
         head.ops.prepare(head.requirements(pool.kv))
 
@@ -64,20 +68,6 @@ class MtpProposer:
         self._store = None  # The recording keeps the old memory alive.
         self.pool.resize(pages)
 
-    def follow(
-        self, chunks: Sequence[SequenceChunk], samples: Sequence[Sample], batch: Batch, stream: Rows
-    ) -> None:
-        ends = [
-            c.position + c.length - len(c.draft_tokens) + s.accepted
-            for c, s in zip(chunks, samples, strict=True)
-        ]
-        orders = [
-            DraftOrder(number, SequenceState(chunk, 2**32), ends[number] + 1, chunk.draft.count, result)
-            for number, (chunk, result) in enumerate(zip(chunks, samples, strict=True))
-            if wants_draft(chunk, result)
-        ]
-        self._follow(orders, ends, batch, stream)
-
     def follow_step(self, plan: SamplePlan, result: StepResult, batch: Batch, stream: Rows) -> None:
         """Writes the head's KV for a step's tokens. `stream` has the last layer's result for each of them.
 
@@ -87,22 +77,21 @@ class MtpProposer:
             own.chunk.position + own.chunk.length - len(own.chunk.draft_tokens) + sample.accepted
             for own, sample in zip(plan.chunks, result.samples, strict=True)
         ]
-        self._follow(draft_orders(plan, result), ends, batch, stream)
-
-    def _follow(self, orders: list[DraftOrder], ends: list[int], batch: Batch, stream: Rows) -> None:
         self._proposals = []
         with self._tolerating_failure():
-            hidden = to_host(stream)
-            earlier = self.pool.advance(batch, hidden, ends)
+            earlier = self.pool.advance(batch, stream, ends)
             proposals: list[_MtpProposal] = []
-            for order in orders[:MAX_SEQUENCES]:
+            for order in draft_orders(plan, result)[:MAX_SEQUENCES]:
                 row, _, position, first_page = batch.chunks[order.number].tolist()
                 end = ends[order.number]
                 own, scratch = batch.pages[first_page:][: pages_for(end)], len(proposals)
-                state = hidden[row + end - 1 - position].copy()
+                state = torch.as_tensor(stream[row + end - 1 - position]).clone()
                 proposals.append(self._begin(order, state, own, scratch))
             self._store = self._store or self.head.ops.record(MtpStorePass(self.head, self.pool.kv))
-            self._store(earlier.tobytes(), batch)
+            if self._queueing:
+                cast("QueueingPass", self._store).queue(torch.as_tensor(earlier), batch)
+            else:
+                self._store(to_host(earlier).tobytes(), batch)
             self._proposals = proposals
 
     def propose(self) -> None:
@@ -114,7 +103,7 @@ class MtpProposer:
     def _begin(
         self,
         order: DraftOrder,
-        state: NDArray[np.float32],
+        state: Tensor,
         pages: NDArray[np.int32],
         number: int,
     ) -> _MtpProposal:
@@ -143,9 +132,11 @@ class MtpProposer:
         )
         lowered = [at - p.num_skipped_tokens for at, p in zip(positions, proposals, strict=True)]
         visible = _one_token_each(lowered, [p.pages for p in proposals], tokens)
-        earlier = to_device(np.stack([p.hidden for p in proposals]), self.head.ops.device)
+        if self._queueing:  # Otherwise each op would upload them again.
+            batch, visible = self._queueing.upload(batch), self._queueing.upload(visible)
+        earlier = torch.stack([p.hidden for p in proposals])
         hidden, logits = self.head.predict(earlier, self.pool.kv, batch, visible, chained=bool(num_drafted))
-        for proposal, state in zip(proposals, to_host(hidden).copy(), strict=True):
+        for proposal, state in zip(proposals, hidden.clone(), strict=True):
             proposal.hidden = state
         return logits
 

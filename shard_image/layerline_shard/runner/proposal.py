@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, TypeVar
 
-from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, SequenceChunk, StepResult
+from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, StepResult
 from layerline_shard.backends.interface import Rows
 from layerline_shard.sampling.sample_plan import SamplePlan
 from layerline_shard.sampling.sampler import DrawDrafts
@@ -55,11 +55,6 @@ def draft_orders(plan: SamplePlan, result: StepResult) -> list[DraftOrder]:
         for number, own, sample in zip(count(len(plan.decode_slots)), plan.chunks, result.samples)
         if own.state and own.chunk.draft.count and not sample.error
     ]
-
-
-def wants_draft(chunk: SequenceChunk, result: Sample) -> bool:
-    """Returns whether a chunk asks for draft tokens, and has a sampled token for them to follow."""
-    return bool(chunk.draft.count and chunk.HasField("sampling") and not result.error)
 
 
 def grow(

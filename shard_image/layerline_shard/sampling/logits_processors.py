@@ -1,6 +1,6 @@
 """Applies a request's logit biases, penalties, grammar mask and typical_p before sampling.
 
-They run on the host whatever the device is, because few requests ask for them.
+This is the host's way. backends/cuda/kernels/ has the same for a GPU.
 """
 
 from collections.abc import Sequence
@@ -8,39 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk
-from layerline_shard.backends.host_sampler import sample, sample_token
+from layerline.protocol.proto.layerline_pb2 import Sampling
+from layerline_shard.backends.host_sampler import sample_token
 from layerline_shard.sampling.sequence_state import SequenceState
 
 _MASKED_LOGIT = np.float32(-1e30)  # the sampler refuses infinities
 # The sampler rounds a token's probability to 0 below this log ratio to the likeliest token's.
 _NEGLIGIBLE = -21.0
-
-
-def needs_logits_processors(chunk: SequenceChunk) -> bool:
-    return bool(
-        chunk.masks or chunk.HasField("seen") or chunk.sampling.logit_bias or chunk.sampling.typical_p
-    )
-
-
-def process_and_sample(raw: NDArray[np.float32], chunk: SequenceChunk, accepted: int) -> int:
-    """Samples the token that follows the chunk's first `accepted` draft tokens. `raw` is not changed."""
-    logits, sampling = raw.copy(), chunk.sampling
-    if bias := dict(sampling.logit_bias):
-        logits[list(bias)] += np.array(list(bias.values()), np.float32)
-    if chunk.HasField("seen"):
-        _penalize_chunk(logits, chunk, accepted)
-    if chunk.masks:
-        bits = np.unpackbits(
-            np.frombuffer(chunk.masks[accepted], np.uint8), count=len(raw), bitorder="little"
-        )
-        logits = np.where(bits.view(np.bool_), logits, _MASKED_LOGIT)
-    if sampling.typical_p and sampling.temperature > 0:
-        kept, every = _typical_tokens(logits, sampling), logits
-        logits = np.full_like(every, _MASKED_LOGIT)
-        logits[kept] = every[kept]
-        sampling = Sampling(temperature=sampling.temperature, top_p=1, seed=sampling.seed)
-    return sample(logits, sampling, chunk.position + chunk.length - len(chunk.draft_tokens) + accepted)
 
 
 def draw(
@@ -75,20 +49,6 @@ def _penalize(
     logits: NDArray[np.float32], sampling: Sampling, tokens: NDArray[np.uint32], counts: NDArray[np.uint32]
 ) -> None:
     """Applies the repetition, frequency and presence penalties in place."""
-    values = logits[tokens].astype(np.float64)
-    if factor := sampling.repetition_penalty:
-        values = np.where(values > 0, values / factor, values * factor)
-    logits[tokens] = values - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-
-
-def _penalize_chunk(logits: NDArray[np.float32], chunk: SequenceChunk, accepted: int) -> None:
-    """Applies the repetition, frequency and presence penalties in place, counting accepted draft tokens."""
-    sampling = chunk.sampling
-    tokens, counts = np.frombuffer(chunk.seen.tokens, "<u4"), np.frombuffer(chunk.seen.counts, "<u4").copy()
-    for token in chunk.draft_tokens[:accepted]:
-        if token not in tokens:
-            tokens, counts = np.append(tokens, token), np.append(counts, 0)
-        counts[tokens == token] += 1
     values = logits[tokens].astype(np.float64)
     if factor := sampling.repetition_penalty:
         values = np.where(values > 0, values / factor, values * factor)

@@ -16,10 +16,7 @@ from layerline.models.profile import profile_of
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, LayerRange, Sizing, pages_for
 from layerline.protocol.proto.layerline_pb2 import (
-    DraftRequest,
-    Sample,
     Sampling,
-    SequenceChunk,
     StateSlots,
     Step,
 )
@@ -33,6 +30,7 @@ from layerline_shard.runner.stage import Stage
 from support.pools import scheduler_for, steps_of
 from support.requirements import long
 from support.runtime import all_logits, hold_whole, served_file
+from support.sampling import drafted_after
 from support.tiny_families import loaded, tiny_gguf
 
 GREEDY = Sampling(top_p=1, return_logits=True)
@@ -152,13 +150,10 @@ def test_a_draft_model_proposes_its_own_continuation_whatever_was_accepted(case,
     judge, _ = held(case)
     layout = judge.architecture
     model, _ = held(case, tokens=PAGE_TOKENS * pool_pages(layout), slots=state_slots(layout))
-    proposer, rng = DraftModelProposer(model, layout.vocabulary), random.Random(0)
+    proposer, rng = DraftModelProposer(model, NativeBackend(), layout.vocabulary), random.Random(0)
     sequences = [text[:length] for text, length in zip(TEXTS, (2, 30), strict=False)]
     for _ in range(8):
-        chunks = [
-            SequenceChunk(sampling=GREEDY, draft=DraftRequest(history=s[:-1], count=5)) for s in sequences
-        ]
-        proposer.propose(chunks, results := [Sample(token=s[-1]) for s in sequences])
+        results = drafted_after(proposer, *sequences, sampling=GREEDY, count=5)
         for tokens, result in zip(sequences, results, strict=True):
             logits = all_logits(judge, [*tokens, *result.draft])[len(tokens) - 1 : -1]
             assert len(result.draft) == 5 and result.draft == [sample(row, GREEDY, 0) for row in logits]

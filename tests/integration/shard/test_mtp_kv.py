@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 
 from layerline.models.mtp_head import SCRATCH_PAGES
 from layerline.models.profile import profile_of
@@ -14,6 +15,7 @@ from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.proto.layerline_pb2 import KvRows, Step
 from layerline.protocol.shard_requests import PullPagesRequest, ReadRowsRequest
+from layerline_shard.kv_cache import mtp_pool
 from layerline_shard.model.mtp_head import MtpHead
 from layerline_shard.runner.proposal import MAX_FAULTS
 from layerline_shard.runner.stage import Stage
@@ -90,6 +92,17 @@ def test_no_chunking_rejection_cache_hit_or_move_changes_a_bit(path, seed):
         assert (sample.logits, logits.tobytes()) == at_end(judge, tokens) and len(logits) == DRAFTED
         done = len(tokens)
         tokens.append(sample.token)
+
+
+def test_hidden_states_that_stay_tensors_as_on_a_gpu_give_the_same_bits(path):
+    tokens, stage = text(0, 40), MtpStage(path)
+    expected = at_end(stage, tokens)
+    with patch.object(mtp_pool, "as_rows", torch.as_tensor):
+        stage = MtpStage(path)
+    hidden_states = stage.model._hidden_states
+    with patch.object(stage.model, "_hidden_states", lambda rows: torch.as_tensor(hidden_states(rows))):
+        stage.run(part(tokens, 0, 21))
+        assert at_end(stage, tokens, 21) == expected
 
 
 def _imported(stage, source, count):

@@ -21,7 +21,6 @@ from layerline_shard.backends.cpu.op_recording import OpRunner, RecordedProgram
 from layerline_shard.backends.cpu.panel_matrix import PanelMatrix
 from layerline_shard.backends.cpu.sparse import NativeSparseOps
 from layerline_shard.backends.cpu.streams import NativeStreamOps
-from layerline_shard.backends.host_sampler import sample_on_host
 from layerline_shard.backends.interface import (
     Attention,
     FeedForward,
@@ -61,8 +60,6 @@ class NativeBackend(NativeSparseOps, NativeStreamOps):
 
     def prepare(self, requirements: LayerRequirements) -> None:
         pass
-
-    sample = staticmethod(sample_on_host)
 
     def record(self, forward_pass: RecordablePass) -> RecordedPass:
         return RecordedProgram(self.runner, forward_pass)

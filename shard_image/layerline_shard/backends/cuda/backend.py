@@ -18,7 +18,7 @@ from layerline_shard.backends.cuda.device_batch import DeviceBatch, to_device_ba
 from layerline_shard.backends.cuda.launcher import launcher_for
 from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
 from layerline_shard.backends.cuda.recording import TritonRecording
-from layerline_shard.backends.cuda.sampling_ops import TritonSamplingOps
+from layerline_shard.backends.cuda.sampling import compile_sampling
 from layerline_shard.backends.cuda.sparse import TritonSparseOps, compile_convolution, compile_sparse_ops
 from layerline_shard.backends.cuda.step_rows import compile_step_rows
 from layerline_shard.backends.cuda.streams import TritonStreamOps, compile_stream_ops
@@ -35,7 +35,7 @@ from layerline_shard.backends.interface import (
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 
-class TritonBackend(TritonAttentionOps, TritonRecording, TritonSamplingOps, TritonSparseOps, TritonStreamOps):
+class TritonBackend(TritonAttentionOps, TritonRecording, TritonSparseOps, TritonStreamOps):
     """Implements `Backend` on an NVIDIA GPU.
 
     On a CPU it runs under Triton's interpreter, which is useful only for checking the kernels.
@@ -64,7 +64,7 @@ class TritonBackend(TritonAttentionOps, TritonRecording, TritonSamplingOps, Trit
         small_ops.compile_small_ops(self.launch, requirements.routing, requirements.wire_type)
         if requirements.connected:
             compile_stream_ops(self.launch)
-        self._prepare_sampling()
+        compile_sampling(self.launch)
         compile_step_rows(self.launch)
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:

@@ -18,7 +18,6 @@ from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline.protocol.shard_state import BackendName
 from layerline.protocol.wire_types import Q8_VALUES
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.host_sampler import sample_on_host
 from layerline_shard.backends.interface import (
     Attention,
     FeedForward,
@@ -85,8 +84,6 @@ class ReferenceBackend(ReferenceSparseOps, ReferenceStreamOps):
 
     def prepare(self, requirements: LayerRequirements) -> None:
         pass
-
-    sample = staticmethod(sample_on_host)
 
     def record(self, forward_pass: RecordablePass) -> RecordedPass:
         def run(inputs: bytes, batch: Batch) -> PassOutput:

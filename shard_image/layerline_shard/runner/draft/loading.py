@@ -41,7 +41,7 @@ class DraftLoader:
             model = ModelRunner(self._architecture, backend, self.weights, step_lock, self.location.options)
             model.resize_pool(pool_pages(self._architecture), state_slots=state_slots(self._architecture))
             model.load(self._layers, self.weights)
-            return DraftModelProposer(model, vocabulary)
+            return DraftModelProposer(model, backend, vocabulary)
         return None
 
 

@@ -7,20 +7,18 @@ step either.
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from layerline.models.draft_model import PASS_TOKENS, pool_pages, state_slots, window_of
-from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, StepResult
+from layerline.protocol.proto.layerline_pb2 import StepResult
 from layerline_shard.backends.batch import batch_of
-from layerline_shard.backends.device_copies import to_host
+from layerline_shard.backends.interface import Backend, Rows
 from layerline_shard.model.forward_pass import pack_tokens
 from layerline_shard.runner.draft.kv_cache import DraftKvCache, DraftSequence, fit_to_window
 from layerline_shard.runner.model_runner import ModelRunner
-from layerline_shard.runner.proposal import MAX_FAULTS, DraftOrder, Proposal, draft_orders, grow, wants_draft
+from layerline_shard.runner.proposal import MAX_FAULTS, DraftOrder, Proposal, draft_orders, grow
 from layerline_shard.sampling.sample_plan import SamplePlan
-from layerline_shard.sampling.sequence_state import SequenceState
+from layerline_shard.sampling.selection import draft_drawing_for
 
 log = logging.getLogger(__name__)
 _SMALL_BACKLOG_TOKENS = 4  # a pass over this many tokens costs about as much as a pass over one
@@ -40,40 +38,28 @@ class DraftModelProposer:
     a few failures the proposer stops proposing.
     """
 
-    def __init__(self, model: ModelRunner, vocabulary: int) -> None:
+    def __init__(self, model: ModelRunner, backend: Backend[Any], vocabulary: int) -> None:
         self.model = model
         self._vocabulary = min(vocabulary, model.architecture.vocabulary)
         self._window = window_of(model.architecture)
         self._kv_cache = self._empty_cache()
         self._num_faults = 0
-
-    def propose(self, chunks: Sequence[SequenceChunk], samples: Sequence[Sample]) -> None:
-        orders = []
-        for chunk, result in zip(chunks, samples, strict=True):
-            if wants_draft(chunk, result):
-                state = SequenceState(chunk, 2**32)
-                state.history = [*chunk.draft.history, *chunk.draft_tokens[: result.accepted], result.token]
-                state.scope = chunk.draft.scope
-                orders.append(DraftOrder(0, state, len(state.history), chunk.draft.count, result))
-        self._propose(orders)
+        self._draw = draft_drawing_for(backend)
 
     def add_drafts(self, plan: SamplePlan, result: StepResult) -> None:
         """Adds draft tokens to the samples of the chunks that ask for them.
 
         It reuses the backend's buffers, so the step's logits are invalid afterwards.
         """
-        self._propose(draft_orders(plan, result))
-
-    def _propose(self, asked: list[DraftOrder]) -> None:
+        asked = draft_orders(plan, result)
         if not asked or self._num_faults == MAX_FAULTS:
             return
         try:
             self._kv_cache.next_round()
             proposals = [proposal for order in asked if (proposal := self._begin(order))]
             self._catch_up([proposal.sequence for proposal in proposals])
-            grow(
-                [p for p in proposals if len(p.sequence.backlog) <= _SMALL_BACKLOG_TOKENS], self._next_logits
-            )
+            ready = [p for p in proposals if len(p.sequence.backlog) <= _SMALL_BACKLOG_TOKENS]
+            grow(ready, self._next_logits, self._draw)
         except Exception:
             self._num_faults += 1
             self._kv_cache = self._empty_cache()
@@ -105,18 +91,16 @@ class DraftModelProposer:
         if pieces:
             self._run(pieces, sampled=False)
 
-    def _next_logits(self, proposals: Sequence[_Proposal]) -> NDArray[np.float32]:
+    def _next_logits(self, proposals: Sequence[_Proposal]) -> Rows:
         pieces = {p.sequence: p.sequence.backlog or [p.result.draft[-1]] for p in proposals}
         return self._run(pieces, sampled=True)[:, : self._vocabulary]
 
-    def _run(self, pieces: dict[DraftSequence, list[int]], *, sampled: bool) -> NDArray[np.float32]:
+    def _run(self, pieces: dict[DraftSequence, list[int]], *, sampled: bool) -> Rows:
         """Runs each sequence's next tokens. If `sampled`, it returns the logits that follow each piece."""
         chunks = [sequence.advance(piece) for sequence, piece in pieces.items()]
         # The target model may have special tokens that the draft model lacks.
         tokens = [token if token < self._vocabulary else 0 for piece in pieces.values() for token in piece]
         layers, batch = range(self.model.architecture.layers), batch_of(chunks, self._window, tokens)
-        return to_host(
-            self.model.forward_to_logits(
-                layers, pack_tokens(tokens), batch, [int(sampled)] * len(chunks)
-            ).rows
-        )
+        # A pass that samples is waited for with its tokens. Any other is here, or it would count as drafting.
+        forward = self.model.queue_to_logits if sampled else self.model.forward_to_logits
+        return forward(layers, pack_tokens(tokens), batch, [int(sampled)] * len(chunks)).rows

@@ -1,5 +1,7 @@
 """Tests penalties, biases, masks, typical_p and log probabilities against transformers' processors."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,9 @@ from transformers.generation import logits_process as hf
 
 from layerline.protocol.proto.layerline_pb2 import Sampling, Scoring, SequenceChunk
 from layerline_coordinator.sequence.sampling_state import PenaltyState
-from layerline_shard.sampling.sample_and_verify import sample_chunk
+from layerline_shard.sampling.logits_processors import draw
+from layerline_shard.sampling.sequence_state import SequenceState
+from support.sampling import NOT_FINITE, SamplerRig
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
 PROMPT, OUTPUT = [3, 6, 6, 12], [6, 19, 19, 19, 21]
@@ -24,8 +28,12 @@ def chunk_of(sampling, prompt=(), output=(), **fields):
     return chunk
 
 
+rig_for = functools.cache(functools.partial(SamplerRig, "cpu"))
+
+
 def sample_rows(chunk, rows):
-    return sample_chunk(chunk, range(len(rows)), None, np.array(rows))
+    chunk.length = len(rows)
+    return rig_for(len(rows[0])).run(rows, [chunk]).samples[0]
 
 
 def openai_penalties(_, scores):
@@ -72,8 +80,9 @@ def test_draws_follow_the_distribution_that_transformers_would_sample(ours, thei
         Sampling(**{"temperature": 1, "top_p": 1, "seed": 7} | ours), PROMPT, OUTPUT, masks=masks
     )
     counts = np.zeros(len(LOGITS))
-    for chunk.position in range(DRAWS):
-        counts[sample_rows(chunk, [LOGITS]).token] += 1
+    state = SequenceState(chunk, len(LOGITS))
+    for position in range(1, 1 + DRAWS):
+        counts[draw(LOGITS, state, position, (), *masks)] += 1
     assert not counts[expected < 1e-9].any()
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 1).all()
 
@@ -102,5 +111,4 @@ def test_scores_are_of_the_model_s_own_probabilities():
 
 
 def test_a_mask_does_not_hide_a_logit_that_is_not_finite():
-    with pytest.raises(FloatingPointError):
-        sample_rows(chunk_of(Sampling(), masks=[b"\x01"]), [np.float32([1, np.nan])])
+    assert sample_rows(chunk_of(Sampling(), masks=[b"\x01"]), [[1, np.nan]]).error == NOT_FINITE

@@ -8,24 +8,16 @@ from gguf import GGMLQuantizationType as Type
 from layerline.models.profile import profile_of
 from layerline.planner.memory_model import DRIVER_BYTES, MemoryModel
 from layerline.protocol.plan import Sizing, pages_for
-from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.cuda.device_batch import to_device_batch
-from layerline_shard.backends.host_sampler import sample_on_host
-from layerline_shard.backends.interface import Linear, SampleRequest
+from layerline_shard.backends.interface import Linear
 from layerline_shard.model.forward_pass import pack_tokens
 from support import synthetic_model
 from support.dry_gpu import DryGpu
 from support.ops import assert_close, backend, matrix, on
 from support.runtime import load_whole
 from support.tiny import write_tiny_model
-
-SAMPLINGS = [
-    Sampling(),
-    Sampling(temperature=1, top_p=1),
-    Sampling(temperature=0.7, top_p=0.6),
-    Sampling(temperature=2, top_k=7, top_p=0.9, min_p=0.1),
-]
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 40, 130])
@@ -37,17 +29,6 @@ def test_each_size_of_tile_over_columns_that_are_cut_into_parts(tokens):
     residual = on(ops, start)
     ops.project_onto(residual, on(ops, x), Linear(loaded, on(ops, bias), on(ops, [0.3])))
     assert_close(residual, start + 0.3 * x @ weights.T + bias, 1e-5 if tokens == 1 else 3e-3)
-
-
-def test_the_device_draws_the_tokens_that_the_host_would():
-    ops, logits = backend("triton"), 2 * np.random.default_rng(0).standard_normal((25, 5000), np.float32)
-    logits[24, 4500] = np.nan
-    draws = [SampleRequest(Sampling(seed=row), 3 * row) for row in range(25)]
-    for row, draw in enumerate(draws):
-        draw.sampling.MergeFrom(SAMPLINGS[row % 4])
-    actual, expected = ops.sample(on(ops, logits), draws), sample_on_host(logits, draws)
-    assert [actual(row) for row in range(25)] == [expected(row) for row in range(25)]
-    assert actual(24) == -1
 
 
 def test_a_padded_graph_replayed_on_other_pages_agrees_with_the_reference(tmp_path):

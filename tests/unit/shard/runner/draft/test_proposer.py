@@ -11,7 +11,9 @@ from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.host_sampler import sample
 from layerline_shard.runner.draft.kv_cache import fit_to_window
 from layerline_shard.runner.draft.proposer import DraftModelProposer
+from support.ops import backend
 from support.runtime import all_logits, load_whole
+from support.sampling import SamplerRig, drafted_after
 from support.tiny import TOKENS, write_tiny_model, write_with_draft
 
 CONTEXT = 400
@@ -36,18 +38,13 @@ def reference(path):
     return continued
 
 
-def proposer_of(path, vocabulary=None):
-    return DraftModelProposer(load_whole(path, NativeBackend(), 4 * CONTEXT), vocabulary or len(TOKENS))
+def proposer_of(path, vocabulary=None, name="native"):
+    ops = NativeBackend() if name == "native" else backend(name)
+    return DraftModelProposer(load_whole(path, ops, 4 * CONTEXT), ops, vocabulary or len(TOKENS))
 
 
 def ask(proposer, *sequences, sampling=GREEDY, count=4):
-    """Asks for proposals as if each sequence's last token had just been sampled."""
-    chunks = [
-        SequenceChunk(sampling=sampling, draft=DraftRequest(history=s[:-1], count=count)) for s in sequences
-    ]
-    samples = [Sample(token=s[-1]) for s in sequences]
-    proposer.propose(chunks, samples)
-    return samples
+    return drafted_after(proposer, *sequences, sampling=sampling, count=count)
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(temperature=1.5, top_p=0.95, top_k=40, seed=7)])
@@ -65,12 +62,26 @@ def test_proposals_are_the_drafts_own_continuation_whatever_came_before(path, re
 
 
 def test_only_the_accepted_draft_tokens_count_as_history(path, reference):
-    history, result = list(range(20)), Sample(token=9, accepted=2)
+    history, rig = list(range(20)), SamplerRig("cpu", 10)
     chunk = SequenceChunk(
-        sampling=GREEDY, draft_tokens=[5, 6, 7, 8], draft=DraftRequest(history=history, count=3)
+        position=19,
+        length=5,
+        sampling=GREEDY,
+        draft_tokens=[5, 6, 7, 8],
+        draft=DraftRequest(history=history, count=3),
     )
-    proposer_of(path).propose([chunk], [result])
+    step = rig.run(np.eye(10)[[5, 6, 9, 8, 0]], [chunk])
+    proposer_of(path).add_drafts(rig.plan, step)
+    (result,) = step.samples
     assert result.draft and result.draft == reference([*history, 5, 6, 9], GREEDY, len(result.draft))
+
+
+def test_triton_proposes_what_the_cpu_does(path):
+    ours, theirs = (
+        ask(proposer_of(path, 200, name), [1, 2], [7, 8, 9], count=2) for name in ("triton", "native")
+    )
+    assert [result.draft for result in ours] == [result.draft for result in theirs]
+    assert all(result.draft for result in ours)
 
 
 def test_a_long_history_is_read_a_piece_in_each_step(path, reference):
