@@ -455,6 +455,7 @@ class Decodes(_message.Message):
     WINDOW_STARTS_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
     slots: _builtins.bytes
     follows: _builtins.bytes
     positions: _builtins.bytes
@@ -467,6 +468,8 @@ class Decodes(_message.Message):
     window_starts: _builtins.bytes
     states: _builtins.bytes
     """empty without recurrent layers; three entries for each, in the order of StateSlots"""
+    alternatives: _builtins.bytes
+    """empty if none is scored; else 0 for one that is not, or 1 + `Scoring.alternatives`"""
     @_builtins.property
     def errors(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """by index, as a chunk's `error`"""
@@ -482,10 +485,11 @@ class Decodes(_message.Message):
         window_starts: _builtins.bytes = ...,
         states: _builtins.bytes = ...,
         errors: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        alternatives: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "follows", b"follows", "pages", b"pages", "positions", b"positions", "slots", b"slots", "states", b"states", "window_pages", b"window_pages", "window_starts", b"window_starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "errors", b"errors", "follows", b"follows", "pages", b"pages", "positions", b"positions", "slots", b"slots", "states", b"states", "window_pages", b"window_pages", "window_starts", b"window_starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -780,6 +784,7 @@ class StepResult(_message.Message):
     DECODE_ERRORS_FIELD_NUMBER: _builtins.int
     KEEPS_SLOTS_FIELD_NUMBER: _builtins.int
     OVERLAPS_FIELD_NUMBER: _builtins.int
+    DECODE_SCORES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """0: a greeting, or with `error` a broken link"""
     error: _builtins.str
@@ -789,6 +794,11 @@ class StepResult(_message.Message):
     """A greeting on Attach says what the stage can do in this epoch."""
     overlaps: _builtins.bool
     """it has every layer, and can queue a step before the last one's tokens are back"""
+    decode_scores: _builtins.bytes
+    """This is empty unless a decode is scored. It then has a row of equal length for each decode, of pairs of a
+    little-endian uint32 token and its float32 logprob: its own token, and then the likeliest. A row has as many
+    pairs as the largest of `alternatives`, or 1 + the vocabulary if that is less. Pairs not asked for are zero.
+    """
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
         """one for each chunk; `token` counts only if it had `sampling`"""
@@ -815,10 +825,11 @@ class StepResult(_message.Message):
         decode_errors: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         keeps_slots: _builtins.bool = ...,
         overlaps: _builtins.bool = ...,
+        decode_scores: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_errors", b"decode_errors", "decoded", b"decoded", "error", b"error", "id", b"id", "keeps_slots", b"keeps_slots", "layer_seconds", b"layer_seconds", "overlaps", b"overlaps", "samples", b"samples", "stage_seconds", b"stage_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_errors", b"decode_errors", "decode_scores", b"decode_scores", "decoded", b"decoded", "error", b"error", "id", b"id", "keeps_slots", b"keeps_slots", "layer_seconds", b"layer_seconds", "overlaps", b"overlaps", "samples", b"samples", "stage_seconds", b"stage_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
