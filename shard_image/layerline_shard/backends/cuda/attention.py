@@ -88,15 +88,15 @@ def attend(
         batch.paging[cache.group],
         tiling_for(launch.architecture, cache, attention),
     )
-    tiles = len(paging.tiles) + len(qkv) * tiling["GROUP"] // tiling["QUERIES"]
+    tiles = len(paging.chunks) + len(qkv) * tiling["GROUP"] // tiling["QUERIES"]
     softmax, out = softmax_arguments(launch, len(qkv), attention, tiling["QUERIES"])
     launch(
         kernels.attend,
         (tiles, kv.heads, min(softmax.splits, workers_for(launch, tiles * kv.heads))),
         *aligned_queries(launch, qkv, attention),
         cache.tensor,
-        paging.tiles,
-        len(paging.tiles),
+        paging.chunks,
+        len(paging.chunks),
         paging.page_table,
         attention.window,
         *softmax,

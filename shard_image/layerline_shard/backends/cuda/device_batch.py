@@ -14,19 +14,16 @@ from layerline.protocol.plan import PAGE_TOKENS, pages_for
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.device_copies import to_device
 
-# A tile is a run of consecutive rows of one chunk, which attend together.
-SHORT_STEP_ROWS = 64
-SHORT_TILE_ROWS, LONG_TILE_ROWS = 4, 64
-_TILE_FIELDS = 4
+_CHUNK_FIELDS = 4
 STATE_FIELDS = 6
 
 
 class Paging(NamedTuple):
-    """Where a step's rows are in one cache group's pages. Padding has slot -1 and no tile."""
+    """Where a step's rows are in one cache group's pages. Padding has slot -1 and no chunk."""
 
     slots: Tensor  # each row's page times PAGE_TOKENS, plus its place in the page
-    # Each tile has its first row, its length, its position, and its chunk's first entry in `page_table`.
-    tiles: Tensor
+    # Each chunk has its first row, its length, its position, and its first entry in `page_table`.
+    chunks: Tensor
     page_table: Tensor
     row_tables: Tensor  # each row's first entry in `page_table`, or -1 for padding
 
@@ -47,7 +44,7 @@ class TableLayout(NamedTuple):
     """All that decides where each part of a `BatchTable` is. Steps with the same layout can share a graph."""
 
     rows: int
-    tiles: int
+    chunks: int
     state_chunks: int
     has_tokens: bool
     has_windows: bool
@@ -58,15 +55,15 @@ class TableLayout(NamedTuple):
 class BatchTable:
     """All that the kernels read of a batch, padded to `rows`, as the single array `values`.
 
-    A table for a graph has room for a tile and a chunk per row, and has the batch's host rows too.
+    A table for a graph has room for a chunk per row, and has the batch's host rows too.
     """
 
     def __init__(self, batch: Batch, rows: int, *, for_graph: bool = False) -> None:
-        self._batch, tiles = batch, _tiles(batch, tile_rows(rows))
+        self._batch, chunks = batch, batch.chunks
         host_rows = batch.host_rows if for_graph else {}
         self.layout = TableLayout(
             rows,
-            rows if for_graph else len(tiles),
+            rows if for_graph else len(chunks),
             0 if batch.states is None else rows if for_graph else len(batch.chunks),
             batch.tokens is not None,
             batch.window_pages is not None,
@@ -85,12 +82,12 @@ class BatchTable:
             self._put("states", np.hstack([batch.chunks[:, :2], batch.states]).ravel())
         offsets, row_tables = batch.positions % PAGE_TOKENS, batch.for_each_row(batch.chunks[:, 3])
         self._put("slots", batch.row_pages * PAGE_TOKENS + offsets)
-        self._put("tiles", tiles.ravel())
+        self._put("chunks", chunks.ravel())
         self._put("row_tables", row_tables)
         if batch.window_pages is not None:
             first = len(batch.pages)  # The windows' page tables follow the others.
             self._put("window_slots", batch.for_group(CacheGroup.WINDOW).row_pages * PAGE_TOKENS + offsets)
-            self._put("window_tiles", (tiles + np.array([0, 0, 0, first])).ravel())
+            self._put("window_chunks", (chunks + np.array([0, 0, 0, first])).ravel())
             self._put("window_row_tables", row_tables + first)
 
     def view(self, held: Tensor) -> DeviceBatch:
@@ -99,11 +96,11 @@ class BatchTable:
         parts = {name: held[place] for name, place in self._places.items()}
         pages = batch.slot_tables.on_device() if batch.slot_tables else parts["pages"]
         full = window = Paging(
-            parts["slots"], parts["tiles"].view(-1, _TILE_FIELDS), pages, parts["row_tables"]
+            parts["slots"], parts["chunks"].view(-1, _CHUNK_FIELDS), pages, parts["row_tables"]
         )
         if layout.has_windows:
-            tiles = parts["window_tiles"].view_as(full.tiles)
-            window = Paging(parts["window_slots"], tiles, pages, parts["window_row_tables"])
+            chunks = parts["window_chunks"].view_as(full.chunks)
+            window = Paging(parts["window_slots"], chunks, pages, parts["window_row_tables"])
         return DeviceBatch(
             batch.chunks,
             batch.pages,
@@ -133,17 +130,12 @@ def _places_in(layout: TableLayout) -> tuple[dict[str, slice], NDArray[np.int32]
     parts |= {"positions": (rows, 0), "states": (STATE_FIELDS * layout.state_chunks, 0)}
     for group in ("", "window_")[: 1 + layout.has_windows]:
         parts[f"{group}slots"] = parts[f"{group}row_tables"] = rows, -1
-        parts[f"{group}tiles"] = _TILE_FIELDS * layout.tiles, 0
+        parts[f"{group}chunks"] = _CHUNK_FIELDS * layout.chunks, 0
     places, end = {}, 0
     for name, (size, _) in parts.items():
         places[name], end = slice(end, end + size), end + size
     sizes, paddings = zip(*parts.values(), strict=True)
     return places | {"pages": slice(end, None)}, np.repeat(np.array(paddings, np.int32), sizes)
-
-
-def tile_rows(rows: int) -> int:
-    """Returns the most rows that a tile has in a step of `rows` rows."""
-    return SHORT_TILE_ROWS if rows <= SHORT_STEP_ROWS else LONG_TILE_ROWS
 
 
 def to_device_batch(batch: Batch, device: torch.device) -> DeviceBatch:
@@ -158,14 +150,3 @@ def blank_batch(rows: int, device: torch.device) -> DeviceBatch:
     """Returns a batch of one chunk, for launches that only compile their kernels."""
     chunks, pages = np.array([[0, rows, 0, 0]], np.int32), np.zeros(pages_for(rows), np.int32)
     return to_device_batch(Batch(chunks, pages, rows, 0), device)
-
-
-def _tiles(batch: Batch, size: int) -> NDArray[np.int32]:
-    if batch.rows == len(batch.chunks):
-        return batch.chunks
-    tiles = [
-        (row + done, min(size, length - done), position + done, first_page)
-        for row, length, position, first_page in batch.chunks.tolist()
-        for done in range(0, length, size)
-    ]
-    return np.array(tiles, np.int32)
