@@ -60,7 +60,7 @@ class IdleGpu(TritonBackend):
         self.launch = IdleLauncher(self.device, 132, lambda launch: None)
 
     def record(self, forward_pass):
-        return GraphRunner(forward_pass, self, lambda body: Graph(lambda rows: None, body()))
+        return GraphRunner(forward_pass, self, lambda _: Graph([lambda: None], []))
 
 
 class NoWeights(synthetic_model.RandomWeights):

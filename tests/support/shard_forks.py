@@ -8,7 +8,8 @@ import os
 import signal
 from typing import NamedTuple
 
-from support.warm_starts import fork_server
+from layerline_shard.distributed.pod_mailboxes import open_mailboxes
+from support.warm_starts import Descriptor, fork_server
 
 
 class ForkedShard(NamedTuple):
@@ -23,9 +24,10 @@ class ForkedShard(NamedTuple):
 def shard_forks():
     """Yields a function that starts one more shard. Those that are still alive end with the block."""
 
-    def fork():
+    def fork(mailboxes=None):
         reader, writer = fork_server().Pipe(duplex=False)
-        process = fork_server().Process(target=_serve, args=(writer, dict(os.environ)))
+        sockets = [Descriptor(number) for number in mailboxes.descriptors] if mailboxes else []
+        process = fork_server().Process(target=_serve, args=(writer, dict(os.environ), mailboxes, sockets))
         with reader:
             with writer:
                 process.start()
@@ -36,7 +38,17 @@ def shard_forks():
         yield fork
 
 
-def _serve(port_writer, environment):
+@contextlib.contextmanager
+def forked_pod(size):
+    """Yields so many shards that know each other as the workers of one pod."""
+    views = open_mailboxes(["cpu"] * size)
+    with shard_forks() as fork:
+        yield [fork(mailboxes) for mailboxes in views]
+    for descriptor in {descriptor for view in views for descriptor in view.descriptors}:
+        os.close(descriptor)
+
+
+def _serve(port_writer, environment, mailboxes, sockets):
     from layerline_shard.device import probe
     from layerline_shard.server.launch_config import LaunchConfig
     from layerline_shard.server.process import run_shard
@@ -44,4 +56,6 @@ def _serve(port_writer, environment):
     os.environ.clear()
     os.environ.update(environment)
     probe.measure_speeds = lambda *_: (1e10, 1e10)
-    run_shard(LaunchConfig(host="127.0.0.1", port=0), on_listening=port_writer.send)
+    if mailboxes:
+        mailboxes = mailboxes.model_copy(update={"inbox": sockets[0], "outboxes": tuple(sockets[1:])})
+    run_shard(LaunchConfig(host="127.0.0.1", port=0, mailboxes=mailboxes), on_listening=port_writer.send)

@@ -31,7 +31,7 @@ def fork_server():
     return context
 
 
-class _Descriptor(int):
+class Descriptor(int):
     """Passes an open file to the fork."""
 
     def __reduce__(self):
@@ -47,7 +47,7 @@ class WarmCommand:
 
     def __init__(self, arguments, *, stdin=None, stdout=None, stderr=None, env=None):
         self.args = list(map(str, arguments))
-        files = {number: _Descriptor(f.fileno()) for number, f in enumerate((stdin, stdout, stderr)) if f}
+        files = {number: Descriptor(f.fileno()) for number, f in enumerate((stdin, stdout, stderr)) if f}
         self._process = fork_server().Process(target=_run, args=(self.args, files, dict(env or os.environ)))
         self._process.start()
         self.pid = self._process.pid

@@ -1,1 +1,1 @@
-"""Tensor parallelism: how the ranks of a group connect to each other and run their collectives."""
+"""How processes work together: a tensor-parallel group's collectives, and the memory that a pod shares."""

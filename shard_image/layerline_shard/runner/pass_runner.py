@@ -198,7 +198,11 @@ class PassRunner:
     def _input_rows(self, forward_pass: ForwardPass, inputs: PassInputs, batch: Batch) -> Tensor:
         """Returns a pass's input as rows of bytes. If that is the batch's tokens, it must be uploaded."""
         if isinstance(inputs, Tensor):
-            return inputs.view(torch.uint8)
+            if inputs.nbytes != batch.rows * forward_pass.row_bytes:
+                raise ValueError(
+                    f"a step's {inputs.nbytes} bytes of input do not match its {batch.rows} rows"
+                )
+            return inputs.view(torch.uint8).view(batch.rows, forward_pass.row_bytes)
         if inputs is None and self._queueing:
             return self._queueing.token_rows(batch)
         rows = np.frombuffer(bytearray(_packed(inputs, batch)), np.uint8)

@@ -11,7 +11,7 @@ from typing import Any
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk, Step, StepResult
 from layerline_shard.backends.batch import Batch, batch_of
 from layerline_shard.backends.device_copies import Moment, start_download
-from layerline_shard.backends.interface import Backend
+from layerline_shard.backends.interface import Backend, Rows
 from layerline_shard.backends.queued_pass import PassInputs, QueuedPass
 from layerline_shard.device.cpu_throttle import CpuThrottle
 from layerline_shard.kv_cache.sequence_slots import SequenceSlots
@@ -50,6 +50,8 @@ class Stage:
     prefill_threads: int | None = None
     decode_threads: int | None = None
     throttle: CpuThrottle = field(default_factory=CpuThrottle)
+    # This offers the output to the next stage's device. It returns the rows' name there, or None to decline.
+    hand_over: Callable[[Rows], bytes | None] | None = None
 
     def __post_init__(self) -> None:
         self._slots = SequenceSlots(
@@ -64,13 +66,13 @@ class Stage:
         """Whether the stage has every layer, so that it samples the tokens that it goes on to embed."""
         return len(self.layers) == self.model.architecture.layers
 
-    def run(self, step: Step) -> Outcome:
-        return self.collect(self.queue(step))
+    def run(self, step: Step, received: PassInputs = None) -> Outcome:
+        return self.collect(self.queue(step, received))
 
-    def queue(self, step: Step) -> QueuedStep:
+    def queue(self, step: Step, received: PassInputs = None) -> QueuedStep:
         """Applies the step's operations on pages and slots, and queues its rows for this stage's layers.
 
-        Raises ValueError for a malformed step.
+        `received` has any activations that came by another way. Raises ValueError for a malformed step.
         """
         started, chunks, model = _clocks(), step.chunks[:], self.model
         if (count := len(step.decodes.slots) // 4 + len(chunks)) > model.step_rows:
@@ -93,10 +95,12 @@ class Stage:
         # The count is set at every step, also because torch keeps a separate one for each calling thread.
         self._use_threads(chunks)
         batch = self._batch_for(step, chunks)
+        inputs = (step.activations if received is None else received) if self.layers.start else None
         try:
             if self.layers.stop < stop_layer:
-                return self._queue_for_next_stage(step, batch, started)
-            return self._queue_to_samples(step, chunks, range(self.layers.start, stop_layer), batch, started)
+                return self._queue_for_next_stage(step, inputs, batch, started)
+            layers = range(self.layers.start, stop_layer)
+            return self._queue_to_samples(step, chunks, layers, inputs, batch, started)
         except BaseException:
             self._slots.forget(batch)
             raise
@@ -152,16 +156,16 @@ class Stage:
             self._slots.feed_tokens(batch, chunks, on_host=model.host_needs_tokens or bool(model.mtp))
         return batch
 
-    def _input_rows(self, step: Step) -> PassInputs:
-        """Returns the rows that enter this stage."""
-        return step.activations if self.layers.start else None
-
-    def _queue_for_next_stage(self, step: Step, batch: Batch, started: tuple[float, float]) -> QueuedStep:
-        output = self.model.queue(self.layers, self._input_rows(step), batch)
-        rows = start_download(output.rows)
+    def _queue_for_next_stage(
+        self, step: Step, inputs: PassInputs, batch: Batch, started: tuple[float, float]
+    ) -> QueuedStep:
+        output = self.model.queue(self.layers, inputs, batch)
+        name = self.hand_over(output.rows) if self.hand_over else None
+        rows = None if name else start_download(output.rows)
 
         def finish() -> Step:
-            step.activations, num_decodes = rows.tobytes(), len(batch.chunks) - len(step.chunks)
+            step.activations, step.activations_buffer = b"" if rows is None else rows.tobytes(), name or b""
+            num_decodes = len(batch.chunks) - len(step.chunks)
             for index, error in self._report(step, batch, output, self.layers).items():
                 if index < num_decodes:
                     step.decodes.errors[index] = error
@@ -177,10 +181,11 @@ class Stage:
         step: Step,
         chunks: Sequence[SequenceChunk],
         layers: range,
+        inputs: PassInputs,
         batch: Batch,
         started: tuple[float, float],
     ) -> QueuedStep:
-        model, sampler, inputs = self.model, self._sampler, self._input_rows(step)
+        model, sampler = self.model, self._sampler
         plan, has_head = (
             sampler.plan(step.decodes, chunks, model.step_rows),
             layers.stop == model.architecture.layers,

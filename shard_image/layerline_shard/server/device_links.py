@@ -29,6 +29,7 @@ from layerline_shard.distributed.pod_mailboxes import PodMailboxes
 from layerline_shard.distributed.shared_buffer import BufferHandle, ReadableBuffer, WritableBuffer, can_share
 
 log = logging.getLogger(__name__)
+WORKER_KEY = "layerline-worker"  # in the metadata with which a shard accepts a stream of steps
 _HANDSHAKE_SECONDS = 2.0
 _ALIGNMENT_BYTES = 256
 # So few messages always fit a socket's buffer, and neither side ever has to wait for the other.

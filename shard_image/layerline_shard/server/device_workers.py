@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 
 from layerline.errors import LayerlineError
+from layerline_shard.distributed.pod_mailboxes import open_mailboxes
 from layerline_shard.server.launch_config import LaunchConfig
 
 log = logging.getLogger(__name__)
@@ -31,9 +32,11 @@ class DeviceWorkers:
                 "InvalidSpec",
                 f"{len(devices) + 1} devices need a --port from 1 to {65535 - _PORT_STEP * len(devices)}",
             )
+        # This process's own are the first.
+        self.mailboxes, *others = open_mailboxes([first.device, *devices]) if devices else [None]
         self._launches = [
-            first.model_copy(update={"device": device, "port": port})
-            for device, port in zip(devices, self.ports, strict=True)
+            first.model_copy(update={"device": device, "port": port, "mailboxes": mailboxes})
+            for device, port, mailboxes in zip(devices, self.ports, others, strict=True)
         ]
         self._running = [(_start(launch), time.monotonic()) for launch in self._launches]
         self._stopping = False
@@ -59,5 +62,6 @@ class DeviceWorkers:
 
 def _start(launch: LaunchConfig) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", _ENTRY_MODULE, launch.model_dump_json()]
+    inherited = launch.mailboxes.descriptors if launch.mailboxes else ()
     # The worker gets its own session, so that a signal to the whole process group does not reach it twice.
-    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, pass_fds=inherited)

@@ -30,6 +30,7 @@ from layerline.rpc.documents import CALL_NOT_ALLOWED, EPOCH_KEY, REFUSAL, pack, 
 from layerline.rpc.health import HealthPort
 from layerline.rpc.link_probe import survey
 from layerline_shard.device.probe import Probe
+from layerline_shard.server.device_links import WORKER_KEY, DeviceLinks
 from layerline_shard.server.step_streams import ResultStream
 from layerline_shard.server.worker import Worker
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
@@ -136,6 +137,8 @@ class ShardService(services.ShardServicer):
     def Forward(
         self, request_iterator: Iterator[Step], context: grpc.ServicerContext
     ) -> Iterator[StepResult]:
+        if links := self._worker.device_links:
+            context.send_initial_metadata(((WORKER_KEY, links.address),))
         yield StepResult()
         with _authorized(context, for_shards=True):
             if not self._run_steps(request_iterator):
@@ -169,9 +172,10 @@ class ShardServer:
         health: HealthPort | None = None,
         cache: DiskCache | None = None,
         device_worker_ports: tuple[int, ...] = (),
+        device_links: DeviceLinks | None = None,
     ) -> None:
         self.worker = Worker(
-            probe, cache, health.set_ready if health else lambda _: None, device_worker_ports
+            probe, cache, health.set_ready if health else lambda _: None, device_worker_ports, device_links
         )
         self._server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), options=OPTIONS)
         services.add_ShardServicer_to_server(ShardService(self.worker, host), self._server)

@@ -5,6 +5,7 @@ from pathlib import Path
 from layerline.logs import LogFormat
 from layerline.protocol.shard_state import BackendName
 from layerline.record import Record
+from layerline_shard.distributed.pod_mailboxes import PodMailboxes
 
 
 class LaunchConfig(Record):
@@ -20,3 +21,4 @@ class LaunchConfig(Record):
     cache_keep_free: int = 5
     tls_dir: Path | None = None
     log_format: LogFormat = "text"
+    mailboxes: PodMailboxes | None = None  # if it shares a pod, or local mode's machine, with other workers

@@ -12,6 +12,7 @@ from typing import NoReturn
 from layerline.rpc import tls
 from layerline.rpc.health import HealthPort
 from layerline_shard.device.probe import Probe
+from layerline_shard.server.device_links import DeviceLinks
 from layerline_shard.server.device_workers import DeviceWorkers
 from layerline_shard.server.grpc_service import ShardServer
 from layerline_shard.server.launch_config import LaunchConfig
@@ -46,7 +47,9 @@ def run_shard(
     health = HealthPort(launch.host, health_port) if health_port is not None else None
     device_workers = DeviceWorkers(launch, other_devices)
     probe = Probe(launch.device, backend=launch.backend, threads=probe_threads)
-    server = ShardServer(probe, launch.host, launch.port, health, cache, device_workers.ports)
+    mailboxes = launch.mailboxes or device_workers.mailboxes
+    links = DeviceLinks(mailboxes) if mailboxes else None
+    server = ShardServer(probe, launch.host, launch.port, health, cache, device_workers.ports, links)
     capabilities = probe.capabilities
     gc.freeze()  # a full collection over torch's objects would pause a step for 100 ms
     log.info(

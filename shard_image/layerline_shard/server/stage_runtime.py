@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 
 from layerline.protocol.proto.layerline_pb2 import Step, StepResult
+from layerline_shard.backends.device_copies import to_host
+from layerline_shard.backends.queued_pass import PassInputs
 from layerline_shard.device.gpu_faults import end_if_device_failed
 from layerline_shard.distributed.socket_mesh import SocketMesh
 from layerline_shard.runner.stage import Outcome, QueuedStep, Stage
@@ -48,16 +50,16 @@ class StageRuntime:
         waits = (model.queues and model.host_needs_tokens) or model.mtp or stage.proposer
         return StepResult(keeps_slots=True, overlaps=bool(self.collector and stage.is_whole and not waits))
 
-    def start(self, step: Step) -> Callable[[], None]:
+    def start(self, step: Step, received: PassInputs = None) -> Callable[[], None]:
         """Runs or queues a step under the step lock, and returns what to call once that is released.
 
         The outcome goes to the next stage, or to the coordinator that is attached now.
         """
         if not self.collector:
-            return partial(_send, self._pass_on(self._run(step)), self.results)
+            return partial(_send, self._pass_on(self._run(step, received)), self.results)
         queued: QueuedStep | StepResult
         try:
-            queued = self.stage.queue(step)
+            queued = self.stage.queue(step, received)
         except Exception as error:
             queued = self._failure(step, error)
         self.collector.add(partial(self._collect, step, queued, self.results))
@@ -113,14 +115,16 @@ class StageRuntime:
         self.next.send(outcome)
         return None
 
-    def _run(self, step: Step) -> Outcome:
+    def _run(self, step: Step, received: PassInputs) -> Outcome:
         """Runs a step on every rank, and returns the step for the next stage or the result.
 
         A failure is returned as a result with an error, and disconnects the tensor-parallel group.
         """
         try:
             if not self.mesh:
-                return self.stage.run(step)
+                return self.stage.run(step, received)
+            if received is not None:  # The other ranks get them with the step.
+                step.activations = received if isinstance(received, bytes) else to_host(received).tobytes()
             self.mesh.broadcast(step.SerializeToString())
             outcome = self.stage.run(step)
             # Wait for every rank, because the coordinator assumes that a completed step is in each one's KV

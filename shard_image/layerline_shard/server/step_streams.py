@@ -11,6 +11,7 @@ from layerline.errors import LINK_FAILED, LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Step, StepResult
 from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
 from layerline.rpc.channels import dial_shard, fast_keepalive_options
+from layerline_shard.server.device_links import WORKER_KEY, DeviceLink, DeviceLinks
 
 
 class ResultStream:
@@ -48,10 +49,18 @@ class NextStageLink:
     """Streams steps to the next stage's shard.
 
     The constructor raises `LINK_FAILED` unless that shard replies within `detection_seconds`. If the link
-    fails later, before it is closed, another thread sets `failure` and calls `on_break`.
+    fails later, before it is closed, another thread sets `failure` and calls `on_break`. If that shard is one
+    that `device_links` can reach, `device_link` takes the activations.
     """
 
-    def __init__(self, address: str, detection_seconds: float, on_break: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        address: str,
+        detection_seconds: float,
+        on_break: Callable[[str], None],
+        device_links: DeviceLinks | None = None,
+    ) -> None:
+        self.device_link: DeviceLink | None = None
         self._steps: SimpleQueue[Step | None] = SimpleQueue()
         self.failure = ""
         self._channel = dial_shard(address, fast_keepalive_options(detection_seconds))
@@ -65,6 +74,9 @@ class NextStageLink:
             raise LayerlineError(LINK_FAILED, f"cannot reach the next shard, at {address}") from None
         finally:
             give_up.cancel()
+        if device_links:
+            worker = dict(self._replies.initial_metadata() or ()).get(WORKER_KEY, "")
+            self.device_link = device_links.connect(str(worker))
         self._on_break: Callable[[str], None] | None = on_break
         threading.Thread(target=self._watch, args=(address,), daemon=True).start()
 
@@ -76,6 +88,8 @@ class NextStageLink:
         self._on_break = None
         self._steps.put(None)
         self._channel.close()
+        if self.device_link:
+            self.device_link.close()
 
     def _watch(self, address: str) -> None:
         with contextlib.suppress(grpc.RpcError):

@@ -39,6 +39,7 @@ from layerline_shard.interruptible import interruptible
 from layerline_shard.runner.model_runner import ModelRunner
 from layerline_shard.runner.model_store import ModelStore
 from layerline_shard.runner.stage import Stage
+from layerline_shard.server.device_links import DeviceLinks
 from layerline_shard.server.fair_lock import FairLock, IdleDeviceLock
 from layerline_shard.server.stage_runtime import StageRuntime
 from layerline_shard.server.step_collector import StepCollector, overlaps_steps
@@ -65,7 +66,9 @@ class Worker:
         cache: DiskCache | None = None,
         on_ready: Callable[[bool], None] = lambda _: None,
         device_worker_ports: tuple[int, ...] = (),
+        device_links: DeviceLinks | None = None,
     ) -> None:
+        self.device_links = device_links
         self._probe = probe
         self._device_worker_ports = device_worker_ports
         self._on_ready = on_ready
@@ -79,7 +82,12 @@ class Worker:
         self._step_lock = FairLock()
 
         self._table_room = TableRoom(cache, probe.capabilities.machine)
-        self._store = ModelStore(probe.backend, cache, IdleDeviceLock(self._step_lock, probe.backend.device))
+        self._store = ModelStore(
+            probe.backend,
+            cache,
+            IdleDeviceLock(self._step_lock, probe.backend.device),
+            probe.capabilities.host,
+        )
         # The key is the revision, of which there are two late in an upgrade. The dictionary is replaced and
         # never mutated, so that any thread may read it.
         self._runtimes: dict[str, StageRuntime] = {}
@@ -202,7 +210,9 @@ class Worker:
                     request.next_address,
                     request.detection_seconds,
                     lambda message: runtime.send_result(StepResult(error=message)),
+                    self.device_links,
                 )
+                runtime.stage.hand_over = runtime.next.device_link.put if runtime.next.device_link else None
             if overlaps_steps(backend) and not request.team:  # Ranks wait for each other within a step.
                 runtime.collector = StepCollector(backend.device)
             self._set_runtime(request.revision, runtime)
@@ -257,12 +267,18 @@ class Worker:
     def step(self, step: Step) -> bool:
         """Runs or queues a step, and passes it on, to the next stage or as a result to the coordinator.
 
-        It returns False, having touched nothing, if this shard does not lead a stage of the step's epoch.
+        It returns False, having touched nothing, if this shard does not lead a stage of the step's epoch, or
+        if the step names a buffer that is gone or never was.
         """
+        received = None
+        if name := step.activations_buffer:
+            received = self.device_links.take(name) if self.device_links else None
+            if received is None:
+                return False
         with self._step_lock:
             if not (runtime := self._runtime_of(step.epoch)) or runtime.is_follower:
                 return False
-            end = runtime.start(step)
+            end = runtime.start(step, received)
         end()
         return True
 

@@ -11,7 +11,6 @@ from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
 from layerline_shard.backends.cuda.launcher import KernelLaunch, Launcher
 
@@ -21,13 +20,20 @@ Segment = Callable[[], None]
 
 
 class Graph(NamedTuple):
-    """Captured launches with the host's work between them, and the tensor that they write their result to."""
+    """Captured launches, with the host's work between them."""
 
-    replay: Callable[..., None]  # This takes the number of the step's rows, for the host's work.
-    result: Tensor  # valid until any graph that shares its memory is replayed
+    segments: list[Segment]
+    host_work: list[HostWork]  # what follows each segment but the last
+
+    def replay(self, rows: int) -> None:
+        """Runs the pass for a step that has `rows` rows before its padding."""
+        for segment, work in zip(self.segments, self.host_work, strict=False):
+            segment()
+            work(rows)
+        self.segments[-1]()
 
 
-Capture = Callable[[Callable[[], Tensor]], Graph]
+Capture = Callable[[Callable[[], object]], Graph]
 # Like CUDA's own capture, this concerns only the thread that captures.
 _cut = ContextVar[Callable[[HostWork], None] | None]("cut", default=None)
 
@@ -40,7 +46,7 @@ def run_on_host(work: HostWork, rows: int) -> None:
         work(rows)
 
 
-def _capture(body: Callable[[], Tensor], new_segment: Callable[[], AbstractContextManager[Segment]]) -> Graph:
+def _capture(body: Callable[[], object], new_segment: Callable[[], AbstractContextManager[Segment]]) -> Graph:
     segments: list[Segment] = []
     host_work: list[HostWork] = []
     with ExitStack() as capturing:
@@ -53,16 +59,10 @@ def _capture(body: Callable[[], Tensor], new_segment: Callable[[], AbstractConte
         segments.append(capturing.enter_context(new_segment()))
         outside = _cut.set(cut)
         try:
-            return Graph(partial(_replay, segments, host_work), body())
+            body()
         finally:
             _cut.reset(outside)
-
-
-def _replay(segments: list[Segment], host_work: list[HostWork], rows: int = 0) -> None:
-    for segment, work in zip(segments, host_work, strict=False):
-        segment()
-        work(rows)
-    segments[-1]()
+    return Graph(segments, host_work)
 
 
 class CudaGraphs:
@@ -76,7 +76,7 @@ class CudaGraphs:
         # The first graph is kept because a memory pool cannot be used again once it has no graph.
         self._first: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, body: Callable[[], Tensor]) -> Graph:
+    def __call__(self, body: Callable[[], object]) -> Graph:
         stream, steps = _capturing_stream(self._device), torch.cuda.current_stream(self._device)
         torch.cuda.empty_cache()  # torch cannot do this during a capture, if memory runs short
         stream.wait_stream(steps)
@@ -107,7 +107,7 @@ class RecordedLaunches:
     def __init__(self, backend: _HasLauncher) -> None:
         self._backend = backend
 
-    def __call__(self, body: Callable[[], Tensor]) -> Graph:
+    def __call__(self, body: Callable[[], object]) -> Graph:
         return _capture(body, self._segment)
 
     @contextmanager

@@ -8,11 +8,17 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 
+from layerline.protocol.proto.layerline_pb2 import Sampling, SequenceChunk, Step
+from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.distributed import shared_buffer
 from layerline_shard.distributed.pod_mailboxes import open_mailboxes
+from layerline_shard.runner.stage import Stage
 from layerline_shard.server import device_links
 from layerline_shard.server.device_links import DeviceLinks
+from support.runtime import load_whole
+from support.tiny import write_tiny_model
 
 SIZE = 4096
 CPUS = ["cpu"] * 3
@@ -146,3 +152,25 @@ def test_a_failed_handshake_gives_no_link_and_spoils_no_later_one(pod, monkeypat
         go_on.set()
     link = sender.connect(receiver.address)
     assert receiver.take(soon(lambda: link.put(rows(0, SIZE)))) == rows(0, SIZE).tobytes()
+
+
+@pytest.mark.parametrize("cut", [1, 3])
+def test_a_stage_takes_rows_as_the_flat_tensor_that_a_gpu_receives(tmp_path, cut):
+    ops = NativeBackend()
+    model, handed = load_whole(write_tiny_model(tmp_path / "m.gguf"), ops), []
+
+    def hand_over(rows):
+        handed.append(torch.as_tensor(rows).view(torch.uint8).flatten().clone())
+        return b"name"
+
+    def run(stages):
+        sampling = Sampling(temperature=1, top_p=1, return_logits=True)
+        outcome = Step(chunks=[SequenceChunk(length=5, pages=[0], sampling=sampling)], tokens=range(5))
+        for layers in stages:
+            stage = Stage("a", 1, model, layers, ops, 1, hand_over=hand_over)
+            outcome = stage.run(outcome, handed.pop() if handed else None)
+            assert not getattr(outcome, "activations", b"")
+        return outcome.samples[0]
+
+    whole = run([range(4)])
+    assert whole.logits and run([range(cut), range(cut, 4)]) == whole
