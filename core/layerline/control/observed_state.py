@@ -9,8 +9,10 @@ from layerline.control.desired_state import DesiredState
 from layerline.control.link_surveys import Links
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import Candidate
+from layerline.planner.host_experts import can_host_experts
 from layerline.planner.layout import Layout
 from layerline.planner.shard_capacity import candidates_from, takes_device_plans
+from layerline.planner.side_by_side import beside
 from layerline.protocol.plan import Assignment, Plan, ShardRef, Sizing, shards_in
 from layerline.protocol.shard_state import ShardState
 
@@ -126,8 +128,17 @@ class ObservedState:
         return not plan.needs_device_plans or (self.device_plans and all(map(takes_device_plans, states)))
 
     def after_losing(self, plan: Plan, lost: Collection[str]) -> list[Candidate]:
-        """Returns the candidates that could serve if `plan` lost these shards."""
-        return [shard for shard in self.trusted if shard.name not in lost]
+        """Returns the candidates that could serve if `plan` lost these shards.
+
+        A lost worker may only be frozen, so the others do not get what it has of their host's memory.
+        """
+        shards = self.trusted
+        if can_host_experts(self.profile, shards):
+            trusted = {shard.name for shard in shards}
+            gone = tuple(stage for stage in plan.stages if stage.leader.name in lost)
+            left = beside(self.profile, plan.model_copy(update={"assignments": gone}), self.present)
+            shards = [shard for shard in left if shard.name in trusted]
+        return [shard for shard in shards if shard.name not in lost]
 
     def without_spares(self, shards: Sequence[Candidate], plan: Plan | None) -> list[Candidate]:
         """Returns the shards less each group's spares, which are those with no layers in `plan`."""

@@ -65,7 +65,7 @@ class Splitter:
         self._objective = objective
         self.sizing = sizing
         self.shards = [shard for shard, _ in arranged]
-        self._windows = [window for _, window in arranged]
+        self.windows = [window for _, window in arranged]
         self._profile = profile
         self._memory = MemoryModel(profile, sizing)
         self._disks = rooms_for_tables(profile, self.shards)
@@ -312,4 +312,4 @@ class Splitter:
     def _cheapest(
         self, stages: Iterable[Sequence[Table]], hops: Sequence[Table], combine: np.ufunc = np.add
     ) -> tuple[float, Ranges]:
-        return cheapest(len(self._profile.layers), self._windows, stages, hops, combine)
+        return cheapest(len(self._profile.layers), self.windows, stages, hops, combine)

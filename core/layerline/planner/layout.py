@@ -1,5 +1,6 @@
 """Chooses the context, the split, the steps and the pools, in that order, or says why nothing fits."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from layerline.planner.layer_split import Splitter
 from layerline.planner.pinned_layers import arrange
 from layerline.planner.refusals import memory_to_add, no_memory_error
 from layerline.planner.split_search import Ranges
-from layerline.planner.step_sizes import with_larger_steps
+from layerline.planner.step_sizes import step_token_choices, with_larger_steps, with_room_for_steps
 from layerline.protocol.plan import (
     DEFAULT_STEP_ROWS,
     DEFAULT_STEP_TOKENS,
@@ -95,7 +96,7 @@ def plan_layout(
     """
     if not candidates:
         raise LayerlineError("ModelDoesNotFit", "there is no shard to run the model")
-    lay_out = partial(_lay_out, profile, choose=choose, most_pages=most_pages)
+    lay_out = partial(_lay_out, profile, choose=choose, most_pages=most_pages, urgent=slack == math.inf)
     plain = without_hosts(candidates)
     if not can_host_experts(profile, candidates):
         return lay_out(plain, limits)
@@ -160,8 +161,12 @@ def _lay_out(
     limits: Limits,
     choose: Callable[[Splitter], Ranges],
     most_pages: int | None,
+    urgent: bool,
 ) -> Layout:
-    """Does the work of `plan_layout`, for shards that are either `with_hosts` or `without_hosts`."""
+    """Does the work of `plan_layout`, for shards that are either `with_hosts` or `without_hosts`.
+
+    If it is `urgent`, as after a loss, no layer moves for the sake of larger steps.
+    """
     splitter = partial(Splitter, profile, arranged=arrange(candidates, profile), objective=limits.objective)
 
     def least(context: int, sequences: int = 1, tokens: int | None = None, *, mtp: bool = False) -> Splitter:
@@ -184,7 +189,16 @@ def _lay_out(
     context = _largest(contexts[1:], lambda tokens: least(tokens, sequences).fits()) or contexts[0]
     longer = [tokens for tokens in contexts if USEFUL_CONTEXT <= tokens <= context]
     if longer[1:] and any(shard.host for shard in candidates):
-        context = _longest_cheap_context(longer, lambda tokens: least(tokens, sequences))
+
+        def with_step(context: int, step_tokens: int) -> Splitter:
+            stepped = limits.model_copy(update={"step_tokens": step_tokens})
+            return splitter(_least_sizing(profile, stepped, context, sequences, mtp=False))
+
+        context = _longest_cheap_context(
+            longer,
+            step_token_choices(profile, limits, sum(shard.capacity > 0 for shard in candidates)),
+            with_step,
+        )
     with_mtp = None
     if profile.mtp:
         shortest = min(context, max(USEFUL_CONTEXT, context // 2))
@@ -193,6 +207,8 @@ def _lay_out(
 
     tightest = least(with_mtp or context, sequences, mtp=bool(with_mtp))
     ranges = choose(tightest)
+    if not urgent:
+        ranges = with_room_for_steps(profile, tightest, ranges, limits.objective, choose)
     stepped = with_larger_steps(profile, tightest, ranges, limits, sequences, splitter)
     # The pools take only the room that is left, and push no further experts off the cards.
     host_experts = {stage[0].names: stepped.host_experts(*stage) for stage in stepped.stages(ranges)}
@@ -216,15 +232,21 @@ def _lay_out(
     return layout_of(grown(_largest(range(grades + 1), lambda n: grown(n).holds(ranges)) or 0), ranges)
 
 
-def _longest_cheap_context(contexts: Sequence[int], least: Callable[[int], Splitter]) -> int:
-    """Returns the longest of these contexts, which all fit, that is about as fast as the first."""
+def _longest_cheap_context(
+    contexts: Sequence[int], step_tokens: Sequence[int], least: Callable[[int, int], Splitter]
+) -> int:
+    """Returns the longest of these contexts, which all fit, that is about as fast as the first.
 
-    def cost(tokens: int) -> int:
-        splitter = least(tokens)
-        return splitter.costs(splitter.best())[0]
+    It leaves room for the largest step that the first has room for, since a prompt's speed depends on that.
+    """
+    step = _largest(step_tokens, lambda tokens: least(contexts[0], tokens).fits()) or step_tokens[0]
+
+    def cost(context: int) -> float:
+        splitter = least(context, step)
+        return splitter.costs(splitter.best())[0] if splitter.fits() else math.inf
 
     tolerable = (1 + _LONG_CONTEXT_TOLERANCE) * cost(contexts[0])
-    return _largest(contexts, lambda tokens: cost(tokens) <= tolerable) or contexts[0]
+    return _largest(contexts, lambda context: cost(context) <= tolerable) or contexts[0]
 
 
 def fits(

@@ -47,7 +47,7 @@ def plan_side_by_side(
         old_sizing = between(old_least, old.sizing, grade, _GRADES)
         left = [
             replace(shard, disk=max(0, shard.disk - on_disk[disk_of(shard)]))
-            for shard in _beside(old_profile, old.model_copy(update={"sizing": old_sizing}), pipeline)
+            for shard in beside(old_profile, old.model_copy(update={"sizing": old_sizing}), pipeline)
         ]
         left = with_hosts(left) if new.has_host_experts else without_hosts(left)
         sizing = between(new_least, modest, grade, _GRADES) if grade < _GRADES else new.sizing
@@ -76,7 +76,7 @@ def _least(profile: ModelProfile, planned: Sizing, tokens: int) -> Sizing:
     return planned.within(for_sequences(profile, planned.model_copy(update={"pages": pages_for(tokens)}), 1))
 
 
-def _beside(profile: ModelProfile, old: Plan, shards: Sequence[Candidate]) -> list[Candidate]:
+def beside(profile: ModelProfile, old: Plan, shards: Sequence[Candidate]) -> list[Candidate]:
     """Returns the shards with the capacity that is left, on their hosts too, while they run `old`."""
     splitter = splitter_for(profile, old, shards)
     taken = {stage[0].names: splitter.estimate(*stage) for stage in splitter.stages(ranges_in(old, shards))}

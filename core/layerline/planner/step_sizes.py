@@ -1,11 +1,13 @@
 """Sizes the steps of a pipeline of GPUs. Any other pipeline keeps the default rows and tokens."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from layerline.models.profile import ModelProfile, PartProfile
 from layerline.planner.cache_pools import for_sequences
-from layerline.planner.candidate import Candidate, Limits
+from layerline.planner.candidate import Candidate, Limits, Objective
 from layerline.planner.layer_split import Splitter
+from layerline.planner.memory_model import MemoryModel
 from layerline.planner.split_search import Ranges
 from layerline.protocol.plan import (
     DEFAULT_STEP_ROWS,
@@ -24,6 +26,9 @@ _GOOD_SHARE_OF_BEST_RATE = 0.9
 _MOST_WIRE_BYTES = 32 << 20
 # A larger step may push further experts to the host, as long as that adds no more to a token's time.
 _DECODE_TOLERANCE = 0.1
+# A split may be this much worse by the objective if it leaves each card room for all rows and so many tokens.
+_SPLIT_TOLERANCE = 0.08
+_ROOMY_TOKENS = 1024
 
 
 def takes_larger_steps(splitter: Splitter, ranges: Ranges) -> bool:
@@ -35,6 +40,48 @@ def with_default_steps(sizing: Sizing, limits: Limits) -> Sizing:
     """Returns the sizing with steps that any shard can take."""
     tokens = min(sizing.step_tokens, limits.step_tokens or DEFAULT_STEP_TOKENS)
     return sizing.model_copy(update={"step_rows": DEFAULT_STEP_ROWS, "step_tokens": tokens})
+
+
+def step_token_choices(profile: ModelProfile, limits: Limits, stages: int) -> list[int]:
+    """Returns the numbers of tokens that a step of so many GPUs could be given, the smallest first."""
+    if limits.step_tokens:
+        return [limits.step_tokens]
+    most = (_MOST_WIRE_BYTES if stages > 1 else MAX_STEP_ACTIVATION_BYTES) // (profile.wire_bytes or 1)
+    return [DEFAULT_STEP_TOKENS, *(count for count in _LARGER_TOKENS if count <= most)]
+
+
+def with_room_for_steps(
+    profile: ModelProfile,
+    base: Splitter,
+    ranges: Ranges,
+    objective: Objective,
+    choose: Callable[[Splitter], Ranges],
+) -> Ranges:
+    """Returns the split, or one nearly as good if it fills a card to the brim and that one does not.
+
+    One full card would keep the whole pipeline at the default steps.
+    """
+    stages = base.stages(ranges)
+    if not (base.shards[1:] and takes_larger_steps(base, ranges)) or any(
+        base.host_experts(*s) for s in stages
+    ):
+        return ranges
+    steps = {"step_rows": MAX_STEP_ROWS, "step_tokens": max(_ROOMY_TOKENS, base.sizing.step_tokens)}
+    before, after = (
+        MemoryModel(profile, sizing).workspace(len(profile.layers), "triton", 1)
+        for sizing in (base.sizing, base.sizing.model_copy(update=steps))
+    )
+    # Steps take only half of the spare room.
+    smaller = [
+        replace(shard, capacity=(shard.capacity - 2 * (after - before)) * shard.large_steps, host=None)
+        for shard in base.shards
+    ]
+    roomy = Splitter(profile, base.sizing, list(zip(smaller, base.windows, strict=True)), objective)
+    if roomy.holds(ranges) or not roomy.fits():
+        return ranges
+    other = choose(roomy)
+    costs = zip(base.costs(other), base.costs(ranges), strict=True)
+    return other if all(new <= (1 + _SPLIT_TOLERANCE) * old for new, old in costs) else ranges
 
 
 def with_larger_steps(
@@ -61,10 +108,8 @@ def with_larger_steps(
     if not any(base.host_experts(*stage) for stage in stages):
         rows = (count for count in _LARGER_ROWS if count <= base.sizing.step_tokens)
         smallest = next(filter(None, (affordable(base.sizing, step_rows=count) for count in rows)), base)
-    if limits.step_tokens:
-        return smallest
-    most = (_MOST_WIRE_BYTES if len(stages) > 1 else MAX_STEP_ACTIVATION_BYTES) // (profile.wire_bytes or 1)
-    larger = (affordable(smallest.sizing, step_tokens=count) for count in _LARGER_TOKENS if count <= most)
+    counts = step_token_choices(profile, limits, len(stages))[1:]
+    larger = (affordable(smallest.sizing, step_tokens=count) for count in counts)
     options = [smallest, *filter(None, larger)]
 
     def seconds(option: Splitter) -> float:

@@ -10,7 +10,7 @@ from layerline.planner.memory_model import GPU_HOST_GROWTH_BYTES, MemoryModel
 from layerline.protocol.plan import pod_of
 from support.control import Cluster, in_virtual_time
 from support.gpu_probes import GIB, HOST_PROCESS_MIB, cpu_state, expert_model, gpu_state, pod_states
-from support.planning import MIB, model
+from support.planning import MIB, model, split_of
 
 
 def cluster_of(profile, states, *, device_plans=True):
@@ -83,6 +83,14 @@ async def test_no_plan_standby_or_move_takes_more_than_a_card_or_a_pod_has(seeds
                 )
         assert not directives or cluster.coordinator.plan == cluster.saved[-1].target, seed
     assert changes_of_side
+
+
+@pytest.mark.parametrize(("host_gib", "survives"), [(20, True), (13, False)])
+@in_virtual_time
+async def test_a_standby_leaves_a_frozen_gpu_worker_its_host_memory(host_gib, survives):
+    cluster = cluster_of(expert_model(), pod_states("a", [4 * GIB], host_gib * GIB, cpu=True))
+    assert (await cluster.settle()).plan.has_host_experts
+    assert [split_of(plan) for plan in cluster.coordinator.directive.standbys] == ["a/18"] * survives
 
 
 @in_virtual_time

@@ -23,7 +23,7 @@ from layerline.protocol.shard_state import LoadedLayers
 from layerline.quantity import parse_bytes
 from support.gpu_probes import GIB, HOST_PROCESS_MIB, cpu_state, expert_model, gpu_state, pod_states, probed
 from support.planning import MIB, model, plan_of, span
-from support.published_shapes import gpt_oss_120b
+from support.published_shapes import gpt_oss_120b, kimi_k2, quantised
 
 GPT_OSS = profile_of(read_architecture(gpt_oss_120b()))
 FIXED = Limits(context=1024, cache_tokens=1024, step_tokens=256)
@@ -76,6 +76,23 @@ def test_a_long_context_does_not_push_most_experts_off_the_card():
         )
         # The card would hold 128,000 tokens with no expert on it.
         assert 32768 <= layout.sizing.context < 65536 and len(on_host(layout)["pod"]) < 28
+
+
+def test_a_long_context_leaves_room_for_the_steps_that_stream_experts():
+    profile = profile_of(read_architecture(quantised(kimi_k2(), "Q2_K")))
+    sizing = plan_layout(profile, probed(pod_states("pod", [24 * GIB], 512 * GIB)), Limits()).sizing
+    assert sizing.step_tokens >= 2048 and 32768 <= sizing.context < profile.context
+
+
+@pytest.mark.parametrize("drift_mib", [-40, 0, 40])
+def test_planning_again_on_the_same_machine_changes_no_layers_side(drift_mib):
+    changed = 0
+    for card_mib in range(16 * GIB, 18 * GIB, 128):
+        plan = plan_of(plan_layout(GPT_OSS, probed(pod_states("pod", [card_mib], 128 * GIB)), Limits()))
+        shards = probed(pod_states("pod", [card_mib + drift_mib], 128 * GIB))
+        changed += bool(spread(GPT_OSS, plan, shards, Limits(context=plan.sizing.context)).moved_bytes)
+    # Only a card that has shrunk may have to give up another layer's experts.
+    assert changed <= (drift_mib < 0)
 
 
 def best_by_brute_force(profile, gpus, cpu, objective):

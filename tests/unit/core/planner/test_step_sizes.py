@@ -60,6 +60,17 @@ def test_larger_steps_cost_no_context_and_always_fit():
     assert seen == {64, 128, 256}
 
 
+def test_a_split_leaves_room_for_large_steps_on_every_card_if_that_costs_little():
+    def layout(second_gb_per_second):
+        states = pod_states("a", [5 * GIB], 8 * GIB)
+        states |= pod_states("b", [24 * GIB], 8 * GIB, card_gb_per_second=second_gb_per_second)
+        return plan_layout(LLAMA, probed(states), Limits(objective="latency"))
+
+    # The objective alone would fill the first card, which is the faster.
+    assert layout(800).sizing.step_rows == 256
+    assert layout(100).sizing.step_rows < 256
+
+
 def test_windows_and_slots_let_every_row_run_unless_the_batch_is_limited():
     def sizing(batch_size):
         limits = Limits(context=8192).with_batch_limits(ApiSettings(batch_size=batch_size))
