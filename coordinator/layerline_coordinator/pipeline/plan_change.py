@@ -28,6 +28,7 @@ from layerline.rpc import tls
 from layerline_coordinator.engine.engine import Engine
 from layerline_coordinator.engine.state import check_transition
 from layerline_coordinator.pipeline.concurrent_calls import run_concurrently
+from layerline_coordinator.pipeline.host_memory import moves_experts, shards_to_empty
 from layerline_coordinator.pipeline.kv_migration import KVMigration, layer_moves
 from layerline_coordinator.pipeline.shard_link import StepStream
 from layerline_coordinator.pipeline.shard_monitor import ShardMonitor
@@ -174,7 +175,7 @@ class Pipeline:
             sizing = plan.sizing.within(scheduler.sizing) if old else plan.sizing
             await self._make_room(plan, old, sizing)
             if self.must_reactivate or not self.runs(plan):
-                self._experts_may_have_moved |= old is not None and _moves_experts(old, plan)
+                self._experts_may_have_moved |= old is not None and moves_experts(old, plan)
                 await run_concurrently(
                     self._load(plan, stage, rank, sizing)
                     for stage in plan.stages
@@ -244,7 +245,8 @@ class Pipeline:
             )
             await run_concurrently(self._monitor[shard].link.release(request) for shard in stage.ranks)
 
-        await run_concurrently(map(release, plan.stages))
+        idle = [] if grow else shards_to_empty(plan, old, self._monitor.state_of)
+        await run_concurrently(map(release, [*plan.stages, *map(Assignment.idle, idle)]))
         if grow:
             configure()
 
@@ -377,13 +379,6 @@ class Pipeline:
             next_address=following.leader.address if following else None,
             detection_seconds=self._monitor.detection_seconds,
         )
-
-
-def _moves_experts(old: Plan, plan: Plan) -> bool:
-    """Returns whether a stage of both plans changes which experts it has on the host, or their threads."""
-    before = {stage.names: (stage.host_experts, stage.host_threads) for stage in old.stages}
-    after = {stage.names: (stage.host_experts, stage.host_threads) for stage in plan.stages}
-    return any(before[names] != after[names] for names in before.keys() & after.keys())
 
 
 def _pools(sizing: Sizing) -> dict[str, Any]:
