@@ -30,11 +30,14 @@ class SamplerRig:
         self.sampler = create_sampler(self.ops, vocabulary, NOT_FINITE)
         self.last_tokens = torch.zeros(NUM_SLOTS, dtype=torch.int32, device=self.ops.device)
 
-    def queue(self, logits, chunks=(), decodes=()):
+    def queue(self, logits, chunks=(), decodes=(), alternatives=()):
         slots, positions = np.uint32(decodes).reshape(-1, 2).T
-        self.plan = self.sampler.plan(
-            Decodes(slots=slots.tobytes(), positions=positions.tobytes()), chunks, self.max_rows
+        columns = Decodes(
+            slots=slots.tobytes(),
+            positions=positions.tobytes(),
+            alternatives=np.uint32(alternatives).tobytes(),
         )
+        self.plan = self.sampler.plan(columns, chunks, self.max_rows)
         rows = torch.tensor(np.float32(logits), device=self.ops.device)
         assert len(rows) == self.plan.rows
         pending = self.sampler.queue(self.plan, as_rows(rows), self.last_tokens)
@@ -45,8 +48,8 @@ class SamplerRig:
         wait_for(self.ops.device)
         return self.sampler.collect(pending, errors or {})
 
-    def run(self, logits, chunks=(), decodes=()):
-        return self.collect(self.queue(logits, chunks, decodes))
+    def run(self, logits, chunks=(), decodes=(), alternatives=()):
+        return self.collect(self.queue(logits, chunks, decodes, alternatives))
 
 
 def drafted_after(proposer, *sequences, sampling, count):

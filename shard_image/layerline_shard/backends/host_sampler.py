@@ -1,6 +1,5 @@
 """Samples a token on the CPU. The token depends only on the logits, the settings and the position."""
 
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,17 +8,7 @@ from layerline_shard.backends import _native
 
 
 def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
-    """Samples a token as native/cpu/scalar/sampler.h describes.
-
-    Raises FloatingPointError if a logit is not finite.
-    """
-    if (token := sample_token(logits, sampling, position)) < 0:
-        raise FloatingPointError("a logit is not finite")
-    return token
-
-
-def sample_token(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
-    """Returns what `sample` does, or -1 where that raises."""
+    """Samples a token as native/cpu/scalar/sampler.h describes. Returns -1 if a logit is not finite."""
     return _native.sample(
         logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.seed, position
     )

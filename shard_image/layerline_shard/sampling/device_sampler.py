@@ -55,10 +55,11 @@ class DeviceSampler(Sampler):
         self._settings = np.tile(_UNSAMPLED, (NUM_SLOTS, 1))
         # These say which slots have counts, and which have more than their row of settings.
         self._penalized, self._tracked = np.zeros(NUM_SLOTS, np.bool_), np.zeros(NUM_SLOTS, np.bool_)
+        self._builder = TableBuilder(vocabulary)
         self._uncollected: deque[_QueuedStep] = deque()
 
     def _start(self, plan: SamplePlan, logits: Rows, last_tokens: Tensor) -> Callable[[], Draws]:
-        if plan.max_rows != self._kernels.max_rows:
+        if plan.rows and plan.max_rows != self._kernels.max_rows:
             # The old memory goes first, since the device may have no room for both.
             self._kernels = SamplingKernels(self._launch, self._vocabulary, 0)
             self._kernels = SamplingKernels(self._launch, self._vocabulary, plan.max_rows)
@@ -82,13 +83,17 @@ class DeviceSampler(Sampler):
         plan = step.plan
         rows = self._settings.take(plan.decode_slots, axis=0)
         rows[:, column.POSITION.value] = plan.decode_positions
-        if not (plan.chunks or step.tracked):
+        if not (plan.chunks or step.tracked) and plan.decode_scored is None:
             return SampleBatch(rows.reshape(-1), plan.rows)
         sampling = [own for own in plan.chunks if own.state]
-        rows = np.concatenate([rows, np.tile(_UNSAMPLED, (plan.rows - len(rows), 1))])
+        if plan.chunks:
+            rows = np.concatenate([rows, np.tile(_UNSAMPLED, (plan.rows - len(rows), 1))])
         for own in sampling:
             rows[own.sampled.start : own.sampled.stop] = self._settings_of(own)
-        builder = TableBuilder(rows, self._vocabulary)
+        builder = self._builder
+        builder.begin(rows)
+        if plan.decode_scored is not None:
+            builder.add_decode_scores(plan.decode_scored)
         for own in plan.chunks:
             builder.add_chunk(own)
         if len(biased := rows[:, column.NUM_BIASES.value].nonzero()[0]):
@@ -151,7 +156,9 @@ class DeviceSampler(Sampler):
                 for number, state in step.tracked:
                     if state and (token := tokens[number]) >= 0:
                         state.extend((token,))
-                step.draws = decoded, [self._sample(own, step) for own in step.plan.chunks]
+                step.draws = Draws(
+                    decoded, _decode_scores(step), [self._sample(own, step) for own in step.plan.chunks]
+                )
             return wanted.draws
 
     def _sample(self, own: ChunkPlan, step: _QueuedStep) -> Sample | None:
@@ -191,6 +198,15 @@ def draw_drafts(
 def launcher_of(backend: Backend[Any]) -> Launcher:
     assert isinstance(backend, TritonBackend)
     return backend.launch
+
+
+def _decode_scores(step: _QueuedStep) -> NDArray[np.int32] | None:
+    """Returns the decodes' scores, with zeros for the words that the kernels have not written."""
+    if (scored := step.plan.decode_scored) is None:
+        return None
+    words = step.results[: len(scored), : 2 * scored.max()]
+    written = np.where(words[:, 0] < 0, 0, 2 * scored)
+    return np.where(np.arange(words.shape[1]) < written[:, None], words, 0)
 
 
 def _samples_for(step: _QueuedStep, state: SequenceState) -> bool:

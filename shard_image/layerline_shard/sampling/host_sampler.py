@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layerline.protocol.proto.layerline_pb2 import Sample, Sampling, Score
 from layerline_shard.backends.device_copies import to_device, to_host
-from layerline_shard.backends.host_sampler import sample_token
+from layerline_shard.backends.host_sampler import sample
 from layerline_shard.backends.interface import Rows
 from layerline_shard.sampling.logits_processors import draw
 from layerline_shard.sampling.sample_plan import ChunkPlan, SamplePlan
@@ -30,7 +30,8 @@ class HostSampler(Sampler):
                 latest[own.chunk.slot] = sample.token if sample else -1
         if not last_tokens.is_cpu:
             to_device(latest, last_tokens.device, into=last_tokens)
-        return lambda: (decoded, samples)
+        scores = None if plan.decode_scored is None else _decode_scores(rows, decoded, plan.decode_scored)
+        return lambda: Draws(decoded, scores, samples)
 
     def _decode(self, logits: NDArray[np.float32], slot: int, position: int) -> int:
         state = self._states[slot]
@@ -49,7 +50,7 @@ class HostSampler(Sampler):
             return draw(logits[row], own.state, own.position + accepted, chunk.draft_tokens[:accepted], mask)
 
         def score_of(row: int, token: int) -> Score | None:
-            return score(logits[row], token, chunk.scoring.alternatives)
+            return _score(logits[row], token, chunk.scoring.alternatives)
 
         self._advance(own, sample := verify(own, token_of, score_of, lambda row: logits[row].tobytes()))
         return sample
@@ -61,7 +62,7 @@ def draw_drafts(
     """Implements `DrawDrafts`."""
     drawn = []
     for row, sampling, position in zip(to_host(logits), settings, positions, strict=True):
-        if (token := sample_token(row, sampling, position)) < 0:
+        if (token := sample(row, sampling, position)) < 0:
             drawn.append((token, 0.0))
         else:
             weights = np.exp(row - row.max())
@@ -69,7 +70,18 @@ def draw_drafts(
     return drawn
 
 
-def score(logits: NDArray[np.float32], token: int, alternatives: int) -> Score | None:
+def _decode_scores(
+    logits: NDArray[np.float32], tokens: NDArray[np.int32], num_scored: NDArray[np.int64]
+) -> NDArray[np.int32]:
+    words = np.zeros((len(tokens), 2 * num_scored.max()), np.int32)
+    for row, (token, count) in enumerate(zip(tokens.tolist(), num_scored.tolist(), strict=True)):
+        if count and token >= 0 and (score := _score(logits[row], token, count - 1)):
+            words[row, : 2 * count : 2] = token, *score.top_tokens
+            words.view(np.float32)[row, 1 : 2 * count : 2] = score.logprob, *score.top_logprobs
+    return words
+
+
+def _score(logits: NDArray[np.float32], token: int, alternatives: int) -> Score | None:
     """Returns the log probabilities of `token` and of the likeliest tokens, or None if one is not finite."""
     if not np.isfinite(logits).all():
         return None

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerline.protocol.proto.layerline_pb2 import Sampling
-from layerline_shard.backends.host_sampler import sample_token
+from layerline_shard.backends.host_sampler import sample
 from layerline_shard.sampling.sequence_state import SequenceState
 
 _MASKED_LOGIT = np.float32(-1e30)  # the sampler refuses infinities
@@ -27,7 +27,7 @@ def draw(
     """Samples the token that follows the `accepted` draft tokens, or returns -1 if a logit is not finite."""
     sampling = state.sampling
     if not (len(state.biases) or state.counts or sampling.typical_p) and mask is None:
-        return sample_token(raw, sampling, position)
+        return sample(raw, sampling, position)
     if not np.isfinite(raw).all():
         return -1
     logits = raw.copy()
@@ -42,7 +42,7 @@ def draw(
         logits = np.full_like(every, _MASKED_LOGIT)
         logits[kept] = every[kept]
         sampling = Sampling(temperature=sampling.temperature, top_p=1, seed=sampling.seed)
-    return sample_token(logits, sampling, position)
+    return sample(logits, sampling, position)
 
 
 def _penalize(

@@ -30,6 +30,8 @@ class SamplePlan:
 
     decode_slots: NDArray[np.intp]
     decode_positions: NDArray[np.int64]  # where each decode's new token will stand
+    # If any decode is scored, this has how many tokens each wants scored: none, or its own and alternatives.
+    decode_scored: NDArray[np.int64] | None
     chunks: list[ChunkPlan]
     tails: list[int]  # for each decode and each chunk, how many of its last rows need logits
     rows: int

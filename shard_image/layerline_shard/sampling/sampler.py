@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +16,17 @@ from layerline_shard.sampling.sample_plan import ChunkPlan, SamplePlan
 from layerline_shard.sampling.sequence_state import SequenceState
 
 NUM_SLOTS = sequence_slots_for(MAX_STEP_ROWS)
-# These are each decode's token and each chunk's sample. They are -1 and None where a logit is not finite.
-Draws = tuple[NDArray[np.int32], list[Sample | None]]
 # This draws a draft token from each row of logits, with those settings and for that position, but with no
 # logits processor. It returns each token with its probability, or -1 if a logit is not finite.
 DrawDrafts = Callable[[Rows, Sequence[Sampling], Sequence[int]], list[tuple[int, float]]]
+
+
+class Draws(NamedTuple):
+    """What a step has sampled. Where a logit is not finite, a token is -1 and a sample is None."""
+
+    tokens: NDArray[np.int32]  # the decodes'
+    scores: NDArray[np.int32] | None  # as `StepResult.decode_scores`
+    samples: list[Sample | None]  # the chunks'
 
 
 class Sampler(ABC):
@@ -42,6 +49,12 @@ class Sampler(ABC):
         positions = np.frombuffer(decodes.positions, "<u4")
         if (rows := len(slots)) and (self._positions.take(slots, mode="clip") != positions).any():
             raise ValueError("a decode does not go on from the token that its slot sampled last")
+        scored = None
+        if alternatives := decodes.alternatives:
+            scored = np.minimum(np.frombuffer(alternatives, "<u4"), 1 + self._vocabulary, dtype=np.int64)
+            if len(scored) != rows:
+                raise ValueError(f"a step has {rows} decodes, and alternatives for {len(scored)}")
+            scored = scored if scored.any() else None
         tails, planned = [1] * rows, []
         for chunk in chunks:
             planned.append(own := self._plan_chunk(chunk, rows))
@@ -49,7 +62,7 @@ class Sampler(ABC):
             rows = own.sampled.stop
         if rows > max_rows:
             raise ValueError(f"a step samples {rows} positions")
-        return SamplePlan(slots, positions + np.int64(1), planned, tails, rows, max_rows)
+        return SamplePlan(slots, positions + np.int64(1), scored, planned, tails, rows, max_rows)
 
     def queue(self, plan: SamplePlan, logits: Rows, last_tokens: Tensor) -> Callable[[], Draws]:
         """Queues the step's work without waiting for a device, and returns what `collect` takes.
@@ -68,8 +81,10 @@ class Sampler(ABC):
 
         `errors` fails those of the step's decodes and chunks, which are numbered together.
         """
-        tokens, samples = pending()
-        result = StepResult(decoded=tokens.tobytes())
+        tokens, scores, samples = pending()
+        result = StepResult(
+            decoded=tokens.tobytes(), decode_scores=b"" if scores is None else scores.tobytes()
+        )
         if len(tokens) and tokens.min() < 0:
             result.decoded = np.maximum(tokens, 0).tobytes()
             for index in np.flatnonzero(tokens < 0).tolist():

@@ -11,24 +11,31 @@ from layerline_shard.sampling.sample_plan import ChunkPlan
 
 
 class TableBuilder:
-    """Completes `rows`, which start as their sequences' settings, and appends the biases and masks."""
+    """Completes a step's rows, which start as their sequences' settings, and appends the biases and masks."""
 
-    def __init__(self, rows: NDArray[np.int32], vocabulary: int) -> None:
-        self.rows, self._vocabulary = rows, vocabulary
-        self._parts, self._size = [rows.reshape(-1)], rows.size
+    def __init__(self, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
+        self._memory = np.empty(
+            0, np.int32
+        )  # It is reused, since fresh pages cost more than the masks' copy.
+
+    def begin(self, rows: NDArray[np.int32]) -> None:
+        self._rows, self._size = rows, rows.size
         self._drafted = False
         self._alternatives: int | None = None
 
     def add_biases(self, rows: NDArray[np.intp], biases: Sequence[NDArray[np.void]]) -> None:
         """Gives each of those rows its pairs of a token and a float32."""
-        sizes = 2 * self.rows[rows, column.NUM_BIASES.value]
-        ends = self._size + np.cumsum(sizes)
-        self.rows[rows, column.BIASES.value] = ends - sizes
-        self._parts.append(np.frombuffer(b"".join([own.tobytes() for own in biases]), np.int32))
-        self._size = int(ends[-1])
+        sizes = 2 * self._rows[rows, column.NUM_BIASES.value]
+        start = self._append(b"".join([own.tobytes() for own in biases]))
+        self._rows[rows, column.BIASES.value] = start + np.cumsum(sizes) - sizes
+
+    def add_decode_scores(self, num_scored: NDArray[np.int64]) -> None:
+        self._rows[: len(num_scored), column.ALTERNATIVES.value] = num_scored - 1
+        self._alternatives = max(int(num_scored.max()) - 1, self._alternatives or 0)
 
     def add_chunk(self, own: ChunkPlan) -> None:
-        chunk, rows = own.chunk, self.rows
+        chunk, rows = own.chunk, self._rows
         if chunk.HasField("scoring") and (own.scored or own.sampled):
             alternatives = min(chunk.scoring.alternatives, self._vocabulary)
             self._alternatives = max(alternatives, self._alternatives or 0)
@@ -44,12 +51,21 @@ class TableBuilder:
             rows[first:last, column.DRAFT.value] = chunk.draft_tokens[:]
             rows[first : last + 1, column.NUM_ACCEPTED.value] = depths
             rows[first : last + 1, column.POSITION.value] = own.position + depths
-        words = -(-self._vocabulary // 32)
-        for row, mask in zip(own.sampled, chunk.masks, strict=False):
-            rows[row, column.MASK.value] = self._size
-            self._parts.append(np.frombuffer(mask.ljust(4 * words, b"\0"), np.int32, words))
-            self._size += words
+        size = 4 * -(-self._vocabulary // 32)
+        for row, mask in zip(own.sampled, chunk.masks[:], strict=False):
+            rows[row, column.MASK.value] = self._append(mask[:size].ljust(size, b"\0"))
 
     def build(self, *, penalized: bool) -> SampleBatch:
-        table = np.concatenate(self._parts) if (appended := len(self._parts) > 1) else self._parts[0]
-        return SampleBatch(table, len(self.rows), penalized or appended, self._drafted, self._alternatives)
+        table = self._rows.reshape(-1)
+        if appended := self._size > table.size:
+            self._memory[: table.size] = table
+            table = self._memory[: self._size]
+        return SampleBatch(table, len(self._rows), penalized or appended, self._drafted, self._alternatives)
+
+    def _append(self, words: bytes) -> int:
+        """Adds to the end of the table, and returns where."""
+        start, self._size = self._size, self._size + len(words) // 4
+        if self._size > len(self._memory):
+            self._memory = np.concatenate([self._memory, np.empty(self._size, np.int32)])
+        self._memory[start : self._size] = np.frombuffer(words, np.int32)
+        return start

@@ -109,8 +109,7 @@ def test_a_row_that_is_not_finite_gives_no_token(temperature, broken):
     for place in (0, 300, 600):
         logits = np.zeros(601, np.float32)
         logits[place] = broken
-        with pytest.raises(FloatingPointError):
-            sample(logits, Sampling(temperature=temperature, top_p=1), 0)
+        assert sample(logits, Sampling(temperature=temperature, top_p=1), 0) == -1
 
 
 @pytest.mark.parametrize("field", ["temperature", "top_p", "min_p"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from layerline.protocol.proto.layerline_pb2 import DraftRequest, Sampling, Scoring, SequenceChunk
+from layerline.protocol.proto.layerline_pb2 import DraftRequest, Sampling, Scoring, Seen, SequenceChunk
 from layerline_shard.runner.proposal import draft_orders
 from support.sampling import NOT_FINITE, SamplerRig, seen_in
 
@@ -115,6 +115,14 @@ def test_counts_that_lose_their_row_are_refilled_with_the_tokens_still_on_their_
     assert results[3].decoded == np.uint32(1).tobytes()
 
 
+def test_triton_counts_stop_at_their_limit_and_do_not_wrap():
+    rig, row = SamplerRig("triton", 2), [65534.5, 0]
+    seen = Seen(tokens=np.uint32([0]).tobytes(), counts=np.uint32([70_000]).tobytes())
+    chunk = SequenceChunk(slot=1, length=1, sampling=Sampling(frequency_penalty=1), seen=seen)
+    assert rig.run([row], [chunk]).samples[0].token == 0
+    assert rig.run([[65533.5, 0]], decodes=[(1, 1)]).decoded == np.uint32(1).tobytes()
+
+
 @both
 def test_the_history_follows_the_slot_until_another_request_takes_it(name):
     rig, rows = SamplerRig(name, 9), np.eye(9)
@@ -145,6 +153,24 @@ def test_a_failed_decode_is_reported_and_the_step_after_it_still_runs(name):
     pending = rig.queue(np.eye(2), [SequenceChunk(length=1, sampling=Sampling())], [(2, 2)])
     result = rig.collect(pending, {0: "one", 1: "other"})
     assert (result.decode_errors, result.samples[0].error) == ({0: "one"}, "other")
+
+
+@both
+def test_decodes_have_the_scores_that_chunks_do_and_zeros_elsewhere(name):
+    rig, rows = SamplerRig(name, VOCABULARY), np.array([logits_at(row) for row in range(5)])
+    rows[3, 0], sampling = np.nan, Sampling(temperature=1, top_p=1, logit_bias={2: 3})
+    rig.run(rows[[0] * 4], [SequenceChunk(slot=slot, length=1, sampling=sampling) for slot in (1, 2, 3, 4)])
+    chunks = [
+        SequenceChunk(position=1, length=1, sampling=sampling, scoring=Scoring(alternatives=alternatives))
+        for alternatives in (2, 0, 4)
+    ]
+    result = rig.run(rows, chunks[2:], [(slot, 1) for slot in (1, 2, 3, 4)], alternatives=[3, 1, 0, 2])
+    expected = np.zeros((4, 3), [("token", "<u4"), ("logprob", "<f4")])
+    for row, sample in enumerate(rig.run(rows[:2], chunks[:2]).samples):
+        (score,) = sample.scores
+        pairs = [(sample.token, score.logprob), *zip(score.top_tokens, score.top_logprobs, strict=True)]
+        expected[row, : len(pairs)] = pairs
+    assert (result.decode_scores, result.decode_errors) == (expected.tobytes(), {3: NOT_FINITE})
 
 
 AGAIN = {"slot": 1, "position": 3, "length": 1, "follows": 1, "samples_again": True}

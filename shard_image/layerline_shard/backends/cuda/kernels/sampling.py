@@ -96,7 +96,9 @@ def _keep(token, settings, vocabulary, counts, last_tokens):
     tl.store(last_tokens + slot, token, slot > 0)
     if (token >= 0) & (counts_row >= 0):
         entry = counts + counts_row * vocabulary + token
-        tl.store(entry, counted(tl.load(entry).to(tl.int32) & MAX_COUNT_ENTRY).to(tl.int16))
+        before = tl.load(entry).to(tl.int32) & MAX_COUNT_ENTRY
+        tl.debug_barrier()  # Every warp reads it before any writes it.
+        tl.store(entry, counted(before).to(tl.int16))
 
 
 @triton.jit
