@@ -29,8 +29,10 @@ _REFERENCE_CHUNK_BYTES = 160 << 20
 # A GPU has the logits twice more for its graphs, once more with penalties, and then counts and masks.
 _FURTHER_LOGIT_BYTES = 17
 _GRAPH_STREAM_BUFFERS = 3
-# Experts are streamed through two buffers of at least this size on the card, and two on the host.
+# Experts are streamed in pieces of at least this size, which the card also has to unpack.
 _LEAST_PIECE_BYTES = 64 << 20
+_PINNED_PIECES = 2
+_PIECES_ON_CARD = 5
 _MOST_HOST_PRODUCT_ROWS = 1024
 # This covers rows that are being repacked, and the partial sums of kernels that are cut up to fill a card.
 _TRITON_SCRATCH_BYTES = 160 << 20
@@ -142,17 +144,21 @@ class MemoryModel:
     @cached_property
     def staging(self) -> int:
         """The bytes that a card needs to stream experts from host memory."""
-        if not (self._stream_buffers and (experts := self._profile.experts)):
+        if not (self._piece_bytes and (experts := self._profile.experts)):
             return 0
         pair = max(11 * experts.inner, 3 * experts.inner + 4 * experts.width)
-        return self._stream_buffers + self._sizing.step_tokens * (7 * experts.width + experts.used * pair)
+        return _PIECES_ON_CARD * self._piece_bytes + self._sizing.step_tokens * (
+            7 * experts.width + experts.used * pair
+        )
 
     @cached_property
-    def _stream_buffers(self) -> int:
+    def _piece_bytes(self) -> int:
         experts = self._profile.experts
         if not (experts and any(layer.streamed for layer in self._profile.layers)):
             return 0
-        return 2 * max(_LEAST_PIECE_BYTES, _power_of_two(experts.matrix_bytes))
+        return _power_of_two(
+            max(_LEAST_PIECE_BYTES, experts.matrix_bytes, experts.width * experts.inner // 2)
+        )
 
     def host_workspace(self, threads: int) -> int:
         """Returns the host memory that a step needs for experts there, beside their weights."""
@@ -162,7 +168,9 @@ class MemoryModel:
         # Torch rounds the pinned rows up, and keeps the buffers that they have outgrown.
         pinned = 8 * max(256, _power_of_two(tokens)) * (width + experts.used)
         products = min(tokens, _MOST_HOST_PRODUCT_ROWS) * experts.used * (width + inner + max(width, inner))
-        return (pinned + products + threads * _FLOATS_PER_THREAD) * _FLOAT + self._stream_buffers
+        return (
+            pinned + products + threads * _FLOATS_PER_THREAD
+        ) * _FLOAT + _PINNED_PIECES * self._piece_bytes
 
     def on_host(self, host_experts: Collection[int], threads: int) -> int:
         """Returns the host memory that a GPU takes if these layers' experts are there."""

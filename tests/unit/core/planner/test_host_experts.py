@@ -207,7 +207,7 @@ def test_groups_old_shards_and_dense_models_keep_nothing_on_the_host():
 
 
 def test_pinned_layers_may_have_their_experts_on_the_host():
-    states = pod_states("a", [3 * GIB], 16 * GIB) | pod_states("b", [24 * GIB], 16 * GIB)
+    states = pod_states("a", [3584], 16 * GIB) | pod_states("b", [24 * GIB], 16 * GIB)
     layout = plan_layout(expert_model(), probed(states, a=span(0, 6), b=span(6, 8)), FIXED)
     assert on_host(layout) == {"a": (0, 1, 2, 3), "b": ()}
 

@@ -33,7 +33,7 @@ async def world(monkeypatch):
 
 async def test_a_large_request_is_all_that_host_experts_need_and_an_edit_may_not_take_it_away(world):
     (shard,) = (await world.start(shards=[group("gpu", 16 * GIB, card="large")]))["shards"]
-    assert (shard["hostExperts"], shard["plannedHostMemory"]) == ([0, 1, 2, 3, 4], "5.0 GiB")
+    assert (shard["hostExperts"], shard["plannedHostMemory"]) == ([0, 1, 2, 3, 4, 5], "6.0 GiB")
     assert (await world.edit(shards=[group("gpu", 12 * GIB, card="large")]))["phase"] == "Ready"
     await world.edit(shards=[group("gpu", 4 * GIB, card="large")])
     assert "routed experts in host memory" in world.condition("Ready")["message"] and not world.deleted
