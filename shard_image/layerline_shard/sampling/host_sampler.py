@@ -25,9 +25,9 @@ class HostSampler(Sampler):
         samples = [self._sample(own, rows) for own in plan.chunks]
         latest = to_host(last_tokens)
         latest[plan.decode_slots] = decoded
-        for own, sample in zip(plan.chunks, samples, strict=True):
+        for own, result in zip(plan.chunks, samples, strict=True):
             if own.state and own.chunk.slot:
-                latest[own.chunk.slot] = sample.token if sample else -1
+                latest[own.chunk.slot] = result.token if result else -1
         if not last_tokens.is_cpu:
             to_device(latest, last_tokens.device, into=last_tokens)
         scores = None if plan.decode_scored is None else _decode_scores(rows, decoded, plan.decode_scored)
@@ -52,8 +52,8 @@ class HostSampler(Sampler):
         def score_of(row: int, token: int) -> Score | None:
             return _score(logits[row], token, chunk.scoring.alternatives)
 
-        self._advance(own, sample := verify(own, token_of, score_of, lambda row: logits[row].tobytes()))
-        return sample
+        self._advance(own, result := verify(own, token_of, score_of, lambda row: logits[row].tobytes()))
+        return result
 
 
 def draw_drafts(

@@ -66,6 +66,18 @@ def test_triton_draws_the_tokens_that_the_host_does(vocabulary, cuts):
     assert samples_of("triton", chunks, rows) == samples_of("cpu", chunks, rows)
 
 
+@pytest.mark.parametrize(
+    "cuts", [{"top_k": 2}, {"top_k": 6, "top_p": 0.3}, {"top_p": 0.02, "typical_p": 0.5}, {"min_p": 0.999}]
+)
+def test_triton_draws_from_a_flat_row_whose_best_tokens_share_a_group(cuts):
+    """The groups' peaks then say little of the cut, and most groups' fastest tokens fall outside it."""
+    row = np.random.default_rng(0).uniform(0, 0.1, 1000).astype(np.float32)
+    row[5::128] = np.linspace(0.101, 0.102, 8)
+    sampling = Sampling(**{"temperature": 1, "top_p": 1} | cuts)
+    chunks = [SequenceChunk(position=position, length=1, sampling=sampling) for position in range(4)]
+    assert samples_of("triton", chunks, [row] * 4) == samples_of("cpu", chunks, [row] * 4)
+
+
 def test_triton_gives_a_row_the_same_bits_in_any_batch():
     rng = np.random.default_rng(0)
     chunks, rows = zip(*(random_chunk(rng, 4200, cuts) for cuts in CUTS[5:8]), strict=True)

@@ -115,6 +115,23 @@ def test_counts_that_lose_their_row_are_refilled_with_the_tokens_still_on_their_
     assert results[3].decoded == np.uint32(1).tobytes()
 
 
+@both
+def test_a_request_never_meets_another_s_counts_or_biases(name):
+    rig, row = SamplerRig(name, 4, max_rows=2), [0.3, 0.2, 0.1, 0]
+
+    def start(slot, output, **fields):
+        sampling = Sampling(frequency_penalty=1, **fields)
+        return SequenceChunk(slot=slot, length=1, sampling=sampling, seen=seen_in([], output))
+
+    for slot in (1, 2, 3, 4):
+        assert rig.run([row], [start(slot, [0], logit_bias={3: 0.15})]).samples[0].token == 1
+    # The device's four rows are taken, and the one that has rested longest is the decode's own.
+    result = rig.run([row, row], [start(5, [3])], [(1, 1)])
+    assert (result.decoded, result.samples[0].token) == (np.uint32(3).tobytes(), 0)
+    assert rig.run([row], [start(4, [0, 1])]).samples[0].token == 2
+    assert rig.run([row], [start(4, [])]).samples[0].token == 0
+
+
 def test_triton_counts_stop_at_their_limit_and_do_not_wrap():
     rig, row = SamplerRig("triton", 2), [65534.5, 0]
     seen = Seen(tokens=np.uint32([0]).tobytes(), counts=np.uint32([70_000]).tobytes())
