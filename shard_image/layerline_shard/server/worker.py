@@ -1,8 +1,6 @@
 """A shard's state, and how control requests and steps change it. It knows nothing of the gRPC server."""
 
-import math
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +10,7 @@ from typing import Literal
 import grpc
 import torch
 
-from layerline.errors import SHARD_BUSY, STALE_ORDER, LayerlineError
+from layerline.errors import STALE_ORDER, LayerlineError
 from layerline.protocol.proto.layerline_pb2 import Chunk, Pages, Step, StepResult
 from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
 from layerline.protocol.shard_requests import (
@@ -40,6 +38,7 @@ from layerline_shard.runner.model_runner import ModelRunner
 from layerline_shard.runner.model_store import ModelStore
 from layerline_shard.runner.stage import Stage
 from layerline_shard.server.device_links import DeviceLinks
+from layerline_shard.server.epoch_fence import EpochFence
 from layerline_shard.server.fair_lock import FairLock, IdleDeviceLock
 from layerline_shard.server.stage_runtime import StageRuntime
 from layerline_shard.server.step_collector import StepCollector, overlaps_steps
@@ -47,8 +46,6 @@ from layerline_shard.server.step_streams import NextStageLink, ResultStream
 from layerline_shard.weights.disk_cache.tensor_cache import DiskCache
 from layerline_shard.weights.table_room import TableRoom
 
-# A coordinator asks for the shard's state at least once a second, so one that is silent this long has gone.
-_ABANDONED_SECONDS = 4.0
 _NOT_LOADED = "this shard has not loaded those layers"
 
 
@@ -75,10 +72,7 @@ class Worker:
         self._incarnation = uuid.uuid4().hex
         self.stopping = False
 
-        self._fence = threading.Lock()  # guards the epoch, and which coordinator is attached
-        self._coordinator, self._epoch = "", 0
-        self._heard_at = -math.inf
-        self._request_lock = threading.Lock()  # held for the whole of each fenced request
+        self._fence = EpochFence()
         self._step_lock = FairLock()
 
         self._table_room = TableRoom(cache, probe.capabilities.machine)
@@ -98,15 +92,15 @@ class Worker:
     def describe(self, caller: Caller) -> ShardState:
         """Returns the shard's state. A coordinator's call also counts as a sign that it needs the shard."""
         if caller.coordinator:
-            self._heard_at = time.monotonic()
+            self._fence.note_call()
         store, fetches = self._store, self._store.fetches
         return ShardState(
             incarnation=self._incarnation,
             certificates=tls.fingerprint(),
             capabilities=self._probe.capabilities,
             memory=self._probe.memory(),
-            coordinator=self._coordinator,
-            epoch=self._epoch,
+            coordinator=self._fence.coordinator,
+            epoch=self._fence.epoch,
             phase=self._phase(),
             stopping=self.stopping,
             holdings=store.holdings,
@@ -128,7 +122,7 @@ class Worker:
     @property
     def needed(self) -> bool:
         """Whether the shard holds layers for a coordinator that is still in touch."""
-        return bool(self._store.holdings) and time.monotonic() - self._heard_at < _ABANDONED_SECONDS
+        return bool(self._store.holdings) and self._fence.in_touch
 
     def load(self, request: LoadRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
         """Loads layers beside those that serve. If the rank has changed, it first drops the revision."""
@@ -136,13 +130,13 @@ class Worker:
             if (held := self._store.get(request.revision)) and held.architecture.rank != request.rank:
                 self._set_runtime(request.revision, None)
                 self._store.forget(request.revision)
-            self._store.load(request, partial(self._check_wanted, request, still_wanted))
+            self._store.load(request, partial(self._fence.check_wanted, request, still_wanted))
 
     def prefetch(self, request: PrefetchRequest, still_wanted: Callable[[], bool] = lambda: True) -> None:
         """Fetches tensors into the disk cache. It needs no epoch, and does not wait for other requests."""
 
         def check() -> None:
-            if self._epoch < 0 or not still_wanted():
+            if self._fence.epoch < 0 or not still_wanted():
                 raise LayerlineError(STALE_ORDER, "the request was called off")
 
         self._store.prefetch(request, check)
@@ -225,7 +219,7 @@ class Worker:
             model = self._with_kv(request.revision, request.layers)
             try:
                 copies = ShardStub(channel).ReadPages(pack(model.kv.prepare_pull(request)))
-                for pages in interruptible(copies, partial(self._check_wanted, request, still_wanted)):
+                for pages in interruptible(copies, partial(self._fence.check_wanted, request, still_wanted)):
                     model.kv.write(pages)
             except grpc.RpcError as error:
                 raise as_error(error, f"the shard at {request.source_address}") from None
@@ -245,11 +239,11 @@ class Worker:
     @contextmanager
     def attached(self, epoch: int, results: ResultStream) -> Iterator[None]:
         """Sends the results of `epoch` to `results` until the block ends, and refuses other coordinators."""
-        with self._fence:
+        with self._fence.lock:
             if not (runtime := self._runtime_of(epoch)):
                 raise LayerlineError(STALE_ORDER, f"this shard is not a stage of epoch {epoch}")
             results.greeting = runtime.greeting()
-            runtime.results, runtime.attached_by = results, self._coordinator
+            runtime.results, runtime.attached_by = results, self._fence.coordinator
         try:
             yield
         finally:
@@ -257,7 +251,7 @@ class Worker:
 
     def detach(self, results: ResultStream) -> None:
         """Closes `results`, and disconnects the tensor-parallel group of the stage that it served."""
-        with self._fence:
+        with self._fence.lock:
             for runtime in self._runtimes.values():
                 if runtime.results is results:
                     runtime.results, runtime.attached_by = None, ""
@@ -283,7 +277,7 @@ class Worker:
         return True
 
     def close(self) -> None:
-        self._epoch = -1  # this cancels any load or prefetch
+        self._fence.close()
         for revision in self._runtimes:
             self._set_runtime(revision, None)
 
@@ -293,7 +287,7 @@ class Worker:
     def _set_runtime(self, revision: str, runtime: StageRuntime | None, *, standing_by: bool = False) -> None:
         """Replaces or removes a revision's stage between two steps, and closes the old one's streams."""
         self._leave_tp_group(revision)
-        with self._step_lock, self._fence:
+        with self._step_lock, self._fence.lock:
             runtimes = dict(self._runtimes)
             old = runtimes.pop(revision, None)
             self._runtimes, self._standing_by = (
@@ -323,27 +317,8 @@ class Worker:
 
     @contextmanager
     def _fenced(self, request: FencedRequest) -> Iterator[None]:
-        """Adopts the request's epoch, and runs the block once earlier requests have finished.
-
-        Raises `SHARD_BUSY` while another coordinator is attached, and `STALE_ORDER` if the epoch is over or
-        belongs to another coordinator.
-        """
-        with self._fence:
-            if any(
-                runtime.attached_by not in ("", request.coordinator) for runtime in self._runtimes.values()
-            ):
-                raise LayerlineError(SHARD_BUSY, "this shard is serving another coordinator")
-            rival = request.epoch == self._epoch and request.coordinator != self._coordinator
-            if request.epoch < self._epoch or rival:
-                raise LayerlineError(STALE_ORDER, f"epoch {request.epoch} is over; this is {self._epoch}")
-            self._coordinator, self._epoch, self._heard_at = (
-                request.coordinator,
-                request.epoch,
-                time.monotonic(),
-            )
-        with self._request_lock:
-            if request.epoch != self._epoch:
-                raise LayerlineError(STALE_ORDER, f"epoch {request.epoch} ended while this request waited")
+        """Runs the block as `EpochFence.admitting` does, and deals with full or failed devices."""
+        with self._fence.admitting(request, lambda: (own.attached_by for own in self._runtimes.values())):
             try:
                 yield
             except (MemoryError, torch.OutOfMemoryError):
@@ -351,14 +326,6 @@ class Worker:
             except RuntimeError as error:
                 end_if_device_failed(error, self._probe.backend.device)
                 raise
-
-    def _check_wanted(self, request: FencedRequest, still_wanted: Callable[[], bool]) -> None:
-        """Cancels a long request whose epoch is over or whose caller has gone.
-
-        Later requests wait behind it, so it would otherwise delay a recovery.
-        """
-        if request.epoch != self._epoch or not still_wanted():
-            raise LayerlineError(STALE_ORDER, "the request was called off")
 
     def _phase(self) -> Literal["Empty", "Loading", "Loaded", "Serving", "Standby"]:
         if self._runtimes:
