@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from host_step_coordinator import seconds_per_step
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import Sampling, Scoring, Seen, SequenceChunk, Step, StepResult
+from layerline.protocol.proto.layerline_pb2 import Sampling, Seen, SequenceChunk, Step, StepResult
 from layerline.protocol.sequence_slots import LAST_SAMPLED, stamp_of
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.cuda.backend import TritonBackend
@@ -39,6 +39,7 @@ from support import synthetic_model
 # Sequences, their tokens of context, and the most milliseconds that a step should take.
 LOADS = [(64, 512, 0.5), (64, 32768, 0.5), (256, 512, 1.5), (256, 32768, 1.5)]
 PROMPTS = 64
+ALTERNATIVES = 5
 WARM_UP_STEPS = 4
 SMALL_BYTES = 1 << 16
 
@@ -108,7 +109,7 @@ class Load:
             chunk.seen.CopyFrom(Seen(tokens=seen.tobytes(), counts=(seen % 3).tobytes()))
         chunk.sampling.CopyFrom(sampling)
         if self.scored:
-            chunk.scoring.alternatives = 5
+            chunk.scoring.alternatives = ALTERNATIVES
         if self.slots:
             chunk.slot = sequence + 1
         return chunk
@@ -123,21 +124,11 @@ class Load:
         step.tokens.extend([LAST_SAMPLED] * self.sequences)
         positions = [self.position(sequence, number) for sequence in sequences]
         pages = [self.page(sequence, position // PAGE_TOKENS) for sequence, position in enumerate(positions)]
+        step.decodes.slots = packed(range(1, self.sequences + 1))
+        step.decodes.follows = packed([stamp_of(number)] * self.sequences)
+        step.decodes.positions, step.decodes.pages = packed(positions), packed(pages)
         if self.scored:
-            for sequence, position, page in zip(sequences, positions, pages, strict=True):
-                step.chunks.add(
-                    position=position,
-                    length=1,
-                    pages=[] if position % PAGE_TOKENS else [page],
-                    slot=sequence + 1,
-                    follows=stamp_of(number),
-                    samples_again=True,
-                    scoring=Scoring(alternatives=5),
-                )
-        else:
-            step.decodes.slots = packed(range(1, self.sequences + 1))
-            step.decodes.follows = packed([stamp_of(number)] * self.sequences)
-            step.decodes.positions, step.decodes.pages = packed(positions), packed(pages)
+            step.decodes.alternatives = packed([1 + ALTERNATIVES] * self.sequences)
         return step.SerializeToString()
 
 

@@ -27,7 +27,7 @@ def sample(chunk):
     return Sample(token=token_at(position + accepted, seeds[chunk.slot]), accepted=accepted)
 
 
-def answer_at_once(stage, step):
+def answer_at_once(stage, step, _received=None):
     step.next_layer = stage.layers.stop
     step.layer_seconds.append(1e-6)
     step.stage_seconds.append(1e-6 * len(stage.layers))

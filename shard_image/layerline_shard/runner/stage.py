@@ -136,7 +136,7 @@ class Stage:
 
     def _use_threads(self, chunks: Sequence[SequenceChunk]) -> None:
         confinement = self.model.confinement
-        prefilling = any(chunk.length > 1 and chunk.length > 1 + len(chunk.draft_tokens) for chunk in chunks)
+        prefilling = any(chunk.length > 1 + len(chunk.draft_tokens) for chunk in chunks)
         limit = self.prefill_threads if prefilling else self.decode_threads
         self.model.experts.limit_threads(limit)
         wanted = min(self.threads, limit or self.threads)
@@ -186,10 +186,8 @@ class Stage:
         started: tuple[float, float],
     ) -> QueuedStep:
         model, sampler = self.model, self._sampler
-        plan, has_head = (
-            sampler.plan(step.decodes, chunks, model.step_rows),
-            layers.stop == model.architecture.layers,
-        )
+        plan = sampler.plan(step.decodes, chunks, model.step_rows)
+        has_head = layers.stop == model.architecture.layers
         if plan.rows and not has_head:
             raise ValueError("a step that stops short of the head samples nothing")
         mtp = model.mtp if has_head and model.mtp and model.mtp.working else None

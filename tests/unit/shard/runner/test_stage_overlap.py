@@ -24,6 +24,7 @@ from layerline_shard.server.stage_runtime import StageRuntime
 from layerline_shard.server.step_collector import StepCollector
 from layerline_shard.server.step_streams import ResultStream
 from layerline_shard.weights.fetcher import WeightFetcher
+from support import synthetic_model
 from support.dry_gpu import DryGpu
 from support.ops import NATIVE, backend
 from support.runtime import hold_whole, load_whole, served_file
@@ -158,6 +159,20 @@ def test_a_collector_keeps_results_and_errors_in_order_and_holds_back_a_sender_t
     runtime.close()
     assert held_back and not sender.is_alive()
     assert [(result.id, bool(result.error)) for result in results] == [(1, False), (9, True), (2, False)]
+
+
+def test_a_triton_stage_replays_a_graph_for_as_many_rows_as_its_plan_allows():
+    gpu, steps = DryGpu(), SlotSteps(CONTEXT)
+    model = synthetic_model.hold(synthetic_model.llama((1, CONTEXT, 256, 256, 2, 1, 32)), gpu, pages=1024)
+    stage, slots = Stage("s", 1, model, range(1), gpu, 1), range(1, 251)
+    first = steps.both([part(slot, 0, [1]) for slot in slots])[0]
+    with pytest.raises(ValueError, match="250 chunks"):
+        stage.run(first)
+    model.set_step_rows(256)
+    with Traffic():
+        stage.run(first)
+        with mock.patch.object(gpu, "project", side_effect=AssertionError("an op ran outside a graph")):
+            assert len(tokens_of(stage.run(steps.both([ahead(slot, 1) for slot in slots[:241]])[0]))) == 241
 
 
 class Traffic(TorchDispatchMode):
