@@ -149,13 +149,13 @@ class MtpStage:
         self.model = hold_whole(edit(weights.architecture()), weights, backend, 512, options, state_slots=4)
         if mtp:
             self.model.load_mtp(weights)
-        self._stage = Stage("s", 1, self.model, range(self.model.architecture.layers), backend, 1)
+        self.stage = Stage("s", 1, self.model, range(self.model.architecture.layers), backend, 1)
 
     def run(self, *parts, **fields):
         """Runs a step of parts from `part`. Returns the samples, and for each the logits of its drafts."""
         step = Step(chunks=[c for c, _ in parts], tokens=[t for _, own in parts for t in own], **fields)
         with _watching_drafts() as seen:
-            samples = self._stage.run(step).samples
+            samples = self.stage.run(step).samples
         return samples, [np.array(seen.get(chunk.sampling.seed, [])) for chunk, _ in parts]
 
 

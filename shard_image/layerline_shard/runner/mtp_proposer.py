@@ -126,9 +126,10 @@ class MtpProposer:
             [p.result.draft[-1] if num_drafted else p.result.token for p in proposals], np.int64
         )
         positions = [p.position - 1 + num_drafted for p in proposals]
-        # The first batch only gives tokens and positions, so the numbers of its pages do not matter.
-        batch = _one_token_each(
-            positions, [np.zeros(pages_for(at + 1), np.int32) for at in positions], tokens
+        # The first batch only gives tokens and positions, so its chunks share one table of any pages.
+        chunks = np.array([(row, 1, position, 0) for row, position in enumerate(positions)], np.int32)
+        batch = Batch(
+            chunks, np.zeros(pages_for(max(positions) + 1), np.int32), len(chunks), 0, tokens=tokens
         )
         lowered = [at - p.num_skipped_tokens for at, p in zip(positions, proposals, strict=True)]
         visible = _one_token_each(lowered, [p.pages for p in proposals], tokens)

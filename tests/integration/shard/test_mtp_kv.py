@@ -13,7 +13,8 @@ from layerline.models.profile import profile_of
 from layerline.models.tensor_types import loaded_bytes
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import KvRows, Step
+from layerline.protocol.proto.layerline_pb2 import Decodes, KvRows, SequenceChunk, Step
+from layerline.protocol.sequence_slots import LAST_SAMPLED
 from layerline.protocol.shard_requests import PullPagesRequest, ReadRowsRequest
 from layerline_shard.kv_cache import mtp_pool
 from layerline_shard.model.mtp_head import MtpHead
@@ -103,6 +104,23 @@ def test_hidden_states_that_stay_tensors_as_on_a_gpu_give_the_same_bits(path):
     with patch.object(stage.model, "_hidden_states", lambda rows: torch.as_tensor(hidden_states(rows))):
         stage.run(part(tokens, 0, 21))
         assert at_end(stage, tokens, 21) == expected
+
+
+@pytest.mark.parametrize("backend", ["native", pytest.param("triton", marks=pytest.mark.long)])
+def test_a_sequence_in_a_slot_gets_the_proposals_that_whole_chunks_do(path, backend):
+    tokens, stage = text(0, 15), MtpStage(path, backend)
+    chunk, _ = part(tokens, 0, 15, seed=5)
+    chunk.slot, chunk.sampling.return_logits = 3, False
+    tokens.append(stage.run((chunk, tokens), id=1, context=512)[0][0].token)
+    columns = {"slots": 3, "follows": 1, "positions": 15, "pages": 0}
+    decodes = Decodes(**{name: np.uint32(value).tobytes() for name, value in columns.items()})
+    result = stage.stage.run(Step(id=2, context=512, decodes=decodes, tokens=[LAST_SAMPLED]))
+    tokens += np.frombuffer(result.decoded, "<u4").tolist()
+    chunk = SequenceChunk(position=16, length=1, pages=[1], slot=3, follows=2, samples_again=True)
+    chunk.draft.count = 2
+    (sample,), _ = stage.run((chunk, tokens[-1:]), id=3, context=512)
+    (expected,), _ = MtpStage(path, backend).run(part(tokens, 0, 17, count=2, seed=5))
+    assert (sample.token, sample.draft) == (expected.token, expected.draft) and len(sample.draft) == 2
 
 
 def _imported(stage, source, count):
