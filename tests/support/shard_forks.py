@@ -26,7 +26,7 @@ def shard_forks():
 
     def fork(mailboxes=None):
         reader, writer = fork_server().Pipe(duplex=False)
-        sockets = [Descriptor(number) for number in mailboxes.descriptors] if mailboxes else []
+        sockets = mailboxes and to_inherit(mailboxes)
         process = fork_server().Process(target=_serve, args=(writer, dict(os.environ), mailboxes, sockets))
         with reader:
             with writer:
@@ -48,6 +48,15 @@ def forked_pod(size):
         os.close(descriptor)
 
 
+def to_inherit(mailboxes):
+    """Returns the mailboxes' sockets as an argument for a fork, where they get other numbers."""
+    return [Descriptor(number) for number in mailboxes.descriptors]
+
+
+def inherited(mailboxes, sockets):
+    return mailboxes.model_copy(update={"inbox": sockets[0], "outboxes": tuple(sockets[1:])})
+
+
 def _serve(port_writer, environment, mailboxes, sockets):
     from layerline_shard.device import probe
     from layerline_shard.server.launch_config import LaunchConfig
@@ -56,6 +65,5 @@ def _serve(port_writer, environment, mailboxes, sockets):
     os.environ.clear()
     os.environ.update(environment)
     probe.measure_speeds = lambda *_: (1e10, 1e10)
-    if mailboxes:
-        mailboxes = mailboxes.model_copy(update={"inbox": sockets[0], "outboxes": tuple(sockets[1:])})
+    mailboxes = mailboxes and inherited(mailboxes, sockets)
     run_shard(LaunchConfig(host="127.0.0.1", port=0, mailboxes=mailboxes), on_listening=port_writer.send)

@@ -43,9 +43,13 @@ def main() -> None:
     devices = {int(descriptor): device for descriptor, device in (pair.split("=") for pair in sys.argv[2:])}
     with importing():  # The imports are here so that they run with the collector paused.
         from layerline.rpc import tls
+        from layerline_shard.distributed.pod_mailboxes import open_mailboxes
         from layerline_shard.server.launch_config import LaunchConfig
         from layerline_shard.server.process import run_shard
+    # The shards inherit these, and so pass activations to each other as the workers of a pod do.
+    views = open_mailboxes(list(devices.values())) if len(devices) > 1 else []
     descriptor = _fork_shards(list(devices))
+    mailboxes = dict(zip(devices, views, strict=False)).get(descriptor)
 
     def report(number: int) -> None:
         with contextlib.suppress(OSError):  # The parent has gone.
@@ -54,7 +58,7 @@ def main() -> None:
     report(os.getpid())
     tls.use_on_loopback(tls.Certificates.model_validate_json(_read_from_parent(descriptor)))
     threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
-    launch = LaunchConfig(host="127.0.0.1", port=0, device=devices[descriptor])
+    launch = LaunchConfig(host="127.0.0.1", port=0, device=devices[descriptor], mailboxes=mailboxes)
     run_shard(launch, probe_threads=int(sys.argv[1]), on_listening=report)
 
 

@@ -11,7 +11,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from layerline.errors import STALE_ORDER, LayerlineError
-from layerline.models.features import Activation
+from layerline.models.features import Activation, ExpertRouting
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import LayerRange
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
@@ -26,7 +26,7 @@ from layerline_shard.model.expert_offload import HostExperts, HostSide, RoutedRo
 from layerline_shard.runner.model_store import ModelStore
 from layerline_shard.weights.fetcher import WeightFetcher
 from support.host_experts import EXPERTS, HIDDEN, INNER, USED, write_expert_model
-from support.ops import backend, matrix, on
+from support.ops import NATIVE, backend, matrix, on
 from support.range_server import range_server
 from support.runtime import all_logits
 from support.tiny import write_tiny_model
@@ -165,3 +165,20 @@ def test_triton_streams_a_long_step_with_the_bits_that_the_cpu_gives_a_short_one
 
     assert torch.equal(run(slice(5)), torch.cat([run(slice(4)), run(slice(4, 5))]))
     assert on_cpu == [4, 1]
+
+
+@pytest.mark.parametrize("name", [NATIVE[0], "triton"])
+def test_a_row_that_is_not_finite_spoils_only_itself(name):
+    ops, rng = backend(name), np.random.default_rng(0)
+    host = HostSide(ops, ModelOptions(), None)
+    stacks = (Linear(matrix(host.cpu, Type.Q8_0, (EXPERTS, 64, 64), rng)[0]) for _ in range(3))
+    experts, values = (
+        HostExperts(host, FeedForward(*stacks, Activation.SILU), USED),
+        rng.standard_normal((3, 64)),
+    )
+    values[1], values[2] = np.nan, -np.inf
+    x, total = on(ops, values), on(ops, np.zeros((3, 64)))
+    chosen, weights = ops.route(x[:, :EXPERTS], ExpertRouting(EXPERTS, USED), None)
+    batch = batch_of([SequenceChunk(length=3, pages=[0])])
+    experts.start(RoutedRows(x, None, chosen, weights, batch), overlap=False)(total)
+    assert total.isfinite().all(1).tolist() == [True, False, False] and total[0].any()
