@@ -14,7 +14,8 @@ from layerline_shard.backends.kv_layout import LayerCache
 _MIN_SIDE = 16  # the smallest side of a product on tensor cores
 _KEY_STEP = 64
 _MERGED_VALUES = 4  # for each thread and split
-_SPARE_SHARED_BYTES = 12 << 10  # for page numbers, weights and changes of layout
+_WIDEST_ROW_BYTES = 1152  # that a program holds whole, which is DeepSeek's latent in float16
+_SPARE_SHARED_BYTES = 8 << 10  # for page numbers, weights and changes of layout
 
 
 class _Tile(NamedTuple):
@@ -32,7 +33,7 @@ def tiling_for(
     """Returns an attention kernel's tile sizes and compiler options."""
     kv, group = cache.shape, attention.heads // cache.shape.heads
     tile, value_width = (
-        _tile_for(card, cache, gathered=sparse and not kv.latent),
+        _tile_for(card, cache, sparse=sparse),
         next_power_of_two(kv.value_size),
     )
     # Each token of a sparse layer sees other rows, so a tile has only one token's queries.
@@ -47,52 +48,56 @@ def tiling_for(
         "MERGED": min(queries, max(1, _MERGED_VALUES * card.warp_size * tile.warps // value_width)),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
+        **_register_options(card),
     }
 
 
 def indexer_tiling(card: Architecture, keys: LayerCache, heads: int) -> dict[str, int]:
     """Returns the indexer's tile sizes for a list that so many heads score."""
-    tile = _tile_for(card, keys, gathered=False)
+    tile = _tile_for(card, keys, sparse=True)
     return {
         **_key_widths(keys.shape.key_size, tile),
         "HEADS": max(min(tile.queries, _MIN_SIDE), next_power_of_two(heads)),
-        "POSITIONS": tile.positions,
+        "POSITIONS": min(32, tile.positions),
         "num_stages": min(2, tile.stages),
+        **_register_options(card),
     }
 
 
-def _tile_for(card: Architecture, cache: LayerCache, *, gathered: bool) -> _Tile:
-    """Returns the tile for a cache. `gathered` keys are stored by column, but read from scattered slots."""
+def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
     kv, kinds = cache.shape, {cache.key_type.name, cache.value_type.name}
     value_bytes = 4 if kinds & {"F32", "BF16"} else 2  # of an operand
     width = max(kv.key_size, kv.value_size)
-    warps = 8 if width > 256 else 4
+    row_bytes, warps = width * value_bytes, 8 if width > 256 else 4
+    gathered = sparse and not kv.latent  # Such keys are stored by column, but read from scattered slots.
+    too_wide = row_bytes > _WIDEST_ROW_BYTES
     if not card.has_tensor_cores:
-        return _Tile(16 if width <= 128 else 4, 16, warps, 1, in_steps=width * value_bytes > 1152)
-    if card.is_amd:
-        return _amd_tile(card, width, value_bytes, gathered)
+        return _Tile(16 if width <= 128 else 4, 16, warps, 1, in_steps=too_wide)
+    if card.warp_size == 64:
+        return _Tile(64, 32, 4, 2) if row_bytes <= 256 else _Tile(16, 16, 4, 1)
+    if card.is_amd:  # A thread has half the registers of the others', and holds twice as much of an operand.
+        return _Tile(
+            32 if row_bytes <= 256 and not sparse else 16, 16, warps, 1, in_steps=row_bytes > 256 or sparse
+        )
 
-    queries = 64 if width * value_bytes <= 256 else 32 if width * value_bytes <= 512 else 16
+    queries = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    if too_wide:
+        return _Tile(queries, 16 if sparse else 32, warps, 1, in_steps=True)
+    if gathered:
+        return _Tile(16, 32, 4, 3) if width <= 128 else _Tile(16, 16, 8, 1)
     key_width = sum(_whole_key_widths(kv.key_size))
     position_bytes = value_bytes * (key_width + (0 if kv.latent else next_power_of_two(kv.value_size)))
+    if not kinds <= {"F16", "F32"}:  # These pass through registers.
+        return _Tile(queries, 32 if position_bytes <= _WIDEST_ROW_BYTES else 16, 8 if width > 128 else 4, 3)
+    # With five stages, two runs' keys and values are on their way, and two more runs' page numbers.
     room = card.shared_bytes - _SPARE_SHARED_BYTES - queries * key_width * value_bytes
-    if width * value_bytes > 1152:
-        return _Tile(queries, 16, warps, 1, in_steps=True)
-    if gathered or not kinds <= {"F16", "F32"}:  # These pass through registers.
-        return _Tile(queries, 32 if position_bytes <= 1152 else 16, warps, 3)
-    # Of five stages, two load page numbers and two load keys and values, so that two runs are on their way.
     most = 64 if card.name == "sm_90" and queries == 64 else 32
     return _Tile(queries, most if 2 * most * position_bytes <= room else 16, warps, 5)
 
 
-def _amd_tile(card: Architecture, width: int, value_bytes: int, gathered: bool) -> _Tile:
-    if card.warp_size == 64:
-        narrow = width * value_bytes <= 256
-        return _Tile(64 if narrow else 16, 32 if narrow else 16, 4, 2 if narrow else 1)
-    # Each thread has half as many registers, and holds twice as much of an operand.
-    if width <= 128 and value_bytes == 2 and not gathered:
-        return _Tile(32, 16, 4, 1)
-    return _Tile(16, 16, 8, 1, in_steps=width > 128)
+def _register_options(card: Architecture) -> dict[str, int]:
+    """Left to itself, NVIDIA's assembler spills a few registers to stay at 128."""
+    return {} if card.is_amd else {"maxnreg": 255}
 
 
 def _key_widths(size: int, tile: _Tile) -> dict[str, int]:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from layerline_shard.backends.cuda.kernels.attention import load_queries, products
-from layerline_shard.backends.cuda.kernels.row_lists import listed_rows, row_places, rows_seen
+from layerline_shard.backends.cuda.kernels.row_lists import listed_rows, page_rows, row_places, rows_seen
 from layerline_shard.backends.cuda.launcher import kernel
 
 # These are the ranks of the two infinities, and one for no block at all.
@@ -86,7 +86,9 @@ def shortlist_blocks(
         for offset in range(0, tl.where(blocks > budget, block, 0), span):
             entry = number * block + offset + lane % span
             row, seen = listed_rows(entry, candidates, candidate_block, selected, run_start, visible)
-            place, slot = row_places(cache, pages + table, row, seen, ratio, 0, 1, ROW_BYTES)
+            place, slot = row_places(
+                cache, pages + table, row, seen, ratio, page_rows(ratio), 0, 1, ROW_BYTES
+            )
             scores, _ = products(scaled, place, slot, seen, KEYS, KEY_WIDTH, KEY_REST)
             scores = tl.where((rectified != 0) & (scores < 0), 0.0, scores)
             scores = tl.sum(tl.where(live[:, None], scores * factors[:, None], 0.0), 0)

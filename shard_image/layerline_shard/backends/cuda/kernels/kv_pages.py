@@ -18,9 +18,10 @@ def load_rows(head, slot, wanted, first, WIDTH: tl.constexpr, FORMAT: tl.constex
     The result is float16, unless the stored type has a wider range.
     """
     if FORMAT.kind == "Q8_0" or FORMAT.kind == "Q4_0":
-        block = first // 32 + tl.arange(0, WIDTH // 32)
-        wanted = wanted[:, None] & (block < FORMAT.size // 32)
-        scales, codes, step = _block_places(head, slot, block, FORMAT)
+        # With the blocks outermost, a thread has many blocks of few rows, and so few addresses to hold.
+        block = first // 32 + tl.arange(0, WIDTH // 32)[:, None]
+        wanted = wanted[None, :] & (block < FORMAT.size // 32)
+        scales, codes, step = _block_places(head[None, :], slot[None, :], block, FORMAT)
         COUNT: tl.constexpr = 32 if FORMAT.kind == "Q8_0" else 16
         if FORMAT.by_column:
             packed = tl.load(codes[:, :, None] + tl.arange(0, COUNT) * step, wanted[:, :, None], other=0)
@@ -32,9 +33,9 @@ def load_rows(head, slot, wanted, first, WIDTH: tl.constexpr, FORMAT: tl.constex
             levels = packed.to(tl.int8, bitcast=True)
         else:
             nibbles = tl.permute(tl.join(packed & 15, packed >> 4), 0, 1, 3, 2)
-            levels = tl.reshape(nibbles, slot.shape[0], WIDTH // 32, 32).to(tl.int8) - 8
+            levels = tl.reshape(nibbles, WIDTH // 32, slot.shape[0], 32).to(tl.int8) - 8
         rows = levels.to(tl.float16) * tl.load(scales, wanted, other=0.0)[:, :, None]
-        rows = tl.reshape(rows, slot.shape[0], WIDTH)
+        rows = tl.reshape(tl.permute(rows, 1, 0, 2), slot.shape[0], WIDTH)
     else:
         dimension = first + tl.arange(0, WIDTH)
         wanted = wanted[:, None] & (dimension < FORMAT.size)
@@ -51,7 +52,7 @@ def store_rows(head, slot, wanted, rows, FORMAT: tl.constexpr):
     if FORMAT.kind == "Q8_0" or FORMAT.kind == "Q4_0":
         block = tl.arange(0, WIDTH // 32)
         wanted = wanted[:, None] & (block < FORMAT.size // 32)
-        scales, codes, step = _block_places(head, slot, block, FORMAT)
+        scales, codes, step = _block_places(head[:, None], slot[:, None], block, FORMAT)
         scale, packed = quantized(tl.reshape(rows, rows.shape[0], WIDTH // 32, 32), FORMAT.kind)
         tl.store(scales, scale.to(tl.float16), wanted)
         tl.store(codes[:, :, None] + tl.arange(0, packed.shape[2]) * step, packed, wanted[:, :, None])
@@ -86,10 +87,10 @@ def _block_places(head, slot, block, FORMAT: tl.constexpr):
     """Returns pointers to each block's scale and first byte of codes, and the step between those bytes."""
     BYTES: tl.constexpr = 34 if FORMAT.kind == "Q8_0" else 18
     if FORMAT.by_column:
-        start = (head + FORMAT.first_byte)[:, None] + block * (PAGE * BYTES)
-        scales, codes = start + 2 * slot[:, None], start + 2 * PAGE + slot[:, None]
+        start = head + FORMAT.first_byte + block * (PAGE * BYTES)
+        scales, codes = start + 2 * slot, start + 2 * PAGE + slot
     else:
-        scales = (head + FORMAT.first_byte + slot * (FORMAT.size // 32 * BYTES))[:, None] + block * BYTES
+        scales = head + FORMAT.first_byte + slot * (FORMAT.size // 32 * BYTES) + block * BYTES
         codes = scales + 2
     return scales.to(tl.pointer_type(tl.float16)), codes, PAGE if FORMAT.by_column else 1
 

@@ -32,8 +32,15 @@ def listed_rows(entry, blocks, block, selected, run_start, visible):
 
 
 @triton.jit
-def row_places(cache, table, row, wanted, ratio, head, heads, ROW_BYTES: tl.constexpr):
-    """Returns the `head` and `slot` that `load_rows` takes. A row is in the page of its last token."""
+def page_rows(ratio):
+    return (ratio + PAGE - 1) // ratio
+
+
+@triton.jit
+def row_places(cache, table, row, wanted, ratio, slots, head, heads, ROW_BYTES: tl.constexpr):
+    """Returns the `head` and `slot` that `load_rows` takes. A row is in the page of its last token.
+
+    `slots` is the number of rows in a page, which is a power of two.
+    """
     page = tl.load(table + ((row + 1) * ratio - 1) // PAGE, wanted, other=0)
-    page_rows = (ratio + PAGE - 1) // ratio
-    return cache + (page.to(tl.int64) * heads + head) * page_rows * ROW_BYTES, row % page_rows
+    return cache + (page.to(tl.int64) * heads + head) * slots * ROW_BYTES, row & slots - 1

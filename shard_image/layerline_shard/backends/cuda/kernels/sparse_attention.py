@@ -15,7 +15,8 @@ from layerline_shard.backends.cuda.kernels.attention_splits import (
     splits_used,
     workers_for,
 )
-from layerline_shard.backends.cuda.kernels.row_lists import listed_rows, row_places, rows_seen
+from layerline_shard.backends.cuda.kernels.kv_pages import PAGE
+from layerline_shard.backends.cuda.kernels.row_lists import listed_rows, page_rows, row_places, rows_seen
 from layerline_shard.backends.cuda.kernels.row_ops import capped
 from layerline_shard.backends.cuda.launcher import kernel
 
@@ -89,13 +90,19 @@ def attend_sparse(
                 # The window's entries are the negative ones.
                 entry = run_start(origin, run, splits, POSITIONS) + tl.arange(0, POSITIONS) - in_window
                 row, seen = listed_rows(entry, blocks, block, selected, tail_start, visible)
-                place, slot = row_places(cache, pages + table, row, seen, ratio, kv_head, kv_heads, ROW_BYTES)
                 windowed = entry < 0
-                recent_place, recent_slot = row_places(
-                    recent, pages + recent_table, end + entry, windowed, 1, kv_head, kv_heads, ROW_BYTES
-                )
-                place, slot = tl.where(windowed, recent_place, place), tl.where(windowed, recent_slot, slot)
                 seen |= windowed
+                place, slot = row_places(
+                    tl.where(windowed, recent, cache),
+                    pages + tl.where(windowed, recent_table, table),
+                    tl.where(windowed, end + entry, row),
+                    seen,
+                    tl.where(windowed, 1, ratio),
+                    tl.where(windowed, PAGE, page_rows(ratio)),
+                    kv_head,
+                    kv_heads,
+                    ROW_BYTES,
+                )
                 scores, keys = products(queries, place, slot, seen, KEYS, KEY_WIDTH, KEY_REST)
                 if cap > 0:
                     scores = capped(scores, cap * LOG2_E)
