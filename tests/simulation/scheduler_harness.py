@@ -46,6 +46,7 @@ class SchedulerHarness:
         self.version, self.in_flight = version, deque()
         self.kv = {layer: {} for layer in range(len(version.profile.layers))}
         self.num_steps = self.num_tokens = 0
+        self.layer_seconds = 0.01
         self.step_rows = self._most_step_rows = (
             step_rows  # A smaller `step_rows` counts from the next `resize`.
         )
@@ -76,7 +77,14 @@ class SchedulerHarness:
         pools = Pools(*(CONTEXT * bool(size) for size in Pools.of(self.scheduler.sizing)))
         step = Step.FromString(step.SerializeToString())
         return run_step(
-            step, range(len(self.kv)), self.version, self.kv, pools, 0.01, self.slots, self._most_step_rows
+            step,
+            range(len(self.kv)),
+            self.version,
+            self.kv,
+            pools,
+            self.layer_seconds,
+            self.slots,
+            self._most_step_rows,
         )
 
     def lose_steps(self, num_run=0, lost_layer=None):

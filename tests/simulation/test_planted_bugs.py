@@ -15,10 +15,13 @@ from layerline_coordinator.kv_cache import prefix_cache
 from layerline_coordinator.kv_cache.groups.recurrent_state import RecurrentStateManager
 from layerline_coordinator.kv_cache.groups.sliding_window import SlidingWindowManager
 from layerline_coordinator.kv_cache.page_pool import PagePool
+from layerline_coordinator.kv_cache.sequence_slots import SlotPool
 from layerline_coordinator.pipeline.kv_migration import KVMigration
 from layerline_coordinator.pipeline.plan_change import Pipeline
+from layerline_coordinator.scheduler.decoding import DecodeScheduler
 from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
 from layerline_coordinator.scheduler.scheduler import Scheduler
+from layerline_coordinator.sequence.sampling_state import PenaltyState
 from layerline_coordinator.sequence.sequence import Sequence
 from layerline_operator.children.client import ChildClient
 from layerline_operator.children.coordinator_pods import CoordinatorPods
@@ -211,6 +214,37 @@ def a_slot_is_never_freed(patch):
         self.pool.allocate(self.pool.num_free > 4)
 
     patch(RecurrentStateManager, "_make_checkpoint", make_checkpoint)
+
+
+# These bugs are in the sequence slots, and in scheduling ahead.
+
+
+@caught(f"{BAD_KV}|pages that its slot lacks", run_group_faults, seed=3)
+def a_slot_is_not_told_of_a_replaced_page(patch):
+    patch(Sequence, "outdate_pages", lambda self, index: None)
+
+
+@caught("a step that its slot has not seen", run_faults, seed=0)
+def slots_outlive_their_pipeline(patch):
+    real = SlotPool.resize
+    patch(SlotPool, "free", lambda self, sequence: None)
+    patch(SlotPool, "resize", lambda self, size, running: real(self, size, running) if size else None)
+
+
+@caught("a token is wrong", run_group_faults, seed=3)
+def a_new_slot_gets_only_the_prompt_s_penalties(patch):
+    patch(PenaltyState, "count", lambda self, tokens: None)
+
+
+@caught("must not be scheduled ahead", run_group_faults, seed=6)
+def a_token_is_scheduled_ahead_of_draft_tokens(patch):
+    real = DecodeScheduler._add
+
+    def add(self, batch, chosen, decisions):
+        real(self, batch, chosen, decisions)
+        batch.allows_ahead = True
+
+    patch(DecodeScheduler, "_add", add)
 
 
 # These bugs are in the control loop and the planner.

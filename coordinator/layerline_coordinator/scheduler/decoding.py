@@ -22,6 +22,7 @@ class DecodeScheduler:
         self.overlaps = False  # The only stage can take a step before the last one's tokens are back.
         self._kv_cache = kv_cache
         self._speculation = speculation
+        self._gain = scheduling_ahead.SpeculationGain()
 
     def fill(
         self,
@@ -54,9 +55,12 @@ class DecodeScheduler:
         # A prompt that waits has a surer use for the time than a draft token.
         room = 0 if prompts or gentle else max_rows - len(chosen)
         decisions: Mapping[Sequence, SpeculationDecision] = {}
-        if not batch.ahead or (last and last.allows_ahead is None):
+        waits = not overlapping
+        # Right after a step that waited, no new token could change what was decided for that one.
+        if not (batch.ahead and last and last.allows_ahead):
             decisions = self._speculation.decide(chosen, room, costs.trip, len(decoding))
-        if overlapping and not scheduling_ahead.speculation_pays(decisions, len(chosen), costs):
+            waits = waits or self._gain.pays(decisions, len(chosen), costs)
+        if not waits:
             # A sequence under a grammar waits for its tokens anyway, so it may as well keep its draft tokens.
             decisions = {s: decision for s, decision in decisions.items() if s.grammar_state}
             batch.allows_ahead = None if batch.ahead else True

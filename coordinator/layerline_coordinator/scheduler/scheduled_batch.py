@@ -91,6 +91,8 @@ class ScheduledBatch:
             sequence.num_scheduled_tokens += 1
             sequence.num_samples_in_flight += 1
         decodes.slots, decodes.follows, decodes.positions = map(packed, (numbers, follows, positions))
+        if any(scored := [sequence.logprob_state for sequence in sequences]):
+            decodes.alternatives = packed([1 + state.alternatives if state else 0 for state in scored])
         step.tokens.extend(tokens)
         self.plain, self.plain_positions = sequences, positions
         self.plain_generations = [sequence.page_generation for sequence in sequences]
@@ -163,4 +165,4 @@ class ScheduledBatch:
             slot.feeds_itself = not (
                 self.history or sequence.grammar_state or sequence.sampling.return_logits
             )
-            slot.is_plain = slot.feeds_itself and not sequence.logprob_state
+            slot.is_plain = slot.feeds_itself

@@ -16,6 +16,7 @@ from layerline_coordinator.sequence.sequence import Sequence
 _MAX_WAITING_SHARE = 1 / 8
 # Beside the transit, a step that waited for the last one keeps the device idle for both hosts' work on it.
 _HOST_SECONDS = 5e-4
+_REMEMBERED_STEPS = 8
 
 
 def suits(decoding: list[Sequence]) -> bool:
@@ -29,14 +30,25 @@ def candidates(decoding: list[Sequence]) -> list[Sequence]:
     return [s for s in decoding if (s.may_run_ahead if s.num_samples_in_flight else s.may_sample)]
 
 
-def speculation_pays(
-    decisions: Mapping[Sequence, SpeculationDecision], num_sequences: int, costs: StepCostModel
-) -> bool:
-    """Returns whether a step with those draft tokens, which must wait for the last, is faster."""
-    if any(decision.num_to_draft for decision in decisions.values()):
-        return True
-    if not (num_draft_tokens := sum(len(decision.draft_tokens) for decision in decisions.values())):
-        return False
-    expected = num_sequences + sum(decision.expected_tokens for decision in decisions.values())
-    seconds = costs.trip.seconds(num_sequences + num_draft_tokens) + _HOST_SECONDS
-    return expected / seconds > num_sequences / costs.stage.seconds(num_sequences)
+class SpeculationGain:
+    """Weighs steps with draft tokens, each of which waits for the last, against steps that are sent ahead."""
+
+    def __init__(self) -> None:
+        self._mean = 1.0  # It is how many times faster speculation has lately promised to be.
+
+    def pays(
+        self, decisions: Mapping[Sequence, SpeculationDecision], num_sequences: int, costs: StepCostModel
+    ) -> bool:
+        """Returns whether the next step should wait, given what a step of so many sequences could carry now.
+
+        A step that is sent ahead also forgoes the draft tokens that the awaited one would bring, so the
+        recent gain counts as well.
+        """
+        if not num_sequences:
+            return False
+        num_tokens = num_sequences + sum(len(decision.draft_tokens) for decision in decisions.values())
+        expected = num_sequences + sum(decision.expected_tokens for decision in decisions.values())
+        rate = expected / (costs.trip.seconds(num_tokens) + _HOST_SECONDS)
+        gain = rate * costs.stage.seconds(num_sequences) / num_sequences
+        self._mean += (gain - self._mean) / _REMEMBERED_STEPS
+        return max(gain, self._mean) > 1 or any(decision.num_to_draft for decision in decisions.values())

@@ -46,6 +46,7 @@ def run_step(step, layers, version, kv, pools, layer_seconds, slots, step_rows=D
         return StepResult(
             id=step.id,
             decoded=array("I", [sample.token for sample in decoded]).tobytes(),
+            decode_scores=bytes(8 * len(decoded) * max(array("I", step.decodes.alternatives), default=0)),
             decode_errors={index: sample.error for index, sample in enumerate(decoded) if sample.error},
             samples=samples[len(decoded) :],
             layer_seconds=step.layer_seconds,

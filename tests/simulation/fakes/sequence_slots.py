@@ -128,6 +128,9 @@ def _chunks_of(decodes):
             assert start <= chunk.position // PAGE_TOKENS, "a window starts after its token"
             chunk.window_pages.append(page)
             chunk.window_start = start
+    for chunk, count in zip(chunks, column("alternatives"), strict=False):
+        if count:
+            chunk.scoring.alternatives = count - 1
     if states := column("states"):
         for chunk, *slots in zip(chunks, states[::3], states[1::3], states[2::3], strict=True):
             chunk.state.source, chunk.state.target, chunk.state.position = slots
