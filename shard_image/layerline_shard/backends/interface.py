@@ -169,6 +169,7 @@ class LayerRequirements(NamedTuple):
     # This is None unless the layer uses the ops of sparse attention, and empty if it selects nothing itself.
     indexers: tuple[IndexerShape, ...] | None = None
     convolved: tuple[LayerCache, ...] = ()  # the cache of any convolution, which `caches` lacks
+    inputs: Sequence[Linear[Any]] = ()  # those that its mixer passes to `project` together
 
 
 class Backend(Protocol[MatrixT]):

@@ -17,7 +17,7 @@ class SelfAttention:
     def __init__(self, block: attention.SelfAttention, load: LayerLoader) -> None:
         self._ops, self._block = load.ops, block
         self._norm = load.optional_norm(block.norm)
-        self._inputs = [load.linear(projection) for projection in block.inputs]
+        self.inputs = [load.linear(projection) for projection in block.inputs]
         self.output = load.linear(block.output)
         self.post_norm = load.post_norm(block.post_norm)
         self._value_norm = load.plain_norm(block.kv.value_size) if block.normed_values else None
@@ -65,7 +65,7 @@ class SelfAttention:
 
     def _store_kv(self, x: Tensor, tables: PositionTables, caches: Caches, batch: Batch) -> Tensor:
         ops, block = self._ops, self._block
-        rows = ops.project(x, self._norm, self._inputs)
+        rows = ops.project(x, self._norm, self.inputs)
         if self._wide_norms:
             self._wide_norms.apply(rows)
         if block.kv_source is None:

@@ -26,7 +26,7 @@ class CompressedAttention:
         self._norm, self._query_norm, self._kv_norm = map(
             load.norm, (block.norm, block.query_norm, block.kv_norm)
         )
-        self._inputs = [load.linear(projection) for projection in block.inputs]
+        self.inputs = [load.linear(projection) for projection in block.inputs]
         self._compressed = CompressedRows(block.compressed, load) if block.compressed else None
         self._query_up = [load.linear(block.query_up)]
         self._groups = load.linear(block.groups).matrix
@@ -51,7 +51,7 @@ class CompressedAttention:
         """Returns rows of what the queries are made from, any indexer's weights, and RoPE's table."""
         ops, block, kept_width = self._ops, self._block, sum(self._kept_widths)
         window, others = self._window_and_others(caches)
-        projected, cos_sin = ops.project(x, self._norm, self._inputs), tables[block.rope]
+        projected, cos_sin = ops.project(x, self._norm, self.inputs), tables[block.rope]
         kept, kv, compressing = projected.tensor_split([kept_width, kept_width + block.size], dim=1)
         stored = ops.scratch_rows("qkv", len(x), kept_width + block.rope.width)
         ops.copy(kept[:, None], stored[:, None, :kept_width])

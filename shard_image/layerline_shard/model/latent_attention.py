@@ -23,7 +23,7 @@ class LatentAttention:
     def __init__(self, block: attention.LatentAttention, load: LayerLoader) -> None:
         self._ops, self._rope = load.ops, block.rope
         self._norm = load.norm(block.norm)
-        self._inputs = [load.linear(block.query), load.linear(block.latent)]
+        self.inputs = [load.linear(block.query), load.linear(block.latent)]
         self._gate = [load.linear(block.gate)] if block.gate else []
         self._query_norm = load.optional_norm(block.query_norm)
         self._selector = Selector(block.sparsity, load) if block.sparsity else None
@@ -54,7 +54,7 @@ class LatentAttention:
         own, gate, selecting = rows.split(self._widths, dim=1)
         if self._gate:
             ops.copy(ops.project(x, self._norm, self._gate)[:, None], gate[:, None])
-        queries, latent = ops.project(x, self._norm, self._inputs).tensor_split([-kv.key_size], dim=1)
+        queries, latent = ops.project(x, self._norm, self.inputs).tensor_split([-kv.key_size], dim=1)
         qkv = own.unflatten(1, (heads + 1, -1))
         ops.copy(latent[:, None], qkv[:, heads:])
         if self._query_norm:

@@ -66,8 +66,9 @@ class Layer:
         settings = self._mixer.settings if self._mixer else None
         own, others = self._divided(own)
         convolved = tuple(cache for cache in others if isinstance(cache, LayerCache))
+        inputs = self._mixer.inputs if self._mixer else ()
         return LayerRequirements(
-            own, settings, routing, wire_type, self._connected, self._indexers, convolved
+            own, settings, routing, wire_type, self._connected, self._indexers, convolved, inputs
         )
 
     def store(self, stream: Stream, tables: PositionTables, caches: Caches, batch: Batch) -> Stored:

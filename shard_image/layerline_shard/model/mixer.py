@@ -1,6 +1,6 @@
 """Defines what attention, or any block in its place, must do."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -24,6 +24,9 @@ class Mixer(Protocol):
 
     @property
     def settings(self) -> Attention | Recurrence: ...
+
+    @property
+    def inputs(self) -> Sequence[Linear[Any]]: ...
 
     @property
     def output(self) -> Linear[Any]: ...

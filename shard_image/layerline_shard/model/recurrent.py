@@ -22,7 +22,7 @@ class RecurrentBlock:
     def __init__(self, block: Recurrent, load: LayerLoader) -> None:
         self._ops, self._block = load.ops, block
         self._norm = load.optional_norm(block.norm)
-        self._inputs = [load.linear(projection) for projection in block.inputs]
+        self.inputs = [load.linear(projection) for projection in block.inputs]
         self._widths = [
             block.shape.conv_channels,
             block.gate.matrix.rows,
@@ -40,7 +40,7 @@ class RecurrentBlock:
     ) -> Tensor:
         """Advances the state by every row of `x`, and returns the rows that `output` then projects."""
         ops, block = self._ops, self._block
-        channels, gate, decay, beta = ops.project(x, self._norm, self._inputs).split(self._widths, dim=1)
+        channels, gate, decay, beta = ops.project(x, self._norm, self.inputs).split(self._widths, dim=1)
         if self._decay_up:
             decay = ops.project(decay, None, self._decay_up)
         result = ops.recur(channels, decay, beta if block.beta else None, caches[0], batch, self.settings)

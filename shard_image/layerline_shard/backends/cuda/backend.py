@@ -7,22 +7,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerline.models.features import Activation, ExpertRouting, Gating
+from layerline.models.features import ExpertRouting, Gating
 from layerline.models.gguf_header import TensorInfo
 from layerline.protocol.model_location import WireType
 from layerline.protocol.shard_state import BackendName
 from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.cuda import experts as expert_ops
 from layerline_shard.backends.cuda import small_ops, weight_loading
 from layerline_shard.backends.cuda.attention_ops import TritonAttentionOps
 from layerline_shard.backends.cuda.device_batch import DeviceBatch, to_device_batch
+from layerline_shard.backends.cuda.experts import ExpertChoice
 from layerline_shard.backends.cuda.launcher import launcher_for
-from layerline_shard.backends.cuda.matmul import ADD, MatrixChoice, Operand, compile_matmuls
+from layerline_shard.backends.cuda.matmul import ADD, Operand, compile_mixed_products, compile_product
 from layerline_shard.backends.cuda.recording import TritonRecording
 from layerline_shard.backends.cuda.sampling import compile_sampling
 from layerline_shard.backends.cuda.sparse import TritonSparseOps, compile_convolution, compile_sparse_ops
 from layerline_shard.backends.cuda.step_rows import compile_step_rows
 from layerline_shard.backends.cuda.streams import TritonStreamOps, compile_stream_ops
-from layerline_shard.backends.cuda.weight_layouts import Matrix
+from layerline_shard.backends.cuda.weight_layouts import Layout, Matrix
 from layerline_shard.backends.device_copies import to_device
 from layerline_shard.backends.interface import (
     FeedForward,
@@ -48,6 +50,7 @@ class TritonBackend(TritonAttentionOps, TritonRecording, TritonSparseOps, Triton
         self.launch = launcher_for(device)
         self.instruction_set = self.launch.architecture.name if device.type == "cuda" else "interpreted"
         self._frequencies: dict[bytes, Tensor] = {}  # never freed, because graphs point at them
+        self._mixable: set[tuple[Layout, Layout]] = set()  # the pairs that a compiled product serves
 
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(1)  # the host only queues work
@@ -61,7 +64,10 @@ class TritonBackend(TritonAttentionOps, TritonRecording, TritonSparseOps, Triton
             compile_sparse_ops(self.launch, requirements)
         for cache in requirements.convolved:
             compile_convolution(self.launch, cache)
-        small_ops.compile_small_ops(self.launch, requirements.routing, requirements.wire_type)
+        small_ops.compile_small_ops(self.launch, requirements.wire_type)
+        if requirements.routing:
+            expert_ops.compile_experts(self.launch, requirements.routing)
+        self._mixable |= compile_mixed_products(self.launch, requirements.inputs)
         if requirements.connected:
             compile_stream_ops(self.launch)
         compile_sampling(self.launch)
@@ -69,7 +75,7 @@ class TritonBackend(TritonAttentionOps, TritonRecording, TritonSparseOps, Triton
 
     def load_matrix(self, info: TensorInfo, rows: FileRows, allocator: WeightAllocator = IN_MEMORY) -> Matrix:
         matrix = weight_loading.load_matrix(info, rows, self.device)
-        compile_matmuls(self.launch, matrix)
+        compile_product(self.launch, [matrix])
         small_ops.compile_embedding(self.launch, matrix)
         return matrix
 
@@ -101,39 +107,34 @@ class TritonBackend(TritonAttentionOps, TritonRecording, TritonSparseOps, Triton
         return small_ops.rope_cos_sin(self.launch, positions, self._frequencies[key], magnitude, ratio)
 
     def project(self, x: Tensor, norm: Norm | None, linears: Sequence[Linear[Matrix]]) -> Tensor:
-        widths = [linear.matrix.rows for linear in linears]
-        operand, out = Operand(self.launch, x, norm), self.launch.empty(len(x), sum(widths))
-        for linear, own in zip(linears, out.split(widths, dim=1), strict=True):
-            operand.multiply(linear, own)
-        return out
+        return Operand(self.launch, x, norm).project(linears, self._mixable)
 
     def project_heads(self, x: Tensor, stack: Matrix) -> Tensor:
-        tokens, heads, _ = x.shape
-        choice = MatrixChoice(self.launch, small_ops.choose_every_matrix(self.launch, tokens, heads), heads)
-        out = self.launch.empty(tokens * heads, stack.rows)
-        Operand(self.launch, x.flatten(0, 1)).multiply(Linear(stack), out, choice=choice)
-        return out.view(tokens, -1)
+        if x.shape[1] != stack.count:
+            raise ValueError("the matrix does not match its input or its output")
+        return Operand(self.launch, x.flatten(0, 1)).project([Linear(stack)]).view(len(x), -1)
 
     def project_onto(
         self, residual: Tensor, x: Tensor, linear: Linear[Matrix], post_norm: Norm | None = None
     ) -> None:
+        if residual.shape != (len(x), linear.matrix.rows):
+            raise ValueError("the matrix does not match its input or its output")
+        operand = Operand(self.launch, x)
         if post_norm is None:
-            Operand(self.launch, x).multiply(linear, residual, ADD)
-            return
-        product = self.launch.empty(*residual.shape)
-        Operand(self.launch, x).multiply(linear, product)
-        small_ops.add_normalised(self.launch, residual, product, post_norm)
+            operand.multiply([linear], [0], residual, ADD)
+        else:
+            small_ops.add_normalised(self.launch, residual, operand.project([linear]), post_norm)
 
     def gate(self, x: Tensor, norm: Norm | None, mlp: FeedForward[Matrix]) -> Tensor:
-        return self._gated(x, norm, mlp, None)
+        return Operand(self.launch, x, norm).gate(mlp)
 
     def route(self, logits: Tensor, routing: ExpertRouting, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return small_ops.route(self.launch, logits, routing, bias)
+        return expert_ops.route(self.launch, logits, routing, bias)
 
     def route_by_token(
         self, logits: Tensor, routing: ExpertRouting, table: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        return small_ops.route_by_token(self.launch, logits, routing, table, self._row_tokens(batch))
+        return expert_ops.route_by_token(self.launch, logits, routing, table, self._row_tokens(batch))
 
     def add_experts(
         self,
@@ -144,11 +145,10 @@ class TritonBackend(TritonAttentionOps, TritonRecording, TritonSparseOps, Triton
         chosen: Tensor,
         weights: Tensor,
     ) -> None:
-        choice = MatrixChoice(self.launch, chosen, experts.down.matrix.count)
-        gated = self._gated(x, norm, experts, choice)
-        outputs = self.launch.empty(len(gated), experts.down.matrix.rows)
-        Operand(self.launch, gated).multiply(experts.down, outputs, choice=choice)
-        small_ops.add_expert_outputs(self.launch, residual, outputs, weights)
+        choice = ExpertChoice(self.launch, chosen, experts.down.matrix.count)
+        gated = Operand(self.launch, x, norm, choice).gate(experts)
+        outputs = Operand(self.launch, gated, None, choice).project([experts.down])
+        expert_ops.add_expert_outputs(self.launch, residual, outputs, weights)
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         small_ops.soft_cap(self.launch, x, cap)
@@ -177,22 +177,6 @@ class TritonBackend(TritonAttentionOps, TritonRecording, TritonSparseOps, Triton
 
     def decode(self, data: Tensor, kind: WireType, out: Tensor) -> None:
         small_ops.decode(self.launch, data, kind, out)
-
-    def _gated(
-        self, x: Tensor, norm: Norm | None, mlp: FeedForward[Matrix], choice: MatrixChoice | None
-    ) -> Tensor:
-        operand = Operand(self.launch, x, norm)
-        out = self.launch.empty(choice.chosen.numel() if choice else len(x), mlp.up.matrix.rows)
-        if mlp.gate:
-            operand.multiply(mlp.gate, out, choice=choice)
-        if mlp.activation in (Activation.CLAMPED_SILU, Activation.SITU):
-            # A kernel of their own keeps the limits out of every product's epilogue.
-            ups = self.launch.empty(*out.shape)
-            operand.multiply(mlp.up, ups, choice=choice)
-            small_ops.activate_within_limits(self.launch, out, ups, mlp.activation, mlp.limits)
-        else:
-            operand.multiply(mlp.up, out, mlp.activation, choice)
-        return out
 
     def _row_tokens(self, batch: Batch) -> Tensor:
         if (tokens := to_device_batch(batch, self.device).row_tokens) is None:

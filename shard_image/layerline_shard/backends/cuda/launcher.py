@@ -108,6 +108,13 @@ class Launcher:
             self._kept["counters"] = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
         return self._kept["counters"]
 
+    @property
+    def tickets(self) -> Tensor:
+        """The three integers with which a product's programs share out the quantisation of its input."""
+        if "tickets" not in self._kept:
+            self._kept["tickets"] = torch.zeros(3, dtype=torch.int32, device=self.device)
+        return self._kept["tickets"]
+
     def optional(self, vector: Tensor | None) -> tuple[Tensor, int]:
         """Returns a kernel's arguments for an optional vector: a pointer, and 1 if it is present.
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from layerline.models.features import Activation, ExpertRouting
+from layerline.models.features import Activation
 from layerline.protocol.model_location import WireType
 from layerline.protocol.wire_types import wire_row_bytes
-from layerline_shard.backends.cuda.kernels import moe, row_ops, wire
-from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
+from layerline_shard.backends.cuda.kernels import row_ops, wire
+from layerline_shard.backends.cuda.launcher import Launcher, ceil_div
 from layerline_shard.backends.cuda.weight_layouts import GROUP_COLUMNS, Matrix
 from layerline_shard.backends.interface import Norm
 
@@ -15,14 +15,15 @@ COPY: int = row_ops.COPY.value
 ADD: int = row_ops.ADD.value
 ZERO: int = row_ops.ZERO.value
 _VALUES = 1024  # how many values one program handles
-_EMBEDDED_ROWS, _EMBEDDED_GROUPS = 8, 16
+_EMBEDDED_ROWS, _EMBEDDED_BLOCKS = 4, 8
 _ANGLES = 128
 _NARROW_HEAD = 512  # a program normalises several heads of up to this size
 
 
 def embed(launch: Launcher, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
     out = launch.empty(len(tokens), table.columns)
-    grid = ceil_div(len(tokens), _EMBEDDED_ROWS), ceil_div(table.columns, _EMBEDDED_GROUPS * GROUP_COLUMNS)
+    blocks = ceil_div(table.columns, table.layout.block_groups * GROUP_COLUMNS)
+    grid = ceil_div(len(tokens), _EMBEDDED_ROWS), ceil_div(blocks, _EMBEDDED_BLOCKS)
     arguments = (
         tokens,
         len(tokens),
@@ -33,7 +34,7 @@ def embed(launch: Launcher, table: Matrix, tokens: Tensor, scale: float) -> Tens
         float(scale),
         out,
     )
-    launch(row_ops.embed, grid, *arguments, LAYOUT=table.layout, ROWS=_EMBEDDED_ROWS, GROUPS=_EMBEDDED_GROUPS)
+    launch(row_ops.embed, grid, *arguments, LAYOUT=table.layout, ROWS=_EMBEDDED_ROWS, BLOCKS=_EMBEDDED_BLOCKS)
     return out
 
 
@@ -93,68 +94,12 @@ def normalize(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> None:
     )
 
 
-def route(
-    launch: Launcher, logits: Tensor, routing: ExpertRouting, bias: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    chosen = launch.empty(len(logits), routing.used, dtype=torch.int32)
-    weights = launch.empty(len(logits), routing.used)
-    launch(
-        moe.route,
-        (len(logits),),
-        logits,
-        logits.stride(0),
-        *launch.optional(bias),
-        routing.experts,
-        routing.used,
-        int(routing.scoring),
-        int(routing.normalize),
-        float(routing.scale),
-        routing.groups,
-        routing.groups_used,
-        routing.group_best,
-        chosen,
-        weights,
-        EXPERTS=next_power_of_two(max(routing.experts, 32)),
-        num_warps=1,
-    )
-    return chosen, weights
-
-
-def route_by_token(
-    launch: Launcher, logits: Tensor, routing: ExpertRouting, table: Tensor, tokens: Tensor
-) -> tuple[Tensor, Tensor]:
-    chosen = launch.empty(len(logits), routing.used, dtype=torch.int32)
-    weights = launch.empty(len(logits), routing.used)
-    settings = (
-        routing.experts,
-        routing.used,
-        int(routing.scoring),
-        int(routing.normalize),
-        float(routing.scale),
-    )
-    arguments = logits, logits.stride(0), tokens, table, len(table), *settings, chosen, weights
-    experts = next_power_of_two(max(routing.experts, 32))
-    launch(moe.route_by_token, (len(logits),), *arguments, EXPERTS=experts, num_warps=1)
-    return chosen, weights
-
-
-def activate_within_limits(
-    launch: Launcher, gates: Tensor, ups: Tensor, activation: Activation, limits: tuple[float, float]
-) -> None:
-    arguments = gates, ups, gates.shape[1], int(activation), *map(float, limits)
-    launch(row_ops.activate_within_limits, _grid_for(gates), *arguments, COLUMNS=_VALUES)
-
-
-def choose_every_matrix(launch: Launcher, tokens: int, matrices: int) -> Tensor:
-    """Returns the choice in which each token uses every matrix of a stack."""
-    chosen, slots = launch.empty(tokens, matrices, dtype=torch.int32), tokens * matrices
-    launch(moe.choose_every_matrix, (ceil_div(slots, _VALUES),), chosen, slots, matrices, SLOTS=_VALUES)
-    return chosen
-
-
-def add_expert_outputs(launch: Launcher, residual: Tensor, outputs: Tensor, weights: Tensor) -> None:
-    arguments = residual, outputs, weights, weights.shape[1], residual.shape[1]
-    launch(moe.add_expert_outputs, _grid_for(residual), *arguments, COLUMNS=_VALUES)
+def activate(launch: Launcher, both: Tensor, activation: Activation, limits: tuple[float, float]) -> Tensor:
+    """Returns the activation of rows that have the gate and up side by side."""
+    out = launch.empty(len(both), both.shape[1] // 2)
+    arguments = both, out, out.shape[1], int(activation), *map(float, limits)
+    launch(row_ops.activate, _grid_for(out), *arguments, COLUMNS=_VALUES)
+    return out
 
 
 def encode(launch: Launcher, x: Tensor, kind: WireType) -> Tensor:
@@ -172,7 +117,7 @@ def compile_embedding(launch: Launcher, table: Matrix) -> None:
     embed(launch.compiling(), table, launch.empty(1, dtype=torch.int64), 1)
 
 
-def compile_small_ops(launch: Launcher, routing: ExpertRouting | None, wire_type: WireType) -> None:
+def compile_small_ops(launch: Launcher, wire_type: WireType) -> None:
     """Compiles the small kernels that a layer with these settings needs."""
     launch, x = launch.compiling(), launch.empty(1, 1)
     rope_cos_sin(launch, launch.empty(1, dtype=torch.int32), launch.empty(1, dtype=torch.float64), 1)
@@ -182,12 +127,7 @@ def compile_small_ops(launch: Launcher, routing: ExpertRouting | None, wire_type
     combine(launch, x, x[None], COPY)
     for head in (launch.empty(1, 1, 1), launch.empty(1, 1, _NARROW_HEAD + 1)):
         normalize(launch, head, Norm(head, 1), head)
-    choose_every_matrix(launch, 1, 1)
-    activate_within_limits(launch, x, x, Activation.SITU, (1, 1))
-    if routing:
-        table, tokens = launch.empty(1, dtype=torch.int16), launch.empty(1, dtype=torch.int64)
-        route_by_token(launch, x, routing, table, tokens)
-        add_expert_outputs(launch, x, x, route(launch, x, routing, None)[1])
+    activate(launch, x, Activation.SITU, (1, 1))
     if wire_type != "f32":
         decode(launch, encode(launch, x, wire_type), wire_type, x)
 

@@ -4,9 +4,13 @@ Floats are rows, padded to whole groups of 32 columns. Most quantised types shar
 
     weight = scale * factor * level(code) + offset * offset's factor
 
-A panel of 16 rows is a run of blocks, and a block has one to eight groups of 32 columns. It holds each
-group's codes, low bits and then high bits, then each group's factors, and then its scales. Each of these
-fields has the 16 rows side by side, a word at a time, so that neighbouring threads read neighbouring words.
+A panel of 16 rows is a run of blocks, and a block has one to eight groups of 32 columns. It holds its codes'
+low bits, their high bits, its factors, and then its scales.
+
+- On tensor cores, four threads share a row, and thread t has columns 4t to 4t + 3 of each half of a group. So
+  codes are in slabs of [row, thread] words, in which those four columns have the same place in the four
+  bytes. Codes that index a table are instead neighbouring nibbles.
+- Factors and scales have the 16 rows side by side, a word at a time.
 
 The types with a codebook, and TQ1_0, would grow in that scheme. Their blocks keep the file's words, with the
 16 rows side by side as well, and then the rows' scales.
@@ -30,7 +34,7 @@ class Layout(NamedTuple):
 
     low_bits: int  # a code's low bits, or 0 for floats
     high_bits: int = 0
-    zero: int = 0  # subtracted from a code, or from its entry in the table
+    zero: int = 0  # subtracted from a code
     table: str = ""  # the table of levels that codes index, if any
     # A group's factors are a signed byte (8), six bits for the scale and six for the offset (12), or a byte
     # for each half (16). That byte is signed or, if there is an offset, four bits for each of the two. If
@@ -41,10 +45,31 @@ class Layout(NamedTuple):
     block_groups: int = 1
     stored_as: str = ""  # the type's name, if a block keeps the file's words
     stored_words: int = 0  # and how many of those a row has
+    element: str = ""  # the type's name, if it is one of floats
 
     @property
-    def block_words(self) -> int:
-        """The size of one block of a panel."""
+    def is_centred(self) -> bool:
+        """Whether codes are held in two's complement, which spares a kernel the subtraction of `zero`."""
+        return (
+            self.low_bits > 1 and not self.stored_as and 2 * self.zero == 1 << self.low_bits + self.high_bits
+        )
+
+    @property
+    def has_two_terms(self) -> bool:
+        """Whether a group takes two dots, because each half has a scale or because it has an offset."""
+        halved = self.factor_bits == 16 or self.stored_as in ("IQ1_M", "IQ2_XS", "IQ2_S")
+        return halved or (self.scale_bits == 32 and not self.factor_bits)
+
+    @property
+    def step_groups(self) -> int:
+        """How many groups a product takes in one turn of its loop."""
+        return 2 if self.element else max(self.block_groups, 4)
+
+    @property
+    def block_size(self) -> int:
+        """The words in one block of a panel, or for floats the values in one group of a row."""
+        if self.element:
+            return GROUP_COLUMNS
         group_bits = GROUP_COLUMNS * (self.low_bits + self.high_bits) + self.factor_bits
         row_bits = 32 * self.stored_words or self.block_groups * group_bits
         return PANEL_ROWS * (row_bits + self.scale_bits) // 32
@@ -57,9 +82,8 @@ def _as_stored(name: str, words: int, *, zero: int = 128, scale_bits: int = 16) 
     }
 
 
-FLOATS = Layout(0)
 LAYOUTS = {
-    **dict.fromkeys(["F32", "F16", "BF16", "F8_E4M3"], FLOATS),
+    **{name: Layout(0, element=name) for name in ["F32", "F16", "BF16", "F8_E4M3"]},
     "Q8_0": Layout(8, zero=128),
     "Q4_0": Layout(4, zero=8),
     "Q4_1": Layout(4, scale_bits=32),
@@ -70,10 +94,10 @@ LAYOUTS = {
     "Q4_K": Layout(4, factor_bits=12, scale_bits=32, block_groups=8),
     "Q5_K": Layout(4, 1, factor_bits=12, scale_bits=32, block_groups=8),
     "Q6_K": Layout(4, 2, zero=32, factor_bits=16, block_groups=8),
-    "IQ4_NL": Layout(4, zero=128, table="non_linear"),
-    "IQ4_XS": Layout(4, zero=128, table="non_linear", factor_bits=8, block_groups=8),
-    "MXFP4": Layout(4, zero=128, table="micro_floats", scale_bits=8),
-    "NVFP4": Layout(4, zero=128, table="micro_floats", factor_bits=16, scale_bits=0, block_groups=2),
+    "IQ4_NL": Layout(4, table="non_linear"),
+    "IQ4_XS": Layout(4, table="non_linear", factor_bits=8, block_groups=8),
+    "MXFP4": Layout(4, table="micro_floats", scale_bits=8),
+    "NVFP4": Layout(4, table="micro_floats", factor_bits=16, scale_bits=0, block_groups=2),
     "Q1_0": Layout(1, zero=1, block_groups=4),  # whose code counts twice
     "Q2_0": Layout(2, zero=1, block_groups=2),
     "TQ2_0": Layout(2, zero=1, block_groups=8),

@@ -10,7 +10,6 @@ from layerline.models.gguf_header import TensorInfo
 from layerline_shard.backends.cuda.launcher import ceil_div
 from layerline_shard.backends.cuda.weight_layouts import (
     ELEMENTS,
-    FLOATS,
     GROUP_COLUMNS,
     LAYOUTS,
     PANEL_ROWS,
@@ -26,7 +25,7 @@ _VALUES_AT_ONCE = 1 << 23
 
 def load_matrix(info: TensorInfo, rows: FileRows, device: torch.device) -> Matrix:
     layout, groups = LAYOUTS[info.type.name], ceil_div(info.columns, GROUP_COLUMNS)
-    block = PANEL_ROWS * GROUP_COLUMNS if layout == FLOATS else layout.block_words
+    block = layout.block_size * (PANEL_ROWS if layout.element else 1)
     shape = ceil_div(info.rows, PANEL_ROWS), groups // layout.block_groups * block
     words = torch.empty(shape, dtype=ELEMENTS.get(info.type.name, torch.int32), device=device)
     held, loaded = words.view(torch.uint8), 0

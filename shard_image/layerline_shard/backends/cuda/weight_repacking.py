@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerline.models.ggml_types import BLOCK_SIZES, TensorType
-from layerline_shard.backends.cuda.weight_layouts import FLOATS, GROUP_COLUMNS, LAYOUTS, PANEL_ROWS, Layout
+from layerline_shard.backends.cuda.weight_layouts import GROUP_COLUMNS, LAYOUTS, PANEL_ROWS, Layout
 from layerline_shard.backends.quantization import block_fields as stored
 
 
@@ -17,32 +17,26 @@ class _Fields(NamedTuple):
 
     codes: Tensor  # one for each column
     scales: Tensor
-    factors: Tensor | None = None  # one or two for each group
+    factors: Tensor | None = None  # whole words of them
 
 
 def repacked(rows: Tensor, kind: TensorType) -> Tensor:
     """Converts the file's rows for whole panels into a row of bytes for each panel."""
     panels, layout = len(rows) // PANEL_ROWS, LAYOUTS[kind.name]
-    values, size = BLOCK_SIZES[kind]
-    if layout == FLOATS:
+    size = BLOCK_SIZES[kind][1]
+    if layout.element:
         return functional.pad(rows, (0, -rows.shape[1] % (GROUP_COLUMNS * size))).reshape(panels, -1)
     blocks = rows.view(panels, PANEL_ROWS, -1, size).transpose(1, 2).reshape(-1, size)
     if layout.stored_as:
         return _side_by_side(blocks, layout).view(panels, -1)
     fields, count = _FIELDS[kind.name](blocks), len(blocks) // PANEL_ROWS
-
-    def by_group(field: Tensor) -> Tensor:
-        """Returns `field` as [block, group, row, byte]."""
-        return field.reshape(count, PANEL_ROWS, values // GROUP_COLUMNS, -1).transpose(1, 2)
-
-    codes = by_group(fields.codes)
-    parts = [_words(codes, layout.low_bits)]
+    codes = (fields.codes ^ layout.zero if layout.is_centred else fields.codes).reshape(count, PANEL_ROWS, -1)
+    parts = [_nibble_slabs(codes) if layout.table else _slabs(codes, layout.low_bits)]
     if layout.high_bits:
-        parts.append(_words(codes >> layout.low_bits, layout.high_bits))
-    parts = [torch.cat(parts, dim=2)]
+        high = codes >> layout.low_bits
+        parts.append(_slabs(high, layout.high_bits) if layout.block_groups > 1 else _thread_bytes(high))
     if fields.factors is not None:
-        factors = by_group(fields.factors)
-        parts.append(_twelve_bits(factors) if layout.factor_bits == 12 else factors)
+        parts.append(fields.factors.reshape(count, PANEL_ROWS, -1, 4).transpose(1, 2))
     return torch.cat(
         [part.reshape(count, -1) for part in (*parts, fields.scales) if part.numel()], dim=1
     ).view(panels, -1)
@@ -57,23 +51,27 @@ def _side_by_side(blocks: Tensor, layout: Layout) -> Tensor:
     return torch.cat([words.flatten(1), rows[..., :size].flatten(1)], dim=1)
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
-    """Packs the low `bits` bits of each code into words.
-
-    Four neighbouring codes lie at the same place in a word's four bytes, so that one shift extracts them.
-    """
-    places = (codes & (1 << bits) - 1).unflatten(3, (bits, 8 // bits, 4)).unbind(4)
-    packed: Tensor = places[0]
-    for index, place in enumerate(places[1:], 1):
-        packed = packed | place << index * bits
-    return packed.transpose(2, 3).flatten(2)
+def _packed(fields: Tensor, dim: int, bits: int) -> Tensor:
+    """Packs the fields along `dim`, which have `bits` bits, into a byte from its low end."""
+    packed, *others = fields.unbind(dim)
+    for index, other in enumerate(others, 1):
+        packed = packed | other << index * bits
+    return packed
 
 
-def _twelve_bits(factors: Tensor) -> Tensor:
-    """Packs pairs of 6-bit factors as each row's low byte, followed by each row's four high bits."""
-    scale, offset = factors.unbind(3)
-    high = offset >> 2
-    return torch.cat([scale | offset << 6, high[..., 0::2] | high[..., 1::2] << 4], dim=2)
+def _slabs(codes: Tensor, bits: int) -> Tensor:
+    """Packs the low `bits` bits of [block, row, column] codes as [block, slab, row, 16] bytes."""
+    return _packed((codes & (1 << bits) - 1).unflatten(2, (-1, 8 // bits, 16)), 3, bits).transpose(1, 2)
+
+
+def _nibble_slabs(codes: Tensor) -> Tensor:
+    """Packs codes as [block, group, row, thread, half, 2] bytes."""
+    return _packed(codes.unflatten(2, (-1, 2, 4, 2, 2)), 6, 4).permute(0, 2, 1, 4, 3, 5)
+
+
+def _thread_bytes(bits: Tensor) -> Tensor:
+    """Packs one group's single bits as [block, row, thread] bytes."""
+    return _packed(_packed(bits.unflatten(2, (2, 4, 4)), 4, 1), 2, 4)
 
 
 def _with_negated_offset(halves: Tensor) -> Tensor:
@@ -89,8 +87,12 @@ def _q3_k(blocks: Tensor) -> _Fields:
 
 
 def _parted(blocks: Tensor, codes: Tensor) -> _Fields:
-    factors = stored.q4_k_factors(blocks).transpose(1, 2).flatten(1)
-    return _Fields(codes, _with_negated_offset(blocks[:, :4]), factors)
+    """Packs eight bytes of a scale's factor and an offset's low two bits, then the offsets' high nibbles."""
+    scales, offsets = stored.q4_k_factors(blocks).unbind(1)
+    high = _packed((offsets >> 2).unflatten(1, (2, 4)), 1, 4)
+    return _Fields(
+        codes, _with_negated_offset(blocks[:, :4]), torch.cat([scales | offsets << 6, high], dim=1)
+    )
 
 
 def _iq4_xs(blocks: Tensor) -> _Fields:

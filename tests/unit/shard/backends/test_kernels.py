@@ -101,7 +101,7 @@ def test_products_are_exact_for_activations_that_8_bits_can_hold(name, kind):
         residual = on(ops, start)
         ops.project_onto(residual, on(ops, x / 64), Linear(loaded))
         error = np.abs(residual.cpu().numpy() - (start + x / 64 @ weights.T)).max()
-        assert error < (8e-6 if tokens == 1 else rounding(ops, 8e-6)) * np.abs(weights).sum(1).max()
+        assert error < 8e-6 * np.abs(weights).sum(1).max()
 
 
 @every_instruction_set

@@ -1,7 +1,11 @@
-"""Reads a tile of any layout in weight_layouts.py as float32, exactly.
+"""Reads the layouts of weight_layouts.py, a group of 32 columns at a time and without loss.
 
-One thread unpacks a row's whole group. `join` and `interleave` keep their result in the registers of the
-thread that had their operands, which a broadcast does not promise.
+A group is a sum of one or two terms, each of which is int8 levels times a scale for each row. Levels travel
+as quads: words with four neighbouring columns as their bytes. A term's quads are [..., 4, 2], for four
+threads and the group's two halves, which is how tensor cores want them.
+
+Triton unpacks straight into a product's registers only if the quads come from loads and constants alone. An
+`arange` or a scalar among their operands would send every weight through shared memory again.
 """
 
 import triton
@@ -13,11 +17,12 @@ from layerline_shard.backends.quantization.dequantize import NON_LINEAR, TWICE_E
 
 PANEL = tl.constexpr(weight_layouts.PANEL_ROWS)
 GROUP = tl.constexpr(weight_layouts.GROUP_COLUMNS)
+_ONES, _SIGNS = tl.constexpr(0x01010101), tl.constexpr(-0x7F7F7F80)  # each byte's lowest and highest bit
 
 
 def _as_words(levels: tuple[int, ...]) -> tl.constexpr:
-    """Packs a table of sixteen levels four to a word, with 128 added to each."""
-    data = bytes(level + 128 for level in levels)
+    """Packs a table of sixteen levels four to a word."""
+    data = bytes(level % 256 for level in levels)
     return tl.constexpr(
         tuple(int.from_bytes(data[i : i + 4], "little", signed=True) for i in range(0, 16, 4))
     )
@@ -27,171 +32,245 @@ _NON_LINEAR, _MICRO_FLOATS = _as_words(NON_LINEAR), _as_words(TWICE_E2M1)
 
 
 @triton.jit
-def load_weights(weights, codebook, row, group, groups, wanted, LAYOUT: tl.constexpr):
-    """Returns a tile of weights as [G, R, 32], with zeros where `wanted` is false.
+def first_blocks(weights, row, blocks, LAYOUT: tl.constexpr):
+    """Returns pointers to the first block of each row, of which a row has `blocks`."""
+    first = row if LAYOUT.element != "" else row // PANEL
+    return weights + first.to(tl.int64) * blocks * LAYOUT.block_size
 
-    `row` is [1, R] and `group` is [G, 1]. A row of the matrix has `groups` groups.
-    """
-    if LAYOUT.low_bits == 0:
-        start = (row.to(tl.int64) * groups + group) * GROUP
-        tile = tl.load(weights + start[:, :, None] + tl.arange(0, GROUP), wanted[:, :, None], other=0)
-        if tile.dtype == tl.int16:
-            tile = (tile.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        elif tile.dtype == tl.uint8:
-            bits = tile.to(tl.int32)
-            tile = tl.where((bits & 127) == 127, float("nan"), _e4m3((bits & 127) | (bits & 128) << 1))
-        tile = tile.to(tl.float32)
-    else:
-        levels, scale, offset = _unpacked(weights, codebook, row, group, groups, wanted, LAYOUT)
-        parts = levels * scale[:, :, :, None]
-        if LAYOUT.scale_bits == 32:
-            parts += offset[:, :, :, None]
-        tile = tl.reshape(parts, parts.shape[0], parts.shape[1], GROUP)
+
+@triton.jit
+def load_floats(block):
+    """Returns a group of floats as [..., 32]."""
+    tile = tl.load(block[:, :, None] + tl.arange(0, GROUP))
+    if tile.dtype == tl.int16:
+        tile = (tile.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif tile.dtype == tl.uint8:
+        bits = tile.to(tl.int32)
+        tile = tl.where((bits & 127) == 127, float("nan"), _e4m3((bits & 127) | (bits & 128) << 1))
     return tile
 
 
 @triton.jit
-def multiply_groups(weights, codebook, row, group, groups, wanted, values, LAYOUT: tl.constexpr):
-    """Returns the [G, R] sums of that tile times `values`, which are [G, 1, 32]. It scales only sums."""
-    if LAYOUT.low_bits == 0:
-        sums = tl.sum(load_weights(weights, codebook, row, group, groups, wanted, LAYOUT) * values, 2)
-    else:
-        levels, scale, offset = _unpacked(weights, codebook, row, group, groups, wanted, LAYOUT)
-        parted = tl.reshape(values, values.shape[0], 1, levels.shape[2], levels.shape[3])
-        parts = tl.sum(levels * parted, 3) * scale
-        if LAYOUT.scale_bits == 32:
-            parts += tl.sum(parted, 3) * offset
-        sums = tl.sum(parts, 2)
-    return sums
+def load_terms(block, lane, codebook, INDEX: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr):
+    """Returns the terms of a block's group number `INDEX`, less the offsets that `load_offsets` has.
 
-
-@triton.jit
-def _unpacked(weights, codebook, row, group, groups, wanted, LAYOUT: tl.constexpr):
-    """Returns the levels as [G, R, part, column], and the scale and offset of a group's one or two parts."""
-    # Sizes are in words.
-    BLOCK_GROUPS: tl.constexpr = LAYOUT.block_groups
-    CODES: tl.constexpr = PANEL * (LAYOUT.low_bits + LAYOUT.high_bits)
-    FACTORS: tl.constexpr = PANEL * LAYOUT.factor_bits // 32
-    SCALES_AT: tl.constexpr = (
-        PANEL * LAYOUT.stored_words if LAYOUT.stored_words else BLOCK_GROUPS * (CODES + FACTORS)
-    )
-    BLOCK: tl.constexpr = SCALES_AT + PANEL * LAYOUT.scale_bits // 32
-    lane = row % PANEL
-    block = weights + ((row // PANEL).to(tl.int64) * (groups // BLOCK_GROUPS) + group // BLOCK_GROUPS) * BLOCK
-    group %= BLOCK_GROUPS
-    scales = _field(block + SCALES_AT, lane, wanted, LAYOUT.scale_bits) if LAYOUT.scale_bits else lane
+    `block` and `lane`, which is a row's place in its panel, have two dimensions.
+    """
+    scale, offset = _block_scales(block, lane, LAYOUT)
     if LAYOUT.stored_words:
-        quads = stored_quads(block + lane, codebook, group, wanted, LAYOUT.stored_as)
-        scale = stored_scales(block + lane, scales, group, wanted, LAYOUT.stored_as)
-        offset = scale  # which is not used
+        quads = stored_quads(block + lane, codebook, INDEX, LAYOUT.stored_as)
+        quads = tl.reshape(_less(quads, LAYOUT.zero), lane.shape[0], lane.shape[1], 2, 4)
+        early, late = tl.split(tl.permute(quads, 0, 1, 3, 2))
+        scales = stored_scales(block + lane, scale, INDEX, LAYOUT.stored_as)
     else:
-        quads = _codes(block + group * CODES + lane, wanted, LAYOUT)
-        scale, offset = _scales(scales, block + BLOCK_GROUPS * CODES + group * FACTORS, lane, wanted, LAYOUT)
-    levels = _levels(quads, LAYOUT)
-    PARTS: tl.constexpr = scale.shape[2]
-    return tl.reshape(levels, levels.shape[0], levels.shape[1], PARTS, GROUP // PARTS), scale, offset
+        early, late = _quads(block, lane, INDEX, 0, LAYOUT, PTX), _quads(block, lane, INDEX, 1, LAYOUT, PTX)
+        if LAYOUT.is_centred:
+            scale *= 2.0 ** (LAYOUT.low_bits + LAYOUT.high_bits - 8)
+        scales = _group_scales(block, lane, scale, INDEX, LAYOUT, PTX)
 
-
-@triton.jit
-def _codes(words, wanted, LAYOUT: tl.constexpr):
-    quads = _quads(words, wanted, LAYOUT.low_bits)
-    if LAYOUT.high_bits:
-        quads |= _quads(words + PANEL * LAYOUT.low_bits, wanted, LAYOUT.high_bits) << LAYOUT.low_bits
-    if LAYOUT.low_bits == 1:
-        quads <<= 1
-    return quads
-
-
-@triton.jit
-def _levels(quads, LAYOUT: tl.constexpr):
-    pairs = tl.interleave(quads, quads >> 16)
-    # Converting an integer to a float is slow, so each code is put into the mantissa of a power of two.
-    if LAYOUT.table == "":
-        first = ((pairs & 0xFF) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + LAYOUT.zero)
-        second = ((pairs & 0xFF00) | 0x47000000).to(tl.float32, bitcast=True) - (2.0**15 + LAYOUT.zero)
-        levels = tl.interleave(first, second)
-    else:
-        TABLE: tl.constexpr = _NON_LINEAR if LAYOUT.table == "non_linear" else _MICRO_FLOATS
-        codes = tl.interleave(pairs, pairs >> 8)
-        odd = (codes & 4) != 0
-        word = tl.where(
-            (codes & 8) != 0, tl.where(odd, TABLE[3], TABLE[2]), tl.where(odd, TABLE[1], TABLE[0])
+    if len(scales) == 2:
+        nothing = tl.full(early.shape, 0, tl.int32)
+        terms = (tl.join(early, nothing), scales[0]), (tl.join(nothing, late), scales[1])
+    elif LAYOUT.scale_bits != 32 or LAYOUT.factor_bits == 12:
+        terms = ((tl.join(early, late), scales[0]),)
+    elif LAYOUT.factor_bits == 0:
+        ones = tl.full((lane.shape[0], lane.shape[1], 4, 2), _ONES, tl.int32)
+        terms = (tl.join(early, late), scale), (ones, offset)
+    else:  # Both factors of Q2_K are small enough to go into levels.
+        both = (_factor_word(block, lane, INDEX // 2, LAYOUT) >> INDEX % 2 * 16)[:, :, None]
+        levels = tl.join(early * (both & 15), late * (both >> 8 & 15))
+        terms = (
+            (levels, scale),
+            (_for_all_threads((both >> 4 & 15) * _ONES, (both >> 12 & 15) * _ONES), offset),
         )
-        entries = (word >> ((codes & 3) << 3)) & 0xFF
-        levels = (entries | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + LAYOUT.zero)
-    return levels
+    return terms
 
 
 @triton.jit
-def _quads(words, wanted, BITS: tl.constexpr):
-    """Returns [G, R, 8] words, each of which has four codes as its bytes."""
-    if BITS == 1:
-        quads = tl.load(words, wanted, other=0)
-        quads = tl.join(quads, quads >> 4)
-    else:
-        quads = _words(words, wanted, BITS, PANEL)
-        if BITS <= 4:
-            quads = tl.interleave(quads, quads >> 4)
-    if BITS <= 2:
-        quads = tl.interleave(quads, quads >> 2)
-    if BITS == 1:
-        quads = tl.interleave(quads, quads >> 1)
-    if BITS < 8:
-        quads &= 0x01010101 * (2**BITS - 1)
-    return quads
+def load_offsets(block, lane, LAYOUT: tl.constexpr):
+    """Returns the offsets of a Q4_K or Q5_K block as a term, in which each thread has all eight groups'."""
+    high = _factor_word(block, lane, 2, LAYOUT)
+    early = (_factor_word(block, lane, 0, LAYOUT) >> 6 & 3 * _ONES) | (high << 2 & 60 * _ONES)
+    late = (_factor_word(block, lane, 1, LAYOUT) >> 6 & 3 * _ONES) | (high >> 2 & 60 * _ONES)
+    return _for_all_threads(early[:, :, None], late[:, :, None]), _block_scales(block, lane, LAYOUT)[1]
 
 
 @triton.jit
-def _words(first, wanted, COUNT: tl.constexpr, STEP: tl.constexpr):
-    if COUNT == 2:
-        words = tl.join(tl.load(first, wanted, other=0), tl.load(first + STEP, wanted, other=0))
+def group_columns(IN_QUADS: tl.constexpr):
+    """Returns the column at each place of a group, which for levels is each thread's two quads in turn."""
+    place = tl.arange(0, GROUP)
+    if IN_QUADS:
+        place = tl.max_contiguous(tl.multiple_of(place // 4 % 2 * 16 + place // 8 * 4 + place % 4, 4), 4)
+    return place
+
+
+@triton.jit
+def as_levels(quads, PTX: tl.constexpr):
+    """Returns a term's quads as [..., 32] levels, in the order of `group_columns`."""
+    quads = _opaque(quads, PTX)
+    even = tl.join(quads.to(tl.int8), (quads >> 16).to(tl.int8))
+    odd = tl.join((quads >> 8).to(tl.int8), (quads >> 24).to(tl.int8))
+    return tl.reshape(tl.join(even, odd), quads.shape[0], quads.shape[1], GROUP)
+
+
+@triton.jit
+def load_weights(block, lane, codebook, INDEX: tl.constexpr, LAYOUT: tl.constexpr):
+    """Returns a group as [..., 32] float32, in the order of `group_columns`."""
+    if LAYOUT.element != "":
+        tile = load_floats(block).to(tl.float32)
     else:
-        even = _words(first, wanted, COUNT // 2, 2 * STEP)
-        words = tl.interleave(even, _words(first + STEP, wanted, COUNT // 2, 2 * STEP))
+        terms = load_terms(block, lane, codebook, INDEX, LAYOUT, False)
+        tile = as_levels(terms[0][0], False).to(tl.float32) * terms[0][1][:, :, None]
+        if len(terms) == 2:
+            tile += as_levels(terms[1][0], False).to(tl.float32) * terms[1][1][:, :, None]
+        if LAYOUT.factor_bits == 12:
+            quads, offset = load_offsets(block, lane, LAYOUT)
+            factor = tl.max(tl.split(quads)[INDEX // 4], 2) >> INDEX % 4 * 8 & 63
+            tile += (factor.to(tl.float32) * offset)[:, :, None]
+    return tile
+
+
+@triton.jit
+def _opaque(words, PTX: tl.constexpr):
+    """Hides where `words` came from, or LLVM would redo that arithmetic for each of their bytes."""
+    if PTX:
+        words = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [words], words.dtype, is_pure=True, pack=1
+        )
     return words
 
 
 @triton.jit
-def _field(words, lane, wanted, BITS: tl.constexpr):
-    """Loads each row's field through a whole word, because nothing smaller can be prefetched."""
-    if BITS == 32:
-        field = tl.load(words + lane, wanted, other=0)
+def _for_all_threads(early, late):
+    return tl.broadcast_to(tl.join(early, late), early.shape[0], early.shape[1], 4, 2)
+
+
+@triton.jit
+def _quads(block, lane, INDEX: tl.constexpr, HALF: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr):
+    """Returns half a group's levels as [..., 4] quads. A centred type's are at the top of their bytes."""
+    LOW: tl.constexpr = LAYOUT.low_bits
+    thread = lane[:, :, None] * 4 + tl.arange(0, 4)
+    block = block[:, :, None]
+    if LAYOUT.table != "":
+        word = tl.load(block + INDEX * 4 * PANEL + thread)
+        quads = _looked_up(word, HALF, _NON_LINEAR if LAYOUT.table == "non_linear" else _MICRO_FLOATS, PTX)
     else:
-        field = (tl.load(words + lane // (32 // BITS), wanted, other=0) >> (lane * BITS % 32)) & (2**BITS - 1)
-    return field
+        AT: tl.constexpr = 8 - LOW - LAYOUT.high_bits if LAYOUT.is_centred else int(LOW == 1)
+        quads = _field(block + thread, 2 * INDEX + HALF, LOW, AT)
+        high = block + LAYOUT.block_groups * PANEL * LOW
+        if LAYOUT.high_bits and LAYOUT.block_groups == 1:  # A thread's high bits fill only a byte.
+            bits = tl.load(high.to(tl.pointer_type(tl.uint8)) + thread).to(tl.int32) >> 4 * HALF & 15
+            quads |= (bits * 0x204081 & _ONES) << AT + LOW
+        elif LAYOUT.high_bits:
+            quads |= _field(high + thread, 2 * INDEX + HALF, LAYOUT.high_bits, AT + LOW)
+        if LAYOUT.zero and not LAYOUT.is_centred:
+            quads = _less(quads, LAYOUT.zero)
+    return quads
+
+
+@triton.jit
+def _field(words, QUAD: tl.constexpr, BITS: tl.constexpr, AT: tl.constexpr):
+    """Loads a thread's quad number `QUAD` of a field with `BITS` bits, and moves those to bit `AT`."""
+    quads = tl.load(words + QUAD * BITS // 8 * 4 * PANEL)
+    SHIFT: tl.constexpr = QUAD * BITS % 8 - AT
+    if BITS < 8:
+        MASK: tl.constexpr = (((2**BITS - 1) << AT) * 0x01010101 + 2**31) % 2**32 - 2**31
+        quads = quads.to(tl.uint32, bitcast=True)
+        quads = (quads >> SHIFT if SHIFT >= 0 else quads << -SHIFT).to(tl.int32, bitcast=True) & MASK
+    return quads
+
+
+@triton.jit
+def _less(quads, ZERO: tl.constexpr):
+    """Subtracts `ZERO` from each byte, with no borrow between them."""
+    return (quads + (128 - ZERO) * _ONES) ^ _SIGNS
+
+
+@triton.jit
+def _looked_up(word, HALF: tl.constexpr, TABLE: tl.constexpr, PTX: tl.constexpr):
+    """Returns the table's entries for the four codes in one half of `word`."""
+    if PTX:
+        within, upper = (word & 0x77777777) >> 16 * HALF, ((word >> 1 & 0x44444444) | 0x32103210) >> 16 * HALF
+        zero = tl.full(word.shape, 0, tl.int32)
+        low, high = (
+            _permuted(zero + TABLE[0], zero + TABLE[1], within),
+            _permuted(zero + TABLE[2], zero + TABLE[3], within),
+        )
+        quads = _permuted(low, high, upper)
+    else:
+        quads = tl.full(word.shape, 0, tl.int32)
+        for byte in tl.static_range(4):
+            code = word >> 16 * HALF + 4 * byte
+            odd = (code & 4) != 0
+            part = tl.where(
+                (code & 8) != 0, tl.where(odd, TABLE[3], TABLE[2]), tl.where(odd, TABLE[1], TABLE[0])
+            )
+            quads |= (part >> ((code & 3) << 3) & 0xFF) << 8 * byte
+    return quads
+
+
+@triton.jit
+def _permuted(low, high, nibbles):
+    """Picks four of the eight bytes of `low` and `high`, by the low four of `nibbles`."""
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, nibbles], tl.int32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
+def _factor_word(block, lane, WORD: tl.constexpr, LAYOUT: tl.constexpr):
+    CODES: tl.constexpr = LAYOUT.block_groups * (LAYOUT.low_bits + LAYOUT.high_bits)
+    return tl.load(block + (CODES + WORD) * PANEL + lane)
+
+
+@triton.jit
+def _half(bits):
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
 def _e4m3(bits):
     """Widens E4M3 whose sign is in bit 8. It is a float16 with a narrower exponent, subnormals included."""
-    return (bits << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    return _half(bits << 7) * 256
 
 
 @triton.jit
-def _scales(scales, factor_words, lane, wanted, LAYOUT: tl.constexpr):
-    if LAYOUT.scale_bits == 8:  # 2 ** (scales - 128), of which the least two are subnormal
-        bits = tl.where(scales < 2, 0x200000 << (scales & 1), (scales - 1) << 23)
-        scale = bits.to(tl.float32, bitcast=True)
+def _block_scales(block, lane, LAYOUT: tl.constexpr):
+    """Returns a block's scale and its offset, either of which is meaningless if the type lacks it."""
+    BITS: tl.constexpr = LAYOUT.scale_bits
+    bits = lane
+    if BITS:  # It is loaded through a whole word, because nothing smaller can be prefetched.
+        bits = tl.load(block + (LAYOUT.block_size - PANEL * BITS // 32) + lane // (32 // BITS))
+        if BITS < 32:
+            bits >>= lane * BITS % 32
+    if BITS == 8:  # 2 ** (bits - 128), of which the least two are subnormal
+        bits &= 0xFF
+        scale = tl.where(bits < 2, 0x200000 << (bits & 1), (bits - 1) << 23).to(tl.float32, bitcast=True)
     else:
-        scale = scales.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    offset = (scales >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        scale = _half(bits)
+    return scale, _half(bits >> 16)
 
-    if LAYOUT.factor_bits == 16:
-        both = _field(factor_words, lane, wanted, 16)
-        if LAYOUT.scale_bits == 0:  # ggml ignores the sign, and takes the positive NaN as zero
-            both = tl.join(both & 0xFF, both >> 8)
-            scale = tl.where(both == 127, 0.0, _e4m3(both & 127) * 0.5)
-        elif LAYOUT.scale_bits == 32:
-            scale = tl.join(scale * (both & 15), scale * (both >> 8 & 15))
-            offset = tl.join(offset * (both >> 4 & 15), offset * (both >> 12))
+
+@triton.jit
+def _group_scales(block, lane, scale, INDEX: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr):
+    """Returns one scale for the group, or one for each half."""
+    if LAYOUT.factor_bits == 16 and LAYOUT.scale_bits != 32:
+        both = _factor_word(block, lane, INDEX // 2, LAYOUT) >> INDEX % 2 * 16
+        if LAYOUT.scale_bits == 0:
+            scales = _unsigned_e4m3(both & 0xFF), _unsigned_e4m3(both >> 8 & 0xFF)
         else:
-            scale = tl.join(scale * both.to(tl.int8), scale * (both >> 8).to(tl.int8))
+            scales = scale * both.to(tl.int8), scale * (both >> 8).to(tl.int8)
+    elif LAYOUT.factor_bits == 12:
+        factors = _opaque(_factor_word(block, lane, INDEX // 4, LAYOUT) & 63 * _ONES, PTX)
+        scales = (scale * (factors >> INDEX % 4 * 8).to(tl.int8),)
+    elif LAYOUT.factor_bits == 8:
+        scales = (scale * (_factor_word(block, lane, INDEX // 4, LAYOUT) >> INDEX % 4 * 8).to(tl.int8),)
     else:
-        if LAYOUT.factor_bits == 12:
-            low = _field(factor_words, lane, wanted, 8)
-            high = _field(factor_words + PANEL // 4, lane, wanted, 4)
-            scale, offset = scale * (low & 63), offset * (low >> 6 | high << 2)
-        elif LAYOUT.factor_bits == 8:
-            scale *= _field(factor_words, lane, wanted, 8).to(tl.int8)
-        scale, offset = scale[:, :, None], offset[:, :, None]
-    return scale, offset
+        scales = (scale,)
+    return scales
+
+
+@triton.jit
+def _unsigned_e4m3(bits):
+    """Widens NVFP4's scale as ggml does, which ignores the sign and takes the positive NaN as zero."""
+    return tl.where(bits == 127, 0.0, _e4m3(bits & 127) * 0.5)

@@ -1,7 +1,7 @@
 """Unpacks the types that a GPU holds in the file's own words: IQ1, IQ2, IQ3 and TQ1_0.
 
-`words` points at a row's first word in a block, and `group` counts within that block. A piece is eight
-neighbouring columns, and a quad is a word with four neighbouring codes as its bytes.
+`words` points at a row's first word in a block, and `INDEX` numbers a group within that block. A piece is
+eight neighbouring columns, and a quad is a word with four neighbouring codes as its bytes.
 """
 
 import triton
@@ -13,12 +13,12 @@ PANEL = tl.constexpr(weight_layouts.PANEL_ROWS)
 
 
 @triton.jit
-def stored_quads(words, codebook, group, wanted, TYPE: tl.constexpr):
-    """Returns a group's codes as [G, R, 8] quads."""
+def stored_quads(words, codebook, INDEX: tl.constexpr, TYPE: tl.constexpr):
+    """Returns a group's codes as [..., 8] quads."""
     if TYPE == "TQ1_0":
-        quads = _trits(words, group, wanted, 0, 1)
+        quads = _trits(words, INDEX, 0, 1)
     else:
-        indices, high, signs = _group_fields(words, group, wanted, TYPE)
+        indices, high, signs = _group_fields(words, INDEX, TYPE)
         low0, high0 = _piece(codebook, indices, high, signs, 0, TYPE)
         low1, high1 = _piece(codebook, indices, high, signs, 1, TYPE)
         low2, high2 = _piece(codebook, indices, high, signs, 2, TYPE)
@@ -31,27 +31,28 @@ def stored_quads(words, codebook, group, wanted, TYPE: tl.constexpr):
 
 
 @triton.jit
-def stored_scales(words, halves, group, wanted, TYPE: tl.constexpr):
-    """Returns the scales of a group's one or two parts. `halves` has the bits of the block's own scale."""
-    if TYPE == "IQ1_M":  # which scatters them over the top nibbles of its last four 16-bit numbers
-        early, late = _word(words, 12, wanted), _word(words, 13, wanted)
-        halves = (early >> 12 & 0xF) | (early >> 24 & 0xF0) | (late >> 4 & 0xF00) | (late >> 16 & 0xF000)
-    scale = halves.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)[:, :, None]
+def stored_scales(words, scale, INDEX: tl.constexpr, TYPE: tl.constexpr):
+    """Returns one scale for the group, or one for each half. `scale` is the block's own."""
     if TYPE == "IQ1_S":
-        scale *= _odd(_bits(words, 8, group, 16, wanted) >> 12 & 7, 0.125)[:, :, None]
-    elif TYPE == "IQ1_M":
-        both = _bits(words, 12, group // 2, 16, wanted) >> group % 2 * 6
-        scale = scale * _odd(tl.join(both, both >> 3) & 7, 0.125)
+        scales = (scale * _odd(_bits(words, 8, INDEX, 16) >> 12 & 7, 0.125),)
+    elif TYPE == "IQ1_M":  # which scatters its scale over the top nibbles of its last four 16-bit numbers
+        early, late = _word(words, 12), _word(words, 13)
+        bits = (early >> 12 & 0xF) | (early >> 24 & 0xF0) | (late >> 4 & 0xF00) | (late >> 16 & 0xF000)
+        scale = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        both = _bits(words, 12, INDEX // 2, 16) >> INDEX % 2 * 6
+        scales = scale * _odd(both & 7, 0.125), scale * _odd(both >> 3 & 7, 0.125)
     elif TYPE == "IQ2_XXS":
-        scale *= _odd(_word(words, 2 * group + 1, wanted) >> 28 & 15, 0.125)[:, :, None]
+        scales = (scale * _odd(_word(words, 2 * INDEX + 1) >> 28 & 15, 0.125),)
     elif TYPE == "IQ2_XS" or TYPE == "IQ2_S":
-        both = _bits(words, 16 if TYPE == "IQ2_XS" else 18, group, 8, wanted)
-        scale = scale * _odd(tl.join(both, both >> 4) & 15, 0.125)
+        both = _bits(words, 16 if TYPE == "IQ2_XS" else 18, INDEX, 8)
+        scales = scale * _odd(both & 15, 0.125), scale * _odd(both >> 4, 0.125)
     elif TYPE == "IQ3_XXS":
-        scale *= _odd(_word(words, 16 + group, wanted) >> 28 & 15, 0.25)[:, :, None]
+        scales = (scale * _odd(_word(words, 16 + INDEX) >> 28 & 15, 0.25),)
     elif TYPE == "IQ3_S":
-        scale *= _odd(_bits(words, 26, group, 4, wanted), 1.0)[:, :, None]
-    return scale
+        scales = (scale * _odd(_bits(words, 26, INDEX, 4), 1.0),)
+    else:
+        scales = (scale,)
+    return scales
 
 
 @triton.jit
@@ -60,32 +61,32 @@ def _odd(factors, unit):
 
 
 @triton.jit
-def _word(words, index, wanted):
-    return tl.load(words + index * PANEL, wanted, other=0)
+def _word(words, INDEX: tl.constexpr):
+    return tl.load(words + INDEX * PANEL)
 
 
 @triton.jit
-def _bits(words, first, index, BITS: tl.constexpr, wanted):
-    """Loads one of the fields of `BITS` bits that start at the word `first`."""
-    return _word(words, first + index // (32 // BITS), wanted) >> (index * BITS % 32) & (2**BITS - 1)
+def _bits(words, FIRST: tl.constexpr, INDEX: tl.constexpr, BITS: tl.constexpr):
+    """Loads one of the fields of `BITS` bits that start at the word `FIRST`."""
+    return _word(words, FIRST + INDEX // (32 // BITS)) >> (INDEX * BITS % 32) & (2**BITS - 1)
 
 
 @triton.jit
-def _group_fields(words, group, wanted, TYPE: tl.constexpr):
+def _group_fields(words, INDEX: tl.constexpr, TYPE: tl.constexpr):
     """Loads a group's indices as two words, their high bits, and its signs. Some types lack some of them."""
     if TYPE == "IQ1_S" or TYPE == "IQ1_M":
-        first, high = _word(words, group, wanted), _bits(words, 8, group, 16, wanted)
+        first, high = _word(words, INDEX), _bits(words, 8, INDEX, 16)
         second, signs = first, high
     elif TYPE == "IQ2_S":
-        first, high = _word(words, group, wanted), _bits(words, 16, group, 8, wanted)
-        second, signs = first, _word(words, 8 + group, wanted)
+        first, high = _word(words, INDEX), _bits(words, 16, INDEX, 8)
+        second, signs = first, _word(words, 8 + INDEX)
     else:
-        first, second = _word(words, 2 * group, wanted), _word(words, 2 * group + 1, wanted)
+        first, second = _word(words, 2 * INDEX), _word(words, 2 * INDEX + 1)
         high, signs = second, second
         if TYPE == "IQ3_XXS":
-            signs = _word(words, 16 + group, wanted)
+            signs = _word(words, 16 + INDEX)
         elif TYPE == "IQ3_S":
-            high, signs = _bits(words, 16, group, 8, wanted), _word(words, 18 + group, wanted)
+            high, signs = _bits(words, 16, INDEX, 8), _word(words, 18 + INDEX)
     return (first, second), high, signs
 
 
@@ -134,24 +135,23 @@ def _negated(quad, negative):
 
 
 @triton.jit
-def _trits(words, group, wanted, FIRST: tl.constexpr, STEP: tl.constexpr):
+def _trits(words, INDEX: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr):
     """Returns every `STEP`th quad of TQ1_0, in which a byte is a fraction whose digits in base 3 are codes.
 
     The first eight words give a digit to each of five groups. The next four words and the last fill the rest.
     """
     if STEP == 4:
-        quads = tl.join(_trit_quad(words, group, wanted, FIRST), _trit_quad(words, group, wanted, FIRST + 4))
+        quads = tl.join(_trit_quad(words, INDEX, FIRST), _trit_quad(words, INDEX, FIRST + 4))
     else:
-        even = _trits(words, group, wanted, FIRST, 2 * STEP)
-        quads = tl.interleave(even, _trits(words, group, wanted, FIRST + STEP, 2 * STEP))
+        even = _trits(words, INDEX, FIRST, 2 * STEP)
+        quads = tl.interleave(even, _trits(words, INDEX, FIRST + STEP, 2 * STEP))
     return quads
 
 
 @triton.jit
-def _trit_quad(words, group, wanted, QUAD: tl.constexpr):
-    late = (group - 5) * 8 + QUAD
-    word = _word(words, tl.where(late < 0, QUAD, tl.where(late < 20, 8 + QUAD % 4, 12)), wanted)
-    digit = tl.where(late < 0, group, tl.where(late < 20, late // 4, QUAD % 4))
-    power = tl.where(digit == 4, 81, 0x1B090301 >> digit % 4 * 8 & 0xFF)
-    even, odd = (word & 0xFF00FF) * power & 0xFF00FF, (word >> 8 & 0xFF00FF) * power & 0xFF00FF
+def _trit_quad(words, INDEX: tl.constexpr, QUAD: tl.constexpr):
+    LATE: tl.constexpr = (INDEX - 5) * 8 + QUAD
+    word = _word(words, QUAD if LATE < 0 else 8 + QUAD % 4 if LATE < 20 else 12)
+    POWER: tl.constexpr = 3 ** (INDEX if LATE < 0 else LATE // 4 if LATE < 20 else QUAD % 4)
+    even, odd = (word & 0xFF00FF) * POWER & 0xFF00FF, (word >> 8 & 0xFF00FF) * POWER & 0xFF00FF
     return (even * 3 >> 8 & 0x30003) | (odd * 3 & 0x3000300)

@@ -1,186 +1,206 @@
-"""Kernels that multiply activations by a matrix, or by one matrix of a stack.
+"""The kernel of the matrix products: up to three matrices, or stacks of them, by the same activations.
 
-A slot is a row of the result. With a stack, `fan` consecutive slots read the same activations, and each has
-its own matrix. Tiles start at whole panels, so they may begin in the matrix above.
+A slot is a row of the result, and `fan` consecutive slots read the same activations. Tiles start at whole
+panels, so in a stack they may begin in the matrix above.
 """
 
 import triton
 import triton.language as tl
 
-from layerline.models.features import Activation
-from layerline_shard.backends.cuda.kernels.dequantize import GROUP, PANEL, load_weights, multiply_groups
+from layerline_shard.backends.cuda.kernels.accumulate import accumulate, prefetch
+from layerline_shard.backends.cuda.kernels.activations import quantize_together
+from layerline_shard.backends.cuda.kernels.dequantize import PANEL
+from layerline_shard.backends.cuda.kernels.row_ops import RELU_SQUARED, activated
 from layerline_shard.backends.cuda.launcher import kernel
 
-# An epilogue is one of these, or an `Activation` whose `up` is the product and whose gate, if it has one, is
-# already in the output.
+# An epilogue is one of these, or an `Activation`. For one with a gate, the matrices are the gate and up.
 STORE, ADD = tl.constexpr(-1), tl.constexpr(-2)
-_GELU, _CLAMPED = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.CLAMPED))
-_RELU_SQUARED = tl.constexpr(int(Activation.RELU_SQUARED))
-_HALVES_PEAK = tl.constexpr(2.0**14)
+# Which matrix of a stack a slot uses: each in turn, `matrices[slot]`, or what `moe.list_tiles` has listed.
+IN_TURN, BY_SLOT, LISTED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+MAX_PARTS = tl.constexpr(8)
+WARP_ROWS = tl.constexpr(32)
 
 
-@kernel("weights")
-def multiply_vector(
+@kernel("x", "norm", "codes", "weights0", "weights1", "weights2", "partial")
+def multiply(
+    tickets,
+    tasks,
     x,
     x_stride,
+    x_rows,
+    columns,
     norm,
     normed,
     epsilon,
-    weights,
-    codebook,
-    rows,
-    columns,
-    chosen,
-    fan,
-    scale,
-    scaled,
-    bias,
-    biased,
-    out,
-    out_stride,
-    epilogue,
-    LAYOUT: tl.constexpr,
-    ROWS: tl.constexpr,
-    GROUPS: tl.constexpr,
-):
-    """Multiplies one row at a time, in float32. The grid is row tiles by slots.
-
-    `fan` is 0 without a stack.
-    """
-    slot = tl.program_id(1)
-    index = tl.load(chosen + slot, fan > 0, other=0)
-    first = index * rows
-    row = first // PANEL * PANEL + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    held = row[None, :] < (first + rows + PANEL - 1) // PANEL * PANEL
-    x += slot // tl.maximum(fan, 1) * x_stride
-    groups = (columns + GROUP - 1) // GROUP
-    sums = tl.zeros((GROUPS, ROWS), tl.float32)
-    squares = tl.zeros((GROUPS, 1, GROUP), tl.float32)
-    for start in range(0, groups, GROUPS):
-        group = start + tl.arange(0, GROUPS)[:, None]
-        column = group[:, :, None] * GROUP + tl.arange(0, GROUP)
-        values = tl.load(x + column, column < columns, other=0.0)
-        squares += values * values
-        values *= tl.load(norm + column, (column < columns) & (normed != 0), other=1.0)
-        sums += multiply_groups(
-            weights, codebook, row[None, :], group, groups, held & (group < groups), values, LAYOUT
-        )
-    product = tl.sum(sums, 0) * tl.where(normed != 0, tl.rsqrt(tl.sum(squares) / columns + epsilon), 1.0)
-    own = (row >= first) & (row < first + rows)
-    product *= tl.load(scale + index, scaled != 0, other=1.0)
-    product += tl.load(bias + row, own & (biased != 0), other=0.0)
-    _epilogue(product, out + slot.to(tl.int64) * out_stride + (row - first), own, epilogue)
-
-
-@kernel()
-def to_halves(x, x_stride, norm, normed, epsilon, columns, halves, scales, COLUMNS: tl.constexpr):
-    """Converts a normalised row to float16 in whole groups, with a scale that keeps outliers in range."""
-    token = tl.program_id(0)
-    padded = (columns + GROUP - 1) // GROUP * GROUP
-    x += token * x_stride
-    squares, peaks = tl.zeros((COLUMNS,), tl.float32), tl.full((COLUMNS,), 1e-30, tl.float32)
-    for start in range(0, columns, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)
-        values = tl.load(x + column, column < columns, other=0.0)
-        squares += values * values
-        values *= tl.load(norm + column, (column < columns) & (normed != 0), other=1.0)
-        peaks = tl.maximum(peaks, tl.abs(values))
-    scale = tl.max(peaks) / _HALVES_PEAK
-    tl.store(
-        scales + token, scale * tl.where(normed != 0, tl.rsqrt(tl.sum(squares) / columns + epsilon), 1.0)
-    )
-    for start in range(0, columns, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)
-        values = tl.load(x + column, column < columns, other=0.0)
-        values *= tl.load(norm + column, (column < columns) & (normed != 0), other=1.0)
-        tl.store(halves + token * padded + column, (values * (1 / scale)).to(tl.float16), column < padded)
-
-
-@kernel("weights", "halves")
-def multiply_tiles(
-    halves,
+    codes,
     scales,
-    weights,
+    with_sums,
+    weights0,
+    rows0,
+    scale0,
+    bias0,
+    column0,
+    weights1,
+    rows1,
+    scale1,
+    bias1,
+    column1,
+    weights2,
+    rows2,
+    scale2,
+    bias2,
+    column2,
+    present,
+    tiles0,
+    tiles1,
+    first_of_other,
     codebook,
-    rows,
-    groups,
-    members,
-    counts,
-    tokens,
+    other_codebook,
+    choosing,
+    count,
+    slots,
     fan,
-    parts,
-    scale,
-    scaled,
-    bias,
-    biased,
+    matrices,
+    members,
+    part_blocks,
+    partial,
+    counters,
     out,
     out_stride,
     epilogue,
+    gate_limit,
+    up_limit,
     LAYOUT: tl.constexpr,
-    ROWS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    OTHER: tl.constexpr,
+    WARPS: tl.constexpr,
     SLOTS: tl.constexpr,
+    STAGES: tl.constexpr,
+    FOR_PREFILL: tl.constexpr,
+    DIALECT: tl.constexpr,
 ):
-    """Multiplies many rows on tensor cores.
+    """Quantises `x` if there are `tasks`, and multiplies. The grid is slot tiles, row tiles and parts.
 
-    The grid is slot tiles, by row tiles, by either matrices or `parts` of the columns. With a stack, matrix i
-    has `counts[i]` slots, which are listed from `members[i * tokens]` on. Parts write their sums one below
-    another.
+    Row tiles go through the matrices in turn, and each matrix's results start at its `column` of `out`. Those
+    from `first_of_other` on have the layout `OTHER`. `present` has two bits for each, which say whether it
+    has a scale and a bias. With a single part in the grid, a program takes all the parts, as
+    it always does `FOR_PREFILL`.
     """
-    index, part = tl.program_id(2) // parts, tl.program_id(2) % parts
-    count = tl.load(counts + index, fan > 0, other=tokens)
-    first = index * rows
-    row = first // PANEL * PANEL + tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    held = row[None, :] < (first + rows + PANEL - 1) // PANEL * PANEL
-    own = (row >= first) & (row < first + rows)
-    matrix_scale = tl.load(scale + index, scaled != 0, other=1.0)
-    share = (groups + parts * GROUPS - 1) // (parts * GROUPS) * GROUPS
-    for first_place in range(tl.program_id(0) * SLOTS, count, tl.num_programs(0) * SLOTS):
-        place = first_place + tl.arange(0, SLOTS)
-        live = place < count
-        slot = tl.where(fan > 0, tl.load(members + index * tokens + place, live & (fan > 0), other=0), place)
-        token = slot // tl.maximum(fan, 1)
-        sums = tl.zeros((ROWS, SLOTS), tl.float32)
-        for start in range(part * share, tl.minimum((part + 1) * share, groups), GROUPS):
-            group = start + tl.arange(0, GROUPS)[:, None]
-            tile = load_weights(
-                weights, codebook, row[None, :], group, groups, held & (group < groups), LAYOUT
-            )
-            tile = tl.reshape(tl.permute(tile.to(tl.float16), 1, 0, 2), ROWS, GROUPS * GROUP)
-            column = start * GROUP + tl.arange(0, GROUPS * GROUP)[:, None]
-            wanted = live[None, :] & (column < groups * GROUP)
-            sums = tl.dot(tile, tl.load(halves + token * groups * GROUP + column, wanted, other=0.0), sums)
-        product = sums * (tl.load(scales + token, live, other=0.0) * matrix_scale)
-        product += tl.load(bias + row, own & (biased != 0), other=0.0)[:, None]
-        targets = out + (part * tokens + slot).to(tl.int64) * out_stride + (row - first)[:, None]
-        _epilogue(product, targets, own[:, None] & live, epilogue)
+    tile = tl.program_id(1)
+    which = (tile >= tiles0).to(tl.int32) + (tile >= tiles0 + tiles1).to(tl.int32)
+    tile -= _pick(which, 0, tiles0, tiles0 + tiles1)
+    rows = _pick(which, rows0, rows1, rows2)
+    each = tl.maximum(tl.num_programs(0) // count, 1)
+    index = tl.load(matrices + tl.program_id(0), choosing != IN_TURN, tl.program_id(0) // each)
+    listing = choosing, count, each, slots, members
+    first = tl.maximum(index, 0) * rows
 
+    # With a gate, a warp has a panel of the gate and the same panel of up.
+    gated = (epilogue >= 0) & (epilogue != RELU_SQUARED)
+    warp, place = tile * WARPS + tl.arange(0, WARPS)[:, None], tl.arange(0, WARP_ROWS)[None, :]
+    panel = first // PANEL + tl.where(gated, warp, 2 * warp + place // PANEL)
+    row = tl.minimum(panel, (first + rows - 1) // PANEL) * PANEL + place % PANEL
+    weights = tl.where(gated & (place >= PANEL), weights1, _pick(which, weights0, weights1, weights2))
+    part, parts = tl.program_id(2), tl.where(tl.num_programs(2) > 1, 1, MAX_PARTS)
 
-@kernel()
-def sum_parts(partial, parts, rows, bias, biased, out, out_stride, epilogue, ROWS: tl.constexpr):
-    """Sums the parts in order, so that the bits are repeatable. The grid is tokens by row tiles."""
-    token, row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    product = tl.load(bias + row, (row < rows) & (biased != 0), other=0.0)
-    for part in range(parts):
-        product += tl.load(partial + (part * tl.num_programs(0) + token) * rows + row, row < rows, other=0.0)
-    _epilogue(product, out + token.to(tl.int64) * out_stride + row, row < rows, epilogue)
+    if tasks > 0:
+        if DIALECT == "ptx" and SLOTS <= 16:  # The weights travel while the program waits for its input.
+            if (index >= 0) & (which < first_of_other):
+                prefetch(weights, row, columns, part * part_blocks, LAYOUT)
+            elif index >= 0:
+                prefetch(weights, row, columns, part * part_blocks, OTHER)
+        quantize_together(
+            tickets, tasks, x, x_stride, x_rows, columns, norm, normed, epsilon, codes, scales, with_sums
+        )
+    if index < 0:
+        return
+
+    token = tl.maximum(_slots(*listing, SLOTS), 0) // fan
+    shared = codes, scales, token, columns, part, parts, part_blocks
+    if LAYOUT == OTHER or which < first_of_other:
+        sums = accumulate(weights, row, codebook, *shared, LAYOUT, STAGES, DIALECT)
+    else:
+        sums = accumulate(weights, row, other_codebook, *shared, OTHER, STAGES, DIALECT)
+
+    if not FOR_PREFILL and tl.num_programs(2) > 1:
+        own = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        partial += own * tl.num_programs(2) * sums.numel
+        if not _arrives_last(sums, partial, counters + own, _slots(*listing, SLOTS) >= 0):
+            return
+        sums = _sum_of_parts(partial, _slots(*listing, SLOTS) >= 0, WARPS, SLOTS)
+
+    slot = _slots(*listing, SLOTS)  # They are found again, to spare registers in the loop.
+    targets = out + slot.to(tl.int64) * out_stride + _pick(which, column0, column1, column2)
+    span = first, first + rows
+    if gated:
+        own_rows = (first // PANEL + warp) * PANEL + tl.arange(0, PANEL)[None, :]
+        gate, up = tl.split(tl.permute(tl.reshape(sums, WARPS, 2, PANEL, SLOTS), 0, 2, 3, 1))
+        gate = _scaled_and_biased(gate, own_rows, span, scale0 + index, bias0, present)
+        up = _scaled_and_biased(up, own_rows, span, scale1 + index, bias1, present >> 2)
+        _store(activated(gate, up, epilogue, gate_limit, up_limit), own_rows, span, targets, slot, STORE)
+    else:
+        row = (first // PANEL + 2 * warp) * PANEL + place
+        scale, bias = _pick(which, scale0, scale1, scale2), _pick(which, bias0, bias1, bias2)
+        sums = _scaled_and_biased(sums, row, span, scale + index, bias, present >> 2 * which)
+        _store(sums, row, span, targets, slot, epilogue)
 
 
 @triton.jit
-def _epilogue(product, targets, wanted, epilogue):
-    if epilogue == _RELU_SQUARED:
-        product = tl.where(product < 0, 0.0, product * product)
-    elif epilogue != STORE:
-        there = tl.load(targets, wanted, other=0.0)
-        if epilogue == ADD:
-            product += there
-        else:
-            # Each gated activation is gate * sigmoid(a * gate + b * gate^3) * up. `where` lets NaN through.
-            a = tl.where(epilogue == _GELU, 1.5957691216, tl.where(epilogue == _CLAMPED, 1.702, 1.0))
-            b = tl.where(epilogue == _GELU, 0.0713548163, 0.0)
-            limit = tl.where(epilogue == _CLAMPED, 7.0, float("inf"))
-            gate = tl.where(there > limit, limit, there)
-            up = tl.where(product > limit, limit, tl.where(product < -limit, -limit, product))
-            up += tl.where(epilogue == _CLAMPED, 1.0, 0.0)
-            product = gate / (1 + tl.exp(-gate * (a + b * gate * gate))) * up
-    tl.store(targets, product, wanted)
+def _pick(which, first, second, third):
+    return tl.where(which == 0, first, tl.where(which == 1, second, third))
+
+
+@triton.jit
+def _slots(choosing, count, each, slots, members, SLOTS: tl.constexpr):
+    """Returns this program's slots, which are negative where it has none."""
+    tile, place = tl.program_id(0), tl.arange(0, SLOTS)
+    first = tl.where(choosing == IN_TURN, tile % each * SLOTS * count + tile // each, tile)
+    slot = first + place * tl.where(choosing == IN_TURN, count, slots)
+    return tl.load(members + tile * SLOTS + place, choosing == LISTED, tl.where(slot < slots, slot, -1))
+
+
+@triton.jit
+def _places(WARPS: tl.constexpr, SLOTS: tl.constexpr):
+    """Returns where each of a tile's sums lies among the partial ones."""
+    row = tl.arange(0, WARPS)[:, None, None] * WARP_ROWS + tl.arange(0, WARP_ROWS)[None, :, None]
+    return tl.arange(0, SLOTS) * (WARPS * WARP_ROWS) + row
+
+
+@triton.jit
+def _arrives_last(sums, partial, counter, live):
+    """Stores a part's sums, and returns whether the other parts' are stored already."""
+    tl.store(partial + tl.program_id(2) * sums.numel + _places(sums.shape[0], sums.shape[2]), sums, live)
+    tl.debug_barrier()  # One thread makes the release, which must cover the others' stores.
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == tl.num_programs(2) - 1
+    tl.store(counter, 0, last)
+    tl.debug_barrier()
+    return last
+
+
+@triton.jit
+def _sum_of_parts(partial, live, WARPS: tl.constexpr, SLOTS: tl.constexpr):
+    # A small tile loads all its parts at once, because a step of one token waits for this.
+    AT_ONCE: tl.constexpr = MAX_PARTS if SLOTS <= 8 else 1
+    sums = tl.zeros((WARPS, WARP_ROWS, SLOTS), tl.float32)
+    for first in range(0, tl.num_programs(2), AT_ONCE):
+        for part in tl.static_range(AT_ONCE):
+            places = partial + (first + part) * sums.numel + _places(WARPS, SLOTS)
+            sums += tl.load(places, live & (first + part < tl.num_programs(2)), 0.0, cache_modifier=".cg")
+    return sums
+
+
+@triton.jit
+def _scaled_and_biased(sums, row, span, scale, bias, present):
+    bias = tl.load(bias + row, (row >= span[0]) & (row < span[1]) & ((present & 2) != 0), other=0.0)
+    return tl.fma(sums, tl.load(scale, (present & 1) != 0, other=1.0), bias[:, :, None])
+
+
+@triton.jit
+def _store(results, row, span, targets, slot, epilogue):
+    """Stores the rows within `span`, which are those of this program's matrix."""
+    row = row[:, :, None]
+    targets, wanted = targets + (row - span[0]), (row >= span[0]) & (row < span[1]) & (slot >= 0)
+    if epilogue == ADD:
+        results += tl.load(targets, wanted, other=0.0)
+    elif epilogue == RELU_SQUARED:
+        results = tl.where(results < 0, 0.0, results * results)
+    tl.store(targets, results, wanted)

@@ -119,16 +119,37 @@ def _in_best_groups(merits, group, free, groups, groups_used, group_best):
 
 
 @kernel()
-def list_members(chosen, slots, tokens, members, counts, SLOTS: tl.constexpr):
-    """Lists the slots that chose each expert. An expert's list has room for one from each token."""
-    expert, count = tl.program_id(0), 0
-    for start in range(0, slots, SLOTS):
-        slot = start + tl.arange(0, SLOTS)
-        own = (tl.load(chosen + slot, slot < slots, other=-1) == expert).to(tl.int32)
-        place = count + tl.cumsum(own, 0) - 1
-        tl.store(members + expert * tokens + place, slot, (own != 0) & (place < tokens))
-        count += tl.sum(own)
-    tl.store(counts + expert, tl.minimum(count, tokens))
+def list_tiles(chosen, slots, size, tiles, counters, matrices, members, VALUES: tl.constexpr):
+    """Deals the slots that chose each expert into tiles of `size`. A program takes one expert.
+
+    It writes each tile's expert to `matrices` and its slots to `members`, with -1 where there is none. The
+    tiles come in any order, which changes no result. The counters are of tiles taken and of programs done.
+    """
+    expert, lane = tl.program_id(0), tl.arange(0, VALUES)
+    hits = tl.zeros((VALUES,), tl.int32)
+    for start in range(0, slots, VALUES):
+        hits += (tl.load(chosen + start + lane, start + lane < slots, other=-1) == expert).to(tl.int32)
+    count = tl.sum(hits)
+    if count > 0:
+        needed = tl.cdiv(count, size)
+        first = tl.atomic_add(counters, needed, sem="relaxed")
+        _fill(matrices, first, first + needed, expert, VALUES)
+        _fill(members, first * size + count, (first + needed) * size, -1, VALUES)
+        listed = first * size
+        for start in range(0, slots, VALUES):
+            own = (tl.load(chosen + start + lane, start + lane < slots, other=-1) == expert).to(tl.int32)
+            tl.store(members + listed + tl.cumsum(own, 0) - 1, start + lane, own != 0)
+            listed += tl.sum(own)
+    if tl.atomic_add(counters + 1, 1, sem="acq_rel") == tl.num_programs(0) - 1:
+        _fill(matrices, tl.atomic_xchg(counters, 0, sem="relaxed"), tiles, -1, VALUES)
+        tl.store(counters + 1, 0)
+
+
+@triton.jit
+def _fill(array, first, end, value, VALUES: tl.constexpr):
+    for start in range(first, end, VALUES):
+        place = start + tl.arange(0, VALUES)
+        tl.store(array + place, value, place < end)
 
 
 @kernel()
@@ -136,12 +157,7 @@ def add_expert_outputs(residual, outputs, weights, used, columns, COLUMNS: tl.co
     token, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     own = column < columns
     total = tl.load(residual + token * columns + column, own)
-    for slot in range(token * used, (token + 1) * used):
-        total += tl.load(weights + slot) * tl.load(outputs + slot * columns + column, own)
+    outputs += token.to(tl.int64) * used * columns + column
+    for slot in range(used):
+        total += tl.load(weights + token * used + slot) * tl.load(outputs + slot * columns, own)
     tl.store(residual + token * columns + column, total, own)
-
-
-@kernel()
-def choose_every_matrix(chosen, slots, matrices, SLOTS: tl.constexpr):
-    slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
-    tl.store(chosen + slot, slot % matrices, slot < slots)

@@ -4,13 +4,21 @@ import triton
 import triton.language as tl
 
 from layerline.models.features import Activation, Gating
-from layerline_shard.backends.cuda.kernels.dequantize import GROUP, load_weights
+from layerline_shard.backends.cuda.kernels.dequantize import (
+    GROUP,
+    PANEL,
+    first_blocks,
+    group_columns,
+    load_weights,
+)
 from layerline_shard.backends.cuda.launcher import kernel
 
 # An operation of `combine` is one of these, or a `Gating` of the source that multiplies the target.
 COPY, ADD, ZERO = tl.constexpr(-1), tl.constexpr(-2), tl.constexpr(-3)
 _IDENTITY, _SIGMOID = tl.constexpr(int(Gating.IDENTITY)), tl.constexpr(int(Gating.SIGMOID))
-_GELU, _SITU = tl.constexpr(int(Gating.GELU)), tl.constexpr(int(Activation.SITU))
+_GELU, _GELU_MLP = tl.constexpr(int(Gating.GELU)), tl.constexpr(int(Activation.GELU))
+_CLAMPED, _CLAMPED_SILU = tl.constexpr(int(Activation.CLAMPED)), tl.constexpr(int(Activation.CLAMPED_SILU))
+_SITU, RELU_SQUARED = tl.constexpr(int(Activation.SITU)), tl.constexpr(int(Activation.RELU_SQUARED))
 
 
 @kernel("weights")
@@ -25,22 +33,25 @@ def embed(
     out,
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ):
     """Looks up tokens' rows. A token outside the vocabulary gives NaN, since a kernel cannot raise."""
     place = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
-    groups = (columns + GROUP - 1) // GROUP
+    index = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    blocks = tl.cdiv(columns, LAYOUT.block_groups * GROUP)
     token = tl.load(tokens + place, place < count, other=-1)
     known = (token >= 0) & (token < rows)
-    tile = load_weights(
-        weights, codebook, token.to(tl.int32), group, groups, known & (group < groups), LAYOUT
-    )
-    tile = tl.where(known[:, :, None], tile * scale, float("nan"))
-    column = group[:, :, None] * GROUP + tl.arange(0, GROUP)
-    tl.store(
-        out + place[:, :, None] * columns + column, tile, (place < count)[:, :, None] & (column < columns)
-    )
+    row = tl.broadcast_to(tl.where(known, token, 0).to(tl.int32), BLOCKS, ROWS)
+    block = first_blocks(weights, row, blocks, LAYOUT) + tl.minimum(index, blocks - 1) * LAYOUT.block_size
+    for group in tl.static_range(LAYOUT.block_groups):
+        tile = load_weights(block, row % PANEL, codebook, group, LAYOUT)
+        tile = tl.where(known[:, :, None], tile * scale, float("nan"))
+        column = (index[:, :, None] * LAYOUT.block_groups + group) * GROUP + group_columns(
+            LAYOUT.element == ""
+        )
+        tl.store(
+            out + place[:, :, None] * columns + column, tile, (place < count)[:, :, None] & (column < columns)
+        )
 
 
 @kernel()
@@ -155,21 +166,32 @@ def soft_cap(x, columns, cap, COLUMNS: tl.constexpr):
 
 
 @kernel()
-def activate_within_limits(gates, ups, columns, activation, gate_limit, up_limit, COLUMNS: tl.constexpr):
-    """Replaces `gates` with the result of an activation that takes limits."""
+def activate(both, out, columns, activation, gate_limit, up_limit, COLUMNS: tl.constexpr):
+    """Activates rows that have the gate and up side by side."""
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    index, own = tl.program_id(0).to(tl.int64) * columns + column, column < columns
-    gate, up = tl.load(gates + index, own, other=0.0), tl.load(ups + index, own, other=0.0)
+    first, own = tl.program_id(0).to(tl.int64) * columns, column < columns
+    gates = both + 2 * first + column
+    gate, up = tl.load(gates, own, other=0.0), tl.load(gates + columns, own, other=0.0)
+    tl.store(out + first + column, activated(gate, up, activation, gate_limit, up_limit), own)
+
+
+@triton.jit
+def activated(gate, up, activation, gate_limit, up_limit):
+    """Returns any `Activation` that has a gate."""
+    exponent = gate
     if activation == _SITU:
-        gate = capped(gate, gate_limit) / (1 + tl.exp(-gate))
+        gate = capped(gate, gate_limit)
         if up_limit != 0:
             up = capped(up, up_limit)
-    else:
-        # `where` lets NaN through.
-        gate = tl.where(gate > gate_limit, gate_limit, gate)
-        gate /= 1 + tl.exp(-gate)
+    elif activation == _GELU_MLP:
+        exponent = gate * (1.5957691216 + 0.0713548163 * gate * gate)
+    elif (activation == _CLAMPED) | (activation == _CLAMPED_SILU):
+        fixed = activation == _CLAMPED
+        gate_limit, up_limit = tl.where(fixed, 7.0, gate_limit), tl.where(fixed, 7.0, up_limit)
+        gate = tl.where(gate > gate_limit, gate_limit, gate)  # `where` lets NaN through.
         up = tl.where(up > up_limit, up_limit, tl.where(up < -up_limit, -up_limit, up))
-    tl.store(gates + index, gate * up, own)
+        exponent, up = gate * tl.where(fixed, 1.702, 1.0), up + tl.where(fixed, 1.0, 0.0)
+    return gate / (1 + tl.exp(-exponent)) * up
 
 
 @triton.jit
