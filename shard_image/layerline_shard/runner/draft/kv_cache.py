@@ -1,6 +1,6 @@
 """Tracks which tokens the draft model's KV pool holds.
 
-Steps carry no sequence ids, so each sequence is recognised by its tokens.
+A sequence is recognised by its tokens, since it may have no slot, or another one after a preemption.
 """
 
 from collections.abc import Sequence
