@@ -20,6 +20,7 @@ from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.backends.weight_allocator import IN_MEMORY, WeightAllocator
 
 MatrixT = TypeVar("MatrixT")
+MatrixT_co = TypeVar("MatrixT_co", covariant=True)
 FileRows = Iterable[NDArray[np.uint8]]  # a tensor's rows as the file stores them, a few at a time
 Rows = NDArray[Any] | Tensor  # rows on the host, or on a backend's device
 Tokens = NDArray[np.int64] | Tensor
@@ -67,10 +68,10 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class Linear(Generic[MatrixT]):
+class Linear(Generic[MatrixT_co]):
     """A loaded matrix, with its bias and its scale."""
 
-    matrix: MatrixT
+    matrix: MatrixT_co
     bias: Tensor | None = None  # a value for each row of the matrix
     scale: Tensor | None = None  # a factor for each matrix of the stack, which applies before the bias
 
@@ -125,15 +126,15 @@ class Recurrence:
 
 
 @dataclass(frozen=True, eq=False)
-class FeedForward(Generic[MatrixT]):
+class FeedForward(Generic[MatrixT_co]):
     """An MLP, which computes down(activation(gate(x), up(x))). Only `RELU_SQUARED` has no gate.
 
     For a mixture of experts, each matrix and bias holds those of all the experts, one after another.
     """
 
-    gate: Linear[MatrixT] | None
-    up: Linear[MatrixT]
-    down: Linear[MatrixT]
+    gate: Linear[MatrixT_co] | None
+    up: Linear[MatrixT_co]
+    down: Linear[MatrixT_co]
     activation: Activation
     limits: tuple[float, float] = (0.0, 0.0)  # of the gate and of up, for an activation that takes them
 
