@@ -36,7 +36,7 @@ def random_experts(
 def least_sides(kind):
     """Returns a width of several blocks, and an inner size. Neither need fill a tile."""
     block = BLOCK_SIZES[kind][0]
-    return (64, 160) if block == 32 else (2 * block, block) if block > 64 else (192, 64)
+    return (64, 96) if block == 32 else (2 * block, block) if block > 64 else (192, 64)
 
 
 def hard_rows(rows, width, rng):
@@ -63,7 +63,7 @@ def on_the_cpu(host, mlps, x, chosen, weights):
 
 
 def on_the_gpu(streamed, *batch):
-    return streamed.run(*(tensor.to(streamed.launch.device) for tensor in batch)).cpu()
+    return streamed.run(*(tensor.to(streamed.ops.launch.device) for tensor in batch)).cpu()
 
 
 def assert_same_bits(actual, expected):

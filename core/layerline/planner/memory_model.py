@@ -4,6 +4,7 @@ from collections.abc import Collection
 from functools import cached_property
 from itertools import accumulate
 
+from layerline.models.expert_streaming import PINNED_PIECES, piece_bytes_for, streaming_workspace_bytes
 from layerline.models.mtp_head import SCRATCH_PAGES
 from layerline.models.profile import ModelProfile, PartProfile
 from layerline.protocol.plan import MAX_PENDING_TOKENS, PAGE_TOKENS, MemoryEstimate, Sizing, pages_for
@@ -29,10 +30,6 @@ _REFERENCE_CHUNK_BYTES = 160 << 20
 # A GPU has the logits twice more for its graphs, once more with penalties, and then counts and masks.
 _FURTHER_LOGIT_BYTES = 17
 _GRAPH_STREAM_BUFFERS = 3
-# Experts are streamed in pieces of at least this size, which the card also has to unpack.
-_LEAST_PIECE_BYTES = 64 << 20
-_PINNED_PIECES = 2
-_PIECES_ON_CARD = 5
 _MOST_HOST_PRODUCT_ROWS = 1024
 # This covers rows that are being repacked, and the partial sums of kernels that are cut up to fill a card.
 _TRITON_SCRATCH_BYTES = 160 << 20
@@ -146,19 +143,15 @@ class MemoryModel:
         """The bytes that a card needs to stream experts from host memory."""
         if not (self._piece_bytes and (experts := self._profile.experts)):
             return 0
-        pair = max(11 * experts.inner, 3 * experts.inner + 4 * experts.width)
-        return _PIECES_ON_CARD * self._piece_bytes + self._sizing.step_tokens * (
-            7 * experts.width + experts.used * pair
-        )
+        sizes = self._sizing.step_tokens, experts.used, experts.width, experts.inner
+        return streaming_workspace_bytes(self._piece_bytes, *sizes)
 
     @cached_property
     def _piece_bytes(self) -> int:
         experts = self._profile.experts
         if not (experts and any(layer.streamed for layer in self._profile.layers)):
             return 0
-        return _power_of_two(
-            max(_LEAST_PIECE_BYTES, experts.matrix_bytes, experts.width * experts.inner // 2)
-        )
+        return piece_bytes_for(experts.matrix_bytes, experts.width * experts.inner)
 
     def host_workspace(self, threads: int) -> int:
         """Returns the host memory that a step needs for experts there, beside their weights."""
@@ -168,9 +161,7 @@ class MemoryModel:
         # Torch rounds the pinned rows up, and keeps the buffers that they have outgrown.
         pinned = 8 * max(256, _power_of_two(tokens)) * (width + experts.used)
         products = min(tokens, _MOST_HOST_PRODUCT_ROWS) * experts.used * (width + inner + max(width, inner))
-        return (
-            pinned + products + threads * _FLOATS_PER_THREAD
-        ) * _FLOAT + _PINNED_PIECES * self._piece_bytes
+        return (pinned + products + threads * _FLOATS_PER_THREAD) * _FLOAT + PINNED_PIECES * self._piece_bytes
 
     def on_host(self, host_experts: Collection[int], threads: int) -> int:
         """Returns the host memory that a GPU takes if these layers' experts are there."""

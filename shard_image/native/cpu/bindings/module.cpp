@@ -10,6 +10,7 @@
 #include "bindings/ops.h"
 #include "bindings/program.h"
 #include "bindings/written_slots.h"
+#include "matmul/low_bit/codebooks.h"
 #include "scalar/sampler.h"
 
 using namespace nb::literals;
@@ -55,6 +56,13 @@ int sample_row(Array<const float, 1> logits, double temperature, uint32_t top_k,
   return sample(logits.data(), int(logits.size()), {temperature, top_k, top_p, min_p, seed}, position);
 }
 
+// Returns the 16-bit word of each code, so that a GPU can read a loaded matrix of a type that has a grid.
+nb::bytes codebook_words(int type) {
+  const Codebook* book = codebook_of(Type(type));
+  require(book, "the tensor type has no grid");
+  return nb::bytes(book->words, sizeof book->words);
+}
+
 // Makes glibc return large blocks to the system when they are freed. It would otherwise raise these
 // thresholds by itself, and each thread's heap would keep the memory of its largest step.
 void return_large_allocations() {
@@ -89,6 +97,7 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.def("matrix_bytes", matrix_bytes);
+  module.def("codebook_words", codebook_words);
   module.def("fill_pages", fill_pages, written("filled"), "batch"_a, "window"_a = 0);
   module.def("sample", sample_row);  // this keeps the GIL, because the sampler allows one caller at a time
   module.def("return_large_allocations", return_large_allocations);

@@ -1,7 +1,8 @@
 """The CPU kernels' work on rows of activations, operation for operation, so that the bits are the same.
 
-These follow activation_quantization.h, elementwise.h and matmul.cpp in shard_image/native/cpu. They rely on
-the launcher's ban on fusion. Triton's own `/` and `exp` are approximate, and its `-x` is `0 - x`.
+These follow activation_quantization.h, level_row.h, elementwise.h and matmul.cpp in shard_image/native/cpu.
+They rely on the launcher's ban on fusion, and avoid Triton's `/` and `exp`, which are approximate, and its
+`-x`, which is `0 - x`.
 """
 
 import triton
@@ -13,7 +14,7 @@ from layerline_shard.backends.cuda.launcher import kernel
 _SILU, _GELU = tl.constexpr(int(Activation.SILU)), tl.constexpr(int(Activation.GELU))
 _CLAMPED_SILU, _SITU = tl.constexpr(int(Activation.CLAMPED_SILU)), tl.constexpr(int(Activation.SITU))
 _RELU_SQUARED = tl.constexpr(int(Activation.RELU_SQUARED))
-_LARGEST_STEP, _OUTLIER_RATIO = tl.constexpr(8), tl.constexpr(256.0)
+_LARGEST_STEP, _LARGEST_SHIFT, _OUTLIER_RATIO = tl.constexpr(8), tl.constexpr(12), tl.constexpr(256.0)
 
 
 @triton.jit
@@ -45,38 +46,49 @@ def _peak_from_bits(bits):
 
 
 @triton.jit
-def _codes(x, PARTS: tl.constexpr):
-    """Quantises [row, part, column], whose blocks have one part or all eight.
-
-    Returns the codes, each part's step, and each block's scale.
-    """
+def _codes(x, FORM: tl.constexpr):
+    """Quantises [block, part, column]. Returns the codes, each part's step, and each block's scale."""
     peaks = tl.max(_magnitude_bits(x), 2, keep_dims=True)
-    most = _peak_from_bits(peaks if PARTS == 1 else tl.max(peaks, 1, keep_dims=True))
-    scale = tl.div_rn(most, _like(most, 127.0 if PARTS == 1 else 127.0 * _LARGEST_STEP))
+    most = tl.max(peaks, 1, keep_dims=True)
+    largest_code = _like(most, 127.0 * _LARGEST_STEP if FORM == "wide" else 127.0)
+    scale = tl.div_rn(_peak_from_bits(most), largest_code)
     inverse = tl.where(scale > 1e-32, tl.div_rn(_like(scale, 1.0), scale), 0.0)
     steps = tl.full(peaks.shape, 1, tl.int32)
-    if PARTS > 1:
+    if FORM == "wide":
         needed = tl.where(inverse > 0, peaks.to(tl.float32, bitcast=True) * inverse * (1.0 / 127), 0.0)
         steps = tl.minimum(tl.maximum((needed + 0.999).to(tl.int32), 1), _LARGEST_STEP)
         inverse = tl.div_rn(tl.broadcast_to(inverse, steps.shape), steps.to(tl.float32))
+    elif FORM == "level":
+        # Two floats' bits differ by 2^23 for each time that the smaller can be doubled.
+        doublings = tl.minimum((most - peaks) >> 23, _LARGEST_SHIFT)
+        inverse *= (steps << doublings).to(tl.float32)
+        steps = steps << _LARGEST_SHIFT >> doublings
+        scale *= 0.5**_LARGEST_SHIFT.value
     return _rounded(x * inverse), steps, scale
 
 
 @kernel("codes")
-def quantize_as_cpu(x, stride, rows, parts, codes, steps, scales, PARTS: tl.constexpr, ROWS: tl.constexpr):
-    """Writes the codes of some rows' 256 columns, and for each part of 32 its step and its block's scale.
+def quantize_as_cpu(
+    x, stride, rows, row_blocks, codes, terms, scales, ARITHMETIC: tl.constexpr, BLOCKS: tl.constexpr
+):
+    """Writes some blocks' codes and scales, and a word for each group.
 
-    With blocks of 256 columns, what that rounds away is quantised too, as `rows` further rows.
+    The word's low half is the group's step, and its high half is the sum of its codes times that. If blocks
+    have several parts, what the codes round away is quantised too, as `rows` further rows.
     """
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
-    part, column = tl.program_id(1) * 8 + tl.arange(0, 8)[None, :, None], tl.arange(0, 32)[None, None, :]
-    inside = (row < rows) & (part < parts)
-    values = tl.load(x + row * stride + part * 32 + column, inside, other=0.0)
+    PARTS: tl.constexpr = ARITHMETIC.parts
+    IN_PART: tl.constexpr = 32 // ARITHMETIC.group_columns
+    block = (tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS))[:, None, None]
+    part, column = tl.arange(0, PARTS)[None, :, None], tl.arange(0, 32)[None, None, :]
+    inside, start = block < rows * row_blocks, (block // row_blocks).to(tl.int64) * stride
+    values = tl.load(x + start + (block % row_blocks * PARTS + part) * 32 + column, inside, other=0.0)
     for remainder in tl.static_range(1 if PARTS == 1 else 2):
-        code, step, scale = _codes(values, PARTS)
-        place = (row + remainder * rows) * parts + part
-        tl.store(codes + place * 32 + column, code.to(tl.int8), inside)
-        tl.store(steps + place, step.to(tl.int8), inside)
+        code, step, scale = _codes(values, ARITHMETIC.form)
+        sums = tl.sum(tl.reshape(code, (BLOCKS, PARTS, IN_PART, ARITHMETIC.group_columns)), 3)
+        place = block.to(tl.int64) + remainder * rows * row_blocks
+        group = (place * PARTS + part) * IN_PART + tl.arange(0, IN_PART)[None, None, :]
+        tl.store(codes + (place * PARTS + part) * 32 + column, code.to(tl.int8), inside)
+        tl.store(terms + group, step | sums * step << 16, inside)
         tl.store(scales + place, scale, inside)
         values -= (code * step).to(tl.float32) * scale
 
@@ -100,7 +112,7 @@ def find_outliers(x, stride, rows, parts, outliers, LANES: tl.constexpr, ROWS: t
             sums = tl.sum(tl.reshape(sums, (ROWS, 2, LANES >> halving)), 1)
     total = tl.reshape(sums, (ROWS,))
     limit = tl.div_rn(total * _OUTLIER_RATIO, (tl.zeros((ROWS,), tl.int32) + parts * 32).to(tl.float32))
-    tl.store(outliers + row, (_peak_from_bits(tl.max(peaks, 1)) > limit).to(tl.int8), row < rows)
+    tl.store(outliers + row, (_peak_from_bits(tl.max(peaks, 1)) > limit).to(tl.int32), row < rows)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Copies experts from host memory to the GPU in pieces, while the GPU works on the piece before."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import cycle, pairwise
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from layerline.models.expert_streaming import PINNED_PIECES, WEIGHTS_A_PIECE_BYTE
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.cuda.launcher import Launcher
-from layerline_shard.backends.cuda.streaming.panels import HostStack
+from layerline_shard.backends.cuda.streaming.host_stack import HostStack
 
 _MOST_TASKS_AN_EXPERT = 64
 
@@ -35,17 +37,21 @@ class Uploader:
     current stream waits for each upload, and torch reuses no pinned memory that a copy still reads.
     """
 
-    def __init__(self, launch: Launcher, host: NativeBackend, copy_stream: Any, piece_bytes: int) -> None:
-        self._device, self._host, self._copy_stream = launch.device, host, copy_stream
+    def __init__(self, launch: Launcher, host: NativeBackend, piece_bytes: int) -> None:
+        self._device, self._host, self._copy_stream = launch.device, host, _copy_stream(launch.device)
         self._piece_bytes = piece_bytes
-        self._buffers = cycle([_Buffer(launch, piece_bytes) for _ in range(2)])
+        self._buffers = cycle([_Buffer(launch, piece_bytes) for _ in range(PINNED_PIECES)])
 
     def pieces(self, stack: HostStack, experts: NDArray[np.int64]) -> Iterator[tuple[range, Tensor]]:
         """Yields ranges of `experts`, each with a stack of just those on the GPU.
 
         The caller must queue all its work on a piece, on the current stream, before it takes the next.
         """
-        streams, each = torch.get_device_module(self._device), self._piece_bytes // stack.expert_bytes
+        streams, most_weights = (
+            torch.get_device_module(self._device),
+            WEIGHTS_A_PIECE_BYTE * self._piece_bytes,
+        )
+        each = min(self._piece_bytes // stack.expert_bytes, most_weights // (stack.rows * stack.columns))
         current = streams.current_stream(self._device)
         for first in range(0, len(experts), each):
             some, buffer = experts[first : first + each], next(self._buffers)
@@ -76,3 +82,9 @@ class Uploader:
 def _as_tasks(ranges: NDArray[np.float32], task_words: int) -> Tensor:
     """Returns a view as [task, stripe, word], since threads share out the first axis."""
     return torch.from_numpy(ranges).view(len(ranges), -1, task_words).transpose(0, 1)
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    """Torch lends streams from a small pool, so one made for each layer would soon be a capture's too."""
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
