@@ -16,6 +16,11 @@ WEIGHTS_A_PIECE_BYTE = 2
 _HOST_CROSSINGS = 3
 
 
+def can_stream(card: str) -> bool:
+    """Whether Triton can multiply bytes on a kind of card, such as sm_90. It cannot before Ampere."""
+    return not card.startswith("sm_") or int(card.removeprefix("sm_")) >= 80
+
+
 def streaming_rate(speeds: HostSpeeds) -> float:
     """Returns the bytes of experts that reach the GPU in a second."""
     return min(speeds.upload_bytes_per_second, speeds.bytes_per_second / _HOST_CROSSINGS)

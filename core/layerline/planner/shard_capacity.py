@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from layerline.models.expert_streaming import streaming_rate
+from layerline.models.expert_streaming import can_stream, streaming_rate
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Host
 from layerline.planner.memory_model import GPU_HOST_GROWTH_BYTES, headroom
 from layerline.protocol.plan import LayerRange, pod_of
@@ -111,13 +111,14 @@ def _host(states: Mapping[str, ShardState], name: str, threads: int | None, leew
     ] or [s.capabilities.host for s in neighbours if s.capabilities.host]
     bandwidth, compute = (min(host_threads, cores) * speed for speed in _speeds_per_thread(probes))
     room = _room(states, memory.pool, name) + leeway - headroom(memory.limit)
+    streamed = streaming_rate(own.host.model_copy(update={"bytes_per_second": bandwidth}))
     return Host(
         capacity=room // pools.count(memory.pool),
         cores=cores,
         threads=host_threads,
         bytes_per_second=bandwidth,
         macs_per_second=compute,
-        streamed_bytes_per_second=streaming_rate(own.host.model_copy(update={"bytes_per_second": bandwidth})),
+        streamed_bytes_per_second=streamed if can_stream(own.instruction_set) else 1.0,  # which never pays
         pool=memory.pool,
         pool_room=room,
         core_pool=own.core_pool,

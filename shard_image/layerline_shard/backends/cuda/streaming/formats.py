@@ -125,4 +125,5 @@ def level_table(panel_format: PanelFormat) -> NDArray[np.int8]:
     words = np.frombuffer(_native.codebook_words(TensorType[panel_format.name]), np.uint16)
     column = np.arange(grid.entry_columns)
     first_bits = column % 2 * 8 + (column // 2 * 2 if grid.entry_columns == 8 else column // 2 * 4 + 1)
-    return levels[words[: 1 << panel_format.code_bits, None] >> first_bits & len(levels) - 1]
+    numbers: NDArray[np.int64] = words[: 1 << panel_format.code_bits, None] >> first_bits & len(levels) - 1
+    return levels[numbers]

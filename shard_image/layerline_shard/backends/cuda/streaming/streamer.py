@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerline.models.expert_streaming import LEAST_PIECE_BYTES, piece_bytes_for
+from layerline.models.expert_streaming import LEAST_PIECE_BYTES, can_stream, piece_bytes_for
 from layerline.models.ggml_types import TensorType
 from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.cpu.panel_matrix import PanelMatrix
@@ -52,15 +52,11 @@ class ExpertStreamer:
     def unchecked(self, mlps: FeedForward[PanelMatrix]) -> StreamedExperts:
         """Prepares experts whose matrices are streamable, without comparing any result with the CPU's."""
         count = _count(mlps)
-        gate, up, down = (
-            linear and self._linear(linear, count) for linear in (mlps.gate, mlps.up, mlps.down)
-        )
-        assert up and down
+        gate = self._linear(mlps.gate, count) if mlps.gate else None
+        up, down = self._linear(mlps.up, count), self._linear(mlps.down, count)
         stacks = FeedForward(gate, up, down, mlps.activation, mlps.limits)
-        sizes, weights = (
-            [one.matrix.expert_bytes for one in _linears(stacks)],
-            up.matrix.rows * up.matrix.columns,
-        )
+        sizes = [linear.matrix.expert_bytes for linear in _linears(stacks)]
+        weights = up.matrix.rows * up.matrix.columns
         piece_bytes = piece_bytes_for(max(sizes), weights, self._least_piece_bytes)
         density = sum(sizes) / len(sizes) / weights
         return StreamedExperts(self._ops, self._host, piece_bytes, stacks, count, density)
@@ -77,7 +73,7 @@ class ExpertStreamer:
 
     def _obstacle(self, mlps: FeedForward[PanelMatrix]) -> str | None:
         """Compiles the kernels, and runs a few rows on both devices. Returns None if all is well."""
-        if not self._ops.launch.architecture.has_tensor_cores:
+        if not can_stream(self._ops.launch.architecture.name):
             return "Triton has no product of bytes for this GPU"
         if not all(is_streamable(one.matrix, _count(mlps), self._ops.cpu.lanes) for one in _linears(mlps)):
             return "no GPU kernel repeats the CPU's arithmetic for their type and shape"
