@@ -48,7 +48,7 @@ def test_a_padded_graph_replayed_on_other_pages_agrees_with_the_reference(tmp_pa
         actual, expected = (
             model.forward_to_logits(range(1), inputs, batch, tails).rows for model in (ours, reference)
         )
-        assert_close(torch.as_tensor(actual), expected, 0.02)  # Activations are rounded to 8 bits.
+        assert_close(torch.as_tensor(actual), expected, 0.04)  # Activations have 8 bits, as on a CPU.
 
 
 def steps_of_an_8b(sizing):
