@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from itertools import count, groupby
 
 from layerline_coordinator.kv_cache.fair_share import group_by_client, round_robin
-from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
+from layerline_coordinator.scheduler.scheduled_batch import PipelineLoad, ScheduledBatch
 from layerline_coordinator.sequence.sequence import Sequence
+
+_GENTLE_CHUNK_TOKENS = 3
 
 
 class PrefillOrder:
@@ -39,6 +41,22 @@ class PrefillOrder:
             for sequence, length in lengths.items():
                 self._tokens[sequence.client] = self._tokens.get(sequence.client, self._level) + length
             self._tokens = {client: tokens for client, tokens in self._tokens.items() if tokens > self._level}
+
+
+def chunk_room(
+    batch: ScheduledBatch, load: PipelineLoad, num_prompt_tokens: int, num_decoding_beside: int = 0
+) -> int:
+    """Returns how many prompt tokens this step may take, or 0 if the pipeline has enough to do."""
+    costs, limit = load.costs, load.sizing.step_tokens
+    length = (
+        _GENTLE_CHUNK_TOKENS if load.gentle else costs.chunk(num_prompt_tokens, limit, num_decoding_beside)
+    )
+    # More steps would keep decoding sequences waiting, or at full size would overrun the planned memory.
+    max_before = costs.stages if num_decoding_beside or 2 * length > limit else costs.steps_in_flight(length)
+    # The chunk shares a step with decoding sequences where it can, which spares a step.
+    num_before = sum(other.prefills or not batch.decodes for other in load.in_flight)
+    # A step that is sent ahead stands for the one that would follow the last, so that one does not count.
+    return length if num_before - (batch.ahead and batch.decodes) < max_before else 0
 
 
 def add_prefill_chunks(

@@ -1,6 +1,6 @@
 """Chooses the decoding sequences of a step, and finds pages for their tokens and draft tokens."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from itertools import filterfalse
 from operator import attrgetter
 
@@ -9,9 +9,8 @@ from layerline_coordinator.kv_cache import prefix_cache
 from layerline_coordinator.kv_cache.fair_share import interleave
 from layerline_coordinator.kv_cache.manager import KVCacheManager
 from layerline_coordinator.scheduler import scheduling_ahead
-from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
+from layerline_coordinator.scheduler.scheduled_batch import PipelineLoad, ScheduledBatch
 from layerline_coordinator.scheduler.speculative_decoding import SpeculationDecision, SpeculationPolicy
-from layerline_coordinator.scheduler.step_cost_model import StepCostModel
 from layerline_coordinator.sequence.sequence import Sequence
 
 
@@ -25,17 +24,10 @@ class DecodeScheduler:
         self._gain = scheduling_ahead.SpeculationGain()
 
     def fill(
-        self,
-        batch: ScheduledBatch,
-        decoding: list[Sequence],
-        prompts: list[Sequence],
-        in_flight: Collection[ScheduledBatch],
-        sizing: Sizing,
-        costs: StepCostModel,
-        *,
-        gentle: bool,
+        self, batch: ScheduledBatch, load: PipelineLoad, decoding: list[Sequence], prompts: list[Sequence]
     ) -> int:
         """Adds the sequences whose turn it is, and returns how many make up one step's share."""
+        in_flight, sizing, costs, gentle = load
         max_rows, num_steps = min(sizing.step_rows, sizing.step_tokens), sum(b.decodes for b in in_flight)
         may_overlap = self.overlaps and not gentle and len(decoding) <= max_rows
         if not decoding or (may_overlap and num_steps > 1):

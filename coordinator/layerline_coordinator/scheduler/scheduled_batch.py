@@ -1,16 +1,19 @@
 """Builds the message of one step, and remembers which sequence each of its chunks belongs to."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from layerline.models.cache_spec import CacheGroup
-from layerline.protocol.plan import PAGE_TOKENS
+from layerline.protocol.plan import PAGE_TOKENS, Sizing
 from layerline.protocol.proto.layerline_pb2 import KvRows, SequenceChunk, Step
 from layerline.protocol.sequence_slots import LAST_SAMPLED, stamp_of
 from layerline_coordinator.kv_cache.groups.base import GroupManager, packed
 from layerline_coordinator.kv_cache.manager import PageMoves
 from layerline_coordinator.kv_cache.sequence_slots import SlotPool
+from layerline_coordinator.scheduler.step_cost_model import StepCostModel
 from layerline_coordinator.sequence.sequence import Sequence
 from layerline_coordinator.sequence.slot import SequenceSlot
 
@@ -166,3 +169,12 @@ class ScheduledBatch:
                 self.history or sequence.grammar_state or sequence.sampling.return_logits
             )
             slot.is_plain = slot.feeds_itself
+
+
+class PipelineLoad(NamedTuple):
+    """Holds what decides how much the next step may take."""
+
+    in_flight: Collection[ScheduledBatch]
+    sizing: Sizing
+    costs: StepCostModel
+    gentle: bool  # See `Scheduler.gentle`.

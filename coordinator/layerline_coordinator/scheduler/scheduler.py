@@ -14,12 +14,12 @@ from layerline.protocol.proto.layerline_pb2 import Sample, SequenceChunk, Step, 
 from layerline_coordinator.kv_cache.groups.layout import CacheLayout
 from layerline_coordinator.kv_cache.manager import KVCacheManager, PageMoves
 from layerline_coordinator.kv_cache.page_pool import PagePool
-from layerline_coordinator.scheduler.chunked_prefill import PrefillOrder, add_prefill_chunks
+from layerline_coordinator.scheduler.chunked_prefill import PrefillOrder, add_prefill_chunks, chunk_room
 from layerline_coordinator.scheduler.decoding import DecodeScheduler
 from layerline_coordinator.scheduler.kv_recompute import KVRecompute, RestartedStreams
 from layerline_coordinator.scheduler.parking import Parking
 from layerline_coordinator.scheduler.plain_decodes import append_decoded
-from layerline_coordinator.scheduler.scheduled_batch import ScheduledBatch
+from layerline_coordinator.scheduler.scheduled_batch import PipelineLoad, ScheduledBatch
 from layerline_coordinator.scheduler.speculative_decoding import SpeculationPolicy
 from layerline_coordinator.scheduler.step_cost_model import StepCostModel
 from layerline_coordinator.scheduler.written_pages import WrittenPages
@@ -27,7 +27,6 @@ from layerline_coordinator.sequence.draft_proposer import Proposal
 from layerline_coordinator.sequence.sequence import Sequence, Token
 
 Outcome = tuple[Sequence, list[Token] | LayerlineError]
-_GENTLE_CHUNK_TOKENS = 3
 _MAX_FAILED_STEPS = 2
 
 
@@ -276,12 +275,14 @@ class Scheduler:
         if sequence.pages and self._kv_cache.has_window_pool and sequence.parked != "importing":
             self._kv_cache.commit(sequence)
 
+    def _load(self) -> PipelineLoad:
+        return PipelineLoad(self._in_flight.values(), self.sizing, self._costs, self.gentle)
+
     def _add_chunks(self, batch: ScheduledBatch) -> None:
         """Fills a step with a KV recompute if one is due, or else with decoding and then with prefill."""
         if stale := self._recompute.stale_among(self.running):
-            self._recompute.fill(
-                batch, stale, self._chunk_room(batch, sum(s.num_computed_tokens for s in self.running))
-            )
+            num_tokens = sum(s.num_computed_tokens for s in self.running)
+            self._recompute.fill(batch, stale, chunk_room(batch, self._load(), num_tokens))
             self.recomputed_tokens += len(batch.step.tokens)
             if batch.sequences or any(sequence.stale_positions for sequence in stale):
                 return
@@ -296,10 +297,8 @@ class Scheduler:
             else []
         )
         prompts = [s for s in distinct if len(s.tokens) - s.num_scheduled_tokens > 1]
-        decoding = [s for s in self.running if _decodes(s)] if others else self.running.copy()
-        share = self._decoding.fill(
-            batch, decoding, prompts, self._in_flight.values(), self.sizing, self._costs, gentle=self.gentle
-        )
+        decoding = [s for s in self.running if s.is_decoding] if others else self.running.copy()
+        share = self._decoding.fill(batch, self._load(), decoding, prompts)
         if prompts := [s for s in prompts if s.pages]:  # Decoding may have preempted some.
             self._add_prefill(batch, self._restarted.first_of(prompts) if self._restarted else prompts, share)
 
@@ -316,29 +315,12 @@ class Scheduler:
     def _add_prefill(self, batch: ScheduledBatch, prompts: list[Sequence], num_decoding_beside: int) -> None:
         """Adds chunks of the prompts, and preempts if nothing else could free a window page for them."""
         num_tokens = sum(len(s.tokens) - s.num_cached_tokens for s in prompts)
-        room = self._chunk_room(batch, num_tokens, num_decoding_beside)
+        room = chunk_room(batch, self._load(), num_tokens, num_decoding_beside)
         room = min(room, self.sizing.step_tokens - len(batch.step.tokens))
         self._prefill_order.charge(add_prefill_chunks(batch, prompts, room, self._kv_cache.extend))
         if not (batch.step.tokens or self._in_flight):
             self._kv_cache.preemptor.preempt_one()
             self._add_chunks(batch)
-
-    def _chunk_room(self, batch: ScheduledBatch, num_prompt_tokens: int, num_decoding_beside: int = 0) -> int:
-        """Returns how many prompt tokens this step may take, or 0 if the pipeline has enough to do."""
-        length = (
-            _GENTLE_CHUNK_TOKENS
-            if self.gentle
-            else self._costs.chunk(num_prompt_tokens, self.sizing.step_tokens, num_decoding_beside)
-        )
-        # More steps would keep decoding sequences waiting, or at full size would overrun the planned memory.
-        max_ahead = (
-            self._costs.stages
-            if num_decoding_beside or 2 * length > self.sizing.step_tokens
-            else self._costs.steps_in_flight(length)
-        )
-        # The chunk shares a step with decoding sequences where it can, which spares a step.
-        ahead = sum(other.prefills or not batch.decodes for other in self._in_flight.values())
-        return length if ahead < max_ahead + (batch.ahead and batch.decodes) else 0
 
     def _complete_plain(self, batch: ScheduledBatch, result: StepResult) -> list[Outcome]:
         failed = [(batch.plain[index], error) for index, error in sorted(result.decode_errors.items())]
@@ -398,8 +380,3 @@ class Scheduler:
     def _fail(self, sequence: Sequence, reason: str, message: str) -> Outcome:
         self.remove(sequence)
         return sequence, LayerlineError(reason, message)
-
-
-def _decodes(sequence: Sequence) -> bool:
-    is_ready = sequence.num_scheduled_tokens == len(sequence.tokens) - 1 and not sequence.parked
-    return is_ready or sequence.num_samples_in_flight > 0

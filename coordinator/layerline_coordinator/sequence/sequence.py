@@ -104,6 +104,12 @@ class Sequence:
         return not (self.speculation_disabled or self.sampling.return_logits)
 
     @property
+    def is_decoding(self) -> bool:
+        """Whether a running sequence has nothing left to schedule but its newest token."""
+        is_ready = self.num_scheduled_tokens == len(self.tokens) - 1 and not self.parked
+        return is_ready or self.num_samples_in_flight > 0
+
+    @property
     def may_sample(self) -> bool:
         """Whether a step may ask for the sequence's next token now."""
         return not (

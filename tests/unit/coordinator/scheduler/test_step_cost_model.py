@@ -50,3 +50,14 @@ def test_a_prompt_is_through_nearly_as_soon_as_with_the_best_chunk(stages, overh
 def test_beside_decoding_a_chunk_is_small_unless_the_stages_are_fast():
     slow, fast = measured(1, 6), measured(1, 6, token_seconds=1e-4)
     assert (slow.chunk(4096, 256), slow.chunk(4096, 256, 8), fast.chunk(4096, 256, 8)) == (256, 32, 256)
+
+
+def test_a_gpu_decodes_in_as_few_steps_as_its_rows_allow_and_prefills_thousands_of_tokens():
+    one, two = (measured(stages, overhead=60, token_seconds=5e-5, transit=3e-4) for stages in (1, 2))
+    assert [one.groups(256, 256), one.groups(257, 256), one.groups(256, 64), two.groups(256, 256)] == [
+        1,
+        2,
+        3,
+        2,
+    ]
+    assert (one.chunk(32768, 4096), one.chunk(32768, 4096, 256)) == (4096, 2000)
