@@ -5,6 +5,9 @@ import numpy as np
 from support.tiny import write_tiny_model
 
 EXPERTS, USED, HIDDEN, INNER = 4, 2, 64, 64
+# Between them these have biases, scales, a fused gate, norms of their own, latent experts with and without a
+# norm, routing by token, shared experts with and without an output gate, and dense layers.
+VARIANTS = ["gpt-oss", "gemma4-moe", "nemotron-h-latent", "kimi-k3", "deepseek4", "qwen35moe"]
 
 
 def write_expert_model(path, layers=4, edit=None):

@@ -17,14 +17,16 @@ from layerline_shard.model.expert_placement import ExpertPlacement
 from layerline_shard.server.grpc_service import ShardServer
 from support import interpreter, ops
 from support.family_runs import REQUESTS, Family, WatchedPipeline, complete, until
-from support.host_experts import layers_with_experts, offloading, reported_on_host, write_expert_model
+from support.host_experts import (
+    VARIANTS,
+    layers_with_experts,
+    offloading,
+    reported_on_host,
+    write_expert_model,
+)
 from support.pipelines import coordinating, generate, plan_for, switch, unfinished
 from support.runtime import architecture_of, served_file
 from support.tiny_families import tiny_gguf
-
-# Between them these have biases, scales, a fused gate, norms of their own, latent experts with and without a
-# norm, routing by token, shared experts with and without an output gate, and dense layers.
-VARIANTS = ["gpt-oss", "gemma4-moe", "nemotron-h-latent", "kimi-k3", "deepseek4", "qwen35moe"]
 
 
 @pytest.fixture(scope="module")
