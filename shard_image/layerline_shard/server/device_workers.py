@@ -32,11 +32,11 @@ class DeviceWorkers:
                 "InvalidSpec",
                 f"{len(devices) + 1} devices need a --port from 1 to {65535 - _PORT_STEP * len(devices)}",
             )
-        # This process's own are the first.
-        self.mailboxes, *others = open_mailboxes([first.device, *devices]) if devices else [None]
+        views = open_mailboxes([first.device, *devices]) if devices else []
+        self.mailboxes = views[0] if views else None  # this process's own
         self._launches = [
             first.model_copy(update={"device": device, "port": port, "mailboxes": mailboxes})
-            for device, port, mailboxes in zip(devices, self.ports, others, strict=True)
+            for device, port, mailboxes in zip(devices, self.ports, views[1:], strict=True)
         ]
         self._running = [(_start(launch), time.monotonic()) for launch in self._launches]
         self._stopping = False
