@@ -48,7 +48,6 @@ def tiling_for(
         "MERGED": min(queries, max(1, _MERGED_VALUES * card.warp_size * tile.warps // value_width)),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
-        **_register_options(card),
     }
 
 
@@ -60,8 +59,14 @@ def indexer_tiling(card: Architecture, keys: LayerCache, heads: int) -> dict[str
         "HEADS": max(min(tile.queries, _MIN_SIDE), next_power_of_two(heads)),
         "POSITIONS": min(32, tile.positions),
         "num_stages": min(2, tile.stages),
-        **_register_options(card),
+        # Left to itself, NVIDIA's assembler spills a few registers to stay at 128.
+        **({} if card.is_amd else {"maxnreg": 255}),
     }
+
+
+def shortlist_warps(card: Architecture, capacity: int) -> int:
+    """Returns how many warps it takes to hold a shortlist in registers."""
+    return (8 if capacity > 1024 else 4) * (2 if card.is_amd and card.warp_size == 32 else 1)
 
 
 def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
@@ -72,15 +77,15 @@ def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
     gathered = sparse and not kv.latent  # Such keys are stored by column, but read from scattered slots.
     too_wide = row_bytes > _WIDEST_ROW_BYTES
     if not card.has_tensor_cores:
-        return _Tile(16 if width <= 128 else 4, 16, warps, 1, in_steps=too_wide)
+        return _Tile(16 if width <= 128 else 4, 16, warps, 1, in_steps=too_wide or sparse)
     if card.warp_size == 64:
         return _Tile(64, 32, 4, 2) if row_bytes <= 256 else _Tile(16, 16, 4, 1)
     if card.is_amd:  # A thread has half the registers of the others', and holds twice as much of an operand.
-        return _Tile(
-            32 if row_bytes <= 256 and not sparse else 16, 16, warps, 1, in_steps=row_bytes > 256 or sparse
-        )
+        if row_bytes <= 256 and not sparse:
+            return _Tile(32, 16, 4, 1)
+        return _Tile(16, 16, 16 if sparse and width > 256 else warps, 1, in_steps=True)
 
-    queries = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    queries, warps = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16, 8 if width > 128 else 4
     if too_wide:
         return _Tile(queries, 16 if sparse else 32, warps, 1, in_steps=True)
     if gathered:
@@ -88,16 +93,11 @@ def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
     key_width = sum(_whole_key_widths(kv.key_size))
     position_bytes = value_bytes * (key_width + (0 if kv.latent else next_power_of_two(kv.value_size)))
     if not kinds <= {"F16", "F32"}:  # These pass through registers.
-        return _Tile(queries, 32 if position_bytes <= _WIDEST_ROW_BYTES else 16, 8 if width > 128 else 4, 3)
+        return _Tile(queries, 32 if position_bytes <= _WIDEST_ROW_BYTES else 16, warps, 3)
     # With five stages, two runs' keys and values are on their way, and two more runs' page numbers.
     room = card.shared_bytes - _SPARE_SHARED_BYTES - queries * key_width * value_bytes
     most = 64 if card.name == "sm_90" and queries == 64 else 32
     return _Tile(queries, most if 2 * most * position_bytes <= room else 16, warps, 5)
-
-
-def _register_options(card: Architecture) -> dict[str, int]:
-    """Left to itself, NVIDIA's assembler spills a few registers to stay at 128."""
-    return {} if card.is_amd else {"maxnreg": 255}
 
 
 def _key_widths(size: int, tile: _Tile) -> dict[str, int]:

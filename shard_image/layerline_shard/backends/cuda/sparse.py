@@ -12,7 +12,7 @@ from layerline.protocol.plan import PAGE_TOKENS
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cuda import attention as paged
 from layerline_shard.backends.cuda import small_ops
-from layerline_shard.backends.cuda.attention_tiles import indexer_tiling, tiling_for
+from layerline_shard.backends.cuda.attention_tiles import indexer_tiling, shortlist_warps, tiling_for
 from layerline_shard.backends.cuda.device_batch import blank_batch, to_device_batch
 from layerline_shard.backends.cuda.kernels import compressor, indexer, sparse_attention
 from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
@@ -120,7 +120,7 @@ class TritonSparseOps:
         shortlists = launch.empty(min(rows, fitting), lists, splits, 2 * capacity, dtype=torch.int32)
         counts = launch.empty(*shortlists.shape[:3], dtype=torch.int32)
         blocks, block_stride, _, *candidates = _selection_arguments(launch, within)
-        options = {"CAPACITY": capacity, "num_warps": 8 if capacity > 1024 else 4}
+        options = {"CAPACITY": capacity, "num_warps": shortlist_warps(launch.architecture, capacity)}
         for first in range(0, rows, fitting):
             grid = min(fitting, rows - first), lists
             launch(

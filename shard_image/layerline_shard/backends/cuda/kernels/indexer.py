@@ -80,7 +80,9 @@ def shortlist_blocks(
     lane, each_run = tl.arange(0, POSITIONS), POSITIONS // span
     share = ((blocks + each_run - 1) // each_run + splits - 1) // splits * each_run
     count, threshold = 0, _ABSENT
-    for start in range(split * share, tl.minimum((split + 1) * share, blocks), each_run):
+    for start in tl.range(
+        split * share, tl.minimum((split + 1) * share, blocks), each_run, disable_licm=True
+    ):
         number = start + lane // span
         ranks = tl.full((POSITIONS,), _LOWEST, tl.int32)
         for offset in range(0, tl.where(blocks > budget, block, 0), span):
@@ -93,8 +95,10 @@ def shortlist_blocks(
             scores = tl.where((rectified != 0) & (scores < 0), 0.0, scores)
             scores = tl.sum(tl.where(live[:, None], scores * factors[:, None], 0.0), 0)
             ranks = tl.maximum(ranks, tl.where(seen, _ranks_of(scores), _LOWEST))
-        if span > 1:
-            ranks = tl.max(tl.where(number[:, None] == number, ranks[None, :], _LOWEST), 1)
+        distance = 1
+        while distance < span:
+            ranks = tl.maximum(ranks, tl.gather(ranks, lane ^ distance, 0))
+            distance *= 2
         ranks = tl.where(number >= blocks - pinned, _HIGHEST, ranks)
         ranks = tl.where((number < blocks) & (lane % span == 0), ranks, _ABSENT)
         if block == 1:
@@ -111,7 +115,7 @@ def merge_shortlists(shortlists, counts, splits, budget, out, out_token, out_lis
     own = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * splits
     shortlist, index = shortlists + own * 2 * CAPACITY, tl.arange(0, CAPACITY // 2)
     count, threshold = tl.load(counts + own), _ABSENT
-    for split in range(1, splits):
+    for split in tl.range(1, splits, disable_licm=True):
         later, held = shortlist + split * 2 * CAPACITY + index, index < tl.load(counts + own + split)
         ranks, numbers = tl.load(later, held, other=_ABSENT), tl.load(later + CAPACITY, held, other=0)
         count, threshold = _offer(shortlist, count, threshold, ranks, numbers, budget, CAPACITY)
@@ -151,7 +155,6 @@ def _trim(shortlist, count, budget, CAPACITY: tl.constexpr):
     tl.debug_barrier()  # other threads wrote the entries
     index = tl.arange(0, CAPACITY)
     ranks = tl.load(shortlist + index, index < count, other=_ABSENT)
-    numbers = tl.load(shortlist + CAPACITY + index, index < count, other=0)
     low, high = _LOWEST, _HIGHEST
     while low < high:
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
@@ -159,8 +162,10 @@ def _trim(shortlist, count, budget, CAPACITY: tl.constexpr):
         low, high = tl.where(too_few, low, middle + 1), tl.where(too_few, middle, high)
     ties = budget - tl.sum((ranks > low).to(tl.int32))
     kept = (ranks > low) | ((ranks == low) & (tl.cumsum((ranks == low).to(tl.int32), 0) <= ties))
-    places = shortlist + tl.cumsum(kept.to(tl.int32), 0) - 1
+    places = tl.cumsum(kept.to(tl.int32), 0) - 1
     tl.debug_barrier()  # another thread may not yet have read what this one overwrites
-    tl.store(places, ranks, kept)
-    tl.store(places + CAPACITY, numbers, kept)
+    tl.store(shortlist + places, ranks, kept)
+    numbers = tl.load(shortlist + CAPACITY + index, kept, other=0)
+    tl.debug_barrier()
+    tl.store(shortlist + CAPACITY + places, numbers, kept)
     return budget, low

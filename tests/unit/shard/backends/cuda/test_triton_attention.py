@@ -143,3 +143,14 @@ def test_a_sparse_layer_selects_and_attends_alike_with_any_workers():
             mixed = ops.attend_sparse(queries, layer.cache, batch, layer.attention, Selection(chosen))
         results.append(torch.cat([chosen[-1, 0], mixed[-1]]))
     assert (results[0][:budget] >= 0).all() and torch.equal(*results)
+
+
+@pytest.mark.skipif("cuda" in DEVICES, reason="a card runs only its own tiles")
+def test_an_indexer_that_reads_its_keys_in_steps_selects_the_best_blocks():
+    layer, lists = Layer(Case(2, KvShape.of_rows(128), 40)), []
+    layer.ops.launch = replace(layer.ops.launch, architecture=Architecture("gfx1100", 64 << 10, 32))
+    for ops in (layer.ops, backend("cpu")):
+        lists.append(torch.empty(1, 1, 3))
+        queries = layer.queries[39:].view(1, 2, -1)
+        ops.select(queries, None, layer.cache, layer.batch([(39, 1)]), Ranking(block=4), lists[-1])
+    assert torch.equal(*lists)
