@@ -36,7 +36,7 @@ def random_experts(
 def least_sides(kind):
     """Returns a width of several blocks, and an inner size. Neither need fill a tile."""
     block = BLOCK_SIZES[kind][0]
-    return (64, 96) if block == 32 else (2 * block, block) if block > 64 else (192, 64)
+    return (320, 96) if block == 32 else (2 * block, block) if block > 64 else (320, 64)
 
 
 def hard_rows(rows, width, rng):

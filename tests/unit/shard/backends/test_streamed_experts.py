@@ -76,7 +76,7 @@ def test_triton_gives_the_cpus_bits_for_a_mixture_of_types(names):
 @every_instruction_set
 @pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
 def test_triton_gives_the_cpus_bits_for_each_type_and_instruction_set(name, kind):
-    check_types(name, [kind] * 3, int(kind))
+    check_types(name, [kind, kind, kind if name == NATIVE[0] else Type.Q8_0], int(kind))
 
 
 @every_instruction_set
@@ -137,10 +137,10 @@ def test_triton_keeps_subnormal_scales_and_products():
 def test_triton_streams_only_the_chosen_experts_in_pieces_and_tiles(least_piece_bytes):
     host, rng = NativeBackend(), np.random.default_rng(0)
     host.use_threads(2)
-    mlps = random_experts(host, [Type.MXFP4, Type.Q8_0, Type.Q2_0], 9, 64, 64, rng, Activation.CLAMPED)
+    mlps = random_experts(host, [Type.MXFP4, Type.Q8_0, Type.Q2_0], 300, 64, 64, rng, Activation.CLAMPED)
     x = torch.cat([hard_rows(129, 64, rng)] * 2, 1)[:, 32:96]  # some columns of wider rows
     chosen, weights = random_choices(129, [1, 2, 3, 7], 3, rng)
-    chosen[:, 0], chosen[5, 2] = 4, 8  # One expert has two whole tiles and one token, and another one token.
+    chosen[:, 0], chosen[5, 2] = 4, 299  # These fill two tiles and a place, and just one place.
     assert_streams_exactly(host, mlps, x, chosen, weights, least_piece_bytes=least_piece_bytes)
 
 
