@@ -165,7 +165,7 @@ def test_a_failed_token_fails_only_its_sequence_and_drops_the_one_ahead():
     assert len(failing.tokens) == 3 + 2 and harness.scheduler.pages.num_free == 100
 
 
-def test_fast_steps_search_few_texts_and_still_follow_every_copy(monkeypatch):
+def test_fast_steps_search_few_texts_and_still_speculate(monkeypatch):
     searched, search = [], draft_proposer._longest_match
     monkeypatch.setattr(draft_proposer, "_longest_match", lambda text: searched.append(text) or search(text))
 

@@ -81,3 +81,14 @@ def test_a_draft_that_is_always_right_is_not_asked_for_what_an_ngram_match_finds
     assert speculation.decide([stream], 63, TRIP, 1)[stream].num_to_draft == 0
     speculation.options = EngineOptions(lookup=False)
     assert speculation.decide([stream], 63, TRIP, 1)[stream].num_to_draft > 0
+
+
+def test_a_copy_is_followed_without_a_search_until_it_ends():
+    proposer, text = DraftProposer(), list(range(100, 130))
+    tokens = text + text[:5]
+    assert not proposer.follow_ngram(tokens, 3).tokens
+    assert proposer.propose_ngram(tokens, 3).tokens == text[5:8]
+    for new, following in [(text[5:9], text[9:12]), (text[9:10], text[10:13]), ([text[10], 7], ())]:
+        proposer.record_ngram_outcome(new)
+        tokens += new
+        assert proposer.follow_ngram(tokens, 3).tokens == following
