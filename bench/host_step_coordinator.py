@@ -70,7 +70,7 @@ async def _measure(sequences, context, steps, layout, greeting):
         )
         readers.append(asyncio.create_task(_read(engine.submit(request))))
     engine.connect(lambda step: sent.append(step.SerializeToString()), 1, [greeting])
-    seconds = []
+    seconds, sizes = [], []
     while len(seconds) < _WARM_UP_STEPS + steps:
         await asyncio.sleep(0)
         step = Step.FromString(sent.popleft())
@@ -78,11 +78,11 @@ async def _measure(sequences, context, steps, layout, greeting):
         started = time.thread_time()
         engine.complete(StepResult.FromString(result))
         seconds.append(time.thread_time() - started)
-        if len(seconds) > _WARM_UP_STEPS and len(step.decodes.slots) // 4 + len(step.chunks) != sequences:
-            raise RuntimeError("a timed step does not have every sequence")
+        sizes.append(len(step.decodes.slots) // 4 + len(step.chunks))
     for reader in readers:
         reader.cancel()
-    return fmean(seconds[_WARM_UP_STEPS:])
+    # If the scheduler divides the sequences among several steps, those count as one.
+    return fmean(seconds[_WARM_UP_STEPS:]) * sequences / fmean(sizes[_WARM_UP_STEPS:])
 
 
 def seconds_per_step(sequences, context, steps=256, kind="full", *, slots=True):

@@ -279,7 +279,7 @@ def a_standby_leaves_the_lost_layers_out(patch):
 
 @caught("is over its memory", run_upgrade, seed=0)
 def the_old_model_s_memory_is_not_counted(patch):
-    patch(side_by_side, "_without", lambda shard, *_: shard)
+    patch(side_by_side, "beside", lambda profile, old, shards: list(shards))
 
 
 @caught("never ends the rollout|never finishes every request", run_upgrade, seed=0, marks=pytest.mark.long)

@@ -345,8 +345,11 @@ class Engine:
             if sequence.done:
                 del self.handles[sequence]
                 self._structured_output.forget([sequence])
-            for item in outcome if isinstance(outcome, list) else (outcome,):
-                handle.put(item)
+            if isinstance(outcome, list):
+                for token in outcome:
+                    handle.put(token)
+            else:
+                handle.put(outcome)
 
     def _measure(self, result: StepResult, outcomes: Iterable[Outcome]) -> None:
         now = _now()

@@ -158,7 +158,9 @@ class Scheduler:
 
     def next_step(self) -> Step | None:
         """Returns the next step to send, or None if there is no work or enough steps are in flight."""
-        if len(self._in_flight) >= self._costs.max_in_flight and not self._page_moves:
+        in_flight = self._in_flight.values()
+        is_ahead = len(in_flight) > 1 and next(reversed(in_flight)).ahead
+        if (is_ahead or len(in_flight) >= self._costs.max_in_flight) and not self._page_moves:
             return None
         step = Step(id=self._last_id + 1, context=self.sizing.context)
         groups, slots, alone = self._kv_cache.groups, self._kv_cache.slots, not self._in_flight

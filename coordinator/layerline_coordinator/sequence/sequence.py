@@ -4,7 +4,6 @@ import os
 from collections.abc import Container, Hashable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 from layerline.protocol.proto.layerline_pb2 import Generation, Sample, Sampling, Score
@@ -33,7 +32,7 @@ class Awaited(NamedTuple):
     position: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """Holds a sequence's tokens, its sampling parameters and seed, and its progress through the scheduler.
 
@@ -87,16 +86,21 @@ class Sequence:
     awaited: Awaited | None = None
     proposer: DraftProposer = field(default_factory=DraftProposer)
     speculation_disabled: bool = False  # A step with its draft tokens went wrong.
+    _request: Hashable = field(default=None, init=False)
+    _private_scope: bytes = field(default=b"", init=False)
 
-    @cached_property
+    @property
     def request(self) -> Hashable:
         """A value that is equal for the choices of one request, and for no other sequences."""
-        return f"{self.request_id} {self.client}" if self.request_id else object()
+        if self._request is None:
+            self._request = f"{self.request_id} {self.client}" if self.request_id else object()
+        return self._request
 
-    @cached_property
+    @property
     def private_scope(self) -> bytes:
         """Random bytes, which stand for a cache that no other sequence shares."""
-        return os.urandom(16)
+        self._private_scope = self._private_scope or os.urandom(16)
+        return self._private_scope
 
     @property
     def may_speculate(self) -> bool:

@@ -101,7 +101,9 @@ class Run:
         return step
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma4", "qwen35"], indirect=True)
+@pytest.mark.parametrize(
+    "family", [pytest.param("qwen3", marks=pytest.mark.long), "gemma4", "qwen35"], indirect=True
+)
 async def test_scheduling_ahead_changes_no_token_whatever_happens(family, forked_shards, fork, monkeypatch):
     reference = await undisturbed(family.plan(forked_shards[:1], window_pages=0, mtp=False))
     monkeypatch.setenv("LAYERLINE_TEST_OVERLAP", "1")
