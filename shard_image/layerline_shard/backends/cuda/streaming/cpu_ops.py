@@ -138,10 +138,10 @@ class CpuOps:
         )
 
     def _tile_rows(self, arithmetic: Arithmetic) -> int:
-        """Returns as many as the registers hold. Wide blocks need more of those, and so do Radeon cards."""
+        """Returns as many as the registers hold. Long blocks need more of those, and so do Radeon cards."""
         card = self.launch.architecture
         on_radeon = card.is_amd and card.warp_size == 32
-        return _TILE_ROWS >> (arithmetic.form == "wide") >> (on_radeon and arithmetic.parts > 1)
+        return _TILE_ROWS >> (arithmetic.parts == 8) >> (on_radeon and arithmetic.parts > 1)
 
     def activate(
         self, gates: Tensor, ups: Tensor, activation: Activation, limits: tuple[float, float]
