@@ -14,7 +14,13 @@ from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.device_copies import to_host
 from layerline_shard.backends.slot_tables import SlotTables
 from layerline_shard.kv_cache.kv_pool import KvPool
-from layerline_shard.kv_cache.slot_changes import FOLLOWS_NOTHING, Column, SlotChanges, read_changes
+from layerline_shard.kv_cache.slot_changes import (
+    FOLLOWS_NOTHING,
+    Column,
+    SlotChanges,
+    read_changes,
+    read_few_decodes,
+)
 
 # A slot's record has the stamp of its last step, the position of its last chunk, the length of its tables,
 # the first entry that its windows hold, and how many of its first pages are known to be written to their end.
@@ -46,9 +52,12 @@ class SequenceSlots:
 
         Raises ValueError if the step is malformed, or does not fit what the slots hold.
         """
+        size = sequence_slots_for(step_rows), pages_for(context + MAX_DRAFT_TOKENS)
+        if not (chunks or self._in_place) and (batch := self._batch_for_few_decodes(step, size, step_rows)):
+            return batch
         changes = read_changes(step.decodes, chunks)
         slots, _, positions, lengths, tables, window_starts, states = changes
-        self._fit((len(tables), sequence_slots_for(step_rows), pages_for(context + MAX_DRAFT_TOKENS)))
+        self._fit((len(tables), *size))
         ends = positions + lengths
         counts = (ends + (PAGE_TOKENS - 1)) // PAGE_TOKENS
         named, tokens, row_ends = set(slots.tolist()), step.tokens[:], lengths.cumsum()
@@ -99,8 +108,9 @@ class SequenceSlots:
         One that no slot's last sample can stand for stays, and is outside every vocabulary.
         """
         tokens, slots = batch.tokens, batch.sequence_slots
-        if tokens is None or slots is None or not np.count_nonzero(fed := tokens == LAST_SAMPLED):
+        if tokens is None or slots is None or LAST_SAMPLED not in tokens.tolist():
             return
+        fed = tokens == LAST_SAMPLED
         if chunks:
             again = [chunk.samples_again and chunk.length == 1 for chunk in chunks]
             slots = np.repeat(slots * ([True] * (len(slots) - len(chunks)) + again), batch.chunks[:, 1])
@@ -114,6 +124,55 @@ class SequenceSlots:
         """Empties the slots of a batch that did not run."""
         if batch.sequence_slots is not None:
             self._records[_STAMP, batch.sequence_slots] = _EMPTY
+
+    def _batch_for_few_decodes(self, step: Step, size: tuple[int, int], step_rows: int) -> Batch | None:
+        """Does what `batch_for` does in plain numbers, or changes nothing and leaves the step to it.
+
+        The weights leave a CPU's caches cold, and an array operation then takes several microseconds. The
+        pools check every page, which is quicker than working out which need it.
+        """
+        if not (few := read_few_decodes(step.decodes)):
+            return None
+        (rows, states), tables, tokens = few, self._tables.pages, step.tokens[:]
+        windowed, slots, held = len(rows[0]) > 4, [row[0] for row in rows], self._records.item
+        if tables.shape != (1 + windowed, *size) or max(slots) >= size[0]:
+            return None
+        if len(set(slots)) < len(slots) or len(tokens) not in (0, len(slots)):
+            return None
+        for slot, follows, position, _, *window in rows:
+            last, start = position // PAGE_TOKENS, window[1] if windowed else 0
+            if follows != held(_STAMP, slot) or not start <= last <= min(held(_NUM_PAGES, slot), size[1] - 1):
+                return None
+            if start < min(last, held(_WINDOW_START, slot)):
+                return None
+
+        stamp, first, chunks, pages, widths = stamp_of(step.id), 0, [], [], []
+        windows: list[bytes] = []
+        for row, (slot, _, position, page, *window) in enumerate(rows):
+            last, start = position // PAGE_TOKENS, window[1] if windowed else 0
+            self._records[:, slot] = stamp, position, last + 1, start, (position + 1) // PAGE_TOKENS
+            tables[0, slot, last] = page
+            pages.append(tables[0, slot, : last + 1].tobytes())
+            chunks.append((row, 1, position, first))
+            first += last + 1
+            if windowed:
+                tables[1, slot, last] = window[0]
+                live = tables[1, slot, start : last + 1].tobytes()
+                windows += live[:4] * start, live
+                if start:
+                    widths.append(position + 1 - PAGE_TOKENS * start)
+        return Batch(
+            np.array(chunks, np.int32),
+            np.frombuffer(bytearray().join(pages), np.int32),
+            len(rows),
+            step.context,
+            window_pages=np.frombuffer(bytearray().join(windows), np.int32) if windowed else None,
+            max_window=min(widths, default=None),
+            states=states,
+            tokens=np.array(tokens, np.int64) if tokens else None,
+            step_rows=step_rows,
+            sequence_slots=np.array(slots, np.int64),
+        )
 
     def _held_for(self, changes: SlotChanges, named: set[int], counts: Column) -> Column:
         """Returns a copy of the slots' records. Raises ValueError unless the changes fit them."""

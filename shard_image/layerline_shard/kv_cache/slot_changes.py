@@ -1,6 +1,7 @@
 """Reads what a step's decodes and chunks say of their slots, as columns with an entry for each of them."""
 
 from collections.abc import Sequence
+from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,13 @@ from layerline_shard.backends.batch import state_row
 Column = NDArray[np.int64]
 FOLLOWS_NOTHING = -1
 _MAX_PAGE = np.iinfo(np.int32).max
+# This has the joined columns of up to eight decodes, by the columns' sizes.
+_FEW_DECODES = {
+    (*[size] * 4, windows, windows, states): Struct(f"<{size + (2 * windows + states) // 4}I")
+    for size in range(4, 36, 4)
+    for windows in (0, size)
+    for states in (0, 3 * size)
+}
 
 
 class TableChanges(NamedTuple):
@@ -33,6 +41,28 @@ class SlotChanges(NamedTuple):
     tables: list[TableChanges]  # of the full group, and of the windows if they have their own pool
     window_starts: Column | None
     states: NDArray[np.int32] | None  # as in `Batch`
+
+
+def read_few_decodes(decodes: Decodes) -> tuple[list[tuple[int, ...]], NDArray[np.int32] | None] | None:
+    """Returns each decode's numbers and `Batch.states`, or None if the decodes are many or malformed.
+
+    The numbers are its slot, stamp, position and page, and with windows its page and their start.
+    """
+    fields = decodes.slots, decodes.follows, decodes.positions, decodes.pages
+    fields_of_groups = decodes.window_pages, decodes.window_starts, decodes.states
+    if not (layout := _FEW_DECODES.get(tuple(map(len, fields + fields_of_groups)))):
+        return None
+    values, count = layout.unpack(b"".join(fields + fields_of_groups)), len(fields[0]) // 4
+    if max(values[3 * count :]) > _MAX_PAGE:
+        return None
+    end = len(values) - len(fields_of_groups[-1]) // 4
+    rows, states = [values[index:end:count] for index in range(count)], []
+    for row, at in zip(rows, range(end, len(values), 3), strict=False):
+        source, target, covered = values[at : at + 3]
+        if not (row[2] and 0 <= row[2] - covered <= MAX_PENDING_TOKENS):
+            return None
+        states.append((source, target, row[2] - covered, 0))
+    return rows, np.array(states, np.int32) if states else None
 
 
 def read_changes(decodes: Decodes, chunks: Sequence[SequenceChunk]) -> SlotChanges:

@@ -19,13 +19,19 @@ from layerline_shard.sampling.verification import verify
 class HostSampler(Sampler):
     """Does all of a step's work when it is queued. The rows after a rejected draft token cost nothing."""
 
+    _last_tokens: tuple[Tensor, NDArray[np.int32]] | None = None  # and the array that stands for them here
+
     def _start(self, plan: SamplePlan, logits: Rows, last_tokens: Tensor) -> Callable[[], Draws]:
-        rows, slots = to_host(logits), plan.decode_slots.tolist()
-        decoded = np.array(list(map(self._decode, rows, slots, plan.decode_positions.tolist())), np.int32)
-        samples = [self._sample(own, rows) for own in plan.chunks]
-        latest = to_host(last_tokens)
-        latest[plan.decode_slots] = decoded
-        for own, result in zip(plan.chunks, samples, strict=True):
+        if not self._last_tokens or self._last_tokens[0] is not last_tokens:
+            self._last_tokens = last_tokens, to_host(last_tokens)
+        latest = self._last_tokens[1]
+        rows, tokens = to_host(logits), []
+        for row, slot in enumerate(plan.decode_slots.tolist()):
+            latest[slot] = token = self._decode(rows[row], slot, plan.decode_positions.item(row))
+            tokens.append(token)
+        decoded, samples = np.array(tokens, np.int32), []
+        for own in plan.chunks:
+            samples.append(result := self._sample(own, rows))
             if own.state and own.chunk.slot:
                 latest[own.chunk.slot] = result.token if result else -1
         if not last_tokens.is_cpu:

@@ -1,6 +1,5 @@
 """Says what a step wants of each row of its logits."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +23,7 @@ class ChunkPlan(NamedTuple):
         return self.chunk.position + self.chunk.length - len(self.sampled) + 1
 
 
-@dataclass(frozen=True, eq=False)
-class SamplePlan:
+class SamplePlan(NamedTuple):
     """A step's decodes, which have one row each and come first, and its chunks."""
 
     decode_slots: NDArray[np.intp]

@@ -16,6 +16,7 @@ from layerline_shard.sampling.sample_plan import ChunkPlan, SamplePlan
 from layerline_shard.sampling.sequence_state import SequenceState
 
 NUM_SLOTS = sequence_slots_for(MAX_STEP_ROWS)
+_FAILED = np.int32(-1).tobytes()  # No two tokens make these bytes between them, since each has a zero.
 # This draws a draft token from each row of logits, with those settings and for that position, but with no
 # logits processor. It returns each token with its probability, or -1 if a logit is not finite.
 DrawDrafts = Callable[[Rows, Sequence[Sampling], Sequence[int]], list[tuple[int, float]]]
@@ -45,9 +46,10 @@ class Sampler(ABC):
 
     def plan(self, decodes: Decodes, chunks: Sequence[SequenceChunk], max_rows: int) -> SamplePlan:
         """Works out which rows need logits. Raises ValueError if the step does not fit the slots."""
-        slots = np.frombuffer(decodes.slots, "<u4").astype(np.intp)
-        positions = np.frombuffer(decodes.positions, "<u4")
-        if (rows := len(slots)) and (self._positions.take(slots, mode="clip") != positions).any():
+        columns = np.frombuffer(decodes.slots + decodes.positions, "<u4").astype(np.int64)
+        rows = len(decodes.slots) // 4
+        slots, positions = columns[:rows], columns[rows:]
+        if self._positions.take(slots, mode="clip").tobytes() != positions.tobytes():
             raise ValueError("a decode does not go on from the token that its slot sampled last")
         scored = None
         if alternatives := decodes.alternatives:
@@ -62,7 +64,7 @@ class Sampler(ABC):
             rows = own.sampled.stop
         if rows > max_rows:
             raise ValueError(f"a step samples {rows} positions")
-        return SamplePlan(slots, positions + np.int64(1), scored, planned, tails, rows, max_rows)
+        return SamplePlan(slots, positions + 1, scored, planned, tails, rows, max_rows)
 
     def queue(self, plan: SamplePlan, logits: Rows, last_tokens: Tensor) -> Callable[[], Draws]:
         """Queues the step's work without waiting for a device, and returns what `collect` takes.
@@ -82,10 +84,10 @@ class Sampler(ABC):
         `errors` fails those of the step's decodes and chunks, which are numbered together.
         """
         tokens, scores, samples = pending()
-        result = StepResult(
-            decoded=tokens.tobytes(), decode_scores=b"" if scores is None else scores.tobytes()
-        )
-        if len(tokens) and tokens.min() < 0:
+        result = StepResult(decoded=(decoded := tokens.tobytes()))
+        if scores is not None:
+            result.decode_scores = scores.tobytes()
+        if _FAILED in decoded:
             result.decoded = np.maximum(tokens, 0).tobytes()
             for index in np.flatnonzero(tokens < 0).tolist():
                 result.decode_errors[index] = self._non_finite_error
@@ -94,7 +96,8 @@ class Sampler(ABC):
                 result.decode_errors[index] = error
             else:
                 samples[index - len(tokens)] = Sample(error=error)
-        result.samples.extend([sample or Sample(error=self._non_finite_error) for sample in samples])
+        if samples:
+            result.samples.extend([sample or Sample(error=self._non_finite_error) for sample in samples])
         return result
 
     @abstractmethod

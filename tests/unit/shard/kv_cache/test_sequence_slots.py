@@ -12,10 +12,10 @@ from layerline.models.cache_spec import CacheGroup, CacheSpec
 from layerline.models.features import KvShape
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.plan import PAGE_TOKENS, pages_for
-from layerline.protocol.proto.layerline_pb2 import KvRows, Pages, SequenceChunk, Step
+from layerline.protocol.proto.layerline_pb2 import KvRows, Pages, SequenceChunk, StateSlots, Step
 from layerline.protocol.sequence_slots import LAST_SAMPLED
 from layerline_shard.backends.batch import batch_of
-from layerline_shard.kv_cache import paged_pool
+from layerline_shard.kv_cache import paged_pool, sequence_slots
 from layerline_shard.kv_cache.kv_pool import KvPool
 from layerline_shard.kv_cache.sequence_slots import SequenceSlots
 from support.ops import backend
@@ -270,3 +270,56 @@ def test_a_change_that_does_not_fit_its_slot_is_refused(of_decode, of_chunk, com
             message.pages.extend(value) if isinstance(value, list | range) else setattr(message, name, value)
     with pytest.raises(ValueError, match=complaint):
         shard.run(step)
+
+
+def damaged(rng, decodes):
+    """Changes a number in the decodes' columns a little or a lot, or now and then a column's length."""
+    field, column = rng.choice(decodes.ListFields())
+    values = np.frombuffer(column, "<u4").tolist()
+    at = rng.randrange(len(values))
+    near = [values[at] + change for change in (-17, -2, -1, 1, 2, 17, 33)]
+    values[at] = rng.choice([*near, values[0], 0, 256, 2**31]) % 2**32
+    setattr(decodes, field.name, packed(*values[rng.random() < 0.05 :]))
+
+
+def outcome_of(slots, step):
+    try:
+        batch = slots.batch_for(step, step.chunks, step.context, 64)
+    except ValueError as error:
+        return str(error)
+    arrays = batch.chunks, batch.pages, batch.window_pages, batch.states, batch.tokens, batch.sequence_slots
+    held = slots._records[:, 1:], slots._tables.pages[:, 1:6]
+    return batch.rows, batch.max_window, [own is None or own.tolist() for own in (*arrays, *held)]
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("windowed", [False, True])
+def test_a_few_decodes_on_a_cpu_are_run_and_refused_as_many_are(windowed, recurrent):
+    def parts(positions, **how):
+        made = [sequence(at, slot=slot, **how) for slot, at in enumerate(positions, 1)]
+        for part in made:
+            if not windowed:
+                part.whole.ClearField("window_pages")
+            if recurrent:
+                covered = part.whole.position - part.slot // 2
+                part.whole.state.CopyFrom(StateSlots(source=part.slot, target=9, position=covered))
+        return made
+
+    rng, kv, refusals, shortcuts = random.Random(0), Shard().kv, 0, 0
+    for _ in range(250):
+        ours, judge = (SequenceSlots(kv, LAYERS, torch.device("cpu"), in_place=False) for _ in range(2))
+        steps = SlotSteps(CONTEXT)
+        positions = rng.choices([2, 14, 15, 70, 79, CONTEXT + 14], k=rng.randint(1, 3))
+        first, _ = steps.both(parts(positions))
+        step, _ = steps.both(parts([at + 1 for at in positions], as_decode=True))
+        if rng.random() < 0.8:
+            damaged(rng, step.decodes)
+        step.tokens.extend([1] * (rng.random() < 0.05))
+        assert outcome_of(ours, first) == outcome_of(judge, first)
+        with mock.patch.object(sequence_slots, "read_few_decodes", return_value=None):
+            expected = outcome_of(judge, step)
+        with mock.patch.object(sequence_slots, "read_changes", wraps=sequence_slots.read_changes) as general:
+            assert outcome_of(ours, step) == expected
+        refusals += isinstance(expected, str)
+        shortcuts += not general.called
+    assert refusals > 60 and shortcuts > 60
