@@ -87,21 +87,22 @@ class MtpPool(PagedPool):
         """
         earlier: Any = hidden.roll(1, 0) if isinstance(hidden, Tensor) else np.roll(hidden, 1, axis=0)
         earlier[self._index(batch.chunks[:, 0].tolist())] = 0
-        kv_counts, state_counts = self._records[:-1], self._records[-1]
+        previous = batch.pages.take(batch.chunks[:, 3] + np.maximum(batch.chunks[:, 2] - 1, 0) // PAGE_TOKENS)
+        before = zip(previous.tolist(), self._records.take(previous, axis=1).T.tolist(), strict=True)
         known: dict[int, int] = {}  # Both map rows to pages.
         kept: dict[int, int] = {}
         counts: dict[int, int] = {}
-        for (row, length, position, first_page), end in zip(batch.chunks.tolist(), ends, strict=True):
-            table = batch.pages[first_page:]
+        for (row, length, position, first_page), end, (page, (*kv_counts, state_count)) in zip(
+            batch.chunks.tolist(), ends, before, strict=True
+        ):
             if position:
-                page, count = int(table[(position - 1) // PAGE_TOKENS]), (position - 1) % PAGE_TOKENS + 1
-                if state_counts[page] == count:
+                if state_count == (count := (position - 1) % PAGE_TOKENS + 1):
                     known[row] = page
-                if kv_counts[:, page].min() < count < PAGE_TOKENS:
+                if min(kv_counts) < count < PAGE_TOKENS:
                     for cache in self.kv:  # Its first slots may hold another client's KV, or none at all.
                         cache.tensor[page] = 0
             for index in range(position // PAGE_TOKENS, pages_for(position + length)):
-                page, start = int(table[index]), index * PAGE_TOKENS
+                page, start = batch.pages.item(first_page + index), index * PAGE_TOKENS
                 counts[page] = min(max(0, end - start), PAGE_TOKENS)
                 if counts[page]:
                     kept[row + start + counts[page] - 1 - position] = page
