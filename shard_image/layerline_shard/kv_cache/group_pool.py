@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from layerline.models.cache_spec import CacheId
 from layerline.protocol.proto.layerline_pb2 import KvRows, Pages
-from layerline_shard.backends.device_copies import on_side_stream, to_device, to_host
+from layerline_shard.backends.device_copies import on_side_stream, to_device, to_host, wait_for
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.state_layout import StateCache
 
@@ -99,7 +100,7 @@ class GroupPool(ABC, Generic[CacheT]):
     def read(self, cache: CacheId, entries: Sequence[int]) -> Pages:
         """Returns whole entries of one cache, for `write` on another shard."""
         indices = list(entries)
-        with self.resize_lock, on_side_stream(self._device):
+        with self.resize_lock, self._beside_steps():
             data = to_host(self.caches[cache].tensor[indices]).tobytes()
         filled = self._records_of(cache)[indices].tobytes()
         return Pages(layer=cache.layer, cache=cache.number, pages=indices, filled=filled, data=data)
@@ -110,7 +111,7 @@ class GroupPool(ABC, Generic[CacheT]):
         held = self.caches[cache].tensor
         data = np.frombuffer(bytearray(copy.data), np.uint8).reshape(len(indices), *held.shape[1:])
         self._set_records(cache, indices, np.frombuffer(copy.filled, self._records.dtype))
-        with on_side_stream(self._device):
+        with self._beside_steps():
             held[indices] = to_device(data, self._device)
 
     @abstractmethod
@@ -141,6 +142,14 @@ class GroupPool(ABC, Generic[CacheT]):
             if old := self.caches.get(cache):
                 old.free_pages(run)
         self.caches[cache] = new
+        wait_for(self._device)  # A reader beside the steps would not wait for these copies.
+
+    def _beside_steps(self) -> AbstractContextManager[None]:
+        """Runs a block's copies at once, where waiting for the queued steps would cost each of them a step.
+
+        The coordinator relies only on what steps have written whose results it has, and those have run.
+        """
+        return on_side_stream(self._device, after_steps=False)
 
     def _records_of(self, cache: CacheId) -> NDArray[Any]:
         return np.asarray(self._records[bisect_left(self._ids, cache)])

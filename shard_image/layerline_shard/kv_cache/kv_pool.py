@@ -11,6 +11,7 @@ from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.proto.layerline_pb2 import KvRows, Pages, Step
 from layerline.protocol.shard_requests import PullPagesRequest, ReadRowsRequest
 from layerline_shard.backends.batch import Batch
+from layerline_shard.backends.device_copies import Moment
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.kv_cache.mtp_pool import MtpPool
@@ -52,6 +53,7 @@ class KvPool:
         self._state = StatePool(recurrent, device)
         pools: tuple[PagedPool | StatePool, ...] = self._full, self._windowed, self._state
         self._pool_of = {cache: pools[spec.group] for cache, spec in owned.items()}
+        self._device = device
         self._counts = list(map(len, specs))
         self._window = max((spec.window for spec in owned.values()), default=0)
         self._has_window_pages = False  # Otherwise windowed layers use the full group's numbers.
@@ -146,6 +148,7 @@ class KvPool:
 
         The source may have none, so what those pages hold of it here is forgotten.
         """
+        Moment(self._device).wait()  # `write` does not wait for queued steps, which may still use the pages.
         if not (self.mtp and self._last_layer in request.layers):
             return request
         self.mtp.free(request.pages)
@@ -153,6 +156,7 @@ class KvPool:
 
     def read(self, request: PullPagesRequest) -> Iterator[Pages]:
         """Yields the requested pages or slots of each cache, for `write` on another shard."""
+        Moment(self._device).wait()  # The MTP head's KV is written only after a step's result is ready.
         window_pages = request.window_pages if self._has_window_pages else request.pages
         wanted = {self._full: request.pages, self._windowed: window_pages, self._state: request.state_slots}
         pools = {cache: self._pool_of[cache] for layer in request.layers for cache in self._owned_by(layer)}

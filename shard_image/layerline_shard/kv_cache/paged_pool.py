@@ -11,7 +11,7 @@ from layerline.protocol.plan import PAGE_TOKENS
 from layerline.protocol.proto.layerline_pb2 import KvRows
 from layerline_shard.backends._native import fill_pages
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.device_copies import on_side_stream, to_device, to_host
+from layerline_shard.backends.device_copies import row_index, to_device, to_host
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.kv_cache.group_pool import GroupPool
 
@@ -36,8 +36,8 @@ class PagedPool(GroupPool[LayerCache]):
         held = self.caches[cache]
         if not (count := held.shape.rows_of(positions)):
             return b""
-        with on_side_stream(self._device):
-            pages = held.pages_with_rows(torch.tensor(entries, device=self._device), positions.start)
+        with self._beside_steps():
+            pages = held.pages_with_rows(row_index(list(entries), self._device), positions.start)
             return to_host(held.read_rows(pages)[:count]).tobytes()
 
     def write_rows(self, rows: KvRows, rank: int) -> None:
@@ -49,9 +49,7 @@ class PagedPool(GroupPool[LayerCache]):
             )
             first = 0 if shape.latent else rank * shape.heads
             own = to_device(heads[:, first : first + shape.heads].copy(), self._device)
-            held.write_rows(
-                held.pages_with_rows(torch.tensor(pages, device=self._device), rows.position), own
-            )
+            held.write_rows(held.pages_with_rows(row_index(pages, self._device), rows.position), own)
         filled = np.minimum(rows.tokens - PAGE_TOKENS * np.arange(len(pages)), PAGE_TOKENS)
         if (filled < self._records_of(cache)[pages]).any():
             self._set_records(cache, pages, filled)

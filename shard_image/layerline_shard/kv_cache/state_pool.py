@@ -10,7 +10,7 @@ from layerline.errors import LayerlineError
 from layerline.models.cache_spec import CacheId
 from layerline.protocol.proto.layerline_pb2 import KvRows
 from layerline_shard.backends.batch import Batch
-from layerline_shard.backends.device_copies import on_side_stream, to_device, to_host
+from layerline_shard.backends.device_copies import to_device, to_host
 from layerline_shard.backends.state_layout import StateCache
 from layerline_shard.kv_cache.group_pool import GroupPool
 
@@ -50,7 +50,7 @@ class StatePool(GroupPool[StateCache]):
         (slot,), tokens = entries, positions.stop
         if self._records_of(cache)[slot]["position"] != tokens:
             raise LayerlineError("Unavailable", f"the slot does not hold the state after {tokens} tokens")
-        with on_side_stream(self._device):
+        with self._beside_steps():
             return to_host(torch.cat([part.flatten() for part in self._saved_parts(cache, slot)])).tobytes()
 
     def write_rows(self, rows: KvRows, rank: int) -> None:
