@@ -15,7 +15,14 @@ from layerline.protocol.model_location import ModelOptions
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.device_copies import Moment, as_rows, row_index, to_device, to_host
 from layerline_shard.backends.interface import Backend, PassOutput, RecordedPass, Rows
-from layerline_shard.backends.queued_pass import PassInputs, QueuedPass, QueueingBackend, QueueingPass
+from layerline_shard.backends.queued_pass import (
+    PassInputs,
+    QueuedPass,
+    QueueingBackend,
+    QueueingPass,
+    Report,
+    as_byte_rows,
+)
 from layerline_shard.kv_cache.kv_pool import KvPool
 from layerline_shard.model.embedding import Embedding, Head
 from layerline_shard.model.forward_pass import ForwardPass, LayerStack, to_rank_local_tokens
@@ -25,7 +32,6 @@ from layerline_shard.model.wire_rows import WireRows
 
 # This is roughly the share of a layer's work that comes after its keys and values are stored.
 _SKIPPED_SHARE = 0.8
-_NOTHING = QueuedPass(np.empty((0, 0), np.float32), lambda: (0.0, []))
 
 
 class PassRunner:
@@ -93,25 +99,24 @@ class PassRunner:
         caching = self._num_through_last_cache(layers)
         leading, trailing = layers[:caching], layers[caching:]
         rows, tail = batch.tails(tails)
-        early = _NOTHING
+        early: Report = _report_nothing
         if leading:
-            early = self._queue_for_tails(leading, inputs, batch, rows, tail, len(layers))
-            x = torch.as_tensor(early.rows)
+            x, early = self._queue_for_tails(leading, inputs, batch, rows, tail, len(layers))
             if not (trailing and rows):
-                return early._replace(rows=as_rows(self.logits(x) if rows else x))
+                return QueuedPass(as_rows(self.logits(x) if rows else x), early)
             inputs = self._forward_pass(leading, batch.context).ending(x)
         elif not rows:
-            return _NOTHING
+            return QueuedPass(np.empty((0, 0), np.float32), early)
         elif inputs is not None:
             given = self._input_rows(self._forward_pass(layers, batch.context), inputs, batch)
             inputs = given[row_index(rows, given.device)]
-        late = self._queue(trailing, inputs, tail, with_head=True)
+        logits, late = self._queue(trailing, inputs, tail, with_head=True)
 
         def report() -> tuple[float, list[int]]:
-            (seconds, non_finite), (own_seconds, own_non_finite) = early.report(), late.report()
+            (seconds, non_finite), (own_seconds, own_non_finite) = early(), late()
             return seconds or own_seconds, non_finite + [rows[row] for row in own_non_finite]
 
-        return QueuedPass(late.rows, report)
+        return QueuedPass(logits, report)
 
     def queue_keeping_stream(
         self, layers: range, inputs: PassInputs, batch: Batch, tails: Sequence[int]
@@ -123,18 +128,16 @@ class PassRunner:
             logits = self.logits(torch.as_tensor(whole.rows, device=device))
             return whole._replace(rows=as_rows(logits)), self._hidden_states(whole.rows)
         # A row that is not finite counts only as far as it would have been run without the MTP head.
-        count, early = max(0, self._num_through_last_cache(layers) - 1), _NOTHING
-        if count:
-            early = self._queue(layers[:count], inputs, batch)
-            inputs = torch.as_tensor(early.rows)
-        late = self._queue(layers[count:], inputs, batch, unrounded=True)
-        x = torch.as_tensor(late.rows, device=device)[row_index(batch.tails(tails)[0], device)]
+        count = max(0, self._num_through_last_cache(layers) - 1)
+        inputs, early = self._queue_leading(layers[:count], inputs, batch)
+        stream, late = self._queue(layers[count:], inputs, batch, unrounded=True)
+        x = torch.as_tensor(stream, device=device)[row_index(batch.tails(tails)[0], device)]
 
         def report() -> tuple[float, list[int]]:
-            seconds, non_finite = early.report()
-            return seconds + late.report()[0], non_finite
+            seconds, non_finite = early()
+            return seconds + late()[0], non_finite
 
-        return QueuedPass(as_rows(self.logits(x) if len(x) else x), report), self._hidden_states(late.rows)
+        return QueuedPass(as_rows(self.logits(x) if len(x) else x), report), self._hidden_states(stream)
 
     def embed(self, tokens: NDArray[np.int64]) -> Tensor:
         """Returns the input of `run` for the first layer, rounded as a step's would be."""
@@ -173,40 +176,38 @@ class PassRunner:
 
     def _queue_for_tails(
         self, layers: range, inputs: PassInputs, batch: Batch, rows: list[int], tail: Batch, num_timed: int
-    ) -> QueuedPass:
+    ) -> tuple[Tensor, Report]:
         """Queues `layers`, of which the last only writes its cache for all but `rows`, which are `tail`.
 
         It gives those rows' residual stream, and the rows that were not finite before the last layer. Its
         time is as if `num_timed` layers had skipped no row, so that it compares with other stages'.
         """
         device, final = self._backend.device, self._forward_pass(layers[-1:], batch.context)
-        start, early = Moment(device), _NOTHING
-        if len(layers) > 1:
-            early = self._queue(layers[:-1], inputs, batch)
-            inputs = torch.as_tensor(early.rows)
+        start = Moment(device)
+        inputs, early = self._queue_leading(layers[:-1], inputs, batch)
         uploaded = self._uploaded(batch)
         stream = final.read_input(self._input_rows(final, inputs, uploaded))
         x = final.stack.run_tail_rows(stream, uploaded, rows, self._uploaded(tail) if rows else tail)
         end, done = Moment(device), len(layers) - _SKIPPED_SHARE * (1 - len(rows) / batch.rows)
-        return QueuedPass(
-            as_rows(x), lambda: (end.seconds_since(start) * num_timed / done, early.report()[1])
-        )
+        return x, lambda: (end.seconds_since(start) * num_timed / done, early()[1])
+
+    def _queue_leading(self, layers: range, inputs: PassInputs, batch: Batch) -> tuple[PassInputs, Report]:
+        """Queues `layers`, which may be none, and returns the next layer's input."""
+        if not layers:
+            return inputs, _report_nothing
+        rows, report = self._queue(layers, inputs, batch)
+        return torch.as_tensor(rows), report
 
     def _uploaded(self, batch: Batch) -> Batch:
         return self._queueing.upload(batch) if self._queueing else batch
 
     def _input_rows(self, forward_pass: ForwardPass, inputs: PassInputs, batch: Batch) -> Tensor:
         """Returns a pass's input as rows of bytes. If that is the batch's tokens, it must be uploaded."""
-        if isinstance(inputs, Tensor):
-            if inputs.nbytes != batch.rows * forward_pass.row_bytes:
-                raise ValueError(
-                    f"a step's {inputs.nbytes} bytes of input do not match its {batch.rows} rows"
-                )
-            return inputs.view(torch.uint8).view(batch.rows, forward_pass.row_bytes)
         if inputs is None and self._queueing:
             return self._queueing.token_rows(batch)
-        rows = np.frombuffer(bytearray(_packed(inputs, batch)), np.uint8)
-        return to_device(rows.reshape(batch.rows, forward_pass.row_bytes), self._backend.device)
+        given = _packed(inputs, batch) if inputs is None else inputs
+        rows = as_byte_rows(given, batch.rows, forward_pass.row_bytes)
+        return rows if isinstance(rows, Tensor) else to_device(rows, self._backend.device)
 
     def _num_through_last_cache(self, layers: range) -> int:
         """Returns how many of `layers` there are up to and including the last that owns a cache."""
@@ -258,6 +259,10 @@ class PassRunner:
         return LayerStack(
             self._backend, self.architecture, held, frequencies, self.options.wire_type, layers.start
         )
+
+
+def _report_nothing() -> tuple[float, list[int]]:
+    return 0.0, []
 
 
 def _packed(inputs: PassInputs, batch: Batch) -> bytes:

@@ -12,7 +12,7 @@ from layerline.protocol.proto.layerline_pb2 import SequenceChunk, Step, StepResu
 from layerline_shard.backends.batch import Batch, batch_of
 from layerline_shard.backends.device_copies import Moment, start_download
 from layerline_shard.backends.interface import Backend, Rows
-from layerline_shard.backends.queued_pass import PassInputs, QueuedPass
+from layerline_shard.backends.queued_pass import PassInputs, Report
 from layerline_shard.device.cpu_throttle import CpuThrottle
 from layerline_shard.kv_cache.sequence_slots import SequenceSlots
 from layerline_shard.runner.draft.proposer import DraftModelProposer
@@ -159,14 +159,14 @@ class Stage:
     def _queue_for_next_stage(
         self, step: Step, inputs: PassInputs, batch: Batch, started: tuple[float, float]
     ) -> QueuedStep:
-        output = self.model.queue(self.layers, inputs, batch)
-        name = self.hand_over(output.rows) if self.hand_over else None
-        rows = None if name else start_download(output.rows)
+        output, report = self.model.queue(self.layers, inputs, batch)
+        name = self.hand_over(output) if self.hand_over else None
+        rows = None if name else start_download(output)
 
         def finish() -> Step:
             step.activations, step.activations_buffer = b"" if rows is None else rows.tobytes(), name or b""
             num_decodes = len(batch.chunks) - len(step.chunks)
-            for index, error in self._report(step, batch, output, self.layers).items():
+            for index, error in self._report(step, batch, report, self.layers).items():
                 if index < num_decodes:
                     step.decodes.errors[index] = error
                 else:
@@ -193,15 +193,15 @@ class Stage:
         mtp = model.mtp if has_head and model.mtp and model.mtp.working else None
         follow: Callable[[StepResult], None] | None = None
         if mtp:
-            output, stream = model.queue_keeping_stream(layers, inputs, batch, plan.tails)
+            (logits, report), stream = model.queue_keeping_stream(layers, inputs, batch, plan.tails)
             follow = partial(mtp.follow_step, plan, batch=batch, stream=stream)
         else:
-            output = model.queue_to_logits(layers, inputs, batch, plan.tails)
-        pending = sampler.queue(plan, output.rows, self._slots.last_tokens)
+            logits, report = model.queue_to_logits(layers, inputs, batch, plan.tails)
+        pending = sampler.queue(plan, logits, self._slots.last_tokens)
         proposer = self.proposer if self.proposer and plan.wants_drafts else None
 
         def finish() -> StepResult:
-            result = sampler.collect(pending, self._report(step, batch, output, layers))
+            result = sampler.collect(pending, self._report(step, batch, report, layers))
             if follow:
                 follow(result)
             self._record_stage_time(step, started)
@@ -219,9 +219,9 @@ class Stage:
             self.collect(queued)  # They run passes of their own, which need the step lock.
         return queued
 
-    def _report(self, step: Step, batch: Batch, output: QueuedPass, layers: range) -> dict[int, str]:
+    def _report(self, step: Step, batch: Batch, report: Report, layers: range) -> dict[int, str]:
         """Appends the time per layer to the step, and returns its errors so far, by the batch's chunks."""
-        seconds, non_finite_rows = output.report()
+        seconds, non_finite_rows = report()
         step.layer_seconds.append(seconds / len(layers))
         chunks = step.chunks
         num_decodes, errors = len(batch.chunks) - len(chunks), {}

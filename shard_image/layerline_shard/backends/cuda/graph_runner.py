@@ -1,5 +1,6 @@
 """Runs a pass on a GPU. A short step is padded to one of a few sizes, and replays that size's graphs."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -16,7 +17,7 @@ from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_powe
 from layerline_shard.backends.cuda.step_rows import apply_slots, check_rows, copy_rows
 from layerline_shard.backends.device_copies import Moment, as_rows, make_current, start_download, to_device
 from layerline_shard.backends.interface import PassOutput, RecordablePass
-from layerline_shard.backends.queued_pass import PassInputs, QueuedPass
+from layerline_shard.backends.queued_pass import PassInputs, QueuedPass, as_byte_rows
 from layerline_shard.backends.slot_tables import SlotTables
 
 _MIN_TABLE_ENTRIES = 1 << 16
@@ -54,7 +55,7 @@ class GraphRunner:
     def queue(self, inputs: PassInputs, batch: Batch) -> QueuedPass:
         ops, forward_pass = self._ops, self._forward_pass
         make_current(ops.device)
-        rows = _as_rows(inputs, batch.rows, forward_pass.row_bytes)
+        rows = None if inputs is None else as_byte_rows(inputs, batch.rows, forward_pass.row_bytes)
         if self._capture and batch.rows <= batch.step_rows:
             if not (self._graphs and self._graphs.step_rows == batch.step_rows):
                 self._graphs = None  # There may be no room for both sets of buffers.
@@ -79,9 +80,8 @@ class _Graphs:
     def __init__(self, forward_pass: RecordablePass, ops: _Ops, capture: Capture, step_rows: int) -> None:
         self.step_rows, self._most_rows = step_rows, graph_rows(step_rows)
         self._forward_pass, self._ops, self._capture = forward_pass, ops, capture
-        self._bodies: dict[
-            tuple[TableLayout, bool], Graph
-        ] = {}  # by layout, and whether the tokens are input
+        # The key is the layout, and whether the tokens are the input.
+        self._bodies: dict[tuple[TableLayout, bool], Graph] = {}
         self._endings: dict[int, Graph] = {}  # by size
         self._slot_tables: SlotTables | None = None  # which the bodies point at
         self._table = ops.launch.empty(_MIN_TABLE_ENTRIES, dtype=torch.int32)
@@ -111,11 +111,21 @@ class _Graphs:
         if ending := self._endings.get(size):
             ending.replay(batch.rows)
         elif self._output is not self._stream and self._run_ending(size) is not self._stream:
-            self._endings[size] = self._capture(partial(self._run_ending, size))
+            self._endings[size] = self._captured(partial(self._run_ending, size))
         if body:
-            self._bodies[key] = self._capture(body)
+            self._bodies[key] = self._captured(body)
         assert self._output is not None
         return _queued(self._output[: batch.rows], start, end, self._faults[: batch.rows])
+
+    def _captured(self, body: Callable[[], Tensor]) -> Graph:
+        """Turns the garbage collector off, since freeing a graph on this thread would break the capture."""
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return self._capture(body)
+        finally:
+            if was_enabled:
+                gc.enable()
 
     def _upload(self, table: BatchTable, rows: NDArray[np.uint8] | Tensor | None, batch: Batch) -> Tensor:
         """Queues the copies to the buffers, after any step that still reads them, and returns the table."""
@@ -153,14 +163,6 @@ class _Graphs:
             self._output = launch.empty(self._most_rows, out.shape[1], dtype=out.dtype)
         copy_rows(launch, out, self._output)
         return self._output
-
-
-def _as_rows(inputs: PassInputs, rows: int, row_bytes: int) -> NDArray[np.uint8] | Tensor | None:
-    if isinstance(inputs, Tensor):
-        if inputs.nbytes != rows * row_bytes:
-            raise ValueError(f"a step's {inputs.nbytes} bytes of input do not match its {rows} rows")
-        return inputs.view(torch.uint8).view(rows, row_bytes)
-    return None if inputs is None else np.frombuffer(bytearray(inputs), np.uint8).reshape(rows, row_bytes)
 
 
 def _queued(rows: Tensor, start: Moment, end: Moment, faults: Tensor) -> QueuedPass:

@@ -1,5 +1,6 @@
 """Tests steps that are queued before earlier ones are collected, and what a GPU's step waits for."""
 
+import gc
 import sys
 import threading
 import time
@@ -258,3 +259,26 @@ def test_a_triton_step_waits_for_the_device_once_and_only_when_it_is_collected(c
         assert position == 14 or counts == {"uploads": 2, "downloads": 2}
     traffic_of(stage, steps.both([ahead(1, 18), ahead(2, 18), part(4, 0, range(63))])[0])
     traffic_of(Stage("s", 1, model, range(1), gpu, 1), steps.both([part(5, 0, [1])])[0])
+
+
+@pytest.mark.parametrize("stop", [2, 3], ids=["first", "whole"])
+def test_a_queued_triton_step_leaves_its_rows_memory_to_the_next(stop):
+    gpu, steps = DryGpu(), SlotSteps(CONTEXT)
+    model = synthetic_model.hold(synthetic_model.llama((3, CONTEXT, 256, 256, 2, 1, 32)), gpu, pages=64)
+    stage, held = Stage("s", 1, model, range(stop), gpu, 1), []
+    with Traffic():
+        for _ in range(3):
+            stage.queue(steps.both([part(slot, 0, range(60), resent=True) for slot in (1, 2)])[0])
+            held.append(gpu.scratch)
+    assert held == held[:1] * 3
+
+
+def test_no_garbage_is_collected_while_a_triton_graph_is_captured():
+    gpu, collecting = DryGpu(), []
+    model = synthetic_model.hold(synthetic_model.llama((1, CONTEXT, 256, 256, 2, 1, 32)), gpu, pages=64)
+    project = gpu.project
+    gpu.project = lambda *arguments: collecting.append(gc.isenabled()) or project(*arguments)
+    with Traffic():
+        Stage("s", 1, model, range(1), gpu, 1).run(SlotSteps(CONTEXT).both([part(1, 0, [1])])[0])
+    # The body and the head each run once, and are each captured once.
+    assert collecting.count(False) == collecting.count(True) > 0 and gc.isenabled()
