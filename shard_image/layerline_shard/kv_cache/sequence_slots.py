@@ -201,11 +201,15 @@ class SequenceSlots:
         slots, tables = changes.slots, self._tables
         for pages, (kept, decoded, brought) in zip(tables.pages, changes.tables, strict=True):
             pages[slots[: len(decoded)], kept[: len(decoded)]] = decoded
+            if not (brought or mark_all):
+                continue
+            named, starts = slots.tolist(), kept.tolist()
             for index, own in brought.items():
-                pages[slots[index], kept[index] : counts[index]] = own
-            for index in (range(len(slots)) if mark_all else brought) if self._in_place else ():
-                if slots[index] and (mark_all or kept[index] < changes.positions[index] // PAGE_TOKENS):
-                    tables.mark(int(slots[index]), range(kept[index], counts[index]))
+                pages[named[index], starts[index] : starts[index] + len(own)] = own
+            if self._in_place:
+                unentered = (kept < changes.positions // PAGE_TOKENS) | mark_all
+                for index in np.flatnonzero(unentered & (slots > 0)).tolist():
+                    tables.mark(named[index], range(starts[index], counts.item(index)))
 
     def _gathered(self, changes: SlotChanges, counts: Column) -> list[NDArray[np.int32]]:
         """Returns each group's tables one after another, as `batch_of` would."""

@@ -27,7 +27,6 @@ from layerline_shard.sampling.table_builder import TableBuilder
 from layerline_shard.sampling.verification import verify
 
 _NO_RESULTS = np.zeros((0, 1), np.int32)
-_UNSAMPLED = settings_row(Sampling())
 
 
 @dataclass(eq=False)
@@ -52,7 +51,8 @@ class DeviceSampler(Sampler):
         super().__init__(vocabulary, non_finite_error)
         self._launch = launch
         self._kernels, self._count_rows = SamplingKernels(launch, vocabulary, 0), CountRows(0, NUM_SLOTS)
-        self._settings = np.tile(_UNSAMPLED, (NUM_SLOTS, 1))
+        # Slot 0 keeps these first settings, which serve the rows that are only scored.
+        self._settings = np.tile(settings_row(Sampling()), (NUM_SLOTS, 1))
         # These say which slots have counts, and which have more than their row of settings.
         self._penalized, self._tracked = np.zeros(NUM_SLOTS, np.bool_), np.zeros(NUM_SLOTS, np.bool_)
         self._builder = TableBuilder(vocabulary)
@@ -81,40 +81,48 @@ class DeviceSampler(Sampler):
 
     def _batch(self, step: _QueuedStep) -> SampleBatch:
         plan = step.plan
-        rows = self._settings.take(plan.decode_slots, axis=0)
-        rows[:, column.POSITION.value] = plan.decode_positions
+        sampling = [own for own in plan.chunks if own.state]
+        rows = self._settings_of(plan, sampling)
+        rows[: len(plan.decode_slots), column.POSITION.value] = plan.decode_positions
         if not (plan.chunks or step.tracked) and plan.decode_scored is None:
             return SampleBatch(rows.reshape(-1), plan.rows)
-        sampling = [own for own in plan.chunks if own.state]
-        if plan.chunks:
-            rows = np.concatenate([rows, np.tile(_UNSAMPLED, (plan.rows - len(rows), 1))])
-        for own in sampling:
-            rows[own.sampled.start : own.sampled.stop] = self._settings_of(own)
         builder = self._builder
         builder.begin(rows)
         if plan.decode_scored is not None:
             builder.add_decode_scores(plan.decode_scored)
-        for own in plan.chunks:
-            builder.add_chunk(own)
+        if plan.chunks:
+            builder.add_chunks(plan.chunks)
         if len(biased := rows[:, column.NUM_BIASES.value].nonzero()[0]):
             states = dict(step.tracked) | {row: own.state for own in sampling for row in own.sampled}
             builder.add_biases(biased, [state.biases for row in biased.tolist() if (state := states[row])])
         return builder.build(penalized=self._place_counts(plan, sampling, rows))
 
-    def _settings_of(self, own: ChunkPlan) -> NDArray[np.int32]:
-        """Returns a sampling chunk's row of the table. One that starts afresh replaces its slot's."""
-        state, slot = own.state, own.chunk.slot
+    def _settings_of(self, plan: SamplePlan, sampling: list[ChunkPlan]) -> NDArray[np.int32]:
+        """Returns the settings of each of the step's rows. A chunk that starts afresh replaces its slot's."""
+        if not plan.chunks:
+            return self._settings.take(plan.decode_slots, axis=0)
+        slots = plan.decode_slots.tolist()
+        for own in plan.chunks:
+            slots += [0] * len(own.scored) + [own.slot] * len(own.sampled)
+        rows = self._settings.take(slots, axis=0)
+        for own in sampling:
+            if not own.chunk.samples_again:
+                rows[own.sampled.start : own.sampled.stop] = self._start_afresh(own)
+            if own.has_history:
+                self._tracked[own.slot] = True
+        return rows
+
+    def _start_afresh(self, own: ChunkPlan) -> NDArray[np.int32]:
+        """Returns the settings that a chunk brings, and gives them to its slot if it has one."""
+        state, slot = own.state, own.slot
         assert state
-        if not own.chunk.samples_again:
-            self._settings[slot] = settings_row(state.sampling)
-            self._settings[slot, column.SLOT.value] = slot
-            self._settings[slot, column.NUM_BIASES.value] = len(state.biases)
-            self._penalized[slot] = bool(state.counts)
+        row = settings_row(state.sampling)
+        row[column.SLOT.value], row[column.NUM_BIASES.value] = slot, len(state.biases)
+        if slot:
+            self._settings[slot], self._penalized[slot] = row, bool(state.counts)
             self._tracked[slot] = bool(state.counts or len(state.biases))
             self._count_rows.release(slot)
-        if own.chunk.draft.history:
-            self._tracked[slot] = True
-        return np.asarray(self._settings[slot])
+        return row
 
     def _place_counts(self, plan: SamplePlan, sampling: list[ChunkPlan], rows: NDArray[np.int32]) -> bool:
         """Gives each penalised sequence a row of counts on the device. Returns whether there is any."""
@@ -123,15 +131,13 @@ class DeviceSampler(Sampler):
         if not (len(numbers) or chunks):
             return False
         slots, row_of = plan.decode_slots[numbers], self._count_rows.row_of
-        self._count_rows.begin_step(
-            np.concatenate([slots, np.array([own.chunk.slot for own in chunks], np.intp)])
-        )
+        self._count_rows.begin_step(np.concatenate([slots, np.array([own.slot for own in chunks], np.intp)]))
         for slot in slots[row_of[slots] < 0].tolist():
             self._fill_counts(slot, self._states[slot])
         rows[numbers, column.COUNTS.value] = row_of[slots]
         for own in chunks:
-            if (row := int(row_of[own.chunk.slot])) < 0:
-                row = self._fill_counts(own.chunk.slot, own.state)
+            if (row := int(row_of[own.slot])) < 0:
+                row = self._fill_counts(own.slot, own.state)
             rows[own.sampled.start : own.sampled.stop, column.COUNTS.value] = row
         return True
 

@@ -32,8 +32,8 @@ class HostSampler(Sampler):
         decoded, samples = np.array(tokens, np.int32), []
         for own in plan.chunks:
             samples.append(result := self._sample(own, rows))
-            if own.state and own.chunk.slot:
-                latest[own.chunk.slot] = result.token if result else -1
+            if own.state and own.slot:
+                latest[own.slot] = result.token if result else -1
         if not last_tokens.is_cpu:
             to_device(latest, last_tokens.device, into=last_tokens)
         scores = None if plan.decode_scored is None else _decode_scores(rows, decoded, plan.decode_scored)
@@ -47,16 +47,14 @@ class HostSampler(Sampler):
         return token
 
     def _sample(self, own: ChunkPlan, logits: NDArray[np.float32]) -> Sample | None:
-        chunk = own.chunk
-
         def token_of(row: int) -> int:
             assert own.state
             accepted = row - own.sampled.start
-            mask = chunk.masks[accepted] if chunk.masks else None
-            return draw(logits[row], own.state, own.position + accepted, chunk.draft_tokens[:accepted], mask)
+            mask = own.masks[accepted] if own.masks else None
+            return draw(logits[row], own.state, own.position + accepted, own.draft_tokens[:accepted], mask)
 
         def score_of(row: int, token: int) -> Score | None:
-            return _score(logits[row], token, chunk.scoring.alternatives)
+            return _score(logits[row], token, own.chunk.scoring.alternatives)
 
         self._advance(own, result := verify(own, token_of, score_of, lambda row: logits[row].tobytes()))
         return result

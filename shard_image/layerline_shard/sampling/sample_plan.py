@@ -16,11 +16,13 @@ class ChunkPlan(NamedTuple):
     state: SequenceState | None  # present if the chunk samples
     scored: range
     sampled: range  # one row, and one more for each draft token
-
-    @property
-    def position(self) -> int:
-        """Where the token of the first sampled row will stand in its sequence."""
-        return self.chunk.position + self.chunk.length - len(self.sampled) + 1
+    # These are read from the chunk once, since each read of a message's field takes a third of a microsecond.
+    slot: int
+    position: int  # where the token of the first sampled row will stand in its sequence
+    draft_tokens: list[int]
+    masks: list[bytes]
+    targets: list[int] | None  # present if the chunk is scored
+    has_history: bool  # whether it brings the draft model's history
 
 
 class SamplePlan(NamedTuple):

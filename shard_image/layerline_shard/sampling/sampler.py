@@ -74,8 +74,8 @@ class Sampler(ABC):
         """
         self._positions[plan.decode_slots] = plan.decode_positions
         for own in plan.chunks:
-            if own.state and own.chunk.slot:
-                self._positions[own.chunk.slot] = -1 if own.chunk.draft_tokens else own.position
+            if own.state and own.slot:
+                self._positions[own.slot] = -1 if own.draft_tokens else own.position
         return self._start(plan, logits, last_tokens)
 
     def collect(self, pending: Callable[[], Draws], errors: Mapping[int, str]) -> StepResult:
@@ -106,38 +106,43 @@ class Sampler(ABC):
 
     def _advance(self, own: ChunkPlan, sample: Sample | None) -> None:
         """Adds what a chunk has yielded to its sequence's state."""
-        chunk, state = own.chunk, own.state
-        if state is None or sample is None:
+        if (state := own.state) is None or sample is None:
             return
-        if chunk.draft.history:
-            state.history, state.scope = chunk.draft.history[:], chunk.draft.scope
-        state.extend([*chunk.draft_tokens[: sample.accepted], sample.token])
-        if chunk.draft_tokens and self._states[chunk.slot] is state:
-            self._positions[chunk.slot] = own.position + sample.accepted
+        if own.has_history:
+            state.history, state.scope = own.chunk.draft.history[:], own.chunk.draft.scope
+        accepted = sample.accepted if own.draft_tokens else 0
+        state.extend([*own.draft_tokens[:accepted], sample.token])
+        if own.draft_tokens and self._states[own.slot] is state:
+            self._positions[own.slot] = own.position + accepted
 
     def _plan_chunk(self, chunk: SequenceChunk, first_row: int) -> ChunkPlan:
-        state, targets, num_drafted = self._state_for(chunk), chunk.scoring.targets, len(chunk.draft_tokens)
-        scored = range(first_row, first_row + len(targets))
-        sampled = range(scored.stop, scored.stop + (1 + num_drafted if state else 0))
-        if len(scored) + len(sampled) > chunk.length or num_drafted >= chunk.length:
+        slot, length, drafted, masks = chunk.slot, chunk.length, chunk.draft_tokens[:], chunk.masks[:]
+        state = self._state_for(chunk, slot, only_samples=length == 1 + len(drafted))
+        targets = chunk.scoring.targets[:] if chunk.HasField("scoring") else None
+        num_scored, num_sampled = len(targets or ()), 1 + len(drafted) if state else 0
+        if num_scored + num_sampled > length or len(drafted) >= length:
             raise ValueError(
-                f"a chunk of {chunk.length} tokens has {num_drafted} draft tokens and {len(targets)} targets"
+                f"a chunk of {length} tokens has {len(drafted)} draft tokens and {num_scored} targets"
             )
         # A kernel would read outside its row where the host raises an error.
-        if (targets or num_drafted) and max([*targets, *chunk.draft_tokens]) >= self._vocabulary:
+        if (named := drafted + targets if targets else drafted) and max(named) >= self._vocabulary:
             raise ValueError("a chunk has a target or a draft token outside the vocabulary")
-        if chunk.masks and len(chunk.masks) < len(sampled):
-            raise ValueError(f"a chunk samples {len(sampled)} positions and has {len(chunk.masks)} masks")
-        return ChunkPlan(chunk, state, scored, sampled)
+        if masks and len(masks) < num_sampled:
+            raise ValueError(f"a chunk samples {num_sampled} positions and has {len(masks)} masks")
+        scored = range(first_row, first_row + num_scored)
+        sampled, position = (
+            range(scored.stop, scored.stop + num_sampled),
+            chunk.position + length - len(drafted),
+        )
+        has_history = chunk.HasField("draft") and bool(chunk.draft.history)
+        return ChunkPlan(chunk, state, scored, sampled, slot, position, drafted, masks, targets, has_history)
 
-    def _state_for(self, chunk: SequenceChunk) -> SequenceState | None:
+    def _state_for(self, chunk: SequenceChunk, slot: int, *, only_samples: bool) -> SequenceState | None:
         """Returns the state that a chunk samples with, after replacing its slot's if it starts afresh."""
-        if (slot := chunk.slot) >= NUM_SLOTS:
+        if slot >= NUM_SLOTS:
             raise ValueError(f"a chunk names sequence slot {slot}")
         if chunk.samples_again:
-            continues = self._positions[slot] == chunk.position and chunk.length == 1 + len(
-                chunk.draft_tokens
-            )
+            continues = only_samples and self._positions.item(slot) == chunk.position
             if not (continues and chunk.follows) or chunk.HasField("sampling"):
                 raise ValueError("a chunk does not go on from the token that its slot sampled last")
             return self._states[slot]

@@ -9,15 +9,18 @@ from layerline_shard.backends.cuda.kernels import sample_table as column
 from layerline_shard.backends.cuda.sampling import SampleBatch
 from layerline_shard.sampling.sample_plan import ChunkPlan
 
+_OWN_COLUMNS = np.array(
+    [own.value for own in (column.POSITION, column.NUM_ACCEPTED, column.DRAFT, column.MASK)]
+)
+
 
 class TableBuilder:
     """Completes a step's rows, which start as their sequences' settings, and appends the biases and masks."""
 
     def __init__(self, vocabulary: int) -> None:
         self._vocabulary = vocabulary
-        self._memory = np.empty(
-            0, np.int32
-        )  # It is reused, since fresh pages cost more than the masks' copy.
+        # It is reused, since fresh pages cost more than the masks' copy.
+        self._memory = np.empty(0, np.int32)
 
     def begin(self, rows: NDArray[np.int32]) -> None:
         self._rows, self._size = rows, rows.size
@@ -34,26 +37,24 @@ class TableBuilder:
         self._rows[: len(num_scored), column.ALTERNATIVES.value] = num_scored - 1
         self._alternatives = max(int(num_scored.max()) - 1, self._alternatives or 0)
 
-    def add_chunk(self, own: ChunkPlan) -> None:
-        chunk, rows = own.chunk, self._rows
-        if chunk.HasField("scoring") and (own.scored or own.sampled):
-            alternatives = min(chunk.scoring.alternatives, self._vocabulary)
-            self._alternatives = max(alternatives, self._alternatives or 0)
-            rows[own.scored.start : own.sampled.stop, column.ALTERNATIVES.value] = alternatives
-            if own.scored:
-                rows[own.scored.start : own.scored.stop, column.TARGET.value] = chunk.scoring.targets[:]
-        if not own.sampled:
-            return
-        first, last = own.sampled.start, own.sampled.stop - 1
-        rows[first, column.POSITION.value] = own.position
-        if last > first:
-            self._drafted, depths = True, np.arange(len(own.sampled))
-            rows[first:last, column.DRAFT.value] = chunk.draft_tokens[:]
-            rows[first : last + 1, column.NUM_ACCEPTED.value] = depths
-            rows[first : last + 1, column.POSITION.value] = own.position + depths
-        size = 4 * -(-self._vocabulary // 32)
-        for row, mask in zip(own.sampled, chunk.masks[:], strict=False):
-            rows[row, column.MASK.value] = self._append(mask[:size].ljust(size, b"\0"))
+    def add_chunks(self, chunks: Sequence[ChunkPlan]) -> None:
+        """Gathers the chunks' values in lists, since an array operation for each would take far longer."""
+        rows, size = self._rows, 4 * -(-self._vocabulary // 32)
+        values: list[int] = []  # Each sampled row has its number and then its _OWN_COLUMNS.
+        for own in chunks:
+            if own.targets is not None and (own.scored or own.sampled):
+                alternatives = min(own.chunk.scoring.alternatives, self._vocabulary)
+                self._alternatives = max(alternatives, self._alternatives or 0)
+                rows[own.scored.start : own.sampled.stop, column.ALTERNATIVES.value] = alternatives
+                if own.targets:
+                    rows[own.scored.start : own.scored.stop, column.TARGET.value] = own.targets
+            self._drafted |= len(own.sampled) > 1
+            position, drafted, masks = own.position, [*own.draft_tokens, -1], own.masks
+            for depth, row in enumerate(own.sampled):
+                mask = self._append(masks[depth][:size].ljust(size, b"\0")) if masks else -1
+                values += row, position + depth, depth, drafted[depth], mask
+        sampled = np.array(values, np.int32).reshape(-1, 1 + len(_OWN_COLUMNS))
+        rows[sampled[:, :1], _OWN_COLUMNS] = sampled[:, 1:]
 
     def build(self, *, penalized: bool) -> SampleBatch:
         table = self._rows.reshape(-1)

@@ -17,8 +17,7 @@ def verify(
     The three functions take a row's number. Where a logit is not finite, the first two give -1 and None, and
     this returns None.
     """
-    chunk = own.chunk
-    result, tokens, draft_tokens = Sample(), chunk.scoring.targets[:], chunk.draft_tokens[:]
+    result, tokens, draft_tokens = Sample(), [*(own.targets or ())], own.draft_tokens
     for accepted, row in enumerate(own.sampled):
         if (token := token_of(row)) < 0:
             return None
@@ -28,7 +27,7 @@ def verify(
             if own.state and own.state.sampling.return_logits:
                 result.logits = logits_of(row)
             break
-    if chunk.HasField("scoring"):
+    if own.targets is not None:
         for row, token in enumerate(tokens, own.scored.start):
             if (score := score_of(row, token)) is None:
                 return None
