@@ -12,6 +12,7 @@ class DryGpu(TritonBackend):
     def __init__(self, architecture=HOPPER):
         super().__init__(torch.device("meta"))
         self.variants = {}  # a launch of each kernel that Triton would compile
+        self.launches = []  # the name of each launch's kernel
         self.scratch = self.peak_scratch = 0
         gpu = self
 
@@ -29,6 +30,7 @@ class DryGpu(TritonBackend):
         self.peak_scratch = max(self.peak_scratch, self.scratch)
 
     def _note(self, launch):
+        self.launches.append(launch.kernel.fn.__name__)
         types = tuple(getattr(argument, "dtype", type(argument)) for argument in launch.arguments)
         hollow = [
             torch.empty(0, dtype=argument.dtype) if isinstance(argument, torch.Tensor) else argument

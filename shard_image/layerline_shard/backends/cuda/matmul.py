@@ -117,6 +117,7 @@ class Operand:
             *map(float, limits),
             LAYOUT=first.layout,
             OTHER=last.layout,
+            PAIRS=tile.rows // matmul.PAIR.value,
             WARPS=tile.warps,
             SLOTS=tile.slots,
             STAGES=tile.stages,
@@ -164,7 +165,7 @@ class Operand:
         if kind not in self._quantized or with_sums > self._quantized[kind][2]:
             blocks, each = ceil_div(x.shape[1], BLOCK_COLUMNS), activations.TASK_BLOCKS.value
             tasks = len(x) * ceil_div(blocks, each) if norm else ceil_div(len(x) * blocks, each)
-            codes = launch.empty(len(x), blocks * _HELD_GROUPS, GROUP_COLUMNS, dtype=kind)
+            codes = launch.empty(blocks * _HELD_GROUPS, len(x), GROUP_COLUMNS, dtype=kind)
             self._quantized[kind] = codes, launch.empty(*codes.shape[:2]), with_sums
         normed = *launch.optional(norm.weight if norm else None), float(norm.epsilon if norm else 0)
         return (

@@ -16,30 +16,28 @@ class Tile(NamedTuple):
     """The shape of one program's work."""
 
     slots: int
+    rows: int
     warps: int
     stages: int  # of the pipeline of loads, which has one buffer fewer
     # No decode step uses such a tile, which may spill a few registers and cannot share out parts.
     for_prefill: bool = False
-
-    @property
-    def rows(self) -> int:
-        rows: int = self.warps * matmul.WARP_ROWS.value
-        return rows
 
 
 def tiles_for(card: Architecture, layouts: Sequence[Layout]) -> tuple[Tile, ...]:
     """Returns the tiles that are compiled for a launch with these layouts, the narrowest first."""
     roomy = card.shared_bytes > 128 << 10
     if not card.has_tensor_cores:
-        return (Tile(8, 2, 1),)
+        return (Tile(8, 64, 4, 1),)
+    if card.warp_size == 32 and card.is_amd:  # RDNA holds operands twice, and spills with other tiles.
+        return (Tile(16 if layouts[0].element else 32, 128, 8, 1),)
     if card.is_amd:
-        return (Tile(16, 4, 1),) if layouts[0].element else (Tile(16, 2, 1), Tile(32, 4, 1))
+        return (Tile(32, 128, 4, 1),) if layouts[0].element else (Tile(16, 64, 2, 1), Tile(32, 128, 4, 1))
     if layouts[0].element:  # Their dots sum floats, in an order that only one variant can promise.
-        return (Tile(64, 4, 3 if roomy else 2),)
-    tiles = Tile(8, 2, 4 if roomy else 3), Tile(32, 4, 3 if roomy else 2)
+        return (Tile(32, 256, 8, 4 if roomy else 3),)
+    tiles = Tile(8, 64, 2, 4 if roomy else 3), Tile(32, 128, 4, 3 if roomy else 2)
     if any(layout.has_two_terms for layout in layouts):  # A wider tile would not be faster.
         return tiles
-    return *tiles, Tile(64, 4, 3 if roomy else 2, for_prefill=True)
+    return *tiles, Tile(64, 128, 4, 3 if roomy else 2, for_prefill=True)
 
 
 def choose_tile(launch: Launcher, layouts: Sequence[Layout], tokens: int, slots: int, results: int) -> Tile:

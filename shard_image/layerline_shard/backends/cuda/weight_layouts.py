@@ -27,6 +27,7 @@ from layerline_shard.backends.quantization.codebooks import CODEBOOK_FIELDS, cod
 
 PANEL_ROWS = 16
 GROUP_COLUMNS = 32
+CODEBOOK_HEADER_WORDS = 8
 
 
 class Layout(NamedTuple):
@@ -63,7 +64,7 @@ class Layout(NamedTuple):
     @property
     def step_groups(self) -> int:
         """How many groups a product takes in one turn of its loop."""
-        return 2 if self.element else max(self.block_groups, 4)
+        return 1 if self.element else max(self.block_groups, 4)
 
     @property
     def block_size(self) -> int:
@@ -127,15 +128,19 @@ class Matrix:
 
     @property
     def codebook(self) -> Tensor:
-        """The type's codebook as words of four codes, which is empty if it has none."""
+        """The header that `low_bits.stored_quads` reads, and then any codebook as words of four codes."""
         return _codebook_words(self.layout.stored_as, self.held.device)
 
 
 @cache  # They are never freed, because graphs point at them.
 def _codebook_words(name: str, device: torch.device) -> Tensor:
-    if name not in CODEBOOK_FIELDS:
-        return torch.empty(0, dtype=torch.int32, device=device)
-    levels = codebook(name, torch.device("cpu"))
-    if name.startswith("IQ1"):  # in eighths, with the one that a kernel takes off twice if it is negative
-        levels = 8 * levels + 1
-    return (levels + 128).to(torch.uint8).view(torch.int32).to(device)
+    words = torch.zeros(CODEBOOK_HEADER_WORDS, dtype=torch.int32)
+    if name in CODEBOOK_FIELDS:
+        levels = codebook(name, torch.device("cpu"))
+        if name.startswith("IQ1"):  # in eighths, with the one that a kernel takes off twice if it is negative
+            levels = 8 * levels + 1
+        words = torch.cat([words, (levels + 128).to(torch.uint8).view(torch.int32).flatten()])
+    held = torch.empty_like(words, device=device)
+    entries = held.data_ptr() + 4 * CODEBOOK_HEADER_WORDS
+    words[:CODEBOOK_HEADER_WORDS] = (entries + torch.arange(4)).view(torch.int32)
+    return held.copy_(words)

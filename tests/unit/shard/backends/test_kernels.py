@@ -91,7 +91,9 @@ def test_the_planner_counts_the_bytes_that_a_matrix_takes(kind):
 @every_type
 def test_products_are_exact_for_activations_that_8_bits_can_hold(name, kind):
     ops, rng = backend(name), np.random.default_rng(0)
-    for rows, tokens in [(1, 1), (13, 3), (70, 8), (129, 19)]:
+    shapes = [(1, 1), (13, 3), (70, 8), (129, 19)]
+    # The interpreter is slow, and test_triton_products.py has its other shapes.
+    for rows, tokens in shapes[1:2] if ops.instruction_set == "interpreted" else shapes:
         loaded, weights = matrix(ops, kind, (rows, width_for(kind)), rng)
         x = rng.integers(-127, 128, (tokens, width_for(kind))).astype(np.float64)
         x[:, ::32] = 127

@@ -20,9 +20,12 @@ from layerline_shard.backends.cuda.kernels.dequantize import (
     PANEL,
     as_levels,
     first_blocks,
+    group_terms,
+    load_fields,
     load_floats,
-    load_offsets,
-    load_terms,
+    load_runs,
+    offsets_term,
+    unstacked,
 )
 
 
@@ -34,6 +37,7 @@ def accumulate(
     codes,
     scales,
     token,
+    tokens,
     columns,
     first_part,
     parts,
@@ -42,40 +46,41 @@ def accumulate(
     STAGES: tl.constexpr,
     DIALECT: tl.constexpr,
 ):
-    """Returns the products of the [warp, row] rows with the activations' rows `token`, over some parts."""
+    """Returns the products of the [warp, row] rows with some of the `tokens`, over some parts."""
     STEP: tl.constexpr = LAYOUT.step_groups
+    AT_ONCE: tl.constexpr = STEP if STAGES > 1 else 1  # Without stages, activations wait in registers.
     groups, blocks = tl.cdiv(columns, GROUP), tl.cdiv(columns, BLOCK_GROUPS * GROUP)
     own_blocks = groups // LAYOUT.block_groups
     starts, lane = first_blocks(weights, row, own_blocks, LAYOUT), row % PANEL
-    first = token.to(tl.int64) * blocks * (BLOCK_GROUPS + SUM_GROUPS)
-    codes, scales = codes + first[None, :] * GROUP + tl.arange(0, GROUP)[:, None], scales + first
 
     part_steps = part_blocks * (BLOCK_GROUPS // STEP)
     left, end = part_steps, tl.minimum((first_part + parts) * part_steps, tl.cdiv(groups, STEP))
     sums = tl.zeros((row.shape[0], row.shape[1], token.shape[0]), tl.float32)
     total = tl.zeros(sums.shape, tl.float32)
     for step in tl.range(first_part * part_steps, end, num_stages=STAGES):
-        step_codes, step_scales = codes + step * (STEP * GROUP), scales + step * STEP
-        for group in tl.static_range(STEP):
-            if group % LAYOUT.block_groups == 0:
-                index = step * (STEP // LAYOUT.block_groups) + group // LAYOUT.block_groups
-                if group > 0:  # Past its end a row repeats its last block, against activations of zero.
-                    index = tl.minimum(index, own_blocks - 1)
-                block = starts + index * LAYOUT.block_size
-            x, x_scale = tl.load(step_codes + group * GROUP), tl.load(step_scales + group)
-            if LAYOUT.element != "":
-                sums = _add_floats(sums, load_floats(block), x, x_scale, LAYOUT)
-            else:
-                terms = load_terms(
-                    block, lane, codebook, group % LAYOUT.block_groups, LAYOUT, DIALECT == "ptx"
-                )
+        index = step * (STEP // LAYOUT.block_groups)
+        block = starts + index * LAYOUT.block_size
+        if LAYOUT.element != "":
+            x, x_scales = _load_groups(codes, scales, token, tokens, step, 1)
+            sums = _add_floats(sums, load_floats(block), x[0], x_scales[0], LAYOUT)
+        else:
+            # Past its end a row repeats its last block, against activations of zero.
+            fields = load_fields(block, own_blocks - 1 - index, lane, STEP // LAYOUT.block_groups, LAYOUT)
+            for group in tl.static_range(STEP):
+                if group % AT_ONCE == 0:
+                    x, x_scales = _load_groups(codes, scales, token, tokens, step * STEP + group, AT_ONCE)
+                terms = group_terms(fields, lane, codebook, group, LAYOUT, DIALECT == "ptx")
                 for term in tl.static_range(len(terms)):
-                    sums = _add_term(sums, terms[term], x, x_scale, DIALECT)
+                    sums = _add_term(
+                        sums, terms[term], x[group % AT_ONCE], x_scales[group % AT_ONCE], DIALECT
+                    )
         if LAYOUT.factor_bits == 12:
-            offsets, at = load_offsets(block, lane, LAYOUT), blocks * BLOCK_GROUPS + step * SUM_GROUPS
+            offsets = offsets_term(fields, lane, LAYOUT)
+            x, x_scales = _load_groups(
+                codes, scales, token, tokens, blocks * BLOCK_GROUPS + step * SUM_GROUPS, SUM_GROUPS
+            )
             for group in tl.static_range(SUM_GROUPS):
-                x, x_scale = tl.load(codes + at * GROUP + group * GROUP), tl.load(scales + at + group)
-                sums = _add_term(sums, offsets, x, x_scale, DIALECT)
+                sums = _add_term(sums, offsets, x[group], x_scales[group], DIALECT)
         left -= 1
         if left == 0:
             if DIALECT == "ptx":  # An effect keeps this a branch, where a select would cost every turn.
@@ -99,6 +104,17 @@ def prefetch(weights, row, columns, first_block, LAYOUT: tl.constexpr):
         tl.int32,
         is_pure=False,
         pack=1,
+    )
+
+
+@triton.jit
+def _load_groups(codes, scales, token, tokens, first, COUNT: tl.constexpr):
+    """Returns tuples of so many groups' [slot, 32] codes and of their scales."""
+    first = tokens.to(tl.int64) * first
+    place = tl.arange(0, COUNT)[:, None] * tokens + token
+    x_scales = tl.load(scales + first + tl.reshape(place, place.numel))
+    return load_runs(codes + first * GROUP + place * GROUP, GROUP), unstacked(
+        tl.reshape(x_scales, place.shape)
     )
 
 
@@ -130,4 +146,4 @@ def _add_floats(sums, tile, x, x_scale, LAYOUT: tl.constexpr):
 @triton.jit
 def _shared(x, sums):
     """Returns the same activations for every warp."""
-    return tl.broadcast_to(x[None, :, :], sums.shape[0], x.shape[0], x.shape[1])
+    return tl.broadcast_to(tl.trans(x)[None, :, :], sums.shape[0], GROUP, x.shape[0])

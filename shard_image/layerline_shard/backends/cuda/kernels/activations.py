@@ -2,7 +2,8 @@
 
 Each group of 32 columns becomes int8 codes with a float32 scale, or for float weights float16 codes. A row is
 padded to whole blocks of eight groups. After its blocks come two more groups for each block, which hold the
-sums of its eight groups to 16 bits: Q4_K and Q5_K multiply their offsets by those.
+sums of its eight groups to 16 bits: Q4_K and Q5_K multiply their offsets by those. Codes and scales are held
+as [group, row], so that a tile of neighbouring rows is contiguous.
 
 Many compiled variants contain this code, so each of its reductions is of integers.
 """
@@ -60,37 +61,38 @@ def _quantize(task, x, x_stride, rows, columns, norm, normed, epsilon, codes, sc
     if codes.dtype.element_ty == tl.int8:  # This changes neither, but shows that loads can be wide.
         columns, x_stride = columns // GROUP * GROUP, x_stride // 4 * 4
     values = tl.load(x + row.to(tl.int64) * x_stride + column, own & (column < columns), other=0.0)
-    factor = 1.0
+    factor = tl.full((1,), 1.0, tl.float32)
     if normed != 0:
         values *= tl.load(norm + column, column < columns, other=0.0)
         factor = _inverse_rms(x + (task // row_tasks).to(tl.int64) * x_stride, columns, epsilon)
 
-    first = row.to(tl.int64) * blocks * (BLOCK_GROUPS + SUM_GROUPS)
+    place = group.to(tl.int64) * rows + row
     step, inverse = _step(_peak(values, 2), 127.0)
     step *= factor
-    tl.store(scales + first + group, step, own)
+    tl.store(scales + place, step, own)
     if codes.dtype.element_ty == tl.float16:
-        tl.store(codes + (first + group) * GROUP + within, (values * inverse).to(tl.float16), own)
+        tl.store(codes + place * GROUP + within, (values * inverse).to(tl.float16), own)
     else:
         levels = _rounded(values, inverse)
-        tl.store(codes + (first + group) * GROUP + within, levels.to(tl.int8), own)
+        tl.store(codes + place * GROUP + within, levels.to(tl.int8), own)
         if sums != 0:
             totals = tl.sum(levels, 2, keep_dims=True).to(tl.float32) * step
-            _store_sums(totals, codes, scales, first + blocks * BLOCK_GROUPS + block * SUM_GROUPS, own)
+            sum_group = blocks * BLOCK_GROUPS + block * SUM_GROUPS
+            _store_sums(totals, codes, scales, sum_group.to(tl.int64) * rows + row, rows, own)
 
 
 @triton.jit
-def _store_sums(totals, codes, scales, group, own):
+def _store_sums(totals, codes, scales, place, rows, own):
     """Stores the [block, 8, 1] sums as a coarse group and a fine one, each with a copy for four threads."""
     step, inverse = _step(_peak(totals, 1), 127.0 * 256)
     fine = _rounded(totals, inverse)
     coarse = (fine + 128) >> 8
     index = tl.arange(0, BLOCK_GROUPS)[None, :, None]
-    places = codes + group * GROUP + index + BLOCK_GROUPS * tl.arange(0, 4)[None, None, :]
+    places = codes + place * GROUP + index + BLOCK_GROUPS * tl.arange(0, 4)[None, None, :]
     tl.store(places, coarse.to(tl.int8), own)
-    tl.store(places + GROUP, (fine - (coarse << 8)).to(tl.int8), own)
-    tl.store(scales + group, step * 64, own)
-    tl.store(scales + group + 1, step * 0.25, own)
+    tl.store(places + rows * GROUP, (fine - (coarse << 8)).to(tl.int8), own)
+    tl.store(scales + place, step * 64, own)
+    tl.store(scales + place + rows, step * 0.25, own)
 
 
 @triton.jit
@@ -101,7 +103,7 @@ def _inverse_rms(x, columns, epsilon):
         values = tl.load(x + start + place, start + place < columns, other=0.0)
         squares = tl.fma(values, values, squares)
     step, inverse = _step(_peak(squares, 0), 2.0**30)
-    total = tl.sum((squares * inverse).to(tl.int32).to(tl.int64)).to(tl.float32) * tl.max(step)
+    total = tl.sum((squares * inverse).to(tl.int32).to(tl.int64)).to(tl.float32) * step
     return tl.rsqrt(total / columns + epsilon)
 
 

@@ -51,22 +51,124 @@ def load_floats(block):
 
 
 @triton.jit
-def load_terms(block, lane, codebook, INDEX: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr):
-    """Returns the terms of a block's group number `INDEX`, less the offsets that `load_offsets` has.
+def load_fields(block, spare, lane, BLOCKS: tl.constexpr, LAYOUT: tl.constexpr):
+    """Loads `BLOCKS` blocks as tuples of their low slabs, high slabs, words of factors and words of scales.
 
-    `block` and `lane`, which is a row's place in its panel, have two dimensions.
+    `block` and `lane`, which is a row's place in its panel, have two dimensions. Only `spare` blocks follow
+    the first, and the last of those is repeated. Loads are few, since compile time grows fast with them.
     """
-    scale, offset = _block_scales(block, lane, LAYOUT)
-    if LAYOUT.stored_words:
-        quads = stored_quads(block + lane, codebook, INDEX, LAYOUT.stored_as)
-        quads = tl.reshape(_less(quads, LAYOUT.zero), lane.shape[0], lane.shape[1], 2, 4)
-        early, late = tl.split(tl.permute(quads, 0, 1, 3, 2))
-        scales = stored_scales(block + lane, scale, INDEX, LAYOUT.stored_as)
+    GROUPS: tl.constexpr = LAYOUT.block_groups
+    LOW: tl.constexpr = 0 if LAYOUT.stored_words else GROUPS * LAYOUT.low_bits
+    HIGH: tl.constexpr = GROUPS * LAYOUT.high_bits
+    FACTORS: tl.constexpr = LAYOUT.stored_words if LAYOUT.stored_words else GROUPS * LAYOUT.factor_bits // 32
+    SIZE: tl.constexpr = LAYOUT.block_size
+    threads = block + lane * 4
+    low = _load_slabs(threads, LOW // 4, 4 * PANEL, spare, BLOCKS, SIZE)
+    if HIGH == 1:  # A thread's high bits fill only a byte.
+        high = (block + LOW * PANEL + lane).to(tl.pointer_type(tl.uint8))
+        high = _load_slabs(high, 1, 0, spare, BLOCKS, 4 * SIZE)
     else:
-        early, late = _quads(block, lane, INDEX, 0, LAYOUT, PTX), _quads(block, lane, INDEX, 1, LAYOUT, PTX)
+        high = _load_slabs(threads + LOW * PANEL, HIGH // 4, 4 * PANEL, spare, BLOCKS, SIZE)
+    block += (LOW + HIGH) * PANEL
+    factors = _load_words(block + lane, FACTORS, PANEL, spare, BLOCKS, SIZE)
+    if LAYOUT.stored_words:  # The codes come from one load of all the words, and only the scales from those.
+        word = tl.arange(0, 16 if FACTORS <= 16 else 32)[:, None, None]
+        places = (block + lane)[None, :, :] + tl.minimum(word, FACTORS - 1) * PANEL
+        low = unstacked(tl.reshape(tl.load(tl.reshape(places, places.numel)), *places.shape, 1))
+    if LAYOUT.scale_bits:  # They are loaded through whole words, because nothing smaller can be prefetched.
+        scales = _load_words(
+            block + FACTORS * PANEL + lane // (32 // LAYOUT.scale_bits), 1, 0, spare, BLOCKS, SIZE
+        )
+    else:
+        scales = factors  # which are not used
+    return low, high, factors, scales
+
+
+@triton.jit
+def load_runs(starts, LENGTH: tl.constexpr):
+    """Loads a run from each of the aligned `starts`, and returns a tuple along their first dimension.
+
+    The load has two dimensions, which makes Triton keep this order in shared memory. No banks then conflict.
+    """
+    ALIGNMENT: tl.constexpr = min(16, LENGTH * starts.dtype.element_ty.primitive_bitwidth // 8)
+    runs = tl.load(
+        tl.multiple_of(tl.reshape(starts, starts.numel), ALIGNMENT)[:, None] + tl.arange(0, LENGTH)
+    )
+    return unstacked(tl.reshape(runs, *starts.shape, LENGTH))
+
+
+@triton.jit
+def unstacked(items):
+    """Returns a tuple of a tensor's slices along its first dimension, which every thread must hold all of."""
+    RANK: tl.constexpr = len(items.shape)
+    if RANK == 2:
+        items = tl.permute(items, 1, 0)
+    elif RANK == 3:
+        items = tl.permute(items, 1, 2, 0)
+    else:
+        items = tl.permute(items, 1, 2, 3, 0)
+    return _slices(items)
+
+
+@triton.jit
+def _slices(items):
+    COUNT: tl.constexpr = items.shape[-1]
+    if COUNT == 1:
+        slices = (tl.reshape(items, items.shape[:-1]),)
+    elif COUNT == 2:
+        slices = tl.split(items)
+    else:
+        even, odd = tl.split(tl.reshape(items, *items.shape[:-1], COUNT // 2, 2))
+        even, odd = _slices(even), _slices(odd)
+        slices = ()
+        for index in tl.static_range(COUNT // 2):
+            slices += even[index], odd[index]
+    return slices
+
+
+@triton.jit
+def _load_slabs(
+    first, COUNT: tl.constexpr, STRIDE: tl.constexpr, spare, BLOCKS: tl.constexpr, BLOCK_SIZE: tl.constexpr
+):
+    """Loads `COUNT` slabs of each block as a tuple."""
+    if COUNT == 0:
+        items = (first,)  # which is not used
+    else:
+        item = tl.arange(0, BLOCKS * COUNT)[:, None, None]
+        offset = item % COUNT * STRIDE
+        if BLOCKS > 1:
+            offset += tl.minimum(item // COUNT, spare) * BLOCK_SIZE
+        items = load_runs(first[None, :, :] + offset, 4)
+    return items
+
+
+@triton.jit
+def _load_words(
+    first, COUNT: tl.constexpr, STRIDE: tl.constexpr, spare, BLOCKS: tl.constexpr, BLOCK_SIZE: tl.constexpr
+):
+    """Does the same a word at a time. Triton gives loads this small to whichever threads need them."""
+    words = () if COUNT else (first,)
+    for block in tl.static_range(BLOCKS):
+        own = first + tl.minimum(block, spare) * BLOCK_SIZE if block else first
+        for word in tl.static_range(COUNT):
+            words += (tl.load(own + word * STRIDE),)
+    return words
+
+
+@triton.jit
+def group_terms(fields, lane, codebook, INDEX: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr):
+    """Returns the terms of group number `INDEX` of the `fields`, less the offsets that `offsets_term` has."""
+    factors = fields[2]
+    scale, offset = _block_scales(fields[3][INDEX // LAYOUT.block_groups], lane, LAYOUT)
+    if LAYOUT.stored_words:
+        early, late = stored_quads(fields[0], codebook, INDEX, LAYOUT.stored_as, PTX)
+        early, late = _less(early, LAYOUT.zero), _less(late, LAYOUT.zero)
+        scales = stored_scales(factors, scale, INDEX, LAYOUT.stored_as)
+    else:
+        early, late = _quads(fields, INDEX, 0, LAYOUT, PTX), _quads(fields, INDEX, 1, LAYOUT, PTX)
         if LAYOUT.is_centred:
             scale *= 2.0 ** (LAYOUT.low_bits + LAYOUT.high_bits - 8)
-        scales = _group_scales(block, lane, scale, INDEX, LAYOUT, PTX)
+        scales = _group_scales(factors, scale, INDEX, LAYOUT, PTX)
 
     if len(scales) == 2:
         nothing = tl.full(early.shape, 0, tl.int32)
@@ -77,7 +179,7 @@ def load_terms(block, lane, codebook, INDEX: tl.constexpr, LAYOUT: tl.constexpr,
         ones = tl.full((lane.shape[0], lane.shape[1], 4, 2), _ONES, tl.int32)
         terms = (tl.join(early, late), scale), (ones, offset)
     else:  # Both factors of Q2_K are small enough to go into levels.
-        both = (_factor_word(block, lane, INDEX // 2, LAYOUT) >> INDEX % 2 * 16)[:, :, None]
+        both = (factors[INDEX // 2] >> INDEX % 2 * 16)[:, :, None]
         levels = tl.join(early * (both & 15), late * (both >> 8 & 15))
         terms = (
             (levels, scale),
@@ -87,12 +189,12 @@ def load_terms(block, lane, codebook, INDEX: tl.constexpr, LAYOUT: tl.constexpr,
 
 
 @triton.jit
-def load_offsets(block, lane, LAYOUT: tl.constexpr):
+def offsets_term(fields, lane, LAYOUT: tl.constexpr):
     """Returns the offsets of a Q4_K or Q5_K block as a term, in which each thread has all eight groups'."""
-    high = _factor_word(block, lane, 2, LAYOUT)
-    early = (_factor_word(block, lane, 0, LAYOUT) >> 6 & 3 * _ONES) | (high << 2 & 60 * _ONES)
-    late = (_factor_word(block, lane, 1, LAYOUT) >> 6 & 3 * _ONES) | (high >> 2 & 60 * _ONES)
-    return _for_all_threads(early[:, :, None], late[:, :, None]), _block_scales(block, lane, LAYOUT)[1]
+    factors = fields[2]
+    early = (factors[0] >> 6 & 3 * _ONES) | (factors[2] << 2 & 60 * _ONES)
+    late = (factors[1] >> 6 & 3 * _ONES) | (factors[2] >> 2 & 60 * _ONES)
+    return _for_all_threads(early[:, :, None], late[:, :, None]), _block_scales(fields[3][0], lane, LAYOUT)[1]
 
 
 @triton.jit
@@ -114,19 +216,16 @@ def as_levels(quads, PTX: tl.constexpr):
 
 
 @triton.jit
-def load_weights(block, lane, codebook, INDEX: tl.constexpr, LAYOUT: tl.constexpr):
+def group_weights(fields, lane, codebook, INDEX: tl.constexpr, LAYOUT: tl.constexpr):
     """Returns a group as [..., 32] float32, in the order of `group_columns`."""
-    if LAYOUT.element != "":
-        tile = load_floats(block).to(tl.float32)
-    else:
-        terms = load_terms(block, lane, codebook, INDEX, LAYOUT, False)
-        tile = as_levels(terms[0][0], False).to(tl.float32) * terms[0][1][:, :, None]
-        if len(terms) == 2:
-            tile += as_levels(terms[1][0], False).to(tl.float32) * terms[1][1][:, :, None]
-        if LAYOUT.factor_bits == 12:
-            quads, offset = load_offsets(block, lane, LAYOUT)
-            factor = tl.max(tl.split(quads)[INDEX // 4], 2) >> INDEX % 4 * 8 & 63
-            tile += (factor.to(tl.float32) * offset)[:, :, None]
+    terms = group_terms(fields, lane, codebook, INDEX, LAYOUT, False)
+    tile = as_levels(terms[0][0], False).to(tl.float32) * terms[0][1][:, :, None]
+    if len(terms) == 2:
+        tile += as_levels(terms[1][0], False).to(tl.float32) * terms[1][1][:, :, None]
+    if LAYOUT.factor_bits == 12:
+        quads, offset = offsets_term(fields, lane, LAYOUT)
+        factor = tl.max(tl.split(quads)[INDEX // 4], 2) >> INDEX % 4 * 8 & 63
+        tile += (factor.to(tl.float32) * offset)[:, :, None]
     return tile
 
 
@@ -146,32 +245,30 @@ def _for_all_threads(early, late):
 
 
 @triton.jit
-def _quads(block, lane, INDEX: tl.constexpr, HALF: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr):
+def _quads(fields, INDEX: tl.constexpr, HALF: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr):
     """Returns half a group's levels as [..., 4] quads. A centred type's are at the top of their bytes."""
     LOW: tl.constexpr = LAYOUT.low_bits
-    thread = lane[:, :, None] * 4 + tl.arange(0, 4)
-    block = block[:, :, None]
+    low, high = fields[0], fields[1]
     if LAYOUT.table != "":
-        word = tl.load(block + INDEX * 4 * PANEL + thread)
-        quads = _looked_up(word, HALF, _NON_LINEAR if LAYOUT.table == "non_linear" else _MICRO_FLOATS, PTX)
+        quads = _looked_up(
+            low[INDEX], HALF, _NON_LINEAR if LAYOUT.table == "non_linear" else _MICRO_FLOATS, PTX
+        )
     else:
         AT: tl.constexpr = 8 - LOW - LAYOUT.high_bits if LAYOUT.is_centred else int(LOW == 1)
-        quads = _field(block + thread, 2 * INDEX + HALF, LOW, AT)
-        high = block + LAYOUT.block_groups * PANEL * LOW
-        if LAYOUT.high_bits and LAYOUT.block_groups == 1:  # A thread's high bits fill only a byte.
-            bits = tl.load(high.to(tl.pointer_type(tl.uint8)) + thread).to(tl.int32) >> 4 * HALF & 15
-            quads |= (bits * 0x204081 & _ONES) << AT + LOW
+        quads = _field(low, 2 * INDEX + HALF, LOW, AT)
+        if LAYOUT.high_bits and LAYOUT.block_groups == 1:
+            quads |= ((high[INDEX].to(tl.int32) >> 4 * HALF & 15) * 0x204081 & _ONES) << AT + LOW
         elif LAYOUT.high_bits:
-            quads |= _field(high + thread, 2 * INDEX + HALF, LAYOUT.high_bits, AT + LOW)
+            quads |= _field(high, 2 * INDEX + HALF, LAYOUT.high_bits, AT + LOW)
         if LAYOUT.zero and not LAYOUT.is_centred:
             quads = _less(quads, LAYOUT.zero)
     return quads
 
 
 @triton.jit
-def _field(words, QUAD: tl.constexpr, BITS: tl.constexpr, AT: tl.constexpr):
-    """Loads a thread's quad number `QUAD` of a field with `BITS` bits, and moves those to bit `AT`."""
-    quads = tl.load(words + QUAD * BITS // 8 * 4 * PANEL)
+def _field(slabs, QUAD: tl.constexpr, BITS: tl.constexpr, AT: tl.constexpr):
+    """Takes a thread's quad number `QUAD` of a field with `BITS` bits, and moves those to bit `AT`."""
+    quads = slabs[QUAD * BITS // 8]
     SHIFT: tl.constexpr = QUAD * BITS % 8 - AT
     if BITS < 8:
         MASK: tl.constexpr = (((2**BITS - 1) << AT) * 0x01010101 + 2**31) % 2**32 - 2**31
@@ -218,12 +315,6 @@ def _permuted(low, high, nibbles):
 
 
 @triton.jit
-def _factor_word(block, lane, WORD: tl.constexpr, LAYOUT: tl.constexpr):
-    CODES: tl.constexpr = LAYOUT.block_groups * (LAYOUT.low_bits + LAYOUT.high_bits)
-    return tl.load(block + (CODES + WORD) * PANEL + lane)
-
-
-@triton.jit
 def _half(bits):
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
@@ -235,14 +326,11 @@ def _e4m3(bits):
 
 
 @triton.jit
-def _block_scales(block, lane, LAYOUT: tl.constexpr):
+def _block_scales(bits, lane, LAYOUT: tl.constexpr):
     """Returns a block's scale and its offset, either of which is meaningless if the type lacks it."""
     BITS: tl.constexpr = LAYOUT.scale_bits
-    bits = lane
-    if BITS:  # It is loaded through a whole word, because nothing smaller can be prefetched.
-        bits = tl.load(block + (LAYOUT.block_size - PANEL * BITS // 32) + lane // (32 // BITS))
-        if BITS < 32:
-            bits >>= lane * BITS % 32
+    if BITS < 32:
+        bits >>= lane * BITS % 32
     if BITS == 8:  # 2 ** (bits - 128), of which the least two are subnormal
         bits &= 0xFF
         scale = tl.where(bits < 2, 0x200000 << (bits & 1), (bits - 1) << 23).to(tl.float32, bitcast=True)
@@ -252,19 +340,19 @@ def _block_scales(block, lane, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def _group_scales(block, lane, scale, INDEX: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr):
+def _group_scales(factors, scale, INDEX: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr):
     """Returns one scale for the group, or one for each half."""
     if LAYOUT.factor_bits == 16 and LAYOUT.scale_bits != 32:
-        both = _factor_word(block, lane, INDEX // 2, LAYOUT) >> INDEX % 2 * 16
+        both = factors[INDEX // 2] >> INDEX % 2 * 16
         if LAYOUT.scale_bits == 0:
             scales = _unsigned_e4m3(both & 0xFF), _unsigned_e4m3(both >> 8 & 0xFF)
         else:
             scales = scale * both.to(tl.int8), scale * (both >> 8).to(tl.int8)
     elif LAYOUT.factor_bits == 12:
-        factors = _opaque(_factor_word(block, lane, INDEX // 4, LAYOUT) & 63 * _ONES, PTX)
-        scales = (scale * (factors >> INDEX % 4 * 8).to(tl.int8),)
+        clean = _opaque(factors[INDEX // 4] & 63 * _ONES, PTX)
+        scales = (scale * (clean >> INDEX % 4 * 8).to(tl.int8),)
     elif LAYOUT.factor_bits == 8:
-        scales = (scale * (_factor_word(block, lane, INDEX // 4, LAYOUT) >> INDEX % 4 * 8).to(tl.int8),)
+        scales = (scale * (factors[INDEX // 4] >> INDEX % 4 * 8).to(tl.int8),)
     else:
         scales = (scale,)
     return scales

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from layerline_shard.backends.cuda.kernels.accumulate import accumulate, prefetch
 from layerline_shard.backends.cuda.kernels.activations import quantize_together
-from layerline_shard.backends.cuda.kernels.dequantize import PANEL
+from layerline_shard.backends.cuda.kernels.dequantize import PANEL, unstacked
 from layerline_shard.backends.cuda.kernels.row_ops import RELU_SQUARED, activated
 from layerline_shard.backends.cuda.launcher import kernel
 
@@ -18,7 +18,7 @@ STORE, ADD = tl.constexpr(-1), tl.constexpr(-2)
 # Which matrix of a stack a slot uses: each in turn, `matrices[slot]`, or what `moe.list_tiles` has listed.
 IN_TURN, BY_SLOT, LISTED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 MAX_PARTS = tl.constexpr(8)
-WARP_ROWS = tl.constexpr(32)
+PAIR = tl.constexpr(2 * PANEL.value)  # A tile's rows are pairs of panels.
 
 
 @kernel("x", "norm", "codes", "weights0", "weights1", "weights2", "partial")
@@ -72,6 +72,7 @@ def multiply(
     up_limit,
     LAYOUT: tl.constexpr,
     OTHER: tl.constexpr,
+    PAIRS: tl.constexpr,
     WARPS: tl.constexpr,
     SLOTS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -94,12 +95,14 @@ def multiply(
     listing = choosing, count, each, slots, members
     first = tl.maximum(index, 0) * rows
 
-    # With a gate, a warp has a panel of the gate and the same panel of up.
+    # With a gate, a pair is a panel of the gate and the same panel of up.
     gated = (epilogue >= 0) & (epilogue != RELU_SQUARED)
-    warp, place = tile * WARPS + tl.arange(0, WARPS)[:, None], tl.arange(0, WARP_ROWS)[None, :]
-    panel = first // PANEL + tl.where(gated, warp, 2 * warp + place // PANEL)
+    pair, place = tile * PAIRS + tl.arange(0, PAIRS)[:, None], tl.arange(0, PAIR)[None, :]
+    panel = first // PANEL + tl.where(gated, pair, 2 * pair + place // PANEL)
     row = tl.minimum(panel, (first + rows - 1) // PANEL) * PANEL + place % PANEL
     weights = tl.where(gated & (place >= PANEL), weights1, _pick(which, weights0, weights1, weights2))
+    BY_WARP: tl.constexpr = (WARPS, PAIRS * PAIR // WARPS)
+    row, weights = tl.reshape(row, BY_WARP), tl.reshape(tl.broadcast_to(weights, PAIRS, PAIR), BY_WARP)
     part, parts = tl.program_id(2), tl.where(tl.num_programs(2) > 1, 1, MAX_PARTS)
 
     if tasks > 0:
@@ -114,34 +117,42 @@ def multiply(
     if index < 0:
         return
 
-    token = tl.maximum(_slots(*listing, SLOTS), 0) // fan
-    shared = codes, scales, token, columns, part, parts, part_blocks
+    token = tl.maximum(_slots(*listing, tl.arange(0, SLOTS), SLOTS), 0) // fan
+    shared = codes, scales, token, x_rows, columns, part, parts, part_blocks
     if LAYOUT == OTHER or which < first_of_other:
         sums = accumulate(weights, row, codebook, *shared, LAYOUT, STAGES, DIALECT)
     else:
         sums = accumulate(weights, row, other_codebook, *shared, OTHER, STAGES, DIALECT)
+    sums = tl.reshape(sums, PAIRS, PAIR, SLOTS)
 
     if not FOR_PREFILL and tl.num_programs(2) > 1:
         own = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         partial += own * tl.num_programs(2) * sums.numel
-        if not _arrives_last(sums, partial, counters + own, _slots(*listing, SLOTS) >= 0):
+        if not _arrives_last(
+            sums, partial, counters + own, _slots(*listing, tl.arange(0, SLOTS), SLOTS) >= 0
+        ):
             return
-        sums = _sum_of_parts(partial, _slots(*listing, SLOTS) >= 0, WARPS, SLOTS)
+        sums = _sum_of_parts(partial, _slots(*listing, tl.arange(0, SLOTS), SLOTS) >= 0, PAIRS, SLOTS)
 
-    slot = _slots(*listing, SLOTS)  # They are found again, to spare registers in the loop.
-    targets = out + slot.to(tl.int64) * out_stride + _pick(which, column0, column1, column2)
+    # A wide tile ends in two turns, and finds its slots again, because registers are scarce.
+    TURNS: tl.constexpr = 2 if SLOTS > 32 else 1
+    OWN: tl.constexpr = SLOTS // TURNS
+    turns = unstacked(tl.permute(tl.reshape(sums, PAIRS, PAIR, TURNS, OWN), 2, 0, 1, 3))
     span = first, first + rows
-    if gated:
-        own_rows = (first // PANEL + warp) * PANEL + tl.arange(0, PANEL)[None, :]
-        gate, up = tl.split(tl.permute(tl.reshape(sums, WARPS, 2, PANEL, SLOTS), 0, 2, 3, 1))
-        gate = _scaled_and_biased(gate, own_rows, span, scale0 + index, bias0, present)
-        up = _scaled_and_biased(up, own_rows, span, scale1 + index, bias1, present >> 2)
-        _store(activated(gate, up, epilogue, gate_limit, up_limit), own_rows, span, targets, slot, STORE)
-    else:
-        row = (first // PANEL + 2 * warp) * PANEL + place
-        scale, bias = _pick(which, scale0, scale1, scale2), _pick(which, bias0, bias1, bias2)
-        sums = _scaled_and_biased(sums, row, span, scale + index, bias, present >> 2 * which)
-        _store(sums, row, span, targets, slot, epilogue)
+    for turn in tl.static_range(TURNS):
+        slot = _slots(*listing, turn * OWN + tl.arange(0, OWN), SLOTS)
+        targets = out + slot.to(tl.int64) * out_stride + _pick(which, column0, column1, column2)
+        if gated:
+            own_rows = (first // PANEL + pair) * PANEL + tl.arange(0, PANEL)[None, :]
+            gate, up = tl.split(tl.permute(tl.reshape(turns[turn], PAIRS, 2, PANEL, OWN), 0, 2, 3, 1))
+            gate = _scaled_and_biased(gate, own_rows, span, scale0 + index, bias0, present)
+            up = _scaled_and_biased(up, own_rows, span, scale1 + index, bias1, present >> 2)
+            _store(activated(gate, up, epilogue, gate_limit, up_limit), own_rows, span, targets, slot, STORE)
+        else:
+            both = (first // PANEL + 2 * pair) * PANEL + place
+            scale, bias = _pick(which, scale0, scale1, scale2), _pick(which, bias0, bias1, bias2)
+            results = _scaled_and_biased(turns[turn], both, span, scale + index, bias, present >> 2 * which)
+            _store(results, both, span, targets, slot, epilogue)
 
 
 @triton.jit
@@ -150,19 +161,19 @@ def _pick(which, first, second, third):
 
 
 @triton.jit
-def _slots(choosing, count, each, slots, members, SLOTS: tl.constexpr):
-    """Returns this program's slots, which are negative where it has none."""
-    tile, place = tl.program_id(0), tl.arange(0, SLOTS)
+def _slots(choosing, count, each, slots, members, place, SLOTS: tl.constexpr):
+    """Returns the slots at these places of this program's tile, which are negative where it has none."""
+    tile = tl.program_id(0)
     first = tl.where(choosing == IN_TURN, tile % each * SLOTS * count + tile // each, tile)
     slot = first + place * tl.where(choosing == IN_TURN, count, slots)
     return tl.load(members + tile * SLOTS + place, choosing == LISTED, tl.where(slot < slots, slot, -1))
 
 
 @triton.jit
-def _places(WARPS: tl.constexpr, SLOTS: tl.constexpr):
+def _places(PAIRS: tl.constexpr, SLOTS: tl.constexpr):
     """Returns where each of a tile's sums lies among the partial ones."""
-    row = tl.arange(0, WARPS)[:, None, None] * WARP_ROWS + tl.arange(0, WARP_ROWS)[None, :, None]
-    return tl.arange(0, SLOTS) * (WARPS * WARP_ROWS) + row
+    row = tl.arange(0, PAIRS)[:, None, None] * PAIR + tl.arange(0, PAIR)[None, :, None]
+    return tl.arange(0, SLOTS) * (PAIRS * PAIR) + row
 
 
 @triton.jit
@@ -177,13 +188,13 @@ def _arrives_last(sums, partial, counter, live):
 
 
 @triton.jit
-def _sum_of_parts(partial, live, WARPS: tl.constexpr, SLOTS: tl.constexpr):
+def _sum_of_parts(partial, live, PAIRS: tl.constexpr, SLOTS: tl.constexpr):
     # A small tile loads all its parts at once, because a step of one token waits for this.
     AT_ONCE: tl.constexpr = MAX_PARTS if SLOTS <= 8 else 1
-    sums = tl.zeros((WARPS, WARP_ROWS, SLOTS), tl.float32)
+    sums = tl.zeros((PAIRS, PAIR, SLOTS), tl.float32)
     for first in range(0, tl.num_programs(2), AT_ONCE):
         for part in tl.static_range(AT_ONCE):
-            places = partial + (first + part) * sums.numel + _places(WARPS, SLOTS)
+            places = partial + (first + part) * sums.numel + _places(PAIRS, SLOTS)
             sums += tl.load(places, live & (first + part < tl.num_programs(2)), 0.0, cache_modifier=".cg")
     return sums
 

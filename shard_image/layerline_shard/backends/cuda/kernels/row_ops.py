@@ -9,7 +9,9 @@ from layerline_shard.backends.cuda.kernels.dequantize import (
     PANEL,
     first_blocks,
     group_columns,
-    load_weights,
+    group_weights,
+    load_fields,
+    load_floats,
 )
 from layerline_shard.backends.cuda.launcher import kernel
 
@@ -43,8 +45,13 @@ def embed(
     known = (token >= 0) & (token < rows)
     row = tl.broadcast_to(tl.where(known, token, 0).to(tl.int32), BLOCKS, ROWS)
     block = first_blocks(weights, row, blocks, LAYOUT) + tl.minimum(index, blocks - 1) * LAYOUT.block_size
+    if LAYOUT.element == "":
+        fields = load_fields(block, 0, row % PANEL, 1, LAYOUT)
     for group in tl.static_range(LAYOUT.block_groups):
-        tile = load_weights(block, row % PANEL, codebook, group, LAYOUT)
+        if LAYOUT.element == "":
+            tile = group_weights(fields, row % PANEL, codebook, group, LAYOUT)
+        else:
+            tile = load_floats(block).to(tl.float32)
         tile = tl.where(known[:, :, None], tile * scale, float("nan"))
         column = (index[:, :, None] * LAYOUT.block_groups + group) * GROUP + group_columns(
             LAYOUT.element == ""

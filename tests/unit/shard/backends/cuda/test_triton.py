@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 
 from layerline.models.profile import profile_of
 from layerline.planner.memory_model import DRIVER_BYTES, MemoryModel
@@ -11,24 +10,12 @@ from layerline.protocol.plan import Sizing, pages_for
 from layerline.protocol.proto.layerline_pb2 import SequenceChunk
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.cuda.device_batch import to_device_batch
-from layerline_shard.backends.interface import Linear
 from layerline_shard.model.forward_pass import pack_tokens
 from support import synthetic_model
 from support.dry_gpu import DryGpu
-from support.ops import assert_close, backend, matrix, on
+from support.ops import assert_close, backend
 from support.runtime import load_whole
 from support.tiny import write_tiny_model
-
-
-@pytest.mark.parametrize("tokens", [1, 2, 40, 130])
-def test_each_size_of_tile_over_columns_that_are_cut_into_parts(tokens):
-    ops, rng = backend("triton"), np.random.default_rng(tokens)
-    loaded, weights = matrix(ops, Type.Q4_K, (40, 2304), rng)
-    x, bias, start = rng.normal(size=(tokens, 2304)), rng.normal(size=40), rng.normal(size=(tokens, 40))
-    x[:, 7] *= 1e6  # past float16's range
-    residual = on(ops, start)
-    ops.project_onto(residual, on(ops, x), Linear(loaded, on(ops, bias), on(ops, [0.3])))
-    assert_close(residual, start + 0.3 * x @ weights.T + bias, 1e-5 if tokens == 1 else 3e-3)
 
 
 def test_a_padded_graph_replayed_on_other_pages_agrees_with_the_reference(tmp_path):
