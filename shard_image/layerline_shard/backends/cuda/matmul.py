@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerline.models.features import Activation
 from layerline_shard.backends.cuda import small_ops
 from layerline_shard.backends.cuda.experts import ExpertChoice
 from layerline_shard.backends.cuda.kernels import activations, matmul
@@ -65,7 +66,7 @@ class Operand:
             raise ValueError("the gate does not match the up projection")
         if gate and gate.matrix.layout != up.matrix.layout:
             return small_ops.activate(self._launch, self.project([gate, up]), mlp.activation, mlp.limits)
-        if (gate is None) != (mlp.activation == matmul.RELU_SQUARED.value):
+        if (gate is None) != (mlp.activation == Activation.RELU_SQUARED):
             raise ValueError("only the squared ReLU needs no gate")
         out, linears = self._launch.empty(self._slots, up.matrix.rows), [gate, up] if gate else [up]
         self.multiply(linears, [0] * len(linears), out, int(mlp.activation), mlp.limits)

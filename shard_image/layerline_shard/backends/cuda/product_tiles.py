@@ -34,6 +34,8 @@ def tiles_for(card: Architecture, layouts: Sequence[Layout]) -> tuple[Tile, ...]
         return (Tile(32, 128, 4, 1),) if layouts[0].element else (Tile(16, 64, 2, 1), Tile(32, 128, 4, 1))
     if layouts[0].element:  # Their dots sum floats, in an order that only one variant can promise.
         return (Tile(32, 256, 8, 4 if roomy else 3),)
+    if any(layout.stored_words for layout in layouts):  # Unpacking these leaves registers for fewer rows.
+        return Tile(8, 64, 4, 3), Tile(32, 128, 8, 3 if roomy else 2)
     tiles = Tile(8, 64, 2, 4 if roomy else 3), Tile(32, 128, 4, 3 if roomy else 2)
     if any(layout.has_two_terms for layout in layouts):  # A wider tile would not be faster.
         return tiles

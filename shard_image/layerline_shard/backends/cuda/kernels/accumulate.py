@@ -17,14 +17,16 @@ import triton.language as tl
 from layerline_shard.backends.cuda.kernels.activations import BLOCK_GROUPS, SUM_GROUPS
 from layerline_shard.backends.cuda.kernels.dequantize import (
     GROUP,
-    PANEL,
     as_levels,
-    first_blocks,
     group_terms,
-    load_fields,
     load_floats,
-    load_runs,
     offsets_term,
+)
+from layerline_shard.backends.cuda.kernels.weight_fields import (
+    PANEL,
+    first_blocks,
+    load_fields,
+    load_runs,
     unstacked,
 )
 

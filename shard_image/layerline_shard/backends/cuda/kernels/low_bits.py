@@ -4,6 +4,9 @@
 eight neighbouring columns, and a quad is a word with four neighbouring codes as its bytes.
 """
 
+# A tuple's length depends on constants, and Triton allows no annotation for that.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from layerline_shard.backends.cuda.kernels.accumulate import accumulate, prefetch
 from layerline_shard.backends.cuda.kernels.activations import quantize_together
-from layerline_shard.backends.cuda.kernels.dequantize import PANEL, unstacked
 from layerline_shard.backends.cuda.kernels.row_ops import RELU_SQUARED, activated
+from layerline_shard.backends.cuda.kernels.weight_fields import PANEL, unstacked
 from layerline_shard.backends.cuda.launcher import kernel
 
 # An epilogue is one of these, or an `Activation`. For one with a gate, the matrices are the gate and up.

@@ -6,13 +6,11 @@ import triton.language as tl
 from layerline.models.features import Activation, Gating
 from layerline_shard.backends.cuda.kernels.dequantize import (
     GROUP,
-    PANEL,
-    first_blocks,
     group_columns,
     group_weights,
-    load_fields,
     load_floats,
 )
+from layerline_shard.backends.cuda.kernels.weight_fields import PANEL, first_blocks, load_fields
 from layerline_shard.backends.cuda.launcher import kernel
 
 # An operation of `combine` is one of these, or a `Gating` of the source that multiplies the target.
