@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from layerline.planner.memory_model import GPU_HOST_GROWTH_BYTES, REQUEST_VARIABLE
+from layerline.planner.memory_model import DRIVER_BYTES, GPU_HOST_GROWTH_BYTES, REQUEST_VARIABLE
 from layerline.protocol.shard_state import BackendName, Capabilities, Gpu, HostSpeeds, Memory
 from layerline.quantity import parse_bytes
 from layerline_shard.backends.selection import open_backend, why_no_kernels
@@ -81,6 +81,7 @@ class Probe:
         if fallback := why_no_kernels(self._device):
             log.warning("%s runs plain torch, which is slow: %s", device, fallback.message)
         self._baseline_bytes, self._baseline_host_bytes = self._used_bytes(), _host_bytes()
+        self._baseline_free = 0
 
         core_pool, cores = self._cores()
         threads = min(threads or int(cores), int(cores)) or 1
@@ -89,6 +90,7 @@ class Probe:
         host_speeds = self._measure_host(threads)
         self.backend.drop_buffers()
         self._baseline_bytes, self._baseline_host_bytes = self._used_bytes(), _host_bytes()
+        self._baseline_free = self.memory().free
         self.capabilities = Capabilities(
             device=str(self.backend.device),
             backend=self.backend.name,
@@ -109,12 +111,15 @@ class Probe:
         if not self._on_gpu:
             return host
         gpu, host_used = self._gpu(), host.process + host.held
+        held = self._used_bytes() - self._baseline_bytes
+        # Every plan sets memory aside for the driver, so what that took for this one must not count twice.
+        driver = min(max(0, self._baseline_free - gpu.free_bytes - held), DRIVER_BYTES) if held > 0 else 0
         return Memory(
             pool=host.pool if self._integrated else self._gpu_identity(),
             limit=gpu.total_bytes,
-            free=gpu.free_bytes,
+            free=gpu.free_bytes + (0 if self._integrated else driver),
             process=self._baseline_bytes,
-            held=self._used_bytes() - self._baseline_bytes,
+            held=held,
             host_used=host_used,
             host_reserved=max(0, self._baseline_host_bytes + GPU_HOST_GROWTH_BYTES - host_used),
             host=host,

@@ -17,7 +17,7 @@ GIB = 1 << 30
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """A machine of 128 GiB, on which the page cache has left the driver only 2 GiB to call free."""
-    world = SimpleNamespace(integrated=False, card=24 * GIB, allocated=0, container=None)
+    world = SimpleNamespace(integrated=False, card=24 * GIB, free=2 * GIB, allocated=0, container=None)
 
     def backend(device, _):
         name = "native" if device.type == "cpu" else "triton"
@@ -40,7 +40,7 @@ def machine(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(probe.Cgroups, "memory", cgroup)
     monkeypatch.setattr(
-        probe, "query_gpu", lambda _: Gpu(name="", total_bytes=world.card, free_bytes=2 * GIB)
+        probe, "query_gpu", lambda _: Gpu(name="", total_bytes=world.card, free_bytes=world.free)
     )
     monkeypatch.setattr(probe, "_allocated", lambda _: world.allocated)
     monkeypatch.setattr(probe, "open_backend", backend)
@@ -71,6 +71,18 @@ def test_an_integrated_gpu_is_in_its_hosts_pool_and_within_its_container(machine
     assert memory.is_integrated and memory.pool == probe.Probe().memory().pool
     assert (memory.limit, memory.free, memory.held) == (limit * GIB, (free - 40) * GIB, 40 * GIB)
     assert gpu.capabilities.host is None
+
+
+@pytest.mark.parametrize(
+    ("allocated", "lost_mib", "room_mib"), [(GIB, 100, 2048), (GIB, 300, 2004), (0, 100, 1948)]
+)
+def test_a_loaded_card_has_the_room_that_it_had_before_its_driver_grew(
+    machine, allocated, lost_mib, room_mib
+):
+    gpu = probe.Probe("cuda:0")
+    machine.allocated, machine.free = allocated, 2 * GIB - allocated - (lost_mib << 20)
+    memory = gpu.memory()
+    assert memory.free + memory.held == room_mib << 20
 
 
 def test_memory_that_the_firmware_set_aside_for_an_integrated_gpu_is_its_own(machine):
