@@ -8,7 +8,7 @@ from layerline.planner.candidate import Candidate, Host
 from layerline.planner.memory_model import GPU_HOST_GROWTH_BYTES, headroom
 from layerline.planner.shard_capacity import likeness
 from layerline.protocol.shard_state import HostSpeeds
-from layerline.quantity import parse_bytes, quantity_value
+from layerline.quantity import format_bytes, parse_bytes, quantity_value
 
 # These are a blank shard's memory, and one AVX2 core's speed.
 _PROCESS_BYTES = 180 << 20
@@ -35,21 +35,23 @@ def described_shard(name: str, text: str) -> Candidate:
     """
     size, *rest = text.split(",")
     given = {key.strip(): value.strip() for key, _, value in (field.partition("=") for field in rest)}
+    is_known = len(given) == len(rest) and given.keys() <= _KEYS and all(given.values())
+    if "=" in size or not is_known or ("gpu-bandwidth" in given and "gpu" not in given):
+        raise _not_a_shard(text)
     cores = float(quantity_value(given.get("cores", 1)))
     rates = {
         key: parse_bytes(given[key].removesuffix("/s"))
         for key in given.keys() & {"bandwidth", "gpu-bandwidth"}
     }
-    is_known = (
-        len(given) == len(rest) and given.keys() <= _KEYS and ("gpu" in given or "gpu-bandwidth" not in given)
-    )
-    if not is_known or not 0.001 <= cores < MOST_CORES or 0 in rates.values():
+    if not 0.001 <= cores < MOST_CORES or 0 in rates.values():
+        raise _not_a_shard(text)
+    shard = assumed_cpu(name, parse_bytes(size), cores, rates.get("bandwidth"))
+    if "gpu" in given and shard.capacity < _GPU_PROCESS_BYTES:
         raise LayerlineError(
             "InvalidSpec",
-            f"{text!r:.80} is not a shard such as 64Gi, or 64Gi,cores=16,bandwidth=80G,disk=1Ti, "
-            "or 128Gi,cores=16,gpu=24Gi,gpu-bandwidth=900G",
+            f"in {text!r:.80}, the first size is the host's memory, and a GPU's process needs more than "
+            f"{format_bytes(_GPU_PROCESS_BYTES)} of that",
         )
-    shard = assumed_cpu(name, parse_bytes(size), cores, rates.get("bandwidth"))
     if given.get("gpu") == _SHARED:
         bandwidth = rates.get("gpu-bandwidth") or rates.get("bandwidth") or INTEGRATED_BYTES_PER_SECOND
         room = shard.capacity - _GPU_PROCESS_BYTES
@@ -58,6 +60,14 @@ def described_shard(name: str, text: str) -> Candidate:
         gpu = _assumed_gpu(name, parse_bytes(given["gpu"]), rates.get("gpu-bandwidth", GPU_BYTES_PER_SECOND))
         shard = replace(gpu, host=_as_host(shard, cores))
     return replace(shard, disk=parse_bytes(given["disk"])) if "disk" in given else shard
+
+
+def _not_a_shard(text: str) -> LayerlineError:
+    return LayerlineError(
+        "InvalidSpec",
+        f"{text!r:.80} is not a shard such as 64Gi, or 64Gi,cores=16,bandwidth=80G,disk=1Ti, "
+        "or 128Gi,cores=16,gpu=24Gi,gpu-bandwidth=900G",
+    )
 
 
 def assumed_cpu(name: str, limit: int, cores: float, bandwidth: float | None = None) -> Candidate:
