@@ -574,7 +574,7 @@ spec:
                     type: integer
                     description: The context, which is the most tokens in one sequence, prompt and output together.
                       Defaults to the largest that fits, up to the model's own, and no less than 4,096 if the model
-                      allows that many.
+                      allows that many. On GPUs it is up to an eighth shorter, if that makes room for larger steps.
                   maxStepTokens:
                     maximum: 4096
                     minimum: 16
@@ -649,7 +649,8 @@ spec:
                     minimum: 16
                     type: integer
                     description: The size in tokens of the KV pool, which all of a replica's requests share. Defaults
-                      to what fits, from one to four contexts.
+                      to what fits, from one to four contexts, or on GPUs to 2,048 tokens for each row of a step
+                      if that is more.
                   keyType:
                     enum:
                     - f32

@@ -13,7 +13,7 @@ from layerline.control.decision import Decision, Rebalanced
 from layerline.control.observed_state import ObservedState, runs_on
 from layerline.errors import LayerlineError, Problem
 from layerline.planner.candidate import Candidate, Limits
-from layerline.planner.layout import Layout, plan_layout
+from layerline.planner.layout import Layout, fits, plan_layout
 from layerline.planner.replanning import (
     limits_of,
     ranges_in,
@@ -61,14 +61,12 @@ def decide(
 
     limits = last.limits
     if last.intent == desired.intent:
-        # The batch limits are no part of the intent, since they need no rollout.
-        # The step's limit is taken too, because an earlier release stored 256 for one that was open.
+        # The batch limits and a step of 256 tokens are no part of the intent, since they need no rollout.
         limits = limits.model_copy(update=desired.limits.model_dump(include=_LIVE_LIMITS))
     choice = _TargetChoice(last.intent, limits, last.target, last.basis, last.makeshift)
     if observed.all_present and (last.intent != desired.intent or _overfills_gpus(observed, last)):
         try:
-            shards = observed.without_spares(observed.staying, running)
-            choice = _for_new_intent(observed, spread(observed.profile, running, shards, desired.limits))
+            choice = _for_new_intent(observed, _layout_after_edit(observed, running))
             step = _next_step(observed.lenient, running, choice.target, serving=serving)
             return _decision(observed, last, choice, step)
         except LayerlineError as refusal:
@@ -139,28 +137,46 @@ def respread(observed: ObservedState, running: Plan, shards: Sequence[Candidate]
     return observed.as_plan(spread(observed.profile, running, shards, any_pool, most_pages))
 
 
+def _layout_after_edit(observed: ObservedState, running: Plan) -> Layout:
+    """Returns the layout for the user's latest change. Raises if there is none.
+
+    On GPUs the planner trades some of an open context for speed, which must not cut one that clients have.
+    """
+    limits, shards = observed.desired.limits, observed.without_spares(observed.staying, running)
+    layout = spread(observed.profile, running, shards, limits)
+    if observed.sizes_by_devices and not limits.context and layout.sizing.context < running.sizing.context:
+        kept = limits.model_copy(update={"context": running.sizing.context})
+        for view in (observed, observed.lenient):
+            with suppress(LayerlineError):
+                return spread(observed.profile, running, [view.candidates[s.names] for s in shards], kept)
+    return layout
+
+
 def _overfills_gpus(observed: ObservedState, last: Decision) -> bool:
     """Whether an earlier release chose a context that leaves a GPU too little room for this release's state.
 
     The context is then chosen once more. Otherwise no replacement for that GPU would ever be found to fit.
     """
-    if (
-        last.counts_device_state
-        or observed.desired.limits.context
-        or not runs_on(last.target, observed.present)
-    ):
+    if last.counts_device_state or observed.desired.limits.context:
         return False
-    on_gpus = any(observed.candidates[stage.names].backend == "triton" for stage in last.target.stages)
-    return on_gpus and not _fits(observed.lenient, last.target)
+    if runs_on(last.target, observed.present):
+        shards = [observed.candidates[stage.names] for stage in last.target.stages]
+        has_room = _fits(observed.lenient, last.target)
+    else:  # The pods have been replaced, as when an idle replica wakes.
+        shards = observed.lenient.staying
+        has_room = not shards or fits(observed.profile, shards, limits_of(last.target, last.limits))
+    return not has_room and any(shard.backend == "triton" for shard in shards)
 
 
 def _pools_are_outdated(observed: ObservedState, last: Decision, limits: Limits) -> bool:
     """Whether the pools or the steps would be sized otherwise than when `last` was made."""
     profile = observed.profile
     large = last.target.sizing.step_rows > DEFAULT_STEP_ROWS
-    if (observed.sizes_by_devices and not last.device_plans) or (
-        large and limits.batch_size != last.limits.batch_size
+    if observed.sizes_by_devices and not (
+        last.device_plans and limits.step_tokens == last.limits.step_tokens
     ):
+        return True
+    if large and limits.batch_size != last.limits.batch_size:
         return True
     resized = limits.sequences != last.limits.sequences and bool(profile.window or profile.recurrent)
     return resized or bool(profile.window) != last.window_pool or bool(profile.mtp) != last.mtp

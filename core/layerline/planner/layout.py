@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from layerline.errors import LayerlineError
 from layerline.models.profile import ModelProfile
@@ -16,6 +16,14 @@ from layerline.planner.cache_pools import (
     without_idle_window_pool,
 )
 from layerline.planner.candidate import DEFAULT_SEQUENCES, UNKNOWN_CAPACITY, Candidate, Limits
+from layerline.planner.contexts import (
+    USEFUL_CONTEXT,
+    acceptable_contexts,
+    largest,
+    least_sizing,
+    longest_cheap_context,
+    longest_with_large_steps,
+)
 from layerline.planner.disk_room import lack_room_for_tables, no_disk_error
 from layerline.planner.host_experts import can_host_experts, with_hosts, without_hosts
 from layerline.planner.layer_split import Splitter
@@ -25,8 +33,6 @@ from layerline.planner.split_search import Ranges
 from layerline.planner.step_sizes import step_token_choices, with_larger_steps, with_room_for_steps
 from layerline.protocol.plan import (
     DEFAULT_STEP_ROWS,
-    DEFAULT_STEP_TOKENS,
-    MAX_STEP_ACTIVATION_BYTES,
     PAGE_TOKENS,
     LayerRange,
     MemoryEstimate,
@@ -34,15 +40,9 @@ from layerline.protocol.plan import (
     pages_for,
 )
 
-MIN_DEFAULT_CONTEXT = 4096
-# The MTP head may cost an open context up to half its length, but may not take it below this.
-USEFUL_CONTEXT = 32768
-_CONTEXT_GRAIN = 256
 _DEFAULT_POOL_CONTEXTS = 4
 # Where a step has more than the default rows, the KV pool may grow to so many tokens for each.
 _POOL_TOKENS_PER_ROW = 2048
-# Beyond a useful context, KV that pushes experts off the cards may add only this share to a token's time.
-_LONG_CONTEXT_TOLERANCE = 0.15
 _HOST_ADVICE_GRAIN = 64 << 20
 
 
@@ -66,6 +66,7 @@ class Layout:
     placements: tuple[Placement, ...]  # in the pipeline's order
     costs: tuple[int, ...]  # what the objective minimises, the most important cost first
     moved_bytes: int
+    context_given_up: int = 0  # for larger steps
 
     @property
     def has_host_experts(self) -> bool:
@@ -87,7 +88,8 @@ def plan_layout(
     """Lays the model out with the largest context that fits, and then the largest pools that its split holds.
 
     A context that the limits leave open must have room for several sequences' windows and recurrent state.
-    Any MTP head is left out if it does not fit beside those, or would cost too much of the context.
+    Any MTP head is left out if it does not fit beside those, or would cost too much of the context. On GPUs
+    such a context gives a little way to larger steps.
     `choose` picks the split, and `most_pages` caps a pool whose size the limits leave open. Raises
     `ModelDoesNotFit`, or `InvalidSpec` or `InvalidLayers` if the limits or the pinned layers are at fault.
 
@@ -170,11 +172,11 @@ def _lay_out(
     splitter = partial(Splitter, profile, arranged=arrange(candidates, profile), objective=limits.objective)
 
     def least(context: int, sequences: int = 1, tokens: int | None = None, *, mtp: bool = False) -> Splitter:
-        return splitter(_least_sizing(profile, limits, context, sequences, tokens, mtp=mtp))
+        return splitter(least_sizing(profile, limits, context, sequences, tokens, mtp=mtp))
 
-    contexts = _contexts(profile, limits)
+    contexts = acceptable_contexts(profile, limits)
     several = min(limits.sequences, DEFAULT_SEQUENCES) if profile.window or profile.recurrent else 1
-    sequences = _largest(range(1, several + 1), lambda count: least(contexts[0], count).fits())
+    sequences = largest(range(1, several + 1), lambda count: least(contexts[0], count).fits())
     if sequences is None and lack_room_for_tables(profile, candidates):
         # This raises the refusal for want of memory, if that is lacking too.
         unbounded = plan_layout(profile, [replace(c, disk=UNKNOWN_CAPACITY) for c in candidates], limits)
@@ -184,17 +186,17 @@ def _lay_out(
         raise no_disk_error(profile, candidates, stages)
     if sequences is None:
         smaller = range(PAGE_TOKENS, limits.cache_tokens or contexts[0], PAGE_TOKENS)
-        possible = _largest(smaller, lambda size: least(min(size, contexts[0]), tokens=size).fits())
+        possible = largest(smaller, lambda size: least(min(size, contexts[0]), tokens=size).fits())
         raise no_memory_error(profile, least(contexts[0]), candidates, possible)
-    context = _largest(contexts[1:], lambda tokens: least(tokens, sequences).fits()) or contexts[0]
+    context = largest(contexts[1:], lambda tokens: least(tokens, sequences).fits()) or contexts[0]
     longer = [tokens for tokens in contexts if USEFUL_CONTEXT <= tokens <= context]
     if longer[1:] and any(shard.host for shard in candidates):
 
         def with_step(context: int, step_tokens: int) -> Splitter:
             stepped = limits.model_copy(update={"step_tokens": step_tokens})
-            return splitter(_least_sizing(profile, stepped, context, sequences, mtp=False))
+            return splitter(least_sizing(profile, stepped, context, sequences, mtp=False))
 
-        context = _longest_cheap_context(
+        context = longest_cheap_context(
             longer,
             step_token_choices(profile, limits, sum(shard.capacity > 0 for shard in candidates)),
             with_step,
@@ -203,13 +205,25 @@ def _lay_out(
     if profile.mtp:
         shortest = min(context, max(USEFUL_CONTEXT, context // 2))
         acceptable = [tokens for tokens in contexts if shortest <= tokens <= context]
-        with_mtp = _largest(acceptable, lambda tokens: least(tokens, sequences, mtp=True).fits())
+        with_mtp = largest(acceptable, lambda tokens: least(tokens, sequences, mtp=True).fits())
 
-    tightest = least(with_mtp or context, sequences, mtp=bool(with_mtp))
-    ranges = choose(tightest)
-    if not urgent:
-        ranges = with_room_for_steps(profile, tightest, ranges, limits.objective, choose)
-    stepped = with_larger_steps(profile, tightest, ranges, limits, sequences, splitter)
+    def resized(sizing: Sizing) -> Splitter:
+        return splitter(for_sequences(profile, sizing, sequences))
+
+    @cache
+    def split(context: int) -> tuple[Splitter, Ranges]:
+        tightest = least(context, sequences, mtp=bool(with_mtp))
+        ranges = choose(tightest)
+        if not urgent:
+            ranges = with_room_for_steps(profile, tightest, ranges, limits, resized, choose)
+        return with_larger_steps(profile, tightest, ranges, limits, resized), ranges
+
+    context = longest = with_mtp or context
+    # A shorter context frees nothing in a pool of a given size. With hosts, it has left room already.
+    if not limits.cache_tokens and any(shard.large_steps and not shard.host for shard in candidates):
+        fitting = [tokens for tokens in contexts if tokens <= longest]
+        context = longest_with_large_steps(fitting, lambda tokens: split(tokens)[0].sizing)
+    stepped, ranges = split(context)
     # The pools take only the room that is left, and push no further experts off the cards.
     host_experts = {stage[0].names: stepped.host_experts(*stage) for stage in stepped.stages(ranges)}
     splitter, low = partial(splitter, host_experts=host_experts), stepped.sizing
@@ -229,24 +243,8 @@ def _lay_out(
         windows = max(sizing.window_pages, for_sequences(profile, sizing, sequences).window_pages)
         return splitter(without_idle_window_pool(sizing.model_copy(update={"window_pages": windows})))
 
-    return layout_of(grown(_largest(range(grades + 1), lambda n: grown(n).holds(ranges)) or 0), ranges)
-
-
-def _longest_cheap_context(
-    contexts: Sequence[int], step_tokens: Sequence[int], least: Callable[[int, int], Splitter]
-) -> int:
-    """Returns the longest of these contexts, which all fit, that is about as fast as the first.
-
-    It leaves room for the largest step that the first has room for, since a prompt's speed depends on that.
-    """
-    step = _largest(step_tokens, lambda tokens: least(contexts[0], tokens).fits()) or step_tokens[0]
-
-    def cost(context: int) -> float:
-        splitter = least(context, step)
-        return splitter.costs(splitter.best())[0] if splitter.fits() else math.inf
-
-    tolerable = (1 + _LONG_CONTEXT_TOLERANCE) * cost(contexts[0])
-    return _largest(contexts, lambda context: cost(context) <= tolerable) or contexts[0]
+    layout = layout_of(grown(largest(range(grades + 1), lambda n: grown(n).holds(ranges)) or 0), ranges)
+    return replace(layout, context_given_up=longest - context)
 
 
 def fits(
@@ -275,8 +273,8 @@ def _fits(
     *,
     mtp: bool = False,
 ) -> bool:
-    arranged, context = arrange(candidates, profile), _contexts(profile, limits)[0]
-    return Splitter(profile, _least_sizing(profile, limits, context, sequences, mtp=mtp), arranged).fits()
+    arranged, context = arrange(candidates, profile), acceptable_contexts(profile, limits)[0]
+    return Splitter(profile, least_sizing(profile, limits, context, sequences, mtp=mtp), arranged).fits()
 
 
 def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
@@ -295,46 +293,3 @@ def layout_of(splitter: Splitter, ranges: Ranges) -> Layout:
         for shard, r, seconds in zip(splitter.shards, ranges, splitter.seconds(ranges), strict=True)
     )
     return Layout(splitter.sizing, placements, splitter.costs(ranges), splitter.moved_bytes(ranges))
-
-
-def _least_sizing(
-    profile: ModelProfile,
-    limits: Limits,
-    context: int,
-    sequences: int,
-    tokens: int | None = None,
-    *,
-    mtp: bool,
-) -> Sizing:
-    """Returns the smallest pools for a context and so many sequences. `tokens` overrides `cache_tokens`."""
-    pages = pages_for(tokens or limits.cache_tokens or context)
-    most = max(1, MAX_STEP_ACTIVATION_BYTES // (profile.wire_bytes or 1))
-    step_tokens = min(limits.step_tokens or DEFAULT_STEP_TOKENS, most)
-    sizing = Sizing(context=context, pages=pages, step_tokens=step_tokens, mtp=mtp)
-    return for_sequences(profile, sizing, sequences)
-
-
-def _contexts(profile: ModelProfile, limits: Limits) -> Sequence[int]:
-    """Returns the contexts that would be acceptable, smallest first. Raises if the limits contradict."""
-    if limits.context is None:
-        most = min(profile.context, limits.cache_tokens or profile.context)
-        # Huge contexts get a coarser grain, so that the list stays short whatever the file claims.
-        grain = _CONTEXT_GRAIN * max(1, most >> 20)
-        return [*range(min(most, MIN_DEFAULT_CONTEXT), most, grain), most]
-    if limits.context > profile.context:
-        raise LayerlineError(
-            "InvalidSpec",
-            f"a context of {limits.context:,} tokens is more than the model's own {profile.context:,}",
-        )
-    if limits.cache_tokens and limits.cache_tokens < limits.context:
-        raise LayerlineError(
-            "InvalidSpec",
-            f"a KV pool of {limits.cache_tokens:,} tokens cannot hold a context of {limits.context:,}",
-        )
-    return [limits.context]
-
-
-def _largest(values: Sequence[int], fits: Callable[[int], bool]) -> int | None:
-    """Returns the last of the rising `values` that fits, given that all smaller ones fit too."""
-    fitting = bisect_left(values, True, key=lambda value: not fits(value))
-    return values[fitting - 1] if fitting else None

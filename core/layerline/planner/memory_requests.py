@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from layerline.models.profile import ModelProfile
 from layerline.planner.candidate import UNKNOWN_CAPACITY, Candidate, Limits
+from layerline.planner.contexts import USEFUL_CONTEXT
 from layerline.planner.fit_check import PodOutline, roomiest_stages
 from layerline.planner.host_experts import without_hosts
-from layerline.planner.layout import USEFUL_CONTEXT, fits
+from layerline.planner.layout import fits
 from layerline.protocol.plan import LayerRange
 
 # A process that drives a GPU keeps CUDA's libraries, a compiler and pinned buffers on the host.

@@ -130,8 +130,8 @@ def spread(
         # An order in which the cards hold everything is never given up for a context that needs their hosts.
         layouts = [layout for layout in layouts if not layout.has_host_experts]
     # A layout has the MTP head only if that is worth what it costs of the context.
-    best = max((layout.sizing.mtp, layout.sizing.context) for layout in layouts)
-    layouts = [layout for layout in layouts if (layout.sizing.mtp, layout.sizing.context) == best]
+    reaches = [(one.sizing.mtp, one.sizing.context + one.context_given_up) for one in layouts]
+    layouts = [layout for layout, reach in zip(layouts, reaches, strict=True) if reach == max(reaches)]
     for rank in range(len(layouts[0].costs)):
         good_enough = min(layout.costs[rank] for layout in layouts) * (1 + _SLACK)
         layouts = [layout for layout in layouts if layout.costs[rank] <= good_enough]

@@ -7,10 +7,11 @@ from dataclasses import replace
 from layerline.models.profile import ModelProfile
 from layerline.planner.cache_pools import between, for_sequences
 from layerline.planner.candidate import Candidate, Limits, Objective
+from layerline.planner.contexts import MIN_DEFAULT_CONTEXT
 from layerline.planner.disk_room import bytes_on_each_disk, disk_of
 from layerline.planner.host_experts import with_hosts, without_hosts
 from layerline.planner.layer_split import Splitter
-from layerline.planner.layout import MIN_DEFAULT_CONTEXT, Layout, layout_of
+from layerline.planner.layout import Layout, layout_of
 from layerline.planner.pinned_layers import arrange
 from layerline.planner.replanning import host_experts_in, ranges_in, splitter_for
 from layerline.planner.step_sizes import with_default_steps

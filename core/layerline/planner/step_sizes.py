@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from layerline.models.profile import ModelProfile, PartProfile
-from layerline.planner.cache_pools import for_sequences
-from layerline.planner.candidate import Candidate, Limits, Objective
+from layerline.planner.candidate import Candidate, Limits
 from layerline.planner.layer_split import Splitter
 from layerline.planner.memory_model import MemoryModel
 from layerline.planner.split_search import Ranges
@@ -17,6 +16,11 @@ from layerline.protocol.plan import (
     Sizing,
 )
 
+# A larger step than this gains too little to be worth any context, or a worse split.
+AMPLE_STEP_TOKENS = 1024
+# Larger steps may take this share of the memory that KV could have, or half of what one context leaves.
+STEPS_SHARE_OF_KV = 1 / 8
+
 _LARGER_TOKENS = (512, 1024, 2048, 4096)
 _LARGER_ROWS = (MAX_STEP_ROWS, MAX_STEP_ROWS // 2)
 # A request that arrives waits for the step that runs, so a step is longer than this only if that pays.
@@ -26,9 +30,9 @@ _GOOD_SHARE_OF_BEST_RATE = 0.9
 _MOST_WIRE_BYTES = 32 << 20
 # A larger step may push further experts to the host, as long as that adds no more to a token's time.
 _DECODE_TOLERANCE = 0.1
-# A split may be this much worse by the objective if it leaves each card room for all rows and so many tokens.
+# A split may be this much worse by the objective if it leaves each card room for larger steps.
 _SPLIT_TOLERANCE = 0.08
-_ROOMY_TOKENS = 1024
+_ROOMS = (2, 1, 1 / 2, 1 / 4)  # These are tried in turn, as multiples of what all rows and ample tokens take.
 
 
 def takes_larger_steps(splitter: Splitter, ranges: Ranges) -> bool:
@@ -54,7 +58,8 @@ def with_room_for_steps(
     profile: ModelProfile,
     base: Splitter,
     ranges: Ranges,
-    objective: Objective,
+    limits: Limits,
+    resized: Callable[[Sizing], Splitter],
     choose: Callable[[Splitter], Ranges],
 ) -> Ranges:
     """Returns the split, or one nearly as good if it fills a card to the brim and that one does not.
@@ -62,26 +67,38 @@ def with_room_for_steps(
     One full card would keep the whole pipeline at the default steps.
     """
     stages = base.stages(ranges)
-    if not (base.shards[1:] and takes_larger_steps(base, ranges)) or any(
-        base.host_experts(*s) for s in stages
-    ):
+    if not (base.shards[1:] and takes_larger_steps(base, ranges)):
         return ranges
-    steps = {"step_rows": MAX_STEP_ROWS, "step_tokens": max(_ROOMY_TOKENS, base.sizing.step_tokens)}
+
+    def is_nearly_as_good(other: Ranges) -> bool:
+        costs = zip(base.costs(other), base.costs(ranges), strict=True)
+        close = all(new <= (1 + _SPLIT_TOLERANCE) * old for new, old in costs)
+        return close and takes_larger_steps(base, other)
+
+    if any(base.host_experts(*stage) for stage in stages):
+        # Rows stay at the default here, and a card makes room for tokens by giving up more experts.
+        for tokens in reversed(step_token_choices(profile, limits, len(stages))[1:]):
+            if (larger := resized(base.sizing.model_copy(update={"step_tokens": tokens}))).holds(ranges):
+                break
+            if larger.fits() and is_nearly_as_good(other := choose(larger)):
+                return other
+        return ranges
+    steps = {"step_rows": MAX_STEP_ROWS, "step_tokens": max(AMPLE_STEP_TOKENS, base.sizing.step_tokens)}
     before, after = (
         MemoryModel(profile, sizing).workspace(len(profile.layers), "triton", 1)
         for sizing in (base.sizing, base.sizing.model_copy(update=steps))
     )
-    # Steps take only half of the spare room.
-    smaller = [
-        replace(shard, capacity=(shard.capacity - 2 * (after - before)) * shard.large_steps, host=None)
-        for shard in base.shards
-    ]
-    roomy = Splitter(profile, base.sizing, list(zip(smaller, base.windows, strict=True)), objective)
-    if roomy.holds(ranges) or not roomy.fits():
-        return ranges
-    other = choose(roomy)
-    costs = zip(base.costs(other), base.costs(ranges), strict=True)
-    return other if all(new <= (1 + _SPLIT_TOLERANCE) * old for new, old in costs) else ranges
+    for room in _ROOMS:
+        taken = round(room * (after - before))
+        smaller = [replace(s, capacity=(s.capacity - taken) * s.large_steps, host=None) for s in base.shards]
+        roomy = Splitter(
+            profile, base.sizing, list(zip(smaller, base.windows, strict=True)), limits.objective
+        )
+        if roomy.holds(ranges):
+            break
+        if roomy.fits() and is_nearly_as_good(other := choose(roomy)):
+            return other
+    return ranges
 
 
 def with_larger_steps(
@@ -89,27 +106,31 @@ def with_larger_steps(
     base: Splitter,
     ranges: Ranges,
     limits: Limits,
-    sequences: int,
     resized: Callable[[Sizing], Splitter],
 ) -> Splitter:
-    """Returns a splitter like `base` with the steps that suit the split, and `sequences` still running in it.
+    """Returns a splitter like `base` with the steps that suit the split.
 
-    Rows come first. They stay at the default with experts in host memory, where the CPU bounds a batch.
+    The first doubling of the tokens comes first, being cheap, and then the rows. Those stay at the default
+    with experts in host memory, where the CPU bounds a batch.
     """
     if not takes_larger_steps(base, ranges):
         return base
     stages = base.stages(ranges)
 
     def affordable(sizing: Sizing, **steps: int) -> Splitter | None:
-        larger = resized(for_sequences(profile, sizing.model_copy(update=steps), sequences))
+        larger = resized(sizing.model_copy(update=steps))
         return larger if _is_affordable(base, larger, ranges) else None
 
-    smallest = base
+    smallest, counts = base, step_token_choices(profile, limits, len(stages))
     if not any(base.host_experts(*stage) for stage in stages):
-        rows = (count for count in _LARGER_ROWS if count <= base.sizing.step_tokens)
-        smallest = next(filter(None, (affordable(base.sizing, step_rows=count) for count in rows)), base)
-    counts = step_token_choices(profile, limits, len(stages))[1:]
-    larger = (affordable(smallest.sizing, step_tokens=count) for count in counts)
+        tokens = counts[1] if counts[1:] else base.sizing.step_tokens
+        for rows in _LARGER_ROWS:
+            if rows <= base.sizing.step_tokens and affordable(
+                base.sizing, step_rows=rows, step_tokens=tokens
+            ):
+                smallest = affordable(base.sizing, step_rows=rows) or base
+                break
+    larger = (affordable(smallest.sizing, step_tokens=count) for count in counts[1:])
     options = [smallest, *filter(None, larger)]
 
     def seconds(option: Splitter) -> float:
@@ -156,13 +177,19 @@ def _expert_seconds(
 
 
 def _is_affordable(base: Splitter, larger: Splitter, ranges: Ranges) -> bool:
-    """Whether larger steps leave the pools half of each card's spare memory, and decoding its speed."""
-    for stage in base.stages(ranges):
-        if not base.host_experts(*stage):
-            before, after = (splitter.estimate(*stage).total for splitter in (base, larger))
-            if larger.host_experts(*stage) or 2 * (after - before) > stage[0].capacity - before:
+    """Whether larger steps leave the pools most of each card's memory, and decoding its speed."""
+    stages = base.stages(ranges)
+    hosting = any(base.host_experts(*stage) for stage in stages)
+    for stage in stages:
+        if larger.host_experts(*stage):
+            if not hosting:
                 return False
-    if not any(base.host_experts(*stage) for stage in base.stages(ranges)):
+            continue
+        before, after = (splitter.estimate(*stage) for splitter in (base, larger))
+        spare = stage[0].capacity - before.total
+        if after.total - before.total > min(spare, max(spare / 2, STEPS_SHARE_OF_KV * (spare + before.kv))):
+            return False
+    if not hosting:
         return True
     before_seconds, after_seconds = (sum(splitter.seconds(ranges)) for splitter in (base, larger))
     return larger.holds(ranges) and after_seconds <= (1 + _DECODE_TOLERANCE) * before_seconds

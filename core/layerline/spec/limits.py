@@ -29,7 +29,8 @@ class RequestLimits(Section):
 
     max_total_tokens: int | None = Field(None, ge=16, le=1 << 24)
     """The context, which is the most tokens in one sequence, prompt and output together. Defaults to the
-    largest that fits, up to the model's own, and no less than 4,096 if the model allows that many."""
+    largest that fits, up to the model's own, and no less than 4,096 if the model allows that many. On
+    GPUs it is up to an eighth shorter, if that makes room for larger steps."""
     max_step_tokens: int | None = Field(None, ge=16, le=4096)
     """The most tokens in one step through the pipeline. A lower limit shortens the pause that a long prompt
     causes other streams, and needs less memory. Defaults to 256, or to as many as 4,096 if every stage is a
@@ -60,7 +61,7 @@ class RequestLimits(Section):
             raise ValueError(_rule(ordering)[1])
         return self
 
-    def affecting_the_plan(self, *, on_gpus: bool) -> "RequestLimits":
-        """Returns only the limits that the planner uses. On CPUs, the default step size counts as unset."""
-        steps = None if self.max_step_tokens == DEFAULT_STEP_TOKENS and not on_gpus else self.max_step_tokens
+    def affecting_the_plan(self) -> "RequestLimits":
+        """Returns only the limits that the planner uses. A step of 256 tokens needs no rollout."""
+        steps = None if self.max_step_tokens == DEFAULT_STEP_TOKENS else self.max_step_tokens
         return RequestLimits(max_total_tokens=self.max_total_tokens, max_step_tokens=steps)

@@ -82,7 +82,7 @@ class Cache(Section):
 
     tokens: int | None = Field(None, ge=16, le=1 << 26)
     """The size in tokens of the KV pool, which all of a replica's requests share. Defaults to what fits, from
-    one to four contexts."""
+    one to four contexts, or on GPUs to 2,048 tokens for each row of a step if that is more."""
     key_type: KvType | None = None
     """The type in which the KV pool stores keys. Defaults to f16. A change is rolled out like a new model."""
     value_type: KvType | None = None

@@ -9,13 +9,7 @@ from pydantic import ConfigDict, Field, model_validator
 from layerline.protocol.plan import MAX_SHARDS, LayerRange
 from layerline.quantity import quantity_value
 from layerline.spec.common import Placement, Section, cel
-from layerline.spec.pod_resources import (
-    GPU_RESOURCE,
-    ShardResources,
-    asks_for_gpu,
-    container_named,
-    shard_resources,
-)
+from layerline.spec.pod_resources import GPU_RESOURCE, ShardResources, container_named, shard_resources
 
 _GPU_SHARE = re.compile(r"/gpu.*(mem|core)")  # such as nvidia.com/gpumem, which counts no devices
 _EMPTY_RANGE = "end must be greater than start: a range includes its start and excludes its end"
@@ -71,11 +65,6 @@ class ShardGroup(Placement):
     @property
     def wants_gpu(self) -> bool:
         return bool(self.gpus)
-
-    @property
-    def may_have_gpu(self) -> bool:
-        """Whether the group asks for a GPU, even if only through its pod template."""
-        return self.wants_gpu or asks_for_gpu(self.pod_template.get("spec"))
 
     @property
     def gpus(self) -> dict[str, int]:

@@ -8,6 +8,7 @@ from layerline.planner.candidate import Limits
 from layerline.protocol.coordinator_state import Routing
 from layerline.protocol.directive import UpgradePolicy
 from layerline.protocol.model_location import ModelLocation
+from layerline.protocol.plan import DEFAULT_STEP_TOKENS
 from layerline.spec.cluster import InferenceClusterSpec
 from layerline_operator.state.records import ReplicaState, StoredCluster
 from layerline_operator.state.replica_template import ReplicaTemplate
@@ -57,7 +58,11 @@ class ReplicaGoal:
     @property
     def limits(self) -> Limits:
         """The template's limits for the planner, with today's batch limits, which are not rolled out."""
-        return self.template.spec.planner_limits().with_batch_limits(self.spec.api_settings())
+        limits = self.template.spec.planner_limits().with_batch_limits(self.spec.api_settings())
+        # No template has this value, since those that an earlier release stored must stay equal to today's.
+        if limits.step_tokens is None and self.spec.limits.max_step_tokens == DEFAULT_STEP_TOKENS:
+            return limits.model_copy(update={"step_tokens": DEFAULT_STEP_TOKENS})
+        return limits
 
     @property
     def upgrade_policy(self) -> UpgradePolicy:

@@ -129,7 +129,7 @@ def _rolled(spec: InferenceClusterSpec, *, with_thread_limits: bool) -> Document
     plain = {
         "cache": spec.cache.model_copy(update={"prefixes": None}),
         "runtime": spec.runtime.model_copy(update={"speculation": Speculation(), **unset}),
-        "limits": spec.limits.affecting_the_plan(on_gpus=any(group.may_have_gpu for group in spec.shards)),
+        "limits": spec.limits.affecting_the_plan(),
     }
     return {
         key: value for key, value in spec.model_copy(update=plain).choices().items() if key not in _NOT_ROLLED

@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 
 from layerline.control.loop import ControlLoop
+from layerline.planner.candidate import Limits
 from layerline.planner.memory_model import GPU_HOST_GROWTH_BYTES, MemoryModel
 from layerline.protocol.plan import pod_of
 from support.control import Cluster, in_virtual_time
@@ -154,3 +155,46 @@ async def test_a_context_that_an_earlier_release_chose_is_shortened_once_if_it_o
         assert (context < chosen) == shortens
         cluster.states["a"] = state(4000)
         assert (await cluster.settle()).plan.sizing.context == context
+
+
+@in_virtual_time
+async def test_such_a_context_is_also_shortened_if_the_gpus_pod_was_replaced_meanwhile():
+    cluster = cluster_of(model(context=1 << 20, kv_bytes=4096), {"a": gpu_state("a", 4200, None)})
+    chosen = (await cluster.settle()).plan.sizing.context
+    cluster.loop = ControlLoop(cluster, cluster.saved[-1].model_copy(update={"counts_device_state": False}))
+    cluster.lose("a")
+    await cluster.settle()
+    join(cluster, {"b": gpu_state("b", 4100, None)})
+    cluster.want(complete=True)
+    report = await cluster.settle()
+    assert report.phase == "Ready" and 0.9 * chosen < report.plan.sizing.context < chosen
+
+
+@in_virtual_time
+async def test_a_limit_on_the_step_applies_without_a_new_intent():
+    cluster = cluster_of(expert_model(), pod_states("a", [24 * GIB], 16 * GIB))
+    for limit, tokens in (None, 4096), (256, 256), (None, 4096):
+        cluster.want(limits=Limits(step_tokens=limit))
+        assert (await cluster.settle()).plan.sizing.step_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        model(context=1 << 20, kv_bytes=4096, vocabulary=128256),
+        expert_model(40, 1 << 18, 30, 400, kv_bytes=2048),
+    ],
+    ids=["larger steps", "host experts"],
+)
+@in_virtual_time
+async def test_no_edit_trades_a_context_that_serves_for_speed(profile):
+    states = pod_states("a", [12 * GIB], 64 * GIB)
+    chosen = (await cluster_of(profile, states).settle()).plan.sizing.context
+    cluster = cluster_of(profile, states)
+    for intent, context in ("first", chosen + 4096), ("edited", None):
+        cluster.want(intent=intent, limits=Limits(context=context))
+        assert (await cluster.settle()).plan.sizing.context == chosen + 4096
+    # One that no longer fits is chosen anew.
+    cluster.states |= pod_states("a", [3 * GIB], 64 * GIB)
+    cluster.want(intent="smaller")
+    assert (await cluster.settle()).plan.sizing.context < chosen + 4096

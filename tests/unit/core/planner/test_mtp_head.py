@@ -7,8 +7,9 @@ import pytest
 
 from layerline.errors import LayerlineError
 from layerline.planner.candidate import Limits
+from layerline.planner.contexts import USEFUL_CONTEXT
 from layerline.planner.fit_check import PodOutline
-from layerline.planner.layout import USEFUL_CONTEXT, plan_layout
+from layerline.planner.layout import plan_layout
 from layerline.planner.memory_requests import choose_requests
 from layerline.planner.replanning import replace_lost
 from layerline.planner.side_by_side import plan_side_by_side

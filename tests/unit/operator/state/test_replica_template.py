@@ -1,6 +1,10 @@
 """Which edits and which releases of the operator change a replica's template, and so replace pods."""
 
+from types import SimpleNamespace
+
+from layerline.spec.cluster import parse_spec
 from layerline_operator.manifests.shard_pod import shard_body
+from layerline_operator.policy.replica_goal import ReplicaGoal
 from layerline_operator.state import replica_template
 from support.fake_kube import CLUSTER
 from support.operator_inputs import (
@@ -57,12 +61,14 @@ def test_only_the_pods_that_an_edit_replaces_get_the_new_release_and_undoing_it_
     assert template_with(SECOND, edited, running) == running
 
 
-def test_on_gpus_a_step_of_256_tokens_is_a_limit_like_any_other():
+def test_a_step_of_256_tokens_limits_gpus_without_a_rollout():
     gpus = {"shards": [{"name": "a", "resources": {"limits": {"nvidia.com/gpu": 1}}}]}
-    assert template_with(FIRST, **gpus).spec.planner_limits().step_tokens is None
-    assert (
-        template_with(FIRST, **gpus, limits={"maxStepTokens": 256}).spec.planner_limits().step_tokens == 256
-    )
+    template = template_with(FIRST, **gpus)
+    assert template_with(FIRST, **gpus, limits={"maxStepTokens": 256}) == template
+    stored, state = SimpleNamespace(blueprints={"one": template}), SimpleNamespace(blueprint="one")
+    for limits, tokens in ({}, None), ({"maxStepTokens": 256}, 256), ({"maxStepTokens": 512}, None):
+        spec = parse_spec(template.choices | {"limits": limits})
+        assert ReplicaGoal(spec, stored, state, None, False, (), {}).limits.step_tokens == tokens
 
 
 def test_only_edits_that_affect_a_plan_an_output_or_a_pod_change_the_template():
