@@ -81,13 +81,15 @@ def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
     if card.warp_size == 64:
         return _Tile(64, 32, 4, 2) if row_bytes <= 256 else _Tile(16, 16, 4, 1)
     if card.is_amd:  # A thread has half the registers of the others', and holds twice as much of an operand.
+        if value_bytes == 4:  # Its tensor cores take no float32.
+            return _Tile(4, 16, warps, 1, in_steps=True)
         if row_bytes <= 256 and not sparse:
             return _Tile(32, 16, 4, 1)
         return _Tile(16, 16, 16 if sparse and width > 256 else warps, 1, in_steps=True)
 
     queries, warps = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16, 8 if width > 128 else 4
     if too_wide:
-        return _Tile(queries, 16 if sparse else 32, warps, 1, in_steps=True)
+        return _Tile(8, 16, 8, 1, in_steps=True) if sparse else _Tile(16, 32, 16, 1, in_steps=True)
     if gathered:
         return _Tile(16, 32, 4, 3) if width <= 128 else _Tile(16, 16, 8, 1)
     key_width = sum(_whole_key_widths(kv.key_size))
