@@ -35,7 +35,8 @@ CASES = {
     "grouped": Case(6, KvShape(2, 32, 32), 514),
     "window, cap and sinks": Case(3, KvShape(1, 32, 32), 8194, "q8_0", window=250, cap=9.0, sinks=True),
     "several segments in a split": Case(2, KvShape(1, 16, 16), 8450),
-    "window of more segments than splits": Case(1, KvShape(1, 16, 16), 9218, window=8300),
+    # The last token's window starts a segment later than its neighbours'.
+    "window of more segments than splits": Case(1, KvShape(1, 16, 16), 9218, window=8194),
     "latent": Case(70, KvShape(1, 96, 64, latent=True), 770, "q4_0"),
     "floats": Case(4, KvShape(2, 80, 48), 770, "f32", sinks=True),
     "bfloat16": Case(2, KvShape(1, 32, 32), 514, "bf16", window=258),
