@@ -59,8 +59,8 @@ def start_download(tensor: NDArray[Any] | Tensor) -> NDArray[Any]:
 def make_current(device: torch.device) -> None:
     """Makes `device` this thread's current device.
 
-    Triton and CUDA's events use the current device, and a new thread starts on the first one. A device without
-    an index is the current one already, and torch would refuse it.
+    Triton and CUDA's events use the current device, and a new thread starts on the first one. A device
+    without an index is the current one already, and torch would refuse it.
     """
     if _type_of(device) == "cuda" and (index := device.index) is not None:
         torch.cuda.set_device(index)

@@ -100,11 +100,11 @@ class DeviceSampler(Sampler):
     def _settings_of(self, plan: SamplePlan, sampling: list[ChunkPlan]) -> NDArray[np.int32]:
         """Returns the settings of each of the step's rows. A chunk that starts afresh replaces its slot's."""
         if not plan.chunks:
-            return np.asarray(self._settings.take(plan.decode_slots, axis=0))
+            return self._settings.take(plan.decode_slots, axis=0)
         slots = plan.decode_slots.tolist()
         for own in plan.chunks:
             slots += [0] * len(own.scored) + [own.slot] * len(own.sampled)
-        rows = self._settings.take(slots, axis=0)
+        rows: NDArray[np.int32] = self._settings.take(slots, axis=0)
         for own in sampling:
             if not own.chunk.samples_again:
                 rows[own.sampled.start : own.sampled.stop] = self._start_afresh(own)
