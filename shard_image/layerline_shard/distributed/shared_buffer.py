@@ -13,8 +13,6 @@ from layerline.record import Record
 from layerline_shard.backends.device_copies import make_current
 from layerline_shard.backends.interface import Rows
 
-_ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-
 
 class BufferHandle(Record):
     """What another process needs to open a buffer. On a CPU it comes with a file descriptor."""
@@ -108,7 +106,7 @@ def _allocate_for_sharing(device: torch.device, size: int) -> Tensor:
     A new stream has no cached memory of that kind to offer.
     """
     make_current(device)
-    settings = next(filter(None, map(os.environ.get, _ALLOCATOR_SETTINGS)), "")
+    settings = torch._C._accelerator_getAllocatorSettings()
     torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     try:
         with torch.cuda.stream(torch.cuda.Stream(device)):

@@ -175,7 +175,7 @@ class DeviceLinks:
             if not can_share(self._device, torch.device(target)):
                 raise ConnectionError("one device cannot address the other's memory")
             link = self._offer(self._mailboxes.outboxes[worker])
-        except (OSError, RuntimeError) as error:
+        except Exception as error:  # Sharing needs calls that some systems and versions of torch lack.
             log.info("activations go to the worker for %s through gRPC: %s", target, error)
             return None
         log.info("activations go to the worker for %s from device to device", target)
@@ -198,13 +198,11 @@ class DeviceLinks:
         """Has the receiver read a pattern, since some machines report access between GPUs that is broken."""
         sender = self._sender = self._sender or _Sender(self._device, self._buffer_bytes)
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        link, pattern = sender.open(ours), secrets.token_bytes(_PATTERN_BYTES)
+        link, pattern = sender.open(ours), bytearray(secrets.token_bytes(_PATTERN_BYTES))
         reply, replying = socket.socketpair(type=socket.SOCK_SEQPACKET)
         try:
             with theirs, replying, socket.socket(fileno=os.dup(outbox)) as mailbox:
-                if not (
-                    name := link.put(to_device(np.frombuffer(bytearray(pattern), np.uint8), self._device))
-                ):
+                if not (name := link.put(to_device(np.frombuffer(pattern, np.uint8), self._device))):
                     raise ConnectionError("the buffer is full")
                 wait_for(self._device)
                 offer = _Offer(buffer=sender.buffer.handle, name=name.hex(), pattern=pattern.hex())
@@ -237,7 +235,7 @@ class DeviceLinks:
                         self._receivers.append(receiver)
                     with suppress(OSError):  # The sender has given up, and so has ended the link too.
                         reply.send(b"!")
-            except (OSError, RuntimeError) as error:
+            except Exception as error:
                 log.warning("another worker's buffer for activations cannot be read: %s", error)
                 return
             ending = select.poll()

@@ -87,6 +87,7 @@ async def test_the_bits_stay_through_a_move_and_the_death_of_a_reader_and_writer
         await until(lambda: (buffers_read_by(a.pid), buffers_read_by(c.pid)) == (0, 1))
 
 
+@pytest.mark.long
 async def test_a_tensor_parallel_group_gets_rows_that_came_through_the_buffer(model, pod, forked_shards):
     location, apart = in_tp_groups(
         model.location, [forked_shards[0], pod[2].address, pod[1].address, forked_shards[1]]

@@ -154,6 +154,12 @@ def test_a_failed_handshake_gives_no_link_and_spoils_no_later_one(pod, monkeypat
     assert receiver.take(soon(lambda: link.put(rows(0, SIZE)))) == rows(0, SIZE).tobytes()
 
 
+@pytest.mark.parametrize("missing", ["os.memfd_create", "socket.SOCK_SEQPACKET"])
+def test_a_system_that_cannot_share_memory_gets_no_link(pod, monkeypatch, missing):
+    monkeypatch.delattr(missing)
+    assert pod[0].connect(pod[1].address) is None
+
+
 @pytest.mark.parametrize("cut", [1, 3])
 def test_a_stage_takes_rows_as_the_flat_tensor_that_a_gpu_receives(tmp_path, cut):
     ops = NativeBackend()
