@@ -61,7 +61,7 @@ class HostSide:
     def __init__(self, ops: Backend[Any], options: ModelOptions, speeds: HostSpeeds | None) -> None:
         self.ops, self.cpu, self.speeds = ops, NativeBackend(), speeds
         self.streamer = _streamer(ops, self.cpu) if speeds and ops.name == "triton" else None
-        self.threads = 1
+        self.threads, self.may_stream = 1, True
         self._confinement = confine_to_one_node() if options.numa == "local" else None
         self._shared: dict[tuple[int, int], _SharedRows] = {}
         self._written = torch.cuda.Event() if ops.device.type == "cuda" else None
@@ -110,7 +110,7 @@ class HostExperts:
     def start(self, routed: RoutedRows, *, overlap: bool) -> AddOutputs:
         """Sends the rows to the host. With `overlap`, the CPU does not wait for ops that are queued later."""
         host, ops, (x, norm, chosen, weights, batch) = self._host, self._host.ops, routed
-        if self._streamed and len(x) >= self._min_streamed_rows:
+        if self._streamed and host.may_stream and len(x) >= self._min_streamed_rows:
             return partial(self._stream, self._streamed, routed)
         shared = host.shared_rows(len(x), x.shape[1], chosen.shape[1])
         if norm:

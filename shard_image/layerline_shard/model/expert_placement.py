@@ -13,7 +13,6 @@ from layerline.models.layout import Architecture
 from layerline.models.tensor_types import loaded_bytes
 from layerline.protocol.model_location import ModelOptions
 from layerline.protocol.shard_state import HostSpeeds
-from layerline_shard.backends.device_copies import wait_for
 from layerline_shard.backends.interface import Backend, FeedForward
 from layerline_shard.model.expert_offload import AddOutputs, HostExperts, HostSide, RoutedRows
 
@@ -49,7 +48,8 @@ class RoutedExperts:
 class ExpertPlacement:
     """Loads, moves and frees the routed experts of one model's layers.
 
-    It changes a layer between two steps, and then calls `forget_passes`, since recordings point at weights.
+    It changes a layer under `step_lock`, which waits for queued steps too. It then calls `forget_passes`,
+    since recordings point at weights.
     """
 
     def __init__(
@@ -65,6 +65,7 @@ class ExpertPlacement:
         self._blocks = {index: layer.experts for index, layer in enumerate(model.blocks) if layer.experts}
         self._layers: dict[int, RoutedExperts] = {}  # It is replaced and never mutated, for other threads.
         self._wanted_on_host: Collection[int] = ()
+        self._moving: set[int] = set()  # the layers whose experts have yet to change sides
         self._threads = 1
         self._speeds: HostSpeeds | None = None
         # The host's threads and pinned memory go with the last experts that use them.
@@ -99,17 +100,19 @@ class ExpertPlacement:
         self._layers = self._layers | {index: experts}
         return experts
 
-    def misplaced(self, layers: Iterable[int]) -> list[int]:
-        """Returns those of the loaded `layers` whose experts are not on the planned side.
+    def begin_moves(self, layers: Iterable[int]) -> list[int]:
+        """Returns those of the loaded `layers` whose experts must `move` to the planned side.
 
         The ones that leave the device come first, so that it has room for the others.
         """
         wrong = [index for index in layers if not self._is_on_side(index, self._wanted_on_host)]
+        self._set_moving(set(wrong))
         return sorted(wrong, key=lambda index: index not in self._wanted_on_host)
 
     def move(self, index: int, load_mlp: LoadMlp) -> None:
         """Loads a layer's experts on the planned side while steps go on, and then frees any other copy."""
         self._replace(index, self._load(index, load_mlp))
+        self._set_moving(self._moving - {index})
 
     def free_misplaced(self, on_host: Collection[int]) -> None:
         """Frees the experts that are not on the side that `on_host` gives them. Their layers cannot run."""
@@ -146,19 +149,25 @@ class ExpertPlacement:
         experts = self._layers.get(index)
         return not experts or isinstance(experts.held, HostExperts if index in on_host else DeviceExperts)
 
+    def _set_moving(self, layers: set[int]) -> None:
+        """Stops streaming during moves, since a card has room for it only once its experts have left."""
+        self._moving = layers
+        if (host := self._host()) and host.may_stream == bool(layers):
+            with self._step_lock:
+                host.may_stream = not layers
+
     def _load(self, index: int, load_mlp: LoadMlp) -> DeviceExperts | HostExperts:
         block = self._blocks[index]
         if index not in self._wanted_on_host:
             return DeviceExperts(self._ops, load_mlp(block.mlps, None))
         host = self._host() or HostSide(self._ops, self._options, self._speeds)
-        self._host = ref(host)
+        self._host, host.may_stream = ref(host), not self._moving
         self.limit_threads(None)
         return HostExperts(host, load_mlp(block.mlps, host.cpu), block.routing.used)
 
     def _replace(self, index: int, held: DeviceExperts | HostExperts | None) -> None:
         experts = self._layers[index]
         with self._step_lock:
-            wait_for(self._ops.device)  # A queued step may still use the old ones.
             self._forget_passes()
             old, experts.held = experts.held, held
         del old  # Unmapping gigabytes takes too long to hold up steps for.

@@ -139,7 +139,7 @@ class ModelStore:
         model.resize_pool(request.pages, request.window_pages, request.state_slots)
         model.set_step_rows(request.step_rows)
         model.experts.plan(request.host_experts, request.host_threads, self._host_speeds)
-        moving = model.experts.misplaced(index for index in layers if index in model.layers)
+        moving = model.experts.begin_moves(index for index in layers if index in model.layers)
         missing = [*model.experts.tensors(moving), *model.missing_tensors(layers)]
         draft = None
         if layers.stop == model.architecture.layers and (where := self._draft_to_load(request)):

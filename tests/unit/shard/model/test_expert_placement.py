@@ -19,6 +19,7 @@ from layerline.protocol.shard_requests import LoadRequest, ReleaseRequest
 from layerline.protocol.shard_state import HostSpeeds
 from layerline_shard.backends.batch import batch_of
 from layerline_shard.backends.cpu.backend import NativeBackend
+from layerline_shard.backends.cuda.streaming import experts as streamed_experts
 from layerline_shard.backends.interface import FeedForward, Linear, Norm
 from layerline_shard.backends.weight_allocator import WeightAllocator
 from layerline_shard.model import expert_offload
@@ -81,6 +82,22 @@ def test_a_change_of_sides_fetches_only_those_experts_and_empties_the_card_first
     assert shard.reported == ((1, 3), 2 * LAYER_BYTES)
     assert shard.store.fetches.fetched_bytes - before == shard.store.progress.total == 2 * LAYER_BYTES
     assert shard.model.layers == layers and np.array_equal(all_logits(shard.model, TOKENS), expected)
+
+
+def test_nothing_is_streamed_until_a_change_of_sides_is_complete(source):
+    shard, streams = Shard(source.location("experts.gguf")).load((0, 1)), {}
+
+    def check():
+        streams[shard.reported[0]] = shard.model.experts._host().may_stream
+        if shard.reported[0] == (1,):
+            raise LayerlineError(STALE_ORDER, "called off")
+
+    assert shard.model.experts._host().may_stream
+    with pytest.raises(LayerlineError, match="called off"):
+        shard.load((), check)
+    assert streams == {(0, 1): False, (1,): False}
+    assert shard.load((1,)).model.experts._host().may_stream
+    assert shard.load((1, 2)).model.experts._host().may_stream
 
 
 def test_a_release_frees_misplaced_experts_and_the_last_takes_the_hosts_threads(source):
@@ -152,7 +169,10 @@ def test_triton_streams_a_long_step_with_the_bits_that_the_cpu_gives_a_short_one
     speeds = HostSpeeds(threads=1, bytes_per_second=30, macs_per_second=2, upload_bytes_per_second=1)
     host = HostSide(ops, ModelOptions(), speeds)
     stacks = (Linear(matrix(host.cpu, Type.Q8_0, (EXPERTS, 64, 64), rng)[0]) for _ in range(3))
+    pieces, uploader = [], streamed_experts.Uploader
+    monkeypatch.setattr(streamed_experts, "Uploader", lambda *args: pieces.append(args[2]) or uploader(*args))
     experts = HostExperts(host, FeedForward(*stacks, Activation.SILU), USED)
+    assert pieces == [8192]  # The check at load takes room for one expert's matrix, on a card that is full.
     x, norm = on(ops, rng.standard_normal((5, 64))), Norm(on(ops, rng.random(64)), 1e-5)
     chosen = torch.tensor([[0, 1], [3, 0], [1, 3], [2, 1], [0, 2]], dtype=torch.int32, device=ops.device)
     weights, on_cpu, add_experts = on(ops, rng.random((5, USED))), [], host.cpu.add_experts
@@ -165,6 +185,9 @@ def test_triton_streams_a_long_step_with_the_bits_that_the_cpu_gives_a_short_one
 
     assert torch.equal(run(slice(5)), torch.cat([run(slice(4)), run(slice(4, 5))]))
     assert on_cpu == [4, 1]
+    host.may_stream = False
+    run(slice(5))
+    assert on_cpu == [4, 1, 5]
 
 
 @pytest.mark.parametrize("name", [NATIVE[0], "triton"])

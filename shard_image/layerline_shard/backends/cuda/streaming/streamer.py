@@ -51,13 +51,16 @@ class ExpertStreamer:
 
     def unchecked(self, mlps: FeedForward[PanelMatrix]) -> StreamedExperts:
         """Prepares experts whose matrices are streamable, without comparing any result with the CPU's."""
+        return self._prepared(mlps, self._least_piece_bytes)
+
+    def _prepared(self, mlps: FeedForward[PanelMatrix], least_piece_bytes: int) -> StreamedExperts:
         count = _count(mlps)
         gate = self._linear(mlps.gate, count) if mlps.gate else None
         up, down = self._linear(mlps.up, count), self._linear(mlps.down, count)
         stacks = FeedForward(gate, up, down, mlps.activation, mlps.limits)
         sizes = [linear.matrix.expert_bytes for linear in _linears(stacks)]
         weights = up.matrix.rows * up.matrix.columns
-        piece_bytes = piece_bytes_for(max(sizes), weights, self._least_piece_bytes)
+        piece_bytes = piece_bytes_for(max(sizes), weights, least_piece_bytes)
         density = sum(sizes) / len(sizes) / weights
         return StreamedExperts(self._ops, self._host, piece_bytes, stacks, count, density)
 
@@ -85,7 +88,8 @@ class ExpertStreamer:
         expected = torch.zeros(len(x), mlps.down.matrix.rows // _count(mlps))
         host.add_experts(expected, x, None, mlps, chosen, weights)
         on_device = (to_device(tensor.numpy(), self._device) for tensor in (x, chosen, weights))
-        actual = to_host(replace(self.unchecked(mlps), host=host).run(*on_device))
+        # The pieces are the smallest, since the card may still hold the experts that are leaving it.
+        actual = to_host(replace(self._prepared(mlps, 0), host=host).run(*on_device))
         if np.array_equal(actual, expected.numpy(), equal_nan=True):
             return None
         return "the GPU's results differ from the CPU's. Please report this, with the names of both"
