@@ -22,20 +22,24 @@ def shards_to_empty(
     """
     working = shards_in([*plan.stages, *(old.stages if old else ())])
     addresses = {shard.address for shard in working}  # A new pod may have a lost one's address.
-    loading = list(filter(None, map(state_of, shards_in(plan.stages))))
+    loading = [
+        state
+        for stage in plan.stages
+        for state in filter(None, map(state_of, stage.ranks))
+        if stage.host_experts or _has_layers_on_host(state)
+    ]
     return [
         shard
         for shard in shards_in(plan.assignments)
         if shard.address not in addresses
         and (state := state_of(shard))
-        and _may_hold_host_memory(state)
+        and (_has_layers_on_host(state) or any(held.host_experts for held in state.holdings))
         and any(_share_a_gpus_host(state.memory, other.memory) for other in loading)
     ]
 
 
-def _may_hold_host_memory(state: ShardState) -> bool:
-    memory = state.memory
-    return not memory.host or memory.is_integrated or any(held.host_experts for held in state.holdings)
+def _has_layers_on_host(state: ShardState) -> bool:
+    return not state.memory.host or state.memory.is_integrated
 
 
 def _share_a_gpus_host(one: Memory, other: Memory) -> bool:

@@ -72,8 +72,8 @@ class Pipeline:
         self._on_break = on_break
         self._streams: list[StepStream] = []
         self._activated_with: object = None  # It holds the `_settings` of the last switch.
-        # A load moves experts as it goes, so one that is called off leaves some where neither plan has them.
-        self._experts_may_have_moved = False
+        # A load moves experts as it goes, so one that is called off leaves some where these stages want them.
+        self._moving_experts_for: list[Assignment] = []
         # For each layer, this names the stages whose KV for it is whole, by their ranks' incarnations.
         self._kv_holders: dict[int, set[Ranks]] = {}
 
@@ -87,7 +87,7 @@ class Pipeline:
         def essence(of: Plan) -> list[object]:
             return [(s.ranks, s.layers, s.threads, s.host_experts, s.host_threads) for s in of.stages]
 
-        if not self.engine.serving or self.plan is None or self._experts_may_have_moved:
+        if not self.engine.serving or self.plan is None or self._moving_experts_for:
             return False
         return essence(self.plan) == essence(plan)
 
@@ -173,14 +173,11 @@ class Pipeline:
                 await self.engine.wait_for_steps()
                 self._stop_for_switch()
             sizing = plan.sizing.within(scheduler.sizing) if old else plan.sizing
+            if old:
+                await self._prepare_to_move_experts(old, plan, sizing)
             await self._make_room(plan, old, sizing)
             if self.must_reactivate or not self.runs(plan):
-                self._experts_may_have_moved |= old is not None and moves_experts(old, plan)
-                await run_concurrently(
-                    self._load(plan, stage, rank, sizing)
-                    for stage in plan.stages
-                    for rank in range(len(stage.ranks))
-                )
+                await self._load_all(plan, sizing)
                 # A shard that restarted unnoticed has taken these requests too, but has no KV. One that
                 # restarts from now on has no layers and refuses the next request, so the pause need not check
                 # again.
@@ -222,6 +219,16 @@ class Pipeline:
         while self._streams:
             self._streams.pop().close()
 
+    async def _prepare_to_move_experts(self, old: Plan, plan: Plan, sizing: Sizing) -> None:
+        """Undoes a move of experts for other stages, since there is room for the overlap only with `old`."""
+        unfinished = self._moving_experts_for
+        if unfinished and plan.stages not in (unfinished, old.stages):
+            old = old.model_copy(update={"model": plan.model})
+            await self._make_room(old, old, sizing)
+            await self._load_all(old, sizing)
+        if moves_experts(old, plan) or (unfinished and plan.stages != old.stages):
+            self._moving_experts_for = plan.stages
+
     async def _make_room(self, plan: Plan, old: Plan | None, sizing: Sizing, *, grow: bool = False) -> None:
         """Sets the pools' sizes, and has the shards release the layers that neither plan gives them.
 
@@ -234,21 +241,34 @@ class Pipeline:
                 await self.engine.wait_for_steps()
 
         async def release(stage: Assignment) -> None:
-            keep = tuple(filter(None, (stage.layers, old.layers_of_stage(stage.names) if old else None)))
+            serving = old.layers_of_stage(stage.names) if old else None
+            keep = tuple(filter(None, (stage.layers, serving)))
             self._forget(stage, keep)
             request = ReleaseRequest(
                 **self._fence(plan),
                 **_pools(sizing),
                 keep=keep,
                 beside=self.beside,
-                host_experts=None if old else stage.host_experts,  # A layer that serves needs its experts.
+                host_experts=None if serving else stage.host_experts,  # A serving layer needs its experts.
             )
             await run_concurrently(self._monitor[shard].link.release(request) for shard in stage.ranks)
 
-        idle = [] if grow else shards_to_empty(plan, old, self._monitor.state_of)
-        await run_concurrently(map(release, [*plan.stages, *map(Assignment.idle, idle)]))
+        idle = [] if grow else await self._idle_in_the_way(plan, old)
+        await run_concurrently(map(release, [*plan.stages, *idle]))
         if grow:
             configure()
+
+    async def _idle_in_the_way(self, plan: Plan, old: Plan | None) -> list[Assignment]:
+        """Returns the shards to empty that answer now, since losing one would not interrupt its call."""
+        idle = list(map(Assignment.idle, shards_to_empty(plan, old, self._monitor.state_of)))
+        if idle:
+            await self._monitor.refresh(idle)
+        return [shard for shard in idle if self._monitor.state_of(shard.leader)]
+
+    async def _load_all(self, plan: Plan, sizing: Sizing) -> None:
+        await run_concurrently(
+            self._load(plan, stage, rank, sizing) for stage in plan.stages for rank in range(len(stage.ranks))
+        )
 
     async def _load(self, plan: Plan, stage: Assignment, rank: int, sizing: Sizing) -> None:
         shard = stage.ranks[rank]
@@ -308,7 +328,7 @@ class Pipeline:
         if lost := [layer for layer, owner in owners.items() if owner not in self._kv_holders.get(layer, ())]:
             self.engine.scheduler.lose_layers(max(lost) + 1)
         self._kv_holders = {layer: {owner} for layer, owner in owners.items()}
-        self.plan, self._experts_may_have_moved = plan, False
+        self.plan, self._moving_experts_for = plan, []
         self.engine.configure(sizing, len(plan.stages))
         self._set_state(PipelineState.SERVING)
         greetings = [stream.greeting for stream in streams.values()]

@@ -54,8 +54,15 @@ def watched_shard(monkeypatch, backend="native"):
 
     monkeypatch.setattr(NativeBackend, "add_experts", watched)
     with contextlib.closing(ShardServer(probe, "127.0.0.1", 0)) as server:
-        shard.address = f"127.0.0.1:{server.port}"
+        shard.address, shard.fence = f"127.0.0.1:{server.port}", server.worker._fence
         yield shard
+
+
+async def redirect(coordinator, shard, plan):
+    """Asks for another live move, and waits until the shard knows that its load is called off."""
+    epoch = shard.fence.epoch
+    await coordinator.apply(Directive(plan=plan, overlap=True))
+    await until(lambda: shard.fence.epoch > epoch)
 
 
 def forbid_experts_on_the_card(monkeypatch, card):
@@ -101,7 +108,11 @@ async def test_host_experts_survive_moves_and_a_kill(model, forked_shards, fork)
         assert await reported_on_host(coordinator) == [0, 2]
 
 
-@pytest.mark.parametrize("family", VARIANTS, indirect=True)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.long] * (name != "kimi-k3")) for name in VARIANTS],
+    indirect=True,
+)
 async def test_every_kind_of_expert_gives_the_same_bits_from_host_memory(family, monkeypatch):
     layers, requests = layers_with_experts(family.architecture), [r._replace(count=6) for r in REQUESTS]
     with watched_shard(monkeypatch) as shard:
@@ -116,29 +127,56 @@ async def test_every_kind_of_expert_gives_the_same_bits_from_host_memory(family,
             assert len(shard.host_rows) >= 6 * len(layers)
 
 
-async def test_a_move_that_is_called_off_puts_the_experts_back(model, monkeypatch):
-    moved, go_on, move = threading.Event(), threading.Event(), ExpertPlacement.move
+@pytest.mark.parametrize("instead", [[], [3]], ids=["back", "elsewhere"])
+async def test_a_move_that_is_called_off_puts_the_experts_back(model, monkeypatch, instead):
+    moved, go_on, move, on_host = threading.Event(), threading.Event(), ExpertPlacement.move, []
 
-    def slowly(*arguments):
-        move(*arguments)
+    def slowly(placement, *arguments):
+        move(placement, *arguments)
+        on_host.append(placement.on_host)
         moved.set()
         go_on.wait(60)
 
     monkeypatch.setattr(ExpertPlacement, "move", slowly)
     with watched_shard(monkeypatch) as shard:
-        plan = model.plan([shard.address])
+        plan, request = model.plan([shard.address]), REQUESTS[1]._replace(count=6)
         async with coordinating(plan) as coordinator:
-            expected = await complete(coordinator, REQUESTS[1])
+            expected = await complete(coordinator, request)
             await coordinator.apply(Directive(plan=offloading(plan, range(4)), overlap=True))
             await until(moved.is_set)
-            assert await complete(coordinator, REQUESTS[1]) == expected  # The old plan serves meanwhile.
+            assert await complete(coordinator, request) == expected  # The old plan serves meanwhile.
             assert await reported_on_host(coordinator) == [0]
-            await coordinator.apply(Directive(plan=plan, overlap=True))
+            await redirect(coordinator, shard, offloading(plan, instead))
             go_on.set()
             await until(lambda: coordinator.served.supervisor.settled)
-            assert await complete(coordinator, REQUESTS[1]) == expected
-            assert await reported_on_host(coordinator) == []
+            assert await complete(coordinator, request) == expected
+            assert await reported_on_host(coordinator) == instead
             assert coordinator.describe().counters.recoveries == 0
+    # The planner has found room for the serving plan beside either of the others, but not beside both.
+    assert on_host == [[0], [], *[instead] * bool(instead)]
+
+
+async def test_a_new_stage_keeps_no_experts_for_a_move_that_was_called_off(model, forked_shards, monkeypatch):
+    loaded, go_on, load, on_host = threading.Event(), threading.Event(), ExpertPlacement._load, []
+
+    def slowly(placement, index, *arguments):
+        on_host.append((index, placement.on_host))
+        if index == 3:
+            loaded.set()
+            go_on.wait(60)
+        return load(placement, index, *arguments)
+
+    monkeypatch.setattr(ExpertPlacement, "_load", slowly)
+    with watched_shard(monkeypatch) as shard:
+        async with coordinating(model.plan([forked_shards[0]])) as coordinator:
+            plan = model.plan([shard.address])
+            await coordinator.apply(Directive(plan=offloading(plan, [0]), overlap=True))
+            await until(loaded.is_set)
+            await redirect(coordinator, shard, offloading(plan, [1]))
+            go_on.set()
+            await until(lambda: coordinator.served.supervisor.settled)
+            assert await reported_on_host(coordinator) == [1]
+    assert [held for index, held in on_host if index == 1] == [[0], []]
 
 
 async def test_the_hosts_threads_follow_the_plan_and_the_limits(model, monkeypatch):

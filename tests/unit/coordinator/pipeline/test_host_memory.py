@@ -51,24 +51,26 @@ def state_of(shard):
 
 
 @pytest.mark.parametrize(
-    ("stage", "serving", "emptied"),
+    ("stage", "on_host", "serving", "emptied"),
     [
-        ("gpu", None, ["cpu", "second cpu"]),
-        ("gpu", "cpu", ["second cpu"]),
-        ("cpu", None, ["gpu"]),
-        ("elsewhere", None, ["integrated"]),
-        ("old", None, []),
+        ("gpu", (1,), None, ["cpu", "second cpu"]),
+        ("gpu", (1,), "cpu", ["second cpu"]),
+        ("gpu", (), None, []),
+        ("cpu", (), None, ["gpu"]),
+        ("elsewhere", (), None, ["integrated"]),
+        ("integrated", (), None, ["elsewhere"]),
+        ("old", (), None, []),
     ],
 )
-def test_only_idle_shards_in_the_way_of_a_stage_are_emptied(stage, serving, emptied):
-    found = shards_to_empty(plan_on(stage), serving and plan_on(serving), state_of)
+def test_only_idle_shards_in_the_way_of_a_stage_are_emptied(stage, on_host, serving, emptied):
+    found = shards_to_empty(plan_on(stage, on_host), serving and plan_on(serving), state_of)
     assert [shard.name for shard in found] == emptied
 
 
 @pytest.fixture
 def pipeline():
     """A pipeline that does not serve, and whose shards note their requests and refuse to load."""
-    monitor, links = MagicMock(state_of=state_of), {name: AsyncMock() for name in STATES}
+    monitor, links = MagicMock(state_of=state_of, refresh=AsyncMock()), {name: AsyncMock() for name in STATES}
     monitor.states_of = lambda stages: list(map(state_of, shards_in(stages)))
     monitor.silent, monitor.holders = lambda _: [], lambda *_: []
     monitor.__getitem__.side_effect = lambda shard: SimpleNamespace(link=links[shard.name])
@@ -84,6 +86,19 @@ async def test_the_pods_cpu_worker_is_emptied_before_its_gpu_loads_host_experts(
     assert links["cpu"].release.await_args.args[0].keep == ()
     assert not links["elsewhere"].release.called
     assert links["gpu"].release.await_args.args[0].host_experts == (1,)
+
+
+async def test_an_idle_worker_that_has_just_frozen_is_not_waited_for(pipeline, monkeypatch):
+    pipeline, links = pipeline
+
+    async def refresh(assignments):
+        if "cpu" in (shard.name for shard in shards_in(assignments)):
+            monkeypatch.setitem(STATES, "cpu", None)
+
+    pipeline._monitor.refresh = refresh
+    with pytest.raises(LayerlineError, match="no room"):
+        await pipeline.change_to(plan_on("gpu", (1,)), 1, overlap=False)
+    assert links["second cpu"].release.called and not links["cpu"].release.called
 
 
 @pytest.mark.parametrize(
