@@ -103,12 +103,9 @@ cross-check: $(VENV)/.installed-dev
 	test -d "$(SIMDE)" || micromamba create -q -y -p "$(CACHE)/simde" -c conda-forge simde
 	scripts/cross_check.sh $(BIN)/python "$(SIMDE)" $(ARGS)
 
-# On an NVIDIA GPU. It downloads no model and needs no cluster.
+# On a GPU. It needs no network once .venv is installed. LLAMA_SERVER names the program to race against.
 gpu-check: $(VENV)/.installed-dev
-	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no NVIDIA GPU")'
-	$(BIN)/pytest -n 6 -m '' -k triton tests/unit tests/integration/models
-	$(BIN)/pytest tests/integration/shard/test_gpu.py
-	PYTHONPATH=tests $(BIN)/python bench/gpu.py
+	$(BIN)/python tests/gpu/check.py $(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(ARGS)
 
 # Every variant of every Triton kernel for every supported GPU. It needs none.
 gpu-compile: $(VENV)/.installed-dev

@@ -8,12 +8,15 @@ from itertools import product
 
 from targets import TARGETS, add_this_card, architecture_of, compiled, usage_of
 
+from layerline.models.expert_streaming import can_stream
 from layerline.models.features import ExpertRouting, KvShape, StateRule, StateShape
 from layerline.models.gguf_header import TensorInfo
 from layerline.models.tensor_types import SUPPORTED_TYPES
 from layerline.protocol.model_location import ModelOptions
+from layerline_shard.backends.cuda.streaming.cpu_ops import CpuOps
+from layerline_shard.backends.cuda.streaming.formats import FORMATS, INSTRUCTION_SETS
 from layerline_shard.backends.cuda.weight_layouts import LAYOUTS
-from layerline_shard.backends.interface import Attention, LayerRequirements
+from layerline_shard.backends.interface import Attention, LayerRequirements, Linear
 from layerline_shard.backends.kv_layout import LayerCache
 from layerline_shard.backends.sparse import IndexerShape
 from layerline_shard.backends.state_layout import StateCache
@@ -41,8 +44,11 @@ KV_TYPES = ["f16", "q8_0", "f32", "q4_0", "bf16"]
 def variants(target):
     """By kernel."""
     gpu = DryGpu(architecture_of(target))
-    for kind in sorted(SUPPORTED_TYPES, key=lambda kind: kind.name != "Q4_K"):
-        gpu.load_matrix(TensorInfo("m", (2, 16, 256), kind, 0), [])
+    linears = {
+        kind.name: Linear(gpu.load_matrix(TensorInfo("m", (2, 16, 256), kind, 0), []))
+        for kind in sorted(SUPPORTED_TYPES, key=lambda kind: kind.name != "Q4_K")
+    }
+    gpu.prepare(LayerRequirements((), None, None, "f32", inputs=[linears["Q4_K"], linears["Q6_K"]]))
     for kind, wire_type in zip(KV_TYPES, ["f16", "q8_0", "bf16", "f16", "f16"], strict=True):
         for kv in HEADS:
             cache = LayerCache(kv, ModelOptions(key_type=kind, value_type=kind), 1, gpu.device)
@@ -60,6 +66,8 @@ def variants(target):
         options = ModelOptions(key_type=kind, value_type=kind)
         caches = tuple(LayerCache(shape, options, 1, gpu.device) for shape in shapes)
         gpu.prepare(LayerRequirements(caches, Attention(64, kv, 1.0), None, "f32", indexers=(indexer,)))
+    for panel_format in FORMATS.values() if can_stream(target) else ():
+        CpuOps(gpu.launch, INSTRUCTION_SETS["avx512"]).compile(panel_format)
     by_kernel = defaultdict(list)
     for (name, *_), launch in gpu.variants.items():
         by_kernel[name].append(launch)
@@ -69,9 +77,15 @@ def variants(target):
 def is_hungriest(launch):
     """Of the two kernels that need much shared memory, the variants that need the most where it is scarce."""
     constants = launch.constants
-    if "POSITIONS" in constants:
-        return launch.kernel.fn.__name__ == "attend" and constants["KEYS"][:2] == ("F32", 576)
-    return constants.get("SLOTS") == 128 and constants["LAYOUT"] == LAYOUTS["Q8_0"]
+    if launch.kernel.fn.__name__ == "attend":
+        return constants["KEYS"][:2] == ("F32", 576)
+    return constants.get("FOR_PREFILL") and constants["LAYOUT"] == LAYOUTS["Q8_0"]
+
+
+def loads_narrowly(name, launch, kernel):
+    """Whether the usual cache is read 2 bytes at a time. A small edit can hide its alignment from Triton."""
+    usual = name == "attend" and launch.constants["KEYS"][:2] == ("F16", 128)
+    return usual and "ld.global.b16" in kernel.asm.get("ptx", "")
 
 
 def some_of(launches, count, target):
@@ -82,10 +96,13 @@ def some_of(launches, count, target):
 
 def is_sound(name, launch, target):
     """Prints what the variant takes of the card, and any fault."""
-    usage = usage_of(compiled(launch, target))
+    usage = usage_of(kernel := compiled(launch, target))
+    # Without tensor cores, a product's operands cannot all stay in registers.
+    may_spill = launch.constants.get("FOR_PREFILL") or not architecture_of(target).has_tensor_cores
     faults = ["TOO MUCH"] * (usage.shared_kib > TARGETS[target].shared_kib)
-    faults += [f"SPILLS {usage.spilled_bytes} B"] * bool(usage.spilled_bytes)
-    sizes = f"{usage.shared_kib:.0f} KiB {usage.registers} registers"
+    faults += ["SPILLS"] * bool(usage.spilled_bytes and not may_spill)
+    faults += ["NARROW LOADS"] * loads_narrowly(name, launch, kernel)
+    sizes = f"{usage.shared_kib:.0f} KiB, {usage.registers} registers, {usage.spilled_bytes} B spilled"
     print(target, name, sizes, *faults, launch.constants, flush=True)
     return not faults
 
@@ -102,7 +119,7 @@ def main():
             for launch in some_of(launches, options.variants or len(launches), target):
                 if re.search(options.only, f"{name} {launch.constants}"):
                     faults += not is_sound(name, launch, target)
-    sys.exit(f"{faults} variants spill registers or need too much shared memory" if faults else 0)
+    sys.exit(f"{faults} variants have a fault" if faults else 0)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from layerline_shard.backends.cpu.backend import NativeBackend
 from layerline_shard.backends.interface import Backend
 from layerline_shard.backends.reference.backend import ReferenceBackend
 
-_MIN_CAPABILITY = (8, 0)
+_MIN_CAPABILITY = (7, 5)
 # These are the prefixes of AMD's architectures that have matrix cores: CDNA 2, RDNA 3, and later ones.
 _AMD_ARCHITECTURES = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 

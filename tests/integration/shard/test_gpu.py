@@ -1,4 +1,4 @@
-"""Needs an NVIDIA GPU. tests/unit/shard/backends/test_kernels.py also uses one where it finds one."""
+"""Needs a GPU. tests/unit/shard/backends/test_kernels.py also uses one where it finds one."""
 
 import asyncio
 import subprocess
@@ -12,7 +12,7 @@ from support.pipelines import coordinating, generate, plan_for, switch
 from support.processes import eventually, free_port, layerline, started
 from support.runtime import served_file
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +24,8 @@ def gpu_shard():
 
 
 async def test_the_probe_agrees_with_nvidia_smi(gpu_shard):
+    if torch.version.hip or torch.cuda.get_device_properties(0).is_integrated:
+        pytest.skip("nvidia-smi does not know this card's memory")
     state = await describe_shard(gpu_shard)
     query = [
         "nvidia-smi",

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from support.pipelines import coordinating, generate, plan_for
 from support.processes import shard_processes
+from support.requirements import llama_cpp
 from support.runtime import served_file
 from support.tiny import write_tiny_model
 
@@ -48,13 +50,13 @@ async def test_a_triton_stage_agrees_with_the_reference(tmp_path, monkeypatch, c
 # The first is among the GPUs with the least shared memory.
 @pytest.mark.parametrize(
     "targets",
-    [["sm_89"], pytest.param(["sm_80", "sm_90", "sm_121", "gfx942", "gfx1100"], marks=pytest.mark.long)],
+    [["sm_89"], pytest.param(["sm_75", "sm_90", "sm_121", "gfx942", "gfx1100"], marks=pytest.mark.long)],
     ids=str,
 )
 def test_every_kernel_compiles_within_the_gpus_shared_memory_and_registers(targets):
     """It takes one variant of each, and those that need the most. `make gpu-compile` takes them all."""
     source = "".join(path.read_text() for path in KERNELS.glob("*.py"))
-    kernels = re.findall(r"^@kernel\(.*\)\ndef (\w+)", source, re.MULTILINE)
+    kernels = re.findall(r"^@kernel\([^)]*\)\ndef (\w+)", source, re.MULTILINE)
     compiled = run("tests/gpu/compile_kernels.py", "--variants=1", *targets, interpret=False).splitlines()
     assert len(kernels) > 15
     assert sum(" attend " in line and "'F32', size=576" in line for line in compiled) == len(targets)
@@ -64,5 +66,17 @@ def test_every_kernel_compiles_within_the_gpus_shared_memory_and_registers(targe
 
 
 @pytest.mark.long
-def test_the_gpu_benchmark_runs_from_end_to_end():
-    assert "prefill" in run("bench/gpu.py", "--rehearse", interpret=True)
+def test_the_check_of_a_card_runs_from_end_to_end(tmp_path):
+    flags = "--rehearse", "--report", tmp_path / "report.md", "--llama-server", llama_cpp("llama-server")
+    run("tests/gpu/check.py", *flags, interpret=True)
+    report = (tmp_path / "report.md").read_text()
+    assert report.count(" | passed | ") == 7
+    assert "llama-server, prefill" in report
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.long
+def test_the_check_of_a_card_fails_without_one(tmp_path):
+    with pytest.raises(AssertionError, match="The machine: FAILED"):
+        run("tests/gpu/check.py", "--report", tmp_path / "report.md", interpret=False)
+    assert "torch finds no GPU" in (tmp_path / "report.md").read_text()

@@ -35,7 +35,7 @@ def test_other_gpus_get_the_reference_and_a_reason(monkeypatch, device, card, co
     assert selection.open_backend(torch.device(device), None).name == "reference"
 
 
-@pytest.mark.parametrize("card", [(8, 0), (9, 0), (12, 1), "gfx942:sramecc+:xnack-", "gfx1100"], ids=str)
+@pytest.mark.parametrize("card", [(7, 5), (9, 0), (12, 1), "gfx942:sramecc+:xnack-", "gfx1100"], ids=str)
 def test_the_cards_that_the_kernels_compile_for_get_them(monkeypatch, card):
     pretend(monkeypatch, card)
     assert selection.why_no_kernels(torch.device("cuda")) is None
