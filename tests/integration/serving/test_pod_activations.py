@@ -9,6 +9,7 @@ import grpc
 import psutil
 import pytest
 
+from layerline.protocol.directive import Timeouts
 from layerline.protocol.proto.layerline_pb2 import Step
 from layerline.protocol.proto.layerline_pb2_grpc import ShardStub
 from layerline.rpc.channels import dial_shard
@@ -85,6 +86,30 @@ async def test_the_bits_stay_through_a_move_and_the_death_of_a_reader_and_writer
         await pipeline.check(REQUESTS, "kill")
         assert pipeline.counted("recomputed_tokens") > 0
         await until(lambda: (buffers_read_by(a.pid), buffers_read_by(c.pid)) == (0, 1))
+
+
+@pytest.mark.long
+async def test_a_frozen_worker_loses_no_stream_and_leaves_no_link_once_it_thaws(model, pod):
+    a, b, c = pod
+    async with coordinating(model.plan([a.address])) as coordinator:
+        pipeline = await undisturbed(coordinator)
+        plan, standby = model.plan([a.address, b.address, c.address]), model.plan([a.address, c.address])
+        await switch(coordinator, plan, standbys=(standby,), patience=Timeouts(detection_seconds=2))
+
+        def freeze_under_a_step():
+            if sum(map(len, pipeline.streams)) > 20:
+                pipeline.on_step = lambda: None
+                os.kill(b.pid, signal.SIGSTOP)
+
+        pipeline.on_step = freeze_under_a_step
+        await pipeline.check(REQUESTS, "frozen")
+        assert coordinator.describe().plan == standby and buffers_read_by(c.pid) == 2
+        await switch(coordinator, standby)
+        os.kill(b.pid, signal.SIGCONT)  # It now runs and forwards its unread steps, under the old epoch.
+        await pipeline.check(REQUESTS, "thawed")
+        await switch(coordinator, plan, overlap=True)
+        await pipeline.check(REQUESTS, "back")
+        await until(lambda: [buffers_read_by(worker.pid) for worker in pod] == [0, 1, 1])
 
 
 @pytest.mark.long
