@@ -37,14 +37,22 @@ async def test_a_triton_stage_agrees_with_the_reference(tmp_path, monkeypatch, c
     with (
         shard_processes(1, "--backend", "triton") as ((_, triton),),
         shard_processes(1, "--backend", "reference") as ((_, reference),),
+        shard_processes(1) as ((_, native),),
         served_file(write_tiny_model(tmp_path / "m.gguf", layers=2)) as location,
     ):
         answers = []
-        for stages, edges in [([reference], [0, 2]), ([triton, reference], cuts)]:
+        for stages, edges in [
+            ([reference], [0, 2]),
+            ([native, reference], cuts),
+            ([triton, reference], cuts),
+        ]:
             async with coordinating(plan_for(location, stages, edges)) as coordinator:
                 answers.append(await generate(coordinator, list(range(20)), 3))
-    expected, actual = (np.frombuffer(b"".join(row for _, row in answer), np.float32) for answer in answers)
-    assert 0 < np.std(actual - expected) < 0.005 * np.std(expected)
+    expected, on_cpu, actual = (
+        np.frombuffer(b"".join(row for _, row in answer), np.float32) for answer in answers
+    )
+    # Both round the activations to 8 bits, which the reference does not.
+    assert 0 < np.std(actual - expected) < 1.25 * np.std(on_cpu - expected) < 0.05 * np.std(expected)
 
 
 # The first is among the GPUs with the least shared memory.
