@@ -27,6 +27,7 @@ from layerline_shard.backends.interface import FeedForward, Linear, Norm
 STORE: int = matmul.STORE.value
 ADD: int = matmul.ADD.value
 _MATRICES_AT_ONCE = 3
+_ALL_REGISTERS = {"maxnreg": 255}  # Otherwise ptxas may spill a few to fit more warps.
 _HELD_GROUPS: int = activations.BLOCK_GROUPS.value + activations.SUM_GROUPS.value  # for each block
 
 
@@ -86,6 +87,8 @@ class Operand:
         `epilogue` is STORE, ADD or an `Activation`, for which two linears are the gate and up.
         """
         self._check(linears, columns, out)
+        if not self._slots:
+            return
         launch, matrices = self._launch, [linear.matrix for linear in linears]
         first, last = matrices[0], matrices[-1]
         layouts = [matrix.layout for matrix in matrices]
@@ -126,6 +129,7 @@ class Operand:
             DIALECT=dialect(launch.architecture, launch.device.type != "cpu"),
             num_warps=tile.warps,
             num_stages=1,  # for the other loops
+            **({} if launch.architecture.is_amd else _ALL_REGISTERS),
         )
 
     def _check(self, linears: Sequence[Linear[Matrix]], columns: Sequence[int], out: Tensor) -> None:

@@ -36,7 +36,9 @@ def tiles_for(card: Architecture, layouts: Sequence[Layout]) -> tuple[Tile, ...]
         return (Tile(32, 256, 8, 4 if roomy else 3),)
     if any(layout.stored_words for layout in layouts):  # Unpacking these leaves registers for fewer rows.
         return Tile(8, 64, 4, 3), Tile(32, 128, 8, 3)
-    tiles = Tile(8, 64, 2, 4 if roomy else 3), Tile(32, 128, 4 if roomy else 8, 3)
+    # A small card holds one middle tile, so that has more warps, unless those would not unpack in registers.
+    warps = 4 if roomy or any(layout.high_bits for layout in layouts) else 8
+    tiles = Tile(8, 64, 2, 4 if roomy else 3), Tile(32, 128, warps, 3)
     if any(layout.has_two_terms for layout in layouts):  # A wider tile would not be faster.
         return tiles
     return *tiles, Tile(64, 128, 4, 3 if roomy else 2, for_prefill=True)

@@ -50,7 +50,8 @@ def accumulate(
 ):
     """Returns the products of the [warp, row] rows with some of the `tokens`, over some parts."""
     STEP: tl.constexpr = LAYOUT.step_groups
-    AT_ONCE: tl.constexpr = STEP if STAGES > 1 else 1  # Without stages, activations wait in registers.
+    # Activations wait in registers if there are no stages, or if weights go through shared memory again.
+    AT_ONCE: tl.constexpr = 1 if STAGES == 1 else STEP // 2 if LAYOUT.stored_words else STEP
     groups, blocks = tl.cdiv(columns, GROUP), tl.cdiv(columns, BLOCK_GROUPS * GROUP)
     own_blocks = groups // LAYOUT.block_groups
     starts, lane = first_blocks(weights, row, own_blocks, LAYOUT), row % PANEL

@@ -149,6 +149,7 @@ def test_a_row_that_is_not_finite_stays_so_and_zeros_give_zeros(kind):
         assert not out[3].any()
         assert out[4].abs().max() < 1e-30
         assert torch.equal(out[0], out[5])
+        assert ops.project(x[:0], norm, [linear]).shape == (0, 8)
 
 
 def test_two_types_in_one_launch_give_the_bits_of_separate_launches():
