@@ -22,7 +22,6 @@ from support.tiny_families import (
     CLOSE,
     CONTEXT,
     EVERY_FAMILY,
-    NEAR,
     error_with_two_ranks,
     errors,
     judged,
@@ -154,7 +153,7 @@ def test_triton_agrees_on_a_packed_checkpoint(packed):
     model, path = packed
     for count in (1, 6):
         actual = all_logits(model.hold("triton", path), model.tokens[:count], CONTEXT)
-        assert usual_error(actual, model.expected[:count]) < NEAR
+        assert usual_error(actual, model.expected[:count]) < 0.06  # as for the native backend
 
 
 @pytest.mark.long
