@@ -88,8 +88,12 @@ async def _measure(sequences, context, steps, layout, greeting):
 def seconds_per_step(sequences, context, steps=256, kind="full", *, slots=True):
     """Returns the mean CPU time of a step for so many sequences, each with about `context` tokens."""
     greeting = StepResult(keeps_slots=slots, overlaps=slots)
-    with collecting_seldom():
-        return uvloop.run(_measure(sequences, context, steps, LAYOUTS[kind], greeting))
+
+    async def measure():
+        with collecting_seldom():
+            return await _measure(sequences, context, steps, LAYOUTS[kind], greeting)
+
+    return uvloop.run(measure())
 
 
 def main():
