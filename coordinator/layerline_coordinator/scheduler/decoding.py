@@ -92,7 +92,11 @@ class DecodeScheduler:
         """Adds each sequence's token, with the draft tokens that free pages allow."""
         batch.decodes = bool(chosen)
         speculating = {s: each for s, each in decisions.items() if each.draft_tokens or each.num_to_draft}
-        plain = [s for s in chosen if s.slot and s.slot.is_plain and s not in speculating]
+        plain = [
+            s
+            for s in chosen
+            if (slot := s.slot) and slot.feeds_itself and slot.outdated_from is None and s not in speculating
+        ]
         if plain:
             batch.add_plain(plain)
         if len(plain) < len(chosen):

@@ -77,7 +77,7 @@ class ScheduledBatch:
         self.written[group].update(rows.pages)
 
     def add_plain(self, sequences: list[Sequence]) -> None:
-        """Schedules the next token of sequences whose slots are `is_plain`. Call it before any `add`."""
+        """Schedules the next token of sequences that need no chunk for it. Call it before any `add`."""
         step, step_id, stamp = self.step, self.step.id, stamp_of(self.step.id)
         decodes, positions = step.decodes, [sequence.num_scheduled_tokens for sequence in sequences]
         for group in self.groups:
@@ -159,16 +159,15 @@ class ScheduledBatch:
         slot = sequence.slot
         if slot and slot.has_sampling:
             chunk.samples_again = True
-        else:
-            chunk.sampling.CopyFrom(sequence.sampling)
-            if sequence.penalty_state:
-                sequence.penalty_state.write_to(chunk.seen)
+            return
+        chunk.sampling.CopyFrom(sequence.sampling)
+        if sequence.penalty_state:
+            sequence.penalty_state.write_to(chunk.seen)
         if slot:
             slot.has_sampling = True
             slot.feeds_itself = not (
                 self.history or sequence.grammar_state or sequence.sampling.return_logits
             )
-            slot.is_plain = slot.feeds_itself
 
 
 class PipelineLoad(NamedTuple):

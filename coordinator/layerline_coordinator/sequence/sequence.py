@@ -169,7 +169,6 @@ class Sequence:
         """Has the next chunk bring the pages from that index on. Call it when one of them is replaced."""
         if slot := self.slot:
             slot.outdated_from = index if slot.outdated_from is None else min(index, slot.outdated_from)
-            slot.is_plain = False
 
     def append(self, tokens: list[int], sample: Sample, stop_ids: Container[int]) -> list[Token]:
         """Appends sampled tokens, up to an end token or the length limit, and returns them."""

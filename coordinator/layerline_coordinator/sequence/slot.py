@@ -15,5 +15,6 @@ class SequenceSlot:
     outdated_from: int | None = 0  # It is an index into the sequence's pages, in any group.
     has_sampling: bool = False  # It has the sampling parameters and the penalty counts.
     has_history: bool = False  # It has the tokens, for the draft model.
-    is_plain: bool = False  # The sequence's next token needs no more than an entry in a step's `decodes`.
-    feeds_itself: bool = False  # A chunk may take the token that the slot sampled last, unseen by the host.
+    # A chunk may take the token that the slot sampled last, unseen by the host. Unless a page is outdated,
+    # that token needs no more than an entry in a step's `decodes`.
+    feeds_itself: bool = False
