@@ -12,7 +12,6 @@ from layerline_shard.backends.interface import Attention
 from layerline_shard.backends.kv_layout import LayerCache
 
 _MIN_SIDE = 16  # the smallest side of a product on tensor cores
-_KEY_STEP = 64
 _MERGED_VALUES = 4  # for each thread and split
 _WIDEST_ROW_BYTES = 1152  # that a program holds whole, which is DeepSeek's latent in float16
 _SPARE_SHARED_BYTES = 8 << 10  # for page numbers, weights and changes of layout
@@ -23,8 +22,8 @@ class _Tile(NamedTuple):
     positions: int
     warps: int
     stages: int
-    # If this is set, keys are too wide to hold whole, and each run reads the queries again piece by piece.
-    in_steps: bool = False
+    # If this is set, keys are too wide to hold whole, and each run reads the queries again in such pieces.
+    key_step: int = 0
 
 
 def tiling_for(
@@ -66,7 +65,9 @@ def indexer_tiling(card: Architecture, keys: LayerCache, heads: int) -> dict[str
 
 def shortlist_warps(card: Architecture, capacity: int) -> int:
     """Returns how many warps it takes to hold a shortlist in registers."""
-    return (8 if capacity > 1024 else 4) * (2 if card.is_amd and card.warp_size == 32 else 1)
+    if card.is_amd and card.warp_size == 32:
+        return 16 if capacity > 1024 else 8
+    return 8 if capacity > 1024 or not card.has_tensor_cores else 4
 
 
 def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
@@ -77,19 +78,19 @@ def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
     gathered = sparse and not kv.latent  # Such keys are stored by column, but read from scattered slots.
     too_wide = row_bytes > _WIDEST_ROW_BYTES
     if not card.has_tensor_cores:
-        return _Tile(16 if width <= 128 else 4, 16, warps, 1, in_steps=too_wide or sparse)
+        return _Tile(16 if width <= 128 else 4, 16, warps, 1, key_step=64 if too_wide or sparse else 0)
     if card.warp_size == 64:
         return _Tile(64, 32, 4, 2) if row_bytes <= 256 else _Tile(16, 16, 4, 1)
     if card.is_amd:  # A thread has half the registers of the others', and holds twice as much of an operand.
         if value_bytes == 4:  # Its tensor cores take no float32.
-            return _Tile(4, 16, warps, 1, in_steps=True)
+            return _Tile(4, 16, warps, 1, key_step=64)
         if row_bytes <= 256 and not sparse:
             return _Tile(32, 16, 4, 1)
-        return _Tile(16, 16, 16 if sparse and width > 256 else warps, 1, in_steps=True)
+        return _Tile(16, 16, 16 if sparse and width > 256 else warps, 1, key_step=64)
 
     queries, warps = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16, 8 if width > 128 else 4
     if too_wide:
-        return _Tile(8, 16, 8, 1, in_steps=True) if sparse else _Tile(16, 32, 16, 1, in_steps=True)
+        return _Tile(16, 32, 8, 1) if card.name == "sm_90" else _Tile(8, 16, 8, 1, key_step=128)
     if gathered:
         return _Tile(16, 32, 4, 3) if width <= 128 else _Tile(16, 16, 8, 1)
     key_width = sum(_whole_key_widths(kv.key_size))
@@ -103,7 +104,7 @@ def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
 
 
 def _key_widths(size: int, tile: _Tile) -> dict[str, int]:
-    width, rest = (_KEY_STEP, 0) if tile.in_steps and size >= 2 * _KEY_STEP else _whole_key_widths(size)
+    width, rest = (tile.key_step, 0) if 0 < 2 * tile.key_step <= size else _whole_key_widths(size)
     return {"KEY_WIDTH": width, "KEY_REST": rest}
 
 

@@ -148,12 +148,11 @@ def load_queries(starts, live, factor, KEYS: tl.constexpr, KEY_WIDTH: tl.constex
     """Returns what `products` takes for the queries at `starts` times `factor`."""
     source = starts, live, factor
     if KEYS.size > KEY_WIDTH + KEY_REST:
-        queries = source
-    elif KEY_REST:
-        queries = _piece(source, 0, KEY_WIDTH, KEYS), _piece(source, KEY_WIDTH, KEY_REST, KEYS)
+        return source
+    elif KEY_REST:  # noqa: RET505 (Triton would also compile what follows a return.)
+        return _piece(source, 0, KEY_WIDTH, KEYS), _piece(source, KEY_WIDTH, KEY_REST, KEYS)
     else:
-        queries = (_piece(source, 0, KEY_WIDTH, KEYS),)
-    return queries
+        return (_piece(source, 0, KEY_WIDTH, KEYS),)
 
 
 @triton.jit
