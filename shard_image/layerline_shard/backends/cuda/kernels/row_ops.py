@@ -45,7 +45,8 @@ def embed(
     block = first_blocks(weights, row, blocks, LAYOUT) + tl.minimum(index, blocks - 1) * LAYOUT.block_size
     if LAYOUT.element == "":
         fields = load_fields(block, 0, row % PANEL, 1, LAYOUT)
-    for group in tl.static_range(LAYOUT.block_groups):
+    GROUPS: tl.constexpr = LAYOUT.block_groups
+    for group in tl.static_range(GROUPS):
         if LAYOUT.element == "":
             tile = group_weights(fields, row % PANEL, codebook, group, LAYOUT)
         else:
