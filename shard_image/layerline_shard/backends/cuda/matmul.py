@@ -17,8 +17,10 @@ from layerline_shard.backends.cuda.product_tiles import (
     Tile,
     choose_tile,
     dialect,
+    is_rdna,
     keeps_busy,
     part_blocks,
+    register_limit,
     tiles_for,
 )
 from layerline_shard.backends.cuda.weight_layouts import GROUP_COLUMNS, PANEL_ROWS, Layout, Matrix
@@ -27,7 +29,6 @@ from layerline_shard.backends.interface import FeedForward, Linear, Norm
 STORE: int = matmul.STORE.value
 ADD: int = matmul.ADD.value
 _MATRICES_AT_ONCE = 3
-_ALL_REGISTERS = {"maxnreg": 255}  # Otherwise ptxas may spill a few to fit more warps.
 _HELD_GROUPS: int = activations.BLOCK_GROUPS.value + activations.SUM_GROUPS.value  # for each block
 
 
@@ -129,7 +130,7 @@ class Operand:
             DIALECT=dialect(launch.architecture, launch.device.type != "cpu"),
             num_warps=tile.warps,
             num_stages=1,  # for the other loops
-            **({} if launch.architecture.is_amd else _ALL_REGISTERS),
+            **register_limit(launch.architecture),
         )
 
     def _check(self, linears: Sequence[Linear[Matrix]], columns: Sequence[int], out: Tensor) -> None:
@@ -199,7 +200,7 @@ def compile_mixed_products(launch: Launcher, linears: Sequence[Linear[Matrix]]) 
     by_layout = {
         linear.matrix.layout: linear.matrix for linear in linears if not linear.matrix.layout.element
     }
-    if len(by_layout) < 2:
+    if len(by_layout) < 2 or is_rdna(launch.architecture):
         return set()
     first, second = list(by_layout.values())[:2]
     compile_product(launch, [first, second])

@@ -23,13 +23,26 @@ class Tile(NamedTuple):
     for_prefill: bool = False
 
 
+def is_rdna(card: Architecture) -> bool:
+    """RDNA holds a dot's operands in both halves of a warp, which leaves few registers."""
+    return card.is_amd and card.warp_size == 32
+
+
+def register_limit(card: Architecture) -> dict[str, int]:
+    """Returns the compiler's option for it. Left to choose, ptxas may spill a few to fit more warps."""
+    return {} if card.is_amd else {"maxnreg": 248 if card.name.startswith("sm_12") else 255}
+
+
 def tiles_for(card: Architecture, layouts: Sequence[Layout]) -> tuple[Tile, ...]:
     """Returns the tiles that are compiled for a launch with these layouts, the narrowest first."""
     roomy = card.shared_bytes > 128 << 10
     if not card.has_tensor_cores:
         return (Tile(8, 64, 4, 1),)
-    if card.warp_size == 32 and card.is_amd:  # RDNA holds operands twice, and spills with other tiles.
-        return (Tile(16 if layouts[0].element else 32, 128, 8, 1),)
+    if is_rdna(card):  # These are the tiles that do not spill.
+        if any(layout.step_groups == 8 for layout in layouts):
+            return (Tile(32, 128, 8, 1),)
+        narrow = Tile(16, 128, 8, 1)
+        return (narrow,) if layouts[0].element else (narrow, Tile(32, 128, 8, 1, for_prefill=True))
     if card.is_amd:
         return (Tile(32, 128, 4, 1),) if layouts[0].element else (Tile(16, 64, 2, 1), Tile(32, 128, 4, 1))
     if layouts[0].element:  # Their dots sum floats, in an order that only one variant can promise.
