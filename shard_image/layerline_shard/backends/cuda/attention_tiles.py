@@ -47,27 +47,32 @@ def tiling_for(
         "MERGED": min(queries, max(1, _MERGED_VALUES * card.warp_size * tile.warps // value_width)),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
+        **(_all_registers(card) if sparse and tile.warps == 4 else {}),
     }
 
 
-def indexer_tiling(card: Architecture, keys: LayerCache, heads: int) -> dict[str, int]:
-    """Returns the indexer's tile sizes for a list that so many heads score."""
-    tile = _tile_for(card, keys, sparse=True)
+def indexer_tiling(card: Architecture, keys: LayerCache, heads: int, budget: int) -> dict[str, int]:
+    """Returns the indexer's tile sizes for a list of `budget` blocks that so many heads score."""
+    tile, is_long = _tile_for(card, keys, sparse=True), budget > 512
+    positions, warps = min(32, tile.positions), 8 if is_long else 4  # A shortlist is held in registers.
+    if not card.has_tensor_cores:
+        tile, warps = tile._replace(key_step=32), 8
+    elif card.is_amd and card.warp_size == 32:
+        positions, warps = 32 if is_long and tile.queries >= _MIN_SIDE else 16, 2 * warps
     return {
         **_key_widths(keys.shape.key_size, tile),
         "HEADS": max(min(tile.queries, _MIN_SIDE), next_power_of_two(heads)),
-        "POSITIONS": min(32, tile.positions),
+        "POSITIONS": positions,
+        "CAPACITY": 2 * max(next_power_of_two(budget), positions),
+        "num_warps": warps,
         "num_stages": min(2, tile.stages),
-        # Left to itself, NVIDIA's assembler spills a few registers to stay at 128.
-        **({} if card.is_amd else {"maxnreg": 255}),
+        **_all_registers(card),
     }
 
 
-def shortlist_warps(card: Architecture, capacity: int) -> int:
-    """Returns how many warps it takes to hold a shortlist in registers."""
-    if card.is_amd and card.warp_size == 32:
-        return 16 if capacity > 1024 else 8
-    return 8 if capacity > 1024 or not card.has_tensor_cores else 4
+def _all_registers(card: Architecture) -> dict[str, int]:
+    """Left to itself, NVIDIA's assembler may spill a few registers to run one more program at a time."""
+    return {} if card.is_amd else {"maxnreg": 255}
 
 
 def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:

@@ -12,7 +12,7 @@ from layerline.protocol.plan import PAGE_TOKENS
 from layerline_shard.backends.batch import Batch
 from layerline_shard.backends.cuda import attention as paged
 from layerline_shard.backends.cuda import small_ops
-from layerline_shard.backends.cuda.attention_tiles import indexer_tiling, shortlist_warps, tiling_for
+from layerline_shard.backends.cuda.attention_tiles import indexer_tiling, tiling_for
 from layerline_shard.backends.cuda.device_batch import blank_batch, to_device_batch
 from layerline_shard.backends.cuda.kernels import compressor, indexer, sparse_attention
 from layerline_shard.backends.cuda.launcher import Launcher, ceil_div, next_power_of_two
@@ -112,15 +112,15 @@ class TritonSparseOps:
         launch, batch = self.launch, to_device_batch(batch, self.launch.device)
         (rows, lists, budget), paging = out.shape, batch.paging[keys.group]
         group = queries.shape[1] // lists
-        tiling = indexer_tiling(launch.architecture, keys, group)
-        capacity = 2 * max(next_power_of_two(budget), tiling["POSITIONS"])
+        tiling = indexer_tiling(launch.architecture, keys, group, budget)
+        capacity = tiling["CAPACITY"]
         fitting = max(1, _SHORTLIST_BYTES // (8 * capacity * lists))
         # A row's score is the same in any split, and the best rows are chosen exactly.
         splits = max(1, min(_MAX_SHORTLISTS, 4 * launch.processors // (rows * lists), fitting // rows))
         shortlists = launch.empty(min(rows, fitting), lists, splits, 2 * capacity, dtype=torch.int32)
         counts = launch.empty(*shortlists.shape[:3], dtype=torch.int32)
         blocks, block_stride, _, *candidates = _selection_arguments(launch, within)
-        options = {"CAPACITY": capacity, "num_warps": shortlist_warps(launch.architecture, capacity)}
+        options = {"CAPACITY": capacity, "num_warps": tiling["num_warps"]}
         for first in range(0, rows, fitting):
             grid = min(fitting, rows - first), lists
             launch(
@@ -148,7 +148,6 @@ class TritonSparseOps:
                 counts,
                 **_key_format(keys),
                 **tiling,
-                **options,
             )
             merged = shortlists, counts, splits, budget, out[first:], *out.stride()[:2]
             launch(indexer.merge_shortlists, grid, *merged, **options)
