@@ -109,7 +109,7 @@ gpu-check: $(VENV)/.installed-dev
 
 # Every variant of every Triton kernel for every supported GPU. It needs none.
 gpu-compile: $(VENV)/.installed-dev
-	PYTHONPATH=tests $(BIN)/python tests/gpu/compile_kernels.py
+	PYTHONPATH=tests $(BIN)/python tests/gpu/compile_kernels.py $(ARGS)
 
 # The last commit as a wheel, an sdist and a git URL, each in a new environment.
 installs:
