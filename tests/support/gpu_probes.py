@@ -39,7 +39,7 @@ def cpu_state(pod, mib, *, cores=16, gb_per_second=80, others_mib=0):
 
 
 def gpu_state(pod, card_mib, host_mib, *, number=0, gpus=1, card_gb_per_second=900, **host):
-    """One of a pod's `gpus`. With no `card_mib` it is integrated, and with no `host_mib` of an old release."""
+    """One of a pod's `gpus`. Without `card_mib` it is integrated, and without `host_mib` it is old."""
     cpu = cpu_state(pod, host_mib or 1, others_mib=gpus * HOST_PROCESS_MIB, **host)
     on_host = cpu.memory.model_copy(update={"process": HOST_PROCESS_MIB * MIB}) if host_mib else None
     card = (

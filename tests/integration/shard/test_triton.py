@@ -67,7 +67,8 @@ def test_every_kernel_compiles_within_the_gpus_shared_memory_and_registers(targe
     kernels = re.findall(r"^@kernel\([^)]*\)\ndef (\w+)", source, re.MULTILINE)
     compiled = run("tests/gpu/compile_kernels.py", "--variants=1", *targets, interpret=False).splitlines()
     assert len(kernels) > 15
-    assert sum(" attend " in line and "'F32', size=576" in line for line in compiled) == len(targets)
+    hungriest = (line for line in compiled if " attend " in line and "'F32', size=576" in line)
+    assert {line.split()[0] for line in hungriest} == set(targets)
     assert {tuple(line.split()[:2]) for line in compiled} == {
         (target, kernel) for target in targets for kernel in kernels
     }

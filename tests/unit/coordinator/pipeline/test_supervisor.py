@@ -11,6 +11,7 @@ from layerline.protocol.directive import Directive
 from layerline.protocol.model_location import ModelLocation
 from layerline.protocol.plan import Assignment, LayerRange, Plan, ShardRef, Sizing
 from layerline.protocol.proto.layerline_pb2 import StepResult
+from layerline.protocol.shard_state import Memory
 from layerline_coordinator.engine.engine import Engine
 from layerline_coordinator.engine.grammar_masks import StructuredOutputManager
 from layerline_coordinator.pipeline.epoch_issuer import EpochIssuer
@@ -39,6 +40,7 @@ class Link:
             epoch=0,
             phase="Standby",
             holdings=(),
+            memory=Memory(pool=self.name, limit=1, free=1, process=0, held=0),
             stopping=False,
         )
 
