@@ -14,19 +14,20 @@ from layerline_coordinator.server.control_service import ControlService
 from support.deepseek_checkpoints import DEEPSEEK_CASES
 from support.family_runs import CONTEXT, REQUESTS, Request, WatchedPipeline, complete, some_tokens, until
 from support.pipelines import coordinating, in_tp_groups, switch, unfinished
+from support.requirements import long
 from support.runtime import architecture_of
 from support.sparse_checkpoints import SPARSE_CASES
 from support.tiny_families import EVERY_FAMILY, tiny_gguf
 
 LONGEST = REQUESTS[0]
 PLAIN = {"step_tokens": 256, "window_pages": 0, "mtp": False}  # whole prompts, and KV for every position
+# Between them these have every kind of cache, mixer and connection. The other families repeat those.
+VARIED = {"qwen3", "gemma4", "gpt-oss", "deepseek-v3", "qwen35", "nemotron-h-moe", "glm-dsa", "kimi-k3"}
+VARIED |= {"qwen4exp", "deepseek41"}
 WITH_CACHE_GROUPS = [
     "qwen35",
     "gemma4",
-    *(
-        pytest.param(name, marks=pytest.mark.long)
-        for name in ("kimi-linear", "kimi-k3", "nemotron-h-moe", "qwen4exp", *SPARSE_CASES, *DEEPSEEK_CASES)
-    ),
+    *long("kimi-linear", "kimi-k3", "nemotron-h-moe", "qwen4exp", *SPARSE_CASES, *DEEPSEEK_CASES),
 ]
 
 
@@ -113,7 +114,9 @@ def test_every_architecture_has_a_case():
     assert {architecture_of(tiny_gguf(name)).name for name in EVERY_FAMILY} == ARCHITECTURES.keys()
 
 
-@pytest.mark.parametrize("family", EVERY_FAMILY, indirect=True)
+@pytest.mark.parametrize(
+    "family", [name if name in VARIED else long(name)[0] for name in EVERY_FAMILY], indirect=True
+)
 async def test_every_family_gives_the_bits_of_one_undisturbed_shard(family, shards, fork):
     one, two, doomed = shards[:1], shards[:2], fork()
     async with coordinating(family.plan(one, **PLAIN)) as coordinator:

@@ -20,6 +20,7 @@ from layerline_shard.backends.interface import FeedForward, Linear
 from support.blocks import random_rows
 from support.dry_gpu import DryGpu
 from support.ops import NATIVE, backend, every_instruction_set
+from support.requirements import long
 from support.streamed_experts import (
     assert_same_bits,
     hard_rows,
@@ -66,7 +67,7 @@ def test_the_planner_and_the_triton_kernels_agree_on_what_streams():
     assert set(NATIVE) <= set(INSTRUCTION_SETS)
 
 
-@pytest.mark.parametrize("names", MIXTURES)
+@pytest.mark.parametrize("names", [*MIXTURES[:3], *long(*MIXTURES[3:])])
 def test_triton_gives_the_cpus_bits_for_a_mixture_of_types(names):
     index = MIXTURES.index(names)
     check_types(NATIVE[index % len(NATIVE)], [Type[name] for name in names.split()], index)

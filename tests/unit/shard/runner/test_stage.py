@@ -15,6 +15,7 @@ from layerline.protocol.wire_types import wire_row_bytes
 from layerline_shard.backends.host_sampler import sample
 from layerline_shard.runner.stage import Stage
 from support.ops import DEVICES, NATIVE, backend
+from support.requirements import long
 from support.runtime import all_logits, load_whole
 from support.tiny import write_tiny_model
 
@@ -124,7 +125,7 @@ def test_steps_with_too_many_draft_tokens_are_refused(path):
 
 
 @pytest.mark.parametrize("name", [*NATIVE, *DEVICES])
-@pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0"])
+@pytest.mark.parametrize("kind", ["q8_0", *long("f16", "bf16")])
 def test_a_lossy_wire_gives_the_same_logits_over_any_split(path, name, kind):
     def logits(pipeline):
         samples = [*pipeline.run(part(0, PROMPT)).samples, *pipeline.run(part(len(PROMPT), [9])).samples]
