@@ -77,6 +77,7 @@ def rotate_and_store(
         **formats,
         HEADS=heads,
         WIDTH=width,
+        **launch.architecture.register_limit(),
     )
 
 

@@ -47,7 +47,7 @@ def tiling_for(
         "MERGED": min(queries, max(1, _MERGED_VALUES * card.warp_size * tile.warps // value_width)),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
-        **(_all_registers(card) if sparse and tile.warps == 4 else {}),
+        **(card.register_limit() if tile.warps == 4 else {}),
     }
 
 
@@ -57,8 +57,10 @@ def indexer_tiling(card: Architecture, keys: LayerCache, heads: int, budget: int
     positions, warps = min(32, tile.positions), 8 if is_long else 4  # A shortlist is held in registers.
     if not card.has_tensor_cores:
         tile, warps = tile._replace(key_step=32), 8
-    elif card.is_amd and card.warp_size == 32:
+    elif card.is_rdna:
         positions, warps = 32 if is_long and tile.queries >= _MIN_SIDE else 16, 2 * warps
+    elif card.is_amd and is_long:
+        positions = 16
     return {
         **_key_widths(keys.shape.key_size, tile),
         "HEADS": max(min(tile.queries, _MIN_SIDE), next_power_of_two(heads)),
@@ -66,13 +68,8 @@ def indexer_tiling(card: Architecture, keys: LayerCache, heads: int, budget: int
         "CAPACITY": 2 * max(next_power_of_two(budget), positions),
         "num_warps": warps,
         "num_stages": min(2, tile.stages),
-        **_all_registers(card),
+        **card.register_limit(),
     }
-
-
-def _all_registers(card: Architecture) -> dict[str, int]:
-    """Left to itself, NVIDIA's assembler may spill a few registers to run one more program at a time."""
-    return {} if card.is_amd else {"maxnreg": 255}
 
 
 def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
@@ -102,10 +99,12 @@ def _tile_for(card: Architecture, cache: LayerCache, *, sparse: bool) -> _Tile:
     position_bytes = value_bytes * (key_width + (0 if kv.latent else next_power_of_two(kv.value_size)))
     if not kinds <= {"F16", "F32"}:  # These pass through registers.
         return _Tile(queries, 32 if position_bytes <= _WIDEST_ROW_BYTES else 16, warps, 3)
-    # With five stages, two runs' keys and values are on their way, and two more runs' page numbers.
     room = card.shared_bytes - _SPARE_SHARED_BYTES - queries * key_width * value_bytes
-    most = 64 if card.name == "sm_90" and queries == 64 else 32
-    return _Tile(queries, most if 2 * most * position_bytes <= room else 16, warps, 5)
+    most = 64 if queries == 64 and not card.name.startswith("sm_10") else 32
+    # With five stages, two runs' keys and values are on their way, and two more runs' page numbers. Except on
+    # Hopper, Triton would then read keys that are stored by column two bytes at a time.
+    stages = 5 if card.name == "sm_90" or kv.latent else 2
+    return _Tile(queries, most if 2 * most * position_bytes <= room else 16, warps, stages)
 
 
 def _key_widths(size: int, tile: _Tile) -> dict[str, int]:

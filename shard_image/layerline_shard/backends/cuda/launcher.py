@@ -71,6 +71,15 @@ class Architecture(NamedTuple):
         """Whether `tl.dot` uses them, which it does not before Ampere."""
         return self.is_amd or int(self.name.removeprefix("sm_")) >= 80
 
+    @property
+    def is_rdna(self) -> bool:
+        """RDNA holds a dot's operands in both halves of a warp, which leaves few registers."""
+        return self.is_amd and self.warp_size == 32
+
+    def register_limit(self, registers: int = 255) -> dict[str, int]:
+        """Returns the compiler's option for it. Left to choose, ptxas may spill a few to fit more warps."""
+        return {} if self.is_amd else {"maxnreg": registers}
+
 
 HOPPER = Architecture("sm_90", 227 << 10, 32)
 

@@ -17,7 +17,6 @@ from layerline_shard.backends.cuda.product_tiles import (
     Tile,
     choose_tile,
     dialect,
-    is_rdna,
     keeps_busy,
     part_blocks,
     register_limit,
@@ -200,7 +199,7 @@ def compile_mixed_products(launch: Launcher, linears: Sequence[Linear[Matrix]]) 
     by_layout = {
         linear.matrix.layout: linear.matrix for linear in linears if not linear.matrix.layout.element
     }
-    if len(by_layout) < 2 or is_rdna(launch.architecture):
+    if len(by_layout) < 2 or launch.architecture.is_rdna:
         return set()
     first, second = list(by_layout.values())[:2]
     compile_product(launch, [first, second])

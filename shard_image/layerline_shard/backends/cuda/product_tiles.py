@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from layerline_shard.backends.cuda.kernels import matmul
 from layerline_shard.backends.cuda.launcher import Architecture, Launcher, ceil_div
-from layerline_shard.backends.cuda.weight_layouts import Layout
+from layerline_shard.backends.cuda.weight_layouts import LAYOUTS, Layout
 
 BLOCK_COLUMNS = 256
 _BUSY_WARPS = 6  # for each multiprocessor
@@ -23,14 +23,9 @@ class Tile(NamedTuple):
     for_prefill: bool = False
 
 
-def is_rdna(card: Architecture) -> bool:
-    """RDNA holds a dot's operands in both halves of a warp, which leaves few registers."""
-    return card.is_amd and card.warp_size == 32
-
-
 def register_limit(card: Architecture) -> dict[str, int]:
-    """Returns the compiler's option for it. Left to choose, ptxas may spill a few to fit more warps."""
-    return {} if card.is_amd else {"maxnreg": 248 if card.name.startswith("sm_12") else 255}
+    """Returns the limit under which the products do not spill."""
+    return card.register_limit(248 if card.name.startswith("sm_12") else 255)
 
 
 def tiles_for(card: Architecture, layouts: Sequence[Layout]) -> tuple[Tile, ...]:
@@ -38,9 +33,9 @@ def tiles_for(card: Architecture, layouts: Sequence[Layout]) -> tuple[Tile, ...]
     roomy = card.shared_bytes > 128 << 10
     if not card.has_tensor_cores:
         return (Tile(8, 64, 4, 1),)
-    if is_rdna(card):  # These are the tiles that do not spill.
+    if card.is_rdna:  # These are the tiles that do not spill.
         if any(layout.step_groups == 8 for layout in layouts):
-            return (Tile(32, 128, 8, 1),)
+            return (Tile(16 if LAYOUTS["TQ2_0"] in layouts else 32, 128, 8, 1),)
         narrow = Tile(16, 128, 8, 1)
         return (narrow,) if layouts[0].element else (narrow, Tile(32, 128, 8, 1, for_prefill=True))
     if card.is_amd:
@@ -48,10 +43,13 @@ def tiles_for(card: Architecture, layouts: Sequence[Layout]) -> tuple[Tile, ...]
     if layouts[0].element:  # Their dots sum floats, in an order that only one variant can promise.
         return (Tile(32, 256, 8, 4 if roomy else 3),)
     if any(layout.stored_words for layout in layouts):  # Unpacking these leaves registers for fewer rows.
-        return Tile(8, 64, 4, 3), Tile(32, 128, 8, 3)
+        return Tile(8, 64, 4, 3), Tile(16 if LAYOUTS["IQ2_XXS"] in layouts else 32, 128, 8, 3)
     # A small card holds one middle tile, so that has more warps, unless those would not unpack in registers.
     warps = 4 if roomy or any(layout.high_bits for layout in layouts) else 8
-    tiles = Tile(8, 64, 2, 4 if roomy else 3), Tile(32, 128, warps, 3)
+    tiles = (
+        Tile(8, 64, 2, 4 if roomy else 3),
+        Tile(32, 128, warps, 3 if roomy or len(set(layouts)) == 1 else 2),
+    )
     if any(layout.has_two_terms for layout in layouts):  # A wider tile would not be faster.
         return tiles
     return *tiles, Tile(64, 128, 4, 3 if roomy else 2, for_prefill=True)

@@ -133,8 +133,7 @@ class CpuOps:
             FUSED=self.cpu.fused,
             PLACES=TILE_PLACES,
             ROWS=rows,
-            # NVIDIA's assembler may otherwise spill a few registers to fit one more program on a processor.
-            **({} if self.launch.architecture.is_amd else {"maxnreg": 255}),
+            **self.launch.architecture.register_limit(),
         )
 
     def _tile_rows(self, arithmetic: Arithmetic) -> int:
