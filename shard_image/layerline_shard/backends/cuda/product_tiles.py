@@ -43,12 +43,15 @@ def tiles_for(card: Architecture, layouts: Sequence[Layout]) -> tuple[Tile, ...]
     if layouts[0].element:  # Their dots sum floats, in an order that only one variant can promise.
         return (Tile(32, 256, 8, 4 if roomy else 3),)
     if any(layout.stored_words for layout in layouts):  # Unpacking these leaves registers for fewer rows.
-        return Tile(8, 64, 4, 3), Tile(16 if LAYOUTS["IQ2_XXS"] in layouts else 32, 128, 8, 3)
+        spilling = {"IQ2_XXS", "IQ1_M", "TQ1_0"} if card.name.startswith("sm_12") else {"IQ2_XXS"}
+        slots = 16 if any(layout.stored_as in spilling for layout in layouts) else 32
+        return Tile(8, 64, 4, 3), Tile(slots, 128, 8, 3)
     # A small card holds one middle tile, so that has more warps, unless those would not unpack in registers.
     warps = 4 if roomy or any(layout.high_bits for layout in layouts) else 8
+    stages = 2 if card.name in ("sm_86", "sm_89") and len(set(layouts)) > 1 else 3  # Three would spill.
     tiles = (
         Tile(8, 64, 2, 4 if roomy else 3),
-        Tile(32, 128, warps, 3 if roomy or len(set(layouts)) == 1 else 2),
+        Tile(32, 128, warps, stages),
     )
     if any(layout.has_two_terms for layout in layouts):  # A wider tile would not be faster.
         return tiles
